@@ -1,0 +1,67 @@
+"""blobflow runs nets written as protobuf, and streams data sets through them on the CPU or the GPU."""
+
+from pathlib import Path
+
+# In a checkout the packages below are folders beside this one; installed, they are inside it.
+_root = Path(__file__).parent.parent
+if (_root / "setup.cfg").is_file() and (_root / "runtime").is_dir():
+    __path__.append(str(_root))
+
+__version__ = "0.1.0"
+
+from blobflow import operators
+from blobflow.inference import infer
+from blobflow.proto import NetDef, OpDef, PlanDef, TensorProto, TensorProtos, VarDef
+from blobflow.proto.errors import (
+    Closed,
+    DataError,
+    DeviceError,
+    DTypeError,
+    EndOfData,
+    Error,
+    NetError,
+    NetWarning,
+    ShapeError,
+    Timeout,
+)
+from blobflow.proto.io import load_net, load_plan, save_net
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.operator import Elementwise, Operator, Port
+from blobflow.runtime.registry import register
+from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.values import LoDTensor, TensorList
+from blobflow.runtime.workspace import Workspace
+
+__all__ = [
+    "Closed",
+    "DTypeError",
+    "DataError",
+    "DeviceError",
+    "Elementwise",
+    "EndOfData",
+    "Error",
+    "Kind",
+    "LoDTensor",
+    "NetDef",
+    "NetError",
+    "NetWarning",
+    "OpDef",
+    "Operator",
+    "PlanDef",
+    "Port",
+    "ShapeError",
+    "Spec",
+    "TensorList",
+    "TensorProto",
+    "TensorProtos",
+    "Timeout",
+    "VarDef",
+    "Workspace",
+    "arg",
+    "infer",
+    "load_net",
+    "load_plan",
+    "operators",
+    "register",
+    "save_net",
+]

@@ -1,0 +1,42 @@
+"""`bf.infer`: what a net's blobs will be, without running it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto import NetDef
+from blobflow.proto.errors import raise_all
+from blobflow.proto.files import PathLike
+from blobflow.proto.io import Source, load_net
+from blobflow.proto.tensors import DATA_TYPES
+from blobflow.runtime.blobs import snapshot, spec_of
+from blobflow.runtime.devices import device_name
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.passes.resolve import blob_specs, forecast
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Handle
+
+
+def infer(
+    net: NetDef | Source, inputs: Mapping[str, Any] | None = None, *, device: object = None, root: PathLike = "."
+) -> dict[str, Spec]:
+    """The Spec of each blob as the net leaves it. Raises every mistake that it finds, as one error.
+
+    `inputs` maps names to arrays or Specs. It consumes no record, writes nothing and never waits.
+    """
+    net = net if isinstance(net, NetDef) else load_net(net)
+    graph = Graph(net, Folder(Path(root).absolute()), net.SerializeToString())
+    given = {name: input_spec(value) for name, value in (inputs or {}).items()}
+    analysis = forecast(graph, given, None if device is None else device_name(device))
+    raise_all(analysis.errors)
+    return given | blob_specs(graph, analysis)
+
+
+def input_spec(value: Any) -> Spec:
+    if isinstance(value, Spec):
+        return value
+    as_it_is = isinstance(value, Handle) or isinstance(value, np.ndarray) and value.dtype in DATA_TYPES
+    return spec_of(value if as_it_is else snapshot(value), with_value=True)

@@ -1,0 +1,91 @@
+"""The errors for bad input. They live in the lowest layer so that every layer can raise them."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class Error(Exception):
+    """Base of every error for bad input. Whoever finds it gives the cause; the runtime adds the place."""
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.place = ""
+        self.details: list[str] = []
+
+    def __str__(self) -> str:
+        lines = [f"{self.place}: {self.message}" if self.place else self.message, *self.details]
+        return "\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines)
+
+
+class NetError(Error):
+    """A net or plan is malformed, or does not fit its inputs."""
+
+
+class ShapeError(NetError):
+    """An operator's inputs have shapes that it cannot take."""
+
+
+class DTypeError(NetError):
+    """An operator's inputs are of a kind or dtype that it cannot take."""
+
+
+class Mistakes(NetError):
+    """Several independent mistakes in one net."""
+
+    errors: Sequence[Error] = ()
+
+
+class DataError(Error):
+    """A file, a record or a value is missing, damaged or not what was declared."""
+
+
+class DeviceError(Error):
+    """A device is unknown or unavailable."""
+
+
+class Unsupported(Error, TypeError):
+    """This source cannot answer. It is a TypeError so that `list()` accepts a stream with no length."""
+
+
+class Closed(Error):
+    """A closed queue, reader or workspace was used."""
+
+
+class EndOfData(Error):
+    """A reader or queue has delivered everything."""
+
+
+class Timeout(Error):
+    """A wait ran out. Nothing was lost, and the call can be made again."""
+
+
+class NetWarning(UserWarning):
+    """Something in a net has no effect."""
+
+
+def raise_all(errors: Sequence[Error]) -> None:
+    """Raises the errors as one, if there are any."""
+    if len(errors) == 1:
+        raise errors[0]
+    if errors:
+        joined = Mistakes("\n\n".join([f"{len(errors)} mistakes", *map(str, errors)]))
+        joined.errors = errors
+        raise joined
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """The known name that `name` is most likely a misspelling of."""
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def did_you_mean(name: str, known: Iterable[str], otherwise: str = "") -> str:
+    match = nearest(name, known)
+    return f'did you mean "{match}"?' if match else otherwise
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -1,0 +1,43 @@
+"""Reading and writing whole files, with errors that name them."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from blobflow.proto.errors import DataError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def read_bytes(path: PathLike) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def write_whole(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete, so a failure leaves the earlier one."""
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        if target.is_char_device() or target.is_fifo():  # renaming would replace /dev/null itself
+            with open(target, "wb") as file:
+                yield file
+            return
+        with open(draft, "xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise DataError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

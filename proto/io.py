@@ -1,0 +1,156 @@
+"""Nets and plans as files, text or binary."""
+
+import os
+import re
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+from google.protobuf import unknown_fields
+from google.protobuf.message import DecodeError
+
+from blobflow.proto.errors import NetError
+from blobflow.proto.files import PathLike, read_bytes, write_whole
+from blobflow.proto.net_pb2 import NetDef, PlanDef
+from blobflow.proto.text import message_lines, parse_text, to_text
+
+Source: TypeAlias = PathLike | bytes
+D = TypeVar("D", NetDef, PlanDef)
+
+TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt", ".textproto", ".txtpb")
+# The tag of an operator or a step is one of these bytes, so every binary net or plan that does anything has one.
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_PLAN_FIELDS = ("network", "execution_step")
+_LOCATED_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Where a text net came from. Messages take no attributes, so recent origins are found by content."""
+
+    name: str
+    text: str
+    nets: dict[int, tuple[str | int, ...]]
+
+
+_origins: deque[_Origin] = deque(maxlen=16)
+
+
+def load_net(source: Source) -> NetDef:
+    """Reads a net from a path or from bytes, text or binary."""
+    return _load(source, NetDef)
+
+
+def load_plan(source: Source) -> PlanDef:
+    """Reads a plan from a path or from bytes, text or binary."""
+    return _load(source, PlanDef)
+
+
+def load_net_or_plan(source: Source) -> NetDef | PlanDef:
+    name, data = _read(source)
+    return _parse(name, data, PlanDef) if _is_plan(data) else _parse(name, data, NetDef)
+
+
+def save_net(net: NetDef | PlanDef, path: PathLike) -> None:
+    """Writes a net or plan: as text if the name ends in .pbtxt, .prototxt or .txt, else as binary."""
+    data = to_text(net).encode() if Path(path).suffix.lower() in TEXT_SUFFIXES else net.SerializeToString()
+    with write_whole(path) as file:
+        file.write(data)
+
+
+class Locator:
+    """Finds the lines of a net, given its serialized form, if it was loaded from text and not edited since."""
+
+    def __init__(self, serialized: bytes = b"") -> None:
+        key = hash(serialized)
+        self._origin = next((origin for origin in reversed(list(_origins)) if serialized and key in origin.nets), None)
+        self._prefix = self._origin.nets[key] if self._origin else ()
+        self._lines: dict[tuple[str | int, ...], int] | None = None
+
+    def __call__(self, *path: str | int) -> str:
+        """Such as "cifar.pbtxt, line 12", or nothing. The text is scanned on the first call, which is an error's."""
+        if self._origin is None:
+            return ""
+        if self._lines is None:
+            self._lines = message_lines(self._origin.text)
+        return f"{self._origin.name}, line {self._lines[*self._prefix, *path]}"
+
+
+def _read(source: Source) -> tuple[str, bytes]:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return "<bytes>", bytes(source)
+    if isinstance(source, str) and "\n" in source:
+        raise NetError("a str is taken as a path, but this one has several lines", "pass a net's text as bytes")
+    return os.fspath(source), read_bytes(source)
+
+
+def _load(source: Source, kind: type[D]) -> D:
+    name, data = _read(source)
+    try:
+        return _parse(name, data, kind)
+    except NetError:
+        if kind is NetDef and _is_plan(data):
+            raise NetError(f"{name} holds a plan, not a net", "open it with load_plan") from None
+        raise
+
+
+def _is_plan(data: bytes) -> bool:
+    try:
+        if _CONTROL_BYTE.search(data):
+            return _is_whole(PlanDef.FromString(data))
+        return any(path[0] in _PLAN_FIELDS for path in message_lines(data.decode("utf-8-sig")))
+    except (DecodeError, UnicodeDecodeError, IndexError):  # parsing it as a net says what is wrong
+        return False
+
+
+def _is_whole(message: NetDef | PlanDef) -> bool:
+    """Whether binary data was of this type: the parser takes other messages too, and sets their fields aside."""
+    if isinstance(message, PlanDef):
+        return not len(unknown_fields.UnknownFieldSet(message)) and all(map(_is_whole, message.network))
+    names = [message.name, message.type, *message.external_input, *message.external_output]
+    return (
+        all(isinstance(name, str) for name in names)  # invalid UTF-8 comes back as bytes
+        and all(op.type and isinstance(op.type, str) for op in message.op)
+        and bool(message.op or not len(unknown_fields.UnknownFieldSet(message)))
+        and not _CONTROL_BYTE.search(message.type.encode())
+    )
+
+
+def _parse(name: str, data: bytes, kind: type[D]) -> D:
+    if _CONTROL_BYTE.search(data):
+        try:
+            message = kind.FromString(data)
+            if _is_whole(message):
+                return message
+        except DecodeError:
+            pass
+        raise NetError(
+            f"{name} is neither a whole binary {kind.__name__} nor UTF-8 text",
+            "a binary file may be cut short or hold something else; save a text file as UTF-8, not UTF-16",
+        )
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise NetError(f"{name}, line {line}: the text is not UTF-8", "save the file as UTF-8") from None
+    message = parse_text(text, kind, name)
+    if len(data) <= _LOCATED_BYTES:
+        _origins.append(_Origin(name, text, _net_paths(message)))
+    return message
+
+
+def _net_paths(message: NetDef | PlanDef) -> dict[int, tuple[str | int, ...]]:
+    """The path of every net in a message, nested ones included, by the hash of its content."""
+    paths = {}
+    pending: list[tuple[NetDef, tuple[str | int, ...]]]
+    if isinstance(message, NetDef):
+        pending = [(message, ())]
+    else:
+        pending = [(net, ("network", i)) for i, net in enumerate(message.network)]
+    while pending:
+        net, path = pending.pop()
+        paths[hash(net.SerializeToString())] = path
+        for i, op in enumerate(net.op):
+            pending += [(a.n, (*path, "op", i, "arg", k, "n", 0)) for k, a in enumerate(op.arg) if a.HasField("n")]
+    return paths

@@ -1,0 +1,95 @@
+"""The text format: older spellings, syntax errors, and the line on which an operator stands."""
+
+import re
+from typing import TypeVar
+
+from google.protobuf import text_format
+from google.protobuf.message import Message
+
+from blobflow.proto.errors import NetError, did_you_mean
+
+M = TypeVar("M", bound=Message)
+
+# No current field has one of these names, so they can be renamed without knowing the message.
+_RENAMED = {
+    "cuda_gpu_id": "device_id",
+    "net_type": "type",
+    "inputs": "input",
+    "outputs": "output",
+    "args": "arg",
+    "operators": "op",
+    "substeps": "substep",
+    "networks": "network",
+    "iterations": "num_iter",
+    "execution_steps": "execution_step",
+}
+_DEVICE_TYPES = {"CPU": 0, "CUDA": 1, "CUDNN": 1}
+
+_STRING_OR_COMMENT = r""""[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'|\#.*"""
+_OLD_SPELLING = re.compile(
+    rf"""{_STRING_OR_COMMENT}
+    | \b(?P<name>{"|".join(_RENAMED)})\b
+    | \b(?P<lead>device_type\s*:\s*)(?:PROTO_)?(?P<device>{"|".join(_DEVICE_TYPES)})\b
+    | \b(?P<removed>uuid[ ]*:[ ]*\d+ | custom_data_type[ ]*:[ ]*"[^"\n]*")[,;]?""",
+    re.VERBOSE,
+)
+_STRUCTURE = re.compile(rf"{_STRING_OR_COMMENT}|(?P<word>\w+)|(?P<open>[{{<])|(?P<close>[}}>])|(?P<newline>\n)")
+
+
+def _respell(match: re.Match[str]) -> str:
+    if match["name"]:
+        return _RENAMED[match["name"]]
+    if match["device"]:
+        return f"{match['lead']}{_DEVICE_TYPES[match['device']]}"
+    return "" if match["removed"] else match[0]
+
+
+def parse_text(text: str, kind: type[M], source: str) -> M:
+    try:
+        return text_format.Parse(_OLD_SPELLING.sub(_respell, text), kind())
+    except text_format.ParseError as error:
+        raise _explain(error, text, kind, source) from None
+    except RecursionError:
+        raise NetError(f"{source}: messages are nested too deeply") from None
+
+
+def _explain(error: text_format.ParseError, text: str, kind: type[Message], source: str) -> NetError:
+    cause = re.sub(r"^\d+(:\d+)? : ('.*': )?", "", str(error)).replace('"blobflow.', '"')
+    hint = ""
+    if unknown := re.search(r'"(\w+)" has no field named "(.*)"', cause):
+        message = kind.DESCRIPTOR.file.pool.FindMessageTypeByName(f"blobflow.{unknown[1]}")
+        hint = did_you_mean(unknown[2], message.fields_by_name, f"its fields are {', '.join(message.fields_by_name)}")
+    elif unknown := re.search(r'Enum type "([\w.]+)" has no value named (\w+)', cause):
+        values = kind.DESCRIPTOR.file.pool.FindEnumTypeByName(f"blobflow.{unknown[1]}").values_by_name
+        hint = did_you_mean(unknown[2], values, f"its values are {', '.join(values)}")
+    explained = NetError(f"syntax error: {cause[:300]}", hint)
+    explained.place = source
+    if line := error.GetLine():
+        explained.place = f"{source}, line {line}"
+        explained.details = [shown.strip()[:200] for shown in text.split("\n")[line - 1 : line] if shown.strip()]
+    return explained
+
+
+def message_lines(text: str) -> dict[tuple[str | int, ...], int]:
+    """The line of each nested message, by its path: ("op", 2), or ("network", 0, "op", 2)."""
+    lines: dict[tuple[str | int, ...], int] = {}
+    counts: dict[tuple[str | int, ...], int] = {}
+    path: tuple[str | int, ...] = ()
+    line, word = 1, ""
+    for token in _STRUCTURE.finditer(text):
+        if token["newline"]:
+            line += 1
+        elif token["word"]:
+            word = _RENAMED.get(token["word"], token["word"])
+        elif token["open"]:
+            field = (*path, word)
+            counts[field] = counts.get(field, -1) + 1
+            path = (*field, counts[field])
+            lines[path] = line
+        elif token["close"]:
+            word, path = str(path[-2]), path[:-2]  # in `op: [{...}, {...}]` the name is not repeated
+    return lines
+
+
+def to_text(message: Message) -> str:
+    return text_format.MessageToString(message, as_utf8=True)

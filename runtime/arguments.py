@@ -1,0 +1,183 @@
+"""Operators' arguments: one annotated line gives the proto type, default, range check and documentation."""
+
+import dataclasses
+import functools
+import types
+import typing
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import MISSING, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from blobflow.proto import Argument, NetDef
+from blobflow.proto.errors import NetError, NetWarning, did_you_mean, nearest, raise_all
+from blobflow.proto.tensors import string_array
+
+# Caffe2's model builders put these on operators of every type. None of them changes a result.
+TUNING_HINTS = {
+    "algo", "convolution_transform_strategy", "cudnn_exhaustive_search", "cudnn_state", "deterministic",
+    "enable_tensor_core", "engine", "exhaustive_search", "float16_compute", "force_algo", "force_algo_dgrad",
+    "force_algo_fwd", "force_algo_wgrad", "net_pos", "order", "shared_buffer", "training_mode", "use_cudnn",
+    "ws_nbytes_limit",
+}  # fmt: skip
+
+_SCALARS: dict[Any, str] = {int: "i", bool: "i", float: "f", str: "s", bytes: "s", NetDef: "n"}
+_LISTS: dict[Any, str] = {int: "ints", float: "floats", str: "strings", bytes: "strings", NetDef: "nets"}
+
+
+def arg(*, default: Any = MISSING, doc: str, ge: float | None = None, le: float | None = None) -> Any:
+    """Declares an argument. Without a default it is required; `ge` and `le` bound a number or a list's items.
+
+    The annotation is int, bool, float, str, bytes, NetDef, a Literal of choices, `tuple[int, ...]` and the
+    like, `np.ndarray` for a long list of any type, or a union of these and None.
+    """
+    return dataclasses.field(default=default, metadata={"doc": doc, "ge": ge, "le": le})
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """What `arg` declared."""
+
+    name: str
+    types: dict[str, Any]  # the Python type of an item, by the field of Argument that holds it
+    choices: tuple[Any, ...]
+    default: Any
+    doc: str
+    ge: float | None
+    le: float | None
+
+    def check(self, value: Any) -> None:
+        if value is None or isinstance(value, np.ndarray):
+            return
+        if self.choices and value not in self.choices:
+            options = [str(choice) for choice in self.choices]
+            raise NetError(
+                f"{self.name} must be one of {', '.join(options)}, not {value!r}", did_you_mean(str(value), options)
+            )
+        for item in value if isinstance(value, tuple) else (value,):
+            if self.ge is not None and not item >= self.ge:
+                raise NetError(f"{self.name} must be at least {self.ge}, not {item}")
+            if self.le is not None and not item <= self.le:
+                raise NetError(f"{self.name} must be at most {self.le}, not {item}")
+
+    def decode(self, argument: Argument) -> Any:
+        held = {field.name: value for field, value in argument.ListFields() if field.name != "name"}
+        if not held:  # an empty list leaves no trace
+            held = {field: [] for field in self.types if field in _LISTS.values()}
+        elif len(held) > 1:
+            raise NetError(f'argument "{self.name}" has more than one value: {" and ".join(held)}')
+        field = next(iter(held), None)
+        if field not in self.types:
+            raise NetError(
+                f'argument "{self.name}" is given as {field or "no value"}, but takes {" or ".join(self.types)}',
+                f'write arg {{ name: "{self.name}"  {next(iter(self.types))}: ... }}',
+            )
+        kind, value = self.types[field], held[field]
+        if kind is np.ndarray:
+            if field == "strings":
+                return string_array(value)
+            return np.array(value, np.float32 if field == "floats" else np.int64)
+        if field in _LISTS.values():
+            return tuple(self._item(kind, item) for item in value)
+        return self._item(kind, value)
+
+    def _item(self, kind: Any, item: Any) -> Any:
+        if kind is str:
+            return item.decode(errors="surrogateescape")  # a path need not be UTF-8
+        if kind is NetDef:
+            return NetDef.FromString(item.SerializeToString())  # the caller may go on editing its own
+        return kind(item)
+
+
+def _parameters(operator: type) -> dict[str, Parameter]:
+    hints = typing.get_type_hints(operator)
+    found = {}
+    for field in dataclasses.fields(operator):
+        if "doc" in field.metadata:
+            kinds, choices = _proto_types(hints[field.name])
+            found[field.name] = Parameter(field.name, kinds, choices, field.default, **field.metadata)
+    return found
+
+
+parameters: Callable[[type], dict[str, Parameter]] = functools.cache(_parameters)
+
+
+def _proto_types(annotation: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    kinds: dict[str, Any] = {}
+    choices: tuple[Any, ...] = ()
+    for option in typing.get_args(annotation) if is_union else (annotation,):
+        origin, inner = typing.get_origin(option) or option, typing.get_args(option)
+        if origin is Literal:
+            kinds[_SCALARS[type(inner[0])]] = type(inner[0])
+            choices += inner
+        elif origin is tuple:
+            kinds[_LISTS[inner[0]]] = inner[0]
+        elif origin is np.ndarray or getattr(origin, "__name__", "") == "NDArray":
+            kinds |= dict.fromkeys(("floats", "ints", "strings"), np.ndarray)
+        elif option is not type(None):
+            kinds[_SCALARS[option]] = option
+    return kinds, choices
+
+
+def decode_arguments(operator: Any, arguments: Iterable[Argument]) -> dict[str, Any]:
+    """The keywords for an operator's class. Raises every mistake among the arguments."""
+    known = parameters(operator)
+    seen: dict[str, Argument] = {}
+    values, errors = {}, []
+    for argument in arguments:
+        name = argument.name
+        try:
+            if seen.setdefault(name, argument) is not argument:
+                if seen[name] != argument:
+                    raise NetError(f'argument "{name}" is given twice, with different values')
+            elif name in known:
+                values[name] = known[name].decode(argument)
+                known[name].check(values[name])
+            else:
+                _refuse_unknown(operator, argument)
+        except NetError as error:
+            errors.append(error)
+    misspelt = {nearest(name, known) for name in seen if name not in known} if errors else set()
+    for name, parameter in known.items():
+        if parameter.default is MISSING and name not in seen and name not in misspelt:
+            errors.append(NetError(f'argument "{name}" is required', parameter.doc))
+    raise_all(errors)
+    return values
+
+
+def _refuse_unknown(operator: Any, argument: Argument) -> None:
+    name, known = argument.name, parameters(operator)
+    if name in operator.unsupported:
+        if argument.i or argument.f or argument.s or any(argument.ints) or any(argument.floats) or argument.strings:
+            raise NetError(f'argument "{name}" is not implemented')
+    elif operator.from_caffe2 and (name in TUNING_HINTS or name in operator.ignored):
+        pass
+    elif not operator.from_caffe2 or nearest(name, known, cutoff=0.8):
+        takes = f"its arguments are {', '.join(known)}" if known else "it takes no arguments"
+        raise NetError(f'unknown argument "{name}"', did_you_mean(name, known, takes))
+    else:
+        warnings.warn(f'{operator.__name__} ignores its argument "{name}"', NetWarning, stacklevel=1)
+
+
+def encode_argument(name: str, value: Any) -> Argument:
+    """An Argument for a Python value, by the value's own type."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.reshape(-1).tolist() if value.ndim else value.item()
+    is_list = isinstance(value, list | tuple)
+    items = [
+        item.encode(errors="surrogateescape") if isinstance(item, str) else item
+        for item in (value if is_list else [value])
+    ]
+    items = [item.item() if isinstance(item, np.generic) else item for item in items]
+    items = [int(item) if isinstance(item, bool) else item for item in items]
+    kinds = set(map(type, items))
+    kind = float if kinds == {int, float} else int if not kinds else kinds.pop() if len(kinds) == 1 else None
+    if kind not in _LISTS:
+        raise NetError(f'argument "{name}" cannot be {value!r}')
+    try:
+        return Argument(name=name, **({_LISTS[kind]: items} if is_list else {_SCALARS[kind]: items[0]}))
+    except ValueError as error:
+        raise NetError(f'argument "{name}": {error}') from None

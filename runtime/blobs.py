@@ -1,0 +1,105 @@
+"""Values on their way in and out of a workspace, and their descriptions.
+
+A value never changes once it is in a blob: kernels do not write to their inputs, and users get copies.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.proto.tensors import DATA_TYPES, STRING, string_array
+from blobflow.runtime.devices import CPU, device_of, gpu_holding, move
+from blobflow.runtime.spec import SMALL, Kind, Spec
+from blobflow.runtime.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
+
+
+def snapshot(value: Any, lod: Sequence[Sequence[int]] | None = None) -> Value:
+    """A blob's value for what a user gives, which later changes to the original do not reach."""
+    if lod is not None and len(lod):
+        rows = snapshot(value)
+        if isinstance(rows, bytes | Ragged):
+            raise DataError("lod goes with a dense array of rows")
+        return LoDTensor.checked(rows, lod)
+    if isinstance(value, bytes | bytearray | memoryview | str):
+        return _as_bytes(value)
+    if isinstance(value, Ragged):
+        return value.holding(snapshot(value.data))
+    if isinstance(value, list | tuple) and value and set(map(type, value)) == {bytes}:
+        return freeze(string_array(value))
+    gpu = gpu_holding(value)
+    array = gpu.adopt(value) if gpu else _host_copy(value)
+    if array.dtype not in DATA_TYPES:
+        raise DataError(f"a blob cannot hold {array.dtype}", "convert it with astype, for instance to int64 or float32")
+    return freeze(array)
+
+
+def _as_bytes(item: Any) -> bytes:
+    if isinstance(item, str):
+        return item.encode()
+    if isinstance(item, bytes | bytearray | memoryview):
+        return bytes(item)
+    raise DataError(f"a blob holds numbers or byte strings, not {type(item).__name__}")
+
+
+def _host_copy(value: Any) -> Array:
+    if hasattr(value, "detach"):  # a PyTorch tensor that tracks gradients refuses to be read
+        value = value.detach()
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"cannot make an array of this {type(value).__name__}: {error}") from None
+    if array.dtype.kind in "OSUT":
+        items = np.asarray(value, STRING)
+        return string_array([_as_bytes(item) for item in items.flat]).reshape(items.shape)
+    return array.astype(array.dtype.newbyteorder("="), order="C")
+
+
+def freeze(value: Value) -> Value:
+    """Marks a host array as one that stays, which lets a GPU keep its copy of it."""
+    if type(value) is np.ndarray:
+        value.setflags(write=False)
+    return value
+
+
+def host_copy(value: Value) -> Value:
+    """The value in host memory that nothing else refers to."""
+    if isinstance(value, Ragged):
+        return value.holding(host_copy(value.data))
+    return value.copy() if isinstance(value, np.ndarray) else move(value, CPU)
+
+
+def spec_of(value: Value, with_value: bool = False) -> Spec:
+    if isinstance(value, Handle):
+        return value.spec
+    if isinstance(value, bytes):
+        return Spec(kind=Kind.BYTES)
+    if isinstance(value, LoDTensor):
+        return spec_of(value.data).but(lod_level=len(value.lod))
+    if isinstance(value, TensorList):
+        shape = (len(value), *[None] * value.shapes.shape[1])
+        return spec_of(value.data).but(shape=shape, ragged=True)
+    elements = tuple(value.reshape(-1).tolist()) if with_value and _is_small_on_host(value) else None
+    return Spec(value.shape, value.dtype, device=device_of(value).name, value=elements)
+
+
+def signature_of(value: Value, with_value: bool = False) -> Hashable:
+    """Equal for two values exactly when `spec_of` is, and much cheaper."""
+    if type(value) is np.ndarray:
+        if with_value and _is_small_on_host(value):
+            return value.shape, value.dtype, value.tobytes()
+        return value.shape, value.dtype
+    if isinstance(value, Handle):
+        return value.signature  # type: ignore[no-any-return]
+    if isinstance(value, LoDTensor):
+        return signature_of(value.data), len(value.lod)
+    if isinstance(value, TensorList):
+        return value.shapes.shape, value.dtype, device_of(value.data).name, TensorList
+    if hasattr(value, "shape"):
+        return value.shape, value.dtype, device_of(value).name
+    return type(value).__name__
+
+
+def _is_small_on_host(array: Array) -> bool:
+    return isinstance(array, np.ndarray) and array.size <= SMALL and array.dtype != STRING

@@ -1,0 +1,102 @@
+"""Devices by name, and copies between them."""
+
+import re
+import threading
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import DeviceError
+from blobflow.proto.tensors import STRING
+from blobflow.runtime.devices.base import Device
+from blobflow.runtime.devices.cpu import Cpu
+from blobflow.runtime.devices.gpu import Gpu
+from blobflow.runtime.values import Array, Handle, Ragged, Value
+
+__all__ = ["CPU", "Device", "Gpu", "device_name", "device_of", "get_device", "gpu_holding", "hand_out", "move"]
+
+CPU = Cpu()
+_DLPACK_CUDA = 2
+_gpus: dict[str, Gpu] = {}
+_opening = threading.Lock()
+
+
+def device_name(device: object) -> str:
+    """The full name, "cpu" or "gpu:N", of what a user asks for. Only "auto" looks at the machine."""
+    text = str(device)  # a torch.device prints as one of these
+    if text == "auto":
+        try:
+            return get_device("gpu:0").name
+        except DeviceError:
+            return "cpu"
+    if match := re.fullmatch(r"(?:gpu|cuda)(?::([0-9]{1,4}))?", text):
+        return f"gpu:{int(match[1] or 0)}"
+    if text != "cpu":
+        raise DeviceError(f"unknown device {device!r}", 'use "cpu", "gpu", "gpu:N" or "auto"')
+    return text
+
+
+def get_device(name: str) -> Device:
+    """The device with this full name."""
+    if name == "cpu":
+        return CPU
+    with _opening:
+        if name not in _gpus:
+            _gpus[name] = open_gpu(int(name.removeprefix("gpu:")))
+        return _gpus[name]
+
+
+def open_gpu(ordinal: int) -> Gpu:
+    try:
+        from blobflow.runtime.devices.cuda import Cuda
+    except ImportError as error:
+        cause = "CuPy is not installed" if error.name == "cupy" else f"CuPy does not load: {error}"
+        hint = 'install blobflow with its "gpu" extra, or use device "cpu"'
+        raise DeviceError(f"cannot use GPU {ordinal}: {cause}", hint) from None
+    return Cuda(ordinal)
+
+
+def device_of(array: Array) -> Device:
+    if isinstance(array, np.ndarray):
+        return CPU
+    for gpu in tuple(_gpus.values()):
+        if gpu.owns(array):
+            return gpu
+    raise TypeError(f"{type(array).__name__} is not an array")
+
+
+def gpu_holding(foreign: Any) -> Gpu | None:
+    """The GPU that any library's array is on, if it is on one."""
+    if isinstance(foreign, np.ndarray) or not hasattr(foreign, "__dlpack_device__"):
+        return None
+    kind, ordinal = foreign.__dlpack_device__()
+    device = get_device(f"gpu:{ordinal}") if kind == _DLPACK_CUDA else CPU
+    return device if isinstance(device, Gpu) else None
+
+
+def move(value: Value, device: Device) -> Value:
+    """The value on a device. Strings and handles stay on the host."""
+    if isinstance(value, Ragged):
+        return value.holding(move(value.data, device))
+    if value is None or isinstance(value, bytes | Handle) or value.dtype == STRING:
+        return value
+    source = device_of(value)
+    if source is device:
+        return value
+    host = source.download(value)
+    return device.replica(host) if isinstance(device, Gpu) else host
+
+
+def hand_out(value: Value, copy: bool) -> Value:
+    """The value for a user to keep, on the device where it is. Copy one that anything else refers to."""
+    if isinstance(value, np.ndarray):
+        return value.copy() if copy else value
+    if isinstance(value, Ragged):
+        return value.holding(hand_out(value.data, copy))
+    if isinstance(value, bytes):
+        return value
+    device = device_of(value)
+    if copy:
+        with device.computing():
+            value = value.copy()
+    return device.hand_out(value)

@@ -1,0 +1,39 @@
+"""The interface of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+from blobflow.runtime.formula import Formula
+from blobflow.runtime.values import Array
+
+# Takes the input as (rows, columns), the formula's operands and its outputs; see Formula.
+FusedKernel: TypeAlias = Callable[[Array, Sequence[Array], Sequence[Array]], None]
+
+
+class Device(ABC):
+    name: str
+    xp: Any  # NumPy, or a module like it
+
+    @abstractmethod
+    def computing(self) -> AbstractContextManager[Any]:
+        """Kernels started inside it run on this device, in order."""
+
+    @abstractmethod
+    def upload(self, array: Array) -> Array:
+        """A host array on this device."""
+
+    @abstractmethod
+    def download(self, array: Array) -> Array:
+        """An array of this device on the host, once it is computed."""
+
+    @abstractmethod
+    def fuse(self, formula: Formula) -> FusedKernel: ...
+
+    @abstractmethod
+    def hand_out(self, array: Array) -> Array:
+        """The same memory, safe for users and other libraries to read and write until they drop it."""
+
+    def __repr__(self) -> str:
+        return self.name

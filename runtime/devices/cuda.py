@@ -1,0 +1,167 @@
+"""An NVIDIA GPU through CuPy. Importing this module imports CuPy."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+import numpy as np
+from cupy.cuda import runtime
+
+from blobflow.proto.errors import DeviceError, counted
+from blobflow.runtime.devices.base import FusedKernel
+from blobflow.runtime.devices.cuda_source import OPTIONS, cuda_source
+from blobflow.runtime.devices.gpu import Event, Gpu, Loan, Stream
+from blobflow.runtime.formula import Formula
+from blobflow.runtime.values import Array
+
+# Streams 0 and 2 are the null and per-thread defaults. The legacy one, 1, is ordered with both, from any thread.
+_LEGACY_STREAM = 1
+_THREADS_PER_BLOCK = 256
+
+
+def _stream(handle: int | None) -> Stream:
+    return handle if handle is not None and handle > 2 else _LEGACY_STREAM
+
+
+class _LoanedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
+    loan: Loan
+
+
+class GpuBatch(cupy.ndarray):  # type: ignore[misc]
+    """A CuPy array that notes which streams other libraries read it on."""
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        memory = self.data.mem
+        if type(memory) is _LoanedMemory:
+            memory.loan.lend_to(_stream(stream))
+        return super().__dlpack__(stream=stream, **options)
+
+    def __reduce__(self) -> Any:
+        return self.view(type=cupy.ndarray).__reduce__()
+
+
+class _Using:
+    """Selects a GPU and a stream, and puts back the caller's."""
+
+    def __init__(self, ordinal: int, stream: Any) -> None:
+        self._ordinal, self._stream = ordinal, stream
+
+    def __enter__(self) -> None:
+        self._earlier = runtime.getDevice()
+        runtime.setDevice(self._ordinal)
+        self._stream.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._stream.__exit__(None, None, None)
+        if self._earlier != self._ordinal:
+            runtime.setDevice(self._earlier)
+
+
+class Cuda(Gpu):
+    xp = cupy
+
+    def __init__(self, ordinal: int) -> None:
+        super().__init__()
+        self.name, self._ordinal = f"gpu:{ordinal}", ordinal
+        self.is_alive = lambda finalizing=sys.is_finalizing: not finalizing()  # type: ignore[misc]
+        try:
+            count = runtime.getDeviceCount()
+            if ordinal >= count:
+                raise DeviceError(f"there is no {self.name}: this machine has {counted(count, 'GPU')}")
+            with cupy.cuda.Device(ordinal) as device:
+                self._compute, self._copy = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+                self._blocks = 16 * device.attributes["MultiProcessorCount"]
+        except runtime.CUDARuntimeError as error:
+            raise DeviceError(f"cannot use {self.name}: {error}", 'check nvidia-smi, or use device "cpu"') from None
+        self.compute_stream, self.copy_stream = self._compute.ptr, self._copy.ptr
+
+    def computing(self) -> AbstractContextManager[Any]:
+        return _Using(self._ordinal, self._compute)
+
+    def copying(self) -> AbstractContextManager[Any]:
+        return _Using(self._ordinal, self._copy)
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, cupy.ndarray) and value.data.device_id == self._ordinal
+
+    def record(self, stream: Stream) -> Event:
+        with self.copying():  # an event belongs to the GPU that is current when it is made
+            event = cupy.cuda.Event(block=True, disable_timing=True)
+            runtime.eventRecord(event.ptr, stream)
+        return event
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        with self.copying():  # the default stream's handle means the current GPU's
+            runtime.streamWaitEvent(stream, event.ptr)
+
+    def finish(self, event: Event) -> None:
+        event.synchronize()
+
+    def callers_stream(self) -> tuple[Stream, object]:
+        stream = cupy.cuda.get_current_stream(self._ordinal)
+        return _stream(stream.ptr), stream
+
+    def pinned(self, size: int) -> Array:
+        with self.copying():
+            # Not from CuPy's pinned pool, which rounds up to powers of two and never gives memory back.
+            memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+        return np.frombuffer(memory, np.uint8, size)
+
+    def start_upload(self, pinned: Array) -> Any:
+        array = cupy.empty(pinned.shape, pinned.dtype)
+        array.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, self._copy)
+        return array
+
+    def upload(self, array: Array) -> Any:
+        with self.computing():
+            uploaded = cupy.empty(array.shape, array.dtype)
+            # A copy from pageable memory has read its source by the time the call returns.
+            source = np.asarray(array, order="C")
+            uploaded.data.copy_from_host_async(source.ctypes.data, source.nbytes, self._compute)
+            return uploaded
+
+    def download(self, array: Any) -> Any:
+        with self.computing():
+            return array.get(stream=self._compute)
+
+    def adopt(self, foreign: Any) -> Any:
+        self.wait(self.compute_stream, self.record(self.callers_stream()[0]))
+        with self.computing():
+            if not isinstance(foreign, cupy.ndarray):
+                foreign = cupy.from_dlpack(foreign.detach() if hasattr(foreign, "detach") else foreign)
+            array = foreign.view(type=cupy.ndarray).copy(order="C")
+        self._compute.synchronize()  # the caller may overwrite the original on any stream
+        return array
+
+    def under_loan(self, array: Any, loan: Loan) -> Any:
+        if not array.size:
+            return array
+        memory = _LoanedMemory(array.data.ptr, array.nbytes, None, self._ordinal)
+        memory.loan = loan
+        return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def loan_of(self, array: Any) -> Loan | None:
+        memory = array.data.mem
+        return memory.loan if type(memory) is _LoanedMemory else None
+
+    def exported(self, array: Any) -> Any:
+        return array.view(type=GpuBatch)
+
+    def fuse(self, formula: Formula) -> FusedKernel:
+        kernel = _compile(cuda_source(formula))
+
+        def launch(x: Array, operands: Sequence[Array], outputs: Sequence[Array]) -> None:
+            if x.size:
+                blocks = min(self._blocks, -(-x.size // _THREADS_PER_BLOCK))
+                with_rows = [item for operand in operands for item in (operand, len(operand))]
+                kernel((blocks,), (_THREADS_PER_BLOCK,), (x, x.size, x.shape[1], *with_rows, *outputs))
+
+        return launch
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(source: str) -> Any:
+    return cupy.RawKernel(source, "fused", options=OPTIONS)

@@ -1,0 +1,125 @@
+"""What keeps GPU memory safe across streams, written against the few calls that a GPU must provide."""
+
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+from blobflow.runtime.devices.base import Device
+from blobflow.runtime.values import Array
+
+Stream: TypeAlias = int
+Event: TypeAlias = Any
+
+
+class Loan:
+    """Memory that one stream wrote and owns, and that other streams use.
+
+    A borrower must not start before the writing is done. And since the allocator hands a freed block straight
+    to later work on the owning stream, that stream must not go on before the borrowers' queued work is done.
+    """
+
+    def __init__(self, gpu: "Gpu", memory: Array, owner: Stream, ready: Event) -> None:
+        self._gpu = gpu
+        self._memory = memory
+        self._owner = owner
+        self._ready = ready
+        self._borrowers: dict[Stream, object] = {}
+
+    def lend_to(self, stream: Stream, keep_alive: object = None) -> None:
+        if stream not in self._borrowers and stream != self._owner:
+            self._gpu.wait(stream, self._ready)
+            self._borrowers[stream] = keep_alive
+
+    def __del__(self) -> None:
+        # `_memory` goes back to the allocator only after this returns.
+        if self._gpu.is_alive():
+            for stream in self._borrowers:
+                self._gpu.wait(self._owner, self._gpu.record(stream))
+
+
+class Gpu(Device):
+    """Operators run on `compute_stream`; readers upload on `copy_stream`."""
+
+    compute_stream: Stream
+    copy_stream: Stream
+    is_alive: Callable[[], bool]  # false once the interpreter is shutting down
+
+    def __init__(self) -> None:
+        self._replicas: dict[int, tuple[weakref.ref[Array], Array]] = {}
+
+    @abstractmethod
+    def owns(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def copying(self) -> AbstractContextManager[Any]:
+        """Like `computing`, for the copy stream."""
+
+    @abstractmethod
+    def record(self, stream: Stream) -> Event:
+        """An event that is done when the work queued on the stream so far is."""
+
+    @abstractmethod
+    def wait(self, stream: Stream, event: Event) -> None:
+        """Makes the stream's later work wait for the event. The host goes on."""
+
+    @abstractmethod
+    def finish(self, event: Event) -> None:
+        """Makes the host wait for the event."""
+
+    @abstractmethod
+    def callers_stream(self) -> tuple[Stream, object]:
+        """The stream that the user's code is on, and an object that keeps it alive."""
+
+    @abstractmethod
+    def pinned(self, size: int) -> Array:
+        """Host bytes that the GPU can read directly."""
+
+    @abstractmethod
+    def start_upload(self, pinned: Array) -> Array:
+        """Inside `copying`: queues a copy of a contiguous array, which must not change until the copy is done."""
+
+    @abstractmethod
+    def adopt(self, foreign: Any) -> Array:
+        """A finished copy of any library's array on this GPU."""
+
+    @abstractmethod
+    def under_loan(self, array: Array, loan: Loan) -> Array:
+        """The contiguous array's memory again. It and its views keep the loan alive."""
+
+    @abstractmethod
+    def loan_of(self, array: Array) -> Loan | None: ...
+
+    @abstractmethod
+    def exported(self, array: Array) -> Array:
+        """A view whose `__dlpack__` lends the array's loan to the consumer's stream."""
+
+    def lend(self, array: Array, owner: Stream, ready: Event) -> Array:
+        return self.under_loan(array, Loan(self, array, owner, ready))
+
+    def accept(self, array: Array) -> None:
+        """Makes an array from the copy stream safe for operators."""
+        if loan := self.loan_of(array):
+            loan.lend_to(self.compute_stream)
+
+    def hand_out(self, array: Array) -> Array:
+        if self.loan_of(array) is None:
+            with self.computing():
+                array = array if array.flags.c_contiguous else array.copy()
+                array = self.lend(array, self.compute_stream, self.record(self.compute_stream))
+        if loan := self.loan_of(array):  # an empty array has no memory to lend
+            loan.lend_to(*self.callers_stream())
+        return self.exported(array)
+
+    def replica(self, array: Array) -> Array:
+        """Like `upload`, but a read-only array, such as a weight, is copied once for as long as it lives."""
+        if array.flags.writeable:
+            return self.upload(array)
+        key, replicas = id(array), self._replicas
+        if key not in replicas:
+            replicas[key] = weakref.ref(array, lambda _: replicas.pop(key, None)), self.upload(array)
+        return replicas[key][1]
+
+    def synchronize(self) -> None:
+        self.finish(self.record(self.compute_stream))

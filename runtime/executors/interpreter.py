@@ -1,0 +1,122 @@
+"""The plain executor: each operator in turn, checked on its real inputs. It is the reference and the debugger."""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from blobflow.proto.errors import EndOfData, NetError, Timeout, raise_all
+from blobflow.runtime.blobs import freeze, spec_of
+from blobflow.runtime.context import Blobs, Context
+from blobflow.runtime.executors.steps import Env, Step
+from blobflow.runtime.graph import Graph, Node
+from blobflow.runtime.passes.resolve import Analysis, analyse, missing_blob, resolve_node
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.waiting import Cancelled
+
+
+class Discarded:
+    """Marks a blob that its last run did not keep, so that nobody is given an older value."""
+
+
+def discarded_blob(name: str) -> NetError:
+    return NetError(f'blob "{name}" was optimised away by the last run that wrote it', "name it in that run's fetch")
+
+
+class Interpreter:
+    """`wanted` names the blobs to keep besides the net's state. None keeps them all."""
+
+    def __init__(self, graph: Graph, override: str | None, wanted: Collection[str] | None = None) -> None:
+        self.graph, self.override = graph, override
+        self.kept = {
+            name: value
+            for name, value in graph.written.items()
+            if wanted is None or name in wanted or name in graph.inputs
+        }
+        handles = {graph.names[node.outputs[0]] for node in graph.nodes if node.op.makes_handle}
+        self.kept |= {name: graph.written[name] for name in handles}
+        self.stored = list(self.kept.items())  # what goes back to the workspace
+        self._dropped = dict.fromkeys(graph.written.keys() - self.kept.keys(), Discarded)
+        self._inputs = list(graph.inputs.items())
+        self._blank: Env = [None] * len(graph.names)
+        # Values whose elements, and not only their shapes, can decide a shape.
+        self._by_value = {
+            value
+            for node in graph.nodes
+            for port, value in zip(node.input_ports, node.inputs, strict=False)
+            if port.host and node.op.pure
+        }
+        self._layouts: dict[int, str] = {}  # layout is static: no array carries it
+
+    def run(self, blobs: Blobs, context: Context, outermost: bool = True) -> Env:
+        """Runs the net once, and leaves what it wrote in `blobs`, even if an operator fails.
+
+        The exception is an ending that invites a retry. Then the records taken go back, and nothing is written.
+        """
+        env = self._blank.copy()
+        for name, value in self._inputs:
+            held = blobs.get(name)
+            if held is Discarded:
+                self._refuse_if_read(name, value)
+            else:
+                env[value] = held
+        try:
+            with np.errstate(all="ignore"):
+                self._execute(env, context)
+        except (EndOfData, Timeout, KeyboardInterrupt, Cancelled):
+            while outermost and context.undo:
+                context.undo.pop()()
+            raise
+        except Exception:
+            self._store(env, blobs)
+            raise
+        if self._dropped:
+            blobs.update(self._dropped)
+        self._store(env, blobs)
+        return env
+
+    def _refuse_if_read(self, name: str, value: int) -> None:
+        for node in self.graph.readers[value]:
+            if value in node.inputs[: len(node.input_ports)]:
+                raise self.graph.located(discarded_blob(name), node)
+
+    def _store(self, env: Env, blobs: Blobs) -> None:
+        for name, value in self.stored:
+            if env[value] is not None:
+                blobs[name] = freeze(env[value])
+
+    def _execute(self, env: Env, context: Context) -> None:
+        self._check(env)
+        self.interpret(self.graph.nodes, env, context)
+
+    def interpret(self, nodes: Iterable[Node], env: Env, context: Context, override: str | None = None) -> None:
+        for node in nodes:
+            inputs = [self._spec(value, env) for value in node.inputs]
+            placement = resolve_node(self.graph, node, inputs, override or self.override)
+            Step(self.graph, node, inputs, placement).run(env, context)
+
+    def _check(self, env: Env) -> Analysis:
+        """Reports every mistake that can be known before the first operator runs."""
+        inputs = {name: self._spec(value, env, layout=False) for name, value in self._inputs}
+        analysis = analyse(self.graph, inputs, self.override)
+        raise_all(analysis.errors)
+        self._layouts = {value: spec.layout for value, spec in enumerate(analysis.specs) if spec and spec.layout}
+        return analysis
+
+    def _spec(self, value: int, env: Env, layout: bool = True) -> Spec | None:
+        held: Value = env[value]
+        if held is None:
+            return None
+        spec = spec_of(held, value in self._by_value)
+        if layout and value in self._layouts and not isinstance(held, Handle):
+            return spec.but(layout=self._layouts[value])
+        return spec
+
+
+def look_up(blobs: Blobs, name: str, other_names: Iterable[str] = ()) -> Value:
+    value = blobs.get(name)
+    if value is None:
+        raise missing_blob(name, [*blobs, *other_names])
+    if value is Discarded:
+        raise discarded_blob(name)
+    return value

@@ -1,0 +1,72 @@
+"""The step of an operator that reads, together with the operators that were staged into its reader."""
+
+import operator
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from blobflow.runtime.context import Context
+from blobflow.runtime.executors.interpreter import Interpreter
+from blobflow.runtime.executors.steps import Env, Step
+from blobflow.runtime.graph import Graph, Node
+from blobflow.runtime.operator import Reading
+from blobflow.runtime.passes.placement import Placement
+from blobflow.runtime.passes.staging import Stage
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.stage import BoundStage, Operand
+from blobflow.runtime.values import Value
+
+
+class StagedRead(Step):
+    """Read-ahead belongs to the reader, not to a net. So a batch may have been prepared for another net, or with
+    an operand that has been fed again since; the staged operators are then interpreted on its fields instead.
+    """
+
+    @dataclass
+    class Binding:
+        inputs: Sequence[Value] | None = None
+        stage: BoundStage | None = None
+
+    def __init__(
+        self,
+        graph: Graph,
+        node: Node,
+        inputs: Sequence[Spec | None],
+        placement: Placement,
+        stage: Stage,
+        interpreter: Interpreter,
+        bindings: dict[Hashable, Binding],
+    ) -> None:
+        super().__init__(graph, node, inputs, placement)
+        assert isinstance(self.op, Reading)
+        self._take, self._stage, self._interpreter = self.op.take, stage, interpreter
+        # Segments for different signatures share a binding, or each would spoil the others' read-ahead.
+        chains = [(c.field, c.dims, c.steps, *(o for o in c.operands if isinstance(o, Operand))) for c in stage.chains]
+        self._binding = bindings.setdefault((node, *stage.nodes, *chains), self.Binding())
+
+    def run(self, env: Env, context: Context) -> None:
+        try:
+            stage = self._bound([env[value] for value in self._stage.inputs]) if self._stage.chains else None
+            fields, staged = self._take(context, env[self.node.inputs[0]], stage)
+        except Exception as error:
+            raise self.explained(error) from error.__cause__
+        for value, result in zip(self.node.outputs, fields, strict=True):
+            env[value] = result
+        if staged is None:
+            self._interpreter.interpret(self._stage.nodes, env, context)
+        else:
+            for value, result in zip(self._stage.outputs, staged, strict=True):
+                env[value] = result
+        for value in self.frees:
+            env[value] = None
+
+    def _bound(self, inputs: Sequence[Value]) -> BoundStage | None:
+        binding = self._binding
+        bound, earlier = binding.stage, binding.inputs
+        if bound is not None and bound.is_for(inputs):
+            return bound
+        binding.inputs, binding.stage = inputs, None
+        # An operand that changes at every run is not worth staging, so wait until one stays.
+        if earlier is None or all(map(operator.is_, inputs, earlier)):
+            bound = binding.stage = BoundStage(self._stage.chains, inputs, self.device)
+            return bound
+        return None

@@ -1,0 +1,214 @@
+"""The base of all operators: ports, traits and rules."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+
+import numpy as np
+
+from blobflow.proto import NetDef
+from blobflow.proto.errors import NetError, counted
+from blobflow.proto.tensors import STRING
+from blobflow.runtime.arguments import arg, parameters
+from blobflow.runtime.devices import CPU, Device
+from blobflow.runtime.dims import Dim, Shape, broadcast
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.spec import DType, Kind, Spec
+from blobflow.runtime.values import Array, Value
+
+if TYPE_CHECKING:
+    from blobflow.runtime.context import Context
+    from blobflow.runtime.stage import BoundStage
+
+
+def _dtypes(*names: str) -> tuple[DType, ...]:
+    return tuple(map(np.dtype, names))
+
+
+FLOATS = _dtypes("float32", "float64", "float16")
+INDICES = _dtypes("int32", "int64")
+INTEGERS = INDICES + _dtypes("int8", "uint8", "int16", "uint16")
+NUMBERS = FLOATS + INTEGERS
+FLOAT32, INT32, INT64, UINT8, BOOL = (_dtypes(name) for name in ("float32", "int32", "int64", "uint8", "bool"))
+STRINGS = (STRING,)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. An output's dtype is that of the input it is `like`, or its only one of `dtypes`."""
+
+    name: str
+    dtypes: tuple[DType, ...] = ()  # empty: any
+    _: KW_ONLY
+    like: str = ""  # has the dtype of this input
+    rank: int | None = None
+    or_more: bool = False
+    kinds: tuple[Kind, ...] = (Kind.TENSOR,)  # empty: any
+    optional: bool = False  # may be left out, with all ports after it
+    variadic: bool = False  # stands for one or more blobs; with `optional`, for none too
+    host: bool = False  # lives on the host on every device. As an input, its elements are known to `infer` if small
+    anywhere: bool = False  # an input that is never copied: only its shape is read, or it is passed on as it is
+    ragged: bool = False  # an input that the kernel takes whole as a TensorList or LoDTensor
+
+
+def match_ports(ports: Sequence[Port], count: int, noun: str) -> tuple[Port, ...]:
+    """The port of each of `count` blobs."""
+    least = sum(not port.optional for port in ports)
+    spread = next((i for i, port in enumerate(ports) if port.variadic), None)
+    if count < least or (spread is None and count > len(ports)):
+        wanted = f"at least {least}" if spread is not None else f"{least} to {len(ports)}"
+        wanted = f"{least}" if spread is None and least == len(ports) else wanted
+        names = ", ".join(port.name + "..." * port.variadic + "?" * port.optional for port in ports)
+        raise NetError(
+            f"it has {counted(count, noun)}, but needs {wanted}", f"its {noun}s are {names}" if names else ""
+        )
+    if spread is None or count <= spread:
+        return tuple(ports[:count])
+    return (*ports[:spread], *[ports[spread]] * (count - len(ports) + 1), *ports[spread + 1 :])
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an operator stands in its net."""
+
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    declared: Mapping[str, Spec] = dataclasses.field(default_factory=dict)  # the net's vars
+    folder: Folder = dataclasses.field(default_factory=Folder)
+    seed: int | None = None  # from its device option
+    device: Device = CPU
+
+
+@dataclass_transform(field_specifiers=(arg,), frozen_default=True, kw_only_default=True)
+class _Frozen:
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)
+
+
+class Operator(_Frozen):
+    """An operator with its arguments. A subclass states its ports, and defines `infer` and `run`.
+
+    `infer(*specs)` gives the outputs' shapes and raises ShapeError for inputs that do not fit. It is called
+    once every input's dtype and rank is known, and again on concrete shapes before they are first run.
+    `run(*arrays)` therefore checks only values. It never writes to an input, and is written against what
+    NumPy and CuPy share, with `self.xp` to make new arrays. Both return one result or a tuple of them, and
+    results beyond the outputs that the net asks for are dropped.
+
+    Where the ports do not say each output's kind and dtype, `var_type(*specs)` returns a Spec for each that does.
+    Its inputs may be wholly unknown.
+    """
+
+    inputs: ClassVar[tuple[Port, ...]] = ()
+    outputs: ClassVar[tuple[Port, ...]] = ()
+
+    pure: ClassVar[bool] = True  # its outputs follow from its inputs alone, and it does nothing else
+    contextual: ClassVar[bool] = False  # `run` takes a Context first
+    host_only: ClassVar[bool] = False
+    default_device: ClassVar[str] = "cpu"  # where it runs if neither the user nor the net says
+    allocates: ClassVar[bool] = False  # its outputs never share memory with an input or with each other
+    rearranges: ClassVar[bool] = False  # only moves elements about, so it can carry dimensions' names as values
+    makes_handle: ClassVar[bool] = False  # kept across runs if this net takes batches from it
+    takes_batches: ClassVar[bool] = False  # from the handle that is its first input
+
+    # Nets from Caffe2 are full of arguments that it ignores, so only likely mistakes are errors there.
+    from_caffe2: ClassVar[bool] = False
+    ignored: ClassVar[tuple[str, ...]] = ()  # real arguments that change no result
+    unsupported: ClassVar[tuple[str, ...]] = ()  # real arguments that are an error unless zero or empty
+
+    site: Site = dataclasses.field(default_factory=Site)
+
+    if TYPE_CHECKING:  # each operator has its own signatures
+        infer: ClassVar[Callable[..., Any]]
+        run: ClassVar[Callable[..., Any]]
+        var_type: ClassVar[Callable[..., Sequence[Spec]]]
+
+    def __post_init__(self) -> None:
+        for name, parameter in parameters(type(self)).items():
+            parameter.check(getattr(self, name))
+        self.check()
+
+    def check(self) -> None:
+        """Raises NetError for arguments that do not go together, or with the site's inputs and outputs."""
+
+    @property
+    def xp(self) -> Any:
+        """NumPy or CuPy, whichever this operator runs on."""
+        return self.site.device.xp
+
+    def on(self, device: Device) -> Self:
+        placed = copy.copy(self)
+        object.__setattr__(placed, "site", dataclasses.replace(self.site, device=device))
+        return placed
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in parameters(type(self)))
+        return f"{type(self).__name__}({arguments})"
+
+
+class Elementwise(Operator):
+    """One expression of NumPy ufuncs, from which the plain kernel and the fused CPU and CUDA kernels derive."""
+
+    if TYPE_CHECKING:
+        expression: ClassVar[Callable[..., Any]]
+
+    def align(self, *shapes: Shape) -> Sequence[Shape]:
+        """The inputs' shapes with ones added or removed, so that NumPy's broadcasting does the right thing."""
+        return shapes
+
+    def infer(self, *inputs: Spec) -> Spec:
+        shape = broadcast(*self.align(*(spec.shape for spec in inputs)))
+        layout = next((spec.layout for spec in inputs if spec.layout and len(spec.shape) == len(shape)), "")
+        lod_level = inputs[0].lod_level if len(inputs[0].shape) == len(shape) else 0
+        return Spec(shape, layout=layout, lod_level=lod_level, ragged=any(spec.ragged for spec in inputs))
+
+    def run(self, *inputs: Array) -> Any:
+        if len(inputs) == 1:
+            return self.expression(inputs[0])
+        shapes: Sequence[Any] = self.align(*(array.shape for array in inputs))
+        return self.expression(*(array.reshape(shape) for array, shape in zip(inputs, shapes, strict=True)))
+
+
+class Reading(Operator):
+    """Takes batches from a reader, whose workers can also compute the operators that follow it."""
+
+    pure = False
+    contextual = True
+    allocates = True
+    takes_batches = True
+
+    def batch(self, source: Spec) -> Dim:
+        """The first dimension of its outputs, or 0 if they are one record's."""
+        raise NotImplementedError
+
+    def take(
+        self, context: "Context", source: Value, stage: "BoundStage | None"
+    ) -> tuple[Sequence[Value], Sequence[Value] | None]:
+        """The next batch's fields, and the stage's outputs if the workers computed them for this batch."""
+        raise NotImplementedError
+
+    def run(self, context: "Context", source: Value) -> tuple[Value, ...]:
+        return tuple(self.take(context, source, None)[0])
+
+
+class Scoped(Operator):
+    """Reaches blobs by name, beyond its listed inputs and outputs: it runs nested nets, or loads what a file holds.
+
+    `infer(blobs, *inputs)` and `run(context, blobs, *inputs)` get a dict of those of its `reads` and `writes`
+    that exist, and leave their results in it. What `run` adds under other names goes to the workspace.
+    """
+
+    pure = False
+    contextual = True
+    host_only = True
+
+    def reads(self) -> Sequence[str]:
+        return ()
+
+    def writes(self, net_blobs: Callable[[], Sequence[str]]) -> Sequence[str]:
+        """The blobs that it may write besides its outputs. `net_blobs()` lists all that its own net names."""
+        return ()
+
+    def nested_nets(self) -> Sequence[NetDef]:
+        return ()

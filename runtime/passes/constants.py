@@ -1,0 +1,19 @@
+"""Finds the operators whose results are the same at every run."""
+
+from blobflow.runtime.graph import Graph, Node
+from blobflow.runtime.passes.resolve import Analysis
+
+# A program holds on to its constants, which is wrong for the initial value of a large weight.
+MAX_ELEMENTS = 1 << 20
+
+
+def constant_nodes(graph: Graph, analysis: Analysis) -> list[Node]:
+    constant: set[int] = set()
+    found = []
+    for node in graph.nodes:
+        if node.op.pure and constant.issuperset(node.inputs):
+            outputs = analysis.placements[node].outputs
+            if all(spec.has_at_most(MAX_ELEMENTS) for spec in outputs):
+                constant.update(node.outputs)
+                found.append(node)
+    return found

@@ -1,0 +1,96 @@
+"""Runs var-type, infer-shape and placement, operator by operator, since each may need all three of the last."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from blobflow.proto.errors import Error, NetError, did_you_mean
+from blobflow.runtime.declarations import apply_declaration
+from blobflow.runtime.graph import Broken, Graph, Node
+from blobflow.runtime.operator import Scoped
+from blobflow.runtime.passes.infer_shape import infer_shape
+from blobflow.runtime.passes.placement import Placement, place
+from blobflow.runtime.passes.var_type import check_ports, var_type
+from blobflow.runtime.spec import UNKNOWN, Kind, Spec
+
+
+def resolve_node(graph: Graph, node: Node, given: Sequence[Spec | None], override: str | None) -> Placement:
+    """One operator's outputs and device. `given` has None for a blob that does not exist."""
+    try:
+        inputs = []
+        for value, spec in zip(node.inputs[: len(node.input_ports)], given, strict=False):
+            if spec is None:
+                raise missing_blob(graph.names[value], graph.names[:value])
+            inputs.append(_as_declared(graph, value, spec))
+        if isinstance(node.op, Scoped):
+            return _resolve_scoped(graph, node, inputs, given)
+        outputs = infer_shape(node, inputs, var_type(node, inputs))
+        outputs = [_as_declared(graph, value, spec) for value, spec in zip(node.outputs, outputs, strict=True)]
+        return place(node, inputs, outputs, override)
+    except Error as error:
+        raise graph.located(error, node, given) from error.__cause__
+
+
+def missing_blob(name: str, known: Iterable[str]) -> NetError:
+    hint = "feed it, or run the net that makes it first"
+    return NetError(f'blob "{name}" does not exist', did_you_mean(name, set(known) - {name}, hint))
+
+
+def _as_declared(graph: Graph, value: int, spec: Spec) -> Spec:
+    declared = graph.declared_values.get(value)
+    return spec if declared is None else apply_declaration(graph.names[value], declared, spec)
+
+
+def _resolve_scoped(graph: Graph, node: Node, inputs: Sequence[Spec], given: Sequence[Spec | None]) -> Placement:
+    check_ports(node, inputs)
+    reached = list(zip(node.inputs, given, strict=True))[len(inputs) :]
+    blobs = {graph.names[value]: spec for value, spec in reached if spec is not None}
+    node.op.infer(blobs, *inputs)
+    copies = tuple(None if spec.device == "cpu" else "cpu" for spec in inputs)
+    return Placement("cpu", "cpu", copies, tuple(blobs.get(graph.names[value], UNKNOWN) for value in node.outputs))
+
+
+@dataclass
+class Analysis:
+    """All that can be known about a net before it runs."""
+
+    specs: list[Spec | None]  # of each value
+    placements: dict[Node, Placement] = field(default_factory=dict)
+    errors: list[Error] = field(default_factory=list)
+
+
+def analyse(graph: Graph, inputs: Mapping[str, Spec | None], override: str | None) -> Analysis:
+    """Finds every independent mistake. What follows from a mistake is unknown, and so raises nothing more."""
+    analysis = Analysis([None] * len(graph.names))
+    specs, errors = analysis.specs, list(graph.errors)
+    for name, value in graph.inputs.items():
+        specs[value] = inputs.get(name)
+    for node in graph.nodes:
+        outputs: Sequence[Spec] = [UNKNOWN] * len(node.outputs)
+        if not isinstance(node.op, Broken):
+            try:
+                placement = resolve_node(graph, node, [specs[value] for value in node.inputs], override)
+                analysis.placements[node], outputs = placement, placement.outputs
+            except Error as error:
+                errors.append((node.index, error))
+                for value in node.inputs:
+                    specs[value] = specs[value] or UNKNOWN  # a missing blob is reported once
+        for value, spec in zip(node.outputs, outputs, strict=True):
+            declared = graph.declared_values.get(value)
+            specs[value] = declared if declared and spec.kind is Kind.UNKNOWN else spec
+    analysis.errors = [error for _, error in sorted(errors, key=lambda pair: pair[0])]
+    return analysis
+
+
+def forecast(graph: Graph, inputs: Mapping[str, Spec], override: str | None) -> Analysis:
+    """`analyse` away from a workspace: an input that the net declares or lists as external need not be given."""
+    assumed = dict.fromkeys(graph.external_inputs, UNKNOWN) | graph.declared | dict(inputs)
+    return analyse(graph, assumed, override)
+
+
+def blob_specs(graph: Graph, analysis: Analysis) -> dict[str, Spec]:
+    """Each blob as the net leaves it, in the order of first use."""
+    specs = {}
+    for value, (name, spec) in enumerate(zip(graph.names, analysis.specs, strict=True)):
+        if spec is not None:
+            specs[name] = spec if analysis.errors else _as_declared(graph, value, spec)
+    return specs

@@ -1,0 +1,189 @@
+"""Plans: nets in nested steps, which loop, stop on a blob, run side by side and report."""
+
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from blobflow.proto import ExecutionStep, NetDef, PlanDef
+from blobflow.proto.errors import NetError, did_you_mean, raise_all
+from blobflow.runtime.blobs import host_copy, spec_of
+from blobflow.runtime.context import Blobs
+from blobflow.runtime.executors.interpreter import Interpreter, look_up
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.scope import ChildBlobs
+from blobflow.runtime.waiting import Cancelled, cancel_flags, cancelled_by, check_cancelled, wait_until
+
+if TYPE_CHECKING:
+    from blobflow.runtime.workspace import Workspace
+
+MAX_INSTANCES = 1024  # each is a thread
+
+
+def run_plan(plan: PlanDef, workspace: "Workspace", wanted: Collection[str] | None) -> None:
+    graphs = plan_graphs(plan, lambda net: Graph(net, workspace.folder, net.SerializeToString()))
+    raise_all([error for graph in graphs.values() for _, error in graph.errors])
+    if wanted is not None:  # the nets of a plan talk to each other through blobs
+        stops = (step.should_stop_blob for step in all_steps(plan.execution_step))
+        wanted = {*wanted, *stops, *(name for graph in graphs.values() for name in graph.inputs)}
+    runner = _Runner(workspace, {name: workspace.executor_for(graph, wanted) for name, graph in graphs.items()})
+    for step in plan.execution_step:
+        runner.run(step, workspace.blobs)
+
+
+def plan_graphs(plan: PlanDef, build: Callable[[NetDef], Graph]) -> dict[str, Graph]:
+    """Checks the steps, and gives the graph of each net that they use, in the order of first use."""
+    nets: dict[str, NetDef] = {}
+    errors = []
+    for net in plan.network:
+        if nets.setdefault(net.name, net) is not net:
+            errors.append(NetError(f'plan "{plan.name}" has two nets named "{net.name}"'))
+    for step in all_steps(plan.execution_step):
+        for error in _step_mistakes(step, nets):
+            error.place = f'plan "{plan.name}", step "{step.name}"'
+            errors.append(error)
+    raise_all(errors)
+    return {name: build(nets[name]) for name in dict.fromkeys(_nets_used(plan.execution_step))}
+
+
+def all_steps(steps: Sequence[ExecutionStep]) -> Iterator[ExecutionStep]:
+    for step in steps:
+        yield step
+        yield from all_steps(step.substep)
+
+
+def _nets_used(steps: Sequence[ExecutionStep]) -> Iterator[str]:
+    for step in steps:
+        yield from step.network
+        yield from _nets_used(sorted(step.substep, key=lambda substep: substep.HasField("run_every_ms")))
+        if step.HasField("report_net"):
+            yield step.report_net
+
+
+def _step_mistakes(step: ExecutionStep, nets: Collection[str]) -> Iterator[NetError]:
+    for name in [*step.network, *[step.report_net] * step.HasField("report_net")]:
+        if name not in nets:
+            yield NetError(f'there is no net named "{name}"', did_you_mean(name, nets))
+    if step.network and step.substep:
+        yield NetError("a step holds nets or substeps, never both")
+    if step.HasField("should_stop_blob") and step.HasField("num_iter"):
+        yield NetError("num_iter and should_stop_blob cannot be used together")
+    if step.HasField("only_once") and not step.HasField("should_stop_blob"):
+        yield NetError("only_once needs should_stop_blob")
+    if step.HasField("report_net") and step.report_interval <= 0:
+        yield NetError("report_net needs a report_interval above 0, in seconds")
+    if step.HasField("run_every_ms") and step.run_every_ms <= 0:
+        yield NetError("run_every_ms must be above 0")
+    if step.num_concurrent_instances > MAX_INSTANCES:
+        yield NetError(f"num_concurrent_instances is above the limit of {MAX_INSTANCES}")
+
+
+@dataclass
+class _Runner:
+    workspace: "Workspace"
+    executors: dict[str, Interpreter]
+
+    def run(self, step: ExecutionStep, blobs: Blobs) -> None:
+        if step.create_workspace:
+            blobs = ChildBlobs(blobs)
+        self._check_stop_blob(step, blobs)
+        reporters = [
+            (substep.run_every_ms / 1000, partial(self.run, substep, blobs))
+            for substep in step.substep
+            if substep.HasField("run_every_ms")
+        ]
+        if step.HasField("report_net"):
+            reporters.append((step.report_interval, partial(self._run_net, step.report_net, blobs)))
+        if not reporters:
+            return self._loop(step, blobs)
+        done = threading.Event()
+
+        def work() -> None:
+            try:
+                self._loop(step, blobs)
+            finally:
+                done.set()
+
+        def report(seconds: float, run: Callable[[], None]) -> None:
+            finished = False
+            while not finished:  # so it runs once at the end, however short the step
+                finished = done.wait(seconds)
+                check_cancelled()
+                run()
+
+        _side_by_side([work, *(partial(report, *pair) for pair in reporters)])
+
+    def _check_stop_blob(self, step: ExecutionStep, blobs: Blobs) -> None:
+        """A stop blob that nothing writes would mean an endless loop."""
+        name = step.should_stop_blob
+        if step.HasField("should_stop_blob") and name not in blobs:
+            graphs = [executor.graph for executor in self.executors.values()]
+            if not any(name in graph.written or graph.writes_unnamed for graph in graphs):
+                written = [blob for graph in graphs for blob in graph.written]
+                raise NetError(
+                    f'step "{step.name}": no net writes its should_stop_blob "{name}"', did_you_mean(name, written)
+                )
+
+    def _loop(self, step: ExecutionStep, blobs: Blobs) -> None:
+        substeps = [substep for substep in step.substep if not substep.HasField("run_every_ms")]
+        instances = max(1, step.num_concurrent_instances)
+        parts: list[Callable[[], None]] = [partial(self._run_net, name, blobs) for name in step.network]
+        parts += [partial(self.run, substep, blobs) for substep in substeps]
+        if substeps and (instances > 1 or step.concurrent_substeps and len(substeps) > 1):
+            together = parts * instances
+            parts = [lambda: _side_by_side(together)]
+        stops = step.HasField("should_stop_blob")
+        passes = 1 if step.only_once else None if stops else step.num_iter if step.HasField("num_iter") else 1
+        done = 0
+        while parts and (passes is None or done < passes):
+            for part in parts:
+                check_cancelled()
+                part()
+                if stops and _is_set(step.should_stop_blob, blobs):
+                    return
+            done += 1
+
+    def _run_net(self, name: str, blobs: Blobs) -> None:
+        self.workspace.step(self.executors[name], blobs)
+
+
+def _is_set(name: str, blobs: Blobs) -> bool:
+    if name not in blobs:
+        return False
+    value = look_up(blobs, name)
+    if getattr(value, "size", 0) != 1 or value.dtype != bool:
+        raise NetError(f'should_stop_blob "{name}" must be one bool, but is {spec_of(value)}')
+    return bool(host_copy(value).item())
+
+
+def _side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
+    """Runs each job in a thread. The first failure, or Ctrl-C, cancels the others and is raised."""
+    failed = threading.Event()
+    flags = (*cancel_flags(), failed)
+    errors: list[BaseException] = []
+    finished = threading.Semaphore(0)
+
+    def guarded(job: Callable[[], None]) -> None:
+        try:
+            with cancelled_by(*flags):
+                job()
+        except BaseException as error:
+            errors.append(error)
+            failed.set()
+        finally:
+            finished.release()
+
+    threads = [threading.Thread(target=guarded, args=(job,), name="blobflow-step", daemon=True) for job in jobs]
+    try:
+        for thread in threads:
+            thread.start()
+        for _ in threads:
+            wait_until(lambda seconds: finished.acquire(timeout=seconds))
+    finally:
+        failed.set()
+        for thread in threads:
+            if thread.ident is not None:
+                thread.join()
+    if errors:
+        raise next((error for error in errors if not isinstance(error, Cancelled)), errors[0])

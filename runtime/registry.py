@@ -1,0 +1,52 @@
+"""Operator classes by their type name."""
+
+import functools
+import inspect
+from typing import TypeVar
+
+from blobflow.proto.errors import NetError, did_you_mean
+from blobflow.runtime.operator import Operator
+
+ENTRY_POINTS = "blobflow.operators"
+T = TypeVar("T", bound=type[Operator])
+
+_operators: dict[str, type[Operator]] = {}
+
+
+def register(operator: T) -> T:
+    """Class decorator: nets can now use the operator, under its class name."""
+    if not (inspect.isclass(operator) and issubclass(operator, Operator)):
+        raise TypeError(f"{operator!r} is not a subclass of Operator")
+    missing = [method for method in ("infer", "run") if not hasattr(operator, method)]
+    if missing:
+        raise TypeError(f"{operator.__name__} does not define {' or '.join(missing)}")
+    earlier = _operators.get(operator.__name__)
+    # The same module may define it again, as a notebook does when a cell is run twice.
+    if earlier is not None and earlier.__module__ != operator.__module__:
+        raise NetError(
+            f"operator {operator.__name__} is defined in both {earlier.__module__} and {operator.__module__}"
+        )
+    _operators[operator.__name__] = operator
+    return operator
+
+
+def find(name: str) -> type[Operator]:
+    if name not in _operators and name not in registered():
+        raise NetError(f'unknown operator "{name}"', did_you_mean(name, _operators))
+    return _operators[name]
+
+
+def registered() -> dict[str, type[Operator]]:
+    _load_plugins()
+    return dict(sorted(_operators.items()))
+
+
+@functools.cache
+def _load_plugins() -> None:
+    from importlib import metadata  # slow to import, and needed only for a type that is not built in
+
+    for entry in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            entry.load()
+        except Exception as error:
+            raise NetError(f"the installed operators of {entry.value} failed to load: {error!r}") from error

@@ -1,0 +1,86 @@
+"""Work that a reader's workers do for the net: a fused kernel over each of some fields."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from blobflow.runtime.devices import CPU, Device, Gpu, move
+from blobflow.runtime.formula import Formula, Step
+from blobflow.runtime.spec import DType
+from blobflow.runtime.values import Array, Value
+
+_VECTOR = 64  # an inner loop this long hides its set-up
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that is the same for every record: the stage's input number `index`, seen with this shape."""
+
+    index: int
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Elementwise operators on one field, whose records have this dtype and these dims."""
+
+    field: int
+    dtype: DType
+    dims: tuple[int, ...]
+    steps: tuple[Step, ...]
+    operands: tuple[Operand | Array, ...]
+    outputs: tuple[int, ...]
+
+
+class BoundChain:
+    """A chain's kernel, with its operands laid out and on the device."""
+
+    def __init__(self, chain: Chain, inputs: Sequence[Value], device: Device) -> None:
+        self.field, self.dtype, self.dims = chain.field, chain.dtype, chain.dims
+        self.output_dtypes = [chain.steps[step].dtype for step in chain.outputs]
+        operands = [
+            move(inputs[operand.index], CPU).reshape(operand.shape) if isinstance(operand, Operand) else operand
+            for operand in chain.operands
+        ]
+        operands = [operand.reshape((1,) * (len(self.dims) - operand.ndim) + operand.shape) for operand in operands]
+        split = _split(self.dims, [operand.shape for operand in operands])
+        self._columns = math.prod(self.dims[split:])
+        matrices = [_as_matrix(operand, self.dims, split) for operand in operands]
+        self._operands = [device.upload(matrix) for matrix in matrices]
+        self._kernel = device.fuse(Formula(chain.steps, tuple(m.shape[1] > 1 for m in matrices), chain.outputs))
+
+    def apply(self, records: Array, outputs: Sequence[Array]) -> None:
+        """Fills contiguous outputs of the records' shape."""
+        matrix = (-1, self._columns)
+        self._kernel(records.reshape(matrix), self._operands, [output.reshape(matrix) for output in outputs])
+
+
+def _split(dims: tuple[int, ...], shapes: list[tuple[int, ...]]) -> int:
+    """The axis at which a record is cut into rows and columns: long rows, with the operands kept small."""
+    split = len(dims)
+    while split and (math.prod(dims[split:]) < _VECTOR or all(shape[split - 1] == 1 for shape in shapes)):
+        split -= 1
+    return split
+
+
+def _as_matrix(operand: Array, dims: tuple[int, ...], split: int) -> Array:
+    first = next((axis for axis in range(split) if operand.shape[axis] > 1), split)
+    columns = dims[split:] if math.prod(operand.shape[split:]) > 1 else operand.shape[split:]
+    spread = np.broadcast_to(operand, (1,) * first + dims[first:split] + columns)
+    return spread.reshape(-1, math.prod(columns)).copy()
+
+
+class BoundStage:
+    """A stage for particular inputs. A batch is staged for the very object that it was computed with."""
+
+    def __init__(self, chains: Sequence[Chain], inputs: Sequence[Value], device: Device) -> None:
+        self._inputs = tuple(inputs)
+        self.chains = [BoundChain(chain, inputs, device) for chain in chains]
+        if isinstance(device, Gpu):
+            device.synchronize()  # the operands are read on the copy stream
+
+    def is_for(self, inputs: Sequence[Value]) -> bool:
+        return all(map(operator.is_, inputs, self._inputs))

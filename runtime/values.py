@@ -1,0 +1,134 @@
+"""What a blob can hold besides a dense array or `bytes`: ragged batches and handles."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blobflow.proto.errors import DataError
+from blobflow.runtime.spec import Spec
+
+Array: TypeAlias = NDArray[Any]  # or the GPU's look-alike
+Value: TypeAlias = Any
+
+
+class Ragged(ABC):
+    """Samples of different sizes in one buffer. `data` is on any device; what divides it is on the host."""
+
+    data: Array
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.data.dtype
+
+    @abstractmethod
+    def holding(self, data: Array) -> Self:
+        """Other data, divided the same way."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _sample(self, i: int) -> Any: ...
+
+    def __getitem__(self, i: int) -> Any:
+        return self._sample(range(len(self))[i])
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._sample, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} {self.dtype} samples>"
+
+
+class TensorList(Ragged):
+    """A batch whose samples have one rank and dtype, and each its own shape."""
+
+    def __init__(self, data: Array, shapes: NDArray[np.int64]) -> None:
+        self.data = data  # flat
+        self.shapes = shapes  # a row per sample
+        self.offsets = offsets_of(shapes.prod(axis=1))
+
+    @classmethod
+    def of(cls, samples: Sequence[Array]) -> Self:
+        shapes = np.array([sample.shape for sample in samples], np.int64)
+        return cls(np.concatenate([sample.reshape(-1) for sample in samples]), shapes)
+
+    def holding(self, data: Array) -> Self:
+        return type(self)(data, self.shapes)
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def _sample(self, i: int) -> Array:
+        return self.data[self.offsets[i] : self.offsets[i + 1]].reshape(self.shapes[i].tolist())
+
+
+class LoDTensor(Ragged):
+    """Rows grouped into sequences. `lod` holds the offsets of each level, outermost first."""
+
+    def __init__(self, data: Array, lod: Sequence[NDArray[np.int64]]) -> None:
+        self.data = data
+        self.lod = tuple(lod)
+
+    @classmethod
+    def checked(cls, data: Array, lod: Sequence[Sequence[int]]) -> Self:
+        levels = [np.array(level) for level in lod]
+        if data.ndim == 0 or any(level.ndim != 1 or level.dtype.kind not in "iu" for level in levels):
+            raise DataError("lod must be a list of levels, each a list of integer offsets into the rows")
+        ends = [*(len(level) - 1 for level in levels[1:]), len(data)]
+        for depth, (level, end) in enumerate(zip(levels, ends, strict=True)):
+            if level[0] != 0 or level[-1] != end or (level[1:] < level[:-1]).any():
+                raise DataError(
+                    f"level {depth} of the lod must start at 0, never decrease and end at {end}",
+                    "give offsets, not lengths: sequences of 2 and 3 rows are [[0, 2, 5]]",
+                )
+        return cls(data, [level.astype(np.int64) for level in levels])
+
+    def holding(self, data: Array) -> Self:
+        return type(self)(data, self.lod)
+
+    def __len__(self) -> int:
+        return len(self.lod[0]) - 1
+
+    def _sample(self, i: int) -> "Array | LoDTensor":
+        start, stop = self.lod[0][i : i + 2]
+        inner = []
+        for level in self.lod[1:]:
+            inner.append(level[start : stop + 1] - level[start])
+            start, stop = level[start], level[stop]
+        return LoDTensor(self.data[start:stop], inner) if inner else self.data[start:stop]
+
+
+def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+_handle_numbers = itertools.count()
+
+
+class Handle(ABC):
+    """A blob with state of its own, such as a queue or a reader. Handles are safe to share between threads."""
+
+    # The operator and inputs that made it, so that the same operator can keep it.
+    origin: tuple[Any, ...] = ()
+
+    def __init__(self) -> None:
+        self.number = next(_handle_numbers)  # unlike id(), never reused
+
+    @property
+    @abstractmethod
+    def spec(self) -> Spec: ...
+
+    @property
+    def signature(self) -> Any:
+        """Changes whenever `spec` does."""
+        return self.number
+
+    def close(self) -> None:  # noqa: B027 (most handles hold nothing to release)
+        """Releases threads and files, and wakes whoever waits on it."""

@@ -1,0 +1,166 @@
+"""Named blobs, and the nets that run on them."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from blobflow.proto import NetDef, PlanDef
+from blobflow.proto.errors import Closed, DTypeError, Error, NetError
+from blobflow.proto.files import PathLike
+from blobflow.proto.tensors import DATA_TYPES
+from blobflow.runtime.blobs import host_copy, snapshot, spec_of
+from blobflow.runtime.context import Blobs, Context, Shared
+from blobflow.runtime.devices import Gpu, device_name, get_device
+from blobflow.runtime.executors.interpreter import Discarded, Interpreter, look_up
+from blobflow.runtime.executors.program import Program
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.plan import run_plan
+from blobflow.runtime.spec import SMALL, Kind
+from blobflow.runtime.values import Handle, LoDTensor, Value
+
+_CACHED_NETS = 128
+_CACHED_NET_BYTES = 1 << 24  # a larger net holds weights, and is run once
+
+
+class Workspace:
+    """Holds blobs and runs nets on them. Several threads may run nets in one workspace.
+
+    `device` overrides the nets' device options. A net's relative paths start at `root`, and it may write only
+    there and in `allow_write`. `seed` is for random operators. Without `optimize`, nets are interpreted.
+    """
+
+    def __init__(
+        self,
+        device: object = None,
+        root: PathLike = ".",
+        *,
+        allow_write: Iterable[PathLike] = (),
+        seed: int = 0,
+        optimize: bool = True,
+    ) -> None:
+        self.device = None if device is None else get_device(device_name(device)).name
+        self.folder = Folder(Path(root).absolute(), tuple(Path(path).absolute() for path in allow_write))
+        self.blobs: Blobs = {}
+        self._executor_type = Program if optimize else Interpreter
+        self._executors: OrderedDict[tuple[bytes, frozenset[str] | None], Interpreter] = OrderedDict()
+        self._lock = threading.Lock()
+        self._shared = Shared(self._run_nested, seed)
+        self._closed = False
+
+    def feed(self, name: str, value: Any, lod: Sequence[Sequence[int]] | None = None) -> None:
+        """Puts a copy of an array, `bytes` or a list of `bytes` in a blob. `lod` is a list of offset lists."""
+        self._check_open()
+        device = get_device(self.device or "cpu")
+        try:
+            plain = type(value) is np.ndarray and value.dtype in DATA_TYPES and value.dtype != object and lod is None
+            if plain and isinstance(device, Gpu) and (value.size > SMALL or value.dtype.kind == "f"):
+                self.blobs[name] = device.upload(value)
+            else:
+                self.blobs[name] = snapshot(value, lod)
+        except Error as error:
+            error.place = f'blob "{name}"'
+            raise
+
+    def run(
+        self, net_or_plan: NetDef | PlanDef, iterations: int = 1, fetch: Iterable[str] | None = None
+    ) -> dict[str, Any] | None:
+        """Runs a net or plan. With `fetch`, it keeps only those blobs and the net's state, and returns the former."""
+        if iterations < 0:
+            raise NetError(f"iterations must be at least 0, not {iterations}")
+        names = None if fetch is None else [fetch] if isinstance(fetch, str) else list(fetch)
+        if isinstance(net_or_plan, PlanDef):
+            for _ in range(iterations):
+                run_plan(net_or_plan, self, names)
+        else:
+            executor = self.executor(net_or_plan, names)
+            for name in names or ():
+                if name not in executor.graph.written and not executor.graph.writes_unnamed:
+                    look_up(self.blobs, name, executor.graph.written)  # before any record is used up
+            for _ in range(iterations):
+                self.step(executor)
+        return None if names is None else {name: self.fetch(name) for name in names}
+
+    def fetch(self, name: str) -> Any:
+        """A copy of a blob on the host. For a LoD tensor these are its rows; `lod` gives the offsets."""
+        self._check_open()
+        value = look_up(self.blobs, name)
+        if isinstance(value, Handle):
+            raise DTypeError(f'blob "{name}" is a {value.spec.kind}, which has no value to fetch')
+        return host_copy(value.data if isinstance(value, LoDTensor) else value)
+
+    def lod(self, name: str) -> list[list[int]]:
+        value = look_up(self.blobs, name)
+        return [level.tolist() for level in value.lod] if isinstance(value, LoDTensor) else []
+
+    def queue(self, name: str) -> Any:
+        """The queue in a blob: `put(*blobs, timeout=None)`, `get(timeout=None)` and `close()`."""
+        return self._handle(name, Kind.QUEUE)
+
+    def reader(self, name: str) -> Any:
+        """The reader in a blob: `len()`, `reset()`, `set_epoch()`, `state_dict()` and `load_state_dict()`."""
+        return self._handle(name, Kind.READER)
+
+    def close(self) -> None:
+        """Closes every queue and reader, which wakes whoever waits on them, and drops the blobs."""
+        self._closed = True
+        for handle in list(self._shared.handles):
+            handle.close()
+        self.blobs.clear()
+        self._shared.kept_handles.clear()
+        self._executors.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __contains__(self, name: str) -> bool:
+        return self.blobs.get(name, Discarded) is not Discarded
+
+    def executor(self, net: NetDef, wanted: Collection[str] | None = None) -> Interpreter:
+        """The net, ready to run. Nets are told apart by content, since a caller may edit one between runs."""
+        self._check_open()
+        if not isinstance(net, NetDef):
+            raise NetError(f"expected a NetDef or a PlanDef, not {type(net).__name__}", "open a file with load_net")
+        key = net.SerializeToString(), None if wanted is None else frozenset(wanted)
+        with self._lock:
+            if key in self._executors:
+                self._executors.move_to_end(key)
+                return self._executors[key]
+        executor = self.executor_for(Graph(net, self.folder, key[0]), key[1])
+        if len(key[0]) <= _CACHED_NET_BYTES:
+            with self._lock:
+                executor = self._executors.setdefault(key, executor)
+                if len(self._executors) > _CACHED_NETS:
+                    self._executors.popitem(last=False)
+        return executor
+
+    def executor_for(self, graph: Graph, wanted: Collection[str] | None) -> Interpreter:
+        return self._executor_type(graph, self.device, wanted)
+
+    def step(self, executor: Interpreter, blobs: Blobs | None = None) -> list[Value]:
+        """Runs an executor once, on this workspace's blobs or on others. Returns its values, by number."""
+        if self._closed:
+            self._check_open()
+        blobs = self.blobs if blobs is None else blobs
+        return executor.run(blobs, Context(self._shared, blobs))
+
+    def _run_nested(self, net: NetDef, blobs: Blobs, context: Context) -> None:
+        self.executor(net).run(blobs, context, outermost=False)
+
+    def _handle(self, name: str, kind: Kind) -> Handle:
+        self._check_open()
+        value = look_up(self.blobs, name)
+        if not isinstance(value, Handle) or value.spec.kind is not kind:
+            raise DTypeError(f'blob "{name}" is a {spec_of(value).kind}, not a {kind}')
+        return value
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Closed("the workspace is closed")

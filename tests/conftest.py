@@ -1,0 +1,50 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import blobflow as bf
+from blobflow.runtime import devices
+from support.simulated import SimulatedGpu
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BLOBFLOW_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        devices.get_device("gpu:0")
+    except bf.DeviceError as error:
+        return error.message
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Puts a simulated GPU in the place of every real one, and gives the first."""
+    monkeypatch.setattr(devices, "_gpus", {})
+    monkeypatch.setattr(devices, "open_gpu", SimulatedGpu)
+    return devices.get_device("gpu:0")
+
+
+@pytest.fixture(params=["cpu", "simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def device(request):
+    """A device string for the CPU, a simulated GPU and a real one."""
+    if request.param == "simulated":
+        request.getfixturevalue("simulated")
+    return "cpu" if request.param == "cpu" else "gpu"
