@@ -1,0 +1,86 @@
+"""Picking elements by index."""
+
+import math
+
+from blobflow.operators.base import Caffe2Operator
+from blobflow.proto.errors import DataError, ShapeError
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.dims import axis_in, shapes_conflict, show, unify
+from blobflow.runtime.operator import INDICES, Port
+from blobflow.runtime.registry import register
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array
+
+
+def check_range(values: Array, low: int, high: int, noun: str) -> None:
+    """Raises unless low <= value < high throughout. Unchecked, a GPU would wrap a bad index around in silence."""
+    bad = (values < low) | (values >= high)
+    if bad.any():
+        position = int(bad.reshape(-1).argmax())
+        raise DataError(f"{noun} {int(values.reshape(-1)[position])} at position {position} is outside [{low}, {high})")
+
+
+class Gathering(Caffe2Operator):
+    inputs = (Port("X", rank=1, or_more=True), Port("indices", INDICES))
+    outputs = (Port("Y", like="X"),)
+    allocates = True
+    rearranges = True
+    match_outer: bool = arg(
+        default=False, doc="The indices start with X's dimensions before the axis, and each row of X has its own."
+    )
+
+    def indexed_axis(self) -> int:
+        raise NotImplementedError
+
+    def wraps(self) -> bool:
+        return False
+
+    def infer(self, x: Spec, indices: Spec) -> Spec:
+        axis = axis_in(self.indexed_axis(), len(x.shape))
+        outer, picked = x.shape[:axis], indices.shape
+        if self.match_outer:
+            if not axis:
+                raise ShapeError("match_outer needs an axis after the first")
+            if shapes_conflict(outer, picked[:axis]):
+                raise ShapeError(f"with match_outer, the indices' shape {show(picked)} must start with {show(outer)}")
+            outer, picked = tuple(map(unify, outer, picked)), picked[axis:]
+        return Spec(
+            (*outer, *picked, *x.shape[axis + 1 :]),
+            layout=x.layout if len(picked) == 1 else "",
+            # On the first axis, the rows of Y are those of the indices.
+            lod_level=x.lod_level if axis else 0 if x.lod_level else indices.lod_level,
+        )
+
+    def run(self, x: Array, indices: Array) -> Array:
+        axis = self.indexed_axis() % x.ndim
+        outer, size, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        check_range(indices, -size if self.wraps() else 0, size, "index")
+        if not self.match_outer:
+            # A 0-d index would take a bare string out of an array of them.
+            return x.take(indices.reshape(-1), axis).reshape(outer + indices.shape + inner)
+        rows, picked = math.prod(outer), indices.shape[axis:]
+        index = self.xp.arange(rows).reshape(rows, 1), indices.reshape(rows, math.prod(picked))
+        y: Array = x.reshape(rows, size, math.prod(inner))[index]
+        return y.reshape(outer + picked + inner)
+
+
+@register
+class Gather(Gathering):
+    """The slices of X along `axis` that the indices name. The indices' dimensions take the place of that axis."""
+
+    axis: int = arg(default=0, doc="The axis of X to index.")
+    wrap_indices: bool | None = arg(default=None, doc="Negative indices count from the end. By default, on axis 0.")
+
+    def indexed_axis(self) -> int:
+        return self.axis
+
+    def wraps(self) -> bool:
+        return self.axis == 0 if self.wrap_indices is None else self.wrap_indices
+
+
+@register
+class BatchGather(Gathering):
+    """Gather on axis 1. A negative index is an error."""
+
+    def indexed_axis(self) -> int:
+        return 1
