@@ -1,0 +1,141 @@
+"""Pooling."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.channels import widened
+from blobflow.operators.window import Sliding, Window
+from blobflow.proto.errors import NetError, ShapeError
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.dims import Shape
+from blobflow.runtime.operator import FLOATS, Port
+from blobflow.runtime.registry import register
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array
+
+
+def pool(xp: Any, x: Array, axes: tuple[int, ...], window: Window, combine: np.ufunc, neutral: float) -> Array:
+    """Combines the cells of each window, one axis after another: k + k passes for a k by k window."""
+    for dim, axis in enumerate(axes):
+        outer = (slice(None),) * axis
+        y = xp.full((*x.shape[:axis], window.output[dim], *x.shape[axis + 1 :]), neutral, x.dtype)
+        for _, windows, cells in window.taps_along(dim):
+            results = y[*outer, windows]
+            combine(results, x[*outer, cells], out=results)
+        x = y
+    return x
+
+
+class Pool(Sliding):
+    inputs = (Port("X", FLOATS, rank=3, or_more=True),)
+    outputs = (Port("Y", like="X"),)
+    ignored = ("group",)
+    global_pooling: bool = arg(default=False, doc="One window covers all of X, whatever the kernel.")
+
+    def check(self) -> None:
+        super().check()
+        if max(self.given("dilation"), default=1) > 1:
+            raise NetError(f"a pool's dilation must be 1, not {max(self.given('dilation'))}")
+        if self.global_pooling and (any(self.given("pad")) or max(self.given("stride"), default=1) > 1):
+            raise NetError("global_pooling takes no padding and no stride")
+
+    def check_kernel(self) -> None:
+        if not self.global_pooling:
+            super().check_kernel()
+
+    def window(self, sizes: tuple[int, ...]) -> Window:
+        if not self.global_pooling:
+            return super().window(sizes)
+        zeros, ones = (0,) * len(sizes), (1,) * len(sizes)
+        return Window(sizes, sizes, ones, ones, zeros, zeros, ones)
+
+    def output_sizes(self, sizes: Shape) -> Shape:
+        rank = len(sizes)
+        if self.global_pooling:
+            if 0 in sizes:
+                raise ShapeError("X has a spatial dimension of size 0")
+            return (1,) * rank
+        for pad, kernel in zip(self.spelled("pad", rank, 0), self.spelled("kernel", rank, 1) * 2, strict=True):
+            if pad >= kernel:
+                raise ShapeError(f"padding of {pad} must be smaller than the kernel of {kernel}")
+        return super().output_sizes(sizes)
+
+    def infer(self, x: Spec) -> Spec:
+        return self.resized(x, self.channels(x.shape), self.output_sizes(self.sizes(x.shape)))
+
+    def run(self, x: Array) -> Array:
+        window, axes = self.window(self.sizes(x.shape)), self.spatial_axes(x.ndim)
+        if x.size and window.kernel == window.image and not any(window.before + window.after):
+            return self.over_all(x, axes)
+        return self.over_windows(x, axes, window)
+
+    def over_all(self, x: Array, axes: tuple[int, ...]) -> Array:
+        raise NotImplementedError
+
+    def over_windows(self, x: Array, axes: tuple[int, ...], window: Window) -> Array:
+        raise NotImplementedError
+
+
+@register
+class MaxPool(Pool):
+    """The largest value in each window of each channel. Padding never wins."""
+
+    def over_all(self, x: Array, axes: tuple[int, ...]) -> Array:
+        y: Array = x.max(axis=axes, keepdims=True)
+        return y
+
+    def over_windows(self, x: Array, axes: tuple[int, ...], window: Window) -> Array:
+        return pool(self.xp, x, axes, window, np.maximum, -math.inf)
+
+
+@register
+class AveragePool(Pool):
+    """The mean of each window of each channel."""
+
+    count_include_pad: bool = arg(default=False, doc="Count padding as zeros, instead of leaving it out.")
+
+    def over_all(self, x: Array, axes: tuple[int, ...]) -> Array:
+        y: Array = widened(x).mean(axis=axes, keepdims=True)
+        return y.astype(x.dtype, copy=False)
+
+    def over_windows(self, x: Array, axes: tuple[int, ...], window: Window) -> Array:
+        y = pool(self.xp, widened(x), axes, window, np.add, 0)
+        if self.count_include_pad or not any(window.before + window.after):
+            y /= float(math.prod(window.kernel))
+        else:
+            ones = self.xp.ones(self.joined(1, 1, window.image), y.dtype)
+            # Caffe's rounding can put a last window wholly outside X.
+            y /= np.maximum(pool(self.xp, ones, axes, window, np.add, 0), 1)
+        return y.astype(x.dtype, copy=False)
+
+
+@register
+class MaxPool1D(MaxPool):
+    """Another name for MaxPool."""
+
+
+@register
+class MaxPool2D(MaxPool):
+    """Another name for MaxPool."""
+
+
+@register
+class MaxPool3D(MaxPool):
+    """Another name for MaxPool."""
+
+
+@register
+class AveragePool1D(AveragePool):
+    """Another name for AveragePool."""
+
+
+@register
+class AveragePool2D(AveragePool):
+    """Another name for AveragePool."""
+
+
+@register
+class AveragePool3D(AveragePool):
+    """Another name for AveragePool."""
