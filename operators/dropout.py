@@ -1,0 +1,69 @@
+"""Dropout."""
+
+import numpy as np
+
+from blobflow.operators.base import Caffe2Operator
+from blobflow.proto.errors import NetError, ShapeError
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.context import Context
+from blobflow.runtime.devices import move
+from blobflow.runtime.dims import shapes_conflict, show, unify
+from blobflow.runtime.operator import BOOL, FLOATS, Port
+from blobflow.runtime.registry import register
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array
+
+
+class Masking(Caffe2Operator):
+    ratio: float = arg(default=0.5, ge=0, doc="The share of the elements to drop.")
+
+    def check(self) -> None:
+        if self.ratio >= 1:
+            raise NetError(f"ratio must be below 1, not {self.ratio}")
+
+    def masked(self, x: Array, mask: Array) -> Array:
+        y: Array = x * mask
+        y *= 1 / (1 - self.ratio)
+        return y
+
+
+@register
+class Dropout(Masking):
+    """In training, zeroes elements at random and scales the rest by 1 / (1 - ratio). `mask` marks those kept."""
+
+    inputs = (Port("X", FLOATS),)
+    outputs = (Port("Y", like="X"), Port("mask", BOOL, optional=True))
+    pure = False
+    contextual = True
+    is_test: bool = arg(doc="1 keeps every element as it is.")
+
+    def infer(self, x: Spec) -> tuple[Spec, Spec]:
+        return x, x
+
+    def run(self, context: Context, x: Array) -> tuple[Array, ...]:
+        if self.is_test:
+            return (x, self.xp.ones(x.shape, bool)) if len(self.site.outputs) > 1 else (x,)
+        kept = context.rng(self).random(x.size, np.float32) >= self.ratio
+        mask = move(kept.reshape(x.shape), self.site.device)
+        return self.masked(x, mask), mask
+
+
+@register
+class DropoutGrad(Masking):
+    """The gradient of Dropout: dX = dY * mask / (1 - ratio)."""
+
+    inputs = (Port("dY", FLOATS), Port("mask", BOOL, optional=True))
+    outputs = (Port("dX", like="dY"),)
+    is_test: bool = arg(default=False, doc="1 gives dY as it is, and needs no mask.")
+
+    def infer(self, dy: Spec, mask: Spec | None = None) -> Spec:
+        if self.is_test:
+            return dy
+        if mask is None:
+            raise NetError("it needs the mask as its second input, unless is_test is 1")
+        if shapes_conflict(dy.shape, mask.shape):
+            raise ShapeError(f"dY has shape {show(dy.shape)}, but mask has {show(mask.shape)}")
+        return dy.but(shape=tuple(map(unify, dy.shape, mask.shape)))
+
+    def run(self, dy: Array, mask: Array | None = None) -> Array:
+        return dy if self.is_test or mask is None else self.masked(dy, mask)
