@@ -1,0 +1,217 @@
+"""Parameter updates. They give new tensors, which a net writes over the old ones by naming them alike."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.indexing import check_range
+from blobflow.operators.learning_rate import ITERATION, iteration_in
+from blobflow.operators.scatter import check_rows, check_single, runs_of
+from blobflow.operators.segments import ranges
+from blobflow.proto.errors import NetError, ShapeError
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.devices import move
+from blobflow.runtime.dims import conflict, product, show
+from blobflow.runtime.operator import FLOATS, INDICES, Port
+from blobflow.runtime.registry import register
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array, offsets_of
+
+_WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype != np.float16)  # in float16, epsilon and G ** 2 underflow
+_P, _TABLE = Port("P", _WIDE_FLOATS), Port("P", _WIDE_FLOATS, rank=1, or_more=True)
+_G, _M, _V, _H = (Port(name, like="P") for name in "GMVH")
+_NEW_P = Port("P", like="P")
+_LR = Port("lr", FLOATS)
+_INDICES = Port("indices", INDICES, host=True)
+
+# Takes the state and then the gradient, all of one shape. Gives the new state, and then any further outputs.
+Rule = Callable[..., Sequence[Array]]
+
+
+class Optimizer(Caffe2Operator):
+    """Applies a rule to whole tensors or to some of their rows. As in Caffe2, only their sizes need to agree."""
+
+    allocates = True
+
+    def check_inputs(self, p: Spec, lr: Spec, **others: Spec) -> None:
+        check_single("lr", lr)
+        for name, other in others.items():
+            if conflict(product(other.shape), product(p.shape)):
+                raise ShapeError(f"P has shape {show(p.shape)}, but {name} has {show(other.shape)}")
+
+    def dense(self, rule: Rule, state: Sequence[Array], g: Array) -> tuple[Array, ...]:
+        results = rule(*(array.reshape(-1) for array in (*state, g)))
+        return tuple(result.reshape(like.shape) for result, like in zip(results, (*state, g, g), strict=False))
+
+    def sparse(self, rule: Rule, state: Sequence[Array], indices: Array, g: Array) -> tuple[Array, ...]:
+        """Repeats of an index apply one after another, so round r takes the r-th occurrence of every index."""
+        count, width = len(state[0]), math.prod(state[0].shape[1:])
+        check_range(indices, 0, count, "index")
+        tables = [array.reshape(count, width).copy() for array in state]
+        indices, rows = indices.reshape(-1), g.reshape(indices.size, width)
+        extras = [self.xp.empty(rows.shape, g.dtype) for _ in self.site.outputs[len(state) :]]
+        if rows.size:
+            order, _, counts = runs_of(indices)
+            rounds = ranges(0, counts)
+            order = order[np.argsort(rounds, kind="stable")]
+            positions, targets = move(order, self.site.device), move(indices[order], self.site.device)
+            for start, stop in itertools.pairwise(offsets_of(np.bincount(rounds)).tolist()):
+                here, there = positions[start:stop], targets[start:stop]
+                results = rule(*(table.take(there, axis=0) for table in tables), rows.take(here, axis=0))
+                for table, result in zip(tables, results, strict=False):
+                    table[there] = result
+                for extra, result in zip(extras, results[len(tables) :], strict=False):
+                    extra[here] = result
+        return tuple(result.reshape(like.shape) for result, like in zip(tables + extras, (*state, g), strict=False))
+
+
+def _rate(lr: Array, p: Array) -> Array:
+    return lr.reshape(1).astype(p.dtype, copy=False)
+
+
+@register
+class MomentumSGDUpdate(Optimizer):
+    """M = momentum * M + lr * G, and P -= step, where the step is the new M and replaces G. The rate is positive."""
+
+    inputs = (Port("G", _WIDE_FLOATS), Port("M", like="G"), _LR, Port("P", like="G"))
+    outputs = tuple(Port(name, like="G") for name in "GMP")
+    momentum: float = arg(default=0.0, doc="The share of M that is kept.")
+    nesterov: bool = arg(default=False, doc="The step is (1 + momentum) * new M - momentum * old M.")
+
+    def infer(self, g: Spec, m: Spec, lr: Spec, p: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, G=g, M=m)
+        return g, m, p
+
+    def run(self, g: Array, m: Array, lr: Array, p: Array) -> tuple[Array, ...]:
+        rate = _rate(lr, p)
+
+        def rule(p: Array, m: Array, g: Array) -> Sequence[Array]:
+            kept = self.momentum * m
+            m = rate * g + kept
+            step = (1 + self.momentum) * m - kept if self.nesterov else m.copy()
+            return p - step, m, step
+
+        return self.dense(rule, (p, m), g)[::-1]
+
+
+class AdamRule(Optimizer):
+    outputs = (_NEW_P, _M, _V, Port("step", like="P", optional=True))
+    # The defaults are float32, like any given value: 1 - beta2 shows the difference.
+    beta1: float = arg(default=float(np.float32(0.9)), ge=0, doc="The share of M that is kept.")
+    beta2: float = arg(default=float(np.float32(0.999)), ge=0, doc="The share of V that is kept.")
+    epsilon: float = arg(default=1e-5, doc="Added to the root of V.")
+
+    def check(self) -> None:
+        if max(self.beta1, self.beta2) >= 1:
+            raise NetError(f"beta1 and beta2 must be below 1, not {max(self.beta1, self.beta2)}")
+
+    def rule(self, rate: Array, iteration: Array, rectified: bool = False) -> Rule:
+        t = iteration_in(iteration) + 1
+        correction, adaptive = 1 / (1 - self.beta1**t), True
+        if rectified:
+            limit = 2 / (1 - self.beta2) - 1
+            rho = limit - 2 * t * self.beta2**t / (1 - self.beta2**t)
+            adaptive = rho >= 5
+            if adaptive:
+                correction *= math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+        if adaptive:
+            correction *= math.sqrt(1 - self.beta2**t)
+
+        def update(p: Array, m: Array, v: Array, g: Array) -> Sequence[Array]:
+            m = self.beta1 * m + (1 - self.beta1) * g
+            v = self.beta2 * v + (1 - self.beta2) * (g * g)
+            step = correction * m
+            if adaptive:
+                step /= np.sqrt(v) + self.epsilon
+            return p + rate * step, m, v, step
+
+        return update
+
+
+@register
+class Adam(AdamRule):
+    """P += lr * step, where step = sqrt(1 - beta2 ** t) / (1 - beta1 ** t) * M / (sqrt(V) + epsilon), t = iter + 1.
+
+    M and V are first updated as the running means of G and G ** 2. The rate is negative.
+    """
+
+    inputs = (_P, _M, _V, _G, _LR, ITERATION)
+
+    def infer(self, p: Spec, m: Spec, v: Spec, g: Spec, lr: Spec, iteration: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, M=m, V=v, G=g)
+        check_single("iter", iteration)
+        return p, m, v, g
+
+    def run(self, p: Array, m: Array, v: Array, g: Array, lr: Array, iteration: Array) -> tuple[Array, ...]:
+        return self.dense(self.rule(_rate(lr, p), iteration), (p, m, v), g)
+
+
+@register
+class SparseAdam(AdamRule):
+    """Adam on the rows at the indices, with a row of G for each. Repeats of an index apply one after another."""
+
+    inputs = (_TABLE, _M, _V, _INDICES, _G, _LR, ITERATION)
+    enableRAdam: bool = arg(default=False, doc="Rectified Adam, which does without V while it has seen few steps.")
+
+    def infer(self, p: Spec, m: Spec, v: Spec, indices: Spec, g: Spec, lr: Spec, iteration: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, M=m, V=v)
+        check_rows("G", g, indices, p)
+        check_single("iter", iteration)
+        return p, m, v, g
+
+    def run(
+        self, p: Array, m: Array, v: Array, indices: Array, g: Array, lr: Array, iteration: Array
+    ) -> tuple[Array, ...]:
+        return self.sparse(self.rule(_rate(lr, p), iteration, self.enableRAdam), (p, m, v), indices, g)
+
+
+class AdagradRule(Optimizer):
+    epsilon: float = arg(default=1e-5, doc="Added to the root of H.")
+    decay: float = arg(default=1.0, doc="The share of H that is kept.")
+    weight_decay: float = arg(default=0.0, doc="This multiple of P is first added to G.")
+
+    def rule(self, rate: Array) -> Rule:
+        def update(p: Array, h: Array, g: Array) -> Sequence[Array]:
+            if self.weight_decay:
+                g = g + self.weight_decay * p
+            h = g * g + (h if self.decay == 1 else self.decay * h)
+            rates = rate / (np.sqrt(h) + self.epsilon)
+            step = rates * g
+            return p + step, h, rates, step
+
+        return update
+
+
+@register
+class Adagrad(AdagradRule):
+    """H = decay * H + G ** 2, and P += lr / (sqrt(H) + epsilon) * G. The rate is negative."""
+
+    inputs = (_P, _H, _G, _LR)
+    outputs = (_NEW_P, _H, Port("effective_lr", like="P", optional=True), Port("update", like="P", optional=True))
+
+    def infer(self, p: Spec, h: Spec, g: Spec, lr: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, H=h, G=g)
+        return p, h, g, g
+
+    def run(self, p: Array, h: Array, g: Array, lr: Array) -> tuple[Array, ...]:
+        return self.dense(self.rule(_rate(lr, p)), (p, h), g)
+
+
+@register
+class SparseAdagrad(AdagradRule):
+    """Adagrad on the rows at the indices, with a row of G for each. Repeats of an index apply one after another."""
+
+    inputs = (_TABLE, _H, _INDICES, _G, _LR)
+    outputs = (_NEW_P, _H)
+    decay: float = arg(default=1.0, ge=1, le=1, doc="Must be 1: rows that no index names could not decay.")
+
+    def infer(self, p: Spec, h: Spec, indices: Spec, g: Spec, lr: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, H=h)
+        check_rows("G", g, indices, p)
+        return p, h
+
+    def run(self, p: Array, h: Array, indices: Array, g: Array, lr: Array) -> tuple[Array, ...]:
+        return self.sparse(self.rule(_rate(lr, p)), (p, h), indices, g)
