@@ -1,10 +1,12 @@
 """Copies. Values never change, and placement moves them between devices, so each only says where it runs."""
 
 from blobflow.operators.base import Caffe2Operator
+from blobflow.proto.tensors import STRING
+from blobflow.runtime.devices import device_of, move
 from blobflow.runtime.operator import Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Value
+from blobflow.runtime.values import Array, Value
 
 
 @register
@@ -20,6 +22,16 @@ class Copy(Caffe2Operator):
 
     def run(self, x: Value) -> Value:
         return x
+
+
+@register
+class Alias(Copy):
+    """Y = X. Unlike in Caffe2, later writes to either blob do not reach the other."""
+
+
+@register
+class StopGradient(Copy):
+    """Y = X, and no gradient flows back through it."""
 
 
 @register
@@ -44,3 +56,18 @@ class CopyGPUToCPU(Copy):
 @register
 class EnsureCPUOutput(CopyGPUToCPU):
     """Y = X on the host, wherever X is."""
+
+
+@register
+class CopyOnDeviceLike(Caffe2Operator):
+    """Y = X on the device where `like` is."""
+
+    inputs = (Port("X", anywhere=True, ragged=True), Port("like", anywhere=True))
+    outputs = (Port("Y", like="X", anywhere=True),)
+    rearranges = True
+
+    def infer(self, x: Spec, like: Spec) -> Spec:
+        return x if x.dtype == STRING else x.but(device=like.device)
+
+    def run(self, x: Value, like: Array) -> Value:
+        return move(x, device_of(like))

@@ -1,27 +1,43 @@
 """Tensors made from arguments."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError
-from blobflow.proto.tensors import STRING, dtype_name, dtype_of
+from blobflow.proto.tensors import MAX_RANK, STRING, dtype_name, dtype_of
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import freeze
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.dims import conflict, product, show
-from blobflow.runtime.operator import INDICES, Port
+from blobflow.runtime.dims import Dim, conflict, product, show
+from blobflow.runtime.operator import FLOATS, INDICES, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import DType, Spec
 from blobflow.runtime.values import Array
+
+_MAX_ELEMENTS = 1 << 59  # more cannot even be counted in bytes
+
+
+def check_size(shape: Sequence[Dim]) -> None:
+    """Refuses a shape that no array can have. NumPy leaves zeros out when it counts, and so does this."""
+    if len(shape) > MAX_RANK:
+        raise ShapeError(f"the result would have {len(shape)} dimensions, but the most is {MAX_RANK}")
+    if math.prod(dim for dim in shape if isinstance(dim, int) and dim) > _MAX_ELEMENTS:
+        raise ShapeError(f"shape {show(tuple(shape))} is too large")
+
+
+def check_one_element(spec: Spec, name: str) -> None:
+    if any(conflict(dim, 1) for dim in spec.shape):
+        raise ShapeError(f"{name} has shape {show(spec.shape)}, but must hold one element")
 
 
 class Fill(Caffe2Operator):
     """Takes its shape from the argument, from an input's shape, or from an input's contents."""
 
-    inputs = (Port("X", optional=True, anywhere=True),)
+    inputs: ClassVar[tuple[Port, ...]] = (Port("X", optional=True, anywhere=True),)
     outputs = (Port("Y"),)
     shape: tuple[int, ...] = arg(default=(), ge=0, doc="The shape, where there is no input.")
     extra_shape: tuple[int, ...] = arg(default=(), ge=0, doc="Dimensions to put after those that the input gives.")
@@ -32,6 +48,7 @@ class Fill(Caffe2Operator):
             raise NetError("it has both an input and a shape argument", "use extra_shape to add dimensions")
         if not self.site.inputs and (self.extra_shape or self.input_as_shape):
             raise NetError("extra_shape and input_as_shape need an input")
+        check_size(self.shape)
 
     def filled_dtype(self) -> DType:
         return np.dtype(np.float32)
@@ -56,13 +73,16 @@ class Fill(Caffe2Operator):
         dims = move(x, CPU).tolist() if self.input_as_shape else x.shape
         if any(dim < 0 for dim in dims):
             raise DataError(f"X holds the shape {dims}, which has a negative size")
-        return (*dims, *self.extra_shape)
+        shape = (*dims, *self.extra_shape)
+        check_size(shape)
+        return shape
 
 
 @register
 class ConstantFill(Fill):
-    """A tensor of one value."""
+    """A tensor of one value, which is the argument or the one element of the second input."""
 
+    inputs = (*Fill.inputs, Port("value", optional=True))
     allocates = True
     value: float | int | bytes = arg(default=0.0, doc="The value.")
     dtype: int | None = arg(
@@ -80,7 +100,19 @@ class ConstantFill(Fill):
     def filled_dtype(self) -> DType:
         return dtype_of(self.dtype or {int: "int64", bytes: "string"}.get(type(self.value), "float"))
 
-    def run(self, x: Array | None = None) -> Any:
+    def infer(self, x: Spec | None = None, value: Spec | None = None) -> Spec:
+        if value is not None:
+            check_one_element(value, "value")
+            if value.dtype != self.filled_dtype():
+                raise DTypeError(
+                    f"value is {dtype_name(value.dtype)}, but Y is {dtype_name(self.filled_dtype())}",
+                    "set the dtype argument",
+                )
+        return super().infer(x)
+
+    def run(self, x: Array | None = None, value: Array | None = None) -> Any:
+        if value is not None:
+            return self.xp.broadcast_to(value.reshape(()), self.filled_shape(x)).copy()
         dtype = self.filled_dtype()
         if dtype == STRING:
             strings = np.empty(self.filled_shape(x), STRING)
@@ -89,16 +121,16 @@ class ConstantFill(Fill):
         return self.xp.full(self.filled_shape(x), np.array(self.value or 0).astype(dtype)[()], dtype)
 
 
-@register
-class GivenTensorFill(Fill):
-    """A tensor of the given values, in C order."""
-
-    default_dtype: ClassVar[str] = "float"
+class GivenFill(Fill):
+    own_dtype: ClassVar[str]
+    ignored = ("dtype",)  # only GivenTensorFill reads it
     values: np.ndarray[Any, Any] = arg(doc="The elements.")
-    dtype: int | None = arg(default=None, doc="A TensorProto.DataType, in place of the operator's own.")
 
     def check(self) -> None:
         super().check()
+        object.__setattr__(self, "values", freeze(self.elements()))
+
+    def elements(self) -> Array:
         dtype, given = self.filled_dtype(), self.values.dtype
         if self.values.size and (given.kind != dtype.kind if given.kind in "fO" else dtype.kind not in "iub"):
             field = {"f": "floats", "O": "strings"}
@@ -106,10 +138,13 @@ class GivenTensorFill(Fill):
                 f"values are given as {field.get(given.kind, 'ints')}, but {dtype_name(dtype)} needs "
                 f"{field.get(dtype.kind, 'ints')}"
             )
-        object.__setattr__(self, "values", freeze(self.values.astype(dtype, copy=False)))
+        elements = self.values.astype(dtype, copy=False)
+        if dtype.kind in "iu" and (wrapped := self.values[elements != self.values]).size:
+            raise NetError(f"the value {wrapped[0]} does not fit in {dtype.name}")
+        return elements
 
     def filled_dtype(self) -> DType:
-        return dtype_of(self.dtype or self.default_dtype)
+        return dtype_of(self.own_dtype)
 
     def infer(self, x: Spec | None = None) -> Spec:
         spec = super().infer(x)
@@ -124,3 +159,111 @@ class GivenTensorFill(Fill):
         if math.prod(shape) != self.values.size:
             raise DataError(f"shape {shape} calls for {math.prod(shape)} values, but there are {self.values.size}")
         return move(self.values, self.site.device).reshape(shape)
+
+
+@register
+class GivenTensorFill(GivenFill):
+    """A tensor of the given values, in C order."""
+
+    dtype: int | str = arg(default="float", doc="A TensorProto.DataType, by number or name.")
+
+    def filled_dtype(self) -> DType:
+        return dtype_of(self.dtype)
+
+
+@register
+class GivenTensorDoubleFill(GivenFill):
+    """A float64 tensor of the given values, in C order."""
+
+    own_dtype = "float64"
+
+
+@register
+class GivenTensorInt16Fill(GivenFill):
+    """An int16 tensor of the given values, in C order."""
+
+    own_dtype = "int16"
+
+
+@register
+class GivenTensorIntFill(GivenFill):
+    """An int32 tensor of the given values, in C order."""
+
+    own_dtype = "int32"
+
+
+@register
+class GivenTensorInt64Fill(GivenFill):
+    """An int64 tensor of the given values, in C order."""
+
+    own_dtype = "int64"
+
+
+@register
+class GivenTensorBoolFill(GivenFill):
+    """A bool tensor of the given values, in C order."""
+
+    own_dtype = "bool"
+
+
+@register
+class GivenTensorStringFill(GivenFill):
+    """A string tensor of the given values, in C order."""
+
+    own_dtype = "string"
+
+
+@register
+class GivenTensorByteStringToUInt8Fill(GivenFill):
+    """A uint8 tensor of the bytes of the one string in `values`."""
+
+    own_dtype = "uint8"
+
+    def elements(self) -> Array:
+        if self.values.dtype != STRING or self.values.size != 1:
+            raise NetError("values must be given as strings, with exactly one")
+        return np.frombuffer(self.values[0], np.uint8)
+
+
+@register
+class Range(Caffe2Operator):
+    """The numbers from `start` up to but not including `stop`, `step` apart. A single input is `stop`."""
+
+    inputs = (
+        Port("start", FLOATS[:2] + INDICES, host=True),
+        Port("stop", like="start", optional=True, host=True),
+        Port("step", like="start", optional=True, host=True),
+    )
+    outputs = (Port("Y", like="start"),)
+    allocates = True
+
+    def infer(self, *inputs: Spec) -> Spec:
+        for port, spec in zip(self.inputs, inputs, strict=False):
+            check_one_element(spec, port.name)
+        start, stop, step = _bounds([spec.value[0] if spec.value else None for spec in inputs])
+        if all(isinstance(bound, int | float) for bound in (start, stop, step)):
+            return Spec((_count(start, stop, step, inputs[0].dtype),))
+        return Spec((stop if (start, step) == (0, 1) else None,))  # up to a dimension that has a name
+
+    def run(self, *inputs: Array) -> Any:
+        dtype = inputs[0].dtype
+        start, stop, step = _bounds([bound.item() for bound in inputs])
+        return self.xp.arange(_count(start, stop, step, dtype), dtype=dtype) * step + start
+
+
+def _bounds(given: list[Any]) -> list[Any]:
+    return [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
+
+
+def _count(start: Any, stop: Any, step: Any, dtype: DType) -> int:
+    if step == 0:
+        raise DataError("step is 0")
+    if dtype.kind == "f":
+        # In the tensors' own precision, as in Caffe2: in double precision, 0 to 0.3 by 0.1 would get a fourth number.
+        with np.errstate(all="ignore"):
+            steps = np.ceil((dtype.type(stop) - dtype.type(start)) / dtype.type(step))
+    else:
+        steps = -((start - stop) // step)
+    if not steps <= _MAX_ELEMENTS:
+        raise DataError(f"cannot count from {start} to {stop} in steps of {step}")
+    return int(max(steps, 0))

@@ -1,11 +1,13 @@
 """Matrix products."""
 
 import math
+from typing import Any
 
 from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.variadic import one_shape
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import axis_in, conflict, product, show, unify
+from blobflow.runtime.dims import Dim, Shape, axis_in, broadcast, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -14,6 +16,8 @@ from blobflow.runtime.values import Array
 
 def as_matrix(x: Array, axis: int) -> Array:
     """Flattened to rows before `axis` and columns from it on. Unlike a -1, this works for an empty array."""
+    if axis == 1 and x.ndim == 2:
+        return x
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
@@ -46,4 +50,104 @@ class FC(Caffe2Operator):
     def run(self, x: Array, w: Array, b: Array) -> Array:
         y: Array = as_matrix(x, self.axis) @ as_matrix(w, self.axis_w).T
         y += b
-        return y.reshape(*x.shape[: self.axis], len(b))
+        return y if self.axis == 1 else y.reshape(*x.shape[: self.axis], len(b))
+
+
+class Product(Caffe2Operator):
+    outputs = (Port("Y", like="A"),)
+    allocates = True
+    trans_a: bool = arg(default=False, doc="Transpose A's matrices first.")
+    trans_b: bool = arg(default=False, doc="Transpose B's matrices first.")
+
+    def outer_dims(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
+        """What the product keeps of each of two matrices. It keeps nothing of a vector."""
+        a, b = a[::-1] if self.trans_a else a, b[::-1] if self.trans_b else b
+        if conflict(a[-1], b[0]):
+            raise ShapeError(
+                f"A{'.T' * self.trans_a} is {show(a)} and B{'.T' * self.trans_b} is {show(b)}, "
+                f"but {a[-1]} columns cannot multiply {b[0]} rows",
+                "trans_a and trans_b transpose them",
+            )
+        return a[:-1], b[1:]
+
+
+def _matrix_shape(shape: Shape, axis: int, name: str) -> Shape:
+    axis = axis_in(axis, len(shape), name)
+    return product(shape[:axis]), product(shape[axis:])
+
+
+@register
+class MatMul(Product):
+    """Y = A @ B, where each is flattened to a matrix at its axis. Y takes the shape of `like`, if that is given."""
+
+    inputs = (
+        Port("A", FLOATS, rank=1, or_more=True),
+        Port("B", like="A", rank=1, or_more=True),
+        Port("like", optional=True, anywhere=True),
+    )
+    axis_a: int = arg(default=1, doc="First dimension of A that counts toward its columns.")
+    axis_b: int = arg(default=1, doc="First dimension of B that counts toward its columns.")
+
+    def infer(self, a: Spec, b: Spec, like: Spec | None = None) -> Spec:
+        rows, columns = self.outer_dims(
+            _matrix_shape(a.shape, self.axis_a, "axis_a"), _matrix_shape(b.shape, self.axis_b, "axis_b")
+        )
+        if like is None:
+            keeps_rows = self.axis_a % len(a.shape) == 1 and not self.trans_a
+            return Spec(rows + columns, lod_level=a.lod_level if keeps_rows else 0)
+        if conflict(product(rows + columns), product(like.shape)):
+            raise ShapeError(f"the product has shape {show(rows + columns)}, which cannot become {show(like.shape)}")
+        return Spec(like.shape)
+
+    def run(self, a: Array, b: Array, like: Array | None = None) -> Array:
+        a, b = as_matrix(a, self.axis_a), as_matrix(b, self.axis_b)
+        y: Array = (a.T if self.trans_a else a) @ (b.T if self.trans_b else b)
+        return y if like is None else y.reshape(like.shape)
+
+
+@register
+class BatchMatMul(Product):
+    """Y = A @ B over the last two dimensions. A vector multiplies every matrix of the other input, and two
+    vectors give one element."""
+
+    inputs = (Port("A", FLOATS, rank=1, or_more=True), Port("B", like="A", rank=1, or_more=True))
+    broadcast: bool = arg(default=False, doc="Broadcast the leading dimensions, which otherwise must be equal.")
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        rows, columns = self.outer_dims(a.shape[-2:], b.shape[-2:])
+        batches = a.shape[:-2], b.shape[:-2]
+        if self.broadcast or not (rows and columns):
+            return Spec(broadcast(*batches) + rows + columns or (1,))
+        ones: tuple[Dim, ...] = (1,) * max(map(len, batches))
+        first, second = (ones[len(batch) :] + batch for batch in batches)
+        if shapes_conflict(first, second):
+            raise ShapeError(
+                f"A is a batch of {show(batches[0])} matrices, but B of {show(batches[1])}",
+                "broadcast=1 stretches dimensions that are missing or 1",
+            )
+        return Spec((*map(unify, first, second), *rows, *columns))
+
+    def run(self, a: Array, b: Array) -> Array:
+        a = a.swapaxes(-1, -2) if self.trans_a and a.ndim > 1 else a
+        b = b.swapaxes(-1, -2) if self.trans_b and b.ndim > 1 else b
+        y: Array = a @ b
+        return y if y.ndim else y.reshape(1)
+
+
+class RowWise(Caffe2Operator):
+    """One number for each row of two tensors of one shape."""
+
+    inputs = (Port("A", FLOATS), Port("B", like="A"))
+    outputs = (Port("Y", like="A"),)
+    allocates = True
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        return Spec(one_shape(a, b)[:1] or (1,), lod_level=a.lod_level)
+
+
+@register
+class DotProduct(RowWise):
+    """Y[i] = the sum of A[i] * B[i]."""
+
+    def run(self, a: Array, b: Array) -> Any:
+        return as_matrix(a * b, 1).sum(axis=1)

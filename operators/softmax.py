@@ -12,6 +12,12 @@ from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
 
 
+def below_peak(rows: Array) -> Array:
+    """Each row less its largest element, which leaves its softmax as it is and keeps exp from overflowing."""
+    lowered: Array = rows - rows.max(axis=1, keepdims=True)
+    return lowered
+
+
 @register
 class Softmax(Caffe2Operator):
     """Y = exp(X) / sum(exp(X)), with the sum over all dimensions from `axis` on."""
@@ -28,7 +34,6 @@ class Softmax(Caffe2Operator):
     def run(self, x: Array) -> Array:
         if not x.size:
             return x.copy()
-        rows = as_matrix(x, self.axis)
-        y: Array = np.exp(rows - rows.max(axis=1, keepdims=True))
+        y: Array = np.exp(below_peak(as_matrix(x, self.axis)))
         y /= y.sum(axis=1, keepdims=True)
         return y.reshape(x.shape)

@@ -1,0 +1,85 @@
+"""Where the largest elements are. Ties go to the lower index."""
+
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.fills import check_one_element, check_size
+from blobflow.operators.reduce import reduced
+from blobflow.proto.errors import DataError, NetError, ShapeError
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.dims import axis_in, product
+from blobflow.runtime.operator import INDICES, INT64, NUMBERS, Port
+from blobflow.runtime.registry import register
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array
+
+
+@register
+class ArgMax(Caffe2Operator):
+    """The index of the first largest element along `axis`."""
+
+    inputs = (Port("X", NUMBERS, rank=1, or_more=True),)
+    outputs = (Port("indices", INT64),)
+    allocates = True
+    axis: int = arg(default=-1, doc="The axis to search.")
+    keepdims: bool = arg(default=True, doc="Keep that axis, with size 1.")
+
+    def infer(self, x: Spec) -> Spec:
+        axis = axis_in(self.axis, len(x.shape))
+        if x.shape[axis] == 0:
+            raise ShapeError(f"X is empty along axis={self.axis}, so it has no largest element")
+        return reduced(x, (axis,), self.keepdims)
+
+    def run(self, x: Array) -> Any:
+        return x.argmax(axis=self.axis, keepdims=self.keepdims).astype(np.int64, copy=False)
+
+
+@register
+class TopK(Caffe2Operator):
+    """The k largest elements along `axis` in falling order, their indices, and their indices in X flattened.
+    If there are fewer than k, the rest are 0 with index -1."""
+
+    inputs = (Port("X", NUMBERS, rank=1, or_more=True), Port("k", INDICES, optional=True, host=True))
+    outputs = (
+        Port("values", like="X"),
+        Port("indices", INT64, optional=True),
+        Port("flat_indices", INT64, optional=True),
+    )
+    allocates = True
+    k: int | None = arg(default=None, ge=1, doc="How many to take. Without it, the second input says.")
+    axis: int = arg(default=-1, doc="The axis to search.")
+
+    def check(self) -> None:
+        if self.k is None and len(self.site.inputs) == 1:
+            raise NetError("it needs k, as an argument or as a second input")
+
+    def infer(self, x: Spec, k: Spec | None = None) -> tuple[Spec, Spec, Spec]:
+        axis, count = axis_in(self.axis, len(x.shape)), self.k
+        if k is not None:
+            check_one_element(k, "k")
+            count = count or (k.value[0] if k.value else None)
+        shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        check_size(shape)
+        y = Spec(shape, layout=x.layout, lod_level=x.lod_level if axis else 0)
+        return y, y, Spec((product(y.shape),))
+
+    def run(self, x: Array, k: Any = None) -> tuple[Array, ...]:
+        axis, count = self.axis % x.ndim, self.k or k.item()
+        if count < 1:
+            raise DataError(f"k must be at least 1, not {count}")
+        # Unlike -x, ~x reverses the order of all integers, unsigned ones and the lowest included.
+        order = (-x if x.dtype.kind == "f" else ~x).argsort(axis=axis, kind="stable")
+        indices = order[(slice(None),) * axis + (slice(count),)].astype(np.int64, order="C")
+        results = [self.xp.take_along_axis(x, indices, axis), indices]
+        if len(self.site.outputs) > 2:
+            results.append(self.xp.take_along_axis(self.xp.arange(x.size).reshape(x.shape), indices, axis))
+        if count > x.shape[axis]:
+            missing = (*x.shape[:axis], count - x.shape[axis], *x.shape[axis + 1 :])
+            check_size(missing)
+            results = [
+                self.xp.concatenate([y, self.xp.full(missing, filler, y.dtype)], axis)
+                for y, filler in zip(results, (0, -1, -1), strict=False)
+            ]
+        return (*results[:2], *(y.reshape(-1) for y in results[2:]))
