@@ -31,6 +31,7 @@ from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.values import LoDTensor, TensorList
 from blobflow.runtime.workspace import Workspace
+from blobflow.streams import Stream, stream
 
 __all__ = [
     "Closed",
@@ -51,6 +52,7 @@ __all__ = [
     "Port",
     "ShapeError",
     "Spec",
+    "Stream",
     "TensorList",
     "TensorProto",
     "TensorProtos",
@@ -64,4 +66,5 @@ __all__ = [
     "operators",
     "register",
     "save_net",
+    "stream",
 ]

@@ -1,0 +1,1 @@
+"""The data path: store -> order -> record format, in worker threads -> the device."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import types
 import typing
 import warnings
@@ -166,6 +167,8 @@ def encode_argument(name: str, value: Any) -> Argument:
     """An Argument for a Python value, by the value's own type."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.reshape(-1).tolist() if value.ndim else value.item()
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     is_list = isinstance(value, list | tuple)
     items = [
         item.encode(errors="surrogateescape") if isinstance(item, str) else item

@@ -21,7 +21,7 @@ Blobs: TypeAlias = MutableMapping[str, Value]
 class Shared:
     """The part of a workspace that outlives a run, besides its blobs."""
 
-    run_nested: Callable[[NetDef, Blobs, "Context"], None]
+    executor: Callable[[NetDef], Any]
     seed: int = 0
     run_counts: Counter[str] = field(default_factory=Counter)
     handles: WeakSet[Handle] = field(default_factory=WeakSet)  # all that close() must close
@@ -30,20 +30,25 @@ class Shared:
 
 
 class Context:
-    __slots__ = ("blobs", "shared", "undo")
+    __slots__ = ("blobs", "shared", "taken", "undo")
 
     def __init__(self, shared: Shared, blobs: Blobs) -> None:
         self.shared = shared
         self.blobs = blobs  # as other threads see them: this run's writes arrive when it ends
         # Gives back the records that this run took, if it ends in a way that invites a retry.
         self.undo: list[Callable[[], Any]] = []
+        self.taken: list[Any] = []  # the rows of each batch that this run has read
 
     def settle(self) -> None:
         """Says that records taken so far have left the run, so that giving them back would repeat them."""
         self.undo.clear()
 
     def run_net(self, net: NetDef, blobs: Blobs) -> None:
-        self.shared.run_nested(net, blobs, self)
+        outer, self.blobs = self.blobs, blobs
+        try:
+            self.shared.executor(net).run(self, outermost=False)
+        finally:
+            self.blobs = outer
 
     def count_run(self, op: Operator) -> int:
         """How often this operator has run before. Operators are told apart by their type and blobs."""

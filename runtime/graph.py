@@ -61,6 +61,7 @@ class Graph:
         self.readers: list[list[Node]] = []  # of each value
         self.inputs: dict[str, int] = {}  # the blobs that it reads before writing them
         self.written: dict[str, int] = {}  # the last value of each blob that it writes
+        self.published: set[int] = set()  # values that their operators put in the workspace themselves
         self.declared: dict[str, Spec] = {}
         self.declared_values: dict[int, Spec] = {}  # a declaration is about a blob's first value
         self.errors: list[tuple[int, Error]] = []  # each after its operator's index
@@ -119,7 +120,10 @@ class Graph:
         arguments = decode_arguments(kind, op.arg)
         if len(node.input_ports) == len(op.input) and len(node.output_ports) == len(op.output):
             seed = option.random_seed if option.HasField("random_seed") else None
-            site = Site(tuple(op.input), tuple(op.output), self.declared, folder, seed)
+            fresh = frozenset(
+                name for name in op.input if name in self.written and self.written[name] not in self.published
+            )
+            site = Site(tuple(op.input), tuple(op.output), self.declared, folder, seed, fresh=fresh, option=option)
             if not (self.errors and self.errors[-1][0] == node.index):
                 node.op = kind(site=site, **arguments)
 
@@ -132,6 +136,8 @@ class Graph:
             self.written[name] = self._new_value(name)
             outputs.append(self.written[name])
         node.outputs = tuple(outputs)
+        if node.op.publishes:
+            self.published.update(outputs)
         self.nodes.append(node)
 
     def value_of(self, name: str) -> int:
@@ -152,9 +158,16 @@ class Graph:
     def _mark_kept_handles(self) -> None:
         """A net that makes a handle and takes batches from it must not start over at every run."""
         for node in reversed(self.nodes):
-            node.keeps_handle = node.op.makes_handle and any(
-                reader.keeps_handle or reader.op.takes_batches for reader in self.readers[node.outputs[0]]
-            )
+            node.keeps_handle = node.op.makes_handle and self.gives_batches(node.outputs[0])
+
+    def gives_batches(self, value: int) -> bool:
+        """Whether this net takes batches from a handle, directly or through handles that it makes of it."""
+        return any(
+            reader.keeps_handle
+            or (reader.op.takes_batches and reader.inputs[0] == value)
+            or (isinstance(reader.op, Scoped) and self.names[value] in reader.op.takes_from())
+            for reader in self.readers[value]
+        )
 
     def located(self, error: Error, node: Node, inputs: Sequence[Spec | None] = ()) -> Error:
         """Adds to an error the operator that it is about, and that operator's inputs."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 import numpy as np
 
-from blobflow.proto import NetDef
+from blobflow.proto import DeviceOption, NetDef
 from blobflow.proto.errors import NetError, counted
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.arguments import arg, parameters
@@ -48,7 +48,8 @@ class Port:
     kinds: tuple[Kind, ...] = (Kind.TENSOR,)  # empty: any
     optional: bool = False  # may be left out, with all ports after it
     variadic: bool = False  # stands for one or more blobs; with `optional`, for none too
-    host: bool = False  # lives on the host on every device. As an input, its elements are known to `infer` if small
+    host: bool = False  # lives on the host on every device
+    by_value: bool = True  # of a small host input: `infer` needs its elements, so each new set of them is resolved anew
     anywhere: bool = False  # an input that is never copied: only its shape is read, or it is passed on as it is
     ragged: bool = False  # an input that the kernel takes whole as a TensorList or LoDTensor
 
@@ -79,6 +80,16 @@ class Site:
     folder: Folder = dataclasses.field(default_factory=Folder)
     seed: int | None = None  # from its device option
     device: Device = CPU
+    fresh: frozenset[str] = frozenset()  # the inputs that its net has written, and the workspace does not yet hold
+    option: DeviceOption | None = None  # its own device option over its net's
+
+    def inherit(self, net: NetDef) -> NetDef:
+        """A nested net, which runs where its operator does unless it says otherwise."""
+        if self.option is None or not self.option.ListFields() or net.HasField("device_option"):
+            return net
+        inheriting = NetDef(device_option=self.option)
+        inheriting.MergeFrom(net)
+        return inheriting
 
 
 @dataclass_transform(field_specifiers=(arg,), frozen_default=True, kw_only_default=True)
@@ -97,7 +108,8 @@ class Operator(_Frozen):
     results beyond the outputs that the net asks for are dropped.
 
     Where the ports do not say each output's kind and dtype, `var_type(*specs)` returns a Spec for each that does.
-    Its inputs may be wholly unknown.
+    Its inputs may be wholly unknown. `preflight(*specs)`, if defined, checks for `blobflow check` what only the
+    file system can tell.
     """
 
     inputs: ClassVar[tuple[Port, ...]] = ()
@@ -110,6 +122,8 @@ class Operator(_Frozen):
     allocates: ClassVar[bool] = False  # its outputs never share memory with an input or with each other
     rearranges: ClassVar[bool] = False  # only moves elements about, so it can carry dimensions' names as values
     makes_handle: ClassVar[bool] = False  # kept across runs if this net takes batches from it
+    writes_files: ClassVar[bool] = False
+    publishes: ClassVar[bool] = False  # writes its output to the workspace itself, at once
     takes_batches: ClassVar[bool] = False  # from the handle that is its first input
 
     # Nets from Caffe2 are full of arguments that it ignores, so only likely mistakes are errors there.
@@ -122,6 +136,7 @@ class Operator(_Frozen):
     if TYPE_CHECKING:  # each operator has its own signatures
         infer: ClassVar[Callable[..., Any]]
         run: ClassVar[Callable[..., Any]]
+        preflight: ClassVar[Callable[..., None]]
         var_type: ClassVar[Callable[..., Sequence[Spec]]]
 
     def __post_init__(self) -> None:
@@ -177,6 +192,7 @@ class Reading(Operator):
     contextual = True
     allocates = True
     takes_batches = True
+    wraps: ClassVar[bool] = False  # starts over at the end of a file, so that running it until the end would not stop
 
     def batch(self, source: Spec) -> Dim:
         """The first dimension of its outputs, or 0 if they are one record's."""
@@ -210,5 +226,6 @@ class Scoped(Operator):
         """The blobs that it may write besides its outputs. `net_blobs()` lists all that its own net names."""
         return ()
 
-    def nested_nets(self) -> Sequence[NetDef]:
+    def takes_from(self) -> Sequence[str]:
+        """The handles that its nested nets take batches from."""
         return ()

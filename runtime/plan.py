@@ -145,7 +145,7 @@ class _Runner:
             done += 1
 
     def _run_net(self, name: str, blobs: Blobs) -> None:
-        self.workspace.step(self.executors[name], blobs)
+        self.executors[name].run(self.workspace.context(blobs))
 
 
 def _is_set(name: str, blobs: Blobs) -> bool:

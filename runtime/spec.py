@@ -104,11 +104,15 @@ class Spec:
         size = product(self.shape) if self.kind is Kind.TENSOR and self.is_known else None
         return isinstance(size, int) and size <= elements and is_concrete(self.shape)
 
+    @property
+    def notes(self) -> list[str]:
+        notes = [self.layout, "ragged" if self.ragged else "", f"lod_level={self.lod_level}" if self.lod_level else ""]
+        return list(filter(None, notes))
+
     def __str__(self) -> str:
         if self.kind is not Kind.TENSOR:
             return f"{self.kind} of {', '.join(map(str, self.fields))}" if self.fields else str(self.kind)
-        notes = [self.layout, "ragged" if self.ragged else "", f"lod_level={self.lod_level}" if self.lod_level else ""]
-        return " ".join([dtype_name(self.dtype), show(self.shape), *filter(None, notes)])
+        return " ".join([dtype_name(self.dtype), show(self.shape), *self.notes])
 
 
 def _plain(dim: Any) -> Dim:

@@ -60,6 +60,18 @@ class TensorList(Ragged):
     def holding(self, data: Array) -> Self:
         return type(self)(data, self.shapes)
 
+    def part(self, first: int, stop: int) -> Self:
+        return type(self)(self.data[self.offsets[first] : self.offsets[stop]], self.shapes[first:stop])
+
+    def as_lod(self, levels: int, row_dims: Sequence[Any] | None = None) -> "LoDTensor":
+        """Each sample as one sequence, whose first `levels` dimensions count its subsequences and rows."""
+        lod, parents = [], np.ones(len(self), np.int64)
+        for level in range(levels):
+            lod.append(offsets_of(self.shapes[:, level].repeat(parents)))
+            parents = parents * self.shapes[:, level]
+        row_dims = self.shapes[0, levels:].tolist() if row_dims is None else row_dims
+        return LoDTensor(self.data.reshape(int(lod[-1][-1]), *row_dims), lod)
+
     def __len__(self) -> int:
         return len(self.shapes)
 
@@ -87,6 +99,13 @@ class LoDTensor(Ragged):
                     "give offsets, not lengths: sequences of 2 and 3 rows are [[0, 2, 5]]",
                 )
         return cls(data, [level.astype(np.int64) for level in levels])
+
+    @classmethod
+    def join(cls, parts: Sequence["LoDTensor"]) -> Self:
+        """The sequences of all the parts, in order."""
+        levels = zip(*(part.lod for part in parts), strict=True)
+        lod = [offsets_of(np.concatenate([np.diff(offsets) for offsets in level])) for level in levels]
+        return cls(np.concatenate([part.data for part in parts]), lod)
 
     def holding(self, data: Array) -> Self:
         return type(self)(data, self.lod)

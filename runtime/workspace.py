@@ -1,6 +1,7 @@
 """Named blobs, and the nets that run on them."""
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.plan import run_plan
 from blobflow.runtime.spec import SMALL, Kind
-from blobflow.runtime.values import Handle, LoDTensor, Value
+from blobflow.runtime.values import Handle, LoDTensor
 
 _CACHED_NETS = 128
 _CACHED_NET_BYTES = 1 << 24  # a larger net holds weights, and is run once
@@ -49,7 +50,8 @@ class Workspace:
         self._executor_type = Program if optimize else Interpreter
         self._executors: OrderedDict[tuple[bytes, frozenset[str] | None], Interpreter] = OrderedDict()
         self._lock = threading.Lock()
-        self._shared = Shared(self._run_nested, seed)
+        this = weakref.proxy(self)  # without a cycle, dropping the workspace ends its readers' threads at once
+        self._shared = Shared(lambda net: this.executor(net), seed)
         self._closed = False
 
     def feed(self, name: str, value: Any, lod: Sequence[Sequence[int]] | None = None) -> None:
@@ -82,7 +84,7 @@ class Workspace:
                 if name not in executor.graph.written and not executor.graph.writes_unnamed:
                     look_up(self.blobs, name, executor.graph.written)  # before any record is used up
             for _ in range(iterations):
-                self.step(executor)
+                executor.run(self.context())
         return None if names is None else {name: self.fetch(name) for name in names}
 
     def fetch(self, name: str) -> Any:
@@ -141,18 +143,13 @@ class Workspace:
                     self._executors.popitem(last=False)
         return executor
 
-    def executor_for(self, graph: Graph, wanted: Collection[str] | None) -> Interpreter:
-        return self._executor_type(graph, self.device, wanted)
+    def executor_for(self, graph: Graph, wanted: Collection[str] | None, store_wanted: bool = True) -> Interpreter:
+        return self._executor_type(graph, self.device, wanted, store_wanted)
 
-    def step(self, executor: Interpreter, blobs: Blobs | None = None) -> list[Value]:
-        """Runs an executor once, on this workspace's blobs or on others. Returns its values, by number."""
-        if self._closed:
-            self._check_open()
-        blobs = self.blobs if blobs is None else blobs
-        return executor.run(blobs, Context(self._shared, blobs))
-
-    def _run_nested(self, net: NetDef, blobs: Blobs, context: Context) -> None:
-        self.executor(net).run(blobs, context, outermost=False)
+    def context(self, blobs: Blobs | None = None) -> Context:
+        """For one run of an executor, on this workspace's blobs or on others."""
+        self._check_open()
+        return Context(self._shared, self.blobs if blobs is None else blobs)
 
     def _handle(self, name: str, kind: Kind) -> Handle:
         self._check_open()

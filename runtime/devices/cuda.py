@@ -78,11 +78,8 @@ class Cuda(Gpu):
             raise DeviceError(f"cannot use {self.name}: {error}", 'check nvidia-smi, or use device "cpu"') from None
         self.compute_stream, self.copy_stream = self._compute.ptr, self._copy.ptr
 
-    def computing(self) -> AbstractContextManager[Any]:
-        return _Using(self._ordinal, self._compute)
-
-    def copying(self) -> AbstractContextManager[Any]:
-        return _Using(self._ordinal, self._copy)
+    def using(self, stream: Stream) -> AbstractContextManager[Any]:
+        return _Using(self._ordinal, self._compute if stream == self.compute_stream else self._copy)
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, cupy.ndarray) and value.data.device_id == self._ordinal
@@ -96,6 +93,9 @@ class Cuda(Gpu):
     def wait(self, stream: Stream, event: Event) -> None:
         with self.copying():  # the default stream's handle means the current GPU's
             runtime.streamWaitEvent(stream, event.ptr)
+
+    def is_done(self, event: Event) -> bool:
+        return bool(event.done)
 
     def finish(self, event: Event) -> None:
         event.synchronize()

@@ -26,6 +26,7 @@ class Loan:
         self._owner = owner
         self._ready = ready
         self._borrowers: dict[Stream, object] = {}
+        self.accepted_at = -1  # the GPU's count of computations when operators last got this memory
 
     def lend_to(self, stream: Stream, keep_alive: object = None) -> None:
         if stream not in self._borrowers and stream != self._owner:
@@ -47,14 +48,15 @@ class Gpu(Device):
     is_alive: Callable[[], bool]  # false once the interpreter is shutting down
 
     def __init__(self) -> None:
+        self._computations = 0
         self._replicas: dict[int, tuple[weakref.ref[Array], Array]] = {}
 
     @abstractmethod
     def owns(self, value: Any) -> bool: ...
 
     @abstractmethod
-    def copying(self) -> AbstractContextManager[Any]:
-        """Like `computing`, for the copy stream."""
+    def using(self, stream: Stream) -> AbstractContextManager[Any]:
+        """Makes one of this GPU's two streams the current one."""
 
     @abstractmethod
     def record(self, stream: Stream) -> Event:
@@ -63,6 +65,9 @@ class Gpu(Device):
     @abstractmethod
     def wait(self, stream: Stream, event: Event) -> None:
         """Makes the stream's later work wait for the event. The host goes on."""
+
+    @abstractmethod
+    def is_done(self, event: Event) -> bool: ...
 
     @abstractmethod
     def finish(self, event: Event) -> None:
@@ -95,20 +100,31 @@ class Gpu(Device):
     def exported(self, array: Array) -> Array:
         """A view whose `__dlpack__` lends the array's loan to the consumer's stream."""
 
+    def computing(self) -> AbstractContextManager[Any]:
+        self._computations += 1
+        return self.using(self.compute_stream)
+
+    def copying(self) -> AbstractContextManager[Any]:
+        return self.using(self.copy_stream)
+
     def lend(self, array: Array, owner: Stream, ready: Event) -> Array:
         return self.under_loan(array, Loan(self, array, owner, ready))
 
     def accept(self, array: Array) -> None:
         """Makes an array from the copy stream safe for operators."""
-        if loan := self.loan_of(array):
+        if self.owns(array) and (loan := self.loan_of(array)):
             loan.lend_to(self.compute_stream)
+            loan.accepted_at = self._computations
 
     def hand_out(self, array: Array) -> Array:
-        if self.loan_of(array) is None:
-            with self.computing():
+        loan = self.loan_of(array)
+        # A reader's batch can go straight out, unless operators may still be reading it.
+        if loan is None or loan.accepted_at != self._computations:
+            with self.using(self.compute_stream):
                 array = array if array.flags.c_contiguous else array.copy()
                 array = self.lend(array, self.compute_stream, self.record(self.compute_stream))
-        if loan := self.loan_of(array):  # an empty array has no memory to lend
+            loan = self.loan_of(array)
+        if loan:  # an empty array has no memory to lend
             loan.lend_to(*self.callers_stream())
         return self.exported(array)
 

@@ -24,19 +24,23 @@ def discarded_blob(name: str) -> NetError:
 
 
 class Interpreter:
-    """`wanted` names the blobs to keep besides the net's state. None keeps them all."""
+    """`wanted` names the blobs to keep besides the net's state; None keeps them all.
 
-    def __init__(self, graph: Graph, override: str | None, wanted: Collection[str] | None = None) -> None:
+    Without `store_wanted` they are only in what `run` returns, and the workspace gets the state alone.
+    """
+
+    def __init__(
+        self, graph: Graph, override: str | None, wanted: Collection[str] | None = None, store_wanted: bool = True
+    ) -> None:
         self.graph, self.override = graph, override
+        written = graph.written
+        state = {*graph.inputs, *(graph.names[node.outputs[0]] for node in graph.nodes if node.op.makes_handle)}
         self.kept = {
-            name: value
-            for name, value in graph.written.items()
-            if wanted is None or name in wanted or name in graph.inputs
+            name: value for name, value in written.items() if wanted is None or name in wanted or name in state
         }
-        handles = {graph.names[node.outputs[0]] for node in graph.nodes if node.op.makes_handle}
-        self.kept |= {name: graph.written[name] for name in handles}
-        self.stored = list(self.kept.items())  # what goes back to the workspace
-        self._dropped = dict.fromkeys(graph.written.keys() - self.kept.keys(), Discarded)
+        staying = {name: value for name, value in self.kept.items() if store_wanted or name in state}
+        self.stored = [(name, value) for name, value in staying.items() if value not in graph.published]
+        self._dropped = dict.fromkeys(written.keys() - staying.keys(), Discarded)
         self._inputs = list(graph.inputs.items())
         self._blank: Env = [None] * len(graph.names)
         # Values whose elements, and not only their shapes, can decide a shape.
@@ -44,22 +48,18 @@ class Interpreter:
             value
             for node in graph.nodes
             for port, value in zip(node.input_ports, node.inputs, strict=False)
-            if port.host and node.op.pure
+            if port.host and port.by_value and node.op.pure
         }
+        self.analysis = Analysis([])  # for the last new signature of the inputs
         self._layouts: dict[int, str] = {}  # layout is static: no array carries it
 
-    def run(self, blobs: Blobs, context: Context, outermost: bool = True) -> Env:
-        """Runs the net once, and leaves what it wrote in `blobs`, even if an operator fails.
+    def run(self, context: Context, outermost: bool = True) -> Env:
+        """Runs the net once, and leaves what it wrote in the context's blobs, even if an operator fails.
 
         The exception is an ending that invites a retry. Then the records taken go back, and nothing is written.
         """
-        env = self._blank.copy()
-        for name, value in self._inputs:
-            held = blobs.get(name)
-            if held is Discarded:
-                self._refuse_if_read(name, value)
-            else:
-                env[value] = held
+        blobs = context.blobs
+        env = self._gather(blobs)
         try:
             with np.errstate(all="ignore"):
                 self._execute(env, context)
@@ -73,6 +73,23 @@ class Interpreter:
         if self._dropped:
             blobs.update(self._dropped)
         self._store(env, blobs)
+        return env
+
+    def open_handles(self, context: Context) -> Env:
+        """Checks the net, and runs only the operators that make the handles that it reads from."""
+        env = self._gather(context.blobs)
+        self._check(env)
+        self.interpret([node for node in self.graph.nodes if node.keeps_handle], env, context)
+        return env
+
+    def _gather(self, blobs: Blobs) -> Env:
+        env = self._blank.copy()
+        for name, value in self._inputs:
+            held = blobs.get(name)
+            if held is Discarded:
+                self._refuse_if_read(name, value)
+            else:
+                env[value] = held
         return env
 
     def _refuse_if_read(self, name: str, value: int) -> None:
@@ -95,13 +112,13 @@ class Interpreter:
             placement = resolve_node(self.graph, node, inputs, override or self.override)
             Step(self.graph, node, inputs, placement).run(env, context)
 
-    def _check(self, env: Env) -> Analysis:
+    def _check(self, env: Env) -> None:
         """Reports every mistake that can be known before the first operator runs."""
         inputs = {name: self._spec(value, env, layout=False) for name, value in self._inputs}
         analysis = analyse(self.graph, inputs, self.override)
         raise_all(analysis.errors)
+        self.analysis = analysis
         self._layouts = {value: spec.layout for value, spec in enumerate(analysis.specs) if spec and spec.layout}
-        return analysis
 
     def _spec(self, value: int, env: Env, layout: bool = True) -> Spec | None:
         held: Value = env[value]

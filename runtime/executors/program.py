@@ -18,7 +18,7 @@ from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.operator import Reading, Scoped
 from blobflow.runtime.passes.constants import constant_nodes
 from blobflow.runtime.passes.liveness import live_nodes
-from blobflow.runtime.passes.resolve import Analysis, resolve_node
+from blobflow.runtime.passes.resolve import resolve_node
 from blobflow.runtime.passes.staging import Stager
 from blobflow.runtime.spec import Spec
 
@@ -45,8 +45,10 @@ class _Segment:
 
 
 class Program(Interpreter):
-    def __init__(self, graph: Graph, override: str | None, wanted: Collection[str] | None = None) -> None:
-        super().__init__(graph, override, wanted)
+    def __init__(
+        self, graph: Graph, override: str | None, wanted: Collection[str] | None = None, store_wanted: bool = True
+    ) -> None:
+        super().__init__(graph, override, wanted, store_wanted)
         self._kept_values = set(self.kept.values())
         self._nodes: list[Node] | None = None  # those left once constants are folded
         self._live: set[Node] = set()
@@ -56,7 +58,6 @@ class Program(Interpreter):
         self._cursors: dict[tuple[int, frozenset[Node]], _Cursor] = {}
         self._bound_stages: dict[Hashable, StagedRead.Binding] = {}
         self._compiling = threading.Lock()
-        self.analysis: Analysis | None = None  # of the last new signature
 
     def _execute(self, env: Env, context: Context) -> None:
         cursor: _Cursor | None = self._first
@@ -71,7 +72,7 @@ class Program(Interpreter):
 
     def _prepare(self, env: Env, context: Context) -> None:
         layouts = self._layouts
-        self.analysis = self._check(env)
+        self._check(env)
         if self._layouts != layouts:
             for cursor in (self._first, *self._cursors.values()):
                 cursor.segments = {}

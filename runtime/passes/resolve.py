@@ -45,7 +45,8 @@ def _resolve_scoped(graph: Graph, node: Node, inputs: Sequence[Spec], given: Seq
     reached = list(zip(node.inputs, given, strict=True))[len(inputs) :]
     blobs = {graph.names[value]: spec for value, spec in reached if spec is not None}
     node.op.infer(blobs, *inputs)
-    copies = tuple(None if spec.device == "cpu" else "cpu" for spec in inputs)
+    ports = zip(node.input_ports, inputs, strict=True)
+    copies = tuple(None if spec.device == "cpu" or port.anywhere else "cpu" for port, spec in ports)
     return Placement("cpu", "cpu", copies, tuple(blobs.get(graph.names[value], UNKNOWN) for value in node.outputs))
 
 
@@ -81,9 +82,15 @@ def analyse(graph: Graph, inputs: Mapping[str, Spec | None], override: str | Non
     return analysis
 
 
-def forecast(graph: Graph, inputs: Mapping[str, Spec], override: str | None) -> Analysis:
+def forecast(
+    graph: Graph, inputs: Mapping[str, Spec], override: str | None, anything_may_exist: bool = False
+) -> Analysis:
     """`analyse` away from a workspace: an input that the net declares or lists as external need not be given."""
-    assumed = dict.fromkeys(graph.external_inputs, UNKNOWN) | graph.declared | dict(inputs)
+    assumed = (
+        dict.fromkeys(graph.inputs if anything_may_exist else graph.external_inputs, UNKNOWN)
+        | graph.declared
+        | dict(inputs)
+    )
     return analyse(graph, assumed, override)
 
 

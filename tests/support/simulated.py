@@ -140,18 +140,12 @@ class SimulatedGpu(Gpu):
         return getattr(self._local, "stream", DEFAULT_STREAM)
 
     @contextlib.contextmanager
-    def on_stream(self, stream):
+    def using(self, stream):
         earlier, self._local.stream = self.current, stream
         try:
             yield
         finally:
             self._local.stream = earlier
-
-    def computing(self):
-        return self.on_stream(COMPUTE_STREAM)
-
-    def copying(self):
-        return self.on_stream(COPY_STREAM)
 
     def enqueue(self, stream, work):
         with self._lock:
@@ -171,6 +165,9 @@ class SimulatedGpu(Gpu):
 
     def wait(self, stream, event):
         self.enqueue(stream, lambda: self.drain(*event))
+
+    def is_done(self, event):
+        return self._done[event[0]] >= event[1]
 
     def finish(self, event):
         self.drain(*event)

@@ -1,0 +1,82 @@
+"""A net that is run over and over for its outputs. `bf.stream` and `blobflow run` both stand on it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from blobflow.proto import NetDef, OpDef
+from blobflow.proto.errors import DTypeError, NetError
+from blobflow.readers.batch import Rows
+from blobflow.readers.reader import Reader
+from blobflow.runtime.arguments import encode_argument
+from blobflow.runtime.executors.interpreter import look_up
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.operator import Reading
+from blobflow.runtime.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.workspace import Workspace
+
+
+def set_arguments(op: OpDef, arguments: Mapping[str, Any]) -> None:
+    for i in reversed(range(len(op.arg))):
+        if op.arg[i].name in arguments:
+            del op.arg[i]
+    op.arg.extend(encode_argument(name, value) for name, value in arguments.items() if value is not None)
+
+
+def with_arguments(net: NetDef, by_type: Mapping[str, Mapping[str, Any]]) -> NetDef:
+    """A copy of the net, with these arguments set on every operator of each type."""
+    changed = NetDef()
+    changed.CopyFrom(net)
+    for op in changed.op:
+        if by_type.get(op.type):
+            set_arguments(op, by_type[op.type])
+    return changed
+
+
+class Pipeline:
+    """Opens the net's databases and readers at once. `written_as` is the net as its file has it, for line numbers."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        net: NetDef,
+        outputs: Sequence[str],
+        written_as: NetDef | None = None,
+        to_the_end: bool = True,
+    ) -> None:
+        serialized = (written_as or net).SerializeToString()
+        if to_the_end and any(argument.name == "throw_eof_exp" for op in net.op for argument in op.arg):
+            net = with_arguments(net, {"Read": {"throw_eof_exp": None}})  # empty batches would go on for ever
+        self.workspace = workspace
+        self.graph = graph = Graph(net, workspace.folder, serialized)
+        for name in outputs:
+            if name not in graph.written and not graph.writes_unnamed and not graph.errors:
+                look_up(workspace.blobs, name, graph.written)
+        self.values = [graph.value_of(name) for name in outputs]
+        self.executor = workspace.executor_for(graph, outputs, store_wanted=False)
+        env = self.executor.open_handles(workspace.context())
+        self.specs: list[Spec] = [self.executor.analysis.specs[value] or UNKNOWN for value in self.values]
+        for name, spec in zip(outputs, self.specs, strict=True):
+            if spec.kind not in (Kind.TENSOR, Kind.BYTES, Kind.UNKNOWN):
+                raise DTypeError(f'output "{name}" is a {spec.kind}, which has no value to give')
+        self.takers = [node for node in graph.nodes if node.op.takes_batches]
+        self.sources: dict[str, Handle] = {graph.names[node.inputs[0]]: env[node.inputs[0]] for node in self.takers}
+        self.readers = {name: source for name, source in self.sources.items() if isinstance(source, Reader)}
+        self._outputs = outputs
+
+    @property
+    def ends(self) -> bool:
+        """Whether running it again and again leads to the end of some data."""
+        return any(not (isinstance(node.op, Reading) and node.op.wraps) for node in self.takers)
+
+    def step(self) -> tuple[list[Value], list[Rows]]:
+        """The outputs of one run, and the records that it read. Raises EndOfData."""
+        context = self.workspace.context()
+        env = self.executor.run(context)
+        values = [env[value] for value in self.values]
+        for i, value in enumerate(values):
+            if value is None:
+                values[i] = look_up(context.blobs, self._outputs[i])
+            if isinstance(values[i], Handle):
+                raise NetError(f'output "{self._outputs[i]}" is a {values[i].spec.kind}, which has no value to give')
+        return values, context.taken

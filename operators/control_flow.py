@@ -1,0 +1,133 @@
+"""If and While. Their nets run on the blobs of the net around them."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from blobflow.operators.base import Caffe2Operator
+from blobflow.proto import NetDef
+from blobflow.proto.errors import DTypeError, raise_all
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.blobs import host_copy, spec_of
+from blobflow.runtime.context import Blobs, Context
+from blobflow.runtime.dims import conflict, product, unify
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.operator import Port, Scoped
+from blobflow.runtime.passes.resolve import analyse
+from blobflow.runtime.registry import register
+from blobflow.runtime.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.values import Value
+from blobflow.runtime.waiting import check_cancelled
+
+
+def _check_condition(spec: Spec) -> None:
+    if spec.is_known and (spec.kind is not Kind.TENSOR or spec.dtype != bool or conflict(product(spec.shape), 1)):
+        raise DTypeError(f"the condition must be one bool, but is {spec}")
+
+
+def _holds(condition: Value) -> bool:
+    _check_condition(spec_of(condition))
+    return bool(host_copy(condition).item())
+
+
+def _either(a: Spec, b: Spec) -> Spec:
+    """What holds whichever of two values a blob gets."""
+    if a == b:
+        return a
+    if not (a.kind is b.kind is Kind.TENSOR and a.is_known and b.is_known and a.dtype == b.dtype):
+        return UNKNOWN
+    if len(a.shape) != len(b.shape) or (a.ragged, a.lod_level) != (b.ragged, b.lod_level):
+        return Spec(dtype=a.dtype)
+    return a.but(shape=[unify(x) if x == y else None for x, y in zip(a.shape, b.shape, strict=True)], value=None)
+
+
+def _merge(blobs: dict[str, Spec], *outcomes: dict[str, Spec]) -> None:
+    merged: dict[str, Spec] = {}
+    for outcome in outcomes:
+        for name, spec in outcome.items():
+            merged[name] = _either(merged.get(name, spec), spec)
+    blobs.update(merged)
+
+
+class ControlFlow(Caffe2Operator, Scoped):
+    inputs = (Port("condition"), Port("others", kinds=(), optional=True, variadic=True, anywhere=True, ragged=True))
+    outputs = (Port("results", kinds=(), optional=True, variadic=True),)
+
+    def nets(self) -> Sequence[NetDef | None]:
+        raise NotImplementedError
+
+    @cached_property
+    def _nets(self) -> list[NetDef]:
+        """Both nets, which run where this operator does unless they say otherwise. An absent one is empty."""
+        nets = [NetDef() if net is None else net for net in self.nets()]
+        return [self.site.inherit(net) for net in nets]
+
+    @cached_property
+    def _graphs(self) -> list[Graph]:
+        return [Graph(net, self.site.folder, net.SerializeToString()) for net in self._nets]
+
+    def check(self) -> None:
+        raise_all([error for graph in self._graphs for _, error in graph.errors])
+
+    def reads(self) -> Sequence[str]:
+        return [self.site.inputs[0], *(name for graph in self._graphs for name in graph.inputs)]
+
+    def writes(self, net_blobs: Callable[[], Sequence[str]]) -> Sequence[str]:
+        unnamed = net_blobs() if any(graph.writes_unnamed for graph in self._graphs) else ()
+        return [*unnamed, *(name for graph in self._graphs for name in graph.written)]
+
+    def takes_from(self) -> Sequence[str]:
+        return [name for graph in self._graphs for name, value in graph.inputs.items() if graph.gives_batches(value)]
+
+    def _after(self, which: int, blobs: dict[str, Spec], certain: bool) -> dict[str, Spec]:
+        """The blobs once one of the nets has run. A net that may not run is not held to today's shapes."""
+        graph = self._graphs[which]
+        analysis = analyse(graph, blobs, None)
+        if certain:
+            raise_all(analysis.errors)
+        return blobs | {name: analysis.specs[value] or UNKNOWN for name, value in graph.written.items()}
+
+
+@register
+class If(ControlFlow):
+    """Runs `then_net` if its first input is true, else `else_net`."""
+
+    then_net: NetDef = arg(doc="The net for true.")
+    else_net: NetDef | None = arg(default=None, doc="The net for false.")
+
+    def nets(self) -> Sequence[NetDef | None]:
+        return self.then_net, self.else_net
+
+    def infer(self, blobs: dict[str, Spec], condition: Spec, *others: Spec) -> None:
+        _check_condition(condition)
+        _merge(blobs, *(self._after(which, blobs, certain=False) for which in (0, 1)))
+
+    def run(self, context: Context, blobs: Blobs, condition: Value, *others: Value) -> None:
+        context.run_net(self._nets[0 if _holds(condition) else 1], blobs)
+
+
+@register
+class While(ControlFlow):
+    """Runs `cond_net`, and then `loop_net` if its first input is true, until it is not."""
+
+    loop_net: NetDef = arg(doc="The body.")
+    cond_net: NetDef | None = arg(default=None, doc="Computes the condition before each round.")
+
+    def nets(self) -> Sequence[NetDef | None]:
+        return self.cond_net, self.loop_net
+
+    def infer(self, blobs: dict[str, Spec], condition: Spec, *others: Spec) -> None:
+        blobs.update(self._after(0, blobs, certain=True))
+        _check_condition(blobs[self.site.inputs[0]])
+        earlier = None
+        while blobs != earlier:  # each round only forgets, so this ends
+            earlier = dict(blobs)
+            _merge(blobs, earlier, self._after(0, self._after(1, earlier, certain=False), certain=False))
+
+    def run(self, context: Context, blobs: Blobs, *inputs: Value) -> None:
+        test, body = self._nets
+        while True:
+            context.run_net(test, blobs)
+            if not _holds(blobs[self.site.inputs[0]]):
+                return
+            context.run_net(body, blobs)
+            check_cancelled()

@@ -1,0 +1,241 @@
+"""Databases, readers, and the operators that take batches from them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from blobflow.operators.base import Caffe2Operator
+from blobflow.proto.errors import EndOfData, NetError, counted
+from blobflow.readers.backlog import Backlog
+from blobflow.readers.batch import Batch, no_rows
+from blobflow.readers.database import Database, Dataset
+from blobflow.readers.queue import BlobsQueue
+from blobflow.readers.queue_reader import QueueReader, check_queue_options
+from blobflow.readers.reader import Options, Reader
+from blobflow.readers.records.base import Fields, completed
+from blobflow.readers.records.entries import EntryFormat
+from blobflow.readers.stores import Location, check_db_type
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.context import Context
+from blobflow.runtime.devices import Gpu, move
+from blobflow.runtime.dims import Dim
+from blobflow.runtime.operator import Operator, Port, Reading
+from blobflow.runtime.registry import register
+from blobflow.runtime.spec import UNKNOWN, Field, Kind, Spec
+from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.values import Ragged, Value
+
+MAX_BATCH_SIZE = 1 << 26
+
+
+class MakesHandle(Operator):
+    pure = False
+    host_only = True
+    makes_handle = True
+
+    def declared(self) -> Fields | None:
+        """The fields that a `var` gives this operator's output."""
+        spec = self.site.declared.get(self.site.outputs[0])
+        return spec.fields if spec else None
+
+
+def _check_shard(num_shards: int, shard_id: int) -> None:
+    if shard_id >= num_shards:
+        raise NetError(f"shard_id must be below num_shards, which is {num_shards}, not {shard_id}")
+
+
+@register
+class CreateDB(Caffe2Operator, MakesHandle):
+    """Opens a database of (key, bytes) records."""
+
+    outputs = (Port("db", kinds=(Kind.DB,)),)
+    db: str = arg(doc="A path, or a glob whose matches are read in name order.")
+    db_type: str = arg(default="", doc="`lmdb`, `minidb`, `leveldb` or `protodb`. By default it is told from the path.")
+    num_shards: int = arg(default=1, ge=1, doc="Deal the records out to this many shards, one at a time.")
+    shard_id: int = arg(default=0, ge=0, doc="The shard to read.")
+
+    def check(self) -> None:
+        check_db_type(self.db_type)
+        _check_shard(self.num_shards, self.shard_id)
+
+    def _location(self) -> Location:
+        self.site.folder.to_read(self.db)
+        return Location(self.site.folder, self.db, self.db_type)
+
+    def infer(self) -> Spec:
+        return Spec(
+            kind=Kind.DB, fields=self.declared(), source=Dataset(self._location(), self.num_shards, self.shard_id)
+        )
+
+    def preflight(self) -> None:
+        Dataset(self._location()).head()
+
+    def run(self) -> Database:
+        return Database(self._location(), self.num_shards, self.shard_id, self.declared())
+
+
+@register
+class CreateReader(MakesHandle):
+    """Makes typed batches of a database's records, or of a queue's entries."""
+
+    inputs = (Port("source", kinds=(Kind.DB, Kind.QUEUE)),)
+    outputs = (Port("reader", kinds=(Kind.READER,)),)
+    batch_size: int = arg(
+        default=Options.batch_size,
+        ge=0,
+        le=MAX_BATCH_SIZE,
+        doc="Records in a batch. 0 gives one, with no batch dimension.",
+    )
+    shuffle: bool = arg(default=False, doc="A new order in every epoch.")
+    seed: int = arg(default=0, doc="Decides the order. All shards need the same one.")
+    epochs: int = arg(default=1, ge=0, doc="Passes over the data until the end. 0 is endless.")
+    last_batch: Literal["partial", "drop", "pad"] = arg(default="partial", doc="What becomes of a short last batch.")
+    num_shards: int = arg(default=1, ge=1, doc="Split each epoch between this many readers.")
+    shard_id: int = arg(default=0, ge=0, doc="The shard to read.")
+    on_error: Literal["raise", "skip"] = arg(default="raise", doc="What a bad record does.")
+    prefetch: int | None = arg(
+        default=None, ge=0, le=1 << 16, doc="The most batches to read ahead. By default, by their size."
+    )
+    threads: int | None = arg(default=None, ge=1, le=1024, doc="Worker threads. By default one a core, up to 16.")
+    buffer_size: int = arg(default=Options.buffer_size, ge=1, doc="For a queue: how many records a shuffle draws from.")
+
+    def check(self) -> None:
+        _check_shard(self.num_shards, self.shard_id)
+        if not self.batch_size and self.last_batch != "partial":
+            raise NetError(f"last_batch: {self.last_batch} needs a batch_size above 0")
+
+    def _options(self) -> Options:
+        return Options(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Options)})
+
+    def _fields(self, source: Spec, verify: bool = False) -> Fields | None:
+        fields = self.declared() or source.fields
+        if source.kind is Kind.QUEUE:
+            check_queue_options(self._options())
+            if fields and source.source and len(fields) != source.source.num_blobs:
+                raise NetError(
+                    f"the reader has {counted(len(fields), 'field')}, but the queue has num_blobs {source.source.num_blobs}"
+                )
+        elif source.source:
+            source.source.check_options(self._options())
+            fields = source.source.fields(fields, self.on_error == "skip", verify)
+        return fields
+
+    def infer(self, source: Spec) -> Spec:
+        return Spec(kind=Kind.READER, fields=self._fields(source), batch=self._options().batch_dim)
+
+    def preflight(self, source: Spec) -> None:
+        self._fields(source, verify=True)
+
+    def run(self, source: Any) -> Any:
+        declared = self.declared() or source.declared
+        if isinstance(source, BlobsQueue):
+            loose = declared is None and not self.batch_size
+            return QueueReader(Backlog(source), EntryFormat(source.field_names), self._options(), declared, loose)
+        return source.reader(self._options(), declared)
+
+
+class TakesFields(Reading):
+    """Its outputs are the fields of a batch."""
+
+    outputs = (Port("fields", variadic=True),)
+
+    def _declared(self) -> Fields | None:
+        spec = self.site.declared.get(self.site.inputs[0])
+        return spec.fields if spec else None
+
+    def _fields(self, source: Spec) -> Fields | None:
+        fields = self._declared() or source.fields
+        if source.kind is Kind.DB and source.source:
+            fields = source.source.fields(fields)
+        elif fields:
+            fields = completed(fields, source.fields)
+        if fields is not None:
+            self._check_count(len(fields), ", ".join(map(str, fields[:20])))
+        return fields
+
+    def _check_count(self, count: int, listed: str = "") -> None:
+        if count != len(self.site.outputs):
+            raise NetError(
+                f"it has {counted(len(self.site.outputs), 'output')}, but the records have {counted(count, 'field')}",
+                f"give it an output for each field: {listed}" if listed else "give it an output for each field",
+            )
+
+    def var_type(self, source: Spec) -> list[Spec]:
+        fields = self._fields(source)
+        return [Spec(dtype=field.dtype) for field in fields] if fields else [UNKNOWN] * len(self.site.outputs)
+
+    def infer(self, source: Spec) -> list[Spec]:
+        fields = self._fields(source)
+        return [field.batched(self.batch(source)) for field in fields] if fields else [Spec()] * len(self.site.outputs)
+
+    def _delivered(
+        self, context: Context, batch: Batch, stage: BoundStage | None
+    ) -> tuple[Sequence[Value], Sequence[Value] | None]:
+        if len(batch.fields) != len(self.site.outputs):  # an undeclared queue's first batch
+            context.undo.pop()()
+            self._check_count(len(batch.fields))
+        context.taken.append(batch.rows)
+        device = self.site.device
+        staged = batch.staged if batch.stage is stage and batch.device is device else None
+        if isinstance(batch.device, Gpu):
+            for value in (*batch.fields, *(staged or ())):
+                batch.device.accept(value.data if isinstance(value, Ragged) else value)
+        return batch.fields if batch.device is device else [move(value, device) for value in batch.fields], staged
+
+
+@register
+class Read(TakesFields):
+    """The next batch of a reader, as an output for each field. From a database it gives one unbatched record."""
+
+    inputs = (Port("reader", kinds=(Kind.READER, Kind.DB)),)
+    throw_eof_exp: bool = arg(default=True, doc="At the end, raise EndOfData. With 0, give tensors of no rows instead.")
+
+    def batch(self, source: Spec) -> Dim:
+        if source.kind is Kind.DB or source.batch == 0:
+            return 0
+        return source.batch if self.throw_eof_exp else "N"
+
+    def take(
+        self, context: Context, source: Value, stage: BoundStage | None
+    ) -> tuple[Sequence[Value], Sequence[Value] | None]:
+        device = self.site.device
+        try:
+            if not isinstance(source, Reader):
+                batch = source.take(0, False, True, self._declared() or source.declared, device, stage, context.undo)
+            else:
+                if self.site.declared:
+                    source.declare(self._declared())
+                batch = source.take(device, stage, context.undo)
+        except EndOfData:
+            if self.throw_eof_exp:
+                raise
+            spec = source.spec
+            fields = self._fields(spec) or [Field("", np.dtype(np.float32), ())] * len(self.site.outputs)
+            return [move(no_rows(field, self.batch(spec) != 0), device) for field in fields], None
+        return self._delivered(context, batch, stage)
+
+
+@register
+class TensorProtosDBInput(Caffe2Operator, TakesFields):
+    """The next records of a database, in order. On a file it wraps around, within a batch too, and never ends."""
+
+    inputs = (Port("db", kinds=(Kind.DB,)),)
+    wraps = True
+    batch_size: int = arg(
+        default=0, ge=0, le=MAX_BATCH_SIZE, doc="Records in a batch. 0 gives one, with no batch dimension."
+    )
+    no_prefetch: bool = arg(default=False, doc="Read in the calling thread, and not ahead.")
+
+    def batch(self, source: Spec) -> Dim:
+        return self.batch_size if not self.batch_size or isinstance(source.source, Dataset) else "N"
+
+    def take(
+        self, context: Context, source: Value, stage: BoundStage | None
+    ) -> tuple[Sequence[Value], Sequence[Value] | None]:
+        declared = self._declared() or source.declared
+        batch = source.take(
+            self.batch_size, True, not self.no_prefetch, declared, self.site.device, stage, context.undo
+        )
+        return self._delivered(context, batch, stage)

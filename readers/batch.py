@@ -1,0 +1,77 @@
+"""A batch as a reader delivers it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import DataError, Unsupported
+from blobflow.runtime.devices import Device
+from blobflow.runtime.spec import Field
+from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.values import Array, LoDTensor, TensorList, Value
+
+
+class Skipped(str):
+    """The source of a record that was left out, with the `reason`."""
+
+    reason: str
+
+
+def named(error: DataError, source: str) -> DataError:
+    return DataError(f"{source}: {error.message}", error.hint)
+
+
+def skipped(error: DataError, source: str) -> Skipped:
+    record = Skipped(source)
+    record.reason = error.message
+    return record
+
+
+@dataclass(slots=True)
+class Rows:
+    """Which records a batch holds."""
+
+    ids: Any  # their numbers; from a queue, their keys
+    real: int  # the rows after these are padding
+    source: Callable[[Any], str]  # names one of `ids`
+
+    def numbers(self) -> Any:
+        if len(self.ids) and isinstance(self.ids[0], bytes):
+            raise Unsupported("the records of a queue with keys have no index", "use their source, which holds the key")
+        return self.ids
+
+    def valid(self) -> Array:
+        return np.arange(len(self.ids)) < self.real
+
+
+@dataclass(slots=True)
+class Batch:
+    fields: Sequence[Value]
+    staged: Sequence[Value] | None  # the outputs of `stage`
+    stage: BoundStage | None
+    device: Device
+    rows: Rows
+    skipped: Sequence[Skipped] = ()
+
+
+def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool) -> Value:
+    """Some records of a column, without a copy. Unbatched, it is one record in its own shape."""
+    if isinstance(column, LoDTensor):  # only ever a whole batch
+        return column
+    if not isinstance(column, TensorList):
+        return column[first:stop] if batched else column[first:stop].reshape(column.shape[1:])
+    samples = column.part(first, stop)
+    if field is not None and field.lod_level:
+        return samples.as_lod(field.lod_level, field.dims[field.lod_level :])
+    return samples if batched else samples[0]
+
+
+def no_rows(field: Field, batched: bool) -> Value:
+    dims = [dim or 0 for dim in field.dims]
+    dtype = np.float32 if field.dtype is None else field.dtype
+    if field.lod_level or (field.varies and batched):
+        return cut(TensorList(np.empty(0, dtype), np.empty((0, len(dims)), np.int64)), field, 0, 0, True)
+    empty: Array = np.empty((0, *(dims if batched else dims[1:])), dtype)
+    return empty

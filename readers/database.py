@@ -1,0 +1,130 @@
+"""The handle that CreateDB makes, and the cursor through which Caffe2's operators read it."""
+
+import threading
+from dataclasses import replace
+from functools import partial
+
+from blobflow.proto.errors import Closed, DataError, EndOfData, NetError
+from blobflow.readers.batch import Batch, named
+from blobflow.readers.file_reader import FileReader
+from blobflow.readers.loading import Loader
+from blobflow.readers.order import Cycle
+from blobflow.readers.prefetch import Prefetcher
+from blobflow.readers.reader import ALWAYS_SKIPPABLE, Options, Undo
+from blobflow.readers.records.base import Fields, RecordFormat, is_complete
+from blobflow.readers.records.tensor_protos import TensorProtosFormat
+from blobflow.readers.stores import Location
+from blobflow.readers.stores.base import Store
+from blobflow.runtime.devices import Device
+from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.values import Handle
+
+
+class Dataset:
+    """A database as inference sees it. It is opened only to peek, and only as far as that needs."""
+
+    format: RecordFormat = TensorProtosFormat()
+
+    def __init__(self, location: Location, num_shards: int = 1, shard_id: int = 0) -> None:
+        self.location, self.num_shards, self.shard_id = location, num_shards, shard_id
+        self._head: Store | None = None
+
+    def head(self) -> Store:
+        if self._head is None:
+            self._head = self.location.open(limit=ALWAYS_SKIPPABLE + 1)
+        return self._head
+
+    def fields(self, declared: Fields | None, skip: bool = False, verify: bool = False) -> Fields | None:
+        """A complete declaration is taken on trust, unless `verify`. Otherwise the first good record decides."""
+        if is_complete(declared) and not verify:
+            return declared
+        store, failures = self.head(), []
+        for i in range(min(len(store), ALWAYS_SKIPPABLE + 1 if skip else 1)):
+            try:
+                return self.format.fields_for(declared, store.value(i))
+            except DataError as error:
+                failures.append(named(error, store.source(i)))
+        if is_complete(declared) and not failures:
+            return declared
+        raise failures[0] if failures else DataError(f"{store.name} holds no records")
+
+    def check_options(self, options: Options) -> None:
+        if options.num_shards > 1 and self.num_shards > 1:
+            raise NetError("both the database and its reader are sharded", "give num_shards to one of them only")
+
+
+class Database(Dataset, Handle):
+    """An open database. `position` counts the rows of its shard that operators have taken from it directly."""
+
+    def __init__(self, location: Location, num_shards: int, shard_id: int, declared: Fields | None) -> None:
+        Dataset.__init__(self, location, num_shards, shard_id)
+        Handle.__init__(self)
+        self.store = self._head = location.open()
+        self.declared = declared
+        self.rows = range(shard_id, len(self.store), num_shards)
+        self.position = 0
+        self._lock = threading.RLock()
+        self._cursor: tuple[tuple[object, ...], Cycle, Prefetcher] | None = None
+        self._closed = False
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(kind=Kind.DB, fields=self.declared, source=self)
+
+    def reader(self, options: Options, declared: Fields | None) -> FileReader:
+        fields = self.fields(declared, options.on_error == "skip")
+        assert fields is not None
+        if self.num_shards > 1:
+            options = replace(options, num_shards=self.num_shards, shard_id=self.shard_id)
+        loose = declared is None and not options.batch_size
+        return FileReader(self.store, self.format, options, fields, self.num_shards > 1, loose)
+
+    def take(
+        self,
+        batch_size: int,
+        wrap: bool,
+        prefetch: bool,
+        declared: Fields | None,
+        device: Device,
+        stage: BoundStage | None,
+        undo: Undo,
+    ) -> Batch:
+        """The next rows in file order. With `wrap` they never end."""
+        with self._lock:
+            if self._closed:
+                raise Closed(f"{self.store.name} is closed")
+            if not wrap and self.position >= len(self.rows):
+                raise EndOfData(f"{self.store.name} has no more records")
+            if not self.rows:
+                shard = f" for shard {self.shard_id} of {self.num_shards}" * (self.num_shards > 1)
+                raise DataError(f"{self.store.name} holds no records{shard}")
+            order, prefetcher = self._cursor_for(batch_size, prefetch, declared)
+            batch = prefetcher.get((self.position - order.origin) // order.size, device, stage)
+            undo.append(partial(self._give_back, self.position, order.size))
+            self.position += order.size
+            return batch
+
+    def _cursor_for(self, batch_size: int, prefetch: bool, declared: Fields | None) -> tuple[Cycle, Prefetcher]:
+        key = batch_size, prefetch, declared
+        if self._cursor:
+            earlier, order, prefetcher = self._cursor
+            if earlier == key and self.position >= order.origin and (self.position - order.origin) % order.size == 0:
+                return order, prefetcher
+            prefetcher.close()
+        fields, order = self.fields(declared), Cycle(self.rows, max(1, batch_size), self.position)
+        assert fields is not None
+        loader = Loader(self.store, self.format, fields, order, batch_size > 0, skip=False, loose=declared is None)
+        self._cursor = key, order, Prefetcher(loader, order, None if prefetch else 0, None)
+        return self._cursor[1:]
+
+    def _give_back(self, position: int, rows: int) -> None:
+        with self._lock:
+            if self.position == position + rows:
+                self.position = position
+
+    def close(self) -> None:
+        self._closed = True
+        cursor, self._cursor = self._cursor, None
+        if cursor:
+            cursor[2].close()

@@ -1,0 +1,133 @@
+"""From records to columns on a device: parse, then upload, then the staged kernels."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from blobflow.proto.tensors import STRING
+from blobflow.readers.buffers import BufferPool, host_bytes
+from blobflow.readers.records.base import Parse, Parser
+from blobflow.readers.workers import Workers
+from blobflow.runtime.devices import Device, Gpu
+from blobflow.runtime.devices.gpu import Event
+from blobflow.runtime.stage import BoundChain, BoundStage
+from blobflow.runtime.values import Ragged, Value
+
+_POOLED_BYTES = 1 << 16  # malloc reuses smaller blocks by itself
+_SPARE_PER_TRANSFER = 8  # columns and staged outputs
+
+
+class Delivery:
+    """To the host. `depth` is how many transfers may be under way at once."""
+
+    # Records travel in groups of about this size, which spreads Python's share of the work over several batches.
+    transfer_bytes = 3 << 20
+    # A thread parses this much at a time: staged kernels then find it in the core's own cache.
+    part_bytes = 768 << 10
+
+    def __init__(self, device: Device, depth: int) -> None:
+        self.device = device
+        self._buffers = BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), _POOLED_BYTES)
+
+    def assemble(
+        self,
+        parser: Parser,
+        records: Any,
+        record_bytes: int,
+        stage: BoundStage | None,
+        workers: Workers | None,
+        helpers: int = 0,
+    ) -> tuple[list[Value], list[Value] | None]:
+        """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord."""
+        chains = stage.chains if stage and all(_fits(chain, parser) for chain in stage.chains) else []
+        parse = parser.begin(records, self._buffers.take)
+        step = max(1, self.part_bytes // max(1, record_bytes))
+        parts = [(first, min(first + step, len(records))) for first in range(0, len(records), step)]
+
+        def share(job: Any) -> None:
+            if workers and helpers:
+                workers.share(job, parts, helpers)
+            else:
+                for part in parts:
+                    job(part)
+
+        columns, staged = self._complete(parse, chains, share)
+        return columns, staged if chains else None
+
+    def _complete(self, parse: Parse, chains: Sequence[BoundChain], share: Any) -> tuple[list[Value], list[Value]]:
+        columns = parse.columns
+        outputs = [[self._buffers.take(columns[c.field].shape, dtype) for dtype in c.output_dtypes] for c in chains]
+
+        def job(part: tuple[int, int]) -> None:
+            rows = slice(*part)
+            parse.fill(*part)
+            for chain, results in zip(chains, outputs, strict=True):
+                chain.apply(columns[chain.field][rows], [result[rows] for result in results])
+
+        share(job)
+        parse.finish()
+        return columns, [result for results in outputs for result in results]
+
+
+class GpuDelivery(Delivery):
+    """Records are parsed straight into a ring of pinned buffers, cross the link as they are, and are widened there."""
+
+    transfer_bytes = 8 << 20
+    part_bytes = 4 << 20
+
+    def __init__(self, device: Gpu, depth: int) -> None:
+        self.device = self._gpu = device
+        self._depth = depth
+        self._buffers = BufferPool(device.pinned, _SPARE_PER_TRANSFER * (2 * depth + 2))
+        self._in_flight: deque[tuple[Event, list[Value]]] = deque()
+        self._lock = threading.Lock()
+
+    def _complete(self, parse: Parse, chains: Sequence[BoundChain], share: Any) -> tuple[list[Value], list[Value]]:
+        share(lambda part: parse.fill(*part))
+        parse.finish()
+        gpu, pinned = self._gpu, parse.columns
+        with gpu.copying():
+            try:
+                columns = [_mapped(gpu.start_upload, column) for column in pinned]
+                staged = []
+                for chain in chains:
+                    outputs = [gpu.xp.empty(columns[chain.field].shape, dtype) for dtype in chain.output_dtypes]
+                    chain.apply(columns[chain.field], outputs)
+                    staged += outputs
+            finally:
+                ready = gpu.record(gpu.copy_stream)
+                self._hold(ready, [pinned, chains])
+            lent = [_mapped(lambda array: gpu.lend(array, gpu.copy_stream, ready), value) for value in columns + staged]
+        return lent[: len(columns)], lent[len(columns) :]
+
+    def _hold(self, done: Event, sources: list[Value]) -> None:
+        """Keeps what the copy stream reads from being reused until it has. Past the ring's depth, this waits."""
+        with self._lock:
+            self._in_flight.append((done, sources))
+            while self._in_flight and (len(self._in_flight) > self._depth or self._gpu.is_done(self._in_flight[0][0])):
+                self._gpu.finish(self._in_flight[0][0])
+                self._in_flight.popleft()
+
+    def __del__(self) -> None:
+        if self._gpu.is_alive():
+            for done, _ in self._in_flight:
+                self._gpu.finish(done)
+
+
+def delivery_to(device: Device, depth: int) -> Delivery:
+    return GpuDelivery(device, depth) if isinstance(device, Gpu) else Delivery(device, depth)
+
+
+def _fits(chain: BoundChain, parser: Parser) -> bool:
+    if chain.field >= len(parser.fields):
+        return False
+    field = parser.fields[chain.field]
+    return bool(field.dtype == chain.dtype) and field.dims == chain.dims and not field.varies
+
+
+def _mapped(function: Any, column: Value) -> Value:
+    """Strings stay on the host."""
+    if column.dtype == STRING:
+        return column
+    return column.holding(function(column.data)) if isinstance(column, Ragged) else function(column)

@@ -1,0 +1,176 @@
+"""The reader of a store: epochs, shuffling, shards, and a position that can be saved."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from blobflow.proto.errors import DataError, EndOfData, Unsupported
+from blobflow.readers.batch import Batch
+from blobflow.readers.loading import Loader
+from blobflow.readers.order import Epochs
+from blobflow.readers.prefetch import Prefetcher
+from blobflow.readers.reader import Options, Reader, Undo
+from blobflow.readers.records.base import Fields, RecordFormat
+from blobflow.readers.stores.base import Store
+from blobflow.runtime.devices import Device
+from blobflow.runtime.stage import BoundStage
+
+STATE_VERSION = 1
+# What decides which records a batch number stands for. The shard is not among them: all may resume from one state.
+_MUST_MATCH = ("records", "fingerprint", "batch_size", "num_shards", "shuffle", "last_batch", "strided")
+
+
+class FileReader(Reader):
+    """`strided` shards in Caffe2's manner. With `loose`, each batch has the fields of its first record."""
+
+    def __init__(
+        self, store: Store, format: RecordFormat, options: Options, fields: Fields, strided: bool, loose: bool
+    ) -> None:
+        super().__init__(store.name, options, fields)
+        self.store, self.format, self._loose = store, format, loose
+        self._order = Epochs(
+            len(store),
+            max(1, options.batch_size),
+            options.shuffle,
+            options.seed,
+            options.last_batch,
+            options.num_shards,
+            options.shard_id,
+            strided,
+        )
+        self._per_epoch = self._order.batches
+        if not (self._per_epoch or options.epochs):
+            raise DataError(
+                f"{store.name} has too few records for one batch, so an endless reader would never give one"
+            )
+        self._lock = threading.RLock()
+        self._prefetcher: Prefetcher | None = None
+        self._first_epoch = 0  # of the passes that it is now making
+        self._position = 0  # the number of the next batch
+        self._returned: list[int] = []  # batches given back after another thread had taken a later one
+
+    def __len__(self) -> int:
+        """The batches that it gives from one reset to the next."""
+        if not self.options.epochs:
+            raise Unsupported(f"the reader of {self.name} is endless (epochs: 0), so it has no length")
+        return self._per_epoch * self.options.epochs
+
+    @property
+    def first_epoch(self) -> int:
+        return self._first_epoch
+
+    def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
+        with self._lock:
+            while True:
+                self._check_open()
+                number = self._returned[-1] if self._returned else self._position
+                epochs = self.options.epochs
+                if epochs and number >= (self._first_epoch + epochs) * self._per_epoch:
+                    raise EndOfData(f"{self.name} has no more records", "reset the reader for another pass")
+                batch = (self._prefetcher or self._start()).get(number, device, stage)
+                if batch.skipped:
+                    self._note_skipped(batch.skipped, len(self.store))
+                undo.append(partial(self._give_back, number))
+                if self._returned:
+                    self._returned.pop()
+                else:
+                    self._position += 1
+                if self.options.batch_size or len(batch.rows.ids):
+                    return batch
+
+    def _give_back(self, number: int) -> None:
+        with self._lock:
+            if number == self._position - 1:
+                self._position = number
+            elif number < self._position and number not in self._returned:
+                self._returned.append(number)
+
+    def _start(self) -> Prefetcher:
+        assert self.fields is not None
+        options = self.options
+        skip = options.on_error == "skip"
+        loader = Loader(self.store, self.format, self.fields, self._order, options.batch_size > 0, skip, self._loose)
+        self._prefetcher = Prefetcher(loader, self._order, options.prefetch, options.threads)
+        return self._prefetcher
+
+    def _stop(self) -> None:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        if prefetcher:
+            prefetcher.close()
+
+    def set_fields(self, fields: Fields) -> None:
+        with self._lock:
+            super().set_fields(fields)
+            self._loose = False
+            self._stop()
+
+    def reset(self) -> None:
+        """Abandons the rest of the current epoch, and makes `epochs` more passes, each with a new shuffle."""
+        with self._lock:
+            self.set_epoch(-(-self._position // self._per_epoch) if self._per_epoch else self._first_epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Starts again, at the beginning of this epoch."""
+        if not 0 <= epoch < 1 << 40:
+            raise DataError(f"there is no epoch {epoch}")
+        with self._lock:
+            self._first_epoch, self._position, self._returned = int(epoch), int(epoch) * self._per_epoch, []
+
+    def _identity(self) -> dict[str, Any]:
+        options = self.options
+        return {
+            "records": len(self.store),
+            "fingerprint": self.store.fingerprint(),
+            "batch_size": options.batch_size,
+            "num_shards": options.num_shards,
+            "shuffle": options.shuffle,
+            "last_batch": options.last_batch,
+            "strided": self._order.strided and options.num_shards > 1,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, in plain JSON types."""
+        with self._lock:
+            epoch, batch = divmod(self._position, self._per_epoch) if self._per_epoch else (self._first_epoch, 0)
+            position = {"first_epoch": self._first_epoch, "epoch": epoch, "batch": batch}
+            returned = [list(divmod(number, self._per_epoch)) for number in self._returned]
+            return {
+                "version": STATE_VERSION,
+                **self._identity(),
+                "seed": self._order.seed,
+                **position,
+                "returned": returned,
+            }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a saved position, with the seed that was saved."""
+        if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
+            raise DataError(f"this is not a reader's state of version {STATE_VERSION}")
+        ours = self._identity()
+        for name in _MUST_MATCH:
+            if state.get(name) != ours[name]:
+                what = "another data set" if name in ("records", "fingerprint") else f"another {name}"
+                raise DataError(
+                    f"the state is for {what}: its {name} is {state.get(name)}, and that of {self.name} is {ours[name]}"
+                )
+        try:
+            seed, first_epoch = state["seed"], state["first_epoch"]
+            places = [(state["epoch"], state["batch"]), *map(tuple, state["returned"])]
+            sound = type(seed) is int and -(1 << 63) <= seed < 1 << 63
+            sound &= all(type(n) is int and 0 <= n < 1 << 40 for place in [*places, (first_epoch,)] for n in place)
+            position, *returned = [epoch * self._per_epoch + min(batch, self._per_epoch) for epoch, batch in places]
+        except (KeyError, TypeError, ValueError):
+            sound = False
+        if not sound:
+            raise DataError("the reader's state is damaged: its seed, epochs and batch must be whole numbers")
+        with self._lock:
+            if seed != self._order.seed:
+                self._order = replace(self._order, seed=seed)
+                self._stop()
+            self._first_epoch, self._position, self._returned = first_epoch, position, returned
+
+    def close(self) -> None:
+        super().close()
+        self._stop()

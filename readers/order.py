@@ -1,0 +1,84 @@
+"""Which records make up each batch. Batches are numbered on across epochs, and order is a pure function of that."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from blobflow.readers.stores.base import Ids
+
+
+class Order(ABC):
+    size: int  # rows in a full batch
+
+    @abstractmethod
+    def run_length(self, first: int, most: int) -> int:
+        """How many batches from `first` on can be taken together: all but the last of them are full."""
+
+    @abstractmethod
+    def records(self, first: int, batches: int) -> tuple[Ids, int]:
+        """The records of such a run, and how many of them are real. The rest are padding."""
+
+
+@dataclass(frozen=True)
+class Epochs(Order):
+    """Each epoch has one permutation, which the shards cut into consecutive parts.
+
+    `strided` deals it out like cards instead, which is how Caffe2 shards a database.
+    """
+
+    count: int
+    size: int
+    shuffle: bool = False
+    seed: int = 0
+    last_batch: str = "partial"
+    num_shards: int = 1
+    shard_id: int = 0
+    strided: bool = False
+
+    @property
+    def positions(self) -> range:
+        if self.strided:
+            return range(self.shard_id, self.count, self.num_shards)
+        return range(self.count * self.shard_id // self.num_shards, self.count * (self.shard_id + 1) // self.num_shards)
+
+    @property
+    def batches(self) -> int:
+        """In one epoch. Under `drop` the smallest shard decides for all, and under `pad` the largest."""
+        if self.last_batch == "drop":
+            return self.count // self.num_shards // self.size
+        rows = -(-self.count // self.num_shards) if self.last_batch == "pad" else len(self.positions)
+        return -(-rows // self.size)
+
+    def run_length(self, first: int, most: int) -> int:
+        return min(most, self.batches - first % self.batches)
+
+    def records(self, first: int, batches: int) -> tuple[Ids, int]:
+        epoch, batch = divmod(first, self.batches)
+        taken = self.positions[batch * self.size : (batch + batches) * self.size]
+        ids = np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
+        if self.last_batch == "pad" and len(ids) < batches * self.size:
+            last = self.positions[-1] if self.positions else self.count - 1
+            ids = np.concatenate([ids, np.full(batches * self.size - len(ids), last)])
+        if self.shuffle:
+            from blobflow.readers.order_kernels import permute
+
+            permute(ids, self.count, self.seed, epoch)
+        return ids, len(taken)
+
+
+@dataclass(frozen=True)
+class Cycle(Order):
+    """Caffe2's order: a shard's rows from `origin` on, round and round, with batches that span the end."""
+
+    rows: range
+    size: int
+    origin: int
+
+    def run_length(self, first: int, most: int) -> int:
+        return most
+
+    def records(self, first: int, batches: int) -> tuple[Ids, int]:
+        start = self.origin + first * self.size
+        turns = np.arange(start, start + batches * self.size, dtype=np.int64) % len(self.rows)
+        return turns * self.rows.step + self.rows.start, len(turns)

@@ -1,0 +1,50 @@
+"""A shuffle that needs no table: any position's record follows from the seed and the epoch alone.
+
+Saved reader states rely on this exact permutation, so it must never change.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from blobflow.runtime.jit import inlined, jit
+
+ROUNDS = 8
+MIN_BITS = 8  # a Feistel network on fewer bits favours some permutations
+
+
+@inlined
+def _mix(x: Any) -> Any:
+    """The finaliser of SplitMix64."""
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ x >> np.uint64(31)
+
+
+@jit
+def permute(positions: Any, count: int, seed: int, epoch: int) -> None:
+    """Replaces positions below `count` by their records: a Feistel network, applied until it lands below `count`."""
+    bits = MIN_BITS
+    while 1 << bits < count:
+        bits += 1
+    low_bits = np.uint64(bits // 2)
+    low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << bits - bits // 2) - 1)
+    keys = np.empty(ROUNDS, np.uint64)
+    for i in range(ROUNDS):
+        keys[i] = _mix(
+            _mix(_mix(np.uint64(seed)) + np.uint64(epoch)) + np.uint64(i + 1) * np.uint64(0x9E3779B97F4A7C15)
+        )
+    # In sweeps over those still outside, so that the multiplications of different positions overlap.
+    outside, left = np.arange(len(positions)), len(positions)
+    while left:
+        sweep, left = left, 0
+        for k in range(sweep):
+            x = np.uint64(positions[outside[k]])
+            high, low = x >> low_bits, x & low_mask
+            for i in range(0, ROUNDS, 2):
+                high ^= _mix(low + keys[i]) & high_mask
+                low ^= _mix(high + keys[i + 1]) & low_mask
+            record = np.int64(high << low_bits | low)
+            positions[outside[k]] = record
+            outside[left] = outside[k]
+            left += int(record >= count)

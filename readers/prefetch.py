@@ -1,0 +1,101 @@
+"""Read-ahead. It can be dropped at any time, since a file's batches can be loaded again."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from functools import partial
+
+from blobflow.proto.errors import Closed
+from blobflow.readers.batch import Batch
+from blobflow.readers.delivery import Delivery, delivery_to
+from blobflow.readers.loading import Loader, Route
+from blobflow.readers.order import Order
+from blobflow.readers.workers import Workers, default_threads, result_of
+from blobflow.runtime.devices import Device
+from blobflow.runtime.stage import BoundStage
+
+_MOST_BATCHES_PER_TRANSFER = 64
+_MOST_TRANSFERS = 6
+_BUDGET_BYTES = 160 << 20  # of records under way, where the user has not set `prefetch`
+
+
+class Prefetcher:
+    """Gives batches by number, and is quick when asked for them in order. One thread uses it at a time."""
+
+    def __init__(self, loader: Loader, order: Order, prefetch: int | None, threads: int | None) -> None:
+        self._loader, self._order = loader, order
+        self._prefetch, self._threads = prefetch, threads or default_threads()
+        self._workers: Workers | None = None
+        self._delivery: Delivery | None = None
+        self._group = self._depth = 1
+        self._ready: deque[Batch | Exception] = deque()
+        self._pending: deque[Future[list[Batch | Exception]]] = deque()
+        self._first_ready = self._first_unasked = 0
+        self._closed = False
+
+    def get(self, number: int, device: Device, stage: BoundStage | None) -> Batch:
+        if number != self._first_ready:
+            self._restart(number)
+        if not self._ready:
+            try:
+                self._refill(device, stage)
+            except BaseException:
+                self._first_ready = -1  # an interrupt may have left the books half kept
+                raise
+        self._first_ready = -1
+        batch = self._ready.popleft()
+        if isinstance(batch, Exception):
+            raise batch  # asked again, it loads the batch again
+        self._first_ready = number + 1
+        return batch
+
+    def close(self) -> None:
+        self._closed = True
+        if self._workers:
+            self._workers.close()
+
+    def _restart(self, number: int) -> None:
+        while self._pending:
+            self._pending.pop().cancel()
+        self._ready.clear()
+        self._first_ready = self._first_unasked = number
+
+    def _refill(self, device: Device, stage: BoundStage | None) -> None:
+        if self._workers and self._workers.pid != os.getpid():  # threads do not survive a fork
+            self._workers = self._delivery = None
+            self._pending.clear()
+            self._restart(self._first_ready)
+        if self._delivery is None or self._delivery.device is not device:
+            self._delivery = self._plan(device)
+        if self._prefetch == 0:
+            self._ready += self._next_job(Route(self._delivery, stage, None, 0))()
+            return
+        self._workers = workers = self._workers or Workers(self._threads)
+        # Threads that no transfer of their own keeps busy help with the others'.
+        route = Route(self._delivery, stage, workers, -(-self._threads // self._depth) - 1)
+        try:
+            while len(self._pending) < self._depth + 1 and not self._closed:
+                self._pending.append(workers.submit(self._next_job(route)))
+            self._ready += result_of(self._pending.popleft())
+        except (CancelledError, RuntimeError, IndexError):
+            if self._closed:
+                raise Closed("the reader was closed") from None
+            raise
+
+    def _next_job(self, route: Route) -> Callable[[], list[Batch | Exception]]:
+        first = self._first_unasked
+        self._first_unasked += self._order.run_length(first, self._group)
+        return partial(self._loader.load, first, self._first_unasked - first, route)
+
+    def _plan(self, device: Device) -> Delivery:
+        """Settles how many batches travel together, and how many such transfers are under way."""
+        batch_bytes = self._loader.record_bytes * self._order.size
+        transfer_bytes = delivery_to(device, 1).transfer_bytes
+        self._group = max(1, min(transfer_bytes // batch_bytes, _MOST_BATCHES_PER_TRANSFER))
+        if self._prefetch is None:
+            self._depth = max(2, min(self._threads, _MOST_TRANSFERS, _BUDGET_BYTES // (self._group * batch_bytes)))
+        else:
+            self._group = max(1, min(self._group, self._prefetch // (self._threads + 1)))
+            self._depth = max(1, (self._prefetch + 1) // self._group - 1)
+        return delivery_to(device, self._depth)

@@ -1,0 +1,109 @@
+"""A bounded queue of tuples of blobs, which can be closed."""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from blobflow.proto.errors import Closed, DataError, EndOfData, counted
+from blobflow.runtime.blobs import host_copy, snapshot
+from blobflow.runtime.spec import Field, Kind, Spec
+from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.waiting import wait_until
+
+Entry: TypeAlias = tuple[Value, ...]
+
+
+class BlobsQueue(Handle):
+    """First in, first out, between any number of threads. Once closed it takes nothing more, but still drains."""
+
+    def __init__(
+        self, name: str, capacity: int, field_names: Sequence[str], declared: tuple[Field, ...] | None = None
+    ) -> None:
+        super().__init__()
+        self.name, self.capacity, self.field_names, self.declared = f'queue "{name}"', capacity, field_names, declared
+        self.num_blobs = len(field_names)
+        self._entries: deque[Entry] = deque()
+        self._closed = False
+        self._lock = threading.Lock()
+        self._arrived, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
+        # Threads that hand over each record spend their time switching. So the entries that a consumer is
+        # waiting for count as already taken, and it is woken only when they are all there.
+        self._limit = capacity
+        self._wake_at = sys.maxsize
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(kind=Kind.QUEUE, fields=self.declared, source=self)
+
+    def put(self, *blobs: Any, timeout: float | None = None) -> None:
+        """Adds a copy of the blobs as one entry, waiting for room. Each is an array, `bytes` or a list of `bytes`."""
+        if len(blobs) == self.num_blobs == 1 and type(blobs[0]) is bytes:
+            self.enqueue(blobs, timeout, False)
+        else:
+            self.check_width(len(blobs))
+            self.enqueue(tuple(map(snapshot, blobs)), timeout)
+
+    def get(self, timeout: float | None = None) -> Entry:
+        """The next entry as a tuple of host values. Raises EndOfData once the queue is closed and empty."""
+        entries = self.dequeue(1, timeout)
+        if not entries:
+            raise self.ended()
+        return tuple(blob if isinstance(blob, Handle) else host_copy(blob) for blob in entries[0])
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._arrived.notify_all()
+            self._room.notify_all()
+
+    def ended(self) -> EndOfData:
+        return EndOfData(f"{self.name} is closed and empty")
+
+    def check_width(self, count: int) -> None:
+        if count != self.num_blobs:
+            raise DataError(f"an entry of {self.name} has {counted(self.num_blobs, 'blob')} (num_blobs), not {count}")
+
+    def enqueue(self, entry: Entry, timeout: float | None = None, may_hold_many: bool = True) -> None:
+        entries = self._entries
+        with self._lock:
+            if len(entries) >= self._limit:
+                wait_until(self._has_room, timeout, f"room in {self.name}")
+            if self._closed:
+                raise Closed(f"{self.name} is closed, and takes no more entries")
+            entries.append(entry)
+            if len(entries) >= self._wake_at or (may_hold_many and self._wake_at != sys.maxsize):
+                self._wake_at = sys.maxsize
+                self._arrived.notify_all()
+
+    def _has_room(self, seconds: float) -> bool:
+        return self._room.wait_for(lambda: self._closed or len(self._entries) < self._limit, seconds)
+
+    def dequeue(self, count: int, timeout: float | None = None, any_number: bool = False) -> list[Entry]:
+        """`count` entries, or the last few of a closed queue. With `any_number`, it may settle for at least one."""
+        entries = self._entries
+
+        def has_enough(seconds: float) -> bool:
+            if not (self._closed or len(entries) >= count):
+                self._wake_at = min(self._wake_at, count)
+                self._arrived.wait(seconds)
+            return self._closed or len(entries) >= (1 if any_number else count)
+
+        with self._lock:
+            if len(entries) < count and not self._closed:
+                self._limit += count
+                try:
+                    self._room.notify_all()
+                    wait_until(has_enough, timeout, f"an entry in {self.name}")
+                finally:
+                    self._limit -= count
+            taken = [entries.popleft() for _ in range(min(count, len(entries)))]
+            self._room.notify_all()
+            return taken
+
+    def give_back(self, entries: Sequence[Entry]) -> None:
+        """Returns entries to the front, whether or not there is room."""
+        with self._lock:
+            self._entries.extendleft(reversed(entries))
+            self._arrived.notify_all()

@@ -1,0 +1,202 @@
+"""Reading from a queue, and the handle that CreateBlobsQueueDB makes.
+
+These readers do not read ahead: the producer's threads already do, and a record stays in the queue until a
+batch needs it.
+"""
+
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from blobflow.proto.errors import DataError, NetError, Unsupported
+from blobflow.readers.backlog import Backlog
+from blobflow.readers.batch import Batch, Rows, Skipped, cut, named, skipped
+from blobflow.readers.delivery import Delivery, delivery_to
+from blobflow.readers.reader import Options, Reader, Undo
+from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat, is_complete
+from blobflow.readers.records.tensor_protos import TensorProtosFormat
+from blobflow.readers.stores.base import Ranges
+from blobflow.runtime.devices import Device
+from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.values import Handle
+from blobflow.runtime.waiting import wait_until
+
+_TRANSFERS = 4
+
+
+def check_queue_options(options: Options) -> None:
+    if options.epochs > 1:
+        raise NetError("a queue has no second epoch", "leave epochs out, and put the records again")
+    if options.num_shards > 1:
+        raise NetError("a queue cannot be sharded", "give each shard its own queue, or let them share this one")
+
+
+class QueueReader(Reader):
+    """A record that cannot be read is used up by its error. The good ones around it wait for the next batch."""
+
+    def __init__(
+        self, backlog: Backlog, format: RecordFormat, options: Options, fields: Fields | None, loose: bool
+    ) -> None:
+        super().__init__(backlog.queue.name, options, fields)
+        self._backlog, self._format, self._loose = backlog, format, loose
+        self._size = max(1, options.batch_size)
+        self._window = max(self._size, options.buffer_size) if options.shuffle else self._size
+        self._rng = np.random.default_rng(options.seed % (1 << 64))
+        self._parser: Parser | None = None
+        self._delivery: Delivery | None = None
+
+    def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
+        backlog = self._backlog
+        if not backlog.lock.acquire(blocking=False):  # its holder may be waiting for the producer
+            wait_until(lambda seconds: backlog.lock.acquire(timeout=seconds))
+        try:
+            while True:
+                self._check_open()
+                backlog.fill(self._window)
+                self._check_open()
+                if not len(backlog) or (len(backlog) < self._size and self.options.last_batch == "drop"):
+                    raise backlog.queue.ended()
+                if self.options.shuffle:
+                    backlog.draw(self._size, self._window, self._rng)
+                if batch := self._next(device, stage, undo):
+                    return batch
+        finally:
+            backlog.lock.release()
+
+    def _next(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch | None:
+        """The batch at the front of the backlog, or None if every record of it was skipped."""
+        backlog, size = self._backlog, self._size
+        left_out: list[Skipped] = []
+        records, keys = backlog.front(size)
+        while records:
+            padding = size - len(left_out) - len(records) if self.options.last_batch == "pad" else 0
+            try:
+                batch = self._assemble(
+                    records + records[-1:] * padding,
+                    device,
+                    stage,
+                    Rows(keys + keys[-1:] * padding, len(keys), backlog.source),
+                )
+            except BadRecord as bad:
+                source = backlog.source(keys[bad.row])
+                backlog.remove_at(bad.row)
+                if self.options.on_error != "skip":
+                    raise named(bad.error, source) from None
+                del records[bad.row], keys[bad.row]
+                left_out.append(skipped(bad.error, source))
+                self._note_skipped(left_out[-1:], backlog.seen)
+            else:
+                backlog.remove(len(records))
+                undo.append(partial(backlog.give_back, records, keys))
+                return batch
+        return None
+
+    def _assemble(self, records: list[Any], device: Device, stage: BoundStage | None, rows: Rows) -> Batch:
+        if self._delivery is None or self._delivery.device is not device:
+            self._delivery = delivery_to(device, _TRANSFERS)
+        if not is_complete(self.fields):
+            self._learn(self.fields, records[0])
+        packed = Ranges.of(records) if type(records[0]) is bytes else records
+        try:
+            parser = self._current_parser()
+            columns, staged = self._delivery.assemble(parser, packed, 1, stage, None)
+        except BadRecord as bad:
+            if not (self._loose and bad.row == 0):
+                raise
+            parser = self._parser = self._format.parser(self._described(None, records[0]))
+            columns, staged = self._delivery.assemble(parser, packed, 1, stage, None)
+        batched, stop = self.options.batch_size > 0, len(records)
+        fields = [cut(column, field, 0, stop, batched) for column, field in zip(columns, parser.fields, strict=True)]
+        return Batch(fields, staged and [cut(column, None, 0, stop, batched) for column in staged], stage, device, rows)
+
+    def _described(self, declared: Fields | None, record: Any) -> Fields:
+        try:
+            fields = self._format.fields_for(declared, record)
+            if self.fields and len(fields) != len(self.fields):
+                self._format.fields_for(self.fields, record)  # raises, with both counts
+        except DataError as error:
+            raise BadRecord(0, error) from None
+        return fields
+
+    def _learn(self, declared: Fields | None, record: Any) -> None:
+        super().set_fields(self._described(declared, record))
+
+    def _current_parser(self) -> Parser:
+        assert self.fields is not None
+        self._parser = self._parser or self._format.parser(self.fields)
+        return self._parser
+
+    def set_fields(self, fields: Fields) -> None:
+        super().set_fields(fields)
+        self._parser, self._loose = None, False
+
+    def close(self) -> None:
+        super().close()
+        self._delivery = None
+
+    def _cannot(self, what: str) -> NoReturn:
+        raise Unsupported(f"a reader on {self.name} has no {what}: a queue's records can be read only once")
+
+    def __len__(self) -> int:
+        self._cannot("length")
+
+    def state_dict(self) -> NoReturn:
+        self._cannot("state")
+
+    def load_state_dict(self, state: object) -> NoReturn:
+        self._cannot("state")
+
+    def reset(self) -> NoReturn:
+        self._cannot("second epoch")
+
+    def set_epoch(self, epoch: int) -> NoReturn:
+        self._cannot("second epoch")
+
+
+class QueueRecords:
+    """A queue's database as inference sees it: nothing but a declaration tells what it will hold."""
+
+    def fields(self, declared: Fields | None, skip: bool = False, verify: bool = False) -> Fields | None:
+        return declared
+
+    def check_options(self, options: Options) -> None:
+        check_queue_options(options)
+
+
+class QueueDatabase(QueueRecords, Handle):
+    """Serialized records in a queue. All that read it share one backlog."""
+
+    def __init__(self, backlog: Backlog, declared: Fields | None) -> None:
+        super().__init__()
+        self._backlog, self.declared = backlog, declared
+        self._readers: dict[tuple[int, Fields | None], QueueReader] = {}
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(kind=Kind.DB, fields=self.declared, source=self)
+
+    def reader(self, options: Options, declared: Fields | None, loose: bool = False) -> QueueReader:
+        loose = declared is None and (loose or not options.batch_size)
+        return QueueReader(self._backlog, TensorProtosFormat(), options, declared, loose)
+
+    def take(
+        self,
+        batch_size: int,
+        wrap: bool,
+        prefetch: bool,
+        declared: Fields | None,
+        device: Device,
+        stage: BoundStage | None,
+        undo: Undo,
+    ) -> Batch:
+        """For the operators that read a database directly. A queue never wraps around."""
+        key = batch_size, declared
+        if key not in self._readers:
+            self._readers[key] = self.reader(Options(batch_size), declared, loose=True)
+        return self._readers[key].take(device, stage, undo)
+
+    def close(self) -> None:
+        for reader in list(self._readers.values()):
+            reader.close()

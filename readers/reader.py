@@ -1,0 +1,106 @@
+"""What all readers share: their options, their fields and their count of skipped records."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from blobflow.proto.errors import Closed, DataError
+from blobflow.readers.batch import Batch, Skipped
+from blobflow.readers.records.base import Fields, completed
+from blobflow.runtime.devices import Device
+from blobflow.runtime.dims import Dim
+from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.values import Handle
+
+Undo: TypeAlias = list[Callable[[], Any]]
+
+ALWAYS_SKIPPABLE = 10  # records; beyond that, one in a hundred
+
+
+@dataclass(frozen=True)
+class Options:
+    """CreateReader's arguments."""
+
+    batch_size: int = 64
+    shuffle: bool = False
+    seed: int = 0
+    epochs: int = 1
+    last_batch: str = "partial"
+    num_shards: int = 1
+    shard_id: int = 0
+    on_error: str = "raise"
+    prefetch: int | None = None
+    threads: int | None = None
+    buffer_size: int = 4096
+
+    @property
+    def batch_dim(self) -> Dim:
+        """The first dimension of every batch, if they all have the same; 0 for unbatched."""
+        return (
+            self.batch_size
+            if not self.batch_size or (self.last_batch != "partial" and self.on_error == "raise")
+            else "N"
+        )
+
+
+class Reader(Handle):
+    """Typed batches. The position and the read-ahead belong to the reader, whichever nets take from it."""
+
+    def __init__(self, name: str, options: Options, fields: Fields | None) -> None:
+        super().__init__()
+        self.name, self.options, self.fields = name, options, fields
+        self._skipped: dict[str, Skipped] = {}
+        self._version = 0
+        self._declared: Fields | None = None
+        self._closed = False
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(kind=Kind.READER, fields=self.fields, batch=self.options.batch_dim, source=self)
+
+    @property
+    def signature(self) -> Any:
+        return self.number, self._version
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The records left out so far under `on_error: skip`, each once."""
+        return list(self._skipped.values())
+
+    def declare(self, declared: Fields | None) -> None:
+        """Takes the fields that a reading net declares, which need not be the net that made the reader."""
+        if declared is None or declared is self._declared:
+            return
+        fields = completed(declared, self.fields)
+        if fields != self.fields:
+            self.set_fields(fields)
+        self._declared = declared
+
+    def set_fields(self, fields: Fields) -> None:
+        self.fields = fields
+        self._version += 1
+
+    @abstractmethod
+    def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
+        """The next batch, or EndOfData. It adds to `undo` what gives the batch back."""
+
+    def __bool__(self) -> bool:
+        return True  # whatever its length
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Closed(f"the reader of {self.name} is closed")
+
+    def _note_skipped(self, records: Sequence[Skipped], out_of: int) -> None:
+        self._skipped.update((str(record), record) for record in records)
+        if len(self._skipped) > max(ALWAYS_SKIPPABLE, out_of // 100):
+            raise DataError(
+                f"{self.name} has too many bad records to skip: {len(self._skipped)} of {out_of} so far. "
+                f"The last is {records[-1]}: {records[-1].reason}",
+                f"on_error: skip allows 1% of the records, or {ALWAYS_SKIPPABLE} if that is more",
+            )

@@ -1,0 +1,1 @@
+"""What records' bytes mean."""

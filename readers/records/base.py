@@ -1,0 +1,108 @@
+"""The interface of a record format, and the check of a record against its fields."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from blobflow.proto import TensorProto
+from blobflow.proto.errors import DataError, counted
+from blobflow.proto.tensors import DATA_TYPES, dtype_name
+from blobflow.runtime.dims import shapes_conflict, show
+from blobflow.runtime.spec import DType, Field
+from blobflow.runtime.values import Array, Value
+
+Fields: TypeAlias = tuple[Field, ...]
+Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Array]
+
+
+class BadRecord(Exception):
+    """The record in a row cannot be read. The reader knows its source, and whether to skip it."""
+
+    def __init__(self, row: int, error: DataError) -> None:
+        super().__init__(row, error)
+        self.row, self.error = row, error
+
+
+@dataclass
+class Parse:
+    """Columns being filled: an array with a row per record, or for a field that varies, a ragged value."""
+
+    columns: list[Value]
+    fill: Callable[[int, int], None]  # a range of rows; different ranges may be filled at once
+    finish: Callable[[], None] = lambda: None  # once every row is filled
+
+
+class Parser(ABC):
+    """Reads records that have certain fields. Threads share it."""
+
+    def __init__(self, fields: Fields) -> None:
+        self.fields = fields
+
+    @abstractmethod
+    def begin(self, records: Any, allocate: Allocate) -> Parse:
+        """It and `fill` raise BadRecord."""
+
+
+class RecordFormat(ABC):
+    @abstractmethod
+    def describe(self, record: Any) -> Fields:
+        """The fields that one record has. Raises DataError."""
+
+    @abstractmethod
+    def parser(self, fields: Fields) -> Parser: ...
+
+    def fields_for(self, declared: Fields | None, record: Any) -> Fields:
+        """The declared fields, with what they leave out taken from a record."""
+        found = self.describe(record)
+        if declared is None:
+            return found
+        check_fields(found, declared)
+        return completed(declared, found)
+
+
+def completed(declared: Fields, known: Fields | None) -> Fields:
+    """A declaration may leave dtypes out."""
+    if known is None or len(known) != len(declared):
+        return declared
+    return tuple(replace(d, dtype=k.dtype) if d.dtype is None else d for d, k in zip(declared, known, strict=True))
+
+
+def is_complete(fields: Fields | None) -> bool:
+    return fields is not None and all(field.dtype is not None for field in fields)
+
+
+def check_fields(found: Sequence[Field], expected: Sequence[Field]) -> None:
+    if len(found) != len(expected):
+        raise DataError(
+            f"the record has {counted(len(found), 'field')}, but the reader has {len(expected)}",
+            f"the record holds {'; '.join(f'{dtype_name(f.dtype)} {show(f.dims)}' for f in found[:20])}"
+            if found
+            else "",
+        )
+    for actual, field in zip(found, expected, strict=True):
+        if field.dtype is not None and actual.dtype != field.dtype:
+            raise DataError(
+                f'field "{field.name}" has dtype {dtype_name(actual.dtype)}, not {dtype_name(field.dtype)}',
+                "a field has one dtype, in every record and in its declaration; Cast converts it after the Read",
+            )
+        if shapes_conflict(actual.dims, field.dims):
+            raise DataError(
+                f'field "{field.name}" has shape {show(actual.dims)}, not {show(field.dims)}',
+                _shape_hint(actual, field),
+            )
+
+
+def _shape_hint(actual: Field, field: Field) -> str:
+    actual = replace(actual, name=field.name)
+    if len(actual.dims) != len(field.dims):
+        return f"even a ragged field (-1 in its dims) has one rank; this record's is {declaration(actual)}"
+    dims = tuple(a if a == b else None for a, b in zip(actual.dims, field.dims, strict=True))
+    return f"if its size varies, declare it ragged in the reader's var: {declaration(replace(actual, dims=dims))}"
+
+
+def declaration(field: Field) -> str:
+    """The field as a net declares it."""
+    data_type: Any = DATA_TYPES[field.dtype]
+    dims = f"  dims: {[-1 if dim is None else dim for dim in field.dims]}" if field.dims else ""
+    return f'field {{ name: "{field.name}"  dtype: {TensorProto.DataType.Name(data_type)}{dims} }}'

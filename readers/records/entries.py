@@ -1,0 +1,86 @@
+"""Records that are a queue's entries: a blob per field, with nothing to parse."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.proto.tensors import STRING, string_array
+from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Parser, RecordFormat, check_fields
+from blobflow.runtime.devices import CPU, move
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array, Handle, LoDTensor, TensorList, Value
+
+
+def _field_of(blob: Value, name: str) -> Field:
+    if isinstance(blob, bytes):
+        return Field(name, STRING, ())
+    if isinstance(blob, LoDTensor):
+        return Field(name, blob.dtype, (None,) * len(blob.lod) + blob.data.shape[1:], lod_level=len(blob.lod))
+    if isinstance(blob, Handle | TensorList):
+        raise DataError(f'field "{name}" is a {type(blob).__name__}, which a reader cannot batch')
+    return Field(name, blob.dtype, blob.shape)
+
+
+class EntryFormat(RecordFormat):
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = names
+
+    def describe(self, record: Sequence[Value]) -> Fields:
+        return tuple(map(_field_of, record, self._names))
+
+    def parser(self, fields: Fields) -> Parser:
+        return EntryParser(fields)
+
+
+class EntryParser(Parser):
+    def begin(self, records: Sequence[Sequence[Value]], allocate: Allocate) -> Parse:
+        checked = set()
+        for row, entry in enumerate(records):
+            # Most entries are alike, so only the first of each kind is looked at closely.
+            kind = tuple(
+                [
+                    (blob.shape, blob.dtype) if type(blob) is np.ndarray else type(blob) is bytes or row + 2
+                    for blob in entry
+                ]
+            )
+            if kind not in checked:
+                checked.add(kind)
+                try:
+                    self._check(entry)
+                except DataError as error:
+                    raise BadRecord(row, error) from None
+        columns = [
+            self._column(field, [entry[i] for entry in records], allocate) for i, field in enumerate(self.fields)
+        ]
+        return Parse(columns, lambda first, stop: None)
+
+    def _check(self, entry: Sequence[Value]) -> None:
+        found = [_field_of(blob, f"field{i}") for i, blob in enumerate(entry)]
+        check_fields(found, self.fields)
+        for actual, field in zip(found, self.fields, strict=True):
+            if actual.lod_level not in (0, field.lod_level):
+                raise DataError(f'field "{field.name}" has lod_level {actual.lod_level}, not {field.lod_level}')
+
+    def _column(self, field: Field, blobs: list[Value], allocate: Allocate) -> Value:
+        samples = [blob if type(blob) is np.ndarray else _on_host(blob) for blob in blobs]
+        if any(isinstance(sample, LoDTensor) for sample in samples):
+            parts = [s if isinstance(s, LoDTensor) else TensorList.of([s]).as_lod(field.lod_level) for s in samples]
+            joined = LoDTensor.join(parts)
+            return joined.holding(_gathered([joined.data], joined.data.shape, field, allocate))
+        if not field.varies:
+            return _gathered(samples, (len(samples), *field.dims), field, allocate)
+        shapes = np.array([sample.shape for sample in samples], np.int64).reshape(len(samples), len(field.dims))
+        return TensorList(_gathered(samples, (sum(sample.size for sample in samples),), field, allocate), shapes)
+
+
+def _on_host(blob: Value) -> Value:
+    return string_array([blob]).reshape(()) if isinstance(blob, bytes) else move(blob, CPU)
+
+
+def _gathered(samples: list[Array], shape: Any, field: Field, allocate: Allocate) -> Array:
+    column = np.empty(shape, STRING) if field.dtype == STRING else allocate(shape, field.dtype)
+    if samples:
+        np.concatenate(samples, axis=None, out=column.reshape(-1))
+    return column

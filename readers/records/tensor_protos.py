@@ -1,0 +1,120 @@
+"""Records that are a serialized TensorProtos: a tensor per field."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+from google.protobuf import unknown_fields
+from google.protobuf.message import DecodeError
+
+from blobflow.proto import CaffeDatum, TensorProtos
+from blobflow.proto.errors import DataError
+from blobflow.proto.tensors import DATA_TYPES, STRING, from_array, string_array, to_array
+from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Parser, RecordFormat, check_fields
+from blobflow.readers.stores.base import Ranges
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array, TensorList, Value
+
+_SPAN = np.dtype([("address", np.int64), ("size", np.int64)])  # what the kernel writes for a string
+_NO_TARGETS = np.empty(0, np.int64)
+
+
+def encode(*arrays: Array) -> bytes:
+    return TensorProtos(protos=[from_array(np.asarray(array)) for array in arrays]).SerializeToString()
+
+
+def decode(record: bytes) -> tuple[Fields, list[Array]]:
+    """A record by the protobuf library, which is the fast parser's reference."""
+    try:
+        tensors = TensorProtos.FromString(record).protos
+    except DecodeError:
+        tensors = None
+    if not tensors:
+        if is_datum(record):
+            raise DataError("the record is a Caffe Datum, not a TensorProtos")
+        raise DataError(f"the record's {len(record)} bytes are not a TensorProtos")
+    arrays = []
+    for i, tensor in enumerate(tensors):
+        try:
+            arrays.append(to_array(tensor))
+        except DataError as error:
+            raise DataError(f"tensor {i} of the record: {error.message}") from None
+    names = [tensor.name for tensor in tensors]
+    if not all(name and isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        names = [f"field{i}" for i in range(len(names))]
+    return tuple(Field(name, array.dtype, array.shape) for name, array in zip(names, arrays, strict=True)), arrays
+
+
+def is_datum(record: bytes) -> bool:
+    try:
+        datum = CaffeDatum.FromString(record)
+    except DecodeError:
+        return False
+    return bool(datum.data or datum.float_data) and not len(unknown_fields.UnknownFieldSet(datum))
+
+
+class TensorProtosFormat(RecordFormat):
+    def describe(self, record: bytes) -> Fields:
+        return decode(record)[0]
+
+    def parser(self, fields: Fields) -> Parser:
+        return TensorProtosParser(fields)
+
+
+class TensorProtosParser(Parser):
+    def __init__(self, fields: Fields) -> None:
+        from blobflow.readers.records import tensor_protos_kernels as kernels
+
+        super().__init__(fields)
+        self._parse = kernels.parse
+        self._rank = max(len(field.dims) for field in fields)
+        self._stored = [_SPAN if field.dtype == STRING else field.dtype for field in fields]
+        self._varying = [i for i, field in enumerate(fields) if field.varies]
+        self._slots = {column: slot for slot, column in enumerate(self._varying)}
+        self._table = np.zeros((len(fields), kernels.FIRST_DIM + self._rank), np.int64)
+        for i, field in enumerate(fields):
+            head = [DATA_TYPES[field.dtype], self._stored[i].itemsize, len(field.dims), self._slots.get(i, -1)]
+            self._table[i, : len(head) + len(field.dims)] = head + [-1 if dim is None else dim for dim in field.dims]
+        self._least_bytes = sum(math.prod(filter(None, f.dims)) for f in fields if not f.varies and 0 not in f.dims)
+
+    def begin(self, records: Ranges, allocate: Allocate) -> Parse:
+        rows = len(records)
+        shapes = np.ones((len(self._varying), rows, self._rank), np.int64)
+        offsets = np.zeros((len(self._varying), rows + 1), np.int64)
+        # Nothing is allocated on a size that is only claimed.
+        if self._varying or self._least_bytes * rows > records.sizes.sum():
+            self._run(records, shapes, offsets, _NO_TARGETS, 0, rows)
+            np.cumsum(shapes.prod(axis=2), axis=1, out=offsets[:, 1:])
+        buffers = []
+        for i, (field, dtype) in enumerate(zip(self.fields, self._stored, strict=True)):
+            shape: Any = (int(offsets[self._slots[i], -1]),) if i in self._slots else (rows, *field.dims)
+            buffers.append(np.empty(shape, dtype) if dtype is _SPAN else allocate(shape, dtype))
+        targets = np.array([buffer.ctypes.data for buffer in buffers], np.int64)
+        columns: list[Value] = list(buffers)
+
+        def finish() -> None:
+            for i, buffer in enumerate(buffers):
+                if buffer.dtype == _SPAN:
+                    spans = buffer.reshape(-1).tolist()
+                    columns[i] = string_array([ctypes.string_at(*span) for span in spans]).reshape(buffer.shape)
+            for slot, i in enumerate(self._varying):
+                columns[i] = TensorList(columns[i], shapes[slot, :, : len(self.fields[i].dims)])
+
+        return Parse(columns, lambda first, stop: self._run(records, shapes, offsets, targets, first, stop), finish)
+
+    def _run(self, records: Ranges, shapes: Array, offsets: Array, targets: Array, first: int, stop: int) -> None:
+        rewritten = -1
+        while (
+            first := self._parse(records.addresses, records.sizes, self._table, shapes, offsets, targets, first, stop)
+        ) < stop:
+            # Protobuf says what is wrong, or reads an unusual form, which is then parsed in its plain one.
+            try:
+                found, arrays = decode(records[first])
+                check_fields(found, self.fields)
+                if first == rewritten:
+                    raise DataError("the record has a dimension past 2**31, or changed while it was being read")
+            except DataError as error:
+                raise BadRecord(first, error) from None
+            records.replace(first, encode(*arrays))
+            rewritten = first

@@ -1,0 +1,211 @@
+"""The fast parser of TensorProtos. It may refuse a sound record, but accepts none that protobuf reads otherwise."""
+
+from typing import Any
+
+from blobflow.proto import TensorProto
+from blobflow.readers.records.wire_kernels import (
+    BYTES,
+    FIXED32,
+    FIXED64,
+    VARINT,
+    byte,
+    bytes_at,
+    copy,
+    field,
+    is_flat_message,
+    packed_varints,
+    prefetch,
+    store_integer,
+    varint,
+)
+from blobflow.runtime.jit import inlined, jit
+
+# The columns of the table that describes the fields. SLOT numbers the fields that vary, and is -1 for others.
+TYPE, ITEMSIZE, RANK, SLOT, FIRST_DIM = range(5)
+
+# TensorProto's field numbers.
+DIMS, DATA_TYPE, FLOAT_DATA, INT32_DATA, BYTE_DATA, STRING_DATA, DEVICE_DETAIL = 1, 2, 3, 4, 5, 6, 8
+DOUBLE_DATA, INT64_DATA, SEGMENT, STORAGE_TYPE, RAW_DATA, EXTERNAL_DATA, DATA_FORMAT = 9, 10, 11, 12, 13, 14, 15
+NUMERIC = 1 << FLOAT_DATA | 1 << INT32_DATA | 1 << DOUBLE_DATA | 1 << INT64_DATA
+
+FLOAT, INT32, BYTE, STRING = TensorProto.FLOAT, TensorProto.INT32, TensorProto.BYTE, TensorProto.STRING
+BOOL, UINT8, INT64, DOUBLE = TensorProto.BOOL, TensorProto.UINT8, TensorProto.INT64, TensorProto.DOUBLE
+TYPED, RAW = TensorProto.TYPED, TensorProto.RAW
+
+AHEAD = 3  # records; a shuffled one misses the cache and the TLB
+AHEAD_BYTES = 1024
+
+
+@inlined
+def _append_dim(table: Any, column: int, shapes: Any, row: int, rank: int, count: int, dim: int) -> int:
+    """The element count with one more dimension, or -1 if the field has no such dimension."""
+    if count < 0 or rank >= table[column, RANK] or not 0 <= dim < 1 << 31:
+        return -1
+    if table[column, FIRST_DIM + rank] >= 0 and table[column, FIRST_DIM + rank] != dim:
+        return -1
+    if table[column, SLOT] >= 0:
+        shapes[table[column, SLOT], row, rank] = dim
+    return count * max(dim, 1) if count * max(dim, 1) < 1 << 31 else -1
+
+
+@inlined
+def _header(data: Any, at: int, end: int, table: Any, column: int, shapes: Any, row: int) -> tuple[int, int, int, int]:
+    """Checks all but a tensor's values. Returns their count (or -1), the field that holds them, and its bytes.
+
+    The field is DATA_FORMAT for bfloat16.
+    """
+    data_type, storage, data_format = FLOAT + 0, TYPED + 0, 0
+    rank, count, empty, seen = 0, 1, False, 0
+    byte_start = byte_end = raw_start = raw_end = 0
+    while at < end:
+        number, wire, value, at = field(data, at, end)
+        if at < 0 or number == EXTERNAL_DATA:
+            return -1, 0, 0, 0
+        if number <= DATA_FORMAT:
+            seen |= 1 << number
+        if number == DIMS and wire == VARINT:
+            count = _append_dim(table, column, shapes, row, rank, count, value)
+            rank, empty = rank + 1, empty or value == 0
+        elif number == DIMS and wire == BYTES:
+            while value < at:
+                dim, value = varint(data, value, at)
+                if value < 0:
+                    return -1, 0, 0, 0
+                count = _append_dim(table, column, shapes, row, rank, count, dim)
+                rank, empty = rank + 1, empty or dim == 0
+        elif number == DATA_TYPE and wire == VARINT:
+            data_type = value
+        elif number == STORAGE_TYPE and wire == VARINT:
+            storage = value
+        elif number == DATA_FORMAT and wire == VARINT:
+            data_format = value
+        elif number == BYTE_DATA:
+            if wire != BYTES:
+                return -1, 0, 0, 0
+            byte_start, byte_end = value, at
+        elif number == RAW_DATA and wire == BYTES:
+            raw_start, raw_end = value, at
+        elif (number == DEVICE_DETAIL or number == SEGMENT) and wire == BYTES and not is_flat_message(data, value, at):
+            return -1, 0, 0, 0
+
+    if count < 0 or rank != table[column, RANK] or (UINT8 if data_type == BYTE else data_type) != table[column, TYPE]:
+        return -1, 0, 0, 0
+    if storage != TYPED and storage != RAW or data_format != 0 and (data_format != 1 or data_type != FLOAT):
+        return -1, 0, 0, 0
+    if data_format == 1:
+        payload = DATA_FORMAT
+    elif data_type == STRING:
+        payload = STRING_DATA
+    elif storage == RAW:
+        payload = RAW_DATA
+    elif data_type == FLOAT:
+        payload = FLOAT_DATA
+    elif data_type == DOUBLE:
+        payload = DOUBLE_DATA
+    elif data_type == INT64:
+        payload = INT64_DATA
+    elif data_type == BYTE or data_type != INT32 and seen & 1 << BYTE_DATA:
+        payload = BYTE_DATA
+    else:
+        payload = INT32_DATA
+    if seen & NUMERIC & ~(1 << payload):  # protobuf would check that one too
+        return -1, 0, 0, 0
+    if payload == BYTE_DATA:
+        return 0 if empty else count, payload, byte_start, byte_end
+    return 0 if empty else count, payload, raw_start, raw_end
+
+
+@inlined
+def _repeated(
+    data: Any, address: int, at: int, end: int, payload: int, target: int, count: int, itemsize: int, is_bool: bool
+) -> bool:
+    """Gathers a repeated field, which may come packed, unpacked or in several runs."""
+    filled = 0
+    while at < end:
+        number, wire, value, at = field(data, at, end)
+        if at < 0:
+            return False
+        if number != payload:
+            continue
+        if payload == STRING_DATA:  # each string's address and size
+            if wire != BYTES or filled == count:
+                return False
+            store_integer(target, 2 * filled, 8, address + value)
+            store_integer(target, 2 * filled + 1, 8, at - value)
+            filled += 1
+        elif payload == FLOAT_DATA or payload == DOUBLE_DATA:
+            if wire != BYTES and wire != (FIXED32 if payload == FLOAT_DATA else FIXED64):
+                return False
+            if (at - value) % itemsize or at - value > (count - filled) * itemsize:
+                return False
+            copy(target + filled * itemsize, address + value, at - value)
+            filled += (at - value) // itemsize
+        elif wire == BYTES:
+            filled = packed_varints(data, value, at, target, filled, count, itemsize, is_bool)
+            if filled < 0:
+                return False
+        elif wire == VARINT and filled < count:
+            store_integer(target, filled, itemsize, int(value & 0xFFFFFFFF != 0) if is_bool else value)
+            filled += 1
+        else:
+            return False
+    return filled == count
+
+
+@inlined
+def _contiguous(
+    data: Any, address: int, start: int, end: int, payload: int, target: int, count: int, itemsize: int, is_bool: bool
+) -> bool:
+    if end - start != count * (2 if payload == DATA_FORMAT else itemsize):
+        return False
+    if payload == DATA_FORMAT:
+        for i in range(count):
+            store_integer(target, i, 4, byte(data, start + 2 * i) << 16 | byte(data, start + 2 * i + 1) << 24)
+    elif is_bool:
+        for i in range(count):
+            store_integer(target, i, 1, int(byte(data, start + i) != 0))
+    else:
+        copy(target, address + start, end - start)
+    return True
+
+
+@jit
+def parse(
+    addresses: Any, sizes: Any, table: Any, shapes: Any, offsets: Any, targets: Any, first: int, stop: int
+) -> int:
+    """Writes rows `first` to `stop` into the columns at `targets`. Returns the first row that it refuses, or `stop`.
+
+    With no targets, it only notes the `shapes` of the fields that vary. `offsets` says where their rows go.
+    """
+    for row in range(first, stop):
+        if row + AHEAD < stop:
+            for line in range(0, min(sizes[row + AHEAD], AHEAD_BYTES), 64):
+                prefetch(addresses[row + AHEAD] + line)
+        address, size = addresses[row], sizes[row]
+        data = bytes_at(address, size)
+        at, column = 0, 0
+        while at < size:
+            number, wire, start, at = field(data, at, size)
+            if at < 0:
+                return row
+            if number != 1 or wire != BYTES:
+                continue
+            if column == len(table):
+                return row
+            count, payload, begin, end = _header(data, start, at, table, column, shapes, row)
+            if not 0 <= count <= at - start:  # every value takes a byte, which bounds what is allocated
+                return row
+            if len(targets):
+                slot, itemsize, is_bool = table[column, SLOT], table[column, ITEMSIZE], table[column, TYPE] == BOOL
+                if slot >= 0 and offsets[slot, row + 1] - offsets[slot, row] != count:
+                    return row
+                target = targets[column] + (row * count if slot < 0 else offsets[slot, row]) * itemsize
+                if payload == BYTE_DATA or payload == RAW_DATA or payload == DATA_FORMAT:
+                    if not _contiguous(data, address, begin, end, payload, target, count, itemsize, is_bool):
+                        return row
+                elif not _repeated(data, address, start, at, payload, target, count, itemsize, is_bool):
+                    return row
+            column += 1
+        if column != len(table):
+            return row
+    return stop

@@ -1,0 +1,137 @@
+"""Raw memory and protobuf's wire format, for the parsers that Numba compiles.
+
+Each reader takes an offset and returns the next one, or -1 for anything but the plain, well-formed case.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from blobflow.runtime.jit import inlined
+
+VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+
+
+def _pointer(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], _BYTE_POINTER)
+
+    return numba.types.voidptr(numba.int64), generate
+
+
+def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        target, source = (builder.inttoptr(address, _BYTE_POINTER) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, numba.int64, numba.int64), generate
+
+
+def _prefetch(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        int32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, int32, int32, int32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], _BYTE_POINTER), int32(0), int32(2), int32(1)])
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), generate
+
+
+pointer: Callable[[int], Any] = numba.extending.intrinsic(_pointer)
+copy: Callable[[int, int, int], None] = numba.extending.intrinsic(_copy)
+prefetch: Callable[[int], None] = numba.extending.intrinsic(_prefetch)
+
+
+@inlined
+def bytes_at(address: int, size: int) -> Any:
+    return numba.carray(pointer(address), size, np.uint8)
+
+
+@inlined
+def byte(data: Any, at: int) -> Any:
+    return np.int64(data[np.uint64(at)])  # an unsigned index skips the test for counting from the end
+
+
+@inlined
+def varint(data: Any, at: int, end: int) -> tuple[int, int]:
+    """The value, as int64, and the next offset."""
+    value, shift = 0, 0
+    while at < end:
+        part = byte(data, at)
+        at += 1
+        if shift == 63 and part > 1:
+            break
+        value |= (part & 0x7F) << shift
+        if part < 0x80:
+            return value, at
+        shift += 7
+    return 0, -1
+
+
+@inlined
+def field(data: Any, at: int, end: int) -> tuple[int, int, int, int]:
+    """A field's number, its wire type, its value (a varint) or else the offset of its bytes, and the next offset."""
+    tag, after = varint(data, at, end)
+    if after < 0 or after - at > 4 or tag < 8:
+        return 0, 0, 0, -1
+    number, wire = tag >> 3, tag & 7
+    if wire == VARINT:
+        value, after = varint(data, after, end)
+        return number, wire, value, after
+    start, size = after, 4 if wire == FIXED32 else 8
+    if wire == BYTES:
+        size, start = varint(data, after, end)
+        if start < 0 or start - after > 5:
+            return 0, 0, 0, -1
+    elif wire != FIXED32 and wire != FIXED64:
+        return 0, 0, 0, -1
+    return number, wire, start, start + size if size <= end - start else -1
+
+
+@inlined
+def is_flat_message(data: Any, at: int, end: int) -> bool:
+    while 0 <= at < end:
+        at = field(data, at, end)[3]
+    return at == end
+
+
+@inlined
+def store_integer(target: int, index: int, itemsize: int, value: int) -> None:
+    """Writes the low bytes of a value to an element of the array at an address."""
+    address = pointer(target + index * itemsize)
+    if itemsize == 1:
+        numba.carray(address, 1, np.uint8)[0] = value
+    elif itemsize == 4:
+        numba.carray(address, 1, np.int32)[0] = value
+    elif itemsize == 8:
+        numba.carray(address, 1, np.int64)[0] = value
+    else:
+        numba.carray(address, 1, np.uint16)[0] = value
+
+
+@inlined
+def packed_varints(
+    data: Any, at: int, end: int, target: int, filled: int, count: int, itemsize: int, is_bool: bool
+) -> int:
+    """Appends to an array of `count` elements. Returns how many it then holds."""
+    while at < end:
+        if at + 1 < end and byte(data, at) & byte(data, at + 1) < 0x80:
+            # One byte or two, without a branch: for pixels, no predictor could guess which.
+            first = byte(data, at)
+            more = first >> 7
+            value = first & 0x7F | (byte(data, at + 1) << 7) & -more
+            at += 1 + more
+        else:
+            value, at = varint(data, at, end)
+        if at < 0 or filled == count:
+            return -1
+        store_integer(target, filled, itemsize, int(value & 0xFFFFFFFF != 0) if is_bool else value)
+        filled += 1
+    return filled

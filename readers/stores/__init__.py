@@ -1,0 +1,69 @@
+"""Opens a database by its path and type."""
+
+import glob
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from blobflow.proto.errors import DataError, NetError, did_you_mean
+from blobflow.readers.stores.base import Store
+from blobflow.readers.stores.lmdb_store import LMDB, MAGIC
+from blobflow.readers.stores.mapped import Joined
+from blobflow.readers.stores.minidb import MiniDB
+from blobflow.runtime.folder import Folder
+
+# Each takes the path, the name for messages, and how many records are enough (None: all).
+STORES: dict[str, Callable[[Path, str, int | None], Store]] = {"lmdb": LMDB, "minidb": MiniDB}
+
+
+def check_db_type(db_type: str) -> None:
+    if db_type and db_type.lower() not in STORES:
+        raise NetError(f'unknown db_type "{db_type}"', did_you_mean(db_type, STORES, f"use {', '.join(STORES)}"))
+
+
+def type_of(path: Path, name: str) -> str:
+    if path.is_dir():
+        if (path / "data.mdb").exists():
+            return "lmdb"
+        raise DataError(f"{name} is a folder with no data.mdb, so it is not an LMDB")
+    if path.is_file() and os.access(path, os.R_OK):
+        with open(path, "rb") as file:
+            if file.read(28).find(MAGIC) in (16, 24):  # after the page header, whose size depends on the version
+                return "lmdb"
+    return "lmdb" if path.suffix.lower() in (".mdb", ".lmdb") else "minidb"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A database that has not been opened. `name` may be a glob."""
+
+    folder: Folder
+    name: str
+    db_type: str = ""
+
+    def files(self) -> list[str]:
+        path = self.folder.to_read(self.name)
+        if os.path.exists(path):
+            return [self.name]
+        if glob.escape(self.name) != self.name:
+            if names := glob.glob(self.name, root_dir=self.folder.root, recursive=True):
+                return sorted(names, key=os.fsencode)
+            raise DataError(f"no database matches {self.name}", f"relative paths start at {self.folder.root}")
+        try:
+            neighbours = os.listdir(path.parent)
+        except OSError:
+            neighbours = []
+        raise DataError(
+            f"database {self.name} does not exist", did_you_mean(path.name, neighbours, f"looked for {path}")
+        )
+
+    def open(self, limit: int | None = None) -> Store:
+        """With `limit`, the store may end after that many records, and nothing is written."""
+        parts: list[Store] = []
+        for name in self.files():
+            path = self.folder.to_read(name)
+            parts.append(STORES[self.db_type.lower() or type_of(path, name)](path, name, limit))
+            if limit and sum(map(len, parts)) >= limit:
+                break
+        return parts[0] if len(parts) == 1 else Joined(parts, self.name)

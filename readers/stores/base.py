@@ -1,0 +1,85 @@
+"""Where records' bytes are."""
+
+import ctypes
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids: TypeAlias = NDArray[np.int64]
+
+_SAMPLED_RECORDS = 64
+
+
+@dataclass
+class Ranges:
+    """Records as addresses in memory, which stay valid for as long as this object lives."""
+
+    addresses: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    owners: list[object]
+
+    @classmethod
+    def of(cls, records: Sequence[bytes]) -> Self:
+        joined = np.frombuffer(b"".join(records), np.uint8)
+        sizes = np.fromiter(map(len, records), np.int64, len(records))
+        return cls(sizes.cumsum() - sizes + joined.ctypes.data, sizes, [joined])
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, row: int) -> bytes:
+        return ctypes.string_at(int(self.addresses[row]), int(self.sizes[row]))
+
+    def replace(self, row: int, record: bytes) -> None:
+        held = np.frombuffer(record, np.uint8)
+        self.owners.append(held)
+        self.addresses[row], self.sizes[row] = held.ctypes.data, len(held)
+
+
+class Store(ABC):
+    """Records by number. Any number of threads may read at once."""
+
+    name: str  # as the user wrote it
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def ranges(self, ids: Ids) -> Ranges: ...
+
+    @abstractmethod
+    def key(self, i: int) -> bytes: ...
+
+    def source(self, i: int) -> str:
+        """Names a record for a person."""
+        return f"{self.name} at key {show_key(self.key(i))}"
+
+    def check_unchanged(self) -> None:  # noqa: B027 (a store in memory cannot change)
+        """Raises DataError if the bytes may no longer be those that were indexed."""
+
+    def value(self, i: int) -> bytes:
+        return self.ranges(np.array([i]))[0]
+
+    def items(self) -> Iterator[tuple[bytes, bytes]]:
+        return ((self.key(i), self.value(i)) for i in range(len(self)))
+
+    def sample(self) -> Ids:
+        """Some records, evenly spread."""
+        return np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_RECORDS)).astype(np.int64)
+
+    def fingerprint(self) -> str:
+        """Tells data sets apart by content, so a copy has the same one. Saved reader states hold it."""
+        digest = hashlib.sha256(b"%d" % len(self))
+        for i in self.sample().tolist():
+            digest.update(hashlib.sha256(self.key(i)).digest() + hashlib.sha256(self.value(i)).digest())
+        return digest.hexdigest()[:32]
+
+
+def show_key(key: bytes) -> str:
+    text = key.decode(errors="backslashreplace")
+    return text if text.isprintable() else repr(text)

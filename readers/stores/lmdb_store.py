@@ -1,0 +1,61 @@
+"""LMDB: the unnamed database, in key order. The `lmdb` package finds the records, which are then read in place."""
+
+import itertools
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.readers.stores.base import show_key
+from blobflow.readers.stores.index_cache import Index
+from blobflow.readers.stores.mapped import MappedFile
+
+MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
+_RECORDS_PER_COMMIT = 1024
+
+
+class LMDB(MappedFile):
+    def __init__(self, path: Path, name: str, limit: int | None = None) -> None:
+        if path.is_dir() and not (path / "data.mdb").exists():
+            raise DataError(f"{name} is not an LMDB: the folder has no data.mdb")
+        super().__init__(path / "data.mdb" if path.is_dir() else path, name, limit)
+
+    def scan(self, limit: int | None) -> Index:
+        if not len(self.data):
+            raise DataError(f"cannot read {self.name}: it is cut short: its data file is empty")
+        script = Path(__file__).with_name("lmdb_scan.py")
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # to find the same lmdb
+        command = [sys.executable, "-P", str(script), str(self.path), str(limit or 0)]
+        scan = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
+        if scan.returncode:
+            said = scan.stderr.decode(errors="replace").splitlines()
+            cause = next((line for line in said if line.startswith("it is ")), said[-1] if said else "it is damaged")
+            raise DataError(f"cannot read {self.name}: {cause}")
+        count = int.from_bytes(scan.stdout[:8], sys.byteorder)
+        parts = np.split(np.frombuffer(scan.stdout, np.uint8, offset=8), [8 * count, 12 * count, 20 * count])
+        return [part.view(dtype) for part, dtype in zip(parts, (np.int64, np.uint32, np.int64, np.uint8), strict=True)]
+
+    def key(self, i: int) -> bytes:
+        _, _, ends, keys = self.index
+        return keys[ends[i - 1] if i else 0 : ends[i]].tobytes()
+
+
+def write_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
+    """Adds records to the LMDB in a folder, which is made if need be."""
+    import lmdb
+
+    remaining = iter(records)
+    try:
+        with lmdb.open(str(path), map_size=1 << 40, sync=False, lock=False) as env:
+            while chunk := list(itertools.islice(remaining, _RECORDS_PER_COMMIT)):
+                with env.begin(write=True) as transaction:
+                    for key, value in chunk:
+                        if not transaction.put(key, value, overwrite=False):
+                            raise DataError(f"cannot write {path}: the key {show_key(key)} is there twice")
+            env.sync(True)
+    except (lmdb.Error, OSError) as error:
+        raise DataError(f"cannot write {path}: {error}") from error

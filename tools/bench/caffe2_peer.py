@@ -1,0 +1,68 @@
+"""Caffe2's side of the benchmarks, as a script for its own Python 3.9. It prints one number."""
+
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import numpy as np
+from caffe2.proto import caffe2_pb2
+from caffe2.python import core, workspace
+
+
+def median_seconds(work: Callable[[], object], seconds: float) -> float:
+    work()
+    times: list[float] = []
+    while len(times) < 5 or sum(times) < seconds:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def queue(count: int, batch: int, capacity: int, seconds: float) -> float:
+    """Records a second, from a Python thread through CreateBlobsQueueDB and TensorProtosDBInput."""
+    pixels = np.random.default_rng(0).bytes(784 + count)
+    records = []
+    for i in range(count):
+        record = caffe2_pb2.TensorProtos()
+        record.protos.add(dims=[1, 28, 28], data_type=3, byte_data=pixels[i : i + 784])
+        record.protos.add(data_type=2, int32_data=[i])
+        records.append(record.SerializeToString())
+    opening, put, read = core.Net("open"), core.Net("put"), core.Net("read")
+    opening.CreateBlobsQueue([], "queue", capacity=capacity, num_blobs=1)
+    opening.CreateBlobsQueueDB("queue", "reader", value_blob_index=0)
+    put.EnqueueBlobs(["queue", "record"], "record")
+    read.TensorProtosDBInput("reader", ["pixels", "label"], batch_size=batch)
+    workspace.RunNetOnce(opening)
+    workspace.FeedBlob("record", records[0])
+    workspace.CreateNet(put)
+    workspace.CreateNet(read)
+
+    def produce() -> None:
+        # Caffe2 holds a record back until the next has come, so the producer never stops.
+        feed, run = workspace.C.feed_blob, workspace.C.run_net
+        while True:
+            for record in records:
+                feed("record", record)
+                run("put", 1, False)
+
+    def one_pass() -> None:
+        labels = []
+        for _ in range(count // batch):
+            workspace.C.run_net("read", 1, False)
+            workspace.FetchBlob("pixels")
+            labels.append(workspace.FetchBlob("label"))
+        if not np.array_equal(np.concatenate(labels), np.arange(count)):
+            raise SystemExit("the records did not arrive once each, in order")
+
+    threading.Thread(target=produce, daemon=True).start()
+    return count / median_seconds(one_pass, seconds)
+
+
+if __name__ == "__main__":
+    import os
+
+    print(queue(*map(int, sys.argv[2:5]), float(sys.argv[5])), flush=True)  # type: ignore[call-arg]
+    os._exit(0)  # its prefetching thread would hang the exit

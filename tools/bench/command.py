@@ -1,0 +1,75 @@
+"""The command line of the benchmarks."""
+
+import dataclasses
+import importlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from blobflow.tools.options import debug_option
+from blobflow.tools.terminal import say
+
+if TYPE_CHECKING:
+    from blobflow.tools.bench.harness import Figure, Settings
+
+# Each is a function of that name in its module, which is imported only to run it.
+BENCHMARKS = {
+    "s1": "streaming",
+    "s2": "streaming",
+    "s3": "streaming",
+    "s4": "queues",
+    "startup": "footprint",
+    "memory": "footprint",
+    "growth": "footprint",
+}
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS), case_sensitive=False), metavar="[NAME]...")
+@click.option("--seconds", type=click.FloatRange(0), default=3.0, show_default=True, help="For each measurement.")
+@click.option(
+    "--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Multiplies the size of the data sets."
+)
+@click.option(
+    "--folder", type=click.Path(exists=True, file_okay=False), help="Where the data goes, for the length of the run."
+)
+@click.option(
+    "--caffe2-python", envvar="BLOBFLOW_CAFFE2_PYTHON", metavar="PYTHON", help="An interpreter that has Caffe2."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
+@debug_option
+def bench(
+    names: Sequence[str], seconds: float, scale: float, folder: str | None, caffe2_python: str | None, as_json: bool
+) -> None:
+    """Measure blobflow beside the peers that are installed. By default, every benchmark is run."""
+    from blobflow.tools.bench.harness import Settings
+
+    with tempfile.TemporaryDirectory(prefix="blobflow-bench-", dir=folder) as data:
+        settings = Settings(Path(data).absolute(), scale, seconds, caffe2_python)
+        os.environ["BLOBFLOW_CACHE"] = str(settings.folder / "cache")  # the indexes go when the data does
+        for name in names or BENCHMARKS:
+            for figure in _figures(name, settings):
+                say(json.dumps(dataclasses.asdict(figure)) if as_json else _line(figure))
+
+
+bench.help = f"{bench.help}\n\nThe names are {', '.join(BENCHMARKS)}."
+
+
+def _figures(name: str, settings: "Settings") -> Iterator["Figure"]:
+    from blobflow.tools.bench.harness import Figure, Skip
+
+    try:
+        yield from getattr(importlib.import_module(f"blobflow.tools.bench.{BENCHMARKS[name]}"), name)(settings)
+    except Skip as skip:
+        yield Figure(name.upper(), "blobflow", None, goal=f"skipped: {skip}")
+
+
+def _line(figure: "Figure") -> str:
+    value = "" if figure.value is None else f"{figure.value:,.0f}" if figure.value >= 1000 else f"{figure.value:.3g}"
+    verdict = {True: ": met", False: ": MISSED", None: ""}[figure.met]
+    return f"{figure.target:8}{figure.what:66}{value:>11} {figure.unit:10} {figure.goal}{verdict}".rstrip()

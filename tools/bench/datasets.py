@@ -1,0 +1,64 @@
+"""The benchmarks' records, and the check that they arrive right."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.stores.lmdb_store import write_lmdb
+from blobflow.runtime.values import Array
+from blobflow.tools.bench.harness import WrongResult
+
+BATCH = 256
+MEAN = np.array([125.3, 123.0, 113.9], np.float32).reshape(3, 1, 1)
+STD = np.array([63.0, 62.1, 66.7], np.float32).reshape(3, 1, 1)
+
+
+@dataclass(frozen=True)
+class Images:
+    """Record i has the label i, and for pixels a window that starts i bytes into one seeded buffer."""
+
+    path: Path
+    count: int
+    shape: tuple[int, ...]
+
+    @classmethod
+    def in_lmdb(cls, folder: Path, count: float, shape: tuple[int, ...]) -> "Images":
+        images = cls(folder / f"{int(count)}x{math.prod(shape)}.lmdb", max(BATCH, int(count)), shape)
+        if not images.path.exists():
+            write_lmdb(images.path, ((b"%08d" % i, record) for i, record in enumerate(images.records())))
+        return images
+
+    @cached_property
+    def _buffer(self) -> Array:
+        return np.random.default_rng(0).integers(0, 256, math.prod(self.shape) + self.count, np.uint8)
+
+    def pixels(self, i: int) -> Array:
+        return self._buffer[i : i + math.prod(self.shape)].reshape(self.shape)
+
+    def records(self) -> Iterator[bytes]:
+        return (encode(self.pixels(i), np.array(i, np.int32)) for i in range(self.count))
+
+    def check(self, batches: Iterable[tuple[Any, Any]], exactly_once: bool = True) -> None:
+        """Takes an epoch of normalised images and labels, from any device."""
+        seen = []
+        for images, labels in batches:
+            seen.append(_on_host(labels).reshape(-1).copy())
+            for row in (0, len(seen[-1]) - 1):
+                image = _on_host(images[row])
+                if image.dtype != np.float32 or not np.allclose(
+                    image, (self.pixels(seen[-1][row]) - MEAN) / STD, atol=1e-4
+                ):
+                    raise WrongResult(f"record {seen[-1][row]} has the wrong pixels")
+        order = np.concatenate(seen)
+        if (np.diff(order) == 1).all() or exactly_once and not np.array_equal(np.sort(order), np.arange(self.count)):
+            raise WrongResult("the epoch is not a shuffle of the records")
+
+
+def _on_host(array: Any) -> Array:
+    return np.asarray(array.cpu() if hasattr(array, "cpu") else array.get() if hasattr(array, "get") else array)

@@ -1,0 +1,114 @@
+"""What a benchmark is made of."""
+
+import importlib.util
+import multiprocessing
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+ROUNDS = 5
+
+
+class Skip(Exception):
+    """Something that a measurement needs is not there."""
+
+
+class WrongResult(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path  # for the data
+    scale: float  # of the data's size
+    seconds: float  # for each measurement
+    caffe2_python: str | None
+
+
+@dataclass(frozen=True)
+class Figure:
+    """One line of the report."""
+
+    target: str
+    what: str
+    value: float | None  # None: skipped, and `goal` says why
+    unit: str = ""
+    goal: str = ""
+    met: bool | None = None
+
+
+Benchmark = Callable[[Settings], Iterator[Figure]]
+
+
+def require(module: str, package: str) -> None:
+    try:
+        found = importlib.util.find_spec(module)
+    except ImportError:
+        found = None
+    if not found:
+        raise Skip(f"{package} is not installed")
+
+
+def isolated(function: Callable[..., T], *arguments: Any) -> T:
+    """In a new process, so that no contender meets another's threads, memory or warm caches."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def in_caffe2(settings: Settings, *arguments: object) -> float:
+    """Runs caffe2_peer.py, which needs an older Python of its own."""
+    if not settings.caffe2_python:
+        raise Skip("Caffe2 is not installed (see --caffe2-python)")
+    script = Path(__file__).with_name("caffe2_peer.py")
+    done = subprocess.run([settings.caffe2_python, "-I", script, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise Skip(f"Caffe2 failed: {done.stderr.strip().splitlines()[-1:]}")
+    return float(done.stdout.split()[-1])
+
+
+def rate(work: Callable[[], int], seconds: float) -> float:
+    """The median of several rounds, in units a second. `work` does some, finishes it, and says how many."""
+    rates = []
+    for _ in range(ROUNDS):
+        start, done = time.perf_counter(), work()
+        while time.perf_counter() - start < seconds / ROUNDS:
+            done += work()
+        rates.append(done / (time.perf_counter() - start))
+    return statistics.median(rates)
+
+
+def best_of(target: str, name: str, unit: str, trials: Sequence[tuple[str, Callable[[], float]]]) -> Figure:
+    """A peer at the best of its settings. A unit ending in "/s" is a rate, and any other a time."""
+    try:
+        results = [(trial(), setting) for setting, trial in trials]
+    except Skip as skip:
+        return Figure(target, name, None, goal=f"skipped: {skip}")
+    value, setting = max(results) if unit.endswith("/s") else min(results)
+    return Figure(target, f"{name} ({setting})" if setting else name, value, unit)
+
+
+def against(ours: Figure, peers: Sequence[Figure], times: float | None) -> Figure:
+    """How many times faster than the best peer that ran."""
+    values = [peer.value for peer in peers if peer.value]
+    what, goal = f"{ours.what}, against the best peer", f"at least {times:g}x" if times else ""
+    if not values or not ours.value:
+        return Figure(ours.target, what, None, goal="skipped: no peer ran")
+    ratio = ours.value / max(values) if ours.unit.endswith("/s") else min(values) / ours.value
+    return Figure(ours.target, what, ratio, "x", goal, ratio >= times if times else None)
+
+
+def at_least(figure: Figure, floor: float) -> Figure:
+    return Figure(
+        figure.target, figure.what, figure.value, figure.unit, f"at least {floor:,.0f}", (figure.value or 0) >= floor
+    )
+
+
+def at_most(target: str, what: str, value: float, unit: str, ceiling: float) -> Figure:
+    return Figure(target, what, value, unit, f"at most {ceiling:g}", value <= ceiling)

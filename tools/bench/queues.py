@@ -1,0 +1,70 @@
+"""S4: a Python producer, a queue, CreateBlobsQueueDB and Read, on records of 784 bytes."""
+
+import threading
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import blobflow as bf
+from blobflow.tools.bench.datasets import BATCH, Images
+from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, in_caffe2, isolated, rate
+
+RECORDS = "records/s"
+CAPACITY = 1024  # entries of one record; as many records, in entries of 256, would be a capacity of 4
+
+OPEN = """
+op {{ type: "CreateBlobsQueue"  output: "queue"  arg {{ name: "capacity"  i: {capacity} }} }}
+op {{ type: "CreateBlobsQueueDB"  input: "queue"  output: "db" }}
+op {{ type: "CreateReader"  input: "db"  output: "reader"  arg {{ name: "batch_size"  i: {batch} }} }}
+"""
+STEP = b'op { type: "Read"  input: "reader"  output: ["pixels", "label"] }'
+
+
+def s4(settings: Settings) -> Iterator[Figure]:
+    count, seconds = max(4, int(200 * settings.scale)) * BATCH, settings.seconds
+    trials = [
+        (f"capacity {n}", partial(in_caffe2, settings, "queue", count, BATCH, n, seconds))
+        for n in (CAPACITY, 8 * CAPACITY)
+    ]
+    peer = best_of("S4", "Caffe2", RECORDS, trials)
+    yield peer
+    for per_entry, times in ((1, 2), (BATCH, 10)):
+        ours = Figure(
+            "S4", f"Workspace.run, {per_entry} to an entry", isolated(_queue, count, per_entry, seconds), RECORDS
+        )
+        yield from (ours, against(ours, [peer], times))
+
+
+def _queue(count: int, per_entry: int, seconds: float) -> float:
+    images = Images(Path(), count, (1, 28, 28))
+    records = list(images.records())
+    entries = records if per_entry == 1 else [records[i : i + per_entry] for i in range(0, count, per_entry)]
+    step = bf.load_net(STEP)
+    with bf.Workspace() as workspace:
+        workspace.run(bf.load_net(OPEN.format(capacity=CAPACITY // per_entry, batch=BATCH).encode()))
+        queue = workspace.queue("queue")
+
+        def produce() -> None:
+            for entry in entries:
+                queue.put(entry)
+
+        def one_pass() -> int:
+            producer = threading.Thread(target=produce)
+            producer.start()
+            labels = []
+            for _ in range(count // BATCH):
+                workspace.run(step)
+                pixels = workspace.fetch("pixels")
+                labels.append(workspace.fetch("label"))
+            producer.join()
+            if (
+                not np.array_equal(np.concatenate(labels), np.arange(count))
+                or (pixels[-1] != images.pixels(count - 1)).any()
+            ):
+                raise WrongResult("the queue's records did not arrive once each, in order")
+            return count
+
+        one_pass()
+        return rate(one_pass, seconds)
