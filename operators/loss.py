@@ -41,6 +41,11 @@ def _fit_labels(labels: Spec, rows: Dim, width: Dim, axis: int = 1, hint: str = 
     return unify(rows, given[0])
 
 
+def _refuse_rows(bad: Any, rule: str) -> None:
+    if bad.any():
+        raise DataError(f"row {int(bad.argmax())} of the labels must be probabilities {rule}")
+
+
 def _at_labels(rows: Array, labels: Array, xp: Any) -> Any:
     """Each row's element at its label."""
     check_range(labels, 0, rows.shape[1], "label")
@@ -94,7 +99,8 @@ class SoftmaxWithLoss(Caffe2Operator):
         p /= sums
         if self.label_prob:
             labels = labels.reshape(p.shape)
-            _check_distributions(labels)
+            off = np.abs(labels.sum(axis=1) - 1) > 2e-3  # loose enough for the rounding of float16
+            _refuse_rows((labels < 0).any(axis=1) | off, "that add up to 1")
             losses = -(labels * _log(p)).sum(axis=1)
         else:  # from the scores, which stay exact where a probability rounds to 0
             losses = np.log(sums.reshape(-1)) - _at_labels(lowered, labels, self.xp)
@@ -103,13 +109,6 @@ class SoftmaxWithLoss(Caffe2Operator):
         loss, weight = summed(losses * weights.reshape(-1), mean=True), summed(weights, mean=True)
         loss = loss if self.average_by_batch_size else loss / weight
         return p.reshape(x.shape), np.where(weight != 0, loss * self.scale, 0)
-
-
-def _check_distributions(rows: Array) -> None:
-    # Loose enough for the rounding of float16.
-    bad = (rows < 0).any(axis=1) | ~(np.abs(rows.sum(axis=1) - 1) < 2e-3)
-    if bad.any():
-        raise DataError(f"row {int(bad.argmax())} of the labels must be probabilities that add up to 1")
 
 
 class OnProbabilities(Caffe2Operator):
@@ -146,7 +145,9 @@ class CrossEntropy(OnProbabilities):
         return Spec((_fit_labels(labels, *_as_rows(x.shape, self.class_axis(len(x.shape)))),), lod_level=x.lod_level)
 
     def run(self, x: Array, labels: Array) -> Any:
-        return -(as_matrix(labels, 1) * _log(as_matrix(x, self.class_axis(x.ndim)))).sum(axis=1)
+        labels = as_matrix(labels, 1)
+        _refuse_rows(((labels < 0) | (labels > 1)).any(axis=1), "from 0 to 1")
+        return -(labels * _log(as_matrix(x, self.class_axis(x.ndim)))).sum(axis=1)
 
 
 @register

@@ -1,7 +1,8 @@
 """Random tensors. They are drawn on the host, so that a seed gives the same numbers on every device."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.random import Generator
@@ -38,11 +39,11 @@ class RandomFill(Fill):
     contextual = True
     allocates = True
 
-    def draw(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        raise NotImplementedError
+    if TYPE_CHECKING:  # takes a generator, the shape, and any inputs after the first
+        draw: ClassVar[Callable[..., Array]]
 
-    def run(self, context: Context, x: Array | None = None) -> Any:
-        return move(self.draw(context.rng(self), self.filled_shape(x)), self.site.device)
+    def run(self, context: Context, x: Array | None = None, *more: Array) -> Any:
+        return move(self.draw(context.rng(self), self.filled_shape(x), *more), self.site.device)
 
 
 @register
@@ -100,13 +101,10 @@ def _bound_ports(dtypes: tuple[DType, ...]) -> tuple[Port, ...]:
 
 
 @register
-class UniformFill(Fill):
+class UniformFill(RandomFill):
     """Floats from a uniform distribution. Two more inputs may give the bounds; if those cross, Y has no rows."""
 
     inputs = Fill.inputs + _bound_ports(FLOAT32)
-    pure = False
-    contextual = True
-    allocates = True
     min: float = arg(default=0.0, doc="The lower bound.")
     max: float = arg(default=1.0, doc="The upper bound.")
 
@@ -127,15 +125,14 @@ class UniformFill(Fill):
             raise ShapeError("with its bounds as inputs, the shape needs at least one dimension")
         return spec.but(shape=(None, *spec.shape[1:])) if bounds and spec.shape else spec
 
-    def draw(self, rng: Generator, shape: tuple[int, ...], low: Any, high: Any) -> Array:
+    def between(self, rng: Generator, shape: tuple[int, ...], low: Any, high: Any) -> Array:
         return _uniform(rng, shape, low, high)
 
-    def run(self, context: Context, x: Array | None = None, *bounds: Array) -> Any:
-        shape = self.filled_shape(x)
+    def draw(self, rng: Generator, shape: tuple[int, ...], *bounds: Array) -> Array:
         low, high = [bound.item() for bound in bounds] or (self.min, self.max)
         if low > high:
-            shape, high = (0, *shape[1:]), low
-        return move(self.draw(context.rng(self), shape, low, high), self.site.device)
+            return np.empty((0, *shape[1:]), self.filled_dtype())
+        return self.between(rng, shape, low, high)
 
 
 @register
@@ -149,5 +146,5 @@ class UniformIntFill(UniformFill):
     def filled_dtype(self) -> DType:
         return INT32[0]
 
-    def draw(self, rng: Generator, shape: tuple[int, ...], low: Any, high: Any) -> Array:
+    def between(self, rng: Generator, shape: tuple[int, ...], low: Any, high: Any) -> Array:
         return rng.integers(low, high, shape, np.int32, endpoint=True)

@@ -97,7 +97,7 @@ class ResizeLike(Reshaping):
     def infer(self, x: Spec, like: Spec) -> Spec:
         if conflict(product(x.shape), product(like.shape)):
             raise ShapeError(f"X has {product(x.shape)} elements, but like has {product(like.shape)}")
-        return Spec(like.shape, layout=like.layout, value=x.value)
+        return Spec(like.shape, layout=like.layout, value=x.value if like.is_concrete else None)
 
     def run(self, x: Array, like: Array) -> Array:
         return x.reshape(like.shape)

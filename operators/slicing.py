@@ -230,13 +230,13 @@ class Tile(Caffe2Operator):
         axis = axis_in(axis, len(x.shape))
         return _resized(x, axis, product((x.shape[axis], tiles)))
 
-    def run(self, x: Array, *settings: Array) -> Array:
+    def run(self, x: Array, *settings: Array) -> Any:
         tiles, axis = self._settings([setting.item() for setting in settings])
         axis = axis_in(axis, x.ndim)
         outer, inner = x.shape[:axis], x.shape[axis:]
         shape = (*outer, inner[0] * tiles, *inner[1:])
         check_size(shape)
-        if not x.size:
-            return x.reshape(shape).copy()
+        if 0 in shape:
+            return self.xp.empty(shape, x.dtype)
         copies = x.reshape(math.prod(outer), 1, math.prod(inner)).repeat(tiles, axis=1)
         return copies.reshape(shape)
