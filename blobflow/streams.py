@@ -161,7 +161,7 @@ class Stream:
         return [record for reader in self._pipeline.readers.values() for record in reader.skipped]
 
     def set_epoch(self, epoch: int) -> None:
-        """The next loop starts at this epoch. Straight after `load_state_dict`, naming the saved epoch changes nothing."""
+        """The next loop starts at this epoch. Right after `load_state_dict`, the saved epoch changes nothing."""
         for reader in self._all_files("second epoch").values():
             if not (self._in_place and reader.first_epoch == epoch):
                 reader.set_epoch(epoch)

@@ -13,7 +13,7 @@ from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
 
-ITERATION = Port("iter", INT64, host=True)
+ITERATION = Port("iter", INT64, host=True, by_value=False)
 
 
 def iteration_in(counter: Array) -> int:

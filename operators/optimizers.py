@@ -25,7 +25,7 @@ _P, _TABLE = Port("P", _WIDE_FLOATS), Port("P", _WIDE_FLOATS, rank=1, or_more=Tr
 _G, _M, _V, _H = (Port(name, like="P") for name in "GMVH")
 _NEW_P = Port("P", like="P")
 _LR = Port("lr", FLOATS)
-_INDICES = Port("indices", INDICES, host=True)
+_INDICES = Port("indices", INDICES, host=True, by_value=False)
 
 # Takes the state and then the gradient, all of one shape. Gives the new state, and then any further outputs.
 Rule = Callable[..., Sequence[Array]]

@@ -20,6 +20,7 @@ from blobflow.runtime.operator import BOOL, Port, Scoped
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.values import Handle, Ragged, Value
+from blobflow.runtime.waiting import current_team
 
 QUEUE = Port("queue", kinds=(Kind.QUEUE,))
 BLOBS = Port("blobs", kinds=(), variadic=True, anywhere=True, ragged=True)
@@ -102,6 +103,7 @@ class EnqueueBlobs(OnQueue):
         return (*blobs, Spec(()))
 
     def run(self, context: Context, queue: BlobsQueue, *blobs: Value) -> tuple[Value, ...]:
+        queue.writers.add(current_team())
         queue.enqueue(blobs, may_hold_many=any(np.ndim(blob) for blob in blobs if isinstance(blob, np.ndarray)))
         context.settle()
         return blobs

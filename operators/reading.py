@@ -86,7 +86,7 @@ class CreateReader(MakesHandle):
         default=Options.batch_size,
         ge=0,
         le=MAX_BATCH_SIZE,
-        doc="Records in a batch. 0 gives one, with no batch dimension.",
+        doc="Records in a batch. 0 gives one, unbatched.",
     )
     shuffle: bool = arg(default=False, doc="A new order in every epoch.")
     seed: int = arg(default=0, doc="Decides the order. All shards need the same one.")
@@ -96,7 +96,7 @@ class CreateReader(MakesHandle):
     shard_id: int = arg(default=0, ge=0, doc="The shard to read.")
     on_error: Literal["raise", "skip"] = arg(default="raise", doc="What a bad record does.")
     prefetch: int | None = arg(
-        default=None, ge=0, le=1 << 16, doc="The most batches to read ahead. By default, by their size."
+        default=None, ge=0, le=1 << 16, doc="The most batches to read ahead. By default, set by their size."
     )
     threads: int | None = arg(default=None, ge=1, le=1024, doc="Worker threads. By default one a core, up to 16.")
     buffer_size: int = arg(default=Options.buffer_size, ge=1, doc="For a queue: how many records a shuffle draws from.")
@@ -114,9 +114,8 @@ class CreateReader(MakesHandle):
         if source.kind is Kind.QUEUE:
             check_queue_options(self._options())
             if fields and source.source and len(fields) != source.source.num_blobs:
-                raise NetError(
-                    f"the reader has {counted(len(fields), 'field')}, but the queue has num_blobs {source.source.num_blobs}"
-                )
+                width = source.source.num_blobs
+                raise NetError(f"the reader has {counted(len(fields), 'field')}, but the queue has num_blobs {width}")
         elif source.source:
             source.source.check_options(self._options())
             fields = source.source.fields(fields, self.on_error == "skip", verify)
@@ -223,9 +222,7 @@ class TensorProtosDBInput(Caffe2Operator, TakesFields):
 
     inputs = (Port("db", kinds=(Kind.DB,)),)
     wraps = True
-    batch_size: int = arg(
-        default=0, ge=0, le=MAX_BATCH_SIZE, doc="Records in a batch. 0 gives one, with no batch dimension."
-    )
+    batch_size: int = arg(default=0, ge=0, le=MAX_BATCH_SIZE, doc="Records in a batch. 0 gives one, unbatched.")
     no_prefetch: bool = arg(default=False, doc="Read in the calling thread, and not ahead.")
 
     def batch(self, source: Spec) -> Dim:

@@ -48,7 +48,7 @@ class SparseToDense(Caffe2Operator):
     """Adds each row of `values` to zeros, at its index. Y has as many rows as `like`, or as the indices need."""
 
     inputs = (
-        Port("indices", INDICES, rank=1, host=True),
+        Port("indices", INDICES, rank=1, host=True, by_value=False),
         Port("values", NUMBERS, rank=1, or_more=True),
         Port("like", rank=1, or_more=True, optional=True, anywhere=True),
     )
@@ -86,7 +86,7 @@ class ScatterWeightedSum(Caffe2Operator):
     inputs = (
         Port("P", FLOATS, rank=1, or_more=True),
         Port("weight", FLOATS),
-        Port("indices", INDICES, host=True),
+        Port("indices", INDICES, host=True, by_value=False),
         Port("terms", FLOATS, variadic=True),
     )
     outputs = (Port("P", like="P"),)

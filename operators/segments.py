@@ -23,9 +23,9 @@ from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array, offsets_of
 
-_LENGTHS = Port("lengths", INT32, rank=1, host=True)
-_ANY_LENGTHS = Port("lengths", INDICES, rank=1, host=True)
-_INDICES = Port("indices", INDICES, rank=1, host=True)
+_LENGTHS = Port("lengths", INT32, rank=1, host=True, by_value=False)
+_ANY_LENGTHS = Port("lengths", INDICES, rank=1, host=True, by_value=False)
+_INDICES = Port("indices", INDICES, rank=1, host=True, by_value=False)
 _TABLE = Port("table", FLOATS, rank=1, or_more=True)
 
 

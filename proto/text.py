@@ -23,6 +23,7 @@ _RENAMED = {
     "iterations": "num_iter",
     "execution_steps": "execution_step",
 }
+_DEEPER_THAN_ANY_NET = 1000
 _DEVICE_TYPES = {"CPU": 0, "CUDA": 1, "CUDNN": 1}
 
 _STRING_OR_COMMENT = r""""[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'|\#.*"""
@@ -86,6 +87,8 @@ def message_lines(text: str) -> dict[tuple[str | int, ...], int]:
             counts[field] = counts.get(field, -1) + 1
             path = (*field, counts[field])
             lines[path] = line
+            if len(path) > _DEEPER_THAN_ANY_NET:
+                break
         elif token["close"]:
             word, path = str(path[-2]), path[:-2]  # in `op: [{...}, {...}]` the name is not repeated
     return lines

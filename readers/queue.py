@@ -4,13 +4,14 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from blobflow.proto.errors import Closed, DataError, EndOfData, counted
 from blobflow.runtime.blobs import host_copy, snapshot
 from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.runtime.values import Handle, Value
-from blobflow.runtime.waiting import wait_until
+from blobflow.runtime.waiting import Team, current_team, wait_until
 
 Entry: TypeAlias = tuple[Value, ...]
 
@@ -32,6 +33,9 @@ class BlobsQueue(Handle):
         # waiting for count as already taken, and it is woken only when they are all there.
         self._limit = capacity
         self._wake_at = sys.maxsize
+        # The plans whose nets have used it; None stands for any other net.
+        self.writers: set[Team | None] = set()
+        self._readers: set[Team | None] = set()
 
     @property
     def spec(self) -> Spec:
@@ -69,7 +73,7 @@ class BlobsQueue(Handle):
         entries = self._entries
         with self._lock:
             if len(entries) >= self._limit:
-                wait_until(self._has_room, timeout, f"room in {self.name}")
+                wait_until(self._has_room, timeout, f"room in {self.name}", partial(self._only_team, self._readers))
             if self._closed:
                 raise Closed(f"{self.name} is closed, and takes no more entries")
             entries.append(entry)
@@ -77,12 +81,16 @@ class BlobsQueue(Handle):
                 self._wake_at = sys.maxsize
                 self._arrived.notify_all()
 
+    def _only_team(self, users: set[Team | None]) -> bool:
+        return not self.exposed and users == {current_team()}
+
     def _has_room(self, seconds: float) -> bool:
         return self._room.wait_for(lambda: self._closed or len(self._entries) < self._limit, seconds)
 
     def dequeue(self, count: int, timeout: float | None = None, any_number: bool = False) -> list[Entry]:
         """`count` entries, or the last few of a closed queue. With `any_number`, it may settle for at least one."""
         entries = self._entries
+        self._readers.add(current_team())
 
         def has_enough(seconds: float) -> bool:
             if not (self._closed or len(entries) >= count):
@@ -95,7 +103,7 @@ class BlobsQueue(Handle):
                 self._limit += count
                 try:
                     self._room.notify_all()
-                    wait_until(has_enough, timeout, f"an entry in {self.name}")
+                    wait_until(has_enough, timeout, f"an entry in {self.name}", partial(self._only_team, self.writers))
                 finally:
                     self._limit -= count
             taken = [entries.popleft() for _ in range(min(count, len(entries)))]

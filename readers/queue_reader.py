@@ -50,7 +50,7 @@ class QueueReader(Reader):
     def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
         backlog = self._backlog
         if not backlog.lock.acquire(blocking=False):  # its holder may be waiting for the producer
-            wait_until(lambda seconds: backlog.lock.acquire(timeout=seconds))
+            wait_until(lambda seconds: backlog.lock.acquire(timeout=seconds), None, self.name, lambda: True)
         try:
             while True:
                 self._check_open()

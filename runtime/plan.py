@@ -13,7 +13,15 @@ from blobflow.runtime.context import Blobs
 from blobflow.runtime.executors.interpreter import Interpreter, look_up
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.scope import ChildBlobs
-from blobflow.runtime.waiting import Cancelled, cancel_flags, cancelled_by, check_cancelled, wait_until
+from blobflow.runtime.waiting import (
+    Cancelled,
+    Team,
+    cancel_flags,
+    check_cancelled,
+    current_team,
+    wait_until,
+    working_in,
+)
 
 if TYPE_CHECKING:
     from blobflow.runtime.workspace import Workspace
@@ -28,8 +36,9 @@ def run_plan(plan: PlanDef, workspace: "Workspace", wanted: Collection[str] | No
         stops = (step.should_stop_blob for step in all_steps(plan.execution_step))
         wanted = {*wanted, *stops, *(name for graph in graphs.values() for name in graph.inputs)}
     runner = _Runner(workspace, {name: workspace.executor_for(graph, wanted) for name, graph in graphs.items()})
-    for step in plan.execution_step:
-        runner.run(step, workspace.blobs)
+    with working_in(Team()):
+        for step in plan.execution_step:
+            runner.run(step, workspace.blobs)
 
 
 def plan_graphs(plan: PlanDef, build: Callable[[NetDef], Graph]) -> dict[str, Graph]:
@@ -112,7 +121,7 @@ class _Runner:
                 check_cancelled()
                 run()
 
-        _side_by_side([work, *(partial(report, *pair) for pair in reporters)])
+        _side_by_side([work], [partial(report, *pair) for pair in reporters])
 
     def _check_stop_blob(self, step: ExecutionStep, blobs: Blobs) -> None:
         """A stop blob that nothing writes would mean an endless loop."""
@@ -157,24 +166,31 @@ def _is_set(name: str, blobs: Blobs) -> bool:
     return bool(host_copy(value).item())
 
 
-def _side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
+def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callable[[], None]] = ()) -> None:
     """Runs each job in a thread. The first failure, or Ctrl-C, cancels the others and is raised."""
+    team = current_team()
+    if team:
+        team.resize(len(jobs) - 1)  # the last job to end leaves its place to this thread
+    leaving = iter(range(len(jobs) - 1))
     failed = threading.Event()
     flags = (*cancel_flags(), failed)
     errors: list[BaseException] = []
     finished = threading.Semaphore(0)
 
-    def guarded(job: Callable[[], None]) -> None:
+    def guarded(job: Callable[[], None], team: Team | None) -> None:
         try:
-            with cancelled_by(*flags):
+            with working_in(team, *flags):
                 job()
         except BaseException as error:
             errors.append(error)
             failed.set()
         finally:
+            if team and next(leaving, None) is not None:
+                team.resize(-1)
             finished.release()
 
-    threads = [threading.Thread(target=guarded, args=(job,), name="blobflow-step", daemon=True) for job in jobs]
+    members = [(job, team) for job in jobs] + [(job, None) for job in reporters]
+    threads = [threading.Thread(target=guarded, args=member, name="blobflow-step", daemon=True) for member in members]
     try:
         for thread in threads:
             thread.start()

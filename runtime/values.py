@@ -136,6 +136,7 @@ class Handle(ABC):
 
     # The operator and inputs that made it, so that the same operator can keep it.
     origin: tuple[Any, ...] = ()
+    exposed = False  # the user's program holds it, and may act on it at any time
 
     def __init__(self) -> None:
         self.number = next(_handle_numbers)  # unlike id(), never reused

@@ -5,18 +5,41 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from blobflow.proto.errors import Timeout
+from blobflow.proto.errors import NetError, Timeout
 
 # A signal that lands on another thread does not wake a lock, so no wait sleeps longer than this.
 POLL_SECONDS = 0.1
+_POLLS_UNTIL_STUCK = 3
 
 
 class Cancelled(BaseException):
     """Unwinds a thread whose work is no longer wanted. Like KeyboardInterrupt, it passes `except Exception`."""
 
 
+class Team:
+    """The threads that run one plan. If all of them wait for what only they could bring about, none ever wakes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._members = 1
+        self._polls: dict[int, int] = {}  # of each waiting member, since anything last happened
+
+    def resize(self, change: int) -> None:
+        with self._lock:
+            self._members += change
+            self._polls.clear()
+
+    def is_stuck(self) -> bool:
+        """For a member that has just found that it must go on waiting."""
+        with self._lock:
+            me = threading.get_ident()
+            self._polls[me] = self._polls.get(me, 0) + 1
+            return len(self._polls) == self._members and min(self._polls.values()) > _POLLS_UNTIL_STUCK
+
+
 class _Local(threading.local):
     flags: tuple[threading.Event, ...] = ()
+    team: Team | None = None
 
 
 _local = _Local()
@@ -27,13 +50,18 @@ def cancel_flags() -> tuple[threading.Event, ...]:
     return _local.flags
 
 
+def current_team() -> Team | None:
+    return _local.team
+
+
 @contextlib.contextmanager
-def cancelled_by(*flags: threading.Event) -> Iterator[None]:
-    earlier, _local.flags = _local.flags, flags
+def working_in(team: Team | None, *cancelled_by: threading.Event) -> Iterator[None]:
+    earlier = _local.team, _local.flags
+    _local.team, _local.flags = team, cancelled_by
     try:
         yield
     finally:
-        _local.flags = earlier
+        _local.team, _local.flags = earlier
 
 
 def check_cancelled() -> None:
@@ -42,10 +70,29 @@ def check_cancelled() -> None:
             raise Cancelled
 
 
-def wait_until(attempt: Callable[[float], object], timeout: float | None = None, what: str = "") -> None:
-    """Calls `attempt(seconds)`, which waits at most that long, until it returns something true."""
-    deadline = None if timeout is None else time.monotonic() + timeout
-    while not attempt(POLL_SECONDS if deadline is None else max(0, min(POLL_SECONDS, deadline - time.monotonic()))):
-        check_cancelled()
-        if deadline is not None and time.monotonic() >= deadline:
-            raise Timeout(f"timed out after {timeout:g} s waiting for {what}")
+def wait_until(
+    attempt: Callable[[float], object],
+    timeout: float | None = None,
+    what: str = "",
+    up_to_team: Callable[[], bool] = lambda: False,
+) -> None:
+    """Calls `attempt(seconds)`, which waits at most that long, until it returns something true.
+
+    `up_to_team` says whether only this thread's team could end the wait.
+    """
+    team, deadline = _local.team, None if timeout is None else time.monotonic() + timeout
+    if team:
+        team.resize(0)
+    try:
+        while not attempt(POLL_SECONDS if deadline is None else max(0, min(POLL_SECONDS, deadline - time.monotonic()))):
+            check_cancelled()
+            if deadline is not None and time.monotonic() >= deadline:
+                raise Timeout(f"timed out after {timeout:g} s waiting for {what}")
+            if team and deadline is None and up_to_team() and team.is_stuck():
+                raise NetError(
+                    f"it would wait for ever for {what}: every other step of the plan has ended, or is waiting too",
+                    "a step that is done with a queue should run CloseBlobsQueue",
+                )
+    finally:
+        if team:
+            team.resize(0)

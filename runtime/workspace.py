@@ -156,6 +156,7 @@ class Workspace:
         value = look_up(self.blobs, name)
         if not isinstance(value, Handle) or value.spec.kind is not kind:
             raise DTypeError(f'blob "{name}" is a {spec_of(value).kind}, not a {kind}')
+        value.exposed = True
         return value
 
     def _check_open(self) -> None:

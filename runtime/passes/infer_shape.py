@@ -56,8 +56,9 @@ def _with_values(node: Node, inputs: Sequence[Spec], outputs: list[Spec]) -> lis
     op = node.op
     if op.pure and any(port.anywhere for port in node.input_ports):
         return outputs  # an operator that reads only a shape states its value itself
-    # `infer` may have returned an input's spec, whose value is not the output's.
-    unknown = [spec if spec.value is None else spec.but(value=None) for spec in outputs]
+    # `infer` may have returned an input's spec, whose value is not the output's. Sizes on the host are its own.
+    ports = zip(node.output_ports, outputs, strict=True)
+    unknown = [spec if spec.value is None or port.host else spec.but(value=None) for port, spec in ports]
     if not op.pure or op.contextual or any(spec.value is None for spec in inputs):
         return unknown
     if not all(s.is_small and s.dtype != STRING for s in outputs):

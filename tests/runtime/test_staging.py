@@ -1,0 +1,155 @@
+"""Elementwise chains after a Read run in the reader, as one kernel, and change no bit of a result."""
+
+import ctypes
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import blobflow as bf
+from blobflow.runtime.devices import CPU
+from blobflow.runtime.devices.cuda_source import OPTIONS, cuda_source
+from blobflow.runtime.executors.steps import Step
+from blobflow.runtime.formula import PRIMITIVES, Formula, Tracer
+from support.databases import drain, pixels, reading, record, write
+from support.nets import host, net, op
+
+NORMALISE = [
+    op("Cast", "x", "y", to="float"),
+    op("Sub", "y mean", "y"),
+    op("Mul", "y scale", "y"),
+    op("Relu", "y", "z"),
+]
+
+
+@pytest.fixture
+def steps_run(monkeypatch):
+    """The types of the operators that ran on their own."""
+    types, run = [], Step.run
+    monkeypatch.setattr(Step, "run", lambda step, *more: (types.append(step.node.type), run(step, *more)))
+    return types
+
+
+def both_ways(source, feeds, device, *names):
+    results = []
+    for optimize in (False, True):
+        with bf.Workspace(device, optimize=optimize) as ws:
+            for name, value in feeds.items():
+                ws.feed(name, value)
+            results.append([[run[name].tobytes() for name in names] for run in drain(ws, source, *names)])
+    return results
+
+
+@settings(max_examples=25)
+@given(data=st.data(), dims=st.lists(st.sampled_from([1, 2, 3, 70]), max_size=3), batch_size=st.sampled_from([0, 3]))
+def test_any_broadcast_gives_the_interpreters_bits(tmp_path_factory, device, data, dims, batch_size):
+    path = write(tmp_path_factory.mktemp("staging") / "db", [record(i, dims) for i in range(5)])
+    feeds = {}
+    for name in ("mean", "scale"):
+        shape = [data.draw(st.sampled_from([1, dim])) for dim in dims][data.draw(st.integers(0, len(dims))) :]
+        feeds[name] = np.random.default_rng(len(name)).uniform(-99, 99, shape).astype(np.float32)
+    plain, staged = both_ways(reading(path, *NORMALISE, batch_size=batch_size), feeds, device, "x", "y", "z")
+    assert staged == plain and len(plain) == (2 if batch_size else 5)
+
+
+def test_the_chain_is_one_kernel_launch(tmp_path, simulated, steps_run):
+    constants = [op("ConstantFill", "", "mean", shape=[3], value=2.0), op("ConstantFill", "", "scale", value=0.5)]
+    chain = [
+        op("Cast", "x", "x", to="float"),
+        *constants,
+        op("Sub", "x mean", "x", broadcast=1, axis=1),
+        op("Mul", "scale x", "x"),
+    ]
+    (batch,) = bf.stream(reading(write(tmp_path / "db", 9), *chain, prefetch=0), "gpu")
+    assert np.array_equal(host(batch["x"]), [(pixels(i) - 2.0) / 2 for i in range(9)])
+    assert simulated.fused_launches == 1 and not {"Cast", "Sub", "Mul"} & set(steps_run)
+
+
+def test_what_differs_by_record_or_cannot_be_fused_is_left_alone(tmp_path, device, steps_run):
+    ops = [
+        op("Cast", "x", "y", to="float"),
+        op("Add", "y per_row", "z"),
+        op("Cast", "y", "half", to="float16"),
+        op("Div", "label two", "d"),
+    ]
+    feeds = {"per_row": np.arange(4, dtype=np.float32).reshape(4, 1, 1, 1), "two": np.array(2, np.int32)}
+    plain, staged = both_ways(reading(write(tmp_path / "db", 8), *ops, batch_size=4), feeds, device, "z", "half", "d")
+    assert staged == plain and steps_run.count("Add") == 4
+
+
+def test_read_ahead_follows_a_new_operand_and_another_net(tmp_path, device):
+    path = write(tmp_path / "db", 12)
+    with bf.Workspace(device) as ws:
+        ws.run(net(op("CreateDB", "", "db", db=path), op("CreateReader", "db", "reader", batch_size=1)))
+        ws.feed("scale", np.float32(1))
+        for i, mean in enumerate([1, 1, 2, 2, 2, 3, 4, 4, 4, 4, 4, 4]):
+            if "mean" not in ws or ws.fetch("mean") != mean:
+                ws.feed("mean", np.float32(mean))
+            sign = -1.0 if i in (8, 10) else 1.0
+            ws.run(net(op("Read", "reader", "x label"), *NORMALISE[:3], op("Scale", "y", "y", scale=sign)))
+            assert np.array_equal(ws.fetch("y")[0], (pixels(i).astype(int) - mean) * sign)
+
+
+EDGES = np.array([[0.0, -0.0, 1.5, -2.5, np.inf, np.nan, 1e-3, 200.7]], np.float32).repeat(8, axis=0)
+
+
+def every_primitive():
+    """A formula with an output for each, and what NumPy gives."""
+
+    def expressions(x, by_column, by_row):
+        for name in PRIMITIVES.keys() - {"where", "cast"}:
+            ufunc = getattr(np, name)
+            yield ufunc(*(x, by_row)[: ufunc.nin])
+        yield np.where(x > 1, by_column, 7)
+        yield np.where(abs(x) < 300, x, 0).astype(np.int32).astype(np.uint8) * 3
+        yield x.astype(np.float64) * 0.1 + by_row
+
+    operands = [EDGES[:1] + 1, EDGES.T[:, :1].copy()]
+    tracer = Tracer(EDGES.dtype)
+    terms = list(expressions(tracer.input, *(tracer.operand(operand, EDGES.dtype) for operand in operands)))
+    matrices = [np.atleast_2d(operand) for operand in tracer.operands]
+    formula = Formula(tuple(tracer.steps), tuple(m.shape[1] > 1 for m in matrices), tuple(term.step for term in terms))
+    with np.errstate(all="ignore"):
+        return formula, matrices, list(expressions(EDGES, *operands))
+
+
+def assert_all_equal(outputs, expected):
+    for got, want in zip(outputs, expected, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_every_primitive_agrees_with_numpy(device):
+    formula, operands, expected = every_primitive()
+    on = CPU if device == "cpu" else bf.runtime.devices.get_device("gpu:0")
+    with on.computing():
+        outputs = [on.xp.empty(want.shape, want.dtype) for want in expected]
+        on.fuse(formula)(on.upload(EDGES), [on.upload(operand) for operand in operands], outputs)
+    assert_all_equal(map(on.download, outputs), expected)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_the_cuda_source_agrees_with_numpy_as_plain_cpp(tmp_path):
+    formula, operands, expected = every_primitive()
+    prelude = (
+        "#include <math.h>\n#define __global__\nstruct { int x; } gridDim{1}, blockDim{1}, blockIdx{0}, threadIdx{0};\n"
+    )
+    (tmp_path / "fused.cpp").write_text(prelude + cuda_source(formula))
+    subprocess.run(
+        ["g++", "-shared", "-fPIC", "-ffp-contract=off", "fused.cpp", "-o", "fused.so"], cwd=tmp_path, check=True
+    )
+    outputs = [np.empty_like(want) for want in expected]
+    arguments = [EDGES, EDGES.size, EDGES.shape[1], *(item for p in operands for item in (p, len(p))), *outputs]
+    ctypes.CDLL(tmp_path / "fused.so").fused(
+        *(ctypes.c_int64(a if isinstance(a, int) else a.ctypes.data) for a in arguments)
+    )
+    assert_all_equal(outputs, expected)
+
+
+def test_the_cuda_source_compiles_with_nvrtc():
+    core = pytest.importorskip("cuda.core")
+    assert OPTIONS == ("--fmad=false",)
+    program = core.Program(cuda_source(every_primitive()[0]), "c++", core.ProgramOptions(arch="sm_90", fma=False))
+    assert b"fused" in program.compile("cubin").code
