@@ -1,20 +1,36 @@
-"""Opens a database by its path and type."""
+"""Opens or writes a database by its path and type."""
 
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from blobflow.proto.errors import DataError, NetError, did_you_mean
 from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.lmdb_store import LMDB, MAGIC
+from blobflow.readers.stores.leveldb_store import LevelDB, replace_leveldb
+from blobflow.readers.stores.lmdb_store import LMDB, MAGIC, replace_lmdb
 from blobflow.readers.stores.mapped import Joined
-from blobflow.readers.stores.minidb import MiniDB
+from blobflow.readers.stores.minidb import MiniDB, write_minidb
+from blobflow.readers.stores.protodb import ProtoDB
 from blobflow.runtime.folder import Folder
 
 # Each takes the path, the name for messages, and how many records are enough (None: all).
-STORES: dict[str, Callable[[Path, str, int | None], Store]] = {"lmdb": LMDB, "minidb": MiniDB}
+STORES: dict[str, Callable[[Path, str, int | None], Store]] = {
+    "leveldb": LevelDB,
+    "lmdb": LMDB,
+    "minidb": MiniDB,
+    "protodb": ProtoDB,
+}
+# Each makes a database of (key, value) records, which appears whole or not at all.
+WRITERS: dict[str, Callable[[Path, Iterable[tuple[bytes, bytes]]], None]] = {
+    "leveldb": replace_leveldb,
+    "lmdb": replace_lmdb,
+    "minidb": write_minidb,
+}
+# The file that makes a folder a database.
+MARKERS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
+_SUFFIXES = {".mdb": "lmdb", ".lmdb": "lmdb", ".protodb": "protodb"}
 
 
 def check_db_type(db_type: str) -> None:
@@ -22,16 +38,25 @@ def check_db_type(db_type: str) -> None:
         raise NetError(f'unknown db_type "{db_type}"', did_you_mean(db_type, STORES, f"use {', '.join(STORES)}"))
 
 
+def folder_type(path: Path) -> str | None:
+    """The type of the database that a folder is, if it is one."""
+    return next((db_type for db_type, marker in MARKERS.items() if os.path.exists(path / marker)), None)
+
+
 def type_of(path: Path, name: str) -> str:
     if path.is_dir():
-        if (path / "data.mdb").exists():
-            return "lmdb"
-        raise DataError(f"{name} is a folder with no data.mdb, so it is not an LMDB")
+        if db_type := folder_type(path):
+            return db_type
+        raise DataError(f"{name} is a folder with no data.mdb, so it is not an LMDB, and no CURRENT, so not a LevelDB")
     if path.is_file() and os.access(path, os.R_OK):
         with open(path, "rb") as file:
-            if file.read(28).find(MAGIC) in (16, 24):  # after the page header, whose size depends on the version
-                return "lmdb"
-    return "lmdb" if path.suffix.lower() in (".mdb", ".lmdb") else "minidb"
+            head = file.read(28)
+        if head.find(MAGIC) in (16, 24):  # after the page header, whose size depends on the version
+            return "lmdb"
+        # A minidb starts with the length of a key, whose upper bytes are zero.
+        if head[:1] == b"\n" and any(head[2:4]) and path.suffix.lower() != ".minidb":
+            return "protodb"
+    return _SUFFIXES.get(path.suffix.lower(), "minidb")
 
 
 @dataclass(frozen=True)

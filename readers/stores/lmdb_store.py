@@ -11,6 +11,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores.base import show_key
+from blobflow.readers.stores.drafts import draft_folder
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapped import MappedFile
 
@@ -44,10 +45,11 @@ class LMDB(MappedFile):
         return keys[ends[i - 1] if i else 0 : ends[i]].tobytes()
 
 
-def write_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
-    """Adds records to the LMDB in a folder, which is made if need be."""
+def write_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]], name: str = "") -> None:
+    """Adds records to the LMDB in a folder, which is made if need be. `name` is for messages."""
     import lmdb
 
+    name = name or str(path)
     remaining = iter(records)
     try:
         with lmdb.open(str(path), map_size=1 << 40, sync=False, lock=False) as env:
@@ -55,7 +57,18 @@ def write_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
                 with env.begin(write=True) as transaction:
                     for key, value in chunk:
                         if not transaction.put(key, value, overwrite=False):
-                            raise DataError(f"cannot write {path}: the key {show_key(key)} is there twice")
+                            raise DataError(f"cannot write {name}: the key {show_key(key)} is there twice")
             env.sync(True)
     except (lmdb.Error, OSError) as error:
-        raise DataError(f"cannot write {path}: {error}") from error
+        raise DataError(f"cannot write {name}: {error}") from error
+
+
+def replace_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
+    """Writes a new LMDB, which takes the place of any earlier one once complete. Other files in the folder stay."""
+    with draft_folder(path) as (draft, target):
+        write_lmdb(draft, records, str(path))
+        if target.exists():
+            os.replace(draft / "data.mdb", target / "data.mdb")
+            (target / "lock.mdb").unlink(missing_ok=True)  # it counts the earlier file's transactions
+        else:
+            draft.rename(target)

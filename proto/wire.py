@@ -1,0 +1,47 @@
+"""Finds the fields of a serialized message without parsing them, for files too large to parse at once."""
+
+import mmap
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+_VARINT, _SIZED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+class Span(NamedTuple):
+    number: int
+    sized: bool  # a string or a message
+    start: int  # of its tag
+    payload: int
+    stop: int
+
+
+def spans(data: memoryview | mmap.mmap, start: int, stop: int) -> Iterator[Span]:
+    """Raises DecodeError at a field that is not whole."""
+    while start < stop:
+        tag, payload = _varint(data, start, stop)
+        kind = tag & 7
+        if kind == _VARINT:
+            end = _varint(data, payload, stop)[1]
+        elif kind == _SIZED:
+            size, payload = _varint(data, payload, stop)
+            end = payload + size
+        elif kind in _FIXED_SIZES:
+            end = payload + _FIXED_SIZES[kind]
+        else:
+            raise DecodeError(f"no field starts at byte {start}")
+        if end > stop:
+            raise DecodeError(f"the field at byte {start} needs {end - payload} bytes, and {stop - payload} are left")
+        yield Span(tag >> 3, kind == _SIZED, start, payload, end)
+        start = end
+
+
+def _varint(data: memoryview | mmap.mmap, start: int, stop: int) -> tuple[int, int]:
+    value = 0
+    for at in range(start, min(stop, start + 10)):
+        value |= (data[at] & 0x7F) << 7 * (at - start)
+        if data[at] < 0x80:
+            return value, at + 1
+    raise DecodeError(f"the number at byte {start} has no end")

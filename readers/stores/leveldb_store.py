@@ -1,0 +1,148 @@
+"""LevelDB, in key order, through plyvel.
+
+LevelDB cannot open a database only to read: it takes the folder's lock, and rewrites its files. So a reader opens
+a private folder, with links to the tables, which never change, and copies of the few other files.
+"""
+
+import itertools
+import os
+import re
+import shutil
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from blobflow.proto.errors import DataError
+from blobflow.readers.stores.base import Ids, Ranges, Store, show_key
+from blobflow.readers.stores.drafts import draft_folder, swap_in
+
+_OWN_FILE = re.compile(r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d+|\d+\.(log|ldb|sst|dbtmp)")
+_ATTEMPTS = 20
+_MANIFEST_BLOCK = 1 << 15
+# A manifest record: checksum, length, "whole record", "next file number", 2**40. Without it the private database
+# could give a new table the number of one that a writer has just begun, and empty that one through its link.
+_SKIP_FILE_NUMBERS = bytes.fromhex("5c05cbc6 0700 01 03 808080808020")
+
+
+def _plyvel(name: str) -> Any:
+    try:
+        import plyvel
+    except ImportError as error:
+        cause = "plyvel is not installed" if error.name == "plyvel" else f"plyvel does not load: {error}"
+        raise DataError(f"cannot open the LevelDB {name}: {cause}", 'pip install "blobflow[leveldb]"') from None
+    return plyvel
+
+
+def _cause(error: Exception) -> str:
+    said = error.args[0] if len(error.args) == 1 else getattr(error, "strerror", error)
+    return said.decode(errors="replace") if isinstance(said, bytes) else str(said)
+
+
+def _manifest(path: Path) -> tuple[str, bytes]:
+    name = (path / "CURRENT").read_bytes().decode(errors="replace").strip()
+    if not re.fullmatch(r"MANIFEST-\d+", name):
+        raise OSError("its file CURRENT is damaged")
+    return name, (path / name).read_bytes()
+
+
+def _mirror(path: Path, private: Path) -> None:
+    """Fills a new folder with the database as it is at one moment."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        private.mkdir()
+        try:
+            name, manifest = _manifest(path)
+            for file in filter(_OWN_FILE.fullmatch, os.listdir(path)):
+                if file.endswith(".log"):
+                    shutil.copyfile(path / file, private / file)
+                elif file.endswith((".ldb", ".sst")):
+                    _link(path / file, private / file)
+            if _manifest(path) == (name, manifest):
+                (private / name).write_bytes(manifest + bytes(-len(manifest) % _MANIFEST_BLOCK) + _SKIP_FILE_NUMBERS)
+                (private / "CURRENT").write_text(f"{name}\n")
+                return
+        except FileNotFoundError:  # a writer has merged it into another
+            if not attempts_left:
+                raise
+        shutil.rmtree(private)
+    raise OSError("it keeps changing")
+
+
+def _link(table: Path, link: Path) -> None:
+    try:
+        link.hardlink_to(table.resolve())  # this kind outlasts a writer's deleting the table
+    except OSError:
+        link.symlink_to(table.absolute())
+
+
+def _discard(opened: list[Any], folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child leaves its parent's files alone
+        for db in opened:
+            db.close()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class LevelDB(Store):
+    """The records that the database held when it was opened. Only the keys are kept in memory."""
+
+    def __init__(self, path: Path, name: str, limit: int | None = None) -> None:
+        plyvel = _plyvel(name)
+        self.name, self._error = name, plyvel.Error
+        if not os.path.isfile(path / "CURRENT"):
+            raise DataError(f"{name} is not a LevelDB: that is a folder with a file named CURRENT")
+        self._keys, self._offsets = bytearray(), array("q", [0])
+        opened: list[Any] = []
+        try:
+            folder = tempfile.mkdtemp(prefix="blobflow-leveldb-")
+            weakref.finalize(self, _discard, opened, folder, os.getpid())
+            _mirror(path, Path(folder, "db"))
+            self._db = plyvel.DB(os.path.join(folder, "db"), paranoid_checks=True)
+            opened.append(self._db)
+            with self._db.iterator(include_value=False, verify_checksums=True, fill_cache=False) as keys:
+                for key in itertools.islice(keys, limit):
+                    self._keys += key
+                    self._offsets.append(len(self._keys))
+        except (plyvel.Error, OSError) as error:
+            raise DataError(f"cannot read {name}: {_cause(error)}") from error
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def key(self, i: int) -> bytes:
+        return bytes(self._keys[self._offsets[i] : self._offsets[i + 1]])
+
+    def value(self, i: int) -> bytes:
+        try:
+            value: bytes | None = self._db.get(self.key(i), verify_checksums=True)
+        except self._error as error:
+            raise DataError(f"cannot read {self.source(i)}: {_cause(error)}") from error
+        if value is None:
+            raise DataError(f"cannot read {self.source(i)}: the database is damaged")
+        return value
+
+    def ranges(self, ids: Ids) -> Ranges:
+        return Ranges.of([self.value(i) for i in ids.tolist()])
+
+
+def replace_leveldb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
+    """Writes a new LevelDB, which takes the place of any earlier one once complete."""
+    plyvel = _plyvel(str(path))
+    with draft_folder(path) as (draft, target):
+        for file in os.listdir(target) if target.exists() else ():
+            if not _OWN_FILE.fullmatch(file):
+                raise DataError(
+                    f"cannot write {path}: the folder holds {file}, which is no part of a LevelDB and would be lost",
+                    "give the database a folder of its own",
+                )
+        try:
+            with plyvel.DB(str(draft), create_if_missing=True) as db:
+                for key, value in records:
+                    if db.get(key) is not None:
+                        raise DataError(f"cannot write {path}: the key {show_key(key)} is there twice")
+                    db.put(key, value)
+                db.compact_range()  # into tables, which readers link to instead of copying
+        except plyvel.Error as error:
+            raise DataError(f"cannot write {path}: {_cause(error)}") from error
+        swap_in(draft, target)
