@@ -10,7 +10,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class BlobProto(_message.Message):
-    __slots__ = ("name", "type", "tensor", "content", "qtensor", "content_num_chunks", "content_chunk_id")
+    __slots__ = ("name", "type", "tensor", "content", "qtensor", "content_num_chunks", "content_chunk_id", "format_version", "record", "last_record", "checksum", "lod", "sample_shapes")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,12 @@ class BlobProto(_message.Message):
     QTENSOR_FIELD_NUMBER: _ClassVar[int]
     CONTENT_NUM_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     CONTENT_CHUNK_ID_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    RECORD_FIELD_NUMBER: _ClassVar[int]
+    LAST_RECORD_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    LOD_FIELD_NUMBER: _ClassVar[int]
+    SAMPLE_SHAPES_FIELD_NUMBER: _ClassVar[int]
     name: str
     type: str
     tensor: _tensor_pb2.TensorProto
@@ -25,19 +31,37 @@ class BlobProto(_message.Message):
     qtensor: _tensor_pb2.QTensorProto
     content_num_chunks: int
     content_chunk_id: int
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., content: _Optional[bytes] = ..., qtensor: _Optional[_Union[_tensor_pb2.QTensorProto, _Mapping]] = ..., content_num_chunks: _Optional[int] = ..., content_chunk_id: _Optional[int] = ...) -> None: ...
+    format_version: int
+    record: int
+    last_record: bool
+    checksum: int
+    lod: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorProto]
+    sample_shapes: _tensor_pb2.TensorProto
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., content: _Optional[bytes] = ..., qtensor: _Optional[_Union[_tensor_pb2.QTensorProto, _Mapping]] = ..., content_num_chunks: _Optional[int] = ..., content_chunk_id: _Optional[int] = ..., format_version: _Optional[int] = ..., record: _Optional[int] = ..., last_record: bool = ..., checksum: _Optional[int] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., sample_shapes: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ...) -> None: ...
 
 class DBReaderProto(_message.Message):
-    __slots__ = ("name", "source", "db_type", "key")
+    __slots__ = ("name", "source", "db_type", "key", "position", "num_shards", "shard_id", "fingerprint", "given_db_type", "declared")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DB_TYPE_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    NUM_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    SHARD_ID_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_DB_TYPE_FIELD_NUMBER: _ClassVar[int]
+    DECLARED_FIELD_NUMBER: _ClassVar[int]
     name: str
     source: str
     db_type: str
     key: str
-    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., db_type: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+    position: int
+    num_shards: int
+    shard_id: int
+    fingerprint: str
+    given_db_type: str
+    declared: _net_pb2.VarDef
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., db_type: _Optional[str] = ..., key: _Optional[str] = ..., position: _Optional[int] = ..., num_shards: _Optional[int] = ..., shard_id: _Optional[int] = ..., fingerprint: _Optional[str] = ..., given_db_type: _Optional[str] = ..., declared: _Optional[_Union[_net_pb2.VarDef, _Mapping]] = ...) -> None: ...
 
 class BlobSerializationOptions(_message.Message):
     __slots__ = ("blob_name_regex", "chunk_size", "float_format")
