@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 from blobflow import operators
 from blobflow.inference import infer
+from blobflow.model import Model, load
 from blobflow.proto import NetDef, OpDef, PlanDef, TensorProto, TensorProtos, VarDef
 from blobflow.proto.errors import (
     Closed,
@@ -43,6 +44,7 @@ __all__ = [
     "Error",
     "Kind",
     "LoDTensor",
+    "Model",
     "NetDef",
     "NetError",
     "NetWarning",
@@ -61,6 +63,7 @@ __all__ = [
     "Workspace",
     "arg",
     "infer",
+    "load",
     "load_net",
     "load_plan",
     "operators",

@@ -1,0 +1,146 @@
+"""Finds the files of the model that a path stands for."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from blobflow.proto.errors import DataError, Error, did_you_mean
+from blobflow.proto.files import PathLike
+from blobflow.proto.io import TEXT_SUFFIXES
+from blobflow.readers.stores import Location, folder_type
+from blobflow.runtime.folder import Folder
+
+META_NET_DEF = "!!META_NET_DEF"
+SAVED_MODEL = "saved_model.minidb"  # what Model.save puts in a folder
+
+_NET_SUFFIXES = (".pb", *TEXT_SUFFIXES)  # of a net that is there in several forms, the first is taken
+# The words in the names of an init net and of its predict net. The second pair counts only where nothing else does.
+_USUAL = re.compile(r"(?:init|exec)[_-]?net", re.I), re.compile(r"(?:predict|pred|deploy)[_-]?net", re.I)
+_SHORT = re.compile(r"(?<![a-z])init(?![a-z])", re.I), re.compile(r"(?<![a-z])(?:predict|deploy)(?![a-z])", re.I)
+_FIRST_KEYS = 16  # the exporter writes the description first, and few names sort before it
+
+
+class Pair(NamedTuple):
+    init: Path
+    predict: Path
+
+
+def is_model(path: PathLike) -> bool:
+    """Whether a path is a predictor database, or a folder with all or part of a model. It raises nothing."""
+    path = Path(path)
+    if _is_predictor(path):
+        return True
+    files = _listing(path)
+    return bool(_models(files)) or any(words.search(net.stem) for net in _nets(files) for words in _USUAL)
+
+
+def find_model(path: Path) -> Pair | Path:
+    """A pair of nets, or the path of a predictor database."""
+    if not os.path.exists(path):
+        neighbours = [file.name for file in _listing(path.parent)]
+        raise DataError(f"model {path} does not exist", did_you_mean(path.name, neighbours))
+    if os.path.isdir(path):
+        return path if folder_type(path) else _only_model(path)
+    if path.suffix.lower() in _NET_SUFFIXES and not _is_predictor(path):
+        return _pair_of(path)
+    return path
+
+
+def _only_model(folder: Path) -> Pair | Path:
+    files = _listing(folder)
+    models = _models(files)
+    if len(models) == 1:
+        return models[0]
+    if models:
+        names = ", ".join((model.predict if isinstance(model, Pair) else model).name for model in models)
+        raise DataError(f"{folder} holds {len(models)} models: {names}", "give the path of one of these files")
+    for words, lacking in zip(_USUAL, ("predict net", "init net"), strict=True):
+        for net in _nets(files):
+            if words.search(net.stem):
+                raise DataError(
+                    f"{folder} holds {net.name}, but no {lacking} to go with it",
+                    "name the two alike, such as init_net.pb and predict_net.pb",
+                )
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise DataError(f"cannot read {folder}: Permission denied")
+    raise DataError(
+        f"{folder} holds no model", "a model is an init_net.pb with a predict_net.pb, or a predictor database"
+    )
+
+
+def _models(files: list[Path]) -> list[Pair | Path]:
+    if saved := [file for file in files if file.name == SAVED_MODEL]:
+        return [*saved]
+    nets = _nets(files)
+    databases = [file for file in files if os.path.isfile(file) and _is_predictor(file)]
+    found: list[Pair | Path] = [*_pairs(nets, *_USUAL), *databases]
+    return found or [*_pairs(nets, *_SHORT)] or [file for file in files if _is_predictor(file)]
+
+
+def _pair_of(predict: Path) -> Pair:
+    if _USUAL[0].search(predict.stem):
+        raise DataError(f"{predict} is an init net", "give the path of the predict net, or of their folder")
+    nets = [predict, *(net for net in _nets(_listing(predict.parent)) if net.stem != predict.stem)]
+    inits = [pair.init for words in (_USUAL, _SHORT) for pair in _pairs(nets, *words) if pair.predict == predict]
+    inits = inits or [net for net in nets if _USUAL[0].fullmatch(net.stem)]
+    if not inits:
+        raise DataError(
+            f"there is no init net beside {predict}",
+            "name the two alike, such as init_net.pb and predict_net.pb; run a net without weights in a Workspace",
+        )
+    return Pair(inits[0], predict)
+
+
+def _pairs(nets: list[Path], init_words: re.Pattern[str], predict_words: re.Pattern[str]) -> list[Pair]:
+    """Nets go together if their names differ only in these words, as a_init_net and a_predict_net or plain a do."""
+    pairs = []
+    others = [net for net in nets if not init_words.search(net.stem)]
+    for init in (net for net in nets if net not in others):
+        rest = _without(init_words, init)
+        alike = [net for net in others if _without(predict_words, net) == rest]
+        pairs += [Pair(init, net) for net in [net for net in alike if predict_words.search(net.stem)] or alike]
+    if pairs:
+        return pairs
+    return [  # or if one of the names is nothing but those words
+        Pair(init, net)
+        for init in nets
+        for net in others
+        if init_words.search(init.stem) and predict_words.search(net.stem)
+        if not (_without(init_words, init) and _without(predict_words, net))
+    ]
+
+
+def _without(words: re.Pattern[str], net: Path) -> list[str]:
+    return re.findall(r"[^\W_]+", words.sub(" ", net.stem))
+
+
+def _nets(files: list[Path]) -> list[Path]:
+    by_stem: dict[str, Path] = {}
+    for suffix in _NET_SUFFIXES:
+        for file in files:
+            if file.suffix.lower() == suffix and os.path.isfile(file):
+                by_stem.setdefault(file.stem, file)
+    return list(by_stem.values())
+
+
+def _listing(folder: Path) -> list[Path]:
+    """Without hidden files, which include unfinished saves."""
+    try:
+        return sorted(file for file in folder.iterdir() if not file.name.startswith("."))
+    except (OSError, ValueError):
+        return []
+
+
+def _is_predictor(path: Path) -> bool:
+    key = META_NET_DEF.encode()
+    try:
+        if path.is_file():  # a minidb, which is known by its first key even if it is damaged further on
+            with open(path, "rb") as file:
+                return file.read(8 + len(key))[8:] == key
+        if not folder_type(path):
+            return False
+        store = Location(Folder(), str(path)).open(limit=_FIRST_KEYS)
+        return any(store.key(i) == key for i in range(min(len(store), _FIRST_KEYS)))
+    except (OSError, Error):
+        return False

@@ -1,0 +1,98 @@
+"""What every kind of model comes down to, and the steps that importers share."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from blobflow.proto import NetDef, OpDef
+from blobflow.proto.errors import NetError, counted, did_you_mean
+from blobflow.runtime import registry
+from blobflow.runtime.context import Blobs
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.values import Value
+from blobflow.runtime.workspace import Workspace
+
+
+@dataclass
+class Parts:
+    net: NetDef
+    params: dict[str, Value]  # on the host
+    inputs: dict[str, tuple[int, ...] | None]  # each with the shape of an example, if the files give one
+    outputs: list[str]  # empty: whatever the net computes last
+    root: Path  # the only folder that the net may read
+
+
+def sealed_workspace(root: Path, device: object, optimize: bool = True) -> Workspace:
+    workspace = Workspace(device, root, optimize=optimize)
+    workspace.folder = Folder(root, sealed=True)
+    return workspace
+
+
+def run_init(net: NetDef, blobs: Blobs, root: Path) -> None:
+    """Runs a net once, on the host, whatever its device options say."""
+    workspace = sealed_workspace(root, "cpu", optimize=False)
+    workspace.executor_for(Graph(net, workspace.folder), None).run(workspace.context(blobs))
+
+
+def nested_nets(op: OpDef) -> Iterator[tuple[str, NetDef]]:
+    for argument in op.arg:
+        for net in [argument.n] if argument.HasField("n") else argument.nets:
+            yield argument.name, net
+
+
+def all_ops(net: NetDef) -> Iterator[OpDef]:
+    for op in net.op:
+        yield op
+        for _, nested in nested_nets(op):
+            yield from all_ops(nested)
+
+
+def check_operators(model: Path, nets: Iterable[NetDef]) -> None:
+    """One error for all the operators that the nets need and blobflow lacks."""
+    missing = []
+    for name in sorted({op.type for net in nets for op in all_ops(net)}, key=str):
+        try:
+            registry.find(str(name))
+        except NetError:
+            missing.append(str(name))
+    if missing:
+        registry.registered()  # a plugin that fails to load is the better explanation
+        raise NetError(
+            f"{model} needs {counted(len(missing), 'operator')} that blobflow lacks: {', '.join(missing)}",
+            "add your own with bf.register",
+        )
+
+
+def outside_reads(net: NetDef, written: set[str] | None = None) -> dict[str, list[tuple[OpDef, int]]]:
+    """The blobs that a net reads before it writes them, each with the operators and input positions that do."""
+    written = set() if written is None else written
+    reads: dict[str, list[tuple[OpDef, int]]] = {}
+    for op in net.op:
+        for position, name in enumerate(op.input):
+            if name not in written:
+                reads.setdefault(name, []).append((op, position))
+        # A loop's condition runs before its body. Other nested nets are alternatives.
+        nets = sorted(nested_nets(op), key=lambda pair: pair[0] != "cond_net")
+        before = set(written if nets else ())
+        for role, nested in nets:
+            inside = before if role == "cond_net" else set(before)
+            for name, readers in outside_reads(nested, inside).items():
+                reads.setdefault(name, []).extend(readers)
+            written |= inside
+        written.update(op.output)
+    return reads
+
+
+def chosen_inputs(given: Sequence[str], reads: Iterable[str]) -> list[str]:
+    """The inputs that a user has named."""
+    names, known = [given] if isinstance(given, str) else list(given), list(reads)
+    for name in names:
+        if name not in known:
+            raise NetError(f'inputs= names "{name}", which the net does not read', did_you_mean(str(name), known))
+    return names
+
+
+def example_shape(stand_in: Value) -> tuple[int, ...] | None:
+    """The shape of an input's stand-in, unless it is too small to mean anything."""
+    return stand_in.shape if getattr(stand_in, "size", 0) > 1 else None

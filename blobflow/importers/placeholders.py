@@ -1,0 +1,86 @@
+"""Tells a predict net's inputs from its weights.
+
+Nothing in the files says which is which: the init net makes the weights, but often a stand-in for each input too.
+In doubt a blob is an input. That mistake asks for a feed, where the other would compute on the stand-in.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from blobflow.proto import NetDef, OpDef
+from blobflow.runtime.values import Value
+
+Readers = Sequence[tuple[OpDef, int]]
+
+# By the start of the operator's type. A layer takes its data first and then weights, among them maybe a matrix
+# at this position. A lookup takes its table first, and then indices and lengths.
+_LAYERS = {"Conv": 1, "FC": 1, "SpatialBN": None, "InstanceNorm": None, "LayerNorm": None, "GroupNorm": None}
+_LAYERS |= dict.fromkeys(("PRelu", "AffineChannel", "NormalizePlanarYUV", "ElementwiseLinear"))
+_LOOKUPS = ("Gather", "SparseLengths", "SparseSortedSegment", "SparseUnsortedSegment")
+
+
+def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], made: Mapping[str, Value]) -> list[str]:
+    """`made` is what the init net left. The inputs come in the order of `external_input`, and then of first use."""
+    makers = {name: op.type for op in init.op for name in op.output}
+    ordered = [name for name in dict.fromkeys([*predict.external_input, *reads]) if name in reads]
+    arrays = {name: made[name] for name in ordered if isinstance(made.get(name), np.ndarray)}
+    marked = {name for name, array in arrays.items() if _is_exporters_mark(array, makers.get(name))}
+    candidates = [name for name, array in arrays.items() if not _is_weight(array, reads[name])]
+
+    def is_stand_in(name: str) -> bool:
+        array, constant = arrays[name], makers.get(name) == "ConstantFill"
+        if marked and not constant:  # mobile_exporter marks every input, so a given value is a real one
+            return False
+        if (constant or array.size <= 1) and _meets_weights(reads[name], made):
+            return True
+        return (constant or array.dtype.kind == "f") and not array.any()
+
+    def may_be_example(name: str) -> bool:
+        return _meets_weights(reads[name], made) or (arrays[name].dtype.kind == "f" and arrays[name].size > 1)
+
+    inputs = {*marked, *filter(is_stand_in, candidates), *(name for name in reads if name not in made)}
+    if not inputs:  # a model has inputs, so here the init net holds real examples of them
+        inputs = {*candidates[:1], *filter(may_be_example, candidates)}
+    # Whoever wrote one stand-in wrote the others the same way.
+    stand_ins = [arrays[name] for name in inputs if name in arrays]
+    inputs.update(name for name in candidates if any(_are_twins(arrays[name], other) for other in stand_ins))
+    return [name for name in ordered if name in inputs]
+
+
+def _are_twins(a: Value, b: Value) -> bool:
+    return a.dtype == b.dtype and np.array_equal(a, b)
+
+
+def _is_exporters_mark(array: Value, maker: str | None) -> bool:
+    return maker == "GivenTensorFill" and array.shape == (1, 1) and array.dtype == np.float32 and not array.any()
+
+
+def _layer(op: OpDef) -> str | None:
+    return next((start for start in _LAYERS if op.type.startswith(start)), None)
+
+
+def _is_weight(array: Value, readers: Readers) -> bool:
+    """Whether some operator takes it where weights go."""
+    for op, position in readers:
+        layer = _layer(op)
+        if (layer and position == _LAYERS[layer]) or (op.type.startswith(_LOOKUPS) and position == 0):
+            if array.size > 1 or array.any():  # a lone zero is a possible bias, but no matrix
+                return True
+        elif (layer and position) or (position == 1 and array.size > 1 and _broadcasts(op)):
+            return True
+    return False
+
+
+def _broadcasts(op: OpDef) -> bool:
+    return any(argument.name == "broadcast" and argument.i for argument in op.arg)
+
+
+def _meets_weights(readers: Readers, made: Mapping[str, Value]) -> bool:
+    """Whether a layer takes it as its data, or a lookup in a stored table as its indices."""
+    return any(
+        position > 0 and getattr(made.get(op.input[0]), "size", 0) > 1
+        if op.type.startswith(_LOOKUPS)
+        else position == 0 and _layer(op) is not None
+        for op, position in readers
+    )

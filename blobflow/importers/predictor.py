@@ -1,0 +1,102 @@
+"""The database of Caffe2's predictor_exporter, which is also what `Model.save` writes.
+
+It is a checkpoint of the parameters, after a plain string that describes the model and holds its nets.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from blobflow.importers.finding import META_NET_DEF
+from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads, run_init
+from blobflow.operators.saved.reading import SavedBlobs
+from blobflow.operators.saved.writing import save_blobs
+from blobflow.proto import NetDef
+from blobflow.proto.errors import DataError, Error, did_you_mean
+from blobflow.proto.saved_pb2 import MetaNetDef
+from blobflow.readers.database import Database
+from blobflow.readers.stores import Location
+from blobflow.runtime.arguments import encode_argument
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.values import Value
+
+_READER = "!!PREDICTOR_DBREADER"
+_GLOBAL_INIT, _PREDICT_INIT, _PREDICT = "GLOBAL_INIT_NET_TYPE", "PREDICT_INIT_NET_TYPE", "PREDICT_NET_TYPE"
+_PARAMETERS, _INPUTS, _OUTPUTS = "PARAMETERS_BLOB_TYPE", "INPUTS_BLOB_TYPE", "OUTPUTS_BLOB_TYPE"
+
+
+def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None) -> Parts:
+    root = (path if path.is_dir() else path.parent).absolute()
+    database = Database(Location(Folder(), str(path)), 1, 0, None)
+    meta = _description(SavedBlobs(database.store), root)
+    suffix = _suffix(meta, path, name)
+    nets = {entry.key: entry.value for entry in reversed(meta.nets)}  # the first of a key counts
+    lists = {entry.key: list(entry.value) for entry in reversed(meta.blobs)}
+    inits = [nets[key + suffix] for key in (_GLOBAL_INIT, _PREDICT_INIT) if key + suffix in nets]
+    predict = nets[_PREDICT + suffix]
+    check_operators(path, (*inits, predict))
+    made: dict[str, Value] = {_READER: database}
+    try:
+        for init in inits:
+            # A model without parameters has a Load of nothing.
+            idle = [i for i, op in enumerate(init.op) if op.type == "Load" and not op.output and not op.arg]
+            for i in reversed(idle):
+                del init.op[i]
+            run_init(init, made, root)
+    except Error as error:
+        error.details = [*error.details, f"in {path}"]
+        raise
+    reads, outputs = outside_reads(predict), list(dict.fromkeys(lists.get(_OUTPUTS + suffix, predict.external_output)))
+    listed = lists.get(_INPUTS + suffix, [])
+    names = [blob for blob in listed if blob in reads] if inputs is None else chosen_inputs(inputs, reads)
+    names += [blob for blob in reads if blob not in made]
+    parameters = lists.get(_PARAMETERS + suffix, [])
+    stand_ins = {_READER, *names, *(blob for blob in (*listed, *outputs) if blob not in (*reads, *parameters))}
+    params = {blob: value for blob, value in made.items() if blob not in stand_ins}
+    return Parts(predict, params, {blob: example_shape(made.get(blob)) for blob in names}, outputs, root)
+
+
+def _description(saved: SavedBlobs, root: Path) -> MetaNetDef:
+    name = saved.store.name
+    if META_NET_DEF not in saved.names:
+        raise DataError(f"{name} holds blobs, but no model: it has no {META_NET_DEF}", "read it with a Load operator")
+    try:
+        return MetaNetDef.FromString(saved.load(META_NET_DEF, Folder(root, sealed=True)))
+    except (DecodeError, TypeError):
+        raise DataError(f"{name} is damaged: its {META_NET_DEF} is not a MetaNetDef") from None
+
+
+def _suffix(meta: MetaNetDef, path: Path, name: str | None) -> str:
+    """What the chosen export adds to each key."""
+    keys = [str(entry.key) for entry in meta.nets]
+    suffixes = {key[len(_PREDICT) + 1 :]: key[len(_PREDICT) :] for key in keys if key.startswith(_PREDICT)}
+    if not suffixes:
+        raise DataError(f"{path} holds no predict net")
+    if name is None and len(suffixes) == 1:
+        return suffixes.popitem()[1]
+    if (name or "") in suffixes:
+        return suffixes[name or ""]
+    names = ", ".join(f'"{export}"' for export in suffixes)
+    if name is None:
+        raise DataError(f"{path} holds {len(suffixes)} exports: {names}", "choose one with name=")
+    raise DataError(f'{path} has no export named "{name}"', did_you_mean(name, suffixes, f"it has {names}"))
+
+
+def export_predictor(parts: Parts, path: Path) -> None:
+    """Writes a minidb, which Caffe2's `prepare_prediction_net` loads."""
+    load = NetDef(name="global-init", external_input=[_READER], external_output=parts.params)
+    if parts.params:
+        load.op.add(type="Load", input=[_READER], output=parts.params)
+    # Caffe2 builds a net only once everything that it lists as an input exists.
+    stand_ins = NetDef(name="predict-init")
+    inputs = [name for name in dict.fromkeys([*parts.inputs, *parts.net.external_input]) if name not in parts.params]
+    for name in inputs:
+        shape = encode_argument("shape", parts.inputs.get(name) or (1,))
+        stand_ins.op.add(type="ConstantFill", output=[name], arg=[shape])
+    meta = MetaNetDef()
+    for key, net in ((_PREDICT_INIT, stand_ins), (_GLOBAL_INIT, load), (_PREDICT, parts.net)):
+        meta.nets.add(key=key, value=net)
+    for key, blobs in ((_PARAMETERS, parts.params), (_INPUTS, inputs), (_OUTPUTS, parts.outputs)):
+        meta.blobs.add(key=key, value=blobs)
+    save_blobs(path, "minidb", {META_NET_DEF: meta.SerializeToString(), **parts.params})

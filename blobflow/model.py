@@ -1,0 +1,248 @@
+"""`bf.load`: a trained net with its weights, ready to predict."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blobflow.importers import Parts, import_model
+from blobflow.importers.finding import SAVED_MODEL
+from blobflow.importers.parts import sealed_workspace
+from blobflow.importers.predictor import export_predictor
+from blobflow.model_specs import input_specs
+from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
+from blobflow.proto import NetDef
+from blobflow.proto.errors import DataError, DTypeError, Error, NetError, did_you_mean, raise_all
+from blobflow.proto.files import PathLike
+from blobflow.proto.saved_pb2 import BlobProto
+from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
+from blobflow.runtime.blobs import freeze, snapshot, spec_of
+from blobflow.runtime.devices import CPU, Device, device_of, get_device, hand_out, move
+from blobflow.runtime.executors.interpreter import Interpreter, look_up
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.passes.aliases import exclusive_values
+from blobflow.runtime.passes.resolve import analyse, blob_specs
+from blobflow.runtime.spec import UNKNOWN, Spec
+from blobflow.runtime.values import Handle, LoDTensor, Ragged, Value
+
+_NUMERIC = frozenset(DATA_TYPES) - {STRING}
+_DATABASE_SUFFIXES = (".minidb", ".db")
+_CACHED_FETCHES = 32
+
+
+def load(
+    path: PathLike, device: object = None, *, inputs: Sequence[str] | None = None, name: str | None = None
+) -> "Model":
+    """Opens a model: a folder, the predict net of a pair, or a predictor database.
+
+    `inputs` names the blobs to feed, in place of the guess. `name` picks one of a database's several exports.
+    """
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise DataError(f"a model is loaded from a path, not from {path!r:.60}")
+    return Model(import_model(Path(path), inputs, name), device)
+
+
+class _Fetch(NamedTuple):
+    """How to get one list of results."""
+
+    executor: Interpreter
+    results: list[tuple[str, int | None, bool]]  # the blob, its value if the net writes it, and whether to copy it
+
+
+class Model:
+    """Every run starts from the same parameters, so any number of threads may run it at once.
+
+    `net` is a copy to look at: editing it does not change the model.
+    """
+
+    def __init__(self, parts: Parts, device: object = None) -> None:
+        self._device = None if device is None else str(device)  # as it was asked for, for another machine
+        self._workspace = sealed_workspace(parts.root, device)
+        serialized = parts.net.SerializeToString()
+        self.net = NetDef.FromString(serialized)
+        self._graph = graph = Graph(parts.net, self._workspace.folder, serialized)
+        self._parts = dataclasses.replace(parts, outputs=parts.outputs or _last_results(graph))
+        self._params = {name: freeze(value) for name, value in parts.params.items()}
+        self._param_specs = {name: spec_of(value, with_value=True) for name, value in self._params.items()}
+        self._feedable = {*parts.inputs, *self._params, *graph.inputs, *graph.external_inputs}
+        self._borrows = all(node.op.pure for node in graph.nodes)  # any other operator might keep a feed
+        self._fetches: dict[tuple[str, ...] | None, _Fetch] = {}
+
+        unknown = {name: graph.declared.get(name, UNKNOWN) for name in parts.inputs}
+        analysis = analyse(graph, self._param_specs | unknown, self._workspace.device)
+        raise_all(analysis.errors)
+        for needed in {placement.device for placement in analysis.placements.values()}:
+            get_device(needed)
+        self._prepare(None)
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """The weights, as read-only arrays on the host."""
+        return MappingProxyType(self._params)
+
+    @cached_property
+    def inputs(self) -> Mapping[str, Spec]:
+        """What `run` must be fed. A dtype or shape that the files leave open is None."""
+        return input_specs(self._graph, self._param_specs, self._parts.inputs)
+
+    @cached_property
+    def outputs(self) -> Mapping[str, Spec]:
+        """What `run` gives without `fetch`."""
+        given = {**self._param_specs, **self.inputs}
+        specs = given | blob_specs(self._graph, analyse(self._graph, given, self._workspace.device))
+        return {name: specs.get(name, UNKNOWN) for name in self._parts.outputs}
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        lod: Mapping[str, Sequence[Sequence[int]]] | None = None,
+        fetch: Iterable[str] | None = None,
+    ) -> dict[str, Any]:
+        """The outputs, or the blobs in `fetch`. They are the caller's own, and on the GPU if a feed is.
+
+        A feed may also stand in for a parameter, for this run. `lod` maps a feed to its lists of offsets.
+        """
+        names = None if fetch is None else (fetch,) if isinstance(fetch, str) else tuple(fetch)
+        executor, results = self._fetches.get(names) or self._prepare(names)
+        is_mapping = type(feeds) is dict or isinstance(feeds, Mapping)
+        if not (is_mapping and self._feedable.issuperset(feeds) and self._parts.inputs.keys() <= feeds.keys()):
+            raise self._wrong_names(feeds)
+        if lod is not None and not (isinstance(lod, Mapping) and lod.keys() <= feeds.keys()):
+            raise NetError("lod must map names of feeds to their lists of offsets", 'such as {"words": [[0, 2, 5]]}')
+        blobs = self._params.copy()
+        target: Device = CPU
+        for name, value in feeds.items():
+            plain = type(value) is np.ndarray and value.dtype in _NUMERIC and value.flags.c_contiguous
+            if plain and self._borrows and not lod:
+                # A view of this run's own: the run may mark it read-only, and a GPU's copy of it ends with it.
+                blobs[name] = value.view()
+            else:
+                blobs[name] = held = _snapshot(name, value, lod.get(name) if lod else None)
+                if target is CPU and not isinstance(held, bytes):
+                    target = device_of(held.data if isinstance(held, Ragged) else held)
+        try:
+            env = executor.run(self._workspace.context(blobs))
+        except NetError as error:
+            raise self._mistyped(feeds) or error from error.__cause__
+        fetched = {}
+        for name, number, copy in results:
+            value = None if number is None else env[number]
+            fetched[name] = _delivered(name, look_up(blobs, name) if value is None else value, copy, target)
+        return fetched
+
+    def save(self, path: PathLike) -> None:
+        """Writes one file, whole or not at all, that `bf.load` and Caffe2's predictor_exporter load.
+
+        `path` is that file if it is an existing one or ends in .minidb or .db. Otherwise it is the file's folder.
+        """
+        path = Path(path)
+        is_file = os.path.isfile(path) or (path.suffix.lower() in _DATABASE_SUFFIXES and not os.path.isdir(path))
+        file = path if is_file else path / SAVED_MODEL
+        new_folders = [folder for folder in file.parents if not os.path.exists(folder)]
+        try:
+            try:
+                file.parent.mkdir(parents=True, exist_ok=True)
+            except (OSError, ValueError) as error:
+                raise DataError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
+            export_predictor(self._parts, file)
+        except BaseException:
+            with contextlib.suppress(OSError, ValueError):
+                for folder in new_folders:
+                    folder.rmdir()
+            raise
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        params = {
+            name: handle_to_proto(name, value) if isinstance(value, Handle) else value
+            for name, value in self._params.items()
+        }
+        return _unpickle, (dataclasses.replace(self._parts, params=params), self._device)
+
+    def __repr__(self) -> str:
+        return f'<Model "{self._graph.name}": {", ".join(self._parts.inputs)} -> {", ".join(self._parts.outputs)}>'
+
+    def _prepare(self, fetch: tuple[str, ...] | None) -> _Fetch:
+        graph, names = self._graph, list(dict.fromkeys(self._parts.outputs if fetch is None else fetch))
+        known = {*graph.written, *self._parts.inputs, *self._params}
+        for name in names:
+            if name not in known and not graph.writes_unnamed:
+                role = "lists the output" if fetch is None else "is asked for"
+                raise NetError(f'the model {role} "{name}", but has no such blob', did_you_mean(str(name), known))
+        executor = self._workspace.executor_for(graph, names, store_wanted=False)
+        values = {name: graph.written[name] for name in names if name in graph.written}
+        exclusive = exclusive_values(graph, list(values.values()), (value for _, value in executor.stored))
+        prepared = _Fetch(executor, [(name, values.get(name), values.get(name) not in exclusive) for name in names])
+        if len(self._fetches) >= _CACHED_FETCHES:
+            self._fetches = {}
+        self._fetches[fetch] = prepared
+        return prepared
+
+    def _wrong_names(self, feeds: Any) -> Error:
+        inputs = ", ".join(f'"{name}"' for name in self._parts.inputs) or "none"
+        if not isinstance(feeds, Mapping):
+            return NetError(f"feeds must be a dict by name, not {type(feeds).__name__}", f"the inputs are {inputs}")
+        for name in feeds:
+            if name not in self._feedable:
+                hint = did_you_mean(str(name), self._parts.inputs, f"its inputs are {inputs}")
+                return NetError(f'the model has no input or parameter "{name}"', hint)
+        missing = [f'"{name}"' for name in self._parts.inputs if name not in feeds]
+        return NetError(
+            f"no feed is given for the input{'s' * (len(missing) > 1)} {', '.join(missing)}",
+            "if the init net holds its real value, name the true inputs with bf.load(..., inputs=[...])",
+        )
+
+    def _mistyped(self, feeds: Mapping[str, Any]) -> Error | None:
+        """A feed of the wrong dtype, which explains a failure better than the operator that met it."""
+        for name, value in feeds.items():
+            expected = (self.inputs.get(name) or self._param_specs.get(name, UNKNOWN)).dtype
+            given = spec_of(snapshot(value)).dtype
+            if expected is not None and given is not None and given != expected:
+                return DTypeError(
+                    f'feed "{name}" is {dtype_name(given)}, but the model takes {dtype_name(expected)}',
+                    "" if STRING in (given, expected) else f'convert it with astype("{expected}")',
+                )
+        return None
+
+
+def _last_results(graph: Graph) -> list[str]:
+    """What the net computes and does not read, without the side results of operators whose main one it reads."""
+    return [
+        graph.names[value]
+        for node in graph.nodes
+        for port, value in zip(node.output_ports, node.outputs, strict=False)
+        if graph.written[graph.names[value]] == value and not graph.readers[value]
+        if port.variadic or not graph.readers[node.outputs[0]]
+    ]
+
+
+def _snapshot(name: str, value: Any, lod: Sequence[Sequence[int]] | None) -> Value:
+    try:
+        return snapshot(value, lod)
+    except Error as error:
+        error.place = f'feed "{name}"'
+        raise
+
+
+def _delivered(name: str, value: Value, copy: bool, target: Device) -> Any:
+    if isinstance(value, LoDTensor):
+        value = value.data
+    elif isinstance(value, Handle):
+        raise DTypeError(f'blob "{name}" is a {value.spec.kind}, which has no value to fetch')
+    moved = value if target is CPU and type(value) is np.ndarray else move(value, target)
+    # A download is new, but a GPU keeps the copy that it makes of a read-only array.
+    return hand_out(moved, copy if moved is value or isinstance(value, Ragged) else target is not CPU)
+
+
+def _unpickle(parts: Parts, device: str | None) -> Model:
+    folder = Folder(parts.root, sealed=True)
+    for name, value in parts.params.items():
+        if isinstance(value, BlobProto):
+            parts.params[name] = handle_from_proto(value, folder)
+    return Model(parts, device)

@@ -1,0 +1,37 @@
+"""What a model's inputs must be. Its files rarely say, so each possibility is tried on the net's own rules."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+
+from blobflow.proto.tensors import DATA_TYPES
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.passes.resolve import analyse
+from blobflow.runtime.spec import Spec
+
+_RANKS = range(7)
+
+
+def input_specs(
+    graph: Graph, params: Mapping[str, Spec], examples: Mapping[str, tuple[int, ...] | None]
+) -> dict[str, Spec]:
+    """A dtype or rank is given where the net takes no other, and sizes where an example that the net takes has them."""
+    specs = {name: graph.declared.get(name, Spec()) for name in examples}
+
+    def fitting(name: str, options: Iterable[Spec]) -> list[Spec]:
+        """The first two options that the net takes."""
+        taken = (spec for spec in options if not analyse(graph, {**params, **specs, name: spec}, None).errors)
+        return list(itertools.islice(taken, 2))
+
+    first = next(iter(examples), "")
+    for name, example in examples.items():
+        if name in graph.declared:
+            continue
+        typed = fitting(name, (Spec(dtype=dtype) for dtype in DATA_TYPES))
+        if not typed:
+            continue
+        # Inputs share the first one's batch size only where their examples show it.
+        batch = "N" if name == first or example and example[:1] == (examples[first] or ())[:1] else None
+        shaped = fitting(name, [typed[0].but(shape=(batch, *example[1:]))]) if example else []
+        shaped = shaped or fitting(name, (typed[0].but(shape=(batch, *[None] * rank)[:rank]) for rank in _RANKS))
+        specs[name] = Spec(shaped[0].shape if len(shaped) == 1 else None, typed[0].dtype if len(typed) == 1 else None)
+    return specs
