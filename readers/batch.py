@@ -48,7 +48,7 @@ class Rows:
 
 @dataclass(slots=True)
 class Batch:
-    fields: Sequence[Value]
+    fields: Sequence[Value]  # None for one that only `stage` needs
     staged: Sequence[Value] | None  # the outputs of `stage`
     stage: BoundStage | None
     device: Device
@@ -58,7 +58,7 @@ class Batch:
 
 def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool) -> Value:
     """Some records of a column, without a copy. Unbatched, it is one record in its own shape."""
-    if isinstance(column, LoDTensor):  # only ever a whole batch
+    if column is None or isinstance(column, LoDTensor):  # the latter is only ever a whole batch
         return column
     if not isinstance(column, TensorList):
         return column[first:stop] if batched else column[first:stop].reshape(column.shape[1:])

@@ -10,6 +10,7 @@ from blobflow.readers.buffers import BufferPool, host_bytes
 from blobflow.readers.records.base import Parse, Parser
 from blobflow.readers.workers import Workers
 from blobflow.runtime.devices import Device, Gpu
+from blobflow.runtime.devices.cpu import Scattered
 from blobflow.runtime.devices.gpu import Event
 from blobflow.runtime.stage import BoundChain, BoundStage
 from blobflow.runtime.values import Ragged, Value
@@ -39,9 +40,12 @@ class Delivery:
         workers: Workers | None,
         helpers: int = 0,
     ) -> tuple[list[Value], list[Value] | None]:
-        """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord."""
+        """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord.
+
+        A column that only the stage needs may be None.
+        """
         chains = stage.chains if stage and all(_fits(chain, parser) for chain in stage.chains) else []
-        parse = parser.begin(records, self._buffers.take)
+        parse = parser.begin(records, self._buffers.take, self._in_place(chains))
         step = max(1, self.part_bytes // max(1, record_bytes))
         parts = [(first, min(first + step, len(records))) for first in range(0, len(records), step)]
 
@@ -55,6 +59,9 @@ class Delivery:
         columns, staged = self._complete(parse, chains, share)
         return columns, staged if chains else None
 
+    def _in_place(self, chains: Sequence[BoundChain]) -> list[int]:
+        return [chain.field for chain in chains if not chain.keeps_input]
+
     def _complete(self, parse: Parse, chains: Sequence[BoundChain], share: Any) -> tuple[list[Value], list[Value]]:
         columns = parse.columns
         outputs = [[self._buffers.take(columns[c.field].shape, dtype) for dtype in c.output_dtypes] for c in chains]
@@ -63,11 +70,14 @@ class Delivery:
             rows = slice(*part)
             parse.fill(*part)
             for chain, results in zip(chains, outputs, strict=True):
-                chain.apply(columns[chain.field][rows], [result[rows] for result in results])
+                places = parse.places.get(chain.field)
+                values = columns[chain.field][rows] if places is None else Scattered(places[rows])
+                chain.apply(values, [result[rows] for result in results])
 
         share(job)
         parse.finish()
-        return columns, [result for results in outputs for result in results]
+        copied = [None if i in parse.places else column for i, column in enumerate(columns)]
+        return copied, [result for results in outputs for result in results]
 
 
 class GpuDelivery(Delivery):
@@ -82,6 +92,9 @@ class GpuDelivery(Delivery):
         self._buffers = BufferPool(device.pinned, _SPARE_PER_TRANSFER * (2 * depth + 2))
         self._in_flight: deque[tuple[Event, list[Value]]] = deque()
         self._lock = threading.Lock()
+
+    def _in_place(self, chains: Sequence[BoundChain]) -> list[int]:
+        return []
 
     def _complete(self, parse: Parse, chains: Sequence[BoundChain], share: Any) -> tuple[list[Value], list[Value]]:
         share(lambda part: parse.fill(*part))

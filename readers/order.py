@@ -63,7 +63,7 @@ class Epochs(Order):
         if self.shuffle:
             from blobflow.readers.order_kernels import permute
 
-            permute(ids, self.count, self.seed, epoch)
+            permute(ids, np.empty_like(ids), self.count, self.seed, epoch)
         return ids, len(taken)
 
 

@@ -21,29 +21,35 @@ def _mix(x: Any) -> Any:
     return x ^ x >> np.uint64(31)
 
 
+@inlined
+def _round_key(key: Any, i: int) -> Any:
+    return _mix(key + np.uint64(i + 1) * np.uint64(0x9E3779B97F4A7C15))
+
+
 @jit
-def permute(positions: Any, count: int, seed: int, epoch: int) -> None:
-    """Replaces positions below `count` by their records: a Feistel network, applied until it lands below `count`."""
+def permute(positions: Any, scratch: Any, count: int, seed: int, epoch: int) -> None:
+    """Replaces positions below `count` by their records: a Feistel network, applied until it lands below `count`.
+
+    `scratch` is as long as `positions`.
+    """
     bits = MIN_BITS
     while 1 << bits < count:
         bits += 1
     low_bits = np.uint64(bits // 2)
     low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << bits - bits // 2) - 1)
-    keys = np.empty(ROUNDS, np.uint64)
-    for i in range(ROUNDS):
-        keys[i] = _mix(
-            _mix(_mix(np.uint64(seed)) + np.uint64(epoch)) + np.uint64(i + 1) * np.uint64(0x9E3779B97F4A7C15)
-        )
+    key = _mix(_mix(np.uint64(seed)) + np.uint64(epoch))
     # In sweeps over those still outside, so that the multiplications of different positions overlap.
-    outside, left = np.arange(len(positions)), len(positions)
+    outside, left = scratch, len(positions)
+    for k in range(left):
+        outside[k] = k
     while left:
         sweep, left = left, 0
         for k in range(sweep):
             x = np.uint64(positions[outside[k]])
             high, low = x >> low_bits, x & low_mask
             for i in range(0, ROUNDS, 2):
-                high ^= _mix(low + keys[i]) & high_mask
-                low ^= _mix(high + keys[i + 1]) & low_mask
+                high ^= _mix(low + _round_key(key, i)) & high_mask
+                low ^= _mix(high + _round_key(key, i + 1)) & low_mask
             record = np.int64(high << low_bits | low)
             positions[outside[k]] = record
             outside[left] = outside[k]

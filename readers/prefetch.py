@@ -17,6 +17,7 @@ from blobflow.runtime.stage import BoundStage
 
 _MOST_BATCHES_PER_TRANSFER = 64
 _MOST_TRANSFERS = 6
+_LONGEST_BACK_OFF = 1024
 _BUDGET_BYTES = 160 << 20  # of records under way, where the user has not set `prefetch`
 
 
@@ -32,6 +33,7 @@ class Prefetcher:
         self._ready: deque[Batch | Exception] = deque()
         self._pending: deque[Future[list[Batch | Exception]]] = deque()
         self._first_ready = self._first_unasked = 0
+        self._setbacks = self._unaided = 0  # the latter counts batches to load without reading ahead
         self._closed = False
 
     def get(self, number: int, device: Device, stage: BoundStage | None) -> Batch:
@@ -47,6 +49,11 @@ class Prefetcher:
         batch = self._ready.popleft()
         if isinstance(batch, Exception):
             raise batch  # asked again, it loads the batch again
+        if batch.stage is not stage and any(field is None for field in batch.fields):
+            # It was prepared for another net. If nets keep taking turns, reading ahead is wasted, so back off.
+            self._setbacks += 1
+            self._unaided = min(1 << self._setbacks, _LONGEST_BACK_OFF)
+            return self.get(number, device, stage)
         self._first_ready = number + 1
         return batch
 
@@ -68,24 +75,25 @@ class Prefetcher:
             self._restart(self._first_ready)
         if self._delivery is None or self._delivery.device is not device:
             self._delivery = self._plan(device)
-        if self._prefetch == 0:
-            self._ready += self._next_job(Route(self._delivery, stage, None, 0))()
+        if self._prefetch == 0 or self._unaided:
+            self._unaided = max(0, self._unaided - 1)
+            self._ready += self._next_job(Route(self._delivery, stage, None, 0), 1)()
             return
         self._workers = workers = self._workers or Workers(self._threads)
         # Threads that no transfer of their own keeps busy help with the others'.
         route = Route(self._delivery, stage, workers, -(-self._threads // self._depth) - 1)
         try:
             while len(self._pending) < self._depth + 1 and not self._closed:
-                self._pending.append(workers.submit(self._next_job(route)))
+                self._pending.append(workers.submit(self._next_job(route, self._group)))
             self._ready += result_of(self._pending.popleft())
         except (CancelledError, RuntimeError, IndexError):
             if self._closed:
                 raise Closed("the reader was closed") from None
             raise
 
-    def _next_job(self, route: Route) -> Callable[[], list[Batch | Exception]]:
+    def _next_job(self, route: Route, batches: int) -> Callable[[], list[Batch | Exception]]:
         first = self._first_unasked
-        self._first_unasked += self._order.run_length(first, self._group)
+        self._first_unasked += self._order.run_length(first, batches)
         return partial(self._loader.load, first, self._first_unasked - first, route)
 
     def _plan(self, device: Device) -> Delivery:

@@ -1,21 +1,32 @@
 """Numba's decorator as blobflow uses it. Numba is slow to import, so import this module on first use only."""
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+# Without Numba's reference counting (`_nrt`), passing an array to a helper costs no atomic operations.
+# In return a kernel cannot allocate: its caller passes in every array.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
 
 def jit(function: F) -> F:
     """Compiles on first call, releases the GIL, and keeps the machine code on disk where there is a place for it."""
+    # Numba notices changes to the function's own file only, and its cache outlives an upgrade. Since it names
+    # cache files after the function, the name gets a digest of the files that the helpers come from.
+    helpers = (value.py_func for value in function.__globals__.values() if numba.extending.is_jitted(value))
+    files = {__file__, *(helper.__code__.co_filename for helper in helpers)} - {function.__code__.co_filename}
+    function.__qualname__ += f"_{zlib.crc32(b''.join(Path(file).read_bytes() for file in sorted(files))):08x}"
     try:
-        return cast(F, numba.njit(nogil=True, error_model="numpy", cache=True)(function))
+        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # no writable cache folder
-        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+        return cast(F, numba.njit(**_OPTIONS)(function))
 
 
 def inlined(function: F) -> F:
-    """For the small helpers of a `jit` function. Numba's cache sees changes to the caller's file only."""
-    return cast(F, numba.njit(nogil=True, error_model="numpy", forceinline=True)(function))
+    """For the small helpers of a `jit` function."""
+    return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))

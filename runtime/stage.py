@@ -5,6 +5,8 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from typing import Any
+
 import numpy as np
 
 from blobflow.runtime.devices import CPU, Device, Gpu, move
@@ -33,6 +35,7 @@ class Chain:
     steps: tuple[Step, ...]
     operands: tuple[Operand | Array, ...]
     outputs: tuple[int, ...]
+    keeps_input: bool  # the net needs the field itself too
 
 
 class BoundChain:
@@ -40,6 +43,7 @@ class BoundChain:
 
     def __init__(self, chain: Chain, inputs: Sequence[Value], device: Device) -> None:
         self.field, self.dtype, self.dims = chain.field, chain.dtype, chain.dims
+        self.keeps_input = chain.keeps_input
         self.output_dtypes = [chain.steps[step].dtype for step in chain.outputs]
         operands = [
             move(inputs[operand.index], CPU).reshape(operand.shape) if isinstance(operand, Operand) else operand
@@ -52,10 +56,9 @@ class BoundChain:
         self._operands = [device.upload(matrix) for matrix in matrices]
         self._kernel = device.fuse(Formula(chain.steps, tuple(m.shape[1] > 1 for m in matrices), chain.outputs))
 
-    def apply(self, records: Array, outputs: Sequence[Array]) -> None:
-        """Fills contiguous outputs of the records' shape."""
-        matrix = (-1, self._columns)
-        self._kernel(records.reshape(matrix), self._operands, [output.reshape(matrix) for output in outputs])
+    def apply(self, records: Any, outputs: Sequence[Array]) -> None:
+        """Fills contiguous outputs of the records' shape, from a contiguous array or, on the host, a Scattered."""
+        self._kernel(records, self._operands, [output.reshape(-1, self._columns) for output in outputs])
 
 
 def _split(dims: tuple[int, ...], shapes: list[tuple[int, ...]]) -> int:

@@ -1,7 +1,8 @@
 """The interface of a record format, and the check of a record against its fields."""
 
+import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -31,6 +32,8 @@ class Parse:
     columns: list[Value]
     fill: Callable[[int, int], None]  # a range of rows; different ranges may be filled at once
     finish: Callable[[], None] = lambda: None  # once every row is filled
+    # For the columns that were left in place, which are then not to be read: the address of each row's values.
+    places: dict[int, Array] = dataclasses.field(default_factory=dict)
 
 
 class Parser(ABC):
@@ -40,8 +43,8 @@ class Parser(ABC):
         self.fields = fields
 
     @abstractmethod
-    def begin(self, records: Any, allocate: Allocate) -> Parse:
-        """It and `fill` raise BadRecord."""
+    def begin(self, records: Any, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
+        """It and `fill` raise BadRecord. The fields `in_place` need not be copied out of the records."""
 
 
 class RecordFormat(ABC):

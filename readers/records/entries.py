@@ -1,6 +1,6 @@
 """Records that are a queue's entries: a blob per field, with nothing to parse."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class EntryFormat(RecordFormat):
 
 
 class EntryParser(Parser):
-    def begin(self, records: Sequence[Sequence[Value]], allocate: Allocate) -> Parse:
+    def begin(self, records: Sequence[Sequence[Value]], allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         checked = set()
         for row, entry in enumerate(records):
             # Most entries are alike, so only the first of each kind is looked at closely.

@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,7 @@ from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList, Value
 
 _SPAN = np.dtype([("address", np.int64), ("size", np.int64)])  # what the kernel writes for a string
-_NO_TARGETS = np.empty(0, np.int64)
+_NONE = np.empty(0, np.int64)
 
 
 def encode(*arrays: Array) -> bytes:
@@ -78,36 +80,40 @@ class TensorProtosParser(Parser):
             self._table[i, : len(head) + len(field.dims)] = head + [-1 if dim is None else dim for dim in field.dims]
         self._least_bytes = sum(math.prod(filter(None, f.dims)) for f in fields if not f.varies and 0 not in f.dims)
 
-    def begin(self, records: Ranges, allocate: Allocate) -> Parse:
+    def begin(self, records: Ranges, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         rows = len(records)
         shapes = np.ones((len(self._varying), rows, self._rank), np.int64)
         offsets = np.zeros((len(self._varying), rows + 1), np.int64)
         # Nothing is allocated on a size that is only claimed.
         if self._varying or self._least_bytes * rows > records.sizes.sum():
-            self._run(records, shapes, offsets, _NO_TARGETS, 0, rows)
+            self._run(records, (shapes, offsets, _NONE, _NONE), 0, rows)
             np.cumsum(shapes.prod(axis=2), axis=1, out=offsets[:, 1:])
         buffers = []
         for i, (field, dtype) in enumerate(zip(self.fields, self._stored, strict=True)):
             shape: Any = (int(offsets[self._slots[i], -1]),) if i in self._slots else (rows, *field.dims)
             buffers.append(np.empty(shape, dtype) if dtype is _SPAN else allocate(shape, dtype))
-        targets = np.array([buffer.ctypes.data for buffer in buffers], np.int64)
+        places = {i: np.empty(rows, np.int64) for i in in_place}
+        tables = (
+            shapes,
+            offsets,
+            np.array([buffer.ctypes.data for buffer in buffers], np.int64),
+            np.array([places[i].ctypes.data if i in places else 0 for i in range(len(buffers))], np.int64),
+        )
         columns: list[Value] = list(buffers)
 
         def finish() -> None:
             for i, buffer in enumerate(buffers):
-                if buffer.dtype == _SPAN:
+                if self._stored[i] is _SPAN:
                     spans = buffer.reshape(-1).tolist()
                     columns[i] = string_array([ctypes.string_at(*span) for span in spans]).reshape(buffer.shape)
             for slot, i in enumerate(self._varying):
                 columns[i] = TensorList(columns[i], shapes[slot, :, : len(self.fields[i].dims)])
 
-        return Parse(columns, lambda first, stop: self._run(records, shapes, offsets, targets, first, stop), finish)
+        return Parse(columns, partial(self._run, records, tables), finish, places)
 
-    def _run(self, records: Ranges, shapes: Array, offsets: Array, targets: Array, first: int, stop: int) -> None:
+    def _run(self, records: Ranges, tables: tuple[Array, Array, Array, Array], first: int, stop: int) -> None:
         rewritten = -1
-        while (
-            first := self._parse(records.addresses, records.sizes, self._table, shapes, offsets, targets, first, stop)
-        ) < stop:
+        while (first := self._parse(records.addresses, records.sizes, self._table, *tables, first, stop)) < stop:
             # Protobuf says what is wrong, or reads an unusual form, which is then parsed in its plain one.
             try:
                 found, arrays = decode(records[first])

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from blobflow.proto import TensorProto
 from blobflow.readers.records.wire_kernels import (
     BYTES,
@@ -9,16 +11,14 @@ from blobflow.readers.records.wire_kernels import (
     FIXED64,
     VARINT,
     byte,
-    bytes_at,
-    copy,
     field,
     is_flat_message,
     packed_varints,
-    prefetch,
     store_integer,
     varint,
 )
 from blobflow.runtime.jit import inlined, jit
+from blobflow.runtime.memory_kernels import array_at, copy, prefetch
 
 # The columns of the table that describes the fields. SLOT numbers the fields that vary, and is -1 for others.
 TYPE, ITEMSIZE, RANK, SLOT, FIRST_DIM = range(5)
@@ -32,8 +32,8 @@ FLOAT, INT32, BYTE, STRING = TensorProto.FLOAT, TensorProto.INT32, TensorProto.B
 BOOL, UINT8, INT64, DOUBLE = TensorProto.BOOL, TensorProto.UINT8, TensorProto.INT64, TensorProto.DOUBLE
 TYPED, RAW = TensorProto.TYPED, TensorProto.RAW
 
-AHEAD = 3  # records; a shuffled one misses the cache and the TLB
-AHEAD_BYTES = 1024
+# A shuffled record misses the cache and the TLB, so its loading starts this many records ahead.
+COPYING_AHEAD, SKIMMING_AHEAD = 3, 12
 
 
 @inlined
@@ -56,7 +56,7 @@ def _header(data: Any, at: int, end: int, table: Any, column: int, shapes: Any, 
     """
     data_type, storage, data_format = FLOAT + 0, TYPED + 0, 0
     rank, count, empty, seen = 0, 1, False, 0
-    byte_start = byte_end = raw_start = raw_end = 0
+    byte_start = byte_end = raw_start = raw_end = float_start = float_end = float_runs = 0
     while at < end:
         number, wire, value, at = field(data, at, end)
         if at < 0 or number == EXTERNAL_DATA:
@@ -83,6 +83,8 @@ def _header(data: Any, at: int, end: int, table: Any, column: int, shapes: Any, 
             if wire != BYTES:
                 return -1, 0, 0, 0
             byte_start, byte_end = value, at
+        elif number == FLOAT_DATA:
+            float_start, float_end, float_runs = value, at, float_runs + (1 if wire == BYTES else 2)
         elif number == RAW_DATA and wire == BYTES:
             raw_start, raw_end = value, at
         elif (number == DEVICE_DETAIL or number == SEGMENT) and wire == BYTES and not is_flat_message(data, value, at):
@@ -110,6 +112,8 @@ def _header(data: Any, at: int, end: int, table: Any, column: int, shapes: Any, 
         payload = INT32_DATA
     if seen & NUMERIC & ~(1 << payload):  # protobuf would check that one too
         return -1, 0, 0, 0
+    if payload == FLOAT_DATA and float_runs == 1:  # one packed run is the array's own bytes
+        return 0 if empty else count, RAW_DATA, float_start, float_end
     if payload == BYTE_DATA:
         return 0 if empty else count, payload, byte_start, byte_end
     return 0 if empty else count, payload, raw_start, raw_end
@@ -171,18 +175,23 @@ def _contiguous(
 
 @jit
 def parse(
-    addresses: Any, sizes: Any, table: Any, shapes: Any, offsets: Any, targets: Any, first: int, stop: int
+    addresses: Any, sizes: Any, table: Any, shapes: Any, offsets: Any, targets: Any, places: Any, first: int, stop: int
 ) -> int:
     """Writes rows `first` to `stop` into the columns at `targets`. Returns the first row that it refuses, or `stop`.
 
     With no targets, it only notes the `shapes` of the fields that vary. `offsets` says where their rows go.
+    For a column with an address in `places`, it notes there where each row's values are, and leaves them in the
+    record if they have the right form.
     """
+    skimming = not len(targets) or places.any()
     for row in range(first, stop):
-        if row + AHEAD < stop:
-            for line in range(0, min(sizes[row + AHEAD], AHEAD_BYTES), 64):
-                prefetch(addresses[row + AHEAD] + line)
+        if skimming and row + SKIMMING_AHEAD < stop:  # the headers are at its two ends
+            prefetch(addresses[row + SKIMMING_AHEAD], 1)
+            prefetch(addresses[row + SKIMMING_AHEAD] + sizes[row + SKIMMING_AHEAD] - 1, 1)
+        elif not skimming and row + COPYING_AHEAD < stop:
+            prefetch(addresses[row + COPYING_AHEAD], min(sizes[row + COPYING_AHEAD], 1024))
         address, size = addresses[row], sizes[row]
-        data = bytes_at(address, size)
+        data = array_at(address, size, np.uint8)
         at, column = 0, 0
         while at < size:
             number, wire, start, at = field(data, at, size)
@@ -200,11 +209,16 @@ def parse(
                 if slot >= 0 and offsets[slot, row + 1] - offsets[slot, row] != count:
                     return row
                 target = targets[column] + (row * count if slot < 0 else offsets[slot, row]) * itemsize
-                if payload == BYTE_DATA or payload == RAW_DATA or payload == DATA_FORMAT:
+                as_they_are = (payload == BYTE_DATA or payload == RAW_DATA) and not is_bool
+                if places[column] and as_they_are and end - begin == count * itemsize:
+                    target = address + begin
+                elif payload == BYTE_DATA or payload == RAW_DATA or payload == DATA_FORMAT:
                     if not _contiguous(data, address, begin, end, payload, target, count, itemsize, is_bool):
                         return row
                 elif not _repeated(data, address, start, at, payload, target, count, itemsize, is_bool):
                     return row
+                if places[column]:
+                    store_integer(places[column], row, 8, target)
             column += 1
         if column != len(table):
             return row

@@ -1,57 +1,16 @@
-"""Raw memory and protobuf's wire format, for the parsers that Numba compiles.
+"""Protobuf's wire format, for the parsers that Numba compiles.
 
 Each reader takes an offset and returns the next one, or -1 for anything but the plain, well-formed case.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
 
 from blobflow.runtime.jit import inlined
+from blobflow.runtime.memory_kernels import store
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
-_BYTE_POINTER = ir.IntType(8).as_pointer()
-
-
-def _pointer(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], _BYTE_POINTER)
-
-    return numba.types.voidptr(numba.int64), generate
-
-
-def _copy(typing: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        target, source = (builder.inttoptr(address, _BYTE_POINTER) for address in arguments[:2])
-        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
-        return context.get_dummy_value()
-
-    return numba.void(numba.int64, numba.int64, numba.int64), generate
-
-
-def _prefetch(typing: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        int32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], _BYTE_POINTER), int32(0), int32(2), int32(1)])
-        return context.get_dummy_value()
-
-    return numba.void(numba.int64), generate
-
-
-pointer: Callable[[int], Any] = numba.extending.intrinsic(_pointer)
-copy: Callable[[int, int, int], None] = numba.extending.intrinsic(_copy)
-prefetch: Callable[[int], None] = numba.extending.intrinsic(_prefetch)
-
-
-@inlined
-def bytes_at(address: int, size: int) -> Any:
-    return numba.carray(pointer(address), size, np.uint8)
 
 
 @inlined
@@ -105,15 +64,15 @@ def is_flat_message(data: Any, at: int, end: int) -> bool:
 @inlined
 def store_integer(target: int, index: int, itemsize: int, value: int) -> None:
     """Writes the low bytes of a value to an element of the array at an address."""
-    address = pointer(target + index * itemsize)
+    address = target + index * itemsize
     if itemsize == 1:
-        numba.carray(address, 1, np.uint8)[0] = value
+        store(address, np.uint8(value))
     elif itemsize == 4:
-        numba.carray(address, 1, np.int32)[0] = value
+        store(address, np.int32(value))
     elif itemsize == 8:
-        numba.carray(address, 1, np.int64)[0] = value
+        store(address, np.int64(value))
     else:
-        numba.carray(address, 1, np.uint16)[0] = value
+        store(address, np.uint16(value))
 
 
 @inlined

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 from blobflow.runtime.formula import Formula
 from blobflow.runtime.values import Array
 
-# Takes the input as (rows, columns), the formula's operands and its outputs; see Formula.
-FusedKernel: TypeAlias = Callable[[Array, Sequence[Array], Sequence[Array]], None]
+# Takes the contiguous input, then the operands and the outputs as matrices; see Formula.
+FusedKernel: TypeAlias = Callable[[Any, Sequence[Array], Sequence[Array]], None]
 
 
 class Device(ABC):

@@ -7,6 +7,7 @@ import sys
 import types
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,13 @@ from blobflow.runtime.cache import cache_path, make_parent
 from blobflow.runtime.devices.base import Device, FusedKernel
 from blobflow.runtime.formula import Formula
 from blobflow.runtime.values import Array
+
+
+@dataclass(frozen=True)
+class Scattered:
+    """A fused kernel's input as the address of each record's values, which need not lie together."""
+
+    starts: Array
 
 
 class Cpu(Device):
@@ -38,42 +46,68 @@ class Cpu(Device):
     def fuse(self, formula: Formula) -> FusedKernel:
         kernel = _compile(python_source(formula))
 
-        def launch(x: Array, operands: Sequence[Array], outputs: Sequence[Array]) -> None:
-            kernel(x, *operands, *outputs)
+        def launch(x: Array | Scattered, operands: Sequence[Array], outputs: Sequence[Array]) -> None:
+            if len(outputs[0]):
+                kernel(x.starts if isinstance(x, Scattered) else np.array([x.ctypes.data]), *operands, *outputs)
 
         return launch
 
 
+# Reading a record from memory takes as long as writing its results, so the loop overlaps the two: before each
+# short run of columns, it asks for the same run of a later record.
+_SOURCE = """\
+import numpy as np
+from blobflow.runtime.jit import jit
+from blobflow.runtime.memory_kernels import array_at, prefetch
+
+@jit
+def fused(starts, {parameters}):
+    rows, columns = len(y0) // len(starts), y0.shape[1]
+    is_long = rows * columns * {itemsize} > 16384
+    for record in range(len(starts)):
+        start = starts[record]
+        ahead = start + 8192 if is_long else starts[min(record + 2, len(starts) - 1)]
+        for row in range(record * rows, (record + 1) * rows):
+            {for_row}
+            for first in range(0, columns, 512):
+                stop = min(first + 512, columns)
+                x = array_at(start, stop - first, {dtype})
+                prefetch(ahead, len(x) * {itemsize})
+                start, ahead = start + len(x) * {itemsize}, ahead + len(x) * {itemsize}
+                {for_run}
+                for i in range(len(x)):
+                    {for_element}
+"""
+
+
 def python_source(formula: Formula) -> str:
     """The formula as a Numba loop. Only our own templates and numbers enter it, never a net's text."""
-    operands = [f"p{i}" for i in range(len(formula.by_column))]
-    outputs = [f"y{i}" for i in range(len(formula.outputs))]
-    per_row = [
-        f"{p}_row = {p}[row % len({p}){'' if varies else ', 0'}]"
-        for p, varies in zip(operands, formula.by_column, strict=True)
-    ]
-    body = []
+    types = [f"np.{step.dtype.name.replace('bool', 'bool_')}" for step in formula.steps]
+    parameters, for_row, for_run, for_element = [], ["pass"], [], []
+    for k, varies in enumerate(formula.by_column):
+        parameters.append(f"p{k}")
+        for_row.append(f"p{k}_row = p{k}[row % len(p{k}){'' if varies else ', 0'}]")
+        for_run += [f"p{k}_run = p{k}_row[first:stop]"] * varies
     for i, step in enumerate(formula.steps):
         if step.name == "input":
-            text = "x[row, column]"
+            text = "x[i]"
         elif step.name == "operand":
-            text = f"p{step.arguments[0]}_row" + "[column]" * formula.by_column[step.arguments[0]]
+            (k,) = step.arguments
+            text = f"p{k}_run[i]" if formula.by_column[k] else f"p{k}_row"
         else:
             text = step.primitive.python.format(*(f"v{argument}" for argument in step.arguments))
-        body.append(f"v{i} = np.{step.dtype.name.replace('bool', 'bool_')}({text})")
-    body += [f"{y}[row, column] = v{step}" for y, step in zip(outputs, formula.outputs, strict=True)]
-    return "\n".join(
-        [
-            "import numpy as np",
-            "from blobflow.runtime.jit import jit",
-            "@jit",
-            f"def fused({', '.join(['x', *operands, *outputs])}):",
-            "    for row in range(x.shape[0]):",
-            *(f"        {line}" for line in per_row),
-            "        for column in range(x.shape[1]):",
-            *(f"            {line}" for line in body),
-            "",
-        ]
+        for_element.append(f"v{i} = {types[i]}({text})")
+    for k, output in enumerate(formula.outputs):
+        parameters.append(f"y{k}")
+        for_run.append(f"y{k}_run = y{k}[row, first:stop]")
+        for_element.append(f"y{k}_run[i] = v{output}")
+    return _SOURCE.format(
+        parameters=", ".join(parameters),
+        dtype=types[0],
+        itemsize=formula.steps[0].dtype.itemsize,
+        for_row="; ".join(for_row),
+        for_run="; ".join(for_run),
+        for_element="; ".join(for_element),
     )
 
 

@@ -157,7 +157,7 @@ class Cuda(Gpu):
             if x.size:
                 blocks = min(self._blocks, -(-x.size // _THREADS_PER_BLOCK))
                 with_rows = [item for operand in operands for item in (operand, len(operand))]
-                kernel((blocks,), (_THREADS_PER_BLOCK,), (x, x.size, x.shape[1], *with_rows, *outputs))
+                kernel((blocks,), (_THREADS_PER_BLOCK,), (x, x.size, outputs[0].shape[1], *with_rows, *outputs))
 
         return launch
 

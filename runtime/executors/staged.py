@@ -40,7 +40,10 @@ class StagedRead(Step):
         assert isinstance(self.op, Reading)
         self._take, self._stage, self._interpreter = self.op.take, stage, interpreter
         # Segments for different signatures share a binding, or each would spoil the others' read-ahead.
-        chains = [(c.field, c.dims, c.steps, *(o for o in c.operands if isinstance(o, Operand))) for c in stage.chains]
+        chains = [
+            (c.field, c.keeps_input, c.outputs, c.dims, c.steps, *(o for o in c.operands if isinstance(o, Operand)))
+            for c in stage.chains
+        ]
         self._binding = bindings.setdefault((node, *stage.nodes, *chains), self.Binding())
 
     def run(self, env: Env, context: Context) -> None:

@@ -71,14 +71,14 @@ class Stager:
             for reader in self.graph.readers[node.outputs[0]]:
                 heapq.heappush(pending, reader.index)
         inside = set(nodes)
-        wanted = [
+        needed = [
             value
-            for value in list(terms)[1:]
+            for value in terms
             if value in self.kept or any(n in self.live and n not in inside for n in self.graph.readers[value])
         ]
-        if wanted:
-            outputs = tuple(terms[value].step for value in wanted)
-            stage.chains.append(Chain(index, spec.dtype, dims, tuple(tracer.steps), tuple(tracer.operands), outputs))
+        if wanted := [value for value in needed if value != source]:
+            formula = tuple(tracer.steps), tuple(tracer.operands), tuple(terms[value].step for value in wanted)
+            stage.chains.append(Chain(index, spec.dtype, dims, *formula, keeps_input=source in needed))
             stage.nodes += nodes
             stage.outputs += wanted
 

@@ -80,7 +80,21 @@ def test_what_differs_by_record_or_cannot_be_fused_is_left_alone(tmp_path, devic
     assert staged == plain and steps_run.count("Add") == 4
 
 
-def test_read_ahead_follows_a_new_operand_and_another_net(tmp_path, device):
+def test_a_field_that_only_the_chain_needs_is_read_from_the_records_in_any_form(tmp_path):
+    values = np.arange(6 * 5000, dtype=np.float32).reshape(6, 5000) % 256
+    forms = [
+        lambda row: {"float_data": row},
+        lambda row: {"storage_type": "RAW", "raw_data": row.tobytes()},
+        lambda row: {"data_format": 1, "raw_data": row.view(np.uint16)[1::2].tobytes()},
+    ]
+    records = [bf.TensorProtos(protos=[{"dims": [5000], **forms[i % 3](row)}]) for i, row in enumerate(values)]
+    path = write(tmp_path / "db", [message.SerializeToString() for message in records])
+    (batch,) = bf.stream(reading(path, op("Scale", "x", "x", scale=2.0), fields="x"))
+    assert np.array_equal(batch["x"], values * 2)
+
+
+@pytest.mark.parametrize("fetch", [None, ["y"]])
+def test_read_ahead_follows_a_new_operand_and_another_net(tmp_path, device, fetch):
     path = write(tmp_path / "db", 12)
     with bf.Workspace(device) as ws:
         ws.run(net(op("CreateDB", "", "db", db=path), op("CreateReader", "db", "reader", batch_size=1)))
@@ -89,7 +103,7 @@ def test_read_ahead_follows_a_new_operand_and_another_net(tmp_path, device):
             if "mean" not in ws or ws.fetch("mean") != mean:
                 ws.feed("mean", np.float32(mean))
             sign = -1.0 if i in (8, 10) else 1.0
-            ws.run(net(op("Read", "reader", "x label"), *NORMALISE[:3], op("Scale", "y", "y", scale=sign)))
+            ws.run(net(op("Read", "reader", "x label"), *NORMALISE[:3], op("Scale", "y", "y", scale=sign)), fetch=fetch)
             assert np.array_equal(ws.fetch("y")[0], (pixels(i).astype(int) - mean) * sign)
 
 
