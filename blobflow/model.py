@@ -13,7 +13,6 @@ import numpy as np
 
 from blobflow.importers import Parts, import_model
 from blobflow.importers.finding import SAVED_MODEL
-from blobflow.importers.parts import sealed_workspace
 from blobflow.importers.predictor import export_predictor
 from blobflow.model_specs import input_specs
 from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
@@ -31,6 +30,7 @@ from blobflow.runtime.passes.aliases import exclusive_values
 from blobflow.runtime.passes.resolve import analyse, blob_specs
 from blobflow.runtime.spec import UNKNOWN, Spec
 from blobflow.runtime.values import Handle, LoDTensor, Ragged, Value
+from blobflow.runtime.workspace import Workspace
 
 _NUMERIC = frozenset(DATA_TYPES) - {STRING}
 _DATABASE_SUFFIXES = (".minidb", ".db")
@@ -64,7 +64,7 @@ class Model:
 
     def __init__(self, parts: Parts, device: object = None) -> None:
         self._device = None if device is None else str(device)  # as it was asked for, for another machine
-        self._workspace = sealed_workspace(parts.root, device)
+        self._workspace = Workspace(device, parts.root, sealed=True)
         serialized = parts.net.SerializeToString()
         self.net = NetDef.FromString(serialized)
         self._graph = graph = Graph(parts.net, self._workspace.folder, serialized)

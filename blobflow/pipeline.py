@@ -79,4 +79,4 @@ class Pipeline:
                 values[i] = look_up(context.blobs, self._outputs[i])
             if isinstance(values[i], Handle):
                 raise NetError(f'output "{self._outputs[i]}" is a {values[i].spec.kind}, which has no value to give')
-        return values, context.taken
+        return values, list(context.taken.values())

@@ -11,7 +11,6 @@ from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, Error, NetError, Unsupported, did_you_mean
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import Source, load_net
-from blobflow.proto.tensors import string_array
 from blobflow.readers.batch import Rows, Skipped
 from blobflow.readers.file_reader import FileReader
 from blobflow.runtime.arguments import parameters
@@ -23,8 +22,8 @@ from blobflow.runtime.workspace import Workspace
 STATE_VERSION = 1
 
 _ROW_FIELDS: dict[str, Callable[[Rows], Any]] = {
-    "_source": lambda rows: string_array([rows.source(i).encode(errors="surrogateescape") for i in rows.ids]),
-    "_index": lambda rows: np.array(rows.numbers(), np.int64),
+    "_source": Rows.sources,
+    "_index": Rows.numbers,
     "_valid": Rows.valid,
 }
 

@@ -37,6 +37,10 @@ class Dropout(Masking):
     contextual = True
     is_test: bool = arg(doc="1 keeps every element as it is.")
 
+    def check(self) -> None:
+        super().check()
+        self.set_trait("pure", self.is_test)
+
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
         return x, x
 

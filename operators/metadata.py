@@ -1,13 +1,16 @@
 """What a tensor is, as opposed to what it holds. The answers are on the host and never wait for a GPU."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
+from blobflow.proto.errors import NetError
+from blobflow.proto.tensors import STRING, dtype_name, dtype_of, string_array
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.context import Context
 from blobflow.runtime.dims import axis_in
-from blobflow.runtime.operator import INT64, Port
+from blobflow.runtime.operator import FLOATS, INDICES, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array, LoDTensor, TensorList, Value
@@ -18,10 +21,19 @@ class Shape(Caffe2Operator):
     """The dimensions of X. For a ragged batch, a row of them for each sample."""
 
     inputs = (Port("X", anywhere=True, ragged=True),)
-    outputs = (Port("shape", INT64),)
+    outputs = (Port("shape"),)
     host_only = True
     allocates = True
+    describes_input = True
+    dtype: int | str = arg(default="int64", doc="int32, int64, float or double, as a DataType's number or name.")
     axes: tuple[int, ...] = arg(default=(), doc="The dimensions to give. By default, all.")
+
+    def check(self) -> None:
+        if dtype_of(self.dtype) not in (*INDICES, *FLOATS[:2]):
+            raise NetError(f"dtype must be int32, int64, float or double, not {dtype_name(dtype_of(self.dtype))}")
+
+    def var_type(self, x: Spec) -> tuple[Spec]:
+        return (Spec(dtype=dtype_of(self.dtype)),)
 
     def _chosen(self, rank: int) -> list[int]:
         return [axis_in(axis, rank) for axis in self.axes] or list(range(rank))
@@ -34,6 +46,56 @@ class Shape(Caffe2Operator):
 
     def run(self, x: Value) -> Array:
         if isinstance(x, TensorList):
-            return x.shapes[:, self._chosen(x.shapes.shape[1])]
+            return x.shapes[:, self._chosen(x.shapes.shape[1])].astype(dtype_of(self.dtype))
         shape = (x.data if isinstance(x, LoDTensor) else x).shape
-        return np.array([shape[axis] for axis in self._chosen(len(shape))], np.int64)
+        return np.array([shape[axis] for axis in self._chosen(len(shape))], dtype_of(self.dtype))
+
+
+class Property(Operator):
+    inputs = (Port("X", anywhere=True, ragged=True),)
+    outputs = (Port("values"),)
+    pure = False  # the same array may come from other records
+    contextual = True
+    host_only = True
+    allocates = True
+    needs_rows = "always"
+    describes_input = True
+
+    def asked(self) -> str:
+        return "source_info"
+
+    def var_type(self, x: Spec) -> tuple[Spec]:
+        return (Spec(dtype={"index": np.int64, "valid": bool}.get(self.asked(), STRING)),)
+
+    def infer(self, x: Spec) -> Spec:
+        if self.asked() == "layout":  # a letter for each dimension of a sample, so with one more there is a batch
+            return Spec((1,) if len(x.layout) == len(x.shape) else x.shape[:1])
+        return Spec((None,))  # the batch's size, which X need not show: it may be a shape, or one unbatched record
+
+    def run(self, context: Context, x: Value) -> Any:
+        if self.asked() == "layout":
+            spec: Any = self.site.specs[0]
+            return np.broadcast_to(string_array([spec.layout.encode()]).reshape(()), self.infer(spec).shape).copy()
+        rows = context.rows(self)
+        return {"source_info": rows.sources, "index": rows.numbers, "valid": rows.valid}[self.asked()]()
+
+
+@register
+class GetProperty(Property):
+    """A value for each record behind X, which must come from a Read with its rows still in order."""
+
+    key: Literal["source_info", "index", "valid", "layout"] = arg(
+        doc="The record's source, its number, whether it is real and not padding, or X's layout."
+    )
+
+    def check(self) -> None:
+        if self.key == "layout":
+            self.set_trait("needs_rows", "")
+
+    def asked(self) -> str:
+        return self.key
+
+
+@register
+class SourceInfo(Property):
+    """The source of each record behind X: short for GetProperty with `source_info`."""

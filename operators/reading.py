@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.errors import EndOfData, NetError, counted
 from blobflow.readers.backlog import Backlog
-from blobflow.readers.batch import Batch, no_rows
+from blobflow.readers.batch import Batch, Rows, no_rows
 from blobflow.readers.database import Database, Dataset
 from blobflow.readers.queue import BlobsQueue
 from blobflow.readers.queue_reader import QueueReader, check_queue_options
@@ -101,6 +101,11 @@ class CreateReader(MakesHandle):
     threads: int | None = arg(default=None, ge=1, le=1024, doc="Worker threads. By default one a core, up to 16.")
     buffer_size: int = arg(default=Options.buffer_size, ge=1, doc="For a queue: how many records a shuffle draws from.")
 
+    cache: Literal[0, 1, "cpu", "gpu"] = arg(default=0, doc="Keep parsed or decoded records: 1 where they are used.")
+    cache_mb: int | None = arg(
+        default=None, ge=0, doc="The cache's budget in MiB. By default, half of the free memory."
+    )
+
     def check(self) -> None:
         _check_shard(self.num_shards, self.shard_id)
         if not self.batch_size and self.last_batch != "partial":
@@ -175,12 +180,14 @@ class TakesFields(Reading):
         if len(batch.fields) != len(self.site.outputs):  # an undeclared queue's first batch
             context.undo.pop()()
             self._check_count(len(batch.fields))
-        context.taken.append(batch.rows)
+        context.taken[self.site.key] = batch.rows
         device = self.site.device
         staged = batch.staged if batch.stage is stage and batch.device is device else None
         if isinstance(batch.device, Gpu):
             for value in (*batch.fields, *(staged or ())):
-                batch.device.accept(value.data if isinstance(value, Ragged) else value)
+                array = value.data if isinstance(value, Ragged) else value
+                if array is not None and type(array) is not np.ndarray:
+                    batch.device.accept(array)
         return batch.fields if batch.device is device else [move(value, device) for value in batch.fields], staged
 
 
@@ -210,7 +217,7 @@ class Read(TakesFields):
         except EndOfData:
             if self.throw_eof_exp:
                 raise
-            spec = source.spec
+            spec, context.taken[self.site.key] = source.spec, Rows([], 0, str)
             fields = self._fields(spec) or [Field("", np.dtype(np.float32), ())] * len(self.site.outputs)
             return [move(no_rows(field, self.batch(spec) != 0), device) for field in fields], None
         return self._delivered(context, batch, stage)

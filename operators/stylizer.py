@@ -33,6 +33,9 @@ class PackedInt8BGRANHWCToNCHWCStylizerPreprocess(Caffe2Operator):
     noise_std: float = arg(default=10.0, ge=0, doc="The standard deviation of the noise.")
     noise_size: int = arg(default=491, ge=1, doc="The noise repeats after this many pixels.")
 
+    def check(self) -> None:
+        self.set_trait("pure", not self.noise_std)
+
     def infer(self, x: Spec, mean: Spec) -> Spec:
         batch, height, width, channels = x.shape
         _check_channels(channels, "BGRA", mean)

@@ -26,10 +26,11 @@ class Backlog:
         self.queue, self.lock = queue, threading.Lock()
         self._value_index, self._key_index, self._timeout = value_index, key_index, timeout
         self._records: list[Any] = []
-        self._keys: list[int | bytes] = []
+        self._keys: Any = range(0)  # a list only once a range cannot say it
         self._start = 0  # those before it are gone
         self._per_entry = 0
         self.seen = 0
+        self.holds_strings = value_index is not None
 
     def __len__(self) -> int:
         return len(self._records) - self._start
@@ -74,13 +75,23 @@ class Backlog:
         )
 
     def _append(self, records: Sequence[Any], keys: Sequence[bytes] | None) -> None:
-        self._keys += range(self.seen, self.seen + len(records)) if keys is None else keys
+        numbers = range(self.seen, self.seen + len(records))
+        if keys is None and (not self._keys or type(self._keys) is range):
+            self._keys = range(numbers.start - len(self._keys), numbers.stop)
+        else:
+            self._key_list().extend(numbers if keys is None else keys)
         self._records += records
         self.seen += len(records)
 
+    def _key_list(self) -> list[int | bytes]:
+        if type(self._keys) is range:
+            self._keys = list(self._keys)
+        keys: list[int | bytes] = self._keys
+        return keys
+
     def draw(self, count: int, window: int, rng: np.random.Generator) -> None:
         """Brings `count` records, chosen at random from the first `window`, to the front."""
-        records, keys, start = self._records, self._keys, self._start
+        records, keys, start = self._records, self._key_list(), self._start
         places = np.arange(start, start + min(count, len(self)))
         for here, there in zip(
             places.tolist(), rng.integers(places, start + min(window, len(self))).tolist(), strict=True
@@ -88,7 +99,7 @@ class Backlog:
             records[here], records[there] = records[there], records[here]
             keys[here], keys[there] = keys[there], keys[here]
 
-    def front(self, count: int) -> tuple[list[Any], list[int | bytes]]:
+    def front(self, count: int) -> tuple[list[Any], Sequence[int | bytes]]:
         span = slice(self._start, self._start + count)
         return self._records[span], self._keys[span]
 
@@ -99,12 +110,12 @@ class Backlog:
             self._records, self._keys, self._start = self._records[self._start :], self._keys[self._start :], 0
 
     def remove_at(self, row: int) -> None:
-        del self._records[self._start + row], self._keys[self._start + row]
+        del self._records[self._start + row], self._key_list()[self._start + row]
 
     def give_back(self, records: Sequence[Any], keys: Sequence[int | bytes]) -> None:
         with self.lock:
             self._records[self._start : self._start] = records
-            self._keys[self._start : self._start] = keys
+            self._key_list()[self._start : self._start] = keys
 
     def source(self, key: int | bytes) -> str:
         return f"{self.queue.name} at {f'key {show_key(key)}' if isinstance(key, bytes) else f'record {key}'}"

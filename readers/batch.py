@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.errors import DataError, Unsupported
+from blobflow.proto.tensors import string_array
 from blobflow.runtime.devices import Device
 from blobflow.runtime.spec import Field
 from blobflow.runtime.stage import BoundStage
@@ -37,10 +38,13 @@ class Rows:
     real: int  # the rows after these are padding
     source: Callable[[Any], str]  # names one of `ids`
 
-    def numbers(self) -> Any:
+    def sources(self) -> Array:
+        return string_array([self.source(i).encode(errors="surrogateescape") for i in self.ids])
+
+    def numbers(self) -> Array:
         if len(self.ids) and isinstance(self.ids[0], bytes):
             raise Unsupported("the records of a queue with keys have no index", "use their source, which holds the key")
-        return self.ids
+        return np.array(self.ids, np.int64)
 
     def valid(self) -> Array:
         return np.arange(len(self.ids)) < self.real

@@ -114,7 +114,7 @@ class Database(Dataset, Handle):
             prefetcher.close()
         fields, order = self.fields(declared), Cycle(self.rows, max(1, batch_size), self.position)
         assert fields is not None
-        loader = Loader(self.store, self.format, fields, order, batch_size > 0, skip=False, loose=declared is None)
+        loader = Loader(self.store, self.format, fields, order, Options(batch_size), loose=declared is None)
         self._cursor = key, order, Prefetcher(loader, order, None if prefetch else 0, None)
         return self._cursor[1:]
 

@@ -11,11 +11,11 @@ from blobflow.readers.records.base import Parse, Parser
 from blobflow.readers.workers import Workers
 from blobflow.runtime.devices import Device, Gpu
 from blobflow.runtime.devices.cpu import Scattered
-from blobflow.runtime.devices.gpu import Event
+from blobflow.runtime.devices.gpu import Event, Written
 from blobflow.runtime.stage import BoundChain, BoundStage
 from blobflow.runtime.values import Ragged, Value
 
-_POOLED_BYTES = 1 << 16  # malloc reuses smaller blocks by itself
+_POOLED_BYTES = 1 << 18  # malloc reuses smaller blocks by itself
 _SPARE_PER_TRANSFER = 8  # columns and staged outputs
 
 
@@ -23,9 +23,11 @@ class Delivery:
     """To the host. `depth` is how many transfers may be under way at once."""
 
     # Records travel in groups of about this size, which spreads Python's share of the work over several batches.
-    transfer_bytes = 3 << 20
-    # A thread parses this much at a time: staged kernels then find it in the core's own cache.
-    part_bytes = 768 << 10
+    transfer_bytes = 6 << 20
+    # A thread parses this much at a time. If it copies the records, less, so that staged kernels find them cached.
+    part_bytes, cached_part_bytes = 3 << 20, 768 << 10
+    # For the transfers under way, with what is staged from them, unless the user sets `prefetch`.
+    budget_bytes = 128 << 20
 
     def __init__(self, device: Device, depth: int) -> None:
         self.device = device
@@ -45,8 +47,9 @@ class Delivery:
         A column that only the stage needs may be None.
         """
         chains = stage.chains if stage and all(_fits(chain, parser) for chain in stage.chains) else []
-        parse = parser.begin(records, self._buffers.take, self._in_place(chains))
-        step = max(1, self.part_bytes // max(1, record_bytes))
+        in_place = self._in_place(chains)
+        parse = parser.begin(records, self._buffers.take, in_place)
+        step = max(1, (self.cached_part_bytes if len(in_place) < len(chains) else self.part_bytes) // record_bytes)
         parts = [(first, min(first + step, len(records))) for first in range(0, len(records), step)]
 
         def share(job: Any) -> None:
@@ -83,13 +86,14 @@ class Delivery:
 class GpuDelivery(Delivery):
     """Records are parsed straight into a ring of pinned buffers, cross the link as they are, and are widened there."""
 
-    transfer_bytes = 8 << 20
-    part_bytes = 4 << 20
+    transfer_bytes = 16 << 20
+    part_bytes = cached_part_bytes = 8 << 20
+    ring = 3  # pinned transfers whose copies may still be running; more would only wait for the link
+    budget_bytes = 800 << 20
 
     def __init__(self, device: Gpu, depth: int) -> None:
         self.device = self._gpu = device
-        self._depth = depth
-        self._buffers = BufferPool(device.pinned, _SPARE_PER_TRANSFER * (2 * depth + 2))
+        self._buffers = BufferPool(device.pinned, _SPARE_PER_TRANSFER * (depth + self.ring + 1))
         self._in_flight: deque[tuple[Event, list[Value]]] = deque()
         self._lock = threading.Lock()
 
@@ -109,16 +113,18 @@ class GpuDelivery(Delivery):
                     chain.apply(columns[chain.field], outputs)
                     staged += outputs
             finally:
-                ready = gpu.record(gpu.copy_stream)
-                self._hold(ready, [pinned, chains])
-            lent = [_mapped(lambda array: gpu.lend(array, gpu.copy_stream, ready), value) for value in columns + staged]
+                written = Written(gpu, gpu.copy_stream)
+                self._hold(written.event, [pinned, chains])
+        for chain in chains:
+            columns[chain.field] = columns[chain.field] if chain.keeps_input else None
+        lent = [_mapped(lambda array: gpu.lend(array, written), value) for value in columns + staged]
         return lent[: len(columns)], lent[len(columns) :]
 
     def _hold(self, done: Event, sources: list[Value]) -> None:
         """Keeps what the copy stream reads from being reused until it has. Past the ring's depth, this waits."""
         with self._lock:
             self._in_flight.append((done, sources))
-            while self._in_flight and (len(self._in_flight) > self._depth or self._gpu.is_done(self._in_flight[0][0])):
+            while len(self._in_flight) > self.ring:
                 self._gpu.finish(self._in_flight[0][0])
                 self._in_flight.popleft()
 
@@ -128,8 +134,8 @@ class GpuDelivery(Delivery):
                 self._gpu.finish(done)
 
 
-def delivery_to(device: Device, depth: int) -> Delivery:
-    return GpuDelivery(device, depth) if isinstance(device, Gpu) else Delivery(device, depth)
+def delivery_for(device: Device) -> type[Delivery]:
+    return GpuDelivery if isinstance(device, Gpu) else Delivery
 
 
 def _fits(chain: BoundChain, parser: Parser) -> bool:
@@ -141,6 +147,6 @@ def _fits(chain: BoundChain, parser: Parser) -> bool:
 
 def _mapped(function: Any, column: Value) -> Value:
     """Strings stay on the host."""
-    if column.dtype == STRING:
+    if column is None or column.dtype == STRING:
         return column
     return column.holding(function(column.data)) if isinstance(column, Ragged) else function(column)

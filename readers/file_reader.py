@@ -90,8 +90,7 @@ class FileReader(Reader):
     def _start(self) -> Prefetcher:
         assert self.fields is not None
         options = self.options
-        skip = options.on_error == "skip"
-        loader = Loader(self.store, self.format, self.fields, self._order, options.batch_size > 0, skip, self._loose)
+        loader = Loader(self.store, self.format, self.fields, self._order, options, self._loose)
         self._prefetcher = Prefetcher(loader, self._order, options.prefetch, options.threads)
         return self._prefetcher
 

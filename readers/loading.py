@@ -9,6 +9,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.batch import Batch, Rows, cut, named, skipped
 from blobflow.readers.delivery import Delivery
 from blobflow.readers.order import Order
+from blobflow.readers.reader import Options
 from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat
 from blobflow.readers.stores.base import Ids, Store
 from blobflow.readers.workers import Workers
@@ -29,10 +30,10 @@ class Loader:
     """`fields` bind every record, unless `loose`: then, as in Caffe2, each batch has those of its first record."""
 
     def __init__(
-        self, store: Store, format: RecordFormat, fields: Fields, order: Order, batched: bool, skip: bool, loose: bool
+        self, store: Store, format: RecordFormat, fields: Fields, order: Order, options: Options, loose: bool
     ) -> None:
         self._store, self._format, self._fields, self._order = store, format, fields, order
-        self._batched, self._skip, self._loose = batched, skip, loose
+        self._batched, self._skip, self._loose = options.batch_size > 0, options.on_error == "skip", loose
         self._parser_for = functools.lru_cache(maxsize=64)(format.parser)
         sampled = store.ranges(store.sample()).sizes
         self.record_bytes = int(sampled.mean()) + 1 if len(sampled) else 1

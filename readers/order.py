@@ -12,6 +12,10 @@ class Order(ABC):
     size: int  # rows in a full batch
 
     @abstractmethod
+    def draw(self, number: int) -> tuple[int, int]:
+        """The seed and the epoch that a batch's per-record random numbers follow from."""
+
+    @abstractmethod
     def run_length(self, first: int, most: int) -> int:
         """How many batches from `first` on can be taken together: all but the last of them are full."""
 
@@ -50,6 +54,9 @@ class Epochs(Order):
         rows = -(-self.count // self.num_shards) if self.last_batch == "pad" else len(self.positions)
         return -(-rows // self.size)
 
+    def draw(self, number: int) -> tuple[int, int]:
+        return self.seed, number // self.batches
+
     def run_length(self, first: int, most: int) -> int:
         return min(most, self.batches - first % self.batches)
 
@@ -74,6 +81,9 @@ class Cycle(Order):
     rows: range
     size: int
     origin: int
+
+    def draw(self, number: int) -> tuple[int, int]:
+        return 0, self.origin + number * self.size  # it has no epochs, so every batch counts as one
 
     def run_length(self, first: int, most: int) -> int:
         return most

@@ -8,7 +8,7 @@ from functools import partial
 
 from blobflow.proto.errors import Closed
 from blobflow.readers.batch import Batch
-from blobflow.readers.delivery import Delivery, delivery_to
+from blobflow.readers.delivery import Delivery, delivery_for
 from blobflow.readers.loading import Loader, Route
 from blobflow.readers.order import Order
 from blobflow.readers.workers import Workers, default_threads, result_of
@@ -18,7 +18,6 @@ from blobflow.runtime.stage import BoundStage
 _MOST_BATCHES_PER_TRANSFER = 64
 _MOST_TRANSFERS = 6
 _LONGEST_BACK_OFF = 1024
-_BUDGET_BYTES = 160 << 20  # of records under way, where the user has not set `prefetch`
 
 
 class Prefetcher:
@@ -74,7 +73,7 @@ class Prefetcher:
             self._pending.clear()
             self._restart(self._first_ready)
         if self._delivery is None or self._delivery.device is not device:
-            self._delivery = self._plan(device)
+            self._delivery = self._plan(device, stage)
         if self._prefetch == 0 or self._unaided:
             self._unaided = max(0, self._unaided - 1)
             self._ready += self._next_job(Route(self._delivery, stage, None, 0), 1)()
@@ -96,14 +95,14 @@ class Prefetcher:
         self._first_unasked += self._order.run_length(first, batches)
         return partial(self._loader.load, first, self._first_unasked - first, route)
 
-    def _plan(self, device: Device) -> Delivery:
+    def _plan(self, device: Device, stage: BoundStage | None) -> Delivery:
         """Settles how many batches travel together, and how many such transfers are under way."""
-        batch_bytes = self._loader.record_bytes * self._order.size
-        transfer_bytes = delivery_to(device, 1).transfer_bytes
-        self._group = max(1, min(transfer_bytes // batch_bytes, _MOST_BATCHES_PER_TRANSFER))
+        kind, record_bytes = delivery_for(device), self._loader.record_bytes
+        self._group = max(1, min(kind.transfer_bytes // (record_bytes * self._order.size), _MOST_BATCHES_PER_TRANSFER))
         if self._prefetch is None:
-            self._depth = max(2, min(self._threads, _MOST_TRANSFERS, _BUDGET_BYTES // (self._group * batch_bytes)))
+            transfer = (record_bytes + (stage.record_bytes if stage else 0)) * self._order.size * self._group
+            self._depth = max(2, min(self._threads, _MOST_TRANSFERS, kind.budget_bytes // transfer))
         else:
             self._group = max(1, min(self._group, self._prefetch // (self._threads + 1)))
             self._depth = max(1, (self._prefetch + 1) // self._group - 1)
-        return delivery_to(device, self._depth)
+        return kind(device, self._depth)

@@ -107,7 +107,9 @@ class BlobsQueue(Handle):
                 finally:
                     self._limit -= count
             taken = [entries.popleft() for _ in range(min(count, len(entries)))]
-            self._room.notify_all()
+            # A reader comes back soon, so until half is gone a writer is left to sleep, or to its next poll.
+            if not any_number or len(entries) <= self.capacity // 2:
+                self._room.notify_all()
             return taken
 
     def give_back(self, entries: Sequence[Entry]) -> None:

@@ -4,6 +4,7 @@ These readers do not read ahead: the producer's threads already do, and a record
 batch needs it.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,11 +13,10 @@ import numpy as np
 from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.readers.backlog import Backlog
 from blobflow.readers.batch import Batch, Rows, Skipped, cut, named, skipped
-from blobflow.readers.delivery import Delivery, delivery_to
+from blobflow.readers.delivery import Delivery, delivery_for
 from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat, is_complete
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
-from blobflow.readers.stores.base import Ranges
 from blobflow.runtime.devices import Device
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.stage import BoundStage
@@ -46,6 +46,11 @@ class QueueReader(Reader):
         self._rng = np.random.default_rng(options.seed % (1 << 64))
         self._parser: Parser | None = None
         self._delivery: Delivery | None = None
+        self._pack: Callable[[list[Any]], Any] = list
+        if backlog.holds_strings:
+            from blobflow.readers.stores.bytes_kernels import ranges_in_place
+
+            self._pack = ranges_in_place
 
     def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
         backlog = self._backlog
@@ -71,20 +76,18 @@ class QueueReader(Reader):
         left_out: list[Skipped] = []
         records, keys = backlog.front(size)
         while records:
-            padding = size - len(left_out) - len(records) if self.options.last_batch == "pad" else 0
+            rows, padded = Rows(keys, len(keys), backlog.source), records
+            if self.options.last_batch == "pad":
+                padding = size - len(left_out) - len(records)
+                rows.ids, padded = [*keys, *[keys[-1]] * padding], records + records[-1:] * padding
             try:
-                batch = self._assemble(
-                    records + records[-1:] * padding,
-                    device,
-                    stage,
-                    Rows(keys + keys[-1:] * padding, len(keys), backlog.source),
-                )
+                batch = self._assemble(padded, device, stage, rows)
             except BadRecord as bad:
                 source = backlog.source(keys[bad.row])
                 backlog.remove_at(bad.row)
                 if self.options.on_error != "skip":
                     raise named(bad.error, source) from None
-                del records[bad.row], keys[bad.row]
+                records, keys = backlog.front(len(records) - 1)
                 left_out.append(skipped(bad.error, source))
                 self._note_skipped(left_out[-1:], backlog.seen)
             else:
@@ -95,10 +98,10 @@ class QueueReader(Reader):
 
     def _assemble(self, records: list[Any], device: Device, stage: BoundStage | None, rows: Rows) -> Batch:
         if self._delivery is None or self._delivery.device is not device:
-            self._delivery = delivery_to(device, _TRANSFERS)
+            self._delivery = delivery_for(device)(device, _TRANSFERS)
         if not is_complete(self.fields):
             self._learn(self.fields, records[0])
-        packed = Ranges.of(records) if type(records[0]) is bytes else records
+        packed = self._pack(records)
         try:
             parser = self._current_parser()
             columns, staged = self._delivery.assemble(parser, packed, 1, stage, None)

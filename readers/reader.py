@@ -34,6 +34,8 @@ class Options:
     prefetch: int | None = None
     threads: int | None = None
     buffer_size: int = 4096
+    cache: int | str = 0
+    cache_mb: int | None = None
 
     @property
     def batch_dim(self) -> Dim:

@@ -22,11 +22,11 @@ def snapshot(value: Any, lod: Sequence[Sequence[int]] | None = None) -> Value:
         if isinstance(rows, bytes | Ragged):
             raise DataError("lod goes with a dense array of rows")
         return LoDTensor.checked(rows, lod)
-    if isinstance(value, bytes | bytearray | memoryview | str):
+    if isinstance(value, (bytes, bytearray, memoryview, str)):
         return _as_bytes(value)
     if isinstance(value, Ragged):
         return value.holding(snapshot(value.data))
-    if isinstance(value, list | tuple) and value and set(map(type, value)) == {bytes}:
+    if isinstance(value, (list, tuple)) and value and set(map(type, value)) == {bytes}:
         return freeze(string_array(value))
     gpu = gpu_holding(value)
     array = gpu.adopt(value) if gpu else _host_copy(value)

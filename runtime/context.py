@@ -37,11 +37,15 @@ class Context:
         self.blobs = blobs  # as other threads see them: this run's writes arrive when it ends
         # Gives back the records that this run took, if it ends in a way that invites a retry.
         self.undo: list[Callable[[], Any]] = []
-        self.taken: list[Any] = []  # the rows of each batch that this run has read
+        self.taken: dict[object, Any] = {}  # the rows of each batch that this run has read, by its operator's key
 
     def settle(self) -> None:
         """Says that records taken so far have left the run, so that giving them back would repeat them."""
         self.undo.clear()
+
+    def rows(self, op: Operator) -> Any:
+        """The records behind the rows of an operator that `needs_rows`, or None."""
+        return self.taken.get(op.site.rows_from)
 
     def run_net(self, net: NetDef, blobs: Blobs) -> None:
         outer, self.blobs = self.blobs, blobs

@@ -47,6 +47,7 @@ class Node:
     output_ports: tuple[Port, ...] = ()
     device: str | None = None  # what the net's device options say
     keeps_handle: bool = False
+    rows_from: "Node | None" = None  # for an operator that needs rows: the one that read them
 
 
 class Graph:

@@ -9,6 +9,8 @@ from numba.core import cgutils
 
 from blobflow.runtime.jit import inlined
 
+SCRATCH_BYTES = 2048
+_LINE = ir.VectorType(ir.IntType(64), 8)
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
@@ -53,9 +55,38 @@ def _prefetch(typing: Any, address: Any) -> Any:
     return numba.void(numba.int64), generate
 
 
+def _scratch(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        space = cgutils.alloca_once(builder, _LINE, size=SCRATCH_BYTES // 64)
+        return builder.ptrtoint(space, ir.IntType(64))
+
+    return numba.int64(), generate
+
+
+def _stream_line(typing: Any, target: Any, source: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        target, source = (builder.inttoptr(address, _LINE.as_pointer()) for address in arguments)
+        stored = builder.store(builder.load(source, align=1), target, align=64)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, numba.int64), generate
+
+
+def _fence(typing: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return numba.void(), generate
+
+
 array_at: Callable[[int, int, Any], Any] = numba.extending.intrinsic(_array_at)  # so that bounds can be checked
 store: Callable[[int, Any], None] = numba.extending.intrinsic(_store)
 copy: Callable[[int, int, int], None] = numba.extending.intrinsic(_copy)
+scratch: Callable[[], int] = numba.extending.intrinsic(_scratch)  # SCRATCH_BYTES on the caller's stack
+fence: Callable[[], None] = numba.extending.intrinsic(_fence)
+_store_line: Callable[[int, int], None] = numba.extending.intrinsic(_stream_line)
 _prefetch_line: Callable[[int], None] = numba.extending.intrinsic(_prefetch)
 
 
@@ -64,3 +95,16 @@ def prefetch(address: int, size: int) -> None:
     """Starts loading bytes into the cache. Any address is harmless."""
     for offset in range(0, size, 64):
         _prefetch_line(address + offset)
+
+
+@inlined
+def copy_past_cache(target: int, source: int, size: int) -> None:
+    """Writes whole lines without first reading them, and evicts nothing. Other threads see them after a `fence`."""
+    head = min(-target & 63, size)
+    tail = size - (size - head & 63)
+    if head:
+        copy(target, source, head)
+    for offset in range(head, tail, 64):
+        _store_line(target + offset, source + offset)
+    if tail < size:
+        copy(target + tail, source + tail, size - tail)

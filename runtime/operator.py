@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform
 
 import numpy as np
 
@@ -81,6 +81,9 @@ class Site:
     seed: int | None = None  # from its device option
     device: Device = CPU
     fresh: frozenset[str] = frozenset()  # the inputs that its net has written, and the workspace does not yet hold
+    key: object = dataclasses.field(default_factory=object)  # stays the same when the operator is placed
+    specs: tuple[Spec | None, ...] = ()  # of its inputs, once placed: for what no array carries, such as layout
+    rows_from: object = None  # the key of the operator that read its records
     option: DeviceOption | None = None  # its own device option over its net's
 
     def inherit(self, net: NetDef) -> NetDef:
@@ -122,6 +125,9 @@ class Operator(_Frozen):
     allocates: ClassVar[bool] = False  # its outputs never share memory with an input or with each other
     rearranges: ClassVar[bool] = False  # only moves elements about, so it can carry dimensions' names as values
     makes_handle: ClassVar[bool] = False  # kept across runs if this net takes batches from it
+    # Asks `context.rows(self)` which records the rows of its first input are; with no input, those of the net's Read.
+    needs_rows: ClassVar[Literal["", "always", "if known"]] = ""
+    describes_input: ClassVar[bool] = False  # its output belongs to its input's records, whatever its shape
     writes_files: ClassVar[bool] = False
     publishes: ClassVar[bool] = False  # writes its output to the workspace itself, at once
     takes_batches: ClassVar[bool] = False  # from the handle that is its first input
@@ -152,10 +158,18 @@ class Operator(_Frozen):
         """NumPy or CuPy, whichever this operator runs on."""
         return self.site.device.xp
 
-    def on(self, device: Device) -> Self:
+    def set_trait(self, name: str, value: object) -> None:
+        """For `check`, where a trait depends on the arguments."""
+        object.__setattr__(self, name, value)
+
+    def placed(self, **site: Any) -> Self:
         placed = copy.copy(self)
-        object.__setattr__(placed, "site", dataclasses.replace(self.site, device=device))
+        object.__setattr__(placed, "site", dataclasses.replace(self.site, **site))
         return placed
+
+    def origin(self, inputs: Sequence[Value], declared: Spec | None) -> tuple[Any, ...]:
+        """Equal for two runs that would make the same handle."""
+        return type(self), [getattr(self, name) for name in parameters(type(self))], declared, list(inputs)
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in parameters(type(self)))

@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-
 from typing import Any
 
 import numpy as np
@@ -82,6 +81,7 @@ class BoundStage:
     def __init__(self, chains: Sequence[Chain], inputs: Sequence[Value], device: Device) -> None:
         self._inputs = tuple(inputs)
         self.chains = [BoundChain(chain, inputs, device) for chain in chains]
+        self.record_bytes = sum(math.prod(c.dims) * dtype.itemsize for c in self.chains for dtype in c.output_dtypes)
         if isinstance(device, Gpu):
             device.synchronize()  # the operands are read on the copy stream
 

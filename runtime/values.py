@@ -1,7 +1,7 @@
 """What a blob can hold besides a dense array or `bytes`: ragged batches and handles."""
 
 import itertools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -15,7 +15,8 @@ Array: TypeAlias = NDArray[Any]  # or the GPU's look-alike
 Value: TypeAlias = Any
 
 
-class Ragged(ABC):
+# Neither this nor Handle derives from ABC, whose isinstance is several times slower.
+class Ragged:
     """Samples of different sizes in one buffer. `data` is on any device; what divides it is on the host."""
 
     data: Array
@@ -131,7 +132,7 @@ def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
 _handle_numbers = itertools.count()
 
 
-class Handle(ABC):
+class Handle:
     """A blob with state of its own, such as a queue or a reader. Handles are safe to share between threads."""
 
     # The operator and inputs that made it, so that the same operator can keep it.
@@ -150,5 +151,5 @@ class Handle(ABC):
         """Changes whenever `spec` does."""
         return self.number
 
-    def close(self) -> None:  # noqa: B027 (most handles hold nothing to release)
+    def close(self) -> None:
         """Releases threads and files, and wakes whoever waits on it."""

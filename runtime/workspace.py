@@ -32,7 +32,8 @@ class Workspace:
     """Holds blobs and runs nets on them. Several threads may run nets in one workspace.
 
     `device` overrides the nets' device options. A net's relative paths start at `root`, and it may write only
-    there and in `allow_write`. `seed` is for random operators. Without `optimize`, nets are interpreted.
+    there and in `allow_write`; if `sealed`, it may write nowhere and read only there.
+    `seed` is for random operators. Without `optimize`, nets are interpreted.
     """
 
     def __init__(
@@ -43,9 +44,10 @@ class Workspace:
         allow_write: Iterable[PathLike] = (),
         seed: int = 0,
         optimize: bool = True,
+        sealed: bool = False,
     ) -> None:
         self.device = None if device is None else get_device(device_name(device)).name
-        self.folder = Folder(Path(root).absolute(), tuple(Path(path).absolute() for path in allow_write))
+        self.folder = Folder(Path(root).absolute(), tuple(Path(path).absolute() for path in allow_write), sealed)
         self.blobs: Blobs = {}
         self._executor_type = Program if optimize else Interpreter
         self._executors: OrderedDict[tuple[bytes, frozenset[str] | None], Interpreter] = OrderedDict()
@@ -75,7 +77,7 @@ class Workspace:
         if iterations < 0:
             raise NetError(f"iterations must be at least 0, not {iterations}")
         names = None if fetch is None else [fetch] if isinstance(fetch, str) else list(fetch)
-        if isinstance(net_or_plan, PlanDef):
+        if type(net_or_plan) is PlanDef:
             for _ in range(iterations):
                 run_plan(net_or_plan, self, names)
         else:

@@ -8,7 +8,6 @@ from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import NetError, counted, did_you_mean
 from blobflow.runtime import registry
 from blobflow.runtime.context import Blobs
-from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.values import Value
 from blobflow.runtime.workspace import Workspace
@@ -23,15 +22,9 @@ class Parts:
     root: Path  # the only folder that the net may read
 
 
-def sealed_workspace(root: Path, device: object, optimize: bool = True) -> Workspace:
-    workspace = Workspace(device, root, optimize=optimize)
-    workspace.folder = Folder(root, sealed=True)
-    return workspace
-
-
 def run_init(net: NetDef, blobs: Blobs, root: Path) -> None:
     """Runs a net once, on the host, whatever its device options say."""
-    workspace = sealed_workspace(root, "cpu", optimize=False)
+    workspace = Workspace("cpu", root, optimize=False, sealed=True)
     workspace.executor_for(Graph(net, workspace.folder), None).run(workspace.context(blobs))
 
 

@@ -14,7 +14,6 @@ from blobflow.proto.tensors import DATA_TYPES
 from blobflow.readers.database import Database
 from blobflow.readers.stores import MARKERS, Location, type_of
 from blobflow.readers.stores.mapped import Joined
-from blobflow.runtime.arguments import parameters
 from blobflow.runtime.declarations import declared_spec
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.spec import Kind
@@ -116,5 +115,5 @@ def _reopen(saved: DBReaderProto, folder: Folder) -> Database:
         key = saved.key.encode() if isinstance(saved.key, str) else saved.key
         database.position = bisect.bisect_left(range(len(store)), key, key=store.key)
     # So that a net which opens this database and reads it goes on from here, as it does with a handle of its own.
-    database.origin = (CreateDB, [getattr(maker, name) for name in parameters(CreateDB)], declared), []
+    database.origin = maker.origin((), declared)
     return database

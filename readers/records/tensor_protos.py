@@ -19,7 +19,8 @@ from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList, Value
 
 _SPAN = np.dtype([("address", np.int64), ("size", np.int64)])  # what the kernel writes for a string
-_NONE = np.empty(0, np.int64)
+_NONE, _NO_OFFSETS, _NO_SHAPES = (np.empty((0,) * rank, np.int64) for rank in (1, 2, 3))
+_SMALL_BYTES = 1 << 24
 
 
 def encode(*arrays: Array) -> bytes:
@@ -72,6 +73,7 @@ class TensorProtosParser(Parser):
         self._parse = kernels.parse
         self._rank = max(len(field.dims) for field in fields)
         self._stored = [_SPAN if field.dtype == STRING else field.dtype for field in fields]
+        self._strings = [i for i, field in enumerate(fields) if field.dtype == STRING]
         self._varying = [i for i, field in enumerate(fields) if field.varies]
         self._slots = {column: slot for slot, column in enumerate(self._varying)}
         self._table = np.zeros((len(fields), kernels.FIRST_DIM + self._rank), np.int64)
@@ -82,10 +84,11 @@ class TensorProtosParser(Parser):
 
     def begin(self, records: Ranges, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         rows = len(records)
-        shapes = np.ones((len(self._varying), rows, self._rank), np.int64)
-        offsets = np.zeros((len(self._varying), rows + 1), np.int64)
-        # Nothing is allocated on a size that is only claimed.
-        if self._varying or self._least_bytes * rows > records.sizes.sum():
+        shapes, offsets = _NO_SHAPES, _NO_OFFSETS
+        # Nothing large is allocated on a size that is only claimed.
+        if self._varying or _SMALL_BYTES < self._least_bytes * rows > records.sizes.sum():
+            shapes = np.ones((len(self._varying), rows, self._rank), np.int64)
+            offsets = np.zeros((len(self._varying), rows + 1), np.int64)
             self._run(records, (shapes, offsets, _NONE, _NONE), 0, rows)
             np.cumsum(shapes.prod(axis=2), axis=1, out=offsets[:, 1:])
         buffers = []
@@ -102,10 +105,9 @@ class TensorProtosParser(Parser):
         columns: list[Value] = list(buffers)
 
         def finish() -> None:
-            for i, buffer in enumerate(buffers):
-                if self._stored[i] is _SPAN:
-                    spans = buffer.reshape(-1).tolist()
-                    columns[i] = string_array([ctypes.string_at(*span) for span in spans]).reshape(buffer.shape)
+            for i in self._strings:
+                spans = buffers[i].reshape(-1).tolist()
+                columns[i] = string_array([ctypes.string_at(*span) for span in spans]).reshape(buffers[i].shape)
             for slot, i in enumerate(self._varying):
                 columns[i] = TensorList(columns[i], shapes[slot, :, : len(self.fields[i].dims)])
 

@@ -18,7 +18,7 @@ from blobflow.readers.records.wire_kernels import (
     varint,
 )
 from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, copy, prefetch
+from blobflow.runtime.memory_kernels import array_at, copy, copy_past_cache, fence, prefetch
 
 # The columns of the table that describes the fields. SLOT numbers the fields that vary, and is -1 for others.
 TYPE, ITEMSIZE, RANK, SLOT, FIRST_DIM = range(5)
@@ -34,6 +34,8 @@ TYPED, RAW = TensorProto.TYPED, TensorProto.RAW
 
 # A shuffled record misses the cache and the TLB, so its loading starts this many records ahead.
 COPYING_AHEAD, SKIMMING_AHEAD = 3, 12
+STREAMED_BYTES = 2 << 20  # a part this large will not stay in the cache
+RUN = 512
 
 
 @inlined
@@ -173,6 +175,18 @@ def _contiguous(
     return True
 
 
+@inlined
+def _stream(target: int, source: int, size: int, later: int) -> None:
+    """Copies past the cache, and meanwhile starts loading what comes later: in this record if it is long."""
+    ahead = source + 8192 if size > 16384 else later
+    at = 0
+    while at < size:
+        run = min(RUN - (target + at & 63), size - at)
+        prefetch(ahead + at, run)
+        copy_past_cache(target + at, source + at, run)
+        at += run
+
+
 @jit
 def parse(
     addresses: Any, sizes: Any, table: Any, shapes: Any, offsets: Any, targets: Any, places: Any, first: int, stop: int
@@ -183,7 +197,8 @@ def parse(
     For a column with an address in `places`, it notes there where each row's values are, and leaves them in the
     record if they have the right form.
     """
-    skimming = not len(targets) or places.any()
+    streams = first < stop and sizes[first] >= RUN and (stop - first) * sizes[first] >= STREAMED_BYTES
+    skimming = not len(targets) or places.any() or streams
     for row in range(first, stop):
         if skimming and row + SKIMMING_AHEAD < stop:  # the headers are at its two ends
             prefetch(addresses[row + SKIMMING_AHEAD], 1)
@@ -212,6 +227,8 @@ def parse(
                 as_they_are = (payload == BYTE_DATA or payload == RAW_DATA) and not is_bool
                 if places[column] and as_they_are and end - begin == count * itemsize:
                     target = address + begin
+                elif streams and as_they_are and end - begin == count * itemsize >= RUN:
+                    _stream(target, address + begin, end - begin, addresses[min(row + 2, stop - 1)] + begin)
                 elif payload == BYTE_DATA or payload == RAW_DATA or payload == DATA_FORMAT:
                     if not _contiguous(data, address, begin, end, payload, target, count, itemsize, is_bool):
                         return row
@@ -222,4 +239,5 @@ def parse(
             column += 1
         if column != len(table):
             return row
+    fence()
     return stop

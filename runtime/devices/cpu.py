@@ -54,36 +54,42 @@ class Cpu(Device):
 
 
 # Reading a record from memory takes as long as writing its results, so the loop overlaps the two: before each
-# short run of columns, it asks for the same run of a later record.
+# short run of columns, it asks for the same run of a later record. Results too large to stay in the cache
+# are streamed past it, which halves the traffic to memory.
 _SOURCE = """\
 import numpy as np
 from blobflow.runtime.jit import jit
-from blobflow.runtime.memory_kernels import array_at, prefetch
+from blobflow.runtime.memory_kernels import array_at, copy_past_cache, fence, prefetch, scratch
 
 @jit
 def fused(starts, {parameters}):
     rows, columns = len(y0) // len(starts), y0.shape[1]
     is_long = rows * columns * {itemsize} > 16384
+    streams = y0.size * y0.itemsize >= 2 << 20
+    {set_up}
     for record in range(len(starts)):
         start = starts[record]
         ahead = start + 8192 if is_long else starts[min(record + 2, len(starts) - 1)]
         for row in range(record * rows, (record + 1) * rows):
             {for_row}
-            for first in range(0, columns, 512):
-                stop = min(first + 512, columns)
+            for first in range(0, columns, 256):
+                stop = min(first + 256, columns)
                 x = array_at(start, stop - first, {dtype})
                 prefetch(ahead, len(x) * {itemsize})
                 start, ahead = start + len(x) * {itemsize}, ahead + len(x) * {itemsize}
                 {for_run}
                 for i in range(len(x)):
                     {for_element}
+                if streams:
+                    {after_run}
+    fence()
 """
 
 
 def python_source(formula: Formula) -> str:
     """The formula as a Numba loop. Only our own templates and numbers enter it, never a net's text."""
     types = [f"np.{step.dtype.name.replace('bool', 'bool_')}" for step in formula.steps]
-    parameters, for_row, for_run, for_element = [], ["pass"], [], []
+    parameters, set_up, for_row, for_run, for_element, after_run = [], [], ["pass"], [], [], []
     for k, varies in enumerate(formula.by_column):
         parameters.append(f"p{k}")
         for_row.append(f"p{k}_row = p{k}[row % len(p{k}){'' if varies else ', 0'}]")
@@ -99,12 +105,17 @@ def python_source(formula: Formula) -> str:
         for_element.append(f"v{i} = {types[i]}({text})")
     for k, output in enumerate(formula.outputs):
         parameters.append(f"y{k}")
-        for_run.append(f"y{k}_run = y{k}[row, first:stop]")
+        set_up.append(f"y{k}_scratch = scratch()")
+        for_run.append(f"y{k}_at = np.int64(y{k}.ctypes.data) + (row * columns + first) * y{k}.itemsize")
+        for_run.append(f"y{k}_run = array_at(y{k}_scratch if streams else y{k}_at, len(x), {types[output]})")
+        after_run.append(f"copy_past_cache(y{k}_at, y{k}_scratch, len(x) * y{k}.itemsize)")
         for_element.append(f"y{k}_run[i] = v{output}")
     return _SOURCE.format(
         parameters=", ".join(parameters),
         dtype=types[0],
         itemsize=formula.steps[0].dtype.itemsize,
+        set_up="; ".join(set_up),
+        after_run="; ".join(after_run),
         for_row="; ".join(for_row),
         for_run="; ".join(for_run),
         for_element="; ".join(for_element),

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import cupy
@@ -20,6 +20,7 @@ from blobflow.runtime.values import Array
 # Streams 0 and 2 are the null and per-thread defaults. The legacy one, 1, is ordered with both, from any thread.
 _LEGACY_STREAM = 1
 _THREADS_PER_BLOCK = 256
+_ALREADY_THERE = nullcontext()
 
 
 def _stream(handle: int | None) -> Stream:
@@ -51,7 +52,8 @@ class _Using:
 
     def __enter__(self) -> None:
         self._earlier = runtime.getDevice()
-        runtime.setDevice(self._ordinal)
+        if self._earlier != self._ordinal:
+            runtime.setDevice(self._ordinal)
         self._stream.__enter__()
 
     def __exit__(self, *error: object) -> None:
@@ -84,18 +86,19 @@ class Cuda(Gpu):
     def owns(self, value: Any) -> bool:
         return isinstance(value, cupy.ndarray) and value.data.device_id == self._ordinal
 
+    def _here(self) -> AbstractContextManager[Any]:
+        """An event, and the default stream's handle, belong to the GPU that is current."""
+        return _ALREADY_THERE if runtime.getDevice() == self._ordinal else self.copying()
+
     def record(self, stream: Stream) -> Event:
-        with self.copying():  # an event belongs to the GPU that is current when it is made
+        with self._here():
             event = cupy.cuda.Event(block=True, disable_timing=True)
             runtime.eventRecord(event.ptr, stream)
         return event
 
     def wait(self, stream: Stream, event: Event) -> None:
-        with self.copying():  # the default stream's handle means the current GPU's
+        with self._here():
             runtime.streamWaitEvent(stream, event.ptr)
-
-    def is_done(self, event: Event) -> bool:
-        return bool(event.done)
 
     def finish(self, event: Event) -> None:
         event.synchronize()
@@ -128,7 +131,7 @@ class Cuda(Gpu):
             return array.get(stream=self._compute)
 
     def adopt(self, foreign: Any) -> Any:
-        self.wait(self.compute_stream, self.record(self.callers_stream()[0]))
+        self.follow(self.compute_stream, self.callers_stream()[0])
         with self.computing():
             if not isinstance(foreign, cupy.ndarray):
                 foreign = cupy.from_dlpack(foreign.detach() if hasattr(foreign, "detach") else foreign)

@@ -13,6 +13,14 @@ Stream: TypeAlias = int
 Event: TypeAlias = Any
 
 
+class Written:
+    """Work that a stream has queued. Each other stream need wait for it only once."""
+
+    def __init__(self, gpu: "Gpu", stream: Stream) -> None:
+        self.stream, self.event = stream, gpu.record(stream)
+        self.awaited_by = {stream}
+
+
 class Loan:
     """Memory that one stream wrote and owns, and that other streams use.
 
@@ -20,24 +28,23 @@ class Loan:
     to later work on the owning stream, that stream must not go on before the borrowers' queued work is done.
     """
 
-    def __init__(self, gpu: "Gpu", memory: Array, owner: Stream, ready: Event) -> None:
-        self._gpu = gpu
-        self._memory = memory
-        self._owner = owner
-        self._ready = ready
-        self._borrowers: dict[Stream, object] = {}
-        self.accepted_at = -1  # the GPU's count of computations when operators last got this memory
+    def __init__(self, gpu: "Gpu", memory: Array, written: Written) -> None:
+        self._gpu, self._memory, self._written = gpu, memory, written
+        self.borrowers: dict[Stream, object] = {}
 
     def lend_to(self, stream: Stream, keep_alive: object = None) -> None:
-        if stream not in self._borrowers and stream != self._owner:
-            self._gpu.wait(stream, self._ready)
-            self._borrowers[stream] = keep_alive
+        if stream not in self.borrowers:
+            written = self._written
+            if stream not in written.awaited_by:
+                self._gpu.wait(stream, written.event)
+                written.awaited_by.add(stream)
+            self.borrowers[stream] = keep_alive
 
     def __del__(self) -> None:
         # `_memory` goes back to the allocator only after this returns.
         if self._gpu.is_alive():
-            for stream in self._borrowers:
-                self._gpu.wait(self._owner, self._gpu.record(stream))
+            for stream in self.borrowers.keys() - {self._written.stream}:
+                self._gpu.follow(self._written.stream, stream)
 
 
 class Gpu(Device):
@@ -48,7 +55,7 @@ class Gpu(Device):
     is_alive: Callable[[], bool]  # false once the interpreter is shutting down
 
     def __init__(self) -> None:
-        self._computations = 0
+        self._accepted: dict[int, weakref.ref[Loan]] = {}
         self._replicas: dict[int, tuple[weakref.ref[Array], Array]] = {}
 
     @abstractmethod
@@ -65,9 +72,6 @@ class Gpu(Device):
     @abstractmethod
     def wait(self, stream: Stream, event: Event) -> None:
         """Makes the stream's later work wait for the event. The host goes on."""
-
-    @abstractmethod
-    def is_done(self, event: Event) -> bool: ...
 
     @abstractmethod
     def finish(self, event: Event) -> None:
@@ -100,29 +104,37 @@ class Gpu(Device):
     def exported(self, array: Array) -> Array:
         """A view whose `__dlpack__` lends the array's loan to the consumer's stream."""
 
+    def follow(self, follower: Stream, leader: Stream) -> None:
+        """Makes a stream's later work wait for what another has queued so far."""
+        self.wait(follower, self.record(leader))
+
     def computing(self) -> AbstractContextManager[Any]:
-        self._computations += 1
+        # Lent only now, since a net whose operators are all staged never computes.
+        for key, reference in list(self._accepted.items()):
+            if loan := reference():
+                loan.lend_to(self.compute_stream)
+            self._accepted.pop(key, None)
         return self.using(self.compute_stream)
 
     def copying(self) -> AbstractContextManager[Any]:
         return self.using(self.copy_stream)
 
-    def lend(self, array: Array, owner: Stream, ready: Event) -> Array:
-        return self.under_loan(array, Loan(self, array, owner, ready))
+    def lend(self, array: Array, written: Written) -> Array:
+        return self.under_loan(array, Loan(self, array, written))
 
     def accept(self, array: Array) -> None:
         """Makes an array from the copy stream safe for operators."""
-        if self.owns(array) and (loan := self.loan_of(array)):
-            loan.lend_to(self.compute_stream)
-            loan.accepted_at = self._computations
+        loan, accepted = self.loan_of(array), self._accepted
+        if loan and (key := id(loan)) not in accepted and self.compute_stream not in loan.borrowers:
+            accepted[key] = weakref.ref(loan, lambda _: accepted.pop(key, None))
 
     def hand_out(self, array: Array) -> Array:
         loan = self.loan_of(array)
         # A reader's batch can go straight out, unless operators may still be reading it.
-        if loan is None or loan.accepted_at != self._computations:
-            with self.using(self.compute_stream):
+        if loan is None or self.compute_stream in loan.borrowers:
+            with self.computing():
                 array = array if array.flags.c_contiguous else array.copy()
-                array = self.lend(array, self.compute_stream, self.record(self.compute_stream))
+                array = self.lend(array, Written(self, self.compute_stream))
             loan = self.loan_of(array)
         if loan:  # an empty array has no memory to lend
             loan.lend_to(*self.callers_stream())

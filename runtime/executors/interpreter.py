@@ -42,6 +42,7 @@ class Interpreter:
         self.stored = [(name, value) for name, value in staying.items() if value not in graph.published]
         self._dropped = dict.fromkeys(written.keys() - staying.keys(), Discarded)
         self._inputs = list(graph.inputs.items())
+        self._opened: dict[Node, Handle] = {}
         self._blank: Env = [None] * len(graph.names)
         # Values whose elements, and not only their shapes, can decide a shape.
         self._by_value = {
@@ -76,10 +77,16 @@ class Interpreter:
         return env
 
     def open_handles(self, context: Context) -> Env:
-        """Checks the net, and runs only the operators that make the handles that it reads from."""
+        """Checks the net, and runs only the operators that make the handles that it reads from.
+
+        Later runs use those handles, and leave these operators out.
+        """
         env = self._gather(context.blobs)
         self._check(env)
-        self.interpret([node for node in self.graph.nodes if node.keeps_handle], env, context)
+        for node in self.graph.nodes:
+            if node.keeps_handle and all(env[value] is not None for value in node.inputs):
+                self.interpret([node], env, context)
+                self._opened[node] = env[node.outputs[0]]
         return env
 
     def _gather(self, blobs: Blobs) -> Env:
@@ -90,6 +97,8 @@ class Interpreter:
                 self._refuse_if_read(name, value)
             else:
                 env[value] = held
+        for node, handle in self._opened.items():
+            env[node.outputs[0]] = handle
         return env
 
     def _refuse_if_read(self, name: str, value: int) -> None:
@@ -104,7 +113,7 @@ class Interpreter:
 
     def _execute(self, env: Env, context: Context) -> None:
         self._check(env)
-        self.interpret(self.graph.nodes, env, context)
+        self.interpret([node for node in self.graph.nodes if node not in self._opened], env, context)
 
     def interpret(self, nodes: Iterable[Node], env: Env, context: Context, override: str | None = None) -> None:
         for node in nodes:

@@ -83,7 +83,7 @@ class Program(Interpreter):
             self.interpret([node for node in live if node in constants], folded, context, "cpu")
             self._blank = [freeze(value) for value in folded]
             self._steady |= {value for value, held in enumerate(folded) if held is not None}
-            self._nodes = [node for node in live if node not in constants]
+            self._nodes = [node for node in live if node not in constants and node not in self._opened]
             self._live = set(self._nodes)
             self._last_reader = {value: node for node in self._nodes for value in node.inputs}
         for value in self._steady:  # this run may have started before the constants were there

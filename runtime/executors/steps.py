@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from blobflow.proto.errors import DataError, Error, ShapeError
-from blobflow.runtime.arguments import parameters
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import CPU, Device, get_device, move
 from blobflow.runtime.dims import broadcast
@@ -26,7 +25,8 @@ class Step:
     def __init__(self, graph: Graph, node: Node, inputs: Sequence[Spec | None], placement: Placement) -> None:
         self.graph, self.node, self._specs = graph, node, inputs
         self.device = get_device(placement.device)
-        self.op = node.op if self.device is CPU else node.op.on(self.device)
+        rows_from = node.rows_from and node.rows_from.op.site.key
+        self.op = node.op.placed(device=self.device, specs=tuple(inputs), rows_from=rows_from)
         self.frees: Sequence[int] = ()
         self._copies = [(i, get_device(target)) for i, target in enumerate(placement.copies) if target]
         self._call = self._bind(placement.outputs)
@@ -138,10 +138,10 @@ def _making_handle(inner: Call, node: Node, outputs: Sequence[Spec]) -> Call:
     """Publishes a new handle at once: another thread may need it to end the wait that this run goes on to."""
     op = node.op
     names = op.site.outputs
-    recipe = (type(op), [getattr(op, name) for name in parameters(type(op))], op.site.declared.get(names[0]))
+    recipe = op.origin((), op.site.declared.get(names[0]))[:-1]
 
     def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
-        kept, key, origin = context.shared.kept_handles, (node.type, names[0]), (recipe, arguments)
+        kept, key, origin = context.shared.kept_handles, (node.type, names[0]), (*recipe, arguments)
         if node.keeps_handle:
             for handle in (context.blobs.get(names[0]), kept.get(key)):
                 if isinstance(handle, Handle) and handle.origin == origin:

@@ -9,6 +9,7 @@ from blobflow.runtime.graph import Broken, Graph, Node
 from blobflow.runtime.operator import Scoped
 from blobflow.runtime.passes.infer_shape import infer_shape
 from blobflow.runtime.passes.placement import Placement, place
+from blobflow.runtime.passes.rows import trace_rows
 from blobflow.runtime.passes.var_type import check_ports, var_type
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
 
@@ -78,6 +79,8 @@ def analyse(graph: Graph, inputs: Mapping[str, Spec | None], override: str | Non
         for value, spec in zip(node.outputs, outputs, strict=True):
             declared = graph.declared_values.get(value)
             specs[value] = declared if declared and spec.kind is Kind.UNKNOWN else spec
+    if not errors and any(node.op.needs_rows for node in graph.nodes):
+        errors = trace_rows(graph, specs)
     analysis.errors = [error for _, error in sorted(errors, key=lambda pair: pair[0])]
     return analysis
 

@@ -167,6 +167,13 @@ def test_payload_forms_mean_what_caffe2_says():
         value(raw_data=bytes(4))
 
 
+@pytest.mark.parametrize("size", [777, 40_001])
+def test_a_large_batch_is_copied_past_the_cache_at_any_alignment(size):
+    rows = np.random.default_rng(0).integers(0, 256, (2_200_000 // size, size), np.uint8)
+    (column,) = fast((Field("x", rows.dtype, (size,)),), [encode(row) for row in rows])
+    assert np.array_equal(column, rows)
+
+
 def sequences(count):
     return [encode(np.full((i % 4, 2), i, np.float32), np.array(i, np.int32)) for i in range(count)]
 

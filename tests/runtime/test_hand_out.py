@@ -13,7 +13,7 @@ from support.databases import pixels, reading, record, write
 from support.nets import host, net, op
 from support.simulated import DEFAULT_STREAM
 
-COUNT, SHAPE = 40, (70_000,)  # large enough for pooled buffers
+COUNT, SHAPE = 40, (270_000,)  # large enough for pooled buffers
 SIDE_STREAM = 7
 WIDEN = op("Cast", "x", "x", to="float")
 # Straight from the copy stream, or from the compute stream.

@@ -93,6 +93,15 @@ def test_a_field_that_only_the_chain_needs_is_read_from_the_records_in_any_form(
     assert np.array_equal(batch["x"], values * 2)
 
 
+def test_large_results_are_streamed_past_the_cache_at_any_alignment(tmp_path):
+    path = write(tmp_path / "db", [record(i, (3, 1111)) for i in range(700)])
+    feeds = {"mean": np.arange(3, dtype=np.float32)[:, None], "scale": np.float32(3)}
+    source = reading(path, *NORMALISE, op("Cast", "z", "b", to="bool"), batch_size=350)
+    plain, staged = both_ways(source, feeds, "cpu", "y", "b")
+    assert staged == plain
+    assert [[batch[n].tobytes() for n in "yb"] for batch in bf.stream(source, fields=["y", "b"], feeds=feeds)] == plain
+
+
 @pytest.mark.parametrize("fetch", [None, ["y"]])
 def test_read_ahead_follows_a_new_operand_and_another_net(tmp_path, device, fetch):
     path = write(tmp_path / "db", 12)

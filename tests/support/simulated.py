@@ -166,9 +166,6 @@ class SimulatedGpu(Gpu):
     def wait(self, stream, event):
         self.enqueue(stream, lambda: self.drain(*event))
 
-    def is_done(self, event):
-        return self._done[event[0]] >= event[1]
-
     def finish(self, event):
         self.drain(*event)
 

@@ -97,7 +97,7 @@ def best_of(target: str, name: str, unit: str, trials: Sequence[tuple[str, Calla
 def against(ours: Figure, peers: Sequence[Figure], times: float | None) -> Figure:
     """How many times faster than the best peer that ran."""
     values = [peer.value for peer in peers if peer.value]
-    what, goal = f"{ours.what}, against the best peer", f"at least {times:g}x" if times else ""
+    what, goal = "  against the best peer", f"at least {times:g}x" if times else ""
     if not values or not ours.value:
         return Figure(ours.target, what, None, goal="skipped: no peer ran")
     ratio = ours.value / max(values) if ours.unit.endswith("/s") else min(values) / ours.value

@@ -12,7 +12,7 @@ from blobflow.tools.bench.datasets import BATCH, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, in_caffe2, isolated, rate
 
 RECORDS = "records/s"
-CAPACITY = 1024  # entries of one record; as many records, in entries of 256, would be a capacity of 4
+CAPACITIES = (1024, 8192)  # in records
 
 OPEN = """
 op {{ type: "CreateBlobsQueue"  output: "queue"  arg {{ name: "capacity"  i: {capacity} }} }}
@@ -24,26 +24,22 @@ STEP = b'op { type: "Read"  input: "reader"  output: ["pixels", "label"] }'
 
 def s4(settings: Settings) -> Iterator[Figure]:
     count, seconds = max(4, int(200 * settings.scale)) * BATCH, settings.seconds
-    trials = [
-        (f"capacity {n}", partial(in_caffe2, settings, "queue", count, BATCH, n, seconds))
-        for n in (CAPACITY, 8 * CAPACITY)
-    ]
+    trials = [(f"room for {n}", partial(in_caffe2, settings, "queue", count, BATCH, n, seconds)) for n in CAPACITIES]
     peer = best_of("S4", "Caffe2", RECORDS, trials)
     yield peer
     for per_entry, times in ((1, 2), (BATCH, 10)):
-        ours = Figure(
-            "S4", f"Workspace.run, {per_entry} to an entry", isolated(_queue, count, per_entry, seconds), RECORDS
-        )
+        trials = [(f"room for {n}", partial(isolated, _queue, count, per_entry, n, seconds)) for n in CAPACITIES]
+        ours = best_of("S4", f"Read, {per_entry} to an entry", RECORDS, trials)
         yield from (ours, against(ours, [peer], times))
 
 
-def _queue(count: int, per_entry: int, seconds: float) -> float:
+def _queue(count: int, per_entry: int, capacity: int, seconds: float) -> float:
     images = Images(Path(), count, (1, 28, 28))
     records = list(images.records())
     entries = records if per_entry == 1 else [records[i : i + per_entry] for i in range(0, count, per_entry)]
     step = bf.load_net(STEP)
     with bf.Workspace() as workspace:
-        workspace.run(bf.load_net(OPEN.format(capacity=CAPACITY // per_entry, batch=BATCH).encode()))
+        workspace.run(bf.load_net(OPEN.format(capacity=capacity // per_entry, batch=BATCH).encode()))
         queue = workspace.queue("queue")
 
         def produce() -> None:
