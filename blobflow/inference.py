@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.proto import NetDef
 from blobflow.proto.errors import raise_all
 from blobflow.proto.files import PathLike
-from blobflow.proto.io import Source, load_net
+from blobflow.proto.io import Source, net_from
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.blobs import snapshot, spec_of
 from blobflow.runtime.devices import device_name
@@ -27,7 +27,7 @@ def infer(
 
     `inputs` maps names to arrays or Specs. It consumes no record, writes nothing and never waits.
     """
-    net = net if isinstance(net, NetDef) else load_net(net)
+    net = net_from(net)
     graph = Graph(net, Folder(Path(root).absolute()), net.SerializeToString())
     given = {name: input_spec(value) for name, value in (inputs or {}).items()}
     analysis = forecast(graph, given, None if device is None else device_name(device))

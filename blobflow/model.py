@@ -29,6 +29,7 @@ from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.aliases import exclusive_values
 from blobflow.runtime.passes.resolve import analyse, blob_specs
 from blobflow.runtime.spec import UNKNOWN, Spec
+from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Handle, LoDTensor, Ragged, Value
 from blobflow.runtime.workspace import Workspace
 
@@ -38,7 +39,12 @@ _CACHED_FETCHES = 32
 
 
 def load(
-    path: PathLike, device: object = None, *, inputs: Sequence[str] | None = None, name: str | None = None
+    path: PathLike,
+    device: object = None,
+    *,
+    precision: Precision = "float32",
+    inputs: Sequence[str] | None = None,
+    name: str | None = None,
 ) -> "Model":
     """Opens a model: a folder, the predict net of a pair, or a predictor database.
 
@@ -46,7 +52,7 @@ def load(
     """
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise DataError(f"a model is loaded from a path, not from {path!r:.60}")
-    return Model(import_model(Path(path), inputs, name), device)
+    return Model(import_model(Path(path), inputs, name), device, precision)
 
 
 class _Fetch(NamedTuple):
@@ -62,9 +68,9 @@ class Model:
     `net` is a copy to look at: editing it does not change the model.
     """
 
-    def __init__(self, parts: Parts, device: object = None) -> None:
+    def __init__(self, parts: Parts, device: object = None, precision: Precision = "float32") -> None:
         self._device = None if device is None else str(device)  # as it was asked for, for another machine
-        self._workspace = Workspace(device, parts.root, sealed=True)
+        self._workspace = Workspace(device, parts.root, precision=precision, sealed=True)
         serialized = parts.net.SerializeToString()
         self.net = NetDef.FromString(serialized)
         self._graph = graph = Graph(parts.net, self._workspace.folder, serialized)
@@ -163,7 +169,11 @@ class Model:
             name: handle_to_proto(name, value) if isinstance(value, Handle) else value
             for name, value in self._params.items()
         }
-        return _unpickle, (dataclasses.replace(self._parts, params=params), self._device)
+        return _unpickle, (
+            dataclasses.replace(self._parts, params=params),
+            self._device,
+            self._workspace.settings.precision,
+        )
 
     def __repr__(self) -> str:
         return f'<Model "{self._graph.name}": {", ".join(self._parts.inputs)} -> {", ".join(self._parts.outputs)}>'
@@ -240,9 +250,9 @@ def _delivered(name: str, value: Value, copy: bool, target: Device) -> Any:
     return hand_out(moved, copy if moved is value or isinstance(value, Ragged) else target is not CPU)
 
 
-def _unpickle(parts: Parts, device: str | None) -> Model:
+def _unpickle(parts: Parts, device: str | None, precision: Precision) -> Model:
     folder = Folder(parts.root, sealed=True)
     for name, value in parts.params.items():
         if isinstance(value, BlobProto):
             parts.params[name] = handle_from_proto(value, folder)
-    return Model(parts, device)
+    return Model(parts, device, precision)

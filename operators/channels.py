@@ -8,7 +8,7 @@ from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, Shape, conflict, product, unify
-from blobflow.runtime.operator import FLOATS, Port
+from blobflow.runtime.operator import FLOATS, Elementwise, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
@@ -95,6 +95,36 @@ class Ordered(Caffe2Operator):
         return x.transpose(axes).copy(order="C") if self.channels_last else x
 
 
+class ScaleShift(Elementwise):
+    """X * scale + shift, the last part of a normalisation."""
+
+    inputs = (Port("X"), Port("scale", like="X"), Port("shift", like="X"))
+    outputs = (Port("Y", like="X"),)
+    allocates = True
+
+    def expression(self, x: Array, scale: Array, shift: Array) -> Any:
+        return x * scale + shift
+
+
+class ChannelFactors(Ordered):
+    """A scale and a shift for each channel, shaped to broadcast against a batch with `rank` dimensions."""
+
+    inputs = (Port("parameters", variadic=True),)
+    outputs = (Port("scale", like="parameters"), Port("shift", like="parameters"))
+    allocates = False
+    rank: int = arg(doc="Of the batch.")
+
+    def infer(self, first: Spec, *others: Spec) -> tuple[Spec, Spec]:
+        spec = Spec(self.joined(1, product(first.shape), (1,) * (self.rank - 2)))
+        return spec, spec
+
+    def factors(self, *parameters: Array) -> tuple[Array, ...]:
+        return parameters
+
+    def run(self, *parameters: Array) -> tuple[Array, ...]:
+        return tuple(self.per_channel(factor, self.rank) for factor in self.factors(*parameters))
+
+
 @register
 class AffineChannel(Ordered):
     """Y = X * scale + bias, with one scale and one bias per channel."""
@@ -108,6 +138,9 @@ class AffineChannel(Ordered):
 
     def run(self, x: Array, scale: Array, bias: Array) -> Array:
         return self.affine(x, scale, bias)
+
+    def decomposed(self, x: Spec) -> tuple[Operator, Operator]:
+        return ChannelFactors(order=self.order, rank=len(x.shape)), ScaleShift()
 
 
 @register

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
-from blobflow.operators.channels import Ordered, widened
+from blobflow.operators.channels import ChannelFactors, Ordered, ScaleShift, widened
 from blobflow.operators.pool import pool
 from blobflow.operators.window import Window
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import axis_in, conflict, product
-from blobflow.runtime.operator import FLOATS, Port
+from blobflow.runtime.operator import FLOATS, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
@@ -37,6 +37,19 @@ def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
 
 def _narrowed(like: Array, *results: Array) -> tuple[Array, ...]:
     return tuple(result.astype(like.dtype, copy=False) for result in results)
+
+
+def _running_factors(scale: Array, bias: Array, mean: Array, var: Array, epsilon: float) -> tuple[Array, Array]:
+    factor = scale / np.sqrt(var + epsilon)
+    return factor, bias - mean * factor
+
+
+class RunningFactors(ChannelFactors):
+    epsilon: float = arg(doc="Added to the variance.")
+
+    def factors(self, *parameters: Array) -> tuple[Array, ...]:
+        scale, bias, mean, var = (parameter.reshape(-1) for parameter in parameters[:4])
+        return _running_factors(scale, bias, mean, var, self.epsilon)
 
 
 @register
@@ -73,11 +86,15 @@ class SpatialBN(Ordered):
         y = self.with_parameters(x, **{port.name: p for port, p in zip(self.inputs[1:], parameters, strict=False)})
         return y, *[Spec((self.channels(y.shape),))] * (0 if self.is_test else 4)
 
+    def decomposed(self, x: Spec) -> tuple[Operator, Operator] | None:
+        if not self.is_test or x.dtype == np.float16:
+            return None
+        return RunningFactors(order=self.order, rank=len(x.shape), epsilon=self.epsilon), ScaleShift()
+
     def run(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
         scale, bias, mean, var, *sums = (widened(parameter).reshape(-1) for parameter in parameters)
         if self.is_test:
-            factor = scale / np.sqrt(var + self.epsilon)
-            return _narrowed(x, self.affine(x, factor, bias - mean * factor))
+            return _narrowed(x, self.affine(x, *_running_factors(scale, bias, mean, var, self.epsilon)))
         if not x.size:
             return _narrowed(x, x.copy(), mean.copy(), var.copy(), np.zeros_like(mean), np.zeros_like(var))
 

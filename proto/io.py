@@ -5,7 +5,7 @@ import re
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from google.protobuf import unknown_fields
 from google.protobuf.message import DecodeError
@@ -52,8 +52,24 @@ def load_net_or_plan(source: Source) -> NetDef | PlanDef:
     return _parse(name, data, PlanDef) if _is_plan(data) else _parse(name, data, NetDef)
 
 
-def save_net(net: NetDef | PlanDef, path: PathLike) -> None:
+def as_net(net: Any) -> NetDef:
+    """A NetDef, or the one that a builder has written."""
+    if isinstance(net, NetDef):
+        return net
+    if not hasattr(net, "to_proto"):
+        raise NetError(f"expected a net, not {type(net).__name__}", "open a file with load_net")
+    built: NetDef = net.to_proto()
+    return built
+
+
+def net_from(source: Any) -> NetDef:
+    """Like `as_net`, but it also opens a path or bytes."""
+    return load_net(source) if isinstance(source, str | bytes | os.PathLike) else as_net(source)
+
+
+def save_net(net: Any, path: PathLike) -> None:
     """Writes a net or plan: as text if the name ends in .pbtxt, .prototxt or .txt, else as binary."""
+    net = net if isinstance(net, PlanDef) else as_net(net)
     data = to_text(net).encode() if Path(path).suffix.lower() in TEXT_SUFFIXES else net.SerializeToString()
     with write_whole(path) as file:
         file.write(data)

@@ -180,7 +180,7 @@ class Graph:
         shown = [
             (f'{port.name} = "{self.names[value]}"', spec)
             for port, value, spec in zip(node.input_ports, node.inputs, inputs, strict=False)
-            if spec is not None
+            if spec is not None and value < len(self.names)  # a rewrite's own values have no name
         ][:12]
         width = max((len(name) for name, _ in shown), default=0)
         error.details = [*error.details, *(f"{name:{width}}  {spec}" for name, spec in shown)]

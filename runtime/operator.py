@@ -113,6 +113,9 @@ class Operator(_Frozen):
     Where the ports do not say each output's kind and dtype, `var_type(*specs)` returns a Spec for each that does.
     Its inputs may be wholly unknown. `preflight(*specs)`, if defined, checks for `blobflow check` what only the
     file system can tell.
+
+    For speed it may define `tuned` and `channel_of` (see tuning.py), or `decomposed(x: Spec)`, which gives None or
+    two operators that together do the same: one on its other inputs, and an Elementwise on X and that one's outputs.
     """
 
     inputs: ClassVar[tuple[Port, ...]] = ()
@@ -142,6 +145,9 @@ class Operator(_Frozen):
     if TYPE_CHECKING:  # each operator has its own signatures
         infer: ClassVar[Callable[..., Any]]
         run: ClassVar[Callable[..., Any]]
+        tuned: ClassVar[Callable[..., Any]]
+        channel_of: ClassVar[Callable[..., int]]
+        decomposed: ClassVar[Callable[..., Any]]
         preflight: ClassVar[Callable[..., None]]
         var_type: ClassVar[Callable[..., Sequence[Spec]]]
 

@@ -5,23 +5,26 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import numpy as np
 
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import Closed, DTypeError, Error, NetError
 from blobflow.proto.files import PathLike
+from blobflow.proto.io import as_net
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.blobs import host_copy, snapshot, spec_of
 from blobflow.runtime.context import Blobs, Context, Shared
 from blobflow.runtime.devices import Gpu, device_name, get_device
-from blobflow.runtime.executors.interpreter import Discarded, Interpreter, look_up
+from blobflow.runtime.executors.interpreter import Discarded, Interpreter, Settings, look_up
 from blobflow.runtime.executors.program import Program
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.plan import run_plan
+from blobflow.runtime.rewrites import REWRITES
 from blobflow.runtime.spec import SMALL, Kind
+from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Handle, LoDTensor
 
 _CACHED_NETS = 128
@@ -33,7 +36,8 @@ class Workspace:
 
     `device` overrides the nets' device options. A net's relative paths start at `root`, and it may write only
     there and in `allow_write`; if `sealed`, it may write nowhere and read only there.
-    `seed` is for random operators. Without `optimize`, nets are interpreted.
+    `seed` is for random operators. Without `optimize`, nets are interpreted;
+    `without` names single rewrites to leave out. `precision` lets a GPU trade accuracy for speed.
     """
 
     def __init__(
@@ -43,11 +47,18 @@ class Workspace:
         *,
         allow_write: Iterable[PathLike] = (),
         seed: int = 0,
+        precision: Precision = "float32",
         optimize: bool = True,
+        without: Iterable[str] = (),
         sealed: bool = False,
     ) -> None:
         self.device = None if device is None else get_device(device_name(device)).name
         self.folder = Folder(Path(root).absolute(), tuple(Path(path).absolute() for path in allow_write), sealed)
+        self.settings = Settings(self.device, precision, frozenset([without] if isinstance(without, str) else without))
+        if precision not in get_args(Precision):
+            raise NetError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")
+        for name in self.settings.without - set(REWRITES):
+            raise NetError(f'there is no rewrite "{name}"', f"they are {', '.join(REWRITES)}")
         self.blobs: Blobs = {}
         self._executor_type = Program if optimize else Interpreter
         self._executors: OrderedDict[tuple[bytes, frozenset[str] | None], Interpreter] = OrderedDict()
@@ -70,18 +81,16 @@ class Workspace:
             error.place = f'blob "{name}"'
             raise
 
-    def run(
-        self, net_or_plan: NetDef | PlanDef, iterations: int = 1, fetch: Iterable[str] | None = None
-    ) -> dict[str, Any] | None:
+    def run(self, net_or_plan: Any, iterations: int = 1, fetch: Iterable[str] | None = None) -> dict[str, Any] | None:
         """Runs a net or plan. With `fetch`, it keeps only those blobs and the net's state, and returns the former."""
         if iterations < 0:
             raise NetError(f"iterations must be at least 0, not {iterations}")
         names = None if fetch is None else [fetch] if isinstance(fetch, str) else list(fetch)
-        if type(net_or_plan) is PlanDef:
+        if isinstance(net_or_plan, PlanDef):
             for _ in range(iterations):
                 run_plan(net_or_plan, self, names)
         else:
-            executor = self.executor(net_or_plan, names)
+            executor = self.executor(as_net(net_or_plan), names)
             for name in names or ():
                 if name not in executor.graph.written and not executor.graph.writes_unnamed:
                     look_up(self.blobs, name, executor.graph.written)  # before any record is used up
@@ -130,8 +139,6 @@ class Workspace:
     def executor(self, net: NetDef, wanted: Collection[str] | None = None) -> Interpreter:
         """The net, ready to run. Nets are told apart by content, since a caller may edit one between runs."""
         self._check_open()
-        if not isinstance(net, NetDef):
-            raise NetError(f"expected a NetDef or a PlanDef, not {type(net).__name__}", "open a file with load_net")
         key = net.SerializeToString(), None if wanted is None else frozenset(wanted)
         with self._lock:
             if key in self._executors:
@@ -146,7 +153,7 @@ class Workspace:
         return executor
 
     def executor_for(self, graph: Graph, wanted: Collection[str] | None, store_wanted: bool = True) -> Interpreter:
-        return self._executor_type(graph, self.device, wanted, store_wanted)
+        return self._executor_type(graph, self.settings, wanted, store_wanted)
 
     def context(self, blobs: Blobs | None = None) -> Context:
         """For one run of an executor, on this workspace's blobs or on others."""

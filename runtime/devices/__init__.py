@@ -90,7 +90,7 @@ def move(value: Value, device: Device) -> Value:
 def hand_out(value: Value, copy: bool) -> Value:
     """The value for a user to keep, on the device where it is. Copy one that anything else refers to."""
     if isinstance(value, np.ndarray):
-        return value.copy() if copy or not value.flags.writeable else value
+        return value.copy() if copy or not (value.flags.writeable and value.flags.c_contiguous) else value
     if isinstance(value, Ragged):
         return value.holding(hand_out(value.data, copy))
     if isinstance(value, bytes):

@@ -19,6 +19,8 @@ from blobflow.runtime.devices.base import Device, FusedKernel
 from blobflow.runtime.formula import Formula
 from blobflow.runtime.values import Array
 
+_STREAMED_BYTES = 2 << 20
+
 
 @dataclass(frozen=True)
 class Scattered:
@@ -48,7 +50,9 @@ class Cpu(Device):
 
         def launch(x: Array | Scattered, operands: Sequence[Array], outputs: Sequence[Array]) -> None:
             if len(outputs[0]):
-                kernel(x.starts if isinstance(x, Scattered) else np.array([x.ctypes.data]), *operands, *outputs)
+                scattered = isinstance(x, Scattered)  # a reader's batch, which nobody is about to read
+                starts = x.starts if isinstance(x, Scattered) else np.array([x.ctypes.data])
+                kernel(starts, scattered and outputs[0].nbytes >= _STREAMED_BYTES, *operands, *outputs)
 
         return launch
 
@@ -62,10 +66,9 @@ from blobflow.runtime.jit import jit
 from blobflow.runtime.memory_kernels import array_at, copy_past_cache, fence, prefetch, scratch
 
 @jit
-def fused(starts, {parameters}):
+def fused(starts, streams, {parameters}):
     rows, columns = len(y0) // len(starts), y0.shape[1]
     is_long = rows * columns * {itemsize} > 16384
-    streams = y0.size * y0.itemsize >= 2 << 20
     {set_up}
     for record in range(len(starts)):
         start = starts[record]

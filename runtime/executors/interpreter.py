@@ -1,6 +1,7 @@
 """The plain executor: each operator in turn, checked on its real inputs. It is the reference and the debugger."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,8 +12,16 @@ from blobflow.runtime.executors.steps import Env, Step
 from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.passes.resolve import Analysis, analyse, missing_blob, resolve_node
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Handle, Value
 from blobflow.runtime.waiting import Cancelled
+
+
+@dataclass(frozen=True)
+class Settings:
+    override: str | None = None  # the device that the user has chosen
+    precision: Precision = "float32"
+    without: frozenset[str] = frozenset()  # rewrites
 
 
 class Discarded:
@@ -30,9 +39,9 @@ class Interpreter:
     """
 
     def __init__(
-        self, graph: Graph, override: str | None, wanted: Collection[str] | None = None, store_wanted: bool = True
+        self, graph: Graph, settings: Settings, wanted: Collection[str] | None = None, store_wanted: bool = True
     ) -> None:
-        self.graph, self.override = graph, override
+        self.graph, self.settings, self.override = graph, settings, settings.override
         written = graph.written
         state = {*graph.inputs, *(graph.names[node.outputs[0]] for node in graph.nodes if node.op.makes_handle)}
         self.kept = {

@@ -1,28 +1,38 @@
-"""The default executor: checks and placement are done once for each signature of the inputs, not at every run.
+"""The default executor: checks, placement and rewrites are done once for each signature of the inputs.
 
 A net is cut into segments, each ending with an operator whose outputs only running can tell, such as a reader
 with its short last batch. A segment is resolved for the concrete values that reach it, and cached by their
-signature, so inside one every shape is known.
+signature, so inside one every shape is known. What costs a compilation waits until a segment comes again.
 """
 
+import copy
 import threading
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from blobflow.runtime.blobs import freeze, signature_of
 from blobflow.runtime.context import Context
-from blobflow.runtime.executors.interpreter import Interpreter
+from blobflow.runtime.executors.arenas import Arena
+from blobflow.runtime.executors.captured import capture_runs
+from blobflow.runtime.executors.interpreter import Interpreter, Settings
+from blobflow.runtime.executors.lowering import Folded, Runnable, lower
 from blobflow.runtime.executors.staged import StagedRead
-from blobflow.runtime.executors.steps import Env, Step
+from blobflow.runtime.executors.steps import Env
 from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.operator import Reading, Scoped
 from blobflow.runtime.passes.constants import constant_nodes
 from blobflow.runtime.passes.liveness import live_nodes
 from blobflow.runtime.passes.resolve import resolve_node
-from blobflow.runtime.passes.staging import Stager
+from blobflow.runtime.passes.staging import Stage, Stager
+from blobflow.runtime.rewrites import rewrite
+from blobflow.runtime.rewrites.block import Block, Call
+from blobflow.runtime.rewrites.buffers import BufferPlan, plan_buffers
 from blobflow.runtime.spec import Spec
 
 _SEGMENTS_PER_CURSOR = 64
+_MOST_RUNS_UNTIL_HOT = 32
 
 
 @dataclass(eq=False)
@@ -33,22 +43,40 @@ class _Cursor:
     staged: frozenset[Node]  # later operators that a reader has already computed
     reads: tuple[tuple[int, bool], ...] = ()  # the values that its segments depend on, and whether by their elements
     segments: dict[Hashable, "_Segment"] = field(default_factory=dict)
+    signatures: int = 0  # that it has met
 
     def signature(self, env: Env) -> Hashable:
-        return tuple([signature_of(env[value], by_value) for value, by_value in self.reads])
+        return tuple(
+            [
+                (held.shape, held.dtype)
+                if type(held := env[value]) is np.ndarray and not by_value
+                else signature_of(held, by_value)
+                for value, by_value in self.reads
+            ]
+        )
+
+
+@dataclass
+class _Code:
+    steps: list[Runnable]
+    slots: int
+    buffers: BufferPlan
 
 
 @dataclass
 class _Segment:
-    steps: list[Step]
+    block: Block  # before the rewrites
+    code: _Code
     following: _Cursor | None
+    runs_until_hot: int  # negative once it is
 
 
 class Program(Interpreter):
     def __init__(
-        self, graph: Graph, override: str | None, wanted: Collection[str] | None = None, store_wanted: bool = True
+        self, graph: Graph, settings: Settings, wanted: Collection[str] | None = None, store_wanted: bool = True
     ) -> None:
-        super().__init__(graph, override, wanted, store_wanted)
+        super().__init__(graph, settings, wanted, store_wanted)
+        self._repeats = not store_wanted  # a model or a stream
         self._kept_values = set(self.kept.values())
         self._nodes: list[Node] | None = None  # those left once constants are folded
         self._live: set[Node] = set()
@@ -57,6 +85,8 @@ class Program(Interpreter):
         self._first = _Cursor(0, frozenset(), tuple((v, v in self._by_value) for v in graph.inputs.values()))
         self._cursors: dict[tuple[int, frozenset[Node]], _Cursor] = {}
         self._bound_stages: dict[Hashable, StagedRead.Binding] = {}
+        self._folded = Folded()
+        self._arenas: list[Arena] = []
         self._compiling = threading.Lock()
 
     def _execute(self, env: Env, context: Context) -> None:
@@ -66,19 +96,54 @@ class Program(Interpreter):
             if segment is None:
                 with self._compiling:
                     segment = self._compile(cursor, env, context)
-            for step in segment.steps:
-                step.run(env, context)
+            elif segment.runs_until_hot >= 0:
+                self._warm(segment)
+            self._run_code(segment.code, env, context)
             cursor = segment.following
 
+    def _run_code(self, code: _Code, env: Env, context: Context) -> None:
+        named = len(self.graph.names)
+        if code.slots > named:
+            env[named:] = [None] * (code.slots - named)
+        arena = None
+        if code.buffers.size:
+            try:
+                arena = self._arenas.pop()
+            except IndexError:
+                arena = Arena()
+            for value, view in arena.views(code.buffers):
+                env[value] = view
+        if profile := context.shared.profile:
+            profile.run(self.graph.name, code.steps, env, context)
+        else:
+            for step in code.steps:
+                step.run(env, context)
+        if arena:
+            self._arenas.append(arena)
+
+    def _warm(self, segment: _Segment) -> None:
+        with self._compiling:
+            segment.runs_until_hot -= 1
+            if segment.runs_until_hot == 0:
+                segment.runs_until_hot, segment.code = -1, self._code(segment.block, hot=True)
+
+    def _code(self, source: Block, hot: bool) -> _Code:
+        block = replace(source, calls=list(map(copy.copy, source.calls)), specs=dict(source.specs), hot=hot, forms={})
+        with np.errstate(all="ignore"):
+            rewrite(block)
+        lowered = lower(self.graph, block, self._folded)
+        steps = capture_runs(block, lowered) if hot and "graphs" not in block.without else [step for _, step in lowered]
+        return _Code(steps, block.slots, plan_buffers(block))
+
     def _prepare(self, env: Env, context: Context) -> None:
-        layouts = self._layouts
+        layouts, without = self._layouts, self.settings.without
         self._check(env)
         if self._layouts != layouts:
             for cursor in (self._first, *self._cursors.values()):
                 cursor.segments = {}
         if self._nodes is None:
-            live = live_nodes(self.graph, self._kept_values)
-            constants = set(constant_nodes(self.graph, self.analysis))
+            live = self.graph.nodes if "dead_values" in without else live_nodes(self.graph, self._kept_values)
+            constants = set() if "constants" in without else set(constant_nodes(self.graph, self.analysis))
             folded = self._blank.copy()
             self.interpret([node for node in live if node in constants], folded, context, "cpu")
             self._blank = [freeze(value) for value in folded]
@@ -93,9 +158,38 @@ class Program(Interpreter):
     def _compile(self, cursor: _Cursor, env: Env, context: Context) -> _Segment:
         if cursor is self._first:
             self._prepare(env, context)
-        assert self._nodes is not None
         specs: dict[int, Spec | None] = {}
         reads = dict(cursor.reads)
+        calls, following = self._resolve(cursor, env, specs, reads)
+        inside, settings = {call.node for call in calls}, self.settings
+        leaving = {
+            v
+            for v in specs
+            if v in self._kept_values or self._last_reader.get(v, next(iter(inside), None)) not in inside
+        }
+        block = Block(
+            calls, specs, leaving, self._steady, len(self.graph.names), settings.precision, False, settings.without
+        )
+
+        # On a GPU, the plain kernels of a large net take longer to compile than the tuned ones do to plan.
+        hot = self._repeats and not cursor.signatures and any(call.device != "cpu" for call in calls)
+        runs_until_hot = -1 if hot else min(1 + cursor.signatures // 4, _MOST_RUNS_UNTIL_HOT)
+        segment = _Segment(block, self._code(block, hot), following, runs_until_hot)
+        cursor.signatures += 1
+        if len(reads) != len(cursor.reads):
+            cursor.segments, cursor.reads = {}, tuple(reads.items())
+        if len(cursor.segments) >= _SEGMENTS_PER_CURSOR:  # the oldest that has not proved to recur, if there is one
+            cold = (key for key, old in cursor.segments.items() if old.runs_until_hot >= 0)
+            del cursor.segments[next(cold, next(iter(cursor.segments)))]
+        cursor.segments[cursor.signature(env)] = segment
+        return segment
+
+    def _resolve(
+        self, cursor: _Cursor, env: Env, specs: dict[int, Spec | None], reads: dict[int, bool]
+    ) -> tuple[list[Call], _Cursor | None]:
+        """The segment's calls, and where the next starts. It fills `specs`, and adds to `reads` what it looks at."""
+        assert self._nodes is not None
+        nodes = self._nodes
 
         def spec(value: int) -> Spec | None:
             if value not in specs:
@@ -107,23 +201,22 @@ class Program(Interpreter):
         stager = Stager(
             self.graph, self.override, self._live, self._kept_values, lambda v: spec(v) if v in self._steady else None
         )
-        steps: list[Step] = []
+        calls: list[Call] = []
         staged, position = cursor.staged, cursor.start
-        while position < len(self._nodes):
-            node = self._nodes[position]
+        while position < len(nodes):
+            node = nodes[position]
             position += 1
             if node in staged:
                 continue
             inputs = [spec(value) for value in node.inputs]
             placement = resolve_node(self.graph, node, inputs, self.override)
             specs.update(zip(node.outputs, placement.outputs, strict=True))
+            calls.append(Call(node, node.inputs, node.outputs, placement.device, placement))
             if isinstance(node.op, Reading) and inputs[0]:
-                stage = stager.stage(node, placement, node.op.batch(inputs[0]) != 0)
+                batched = node.op.batch(inputs[0]) != 0
+                stage = Stage() if "staging" in self.settings.without else stager.stage(node, placement, batched)
                 staged |= frozenset(stage.nodes)
-                steps.append(StagedRead(self.graph, node, inputs, placement, stage, self, self._bound_stages))
-            else:
-                steps.append(Step(self.graph, node, inputs, placement))
-            steps[-1].frees = self._dead_after(node)
+                calls[-1].step = StagedRead(self.graph, node, inputs, placement, stage, self, self._bound_stages)
             if (
                 node.op.takes_batches
                 or isinstance(node.op, Scoped)
@@ -131,22 +224,9 @@ class Program(Interpreter):
             ):
                 break
 
-        while position < len(self._nodes) and self._nodes[position] in staged:
+        while position < len(nodes) and nodes[position] in staged:
             position += 1
-        following = None
-        if position < len(self._nodes):
-            staged = frozenset(node for node in staged if node.index > self._nodes[position].index)
-            following = self._cursors.setdefault((position, staged), _Cursor(position, staged))
-        if len(reads) != len(cursor.reads):
-            cursor.segments, cursor.reads = {}, tuple(reads.items())
-        if len(cursor.segments) >= _SEGMENTS_PER_CURSOR:
-            del cursor.segments[next(iter(cursor.segments))]
-        segment = cursor.segments[cursor.signature(env)] = _Segment(steps, following)
-        return segment
-
-    def _dead_after(self, node: Node) -> list[int]:
-        return [
-            value
-            for value in (*node.inputs, *node.outputs)
-            if self._last_reader.get(value, node) is node and value not in self._kept_values
-        ]
+        if position == len(nodes):
+            return calls, None
+        staged = frozenset(node for node in staged if node.index > nodes[position].index)
+        return calls, self._cursors.setdefault((position, staged), _Cursor(position, staged))

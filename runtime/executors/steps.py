@@ -22,7 +22,15 @@ Call: TypeAlias = Callable[[Context, list[Value]], Sequence[Value]]
 class Step:
     """Runs one operator on values like those it was resolved for."""
 
-    def __init__(self, graph: Graph, node: Node, inputs: Sequence[Spec | None], placement: Placement) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        node: Node,
+        inputs: Sequence[Spec | None],
+        placement: Placement,
+        as_written: Node | None = None,
+    ) -> None:
+        self._as_written, self.label = as_written or node, f"{node.index} {node.type}"
         self.graph, self.node, self._specs = graph, node, inputs
         self.device = get_device(placement.device)
         rows_from = node.rows_from and node.rows_from.op.site.key
@@ -44,12 +52,7 @@ class Step:
             env[value] = None
 
     def explained(self, error: Exception) -> Exception:
-        if isinstance(error, MemoryError):
-            error = DataError(f"out of memory on {self.device}: {error}")
-        if isinstance(error, Error):
-            return self.graph.located(error, self.node, self._specs)
-        error.add_note(f'raised in net "{self.graph.name}", op {self.node.index} ({self.node.type})')
-        return error
+        return explained(error, self.graph, self._as_written, self._specs, self.device)
 
     def _bind(self, outputs: Sequence[Spec]) -> Call:
         op, node = self.op, self.node
@@ -66,6 +69,15 @@ class Step:
         if self.device is not CPU and not isinstance(op, Reading):
             call = _on_device(call, self.device)
         return call
+
+
+def explained(error: Exception, graph: Graph, node: Node, inputs: Sequence[Spec | None], device: Device) -> Exception:
+    if isinstance(error, MemoryError):
+        error = DataError(f"out of memory on {device}: {error}")
+    if isinstance(error, Error):
+        return graph.located(error, node, inputs)
+    error.add_note(f'raised in net "{graph.name}", op {node.index} ({node.type})')
+    return error
 
 
 def _plain(op: Operator) -> Call:

@@ -1,0 +1,163 @@
+"""A rewritten segment as steps."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any, Protocol, TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from blobflow.runtime.blobs import freeze
+from blobflow.runtime.context import Context
+from blobflow.runtime.devices import CPU, Device, get_device
+from blobflow.runtime.executors.steps import Env, Step, explained
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.rewrites.block import Block, Call
+from blobflow.runtime.tuning import PLAIN, Form, in_memory_order, in_net_order, memory_shape
+from blobflow.runtime.values import Array, Value
+
+Remembered: TypeAlias = tuple[Sequence[Value], Sequence[Value]]  # inputs, and the outputs for them
+
+
+class Folded:
+    """A program's results of the work on weights. Kept in one place, so that new weights release all that is old."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[Hashable, Remembered] = {}
+        self.by_segment: WeakKeyDictionary[FoldedSteps, Remembered] = WeakKeyDictionary()
+
+
+class Runnable(Protocol):
+    label: str  # for profiles
+    device: Device
+    frees: Sequence[int]
+
+    def run(self, env: Env, context: Context) -> None: ...
+
+
+def lower(graph: Graph, block: Block, folded: Folded) -> list[tuple[Call | None, Runnable]]:
+    """Each step with its call. The first may stand for all the calls that were folded."""
+    steps: list[tuple[Call | None, Runnable]] = [(c, _step(graph, block, c)) for c in block.calls if c.key is None]
+    seen: set[int] = set()
+    for call, step in reversed(steps):
+        assert call is not None
+        values = dict.fromkeys((*call.inputs, *call.outputs))
+        step.frees = [value for value in values if value not in seen and value not in block.leaving]
+        seen.update(values)
+    if keyed := [(call, _step(graph, block, call)) for call in block.calls if call.key is not None]:
+        wanted = [value for call, _ in keyed for value in call.outputs if value in seen or value in block.leaving]
+        steps.insert(0, (None, FoldedSteps(keyed, wanted, folded)))
+    return steps
+
+
+def _step(graph: Graph, block: Block, call: Call) -> Runnable:
+    if call.step is not None:
+        return call.step  # type: ignore[no-any-return]
+    if call.placement is None:
+        return KernelStep(graph, block, call) if call.kernel else FunctionStep(graph, call)
+    node = call.node if call.inputs == call.node.inputs else replace(call.node, inputs=call.inputs)
+    return Step(graph, node, [block.specs[value] for value in call.inputs], call.placement, call.node)
+
+
+class FunctionStep:
+    def __init__(self, graph: Graph, call: Call) -> None:
+        self._graph, self._call, self.device = graph, call, get_device(call.device)
+        self.frees: Sequence[int] = ()
+        self.label = f"{call.node.index} {'+'.join(dict.fromkeys(node.type for node in (call.node, *call.merged)))}"
+        self.label += " (copy)" if call.crosses else ""
+
+    def run(self, env: Env, context: Context) -> None:
+        try:
+            if self.device is CPU:
+                self._compute(env)
+            else:
+                with self.device.computing():
+                    self._compute(env)
+        except Exception as error:
+            raise explained(error, self._graph, self._call.node, (), self.device) from error.__cause__
+        for value in self.frees:
+            env[value] = None
+
+    def _compute(self, env: Env) -> None:
+        call: Any = self._call
+        for value, result in zip(call.outputs, call.function(*[env[value] for value in call.inputs]), strict=True):
+            env[value] = result
+
+
+class KernelStep(FunctionStep):
+    """An output is written where the buffer plan has put it in the environment, or else in a new array."""
+
+    def __init__(self, graph: Graph, block: Block, call: Call) -> None:
+        super().__init__(graph, call)
+        assert call.kernel is not None
+        self._kernel = kernel = call.kernel
+        inputs = list(call.inputs)
+        self._residual = inputs.pop() if call.residual else None
+        self._prepared = inputs.pop() if call.prepared else None
+        positions = [i for i in range(len(inputs) + len(kernel.weights)) if i not in kernel.weights]
+        self._inputs = [
+            (value, kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN)
+            for i, value in zip(positions, inputs, strict=True)
+        ]
+        specs = map(block.spec, call.outputs)
+        self._outputs = [
+            (v, memory_shape(s.shape, kernel.gives), s.dtype) for v, s in zip(call.outputs, specs, strict=True)
+        ]
+        self._empty: Callable[..., Array] = self.device.xp.empty
+
+    def _compute(self, env: Env) -> None:
+        kernel, outputs = self._kernel, []
+        for value, shape, dtype in self._outputs:
+            if env[value] is None:
+                outputs.append(self._empty(shape, dtype))
+            else:
+                outputs.append(in_memory_order(env[value], kernel.gives))
+        kernel.run(
+            [_in_form(env[value], form) for value, form in self._inputs],
+            () if self._prepared is None else env[self._prepared],
+            None if self._residual is None else _in_form(env[self._residual], kernel.takes),
+            outputs,
+        )
+        for (value, _, _), output in zip(self._outputs, outputs, strict=True):
+            env[value] = in_net_order(output, kernel.gives)
+
+
+def _in_form(array: Array, form: Form) -> Array:
+    array = in_memory_order(array, form)
+    if form.half and array.dtype != np.float16:
+        return array.astype(np.float16, order="C")
+    return array if array.flags.c_contiguous else array.copy(order="C")
+
+
+class FoldedSteps:
+    """The work on weights. Values never change, so an input that is the same object is the same input."""
+
+    label = "weights"
+    device: Device = CPU
+    frees: Sequence[int] = ()
+
+    def __init__(self, steps: Sequence[tuple[Call, Runnable]], wanted: Sequence[int], folded: Folded) -> None:
+        self._steps, self._wanted, self._folded = steps, wanted, folded
+        made = {value for call, _ in steps for value in call.outputs}
+        self._sources = list({value: None for call, _ in steps for value in call.inputs if value not in made})
+
+    def run(self, env: Env, context: Context) -> None:
+        sources, folded = [env[value] for value in self._sources], self._folded.by_segment
+        last = folded.get(self)
+        if last is None or not all(map(operator.is_, sources, last[0])):
+            self._refresh(env, context)
+            last = folded[self] = sources, [env[value] for value in self._wanted]
+        for value, result in zip(self._wanted, last[1], strict=True):
+            env[value] = result
+
+    def _refresh(self, env: Env, context: Context) -> None:
+        for call, step in self._steps:
+            inputs, last = [env[value] for value in call.inputs], self._folded.by_key.get(call.key)
+            if last is None or len(inputs) != len(last[0]) or not all(map(operator.is_, inputs, last[0])):
+                if last is not None:
+                    self._folded.by_segment.clear()
+                step.run(env, context)
+                last = self._folded.by_key[call.key] = inputs, [freeze(env[value]) for value in call.outputs]
+            for value, result in zip(call.outputs, last[1], strict=True):
+                env[value] = result

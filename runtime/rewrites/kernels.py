@@ -1,0 +1,121 @@
+"""Puts tuned kernels in the place of operators, and keeps values channels-last or in half precision between them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from blobflow.runtime.devices import Device, get_device
+from blobflow.runtime.rewrites.block import Block, Call
+from blobflow.runtime.rewrites.epilogues import Tail, find_tails, scale_and_shift
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import PLAIN, Form, Kernel, Request
+from blobflow.runtime.values import Array
+
+
+def use_kernels(block: Block) -> None:
+    tails = {} if "epilogues" in block.without else find_tails(block)
+    # An operator and its tail run where the tail ends, since its residual exists only by then.
+    ending_at = {tail.calls[-1]: head for head, tail in tails.items() if tail.calls}
+    delayed = {call for head, tail in tails.items() if tail.calls for call in (head, *tail.calls)}
+    chooser = _Chooser(block)
+    for call in block.calls:
+        if call in ending_at:
+            head = ending_at[call]
+            if not chooser.add_tuned(head, tails[head]):
+                for part in (head, *tails[head].calls):
+                    chooser.add(part)
+        elif call not in delayed:
+            chooser.add(call)
+    block.calls = chooser.calls
+
+
+class _Chooser:
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self._halves: dict[int, int] = {}  # the value that a kernel really wrote, by the one that the net sees
+        self.calls: list[Call] = []
+
+    def add(self, call: Call) -> None:
+        block = self._block
+        if call.placement and hasattr(call.node.op, "tuned") and block.is_dense(call) and self.add_tuned(call, Tail()):
+            return
+        self.calls.append(call)
+        if call.elementwise and block.is_dense(call):  # its result will lie in memory as its input does
+            shape = block.spec(call.outputs[0]).shape
+            if any(block.forms.get(v, PLAIN).channels_last and block.spec(v).shape == shape for v in call.inputs):
+                block.forms[call.outputs[0]] = Form(channels_last=True)
+
+    def add_tuned(self, call: Call, tail: Tail) -> bool:
+        block, device = self._block, get_device(call.device)
+        specs = [block.spec(value) for value in call.inputs]
+        outputs = tail.calls[-1].outputs if tail.calls else call.outputs
+        forms = [block.forms.get(self._halves.get(value, value), PLAIN) for value in call.inputs]
+        request = Request(
+            specs, list(map(block.spec, outputs)), forms, device, block.precision, block.hot, tail.epilogue
+        )
+        kernel: Kernel | None = call.node.op.placed(device=device, specs=tuple(specs)).tuned(request)
+        if kernel is None or ("channels_last" in block.without and kernel.gives.channels_last):
+            return False
+
+        def as_taken(value: int, formed: bool) -> int:
+            return self._halves.get(value, value) if formed and kernel.takes.half else value
+
+        inputs = [
+            as_taken(value, kernel.formed is None or i in kernel.formed)
+            for i, value in enumerate(call.inputs)
+            if i not in kernel.weights
+        ]
+        if prepares := bool(kernel.weights or tail.epilogue.affine):
+            inputs.append(self._add_preparation(call, kernel, tail, device))
+        if tail.residual is not None:
+            inputs.append(as_taken(tail.residual, True))
+        written = tuple(
+            block.new_value(block.spec(v).but(dtype=np.float16)) if kernel.gives.half else v for v in outputs
+        )
+        merged = tuple(part.node for part in tail.calls)
+        self.calls.append(
+            Call(
+                call.node,
+                tuple(inputs),
+                written,
+                call.device,
+                kernel=kernel,
+                prepared=prepares,
+                residual=tail.residual is not None,
+                merged=merged,
+            )
+        )
+        for value, real in zip(outputs, written, strict=True):
+            block.forms[value], block.forms[real] = Form(kernel.gives.channels_last), kernel.gives
+            if real != value:  # dropped later, if only kernels that take halves read the value
+                self._halves[value] = real
+                self.calls.append(Call(call.node, (real,), (value,), call.device, function=_widened))
+        return True
+
+    def _add_preparation(self, call: Call, kernel: Kernel, tail: Tail, device: Device) -> int:
+        block = self._block
+        inputs = (*(call.inputs[i] for i in kernel.weights), *tail.parameters)
+        output = block.spec(call.outputs[0])
+        channels = Spec((output.shape[call.node.op.channel_of(output)],), output.dtype) if tail.terms else None
+        function = partial(_prepared, kernel, tail.terms, channels, device)
+        key = call.node, type(kernel), kernel.prepared_as, call.device, tail.terms, channels
+        self.calls.append(Call(call.node, inputs, (block.new_value(None),), call.device, function=function, key=key))
+        return self.calls[-1].outputs[0]
+
+
+def _widened(half: Array) -> tuple[Array]:
+    return (half.astype(np.float32),)
+
+
+def _prepared(
+    kernel: Kernel, terms: Sequence[Any], channels: Spec | None, device: Device, *inputs: Array
+) -> tuple[Any]:
+    weights, parameters = inputs[: len(kernel.weights)], inputs[len(kernel.weights) :]
+    affine = (
+        scale_and_shift(terms, parameters, device.xp.zeros(channels.shape, channels.dtype))
+        if channels
+        else (None, None)
+    )
+    return (kernel.prepare(weights, *affine),)
