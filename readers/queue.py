@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from blobflow.proto.errors import Closed, DataError, EndOfData, counted
+from blobflow.runtime import profile
 from blobflow.runtime.blobs import host_copy, snapshot
 from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.runtime.values import Handle, Value
@@ -73,7 +74,8 @@ class BlobsQueue(Handle):
         entries = self._entries
         with self._lock:
             if len(entries) >= self._limit:
-                wait_until(self._has_room, timeout, f"room in {self.name}", partial(self._only_team, self._readers))
+                with profile.span(profile.WAIT, "producer, for room in a queue"):
+                    wait_until(self._has_room, timeout, f"room in {self.name}", partial(self._only_team, self._readers))
             if self._closed:
                 raise Closed(f"{self.name} is closed, and takes no more entries")
             entries.append(entry)
@@ -103,7 +105,10 @@ class BlobsQueue(Handle):
                 self._limit += count
                 try:
                     self._room.notify_all()
-                    wait_until(has_enough, timeout, f"an entry in {self.name}", partial(self._only_team, self.writers))
+                    with profile.span(profile.WAIT, "net, for a queue's producer"):
+                        wait_until(
+                            has_enough, timeout, f"an entry in {self.name}", partial(self._only_team, self.writers)
+                        )
                 finally:
                     self._limit -= count
             taken = [entries.popleft() for _ in range(min(count, len(entries)))]

@@ -23,7 +23,6 @@ class Shared:
 
     executor: Callable[[NetDef], Any]
     seed: int = 0
-    profile: Any = None
     run_counts: Counter[str] = field(default_factory=Counter)
     handles: WeakSet[Handle] = field(default_factory=WeakSet)  # all that close() must close
     kept_handles: dict[tuple[str, str], Handle] = field(default_factory=dict)  # by operator type and blob

@@ -17,7 +17,7 @@ from blobflow.runtime.passes.resolve import Analysis, blob_specs, forecast
 from blobflow.runtime.plan import plan_graphs
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.tools import options
-from blobflow.tools.terminal import say, say_table
+from blobflow.tools.terminal import say, table
 
 
 @click.command()
@@ -30,17 +30,27 @@ from blobflow.tools.terminal import say, say_table
 def check(files: Sequence[str], device: str, feeds: dict[str, str], root: Path, allow_write: Sequence[Path]) -> None:
     """Show every blob's kind, dtype, shape and device, or every mistake.
 
-    Nothing is run or written. Several nets are checked in turn, each with the blobs that the earlier ones leave.
+    NET is a net, a plan or a model. Nothing is written, and no record is used up.
+    Several nets are checked in turn, each with the blobs that the earlier ones leave.
     """
     folder = Folder(root.absolute(), tuple(path.absolute() for path in allow_write))
-    graphs = [graph for file in files for graph in _graphs(load_net_or_plan(file), folder)]
-    specs = {name: input_spec(options.load_feed(path)) for name, path in feeds.items()}
     device = options.choose_device(device)
+    fed = {name: input_spec(options.load_feed(path)) for name, path in feeds.items()}
+    if model := options.model_in(files, "cpu"):
+        specs = {name: input_spec(value) for name, value in model.params.items()} | dict(model.inputs) | fed
+        graphs = _graphs(model.net, folder)
+    else:
+        specs, graphs = fed, [graph for file in files for graph in _graphs(load_net_or_plan(file), folder)]
     errors: list[Error] = []
     copies: list[str] = []
     writes_files = False
     for graph in graphs:
-        analysis = forecast(graph, specs, device, anything_may_exist=any(g.writes_unnamed for g in graphs))
+        analysis = forecast(
+            graph,
+            specs | {n: fed[n] for n in fed if graph is graphs[-1]},
+            device,
+            anything_may_exist=any(g.writes_unnamed for g in graphs),
+        )
         errors += analysis.errors
         for node in analysis.placements:
             # Once a net has written files, what is on disk now says little about what later operators will find.
@@ -53,9 +63,8 @@ def check(files: Sequence[str], device: str, feeds: dict[str, str], root: Path, 
         copies += _copies_back(graph, analysis)
         specs |= blob_specs(graph, analysis)
     raise_all(errors)
-    say_table([("blob", "kind", "dtype", "shape", "device", ""), *(_row(name, spec) for name, spec in specs.items())])
-    for copy in copies:
-        say(copy)
+    rows = [("blob", "kind", "dtype", "shape", "device", ""), *(_row(name, spec) for name, spec in specs.items())]
+    say("\n".join([*table(rows), *copies]))
 
 
 def _graphs(loaded: NetDef | PlanDef, folder: Folder) -> list[Graph]:

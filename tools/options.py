@@ -1,5 +1,6 @@
 """The options that several commands have."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,11 @@ from typing import Any
 import click
 import numpy as np
 
+from blobflow.importers import is_model
+from blobflow.model import Model, load
 from blobflow.proto.errors import DataError, DeviceError
 from blobflow.runtime.devices import device_name, get_device
+from blobflow.runtime.tuning import Precision
 from blobflow.tools.terminal import note
 
 
@@ -67,6 +71,15 @@ def choose_device(device: str) -> str:
         chosen, why = "cpu", f" ({error.message})"
     note(f"device: {chosen}{why}")
     return chosen
+
+
+def model_in(files: Sequence[str], device: str, precision: Precision = "float32") -> Model | None:
+    """The model that the arguments name, if they name one."""
+    if not any(is_model(Path(file)) or os.path.isdir(file) for file in files):
+        return None
+    if len(files) > 1:
+        raise click.UsageError("a model cannot be given together with other files")
+    return load(files[0], device, precision=precision)
 
 
 def load_feed(path: str) -> Any:

@@ -5,11 +5,12 @@ import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 import numpy as np
 
+from blobflow.model import Model
 from blobflow.pipeline import Pipeline
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import EndOfData, Unsupported, counted
@@ -20,9 +21,11 @@ from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.devices import Gpu, get_device
 from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.operator import Reading
+from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Ragged, Value
 from blobflow.runtime.workspace import Workspace
 from blobflow.tools import options
+from blobflow.tools.profile_report import reported
 from blobflow.tools.results import Results
 from blobflow.tools.terminal import note, progress, say
 
@@ -50,6 +53,22 @@ _SHOWN_VALUES = 32  # more are shown only when the blob was asked for by name
     help="Save the fetched blobs, with the batches joined.",
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="For random operators.")
+@click.option(
+    "--precision",
+    type=click.Choice(get_args(Precision)),
+    default="float32",
+    help="On a GPU, tf32 and fp16 are faster and less exact.",
+)
+@click.option(
+    "--profile", is_flag=True, help="Report the time of each operator, reader stage and wait, and write a trace."
+)
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="blobflow-trace.json",
+    show_default=True,
+    help="Where --profile writes its Chrome trace.",
+)
 @options.root_option
 @options.allow_write_option
 @options.debug_option
@@ -61,35 +80,45 @@ def run(
     fetch: Sequence[str],
     output: Path | None,
     seed: int,
+    precision: Precision,
+    profile: bool,
+    trace: Path,
     root: Path,
     allow_write: Sequence[Path],
 ) -> None:
-    """Run a net or a plan.
+    """Run a net, a plan or a model.
 
     Of several, all but the last run once, to set the workspace up: blobflow run init.pbtxt train.pbtxt -n 100
     """
     if output and output.suffix.lower() != ".npz":
         raise click.BadParameter("the name must end in .npz", param_hint="--output")
-    *setup, main = map(load_net_or_plan, files)
-    names = list(dict.fromkeys(fetch or (main.external_output if isinstance(main, NetDef) else ())))
+    arrays = {name: options.load_feed(path) for name, path in feeds.items()}
+    device = options.choose_device(device)
+    model = options.model_in(files, device, precision)
+    *setup, main = [model] if model else map(load_net_or_plan, files)
+    listed = main.outputs if isinstance(main, Model) else main.external_output if isinstance(main, NetDef) else ()
+    names = list(dict.fromkeys(fetch or listed))
     if output and not names:
         raise click.UsageError("there is nothing to save: name blobs with --fetch, or in the net's external_output")
-    arrays = {name: options.load_feed(path) for name, path in feeds.items()}
     with contextlib.ExitStack() as stack:
         workspace = stack.enter_context(
-            Workspace(options.choose_device(device), root, allow_write=allow_write, seed=seed)
+            Workspace(device, root, allow_write=allow_write, seed=seed, precision=precision)
         )
         file = stack.enter_context(write_whole(output)) if output else None  # now, so that a bad path fails early
         results = stack.enter_context(Results(output.parent)) if output else None
-        for earlier in [*setup, None]:
+        for earlier in [] if model else [*setup, None]:
             for name, array in arrays.items():  # again after each net, which may have put a placeholder there
                 workspace.feed(name, array)
             if earlier is not None:
                 workspace.run(earlier)
-        if isinstance(main, PlanDef):
-            last = _run_plan(workspace, main, names, 1 if iterations is None else iterations)
-        else:
-            last = _run_net(workspace, main, names, iterations, results)
+        times = 1 if iterations is None else iterations
+        with reported(trace) if profile else contextlib.nullcontext():
+            if isinstance(main, Model):
+                last = _run_model(main, arrays, names, times)
+            elif isinstance(main, PlanDef):
+                last = _run_plan(workspace, main, names, times)
+            else:
+                last = _run_net(workspace, main, names, iterations, results)
         if results and file:
             for name, value in last.items():
                 if name not in results:
@@ -99,6 +128,17 @@ def run(
         else:
             for name, value in last.items():
                 _show(name, value, bool(fetch))
+
+
+def _run_model(model: Model, arrays: dict[str, Any], names: Sequence[str], iterations: int) -> dict[str, Value]:
+    feeds, last = {name: np.array(array) for name, array in arrays.items()}, {}
+    start = time.perf_counter()
+    with progress(iterations) as update:
+        for runs in range(1, iterations + 1):
+            last = model.run(feeds, fetch=names)
+            update(runs, 0)
+    note(f"{counted(iterations, 'run')} in {time.perf_counter() - start:.2f} s")
+    return last
 
 
 def _run_plan(workspace: Workspace, plan: PlanDef, names: Sequence[str], iterations: int) -> dict[str, Value]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from blobflow.runtime import profile
 from blobflow.runtime.blobs import freeze, signature_of
 from blobflow.runtime.context import Context
 from blobflow.runtime.executors.arenas import Arena
@@ -113,8 +114,8 @@ class Program(Interpreter):
                 arena = Arena()
             for value, view in arena.views(code.buffers):
                 env[value] = view
-        if profile := context.shared.profile:
-            profile.run(self.graph.name, code.steps, env, context)
+        if profile.active:
+            profile.active.run(self.graph.name, code.steps, env, context)
         else:
             for step in code.steps:
                 step.run(env, context)
@@ -132,7 +133,8 @@ class Program(Interpreter):
         with np.errstate(all="ignore"):
             rewrite(block)
         lowered = lower(self.graph, block, self._folded)
-        steps = capture_runs(block, lowered) if hot and "graphs" not in block.without else [step for _, step in lowered]
+        captures = hot and "graphs" not in block.without and not profile.active  # a profile times each operator
+        steps = capture_runs(block, lowered) if captures else [step for _, step in lowered]
         return _Code(steps, block.slots, plan_buffers(block))
 
     def _prepare(self, env: Env, context: Context) -> None:

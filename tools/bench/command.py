@@ -23,6 +23,16 @@ BENCHMARKS = {
     "s2": "streaming",
     "s3": "streaming",
     "s4": "queues",
+    "s5": "sources",
+    "sources": "sources",
+    "s6": "images",
+    "s7": "images",
+    "mapped": "images",
+    "n1": "nets",
+    "n2": "nets",
+    "n3": "nets",
+    "n5": "gpu_nets",
+    "n6": "gpu_nets",
     "startup": "footprint",
     "memory": "footprint",
     "growth": "footprint",
@@ -41,16 +51,27 @@ BENCHMARKS = {
 @click.option(
     "--caffe2-python", envvar="BLOBFLOW_CAFFE2_PYTHON", metavar="PYTHON", help="An interpreter that has Caffe2."
 )
+@click.option(
+    "--cases",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="For n3: the repository's tests/data/caffe2/nets.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
 @debug_option
 def bench(
-    names: Sequence[str], seconds: float, scale: float, folder: str | None, caffe2_python: str | None, as_json: bool
+    names: Sequence[str],
+    seconds: float,
+    scale: float,
+    folder: str | None,
+    caffe2_python: str | None,
+    cases: Path | None,
+    as_json: bool,
 ) -> None:
     """Measure blobflow beside the peers that are installed. By default, every benchmark is run."""
     from blobflow.tools.bench.harness import Settings
 
     with tempfile.TemporaryDirectory(prefix="blobflow-bench-", dir=folder) as data:
-        settings = Settings(Path(data).absolute(), scale, seconds, caffe2_python)
+        settings = Settings(Path(data).absolute(), scale, seconds, caffe2_python, cases and cases.absolute())
         os.environ["BLOBFLOW_CACHE"] = str(settings.folder / "cache")  # the indexes go when the data does
         for name in names or BENCHMARKS:
             for figure in _figures(name, settings):

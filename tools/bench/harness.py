@@ -30,6 +30,7 @@ class Settings:
     scale: float  # of the data's size
     seconds: float  # for each measurement
     caffe2_python: str | None
+    cases: Path | None  # a folder of recorded Caffe2 nets
 
 
 @dataclass(frozen=True)

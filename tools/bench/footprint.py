@@ -1,0 +1,124 @@
+"""Start-up time, memory, and how time grows with size."""
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+import blobflow as bf
+from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.stores.minidb import write_minidb
+from blobflow.tools.bench.architectures import resnet50
+from blobflow.tools.bench.datasets import Images
+from blobflow.tools.bench.harness import Figure, Settings, Skip, at_most, isolated
+from blobflow.tools.bench.streaming import NET, SMALL
+
+_TENFOLD_WITH_NOISE = 12
+
+
+def startup(settings: Settings) -> Iterator[Figure]:
+    images = Images.in_lmdb(settings.folder, 100_000 * settings.scale, SMALL)
+    model = settings.folder / "resnet50-to-check"
+    model.mkdir(exist_ok=True)
+    resnet50(model)
+    first_batch = f"import blobflow, sys; next(iter(blobflow.stream({NET!r}, db=sys.argv[1])))"
+    for what, arguments, ceiling in [
+        ("import blobflow", ["-c", "import blobflow"], 0.3),
+        ("blobflow check on ResNet-50, weights included", ["-m", "blobflow", "check", str(model)], 0.7),
+        ("first batch of S1, kernels and index cached", ["-c", first_batch, str(images.path)], 1.5),
+    ]:
+        yield at_most("start", what, _process_seconds(arguments), "s", ceiling)
+
+
+def _process_seconds(arguments: list[str]) -> float:
+    """The whole process, with Python's own start. The first run fills the caches, and is left out."""
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def memory(settings: Settings) -> Iterator[Figure]:
+    if not Path("/proc/self/status").exists():
+        raise Skip("it needs Linux's /proc")
+    images = Images.in_lmdb(settings.folder, 100_000 * settings.scale, SMALL)
+    isolated(_resident, NET, images.path, 1)  # compiling takes memory of its own
+    epochs = isolated(_resident, NET, images.path, 10)
+    yield at_most("memory", "S1, mapped files aside", max(epochs) / 1e6, "MB", 400)
+    yield at_most("memory", "S1, growth from the second epoch to the tenth", (epochs[-1] - epochs[1]) / 1e6, "MB", 5)
+    counts = [int(count * settings.scale) + 1000 for count in (200_000, 2_000_000)]
+    few, many = (max(isolated(_resident, _reading(1), _small_records(settings, count, 1), 2)) for count in counts)
+    yield at_most(
+        "memory", "for each further record of the data set", (many - few) / (counts[1] - counts[0]), "bytes", 24
+    )
+
+
+def _resident(net: bytes, path: Path, epochs: int) -> list[int]:
+    """Anonymous resident bytes at the end of each epoch."""
+    sizes = []
+    with bf.stream(net, db=path) as stream:
+        for _ in range(epochs):
+            for _batch in stream:
+                pass
+            status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+            sizes.append(int(status["RssAnon"].split()[0]) * 1024)
+    return sizes
+
+
+def _small_records(settings: Settings, count: int, fields: int) -> Path:
+    path = settings.folder / f"{count}x{fields}.minidb"
+    if not path.exists():
+        record = encode(*[np.arange(16, dtype=np.uint8)] * fields)
+        write_minidb(path, ((b"%09d" % i, record) for i in range(count)))
+    return path
+
+
+def _reading(fields: int) -> bytes:
+    names = [f"f{i}" for i in range(fields)]
+    reader = bf.OpDef(type="CreateReader", input=["db"], output=["reader"])
+    reader.arg.add(name="shuffle", i=1)
+    reader.arg.add(name="batch_size", i=256)
+    ops = [bf.OpDef(type="CreateDB", output=["db"]), reader, bf.OpDef(type="Read", input=["reader"], output=names)]
+    return bf.NetDef(op=ops, external_output=names).SerializeToString()
+
+
+def growth(settings: Settings) -> Iterator[Figure]:
+    def epoch(count: int, fields: int) -> Callable[[], object]:
+        path = _small_records(settings, int(count * settings.scale) + 1, fields)
+        return lambda: sum(1 for _ in bf.stream(_reading(fields), db=path))
+
+    def chain(operators: int) -> Callable[[], object]:
+        net = bf.NetDef(
+            op=[bf.OpDef(type=("Relu", "Scale")[i % 2], input=["x"], output=["x"]) for i in range(operators)]
+        )
+
+        def check_compile_and_run() -> None:
+            with bf.Workspace() as workspace:
+                workspace.feed("x", np.ones(1 << 14, np.float32))
+                workspace.run(net, 3)
+
+        return check_compile_and_run
+
+    for what, small, large in [
+        ("records, opening and one epoch", epoch(200_000, 1), epoch(2_000_000, 1)),
+        ("fields, opening and one epoch", epoch(20_000, 20), epoch(20_000, 200)),
+        ("operators (10,000), checked, compiled and run", chain(1000), chain(10_000)),
+    ]:
+        yield at_most(
+            "growth", f"10x the {what}", _least_seconds(large) / _least_seconds(small), "x", _TENFOLD_WITH_NOISE
+        )
+
+
+def _least_seconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
