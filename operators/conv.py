@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.operators.base import elements, tuned_kernel
 from blobflow.operators.channels import Ordered, widened
 from blobflow.operators.window import Sliding, Spreading, Window
 from blobflow.proto.errors import ShapeError, counted
@@ -14,6 +15,7 @@ from blobflow.runtime.dims import Dim, conflict, product, shapes_conflict, show,
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 COLUMN_BYTES = 1 << 25  # a batch goes in parts whose columns fit in this, or else sample by sample
@@ -57,6 +59,14 @@ class Convolution(Ordered):
         if b is not None and conflict(channels, b.shape[0]):
             raise ShapeError(f"W gives {channels} channels, but b has {b.shape[0]}")
         return channels if b is None else unify(channels, b.shape[0])
+
+    def channel_of(self, y: Spec) -> int:
+        return self.channel_axis(len(y.shape))
+
+    def tuned(self, request: Request) -> Kernel | None:
+        x, w, y = *request.inputs[:2], request.outputs[0]
+        positions = min(elements(spec) // self.channels(spec.shape) for spec in (x, y))
+        return tuned_kernel("conv", self, request, positions * elements(w))
 
     def finished(self, y: Array, b: Array | None, like: Array) -> Array:
         if b is not None:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, elements, tuned_kernel
 from blobflow.operators.variadic import one_shape
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
@@ -11,6 +11,7 @@ from blobflow.runtime.dims import Dim, Shape, axis_in, broadcast, conflict, prod
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 
@@ -47,6 +48,13 @@ class FC(Caffe2Operator):
             raise ShapeError(f"W gives {width} outputs, but b has {b.shape[0]}")
         return Spec((*x.shape[:axis], unify(width, b.shape[0])), lod_level=x.lod_level if axis else 0)
 
+    def channel_of(self, y: Spec) -> int:
+        return len(y.shape) - 1
+
+    def tuned(self, request: Request) -> Kernel | None:
+        _, w, b = request.inputs
+        return tuned_kernel("linear", self, request, elements(request.outputs[0]) * elements(w) // elements(b))
+
     def run(self, x: Array, w: Array, b: Array) -> Array:
         y: Array = as_matrix(x, self.axis) @ as_matrix(w, self.axis_w).T
         y += b
@@ -58,6 +66,10 @@ class Product(Caffe2Operator):
     allocates = True
     trans_a: bool = arg(default=False, doc="Transpose A's matrices first.")
     trans_b: bool = arg(default=False, doc="Transpose B's matrices first.")
+
+    def tuned(self, request: Request) -> Kernel | None:
+        work = math.isqrt(math.prod(map(elements, (*request.inputs[:2], request.outputs[0]))))
+        return tuned_kernel("linear", self, request, work)
 
     def outer_dims(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
         """What the product keeps of each of two matrices. It keeps nothing of a vector."""

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
 from blobflow.operators.channels import ChannelFactors, Ordered, ScaleShift, widened
 from blobflow.operators.pool import pool
 from blobflow.operators.window import Window
@@ -14,6 +14,7 @@ from blobflow.runtime.dims import axis_in, conflict, product
 from blobflow.runtime.operator import FLOATS, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 _IMAGES = Port("X", FLOATS, rank=2, or_more=True)
@@ -129,6 +130,9 @@ class InstanceNorm(Ordered):
         statistic = Spec((y.shape[0], self.channels(y.shape)), lod_level=x.lod_level)
         return y, statistic, statistic
 
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("norm", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
+
     def run(self, x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
         y, mean, var = moments(x, self.spatial_axes(x.ndim))
         inv_std = 1 / np.sqrt(var + self.epsilon)
@@ -188,6 +192,9 @@ class LRN(Ordered):
 
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
         return x, x
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("norm", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def run(self, x: Array) -> tuple[Array, ...]:
         channels, wide = (self.channels(x.shape),), widened(x)

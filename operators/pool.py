@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
 from blobflow.operators.channels import widened
 from blobflow.operators.window import Sliding, Window
 from blobflow.proto.errors import NetError, ShapeError
@@ -13,6 +14,7 @@ from blobflow.runtime.dims import Shape
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 
@@ -70,6 +72,9 @@ class Pool(Sliding):
         if x.size and window.kernel == window.image and not any(window.before + window.after):
             return self.over_all(x, axes)
         return self.over_windows(x, axes, window)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("pool", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def over_all(self, x: Array, axes: tuple[int, ...]) -> Array:
         raise NotImplementedError

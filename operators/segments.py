@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
 from blobflow.operators.channels import check_size, widened
 from blobflow.operators.indexing import check_range
 from blobflow.proto.errors import DataError, DTypeError, ShapeError
@@ -21,6 +21,7 @@ from blobflow.runtime.dims import conflict, unify
 from blobflow.runtime.operator import BOOL, FLOATS, INDICES, INT32, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array, offsets_of
 
 _LENGTHS = Port("lengths", INT32, rank=1, host=True, by_value=False)
@@ -89,6 +90,9 @@ class LengthsReduction(Caffe2Operator):
     def infer(self, x: Spec, lengths: Spec) -> Spec:
         return Spec((lengths.shape[0], *x.shape[1:]), layout=x.layout)
 
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("segments", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
+
     def run(self, x: Array, lengths: Array) -> Array:
         check_lengths(lengths, len(x))
         return reduce_segments(self.site.device, x, lengths, self.method).astype(x.dtype, copy=False)
@@ -129,6 +133,11 @@ class SparseLengthsReduction(Caffe2Operator):
         if weights and conflict(weights[0].shape[0], indices.shape[0]):
             raise ShapeError(f"there are {indices.shape[0]} indices, but {weights[0].shape[0]} weights")
         return Spec((lengths.shape[0], *table.shape[1:]))
+
+    def tuned(self, request: Request) -> Kernel | None:
+        indices, lengths = request.inputs[-2:]
+        read = elements(indices) * elements(request.outputs[0]) // elements(lengths)
+        return tuned_kernel("segments", self, request, 2 * ELEMENT_WORK * read)
 
     def run(self, table: Array, *others: Array) -> Array:
         *weights, indices, lengths = others

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
 from blobflow.operators.fills import check_one_element, check_size
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
@@ -16,6 +16,7 @@ from blobflow.runtime.dims import Dim, Shape, axis_in, conflict, product, quotie
 from blobflow.runtime.operator import INDICES, INT32, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 
@@ -72,6 +73,9 @@ class Concat(AlongAxis):
         sizes = tuple(shape[axis] for shape in shapes)
         whole = first.but(shape=common, layout="" if self.stacks else first.layout)
         return _resized(whole, axis, total(sizes)), Spec((len(sizes),), value=sizes)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("concat", self, request, ELEMENT_WORK * elements(request.outputs[0]) // 4)
 
     def run(self, *inputs: Array) -> Any:
         axis = self.along

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
 from blobflow.operators.linear import as_matrix
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import axis_in
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 
@@ -30,6 +31,9 @@ class Softmax(Caffe2Operator):
     def infer(self, x: Spec) -> Spec:
         axis_in(self.axis, len(x.shape))
         return x
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("softmax", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def run(self, x: Array) -> Array:
         if not x.size:
