@@ -12,6 +12,7 @@ from blobflow.runtime.devices import Device
 from blobflow.runtime.spec import Field
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.values import Array, LoDTensor, TensorList, Value
+from blobflow.runtime.work import Draws
 
 
 class Skipped(str):
@@ -37,6 +38,11 @@ class Rows:
     ids: Any  # their numbers; from a queue, their keys
     real: int  # the rows after these are padding
     source: Callable[[Any], str]  # names one of `ids`
+    draw: tuple[int, Any] = (0, 0)  # the seed and the epoch that per-record random numbers follow from
+    first: int | None = None  # from a queue, whose keys may repeat: how many records came before
+
+    def draws(self) -> Draws:
+        return Draws(*self.draw, self.ids if self.first is None else self.first + np.arange(len(self.ids)))
 
     def sources(self) -> Array:
         return string_array([self.source(i).encode(errors="surrogateescape") for i in self.ids])

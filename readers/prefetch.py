@@ -11,9 +11,10 @@ from blobflow.readers.batch import Batch
 from blobflow.readers.delivery import Delivery, delivery_for
 from blobflow.readers.loading import Loader, Route
 from blobflow.readers.order import Order
-from blobflow.readers.workers import Workers, default_threads, result_of
+from blobflow.readers.workers import Workers, result_of
 from blobflow.runtime.devices import Device
 from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.work import default_threads
 
 _MOST_BATCHES_PER_TRANSFER = 64
 _MOST_TRANSFERS = 6

@@ -9,13 +9,6 @@ from blobflow.runtime.waiting import wait_until
 
 T = TypeVar("T")
 
-_MOST_THREADS = 16  # by then copying is bound by memory, not by cores
-
-
-def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
-
 
 class Workers:
     """Threads start when there is work for them, and end when this object is closed or dropped."""

@@ -20,8 +20,8 @@ class Placement:
 def place(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec], override: str | None) -> Placement:
     op = node.op
     device = override or node.device or op.default_device
-    reads = isinstance(op, Reading)
-    if op.host_only or (device != "cpu" and not reads and _belongs_on_host(node, inputs, outputs)):
+    mixed = isinstance(op, Reading) or getattr(op, "mixed", False)
+    if op.host_only or (device != "cpu" and not mixed and _belongs_on_host(node, inputs, outputs)):
         device = "cpu"
     copies = []
     for port, spec in zip(node.input_ports, inputs, strict=False):
@@ -31,7 +31,7 @@ def place(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec], override:
     for port, spec in zip(node.output_ports, outputs, strict=True):
         target = _device_for(port, spec, device)
         placed.append(spec if target == spec.device else spec.but(device=target))
-    return Placement(device, "cpu" if device == "cpu" else "mixed" if reads else "gpu", tuple(copies), tuple(placed))
+    return Placement(device, "cpu" if device == "cpu" else "mixed" if mixed else "gpu", tuple(copies), tuple(placed))
 
 
 def _device_for(port: Port, spec: Spec, device: str) -> str:

@@ -1,0 +1,103 @@
+"""What the operators on pixels share: layouts, arguments that may differ by sample, and seeds."""
+
+import zlib
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from blobflow.operators.images.views import Views
+from blobflow.proto.errors import NetError, ShapeError, counted
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.dims import Dim, conflict, product, show
+from blobflow.runtime.operator import BOOL, FLOAT32, NUMBERS, UINT8, Port
+from blobflow.runtime.per_sample import PerSample
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array, Value
+from blobflow.runtime.work import Work
+
+Numbers: TypeAlias = int | float | tuple[int, ...] | tuple[float, ...]
+
+LAYOUTS = ("HWC", "CHW", "HW")
+MAX_SIDE = 1 << 15
+PIXELS = Port("images", UINT8 + FLOAT32, ragged=True)
+
+
+def by_sample(name: str) -> Port:
+    """An input that stands in for the argument of the same name, with a value for each sample."""
+    return Port(name, NUMBERS + BOOL, optional=True, host=True, by_value=False)
+
+
+def given(values: Array | None, argument: Any) -> Any:
+    return argument if values is None else values.reshape(-1)
+
+
+def pair(name: str, numbers: Numbers) -> tuple[Any, Any]:
+    """One number stands for both."""
+    items = numbers if isinstance(numbers, tuple) else (numbers,)
+    if len(items) not in (1, 2):
+        raise NetError(f"{name} takes one number or two, not {len(items)}")
+    return items[0], items[-1]
+
+
+def sides(name: str, numbers: Numbers) -> tuple[int, int]:
+    height, width = pair(name, numbers)
+    if height % 1 or width % 1:
+        raise NetError(f"{name} must be whole pixels, not {numbers}")
+    return int(height), int(width)
+
+
+class Random(PerSample):
+    pure = False
+    seed: int | None = arg(
+        default=None, doc="Joins the reader's seed. Operators of one type with the same seed draw the same numbers."
+    )
+
+    def salt(self) -> int:
+        return super().salt() if self.seed is None else zlib.crc32(f"{type(self).__name__} {self.seed}".encode())
+
+
+class OnImages(PerSample):
+    """Takes a dense or ragged batch of images, or one image."""
+
+    outputs = (Port("result", like="images"),)
+    takes_deferred = True
+    input_layout: Literal["", "HWC", "CHW", "HW"] = arg(default="", doc="By default the input's own, or else HWC.")
+
+    def layout_of(self, x: Spec) -> str:
+        layout = self.input_layout or x.layout.removeprefix("N") or ("HW" if len(x.shape) - x.ragged == 2 else "HWC")
+        if layout not in LAYOUTS:
+            raise ShapeError(f"images has the layout {layout}, but must have one of {', '.join(LAYOUTS)}")
+        if x.lod_level or len(x.shape) - len(layout) not in ((1,) if x.ragged else (0, 1)):
+            raise ShapeError(f"images has the shape {show(x.shape)}, which is neither {layout} nor a batch of {layout}")
+        return layout
+
+    def is_batch(self, *inputs: Spec) -> bool:
+        return len(inputs[0].shape) > len(self.layout_of(inputs[0]))
+
+    def dims_of(self, x: Spec) -> dict[str, Dim]:
+        layout = self.layout_of(x)
+        dims = {"C": 1, **dict(zip(layout, x.shape[-len(layout) :], strict=True))}
+        return dims | {"H": None, "W": None} if x.ragged else dims
+
+    def shaped(self, x: Spec, *by_sample: Spec, layout: str = "", **changed: Dim) -> Spec:
+        """The input's spec with some dimensions changed."""
+        batch = x.shape[:1] if self.is_batch(x) else ()
+        for port, spec in zip(self.inputs[1:], by_sample, strict=False):
+            count = product(spec.shape)
+            if count != 1 and conflict(count, product(batch)):
+                images = counted(product(batch), "image")  # type: ignore[arg-type]
+                raise ShapeError(f"{port.name} has {count} values for {images}", "give one for each, or one for all")
+        dims, layout = self.dims_of(x) | changed, layout or self.layout_of(x)
+        ragged = x.ragged and None in (dims["H"], dims["W"])
+        return Spec((*batch, *map(dims.__getitem__, layout)), layout=layout, ragged=ragged)
+
+    def views(self, work: Work, x: Value) -> Views:
+        spec: Any = self.site.specs[0]
+        return Views.of(work, x, self.layout_of(spec))
+
+
+def rounded(numbers: Any, rounding: str = "round") -> Array:
+    """Halves go away from zero, unless `rounding` is "truncate" or "even"."""
+    if rounding == "round":
+        numbers = numbers + np.copysign(0.5, numbers)
+    return np.asarray(np.rint(numbers) if rounding == "even" else numbers).astype(np.int64)

@@ -1,0 +1,196 @@
+"""What an image file says about itself. It is read before any pixel is, and the format is told from the bytes."""
+
+import re
+import struct
+import zlib
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from blobflow.proto.errors import DataError
+
+MAX_PIXELS = 1 << 27
+
+_ORIENTATION, _WIDTH, _HEIGHT = 274, 256, 257  # TIFF tags
+_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # JPEG markers
+_SCAN, _EXIF = 0xDA, 0xE1
+_MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # one that a length follows
+_PNM_SIZE = re.compile(rb"P[1-6](?:\s|#[^\n]*\n)+(\d{1,12})(?:\s|#[^\n]*\n)+(\d{1,12})\s")
+
+
+class Header(NamedTuple):
+    format: str
+    height: int  # as stored, before the turn
+    width: int
+    orientation: int = 1  # as in EXIF
+    components: int = 3  # of a JPEG
+    height_at: int = 0  # of a baseline JPEG: where its height is written
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Height and width, once it is turned upright."""
+        return (self.width, self.height) if 5 <= self.orientation <= 8 else (self.height, self.width)
+
+
+def read_header(data: bytes, max_pixels: int | None = MAX_PIXELS) -> Header:
+    if not data:
+        raise DataError("the image is empty: it has 0 bytes")
+    for signature, name, read in _FORMATS:
+        if data.startswith(signature):
+            try:
+                header = Header(name, *read(data))
+            except (struct.error, LookupError, ValueError):
+                raise DataError(f"the {name} is cut short or damaged: its header cannot be read") from None
+            break
+    else:
+        known = ", ".join(name for _, name, _ in _FORMATS)
+        raise DataError(
+            f"it is not an image: its {len(data)} bytes start with {data[:12]!r}", f"the formats are {known}"
+        )
+    pixels = header.height * header.width
+    if max_pixels is not None and pixels > max_pixels:
+        raise DataError(
+            f"the {name} claims {header.width} x {header.height} pixels, and the limit is {max_pixels:,}",
+            "if it really is that large, raise max_pixels",
+        )
+    if header.height <= 0 or header.width <= 0:
+        raise DataError(f"the {name} is damaged: it claims {header.width} x {header.height} pixels")
+    if header.height_at and pixels // 64 > 4 * len(data):  # a block takes two bits at least
+        raise DataError(f"the JPEG is damaged: {len(data)} bytes cannot hold {header.width} x {header.height} pixels")
+    return header
+
+
+def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment up to the first scan's. Like libjpeg, it passes over stray bytes."""
+    marker, end = 0, 2
+    while marker != _SCAN:
+        found = _MARKER.search(data, end)
+        if not found:
+            raise ValueError
+        marker, start = found[1][0], found.start()
+        end = start + 2 + int.from_bytes(found[2])
+        yield marker, start, end
+
+
+def _jpeg(data: bytes) -> tuple[int, ...]:
+    frame, orientation = 0, None
+    for marker, start, end in jpeg_segments(data):
+        if marker in _FRAMES:
+            frame = frame or start
+        elif marker == _EXIF and orientation is None and data.startswith(b"Exif\0\0", start + 4):
+            orientation = _orientation(data[start + 10 : end])
+    if not frame:
+        raise ValueError
+    # Some decoders fill in what is missing without a word. Inside a scan, these bytes can only be the end marker.
+    if data.rfind(b"\xff\xd9", end) < 0:
+        raise DataError(f"the JPEG is cut short: its {len(data)} bytes have no end marker")
+    height, width, components = struct.unpack_from(">HHB", data, frame + 5)
+    return height, width, orientation or 1, components, frame + 5 if data[frame + 1] == 0xC0 else 0
+
+
+def png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    """The type of each chunk, and all its bytes."""
+    start, kind = 8, b""
+    while kind != b"IEND":
+        end = start + 12 + int.from_bytes(data[start : start + 4])
+        if end > len(data):
+            raise DataError(f"the PNG is cut short: its {len(data)} bytes have no end chunk")
+        kind = data[start + 4 : start + 8]
+        yield kind, memoryview(data)[start:end]
+        start = end
+
+
+def plain_png(data: bytes) -> bytes:
+    """Only the chunks that decide the colours, checked. libpng prints what it dislikes, mostly about the others."""
+    kept = [chunk for kind, chunk in png_chunks(data) if kind in (b"IHDR", b"PLTE", b"IDAT", b"IEND")]
+    if any(zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:]) for chunk in kept):
+        raise DataError("the PNG is damaged: a checksum is wrong")
+    return b"".join([data[:8], *kept])
+
+
+def plain_jpeg(data: bytes) -> bytes:
+    """Without stray bytes between its segments."""
+    *segments, (_, scan, _) = jpeg_segments(data)
+    return b"".join([data[:2], *(data[start:end] for _, start, end in segments), data[scan:]])
+
+
+def _png(data: bytes) -> tuple[int, ...]:
+    chunks = dict(png_chunks(data))
+    width, height = struct.unpack_from(">II", chunks[b"IHDR"], 8)
+    if data[12:16] != b"IHDR" or chunks[b"IHDR"] != data[8:33] or b"IDAT" not in chunks:
+        raise ValueError
+    return height, width, _orientation(bytes(chunks.get(b"eXIf", b"")[8:-4]))
+
+
+def _tiff_tags(data: bytes) -> dict[int, int]:
+    """The tags of the first directory that hold one integer."""
+    order = {b"II": "<", b"MM": ">"}[data[:2]]
+    (start,) = struct.unpack_from(f"{order}I", data, 4)
+    (count,) = struct.unpack_from(f"{order}H", data, start)
+    entries = struct.iter_unpack(f"{order}HHI4s", data[start + 2 : start + 2 + 12 * count])
+    found = [
+        (tag, struct.unpack_from(order + "HI"[kind - 3], value)[0])
+        for tag, kind, length, value in entries
+        if kind in (3, 4) and length == 1
+    ]
+    return dict(reversed(found))  # libtiff takes the first of a repeated tag
+
+
+def _orientation(exif: bytes) -> int:
+    try:
+        return _tiff_tags(exif.removeprefix(b"Exif\0\0")).get(_ORIENTATION, 1)
+    except (struct.error, LookupError):
+        return 1  # damaged notes do not spoil the picture
+
+
+def _tiff(data: bytes) -> tuple[int, ...]:
+    tags = _tiff_tags(data)
+    return tags[_HEIGHT], tags[_WIDTH], tags.get(_ORIENTATION, 1)
+
+
+def _webp(data: bytes) -> tuple[int, ...]:
+    chunks, start = {}, 12
+    while start + 8 <= len(data):
+        kind, length = struct.unpack_from("<4sI", data, start)
+        chunks[kind] = memoryview(data)[start + 8 : start + 8 + length]
+        start += 8 + length + length % 2
+    if b"VP8X" in chunks:
+        width, height = (int.from_bytes(chunks[b"VP8X"][at : at + 3], "little") + 1 for at in (4, 7))
+    elif b"VP8L" in chunks:
+        (bits,) = struct.unpack_from("<I", chunks[b"VP8L"], 1)
+        width, height = (bits & 0x3FFF) + 1, (bits >> 14 & 0x3FFF) + 1
+    else:
+        width, height = (side & 0x3FFF for side in struct.unpack_from("<HH", chunks[b"VP8 "], 6))
+    return height, width, _orientation(bytes(chunks.get(b"EXIF", b"")))
+
+
+def _bmp(data: bytes) -> tuple[int, ...]:
+    width, height = struct.unpack_from("<HH" if data[14] == 12 else "<ii", data, 18)
+    return abs(height), width  # a negative height stores the top row first
+
+
+def _gif(data: bytes) -> tuple[int, ...]:
+    return struct.unpack_from("<HH", data, 6)[::-1]
+
+
+def _pnm(data: bytes) -> tuple[int, ...]:
+    found = _PNM_SIZE.match(data)
+    if not found:
+        raise ValueError
+    return int(found[2]), int(found[1])
+
+
+def _jpeg_2000(data: bytes) -> tuple[int, ...]:
+    right, bottom, left, top = struct.unpack_from(">4I", data, data.index(b"\xff\x4f\xff\x51") + 8)
+    return bottom - top, right - left
+
+
+_FORMATS: list[tuple[bytes | tuple[bytes, ...], str, Callable[[bytes], tuple[int, ...]]]] = [
+    (b"\xff\xd8\xff", "JPEG", _jpeg),
+    (b"\x89PNG\r\n\x1a\n", "PNG", _png),
+    (b"RIFF", "WebP", _webp),
+    (b"BM", "BMP", _bmp),
+    ((b"II*\0", b"MM\0*"), "TIFF", _tiff),
+    ((b"GIF87a", b"GIF89a"), "GIF", _gif),
+    (tuple(b"P%d" % kind for kind in range(1, 7)), "PNM", _pnm),
+    ((b"\0\0\0\x0cjP  ", b"\xff\x4f\xff\x51"), "JPEG 2000", _jpeg_2000),
+]

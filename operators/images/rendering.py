@@ -1,0 +1,142 @@
+"""Computes what Views describe: a pass for each image on the host, and a launch for each batch on a GPU."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.images import jobs
+from blobflow.operators.images.encoded import PART_PIXELS, Encoded
+from blobflow.operators.images.views import Views, refuse_rows
+from blobflow.runtime.devices import CPU
+from blobflow.runtime.launch import address_of, launch
+from blobflow.runtime.spec import DType
+from blobflow.runtime.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.work import Work, runs
+
+WARP_SOURCE = Path(__file__).with_name("warp.cu")
+_UNCHANGED = np.array([[0, 1, 0]], np.float32)
+_UINT8 = np.dtype(np.uint8)
+_MOST_PIXELS = 1 << 30  # the GPU's kernel counts them in 32 bits
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """What the images are written to."""
+
+    layout: str
+    dtype: DType
+    norms: Array | None = None  # float32: a mean, a scale and a shift for each channel, or one row for all
+    # For images that do not cover it: its sizes, where each starts, its channels, and what the rest holds.
+    extent: Array | None = None
+    start: Array | None = None
+    channels: int | None = None
+    fill: Array | None = None
+
+
+def render(work: Work, views: Views, canvas: Canvas) -> Value:
+    extent = views.extent if canvas.extent is None else canvas.extent
+    refuse_rows(
+        extent.prod(axis=1) > _MOST_PIXELS, lambda row: "the result would be {} high and {} wide".format(*extent[row])
+    )
+    channels = views.channels if canvas.channels is None else np.full(len(views), canvas.channels)
+    dims = {"H": extent[:, 0], "W": extent[:, 1], "C": channels}
+    shapes = np.stack([dims[letter] for letter in canvas.layout], axis=1)
+    offsets = offsets_of(shapes.prod(axis=1))
+    if views.dense is None:
+        data = work.empty(views.device, (int(offsets[-1]),), canvas.dtype)
+        result: Value = TensorList(data, shapes)
+    else:
+        dense = dict(zip("HWC", (*views.dense, canvas.channels or _common_channels(views)), strict=True))
+        result = data = work.empty(views.device, (len(views), *map(dense.__getitem__, canvas.layout)), canvas.dtype)
+    if canvas.fill is not None:
+        fill = canvas.fill.astype(canvas.dtype).reshape(-1, *[1] * (len(canvas.layout) - 1 - canvas.layout.find("C")))
+        fill = work.on(views.device, fill if "C" in canvas.layout else fill.reshape(1))
+        for part in result if views.dense is None else [result]:
+            part[...] = fill
+    if data.size:
+        _paint(work, views, canvas, address_of(data) + offsets[:-1] * canvas.dtype.itemsize, dims)
+    return result
+
+
+def _common_channels(views: Views) -> int:
+    source, channels = views.source, views.channels
+    if not len(views):
+        if isinstance(source, Encoded):
+            return source.channels
+        return source.dims[views.layout.index("C")] if source.dims and "C" in views.layout else 1
+    refuse_rows(
+        channels != channels[0], lambda row: f"it has {channels[row]} channels, and the first has {channels[0]}"
+    )
+    return int(channels[0])
+
+
+def _paint(work: Work, views: Views, canvas: Canvas, targets: Array, dims: dict[str, Array]) -> None:
+    source, device = views.source, views.device
+    # With no arithmetic to do, a pixel of any dtype is so many bytes.
+    copies = views.filter is None and canvas.norms is None
+    dtypes = (_UINT8, _UINT8) if copies else (source.dtype, canvas.dtype)
+    kind, norms = views.filter or 0, _UNCHANGED if canvas.norms is None else canvas.norms
+    bottoms = views.corner[:, 0] + (views.start + views.extent if views.filter is None else views.window)[:, 0]
+    if isinstance(source, Encoded) and device is not CPU:
+        source = source.on_gpu(work, bottoms)
+    sources = np.zeros(len(views), np.int64) if isinstance(source, Encoded) else source.addresses
+    table = _table(views, canvas, sources, targets, dims, source.dtype.itemsize if copies else 1)
+    if device is not CPU:
+        arguments = work.on(device, table), kind, work.on(device, norms), len(norms)
+        name = "warp_{}_{}".format(*dtypes)
+        launch(device, WARP_SOURCE, name, len(table), views.extent.prod(axis=1).max() // 4, *arguments)
+        return
+
+    from blobflow.operators.images.warp_kernels import scratch_size, warp
+
+    like, floats = [np.empty(0, dtype) for dtype in dtypes], scratch_size(table)
+
+    def from_memory(rows: range) -> None:
+        warp(table[rows.start : rows.stop], kind, norms, *like, np.empty(floats, np.float32))
+
+    def from_files(rows: range) -> None:
+        """Each image is still in the processor's cache when it is resampled."""
+        assert isinstance(source, Encoded)
+        pixels = work.empty(CPU, (int(source.shapes[rows.start : rows.stop].prod(axis=1).max()),), _UINT8)
+        table[rows.start : rows.stop, jobs.SOURCE] += address_of(pixels)
+        for row in rows:
+            source.decode(row, pixels, int(bottoms[row]))
+            from_memory(range(row, row + 1))
+
+    if isinstance(source, Encoded):
+        work.each(from_files, runs(views.full.prod(axis=1), PART_PIXELS))
+    else:
+        work.each(from_memory, runs(table[:, jobs.EXTENT] * table[:, jobs.EXTENT + 1], PART_PIXELS))
+
+
+def _table(views: Views, canvas: Canvas, sources: Array, targets: Array, dims: dict[str, Array], width: int) -> Array:
+    """`width` is how many of the kernel's elements make one of the images'."""
+    table = np.zeros((len(views), jobs.COLUMNS), np.int64)
+    planar, itemsize = views.layout == "CHW", views.source.dtype.itemsize
+    depth = 1 if planar else views.channels
+    corner = views.corner[:, 0] * views.full[:, 1] + views.corner[:, 1]
+    table[:, jobs.SOURCE] = sources + corner * depth * itemsize
+    table[:, jobs.PITCH], table[:, jobs.CHANNELS] = views.full[:, 1] * depth * width, depth * width
+    flips: Any = 0 if views.flips is None else views.flips
+    for column, pairs in {
+        jobs.WINDOW: views.window,
+        jobs.SIZE: views.size,
+        jobs.START: views.start,
+        jobs.EXTENT: views.extent,
+        jobs.FLIP: flips,
+    }.items():
+        table[:, column : column + 2] = pairs
+    pixel, channel = (1, dims["H"] * dims["W"]) if canvas.layout == "CHW" else (dims["C"], 1)
+    table[:, jobs.ROW_STEP], table[:, jobs.PIXEL_STEP] = dims["W"] * pixel * width, pixel * width
+    table[:, jobs.CHANNEL_STEP] = 1 if planar else channel
+    start = 0 if canvas.start is None else canvas.start[:, 0] * dims["W"] + canvas.start[:, 1]
+    table[:, jobs.TARGET] = targets + start * pixel * canvas.dtype.itemsize
+    if planar:
+        image = np.arange(len(views)).repeat(views.channels)
+        table, plane = table[image], np.arange(len(image)) - offsets_of(views.channels)[image]
+        table[:, jobs.FIRST_CHANNEL] = plane
+        table[:, jobs.SOURCE] += plane * views.full.prod(axis=1)[image] * itemsize
+        table[:, jobs.TARGET] += plane * np.broadcast_to(channel, len(views))[image] * canvas.dtype.itemsize
+    return table

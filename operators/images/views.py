@@ -1,0 +1,101 @@
+"""Images with crops, a resize and flips still to be done. Each operator adds to the description, and copies nothing."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from blobflow.operators.images.encoded import Encoded
+from blobflow.proto.errors import DataError
+from blobflow.runtime.addressed import Addressed
+from blobflow.runtime.values import Array, Value
+from blobflow.runtime.work import BadSample, Deferred, Work
+
+
+def refuse_rows(bad: Array, describe: Any, hint: str = "") -> None:
+    """Raises BadSample for the first bad row, in the words of `describe(row)`."""
+    if bad.any():
+        row = int(bad.argmax())
+        raise BadSample(row, DataError(describe(row), hint))
+
+
+@dataclass(frozen=True)
+class Views(Deferred):
+    """A window of each source is scaled to `size`; a part of that is taken, and flipped.
+
+    The arrays have a row for each image, with the vertical number first.
+    """
+
+    source: Addressed | Encoded
+    layout: str
+    full: Array  # the sources' sizes
+    channels: Array
+    corner: Array  # of the window
+    window: Array
+    size: Array
+    start: Array
+    extent: Array
+    dense: tuple[int, ...] | None  # the extent of all, if the result is a dense batch
+    filter: int | None = None  # None until it is resized
+    flips: Array | None = None
+
+    @classmethod
+    def of(cls, work: Work, batch: Value, layout: str) -> Self:
+        if isinstance(batch, cls) and batch.layout == layout:
+            return batch
+        source = batch if isinstance(batch, Addressed | Encoded) else Addressed.of(work.finished(batch))
+        axes = [layout.index("H"), layout.index("W")]
+        full = source.shapes[:, axes]
+        channels = source.shapes[:, layout.index("C")] if "C" in layout else np.ones(len(full), np.int64)
+        dense = None if source.dims is None else tuple(source.dims[axis] for axis in axes)
+        zeros = np.zeros_like(full)
+        return cls(source, layout, full, channels, zeros, full, full, zeros, full, dense)
+
+    @property
+    def device(self) -> Any:  # type: ignore[override]
+        return self.source.device
+
+    def __len__(self) -> int:
+        return len(self.full)
+
+    def _each(self, pair: Any) -> Array:
+        return np.broadcast_to(np.asarray(pair, np.int64), self.full.shape)
+
+    def cropped(self, start: Array, extent: Array, dense: tuple[int, ...] | None = None) -> Self:
+        """The part must lie inside."""
+        if self.flips is not None:
+            start = np.where(self.flips, self.extent - start - extent, start)
+        return replace(self, start=self.start + start, extent=self._each(extent), dense=dense)
+
+    def flipped(self, vertical: Any, horizontal: Any) -> Self:
+        flips = np.zeros(self.full.shape, bool)
+        flips[:, 0], flips[:, 1] = vertical, horizontal
+        return replace(self, flips=flips if self.flips is None else flips ^ self.flips)
+
+    def resized(self, work: Work, size: Any, filter: int, dense: tuple[int, ...] | None) -> Self:
+        self.refuse_empty()
+        # One pass gives the same pixels as two only if the resize comes first.
+        plain = self if self.filter is None and self.flips is None else self.of(work, self.finish(work), self.layout)
+        size, zeros = self._each(size), np.zeros_like(self.full)
+        return replace(
+            plain,
+            corner=plain.start,
+            window=plain.extent,
+            size=size,
+            start=zeros,
+            extent=size,
+            dense=dense,
+            filter=filter,
+        )
+
+    def refuse_empty(self) -> None:
+        refuse_rows((self.extent == 0).any(axis=1), lambda row: f"the image has no pixels: it is {self.show(row)}")
+
+    def show(self, row: int) -> str:
+        return "{} high and {} wide".format(*self.extent[row])
+
+    def finish(self, work: Work) -> Value:
+        from blobflow.operators.images.rendering import Canvas, render
+
+        untouched = self.filter is None and self.flips is None and self.extent is self.full
+        return self.source.finish(work) if untouched else render(work, self, Canvas(self.layout, self.source.dtype))

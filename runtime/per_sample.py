@@ -1,0 +1,94 @@
+"""The base of operators that treat each sample on its own, and so can run in a reader's workers."""
+
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.proto.tensors import string_array
+from blobflow.runtime.context import Context
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.operator import Operator
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array, TensorList, Value
+from blobflow.runtime.work import BadSample, Draws, Work
+
+
+class PerSample(Operator):
+    """A subclass defines `apply(work, *inputs)` in the place of `run`.
+
+    It always gets batches, and each row of its results follows from that row of its inputs alone. It may give a
+    Deferred, and gets one for an input if it `takes_deferred`. It raises BadSample for a row that it cannot take.
+    Any thread may call it. One that draws from `work.draws` is not `pure`.
+    """
+
+    contextual = True
+    allocates = True
+    needs_rows: ClassVar[Literal["", "always", "if known"]] = "if known"
+    mixed: ClassVar[bool] = False  # on a GPU it takes host inputs and gives device outputs
+    takes_deferred: ClassVar[bool] = False  # as its first input
+    decodes: ClassVar[bool] = False  # slow and pure: a reader's cache keeps its result in the place of its input
+    slow: ClassVar[bool] = False  # beside it the cost of a call is nothing, so it gets one batch at a time
+    repeat: ClassVar[int] = 0  # how many earlier operators of its net have the same type and blobs
+
+    if TYPE_CHECKING:
+        apply: ClassVar[Callable[..., Any]]
+
+    def is_batch(self, *inputs: Spec) -> bool:
+        """Whether these inputs have a first dimension of samples, or are one sample."""
+        return True
+
+    def salt(self) -> int:
+        """Makes its random numbers differ from every other operator's."""
+        site = self.site
+        return zlib.crc32(repr((type(self).__name__, site.inputs, site.outputs, self.repeat, site.seed)).encode())
+
+    def rows_alone(self) -> int:
+        """How many samples it gives with no input and no reader."""
+        return 1
+
+    def run(self, context: Context, *inputs: Value) -> tuple[Value, ...]:
+        specs: Any = self.site.specs
+        batched, rows = self.is_batch(*specs), context.rows(self)
+        batches = inputs if batched else self.as_batches(*inputs)
+        count = len(batches[0]) if batches else self.rows_alone() if rows is None else len(rows.ids)
+        if rows is not None and len(rows.ids) != count:  # one record that holds several samples
+            rows = None
+        work = Work(self._unread_draws(context, count) if rows is None else rows.draws())
+        try:
+            results = self.apply(work, *batches)
+            results = [work.finished(result) for result in (results if type(results) is tuple else (results,))]
+        except BadSample as bad:
+            raise named(bad.error, f"sample {bad.row}" if rows is None else rows.source(rows.ids[bad.row])) from None
+        finally:
+            if work.kept and isinstance(self.site.device, Gpu):
+                self.site.device.synchronize()
+        return tuple(results if batched else map(_only_sample, results))
+
+    def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
+        """For inputs that are one sample."""
+        return as_batch(x), *more
+
+    def _unread_draws(self, context: Context, count: int) -> Draws:
+        return Draws(context.shared.seed, 0 if self.pure else context.count_run(self), np.arange(count))
+
+
+def as_batch(sample: Array | bytes) -> Array:
+    return string_array([sample]) if isinstance(sample, bytes) else sample.reshape(1, *sample.shape)
+
+
+def _only_sample(batch: Value) -> Value:
+    return batch[0] if isinstance(batch, TensorList) else batch.reshape(batch.shape[1:])
+
+
+def named(error: Exception, source: str) -> Exception:
+    """The error, naming its record. One from the user's own code keeps its type and traceback."""
+    if isinstance(error, DataError):
+        return DataError(f"{source}: {error.message}", error.hint)
+    if type(error).__str__ is BaseException.__str__ and [type(item) for item in error.args] == [str]:
+        error.args = (f"{source}: {error}",)
+    else:
+        error.add_note(f"raised for {source}")
+    return error
