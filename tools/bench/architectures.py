@@ -1,0 +1,100 @@
+"""Well-known nets at full size, with weights from a seed, written as Caffe2's pairs of files.
+
+Each takes `data` of shape (N, 3, 224, 224) and gives `logits` and their softmax, `prob`.
+"""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import blobflow as bf
+from blobflow.runtime.arguments import encode_argument
+from blobflow.runtime.values import Array
+
+INPUT, OUTPUTS, SAMPLE = "data", ("logits", "prob"), (3, 224, 224)
+
+
+def _operator(kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> bf.OpDef:
+    encoded = [encode_argument(name, value) for name, value in arguments.items()]
+    return bf.OpDef(type=kind, input=inputs, output=outputs, arg=encoded)
+
+
+class _Layers:
+    def __init__(self, name: str) -> None:
+        self._rng = np.random.default_rng(0)
+        self._init, self._predict = bf.NetDef(name=f"{name}_init"), bf.NetDef(name=name, external_input=[INPUT])
+        self._channels = {INPUT: SAMPLE[0]}
+
+    def add(self, kind: str, inputs: Sequence[str], channels: int = 0, output: str = "", **arguments: Any) -> str:
+        output = output or f"{kind.lower()}_{len(self._predict.op)}"
+        outputs = [output, f"{output}_sizes"] if kind == "Concat" else [output]
+        self._predict.op.append(_operator(kind, inputs, outputs, **arguments))
+        self._channels[output] = channels or self._channels[inputs[0]]
+        return output
+
+    def weight(self, shape: Sequence[int], mean: float, std: float) -> str:
+        name = f"w{len(self._init.op)}"
+        values = self._rng.standard_normal(math.prod(shape), np.float32) * std + mean
+        self._init.op.append(_operator("GivenTensorFill", [], [name], shape=shape))
+        self._init.op[-1].arg.add(name="values", floats=values.tolist())
+        self._predict.external_input.append(name)
+        return name
+
+    def conv(self, x: str, channels: int, kernel: int, stride: int = 1, pad: int = 0, bias: bool = True) -> str:
+        shape = (channels, self._channels[x], kernel, kernel)
+        inputs = [x, self.weight(shape, 0, math.sqrt(2 / math.prod(shape[1:])))]
+        inputs += [self.weight([channels], 0, 0.1)] if bias else []
+        return self.add("Conv", inputs, channels, kernel=kernel, stride=stride, pad=pad)
+
+    def normalised_conv(self, x: str, channels: int, kernel: int, stride: int = 1, gain: float = 1) -> str:
+        y = self.conv(x, channels, kernel, stride, kernel // 2, bias=False)
+        parameters = [self.weight([channels], mean, 0.05) for mean in (gain, 0, 0, 1)]
+        return self.add("SpatialBN", [y, *parameters], is_test=1)
+
+    def relu(self, x: str) -> str:
+        return self.add("Relu", [x], output=x)
+
+    def write(self, folder: Path) -> Path:
+        self.add("Softmax", OUTPUTS[:1], output=OUTPUTS[1])
+        self._predict.external_output.extend(OUTPUTS)
+        folder.mkdir(parents=True, exist_ok=True)
+        bf.save_net(self._init, folder / "init_net.pb")
+        bf.save_net(self._predict, folder / "predict_net.pb")
+        return folder
+
+
+def images(batch: int) -> Array:
+    return np.random.default_rng(1).standard_normal((batch, *SAMPLE), np.float32)
+
+
+def resnet50(folder: Path) -> Path:
+    """With the strides in the 3x3 convolutions, as torchvision has them."""
+    net = _Layers("resnet50")
+    x = net.add("MaxPool", [net.relu(net.normalised_conv(INPUT, 64, 7, 2))], kernel=3, stride=2, pad=1)
+    for width, blocks, stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
+        for block in range(blocks):
+            y = net.relu(net.normalised_conv(x, width, 1))
+            y = net.relu(net.normalised_conv(y, width, 3, 1 if block else stride))
+            y = net.normalised_conv(y, 4 * width, 1, gain=0.25)  # so that the sums stay near 1
+            x = net.relu(net.add("Sum", [y, x if block else net.normalised_conv(x, 4 * width, 1, stride, 0.7)]))
+    x = net.add("AveragePool", [x], global_pooling=1)
+    net.add("FC", [x, net.weight((1000, 2048), 0, 0.01), net.weight([1000], 0, 0.1)], 1000, OUTPUTS[0])
+    return net.write(Path(folder))
+
+
+def squeezenet(folder: Path) -> Path:
+    """Version 1.1."""
+    net = _Layers("squeezenet")
+    x = net.relu(net.conv(INPUT, 64, 3, 2))
+    for widths in ((16, 16), (32, 32), (48, 48, 64, 64)):
+        x = net.add("MaxPool", [x], kernel=3, stride=2)
+        for width in widths:
+            squeezed = net.relu(net.conv(x, width, 1))
+            parts = [net.relu(net.conv(squeezed, 4 * width, kernel, pad=kernel // 2)) for kernel in (1, 3)]
+            x = net.add("Concat", parts, 8 * width)
+    x = net.add("AveragePool", [net.relu(net.conv(x, 1000, 1))], global_pooling=1)
+    net.add("Flatten", [x], output=OUTPUTS[0])
+    return net.write(Path(folder))
