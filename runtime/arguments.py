@@ -6,15 +6,15 @@ import os
 import types
 import typing
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from blobflow.proto import Argument, NetDef
-from blobflow.proto.errors import NetError, NetWarning, did_you_mean, nearest, raise_all
-from blobflow.proto.tensors import string_array
+from blobflow.proto.errors import Error, NetError, NetWarning, did_you_mean, nearest, raise_all
+from blobflow.proto.tensors import DATA_TYPES, dtype_name, dtype_of, from_array, string_array, to_array
 
 # Caffe2's model builders put these on operators of every type. None of them changes a result.
 TUNING_HINTS = {
@@ -26,6 +26,14 @@ TUNING_HINTS = {
 
 _SCALARS: dict[Any, str] = {int: "i", bool: "i", float: "f", str: "s", bytes: "s", NetDef: "n"}
 _LISTS: dict[Any, str] = {int: "ints", float: "floats", str: "strings", bytes: "strings", NetDef: "nets"}
+_NOUNS: dict[Any, str] = {
+    int: "int", bool: "bool", float: "float", str: "str", bytes: "bytes", NetDef: "net", np.ndarray: "array",
+}  # fmt: skip
+_DATA_TYPE_NAMES = ("dtype", "to")  # of the arguments that hold a DataType
+
+
+class ArgumentError(NetError, TypeError):
+    """A Python call names an argument that the operator lacks, or gives one a value of the wrong type."""
 
 
 def arg(*, default: Any = MISSING, doc: str, ge: float | None = None, le: float | None = None) -> Any:
@@ -65,6 +73,8 @@ class Parameter:
 
     def decode(self, argument: Argument) -> Any:
         held = {field.name: value for field, value in argument.ListFields() if field.name != "name"}
+        if list(held) == ["t"] and np.ndarray in self.types.values():
+            return to_array(argument.t).reshape(-1)
         if not held:  # an empty list leaves no trace
             held = {field: [] for field in self.types if field in _LISTS.values()}
         elif len(held) > 1:
@@ -90,6 +100,77 @@ class Parameter:
         if kind is NetDef:
             return NetDef.FromString(item.SerializeToString())  # the caller may go on editing its own
         return kind(item)
+
+    @property
+    def takes(self) -> str:
+        """Its type, in Python's words."""
+        options = [
+            f"list of {_NOUNS[kind]}" if field in _LISTS.values() and kind is not np.ndarray else _NOUNS[kind]
+            for field, kind in self.types.items()
+        ]
+        return " or ".join(map(repr, self.choices) if self.choices else dict.fromkeys(options))
+
+    @property
+    def takes_lists(self) -> bool:
+        return not self.types.keys().isdisjoint(_LISTS.values())
+
+    def encode(self, value: Any) -> Argument:
+        """An Argument for a Python value, in the field that this parameter reads."""
+        if np.ndarray in self.types.values():
+            return self._encode_array(value)
+        if _is_dtype(value) or (isinstance(value, str) and self.name in _DATA_TYPE_NAMES and "s" not in self.types):
+            value = self._data_type(as_dtype(value))
+        given = encode_argument(self.name, value)
+        held = [(field.name, item) for field, item in given.ListFields() if field.name != "name"]
+        if not held and self.takes_lists:  # an empty list
+            return given
+        for field, item in held:
+            if field in self.types:
+                return given
+            for wider in _WIDER.get(field, ()):
+                if wider in self.types:
+                    wraps = field in _SCALARS.values() and wider in _LISTS.values()
+                    widened: dict[str, Any] = {wider: [item] if wraps else item}
+                    return Argument(name=self.name, **widened)
+        raise ArgumentError(f'argument "{self.name}" takes {self.takes}, not {value!r:.80}')
+
+    def _data_type(self, dtype: np.dtype[Any]) -> int | str:
+        """Caffe2 reads a DataType's number, so that is preferred to its name."""
+        return DATA_TYPES[dtype] if "i" in self.types else dtype_name(dtype)
+
+    def _encode_array(self, value: Any) -> Argument:
+        if isinstance(value, np.ndarray) and value.dtype == np.float64:
+            with np.errstate(over="ignore"):
+                if not np.array_equal(value.astype(np.float32), value, equal_nan=True):
+                    return Argument(name=self.name, t=from_array(value))  # `floats` would round it
+        return encode_argument(self.name, np.asarray(value, object).reshape(-1).tolist())
+
+
+# The fields that can hold another's value: an int is also a float, and one item is also a list.
+_WIDER = {"i": ("f", "ints", "floats"), "f": ("floats",), "s": ("strings",), "n": ("nets",), "ints": ("floats",)}
+
+
+def _is_dtype(value: Any) -> bool:
+    return isinstance(value, np.dtype | type) or type(value).__name__ == "dtype"  # the last is PyTorch's
+
+
+def as_dtype(value: Any) -> np.dtype[Any]:
+    """A blob's dtype for NumPy's or PyTorch's, for a Python type, or for a DataType's number or name."""
+    if isinstance(value, int | str):
+        return dtype_of(value)
+    if not _is_dtype(value):
+        raise ArgumentError(f"{value!r:.80} is not a dtype")
+    if not isinstance(value, np.dtype | type):
+        return dtype_of(str(value).rpartition(".")[2])
+    try:
+        dtype = np.dtype(value)
+    except TypeError:  # an abstract one, such as np.floating
+        raise ArgumentError(f"{value!r:.80} is not a dtype") from None
+    if dtype.kind in "SUT":
+        return dtype_of("string")
+    if dtype not in DATA_TYPES:
+        raise ArgumentError(f"a blob cannot hold {dtype.name}", f"it holds {', '.join(map(dtype_name, DATA_TYPES))}")
+    return dtype
 
 
 def _parameters(operator: type) -> dict[str, Parameter]:
@@ -118,8 +199,10 @@ def _proto_types(annotation: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
             kinds[_LISTS[inner[0]]] = inner[0]
         elif origin is np.ndarray or getattr(origin, "__name__", "") == "NDArray":
             kinds |= dict.fromkeys(("floats", "ints", "strings"), np.ndarray)
-        elif option is not type(None):
+        elif option in _SCALARS:
             kinds[_SCALARS[option]] = option
+        elif option is not type(None):
+            raise TypeError(f"an argument cannot be of type {option}; see blobflow.arg")
     return kinds, choices
 
 
@@ -157,30 +240,58 @@ def _refuse_unknown(operator: Any, argument: Argument) -> None:
     elif operator.from_caffe2 and (name in TUNING_HINTS or name in operator.ignored):
         pass
     elif not operator.from_caffe2 or nearest(name, known, cutoff=0.8):
-        takes = f"its arguments are {', '.join(known)}" if known else "it takes no arguments"
-        raise NetError(f'unknown argument "{name}"', did_you_mean(name, known, takes))
+        raise unknown_argument(name, known)
     else:
         warnings.warn(f'{operator.__name__} ignores its argument "{name}"', NetWarning, stacklevel=1)
+
+
+def unknown_argument(name: str, known: Collection[str]) -> Error:
+    takes = f"its arguments are {', '.join(known)}" if known else "it takes no arguments"
+    return ArgumentError(f'unknown argument "{name}"', did_you_mean(name, known, takes))
+
+
+def encode_arguments(operator: Any, values: Mapping[str, Any]) -> list[Argument]:
+    """The Arguments for a Python call's keywords, by the operator's schema. None stands for the default.
+
+    A call is new code, so an argument that a Caffe2 net would only be warned about is an error.
+    """
+    known, arguments = parameters(operator), []
+    for name, value in values.items():
+        tolerated = name in operator.unsupported or operator.from_caffe2 and name in (*TUNING_HINTS, *operator.ignored)
+        if name not in known and not tolerated:
+            raise unknown_argument(name, known)
+        if value is not None:
+            arguments.append(known[name].encode(value) if name in known else encode_argument(name, value))
+    return arguments
 
 
 def encode_argument(name: str, value: Any) -> Argument:
     """An Argument for a Python value, by the value's own type."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.reshape(-1).tolist() if value.ndim else value.item()
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    is_list = isinstance(value, list | tuple)
-    items = [
-        item.encode(errors="surrogateescape") if isinstance(item, str) else item
-        for item in (value if is_list else [value])
-    ]
-    items = [item.item() if isinstance(item, np.generic) else item for item in items]
-    items = [int(item) if isinstance(item, bool) else item for item in items]
+    is_list = isinstance(value, list | tuple | range)
+    items = value if is_list else [value]
     kinds = set(map(type, items))
+    if not kinds <= _LISTS.keys() - {str}:
+        items = list(map(_plain, items))
+        kinds = set(map(type, items))
     kind = float if kinds == {int, float} else int if not kinds else kinds.pop() if len(kinds) == 1 else None
     if kind not in _LISTS:
-        raise NetError(f'argument "{name}" cannot be {value!r}')
+        raise ArgumentError(f'argument "{name}" cannot be {value!r:.80}')
     try:
         return Argument(name=name, **({_LISTS[kind]: items} if is_list else {_SCALARS[kind]: items[0]}))
     except ValueError as error:
-        raise NetError(f'argument "{name}": {error}') from None
+        raise NetError(f'argument "{name}": {error!s:.80}') from None
+
+
+def _plain(item: Any) -> Any:
+    """The item as a type that an Argument holds, if it stands for one."""
+    if isinstance(item, os.PathLike):
+        item = os.fspath(item)
+    elif isinstance(item, np.generic):
+        item = item.item()
+    elif hasattr(item, "to_proto"):
+        item = item.to_proto()
+    if isinstance(item, str):
+        return item.encode(errors="surrogateescape")
+    return int(item) if isinstance(item, int) else item

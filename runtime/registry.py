@@ -13,6 +13,10 @@ T = TypeVar("T", bound=type[Operator])
 _operators: dict[str, type[Operator]] = {}
 
 
+class UnknownOperator(NetError, AttributeError):
+    """It is an AttributeError for the namespaces that offer operators as attributes."""
+
+
 def register(operator: T) -> T:
     """Class decorator: nets can now use the operator, under its class name."""
     if not (inspect.isclass(operator) and issubclass(operator, Operator)):
@@ -32,7 +36,7 @@ def register(operator: T) -> T:
 
 def find(name: str) -> type[Operator]:
     if name not in _operators and name not in registered():
-        raise NetError(f'unknown operator "{name}"', did_you_mean(name, _operators))
+        raise UnknownOperator(f'unknown operator "{name}"', did_you_mean(name, _operators))
     return _operators[name]
 
 
@@ -43,10 +47,13 @@ def registered() -> dict[str, type[Operator]]:
 
 @functools.cache
 def _load_plugins() -> None:
+    """An entry point names a module that registers its operators when imported, or one operator's class."""
     from importlib import metadata  # slow to import, and needed only for a type that is not built in
 
     for entry in metadata.entry_points(group=ENTRY_POINTS):
         try:
-            entry.load()
+            loaded = entry.load()
+            if isinstance(loaded, type) and issubclass(loaded, Operator):
+                register(loaded)
         except Exception as error:
             raise NetError(f"the installed operators of {entry.value} failed to load: {error!r}") from error
