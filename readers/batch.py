@@ -25,9 +25,9 @@ def named(error: DataError, source: str) -> DataError:
     return DataError(f"{source}: {error.message}", error.hint)
 
 
-def skipped(error: DataError, source: str) -> Skipped:
+def skipped(error: Exception, source: str) -> Skipped:
     record = Skipped(source)
-    record.reason = error.message
+    record.reason = error.message if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
     return record
 
 

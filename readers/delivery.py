@@ -2,21 +2,46 @@
 
 import threading
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from blobflow.proto.tensors import STRING
 from blobflow.readers.buffers import BufferPool, host_bytes
-from blobflow.readers.records.base import Parse, Parser
-from blobflow.readers.workers import Workers
-from blobflow.runtime.devices import Device, Gpu
+from blobflow.readers.cache import RecordCache
+from blobflow.readers.reader_work import ReaderWork, lend
+from blobflow.readers.records.base import BadRecord, Parse, Parser
+from blobflow.readers.stores.base import Ids, Store
+from blobflow.readers.workers import Workers, shared
+from blobflow.runtime.addressed import Addressed
+from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.cpu import Scattered
 from blobflow.runtime.devices.gpu import Event, Written
+from blobflow.runtime.routine import Routine
 from blobflow.runtime.stage import BoundChain, BoundStage
-from blobflow.runtime.values import Ragged, Value
+from blobflow.runtime.values import Array, Ragged, Value
+from blobflow.runtime.work import BadSample, Draws
+
+Share: TypeAlias = Callable[[Callable[[tuple[int, int]], None]], None]  # does a job for each range of rows
 
 _POOLED_BYTES = 1 << 18  # malloc reuses smaller blocks by itself
 _SPARE_PER_TRANSFER = 8  # columns and staged outputs
+
+
+@dataclass(slots=True)
+class Request:
+    """How some records are to be prepared. `helpers` is how many more threads may parse them."""
+
+    stage: BoundStage | None
+    draws: Callable[[], Draws]
+    record_bytes: int = 1
+    workers: Workers | None = None
+    helpers: int = 0
+
+    def stage_for(self, parser: Parser) -> BoundStage | None:
+        return self.stage if self.stage and self.stage.fits(parser.fields) else None
 
 
 class Delivery:
@@ -33,41 +58,84 @@ class Delivery:
         self.device = device
         self._buffers = BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), _POOLED_BYTES)
 
-    def assemble(
-        self,
-        parser: Parser,
-        records: Any,
-        record_bytes: int,
-        stage: BoundStage | None,
-        workers: Workers | None,
-        helpers: int = 0,
-    ) -> tuple[list[Value], list[Value] | None]:
-        """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord.
+    def assemble(self, parser: Parser, records: Any, request: Request) -> tuple[list[Value], list[Value] | None]:
+        """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord or BadSample.
 
         A column that only the stage needs may be None.
         """
-        chains = stage.chains if stage and all(_fits(chain, parser) for chain in stage.chains) else []
+        stage = request.stage_for(parser)
+        chains, routine = (stage.chains, stage.routine) if stage else ([], None)
         in_place = self._in_place(chains)
         parse = parser.begin(records, self._buffers.take, in_place)
-        step = max(1, (self.cached_part_bytes if len(in_place) < len(chains) else self.part_bytes) // record_bytes)
-        parts = [(first, min(first + step, len(records))) for first in range(0, len(records), step)]
+        share = self._sharing(len(records), request, copies=len(in_place) < len(chains))
+        columns, staged = self._complete(parse, chains, share, routine.withheld if routine else ())
+        if stage and routine:
+            work = self._work(routine, request)
+            with work.running():
+                results = routine.run(work, parse.columns, stage.host_inputs)
+            staged += work.lent(results)
+        return columns, staged if stage else None
 
-        def share(job: Any) -> None:
-            if workers and helpers:
-                workers.share(job, parts, helpers)
-            else:
-                for part in parts:
-                    job(part)
+    def recall(
+        self, parser: Parser, store: Store, ids: Ids, cache: RecordCache, on_host: bool, request: Request
+    ) -> tuple[list[Value], list[Value] | None]:
+        """Like `assemble`, but it reads and decodes only what the cache lacks. Unless `on_host`, a column is kept
+        on the device that it is used on.
+        """
+        stage = request.stage_for(parser)
+        chains, routine = (stage.chains, stage.routine) if stage else ([], None)
+        work, withheld = self._work(routine, request), routine.withheld if routine else ()
 
-        columns, staged = self._complete(parse, chains, share)
-        return columns, staged if chains else None
+        def load(rows: Array) -> list[Value]:
+            try:
+                parse = parser.begin(store.ranges(ids[rows]), self._buffers.take)
+                self._sharing(len(rows), request)(lambda part: parse.fill(*part))
+                parse.finish()
+                fields, decoded = routine.decode(work, parse.columns) if routine else (parse.columns, [])
+            except (BadRecord, BadSample) as bad:
+                bad.row = int(rows[bad.row])
+                raise
+            finally:
+                store.check_unchanged()
+            fields = [field if field is None or on_host else work.on(self.device, field) for field in fields]
+            return fields + [work.on(CPU, column) if on_host else column for column in decoded]
+
+        with work.running():
+            kept = cache.fetch(ids, load)
+            fields, decoded = kept[: len(parser.fields)], kept[len(parser.fields) :]
+            results = routine.run(work, fields, stage.host_inputs, decoded) if stage and routine else []
+            places = {i: fields[i].addresses for i in self._in_place(chains) if isinstance(fields[i], Addressed)}
+            parse = Parse(
+                [None if i in withheld or i in places else work.finished(f) for i, f in enumerate(fields)],
+                _nothing,
+                places=places,
+            )
+        columns, staged = self._complete(parse, chains, self._sharing(len(ids), request), withheld)
+        return columns, staged + work.lent(results) if stage else None
+
+    def _work(self, routine: Routine | None, request: Request) -> ReaderWork:
+        gpu = self.device if isinstance(self.device, Gpu) else routine and routine.gpu
+        return ReaderWork(request.draws(), self._buffers, gpu or None, request.workers)
+
+    def _sharing(self, rows: int, request: Request, copies: bool = False) -> Share:
+        step = max(1, (self.cached_part_bytes if copies else self.part_bytes) // request.record_bytes)
+        parts = [(first, min(first + step, rows)) for first in range(0, rows, step)]
+        return lambda job: shared(request.workers, job, parts, request.helpers)
 
     def _in_place(self, chains: Sequence[BoundChain]) -> list[int]:
         return [chain.field for chain in chains if not chain.keeps_input]
 
-    def _complete(self, parse: Parse, chains: Sequence[BoundChain], share: Any) -> tuple[list[Value], list[Value]]:
+    def _complete(
+        self, parse: Parse, chains: Sequence[BoundChain], share: Share, withheld: Container[int]
+    ) -> tuple[list[Value], list[Value]]:
         columns = parse.columns
-        outputs = [[self._buffers.take(columns[c.field].shape, dtype) for dtype in c.output_dtypes] for c in chains]
+        outputs = [
+            [
+                self._buffers.take((len(parse.places.get(c.field, columns[c.field])), *c.dims), dtype)
+                for dtype in c.output_dtypes
+            ]
+            for c in chains
+        ]
 
         def job(part: tuple[int, int]) -> None:
             rows = slice(*part)
@@ -79,7 +147,7 @@ class Delivery:
 
         share(job)
         parse.finish()
-        copied = [None if i in parse.places else column for i, column in enumerate(columns)]
+        copied = [None if i in parse.places or i in withheld else column for i, column in enumerate(columns)]
         return copied, [result for results in outputs for result in results]
 
 
@@ -100,13 +168,15 @@ class GpuDelivery(Delivery):
     def _in_place(self, chains: Sequence[BoundChain]) -> list[int]:
         return []
 
-    def _complete(self, parse: Parse, chains: Sequence[BoundChain], share: Any) -> tuple[list[Value], list[Value]]:
+    def _complete(
+        self, parse: Parse, chains: Sequence[BoundChain], share: Share, withheld: Container[int]
+    ) -> tuple[list[Value], list[Value]]:
         share(lambda part: parse.fill(*part))
         parse.finish()
         gpu, pinned = self._gpu, parse.columns
         with gpu.copying():
             try:
-                columns = [_mapped(gpu.start_upload, column) for column in pinned]
+                columns = [None if i in withheld else _uploaded(gpu, column) for i, column in enumerate(pinned)]
                 staged = []
                 for chain in chains:
                     outputs = [gpu.xp.empty(columns[chain.field].shape, dtype) for dtype in chain.output_dtypes]
@@ -114,10 +184,10 @@ class GpuDelivery(Delivery):
                     staged += outputs
             finally:
                 written = Written(gpu, gpu.copy_stream)
-                self._hold(written.event, [pinned, chains])
+                self._hold(written.event, [[column for column in pinned if not _is_strings(column)], chains])
         for chain in chains:
             columns[chain.field] = columns[chain.field] if chain.keeps_input else None
-        lent = [_mapped(lambda array: gpu.lend(array, written), value) for value in columns + staged]
+        lent = [lend(gpu, written, value) for value in columns + staged]
         return lent[: len(columns)], lent[len(columns) :]
 
     def _hold(self, done: Event, sources: list[Value]) -> None:
@@ -138,15 +208,16 @@ def delivery_for(device: Device) -> type[Delivery]:
     return GpuDelivery if isinstance(device, Gpu) else Delivery
 
 
-def _fits(chain: BoundChain, parser: Parser) -> bool:
-    if chain.field >= len(parser.fields):
-        return False
-    field = parser.fields[chain.field]
-    return bool(field.dtype == chain.dtype) and field.dims == chain.dims and not field.varies
+def _is_strings(column: Value) -> bool:
+    return column is not None and bool(column.dtype == STRING)
 
 
-def _mapped(function: Any, column: Value) -> Value:
-    """Strings stay on the host."""
-    if column is None or column.dtype == STRING:
-        return column
-    return column.holding(function(column.data)) if isinstance(column, Ragged) else function(column)
+def _nothing(first: int, stop: int) -> None:
+    pass
+
+
+def _uploaded(gpu: Gpu, column: Value) -> Value:
+    """Strings stay on the host, and what a cache gives may be there already."""
+    if isinstance(column, Ragged):
+        return column.holding(_uploaded(gpu, column.data))
+    return gpu.start_upload(column) if isinstance(column, np.ndarray) and column.dtype != STRING else column

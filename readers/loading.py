@@ -1,19 +1,25 @@
 """A worker's job: a run of batches, from the store to the device."""
 
 import functools
+import threading
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.batch import Batch, Rows, cut, named, skipped
-from blobflow.readers.delivery import Delivery
+from blobflow.readers.batch import Batch, Rows, cut, skipped
+from blobflow.readers.cache import RecordCache
+from blobflow.readers.delivery import Delivery, Request
 from blobflow.readers.order import Order
 from blobflow.readers.reader import Options
 from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat
 from blobflow.readers.stores.base import Ids, Store
 from blobflow.readers.workers import Workers
+from blobflow.runtime.per_sample import raise_named
 from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.values import Value
+from blobflow.runtime.work import BadSample, Draws
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class Loader:
         self._store, self._format, self._fields, self._order = store, format, fields, order
         self._batched, self._skip, self._loose = options.batch_size > 0, options.on_error == "skip", loose
         self._parser_for = functools.lru_cache(maxsize=64)(format.parser)
+        self._options, self._caching = options, threading.Lock()
+        self._cache: tuple[Hashable, RecordCache] | None = None
         sampled = store.ranges(store.sample()).sizes
         self.record_bytes = int(sampled.mean()) + 1 if len(sampled) else 1
 
@@ -44,23 +52,42 @@ class Loader:
         try:
             ids, real = self._order.records(first, batches)
             try:
-                return list(self._assemble(ids, real, self._parser_for(self._fields), route))
-            except BadRecord:
+                return list(self._assemble(first, ids, real, self._parser_for(self._fields), route))
+            except (BadRecord, BadSample):
                 size = self._order.size
-                for start in range(0, len(ids), size):
-                    loaded.append(self._salvage(ids[start : start + size], max(0, real - start), route))
+                for number, start in enumerate(range(0, len(ids), size), first):
+                    loaded.append(self._salvage(number, ids[start : start + size], max(0, real - start), route))
         except Exception as error:
             loaded.append(error)
         return loaded
 
-    def _assemble(self, ids: Ids, real: int, parser: Parser, route: Route) -> list[Batch]:
-        delivery, size, batched = route.delivery, self._order.size, self._batched
+    def _columns(self, number: int, ids: Ids, parser: Parser, route: Route) -> tuple[list[Value], list[Value] | None]:
+        draws = functools.partial(self._draws, number, ids)
+        request = Request(route.stage, draws, self.record_bytes, route.workers, route.helpers)
+        if self._options.cache and parser.fields == self._fields:
+            cache = self._cache_for(route.delivery, request.stage_for(parser))
+            return route.delivery.recall(parser, self._store, ids, cache, self._options.cache == "cpu", request)
         try:
-            columns, staged = delivery.assemble(
-                parser, self._store.ranges(ids), self.record_bytes, route.stage, route.workers, route.helpers
-            )
+            return route.delivery.assemble(parser, self._store.ranges(ids), request)
         finally:
             self._store.check_unchanged()
+
+    def _draws(self, number: int, ids: Ids) -> Draws:
+        order = self._order
+        epochs = [order.draw(number + batch)[1] for batch in range(-(-len(ids) // order.size))]
+        return Draws(order.draw(number)[0], np.array(epochs, np.int64).repeat(order.size)[: len(ids)], ids)
+
+    def _cache_for(self, delivery: Delivery, stage: BoundStage | None) -> RecordCache:
+        """There is one, so that the budget holds. Another device or decoder starts it afresh."""
+        key, megabytes = (delivery, stage and stage.routine and stage.routine.decoding), self._options.cache_mb
+        with self._caching:
+            if self._cache is None or self._cache[0] != key:
+                self._cache = key, RecordCache(len(self._store), None if megabytes is None else megabytes << 20)
+            return self._cache[1]
+
+    def _assemble(self, number: int, ids: Ids, real: int, parser: Parser, route: Route) -> list[Batch]:
+        delivery, size, batched = route.delivery, self._order.size, self._batched
+        columns, staged = self._columns(number, ids, parser, route)
         batches = []
         for first in range(0, max(1, len(ids)), size):
             stop = min(first + size, len(ids))
@@ -69,20 +96,23 @@ class Loader:
                 cut(column, field, first, stop, whole) for column, field in zip(columns, parser.fields, strict=True)
             ]
             outputs = staged and [cut(column, None, first, stop, whole) for column in staged]
-            rows = Rows(ids[first:stop], max(0, min(real, stop) - first), self._store.source)
+            draw = self._order.draw(number + first // size)
+            rows = Rows(ids[first:stop], max(0, min(real, stop) - first), self._store.source, draw)
             batches.append(Batch(fields, outputs, route.stage, delivery.device, rows))
         return batches
 
-    def _salvage(self, ids: Ids, real: int, route: Route) -> Batch:
-        """One batch, in order and on this thread, so that the first bad record is the one that is named."""
-        alone, left_out = Route(route.delivery, route.stage, None, 0), []
+    def _salvage(self, number: int, ids: Ids, real: int, route: Route) -> Batch:
+        """One batch, parsed in order and on this thread, so that the first bad record is the one that is named."""
+        alone, left_out = Route(route.delivery, route.stage, route.workers, 0), []
         while True:
             try:
-                (batch,) = self._assemble(ids, min(real, len(ids)), self._parser_for(self._fields_of(ids)), alone)
-            except BadRecord as bad:
+                (batch,) = self._assemble(
+                    number, ids, min(real, len(ids)), self._parser_for(self._fields_of(ids)), alone
+                )
+            except (BadRecord, BadSample) as bad:
                 source = self._store.source(int(ids[bad.row]))
                 if not self._skip:
-                    raise named(bad.error, source) from None
+                    raise_named(bad.error, source)
                 left_out.append(skipped(bad.error, source))
                 good = ids != ids[bad.row]  # padding repeats a record
                 ids, real = ids[good], int(np.count_nonzero(good[:real]))

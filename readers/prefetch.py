@@ -49,7 +49,7 @@ class Prefetcher:
         batch = self._ready.popleft()
         if isinstance(batch, Exception):
             raise batch  # asked again, it loads the batch again
-        if batch.stage is not stage and any(field is None for field in batch.fields):
+        if batch.stage is not stage and (_has_routine(stage, batch.stage) or any(f is None for f in batch.fields)):
             # It was prepared for another net. If nets keep taking turns, reading ahead is wasted, so back off.
             self._setbacks += 1
             self._unaided = min(1 << self._setbacks, _LONGEST_BACK_OFF)
@@ -100,6 +100,9 @@ class Prefetcher:
         """Settles how many batches travel together, and how many such transfers are under way."""
         kind, record_bytes = delivery_for(device), self._loader.record_bytes
         self._group = max(1, min(kind.transfer_bytes // (record_bytes * self._order.size), _MOST_BATCHES_PER_TRANSFER))
+        if stage and stage.routine:  # its results may be far larger than the records
+            most = 4 * kind.transfer_bytes // max(1, stage.record_bytes * self._order.size)
+            self._group = 1 if stage.routine.slow else max(1, min(self._group, most))
         if self._prefetch is None:
             transfer = (record_bytes + (stage.record_bytes if stage else 0)) * self._order.size * self._group
             self._depth = max(2, min(self._threads, _MOST_TRANSFERS, kind.budget_bytes // transfer))
@@ -107,3 +110,8 @@ class Prefetcher:
             self._group = max(1, min(self._group, self._prefetch // (self._threads + 1)))
             self._depth = max(1, (self._prefetch + 1) // self._group - 1)
         return kind(device, self._depth)
+
+
+def _has_routine(*stages: BoundStage | None) -> bool:
+    """A routine may skip records, which cannot be made up for afterwards."""
+    return any(stage and stage.routine for stage in stages)

@@ -12,16 +12,18 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.readers.backlog import Backlog
-from blobflow.readers.batch import Batch, Rows, Skipped, cut, named, skipped
-from blobflow.readers.delivery import Delivery, delivery_for
+from blobflow.readers.batch import Batch, Rows, Skipped, cut, skipped
+from blobflow.readers.delivery import Delivery, Request, delivery_for
 from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat, is_complete
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.runtime.devices import Device
+from blobflow.runtime.per_sample import raise_named
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.values import Handle
 from blobflow.runtime.waiting import wait_until
+from blobflow.runtime.work import BadSample
 
 _TRANSFERS = 4
 
@@ -29,6 +31,8 @@ _TRANSFERS = 4
 def check_queue_options(options: Options) -> None:
     if options.epochs > 1:
         raise NetError("a queue has no second epoch", "leave epochs out, and put the records again")
+    if options.cache:
+        raise NetError("a queue's records come only once, so there is nothing to cache", "leave cache out")
     if options.num_shards > 1:
         raise NetError("a queue cannot be sharded", "give each shard its own queue, or let them share this one")
 
@@ -44,6 +48,7 @@ class QueueReader(Reader):
         self._size = max(1, options.batch_size)
         self._window = max(self._size, options.buffer_size) if options.shuffle else self._size
         self._rng = np.random.default_rng(options.seed % (1 << 64))
+        self._delivered = 0
         self._parser: Parser | None = None
         self._delivery: Delivery | None = None
         self._pack: Callable[[list[Any]], Any] = list
@@ -76,22 +81,24 @@ class QueueReader(Reader):
         left_out: list[Skipped] = []
         records, keys = backlog.front(size)
         while records:
-            rows, padded = Rows(keys, len(keys), backlog.source), records
+            rows, padded = Rows(keys, len(keys), backlog.source, (self.options.seed, 0), self._delivered), records
             if self.options.last_batch == "pad":
                 padding = size - len(left_out) - len(records)
                 rows.ids, padded = [*keys, *[keys[-1]] * padding], records + records[-1:] * padding
             try:
                 batch = self._assemble(padded, device, stage, rows)
-            except BadRecord as bad:
-                source = backlog.source(keys[bad.row])
-                backlog.remove_at(bad.row)
+            except (BadRecord, BadSample) as bad:
+                row = min(bad.row, len(keys) - 1)  # padding repeats the last
+                source = backlog.source(keys[row])
+                backlog.remove_at(row)
                 if self.options.on_error != "skip":
-                    raise named(bad.error, source) from None
+                    raise_named(bad.error, source)
                 records, keys = backlog.front(len(records) - 1)
                 left_out.append(skipped(bad.error, source))
                 self._note_skipped(left_out[-1:], backlog.seen)
             else:
                 backlog.remove(len(records))
+                self._delivered += len(records)
                 undo.append(partial(backlog.give_back, records, keys))
                 return batch
         return None
@@ -101,15 +108,15 @@ class QueueReader(Reader):
             self._delivery = delivery_for(device)(device, _TRANSFERS)
         if not is_complete(self.fields):
             self._learn(self.fields, records[0])
-        packed = self._pack(records)
+        packed, request = self._pack(records), Request(stage, rows.draws)
         try:
             parser = self._current_parser()
-            columns, staged = self._delivery.assemble(parser, packed, 1, stage, None)
+            columns, staged = self._delivery.assemble(parser, packed, request)
         except BadRecord as bad:
             if not (self._loose and bad.row == 0):
                 raise
             parser = self._parser = self._format.parser(self._described(None, records[0]))
-            columns, staged = self._delivery.assemble(parser, packed, 1, stage, None)
+            columns, staged = self._delivery.assemble(parser, packed, request)
         batched, stop = self.options.batch_size > 0, len(records)
         fields = [cut(column, field, 0, stop, batched) for column, field in zip(columns, parser.fields, strict=True)]
         return Batch(fields, staged and [cut(column, None, 0, stop, batched) for column in staged], stage, device, rows)

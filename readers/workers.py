@@ -43,6 +43,14 @@ class Workers:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
 
+def shared(workers: Workers | None, job: Callable[[T], None], parts: list[T], helpers: int) -> None:
+    """Does every part: in order and on this thread, unless there are workers and `helpers`."""
+    if workers and helpers:
+        workers.share(job, parts, helpers)
+    else:
+        _work_through(job, parts)
+
+
 def _work_through(job: Callable[[T], None], remaining: Iterable[T]) -> None:
     for part in remaining:
         job(part)

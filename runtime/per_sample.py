@@ -2,17 +2,17 @@
 
 import zlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import Error
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.operator import Operator
 from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, TensorList, Value
+from blobflow.runtime.values import Array, Handle, TensorList, Value
 from blobflow.runtime.work import BadSample, Draws, Work
 
 
@@ -53,7 +53,8 @@ class PerSample(Operator):
         specs: Any = self.site.specs
         batched, rows = self.is_batch(*specs), context.rows(self)
         batches = inputs if batched else self.as_batches(*inputs)
-        count = len(batches[0]) if batches else self.rows_alone() if rows is None else len(rows.ids)
+        counts = [len(batch) for batch in batches if not isinstance(batch, Handle)]
+        count = counts[0] if counts else self.rows_alone() if rows is None else len(rows.ids)
         if rows is not None and len(rows.ids) != count:  # one record that holds several samples
             rows = None
         work = Work(self._unread_draws(context, count) if rows is None else rows.draws())
@@ -61,7 +62,7 @@ class PerSample(Operator):
             results = self.apply(work, *batches)
             results = [work.finished(result) for result in (results if type(results) is tuple else (results,))]
         except BadSample as bad:
-            raise named(bad.error, f"sample {bad.row}" if rows is None else rows.source(rows.ids[bad.row])) from None
+            raise_named(bad.error, f"sample {bad.row}" if rows is None else rows.source(rows.ids[bad.row]))
         finally:
             if work.kept and isinstance(self.site.device, Gpu):
                 self.site.device.synchronize()
@@ -83,12 +84,13 @@ def _only_sample(batch: Value) -> Value:
     return batch[0] if isinstance(batch, TensorList) else batch.reshape(batch.shape[1:])
 
 
-def named(error: Exception, source: str) -> Exception:
-    """The error, naming its record. One from the user's own code keeps its type and traceback."""
-    if isinstance(error, DataError):
-        return DataError(f"{source}: {error.message}", error.hint)
-    if type(error).__str__ is BaseException.__str__ and [type(item) for item in error.args] == [str]:
+def raise_named(error: Exception, source: str) -> NoReturn:
+    """Raises the error with its record's source in it. It may be the user's own, so it keeps its type and traceback."""
+    if isinstance(error, Error):
+        error.message = f"{source}: {error.message}"
+        error.args = (error.message,)
+    elif type(error).__str__ is BaseException.__str__ and [type(item) for item in error.args] == [str]:
         error.args = (f"{source}: {error}",)
     else:
         error.add_note(f"raised for {source}")
-    return error
+    raise error from error.__cause__

@@ -1,4 +1,4 @@
-"""Work that a reader's workers do for the net: a fused kernel over each of some fields."""
+"""Work that a reader's workers do for the net: a fused kernel over each of some fields, and a routine."""
 
 import math
 import operator
@@ -10,7 +10,8 @@ import numpy as np
 
 from blobflow.runtime.devices import CPU, Device, Gpu, move
 from blobflow.runtime.formula import Formula, Step
-from blobflow.runtime.spec import DType
+from blobflow.runtime.routine import Routine
+from blobflow.runtime.spec import DType, Field
 from blobflow.runtime.values import Array, Value
 
 _VECTOR = 64  # an inner loop this long hides its set-up
@@ -55,6 +56,10 @@ class BoundChain:
         self._operands = [device.upload(matrix) for matrix in matrices]
         self._kernel = device.fuse(Formula(chain.steps, tuple(m.shape[1] > 1 for m in matrices), chain.outputs))
 
+    def fits(self, fields: Sequence[Field]) -> bool:
+        field = fields[self.field] if self.field < len(fields) else None
+        return field is not None and field.dtype == self.dtype and field.dims == self.dims and not field.varies
+
     def apply(self, records: Any, outputs: Sequence[Array]) -> None:
         """Fills contiguous outputs of the records' shape, from a contiguous array or, on the host, a Scattered."""
         self._kernel(records, self._operands, [output.reshape(-1, self._columns) for output in outputs])
@@ -78,12 +83,20 @@ def _as_matrix(operand: Array, dims: tuple[int, ...], split: int) -> Array:
 class BoundStage:
     """A stage for particular inputs. A batch is staged for the very object that it was computed with."""
 
-    def __init__(self, chains: Sequence[Chain], inputs: Sequence[Value], device: Device) -> None:
-        self._inputs = tuple(inputs)
+    def __init__(
+        self, chains: Sequence[Chain], inputs: Sequence[Value], device: Device, routine: Routine | None = None
+    ) -> None:
+        self._inputs, self.routine = tuple(inputs), routine
+        self.host_inputs = [move(value, CPU) for value in inputs] if routine else []
         self.chains = [BoundChain(chain, inputs, device) for chain in chains]
         self.record_bytes = sum(math.prod(c.dims) * dtype.itemsize for c in self.chains for dtype in c.output_dtypes)
+        self.record_bytes += routine.record_bytes if routine else 0
         if isinstance(device, Gpu):
             device.synchronize()  # the operands are read on the copy stream
+
+    def fits(self, fields: Sequence[Field]) -> bool:
+        """An undeclared reader's batch may have other fields than those that the stage was made for."""
+        return all(chain.fits(fields) for chain in self.chains) and (not self.routine or self.routine.fits(fields))
 
     def is_for(self, inputs: Sequence[Value]) -> bool:
         return all(map(operator.is_, inputs, self._inputs))

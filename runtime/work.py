@@ -19,9 +19,9 @@ _MOST_THREADS = 16  # by then copying is bound by memory, not by cores
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def default_threads() -> int:
+def default_threads(processes: int = 1) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    return min(max(1, (cores or 1) // processes), _MOST_THREADS)
 
 
 class BadSample(Exception):

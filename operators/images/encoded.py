@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.operators.images.hardware import for_hardware, hardware_for
 from blobflow.operators.images.headers import Header, read_header
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
@@ -69,11 +70,9 @@ class Encoded(Deferred):
 
     def on_gpu(self, work: Work, bottoms: Array) -> Addressed:
         """The hardware decoder takes its share while host threads do the rest, and then what it has refused."""
-        from blobflow.operators.images.hardware import hardware_for
-
         addresses, owners = np.zeros(len(self.shapes), np.int64), []
         hardware = hardware_for(self.device)
-        chosen = hardware.choose(self._files, self._headers, self._color) if hardware else []
+        chosen = for_hardware(self._files, self._headers) if hardware else []
 
         def in_hardware() -> None:
             assert hardware

@@ -13,7 +13,7 @@ from blobflow.runtime.passes.placement import Placement
 from blobflow.runtime.passes.staging import Stage
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.stage import BoundStage, Operand
-from blobflow.runtime.values import Value
+from blobflow.runtime.values import Ragged, Value
 
 
 class StagedRead(Step):
@@ -44,11 +44,18 @@ class StagedRead(Step):
             (c.field, c.keeps_input, c.outputs, c.dims, c.steps, *(o for o in c.operands if isinstance(o, Operand)))
             for c in stage.chains
         ]
-        self._binding = bindings.setdefault((node, *stage.nodes, *chains), self.Binding())
+        tasks = [
+            spec and spec.but(shape=None)
+            for t in (stage.routine.tasks if stage.routine else ())
+            for spec in t.op.site.specs
+        ]
+        self._binding = bindings.setdefault((node, *stage.nodes, *chains, *tasks), self.Binding())
+        # The operator that reads accepts only what is on its own device.
+        self._other_gpu = stage.routine.gpu if stage.routine and stage.routine.gpu is not self.device else None
 
     def run(self, env: Env, context: Context) -> None:
         try:
-            stage = self._bound([env[value] for value in self._stage.inputs]) if self._stage.chains else None
+            stage = self._bound([env[value] for value in self._stage.inputs]) if self._stage.nodes else None
             fields, staged = self._take(context, env[self.node.inputs[0]], stage)
         except Exception as error:
             raise self.explained(error) from error.__cause__
@@ -59,6 +66,10 @@ class StagedRead(Step):
         else:
             for value, result in zip(self._stage.outputs, staged, strict=True):
                 env[value] = result
+                if self._other_gpu and self._other_gpu.owns(
+                    array := result.data if isinstance(result, Ragged) else result
+                ):
+                    self._other_gpu.accept(array)
         for value in self.frees:
             env[value] = None
 
@@ -70,6 +81,6 @@ class StagedRead(Step):
         binding.inputs, binding.stage = inputs, None
         # An operand that changes at every run is not worth staging, so wait until one stays.
         if earlier is None or all(map(operator.is_, inputs, earlier)):
-            bound = binding.stage = BoundStage(self._stage.chains, inputs, self.device)
+            bound = binding.stage = BoundStage(self._stage.chains, inputs, self.device, self._stage.routine)
             return bound
         return None

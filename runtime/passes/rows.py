@@ -4,6 +4,7 @@ Shapes are inferred once more, with a name of its own for each reader's batch di
 dimension still has that name has the reader's rows, so no operator needs a rule for this.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from blobflow.proto.errors import Error, NetError
@@ -11,6 +12,7 @@ from blobflow.runtime.graph import Broken, Graph, Node
 from blobflow.runtime.operator import Reading, Scoped
 from blobflow.runtime.passes.infer_shape import infer_shape
 from blobflow.runtime.passes.var_type import var_type
+from blobflow.runtime.per_sample import PerSample
 from blobflow.runtime.spec import UNKNOWN, Spec
 
 
@@ -21,10 +23,15 @@ def trace_rows(graph: Graph, known: Sequence[Spec | None]) -> list[tuple[int, Er
     origin: dict[int, Node] = {}
     lost_in: dict[int, Node] = {}
     unbatched, errors = set(), []
+    alike: Counter[object] = Counter()
     for node in graph.nodes:
+        if isinstance(node.op, PerSample):  # two that look the same must not draw the same numbers
+            look = node.type, node.op.site.inputs, node.op.site.outputs
+            node.op.set_trait("repeat", alike[look])
+            alike[look] += 1
         if node.op.needs_rows:
             only = reads[0] if len(reads) == 1 and reads[0].index < node.index else None
-            node.rows_from = origin.get(node.inputs[0]) if node.inputs else only
+            node.rows_from = next((origin[v] for v in _samples(node) if v in origin), None) if node.inputs else only
             if node.rows_from is None and node.op.needs_rows == "always":
                 errors.append((node.index, graph.located(_no_rows(graph, node, lost_in), node)))
         if isinstance(node.op, Reading):
@@ -50,6 +57,10 @@ def trace_rows(graph: Graph, known: Sequence[Spec | None]) -> list[tuple[int, Er
     return errors
 
 
+def _samples(node: Node) -> Sequence[int]:
+    return node.inputs if isinstance(node.op, PerSample) else node.inputs[:1]
+
+
 def _name(read: Node) -> str:
     return f"rows{read.index}"
 
@@ -61,7 +72,12 @@ def _named(spec: Spec, read: Node) -> Spec:
 def _has_rows(spec: Spec, read: Node, node: Node) -> bool:
     if spec.shape is None:  # an undeclared queue; this is worked out again once its fields are known
         return not isinstance(node.op, Scoped)
-    return bool(spec.lod_level) or spec.shape[:1] == (_name(read),) or node.op.describes_input
+    return (
+        bool(spec.lod_level)
+        or spec.shape[:1] == (_name(read),)
+        or node.op.describes_input
+        or isinstance(node.op, PerSample)
+    )
 
 
 def _inferred(node: Node, specs: Sequence[Spec]) -> Sequence[Spec]:

@@ -1,4 +1,7 @@
-"""Moves the elementwise operators that depend only on a reader into its workers, as one pass over each field."""
+"""Moves the operators that depend only on a reader into its workers.
+
+Elementwise ones become one pass over each field. Per-sample ones become a routine; see routines.py.
+"""
 
 import heapq
 from collections.abc import Callable, Collection, Container, Sequence
@@ -12,6 +15,8 @@ from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.operator import Elementwise
 from blobflow.runtime.passes.placement import Placement
 from blobflow.runtime.passes.resolve import resolve_node
+from blobflow.runtime.passes.routines import RoutineFinder
+from blobflow.runtime.routine import Routine
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.stage import Chain, Operand
 
@@ -20,8 +25,9 @@ from blobflow.runtime.stage import Chain, Operand
 class Stage:
     nodes: list[Node] = field(default_factory=list)  # the operators that it stands for, in order
     chains: list[Chain] = field(default_factory=list)
-    inputs: list[int] = field(default_factory=list)  # values that the chains' operands refer to
-    outputs: list[int] = field(default_factory=list)  # the values of the chains' outputs, end to end
+    inputs: list[int] = field(default_factory=list)  # values that the operands refer to
+    outputs: list[int] = field(default_factory=list)  # the values of the chains' outputs, and then the routine's
+    routine: Routine | None = None
 
 
 @dataclass(frozen=True)
@@ -40,8 +46,16 @@ class Stager:
             dims = spec.shape[1:] if batched else spec.shape
             if all(isinstance(dim, int) and dim > 0 for dim in dims) and spec.device == placement.device:
                 self._follow(stage, index, value, spec, tuple(map(int, dims)))  # type: ignore[arg-type]
+        finder = RoutineFinder(self.graph, self.override, self.steady, stage.inputs)
+        if nodes := finder.follow(read, placement, batched, self.live):
+            stage.routine = finder.routine(read, batched, lambda value: self._needed(value, nodes))
+            stage.nodes += nodes
+            stage.outputs += stage.routine.outputs
         stage.nodes.sort(key=lambda node: node.index)
         return stage
+
+    def _needed(self, value: int, inside: Container[Node]) -> bool:
+        return value in self.kept or any(node in self.live and node not in inside for node in self.graph.readers[value])
 
     def _follow(self, stage: Stage, index: int, source: int, spec: Spec, dims: tuple[int, ...]) -> None:
         try:
@@ -71,11 +85,7 @@ class Stager:
             for reader in self.graph.readers[node.outputs[0]]:
                 heapq.heappush(pending, reader.index)
         inside = set(nodes)
-        needed = [
-            value
-            for value in terms
-            if value in self.kept or any(n in self.live and n not in inside for n in self.graph.readers[value])
-        ]
+        needed = [value for value in terms if self._needed(value, inside)]
         if wanted := [value for value in needed if value != source]:
             formula = tuple(tracer.steps), tuple(tracer.operands), tuple(terms[value].step for value in wanted)
             stage.chains.append(Chain(index, spec.dtype, dims, *formula, keeps_input=source in needed))

@@ -1,0 +1,168 @@
+"""The operators that `bf.stream` writes for its `image=` and `map=`."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.mapping import Function, RecordFunction, describe, samples_of
+from blobflow.pipeline import Pipeline, set_arguments, with_arguments
+from blobflow.proto import NetDef
+from blobflow.proto.errors import DataError, EndOfData, NetError, did_you_mean
+from blobflow.proto.tensors import STRING
+from blobflow.readers.reader import ALWAYS_SKIPPABLE
+from blobflow.runtime.devices import CPU, move
+from blobflow.runtime.per_sample import raise_named
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.work import BadSample
+from blobflow.runtime.workspace import Workspace
+
+_IMAGE_KEYWORDS = ("size", "resize", "color", "mean", "std", "image_field", "max_pixels")
+KEYWORDS = ("image", *_IMAGE_KEYWORDS, "map")
+
+_MODES = ("train", "eval", "decode")
+_IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+_IMAGE_NAMES = ("image", "image/encoded", "images", "img", "jpg", "jpeg", "png", "webp")
+_UNSAID = ("last_batch", "num_shards", "shard_id", "cache", "cache_mb", "epochs")
+# A reader for a look at the first few records. All shards see the same ones.
+_TRIAL = {"batch_size": ALWAYS_SKIPPABLE - 2, "on_error": "skip", "prefetch": 0, **dict.fromkeys(_UNSAID)}
+
+
+def add_preprocessing(
+    net: NetDef, workspace: Workspace, fields: Mapping[str, Spec], options: Mapping[str, Any]
+) -> None:
+    """Appends operators to a net that ends in a Read of `fields`, and sets its outputs. `map` comes after `image`."""
+    given = {name: value for name, value in options.items() if value is not None}
+    batched = not any(a.name == "batch_size" and a.i == 0 for op in net.op if op.type == "CreateReader" for a in op.arg)
+    names = list(fields)
+    if "image" in given:
+        name = _image_field(fields, given.get("image_field"), batched)
+        _add_image(net, name, fields[name], batched, given)
+    elif stray := [name for name in _IMAGE_KEYWORDS if name in given]:
+        raise NetError(f"{stray[0]}= goes with image=", 'add image="train" or image="eval"')
+    if "map" in given:
+        names = _add_map(net, workspace, names, given["map"], batched)
+    net.external_output[:] = names
+
+
+def _add(net: NetDef, type: str, inputs: list[str], outputs: list[str], **arguments: Any) -> None:
+    set_arguments(net.op.add(type=type, input=inputs, output=outputs), arguments)
+
+
+def _unused(name: str, net: NetDef, workspace: Any = ()) -> str:
+    while name in workspace or any(name in op.output for op in net.op):
+        name += "_"
+    return name
+
+
+def _is_encoded(spec: Spec, batched: bool) -> bool:
+    dims = spec.shape[batched:]
+    return all(dim == 1 for dim in dims) if spec.dtype == STRING else spec.dtype == np.uint8 and dims == (None,)
+
+
+def _raw_layout(spec: Spec, batched: bool) -> str:
+    """Of a field that could hold pixels, else empty."""
+    dims = spec.shape[batched:]
+    if spec.dtype not in (np.uint8, np.float32) or len(dims) not in (2, 3):
+        return ""
+    return spec.layout or ("HW" if len(dims) == 2 else "CHW" if dims[0] in (1, 3) and dims[2] not in (1, 3) else "HWC")
+
+
+def _image_field(fields: Mapping[str, Spec], name: str | None, batched: bool) -> str:
+    if name is not None and name not in fields:
+        raise NetError(f'there is no field "{name}"', did_you_mean(name, fields, f"the fields are {', '.join(fields)}"))
+    possible = [key for key, spec in fields.items() if _is_encoded(spec, batched) or _raw_layout(spec, batched)]
+    usual = [key for known in _IMAGE_NAMES for key in possible if key.lower() == known]
+    if name in possible or name is None and (usual or len(possible) == 1):
+        return name or (usual or possible)[0]
+    if name is None and possible:
+        raise NetError(f"any of the fields {', '.join(possible)} could be the image", "name it with image_field=")
+    listed = "; ".join(f"{key}: {spec}" for key, spec in fields.items() if name in (None, key))
+    raise NetError(f"image= needs a field of image files, or of uint8 or float32 pixels, but has only {listed}")
+
+
+def _add_image(net: NetDef, name: str, spec: Spec, batched: bool, given: Mapping[str, Any]) -> None:
+    mode, blob, layout = given["image"], [name], None
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise NetError(f'image= must be "train", "eval" or "decode", not {mode!r}', did_you_mean(str(mode), _MODES))
+    unused = {"train": ["resize"], "eval": [], "decode": ["size", "resize", "mean", "std"]}[mode]
+    if _is_encoded(spec, batched):
+        _add(net, "DecodeImage", blob, blob, color=given.get("color"), max_pixels=given.get("max_pixels"))
+        channels: Any = 1 if given.get("color") == "gray" else 3
+    else:
+        layout, unused = _raw_layout(spec, batched), [*unused, "color", "max_pixels"]
+        channels = spec.shape[batched:][layout.index("C")] if "C" in layout else 1
+    for keyword in given.keys() & unused:
+        raise NetError(f'{keyword}= does nothing for image="{mode}" on {"raw pixels" if layout else "image files"}')
+    if mode == "decode":
+        return
+    height, width = _size(given.get("size", 224))
+    last: dict[str, Any] = {"input_layout": layout, **_statistics(given, channels, spec.dtype == np.float32)}
+    if mode == "train":
+        _add(net, "RandomResizedCrop", blob, blob, size=(height, width), input_layout=layout)
+        _add(net, "CoinFlip", blob if batched else [], mirror := [_unused("mirror", net)])
+        _add(net, "CropMirrorNormalize", blob + mirror, blob, **last)
+    else:
+        shorter = given.get("resize", round(max(height, width) * 256 / 224))
+        if not isinstance(shorter, numbers.Integral) or shorter < max(height, width):
+            raise NetError(f"resize= must be a whole number, and at least size=, not {shorter!r}")
+        _add(net, "Resize", blob, blob, shorter=shorter, rounding="truncate", input_layout=layout)
+        _add(net, "CropMirrorNormalize", blob, blob, crop=(height, width), rounding="even", **last)
+
+
+def _size(size: Any) -> tuple[int, int]:
+    sides = list(size) if isinstance(size, list | tuple) else [size]
+    if len(sides) not in (1, 2) or not all(isinstance(side, numbers.Integral) and side > 0 for side in sides):
+        raise NetError(f"size= must be a number of pixels, or (height, width), not {size!r}")
+    return int(sides[0]), int(sides[-1])
+
+
+def _statistics(given: Mapping[str, Any], channels: int | None, floats: bool) -> dict[str, list[float]]:
+    """Users give them as torchvision has them, for pixels from 0 to 1. Float pixels are taken to be that already."""
+    found = {}
+    for keyword, imagenet in _IMAGENET.items():
+        usual = np.mean(imagenet) if channels == 1 else imagenet[:: -1 if given.get("color") == "bgr" else 1]
+        try:
+            values = np.array(given.get(keyword, usual), float).reshape(-1)
+        except (TypeError, ValueError):
+            raise NetError(f"{keyword}= must be a number, or one for each channel, not {given[keyword]!r}") from None
+        if not floats and (values > 1).any():
+            raise NetError(f"{keyword}= is for pixels from 0 to 1, as in torchvision", "divide it by 255")
+        found[keyword] = (values if floats else values * 255).tolist()
+    return found
+
+
+def _add_map(net: NetDef, workspace: Workspace, names: list[str], function: Function, batched: bool) -> list[str]:
+    if not callable(function):
+        raise NetError(f"map= must be a function of a sample and a generator, not {function!r}")
+    blob = _unused("map_function", net, workspace)
+    held = workspace.blobs[blob] = RecordFunction(function, _try_out(net, workspace, names, function))
+    results = [field.name for field in held.fields]
+    _add(net, "Map", [blob, *names], results, batched=None if batched else False)
+    return results
+
+
+def _try_out(net: NetDef, workspace: Workspace, names: list[str], function: Function) -> Any:
+    """Learns the function's fields from the first records. One that fails is left for the stream to report."""
+    trial = Pipeline(workspace, with_arguments(net, {"CreateReader": _TRIAL}), names)
+    (reader,) = trial.readers.values()
+    try:
+        columns, (rows,) = trial.step()
+    except EndOfData:
+        raise DataError(f"{reader.name} holds no records") from None
+    finally:
+        reader.close()
+    if not len(rows.ids):
+        raise DataError(f"{reader.skipped[0]}: {reader.skipped[0].reason}")
+    results, failures = {}, []
+    for row, sample in enumerate(samples_of(names, [move(column, CPU) for column in columns])):
+        try:
+            result = function(sample, np.random.default_rng(row))
+            describe([result])
+            results[row] = result
+        except Exception as error:
+            failures.append((error.error if isinstance(error, BadSample) else error, rows.source(rows.ids[row])))
+    if not results:
+        raise_named(*failures[0])
+    return describe(list(results.values()))

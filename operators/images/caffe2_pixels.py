@@ -1,0 +1,110 @@
+"""What ImageInput does to its images, by Caffe2's rules for sizes, crops and colours."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from blobflow.operators.images import jobs
+from blobflow.operators.images.encoded import Encoded, files_of
+from blobflow.operators.images.headers import MAX_PIXELS
+from blobflow.operators.images.rendering import Canvas, render
+from blobflow.operators.images.resizing import RandomResizedCrop
+from blobflow.operators.images.views import Views, refuse_rows
+from blobflow.proto.tensors import STRING
+from blobflow.runtime.values import Array, TensorList, Value
+from blobflow.runtime.work import Work
+
+if TYPE_CHECKING:
+    from blobflow.operators.images.image_input import ImageInput
+
+_FLOAT32 = np.dtype(np.float32)
+_GRAY = np.array([0.114, 0.587, 0.299], np.float32)  # in BGR order, like all below
+# The principal components of ImageNet's colours, from 0 to 255, each times its eigenvalue.
+_LIGHTING = (
+    255
+    * np.array([[-0.5836, -0.6948, 0.4203], [-0.5808, -0.0045, -0.8140], [-0.5675, 0.7192, 0.4009]])
+    * np.array([0.2175, 0.0188, 0.0045])
+)
+
+
+def pixels_of(op: "ImageInput", work: Work, salt: int, image: Value, boxes: Array | None) -> Array:
+    numbers, crop = work.draws.uniform(salt, 13), (op.crop, op.crop)
+    views = _boxed(_sources(op, work, image), boxes, op)
+    views.refuse_empty()
+    if op.scale_jitter_type and not op.is_test:
+        windows = RandomResizedCrop(size=crop, seed=salt).windows(work.draws, views.extent)
+        views = views.cropped(*windows).resized(work, crop, jobs.AREA, crop)
+    else:
+        views = views.resized(work, _scaled(op, views.extent, numbers[:, :1]), jobs.AREA, None)
+        slack = views.extent - crop
+        start = slack // 2 if op.is_test else (numbers[:, 1:3] * (slack + 1)).astype(np.int64)
+        views = views.cropped(start, np.array(crop), crop)
+    views = views.flipped(0, numbers[:, 3] < 0.5 if op.mirror and not op.is_test else 0)
+    mean, scale = np.broadcast_arrays(
+        np.array(op.mean_per_channel or [op.mean], np.float32), 1 / np.array(op.std_per_channel or [op.std], np.float32)
+    )
+    if op.color and not op.is_test and (op.color_jitter or op.color_lighting):
+        pixels = render(work, views, Canvas("HWC", _FLOAT32, np.array([[0, 1, 0]], np.float32)))
+        pixels = _recolored(op, work, pixels, numbers[:, 4:])
+        pixels = (pixels - work.on(views.device, mean.copy())) * work.on(views.device, scale.copy())
+        pixels = pixels.transpose(0, 3, 1, 2).copy(order="C") if op.use_gpu_transform else pixels
+    else:
+        norms = np.stack([mean, scale, np.zeros_like(mean)], axis=1)
+        pixels = render(work, views, Canvas("CHW" if op.use_gpu_transform else "HWC", _FLOAT32, norms))
+    result: Array = pixels if op.dtype == _FLOAT32 else pixels.astype(op.dtype)
+    return result
+
+
+def _sources(op: "ImageInput", work: Work, image: Value) -> Views:
+    device = op.site.device
+    if image.dtype == STRING:
+        return Views.of(work, Encoded(files_of(image), "bgr" if op.color else "gray", MAX_PIXELS, device), "HWC")
+    rank = image.shapes.shape[1] if isinstance(image, TensorList) else image.ndim - 1
+    layout = "CHW" if op.use_caffe_datum else "HWC"[:rank]
+    channels = Views.of(work, image, layout).channels
+    refuse_rows((channels != 1) & (channels != 3), lambda row: f"the image has {channels[row]} channels, not 1 or 3")
+    if (channels != op.channels).any():
+        samples = (sample.transpose(1, 2, 0) if layout == "CHW" else np.atleast_3d(sample) for sample in image)
+        image, layout = TensorList.of([_with_channels(sample, op.channels) for sample in samples]), "HWC"
+    return Views.of(work, work.on(device, image), layout)
+
+
+def _with_channels(pixels: Array, channels: int) -> Array:
+    if pixels.shape[2] > channels:
+        return np.rint(pixels @ _GRAY).astype(np.uint8)[..., None]
+    return pixels.repeat(channels // pixels.shape[2], axis=2)
+
+
+def _boxed(views: Views, boxes: Array | None, op: "ImageInput") -> Views:
+    fixed = [[op.bounding_ymin, op.bounding_xmin, op.bounding_height, op.bounding_width]]
+    box = np.array(fixed if boxes is None else boxes, np.int64)
+    start, extent = box[:, :2], box[:, 2:]
+    fits = ((start >= 0) & (extent > 0) & (start + extent <= views.extent)).all(axis=1, keepdims=True)
+    return views.cropped(np.where(fits, start, 0), np.where(fits, extent, views.extent))
+
+
+def _scaled(op: "ImageInput", extents: Array, numbers: Array) -> Array:
+    low, high = op.random_scale
+    side: Any = max(op.scale, op.minsize) if max(op.scale, op.minsize) > 0 else low
+    if low > 0 and not op.is_test:
+        side = low + (numbers * (high - low + 1)).astype(np.int64)
+    sizes = np.broadcast_to(side, extents.shape) if op.warp else extents * side // extents.min(axis=1, keepdims=True)
+    return sizes if op.scale > 0 else np.where((sizes > extents).any(axis=1, keepdims=True), sizes, extents)
+
+
+def _recolored(op: "ImageInput", work: Work, pixels: Array, numbers: Array) -> Array:
+    """Caffe2 applies the three jitters in a random order, which changes nothing: they commute."""
+
+    def each(values: Array) -> Any:
+        return work.on(op.site.device, values.astype(np.float32).reshape(len(values), 1, 1, -1))
+
+    if op.color_jitter:
+        ranges = op.img_saturation, op.img_brightness, op.img_contrast
+        saturation, brightness, contrast = map(each, (1 + (2 * numbers[:, :3] - 1) * ranges).T)
+        gray = (pixels * each(_GRAY[None])).sum(axis=3, keepdims=True)
+        pixels = pixels * saturation + gray * (1 - saturation)
+        pixels = (pixels * contrast + gray.mean(axis=(1, 2), keepdims=True) * (1 - contrast)) * brightness
+    if op.color_lighting:
+        normal = np.sqrt(-2 * np.log1p(-numbers[:, 3:6])) * np.cos(2 * np.pi * numbers[:, 6:9])
+        pixels = pixels + each(op.color_lighting_std * normal @ _LIGHTING.T)
+    return pixels

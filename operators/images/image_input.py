@@ -1,0 +1,201 @@
+"""Caffe2's ImageInput: a read, and one per-sample operator that its reader's workers run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.images.base import MAX_SIDE
+from blobflow.operators.images.caffe2_labels import LabelType, labels_of, rows_of
+from blobflow.operators.images.caffe2_pixels import pixels_of
+from blobflow.operators.reading import MAX_BATCH_SIZE, TakesFields
+from blobflow.proto.errors import DataError, NetError, counted
+from blobflow.proto.tensors import STRING, dtype_name, dtype_of
+from blobflow.readers.database import Dataset
+from blobflow.readers.records.base import Fields
+from blobflow.readers.records.datums import DatumFormat
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.context import Context
+from blobflow.runtime.devices import CPU
+from blobflow.runtime.dims import Dim
+from blobflow.runtime.operator import FLOAT32, FLOATS, INT32, UINT8, Port
+from blobflow.runtime.per_sample import PerSample
+from blobflow.runtime.registry import register
+from blobflow.runtime.routine import Routine, Source, Task
+from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.work import Work
+
+# A reader's read-ahead is good only for the very stage that it was made with, even when the net is built anew.
+_stages: WeakKeyDictionary[Handle, tuple[object, BoundStage]] = WeakKeyDictionary()
+
+
+@register
+class ImageInput(Caffe2Operator, TakesFields):
+    """The next images of a database as float32 NHWC in BGR order, and their labels. On a file it wraps around."""
+
+    inputs = (Port("reader", kinds=(Kind.DB,)),)
+    outputs = (Port("data"), Port("label"), Port("more", optional=True, variadic=True))
+    wraps = True
+    ignored = ("decode_threads", "max_decode_error_ratio")
+    unsupported = ("db", "db_type")
+
+    batch_size: int = arg(ge=1, le=MAX_BATCH_SIZE, doc="Records in a batch.")
+    crop: int = arg(ge=1, le=MAX_SIDE, doc="The side of the square that is cut out.")
+    scale: int = arg(default=-1, le=MAX_SIDE, doc="Resize the shorter side to this.")
+    minsize: int = arg(default=-1, le=MAX_SIDE, doc="In the place of `scale`: only enlarge.")
+    random_scale: tuple[int, ...] = arg(default=(-1, -1), le=MAX_SIDE, doc="[low, high]: draw the size for each image.")
+    warp: bool = arg(default=False, doc="Resize to a square.")
+    is_test: bool = arg(default=False, doc="Take the centre, and do nothing random.")
+    mirror: bool = arg(default=False, doc="Flip half of the images.")
+    color: bool = arg(default=True, doc="Three channels, or one.")
+    mean: int | float = arg(default=0, doc="From 0 to 255.")
+    std: int | float = arg(default=1, doc="From 0 to 255.")
+    mean_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `mean`.")
+    std_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `std`.")
+    scale_jitter_type: int = arg(default=0, ge=0, le=1, doc="1 takes 8% to 100% of the area, at 3/4 to 4/3.")
+    color_jitter: bool = arg(default=False, doc="Vary saturation, brightness and contrast.")
+    img_saturation: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
+    img_brightness: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
+    img_contrast: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
+    color_lighting: bool = arg(default=False, doc="Add noise along ImageNet's principal colours.")
+    color_lighting_std: float = arg(default=0.1, doc="Of that noise.")
+    label_type: int = arg(
+        default=0, ge=0, le=5, doc="Single, sparse, dense, weighted sparse, weighted single, embedding."
+    )
+    num_labels: int = arg(default=0, ge=0, le=1 << 24, doc="The width of a label that is not single.")
+    output_sizes: tuple[int, ...] = arg(default=(), ge=1, doc="The width of each further output. By default, 1.")
+    bounding_ymin: int = arg(default=-1, doc="Of a box that is cut out first, from the images that it fits.")
+    bounding_xmin: int = arg(default=-1, doc="Of that box.")
+    bounding_height: int = arg(default=-1, doc="Of that box.")
+    bounding_width: int = arg(default=-1, doc="Of that box.")
+    use_caffe_datum: bool = arg(default=False, doc="The records are Datums, not TensorProtos.")
+    use_gpu_transform: bool = arg(default=False, doc="Give NCHW, on any device.")
+    output_type: int | str = arg(default="float", doc="With `use_gpu_transform`: float or float16.")
+    no_prefetch: bool = arg(default=False, doc="Read in the calling thread, and not ahead.")
+
+    def check(self) -> None:
+        if len(self.random_scale) != 2 or self.random_scale[0] > self.random_scale[1]:
+            raise NetError(f"random_scale must be [low, high], not {list(self.random_scale)}")
+        sizes = [size for size in (self.scale, self.minsize, self.random_scale[0]) if size > 0]
+        if not sizes or min(self.scale, self.minsize) > 0:
+            raise NetError("it needs exactly one of scale and minsize")
+        if min(sizes) < self.crop:
+            raise NetError(f"the images are scaled to {min(sizes)}, which is less than the crop of {self.crop}")
+        if {len(self.mean_per_channel), len(self.std_per_channel)} - {0, 1, self.channels}:
+            raise NetError(f"mean_per_channel and std_per_channel take one value, or one for each of {self.channels}")
+        if not all(self.std_per_channel or [self.std]):
+            raise NetError("std must not be 0")
+        if not (LabelType(self.label_type).is_single or self.num_labels):
+            raise NetError(f"label_type {self.label_type} needs num_labels")
+        if len(self.output_sizes) not in (0, len(self.site.outputs) - 2):
+            raise NetError("output_sizes needs a size for each output after the label")
+        if self.use_caffe_datum and (len(self.site.outputs) > 2 or self.label_type):
+            raise NetError("a Datum has only an image and a single label")
+        if self.dtype not in FLOATS[::2]:
+            raise NetError(f"output_type must be float or float16, not {dtype_name(self.dtype)}")
+
+    @property
+    def channels(self) -> int:
+        return 3 if self.color else 1
+
+    @property
+    def dtype(self) -> Any:
+        return dtype_of(self.output_type if self.use_gpu_transform else "float")
+
+    @property
+    def extras(self) -> dict[int, int]:
+        """The field of each further output, and its width."""
+        first = 2 + LabelType(self.label_type).is_weighted
+        return dict(enumerate(self.output_sizes or [1] * (len(self.site.outputs) - 2), first))
+
+    @property
+    def box_field(self) -> int:
+        return 2 + LabelType(self.label_type).is_weighted + len(self.extras)
+
+    def batch(self, source: Spec) -> Dim:
+        return self.batch_size if isinstance(source.source, Dataset) else "N"
+
+    def _fields(self, source: Spec) -> Fields | None:
+        """Those of the first record, in any size. None for an undeclared queue."""
+        fields, data = self._declared() or source.fields, source.source
+        if isinstance(data, Dataset):
+            fields = data.fields(fields)
+            if isinstance(data.format, DatumFormat) != self.use_caffe_datum:
+                hint = "leave use_caffe_datum out" if self.use_caffe_datum else "set use_caffe_datum to 1"
+                raise DataError(f"{data.head().source(0)}: the record is {'not ' * self.use_caffe_datum}a Datum", hint)
+        if fields is None:
+            return None
+        self._check_fields([(field.dtype, len(field.dims)) for field in fields])
+        return tuple(replace(field, dims=(None,) * len(field.dims), lod_level=0) for field in fields)
+
+    def _check_fields(self, fields: Sequence[tuple[Any, int]]) -> None:
+        if len(fields) - self.box_field not in (0, 1):
+            found = counted(len(fields), "tensor")
+            raise DataError(f"the records have {found}, but it takes {self.box_field}, or one more for a box")
+        (image, rank), (label, _) = fields[:2]
+        if image != STRING and (image not in UINT8 or rank not in (2, 3)):
+            raise DataError(
+                f"an image must be a string, or bytes of rank 2 or 3, not {dtype_name(image)} of rank {rank}"
+            )
+        if label not in INT32 + FLOAT32:
+            raise DataError(f"a label must be int32 or float32, not {dtype_name(label)}")
+
+    def var_type(self, source: Spec) -> list[Spec]:
+        fields = self._fields(source)
+        return [Spec(dtype=self.dtype), *(Spec(dtype=fields[i].dtype if fields else None) for i in (1, *self.extras))]
+
+    def infer(self, source: Spec) -> list[Spec]:
+        rows, side = self.batch(source), (self.crop, self.crop)
+        data = Spec((rows, self.channels, *side), layout="CHW")
+        data = data if self.use_gpu_transform else Spec((rows, *side, self.channels), layout="HWC")
+        label = Spec((rows,) if LabelType(self.label_type).is_single else (rows, self.num_labels))
+        return [data, label, *(Spec((rows, size)) for size in self.extras.values())]
+
+    def take(self, context: Context, source: Value, stage: BoundStage | None) -> tuple[Sequence[Value], None]:
+        fields, device = self._fields(source.spec), self.site.device
+        own = self._stage(source, fields) if fields else None
+        batch = source.take(
+            self.batch_size, True, not self.no_prefetch, fields, device if own else CPU, own, context.undo
+        )
+        if batch.staged is not None:
+            return self._delivered(context, replace(batch, fields=batch.staged, staged=None), None)[0], None
+        context.taken[self.site.key] = batch.rows
+        self._check_fields([(column.dtype, column.ndim - 1) for column in batch.fields])
+        with device.computing():
+            return self._transform().run(context, *batch.fields), None
+
+    def _transform(self) -> "_Transform":
+        return _Transform(site=replace(self.site, rows_from=self.site.key, specs=()), reading=self)
+
+    def _stage(self, source: Handle, fields: Fields) -> BoundStage:
+        site = self.site
+        key = repr(self), site.outputs, site.seed, site.device, fields
+        known = _stages.get(source)
+        if known is None or known[0] != key:
+            inputs, outputs = tuple(range(len(fields))), tuple(range(len(fields), len(fields) + len(site.outputs)))
+            routine = Routine(
+                [Task(self._transform(), inputs, (CPU,) * len(inputs), outputs)],
+                {i: Source(i, field.dtype, len(field.dims)) for i, field in enumerate(fields)},
+                frozenset(inputs),
+                {},
+                dict.fromkeys(outputs, site.device),
+                4 * self.channels * self.crop**2,
+            )
+            known = _stages[source] = key, BoundStage([], [], site.device, routine)
+        return known[1]
+
+
+class _Transform(PerSample):
+    pure = False
+    slow = True
+    reading: ImageInput
+
+    def apply(self, work: Work, image: Value, *more: Value) -> tuple[Value, ...]:
+        op, fields = self.reading, (image, *more)
+        results = [labels_of(LabelType(op.label_type), op.num_labels, *more[:2])]
+        results += [rows_of(fields[i], size, f"tensor {i}") for i, size in op.extras.items()]
+        boxes = rows_of(fields[-1], 4, "the box") if len(fields) > op.box_field else None
+        return pixels_of(op, work, self.salt(), image, boxes), *(work.on(op.site.device, r) for r in results)
