@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
-from blobflow.proto.errors import EndOfData, NetError, counted
+from blobflow.proto.errors import DataError, EndOfData, NetError, counted
 from blobflow.readers.backlog import Backlog
 from blobflow.readers.batch import Batch, Rows, no_rows
 from blobflow.readers.database import Database, Dataset
@@ -15,8 +15,9 @@ from blobflow.readers.queue import BlobsQueue
 from blobflow.readers.queue_reader import QueueReader, check_queue_options
 from blobflow.readers.reader import Options, Reader
 from blobflow.readers.records.base import Fields, completed
+from blobflow.readers.records.datums import DatumFormat
 from blobflow.readers.records.entries import EntryFormat
-from blobflow.readers.stores import Location, check_db_type
+from blobflow.readers.stores import DATA_SETS, Location, check_db_type
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import Gpu, move
@@ -57,7 +58,7 @@ class CreateDB(Caffe2Operator, MakesHandle):
     shard_id: int = arg(default=0, ge=0, doc="The shard to read.")
 
     def check(self) -> None:
-        check_db_type(self.db_type)
+        check_db_type(self.db_type, DATA_SETS)
         _check_shard(self.num_shards, self.shard_id)
 
     def _location(self) -> Location:
@@ -239,6 +240,11 @@ class TensorProtosDBInput(Caffe2Operator, TakesFields):
         self, context: Context, source: Value, stage: BoundStage | None
     ) -> tuple[Sequence[Value], Sequence[Value] | None]:
         declared = self._declared() or source.declared
+        if isinstance(source, Dataset) and isinstance(source.format, DatumFormat):
+            raise DataError(
+                f"{source.head().source(0)}: the record is a Caffe Datum, not a TensorProtos",
+                "read Datums with ImageInput and use_caffe_datum, or with CreateReader and Read",
+            )
         batch = source.take(
             self.batch_size, True, not self.no_prefetch, declared, self.site.device, stage, context.undo
         )

@@ -65,18 +65,20 @@ class OpDef(_message.Message):
     def __init__(self, input: _Optional[_Iterable[str]] = ..., output: _Optional[_Iterable[str]] = ..., name: _Optional[str] = ..., type: _Optional[str] = ..., arg: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., device_option: _Optional[_Union[_tensor_pb2.DeviceOption, _Mapping]] = ..., engine: _Optional[str] = ..., control_input: _Optional[_Iterable[str]] = ..., is_gradient_op: bool = ..., debug_info: _Optional[str] = ..., domain: _Optional[str] = ..., op_version: _Optional[int] = ...) -> None: ...
 
 class FieldDef(_message.Message):
-    __slots__ = ("name", "dtype", "dims", "layout", "lod_level")
+    __slots__ = ("name", "dtype", "dims", "layout", "lod_level", "default")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     DIMS_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     LOD_LEVEL_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: _tensor_pb2.TensorProto.DataType
     dims: _containers.RepeatedScalarFieldContainer[int]
     layout: str
     lod_level: int
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.TensorProto.DataType, str]] = ..., dims: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., lod_level: _Optional[int] = ...) -> None: ...
+    default: Argument
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.TensorProto.DataType, str]] = ..., dims: _Optional[_Iterable[int]] = ..., layout: _Optional[str] = ..., lod_level: _Optional[int] = ..., default: _Optional[_Union[Argument, _Mapping]] = ...) -> None: ...
 
 class VarDef(_message.Message):
     __slots__ = ("name", "kind", "field", "dtype", "dims", "layout", "lod_level")

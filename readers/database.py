@@ -2,17 +2,17 @@
 
 import threading
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 from blobflow.proto.errors import Closed, DataError, EndOfData, NetError
-from blobflow.readers.batch import Batch, named
+from blobflow.readers.batch import Batch
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.loading import Loader
 from blobflow.readers.order import Cycle
 from blobflow.readers.prefetch import Prefetcher
-from blobflow.readers.reader import ALWAYS_SKIPPABLE, Options, Undo
-from blobflow.readers.records.base import Fields, RecordFormat, is_complete
-from blobflow.readers.records.tensor_protos import TensorProtosFormat
+from blobflow.readers.reader import Options, Undo
+from blobflow.readers.records.base import PEEKED, Fields, RecordFormat, is_complete
+from blobflow.readers.records.formats import format_of
 from blobflow.readers.stores import Location
 from blobflow.readers.stores.base import Store
 from blobflow.runtime.devices import Device
@@ -24,30 +24,28 @@ from blobflow.runtime.values import Handle
 class Dataset:
     """A database as inference sees it. It is opened only to peek, and only as far as that needs."""
 
-    format: RecordFormat = TensorProtosFormat()
-
     def __init__(self, location: Location, num_shards: int = 1, shard_id: int = 0) -> None:
         self.location, self.num_shards, self.shard_id = location, num_shards, shard_id
         self._head: Store | None = None
+        self._fields: dict[tuple[Fields | None, bool, bool], Fields] = {}
 
     def head(self) -> Store:
         if self._head is None:
-            self._head = self.location.open(limit=ALWAYS_SKIPPABLE + 1)
+            self._head = self.location.open(limit=PEEKED)
         return self._head
 
+    @cached_property
+    def format(self) -> RecordFormat:
+        return format_of(self.head())
+
     def fields(self, declared: Fields | None, skip: bool = False, verify: bool = False) -> Fields | None:
-        """A complete declaration is taken on trust, unless `verify`. Otherwise the first good record decides."""
+        """A complete declaration is taken on trust, unless `verify`. Otherwise the first records decide."""
         if is_complete(declared) and not verify:
             return declared
-        store, failures = self.head(), []
-        for i in range(min(len(store), ALWAYS_SKIPPABLE + 1 if skip else 1)):
-            try:
-                return self.format.fields_for(declared, store.value(i))
-            except DataError as error:
-                failures.append(named(error, store.source(i)))
-        if is_complete(declared) and not failures:
-            return declared
-        raise failures[0] if failures else DataError(f"{store.name} holds no records")
+        key = declared, skip, verify
+        if key not in self._fields:
+            self._fields[key] = self.format.fields_in(self.head(), *key)
+        return self._fields[key]
 
     def check_options(self, options: Options) -> None:
         if options.num_shards > 1 and self.num_shards > 1:
@@ -77,7 +75,7 @@ class Database(Dataset, Handle):
         assert fields is not None
         if self.num_shards > 1:
             options = replace(options, num_shards=self.num_shards, shard_id=self.shard_id)
-        loose = declared is None and not options.batch_size
+        loose = declared is None and not options.batch_size and not self.format.by_name
         return FileReader(self.store, self.format, options, fields, self.num_shards > 1, loose)
 
     def take(
@@ -114,7 +112,8 @@ class Database(Dataset, Handle):
             prefetcher.close()
         fields, order = self.fields(declared), Cycle(self.rows, max(1, batch_size), self.position)
         assert fields is not None
-        loader = Loader(self.store, self.format, fields, order, Options(batch_size), loose=declared is None)
+        loose = declared is None and not self.format.by_name
+        loader = Loader(self.store, self.format, fields, order, Options(batch_size), loose=loose)
         self._cursor = key, order, Prefetcher(loader, order, None if prefetch else 0, None)
         return self._cursor[1:]
 

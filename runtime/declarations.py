@@ -1,8 +1,12 @@
 """A net's `var` declarations as specs."""
 
-from blobflow.proto import FieldDef, VarDef
+import math
+from typing import Any
+
+from blobflow.proto import Argument, FieldDef, VarDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
-from blobflow.proto.tensors import MAX_RANK, dtype_of
+from blobflow.proto.tensors import DATA_TYPES, MAX_RANK, dtype_of
+from blobflow.runtime.arguments import encode_argument
 from blobflow.runtime.dims import shapes_conflict
 from blobflow.runtime.spec import Field, Kind, Spec
 
@@ -48,7 +52,37 @@ def _field(field: FieldDef, index: int) -> Field:
         raise NetError(
             f'field "{name}" has {len(dims)} dimensions, but its layout "{field.layout}" names another number'
         )
-    return Field(name, dtype_of(field.dtype) if field.dtype else None, dims, field.layout, levels)
+    return Field(name, dtype_of(field.dtype) if field.dtype else None, dims, field.layout, levels, _default(field))
+
+
+def _default(field: FieldDef) -> tuple[int | float | bytes, ...] | None:
+    if not field.HasField("default"):
+        return None
+    given = {member.name: value for member, value in field.default.ListFields()}
+    if len(given) > 1 or given.keys() - {"i", "f", "s", "ints", "floats", "strings"}:
+        raise NetError(f'the default of field "{field.name}" takes one of i, f, s, ints, floats and strings')
+    values = next(iter(given.values()), ())
+    if isinstance(values, int | float | bytes):
+        values = [values]
+    return tuple(value if value == value else math.nan for value in values)  # one NaN, so that fields compare equal
+
+
+def field_def(field: Field) -> FieldDef:
+    """The declaration that gives this field."""
+    data_type: Any = DATA_TYPES.get(field.dtype)
+    return FieldDef(
+        name=field.name,
+        dtype=data_type,
+        dims=[-1 if dim is None else dim for dim in field.dims],
+        layout=field.layout or None,
+        lod_level=field.lod_level or None,
+        default=None if field.default is None else _unnamed(encode_argument("", field.default)),
+    )
+
+
+def _unnamed(argument: Argument) -> Argument:
+    argument.ClearField("name")
+    return argument
 
 
 def apply_declaration(name: str, declared: Spec, actual: Spec) -> Spec:

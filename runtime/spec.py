@@ -37,10 +37,16 @@ class Field:
     dims: tuple[int | None, ...]
     layout: str = ""
     lod_level: int = 0  # that many leading dims count sequences and rows
+    default: tuple[int | float | bytes, ...] | None = None  # for a record that lacks it: one value for all, or each
 
     @property
     def varies(self) -> bool:
         return None in self.dims or self.lod_level > 0
+
+    @property
+    def is_bare(self) -> bool:
+        """Declared by name alone, which leaves its dtype and dims to the data."""
+        return self.dtype is None and not self.dims
 
     def batched(self, batch: Dim) -> "Spec":
         """What `Read` gives for this field. A batch of 0 is one record without a batch dimension."""

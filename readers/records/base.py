@@ -9,12 +9,16 @@ from typing import Any, TypeAlias
 from blobflow.proto import TensorProto
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import DATA_TYPES, dtype_name
+from blobflow.readers.batch import named
+from blobflow.readers.stores.base import Store
 from blobflow.runtime.dims import shapes_conflict, show
 from blobflow.runtime.spec import DType, Field
 from blobflow.runtime.values import Array, Value
 
 Fields: TypeAlias = tuple[Field, ...]
 Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Array]
+
+PEEKED = 64  # the most records that are looked at to learn the fields
 
 
 class BadRecord(Exception):
@@ -48,6 +52,8 @@ class Parser(ABC):
 
 
 class RecordFormat(ABC):
+    by_name = False  # a declaration picks fields by name. Otherwise it lists them all, in order.
+
     @abstractmethod
     def describe(self, record: Any) -> Fields:
         """The fields that one record has. Raises DataError."""
@@ -60,15 +66,41 @@ class RecordFormat(ABC):
         found = self.describe(record)
         if declared is None:
             return found
-        check_fields(found, declared)
-        return completed(declared, found)
+        fields = completed(declared, found)
+        check_fields(found, fields)
+        return fields
+
+    def fields_in(self, store: Store, declared: Fields | None, skip: bool, verify: bool) -> Fields:
+        """Like `fields_for`, by the first record, or with `skip` the first good one."""
+        failures = []
+        for i in range(min(len(store), PEEKED if skip else 1)):
+            try:
+                return self.fields_for(declared, store.record(i))
+            except DataError as error:
+                failures.append(named(error, store.source(i)))
+        if declared and is_complete(declared) and not failures:
+            return declared
+        raise failures[0] if failures else DataError(f"{store.name} holds no records")
+
+    def is_text(self, field: Field) -> bool:
+        """Whether the field's strings are known to be UTF-8."""
+        return False
 
 
 def completed(declared: Fields, known: Fields | None) -> Fields:
-    """A declaration may leave dtypes out."""
+    """A declaration may leave out a field's dtype, or all but its name."""
+    by_name = {field.name: field for field in known or ()}
+    if all(field.name in by_name for field in declared):
+        known = tuple(by_name[field.name] for field in declared)
     if known is None or len(known) != len(declared):
         return declared
-    return tuple(replace(d, dtype=k.dtype) if d.dtype is None else d for d, k in zip(declared, known, strict=True))
+    return tuple(map(_completed, declared, known))
+
+
+def _completed(declared: Field, known: Field) -> Field:
+    if declared.is_bare:
+        return replace(known, name=declared.name, default=declared.default)
+    return replace(declared, dtype=known.dtype) if declared.dtype is None else declared
 
 
 def is_complete(fields: Fields | None) -> bool:
@@ -104,8 +136,8 @@ def _shape_hint(actual: Field, field: Field) -> str:
     return f"if its size varies, declare it ragged in the reader's var: {declaration(replace(actual, dims=dims))}"
 
 
-def declaration(field: Field) -> str:
+def declaration(field: Field, more: str = "") -> str:
     """The field as a net declares it."""
     data_type: Any = DATA_TYPES[field.dtype]
     dims = f"  dims: {[-1 if dim is None else dim for dim in field.dims]}" if field.dims else ""
-    return f'field {{ name: "{field.name}"  dtype: {TensorProto.DataType.Name(data_type)}{dims} }}'
+    return f'field {{ name: "{field.name}"  dtype: {TensorProto.DataType.Name(data_type)}{dims}{more and "  "}{more} }}'

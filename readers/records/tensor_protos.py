@@ -1,6 +1,5 @@
 """Records that are a serialized TensorProtos: a tensor per field."""
 
-import ctypes
 import math
 from collections.abc import Collection
 from functools import partial
@@ -12,13 +11,12 @@ from google.protobuf.message import DecodeError
 
 from blobflow.proto import CaffeDatum, TensorProtos
 from blobflow.proto.errors import DataError
-from blobflow.proto.tensors import DATA_TYPES, STRING, from_array, string_array, to_array
+from blobflow.proto.tensors import DATA_TYPES, STRING, from_array, to_array
 from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Parser, RecordFormat, check_fields
 from blobflow.readers.stores.base import Ranges
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList, Value
 
-_SPAN = np.dtype([("address", np.int64), ("size", np.int64)])  # what the kernel writes for a string
 _NONE, _NO_OFFSETS, _NO_SHAPES = (np.empty((0,) * rank, np.int64) for rank in (1, 2, 3))
 _SMALL_BYTES = 1 << 24
 
@@ -68,11 +66,12 @@ class TensorProtosFormat(RecordFormat):
 class TensorProtosParser(Parser):
     def __init__(self, fields: Fields) -> None:
         from blobflow.readers.records import tensor_protos_kernels as kernels
+        from blobflow.readers.stores.bytes_kernels import SPAN, strings_at
 
         super().__init__(fields)
-        self._parse = kernels.parse
+        self._parse, self._strings_at = kernels.parse, strings_at
         self._rank = max(len(field.dims) for field in fields)
-        self._stored = [_SPAN if field.dtype == STRING else field.dtype for field in fields]
+        self._stored = [SPAN if field.dtype == STRING else field.dtype for field in fields]
         self._strings = [i for i, field in enumerate(fields) if field.dtype == STRING]
         self._varying = [i for i, field in enumerate(fields) if field.varies]
         self._slots = {column: slot for slot, column in enumerate(self._varying)}
@@ -94,7 +93,7 @@ class TensorProtosParser(Parser):
         buffers = []
         for i, (field, dtype) in enumerate(zip(self.fields, self._stored, strict=True)):
             shape: Any = (int(offsets[self._slots[i], -1]),) if i in self._slots else (rows, *field.dims)
-            buffers.append(np.empty(shape, dtype) if dtype is _SPAN else allocate(shape, dtype))
+            buffers.append(np.empty(shape, dtype) if field.dtype == STRING else allocate(shape, dtype))
         places = {i: np.empty(rows, np.int64) for i in in_place}
         tables = (
             shapes,
@@ -106,8 +105,7 @@ class TensorProtosParser(Parser):
 
         def finish() -> None:
             for i in self._strings:
-                spans = buffers[i].reshape(-1).tolist()
-                columns[i] = string_array([ctypes.string_at(*span) for span in spans]).reshape(buffers[i].shape)
+                columns[i] = self._strings_at(buffers[i])
             for slot, i in enumerate(self._varying):
                 columns[i] = TensorList(columns[i], shapes[slot, :, : len(self.fields[i].dims)])
 

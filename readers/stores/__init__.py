@@ -2,12 +2,13 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from blobflow.proto.errors import DataError, NetError, did_you_mean
 from blobflow.readers.stores.base import Store
+from blobflow.readers.stores.image_folder import open_image_folder
 from blobflow.readers.stores.leveldb_store import LevelDB, replace_leveldb
 from blobflow.readers.stores.lmdb_store import LMDB, MAGIC, replace_lmdb
 from blobflow.readers.stores.mapped import Joined
@@ -22,6 +23,8 @@ STORES: dict[str, Callable[[Path, str, int | None], Store]] = {
     "minidb": MiniDB,
     "protodb": ProtoDB,
 }
+# CreateDB opens these too, but they cannot hold saved blobs.
+DATA_SETS = STORES | {"images": open_image_folder}
 # Each makes a database of (key, value) records, which appears whole or not at all.
 WRITERS: dict[str, Callable[[Path, Iterable[tuple[bytes, bytes]]], None]] = {
     "leveldb": replace_leveldb,
@@ -33,9 +36,9 @@ MARKERS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
 _SUFFIXES = {".mdb": "lmdb", ".lmdb": "lmdb", ".protodb": "protodb"}
 
 
-def check_db_type(db_type: str) -> None:
-    if db_type and db_type.lower() not in STORES:
-        raise NetError(f'unknown db_type "{db_type}"', did_you_mean(db_type, STORES, f"use {', '.join(STORES)}"))
+def check_db_type(db_type: str, known: Collection[str] = STORES) -> None:
+    if db_type and db_type.lower() not in known:
+        raise NetError(f'unknown db_type "{db_type}"', did_you_mean(db_type, known, f"use {', '.join(known)}"))
 
 
 def folder_type(path: Path) -> str | None:
@@ -45,9 +48,7 @@ def folder_type(path: Path) -> str | None:
 
 def type_of(path: Path, name: str) -> str:
     if path.is_dir():
-        if db_type := folder_type(path):
-            return db_type
-        raise DataError(f"{name} is a folder with no data.mdb, so it is not an LMDB, and no CURRENT, so not a LevelDB")
+        return folder_type(path) or "images"
     if path.is_file() and os.access(path, os.R_OK):
         with open(path, "rb") as file:
             head = file.read(28)
@@ -88,7 +89,7 @@ class Location:
         parts: list[Store] = []
         for name in self.files():
             path = self.folder.to_read(name)
-            parts.append(STORES[self.db_type.lower() or type_of(path, name)](path, name, limit))
+            parts.append(DATA_SETS[self.db_type.lower() or type_of(path, name)](path, name, limit))
             if limit and sum(map(len, parts)) >= limit:
                 break
         return parts[0] if len(parts) == 1 else Joined(parts, self.name)

@@ -3,9 +3,9 @@
 import ctypes
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,16 +41,30 @@ class Ranges:
         self.addresses[row], self.sizes[row] = held.ctypes.data, len(held)
 
 
+@dataclass
+class Picks:
+    """Records by number, for a parser that fetches them itself. `sizes` say roughly how much work each is."""
+
+    ids: Ids
+    sizes: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
 class Store(ABC):
     """Records by number. Any number of threads may read at once."""
 
     name: str  # as the user wrote it
+    holds = "messages"  # which says what its records mean; see `format_of`
+    classes: Sequence[str] = ()  # the name of each label
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def ranges(self, ids: Ids) -> Ranges: ...
+    def ranges(self, ids: Ids) -> Any:
+        """Records as their format's parser takes them: Ranges, or something else with a length and `sizes`."""
 
     @abstractmethod
     def key(self, i: int) -> bytes: ...
@@ -63,7 +77,12 @@ class Store(ABC):
         """Raises DataError if the bytes may no longer be those that were indexed."""
 
     def value(self, i: int) -> bytes:
-        return self.ranges(np.array([i]))[0]
+        value: bytes = self.ranges(np.array([i]))[0]
+        return value
+
+    def record(self, i: int) -> Any:
+        """One record as its format reads it. Raises DataError."""
+        return self.value(i)
 
     def items(self) -> Iterator[tuple[bytes, bytes]]:
         return ((self.key(i), self.value(i)) for i in range(len(self)))
@@ -74,9 +93,12 @@ class Store(ABC):
 
     def fingerprint(self) -> str:
         """Tells data sets apart by content, so a copy has the same one. Saved reader states hold it."""
+        return self.digest(part for i in self.sample().tolist() for part in (self.key(i), self.value(i)))
+
+    def digest(self, parts: Iterable[bytes]) -> str:
         digest = hashlib.sha256(b"%d" % len(self))
-        for i in self.sample().tolist():
-            digest.update(hashlib.sha256(self.key(i)).digest() + hashlib.sha256(self.value(i)).digest())
+        for part in parts:
+            digest.update(hashlib.sha256(part).digest())
         return digest.hexdigest()[:32]
 
 

@@ -1,0 +1,52 @@
+"""Records that are a serialized Caffe Datum: an `image` and a `label`."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from blobflow.proto import CaffeDatum
+from blobflow.proto.errors import DataError
+from blobflow.readers.records.base import Fields, Parser
+from blobflow.readers.records.named import NamedFormat, image_and_label, narrowed, one_string, shaped
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array
+
+
+class DatumFormat(NamedFormat):
+    """The image is a string if it is encoded, and otherwise uint8 or float32, laid out CHW."""
+
+    def members(self, record: bytes) -> Mapping[str, Any]:
+        try:
+            datum = CaffeDatum.FromString(record)
+        except DecodeError:
+            datum = CaffeDatum()
+        if not (datum.data or datum.float_data):
+            raise DataError(f"the record's {len(record)} bytes are not a Caffe Datum with data")
+        return {"image": datum, "label": datum.label}
+
+    def decode(self, member: CaffeDatum | int, field: Field) -> Array:
+        if isinstance(member, int):
+            return shaped(narrowed(np.array([member], np.int32), field), field)
+        if member.encoded:
+            return one_string(member.data)
+        values = np.frombuffer(member.data, np.uint8) if member.data else np.array(member.float_data, np.float32)
+        shape = member.channels, member.height, member.width
+        if min(shape) < 1 or math.prod(shape) != len(values):
+            raise DataError(f"the Datum's channels, height and width are {shape}, but it holds {len(values)} values")
+        return values.reshape(shape)
+
+    def keys(self, fields: Fields) -> list[str]:
+        return image_and_label(fields)
+
+    def layout(self, key: str, array: Array) -> str:
+        return "CHW" if array.ndim == 3 else ""
+
+    def parser(self, fields: Fields) -> Parser:
+        from blobflow.readers.records import datum_kernels as kernels
+        from blobflow.readers.records.pieces import KernelParser
+
+        forms = [{"image": kernels.IMAGE, "label": kernels.LABEL}.get(key, -1) for key in self.keys(fields)]
+        return KernelParser(self, fields, kernels.locate, forms=forms)

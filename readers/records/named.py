@@ -1,0 +1,206 @@
+"""Formats whose records name their fields, so that a declaration picks some and the rest are never parsed."""
+
+import math
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import DataError, NetError, counted, did_you_mean
+from blobflow.proto.tensors import STRING, dtype_name, string_array
+from blobflow.readers.batch import named
+from blobflow.readers.records.base import (
+    PEEKED,
+    Fields,
+    RecordFormat,
+    check_fields,
+    completed,
+    declaration,
+    is_complete,
+)
+from blobflow.readers.stores.base import Store
+from blobflow.runtime.dims import show
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array
+
+_MOST_DEFAULT_ELEMENTS = 1 << 28
+
+
+class NamedFormat(RecordFormat):
+    """`read` is the plain way to read a record: the reference for the parser, which turns to it for the unusual."""
+
+    by_name = True
+    noun = "field"  # what the format calls one
+
+    @abstractmethod
+    def members(self, record: Any) -> Mapping[str, Any]:
+        """What a record holds, not yet decoded. Raises DataError."""
+
+    @abstractmethod
+    def decode(self, member: Any, field: Field) -> Array:
+        """A member as the field asks for it, where that is possible. A field with no dtype asks for nothing."""
+
+    def keys(self, fields: Fields) -> list[str]:
+        """The member that each field stands for."""
+        return [field.name for field in fields]
+
+    def layout(self, key: str, array: Array) -> str:
+        return ""
+
+    def absent(self, field: Field) -> Array | None:
+        """What a record that lacks the field has in its place."""
+        return None if field.default is None else _default(field)
+
+    def read(self, record: Any, fields: Fields) -> list[Array]:
+        members, arrays = self.members(record), []
+        for key, field in zip(self.keys(fields), fields, strict=True):
+            array = self.decode(members[key], field) if key in members else self.absent(field)
+            if array is None:
+                value = {"O": 's: ""', "f": "f: 0"}.get(field.dtype.kind, "i: 0")
+                raise DataError(
+                    f'the record has no {self.noun} "{key}"',
+                    f"it has {_listed(members)}. Leave this one out of the fields, or declare a default: "
+                    f"{declaration(field, f'default {{ {value} }}')}",
+                )
+            check_fields([Field(key, array.dtype, array.shape)], [field])
+            arrays.append(array)
+        return arrays
+
+    def describe(self, record: Any) -> Fields:
+        return tuple(self._describe(key, member) for key, member in self.members(record).items())
+
+    def _describe(self, key: str, member: Any) -> Field:
+        array = self.decode(member, Field(key, None, ()))
+        return Field(key, array.dtype, array.shape, self.layout(key, array))
+
+    def peeked(self, store: Store) -> Iterable[int]:
+        return range(min(len(store), PEEKED))
+
+    def survey(self, store: Store, keys: Collection[str] | None) -> dict[str, Field | None]:
+        """The members of some records, described if they are among `keys`; with None, those that most records have.
+
+        Several records are looked at, to see which sizes vary, and so that a bad one decides nothing.
+        """
+        seen: dict[str, list[Field]] = defaultdict(list)
+        failures: dict[str | None, DataError] = {}
+        counts, sound = Counter[str](), 0
+        for i in self.peeked(store):
+            try:
+                members = self.members(store.record(i))
+            except DataError as error:
+                failures.setdefault(None, named(error, store.source(i)))
+                continue
+            sound += 1
+            counts.update(members.keys())
+            for key in members if keys is None else members.keys() & keys:
+                try:
+                    seen[key].append(self._describe(key, members[key]))
+                except DataError as error:
+                    failures.setdefault(key, named(error, store.source(i)))
+        if not sound:
+            raise failures.get(None) or DataError(f"{store.name} holds no records")
+        wanted = {key for key, count in counts.items() if (2 * count >= sound if keys is None else key in keys)}
+        for key in counts:
+            if key in wanted and not seen[key]:
+                raise failures[key]
+        return {key: self.merged(seen[key]) if key in wanted else None for key in counts}
+
+    def merged(self, seen: Sequence[Field]) -> Field:
+        """One field for several records' own: the commonest dtype and rank, ragged where their sizes differ."""
+        telling = [field for field in seen if 0 not in field.dims] or seen  # an empty list may be of any type
+        kind = Counter((field.dtype, len(field.dims)) for field in telling).most_common(1)[0][0]
+        alike = [field for field in telling if (field.dtype, len(field.dims)) == kind]
+        alike += [field for field in seen if 0 in field.dims and len(field.dims) == kind[1]]
+        sizes = zip(*(field.dims for field in alike), strict=True)
+        return replace(alike[0], dims=tuple(dims[0] if len(set(dims)) == 1 and dims[0] else None for dims in sizes))
+
+    def fields_in(self, store: Store, declared: Fields | None, skip: bool, verify: bool) -> Fields:
+        if declared is None:
+            fields = tuple(filter(None, self.survey(store, None).values()))
+            if not fields:
+                raise DataError(f"the records of {store.name} have no {self.noun} in common")
+        else:
+            keys = self.keys(declared)
+            open_keys = [key for key, field in zip(keys, declared, strict=True) if field.dtype is None]
+            found = self.survey(store, open_keys) if open_keys else {}
+            for key in open_keys:
+                if key not in found:
+                    raise self.unknown(store.name, key, found)
+            fields = tuple(completed((d,), (found.get(key) or d,))[0] for key, d in zip(keys, declared, strict=True))
+        for field in fields:
+            self.absent(field)  # a default must fit its field
+        if verify and not skip and len(store):
+            try:
+                self.read(store.record(0), fields)
+            except DataError as error:
+                raise named(error, store.source(0)) from None
+        return fields
+
+    def unknown(self, source: str, key: str, known: Collection[str]) -> DataError:
+        return DataError(f'{source} has no {self.noun} "{key}"', did_you_mean(key, known, f"it has {_listed(known)}"))
+
+
+def image_and_label(fields: Fields) -> list[str]:
+    """Declared in full, an image and its label may go by other names."""
+    names = [field.name for field in fields]
+    renamed = len(fields) == 2 and is_complete(fields) and names[0] != "label" and names[1] != "image"
+    return ["image", "label"] if renamed else names
+
+
+def one_string(string: bytes) -> Array:
+    return string_array([string]).reshape(())
+
+
+def shaped(values: Array, field: Field) -> Array:
+    """A flat list of values in the field's dims, of which one may vary. Undeclared, a single value is a scalar."""
+    if field.dtype is None:
+        return values.reshape(()) if len(values) == 1 else values
+    unit = math.prod(dim for dim in field.dims if dim is not None)
+    if field.dims.count(None) > 1:
+        raise DataError(f'field "{field.name}" is a flat list, so only one of its dims can vary')
+    if (len(values) % unit if unit and None in field.dims else len(values) - unit) != 0:
+        raise DataError(
+            f'field "{field.name}" has {counted(len(values), "value")}, which is not of shape {show(field.dims)}',
+            f"if its length varies, declare it ragged: {declaration(replace(field, dims=(None,)))}",
+        )
+    return values.reshape([len(values) // max(unit, 1) if dim is None else dim for dim in field.dims])
+
+
+def narrowed(values: Array, field: Field) -> Array:
+    """Integers as the field's own type of integer, if they fit. Anything else stays as it is."""
+    if field.dtype is None or values.dtype.kind not in "iu" or field.dtype.kind not in "iub":
+        return values
+    result = values.astype(field.dtype)
+    if (result != values).any():
+        raise DataError(f'field "{field.name}" holds {values[result != values][0]}, which does not fit {field.dtype}')
+    return result
+
+
+def _default(field: Field) -> Array:
+    given = field.default or ()
+    kinds = {"O": (bytes,), "f": (float, int)}.get(field.dtype.kind, (int,))
+    try:
+        if not all(isinstance(value, kinds) for value in given):
+            raise DataError(f"it is not of dtype {dtype_name(field.dtype)}")
+        if math.prod(filter(None, field.dims)) > _MOST_DEFAULT_ELEMENTS:
+            raise DataError(f"shape {show(field.dims)} is too large for one")
+        if field.dtype == STRING:
+            values = string_array(given)
+        else:
+            values = narrowed(np.array(given, field.dtype if field.dtype.kind == "f" else np.int64), field)
+        if len(values) == 1:
+            return np.full([1 if dim is None else dim for dim in field.dims], values.reshape(()), field.dtype)
+        return shaped(values, field) if len(values) or not field.varies else no_values(field)
+    except DataError as error:
+        raise NetError(f'the default of field "{field.name}" does not fit: {error.message}') from None
+
+
+def no_values(field: Field) -> Array:
+    return np.empty([dim or 0 for dim in field.dims], field.dtype)
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:20]) + ", ..." * (len(names) > 20) or "none"
