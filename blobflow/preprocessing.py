@@ -1,6 +1,5 @@
 """The operators that `bf.stream` writes for its `image=` and `map=`."""
 
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -105,7 +104,7 @@ def _add_image(net: NetDef, name: str, spec: Spec, batched: bool, given: Mapping
         _add(net, "CropMirrorNormalize", blob + mirror, blob, **last)
     else:
         shorter = given.get("resize", round(max(height, width) * 256 / 224))
-        if not isinstance(shorter, numbers.Integral) or shorter < max(height, width):
+        if not isinstance(shorter, int | np.integer) or shorter < max(height, width):
             raise NetError(f"resize= must be a whole number, and at least size=, not {shorter!r}")
         _add(net, "Resize", blob, blob, shorter=shorter, rounding="truncate", input_layout=layout)
         _add(net, "CropMirrorNormalize", blob, blob, crop=(height, width), rounding="even", **last)
@@ -113,7 +112,7 @@ def _add_image(net: NetDef, name: str, spec: Spec, batched: bool, given: Mapping
 
 def _size(size: Any) -> tuple[int, int]:
     sides = list(size) if isinstance(size, list | tuple) else [size]
-    if len(sides) not in (1, 2) or not all(isinstance(side, numbers.Integral) and side > 0 for side in sides):
+    if len(sides) not in (1, 2) or not all(isinstance(side, int | np.integer) and side > 0 for side in sides):
         raise NetError(f"size= must be a number of pixels, or (height, width), not {size!r}")
     return int(sides[0]), int(sides[-1])
 

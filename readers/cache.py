@@ -15,7 +15,7 @@ import numpy as np
 from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.base import Ids
 from blobflow.runtime.addressed import Addressed
-from blobflow.runtime.devices import CPU, Device
+from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.values import Array, TensorList, Value
 
 _ABSENT, _LOADING, _HELD = range(3)
@@ -30,7 +30,7 @@ class _Numbers:
         self.device, self._dims, self._dtype = first.device, first.dims, first.dtype
         self._addresses = np.zeros(records, np.int64)
         self._shapes = np.zeros((records, first.shapes.shape[1]), np.int64) if first.dims is None else None
-        self._blocks: list[Addressed] = []
+        self._blocks: list[object] = []
 
     def sizes(self, column: Value) -> Array:
         entry = 8 if self._shapes is None else 8 + 8 * self._shapes.shape[1]
@@ -41,7 +41,7 @@ class _Numbers:
         """Keeps a copy of the first rows: one for each of `ids`."""
         rows = column.part(0, len(ids)) if isinstance(column, TensorList) else column[: len(ids)]
         block = Addressed.of(rows.holding(rows.data.copy()) if isinstance(rows, TensorList) else rows.copy())
-        self._blocks.append(block.owners)  # type: ignore[arg-type]
+        self._blocks.append(block.owners)
         self._addresses[ids] = block.addresses
         if self._shapes is not None:
             self._shapes[ids] = block.shapes
@@ -138,8 +138,9 @@ class RecordCache:
 
 
 def _default_budget(device: Device) -> int:
-    if device is not CPU:
-        return int(device.xp.cuda.runtime.memGetInfo()[0]) // 2
+    if isinstance(device, Gpu):
+        cuda = getattr(device.xp, "cuda", None)
+        return int(cuda.runtime.memGetInfo()[0] if cuda else device.memory_bytes) // 2
     return _free_on_host() // 2 // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # torchrun's processes share it
 
 

@@ -129,12 +129,10 @@ class Delivery:
         self, parse: Parse, chains: Sequence[BoundChain], share: Share, withheld: Container[int]
     ) -> tuple[list[Value], list[Value]]:
         columns = parse.columns
+        counts = [len(parse.places[c.field] if c.field in parse.places else columns[c.field]) for c in chains]
         outputs = [
-            [
-                self._buffers.take((len(parse.places.get(c.field, columns[c.field])), *c.dims), dtype)
-                for dtype in c.output_dtypes
-            ]
-            for c in chains
+            [self._buffers.take((n, *c.dims), dtype) for dtype in c.output_dtypes]
+            for n, c in zip(counts, chains, strict=True)
         ]
 
         def job(part: tuple[int, int]) -> None:
@@ -176,7 +174,9 @@ class GpuDelivery(Delivery):
         gpu, pinned = self._gpu, parse.columns
         with gpu.copying():
             try:
-                columns = [None if i in withheld else _uploaded(gpu, column) for i, column in enumerate(pinned)]
+                columns: list[Value] = [
+                    None if i in withheld else _uploaded(gpu, column) for i, column in enumerate(pinned)
+                ]
                 staged = []
                 for chain in chains:
                     outputs = [gpu.xp.empty(columns[chain.field].shape, dtype) for dtype in chain.output_dtypes]

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +41,7 @@ class Loader:
         self._batched, self._skip, self._loose = options.batch_size > 0, options.on_error == "skip", loose
         self._parser_for = functools.lru_cache(maxsize=64)(format.parser)
         self._options, self._caching = options, threading.Lock()
-        self._cache: tuple[Hashable, RecordCache] | None = None
+        self._cache: tuple[object, RecordCache] | None = None
         sampled = store.ranges(store.sample()).sizes
         self.record_bytes = int(sampled.mean()) + 1 if len(sampled) else 1
 

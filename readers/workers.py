@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from blobflow.runtime.waiting import wait_until
+from blobflow.runtime.work import default_threads as default_threads
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from blobflow.runtime.devices import CPU, Device, device_of
-from blobflow.runtime.launch import address_of, launch
+from blobflow.runtime.devices import Device, device_of
+from blobflow.runtime.launch import address_of, launch, left_to_host
 from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array, TensorList, Value, offsets_of
 from blobflow.runtime.work import Deferred, Work, runs
@@ -53,7 +53,7 @@ class Addressed(Deferred):
         offsets = offsets_of(sizes)
         data = work.empty(self.device, (int(offsets[-1]) // self.dtype.itemsize,), self.dtype)
         table = np.stack([address_of(data) + offsets[:-1], self.addresses, sizes], axis=1)
-        if self.device is CPU:
+        if left_to_host(self.device):
             from blobflow.runtime.gather_kernels import gather
 
             work.each(lambda rows: gather(table[rows.start : rows.stop]), runs(sizes, _PART_BYTES))

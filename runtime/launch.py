@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.devices import Device
+from blobflow.runtime.devices import Device, Gpu
 from blobflow.runtime.values import Array
 
-OPTIONS = ("--fmad=false",)  # so that both devices round alike
 _THREADS, _MOST_ACROSS, _MOST_JOBS = 256, 1024, 65535
 
 
@@ -17,12 +16,26 @@ def address_of(array: Any) -> int:
     return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
 
 
+def left_to_host(device: Device) -> bool:
+    """Whether the host's form of a kernel does the job, and may start now.
+
+    A GPU that runs no CUDA is made of host memory, so it need only finish what it has queued.
+    """
+    if isinstance(device, Gpu):
+        if device.runs_cuda:
+            return False
+        for stream in (device.copy_stream, device.compute_stream):
+            device.finish(device.record(stream))
+    return True
+
+
 def launch(gpu: Device, source: Path, name: str, jobs: int, threads: int, *arguments: Array | int) -> None:
     """Queues `name(jobs, *arguments)` on the current stream, with a job along y and about `threads` along x."""
+    assert isinstance(gpu, Gpu)
     grid = min(int(threads) // _THREADS + 1, _MOST_ACROSS), min(jobs, _MOST_JOBS)
-    _kernel(gpu.xp, source, name)(grid, (_THREADS,), (jobs, *arguments))
+    gpu.cuda_kernel(_text(source), name)(grid, (_THREADS,), (jobs, *arguments))
 
 
-@functools.lru_cache(maxsize=64)
-def _kernel(xp: Any, source: Path, name: str) -> Any:
-    return xp.RawKernel(source.read_text(), name, options=OPTIONS)
+@functools.cache
+def _text(source: Path) -> str:
+    return source.read_text()

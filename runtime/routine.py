@@ -1,7 +1,7 @@
 """The per-sample operators that a reader's workers run, handing each other deferred batches."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -68,7 +68,7 @@ class Routine:
         return {value for value, count in (uses + Counter(list(self.outputs))).items() if count > 1}
 
     @cached_property
-    def decoding(self) -> Hashable:
+    def decoding(self) -> object:
         """Equal for two routines whose `decode` gives the same."""
         fields = {source.value: field for field, source in self.sources.items()}
         decoders = [(repr(t.op), t.op.site.device, *map(fields.get, t.inputs)) for t in self._decoders]

@@ -7,7 +7,7 @@ and writes to the caller's memory. OpenCV has the other formats.
 import os
 
 import numpy as np
-import simplejpeg
+import simplejpeg  # type: ignore[import-untyped]
 
 from blobflow.operators.images.headers import Header, plain_jpeg, plain_png
 from blobflow.proto.errors import DataError

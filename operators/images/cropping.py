@@ -138,7 +138,8 @@ class CropMirrorNormalize(OnImages):
         views, dtype = self.views(work, x), dtype_of(self.dtype)
         if self._channels:
             refuse_rows(views.channels != self._channels, lambda row: self._wrong_channels(views.channels[row]))
-        mirrored, placing = given(mirror, self.mirror), {}
+        mirrored = given(mirror, self.mirror)
+        placing: dict[str, Any] = {}
         if self._crop():
             views, placing = self._cropped(
                 views, given(pos_y, self.crop_pos_y), given(pos_x, self.crop_pos_x), mirrored

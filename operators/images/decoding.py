@@ -43,7 +43,7 @@ class TakesFiles(PerSample):
                 f"encoded has the shape {show(x.shape)}, but must hold one string or one row of bytes for each image",
                 "pixels that are stored raw need no decoding",
             )
-        return x.shape[:1] if self.is_batch(x) else ()  # type: ignore[no-any-return]
+        return x.shape[:1] if self.is_batch(x) else ()
 
 
 @register

@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 import numpy as np
-import simplejpeg
+import simplejpeg  # type: ignore[import-untyped]
 from nvidia import nvimgcodec
 
 from blobflow.runtime.devices import Device

@@ -37,7 +37,7 @@ class ImageInput(Caffe2Operator, TakesFields):
     """The next images of a database as float32 NHWC in BGR order, and their labels. On a file it wraps around."""
 
     inputs = (Port("reader", kinds=(Kind.DB,)),)
-    outputs = (Port("data"), Port("label"), Port("more", optional=True, variadic=True))
+    outputs = (Port("data"), Port("label"), Port("more", optional=True, variadic=True))  # type: ignore[assignment]
     wraps = True
     ignored = ("decode_threads", "max_decode_error_ratio")
     unsupported = ("db", "db_type")

@@ -10,7 +10,7 @@ from blobflow.operators.images import jobs
 from blobflow.operators.images.encoded import PART_PIXELS, Encoded
 from blobflow.operators.images.views import Views, refuse_rows
 from blobflow.runtime.devices import CPU
-from blobflow.runtime.launch import address_of, launch
+from blobflow.runtime.launch import address_of, launch, left_to_host
 from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array, TensorList, Value, offsets_of
 from blobflow.runtime.work import Work, runs
@@ -83,7 +83,7 @@ def _paint(work: Work, views: Views, canvas: Canvas, targets: Array, dims: dict[
         source = source.on_gpu(work, bottoms)
     sources = np.zeros(len(views), np.int64) if isinstance(source, Encoded) else source.addresses
     table = _table(views, canvas, sources, targets, dims, source.dtype.itemsize if copies else 1)
-    if device is not CPU:
+    if not left_to_host(device):
         arguments = work.on(device, table), kind, work.on(device, norms), len(norms)
         name = "warp_{}_{}".format(*dtypes)
         launch(device, WARP_SOURCE, name, len(table), views.extent.prod(axis=1).max() // 4, *arguments)
@@ -91,10 +91,10 @@ def _paint(work: Work, views: Views, canvas: Canvas, targets: Array, dims: dict[
 
     from blobflow.operators.images.warp_kernels import scratch_size, warp
 
-    like, floats = [np.empty(0, dtype) for dtype in dtypes], scratch_size(table)
+    like_source, like_target, floats = np.empty(0, dtypes[0]), np.empty(0, dtypes[1]), scratch_size(table)
 
     def from_memory(rows: range) -> None:
-        warp(table[rows.start : rows.stop], kind, norms, *like, np.empty(floats, np.float32))
+        warp(table[rows.start : rows.stop], kind, norms, like_source, like_target, np.empty(floats, np.float32))
 
     def from_files(rows: range) -> None:
         """Each image is still in the processor's cache when it is resampled."""

@@ -1,5 +1,6 @@
 """Images with crops, a resize and flips still to be done. Each operator adds to the description, and copies nothing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from blobflow.runtime.values import Array, Value
 from blobflow.runtime.work import BadSample, Deferred, Work
 
 
-def refuse_rows(bad: Array, describe: Any, hint: str = "") -> None:
+def refuse_rows(bad: Any, describe: Callable[[int], str], hint: str = "") -> None:
     """Raises BadSample for the first bad row, in the words of `describe(row)`."""
     if bad.any():
         row = int(bad.argmax())

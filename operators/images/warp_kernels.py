@@ -101,7 +101,7 @@ def _blend_rows(row: Any, address: int, pitch: int, weights: Any, like: Any) -> 
 
 
 @inlined
-def _blend_columns(line: int, row: int, firsts: Any, weights: int, taps: int, channels: int) -> None:
+def _blend_columns(line: Any, row: Any, firsts: Any, weights: Any, taps: int, channels: int) -> None:
     for x in range(len(firsts)):
         for lane in range(0, channels, LANES):  # lanes past the last channel are overwritten by the next pixel
             blend(
@@ -137,7 +137,7 @@ def warp(table: Any, kind: int, norms: Any, like_source: Any, like_target: Any, 
         taps = _most_taps(job[jobs.WINDOW + 1], job[jobs.SIZE + 1], kind)
         down = scratch[: _most_taps(job[jobs.WINDOW], job[jobs.SIZE], kind)]
         rest = scratch[len(down) :]
-        firsts, rest = array_at(np.int64(rest.ctypes.data), width, np.int32), rest[width:]
+        firsts, rest = array_at(int(np.int64(rest.ctypes.data)), width, np.int32), rest[width:]
         across, rest = rest[: width * taps], rest[width * taps :]
         line, rest = rest[: width * channels + LANES], rest[width * channels + LANES :]
         for x in range(width):

@@ -14,6 +14,7 @@ from blobflow.runtime.devices import CPU
 from blobflow.runtime.devices.cuda_source import OPTIONS, cuda_source
 from blobflow.runtime.executors.steps import Step
 from blobflow.runtime.formula import PRIMITIVES, Formula, Tracer
+from blobflow.runtime.passes.staging import Stager
 from support.databases import drain, pixels, reading, record, write
 from support.nets import host, net, op
 
@@ -30,6 +31,20 @@ def steps_run(monkeypatch):
     """The types of the operators that ran on their own."""
     types, run = [], Step.run
     monkeypatch.setattr(Step, "run", lambda step, *more: (types.append(step.node.type), run(step, *more)))
+    return types
+
+
+@pytest.fixture
+def staged_types(monkeypatch):
+    """The types of the operators that were moved into a reader."""
+    types, stage = set(), Stager.stage
+
+    def noting(*arguments):
+        result = stage(*arguments)
+        types.update(node.type for node in result.nodes)
+        return result
+
+    monkeypatch.setattr(Stager, "stage", noting)
     return types
 
 
@@ -68,7 +83,7 @@ def test_the_chain_is_one_kernel_launch(tmp_path, simulated, steps_run):
     assert simulated.fused_launches == 1 and not {"Cast", "Sub", "Mul"} & set(steps_run)
 
 
-def test_what_differs_by_record_or_cannot_be_fused_is_left_alone(tmp_path, device, steps_run):
+def test_what_differs_by_record_or_cannot_be_fused_is_left_alone(tmp_path, device, staged_types):
     ops = [
         op("Cast", "x", "y", to="float"),
         op("Add", "y per_row", "z"),
@@ -77,7 +92,7 @@ def test_what_differs_by_record_or_cannot_be_fused_is_left_alone(tmp_path, devic
     ]
     feeds = {"per_row": np.arange(4, dtype=np.float32).reshape(4, 1, 1, 1), "two": np.array(2, np.int32)}
     plain, staged = both_ways(reading(write(tmp_path / "db", 8), *ops, batch_size=4), feeds, device, "z", "half", "d")
-    assert staged == plain and steps_run.count("Add") == 4
+    assert staged == plain and staged_types == {"Cast"}
 
 
 def test_a_field_that_only_the_chain_needs_is_read_from_the_records_in_any_form(tmp_path):

@@ -1,0 +1,184 @@
+"""DecodeImage and PeekImageShape, on ordinary, odd and bad files."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+
+import blobflow as bf
+from blobflow.operators.images import encoded as encoded_module
+from blobflow.operators.images.hardware import hardware_for
+from blobflow.runtime.devices import get_device
+from support.images import CONFORMANCE, decoded, decoder_levels, encoded, levels, picture, run
+from support.nets import net, op
+
+DECODE, PEEK = op("DecodeImage", "files", "x"), op("PeekImageShape", "files", "shape")
+JPEG, PNG = encoded(picture(0)), encoded(picture(0), "PNG")
+
+
+def test_the_recorded_files_decode_as_in_dali(device, capfd):
+    expected = np.load(CONFORMANCE / "expected.npz")
+    files = [(CONFORMANCE / "root" / name).read_bytes() for name in expected["source_info"]]
+    images, shapes = run(device, [DECODE, PEEK], "x", "shape", files=files)
+    assert np.array_equal(shapes, expected["shape"])
+    assert max(levels(image, expected[f"rgb/{i}"]) for i, image in enumerate(images)) <= decoder_levels(device)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_every_exif_turn(format, device):
+    files = []
+    for orientation in range(10):  # 0 and 9 mean nothing
+        exif = Image.Exif()
+        exif[274] = orientation if format != "TIFF" else min(max(orientation, 1), 8)
+        files.append(encoded(picture(1), format, exif=exif))
+    images, shapes = run(device, [DECODE, PEEK], "x", "shape", files=files)
+    for data, image, shape in zip(files, images, shapes, strict=True):
+        assert levels(image, np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(data))))) <= decoder_levels(
+            device
+        )
+        assert image.shape == tuple(shape)
+
+
+@pytest.mark.parametrize(
+    "format, options",
+    [("BMP", {}), ("GIF", {}), ("PPM", {}), ("JPEG2000", {}), ("WEBP", {}), ("WEBP", {"lossless": True})],
+)
+def test_the_other_formats(format, options, capfd):
+    data = encoded(picture(2), format, **options)
+    (image,), (shape,) = run("cpu", [DECODE, PEEK], "x", "shape", files=[data])
+    assert np.array_equal(image, decoded(data)) and tuple(shape) == image.shape and capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
+@pytest.mark.parametrize("color", ["rgb", "bgr", "gray"])
+def test_colors(color, subsampling, device):
+    files = [encoded(picture(i), subsampling=subsampling, quality=90) for i in range(12)] + [PNG]
+    images = run(device, [op("DecodeImage", "files", "x", color=color)], "x", files=files)
+    for data, image in zip(files, images, strict=True):
+        opened = Image.open(io.BytesIO(data))
+        if color == "gray":
+            opened.draft("L", opened.size)  # a JPEG's own luminance
+            assert levels(image, np.asarray(opened.convert("L"))[..., None]) <= max(1, decoder_levels(device))
+        else:
+            assert levels(image, np.asarray(opened)[..., :: 1 if color == "rgb" else -1]) <= decoder_levels(device)
+
+
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+ODD = {
+    "bytes before the end marker": (JPEG[:-2] + b"stray bytes" * 3 + JPEG[-2:], JPEG),
+    "bytes between segments": (JPEG[:20] + b"ab" + JPEG[20:], JPEG),
+    "bytes after the end": (JPEG + bytes(999), JPEG),
+    "damaged EXIF": (JPEG[:2] + b"\xff\xe1\x00\x10Exif\0\0II*\0\xff\xff\xff\x7f" + JPEG[2:], JPEG),
+    "a bad colour profile": (PNG[:33] + chunk(b"iCCP", b"x\0\0" + zlib.compress(b"junk")) + PNG[33:], PNG),
+}
+
+
+@pytest.mark.parametrize("data, sound", ODD.values(), ids=list(ODD))
+def test_what_decoders_only_grumble_about_decodes_in_silence(data, sound, device, capfd):
+    (image,) = run(device, [DECODE], "x", files=[data])
+    assert levels(image, decoded(sound)) <= decoder_levels(device) and capfd.readouterr().err == ""
+
+
+def claiming(height, width):
+    at = JPEG.index(b"\xff\xc0") + 5
+    return JPEG[:at] + struct.pack(">HH", height, width) + JPEG[at + 4 :]
+
+
+WITH_THUMBNAIL = JPEG[:2] + b"\xff\xe2" + struct.pack(">H", len(JPEG) + 2) + JPEG + JPEG[2:]
+BAD = {
+    "empty": (b"", "0 bytes"),
+    "text": (b"<html>404</html>", "not an image.*<html>"),
+    "cut JPEG": (JPEG[:-200], "JPEG is cut short"),
+    "cut JPEG with a whole thumbnail": (WITH_THUMBNAIL[:-200], "JPEG is cut short"),
+    "cut JPEG header": (JPEG[:100], "JPEG is cut short"),
+    "JPEG without tables": (JPEG.replace(b"\xff\xdb", b"\xff\xfe"), "cannot be decoded"),
+    "huge JPEG": (claiming(60000, 60000), "60000 x 60000 pixels, and the limit is 134,217,728"),
+    "hollow JPEG": (claiming(9000, 9000), "cannot hold 9000 x 9000"),
+    "flat JPEG": (claiming(0, 9), "claims 9 x 0"),
+    "cut PNG": (PNG[:-99], "PNG is cut short"),
+    "flipped bit in a PNG": (PNG[:99] + bytes([PNG[99] ^ 1]) + PNG[100:], "checksum"),
+    "huge PNG": (PNG[:8] + chunk(b"IHDR", struct.pack(">II", 10**5, 10**5) + PNG[24:29]) + PNG[33:], "the limit"),
+    "huge PNM": (b"P6 99999 99999 255 ", "the limit"),
+    "cut BMP": (encoded(picture(0), "BMP")[:999], "BMP is cut short"),
+    "cut TIFF": (encoded(picture(0), "TIFF")[:999], "TIFF is cut short"),
+    "cut WebP": (encoded(picture(0), "WEBP")[:99], "WebP is cut short"),
+}
+
+
+@pytest.mark.parametrize("data, cause", BAD.values(), ids=list(BAD))
+def test_a_bad_file_is_named_with_its_cause(data, cause, device, capfd):
+    with pytest.raises(bf.DataError, match=f"sample 1: .*{cause}"):
+        run(device, [DECODE], "x", files=[JPEG, data, JPEG])
+    assert capfd.readouterr().err == ""
+
+
+def test_the_pixel_limit_can_be_set_and_does_not_hinder_a_peek():
+    with pytest.raises(bf.DataError, match="the limit is 99"):
+        run("cpu", [op("DecodeImage", "files", "x", max_pixels=99)], "x", files=[JPEG])
+    assert run("cpu", [PEEK], "shape", files=[BAD["huge PNM"][0]]).tolist() == [[99999, 99999, 3]]
+
+
+@given(
+    st.sampled_from(["JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM"]), st.integers(0, 700), st.binary(max_size=4)
+)
+def test_any_damage_gives_an_image_or_an_error(format, at, junk):
+    data = encoded(picture(3, 9, 11), format)
+    data = data[: at % len(data)] + junk + data[at % len(data) + 2 :]
+    try:
+        (image,), (shape,) = run("cpu", [DECODE, PEEK], "x", "shape", files=[data])
+    except bf.DataError as error:
+        assert "sample 0: " in str(error)
+    else:
+        assert image.shape == tuple(shape)
+
+
+def test_a_file_may_be_one_string_or_a_row_of_bytes(device):
+    want, row = decoded(PNG), np.frombuffer(PNG, np.uint8)
+    assert np.array_equal(run(device, [DECODE], "x", files=PNG), want)
+    assert np.array_equal(run(device, [DECODE], "x", files=row), want)
+    for batch in ([row, np.append(row, row[:5])], np.stack([row, row]), np.array([[PNG], [PNG]], object)):
+        assert np.array_equal(list(run(device, [DECODE], "x", files=batch)), [want, want])
+    with pytest.raises(bf.ShapeError, match="stored raw need no decoding"):
+        run(device, [DECODE], "x", files=want)
+
+
+def test_the_decoder_is_mixed_and_the_shape_stays_on_the_host(simulated):
+    built = net(DECODE, PEEK)
+    built.device_option.device_type = 1
+    specs = bf.infer(built, {"files": [JPEG, PNG]})
+    assert specs["x"] == bf.Spec((2, None, None, 3), np.uint8, layout="HWC", device="gpu:0", ragged=True)
+    assert specs["shape"] == bf.Spec((2, 3), np.int64)
+
+
+def test_what_the_hardware_refuses_goes_to_the_host(simulated, monkeypatch):
+    files, asked = [encoded(picture(i)) for i in range(30)] + [PNG, encoded(picture(0), progressive=True)], []
+
+    class EveryOther:
+        def decode(self, chosen, shapes, color):
+            asked.extend(chosen)
+            images = [decoded(data) for data in chosen]
+            return [image.ctypes.data * (i % 2) for i, image in enumerate(images)], images
+
+    monkeypatch.setattr(encoded_module, "hardware_for", lambda gpu: EveryOther())
+    images = run("gpu", [DECODE], "x", files=files)
+    assert all(np.array_equal(image, decoded(data)) for image, data in zip(images, files, strict=True))
+    assert len(asked) > 15 and set(asked) <= set(files[:30])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("color", ["rgb", "bgr", "gray"])
+def test_the_hardware_takes_ordinary_jpegs(color):
+    hardware = hardware_for(get_device("gpu:0"))
+    if hardware is None:
+        pytest.skip("needs nvImageCodec and a hardware decoder")
+    shapes = np.array([(*picture(i).shape[:2], 1 if color == "gray" else 3) for i in range(9)])
+    assert all(hardware.decode([encoded(picture(i)) for i in range(9)], shapes, color)[0])

@@ -1,0 +1,114 @@
+"""Pictures, folders of them, and what Pillow makes of them."""
+
+import ctypes
+import functools
+import io
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import blobflow as bf
+from blobflow.runtime.devices import get_device
+from support.nets import host, net
+from support.simulated import SimulatedArray, SimulatedGpu
+
+CONFORMANCE = Path(__file__).parent.parent / "data" / "streams" / "images"
+MEAN, STD = np.array([0.485, 0.456, 0.406]) * 255, np.array([0.229, 0.224, 0.225]) * 255
+
+
+def picture(i, height=None, width=None):
+    """Smooth colours with some noise, in a size of its own."""
+    rng = np.random.default_rng(i)
+    size = width or int(rng.integers(40, 90)), height or int(rng.integers(40, 90))
+    smooth = np.asarray(Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8)).resize(size, Image.BICUBIC))
+    return (smooth + rng.normal(0, 12, smooth.shape)).clip(0, 255).astype(np.uint8)
+
+
+def encoded(pixels, format="JPEG", **options):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, format, **options)
+    return file.getvalue()
+
+
+def decoded(data):
+    return np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def resized(pixels, height, width, filter=Image.BILINEAR):
+    return np.asarray(Image.fromarray(pixels).resize((width, height), filter))
+
+
+def folder(path, count, format="JPEG", changed=None):
+    """Image i is `{i:03}/image.jpg`, and so has the label i. `changed` gives other bytes for some."""
+    for i in range(count):
+        (path / f"{i:03}").mkdir(parents=True)
+        (path / f"{i:03}" / "image.jpg").write_bytes((changed or {}).get(i, encoded(picture(i), format)))
+    return path
+
+
+def levels(got, want):
+    """The largest difference."""
+    assert got.shape == want.shape
+    return np.abs(got.astype(float) - want).max(initial=0)
+
+
+def unnormalised(chw):
+    return np.rint(np.moveaxis(host(chw), -3, -1) * STD + MEAN)
+
+
+def run(device, ops, *names, **feeds):
+    """Runs operators on fed data. A list of arrays is fed as a ragged batch."""
+    with bf.Workspace(device) as ws:
+        for name, value in feeds.items():
+            ws.feed(name, bf.TensorList.of(value) if isinstance(value, list) and hasattr(value[0], "shape") else value)
+        results = list(ws.run(net(*ops), fetch=names).values())
+    return results[0] if len(results) == 1 else results
+
+
+def decoder_levels(device):
+    """How far a JPEG may be from libjpeg's: only a real GPU has another decoder."""
+    return 0 if device == "cpu" or isinstance(get_device("gpu:0"), SimulatedGpu) else 2
+
+
+_PRELUDE = """\
+#include <math.h>
+#define __global__
+#define __device__
+struct { unsigned x, y; } gridDim, blockDim, blockIdx, threadIdx;
+extern "C" void place(unsigned x, unsigned y) { gridDim = {1, 2}, blockDim = {3, 1}, threadIdx.x = x, blockIdx.y = y; }
+"""
+
+
+@functools.cache
+def _as_plain_cpp(source):
+    with tempfile.TemporaryDirectory() as place:
+        command = ["g++", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", f"{place}/kernels.so"]
+        subprocess.run(command, input=_PRELUDE + source, text=True, check=True)
+        return ctypes.CDLL(f"{place}/kernels.so")
+
+
+@pytest.fixture(autouse=True)
+def cuda_as_plain_cpp(monkeypatch):
+    """Makes the simulated GPU run the real CUDA sources, late like all its work. It lists their names."""
+    launched = []
+
+    def cuda_kernel(gpu, source, name):
+        library = _as_plain_cpp(source)
+
+        def launch(grid, block, arguments):
+            numbers = [ctypes.c_int64(a.data.ptr if isinstance(a, SimulatedArray) else a) for a in arguments]
+            launched.append(name)
+            threads = np.ndindex(3, 2)
+            gpu.enqueue(gpu.current, lambda: [(library.place(*at), getattr(library, name)(*numbers)) for at in threads])
+
+        return launch
+
+    if shutil.which("g++"):
+        monkeypatch.setattr(SimulatedGpu, "runs_cuda", True)
+        monkeypatch.setattr(SimulatedGpu, "cuda_kernel", cuda_kernel)
+    return launched
