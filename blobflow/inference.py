@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto import NetDef
-from blobflow.proto.errors import raise_all
+from blobflow.proto.errors import NetError, raise_all
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import Source, net_from
 from blobflow.proto.tensors import DATA_TYPES
@@ -28,6 +28,8 @@ def infer(
     `inputs` maps names to arrays or Specs. It consumes no record, writes nothing and never waits.
     """
     net = net_from(net)
+    if not isinstance(inputs, Mapping | None):
+        raise NetError(f"inputs must be a dict by name, not {type(inputs).__name__}")
     graph = Graph(net, Folder(Path(root).absolute()), net.SerializeToString())
     given = {name: input_spec(value) for name, value in (inputs or {}).items()}
     analysis = forecast(graph, given, None if device is None else device_name(device))

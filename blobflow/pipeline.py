@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from blobflow.proto import NetDef, OpDef
-from blobflow.proto.errors import DTypeError, NetError
+from blobflow.proto.errors import DTypeError, EndOfData, NetError
 from blobflow.readers.batch import Rows
 from blobflow.readers.reader import Reader
 from blobflow.runtime.arguments import encode_argument
 from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.graph import Graph
-from blobflow.runtime.operator import Reading
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.values import Handle, Value
 from blobflow.runtime.workspace import Workspace
@@ -59,24 +58,24 @@ class Pipeline:
         for name, spec in zip(outputs, self.specs, strict=True):
             if spec.kind not in (Kind.TENSOR, Kind.BYTES, Kind.UNKNOWN):
                 raise DTypeError(f'output "{name}" is a {spec.kind}, which has no value to give')
-        self.takers = [node for node in graph.nodes if node.op.takes_batches]
-        self.sources: dict[str, Handle] = {graph.names[node.inputs[0]]: env[node.inputs[0]] for node in self.takers}
+        self.takers = [node for node, _ in graph.batch_sources()]
+        self.sources: dict[str, Handle] = {graph.names[value]: env[value] for _, value in graph.batch_sources()}
         self.readers = {name: source for name, source in self.sources.items() if isinstance(source, Reader)}
-        self._outputs = outputs
+        self._outputs, self._to_the_end = outputs, to_the_end
 
     @property
     def ends(self) -> bool:
         """Whether running it again and again leads to the end of some data."""
-        return any(not (isinstance(node.op, Reading) and node.op.wraps) for node in self.takers)
+        return any(not node.op.wraps for node in self.takers)
 
     def step(self) -> tuple[list[Value], list[Rows]]:
         """The outputs of one run, and the records that it read. Raises EndOfData."""
         context = self.workspace.context()
         env = self.executor.run(context)
-        values = [env[value] for value in self.values]
-        for i, value in enumerate(values):
-            if value is None:
-                values[i] = look_up(context.blobs, self._outputs[i])
-            if isinstance(values[i], Handle):
-                raise NetError(f'output "{self._outputs[i]}" is a {values[i].spec.kind}, which has no value to give')
+        if context.ended and self._to_the_end:
+            raise EndOfData("the net's data has ended")
+        values = self.executor.results(env, context.blobs, self._outputs)
+        for name, value in zip(self._outputs, values, strict=True):
+            if isinstance(value, Handle):
+                raise NetError(f'output "{name}" is a {value.spec.kind}, which has no value to give')
         return values, list(context.taken.values())

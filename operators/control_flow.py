@@ -67,6 +67,7 @@ class ControlFlow(Caffe2Operator, Scoped):
 
     def check(self) -> None:
         raise_all([error for graph in self._graphs for _, error in graph.errors])
+        self.set_trait("wraps", all(node.op.wraps for graph in self._graphs for node, _ in graph.batch_sources()))
 
     def reads(self) -> Sequence[str]:
         return [self.site.inputs[0], *(name for graph in self._graphs for name in graph.inputs)]
@@ -77,6 +78,14 @@ class ControlFlow(Caffe2Operator, Scoped):
 
     def takes_from(self) -> Sequence[str]:
         return [name for graph in self._graphs for name, value in graph.inputs.items() if graph.gives_batches(value)]
+
+    def run(self, context: Context, blobs: Blobs, condition: Value, *others: Value) -> None:
+        context.share(blobs)
+        self.run_nets(context, condition)
+        context.read_back(blobs, [*self.site.outputs, *blobs, *self.writes(tuple)])
+
+    def run_nets(self, context: Context, condition: Value) -> None:
+        raise NotImplementedError
 
     def _after(self, which: int, blobs: dict[str, Spec], certain: bool) -> dict[str, Spec]:
         """The blobs once one of the nets has run. A net that may not run is not held to today's shapes."""
@@ -101,8 +110,8 @@ class If(ControlFlow):
         _check_condition(condition)
         _merge(blobs, *(self._after(which, blobs, certain=False) for which in (0, 1)))
 
-    def run(self, context: Context, blobs: Blobs, condition: Value, *others: Value) -> None:
-        context.run_net(self._nets[0 if _holds(condition) else 1], blobs)
+    def run_nets(self, context: Context, condition: Value) -> None:
+        context.run_net(self._nets[0 if _holds(condition) else 1])
 
 
 @register
@@ -123,11 +132,11 @@ class While(ControlFlow):
             earlier = dict(blobs)
             _merge(blobs, earlier, self._after(0, self._after(1, earlier, certain=False), certain=False))
 
-    def run(self, context: Context, blobs: Blobs, *inputs: Value) -> None:
+    def run_nets(self, context: Context, condition: Value) -> None:
         test, body = self._nets
         while True:
-            context.run_net(test, blobs)
-            if not _holds(blobs[self.site.inputs[0]]):
+            context.run_net(test)
+            if not _holds(context.blobs[self.site.inputs[0]]):
                 return
-            context.run_net(body, blobs)
+            context.run_net(body)
             check_cancelled()

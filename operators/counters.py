@@ -1,6 +1,7 @@
 """Counters and iteration numbers. They live on the host, and threads may share them."""
 
 import threading
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -44,11 +45,17 @@ class Counter(Mutex):
     def spec(self) -> Spec:
         return Spec(kind=Kind.COUNTER)
 
-    def add(self, step: int) -> int:
+    def add(self, step: int, context: Context) -> int:
         """Returns the count before."""
         with self.lock:
-            self.count += step
-            return self.count - step
+            before, self.count = self.count, self.count + step
+        context.undo.append(partial(self._take_back, before, before + step))
+        return before
+
+    def _take_back(self, before: int, after: int) -> None:
+        with self.lock:
+            if self.count == after:  # otherwise another thread has counted on from it
+                self.count = before
 
 
 class Counting(Caffe2Operator):
@@ -90,9 +97,10 @@ class CountUp(Counting):
     """Adds 1, and gives the count before."""
 
     outputs = (Port("previous", INT64),)
+    contextual = True
 
-    def run(self, counter: Counter) -> Array:
-        return np.array(counter.add(1), np.int64)
+    def run(self, context: Context, counter: Counter) -> Array:
+        return np.array(counter.add(1, context), np.int64)
 
 
 @register
@@ -100,9 +108,10 @@ class CountDown(Counting):
     """Subtracts 1, and gives whether the count was 0 or less before."""
 
     outputs = (Port("done", BOOL),)
+    contextual = True
 
-    def run(self, counter: Counter) -> Array:
-        return np.array(counter.add(-1) <= 0)
+    def run(self, context: Context, counter: Counter) -> Array:
+        return np.array(counter.add(-1, context) <= 0)
 
 
 @register

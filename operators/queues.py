@@ -20,7 +20,6 @@ from blobflow.runtime.operator import BOOL, Port, Scoped
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.values import Handle, Ragged, Value
-from blobflow.runtime.waiting import current_team
 
 QUEUE = Port("queue", kinds=(Kind.QUEUE,))
 BLOBS = Port("blobs", kinds=(), variadic=True, anywhere=True, ragged=True)
@@ -90,6 +89,7 @@ class EnqueueBlobs(OnQueue):
 
     inputs = (QUEUE, BLOBS)
     outputs = (BLOBS,)
+    gives_entries = True
 
     def check(self) -> None:
         blobs, outputs = len(self.site.inputs) - 1, len(self.site.outputs) - len(self.outputs) + 1
@@ -103,7 +103,6 @@ class EnqueueBlobs(OnQueue):
         return (*blobs, Spec(()))
 
     def run(self, context: Context, queue: BlobsQueue, *blobs: Value) -> tuple[Value, ...]:
-        queue.writers.add(current_team())
         queue.enqueue(blobs, may_hold_many=any(np.ndim(blob) for blob in blobs if isinstance(blob, np.ndarray)))
         context.settle()
         return blobs
@@ -168,14 +167,11 @@ class SafeDequeueBlobs(Caffe2Operator, Scoped):
     def run(self, context: Context, blobs: Blobs, queue: BlobsQueue) -> None:
         *names, status = self.site.outputs
         entries = _take(context, queue, self.num_records)
-        try:
-            if entries:
-                entry = entries[0] if self.num_records == 1 else map(_joined, zip(*entries, strict=True), names)
-                blobs.update(list(zip(names, entry, strict=True)))
-        except DataError:
-            context.undo.pop()()
-            raise
+        if entries:
+            entry = entries[0] if self.num_records == 1 else map(_joined, zip(*entries, strict=True), names)
+            blobs.update(list(zip(names, entry, strict=True)))
         blobs[status] = np.array(not entries)
+        context.ended |= not entries
 
 
 def _joined(parts: Sequence[Value], name: str) -> Any:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 class Error(Exception):
     """Base of every error for bad input. Whoever finds it gives the cause; the runtime adds the place."""
 
+    while_taking = False  # raised by an operator that takes records, which makes the run one that can be repeated
+
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
         self.message = message

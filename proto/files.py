@@ -15,8 +15,8 @@ PathLike: TypeAlias = str | os.PathLike[str]
 def read_bytes(path: PathLike) -> bytes:
     try:
         return Path(path).read_bytes()
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from error
+    except (OSError, ValueError) as error:
+        raise DataError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
 @contextlib.contextmanager

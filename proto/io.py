@@ -1,5 +1,6 @@
 """Nets and plans as files, text or binary."""
 
+import io
 import os
 import re
 from collections import deque
@@ -96,6 +97,8 @@ class Locator:
 def _read(source: Source) -> tuple[str, bytes]:
     if isinstance(source, bytes | bytearray | memoryview):
         return "<bytes>", bytes(source)
+    if not isinstance(source, str | os.PathLike):
+        raise NetError(f"expected a path or bytes, not {type(source).__name__}")
     if isinstance(source, str) and "\n" in source:
         raise NetError("a str is taken as a path, but this one has several lines", "pass a net's text as bytes")
     return os.fspath(source), read_bytes(source)
@@ -111,11 +114,15 @@ def _load(source: Source, kind: type[D]) -> D:
         raise
 
 
+def _decoded(data: bytes) -> str:
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+
+
 def _is_plan(data: bytes) -> bool:
     try:
         if _CONTROL_BYTE.search(data):
             return _is_whole(PlanDef.FromString(data))
-        return any(path[0] in _PLAN_FIELDS for path in message_lines(data.decode("utf-8-sig")))
+        return any(path[0] in _PLAN_FIELDS for path in message_lines(_decoded(data)))
     except (DecodeError, UnicodeDecodeError, IndexError):  # parsing it as a net says what is wrong
         return False
 
@@ -146,7 +153,7 @@ def _parse(name: str, data: bytes, kind: type[D]) -> D:
             "a binary file may be cut short or hold something else; save a text file as UTF-8, not UTF-16",
         )
     try:
-        text = data.decode("utf-8-sig")
+        text = _decoded(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise NetError(f"{name}, line {line}: the text is not UTF-8", "save the file as UTF-8") from None

@@ -4,7 +4,6 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, TypeAlias
 
 from blobflow.proto.errors import Closed, DataError, EndOfData, counted
@@ -34,9 +33,9 @@ class BlobsQueue(Handle):
         # waiting for count as already taken, and it is woken only when they are all there.
         self._limit = capacity
         self._wake_at = sys.maxsize
-        # The plans whose nets have used it; None stands for any other net.
-        self.writers: set[Team | None] = set()
-        self._readers: set[Team | None] = set()
+        self._readers: set[Team | None] = set()  # the plans that have taken from it; None is any other net
+        self._blob = name
+        self.backlogs: dict[tuple[int | None, int], Any] = {}  # records taken out for readers, whichever come next
 
     @property
     def spec(self) -> Spec:
@@ -59,9 +58,12 @@ class BlobsQueue(Handle):
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
-            self._arrived.notify_all()
-            self._room.notify_all()
+            self._close()
+
+    def _close(self) -> None:
+        self._closed = True
+        self._arrived.notify_all()
+        self._room.notify_all()
 
     def ended(self) -> EndOfData:
         return EndOfData(f"{self.name} is closed and empty")
@@ -75,7 +77,7 @@ class BlobsQueue(Handle):
         with self._lock:
             if len(entries) >= self._limit:
                 with profile.span(profile.WAIT, "producer, for room in a queue"):
-                    wait_until(self._has_room, timeout, f"room in {self.name}", partial(self._only_team, self._readers))
+                    wait_until(self._has_room, timeout, f"room in {self.name}", self._only_team_reads, self._close)
             if self._closed:
                 raise Closed(f"{self.name} is closed, and takes no more entries")
             entries.append(entry)
@@ -83,8 +85,13 @@ class BlobsQueue(Handle):
                 self._wake_at = sys.maxsize
                 self._arrived.notify_all()
 
-    def _only_team(self, users: set[Team | None]) -> bool:
-        return not self.exposed and users == {current_team()}
+    def _only_team_reads(self) -> bool:
+        team = current_team()
+        return not self.exposed and team is not None and (team.data_has_ended or self._readers == {team})
+
+    def _only_team_writes(self) -> bool:
+        team = current_team()
+        return not self.exposed and team is not None and (team.data_has_ended or self._blob in team.fed_queues)
 
     def _has_room(self, seconds: float) -> bool:
         return self._room.wait_for(lambda: self._closed or len(self._entries) < self._limit, seconds)
@@ -106,9 +113,7 @@ class BlobsQueue(Handle):
                 try:
                     self._room.notify_all()
                     with profile.span(profile.WAIT, "net, for a queue's producer"):
-                        wait_until(
-                            has_enough, timeout, f"an entry in {self.name}", partial(self._only_team, self.writers)
-                        )
+                        wait_until(has_enough, timeout, f"an entry in {self.name}", self._only_team_writes, self._close)
                 finally:
                     self._limit -= count
             taken = [entries.popleft() for _ in range(min(count, len(entries)))]

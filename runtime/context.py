@@ -3,7 +3,7 @@
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 from weakref import WeakSet
@@ -30,29 +30,48 @@ class Shared:
 
 
 class Context:
-    __slots__ = ("blobs", "shared", "taken", "undo")
+    __slots__ = ("blobs", "ended", "frame", "settled", "shared", "taken", "undo")
 
     def __init__(self, shared: Shared, blobs: Blobs) -> None:
         self.shared = shared
         self.blobs = blobs  # as other threads see them: this run's writes arrive when it ends
         # Gives back the records that this run took, if it ends in a way that invites a retry.
         self.undo: list[Callable[[], Any]] = []
+        self.settled = False
+        self.ended = False  # an operator has met the end of its data, and said so in an output instead of raising
+        self.frame: Any = None  # the executor, its values, and the blobs as it found them
         self.taken: dict[object, Any] = {}  # the rows of each batch that this run has read, by its operator's key
 
     def settle(self) -> None:
         """Says that records taken so far have left the run, so that giving them back would repeat them."""
         self.undo.clear()
+        self.settled = True
+
+    @property
+    def is_settled(self) -> bool:
+        return self.settled and not self.undo
+
+    def share(self, reached: Blobs) -> None:
+        """Puts what this run has computed in the workspace now, for nested nets and other threads to see."""
+        executor, env, found = self.frame
+        executor.commit(env, found, self.blobs, reached)
+        self.settle()
+
+    def read_back(self, reached: Blobs, names: Iterable[str]) -> None:
+        """Takes up what nested nets have left in the workspace."""
+        for name in names:
+            if not isinstance(value := self.blobs.get(name), type | None):  # neither missing nor discarded
+                reached[name] = self.frame[2][name] = value
 
     def rows(self, op: Operator) -> Any:
         """The records behind the rows of an operator that `needs_rows`, or None."""
         return self.taken.get(op.site.rows_from)
 
-    def run_net(self, net: NetDef, blobs: Blobs) -> None:
-        outer, self.blobs = self.blobs, blobs
-        try:
-            self.shared.executor(net).run(self, outermost=False)
-        finally:
-            self.blobs = outer
+    def run_net(self, net: NetDef) -> None:
+        """Runs a nested net on the workspace's blobs. It succeeds or fails as a run of its own."""
+        nested = Context(self.shared, self.blobs)
+        nested.taken = self.taken
+        self.shared.executor(net).run(nested)
 
     def count_run(self, op: Operator) -> int:
         """How often this operator has run before. Operators are told apart by their type and blobs."""

@@ -170,8 +170,24 @@ class Graph:
             for reader in self.readers[value]
         )
 
+    def batch_sources(self) -> list[tuple[Node, int]]:
+        """Each operator that takes batches, itself or in a nested net, with the handle that it takes them from."""
+        sources = [(node, node.inputs[0]) for node in self.nodes if node.op.takes_batches]
+        for node in self.nodes:
+            names = node.op.takes_from() if isinstance(node.op, Scoped) else ()
+            sources += [(node, value) for value in dict.fromkeys(node.inputs) if self.names[value] in names]
+        return sources
+
+    def is_state(self, name: str) -> bool:
+        """Whether a run reads what the run before it left in a blob."""
+        return name in self.inputs and any(
+            self.inputs[name] in node.inputs[: len(node.input_ports)] or not node.op.takes_batches
+            for node in self.readers[self.inputs[name]]
+        )
+
     def located(self, error: Error, node: Node, inputs: Sequence[Spec | None] = ()) -> Error:
         """Adds to an error the operator that it is about, and that operator's inputs."""
+        error.while_taking = node.op.takes_batches
         place = _joined(self._locate("op", node.index), f'net "{self.name}", op {node.index} ({node.type})')
         if error.place or isinstance(error, Mistakes):  # from a nested net
             error.details = [*error.details, f"inside {place}"]

@@ -133,7 +133,9 @@ class Operator(_Frozen):
     describes_input: ClassVar[bool] = False  # its output belongs to its input's records, whatever its shape
     writes_files: ClassVar[bool] = False
     publishes: ClassVar[bool] = False  # writes its output to the workspace itself, at once
+    gives_entries: ClassVar[bool] = False  # to the queue that is its first input
     takes_batches: ClassVar[bool] = False  # from the handle that is its first input
+    wraps: ClassVar[bool] = False  # takes them without end
 
     # Nets from Caffe2 are full of arguments that it ignores, so only likely mistakes are errors there.
     from_caffe2: ClassVar[bool] = False
@@ -212,7 +214,6 @@ class Reading(Operator):
     contextual = True
     allocates = True
     takes_batches = True
-    wraps: ClassVar[bool] = False  # starts over at the end of a file, so that running it until the end would not stop
 
     def batch(self, source: Spec) -> Dim:
         """The first dimension of its outputs, or 0 if they are one record's."""

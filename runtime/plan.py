@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from blobflow.proto import ExecutionStep, NetDef, PlanDef
-from blobflow.proto.errors import NetError, did_you_mean, raise_all
+from blobflow.proto.errors import Closed, EndOfData, NetError, did_you_mean, raise_all
 from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.context import Blobs
 from blobflow.runtime.executors.interpreter import Interpreter, look_up
@@ -36,7 +36,8 @@ def run_plan(plan: PlanDef, workspace: "Workspace", wanted: Collection[str] | No
         stops = (step.should_stop_blob for step in all_steps(plan.execution_step))
         wanted = {*wanted, *stops, *(name for graph in graphs.values() for name in graph.inputs)}
     runner = _Runner(workspace, {name: workspace.executor_for(graph, wanted) for name, graph in graphs.items()})
-    with working_in(Team()):
+    fed = {node.op.site.inputs[0] for graph in graphs.values() for node in graph.nodes if node.op.gives_entries}
+    with working_in(Team(fed)):
         for step in plan.execution_step:
             runner.run(step, workspace.blobs)
 
@@ -181,6 +182,10 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callab
         try:
             with working_in(team, *flags):
                 job()
+        except EndOfData as end:  # no failure: the others may still have records to finish
+            errors.append(end)
+            if team:
+                team.data_has_ended = True
         except BaseException as error:
             errors.append(error)
             failed.set()
@@ -202,4 +207,6 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callab
             if thread.ident is not None:
                 thread.join()
     if errors:
-        raise next((error for error in errors if not isinstance(error, Cancelled)), errors[0])
+        ended = any(isinstance(error, EndOfData) for error in errors)
+        consequences = (Cancelled, EndOfData, Closed) if ended else Cancelled
+        raise min(errors, key=lambda error: (isinstance(error, consequences), not isinstance(error, EndOfData)))

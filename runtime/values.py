@@ -89,8 +89,11 @@ class LoDTensor(Ragged):
 
     @classmethod
     def checked(cls, data: Array, lod: Sequence[Sequence[int]]) -> Self:
-        levels = [np.array(level) for level in lod]
-        if data.ndim == 0 or any(level.ndim != 1 or level.dtype.kind not in "iu" for level in levels):
+        try:
+            levels = [np.array(level) for level in lod]
+        except (TypeError, ValueError):
+            levels = []
+        if not levels or data.ndim == 0 or any(level.ndim != 1 or level.dtype.kind not in "iu" for level in levels):
             raise DataError("lod must be a list of levels, each a list of integer offsets into the rows")
         ends = [*(len(level) - 1 for level in levels[1:]), len(data)]
         for depth, (level, end) in enumerate(zip(levels, ends, strict=True)):

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from blobflow.proto.errors import NetError, Timeout
 
@@ -19,7 +19,9 @@ class Cancelled(BaseException):
 class Team:
     """The threads that run one plan. If all of them wait for what only they could bring about, none ever wakes."""
 
-    def __init__(self) -> None:
+    def __init__(self, fed_queues: Collection[str]) -> None:
+        self.fed_queues = fed_queues  # the blobs of the queues that its nets write to
+        self.data_has_ended = False  # for one of its steps
         self._lock = threading.Lock()
         self._members = 1
         self._polls: dict[int, int] = {}  # of each waiting member, since anything last happened
@@ -75,10 +77,12 @@ def wait_until(
     timeout: float | None = None,
     what: str = "",
     up_to_team: Callable[[], bool] = lambda: False,
+    give_up: Callable[[], None] = lambda: None,
 ) -> None:
     """Calls `attempt(seconds)`, which waits at most that long, until it returns something true.
 
-    `up_to_team` says whether only this thread's team could end the wait.
+    `up_to_team` says whether only this thread's team could end the wait. If it cannot, because a step's data has
+    ended, `give_up` passes the end on.
     """
     team, deadline = _local.team, None if timeout is None else time.monotonic() + timeout
     if team:
@@ -89,6 +93,9 @@ def wait_until(
             if deadline is not None and time.monotonic() >= deadline:
                 raise Timeout(f"timed out after {timeout:g} s waiting for {what}")
             if team and deadline is None and up_to_team() and team.is_stuck():
+                if team.data_has_ended:
+                    give_up()
+                    continue
                 raise NetError(
                     f"it would wait for ever for {what}: every other step of the plan has ended, or is waiting too",
                     "a step that is done with a queue should run CloseBlobsQueue",

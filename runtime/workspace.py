@@ -1,5 +1,6 @@
 """Named blobs, and the nets that run on them."""
 
+import os
 import threading
 import weakref
 from collections import OrderedDict
@@ -25,7 +26,7 @@ from blobflow.runtime.plan import run_plan
 from blobflow.runtime.rewrites import REWRITES
 from blobflow.runtime.spec import SMALL, Kind
 from blobflow.runtime.tuning import Precision
-from blobflow.runtime.values import Handle, LoDTensor
+from blobflow.runtime.values import Handle, LoDTensor, Value
 
 _CACHED_NETS = 128
 _CACHED_NET_BYTES = 1 << 24  # a larger net holds weights, and is run once
@@ -45,7 +46,7 @@ class Workspace:
         device: object = None,
         root: PathLike = ".",
         *,
-        allow_write: Iterable[PathLike] = (),
+        allow_write: PathLike | Iterable[PathLike] = (),
         seed: int = 0,
         precision: Precision = "float32",
         optimize: bool = True,
@@ -53,6 +54,9 @@ class Workspace:
         sealed: bool = False,
     ) -> None:
         self.device = None if device is None else get_device(device_name(device)).name
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise NetError(f"seed must be a whole number from 0, not {seed!r}")
+        allow_write = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
         self.folder = Folder(Path(root).absolute(), tuple(Path(path).absolute() for path in allow_write), sealed)
         self.settings = Settings(self.device, precision, frozenset([without] if isinstance(without, str) else without))
         if precision not in get_args(Precision):
@@ -83,8 +87,8 @@ class Workspace:
 
     def run(self, net_or_plan: Any, iterations: int = 1, fetch: Iterable[str] | None = None) -> dict[str, Any] | None:
         """Runs a net or plan. With `fetch`, it keeps only those blobs and the net's state, and returns the former."""
-        if iterations < 0:
-            raise NetError(f"iterations must be at least 0, not {iterations}")
+        if not isinstance(iterations, int | np.integer) or iterations < 0:
+            raise NetError(f"iterations must be a whole number from 0, not {iterations!r}", "blobs are given with feed")
         names = None if fetch is None else [fetch] if isinstance(fetch, str) else list(fetch)
         if isinstance(net_or_plan, PlanDef):
             for _ in range(iterations):
@@ -95,16 +99,15 @@ class Workspace:
                 if name not in executor.graph.written and not executor.graph.writes_unnamed:
                     look_up(self.blobs, name, executor.graph.written)  # before any record is used up
             for _ in range(iterations):
-                executor.run(self.context())
+                env = executor.run(self.context())
+            if names is not None and iterations:
+                return dict(zip(names, map(_fetched, names, executor.results(env, self.blobs, names)), strict=True))
         return None if names is None else {name: self.fetch(name) for name in names}
 
     def fetch(self, name: str) -> Any:
         """A copy of a blob on the host. For a LoD tensor these are its rows; `lod` gives the offsets."""
         self._check_open()
-        value = look_up(self.blobs, name)
-        if isinstance(value, Handle):
-            raise DTypeError(f'blob "{name}" is a {value.spec.kind}, which has no value to fetch')
-        return host_copy(value.data if isinstance(value, LoDTensor) else value)
+        return _fetched(name, look_up(self.blobs, name))
 
     def lod(self, name: str) -> list[list[int]]:
         value = look_up(self.blobs, name)
@@ -171,3 +174,9 @@ class Workspace:
     def _check_open(self) -> None:
         if self._closed:
             raise Closed("the workspace is closed")
+
+
+def _fetched(name: str, value: Value) -> Any:
+    if isinstance(value, Handle):
+        raise DTypeError(f'blob "{name}" is a {value.spec.kind}, which has no value to fetch')
+    return host_copy(value.data if isinstance(value, LoDTensor) else value)

@@ -27,7 +27,10 @@ def test_text_and_binary_plans_agree():
                 bf.load_net(plan)
 
 
-@pytest.mark.parametrize("saved", [TEXT, "\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), "\n\t" + TEXT.strip()])
+@pytest.mark.parametrize(
+    "saved",
+    [TEXT, "\ufeff" + TEXT, TEXT.replace("\n", "\r\n"), "# about\r" + TEXT.replace("\n", "\r"), "\n\t" + TEXT.strip()],
+)
 @pytest.mark.parametrize("suffix", [".pbtxt", ".pb"])
 def test_text_as_people_save_it_survives_a_round_trip(tmp_path, saved, suffix):
     net = bf.load_net(saved.encode())

@@ -3,17 +3,18 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 import numpy as np
 
+from blobflow.importers.parts import all_ops
 from blobflow.model import Model
 from blobflow.pipeline import Pipeline
 from blobflow.proto import NetDef, PlanDef
-from blobflow.proto.errors import EndOfData, Unsupported, counted
+from blobflow.proto.errors import DataError, EndOfData, NetError, Unsupported, counted, did_you_mean
 from blobflow.proto.files import write_whole
 from blobflow.proto.io import load_net_or_plan
 from blobflow.readers.file_reader import FileReader
@@ -98,6 +99,8 @@ def run(
     *setup, main = [model] if model else map(load_net_or_plan, files)
     listed = main.outputs if isinstance(main, Model) else main.external_output if isinstance(main, NetDef) else ()
     names = list(dict.fromkeys(fetch or listed))
+    if not model:
+        _check_files(files, [*setup, main], arrays, names)
     if output and not names:
         raise click.UsageError("there is nothing to save: name blobs with --fetch, or in the net's external_output")
     with contextlib.ExitStack() as stack:
@@ -128,6 +131,15 @@ def run(
         else:
             for name, value in last.items():
                 _show(name, value, bool(fetch))
+
+
+def _check_files(files: Sequence[str], loaded: Sequence[Any], feeds: Collection[str], fetch: Sequence[str]) -> None:
+    nets = [net for item in loaded for net in (item.network if isinstance(item, PlanDef) else [item])]
+    if not any(net.op for net in nets):
+        raise NetError(f"{files[-1]} has no operators")
+    named = {*fetch, *(name for net in nets for op in all_ops(net) for name in (*op.input, *op.output))}
+    for name in set(feeds) - named:
+        raise NetError(f'--feed names "{name}", which no operator reads', did_you_mean(name, named))
 
 
 def _run_model(model: Model, arrays: dict[str, Any], names: Sequence[str], iterations: int) -> dict[str, Value]:
@@ -181,6 +193,8 @@ def _run_net(
     for reader in pipeline.readers.values():
         for record in reader.skipped:
             note(f"skipped {record}: {record.reason}")
+    if results and not runs and limit != 0:
+        raise DataError("the data ended before the first run did, so there is nothing to save")
     return dict(zip(names, values, strict=False))
 
 
@@ -197,7 +211,7 @@ def _ways_to_join(pipeline: Pipeline) -> dict[int, str]:
     graph, specs = pipeline.graph, pipeline.executor.analysis.specs
     from_data: set[int] = set()
     for node in graph.nodes:
-        if node.op.takes_batches or not from_data.isdisjoint(node.inputs):
+        if node in pipeline.takers or not from_data.isdisjoint(node.inputs):
             from_data.update(node.outputs)
     batches = {
         node.op.batch(spec)
@@ -206,7 +220,7 @@ def _ways_to_join(pipeline: Pipeline) -> dict[int, str]:
     }
     ways = {}
     for i, (value, spec) in enumerate(zip(pipeline.values, pipeline.specs, strict=True)):
-        if value in from_data and graph.names[value] not in graph.inputs:
+        if value in from_data and not graph.is_state(graph.names[value]):
             first: Any = "N" if spec.shape is None else spec.shape[0] if spec.shape else 0
             has_rows = batches != {0} and first != 0 and (first in batches or not isinstance(first, int))
             ways[i] = "rows" if has_rows else "samples"

@@ -1,11 +1,11 @@
 """The plain executor: each operator in turn, checked on its real inputs. It is the reference and the debugger."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from blobflow.proto.errors import EndOfData, NetError, Timeout, raise_all
+from blobflow.proto.errors import Error, NetError, raise_all
 from blobflow.runtime.blobs import freeze, spec_of
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.executors.steps import Env, Step
@@ -14,7 +14,6 @@ from blobflow.runtime.passes.resolve import Analysis, analyse, missing_blob, res
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Handle, Value
-from blobflow.runtime.waiting import Cancelled
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class Interpreter:
         self.stored = [(name, value) for name, value in staying.items() if value not in graph.published]
         self._dropped = dict.fromkeys(written.keys() - staying.keys(), Discarded)
         self._inputs = list(graph.inputs.items())
+        self._rewritten = [(name, value) for name, value in self._inputs if name in written]
         self._opened: dict[Node, Handle] = {}
         self._blank: Env = [None] * len(graph.names)
         # Values whose elements, and not only their shapes, can decide a shape.
@@ -63,27 +63,57 @@ class Interpreter:
         self.analysis = Analysis([])  # for the last new signature of the inputs
         self._layouts: dict[int, str] = {}  # layout is static: no array carries it
 
-    def run(self, context: Context, outermost: bool = True) -> Env:
-        """Runs the net once, and leaves what it wrote in the context's blobs, even if an operator fails.
+    def run(self, context: Context) -> Env:
+        """Runs the net once, and leaves what it wrote in the context's blobs.
 
-        The exception is an ending that invites a retry. Then the records taken go back, and nothing is written.
+        If it fails for want of data or for a mistake in the net, the records that it took go back and nothing is
+        written, so it can be run again. If an operator fails on a value, the batch counts as delivered: it is left
+        in the blobs, but the net's state stays as it was.
         """
         blobs = context.blobs
         env = self._gather(blobs)
+        found = {name: env[value] for name, value in self._rewritten} if self._rewritten else {}
+        context.frame = self, env, found
         try:
             with np.errstate(all="ignore"):
                 self._execute(env, context)
-        except (EndOfData, Timeout, KeyboardInterrupt, Cancelled):
-            while outermost and context.undo:
-                context.undo.pop()()
+        except BaseException as error:
+            self._after_failure(error, env, found, context)
             raise
-        except Exception:
-            self._store(env, blobs)
-            raise
+        finally:
+            context.frame = None
         if self._dropped:
             blobs.update(self._dropped)
-        self._store(env, blobs)
+        for name, value in self.stored:
+            # Writing back what it found would undo another thread's write in between.
+            if env[value] is not None and env[value] is not found.get(name):
+                blobs[name] = freeze(env[value])
         return env
+
+    def _after_failure(self, error: BaseException, env: Env, found: Blobs, context: Context) -> None:
+        taking = isinstance(error, Error) and error.while_taking
+        if (taking or isinstance(error, NetError) or not isinstance(error, Exception)) and not context.is_settled:
+            while context.undo:
+                context.undo.pop()()
+            return
+        context.blobs.update(self._dropped)
+        self.commit(env, found, context.blobs, {} if context.is_settled else found)
+
+    def commit(self, env: Env, found: Blobs, blobs: Blobs, instead: Mapping[str, Value]) -> None:
+        """Stores what a run has computed so far. `instead` has the values that some blobs are to have."""
+        computed = {name: env[value] for name, value in self.stored} | dict(instead)
+        for name, held in computed.items():
+            if held is not None and held is not found.get(name) and name in self.graph.written:
+                blobs[name] = found[name] = freeze(held)
+
+    def results(self, env: Env, blobs: Blobs, names: Iterable[str]) -> list[Value]:
+        """Wanted blobs as this run left them, whatever other threads have written since."""
+        values = []
+        for name in names:
+            number = self.graph.written.get(name)
+            held = None if number is None else env[number]
+            values.append(look_up(blobs, name) if held is None else held)
+        return values
 
     def open_handles(self, context: Context) -> Env:
         """Checks the net, and runs only the operators that make the handles that it reads from.
@@ -114,11 +144,6 @@ class Interpreter:
         for node in self.graph.readers[value]:
             if value in node.inputs[: len(node.input_ports)]:
                 raise self.graph.located(discarded_blob(name), node)
-
-    def _store(self, env: Env, blobs: Blobs) -> None:
-        for name, value in self.stored:
-            if env[value] is not None:
-                blobs[name] = freeze(env[value])
 
     def _execute(self, env: Env, context: Context) -> None:
         self._check(env)

@@ -113,7 +113,8 @@ def test_inference_resumes_once_an_undeclared_queue_has_spoken():
         ws.queue("q").put(np.ones(3, np.float32))
         with pytest.raises(bf.ShapeError, match=r"op 2 \(Add\): shapes \(3,\) and \(2,\)"):
             ws.run(step)
-        assert ws.fetch("x").shape == (3,)
+        ws.feed("w", np.ones(3, np.float32))
+        assert ws.run(step, fetch=["y"])["y"].tolist() == [2, 2, 2]
 
 
 def test_a_mismatch_after_a_read_uses_no_record_up(tmp_path):

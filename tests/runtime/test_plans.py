@@ -49,11 +49,12 @@ def test_a_failure_cancels_the_rest_and_is_raised(step):
 @pytest.mark.parametrize(
     "consumer", [op("DequeueBlobs", "q", "got"), op("SafeDequeueBlobs", "q", "got ended", num_records=9)]
 )
-def test_a_producer_that_forgets_to_close_does_not_hang_its_consumer(consumer):
+@pytest.mark.parametrize("entries", [0, 2])
+def test_a_producer_that_forgets_to_close_does_not_hang_its_consumer(consumer, entries):
     nets = QUEUE, net(op("EnqueueBlobs", "q zero", "zero"), name="put"), net(consumer, name="take")
     step = {
         "concurrent_substeps": True,
-        "substep": [{"network": ["put"], "num_iter": 2}, {"network": ["take"], "num_iter": 3}],
+        "substep": [{"network": ["put"], "num_iter": entries}, {"network": ["take"], "num_iter": 3}],
     }
     with bf.Workspace() as ws, pytest.raises(bf.NetError, match="(?s)would wait for ever.*CloseBlobsQueue"):
         ws.run(plan(step, nets=nets))
