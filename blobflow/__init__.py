@@ -9,7 +9,9 @@ if (_root / "setup.cfg").is_file() and (_root / "runtime").is_dir():
 
 __version__ = "0.1.0"
 
-from blobflow import operators
+from blobflow import operators, ops
+from blobflow.builder import Blob, Net
+from blobflow.calls import Outputs
 from blobflow.inference import infer
 from blobflow.model import Model, load
 from blobflow.proto import NetDef, OpDef, PlanDef, TensorProto, TensorProtos, VarDef
@@ -24,32 +26,44 @@ from blobflow.proto.errors import (
     NetWarning,
     ShapeError,
     Timeout,
+    Unsupported,
 )
 from blobflow.proto.io import load_net, load_plan, save_net
+from blobflow.runtime import dims
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.operator import Elementwise, Operator, Port
+from blobflow.runtime.context import Context
+from blobflow.runtime.operator import FLOATS, INDICES, INTEGERS, NUMBERS, Elementwise, Operator, Port
 from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.runtime.values import LoDTensor, TensorList
 from blobflow.runtime.workspace import Workspace
 from blobflow.streams import Stream, stream
 
 __all__ = [
+    "Blob",
     "Closed",
+    "Context",
     "DTypeError",
     "DataError",
     "DeviceError",
     "Elementwise",
     "EndOfData",
     "Error",
+    "FLOATS",
+    "Field",
+    "INDICES",
+    "INTEGERS",
     "Kind",
     "LoDTensor",
     "Model",
+    "NUMBERS",
+    "Net",
     "NetDef",
     "NetError",
     "NetWarning",
     "OpDef",
     "Operator",
+    "Outputs",
     "PlanDef",
     "Port",
     "ShapeError",
@@ -59,14 +73,17 @@ __all__ = [
     "TensorProto",
     "TensorProtos",
     "Timeout",
+    "Unsupported",
     "VarDef",
     "Workspace",
     "arg",
+    "dims",
     "infer",
     "load",
     "load_net",
     "load_plan",
     "operators",
+    "ops",
     "register",
     "save_net",
     "stream",

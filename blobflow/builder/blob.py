@@ -1,0 +1,113 @@
+"""The values of a Net."""
+
+import builtins
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from blobflow.proto.errors import Unsupported
+from blobflow.runtime.spec import DType, Spec
+
+if TYPE_CHECKING:
+    from blobflow.builder.net import Net
+
+
+class Blob(str):
+    """A blob of a Net. It is also its own name, so `ws.feed(x, array)`, `ws.fetch(y)` and `batch[y]` work.
+
+    `spec` is what inference knows about the blob's latest value. The methods add operators to the net.
+    """
+
+    net: "Net"
+    spec: Spec
+    host_only = False  # it is on the host even where the user overrides the net's devices
+
+    __array_ufunc__ = None  # so that `array * blob` comes to __rmul__
+
+    def __new__(cls, name: str, net: "Net", spec: Spec) -> Self:
+        blob = super().__new__(cls, name)
+        blob.net, blob.spec = net, spec
+        return blob
+
+    @builtins.property
+    def name(self) -> str:
+        return str.__str__(self)
+
+    @builtins.property
+    def dtype(self) -> DType | None:
+        """None where only running can tell."""
+        dtype: DType | None = self.spec.dtype
+        return dtype
+
+    @builtins.property
+    def layout(self) -> str:
+        """A letter for each dimension of one sample, or nothing."""
+        return self.spec.layout
+
+    @builtins.property
+    def device(self) -> str:
+        return self.spec.device
+
+    def shape(self, dtype: Any = None, *, axes: int | Sequence[int] | None = None, name: str | None = None) -> "Blob":
+        """Its dimensions at each run, on the host; a row for each sample if it is ragged. See also `spec.shape`."""
+        return self._apply("Shape", self, dtype=dtype, axes=axes, name=name)
+
+    def source_info(self, *, name: str | None = None) -> "Blob":
+        """The source of each record behind it, on the host."""
+        return self._apply("SourceInfo", self, name=name)
+
+    def property(self, key: str, *, name: str | None = None) -> "Blob":
+        """The `source_info`, `index`, `valid` or `layout` of each record behind it, on the host."""
+        return self._apply("GetProperty", self, key=key, name=name)
+
+    def cpu(self) -> "Blob":
+        """The value on the host. It is copied only if the net does not have it there."""
+        return self.net.on_device(self, "cpu")
+
+    def gpu(self, index: int | None = None) -> "Blob":
+        """The value on a GPU: by default the one where it is, else the net's, else the first."""
+        devices = [self.device, self.net.device or "cpu", "gpu"] if index is None else [f"gpu:{index}"]
+        return self.net.on_device(self, next(device for device in devices if device != "cpu"))
+
+    def _apply(self, type: str, *inputs: Any, **arguments: Any) -> "Blob":
+        result: Blob = self.net.add(type, *inputs, **arguments)
+        return result
+
+    def __add__(self, other: Any) -> Any:
+        return self.name + other if type(other) is str else self._apply("Add", self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.name if type(other) is str else self._apply("Add", other, self)
+
+    def __sub__(self, other: Any) -> "Blob":
+        return self._apply("Sub", self, other)
+
+    def __rsub__(self, other: Any) -> "Blob":
+        return self._apply("Sub", other, self)
+
+    def __mul__(self, other: Any) -> "Blob":
+        return self._apply("Mul", self, other)
+
+    def __rmul__(self, other: Any) -> "Blob":
+        return self._apply("Mul", other, self)
+
+    def __truediv__(self, other: Any) -> "Blob":
+        return self._apply("Div", self, other)
+
+    def __rtruediv__(self, other: Any) -> "Blob":
+        return self._apply("Div", other, self)
+
+    def __neg__(self) -> "Blob":
+        return self._apply("Negative", self)
+
+    # As a plain string it would answer these with the letters of its name.
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise Unsupported(f'"{self}" cannot be indexed', "use Slice or Gather, or shape(axes=...) for a dimension")
+
+    def __iter__(self) -> NoReturn:
+        raise Unsupported(f'"{self}" is one value, and cannot be unpacked', "ask its operator for more with outputs=")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (self.name,)  # as the key of a saved result, it must not drag its net along
+
+    def __repr__(self) -> str:
+        return f'<Blob "{self}": {self.spec} on {self.device}>'

@@ -1,0 +1,93 @@
+"""Constants, declarations and devices as the messages that state them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from blobflow.proto import DeviceOption, FieldDef, VarDef
+from blobflow.proto.errors import NetError
+from blobflow.proto.tensor_pb2 import PROTO_CPU, PROTO_CUDA
+from blobflow.proto.tensors import DATA_TYPES, dtype_name
+from blobflow.runtime.arguments import ArgumentError, as_dtype
+from blobflow.runtime.declarations import field_def
+from blobflow.runtime.spec import Field, Kind
+from blobflow.runtime.values import Array
+
+# By name, a dtype or a tuple of (dtype, dims, layout, lod_level). Or a list of Fields, or of names alone.
+DeclaredFields: TypeAlias = Mapping[str, Any] | Iterable[Field | FieldDef | str]
+
+# Caffe2 has these, so a net with constants still runs there.
+_FILLS = {
+    "bool": "GivenTensorBoolFill",
+    "float32": "GivenTensorFill",
+    "float64": "GivenTensorDoubleFill",
+    "int16": "GivenTensorInt16Fill",
+    "int32": "GivenTensorIntFill",
+    "int64": "GivenTensorInt64Fill",
+    "string": "GivenTensorStringFill",
+}
+
+
+def fill_for(array: Array) -> tuple[str, dict[str, Any]]:
+    """The type and arguments of an operator that gives exactly this array."""
+    name = dtype_name(array.dtype)
+    if name == "uint8":
+        return "GivenTensorByteStringToUInt8Fill", {"shape": array.shape, "values": [array.tobytes()]}
+    typed = {} if name in _FILLS else {"dtype": array.dtype}
+    return _FILLS.get(name, "GivenTensorFill"), {"shape": array.shape, "values": array, **typed}
+
+
+def set_device(option: DeviceOption, device: str) -> None:
+    option.device_type = PROTO_CPU if device == "cpu" else PROTO_CUDA
+    if device != "cpu":
+        option.device_id = int(device.removeprefix("gpu:"))
+
+
+def tensor_var(name: str, shape: Sequence[Any] | None, dtype: Any, layout: str, lod_level: int) -> VarDef:
+    var = VarDef(name=name)
+    _describe(var, dtype, () if shape is None else shape, layout, lod_level)
+    if layout and shape is not None and len(layout) not in (len(shape) - 1, len(shape)):
+        raise NetError(f'the layout "{layout}" needs a letter for each dimension of a sample, and shape is {shape}')
+    return var
+
+
+def handle_var(name: str, kind: Kind, fields: DeclaredFields) -> VarDef:
+    if kind not in (Kind.READER, Kind.DB, Kind.QUEUE):
+        raise NetError(f"a {kind} has no fields", "declare them on a reader, a database or a queue")
+    var = VarDef(name=name, kind=kind.value)
+    if isinstance(fields, Mapping):
+        for field_name, stated in fields.items():
+            parts = stated if isinstance(stated, tuple | list) else (stated,)
+            if not (isinstance(field_name, str) and 1 <= len(parts) <= 4):
+                raise _not_a_field({field_name: stated})
+            _describe(var.field.add(name=field_name), *parts)
+        return var
+    for field in fields if isinstance(fields, Iterable) and not isinstance(fields, str) else [fields]:
+        if isinstance(field, FieldDef):
+            var.field.append(field)
+        elif isinstance(field, Field):
+            var.field.append(field_def(field if field.dtype is None else replace(field, dtype=as_dtype(field.dtype))))
+        elif isinstance(field, str):
+            var.field.add(name=field)
+        else:
+            raise _not_a_field(field)
+    return var
+
+
+def _not_a_field(given: Any) -> ArgumentError:
+    return ArgumentError(f"{given!r:.60} is not a field", 'declare them as {"image": (np.uint8, (3, 32, 32), "CHW")}')
+
+
+def _describe(
+    declared: VarDef | FieldDef, dtype: Any, dims: Sequence[Any] = (), layout: str = "", lod_level: int = 0
+) -> None:
+    data_type: Any = None if dtype is None else DATA_TYPES[as_dtype(dtype)]
+    try:
+        sizes = [-1 if dim is None or isinstance(dim, str) else dim for dim in dims]
+        stated = type(declared)(dtype=data_type, dims=sizes, layout=layout or None, lod_level=lod_level or None)
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f'"{declared.name}" cannot have the dims {dims!r}, layout {layout!r} and lod_level {lod_level!r}',
+            "dims are a tuple of whole numbers, with None for one that varies",
+        ) from None
+    declared.MergeFromString(stated.SerializeToString())

@@ -1,0 +1,151 @@
+"""What a caller gives an instance, as values that an operator takes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blobflow import calls
+from blobflow.proto.errors import DataError, DTypeError, ShapeError, counted
+from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name, string_array
+from blobflow.runtime.arguments import as_dtype
+from blobflow.runtime.blobs import snapshot
+from blobflow.runtime.devices import device_of, gpu_holding
+from blobflow.runtime.operator import Elementwise, Operator, Port
+from blobflow.runtime.spec import DType, Kind
+from blobflow.runtime.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
+
+_NUMERIC = frozenset(DATA_TYPES) - {STRING}
+_TEXT = (bytes, bytearray, memoryview, str)
+
+
+class Form(NamedTuple):
+    """What the first call fixes about an input."""
+
+    kind: Kind
+    dtype: DType | None
+    rank: int | None  # with the batch's dimension
+    layout: str
+
+    @classmethod
+    def of(cls, value: Value, layout: str) -> "Form":
+        if isinstance(value, Handle | bytes):
+            return cls(Kind.BYTES if isinstance(value, bytes) else value.spec.kind, None, None, "")
+        if isinstance(value, TensorList):
+            return cls(Kind.TENSOR, value.dtype, value.shapes.shape[1] + 1, layout)
+        return cls(Kind.TENSOR, value.dtype, (value.data if isinstance(value, LoDTensor) else value).ndim, layout)
+
+    @property
+    def is_batch(self) -> bool:
+        """A layout with a letter for every dimension says that it is one sample."""
+        return bool(self.rank) and len(self.layout) != self.rank
+
+    def check_layout(self, name: str) -> None:
+        if self.layout and len(self.layout) not in (self.rank, (self.rank or 0) - 1):
+            raise ShapeError(
+                f'{name} has {counted(self.rank or 0, "dimension")}, which the layout "{self.layout}" does not fit',
+                "a layout has a letter for each dimension of one sample",
+            )
+
+    def check_like(self, first: "Form", name: str) -> None:
+        shown = zip(("kind", "dtype", "rank", "layout"), first._shown(), self._shown(), strict=True)
+        changes = [f"its {what} was {was} and is now {now}" for what, was, now in shown if was != now]
+        if changes:
+            error = DTypeError if self[:2] != first[:2] else ShapeError
+            raise error(
+                f"{name} has changed since the first call: {'; '.join(changes[: 1 if self.kind != first.kind else 3])}",
+                "convert the input, or make another instance for it",
+            )
+
+    def _shown(self) -> tuple[str, ...]:
+        return self.kind, dtype_name(self.dtype), str(self.rank), f'"{self.layout}"'
+
+
+class Intake:
+    """Converts the inputs of one instance, and refuses those that are on a device where it cannot take them."""
+
+    def __init__(self, kind: type[Operator], ports: Sequence[Port], device: str) -> None:
+        self._kind, self._ports, self._device = kind, ports, device
+
+    def values(self, inputs: Sequence[Any], fixed: Sequence[Form] | None) -> list[Value]:
+        values = list(inputs)
+        numbers = [i for i, given in enumerate(inputs) if calls.is_python_numbers(given)]
+        for i, (port, given) in enumerate(zip(self._ports, inputs, strict=True)):
+            values[i] = None if i in numbers else self._value(port, given)
+        if numbers:  # they take the dtype of the other inputs, or else the one that they had before
+            dtypes = calls.dtypes_by_group(self._ports, (getattr(value, "dtype", None) for value in values))
+            for i in numbers:
+                port, form = self._ports[i], fixed[i] if fixed else None
+                dtype = dtypes.get(port.like or port.name, form and form.dtype)
+                is_empty = not isinstance(inputs[i], int | float) and not len(inputs[i])
+                values[i] = self._empty(port, form, dtype) if is_empty else calls.typed_numbers(inputs[i], port, dtype)
+        return values
+
+    def _takes_lists(self, port: Port) -> bool:
+        return port.ragged or issubclass(self._kind, Elementwise)
+
+    def _empty(self, port: Port, form: Form | None, dtype: DType | None) -> Value:
+        if form is None or not form.rank:
+            raise DataError(f"{port.name} is an empty list, which has no dtype or rank", "give an array of no rows")
+        if form.rank > 1 and self._takes_lists(port):
+            return TensorList(np.empty(0, dtype), np.empty((0, form.rank - 1), np.int64))
+        return np.empty((0,) * form.rank, dtype)
+
+    def _value(self, port: Port, given: Any) -> Value:
+        if isinstance(given, Handle):
+            given.exposed = True
+            return given
+        if given is None:
+            raise DataError(f"{port.name} is None")
+        if isinstance(given, Ragged):
+            return given.holding(self._array(port, given.data))
+        if isinstance(given, _TEXT) and Kind.BYTES not in port.kinds and port.kinds:
+            return string_array([snapshot(given)]).reshape(())
+        if not isinstance(given, list | tuple):
+            return self._array(port, given)
+        if not all(isinstance(item, _TEXT) for item in given):
+            return self._batch(port, given)
+        strings = snapshot(given)
+        if not port.dtypes or STRING in port.dtypes:
+            return strings
+        return self._batch(port, [np.frombuffer(string, np.uint8) for string in strings])
+
+    def _array(self, port: Port, given: Any) -> Value:
+        if type(given) is np.ndarray and given.dtype in _NUMERIC and given.flags.c_contiguous and self._kind.pure:
+            return given.view()  # of this call's own, since a run may mark it read-only
+        if gpu := gpu_holding(given):
+            calls.check_input_device(self._kind, port, self._device, gpu.name, "copy it there first")
+            if self._reads_only_shape(port):
+                return _stand_in(given.shape, as_dtype(given.dtype))
+        return snapshot(given)
+
+    def _reads_only_shape(self, port: Port) -> bool:
+        return port.anywhere and self._kind.describes_input
+
+    def _batch(self, port: Port, given: Sequence[Any]) -> Value:
+        """A list of samples: ragged if the operator takes that, and otherwise stacked if they have one shape."""
+        samples = [self._array(port, sample) for sample in given]
+        for i, sample in enumerate(samples):
+            if isinstance(sample, bytes | Ragged):
+                raise DataError(f"sample {i} of {port.name} is {type(sample).__name__}, and not an array")
+            if _traits(sample) != _traits(samples[0]):
+                found, first = ("{} of rank {} on {}".format(*_traits(x)) for x in (sample, samples[0]))
+                raise DataError(f"sample {i} of {port.name} is {found}, but sample 0 is {first}")
+        shapes = np.array([sample.shape for sample in samples], np.int64)
+        if self._reads_only_shape(port) and samples[0].ndim:
+            return TensorList(_stand_in([sum(map(math.prod, shapes.tolist()))], samples[0].dtype), shapes)
+        with device_of(samples[0]).computing():
+            batch = TensorList.of(samples)
+        if samples[0].ndim and self._takes_lists(port) or (shapes != shapes[0]).any():
+            return batch
+        return batch.data.reshape(len(samples), *samples[0].shape)
+
+
+def _traits(sample: Array) -> tuple[str, int, str]:
+    return dtype_name(sample.dtype), sample.ndim, device_of(sample).name
+
+
+def _stand_in(shape: Sequence[int], dtype: DType) -> Array:
+    """A host array with no memory behind it, so that asking for a shape neither copies nor waits."""
+    return np.broadcast_to(np.zeros((), dtype), tuple(shape))

@@ -1,0 +1,225 @@
+"""One operator, run as a net of its own on the arrays that it is called with."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from blobflow import calls
+from blobflow.instances.inputs import Form, Intake
+from blobflow.proto import NetDef, OpDef
+from blobflow.proto.errors import Error, NetError, ShapeError, counted, raise_all
+from blobflow.proto.tensors import STRING
+from blobflow.runtime.arguments import ArgumentError, decode_arguments, parameters
+from blobflow.runtime.blobs import spec_of
+from blobflow.runtime.devices import CPU, device_name, get_device, hand_out, move
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.operator import Elementwise, Operator, match_ports
+from blobflow.runtime.passes.aliases import exclusive_values
+from blobflow.runtime.per_sample import PerSample
+from blobflow.runtime.values import Handle, Ragged, Value
+from blobflow.runtime.workspace import Workspace
+
+Layouts = str | Sequence[str] | Mapping[str, str] | None
+
+
+class Instance:
+    """An operator with its arguments and device. Any number of threads may call it at once.
+
+    Nothing is set up until the first call, which also fixes each input's dtype, rank and layout. `outputs` is
+    the number of results, for an operator that has optional ones.
+    """
+
+    operator: ClassVar[type[Operator]]
+
+    def __init__(
+        self,
+        max_batch_size: int | None = None,
+        name: str | None = None,
+        device: object = "cpu",
+        *,
+        outputs: int | None = None,
+        **arguments: Any,
+    ) -> None:
+        self.max_batch_size, self.name = max_batch_size, name
+        self._place = type(self).__name__ + (f' "{name}"' if name else "")
+        self._keywords = {"device": device, "outputs": outputs, **arguments}
+        with calls.errors_at(self._place):
+            for keyword, number in (("max_batch_size", max_batch_size), ("outputs", outputs)):
+                if number is not None and not (isinstance(number, int | np.integer) and number > 0):
+                    raise ArgumentError(f"{keyword} must be a whole number above 0, or None, not {number!r:.60}")
+            if not isinstance(name, str | None):
+                raise ArgumentError(f"name must be a str, not {type(name).__name__}")
+            self.device = device_name("cpu" if device is None else device)
+            self.backend = calls.backend_of(self.operator, self.device)
+            self._op = self._op_def(arguments)
+        self._count = None if outputs is None else int(outputs)
+        self._prepared: _Prepared | None = None
+        self._lock = threading.Lock()
+
+    def _op_def(self, arguments: Mapping[str, Any]) -> OpDef:
+        return calls.op_def(self.operator, self._checked(self.operator, arguments))
+
+    def _checked(self, kind: type[Operator], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """An operator's arguments, with `max_batch_size` as the default and the limit of its `batch_size`."""
+        if "batch_size" in parameters(kind) and arguments.get("batch_size") is None:
+            arguments = {**arguments, "batch_size": self.max_batch_size}
+        size = decode_arguments(kind, calls.op_def(kind, arguments).arg).get("batch_size", 0)
+        if self.max_batch_size and size > self.max_batch_size:
+            raise NetError(f"batch_size is {size}, but max_batch_size is {self.max_batch_size}")
+        return arguments
+
+    def __call__(self, *inputs: Any, layout: Layouts = None, **by_name: Any) -> Any:
+        """The result, or Outputs for several. They are the caller's own, and on the instance's device.
+
+        An input is an array or a number; a list of arrays or of bytes is a batch of samples. `layout` is that of
+        the first input, or a list or a dict by name for several.
+        """
+        try:
+            if by_name or inputs and inputs[-1] is None:
+                inputs = tuple(calls.in_port_order(self.operator, inputs, by_name, self._keywords))
+            if self._prepared is None:
+                with self._lock:
+                    if self._prepared is None:
+                        return self._first_call(inputs, layout)
+            prepared = self._prepared
+            return prepared.run(prepared.accept(inputs, layout, self.max_batch_size))
+        except Error as error:
+            raise calls.placed_at(self._place, error) from error.__cause__
+
+    def _first_call(self, inputs: Sequence[Any], layout: Layouts) -> Any:
+        prepared = _Prepared(self, inputs, layout)
+        prepared.check_batch(prepared.first_values, self.max_batch_size)
+        results = prepared.run(prepared.first_values)
+        prepared.first_values = []
+        self._prepared = prepared  # only now: a call that fails fixes nothing
+        return results
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts afresh, as it was before its first call."""
+        keywords = {**self._keywords, "max_batch_size": self.max_batch_size, "name": self.name}
+        return _rebuilt, (type(self), keywords)
+
+    def __repr__(self) -> str:
+        keywords = {"max_batch_size": self.max_batch_size, "name": self.name, **self._keywords, "device": self.device}
+        listed = ", ".join(f"{name}={value!r:.60}" for name, value in keywords.items() if value is not None)
+        return f"{type(self).__name__}({listed})"
+
+
+def _rebuilt(cls: type[Instance], keywords: Mapping[str, Any]) -> Instance:
+    return cls(**keywords)
+
+
+class _Prepared:
+    """What the first call sets up. Calls only read it."""
+
+    def __init__(self, instance: Instance, inputs: Sequence[Any], layout: Layouts) -> None:
+        kind = instance.operator
+        ports = match_ports(kind.inputs, len(inputs), "input")
+        self._device = get_device(instance.device)
+        self._names = calls.port_names(ports)
+        self._intake = Intake(kind, ports, instance.device)
+        self.first_values = self._intake.values(inputs, None)
+        self._layout, self._layouts = layout if isinstance(layout, str | None) else object(), self._spread(layout)
+        self._forms = list(map(Form.of, self.first_values, self._layouts))
+        for name, form in zip(self._names, self._forms, strict=True):
+            form.check_layout(name)
+        # Arrays of these dtypes and ranks need no conversion. An operator that is not pure might keep one.
+        self._plain = [(form.dtype, form.rank if kind.pure and form.dtype != STRING else -1) for form in self._forms]
+
+        self._fields = calls.field_names(kind, spec_of(self.first_values[0])) if inputs else []
+        self._labels = calls.output_names(kind, instance._op, instance._count, self._fields)
+        self._workspace = Workspace(instance.device)
+        graph = Graph(self._net(instance), self._workspace.folder)
+        raise_all([error for _, error in graph.errors])
+        (node,) = graph.nodes
+        self._batches = self._batches_among_inputs(node.op)
+        self._executor = self._workspace.executor_for(graph, list(graph.written), store_wanted=False)
+        values = node.outputs[: len(self._labels)]
+        exclusive = exclusive_values(graph, values, ())
+        self._results = [
+            (value, value not in exclusive, CPU if port.host else self._device)
+            for value, port in zip(values, node.output_ports, strict=True)
+        ]
+
+    def _batches_among_inputs(self, op: Operator) -> list[int]:
+        """The dense inputs whose first dimension counts samples. The others are weights and the like."""
+        if isinstance(op, PerSample) and self._forms:
+            specs = [spec_of(x).but(layout=form.layout) for x, form in zip(self.first_values, self._forms, strict=True)]
+            return [0] if self._forms[0].rank and op.is_batch(*specs) else []
+        widest = max((form.rank or 0 for form in self._forms), default=0)
+        return [
+            i
+            for i, form in enumerate(self._forms)
+            if form.is_batch and (form.rank == widest if isinstance(op, Elementwise) else i == 0)
+        ]
+
+    def _net(self, instance: Instance) -> NetDef:
+        net = NetDef(name=instance._place, op=[instance._op])
+        net.op[0].input.extend(self._names)
+        # Random numbers depend on the blobs' names, so instances with different names draw different ones.
+        net.op[0].output.extend(f"{instance.name or net.op[0].type}/{label}" for label in self._labels)
+        for name, form in zip(self._names, self._forms, strict=True):
+            if form.layout:
+                net.var.add(name=name, layout=form.layout)
+        return net
+
+    def _spread(self, layout: Layouts) -> list[str]:
+        """The layout of each input."""
+        if isinstance(layout, Mapping):
+            for name in layout.keys() - set(self._names):
+                raise ArgumentError(f'layout names "{name}", but the inputs are {", ".join(self._names)}')
+            layout = [layout.get(name, "") for name in self._names]
+        given = [] if layout is None else list(layout) if isinstance(layout, list | tuple) else [layout]
+        if len(given) > len(self._names) or not all(isinstance(item, str | None) for item in given):
+            raise ArgumentError(f"layout must be at most one str for each of the inputs, not {layout!r:.60}")
+        return [str(item or "") for item in given] + [""] * (len(self._names) - len(given))
+
+    def accept(self, inputs: Sequence[Any], layout: Layouts, limit: int | None) -> list[Value]:
+        """A later call's values, if they are like the first one's."""
+        if len(inputs) != len(self._names):
+            raise NetError(
+                f"it is given {counted(len(inputs), 'input')}, but its first call had {len(self._names)}",
+                "make another instance for them",
+            )
+        values = [
+            x.view()
+            for x, (dtype, rank) in zip(inputs, self._plain, strict=True)
+            if type(x) is np.ndarray and x.dtype is dtype and x.ndim == rank and x.flags.c_contiguous
+        ]
+        if len(values) < len(inputs) or layout != self._layout:
+            values = self._intake.values(inputs, self._forms)
+            for name, value, letters, first in zip(self._names, values, self._spread(layout), self._forms, strict=True):
+                if (form := Form.of(value, letters)) != first:
+                    form.check_like(first, name)
+            self.check_batch(values, limit)
+        elif limit:
+            self.check_batch(values, limit)
+        return values
+
+    def check_batch(self, values: Sequence[Value], limit: int | None) -> None:
+        for i, value in enumerate(values if limit else ()):
+            if limit and (i in self._batches or isinstance(value, Ragged)) and len(value) > limit:
+                raise ShapeError(
+                    f"{self._names[i]} is a batch of {len(value)} samples, but max_batch_size is {limit}",
+                    "split the batch, or make an instance with a larger max_batch_size",
+                )
+
+    def run(self, values: Sequence[Value]) -> Any:
+        env = self._executor.run(self._workspace.context(dict(zip(self._names, values, strict=True))))
+        results = [_handed_out(env[value], copy, device) for value, copy, device in self._results]
+        if self._fields:
+            return dict(zip(self._labels, results, strict=True))
+        return results[0] if len(results) == 1 else calls.results(results, self._labels)
+
+
+def _handed_out(value: Value, copy: bool, device: Any) -> Any:
+    if device is CPU and type(value) is np.ndarray:
+        return hand_out(value, copy)
+    if isinstance(value, Handle):
+        value.exposed = True
+        return value
+    # Small integers are computed on the host, and a GPU keeps the copy that it makes of a read-only array.
+    on_host = isinstance(value.data if isinstance(value, Ragged) else value, np.ndarray)
+    return hand_out(move(value, device) if on_host else value, copy or on_host and device is not CPU)

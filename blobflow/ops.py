@@ -1,0 +1,50 @@
+"""A class for each operator, whose instances are called directly on arrays.
+
+    scale = bf.ops.Scale(max_batch_size=64, device="gpu", scale=2)
+    y = scale(x)
+
+The classes are made when first asked for, so users' operators are here too.
+"""
+
+import inspect as _inspect
+from dataclasses import MISSING as _MISSING
+from typing import Any as _Any
+
+from blobflow import calls as _calls
+from blobflow import instances as _instances
+from blobflow.runtime import arguments as _arguments
+from blobflow.runtime import operator as _operator
+from blobflow.runtime import registry as _registry
+
+_classes: dict[type, type] = {}
+
+
+def __getattr__(name: str) -> _Any:
+    if name == "__all__":
+        return __dir__()
+    if name.startswith("_"):
+        raise AttributeError(name)
+    kind = _registry.find(name)
+    return _classes.get(kind) or _classes.setdefault(kind, _class_for(kind))
+
+
+def __dir__() -> list[str]:
+    return list(_registry.registered())
+
+
+def _class_for(kind: type[_operator.Operator]) -> type:
+    base, kinds = _instances.Instance, [kind]
+    if issubclass(kind, _operator.Reading):
+        base, kinds = _instances.ReaderInstance, _instances.ReaderInstance.chain(kind)
+    _, *common, _ = _inspect.signature(_instances.Instance.__init__).parameters.values()
+    keywords = {parameter.name: parameter.replace(annotation=parameter.empty) for parameter in common}
+    for name, parameter in (item for each in kinds for item in _arguments.parameters(each).items()):
+        default = _inspect.Parameter.empty if parameter.default is _MISSING else parameter.default
+        keywords.setdefault(name, _inspect.Parameter(name, _inspect.Parameter.KEYWORD_ONLY, default=default))
+    members = {
+        "operator": kind,
+        "__module__": __name__,
+        "__doc__": f"{_calls.described(kind)}\n\n{_inspect.getdoc(base)}",
+        "__signature__": _inspect.Signature(list(keywords.values())),
+    }
+    return type(kind.__name__, (base,), members)
