@@ -1,12 +1,13 @@
 """What a tensor is, as opposed to what it holds. The answers are on the host and never wait for a GPU."""
 
+import contextlib
 from typing import Any, Literal
 
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
-from blobflow.proto.errors import NetError
-from blobflow.proto.tensors import STRING, dtype_name, dtype_of, string_array
+from blobflow.proto.errors import DataError, NetError
+from blobflow.proto.tensors import DTYPES, STRING, dtype_name, dtype_of, string_array
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
 from blobflow.runtime.dims import axis_in
@@ -29,8 +30,15 @@ class Shape(Caffe2Operator):
     axes: tuple[int, ...] = arg(default=(), doc="The dimensions to give. By default, all.")
 
     def check(self) -> None:
-        if dtype_of(self.dtype) not in (*INDICES, *FLOATS[:2]):
-            raise NetError(f"dtype must be int32, int64, float or double, not {dtype_name(dtype_of(self.dtype))}")
+        with contextlib.suppress(DataError):
+            if dtype_of(self.dtype) in (*INDICES, *FLOATS[:2]):
+                return
+        given = dtype_name(DTYPES[self.dtype]) if isinstance(self.dtype, int) and self.dtype in DTYPES else self.dtype
+        unsigned = str(given).lower() in ("uint32", "uint64")
+        raise NetError(
+            f"dtype must be int32, int64, float or double, not {given}",
+            f"a blob cannot hold {given}, so use int64" if unsigned else "",
+        )
 
     def var_type(self, x: Spec) -> tuple[Spec]:
         return (Spec(dtype=dtype_of(self.dtype)),)
@@ -68,16 +76,18 @@ class Property(Operator):
         return (Spec(dtype={"index": np.int64, "valid": bool}.get(self.asked(), STRING)),)
 
     def infer(self, x: Spec) -> Spec:
-        if self.asked() == "layout":  # a letter for each dimension of a sample, so with one more there is a batch
-            return Spec((1,) if len(x.layout) == len(x.shape) else x.shape[:1])
-        return Spec((None,))  # the batch's size, which X need not show: it may be a shape, or one unbatched record
+        # Only a first dimension with a name is sure to be the batch's. X may be a shape, or one unbatched record.
+        first = x.shape[0] if x.shape else None
+        return Spec((first if isinstance(first, str) else None,))
 
     def run(self, context: Context, x: Value) -> Any:
-        if self.asked() == "layout":
-            spec: Any = self.site.specs[0]
-            return np.broadcast_to(string_array([spec.layout.encode()]).reshape(()), self.infer(spec).shape).copy()
         rows = context.rows(self)
-        return {"source_info": rows.sources, "index": rows.numbers, "valid": rows.valid}[self.asked()]()
+        if self.asked() != "layout":
+            return {"source_info": rows.sources, "index": rows.numbers, "valid": rows.valid}[self.asked()]()
+        spec: Any = self.site.specs[0]
+        # A layout has a letter for each dimension of a sample, so with one for them all there is no batch.
+        count = len(rows.ids) if rows else 1 if len(spec.layout) == len(spec.shape) else len(x)
+        return string_array([spec.layout.encode()] * count)
 
 
 @register
@@ -90,7 +100,7 @@ class GetProperty(Property):
 
     def check(self) -> None:
         if self.key == "layout":
-            self.set_trait("needs_rows", "")
+            self.set_trait("needs_rows", "if known")
 
     def asked(self) -> str:
         return self.key
