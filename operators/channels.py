@@ -4,13 +4,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, Shape, conflict, product, unify
 from blobflow.runtime.operator import FLOATS, Elementwise, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 _MOST_ELEMENTS = 1 << 56  # beyond any memory, and short of where NumPy's own arithmetic overflows
@@ -152,6 +153,9 @@ class PRelu(Ordered):
 
     def infer(self, x: Spec, slope: Spec) -> Spec:
         return self.with_parameters(x, slope=slope) if conflict(product(slope.shape), 1) else x
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("channels", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def run(self, x: Array, slope: Array) -> Array:
         y: Array = np.minimum(x, 0)

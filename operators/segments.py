@@ -93,8 +93,11 @@ class LengthsReduction(Caffe2Operator):
     def tuned(self, request: Request) -> Kernel | None:
         return tuned_kernel("segments", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
 
-    def run(self, x: Array, lengths: Array) -> Array:
+    def check_values(self, x: Array, lengths: Array) -> None:
         check_lengths(lengths, len(x))
+
+    def run(self, x: Array, lengths: Array) -> Array:
+        self.check_values(x, lengths)
         return reduce_segments(self.site.device, x, lengths, self.method).astype(x.dtype, copy=False)
 
 
@@ -139,10 +142,14 @@ class SparseLengthsReduction(Caffe2Operator):
         read = elements(indices) * elements(request.outputs[0]) // elements(lengths)
         return tuned_kernel("segments", self, request, 2 * ELEMENT_WORK * read)
 
-    def run(self, table: Array, *others: Array) -> Array:
-        *weights, indices, lengths = others
+    def check_values(self, table: Array, *others: Array) -> None:
+        indices, lengths = others[-2:]
         check_lengths(lengths, len(indices), "indices")
         check_range(indices, 0, len(table), "index")
+
+    def run(self, table: Array, *others: Array) -> Array:
+        self.check_values(table, *others)
+        *weights, indices, lengths = others
         return reduce_segments(self.site.device, table, lengths, self.method, indices, *weights)
 
 

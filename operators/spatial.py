@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
 from blobflow.operators.channels import Ordered, check_size
 from blobflow.operators.window import Padded
 from blobflow.proto.errors import DataError, NetError, ShapeError
@@ -14,6 +15,7 @@ from blobflow.runtime.dims import Dim, conflict, product
 from blobflow.runtime.operator import FLOAT32, NUMBERS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 
@@ -51,6 +53,9 @@ class PadImage(Padded):
         if self.mode == "edge" and max(width) > 0 and not size:
             raise ShapeError("X has a spatial dimension of size 0, and so no edge")
         return size + sum(width)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("spatial", self, request, ELEMENT_WORK * elements(request.outputs[0]))
 
     def run(self, x: Array) -> Array:
         widths = dict(zip(self.spatial_axes(x.ndim), self._widths(x.ndim - 2), strict=True))

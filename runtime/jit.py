@@ -30,3 +30,13 @@ def jit(function: F) -> F:
 def inlined(function: F) -> F:
     """For the small helpers of a `jit` function."""
     return cast(F, numba.njit(forceinline=True, **_OPTIONS)(function))
+
+
+def native(function: Callable[..., None], signature: Any) -> Any:
+    """Compiles a C function now, cached like `jit`. It may use the helpers and intrinsics of its own folder."""
+    files = (Path(__file__), *sorted(Path(function.__code__.co_filename).parent.glob("*.py")))
+    function.__qualname__ = f"{function.__name__}_{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
+    try:
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # no writable cache folder
+        return numba.cfunc(signature, **_OPTIONS)(function)

@@ -14,7 +14,7 @@ from blobflow.runtime.devices import CPU, Device, get_device
 from blobflow.runtime.executors.steps import Env, Step, explained
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.rewrites.block import Block, Call
-from blobflow.runtime.tuning import PLAIN, Form, in_memory_order, in_net_order, memory_shape
+from blobflow.runtime.tuning import PLAIN, Form, in_net_order, memory_shape
 from blobflow.runtime.values import Array, Value
 
 Remembered: TypeAlias = tuple[Sequence[Value], Sequence[Value]]  # inputs, and the outputs for them
@@ -93,41 +93,60 @@ class KernelStep(FunctionStep):
         assert call.kernel is not None
         self._kernel = kernel = call.kernel
         inputs = list(call.inputs)
-        self._residual = inputs.pop() if call.residual else None
+        self._residual = _reader(block, inputs.pop(), kernel.takes) if call.residual else None
         self._prepared = inputs.pop() if call.prepared else None
         positions = [i for i in range(len(inputs) + len(kernel.weights)) if i not in kernel.weights]
         self._inputs = [
-            (value, kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN)
+            _reader(block, value, kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN)
             for i, value in zip(positions, inputs, strict=True)
         ]
-        specs = map(block.spec, call.outputs)
-        self._outputs = [
-            (v, memory_shape(s.shape, kernel.gives), s.dtype) for v, s in zip(call.outputs, specs, strict=True)
-        ]
-        self._empty: Callable[..., Array] = self.device.xp.empty
+        self._outputs = [_writer(block, value, self.device) for value in call.outputs]
 
     def _compute(self, env: Env) -> None:
-        kernel, outputs = self._kernel, []
-        for value, shape, dtype in self._outputs:
-            if env[value] is None:
-                outputs.append(self._empty(shape, dtype))
-            else:
-                outputs.append(in_memory_order(env[value], kernel.gives))
-        kernel.run(
-            [_in_form(env[value], form) for value, form in self._inputs],
-            () if self._prepared is None else env[self._prepared],
-            None if self._residual is None else _in_form(env[self._residual], kernel.takes),
-            outputs,
-        )
-        for (value, _, _), output in zip(self._outputs, outputs, strict=True):
-            env[value] = in_net_order(output, kernel.gives)
+        outputs = [place(env) for place in self._outputs]
+        try:
+            self._kernel.run(
+                [read(env) for read in self._inputs],
+                () if self._prepared is None else env[self._prepared],
+                self._residual and self._residual(env),
+                outputs,
+            )
+        except BaseException:
+            for value in self._call.outputs:  # or a failed run would store what was never written
+                env[value] = None
+            raise
 
 
-def _in_form(array: Array, form: Form) -> Array:
-    array = in_memory_order(array, form)
-    if form.half and array.dtype != np.float16:
-        return array.astype(np.float16, order="C")
-    return array if array.flags.c_contiguous else array.copy(order="C")
+def _memory_axes(block: Block, value: int, form: Form) -> tuple[int, ...] | None:
+    rank = len(block.spec(value).shape)
+    return memory_shape(range(rank), form) if form.channels_last and rank > 2 else None
+
+
+def _reader(block: Block, value: int, form: Form) -> Callable[[Env], Array]:
+    axes, half = _memory_axes(block, value, form), form.half
+
+    def read(env: Env) -> Array:
+        array: Array = env[value].transpose(axes) if axes else env[value]
+        if half and array.dtype != np.float16:
+            return array.astype(np.float16, order="C")
+        return array if array.flags.c_contiguous else array.copy(order="C")
+
+    return read
+
+
+def _writer(block: Block, value: int, device: Device) -> Callable[[Env], Array]:
+    spec, form, empty = block.spec(value), block.forms[value], device.xp.empty
+    axes, shape = _memory_axes(block, value, form), memory_shape(spec.shape, form)
+
+    def place(env: Env) -> Array:
+        array: Array | None = env[value]
+        if array is not None:
+            return array.transpose(axes) if axes else array
+        new: Array = empty(shape, spec.dtype)
+        env[value] = in_net_order(new, form)
+        return new
+
+    return place
 
 
 class FoldedSteps:

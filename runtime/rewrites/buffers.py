@@ -32,7 +32,7 @@ def plan_buffers(block: Block) -> BufferPlan:
                 spec: Any = block.spec(value)
                 size = -(-math.prod(spec.shape) * spec.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
                 offset = _take(free, size, plan)
-                plan.places.append((value, offset, spec, call.kernel.gives))  # type: ignore[union-attr]
+                plan.places.append((value, offset, spec, block.forms[value]))
                 ending[end].append((offset, size))
         for gap in ending.pop(position, ()):
             _release(free, *gap)

@@ -42,7 +42,8 @@ class _Chooser:
         if call.placement and hasattr(call.node.op, "tuned") and block.is_dense(call) and self.add_tuned(call, Tail()):
             return
         self.calls.append(call)
-        if call.elementwise and block.is_dense(call):  # its result will lie in memory as its input does
+        # Its result will lie in memory as its input does, if it is elementwise or passes the input on.
+        if call.outputs and (call.elementwise or not call.allocates) and block.is_dense(call):
             shape = block.spec(call.outputs[0]).shape
             if any(block.forms.get(v, PLAIN).channels_last and block.spec(v).shape == shape for v in call.inputs):
                 block.forms[call.outputs[0]] = Form(channels_last=True)
@@ -88,7 +89,8 @@ class _Chooser:
             )
         )
         for value, real in zip(outputs, written, strict=True):
-            block.forms[value], block.forms[real] = Form(kernel.gives.channels_last), kernel.gives
+            form = kernel.gives if len(block.spec(value).shape) > 2 else Form(half=kernel.gives.half)
+            block.forms[value], block.forms[real] = Form(form.channels_last), form
             if real != value:  # dropped later, if only kernels that take halves read the value
                 self._halves[value] = real
                 self.calls.append(Call(call.node, (real,), (value,), call.device, function=_widened))

@@ -1,0 +1,36 @@
+"""PRelu, with the channels innermost."""
+
+import math
+from typing import NamedTuple
+
+from blobflow.operators.base import elements
+from blobflow.operators.channels import PRelu
+from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
+from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar, pieces
+from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, float_at, load, splat, store
+from blobflow.runtime.tuning import Kernel, Request
+
+_ITEM_CELLS = 256
+
+
+class _Plan(NamedTuple):
+    cells: int
+    channels: int
+    shared: int  # whether there is one slope
+
+
+def _rectify(plan: _Plan, arrays: Addresses, item: int) -> None:
+    for cell in range(item * _ITEM_CELLS, min((item + 1) * _ITEM_CELLS, plan.cells)):
+        for channel in range(0, plan.channels, WIDTH):
+            count, place = plan.channels - channel, 4 * (cell * plan.channels + channel)
+            x = load(arrays[0] + place, count)
+            slope = splat(float_at(arrays[1])) if plan.shared else load(arrays[1] + 4 * channel, count)
+            store(arrays[2] + place, count, clamp(x, -math.inf, 0) * slope + clamp(x, 0, math.inf))
+
+
+def choose(op: PRelu, request: Request) -> Kernel | None:
+    if not has_images(request) or is_planar(op, request):
+        return None
+    x = Images.of(op, request.inputs[0])
+    plan = _Plan(x.size // x.channels, x.channels, elements(request.inputs[1]) == 1)
+    return OneJob(Job(_rectify, plan, pieces(plan.cells, _ITEM_CELLS), MOVE_WORK * x.size), form_for(op))

@@ -1,0 +1,75 @@
+"""Sums and means of segments, of rows that follow each other or that indices pick from a table."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blobflow.operators.base import elements
+from blobflow.operators.segments import LengthsReduction, SparseLengthsReduction
+from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job
+from blobflow.operators.tuned_cpu.layout import MOVE_WORK, pieces
+from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, float_at, int32_at, int_at, load, splat, store
+from blobflow.runtime.jit import inlined
+from blobflow.runtime.memory_kernels import prefetch
+from blobflow.runtime.tuning import Kernel, Request
+from blobflow.runtime.values import offsets_of
+
+_ITEM_SEGMENTS = 16
+_AHEAD = 16  # rows on their way from memory
+_SUMMED_ROWS = 256  # at a time, or a long segment would lose precision
+
+
+class _Plan(NamedTuple):
+    segments: int
+    rows: int  # of all segments together
+    columns: int
+    index_bytes: int  # 0 without indices
+    averages: int
+
+
+@inlined
+def _row(indices: int, index_bytes: int, position: int) -> int:
+    if index_bytes == 0:
+        return position
+    return int_at(indices + 8 * position) if index_bytes == 8 else int32_at(indices + 4 * position)  # type: ignore[no-any-return]
+
+
+def _sum(plan: _Plan, arrays: Addresses, item: int) -> None:
+    table, weights, indices, offsets, size = arrays[0], arrays[1], arrays[2], arrays[3], 4 * plan.columns
+    for segment in range(item * _ITEM_SEGMENTS, min((item + 1) * _ITEM_SEGMENTS, plan.segments)):
+        start, stop = int_at(offsets + 8 * segment), int_at(offsets + 8 * segment + 8)
+        for column in range(0, plan.columns, WIDTH):
+            x, count, result = table + 4 * column, plan.columns - column, splat(0)
+            for first in range(start, stop, _SUMMED_ROWS):
+                part = splat(0)
+                for position in range(first, min(first + _SUMMED_ROWS, stop)):
+                    later = _row(indices, plan.index_bytes, min(position + _AHEAD, plan.rows - 1))
+                    prefetch(x + later * size, 4 * WIDTH)
+                    values = load(x + _row(indices, plan.index_bytes, position) * size, count)
+                    part += values * splat(float_at(weights + 4 * position)) if weights else values
+                result += part
+            if plan.averages:
+                result /= splat(max(1, stop - start))
+            store(arrays[4] + segment * size + 4 * column, count, result)
+
+
+class _Sums(Kernel):
+    def __init__(self, op: LengthsReduction | SparseLengthsReduction, request: Request) -> None:
+        self._check = op.check_values
+        listed, segments = request.inputs[-2], elements(request.inputs[-1])
+        index_bytes = listed.dtype.itemsize if isinstance(op, SparseLengthsReduction) else 0
+        rows: Any = listed.shape[0]
+        plan = _Plan(segments, rows, elements(request.outputs[0]) // segments, index_bytes, op.method == "mean")
+        self._job = Job(_sum, plan, pieces(segments, _ITEM_SEGMENTS), 2 * MOVE_WORK * rows * plan.columns)
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Any]) -> None:
+        # Copies, so that no other thread can change what has been checked and is about to be trusted.
+        table, *others = inputs[0], *map(np.copy, inputs[1:])
+        self._check(table, *others)
+        weights, indices = (None, None, *others[:-1])[-2:]
+        self._job(table, weights, indices, offsets_of(others[-1]), outputs[0])
+
+
+def choose(op: LengthsReduction | SparseLengthsReduction, request: Request) -> Kernel | None:
+    return _Sums(op, request) if request.inputs[0].dtype == np.float32 and op.method != "max" else None

@@ -1,0 +1,340 @@
+"""The CPU's tuned kernels against the plain ones."""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import blobflow as bf
+from blobflow.operators import base
+from blobflow.operators.tuned_cpu import job_kernels, vector_kernels
+from blobflow.runtime.executors.lowering import KernelStep
+from support.conformance import DATA, Recorded
+from support.nets import net, op
+
+ORDERS = st.sampled_from(["NCHW", "NHWC"])
+CHANNELS = st.sampled_from([1, 2, 3, 8, 15, 16, 17, 32, 40, 48, 63, 64, 65, 100])  # around every vector's width
+EPILOGUES = st.lists(st.sampled_from(["affine", "residual", "clamp"]), unique=True)
+
+
+@pytest.fixture(autouse=True)
+def tuned(monkeypatch):
+    """Has any amount of work tuned and shared among three threads. It gives the types that each kernel has computed."""
+    ran, compute, team = [], KernelStep._compute, three_threads
+    monkeypatch.setattr(base, "LEAST_WORK", 0)
+    monkeypatch.setattr(job_kernels, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(job_kernels, "team", lambda: team)
+    monkeypatch.setattr(
+        KernelStep, "_compute", lambda step, env: (ran.append(step.label.split()[1]), compute(step, env))
+    )
+    return ran
+
+
+three_threads = job_kernels.Team(3)
+
+
+def normal(**shapes):
+    rng = np.random.default_rng(0)
+    return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def joined(order, batch, channels, sizes):
+    return (batch, channels, *sizes) if order == "NCHW" else (batch, *sizes, channels)
+
+
+def results(ops, feeds, fetch=("y",), **options):
+    with bf.Workspace(**options) as ws:
+        for name, value in feeds.items():
+            ws.feed(name, value)
+        return ws.run(net(*ops), fetch=fetch)
+
+
+def check(tuned, ops, feeds, kernel, fetch=("y",)):
+    want = results(ops, feeds, fetch, optimize=False)
+    tuned.clear()
+    got = results(ops, feeds, fetch)
+    assert kernel in tuned
+    for name in fetch:
+        largest = np.abs(want[name][np.isfinite(want[name])]).max(initial=1)
+        np.testing.assert_allclose(got[name], want[name], rtol=1e-5, atol=1e-5 * largest, strict=True, err_msg=name)
+
+
+def shape_of_y(head, feeds):
+    try:
+        return bf.infer(net(head), feeds)["y"].shape
+    except bf.ShapeError:  # the window does not fit
+        assume(False)
+
+
+def check_with_epilogue(tuned, ops, feeds, axis, epilogue):
+    shape = shape_of_y(ops[-1], feeds)
+    feeds = feeds | normal(scale=shape[axis], shift=shape[axis], other=shape)
+    parts = {
+        "affine": [
+            op("Mul", "y scale", "y", broadcast=1, axis=axis),
+            op("Add", "y shift", "y", broadcast=1, axis=axis),
+        ],
+        "residual": [op("Sum", "other y", "y")],
+        "clamp": [op("Clip", "y", "y", min=-2.0, max=6.0)],
+    }
+    tail = [part for name in parts if name in epilogue for part in parts[name]]
+    check(tuned, [*ops, *tail], feeds, "+".join(part.type for part in (ops[-1], *tail)))
+
+
+def channels_last(name="x", **arguments):
+    """Changes nothing but the order in memory."""
+    return op("MaxPool", name, name, kernel=1, **arguments)
+
+
+@st.composite
+def windows(draw, **extra):
+    """The sizes of an image, and a window's arguments."""
+    rank = draw(st.sampled_from([1, 2, 2, 2]))
+    ranges = {"sizes": (1, 13), "kernels": (1, 4), "strides": (1, 3), "pads": (0, 3)} | extra
+    drawn = {
+        name: [draw(st.integers(*ends)) for _ in range(2 * rank if name == "pads" else rank)]
+        for name, ends in ranges.items()
+    }
+    return drawn.pop("sizes"), drawn | {"order": draw(ORDERS)}
+
+
+@settings(max_examples=250)
+@given(
+    window=windows(dilations=(1, 2)),
+    batch=st.integers(1, 3),
+    blocks=st.tuples(st.sampled_from([1, 1, 2, 3]), CHANNELS, CHANNELS) | st.tuples(CHANNELS, st.just(1), st.just(1)),
+    has_bias=st.booleans(),
+    is_planar=st.booleans(),
+    epilogue=EPILOGUES,
+)
+def test_conv(tuned, window, batch, blocks, has_bias, is_planar, epilogue):
+    (sizes, arguments), (group, taken, given) = window, blocks
+    order = arguments["order"]
+    x, w = joined(order, batch, group * taken, sizes), joined(order, group * given, taken, arguments["kernels"])
+    ops = [channels_last(order=order)] * (not is_planar)
+    ops.append(op("Conv", "x w b" if has_bias else "x w", "y", group=group, **arguments))
+    check_with_epilogue(tuned, ops, normal(x=x, w=w, b=w[0]), 1 if order == "NCHW" else len(x) - 1, epilogue)
+
+
+@pytest.mark.parametrize(("taken", "given", "size"), [(600, 130, 5), (8, 300, 41), (70, 20, 23)])
+def test_a_conv_with_many_chunks_and_items(tuned, taken, given, size):
+    feeds = normal(x=(2, taken, size, size), w=(given, taken, 3, 3), b=given)
+    check_with_epilogue(tuned, [op("Conv", "x w b", "y", kernel=3, pad=1)], feeds, 1, ["affine", "residual"])
+
+
+@settings(max_examples=150)
+@given(window=windows(adjs=(0, 1)), group=st.integers(1, 2), taken=CHANNELS, given=CHANNELS, epilogue=EPILOGUES)
+def test_conv_transpose(tuned, window, group, taken, given, epilogue):
+    sizes, arguments = window
+    order = arguments["order"]
+    x, w = joined(order, 2, group * taken, sizes), joined(order, group * taken, given, arguments["kernels"])
+    ops, feeds = [op("ConvTranspose", "x w b", "y", group=group, **arguments)], normal(x=x, w=w, b=group * given)
+    check_with_epilogue(tuned, ops, feeds, 1 if order == "NCHW" else len(x) - 1, epilogue)
+
+
+@given(rows=st.integers(1, 30), features=CHANNELS | st.just(700), columns=CHANNELS, epilogue=EPILOGUES)
+def test_fc(tuned, rows, features, columns, epilogue):
+    feeds = normal(x=(rows, features, 1), w=(columns, features), b=columns)
+    check_with_epilogue(tuned, [op("FC", "x w b", "y")], feeds, 1, epilogue)
+
+
+@settings(max_examples=150)
+@given(
+    window=windows(),
+    channels=CHANNELS,
+    kind=st.sampled_from([("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})]),
+    legacy_pad=st.sampled_from([0, 2, 3]),
+)
+def test_pools(tuned, window, channels, kind, legacy_pad):
+    sizes, arguments = window
+    pads = [
+        pad % kernel * (legacy_pad != 2)
+        for pad, kernel in zip(arguments["pads"], arguments["kernels"] * 2, strict=True)
+    ]
+    pool = op(kind[0], "x", "y", **arguments | kind[1] | {"pads": pads, "legacy_pad": legacy_pad})
+    feeds = normal(x=joined(arguments["order"], 2, channels, sizes))
+    shape_of_y(pool, feeds)
+    check(tuned, [pool], feeds, kind[0])
+
+
+@given(
+    window=windows(pads=(-2, 4)),
+    channels=CHANNELS,
+    mode=st.sampled_from(["constant", "reflect", "edge"]),
+    is_planar=st.booleans(),
+)
+def test_pad_image(tuned, window, channels, mode, is_planar):
+    sizes, arguments = window
+    order = arguments["order"]
+    pad = op("PadImage", "x", "y", pads=arguments["pads"], order=order, mode=mode, value=0.5)
+    feeds = normal(x=joined(order, 2, channels, sizes))
+    assume(0 not in shape_of_y(pad, feeds))
+    check(tuned, [*[channels_last(order=order)] * (not is_planar), pad], feeds, "PadImage")
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("channels", [1, 5, 32, 70])
+@pytest.mark.parametrize(
+    ("kind", "inputs", "outputs", "arguments"),
+    [
+        ("LRN", "x", "y", {"size": 5, "alpha": 0.3, "beta": 0.75}),
+        ("LRN", "x", "y scale", {"size": 4, "alpha": 0.3, "beta": 0.6, "bias": 2.0}),
+        ("InstanceNorm", "x a b", "y", {}),
+        ("InstanceNorm", "x a b", "y mean inverse", {"epsilon": 0.1}),
+        ("PRelu", "x a", "y", {}),
+        ("PRelu", "x one", "y", {}),
+        ("AveragePool", "x", "y", {"global_pooling": 1}),
+    ],
+)
+def test_kernels_along_the_channels(tuned, kind, inputs, outputs, arguments, channels, order):
+    feeds = normal(x=joined(order, 2, channels, (13, 21)), a=channels, b=channels, one=1)
+    ops = [channels_last(order=order), op(kind, inputs, outputs, order=order, **arguments)]
+    check(tuned, ops, feeds, kind, outputs.split())
+
+
+@given(channels=st.lists(CHANNELS, min_size=1, max_size=12))
+def test_concat(tuned, channels):
+    feeds = normal(**{f"x{i}": (2, count, 7, 9) for i, count in enumerate(channels)})
+    check(tuned, [channels_last("x0"), op("Concat", " ".join(feeds), "y sizes")], feeds, "Concat", ("y", "sizes"))
+
+
+SEGMENT_INPUTS = {
+    "LengthsSum": "rows lengths",
+    "LengthsMean": "rows lengths",
+    "SparseLengthsSum": "table indices lengths",
+    "SparseLengthsMean": "table indices lengths",
+    "SparseLengthsWeightedSum": "table weights indices lengths",
+}
+
+
+@given(
+    kind=st.sampled_from(list(SEGMENT_INPUTS)),
+    lengths=st.lists(st.integers(0, 5) | st.just(600), min_size=1, max_size=40).filter(any),
+    columns=CHANNELS,
+    dtype=st.sampled_from([np.int32, np.int64]),
+)
+def test_segment_sums(tuned, kind, lengths, columns, dtype):
+    feeds = normal(table=(50, columns), rows=(sum(lengths), columns), weights=sum(lengths))
+    feeds |= {"lengths": np.int32(lengths), "indices": np.random.default_rng(0).integers(0, 50, sum(lengths), dtype)}
+    check(tuned, [op(kind, SEGMENT_INPUTS[kind], "y")], feeds, kind)
+
+
+@pytest.mark.parametrize(
+    ("indices", "lengths", "message"),
+    [([0, 9], [2], "index 9"), ([0, -1], [2], "index -1"), ([0, 1], [3, -1], "negative"), ([0, 1], [3], "add up to 3")],
+)
+def test_bad_segments_are_errors_and_leave_no_result(tuned, indices, lengths, message):
+    with bf.Workspace() as ws:
+        for name, value in (normal(table=(9, 4)) | {"ids": np.int64(indices), "lengths": np.int32(lengths)}).items():
+            ws.feed(name, value)
+        with pytest.raises(bf.DataError, match=message):
+            ws.run(net(op("SparseLengthsSum", "table ids lengths", "y")))
+        assert tuned == ["SparseLengthsSum"] and "y" not in ws
+
+
+@pytest.mark.parametrize(
+    "ops",
+    [
+        [op("Conv", "x dense", "y", kernel=1), op("Clip", "y", "y", min=0.0, max=6.0)],
+        [op("Conv", "x depthwise", "y", kernel=1, group=20), op("Relu", "y", "y")],
+        [op("FC", "x matrix b", "y"), op("Relu", "y", "y")],
+        [op("MaxPool", "x", "y", kernel=2)],
+    ],
+    ids=["dense", "depthwise", "FC", "MaxPool"],
+)
+def test_nan_is_not_clamped_away(tuned, ops):
+    feeds = normal(x=(2, 20, 4, 4), dense=(20, 20, 1, 1), depthwise=(20, 1, 1, 1), matrix=(20, 320), b=20)
+    feeds["x"][0, 3, 1, 1] = np.nan
+    assert np.isnan(results(ops, feeds)["y"]).any()
+    check(tuned, ops, feeds, "+".join(part.type for part in ops))
+
+
+@pytest.mark.parametrize(
+    "path", sorted((DATA / "ops").glob("*.npz")) + sorted((DATA / "nets").glob("*.npz")), ids=lambda path: path.stem
+)
+def test_caffe2s_cases_with_every_kernel_tuned(path):
+    case = Recorded.load(path)
+    with bf.Workspace() as ws:
+        case.prepare(ws)
+        case.assert_matches(ws.run(case.net, case.meta.get("iterations", 1), fetch=case.outputs))
+
+
+LAYERS = [op("Conv", "x w", "y", kernel=3, pad=1), *[op("Conv", "y w", "y", kernel=3, pad=1), op("Tanh", "y", "y")] * 2]
+LAYER_FEEDS = normal(x=(2, 70, 17, 17), w=(70, 70, 3, 3))
+
+
+def test_no_bit_depends_on_the_threads(monkeypatch):
+    want = results(LAYERS, LAYER_FEEDS)["y"]
+    with ThreadPoolExecutor(8) as pool:
+        assert all(np.array_equal(got["y"], want) for got in pool.map(results, [LAYERS] * 32, [LAYER_FEEDS] * 32))
+    alone = job_kernels.Team(1)
+    monkeypatch.setattr(job_kernels, "team", lambda: alone)
+    assert np.array_equal(results(LAYERS, LAYER_FEEDS)["y"], want)
+
+
+def test_helpers_go_to_sleep():
+    results(LAYERS, LAYER_FEEDS)
+    while len(three_threads.resting) < 2:  # or pytest's timeout ends it
+        time.sleep(0.01)
+    assert all(alarm.locked() for alarm in three_threads.resting.values())
+
+
+@pytest.mark.parametrize(("asked", "most"), [("1", 1), ("1,4", 1), ("0", 4), ("many", 4), ("900", 4), ("3", 3)])
+def test_thread_count(monkeypatch, asked, most):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 4, 5}, raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert job_kernels.thread_count() == most
+
+
+def in_new_process(code, **environment):
+    root = Path(__file__).parents[2]
+    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(str, (root, root / "tests")))}
+    done = subprocess.run([sys.executable, *code], cwd=root, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def run_case(name):
+    return f"""
+import os, sys, threading, blobflow as bf
+from support.conformance import DATA, Recorded
+case, ws = Recorded.load(DATA / "nets" / "{name}.npz"), bf.Workspace()
+case.prepare(ws)
+def run():
+    case.assert_matches(ws.run(case.net, fetch=case.outputs))
+run()
+"""
+
+
+def test_a_small_net_does_not_load_numba():
+    assert in_new_process(["-c", run_case("dlrm") + "run(); run(); print('numba' in sys.modules)"]) == "False\n"
+
+
+def test_a_forked_child_gets_helpers_of_its_own():
+    code = """
+if not os.fork():
+    run()
+    from blobflow.operators.tuned_cpu.job_kernels import thread_count
+    os._exit((threading.active_count() > 1) != (thread_count() > 1))
+print(os.wait()[1])
+"""
+    assert in_new_process(["-c", run_case("squeezenet") + code]) == "0\n"
+
+
+@pytest.mark.skipif(not vector_kernels.IS_X86, reason="these are x86's vectors")
+@pytest.mark.parametrize(("cpu", "features"), [("x86-64", ""), ("haswell", "+avx,+avx2,+fma")], ids=["SSE2", "AVX2"])
+def test_narrower_vectors(cpu, features):
+    if features and vector_kernels.LANES < 16:
+        pytest.skip("this processor has nothing wider")
+    code = "".join(map(run_case, ("mobilenet_v2", "alexnet", "style_transfer")))
+    code += "from blobflow.operators.tuned_cpu.vector_kernels import LANES; print(LANES)"
+    assert in_new_process(["-c", code], NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features) == (
+        "8\n" if features else "4\n"
+    )
