@@ -114,6 +114,7 @@ class Model:
         """The outputs, or the blobs in `fetch`. They are the caller's own, and on the GPU if a feed is.
 
         A feed may also stand in for a parameter, for this run. `lod` maps a feed to its lists of offsets.
+        A GPU feed is read as if on its library's current stream, and the host does not wait.
         """
         names = None if fetch is None else (fetch,) if isinstance(fetch, str) else tuple(fetch)
         executor, results = self._fetches.get(names) or self._prepare(names)
@@ -234,7 +235,7 @@ def _last_results(graph: Graph) -> list[str]:
 
 def _snapshot(name: str, value: Any, lod: Sequence[Sequence[int]] | None) -> Value:
     try:
-        return snapshot(value, lod)
+        return snapshot(value, lod, wait=False)
     except Error as error:
         error.place = f'feed "{name}"'
         raise

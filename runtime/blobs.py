@@ -15,21 +15,24 @@ from blobflow.runtime.spec import SMALL, Kind, Spec
 from blobflow.runtime.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
 
 
-def snapshot(value: Any, lod: Sequence[Sequence[int]] | None = None) -> Value:
-    """A blob's value for what a user gives, which later changes to the original do not reach."""
+def snapshot(value: Any, lod: Sequence[Sequence[int]] | None = None, wait: bool = True) -> Value:
+    """A blob's value for what a user gives, which later changes to the original do not reach.
+
+    Without `wait`, that holds for a GPU array's changes on the caller's current stream; see `Gpu.adopt`.
+    """
     if lod is not None and len(lod):
-        rows = snapshot(value)
+        rows = snapshot(value, wait=wait)
         if isinstance(rows, bytes | Ragged):
             raise DataError("lod goes with a dense array of rows")
         return LoDTensor.checked(rows, lod)
     if isinstance(value, (bytes, bytearray, memoryview, str)):
         return _as_bytes(value)
     if isinstance(value, Ragged):
-        return value.holding(snapshot(value.data))
+        return value.holding(snapshot(value.data, wait=wait))
     if isinstance(value, (list, tuple)) and value and set(map(type, value)) == {bytes}:
         return freeze(string_array(value))
     gpu = gpu_holding(value)
-    array = gpu.adopt(value) if gpu else _host_copy(value)
+    array = gpu.adopt(value, wait) if gpu else _host_copy(value)
     if array.dtype not in DATA_TYPES:
         raise DataError(f"a blob cannot hold {array.dtype}", "convert it with astype, for instance to int64 or float32")
     return freeze(array)

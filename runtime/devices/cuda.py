@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
@@ -12,15 +12,15 @@ from cupy.cuda import runtime
 
 from blobflow.proto.errors import DeviceError, counted
 from blobflow.runtime.devices.base import FusedKernel
-from blobflow.runtime.devices.cuda_source import OPTIONS, cuda_source
-from blobflow.runtime.devices.gpu import Event, Gpu, Loan, Stream
+from blobflow.runtime.devices.cuda_graphs import CudaGraph, RecordingStream
+from blobflow.runtime.devices.cuda_source import ELEMENTS_PER_THREAD, OPTIONS, cuda_source
+from blobflow.runtime.devices.gpu import NO_CHANGE, CudaKernel, Event, Gpu, Loan, Stream
 from blobflow.runtime.formula import Formula
 from blobflow.runtime.values import Array
 
 # Streams 0 and 2 are the null and per-thread defaults. The legacy one, 1, is ordered with both, from any thread.
 _LEGACY_STREAM = 1
 _THREADS_PER_BLOCK = 256
-_ALREADY_THERE = nullcontext()
 
 
 def _stream(handle: int | None) -> Stream:
@@ -64,6 +64,7 @@ class _Using:
 
 class Cuda(Gpu):
     xp = cupy
+    runs_cuda = True
 
     def __init__(self, ordinal: int) -> None:
         super().__init__()
@@ -75,6 +76,8 @@ class Cuda(Gpu):
                 raise DeviceError(f"there is no {self.name}: this machine has {counted(count, 'GPU')}")
             with cupy.cuda.Device(ordinal) as device:
                 self._compute, self._copy = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+                self._recording = RecordingStream(non_blocking=True)
+                self.memory_bytes = device.mem_info[1]
                 self._blocks = 16 * device.attributes["MultiProcessorCount"]
         except runtime.CUDARuntimeError as error:
             raise DeviceError(f"cannot use {self.name}: {error}", 'check nvidia-smi, or use device "cpu"') from None
@@ -88,7 +91,7 @@ class Cuda(Gpu):
 
     def _here(self) -> AbstractContextManager[Any]:
         """An event, and the default stream's handle, belong to the GPU that is current."""
-        return _ALREADY_THERE if runtime.getDevice() == self._ordinal else self.copying()
+        return NO_CHANGE if runtime.getDevice() == self._ordinal else self.copying()
 
     def record(self, stream: Stream) -> Event:
         with self._here():
@@ -119,6 +122,7 @@ class Cuda(Gpu):
         return array
 
     def upload(self, array: Array) -> Any:
+        self.refuse_capture()
         with self.computing():
             uploaded = cupy.empty(array.shape, array.dtype)
             # A copy from pageable memory has read its source by the time the call returns.
@@ -127,17 +131,35 @@ class Cuda(Gpu):
             return uploaded
 
     def download(self, array: Any) -> Any:
+        self.refuse_capture()
         with self.computing():
             return array.get(stream=self._compute)
 
-    def adopt(self, foreign: Any) -> Any:
-        self.follow(self.compute_stream, self.callers_stream()[0])
-        with self.computing():
-            if not isinstance(foreign, cupy.ndarray):
-                foreign = cupy.from_dlpack(foreign.detach() if hasattr(foreign, "detach") else foreign)
-            array = foreign.view(type=cupy.ndarray).copy(order="C")
-        self._compute.synchronize()  # the caller may overwrite the original on any stream
-        return array
+    def stream_of(self, foreign: Any) -> Stream | None:
+        if isinstance(foreign, cupy.ndarray):
+            return self.callers_stream()[0]
+        torch = sys.modules.get("torch")
+        if torch and isinstance(foreign, torch.Tensor):
+            return _stream(torch.cuda.current_stream(self._ordinal).cuda_stream)
+        return None
+
+    def imported(self, foreign: Any) -> Any:
+        if isinstance(foreign, cupy.ndarray):
+            return foreign
+        return cupy.from_dlpack(foreign.detach() if hasattr(foreign, "detach") else foreign)
+
+    def copy_into(self, target: Any, source: Any) -> None:
+        if target.flags.c_contiguous and source.flags.c_contiguous:
+            target.data.copy_from_device_async(source.data, source.nbytes)
+        else:
+            cupy.copyto(target, source)
+
+    def graph_of(self, work: Callable[[], None]) -> CudaGraph:
+        with _Using(self._ordinal, self._recording):
+            return CudaGraph(work, self._recording, self._compute)
+
+    def cuda_kernel(self, source: str, name: str) -> CudaKernel:
+        return _compile(source, name)
 
     def under_loan(self, array: Any, loan: Loan) -> Any:
         if not array.size:
@@ -154,11 +176,11 @@ class Cuda(Gpu):
         return array.view(type=GpuBatch)
 
     def fuse(self, formula: Formula) -> FusedKernel:
-        kernel = _compile(cuda_source(formula))
+        kernel = _compile(cuda_source(formula), "fused", OPTIONS)
 
         def launch(x: Array, operands: Sequence[Array], outputs: Sequence[Array]) -> None:
             if x.size:
-                blocks = min(self._blocks, -(-x.size // _THREADS_PER_BLOCK))
+                blocks = min(self._blocks, -(-x.size // (_THREADS_PER_BLOCK * ELEMENTS_PER_THREAD)))
                 with_rows = [item for operand in operands for item in (operand, len(operand))]
                 kernel((blocks,), (_THREADS_PER_BLOCK,), (x, x.size, outputs[0].shape[1], *with_rows, *outputs))
 
@@ -166,5 +188,6 @@ class Cuda(Gpu):
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(source: str) -> Any:
-    return cupy.RawKernel(source, "fused", options=OPTIONS)
+def _compile(source: str, name: str, options: tuple[str, ...] = ()) -> CudaKernel:
+    kernel: CudaKernel = cupy.RawKernel(source, name, options=options)
+    return kernel

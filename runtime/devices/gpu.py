@@ -1,16 +1,34 @@
 """What keeps GPU memory safe across streams, written against the few calls that a GPU must provide."""
 
+import threading
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol, TypeAlias
 
 from blobflow.runtime.devices.base import Device
 from blobflow.runtime.values import Array
 
 Stream: TypeAlias = int
 Event: TypeAlias = Any
+# Takes the grid's size, the block's size and the arguments, and queues the kernel on the current stream.
+CudaKernel: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], Sequence[Any]], None]
+
+NO_CHANGE = nullcontext()
+
+
+class Uncapturable(Exception):
+    """The work involves the host, so a graph cannot repeat it."""
+
+
+class CapturedGraph(Protocol):
+    """It owns all the memory that was allocated during its capture, and every launch overwrites that."""
+
+    nbytes: int
+
+    def launch(self) -> None:
+        """Queues it on the compute stream."""
 
 
 class Written:
@@ -53,10 +71,14 @@ class Gpu(Device):
     compute_stream: Stream
     copy_stream: Stream
     is_alive: Callable[[], bool]  # false once the interpreter is shutting down
+    memory_bytes: int
+    runs_cuda = False  # whether it has `cuda_kernel`, and NVIDIA's libraries can reach its memory
 
     def __init__(self) -> None:
         self._accepted: dict[int, weakref.ref[Loan]] = {}
         self._replicas: dict[int, tuple[weakref.ref[Array], Array]] = {}
+        self._one_capture = threading.Lock()
+        self._capturing_thread: int | None = None
 
     @abstractmethod
     def owns(self, value: Any) -> bool: ...
@@ -90,8 +112,20 @@ class Gpu(Device):
         """Inside `copying`: queues a copy of a contiguous array, which must not change until the copy is done."""
 
     @abstractmethod
-    def adopt(self, foreign: Any) -> Array:
-        """A finished copy of any library's array on this GPU."""
+    def stream_of(self, foreign: Any) -> Stream | None:
+        """The current stream of the library that an array is from, if that is a library we know."""
+
+    @abstractmethod
+    def imported(self, foreign: Any) -> Array:
+        """Inside `computing`: any library's array as one of ours, in the same memory."""
+
+    @abstractmethod
+    def copy_into(self, target: Array, source: Array) -> None:
+        """Queues a copy between arrays of one shape and dtype on the current stream."""
+
+    @abstractmethod
+    def graph_of(self, work: Callable[[], None]) -> CapturedGraph:
+        """Calls `work` with a stream that records, and a pool of its own. Other threads go on as they were."""
 
     @abstractmethod
     def under_loan(self, array: Array, loan: Loan) -> Array:
@@ -104,11 +138,50 @@ class Gpu(Device):
     def exported(self, array: Array) -> Array:
         """A view whose `__dlpack__` lends the array's loan to the consumer's stream."""
 
+    def cuda_kernel(self, source: str, name: str) -> CudaKernel:
+        raise NotImplementedError
+
+    def capture(self, work: Callable[[], None]) -> CapturedGraph:
+        """Records the kernels that `work` starts, and runs none of them. It raises if `work` cannot be recorded."""
+        with self._one_capture:
+            self._capturing_thread = threading.get_ident()
+            try:
+                return self.graph_of(work)
+            finally:
+                self._capturing_thread = None
+
+    def refuse_capture(self) -> None:
+        """For a transfer or a wait: it would happen once, now, and not at each launch of the graph."""
+        if self._capturing_thread == threading.get_ident():
+            raise Uncapturable
+
+    def adopt(self, foreign: Any, wait: bool = True) -> Array:
+        """A copy of any library's array on this GPU, after the work queued on that library's current stream.
+
+        The original may then be changed on any stream. Without `wait` the host goes on, and it is as if the copy
+        were queued on that current stream.
+        """
+        theirs = self.stream_of(foreign)
+        self.follow(self.compute_stream, theirs or self.callers_stream()[0])
+        with self.computing():
+            original = self.imported(foreign)
+            if loan := self.loan_of(original):
+                loan.lend_to(self.compute_stream)
+            array: Array = self.xp.empty(original.shape, original.dtype)
+            self.copy_into(array, original)
+        if wait or theirs is None:
+            self.synchronize()
+        else:
+            self.follow(theirs, self.compute_stream)
+        return array
+
     def follow(self, follower: Stream, leader: Stream) -> None:
         """Makes a stream's later work wait for what another has queued so far."""
         self.wait(follower, self.record(leader))
 
     def computing(self) -> AbstractContextManager[Any]:
+        if self._capturing_thread == threading.get_ident():
+            return NO_CHANGE
         # Lent only now, since a net whose operators are all staged never computes.
         for key, reference in list(self._accepted.items()):
             if loan := reference():
@@ -142,6 +215,7 @@ class Gpu(Device):
 
     def replica(self, array: Array) -> Array:
         """Like `upload`, but a read-only array, such as a weight, is copied once for as long as it lives."""
+        self.refuse_capture()
         if array.flags.writeable:
             return self.upload(array)
         key, replicas = id(array), self._replicas
@@ -150,4 +224,5 @@ class Gpu(Device):
         return replicas[key][1]
 
     def synchronize(self) -> None:
+        self.refuse_capture()
         self.finish(self.record(self.compute_stream))

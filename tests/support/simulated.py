@@ -2,12 +2,15 @@
 
 Its arrays refuse to mix with host arrays. Its streams run their work as late as the waits allow, new memory is
 filled with garbage, and a freed block goes straight to the next allocation on its stream, as in CuPy's pool.
+A captured graph repeats its kernels on the same addresses, and keeps alive only the memory of its own pool.
 """
 
 import contextlib
+import functools
 import math
 import operator
 import threading
+import types
 import weakref
 from collections import defaultdict, deque
 
@@ -38,6 +41,7 @@ class SimulatedArray(np.lib.mixins.NDArrayOperatorsMixin):
     itemsize = property(lambda self: self.memory.itemsize)
     strides = property(lambda self: self.memory.strides)
     flags = property(lambda self: self.memory.flags)
+    data = property(lambda self: types.SimpleNamespace(ptr=self.memory.ctypes.data))
     T = property(lambda self: self.transpose())
 
     def __array__(self, *args, **options):
@@ -75,6 +79,7 @@ class SimulatedArray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def get(self):
         """Like CuPy's: a copy on the calling thread's stream."""
+        self._gpu.refuse_capture()
         self._gpu.drain(self._gpu.current)
         return self.memory.copy()
 
@@ -121,14 +126,30 @@ class Namespace:
         return lambda *inputs, **options: self._gpu.launch(member, inputs, options)
 
 
+class SimulatedGraph:
+    """While it is being captured, it is the current stream."""
+
+    def __init__(self, gpu):
+        self._gpu, self.kernels, self.pool, self.free = gpu, [], [], defaultdict(list)
+
+    nbytes = property(lambda self: sum(map(len, self.pool)))
+
+    def launch(self):
+        assert self._gpu.current == COMPUTE_STREAM
+        self._gpu.replays += 1
+        for kernel in self.kernels:
+            self._gpu.enqueue(COMPUTE_STREAM, kernel)
+
+
 class SimulatedGpu(Gpu):
     compute_stream, copy_stream = COMPUTE_STREAM, COPY_STREAM
+    memory_bytes = 1 << 32
 
     def __init__(self, ordinal=0):
         super().__init__()
         self.name, self.xp = f"gpu:{ordinal}", Namespace(self)
         self.is_alive = lambda: True
-        self.downloads = self.uploads = self.fused_launches = 0
+        self.downloads = self.uploads = self.fused_launches = self.replays = 0
         self._lock = threading.RLock()
         self._local = threading.local()
         self._queues = defaultdict(deque)
@@ -148,6 +169,8 @@ class SimulatedGpu(Gpu):
             self._local.stream = earlier
 
     def enqueue(self, stream, work):
+        if isinstance(stream, SimulatedGraph):
+            return stream.kernels.append(work)
         with self._lock:
             self._queues[stream].append(work)
             self._queued[stream] += 1
@@ -175,8 +198,13 @@ class SimulatedGpu(Gpu):
     def empty(self, shape, dtype):
         size = math.prod(shape) * np.dtype(dtype).itemsize
         with self._lock:
-            free = self._free[self.current, size]
-            raw = free.pop() if free else np.full(size, GARBAGE, np.uint8)
+            graph = self.current if isinstance(self.current, SimulatedGraph) else None
+            free = graph.free[size] if graph else self._free[self.current, size]
+            if not free:
+                free.append(np.full(size, GARBAGE, np.uint8))
+                if graph:
+                    graph.pool.append(free[-1])
+            raw = free.pop()
         block = Block()
         weakref.finalize(block, free.append, raw)
         return SimulatedArray(self, raw.view(dtype).reshape(shape), block)
@@ -204,14 +232,38 @@ class SimulatedGpu(Gpu):
                 return result
             for array in arrays:
                 if result is array.memory or np.may_share_memory(result, array.memory):
+                    targets.append(None)
                     return SimulatedArray(self, result, array.block)
             output = self.empty(result.shape, result.dtype)
-            self.enqueue(self.current, lambda memory=output.memory: np.copyto(memory, result))
+            targets.append(output.memory)
             return output
 
+        targets = []
+        kernel = functools.partial(function, *unwrap(inputs), **{name: unwrap(item) for name, item in options.items()})
         with self._lock:
-            self.drain(self.current)
-            return wrap(function(*unwrap(inputs), **{name: unwrap(item) for name, item in options.items()}))
+            if isinstance(self.current, SimulatedGraph):
+                # Only for the shapes, which do not depend on the garbage that it reads.
+                with np.errstate(all="ignore"):
+                    outputs = wrap(kernel())
+                self.enqueue(self.current, lambda: _store(kernel(), targets))
+            else:
+                self.drain(self.current)
+                outputs = wrap(results := kernel())
+                if any(target is not None for target in targets):
+                    self.enqueue(self.current, lambda: _store(results, targets))
+        arrays.clear()  # `unwrap` refers to itself, and would keep them until the next garbage collection
+        return outputs
+
+    def graph_of(self, work):
+        graph = SimulatedGraph(self)
+        with self.using(graph):
+            work()
+        for raw in graph.pool:  # nothing has run
+            raw.fill(GARBAGE)
+        return graph
+
+    def copy_into(self, target, source):
+        self.enqueue(self.current, functools.partial(np.copyto, target.memory, source.memory))
 
     def owns(self, value):
         return isinstance(value, SimulatedArray) and value._gpu is self
@@ -231,17 +283,22 @@ class SimulatedGpu(Gpu):
         return array
 
     def upload(self, array):
+        self.refuse_capture()
         self.uploads += 1
         with self.computing():
             return self.launch(array.copy, (), {})
 
     def download(self, array):
+        self.refuse_capture()
         self.downloads += 1
         with self.computing():
             return array.get()
 
-    def adopt(self, foreign):
-        return self.upload(foreign.get())
+    def stream_of(self, foreign):
+        return self.current
+
+    def imported(self, foreign):
+        return foreign
 
     def under_loan(self, array, loan):
         block = Block()
@@ -263,6 +320,18 @@ class SimulatedGpu(Gpu):
             self.enqueue(self.current, lambda: kernel(*arguments))
 
         return launch
+
+
+def _arrays_in(result):
+    if isinstance(result, list | tuple):
+        return [array for item in result for array in _arrays_in(item)]
+    return [result] if isinstance(result, np.ndarray | np.generic) else []
+
+
+def _store(results, targets):
+    for result, target in zip(_arrays_in(results), targets, strict=True):
+        if target is not None:
+            np.copyto(target, result)
 
 
 def _allocation(array):
