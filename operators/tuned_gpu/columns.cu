@@ -1,0 +1,48 @@
+// Reductions over the middle axis of (outer, length, inner). Threads go along `inner` in x, and `length` in y.
+// A tile is blockDim.x neighbouring columns. All threads of a block make each turn, for the barriers in it.
+
+#define EACH_COLUMN                                                                                   \
+  for (unsigned across = (inner + blockDim.x - 1) / blockDim.x, tile = blockIdx.x; tile < outer * across; \
+       tile += gridDim.x)
+
+#define LOCATE                                                                      \
+  const unsigned row = tile / across, column = tile % across * blockDim.x + threadIdx.x; \
+  const unsigned first = row * length * inner + column, stop = column < inner ? first + length * inner : 0
+
+#define DOWN(i) _Pragma("unroll 4") for (unsigned i = first + threadIdx.y * inner; i < stop; i += blockDim.y * inner)
+
+KERNEL pool_all(const T* __restrict__ x, T* __restrict__ y, int is_max, int outer, int length, int inner) {
+  EACH_COLUMN {
+    LOCATE;
+    float result = is_max ? -INFINITY : 0;
+    DOWN(i) result = is_max ? larger(result, x[i]) : result + (float)x[i];
+    result = down_block(result, is_max);
+    if (stop && !threadIdx.y) y[row * inner + column] = is_max ? result : result / length;
+  }
+}
+
+KERNEL softmax(const T* __restrict__ x, T* __restrict__ y, int outer, int length, int inner) {
+  EACH_COLUMN {
+    LOCATE;
+    float peak = -INFINITY, sum = 0;
+    DOWN(i) peak = larger(peak, x[i]);
+    peak = down_block(peak, true);
+    DOWN(i) sum += expf((float)x[i] - peak);
+    sum = down_block(sum, false);
+    DOWN(i) y[i] = expf((float)x[i] - peak) / sum;
+  }
+}
+
+KERNEL instance_norm(const T* __restrict__ x, const float* __restrict__ scale, const float* __restrict__ bias,
+                     T* __restrict__ y, int channels, float epsilon, int outer, int length, int inner) {
+  EACH_COLUMN {
+    LOCATE;
+    float sum = 0, squares = 0;
+    DOWN(i) sum += (float)x[i];
+    const float mean = down_block(sum, false) / length;
+    DOWN(i) squares += ((float)x[i] - mean) * ((float)x[i] - mean);
+    const unsigned channel = (row * inner + column) % channels;
+    const float factor = scale[channel] / sqrtf(down_block(squares, false) / length + epsilon), shift = bias[channel];
+    DOWN(i) y[i] = ((float)x[i] - mean) * factor + shift;
+  }
+}

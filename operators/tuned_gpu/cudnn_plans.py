@@ -1,0 +1,132 @@
+"""Convolutions planned by cuDNN's frontend, which is optional."""
+
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blobflow.operators.window import Window
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.tuning import Precision
+from blobflow.runtime.values import Array
+
+_MOST_WORKSPACE = 1 << 30
+# The same input must give the same result, and no worse than the precision asked for.
+_NEVER = ("NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
+_NOT_IN_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
+
+_handles_lock = threading.Lock()  # a handle serves one thread at a time
+
+
+class Problem(NamedTuple):
+    batch: int
+    channels: int  # of the image
+    filters: int
+    group: int
+    window: Window
+    transposed: bool  # from the filters' side to the image
+    channels_last: bool
+    precision: Precision
+    # With `fused`, the plan goes on to add a residual if there is one, add a bias, and clamp.
+    fused: bool = False
+    residual: bool = False
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+
+
+@functools.cache
+def _library(gpu: Gpu) -> tuple[Any, Any] | None:
+    """The module and a handle."""
+    try:
+        import cudnn
+
+        return cudnn, cudnn.create_handle()
+    except (ImportError, OSError, RuntimeError):  # the frontend may be there without cuDNN itself
+        return None
+
+
+class Plan:
+    def __init__(self, gpu: Gpu, library: tuple[Any, Any], problem: Problem) -> None:
+        self._xp, (self._cudnn, self._handle) = gpu.xp, library
+        self._problem, cudnn = problem, self._cudnn
+        self._type = cudnn.data_type.HALF if problem.precision == "fp16" else cudnn.data_type.FLOAT
+        self._graph = graph = cudnn.pygraph(
+            handle=self._handle,
+            io_data_type=self._type,
+            intermediate_data_type=cudnn.data_type.FLOAT,
+            compute_data_type=cudnn.data_type.FLOAT,
+        )
+        tensors = self._describe()
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        barred = _NEVER + _NOT_IN_FLOAT32 * (problem.precision == "float32")
+        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred])
+        graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # about a second for each plan
+        graph.deselect_workspace_greater_than(_MOST_WORKSPACE)
+        graph.check_support()
+        graph.build_plans()
+        self._uids, self._workspace = [tensor.get_uid() for tensor in tensors], graph.get_workspace_size()
+
+    def run(self, arrays: Sequence[Array]) -> None:
+        """X, the filters, the residual and the bias if it takes them, and Y, each in its order in memory."""
+        workspace = self._xp.empty(self._workspace, np.uint8) if self._workspace else None
+        addresses = {uid: array.data.ptr for uid, array in zip(self._uids, arrays, strict=True)}  # type: ignore[attr-defined]
+        with _handles_lock:
+            self._cudnn.set_stream(handle=self._handle, stream=self._xp.cuda.get_current_stream().ptr)
+            self._graph.execute(addresses, 0 if workspace is None else workspace.data.ptr, handle=self._handle)
+
+    def _describe(self) -> list[Any]:
+        graph, problem, window = self._graph, self._problem, self._problem.window
+        extra = max(0, 2 - len(window.image))  # cuDNN has no convolution of one dimension
+
+        def spatial(values: Sequence[int], absent: int = 1) -> list[int]:
+            return [absent] * extra + list(values)
+
+        image = [problem.batch, problem.channels, *spatial(window.image)]
+        mapped = [problem.batch, problem.filters, *spatial(window.output)]
+        given, result = (mapped, image) if problem.transposed else (image, mapped)
+        x = self._tensor(given)
+        w = self._tensor([problem.filters, problem.channels // problem.group, *spatial(window.kernel)])
+        geometry = {
+            "pre_padding": spatial(window.before, 0),
+            "post_padding": spatial(window.after, 0),
+            "stride": spatial(window.strides),
+            "dilation": spatial(window.dilations),
+        }
+        tensors = [x, w]
+        y = graph.conv_dgrad(loss=x, filter=w, **geometry) if problem.transposed else graph.conv_fprop(x, w, **geometry)
+        if problem.fused:  # in the order for which cuDNN has kernels ready
+            if problem.residual:
+                tensors.append(self._tensor(result))
+                y = graph.add(y, tensors[-1])
+            tensors.append(self._tensor([1, result[1], *[1] * (len(result) - 2)]))
+            y = graph.bias(y, tensors[-1])
+            low, high = problem.bounds
+            if (low, high) == (0, math.inf):
+                y = graph.relu(y)
+            elif (low, high) != (-math.inf, math.inf):
+                y = graph.relu(y, lower_clip=low, upper_clip=high)
+        y.set_output(True).set_data_type(self._type).set_dim(result).set_stride(self._strides(result))
+        return [*tensors, y]
+
+    def _tensor(self, dims: list[int]) -> Any:
+        return self._graph.tensor(dim=dims, stride=self._strides(dims), data_type=self._type)
+
+    def _strides(self, dims: list[int]) -> list[int]:
+        if not self._problem.channels_last:
+            return [math.prod(dims[axis + 1 :]) for axis in range(len(dims))]
+        return [math.prod(dims[1:]), 1, *(dims[1] * math.prod(dims[axis + 1 :]) for axis in range(2, len(dims)))]
+
+
+@functools.lru_cache(maxsize=1024)
+def plan_for(gpu: Gpu, problem: Problem) -> Plan | None:
+    with gpu.computing(), _handles_lock:
+        if (library := _library(gpu)) is None:
+            return None
+        try:
+            return Plan(gpu, library, problem)
+        except (library[0].cudnnGraphNotSupportedError, RuntimeError, ValueError):
+            return None

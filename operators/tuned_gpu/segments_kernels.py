@@ -1,0 +1,35 @@
+"""Reductions of segments as one upload and one kernel. The lengths and indices are checked on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.indexing import check_range
+from blobflow.operators.segments import LengthsReduction, SparseLengthsReduction, check_lengths
+from blobflow.operators.tuned_gpu.launching import Launcher, gpu_for
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.tuning import Kernel, Request
+from blobflow.runtime.values import Array, offsets_of
+
+
+def choose(op: LengthsReduction | SparseLengthsReduction, request: Request) -> Kernel | None:
+    gpu = gpu_for(request)
+    return _Segments(gpu, op.method) if gpu else None
+
+
+class _Segments(Kernel):
+    def __init__(self, gpu: Gpu, method: str) -> None:
+        self._gpu, self._launcher = gpu, Launcher(gpu, "segments", "reduce_segments")
+        self._method = method == "mean", method == "max"
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        (x, *middle, lengths), (y,) = inputs, outputs
+        weights, indices = (None, None, *middle)[-2:]
+        if indices is None:
+            check_lengths(lengths, len(x))
+        else:
+            check_lengths(lengths, len(indices), "indices")
+            check_range(indices, 0, len(x), "index")
+        plan = self._gpu.upload(np.concatenate([offsets_of(lengths), *middle[-1:]], dtype=np.int64))
+        self._launcher.each(y.size, x, weights, plan, y, y.size, y.size // len(y), bool(middle), *self._method)

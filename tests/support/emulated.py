@@ -1,0 +1,49 @@
+"""A simulated GPU that also runs CUDA sources, compiled as plain C++ for a grid of one thread."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from support.simulated import SimulatedArray, SimulatedGpu
+
+_PRELUDE = """
+#include <math.h>
+#define __global__
+#define __device__
+#define __shared__ static
+#define __syncthreads()
+static const struct { unsigned x, y; } gridDim{1, 1}, blockDim{1, 1}, blockIdx{0, 0}, threadIdx{0, 0};
+"""
+
+
+@functools.cache
+def _compiled(source):
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernels.so")
+        command = ["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+        subprocess.run(command, input=_PRELUDE + source, text=True, check=True)
+        return ctypes.CDLL(library)
+
+
+def _argument(value):
+    if isinstance(value, SimulatedArray):
+        return ctypes.c_void_p(value.data.ptr)
+    return np.ctypeslib.as_ctypes_type(value.dtype)(value.item())
+
+
+class EmulatedGpu(SimulatedGpu):
+    runs_cuda = True
+
+    def cuda_kernel(self, source, name):
+        def launch(grid, block, arguments):
+            function = getattr(_compiled(source), name)
+            # The memory is held, since here a freed block may be unmapped before the work has run.
+            held = [argument.memory for argument in arguments if isinstance(argument, SimulatedArray)]
+            converted = list(map(_argument, arguments))
+            self.enqueue(self.current, lambda: (function(*converted), held))
+
+        return launch
