@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,17 @@ from blobflow.runtime.blobs import spec_of
 from blobflow.runtime.values import Value
 
 
+@dataclass
+class _Held:
+    """It belongs to the queue, so a reader that is made again goes on with what the last one had taken out."""
+
+    records: list[Any] = field(default_factory=list)
+    keys: Any = range(0)  # a list only once a range cannot say it
+    start: int = 0  # those before it are gone
+    seen: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
 class Backlog:
     """Each record is a whole entry, or with a `value_index`, one of the strings in that blob of an entry.
 
@@ -23,17 +35,18 @@ class Backlog:
     def __init__(
         self, queue: BlobsQueue, value_index: int | None = None, key_index: int = -1, timeout: float | None = None
     ) -> None:
-        self.queue, self.lock = queue, threading.Lock()
         self._value_index, self._key_index, self._timeout = value_index, key_index, timeout
-        self._records: list[Any] = []
-        self._keys: Any = range(0)  # a list only once a range cannot say it
-        self._start = 0  # those before it are gone
-        self._per_entry = 0
-        self.seen = 0
+        self._held: _Held = queue.backlogs.setdefault(value_index, _Held())
+        self.queue, self.lock = queue, self._held.lock
         self.holds_strings = value_index is not None
+        self._per_entry = 0
+
+    @property
+    def seen(self) -> int:
+        return self._held.seen
 
     def __len__(self) -> int:
-        return len(self._records) - self._start
+        return len(self._held.records) - self._held.start
 
     def fill(self, count: int) -> None:
         """Waits until it holds `count` records or the queue has ended. It takes no more entries than that needs."""
@@ -75,23 +88,23 @@ class Backlog:
         )
 
     def _append(self, records: Sequence[Any], keys: Sequence[bytes] | None) -> None:
-        numbers = range(self.seen, self.seen + len(records))
-        if keys is None and (not self._keys or type(self._keys) is range):
-            self._keys = range(numbers.start - len(self._keys), numbers.stop)
+        numbers = range(self._held.seen, self._held.seen + len(records))
+        if keys is None and (not self._held.keys or type(self._held.keys) is range):
+            self._held.keys = range(numbers.start - len(self._held.keys), numbers.stop)
         else:
             self._key_list().extend(numbers if keys is None else keys)
-        self._records += records
-        self.seen += len(records)
+        self._held.records += records
+        self._held.seen += len(records)
 
     def _key_list(self) -> list[int | bytes]:
-        if type(self._keys) is range:
-            self._keys = list(self._keys)
-        keys: list[int | bytes] = self._keys
+        if type(self._held.keys) is range:
+            self._held.keys = list(self._held.keys)
+        keys: list[int | bytes] = self._held.keys
         return keys
 
     def draw(self, count: int, window: int, rng: np.random.Generator) -> None:
         """Brings `count` records, chosen at random from the first `window`, to the front."""
-        records, keys, start = self._records, self._key_list(), self._start
+        records, keys, start = self._held.records, self._key_list(), self._held.start
         places = np.arange(start, start + min(count, len(self)))
         for here, there in zip(
             places.tolist(), rng.integers(places, start + min(window, len(self))).tolist(), strict=True
@@ -100,22 +113,26 @@ class Backlog:
             keys[here], keys[there] = keys[there], keys[here]
 
     def front(self, count: int) -> tuple[list[Any], Sequence[int | bytes]]:
-        span = slice(self._start, self._start + count)
-        return self._records[span], self._keys[span]
+        span = slice(self._held.start, self._held.start + count)
+        return self._held.records[span], self._held.keys[span]
 
     def remove(self, count: int) -> None:
         """Removes records from the front."""
-        self._start = min(self._start + count, len(self._records))
-        if self._start >= len(self):
-            self._records, self._keys, self._start = self._records[self._start :], self._keys[self._start :], 0
+        self._held.start = min(self._held.start + count, len(self._held.records))
+        if self._held.start >= len(self):
+            self._held.records, self._held.keys, self._held.start = (
+                self._held.records[self._held.start :],
+                self._held.keys[self._held.start :],
+                0,
+            )
 
     def remove_at(self, row: int) -> None:
-        del self._records[self._start + row], self._key_list()[self._start + row]
+        del self._held.records[self._held.start + row], self._key_list()[self._held.start + row]
 
     def give_back(self, records: Sequence[Any], keys: Sequence[int | bytes]) -> None:
         with self.lock:
-            self._records[self._start : self._start] = records
-            self._key_list()[self._start : self._start] = keys
+            self._held.records[self._held.start : self._held.start] = records
+            self._key_list()[self._held.start : self._held.start] = keys
 
     def source(self, key: int | bytes) -> str:
         return f"{self.queue.name} at {f'key {show_key(key)}' if isinstance(key, bytes) else f'record {key}'}"

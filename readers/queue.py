@@ -35,7 +35,7 @@ class BlobsQueue(Handle):
         self._wake_at = sys.maxsize
         self._readers: set[Team | None] = set()  # the plans that have taken from it; None is any other net
         self._blob = name
-        self.backlogs: dict[tuple[int | None, int], Any] = {}  # records taken out for readers, whichever come next
+        self.backlogs: dict[int | None, Any] = {}  # records taken out for readers, whichever come next
 
     @property
     def spec(self) -> Spec:

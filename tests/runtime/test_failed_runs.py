@@ -60,6 +60,16 @@ def test_a_bad_value_leaves_the_batch_but_no_new_state_and_no_old_result():
     assert ws.fetch("x") == 0 and ws.fetch("sum") == 3 and "twice" not in ws
 
 
+def test_a_reader_that_is_made_again_goes_on_with_its_queues_records():
+    ws = with_queue([record(i) for i in range(10)])
+    ws.queue("q").close()
+    seen = []
+    for size in (3, 2, 5):
+        ws.run(net(op("CreateBlobsQueueDB", "q", "db"), op("CreateReader", "db", "reader", batch_size=size, shuffle=1)))
+        seen += labels([ws.run(net(op("Read", "reader", "x label")), fetch=["label"])])
+    assert sorted(seen) == list(range(10))
+
+
 def test_a_timeout_takes_back_a_count():
     ws = with_queue()
     with pytest.raises(bf.Timeout):
