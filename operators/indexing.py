@@ -29,6 +29,9 @@ class Gathering(Caffe2Operator):
         default=False, doc="The indices start with X's dimensions before the axis, and each row of X has its own."
     )
 
+    def check(self) -> None:
+        self.set_trait("picks_rows", self.indexed_axis() == 0)
+
     def indexed_axis(self) -> int:
         raise NotImplementedError
 

@@ -131,6 +131,7 @@ class Operator(_Frozen):
     # Asks `context.rows(self)` which records the rows of its first input are; with no input, those of the net's Read.
     needs_rows: ClassVar[Literal["", "always", "if known"]] = ""
     describes_input: ClassVar[bool] = False  # its output belongs to its input's records, whatever its shape
+    picks_rows: ClassVar[bool] = False  # of its first input, in any order
     writes_files: ClassVar[bool] = False
     publishes: ClassVar[bool] = False  # writes its output to the workspace itself, at once
     gives_entries: ClassVar[bool] = False  # to the queue that is its first input

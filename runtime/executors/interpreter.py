@@ -161,7 +161,8 @@ class Interpreter:
         analysis = analyse(self.graph, inputs, self.override)
         raise_all(analysis.errors)
         self.analysis = analysis
-        self._layouts = {value: spec.layout for value, spec in enumerate(analysis.specs) if spec and spec.layout}
+        known = [*self.graph.declared_values.items(), *enumerate(analysis.specs)]  # a feed has only what is declared
+        self._layouts = {value: spec.layout for value, spec in known if spec and spec.layout}
 
     def _spec(self, value: int, env: Env, layout: bool = True) -> Spec | None:
         held: Value = env[value]
