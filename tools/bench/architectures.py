@@ -4,7 +4,7 @@ Each takes `data` of shape (N, 3, 224, 224) and gives `logits` and their softmax
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,23 @@ def _operator(kind: str, inputs: Sequence[str], outputs: Sequence[str], **argume
     return bf.OpDef(type=kind, input=inputs, output=outputs, arg=encoded)
 
 
+def write_pair(folder: Path, predict: bf.NetDef, weights: Mapping[str, Array]) -> Path:
+    """The weights are float32."""
+    init = bf.NetDef(name=f"{predict.name}_init")
+    for name, value in weights.items():
+        init.op.append(_operator("GivenTensorFill", [], [name], shape=value.shape))
+        init.op[-1].arg.add(name="values", floats=value.ravel().tolist())
+    folder.mkdir(parents=True, exist_ok=True)
+    bf.save_net(init, folder / "init_net.pb")
+    bf.save_net(predict, folder / "predict_net.pb")
+    return folder
+
+
 class _Layers:
     def __init__(self, name: str) -> None:
         self._rng = np.random.default_rng(0)
-        self._init, self._predict = bf.NetDef(name=f"{name}_init"), bf.NetDef(name=name, external_input=[INPUT])
+        self._weights: dict[str, Array] = {}
+        self._predict = bf.NetDef(name=name, external_input=[INPUT])
         self._channels = {INPUT: SAMPLE[0]}
 
     def add(self, kind: str, inputs: Sequence[str], channels: int = 0, output: str = "", **arguments: Any) -> str:
@@ -36,10 +49,8 @@ class _Layers:
         return output
 
     def weight(self, shape: Sequence[int], mean: float, std: float) -> str:
-        name = f"w{len(self._init.op)}"
-        values = self._rng.standard_normal(math.prod(shape), np.float32) * std + mean
-        self._init.op.append(_operator("GivenTensorFill", [], [name], shape=shape))
-        self._init.op[-1].arg.add(name="values", floats=values.tolist())
+        name = f"w{len(self._weights)}"
+        self._weights[name] = self._rng.standard_normal(shape, np.float32) * std + mean
         self._predict.external_input.append(name)
         return name
 
@@ -60,10 +71,7 @@ class _Layers:
     def write(self, folder: Path) -> Path:
         self.add("Softmax", OUTPUTS[:1], output=OUTPUTS[1])
         self._predict.external_output.extend(OUTPUTS)
-        folder.mkdir(parents=True, exist_ok=True)
-        bf.save_net(self._init, folder / "init_net.pb")
-        bf.save_net(self._predict, folder / "predict_net.pb")
-        return folder
+        return write_pair(folder, self._predict, self._weights)
 
 
 def images(batch: int) -> Array:

@@ -1,10 +1,15 @@
 """Caffe2's side of the benchmarks, as a script for its own Python 3.9. It prints one number."""
 
+import os
 import statistics
 import sys
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+
+if sys.argv[1:2] == ["net"]:  # its libraries read these as they are loaded
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1" if sys.argv[3] == "dag" else sys.argv[4]
 
 import numpy as np
 from caffe2.proto import caffe2_pb2
@@ -14,7 +19,8 @@ from caffe2.python import core, workspace
 def median_seconds(work: Callable[[], object], seconds: float) -> float:
     work()
     times: list[float] = []
-    while len(times) < 5 or sum(times) < seconds:
+    end = time.perf_counter() + seconds
+    while len(times) < 5 or time.perf_counter() < end:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
@@ -61,8 +67,33 @@ def queue(count: int, batch: int, capacity: int, seconds: float) -> float:
     return count / median_seconds(one_pass, seconds)
 
 
-if __name__ == "__main__":
-    import os
+def net(path: str, way: str, threads: int, seconds: float) -> float:
+    """Milliseconds a run, without feeding or fetching. `way` is a scheduler, a convolution engine or a device."""
+    case = dict(np.load(path))
+    model = caffe2_pb2.NetDef.FromString(case["net"].tobytes())
+    model.name, model.type, model.num_workers = "timed", "dag" if way == "dag" else "simple", threads
+    workspace.GlobalInit(["caffe2", f"--caffe2_omp_num_threads={os.environ['OMP_NUM_THREADS']}"])
+    device = core.DeviceOption(caffe2_pb2.IDEEP if way == "IDEEP" else caffe2_pb2.CPU)
+    model.device_option.CopyFrom(device)
+    for op in model.op:
+        op.device_option.CopyFrom(device)
+        op.engine = way if op.type == "Conv" and way in ("EIGEN", "NNPACK") else ""
+    for key, value in case.items():
+        if key.startswith("in/"):
+            workspace.FeedBlob(key[3:], value, device)
+    if way == "IDEEP":
+        model.ParseFromString(workspace.C.transform_optimizeForMKLDNN(model.SerializeToString(), False))
+    workspace.CreateNet(model)
+    workspace.RunNet(model.name, int(case["runs"]))
+    for key, want in case.items():
+        if key.startswith("out/") and not np.allclose(workspace.FetchBlob(key[4:]), want, case["rtol"], case["atol"]):
+            raise SystemExit(f"it gave a wrong {key[4:]}")
+    return 1000 * median_seconds(partial(workspace.C.run_net, model.name, 1, False), seconds)
 
-    print(queue(*map(int, sys.argv[2:5]), float(sys.argv[5])), flush=True)  # type: ignore[call-arg]
+
+if __name__ == "__main__":
+    if sys.argv[1] == "net":
+        print(net(sys.argv[2], sys.argv[3], int(sys.argv[4]), float(sys.argv[5])), flush=True)
+    else:
+        print(queue(*map(int, sys.argv[2:5]), float(sys.argv[5])), flush=True)  # type: ignore[call-arg]
     os._exit(0)  # its prefetching thread would hang the exit
