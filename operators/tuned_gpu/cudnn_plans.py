@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,14 +10,11 @@ import numpy as np
 from blobflow.operators.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.tuning import Precision
-from blobflow.runtime.values import Array
 
 _MOST_WORKSPACE = 1 << 30
 # The same input must give the same result, and no worse than the precision asked for.
 _NEVER = ("NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
 _NOT_IN_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
-
-_handles_lock = threading.Lock()  # a handle serves one thread at a time
 
 
 class Problem(NamedTuple):
@@ -49,7 +45,7 @@ def _library(gpu: Gpu) -> tuple[Any, Any] | None:
 
 class Plan:
     def __init__(self, gpu: Gpu, library: tuple[Any, Any], problem: Problem) -> None:
-        self._xp, (self._cudnn, self._handle) = gpu.xp, library
+        self._gpu, self._xp, (self._cudnn, self._handle) = gpu, gpu.xp, library
         self._problem, cudnn = problem, self._cudnn
         self._type = cudnn.data_type.HALF if problem.precision == "fp16" else cudnn.data_type.FLOAT
         self._graph = graph = cudnn.pygraph(
@@ -70,11 +66,11 @@ class Plan:
         graph.build_plans()
         self._uids, self._workspace = [tensor.get_uid() for tensor in tensors], graph.get_workspace_size()
 
-    def run(self, arrays: Sequence[Array]) -> None:
+    def run(self, arrays: Sequence[Any]) -> None:
         """X, the filters, the residual and the bias if it takes them, and Y, each in its order in memory."""
         workspace = self._xp.empty(self._workspace, np.uint8) if self._workspace else None
-        addresses = {uid: array.data.ptr for uid, array in zip(self._uids, arrays, strict=True)}  # type: ignore[attr-defined]
-        with _handles_lock:
+        addresses = {uid: array.data.ptr for uid, array in zip(self._uids, arrays, strict=True)}
+        with self._gpu.exclusive:
             self._cudnn.set_stream(handle=self._handle, stream=self._xp.cuda.get_current_stream().ptr)
             self._graph.execute(addresses, 0 if workspace is None else workspace.data.ptr, handle=self._handle)
 
@@ -123,7 +119,7 @@ class Plan:
 
 @functools.lru_cache(maxsize=1024)
 def plan_for(gpu: Gpu, problem: Problem) -> Plan | None:
-    with gpu.computing(), _handles_lock:
+    with gpu.computing(), gpu.exclusive:
         if (library := _library(gpu)) is None:
             return None
         try:

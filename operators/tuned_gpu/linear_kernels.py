@@ -3,7 +3,6 @@
 import functools
 import importlib
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +35,7 @@ class _Matrices(NamedTuple):
 class _Cublas:
     def __init__(self, gpu: Gpu, bindings: Any) -> None:
         self._xp, self._bindings, self._handle = gpu.xp, bindings, bindings.create()
-        self._lock = threading.Lock()  # the handle's stream and workspace are set for each call
+        self._lock = gpu.exclusive
 
     def multiply(self, a: Any, b: Any, y: Any, left: _Matrices, right: _Matrices, precision: Precision) -> None:
         # cuBLAS reads by columns, so it is asked for Y.T = B.T @ A.T.

@@ -77,7 +77,8 @@ class Gpu(Device):
     def __init__(self) -> None:
         self._accepted: dict[int, weakref.ref[Loan]] = {}
         self._replicas: dict[int, tuple[weakref.ref[Array], Array]] = {}
-        self._one_capture = threading.Lock()
+        # Held for a capture, and for each call on a library's handle, whose inner streams may be part of a capture.
+        self.exclusive = threading.RLock()
         self._capturing_thread: int | None = None
 
     @abstractmethod
@@ -143,7 +144,7 @@ class Gpu(Device):
 
     def capture(self, work: Callable[[], None]) -> CapturedGraph:
         """Records the kernels that `work` starts, and runs none of them. It raises if `work` cannot be recorded."""
-        with self._one_capture:
+        with self.exclusive:
             self._capturing_thread = threading.get_ident()
             try:
                 return self.graph_of(work)

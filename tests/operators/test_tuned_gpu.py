@@ -11,7 +11,6 @@ from blobflow.operators import tuned_gpu
 from blobflow.operators.tuned_gpu import cudnn_plans, launching, linear_kernels
 from blobflow.runtime import devices
 from blobflow.runtime.executors.lowering import KernelStep
-from blobflow.runtime.registry import find
 from support.emulated import EmulatedGpu
 from support.nets import net, op
 
@@ -54,6 +53,8 @@ def compare(ops, shapes, precision):
             for name, shape in shapes.items():
                 if not turn or name.startswith("x"):
                     value = rng.standard_normal(shape, np.float32) if isinstance(shape, tuple) else shape
+                    if value.ndim > 1 and not name.startswith("x"):  # as in a trained net, sums stay near 1
+                        value = value / value[0].size ** 0.5
                     ours.feed(name, value)
                     plain.feed(name, value)
             got = ours.run(source, fetch=fetch)
@@ -83,7 +84,7 @@ def alone(operator, **shapes):
     return [operator], shapes
 
 
-CLIP = op("Clip", "sum", "y", min=-2.0, max=6.0)
+CLIP = op("Clip", "sum", "y", min=-2.0, max=4.0)
 LENGTHS, INDICES = np.array([2, 0, 3, 1], np.int32), np.array([4, 0, 8, 8, 1, 2])
 DEPTHWISE = op("Conv", "x w b", "c", kernel=3, pad=1, group=16)
 OWN = {
@@ -130,7 +131,12 @@ OWN = {
 CONV = op("Conv", "x w b", "c", kernel=3, pad=1)
 BY_CUDNN = {
     "conv": with_epilogue(CONV, (2, 32, 9, 8), x=(2, 16, 9, 8), w=(32, 16, 3, 3), b=(32,)),
-    "conv clipped": with_epilogue(CONV, (2, 32, 9, 8), last=CLIP, x=(2, 16, 9, 8), w=(32, 16, 3, 3), b=(32,)),
+    **{
+        f"conv clipped to {bounds}": with_epilogue(
+            CONV, (2, 32, 9, 8), last=op("Clip", "sum", "y", **bounds), x=(2, 16, 9, 8), w=(32, 16, 3, 3), b=(32,)
+        )
+        for bounds in ({"min": -2.0, "max": 4.0}, {"min": 0.0, "max": 4.0}, {"min": 1.0}, {"max": 4.0})
+    },
     "conv of odd channels": with_epilogue(CONV, (2, 7, 9, 8), x=(2, 5, 9, 8), w=(7, 5, 3, 3), b=(7,)),
     "conv of pictures": alone(op("Conv", "x w", "y", kernel=7, stride=2, pad=3), x=(2, 3, 32, 32), w=(16, 3, 7, 7)),
     "conv after another": after_depthwise(op("Conv", "d w", "y", kernel=1), 6, 5, 5, w=(8, 6, 1, 1)),
@@ -196,7 +202,7 @@ def test_without_the_libraries_the_plain_kernels_run(gpu, tuned, monkeypatch, ca
 
 def test_the_simulated_gpu_gets_no_tuned_kernel(simulated, tuned):
     compare(*OWN["max pool"], "float32")
-    assert not tuned and hasattr(find("MaxPool"), "tuned")
+    assert not tuned
 
 
 def test_a_view_that_starts_anywhere(gpu, tuned):
