@@ -96,15 +96,21 @@ class Ordered(Caffe2Operator):
         return x.transpose(axes).copy(order="C") if self.channels_last else x
 
 
-class ScaleShift(Elementwise):
+class ScaleShift(Elementwise, Ordered):
     """X * scale + shift, the last part of a normalisation."""
 
     inputs = (Port("X"), Port("scale", like="X"), Port("shift", like="X"))
     outputs = (Port("Y", like="X"),)
-    allocates = True
 
     def expression(self, x: Array, scale: Array, shift: Array) -> Any:
         return x * scale + shift
+
+    def tuned(self, request: Request) -> Kernel | None:
+        """Only between tuned kernels. Elsewhere it is fused like any other expression."""
+        return tuned_kernel("channels", self, request, 0)
+
+    def channel_of(self, y: Spec) -> int:
+        return self.channel_axis(len(y.shape))
 
 
 class ChannelFactors(Ordered):
@@ -141,7 +147,7 @@ class AffineChannel(Ordered):
         return self.affine(x, scale, bias)
 
     def decomposed(self, x: Spec) -> tuple[Operator, Operator]:
-        return ChannelFactors(order=self.order, rank=len(x.shape)), ScaleShift()
+        return ChannelFactors(order=self.order, rank=len(x.shape)), ScaleShift(order=self.order)
 
 
 @register

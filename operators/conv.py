@@ -102,8 +102,9 @@ class Conv(Convolution, Sliding):
     def _by_columns(self, x: Array, w: Array, window: Window) -> Array:
         batch, channels, positions = len(x), x.shape[1], math.prod(window.output)
         matrices = w.reshape(self.group, len(w) // self.group, -1)
-        if window.is_pointwise:
-            products: Array = matrices @ x.reshape(batch, self.group, -1, positions)
+        if window.is_pointwise or window.covers_few(x):
+            cells = x if window.is_pointwise else window.gathered(x, 0)
+            products: Array = matrices @ cells.reshape(batch, self.group, -1, positions)
             return products.reshape(batch, len(w), *window.output)
         y: Array = self.xp.empty((batch, len(w), *window.output), x.dtype)
         products = y.reshape(batch, self.group, -1, positions)

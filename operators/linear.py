@@ -53,7 +53,8 @@ class FC(Caffe2Operator):
 
     def tuned(self, request: Request) -> Kernel | None:
         _, w, b = request.inputs
-        return tuned_kernel("linear", self, request, elements(request.outputs[0]) * elements(w) // elements(b))
+        rows = elements(request.outputs[0]) // elements(b)
+        return tuned_kernel("linear", self, request, (rows + 2) * elements(w))  # reading W costs as much as two rows
 
     def run(self, x: Array, w: Array, b: Array) -> Array:
         y: Array = as_matrix(x, self.axis) @ as_matrix(w, self.axis_w).T

@@ -90,7 +90,7 @@ class SpatialBN(Ordered):
     def decomposed(self, x: Spec) -> tuple[Operator, Operator] | None:
         if not self.is_test or x.dtype == np.float16:
             return None
-        return RunningFactors(order=self.order, rank=len(x.shape), epsilon=self.epsilon), ScaleShift()
+        return RunningFactors(order=self.order, rank=len(x.shape), epsilon=self.epsilon), ScaleShift(order=self.order)
 
     def run(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
         scale, bias, mean, var, *sums = (widened(parameter).reshape(-1) for parameter in parameters)

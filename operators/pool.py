@@ -20,6 +20,9 @@ from blobflow.runtime.values import Array
 
 def pool(xp: Any, x: Array, axes: tuple[int, ...], window: Window, combine: np.ufunc, neutral: float) -> Array:
     """Combines the cells of each window, one axis after another: k + k passes for a k by k window."""
+    if axes == tuple(range(2, x.ndim)) and window.covers_few(x):
+        reduced: Array = combine.reduce(window.gathered(x, neutral), axis=2)
+        return reduced.reshape(*x.shape[:2], *window.output)
     for dim, axis in enumerate(axes):
         outer = (slice(None),) * axis
         y = xp.full((*x.shape[:axis], window.output[dim], *x.shape[axis + 1 :]), neutral, x.dtype)
@@ -102,7 +105,8 @@ class AveragePool(Pool):
     count_include_pad: bool = arg(default=False, doc="Count padding as zeros, instead of leaving it out.")
 
     def over_all(self, x: Array, axes: tuple[int, ...]) -> Array:
-        y: Array = widened(x).mean(axis=axes, keepdims=True)
+        y: Array = widened(x).sum(axis=axes, keepdims=True)
+        y /= float(x.size // y.size)
         return y.astype(x.dtype, copy=False)
 
     def over_windows(self, x: Array, axes: tuple[int, ...], window: Window) -> Array:

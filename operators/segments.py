@@ -16,7 +16,7 @@ from blobflow.operators.indexing import check_range
 from blobflow.proto.errors import DataError, DTypeError, ShapeError
 from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.devices import Device, move
+from blobflow.runtime.devices import CPU, Device, move
 from blobflow.runtime.dims import conflict, unify
 from blobflow.runtime.operator import BOOL, FLOATS, INDICES, INT32, Port
 from blobflow.runtime.registry import register
@@ -24,6 +24,7 @@ from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array, offsets_of
 
+_FEW_ELEMENTS = 1 << 12
 _LENGTHS = Port("lengths", INT32, rank=1, host=True, by_value=False)
 _ANY_LENGTHS = Port("lengths", INDICES, rank=1, host=True, by_value=False)
 _INDICES = Port("indices", INDICES, rank=1, host=True, by_value=False)
@@ -49,6 +50,16 @@ def per_row(values: Array, rank: int) -> Array:
     return values.reshape(len(values), *[1] * (rank - 1))
 
 
+def _reduce_few(y: Array, rows: Array, lengths: Array, method: str, weights: Array | None) -> Array:
+    """`reduceat` is slow for each element, but it is one call."""
+    rows = widened(rows) if weights is None else widened(rows) * per_row(weights, rows.ndim)
+    (filled,) = lengths.nonzero()
+    sizes = lengths[filled]
+    reduced = (np.maximum if method == "max" else np.add).reduceat(rows, np.add.accumulate(sizes) - sizes)
+    y[filled] = reduced / per_row(sizes, rows.ndim) if method == "mean" else reduced
+    return y
+
+
 def reduce_segments(
     device: Device,
     x: Array,
@@ -62,8 +73,11 @@ def reduce_segments(
     Segments of one length go together as a dense block, and n rows have fewer than sqrt(2 n) + 1 distinct lengths.
     """
     y: Array = device.xp.zeros((len(lengths), *x.shape[1:]), widened(x[:0]).dtype)
-    if not (y.size and lengths.any()):
+    count = len(x if indices is None else indices)
+    if not (y.size and count):
         return y
+    if device is CPU and count * y.size <= _FEW_ELEMENTS * len(y):
+        return _reduce_few(y, x if indices is None else x.take(indices, axis=0), lengths, method, weights)
     order = np.argsort(lengths, kind="stable")
     sorted_lengths = lengths[order]
     positions = ranges(offsets_of(lengths)[order], sorted_lengths)

@@ -2,15 +2,21 @@
 
 import functools
 import itertools
+import math
 import warnings
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from blobflow.operators.channels import Ordered
 from blobflow.proto.errors import NetError, NetWarning, ShapeError, counted
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, Shape, product
+from blobflow.runtime.values import Array
+
+_FEW_CELLS = 1 << 15  # in all windows together
 
 
 class LegacyPad(IntEnum):
@@ -50,6 +56,18 @@ class Window:
         """Whether each window is the one cell at its own position."""
         return {*self.kernel, *self.strides} == {1} and not any(self.before + self.after)
 
+    def covers_few(self, x: Array) -> bool:
+        """Whether NumPy would spend longer on a call for each tap than on `gathered`."""
+        cells = x.size // math.prod(self.image) * math.prod(self.kernel + self.output)
+        return type(x) is np.ndarray and 0 < cells <= _FEW_CELLS
+
+    def gathered(self, x: Array, padding: float) -> Array:
+        """The cells of all windows of a channels-first batch, as (samples, channels, taps, windows)."""
+        planes = x.reshape(*x.shape[:2], -1)
+        padded = np.empty((*x.shape[:2], planes.shape[2] + 1), x.dtype)
+        padded[..., :-1], padded[..., -1] = planes, padding
+        return padded.take(_cell_numbers(self), axis=2, mode="clip")
+
     def taps(self) -> tuple[Tap, ...]:
         """Kernels that go tap by tap need no padded copy of the image."""
         return _taps(self)
@@ -73,6 +91,16 @@ class Window:
 def _taps(window: Window) -> tuple[Tap, ...]:
     by_dim = map(window.taps_along, range(len(window.image)))
     return tuple(Tap(*zip(*parts, strict=True)) for parts in itertools.product(*by_dim))
+
+
+@functools.lru_cache(maxsize=128)
+def _cell_numbers(window: Window) -> Array:
+    """By tap and window. The padding has the number after the last cell's."""
+    cells = np.arange(math.prod(window.image)).reshape(window.image)
+    numbers = np.full(window.kernel + window.output, cells.size)
+    for tap in window.taps():
+        numbers[tap.offset + tap.windows] = cells[tap.cells]
+    return numbers.reshape(math.prod(window.kernel), -1)
 
 
 class Padded(Ordered):
@@ -169,7 +197,11 @@ class Sliding(Strided):
 
     def window(self, sizes: tuple[int, ...]) -> Window:
         """The geometry for an X of these spatial sizes."""
-        return Window(sizes, *zip(*map(_Slide.resolved, self._slides(len(sizes)), sizes), strict=True))
+        last: Window | None = vars(self).get("_window")  # the kernel asks at every run
+        if last is None or last.image != sizes:
+            resolved = map(_Slide.resolved, self._slides(len(sizes)), sizes)
+            last = vars(self)["_window"] = Window(sizes, *zip(*resolved, strict=True))
+        return last
 
     def output_sizes(self, sizes: Shape) -> Shape:
         return tuple(map(_Slide.output, self._slides(len(sizes)), sizes))

@@ -1,13 +1,15 @@
-"""PRelu, with the channels innermost."""
+"""PRelu, and a scale and shift for each channel, with the channels innermost."""
 
 import math
 from typing import NamedTuple
 
 from blobflow.operators.base import elements
-from blobflow.operators.channels import PRelu
+from blobflow.operators.channels import PRelu, ScaleShift
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
 from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar, pieces
+from blobflow.operators.tuned_cpu.pool_kernels import Depthwise
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, float_at, load, splat, store
+from blobflow.operators.window import Window
 from blobflow.runtime.tuning import Kernel, Request
 
 _ITEM_CELLS = 256
@@ -28,9 +30,12 @@ def _rectify(plan: _Plan, arrays: Addresses, item: int) -> None:
             store(arrays[2] + place, count, clamp(x, -math.inf, 0) * slope + clamp(x, 0, math.inf))
 
 
-def choose(op: PRelu, request: Request) -> Kernel | None:
+def choose(op: PRelu | ScaleShift, request: Request) -> Kernel | None:
     if not has_images(request) or is_planar(op, request):
         return None
     x = Images.of(op, request.inputs[0])
+    if isinstance(op, ScaleShift):
+        image = x.height, x.width
+        return Depthwise(op, request, Window(image, (1, 1), (1, 1), (1, 1), (0, 0), (0, 0), image))
     plan = _Plan(x.size // x.channels, x.channels, elements(request.inputs[1]) == 1)
     return OneJob(Job(_rectify, plan, pieces(plan.cells, _ITEM_CELLS), MOVE_WORK * x.size), form_for(op))

@@ -10,7 +10,6 @@ import numpy as np
 from blobflow.operators.conv import Conv, ConvTranspose
 from blobflow.operators.tuned_cpu.layout import (
     Images,
-    aligned_zeros,
     borrow,
     folded_bias,
     form_for,
@@ -18,17 +17,17 @@ from blobflow.operators.tuned_cpu.layout import (
     has_images,
     in_two_dimensions,
     is_planar,
-    pieces,
 )
-from blobflow.operators.tuned_cpu.pool_kernels import WEIGHTED, sliding
+from blobflow.operators.tuned_cpu.pool_kernels import Depthwise
 from blobflow.operators.tuned_cpu.product_kernels import Grid, Product, packed
 from blobflow.operators.tuned_cpu.spatial_kernels import padding
-from blobflow.operators.tuned_cpu.vector_kernels import WIDTH
+from blobflow.operators.tuned_cpu.winograd_kernels import Winograd, suits, transformed
 from blobflow.operators.window import Window
 from blobflow.runtime.tuning import PLAIN, Kernel, Request
 from blobflow.runtime.values import Array
 
 _MOST_PHASES = 64
+_MOST_PADDED = 1024  # times the image. The plain kernel needs no padded copy
 
 
 class _Phase(NamedTuple):
@@ -74,7 +73,7 @@ class _Convolution(Kernel):
         op = self._op
         w = weights[0] if op.channels_last else np.moveaxis(weights[0], 1, -1)
         w = w.reshape(op.group, len(w) // op.group, *self._window.kernel, -1)
-        bias = folded_bias(self._y.channels, weights[1] if len(weights) > 1 else None, scale, shift)
+        bias = folded_bias(self._y.channels, weights[1:], scale, shift)
         return w.swapaxes(1, -1) if isinstance(op, ConvTranspose) else w, bias
 
 
@@ -127,28 +126,31 @@ class _Dense(_Convolution):
             give_back(x)
 
 
-class _Depthwise(_Convolution):
+class _Transformed(_Convolution):
     def __init__(self, op: Conv, request: Request) -> None:
         super().__init__(op, request)
-        self._job = sliding(self._x, self._window, WEIGHTED, request.epilogue)
+        self._convolve = Winograd(self._x, self._y, self._window.before, request.epilogue)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         w, bias = self._filters(weights, scale, shift)
-        taps, blocks = w.reshape(len(w), -1), pieces(len(w), WIDTH)
-        rows = np.zeros((blocks * WIDTH, 1 + taps.shape[1]), np.float32)
-        rows[: len(w), 0], rows[: len(w), 1:] = bias, taps if scale is None else taps * scale[:, None]
-        result = aligned_zeros((blocks, rows.shape[1], WIDTH))
-        result[...] = rows.reshape(blocks, WIDTH, -1).swapaxes(1, 2)
-        return (result,)
+        return (transformed(w[0], bias, scale),)
 
     def run(self, inputs: Sequence[Any], prepared: Sequence[Array], residual: Any, outputs: Sequence[Any]) -> None:
-        self._job(inputs[0], outputs[0], prepared[0], residual)
+        self._convolve(inputs[0], prepared[0], residual, outputs[0])
 
 
 def choose(op: Conv | ConvTranspose, request: Request) -> Kernel | None:
     if not has_images(request):
         return None
-    x, y = request.inputs[0].shape, request.outputs[0].shape
+    x, y = Images.of(op, request.inputs[0]), Images.of(op, request.outputs[0])
+    window = op.window(op.sizes(request.inputs[0].shape))
     if isinstance(op, ConvTranspose):
-        return _Dense(op, request) if math.prod(op.spelled("stride", len(x) - 2, 1)) <= _MOST_PHASES else None
-    return _Depthwise(op, request) if 1 < op.group == op.channels(x) == op.channels(y) else _Dense(op, request)
+        return _Dense(op, request) if math.prod(window.strides) <= _MOST_PHASES else None
+    if 1 < op.group == x.channels == y.channels:
+        return Depthwise(op, request, window)
+    if (
+        math.prod(map(sum, zip(window.before, window.image, window.after, strict=True)))
+        > _MOST_PADDED * x.height * x.width
+    ):
+        return None
+    return _Transformed(op, request) if op.group == 1 and suits(x, y, window) else _Dense(op, request)

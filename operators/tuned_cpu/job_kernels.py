@@ -115,7 +115,7 @@ def _lead(board: int, shares: int, job: int, none: int, a: int, b: int, c: int, 
     spins = 0
     while _watch(board + _HELPING):
         spins += 1
-        _relax(spins > _PATIENCE * _SPINS // 8)
+        _relax(spins > _PATIENCE * _SPINS)  # by then, a helper may be waiting for this core
     _exchange(board + _TAKEN, 0)
 
 
@@ -192,8 +192,8 @@ class Job:
     """Threads share it. `work` is in multiply-adds of a matrix product, or what takes as long."""
 
     def __init__(self, task: Task, plan: tuple[Any, ...], items: int, work: int) -> None:
-        function, layout = _compiled(task, type(plan))
-        self._memory = np.array((function.address, items, tuple(plan)), layout)
+        self._function, layout = _compiled(task, type(plan))
+        self._memory = np.array((self._function.address, items, tuple(plan)), layout)
         self._address = self._memory.ctypes.data
         self._shares = max(1, min(items, work // _WORK_PER_THREAD))
 

@@ -1,6 +1,7 @@
 """What the kernels share in Python: batches of images as they lie in memory, epilogues, and scratch space."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,10 +63,10 @@ def bounds(epilogue: Epilogue) -> tuple[float, float]:
     return -math.inf if epilogue.low is None else epilogue.low, math.inf if epilogue.high is None else epilogue.high
 
 
-def folded_bias(channels: int, bias: Array | None, scale: Array | None, shift: Array | None) -> Array:
-    """What is left to add once the weights are scaled."""
-    bias = np.zeros(channels, np.float32) if bias is None else bias
-    return bias.copy() if scale is None else bias * scale + shift
+def folded_bias(channels: int, given: Sequence[Array], scale: Array | None, shift: Array | None) -> Array:
+    """What is left to add once the weights are scaled. `given` holds the operator's own bias, if it has one."""
+    bias = given[0].reshape(-1) if given else np.zeros(channels, np.float32)
+    return bias.copy() if scale is None or shift is None else bias * scale + shift
 
 
 def pieces(count: int, size: int) -> int:
@@ -76,8 +77,8 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
     """It starts at a pair of cache lines, so that no vector straddles two."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 128, np.uint8)
-    aligned: Array = raw[-raw.ctypes.data % 128 :][:size]
-    return aligned.view(dtype).reshape(shape)
+    aligned: Array = raw[-raw.ctypes.data % 128 :][:size].view(dtype).reshape(shape)
+    return aligned
 
 
 _spare: list[Array] = []

@@ -61,7 +61,7 @@ class _FewRows(Kernel):
         self._job = Job(_dot, plan, pieces(columns, _ITEM_COLUMNS), (MOVE_WORK + rows) * features * columns)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
-        bias = folded_bias(len(weights[0]), weights[0], scale, shift)
+        bias = folded_bias(len(weights[0]), weights, scale, shift)
         return (np.stack([np.ones_like(bias) if scale is None else scale, bias], axis=1),)
 
     def run(self, inputs: Sequence[Any], prepared: Sequence[Array], residual: Any, outputs: Sequence[Any]) -> None:
@@ -77,7 +77,7 @@ class _ManyRows(Kernel):
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         w, b = weights
-        return (packed(w.reshape(1, len(b), -1), folded_bias(len(b), b, scale, shift), scale),)
+        return (packed(w.reshape(1, len(b), -1), folded_bias(len(b), [b], scale, shift), scale),)
 
     def run(self, inputs: Sequence[Any], prepared: Sequence[Array], residual: Any, outputs: Sequence[Any]) -> None:
         self._product(inputs[0], prepared[0], residual, outputs[0])

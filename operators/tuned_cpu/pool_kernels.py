@@ -1,14 +1,20 @@
 """Windows over each channel by itself: pooling, and depthwise convolution."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from blobflow.operators.channels import Ordered
 from blobflow.operators.pool import AveragePool, Pool
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
 from blobflow.operators.tuned_cpu.layout import (
     MOVE_WORK,
     Images,
+    aligned_zeros,
     bounds,
+    folded_bias,
     form_for,
     has_images,
     in_two_dimensions,
@@ -19,8 +25,9 @@ from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, load, maxi
 from blobflow.operators.window import Window
 from blobflow.runtime.jit import inlined
 from blobflow.runtime.tuning import Epilogue, Kernel, Request
+from blobflow.runtime.values import Array
 
-LARGEST, MEAN, MEAN_WITH_PADDING, WEIGHTED = range(4)
+_LARGEST, _MEAN, _MEAN_WITH_PADDING, _WEIGHTED = range(4)
 
 
 class _Plan(NamedTuple):
@@ -65,7 +72,7 @@ def _slide(plan: _Plan, arrays: Addresses, item: int) -> None:
                 channels - channel,
                 4 * ((item * plan.cells + cell) * channels + channel),
             )
-            if plan.method == WEIGHTED:
+            if plan.method == _WEIGHTED:
                 bias = weights + 4 * channel * (plan.kernel_h * plan.kernel_w + 1)
                 result = load(bias, WIDTH)
                 for i in range(first_i, stop_i):
@@ -75,7 +82,7 @@ def _slide(plan: _Plan, arrays: Addresses, item: int) -> None:
                 if residual:
                     result += load(residual + y, count)
                 result = clamp(result, plan.low, plan.high)
-            elif plan.method == LARGEST:
+            elif plan.method == _LARGEST:
                 result = splat(-math.inf)
                 for i in range(first_i, stop_i):
                     for j in range(first_j, stop_j):
@@ -88,11 +95,11 @@ def _slide(plan: _Plan, arrays: Addresses, item: int) -> None:
                         line += load(x + i * down + j * across, count)
                     result += line
                 covered = max(1, (stop_i - first_i) * (stop_j - first_j))
-                result /= splat(covered if plan.method == MEAN else plan.kernel_h * plan.kernel_w)
+                result /= splat(covered if plan.method == _MEAN else plan.kernel_h * plan.kernel_w)
             store(arrays[1] + y, count, result)
 
 
-def sliding(x: Images, window: Window, method: int, epilogue: Epilogue) -> Job:
+def _sliding(x: Images, window: Window, method: int, epilogue: Epilogue) -> Job:
     """Called with X, Y, the weights and the residual. For each WIDTH channels, the weights are a bias and the taps."""
     window = in_two_dimensions(window)
     sizes = (*window.image, *window.kernel, *window.strides, *window.dilations, *window.before, *window.output)
@@ -100,10 +107,33 @@ def sliding(x: Images, window: Window, method: int, epilogue: Epilogue) -> Job:
     return Job(_slide, _Plan._make((*sizes, x.channels, method, *bounds(epilogue))), x.batch * window.output[0], work)
 
 
+class Depthwise(Kernel):
+    """Its weights are the taps of each channel in turn, and perhaps a bias."""
+
+    def __init__(self, op: Ordered, request: Request, window: Window) -> None:
+        self.takes = self.gives = form_for(op)
+        self.weights = range(1, len(request.inputs))
+        self._x = Images.of(op, request.inputs[0])
+        self._job = _sliding(self._x, window, _WEIGHTED, request.epilogue)
+
+    def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
+        channels = self._x.channels
+        taps, blocks = weights[0].reshape(channels, -1), pieces(channels, WIDTH)
+        rows = np.zeros((blocks * WIDTH, 1 + taps.shape[1]), np.float32)
+        rows[:channels, 0] = folded_bias(channels, weights[1:], scale, shift)
+        rows[:channels, 1:] = taps if scale is None else taps * scale[:, None]
+        result = aligned_zeros((blocks, rows.shape[1], WIDTH))
+        result[...] = rows.reshape(blocks, WIDTH, -1).swapaxes(1, 2)
+        return (result,)
+
+    def run(self, inputs: Sequence[Any], prepared: Sequence[Array], residual: Any, outputs: Sequence[Any]) -> None:
+        self._job(inputs[0], outputs[0], prepared[0], residual)
+
+
 def choose(op: Pool, request: Request) -> Kernel | None:
     # NumPy reduces whole planes faster than it transposes them.
     if not has_images(request) or (is_planar(op, request) and op.global_pooling):
         return None
     x = request.inputs[0]
-    method = LARGEST if not isinstance(op, AveragePool) else MEAN_WITH_PADDING if op.count_include_pad else MEAN
-    return OneJob(sliding(Images.of(op, x), op.window(op.sizes(x.shape)), method, request.epilogue), form_for(op))
+    method = _LARGEST if not isinstance(op, AveragePool) else _MEAN_WITH_PADDING if op.count_include_pad else _MEAN
+    return OneJob(_sliding(Images.of(op, x), op.window(op.sizes(x.shape)), method, request.epilogue), form_for(op))

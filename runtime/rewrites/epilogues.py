@@ -35,7 +35,8 @@ def find_tails(block: Block) -> dict[Call, Tail]:
     readers, steady = block.readers(), block.from_steady()
     tails, taken = {}, set[Call]()
     for call in block.calls:
-        if call.placement and hasattr(call.node.op, "channel_of") and len(call.outputs) == 1 and block.is_dense(call):
+        is_head = call.placement and hasattr(call.node.op, "channel_of") and call not in taken
+        if is_head and len(call.outputs) == 1 and block.is_dense(call):
             tail = _longest(block, call, readers, steady, taken)
             taken.update(tail.calls)
             tails[call] = tail

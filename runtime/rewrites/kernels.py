@@ -102,7 +102,8 @@ class _Chooser:
         output = block.spec(call.outputs[0])
         channels = Spec((output.shape[call.node.op.channel_of(output)],), output.dtype) if tail.terms else None
         function = partial(_prepared, kernel, tail.terms, channels, device)
-        key = call.node, type(kernel), kernel.prepared_as, call.device, tail.terms, channels
+        # By its index, since a part of a decomposed operator is a new node in every segment.
+        key = call.node.index, type(kernel), kernel.prepared_as, call.device, tail.terms, channels
         self.calls.append(Call(call.node, inputs, (block.new_value(None),), call.device, function=function, key=key))
         return self.calls[-1].outputs[0]
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import blobflow as bf
 from blobflow.operators import base
-from blobflow.operators.tuned_cpu import job_kernels, vector_kernels
+from blobflow.operators.tuned_cpu import conv_kernels, job_kernels, vector_kernels, winograd_kernels
 from blobflow.runtime.executors.lowering import KernelStep
 from support.conformance import DATA, Recorded
 from support.nets import net, op
@@ -127,6 +127,31 @@ def test_conv(tuned, window, batch, blocks, has_bias, is_planar, epilogue):
 def test_a_conv_with_many_chunks_and_items(tuned, taken, given, size):
     feeds = normal(x=(2, taken, size, size), w=(given, taken, 3, 3), b=given)
     check_with_epilogue(tuned, [op("Conv", "x w b", "y", kernel=3, pad=1)], feeds, 1, ["affine", "residual"])
+
+
+@given(
+    window=windows(sizes=(9, 31), kernels=(3, 3), strides=(1, 1)).filter(lambda window: len(window[0]) == 2),
+    taken=st.sampled_from([64, 70, 130]),
+    given=st.sampled_from([64, 90]),
+    epilogue=EPILOGUES,
+)
+def test_winograd(tuned, monkeypatch, window, taken, given, epilogue):
+    (sizes, arguments), used = window, []
+    order = arguments["order"]
+    feeds = normal(x=joined(order, 3, taken, sizes), w=joined(order, given, taken, (3, 3)), b=given)
+    feeds["w"] /= np.sqrt(9 * taken)  # so that results are of the clamp's size
+    with monkeypatch.context() as patch:
+        patch.setattr(conv_kernels, "Winograd", lambda *given: used.append(1) or winograd_kernels.Winograd(*given))
+        check_with_epilogue(
+            tuned, [op("Conv", "x w b", "y", **arguments)], feeds, 1 if order == "NCHW" else 3, epilogue
+        )
+    assert used
+
+
+@given(channels=CHANNELS, epilogue=EPILOGUES)
+def test_batch_norm_between_tuned_kernels(tuned, channels, epilogue):
+    feeds = normal(x=(2, channels, 5, 7), a=channels, b=channels) | {"var": np.full(channels, 2, np.float32)}
+    check_with_epilogue(tuned, [channels_last(), op("SpatialBN", "x a b a var", "y", is_test=1)], feeds, 1, epilogue)
 
 
 @settings(max_examples=150)
@@ -246,12 +271,14 @@ def test_bad_segments_are_errors_and_leave_no_result(tuned, indices, lengths, me
         [op("Conv", "x depthwise", "y", kernel=1, group=20), op("Relu", "y", "y")],
         [op("FC", "x matrix b", "y"), op("Relu", "y", "y")],
         [op("MaxPool", "x", "y", kernel=2)],
+        [op("Conv", "wide filters", "y", kernel=3), op("Relu", "y", "y")],
     ],
-    ids=["dense", "depthwise", "FC", "MaxPool"],
+    ids=["dense", "depthwise", "FC", "MaxPool", "Winograd"],
 )
 def test_nan_is_not_clamped_away(tuned, ops):
     feeds = normal(x=(2, 20, 4, 4), dense=(20, 20, 1, 1), depthwise=(20, 1, 1, 1), matrix=(20, 320), b=20)
-    feeds["x"][0, 3, 1, 1] = np.nan
+    feeds |= normal(wide=(1, 64, 20, 20), filters=(64, 64, 3, 3))
+    feeds["x"][0, 3, 1, 1] = feeds["wide"][0, 3, 5, 8] = np.nan
     assert np.isnan(results(ops, feeds)["y"]).any()
     check(tuned, ops, feeds, "+".join(part.type for part in ops))
 
