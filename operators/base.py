@@ -1,12 +1,18 @@
 """What the operator modules import."""
 
+import dataclasses
 import functools
 import importlib
 import math
+import typing
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
+from blobflow.proto.errors import ShapeError
+from blobflow.runtime.arguments import parameters
 from blobflow.runtime.devices import CPU
+from blobflow.runtime.dims import conflict, product, shapes_conflict, show
+from blobflow.runtime.gradient import refuses
 from blobflow.runtime.operator import Operator
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
@@ -20,6 +26,60 @@ class Caffe2Operator(Operator):
     """An operator that Caffe2 has. Arguments that it does not know are an error only where they look like one."""
 
     from_caffe2: ClassVar[bool] = True
+
+
+F = TypeVar("F", bound=Operator)
+
+
+class Gradient(Generic[F], Caffe2Operator):
+    """`Gradient[FC]` takes all the arguments of FC, and has an FC with their values as `self.forward`."""
+
+    allocates = True
+    gradient = refuses("gradients of gradients are not implemented")
+    forward_type: ClassVar[type[Operator]]
+
+    def __init_subclass__(cls) -> None:
+        for kind in (kind for base in vars(cls).get("__orig_bases__", ()) for kind in typing.get_args(base)):
+            if isinstance(kind, type):
+                cls._take_arguments(kind)
+        super().__init_subclass__()
+
+    @classmethod
+    def _take_arguments(cls, kind: Any) -> None:
+        hints, own = typing.get_type_hints(kind), dict(vars(cls).get("__annotations__", {}))
+        for field in dataclasses.fields(kind):
+            if "doc" in field.metadata and field.name not in own:
+                own[field.name] = hints[field.name]
+                setattr(cls, field.name, dataclasses.field(default=field.default, metadata=field.metadata))
+        cls.__annotations__, cls.forward_type = own, kind
+        cls.ignored, cls.unsupported = (*cls.ignored, *kind.ignored), kind.unsupported
+
+    def check(self) -> None:
+        arguments = {name: getattr(self, name) for name in parameters(self.forward_type)}
+        self.set_trait("_forward", self.forward_type(**arguments))
+
+    @property
+    def forward(self) -> F:
+        forward: F = vars(self)["_forward"]
+        return forward
+
+    def placed(self, **site: Any) -> Self:
+        placed = super().placed(**site)
+        placed.set_trait("_forward", self.forward.placed(device=placed.site.device))
+        return placed
+
+
+def shaped(x: Spec) -> Spec:
+    """The spec of x's gradient."""
+    return Spec(x.shape, layout=x.layout, lod_level=x.lod_level)
+
+
+def check_gradient(y: Spec, **given: Spec) -> None:
+    """That each of these has the shape of the forward operator's output. Single numbers may differ in rank."""
+    for name, spec in given.items():
+        single = product(y.shape) == 1 and not conflict(product(spec.shape), 1)
+        if shapes_conflict(spec.shape, y.shape) and not single:
+            raise ShapeError(f"{name} has shape {show(spec.shape)}, but the forward pass gives {show(y.shape)}")
 
 
 def elements(spec: Spec) -> int:

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.summing import divide, sum_to
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Shape, conflict, product, show
+from blobflow.runtime.gradient import Backward, Gradients, stops
 from blobflow.runtime.operator import BOOL, FLOATS, NUMBERS, Elementwise, Port
 from blobflow.runtime.registry import register
+from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
 
 
@@ -72,12 +75,48 @@ def legacy_broadcast(a: Shape, b: Shape, axis: int = -1) -> Shape:
     return aligned
 
 
+B = TypeVar("B", bound=Binary)
+
+
+class BinaryGradient(Gradient[B]):
+    """Each input's gradient is summed over the axes along which that input was broadcast."""
+
+    inputs = (Port("dC", FLOATS), Port("A", like="dC"), Port("B", like="dC"))
+    outputs = (Port("dA", like="dC"), Port("dB", like="dC"))
+
+    def infer(self, dc: Spec, a: Spec, b: Spec, *c: Spec) -> tuple[Spec, Spec]:
+        check_gradient(self.forward.infer(a, b), **dict(zip(("dC", "C"), (dc, *c), strict=False)))
+        return shaped(a), shaped(b)
+
+    def run(self, dc: Array, a: Array, b: Array, *c: Array) -> tuple[Array, Array]:
+        aligned: Any = self.forward.align(a.shape, b.shape)[1]
+        da, db = self.partials(dc, a, b.reshape(aligned), *c)
+        return sum_to(da, a.shape), sum_to(db, aligned).reshape(b.shape)
+
+    def partials(self, dc: Array, a: Array, b: Array, *c: Array) -> tuple[Any, Any]:
+        """Both gradients in the shape of C."""
+        raise NotImplementedError
+
+
 @register
 class Add(Binary):
     """C = A + B."""
 
     def expression(self, a: Array, b: Array) -> Any:
         return a + b
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("AddGradient", g.dy, *g.inputs, outputs=2)
+
+
+@register
+class AddGradient(BinaryGradient[Add]):
+    """dA = dC and dB = dC, each summed over the axes along which it was broadcast."""
+
+    allocates = False
+
+    def partials(self, dc: Array, a: Array, b: Array, *c: Array) -> tuple[Any, Any]:
+        return dc, dc
 
 
 @register
@@ -87,6 +126,19 @@ class Sub(Binary):
     def expression(self, a: Array, b: Array) -> Any:
         return a - b
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("SubGradient", g.dy, *g.inputs, outputs=2)
+
+
+@register
+class SubGradient(BinaryGradient[Sub]):
+    """dA = dC and dB = -dC, each summed over the axes along which it was broadcast."""
+
+    allocates = False
+
+    def partials(self, dc: Array, a: Array, b: Array, *c: Array) -> tuple[Any, Any]:
+        return dc, -dc
+
 
 @register
 class Mul(Binary):
@@ -95,10 +147,16 @@ class Mul(Binary):
     def expression(self, a: Array, b: Array) -> Any:
         return a * b
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("MulGradient", g.dy, *g.inputs, outputs=2)
 
-def divide(a: Array, b: Array | int) -> Any:
-    """a / b in a's dtype, so integers are truncated toward zero."""
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+@register
+class MulGradient(BinaryGradient[Mul]):
+    """dA = dC * B and dB = dC * A, each summed over the axes along which it was broadcast."""
+
+    def partials(self, dc: Array, a: Array, b: Array, *c: Array) -> tuple[Any, Any]:
+        return dc * b, dc * a
 
 
 @register
@@ -109,6 +167,29 @@ class Div(Binary):
         if a.dtype.kind != "f" and not b.all():
             raise DataError("integer division by zero")
         return divide(a, b)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("DivGradient", g.dy, *g.inputs, g.y, outputs=2)
+
+
+@register
+class DivGradient(BinaryGradient[Div]):
+    """dA = dC / B and dB = -dC * C / B, each summed over the axes along which it was broadcast.
+
+    In older nets it has the three inputs B, C and dC, and A has the shape of C.
+    """
+
+    inputs = (*BinaryGradient.inputs, Port("C", like="dC", optional=True))
+
+    def infer(self, dc: Spec, a: Spec, b: Spec, *c: Spec) -> tuple[Spec, Spec]:
+        return super().infer(dc, a, b, *c) if c else super().infer(b, a, dc, a)
+
+    def run(self, dc: Array, a: Array, b: Array, *c: Array) -> tuple[Array, Array]:
+        return super().run(dc, a, b, *c) if c else super().run(b, a, dc, a)
+
+    def partials(self, dc: Array, a: Array, b: Array, *c: Array) -> tuple[Any, Any]:
+        da = dc / b
+        return da, -da * c[0]
 
 
 @register
@@ -127,10 +208,29 @@ class Pow(Binary):
         exponent: Any = self.exponent if b is None else b
         return a**exponent
 
+    def gradient(self, g: Backward) -> Gradients:
+        if self.exponent is None or len(g.inputs) == 2:
+            return g.twin("PowGradient", g.dy, *g.inputs, g.y, outputs=2)
+        if not self.exponent:
+            return g.zeros(g.x)
+        return g.add("Scale", g.add("Mul", g.add("Pow", g.x, exponent=self.exponent - 1), g.dy), scale=self.exponent)
+
+
+@register
+class PowGradient(BinaryGradient[Pow]):
+    """dA = dC * B * A ** (B - 1) and dB = dC * C * log(A), each summed over the axes along which it was broadcast."""
+
+    inputs = (*BinaryGradient.inputs, Port("C", like="dC"))
+
+    def partials(self, dc: Array, a: Array, b: Array, *c: Array) -> tuple[Any, Any]:
+        # Where B or C is 0 the limit is 0, though the other factor may be infinite.
+        return dc * np.where(b == 0, 0, b * a ** (b - 1)), dc * np.where(c[0] == 0, 0, c[0] * np.log(a))
+
 
 class Comparison(Binary):
     inputs = (Port("A", NUMBERS + BOOL), Port("B", like="A"))
     outputs = (Port("C", BOOL),)
+    gradient = stops
 
 
 @register
@@ -186,6 +286,7 @@ class And(Binary):
     """C = A and B."""
 
     inputs = (Port("A", BOOL), Port("B", like="A"))
+    gradient = stops
 
     def expression(self, a: Array, b: Array) -> Any:
         return np.logical_and(a, b)
@@ -196,6 +297,7 @@ class Or(Binary):
     """C = A or B."""
 
     inputs = (Port("A", BOOL), Port("B", like="A"))
+    gradient = stops
 
     def expression(self, a: Array, b: Array) -> Any:
         return np.logical_or(a, b)

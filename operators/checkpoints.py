@@ -23,6 +23,7 @@ from blobflow.readers.stores.mapped import Joined
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.dims import conflict, product, show
+from blobflow.runtime.gradient import stops
 from blobflow.runtime.operator import BOOL, INT64, Port, Scoped
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Kind, Spec
@@ -46,6 +47,7 @@ class UsesFiles(Caffe2Operator):
     pure = False
     host_only = True
     ignored: ClassVar[tuple[str, ...]] = ("db_options",)
+    gradient = stops
     absolute_path: bool = arg(default=False, doc="Without it, even a path that starts with / is below the root.")
 
     def rooted(self, path: str) -> str:

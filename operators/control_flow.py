@@ -10,6 +10,7 @@ from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.dims import conflict, product, unify
+from blobflow.runtime.gradient import refuses
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.operator import Port, Scoped
 from blobflow.runtime.passes.resolve import analyse
@@ -51,6 +52,7 @@ def _merge(blobs: dict[str, Spec], *outcomes: dict[str, Spec]) -> None:
 class ControlFlow(Caffe2Operator, Scoped):
     inputs = (Port("condition"), Port("others", kinds=(), optional=True, variadic=True, anywhere=True, ragged=True))
     outputs = (Port("results", kinds=(), optional=True, variadic=True),)
+    gradient = refuses("gradients through nested nets are not implemented")
 
     def nets(self) -> Sequence[NetDef | None]:
         raise NotImplementedError

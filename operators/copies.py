@@ -3,6 +3,7 @@
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import device_of, move
+from blobflow.runtime.gradient import Backward, Gradients, stops
 from blobflow.runtime.operator import Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -23,6 +24,9 @@ class Copy(Caffe2Operator):
     def run(self, x: Value) -> Value:
         return x
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.dy  # placement moves it to where it is read
+
 
 @register
 class Alias(Copy):
@@ -32,6 +36,8 @@ class Alias(Copy):
 @register
 class StopGradient(Copy):
     """Y = X, and no gradient flows back through it."""
+
+    gradient = stops
 
 
 @register
@@ -71,3 +77,6 @@ class CopyOnDeviceLike(Caffe2Operator):
 
     def run(self, x: Value, like: Array) -> Value:
         return move(x, device_of(like))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.dy  # placement moves it to where it is read

@@ -13,6 +13,7 @@ from blobflow.runtime.blobs import freeze, spec_of
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.dims import conflict, product
+from blobflow.runtime.gradient import refuses, stops
 from blobflow.runtime.operator import BOOL, INT64, Port, Scoped
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Kind, Spec
@@ -62,6 +63,7 @@ class Counting(Caffe2Operator):
     inputs: ClassVar[tuple[Port, ...]] = (COUNTER,)
     pure = False
     host_only = True
+    gradient = refuses("it works on a handle")
 
     def infer(self, *inputs: Spec) -> Spec:
         return (
@@ -165,6 +167,7 @@ class Iter(Caffe2Operator, Scoped):
 
     inputs = (Port("iter", INT64, optional=True),)
     outputs = (Port("iter", INT64),)
+    gradient = stops
 
     def infer(self, blobs: dict[str, Spec], given: Spec | None = None) -> None:
         name = self.site.outputs[0]
@@ -185,6 +188,7 @@ class AtomicIter(Caffe2Operator):
     contextual = True
     host_only = True
     publishes = True
+    gradient = stops
 
     def check(self) -> None:
         if self.site.inputs[1] != self.site.outputs[0]:

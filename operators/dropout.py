@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, Gradient
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import move
 from blobflow.runtime.dims import shapes_conflict, show, unify
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import BOOL, FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -51,6 +52,9 @@ class Dropout(Masking):
         mask = move(kept.reshape(x.shape), self.site.device)
         return self.masked(x, mask), mask
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.dy if self.is_test else g.twin("DropoutGrad", g.dy, g.output(1))
+
 
 @register
 class DropoutGrad(Masking):
@@ -58,6 +62,7 @@ class DropoutGrad(Masking):
 
     inputs = (Port("dY", FLOATS), Port("mask", BOOL, optional=True))
     outputs = (Port("dX", like="dY"),)
+    gradient = Gradient.gradient
     is_test: bool = arg(default=False, doc="1 gives dY as it is, and needs no mask.")
 
     def infer(self, dy: Spec, mask: Spec | None = None) -> Spec:

@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, shaped
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import MAX_RANK, STRING, dtype_name, dtype_of
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import freeze
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.dims import Dim, conflict, product, show
-from blobflow.runtime.operator import FLOATS, INDICES, Port
+from blobflow.runtime.gradient import stops
+from blobflow.runtime.operator import FLOATS, INDICES, NUMBERS, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import DType, Spec
 from blobflow.runtime.values import Array
@@ -39,6 +40,7 @@ class Fill(Caffe2Operator):
 
     inputs: ClassVar[tuple[Port, ...]] = (Port("X", optional=True, anywhere=True),)
     outputs = (Port("Y"),)
+    gradient = stops
     shape: tuple[int, ...] = arg(default=(), ge=0, doc="The shape, where there is no input.")
     extra_shape: tuple[int, ...] = arg(default=(), ge=0, doc="Dimensions to put after those that the input gives.")
     input_as_shape: bool = arg(default=False, doc="The input holds the shape, instead of having it.")
@@ -119,6 +121,22 @@ class ConstantFill(Fill):
             strings.fill(self.value or b"")
             return strings
         return self.xp.full(self.filled_shape(x), np.array(self.value or 0).astype(dtype)[()], dtype)
+
+
+@register
+class ZerosLike(Operator):
+    """Zeros in the shape and dtype of X."""
+
+    inputs = (Port("X", NUMBERS, anywhere=True),)
+    outputs = (Port("Y", like="X"),)
+    allocates = True
+    gradient = stops
+
+    def infer(self, x: Spec) -> Spec:
+        return shaped(x)
+
+    def run(self, x: Array) -> Any:
+        return self.xp.zeros(x.shape, x.dtype)
 
 
 class GivenFill(Fill):
@@ -236,6 +254,7 @@ class Range(Caffe2Operator):
     )
     outputs = (Port("Y", like="start"),)
     allocates = True
+    gradient = stops
 
     def infer(self, *inputs: Spec) -> Spec:
         for port, spec in zip(self.inputs, inputs, strict=False):

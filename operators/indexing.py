@@ -2,11 +2,13 @@
 
 import math
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.summing import add_at
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import axis_in, shapes_conflict, show, unify
-from blobflow.runtime.operator import INDICES, Port
+from blobflow.runtime.gradient import Backward, Gradients, Sparse
+from blobflow.runtime.operator import FLOATS, INDICES, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
@@ -80,6 +82,11 @@ class Gather(Gathering):
     def wraps(self) -> bool:
         return self.axis == 0 if self.wrap_indices is None else self.wrap_indices
 
+    def gradient(self, g: Backward) -> Gradients:
+        if self.axis == 0:
+            return [Sparse(g.inputs[1], g.dy)]
+        return g.twin("BatchGatherGradient", *g.inputs, g.dy)
+
 
 @register
 class BatchGather(Gathering):
@@ -87,3 +94,26 @@ class BatchGather(Gathering):
 
     def indexed_axis(self) -> int:
         return 1
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("BatchGatherGradient", *g.inputs, g.dy)
+
+
+@register
+class BatchGatherGradient(Gradient[Gather]):
+    """Zeros in the shape of X, to which each slice of dY is added at its index. It serves Gather too."""
+
+    inputs = (Port("X", rank=1, or_more=True, anywhere=True), Port("indices", INDICES), Port("dY", FLOATS))
+    outputs = (Port("dX", like="dY"),)
+    axis: int = arg(default=1, doc="The axis of X that was indexed.")
+
+    def infer(self, x: Spec, indices: Spec, dy: Spec) -> Spec:
+        check_gradient(self.forward.infer(x, indices), dY=dy)
+        return shaped(x)
+
+    def run(self, x: Array, indices: Array, dy: Array) -> Array:
+        axis = self.axis % x.ndim
+        outer, size, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+        check_range(indices, -size if self.forward.wraps() else 0, size, "index")
+        count = math.prod(indices.shape[axis if self.forward.match_outer else 0 :])
+        return add_at(self.xp, dy.reshape(outer, count, inner), indices % max(size, 1), size).reshape(x.shape)

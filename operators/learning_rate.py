@@ -8,6 +8,7 @@ from blobflow.operators.base import Caffe2Operator
 from blobflow.operators.scatter import check_single
 from blobflow.proto.errors import DataError, NetError
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.gradient import stops
 from blobflow.runtime.operator import FLOAT32, INT64, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -38,6 +39,7 @@ class LearningRate(Caffe2Operator):
         "max_lr", "min_lr", "multiplier_1", "multiplier_2", "n1", "n2", "num_iter_1", "num_iter_2", "period",
         "start_warmup_multiplier", "sub_policy_num_iters", "t_mult",
     )  # fmt: skip
+    gradient = stops
     base_lr: float = arg(doc="The rate at factor 1. It is negative for the updates that add.")
     policy: Literal["fixed", "step", "exp", "inv", "poly", "linearWarmup", "constantWarmup"] = arg(
         doc="fixed: 1. step: gamma ** (i // stepsize). exp: gamma ** i. inv: (1 + gamma * i) ** -power. "

@@ -1,21 +1,24 @@
 """Losses, and accuracy."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.indexing import check_range
 from blobflow.operators.linear import RowWise, as_matrix
-from blobflow.operators.reduce import summed
+from blobflow.operators.linear_gradients import RowWiseGradient
+from blobflow.operators.reduce import SumElementsGradient, spread
 from blobflow.operators.softmax import below_peak
+from blobflow.operators.summing import summed
 from blobflow.operators.unary import softplus
 from blobflow.operators.variadic import one_shape
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, Shape, axis_in, conflict, product, show, unify
-from blobflow.runtime.operator import FLOAT32, FLOATS, INT32, Port
+from blobflow.runtime.gradient import Backward, Gradients, stops
+from blobflow.runtime.operator import FLOAT32, FLOATS, INT32, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
@@ -23,9 +26,13 @@ from blobflow.runtime.values import Array
 _LABEL_HINT = "give each row its class as one int32"
 
 
+def _floored(p: Array) -> Any:
+    """Probabilities whose logarithm is finite. Caffe2's floor of 1e-20 would be 0 in float16."""
+    return np.maximum(p, 2.0**-24 if p.dtype == np.float16 else 1e-20)
+
+
 def _log(p: Array) -> Any:
-    """The logarithm of probabilities, kept finite. Caffe2's floor of 1e-20 would be 0 in float16."""
-    return np.log(np.maximum(p, 2.0**-24 if p.dtype == np.float16 else 1e-20))
+    return np.log(_floored(p))
 
 
 def _as_rows(shape: Shape, axis: int) -> tuple[Dim, Dim]:
@@ -52,6 +59,11 @@ def _at_labels(rows: Array, labels: Array, xp: Any) -> Any:
     return rows[xp.arange(len(rows)), labels.reshape(-1)]
 
 
+def _one_hot(labels: Array, classes: int, xp: Any) -> Any:
+    check_range(labels, 0, classes, "label")
+    return xp.arange(classes, dtype=labels.dtype) == labels.reshape(-1, 1)
+
+
 @register
 class SoftmaxWithLoss(Caffe2Operator):
     """The softmax of X, and its cross entropy with the labels as a weighted mean over the rows."""
@@ -63,6 +75,7 @@ class SoftmaxWithLoss(Caffe2Operator):
     )
     outputs = (Port("P", like="X"), Port("loss", like="X"))
     allocates = True
+    ignored = ("only_loss",)
     axis: int = arg(default=1, doc="First dimension of those that hold the classes.")
     scale: float = arg(default=1.0, ge=0, doc="A factor on the loss.")
     label_prob: bool = arg(default=False, doc="The labels are a probability for each class, instead of one class.")
@@ -110,6 +123,45 @@ class SoftmaxWithLoss(Caffe2Operator):
         loss = loss if self.average_by_batch_size else loss / weight
         return p.reshape(x.shape), np.where(weight != 0, loss * self.scale, 0)
 
+    def gradient(self, g: Backward) -> Gradients:
+        parts = g.twin("SoftmaxWithLossGradient", *g.inputs, g.y, g.grad(1)) if g.has_grad(1) else []
+        if g.has_grad(0):
+            parts.append(g.add("SoftmaxGradient", g.y, g.dy, axis=self.axis))
+        return g.summed(parts)
+
+
+@register
+class SoftmaxWithLossGradient(Gradient[SoftmaxWithLoss]):
+    """dX = (P - the labels as probabilities) * each row's share of dloss. The labels and weights have no gradient."""
+
+    inputs = (*SoftmaxWithLoss.inputs[:2], Port("weights?, P", like="X", variadic=True), Port("dloss", like="X"))
+    outputs = (Port("dX", like="X"),)
+
+    def var_type(self, x: Spec, labels: Spec, *others: Spec) -> tuple[Spec, ...]:
+        return self.forward.var_type(x, labels)
+
+    def infer(self, x: Spec, labels: Spec, *others: Spec) -> Spec:
+        *weights, p, dloss = others
+        if len(weights) > 1:
+            raise NetError(f"it has {len(others) + 2} inputs, but needs 4 to 5")
+        check_gradient(self.forward.infer(x, labels, *weights)[1], dloss=dloss)
+        check_gradient(x, P=p)
+        return shaped(x)
+
+    def run(self, x: Array, labels: Array, *others: Array) -> Array:
+        if not x.size:
+            return x.copy()
+        forward, (*weights, p, dloss) = self.forward, others
+        p = as_matrix(p.reshape(x.shape), forward.axis)
+        dx: Array = p - (labels.reshape(p.shape) if forward.label_prob else _one_hot(labels, p.shape[1], self.xp))
+        share = dloss.reshape(1, 1) * (forward.scale / len(p))
+        if weights:
+            weight = summed(weights[0], mean=True)
+            share = share if forward.average_by_batch_size else np.where(weight != 0, share / weight, 0)
+            share = share * weights[0].reshape(-1, 1)
+        dx *= share
+        return dx.reshape(x.shape)
+
 
 class OnProbabilities(Caffe2Operator):
     """X has a row of probabilities for each label. A vector is a single row."""
@@ -119,6 +171,24 @@ class OnProbabilities(Caffe2Operator):
 
     def class_axis(self, rank: int) -> int:
         return min(rank - 1, 1)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin(f"{type(self).__name__}Gradient", *g.inputs, g.dy)
+
+
+P = TypeVar("P", bound=OnProbabilities)
+
+
+class ProbabilitiesGradient(Gradient[P]):
+    outputs = (Port("dX", like="X"),)
+
+    def infer(self, x: Spec, labels: Spec, dy: Spec) -> Spec:
+        check_gradient(self.forward.infer(x, labels), dY=dy)
+        return shaped(x)
+
+    def quotients(self, x: Array, dy: Array) -> Any:
+        """-dY / X, as rows."""
+        return -dy.reshape(-1, 1) / _floored(as_matrix(x, self.forward.class_axis(x.ndim)))
 
 
 @register
@@ -136,6 +206,17 @@ class LabelCrossEntropy(OnProbabilities):
 
 
 @register
+class LabelCrossEntropyGradient(ProbabilitiesGradient[LabelCrossEntropy]):
+    """dX[i, labels[i]] = -dY[i] / X[i, labels[i]], and 0 elsewhere."""
+
+    inputs = (*LabelCrossEntropy.inputs, Port("dY", like="X"))
+
+    def run(self, x: Array, labels: Array, dy: Array) -> Array:
+        rows = self.quotients(x, dy)
+        return np.where(_one_hot(labels, rows.shape[1], self.xp), rows, 0).reshape(x.shape)
+
+
+@register
 class CrossEntropy(OnProbabilities):
     """Y[i] = -sum(labels[i] * log(X[i])), where a probability counts as at least 1e-20."""
 
@@ -148,6 +229,17 @@ class CrossEntropy(OnProbabilities):
         labels = as_matrix(labels, 1)
         _refuse_rows(((labels < 0) | (labels > 1)).any(axis=1), "from 0 to 1")
         return -(labels * _log(as_matrix(x, self.class_axis(x.ndim)))).sum(axis=1)
+
+
+@register
+class CrossEntropyGradient(ProbabilitiesGradient[CrossEntropy]):
+    """dX[i] = -dY[i] * labels[i] / X[i]. The labels have no gradient."""
+
+    inputs = (*CrossEntropy.inputs, Port("dY", like="X"))
+
+    def run(self, x: Array, labels: Array, dy: Array) -> Array:
+        labels = labels.reshape(x.shape)
+        return np.where(labels != 0, self.quotients(x, dy).reshape(x.shape) * labels, 0)
 
 
 @register
@@ -177,6 +269,28 @@ class SigmoidCrossEntropyWithLogits(Caffe2Operator):
             losses = np.maximum(x, 0) - x * targets + np.log1p(np.exp(-np.abs(x)))
         return summed(losses, (-1,), mean=True) if x.ndim else losses
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("SigmoidCrossEntropyWithLogitsGradient", g.dy, *g.inputs)
+
+
+@register
+class SigmoidCrossEntropyWithLogitsGradient(Gradient[SigmoidCrossEntropyWithLogits]):
+    """dX = (sigmoid(X) - targets) * dY, shared out along the last axis. The targets have no gradient."""
+
+    inputs = (Port("dY", FLOATS), Port("X", like="dY"), Port("targets", like="dY"))
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, dy: Spec, x: Spec, targets: Spec) -> Spec:
+        check_gradient(self.forward.infer(x, targets), dY=dy)
+        return shaped(x)
+
+    def run(self, dy: Array, x: Array, targets: Array) -> Any:
+        if self.forward.log_D_trick:
+            slopes = (1 - 2 * targets) / (1 + np.exp(x))
+        else:
+            slopes = (1 - targets if self.forward.unjoined_lr_loss else 1) / (1 + np.exp(-x)) - targets
+        return slopes * (dy.reshape(*x.shape[:-1], 1) / max(x.shape[-1], 1) if x.ndim else dy.reshape(()))
+
 
 @register
 class SquaredL2Distance(RowWise):
@@ -185,6 +299,18 @@ class SquaredL2Distance(RowWise):
     def run(self, a: Array, b: Array) -> Any:
         difference = as_matrix(a - b, 1)
         return (difference * difference).sum(axis=1) * 0.5
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("SquaredL2DistanceGradient", *g.inputs, g.dy, outputs=2)
+
+
+@register
+class SquaredL2DistanceGradient(RowWiseGradient):
+    """dA[i] = dY[i] * (A[i] - B[i]), and dB = -dA."""
+
+    def run(self, a: Array, b: Array, dy: Array) -> tuple[Any, Any]:
+        da = (a - b) * self.by_row(dy, a)
+        return da, -da
 
 
 @register
@@ -201,6 +327,17 @@ class AveragedLoss(Caffe2Operator):
     def run(self, x: Array) -> Any:
         return summed(x, mean=True)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("AveragedLossGradient", g.x, g.dy)
+
+
+@register
+class AveragedLossGradient(SumElementsGradient):
+    """An equal share of the one number of dY at each element of X."""
+
+    def run(self, x: Array, dy: Array) -> Array:
+        return spread(self.xp, dy.reshape(()), x.shape, mean=True)
+
 
 @register
 class Accuracy(Caffe2Operator):
@@ -209,6 +346,7 @@ class Accuracy(Caffe2Operator):
     inputs = (Port("X", FLOATS, rank=2), Port("labels", INT32, rank=1, or_more=True))
     outputs = (Port("accuracy", FLOAT32),)
     allocates = True
+    gradient = stops
     top_k: int = arg(default=1, ge=1, doc="How many of the highest scores count as right.")
 
     def infer(self, x: Spec, labels: Spec) -> Spec:
@@ -235,3 +373,42 @@ class MakeTwoClass(Caffe2Operator):
 
     def run(self, x: Array) -> Any:
         return self.xp.stack([1 - x, x], -1)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("MakeTwoClassGradient", g.dy)
+
+
+@register
+class MakeTwoClassGradient(Gradient[MakeTwoClass]):
+    """dX = dY[..., 1] - dY[..., 0]."""
+
+    inputs = (Port("dY", FLOATS, rank=1, or_more=True),)
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, dy: Spec) -> Spec:
+        check_gradient(Spec((*dy.shape[:-1], 2)), dY=dy)
+        return Spec(dy.shape[:-1], lod_level=dy.lod_level)
+
+    def run(self, dy: Array) -> Any:
+        return dy[..., 1] - dy[..., 0]
+
+
+@register
+class LossGradient(Operator):
+    """The 1 from which a backward pass starts, in the shape and dtype of the loss, which must be a single number."""
+
+    inputs = (Port("loss", FLOATS, anywhere=True),)
+    outputs = (Port("dloss", like="loss"),)
+    allocates = True
+    gradient = stops
+
+    def infer(self, loss: Spec) -> Spec:
+        if any(conflict(dim, 1) for dim in loss.shape):
+            raise ShapeError(
+                f"the loss has shape {show(loss.shape)}, but must be a scalar",
+                "reduce it with AveragedLoss or SumElements",
+            )
+        return Spec(loss.shape)
+
+    def run(self, loss: Array) -> Any:
+        return self.xp.ones(loss.shape, loss.dtype)

@@ -11,6 +11,7 @@ from blobflow.proto.tensors import DTYPES, STRING, dtype_name, dtype_of, string_
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
 from blobflow.runtime.dims import axis_in
+from blobflow.runtime.gradient import stops
 from blobflow.runtime.operator import FLOATS, INDICES, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -26,6 +27,7 @@ class Shape(Caffe2Operator):
     host_only = True
     allocates = True
     describes_input = True
+    gradient = stops
     dtype: int | str = arg(default="int64", doc="int32, int64, float or double, as a DataType's number or name.")
     axes: tuple[int, ...] = arg(default=(), doc="The dimensions to give. By default, all.")
 
@@ -68,6 +70,7 @@ class Property(Operator):
     allocates = True
     needs_rows = "always"
     describes_input = True
+    gradient = stops
 
     def asked(self) -> str:
         return "source_info"

@@ -15,6 +15,7 @@ from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.devices import move
 from blobflow.runtime.dims import conflict, product, show
+from blobflow.runtime.gradient import refuses
 from blobflow.runtime.operator import FLOATS, INDICES, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -35,6 +36,7 @@ class Optimizer(Caffe2Operator):
     """Applies a rule to whole tensors or to some of their rows. As in Caffe2, only their sizes need to agree."""
 
     allocates = True
+    gradient = refuses("it updates parameters")
 
     def check_inputs(self, p: Spec, lr: Spec, **others: Spec) -> None:
         check_single("lr", lr)

@@ -8,6 +8,7 @@ from blobflow.proto.errors import DataError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.context import Context
+from blobflow.runtime.gradient import stops
 from blobflow.runtime.operator import Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -22,6 +23,7 @@ class Print(Caffe2Operator):
     pure = False
     contextual = True
     host_only = True
+    gradient = stops
     to_file: bool = arg(default=False, doc="Write to `<blob>.log` below the root instead.")
     limit: int = arg(default=0, ge=0, doc="The most values to show. 0 means 1000.")
     every_n: int = arg(default=1, ge=1, doc="Print at the first run and at every n-th after it.")

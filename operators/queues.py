@@ -16,6 +16,7 @@ from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import spec_of
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.devices import CPU, move
+from blobflow.runtime.gradient import refuses, stops
 from blobflow.runtime.operator import BOOL, Port, Scoped
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
@@ -81,6 +82,7 @@ class OnQueue(Caffe2Operator):
     pure = False
     contextual = True
     host_only = True
+    gradient = refuses("it works on a handle")
 
 
 @register
@@ -134,6 +136,7 @@ class DequeueBlobs(OnQueue):
     inputs = (QUEUE,)
     outputs = (BLOBS,)
     takes_batches = True
+    gradient = stops
     timeout_secs: float = arg(default=0.0, ge=0, doc=_TIMEOUT)
 
     def infer(self, queue: Spec) -> list[Spec]:
@@ -155,6 +158,7 @@ class SafeDequeueBlobs(Caffe2Operator, Scoped):
     outputs = (BLOBS, STATUS)
     takes_batches = True
     ignored = ("timeout_secs",)
+    gradient = stops
     num_records: int = arg(
         default=1, ge=1, doc="Join this many entries along their first dimension. The last may be fewer."
     )

@@ -1,16 +1,20 @@
 """Where the largest elements are. Ties go to the lower index."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.fills import check_one_element, check_size
+from blobflow.operators.indexing import check_range
 from blobflow.operators.reduce import reduced
+from blobflow.operators.summing import add_at
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import axis_in, product
-from blobflow.runtime.operator import INDICES, INT64, NUMBERS, Port
+from blobflow.runtime.gradient import Backward, Gradients, stops
+from blobflow.runtime.operator import FLOATS, INDICES, INT64, NUMBERS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
@@ -23,6 +27,7 @@ class ArgMax(Caffe2Operator):
     inputs = (Port("X", NUMBERS, rank=1, or_more=True),)
     outputs = (Port("indices", INT64),)
     allocates = True
+    gradient = stops
     axis: int = arg(default=-1, doc="The axis to search.")
     keepdims: bool = arg(default=True, doc="Keep that axis, with size 1.")
 
@@ -83,3 +88,29 @@ class TopK(Caffe2Operator):
                 for y, filler in zip(results, (0, -1, -1), strict=False)
             ]
         return (*results[:2], *(y.reshape(-1) for y in results[2:]))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("TopKGradient", g.dy, g.output(1), g.x)
+
+
+@register
+class TopKGradient(Gradient[TopK]):
+    """Zeros in the shape of X, with the values' gradient at the indices. An index of -1 is left out."""
+
+    inputs = (Port("dvalues", FLOATS), Port("indices", INT64), Port("X", rank=1, or_more=True, anywhere=True))
+    outputs = (Port("dX", like="dvalues"),)
+
+    def infer(self, dy: Spec, indices: Spec, x: Spec) -> Spec:
+        axis = axis_in(self.forward.axis, len(x.shape))
+        check_gradient(Spec((*x.shape[:axis], None, *x.shape[axis + 1 :])), indices=indices)
+        check_gradient(indices, dvalues=dy)
+        return shaped(x)
+
+    def run(self, dy: Array, indices: Array, x: Array) -> Array:
+        axis = self.forward.axis % x.ndim
+        check_range(indices, -1, x.shape[axis], "index")
+        rows, picked = (array.reshape(indices.shape).swapaxes(axis, -1) for array in (dy, indices))
+        outer, size = rows.shape[:-1], x.shape[axis]
+        # One more cell in front takes what has the index -1.
+        sums = add_at(self.xp, rows.reshape(math.prod(outer), rows.shape[-1], 1), picked + 1, size + 1)
+        return sums[:, 1:, 0].reshape(*outer, size).swapaxes(axis, -1).copy()

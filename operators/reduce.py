@@ -1,32 +1,24 @@
 """Sums, means and maxima over axes."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
-from blobflow.operators.binary import Aligning, divide
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.binary import Aligning
 from blobflow.operators.indexing import check_range
 from blobflow.operators.linear import as_matrix
+from blobflow.operators.summing import divide, sum_to, summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import axis_in, conflict, product
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, INDICES, INT32, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
 
 _SUMMABLE = FLOATS + INDICES
-
-
-def summed(x: Array, axes: tuple[int, ...] | None = None, keepdims: bool = False, mean: bool = False) -> Any:
-    """The sum or mean over `axes`, by default all, in x's dtype. The mean of nothing is 0."""
-    if axes == ():
-        return x.copy()
-    if x.dtype == np.float16:  # too narrow to hold a running sum
-        return summed(x.astype(np.float32), axes, keepdims, mean).astype(np.float16)
-    y = x.sum(axis=axes, dtype=x.dtype, keepdims=keepdims)
-    return divide(y, x.size // y.size) if mean and x.size else y
 
 
 def reduced(x: Spec, axes: tuple[int, ...], keepdims: bool) -> Spec:
@@ -52,6 +44,34 @@ class OverAxes(Reduction):
             raise ShapeError(f"axes={list(self.axes)} names an axis twice")
         return reduced(x, axes or tuple(range(len(x.shape))), self.keepdims)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin(f"{type(self).__name__}Gradient", g.dy, g.x, g.y)
+
+
+def spread(xp: Any, dy: Array, shape: tuple[int, ...], mean: bool) -> Array:
+    """The gradient of a sum or mean, from a dY that broadcasts to X's shape."""
+    dx: Array = xp.empty(shape, dy.dtype)
+    if dx.size:
+        dx[...] = dy * (dy.size / dx.size) if mean else dy
+    return dx
+
+
+class OverAxesGradient(Gradient[OverAxes]):
+    inputs = (Port("dY", FLOATS), Port("X", anywhere=True), Port("Y", optional=True, anywhere=True))
+    outputs = (Port("dX", like="dY"),)
+    mean: ClassVar[bool] = False
+
+    def infer(self, dy: Spec, x: Spec, y: Spec | None = None) -> Spec:
+        check_gradient(self.forward.infer(x), dY=dy, Y=y or dy)
+        return shaped(x)
+
+    def with_axes(self, y: Array, x: Array) -> Array:
+        axes = [axis % x.ndim for axis in self.forward.axes] or range(x.ndim)
+        return y.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+    def run(self, dy: Array, x: Array, *y: Array) -> Array:
+        return spread(self.xp, self.with_axes(dy, x), x.shape, self.mean)
+
 
 @register
 class ReduceSum(OverAxes):
@@ -59,6 +79,11 @@ class ReduceSum(OverAxes):
 
     def run(self, x: Array) -> Any:
         return summed(x, self.axes or None, self.keepdims)
+
+
+@register
+class ReduceSumGradient(OverAxesGradient):
+    """dY, repeated along `axes` to the shape of X."""
 
 
 @register
@@ -70,6 +95,13 @@ class ReduceMean(OverAxes):
 
 
 @register
+class ReduceMeanGradient(OverAxesGradient):
+    """dY, shared out along `axes` to the shape of X."""
+
+    mean = True
+
+
+@register
 class ReduceMax(OverAxes):
     """The largest element of X over `axes`, or the dtype's lowest finite number if they are empty."""
 
@@ -78,6 +110,16 @@ class ReduceMax(OverAxes):
             return x.max(axis=self.axes or None, keepdims=self.keepdims)
         limits: Any = np.finfo if x.dtype.kind == "f" else np.iinfo
         return self.xp.full(self.infer(Spec(x.shape)).shape, limits(x.dtype).min, x.dtype)
+
+
+@register
+class ReduceMaxGradient(OverAxesGradient):
+    """dY at the largest elements of X, and 0 elsewhere. Tied elements all get the whole of it."""
+
+    inputs = (Port("dY", FLOATS), Port("X", like="dY"), Port("Y", like="dY"))
+
+    def run(self, dy: Array, x: Array, *y: Array) -> Array:
+        return np.where(x == self.with_axes(y[0], x), self.with_axes(dy, x), 0)
 
 
 class OverEnd(Reduction):
@@ -114,12 +156,47 @@ class OverEnd(Reduction):
             y = divide(y, np.maximum(lengths.reshape(-1), 1).astype(x.dtype))
         return y.reshape(x.shape[1:] if self.front else x.shape[:-1])
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin(f"{type(self).__name__}Gradient", g.dy, *g.inputs)
+
+
+E = TypeVar("E", bound=OverEnd)
+
+
+class OverEndGradient(Gradient[E]):
+    inputs = (Port("dY", FLOATS), Port("X", anywhere=True), Port("lengths", INT32, optional=True))
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, dy: Spec, x: Spec, lengths: Spec | None = None) -> Spec:
+        if lengths is not None and self.forward.num_reduce_dim != 1:
+            raise NetError(f"with lengths, num_reduce_dim must be 1, not {self.forward.num_reduce_dim}")
+        check_gradient(self.forward.infer(x, lengths), dY=dy)
+        return shaped(x)
+
+    def run(self, dy: Array, x: Array, lengths: Array | None = None) -> Array:
+        front, count = self.forward.front, self.forward.num_reduce_dim
+        dy = dy.reshape(x.shape[count:] if front else x.shape[: x.ndim - count] + (1,) * count)
+        if lengths is None:
+            return spread(self.xp, dy, x.shape, self.forward.mean)
+        size = x.shape[0 if front else -1]
+        check_range(lengths, 0, size + 1, "length")
+        lengths = lengths.reshape(dy.shape)
+        positions = self.xp.arange(size).reshape(size, *[1] * (dy.ndim if front else 0))
+        return np.where(
+            positions < lengths, dy / np.maximum(lengths, 1).astype(dy.dtype) if self.forward.mean else dy, 0
+        )
+
 
 @register
 class ReduceFrontSum(OverEnd):
     """The sum over X's first dimensions. With `lengths`, each sum stops after that many numbers."""
 
     front, mean = True, False
+
+
+@register
+class ReduceFrontSumGradient(OverEndGradient[ReduceFrontSum]):
+    """dY, repeated along X's first dimensions, and 0 past the lengths."""
 
 
 @register
@@ -130,6 +207,11 @@ class ReduceFrontMean(OverEnd):
 
 
 @register
+class ReduceFrontMeanGradient(OverEndGradient[ReduceFrontMean]):
+    """dY, shared out along X's first dimensions, and 0 past the lengths."""
+
+
+@register
 class ReduceBackSum(OverEnd):
     """The sum over X's last dimensions. With `lengths`, each sum stops after that many numbers."""
 
@@ -137,10 +219,20 @@ class ReduceBackSum(OverEnd):
 
 
 @register
+class ReduceBackSumGradient(OverEndGradient[ReduceBackSum]):
+    """dY, repeated along X's last dimensions, and 0 past the lengths."""
+
+
+@register
 class ReduceBackMean(OverEnd):
     """The mean over X's last dimensions. With `lengths`, each mean stops after that many numbers."""
 
     front, mean = False, True
+
+
+@register
+class ReduceBackMeanGradient(OverEndGradient[ReduceBackMean]):
+    """dY, shared out along X's last dimensions, and 0 past the lengths."""
 
 
 @register
@@ -155,11 +247,23 @@ class SumElements(Reduction):
     def run(self, x: Array) -> Any:
         return summed(x, mean=self.average)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("SumElementsGradient", g.x, g.dy)
 
-def sum_to(x: Array, shape: tuple[int, ...]) -> Any:
-    """Undoes NumPy's broadcasting of `shape` to x's, by summing over the axes that it stretched."""
-    padded = (1,) * (x.ndim - len(shape)) + shape
-    return summed(x, tuple(axis for axis in range(x.ndim) if padded[axis] != x.shape[axis])).reshape(shape)
+
+@register
+class SumElementsGradient(Gradient[SumElements]):
+    """The one number of dY at each element of X, or with `average` a share of it."""
+
+    inputs = (Port("X", anywhere=True), Port("dY", FLOATS))
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, x: Spec, dy: Spec) -> Spec:
+        check_gradient(Spec(()), dY=dy)
+        return shaped(x)
+
+    def run(self, x: Array, dy: Array) -> Array:
+        return spread(self.xp, dy.reshape(()), x.shape, self.forward.average)
 
 
 @register
@@ -177,4 +281,7 @@ class SumReduceLike(Aligning):
 
     def run(self, a: Array, b: Array) -> Any:
         aligned: Any = self.aligned(a.shape, b.shape)
-        return sum_to(a, aligned).reshape(b.shape)
+        return sum_to(a, aligned).reshape(b.shape).copy()
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("Add", g.zeros(g.x), g.dy, broadcast=True)

@@ -12,6 +12,7 @@ from blobflow.operators.linear import as_matrix
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Shape, axis_in, conflict, product, quotient, show
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import INDICES, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -22,6 +23,9 @@ class Reshaping(Caffe2Operator):
     inputs: ClassVar[tuple[Port, ...]] = (Port("X"),)
     outputs: ClassVar[tuple[Port, ...]] = (Port("Y", like="X"),)
     rearranges = True
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("ResizeLike", g.dy, g.x)
 
 
 def _reshaped(x: Spec, shape: Shape, same_rows: bool) -> Spec:
@@ -152,6 +156,9 @@ class Squeeze(OnUnitDims):
     def run(self, x: Array) -> Array:
         return x.squeeze(self.dims)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("ExpandDims", g.dy)
+
 
 @register
 class ExpandDims(OnUnitDims):
@@ -169,6 +176,9 @@ class ExpandDims(OnUnitDims):
 
     def run(self, x: Array) -> Array:
         return x.reshape(self._expanded(x.shape))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("Squeeze", g.dy)
 
 
 class Permuting(Reshaping):
@@ -200,6 +210,9 @@ class Transpose(Permuting):
     def permutation(self, rank: int) -> Sequence[int]:
         return self.axes or tuple(reversed(range(rank)))
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Transpose", g.dy, axes=np.argsort(self.axes).tolist() or None)
+
 
 @register
 class NCHW2NHWC(Permuting):
@@ -210,6 +223,9 @@ class NCHW2NHWC(Permuting):
     def permutation(self, rank: int) -> Sequence[int]:
         return (0, *range(2, rank), 1)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("NHWC2NCHW", g.dy)
+
 
 @register
 class NHWC2NCHW(Permuting):
@@ -219,3 +235,6 @@ class NHWC2NCHW(Permuting):
 
     def permutation(self, rank: int) -> Sequence[int]:
         return (0, rank - 1, *range(1, rank - 1))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("NCHW2NHWC", g.dy)

@@ -11,6 +11,7 @@ from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.devices import Device, move
 from blobflow.runtime.dims import conflict, product, show
+from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.operator import FLOATS, INDICES, NUMBERS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -75,6 +76,9 @@ class SparseToDense(Caffe2Operator):
             y[move(distinct, self.site.device)] = sums
         return y
 
+    def gradient(self, g: Backward) -> Gradients:
+        return None, g.add("Gather", g.dy, g.inputs[0])
+
 
 @register
 class ScatterWeightedSum(Caffe2Operator):
@@ -91,6 +95,7 @@ class ScatterWeightedSum(Caffe2Operator):
     )
     outputs = (Port("P", like="P"),)
     allocates = True
+    gradient = refuses("it updates parameters")
 
     def infer(self, p: Spec, weight: Spec, indices: Spec, *terms: Spec) -> Spec:
         if len(terms) % 2:

@@ -8,6 +8,7 @@ from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import move
 from blobflow.runtime.dims import Dim, conflict, product
+from blobflow.runtime.gradient import stops
 from blobflow.runtime.operator import FLOAT32, UINT8, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -30,6 +31,7 @@ class PackedInt8BGRANHWCToNCHWCStylizerPreprocess(Caffe2Operator):
     pure = False
     contextual = True
     allocates = True
+    gradient = stops
     noise_std: float = arg(default=10.0, ge=0, doc="The standard deviation of the noise.")
     noise_size: int = arg(default=491, ge=1, doc="The noise repeats after this many pixels.")
 
@@ -58,6 +60,7 @@ class BRGNCHWCToPackedInt8BGRAStylizerDeprocess(Caffe2Operator):
     inputs = (Port("X", FLOAT32, rank=4), Port("mean", FLOAT32))
     outputs = (Port("Y", UINT8),)
     allocates = True
+    gradient = stops
 
     def infer(self, x: Spec, mean: Spec) -> Spec:
         batch, channels, height, width = x.shape

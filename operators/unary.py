@@ -1,14 +1,15 @@
 """Elementwise operators of one tensor."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import STRING, dtype_of
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.gradient import Backward, Gradients, stops
 from blobflow.runtime.operator import BOOL, FLOATS, NUMBERS, Elementwise, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -21,12 +22,42 @@ class Unary(Caffe2Operator, Elementwise):
     allocates = True
 
 
+U = TypeVar("U", bound=Unary)
+
+
+class UnaryGradient(Gradient[U], Elementwise):
+    inputs = (Port("Y", FLOATS), Port("dY", like="Y"))
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, *inputs: Spec) -> Spec:
+        check_gradient(inputs[0], dY=inputs[1])
+        return super().infer(*inputs)
+
+    def run(self, *inputs: Array) -> Any:
+        return self.expression(*inputs)
+
+
+class FromOutput(Unary):
+    """Its gradient follows from Y, and is the operator with its name and "Gradient"."""
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin(f"{type(self).__name__}Gradient", g.y, g.dy)
+
+
 @register
-class Relu(Unary):
+class Relu(FromOutput):
     """Y = max(X, 0)."""
 
     def expression(self, x: Array) -> Any:
         return np.maximum(x, 0)
+
+
+@register
+class ReluGradient(UnaryGradient[Relu]):
+    """dX = dY where Y > 0, else 0."""
+
+    def expression(self, y: Array, dy: Array) -> Any:
+        return np.where(y > 0, dy, 0)
 
 
 @register
@@ -40,9 +71,20 @@ class LeakyRelu(Unary):
             return np.maximum(x, x * self.alpha)
         return np.where(x >= 0, x, x * self.alpha)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("LeakyReluGradient", g.y if self.alpha > 0 else g.x, g.dy)  # else Y has lost X's sign
+
 
 @register
-class Elu(Unary):
+class LeakyReluGradient(UnaryGradient[LeakyRelu]):
+    """dX = dY where Y >= 0, else alpha * dY."""
+
+    def expression(self, y: Array, dy: Array) -> Any:
+        return np.where(y >= 0, dy, dy * self.forward.alpha)
+
+
+@register
+class Elu(FromOutput):
     """Y = X where X >= 0, else alpha * (exp(X) - 1)."""
 
     alpha: float = arg(default=1.0, doc="Y tends to -alpha as X falls.")
@@ -52,7 +94,15 @@ class Elu(Unary):
 
 
 @register
-class Sigmoid(Unary):
+class EluGradient(UnaryGradient[Elu]):
+    """dX = dY where Y >= 0, else dY * (Y + alpha)."""
+
+    def expression(self, y: Array, dy: Array) -> Any:
+        return np.where(y < 0, dy * (y + self.forward.alpha), dy)
+
+
+@register
+class Sigmoid(FromOutput):
     """Y = 1 / (1 + exp(-X))."""
 
     def expression(self, x: Array) -> Any:
@@ -60,11 +110,27 @@ class Sigmoid(Unary):
 
 
 @register
-class Tanh(Unary):
+class SigmoidGradient(UnaryGradient[Sigmoid]):
+    """dX = dY * Y * (1 - Y)."""
+
+    def expression(self, y: Array, dy: Array) -> Any:
+        return dy * y * (1 - y)
+
+
+@register
+class Tanh(FromOutput):
     """Y = tanh(X)."""
 
     def expression(self, x: Array) -> Any:
         return np.tanh(x)
+
+
+@register
+class TanhGradient(UnaryGradient[Tanh]):
+    """dX = dY * (1 - Y * Y)."""
+
+    def expression(self, y: Array, dy: Array) -> Any:
+        return dy * (1 - y * y)
 
 
 def softplus(x: Array) -> Any:
@@ -73,11 +139,19 @@ def softplus(x: Array) -> Any:
 
 
 @register
-class Softplus(Unary):
+class Softplus(FromOutput):
     """Y = log(1 + exp(X))."""
 
     def expression(self, x: Array) -> Any:
         return softplus(x)
+
+
+@register
+class SoftplusGradient(UnaryGradient[Softplus]):
+    """dX = dY * (1 - exp(-Y))."""
+
+    def expression(self, y: Array, dy: Array) -> Any:
+        return -dy * np.expm1(-y)
 
 
 @register
@@ -87,6 +161,9 @@ class Exp(Unary):
     def expression(self, x: Array) -> Any:
         return np.exp(x)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Mul", g.y, g.dy)
+
 
 @register
 class Log(Unary):
@@ -95,6 +172,9 @@ class Log(Unary):
     def expression(self, x: Array) -> Any:
         return np.log(x)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Div", g.dy, g.x)
+
 
 @register
 class Sqrt(Unary):
@@ -102,6 +182,9 @@ class Sqrt(Unary):
 
     def expression(self, x: Array) -> Any:
         return np.sqrt(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Div", g.add("Scale", g.dy, scale=0.5), g.y)
 
 
 @register
@@ -113,6 +196,9 @@ class Sqr(Unary):
     def expression(self, x: Array) -> Any:
         return x * x
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Mul", g.add("Scale", g.dy, scale=2.0), g.x)
+
 
 @register
 class Abs(Unary):
@@ -122,6 +208,19 @@ class Abs(Unary):
 
     def expression(self, x: Array) -> Any:
         return np.abs(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("AbsGradient", g.x, g.dy)
+
+
+@register
+class AbsGradient(UnaryGradient[Abs]):
+    """dX = dY times the sign of X, which is 0 at 0."""
+
+    inputs = (Port("X", FLOATS), Port("dY", like="X"))
+
+    def expression(self, x: Array, dy: Array) -> Any:
+        return np.where(x == 0, 0, np.where(x > 0, dy, -dy))
 
 
 @register
@@ -133,19 +232,23 @@ class Negative(Unary):
     def expression(self, x: Array) -> Any:
         return -x
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Negative", g.dy)
+
 
 @register
 class Not(Unary):
     """Y = not X."""
 
     inputs = (Port("X", BOOL),)
+    gradient = stops
 
     def expression(self, x: Array) -> Any:
         return np.logical_not(x)
 
 
 @register
-class Clip(Unary):
+class Clip(FromOutput):
     """Y = X, raised to `min` and then lowered to `max`."""
 
     min: float = arg(default=-math.inf, doc="The lower bound.")
@@ -156,6 +259,14 @@ class Clip(Unary):
 
 
 @register
+class ClipGradient(UnaryGradient[Clip]):
+    """dX = dY where Y is strictly between the bounds, else 0."""
+
+    def expression(self, y: Array, dy: Array) -> Any:
+        return np.where(np.logical_and(y > self.forward.min, y < self.forward.max), dy, 0)
+
+
+@register
 class Scale(Unary):
     """Y = X * scale."""
 
@@ -163,6 +274,9 @@ class Scale(Unary):
 
     def expression(self, x: Array) -> Any:
         return x * self.scale
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("Scale", g.dy)
 
 
 @register
@@ -189,3 +303,25 @@ class Cast(Unary):
         if x.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4:
             x = x.astype(np.int32)  # straight to a narrow type, a GPU saturates where a CPU wraps
         return x.astype(dtype)
+
+    def gradient(self, g: Backward) -> Gradients:
+        dtype = g.specs[0].dtype
+        return g.twin("CastGradient", g.dy, g.x) if dtype is None else g.add("Cast", g.dy, to=dtype)
+
+
+@register
+class CastGradient(Gradient[Cast]):
+    """dY in the dtype of X, or as it is if X is no float. It stands in for a Cast where X's dtype is undeclared."""
+
+    inputs = (Port("dY", FLOATS), Port("X", anywhere=True))
+    outputs = (Port("dX"),)
+
+    def var_type(self, dy: Spec, x: Spec) -> tuple[Spec]:
+        return (Spec(dtype=x.dtype if x.dtype is None or x.dtype.kind == "f" else dy.dtype),)
+
+    def infer(self, dy: Spec, x: Spec) -> Spec:
+        check_gradient(x, dY=dy)
+        return shaped(dy)
+
+    def run(self, dy: Array, x: Array) -> Array:
+        return dy.astype(x.dtype if x.dtype.kind == "f" else dy.dtype)

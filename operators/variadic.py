@@ -1,16 +1,19 @@
 """Elementwise operators of several tensors of one shape."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.fills import check_one_element
+from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Shape, shapes_conflict, show, unify
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import BOOL, FLOATS, NUMBERS, Elementwise, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -54,9 +57,29 @@ class Sum(Folding):
     def combine(self, a: Array, b: Array) -> Any:
         return a + b
 
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.dy] * len(g.inputs)
+
+
+class Choosing(Folding):
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin(f"{type(self).__name__}Gradient", g.y, g.dy, *g.inputs, outputs=len(g.inputs))
+
+
+class ChoiceGradient(Gradient[Choosing]):
+    inputs = (Port("Y", FLOATS), Port("dY", like="Y"), Port("X", like="Y", variadic=True))
+    outputs = (Port("dX", like="Y", variadic=True),)
+
+    def infer(self, y: Spec, dy: Spec, *inputs: Spec) -> tuple[Spec, ...]:
+        check_gradient(Spec(one_shape(*inputs)), Y=y, dY=dy)
+        return tuple(map(shaped, inputs))
+
+    def run(self, y: Array, dy: Array, *inputs: Array) -> tuple[Array, ...]:
+        return tuple(np.where(x == y, dy, 0) for x in inputs)
+
 
 @register
-class Max(Folding):
+class Max(Choosing):
     """The largest element at each position, for inputs of one shape."""
 
     def combine(self, a: Array, b: Array) -> Any:
@@ -64,11 +87,21 @@ class Max(Folding):
 
 
 @register
-class Min(Folding):
+class MaxGradient(ChoiceGradient):
+    """Each input gets dY where it is the largest. Tied inputs all get the whole of it."""
+
+
+@register
+class Min(Choosing):
     """The smallest element at each position, for inputs of one shape."""
 
     def combine(self, a: Array, b: Array) -> Any:
         return np.minimum(a, b)
+
+
+@register
+class MinGradient(ChoiceGradient):
+    """Each input gets dY where it is the smallest. Tied inputs all get the whole of it."""
 
 
 @register
@@ -78,7 +111,7 @@ class WeightedSum(Caffe2Operator, Elementwise):
     inputs = (Port("X0", FLOATS), Port("w0", like="X0"), Port("X, w", like="X0", optional=True, variadic=True))
     outputs = (Port("Y", like="X0"),)
     allocates = True
-    ignored = ("grad_on_w",)
+    grad_on_w: bool = arg(default=False, doc="Whether the weights have gradients.")
 
     def check(self) -> None:
         if len(self.site.inputs) % 2:
@@ -98,6 +131,30 @@ class WeightedSum(Caffe2Operator, Elementwise):
         for i in range(2, len(inputs), 2):
             y = y + inputs[i] * inputs[i + 1]
         return y
+
+    def gradient(self, g: Backward) -> Gradients:
+        count = len(g.inputs) // 2
+        found = g.twin("WeightedSumGradient", g.dy, *g.inputs, outputs=count * (1 + self.grad_on_w))
+        return [blob for pair in itertools.zip_longest(found[:count], found[count:]) for blob in pair]
+
+
+@register
+class WeightedSumGradient(Gradient[WeightedSum]):
+    """The gradient of each tensor, and then with `grad_on_w` that of each weight."""
+
+    inputs = (Port("dY", FLOATS), Port("X, w", like="dY", variadic=True))
+    outputs = (Port("gradients", like="dY", variadic=True),)
+
+    def infer(self, dy: Spec, *inputs: Spec) -> tuple[Spec, ...]:
+        if len(inputs) % 2:
+            raise NetError("it needs dY, and then a weight after each tensor")
+        check_gradient(self.forward.infer(*inputs), dY=dy)
+        return tuple(map(shaped, inputs[::2] + inputs[1::2] * self.forward.grad_on_w))
+
+    def run(self, dy: Array, *inputs: Array) -> tuple[Array, ...]:
+        pairs = list(zip(inputs[::2], inputs[1::2], strict=True))
+        on_weights = [summed(dy * x).reshape(w.shape) for x, w in pairs if self.forward.grad_on_w]
+        return *(dy * w.reshape(()) for _, w in pairs), *on_weights
 
 
 @register
@@ -127,3 +184,7 @@ class Where(Caffe2Operator, Elementwise):
 
     def expression(self, condition: Array, a: Array, b: Array) -> Any:
         return np.where(condition, a, b)
+
+    def gradient(self, g: Backward) -> Gradients:
+        zeros = g.zeros(g.dy)
+        return None, *g.twin("Where", g.x, g.dy, zeros), *g.twin("Where", g.x, zeros, g.dy)

@@ -15,6 +15,7 @@ from blobflow.runtime.arguments import arg, parameters
 from blobflow.runtime.devices import CPU, Device
 from blobflow.runtime.dims import Dim, Shape, broadcast
 from blobflow.runtime.folder import Folder
+from blobflow.runtime.gradient import stops
 from blobflow.runtime.spec import DType, Kind, Spec
 from blobflow.runtime.values import Array, Value
 
@@ -114,6 +115,9 @@ class Operator(_Frozen):
     Its inputs may be wholly unknown. `preflight(*specs)`, if defined, checks for `blobflow check` what only the
     file system can tell.
 
+    `gradient` states its policy for `add_gradients`: a method `gradient(g: Backward)` that adds the operators for its
+    inputs' gradients and returns their blobs, or `stops`, or `refuses(reason)`; see gradient.py.
+
     For speed it may define `tuned` and `channel_of` (see tuning.py), or `decomposed(x: Spec)`, which gives None or
     two operators that together do the same: one on its other inputs, and an Elementwise on X and that one's outputs.
     """
@@ -148,6 +152,7 @@ class Operator(_Frozen):
     if TYPE_CHECKING:  # each operator has its own signatures
         infer: ClassVar[Callable[..., Any]]
         run: ClassVar[Callable[..., Any]]
+        gradient: ClassVar[Callable[..., Any]]
         tuned: ClassVar[Callable[..., Any]]
         channel_of: ClassVar[Callable[..., int]]
         decomposed: ClassVar[Callable[..., Any]]
@@ -215,6 +220,7 @@ class Reading(Operator):
     contextual = True
     allocates = True
     takes_batches = True
+    gradient = stops
 
     def batch(self, source: Spec) -> Dim:
         """The first dimension of its outputs, or 0 if they are one record's."""

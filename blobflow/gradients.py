@@ -1,0 +1,138 @@
+"""`bf.add_gradients`: appends the backward pass to a net."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from blobflow.backward import BackwardPass, may_have_gradient, policy
+from blobflow.builder.net import Net
+from blobflow.builder.revision import as_written, revise
+from blobflow.proto import NetDef, OpDef
+from blobflow.proto.errors import DTypeError, NetError, ShapeError, did_you_mean, raise_all
+from blobflow.runtime.arguments import ArgumentError
+from blobflow.runtime.dims import conflict, show
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.gradient import Refusal, Sparse, stops
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.operator import Reading
+from blobflow.runtime.passes.resolve import forecast
+from blobflow.runtime.spec import UNKNOWN, Spec
+
+
+def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None = None) -> dict[str, Any]:
+    """Appends the operators that compute the gradients of `loss`, which must be a single float.
+
+    Gives `{blob: gradient blob}` for the blobs in `wrt`, or by default for all; one that no gradient reaches is left
+    out. A table that is only looked up in has a sparse gradient, which is an `(indices, values)` pair of blobs.
+    The gradient of a blob that the net overwrites is that of its first value. Where the backward pass needs such
+    a value, or an optional output, the forward pass is changed to keep it. An error leaves the net as it was.
+    """
+    if not isinstance(net, NetDef | Net):
+        raise ArgumentError(f"net must be a NetDef or a Net, not {type(net).__name__}")
+    proto, inputs, folder = as_written(net) if isinstance(net, Net) else (net, {}, Folder(Path.cwd()))
+    graph, specs = _analysed(proto, inputs, folder, strict=isinstance(net, Net))
+    versions: dict[str, list[int]] = defaultdict(list)
+    for value, name in enumerate(graph.names):
+        versions[name].append(value)
+
+    def values_of(name: str) -> list[int]:
+        name = net[name].name if isinstance(net, Net) else name
+        if not isinstance(name, str):
+            raise ArgumentError(f"expected the name of a blob, not {type(name).__name__}")
+        if name not in versions and name not in proto.external_input:
+            raise NetError(f'net "{proto.name}" has no blob "{name}"', did_you_mean(name, versions))
+        return versions.get(name, [])
+
+    if not values_of(loss):
+        raise NetError(f'no operator computes the loss "{loss}"')
+    last = values_of(loss)[-1]
+    _check_loss(graph, last, specs[last])
+    names = (
+        list(versions)
+        if wrt is None
+        else list(wrt)
+        if isinstance(wrt, Iterable) and not isinstance(wrt, str)
+        else [wrt]
+    )
+    # Of an input only the value that was fed counts, so that a StopGradient in place freezes it.
+    candidates = [values_of(name)[: 1 if name in graph.inputs else None] for name in names]
+    sources = insisting = [value for values in candidates for value in values]
+    if wrt is None:  # nobody trains what a reader gives, so an operator without a gradient may prepare it
+        insisting = [*graph.inputs.values(), *(v for node in graph.nodes if not node.inputs for v in node.outputs)]
+    else:
+        for values in filter(None, candidates):
+            _check_float(graph, values[-1], specs[values[-1]])
+
+    backward = BackwardPass(proto, graph, specs)
+    backward.run(last, sources, insisting)
+    reached = (next(filter(backward.reaches, values), None) for values in candidates)
+    results = backward.finish(value for value in reached if value is not None)
+
+    forward, positions = _keeping(proto, backward)
+    whole = NetDef()
+    whole.CopyFrom(proto)
+    del whole.op[:]
+    whole.op.extend([*forward, *backward.ops])
+    graph, specs = _analysed(whole, inputs, folder, strict=isinstance(net, Net))
+    if isinstance(net, NetDef):
+        net.CopyFrom(whole)
+        return results
+    revise(net, forward, positions, dict(zip(graph.names, specs, strict=True)))
+    for op in backward.ops:
+        net.append(op)
+    return {
+        net[name]: net[found] if isinstance(found, str) else Sparse(net[found.indices], net[found.values])
+        for name, found in results.items()
+    }
+
+
+def _analysed(net: NetDef, inputs: Mapping[str, Spec], folder: Folder, strict: bool) -> tuple[Graph, list[Spec]]:
+    """A NetDef does not say where its paths start, so data that cannot be opened from here only stays unknown."""
+    graph = Graph(net, folder, net.SerializeToString())
+    raise_all([error for _, error in graph.errors])
+    analysis = forecast(graph, inputs, None, anything_may_exist=True)
+    opening = [node for node in graph.nodes if node.op.makes_handle or isinstance(node.op, Reading)]
+    if strict or all(node in analysis.placements for node in opening):
+        raise_all(analysis.errors)
+    return graph, [spec or UNKNOWN for spec in analysis.specs]
+
+
+def _check_float(graph: Graph, value: int, spec: Spec) -> None:
+    if may_have_gradient(spec):
+        return
+    node = next((node for node in graph.nodes if value in node.outputs), None)
+    rule = policy(node) if node else stops
+    problem = f'"{graph.names[value]}" is {spec}, and only floats have gradients'
+    error = (
+        NetError(f"it has no gradient: {rule.reason}", problem) if isinstance(rule, Refusal) else DTypeError(problem)
+    )
+    raise graph.located(error, node) if node else error
+
+
+def _check_loss(graph: Graph, value: int, spec: Spec) -> None:
+    _check_float(graph, value, spec)
+    if any(conflict(dim, 1) for dim in spec.shape or ()):
+        raise ShapeError(
+            f'the loss "{graph.names[value]}" has shape {show(spec.shape)}, but must be a scalar',
+            "reduce it with AveragedLoss or SumElements",
+        )
+
+
+def _keeping(net: NetDef, backward: BackwardPass) -> tuple[list[OpDef], Sequence[int]]:
+    """The forward pass with what the backward pass needs kept, and the new position of each of its operators."""
+    graph = backward.graph
+    ops: list[OpDef] = []
+    positions = []
+    latest = dict(graph.inputs)
+    for node, op in zip(graph.nodes, net.op, strict=True):
+        for value in node.outputs:
+            name = graph.names[value]
+            if (old := latest.get(name)) in backward.kept:  # values never change, so this copies nothing
+                ops.append(OpDef(type="CopyOnDeviceLike", input=[name, name], output=[backward.kept[old]]))
+            latest[name] = value
+        positions.append(len(ops))
+        ops.append(OpDef())
+        ops[-1].CopyFrom(op)
+        ops[-1].output.extend(backward.more_outputs.get(node.index, ()))
+    return ops, positions
