@@ -36,8 +36,8 @@ from blobflow.runtime.operator import FLOATS, INDICES, INTEGERS, NUMBERS, Elemen
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.runtime.values import LoDTensor, TensorList
-from blobflow.runtime.workspace import Workspace
 from blobflow.streams import Stream, stream
+from blobflow.workspace import Workspace
 
 __all__ = [
     "Blob",

@@ -63,6 +63,72 @@ class DBReaderProto(_message.Message):
     declared: _net_pb2.VarDef
     def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., db_type: _Optional[str] = ..., key: _Optional[str] = ..., position: _Optional[int] = ..., num_shards: _Optional[int] = ..., shard_id: _Optional[int] = ..., fingerprint: _Optional[str] = ..., given_db_type: _Optional[str] = ..., declared: _Optional[_Union[_net_pb2.VarDef, _Mapping]] = ...) -> None: ...
 
+class WorkspaceProto(_message.Message):
+    __slots__ = ("version", "seed", "run_counts", "handles", "discarded", "weights", "job")
+    class RunCountsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class WeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    RUN_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    HANDLES_FIELD_NUMBER: _ClassVar[int]
+    DISCARDED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    seed: str
+    run_counts: _containers.ScalarMap[str, int]
+    handles: _containers.RepeatedCompositeFieldContainer[HandleProto]
+    discarded: _containers.RepeatedScalarFieldContainer[str]
+    weights: _containers.ScalarMap[str, str]
+    job: JobProto
+    def __init__(self, version: _Optional[int] = ..., seed: _Optional[str] = ..., run_counts: _Optional[_Mapping[str, int]] = ..., handles: _Optional[_Iterable[_Union[HandleProto, _Mapping]]] = ..., discarded: _Optional[_Iterable[str]] = ..., weights: _Optional[_Mapping[str, str]] = ..., job: _Optional[_Union[JobProto, _Mapping]] = ...) -> None: ...
+
+class HandleProto(_message.Message):
+    __slots__ = ("blobs", "kept_by", "kind", "maker", "sources", "declared", "position", "value")
+    BLOBS_FIELD_NUMBER: _ClassVar[int]
+    KEPT_BY_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MAKER_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    DECLARED_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    blobs: _containers.RepeatedScalarFieldContainer[str]
+    kept_by: _containers.RepeatedCompositeFieldContainer[_net_pb2.OpDef]
+    kind: str
+    maker: _net_pb2.OpDef
+    sources: _containers.RepeatedScalarFieldContainer[int]
+    declared: _net_pb2.VarDef
+    position: str
+    value: BlobProto
+    def __init__(self, blobs: _Optional[_Iterable[str]] = ..., kept_by: _Optional[_Iterable[_Union[_net_pb2.OpDef, _Mapping]]] = ..., kind: _Optional[str] = ..., maker: _Optional[_Union[_net_pb2.OpDef, _Mapping]] = ..., sources: _Optional[_Iterable[int]] = ..., declared: _Optional[_Union[_net_pb2.VarDef, _Mapping]] = ..., position: _Optional[str] = ..., value: _Optional[_Union[BlobProto, _Mapping]] = ...) -> None: ...
+
+class JobProto(_message.Message):
+    __slots__ = ("nets", "name", "runs", "ended", "output")
+    NETS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    nets: str
+    name: str
+    runs: int
+    ended: str
+    output: str
+    def __init__(self, nets: _Optional[str] = ..., name: _Optional[str] = ..., runs: _Optional[int] = ..., ended: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
+
 class BlobSerializationOptions(_message.Message):
     __slots__ = ("blob_name_regex", "chunk_size", "float_format")
     class FloatFormat(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):

@@ -1,7 +1,8 @@
 """`blobflow run`."""
 
 import contextlib
-import itertools
+import os
+import tempfile
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -12,32 +13,34 @@ import numpy as np
 
 from blobflow.importers.parts import all_ops
 from blobflow.model import Model
-from blobflow.pipeline import Pipeline
 from blobflow.proto import NetDef, PlanDef
-from blobflow.proto.errors import DataError, EndOfData, NetError, Unsupported, counted, did_you_mean
+from blobflow.proto.errors import DataError, EndOfData, NetError, counted, did_you_mean
 from blobflow.proto.files import write_whole
 from blobflow.proto.io import load_net_or_plan
-from blobflow.readers.file_reader import FileReader
 from blobflow.runtime.blobs import host_copy, spec_of
-from blobflow.runtime.devices import Gpu, get_device
 from blobflow.runtime.executors.interpreter import look_up
-from blobflow.runtime.operator import Reading
 from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Ragged, Value
-from blobflow.runtime.workspace import Workspace
 from blobflow.tools import options
+from blobflow.tools.job import Job
 from blobflow.tools.profile_report import reported
 from blobflow.tools.results import Results
+from blobflow.tools.run_net import run_net
 from blobflow.tools.terminal import note, progress, say
+from blobflow.workspace import Workspace
 
 _SHOWN_VALUES = 32  # more are shown only when the blob was asked for by name
+_EVERY = 1000
 
 
 @click.command()
 @options.files_argument
 @options.device_option
 @click.option(
-    "--iterations", "-n", type=click.IntRange(0), help="The most runs. By default, until the data ends; else once."
+    "--iterations",
+    "-n",
+    type=click.IntRange(0),
+    help="The most runs, with those in the checkpoint. By default, until the data ends; else once.",
 )
 @options.feed_option
 @click.option(
@@ -52,6 +55,15 @@ _SHOWN_VALUES = 32  # more are shown only when the blob was asked for by name
     type=click.Path(dir_okay=False, path_type=Path),
     metavar="FILE.npz",
     help="Save the fetched blobs, with the batches joined.",
+)
+@click.option(
+    "--checkpoint",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Save the job in this folder as it goes, and resume from what is there.",
+)
+@click.option(
+    "--every", type=click.IntRange(1), metavar="N", help=f"Runs from one checkpoint to the next.  [default: {_EVERY}]"
 )
 @click.option("--seed", type=click.IntRange(0), default=0, help="For random operators.")
 @click.option(
@@ -80,6 +92,8 @@ def run(
     feeds: dict[str, str],
     fetch: Sequence[str],
     output: Path | None,
+    checkpoint: Path | None,
+    every: int | None,
     seed: int,
     precision: Precision,
     profile: bool,
@@ -93,6 +107,8 @@ def run(
     """
     if output and output.suffix.lower() != ".npz":
         raise click.BadParameter("the name must end in .npz", param_hint="--output")
+    if every and not checkpoint:
+        raise click.UsageError("--every needs --checkpoint")
     arrays = {name: options.load_feed(path) for name, path in feeds.items()}
     device = options.choose_device(device)
     model = options.model_in(files, device, precision)
@@ -103,12 +119,19 @@ def run(
         _check_files(files, [*setup, main], arrays, names)
     if output and not names:
         raise click.UsageError("there is nothing to save: name blobs with --fetch, or in the net's external_output")
+    if checkpoint and not isinstance(main, NetDef):
+        raise click.UsageError(
+            "--checkpoint needs a net as the last file: a model has no state, and a plan no place to go on from"
+        )
     with contextlib.ExitStack() as stack:
+        job = checkpoint and stack.enter_context(Job(checkpoint, every or _EVERY, [*setup, main], arrays, seed))
         workspace = stack.enter_context(
             Workspace(device, root, allow_write=allow_write, seed=seed, precision=precision)
         )
-        file = stack.enter_context(write_whole(output)) if output else None  # now, so that a bad path fails early
-        results = stack.enter_context(Results(output.parent)) if output else None
+        results = None
+        if output:
+            _check_writable(output)
+            results = stack.enter_context(Results(job.output_folder, lasting=True) if job else Results(output.parent))
         for earlier in [] if model else [*setup, None]:
             for name, array in arrays.items():  # again after each net, which may have put a placeholder there
                 workspace.feed(name, array)
@@ -121,16 +144,26 @@ def run(
             elif isinstance(main, PlanDef):
                 last = _run_plan(workspace, main, names, times)
             else:
-                last = _run_net(workspace, main, names, iterations, results)
-        if results and file:
+                last = run_net(workspace, main, names, iterations, results, job)
+        if results and output:
             for name, value in last.items():
                 if name not in results:
                     results.add(name, value, "whole")
-            for line in results.write(file):
+            with write_whole(output) as file:
+                lines = results.write(file)
+            for line in lines:
                 say(line)
         else:
             for name, value in last.items():
                 _show(name, value, bool(fetch))
+
+
+def _check_writable(output: Path) -> None:
+    """Before the work, and without a draft that a killed job would leave behind."""
+    try:
+        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(output))).close()
+    except OSError as error:
+        raise DataError(f"cannot write {output}: {error.strerror}") from None
 
 
 def _check_files(files: Sequence[str], loaded: Sequence[Any], feeds: Collection[str], fetch: Sequence[str]) -> None:
@@ -148,7 +181,7 @@ def _run_model(model: Model, arrays: dict[str, Any], names: Sequence[str], itera
     with progress(iterations) as update:
         for runs in range(1, iterations + 1):
             last = model.run(feeds, fetch=names)
-            update(runs, 0)
+            update(runs, 0, last)
     note(f"{counted(iterations, 'run')} in {time.perf_counter() - start:.2f} s")
     return last
 
@@ -161,70 +194,6 @@ def _run_plan(workspace: Workspace, plan: PlanDef, names: Sequence[str], iterati
         note(f"the plan stopped at the end of its data: {end.place}: {end.message}")
     note(f'ran plan "{plan.name}" in {time.perf_counter() - start:.2f} s')
     return {name: look_up(workspace.blobs, name) for name in names}
-
-
-def _run_net(
-    workspace: Workspace, net: NetDef, names: Sequence[str], iterations: int | None, results: Results | None
-) -> dict[str, Value]:
-    """Returns the values of the last run."""
-    pipeline = Pipeline(workspace, net, names, to_the_end=iterations is None)
-    limit = 1 if iterations is None and not pipeline.ends else iterations
-    joined = _ways_to_join(pipeline) if results else {}
-    padded = any(reader.options.last_batch == "pad" for reader in pipeline.readers.values())
-    values: list[Value] = []
-    runs = records = 0
-    start = time.perf_counter()
-    with progress(_expected_runs(pipeline, limit)) as update, contextlib.suppress(EndOfData):
-        for _ in itertools.count() if limit is None else range(limit):
-            values, taken = pipeline.step()
-            runs, records = runs + 1, records + (taken[0].real if taken else 0)
-            if results:
-                for i, way in joined.items():
-                    results.add(names[i], values[i], way)
-                if padded and taken:
-                    results.add("_valid", taken[0].valid(), "rows")
-            update(runs, records)
-    device = get_device(workspace.device or "cpu")
-    if isinstance(device, Gpu):
-        device.synchronize()
-    seconds = time.perf_counter() - start
-    read = f", {records:,} records, {records / seconds:,.0f} records/s" if pipeline.takers else ""
-    note(f"{counted(runs, 'run')} in {seconds:.2f} s{read}")
-    for reader in pipeline.readers.values():
-        for record in reader.skipped:
-            note(f"skipped {record}: {record.reason}")
-    if results and not runs and limit != 0:
-        raise DataError("the data ended before the first run did, so there is nothing to save")
-    return dict(zip(names, values, strict=False))
-
-
-def _expected_runs(pipeline: Pipeline, limit: int | None) -> int | None:
-    counts = [] if limit is None else [limit]
-    for reader in pipeline.readers.values():
-        with contextlib.suppress(Unsupported):
-            counts += [len(reader)] if isinstance(reader, FileReader) else []
-    return min(counts, default=None)
-
-
-def _ways_to_join(pipeline: Pipeline) -> dict[int, str]:
-    """How each output that follows from the data is saved. For the rest, such as weights, the last value counts."""
-    graph, specs = pipeline.graph, pipeline.executor.analysis.specs
-    from_data: set[int] = set()
-    for node in graph.nodes:
-        if node in pipeline.takers or not from_data.isdisjoint(node.inputs):
-            from_data.update(node.outputs)
-    batches = {
-        node.op.batch(spec)
-        for node in pipeline.takers
-        if isinstance(node.op, Reading) and (spec := specs[node.inputs[0]])
-    }
-    ways = {}
-    for i, (value, spec) in enumerate(zip(pipeline.values, pipeline.specs, strict=True)):
-        if value in from_data and not graph.is_state(graph.names[value]):
-            first: Any = "N" if spec.shape is None else spec.shape[0] if spec.shape else 0
-            has_rows = batches != {0} and first != 0 and (first in batches or not isinstance(first, int))
-            ways[i] = "rows" if has_rows else "samples"
-    return ways
 
 
 def _show(name: str, value: Value, asked: bool) -> None:

@@ -1,0 +1,64 @@
+"""Which blobs are weights, as the nets that have run show it. That tells a checkpoint from another net's."""
+
+from collections.abc import Mapping
+
+from blobflow.operators.saved.checkpoint import Checkpoint
+from blobflow.proto.errors import DataError
+from blobflow.runtime.blobs import spec_of
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.values import Handle, Value
+
+
+class BlobRoles:
+    """A weight is a blob that a net updates, or that a set-up net makes: one that reads no blob and no record.
+
+    Other blobs are feeds and results, whose shapes may differ from run to run.
+    """
+
+    def __init__(self) -> None:
+        self.computed: set[str] = set()  # by the other nets
+        self._set_up: set[frozenset[str]] = set()  # by each set-up net
+        self._weights: dict[str, str] = {}  # each as it was before any update, where that is known: state may grow
+
+    def note(self, graph: Graph, blobs: Mapping[str, Value]) -> None:
+        """For a net that is about to run for the first time."""
+        if graph.errors:
+            return
+        outside = set(graph.inputs.values())
+        read = {graph.names[v] for node in graph.nodes for v in node.inputs[: len(node.input_ports)] if v in outside}
+        if read or graph.batch_sources():
+            self.computed.update(graph.written)
+            weights = {name: _described(blobs.get(name)) for name in read if name in graph.written}
+        else:
+            self._set_up.add(frozenset(graph.written))
+            weights = dict.fromkeys(graph.written, "")
+        self.adopt(weights)
+
+    def adopt(self, weights: Mapping[str, str]) -> None:
+        self._weights.update({name: self._weights.get(name) or first for name, first in weights.items()})
+
+    def weights_in(self, blobs: Mapping[str, Value]) -> dict[str, str]:
+        return {name: first for name, first in self._weights.copy().items() if _described(blobs.get(name))}
+
+    def check_same_net(self, checkpoint: Checkpoint, blobs: Mapping[str, Value]) -> None:
+        theirs, ours = checkpoint.state.weights, self.weights_in(blobs)
+        for name in sorted(theirs.keys() & checkpoint.values.keys()):
+            saved, held = _described(checkpoint.values[name]), _described(blobs.get(name))
+            if held and {saved, theirs[name]}.isdisjoint({held, ours.get(name) or held}):
+                raise _from_another_net(f'its "{name}" is {saved}, and the workspace\'s is {held}')
+        lacking = ours.keys() - {*checkpoint.values, *checkpoint.state.discarded}
+        # A set-up net that ran only after the save is wholly absent. One that is half there is another net.
+        half_there = any(made & lacking and (made & ours.keys()) - lacking for made in self._set_up.copy())
+        if half_there or (theirs and ours and lacking == ours.keys()):
+            raise _from_another_net(f'it has no "{min(lacking)}"')
+
+
+def _described(value: Value) -> str:
+    """A tensor's or string's dtype and shape. For anything else, nothing."""
+    return "" if isinstance(value, Handle | type | None) else str(spec_of(value))
+
+
+def _from_another_net(sign: str) -> DataError:
+    return DataError(
+        f"the checkpoint is from another net: {sign}", "to take only some of its blobs, use a Load operator"
+    )

@@ -1,0 +1,77 @@
+"""`bf.Workspace`: the runtime's workspace, which can also be saved and restored."""
+
+from collections.abc import Collection
+from functools import cached_property
+
+from blobflow.blob_roles import BlobRoles
+from blobflow.operators.saved.checkpoint import Checkpoint, checkpoint_file
+from blobflow.operators.saved.positions import describe_handles, is_on_queue, is_python_object, restore_handles
+from blobflow.proto.errors import DataError, Error
+from blobflow.proto.files import PathLike
+from blobflow.proto.saved_pb2 import WorkspaceProto
+from blobflow.runtime import workspace
+from blobflow.runtime.executors.interpreter import Discarded, Interpreter
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.values import Handle
+
+
+class Workspace(workspace.Workspace):
+    __doc__ = workspace.Workspace.__doc__
+
+    def save(self, path: PathLike) -> None:
+        """Writes every blob, the random state and the readers' positions to one file, whole or not at all.
+
+        Call it between runs. If `path` is a folder, the file is `checkpoint.minidb` in it.
+        """
+        self.to_checkpoint().write(path)
+
+    def restore(self, path: PathLike) -> None:
+        """Goes back to what `save` or `blobflow run --checkpoint` wrote. If it fails, nothing changes."""
+        self._check_open()
+        checkpoint = Checkpoint.read(path)
+        try:
+            self._roles.check_same_net(checkpoint, self.blobs)
+            self.go_back_to(checkpoint)
+        except Error as error:
+            error.place = ", ".join(filter(None, [str(checkpoint_file(path)), error.place]))
+            raise
+
+    def to_checkpoint(self) -> Checkpoint:
+        """The workspace as it is now. It copies no tensor, since none ever changes."""
+        self._check_open()
+        shared = self._shared
+        blobs = {str.__str__(name): value for name, value in dict(self.blobs).items() if not is_python_object(value)}
+        handles = {name: value for name, value in blobs.items() if isinstance(value, Handle)}
+        with shared.lock:
+            state = WorkspaceProto(seed=str(shared.seed), run_counts=shared.run_counts)
+        state.handles.extend(describe_handles(handles, dict(shared.kept_handles)))
+        state.discarded.extend(sorted(name for name, value in blobs.items() if value is Discarded))
+        state.weights.update(self._roles.weights_in(blobs))
+        values = {name: value for name, value in blobs.items() if name not in handles and value is not Discarded}
+        return Checkpoint(values, state)
+
+    def go_back_to(self, checkpoint: Checkpoint) -> None:
+        """`restore`, for a checkpoint that is known to be from these nets."""
+        state, shared = checkpoint.state, self._shared
+        if not state.seed.isdecimal():
+            raise DataError("the checkpoint's seed is damaged")
+        handles, kept, opened = restore_handles(state.handles, self.blobs, shared.kept_handles, self.folder)
+        # What nets have computed since, such as a count or a reader of their own, would leak into the repeat.
+        for name in list(self._roles.computed):
+            if not is_on_queue(self.blobs.get(name)):  # a producer may hold it
+                self.blobs.pop(name, None)
+        self.blobs.update(dict.fromkeys(state.discarded, Discarded) | checkpoint.values | handles)
+        self._roles.adopt(state.weights)
+        with shared.lock:
+            shared.seed, shared.kept_handles = int(state.seed), kept
+            shared.run_counts.clear()
+            shared.run_counts.update(dict(state.run_counts))
+            shared.handles.update(opened)
+
+    def executor_for(self, graph: Graph, wanted: Collection[str] | None, store_wanted: bool = True) -> Interpreter:
+        self._roles.note(graph, self.blobs)
+        return super().executor_for(graph, wanted, store_wanted)
+
+    @cached_property
+    def _roles(self) -> BlobRoles:
+        return BlobRoles()

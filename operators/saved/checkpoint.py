@@ -1,0 +1,117 @@
+"""A saved workspace as one file: a minidb like Save's, whose first record holds all that is not a tensor or string."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from google.protobuf.message import DecodeError
+
+from blobflow.operators.saved.reading import SavedBlobs
+from blobflow.operators.saved.writing import save_blobs
+from blobflow.proto.errors import DataError
+from blobflow.proto.files import PathLike
+from blobflow.proto.saved_pb2 import WorkspaceProto
+from blobflow.readers.stores.minidb import MiniDB
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.values import Value
+
+VERSION = 1
+FILE_NAME = "checkpoint.minidb"  # in a folder
+STATE = "!!WORKSPACE"
+
+
+@dataclass
+class Checkpoint:
+    values: dict[str, Value]  # tensors and strings
+    state: WorkspaceProto
+
+    @classmethod
+    def read(cls, path: PathLike) -> Self:
+        """Checks every record before it gives anything."""
+        file = checkpoint_file(path)
+        if not os.path.isfile(file):
+            raise DataError(f"there is no checkpoint {file}")
+        saved, folder = SavedBlobs(MiniDB(file, str(file), None)), Folder(sealed=True)
+        if STATE not in saved.names:
+            raise DataError(
+                f"{file} holds blobs, but is not a saved workspace",
+                "read what Save wrote with a Load operator, and a model with bf.load",
+            )
+        try:
+            state = WorkspaceProto.FromString(saved.load(STATE, folder))
+        except (DecodeError, TypeError):
+            raise DataError(f"{file} is damaged: its {STATE} is not a WorkspaceProto") from None
+        if state.version != VERSION:
+            raise DataError(
+                f"{file} is a checkpoint of version {state.version}, and this blobflow reads version {VERSION}",
+                "upgrade blobflow",
+            )
+        return cls({name: saved.load(name, folder) for name in saved.names if name != STATE}, state)
+
+    def write(self, path: PathLike) -> None:
+        """The file appears whole or not at all, and is on the disk when this returns."""
+        file = checkpoint_file(path)
+        self.state.version = VERSION
+        values = {name: value for name, value in self.values.items() if name != STATE}
+        try:
+            target = Path(os.path.realpath(file))
+            if target.exists() and not target.is_file():
+                raise DataError(f"cannot write {file}: it is not a plain file")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with _workshop(target) as folder:
+                draft = folder / target.name
+                save_blobs(draft, "minidb", {STATE: self.state.SerializeToString(deterministic=True), **values})
+                with contextlib.suppress(FileNotFoundError):
+                    shutil.copymode(target, draft)
+                os.replace(draft, target)
+            with contextlib.suppress(OSError), _opened(target.parent) as descriptor:  # not every file system can
+                os.fsync(descriptor)
+        except (OSError, ValueError) as error:
+            raise DataError(f"cannot write {file}: {getattr(error, 'strerror', error)}") from error
+
+
+def checkpoint_file(path: PathLike) -> Path:
+    """The path itself, or the file in it if it is a folder."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise DataError(f"a checkpoint needs a path, not {path!r:.60}")
+    return Path(path, FILE_NAME) if os.path.isdir(path) or os.fspath(path).endswith(os.sep) else Path(path)
+
+
+def remove_leftovers(file: Path) -> None:
+    """Removes what a killed write of this checkpoint has left."""
+    with contextlib.suppress(OSError), _workshop(Path(os.path.realpath(file))):
+        pass
+
+
+@contextlib.contextmanager
+def _workshop(target: Path) -> Iterator[Path]:
+    """An empty folder for the target's draft. Writers take turns in it, so what one finds there is a dead one's."""
+    folder = target.with_name(f".{target.name}.partial")
+    with contextlib.ExitStack() as stack:
+        while True:
+            folder.mkdir(exist_ok=True)
+            with contextlib.suppress(FileNotFoundError):  # the writer before has just removed it
+                descriptor = stack.enter_context(_opened(folder))
+                with contextlib.suppress(OSError):  # without locks, a writer can fail another, but not tear its file
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+                if os.path.samestat(os.fstat(descriptor), os.stat(folder)):
+                    break
+            stack.close()
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        for leftover in folder.iterdir():
+            leftover.unlink()
+        yield folder
+
+
+@contextlib.contextmanager
+def _opened(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,192 @@
+"""All of a workspace's handles in a checkpoint: how each was made, and where it stands."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from blobflow.operators.counters import Mutex
+from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
+from blobflow.proto import OpDef, VarDef
+from blobflow.proto.errors import DataError, DTypeError, Error, Unsupported, counted
+from blobflow.proto.saved_pb2 import HandleProto
+from blobflow.readers.backlog import Backlog
+from blobflow.readers.database import Database
+from blobflow.readers.file_reader import FileReader
+from blobflow.readers.queue import BlobsQueue
+from blobflow.readers.queue_reader import QueueDatabase, QueueReader
+from blobflow.runtime import registry
+from blobflow.runtime.arguments import decode_arguments, encode_arguments, parameters
+from blobflow.runtime.declarations import declared_spec, field_def
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.operator import Site, match_ports
+from blobflow.runtime.spec import Kind
+from blobflow.runtime.values import Handle, Value
+
+Kept: TypeAlias = dict[tuple[str, str], Handle]  # by operator type and blob
+
+_ON_QUEUES = (BlobsQueue, QueueDatabase, QueueReader)
+
+
+def is_python_object(value: Value) -> bool:
+    """Such as a stream's function. It is code and not state, so it is neither saved nor taken away."""
+    return isinstance(value, Handle) and value.spec.kind is Kind.UNKNOWN
+
+
+def is_on_queue(value: Value) -> bool:
+    return isinstance(value, _ON_QUEUES)
+
+
+def describe_handles(blobs: Mapping[str, Handle], kept: Kept) -> list[HandleProto]:
+    saved: list[HandleProto] = []
+    places: dict[Handle, int] = {}
+
+    def place(name: str, handle: Handle) -> int:
+        if handle not in places:
+            entry = _described(name, handle)
+            entry.sources.extend([place(name, source) for source in _sources(handle)])
+            places[handle] = len(saved)
+            saved.append(entry)
+        return places[handle]
+
+    for name, handle in blobs.items():
+        saved[place(name, handle)].blobs.append(name)
+    for (type, name), handle in kept.items():
+        saved[place(name, handle)].kept_by.add(type=type, output=[name])
+    return saved
+
+
+def _described(name: str, handle: Handle) -> HandleProto:
+    entry = HandleProto(kind=handle.spec.kind)
+    if isinstance(handle, Mutex):
+        entry.value.CopyFrom(handle_to_proto(name, handle))
+        return entry
+    if isinstance(handle, FileReader | Database):
+        entry.position = json.dumps(_position(handle))
+    elif not is_on_queue(handle):
+        raise DTypeError(f'blob "{name}" is a {type(handle).__name__}, which cannot be saved')
+    _refuse_records(handle, "which cannot be saved", "save once they have all been read, or read from a file")
+    if handle.origin:
+        kind, values, declared, _ = handle.origin
+        arguments = encode_arguments(kind, dict(zip(parameters(kind), values, strict=True)))
+        entry.maker.CopyFrom(OpDef(type=kind.__name__, output=[name], arg=arguments))
+        if declared:
+            fields = map(field_def, declared.fields or ())
+            entry.declared.CopyFrom(VarDef(name=name, kind=declared.kind.value, field=fields))
+    return entry
+
+
+def _sources(handle: Handle) -> Sequence[Handle]:
+    sources: Sequence[Handle] = handle.origin[-1] if handle.origin else ()
+    return sources
+
+
+def _refuse_records(handle: Handle, problem: str, hint: str) -> None:
+    if isinstance(handle, BlobsQueue):
+        waiting = len(handle._entries) + sum(len(Backlog(handle, index)) for index in list(handle.backlogs))
+        if waiting:
+            raise Unsupported(f"{handle.name} holds records ({waiting:,} unread), {problem}", hint)
+
+
+def _position(handle: FileReader | Database) -> dict[str, Any]:
+    if isinstance(handle, FileReader):
+        return handle.state_dict()
+    shard = [handle.shard_id, handle.num_shards]
+    return {"fingerprint": handle.store.fingerprint(), "shard": shard, "rows": handle.position}
+
+
+def _move_to(handle: FileReader | Database, position: Any) -> None:
+    if isinstance(handle, FileReader):
+        handle.load_state_dict(position)
+        return
+    if not (isinstance(position, dict) and type(position.get("rows")) is int and position["rows"] >= 0):
+        raise DataError("its position is damaged")
+    ours = _position(handle)
+    if position.get("fingerprint") != ours["fingerprint"]:
+        raise DataError(f"the state is for another data set than {handle.store.name}")
+    if position["rows"] and position.get("shard") != ours["shard"]:
+        raise DataError(f"the state is for another shard of {handle.store.name}")
+    handle.position = position["rows"]
+
+
+def restore_handles(
+    saved: Sequence[HandleProto], blobs: Mapping[str, Value], kept: Kept, folder: Folder
+) -> tuple[dict[str, Handle], Kept, list[Handle]]:
+    """The saved handles at their positions: by blob, as they were kept, and all of them. A failure moves none.
+
+    One that the workspace has already is used again, since nets and the user's code may hold it.
+    """
+    handles: dict[int, Handle] = {}
+
+    def restored(place: int) -> Handle:
+        if place not in handles:
+            entry = saved[place]
+            if any(source >= place for source in entry.sources):
+                raise DataError("what it is made of is missing")
+            if entry.HasField("value"):
+                handle = handle_from_proto(entry.value, folder)
+            elif (existing := _existing(entry, blobs, kept)) is not None:
+                handle = existing
+                _refuse_records(handle, "of which the checkpoint knows nothing", "restore before anything is put")
+            else:
+                handle = _made(entry, [restored(source) for source in entry.sources], folder)
+                undo.callback(handle.close)
+            if isinstance(handle, FileReader | Database):
+                undo.callback(_move_to, handle, _position(handle))
+                _move_to(handle, _parsed(entry.position))
+            handles[place] = handle
+        return handles[place]
+
+    by_blob: dict[str, Handle] = {}
+    by_keeper: Kept = {}
+    with contextlib.ExitStack() as undo:
+        for place, entry in enumerate(saved):
+            keepers = _keepers(entry)
+            try:
+                by_blob |= {name: restored(place) for name in entry.blobs}
+                by_keeper |= {key: restored(place) for key in keepers}
+            except Error as error:
+                error.place = f'blob "{entry.blobs[0] if entry.blobs else keepers[0][1]}"'
+                raise
+        undo.pop_all()
+    return by_blob, by_keeper, list(handles.values())
+
+
+def _keepers(entry: HandleProto) -> list[tuple[str, str]]:
+    return [(op.type, name) for op in entry.kept_by for name in op.output]
+
+
+def _parsed(position: str) -> Any:
+    try:
+        return json.loads(position)
+    except ValueError:
+        raise DataError("its position is damaged") from None
+
+
+def _existing(entry: HandleProto, blobs: Mapping[str, Value], kept: Kept) -> Handle | None:
+    for handle in (*map(kept.get, _keepers(entry)), *map(blobs.get, entry.blobs)):
+        if isinstance(handle, Handle):
+            if handle.spec.kind != entry.kind or is_on_queue(handle) == entry.HasField("position"):
+                theirs = entry.kind + " on a queue" * (not entry.position and entry.kind != Kind.QUEUE)
+                ours = handle.spec.kind + " on a queue" * isinstance(handle, QueueDatabase | QueueReader)
+                raise DataError(f"the checkpoint is from another net: it has a {theirs} where this one has a {ours}")
+            return handle
+    return None
+
+
+def _made(entry: HandleProto, sources: Sequence[Handle], folder: Folder) -> Handle:
+    """With the origin that its operator gives it, so that a net which makes its own reader goes on with this one."""
+    if not entry.HasField("maker"):
+        raise DataError("no operator made it, so it cannot be made again", "open the same data before restoring")
+    kind = registry.find(entry.maker.type)
+    if not kind.makes_handle or len(entry.maker.output) != 1:
+        raise DataError(f"{entry.maker.type} with {counted(len(entry.maker.output), 'output')} makes no handle")
+    for port, source in zip(match_ports(kind.inputs, len(sources), "input"), sources, strict=True):
+        if source.spec.kind not in port.kinds:
+            raise DataError(f"{entry.maker.type} cannot take a {source.spec.kind}")
+    name = entry.maker.output[0]
+    declared = {name: declared_spec(entry.declared)} if entry.HasField("declared") else {}
+    op = kind(site=Site(outputs=(name,), declared=declared, folder=folder), **decode_arguments(kind, entry.maker.arg))
+    handle: Handle = op.run(*sources)
+    handle.origin = op.origin(sources, declared.get(name))
+    return handle
