@@ -1,16 +1,17 @@
 """`bf.stream`: a net's outputs, batch after batch."""
 
+import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from blobflow.pipeline import Pipeline, with_arguments
-from blobflow.proto import NetDef
+from blobflow.outputs import converter, decoded
+from blobflow.pipeline import Pipeline
+from blobflow.preprocessing import KEYWORDS
 from blobflow.proto.errors import DataError, EndOfData, Error, NetError, Unsupported, did_you_mean
 from blobflow.proto.files import PathLike
-from blobflow.proto.io import Source, load_net
 from blobflow.readers.batch import Rows, Skipped
 from blobflow.readers.file_reader import FileReader
 from blobflow.runtime.arguments import parameters
@@ -18,52 +19,49 @@ from blobflow.runtime.devices import CPU, get_device, hand_out, move
 from blobflow.runtime.passes.aliases import exclusive_values
 from blobflow.runtime.registry import find
 from blobflow.runtime.workspace import Workspace
+from blobflow.sharding import Unstated
+from blobflow.sources import Asked
+from blobflow.stream_nets import ROW_FIELDS, Prepared, Request, prepare
 
 STATE_VERSION = 1
 
-_ROW_FIELDS: dict[str, Callable[[Rows], Any]] = {
-    "_source": Rows.sources,
-    "_index": Rows.numbers,
-    "_valid": Rows.valid,
-}
-
 
 def stream(
-    source: NetDef | Source,
+    source: Any,
     device: object = None,
     *,
-    fields: Sequence[str] | None = None,
+    fields: Sequence[Asked] | None = None,
+    indices: Any = None,
+    weights: Any = None,
+    shard: object = Unstated,
+    output: str | None = None,
     db: PathLike | None = None,
+    db_type: str | None = None,
     feeds: Mapping[str, Any] | None = None,
     root: PathLike = ".",
     workspace: Workspace | None = None,
-    **reader_arguments: Any,
+    **keywords: Any,
 ) -> "Stream":
-    """Runs a net until its data ends, and gives its `external_output` as a dict for each batch.
+    """Gives a dict for each batch: a data set's fields, or the `external_output` of a net.
 
-    CreateReader's arguments and `db` override the net's. `fields` picks other blobs, and `_source`, `_index` or
-    `_valid`. The net runs in a workspace of its own, with `feeds` in it, unless one is given.
+    `source` is a net or its path, a data set's path or glob, a dict of arrays, or an object with `__len__` and
+    `__getitem__`. `fields` picks fields or blobs, and `_source`, `_index` or `_valid`. `indices` picks records, and
+    `weights` draws them. The other keywords are `image`, `size`, `map` and their like, and CreateReader's arguments,
+    which like `db` override a net's. The net runs in a workspace of its own, with `feeds` in it, unless one is given.
     """
-    written = source if isinstance(source, NetDef) else load_net(source)
-    known = parameters(find("CreateReader"))
-    for name in reader_arguments.keys() - known.keys():
-        raise NetError(f'stream() has no keyword "{name}"', did_you_mean(name, [*known, "fields", "db", "device"]))
-    types = [op.type for op in written.op]
-    if reader_arguments and "CreateReader" not in types:
-        raise NetError(f"{', '.join(reader_arguments)} would go to a CreateReader, but the net has none")
-    if db is not None and types.count("CreateDB") != 1:
-        raise NetError(f"db= replaces the path of one CreateDB, but the net has {types.count('CreateDB')}")
-    # The new file need not be of the old one's type.
-    overrides = {"CreateReader": reader_arguments, "CreateDB": {} if db is None else {"db": db, "db_type": None}}
-    net = with_arguments(written, overrides)
-
+    known = [*parameters(find("CreateReader")), *KEYWORDS]
+    for name in keywords.keys() - known:
+        own_keywords = inspect.signature(stream).parameters
+        raise NetError(f'stream() has no keyword "{name}"', did_you_mean(name, [*known, *own_keywords]))
     if workspace is not None and device is not None:
         raise NetError("a workspace has its own device, so give only one of the two")
+    options = {name: value for name in KEYWORDS if (value := keywords.pop(name, None)) is not None}
     own = workspace or Workspace(device, root)
     try:
         for name, value in (feeds or {}).items():
             own.feed(name, value)
-        return Stream(own, net, fields, written, closes_workspace=workspace is None)
+        request = Request(fields, keywords, options, shard, db, db_type)
+        return Stream(own, prepare(source, own, request), indices, weights, output, workspace is None)
     except BaseException:
         if workspace is None:
             own.close()
@@ -74,13 +72,17 @@ class Stream:
     """Each `for` loop makes `epochs` passes, each with a new shuffle. A batch stays valid while it is kept."""
 
     def __init__(
-        self, workspace: Workspace, net: NetDef, fields: Sequence[str] | None, written: NetDef, closes_workspace: bool
+        self,
+        workspace: Workspace,
+        prepared: Prepared,
+        indices: Any,
+        weights: Any,
+        output: object,
+        closes_workspace: bool,
     ) -> None:
+        net, names, written = prepared.net, prepared.names, prepared.written_as
         self.net, self.workspace = net, workspace
-        names = list(
-            dict.fromkeys(net.external_output if fields is None else [fields] if isinstance(fields, str) else fields)
-        )
-        blobs = [name for name in names if name not in _ROW_FIELDS]
+        blobs = [name for name in names if name not in ROW_FIELDS]
         self._pipeline = pipeline = Pipeline(workspace, net, blobs, written)
         if not names:
             raise NetError(
@@ -94,13 +96,19 @@ class Stream:
         if any(reader.options.last_batch == "pad" for reader in pipeline.readers.values()):
             names = list(dict.fromkeys([*names, "_valid"]))
         self._names = names
-        self._row_fields = [(name, _ROW_FIELDS[name]) for name in names if name in _ROW_FIELDS]
+        self._row_fields = [(name, ROW_FIELDS[name]) for name in names if name in ROW_FIELDS]
         exclusive = exclusive_values(pipeline.graph, pipeline.values, (value for _, value in pipeline.executor.stored))
         self._outputs = [
             (name, value not in exclusive, None if spec.device == "cpu" else get_device(spec.device))
             for name, value, spec in zip(blobs, pipeline.values, pipeline.specs, strict=True)
         ]
         self._files = {name: reader for name, reader in pipeline.readers.items() if isinstance(reader, FileReader)}
+        if indices is not None or weights is not None:
+            if len(self._all_files("indices or weights")) > 1:
+                raise NetError(f"indices= and weights= go to one reader, but the net has {len(self._files)}")
+            next(iter(self._files.values())).select(indices, weights)
+        self._texts = [name for name in prepared.texts if name in blobs]
+        self._convert = converter(output, all(reader.options.batch_size for reader in pipeline.readers.values()))
         self._in_place = True  # the next loop starts where the readers are
         self._ended = False
         self._loop: object = None
@@ -128,8 +136,14 @@ class Stream:
         batch = {}
         for (name, copy, device), value in zip(self._outputs, values, strict=True):
             batch[name] = hand_out(move(value, device) if device and type(value) is np.ndarray else value, copy)
-        if not self._row_fields:
-            return batch
+        for name in self._texts:
+            batch[name] = decoded(batch[name])
+        if self._row_fields:
+            batch = self._with_row_fields(batch, taken)
+        convert = self._convert
+        return {name: convert(name, value) for name, value in batch.items()} if convert else batch
+
+    def _with_row_fields(self, batch: dict[str, Any], taken: Sequence[Rows]) -> dict[str, Any]:
         if not taken:
             raise Unsupported(f"{self._row_fields[0][0]} describes the rows of a Read, and the net has none")
         for name, describe in self._row_fields:
@@ -153,6 +167,11 @@ class Stream:
 
     def __bool__(self) -> bool:
         return True
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label, for a folder of images or an object that has `classes`. Otherwise it is empty."""
+        return next((list(reader.store.classes) for reader in self._files.values() if reader.store.classes), [])
 
     @property
     def skipped(self) -> list[Skipped]:

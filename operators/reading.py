@@ -49,11 +49,11 @@ def _check_shard(num_shards: int, shard_id: int) -> None:
 
 @register
 class CreateDB(Caffe2Operator, MakesHandle):
-    """Opens a database of (key, bytes) records."""
+    """Opens a database, a folder of images, or TFRecord, tar or NumPy files."""
 
     outputs = (Port("db", kinds=(Kind.DB,)),)
     db: str = arg(doc="A path, or a glob whose matches are read in name order.")
-    db_type: str = arg(default="", doc="`lmdb`, `minidb`, `leveldb` or `protodb`. By default it is told from the path.")
+    db_type: str = arg(default="", doc=f"One of {', '.join(DATA_SETS)}. By default it is told from the path.")
     num_shards: int = arg(default=1, ge=1, doc="Deal the records out to this many shards, one at a time.")
     shard_id: int = arg(default=0, ge=0, doc="The shard to read.")
 
@@ -63,7 +63,8 @@ class CreateDB(Caffe2Operator, MakesHandle):
 
     def _location(self) -> Location:
         self.site.folder.to_read(self.db)
-        return Location(self.site.folder, self.db, self.db_type)
+        wanted = tuple(field.name for field in self.declared() or ())
+        return Location(self.site.folder, self.db, self.db_type, wanted)
 
     def infer(self) -> Spec:
         return Spec(
@@ -158,6 +159,12 @@ class TakesFields(Reading):
             fields = completed(fields, source.fields)
         if fields is not None:
             self._check_count(len(fields), ", ".join(map(str, fields[:20])))
+            names = tuple(field.name for field in fields)
+            if names != self.site.outputs and set(names) == set(self.site.outputs):
+                raise NetError(
+                    f"its outputs are the fields' names in another order, so they would be swapped: {', '.join(names)}",
+                    "list them in that order, or declare the fields in this one",
+                )
         return fields
 
     def _check_count(self, count: int, listed: str = "") -> None:

@@ -13,6 +13,7 @@ from blobflow.readers.order import Epochs
 from blobflow.readers.prefetch import Prefetcher
 from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.readers.records.base import Fields, RecordFormat
+from blobflow.readers.selection import Selection
 from blobflow.readers.stores.base import Store
 from blobflow.runtime.devices import Device
 from blobflow.runtime.stage import BoundStage
@@ -40,16 +41,26 @@ class FileReader(Reader):
             options.shard_id,
             strided,
         )
-        self._per_epoch = self._order.batches
-        if not (self._per_epoch or options.epochs):
-            raise DataError(
-                f"{store.name} has too few records for one batch, so an endless reader would never give one"
-            )
+        self._per_epoch = self._batches_of(self._order)
         self._lock = threading.RLock()
         self._prefetcher: Prefetcher | None = None
         self._first_epoch = 0  # of the passes that it is now making
         self._position = 0  # the number of the next batch
         self._returned: list[int] = []  # batches given back after another thread had taken a later one
+
+    def _batches_of(self, order: Epochs) -> int:
+        if not (order.batches or self.options.epochs):
+            raise DataError(f"{self.name} has too few records for one batch, so an endless reader would never give one")
+        return order.batches
+
+    def select(self, indices: Any = None, weights: Any = None) -> None:
+        """Makes each epoch of these records, or of draws with these weights, and starts again."""
+        selection = Selection.of(len(self.store), indices, weights)
+        with self._lock:
+            order = replace(self._order, count=selection.count, selection=selection)
+            self._per_epoch, self._order = self._batches_of(order), order
+            self._stop()
+            self.set_epoch(self._first_epoch)
 
     def __len__(self) -> int:
         """The batches that it gives from one reset to the next."""
@@ -127,6 +138,7 @@ class FileReader(Reader):
             "shuffle": options.shuffle,
             "last_batch": options.last_batch,
             "strided": self._order.strided and options.num_shards > 1,
+            "selection": self._order.selection and self._order.selection.fingerprint,
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -154,6 +166,8 @@ class FileReader(Reader):
                 raise DataError(
                     f"the state is for {what}: its {name} is {state.get(name)}, and that of {self.name} is {ours[name]}"
                 )
+        if state.get("selection") != ours["selection"]:
+            raise DataError(f"the state is for other indices or weights than those of this reader of {self.name}")
         try:
             seed, first_epoch = state["seed"], state["first_epoch"]
             places = [(state["epoch"], state["batch"]), *map(tuple, state["returned"])]

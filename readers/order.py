@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blobflow.readers.selection import Selection
 from blobflow.readers.stores.base import Ids
 
 
@@ -39,6 +40,7 @@ class Epochs(Order):
     num_shards: int = 1
     shard_id: int = 0
     strided: bool = False
+    selection: Selection | None = None  # `count` is then its own
 
     @property
     def positions(self) -> range:
@@ -71,7 +73,7 @@ class Epochs(Order):
             from blobflow.readers.order_kernels import permute
 
             permute(ids, np.empty_like(ids), self.count, self.seed, epoch)
-        return ids, len(taken)
+        return self.selection.records(ids, self.seed, epoch) if self.selection else ids, len(taken)
 
 
 @dataclass(frozen=True)

@@ -54,3 +54,11 @@ def permute(positions: Any, scratch: Any, count: int, seed: int, epoch: int) -> 
             positions[outside[k]] = record
             outside[left] = outside[k]
             left += int(record >= count)
+
+
+@jit
+def uniform(positions: Any, shares: Any, seed: int, epoch: int) -> None:
+    """A number from 0 up to 1 for each position."""
+    key = _mix(_mix(_mix(np.uint64(seed)) + np.uint64(epoch)))
+    for k in range(len(positions)):
+        shares[k] = (_round_key(key, positions[k]) >> np.uint64(11)) / 2.0**53

@@ -76,11 +76,12 @@ def field_def(field: Field) -> FieldDef:
         dims=[-1 if dim is None else dim for dim in field.dims],
         layout=field.layout or None,
         lod_level=field.lod_level or None,
-        default=None if field.default is None else _unnamed(encode_argument("", field.default)),
+        default=None if field.default is None else default_of(field.default),
     )
 
 
-def _unnamed(argument: Argument) -> Argument:
+def default_of(value: Any) -> Argument:
+    argument = encode_argument("default", value)
     argument.ClearField("name")
     return argument
 

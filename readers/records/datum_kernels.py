@@ -57,7 +57,7 @@ def _locate(address: int, size: int, table: Any, pieces: Any, row: int) -> bool:
         elif number == _WIDTH:
             width = value
         elif number == _LABEL:
-            label = np.int64(np.int32(value))
+            label = (value + (1 << 31) & 0xFFFFFFFF) - (1 << 31)
         elif number == _ENCODED:
             encoded = value
     if not length and (encoded or not floats) or not 0 <= encoded <= 1:

@@ -69,10 +69,15 @@ class EntryParser(Parser):
             parts = [s if isinstance(s, LoDTensor) else TensorList.of([s]).as_lod(field.lod_level) for s in samples]
             joined = LoDTensor.join(parts)
             return joined.holding(_gathered([joined.data], joined.data.shape, field, allocate))
-        if not field.varies:
-            return _gathered(samples, (len(samples), *field.dims), field, allocate)
-        shapes = np.array([sample.shape for sample in samples], np.int64).reshape(len(samples), len(field.dims))
-        return TensorList(_gathered(samples, (sum(sample.size for sample in samples),), field, allocate), shapes)
+        return column_of(field, samples, allocate)
+
+
+def column_of(field: Field, samples: list[Array], allocate: Allocate) -> Value:
+    """Joins arrays that fit the field."""
+    if not field.varies:
+        return _gathered(samples, (len(samples), *field.dims), field, allocate)
+    shapes = np.array([sample.shape for sample in samples], np.int64).reshape(len(samples), len(field.dims))
+    return TensorList(_gathered(samples, (sum(sample.size for sample in samples),), field, allocate), shapes)
 
 
 def _on_host(blob: Value) -> Value:

@@ -9,7 +9,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Parser, check_fields
 from blobflow.readers.records.named import NamedFormat, image_and_label, narrowed, one_string, shaped
-from blobflow.readers.stores.base import Picks, Store
+from blobflow.readers.stores.base import Picks, Store, picked
 from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
@@ -36,8 +36,7 @@ class ImageFileFormat(NamedFormat):
         store, known = self._store, self.survey(self._store, None)
         tables: list[Array | None] = []
         for key, field in zip(self.keys(fields), fields, strict=True):
-            if key not in known:
-                raise self.unknown(store.name, key, known)
+            picked(store.name, known, [key])
             if key == "image":
                 check_fields([Field(key, STRING, ())], [field])
                 tables.append(None)

@@ -1,15 +1,16 @@
 """Formats whose records name their fields, so that a declaration picks some and the rest are never parsed."""
 
 import math
+import warnings
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, NetError, counted, did_you_mean
+from blobflow.proto.errors import DataError, NetError, NetWarning, counted
 from blobflow.proto.tensors import STRING, dtype_name, string_array
 from blobflow.readers.batch import named
 from blobflow.readers.records.base import (
@@ -21,7 +22,7 @@ from blobflow.readers.records.base import (
     declaration,
     is_complete,
 )
-from blobflow.readers.stores.base import Store
+from blobflow.readers.stores.base import Store, listed, picked
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
@@ -62,7 +63,7 @@ class NamedFormat(RecordFormat):
                 value = {"O": 's: ""', "f": "f: 0"}.get(field.dtype.kind, "i: 0")
                 raise DataError(
                     f'the record has no {self.noun} "{key}"',
-                    f"it has {_listed(members)}. Leave this one out of the fields, or declare a default: "
+                    f"it has {listed(members)}. Leave this one out of the fields, or declare a default: "
                     f"{declaration(field, f'default {{ {value} }}')}",
                 )
             check_fields([Field(key, array.dtype, array.shape)], [field])
@@ -70,9 +71,9 @@ class NamedFormat(RecordFormat):
         return arrays
 
     def describe(self, record: Any) -> Fields:
-        return tuple(self._describe(key, member) for key, member in self.members(record).items())
+        return tuple(self.described(key, member) for key, member in self.members(record).items())
 
-    def _describe(self, key: str, member: Any) -> Field:
+    def described(self, key: str, member: Any) -> Field:
         array = self.decode(member, Field(key, None, ()))
         return Field(key, array.dtype, array.shape, self.layout(key, array))
 
@@ -80,55 +81,69 @@ class NamedFormat(RecordFormat):
         return range(min(len(store), PEEKED))
 
     def survey(self, store: Store, keys: Collection[str] | None) -> dict[str, Field | None]:
-        """The members of some records, described if they are among `keys`; with None, those that most records have.
+        """The members of some records, described if they are among `keys`; with None, those that seem to be
+        meant for every record.
 
         Several records are looked at, to see which sizes vary, and so that a bad one decides nothing.
         """
         seen: dict[str, list[Field]] = defaultdict(list)
         failures: dict[str | None, DataError] = {}
-        counts, sound = Counter[str](), 0
+        counts, first, sound = Counter[str](), set[str](), 0
         for i in self.peeked(store):
             try:
                 members = self.members(store.record(i))
             except DataError as error:
                 failures.setdefault(None, named(error, store.source(i)))
                 continue
-            sound += 1
+            first, sound = first or set(members), sound + 1
             counts.update(members.keys())
             for key in members if keys is None else members.keys() & keys:
                 try:
-                    seen[key].append(self._describe(key, members[key]))
+                    seen[key].append(self.described(key, members[key]))
                 except DataError as error:
                     failures.setdefault(key, named(error, store.source(i)))
         if not sound:
             raise failures.get(None) or DataError(f"{store.name} holds no records")
-        wanted = {key for key, count in counts.items() if (2 * count >= sound if keys is None else key in keys)}
+        # The first record decides, unless it is the odd one out.
+        usual = {key for key, n in counts.items() if (2 * n >= sound if key in first else n >= max(0.9 * sound - 1, 2))}
+        wanted = usual if keys is None else counts.keys() & keys
         for key in counts:
             if key in wanted and not seen[key]:
                 raise failures[key]
         return {key: self.merged(seen[key]) if key in wanted else None for key in counts}
 
-    def merged(self, seen: Sequence[Field]) -> Field:
+    def merged(self, seen: list[Field]) -> Field:
         """One field for several records' own: the commonest dtype and rank, ragged where their sizes differ."""
         telling = [field for field in seen if 0 not in field.dims] or seen  # an empty list may be of any type
-        kind = Counter((field.dtype, len(field.dims)) for field in telling).most_common(1)[0][0]
-        alike = [field for field in telling if (field.dtype, len(field.dims)) == kind]
-        alike += [field for field in seen if 0 in field.dims and len(field.dims) == kind[1]]
+        dtype = Counter(field.dtype for field in telling).most_common(1)[0][0]
+        alike = self.alike([replace(f, dtype=dtype) for f in seen if f.dtype == dtype or 0 in f.dims])
+        rank = Counter(len(field.dims) for field in alike).most_common(1)[0][0]
+        alike = [field for field in alike if len(field.dims) == rank]
         sizes = zip(*(field.dims for field in alike), strict=True)
         return replace(alike[0], dims=tuple(dims[0] if len(set(dims)) == 1 and dims[0] else None for dims in sizes))
 
+    def alike(self, seen: list[Field]) -> list[Field]:
+        """Several records' fields, with their ranks made to agree where the format has a way."""
+        return seen
+
     def fields_in(self, store: Store, declared: Fields | None, skip: bool, verify: bool) -> Fields:
         if declared is None:
-            fields = tuple(filter(None, self.survey(store, None).values()))
+            found = self.survey(store, None)
+            fields = tuple(filter(None, found.values()))
+            if fields and (left_out := [key for key, field in found.items() if field is None]):
+                warnings.warn(
+                    f"{store.name}: left out {listed(left_out)}, which only some records have. "
+                    "To read one, list it among the fields with a default",
+                    NetWarning,
+                    stacklevel=1,
+                )
             if not fields:
                 raise DataError(f"the records of {store.name} have no {self.noun} in common")
         else:
             keys = self.keys(declared)
             open_keys = [key for key, field in zip(keys, declared, strict=True) if field.dtype is None]
             found = self.survey(store, open_keys) if open_keys else {}
-            for key in open_keys:
-                if key not in found:
-                    raise self.unknown(store.name, key, found)
+            picked(store.name, found, open_keys, self.noun)
             fields = tuple(completed((d,), (found.get(key) or d,))[0] for key, d in zip(keys, declared, strict=True))
         for field in fields:
             self.absent(field)  # a default must fit its field
@@ -138,9 +153,6 @@ class NamedFormat(RecordFormat):
             except DataError as error:
                 raise named(error, store.source(0)) from None
         return fields
-
-    def unknown(self, source: str, key: str, known: Collection[str]) -> DataError:
-        return DataError(f'{source} has no {self.noun} "{key}"', did_you_mean(key, known, f"it has {_listed(known)}"))
 
 
 def image_and_label(fields: Fields) -> list[str]:
@@ -200,7 +212,3 @@ def _default(field: Field) -> Array:
 
 def no_values(field: Field) -> Array:
     return np.empty([dim or 0 for dim in field.dims], field.dtype)
-
-
-def _listed(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:20]) + ", ..." * (len(names) > 20) or "none"

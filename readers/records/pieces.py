@@ -77,7 +77,7 @@ class PieceParser(Parser):
 
         def finish() -> None:
             for i, field in enumerate(fields):
-                column = strings_at(buffers[i]) if field.dtype == STRING else buffers[i]
+                column: Value = strings_at(buffers[i]) if field.dtype == STRING else buffers[i]
                 if field.varies:
                     column = TensorList(column, pieces[:, i, kernels.SHAPE : kernels.SHAPE + len(field.dims)].copy())
                 columns[i] = column

@@ -3,12 +3,14 @@
 import ctypes
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from blobflow.proto.errors import DataError, did_you_mean
 
 Ids: TypeAlias = NDArray[np.int64]
 
@@ -56,7 +58,6 @@ class Store(ABC):
     """Records by number. Any number of threads may read at once."""
 
     name: str  # as the user wrote it
-    holds = "messages"  # which says what its records mean; see `format_of`
     classes: Sequence[str] = ()  # the name of each label
 
     @abstractmethod
@@ -105,3 +106,19 @@ class Store(ABC):
 def show_key(key: bytes) -> str:
     text = key.decode(errors="backslashreplace")
     return text if text.isprintable() else repr(text)
+
+
+class NoSuchField(DataError):
+    """A field was asked for by a name that the data set does not have."""
+
+
+def picked(source: str, known: Collection[str], wanted: Sequence[str], noun: str = "field") -> list[str]:
+    """The names that are wanted, or with none, all."""
+    for name in wanted:
+        if name not in known:
+            raise NoSuchField(f'{source} has no {noun} "{name}"', did_you_mean(name, known, f"it has {listed(known)}"))
+    return list(wanted or known)
+
+
+def listed(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:20]) + ", ..." * (len(names) > 20) or "none"

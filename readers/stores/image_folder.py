@@ -29,8 +29,6 @@ def _is_hidden(name: bytes) -> bool:
 class ImageFiles(Store):
     """The files with these paths from `root`. Without `labels`, there are no classes."""
 
-    holds = "images"
-
     def __init__(
         self, root: Path, name: str, files: Sequence[bytes], labels: Array | None = None, classes: Sequence[str] = ()
     ) -> None:

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from blobflow.proto.errors import Error
 from blobflow.proto.files import write_whole
+from blobflow.readers.stores.mapping import mapped
 from blobflow.runtime.cache import cache_path, make_parent
 
 Index: TypeAlias = Sequence[NDArray[Any]]
@@ -45,7 +46,7 @@ def load(path: Path, stamp: list[Any] | None) -> Index | None:
             header = json.loads(file.readline(4096))
             if header["stamp"] != stamp:
                 return None
-            at, data = file.tell(), np.asarray(np.memmap(file, np.uint8, "r"))
+            at, data = file.tell(), mapped(file)
         arrays = []
         for dtype, count in header["arrays"]:
             arrays.append(np.frombuffer(data, dtype, count, at))

@@ -40,10 +40,6 @@ class LMDB(MappedFile):
         parts = np.split(np.frombuffer(scan.stdout, np.uint8, offset=8), [8 * count, 12 * count, 20 * count])
         return [part.view(dtype) for part, dtype in zip(parts, (np.int64, np.uint32, np.int64, np.uint8), strict=True)]
 
-    def key(self, i: int) -> bytes:
-        _, _, ends, keys = self.index
-        return keys[ends[i - 1] if i else 0 : ends[i]].tobytes()
-
 
 def write_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]], name: str = "") -> None:
     """Adds records to the LMDB in a folder, which is made if need be. `name` is for messages."""

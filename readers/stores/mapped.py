@@ -1,20 +1,19 @@
 """Stores whose records lie whole in files that are mapped into memory."""
 
 import itertools
-import mmap
-import os
-import stat
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
 from blobflow.readers.stores import index_cache
-from blobflow.readers.stores.base import Ids, Ranges, Store
+from blobflow.readers.stores.arrays import Arrays
+from blobflow.readers.stores.base import Ids, Picks, Ranges, Store
 from blobflow.readers.stores.index_cache import Index
-from blobflow.runtime.values import offsets_of
+from blobflow.readers.stores.mapping import Watch, mapped, opened
+from blobflow.runtime.values import Array, offsets_of
 
 _HEAD_BYTES = 1 << 17  # holds both of LMDB's meta pages at any page size
 _FILES_CHECKED_AT_ONCE = 16
@@ -28,19 +27,12 @@ class MappedFile(Store):
 
     def __init__(self, path: Path, name: str, limit: int | None = None) -> None:
         self.path, self.name = path, name
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait
-                raise DataError(f"cannot read {name}: it is not a regular file")
-            with open(path, "rb") as file:
-                self._status = os.fstat(file.fileno())
-                size = self._status.st_size
-                self.data = np.frombuffer(
-                    mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size else b"", np.uint8
-                )
-        except OSError as error:
-            raise DataError(f"cannot read {name}: {error.strerror}") from error
+        with opened(path, name) as file:
+            self._watch = Watch(path, name, file)
+            self.data = self.contents(file, limit)
         self.base = self.data.ctypes.data
-        stamp = index_cache.stamp_of(type(self).__name__, self._status, self.data[:_HEAD_BYTES].tobytes())
+        stamp = index_cache.stamp_of(type(self).__name__, self._watch.status, self.data[:_HEAD_BYTES].tobytes())
+        stamp = stamp and [*stamp, len(self.data)]  # with `limit`, only the start of a compressed file is there
         index = index_cache.load(path, stamp)
         if index is None:
             index = self.scan(limit)
@@ -50,6 +42,9 @@ class MappedFile(Store):
                 index = index_cache.load(path, stamp) or index  # mapped, it takes no memory of our own
         self.index = index
         self.starts, self.sizes = index[:2]
+
+    def contents(self, file: IO[bytes], limit: int | None) -> Array:
+        return mapped(file)
 
     @abstractmethod
     def scan(self, limit: int | None) -> Index: ...
@@ -61,52 +56,64 @@ class MappedFile(Store):
         return len(self.sizes)
 
     def ranges(self, ids: Ids) -> Ranges:
-        self.check_unchanged()  # touching a mapped page that the file has lost would kill the process
+        self.check_unchanged()
         return Ranges(self.starts[ids] + self.base, self.sizes[ids].astype(np.int64), [self.data])
 
+    def key(self, i: int) -> bytes:
+        """For an index that goes on with the end of each key, and the keys."""
+        _, _, ends, keys = self.index
+        return keys[ends[i - 1] if i else 0 : ends[i]].tobytes()
+
     def check_unchanged(self) -> None:
-        try:
-            now, then = self.path.stat(), self._status
-        except OSError:
-            return  # deleted or moved: the mapping still holds it as it was
-        if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
-            raise DataError(f"{self.name} changed while it was being read", "finish writing it, then open it again")
+        self._watch.check()
 
 
 class Joined(Store):
     """Several files as one store."""
 
     def __init__(self, parts: Sequence[Store], name: str) -> None:
-        self.name, self._parts = name, parts
+        self.name, self.parts = name, parts
         self._firsts = offsets_of([len(part) for part in parts])
         self._turn = itertools.cycle(parts)
-        mapped = [part for part in parts if isinstance(part, MappedFile)]
+        self._record_bytes = parts[0].record_bytes if isinstance(parts[0], Arrays) else None
+        files = [part for part in parts if isinstance(part, MappedFile)]
         # One table for all, since a shuffled batch takes a few records from each of many files.
         self._table = None
-        if len(mapped) == len(parts):
-            self._table = np.concatenate([p.starts + p.base for p in mapped]), np.concatenate([p.sizes for p in mapped])
+        if len(files) == len(parts):
+            self._table = np.concatenate([p.starts + p.base for p in files]), np.concatenate([p.sizes for p in files])
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
     def _find(self, i: int) -> tuple[Store, int]:
         part = int(self._firsts.searchsorted(i, "right")) - 1
-        return self._parts[part], i - int(self._firsts[part])
+        return self.parts[part], i - int(self._firsts[part])
 
-    def ranges(self, ids: Ids) -> Ranges:
+    def ranges(self, ids: Ids) -> Ranges | Picks:
+        if self._record_bytes is not None:
+            self.check_unchanged()
+            return Picks(ids, np.full(len(ids), self._record_bytes))
         if self._table is None:
             return Ranges.of([part.value(i) for part, i in map(self._find, ids.tolist())])
         self.check_unchanged()
-        return Ranges(self._table[0][ids], self._table[1][ids].astype(np.int64), [self._parts])
+        return Ranges(self._table[0][ids], self._table[1][ids].astype(np.int64), [self.parts])
 
     def key(self, i: int) -> bytes:
         part, i = self._find(i)
         return part.key(i)
+
+    def value(self, i: int) -> bytes:
+        part, i = self._find(i)
+        return part.value(i)
+
+    def record(self, i: int) -> Any:
+        part, i = self._find(i)
+        return part.record(i)
 
     def source(self, i: int) -> str:
         part, i = self._find(i)
         return part.source(i)
 
     def check_unchanged(self) -> None:
-        for part in itertools.islice(self._turn, min(len(self._parts), _FILES_CHECKED_AT_ONCE)):
+        for part in itertools.islice(self._turn, min(len(self.parts), _FILES_CHECKED_AT_ONCE)):
             part.check_unchanged()

@@ -15,23 +15,11 @@ from blobflow.readers.records.base import BadRecord, check_fields
 from blobflow.readers.records.tensor_protos import TensorProtosParser, decode, encode
 from blobflow.readers.stores.base import Ranges
 from blobflow.runtime.spec import Field
+from support.data_sets import EDITS, assert_same, chunk, edited, number, varint
 from support.databases import declare, labels, reading, record, write
 from support.nets import host, net, op
 
 T = bf.TensorProto
-
-
-def varint(value):
-    value &= 2**64 - 1
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + varint(value >> 7)
-
-
-def number(field, value):
-    return varint(field << 3) + varint(value)
-
-
-def chunk(field, data):
-    return varint(field << 3 | 2) + varint(len(data)) + data
 
 
 UNKNOWN = st.sampled_from(
@@ -117,13 +105,6 @@ def fast(fields, records):
     return parse.columns
 
 
-def assert_same(columns, row, arrays):
-    for column, want in zip(columns, arrays, strict=True):
-        got = column[row] if isinstance(column, bf.TensorList) else column[row, ...]
-        assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        assert got.tolist() == want.tolist() if want.dtype == object else got.tobytes() == want.tobytes()
-
-
 @settings(max_examples=300)
 @given(batch=batches(UNKNOWN))
 def test_the_kernel_alone_reads_every_ordinary_form(batch):
@@ -138,13 +119,11 @@ def test_the_kernel_alone_reads_every_ordinary_form(batch):
 @settings(max_examples=500)
 @given(
     batch=batches(UNKNOWN | UNUSUAL),
-    edits=st.lists(st.tuples(st.integers(0), st.integers(0, 2), st.binary(max_size=2)), max_size=2),
+    edits=EDITS,
 )
 def test_it_accepts_and_refuses_what_the_library_does(batch, edits):
     fields, (message, *_) = batch
-    for place, removed, added in edits:
-        at = place % (len(message) + 1)
-        message = message[:at] + added + message[at + removed :]
+    message = edited(message, edits)
     try:
         found, arrays = decode(message)
         check_fields(found, fields)

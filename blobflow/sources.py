@@ -1,0 +1,147 @@
+"""Tells a net from a data set, and writes the net that reads a data set."""
+
+import glob
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from blobflow.pipeline import set_arguments
+from blobflow.proto import FieldDef, NetDef, VarDef
+from blobflow.proto.errors import DataError, NetError
+from blobflow.proto.tensors import DATA_TYPES, dtype_of
+from blobflow.readers.database import Database
+from blobflow.readers.records.base import Fields, completed
+from blobflow.readers.stores import InMemory, Location, known_type
+from blobflow.readers.stores.arrays import Arrays, by_field
+from blobflow.readers.stores.base import Store, picked
+from blobflow.readers.stores.objects import Objects
+from blobflow.readers.stores.plain import as_array
+from blobflow.runtime.declarations import declared_spec, default_of, field_def
+from blobflow.runtime.workspace import Workspace
+
+Asked: TypeAlias = str | Mapping[str, Any] | FieldDef  # a field's name, or its declaration
+
+_NET_SUFFIXES = (".pbtxt", ".pb", ".prototxt", ".textproto", ".txtpb")
+
+
+def is_net(source: object, root: Path) -> bool:
+    """A path is a net's unless it is a folder, a glob, or a file that is known to be a data set."""
+    if not isinstance(source, str | os.PathLike):
+        return isinstance(source, NetDef | bytes)
+    name = os.fspath(source)
+    if "\n" in name or "\0" in name:  # a net's text by mistake, which load_net explains
+        return True
+    if os.path.isfile(name) and not os.path.exists(root / name):  # only a net's own path does not start at the root
+        root = Path()
+    if os.path.isfile(root / name):
+        return known_type(root / name, name) is None
+    return name.lower().endswith(_NET_SUFFIXES) and not os.path.isdir(root / name) and glob.escape(name) == name
+
+
+def declaration_of(asked: Asked) -> FieldDef:
+    """A dict has the members of a net's `field`, and a plain value as its default."""
+    if isinstance(asked, FieldDef):
+        return asked
+    try:
+        members: dict[str, Any] = {"name": asked} if isinstance(asked, str) else dict(asked)
+        default = members.pop("default", None)
+        if "dtype" in members:
+            members["dtype"] = _data_type(members["dtype"])
+        if "dims" in members:
+            members["dims"] = [-1 if dim is None else dim for dim in members["dims"]]
+        declaration = FieldDef(**members)
+        if default is not None:
+            declaration.default.CopyFrom(default_of(default))
+    except (TypeError, ValueError) as error:
+        raise NetError(
+            f"fields= cannot take {asked!r}: {error}",
+            'give a name, or a dict such as {"name": "tokens", "dtype": "int64", "dims": [-1], "default": 0}',
+        ) from None
+    if not declaration.name:
+        raise NetError(f"fields= cannot take {asked!r}: it has no name")
+    return declaration
+
+
+def _data_type(dtype: Any) -> int:
+    return DATA_TYPES[dtype_of(dtype if isinstance(dtype, str | int) else np.dtype(dtype).name)]
+
+
+@dataclass
+class Written:
+    """A net that ends in a Read with an output for each of `fields`. `texts` are those that hold UTF-8."""
+
+    net: NetDef
+    fields: Fields
+    texts: list[str]
+
+
+def write_net(
+    source: Any, workspace: Workspace, asked: Sequence[FieldDef], db_type: str | None, arguments: Mapping[str, Any]
+) -> Written:
+    """Opens the data set in the workspace. `arguments` are CreateReader's. Raises NoSuchField."""
+    declared = declared_spec(VarDef(name="fields", kind=VarDef.READER, field=asked)).fields
+    names = [field.name for field in asked]
+    net = NetDef(name="stream")
+    db = _unused("db", workspace, names)
+    if isinstance(source, str | os.PathLike):
+        if names and Location(workspace.folder, os.fspath(source), db_type or "").holds_arrays():
+            net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in names])
+        set_arguments(net.op.add(type="CreateDB", output=[db]), {"db": source, "db_type": db_type})
+        workspace.run(net)  # the whole net will keep this handle
+        database = workspace.blobs[db]
+    else:
+        store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
+        database = workspace.blobs[db] = Database(InMemory(workspace.folder, store.name, store=store), 1, 0, None)
+        net.external_input.append(db)
+
+    skip = arguments.get("on_error") == "skip"
+    if database.format.by_name:
+        fields = database.fields(declared, skip)
+    else:  # every field is read, in order
+        fields = database.fields(None, skip)
+        picked(database.store.name, [field.name for field in fields], names)
+        changed = {field.name: field for field in completed(declared or (), fields)}
+        fields = tuple(changed.get(field.name, field) for field in fields)
+    outputs = [field.name for field in fields]
+    for name in outputs:
+        if not name or name.encode(errors="replace").decode() != name:
+            raise DataError(f"{database.store.name} has a field named {name!r}", "pick the others with fields=")
+    reader = _unused("reader", workspace, outputs)
+    net.var.add(name=reader, kind=VarDef.READER, field=map(field_def, fields))
+    set_arguments(net.op.add(type="CreateReader", input=[db], output=[reader]), arguments)
+    net.op.add(type="Read", input=[reader], output=outputs)
+    net.external_output.extend(names or outputs)
+    texts = [field.name for field in fields if database.format.is_text(field)]
+    return Written(net, tuple(field for field in fields if field.name in net.external_output), texts)
+
+
+def _unused(name: str, workspace: Workspace, taken: Sequence[str]) -> str:
+    while name in workspace or name in taken:
+        name += "_"
+    return name
+
+
+def _in_memory(source: Any, names: Sequence[str], concurrent: bool) -> Store:
+    kind = type(source).__name__
+    if isinstance(source, np.ndarray) or hasattr(source, "__dlpack__") and hasattr(source, "detach"):
+        source = by_field(as_array(source))
+    if isinstance(source, Mapping):
+        if not all(isinstance(key, str) for key in source):
+            raise DataError(f"the keys of the {kind} must be strings: they name the fields")
+        try:
+            arrays = {key: source[key] for key in picked(f"the {kind}", source, names)}
+        except ValueError as error:  # of an open .npz, which loads only now
+            raise DataError(f"cannot read the {kind}: {error}") from None
+        return Arrays(f"the {kind}", arrays)
+    if hasattr(type(source), "__len__") and hasattr(type(source), "__getitem__"):
+        return Objects(source, concurrent)
+    raise NetError(
+        f"cannot stream a {kind}: give a net, a path, a dict of arrays, or an object with __len__ and __getitem__",
+        "put what an iterator gives in a queue (CreateBlobsQueue), and stream a net that reads it"
+        if np.iterable(source)
+        else "",
+    )

@@ -1,0 +1,116 @@
+"""The net that a stream runs: its source's, or one written for it, with what the keywords ask for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from blobflow.inference import infer
+from blobflow.outputs import decoded
+from blobflow.pipeline import with_arguments
+from blobflow.preprocessing import add_preprocessing
+from blobflow.proto import FieldDef, NetDef
+from blobflow.proto.errors import NetError
+from blobflow.proto.files import PathLike
+from blobflow.proto.io import load_net
+from blobflow.readers.batch import Rows
+from blobflow.readers.stores.base import NoSuchField, picked
+from blobflow.runtime.workspace import Workspace
+from blobflow.sharding import shard_arguments
+from blobflow.sources import Asked, declaration_of, is_net, write_net
+
+ROW_FIELDS: dict[str, Callable[[Rows], Any]] = {"_source": Rows.sources, "_index": Rows.numbers, "_valid": Rows.valid}
+
+
+@dataclass(frozen=True)
+class Request:
+    """`bf.stream`'s keywords. `arguments` are CreateReader's, and `options` the preprocessing's."""
+
+    fields: Sequence[Asked] | None
+    arguments: Mapping[str, Any]
+    options: Mapping[str, Any]
+    shard: object
+    db: PathLike | None
+    db_type: str | None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    net: NetDef
+    names: list[str]  # the keys of a batch
+    written_as: NetDef | None = None  # the net as its file has it
+    texts: Sequence[str] = ()  # the outputs that are given as `str`
+
+
+def prepare(source: Any, workspace: Workspace, request: Request) -> Prepared:
+    fields: Any = request.fields
+    if fields is not None and (isinstance(fields, str | Mapping) or not hasattr(fields, "__iter__")):
+        fields = [fields]
+    asked = None if fields is None else list({d.name: d for d in map(declaration_of, fields)}.values())
+    # A `db_type` on its own says that a path is a data set's, whatever it looks like.
+    told = request.db_type is not None and request.db is None and not isinstance(source, NetDef | bytes)
+    if not told and is_net(source, workspace.folder.root):
+        return _of_net(source if isinstance(source, NetDef) else load_net(source), workspace, asked, request)
+    return _of_data_set(source, workspace, asked, request)
+
+
+def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None, request: Request) -> Prepared:
+    types, arguments = [op.type for op in written.op], request.arguments
+    if arguments and "CreateReader" not in types:
+        raise NetError(f"{', '.join(arguments)} would go to a CreateReader, but the net has none")
+    if request.db is not None and types.count("CreateDB") != 1:
+        raise NetError(f"db= replaces the path of one CreateDB, but the net has {types.count('CreateDB')}")
+    for field in asked or ():
+        if len(field.ListFields()) > 1:
+            raise NetError(f'fields= takes only names for a net: declare "{field.name}" in the var of its reader')
+    # The new file need not be of the old one's type.
+    opening = {} if request.db is None and request.db_type is None else {"db_type": request.db_type}
+    overrides: dict[str, dict[str, Any]] = {"CreateReader": dict(arguments), "CreateDB": opening}
+    if request.db is not None:
+        overrides["CreateDB"]["db"] = request.db
+    if "CreateDB" in types:  # each process has a queue of its own
+        sharded = "CreateReader" if "CreateReader" in types else "CreateDB"
+        overrides[sharded] |= shard_arguments(request.shard, written, arguments)
+    elif request.shard == "auto":
+        raise NetError('shard="auto" splits the records of a CreateDB, but the net has none')
+    net = with_arguments(written, overrides)
+    if request.options:
+        held = {name: value for name, value in workspace.blobs.items() if name in workspace}
+        specs = infer(net, held, root=workspace.folder.root)
+        outputs = picked(f'net "{net.name}"', specs, net.external_output, "blob") if net.external_output else []
+        add_preprocessing(net, workspace, {name: specs[name] for name in outputs}, request.options)
+    return Prepared(
+        net, list(dict.fromkeys(net.external_output)) if asked is None else [f.name for f in asked], written
+    )
+
+
+def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None, request: Request) -> Prepared:
+    if request.db is not None:
+        raise NetError("db= replaces the path in a net, but the source is a data set")
+    if asked == []:
+        raise NetError("fields= is empty, so the batches would be too")
+    arguments = {**request.arguments, **shard_arguments(request.shard, NetDef(), request.arguments)}
+    read = [field for field in asked or () if field.name not in ROW_FIELDS]
+    options, maps = dict(request.options), "map" in request.options
+    try:
+        written = write_net(source, workspace, read, request.db_type, arguments)
+    except NoSuchField:
+        if not maps:
+            raise
+        written, maps = write_net(source, workspace, [], request.db_type, arguments), False  # it names map's results
+    net = written.net
+    if options:
+        if written.texts and callable(options.get("map")):
+            options["map"] = _taking_text(options["map"], written.texts)
+        batch = 0 if arguments.get("batch_size") == 0 else "N"
+        add_preprocessing(net, workspace, {field.name: field.batched(batch) for field in written.fields}, options)
+    names = list(net.external_output) if asked is None else [field.name for field in asked]
+    if maps and asked:
+        names = [*net.external_output, *(name for name in names if name in ROW_FIELDS)]
+    return Prepared(net, names, texts=written.texts)
+
+
+def _taking_text(function: Callable[..., Any], texts: Sequence[str]) -> Callable[..., Any]:
+    def call(sample: dict[str, Any], rng: Any) -> Any:
+        return function(sample | {name: decoded(sample[name]) for name in texts if name in sample}, rng)
+
+    return call

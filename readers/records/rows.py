@@ -1,0 +1,46 @@
+"""Records that are a row of each of some arrays."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from blobflow.proto.errors import DataError
+from blobflow.readers.records.base import Fields, Parser
+from blobflow.readers.records.named import NamedFormat, narrowed
+from blobflow.readers.stores.arrays import Arrays
+from blobflow.readers.stores.base import Store
+from blobflow.readers.stores.plain import plain_array
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array
+
+
+class RowFormat(NamedFormat):
+    """For one store, or for several that are joined end to end."""
+
+    def __init__(self, parts: Sequence[Arrays]) -> None:
+        self._parts = parts
+
+    def members(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
+        return record
+
+    def decode(self, member: Any, field: Field) -> Array:
+        try:
+            return narrowed(plain_array(member), field)
+        except DataError as error:
+            raise DataError(f'field "{field.name}": {error.message}', error.hint) from None
+
+    def survey(self, store: Store, keys: Collection[str] | None) -> dict[str, Field | None]:
+        first = self._parts[0].columns
+        return {
+            key: self.merged([part.columns[key].field for part in self._parts if key in part.columns])
+            if len(self._parts) > 1
+            else first[key].field
+            for key in first
+        }
+
+    def is_text(self, field: Field) -> bool:
+        return all(field.name in part.columns and part.columns[field.name].text for part in self._parts)
+
+    def parser(self, fields: Fields) -> Parser:
+        from blobflow.readers.records.row_parser import RowParser
+
+        return RowParser(self, fields, self._parts)

@@ -1,0 +1,100 @@
+"""Records that are a WebDataset sample: a field for each file, named by its extension in lower case."""
+
+import io
+import re
+import tarfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.proto.tensors import STRING
+from blobflow.readers.records.base import Fields, Parser
+from blobflow.readers.records.named import NamedFormat, narrowed, one_string, shaped
+from blobflow.readers.stores.npy import array_in
+from blobflow.readers.stores.plain import plain_array
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array
+
+_INTEGER = re.compile(rb"\s*([+-]?[0-9]{1,18})\s*")
+_BYTE_ORDER_MARK = "\ufeff".encode()
+
+
+def _form(field: Field) -> str:
+    """How a file is decoded. Declared as a string, any file but a text comes as it is."""
+    suffix = field.name.rpartition(".")[2]
+    if field.dtype == STRING:
+        return "txt" if suffix == "txt" else ""
+    return suffix if suffix in ("cls", "npy") or suffix == "txt" and field.dtype is None else ""
+
+
+class TarSampleFormat(NamedFormat):
+    """`cls` is an integer, `txt` UTF-8 text and `npy` an array. Any other file is a string."""
+
+    noun = "member"
+
+    def members(self, record: bytes) -> Mapping[str, Any]:
+        members: dict[str, bytes | None] = {}  # None for an extension that is there twice
+        end = 0
+        try:
+            with tarfile.open(fileobj=io.BytesIO(record), mode="r:") as archive:
+                while end < len(record) and (member := archive.next()):
+                    name, stop = member.name.rpartition("/")[2], member.offset_data + member.size
+                    if not end < archive.offset or member.size < 0:
+                        break
+                    if stop > len(record) and member.isreg():
+                        raise DataError(
+                            f"the tar is cut short: {member.name} has {len(record) - member.offset_data} of its "
+                            f"{member.size} bytes"
+                        )
+                    end = archive.offset
+                    if member.isreg() and not member.issparse() and name.find(".") > 0:
+                        key = name.partition(".")[2].encode(errors="surrogateescape").lower()
+                        extension = key.decode(errors="surrogateescape")
+                        members[extension] = None if extension in members else record[member.offset_data : stop]
+        except (tarfile.TarError, ValueError, OverflowError, RecursionError):
+            pass
+        if len(record) % tarfile.BLOCKSIZE or not record:
+            raise DataError("the tar is cut short, or the file is not a tar")
+        if end < len(record) or not members:
+            raise DataError("the tar is damaged or cut short: a member's header cannot be read")
+        return members
+
+    def decode(self, member: bytes | None, field: Field) -> Array:
+        form = _form(field)
+        try:
+            if member is None:
+                raise DataError("the sample has it twice")
+            if form == "npy":
+                return narrowed(plain_array(array_in(np.frombuffer(member, np.uint8))), field)
+            if form:
+                member = member.removeprefix(_BYTE_ORDER_MARK)
+            if form == "cls":
+                if not (match := _INTEGER.fullmatch(member)):
+                    raise DataError(f"{member[:40]!r} is not a whole number", "declared as a STRING, it comes as it is")
+                return shaped(narrowed(np.array([int(match[1])]), field), field)
+            if form == "txt":
+                member.decode()
+        except UnicodeDecodeError as error:
+            raise DataError(
+                f'member "{field.name}" is not UTF-8: {error.reason} at byte {error.start}',
+                "declared as UINT8 with dims: [-1], it comes as it is",
+            ) from None
+        except DataError as error:
+            raise DataError(f'member "{field.name}": {error.message}', error.hint) from None
+        as_array = field.dtype == np.uint8
+        return shaped(np.frombuffer(member, np.uint8) if as_array else one_string(member).reshape(1), field)
+
+    def is_text(self, field: Field) -> bool:
+        return _form(field) == "txt"
+
+    def parser(self, fields: Fields) -> Parser:
+        from blobflow.readers.records import tar_sample_kernels as kernels
+        from blobflow.readers.records.pieces import KernelParser
+
+        forms = {"cls": kernels.CLS, "txt": kernels.TXT, "npy": kernels.NPY, "": kernels.BYTES}
+        descriptions = np.frombuffer("".join(f"{field.dtype.str:3.3}" for field in fields).encode(), np.uint8)
+        return KernelParser(
+            self, fields, kernels.locate, descriptions.reshape(-1, 3), forms=[forms[_form(field)] for field in fields]
+        )
