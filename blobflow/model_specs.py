@@ -1,7 +1,8 @@
 """What a model's inputs must be. Its files rarely say, so each possibility is tried on the net's own rules."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.graph import Graph
@@ -25,6 +26,7 @@ def input_specs(
     first = next(iter(examples), "")
     for name, example in examples.items():
         if name in graph.declared:
+            specs[name] = _with_needed_sizes(specs[name], example, partial(fitting, name))
             continue
         typed = fitting(name, (Spec(dtype=dtype) for dtype in DATA_TYPES))
         if not typed:
@@ -35,3 +37,19 @@ def input_specs(
         shaped = shaped or fitting(name, (typed[0].but(shape=(batch, *[None] * rank)[:rank]) for rank in _RANKS))
         specs[name] = Spec(shaped[0].shape if len(shaped) == 1 else None, typed[0].dtype if len(typed) == 1 else None)
     return specs
+
+
+def _with_needed_sizes(
+    declared: Spec, example: tuple[int, ...] | None, fitting: Callable[[Iterable[Spec]], list[Spec]]
+) -> Spec:
+    """Adds to a declaration without sizes those of the example that the net takes, where it does not take the next."""
+    if not example or any(isinstance(size, int) for size in declared.shape or ()):
+        return declared
+    shape = list(declared.shape or (None if declared.lod_level else "N", *[None] * (len(example) - 1)))
+    if len(shape) != len(example) or not fitting([declared.but(shape=shape)]):
+        return declared
+    for axis, size in list(enumerate(example))[1:]:
+        same, other = ([declared.but(shape=(*shape[:axis], n, *shape[axis + 1 :]))] for n in (size, size + 1))
+        if fitting(same) and not fitting(other):
+            shape[axis] = size
+    return declared.but(shape=shape)

@@ -3,21 +3,25 @@
 import sys
 import threading
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeAlias
 
 from blobflow.proto.errors import Closed, DataError, EndOfData, counted
 from blobflow.runtime import profile
 from blobflow.runtime.blobs import host_copy, snapshot
 from blobflow.runtime.spec import Field, Kind, Spec
-from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.values import Handle, LoDTensor, Value
 from blobflow.runtime.waiting import Team, current_team, wait_until
 
 Entry: TypeAlias = tuple[Value, ...]
 
 
 class BlobsQueue(Handle):
-    """First in, first out, between any number of threads. Once closed it takes nothing more, but still drains."""
+    """First in, first out, between any number of threads. Once closed it takes nothing more, but still drains.
+
+    A producer's `with queue:` closes it at the end of the block, with the exception if there is one.
+    """
 
     def __init__(
         self, name: str, capacity: int, field_names: Sequence[str], declared: tuple[Field, ...] | None = None
@@ -27,6 +31,7 @@ class BlobsQueue(Handle):
         self.num_blobs = len(field_names)
         self._entries: deque[Entry] = deque()
         self._closed = False
+        self._failure: Callable[[], Exception] | None = None
         self._lock = threading.Lock()
         self._arrived, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
         # Threads that hand over each record spend their time switching. So the entries that a consumer is
@@ -42,12 +47,31 @@ class BlobsQueue(Handle):
         return Spec(kind=Kind.QUEUE, fields=self.declared, source=self)
 
     def put(self, *blobs: Any, timeout: float | None = None) -> None:
-        """Adds a copy of the blobs as one entry, waiting for room. Each is an array, `bytes` or a list of `bytes`."""
+        """Adds a copy of the blobs as one entry, waiting for room.
+
+        Each is an array, a LoDTensor, `bytes` or a list of `bytes`.
+        """
         if len(blobs) == self.num_blobs == 1 and type(blobs[0]) is bytes:
             self.enqueue(blobs, timeout, False)
         else:
             self.check_width(len(blobs))
-            self.enqueue(tuple(map(snapshot, blobs)), timeout)
+            self.enqueue(tuple(map(_copied, blobs)), timeout)
+
+    def fill(self, entries: Iterable[Any]) -> threading.Thread:
+        """Starts a thread that puts each entry and then closes the queue, with the exception if one is raised.
+
+        An entry is a tuple of blobs. Where it has only one, that blob will do.
+        """
+
+        def produce() -> None:
+            with suppress(Exception), self:  # the consumer gets the exception, unless it has closed the queue itself
+                for entry in entries:
+                    is_whole = isinstance(entry, tuple) or (isinstance(entry, list) and self.num_blobs > 1)
+                    self.put(*(entry if is_whole else [entry]))
+
+        thread = threading.Thread(target=produce, name="blobflow-producer", daemon=True)
+        thread.start()
+        return thread
 
     def get(self, timeout: float | None = None) -> Entry:
         """The next entry as a tuple of host values. Raises EndOfData once the queue is closed and empty."""
@@ -56,17 +80,31 @@ class BlobsQueue(Handle):
             raise self.ended()
         return tuple(blob if isinstance(blob, Handle) else host_copy(blob) for blob in entries[0])
 
-    def close(self) -> None:
+    def close(self, error: Exception | None = None) -> None:
+        """Ends the data. With an error, consumers get the entries that are left, and then that in place of EndOfData."""
+        if not isinstance(error, Exception | None):
+            raise DataError(f"a queue is closed with an exception or with nothing, not with {error!r:.60}")
         with self._lock:
+            if error is not None and not self._closed:
+                self._failure = _as_first_raised(error)
             self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and not isinstance(error, Exception):  # an interrupt is meant for its own thread
+            error = DataError(f"the producer of {self.name} was stopped by {type(error).__name__}")
+        self.close(error)
 
     def _close(self) -> None:
         self._closed = True
         self._arrived.notify_all()
         self._room.notify_all()
 
-    def ended(self) -> EndOfData:
-        return EndOfData(f"{self.name} is closed and empty")
+    def ended(self) -> Exception:
+        """What a consumer raises once the queue is closed and empty."""
+        return self._failure() if self._failure else EndOfData(f"{self.name} is closed and empty")
 
     def check_width(self, count: int) -> None:
         if count != self.num_blobs:
@@ -97,7 +135,10 @@ class BlobsQueue(Handle):
         return self._room.wait_for(lambda: self._closed or len(self._entries) < self._limit, seconds)
 
     def dequeue(self, count: int, timeout: float | None = None, any_number: bool = False) -> list[Entry]:
-        """`count` entries, or the last few of a closed queue. With `any_number`, it may settle for at least one."""
+        """`count` entries, or the last few of a closed queue. With `any_number`, it may settle for at least one.
+
+        That is for a reader, which raises `ended()` itself after the records that it holds.
+        """
         entries = self._entries
         self._readers.add(current_team())
 
@@ -116,6 +157,8 @@ class BlobsQueue(Handle):
                         wait_until(has_enough, timeout, f"an entry in {self.name}", self._only_team_writes, self._close)
                 finally:
                     self._limit -= count
+            if self._failure and not (entries or any_number):
+                raise self.ended()
             taken = [entries.popleft() for _ in range(min(count, len(entries)))]
             # A reader comes back soon, so until half is gone a writer is left to sleep, or to its next poll.
             if not any_number or len(entries) <= self.capacity // 2:
@@ -127,3 +170,18 @@ class BlobsQueue(Handle):
         with self._lock:
             self._entries.extendleft(reversed(entries))
             self._arrived.notify_all()
+
+
+def _copied(blob: Any) -> Value:
+    return snapshot(blob.data, blob.lod) if isinstance(blob, LoDTensor) else snapshot(blob)
+
+
+def _as_first_raised(error: Exception) -> Callable[[], Exception]:
+    """Gives the error for raising again, without the places and frames that earlier consumers have added to it."""
+    state, notes, traceback = dict(vars(error)), tuple(getattr(error, "__notes__", ())), error.__traceback__
+
+    def restored() -> Exception:
+        error.__dict__ = state | {"__notes__": list(notes)}
+        return error.with_traceback(traceback)
+
+    return restored

@@ -12,13 +12,15 @@ from blobflow import __version__
 from blobflow.proto.errors import Error
 from blobflow.tools.bench.command import bench
 from blobflow.tools.check import check
+from blobflow.tools.convert import convert
 from blobflow.tools.options import debug_option
 from blobflow.tools.run import run
 from blobflow.tools.terminal import note
 
 
 @click.group(
-    commands=[run, check, bench], context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    commands=[run, check, convert, bench],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="blobflow")
 @debug_option

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from blobflow.importers.finding import Pair, find_model, is_model
+from blobflow.importers.finding import Pair, SingleNet, find_model, is_model
 from blobflow.importers.pair import import_pair
 from blobflow.importers.parts import Parts
 from blobflow.importers.predictor import import_predictor
+from blobflow.importers.single_net import import_single_net
 from blobflow.proto.errors import NetError
 
 __all__ = ["Parts", "import_model", "is_model"]
@@ -14,8 +15,15 @@ __all__ = ["Parts", "import_model", "is_model"]
 
 def import_model(path: Path, inputs: Sequence[str] | None, name: str | None) -> Parts:
     found = find_model(path)
-    if not isinstance(found, Pair):
+    if isinstance(found, Path):
         return import_predictor(found, inputs, name)
     if name is not None:
-        raise NetError(f"name= picks an export in a predictor database, but {path} is a pair of nets")
-    return import_pair(found, inputs)
+        kind = "a pair of nets" if isinstance(found, Pair) else "a single model"
+        raise NetError(f"name= picks an export in a predictor database, but {path} is {kind}")
+    if isinstance(found, Pair):
+        return import_pair(found, inputs)
+    if isinstance(found, SingleNet):
+        return import_single_net(*found, inputs)
+    from blobflow.importers.paddle.program import import_paddle  # its rules and messages take time to import
+
+    return import_paddle(found, inputs)

@@ -3,11 +3,14 @@
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+from blobflow.importers.paddle.finding import PaddleFiles, program_at, programs_among
+from blobflow.importers.single_net import is_single_net
+from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, Error, did_you_mean
 from blobflow.proto.files import PathLike
-from blobflow.proto.io import TEXT_SUFFIXES
+from blobflow.proto.io import TEXT_SUFFIXES, load_net
 from blobflow.readers.stores import Location, folder_type
 from blobflow.runtime.folder import Folder
 
@@ -26,17 +29,26 @@ class Pair(NamedTuple):
     predict: Path
 
 
+class SingleNet(NamedTuple):
+    path: Path
+    net: NetDef
+
+
+Found: TypeAlias = Pair | PaddleFiles | Path  # a bare path is a predictor database
+
+
 def is_model(path: PathLike) -> bool:
-    """Whether a path is a predictor database, or a folder with all or part of a model. It raises nothing."""
+    """Whether a path is a predictor database, a Paddle program, or a folder with all or part of a model. It raises nothing."""
     path = Path(path)
-    if _is_predictor(path):
+    if _is_predictor(path) or program_at(path):
         return True
     files = _listing(path)
     return bool(_models(files)) or any(words.search(net.stem) for net in _nets(files) for words in _USUAL)
 
 
-def find_model(path: Path) -> Pair | Path:
-    """A pair of nets, or the path of a predictor database."""
+def find_model(path: Path) -> Found | SingleNet:
+    if program := program_at(path):
+        return program
     if not os.path.exists(path):
         neighbours = [file.name for file in _listing(path.parent)]
         raise DataError(f"model {path} does not exist", did_you_mean(path.name, neighbours))
@@ -47,13 +59,13 @@ def find_model(path: Path) -> Pair | Path:
     return path
 
 
-def _only_model(folder: Path) -> Pair | Path:
+def _only_model(folder: Path) -> Found:
     files = _listing(folder)
     models = _models(files)
     if len(models) == 1:
         return models[0]
     if models:
-        names = ", ".join((model.predict if isinstance(model, Pair) else model).name for model in models)
+        names = ", ".join((model if isinstance(model, Path) else model[-1]).name for model in models)
         raise DataError(f"{folder} holds {len(models)} models: {names}", "give the path of one of these files")
     for words, lacking in zip(_USUAL, ("predict net", "init net"), strict=True):
         for net in _nets(files):
@@ -62,29 +74,34 @@ def _only_model(folder: Path) -> Pair | Path:
                     f"{folder} holds {net.name}, but no {lacking} to go with it",
                     "name the two alike, such as init_net.pb and predict_net.pb",
                 )
+    for weights in (file for file in files if file.suffix == ".pdiparams"):
+        raise DataError(f"{folder} holds {weights.name}, but no {weights.stem}.pdmodel to go with it")
     if not os.access(folder, os.R_OK | os.X_OK):
         raise DataError(f"cannot read {folder}: Permission denied")
     raise DataError(
-        f"{folder} holds no model", "a model is an init_net.pb with a predict_net.pb, or a predictor database"
+        f"{folder} holds no model",
+        "a model is an init_net.pb with a predict_net.pb, a predictor database, or Paddle's .pdmodel",
     )
 
 
-def _models(files: list[Path]) -> list[Pair | Path]:
+def _models(files: list[Path]) -> list[Found]:
     if saved := [file for file in files if file.name == SAVED_MODEL]:
         return [*saved]
     nets = _nets(files)
     databases = [file for file in files if os.path.isfile(file) and _is_predictor(file)]
-    found: list[Pair | Path] = [*_pairs(nets, *_USUAL), *databases]
+    found: list[Found] = [*_pairs(nets, *_USUAL), *databases, *programs_among(files)]
     return found or [*_pairs(nets, *_SHORT)] or [file for file in files if _is_predictor(file)]
 
 
-def _pair_of(predict: Path) -> Pair:
+def _pair_of(predict: Path) -> Pair | SingleNet:
     if _USUAL[0].search(predict.stem):
         raise DataError(f"{predict} is an init net", "give the path of the predict net, or of their folder")
     nets = [predict, *(net for net in _nets(_listing(predict.parent)) if net.stem != predict.stem)]
     inits = [pair.init for words in (_USUAL, _SHORT) for pair in _pairs(nets, *words) if pair.predict == predict]
     inits = inits or [net for net in nets if _USUAL[0].fullmatch(net.stem)]
     if not inits:
+        if is_single_net(net := load_net(predict)):
+            return SingleNet(predict, net)
         raise DataError(
             f"there is no init net beside {predict}",
             "name the two alike, such as init_net.pb and predict_net.pb; run a net without weights in a Workspace",

@@ -1,0 +1,1 @@
+"""Paddle's saved programs. Only `finding` is imported before one is loaded."""

@@ -1,0 +1,267 @@
+"""Rules for elementwise operators, products and reductions."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from blobflow.importers.paddle.rules import NotTranslated, rule
+from blobflow.importers.paddle.variables import dtype_for
+from blobflow.importers.paddle.writer import Writer
+from blobflow.proto.errors import ShapeError
+from blobflow.runtime.dims import axis_in
+
+
+def _unary(name: str, kind: str, ignores: str = "", **arguments: Any) -> None:
+    @rule(name, ignores=ignores)
+    def translate(net: Writer, X: str, Out: str) -> None:
+        net.op(kind, [X], Out, **arguments)
+
+
+def _binary(name: str, kind: str) -> None:
+    @rule(name, keeps_lod=True)
+    def translate(net: Writer, X: str, Y: str, Out: str, *, axis: int = -1) -> None:
+        x, y = net.spec(X).shape, net.spec(Y).shape
+        if axis == -1:
+            net.op(kind, [X, Y], Out)
+        elif x and y and len(y) < len(x) and _fits_inside(y, x[axis:]) and axis >= 0:
+            net.op(kind, [X, Y], Out, broadcast=True, axis=axis)
+        else:
+            rank = max(net.rank(X), net.rank(Y))
+            net.op(kind, [_aligned(net, X, rank, axis), _aligned(net, Y, rank, axis)], Out)
+
+
+def _fits_inside(inner: Sequence[Any], outer: Sequence[Any]) -> bool:
+    """Whether only `inner` is stretched, which is all that Caffe2's broadcast from an axis does."""
+    pairs = zip(inner, outer, strict=False)
+    return len(inner) <= len(outer) and all(isinstance(a, int) and a in (1, b) for a, b in pairs)
+
+
+def _aligned(net: Writer, name: str, rank: int, axis: int) -> str:
+    shape = net.shape(name)
+    if len(shape) in (0, rank):
+        return name
+    excess = axis + len(shape) - rank
+    if axis < 0 or any(size != 1 for size in shape[len(shape) - excess :]) or excess > len(shape):
+        raise ShapeError(f'the {len(shape)} dimensions of "{name}" do not fit in {rank} from axis={axis} on')
+    if excess > 0:  # early versions let trailing ones reach past the other operand
+        return net.op("Squeeze", [name], dims=range(len(shape) - excess, len(shape)))
+    return net.op("ExpandDims", [name], dims=range(len(shape), rank - axis)) if excess else name
+
+
+_unary("relu", "Relu")
+_unary("sigmoid", "Sigmoid")
+_unary("tanh", "Tanh")
+_unary("sqrt", "Sqrt")
+_unary("assign", "Copy")
+_unary("relu6", "Clip", "threshold", min=0.0, max=6.0)
+_unary("hard_swish", "HardSwish", "offset threshold scale")
+_binary("elementwise_add", "Add")
+_binary("elementwise_sub", "Sub")
+_binary("elementwise_mul", "Mul")
+_binary("elementwise_div", "Div")
+
+
+@rule(ignores="beta")
+def swish(net: Writer, X: str, Out: str) -> None:
+    net.op("Mul", [X, net.op("Sigmoid", [X])], Out)
+
+
+@rule()
+def hard_sigmoid(net: Writer, X: str, Out: str, *, slope: float = 0.2, offset: float = 0.5) -> None:
+    shifted = net.op("Add", [net.op("Scale", [X], scale=slope), net.number(offset, net.dtype(X))])
+    net.op("Clip", [shifted], Out, min=0.0, max=1.0)
+
+
+@rule()
+def leaky_relu(net: Writer, X: str, Out: str, *, alpha: float = 0.02) -> None:
+    net.op("LeakyRelu", [X], Out, alpha=alpha)
+
+
+@rule()
+def prelu(
+    net: Writer,
+    X: str,
+    Alpha: str,
+    Out: str,
+    *,
+    mode: Literal["all", "channel", "element"] = "all",
+    data_format: Literal["NCHW", "NHWC"] = "NCHW",
+) -> None:
+    if mode == "channel" or (mode == "all" and net.rank(X) > 1):
+        net.op("PRelu", [X, Alpha], Out, order=data_format)
+        return
+    slope = net.reshaped(Alpha, [] if mode == "all" else net.sizes(X, range(1, net.rank(X))))
+    net.op("Add", [net.op("Relu", [X]), net.op("Mul", [net.op("Clip", [X], max=0.0), slope])], Out)
+
+
+@rule()
+def gelu(net: Writer, X: str, Out: str, *, approximate: bool = False) -> None:
+    net.op("Gelu", [X], Out, fast_gelu=approximate)
+
+
+@rule(ignores="data_format", keeps_lod=True)
+def softmax(net: Writer, X: str, Out: str, *, axis: int = -1) -> None:
+    if net.spec(X).shape == ():
+        net.reshaped(net.op("Softmax", [net.reshaped(X, [1])], axis=-1), [], Out)
+    elif axis == -1 or axis == net.rank(X) - 1:
+        net.op("Softmax", [X], Out, axis=-1)
+    else:  # Softmax takes all the dimensions from its axis on
+        swapped, axis = list(range(net.rank(X))), axis_in(axis, net.rank(X))
+        swapped[axis], swapped[-1] = swapped[-1], axis
+        net.op("Transpose", [net.op("Softmax", [net.op("Transpose", [X], axes=swapped)], axis=-1)], Out, axes=swapped)
+
+
+@rule(ignores="Seed seed fix_seed")
+def dropout(
+    net: Writer,
+    X: str,
+    Out: str,
+    *,
+    dropout_prob: float = 0.5,
+    is_test: bool = False,
+    dropout_implementation: Literal["downgrade_in_infer", "upscale_in_train"] = "downgrade_in_infer",
+) -> None:
+    if dropout_prob and not is_test:
+        raise NotTranslated("is_test=False")
+    scale(net, X, None, Out, scale=1 - dropout_prob if dropout_implementation == "downgrade_in_infer" else 1)
+
+
+@rule()
+def scale(
+    net: Writer,
+    X: str,
+    ScaleTensor: str | None,
+    Out: str,
+    *,
+    scale: float = 1.0,
+    bias: float = 0.0,
+    bias_after_scale: bool = True,
+) -> None:
+    dtype = net.dtype(X)
+    steps: list[tuple[str, list[str], dict[str, Any]]] = []
+    if ScaleTensor:
+        steps.append(("Mul", [net.reshaped(net.cast(ScaleTensor, dtype), [])], {}))
+    elif scale != 1:
+        steps.append(("Scale", [], {"scale": scale}) if dtype.kind == "f" else ("Mul", [net.number(scale, dtype)], {}))
+    if bias:
+        steps.insert(len(steps) if bias_after_scale else 0, ("Add", [net.number(bias, dtype)], {}))
+    for number, (kind, operands, arguments) in enumerate(steps or [("Copy", [], {})], 1):
+        X = net.op(kind, [X, *operands], Out if number >= len(steps) else None, **arguments)
+
+
+@rule()
+def clip(net: Writer, X: str, Min: str | None, Max: str | None, Out: str, *, min: float, max: float) -> None:
+    dtype = net.dtype(X)
+    if dtype.kind == "f" and not (Min or Max):
+        net.op("Clip", [X], Out, min=min, max=max)
+        return
+
+    def bound(tensor: str | None, number: float) -> str:
+        if dtype.kind != "f":  # an open end is saved as a float, which may lie past the last integer
+            number = sorted((np.iinfo(dtype).min, number, np.iinfo(dtype).max))[1]
+        value = net.cast(tensor, dtype) if tensor else net.number(number, dtype)
+        return net.op("ConstantFill", [X, value], dtype=dtype)
+
+    net.op("Min", [net.op("Max", [X, bound(Min, min)]), bound(Max, max)], Out)
+
+
+@rule(ignores="in_dtype")
+def cast(net: Writer, X: str, Out: str, *, out_dtype: int) -> None:
+    dtype = dtype_for(out_dtype)
+    if dtype == net.dtype(X):
+        net.op("Copy", [X], Out)
+    else:
+        net.op("Cast", [X], Out, to=dtype)
+
+
+@rule("sum")
+def add_all(net: Writer, X: list[str], Out: str) -> None:
+    net.op("Sum", X, Out)
+
+
+@rule(keeps_lod=True)
+def mul(net: Writer, X: str, Y: str, Out: str, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> None:
+    kept = range(y_num_col_dims, net.rank(Y))
+    if x_num_col_dims < 1 or y_num_col_dims < 1 or not kept:
+        raise ShapeError("x_num_col_dims and y_num_col_dims must each leave dimensions on both sides")
+    is_matrix = x_num_col_dims == len(kept) == 1
+    product = net.op("MatMul", [X, Y], Out if is_matrix else None, axis_a=x_num_col_dims, axis_b=y_num_col_dims)
+    if not is_matrix:
+        axis_in(x_num_col_dims, net.rank(X), "x_num_col_dims")
+        net.reshaped(product, [*net.sizes(X, range(x_num_col_dims)), *net.sizes(Y, kept)], Out)
+
+
+def _are_vectors(net: Writer, *names: str) -> bool:
+    return all(len(net.spec(name).shape or ()) == 1 for name in names) and all(map(net.rank, names))
+
+
+@rule()
+def matmul_v2(net: Writer, X: str, Y: str, Out: str, *, trans_x: bool = False, trans_y: bool = False) -> None:
+    if _are_vectors(net, X, Y):
+        net.reshaped(net.op("BatchMatMul", [X, Y]), [], Out)
+    else:
+        net.op("BatchMatMul", [X, Y], Out, trans_a=trans_x, trans_b=trans_y, broadcast=True)
+
+
+@rule(keeps_lod=True)
+def matmul(
+    net: Writer,
+    X: str,
+    Y: str,
+    Out: str,
+    *,
+    transpose_X: bool = False,
+    transpose_Y: bool = False,
+    alpha: float = 1.0,
+    head_number: Literal[1] = 1,
+) -> None:
+    if (transpose_X and _are_vectors(net, X)) or (transpose_Y and _are_vectors(net, Y)):
+        raise NotTranslated("a transposed vector")
+    product = Out if alpha == 1 else net.fresh()
+    net.op("BatchMatMul", [X, Y], product, trans_a=transpose_X, trans_b=transpose_Y, broadcast=True)
+    if alpha != 1:
+        net.op("Scale", [product], Out, scale=alpha)
+
+
+def _reduction(name: str, kind: str) -> None:
+    @rule(name, ignores="in_dtype")
+    def translate(
+        net: Writer,
+        X: str,
+        Out: str,
+        *,
+        dim: Sequence[int] = (0,),
+        keep_dim: bool = False,
+        reduce_all: bool = False,
+        out_dtype: int = -1,
+    ) -> None:
+        if kind == "ReduceSum":
+            widens = net.dtype(X) in (np.bool_, np.int32)
+            X = net.cast(X, dtype_for(out_dtype) if out_dtype >= 0 else np.int64 if widens else net.dtype(X))
+        net.op(kind, [X], Out, axes=None if reduce_all or net.spec(X).shape == () else dim, keepdims=keep_dim)
+
+
+_reduction("reduce_sum", "ReduceSum")
+_reduction("reduce_mean", "ReduceMean")
+
+
+@rule()
+def arg_max(
+    net: Writer,
+    X: str,
+    Out: str,
+    *,
+    axis: int,
+    keepdims: bool = False,
+    flatten: bool = False,
+    dtype: Literal[-1, 2, 3] = 3,
+) -> None:
+    indices = net.fresh() if dtype == 2 else Out
+    if flatten or net.spec(X).shape == ():
+        index = net.op("ArgMax", [net.op("FlattenToVec", [X])])
+        net.reshaped(index, [1] * net.rank(X) if keepdims else [], indices)
+    else:
+        net.op("ArgMax", [X], indices, axis=axis, keepdims=keepdims)
+    if dtype == 2:
+        net.op("Cast", [indices], Out, to=np.dtype(np.int32))

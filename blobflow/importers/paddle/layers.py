@@ -1,0 +1,239 @@
+"""Rules for convolutions, pooling, normalisation and resizing."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from blobflow.importers.paddle.rules import NotTranslated, rule
+from blobflow.importers.paddle.writer import Writer
+from blobflow.operators.window import LegacyPad
+from blobflow.proto.errors import NetError, ShapeError, counted
+from blobflow.runtime.dims import is_concrete
+
+Layout: TypeAlias = Literal["NCHW", "NHWC", "AnyLayout"]
+Padding: TypeAlias = Literal["EXPLICIT", "VALID", "SAME"]
+
+
+def _order(layout: Layout) -> str:
+    return "NHWC" if layout == "NHWC" else "NCHW"
+
+
+def _images(net: Writer, name: str, layout: Layout) -> tuple[Any, ...]:
+    """The height and the width."""
+    shape = net.spec(name).shape or (None,) * 4
+    if len(shape) != 4:
+        raise ShapeError(f'"{name}" has {counted(len(shape), "dimension")}, but needs 4')
+    return tuple(shape[1:3] if layout == "NHWC" else shape[2:])
+
+
+def _pairs(least: int, **attributes: Sequence[int]) -> None:
+    for name, values in attributes.items():
+        if len(values) != 2 or min(values) < least:
+            raise NetError(f"{name} is {list(values)}, but needs two values of at least {least}")
+
+
+def _pads(paddings: Sequence[int], algorithm: Padding) -> list[int]:
+    """As top, left, bottom, right."""
+    if algorithm != "EXPLICIT":
+        return [0] * 4
+    if len(paddings) not in (2, 4):
+        raise NetError(f"paddings is {list(paddings)}, but needs two values or four")
+    return [*paddings, *paddings] if len(paddings) == 2 else [*paddings[::2], *paddings[1::2]]
+
+
+def _kernel(net: Writer, filters: str) -> tuple[int, ...]:
+    kernel = _images(net, filters, "NCHW")
+    if not is_concrete(kernel):
+        raise NotTranslated("a Filter whose size only running can tell")
+    return kernel
+
+
+def _in_order(net: Writer, filters: str, layout: Layout) -> str:
+    return net.op("NCHW2NHWC", [filters]) if layout == "NHWC" else filters
+
+
+@rule("conv2d", "depthwise_conv2d")
+def conv2d(
+    net: Writer,
+    Input: str,
+    Filter: str,
+    Output: str,
+    *,
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    padding_algorithm: Padding = "EXPLICIT",
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    data_format: Layout = "NCHW",
+) -> None:
+    _pairs(1, strides=strides, dilations=dilations)
+    kernel = _kernel(net, Filter)
+    window: dict[str, Any] = {"kernels": kernel, "strides": strides, "order": _order(data_format)}
+    if padding_algorithm != "SAME":
+        window |= {"pads": _pads(paddings, padding_algorithm), "dilations": dilations}
+    elif all(stride <= size + 1 for size, stride in zip(kernel, strides, strict=True)):
+        window["legacy_pad"] = LegacyPad.SAME
+    else:  # Caffe2's SAME would skip the first cells
+        Input = net.op("PadSame", [Input], **window)
+    net.op("Conv", [Input, _in_order(net, Filter, data_format)], Output, group=groups, **window)
+
+
+@rule("conv2d_transpose", "depthwise_conv2d_transpose")
+def conv2d_transpose(
+    net: Writer,
+    Input: str,
+    Filter: str,
+    Output: str,
+    *,
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    padding_algorithm: Padding = "EXPLICIT",
+    output_padding: Sequence[int] = (),
+    output_size: Sequence[int] = (),
+    dilations: Sequence[int] = (1, 1),
+    groups: int = 1,
+    data_format: Layout = "NCHW",
+) -> None:
+    same, pads, extra = padding_algorithm == "SAME", _pads(paddings, padding_algorithm), output_padding or (0, 0)
+    _pairs(1, strides=strides, dilations=dilations)
+    kernel, dilations = _kernel(net, Filter), (1, 1) if same else dilations
+    if output_size:
+        _pairs(1, output_size=output_size)
+        sizes = _images(net, Input, data_format)
+        if same or not is_concrete(sizes):
+            raise NotTranslated("output_size with SAME padding, or for an input whose size only running can tell")
+        reach = [(sizes[i] - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1 - sum(pads[i::2]) for i in (0, 1)]
+        extra = [wanted - size for wanted, size in zip(output_size, reach, strict=True)]
+    _pairs(0, output_padding=extra)
+    adjs = list(map(min, extra, strides))
+    if max(dilations) > 1:
+        Filter = _dilated(net, Filter, dilations, [more - adj for more, adj in zip(extra, adjs, strict=True)])
+    window: dict[str, Any] = {"kernels": _kernel(net, Filter), "strides": strides, "order": _order(data_format)}
+    inputs, adjs = [Input, _in_order(net, Filter, data_format)], adjs if max(dilations) > 1 else list(extra)
+    spread = net.op("ConvTranspose", inputs, None if same else Output, group=groups, pads=pads, adjs=adjs, **window)
+    if same:
+        net.op("CropSame", [spread, Input], Output, **window)
+
+
+def _dilated(net: Writer, filters: str, dilations: Sequence[int], trailing: Sequence[int]) -> str:
+    """With zeros between the taps and after the last, which a transposed convolution with a single 1 puts there."""
+    planes = net.reshaped(filters, [-1, 1, *_kernel(net, filters)])
+    one = net.op("ConstantFill", [], shape=[1] * 4, value=1.0, dtype=net.dtype(filters))
+    planes = net.op("ConvTranspose", [planes, one], kernel=1, strides=dilations, adjs=trailing)
+    return net.reshaped(planes, [*net.sizes(filters, (0, 1)), *_kernel(net, planes)])
+
+
+@rule()
+def pool2d(
+    net: Writer,
+    X: str,
+    Out: str,
+    *,
+    pooling_type: Literal["max", "avg"],
+    ksize: Sequence[int] = (),
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    padding_algorithm: Padding = "EXPLICIT",
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+    global_pooling: bool = False,
+    adaptive: bool = False,
+    data_format: Layout = "NCHW",
+) -> None:
+    kind, order = "MaxPool" if pooling_type == "max" else "AveragePool", _order(data_format)
+    sizes = _images(net, X, data_format)
+    if adaptive and pooling_type == "max" and not global_pooling:
+        raise NotTranslated('adaptive=True with pooling_type="max"')
+    if global_pooling or (adaptive and list(ksize) == [1, 1]):
+        net.op(kind, [X], Out, global_pooling=True, order=order)
+        return
+    _pairs(1, ksize=ksize, strides=strides)
+    if adaptive:
+        net.op("AdaptiveAveragePool", [X], Out, output_size=ksize, order=order)
+        return
+    pads, counts_padding = _pads(paddings, padding_algorithm), pooling_type == "avg" and not exclusive
+    window: dict[str, Any] = {"kernels": ksize, "strides": strides, "order": order}
+    window |= {"legacy_pad": LegacyPad.SAME} if padding_algorithm == "SAME" else {"pads": pads}
+    window |= {"count_include_pad": True} if counts_padding else {}
+
+    def is_like_caffe2(size: Any, kernel: int, stride: int, before: int, after: int) -> bool:
+        room = (size if isinstance(size, int) else 1) + before + after - kernel
+        exact = stride == 1 or (room >= 0 and not (ceil_mode and (room % stride or not isinstance(size, int))))
+        return exact and max(before, after) < kernel and not (counts_padding and after > before)
+
+    if padding_algorithm != "SAME" and all(map(is_like_caffe2, sizes, ksize, strides, pads[:2], pads[2:])):
+        net.op(kind, [X], Out, **window)
+    else:
+        net.op(f"Overhanging{kind}", [X], Out, ceil_mode=ceil_mode, **window)
+
+
+@rule(ignores="momentum MomentumTensor")
+def batch_norm(
+    net: Writer,
+    X: str,
+    Scale: str,
+    Bias: str,
+    Mean: str,
+    Variance: str,
+    Y: str,
+    *,
+    epsilon: float = 1e-5,
+    data_layout: Layout = "NCHW",
+    is_test: bool = False,
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> None:
+    if not 0 <= epsilon <= float(np.float32(1e-3)):
+        raise NetError(f"epsilon is {epsilon:g}, but must be from 0 to 0.001")
+    stored = use_global_stats or (is_test and not trainable_statistics)
+    outputs = [Y, *(net.fresh() for _ in range(0 if stored else 4))]
+    inputs = [X, Scale, Bias, Mean, Variance]
+    net.ops("SpatialBN", inputs, outputs, is_test=stored, epsilon=epsilon, order=_order(data_layout))
+
+
+@rule()
+def layer_norm(
+    net: Writer, X: str, Scale: str | None, Bias: str | None, Y: str, *, epsilon: float = 1e-5, begin_norm_axis: int = 1
+) -> None:
+    parameters = []
+    if like := Scale or Bias:
+        for given, neutral in ((Scale, 1.0), (Bias, 0.0)):
+            parameters.append(given or net.op("ConstantFill", [like], value=neutral, dtype=net.dtype(X)))
+    net.op("LayerNorm", [X, *parameters], Y, axis=begin_norm_axis, epsilon=epsilon, elementwise_affine=bool(like))
+
+
+@rule("nearest_interp_v2", "bilinear_interp_v2", ignores="out_d")
+def interpolate(
+    net: Writer,
+    X: str,
+    SizeTensor: list[str],
+    OutSize: str | None,
+    Scale: str | None,
+    Out: str,
+    *,
+    interp_method: Literal["nearest", "bilinear"] = "bilinear",
+    scale: Sequence[float] = (),
+    out_h: int = 0,
+    out_w: int = 0,
+    align_corners: bool = True,
+    align_mode: Literal[0, 1] = 1,
+    data_layout: Layout = "NCHW",
+) -> None:
+    target = net.vector(SizeTensor) if SizeTensor else OutSize or Scale
+    if Scale and OutSize and not SizeTensor:  # the size comes from the one, and the ratio from the other
+        scale = (net.constant([Scale], "Scale beside OutSize") * 2)[:2]
+    has_scale = len(scale) > 1 and not SizeTensor
+    if has_scale and not min(scale[:2]) > 0:
+        raise NetError(f"scale is {list(scale)}, but must be positive")
+    net.op(
+        "Interpolate",
+        [X, target] if target else [X],
+        Out,
+        method=interp_method,
+        size=None if target or has_scale else [out_h, out_w],
+        scale=scale[:2] if has_scale else None,
+        align_corners=align_corners,
+        half_pixel=align_mode == 0,
+        order=_order(data_layout),
+    )

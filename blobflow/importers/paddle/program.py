@@ -1,0 +1,185 @@
+"""Turns a saved program into a net with declarations, and reads its weights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from blobflow.importers.paddle import arithmetic, layers, reading, sequences, shapes  # noqa: F401 (they add the rules)
+from blobflow.importers.paddle.finding import PaddleFiles, refuse_json
+from blobflow.importers.paddle.rules import RULES, NotTranslated, Rule
+from blobflow.importers.paddle.variables import is_saved, variable_spec
+from blobflow.importers.paddle.weights import read_weights
+from blobflow.importers.paddle.writer import Writer
+from blobflow.importers.parts import Parts, chosen_inputs
+from blobflow.proto.errors import DataError, Error, NetError, raise_all
+from blobflow.proto.files import read_bytes
+from blobflow.proto.paddle_pb2 import OpDesc, ProgramDesc
+from blobflow.proto.tensors import DATA_TYPES
+from blobflow.runtime.spec import UNKNOWN, Kind
+
+_LARGEST_EXAMPLE = 1 << 24  # elements. A saved model makes a stand-in of each example's size
+
+
+def import_paddle(files: PaddleFiles, inputs: Sequence[str] | None) -> Parts:
+    translation = _Translation(files.program, _read_program(files.program))
+    net = translation.net
+    saved = {name: net.weights.get(name) for name, variable in net.variables.items() if is_saved(variable)}
+    weights = read_weights(files, saved)
+    examples = translation.examples
+    for name in chosen_inputs(inputs or (), net.net.external_input):
+        examples.setdefault(name, None)
+    params = {name: value for name, value in weights.items() if name not in examples}
+    return Parts(net.net, params, examples, list(net.net.external_output), files.program.parent.absolute())
+
+
+def _read_program(path: Path) -> ProgramDesc:
+    refuse_json(path)
+    try:
+        program = ProgramDesc.FromString(read_bytes(path))
+    except DecodeError:
+        raise DataError(f"{path} is cut short, damaged or not a Paddle program") from None
+    if not program.blocks or not program.blocks[0].ops:
+        raise DataError(f"{path} has no operators: it is empty, cut short or not a Paddle program")
+    if not all(isinstance(name, str) for block in program.blocks for name in _names(block)):
+        raise DataError(f"{path} is damaged: it has a name that is not UTF-8")
+    return program
+
+
+def _names(block: Any) -> list[Any]:
+    slots = [slot for op in block.ops for slot in (*op.inputs, *op.outputs)]
+    return [
+        *(variable.name for variable in block.vars),
+        *(name for op in block.ops for name in (op.type, *(attribute.name for attribute in op.attrs))),
+        *(name for slot in slots for name in (slot.parameter, *slot.arguments)),
+    ]
+
+
+def _variables(slots: Sequence[OpDesc.Var]) -> list[str]:
+    return [name for slot in slots for name in slot.arguments]
+
+
+class _Translation:
+    """Goes on past whatever it cannot translate, so that one error lists it all."""
+
+    def __init__(self, path: Path, program: ProgramDesc) -> None:
+        block = program.blocks[0]
+        name = path.absolute().parent.name if path.stem in ("model", "inference", "__model__") else path.stem
+        self.net = Writer(name.encode(errors="replace").decode(), {variable.name: variable for variable in block.vars})
+        self._path, self._mistakes = path, list[Error]()
+        self._unsupported: dict[str, dict[str, None]] = defaultdict(dict)  # what of each type; nothing for all of it
+        self._failed: set[str] = set()  # variables that would only repeat an earlier error
+        self._columns: dict[str, dict[int, str]] = {"feed": {}, "fetch": {}}
+        self._last_write = {name: index for index, op in enumerate(block.ops) for name in _variables(op.outputs)}
+        ends = {"feed": Rule(self._feed, frozenset("X"), False), "fetch": Rule(self._fetch, frozenset(["Out"]), False)}
+        self._rules = RULES | ends
+        for self._index, op in enumerate(block.ops):
+            self._add(op)
+        for op in (op for nested in program.blocks[1:] for op in nested.ops if op.type not in self._rules):
+            self._unsupported.setdefault(op.type, {})
+        self._raise_errors()
+        feeds, fetches = ([names[col] for col in sorted(names)] for names in self._columns.values())
+        self.examples = {name: self._declare(name) for name in feeds}
+        self.net.net.external_input.extend([*feeds, *self.net.weights])
+        self.net.net.external_output.extend(fetches)
+
+    def _add(self, op: OpDesc) -> None:
+        net, outputs = self.net, _variables(op.outputs)
+        net.stem = next(iter(outputs), op.type)
+        try:
+            if op.type not in self._rules:
+                self._unsupported.setdefault(op.type, {})
+            elif self._translate(self._rules[op.type], op):
+                return
+        except NotTranslated as error:
+            self._unsupported[op.type][error.message] = None
+        except Error as error:
+            error.place = f"{self._path}, op {self._index} ({op.type})"
+            if self._failed.isdisjoint(_variables(op.inputs)):
+                self._mistakes.append(error)
+        self._failed.update(outputs)
+        for name in outputs:  # the declarations let later operators be looked at too
+            net.specs[name] = UNKNOWN
+            self._assume_declared(name)
+
+    def _translate(self, rule: Rule, op: OpDesc) -> bool:
+        net = self.net
+        keywords, unsupported = rule.bind(op)
+        if unsupported:
+            self._unsupported[op.type].update(dict.fromkeys(unsupported))
+            return False
+        inputs = [name for slot in op.inputs if slot.parameter in keywords for name in slot.arguments]
+        if not self._failed.isdisjoint(inputs):
+            self._failed.update(_variables(op.outputs))
+            if any(net.specs.get(name) is UNKNOWN for name in inputs):
+                return False
+        if rule.keeps_lod and net.spec(keywords["X"]).lod_level:
+            self._keeping_lod(rule, keywords)
+        else:
+            rule.function(net, **keywords)
+        for name in _variables(op.outputs):
+            if name in net.specs and net.specs[name].kind is Kind.TENSOR and net.specs[name].shape is None:
+                self._assume_declared(name)
+        return True
+
+    def _keeping_lod(self, rule: Rule, keywords: dict[str, Any]) -> None:
+        net, source, output = self.net, keywords["X"], keywords["Out"]
+        levels = net.spec(source).lod_level
+        if source == output:
+            source = net.op("Copy", [source])
+        rule.function(net, **keywords)
+        if net.spec(output).lod_level != levels:
+            net.op("CopyLoD", [output, source], output)
+
+    def _assume_declared(self, name: str) -> None:
+        """Takes the rank from the program where inference cannot tell it."""
+        try:
+            spec = variable_spec(self.net.variables[name])
+        except (KeyError, Error):
+            return
+        self.net.specs[name] = spec.but(shape=(None,) * len(spec.shape), dtype=self.net.specs[name].dtype or spec.dtype)
+
+    def _feed(self, net: Writer, Out: str, *, col: int) -> None:
+        if Out not in net.variables or Out in net.specs:
+            raise NetError(f'"{Out}" is not declared, or has a value already')
+        spec = variable_spec(net.variables[Out])
+        if not net.variables[Out].need_check_feed:
+            spec, net.unchecked[Out] = spec.but(shape=(None,) * len(spec.shape)), frozenset([Out])
+        net.specs[Out] = spec
+        self._number("feed", col, Out)
+
+    def _fetch(self, net: Writer, X: str, *, col: int) -> None:
+        net.spec(X)
+        # Results go by name, and by what the net leaves under it.
+        if X in self._columns["fetch"].values() or self._last_write.get(X, -1) > self._index:
+            X = net.op("Copy", [X], net.fresh(X))
+        self._number("fetch", col, X)
+
+    def _number(self, kind: str, col: int, name: str) -> None:
+        if self._columns[kind].setdefault(col, name) != name:
+            raise NetError(f'"{name}" and "{self._columns[kind][col]}" both have col {col}')
+
+    def _declare(self, name: str) -> tuple[int, ...] | None:
+        """Declares a feed. For one that Paddle does not check, it gives the declared shape as a mere example."""
+        variable = self.net.variables[name]
+        spec, checked = variable_spec(variable), variable.need_check_feed
+        dims = [-1 if size is None or not checked else size for size in spec.shape]
+        self.net.net.var.add(
+            name=name,
+            dtype=DATA_TYPES[spec.dtype],
+            dims=dims if checked or name in self.net.relied_on else (),
+            lod_level=spec.lod_level or None,
+        )
+        example = tuple(size or 1 for size in spec.shape)
+        return example if not checked and math.prod(example) <= _LARGEST_EXAMPLE else None
+
+    def _raise_errors(self) -> None:
+        if self._unsupported:
+            listed = [f"{kind} with {', '.join(what)}" if what else kind for kind, what in self._unsupported.items()]
+            error = NetError(f"{self._path} uses operators or attributes that blobflow does not support:")
+            error.details = sorted(listed)
+            self._mistakes.insert(0, error)
+        raise_all(self._mistakes)

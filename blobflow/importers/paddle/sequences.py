@@ -1,0 +1,106 @@
+"""Rules for lookups, recurrent layers and sequences."""
+
+from typing import Any, Literal
+
+from blobflow.importers.paddle.rules import NotTranslated, rule
+from blobflow.importers.paddle.writer import Writer
+from blobflow.proto.errors import NetError
+
+# They say where a table is kept while it is trained.
+_SPARSE_TRAINING = (
+    "is_sparse is_distributed remote_prefetch trainer_id slot epmap height_sections table_names table_class entry "
+    "entry_config grad_inplace"
+)
+_CELLS: dict[str, tuple[str, dict[str, Any]]] = {
+    "LSTM": ("LSTM", {}),
+    "GRU": ("GRU", {}),
+    "RNN_TANH": ("RNN", {}),
+    "RNN_RELU": ("RNN", {"activation": "relu"}),
+}
+
+
+@rule(ignores=_SPARSE_TRAINING)
+def lookup_table(net: Writer, W: str, Ids: str, Out: str, *, padding_idx: int = -1) -> None:
+    ids = net.op("Squeeze", [Ids], dims=[net.axis(Ids, -1)])
+    if padding_idx == -1:
+        net.op("Gather", [W, ids], Out, wrap_indices=False)
+    else:
+        net.op("Embedding", [W, ids], Out, padding=[padding_idx])
+
+
+@rule(ignores=_SPARSE_TRAINING)
+def lookup_table_v2(net: Writer, W: str, Ids: str, Out: str, *, padding_idx: int = -1) -> None:
+    net.op("Embedding", [W, Ids], Out, padding=[padding_idx])
+
+
+@rule(ignores="seed input_size hidden_size")
+def rnn(
+    net: Writer,
+    Input: str,
+    PreState: list[str],
+    WeightList: list[str],
+    SequenceLength: str | None,
+    Out: str,
+    State: list[str],
+    *,
+    mode: Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"] = "RNN_TANH",
+    num_layers: int = 1,
+    is_bidirec: bool = False,
+    dropout_prob: float = 0.0,
+    is_test: bool = False,
+) -> None:
+    if dropout_prob and num_layers > 1 and not is_test:
+        raise NotTranslated("dropout_prob above 0 with is_test=False")
+    (kind, arguments), directions = _CELLS[mode], 1 + is_bidirec
+    cells, states = num_layers * directions, 1 + (mode == "LSTM")
+    if cells < 1 or len(WeightList) != 4 * cells or len(PreState) != states or len(State) > states:
+        raise NetError(
+            f"{num_layers} layers of {mode} in {directions} directions need {4 * cells} weights and {states} states, "
+            f"but it has {len(WeightList)} and {len(PreState)}"
+        )
+    first = [
+        net.ops("Split", [state], [net.fresh() for _ in range(cells)], axis=0, add_axis=True) for state in PreState
+    ]
+    results: list[list[str]] = []
+    for cell in range(cells):
+        weights = [WeightList[at + 2 * cell + i] for at in (0, 2 * cells) for i in (0, 1)]
+        inputs = [Input, *weights, *(state[cell] for state in first), *filter(None, [SequenceLength])]
+        outputs = [net.fresh() for _ in range(1 + states)]
+        results.append(net.ops(kind, inputs, outputs, reverse=cell % directions == 1, **arguments))
+        if (cell + 1) % directions == 0:
+            layer = [outputs[0] for outputs in results[-directions:]]
+            Input = net.op("Concat", layer, Out if cell + 1 == cells else None, axis=2)
+    for number, state in enumerate(State, 1):
+        net.op("Concat", [outputs[number] for outputs in results], state, axis=0, add_axis=True)
+
+
+@rule()
+def sequence_pool(
+    net: Writer,
+    X: str,
+    Out: str,
+    *,
+    pooltype: Literal["SUM", "AVERAGE", "SQRT", "MAX", "FIRST", "LAST"] = "AVERAGE",
+    pad_value: float = 0.0,
+) -> None:
+    net.op("SequencePool", [X], Out, method="mean" if pooltype == "AVERAGE" else pooltype.lower(), pad_value=pad_value)
+
+
+@rule(ignores="PaddingData")
+def sequence_conv(
+    net: Writer,
+    X: str,
+    Filter: str,
+    Out: str,
+    *,
+    contextLength: int,
+    contextStart: int = 0,
+    contextStride: Literal[1] = 1,
+    paddingTrainable: Literal[False] = False,
+) -> None:
+    net.op("MatMul", [net.op("SequenceWindows", [X], length=contextLength, start=contextStart), Filter], Out)
+
+
+@rule(ignores="data_format")
+def sequence_softmax(net: Writer, X: str, Out: str) -> None:
+    net.op("SequenceSoftmax", [X], Out)

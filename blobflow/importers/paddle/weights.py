@@ -1,0 +1,113 @@
+"""Reads a program's weights, from one file of them all or from a file for each."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from blobflow.importers.paddle.finding import PaddleFiles
+from blobflow.importers.paddle.variables import dtype_for
+from blobflow.operators.fills import check_size
+from blobflow.proto.errors import DataError, Error, counted
+from blobflow.proto.paddle_pb2 import TensorDesc
+from blobflow.runtime.blobs import spec_of
+from blobflow.runtime.dims import shapes_conflict
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array, LoDTensor, Value
+
+
+def read_weights(files: PaddleFiles, saved: Mapping[str, Spec | None]) -> dict[str, Value]:
+    """`saved` has every saved variable, with what it must be if the net reads it."""
+    names = sorted(saved, key=str.encode)
+    if files.weights is not None:
+        return _read_file(files.weights, {name: saved[name] for name in names})
+    folder, weights = Folder(files.program.parent, sealed=True), dict[str, Value]()
+    for name in names:
+        path = folder.to_read(name)
+        if not os.path.isfile(path):
+            combined = "__params__" if not files.program.suffix else files.program.with_suffix(".pdiparams").name
+            raise DataError(
+                f'{files.program} needs the variable "{name}", but neither {combined} nor a file of that name is there'
+            )
+        weights |= _read_file(path, {name: saved[name]})
+    return weights
+
+
+def _read_file(path: Path, saved: Mapping[str, Spec | None]) -> dict[str, Value]:
+    weights = {}
+    with _opened(path) as file:
+        for name, declared in saved.items():
+            try:
+                weights[name] = _record(file)
+                _check(spec_of(weights[name]), declared)
+            except Error as error:
+                raise DataError(f'{path}, variable "{name}": {error.message}') from None
+        if file.left:
+            after = f'after its last variable, "{max(saved, key=str.encode)}"' if saved else "but there is no weight"
+            raise DataError(f"{path} has {counted(file.left, 'byte')} {after}", "it may belong to another program")
+    return weights
+
+
+def _check(found: Spec, declared: Spec | None) -> None:
+    """The translation has relied on the declaration."""
+    if declared is not None and (found.dtype != declared.dtype or shapes_conflict(found.shape, declared.shape)):
+        raise DataError(f"it is {found}, but the program declares {declared}")
+
+
+class _Source:
+    """A file from which nothing is taken, or allocated, that it does not have."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self.left = file, os.fstat(file.fileno()).st_size
+
+    def array(self, count: int, dtype: np.dtype[np.generic] | str, what: str) -> Array:
+        size = count * np.dtype(dtype).itemsize
+        if not 0 <= size <= self.left:
+            raise DataError(
+                f"the file is cut short or damaged: its {what} needs {size} bytes, but {self.left} are left"
+            )
+        array = np.empty(count, dtype)
+        if self._file.readinto(array.view(np.uint8)) != size:  # type: ignore[attr-defined]
+            raise DataError("the file became shorter while it was read")
+        self.left -= size
+        return array
+
+    def number(self, dtype: str) -> int:
+        return int(self.array(1, dtype, "header")[0])
+
+    def version(self) -> None:
+        if version := self.number("<u4"):
+            raise DataError(f"the file is damaged or of another format: a tensor's version is {version}, not 0")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[_Source]:
+    try:
+        with open(path, "rb") as file:
+            yield _Source(file)
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _record(file: _Source) -> Value:
+    file.version()
+    levels = file.number("<u8")
+    check_size([1] * min(levels, 64))
+    lod = [file.array(file.number("<u8"), "u1", "LoD") for _ in range(levels)]
+    file.version()
+    try:
+        described = TensorDesc.FromString(file.array(file.number("<i4"), "u1", "descriptor").tobytes())
+    except DecodeError:
+        raise DataError("the file is damaged: the descriptor is not a TensorDesc") from None
+    dims, dtype = list(described.dims), dtype_for(described.data_type)
+    if min(dims, default=0) < 0 or any(len(level) % 8 for level in lod):
+        raise DataError(f"the file is damaged: the dims {dims} or the LoD cannot be a tensor's")
+    check_size(dims)
+    array = file.array(math.prod(dims), dtype.newbyteorder("<"), "data").astype(dtype, copy=False).reshape(dims)
+    return LoDTensor.checked(array, [level.view("<i8").tolist() for level in lod]) if lod else array

@@ -1,0 +1,54 @@
+"""A model as one net, whose first operators make its weights. It also runs as it is, in a workspace."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from blobflow.importers.parts import Parts, check_operators, chosen_inputs, outside_reads, run_init
+from blobflow.proto import Argument, NetDef
+from blobflow.proto.errors import DataError, Error
+from blobflow.proto.tensors import DATA_TYPES, from_array
+from blobflow.runtime.arguments import encode_argument
+from blobflow.runtime.blobs import spec_of
+from blobflow.runtime.values import Value
+
+_WEIGHTS = "weight_ops"  # the net's argument that counts those operators
+
+
+def as_single_net(parts: Parts) -> NetDef:
+    net = NetDef()
+    for name, value in parts.params.items():
+        if not isinstance(value, np.ndarray):
+            raise DataError(f'a net cannot hold the parameter "{name}", which is {spec_of(value)}', "save to a folder")
+        given = [encode_argument("shape", value.shape), encode_argument("dtype", int(DATA_TYPES[value.dtype]))]
+        net.op.add(type="GivenTensorFill", output=[name], arg=[*given, Argument(name="values", t=from_array(value))])
+    net.MergeFrom(parts.net)
+    net.arg.add(name=_WEIGHTS, i=len(parts.params))
+    net.external_input[:], net.external_output[:] = list(parts.inputs), parts.outputs
+    return net
+
+
+def is_single_net(net: NetDef) -> bool:
+    return any(argument.name == _WEIGHTS for argument in net.arg)
+
+
+def import_single_net(path: Path, net: NetDef, inputs: Sequence[str] | None) -> Parts:
+    at = next(at for at, argument in enumerate(net.arg) if argument.name == _WEIGHTS)
+    count, root = net.arg.pop(at).i, path.parent.absolute()
+    if not 0 <= count <= len(net.op):
+        raise DataError(f"{path} has {len(net.op)} operators, but {_WEIGHTS} is {count}")
+    check_operators(path, [net])
+    made: dict[str, Value] = {}
+    try:
+        run_init(NetDef(name=net.name, op=net.op[:count]), made, root)
+    except Error as error:
+        error.details = [*error.details, f"in {path}"]
+        raise
+    del net.op[:count]
+    reads = outside_reads(net)
+    names = list(net.external_input) if inputs is None else chosen_inputs(inputs, reads)
+    names += [name for name in reads if name not in made]
+    params = {name: value for name, value in made.items() if name not in names}
+    net.external_input[:] = list(dict.fromkeys([*names, *params]))
+    return Parts(net, params, dict.fromkeys(names), list(dict.fromkeys(net.external_output)), root)
