@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import elements, tuned_kernel
+from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
 from blobflow.operators.channels import Ordered, widened
 from blobflow.operators.window import Sliding, Spreading, Window
 from blobflow.proto.errors import ShapeError, counted
@@ -66,7 +66,8 @@ class Convolution(Ordered):
     def tuned(self, request: Request) -> Kernel | None:
         x, w, y = *request.inputs[:2], request.outputs[0]
         positions = min(elements(spec) // self.channels(spec.shape) for spec in (x, y))
-        return tuned_kernel("conv", self, request, positions * elements(w))
+        cells = self.channels(x.shape) * math.prod(self.sizes(w.shape))  # of a window, which NumPy would copy
+        return tuned_kernel("conv", self, request, positions * (elements(w) + ELEMENT_WORK * cells))
 
     def finished(self, y: Array, b: Array | None, like: Array) -> Array:
         if b is not None:
