@@ -10,10 +10,11 @@ from blobflow.pipeline import Pipeline, set_arguments, with_arguments
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, NetError, did_you_mean
 from blobflow.proto.tensors import STRING
+from blobflow.readers.file_reader import FileReader
 from blobflow.readers.reader import ALWAYS_SKIPPABLE
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.per_sample import raise_named
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.work import BadSample
 from blobflow.runtime.workspace import Workspace
 
@@ -30,19 +31,23 @@ _TRIAL = {"batch_size": ALWAYS_SKIPPABLE - 2, "on_error": "skip", "prefetch": 0,
 
 def add_preprocessing(
     net: NetDef, workspace: Workspace, fields: Mapping[str, Spec], options: Mapping[str, Any]
-) -> None:
-    """Appends operators to a net that ends in a Read of `fields`, and sets its outputs. `map` comes after `image`."""
+) -> list[str]:
+    """Appends operators to a net that ends in a Read of `fields`, and sets its outputs. `map` comes after `image`.
+
+    It returns the outputs that `map` gives as `str`. Blobs hold them as UTF-8.
+    """
     given = {name: value for name, value in options.items() if value is not None}
     batched = not any(a.name == "batch_size" and a.i == 0 for op in net.op if op.type == "CreateReader" for a in op.arg)
-    names = list(fields)
+    names, texts = list(fields), list[str]()
     if "image" in given:
         name = _image_field(fields, given.get("image_field"), batched)
         _add_image(net, name, fields[name], batched, given)
     elif stray := [name for name in _IMAGE_KEYWORDS if name in given]:
         raise NetError(f"{stray[0]}= goes with image=", 'add image="train" or image="eval"')
     if "map" in given:
-        names = _add_map(net, workspace, names, given["map"], batched)
+        names, texts = _add_map(net, workspace, names, given["map"], batched)
     net.external_output[:] = names
+    return texts
 
 
 def _add(net: NetDef, type: str, inputs: list[str], outputs: list[str], **arguments: Any) -> None:
@@ -71,8 +76,9 @@ def _raw_layout(spec: Spec, batched: bool) -> str:
 def _image_field(fields: Mapping[str, Spec], name: str | None, batched: bool) -> str:
     if name is not None and name not in fields:
         raise NetError(f'there is no field "{name}"', did_you_mean(name, fields, f"the fields are {', '.join(fields)}"))
-    possible = [key for key, spec in fields.items() if _is_encoded(spec, batched) or _raw_layout(spec, batched)]
-    usual = [key for known in _IMAGE_NAMES for key in possible if key.lower() == known]
+    known = {key: spec for key, spec in fields.items() if spec.kind is Kind.TENSOR and spec.is_known}
+    possible = [key for key, spec in known.items() if _is_encoded(spec, batched) or _raw_layout(spec, batched)]
+    usual = [key for likely in _IMAGE_NAMES for key in possible if key.lower() == likely]
     if name in possible or name is None and (usual or len(possible) == 1):
         return name or (usual or possible)[0]
     if name is None and possible:
@@ -100,7 +106,7 @@ def _add_image(net: NetDef, name: str, spec: Spec, batched: bool, given: Mapping
     last: dict[str, Any] = {"input_layout": layout, **_statistics(given, channels, spec.dtype == np.float32)}
     if mode == "train":
         _add(net, "RandomResizedCrop", blob, blob, size=(height, width), input_layout=layout)
-        _add(net, "CoinFlip", blob if batched else [], mirror := [_unused("mirror", net)])
+        _add(net, "CoinFlip", blob, mirror := [_unused("mirror", net)])
         _add(net, "CropMirrorNormalize", blob + mirror, blob, **last)
     else:
         shorter = given.get("resize", round(max(height, width) * 256 / 224))
@@ -132,20 +138,30 @@ def _statistics(given: Mapping[str, Any], channels: int | None, floats: bool) ->
     return found
 
 
-def _add_map(net: NetDef, workspace: Workspace, names: list[str], function: Function, batched: bool) -> list[str]:
+def _add_map(
+    net: NetDef, workspace: Workspace, names: list[str], function: Function, batched: bool
+) -> tuple[list[str], list[str]]:
     if not callable(function):
         raise NetError(f"map= must be a function of a sample and a generator, not {function!r}")
     blob = _unused("map_function", net, workspace)
-    held = workspace.blobs[blob] = RecordFunction(function, _try_out(net, workspace, names, function))
+    tried = _try_out(net, workspace, names, function)
+    held = workspace.blobs[blob] = RecordFunction(function, describe(tried))
     results = [field.name for field in held.fields]
     _add(net, "Map", [blob, *names], results, batched=None if batched else False)
-    return results
+    strings = [field.name for field in held.fields if field.dtype == STRING]
+    return results, [name for name in strings if any(_is_text(result.get(name)) for result in tried)]
 
 
-def _try_out(net: NetDef, workspace: Workspace, names: list[str], function: Function) -> Any:
-    """Learns the function's fields from the first records. One that fails is left for the stream to report."""
+def _is_text(value: Any) -> bool:
+    return any(isinstance(item, str) for item in np.asarray(value, object).flat)
+
+
+def _try_out(net: NetDef, workspace: Workspace, names: list[str], function: Function) -> list[Mapping[str, Any]]:
+    """The function's results for the first records. One that fails is left for the stream to report."""
     trial = Pipeline(workspace, with_arguments(net, {"CreateReader": _TRIAL}), names)
-    (reader,) = trial.readers.values()
+    reader, *others = trial.sources.values() or [None]
+    if others or not isinstance(reader, FileReader):
+        raise NetError("map= is tried on the first records, so it needs a net with one CreateReader, on files")
     try:
         columns, (rows,) = trial.step()
     except EndOfData:
@@ -154,14 +170,14 @@ def _try_out(net: NetDef, workspace: Workspace, names: list[str], function: Func
         reader.close()
     if not len(rows.ids):
         raise DataError(f"{reader.skipped[0]}: {reader.skipped[0].reason}")
-    results, failures = {}, []
+    results, failures = [], []
     for row, sample in enumerate(samples_of(names, [move(column, CPU) for column in columns])):
         try:
             result = function(sample, np.random.default_rng(row))
             describe([result])
-            results[row] = result
+            results.append(result)
         except Exception as error:
             failures.append((error.error if isinstance(error, BadSample) else error, rows.source(rows.ids[row])))
     if not results:
         raise_named(*failures[0])
-    return describe(list(results.values()))
+    return results

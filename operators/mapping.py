@@ -1,5 +1,10 @@
 """A user's Python function, applied to each record."""
 
+import contextlib
+import copy
+import itertools
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -7,8 +12,10 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, DTypeError
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name, string_array
+from blobflow.readers.batch import no_rows
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import snapshot
+from blobflow.runtime.devices import CPU
 from blobflow.runtime.operator import Port
 from blobflow.runtime.per_sample import PerSample, as_batch
 from blobflow.runtime.registry import register
@@ -18,7 +25,8 @@ from blobflow.runtime.work import BadSample, Work
 
 Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 
-_PART_ROWS = 16
+_PART_ROWS, _PART_BYTES = 64, 1 << 19  # what a thread takes at a time
+_QUICK_SECONDS = 10e-6  # a record: threads would spend longer on handing each other the GIL
 
 
 class RecordFunction(Handle):
@@ -27,16 +35,43 @@ class RecordFunction(Handle):
     def __init__(self, function: Function, fields: Sequence[Field]) -> None:
         super().__init__()
         self.function, self.fields = function, tuple(fields)
+        self._names, self._threads = dict.fromkeys(field.name for field in fields).keys(), threading.local()
+        self.is_quick = False  # as last measured
 
     @property
     def spec(self) -> Spec:
         return Spec(kind=Kind.UNKNOWN, fields=self.fields, source=self)
 
+    def results(self, samples: list[dict[str, Any]], states: Array) -> list[Any]:
+        """Each sample's generator starts from its row of `states`. Raises BadSample."""
+        # Making a generator takes longer than most functions do, so each thread has one, and sets it anew.
+        if not hasattr(self._threads, "rng"):
+            self._threads.rng = np.random.Generator(np.random.SFC64(0))
+        function, rng, results = self.function, self._threads.rng, []
+        bits, start = rng.bit_generator, time.thread_time()
+        state = bits.state | {"has_uint32": 0}
+        for row, (sample, words) in enumerate(zip(samples, states, strict=True)):
+            state["state"]["state"] = words
+            bits.state = state
+            try:
+                results.append(function(sample, rng))
+            except Exception as error:
+                raise BadSample(row, error) from None
+            if type(results[-1]) is not dict or results[-1].keys() != self._names:
+                _checked(results[-1], row, self._names)
+        self.is_quick = time.thread_time() - start < _QUICK_SECONDS * len(samples)
+        return results
 
-def samples_of(names: Sequence[str], columns: Sequence[Value]) -> list[dict[str, Any]]:
+
+def samples_of(names: Sequence[str], columns: Sequence[Value], rows: slice = slice(None)) -> list[dict[str, Any]]:
     """A dict for each row. The arrays in it are copies, so the function may change them."""
-    copies = [c.holding(c.data.copy()) if isinstance(c, Ragged) else c.copy() for c in columns]
-    return [dict(zip(names, row, strict=True)) for row in zip(*copies, strict=True)]
+    copies = [
+        [copy.deepcopy(column[row]) for row in range(len(column))[rows]]
+        if isinstance(column, Ragged)
+        else column[rows].copy()
+        for column in columns
+    ]
+    return list(map(dict, map(zip, itertools.repeat(names), zip(*copies, strict=True))))
 
 
 def describe(results: Sequence[Any]) -> list[Field]:
@@ -75,19 +110,24 @@ def _array(value: Any, name: str, row: int) -> Array:
     return string_array([held]).reshape(()) if isinstance(held, bytes) else held
 
 
-def _column(field: Field, values: list[Any]) -> Value:
-    """Dense where the samples have one shape, unless they are known to differ elsewhere."""
-    if not (field.varies or field.dtype == STRING):
-        try:
+def _collate(field: Field, values: list[Any], out: Array | None) -> Array | list[Array]:
+    """`out`, filled, if the values have the shape that it expects. Otherwise an array for each."""
+    if out is not None:
+        with contextlib.suppress(ValueError, TypeError, RuntimeError):  # the slow way finds the row and the cause
             column = np.array(values)
-            if column.dtype == field.dtype and column.ndim == len(field.dims) + 1:
-                return column
-        except (ValueError, TypeError, RuntimeError):
-            pass  # the slow way finds the row and the cause
-    samples = [_as_field(field, _array(value, field.name, row), row) for row, value in enumerate(values)]
+            if (column.shape, column.dtype) == (out.shape, out.dtype):
+                out[...] = column
+                return out
+    return [_as_field(field, _array(value, field.name, row), row) for row, value in enumerate(values)]
+
+
+def _joined(field: Field, parts: list[Any], dense: Array | None) -> Value:
+    """Dense where the samples have one shape, unless they are known to differ elsewhere."""
+    if dense is not None and not any(isinstance(part, list) for part in parts):
+        return dense
+    samples = [np.asarray(sample) for part in parts for sample in part]
     if not samples:
-        empty = np.empty((0, *(dim or 0 for dim in field.dims)), field.dtype)
-        return TensorList(empty.reshape(0), np.empty((0, len(field.dims)), np.int64)) if field.varies else empty
+        return no_rows(field, True)
     return TensorList.of(samples) if field.varies or len({s.shape for s in samples}) > 1 else np.stack(samples)
 
 
@@ -138,26 +178,27 @@ class Map(PerSample):
         return [f.batched(None if x.lod_level else x.shape[0]) if f.varies else Spec() for f in function.fields]
 
     def apply(self, work: Work, held: RecordFunction, *columns: Value) -> tuple[Value, ...]:
-        results: list[Any] = samples_of(self.site.inputs[1:], columns)
-        names, function = dict.fromkeys(field.name for field in held.fields).keys(), held.function
-        states = work.draws.bits(self.salt(), 4)
+        count, fields, states = len(columns[0]), held.fields, work.draws.bits(self.salt(), 4)
+        dense = [None if f.varies or f.dtype == STRING else work.empty(CPU, (count, *f.dims), f.dtype) for f in fields]
+        step = max(1, min(_PART_ROWS, _PART_BYTES * count // max(1, sum(d.nbytes for d in dense if d is not None))))
+        step = max(1, count) if held.is_quick else step
+        parts: dict[int, list[Any]] = {}
 
-        def job(rows: range) -> None:
-            # Making a generator takes longer than most functions do, so one is set anew for each record.
-            bits = np.random.SFC64(0)
-            rng, state = np.random.Generator(bits), bits.state
-            for row in rows:
-                state["state"]["state"] = states[row]
-                bits.state = state
-                try:
-                    result = results[row] = function(results[row], rng)
-                except Exception as error:
-                    raise BadSample(row, error) from None
-                if type(result) is not dict or result.keys() != names:
-                    _checked(result, row, names)
+        def job(first: int) -> None:
+            """A few rows from input to output, while they are in the processor's cache."""
+            rows = slice(first, first + step)
+            try:
+                results = held.results(samples_of(self.site.inputs[1:], columns, rows), states[rows])
+                parts[first] = [
+                    _collate(field, [result[field.name] for result in results], None if out is None else out[rows])
+                    for field, out in zip(fields, dense, strict=True)
+                ]
+            except BadSample as bad:
+                bad.row += first
+                raise
 
-        work.each(
-            job, [range(len(results))[first : first + _PART_ROWS] for first in range(0, len(results), _PART_ROWS)]
-        )
-        made = [_column(field, [result[field.name] for result in results]) for field in held.fields]
+        work.each(job, range(0, count, step))
+        made = [
+            _joined(field, [parts[first][i] for first in sorted(parts)], dense[i]) for i, field in enumerate(fields)
+        ]
         return tuple(work.on(self.site.device, column) for column in made)

@@ -33,7 +33,8 @@ def launch(gpu: Device, source: Path, name: str, jobs: int, threads: int, *argum
     """Queues `name(jobs, *arguments)` on the current stream, with a job along y and about `threads` along x."""
     assert isinstance(gpu, Gpu)
     grid = min(int(threads) // _THREADS + 1, _MOST_ACROSS), min(jobs, _MOST_JOBS)
-    gpu.cuda_kernel(_text(source), name)(grid, (_THREADS,), (jobs, *arguments))
+    typed = tuple(np.int64(item) if isinstance(item, int) else item for item in (jobs, *arguments))
+    gpu.cuda_kernel(_text(source), name)(grid, (_THREADS,), typed)
 
 
 @functools.cache

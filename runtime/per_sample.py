@@ -53,8 +53,8 @@ class PerSample(Operator):
         specs: Any = self.site.specs
         batched, rows = self.is_batch(*specs), context.rows(self)
         batches = inputs if batched else self.as_batches(*inputs)
-        counts = [len(batch) for batch in batches if not isinstance(batch, Handle)]
-        count = counts[0] if counts else self.rows_alone() if rows is None else len(rows.ids)
+        first = next((batch for batch in batches if not isinstance(batch, Handle)), None)
+        count = len(first) if first is not None else self.rows_alone() if rows is None else len(rows.ids)
         if rows is not None and len(rows.ids) != count:  # one record that holds several samples
             rows = None
         work = Work(self._unread_draws(context, count) if rows is None else rows.draws())

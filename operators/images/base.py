@@ -93,7 +93,8 @@ class OnImages(PerSample):
 
     def views(self, work: Work, x: Value) -> Views:
         spec: Any = self.site.specs[0]
-        return Views.of(work, x, self.layout_of(spec))
+        channels = self.dims_of(spec)["C"]
+        return Views.of(work, x, self.layout_of(spec), channels if isinstance(channels, int) else 3)
 
 
 def rounded(numbers: Any, rounding: str = "round") -> Array:

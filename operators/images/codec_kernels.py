@@ -15,6 +15,7 @@ from blobflow.runtime.values import Array
 
 # For each EXIF orientation: whether rows and columns are swapped, and then the step along each.
 _TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
+_MARK = b"\x5b\xff\x5b\xfd\x02\xa7\x11\xe9\xfc\x03\x80\x3d"
 _CONTEXT_ROWS = 4  # upsampling a row's colours reads the rows around it
 
 
@@ -45,13 +46,35 @@ def _with_height(data: bytes, header: Header) -> bytes:
     return b"".join([view[:at], header.height.to_bytes(2), view[at + 2 :]])
 
 
+def _by_libjpeg(data: bytes, space: str, buffer: Array) -> Array:
+    """Like Pillow and OpenCV, it takes the files that libjpeg only warns about.
+
+    simplejpeg then keeps quiet about a failure that follows a warning, so a mark shows whether the last row came.
+    """
+    end = buffer.reshape(-1)[-len(_MARK) :].data
+    end[:] = mark = _MARK[: len(end)]
+    pixels: Array = simplejpeg.decode_jpeg(data, space, buffer=buffer, strict=False)
+    if end == mark:
+        try:
+            simplejpeg.decode_jpeg(data, space, buffer=buffer, strict=True)
+        except ValueError as error:
+            raise DataError(f"the JPEG is damaged, and cannot be decoded: {error}") from None
+    return pixels
+
+
 def _jpeg(data: bytes, header: Header, color: str, buffer: Array | None) -> Array:
     inks = header.components == 4
+    space = "CMYK" if inks else color.upper()
+    if buffer is None:
+        buffer = np.empty((header.height, header.width, 1 if space == "GRAY" else len(space)), np.uint8)
     try:
-        # Not strict: like Pillow and OpenCV, it takes the files that libjpeg only warns about.
-        pixels: Array = simplejpeg.decode_jpeg(data, "CMYK" if inks else color.upper(), buffer=buffer, strict=False)
-    except ValueError as error:  # also for stray bytes between segments, and for unusual subsampling
-        return _by_opencv(plain_jpeg(data), header, color, f": {error}")
+        pixels = _by_libjpeg(data, space, buffer)
+    except ValueError:  # about a header it is always strict
+        data = plain_jpeg(data)
+        try:
+            pixels = _by_libjpeg(data, space, buffer)
+        except ValueError as error:  # it also refuses unusual subsampling
+            return _by_opencv(data, header, color, f": {error}")
     if not inks:
         return pixels
     rgb = pixels[..., :3].astype(np.uint16) * pixels[..., 3:] // 255  # the inks are stored inverted

@@ -34,7 +34,7 @@ _HALF = np.dtype(np.float16)
 class CoinFlip(Random):
     """A 0 or 1 for each sample of `like`, or with no input, for each record of the net's Read."""
 
-    inputs = (Port("like", optional=True, anywhere=True, ragged=True, rank=1, or_more=True),)
+    inputs = (Port("like", optional=True, anywhere=True, ragged=True),)
     outputs = (Port("coins", INT32),)
     host_only = takes_deferred = True
     probability: int | float = arg(default=0.5, ge=0, le=1, doc="Of a 1.")
@@ -43,8 +43,11 @@ class CoinFlip(Random):
     def rows_alone(self) -> int:
         return self.batch_size
 
+    def is_batch(self, *inputs: Spec) -> bool:
+        return all(len(like.shape) > len(like.layout.removeprefix("N")) for like in inputs)
+
     def infer(self, like: Spec | None = None) -> Spec:
-        return Spec((None,) if like is None or like.lod_level else like.shape[:1])
+        return Spec((None,) if like is None or like.lod_level else like.shape[: self.is_batch(like)])
 
     def apply(self, work: Work, like: Value = None) -> Array:
         return (work.draws.uniform(self.salt(), 1)[:, 0] < self.probability).astype(np.int32)
@@ -147,8 +150,8 @@ class CropMirrorNormalize(OnImages):
         norms = np.stack(np.broadcast_arrays(self.mean, np.divide(self.scale, self.std), [self.shift]), axis=1)
         if placing or self.pad_output:
             placing["fill"] = np.atleast_1d(self.fill_values)
-        if self.pad_output and len(views):
-            placing["channels"] = self._padded(int(views.channels.max()))
+        if self.pad_output:
+            placing["channels"] = self._padded(int(views.channels.max() if len(views) else views.usual_channels))
             placing["fill"] = np.pad(placing["fill"], (0, placing["channels"] - len(placing["fill"])), "edge")
         layout, computed = self.output_layout or views.layout, FLOAT32[0] if dtype == _HALF else dtype
         result = render(work, views.flipped(0, mirrored), Canvas(layout, computed, norms.astype(np.float32), **placing))

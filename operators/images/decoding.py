@@ -58,7 +58,8 @@ class DecodeImage(TakesFiles):
         return Spec((*self._batch(x), None, None, self.channels), layout="HWC", ragged=self.is_batch(x))
 
     def apply(self, work: Work, x: Value) -> Views:
-        return Views.of(work, Encoded(files_of(x), self.color, self.max_pixels, self.site.device), "HWC")
+        files = Encoded(files_of(x), self.color, self.max_pixels, self.site.device)
+        return Views.of(work, files, "HWC", self.channels)
 
 
 @register

@@ -12,6 +12,7 @@ MAX_PIXELS = 1 << 27
 
 _ORIENTATION, _WIDTH, _HEIGHT = 274, 256, 257  # TIFF tags
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # JPEG markers
+_NOTES = range(0xE0, 0xEE)
 _SCAN, _EXIF = 0xDA, 0xE1
 _MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # one that a length follows
 _PNM_SIZE = re.compile(rb"P[1-6](?:\s|#[^\n]*\n)+(\d{1,12})(?:\s|#[^\n]*\n)+(\d{1,12})\s")
@@ -54,8 +55,9 @@ def read_header(data: bytes, max_pixels: int | None = MAX_PIXELS) -> Header:
         )
     if header.height <= 0 or header.width <= 0:
         raise DataError(f"the {name} is damaged: it claims {header.width} x {header.height} pixels")
-    if header.height_at and pixels // 64 > 4 * len(data):  # a block takes two bits at least
-        raise DataError(f"the JPEG is damaged: {len(data)} bytes cannot hold {header.width} x {header.height} pixels")
+    # A baseline JPEG spends two bits on a block of 64 at least, and deflate shrinks a PNG's bits 1032 times at most.
+    if pixels > len(data) * (256 if header.height_at else 8 * 1032 if name == "PNG" else pixels):
+        raise DataError(f"the {name} is damaged: {len(data)} bytes cannot hold {header.width} x {header.height} pixels")
     return header
 
 
@@ -108,9 +110,11 @@ def plain_png(data: bytes) -> bytes:
 
 
 def plain_jpeg(data: bytes) -> bytes:
-    """Without stray bytes between its segments."""
+    """Without stray bytes between its segments, and without the notes that decide no colour."""
     *segments, (_, scan, _) = jpeg_segments(data)
-    return b"".join([data[:2], *(data[start:end] for _, start, end in segments), data[scan:]])
+    return b"".join(
+        [data[:2], *(data[start:end] for marker, start, end in segments if marker not in _NOTES), data[scan:]]
+    )
 
 
 def _png(data: bytes) -> tuple[int, ...]:

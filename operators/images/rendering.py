@@ -61,11 +61,9 @@ def render(work: Work, views: Views, canvas: Canvas) -> Value:
 
 
 def _common_channels(views: Views) -> int:
-    source, channels = views.source, views.channels
+    channels = views.channels
     if not len(views):
-        if isinstance(source, Encoded):
-            return source.channels
-        return source.dims[views.layout.index("C")] if source.dims and "C" in views.layout else 1
+        return views.usual_channels
     refuse_rows(
         channels != channels[0], lambda row: f"it has {channels[row]} channels, and the first has {channels[0]}"
     )

@@ -31,6 +31,7 @@ class Views(Deferred):
     layout: str
     full: Array  # the sources' sizes
     channels: Array
+    usual_channels: int  # for a batch with no images
     corner: Array  # of the window
     window: Array
     size: Array
@@ -41,7 +42,7 @@ class Views(Deferred):
     flips: Array | None = None
 
     @classmethod
-    def of(cls, work: Work, batch: Value, layout: str) -> Self:
+    def of(cls, work: Work, batch: Value, layout: str, usual_channels: int = 3) -> Self:
         if isinstance(batch, cls) and batch.layout == layout:
             return batch
         source = batch if isinstance(batch, Addressed | Encoded) else Addressed.of(work.finished(batch))
@@ -50,7 +51,7 @@ class Views(Deferred):
         channels = source.shapes[:, layout.index("C")] if "C" in layout else np.ones(len(full), np.int64)
         dense = None if source.dims is None else tuple(source.dims[axis] for axis in axes)
         zeros = np.zeros_like(full)
-        return cls(source, layout, full, channels, zeros, full, full, zeros, full, dense)
+        return cls(source, layout, full, channels, usual_channels, zeros, full, full, zeros, full, dense)
 
     @property
     def device(self) -> Any:  # type: ignore[override]
@@ -76,7 +77,9 @@ class Views(Deferred):
     def resized(self, work: Work, size: Any, filter: int, dense: tuple[int, ...] | None) -> Self:
         self.refuse_empty()
         # One pass gives the same pixels as two only if the resize comes first.
-        plain = self if self.filter is None and self.flips is None else self.of(work, self.finish(work), self.layout)
+        plain = self
+        if self.filter is not None or self.flips is not None:
+            plain = self.of(work, self.finish(work), self.layout, self.usual_channels)
         size, zeros = self._each(size), np.zeros_like(self.full)
         return replace(
             plain,

@@ -76,6 +76,8 @@ def chunk(kind, data):
 ODD = {
     "bytes before the end marker": (JPEG[:-2] + b"stray bytes" * 3 + JPEG[-2:], JPEG),
     "bytes between segments": (JPEG[:20] + b"ab" + JPEG[20:], JPEG),
+    "stray bytes in both places": (JPEG[:20] + b"ab" + JPEG[20:-2] + b"stray bytes" * 3 + JPEG[-2:], JPEG),
+    "a piece of a colour profile": (JPEG[:20] + b"\xff\xe2\x00\x11ICC_PROFILE\0\x05\x02x" + JPEG[20:], JPEG),
     "bytes after the end": (JPEG + bytes(999), JPEG),
     "damaged EXIF": (JPEG[:2] + b"\xff\xe1\x00\x10Exif\0\0II*\0\xff\xff\xff\x7f" + JPEG[2:], JPEG),
     "a bad colour profile": (PNG[:33] + chunk(b"iCCP", b"x\0\0" + zlib.compress(b"junk")) + PNG[33:], PNG),
@@ -93,6 +95,8 @@ def claiming(height, width):
     return JPEG[:at] + struct.pack(">HH", height, width) + JPEG[at + 4 :]
 
 
+PROGRESSIVE = encoded(picture(0), progressive=True)
+LAST_SCAN = PROGRESSIVE.rindex(b"\xff\xda")
 WITH_THUMBNAIL = JPEG[:2] + b"\xff\xe2" + struct.pack(">H", len(JPEG) + 2) + JPEG + JPEG[2:]
 BAD = {
     "empty": (b"", "0 bytes"),
@@ -101,12 +105,17 @@ BAD = {
     "cut JPEG with a whole thumbnail": (WITH_THUMBNAIL[:-200], "JPEG is cut short"),
     "cut JPEG header": (JPEG[:100], "JPEG is cut short"),
     "JPEG without tables": (JPEG.replace(b"\xff\xdb", b"\xff\xfe"), "cannot be decoded"),
+    "a warning, and then a failure": (
+        PROGRESSIVE[:LAST_SCAN] + b"stray bytes" * 3 + b"\xff\xc2" + PROGRESSIVE[LAST_SCAN + 2 :],
+        "damaged",
+    ),
     "huge JPEG": (claiming(60000, 60000), "60000 x 60000 pixels, and the limit is 134,217,728"),
     "hollow JPEG": (claiming(9000, 9000), "cannot hold 9000 x 9000"),
     "flat JPEG": (claiming(0, 9), "claims 9 x 0"),
     "cut PNG": (PNG[:-99], "PNG is cut short"),
     "flipped bit in a PNG": (PNG[:99] + bytes([PNG[99] ^ 1]) + PNG[100:], "checksum"),
     "huge PNG": (PNG[:8] + chunk(b"IHDR", struct.pack(">II", 10**5, 10**5) + PNG[24:29]) + PNG[33:], "the limit"),
+    "hollow PNG": (PNG[:8] + chunk(b"IHDR", struct.pack(">II", 11500, 11500) + PNG[24:29]) + PNG[33:], "cannot hold"),
     "huge PNM": (b"P6 99999 99999 255 ", "the limit"),
     "cut BMP": (encoded(picture(0), "BMP")[:999], "BMP is cut short"),
     "cut TIFF": (encoded(picture(0), "TIFF")[:999], "TIFF is cut short"),

@@ -1,11 +1,7 @@
 """Pictures, folders of them, and what Pillow makes of them."""
 
-import ctypes
-import functools
 import io
 import shutil
-import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +10,9 @@ from PIL import Image
 
 import blobflow as bf
 from blobflow.runtime.devices import get_device
+from support.emulated import EmulatedGpu
 from support.nets import host, net
-from support.simulated import SimulatedArray, SimulatedGpu
+from support.simulated import SimulatedGpu
 
 CONFORMANCE = Path(__file__).parent.parent / "data" / "streams" / "images"
 MEAN, STD = np.array([0.485, 0.456, 0.406]) * 255, np.array([0.229, 0.224, 0.225]) * 255
@@ -75,38 +72,14 @@ def decoder_levels(device):
     return 0 if device == "cpu" or isinstance(get_device("gpu:0"), SimulatedGpu) else 2
 
 
-_PRELUDE = """\
-#include <math.h>
-#define __global__
-#define __device__
-struct { unsigned x, y; } gridDim, blockDim, blockIdx, threadIdx;
-extern "C" void place(unsigned x, unsigned y) { gridDim = {1, 2}, blockDim = {3, 1}, threadIdx.x = x, blockIdx.y = y; }
-"""
-
-
-@functools.cache
-def _as_plain_cpp(source):
-    with tempfile.TemporaryDirectory() as place:
-        command = ["g++", "-O1", "-shared", "-fPIC", "-xc++", "-", "-o", f"{place}/kernels.so"]
-        subprocess.run(command, input=_PRELUDE + source, text=True, check=True)
-        return ctypes.CDLL(f"{place}/kernels.so")
-
-
 @pytest.fixture(autouse=True)
 def cuda_as_plain_cpp(monkeypatch):
-    """Makes the simulated GPU run the real CUDA sources, late like all its work. It lists their names."""
+    """Makes the simulated GPU run the real CUDA sources. It lists the names of the kernels that are launched."""
     launched = []
 
     def cuda_kernel(gpu, source, name):
-        library = _as_plain_cpp(source)
-
-        def launch(grid, block, arguments):
-            numbers = [ctypes.c_int64(a.data.ptr if isinstance(a, SimulatedArray) else a) for a in arguments]
-            launched.append(name)
-            threads = np.ndindex(3, 2)
-            gpu.enqueue(gpu.current, lambda: [(library.place(*at), getattr(library, name)(*numbers)) for at in threads])
-
-        return launch
+        launched.append(name)
+        return EmulatedGpu.cuda_kernel(gpu, source, name)
 
     if shutil.which("g++"):
         monkeypatch.setattr(SimulatedGpu, "runs_cuda", True)

@@ -1,0 +1,285 @@
+"""S6 and S7: a folder of JPEGs, shuffled, cropped at random to 224, flipped and normalised. And a `map=` function."""
+
+import itertools
+import math
+import os
+import random
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import blobflow as bf
+from blobflow.runtime.devices import get_device
+from blobflow.runtime.work import default_threads
+from blobflow.tools.bench.harness import (
+    Figure,
+    Settings,
+    Skip,
+    WrongResult,
+    against,
+    at_least,
+    best_of,
+    isolated,
+    rate,
+    require,
+)
+from blobflow.tools.bench.photos import MEAN, SIZE, STD, Photos
+from blobflow.tools.bench.streaming import RECORDS, require_gpu
+
+IMAGES = "images/s"
+CPU_BATCH, GPU_BATCH, MAPPED_BATCH = 64, 256, 256
+
+
+def s6(settings: Settings) -> Iterator[Figure]:
+    photos, seconds, cores = (
+        Photos.in_folder(settings.folder, 1024 * settings.scale),
+        settings.seconds,
+        default_threads(),
+    )
+    dali = [(way, partial(isolated, _dali, photos, way, seconds)) for way in ("decode, then crop", "decode the crop")]
+    loaders = [
+        (f"{n} workers", partial(isolated, _data_loader, photos, n, "cpu", seconds)) for n in sorted({cores, cores + 1})
+    ]
+    peers = [
+        best_of("S6", "DALI", IMAGES, dali),
+        best_of("S6", "tf.data", IMAGES, [("", partial(isolated, _tf_data, photos, seconds))]),
+        best_of("S6", "DataLoader", IMAGES, loaders),
+    ]
+    yield from peers
+    for what, cache, times in (("bf.stream on the CPU", 0, 1.25), ("bf.stream with cache, later epochs", 1, 4)):
+        ours = Figure("S6", what, isolated(_stream, photos, "cpu", cache, seconds), IMAGES)
+        yield from (ours, against(ours, peers, times))
+
+
+def s7(settings: Settings) -> Iterator[Figure]:
+    require_gpu()
+    photos, seconds = Photos.in_folder(settings.folder, 8192 * settings.scale), settings.seconds
+    workers = max(1, default_threads() - 1)
+    loaders = [(f"{workers} workers, pinned", partial(isolated, _data_loader, photos, workers, "cuda", seconds))]
+    loader = best_of("S7", "DataLoader", IMAGES, loaders)
+    ours = Figure("S7", "bf.stream on the GPU", isolated(_stream, photos, "gpu", 0, seconds), IMAGES)
+    yield from (loader, ours, against(ours, [loader], 4))
+    decoder = best_of("S7", "torchvision's decoder alone", IMAGES, [("", partial(isolated, _decoder, photos, seconds))])
+    yield from (decoder, against(ours, [decoder], 1))
+    cached = Figure("S7", "bf.stream with cache, later epochs", isolated(_stream, photos, "gpu", 1, seconds), IMAGES)
+    yield at_least(cached, 100_000)
+
+
+def _stream(photos: Photos, device: str, cache: int, seconds: float) -> float:
+    size = CPU_BATCH if device == "cpu" else GPU_BATCH
+    with bf.stream(photos.path, device, image="train", size=SIZE, batch_size=size, shuffle=True, cache=cache) as stream:
+
+        def epoch() -> int:
+            count = sum(len(batch["label"]) for batch in stream)
+            if device == "gpu":
+                get_device("gpu:0").xp.cuda.get_current_stream().synchronize()
+            return count
+
+        for _ in range(2):
+            photos.check((batch["image"], batch["label"]) for batch in stream)
+        epoch()  # what was read ahead during the check does not count
+        return rate(epoch, seconds)
+
+
+def _dali(photos: Photos, way: str, seconds: float) -> float:
+    require("nvidia.dali", "DALI")
+    from nvidia.dali import Pipeline, fn
+
+    pipeline = Pipeline(batch_size=CPU_BATCH, num_threads=default_threads(), device_id=None, seed=0)
+    with pipeline:
+        files, label = fn.readers.file(file_root=str(photos.path), random_shuffle=True)
+        if way == "decode the crop":
+            x = fn.resize(fn.decoders.image_random_crop(files), size=[SIZE, SIZE])
+        else:
+            x = fn.random_resized_crop(fn.decoders.image(files), size=[SIZE, SIZE])
+        x = fn.crop_mirror_normalize(x, mirror=fn.random.coin_flip(), mean=MEAN.tolist(), std=STD.tolist())
+        pipeline.set_outputs(x, label)
+    pipeline.build()
+
+    def batches() -> Iterator[tuple[Any, Any]]:
+        for _ in range(math.ceil(photos.count / CPU_BATCH)):
+            x, label = pipeline.run()
+            yield [np.asarray(image) for image in x], np.asarray(label.as_tensor())
+
+    photos.check(batches())
+    return rate(lambda: sum(len(labels) for _, labels in batches()), seconds)
+
+
+def _tf_data(photos: Photos, seconds: float) -> float:
+    require("tensorflow", "TensorFlow")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    import tensorflow as tf
+
+    def load(path: Any, label: Any) -> tuple[Any, Any]:
+        data = tf.io.read_file(path)
+        corner, size, _ = tf.image.sample_distorted_bounding_box(
+            tf.image.extract_jpeg_shape(data),
+            tf.zeros([0, 0, 4]),
+            min_object_covered=0,
+            area_range=(0.08, 1),
+            max_attempts=10,
+            use_image_if_no_bounding_boxes=True,
+        )
+        window = tf.concat([corner[:2], size[:2]], 0)
+        x = tf.image.decode_and_crop_jpeg(data, window, channels=3, dct_method="INTEGER_ACCURATE")
+        x = tf.image.random_flip_left_right(tf.image.resize(x, (SIZE, SIZE), antialias=True))
+        return (x - MEAN) / STD, label
+
+    records = tf.data.Dataset.from_tensor_slices(tuple(map(list, zip(*photos.files(), strict=True))))
+    batches = records.shuffle(photos.count).map(load, tf.data.AUTOTUNE).batch(CPU_BATCH).prefetch(2)
+    photos.check(batches.as_numpy_iterator(), channels_last=True)
+    return rate(lambda: sum(len(labels) for _, labels in batches), seconds)
+
+
+class _Pictures:
+    """torchvision's RandomResizedCrop and flip, straight on Pillow. Bytes leave the worker, and are widened later."""
+
+    def __init__(self, photos: Photos) -> None:
+        self._files = photos.files()
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, i: int) -> tuple[Any, int]:
+        from PIL import Image
+
+        path, label = self._files[i]
+        with Image.open(path) as image:
+            crop = image.resize((SIZE, SIZE), Image.Resampling.BILINEAR, _window(*image.size))
+        return np.array(crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else crop), label
+
+
+def _window(width: int, height: int) -> tuple[int, int, int, int]:
+    while True:
+        area, ratio = width * height * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
+        across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if across <= width and down <= height:
+            left, top = random.randint(0, width - across), random.randint(0, height - down)
+            return left, top, left + across, top + down
+
+
+def _loader(dataset: Any, size: int, workers: int, **options: Any) -> Any:
+    require("torch", "PyTorch")
+    import torch
+
+    torch.set_num_threads(1)
+    options |= {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    return torch.utils.data.DataLoader(dataset, size, num_workers=workers, **options)
+
+
+def _cuda_torch() -> Any:
+    require("torch", "PyTorch")
+    import torch
+
+    if not torch.cuda.is_available():
+        raise Skip("this PyTorch has no CUDA")
+    return torch
+
+
+def _data_loader(photos: Photos, workers: int, device: str, seconds: float) -> float:
+    require("PIL", "Pillow")
+    require("torch", "PyTorch")
+    import torch
+
+    on_gpu = device == "cuda" and bool(_cuda_torch())
+    size, dataset = GPU_BATCH if on_gpu else CPU_BATCH, _Pictures(photos)
+    # One long epoch, as a real data set has, so that the workers are not measured while they start or drain.
+    sampler = torch.utils.data.RandomSampler(dataset, num_samples=1 << 40)
+    loaded = iter(_loader(dataset, size, workers, sampler=sampler, pin_memory=on_gpu))
+    mean, scale = (torch.from_numpy(array[:, None, None]).to(device) for array in (MEAN, 1 / STD))
+
+    def batches() -> Iterator[tuple[Any, Any]]:
+        for pixels, labels in itertools.islice(loaded, 2 * workers):
+            x = pixels.to(device, non_blocking=True).permute(0, 3, 1, 2)
+            yield x.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).mul_(scale), labels
+
+    def some() -> int:
+        count = sum(len(labels) for _, labels in batches())
+        if on_gpu:
+            torch.cuda.synchronize()
+        return count
+
+    photos.check(batches())
+    some()
+    return rate(some, seconds)
+
+
+def _decoder(photos: Photos, seconds: float) -> float:
+    torch = _cuda_torch()
+    require("torchvision", "torchvision")
+    from torchvision.io import ImageReadMode, decode_jpeg
+
+    files = [bytearray(Path(path).read_bytes()) for path, _ in photos.files()[:GPU_BATCH]]
+    tensors = [torch.frombuffer(data, dtype=torch.uint8) for data in files]
+
+    def batch() -> int:
+        count = len(decode_jpeg(tensors, ImageReadMode.RGB, "cuda"))
+        torch.cuda.synchronize()
+        return count
+
+    batch()
+    return rate(batch, seconds)
+
+
+def mapped(settings: Settings) -> Iterator[Figure]:
+    """A dict of arrays through a Python function: one that holds the GIL throughout, and one that mostly does not."""
+    for what, function, count, shape in (
+        ("a small map= function", _jitter, 50_000, (32,)),
+        ("a large map= function", _noise, 2_048, (3, 128, 128)),
+    ):
+        records = _Mapped(function, max(MAPPED_BATCH, int(count * settings.scale)), shape)
+        loaders = [
+            (f"{n} workers", partial(isolated, _mapped_loader, records, n, settings.seconds))
+            for n in (0, default_threads())
+        ]
+        peer = best_of("map", "DataLoader", RECORDS, loaders)
+        ours = Figure("map", f"bf.stream, {what}", isolated(_mapped_stream, records, settings.seconds), RECORDS)
+        yield from (peer, ours, against(ours, [peer], None))
+
+
+def _jitter(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    return {"x": sample["x"] + np.float32(rng.random()), "label": sample["label"]}
+
+
+def _noise(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    return {"x": sample["x"] + rng.random(sample["x"].shape, np.float32), "label": sample["label"]}
+
+
+class _Mapped:
+    """Record i holds i, and either function adds less than 1. As a Dataset, it applies the function itself."""
+
+    def __init__(self, function: Any, count: int, shape: tuple[int, ...]) -> None:
+        self.function, self._count, self._shape = function, count, shape
+
+    def load(self) -> dict[str, Any]:
+        labels, self._rng = np.arange(self._count), np.random.default_rng(0)
+        x = labels.astype(np.float32).repeat(math.prod(self._shape)).reshape(-1, *self._shape)
+        self._arrays = {"x": x, "label": labels}
+        return self._arrays
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, i: int) -> Any:
+        return self.function({name: array[i] for name, array in self._arrays.items()}, self._rng)
+
+
+def _checked_rate(batches: Any, seconds: float) -> float:
+    for batch in batches:
+        added = np.asarray(batch["x"]).reshape(len(batch["label"]), -1)[:, 0] - np.asarray(batch["label"])
+        if not (0 <= added.min() < added.max() <= 1):
+            raise WrongResult("the function was not applied to each record")
+    return rate(lambda: sum(len(batch["label"]) for batch in batches), seconds)
+
+
+def _mapped_stream(records: _Mapped, seconds: float) -> float:
+    with bf.stream(records.load(), map=records.function, batch_size=MAPPED_BATCH, shuffle=True) as stream:
+        return _checked_rate(stream, seconds)
+
+
+def _mapped_loader(records: _Mapped, workers: int, seconds: float) -> float:
+    records.load()
+    return _checked_rate(_loader(records, MAPPED_BATCH, workers, shuffle=True), seconds)
