@@ -179,7 +179,10 @@ class Map(PerSample):
 
     def apply(self, work: Work, held: RecordFunction, *columns: Value) -> tuple[Value, ...]:
         count, fields, states = len(columns[0]), held.fields, work.draws.bits(self.salt(), 4)
-        dense = [None if f.varies or f.dtype == STRING else work.empty(CPU, (count, *f.dims), f.dtype) for f in fields]
+        dense = [
+            None if f.varies or f.dtype == STRING else work.empty(CPU, (count, *(dim or 0 for dim in f.dims)), f.dtype)
+            for f in fields
+        ]
         step = max(1, min(_PART_ROWS, _PART_BYTES * count // max(1, sum(d.nbytes for d in dense if d is not None))))
         step = max(1, count) if held.is_quick else step
         parts: dict[int, list[Any]] = {}

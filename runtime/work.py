@@ -62,8 +62,8 @@ def _mix(x: Array) -> Array:
     x = x + _GOLDEN
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    x ^= x >> np.uint64(31)
-    return x
+    mixed: Array = x ^ x >> np.uint64(31)
+    return mixed
 
 
 class Deferred:

@@ -257,7 +257,7 @@ class _Mapped:
     def load(self) -> dict[str, Any]:
         labels, self._rng = np.arange(self._count), np.random.default_rng(0)
         x = labels.astype(np.float32).repeat(math.prod(self._shape)).reshape(-1, *self._shape)
-        self._arrays = {"x": x, "label": labels}
+        self._arrays: dict[str, Any] = {"x": x, "label": labels}
         return self._arrays
 
     def __len__(self) -> int:
