@@ -12,7 +12,7 @@ from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import parameters
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.dims import conflict, product, shapes_conflict, show
-from blobflow.runtime.gradient import refuses
+from blobflow.runtime.gradient import Backward, refuses
 from blobflow.runtime.operator import Operator
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
@@ -72,6 +72,12 @@ class Gradient(Generic[F], Caffe2Operator):
 def shaped(x: Spec) -> Spec:
     """The spec of x's gradient."""
     return Spec(x.shape, layout=x.layout, lod_level=x.lod_level)
+
+
+def as_input(g: Backward, index: int, gradient: str, like: int) -> str:
+    """A gradient that has the shape of input `like`, in that of input `index`, which has as many elements."""
+    alike = g.specs[index].is_concrete and g.specs[index].shape == g.specs[like].shape
+    return gradient if alike else g.add("ResizeLike", gradient, g.inputs[index])
 
 
 def check_gradient(y: Spec, **given: Spec) -> None:

@@ -212,7 +212,7 @@ class Pow(Binary):
         if self.exponent is None or len(g.inputs) == 2:
             return g.twin("PowGradient", g.dy, *g.inputs, g.y, outputs=2)
         if not self.exponent:
-            return g.zeros(g.x)
+            return g.zeros(g.dy)
         return g.add("Scale", g.add("Mul", g.add("Pow", g.x, exponent=self.exponent - 1), g.dy), scale=self.exponent)
 
 

@@ -1,13 +1,25 @@
 """Where the channels are, NCHW or NHWC, and the operators that need to know nothing more."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
-from blobflow.proto.errors import ShapeError
+from blobflow.operators.base import (
+    ELEMENT_WORK,
+    Caffe2Operator,
+    Gradient,
+    as_input,
+    check_gradient,
+    elements,
+    shaped,
+    tuned_kernel,
+)
+from blobflow.operators.summing import summed
+from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, Shape, conflict, product, unify
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Elementwise, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -81,6 +93,14 @@ class Ordered(Caffe2Operator):
         """Shaped to broadcast against a batch of this rank."""
         return values.reshape(self.joined(1, values.size, (1,) * (rank - 2)))
 
+    def channel_sums(self, x: Array) -> Array:
+        """The sum of each channel over the whole batch."""
+        axis = self.channel_axis(x.ndim)
+        blocks = widened(x).reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+        # NumPy sums pairwise only along the last axis. Along others, float32 drifts over a large batch.
+        sums: Array = (blocks[..., 0] if blocks.shape[2] == 1 else blocks.sum(axis=2)).sum(axis=0, dtype=np.float64)
+        return sums.astype(x.dtype)
+
     def affine(self, x: Array, scale: Array, bias: Array) -> Array:
         y: Array = x * self.per_channel(scale, x.ndim)
         y += self.per_channel(bias, x.ndim)
@@ -149,6 +169,36 @@ class AffineChannel(Ordered):
     def decomposed(self, x: Spec) -> tuple[Operator, Operator]:
         return ChannelFactors(order=self.order, rank=len(x.shape)), ScaleShift(order=self.order)
 
+    def gradient(self, g: Backward) -> Gradients:
+        if not self.is_learnable:
+            return g.twin("AffineChannelGradient", g.dy, g.inputs[1])
+        dx, dscale, dbias = g.twin("AffineChannelGradient", g.dy, *g.inputs[:2], outputs=3)
+        return dx, dscale, as_input(g, 2, dbias, like=1)
+
+
+@register
+class AffineChannelGradient(Gradient[AffineChannel]):
+    """dX = dY * scale. With `is_learnable` it takes X too, and also gives the gradients of scale and bias."""
+
+    inputs = (
+        Port("dY", FLOATS, rank=2, or_more=True),
+        Port("X", like="dY", optional=True, variadic=True),
+        Port("scale", like="dY"),
+    )
+    outputs = (Port("dX", like="dY"), *(Port(name, like="dY", optional=True) for name in ("dscale", "dbias")))
+
+    def infer(self, dy: Spec, *others: Spec) -> tuple[Spec, ...]:
+        *x, scale = others
+        if len(x) != self.forward.is_learnable:
+            raise NetError("it needs the inputs dY, X and scale with is_learnable=1, and else dY and scale")
+        check_gradient(x[0] if x else dy, dY=dy)
+        return self.forward.with_parameters(dy, scale=scale), *[shaped(scale)] * (2 * len(x))
+
+    def run(self, dy: Array, *others: Array) -> tuple[Array, ...]:
+        forward, (*x, scale) = self.forward, others
+        sums = [forward.channel_sums(terms).reshape(scale.shape) for terms in ((dy * x[0], dy) if x else ())]
+        return dy * forward.per_channel(scale, dy.ndim), *sums
+
 
 @register
 class PRelu(Ordered):
@@ -169,6 +219,26 @@ class PRelu(Ordered):
         y += np.maximum(x, 0)
         return y
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("PReluGradient", g.y, g.dy, *g.inputs, outputs=2)
+
+
+@register
+class PReluGradient(Gradient[PRelu]):
+    """dX = dY where X is positive, and dY * slope elsewhere. dslope is the sum of dY * X over those other places."""
+
+    inputs = (Port("Y", like="X"), Port("dY", like="X"), *PRelu.inputs)
+    outputs = (Port("dX", like="X"), Port("dslope", like="X"))
+
+    def infer(self, y: Spec, dy: Spec, x: Spec, slope: Spec) -> tuple[Spec, Spec]:
+        check_gradient(self.forward.infer(x, slope), Y=y, dY=dy)
+        return shaped(x), shaped(slope)
+
+    def run(self, y: Array, dy: Array, x: Array, slope: Array) -> tuple[Array, Array]:
+        sums = self.forward.channel_sums(dy * np.minimum(x, 0))
+        dx = np.where(x > 0, dy, dy * self.forward.per_channel(slope, x.ndim))
+        return dx, (summed(sums) if slope.size == 1 else sums).reshape(slope.shape)
+
 
 @register
 class ChannelShuffle(Ordered):
@@ -186,6 +256,27 @@ class ChannelShuffle(Ordered):
         return x
 
     def run(self, x: Array) -> Array:
+        return self.interleaved(x, self.group, self.channels(x.shape) // self.group)
+
+    def interleaved(self, x: Array, count: int, size: int) -> Array:
         axis = self.channel_axis(x.ndim)
-        blocks = x.reshape(*x.shape[:axis], self.group, x.shape[axis] // self.group, *x.shape[axis + 1 :])
+        blocks = x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :])
         return blocks.swapaxes(axis, axis + 1).copy(order="C").reshape(x.shape)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("ChannelShuffleGradient", g.dy)
+
+
+@register
+class ChannelShuffleGradient(Gradient[ChannelShuffle]):
+    """dY with its channels back in their blocks."""
+
+    inputs = (Port("dY", FLOATS, rank=2, or_more=True),)
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, dy: Spec) -> Spec:
+        return self.forward.infer(dy)
+
+    def run(self, dy: Array) -> Array:
+        forward = self.forward
+        return forward.interleaved(dy, forward.channels(dy.shape) // forward.group, forward.group)

@@ -1,32 +1,22 @@
 """Convolutions."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
 
-import numpy as np
-
-from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
+from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
 from blobflow.operators.channels import Ordered, widened
+from blobflow.operators.convolving import correlate, gather_filters, spread_filters
 from blobflow.operators.window import Sliding, Spreading, Window
 from blobflow.proto.errors import ShapeError, counted
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, conflict, product, shapes_conflict, show, unify
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
-
-COLUMN_BYTES = 1 << 25  # a batch goes in parts whose columns fit in this, or else sample by sample
-
-_ALL: Any = slice(None)  # NumPy's stubs cannot type an index with unpacked parts
-
-
-def _parts(batch: int, sample_bytes: int) -> Iterator[slice]:
-    """The first part is the largest."""
-    step = max(1, COLUMN_BYTES // sample_bytes)
-    return (slice(start, min(start + step, batch)) for start in range(0, batch, step))
 
 
 class Convolution(Ordered):
@@ -38,7 +28,9 @@ class Convolution(Ordered):
         Port("b", like="X", rank=1, optional=True),
     )
     outputs = (Port("Y", like="X"),)
-    ignored = ("no_bias", "no_gradient_to_input")
+    ignored = ("no_bias",)
+    gradient_type: ClassVar[str]
+    no_gradient_to_input: bool = arg(default=False, doc="X has no gradient.")
     group: int = arg(default=1, ge=1, doc="Splits the channels of X and of Y into this many blocks, joined one to one.")
 
     def check_filter(self, x: Spec, w: Spec, kernel: tuple[int, ...], taken: Dim) -> None:
@@ -64,15 +56,53 @@ class Convolution(Ordered):
         return self.channel_axis(len(y.shape))
 
     def tuned(self, request: Request) -> Kernel | None:
-        x, w, y = *request.inputs[:2], request.outputs[0]
+        return tuned_kernel("conv", self, request, self.work(*request.inputs[:2], request.outputs[0]))
+
+    def work(self, x: Spec, w: Spec, y: Spec) -> int:
         positions = min(elements(spec) // self.channels(spec.shape) for spec in (x, y))
         cells = self.channels(x.shape) * math.prod(self.sizes(w.shape))  # of a window, which NumPy would copy
-        return tuned_kernel("conv", self, request, positions * (elements(w) + ELEMENT_WORK * cells))
+        return int(positions * (elements(w) + ELEMENT_WORK * cells))
 
     def finished(self, y: Array, b: Array | None, like: Array) -> Array:
         if b is not None:
             y += self.per_channel(b, y.ndim)
         return y.astype(like.dtype, copy=False)
+
+    def gradient(self, g: Backward) -> Gradients:
+        to_bias, to_input = len(g.inputs) == 3, g.wants(0) and not self.no_gradient_to_input
+        found = g.twin(self.gradient_type, *g.inputs[:2], g.dy, outputs=1 + to_bias + to_input, no_bias=not to_bias)
+        return found.pop() if to_input else None, *found
+
+
+C = TypeVar("C", "Conv", "ConvTranspose")
+
+
+class ConvolutionGradient(Gradient[C]):
+    inputs = (*Convolution.inputs[:2], Port("dY", like="X"))
+    outputs = (Port("dW", like="X"), Port("db", like="X", optional=True), Port("dX", like="X", optional=True))
+    no_bias: bool = arg(default=False, doc="There is no db, and the second output is dX.")
+
+    @property
+    def to_input(self) -> bool:
+        """Whether the net asks for dX."""
+        return len(self.site.outputs) != 2 - self.no_bias
+
+    def infer(self, x: Spec, w: Spec, dy: Spec) -> tuple[Spec, ...]:
+        y = self.forward.infer(x, w)
+        check_gradient(y, dY=dy)
+        return shaped(w), *[Spec((self.forward.channels(y.shape),))] * (not self.no_bias), shaped(x)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("conv_gradient", self, request, 2 * self.forward.work(*request.inputs))
+
+    def run(self, x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
+        forward = self.forward
+        window = forward.window(forward.sizes(x.shape))
+        dw, dx = self.adjoints(*(forward.to_channels_first(widened(array)) for array in (x, w, dy)), window)
+        results = [forward.from_channels_first(a).astype(x.dtype, copy=False) for a in (dw, dx) if a is not None]
+        return tuple(results) if self.no_bias else (results[0], forward.channel_sums(dy), *results[1:])
+
+    adjoints: ClassVar[Callable[..., tuple[Array, Array | None]]]  # dW, and dX if it is asked for
 
 
 @register
@@ -82,6 +112,8 @@ class Conv(Convolution, Sliding):
     W is (outputs, channels / group, *kernel), or (outputs, *kernel, channels / group) with order NHWC.
     """
 
+    gradient_type = "ConvGradient"
+
     def infer(self, x: Spec, w: Spec, b: Spec | None = None) -> Spec:
         kernel = self.spelled("kernel", len(x.shape) - 2, 1)
         self.check_filter(x, w, kernel, product((self.channels(w.shape), self.group)))
@@ -89,46 +121,21 @@ class Conv(Convolution, Sliding):
 
     def run(self, x: Array, w: Array, b: Array | None = None) -> Array:
         window = self.window(self.sizes(x.shape))
-        shape = self.joined(len(x), len(w), window.output)
-        if not (x.size and w.size):
-            y = self.xp.zeros(shape, x.dtype)
-        elif self.channels_last and window.is_pointwise and self.group == 1:
-            y = (widened(x).reshape(-1, x.shape[-1]) @ widened(w).reshape(len(w), -1).T).reshape(shape)
+        if x.size and w.size and self.channels_last and window.is_pointwise and self.group == 1:
+            y = (widened(x).reshape(-1, x.shape[-1]) @ widened(w).reshape(len(w), -1).T).reshape(*x.shape[:-1], len(w))
         else:
             images, filters = self.to_channels_first(widened(x)), self.to_channels_first(widened(w))
-            convolve = self._depthwise if self.group > 1 and filters.shape[1] == 1 else self._by_columns
-            y = self.from_channels_first(convolve(images, filters, window))
+            y = self.from_channels_first(correlate(self.xp, images, filters, window, self.group))
         return self.finished(y, b, x)
 
-    def _by_columns(self, x: Array, w: Array, window: Window) -> Array:
-        batch, channels, positions = len(x), x.shape[1], math.prod(window.output)
-        matrices = w.reshape(self.group, len(w) // self.group, -1)
-        if window.is_pointwise or window.covers_few(x):
-            cells = x if window.is_pointwise else window.gathered(x, 0)
-            products: Array = matrices @ cells.reshape(batch, self.group, -1, positions)
-            return products.reshape(batch, len(w), *window.output)
-        y: Array = self.xp.empty((batch, len(w), *window.output), x.dtype)
-        products = y.reshape(batch, self.group, -1, positions)
-        parts = list(_parts(batch, channels * math.prod(window.kernel) * positions * x.itemsize))
-        # No tap writes where the padding is, so those zeros last from part to part.
-        buffer = self.xp.zeros((parts[0].stop, channels, *window.kernel, *window.output), x.dtype)
-        for part in parts:
-            columns = buffer[: part.stop - part.start]
-            for tap in window.taps():
-                columns[_ALL, _ALL, *tap.offset, *tap.windows] = x[part, _ALL, *tap.cells]
-            self.xp.matmul(matrices, columns.reshape(len(columns), self.group, -1, positions), out=products[part])
-        return y
 
-    def _depthwise(self, x: Array, w: Array, window: Window) -> Array:
-        """With one channel in a group there is no matrix product to gain from columns."""
-        copies = len(w) // self.group
-        y: Array = self.xp.zeros((len(x), self.group, copies, *window.output), x.dtype)
-        weights = w.reshape(self.group, copies, *window.kernel, *[1] * len(window.kernel))
-        for part in _parts(len(x), y.nbytes // len(x)):
-            for tap in window.taps():
-                sums = y[part, _ALL, _ALL, *tap.windows]
-                sums += x[part, _ALL, np.newaxis, *tap.cells] * weights[_ALL, _ALL, *tap.offset]
-        return y.reshape(len(x), len(w), *window.output)
+@register
+class ConvGradient(ConvolutionGradient[Conv]):
+    """The gradients of W, of b unless `no_bias`, and of X if there is an output left for it."""
+
+    def adjoints(self, x: Array, w: Array, dy: Array, window: Window) -> tuple[Array, Array | None]:
+        dw = gather_filters(self.xp, x, dy, window, self.forward.group)
+        return dw, spread_filters(self.xp, dy, w, window, self.forward.group) if self.to_input else None
 
 
 @register
@@ -137,13 +144,28 @@ class Conv1D(Conv):
 
 
 @register
+class Conv1DGradient(ConvGradient):
+    """Another name for ConvGradient."""
+
+
+@register
 class Conv2D(Conv):
     """Another name for Conv."""
 
 
 @register
+class Conv2DGradient(ConvGradient):
+    """Another name for ConvGradient."""
+
+
+@register
 class Conv3D(Conv):
     """Another name for Conv."""
+
+
+@register
+class Conv3DGradient(ConvGradient):
+    """Another name for ConvGradient."""
 
 
 @register
@@ -153,22 +175,23 @@ class ConvTranspose(Convolution, Spreading):
     W is (channels, outputs / group, *kernel), or (channels, *kernel, outputs / group) with order NHWC.
     """
 
+    gradient_type = "ConvTransposeGradient"
+
     def infer(self, x: Spec, w: Spec, b: Spec | None = None) -> Spec:
         self.check_filter(x, w, self.spelled("kernel", len(x.shape) - 2, 1), w.shape[0])
         channels = self.with_bias(product((self.channels(w.shape), self.group)), b)
         return self.resized(x, channels, self.output_sizes(self.sizes(x.shape)))
 
     def run(self, x: Array, w: Array, b: Array | None = None) -> Array:
-        window = self.window(self.sizes(x.shape))
         images, filters = self.to_channels_first(widened(x)), self.to_channels_first(widened(w))
-        channels, positions = filters.shape[1] * self.group, math.prod(window.output)
-        y = self.xp.zeros((len(x), channels, *window.image), images.dtype)
-        if x.size and w.size:
-            matrices = filters.reshape(self.group, len(w) // self.group, -1).swapaxes(1, 2)
-            rows = images.reshape(len(x), self.group, -1, positions)
-            for part in _parts(len(x), channels * math.prod(window.kernel) * positions * y.itemsize):
-                columns = (matrices @ rows[part]).reshape(-1, channels, *window.kernel, *window.output)
-                for tap in window.taps():
-                    sums = y[part, _ALL, *tap.cells]
-                    sums += columns[_ALL, _ALL, *tap.offset, *tap.windows]
+        y = spread_filters(self.xp, images, filters, self.window(self.sizes(x.shape)), self.group)
         return self.finished(self.from_channels_first(y), b, x)
+
+
+@register
+class ConvTransposeGradient(ConvolutionGradient[ConvTranspose]):
+    """The gradients of W, of b unless `no_bias`, and of X if there is an output left for it."""
+
+    def adjoints(self, x: Array, w: Array, dy: Array, window: Window) -> tuple[Array, Array | None]:
+        dw = gather_filters(self.xp, dy, x, window, self.forward.group)
+        return dw, correlate(self.xp, dy, w, window, self.forward.group) if self.to_input else None

@@ -3,11 +3,15 @@
 import math
 from typing import Any
 
-from blobflow.operators.base import Caffe2Operator, elements, tuned_kernel
+import numpy as np
+
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, elements, shaped, tuned_kernel
+from blobflow.operators.summing import sum_to, summed
 from blobflow.operators.variadic import one_shape
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, Shape, axis_in, broadcast, conflict, product, shapes_conflict, show, unify
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -60,6 +64,30 @@ class FC(Caffe2Operator):
         y: Array = as_matrix(x, self.axis) @ as_matrix(w, self.axis_w).T
         y += b
         return y if self.axis == 1 else y.reshape(*x.shape[: self.axis], len(b))
+
+    def gradient(self, g: Backward) -> Gradients:
+        dw, db, *dx = g.twin("FCGradient", *g.inputs[:2], g.dy, outputs=2 + g.wants(0))
+        return dx[0] if dx else None, dw, db
+
+
+@register
+class FCGradient(Gradient[FC]):
+    """dW = dY.T @ X, db = the sum of the rows of dY, and dX = dY @ W."""
+
+    inputs = (*FC.inputs[:2], Port("dY", like="X"))
+    outputs = (Port("dW", like="X"), Port("db", like="X"), Port("dX", like="X", optional=True))
+
+    def infer(self, x: Spec, w: Spec, dy: Spec) -> tuple[Spec, ...]:
+        y = self.forward.infer(x, w, Spec((None,)))
+        if conflict(product(y.shape), product(dy.shape)):  # as in Caffe2, only the size counts
+            check_gradient(y, dY=dy)
+        return shaped(w), Spec(y.shape[-1:]), shaped(x)
+
+    def run(self, x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
+        rows, weights = as_matrix(x, self.forward.axis), as_matrix(w, self.forward.axis_w)
+        dy = dy.reshape(len(rows), len(weights))
+        dw, db = (dy.T @ rows).reshape(w.shape), summed(dy, (0,))
+        return (dw, db) if len(self.site.outputs) == 2 else (dw, db, (dy @ weights).reshape(x.shape))
 
 
 class Product(Caffe2Operator):
@@ -117,6 +145,18 @@ class MatMul(Product):
         y: Array = (a.T if self.trans_a else a) @ (b.T if self.trans_b else b)
         return y if like is None else y.reshape(like.shape)
 
+    def gradient(self, g: Backward) -> Gradients:
+        a, b, *like = g.inputs
+        dy = g.add("ResizeLike", g.dy, *g.twin("MatMul", a, b)) if like else g.dy
+        on_a, on_b = self.axis_a, self.axis_b
+        if self.trans_a:
+            da = g.add("MatMul", b, dy, a, axis_a=on_b, trans_a=self.trans_b, trans_b=True)
+        else:
+            da = g.add("MatMul", dy, b, a, axis_b=on_b, trans_b=not self.trans_b)
+        if self.trans_b:
+            return da, g.add("MatMul", dy, a, b, axis_b=on_a, trans_a=True, trans_b=self.trans_a)
+        return da, g.add("MatMul", a, dy, b, axis_a=on_a, trans_a=not self.trans_a)
+
 
 @register
 class BatchMatMul(Product):
@@ -146,6 +186,41 @@ class BatchMatMul(Product):
         y: Array = a @ b
         return y if y.ndim else y.reshape(1)
 
+    def gradient(self, g: Backward) -> Gradients:
+        (a, b), (rank_a, rank_b) = g.inputs, (len(spec.shape or ()) for spec in g.specs)
+        if self.broadcast or rank_a != rank_b or rank_a < 2:
+            return g.twin("BatchMatMulGradient", a, b, g.dy, outputs=2)
+        if self.trans_a:
+            da = g.add("BatchMatMul", b, g.dy, trans_a=self.trans_b, trans_b=True)
+        else:
+            da = g.add("BatchMatMul", g.dy, b, trans_b=not self.trans_b)
+        if self.trans_b:
+            return da, g.add("BatchMatMul", g.dy, a, trans_a=True, trans_b=self.trans_a)
+        return da, g.add("BatchMatMul", a, g.dy, trans_a=not self.trans_a)
+
+
+@register
+class BatchMatMulGradient(Gradient[BatchMatMul]):
+    """dA = dY @ B.T and dB = A.T @ dY, also for vectors and broadcast inputs, where two BatchMatMuls would not do."""
+
+    inputs = (*BatchMatMul.inputs, Port("dY", like="A"))
+    outputs = (Port("dA", like="A"), Port("dB", like="A"))
+
+    def infer(self, a: Spec, b: Spec, dy: Spec) -> tuple[Spec, Spec]:
+        check_gradient(self.forward.infer(a, b), dY=dy)
+        return shaped(a), shaped(b)
+
+    def run(self, a: Array, b: Array, dy: Array) -> tuple[Array, Array]:
+        def turned(x: Array, turn: bool = True) -> Array:
+            return x.swapaxes(-1, -2) if turn else x
+
+        # A vector is one row on the left, and one column on the right.
+        turn_a, turn_b = self.forward.trans_a and a.ndim > 1, self.forward.trans_b or b.ndim == 1
+        left, right = (turned(x if x.ndim > 1 else x[None], turn) for x, turn in ((a, turn_a), (b, turn_b)))
+        dy = dy.reshape(*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+        da, db = sum_to(dy @ turned(right), left.shape), sum_to(turned(left) @ dy, right.shape)
+        return turned(da, turn_a).reshape(a.shape), turned(db, turn_b).reshape(b.shape)
+
 
 class RowWise(Caffe2Operator):
     """One number for each row of two tensors of one shape."""
@@ -157,6 +232,21 @@ class RowWise(Caffe2Operator):
     def infer(self, a: Spec, b: Spec) -> Spec:
         return Spec(one_shape(a, b)[:1] or (1,), lod_level=a.lod_level)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin(f"{type(self).__name__}Gradient", *g.inputs, g.dy, outputs=2)
+
+
+class RowWiseGradient(Gradient[RowWise]):
+    inputs = (*RowWise.inputs, Port("dY", like="A"))
+    outputs = (Port("dA", like="A"), Port("dB", like="A"))
+
+    def infer(self, a: Spec, b: Spec, dy: Spec) -> tuple[Spec, Spec]:
+        check_gradient(self.forward.infer(a, b), dY=dy)
+        return shaped(a), shaped(b)
+
+    def by_row(self, dy: Array, a: Array) -> Array:
+        return dy.reshape(a.shape[:1] + (1,) * (a.ndim - 1))
+
 
 @register
 class DotProduct(RowWise):
@@ -164,3 +254,11 @@ class DotProduct(RowWise):
 
     def run(self, a: Array, b: Array) -> Any:
         return as_matrix(a * b, 1).sum(axis=1)
+
+
+@register
+class DotProductGradient(RowWiseGradient):
+    """dA[i] = dY[i] * B[i], and dB[i] = dY[i] * A[i]."""
+
+    def run(self, a: Array, b: Array, dy: Array) -> tuple[Any, Any]:
+        return b * self.by_row(dy, a), a * self.by_row(dy, a)

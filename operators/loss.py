@@ -6,8 +6,7 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.indexing import check_range
-from blobflow.operators.linear import RowWise, as_matrix
-from blobflow.operators.linear_gradients import RowWiseGradient
+from blobflow.operators.linear import RowWise, RowWiseGradient, as_matrix
 from blobflow.operators.reduce import SumElementsGradient, spread
 from blobflow.operators.softmax import below_peak
 from blobflow.operators.summing import summed
@@ -299,9 +298,6 @@ class SquaredL2Distance(RowWise):
     def run(self, a: Array, b: Array) -> Any:
         difference = as_matrix(a - b, 1)
         return (difference * difference).sum(axis=1) * 0.5
-
-    def gradient(self, g: Backward) -> Gradients:
-        return g.twin("SquaredL2DistanceGradient", *g.inputs, g.dy, outputs=2)
 
 
 @register

@@ -4,13 +4,25 @@ import math
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
+from blobflow.operators.base import (
+    ELEMENT_WORK,
+    Caffe2Operator,
+    Gradient,
+    as_input,
+    check_gradient,
+    elements,
+    shaped,
+    tuned_kernel,
+)
 from blobflow.operators.channels import ChannelFactors, Ordered, ScaleShift, widened
+from blobflow.operators.linear import as_matrix
 from blobflow.operators.pool import pool
+from blobflow.operators.summing import summed
 from blobflow.operators.window import Window
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import axis_in, conflict, product
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -38,6 +50,15 @@ def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
 
 def _narrowed(like: Array, *results: Array) -> tuple[Array, ...]:
     return tuple(result.astype(like.dtype, copy=False) for result in results)
+
+
+def _through_moments(dy: Array, normal: Array, inv_std: Array, axes: tuple[int, ...]) -> Array:
+    """The gradient of x from that of normal = (x - mean) * inv_std, whose moments are taken over `axes`."""
+    mean, slope = (summed(terms, axes, keepdims=True, mean=True) for terms in (dy, dy * normal))
+    dx: Array = dy - mean
+    dx -= normal * slope
+    dx *= inv_std
+    return dx
 
 
 def _running_factors(scale: Array, bias: Array, mean: Array, var: Array, epsilon: float) -> tuple[Array, Array]:
@@ -115,6 +136,55 @@ class SpatialBN(Ordered):
         var = self.momentum * var + (1 - self.momentum) * unbiased
         return _narrowed(x, y, mean, var, batch_mean, inv_std)
 
+    def gradient(self, g: Backward) -> Gradients:
+        if self.num_batches > 1 and not self.is_test:
+            raise NetError("with num_batches above 1 its gradient needs sums over the other batches")
+        statistics = g.inputs[3:5] if self.is_test else (g.output(3), g.output(4))
+        dx, dscale, dbias = g.twin("SpatialBNGradient", *g.inputs[:2], g.dy, *statistics, outputs=3)
+        return dx, dscale, as_input(g, 2, dbias, like=1)
+
+
+@register
+class SpatialBNGradient(Gradient[SpatialBN]):
+    """The gradients of X, scale and bias, from the batch's mean and 1 / std.
+
+    With `num_batches` above 1, the last two inputs are dscale and dbias summed over all those batches.
+    """
+
+    inputs = (
+        _IMAGES,
+        *(Port(name, like="X") for name in ("scale", "dY", "mean", "inv_std")),
+        *(Port(name, like="X", optional=True) for name in ("dscale_sum", "dbias_sum")),
+    )
+    outputs = tuple(Port(name, like="X") for name in ("dX", "dscale", "dbias"))
+    is_test: bool = arg(default=False, doc="1: the statistics are constants, and the second is the variance.")
+
+    def infer(self, x: Spec, scale: Spec, dy: Spec, *others: Spec) -> tuple[Spec, ...]:
+        if self.forward.num_batches > 1 and not self.is_test and len(others) < 4:
+            raise NetError(f"num_batches={self.forward.num_batches} needs the inputs dscale_sum and dbias_sum")
+        named = {port.name: spec for port, spec in zip(self.inputs[3:], others, strict=False)}
+        check_gradient(self.forward.with_parameters(x, scale=scale, **named), dY=dy)
+        return shaped(x), shaped(scale), shaped(scale)
+
+    def run(self, x: Array, scale: Array, dy: Array, *others: Array) -> tuple[Array, ...]:
+        forward, dy = self.forward, widened(dy)
+        factor, mean, inv_std, *sums = (forward.per_channel(widened(p), x.ndim) for p in (scale, *others))
+        if self.is_test:
+            inv_std = 1 / np.sqrt(inv_std + forward.epsilon)
+        centred = x - mean
+        if forward.num_batches > 1 and not self.is_test:
+            dscale, dbias = (total / forward.num_batches for total in sums)
+        else:
+            dscale, dbias = (forward.channel_sums(terms).reshape(mean.shape) for terms in (dy * centred, dy))
+            dscale *= inv_std
+        if x.size and not self.is_test:
+            count = x.size // scale.size
+            centred *= dscale * inv_std / -count
+            centred += dy
+            centred -= dbias / count
+            dy = centred
+        return _narrowed(x, dy * (factor * inv_std), dscale.reshape(scale.shape), dbias.reshape(scale.shape))
+
 
 @register
 class InstanceNorm(Ordered):
@@ -139,6 +209,38 @@ class InstanceNorm(Ordered):
         y *= inv_std * self.per_channel(scale, x.ndim)
         y += self.per_channel(bias, x.ndim)
         return _narrowed(x, y, mean.reshape(len(x), scale.size), inv_std.reshape(len(x), scale.size))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("InstanceNormGradient", *g.inputs, g.dy, outputs=3)
+
+
+@register
+class InstanceNormGradient(Gradient[InstanceNorm]):
+    """The gradients of X, scale and bias. It works out the statistics, unless it is given both."""
+
+    inputs = (*InstanceNorm.inputs, Port("dY", like="X"), *InstanceNorm.outputs[1:])
+    outputs = tuple(Port(name, like="X") for name in ("dX", "dscale", "dbias"))
+
+    def infer(self, x: Spec, scale: Spec, bias: Spec, dy: Spec, *statistics: Spec) -> tuple[Spec, ...]:
+        y, statistic, _ = self.forward.infer(x, scale, bias)
+        check_gradient(y, dY=dy)
+        check_gradient(statistic, **dict(zip(("mean", "inv_std"), statistics, strict=False)))
+        return shaped(x), shaped(scale), shaped(bias)
+
+    def run(self, x: Array, scale: Array, bias: Array, dy: Array, *statistics: Array) -> tuple[Array, ...]:
+        forward, axes, dy = self.forward, self.forward.spatial_axes(x.ndim), widened(dy)
+        if len(statistics) == 2:
+            mean, inv_std = (
+                widened(s).reshape(forward.joined(len(x), scale.size, (1,) * len(axes))) for s in statistics
+            )
+            normal = x - mean
+        else:
+            normal, _, var = moments(x, axes)
+            inv_std = 1 / np.sqrt(var + forward.epsilon)
+        normal *= inv_std
+        dx = _through_moments(dy, normal, inv_std * forward.per_channel(scale, x.ndim), axes)
+        dscale, dbias = forward.channel_sums(dy * normal), forward.channel_sums(dy)
+        return _narrowed(x, dx, dscale.reshape(scale.shape), dbias.reshape(bias.shape))
 
 
 @register
@@ -178,6 +280,38 @@ class LayerNorm(Caffe2Operator):
             y += parameters[1].reshape(-1)
         return _narrowed(x, y.reshape(x.shape), mean, std)
 
+    def gradient(self, g: Backward) -> Gradients:
+        given = g.dy, g.y, g.output(1), g.output(2), g.x
+        if not self.elementwise_affine:
+            return g.twin("LayerNormGradient", *given)
+        dx, dscale, dbias = g.twin("LayerNormGradient", *given, g.inputs[1], outputs=3)
+        return dx, dscale, as_input(g, 2, dbias, like=1)
+
+
+@register
+class LayerNormGradient(Gradient[LayerNorm]):
+    """The gradient of X, and with `elementwise_affine` those of scale and bias."""
+
+    inputs = (*(Port(name, like="X") for name in ("dY", "Y", "mean", "std")), *LayerNorm.inputs)
+    outputs = (Port("dX", like="X"), *(Port(name, like="X", optional=True) for name in ("dscale", "dbias")))
+
+    def infer(self, dy: Spec, y: Spec, mean: Spec, std: Spec, x: Spec, *parameters: Spec) -> tuple[Spec, ...]:
+        pair = parameters[:1] * 2
+        _, statistic, _ = self.forward.infer(x, *pair)
+        check_gradient(x, dY=dy, Y=y)
+        check_gradient(statistic, mean=mean, std=std)
+        return shaped(x), *map(shaped, pair * self.forward.elementwise_affine)
+
+    def run(self, dy: Array, y: Array, mean: Array, std: Array, x: Array, *parameters: Array) -> tuple[Array, ...]:
+        inv_std = 1 / widened(std).reshape(-1, 1)
+        normal = as_matrix(widened(x), self.forward.axis) - mean.reshape(-1, 1)
+        normal *= inv_std
+        dy, sums = widened(dy).reshape(normal.shape), []
+        if self.forward.elementwise_affine:
+            sums = [terms.sum(axis=0).reshape(parameters[0].shape) for terms in (dy * normal, dy)]
+            dy = dy * parameters[0].reshape(-1)
+        return _narrowed(x, _through_moments(dy, normal, inv_std, (1,)).reshape(x.shape), *sums)
+
 
 @register
 class LRN(Ordered):
@@ -196,12 +330,44 @@ class LRN(Ordered):
     def tuned(self, request: Request) -> Kernel | None:
         return tuned_kernel("norm", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
 
-    def run(self, x: Array) -> tuple[Array, ...]:
-        channels, wide = (self.channels(x.shape),), widened(x)
-        window = Window(channels, (self.size,), (1,), (1,), ((self.size - 1) // 2,), (self.size // 2,), channels)
-        scale = pool(self.xp, wide * wide, (self.channel_axis(x.ndim),), window, np.add, 0)
+    def nearby_sums(self, x: Array, before: int) -> Array:
+        """Over `size` channels, of which this many come before each channel's own."""
+        channels = (self.channels(x.shape),)
+        window = Window(channels, (self.size,), (1,), (1,), (before,), (self.size - 1 - before,), channels)
+        return pool(self.xp, x, (self.channel_axis(x.ndim),), window, np.add, 0)
+
+    def scale_of(self, x: Array) -> Array:
+        scale = self.nearby_sums(x * x, (self.size - 1) // 2)
         scale *= self.alpha / self.size
         scale += self.bias
+        return scale
+
+    def run(self, x: Array) -> tuple[Array, ...]:
+        wide = widened(x)
+        scale = self.scale_of(wide)
         y = scale**-self.beta
         y *= wide
         return _narrowed(x, y, scale) if len(self.site.outputs) > 1 else _narrowed(x, y)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("LRNGradient", g.x, g.y, g.dy)
+
+
+@register
+class LRNGradient(Gradient[LRN]):
+    """dX = dY / scale ** beta - 2 * alpha * beta / size * X * (the sum of dY * Y / scale over nearby channels)."""
+
+    inputs = (_IMAGES, Port("Y", like="X"), Port("dY", like="X"))
+    outputs = (Port("dX", like="X"),)
+
+    def infer(self, x: Spec, y: Spec, dy: Spec) -> Spec:
+        check_gradient(x, Y=y, dY=dy)
+        return shaped(x)
+
+    def run(self, x: Array, y: Array, dy: Array) -> tuple[Array, ...]:
+        forward, scale = self.forward, self.forward.scale_of(widened(x))
+        dx = forward.nearby_sums(dy / scale * y, forward.size // 2)
+        dx *= x
+        dx *= -2 * forward.alpha * forward.beta / forward.size
+        dx += dy * scale**-forward.beta
+        return _narrowed(x, dx)

@@ -1,19 +1,20 @@
 """Pooling."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
+from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
 from blobflow.operators.channels import widened
 from blobflow.operators.window import Sliding, Window
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Shape
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.spec import DType, Spec
 from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
@@ -72,7 +73,7 @@ class Pool(Sliding):
 
     def run(self, x: Array) -> Array:
         window, axes = self.window(self.sizes(x.shape)), self.spatial_axes(x.ndim)
-        if x.size and window.kernel == window.image and not any(window.before + window.after):
+        if x.size and window.is_global:
             return self.over_all(x, axes)
         return self.over_windows(x, axes, window)
 
@@ -86,6 +87,41 @@ class Pool(Sliding):
         raise NotImplementedError
 
 
+P = TypeVar("P", bound=Pool)
+
+
+class PoolGradient(Gradient[P]):
+    inputs = (*Pool.inputs, Port("Y", like="X"), Port("dY", like="X"))
+    outputs = (Port("dX", like="X"),)
+
+    def infer(self, x: Spec, y: Spec, dy: Spec) -> Spec:
+        check_gradient(self.forward.infer(x), Y=y, dY=dy)
+        return shaped(x)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("pool_gradient", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
+
+    def run(self, x: Array, y: Array, dy: Array) -> Array:
+        window = self.forward.window(self.forward.sizes(x.shape))
+        dy, outer = self.per_cell(widened(dy), window), (slice(None),) * self.forward.spatial_axes(x.ndim)[0]
+        dx: Array = self.xp.zeros(x.shape, dy.dtype)
+        if window.is_global:
+            dx += self.passed(x, y, dy)
+        else:
+            for tap in window.taps():
+                cells, windows = outer + tap.cells, outer + tap.windows
+                sums = dx[cells]
+                sums += self.passed(x[cells], y[windows], dy[windows])
+        return dx.astype(x.dtype, copy=False)
+
+    def per_cell(self, dy: Array, window: Window) -> Array:
+        return dy
+
+    def passed(self, x: Array, y: Array, dy: Array) -> Array:
+        """What one cell of each window gets."""
+        return dy
+
+
 @register
 class MaxPool(Pool):
     """The largest value in each window of each channel. Padding never wins."""
@@ -96,6 +132,17 @@ class MaxPool(Pool):
 
     def over_windows(self, x: Array, axes: tuple[int, ...], window: Window) -> Array:
         return pool(self.xp, x, axes, window, np.maximum, -math.inf)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("MaxPoolGradient", g.x, g.y, g.dy)
+
+
+@register
+class MaxPoolGradient(PoolGradient[MaxPool]):
+    """Each window's dY, added to its largest cell. Tied cells all get the whole of it."""
+
+    def passed(self, x: Array, y: Array, dy: Array) -> Array:
+        return np.where(x == y, dy, 0)
 
 
 @register
@@ -111,13 +158,28 @@ class AveragePool(Pool):
 
     def over_windows(self, x: Array, axes: tuple[int, ...], window: Window) -> Array:
         y = pool(self.xp, widened(x), axes, window, np.add, 0)
-        if self.count_include_pad or not any(window.before + window.after):
-            y /= float(math.prod(window.kernel))
-        else:
-            ones = self.xp.ones(self.joined(1, 1, window.image), y.dtype)
-            # Caffe's rounding can put a last window wholly outside X.
-            y /= np.maximum(pool(self.xp, ones, axes, window, np.add, 0), 1)
+        y /= self.counts(window, y.dtype)
         return y.astype(x.dtype, copy=False)
+
+    def counts(self, window: Window, dtype: DType) -> Any:
+        """What each window's sum is divided by."""
+        if self.count_include_pad or not any(window.before + window.after):
+            return float(math.prod(window.kernel))
+        ones = self.xp.ones(self.joined(1, 1, window.image), dtype)
+        # Caffe's rounding can put a last window wholly outside X.
+        return np.maximum(pool(self.xp, ones, self.spatial_axes(ones.ndim), window, np.add, 0), 1)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("AveragePoolGradient", g.x, g.y, g.dy)
+
+
+@register
+class AveragePoolGradient(PoolGradient[AveragePool]):
+    """Each window's dY, shared out among its cells."""
+
+    def per_cell(self, dy: Array, window: Window) -> Array:
+        shares: Array = dy / self.forward.counts(window, dy.dtype)
+        return shares
 
 
 @register
@@ -126,8 +188,18 @@ class MaxPool1D(MaxPool):
 
 
 @register
+class MaxPool1DGradient(MaxPoolGradient):
+    """Another name for MaxPoolGradient."""
+
+
+@register
 class MaxPool2D(MaxPool):
     """Another name for MaxPool."""
+
+
+@register
+class MaxPool2DGradient(MaxPoolGradient):
+    """Another name for MaxPoolGradient."""
 
 
 @register
@@ -136,8 +208,18 @@ class MaxPool3D(MaxPool):
 
 
 @register
+class MaxPool3DGradient(MaxPoolGradient):
+    """Another name for MaxPoolGradient."""
+
+
+@register
 class AveragePool1D(AveragePool):
     """Another name for AveragePool."""
+
+
+@register
+class AveragePool1DGradient(AveragePoolGradient):
+    """Another name for AveragePoolGradient."""
 
 
 @register
@@ -146,5 +228,15 @@ class AveragePool2D(AveragePool):
 
 
 @register
+class AveragePool2DGradient(AveragePoolGradient):
+    """Another name for AveragePoolGradient."""
+
+
+@register
 class AveragePool3D(AveragePool):
     """Another name for AveragePool."""
+
+
+@register
+class AveragePool3DGradient(AveragePoolGradient):
+    """Another name for AveragePoolGradient."""

@@ -97,6 +97,7 @@ class ResizeLike(Reshaping):
     """X in the shape of `like`, which has as many elements."""
 
     inputs = (Port("X"), Port("like", anywhere=True))
+    ignored = ("axis",)  # as the gradient of a Flatten
 
     def infer(self, x: Spec, like: Spec) -> Spec:
         if conflict(product(x.shape), product(like.shape)):

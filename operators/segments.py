@@ -5,20 +5,30 @@ and every sum has a fixed order there too.
 """
 
 import itertools
-import math
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
-from blobflow.operators.channels import check_size, widened
+from blobflow.operators.base import (
+    ELEMENT_WORK,
+    Caffe2Operator,
+    F,
+    Gradient,
+    check_gradient,
+    elements,
+    shaped,
+    tuned_kernel,
+)
+from blobflow.operators.channels import widened
 from blobflow.operators.indexing import check_range
+from blobflow.operators.summing import summed
 from blobflow.proto.errors import DataError, DTypeError, ShapeError
-from blobflow.proto.tensors import STRING, dtype_name
+from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.devices import CPU, Device, move
-from blobflow.runtime.dims import conflict, unify
-from blobflow.runtime.operator import BOOL, FLOATS, INDICES, INT32, Port
+from blobflow.runtime.dims import conflict
+from blobflow.runtime.gradient import Backward, Gradients, Sparse, stops
+from blobflow.runtime.operator import FLOATS, INDICES, INT32, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
@@ -26,8 +36,8 @@ from blobflow.runtime.values import Array, offsets_of
 
 _FEW_ELEMENTS = 1 << 12
 _LENGTHS = Port("lengths", INT32, rank=1, host=True, by_value=False)
-_ANY_LENGTHS = Port("lengths", INDICES, rank=1, host=True, by_value=False)
 _INDICES = Port("indices", INDICES, rank=1, host=True, by_value=False)
+_DY = Port("dY", FLOATS, rank=1, or_more=True)
 _TABLE = Port("table", FLOATS, rank=1, or_more=True)
 
 
@@ -95,6 +105,32 @@ def reduce_segments(
     return y
 
 
+def _segment_ids(device: Device, lengths: Array, count: int) -> Any:
+    check_lengths(lengths, count)
+    return move(np.repeat(np.arange(len(lengths)), lengths), device)
+
+
+def _per_element(dy: Spec, lengths: Spec, elements: Spec) -> Spec:
+    check_gradient(Spec((lengths.shape[0], *dy.shape[1:])), dY=dy)
+    return Spec((elements.shape[0], *dy.shape[1:]), layout=dy.layout)
+
+
+class SegmentGradient(Gradient[F]):
+    """Gives each row its segment's row of dY."""
+
+    outputs = (Port("dX", like="dY"),)
+    mean: ClassVar[bool] = False
+
+    def infer(self, dy: Spec, lengths: Spec, rows: Spec) -> Spec:
+        return _per_element(dy, lengths, rows)
+
+    def run(self, dy: Array, lengths: Array, rows: Array) -> Array:
+        device = self.site.device
+        if self.mean:
+            dy = dy / per_row(move(np.maximum(lengths, 1).astype(dy.dtype), device), dy.ndim)
+        return dy.take(_segment_ids(device, lengths, len(rows)), axis=0)
+
+
 class LengthsReduction(Caffe2Operator):
     inputs = (Port("X", FLOATS, rank=1, or_more=True), _LENGTHS)
     outputs = (Port("Y", like="X"),)
@@ -121,6 +157,16 @@ class LengthsSum(LengthsReduction):
 
     method = "sum"
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("LengthsIndicesInGradientSumGradient", g.dy, g.inputs[1], g.x)
+
+
+@register
+class LengthsIndicesInGradientSumGradient(SegmentGradient[LengthsSum]):
+    """The gradient of LengthsSum: each row of X gets its segment's row of dY."""
+
+    inputs = (_DY, _LENGTHS, Port("X", rank=1, or_more=True, anywhere=True))
+
 
 @register
 class LengthsMean(LengthsReduction):
@@ -128,12 +174,41 @@ class LengthsMean(LengthsReduction):
 
     method = "mean"
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("LengthsIndicesInGradientMeanGradient", g.dy, g.inputs[1], g.x)
+
+
+@register
+class LengthsIndicesInGradientMeanGradient(LengthsIndicesInGradientSumGradient):
+    """The gradient of LengthsMean: each row of X gets its share of its segment's row of dY."""
+
+    mean = True
+
 
 @register
 class LengthsMax(LengthsReduction):
     """The elementwise maximum of each segment of the rows of X. An empty segment gives 0."""
 
     method = "max"
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("LengthsMaxWithMainInputAndForwardOutputGradient", g.y, g.dy, g.inputs[1], g.x)
+
+
+@register
+class LengthsMaxWithMainInputAndForwardOutputGradient(Gradient[LengthsMax]):
+    """The gradient of LengthsMax: dY at each segment's largest elements. Tied ones all get the whole of it."""
+
+    inputs = (Port("Y", like="X"), Port("dY", like="X"), _LENGTHS, LengthsMax.inputs[0])
+    outputs = (Port("dX", like="X"),)
+
+    def infer(self, y: Spec, dy: Spec, lengths: Spec, x: Spec) -> Spec:
+        check_gradient(self.forward.infer(x, lengths), Y=y, dY=dy)
+        return shaped(x)
+
+    def run(self, y: Array, dy: Array, lengths: Array, x: Array) -> Array:
+        segments = _segment_ids(self.site.device, lengths, len(x))
+        return np.where(x == y.take(segments, axis=0), dy.take(segments, axis=0), 0)
 
 
 class SparseLengthsReduction(Caffe2Operator):
@@ -166,6 +241,16 @@ class SparseLengthsReduction(Caffe2Operator):
         *weights, indices, lengths = others
         return reduce_segments(self.site.device, table, lengths, self.method, indices, *weights)
 
+    def gradient(self, g: Backward) -> Gradients:
+        _, indices, lengths = g.inputs
+        (values,) = g.twin(f"SparseLengthsIndicesInGradient{self.method.title()}Gradient", g.dy, lengths, indices)
+        return [_table_gradient(g, indices, values)]
+
+
+def _table_gradient(g: Backward, indices: str, values: str) -> Sparse:
+    narrow = g.specs[0].dtype == np.float16  # its sums are float32
+    return Sparse(indices, g.add("Cast", values, to=np.float16) if narrow else values)
+
 
 @register
 class SparseLengthsSum(SparseLengthsReduction):
@@ -173,10 +258,24 @@ class SparseLengthsSum(SparseLengthsReduction):
 
 
 @register
+class SparseLengthsIndicesInGradientSumGradient(SegmentGradient[SparseLengthsSum]):
+    """The values of the table's sparse gradient in SparseLengthsSum: each index gets its segment's row of dY."""
+
+    inputs = (_DY, _LENGTHS, _INDICES)
+
+
+@register
 class SparseLengthsMean(SparseLengthsReduction):
     """The mean of the table's rows for each segment of the indices. An empty segment gives 0."""
 
     method = "mean"
+
+
+@register
+class SparseLengthsIndicesInGradientMeanGradient(SparseLengthsIndicesInGradientSumGradient):
+    """The values of the table's sparse gradient in SparseLengthsMean: each index gets its share of a row of dY."""
+
+    mean = True
 
 
 @register
@@ -195,6 +294,46 @@ class SparseLengthsWeightedSum(SparseLengthsReduction):
             )
         return (y,)
 
+    def gradient(self, g: Backward) -> Gradients:
+        table, weights, indices, lengths = g.inputs
+        stem, given = "SparseLengthsIndicesInGradientWeightedSum", (weights, g.dy, lengths)
+        if self.grad_on_weights:
+            values, *others = g.twin(f"{stem}WithMainInputGradient", *given, table, indices, outputs=2)
+        else:
+            values, *others = g.twin(f"{stem}Gradient", *given, indices)
+        return _table_gradient(g, indices, values), *others
+
+
+@register
+class SparseLengthsIndicesInGradientWeightedSumGradient(Gradient[SparseLengthsWeightedSum]):
+    """The values of the table's sparse gradient in SparseLengthsWeightedSum: rows of dY, times the weights."""
+
+    inputs: ClassVar[tuple[Port, ...]] = (Port("weights", like="dY", rank=1), _DY, _LENGTHS, _INDICES)
+    outputs: ClassVar[tuple[Port, ...]] = (Port("values", like="dY"),)
+
+    def infer(self, weights: Spec, dy: Spec, lengths: Spec, *others: Spec) -> tuple[Spec, Spec]:
+        *table, indices = others
+        check_gradient(self.forward.infer(table[0] if table else dy, weights, indices, lengths), dY=dy)
+        return _per_element(dy, lengths, indices), shaped(weights)
+
+    def run(self, weights: Array, dy: Array, lengths: Array, *others: Array) -> tuple[Array, ...]:
+        device, (*table, indices) = self.site.device, others
+        rows = dy.take(_segment_ids(device, lengths, len(indices)), axis=0)
+        values = rows * per_row(weights, dy.ndim)
+        if not table:
+            return (values,)
+        check_range(indices, 0, len(table[0]), "index")
+        rows *= table[0].take(move(indices, device), axis=0)
+        return values, summed(rows, tuple(range(1, dy.ndim)))
+
+
+@register
+class SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient(SparseLengthsIndicesInGradientWeightedSumGradient):
+    """The values of the table's sparse gradient in SparseLengthsWeightedSum, and the gradient of the weights."""
+
+    inputs = (Port("weights", like="dY", rank=1), _DY, _LENGTHS, _TABLE, _INDICES)
+    outputs = (Port("values", like="dY"), Port("dweights", like="dY"))
+
 
 class PerElement(Caffe2Operator):
     """Gives a number for each element of each segment."""
@@ -203,6 +342,7 @@ class PerElement(Caffe2Operator):
     outputs = (Port("Y", INT32),)
     host_only = True
     allocates = True
+    gradient = stops
 
     def infer(self, lengths: Spec) -> Spec:
         return Spec((None,))
@@ -224,62 +364,3 @@ class LengthsRangeFill(PerElement):
     def run(self, lengths: Array) -> Array:
         check_lengths(lengths)
         return ranges(0, lengths).astype(np.int32)
-
-
-@register
-class PackSegments(Caffe2Operator):
-    """Pads the segments of the rows of X to one length, and stacks them. `mask` marks what is not padding."""
-
-    inputs = (_ANY_LENGTHS, Port("X", rank=1, or_more=True))
-    outputs = (Port("Y", like="X"), Port("mask", BOOL, optional=True))
-    allocates = True
-    ignored = ("return_presence_mask",)  # the second output says as much
-    max_length: int = arg(default=-1, ge=-1, doc="The length to pad or cut to. -1 means that of the longest segment.")
-    pad_minf: bool = arg(default=False, doc="Pad floats with minus infinity, instead of 0.")
-
-    def infer(self, lengths: Spec, x: Spec) -> tuple[Spec, Spec]:
-        grid = (lengths.shape[0], None if self.max_length < 0 else self.max_length)
-        check_size((*grid, *x.shape[1:]))
-        return Spec((*grid, *x.shape[1:])), Spec(grid)
-
-    def run(self, lengths: Array, x: Array) -> tuple[Array, ...]:
-        check_lengths(lengths, len(x))
-        width = int(lengths.max(initial=0)) if self.max_length < 0 else self.max_length
-        kept, device = np.minimum(lengths.astype(np.int64), width), self.site.device
-        padding: Any = b"" if x.dtype == STRING else -math.inf if self.pad_minf and x.dtype.kind == "f" else 0
-        y = self.xp.empty((len(lengths) * width, *x.shape[1:]), x.dtype)
-        y.fill(padding)
-        if y.size and x.size:
-            rows = x if kept.sum() == len(x) else x.take(move(ranges(offsets_of(lengths)[:-1], kept), device), axis=0)
-            y[move(ranges(np.arange(len(lengths)) * width, kept), device)] = rows
-        y = y.reshape(len(lengths), width, *x.shape[1:])
-        return (y, move(np.arange(width) < kept[:, None], device)) if len(self.site.outputs) > 1 else (y,)
-
-
-@register
-class UnpackSegments(Caffe2Operator):
-    """Undoes PackSegments: joins the first `length` rows of each X[i]."""
-
-    inputs = (_ANY_LENGTHS, Port("X", rank=2, or_more=True))
-    outputs = (Port("Y", like="X"),)
-    allocates = True
-    max_length: int = arg(default=-1, ge=-1, doc="The length that X was packed to, to which longer segments were cut.")
-
-    def infer(self, lengths: Spec, x: Spec) -> Spec:
-        if conflict(lengths.shape[0], x.shape[0]):
-            raise ShapeError(f"there are {lengths.shape[0]} lengths, but X has {x.shape[0]} segments")
-        if self.max_length >= 0 and conflict(x.shape[1], self.max_length):
-            raise ShapeError(f"max_length is {self.max_length}, but X is packed to {x.shape[1]}")
-        return Spec((0 if unify(lengths.shape[0], x.shape[0]) == 0 else None, *x.shape[2:]))
-
-    def run(self, lengths: Array, x: Array) -> Array:
-        check_lengths(lengths)
-        count, width = x.shape[:2]
-        if self.max_length < 0 and (longest := int(lengths.max(initial=0))) > width:
-            raise DataError(
-                f"length {longest} at position {lengths.argmax()} is more than the {width} that X is packed to",
-                "if PackSegments cut the segments, give the same max_length here",
-            )
-        rows = ranges(np.arange(count) * width, np.minimum(lengths.astype(np.int64), width))
-        y: Array = x.reshape(count * width, *x.shape[2:]).take(move(rows, self.site.device), axis=0)
-        return y

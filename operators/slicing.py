@@ -8,12 +8,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
+from blobflow.operators.base import (
+    ELEMENT_WORK,
+    Caffe2Operator,
+    Gradient,
+    check_gradient,
+    elements,
+    shaped,
+    tuned_kernel,
+)
 from blobflow.operators.fills import check_one_element, check_size
+from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, Shape, axis_in, conflict, product, quotient, shapes_conflict, show, total, unify
-from blobflow.runtime.operator import INDICES, INT32, Port
+from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.operator import FLOATS, INDICES, INT32, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
@@ -55,6 +65,7 @@ class Concat(AlongAxis):
     inputs = (Port("X0"), Port("X", like="X0", optional=True, variadic=True))
     outputs = (Port("Y", like="X0"), Port("sizes", INT32, optional=True, host=True))
     allocates = True
+    ignored = ("split",)  # as the gradient of a Split
 
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
         first = inputs[0]
@@ -83,6 +94,9 @@ class Concat(AlongAxis):
         if len(self.site.outputs) == 1:
             return y
         return y, np.array([1 if self.stacks else x.shape[axis] for x in inputs], np.int32)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("Split", g.dy, g.output(1), outputs=len(g.inputs), split=None)
 
 
 @register
@@ -135,6 +149,9 @@ class Split(AlongAxis):
         before = (slice(None),) * axis
         parts = [_packed(x[(*before, slice(start, end))]) for start, end in itertools.pairwise(offsets)]
         return tuple([part.squeeze(axis) for part in parts] if self.stacks else parts)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("Concat", *map(g.grad, range(len(self.site.outputs))), outputs=2, split=None)[0]
 
 
 def _sum(sizes: Sequence[Any]) -> int | None:
@@ -194,8 +211,41 @@ class Slice(Caffe2Operator):
         return Spec(shape, layout=x.layout, lod_level=x.lod_level if same_rows else 0)
 
     def run(self, x: Array, *bounds: Array) -> Array:
+        return _packed(x[cuts]) if (cuts := self.cuts(x.shape, bounds)) else x
+
+    def cuts(self, shape: tuple[int, ...], bounds: Sequence[Array]) -> tuple[slice, ...]:
         starts, ends = [bound.tolist() for bound in bounds] or (self.starts, self.ends)
-        return _packed(x[tuple(map(_cut, range(x.ndim), x.shape, starts, ends))]) if starts else x
+        return tuple(map(_cut, range(len(shape)), shape, starts, ends))
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("SliceGradient", *g.inputs, g.dy)
+
+
+@register
+class SliceGradient(Gradient[Slice]):
+    """Zeros in the shape of X, with dY in the part that was cut out."""
+
+    inputs = (
+        Port("X", anywhere=True),
+        Port("starts, ends", INDICES, rank=1, optional=True, variadic=True, host=True),
+        Port("dY", FLOATS),
+    )
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, x: Spec, *others: Spec) -> Spec:
+        if len(others) not in (1, 3):
+            raise NetError("it needs the inputs X and dY, or X, starts, ends and dY")
+        check_gradient(self.forward.infer(x, *others[:-1]), dY=others[-1])
+        return shaped(x)
+
+    def run(self, x: Array, *others: Array) -> Array:
+        *bounds, dy = others
+        dx: Array = self.xp.zeros(x.shape, dy.dtype)
+        part = dx[*self.forward.cuts(x.shape, bounds), ...]
+        if part.size != dy.size:  # bounds that inference could not see
+            raise ShapeError(f"dY has shape {show(dy.shape)}, but the forward pass gives {show(part.shape)}")
+        part[...] = dy.reshape(part.shape)
+        return dx
 
 
 @register
@@ -219,7 +269,7 @@ class Tile(Caffe2Operator):
             if getattr(self, name) is None and 0 < len(self.site.inputs) <= position:
                 raise NetError(f"it needs {name}, as an argument or as input {position}")
 
-    def _settings(self, given: list[Any]) -> tuple[Any, Any]:
+    def settings(self, given: list[Any]) -> tuple[Any, Any]:
         tiles, axis = given + [self.tiles, self.axis][len(given) :]
         if isinstance(tiles, int) and tiles < 0:
             raise ShapeError(f"tiles must be at least 0, not {tiles}")
@@ -228,14 +278,14 @@ class Tile(Caffe2Operator):
     def infer(self, x: Spec, *settings: Spec) -> Spec:
         for port, spec in zip(self.inputs[1:], settings, strict=False):
             check_one_element(spec, port.name)
-        tiles, axis = self._settings([spec.value[0] if spec.value else None for spec in settings])
+        tiles, axis = self.settings([spec.value[0] if spec.value else None for spec in settings])
         if not isinstance(axis, int):
             return Spec((None,) * len(x.shape), layout=x.layout)
         axis = axis_in(axis, len(x.shape))
         return _resized(x, axis, product((x.shape[axis], tiles)))
 
     def run(self, x: Array, *settings: Array) -> Any:
-        tiles, axis = self._settings([setting.item() for setting in settings])
+        tiles, axis = self.settings([setting.item() for setting in settings])
         axis = axis_in(axis, x.ndim)
         outer, inner = x.shape[:axis], x.shape[axis:]
         shape = (*outer, inner[0] * tiles, *inner[1:])
@@ -244,3 +294,33 @@ class Tile(Caffe2Operator):
             return self.xp.empty(shape, x.dtype)
         copies = x.reshape(math.prod(outer), 1, math.prod(inner)).repeat(tiles, axis=1)
         return copies.reshape(shape)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("TileGradient", g.dy, *g.inputs[1:])
+
+
+@register
+class TileGradient(Gradient[Tile]):
+    """The sum of the copies in dY."""
+
+    inputs = (Port("dY", FLOATS, rank=1, or_more=True), *Tile.inputs[1:])
+    outputs = (Port("dX", like="dY"),)
+
+    def check(self) -> None:
+        super().check()
+        self.forward.placed(inputs=self.site.inputs).check()
+
+    def infer(self, dy: Spec, *settings: Spec) -> Spec:
+        vague = self.forward.infer(dy, *settings)
+        tiles, axis = self.forward.settings([spec.value[0] if spec.value else None for spec in settings])
+        if not isinstance(axis, int):
+            return vague
+        size = quotient(dy.shape[axis], tiles)
+        if size is None and isinstance(tiles, int) and isinstance(dy.shape[axis], int):
+            raise ShapeError(f"dY has {dy.shape[axis]} along axis {axis}, which does not make {tiles} equal copies")
+        return _resized(dy, axis % len(dy.shape), size)
+
+    def run(self, dy: Array, *settings: Array) -> Any:
+        tiles, axis = self.forward.settings([setting.item() for setting in settings])
+        axis %= dy.ndim
+        return summed(dy.reshape(*dy.shape[:axis], tiles, dy.shape[axis] // tiles, *dy.shape[axis + 1 :]), (axis,))

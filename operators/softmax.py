@@ -2,10 +2,20 @@
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, Caffe2Operator, elements, tuned_kernel
+from blobflow.operators.base import (
+    ELEMENT_WORK,
+    Caffe2Operator,
+    Gradient,
+    check_gradient,
+    elements,
+    shaped,
+    tuned_kernel,
+)
 from blobflow.operators.linear import as_matrix
+from blobflow.operators.summing import summed
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import axis_in
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -41,3 +51,24 @@ class Softmax(Caffe2Operator):
         y: Array = np.exp(below_peak(as_matrix(x, self.axis)))
         y /= y.sum(axis=1, keepdims=True)
         return y.reshape(x.shape)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("SoftmaxGradient", g.y, g.dy)
+
+
+@register
+class SoftmaxGradient(Gradient[Softmax]):
+    """dX = Y * (dY - sum(Y * dY)), with the sum over all dimensions from `axis` on."""
+
+    inputs = (Port("Y", FLOATS, rank=1, or_more=True), Port("dY", like="Y"))
+    outputs = (Port("dX", like="Y"),)
+
+    def infer(self, y: Spec, dy: Spec) -> Spec:
+        check_gradient(self.forward.infer(y), dY=dy)
+        return shaped(y)
+
+    def run(self, y: Array, dy: Array) -> Array:
+        rows = as_matrix(y, self.forward.axis)
+        dx: Array = rows * dy.reshape(rows.shape)
+        dx -= rows * summed(dx, (1,), keepdims=True)
+        return dx.reshape(y.shape)

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
+from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
 from blobflow.operators.channels import Ordered, check_size
+from blobflow.operators.summing import add_at
 from blobflow.operators.window import Padded
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, conflict, product
-from blobflow.runtime.operator import FLOAT32, NUMBERS, Port
+from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.operator import FLOAT32, FLOATS, NUMBERS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
@@ -33,7 +35,7 @@ class PadImage(Padded):
     )
     value: float = arg(default=0.0, doc="What constant padding holds.")
 
-    def _widths(self, rank: int) -> list[tuple[int, int]]:
+    def widths(self, rank: int) -> list[tuple[int, int]]:
         pads = self.spelled("pad", rank, 0)
         return list(zip(pads[:rank], pads[rank:], strict=True))
 
@@ -41,7 +43,7 @@ class PadImage(Padded):
         if x.dtype.kind != "f" and not np.iinfo(x.dtype).min <= self.value <= np.iinfo(x.dtype).max:
             raise NetError(f"value {self.value} does not fit in {x.dtype}")
         sizes = self.sizes(x.shape)
-        return self.resized(x, self.channels(x.shape), tuple(map(self._padded, sizes, self._widths(len(sizes)))))
+        return self.resized(x, self.channels(x.shape), tuple(map(self._padded, sizes, self.widths(len(sizes)))))
 
     def _padded(self, size: Dim, width: tuple[int, int]) -> Dim:
         if not isinstance(size, int):
@@ -58,14 +60,57 @@ class PadImage(Padded):
         return tuned_kernel("spatial", self, request, ELEMENT_WORK * elements(request.outputs[0]))
 
     def run(self, x: Array) -> Array:
-        widths = dict(zip(self.spatial_axes(x.ndim), self._widths(x.ndim - 2), strict=True))
-        pairs = [widths.get(axis, (0, 0)) for axis in range(x.ndim)]
         options = {"constant_values": self.value} if self.mode == "constant" else {}
+        return self.padded(x, self.widths(x.ndim - 2), **options)
+
+    def padded(self, x: Array, widths: Sequence[tuple[int, int]], **options: float) -> Array:
+        by_axis = dict(zip(self.spatial_axes(x.ndim), widths, strict=True))
+        pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
         y: Array = self.xp.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], self.mode, **options)
         if min(map(min, pairs)) >= 0:
             return y
         kept = (slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(y.shape, pairs, strict=True))
         return y[tuple(kept)].copy()
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("PadImageGradient", g.dy)
+
+
+def _added_along(xp: Any, dy: Array, axis: int, cells: Array, size: int) -> Array:
+    """Undoes `take(cells, axis)` from an axis of this size."""
+    outer, inner = dy.shape[:axis], dy.shape[axis + 1 :]
+    sums = add_at(xp, dy.reshape(math.prod(outer), len(cells), math.prod(inner)), cells, size)
+    return sums.reshape(*outer, size, *inner)
+
+
+@register
+class PadImageGradient(Gradient[PadImage]):
+    """dY without its padding. Each reflected or repeated cell is added to the one that it copied."""
+
+    inputs = (Port("dY", FLOATS, rank=3, or_more=True),)
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, dy: Spec) -> Spec:
+        forward, sizes = self.forward, list[Dim]()
+        for size, width in zip(forward.sizes(dy.shape), forward.widths(len(dy.shape) - 2), strict=True):
+            if isinstance(size, int) and size < sum(width):
+                raise ShapeError(f"dY has {size} cells, which is fewer than its padding of {width[0]} and {width[1]}")
+            sizes.append(size - sum(width) if isinstance(size, int) else None if sum(width) else size)
+        x = forward.resized(dy, forward.channels(dy.shape), tuple(sizes))
+        forward.infer(x.but(dtype=dy.dtype))
+        return x
+
+    def run(self, dy: Array) -> Array:
+        forward = self.forward
+        widths = forward.widths(dy.ndim - 2)
+        if forward.mode == "constant":
+            return forward.padded(dy, [(-before, -after) for before, after in widths], constant_values=0)
+        for axis, (before, after) in zip(forward.spatial_axes(dy.ndim), widths, strict=True):
+            last = dy.shape[axis] - before - after - 1
+            cells = self.xp.arange(dy.shape[axis]) - before
+            cells = cells.clip(0, last) if forward.mode == "edge" else last - np.abs(last - np.abs(cells))
+            dy = _added_along(self.xp, dy, axis, cells, last + 1)
+        return dy
 
 
 @register
@@ -85,7 +130,7 @@ class ResizeNearest(Ordered):
         return self.resized(x, self.channels(x.shape), sizes)
 
     def run(self, x: Array, scales: Array | None = None) -> Array:
-        factors: Sequence[float] = (self.height_scale, self.width_scale) if scales is None else scales.tolist()
+        factors = self.factors(scales)
         sizes = tuple(map(_scaled, self.sizes(x.shape), factors))
         shape = self.joined(len(x), self.channels(x.shape), sizes)
         check_size(shape)
@@ -94,9 +139,36 @@ class ResizeNearest(Ordered):
             return empty
         # The width goes first, so that the larger second pass copies whole rows.
         for axis, factor in reversed(list(zip(self.spatial_axes(4), factors, strict=True))):
-            cells = (self.xp.arange(shape[axis], dtype=np.float32) / factor).astype(np.int64)
-            x = x.take(np.minimum(cells, x.shape[axis] - 1), axis=axis)
+            x = x.take(self.cells(shape[axis], factor, x.shape[axis]), axis=axis)
         return x
+
+    def factors(self, scales: Array | None) -> Sequence[float]:
+        return (self.height_scale, self.width_scale) if scales is None else scales.tolist()
+
+    def cells(self, count: int, factor: float, size: int) -> Any:
+        """For each of the output's cells along an axis, which of the input's it is."""
+        return np.minimum((self.xp.arange(count, dtype=np.float32) / factor).astype(np.int64), size - 1)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("ResizeNearestGradient", g.dy, *g.inputs)
+
+
+@register
+class ResizeNearestGradient(Gradient[ResizeNearest]):
+    """Each cell of dY, added to the cell of X that it copied."""
+
+    inputs = (Port("dY", FLOATS, rank=4), Port("X", rank=4, anywhere=True), ResizeNearest.inputs[1])
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, dy: Spec, x: Spec, scales: Spec | None = None) -> Spec:
+        check_gradient(self.forward.infer(x, scales), dY=dy)
+        return shaped(x)
+
+    def run(self, dy: Array, x: Array, scales: Array | None = None) -> Array:
+        for axis, factor in zip(self.forward.spatial_axes(4), self.forward.factors(scales), strict=True):
+            size = x.shape[axis]
+            dy = _added_along(self.xp, dy, axis, self.forward.cells(dy.shape[axis], factor, size), size)
+        return dy
 
 
 def _scaled(size: Dim, scale: float) -> Dim:

@@ -68,6 +68,11 @@ class Window:
         padded[..., :-1], padded[..., -1] = planes, padding
         return padded.take(_cell_numbers(self), axis=2, mode="clip")
 
+    @property
+    def is_global(self) -> bool:
+        """Whether there is one window, which is the whole image."""
+        return self.kernel == self.image and not any(self.before + self.after)
+
     def taps(self) -> tuple[Tap, ...]:
         """Kernels that go tap by tap need no padded copy of the image."""
         return _taps(self)

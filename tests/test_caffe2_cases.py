@@ -7,7 +7,8 @@ from blobflow.runtime.blobs import spec_of
 from support.cases import assert_describes
 from support.conformance import DATA, PUBLIC, Recorded
 
-OPS = sorted((DATA / "ops").glob("*.npz"))
+GRADIENTS = sorted((DATA / "gradients").glob("*.npz"))
+OPS = sorted((DATA / "ops").glob("*.npz")) + GRADIENTS
 NETS = sorted((DATA / "nets").glob("*.npz")) + sorted((PUBLIC / "cases").glob("*.npz"))
 
 # Outputs whose size follows from the numbers in a blob that is not a shape.
@@ -15,7 +16,8 @@ SIZED_BY_VALUES = ("LengthsRangeFill", "LengthsToSegmentIds", "PackSegments", "U
 
 
 def name_of(path):
-    return f"public-{path.stem}" if PUBLIC in path.parents else path.stem
+    prefix = "public-" if PUBLIC in path.parents else "gradient-" if path.parent.name == "gradients" else ""
+    return prefix + path.stem
 
 
 @pytest.mark.parametrize("path", OPS + NETS, ids=name_of)
@@ -24,6 +26,16 @@ def test_results(path, device):
     with bf.Workspace(device) as ws:
         case.prepare(ws)
         case.assert_matches(ws.run(case.net, case.meta.get("iterations", 1), fetch=case.outputs))
+
+
+@pytest.mark.parametrize("path", GRADIENTS + [path for path in NETS if "_train_" in path.stem], ids=name_of)
+def test_training_once_it_is_compiled(path, device):
+    """Each round starts from the same state, so the later ones run tuned kernels and replay graphs."""
+    case = Recorded.load(path)
+    with bf.Workspace(device) as ws:
+        for _ in range(2 if case.init_net else 5):
+            case.prepare(ws)
+            case.assert_matches(ws.run(case.net, case.meta.get("iterations", 1), fetch=case.outputs))
 
 
 @pytest.mark.parametrize("path", OPS, ids=name_of)

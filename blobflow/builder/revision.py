@@ -18,7 +18,7 @@ def as_written(net: Net) -> tuple[NetDef, dict[str, Spec], Folder]:
 
 
 def revise(net: Net, ops: Sequence[OpDef], positions: Sequence[int], specs: Mapping[str, Spec]) -> None:
-    """Replaces the operators by checked ones, among which each old one is at its position. Old blobs keep their values."""
+    """Replaces the operators by checked ones that leave the old blobs as they were. `positions` finds the old ones."""
     net._ops[:] = ops
     net._undone = {positions[index] for index in net._undone}
     net._unread_copies = {blob: positions[index] for blob, index in net._unread_copies.items()}
