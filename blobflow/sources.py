@@ -39,7 +39,9 @@ def is_net(source: object, root: Path) -> bool:
         root = Path()
     if os.path.isfile(root / name):
         return known_type(root / name, name) is None
-    return name.lower().endswith(_NET_SUFFIXES) and not os.path.isdir(root / name) and glob.escape(name) == name
+    if os.path.exists(root / name):
+        return not os.path.isdir(root / name)  # a pipe can only be a net
+    return name.lower().endswith(_NET_SUFFIXES) and glob.escape(name) == name
 
 
 def declaration_of(asked: Asked) -> FieldDef:

@@ -24,12 +24,11 @@ from blobflow.readers.records.piece_kernels import (
     note_list,
 )
 from blobflow.readers.records.wire_kernels import BYTES, FIXED32, VARINT, field, varint
-from blobflow.readers.stores.tfrecord_kernels import FRAME, HEAD, SOUND, state_of
+from blobflow.readers.stores.tfrecord_kernels import FRAME, HEAD, verify_some
 from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, prefetch
+from blobflow.runtime.memory_kernels import array_at
 
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
-_AHEAD, _PREFETCHED_BYTES = 2, 4096
 
 
 @inlined
@@ -116,12 +115,13 @@ def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces
 def locate(
     addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, absent: Any, pieces: Any, first: int, stop: int
 ) -> int:
+    verified = first
     for row in range(first, stop):
-        if row + _AHEAD < stop:
-            prefetch(addresses[row + _AHEAD], min(sizes[row + _AHEAD], _PREFETCHED_BYTES))
+        if row == verified:
+            verified = verify_some(addresses, sizes, row, stop)
         clear(pieces, row)
         if not (
-            state_of(addresses[row], sizes[row]) == SOUND
+            row < verified
             and _example(addresses[row] + HEAD, sizes[row] - FRAME, table, names, slots, pieces, row)
             and fill_absent(absent, pieces, row)
         ):

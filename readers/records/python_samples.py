@@ -1,8 +1,9 @@
 """Records that are what a Python object's `__getitem__` returns."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,14 +13,17 @@ from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Pa
 from blobflow.readers.records.entries import column_of
 from blobflow.readers.records.named import NamedFormat, narrowed
 from blobflow.readers.stores.base import Picks, Store
-from blobflow.readers.stores.objects import Objects
+from blobflow.readers.stores.objects import Objects, flattened
 from blobflow.readers.stores.plain import as_array, is_text, plain_array
 from blobflow.runtime.dims import shapes_conflict
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
 
 _PEEKED = 16  # each may take as long as a decode
-_UNTYPED = int | float | list | tuple
+_SCALARS: dict[Any, type] = {np.dtype(kind): kind for kind in (bool, int, float)}
+_UNTYPED = (int, float, list, tuple)
+# Where a field's rows go, the field, and the Python type that can go there unchecked.
+_Slot: TypeAlias = tuple[Any, Field, type | None]
 
 
 class PythonSampleFormat(NamedFormat):
@@ -73,38 +77,62 @@ class PythonSampleFormat(NamedFormat):
 
 
 class PythonSampleParser(Parser):
+    """Each value is copied before the next sample is fetched, since a data set may fill the same buffer again."""
+
     def __init__(self, format: PythonSampleFormat, fields: Fields, store: Objects) -> None:
         super().__init__(fields)
         self._format, self._store = format, store
+        self._names = [field.name for field in fields]
+        numbers = [re.fullmatch(r"field(0|[1-9][0-9]{0,5})", name) for name in self._names]
+        self._positions = [int(number[1]) for number in numbers if number] if all(numbers) else None
 
     def begin(self, records: Picks, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
-        rows: list[list[Array]] = []
+        fetch, count, row = self._store.fetch, len(records), 0
+        slots: list[_Slot] = []
         with self._store.turn:
             try:
-                for i in records.ids.tolist():
-                    rows.append(self._read(self._store.fetch(i)))
+                for row, i in enumerate(records.ids.tolist()):
+                    sample = fetch(i)
+                    if slots and self._copy(sample, row, slots):
+                        continue
+                    arrays = self._format.read(flattened(sample), self.fields)
+                    # Only now has a sample shown the declared sizes to be real.
+                    slots = slots or [_slot(f, a, count, allocate) for f, a in zip(self.fields, arrays, strict=True)]
+                    for (column, _, _), array in zip(slots, arrays, strict=True):
+                        column[row] = array.copy() if type(column) is list else array
             except DataError as error:
-                raise BadRecord(len(rows), error) from None
-        columns = [column_of(field, [row[i] for row in rows], allocate) for i, field in enumerate(self.fields)]
+                raise BadRecord(row, error) from None
+        slots = slots or [([], field, None) for field in self.fields]
+        columns = [column_of(field, rows, allocate) if type(rows) is list else rows for rows, field, _ in slots]
         return Parse(columns, lambda first, stop: None)
 
-    def _read(self, sample: Mapping[str, Any]) -> list[Array]:
-        """Copies, since a data set may fill the same buffer for its next sample."""
-        arrays = []
-        for field in self.fields:
-            value = sample.get(field.name)
-            kind = type(value)
-            if kind is np.ndarray or kind is int or isinstance(value, np.number):
-                array = np.array(value)
-            elif field.name in sample:
-                array = self._format.decode(value, field).copy()
-            else:
-                break
-            if array.dtype != field.dtype or kind in (np.ndarray, int) and array.dtype == STRING:
-                break
-            if array.shape != field.dims and shapes_conflict(array.shape, field.dims):
-                break
-            arrays.append(array)
-        else:
-            return arrays
-        return [array.copy() for array in self._format.read(sample, self.fields)]
+    def _copy(self, sample: Any, row: int, slots: list[_Slot]) -> bool:
+        """The quick way, for a flat dict or tuple whose values fit their fields. Returns whether it was one."""
+        keys = self._names if type(sample) is dict else self._positions if type(sample) is tuple else None
+        if keys is None:
+            return False
+        try:
+            for key, (column, field, scalar) in zip(keys, slots, strict=True):
+                value = sample[key]
+                kind = type(value)
+                if kind is not scalar:
+                    value = value if kind is np.ndarray else as_array(value)
+                    if value.dtype != field.dtype or value.dtype.hasobject:
+                        value = self._format.decode(sample[key], field)
+                        if value.dtype != field.dtype:
+                            return False
+                    if value.shape != field.dims and shapes_conflict(value.shape, field.dims):
+                        return False
+                    if type(column) is list:
+                        value = value.copy()
+                column[row] = value
+        except (LookupError, OverflowError, DataError):
+            return False
+        return True
+
+
+def _slot(field: Field, first: Array, count: int, allocate: Allocate) -> _Slot:
+    """Strings and ragged rows go in a list, and are joined at the end."""
+    if field.varies or field.dtype == STRING:
+        return [None] * count, field, None
+    return allocate((count, *first.shape), field.dtype), field, None if field.dims else _SCALARS.get(field.dtype)

@@ -78,7 +78,7 @@ def known_type(path: Path, name: str) -> str | None:
     head = _head(path)
     if head[:28].find(MAGIC) in (16, 24):  # after the page header, whose size depends on the version
         return "lmdb"
-    if head.startswith(GZIP_MAGIC) and not TFRecord.starts_like(head):
+    if packed := head.startswith(GZIP_MAGIC) and not TFRecord.starts_like(head):
         with contextlib.suppress(zlib.error):
             head = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, _HEAD_BYTES)
     if TFRecord.starts_like(head) or Tar.starts_like(head):
@@ -90,6 +90,8 @@ def known_type(path: Path, name: str) -> str | None:
             raise DataError(f"cannot read {name}: it is compressed with {packing}", "unpack it, or use gzip")
     if suffix := _SUFFIX.search(path.name.lower()):
         return _SUFFIXES[suffix[1]]
+    if packed:  # with no tar's mark inside, so if it is anything, it is a TFRecord that starts with damage
+        return "tfrecord"
     if head.startswith(b"PK\3\4"):
         return "npz"
     if is_image(os.fsencode(path.name)):

@@ -159,7 +159,7 @@ def open_npz(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
                             start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
                             contents = data[start : start + member.file_size]
                         else:
-                            contents = unpacked(stream, name)
+                            contents = unpacked(stream, name)[0]
                     with _reading(f'field "{key}" of {name}'):
                         arrays[key] = array_in(contents)
         except (zipfile.BadZipFile, NotImplementedError, RuntimeError, ValueError, struct.error) as error:

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from blobflow.runtime.jit import inlined
-from blobflow.runtime.memory_kernels import array_at
+from blobflow.runtime.memory_kernels import array_at, prefetch
 
 _POLYNOMIAL = 0x82F63B78
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -45,13 +45,37 @@ def _update(typing: Any, crc: Any, value: Any) -> Any:
 update: Callable[[int, Any], int] = numba.extending.intrinsic(_update)
 
 
+START = 0xFFFFFFFF
+
+
 @inlined
-def masked_crc(address: int, size: int) -> int:
-    """As a TFRecord stores it."""
-    crc = 0xFFFFFFFF
+def finished(crc: int, address: int, size: int) -> int:
+    """A checksum with these last bytes in it, masked as a TFRecord stores it."""
     for word in array_at(address, size >> 3, np.uint64):
         crc = update(crc, word)
     for octet in array_at(address + (size & -8), size & 7, np.uint8):
         crc = update(crc, octet)
     crc ^= 0xFFFFFFFF
     return (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF
+
+
+@inlined
+def masked_crc(address: int, size: int) -> int:
+    return finished(START, address, size)
+
+
+@inlined
+def begun(a: int, b: int, c: int, size: int, later: tuple[int, int, int]) -> tuple[int, int, int]:
+    """Starts three checksums, in the time of one: each step waits three cycles for the one before it.
+
+    `size` is a multiple of 64. Meanwhile as many bytes start loading from each address in `later`.
+    """
+    crc_a = crc_b = crc_c = START + 0
+    for at in range(0, size, 64):
+        for address in later:
+            prefetch(address + at, 1)
+        for word in range(at, at + 64, 8):
+            crc_a = update(crc_a, array_at(a + word, 1, np.uint64)[0])
+            crc_b = update(crc_b, array_at(b + word, 1, np.uint64)[0])
+            crc_c = update(crc_c, array_at(c + word, 1, np.uint64)[0])
+    return crc_a, crc_b, crc_c

@@ -21,6 +21,8 @@ class FramedFile(MappedFile):
     So a reader that skips loses nothing else, and one that does not still gives the good records before it.
     """
 
+    cut = False  # the gzip around the records ends early
+
     @staticmethod
     @abstractmethod
     def starts_like(head: bytes) -> bool:
@@ -34,7 +36,7 @@ class FramedFile(MappedFile):
         while True:
             file.seek(0)
             with gzip.open(file) as stream:
-                self.data = unpacked(stream, self.name, most)
+                self.data, self.cut = unpacked(stream, self.name, most)
             if not (most and limit) or len(self.data) < most or len(self.scan(limit + 2)[0]) > limit + 1:
                 return self.data
             most *= 8

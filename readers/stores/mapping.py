@@ -74,16 +74,23 @@ class Watch:
             raise DataError(f"{self._name} changed while it was being read", "finish writing it, then open it again")
 
 
-def unpacked(stream: Any, name: str, most: int | None = None) -> Array:
-    """What a compressed stream holds, or about the first `most` bytes. It is kept in a nameless temporary file."""
+def unpacked(stream: Any, name: str, most: int | None = None) -> tuple[Array, bool]:
+    """What a compressed stream holds, or about the first `most` bytes, and whether the stream is cut short.
+
+    The bytes are kept in a nameless temporary file.
+    """
     try:
         with tempfile.TemporaryFile(prefix="blobflow-") as file:
-            while (most is None or file.tell() < most) and (chunk := stream.read1(_CHUNK_BYTES)):
-                file.write(chunk)
+            cut = False
+            try:
+                while (most is None or file.tell() < most) and (chunk := stream.read1(_CHUNK_BYTES)):
+                    file.write(chunk)
+            except EOFError:
+                cut = True
             file.flush()
-            return mapped(file)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise DataError(f"cannot read {name}: it is damaged or cut short: {error}") from None
+            return mapped(file), cut
+    except (zlib.error, gzip.BadGzipFile) as error:
+        raise DataError(f"cannot read {name}: its compression is damaged: {error}") from None
     except OSError as error:
         raise DataError(
             f"cannot unpack {name} into {tempfile.gettempdir()}: {error.strerror or error}",

@@ -46,15 +46,14 @@ class Objects(Store):
 
     def record(self, i: int) -> Mapping[str, Any]:
         with self.turn:
-            return self.fetch(i)
+            return flattened(self.fetch(i))
 
-    def fetch(self, i: int) -> Mapping[str, Any]:
-        """A sample's values by name. Hold `turn`."""
+    def fetch(self, i: int) -> Any:
+        """A sample as the object gives it. Hold `turn`."""
         try:
-            sample = self._source[i]
+            return self._source[i]
         except Exception as error:
             raise DataError(f"__getitem__ raised {_explained(error)}") from error
-        return dict(_flattened(sample, ""))
 
     def value(self, i: int) -> bytes:
         parts = []
@@ -95,8 +94,12 @@ def _is_one_array(items: list[Any]) -> bool:
     return any(all(isinstance(item, kind) for item in items) for kind in (numbers.Number, str, bytes))
 
 
+def flattened(sample: Any) -> dict[str, Any]:
+    """A sample's values by name. What is nested gets a dotted name."""
+    return dict(_flattened(sample, ""))
+
+
 def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """What is nested gets a dotted name."""
     parts = _parts(value, not name)
     if parts is None:
         yield name or "field0", value

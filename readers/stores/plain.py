@@ -26,8 +26,8 @@ def as_array(value: Any) -> Array:
     if type(value) is np.ndarray:
         return value
     try:
-        if hasattr(value, "detach"):  # a PyTorch tensor
-            value = value.detach().cpu()
+        if hasattr(value, "detach"):  # a PyTorch tensor, which may track gradients or be on a GPU
+            return value.numpy(force=value.requires_grad or not value.is_cpu)  # type: ignore[no-any-return]
         if isinstance(value, bytearray | memoryview):
             value = bytes(value)
         first = value

@@ -25,14 +25,21 @@ class TFRecord(FramedFile):
         return head[8:12] == ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")
 
     def scan(self, limit: int | None) -> Index:
-        from blobflow.readers.stores.tfrecord_kernels import walk
+        from blobflow.readers.stores.tfrecord_kernels import CUT, state, walk
 
         starts, size = np.empty(limit or 1 << 12, np.int64), len(self.data)
         at, count = walk(self.data.ctypes.data, size, 0, starts, 0)
         while at < size and not limit:
             starts = grown(starts)
             at, count = walk(self.data.ctypes.data, size, at, starts, count)
-        return [starts[:count].copy(), np.diff(starts[:count], append=at)]
+        starts = starts[:count].copy()
+        if (
+            self.cut
+            and at == size
+            and not (count and state(self.data.ctypes.data + starts[-1], at - starts[-1]) == CUT)
+        ):
+            starts = np.append(starts, size)  # cut between two records, so an empty one stands for the rest
+        return [starts, np.diff(starts, append=at)]
 
     def key(self, i: int) -> bytes:
         return b"%d" % i

@@ -4,38 +4,53 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.readers.stores.crc_kernels import masked_crc
+from blobflow.readers.stores.crc_kernels import START, begun, finished, masked_crc
 from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at
+from blobflow.runtime.memory_kernels import array_at, prefetch
 
 HEAD, FRAME = 12, 16  # the bytes before the payload, and those around it
 SOUND, CUT, BAD_LENGTH, BAD_PAYLOAD = range(4)
 
 
 @inlined
-def _is_checked(address: int, size: int) -> bool:
-    return bool(masked_crc(address, size) == array_at(address + size, 1, np.uint32)[0])
+def _stored_crc(address: int) -> Any:
+    return array_at(address, 1, np.uint32)[0]
 
 
 @inlined
 def _length(address: int) -> Any:
     """The payload's, or -1 if it fails its checksum."""
-    return max(array_at(address, 1, np.int64)[0], -1) if _is_checked(address, 8) else -1
+    return max(array_at(address, 1, np.int64)[0], -1) if masked_crc(address, 8) == _stored_crc(address + 8) else -1
 
 
 @inlined
-def state_of(address: int, size: int) -> int:
+def _state(address: int, size: int, crc: int, done: int) -> int:
+    """`crc` covers the payload's first `done` bytes."""
     if size < HEAD:
         return CUT
-    length = _length(address)
+    length, payload = _length(address), address + HEAD
     if length != size - FRAME or length < 0:
         return BAD_LENGTH if length < 0 or length < size - FRAME else CUT
-    return SOUND if _is_checked(address + HEAD, length) else BAD_PAYLOAD
+    return SOUND if finished(crc, payload + done, length - done) == _stored_crc(payload + length) else BAD_PAYLOAD
 
 
 @jit
 def state(address: int, size: int) -> int:
-    return state_of(address, size)
+    return _state(address, size, START + 0, 0)
+
+
+@inlined
+def verify_some(addresses: Any, sizes: Any, row: int, stop: int) -> int:
+    """Verifies up to three records from `row` on. Returns the row after the sound ones."""
+    a, b, c, last = row, min(row + 1, stop - 1), min(row + 2, stop - 1), stop - 1
+    later = addresses[min(a + 3, last)], addresses[min(b + 3, last)], addresses[min(c + 3, last)]
+    done = max(min(sizes[a], sizes[b], sizes[c]) - FRAME, 0) & -64
+    for crc in begun(addresses[a] + HEAD, addresses[b] + HEAD, addresses[c] + HEAD, done, later):
+        if row == stop or _state(addresses[row], sizes[row], crc, done) != SOUND:
+            break
+        prefetch(addresses[min(row + 3, last)] + done, 256)
+        row += 1
+    return row
 
 
 @jit

@@ -40,8 +40,8 @@ def test_a_missing_path_is_named(tmp_path):
 
 def test_streams_share_a_workspace_whatever_their_fields_are_called():
     with bf.Workspace() as ws:
-        a, b = bf.stream({"reader": [1]}, workspace=ws), bf.stream({"x": [2], "db_": [3]}, workspace=ws)
-        assert rows(a, "reader") + rows(b, "x") + rows(b, "db_") == [1, 2, 3]
+        a, b = bf.stream({"x": [1]}, workspace=ws), bf.stream({"x": [2], "reader_": [3]}, workspace=ws)
+        assert rows(a, "x") + rows(b, "x") + rows(b, "reader_") == [1, 2, 3]
 
 
 def test_fields_with_map_pick_what_is_read_or_else_its_results(tmp_path):

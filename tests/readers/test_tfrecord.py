@@ -144,6 +144,15 @@ def test_a_flipped_bit_anywhere_loses_one_record(tmp_path, victim):
         assert stream.skipped == [f"{path} at record {victim}"]
 
 
+def test_long_records_of_any_length_are_verified_in_every_byte(tmp_path):
+    records = [example(label=i, text=bytes([i]) * (130 + 37 * i % 200)) for i in range(8)]
+    for victim, at in [(i % 8, i) for i in range(12, 170, 3)]:
+        damaged = [edited(r, [(at, 1, bytes([r[at] ^ 16]))]) if i == victim else r for i, r in enumerate(records)]
+        stream = bf.stream(saved(tmp_path / f"{at}", b"".join(damaged)), on_error="skip", prefetch=0)
+        assert rows(stream, "label") == [i for i in range(8) if i != victim]
+    assert_kernel_reads(ExampleFormat(), (Field("text", np.dtype(object), ()),), records)
+
+
 def test_a_cut_anywhere_is_named_after_the_good_records(tmp_path):
     records = numbered(3)
     for lost in range(1, len(records[-1])):
@@ -229,8 +238,17 @@ def test_gzip_has_every_ability_of_a_plain_file(tmp_path):
     a, b = (bf.stream(path, fields=["label"], shuffle=True, batch_size=8) for path in (plain, packed))
     b.load_state_dict(a.state_dict())
     assert len(b) == 10 and rows(a, "label") == rows(b, "label")
-    with pytest.raises(bf.DataError, match="cut.gz: it is damaged or cut short"):
-        bf.stream(saved(tmp_path / "cut.gz", packed.read_bytes()[:-9]))
+
+
+@pytest.mark.parametrize("lost, whole", [(3, 5), (8 + 9, 4), (8 + len(numbered(1)[0]), 4)])
+def test_a_cut_gzip_gives_the_records_before_the_cut(tmp_path, lost, whole):
+    data = gzip.compress(b"".join(numbered(5)), 0)
+    path = saved(tmp_path / "cut.gz", data[:-lost])
+    with pytest.raises(bf.DataError, match=f"cut.gz at record {whole}: the file is cut short"):
+        list(bf.stream(path))
+    assert rows(bf.stream(path, on_error="skip"), "label") == list(range(whole))
+    with pytest.raises(bf.DataError, match="bad.gz: its compression is damaged"):
+        bf.stream(saved(tmp_path / "bad.gz", data[:-8] + bytes(8)))
 
 
 def test_shards_need_no_open_file_each(tmp_path):

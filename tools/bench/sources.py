@@ -1,0 +1,244 @@
+"""S5, which is S1 as a TFRecord with its checksums verified, and the speed of the other sources."""
+
+import io
+import struct
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import blobflow as bf
+from blobflow.proto.example_pb2 import Example, Feature
+from blobflow.runtime.values import Array
+from blobflow.runtime.work import default_threads
+from blobflow.tools.bench.datasets import BATCH, MEAN, STD, Images
+from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, isolated, rate, require
+from blobflow.tools.bench.streaming import NET, RECORDS, SMALL
+
+DECLARATION = f"""
+var {{ name: "reader"  kind: READER
+      field {{ name: "image"  dtype: UINT8  dims: {list(SMALL)} }}  field {{ name: "label"  dtype: INT32 }} }}
+""".encode()
+SHUFFLE_BUFFER = 1024  # of the peers that have no random access; it is DALI's default
+
+
+def s5(settings: Settings) -> Iterator[Figure]:
+    images = Images(settings.folder / "images.tfrecord", max(BATCH, int(100_000 * settings.scale)), SMALL)
+    _write_tfrecord(
+        images.path, ({"image": _bytes(images.pixels(i).tobytes()), "label": _ints([i])} for i in range(images.count))
+    )
+    seconds, threads = settings.seconds, sorted({1, default_threads()})
+    dali = [(f"{n} threads, no checksums", partial(isolated, _dali, images, n, seconds)) for n in threads]
+    tf_data = [(f"{n} parallel calls", partial(isolated, _tf_data, images, n, seconds)) for n in threads]
+    peers = [best_of("S5", "DALI", RECORDS, dali), best_of("S5", "tf.data", RECORDS, tf_data)]
+    ours = Figure("S5", "bf.stream on the CPU", isolated(_stream, images, seconds), RECORDS)
+    yield from (*peers, ours, against(ours, peers, 4))
+
+
+def sources(settings: Settings) -> Iterator[Figure]:
+    """Each source is shuffled and in batches of 256, as it is stored. Record i has the label i."""
+    count, seconds = max(BATCH, int(50_000 * settings.scale)), settings.seconds
+    text, tar = settings.folder / "text.tfrecord", settings.folder / "samples.tar"
+    _write_tfrecord(text, _sentences(count))
+    _write_tar(tar, Images(tar, count, SMALL))
+    workers, threads = sorted({0, default_threads()}), sorted({1, default_threads()})
+    cases: list[tuple[str, Callable[[], Any], str, list[tuple[str, Callable[[], float]]]]] = [
+        (
+            "a TFRecord of text and ragged tokens",
+            partial(str, text),
+            "tf.data",
+            _trials(_tf_text, text, threads, "parallel calls", seconds),
+        ),
+        (
+            "a dict of arrays",
+            partial(_arrays, count),
+            "DataLoader",
+            _trials(_batched_loader, count, workers, "workers", seconds),
+        ),
+        ("a tar of npy and cls", partial(str, tar), "DALI", _trials(_dali_tar, tar, threads, "threads", seconds)),
+        (
+            "an object with __getitem__",
+            partial(_Samples, count),
+            "DataLoader",
+            _trials(_loader, count, workers, "workers", seconds),
+        ),
+    ]
+    for what, source, name, trials in cases:
+        peer = best_of("sources", f"{what}: {name}", RECORDS, trials)
+        ours = Figure("sources", f"{what}: bf.stream", isolated(_plain, source, count, seconds), RECORDS)
+        yield from (peer, ours, against(ours, [peer], None))
+
+
+def _trials(
+    peer: Callable[..., float], data: object, counts: list[int], noun: str, seconds: float
+) -> list[tuple[str, Callable[[], float]]]:
+    return [(f"{n} {noun}", partial(isolated, peer, data, n, seconds)) for n in counts]
+
+
+def _bytes(value: bytes) -> Feature:
+    return Feature(bytes_list=Feature.BytesList(value=[value]))
+
+
+def _ints(values: Iterable[int]) -> Feature:
+    return Feature(int64_list=Feature.Int64List(value=values))
+
+
+def _sentences(count: int) -> Iterator[dict[str, Feature]]:
+    rng = np.random.default_rng(0)
+    for i in range(count):
+        tokens = rng.integers(0, 30_000, rng.integers(4, 64)).tolist()
+        yield {"label": _ints([i]), "text": _bytes(" ".join(map(str, tokens)).encode()), "tokens": _ints(tokens)}
+
+
+def _write_tfrecord(path: Path, examples: Iterable[dict[str, Feature]]) -> None:
+    """With the index file that DALI needs beside it."""
+    from blobflow.readers.stores.crc_kernels import masked_crc
+
+    def checked(data: bytes) -> bytes:
+        return data + struct.pack("<I", masked_crc(np.frombuffer(data, np.uint8).ctypes.data, len(data)))
+
+    with open(path, "wb") as file, open(path.with_suffix(".idx"), "w") as index:
+        for features in examples:
+            entries = [Example.Entry(key=k.encode(), feature=f.SerializeToString()) for k, f in features.items()]
+            payload = Example(features=Example.Features(entry=entries)).SerializeToString()
+            print(file.tell(), len(payload) + 16, file=index)
+            file.write(checked(struct.pack("<Q", len(payload))) + checked(payload))
+
+
+def _write_tar(path: Path, images: Images) -> None:
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        for i in range(images.count):
+            np.save(array := io.BytesIO(), images.pixels(i))
+            for extension, data in (("cls", b"%d" % i), ("npy", array.getvalue())):
+                member = tarfile.TarInfo(f"{i:08}.{extension}")
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+
+
+def _arrays(count: int) -> dict[str, Array]:
+    return {"image": np.random.default_rng(0).integers(0, 256, (count, *SMALL), np.uint8), "label": np.arange(count)}
+
+
+class _Samples:
+    def __init__(self, count: int) -> None:
+        self._images = _arrays(count)["image"]
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def __getitem__(self, i: int) -> dict[str, Any]:
+        return {"image": self._images[i], "label": i}
+
+
+def _checked_rate(epoch: Callable[[], Iterable[Any]], count: int | None, seconds: float) -> float:
+    """`epoch` gives each batch's labels."""
+    order = np.concatenate([np.asarray(labels).reshape(-1) for labels in epoch()])
+    if (np.diff(order) == 1).all() or not np.array_equal(np.sort(order), np.arange(count or len(order))):
+        raise WrongResult("the epoch is not a shuffle of the records")
+    return rate(lambda: sum(map(len, epoch())), seconds)
+
+
+def _plain(source: Callable[[], Any], count: int, seconds: float) -> float:
+    with bf.stream(source(), batch_size=BATCH, shuffle=True, shard=None) as stream:
+        return _checked_rate(lambda: (b["cls"] if "cls" in b else b["label"] for b in stream), count, seconds)
+
+
+def _stream(images: Images, seconds: float) -> float:
+    with bf.stream(DECLARATION + NET, db=images.path, shard=None) as stream:
+        images.check((batch["x"], batch["label"]) for batch in stream)
+        return rate(lambda: sum(len(batch["label"]) for batch in stream), seconds)
+
+
+def _dali(images: Images, threads: int, seconds: float) -> float:
+    require("nvidia.dali", "DALI")
+    from nvidia.dali import Pipeline, fn, tfrecord, types
+
+    features = {
+        "image": tfrecord.FixedLenFeature((), tfrecord.string, ""),
+        "label": tfrecord.FixedLenFeature([1], tfrecord.int64, -1),
+    }
+    pipeline = Pipeline(batch_size=BATCH, num_threads=threads, device_id=None, prefetch_queue_depth=4, seed=0)
+    with pipeline:
+        index = str(images.path.with_suffix(".idx"))
+        record = fn.readers.tfrecord(path=str(images.path), index_path=index, features=features, random_shuffle=True)
+        pixels = fn.reshape(record["image"], shape=images.shape)
+        pipeline.set_outputs((pixels - types.Constant(MEAN)) * types.Constant(1 / STD), record["label"])
+    pipeline.build()
+
+    def batches(count: int) -> Iterator[tuple[Any, Any]]:
+        for _ in range(count):
+            x, label = pipeline.run()
+            yield np.asarray(x.as_tensor()), np.asarray(label.as_tensor())
+
+    images.check(batches(images.count // BATCH), exactly_once=False)  # its batches straddle epochs
+    return rate(lambda: sum(len(labels) for _, labels in batches(16)), seconds)
+
+
+def _dali_tar(path: Path, threads: int, seconds: float) -> float:
+    """It gives the members' bytes, and decodes neither."""
+    require("nvidia.dali", "DALI")
+    from nvidia.dali import Pipeline, fn
+
+    pipeline = Pipeline(batch_size=BATCH, num_threads=threads, device_id=None, prefetch_queue_depth=4, seed=0)
+    with pipeline:
+        pipeline.set_outputs(*fn.readers.webdataset(paths=str(path), ext=["cls", "npy"], random_shuffle=True))
+    pipeline.build()
+    if not np.asarray(pipeline.run()[0][0]).tobytes().isdigit():
+        raise WrongResult("DALI's label is not a number")
+    return rate(lambda: sum(len(pipeline.run()[0]) for _ in range(16)), seconds)
+
+
+def _examples(path: Path, calls: int, parse: Callable[[Any, Any], Any]) -> Any:
+    """Parsed a batch at a time, which is tf.data's fast way."""
+    require("tensorflow", "TensorFlow")
+    import tensorflow as tf
+
+    batches = tf.data.TFRecordDataset(str(path), buffer_size=1 << 22).shuffle(SHUFFLE_BUFFER, seed=0).batch(BATCH)
+    return batches.map(lambda records: parse(tf, records), num_parallel_calls=calls).prefetch(4)
+
+
+def _tf_data(images: Images, calls: int, seconds: float) -> float:
+    def parse(tf: Any, records: Any) -> Any:
+        features = {"image": tf.io.FixedLenFeature((), tf.string), "label": tf.io.FixedLenFeature((), tf.int64)}
+        record = tf.io.parse_example(records, features)
+        pixels = tf.reshape(tf.io.decode_raw(record["image"], tf.uint8), (-1, *images.shape))
+        return (tf.cast(pixels, tf.float32) - MEAN) * (1 / STD), record["label"]
+
+    data = _examples(images.path, calls, parse)
+    images.check(data.as_numpy_iterator())
+    return rate(lambda: sum(len(labels) for _, labels in data.as_numpy_iterator()), seconds)
+
+
+def _tf_text(path: Path, calls: int, seconds: float) -> float:
+    def parse(tf: Any, records: Any) -> Any:
+        features = {
+            "label": tf.io.FixedLenFeature((), tf.int64),
+            "text": tf.io.FixedLenFeature((), tf.string),
+            "tokens": tf.io.RaggedFeature(tf.int64),
+        }
+        record = tf.io.parse_example(records, features)
+        return record["label"], record["text"], record["tokens"].values, record["tokens"].row_splits
+
+    data = _examples(path, calls, parse)
+    return _checked_rate(lambda: (batch[0] for batch in data.as_numpy_iterator()), None, seconds)
+
+
+def _loader(count: int, workers: int, seconds: float, batched: bool = False) -> float:
+    require("torch", "PyTorch")
+    import torch
+
+    torch.set_num_threads(1 if workers else torch.get_num_threads())
+    options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
+    if batched:  # a TensorDataset takes a whole batch's indices at once
+        data = torch.utils.data.TensorDataset(*map(torch.from_numpy, _arrays(count).values()))
+        sampler = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(data), BATCH, drop_last=False)
+        loader = torch.utils.data.DataLoader(data, None, sampler=sampler, num_workers=workers, **options)
+    else:
+        loader = torch.utils.data.DataLoader(_Samples(count), BATCH, shuffle=True, num_workers=workers, **options)
+    return _checked_rate(lambda: (batch[1 if batched else "label"] for batch in loader), count, seconds)
+
+
+_batched_loader = partial(_loader, batched=True)
