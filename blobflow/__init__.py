@@ -12,8 +12,11 @@ __version__ = "0.1.0"
 from blobflow import operators, ops
 from blobflow.builder import Blob, Net
 from blobflow.calls import Outputs
+from blobflow.extraction import extract_model
+from blobflow.gradients import add_gradients
 from blobflow.inference import infer
 from blobflow.model import Model, load
+from blobflow.optimizer import add_optimizer
 from blobflow.proto import NetDef, OpDef, PlanDef, TensorProto, TensorProtos, VarDef
 from blobflow.proto.errors import (
     Closed,
@@ -76,8 +79,11 @@ __all__ = [
     "Unsupported",
     "VarDef",
     "Workspace",
+    "add_gradients",
+    "add_optimizer",
     "arg",
     "dims",
+    "extract_model",
     "infer",
     "load",
     "load_net",

@@ -30,6 +30,7 @@ class BlobRoles:
             self.computed.update(graph.written)
             weights = {name: _described(blobs.get(name)) for name in read if name in graph.written}
         else:
+            self.computed.update(graph.inputs.keys() & graph.written.keys())  # such as a count that starts by itself
             self._set_up.add(frozenset(graph.written))
             weights = dict.fromkeys(graph.written, "")
         self.adopt(weights)

@@ -13,34 +13,13 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.tools.cli import main
+from support import command
+from support.command import COMMAND, ENVIRONMENT, ROOT
 from support.conformance import DATA
 from support.databases import declare, pixels, reading, record, write
 from support.nets import net, op
 
-ROOT = Path(__file__).parent.parent
-COMMAND = [sys.executable, "-m", "blobflow"]
-ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
-
-
-@pytest.fixture
-def blobflow(tmp_path, monkeypatch, capsys):
-    """Runs the command in `tmp_path`. Nets among the arguments are saved as text first."""
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        words = list(map(str, arguments))
-        for i, argument in enumerate(arguments):
-            if isinstance(argument, bf.NetDef):
-                words[i] = f"net{i}.pbtxt"
-                bf.save_net(argument, words[i])
-        monkeypatch.setattr(sys, "argv", ["blobflow", *words])
-        monkeypatch.setattr("warnings.showwarning", None)
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code or 0, *capsys.readouterr()
-
-    return call
+blobflow = command.blobflow
 
 
 def test_the_example_runs_to_its_end_and_saves_every_record(blobflow, tmp_path, device):
@@ -123,7 +102,7 @@ def test_a_profile_has_each_operator_the_reader_and_a_trace(blobflow, tmp_path, 
 CIFAR = (ROOT / "examples/cifar.pbtxt").read_text()
 
 
-@pytest.mark.parametrize("command", ["run", "check"])
+@pytest.mark.parametrize("verb", ["run", "check"])
 @pytest.mark.parametrize(
     "old, new, causes",
     [
@@ -137,12 +116,12 @@ CIFAR = (ROOT / "examples/cifar.pbtxt").read_text()
         ("INT32", "INT64", ["at key 00000000", "has dtype int32, not int64"]),
     ],
 )
-def test_bad_input_names_its_cause_and_place(blobflow, tmp_path, command, old, new, causes):
+def test_bad_input_names_its_cause_and_place(blobflow, tmp_path, verb, old, new, causes):
     write(tmp_path / "train.lmdb", [record(i, (3, 32, 32)) for i in range(5)])
     os.truncate(shutil.copytree("train.lmdb", "cut.lmdb") + "/data.mdb", 12288)
     Path("cifar.pbtxt").write_text(CIFAR.replace(old, new))
     Path("out.npz").write_text("earlier")
-    status, out, err = blobflow(command, "cifar.pbtxt", *["-o", "out.npz"] * (command == "run"))
+    status, out, err = blobflow(verb, "cifar.pbtxt", *["-o", "out.npz"] * (verb == "run"))
     assert (status, out, Path("out.npz").read_text()) == (1, "", "earlier")
     assert all(cause in err for cause in causes) and "Traceback" not in err, err
 

@@ -112,7 +112,8 @@ def run(
     arrays = {name: options.load_feed(path) for name, path in feeds.items()}
     device = options.choose_device(device)
     model = options.model_in(files, device, precision)
-    *setup, main = [model] if model else map(load_net_or_plan, files)
+    setup = [] if model else [load_net_or_plan(file) for file in files]
+    main = model or setup.pop()
     listed = main.outputs if isinstance(main, Model) else main.external_output if isinstance(main, NetDef) else ()
     names = list(dict.fromkeys(fetch or listed))
     if not model:
@@ -124,7 +125,9 @@ def run(
             "--checkpoint needs a net as the last file: a model has no state, and a plan no place to go on from"
         )
     with contextlib.ExitStack() as stack:
-        job = checkpoint and stack.enter_context(Job(checkpoint, every or _EVERY, [*setup, main], arrays, seed))
+        job = None
+        if checkpoint and isinstance(main, NetDef):
+            job = stack.enter_context(Job(checkpoint, every or _EVERY, [*setup, main], arrays, seed))
         workspace = stack.enter_context(
             Workspace(device, root, allow_write=allow_write, seed=seed, precision=precision)
         )

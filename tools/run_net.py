@@ -21,6 +21,8 @@ from blobflow.tools.results import Results
 from blobflow.tools.terminal import note, progress
 from blobflow.workspace import Workspace
 
+_LEFT_ALONE = (signal.SIG_IGN, None)  # ignored, or handled outside Python
+
 
 def run_net(
     workspace: Workspace,
@@ -46,7 +48,6 @@ def run_net(
             return {name: look_up(workspace.blobs, name) for name in names}
         if runs:
             note(f"resuming from {job.file}, after {counted(runs, 'run')}")
-            last = {name: workspace.blobs[name] for name in names if name in workspace}
     earlier, ended, start = runs, False, time.perf_counter()
     with _signals_held(job is not None) as signals, progress(expected, earlier) as update:
         while not signals and (limit is None or runs < limit):
@@ -80,7 +81,7 @@ def run_net(
             note(f"skipped {record}: {record.reason}")
     if results and not runs and limit != 0:
         raise DataError("the data ended before the first run did, so there is nothing to save")
-    return last
+    return {name: look_up(workspace.blobs, name) for name in names} if earlier and not last else last
 
 
 @contextlib.contextmanager
@@ -91,7 +92,7 @@ def _signals_held(hold: bool) -> Iterator[list[int]]:
     """
     held: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if hold and threading.current_thread() is threading.main_thread() else ()
-    usual = {number: handler for number in numbers if (handler := signal.getsignal(number)) != signal.SIG_IGN}
+    usual = {number: handler for number in numbers if (handler := signal.getsignal(number)) not in _LEFT_ALONE}
 
     def release() -> None:
         for number, handler in usual.items():

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,7 +10,10 @@ import numpy as np
 
 from blobflow import calls
 from blobflow.builder.blob import Blob
+from blobflow.builder.models import add_model
+from blobflow.builder.parameters import initialiser
 from blobflow.builder.protos import DeclaredFields, fill_for, handle_var, set_device, tensor_var
+from blobflow.model import Model
 from blobflow.proto import NetDef, OpDef, VarDef
 from blobflow.proto.errors import DeviceError, DTypeError, NetError, Unsupported, did_you_mean, raise_all
 from blobflow.proto.files import PathLike
@@ -50,6 +53,8 @@ class Net:
         self._unread_copies: dict[str, int] = {}  # the index of each one's operator
         self._undone: set[int] = set()  # of those, the ones that were only taken back, as in `x.gpu().cpu()`
         self._proto: NetDef | None = None
+        self._trainable: list[str] = []
+        self._init = NetDef(name=f"{name}_init")
 
     @property
     def name(self) -> str:
@@ -58,6 +63,16 @@ class Net:
     @property
     def device(self) -> str | None:
         return self._device
+
+    @property
+    def params(self) -> list[Blob]:
+        """The trainable parameters."""
+        return [self._blobs[name] for name in self._trainable]
+
+    @property
+    def init(self) -> NetDef:
+        """The net that gives the parameters and the optimizer's state their first values. Run it once, or save it."""
+        return self._init
 
     def input(
         self,
@@ -91,6 +106,47 @@ class Net:
                 spec = declared_spec(self._vars[name])
             self._inputs[name] = spec
             return self._write(name, spec)
+
+    def param(
+        self,
+        name: str,
+        shape: int | Sequence[int] | None = None,
+        init: Any = None,
+        *,
+        dtype: Any = None,
+        trainable: bool = True,
+        **arguments: Any,
+    ) -> Blob:
+        """A weight, which `net.init` makes and `bf.add_optimizer` trains.
+
+        `init` is an array, a number, or the type of a fill operator, which takes the other keywords. By default it
+        is XavierFill for two or more dimensions, and otherwise 0.
+        """
+        with self._change(f'param "{name}"'):
+            self._check_free(name)
+            ops, spec = initialiser(name, shape, init, dtype, arguments)
+            blob = self.input(name, spec.shape, spec.dtype, device=self._device or "cpu")
+            self._init.op.extend(ops)
+            if trainable and spec.dtype.kind == "f":
+                self._trainable.append(name)
+            return blob
+
+    def add_model(
+        self,
+        model: Model,
+        inputs: Any,
+        *,
+        until: str | Sequence[str] | None = None,
+        trainable: bool | Iterable[str] = False,
+        prefix: str = "",
+    ) -> Any:
+        """Adds what a loaded model needs to compute the blobs in `until`, by default its outputs, and gives those.
+
+        `inputs` is a value, or a dict of values by the model's names. Its weights become parameters, frozen unless
+        `trainable` is true or names them. `prefix` goes before the names of its blobs.
+        """
+        with self._large_change():
+            return add_model(self, model, inputs, until, trainable, prefix)
 
     def constant(self, value: Any, dtype: Any = None, *, name: str | None = None, device: object = None) -> Blob:
         """A copy of an array, or of numbers or byte strings, as part of the net. Python's floats become float32."""
@@ -255,6 +311,23 @@ class Net:
                 while len(table) > size:
                     table.popitem()
             self._proto = proto
+            raise
+
+    @contextlib.contextmanager
+    def _large_change(self) -> Iterator[None]:
+        """Like `_change`, for calls that may alter earlier blobs and operators. It takes time to set up."""
+        tables = {name: held.copy() for name, held in vars(self).items() if isinstance(held, list | dict | set)}
+        blobs = [(blob, dict(vars(blob))) for blob in self]
+        copies = [(group, dict(group)) for group in self._copies.values()]
+        proto, fills = self._proto, len(self._init.op)
+        try:
+            yield
+        except BaseException:
+            vars(self).update(tables, _proto=proto)
+            for table, before in [*((vars(blob), fields) for blob, fields in blobs), *copies]:
+                table.clear()
+                table.update(before)
+            del self._init.op[fills:]
             raise
 
     def _empty(self) -> NetDef:

@@ -1,0 +1,121 @@
+"""`bf.extract_model`: the part of a training net that predicts, with its weights."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from blobflow.builder.models import listed
+from blobflow.builder.protos import tensor_var
+from blobflow.builder.slices import slice_of
+from blobflow.importers.parts import Parts, all_ops
+from blobflow.model import Model
+from blobflow.operators.saved.checkpoint import Checkpoint
+from blobflow.pipeline import set_arguments
+from blobflow.proto import NetDef, OpDef
+from blobflow.proto.errors import DTypeError, NetError, raise_all
+from blobflow.proto.files import PathLike
+from blobflow.proto.io import net_from
+from blobflow.runtime import registry
+from blobflow.runtime.arguments import parameters
+from blobflow.runtime.blobs import host_copy, spec_of
+from blobflow.runtime.dims import is_concrete
+from blobflow.runtime.executors.interpreter import Discarded
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.graph import Graph, Node
+from blobflow.runtime.passes.resolve import forecast
+from blobflow.runtime.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.workspace import Workspace
+
+
+def extract_model(
+    net: Any,
+    weights: Workspace | PathLike,
+    inputs: str | Iterable[str],
+    outputs: str | Iterable[str],
+    device: object = None,
+) -> Model:
+    """A Model of the operators that lead from `inputs` to `outputs`, with Dropout and SpatialBN in test mode.
+
+    `weights` is a workspace or a checkpoint's path, and the model takes a copy of them.
+    """
+    net, inputs, outputs = net_from(net), listed(inputs), listed(outputs)
+    if not outputs:
+        raise NetError("a model needs an output")
+    if isinstance(weights, Workspace):
+        blobs, folder = dict(weights.context().blobs), weights.folder
+    else:
+        blobs, folder = Checkpoint.read(weights).values, Folder(Path.cwd())
+    blobs = {name: value for name, value in blobs.items() if value is not Discarded}
+    training = Graph(net, folder, net.SerializeToString())
+    raise_all([error for _, error in training.errors])
+    specs = _specs(training, blobs, inputs)
+
+    # First without what only training computes, so that neither labels nor updated statistics count as needed.
+    used = slice_of(training, outputs, inputs).needed
+    testing = NetDef(op=[_in_test_mode(op, node, used) for op, node in zip(net.op, training.nodes, strict=True)])
+    testing.name = net.name
+    graph = Graph(testing, folder)
+    raise_all([error for _, error in graph.errors])
+    part = slice_of(graph, outputs, inputs)
+    for node in part.nodes:
+        if node.op.takes_batches:
+            field = next(graph.names[value] for value in node.outputs if value in part.needed - {*part.reads.values()})
+            raise NetError(
+                f'the outputs need "{field}", which {node.type} reads', "name it in inputs, or a blob that follows it"
+            )
+    for name in inputs:
+        if name not in part.reads:
+            raise NetError(f'the outputs do not depend on the input "{name}"')
+
+    predict = NetDef(name=net.name, op=[testing.op[node.index] for node in part.nodes], external_output=outputs)
+    for name in part.reads.keys() - inputs:
+        if not is_concrete(training.declared.get(name, UNKNOWN).shape or ()):  # its last batch is no weight
+            raise NetError(f'the outputs need "{name}", which is fed', "name it in inputs")
+    params = {name: _weight(name, blobs) for name in part.reads if name not in inputs}
+    predict.external_input.extend([*inputs, *params])
+    for op in all_ops(predict):  # a model runs wherever it is loaded
+        op.device_option.ClearField("device_type")
+        op.device_option.ClearField("device_id")
+        if op.type in ("CopyCPUToGPU", "CopyGPUToCPU"):
+            op.type = "Copy"
+    for name, spec in specs.items():
+        if spec.kind is Kind.TENSOR and spec.shape and spec.dtype is not None and not spec.ragged:
+            shape = (None, *spec.shape[1:])
+            predict.var.append(tensor_var(name, shape, spec.dtype, spec.layout, spec.lod_level))
+    return Model(Parts(predict, params, dict.fromkeys(inputs), outputs, folder.root), device)
+
+
+def _specs(graph: Graph, blobs: Mapping[str, Value], inputs: list[str]) -> dict[str, Spec]:
+    """Of the inputs, as far as a declaration or a reader tells. What happened to be fed last is only an example."""
+    known = {name: spec_of(value) for name, value in blobs.items() if name in graph.inputs and name not in inputs}
+    specs = forecast(graph, known, None, anything_may_exist=True).specs
+    values = {name: graph.inputs.get(name, graph.written.get(name)) for name in inputs}
+    return {name: spec for name, value in values.items() if value is not None and (spec := specs[value])}
+
+
+def _in_test_mode(written: OpDef, node: Node, used: set[int]) -> OpDef:
+    op = OpDef.FromString(written.SerializeToString())
+    if op.type == "SoftmaxWithLoss" and node.outputs[1] not in used:
+        axis = [argument for argument in op.arg if argument.name == "axis"]
+        return OpDef(type="Softmax", input=op.input[:1], output=op.output[:1], arg=axis)
+    for inner in all_ops(holder := NetDef(op=[op])):
+        kind = registry.find(inner.type)
+        if "is_test" in parameters(kind) and not kind.takes_batches:
+            set_arguments(inner, {"is_test": 1})
+        if inner.type == "SpatialBN":
+            del inner.input[5:], inner.output[1:]
+        elif inner.type == "Dropout" and inner is holder.op[0] and used.isdisjoint(node.outputs[1:]):
+            del inner.output[1:]
+    return holder.op[0]
+
+
+def _weight(name: str, blobs: Mapping[str, Value]) -> Value:
+    if name not in blobs:
+        raise NetError(
+            f'the outputs need "{name}", which is neither among the inputs nor among the weights',
+            "name it in inputs, or run the init net first",
+        )
+    if isinstance(blobs[name], Handle):
+        raise DTypeError(f'the outputs need the {blobs[name].spec.kind} "{name}", which a model cannot hold')
+    return host_copy(blobs[name])
