@@ -15,6 +15,7 @@ from blobflow.readers.reader_work import ReaderWork, lend
 from blobflow.readers.records.base import BadRecord, Parse, Parser
 from blobflow.readers.stores.base import Ids, Store
 from blobflow.readers.workers import Workers, shared
+from blobflow.runtime import profile
 from blobflow.runtime.addressed import Addressed
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.cpu import Scattered
@@ -66,12 +67,13 @@ class Delivery:
         stage = request.stage_for(parser)
         chains, routine = (stage.chains, stage.routine) if stage else ([], None)
         in_place = self._in_place(chains)
-        parse = parser.begin(records, self._buffers.take, in_place)
-        share = self._sharing(len(records), request, copies=len(in_place) < len(chains))
-        columns, staged = self._complete(parse, chains, share, routine.withheld if routine else ())
+        with profile.span(profile.READER, "read, parse and convert"):
+            parse = parser.begin(records, self._buffers.take, in_place)
+            share = self._sharing(len(records), request, copies=len(in_place) < len(chains))
+            columns, staged = self._complete(parse, chains, share, routine.withheld if routine else ())
         if stage and routine:
             work = self._work(routine, request)
-            with work.running():
+            with profile.span(profile.READER, "per-sample operators"), work.running():
                 results = routine.run(work, parse.columns, stage.host_inputs)
             staged += work.lent(results)
         return columns, staged if stage else None
@@ -100,7 +102,7 @@ class Delivery:
             fields = [field if field is None or on_host else work.on(self.device, field) for field in fields]
             return fields + [work.on(CPU, column) if on_host else column for column in decoded]
 
-        with work.running():
+        with profile.span(profile.READER, "cache and per-sample operators"), work.running():
             kept = cache.fetch(ids, load)
             fields, decoded = kept[: len(parser.fields)], kept[len(parser.fields) :]
             results = routine.run(work, fields, stage.host_inputs, decoded) if stage and routine else []

@@ -12,6 +12,7 @@ from blobflow.readers.delivery import Delivery, delivery_for
 from blobflow.readers.loading import Loader, Route
 from blobflow.readers.order import Order
 from blobflow.readers.workers import Workers, result_of
+from blobflow.runtime import profile
 from blobflow.runtime.devices import Device
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.work import default_threads
@@ -85,7 +86,8 @@ class Prefetcher:
         try:
             while len(self._pending) < self._depth + 1 and not self._closed:
                 self._pending.append(workers.submit(self._next_job(route, self._group)))
-            self._ready += result_of(self._pending.popleft())
+            with profile.span(profile.WAIT, "net, for a reader's threads"):
+                self._ready += result_of(self._pending.popleft())
         except (CancelledError, RuntimeError, IndexError):
             if self._closed:
                 raise Closed("the reader was closed") from None

@@ -49,7 +49,7 @@ def for_hardware(files: Sequence[bytes], headers: Sequence[Header]) -> list[int]
         for row, (data, header) in enumerate(zip(files, headers, strict=True))
         if header.height_at
         and header.orientation == 1
-        and header.components == 3
+        and header.usual
         and header.height * header.width <= _MOST_PIXELS
         and len(data) * 0x9E3779B1 % 2**32 >= least
     ]

@@ -4,7 +4,7 @@ import re
 import struct
 import zlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from blobflow.proto.errors import DataError
 
@@ -13,7 +13,8 @@ MAX_PIXELS = 1 << 27
 _ORIENTATION, _WIDTH, _HEIGHT = 274, 256, 257  # TIFF tags
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # JPEG markers
 _NOTES = range(0xE0, 0xEE)
-_SCAN, _EXIF = 0xDA, 0xE1
+_SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
+_SAMPLINGS = (b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
 _MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # one that a length follows
 _PNM_SIZE = re.compile(rb"P[1-6](?:\s|#[^\n]*\n)+(\d{1,12})(?:\s|#[^\n]*\n)+(\d{1,12})\s")
 
@@ -25,6 +26,7 @@ class Header(NamedTuple):
     orientation: int = 1  # as in EXIF
     components: int = 3  # of a JPEG
     height_at: int = 0  # of a baseline JPEG: where its height is written
+    usual: bool = False  # of a JPEG: it is YCbCr, sampled 4:4:4, 4:2:2 or 4:2:0
 
     @property
     def size(self) -> tuple[int, int]:
@@ -73,20 +75,25 @@ def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
         yield marker, start, end
 
 
-def _jpeg(data: bytes) -> tuple[int, ...]:
-    frame, orientation = 0, None
+def _jpeg(data: bytes) -> tuple[Any, ...]:
+    frame, orientation, rgb = 0, None, False
     for marker, start, end in jpeg_segments(data):
         if marker in _FRAMES:
             frame = frame or start
         elif marker == _EXIF and orientation is None and data.startswith(b"Exif\0\0", start + 4):
             orientation = _orientation(data[start + 10 : end])
+        elif marker == _ADOBE and data.startswith(b"Adobe", start + 4):
+            rgb = data[start + 15] == 0
     if not frame:
         raise ValueError
     # Some decoders fill in what is missing without a word. Inside a scan, these bytes can only be the end marker.
     if data.rfind(b"\xff\xd9", end) < 0:
         raise DataError(f"the JPEG is cut short: its {len(data)} bytes have no end marker")
     height, width, components = struct.unpack_from(">HHB", data, frame + 5)
-    return height, width, orientation or 1, components, frame + 5 if data[frame + 1] == 0xC0 else 0
+    usual = (
+        components == 3 and not rgb and data[frame + 10] != ord("R") and data[frame + 11 : frame + 19 : 3] in _SAMPLINGS
+    )
+    return height, width, orientation or 1, components, frame + 5 if data[frame + 1] == 0xC0 else 0, usual
 
 
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
@@ -188,7 +195,7 @@ def _jpeg_2000(data: bytes) -> tuple[int, ...]:
     return bottom - top, right - left
 
 
-_FORMATS: list[tuple[bytes | tuple[bytes, ...], str, Callable[[bytes], tuple[int, ...]]]] = [
+_FORMATS: list[tuple[bytes | tuple[bytes, ...], str, Callable[[bytes], tuple[Any, ...]]]] = [
     (b"\xff\xd8\xff", "JPEG", _jpeg),
     (b"\x89PNG\r\n\x1a\n", "PNG", _png),
     (b"RIFF", "WebP", _webp),

@@ -6,6 +6,7 @@ import zlib
 
 import numpy as np
 import pytest
+import simplejpeg
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -78,6 +79,8 @@ ODD = {
     "bytes between segments": (JPEG[:20] + b"ab" + JPEG[20:], JPEG),
     "stray bytes in both places": (JPEG[:20] + b"ab" + JPEG[20:-2] + b"stray bytes" * 3 + JPEG[-2:], JPEG),
     "a piece of a colour profile": (JPEG[:20] + b"\xff\xe2\x00\x11ICC_PROFILE\0\x05\x02x" + JPEG[20:], JPEG),
+    "stored as RGB": (encoded(picture(0), keep_rgb=True),) * 2,
+    "sampled 4:1:1": (simplejpeg.encode_jpeg(picture(0), colorsubsampling="411"),) * 2,
     "bytes after the end": (JPEG + bytes(999), JPEG),
     "damaged EXIF": (JPEG[:2] + b"\xff\xe1\x00\x10Exif\0\0II*\0\xff\xff\xff\x7f" + JPEG[2:], JPEG),
     "a bad colour profile": (PNG[:33] + chunk(b"iCCP", b"x\0\0" + zlib.compress(b"junk")) + PNG[33:], PNG),
@@ -85,7 +88,7 @@ ODD = {
 
 
 @pytest.mark.parametrize("data, sound", ODD.values(), ids=list(ODD))
-def test_what_decoders_only_grumble_about_decodes_in_silence(data, sound, device, capfd):
+def test_an_odd_file_decodes_in_silence(data, sound, device, capfd):
     (image,) = run(device, [DECODE], "x", files=[data])
     assert levels(image, decoded(sound)) <= decoder_levels(device) and capfd.readouterr().err == ""
 
