@@ -162,13 +162,16 @@ class CropMirrorNormalize(OnImages):
     def _cropped(self, views: Views, pos_y: Any, pos_x: Any, mirrored: Any) -> tuple[Views, dict[str, Any]]:
         """The part of each image that the crop covers, and where that lies on a padded canvas."""
         crop: Any = self._crop()
-        position = np.empty(views.extent.shape)
+        position = np.empty(views.extent.shape, np.float32)  # as arguments are, so that 0.7 of 5 is a half
         position[:, 0], position[:, 1] = pos_y, pos_x
         outside = ~((position >= 0) & (position <= 1)).all(axis=1)
         refuse_rows(
             outside, lambda row: "crop_pos_y and crop_pos_x must be from 0 to 1, not {} and {}".format(*position[row])
         )
-        start, extent = rounded(position * (views.extent - crop), self.rounding), np.minimum(views.extent, crop)
+        start, extent = (
+            rounded(position * (views.extent - crop).astype(np.float32), self.rounding),
+            np.minimum(views.extent, crop),
+        )
         small, policy = (extent < crop).any(axis=1), self.out_of_bounds_policy
         if policy == "error":
             refuse_rows(

@@ -26,6 +26,7 @@ class TakesFiles(PerSample):
         Port("encoded", STRINGS + UINT8, kinds=(Kind.TENSOR, Kind.BYTES), host=True, by_value=False, ragged=True),
     )
     color: Literal["rgb", "bgr", "gray"] = arg(default="rgb", doc="The channels to give. Gray has one.")
+    adjust_orientation: bool = arg(default=True, doc="Turn each image as its EXIF says. A TIFF is always turned.")
 
     @property
     def channels(self) -> int:
@@ -58,7 +59,7 @@ class DecodeImage(TakesFiles):
         return Spec((*self._batch(x), None, None, self.channels), layout="HWC", ragged=self.is_batch(x))
 
     def apply(self, work: Work, x: Value) -> Views:
-        files = Encoded(files_of(x), self.color, self.max_pixels, self.site.device)
+        files = Encoded(files_of(x), self.color, self.max_pixels, self.site.device, self.adjust_orientation)
         return Views.of(work, files, "HWC", self.channels)
 
 
@@ -73,5 +74,5 @@ class PeekImageShape(TakesFiles):
         return Spec((*self._batch(x), 3))
 
     def apply(self, work: Work, x: Value) -> Array:
-        shapes = [(*header.size, self.channels) for header in headers_of(files_of(x), None)]
+        shapes = [(*header.size, self.channels) for header in headers_of(files_of(x), None, self.adjust_orientation)]
         return np.array(shapes, np.int64).reshape(-1, 3)

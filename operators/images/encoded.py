@@ -31,22 +31,22 @@ def files_of(batch: Value) -> list[bytes]:
     return files
 
 
-def headers_of(files: list[bytes], max_pixels: int | None) -> list[Header]:
+def headers_of(files: list[bytes], max_pixels: int | None, turned: bool) -> list[Header]:
     headers: list[Header] = []
     try:
         for data in files:
             headers.append(read_header(data, max_pixels))
     except DataError as error:
         raise BadSample(len(headers), error) from None
-    return headers
+    return headers if turned else [h if h.format == "TIFF" else h._replace(orientation=1) for h in headers]
 
 
 class Encoded(Deferred):
     dtype, dims = _UINT8, None
 
-    def __init__(self, files: list[bytes], color: str, max_pixels: int, device: Device) -> None:
+    def __init__(self, files: list[bytes], color: str, max_pixels: int, device: Device, turned: bool = True) -> None:
         self._files, self._color, self.device = files, color, device
-        self._headers = headers_of(files, max_pixels)
+        self._headers = headers_of(files, max_pixels, turned)
         self.channels = 1 if color == "gray" else 3
         self.shapes = np.array([(*header.size, self.channels) for header in self._headers], np.int64).reshape(-1, 3)
 

@@ -31,6 +31,16 @@ def test_the_recorded_files_decode_as_in_dali(device, capfd):
     assert capfd.readouterr().err == ""
 
 
+def test_the_turn_can_be_left_out(device):
+    data = (CONFORMANCE / "root" / "Bee" / "exif_6.jpg").read_bytes()
+    ops = [
+        op("DecodeImage", "files", "x", adjust_orientation=0),
+        op("PeekImageShape", "files", "shape", adjust_orientation=0),
+    ]
+    image, shape = run(device, ops, "x", "shape", files=data)
+    assert levels(image, decoded(data)) <= decoder_levels(device) and tuple(shape) == image.shape
+
+
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_every_exif_turn(format, device):
     files = []
