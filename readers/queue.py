@@ -81,7 +81,7 @@ class BlobsQueue(Handle):
         return tuple(blob if isinstance(blob, Handle) else host_copy(blob) for blob in entries[0])
 
     def close(self, error: Exception | None = None) -> None:
-        """Ends the data. With an error, consumers get the entries that are left, and then that in place of EndOfData."""
+        """Ends the data. With an error, consumers get what is left, and then that in place of EndOfData."""
         if not isinstance(error, Exception | None):
             raise DataError(f"a queue is closed with an exception or with nothing, not with {error!r:.60}")
         with self._lock:
@@ -173,7 +173,9 @@ class BlobsQueue(Handle):
 
 
 def _copied(blob: Any) -> Value:
-    return snapshot(blob.data, blob.lod) if isinstance(blob, LoDTensor) else snapshot(blob)
+    """A LoDTensor is checked, since the user may have made it."""
+    lod: Any = blob.lod if isinstance(blob, LoDTensor) else None
+    return snapshot(blob if lod is None else blob.data, lod)
 
 
 def _as_first_raised(error: Exception) -> Callable[[], Exception]:

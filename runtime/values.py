@@ -107,9 +107,7 @@ class LoDTensor(Ragged):
     @classmethod
     def join(cls, parts: Sequence["LoDTensor"]) -> Self:
         """The sequences of all the parts, in order."""
-        levels = zip(*(part.lod for part in parts), strict=True)
-        lod = [offsets_of(np.concatenate([np.diff(offsets) for offsets in level])) for level in levels]
-        return cls(np.concatenate([part.data for part in parts]), lod)
+        return cls(np.concatenate([part.data for part in parts]), appended_lod(parts))
 
     def holding(self, data: Array) -> Self:
         return type(self)(data, self.lod)
@@ -124,6 +122,11 @@ class LoDTensor(Ragged):
             inner.append(level[start : stop + 1] - level[start])
             start, stop = level[start], level[stop]
         return LoDTensor(self.data[start:stop], inner) if inner else self.data[start:stop]
+
+
+def appended_lod(parts: Sequence[LoDTensor]) -> list[NDArray[np.int64]]:
+    levels = zip(*(part.lod for part in parts), strict=True)
+    return [offsets_of(np.concatenate([np.diff(offsets) for offsets in level])) for level in levels]
 
 
 def offsets_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:

@@ -38,7 +38,7 @@ Found: TypeAlias = Pair | PaddleFiles | Path  # a bare path is a predictor datab
 
 
 def is_model(path: PathLike) -> bool:
-    """Whether a path is a predictor database, a Paddle program, or a folder with all or part of a model. It raises nothing."""
+    """Whether a path is a predictor database, a Paddle program, or a folder with any of a model. It never raises."""
     path = Path(path)
     if _is_predictor(path) or program_at(path):
         return True

@@ -5,9 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.operators.base import tuned_kernel
+from blobflow.operators.paddle.base import ForInference
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.operator import FLOATS, Elementwise, Port
 from blobflow.runtime.registry import register
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 # erfc(z) = (1 + a1 z + ... + a6 z^6) ** -16 to within 3e-7 (Abramowitz and Stegun, 7.1.28); here z = |x| / sqrt(2).
@@ -16,7 +19,7 @@ _TAIL = tuple(a / math.sqrt(2) ** power for power, a in enumerate(_ERFC, 1))
 _NO_TAIL = 12.0  # past it nothing is left of the tail, and its power would soon overflow
 
 
-class Activation(Elementwise):
+class Activation(ForInference, Elementwise):
     inputs = (Port("X", FLOATS),)
     outputs = (Port("Y", like="X"),)
     allocates = True
@@ -27,7 +30,10 @@ class HardSwish(Activation):
     """Y = X * clip(X + 3, 0, 6) / 6."""
 
     def expression(self, x: Array) -> Any:
-        return np.minimum(np.maximum(x + 3, 0), 6) / 6 * x
+        return np.minimum(np.maximum(x + 3, 0), 6) * (1 / 6) * x
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("activations", self, request, 0)
 
 
 @register

@@ -6,17 +6,18 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.indexing import check_range
+from blobflow.operators.paddle.base import ForInference
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, axis_in, conflict
-from blobflow.runtime.operator import INDICES, NUMBERS, Operator, Port
+from blobflow.runtime.operator import INDICES, NUMBERS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
 
 
 @register
-class SliceAxes(Operator):
+class SliceAxes(ForInference):
     """X[start:end] on each of `axes`, as in Python: a negative position counts from the end, and both are clamped."""
 
     inputs = (
@@ -72,7 +73,7 @@ def _cut_size(size: Dim, cut: slice) -> Dim:
 
 
 @register
-class SqueezeOnes(Operator):
+class SqueezeOnes(ForInference):
     """X without those of `axes` that have size 1. While one of their sizes is unknown, so may be the rank of Y."""
 
     inputs = (Port("X"),)
@@ -96,7 +97,7 @@ class SqueezeOnes(Operator):
 
 
 @register
-class Embedding(Operator):
+class Embedding(ForInference):
     """The rows of the table that the ids name. An id that is neither a row nor padding is an error."""
 
     inputs = (Port("table", NUMBERS, rank=2), Port("ids", INDICES))

@@ -8,6 +8,7 @@ from blobflow.readers.reader import Reader
 from blobflow.readers.records.base import Fields
 from blobflow.readers.regrouping import Joining, Regrouping, Repeating, Shuffling, joined_fields
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.gradient import stops
 from blobflow.runtime.operator import Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Kind, Spec
@@ -16,6 +17,7 @@ from blobflow.runtime.spec import Kind, Spec
 class Regroups(MakesHandle):
     inputs: ClassVar[tuple[Port, ...]] = (Port("source", kinds=(Kind.READER,)),)
     outputs = (Port("reader", kinds=(Kind.READER,)),)
+    gradient = stops
 
     def fields(self, given: Fields | None) -> Fields | None:
         return given

@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from blobflow.operators.indexing import check_range
+from blobflow.operators.paddle.base import ForInference
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import product, shapes_conflict, show, unify
-from blobflow.runtime.operator import FLOATS, INDICES, Operator, Port
+from blobflow.runtime.operator import FLOATS, INDICES, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
@@ -30,7 +31,7 @@ def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
-class Recurrent(Operator):
+class Recurrent(ForInference):
     gates: ClassVar[int]
     reverse: bool = arg(default=False, doc="Go from the last step to the first.")
 

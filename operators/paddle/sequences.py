@@ -5,18 +5,19 @@ from typing import Any, Literal
 import numpy as np
 
 from blobflow.operators.channels import check_size, widened
+from blobflow.operators.paddle.base import ForInference
 from blobflow.operators.segments import per_row, reduce_segments
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.devices import move
 from blobflow.runtime.dims import conflict, product
-from blobflow.runtime.operator import FLOATS, Operator, Port
+from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, LoDTensor, Value
+from blobflow.runtime.values import Array, LoDTensor, Value, appended_lod
 
 
-class OnSequences(Operator):
+class OnSequences(ForInference):
     inputs = (Port("X", FLOATS, rank=1, or_more=True, ragged=True),)
     outputs = (Port("Y", like="X"),)
     allocates = True
@@ -109,17 +110,19 @@ class SequenceWindows(OnSequences):
 
 
 @register
-class CopyLoD(Operator):
-    """X with the LoD of `like`, or with none if that has none. The offsets need not end at X's last row."""
+class CopyLoD(ForInference):
+    """X with the LoD of `like`, or with their LoDs appended. The offsets need not end at X's last row."""
 
-    inputs = (Port("X", ragged=True), Port("like", anywhere=True, ragged=True, optional=True))
+    inputs = (Port("X", ragged=True), Port("like", anywhere=True, ragged=True, variadic=True))
     outputs = (Port("Y", like="X"),)
 
-    def infer(self, x: Spec, like: Spec | None = None) -> Spec:
+    def infer(self, x: Spec, *like: Spec) -> Spec:
         if x.ragged:
             raise ShapeError("X is a list of samples, and has no rows to group")
-        return x.but(lod_level=like.lod_level if like and x.shape else 0)
+        if len({spec.lod_level for spec in like}) > 1:
+            raise ShapeError("LoDs of different depths cannot be appended")
+        return x.but(lod_level=like[0].lod_level if x.shape else 0)
 
-    def run(self, x: Value, like: Value = None) -> Value:
+    def run(self, x: Value, *like: Value) -> Value:
         rows = x.data if isinstance(x, LoDTensor) else x
-        return like.holding(rows) if isinstance(like, LoDTensor) and rows.ndim else rows
+        return LoDTensor(rows, appended_lod(like)) if isinstance(like[0], LoDTensor) and rows.ndim else rows

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.channels import Ordered, widened
+from blobflow.operators.paddle.base import ForInference
 from blobflow.operators.pool import AveragePool, MaxPool, Pool, pool
 from blobflow.operators.window import LegacyPad, Window
 from blobflow.proto.errors import NetError, ShapeError, counted
@@ -36,15 +37,13 @@ def check_spatial(name: str, count: int, x: Spec) -> None:
         )
 
 
-class Spatial(Ordered):
-    from_caffe2 = False
+class Spatial(ForInference, Ordered):
     outputs = (Port("Y", like="X"),)
 
 
-class OverhangingPool(Pool):
+class OverhangingPool(ForInference, Pool):
     """Along each dimension it has (size + padding - kernel) / stride + 1 windows, dividing toward zero."""
 
-    from_caffe2 = False
     legacy_pad: int = arg(default=0, ge=0, le=2, doc="1: no padding. 2: the least that gives a window at every stride.")
     ceil_mode: bool = arg(default=False, doc="Round the number of windows up, even if the last holds no cell of X.")
 
@@ -188,7 +187,7 @@ class CropSame(SamePadding):
     def infer(self, x: Spec, like: Spec) -> Spec:
         return self.changed(x, like, -1)
 
-    def run(self, x: Array, like: Array) -> Array:
+    def run(self, x: Array, like: Array) -> Any:
         whole: Any = slice(None)
         kept: Any = tuple(slice(before, -after or None) for before, after in self.margins(self.sizes(like.shape)))
         return x[self.joined(whole, whole, kept)].copy()

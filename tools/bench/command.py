@@ -31,6 +31,7 @@ BENCHMARKS = {
     "n1": "nets",
     "n2": "nets",
     "n3": "nets",
+    "n4": "paddle",
     "n5": "gpu_nets",
     "n6": "gpu_nets",
     "startup": "footprint",
@@ -56,6 +57,14 @@ BENCHMARKS = {
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="For n3: the repository's tests/data/caffe2/nets.",
 )
+@click.option(
+    "--paddle-python", envvar="BLOBFLOW_PADDLE_PYTHON", metavar="PYTHON", help="An interpreter that has Paddle 2."
+)
+@click.option(
+    "--paddle-models",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="For n4: folders that each hold model.pdmodel, model.pdiparams and case.npz.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
 @debug_option
 def bench(
@@ -65,13 +74,23 @@ def bench(
     folder: str | None,
     caffe2_python: str | None,
     cases: Path | None,
+    paddle_python: str | None,
+    paddle_models: Path | None,
     as_json: bool,
 ) -> None:
     """Measure blobflow beside the peers that are installed. By default, every benchmark is run."""
     from blobflow.tools.bench.harness import Settings
 
     with tempfile.TemporaryDirectory(prefix="blobflow-bench-", dir=folder) as data:
-        settings = Settings(Path(data).absolute(), scale, seconds, caffe2_python, cases and cases.absolute())
+        settings = Settings(
+            Path(data).absolute(),
+            scale,
+            seconds,
+            caffe2_python,
+            cases and cases.absolute(),
+            paddle_python,
+            paddle_models and paddle_models.absolute(),
+        )
         os.environ["BLOBFLOW_CACHE"] = str(settings.folder / "cache")  # the indexes go when the data does
         for name in names or BENCHMARKS:
             for figure in _figures(name, settings):

@@ -31,6 +31,8 @@ class Settings:
     seconds: float  # for each measurement
     caffe2_python: str | None
     cases: Path | None  # a folder of recorded Caffe2 nets
+    paddle_python: str | None = None
+    paddle_models: Path | None = None  # a folder of Paddle models, each with a recorded case
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,17 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def in_caffe2(settings: Settings, *arguments: object) -> float:
-    """Runs caffe2_peer.py, which needs an older Python of its own."""
-    if not settings.caffe2_python:
-        raise Skip("Caffe2 is not installed (see --caffe2-python)")
-    script = Path(__file__).with_name("caffe2_peer.py")
-    done = subprocess.run([settings.caffe2_python, "-I", script, *map(str, arguments)], capture_output=True, text=True)
+    return in_peer("Caffe2", settings.caffe2_python, *arguments)
+
+
+def in_peer(name: str, python: str | None, *arguments: object) -> float:
+    """Runs the script of a peer that needs a Python of its own, and gives the number that it prints."""
+    if not python:
+        raise Skip(f"{name} is not installed (see --{name.lower()}-python)")
+    script = Path(__file__).with_name(f"{name.lower()}_peer.py")
+    done = subprocess.run([python, "-I", script, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
-        raise Skip(f"Caffe2 failed: {done.stderr.strip().splitlines()[-1:]}")
+        raise Skip(f"{name} failed: {done.stderr.strip().splitlines()[-1:]}")
     return float(done.stdout.split()[-1])
 
 

@@ -192,13 +192,9 @@ def mul(net: Writer, X: str, Y: str, Out: str, *, x_num_col_dims: int = 1, y_num
         net.reshaped(product, [*net.sizes(X, range(x_num_col_dims)), *net.sizes(Y, kept)], Out)
 
 
-def _are_vectors(net: Writer, *names: str) -> bool:
-    return all(len(net.spec(name).shape or ()) == 1 for name in names) and all(map(net.rank, names))
-
-
 @rule()
 def matmul_v2(net: Writer, X: str, Y: str, Out: str, *, trans_x: bool = False, trans_y: bool = False) -> None:
-    if _are_vectors(net, X, Y):
+    if all(len(net.spec(name).shape or ()) == 1 for name in (X, Y)) and net.rank(X) == net.rank(Y):
         net.reshaped(net.op("BatchMatMul", [X, Y]), [], Out)
     else:
         net.op("BatchMatMul", [X, Y], Out, trans_a=trans_x, trans_b=trans_y, broadcast=True)
@@ -216,10 +212,10 @@ def matmul(
     alpha: float = 1.0,
     head_number: Literal[1] = 1,
 ) -> None:
-    if (transpose_X and _are_vectors(net, X)) or (transpose_Y and _are_vectors(net, Y)):
-        raise NotTranslated("a transposed vector")
+    if (transpose_X or transpose_Y) and len(net.spec(X).shape or ()) == len(net.spec(Y).shape or ()) == 1:
+        raise NotTranslated("two vectors, of which one is transposed")
     product = Out if alpha == 1 else net.fresh()
-    net.op("BatchMatMul", [X, Y], product, trans_a=transpose_X, trans_b=transpose_Y, broadcast=True)
+    matmul_v2(net, X, Y, product, trans_x=transpose_X, trans_y=transpose_Y)
     if alpha != 1:
         net.op("Scale", [product], Out, scale=alpha)
 
@@ -260,7 +256,7 @@ def arg_max(
     indices = net.fresh() if dtype == 2 else Out
     if flatten or net.spec(X).shape == ():
         index = net.op("ArgMax", [net.op("FlattenToVec", [X])])
-        net.reshaped(index, [1] * net.rank(X) if keepdims else [], indices)
+        net.reshaped(index, [1] * (net.rank(X) if flatten else 1) if keepdims else [], indices)
     else:
         net.op("ArgMax", [X], indices, axis=axis, keepdims=keepdims)
     if dtype == 2:

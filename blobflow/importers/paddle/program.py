@@ -68,7 +68,8 @@ class _Translation:
     def __init__(self, path: Path, program: ProgramDesc) -> None:
         block = program.blocks[0]
         name = path.absolute().parent.name if path.stem in ("model", "inference", "__model__") else path.stem
-        self.net = Writer(name.encode(errors="replace").decode(), {variable.name: variable for variable in block.vars})
+        variables = {variable.name: variable for variable in block.vars}
+        self.net = Writer(name.encode(errors="replace").decode(), variables, _names(block))
         self._path, self._mistakes = path, list[Error]()
         self._unsupported: dict[str, dict[str, None]] = defaultdict(dict)  # what of each type; nothing for all of it
         self._failed: set[str] = set()  # variables that would only repeat an earlier error
@@ -173,7 +174,7 @@ class _Translation:
             dims=dims if checked or name in self.net.relied_on else (),
             lod_level=spec.lod_level or None,
         )
-        example = tuple(size or 1 for size in spec.shape)
+        example = tuple(max(size, 1) for size in variable.type.lod_tensor.tensor.dims)
         return example if not checked and math.prod(example) <= _LARGEST_EXAMPLE else None
 
     def _raise_errors(self) -> None:

@@ -121,7 +121,7 @@ def _write_reader(net: Writer, reader: _OnQueue, names: Sequence[str], joined: b
     fields = []
     for name, (spec, checked) in zip(names, reader.fields, strict=True):
         # The rows of a LoD field have one shape, and the first size of joined records is that of the whole.
-        dims = spec.shape if checked or spec.lod_level else (None,) * len(spec.shape)
+        dims: Any = spec.shape if checked or spec.lod_level else (None,) * len(spec.shape)
         free = max(spec.lod_level, joined and bool(dims))
         fields.append(Field(name, spec.dtype, (None,) * free + dims[bool(free) :], lod_level=spec.lod_level))
     net.net.var.add(name=reader.name, kind=VarDef.READER, field=map(field_def, fields))

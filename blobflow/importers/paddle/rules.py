@@ -26,8 +26,8 @@ _SCALAR_FIELDS = {1: "b", 2: "i", 3: "r"}
 _WITHOUT_EFFECT = {
     "with_quant_attr", "use_cudnn", "use_mkldnn", "use_onednn", "use_quantizer", "mkldnn_data_type", "is_test", "name",
     "workspace_size_MB", "exhaustive_search", "use_addto", "force_fp32_output", "out_threshold", "skip_quant",
-    "Scale_in", "Scale_in_eltwise", "Scale_out", "Scale_weights", "Scale_x", "Scale_y", "scale_out", "scale_x", "scale_y",
-    "fuse_alpha", "fuse_beta", "fuse_brelu_threshold", "x_data_format", "y_data_format",
+    "Scale_in", "Scale_in_eltwise", "Scale_out", "Scale_weights", "Scale_x", "Scale_y", "scale_out", "scale_x",
+    "scale_y", "fuse_alpha", "fuse_beta", "fuse_brelu_threshold", "x_data_format", "y_data_format",
 }  # fmt: skip
 _SWITCHES = ("fuse_", "fused_")  # of Paddle's optimiser. They change nothing while they are zero or empty
 _FOR_TRAINING = {
@@ -62,14 +62,13 @@ class Rule:
         return keywords, unsupported
 
     def _bind_slots(self, op: OpDesc, keywords: dict[str, Any]) -> Iterator[str]:
-        slots, given = self._parameters[0], {}
+        slots, given, unread = self._parameters[0], {}, self.ignores | _FOR_TRAINING
         for noun, listed in (("input", op.inputs), ("output", op.outputs)):
             for slot in listed:
                 if slot.parameter in slots:
                     given[slot.parameter] = list(slot.arguments)
-                elif slot.arguments and slot.parameter not in self.ignores:
-                    if noun == "input" or slot.parameter not in _FOR_TRAINING:
-                        yield f"the {noun} {slot.parameter}"
+                elif slot.arguments and slot.parameter not in (self.ignores if noun == "input" else unread):
+                    yield f"the {noun} {slot.parameter}"
         for name, parameter in slots.items():
             names = given.get(name, [])
             if parameter.annotation == list[str]:
@@ -83,13 +82,13 @@ class Rule:
         attributes = self._parameters[1]
         for attribute in op.attrs:
             name, value = attribute.name, _value(attribute)
+            is_off = name.startswith(_SWITCHES) and value is not None and not value
             if name in attributes:
                 keywords[name] = fitted = _fitted(value, attributes[name].annotation)
                 if fitted is None:
                     yield _shown(name, value)
-            elif not (name.startswith("op_") or name in _WITHOUT_EFFECT or name in self.ignores):
-                if not name.startswith(_SWITCHES) or value is None or value:
-                    yield _shown(name, value)
+            elif not (is_off or name.startswith("op_") or name in _WITHOUT_EFFECT or name in self.ignores):
+                yield _shown(name, value)
 
 
 RULES: dict[str, Rule] = {}

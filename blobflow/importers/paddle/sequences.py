@@ -30,7 +30,7 @@ def lookup_table(net: Writer, W: str, Ids: str, Out: str, *, padding_idx: int = 
 
 @rule(ignores=_SPARSE_TRAINING)
 def lookup_table_v2(net: Writer, W: str, Ids: str, Out: str, *, padding_idx: int = -1) -> None:
-    net.op("Embedding", [W, Ids], Out, padding=[padding_idx])
+    net.op("Embedding", [W, Ids], Out, padding=sorted({-1, padding_idx}))
 
 
 @rule(ignores="seed input_size hidden_size")

@@ -82,7 +82,12 @@ def _axis(net: Writer, tensor: str | None, axis: int) -> int:
 
 @rule()
 def concat(net: Writer, X: list[str], AxisTensor: str | None, Out: str, *, axis: int = 0) -> None:
-    net.op("Concat", X, Out, axis=_axis(net, AxisTensor, axis))
+    axis = _axis(net, AxisTensor, axis)
+    levels = {net.spec(name).lod_level for name in X}
+    if len(levels) == 1 and levels != {0} and net.axis(X[0], axis) == 0:
+        net.op("CopyLoD", [net.op("Concat", X, axis=0), *X], Out)
+    else:
+        net.op("Concat", X, Out, axis=axis)
 
 
 @rule()

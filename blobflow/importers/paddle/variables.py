@@ -8,7 +8,8 @@ from blobflow.proto.tensors import MAX_RANK
 from blobflow.runtime.spec import DType, Spec
 
 LOD_TENSOR, FEED_MINIBATCH, FETCH_LIST, READER, RAW = 7, 9, 10, 15, 17
-_DTYPES = {0: "bool", 1: "int16", 2: "int32", 3: "int64", 4: "float16", 5: "float32", 6: "float64", 20: "uint8", 21: "int8"}  # fmt: skip
+_DTYPES = dict(enumerate(("bool", "int16", "int32", "int64", "float16", "float32", "float64")))
+_DTYPES |= {20: "uint8", 21: "int8"}
 _OTHER_TYPES = {19: "SIZE_T", 22: "BF16", 23: "COMPLEX64", 24: "COMPLEX128"}
 
 

@@ -1,6 +1,6 @@
 """Writes the net that a program becomes, and follows what is known of each blob as it goes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ _FIXED_RANK = {"MatMul", "Flatten", "FlattenToVec", "Reshape", "Shape", "Conv", 
 
 
 class Writer:
-    def __init__(self, name: str, variables: Mapping[str, VarDesc]) -> None:
+    def __init__(self, name: str, variables: Mapping[str, VarDesc], names: Iterable[str]) -> None:
         self.net, self.variables = NetDef(name=name), variables
         self.specs: dict[str, Spec] = {}
         self.weights: dict[str, Spec] = {}  # that the net reads
@@ -32,7 +32,7 @@ class Writer:
         # A feed that Paddle does not check may have any rank, until a translation relies on the declared one.
         self.unchecked: dict[str, frozenset[str]] = {}  # the feeds that each blob's rank follows from
         self.relied_on: set[str] = set()
-        self._names = set(variables)
+        self._names = set(names)  # all that the program uses, which need not be declared
 
     def fresh(self, stem: str = "") -> str:
         """A name that nothing else has."""
