@@ -17,6 +17,7 @@ class BlobRoles:
 
     def __init__(self) -> None:
         self.computed: set[str] = set()  # by the other nets
+        self._updated: set[str] = set()
         self._set_up: set[frozenset[str]] = set()  # by each set-up net
         self._weights: dict[str, str] = {}  # each as it was before any update, where that is known: state may grow
 
@@ -29,17 +30,25 @@ class BlobRoles:
         if read or graph.batch_sources():
             self.computed.update(graph.written)
             weights = {name: _described(blobs.get(name)) for name in read if name in graph.written}
+            self._updated.update(weights)
         else:
             self.computed.update(graph.inputs.keys() & graph.written.keys())  # such as a count that starts by itself
             self._set_up.add(frozenset(graph.written))
             weights = dict.fromkeys(graph.written, "")
         self.adopt(weights)
 
+    def note_feed(self, name: str, earlier: Value) -> None:
+        """A set-up net may have made only a stand-in for what is fed."""
+        if self._weights.get(name) == "":
+            self._weights[name] = _described(earlier)
+
     def adopt(self, weights: Mapping[str, str]) -> None:
         self._weights.update({name: self._weights.get(name) or first for name, first in weights.items()})
 
     def weights_in(self, blobs: Mapping[str, Value]) -> dict[str, str]:
-        return {name: first for name, first in self._weights.copy().items() if _described(blobs.get(name))}
+        results = self.computed - self._updated  # a set-up net may have made stand-ins for these too
+        known = self._weights.copy()
+        return {name: known[name] for name in known.keys() - results if _described(blobs.get(name))}
 
     def check_same_net(self, checkpoint: Checkpoint, blobs: Mapping[str, Value]) -> None:
         theirs, ours = checkpoint.state.weights, self.weights_in(blobs)

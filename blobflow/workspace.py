@@ -1,7 +1,8 @@
 """`bf.Workspace`: the runtime's workspace, which can also be saved and restored."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
+from typing import Any
 
 from blobflow.blob_roles import BlobRoles
 from blobflow.operators.saved.checkpoint import Checkpoint, checkpoint_file
@@ -67,6 +68,10 @@ class Workspace(workspace.Workspace):
             shared.run_counts.clear()
             shared.run_counts.update(dict(state.run_counts))
             shared.handles.update(opened)
+
+    def feed(self, name: str, value: Any, lod: Sequence[Sequence[int]] | None = None) -> None:
+        self._roles.note_feed(name, self.blobs.get(name))
+        super().feed(name, value, lod)
 
     def executor_for(self, graph: Graph, wanted: Collection[str] | None, store_wanted: bool = True) -> Interpreter:
         self._roles.note(graph, self.blobs)

@@ -6,6 +6,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.operators.saved import checkpoint
+from support.conformance import DATA, Recorded
 from support.databases import declare, reading, record, write
 from support.nets import net, op
 from support.training import classifier, weights
@@ -212,6 +213,31 @@ def test_state_that_grows_and_feeds_of_another_size_are_not_another_net():
     ws.save("saved")
     again.restore("saved")
     assert again.fetch("all").shape == (4,)
+
+
+def test_stand_ins_for_feeds_and_results_are_not_weights():
+    set_up = net(*(op("ConstantFill", "", name, shape=[1]) for name in ("data", "y", "w")))
+    ws, again = bf.Workspace(), bf.Workspace()
+    for workspace in (ws, again):
+        workspace.run(set_up)
+    ws.feed("data", np.ones(5, np.float32))
+    ws.run(net(op("Add", "data w", "y")))
+    ws.save("saved")
+    again.restore("saved")
+    assert again.fetch("y").shape == (5,)
+
+
+@pytest.mark.parametrize("name", ["attention_train_adam", "dlrm_train_adagrad", "lenet_train_momentum"])
+def test_caffe2s_training_nets_go_on_bit_for_bit(name):
+    """A net's first run in a process is not compiled as its later ones are, and that must not show."""
+    case, ws, again = Recorded.load(DATA / f"nets/{name}.npz"), bf.Workspace(), bf.Workspace()
+    case.prepare(ws)
+    ws.run(case.net, 3)
+    ws.save("saved")
+    again.restore("saved")
+    for workspace in (ws, again):
+        workspace.run(case.net, 3)
+    assert [name for name in case.outputs if ws.fetch(name).tobytes() != again.fetch(name).tobytes()] == []
 
 
 def test_damage_anywhere_is_noticed(tmp_path):
