@@ -31,7 +31,7 @@ _NET_SUFFIXES = (".pbtxt", ".pb", ".prototxt", ".textproto", ".txtpb")
 def is_net(source: object, root: Path) -> bool:
     """A path is a net's unless it is a folder, a glob, or a file that is known to be a data set."""
     if not isinstance(source, str | os.PathLike):
-        return isinstance(source, NetDef | bytes)
+        return isinstance(source, NetDef | bytes) or hasattr(source, "to_proto")
     name = os.fspath(source)
     if "\n" in name or "\0" in name:  # a net's text by mistake, which load_net explains
         return True

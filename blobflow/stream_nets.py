@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from blobflow.inference import infer
 from blobflow.outputs import decoded
 from blobflow.pipeline import with_arguments
@@ -11,7 +13,7 @@ from blobflow.preprocessing import add_preprocessing
 from blobflow.proto import FieldDef, NetDef
 from blobflow.proto.errors import NetError
 from blobflow.proto.files import PathLike
-from blobflow.proto.io import load_net
+from blobflow.proto.io import net_from
 from blobflow.readers.batch import Rows
 from blobflow.readers.stores.base import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
@@ -19,6 +21,14 @@ from blobflow.sharding import shard_arguments
 from blobflow.sources import Asked, declaration_of, is_net, write_net
 
 ROW_FIELDS: dict[str, Callable[[Rows], Any]] = {"_source": Rows.sources, "_index": Rows.numbers, "_valid": Rows.valid}
+
+
+def valid_in_all(taken: Sequence[Rows]) -> Any:
+    """The rows that are padding for none of a run's readers."""
+    masks = [rows.valid() for rows in taken if rows is taken[0] or rows.real < len(rows.ids)]
+    if len(set(map(len, masks))) > 1:
+        raise NetError("one _valid cannot mark the padding of batches of different sizes", "use GetProperty for each")
+    return np.logical_and.reduce(masks)
 
 
 @dataclass(frozen=True)
@@ -49,7 +59,7 @@ def prepare(source: Any, workspace: Workspace, request: Request) -> Prepared:
     # A `db_type` on its own says that a path is a data set's, whatever it looks like.
     told = request.db_type is not None and request.db is None and not isinstance(source, NetDef | bytes)
     if not told and is_net(source, workspace.folder.root):
-        return _of_net(source if isinstance(source, NetDef) else load_net(source), workspace, asked, request)
+        return _of_net(net_from(source), workspace, asked, request)
     return _of_data_set(source, workspace, asked, request)
 
 

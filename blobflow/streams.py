@@ -21,7 +21,7 @@ from blobflow.runtime.registry import find
 from blobflow.runtime.workspace import Workspace
 from blobflow.sharding import Unstated
 from blobflow.sources import Asked
-from blobflow.stream_nets import ROW_FIELDS, Prepared, Request, prepare
+from blobflow.stream_nets import ROW_FIELDS, Prepared, Request, prepare, valid_in_all
 
 STATE_VERSION = 1
 
@@ -109,7 +109,8 @@ class Stream:
             next(iter(self._files.values())).select(indices, weights)
         self._texts = [name for name in prepared.texts if name in blobs]
         self._convert = converter(output, all(reader.options.batch_size for reader in pipeline.readers.values()))
-        self._in_place = True  # the next loop starts where the readers are
+        # The next loop starts where the readers are, unless an earlier user of the workspace has used them up.
+        self._in_place = not any(reader.at_end for reader in self._files.values())
         self._ended = False
         self._loop: object = None
         self._close = weakref.finalize(self, workspace.close if closes_workspace else _nothing)
@@ -150,6 +151,7 @@ class Stream:
             batch[name] = describe(taken[0])
         batch_device = next((device for _, _, device in self._outputs if device), CPU)
         if "_valid" in batch:  # it masks the batch, so it goes where the batch is
+            batch["_valid"] = valid_in_all(taken)
             batch["_valid"] = hand_out(move(batch["_valid"], batch_device), False)
         return {name: batch[name] for name in self._names}
 
@@ -181,7 +183,7 @@ class Stream:
     def set_epoch(self, epoch: int) -> None:
         """The next loop starts at this epoch. Right after `load_state_dict`, the saved epoch changes nothing."""
         for reader in self._all_files("second epoch").values():
-            if not (self._in_place and reader.first_epoch == epoch):
+            if not (self._in_place and reader.is_in(epoch)):
                 reader.set_epoch(epoch)
         self._in_place, self._ended, self._loop = True, False, None
 
@@ -204,7 +206,10 @@ class Stream:
         before = {name: reader.state_dict() for name, reader in readers.items()}
         try:
             for name, reader in readers.items():
-                reader.load_state_dict(state["readers"][name])
+                saved = state["readers"][name]
+                if state.get("ended") and isinstance(saved, Mapping):  # which is the same place for every shard
+                    saved = {**saved, "first_epoch": saved.get("epoch")}
+                reader.load_state_dict(saved)
         except Error:
             for name, reader in readers.items():
                 reader.load_state_dict(before[name])

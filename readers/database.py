@@ -62,6 +62,7 @@ class Database(Dataset, Handle):
         self.declared = declared
         self.rows = range(shard_id, len(self.store), num_shards)
         self.position = 0
+        self._returned: list[tuple[int, int]] = []  # rows given back after another thread had taken later ones
         self._lock = threading.RLock()
         self._cursor: tuple[tuple[object, ...], Cycle, Prefetcher] | None = None
         self._closed = False
@@ -76,7 +77,8 @@ class Database(Dataset, Handle):
         if self.num_shards > 1:
             options = replace(options, num_shards=self.num_shards, shard_id=self.shard_id)
         loose = declared is None and not options.batch_size and not self.format.by_name
-        return FileReader(self.store, self.format, options, fields, self.num_shards > 1, loose)
+        verify = partial(self.fields, skip=options.on_error == "skip", verify=True)
+        return FileReader(self.store, self.format, options, fields, self.num_shards > 1, loose, verify)
 
     def take(
         self,
@@ -92,25 +94,32 @@ class Database(Dataset, Handle):
         with self._lock:
             if self._closed:
                 raise Closed(f"{self.store.name} is closed")
-            if not wrap and self.position >= len(self.rows):
+            size = max(1, batch_size)
+            start = next((start for start, rows in self._returned if rows == size), self.position)
+            if not wrap and start >= len(self.rows):
                 raise EndOfData(f"{self.store.name} has no more records")
             if not self.rows:
                 shard = f" for shard {self.shard_id} of {self.num_shards}" * (self.num_shards > 1)
                 raise DataError(f"{self.store.name} holds no records{shard}")
-            order, prefetcher = self._cursor_for(batch_size, prefetch, declared)
-            batch = prefetcher.get((self.position - order.origin) // order.size, device, stage)
-            undo.append(partial(self._give_back, self.position, order.size))
-            self.position += order.size
+            order, prefetcher = self._cursor_for(start, batch_size, prefetch, declared)
+            batch = prefetcher.get((start - order.origin) // size, device, stage)
+            undo.append(partial(self._give_back, start, size))
+            if start == self.position:
+                self.position += size
+            else:
+                self._returned.remove((start, size))
             return batch
 
-    def _cursor_for(self, batch_size: int, prefetch: bool, declared: Fields | None) -> tuple[Cycle, Prefetcher]:
+    def _cursor_for(
+        self, start: int, batch_size: int, prefetch: bool, declared: Fields | None
+    ) -> tuple[Cycle, Prefetcher]:
         key = batch_size, prefetch, declared
         if self._cursor:
             earlier, order, prefetcher = self._cursor
-            if earlier == key and self.position >= order.origin and (self.position - order.origin) % order.size == 0:
+            if earlier == key and start >= order.origin and (start - order.origin) % order.size == 0:
                 return order, prefetcher
             prefetcher.close()
-        fields, order = self.fields(declared), Cycle(self.rows, max(1, batch_size), self.position)
+        fields, order = self.fields(declared), Cycle(self.rows, max(1, batch_size), start)
         assert fields is not None
         loose = declared is None and not self.format.by_name
         loader = Loader(self.store, self.format, fields, order, Options(batch_size), loose=loose)
@@ -121,6 +130,8 @@ class Database(Dataset, Handle):
         with self._lock:
             if self.position == position + rows:
                 self.position = position
+            elif position < self.position and (position, rows) not in self._returned:
+                self._returned.append((position, rows))
 
     def close(self) -> None:
         self._closed = True

@@ -1,9 +1,10 @@
 """The reader of a store: epochs, shuffling, shards, and a position that can be saved."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from blobflow.proto.errors import DataError, EndOfData, Unsupported
@@ -27,10 +28,18 @@ class FileReader(Reader):
     """`strided` shards in Caffe2's manner. With `loose`, each batch has the fields of its first record."""
 
     def __init__(
-        self, store: Store, format: RecordFormat, options: Options, fields: Fields, strided: bool, loose: bool
+        self,
+        store: Store,
+        format: RecordFormat,
+        options: Options,
+        fields: Fields,
+        strided: bool,
+        loose: bool,
+        verify: Callable[[Fields], object],
     ) -> None:
         super().__init__(store.name, options, fields)
         self.store, self.format, self._loose = store, format, loose
+        self._verify = verify
         self._order = Epochs(
             len(store),
             max(1, options.batch_size),
@@ -69,8 +78,12 @@ class FileReader(Reader):
         return self._per_epoch * self.options.epochs
 
     @property
-    def first_epoch(self) -> int:
-        return self._first_epoch
+    def at_end(self) -> bool:
+        return bool(self.options.epochs) and self._position >= self._first_epoch * self._per_epoch + len(self)
+
+    def is_in(self, epoch: int) -> bool:
+        """Whether its present passes began with this epoch, or have reached it."""
+        return epoch == self._first_epoch or (not self.at_end and epoch == self._position // self._per_epoch)
 
     def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
         with self._lock:
@@ -82,7 +95,7 @@ class FileReader(Reader):
                     raise EndOfData(f"{self.name} has no more records", "reset the reader for another pass")
                 batch = (self._prefetcher or self._start()).get(number, device, stage)
                 if batch.skipped:
-                    self._note_skipped(batch.skipped, len(self.store))
+                    self._note_skipped(batch.skipped, -(-len(self.store) // self.options.num_shards))
                 undo.append(partial(self._give_back, number))
                 if self._returned:
                     self._returned.pop()
@@ -112,6 +125,7 @@ class FileReader(Reader):
 
     def set_fields(self, fields: Fields) -> None:
         with self._lock:
+            self._verify(fields)  # or one net's wrong declaration would break the reader for all
             super().set_fields(fields)
             self._loose = False
             self._stop()
@@ -123,7 +137,7 @@ class FileReader(Reader):
 
     def set_epoch(self, epoch: int) -> None:
         """Starts again, at the beginning of this epoch."""
-        if not 0 <= epoch < 1 << 40:
+        if not (isinstance(epoch, Integral) and 0 <= int(epoch) < 1 << 40):
             raise DataError(f"there is no epoch {epoch}")
         with self._lock:
             self._first_epoch, self._position, self._returned = int(epoch), int(epoch) * self._per_epoch, []
@@ -145,7 +159,7 @@ class FileReader(Reader):
         """The position after the last batch delivered, in plain JSON types."""
         with self._lock:
             epoch, batch = divmod(self._position, self._per_epoch) if self._per_epoch else (self._first_epoch, 0)
-            position = {"first_epoch": self._first_epoch, "epoch": epoch, "batch": batch}
+            position = {"first_epoch": self._first_epoch, "epoch": epoch, "batch": batch, "batches": self._per_epoch}
             returned = [list(divmod(number, self._per_epoch)) for number in self._returned]
             return {
                 "version": STATE_VERSION,
@@ -178,6 +192,12 @@ class FileReader(Reader):
             sound = False
         if not sound:
             raise DataError("the reader's state is damaged: its seed, epochs and batch must be whole numbers")
+        if state.get("batches") != self._per_epoch and state["epoch"] != first_epoch:
+            raise DataError(
+                f"the state is from a shard with {state.get('batches')} batches an epoch, and this one has "
+                f"{self._per_epoch}, so past the end of an epoch it does not say where this one was",
+                'save a state for each shard, or use last_batch "pad" or "drop"',
+            )
         with self._lock:
             if seed != self._order.seed:
                 self._order = replace(self._order, seed=seed)

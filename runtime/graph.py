@@ -47,6 +47,7 @@ class Node:
     output_ports: tuple[Port, ...] = ()
     device: str | None = None  # what the net's device options say
     keeps_handle: bool = False
+    last_handle: object = None  # for when another net has put its own in a blob of the same name
     rows_from: "Node | None" = None  # for an operator that needs rows: the one that read them
 
 

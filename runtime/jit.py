@@ -18,13 +18,22 @@ def jit(function: F) -> F:
     """Compiles on first call, releases the GIL, and keeps the machine code on disk where there is a place for it."""
     # Numba notices changes to the function's own file only, and its cache outlives an upgrade. Since it names
     # cache files after the function, the name gets a digest of the files that the helpers come from.
-    helpers = (value.py_func for value in function.__globals__.values() if numba.extending.is_jitted(value))
-    files = {__file__, *(helper.__code__.co_filename for helper in helpers)} - {function.__code__.co_filename}
+    files = {__file__, *_helper_files(function)} - {function.__code__.co_filename}
     function.__qualname__ += f"_{zlib.crc32(b''.join(Path(file).read_bytes() for file in sorted(files))):08x}"
     try:
         return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
     except RuntimeError:  # no writable cache folder
         return cast(F, numba.njit(**_OPTIONS)(function))
+
+
+def _helper_files(function: Any) -> set[str]:
+    files, pending = set(), [function]
+    while pending:
+        for value in list(pending.pop().__globals__.values()):
+            if numba.extending.is_jitted(value) and (file := value.py_func.__code__.co_filename) not in files:
+                files.add(file)
+                pending.append(value.py_func)
+    return files
 
 
 def inlined(function: F) -> F:

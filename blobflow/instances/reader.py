@@ -59,8 +59,12 @@ class ReaderInstance(Instance):
             if not self._chain:
                 raise NetError("it has no data of its own", "give it db=, or call it on a reader or a database")
             if self._stream is None:
-                self._stream = stream(self._net().to_proto(), self.device, fields=self._picked)
+                self._stream = stream(self._net().to_proto(), self.device, fields=self._picked, **self._sharding())
             return self._stream
+
+    def _sharding(self) -> dict[str, Any]:
+        """An instance reads what its arguments say, whatever launched the process."""
+        return {} if any("num_shards" in arguments for arguments in self._chain.values()) else {"shard": None}
 
     def _net(self) -> Net:
         net = Net(self.name or type(self).__name__)

@@ -65,7 +65,7 @@ class Step:
         if any(spec.lod_level for spec in unwrapped):
             call = _on_rows(call, node, outputs)
         if any(spec.kind not in (Kind.TENSOR, Kind.BYTES, Kind.UNKNOWN) for spec in outputs) and not op.pure:
-            call = _making_handle(call, node, outputs)
+            call = _making_handle(call, node)
         if self.device is not CPU and not isinstance(op, Reading):
             call = _on_device(call, self.device)
         return call
@@ -146,7 +146,7 @@ def _by_sample(op: Elementwise) -> Call:
     return call
 
 
-def _making_handle(inner: Call, node: Node, outputs: Sequence[Spec]) -> Call:
+def _making_handle(inner: Call, node: Node) -> Call:
     """Publishes a new handle at once: another thread may need it to end the wait that this run goes on to."""
     op = node.op
     names = op.site.outputs
@@ -155,9 +155,9 @@ def _making_handle(inner: Call, node: Node, outputs: Sequence[Spec]) -> Call:
     def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
         kept, key, origin = context.shared.kept_handles, (node.type, names[0]), (*recipe, arguments)
         if node.keeps_handle:
-            for handle in (context.blobs.get(names[0]), kept.get(key)):
+            for handle in (context.blobs.get(names[0]), kept.get(key), node.last_handle):
                 if isinstance(handle, Handle) and handle.origin == origin:
-                    kept[key] = handle
+                    kept[key] = node.last_handle = handle
                     return (handle,)
         results = inner(context, arguments)
         for name, result in zip(names, results, strict=False):
@@ -167,7 +167,7 @@ def _making_handle(inner: Call, node: Node, outputs: Sequence[Spec]) -> Call:
                     result.origin = origin
                     context.blobs[name] = result
         if node.keeps_handle:
-            kept[key] = results[0]
+            kept[key] = node.last_handle = results[0]
         return results
 
     return call

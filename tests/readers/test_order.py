@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import blobflow as bf
 from blobflow.readers.delivery import Delivery
 from blobflow.readers.order import Epochs
-from support.databases import declare, labels, pixels, reading, write
+from blobflow.runtime.devices import CPU
+from support.databases import declare, drain, labels, pixels, reading, write
 from support.nets import host, net, op
 
 FIELDS = declare('name: "x" dtype: UINT8 dims: [3, 4, 4]', 'name: "label" dtype: INT32')
@@ -212,3 +213,58 @@ def test_row_fields_name_the_records(database):
     assert batch["_index"].tolist() == batch["label"].tolist() == [0, 1, 2, 2]
     assert batch["_valid"].tolist() == [True, True, True, False]
     assert batch["_source"][1] == f"{path} at key 00000001".encode()
+
+
+def test_a_shorter_shards_state_is_taken_only_where_it_is_unambiguous(database):
+    def shard(number):
+        return bf.stream(reading(database(9), batch_size=2, num_shards=2, shard_id=number))
+
+    shorter, states = shard(0), []
+    for _ in shorter:
+        states.append(shorter.state_dict())
+    longer = shard(1)
+    longer.load_state_dict(states[0])
+    assert labels(longer) == [6, 7, 8]
+    with pytest.raises(bf.DataError, match="a state for each shard"):
+        longer.load_state_dict(states[1])
+    longer.load_state_dict(shorter.state_dict())
+    assert labels(longer) == [4, 5, 6, 7, 8]
+
+
+def test_rows_given_back_to_a_database_out_of_turn_still_arrive(database):
+    with bf.Workspace() as ws:
+        ws.run(net(op("CreateDB", "", "db", db=database(3))))
+        undo = []
+        ws.blobs["db"].take(0, False, True, None, CPU, None, undo)
+        step = net(op("Read", "db", "x label"))
+        assert ws.run(step, fetch=["label"]) == {"label": 1}
+        undo.pop()()
+        assert [run["label"] for run in drain(ws, step, "label")] == [0, 2]
+
+
+def test_nets_with_the_same_blob_names_keep_their_own_readers(database):
+    nets = [reading(database(count), batch_size=1) for count in (4, 5)]
+    nets[1].name = "other"
+    with bf.Workspace() as ws:
+        assert labels(ws.run(step, fetch=["label"]) for step in nets * 3) == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_wrong_declaration_in_one_net_does_not_break_the_reader(database):
+    with bf.Workspace() as ws:
+        ws.run(net(*reading(database(3)).op[:2]))
+        with pytest.raises(bf.DataError, match="has dtype uint8, not float32"):
+            ws.run(net(op("Read", "reader", "x label"), var=declare("dtype: FLOAT", "dtype: INT32")))
+        step = net(op("Read", "reader", "x label"), outputs="label")
+        assert labels(bf.stream(step, workspace=ws)) == labels(bf.stream(step, workspace=ws)) == [0, 1, 2]
+
+
+def test_valid_covers_every_reader(database):
+    both = reading(database(4), batch_size=4, last_batch="pad")
+    both.op.extend(
+        [
+            op("CreateDB", "", "d", db=database(3)),
+            op("CreateReader", "d", "r", batch_size=4, last_batch="pad"),
+            op("Read", "r", "a b"),
+        ]
+    )
+    assert [batch["_valid"].tolist() for batch in bf.stream(both)] == [[True, True, True, False]]
