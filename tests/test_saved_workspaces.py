@@ -152,6 +152,14 @@ def test_a_queue_is_saved_only_when_it_is_empty():
     assert labels(again, step) == [8, 9]
 
 
+def test_a_reader_without_a_position_says_so():
+    ws = bf.Workspace()
+    ws.run(reading("db", op("CreateShufflingReader", "reader", "mixed", buffer_size=4), batch_size=0))
+    with pytest.raises(bf.Unsupported, match='"mixed" is a READER that has no position'):
+        ws.save("saved")
+    assert os.listdir() == ["db"]
+
+
 def renamed(step):
     text = str(step).replace('"w', '"v').replace('"b1', '"c1').replace('"b2', '"c2')
     return bf.load_net(text.encode())

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from blobflow.operators.counters import Mutex
 from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import OpDef, VarDef
-from blobflow.proto.errors import DataError, DTypeError, Error, Unsupported, counted
+from blobflow.proto.errors import DataError, Error, Unsupported, counted
 from blobflow.proto.saved_pb2 import HandleProto
 from blobflow.readers.backlog import Backlog
 from blobflow.readers.database import Database
@@ -64,7 +64,8 @@ def _described(name: str, handle: Handle) -> HandleProto:
     if isinstance(handle, FileReader | Database):
         entry.position = json.dumps(_position(handle))
     elif not is_on_queue(handle):
-        raise DTypeError(f'blob "{name}" is a {type(handle).__name__}, which cannot be saved')
+        hint = "batch, shuffle and repeat with CreateReader's own arguments" if entry.kind == Kind.READER else ""
+        raise Unsupported(f'blob "{name}" is a {entry.kind} that has no position, so it cannot be saved', hint)
     _refuse_records(handle, "which cannot be saved", "save once they have all been read, or read from a file")
     if handle.origin:
         kind, values, declared, _ = handle.origin
