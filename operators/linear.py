@@ -83,6 +83,10 @@ class FCGradient(Gradient[FC]):
             check_gradient(y, dY=dy)
         return shaped(w), Spec(y.shape[-1:]), shaped(x)
 
+    def tuned(self, request: Request) -> Kernel | None:
+        rows = elements(request.inputs[2]) // elements(request.outputs[1])
+        return tuned_kernel("linear_gradient", self, request, 2 * (rows + 2) * elements(request.inputs[1]))
+
     def run(self, x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
         rows, weights = as_matrix(x, self.forward.axis), as_matrix(w, self.forward.axis_w)
         dy = dy.reshape(len(rows), len(weights))

@@ -3,22 +3,26 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, elements
 from blobflow.operators.indexing import check_range
 from blobflow.operators.learning_rate import ITERATION, iteration_in
 from blobflow.operators.scatter import check_rows, check_single, runs_of
 from blobflow.operators.segments import ranges
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.devices import move
+from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.dims import conflict, product, show
+from blobflow.runtime.formula import Formula, Tracer
 from blobflow.runtime.gradient import refuses
-from blobflow.runtime.operator import FLOATS, INDICES, Port
+from blobflow.runtime.operator import FLOATS, INDICES, Part, Port
 from blobflow.runtime.registry import register
+from blobflow.runtime.rewrites.elementwise import WORTH_COMPILING, FusedElementwise
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array, offsets_of
 
 _WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype != np.float16)  # in float16, epsilon and G ** 2 underflow
@@ -74,6 +78,19 @@ def _rate(lr: Array, p: Array) -> Array:
     return lr.reshape(1).astype(p.dtype, copy=False)
 
 
+def _fused(request: Request, expression: Rule) -> Kernel | None:
+    """One pass over the tensors in the place of one for each operation. No bit of the results changes."""
+    first, size = request.inputs[0], elements(request.inputs[0])
+    if not request.hot or (request.device is CPU and size < WORTH_COMPILING):
+        return None
+    tracer = Tracer(first.dtype)
+    others = [tracer.operand((i, (1, elements(x))), x.dtype) for i, x in list(enumerate(request.inputs))[1:]]
+    results: Any = expression(tracer.input, *(term.astype(first.dtype) for term in others))
+    by_column = tuple(isinstance(item, tuple) and item[1][1] > 1 for item in tracer.operands)
+    formula = Formula(tuple(tracer.steps), by_column, tuple(term.step for term in results[: len(request.outputs)]))
+    return FusedElementwise(formula, tracer.operands, size, request.device)
+
+
 @register
 class MomentumSGDUpdate(Optimizer):
     """M = momentum * M + lr * G, and P -= step, where the step is the new M and replaces G. The rate is positive."""
@@ -87,20 +104,22 @@ class MomentumSGDUpdate(Optimizer):
         self.check_inputs(p, lr, G=g, M=m)
         return g, m, p
 
+    def expression(self, g: Array, m: Array, rate: Array, p: Array) -> Sequence[Array]:
+        kept = self.momentum * m
+        m = rate * g + kept
+        step = (1 + self.momentum) * m - kept if self.nesterov else m * 1  # an array of its own
+        return step, m, p - step
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return _fused(request, self.expression)
+
     def run(self, g: Array, m: Array, lr: Array, p: Array) -> tuple[Array, ...]:
-        rate = _rate(lr, p)
-
-        def rule(p: Array, m: Array, g: Array) -> Sequence[Array]:
-            kept = self.momentum * m
-            m = rate * g + kept
-            step = (1 + self.momentum) * m - kept if self.nesterov else m.copy()
-            return p - step, m, step
-
-        return self.dense(rule, (p, m), g)[::-1]
+        step, new_m, new_p = self.expression(g.reshape(-1), m.reshape(-1), _rate(lr, p), p.reshape(-1))
+        return step.reshape(g.shape), new_m.reshape(m.shape), new_p.reshape(p.shape)
 
 
 class AdamRule(Optimizer):
-    outputs = (_NEW_P, _M, _V, Port("step", like="P", optional=True))
+    outputs: ClassVar[tuple[Port, ...]] = (_NEW_P, _M, _V, Port("step", like="P", optional=True))
     # The defaults are float32, like any given value: 1 - beta2 shows the difference.
     beta1: float = arg(default=float(np.float32(0.9)), ge=0, doc="The share of M that is kept.")
     beta2: float = arg(default=float(np.float32(0.999)), ge=0, doc="The share of V that is kept.")
@@ -110,7 +129,8 @@ class AdamRule(Optimizer):
         if max(self.beta1, self.beta2) >= 1:
             raise NetError(f"beta1 and beta2 must be below 1, not {max(self.beta1, self.beta2)}")
 
-    def rule(self, rate: Array, iteration: Array, rectified: bool = False) -> Rule:
+    def correction(self, iteration: Array, rectified: bool = False) -> tuple[float, bool]:
+        """The factor on M, and whether the step is divided by the root of V."""
         t = iteration_in(iteration) + 1
         correction, adaptive = 1 / (1 - self.beta1**t), True
         if rectified:
@@ -121,13 +141,16 @@ class AdamRule(Optimizer):
                 correction *= math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
         if adaptive:
             correction *= math.sqrt(1 - self.beta2**t)
+        return correction, adaptive
+
+    def rule(self, rate: Array, correction: Array | float, adaptive: bool = True) -> Rule:
 
         def update(p: Array, m: Array, v: Array, g: Array) -> Sequence[Array]:
             m = self.beta1 * m + (1 - self.beta1) * g
             v = self.beta2 * v + (1 - self.beta2) * (g * g)
             step = correction * m
             if adaptive:
-                step /= np.sqrt(v) + self.epsilon
+                step = step / (np.sqrt(v) + self.epsilon)
             return p + rate * step, m, v, step
 
         return update
@@ -148,7 +171,42 @@ class Adam(AdamRule):
         return p, m, v, g
 
     def run(self, p: Array, m: Array, v: Array, g: Array, lr: Array, iteration: Array) -> tuple[Array, ...]:
-        return self.dense(self.rule(_rate(lr, p), iteration), (p, m, v), g)
+        return self.dense(self.rule(_rate(lr, p), *self.correction(iteration)), (p, m, v), g)
+
+    def parts(self, *inputs: Spec) -> Sequence[Part]:
+        arguments: dict[str, Any] = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon}
+        return (
+            Part(AdamCorrection(**arguments), [5], ["correction"]),
+            Part(CorrectedAdam(**arguments), [*range(5), "correction"], range(6, 6 + len(self.site.outputs))),
+        )
+
+
+class AdamCorrection(AdamRule):
+    """The part of Adam that reads the iteration on the host."""
+
+    inputs = (ITERATION,)
+    outputs = (Port("correction", (np.dtype(np.float64),)),)
+
+    def infer(self, iteration: Spec) -> Spec:
+        return Spec((1,))
+
+    def run(self, iteration: Array) -> Any:
+        return self.xp.full(1, self.correction(iteration)[0], np.float64)
+
+
+class CorrectedAdam(AdamRule):
+    """The rest of Adam, which is the same work at every iteration."""
+
+    inputs = (_P, _M, _V, _G, _LR, *AdamCorrection.outputs)
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return inputs[:4]
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return _fused(request, lambda p, m, v, g, rate, correction: self.rule(rate, correction)(p, m, v, g))
+
+    def run(self, p: Array, m: Array, v: Array, g: Array, lr: Array, correction: Array) -> tuple[Array, ...]:
+        return self.dense(self.rule(_rate(lr, p), _rate(correction, p)), (p, m, v), g)
 
 
 @register
@@ -167,7 +225,9 @@ class SparseAdam(AdamRule):
     def run(
         self, p: Array, m: Array, v: Array, indices: Array, g: Array, lr: Array, iteration: Array
     ) -> tuple[Array, ...]:
-        return self.sparse(self.rule(_rate(lr, p), iteration, self.enableRAdam), (p, m, v), indices, g)
+        return self.sparse(
+            self.rule(_rate(lr, p), *self.correction(iteration, self.enableRAdam)), (p, m, v), indices, g
+        )
 
 
 class AdagradRule(Optimizer):
@@ -200,6 +260,9 @@ class Adagrad(AdagradRule):
 
     def run(self, p: Array, h: Array, g: Array, lr: Array) -> tuple[Array, ...]:
         return self.dense(self.rule(_rate(lr, p)), (p, h), g)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return _fused(request, lambda p, h, g, rate: self.rule(rate)(p, h, g))
 
 
 @register

@@ -120,6 +120,7 @@ class Operator(_Frozen):
 
     For speed it may define `tuned` and `channel_of` (see tuning.py), or `decomposed(x: Spec)`, which gives None or
     two operators that together do the same: one on its other inputs, and an Elementwise on X and that one's outputs.
+    `parts(*specs)` gives None or Parts that do the same on a GPU, with all that needs the host in parts of its own.
     """
 
     inputs: ClassVar[tuple[Port, ...]] = ()
@@ -156,6 +157,7 @@ class Operator(_Frozen):
         tuned: ClassVar[Callable[..., Any]]
         channel_of: ClassVar[Callable[..., int]]
         decomposed: ClassVar[Callable[..., Any]]
+        parts: ClassVar[Callable[..., "Sequence[Part] | None"]]
         preflight: ClassVar[Callable[..., None]]
         var_type: ClassVar[Callable[..., Sequence[Spec]]]
 
@@ -188,6 +190,15 @@ class Operator(_Frozen):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in parameters(type(self)))
         return f"{type(self).__name__}({arguments})"
+
+
+@dataclass(frozen=True)
+class Part:
+    """A number stands for one of the whole operator's inputs and then outputs, and a string for a value in between."""
+
+    op: Operator
+    inputs: Sequence[int | str]
+    outputs: Sequence[int | str] = ()
 
 
 class Elementwise(Operator):

@@ -9,14 +9,26 @@ from typing import NamedTuple
 import numpy as np
 
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, team
-from blobflow.operators.tuned_cpu.layout import aligned_zeros, bounds, pieces
+from blobflow.operators.tuned_cpu.layout import MOVE_WORK, aligned_zeros, bounds, pieces
 from blobflow.operators.tuned_cpu.tile_kernels import TILES, Tile, multiply_tile
-from blobflow.operators.tuned_cpu.vector_kernels import LANES, put_int, stack_space
+from blobflow.operators.tuned_cpu.vector_kernels import (
+    LANES,
+    WIDTH,
+    float_at,
+    int_at,
+    load,
+    put_float,
+    put_int,
+    splat,
+    stack_space,
+    store,
+)
 from blobflow.runtime.tuning import Epilogue
 from blobflow.runtime.values import Array
 
 _MOST_ROWS = 240  # of an item
 _TABLE_ROWS = _MOST_ROWS + max(tile.rows for tile in TILES)
+_PACKED_STEPS = 256  # of an item
 _CHUNK_BYTES = 1 << 16  # of weights, which serve all the item's rows before the next are read
 _CACHED_BYTES = 1 << 18  # what may be expected to stay in a core's own cache
 
@@ -130,6 +142,53 @@ def packed(matrices: Array, bias: Array, scale: Array | None) -> Array:
         if scale is not None:
             target[:, 1:] *= scale.reshape(groups, 1, columns)[..., part]
     return panels
+
+
+class _PackingPlan(NamedTuple):
+    step_offsets: int
+    column_offsets: int
+    steps: int
+    columns: int  # of one group
+    group_panels: int
+    width: int
+    blocks: int  # of steps, in a panel
+    adjacent: int  # whether the columns lie side by side
+
+
+def _pack(plan: _PackingPlan, arrays: Addresses, item: int) -> None:
+    panel, first = item // plan.blocks, item % plan.blocks * _PACKED_STEPS
+    column = panel % plan.group_panels * plan.width
+    offsets = plan.column_offsets + 8 * (panel // plan.group_panels * plan.columns + column)
+    count, bias = min(plan.width, plan.columns - column), arrays[1] + 4 * panel * (plan.steps + 1) * plan.width
+    for i in range(0, 0 if first else plan.width, WIDTH):
+        store(bias + 4 * i, plan.width - i, splat(0))
+    for step in range(first, min(first + _PACKED_STEPS, plan.steps)):
+        source, target = arrays[0] + int_at(plan.step_offsets + 8 * step), bias + 4 * (step + 1) * plan.width
+        if plan.adjacent and plan.width % WIDTH == 0:
+            for i in range(0, plan.width, WIDTH):
+                store(target + 4 * i, WIDTH, load(source + int_at(offsets) + 4 * i, max(0, count - i)))
+        else:
+            for i in range(plan.width):
+                put_float(target + 4 * i, float_at(source + int_at(offsets + 8 * i)) if i < count else _ZERO)
+
+
+_ZERO = np.float32(0)
+
+
+class Packing(Job):
+    """`packed` without a bias, for a matrix that is new at each run. Called with it, and with room for `floats`.
+
+    An element's offset in floats is that of its step plus that of its column, which is given by group.
+    """
+
+    def __init__(self, steps: Array, columns: Array) -> None:
+        self._offsets = [4 * np.ascontiguousarray(offsets, np.int64) for offsets in (steps, columns)]
+        (groups, count), blocks = columns.shape, pieces(len(steps), _PACKED_STEPS)
+        width, adjacent = _tile_for(count).width, bool((np.diff(columns) == 1).all())
+        panels, tables = pieces(count, width), (offsets.ctypes.data for offsets in self._offsets)
+        self.floats = groups * panels * (len(steps) + 1) * width
+        plan = _PackingPlan._make((*tables, len(steps), count, panels, width, blocks, adjacent))
+        super().__init__(_pack, plan, groups * panels * blocks, MOVE_WORK * self.floats * (1 if adjacent else 4))
 
 
 class Product(Job):

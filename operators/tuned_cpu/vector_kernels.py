@@ -145,6 +145,12 @@ def maximum(lanes: Lanes, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_unordered("uno", b, b), b, builder.select(builder.fcmp_ordered(">", b, a), b, a))
 
 
+@instruction(_VECTOR(_VECTOR, _VECTOR, _VECTOR))
+def where_equal(lanes: Lanes, a: Any, b: Any, value: Any) -> Any:
+    """The value where a == b, and 0 elsewhere."""
+    return lanes.builder.select(lanes.builder.fcmp_ordered("==", a, b), value, value.type(None))
+
+
 @instruction(_VECTOR(_VECTOR))
 def square_root(lanes: Lanes, value: Any) -> Any:
     return lanes.call(f"llvm.sqrt.v{WIDTH}f32", lanes.type, value)

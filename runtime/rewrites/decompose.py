@@ -19,15 +19,15 @@ def decompose(block: Block) -> None:
             calls.append(call)
             continue
         on_parameters, rest = parts
-        first = _call(
+        first = call_of(
             block, call, on_parameters, call.inputs[1:], [block.new_value(None) for _ in on_parameters.outputs]
         )
         first.key = call.node, "parameters", call.device, len(block.spec(call.inputs[0]).shape)
-        calls += [first, _call(block, call, rest, (call.inputs[0], *first.outputs), list(call.outputs))]
+        calls += [first, call_of(block, call, rest, (call.inputs[0], *first.outputs), list(call.outputs))]
     block.calls = calls
 
 
-def _call(block: Block, whole: Call, op: Operator, inputs: tuple[int, ...], outputs: list[int]) -> Call:
+def call_of(block: Block, whole: Call, op: Operator, inputs: tuple[int, ...], outputs: list[int]) -> Call:
     ports = match_ports(op.inputs, len(inputs), "input"), match_ports(op.outputs, len(outputs), "output")
     node = Node(whole.node.index, whole.node.type, op, inputs, tuple(outputs), *ports)
     specs = [block.spec(value) for value in inputs]

@@ -11,7 +11,7 @@ from blobflow.runtime.rewrites.tracing import trace
 from blobflow.runtime.tuning import PLAIN, Form, Kernel, memory_shape
 from blobflow.runtime.values import Array
 
-_WORTH_COMPILING = 1 << 14  # elements, on the CPU
+WORTH_COMPILING = 1 << 14  # elements, on the CPU
 _MOST_STEPS = 48
 _LEAST_COLUMNS = 8
 
@@ -66,7 +66,7 @@ def _fusable(block: Block, call: Call) -> bool:
         return False
     shape: Any = block.spec(call.outputs[0]).shape
     on_device = all(block.spec(value).device == call.device for value in call.inputs)
-    return on_device and (call.device != "cpu" or math.prod(shape) >= _WORTH_COMPILING)
+    return on_device and (call.device != "cpu" or math.prod(shape) >= WORTH_COMPILING)
 
 
 def _fused_form(block: Block, run: Sequence[Call]) -> tuple[Tracer, dict[int, Term], int, Form, int] | None:

@@ -88,8 +88,9 @@ class _Chooser:
                 merged=merged,
             )
         )
-        for value, real in zip(outputs, written, strict=True):
-            form = kernel.gives if len(block.spec(value).shape) > 2 else Form(half=kernel.gives.half)
+        plain = getattr(kernel, "plain_outputs", ())  # positions that stay channels first, such as a filter's gradient
+        for i, (value, real) in enumerate(zip(outputs, written, strict=True)):
+            form = kernel.gives if len(block.spec(value).shape) > 2 and i not in plain else Form(half=kernel.gives.half)
             block.forms[value], block.forms[real] = Form(form.channels_last), form
             if real != value:  # dropped later, if only kernels that take halves read the value
                 self._halves[value] = real

@@ -1,0 +1,81 @@
+"""Adds what each window holds back onto its cells: for the gradients of pools, and of a convolution's input."""
+
+import math
+from typing import Any, NamedTuple
+
+from blobflow.operators.pool import AveragePool, PoolGradient
+from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
+from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, in_two_dimensions, pieces
+from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, load, splat, store, where_equal
+from blobflow.operators.window import Window
+from blobflow.runtime.tuning import Kernel, Request
+
+LARGEST, MEAN, MEAN_WITH_PADDING, COLUMNS = range(4)
+
+
+class _Plan(NamedTuple):
+    height: int
+    width: int
+    kernel_h: int
+    kernel_w: int
+    stride_h: int
+    stride_w: int
+    dilation_h: int
+    dilation_w: int
+    top: int
+    left: int
+    lines: int
+    cells: int
+    channels: int
+    method: int
+
+
+def _gather_line(plan: _Plan, arrays: Addresses, item: int) -> None:
+    """An item is one line of dX, so that no two add to the same cell."""
+    size, taps = 4 * plan.channels, plan.kernel_h * plan.kernel_w
+    x, dx = arrays[0] + item * plan.width * size, arrays[3] + item * plan.width * size
+    for i in range(0, plan.width * plan.channels, WIDTH):
+        store(dx + 4 * i, plan.width * plan.channels - i, splat(0))
+    for i in range(plan.kernel_h):
+        start = item % plan.height + plan.top - i * plan.dilation_h
+        if start < 0 or start % plan.stride_h or start // plan.stride_h >= plan.lines:
+            continue
+        first, top = (item // plan.height * plan.lines + start // plan.stride_h) * plan.cells, start - plan.top
+        down = min(top + plan.kernel_h, plan.height) - max(top, 0)
+        for j in range(plan.kernel_w):
+            for cell in range(plan.cells):
+                left = cell * plan.stride_w - plan.left
+                column = left + j * plan.dilation_w
+                if not 0 <= column < plan.width:
+                    continue
+                window = (first + cell) * size
+                source = arrays[2] + (
+                    window * taps + (i * plan.kernel_w + j) * size if plan.method == COLUMNS else window
+                )
+                covered = down * (min(left + plan.kernel_w, plan.width) - max(left, 0)) if plan.method == MEAN else taps
+                for channel in range(0, size, 4 * WIDTH):
+                    count, at = (size - channel) >> 2, column * size + channel
+                    value = load(source + channel, count)
+                    if plan.method == LARGEST:
+                        value = where_equal(load(x + at, count), load(arrays[1] + window + channel, count), value)
+                    elif plan.method != COLUMNS:
+                        value /= splat(covered)
+                    store(dx + at, count, load(dx + at, count) + value)
+
+
+def unsliding(x: Images, window: Window, method: int) -> Job:
+    """Called with X, Y, dY and dX. With COLUMNS, dY has a row of channels for each tap, and X and Y are not read."""
+    window = in_two_dimensions(window)
+    sizes = (*window.image, *window.kernel, *window.strides, *window.dilations, *window.before, *window.output)
+    work = 2 * MOVE_WORK * x.batch * math.prod(window.output + window.kernel) * pieces(x.channels, WIDTH) * WIDTH
+    return Job(_gather_line, _Plan._make((*sizes, x.channels, method)), x.batch * x.height, work)
+
+
+def choose(op: PoolGradient[Any], request: Request) -> Kernel | None:
+    if not has_images(request):
+        return None
+    pool, x = op.forward, request.inputs[0]
+    method = LARGEST if not isinstance(pool, AveragePool) else MEAN_WITH_PADDING if pool.count_include_pad else MEAN
+    kernel = OneJob(unsliding(Images.of(pool, x), pool.window(pool.sizes(x.shape)), method), form_for(pool))
+    kernel.formed = None
+    return kernel
