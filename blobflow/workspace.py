@@ -6,14 +6,15 @@ from typing import Any
 
 from blobflow.blob_roles import BlobRoles
 from blobflow.operators.saved.checkpoint import Checkpoint, checkpoint_file
-from blobflow.operators.saved.positions import describe_handles, is_on_queue, is_python_object, restore_handles
+from blobflow.operators.saved.positions import Handles, describe_handles, is_on_queue, is_python_object, restore_handles
+from blobflow.own_handles import OwnHandles
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.runtime import workspace
 from blobflow.runtime.executors.interpreter import Discarded, Interpreter
 from blobflow.runtime.graph import Graph
-from blobflow.runtime.values import Handle
+from blobflow.runtime.values import Handle, Value
 
 
 class Workspace(workspace.Workspace):
@@ -42,13 +43,13 @@ class Workspace(workspace.Workspace):
         self._check_open()
         shared = self._shared
         blobs = {str.__str__(name): value for name, value in dict(self.blobs).items() if not is_python_object(value)}
-        handles = {name: value for name, value in blobs.items() if isinstance(value, Handle)}
+        handles = self._handles(blobs)
         with shared.lock:
             state = WorkspaceProto(seed=str(shared.seed), run_counts=shared.run_counts)
-        state.handles.extend(describe_handles(handles, dict(shared.kept_handles)))
+        state.handles.extend(describe_handles(handles))
         state.discarded.extend(sorted(name for name, value in blobs.items() if value is Discarded))
         state.weights.update(self._roles.weights_in(blobs))
-        values = {name: value for name, value in blobs.items() if name not in handles and value is not Discarded}
+        values = {name: value for name, value in blobs.items() if name not in handles.blobs and value is not Discarded}
         return Checkpoint(values, state)
 
     def go_back_to(self, checkpoint: Checkpoint) -> None:
@@ -56,18 +57,19 @@ class Workspace(workspace.Workspace):
         state, shared = checkpoint.state, self._shared
         if not state.seed.isdecimal():
             raise DataError("the checkpoint's seed is damaged")
-        handles, kept, opened = restore_handles(state.handles, self.blobs, shared.kept_handles, self.folder)
+        handles = restore_handles(state.handles, self._handles(dict(self.blobs)), self.folder)
         # What nets have computed since, such as a count or a reader of their own, would leak into the repeat.
         for name in list(self._roles.computed):
             if not is_on_queue(self.blobs.get(name)):  # a producer may hold it
                 self.blobs.pop(name, None)
-        self.blobs.update(dict.fromkeys(state.discarded, Discarded) | checkpoint.values | handles)
+        self.blobs.update(dict.fromkeys(state.discarded, Discarded) | checkpoint.values | handles.blobs)
+        self._own_handles.replace(handles.owned)
         self._roles.adopt(state.weights)
         with shared.lock:
-            shared.seed, shared.kept_handles = int(state.seed), kept
+            shared.seed, shared.kept_handles = int(state.seed), handles.kept
             shared.run_counts.clear()
             shared.run_counts.update(dict(state.run_counts))
-            shared.handles.update(opened)
+            shared.handles.update(handles.all())
 
     def feed(self, name: str, value: Any, lod: Sequence[Sequence[int]] | None = None) -> None:
         self._roles.note_feed(name, self.blobs.get(name))
@@ -75,7 +77,16 @@ class Workspace(workspace.Workspace):
 
     def executor_for(self, graph: Graph, wanted: Collection[str] | None, store_wanted: bool = True) -> Interpreter:
         self._roles.note(graph, self.blobs)
+        self._own_handles.note(graph)
         return super().executor_for(graph, wanted, store_wanted)
+
+    def _handles(self, blobs: dict[str, Value]) -> Handles:
+        held = {name: value for name, value in blobs.items() if isinstance(value, Handle)}
+        return Handles(held, dict(self._shared.kept_handles), self._own_handles.in_use())
+
+    @cached_property
+    def _own_handles(self) -> OwnHandles:
+        return OwnHandles()
 
     @cached_property
     def _roles(self) -> BlobRoles:

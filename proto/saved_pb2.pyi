@@ -96,10 +96,11 @@ class WorkspaceProto(_message.Message):
     def __init__(self, version: _Optional[int] = ..., seed: _Optional[str] = ..., run_counts: _Optional[_Mapping[str, int]] = ..., handles: _Optional[_Iterable[_Union[HandleProto, _Mapping]]] = ..., discarded: _Optional[_Iterable[str]] = ..., weights: _Optional[_Mapping[str, str]] = ..., job: _Optional[_Union[JobProto, _Mapping]] = ...) -> None: ...
 
 class HandleProto(_message.Message):
-    __slots__ = ("blobs", "kept_by", "kind", "maker", "sources", "declared", "position", "value")
+    __slots__ = ("blobs", "kept_by", "kind", "owners", "maker", "sources", "declared", "position", "value")
     BLOBS_FIELD_NUMBER: _ClassVar[int]
     KEPT_BY_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
     MAKER_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     DECLARED_FIELD_NUMBER: _ClassVar[int]
@@ -108,12 +109,13 @@ class HandleProto(_message.Message):
     blobs: _containers.RepeatedScalarFieldContainer[str]
     kept_by: _containers.RepeatedCompositeFieldContainer[_net_pb2.OpDef]
     kind: str
+    owners: _containers.RepeatedScalarFieldContainer[str]
     maker: _net_pb2.OpDef
     sources: _containers.RepeatedScalarFieldContainer[int]
     declared: _net_pb2.VarDef
     position: str
     value: BlobProto
-    def __init__(self, blobs: _Optional[_Iterable[str]] = ..., kept_by: _Optional[_Iterable[_Union[_net_pb2.OpDef, _Mapping]]] = ..., kind: _Optional[str] = ..., maker: _Optional[_Union[_net_pb2.OpDef, _Mapping]] = ..., sources: _Optional[_Iterable[int]] = ..., declared: _Optional[_Union[_net_pb2.VarDef, _Mapping]] = ..., position: _Optional[str] = ..., value: _Optional[_Union[BlobProto, _Mapping]] = ...) -> None: ...
+    def __init__(self, blobs: _Optional[_Iterable[str]] = ..., kept_by: _Optional[_Iterable[_Union[_net_pb2.OpDef, _Mapping]]] = ..., kind: _Optional[str] = ..., owners: _Optional[_Iterable[str]] = ..., maker: _Optional[_Union[_net_pb2.OpDef, _Mapping]] = ..., sources: _Optional[_Iterable[int]] = ..., declared: _Optional[_Union[_net_pb2.VarDef, _Mapping]] = ..., position: _Optional[str] = ..., value: _Optional[_Union[BlobProto, _Mapping]] = ...) -> None: ...
 
 class JobProto(_message.Message):
     __slots__ = ("nets", "name", "runs", "ended", "output")

@@ -116,6 +116,21 @@ def test_reading_goes_on_from_the_saved_position(source, set_up_first):
     assert labels(again, step, 3) == labels(ws, step, 3) != start
 
 
+@pytest.mark.parametrize("runs_before", [(), (0,), (1,), (1, 0), (0, 1)])
+def test_two_nets_whose_readers_share_a_name(tmp_path, runs_before):
+    steps = reading("db", batch_size=4), reading(write(tmp_path / "other", 49), batch_size=3)
+    ws, again = bf.Workspace(), bf.Workspace()
+    for step in steps:
+        ws.run(step, 2)
+    ws.save("saved")
+    for number in runs_before:
+        again.run(steps[number])
+    again.restore("saved")
+    again.save("saved")  # before the nets have taken their readers up
+    again.restore("saved")
+    assert [labels(again, step) for step in steps] == [[8, 9, 10, 11], [6, 7, 8]]
+
+
 def test_a_reader_that_the_user_holds_is_moved():
     set_up, step = SOURCES["a reader from a set-up net"]
     ws = bf.Workspace()

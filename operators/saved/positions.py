@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from blobflow.operators.counters import Mutex
 from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
@@ -23,9 +23,27 @@ from blobflow.runtime.operator import Site, match_ports
 from blobflow.runtime.spec import Kind
 from blobflow.runtime.values import Handle, Value
 
-Kept: TypeAlias = dict[tuple[str, str], Handle]  # by operator type and blob
-
 _ON_QUEUES = (BlobsQueue, QueueDatabase, QueueReader)
+
+
+class Handles(NamedTuple):
+    """The ways in which a workspace holds them. One handle may be in all three."""
+
+    blobs: dict[str, Handle]
+    kept: dict[tuple[str, str], Handle]  # by operator type and blob
+    owned: dict[str, Handle]  # by the identity of the operator, in a net that reads it
+
+    def all(self) -> list[Handle]:
+        return [*self.blobs.values(), *self.kept.values(), *self.owned.values()]
+
+    def like(self, entry: HandleProto) -> list[Handle]:
+        """Those that are held as the saved one was, the surest first."""
+        held = (
+            *map(self.owned.get, entry.owners),
+            *map(self.kept.get, _keepers(entry)),
+            *map(self.blobs.get, entry.blobs),
+        )
+        return [handle for handle in held if handle is not None]
 
 
 def is_python_object(value: Value) -> bool:
@@ -37,7 +55,7 @@ def is_on_queue(value: Value) -> bool:
     return isinstance(value, _ON_QUEUES)
 
 
-def describe_handles(blobs: Mapping[str, Handle], kept: Kept) -> list[HandleProto]:
+def describe_handles(handles: Handles) -> list[HandleProto]:
     saved: list[HandleProto] = []
     places: dict[Handle, int] = {}
 
@@ -49,10 +67,12 @@ def describe_handles(blobs: Mapping[str, Handle], kept: Kept) -> list[HandleProt
             saved.append(entry)
         return places[handle]
 
-    for name, handle in blobs.items():
+    for name, handle in handles.blobs.items():
         saved[place(name, handle)].blobs.append(name)
-    for (type, name), handle in kept.items():
+    for (type, name), handle in handles.kept.items():
         saved[place(name, handle)].kept_by.add(type=type, output=[name])
+    for owner, handle in handles.owned.items():
+        saved[place(handle.spec.kind.lower(), handle)].owners.append(owner)
     return saved
 
 
@@ -110,24 +130,25 @@ def _move_to(handle: FileReader | Database, position: Any) -> None:
     handle.position = position["rows"]
 
 
-def restore_handles(
-    saved: Sequence[HandleProto], blobs: Mapping[str, Value], kept: Kept, folder: Folder
-) -> tuple[dict[str, Handle], Kept, list[Handle]]:
-    """The saved handles at their positions: by blob, as they were kept, and all of them. A failure moves none.
+def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Folder) -> Handles:
+    """The saved handles at their positions. A failure moves none.
 
     One that the workspace has already is used again, since nets and the user's code may hold it.
     """
     handles: dict[int, Handle] = {}
+    # A net's own handle stands for no other, whichever blob holds it now.
+    places = {present.owned[x]: place for place, entry in enumerate(saved) for x in entry.owners if x in present.owned}
 
     def restored(place: int) -> Handle:
         if place not in handles:
             entry = saved[place]
             if any(source >= place for source in entry.sources):
                 raise DataError("what it is made of is missing")
+            handle = next((x for x in present.like(entry) if places.setdefault(x, place) == place), None)
             if entry.HasField("value"):
                 handle = handle_from_proto(entry.value, folder)
-            elif (existing := _existing(entry, blobs, kept)) is not None:
-                handle = existing
+            elif handle is not None:
+                _check_kind(entry, handle)
                 _refuse_records(handle, "of which the checkpoint knows nothing", "restore before anything is put")
             else:
                 handle = _made(entry, [restored(source) for source in entry.sources], folder)
@@ -138,19 +159,18 @@ def restore_handles(
             handles[place] = handle
         return handles[place]
 
-    by_blob: dict[str, Handle] = {}
-    by_keeper: Kept = {}
+    result = Handles({}, {}, {})
     with contextlib.ExitStack() as undo:
         for place, entry in enumerate(saved):
-            keepers = _keepers(entry)
             try:
-                by_blob |= {name: restored(place) for name in entry.blobs}
-                by_keeper |= {key: restored(place) for key in keepers}
+                result.blobs.update({name: restored(place) for name in entry.blobs})
+                result.kept.update({key: restored(place) for key in _keepers(entry)})
+                result.owned.update({owner: restored(place) for owner in entry.owners})
             except Error as error:
-                error.place = f'blob "{entry.blobs[0] if entry.blobs else keepers[0][1]}"'
+                error.place = f'blob "{[*entry.blobs, *entry.maker.output, "?"][0]}"'
                 raise
         undo.pop_all()
-    return by_blob, by_keeper, list(handles.values())
+    return result
 
 
 def _keepers(entry: HandleProto) -> list[tuple[str, str]]:
@@ -164,15 +184,11 @@ def _parsed(position: str) -> Any:
         raise DataError("its position is damaged") from None
 
 
-def _existing(entry: HandleProto, blobs: Mapping[str, Value], kept: Kept) -> Handle | None:
-    for handle in (*map(kept.get, _keepers(entry)), *map(blobs.get, entry.blobs)):
-        if isinstance(handle, Handle):
-            if handle.spec.kind != entry.kind or is_on_queue(handle) == entry.HasField("position"):
-                theirs = entry.kind + " on a queue" * (not entry.position and entry.kind != Kind.QUEUE)
-                ours = handle.spec.kind + " on a queue" * isinstance(handle, QueueDatabase | QueueReader)
-                raise DataError(f"the checkpoint is from another net: it has a {theirs} where this one has a {ours}")
-            return handle
-    return None
+def _check_kind(entry: HandleProto, handle: Handle) -> None:
+    if handle.spec.kind != entry.kind or is_on_queue(handle) == entry.HasField("position"):
+        theirs = entry.kind + " on a queue" * (not entry.position and entry.kind != Kind.QUEUE)
+        ours = handle.spec.kind + " on a queue" * isinstance(handle, QueueDatabase | QueueReader)
+        raise DataError(f"the checkpoint is from another net: it has a {theirs} where this one has a {ours}")
 
 
 def _made(entry: HandleProto, sources: Sequence[Handle], folder: Folder) -> Handle:
