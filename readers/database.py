@@ -62,7 +62,7 @@ class Database(Dataset, Handle):
         self.declared = declared
         self.rows = range(shard_id, len(self.store), num_shards)
         self.position = 0
-        self._returned: list[tuple[int, int]] = []  # rows given back after another thread had taken later ones
+        self.returned: list[tuple[int, int]] = []  # rows given back after another thread had taken later ones
         self._lock = threading.RLock()
         self._cursor: tuple[tuple[object, ...], Cycle, Prefetcher] | None = None
         self._closed = False
@@ -95,7 +95,7 @@ class Database(Dataset, Handle):
             if self._closed:
                 raise Closed(f"{self.store.name} is closed")
             size = max(1, batch_size)
-            start = next((start for start, rows in self._returned if rows == size), self.position)
+            start = next((start for start, rows in self.returned if rows == size), self.position)
             if not wrap and start >= len(self.rows):
                 raise EndOfData(f"{self.store.name} has no more records")
             if not self.rows:
@@ -107,7 +107,7 @@ class Database(Dataset, Handle):
             if start == self.position:
                 self.position += size
             else:
-                self._returned.remove((start, size))
+                self.returned.remove((start, size))
             return batch
 
     def _cursor_for(
@@ -130,8 +130,8 @@ class Database(Dataset, Handle):
         with self._lock:
             if self.position == position + rows:
                 self.position = position
-            elif position < self.position and (position, rows) not in self._returned:
-                self._returned.append((position, rows))
+            elif position < self.position and (position, rows) not in self.returned:
+                self.returned.append((position, rows))
 
     def close(self) -> None:
         self._closed = True

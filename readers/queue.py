@@ -46,6 +46,11 @@ class BlobsQueue(Handle):
     def spec(self) -> Spec:
         return Spec(kind=Kind.QUEUE, fields=self.declared, source=self)
 
+    @property
+    def waiting(self) -> int:
+        """The entries that nobody has taken yet."""
+        return len(self._entries)
+
     def put(self, *blobs: Any, timeout: float | None = None) -> None:
         """Adds a copy of the blobs as one entry, waiting for room.
 

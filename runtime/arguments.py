@@ -193,7 +193,7 @@ def _proto_types(annotation: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
     for option in typing.get_args(annotation) if is_union else (annotation,):
         origin, inner = typing.get_origin(option) or option, typing.get_args(option)
         if origin is Literal:
-            kinds[_SCALARS[type(inner[0])]] = type(inner[0])
+            kinds |= {_SCALARS[type(choice)]: type(choice) for choice in inner}
             choices += inner
         elif origin is tuple:
             kinds[_LISTS[inner[0]]] = inner[0]

@@ -104,7 +104,7 @@ def _sources(handle: Handle) -> Sequence[Handle]:
 
 def _refuse_records(handle: Handle, problem: str, hint: str) -> None:
     if isinstance(handle, BlobsQueue):
-        waiting = len(handle._entries) + sum(len(Backlog(handle, index)) for index in list(handle.backlogs))
+        waiting = handle.waiting + sum(len(Backlog(handle, index)) for index in list(handle.backlogs))
         if waiting:
             raise Unsupported(f"{handle.name} holds records ({waiting:,} unread), {problem}", hint)
 
@@ -113,7 +113,12 @@ def _position(handle: FileReader | Database) -> dict[str, Any]:
     if isinstance(handle, FileReader):
         return handle.state_dict()
     shard = [handle.shard_id, handle.num_shards]
-    return {"fingerprint": handle.store.fingerprint(), "shard": shard, "rows": handle.position}
+    return {
+        "fingerprint": handle.store.fingerprint(),
+        "shard": shard,
+        "rows": handle.position,
+        "returned": handle.returned,
+    }
 
 
 def _move_to(handle: FileReader | Database, position: Any) -> None:
@@ -127,7 +132,7 @@ def _move_to(handle: FileReader | Database, position: Any) -> None:
         raise DataError(f"the state is for another data set than {handle.store.name}")
     if position["rows"] and position.get("shard") != ours["shard"]:
         raise DataError(f"the state is for another shard of {handle.store.name}")
-    handle.position = position["rows"]
+    handle.position, handle.returned = position["rows"], [(start, rows) for start, rows in position["returned"]]
 
 
 def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Folder) -> Handles:
