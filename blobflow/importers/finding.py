@@ -1,5 +1,6 @@
 """Finds the files of the model that a path stands for."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -59,7 +60,7 @@ def find_model(path: Path) -> Found | SingleNet:
     return path
 
 
-def _only_model(folder: Path) -> Found:
+def _only_model(folder: Path) -> Found | SingleNet:
     files = _listing(folder)
     models = _models(files)
     if len(models) == 1:
@@ -67,6 +68,10 @@ def _only_model(folder: Path) -> Found:
     if models:
         names = ", ".join((model if isinstance(model, Path) else model[-1]).name for model in models)
         raise DataError(f"{folder} holds {len(models)} models: {names}", "give the path of one of these files")
+    if len(nets := _nets(files)) == 1:
+        with contextlib.suppress(Error):  # then it is no model, as the errors below say
+            if is_single_net(only := load_net(nets[0])):
+                return SingleNet(nets[0], only)
     for words, lacking in zip(_USUAL, ("predict net", "init net"), strict=True):
         for net in _nets(files):
             if words.search(net.stem):

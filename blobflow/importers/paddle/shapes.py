@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from blobflow.importers.paddle.rules import rule
+from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.importers.paddle.writer import Writer, fill_value
 from blobflow.proto.errors import NetError, ShapeError, counted
@@ -175,6 +175,26 @@ def fill_constant(
         net.op("ConstantFill", [sizes], Out, input_as_shape=True, value=fill_value(value, elements), dtype=elements)
     else:
         net.op("ConstantFill", [], Out, shape=shape, value=fill_value(value, elements), dtype=elements)
+
+
+@rule(ignores="force_cpu")
+def fill_constant_batch_size_like(
+    net: Writer,
+    Input: str,
+    Out: str,
+    *,
+    shape: Sequence[int],
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+    dtype: int = 5,
+    value: float = 0.0,
+    str_value: str = "",
+) -> None:
+    if net.spec(Input).lod_level and input_dim_idx == 0:
+        raise NotTranslated("an Input that has a LoD")
+    sizes: list[int | str] = list(shape)
+    sizes[axis_in(output_dim_idx, len(sizes), "output_dim_idx")] = net.op("Shape", [Input], axes=[input_dim_idx])
+    fill_constant(net, net.vector(sizes), [], None, Out, dtype=dtype, value=value, str_value=str_value)
 
 
 def _parsed(text: str) -> float:
