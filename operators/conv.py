@@ -8,7 +8,7 @@ from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elem
 from blobflow.operators.channels import Ordered, widened
 from blobflow.operators.convolving import correlate, gather_filters, spread_filters
 from blobflow.operators.window import Sliding, Spreading, Window
-from blobflow.proto.errors import ShapeError, counted
+from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import Dim, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients
@@ -81,6 +81,12 @@ class ConvolutionGradient(Gradient[C]):
     inputs = (*Convolution.inputs[:2], Port("dY", like="X"))
     outputs = (Port("dW", like="X"), Port("db", like="X", optional=True), Port("dX", like="X", optional=True))
     no_bias: bool = arg(default=False, doc="There is no db, and the second output is dX.")
+
+    def check(self) -> None:
+        super().check()
+        if len(self.site.outputs) == 1 and not self.no_bias:
+            raise NetError("it needs db as its second output, unless no_bias is 1")
+        self.set_trait("spares_last", len(self.site.outputs) == 3 - self.no_bias)
 
     @property
     def to_input(self) -> bool:

@@ -77,6 +77,10 @@ class FCGradient(Gradient[FC]):
     inputs = (*FC.inputs[:2], Port("dY", like="X"))
     outputs = (Port("dW", like="X"), Port("db", like="X"), Port("dX", like="X", optional=True))
 
+    def check(self) -> None:
+        super().check()
+        self.set_trait("spares_last", len(self.site.outputs) == 3)
+
     def infer(self, x: Spec, w: Spec, dy: Spec) -> tuple[Spec, ...]:
         y = self.forward.infer(x, w, Spec((None,)))
         if conflict(product(y.shape), product(dy.shape)):  # as in Caffe2, only the size counts

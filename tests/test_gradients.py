@@ -5,6 +5,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.gradients import add_gradients
+from blobflow.operators.linear import FCGradient
 from support.conformance import DATA, Recorded
 from support.differences import as_dense, blobs_of, check_differences, run, with_loss
 from support.nets import op
@@ -96,6 +97,17 @@ def test_wrt_prunes():
     net = two_layers()
     assert add_gradients(net, "loss", ["w2"]) == {"w2": "w2_grad"}
     assert [len(each.output) for each in net.op if each.type == "FCGradient"] == [2]
+
+
+def test_a_gradient_that_is_not_fetched_is_not_computed(monkeypatch):
+    net, counts, compute = two_layers(), [], FCGradient.run
+    monkeypatch.setattr(FCGradient, "run", lambda op, *x: (counts.append(len(y := compute(op, *x))), y)[1])
+    add_gradients(net, "loss")
+    with bf.Workspace() as ws:
+        for name in ("x", "w1", "w2", "b1", "b2"):
+            ws.feed(name, np.ones((2,) if name.startswith("b") else (2, 2), np.float32))
+        assert ws.run(net, fetch=["w1_grad"])["w1_grad"].tolist() == [[1, 1], [1, 1]]
+    assert counts == [3, 2]
 
 
 def test_stop_gradient_prunes():

@@ -3,14 +3,17 @@
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from blobflow.operators.pool import AveragePool, PoolGradient
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
 from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, in_two_dimensions, pieces
-from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, load, splat, store, where_equal
+from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store, where_equal
 from blobflow.operators.window import Window
 from blobflow.runtime.tuning import Kernel, Request
 
 LARGEST, MEAN, MEAN_WITH_PADDING, COLUMNS = range(4)
+_FEW_CHANNELS = 4  # left over from whole vectors, which go faster one by one than under a mask
 
 
 class _Plan(NamedTuple):
@@ -33,6 +36,8 @@ class _Plan(NamedTuple):
 def _gather_line(plan: _Plan, arrays: Addresses, item: int) -> None:
     """An item is one line of dX, so that no two add to the same cell."""
     size, taps = 4 * plan.channels, plan.kernel_h * plan.kernel_w
+    rest = plan.channels % WIDTH
+    vectored = size - 4 * rest if rest <= _FEW_CHANNELS else size
     x, dx = arrays[0] + item * plan.width * size, arrays[3] + item * plan.width * size
     for i in range(0, plan.width * plan.channels, WIDTH):
         store(dx + 4 * i, plan.width * plan.channels - i, splat(0))
@@ -53,7 +58,14 @@ def _gather_line(plan: _Plan, arrays: Addresses, item: int) -> None:
                     window * taps + (i * plan.kernel_w + j) * size if plan.method == COLUMNS else window
                 )
                 covered = down * (min(left + plan.kernel_w, plan.width) - max(left, 0)) if plan.method == MEAN else taps
-                for channel in range(0, size, 4 * WIDTH):
+                for channel in range(vectored, size, 4):
+                    at, one = column * size + channel, float_at(source + channel)
+                    if plan.method == LARGEST:
+                        one = one if float_at(x + at) == float_at(arrays[1] + window + channel) else np.float32(0)
+                    elif plan.method != COLUMNS:
+                        one /= np.float32(covered)
+                    put_float(dx + at, float_at(dx + at) + one)
+                for channel in range(0, vectored, 4 * WIDTH):
                     count, at = (size - channel) >> 2, column * size + channel
                     value = load(source + channel, count)
                     if plan.method == LARGEST:

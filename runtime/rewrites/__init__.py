@@ -5,6 +5,7 @@ from blobflow.runtime.rewrites.copies import separate_copies
 from blobflow.runtime.rewrites.decompose import decompose
 from blobflow.runtime.rewrites.elementwise import fuse_elementwise
 from blobflow.runtime.rewrites.kernels import use_kernels
+from blobflow.runtime.rewrites.outputs import drop_last_outputs
 from blobflow.runtime.rewrites.parts import split_off_host_work
 from blobflow.runtime.rewrites.weights import fold_weights
 
@@ -24,6 +25,8 @@ REWRITES = (
 
 
 def rewrite(block: Block) -> None:
+    if "dead_values" not in block.without:
+        drop_last_outputs(block)
     if "decompose" not in block.without:
         decompose(block)
         split_off_host_work(block)
