@@ -72,7 +72,7 @@ class Encoded(Deferred):
         """The hardware decoder takes its share while host threads do the rest, and then what it has refused."""
         addresses, owners = np.zeros(len(self.shapes), np.int64), []
         hardware = hardware_for(self.device)
-        chosen = for_hardware(self._files, self._headers) if hardware else []
+        chosen = for_hardware(self._files, self._headers) if hardware and self._color in hardware.colors else []
 
         def in_hardware() -> None:
             assert hardware

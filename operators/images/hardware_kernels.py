@@ -25,23 +25,32 @@ class Hardware:
         for _ in range(DECODERS):
             self._idle.put(None)  # made when it is first needed
         formats, spaces = nvimgcodec.SampleFormat, nvimgcodec.ColorSpec
-        self._parameters = {
-            color: nvimgcodec.DecodeParams(apply_exif_orientation=False, color_spec=space, sample_format=format)
-            for color, space, format in [
-                ("rgb", spaces.SRGB, formats.I_RGB),
-                ("bgr", spaces.SRGB, formats.I_BGR),
-                ("gray", spaces.GRAY, formats.I_Y),
-            ]
+        forms = {
+            "rgb": {},
+            "bgr": {"sample_format": formats.I_BGR},
+            "gray": {"color_spec": spaces.GRAY, "sample_format": formats.I_Y},
         }
+        self.colors = {
+            color: nvimgcodec.DecodeParams(apply_exif_orientation=False, **form) for color, form in forms.items()
+        }
+        self.colors = {color: self.colors[color] for color in forms if self._agrees_with_host(color)}
 
-    def decode(self, files: Sequence[bytes], shapes: Array, color: str) -> tuple[list[int], object]:
+    def _agrees_with_host(self, color: str) -> bool:
+        """What a decoder can do depends on the GPU, the driver and nvJPEG, and only trying tells."""
+        rows, columns = np.indices((64, 96), np.uint8)
+        data = simplejpeg.encode_jpeg(np.dstack([rows * 4, columns * 2, 255 - rows]), colorsubsampling="420")
+        want = simplejpeg.decode_jpeg(data, color.upper()).astype(int)
+        (address,), images = self.decode([data], np.array([want.shape]), color)
+        return bool(address and np.abs(np.asarray(images[0].cpu()) - want).max() <= 2)
+
+    def decode(self, files: Sequence[bytes], shapes: Array, color: str) -> tuple[list[int], Any]:
         """The address of each finished image, or 0 where it is refused, and what keeps them alive."""
         held = self._idle.get()
         try:
             with cupy.cuda.Device(self._ordinal):
                 decoder, stream = held = held or self._open()
                 sources = [np.frombuffer(data, np.uint8) for data in files]
-                images = decoder.decode(sources, params=self._parameters[color], cuda_stream=stream.ptr)
+                images = decoder.decode(sources, params=self.colors[color], cuda_stream=stream.ptr)
                 done = cupy.cuda.Event(block=True, disable_timing=True)  # the host's decoders need the core
                 done.record(stream)
                 done.synchronize()
@@ -53,7 +62,7 @@ class Hardware:
 
     def _open(self) -> tuple[Any, Any]:
         backends = [nvimgcodec.Backend(nvimgcodec.BackendKind.HW_GPU_ONLY)]
-        decoder = nvimgcodec.Decoder(self._ordinal, THREADS_EACH, backends, ":fancy_upsampling=1")
+        decoder = nvimgcodec.Decoder(device_id=self._ordinal, max_num_cpu_threads=THREADS_EACH, backends=backends)
         return decoder, cupy.cuda.Stream(non_blocking=True)
 
 
@@ -72,5 +81,4 @@ def open_hardware(gpu: Device) -> Hardware | None:
         hardware = Hardware(int(gpu.name.removeprefix("gpu:")))
     except (AttributeError, TypeError):  # an older nvImageCodec
         return None
-    sample = simplejpeg.encode_jpeg(np.zeros((64, 64, 3), np.uint8))
-    return hardware if hardware.decode([sample], np.array([[64, 64, 3]]), "rgb")[0][0] else None
+    return hardware if hardware.colors else None

@@ -185,6 +185,8 @@ def test_what_the_hardware_refuses_goes_to_the_host(simulated, monkeypatch):
     files, asked = [encoded(picture(i)) for i in range(30)] + [PNG, encoded(picture(0), progressive=True)], []
 
     class EveryOther:
+        colors = ["rgb"]
+
         def decode(self, chosen, shapes, color):
             asked.extend(chosen)
             images = [decoded(data) for data in chosen]
@@ -203,4 +205,4 @@ def test_the_hardware_takes_ordinary_jpegs(color):
     if hardware is None:
         pytest.skip("needs nvImageCodec and a hardware decoder")
     shapes = np.array([(*picture(i).shape[:2], 1 if color == "gray" else 3) for i in range(9)])
-    assert all(hardware.decode([encoded(picture(i)) for i in range(9)], shapes, color)[0])
+    assert color in hardware.colors and all(hardware.decode([encoded(picture(i)) for i in range(9)], shapes, color)[0])

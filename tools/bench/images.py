@@ -40,9 +40,7 @@ def s6(settings: Settings) -> Iterator[Figure]:
         default_threads(),
     )
     dali = [(way, partial(isolated, _dali, photos, way, seconds)) for way in ("decode, then crop", "decode the crop")]
-    loaders = [
-        (f"{n} workers", partial(isolated, _data_loader, photos, n, "cpu", seconds)) for n in sorted({cores, cores + 1})
-    ]
+    loaders = [(f"{n} workers", partial(isolated, _data_loader, photos, n, "cpu", seconds)) for n in sorted({1, cores})]
     peers = [
         best_of("S6", "DALI", IMAGES, dali),
         best_of("S6", "tf.data", IMAGES, [("", partial(isolated, _tf_data, photos, seconds))]),
