@@ -83,13 +83,14 @@ def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None,
     elif request.shard == "auto":
         raise NetError('shard="auto" splits the records of a CreateDB, but the net has none')
     net = with_arguments(written, overrides)
+    texts: Sequence[str] = ()
     if request.options:
         held = {name: value for name, value in workspace.blobs.items() if name in workspace}
         specs = infer(net, held, root=workspace.folder.root)
         outputs = picked(f'net "{net.name}"', specs, net.external_output, "blob") if net.external_output else []
-        add_preprocessing(net, workspace, {name: specs[name] for name in outputs}, request.options)
+        texts = add_preprocessing(net, workspace, {name: specs[name] for name in outputs}, request.options)
     return Prepared(
-        net, list(dict.fromkeys(net.external_output)) if asked is None else [f.name for f in asked], written
+        net, list(dict.fromkeys(net.external_output)) if asked is None else [f.name for f in asked], written, texts
     )
 
 
@@ -107,16 +108,17 @@ def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None
         if not maps:
             raise
         written, maps = write_net(source, workspace, [], request.db_type, arguments), False  # it names map's results
-    net = written.net
+    net, texts = written.net, written.texts
     if options:
         if written.texts and callable(options.get("map")):
             options["map"] = _taking_text(options["map"], written.texts)
         batch = 0 if arguments.get("batch_size") == 0 else "N"
-        add_preprocessing(net, workspace, {field.name: field.batched(batch) for field in written.fields}, options)
+        specs = {field.name: field.batched(batch) for field in written.fields}
+        texts = list(dict.fromkeys([*texts, *add_preprocessing(net, workspace, specs, options)]))
     names = list(net.external_output) if asked is None else [field.name for field in asked]
     if maps and asked:
         names = [*net.external_output, *(name for name in names if name in ROW_FIELDS)]
-    return Prepared(net, names, texts=written.texts)
+    return Prepared(net, names, texts=texts)
 
 
 def _taking_text(function: Callable[..., Any], texts: Sequence[str]) -> Callable[..., Any]:

@@ -19,14 +19,16 @@ class Skipped(str):
     """The source of a record that was left out, with the `reason`."""
 
     reason: str
+    number: int  # two records may have one key
 
 
 def named(error: DataError, source: str) -> DataError:
     return DataError(f"{source}: {error.message}", error.hint)
 
 
-def skipped(error: Exception, source: str) -> Skipped:
+def skipped(error: Exception, source: str, number: int) -> Skipped:
     record = Skipped(source)
+    record.number = number
     record.reason = error.message if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
     return record
 

@@ -112,7 +112,7 @@ class Loader:
                 source = self._store.source(int(ids[bad.row]))
                 if not self._skip:
                     raise_named(bad.error, source)
-                left_out.append(skipped(bad.error, source))
+                left_out.append(skipped(bad.error, source, int(ids[bad.row])))
                 good = ids != ids[bad.row]  # padding repeats a record
                 ids, real = ids[good], int(np.count_nonzero(good[:real]))
             else:

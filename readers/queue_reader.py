@@ -94,7 +94,7 @@ class QueueReader(Reader):
                 if self.options.on_error != "skip":
                     raise_named(bad.error, source)
                 records, keys = backlog.front(len(records) - 1)
-                left_out.append(skipped(bad.error, source))
+                left_out.append(skipped(bad.error, source, len(self._skipped)))
                 self._note_skipped(left_out[-1:], backlog.seen)
             else:
                 backlog.remove(len(records))

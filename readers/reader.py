@@ -53,7 +53,7 @@ class Reader(Handle):
     def __init__(self, name: str, options: Options, fields: Fields | None) -> None:
         super().__init__()
         self.name, self.options, self.fields = name, options, fields
-        self._skipped: dict[str, Skipped] = {}
+        self._skipped: dict[int, Skipped] = {}
         self._version = 0
         self._declared: Fields | None = None
         self._closed = False
@@ -99,7 +99,7 @@ class Reader(Handle):
             raise Closed(f"the reader of {self.name} is closed")
 
     def _note_skipped(self, records: Sequence[Skipped], out_of: int) -> None:
-        self._skipped.update((str(record), record) for record in records)
+        self._skipped.update((record.number, record) for record in records)
         if len(self._skipped) > max(ALWAYS_SKIPPABLE, out_of // 100):
             raise DataError(
                 f"{self.name} has too many bad records to skip: {len(self._skipped)} of {out_of} so far. "

@@ -400,3 +400,7 @@ def test_operators_are_listed_and_documented():
     net = bf.Net()
     assert {"FC", "input"} <= set(dir(net)) and not hasattr(net, "Nothing")
     assert "Inputs: X, W, b" in net.FC.__doc__ and "axis (int; default 1)" in net.FC.__doc__
+
+
+def test_small_integers_go_to_the_gpu_when_asked():
+    assert bf.Net().input("labels", (4,), np.int32).gpu().device == "gpu:0"

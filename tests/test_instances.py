@@ -160,7 +160,7 @@ def test_images_from_bytes_to_a_dense_batch(device):
     assert (decode.backend, crop.backend) == (("cpu", "cpu") if device == "cpu" else ("mixed", "gpu"))
     images = decode(files)
     assert images.shapes.tolist() == [list(image.shape) for image in pixels] and on_host(images) == (device == "cpu")
-    result = crop(images, mirror=[0, 1, 0], crop_pos_y=[0.0])
+    result = crop(images, mirror=[0, 1, 0], crop_pos_y=0.0)
     expected = [pixels[0], pixels[1][:4, ::-1], pixels[2][:4]]
     np.testing.assert_array_equal(host(result), np.transpose(expected, (0, 3, 1, 2)))
     with pytest.raises(bf.ShapeError, match="encoded is a batch of 6 samples"):
@@ -327,3 +327,8 @@ def test_every_operator_is_listed_and_documented():
     with pytest.raises(AttributeError, match='did you mean "Relu"') as caught:
         bf.ops.Rellu()
     assert isinstance(caught.value, bf.Error)
+
+
+def test_layout_reaches_the_operator():
+    assert bf.ops.GetProperty(key="layout")(X, layout="HW").tolist() == [b"HW"] * 4
+    np.testing.assert_array_equal(bf.ops.Flip()(X, layout="CHW"), X[..., ::-1])

@@ -50,7 +50,8 @@ def _belongs_on_host(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]
     if any(map(_is_string, [*data, *outputs])):
         return True
     return (
-        len(data) == len(inputs)
+        node.op.default_device == "cpu"  # any other is there to put its result on a GPU
+        and len(data) == len(inputs)
         and all(spec.device == "cpu" for spec in data)
         and all(spec.is_small and spec.dtype.kind in "biu" for spec in [*data, *outputs])
     )

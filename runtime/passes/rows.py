@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from blobflow.proto.errors import Error, NetError
 from blobflow.runtime.graph import Broken, Graph, Node
-from blobflow.runtime.operator import Reading, Scoped
+from blobflow.runtime.operator import Elementwise, Reading, Scoped
 from blobflow.runtime.passes.infer_shape import infer_shape
 from blobflow.runtime.passes.var_type import var_type
 from blobflow.runtime.per_sample import PerSample
@@ -48,8 +48,9 @@ def trace_rows(graph: Graph, known: Sequence[Spec | None]) -> list[tuple[int, Er
         if culprit is None:
             continue
         for value, spec in zip(node.outputs, _inferred(node, specs), strict=True):
-            specs[value] = spec if node.inputs or not node.rows_from else _named(spec, node.rows_from)
-            source = next(iter(sources)) if len(sources) == 1 else None
+            reorders = node.op.picks_rows and node.inputs[0] in origin
+            source = next(iter(sources)) if len(sources) == 1 and not reorders else None
+            specs[value] = _named(spec, source) if source and _hides_name(node, spec, specs, source) else spec
             if source and (source in unbatched or _has_rows(specs[value], source, node)):
                 origin[value] = source
             else:
@@ -67,6 +68,14 @@ def _name(read: Node) -> str:
 
 def _named(spec: Spec, read: Node) -> Spec:
     return spec.but(shape=(_name(read), *spec.shape[1:])) if spec.shape and not spec.lod_level else spec
+
+
+def _hides_name(node: Node, output: Spec, specs: Sequence[Spec], read: Node) -> bool:
+    """Whether an output has a row for each record, though `infer` may give another first dimension."""
+    if isinstance(node.op, Elementwise) and output.shape:  # in a broadcast, a number wins over a name
+        shapes = [specs[value].shape for value in node.inputs]
+        return any(shape and len(shape) == len(output.shape) and shape[0] == _name(read) for shape in shapes)
+    return not node.inputs or node.op.needs_rows == "always"
 
 
 def _has_rows(spec: Spec, read: Node, node: Node) -> bool:

@@ -142,7 +142,7 @@ def test_map_makes_fields_of_any_kind_in_the_workers(device):
         batch, last = stream
         assert host(batch["x"]).tolist() == [[i, i] for i in range(39)] and host(batch["odd"]).dtype == bool
         assert [host(row).tolist() for row in batch["tokens"]][:3] == [[], [0], [0, 1]]
-        assert list(last) == ["x", "name", "tokens", "odd"] and last["name"][0] == "é39".encode()
+        assert list(last) == ["x", "name", "tokens", "odd"] and last["name"][0] == "é39"
         assert isinstance(last["tokens"], bf.TensorList) and last["tokens"].dtype == np.int64
         assert isinstance(batch["x"], np.ndarray) == (device == "cpu")
     assert threads == {"blobflow-reader"} and (NUMBERS["x"] == 1).all()

@@ -103,6 +103,7 @@ PER_SAMPLE = {
     "index": (lambda n, x: n.Cast(x.property("index"), to="float") + 1, b""),
     "source": (lambda n, x: n.Copy(x.source_info()), b""),
     "masked": (lambda n, x: n.Mul(x, n.Cast(x.property("valid"), to="float"), broadcast=True, axis=0), b"CHW"),
+    "index of a shape": (lambda n, x: x.shape().property("index") + 1, b""),
     "where valid": (lambda n, x: n.Where(n["label"].property("valid"), n["label"], -n["label"]), b""),
 }
 
@@ -167,6 +168,15 @@ def test_metadata_never_copies_or_waits_for_gpu_data(override, optimize, varied,
     assert simulated.downloads == 0 and not [event for event in waits if event[0] == simulated.compute_stream]
 
 
+def test_rows_beside_a_constant_of_the_batchs_size_and_rows_picked_by_themselves(path):
+    net = bf.Net()
+    _, label = net.read(path, FIELDS, batch_size=4, last_batch="drop")
+    describe(net, label + [1, 2, 3, 4])
+    assert_describes(batches(net)[0], path, [0, 1, 2, 3])
+    with pytest.raises(bf.NetError, match=r"\(Gather\) has mixed them"):
+        net.Gather(label, 3 - label).source_info()
+
+
 def test_properties_survive_the_image_operators(tmp_path, device):
     files = [cv2.imencode(".png", np.full((4 + i, 6, 3), i, np.uint8))[1].tobytes() for i in range(3)]
     path = databases.write(tmp_path / "a.minidb", [encode(np.array(file, object)) for file in files])
@@ -221,8 +231,9 @@ def test_a_lod_batch_has_a_record_for_each_sequence(varied, device):
     net = bf.Net(device=device)
     x, _ = net.read(varied, {"x": (np.float32, (None, 2), "", 1), "label": np.int32}, batch_size=3)
     y = net.FC(net.Relu(x), ones(4, 2), ones(4))
-    describe(net, y, shape=y.shape())
+    describe(net, y, shape=y.shape(), again=(y.property("index") + 1).property("index"))
     first, last = batches(net)
+    assert last["again"] == [3, 4]
     assert_describes(first, varied, [0, 1, 2])
     assert_describes(last, varied, [3, 4])
     assert (first["shape"], last["shape"]) == ([6, 4], [9, 4])
