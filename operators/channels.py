@@ -1,5 +1,6 @@
 """Where the channels are, NCHW or NHWC, and the operators that need to know nothing more."""
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -49,7 +50,7 @@ class Ordered(Caffe2Operator):
         default="NCHW", doc="Whether the channels come before the spatial dimensions, or last."
     )
 
-    @property
+    @functools.cached_property
     def channels_last(self) -> bool:
         return self.order.upper() == "NHWC"
 
@@ -91,7 +92,8 @@ class Ordered(Caffe2Operator):
 
     def per_channel(self, values: Array, rank: int) -> Array:
         """Shaped to broadcast against a batch of this rank."""
-        return values.reshape(self.joined(1, values.size, (1,) * (rank - 2)))
+        ones = (1,) * (rank - 2)
+        return values.reshape((1, *ones, values.size) if self.channels_last else (1, values.size, *ones))
 
     def channel_sums(self, x: Array) -> Array:
         """The sum of each channel over the whole batch."""

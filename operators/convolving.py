@@ -69,6 +69,13 @@ def spread_filters(xp: Any, y: Array, w: Array, window: Window, group: int) -> A
     if y.size and w.size:
         matrices = w.reshape(group, len(w) // group, -1).swapaxes(1, 2)
         rows = y.reshape(len(y), group, -1, positions)
+        if window.is_pointwise:
+            xp.matmul(matrices, rows, out=x.reshape(len(x), group, -1, positions))
+            return x
+        if window.covers_few(x):
+            planes = x.reshape(len(x) * channels, -1)
+            planes[...] = window.scattered((matrices @ rows).reshape(len(planes), -1, positions))
+            return x
         for part in _parts(len(y), channels * math.prod(window.kernel) * positions * x.itemsize):
             columns = (matrices @ rows[part]).reshape(-1, channels, *window.kernel, *window.output)
             for tap in window.taps():
@@ -84,6 +91,6 @@ def gather_filters(xp: Any, x: Array, y: Array, window: Window, group: int) -> A
         sums, rows = w.reshape(group, len(w) // group, -1), y.reshape(len(y), group, len(w) // group, -1)
         for part, columns in _columns(xp, x, window, group):
             # The samples go side by side, so that one product sums over them too.
-            left, right = (a.transpose(1, 2, 0, 3).reshape(*a.shape[1:3], -1) for a in (rows[part], columns))
-            sums += left @ right.swapaxes(1, 2)
+            left = rows[part].transpose(1, 2, 0, 3).reshape(group, rows.shape[2], -1)
+            sums += left @ columns.transpose(1, 2, 0, 3).reshape(group, columns.shape[2], -1).swapaxes(1, 2)
     return w

@@ -10,8 +10,7 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, elements
 from blobflow.operators.indexing import check_range
 from blobflow.operators.learning_rate import ITERATION, iteration_in
-from blobflow.operators.scatter import check_rows, check_single, runs_of
-from blobflow.operators.segments import ranges
+from blobflow.operators.scatter import check_rows, check_single
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.devices import CPU, move
@@ -23,7 +22,7 @@ from blobflow.runtime.registry import register
 from blobflow.runtime.rewrites.elementwise import WORTH_COMPILING, FusedElementwise
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.values import Array
 
 _WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype != np.float16)  # in float16, epsilon and G ** 2 underflow
 _P, _TABLE = Port("P", _WIDE_FLOATS), Port("P", _WIDE_FLOATS, rank=1, or_more=True)
@@ -49,6 +48,8 @@ class Optimizer(Caffe2Operator):
                 raise ShapeError(f"P has shape {show(p.shape)}, but {name} has {show(other.shape)}")
 
     def dense(self, rule: Rule, state: Sequence[Array], g: Array) -> tuple[Array, ...]:
+        if g.ndim and {array.shape for array in state} == {g.shape}:  # for a small tensor, reshaping is half the time
+            return tuple(rule(*state, g))
         results = rule(*(array.reshape(-1) for array in (*state, g)))
         return tuple(result.reshape(like.shape) for result, like in zip(results, (*state, g, g), strict=False))
 
@@ -60,11 +61,12 @@ class Optimizer(Caffe2Operator):
         indices, rows = indices.reshape(-1), g.reshape(indices.size, width)
         extras = [self.xp.empty(rows.shape, g.dtype) for _ in self.site.outputs[len(state) :]]
         if rows.size:
-            order, _, counts = runs_of(indices)
-            rounds = ranges(0, counts)
-            order = order[np.argsort(rounds, kind="stable")]
+            order = indices.argsort(kind="stable")
+            ordered = indices[order]
+            rounds = np.arange(len(order)) - ordered.searchsorted(ordered)
+            order = order[rounds.argsort(kind="stable")]
             positions, targets = move(order, self.site.device), move(indices[order], self.site.device)
-            for start, stop in itertools.pairwise(offsets_of(np.bincount(rounds)).tolist()):
+            for start, stop in itertools.pairwise(itertools.accumulate(np.bincount(rounds).tolist(), initial=0)):
                 here, there = positions[start:stop], targets[start:stop]
                 results = rule(*(table.take(there, axis=0) for table in tables), rows.take(here, axis=0))
                 for table, result in zip(tables, results, strict=False):
@@ -75,7 +77,7 @@ class Optimizer(Caffe2Operator):
 
 
 def _rate(lr: Array, p: Array) -> Array:
-    return lr.reshape(1).astype(p.dtype, copy=False)
+    return lr.reshape(()).astype(p.dtype, copy=False)
 
 
 def _fused(request: Request, expression: Rule) -> Kernel | None:
@@ -114,8 +116,8 @@ class MomentumSGDUpdate(Optimizer):
         return _fused(request, self.expression)
 
     def run(self, g: Array, m: Array, lr: Array, p: Array) -> tuple[Array, ...]:
-        step, new_m, new_p = self.expression(g.reshape(-1), m.reshape(-1), _rate(lr, p), p.reshape(-1))
-        return step.reshape(g.shape), new_m.reshape(m.shape), new_p.reshape(p.shape)
+        rate = _rate(lr, p)
+        return self.dense(lambda p, m, g: self.expression(g, m, rate, p)[::-1], (p, m), g)[::-1]
 
 
 class AdamRule(Optimizer):

@@ -73,6 +73,12 @@ class Window:
         """Whether there is one window, which is the whole image."""
         return self.kernel == self.image and not any(self.before + self.after)
 
+    def scattered(self, cells: Array) -> Array:
+        """Undoes `gathered`: adds (planes, taps, windows) onto (planes, cells of the image), in float64."""
+        size = math.prod(self.image) + 1
+        numbers = np.arange(0, len(cells) * size, size)[:, None] + _cell_numbers(self).reshape(-1)
+        return np.bincount(numbers.reshape(-1), cells.reshape(-1), len(cells) * size).reshape(-1, size)[:, :-1]
+
     def taps(self) -> tuple[Tap, ...]:
         """Kernels that go tap by tap need no padded copy of the image."""
         return _taps(self)

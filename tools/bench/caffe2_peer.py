@@ -83,6 +83,9 @@ def net(path: str, way: str, threads: int, seconds: float) -> float:
             workspace.FeedBlob(key[3:], value, device)
     if way == "IDEEP":
         model.ParseFromString(workspace.C.transform_optimizeForMKLDNN(model.SerializeToString(), False))
+    for op in model.op:
+        if op.type == "AtomicIter":
+            workspace.RunOperatorOnce(core.CreateOperator("CreateMutex", [], op.input[:1]))
     workspace.CreateNet(model)
     workspace.RunNet(model.name, int(case["runs"]))
     for key, want in case.items():

@@ -78,7 +78,8 @@ class Case:
                 workspace.feed(name, (rng.standard_normal(blob["shape"]) * blob["std"] + blob["mean"]).astype("f"))
             if "init_net" in arrays:
                 workspace.run(bf.load_net(arrays["init_net"].tobytes()))
-            weights = {name: workspace.fetch(name) for name in workspace.blobs if name not in feeds}
+            made = workspace.blobs.keys() - feeds.keys() - set(_mutexes(net))
+            weights = {name: workspace.fetch(name) for name in workspace.blobs if name in made}
         if (first := net.op[0].input[0]) in weights:
             feeds[first] = weights.pop(first)
         return cls(net, weights, feeds, results, meta.get("iterations", 1), meta["rtol"], meta["atol"])
@@ -87,6 +88,11 @@ class Case:
         for name, want in self.results.items():
             if results[name].shape != want.shape or not np.allclose(results[name], want, self.rtol, self.atol):
                 raise WrongResult(f'net "{self.net.name}" gave a wrong "{name}"')
+
+
+def _mutexes(net: bf.NetDef) -> list[str]:
+    """They have no value to feed, so each contender makes its own."""
+    return [op.input[0] for op in net.op if op.type == "AtomicIter"]
 
 
 def n1(settings: Settings) -> Iterator[Figure]:
@@ -167,6 +173,7 @@ def _training(case: Case, seconds: float) -> float:
     with bf.Workspace() as workspace:
         for name, value in (case.weights | case.feeds).items():
             workspace.feed(name, value)
+        workspace.run(bf.NetDef(op=[bf.OpDef(type="CreateMutex", output=[name]) for name in _mutexes(case.net)]))
         case.check(workspace.run(case.net, case.runs, case.results) or {})
         return _milliseconds(partial(workspace.run, case.net, fetch=()), seconds)
 
