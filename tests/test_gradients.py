@@ -6,6 +6,7 @@ import pytest
 import blobflow as bf
 from blobflow.gradients import add_gradients
 from blobflow.operators.linear import FCGradient
+from blobflow.runtime import registry
 from support.conformance import DATA, Recorded
 from support.differences import as_dense, blobs_of, check_differences, run, with_loss
 from support.nets import op
@@ -169,6 +170,37 @@ def test_a_mistake_leaves_the_net_as_it_was(ops, loss, wrt, message):
 def test_a_refusal_counts_only_on_the_way_to_wrt():
     net = net_of(op("ReluGradient", "x x", "z"), op("Mul", "z w", "y"), TOTAL)
     assert set(add_gradients(net, "loss", ["w"])) == {"w"}
+
+
+class Cubing(bf.Elementwise):
+    inputs = (bf.Port("X"),)
+    outputs = (bf.Port("Y", like="X"),)
+
+    def expression(self, x):
+        return x * x * x
+
+
+class Cube(Cubing):
+    def gradient(self, g):
+        return g.add("Mul", g.dy, g.add("Scale", g.add("Sqr", g.x), scale=3.0))
+
+
+def test_a_users_operator_has_a_gradient_only_if_it_says_so(monkeypatch):
+    for kind in (Cubing, Cube):
+        monkeypatch.setitem(registry._operators, kind.__name__, kind)
+    check_differences([op("Cube", "x", "y")], {"x": M}, ["y"], ["x"], "cpu")
+    with pytest.raises(bf.Error, match=r"\(Cubing\): it has no gradient: it states none"):
+        add_gradients(net_of(op("Cubing", "x", "y"), TOTAL), "loss")
+
+
+def test_a_mistake_leaves_a_builder_as_it_was():
+    net = bf.Net()
+    h = net.Tanh(net.ReluGradient(net.input("y", M), net.input("dy", M)))
+    loss = net.SumElements(net.Exp(h, outputs=h))
+    before, blobs = net.to_proto().SerializeToString(), list(net)
+    with pytest.raises(bf.Error, match="ReluGradient"):
+        add_gradients(net, loss)
+    assert (net.to_proto().SerializeToString(), list(net)) == (before, blobs)
 
 
 def test_a_loss_of_unknown_shape_is_checked_when_it_runs(device):
