@@ -21,6 +21,7 @@ from blobflow.proto.errors import DataError, DTypeError, Error, NetError, did_yo
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
+from blobflow.readers.queue import BlobsQueue
 from blobflow.runtime.blobs import freeze, snapshot, spec_of
 from blobflow.runtime.devices import CPU, Device, device_of, get_device, hand_out, move
 from blobflow.runtime.executors.interpreter import Interpreter, look_up
@@ -28,7 +29,7 @@ from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.aliases import exclusive_values
 from blobflow.runtime.passes.resolve import analyse, blob_specs
-from blobflow.runtime.spec import UNKNOWN, Spec
+from blobflow.runtime.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Handle, LoDTensor, Ragged, Value
 from blobflow.runtime.workspace import Workspace
@@ -46,7 +47,7 @@ def load(
     inputs: Sequence[str] | None = None,
     name: str | None = None,
 ) -> "Model":
-    """Opens a model: a folder, the predict net of a pair, or a predictor database.
+    """Opens a model: a folder, the predict net of a pair, a predictor database, a Paddle program or a converted net.
 
     `inputs` names the blobs to feed, in place of the guess. `name` picks one of a database's several exports.
     """
@@ -88,6 +89,15 @@ class Model:
             get_device(needed)
         self._prepare(None)
 
+        # A queue is there before the first run, which waits for its records. Each run finds it, and keeps it.
+        makers = [
+            parts.net.op[node.index]
+            for node, placement in analysis.placements.items()
+            if node.keeps_handle and placement.outputs[0].kind is Kind.QUEUE
+        ]
+        self._queue_net = NetDef(name=graph.name, op=makers, var=parts.net.var)
+        self._queues = self._make_queues(self._workspace)
+
     @property
     def params(self) -> Mapping[str, Any]:
         """The weights, as read-only arrays on the host."""
@@ -123,7 +133,7 @@ class Model:
             raise self._wrong_names(feeds)
         if lod is not None and not (isinstance(lod, Mapping) and lod.keys() <= feeds.keys()):
             raise NetError("lod must map names of feeds to their lists of offsets", 'such as {"words": [[0, 2, 5]]}')
-        blobs = self._params.copy()
+        blobs = self._params | self._queues
         target: Device = CPU
         for name, value in feeds.items():
             plain = type(value) is np.ndarray and value.dtype in _NUMERIC and value.flags.c_contiguous
@@ -143,6 +153,22 @@ class Model:
             value = None if number is None else env[number]
             fetched[name] = _delivered(name, look_up(blobs, name) if value is None else value, copy, target)
         return fetched
+
+    def queue(self, name: str | None = None) -> BlobsQueue:
+        """The queue from which `run` reads, for the caller to fill. If there is only one, it needs no name."""
+        if name is None and len(self._queues) == 1:
+            (name,) = self._queues
+        if name is None or name not in self._queues:
+            names = ", ".join(f'"{queue}"' for queue in self._queues) or "none"
+            problem = "no single queue" if name is None else f'no queue "{name}"'
+            raise NetError(f"the model has {problem}", f"its queues are {names}")
+        return self._queues[name]
+
+    def feed_into(self, workspace: Workspace) -> dict[str, BlobsQueue]:
+        """Readies a workspace to run `net`: feeds it the parameters, and makes the net's queues, which it returns."""
+        for name, value in self._params.items():
+            workspace.feed(name, value)
+        return self._make_queues(workspace)
 
     def save(self, path: PathLike) -> None:
         """Writes one file, whole or not at all, that `bf.load` and Caffe2's predictor_exporter load.
@@ -178,6 +204,11 @@ class Model:
 
     def __repr__(self) -> str:
         return f'<Model "{self._graph.name}": {", ".join(self._parts.inputs)} -> {", ".join(self._parts.outputs)}>'
+
+    def _make_queues(self, workspace: Workspace) -> dict[str, BlobsQueue]:
+        if self._queue_net.op:
+            workspace.run(self._queue_net)
+        return {op.output[0]: workspace.queue(op.output[0]) for op in self._queue_net.op}
 
     def _prepare(self, fetch: tuple[str, ...] | None) -> _Fetch:
         graph, names = self._graph, list(dict.fromkeys(self._parts.outputs if fetch is None else fetch))
