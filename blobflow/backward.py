@@ -193,8 +193,8 @@ class OperatorBackward:
 
     def __init__(self, whole: BackwardPass, node: Node, wanted: Collection[int]) -> None:
         self._whole, self._node, self._wanted = whole, node, wanted
-        self.inputs = [whole.blob(value) for value in node.inputs]
-        self.specs = [whole.specs[value] for value in node.inputs]
+        self.inputs: Sequence[str] = [whole.blob(value) for value in node.inputs]
+        self.specs: Sequence[Spec] = [whole.specs[value] for value in node.inputs]
         self._grads: dict[int, str] = {}
 
     def run(self, rule: Callable[..., Any]) -> None:

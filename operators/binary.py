@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -81,7 +81,7 @@ B = TypeVar("B", bound=Binary)
 class BinaryGradient(Gradient[B]):
     """Each input's gradient is summed over the axes along which that input was broadcast."""
 
-    inputs = (Port("dC", FLOATS), Port("A", like="dC"), Port("B", like="dC"))
+    inputs: ClassVar[tuple[Port, ...]] = (Port("dC", FLOATS), Port("A", like="dC"), Port("B", like="dC"))
     outputs = (Port("dA", like="dC"), Port("dB", like="dC"))
 
     def infer(self, dc: Spec, a: Spec, b: Spec, *c: Spec) -> tuple[Spec, Spec]:

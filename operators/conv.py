@@ -56,7 +56,7 @@ class Convolution(Ordered):
         return self.channel_axis(len(y.shape))
 
     def tuned(self, request: Request) -> Kernel | None:
-        return tuned_kernel("conv", self, request, self.work(*request.inputs[:2], request.outputs[0]))
+        return tuned_kernel("conv", self, request, self.work(request.inputs[0], request.inputs[1], request.outputs[0]))
 
     def work(self, x: Spec, w: Spec, y: Spec) -> int:
         positions = min(elements(spec) // self.channels(spec.shape) for spec in (x, y))
@@ -94,7 +94,7 @@ class ConvolutionGradient(Gradient[C]):
         return len(self.site.outputs) != 2 - self.no_bias
 
     def infer(self, x: Spec, w: Spec, dy: Spec) -> tuple[Spec, ...]:
-        y = self.forward.infer(x, w)
+        y: Spec = self.forward.infer(x, w)
         check_gradient(y, dY=dy)
         return shaped(w), *[Spec((self.forward.channels(y.shape),))] * (not self.no_bias), shaped(x)
 
@@ -105,7 +105,9 @@ class ConvolutionGradient(Gradient[C]):
         forward = self.forward
         window = forward.window(forward.sizes(x.shape))
         dw, dx = self.adjoints(*(forward.to_channels_first(widened(array)) for array in (x, w, dy)), window)
-        results = [forward.from_channels_first(a).astype(x.dtype, copy=False) for a in (dw, dx) if a is not None]
+        results: list[Array] = [
+            forward.from_channels_first(a).astype(x.dtype, copy=False) for a in (dw, dx) if a is not None
+        ]
         return tuple(results) if self.no_bias else (results[0], forward.channel_sums(dy), *results[1:])
 
     adjoints: ClassVar[Callable[..., tuple[Array, Array | None]]]  # dW, and dX if it is asked for

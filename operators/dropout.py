@@ -1,15 +1,19 @@
 """Dropout."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, Gradient
+from blobflow.operators.base import Caffe2Operator, Gradient, shaped
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import move
 from blobflow.runtime.dims import shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import BOOL, FLOATS, Port
+from blobflow.runtime.operator import BOOL, FLOATS, Operator, Part, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
@@ -48,12 +52,51 @@ class Dropout(Masking):
     def run(self, context: Context, x: Array) -> tuple[Array, ...]:
         if self.is_test:
             return (x, self.xp.ones(x.shape, bool)) if len(self.site.outputs) > 1 else (x,)
-        kept = context.rng(self).random(x.size, np.float32) >= self.ratio
-        mask = move(kept.reshape(x.shape), self.site.device)
+        mask = move(self.drawn(context, x.shape), self.site.device)
         return self.masked(x, mask), mask
+
+    def drawn(self, context: Context, shape: tuple[int, ...]) -> Array:
+        return (context.rng(self).random(math.prod(shape), np.float32) >= self.ratio).reshape(shape)
+
+    def parts(self, x: Spec) -> Sequence[Part] | None:
+        if self.is_test:
+            return None
+        draw, outputs = DropoutMask(dropout=self, like=x), range(1, 1 + len(self.site.outputs))
+        return Part(draw, [], ["drawn"]), Part(MaskedDropout(ratio=self.ratio), [0, "drawn"], outputs)
 
     def gradient(self, g: Backward) -> Gradients:
         return g.dy if self.is_test else g.twin("DropoutGrad", g.dy, g.output(1))
+
+
+class DropoutMask(Operator):
+    """A Dropout's draw by itself. A graph takes the mask as an input, so each replay has a new one."""
+
+    outputs = (Port("mask", BOOL),)
+    pure = False
+    contextual = True
+    host_only = True
+    dropout: Dropout
+    like: Spec
+
+    def infer(self) -> Spec:
+        return shaped(self.like)
+
+    def run(self, context: Context) -> Any:
+        shape: Any = self.like.shape
+        return self.dropout.drawn(context, shape)
+
+
+class MaskedDropout(Masking):
+    """The rest of a Dropout."""
+
+    inputs = (*Dropout.inputs, *DropoutMask.outputs)
+    outputs = Dropout.outputs
+
+    def infer(self, x: Spec, mask: Spec) -> tuple[Spec, Spec]:
+        return x, x
+
+    def run(self, x: Array, mask: Array) -> tuple[Array, Array]:
+        return self.masked(x, mask), mask
 
 
 @register

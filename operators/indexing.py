@@ -37,7 +37,7 @@ class Gathering(Caffe2Operator):
     def indexed_axis(self) -> int:
         raise NotImplementedError
 
-    def wraps(self) -> bool:
+    def counts_from_end(self) -> bool:
         return False
 
     def infer(self, x: Spec, indices: Spec) -> Spec:
@@ -59,7 +59,7 @@ class Gathering(Caffe2Operator):
     def run(self, x: Array, indices: Array) -> Array:
         axis = self.indexed_axis() % x.ndim
         outer, size, inner = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        check_range(indices, -size if self.wraps() else 0, size, "index")
+        check_range(indices, -size if self.counts_from_end() else 0, size, "index")
         if not self.match_outer:
             # A 0-d index would take a bare string out of an array of them.
             return x.take(indices.reshape(-1), axis).reshape(outer + indices.shape + inner)
@@ -79,7 +79,7 @@ class Gather(Gathering):
     def indexed_axis(self) -> int:
         return self.axis
 
-    def wraps(self) -> bool:
+    def counts_from_end(self) -> bool:
         return self.axis == 0 if self.wrap_indices is None else self.wrap_indices
 
     def gradient(self, g: Backward) -> Gradients:
@@ -114,6 +114,6 @@ class BatchGatherGradient(Gradient[Gather]):
     def run(self, x: Array, indices: Array, dy: Array) -> Array:
         axis = self.axis % x.ndim
         outer, size, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-        check_range(indices, -size if self.forward.wraps() else 0, size, "index")
+        check_range(indices, -size if self.forward.counts_from_end() else 0, size, "index")
         count = math.prod(indices.shape[axis if self.forward.match_outer else 0 :])
         return add_at(self.xp, dy.reshape(outer, count, inner), indices % max(size, 1), size).reshape(x.shape)

@@ -4,8 +4,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.indexing import check_range
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped, tuned_kernel
+from blobflow.operators.labels import Labelled
 from blobflow.operators.linear import RowWise, RowWiseGradient, as_matrix
 from blobflow.operators.reduce import SumElementsGradient, spread
 from blobflow.operators.softmax import below_peak
@@ -20,6 +20,7 @@ from blobflow.runtime.gradient import Backward, Gradients, stops
 from blobflow.runtime.operator import FLOAT32, FLOATS, INT32, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 _LABEL_HINT = "give each row its class as one int32"
@@ -52,19 +53,8 @@ def _refuse_rows(bad: Any, rule: str) -> None:
         raise DataError(f"row {int(bad.argmax())} of the labels must be probabilities {rule}")
 
 
-def _at_labels(rows: Array, labels: Array, xp: Any) -> Any:
-    """Each row's element at its label."""
-    check_range(labels, 0, rows.shape[1], "label")
-    return rows[xp.arange(len(rows)), labels.reshape(-1)]
-
-
-def _one_hot(labels: Array, classes: int, xp: Any) -> Any:
-    check_range(labels, 0, classes, "label")
-    return xp.arange(classes, dtype=labels.dtype) == labels.reshape(-1, 1)
-
-
 @register
-class SoftmaxWithLoss(Caffe2Operator):
+class SoftmaxWithLoss(Labelled):
     """The softmax of X, and its cross entropy with the labels as a weighted mean over the rows."""
 
     inputs = (
@@ -102,6 +92,9 @@ class SoftmaxWithLoss(Caffe2Operator):
             raise ShapeError(f"X has no classes from axis={self.axis} on")
         return x, Spec(())
 
+    def tuned(self, request: Request) -> Kernel | None:
+        return None if self.checks_labels else tuned_kernel("loss", self, request, 0)
+
     def run(self, x: Array, labels: Array, weights: Array | None = None) -> tuple[Array, Any]:
         if not x.size:
             return x.copy(), self.xp.zeros((), x.dtype)
@@ -115,7 +108,7 @@ class SoftmaxWithLoss(Caffe2Operator):
             _refuse_rows((labels < 0).any(axis=1) | off, "that add up to 1")
             losses = -(labels * _log(p)).sum(axis=1)
         else:  # from the scores, which stay exact where a probability rounds to 0
-            losses = np.log(sums.reshape(-1)) - _at_labels(lowered, labels, self.xp)
+            losses = np.log(sums.reshape(-1)) - self.at_labels(lowered, labels)
         if weights is None:
             return p.reshape(x.shape), summed(losses, mean=True) * self.scale
         loss, weight = summed(losses * weights.reshape(-1), mean=True), summed(weights, mean=True)
@@ -130,7 +123,7 @@ class SoftmaxWithLoss(Caffe2Operator):
 
 
 @register
-class SoftmaxWithLossGradient(Gradient[SoftmaxWithLoss]):
+class SoftmaxWithLossGradient(Gradient[SoftmaxWithLoss], Labelled):
     """dX = (P - the labels as probabilities) * each row's share of dloss. The labels and weights have no gradient."""
 
     inputs = (*SoftmaxWithLoss.inputs[:2], Port("weights?, P", like="X", variadic=True), Port("dloss", like="X"))
@@ -147,12 +140,15 @@ class SoftmaxWithLossGradient(Gradient[SoftmaxWithLoss]):
         check_gradient(x, P=p)
         return shaped(x)
 
+    def tuned(self, request: Request) -> Kernel | None:
+        return None if self.checks_labels else tuned_kernel("loss", self, request, 0)
+
     def run(self, x: Array, labels: Array, *others: Array) -> Array:
         if not x.size:
             return x.copy()
         forward, (*weights, p, dloss) = self.forward, others
         p = as_matrix(p.reshape(x.shape), forward.axis)
-        dx: Array = p - (labels.reshape(p.shape) if forward.label_prob else _one_hot(labels, p.shape[1], self.xp))
+        dx: Array = p - (labels.reshape(p.shape) if forward.label_prob else self.one_hot(p, labels))
         share = dloss.reshape(1, 1) * (forward.scale / len(p))
         if weights:
             weight = summed(weights[0], mean=True)
@@ -191,7 +187,7 @@ class ProbabilitiesGradient(Gradient[P]):
 
 
 @register
-class LabelCrossEntropy(OnProbabilities):
+class LabelCrossEntropy(OnProbabilities, Labelled):
     """Y[i] = -log(X[i, labels[i]]), where a probability counts as at least 1e-20."""
 
     inputs = (Port("X", FLOATS, rank=1, or_more=True), Port("labels", INT32, rank=1, or_more=True))
@@ -201,18 +197,18 @@ class LabelCrossEntropy(OnProbabilities):
         return Spec((_fit_labels(labels, rows, 1, hint=_LABEL_HINT),), lod_level=x.lod_level)
 
     def run(self, x: Array, labels: Array) -> Any:
-        return -_log(_at_labels(as_matrix(x, self.class_axis(x.ndim)), labels, self.xp))
+        return -_log(self.at_labels(as_matrix(x, self.class_axis(x.ndim)), labels))
 
 
 @register
-class LabelCrossEntropyGradient(ProbabilitiesGradient[LabelCrossEntropy]):
+class LabelCrossEntropyGradient(ProbabilitiesGradient[LabelCrossEntropy], Labelled):
     """dX[i, labels[i]] = -dY[i] / X[i, labels[i]], and 0 elsewhere."""
 
     inputs = (*LabelCrossEntropy.inputs, Port("dY", like="X"))
 
     def run(self, x: Array, labels: Array, dy: Array) -> Array:
         rows = self.quotients(x, dy)
-        return np.where(_one_hot(labels, rows.shape[1], self.xp), rows, 0).reshape(x.shape)
+        return np.where(self.one_hot(rows, labels), rows, 0).reshape(x.shape)
 
 
 @register
@@ -336,7 +332,7 @@ class AveragedLossGradient(SumElementsGradient):
 
 
 @register
-class Accuracy(Caffe2Operator):
+class Accuracy(Labelled):
     """The share of rows whose label has one of the `top_k` highest scores. Ties go to the lower class."""
 
     inputs = (Port("X", FLOATS, rank=2), Port("labels", INT32, rank=1, or_more=True))
@@ -351,7 +347,7 @@ class Accuracy(Caffe2Operator):
 
     def run(self, x: Array, labels: Array) -> Any:
         column = labels.reshape(len(x), 1)
-        own = _at_labels(x, labels, self.xp).reshape(column.shape)
+        own = self.at_labels(x, labels).reshape(column.shape)
         ahead = (x > own) | ((x == own) & (self.xp.arange(x.shape[1]) < column))
         return summed((ahead.sum(axis=1) < self.top_k).astype(np.float32), mean=True)
 

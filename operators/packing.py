@@ -39,7 +39,7 @@ def _placed(device: Device, rows: Array, positions: Array, count: int, padding: 
     return y
 
 
-def _unpacked(device: Device, lengths: Array, block: Array) -> Array:
+def _unpacked(device: Device, lengths: Array, block: Array) -> Any:
     count, width = block.shape[:2]
     return block.reshape(count * width, *block.shape[2:]).take(move(_cells(lengths, width), device), axis=0)
 
@@ -131,6 +131,6 @@ class UnpackSegmentsGradient(Gradient[UnpackSegments]):
         check_gradient(self.forward.infer(lengths, x), dY=dy)
         return shaped(x)
 
-    def run(self, lengths: Array, x: Array, dy: Array) -> Array:
+    def run(self, lengths: Array, x: Array, dy: Array) -> Any:
         check_lengths(np.minimum(lengths.astype(np.int64), x.shape[1]), len(dy))
         return _placed(self.site.device, dy, _cells(lengths, x.shape[1]), len(x) * x.shape[1]).reshape(x.shape)

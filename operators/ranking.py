@@ -110,7 +110,8 @@ class TopKGradient(Gradient[TopK]):
         axis = self.forward.axis % x.ndim
         check_range(indices, -1, x.shape[axis], "index")
         rows, picked = (array.reshape(indices.shape).swapaxes(axis, -1) for array in (dy, indices))
-        outer, size = rows.shape[:-1], x.shape[axis]
+        shape: tuple[int, ...] = rows.shape
+        outer, count, size = shape[:-1], shape[-1], x.shape[axis]
         # One more cell in front takes what has the index -1.
-        sums = add_at(self.xp, rows.reshape(math.prod(outer), rows.shape[-1], 1), picked + 1, size + 1)
+        sums = add_at(self.xp, rows.reshape(math.prod(outer), count, 1), picked + 1, size + 1)
         return sums[:, 1:, 0].reshape(*outer, size).swapaxes(axis, -1).copy()

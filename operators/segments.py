@@ -124,7 +124,7 @@ class SegmentGradient(Gradient[F]):
     def infer(self, dy: Spec, lengths: Spec, rows: Spec) -> Spec:
         return _per_element(dy, lengths, rows)
 
-    def run(self, dy: Array, lengths: Array, rows: Array) -> Array:
+    def run(self, dy: Array, lengths: Array, rows: Array) -> Any:
         device = self.site.device
         if self.mean:
             dy = dy / per_row(move(np.maximum(lengths, 1).astype(dy.dtype), device), dy.ndim)

@@ -241,7 +241,8 @@ class SliceGradient(Gradient[Slice]):
     def run(self, x: Array, *others: Array) -> Array:
         *bounds, dy = others
         dx: Array = self.xp.zeros(x.shape, dy.dtype)
-        part = dx[*self.forward.cuts(x.shape, bounds), ...]
+        cuts: Any = (*self.forward.cuts(x.shape, bounds), ...)
+        part = dx[cuts]
         if part.size != dy.size:  # bounds that inference could not see
             raise ShapeError(f"dY has shape {show(dy.shape)}, but the forward pass gives {show(part.shape)}")
         part[...] = dy.reshape(part.shape)

@@ -22,11 +22,11 @@ _ONE = np.ones(1, np.float32)
 
 def _grid(counts: Sequence[int], strides: Sequence[int]) -> Array:
     """The offset of every position, in order."""
-    return sum(axis * stride for axis, stride in zip(np.indices(counts), strides, strict=True)).reshape(-1)
+    return np.asarray(strides) @ np.indices(counts).reshape(len(counts), -1)
 
 
 class _ToFilters:
-    """dY is the packed matrix, with a step for each window. Each tap and channel of X is a row, and so is a 1 for db."""
+    """dY is the packed matrix, with a step for each window. Each tap and channel of X is a row; db has ones."""
 
     def __init__(self, x: Images, y: Images, window: Window, group: int) -> None:
         top, left = before = [max(0, cells) for cells in window.before]

@@ -91,5 +91,5 @@ class _Adjoints(Kernel):
 def choose(op: FCGradient, request: Request) -> Kernel | None:
     if request.inputs[0].dtype != np.float32:
         return None
-    (x, w, dy), width = map(elements, request.inputs), elements(request.outputs[1])
+    (_, w, dy), width = map(elements, request.inputs), elements(request.outputs[1])
     return _Adjoints(dy // width, w // width, width, len(request.outputs) == 3)

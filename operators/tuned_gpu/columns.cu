@@ -46,3 +46,33 @@ KERNEL instance_norm(const T* __restrict__ x, const float* __restrict__ scale, c
     DOWN(i) y[i] = ((float)x[i] - mean) * factor + shift;
   }
 }
+
+KERNEL sum_columns(const T* __restrict__ x, T* __restrict__ y, int outer, int length, int inner) {
+  EACH_COLUMN {
+    LOCATE;
+    float sum = 0;
+    DOWN(i) sum += (float)x[i];
+    sum = down_block(sum, false);
+    if (stop && !threadIdx.y) y[row * inner + column] = sum;
+  }
+}
+
+// A column is a row of classes, and `inner` is 1. Each gives its share of the loss.
+KERNEL softmax_loss(const T* __restrict__ x, const int* __restrict__ labels, T* __restrict__ p,
+                    float* __restrict__ losses, float share, int outer, int length, int inner) {
+  EACH_COLUMN {
+    LOCATE;
+    float peak = -INFINITY, sum = 0;
+    DOWN(i) peak = larger(peak, x[i]);
+    peak = down_block(peak, true);
+    DOWN(i) sum += expf((float)x[i] - peak);
+    sum = down_block(sum, false);
+    DOWN(i) p[i] = expf((float)x[i] - peak) / sum;
+    if (!threadIdx.y) losses[row] = (logf(sum) - ((float)x[first + labels[row]] - peak)) * share;
+  }
+}
+
+KERNEL softmax_loss_gradient(const int* __restrict__ labels, const T* __restrict__ p, const T* __restrict__ dloss,
+                             T* __restrict__ dx, int size, int classes, float share) {
+  EACH(i, size) dx[i] = ((float)p[i] - (i % classes == labels[i / classes])) * ((float)*dloss * share);
+}

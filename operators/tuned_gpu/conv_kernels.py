@@ -40,7 +40,7 @@ def choose(op: Conv | ConvTranspose, request: Request) -> Kernel | None:
     if not transposed and op.group == 1 and request.precision != "float32":
         channels += -channels % lanes(form, 0)  # such as a picture's three, which tensor cores cannot load
     problem = Problem(
-        x[0], channels, filters, op.group, _evened(window), transposed, has_channels_last(op, form), request.precision
+        x[0], channels, filters, op.group, evened(window), transposed, has_channels_last(op, form), request.precision
     )
     fused = problem._replace(fused=True, residual=request.epilogue.residual, bounds=bounds(request.epilogue))
     for attempt in (problem,) if transposed else (fused, problem):
@@ -49,7 +49,7 @@ def choose(op: Conv | ConvTranspose, request: Request) -> Kernel | None:
     return None
 
 
-def _evened(window: Window) -> Window:
+def evened(window: Window) -> Window:
     """With the same padding at both ends where that gives the same windows, since few plans take any other."""
     after = list(window.after)
     for dim, (size, before, stride) in enumerate(zip(window.image, window.before, window.strides, strict=True)):

@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     fused: bool = False
     residual: bool = False
     bounds: tuple[float, float] = (-math.inf, math.inf)
+    to_filters: bool = False  # the filters' gradient, from the image and the result's gradient
 
 
 @functools.cache
@@ -84,8 +85,9 @@ class Plan:
         image = [problem.batch, problem.channels, *spatial(window.image)]
         mapped = [problem.batch, problem.filters, *spatial(window.output)]
         given, result = (mapped, image) if problem.transposed else (image, mapped)
-        x = self._tensor(given)
-        w = self._tensor([problem.filters, problem.channels // problem.group, *spatial(window.kernel)])
+        filters = [problem.filters, problem.channels // problem.group, *spatial(window.kernel)]
+        second, result = (result, filters) if problem.to_filters else (filters, result)
+        x, w = self._tensor(given), self._tensor(second)
         geometry = {
             "pre_padding": spatial(window.before, 0),
             "post_padding": spatial(window.after, 0),
@@ -93,7 +95,12 @@ class Plan:
             "dilation": spatial(window.dilations),
         }
         tensors = [x, w]
-        y = graph.conv_dgrad(loss=x, filter=w, **geometry) if problem.transposed else graph.conv_fprop(x, w, **geometry)
+        if problem.to_filters:
+            y = graph.conv_wgrad(image=x, loss=w, **geometry)
+        elif problem.transposed:
+            y = graph.conv_dgrad(loss=x, filter=w, **geometry)
+        else:
+            y = graph.conv_fprop(x, w, **geometry)
         if problem.fused:  # in the order for which cuDNN has kernels ready
             if problem.residual:
                 tensors.append(self._tensor(result))

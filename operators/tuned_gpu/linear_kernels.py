@@ -3,7 +3,7 @@
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,7 @@ _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 _WORKSPACE = 4 << 20  # without one, cuBLAS puts an allocation in the graph
 
 
-class _Matrices(NamedTuple):
+class Matrices(NamedTuple):
     """One matrix or a batch of them, as they lie in memory."""
 
     batch: int
@@ -37,7 +37,7 @@ class _Cublas:
         self._xp, self._bindings, self._handle = gpu.xp, bindings, bindings.create()
         self._lock = gpu.exclusive
 
-    def multiply(self, a: Any, b: Any, y: Any, left: _Matrices, right: _Matrices, precision: Precision) -> None:
+    def multiply(self, a: Any, b: Any, y: Any, left: Matrices, right: Matrices, precision: Precision) -> None:
         # cuBLAS reads by columns, so it is asked for Y.T = B.T @ A.T.
         rows, depth = (left.columns, left.rows) if left.transposed else (left.rows, left.columns)
         columns = right.rows if right.transposed else right.columns
@@ -69,6 +69,12 @@ def _cublas(gpu: Gpu) -> _Cublas | None:
         return None
 
 
+def multiplier(gpu: Gpu, precision: Precision) -> Callable[..., None] | None:
+    """Called with A, B, Y and the Matrices of A and B. None without cuBLAS."""
+    cublas = _cublas(gpu)
+    return functools.partial(cublas.multiply, precision=precision) if cublas else None
+
+
 def choose(op: Operator, request: Request) -> Kernel | None:
     if (gpu := gpu_for(request)) is None or (cublas := _cublas(gpu)) is None:
         return None
@@ -79,20 +85,20 @@ def choose(op: Operator, request: Request) -> Kernel | None:
     if isinstance(op, MatMul) and len(request.inputs) == 2:
         return _Product(cublas, request, _flattened(a, op.axis_a, op.trans_a), _flattened(b, op.axis_b, op.trans_b))
     if isinstance(op, BatchMatMul) and min(len(a), len(b)) >= 2:
-        left = _Matrices(math.prod(a[:-2]), a[-2], a[-1], op.trans_a)
-        right = _Matrices(math.prod(b[:-2]), b[-2], b[-1], op.trans_b)
+        left = Matrices(math.prod(a[:-2]), a[-2], a[-1], op.trans_a)
+        right = Matrices(math.prod(b[:-2]), b[-2], b[-1], op.trans_b)
         y: Any = request.outputs[0].shape
         if {left.batch, right.batch} <= {1, math.prod(y[:-2])}:  # a batch that is stretched in part has no one stride
             return _Product(cublas, request, left, right)
     return None
 
 
-def _flattened(shape: tuple[int, ...], axis: int, transposed: bool) -> _Matrices:
-    return _Matrices(1, math.prod(shape[:axis]), math.prod(shape[axis:]), transposed)
+def _flattened(shape: tuple[int, ...], axis: int, transposed: bool) -> Matrices:
+    return Matrices(1, math.prod(shape[:axis]), math.prod(shape[axis:]), transposed)
 
 
 class _Product(Kernel):
-    def __init__(self, cublas: _Cublas, request: Request, left: _Matrices, right: _Matrices) -> None:
+    def __init__(self, cublas: _Cublas, request: Request, left: Matrices, right: Matrices) -> None:
         self._multiply = functools.partial(cublas.multiply, left=left, right=right, precision=request.precision)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
@@ -102,7 +108,7 @@ class _Product(Kernel):
 class _FC(_Product):
     weights = (1, 2)
 
-    def __init__(self, gpu: Gpu, cublas: _Cublas, request: Request, x: _Matrices, w: _Matrices) -> None:
+    def __init__(self, gpu: Gpu, cublas: _Cublas, request: Request, x: Matrices, w: Matrices) -> None:
         super().__init__(cublas, request, x, w)
         self.takes = self.gives = Form(half=request.precision == "fp16")
         self._gpu, self._width = gpu, elements(request.inputs[2])

@@ -22,6 +22,21 @@ from blobflow.runtime.values import Array
 _LEGACY_STREAM = 1
 _THREADS_PER_BLOCK = 256
 
+_MOST_COPIES = 64  # of one launch, whose arguments may take 4 KiB
+_COPIES = np.dtype([("words", np.int64, (3 * _MOST_COPIES,))])
+_COPY_SOURCE = f"""
+struct Copies {{ struct {{ char* target; const char* source; long long size; }} at[{_MOST_COPIES}]; }};
+
+extern "C" __global__ void copy_all(const Copies copies) {{
+  char* target = copies.at[blockIdx.y].target;
+  const char* source = copies.at[blockIdx.y].source;
+  const long long size = copies.at[blockIdx.y].size, first = blockIdx.x * blockDim.x + threadIdx.x;
+  const long long wide = ((long long)target | (long long)source) % 16 ? 0 : size / 16, step = gridDim.x * blockDim.x;
+  for (long long i = first; i < wide; i += step) ((int4*)target)[i] = ((const int4*)source)[i];
+  for (long long i = 16 * wide + first; i < size; i += step) target[i] = source[i];
+}}
+"""
+
 
 def _stream(handle: int | None) -> Stream:
     return handle if handle is not None and handle > 2 else _LEGACY_STREAM
@@ -153,6 +168,25 @@ class Cuda(Gpu):
             target.data.copy_from_device_async(source.data, source.nbytes)
         else:
             cupy.copyto(target, source)
+
+    def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
+        """In one launch, which costs the host about as much as two copies do."""
+        if not 2 < len(pairs) <= _MOST_COPIES:
+            for first in range(0, len(pairs), _MOST_COPIES):
+                copy = self.copy_all if len(pairs) > _MOST_COPIES else super().copy_all
+                copy(pairs[first : first + _MOST_COPIES])
+            return
+        words: list[int] = []
+        for target, source in pairs:
+            if target.flags.c_contiguous and source.flags.c_contiguous:
+                words += target.data.ptr, source.data.ptr, source.nbytes
+            else:
+                self.copy_into(target, source)
+        if words:
+            table = np.zeros(3 * _MOST_COPIES, np.int64)
+            table[: len(words)] = words
+            grid = min(self._blocks // 4, max(words[2::3]) // (64 * _THREADS_PER_BLOCK) + 1), len(words) // 3
+            _compile(_COPY_SOURCE, "copy_all")(grid, (_THREADS_PER_BLOCK,), (table.view(_COPIES),))
 
     def graph_of(self, work: Callable[[], None]) -> CudaGraph:
         with _Using(self._ordinal, self._recording):

@@ -48,6 +48,7 @@ class Loan:
 
     def __init__(self, gpu: "Gpu", memory: Array, written: Written) -> None:
         self._gpu, self._memory, self._written = gpu, memory, written
+        self.owner = written.stream
         self.borrowers: dict[Stream, object] = {}
 
     def lend_to(self, stream: Stream, keep_alive: object = None) -> None:
@@ -141,6 +142,21 @@ class Gpu(Device):
 
     def cuda_kernel(self, source: str, name: str) -> CudaKernel:
         raise NotImplementedError
+
+    def copy_all(self, pairs: Sequence[tuple[Array, Array]]) -> None:
+        """`copy_into` for each target and source."""
+        for target, source in pairs:
+            self.copy_into(target, source)
+
+    def peek(self, array: Any) -> Array:
+        """Like `download`, but a reader's batch waits only for its upload, and not for the operators queued so far."""
+        loan = self.loan_of(array)
+        if loan is None or loan.owner != self.copy_stream:
+            return self.download(array)
+        self.refuse_capture()
+        with self.copying():
+            host: Array = array.get()
+        return host
 
     def capture(self, work: Callable[[], None]) -> CapturedGraph:
         """Records the kernels that `work` starts, and runs none of them. It raises if `work` cannot be recorded."""

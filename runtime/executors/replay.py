@@ -29,6 +29,7 @@ _REPLAYS_THAT_PAY = 100  # for a capture
 _SHARE_OF_MEMORY = 0.25  # for all of a GPU's graphs
 
 Place: TypeAlias = tuple[int, int | None]  # a value, and the position in it if it is a kernel's prepared arrays
+Copies: TypeAlias = list[tuple[Array, Array]]  # targets and sources, to be queued together
 Sightings: TypeAlias = dict[Place, weakref.ref[Array]]
 
 _recordings: "weakref.WeakSet[_Recording]" = weakref.WeakSet()
@@ -75,23 +76,23 @@ class _Buffer:
         self._ordered = array.transpose(self._axes) if self._axes else array
         self._source: Callable[[], Array | None] = lambda: None
 
-    def load(self, source: Array) -> None:
+    def load(self, source: Array, copies: Copies) -> None:
         if source is not self._source():
-            self._gpu.copy_into(self._ordered, source.transpose(self._axes) if self._axes else source)
+            copies.append((self._ordered, source.transpose(self._axes) if self._axes else source))
             self._source = weakref.ref(source)
 
-    def copy(self) -> Array:
+    def copy(self, copies: Copies) -> Array:
         copy: Array = self._gpu.xp.empty(self._ordered.shape, self._ordered.dtype)
-        self._gpu.copy_into(copy, self._ordered)
+        copies.append((copy, self._ordered))
         return copy.transpose(self._back) if self._back else copy
 
 
-def _result(gpu: Gpu, held: Value) -> Callable[[], Value]:
+def _result(gpu: Gpu, held: Value) -> Callable[[Copies], Value]:
     """Gives a run its own copy of what the graph has left. What is on the host follows from shapes alone."""
     if type(held) is tuple:
         items = [_result(gpu, item) for item in held]
-        return lambda: tuple(item() for item in items)
-    return _Buffer(gpu, held).copy if gpu.owns(held) else lambda: freeze(held)
+        return lambda copies: tuple(item(copies) for item in items)
+    return _Buffer(gpu, held).copy if gpu.owns(held) else lambda copies: freeze(held)
 
 
 class _Recording:
@@ -104,7 +105,7 @@ class _Recording:
         inputs = {value: env[value] for value in replay.inputs}
         for (value, at), array in _arrays(gpu, env, replay.inputs):
             if (value, at) in moving:
-                buffer = _Buffer(gpu, _Buffer(gpu, array).copy())
+                buffer = _Buffer(gpu, _Buffer(gpu, array).copy([]))  # each replay fills it
                 self._moving.append((value, at, buffer))
                 held = inputs[value]
                 inputs[value] = buffer.array if at is None else (*held[:at], buffer.array, *held[at + 1 :])
@@ -118,10 +119,14 @@ class _Recording:
         return all((env[value] if at is None else env[value][at]) is seen() for value, at, seen in self._fixed)
 
     def replay(self, env: Env) -> None:
+        copies: Copies = []
         for value, at, buffer in self._moving:
-            buffer.load(env[value] if at is None else env[value][at])
+            buffer.load(env[value] if at is None else env[value][at], copies)
+        self.gpu.copy_all(copies)
         self._graph.launch()
-        results = [(value, result()) for value, result in self._results]
+        copies = []
+        results = [(value, result(copies)) for value, result in self._results]
+        self.gpu.copy_all(copies)
         for value, held in results:
             env[value] = held
         self.replays += 1

@@ -136,6 +136,9 @@ CASES = [
     case("Conv1D", (2, 3, 7), (2, 3, 3), (2,), kernel=3, pads=[2, 0]),
     case("Conv2D", LAST, (3, 1, 1, 4), (3,), kernel=1, order="NHWC"),
     case("Conv3D", (1, 3, 4, 3, 2), (2, 2, 2, 2, 2), (2,), kernel=2, order="NHWC"),
+    case(
+        "Conv", (2, 4, 6, 4, 1), (1, 3, 3, 1, 1), kernels=[3, 3, 1], strides=[3, 3, 2], pads=[1] + [0] * 5, order="NHWC"
+    ),
     case("ConvTranspose", IMAGES, (4, 3, 3, 3), (6,), kernel=3, stride=2, pad=1, adj=1, group=2),
     case("ConvTranspose", LAST, (4, 2, 2, 1), kernel=2, order="NHWC", group=4),
     *(

@@ -152,7 +152,7 @@ CALLS = []
 SPLITTERS = {
     "waits": [op("Gather", "b indices", "m")],
     "uploads": [op("Tanh", "b", "t"), op("SparseLengthsSum", "t indices lengths", "m")],
-    "random": [op("Dropout", "b", "m mask", is_test=0)],
+    "random": [op("GaussianFill", "b", "m")],
     "host only": [op("CopyGPUToCPU", "b", "m")],
     "a user's": [op("CountCalls", "b", "m")],
 }

@@ -1,0 +1,58 @@
+"""Class labels: their check, which a GPU need not wait for, and picking by them."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from blobflow.operators.base import Caffe2Operator, elements
+from blobflow.operators.indexing import check_range
+from blobflow.runtime.arguments import arg
+from blobflow.runtime.devices import Gpu, device_of
+from blobflow.runtime.operator import INT32, Operator, Part, Port
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array
+
+
+class LabelCheck(Operator):
+    """Raises for a label that is no class. It runs on the host, ahead of the graph whose operators trust the labels."""
+
+    inputs = (Port("labels", INT32, anywhere=True),)
+    host_only = True
+    classes: int = arg(doc="How many there are.")
+
+    def infer(self, labels: Spec) -> tuple[()]:
+        return ()
+
+    def run(self, labels: Array) -> tuple[()]:
+        passed = vars(self).get("_passed")  # values never change, so labels that are fed once are checked once
+        if passed is None or passed() is not labels:
+            device = device_of(labels)
+            check_range(device.peek(labels) if isinstance(device, Gpu) else labels, 0, self.classes, "label")
+            vars(self)["_passed"] = weakref.ref(labels)
+        return ()
+
+
+class Labelled(Caffe2Operator):
+    """Its first input has a row of classes for each label of its second."""
+
+    checks_labels: ClassVar[bool] = True
+
+    def one_hot(self, rows: Array, labels: Array) -> Any:
+        if self.checks_labels:
+            check_range(labels, 0, rows.shape[1], "label")
+        return self.xp.arange(rows.shape[1], dtype=labels.dtype) == labels.reshape(-1, 1)
+
+    def at_labels(self, rows: Array, labels: Array) -> Any:
+        """Each row's element at its label."""
+        return np.where(self.one_hot(rows, labels), rows, 0).sum(axis=1)
+
+    def parts(self, *inputs: Spec) -> Sequence[Part] | None:
+        x, labels = inputs[:2]
+        if labels.dtype not in INT32:
+            return None
+        trusting, count = self.placed(), len(inputs)
+        trusting.set_trait("checks_labels", False)
+        check = LabelCheck(classes=elements(x) // elements(labels))
+        return Part(check, [1]), Part(trusting, range(count), range(count, count + len(self.site.outputs)))
