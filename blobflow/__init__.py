@@ -1,6 +1,8 @@
 """blobflow runs nets written as protobuf, and streams data sets through them on the CPU or the GPU."""
 
+import importlib
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 # In a checkout the packages below are folders beside this one; installed, they are inside it.
 _root = Path(__file__).parent.parent
@@ -9,14 +11,7 @@ if (_root / "setup.cfg").is_file() and (_root / "runtime").is_dir():
 
 __version__ = "0.1.0"
 
-from blobflow import operators, ops
-from blobflow.builder import Blob, Net
-from blobflow.calls import Outputs
-from blobflow.extraction import extract_model
-from blobflow.gradients import add_gradients
-from blobflow.inference import infer
-from blobflow.model import Model, load
-from blobflow.optimizer import add_optimizer
+from blobflow import operators
 from blobflow.proto import NetDef, OpDef, PlanDef, TensorProto, TensorProtos, VarDef
 from blobflow.proto.errors import (
     Closed,
@@ -32,15 +27,57 @@ from blobflow.proto.errors import (
     Unsupported,
 )
 from blobflow.proto.io import load_net, load_plan, save_net
-from blobflow.runtime import dims
+from blobflow.runtime import dims, registry
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
 from blobflow.runtime.operator import FLOATS, INDICES, INTEGERS, NUMBERS, Elementwise, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.runtime.values import LoDTensor, TensorList
-from blobflow.streams import Stream, stream
-from blobflow.workspace import Workspace
+
+if TYPE_CHECKING:
+    from blobflow import ops
+    from blobflow.builder import Blob, Net
+    from blobflow.calls import Outputs
+    from blobflow.extraction import extract_model
+    from blobflow.gradients import add_gradients
+    from blobflow.inference import infer
+    from blobflow.model import Model, load
+    from blobflow.optimizer import add_optimizer
+    from blobflow.streams import Stream, stream
+    from blobflow.workspace import Workspace
+
+registry.loaders.append(operators.load)
+
+# Few programs need all of these, so each one's module is imported on first use.
+_MODULES = {
+    "Blob": "builder",
+    "Net": "builder",
+    "Outputs": "calls",
+    "extract_model": "extraction",
+    "add_gradients": "gradients",
+    "infer": "inference",
+    "Model": "model",
+    "load": "model",
+    "ops": "ops",
+    "add_optimizer": "optimizer",
+    "Stream": "streams",
+    "stream": "streams",
+    "Workspace": "workspace",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'blobflow' has no attribute {name!r}")
+    module = importlib.import_module(f"blobflow.{_MODULES[name]}")
+    globals()[name] = module if name == _MODULES[name] else getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
 
 __all__ = [
     "Blob",

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import TypeVar
 
 from blobflow.proto.errors import NetError, did_you_mean
@@ -11,6 +12,8 @@ ENTRY_POINTS = "blobflow.operators"
 T = TypeVar("T", bound=type[Operator])
 
 _operators: dict[str, type[Operator]] = {}
+# Each registers the built-in operator of a name, if it has one, or with None all that it has.
+loaders: list[Callable[[str | None], None]] = []
 
 
 class UnknownOperator(NetError, AttributeError):
@@ -24,6 +27,8 @@ def register(operator: T) -> T:
     missing = [method for method in ("infer", "run") if not hasattr(operator, method)]
     if missing:
         raise TypeError(f"{operator.__name__} does not define {' or '.join(missing)}")
+    if not operator.__module__.startswith("blobflow.operators."):
+        _load(operator.__name__)  # a user's operator must not take a built-in one's place
     earlier = _operators.get(operator.__name__)
     # The same module may define it again, as a notebook does when a cell is run twice.
     if earlier is not None and earlier.__module__ != operator.__module__:
@@ -35,14 +40,22 @@ def register(operator: T) -> T:
 
 
 def find(name: str) -> type[Operator]:
+    if name not in _operators:
+        _load(name)
     if name not in _operators and name not in registered():
         raise UnknownOperator(f'unknown operator "{name}"', did_you_mean(name, _operators))
     return _operators[name]
 
 
 def registered() -> dict[str, type[Operator]]:
+    _load(None)
     _load_plugins()
     return dict(sorted(_operators.items()))
+
+
+def _load(name: str | None) -> None:
+    for loader in loaders:
+        loader(name)
 
 
 @functools.cache

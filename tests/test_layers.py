@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from blobflow import operators
 from blobflow.runtime.registry import registered
 
 ROOT = Path(__file__).parent.parent
@@ -43,6 +44,16 @@ def test_the_runtime_names_no_operator():
     for path in sources("runtime"):
         strings = {node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)}
         assert not strings & registered().keys(), path
+
+
+def test_every_built_in_operator_is_found_without_importing_them_all():
+    for path in sources("operators"):
+        decorated = [
+            n.name
+            for n in ast.parse(path.read_text()).body
+            if "register" in map(ast.unparse, getattr(n, "decorator_list", ()))
+        ]
+        assert all(operators._modules()[name].endswith(path.stem) for name in decorated), path
 
 
 def test_importing_blobflow_imports_nothing_slow():
