@@ -168,7 +168,8 @@ class Interpreter:
         held: Value = env[value]
         if held is None:
             return None
-        spec = spec_of(held, value in self._by_value)
+        # A folded constant may reach a shape through other operators, and its elements never change.
+        spec = spec_of(held, value in self._by_value or self._blank[value] is not None)
         if layout and value in self._layouts and not isinstance(held, Handle):
             return spec.but(layout=self._layouts[value])
         return spec

@@ -97,6 +97,13 @@ def test_check_takes_a_program(blobflow):
     assert status == 0 and "lod_level=1" in out
 
 
+@pytest.mark.parametrize("name", ["crnn_lstm", "db_detector", "tensor_plumbing", "transformer_encoder"])
+def test_shapes_made_of_constants_and_other_shapes_do_not_break_a_segment(name):
+    model = bf.load(DATA / name)
+    Recorded(DATA / name).run(model)
+    assert not model._fetches[None].executor._cursors
+
+
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="no public models")
 def test_the_classifier_is_one_segment_with_every_batch_norm_in_a_convolution():
     model = bf.load(PUBLIC / "ch_ppocr_mobile_v2.0_cls")
