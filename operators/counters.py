@@ -200,7 +200,8 @@ class AtomicIter(Caffe2Operator):
     def run(self, context: Context, mutex: Mutex, iteration: Array) -> Array:
         name = self.site.outputs[0]
         with mutex.lock:
-            if name not in self.site.fresh:  # another thread may have counted since this run began
+            # Another thread may have counted since this run began.
+            if name not in self.site.fresh and context.blobs[name] is not iteration:
                 iteration = context.blobs[name]
                 _check_iteration(spec_of(iteration))
             counted: Array = freeze(_next_iteration(iteration))

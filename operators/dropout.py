@@ -10,7 +10,7 @@ from blobflow.operators.base import Caffe2Operator, Gradient, shaped
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
-from blobflow.runtime.devices import move
+from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.dims import shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import BOOL, FLOATS, Operator, Part, Port
@@ -59,7 +59,7 @@ class Dropout(Masking):
         return (context.rng(self).random(math.prod(shape), np.float32) >= self.ratio).reshape(shape)
 
     def parts(self, x: Spec) -> Sequence[Part] | None:
-        if self.is_test:
+        if self.is_test or self.site.device is CPU:
             return None
         draw, outputs = DropoutMask(dropout=self, like=x), range(1, 1 + len(self.site.outputs))
         return Part(draw, [], ["drawn"]), Part(MaskedDropout(ratio=self.ratio), [0, "drawn"], outputs)

@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, elements
 from blobflow.operators.indexing import check_range
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.devices import Gpu, device_of
+from blobflow.runtime.devices import CPU, Gpu, device_of
 from blobflow.runtime.operator import INT32, Operator, Part, Port
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
@@ -50,7 +50,7 @@ class Labelled(Caffe2Operator):
 
     def parts(self, *inputs: Spec) -> Sequence[Part] | None:
         x, labels = inputs[:2]
-        if labels.dtype not in INT32:
+        if self.site.device is CPU or labels.dtype not in INT32:
             return None
         trusting, count = self.placed(), len(inputs)
         trusting.set_trait("checks_labels", False)

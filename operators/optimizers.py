@@ -190,10 +190,10 @@ class AdamCorrection(AdamRule):
     outputs = (Port("correction", (np.dtype(np.float64),)),)
 
     def infer(self, iteration: Spec) -> Spec:
-        return Spec((1,))
+        return Spec(())
 
     def run(self, iteration: Array) -> Any:
-        return self.xp.full(1, self.correction(iteration)[0], np.float64)
+        return self.xp.full((), self.correction(iteration)[0], np.float64)
 
 
 class CorrectedAdam(AdamRule):

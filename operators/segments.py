@@ -107,7 +107,7 @@ def reduce_segments(
 
 def _segment_ids(device: Device, lengths: Array, count: int) -> Any:
     check_lengths(lengths, count)
-    return move(np.repeat(np.arange(len(lengths)), lengths), device)
+    return move(np.arange(len(lengths)).repeat(lengths), device)
 
 
 def _per_element(dy: Spec, lengths: Spec, elements: Spec) -> Spec:

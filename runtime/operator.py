@@ -120,7 +120,7 @@ class Operator(_Frozen):
 
     For speed it may define `tuned` and `channel_of` (see tuning.py), or `decomposed(x: Spec)`, which gives None or
     two operators that together do the same: one on its other inputs, and an Elementwise on X and that one's outputs.
-    `parts(*specs)` gives None or Parts that do the same on a GPU, with all that needs the host in parts of its own.
+    `parts(*specs)` gives None or Parts that together do the same, with all that needs the host in parts of its own.
     """
 
     inputs: ClassVar[tuple[Port, ...]] = ()

@@ -1,5 +1,6 @@
-"""Splits what needs the host off an operator on a GPU, so that the rest can be part of a CUDA graph."""
+"""Splits what needs the host off an operator, so that the rest can be fused, or be part of a CUDA graph."""
 
+from blobflow.runtime.devices import get_device
 from blobflow.runtime.rewrites.block import Block, Call
 from blobflow.runtime.rewrites.decompose import call_of
 
@@ -10,8 +11,8 @@ def split_off_host_work(block: Block) -> None:
     done: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {}
     for call in block.calls:
         op = call.node.op
-        splits = call.device != "cpu" and hasattr(op, "parts") and block.is_dense(call)
-        if not (splits and (parts := op.parts(*map(block.spec, call.inputs)))):
+        splits = hasattr(op, "parts") and block.is_dense(call)
+        if not (splits and (parts := op.placed(device=get_device(call.device)).parts(*map(block.spec, call.inputs)))):
             calls.append(call)
             continue
         values: dict[int | str, int] = dict(enumerate((*call.inputs, *call.outputs)))

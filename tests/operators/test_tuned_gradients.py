@@ -133,13 +133,17 @@ def test_no_bit_depends_on_the_threads(made, shapes, wrt, untuned, monkeypatch):
         op("MomentumSGDUpdate", "g m lr p", "step m p", momentum=0.9),
         op("MomentumSGDUpdate", "g m lr p", "step m p", momentum=0.9, nesterov=1),
         op("Adagrad", "p m g lr", "p m", decay=0.9, weight_decay=0.1),
+        op("Adam", "p m v g lr iter", "p m v"),
     ],
-    ids=["momentum", "nesterov", "adagrad"],
+    ids=["momentum", "nesterov", "adagrad", "adam"],
 )
 def test_a_fused_update_changes_no_bit(update, device, tuned):
     """A resumed run starts with the plain kernel, where the first run had gone on to the fused one."""
     rng, results = np.random.default_rng(0), []
-    feeds = {name: rng.random((130, 131), np.float32) for name in "gmp"} | {"lr": np.float32(0.1)}
+    feeds = {name: rng.random((130, 131), np.float32) for name in "gmvp"} | {
+        "lr": np.float32(0.1),
+        "iter": np.array([3]),
+    }
     for optimize in (True, False):
         with bf.Workspace(device, optimize=optimize) as ws:
             for name, value in feeds.items():
