@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped, tuned_kernel
 from blobflow.operators.summing import divide, sum_to
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.arguments import arg
@@ -15,6 +15,7 @@ from blobflow.runtime.gradient import Backward, Gradients, stops
 from blobflow.runtime.operator import BOOL, FLOATS, NUMBERS, Elementwise, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 
@@ -146,6 +147,9 @@ class Mul(Binary):
 
     def expression(self, a: Array, b: Array) -> Any:
         return a * b
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("binary", self, request, 0) if request.forms[0].channels_last else None
 
     def gradient(self, g: Backward) -> Gradients:
         return g.twin("MulGradient", g.dy, *g.inputs, outputs=2)

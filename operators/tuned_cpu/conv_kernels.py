@@ -126,6 +126,28 @@ class _Dense(_Convolution):
             give_back(x)
 
 
+class _Tiled(_Convolution):
+    """A transposed convolution whose windows lie edge to edge: each line of a window is one wider product."""
+
+    def __init__(self, op: ConvTranspose, request: Request) -> None:
+        super().__init__(op, request)
+        x, y, (height, width) = self._x, self._y, self._window.kernel
+        x_line, y_line, columns = x.width * x.channels, y.width * y.channels, width * y.channels
+        source, offsets = Grid(0, x.height * x_line, x_line, x.channels), np.arange(x.channels)[None]
+        targets = (Grid(line * y_line, y.height * y_line, height * y_line, columns) for line in range(height))
+        self._products = [Product(x[:3], source, target, offsets, columns, request.epilogue) for target in targets]
+
+    def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
+        w, bias = self._filters(weights, scale, shift)
+        width = self._window.kernel[1]
+        bias, scale = np.tile(bias, width), None if scale is None else np.tile(scale, width)
+        return tuple(packed(line.reshape(1, len(bias), -1), bias, scale) for line in np.moveaxis(w[0], 0, 2))
+
+    def run(self, inputs: Sequence[Any], prepared: Sequence[Array], residual: Any, outputs: Sequence[Any]) -> None:
+        for product, weights in zip(self._products, prepared, strict=True):
+            product(inputs[0], weights, residual, outputs[0])
+
+
 class _Transformed(_Convolution):
     def __init__(self, op: Conv, request: Request) -> None:
         super().__init__(op, request)
@@ -145,6 +167,9 @@ def choose(op: Conv | ConvTranspose, request: Request) -> Kernel | None:
     x, y = Images.of(op, request.inputs[0]), Images.of(op, request.outputs[0])
     window = op.window(op.sizes(request.inputs[0].shape))
     if isinstance(op, ConvTranspose):
+        covered = tuple(count * size for count, size in zip(window.output, window.kernel, strict=True))
+        if op.group == 1 and window.kernel == window.strides and covered == window.image and not any(window.before):
+            return _Tiled(op, request)
         return _Dense(op, request) if math.prod(window.strides) <= _MOST_PHASES else None
     if 1 < op.group == x.channels == y.channels:
         return Depthwise(op, request, window)

@@ -57,8 +57,49 @@ def _inside(start: int, kernel: int, dilation: int, size: int) -> tuple[int, int
     return first, max(first, stop)
 
 
+@inlined
+def _finish(plan: _Plan, arrays: Addresses, y: int, count: int, result: Any) -> None:
+    if arrays[3]:
+        result += load(arrays[3] + y, count)
+    store(arrays[1] + y, count, clamp(result, plan.low, plan.high))
+
+
+def _weigh(plan: _Plan, arrays: Addresses, item: int) -> None:
+    """Four windows at a time where they lie within the image's width, since each sum waits for its last term."""
+    channels, step = plan.channels, 4 * plan.channels
+    down, across, hop = step * plan.width * plan.dilation_h, step * plan.dilation_w, step * plan.stride_w
+    top = item % plan.lines * plan.stride_h - plan.top
+    first_i, stop_i = _inside(top, plan.kernel_h, plan.dilation_h, plan.height)
+    span, cell = 3 * plan.stride_w + (plan.kernel_w - 1) * plan.dilation_w, 0
+    while cell < plan.cells:
+        left = cell * plan.stride_w - plan.left
+        has_four = cell + 3 < plan.cells and 0 <= left < plan.width - span
+        first_j, stop_j = _inside(left, plan.kernel_w, plan.dilation_w, plan.width)
+        corner = arrays[0] + step * ((item // plan.lines * plan.height + top) * plan.width + left)
+        for channel in range(0, channels, WIDTH):
+            count, y = channels - channel, (item * plan.cells + cell) * step + 4 * channel
+            bias = arrays[2] + 4 * channel * (plan.kernel_h * plan.kernel_w + 1)
+            a = b = c = d = load(bias, WIDTH)
+            for i in range(first_i, stop_i):
+                x = corner + 4 * channel + i * down + first_j * across
+                for j in range(first_j, stop_j):
+                    weight = load(bias + 4 * WIDTH * (1 + i * plan.kernel_w + j), WIDTH)
+                    a = multiply_add(load(x, count), weight, a)
+                    if has_four:
+                        b = multiply_add(load(x + hop, count), weight, b)
+                        c = multiply_add(load(x + 2 * hop, count), weight, c)
+                        d = multiply_add(load(x + 3 * hop, count), weight, d)
+                    x += across
+            _finish(plan, arrays, y, count, a)
+            if has_four:
+                _finish(plan, arrays, y + step, count, b)
+                _finish(plan, arrays, y + 2 * step, count, c)
+                _finish(plan, arrays, y + 3 * step, count, d)
+        cell += 4 if has_four else 1
+
+
 def _slide(plan: _Plan, arrays: Addresses, item: int) -> None:
-    weights, residual, channels = arrays[2], arrays[3], plan.channels
+    channels = plan.channels
     down, across = 4 * channels * plan.width * plan.dilation_h, 4 * channels * plan.dilation_w
     top = item % plan.lines * plan.stride_h - plan.top
     first_i, stop_i = _inside(top, plan.kernel_h, plan.dilation_h, plan.height)
@@ -72,17 +113,7 @@ def _slide(plan: _Plan, arrays: Addresses, item: int) -> None:
                 channels - channel,
                 4 * ((item * plan.cells + cell) * channels + channel),
             )
-            if plan.method == _WEIGHTED:
-                bias = weights + 4 * channel * (plan.kernel_h * plan.kernel_w + 1)
-                result = load(bias, WIDTH)
-                for i in range(first_i, stop_i):
-                    for j in range(first_j, stop_j):
-                        weight = load(bias + 4 * WIDTH * (1 + i * plan.kernel_w + j), WIDTH)
-                        result = multiply_add(load(x + i * down + j * across, count), weight, result)
-                if residual:
-                    result += load(residual + y, count)
-                result = clamp(result, plan.low, plan.high)
-            elif plan.method == _LARGEST:
+            if plan.method == _LARGEST:
                 result = splat(-math.inf)
                 for i in range(first_i, stop_i):
                     for j in range(first_j, stop_j):
@@ -104,7 +135,8 @@ def _sliding(x: Images, window: Window, method: int, epilogue: Epilogue) -> Job:
     window = in_two_dimensions(window)
     sizes = (*window.image, *window.kernel, *window.strides, *window.dilations, *window.before, *window.output)
     work = MOVE_WORK // 2 * x.batch * math.prod(window.output + window.kernel) * pieces(x.channels, WIDTH) * WIDTH
-    return Job(_slide, _Plan._make((*sizes, x.channels, method, *bounds(epilogue))), x.batch * window.output[0], work)
+    plan = _Plan._make((*sizes, x.channels, method, *bounds(epilogue)))
+    return Job(_weigh if method == _WEIGHTED else _slide, plan, x.batch * window.output[0], work)
 
 
 class Depthwise(Kernel):

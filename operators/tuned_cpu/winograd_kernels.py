@@ -109,7 +109,7 @@ def suits(x: Images, y: Images, window: Window) -> bool:
     """Whether the products outweigh the transforms, and the larger weights."""
     blocks = y.batch * pieces(y.height, 2) * pieces(y.width, 2)
     fits = (window.kernel, window.strides, window.dilations) == ((3, 3), (1, 1), (1, 1))
-    is_wide = x.channels * y.channels >= 24 * (x.channels + y.channels)
+    is_wide = x.channels * y.channels >= 16 * (x.channels + y.channels)
     return fits and is_wide and blocks >= 24 and min(y.height, y.width) > 3
 
 

@@ -224,6 +224,25 @@ def test_kernels_along_the_channels(tuned, kind, inputs, outputs, arguments, cha
     check(tuned, ops, feeds, kind, outputs.split())
 
 
+@given(order=ORDERS, kernel=st.sampled_from([(1, 1), (2, 2), (2, 3)]), given=CHANNELS, epilogue=EPILOGUES)
+def test_conv_transpose_with_windows_edge_to_edge(tuned, order, kernel, given, epilogue):
+    feeds = normal(x=joined(order, 2, 5, (3, 7)), w=joined(order, 5, given, kernel), b=given)
+    ops = [op("ConvTranspose", "x w b", "y", kernels=kernel, strides=kernel, order=order)]
+    check_with_epilogue(tuned, ops, feeds, 1 if order == "NCHW" else 3, epilogue)
+
+
+@given(channels=CHANNELS, stride=st.integers(1, 2), dilation=st.integers(1, 2), epilogue=EPILOGUES)
+def test_depthwise_on_lines_of_many_windows(tuned, channels, stride, dilation, epilogue):
+    ops = [op("Conv", "x w", "y", kernel=3, pad=2, stride=stride, dilation=dilation, group=channels)]
+    check_with_epilogue(tuned, ops, normal(x=(2, channels, 4, 23), w=(channels, 1, 3, 3)), 1, epilogue)
+
+
+@given(channels=CHANNELS)
+def test_a_factor_for_each_sample_and_channel(tuned, channels):
+    feeds = normal(x=(3, channels, 9, 11), factors=(3, channels, 1, 1))
+    check(tuned, [channels_last(), op("Mul", "x factors", "y")], feeds, "Mul")
+
+
 @given(channels=st.lists(CHANNELS, min_size=1, max_size=12))
 def test_concat(tuned, channels):
     feeds = normal(**{f"x{i}": (2, count, 7, 9) for i, count in enumerate(channels)})
