@@ -34,6 +34,7 @@ BENCHMARKS = {
     "n4": "paddle",
     "n5": "gpu_nets",
     "n6": "gpu_nets",
+    "n7": "training",
     "startup": "footprint",
     "memory": "footprint",
     "growth": "footprint",
