@@ -107,7 +107,7 @@ class UnpackSegments(Caffe2Operator):
             raise ShapeError(f"max_length is {self.max_length}, but X is packed to {x.shape[1]}")
         return Spec((0 if unify(lengths.shape[0], x.shape[0]) == 0 else None, *x.shape[2:]))
 
-    def run(self, lengths: Array, x: Array) -> Array:
+    def run(self, lengths: Array, x: Array) -> Any:
         check_lengths(lengths)
         if self.max_length < 0 and (longest := int(lengths.max(initial=0))) > x.shape[1]:
             raise DataError(

@@ -20,7 +20,7 @@ _MOST_PADDED = 16  # times the image. The plain kernel needs no padded copy
 _ONE = np.ones(1, np.float32)
 
 
-def _grid(counts: Sequence[int], strides: Sequence[int]) -> Array:
+def _grid(counts: Sequence[int], strides: Sequence[int]) -> Any:
     """The offset of every position, in order."""
     return np.asarray(strides) @ np.indices(counts).reshape(len(counts), -1)
 
