@@ -9,7 +9,7 @@ from pathlib import Path
 @functools.cache
 def _modules() -> dict[str, str]:
     """The module of each operator. Finding them in the source is a hundred times faster than importing it all."""
-    found = {}
+    found: dict[str, str] = {}
     for path in Path(__file__).parent.rglob("*.py"):
         module = ".".join([__name__, *path.relative_to(Path(__file__).parent).with_suffix("").parts])
         found |= dict.fromkeys(re.findall(r"^@register\nclass (\w+)", path.read_text("utf-8"), re.MULTILINE), module)

@@ -57,6 +57,7 @@ class Kernel(ABC):
     takes: Form = PLAIN  # for the inputs in `formed`, and the residual. Others are plain
     gives: Form = PLAIN
     formed: Sequence[int] | None = (0,)  # None: all
+    plain_outputs: Sequence[int] = ()  # those that stay channels first, such as a filter's gradient
     weights: Sequence[int] = ()  # inputs that only `prepare` reads
     # Kernels for different shapes of one operator share what was prepared, if this is equal.
     prepared_as: Hashable = None

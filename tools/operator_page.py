@@ -11,7 +11,8 @@ from blobflow.runtime.registry import registered
 
 _HEAD = """# Operators
 
-Generated from the schemas by `python -m blobflow.tools.operator_page`. `?` marks an optional blob, and `...` any number of them.
+Generated from the schemas by `python -m blobflow.tools.operator_page`.
+`?` marks an optional blob, and `...` any number of them.
 An argument that operators of a family share is described where it first appears.
 """
 

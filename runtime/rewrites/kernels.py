@@ -35,6 +35,7 @@ class _Chooser:
     def __init__(self, block: Block) -> None:
         self._block = block
         self._halves: dict[int, int] = {}  # the value that a kernel really wrote, by the one that the net sees
+        self._needed = {*block.leaving, *block.readers()}
         self.calls: list[Call] = []
 
     def add(self, call: Call) -> None:
@@ -52,6 +53,8 @@ class _Chooser:
         block, device = self._block, get_device(call.device)
         specs = [block.spec(value) for value in call.inputs]
         outputs = tail.calls[-1].outputs if tail.calls else call.outputs
+        if len(outputs) > 1 and call.node.output_ports[-1].host and outputs[-1] not in self._needed:
+            outputs = outputs[:-1]  # sizes, which Caffe2's nets must name and seldom read
         forms = [block.forms.get(self._halves.get(value, value), PLAIN) for value in call.inputs]
         request = Request(
             specs, list(map(block.spec, outputs)), forms, device, block.precision, block.hot, tail.epilogue
@@ -88,7 +91,7 @@ class _Chooser:
                 merged=merged,
             )
         )
-        plain = getattr(kernel, "plain_outputs", ())  # positions that stay channels first, such as a filter's gradient
+        plain = kernel.plain_outputs
         for i, (value, real) in enumerate(zip(outputs, written, strict=True)):
             form = kernel.gives if len(block.spec(value).shape) > 2 and i not in plain else Form(half=kernel.gives.half)
             block.forms[value], block.forms[real] = Form(form.channels_last), form
