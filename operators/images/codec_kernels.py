@@ -9,7 +9,7 @@ import os
 import numpy as np
 import simplejpeg  # type: ignore[import-untyped]
 
-from blobflow.operators.images.headers import Header, plain_jpeg, plain_png
+from blobflow.operators.images.headers import Header, plain_jpeg, plain_png, plain_pnm, plain_tiff
 from blobflow.proto.errors import DataError
 from blobflow.runtime.values import Array
 
@@ -23,7 +23,7 @@ def decode(data: bytes, header: Header, color: str, target: Array, rows: int) ->
     """Fills `target`, which has the upright image's shape, at least down to `rows`. Raises DataError."""
     turn = _TURNS.get(header.orientation)
     if header.format != "JPEG":
-        pixels = _by_opencv(plain_png(data) if header.format == "PNG" else data, header, color)
+        pixels = _by_opencv(data, header, color)
         turn = None if header.format == "TIFF" else turn  # OpenCV always turns those
     elif turn or header.components == 4:
         pixels = _jpeg(data, header, color, None)
@@ -86,6 +86,8 @@ def _by_opencv(data: bytes, header: Header, color: str, cause: str = "") -> Arra
 
     if "OPENCV_LOG_LEVEL" not in os.environ:
         getattr(cv2.utils, "logging", cv2).setLogLevel(0)
+    data, white = plain_pnm(data)
+    data = plain_png(data) if header.format == "PNG" else plain_tiff(data) if header.format == "TIFF" else data
     flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
     try:
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
@@ -93,8 +95,8 @@ def _by_opencv(data: bytes, header: Header, color: str, cause: str = "") -> Arra
         pixels = None
     if pixels is None:
         raise DataError(f"the {header.format} is cut short or damaged, and cannot be decoded{cause}")
-    if pixels.dtype == np.uint16:
-        pixels = cv2.convertScaleAbs(pixels, alpha=1 / 257)
+    if white or pixels.dtype == np.uint16:
+        pixels = cv2.convertScaleAbs(pixels, alpha=255 / (white or 65535))
     elif pixels.dtype != np.uint8:
         raise DataError(f"the {header.format} holds {pixels.dtype}, and only unsigned 8 and 16 bits can be decoded")
     return recolored(pixels, color)

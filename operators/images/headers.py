@@ -10,13 +10,16 @@ from blobflow.proto.errors import DataError
 
 MAX_PIXELS = 1 << 27
 
-_ORIENTATION, _WIDTH, _HEIGHT = 274, 256, 257  # TIFF tags
+_ORIENTATION, _WIDTH, _HEIGHT, _EXTRA_SAMPLES = 274, 256, 257, 338  # TIFF tags
+_BYTE_ORDERS = {b"II": "<", b"MM": ">"}
 _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # JPEG markers
 _NOTES = range(0xE0, 0xEE)
 _SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
 _SAMPLINGS = (b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
 _MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # one that a length follows
-_PNM_SIZE = re.compile(rb"P[1-6](?:\s|#[^\n]*\n)+(\d{1,12})(?:\s|#[^\n]*\n)+(\d{1,12})\s")
+_PNM_NUMBER = rb"(?:\s|#[^\n]*\n)+(\d{1,12})"
+_PNM_SIZE = re.compile(rb"P[1-6]" + _PNM_NUMBER * 2 + rb"\s")
+_PNM_WHITE = re.compile(rb"P[2356]" + _PNM_NUMBER * 3 + rb"\s")
 
 
 class Header(NamedTuple):
@@ -124,6 +127,24 @@ def plain_jpeg(data: bytes) -> bytes:
     )
 
 
+def plain_tiff(data: bytes) -> bytes:
+    """With its alpha marked as already applied, or libtiff would darken the colours by it."""
+    order = _BYTE_ORDERS[data[:2]]
+    (start,) = struct.unpack_from(f"{order}I", data, 4)
+    apart, applied = (struct.pack(f"{order}HHIH", _EXTRA_SAMPLES, 3, 1, kind) for kind in (2, 1))
+    if _tiff_tags(data).get(_EXTRA_SAMPLES) != 2:
+        return data
+    return data[:start] + data[start:].replace(apart, applied, 1)
+
+
+def plain_pnm(data: bytes) -> tuple[bytes, int | None]:
+    """A file that claims the whole range of its samples, and its real white. OpenCV heeds that in some files only."""
+    found = _PNM_WHITE.match(data)
+    if not found or not 0 < (white := int(found[3])) < 65535 or white == 255:
+        return data, None
+    return b"%b%d%b" % (data[: found.start(3)], 255 if white < 255 else 65535, data[found.end(3) :]), white
+
+
 def _png(data: bytes) -> tuple[int, ...]:
     chunks = dict(png_chunks(data))
     width, height = struct.unpack_from(">II", chunks[b"IHDR"], 8)
@@ -134,7 +155,7 @@ def _png(data: bytes) -> tuple[int, ...]:
 
 def _tiff_tags(data: bytes) -> dict[int, int]:
     """The tags of the first directory that hold one integer."""
-    order = {b"II": "<", b"MM": ">"}[data[:2]]
+    order = _BYTE_ORDERS[data[:2]]
     (start,) = struct.unpack_from(f"{order}I", data, 4)
     (count,) = struct.unpack_from(f"{order}H", data, start)
     entries = struct.iter_unpack(f"{order}HHI4s", data[start + 2 : start + 2 + 12 * count])

@@ -206,3 +206,17 @@ def test_the_hardware_takes_ordinary_jpegs(color):
         pytest.skip("needs nvImageCodec and a hardware decoder")
     shapes = np.array([(*picture(i).shape[:2], 1 if color == "gray" else 3) for i in range(9)])
     assert color in hardware.colors and all(hardware.decode([encoded(picture(i)) for i in range(9)], shapes, color)[0])
+
+
+@pytest.mark.parametrize("compression", [None, "tiff_lzw"])
+def test_a_tiffs_alpha_is_dropped_and_not_blended(compression):
+    pixels = np.random.default_rng(0).integers(0, 256, (9, 13, 4), np.uint8)
+    (image,) = bf.ops.DecodeImage()([encoded(pixels, "TIFF", compression=compression)])
+    assert np.array_equal(image, pixels[..., :3])
+
+
+@pytest.mark.parametrize("white", [15, 255, 1023, 65535])
+def test_a_pnm_is_scaled_by_its_own_white(white):
+    values = np.array([0, white // 3, white], "u1" if white < 256 else ">u2")
+    files = [b"P5 3 1 %d\n%b" % (white, values.tobytes()), b"P2\n# text\n3 1\n%d\n%d %d %d\n" % (white, *values)]
+    assert [image[0, :, 0].tolist() for image in bf.ops.DecodeImage()(files)] == [[0, 85, 255]] * 2
