@@ -1,5 +1,6 @@
 """`cache`: later epochs read and decode only what did not fit, and give what they would have given anyway."""
 
+import threading
 from collections import Counter
 
 import numpy as np
@@ -29,12 +30,14 @@ def epochs(stream, count=3):
 def counts(monkeypatch):
     """How many files have been looked for, and how many taken up for decoding."""
     counted, ranges, start = [], ImageFiles.ranges, Encoded.__init__
-    monkeypatch.setattr(ImageFiles, "ranges", lambda s, ids: (counted.extend(["read"] * len(ids)), ranges(s, ids))[1])
-    monkeypatch.setattr(
-        Encoded,
-        "__init__",
-        lambda e, files, *more: (counted.extend(["decoded"] * len(files)), start(e, files, *more))[1],
-    )
+    leftover = set(threading.enumerate()) - {threading.current_thread()}  # an earlier stream may be ending a batch
+
+    def count(what, items):
+        if threading.current_thread() not in leftover:
+            counted.extend([what] * len(items))
+
+    monkeypatch.setattr(ImageFiles, "ranges", lambda s, ids: count("read", ids) or ranges(s, ids))
+    monkeypatch.setattr(Encoded, "__init__", lambda e, files, *more: count("decoded", files) or start(e, files, *more))
     return counted
 
 
