@@ -5,17 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.mapping import Function, RecordFunction, describe, samples_of
-from blobflow.pipeline import Pipeline, set_arguments, with_arguments
+from blobflow.map_trial import try_out
+from blobflow.operators.mapping import Function, RecordFunction, describe
+from blobflow.pipeline import set_arguments
 from blobflow.proto import NetDef
-from blobflow.proto.errors import DataError, EndOfData, NetError, did_you_mean
+from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.proto.tensors import STRING
-from blobflow.readers.file_reader import FileReader
-from blobflow.readers.reader import ALWAYS_SKIPPABLE
-from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.per_sample import raise_named
 from blobflow.runtime.spec import Kind, Spec
-from blobflow.runtime.work import BadSample
 from blobflow.runtime.workspace import Workspace
 
 _IMAGE_KEYWORDS = ("size", "resize", "color", "mean", "std", "image_field", "max_pixels")
@@ -24,17 +20,18 @@ KEYWORDS = ("image", *_IMAGE_KEYWORDS, "map")
 _MODES = ("train", "eval", "decode")
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 _IMAGE_NAMES = ("image", "image/encoded", "images", "img", "jpg", "jpeg", "png", "webp")
-_UNSAID = ("last_batch", "num_shards", "shard_id", "cache", "cache_mb", "epochs")
-# A reader for a look at the first few records. All shards see the same ones.
-_TRIAL = {"batch_size": ALWAYS_SKIPPABLE - 2, "on_error": "skip", "prefetch": 0, **dict.fromkeys(_UNSAID)}
 
 
 def add_preprocessing(
-    net: NetDef, workspace: Workspace, fields: Mapping[str, Spec], options: Mapping[str, Any]
+    net: NetDef,
+    workspace: Workspace,
+    fields: Mapping[str, Spec],
+    options: Mapping[str, Any],
+    selection: tuple[Any, Any],
 ) -> list[str]:
     """Appends operators to a net that ends in a Read of `fields`, and sets its outputs. `map` comes after `image`.
 
-    It returns the outputs that `map` gives as `str`. Blobs hold them as UTF-8.
+    `selection` is the indices and weights. It returns the outputs that `map` gives as `str`. Blobs hold them as UTF-8.
     """
     given = {name: value for name, value in options.items() if value is not None}
     batched = not any(a.name == "batch_size" and a.i == 0 for op in net.op if op.type == "CreateReader" for a in op.arg)
@@ -45,7 +42,7 @@ def add_preprocessing(
     elif stray := [name for name in _IMAGE_KEYWORDS if name in given]:
         raise NetError(f"{stray[0]}= goes with image=", 'add image="train" or image="eval"')
     if "map" in given:
-        names, texts = _add_map(net, workspace, names, given["map"], batched)
+        names, texts = _add_map(net, workspace, names, given["map"], batched, selection)
     net.external_output[:] = names
     return texts
 
@@ -139,12 +136,12 @@ def _statistics(given: Mapping[str, Any], channels: int | None, floats: bool) ->
 
 
 def _add_map(
-    net: NetDef, workspace: Workspace, names: list[str], function: Function, batched: bool
+    net: NetDef, workspace: Workspace, names: list[str], function: Function, batched: bool, selection: tuple[Any, Any]
 ) -> tuple[list[str], list[str]]:
     if not callable(function):
         raise NetError(f"map= must be a function of a sample and a generator, not {function!r}")
-    blob = _unused("map_function", net, workspace)
-    tried = _try_out(net, workspace, names, function)
+    blob = _unused("stream/map", net, workspace)
+    tried = try_out(net, workspace, names, function, *selection)
     held = workspace.blobs[blob] = RecordFunction(function, describe(tried))
     results = [field.name for field in held.fields]
     _add(net, "Map", [blob, *names], results, batched=None if batched else False)
@@ -154,30 +151,3 @@ def _add_map(
 
 def _is_text(value: Any) -> bool:
     return any(isinstance(item, str) for item in np.asarray(value, object).flat)
-
-
-def _try_out(net: NetDef, workspace: Workspace, names: list[str], function: Function) -> list[Mapping[str, Any]]:
-    """The function's results for the first records. One that fails is left for the stream to report."""
-    trial = Pipeline(workspace, with_arguments(net, {"CreateReader": _TRIAL}), names)
-    reader, *others = trial.sources.values() or [None]
-    if others or not isinstance(reader, FileReader):
-        raise NetError("map= is tried on the first records, so it needs a net with one CreateReader, on files")
-    try:
-        columns, (rows,) = trial.step()
-    except EndOfData:
-        raise DataError(f"{reader.name} holds no records") from None
-    finally:
-        reader.close()
-    if not len(rows.ids):
-        raise DataError(f"{reader.skipped[0]}: {reader.skipped[0].reason}")
-    results, failures = [], []
-    for row, sample in enumerate(samples_of(names, [move(column, CPU) for column in columns])):
-        try:
-            result = function(sample, np.random.default_rng(row))
-            describe([result])
-            results.append(result)
-        except Exception as error:
-            failures.append((error.error if isinstance(error, BadSample) else error, rows.source(rows.ids[row])))
-    if not results:
-        raise_named(*failures[0])
-    return results

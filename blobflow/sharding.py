@@ -29,7 +29,7 @@ def shard_arguments(shard: object, net: NetDef, keywords: Mapping[str, Any]) -> 
         job = _job()
         return dict(zip(_ARGUMENTS, job[1:], strict=True)) if job else {}
     in_net = any(argument.name == "num_shards" for op in net.op for argument in op.arg)
-    if not (given or in_net) and (job := _job()) and job[1] > 1:
+    if not ("num_shards" in given or in_net) and (job := _job()) and job[1] > 1:
         raise NetError(
             f"this is one of {job[1]} processes ({job[0]} says so), and each would read the same records",
             'give shard="auto" to split the data between them, or shard=None for each to read all of it',

@@ -21,9 +21,10 @@ from blobflow.readers.stores.base import Store, picked
 from blobflow.readers.stores.objects import Objects
 from blobflow.readers.stores.plain import as_array
 from blobflow.runtime.declarations import declared_spec, default_of, field_def
+from blobflow.runtime.spec import Field
 from blobflow.runtime.workspace import Workspace
 
-Asked: TypeAlias = str | Mapping[str, Any] | FieldDef  # a field's name, or its declaration
+Asked: TypeAlias = str | Mapping[str, Any] | Field | FieldDef  # a field's name, or its declaration
 
 _NET_SUFFIXES = (".pbtxt", ".pb", ".prototxt", ".textproto", ".txtpb")
 
@@ -48,6 +49,8 @@ def declaration_of(asked: Asked) -> FieldDef:
     """A dict has the members of a net's `field`, and a plain value as its default."""
     if isinstance(asked, FieldDef):
         return asked
+    if isinstance(asked, Field):
+        return field_def(asked)
     try:
         members: dict[str, Any] = {"name": asked} if isinstance(asked, str) else dict(asked)
         default = members.pop("default", None)
@@ -88,8 +91,8 @@ def write_net(
     declared = declared_spec(VarDef(name="fields", kind=VarDef.READER, field=asked)).fields
     names = [field.name for field in asked]
     net = NetDef(name="stream")
-    db = _unused("db", workspace, names)
     if isinstance(source, str | os.PathLike):
+        db = _unused("db", workspace, names)
         if names and Location(workspace.folder, os.fspath(source), db_type or "").holds_arrays():
             net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in names])
         set_arguments(net.op.add(type="CreateDB", output=[db]), {"db": source, "db_type": db_type})
@@ -97,6 +100,7 @@ def write_net(
         database = workspace.blobs[db]
     else:
         store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
+        db = _unused("stream/db", workspace, names)  # nothing makes it again, so no field may overwrite it
         database = workspace.blobs[db] = Database(InMemory(workspace.folder, store.name, store=store), 1, 0, None)
         net.external_input.append(db)
 

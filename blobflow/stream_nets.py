@@ -41,6 +41,7 @@ class Request:
     shard: object
     db: PathLike | None
     db_type: str | None
+    selection: tuple[Any, Any]  # indices and weights
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,9 @@ def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None,
         held = {name: value for name, value in workspace.blobs.items() if name in workspace}
         specs = infer(net, held, root=workspace.folder.root)
         outputs = picked(f'net "{net.name}"', specs, net.external_output, "blob") if net.external_output else []
-        texts = add_preprocessing(net, workspace, {name: specs[name] for name in outputs}, request.options)
+        texts = add_preprocessing(
+            net, workspace, {name: specs[name] for name in outputs}, request.options, request.selection
+        )
     return Prepared(
         net, list(dict.fromkeys(net.external_output)) if asked is None else [f.name for f in asked], written, texts
     )
@@ -114,7 +117,12 @@ def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None
             options["map"] = _taking_text(options["map"], written.texts)
         batch = 0 if arguments.get("batch_size") == 0 else "N"
         specs = {field.name: field.batched(batch) for field in written.fields}
-        texts = list(dict.fromkeys([*texts, *add_preprocessing(net, workspace, specs, options)]))
+        texts = list(dict.fromkeys([*texts, *add_preprocessing(net, workspace, specs, options, request.selection)]))
+    for name in ROW_FIELDS.keys() & net.external_output if asked is None or maps else ():
+        raise NetError(
+            f'a field is named "{name}", which is the stream\'s own key for its rows',
+            "rename it, or pick the others with fields=",
+        )
     names = list(net.external_output) if asked is None else [field.name for field in asked]
     if maps and asked:
         names = [*net.external_output, *(name for name in names if name in ROW_FIELDS)]

@@ -60,7 +60,7 @@ def stream(
     try:
         for name, value in (feeds or {}).items():
             own.feed(name, value)
-        request = Request(fields, keywords, options, shard, db, db_type)
+        request = Request(fields, keywords, options, shard, db, db_type, (indices, weights))
         return Stream(own, prepare(source, own, request), indices, weights, output, workspace is None)
     except BaseException:
         if workspace is None:

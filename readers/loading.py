@@ -20,6 +20,8 @@ from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.values import Value
 from blobflow.runtime.work import BadSample, Draws
 
+_EPOCH_BITS = 24  # more epochs than any run makes; a resumed run relies on this number
+
 
 @dataclass(frozen=True)
 class Route:
@@ -29,6 +31,24 @@ class Route:
     stage: BoundStage | None
     workers: Workers | None
     helpers: int
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The rows of consecutive batches, from the batch `number` on. Those after the first `real` are padding."""
+
+    number: int
+    ids: Ids
+    real: int
+    repeats: Ids | None
+
+    def only(self, rows: Ids, number: int) -> "_Run":
+        repeats = None if self.repeats is None else self.repeats[rows]
+        return _Run(number, self.ids[rows], int(np.count_nonzero(rows < self.real)), repeats)
+
+    def epochs(self, epoch: int | Ids, rows: slice) -> int | Ids:
+        """What random numbers follow from. A record that comes again gets new ones, as if in an epoch far away."""
+        return epoch if self.repeats is None else epoch + (self.repeats[rows] << _EPOCH_BITS)
 
 
 class Loader:
@@ -50,18 +70,19 @@ class Loader:
         loaded: list[Batch | Exception] = []
         try:
             ids, real = self._order.records(first, batches)
+            run = _Run(first, ids, real, self._order.repeats(first, batches))
             try:
-                return list(self._assemble(first, ids, real, self._parser_for(self._fields), route))
+                return list(self._assemble(run, self._parser_for(self._fields), route))
             except (BadRecord, BadSample):
                 size = self._order.size
                 for number, start in enumerate(range(0, len(ids), size), first):
-                    loaded.append(self._salvage(number, ids[start : start + size], max(0, real - start), route))
+                    loaded.append(self._salvage(run.only(np.arange(start, min(start + size, len(ids))), number), route))
         except Exception as error:
             loaded.append(error)
         return loaded
 
-    def _columns(self, number: int, ids: Ids, parser: Parser, route: Route) -> tuple[list[Value], list[Value] | None]:
-        draws = functools.partial(self._draws, number, ids)
+    def _columns(self, run: _Run, parser: Parser, route: Route) -> tuple[list[Value], list[Value] | None]:
+        ids, draws = run.ids, functools.partial(self._draws, run)
         request = Request(route.stage, draws, self.record_bytes, route.workers, route.helpers)
         if self._options.cache and parser.fields == self._fields:
             cache = self._cache_for(route.delivery, request.stage_for(parser))
@@ -71,10 +92,11 @@ class Loader:
         finally:
             self._store.check_unchanged()
 
-    def _draws(self, number: int, ids: Ids) -> Draws:
-        order = self._order
+    def _draws(self, run: _Run) -> Draws:
+        order, number, ids = self._order, run.number, run.ids
         epochs = [order.draw(number + batch)[1] for batch in range(-(-len(ids) // order.size))]
-        return Draws(order.draw(number)[0], np.array(epochs, np.int64).repeat(order.size)[: len(ids)], ids)
+        by_row = np.array(epochs, np.int64).repeat(order.size)[: len(ids)]
+        return Draws(order.draw(number)[0], run.epochs(by_row, slice(None)), ids)
 
     def _cache_for(self, delivery: Delivery, stage: BoundStage | None) -> RecordCache:
         """There is one, so that the budget holds. Another device or decoder starts it afresh."""
@@ -84,9 +106,9 @@ class Loader:
                 self._cache = key, RecordCache(len(self._store), None if megabytes is None else megabytes << 20)
             return self._cache[1]
 
-    def _assemble(self, number: int, ids: Ids, real: int, parser: Parser, route: Route) -> list[Batch]:
+    def _assemble(self, run: _Run, parser: Parser, route: Route) -> list[Batch]:
         delivery, size, batched = route.delivery, self._order.size, self._batched
-        columns, staged = self._columns(number, ids, parser, route)
+        ids, (columns, staged) = run.ids, self._columns(run, parser, route)
         batches = []
         for first in range(0, max(1, len(ids)), size):
             stop = min(first + size, len(ids))
@@ -95,26 +117,25 @@ class Loader:
                 cut(column, field, first, stop, whole) for column, field in zip(columns, parser.fields, strict=True)
             ]
             outputs = staged and [cut(column, None, first, stop, whole) for column in staged]
-            draw = self._order.draw(number + first // size)
-            rows = Rows(ids[first:stop], max(0, min(real, stop) - first), self._store.source, draw)
+            seed, epoch = self._order.draw(run.number + first // size)
+            draw = seed, run.epochs(epoch, slice(first, stop))
+            rows = Rows(ids[first:stop], max(0, min(run.real, stop) - first), self._store.source, draw)
             batches.append(Batch(fields, outputs, route.stage, delivery.device, rows))
         return batches
 
-    def _salvage(self, number: int, ids: Ids, real: int, route: Route) -> Batch:
+    def _salvage(self, run: _Run, route: Route) -> Batch:
         """One batch, parsed in order and on this thread, so that the first bad record is the one that is named."""
         alone, left_out = Route(route.delivery, route.stage, route.workers, 0), []
         while True:
             try:
-                (batch,) = self._assemble(
-                    number, ids, min(real, len(ids)), self._parser_for(self._fields_of(ids)), alone
-                )
+                (batch,) = self._assemble(run, self._parser_for(self._fields_of(run.ids)), alone)
             except (BadRecord, BadSample) as bad:
-                source = self._store.source(int(ids[bad.row]))
+                record = int(run.ids[bad.row])
+                source = self._store.source(record)
                 if not self._skip:
                     raise_named(bad.error, source)
-                left_out.append(skipped(bad.error, source, int(ids[bad.row])))
-                good = ids != ids[bad.row]  # padding repeats a record
-                ids, real = ids[good], int(np.count_nonzero(good[:real]))
+                left_out.append(skipped(bad.error, source, record))
+                run = run.only(np.flatnonzero(run.ids != record), run.number)  # padding repeats a record
             else:
                 batch.skipped = left_out
                 return batch

@@ -24,6 +24,10 @@ class Order(ABC):
     def records(self, first: int, batches: int) -> tuple[Ids, int]:
         """The records of such a run, and how many of them are real. The rest are padding."""
 
+    def repeats(self, first: int, batches: int) -> Ids | None:
+        """For each of those records, a number that differs each time that it comes in an epoch. None stands for 0."""
+        return None
+
 
 @dataclass(frozen=True)
 class Epochs(Order):
@@ -63,6 +67,14 @@ class Epochs(Order):
         return min(most, self.batches - first % self.batches)
 
     def records(self, first: int, batches: int) -> tuple[Ids, int]:
+        entries, real = self._entries(first, batches)
+        return self.selection.records(entries, *self.draw(first)) if self.selection else entries, real
+
+    def repeats(self, first: int, batches: int) -> Ids | None:
+        return self.selection.repeats(self._entries(first, batches)[0]) if self.selection else None
+
+    def _entries(self, first: int, batches: int) -> tuple[Ids, int]:
+        """Like `records`, but with a selection these are places in it."""
         epoch, batch = divmod(first, self.batches)
         taken = self.positions[batch * self.size : (batch + batches) * self.size]
         ids = np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
@@ -73,7 +85,7 @@ class Epochs(Order):
             from blobflow.readers.order_kernels import permute
 
             permute(ids, np.empty_like(ids), self.count, self.seed, epoch)
-        return self.selection.records(ids, self.seed, epoch) if self.selection else ids, len(taken)
+        return ids, len(taken)
 
 
 @dataclass(frozen=True)

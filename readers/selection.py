@@ -34,6 +34,22 @@ class Selection:
         ]
         return hashlib.sha256(b"".join(parts)).hexdigest()[:32]
 
+    @cached_property
+    def _occurrences(self) -> Ids | None:
+        """For each entry of `indices`, how many before it are the same. None if all differ."""
+        if self.indices is None:
+            return None
+        order = np.argsort(self.indices, kind="stable")
+        ranked, counts = self.indices[order], np.empty_like(order)
+        counts[order] = np.arange(len(order)) - ranked.searchsorted(ranked)
+        return counts if counts.any() else None
+
+    def repeats(self, positions: Ids) -> Ids | None:
+        """Numbers that tell apart the times that a record comes in one epoch. None if each comes once."""
+        if self.cumulative is not None:
+            return positions
+        return None if self._occurrences is None else self._occurrences[positions]
+
     def records(self, positions: Ids, seed: int, epoch: int) -> Ids:
         if self.cumulative is not None:
             from blobflow.readers.order_kernels import uniform

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
 
 import numpy as np
 
-from blobflow.proto.errors import Error
+from blobflow.proto.errors import DataError, EndOfData, Error
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import Gpu
@@ -86,6 +86,8 @@ def _only_sample(batch: Value) -> Value:
 
 def raise_named(error: Exception, source: str) -> NoReturn:
     """Raises the error with its record's source in it. It may be the user's own, so it keeps its type and traceback."""
+    if isinstance(error, StopIteration | EndOfData):  # as they are, these would end the consumer's loop in silence
+        raise DataError(f"{source}: {type(error).__name__} was raised while it was processed") from error
     if isinstance(error, Error):
         error.message = f"{source}: {error.message}"
         error.args = (error.message,)

@@ -195,6 +195,54 @@ def test_an_error_in_map_names_its_record_or_is_skipped(at, result, error, messa
     assert len(seen) == at // 2 and len(stream.skipped) == 1
 
 
+@pytest.mark.parametrize("error", [StopIteration, bf.EndOfData])
+def test_map_cannot_end_the_loop(error):
+    stream = bf.stream(NUMBERS, map=lambda sample, rng: fail(error("over")) if sample["i"] == 25 else sample)
+    with pytest.raises(bf.DataError, match=f"record 25: {error.__name__} was raised"):
+        list(stream)
+
+
+@pytest.mark.parametrize(
+    "selection", [{"indices": range(100, 110)}, {"weights": np.arange(110) >= 100}], ids=["indices", "weights"]
+)
+def test_map_sees_only_the_records_that_are_selected(selection):
+    seen = set()
+    list(bf.stream({"i": np.arange(110)}, map=lambda sample, rng: seen.add(int(sample["i"])) or sample, **selection))
+    assert seen == set(range(100, 110))
+
+
+def test_map_is_tried_past_bad_records_at_the_start(tmp_path):
+    options = {"image": "eval", "size": 4, "map": lambda sample, rng: sample}
+    (batch,) = bf.stream(folder(tmp_path / "a", 12, changed=dict.fromkeys(range(9), b"x")), on_error="skip", **options)
+    assert batch["label"].tolist() == [9, 10, 11]
+    with pytest.raises(bf.DataError, match="^000/image.jpg: it is not an image"):
+        bf.stream(folder(tmp_path / "b", 20, changed=dict.fromkeys(range(20), b"x")), **options)
+
+
+@pytest.mark.parametrize(
+    "selection", [{"indices": [2, 1, 2, 0, 2, 2]}, {"weights": [1, 1, 1, 1, 9, 0]}], ids=["indices", "weights"]
+)
+def test_a_record_that_comes_again_gets_a_new_crop(tmp_path, device, selection):
+    def crops(on=device, **more):
+        stream = bf.stream(tmp_path, on, image="train", size=8, shuffle=True, on_error="skip", **selection, **more)
+        return [image.tobytes() for batch in stream for image in host(batch["image"])]
+
+    folder(tmp_path, 6, "PNG", changed={1: b"x"})
+    whole = crops()
+    assert len(set(whole)) == len(whole) > 4
+    assert crops(batch_size=2, cache=1) == whole == crops(num_shards=2, shard_id=0) + crops(num_shards=2, shard_id=1)
+
+
+def test_a_repeated_record_draws_alike_in_the_interpreter_and_at_first_as_if_alone():
+    def draws(indices, **options):
+        with bf.Workspace(**options) as ws:
+            stream = bf.stream(NUMBERS, map=lambda sample, rng: {"r": rng.random()}, indices=indices, workspace=ws)
+            return next(iter(stream))["r"].tolist()
+
+    assert draws([7, 3, 7]) == draws([7, 3, 7], optimize=False)
+    assert draws([7, 3, 7])[:2] == draws([3, 7])[::-1]
+
+
 def test_a_shape_that_first_varies_late_makes_its_batch_ragged():
     batches = bf.stream(NUMBERS, map=lambda sample, rng: {"x": np.zeros(2 + (sample["i"] == 30))}, batch_size=20)
     assert [type(batch["x"]) for batch in batches] == [np.ndarray, bf.TensorList]

@@ -216,3 +216,33 @@ def test_a_torch_model_learns_from_a_folder_and_a_resumed_run_repeats_its_crops(
     next(loop)
     resumed.load_state_dict(json.loads(json.dumps(stream.state_dict())))
     assert [torch.equal(a["image"], b["image"]) for a, b in zip(loop, resumed, strict=True)] == [True, True]
+
+
+def test_fields_takes_a_field_as_a_net_does():
+    (batch,) = bf.stream({"i": np.arange(3), "j": np.arange(3)}, fields=[bf.Field("i", np.dtype(np.int32), ())])
+    assert list(batch) == ["i"] and batch["i"].dtype == np.int32
+
+
+@pytest.mark.parametrize("saved", [False, True])
+@pytest.mark.parametrize("function", [None, lambda sample, rng: sample | {"map_function": 0}])
+def test_fields_may_have_the_names_of_handles(tmp_path, saved, function):
+    data = {"db": np.arange(9), "reader": np.arange(9)}
+    np.savez(tmp_path / "data.npz", **data)
+    stream = bf.stream(tmp_path / "data.npz" if saved else data, batch_size=2, map=function)
+    assert rows(stream, "db") == rows(stream, "reader") == list(range(9))
+
+
+def test_a_field_is_not_replaced_by_the_streams_own():
+    data = {"_index": np.arange(5, 8), "i": np.arange(3)}
+    with pytest.raises(bf.NetError, match='a field is named "_index"'):
+        bf.stream(data)
+    with pytest.raises(bf.NetError, match='a field is named "_valid"'):
+        bf.stream(data, fields=["i"], map=lambda sample, rng: sample | {"_valid": False})
+    assert rows(bf.stream(data, fields=["i", "_index"]), "_index") == [0, 1, 2]
+
+
+def test_a_shard_id_alone_does_not_state_the_sharding(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    with pytest.raises(bf.NetError, match="each would read the same records"):
+        bf.stream(DATA, shard_id=0)
