@@ -54,13 +54,21 @@ class RecordFunction(Handle):
             state["state"]["state"] = words
             bits.state = state
             try:
-                results.append(function(sample, rng))
+                result = function(sample, rng)
             except Exception as error:
                 raise BadSample(row, error) from None
-            if type(results[-1]) is not dict or results[-1].keys() != self._names:
-                _checked(results[-1], row, self._names)
+            if type(result) is not dict or result.keys() != self._names:
+                _checked(result, row, self._names)
+            results.append({name: _own(value) for name, value in result.items()})
         self.is_quick = time.thread_time() - start < _QUICK_SECONDS * len(samples)
         return results
+
+
+def _own(value: Any) -> Any:
+    """The function may fill the same array, list or tensor again for the next record."""
+    if type(value) is np.ndarray or type(value) is list:
+        return value.copy()
+    return value.clone() if hasattr(value, "clone") else value
 
 
 def samples_of(names: Sequence[str], columns: Sequence[Value], rows: slice = slice(None)) -> list[dict[str, Any]]:

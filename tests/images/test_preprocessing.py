@@ -246,3 +246,14 @@ def test_a_repeated_record_draws_alike_in_the_interpreter_and_at_first_as_if_alo
 def test_a_shape_that_first_varies_late_makes_its_batch_ragged():
     batches = bf.stream(NUMBERS, map=lambda sample, rng: {"x": np.zeros(2 + (sample["i"] == 30))}, batch_size=20)
     assert [type(batch["x"]) for batch in batches] == [np.ndarray, bf.TensorList]
+
+
+def test_map_may_return_the_same_array_each_time():
+    scratch = np.zeros(2)
+
+    def fill(sample, rng):
+        scratch[:] = sample["x"]
+        return {"y": scratch}
+
+    (batch,) = bf.stream({"x": np.arange(5.0)}, map=fill, threads=1)
+    assert batch["y"][:, 0].tolist() == [0, 1, 2, 3, 4]
