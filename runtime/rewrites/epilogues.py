@@ -18,7 +18,8 @@ from blobflow.runtime.values import Array
 
 class _Input(NamedTuple):
     value: int
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # in as many dimensions as the output has
+    is_whole: bool  # it has the output's shape as it is, so that a kernel can take both in one form
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def _extended(block: Block, tail: Tail, call: Call, value: int, axis: int, stead
     def term_for(other: int, shape: tuple[int, ...]) -> Any:
         if other == value and shape == output.shape:
             return tracer.input
-        return tracer.operand(_Input(other, shape), block.spec(other).dtype)
+        spec = block.spec(other)
+        return tracer.operand(_Input(other, shape, spec.shape == shape == output.shape), spec.dtype)
 
     result, latest = trace(block, call, term_for), 0
     for number, step in enumerate(tracer.steps[1:], 1):
@@ -83,16 +85,13 @@ def _extended(block: Block, tail: Tail, call: Call, value: int, axis: int, stead
         other = tracer.steps[second if first == latest else first]
         if other.name != "operand" or (first != latest and step.name in ("subtract", "divide")):
             raise Untraceable
-        tail, latest = (
-            _with_step(tail, step.name, tracer.operands[other.arguments[0]], output.shape, axis, steady),
-            number,
-        )
+        tail, latest = _with_step(tail, step.name, tracer.operands[other.arguments[0]], axis, steady), number
     if result.step != latest:
         raise Untraceable
     return replace(tail, calls=(*tail.calls, call))
 
 
-def _with_step(tail: Tail, name: str, operand: Any, shape: Any, axis: int, steady: Collection[int]) -> Tail:
+def _with_step(tail: Tail, name: str, operand: Any, axis: int, steady: Collection[int]) -> Tail:
     epilogue, is_number = tail.epilogue, not isinstance(operand, _Input)
     clamped = epilogue.low is not None or epilogue.high is not None
     if name == "maximum" and is_number and not clamped and not np.isnan(operand):
@@ -103,7 +102,7 @@ def _with_step(tail: Tail, name: str, operand: Any, shape: Any, axis: int, stead
         raise Untraceable
     if is_number:
         return replace(tail, epilogue=Epilogue(affine=True), terms=(*tail.terms, (name, float(operand))))
-    if name == "add" and operand.shape == shape:
+    if name == "add" and operand.is_whole:
         return replace(tail, epilogue=replace(epilogue, residual=True), residual=operand.value)
     if operand.value in steady and all(size == 1 for i, size in enumerate(operand.shape) if i != axis):
         terms, parameters = (*tail.terms, (name, None)), (*tail.parameters, operand.value)

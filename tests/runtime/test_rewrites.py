@@ -173,6 +173,14 @@ def test_a_residual_block_is_one_kernel_whose_weights_are_prepared_once(device):
         assert len(MixKernel.prepared) == 2
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_adding_a_tensor_without_a_batch_dimension(device, batch):
+    source = net(op("Mix", "a w", "y"), op("Add", "y positions", "y"))
+    feeds = images(batch) | {"positions": images(1, 5)["a"][0]}
+    with workspace(device) as ws, workspace(optimize=False) as plain:
+        assert_close(results(ws, source, feeds, ["y"]), results(plain, source, feeds, ["y"]))
+
+
 def test_fusing_an_elementwise_chain_changes_no_bit_and_waits_for_a_second_run(device, monkeypatch):
     made, init = [], elementwise.FusedElementwise.__init__
     monkeypatch.setattr(elementwise.FusedElementwise, "__init__", lambda *given: (made.append(1), init(*given))[1])
