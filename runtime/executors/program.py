@@ -80,6 +80,7 @@ class Program(Interpreter):
         self._repeats = not store_wanted  # a model or a stream
         self._kept_values = set(self.kept.values())
         self._nodes: list[Node] | None = None  # those left once constants are folded
+        self._constants: list[int] = []
         self._live: set[Node] = set()
         self._last_reader: dict[int, Node] = {}
         self._steady = {value for name, value in graph.inputs.items() if name not in graph.written}
@@ -99,6 +100,8 @@ class Program(Interpreter):
                     segment = self._compile(cursor, env, context)
             elif segment.runs_until_hot >= 0:
                 self._warm(segment)
+            if cursor is self._first:
+                self._add_constants(env)
             self._run_code(segment.code, env, context)
             cursor = segment.following
 
@@ -149,12 +152,17 @@ class Program(Interpreter):
             folded = self._blank.copy()
             self.interpret([node for node in live if node in constants], folded, context, "cpu")
             self._blank = [freeze(value) for value in folded]
-            self._steady |= {value for value, held in enumerate(folded) if held is not None}
+            self._constants = [value for value, held in enumerate(folded) if held is not None]
+            self._steady.update(self._constants)
             self._nodes = [node for node in live if node not in constants and node not in self._opened]
             self._live = set(self._nodes)
             self._last_reader = {value: node for node in self._nodes for value in node.inputs}
-        for value in self._steady:  # this run may have started before the constants were there
-            if self._blank[value] is not None:
+        self._add_constants(env)
+
+    def _add_constants(self, env: Env) -> None:
+        """To a run that started before it, or another thread's run, had folded them."""
+        if self._constants and env[self._constants[0]] is None:
+            for value in self._constants:
                 env[value] = self._blank[value]
 
     def _compile(self, cursor: _Cursor, env: Env, context: Context) -> _Segment:

@@ -209,6 +209,20 @@ def test_threads_do_not_share_buffers(device):
             list(pool.map(work, range(8)))
 
 
+def test_a_run_that_starts_while_another_folds_the_constants(monkeypatch):
+    source = net(op("ConstantFill", "", "two", shape=[1], value=2.0), op("Mul", "var two", "y"))
+    with workspace() as ws:
+        executor = ws.executor(source)
+
+        def overtaken(env, context):
+            monkeypatch.undo()
+            ws.run(source)
+            executor._execute(env, context)
+
+        monkeypatch.setattr(executor, "_execute", overtaken)
+        np.testing.assert_array_equal(executor.results(executor.run(ws.context()), {}, ["y"])[0], weights()["var"] * 2)
+
+
 def test_unknown_settings():
     with pytest.raises(bf.NetError, match="precision must be one of float32, tf32, fp16"):
         bf.Workspace(precision="int8")
