@@ -1,11 +1,8 @@
 """The CPU's tuned kernels against the plain ones."""
 
 import os
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +15,7 @@ from blobflow.operators.tuned_cpu import conv_kernels, job_kernels, vector_kerne
 from blobflow.runtime.executors.lowering import KernelStep
 from support.conformance import DATA, Recorded
 from support.nets import net, op
+from support.processes import in_new_process
 
 ORDERS = st.sampled_from(["NCHW", "NHWC"])
 CHANNELS = st.sampled_from([1, 2, 3, 8, 15, 16, 17, 32, 40, 48, 63, 64, 65, 100])  # around every vector's width
@@ -337,14 +335,6 @@ def test_thread_count(monkeypatch, asked, most):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 4, 5}, raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert job_kernels.thread_count() == most
-
-
-def in_new_process(code, **environment):
-    root = Path(__file__).parents[2]
-    environment = os.environ | environment | {"PYTHONPATH": os.pathsep.join(map(str, (root, root / "tests")))}
-    done = subprocess.run([sys.executable, *code], cwd=root, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def run_case(name):
