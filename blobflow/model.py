@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.importers import Parts, import_model
+from blobflow.importers.fed_records import with_fed_records
 from blobflow.importers.finding import SAVED_MODEL
 from blobflow.importers.predictor import export_predictor
 from blobflow.model_specs import input_specs
@@ -97,6 +98,7 @@ class Model:
         ]
         self._queue_net = NetDef(name=graph.name, op=makers, var=parts.net.var)
         self._queues = self._make_queues(self._workspace)
+        self._fed_parts = with_fed_records(self._parts, graph, analysis) if self._queues else None
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -124,12 +126,15 @@ class Model:
         """The outputs, or the blobs in `fetch`. They are the caller's own, and on the GPU if a feed is.
 
         A feed may also stand in for a parameter, for this run. `lod` maps a feed to its lists of offsets.
+        Feeds for all the outputs of a `Read` stand in for a record of the model's queue, which is left as it is.
         A GPU feed is read as if on its library's current stream, and the host does not wait.
         """
         names = None if fetch is None else (fetch,) if isinstance(fetch, str) else tuple(fetch)
         executor, results = self._fetches.get(names) or self._prepare(names)
         is_mapping = type(feeds) is dict or isinstance(feeds, Mapping)
         if not (is_mapping and self._feedable.issuperset(feeds) and self._parts.inputs.keys() <= feeds.keys()):
+            if is_mapping and self._fed_parts and (feeds.keys() - self._feedable) & self._fed_parts.inputs.keys():
+                return self._fed.run(feeds, lod, names)
             raise self._wrong_names(feeds)
         if lod is not None and not (isinstance(lod, Mapping) and lod.keys() <= feeds.keys()):
             raise NetError("lod must map names of feeds to their lists of offsets", 'such as {"words": [[0, 2, 5]]}')
@@ -204,6 +209,11 @@ class Model:
 
     def __repr__(self) -> str:
         return f'<Model "{self._graph.name}": {", ".join(self._parts.inputs)} -> {", ".join(self._parts.outputs)}>'
+
+    @cached_property
+    def _fed(self) -> "Model":
+        assert self._fed_parts is not None
+        return Model(self._fed_parts, self._device, self._workspace.settings.precision)
 
     def _make_queues(self, workspace: Workspace) -> dict[str, BlobsQueue]:
         if self._queue_net.op:

@@ -1,16 +1,20 @@
 """What every kind of model comes down to, and the steps that importers share."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import NetError, counted, did_you_mean
+from blobflow.proto.tensors import MAX_RANK
 from blobflow.runtime import registry
 from blobflow.runtime.context import Blobs
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.values import Value
 from blobflow.runtime.workspace import Workspace
+
+_LARGEST_EXAMPLE = 1 << 24  # elements. A saved model makes a stand-in of each example's size
 
 
 @dataclass
@@ -84,6 +88,12 @@ def chosen_inputs(given: Sequence[str], reads: Iterable[str]) -> list[str]:
         if name not in known:
             raise NetError(f'inputs= names "{name}", which the net does not read', did_you_mean(str(name), known))
     return names
+
+
+def claimed_example(dims: Iterable[int]) -> tuple[int, ...] | None:
+    """For a shape that a file only states, where -1 is any size. None if it is too large to make."""
+    shape = tuple(max(size, 1) for size in dims)
+    return shape if len(shape) <= MAX_RANK and math.prod(shape) <= _LARGEST_EXAMPLE else None
 
 
 def example_shape(stand_in: Value) -> tuple[int, ...] | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blobflow.importers.parts import Parts, check_operators, chosen_inputs, outside_reads, run_init
+from blobflow.importers.parts import Parts, check_operators, chosen_inputs, claimed_example, outside_reads, run_init
 from blobflow.proto import Argument, NetDef
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.tensors import DATA_TYPES, from_array
@@ -14,6 +14,7 @@ from blobflow.runtime.blobs import spec_of
 from blobflow.runtime.values import Value
 
 _WEIGHTS = "weight_ops"  # the net's argument that counts those operators
+_EXAMPLE = "example_shape:"  # with an input's name, the argument that holds the shape of its example
 
 
 def as_single_net(parts: Parts) -> NetDef:
@@ -25,6 +26,7 @@ def as_single_net(parts: Parts) -> NetDef:
         net.op.add(type="GivenTensorFill", output=[name], arg=[*given, Argument(name="values", t=from_array(value))])
     net.MergeFrom(parts.net)
     net.arg.add(name=_WEIGHTS, i=len(parts.params))
+    net.arg.extend(Argument(name=_EXAMPLE + name, ints=shape) for name, shape in parts.inputs.items() if shape)
     net.external_input[:], net.external_output[:] = list(parts.inputs), parts.outputs
     return net
 
@@ -51,4 +53,10 @@ def import_single_net(path: Path, net: NetDef, inputs: Sequence[str] | None) -> 
     names += [name for name in reads if name not in made]
     params = {name: value for name, value in made.items() if name not in names}
     net.external_input[:] = list(dict.fromkeys([*names, *params]))
-    return Parts(net, params, dict.fromkeys(names), list(dict.fromkeys(net.external_output)), root)
+    examples: dict[str, tuple[int, ...] | None] = dict.fromkeys(names)
+    for at, argument in reversed(list(enumerate(net.arg))):
+        if str(argument.name).startswith(_EXAMPLE):
+            if (name := argument.name.removeprefix(_EXAMPLE)) in examples:
+                examples[name] = claimed_example(argument.ints)
+            del net.arg[at]
+    return Parts(net, params, examples, list(dict.fromkeys(net.external_output)), root)

@@ -149,6 +149,12 @@ def test_a_mistake_names_the_programs_operator(tmp_path):
         bf.load(program.save(tmp_path, "z"))
 
 
+def test_clipping_booleans_is_a_plain_error(tmp_path):
+    program = Program().feed("x", [2], "bool").op("clip", "X=x", "Out=y", min=0.0, max=1.0)
+    with pytest.raises(bf.Error, match=r'op 1 \(clip\): "x" is bool'):
+        bf.load(program.save(tmp_path, "y"))
+
+
 def test_an_output_for_training_cannot_be_fetched(tmp_path):
     program = Program().feed("x", [2]).op("reshape2", "X=x", "Out=y XShape=old", shape=[-1])
     with pytest.raises(bf.NetError, match='reads "old", which is no feed'):

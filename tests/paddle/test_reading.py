@@ -46,6 +46,33 @@ def test_the_recorded_program_gives_its_record_and_then_the_end(device):
             model.feed_into(ws)
 
 
+def test_feeds_for_the_fields_stand_in_for_a_record(device):
+    case, model = Recorded(DATA / "read_op"), bf.load(DATA / "read_op", device)
+    model.queue().fill([tuple(case.inputs.values())])
+    for feeds in (case.inputs, case.inputs, {}, case.inputs):
+        case.assert_matches(model.run(feeds))
+    with pytest.raises(bf.EndOfData):
+        model.run({})
+    with pytest.raises(bf.NetError, match='no feed is given for the input "label"'):
+        model.run({"image": case.inputs["image"]})
+    with pytest.raises(bf.ShapeError, match='"image" is declared'):
+        model.run(case.inputs | {"image": np.ones((4, 2, 3), "f")})
+
+
+def test_a_fed_field_takes_a_lod(tmp_path):
+    program = Program().reader("r", described([-1, 1], lod_level=1))
+    program.op("create_batch_reader", "UnderlyingReader=r", "Out=b", batch_size=2).op("read", "Reader=b", "Out=x")
+    model = bf.load(program.op("sequence_pool", "X=x", "Out=y", pooltype="SUM").save(tmp_path, "y"))
+    assert model.run({"x": np.ones((3, 1), "f")}, {"x": [[0, 1, 1, 3]]})["y"].tolist() == [[1], [0], [2]]
+
+
+def test_one_feed_cannot_stand_in_for_two_reads(tmp_path):
+    program = Program().reader("r", described([-1])).op("read", "Reader=r", "Out=x").op("assign", "X=x", "Out=y")
+    model = bf.load(program.op("read", "Reader=r", "Out=x").save(tmp_path, "x", "y"))
+    with pytest.raises(bf.NetError, match='no input or parameter "x"'):
+        model.run({"x": np.ones(1, "f")})
+
+
 def test_the_reader_becomes_a_declaration():
     model = bf.load(DATA / "read_op")
     specs = bf.infer(model.net, model.params)

@@ -8,7 +8,7 @@ import blobflow as bf
 from support import command
 from support.cases import assert_describes
 from support.nets import net, op
-from support.paddle import DATA, PUBLIC, RECORDED, Recorded
+from support.paddle import DATA, PUBLIC, RECORDED, Program, Recorded
 
 blobflow = command.blobflow
 
@@ -36,14 +36,32 @@ def test_the_net_runs_in_a_plain_workspace(folder, device):
 
 @pytest.mark.parametrize("folder", RECORDED)
 def test_a_model_survives_convert_save_and_pickle(folder, device, tmp_path, blobflow):
-    case, original = Recorded(folder), bf.load(folder)
+    case, original = Recorded(folder), bf.load(folder, device)
     assert blobflow("convert", folder, "net.pb")[0] == 0
     bf.load(tmp_path / "net.pb").save(tmp_path / "saved")
     converted, saved = (bf.load(tmp_path / name, device) for name in ("net.pb", "saved"))
     for model in (converted, saved, pickle.loads(pickle.dumps(saved))):
         assert (list(model.inputs), list(model.outputs)) == (list(original.inputs), list(original.outputs))
+        assert (model.inputs, model.outputs) == (original.inputs, original.outputs)
         assert model.params.keys() == original.params.keys()
         case.assert_matches(case.run(model))
+
+
+@pytest.mark.parametrize("folder", RECORDED)
+def test_the_net_can_be_checked_without_its_weights(folder):
+    case, model = Recorded(folder), bf.load(folder)
+    specs = bf.infer(model.net, model.inputs)
+    for name, result in zip(model.outputs, case.outputs, strict=True):
+        assert (specs[name].dtype, len(specs[name].shape)) == (result.dtype, result.ndim)
+        assert_describes(specs[name], result, name)
+
+
+def test_a_converted_net_keeps_the_shape_of_an_unchecked_feed(tmp_path, blobflow):
+    program = Program().feed("x", [-1, 3, 8, 8], checked=False).weight("w", np.ones((2, 3, 1, 1), "f"))
+    program.op("conv2d", "Input=x Filter=w", "Output=y").save(tmp_path, "y")
+    for source, target in (("model.pdmodel", "a.pbtxt"), ("a.pbtxt", "b.minidb")):
+        assert blobflow("convert", source, target)[0] == 0
+        assert bf.load(tmp_path / target).inputs["x"].shape == ("N", 3, None, None)
 
 
 @pytest.mark.parametrize("target", ["net.pbtxt", "folder", "file.minidb"])

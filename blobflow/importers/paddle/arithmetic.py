@@ -8,7 +8,7 @@ import numpy as np
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.importers.paddle.writer import Writer
-from blobflow.proto.errors import ShapeError
+from blobflow.proto.errors import DTypeError, ShapeError
 from blobflow.runtime.dims import axis_in
 
 
@@ -153,6 +153,8 @@ def scale(
 @rule()
 def clip(net: Writer, X: str, Min: str | None, Max: str | None, Out: str, *, min: float, max: float) -> None:
     dtype = net.dtype(X)
+    if dtype.kind == "b":
+        raise DTypeError(f'"{X}" is bool, but must hold numbers')
     if dtype.kind == "f" and not (Min or Max):
         net.op("Clip", [X], Out, min=min, max=max)
         return

@@ -1,6 +1,5 @@
 """Turns a saved program into a net with declarations, and reads its weights."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,14 +13,13 @@ from blobflow.importers.paddle.rules import RULES, NotTranslated, Rule
 from blobflow.importers.paddle.variables import is_saved, variable_spec
 from blobflow.importers.paddle.weights import read_weights
 from blobflow.importers.paddle.writer import Writer
-from blobflow.importers.parts import Parts, chosen_inputs
+from blobflow.importers.parts import Parts, chosen_inputs, claimed_example
 from blobflow.proto.errors import DataError, Error, NetError, raise_all
 from blobflow.proto.files import read_bytes
 from blobflow.proto.paddle_pb2 import OpDesc, ProgramDesc
 from blobflow.proto.tensors import DATA_TYPES
+from blobflow.runtime.dims import is_concrete
 from blobflow.runtime.spec import UNKNOWN, Kind
-
-_LARGEST_EXAMPLE = 1 << 24  # elements. A saved model makes a stand-in of each example's size
 
 
 def import_paddle(files: PaddleFiles, inputs: Sequence[str] | None) -> Parts:
@@ -84,6 +82,10 @@ class _Translation:
         self._raise_errors()
         feeds, fetches = ([names[col] for col in sorted(names)] for names in self._columns.values())
         self.examples = {name: self._declare(name) for name in feeds}
+        for name, spec in self.net.weights.items():  # so that the net can be checked without its weights
+            self.net.net.var.add(
+                name=name, dtype=DATA_TYPES[spec.dtype], dims=spec.shape if is_concrete(spec.shape) else ()
+            )
         self.net.net.external_input.extend([*feeds, *self.net.weights])
         self.net.net.external_output.extend(fetches)
 
@@ -174,8 +176,7 @@ class _Translation:
             dims=dims if checked or name in self.net.relied_on else (),
             lod_level=spec.lod_level or None,
         )
-        example = tuple(max(size, 1) for size in variable.type.lod_tensor.tensor.dims)
-        return example if not checked and math.prod(example) <= _LARGEST_EXAMPLE else None
+        return None if checked else claimed_example(variable.type.lod_tensor.tensor.dims)
 
     def _raise_errors(self) -> None:
         if self._unsupported:
