@@ -126,12 +126,12 @@ class ResizeNearest(Ordered):
         if scales is not None and conflict(scales.shape[0], 2):
             raise ShapeError(f"scales has {scales.shape[0]} values, but needs one for the height and one for the width")
         factors = (self.height_scale, self.width_scale) if scales is None else scales.value
-        sizes = (None, None) if factors is None else tuple(map(_scaled, self.sizes(x.shape), factors))
+        sizes = (None, None) if factors is None else tuple(map(scaled_size, self.sizes(x.shape), factors))
         return self.resized(x, self.channels(x.shape), sizes)
 
     def run(self, x: Array, scales: Array | None = None) -> Array:
         factors = self.factors(scales)
-        sizes = tuple(map(_scaled, self.sizes(x.shape), factors))
+        sizes = tuple(map(scaled_size, self.sizes(x.shape), factors))
         shape = self.joined(len(x), self.channels(x.shape), sizes)
         check_size(shape)
         if 0 in shape:
@@ -171,7 +171,7 @@ class ResizeNearestGradient(Gradient[ResizeNearest]):
         return dy
 
 
-def _scaled(size: Dim, scale: float) -> Dim:
+def scaled_size(size: Dim, scale: float) -> Dim:
     if not 0 < scale < math.inf:
         raise DataError(f"a scale must be positive and finite, not {scale}")
     if not isinstance(size, int):

@@ -1,7 +1,11 @@
 """Numba's decorator as blobflow uses it. Numba is slow to import, so import this module on first use only."""
 
+import contextlib
+import fcntl
+import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,14 +20,31 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
 def jit(function: F) -> F:
     """Compiles on first call, releases the GIL, and keeps the machine code on disk where there is a place for it."""
-    # Numba notices changes to the function's own file only, and its cache outlives an upgrade. Since it names
-    # cache files after the function, the name gets a digest of the files that the helpers come from.
-    files = {__file__, *_helper_files(function)} - {function.__code__.co_filename}
-    function.__qualname__ += f"_{zlib.crc32(b''.join(Path(file).read_bytes() for file in sorted(files))):08x}"
+    # Numba notices changes to the function's own file only, and then reuses the old code's file name. Since it names
+    # cache files after the function, the name gets a digest of every file that the code comes from.
+    files = sorted({__file__, function.__code__.co_filename, *_helper_files(function)})
+    function.__qualname__ += f"_{_digest(map(Path, files))}"
     try:
-        return cast(F, numba.njit(cache=True, **_OPTIONS)(function))
+        compiled = numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # no writable cache folder
         return cast(F, numba.njit(**_OPTIONS)(function))
+    compiled._cache.save_overload = partial(_save_alone, compiled._cache.save_overload, compiled._cache.cache_path)
+    return cast(F, compiled)
+
+
+def _digest(files: Iterable[Path]) -> str:
+    return f"{zlib.crc32(b''.join(file.read_bytes() for file in files if file.exists())):08x}"
+
+
+def _save_alone(save: Callable[..., None], folder: str, *compiled: Any) -> None:
+    """Two processes that save different signatures at once would pick one file, and later load each other's code."""
+    with contextlib.suppress(OSError):  # a full disk costs only the next start
+        lock = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            save(*compiled)
+        finally:
+            os.close(lock)
 
 
 def _helper_files(function: Any) -> set[str]:
@@ -44,7 +65,7 @@ def inlined(function: F) -> F:
 def native(function: Callable[..., None], signature: Any) -> Any:
     """Compiles a C function now, cached like `jit`. It may use the helpers and intrinsics of its own folder."""
     files = (Path(__file__), *sorted(Path(function.__code__.co_filename).parent.glob("*.py")))
-    function.__qualname__ = f"{function.__name__}_{zlib.crc32(b''.join(file.read_bytes() for file in files)):08x}"
+    function.__qualname__ = f"{function.__name__}_{_digest(files)}"
     try:
         return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
     except RuntimeError:  # no writable cache folder

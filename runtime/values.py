@@ -143,6 +143,7 @@ class Handle:
 
     # The operator and inputs that made it, so that the same operator can keep it.
     origin: tuple[Any, ...] = ()
+    waiting: Any = 0  # records that it holds, which replacing it would lose
     exposed = False  # the user's program holds it, and may act on it at any time
 
     def __init__(self) -> None:

@@ -86,7 +86,10 @@ class Workspace:
             raise
 
     def run(self, net_or_plan: Any, iterations: int = 1, fetch: Iterable[str] | None = None) -> dict[str, Any] | None:
-        """Runs a net or plan. With `fetch`, it keeps only those blobs and the net's state, and returns the former."""
+        """Runs a net or plan. With `fetch`, it keeps only those blobs and the net's state, and returns the former.
+
+        With 0 iterations a net is checked, and the queues and readers that it reads from are made.
+        """
         if not isinstance(iterations, int | np.integer) or iterations < 0:
             raise NetError(f"iterations must be a whole number from 0, not {iterations!r}", "blobs are given with feed")
         names = None if fetch is None else [fetch] if isinstance(fetch, str) else list(fetch)
@@ -98,6 +101,8 @@ class Workspace:
             for name in names or ():
                 if name not in executor.graph.written and not executor.graph.writes_unnamed:
                     look_up(self.blobs, name, executor.graph.written)  # before any record is used up
+            if not iterations:
+                self.executor_for(executor.graph, ()).open_handles(self.context())
             for _ in range(iterations):
                 env = executor.run(self.context())
             if names is not None and iterations:

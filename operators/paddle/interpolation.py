@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
 from blobflow.operators.channels import widened
 from blobflow.operators.paddle.windows import Spatial, along
-from blobflow.operators.spatial import _scaled
+from blobflow.operators.spatial import scaled_size
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import conflict, product
@@ -50,7 +50,7 @@ class Interpolate(Spatial):
         elif target:
             size = tuple(target)
         if not size:
-            size = tuple(f and _scaled(n, f) for n, f in zip(self.sizes(shape), scale, strict=True))  # type: ignore[misc]
+            size = tuple(f and scaled_size(n, f) for n, f in zip(self.sizes(shape), scale, strict=True))  # type: ignore[misc]
         if any(isinstance(n, int | float) and n < 1 for n in (*size, *self.sizes(shape))):
             raise ShapeError(f"cannot resize {self.sizes(shape)} to {size}")
         return size, scale

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, Error, ShapeError
+from blobflow.proto.errors import DataError, Error, NetError, ShapeError
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import CPU, Device, get_device, move
 from blobflow.runtime.dims import broadcast
@@ -37,17 +37,26 @@ class Step:
         self.op = node.op.placed(device=self.device, specs=tuple(inputs), rows_from=rows_from)
         self.frees: Sequence[int] = ()
         self._copies = [(i, get_device(target)) for i, target in enumerate(placement.copies) if target]
+        self._inputs, self._outputs = node.inputs, node.outputs
+        self._direct: Callable[..., Any] | None = None  # the kernel itself, where nothing need be done around it
         self._call = self._bind(placement.outputs)
 
     def run(self, env: Env, context: Context) -> None:
         try:
-            arguments = [env[value] for value in self.node.inputs]
-            for i, device in self._copies:
-                arguments[i] = move(arguments[i], device)
-            for value, result in zip(self.node.outputs, self._call(context, arguments), strict=False):
-                env[value] = np.asarray(result) if isinstance(result, np.generic) else result
+            if self._direct:
+                results = self._direct(*map(env.__getitem__, self._inputs))
+            else:
+                arguments = [env[value] for value in self._inputs]
+                for i, device in self._copies:
+                    arguments[i] = move(arguments[i], device)
+                results = tuple(self._call(context, arguments))
         except Exception as error:
             raise self.explained(error) from error.__cause__
+        if type(results) is np.ndarray:
+            env[self._outputs[0]] = results
+        else:
+            for value, result in zip(self._outputs, results if type(results) is tuple else (results,), strict=False):
+                env[value] = np.asarray(result) if isinstance(result, np.generic) else result
         for value in self.frees:
             env[value] = None
 
@@ -58,7 +67,7 @@ class Step:
         op, node = self.op, self.node
         if isinstance(op, Scoped):
             return _scoped(op, node, self.graph.names)
-        call = _plain(op)
+        call = plain = _plain(op)
         unwrapped = [spec for port, spec in zip(node.input_ports, self._specs, strict=True) if spec and not port.ragged]
         if isinstance(op, Elementwise) and any(spec.ragged for spec in unwrapped):
             call = _by_sample(op)
@@ -68,6 +77,8 @@ class Step:
             call = _making_handle(call, node)
         if self.device is not CPU and not isinstance(op, Reading):
             call = _on_device(call, self.device)
+        if call is plain and outputs and not (op.contextual or self._copies):
+            self._direct = op.run
         return call
 
 
@@ -159,6 +170,11 @@ def _making_handle(inner: Call, node: Node) -> Call:
                 if isinstance(handle, Handle) and handle.origin == origin:
                     kept[key] = node.last_handle = handle
                     return (handle,)
+            if isinstance(other := context.blobs.get(names[0]), Handle) and other.waiting:
+                raise NetError(
+                    f'"{names[0]}" was made with other arguments, and making it anew would lose the records in it',
+                    "leave it to this net to make it: run the net with iterations=0 before you fill it",
+                )
         results = inner(context, arguments)
         for name, result in zip(names, results, strict=False):
             if isinstance(result, Handle):

@@ -70,6 +70,16 @@ def test_a_reader_that_is_made_again_goes_on_with_its_queues_records():
     assert sorted(seen) == list(range(10))
 
 
+def test_a_net_does_not_replace_a_queue_that_holds_records():
+    step = net(op("CreateBlobsQueue", "", "q"), TAKE)
+    with pytest.raises(bf.NetError, match="would lose the records in it"):
+        with_queue(1).run(step)
+    with bf.Workspace() as ws:
+        ws.run(step, 0)
+        ws.queue("q").put(7)
+        assert ws.run(step, fetch=["x"]) == {"x": 7}
+
+
 def test_a_timeout_takes_back_a_count():
     ws = with_queue()
     with pytest.raises(bf.Timeout):
