@@ -121,6 +121,7 @@ class Delivery:
 
     def _sharing(self, rows: int, request: Request, copies: bool = False) -> Share:
         step = max(1, (self.cached_part_bytes if copies else self.part_bytes) // request.record_bytes)
+        step = step if copies or request.helpers else max(1, rows)
         parts = [(first, min(first + step, rows)) for first in range(0, rows, step)]
         return lambda job: shared(request.workers, job, parts, request.helpers)
 
@@ -154,8 +155,8 @@ class Delivery:
 class GpuDelivery(Delivery):
     """Records are parsed straight into a ring of pinned buffers, cross the link as they are, and are widened there."""
 
-    transfer_bytes = 16 << 20
-    part_bytes = cached_part_bytes = 8 << 20
+    transfer_bytes = 24 << 20
+    part_bytes = cached_part_bytes = 12 << 20
     ring = 3  # pinned transfers whose copies may still be running; more would only wait for the link
     budget_bytes = 800 << 20
 
