@@ -8,7 +8,8 @@ import numpy as np
 
 from blobflow.operators.conv import ConvGradient, ConvolutionGradient
 from blobflow.operators.tuned_cpu.layout import Images, borrow, form_for, give_back, has_images, in_two_dimensions
-from blobflow.operators.tuned_cpu.pool_gradient_kernels import COLUMNS, unsliding
+from blobflow.operators.tuned_cpu.pool_gradient_kernels import unsliding
+from blobflow.operators.tuned_cpu.pool_kernels import COLUMNS
 from blobflow.operators.tuned_cpu.product_kernels import Grid, Packing, Product
 from blobflow.operators.tuned_cpu.spatial_kernels import padding
 from blobflow.operators.window import Window

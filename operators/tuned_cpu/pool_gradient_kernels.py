@@ -1,39 +1,22 @@
 """Adds what each window holds back onto its cells: for the gradients of pools, and of a convolution's input."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from blobflow.operators.pool import AveragePool, PoolGradient
+from blobflow.operators.pool import PoolGradient
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
-from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, in_two_dimensions, pieces
+from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, pieces
+from blobflow.operators.tuned_cpu.pool_kernels import COLUMNS, LARGEST, MEAN, Plan, method_of, plan_for
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store, where_equal
 from blobflow.operators.window import Window
-from blobflow.runtime.tuning import Kernel, Request
+from blobflow.runtime.tuning import Epilogue, Kernel, Request
 
-LARGEST, MEAN, MEAN_WITH_PADDING, COLUMNS = range(4)
 _FEW_CHANNELS = 4  # left over from whole vectors, which go faster one by one than under a mask
 
 
-class _Plan(NamedTuple):
-    height: int
-    width: int
-    kernel_h: int
-    kernel_w: int
-    stride_h: int
-    stride_w: int
-    dilation_h: int
-    dilation_w: int
-    top: int
-    left: int
-    lines: int
-    cells: int
-    channels: int
-    method: int
-
-
-def _gather_line(plan: _Plan, arrays: Addresses, item: int) -> None:
+def _gather_line(plan: Plan, arrays: Addresses, item: int) -> None:
     """An item is one line of dX, so that no two add to the same cell."""
     size, taps = 4 * plan.channels, plan.kernel_h * plan.kernel_w
     rest = plan.channels % WIDTH
@@ -77,17 +60,14 @@ def _gather_line(plan: _Plan, arrays: Addresses, item: int) -> None:
 
 def unsliding(x: Images, window: Window, method: int) -> Job:
     """Called with X, Y, dY and dX. With COLUMNS, dY has a row of channels for each tap, and X and Y are not read."""
-    window = in_two_dimensions(window)
-    sizes = (*window.image, *window.kernel, *window.strides, *window.dilations, *window.before, *window.output)
     work = 2 * MOVE_WORK * x.batch * math.prod(window.output + window.kernel) * pieces(x.channels, WIDTH) * WIDTH
-    return Job(_gather_line, _Plan._make((*sizes, x.channels, method)), x.batch * x.height, work)
+    return Job(_gather_line, plan_for(x, window, method, Epilogue()), x.batch * x.height, work)
 
 
 def choose(op: PoolGradient[Any], request: Request) -> Kernel | None:
     if not has_images(request):
         return None
     pool, x = op.forward, request.inputs[0]
-    method = LARGEST if not isinstance(pool, AveragePool) else MEAN_WITH_PADDING if pool.count_include_pad else MEAN
-    kernel = OneJob(unsliding(Images.of(pool, x), pool.window(pool.sizes(x.shape)), method), form_for(pool))
+    kernel = OneJob(unsliding(Images.of(pool, x), pool.window(pool.sizes(x.shape)), method_of(pool)), form_for(pool))
     kernel.formed = None
     return kernel

@@ -27,10 +27,10 @@ from blobflow.runtime.jit import inlined
 from blobflow.runtime.tuning import Epilogue, Kernel, Request
 from blobflow.runtime.values import Array
 
-_LARGEST, _MEAN, _MEAN_WITH_PADDING, _WEIGHTED = range(4)
+LARGEST, MEAN, _MEAN_WITH_PADDING, _WEIGHTED, COLUMNS = range(5)  # only a gradient has COLUMNS
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     height: int
     width: int
     kernel_h: int
@@ -49,6 +49,16 @@ class _Plan(NamedTuple):
     high: float
 
 
+def plan_for(x: Images, window: Window, method: int, epilogue: Epilogue) -> Plan:
+    window = in_two_dimensions(window)
+    sizes = (*window.image, *window.kernel, *window.strides, *window.dilations, *window.before, *window.output)
+    return Plan._make((*sizes, x.channels, method, *bounds(epilogue)))
+
+
+def method_of(pool: Pool) -> int:
+    return LARGEST if not isinstance(pool, AveragePool) else _MEAN_WITH_PADDING if pool.count_include_pad else MEAN
+
+
 @inlined
 def _inside(start: int, kernel: int, dilation: int, size: int) -> tuple[int, int]:
     """The taps that lie on the image."""
@@ -58,13 +68,13 @@ def _inside(start: int, kernel: int, dilation: int, size: int) -> tuple[int, int
 
 
 @inlined
-def _finish(plan: _Plan, arrays: Addresses, y: int, count: int, result: Any) -> None:
+def _finish(plan: Plan, arrays: Addresses, y: int, count: int, result: Any) -> None:
     if arrays[3]:
         result += load(arrays[3] + y, count)
     store(arrays[1] + y, count, clamp(result, plan.low, plan.high))
 
 
-def _weigh(plan: _Plan, arrays: Addresses, item: int) -> None:
+def _weigh(plan: Plan, arrays: Addresses, item: int) -> None:
     """Four windows at a time where they lie within the image's width, since each sum waits for its last term."""
     channels, step = plan.channels, 4 * plan.channels
     down, across, hop = step * plan.width * plan.dilation_h, step * plan.dilation_w, step * plan.stride_w
@@ -98,7 +108,7 @@ def _weigh(plan: _Plan, arrays: Addresses, item: int) -> None:
         cell += 4 if has_four else 1
 
 
-def _slide(plan: _Plan, arrays: Addresses, item: int) -> None:
+def _slide(plan: Plan, arrays: Addresses, item: int) -> None:
     channels = plan.channels
     down, across = 4 * channels * plan.width * plan.dilation_h, 4 * channels * plan.dilation_w
     top = item % plan.lines * plan.stride_h - plan.top
@@ -113,7 +123,7 @@ def _slide(plan: _Plan, arrays: Addresses, item: int) -> None:
                 channels - channel,
                 4 * ((item * plan.cells + cell) * channels + channel),
             )
-            if plan.method == _LARGEST:
+            if plan.method == LARGEST:
                 result = splat(-math.inf)
                 for i in range(first_i, stop_i):
                     for j in range(first_j, stop_j):
@@ -126,17 +136,15 @@ def _slide(plan: _Plan, arrays: Addresses, item: int) -> None:
                         line += load(x + i * down + j * across, count)
                     result += line
                 covered = max(1, (stop_i - first_i) * (stop_j - first_j))
-                result /= splat(covered if plan.method == _MEAN else plan.kernel_h * plan.kernel_w)
+                result /= splat(covered if plan.method == MEAN else plan.kernel_h * plan.kernel_w)
             store(arrays[1] + y, count, result)
 
 
 def _sliding(x: Images, window: Window, method: int, epilogue: Epilogue) -> Job:
     """Called with X, Y, the weights and the residual. For each WIDTH channels, the weights are a bias and the taps."""
-    window = in_two_dimensions(window)
-    sizes = (*window.image, *window.kernel, *window.strides, *window.dilations, *window.before, *window.output)
+    plan = plan_for(x, window, method, epilogue)
     work = MOVE_WORK // 2 * x.batch * math.prod(window.output + window.kernel) * pieces(x.channels, WIDTH) * WIDTH
-    plan = _Plan._make((*sizes, x.channels, method, *bounds(epilogue)))
-    return Job(_weigh if method == _WEIGHTED else _slide, plan, x.batch * window.output[0], work)
+    return Job(_weigh if method == _WEIGHTED else _slide, plan, x.batch * plan.lines, work)
 
 
 class Depthwise(Kernel):
@@ -167,5 +175,6 @@ def choose(op: Pool, request: Request) -> Kernel | None:
     if not has_images(request) or (is_planar(op, request) and op.global_pooling):
         return None
     x = request.inputs[0]
-    method = _LARGEST if not isinstance(op, AveragePool) else _MEAN_WITH_PADDING if op.count_include_pad else _MEAN
-    return OneJob(_sliding(Images.of(op, x), op.window(op.sizes(x.shape)), method, request.epilogue), form_for(op))
+    return OneJob(
+        _sliding(Images.of(op, x), op.window(op.sizes(x.shape)), method_of(op), request.epilogue), form_for(op)
+    )
