@@ -16,7 +16,7 @@ from blobflow.runtime.values import Array
 from blobflow.runtime.work import default_threads
 from blobflow.tools.bench.datasets import BATCH, MEAN, STD, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, isolated, rate, require
-from blobflow.tools.bench.streaming import NET, RECORDS, SMALL
+from blobflow.tools.bench.streaming import NET, RECORDS, SMALL, dali_rate
 
 DECLARATION = f"""
 var {{ name: "reader"  kind: READER
@@ -166,15 +166,7 @@ def _dali(images: Images, threads: int, seconds: float) -> float:
         record = fn.readers.tfrecord(path=str(images.path), index_path=index, features=features, random_shuffle=True)
         pixels = fn.reshape(record["image"], shape=images.shape)
         pipeline.set_outputs((pixels - types.Constant(MEAN)) * types.Constant(1 / STD), record["label"])
-    pipeline.build()
-
-    def batches(count: int) -> Iterator[tuple[Any, Any]]:
-        for _ in range(count):
-            x, label = pipeline.run()
-            yield np.asarray(x.as_tensor()), np.asarray(label.as_tensor())
-
-    images.check(batches(images.count // BATCH), exactly_once=False)  # its batches straddle epochs
-    return rate(lambda: sum(len(labels) for _, labels in batches(16)), seconds)
+    return dali_rate(pipeline, images, seconds)
 
 
 def _dali_tar(path: Path, threads: int, seconds: float) -> float:

@@ -136,6 +136,10 @@ def _dali(images: Images, threads: int, way: str, seconds: float) -> float:
                 planar, mean=MEAN.ravel().tolist(), std=STD.ravel().tolist(), output_layout="CHW"
             )
         pipeline.set_outputs(x, label)
+    return dali_rate(pipeline, images, seconds)
+
+
+def dali_rate(pipeline: Any, images: Images, seconds: float) -> float:
     pipeline.build()
 
     def batches(count: int) -> Iterator[tuple[Any, Any]]:
