@@ -57,7 +57,6 @@ class Graph:
     def __init__(self, net: NetDef, folder: Folder, serialized: bytes = b"") -> None:
         self.name = net.name
         self.external_inputs = tuple(dict.fromkeys(net.external_input))
-        self.external_outputs = tuple(dict.fromkeys(net.external_output))
         self.nodes: list[Node] = []
         self.names: list[str] = []  # the blob of each value
         self.readers: list[list[Node]] = []  # of each value

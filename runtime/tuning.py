@@ -73,11 +73,6 @@ class Kernel(ABC):
         """Fills the outputs, which overlap no input. The inputs in `weights` are left out."""
 
 
-def in_memory_order(array: Array, form: Form) -> Array:
-    """A view of an array that the net sees, in a kernel's order of axes."""
-    return array.transpose(0, *range(2, array.ndim), 1) if form.channels_last else array
-
-
 def in_net_order(array: Array, form: Form) -> Array:
     return array.transpose(0, array.ndim - 1, *range(1, array.ndim - 1)) if form.channels_last else array
 

@@ -5,7 +5,7 @@ import multiprocessing
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,9 +45,6 @@ class Figure:
     unit: str = ""
     goal: str = ""
     met: bool | None = None
-
-
-Benchmark = Callable[[Settings], Iterator[Figure]]
 
 
 def require(module: str, package: str) -> None:
