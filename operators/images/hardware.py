@@ -1,5 +1,7 @@
 """Whether a GPU's JPEG decoder can be used, and which images go to it."""
 
+import contextlib
+import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -7,7 +9,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from blobflow.operators.images.headers import Header
-from blobflow.runtime.devices import Device
+from blobflow.runtime.devices import Device, Gpu
 from blobflow.runtime.work import default_threads
 
 if TYPE_CHECKING:
@@ -16,23 +18,22 @@ if TYPE_CHECKING:
 HOST_SHARE_PER_CORE = 0.02  # of the images: a core decodes about this much of what all the decoders do together
 _FEEDING_CORES = 4  # are busy reading files and driving the hardware
 _MOST_PIXELS = 1 << 25
+_LEAST_SIDE = 8  # libjpeg upsamples the colours of a narrower image in another way
 
 _found: "WeakKeyDictionary[Device, Hardware | None]" = WeakKeyDictionary()
 _finding = threading.Lock()
 
 
 def hardware_for(gpu: Device) -> "Hardware | None":
-    """None without nvImageCodec, or on a GPU that has no such decoder."""
+    """None without nvJPEG, or on a GPU that has no such decoder."""
     with _finding:
         if gpu not in _found:
-            # Unless told, it prints errors about optional codecs, and about each image that it refuses.
-            os.environ.setdefault("PYNVIMGCODEC_VERBOSITY", "0")
-            try:
-                from blobflow.operators.images.hardware_kernels import open_hardware
-            except ImportError:
-                _found[gpu] = None
-            else:
-                _found[gpu] = open_hardware(gpu)
+            _found[gpu] = None
+            with contextlib.suppress(ImportError, RuntimeError):
+                from blobflow.operators.images import hardware_kernels
+
+                if isinstance(gpu, Gpu) and gpu.xp is hardware_kernels.cupy:
+                    _found[gpu] = hardware_kernels.Hardware(gpu)
         return _found[gpu]
 
 
@@ -49,7 +50,21 @@ def for_hardware(files: Sequence[bytes], headers: Sequence[Header]) -> list[int]
         for row, (data, header) in enumerate(zip(files, headers, strict=True))
         if header.height_at
         and header.orientation == 1
-        and header.usual
+        and min(header.height, header.width) >= _LEAST_SIDE
         and header.height * header.width <= _MOST_PIXELS
         and len(data) * 0x9E3779B1 % 2**32 >= least
+        and header.tables
+        and _are_sound(header.tables)
     ]
+
+
+@functools.lru_cache(maxsize=256)  # most encoders write the same ones into every file
+def _are_sound(tables: bytes) -> bool:
+    """The hardware makes up pixels where a table is missing or damaged, so libjpeg tries them first."""
+    import simplejpeg  # type: ignore[import-untyped]
+
+    try:
+        simplejpeg.decode_jpeg(b"\xff\xd8%b\xff\xd9" % tables, strict=False)
+    except ValueError:
+        return False
+    return b"\xff\xc4" in tables  # only libjpeg knows the Huffman tables that Motion JPEG leaves out

@@ -1,84 +1,88 @@
-"""A GPU's hardware JPEG decoder, through nvImageCodec."""
+"""A GPU's hardware JPEG decoder, through nvJPEG's C interface.
 
+nvImageCodec wraps the same calls, but makes Python objects for each image under the GIL, and prints about the
+codecs that it lacks.
+"""
+
+import ctypes
 import queue
 from collections.abc import Sequence
+from ctypes import byref, c_char_p, c_size_t, c_void_p
 from typing import Any
 
 import cupy
 import numpy as np
 import simplejpeg  # type: ignore[import-untyped]
-from nvidia import nvimgcodec
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from blobflow.runtime.devices import Device
-from blobflow.runtime.values import Array
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.values import Array, offsets_of
 
 DECODERS = 3  # one alone leaves the hardware idle while the host prepares its next batch
-THREADS_EACH = 3
+
+# From nvjpeg.h. An nvjpegImage_t is four addresses and then four pitches.
+_HARDWARE_BACKEND, _UPSAMPLE_AS_LIBJPEG = 3, 1 << 5
+_OUTPUTS = {"rgb": 5, "bgr": 6, "gray": 2}
+_ADDRESS, _PITCH, _IMAGE_WORDS = 0, 4, 8
+_ALIGNMENT = 256
+
+
+class _Decoder:
+    """For one thread at a time. It has a stream of its own, so that uploads and kernels do not queue behind it."""
+
+    def __init__(self, library: Any) -> None:
+        self._library, self._handle, self._state = library, c_void_p(), c_void_p()
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        status = library.nvjpegCreateEx(_HARDWARE_BACKEND, None, None, _UPSAMPLE_AS_LIBJPEG, byref(self._handle))
+        if status := status or library.nvjpegJpegStateCreate(self._handle, byref(self._state)):
+            raise RuntimeError(f"nvJPEG's status is {status}")
+
+    def decode(self, files: Sequence[bytes], images: Array, color: str) -> None:
+        """Clears the address of each image that it refuses."""
+        count, both = len(files), (self._handle, self._state)
+        sources = (c_char_p * count)(*files), (c_size_t * count)(*map(len, files))
+        status = self._library.nvjpegDecodeBatchedInitialize(*both, count, 1, _OUTPUTS[color])
+        status = status or self._library.nvjpegDecodeBatched(*both, *sources, images.ctypes, c_void_p(self.stream.ptr))
+        done = cupy.cuda.Event(block=True, disable_timing=True)  # the host's decoders need the core
+        done.record(self.stream)
+        done.synchronize()
+        if status and count == 1:
+            images[0, _ADDRESS] = 0
+        elif status:  # one file fails them all, but must not change the others' pixels
+            for half in (slice(count // 2), slice(count // 2, None)):
+                self.decode(files[half], images[half], color)
 
 
 class Hardware:
-    """Threads share it. Each decoder has a stream of its own, so that uploads and kernels do not queue behind it."""
+    """Threads share it. Raises RuntimeError where there is none."""
 
-    def __init__(self, ordinal: int) -> None:
-        self._ordinal = ordinal
-        self._idle: queue.LifoQueue[Any] = queue.LifoQueue()
-        for _ in range(DECODERS):
-            self._idle.put(None)  # made when it is first needed
-        formats, spaces = nvimgcodec.SampleFormat, nvimgcodec.ColorSpec
-        forms = {
-            "rgb": {},
-            "bgr": {"sample_format": formats.I_BGR},
-            "gray": {"color_spec": spaces.GRAY, "sample_format": formats.I_Y},
-        }
-        self.colors = {
-            color: nvimgcodec.DecodeParams(apply_exif_orientation=False, **form) for color, form in forms.items()
-        }
-        self.colors = {color: self.colors[color] for color in forms if self._agrees_with_host(color)}
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._library = gpu, ctypes.CDLL(load_nvidia_dynamic_lib("nvjpeg").abs_path)
+        self._idle: queue.LifoQueue[_Decoder] = queue.LifoQueue()
+        with gpu.copying():
+            for _ in range(DECODERS):
+                self._idle.put(_Decoder(self._library))
+        self.colors = list(filter(self._agrees_with_host, _OUTPUTS))
 
     def _agrees_with_host(self, color: str) -> bool:
         """What a decoder can do depends on the GPU, the driver and nvJPEG, and only trying tells."""
         rows, columns = np.indices((64, 96), np.uint8)
         data = simplejpeg.encode_jpeg(np.dstack([rows * 4, columns * 2, 255 - rows]), colorsubsampling="420")
         want = simplejpeg.decode_jpeg(data, color.upper()).astype(int)
-        (address,), images = self.decode([data], np.array([want.shape]), color)
-        return bool(address and np.abs(np.asarray(images[0].cpu()) - want).max() <= 2)
+        (address,), pixels = self.decode([data], np.array([want.shape]), color)
+        return bool(address and np.abs(self._gpu.download(pixels)[: want.size] - want.reshape(-1)).max() <= 2)
 
-    def decode(self, files: Sequence[bytes], shapes: Array, color: str) -> tuple[list[int], Any]:
+    def decode(self, files: Sequence[bytes], shapes: Array, color: str) -> tuple[Array, Any]:
         """The address of each finished image, or 0 where it is refused, and what keeps them alive."""
-        held = self._idle.get()
+        offsets = offsets_of(-(-shapes.prod(axis=1) // _ALIGNMENT) * _ALIGNMENT)
+        images = np.zeros((len(files), _IMAGE_WORDS), np.int64)
+        images[:, _PITCH] = shapes[:, 1] * shapes[:, 2]
+        decoder = self._idle.get()
         try:
-            with cupy.cuda.Device(self._ordinal):
-                decoder, stream = held = held or self._open()
-                sources = [np.frombuffer(data, np.uint8) for data in files]
-                images = decoder.decode(sources, params=self.colors[color], cuda_stream=stream.ptr)
-                done = cupy.cuda.Event(block=True, disable_timing=True)  # the host's decoders need the core
-                done.record(stream)
-                done.synchronize()
-        except RuntimeError:  # the host's decoder does them, or says what is wrong
-            return [0] * len(files), None
+            with self._gpu.copying(), decoder.stream:
+                pixels = cupy.empty(int(offsets[-1]), np.uint8)
+                images[:, _ADDRESS] = pixels.data.ptr + offsets[:-1]
+                decoder.decode(files, images, color)
         finally:
-            self._idle.put(held)
-        return list(map(_address, images, shapes.tolist())), images
-
-    def _open(self) -> tuple[Any, Any]:
-        backends = [nvimgcodec.Backend(nvimgcodec.BackendKind.HW_GPU_ONLY)]
-        decoder = nvimgcodec.Decoder(device_id=self._ordinal, max_num_cpu_threads=THREADS_EACH, backends=backends)
-        return decoder, cupy.cuda.Stream(non_blocking=True)
-
-
-def _address(image: Any, shape: list[int]) -> int:
-    view = image and image.__cuda_array_interface__
-    packed = (
-        view and list(view["shape"]) == shape and (not view["strides"] or view["strides"][0] == shape[1] * shape[2])
-    )
-    return int(view["data"][0]) if packed else 0
-
-
-def open_hardware(gpu: Device) -> Hardware | None:
-    if gpu.xp is not cupy:
-        return None
-    try:
-        hardware = Hardware(int(gpu.name.removeprefix("gpu:")))
-    except (AttributeError, TypeError):  # an older nvImageCodec
-        return None
-    return hardware if hardware.colors else None
+            self._idle.put(decoder)
+        return images[:, _ADDRESS], pixels

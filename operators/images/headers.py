@@ -29,7 +29,8 @@ class Header(NamedTuple):
     orientation: int = 1  # as in EXIF
     components: int = 3  # of a JPEG
     height_at: int = 0  # of a baseline JPEG: where its height is written
-    usual: bool = False  # of a JPEG: it is YCbCr, sampled 4:4:4, 4:2:2 or 4:2:0
+    # Of a JPEG in YCbCr, sampled 4:4:4, 4:2:2 or 4:2:0: the segments that say how to decode it, as if for one pixel.
+    tables: bytes = b""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -79,10 +80,13 @@ def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def _jpeg(data: bytes) -> tuple[Any, ...]:
-    frame, orientation, rgb = 0, None, False
+    frame, orientation, rgb, tables = 0, None, False, []
     for marker, start, end in jpeg_segments(data):
         if marker in _FRAMES:
             frame = frame or start
+            tables += data[start : start + 5], b"\0\1\0\1", data[start + 9 : end]
+        elif marker < _NOTES.start:
+            tables.append(data[start:end])
         elif marker == _EXIF and orientation is None and data.startswith(b"Exif\0\0", start + 4):
             orientation = _orientation(data[start + 10 : end])
         elif marker == _ADOBE and data.startswith(b"Adobe", start + 4):
@@ -96,7 +100,8 @@ def _jpeg(data: bytes) -> tuple[Any, ...]:
     usual = (
         components == 3 and not rgb and data[frame + 10] != ord("R") and data[frame + 11 : frame + 19 : 3] in _SAMPLINGS
     )
-    return height, width, orientation or 1, components, frame + 5 if data[frame + 1] == 0xC0 else 0, usual
+    height_at = frame + 5 if data[frame + 1] == 0xC0 else 0
+    return height, width, orientation or 1, components, height_at, b"".join(tables) * usual
 
 
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:

@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 import blobflow as bf
 from blobflow.operators.images import encoded as encoded_module
 from blobflow.operators.images.hardware import hardware_for
+from blobflow.operators.images.headers import jpeg_segments
 from blobflow.runtime.devices import get_device
 from support.images import CONFORMANCE, decoded, decoder_levels, encoded, levels, picture, run
 from support.nets import net, op
@@ -203,9 +204,34 @@ def test_what_the_hardware_refuses_goes_to_the_host(simulated, monkeypatch):
 def test_the_hardware_takes_ordinary_jpegs(color):
     hardware = hardware_for(get_device("gpu:0"))
     if hardware is None:
-        pytest.skip("needs nvImageCodec and a hardware decoder")
+        pytest.skip("needs nvJPEG and a hardware decoder")
     shapes = np.array([(*picture(i).shape[:2], 1 if color == "gray" else 3) for i in range(9)])
     assert color in hardware.colors and all(hardware.decode([encoded(picture(i)) for i in range(9)], shapes, color)[0])
+
+
+def test_a_jpeg_with_a_damaged_header_fares_alike_on_both_devices(device, capfd):
+    def outcome(on, data):
+        try:
+            return run(on, [DECODE], "x", files=[JPEG, data])[1]
+        except bf.DataError as error:
+            return str(error).splitlines()[0]
+
+    # Markers, lengths and table numbers. A wrong value in a sound table gives noise, on which decoders need not agree.
+    for marker, start, end in jpeg_segments(JPEG):
+        for at in range(start + 1, end if marker in (0xC0, 0xDA) else start + 5):
+            data = JPEG[:at] + bytes([0xFE if at == start + 1 else JPEG[at] ^ 4]) + JPEG[at + 1 :]
+            if isinstance(refusal := outcome("cpu", data), str):
+                assert outcome(device, data) == refusal
+    assert capfd.readouterr().err == ""
+
+
+def test_a_tiny_jpeg_has_the_hosts_pixels(device):
+    rng = np.random.default_rng(0)
+    files = [
+        encoded(rng.integers(0, 256, (h, w, 3), np.uint8), subsampling=2) for h in (1, 3, 8, 9) for w in (2, 4, 8, 9)
+    ]
+    for image, data in zip(run(device, [DECODE], "x", files=files), files, strict=True):
+        assert levels(image, decoded(data)) <= decoder_levels(device)
 
 
 @pytest.mark.parametrize("compression", [None, "tiff_lzw"])
