@@ -45,8 +45,8 @@ class Request:
     forms: Sequence[Form]  # in which the inputs will arrive
     device: Device
     precision: Precision
-    # Whether these shapes are known to come again, so that planning for them pays. The CPU's kernels must not
-    # depend on it: their results differ from NumPy's in the last bits, and the first run must equal the later ones.
+    # Whether these shapes are known to come again, so that compiling for them pays. A kernel whose results differ
+    # from the plain one's in the last bits must not depend on it: a resumed job's first run must equal a later one.
     hot: bool
     epilogue: Epilogue = Epilogue()  # only for an operator that defines `channel_of(output: Spec) -> int`
 

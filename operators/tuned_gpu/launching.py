@@ -22,9 +22,9 @@ _TYPES = {2: "Half", 4: "float"}
 
 
 def gpu_for(request: Request) -> Gpu | None:
-    """The GPU, if the request is for float32 on a real one, and will come again."""
+    """The GPU, if the request is for float32 on a real one."""
     gpu = request.device
-    if not (request.hot and isinstance(gpu, Gpu) and gpu.runs_cuda):
+    if not (isinstance(gpu, Gpu) and gpu.runs_cuda):
         return None
     specs = [spec for spec in (*request.inputs, *request.outputs) if spec.device == gpu.name]
     return gpu if all(spec.dtype == np.float32 and elements(spec) <= _MOST_ELEMENTS for spec in specs) else None
