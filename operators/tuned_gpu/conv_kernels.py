@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from blobflow.operators.conv import Conv, ConvTranspose
-from blobflow.operators.tuned_gpu.cudnn_plans import Plan, Problem, plan_for
+from blobflow.operators.tuned_gpu.cudnn_plans import FUSED_BOUNDS, Plan, Problem, plan_for
 from blobflow.operators.tuned_gpu.launching import (
     Launcher,
     aligned,
@@ -43,7 +43,9 @@ def choose(op: Conv | ConvTranspose, request: Request) -> Kernel | None:
         x[0], channels, filters, op.group, evened(window), transposed, has_channels_last(op, form), request.precision
     )
     fused = problem._replace(fused=True, residual=request.epilogue.residual, bounds=bounds(request.epilogue))
-    for attempt in (problem,) if transposed else (fused, problem):
+    # cuDNN accepts other epilogues too, but runs them by a general kernel that is tens of times slower.
+    fuses = not transposed and op.group == 1 and fused.bounds in FUSED_BOUNDS
+    for attempt in (fused, problem) if fuses else (problem,):
         if plan := plan_for(gpu, attempt):
             return _Planned(gpu, op, request, form, attempt, plan)
     return None

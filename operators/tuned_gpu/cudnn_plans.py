@@ -11,6 +11,8 @@ from blobflow.operators.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.tuning import Precision
 
+_RELU, _UNBOUNDED = (0, math.inf), (-math.inf, math.inf)
+FUSED_BOUNDS = (_RELU, _UNBOUNDED)
 _MOST_WORKSPACE = 1 << 30
 # The same input must give the same result, and no worse than the precision asked for.
 _NEVER = ("NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
@@ -29,7 +31,7 @@ class Problem(NamedTuple):
     # With `fused`, the plan goes on to add a residual if there is one, add a bias, and clamp.
     fused: bool = False
     residual: bool = False
-    bounds: tuple[float, float] = (-math.inf, math.inf)
+    bounds: tuple[float, float] = _UNBOUNDED
     to_filters: bool = False  # the filters' gradient, from the image and the result's gradient
 
 
@@ -60,6 +62,7 @@ class Plan:
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         barred = _NEVER + _NOT_IN_FLOAT32 * (problem.precision == "float32")
+        barred += ("WINOGRAD",) * problem.to_filters  # over a whole batch, its sums lose two digits
         graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred])
         graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # about a second for each plan
         graph.deselect_workspace_greater_than(_MOST_WORKSPACE)
@@ -107,11 +110,7 @@ class Plan:
                 y = graph.add(y, tensors[-1])
             tensors.append(self._tensor([1, result[1], *[1] * (len(result) - 2)]))
             y = graph.bias(y, tensors[-1])
-            low, high = problem.bounds
-            if (low, high) == (0, math.inf):
-                y = graph.relu(y)
-            elif (low, high) != (-math.inf, math.inf):
-                y = graph.relu(y, lower_clip=low, upper_clip=high)
+            y = graph.relu(y) if problem.bounds == _RELU else y
         y.set_output(True).set_data_type(self._type).set_dim(result).set_stride(self._strides(result))
         return [*tensors, y]
 
