@@ -16,7 +16,7 @@ from blobflow.readers.stores.arrays import Arrays, open_npy, open_npz
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.image_folder import ImageFiles, is_image, open_image_folder
 from blobflow.readers.stores.leveldb_store import LevelDB, replace_leveldb
-from blobflow.readers.stores.lmdb_store import LMDB, MAGIC, replace_lmdb
+from blobflow.readers.stores.lmdb_store import LMDB, MAGIC, write_lmdb
 from blobflow.readers.stores.mapped import Joined
 from blobflow.readers.stores.mapping import GZIP_MAGIC, opened
 from blobflow.readers.stores.minidb import MiniDB, write_minidb
@@ -41,7 +41,7 @@ DATA_SETS = sorted([*_FILES, *_ARRAYS])
 # Each makes a database of (key, value) records, which appears whole or not at all.
 WRITERS: dict[str, Callable[[Path, Iterable[tuple[bytes, bytes]]], None]] = {
     "leveldb": replace_leveldb,
-    "lmdb": replace_lmdb,
+    "lmdb": write_lmdb,
     "minidb": write_minidb,
 }
 # The file that makes a folder a database.

@@ -1,10 +1,11 @@
 """LMDB: the unnamed database, in key order. The `lmdb` package finds the records, which are then read in place."""
 
+import contextlib
 import itertools
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from blobflow.readers.stores.mapped import MappedFile
 
 MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
 _RECORDS_PER_COMMIT = 1024
+_FIRST_MAP_BYTES = 1 << 24
 
 
 class LMDB(MappedFile):
@@ -41,30 +43,44 @@ class LMDB(MappedFile):
         return [part.view(dtype) for part, dtype in zip(parts, (np.int64, np.uint32, np.int64, np.uint8), strict=True)]
 
 
-def write_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]], name: str = "") -> None:
-    """Adds records to the LMDB in a folder, which is made if need be. `name` is for messages."""
+@contextlib.contextmanager
+def new_lmdb(path: Path, ordered: bool = False) -> Iterator[Callable[[Iterable[tuple[bytes, bytes]]], None]]:
+    """Gives a function that adds records. `ordered` promises rising keys, which saves time and room.
+
+    The LMDB takes the place of any earlier one once it is complete. Other files in the folder stay.
+    """
     import lmdb
 
-    name = name or str(path)
-    remaining = iter(records)
-    try:
-        with lmdb.open(str(path), map_size=1 << 40, sync=False, lock=False) as env:
-            while chunk := list(itertools.islice(remaining, _RECORDS_PER_COMMIT)):
-                with env.begin(write=True) as transaction:
-                    for key, value in chunk:
-                        if not transaction.put(key, value, overwrite=False):
-                            raise DataError(f"cannot write {name}: the key {show_key(key)} is there twice")
-            env.sync(True)
-    except (lmdb.Error, OSError) as error:
-        raise DataError(f"cannot write {name}: {error}") from error
+    def add(records: Iterable[tuple[bytes, bytes]]) -> None:
+        remaining = iter(records)
+        while chunk := list(itertools.islice(remaining, _RECORDS_PER_COMMIT)):
+            while not committed(chunk):
+                env.set_mapsize(2 * env.info()["map_size"])
 
+    def committed(chunk: list[tuple[bytes, bytes]]) -> bool:
+        try:
+            with env.begin(write=True) as transaction:
+                for key, value in chunk:
+                    if not transaction.put(key, value, overwrite=False, append=ordered):
+                        raise DataError(f"cannot write {path}: the key {show_key(key)} is there twice")
+        except lmdb.MapFullError:
+            return False
+        return True
 
-def replace_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
-    """Writes a new LMDB, which takes the place of any earlier one once complete. Other files in the folder stay."""
     with draft_folder(path) as (draft, target):
-        write_lmdb(draft, records, str(path))
+        try:
+            with lmdb.open(str(draft), map_size=_FIRST_MAP_BYTES, sync=False, lock=False) as env:
+                yield add
+                env.sync(True)
+        except lmdb.Error as error:
+            raise DataError(f"cannot write {path}: {error}") from error
         if target.exists():
             os.replace(draft / "data.mdb", target / "data.mdb")
             (target / "lock.mdb").unlink(missing_ok=True)  # it counts the earlier file's transactions
         else:
             draft.rename(target)
+
+
+def write_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
+    with new_lmdb(path) as add:
+        add(records)

@@ -1,8 +1,9 @@
 """Caffe2's minidb: records end to end, each two little-endian int32 lengths, the key and the value."""
 
+import contextlib
 import functools
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -74,10 +75,21 @@ class MiniDB(MappedFile):
         return self.data[header + _HEADER.size : self.starts[i]].tobytes()
 
 
-def write_minidb(path: PathLike, records: Iterable[tuple[bytes, bytes]]) -> None:
+@contextlib.contextmanager
+def new_minidb(path: PathLike) -> Iterator[Callable[[Iterable[tuple[bytes, bytes]]], None]]:
+    """Gives a function that adds records. The file takes the place of any earlier one once it is complete."""
     with write_whole(path) as file:
-        for key, value in records:
-            if not (0 < len(key) < 1 << 31 and 0 < len(value) < 1 << 31):
-                raise DataError(f"cannot write {path}: a minidb's keys and values hold from 1 byte to 2 GB")
-            file.write(_HEADER.pack(len(key), len(value)) + key)
-            file.write(value)
+
+        def add(records: Iterable[tuple[bytes, bytes]]) -> None:
+            for key, value in records:
+                if not (0 < len(key) < 1 << 31 and 0 < len(value) < 1 << 31):
+                    raise DataError(f"cannot write {path}: a minidb's keys and values hold from 1 byte to 2 GB")
+                file.write(_HEADER.pack(len(key), len(value)) + key)
+                file.write(value)
+
+        yield add
+
+
+def write_minidb(path: PathLike, records: Iterable[tuple[bytes, bytes]]) -> None:
+    with new_minidb(path) as add:
+        add(records)
