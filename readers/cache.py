@@ -16,6 +16,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.base import Ids
 from blobflow.runtime.addressed import Addressed
 from blobflow.runtime.devices import CPU, Device, Gpu
+from blobflow.runtime.launchers import local_processes
 from blobflow.runtime.values import Array, TensorList, Value
 
 _ABSENT, _LOADING, _HELD = range(3)
@@ -141,7 +142,7 @@ def _default_budget(device: Device) -> int:
     if isinstance(device, Gpu):
         cuda = getattr(device.xp, "cuda", None)
         return int(cuda.runtime.memGetInfo()[0] if cuda else device.memory_bytes) // 2
-    return _free_on_host() // 2 // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)  # torchrun's processes share it
+    return _free_on_host() // 2 // local_processes()
 
 
 def _free_on_host() -> int:

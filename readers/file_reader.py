@@ -1,18 +1,19 @@
 """The reader of a store: epochs, shuffling, shards, and a position that can be saved."""
 
+import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any
 
 from blobflow.proto.errors import DataError, EndOfData, Unsupported
-from blobflow.readers.batch import Batch
+from blobflow.readers.batch import Batch, Skipped
 from blobflow.readers.loading import Loader
 from blobflow.readers.order import Epochs
 from blobflow.readers.prefetch import Prefetcher
-from blobflow.readers.reader import Options, Reader, Undo
+from blobflow.readers.reader import ALWAYS_SKIPPABLE, Options, Reader, Undo
 from blobflow.readers.records.base import Fields, RecordFormat
 from blobflow.readers.selection import Selection
 from blobflow.readers.stores.base import Store
@@ -56,6 +57,7 @@ class FileReader(Reader):
         self._first_epoch = 0  # of the passes that it is now making
         self._position = 0  # the number of the next batch
         self._returned: list[int] = []  # batches given back after another thread had taken a later one
+        self._bad_in_epoch: tuple[int, set[int]] = 0, set()
 
     def _batches_of(self, order: Epochs) -> int:
         if not (order.batches or self.options.epochs):
@@ -95,7 +97,8 @@ class FileReader(Reader):
                     raise EndOfData(f"{self.name} has no more records", "reset the reader for another pass")
                 batch = (self._prefetcher or self._start()).get(number, device, stage)
                 if batch.skipped:
-                    self._note_skipped(batch.skipped, -(-len(self.store) // self.options.num_shards))
+                    self._note_skipped(batch.skipped, len(self.store))
+                    self._check_share(batch.skipped, number // self._per_epoch)
                 undo.append(partial(self._give_back, number))
                 if self._returned:
                     self._returned.pop()
@@ -103,6 +106,20 @@ class FileReader(Reader):
                     self._position += 1
                 if self.options.batch_size or len(batch.rows.ids):
                     return batch
+
+    def _check_share(self, records: Sequence[Skipped], epoch: int) -> None:
+        """One of many shards may never meet 1% of all the records, so it also judges them by its part of an epoch."""
+        if self._bad_in_epoch[0] != epoch:
+            self._bad_in_epoch = epoch, set()
+        bad, share = self._bad_in_epoch[1], len(self.store) // self.options.num_shards
+        bad.update(record.number for record in records)
+        # Six standard deviations, so that no unlucky shuffle stops a job whose data is within the limit.
+        if len(bad) > max(ALWAYS_SKIPPABLE, share / 100 + 6 * math.sqrt(share / 100)):
+            raise DataError(
+                f"{self.name} has too many bad records to skip: {len(bad)} of the {share} in shard "
+                f"{self.options.shard_id}. The last is {records[-1]}: {records[-1].reason}",
+                "on_error: skip allows 1% of the records",
+            )
 
     def _give_back(self, number: int) -> None:
         with self._lock:
@@ -142,6 +159,11 @@ class FileReader(Reader):
         with self._lock:
             self._first_epoch, self._position, self._returned = int(epoch), int(epoch) * self._per_epoch, []
 
+    def seek(self, batch: int) -> None:
+        """Goes on from this batch of its present passes."""
+        with self._lock:
+            self._position, self._returned = self._first_epoch * self._per_epoch + batch, []
+
     def _identity(self) -> dict[str, Any]:
         options = self.options
         return {
@@ -150,7 +172,7 @@ class FileReader(Reader):
             "batch_size": options.batch_size,
             "num_shards": options.num_shards,
             "shuffle": options.shuffle,
-            "last_batch": options.last_batch,
+            "last_batch": self._order.rule,
             "strided": self._order.strided and options.num_shards > 1,
             "selection": self._order.selection and self._order.selection.fingerprint,
         }
@@ -196,7 +218,7 @@ class FileReader(Reader):
             raise DataError(
                 f"the state is from a shard with {state.get('batches')} batches an epoch, and this one has "
                 f"{self._per_epoch}, so past the end of an epoch it does not say where this one was",
-                'save a state for each shard, or use last_batch "pad" or "drop"',
+                'save a state for each shard, or use last_batch "even", "pad" or "drop"',
             )
         with self._lock:
             if seed != self._order.seed:

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,6 +45,12 @@ class _Run:
     def only(self, rows: Ids, number: int) -> "_Run":
         repeats = None if self.repeats is None else self.repeats[rows]
         return _Run(number, self.ids[rows], int(np.count_nonzero(rows < self.real)), repeats)
+
+    def without(self, record: int) -> "_Run":
+        """One batch, less a bad record. The padding then repeats the last good one, if there is any."""
+        good = np.flatnonzero(self.ids[: self.real] != record)
+        rows = np.concatenate([good, good[-1:].repeat(len(self.ids) - self.real)])
+        return replace(self.only(rows, self.number), real=len(good))
 
     def epochs(self, epoch: int | Ids, rows: slice) -> int | Ids:
         """What random numbers follow from. A record that comes again gets new ones, as if in an epoch far away."""
@@ -134,8 +140,9 @@ class Loader:
                 source = self._store.source(record)
                 if not self._skip:
                     raise_named(bad.error, source)
-                left_out.append(skipped(bad.error, source, record))
-                run = run.only(np.flatnonzero(run.ids != record), run.number)  # padding repeats a record
+                if record in run.ids[: run.real]:  # or it is only padding, and another batch lists it
+                    left_out.append(skipped(bad.error, source, record))
+                run = run.without(record)
             else:
                 batch.skipped = left_out
                 return batch

@@ -54,17 +54,34 @@ class Epochs(Order):
 
     @property
     def batches(self) -> int:
-        """In one epoch. Under `drop` the smallest shard decides for all, and under `pad` the largest."""
+        """In one epoch. Under `drop` the smallest shard decides for all, and under `pad` or `even` the largest."""
         if self.last_batch == "drop":
             return self.count // self.num_shards // self.size
-        rows = -(-self.count // self.num_shards) if self.last_batch == "pad" else len(self.positions)
+        rows = -(-self.count // self.num_shards) if self.last_batch != "partial" else len(self.positions)
         return -(-rows // self.size)
+
+    @property
+    def rule(self) -> str:
+        """`last_batch`, but "partial" where `even` comes to the same for every shard."""
+        even_anyway = self.count % self.num_shards == 0 or self.count // self.num_shards % self.size
+        return "partial" if self.last_batch == "even" and even_anyway else self.last_batch
+
+    @property
+    def _halves(self) -> bool:
+        """Whether this shard would be one batch short, and so gives its last one in two halves."""
+        return self.last_batch == "even" and len(self.positions) <= (self.batches - 1) * self.size
+
+    def _start(self, batch: int) -> int:
+        """Where a batch of an epoch starts among `positions`."""
+        second_half = batch == self.batches - 1 and batch > 0 and self._halves
+        return batch * self.size - (self.size // 2 if second_half else 0)
 
     def draw(self, number: int) -> tuple[int, int]:
         return self.seed, number // self.batches
 
     def run_length(self, first: int, most: int) -> int:
-        return min(most, self.batches - first % self.batches)
+        left = self.batches - first % self.batches
+        return min(most, left - 1 if left > 1 and self._halves else left)
 
     def records(self, first: int, batches: int) -> tuple[Ids, int]:
         entries, real = self._entries(first, batches)
@@ -76,7 +93,7 @@ class Epochs(Order):
     def _entries(self, first: int, batches: int) -> tuple[Ids, int]:
         """Like `records`, but with a selection these are places in it."""
         epoch, batch = divmod(first, self.batches)
-        taken = self.positions[batch * self.size : (batch + batches) * self.size]
+        taken = self.positions[self._start(batch) : self._start(batch + batches)]
         ids = np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
         if self.last_batch == "pad" and len(ids) < batches * self.size:
             last = self.positions[-1] if self.positions else self.count - 1

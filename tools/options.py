@@ -66,7 +66,7 @@ def choose_device(device: str) -> str:
     if device != "auto":
         return device
     try:
-        chosen, why = get_device("gpu:0").name, ""
+        chosen, why = get_device(device_name("gpu")).name, ""
     except DeviceError as error:
         chosen, why = "cpu", f" ({error.message})"
     note(f"device: {chosen}{why}")

@@ -11,6 +11,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices.base import Device
 from blobflow.runtime.devices.cpu import Cpu
 from blobflow.runtime.devices.gpu import Gpu
+from blobflow.runtime.launchers import local_rank
 from blobflow.runtime.values import Array, Handle, Ragged, Value
 
 __all__ = ["CPU", "Device", "Gpu", "device_name", "device_of", "get_device", "gpu_holding", "hand_out", "move"]
@@ -22,18 +23,32 @@ _opening = threading.Lock()
 
 
 def device_name(device: object) -> str:
-    """The full name, "cpu" or "gpu:N", of what a user asks for. Only "auto" looks at the machine."""
+    """The full name, "cpu" or "gpu:N", of what a user asks for. Plain "gpu" is this process's own."""
     text = str(device)  # a torch.device prints as one of these
     if text == "auto":
         try:
-            return get_device("gpu:0").name
+            return get_device(device_name("gpu")).name
         except DeviceError:
             return "cpu"
     if match := re.fullmatch(r"(?:gpu|cuda)(?::([0-9]{1,4}))?", text):
-        return f"gpu:{int(match[1] or 0)}"
+        return f"gpu:{int(match[1] or _own_gpu())}"
     if text != "cpu":
         raise DeviceError(f"unknown device {device!r}", 'use "cpu", "gpu", "gpu:N" or "auto"')
     return text
+
+
+def _own_gpu() -> int:
+    """A job's processes take a machine's GPUs in turn. One that is shown a single GPU takes that."""
+    rank = local_rank()
+    return rank and rank % (gpu_count() or 1)
+
+
+def gpu_count() -> int:
+    try:
+        from blobflow.runtime.devices.cuda import device_count
+    except ImportError:
+        return 0
+    return device_count()
 
 
 def get_device(name: str) -> Device:

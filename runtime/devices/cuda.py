@@ -38,6 +38,13 @@ extern "C" __global__ void copy_all(const Copies copies) {{
 """
 
 
+def device_count() -> int:
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError:  # opening a GPU says why
+        return 0
+
+
 def _stream(handle: int | None) -> Stream:
     return handle if handle is not None and handle > 2 else _LEGACY_STREAM
 
