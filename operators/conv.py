@@ -10,6 +10,7 @@ from blobflow.operators.convolving import correlate, gather_filters, spread_filt
 from blobflow.operators.window import Sliding, Spreading, Window
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import Cost, Specs, size_of
 from blobflow.runtime.dims import Dim, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Port
@@ -63,6 +64,12 @@ class Convolution(Ordered):
         cells = self.channels(x.shape) * math.prod(self.sizes(w.shape))  # of a window, which NumPy would copy
         return int(positions * (elements(w) + ELEMENT_WORK * cells))
 
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        x, w, *b = inputs
+        # Each cell of Y meets a whole filter, or in a transposed convolution each cell of X.
+        cells = size_of(x if isinstance(self, Spreading) else outputs[0])
+        return Cost(product((cells, *w.shape[1:])), size_of(outputs[0]) if b else 0)
+
     def finished(self, y: Array, b: Array | None, like: Array) -> Array:
         if b is not None:
             y += self.per_channel(b, y.ndim)
@@ -100,6 +107,11 @@ class ConvolutionGradient(Gradient[C]):
 
     def tuned(self, request: Request) -> Kernel | None:
         return tuned_kernel("conv_gradient", self, request, 2 * self.forward.work(*request.inputs))
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        x, w, dy = inputs
+        each = self.forward.cost((x, w), (dy,)).multiply_adds
+        return Cost(product((1 + self.to_input, each)), 0 if self.no_bias else size_of(dy))
 
     def run(self, x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
         forward = self.forward

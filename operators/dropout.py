@@ -10,6 +10,7 @@ from blobflow.operators.base import Caffe2Operator, Gradient, shaped
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
+from blobflow.runtime.cost import Cost, Specs, size_of
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.dims import shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients
@@ -48,6 +49,9 @@ class Dropout(Masking):
 
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
         return x, x
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        return Cost(others=0 if self.is_test else size_of(inputs[0]))
 
     def run(self, context: Context, x: Array) -> tuple[Array, ...]:
         if self.is_test:

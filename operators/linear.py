@@ -10,6 +10,7 @@ from blobflow.operators.summing import sum_to, summed
 from blobflow.operators.variadic import one_shape
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import Cost, Specs, size_of
 from blobflow.runtime.dims import Dim, Shape, axis_in, broadcast, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Port
@@ -60,6 +61,10 @@ class FC(Caffe2Operator):
         rows = elements(request.outputs[0]) // elements(b)
         return tuned_kernel("linear", self, request, (rows + 2) * elements(w))  # reading W costs as much as two rows
 
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        (x, w, _), (y,) = inputs, outputs
+        return Cost(product((*x.shape[: self.axis], size_of(w))), size_of(y))
+
     def run(self, x: Array, w: Array, b: Array) -> Array:
         y: Array = as_matrix(x, self.axis) @ as_matrix(w, self.axis_w).T
         y += b
@@ -90,6 +95,10 @@ class FCGradient(Gradient[FC]):
     def tuned(self, request: Request) -> Kernel | None:
         rows = elements(request.inputs[2]) // elements(request.outputs[1])
         return tuned_kernel("linear_gradient", self, request, 2 * (rows + 2) * elements(request.inputs[1]))
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        x, w, dy = inputs
+        return Cost(product((len(outputs) - 1, *x.shape[: self.forward.axis], size_of(w))), size_of(dy))
 
     def run(self, x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
         rows, weights = as_matrix(x, self.forward.axis), as_matrix(w, self.forward.axis_w)
@@ -148,6 +157,10 @@ class MatMul(Product):
             raise ShapeError(f"the product has shape {show(rows + columns)}, which cannot become {show(like.shape)}")
         return Spec(like.shape)
 
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        rows, columns = _matrix_shape(inputs[0].shape, self.axis_a, "axis_a")
+        return Cost(product((size_of(outputs[0]), rows if self.trans_a else columns)))
+
     def run(self, a: Array, b: Array, like: Array | None = None) -> Array:
         a, b = as_matrix(a, self.axis_a), as_matrix(b, self.axis_b)
         y: Array = (a.T if self.trans_a else a) @ (b.T if self.trans_b else b)
@@ -188,6 +201,9 @@ class BatchMatMul(Product):
             )
         return Spec((*map(unify, first, second), *rows, *columns))
 
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        return Cost(product((size_of(outputs[0]), inputs[0].shape[-2:][0 if self.trans_a else -1])))
+
     def run(self, a: Array, b: Array) -> Array:
         a = a.swapaxes(-1, -2) if self.trans_a and a.ndim > 1 else a
         b = b.swapaxes(-1, -2) if self.trans_b and b.ndim > 1 else b
@@ -217,6 +233,9 @@ class BatchMatMulGradient(Gradient[BatchMatMul]):
     def infer(self, a: Spec, b: Spec, dy: Spec) -> tuple[Spec, Spec]:
         check_gradient(self.forward.infer(a, b), dY=dy)
         return shaped(a), shaped(b)
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        return Cost(product((2, self.forward.cost(inputs[:2], inputs[2:]).multiply_adds)))
 
     def run(self, a: Array, b: Array, dy: Array) -> tuple[Array, Array]:
         def turned(x: Array, turn: bool = True) -> Array:
@@ -259,6 +278,9 @@ class RowWiseGradient(Gradient[RowWise]):
 @register
 class DotProduct(RowWise):
     """Y[i] = the sum of A[i] * B[i]."""
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        return Cost(size_of(inputs[0]))
 
     def run(self, a: Array, b: Array) -> Any:
         return as_matrix(a * b, 1).sum(axis=1)

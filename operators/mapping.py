@@ -15,6 +15,7 @@ from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name, string_array
 from blobflow.readers.batch import no_rows
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import snapshot
+from blobflow.runtime.cost import uncounted
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.operator import Port
 from blobflow.runtime.per_sample import PerSample, as_batch
@@ -166,6 +167,7 @@ class Map(PerSample):
     outputs = (Port("results", variadic=True),)
     pure = False
     mixed = slow = True
+    cost = uncounted
     batched: bool = arg(default=True, doc="With 0 the inputs are one record.")
 
     def is_batch(self, *inputs: Spec) -> bool:

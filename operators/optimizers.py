@@ -13,6 +13,7 @@ from blobflow.operators.learning_rate import ITERATION, iteration_in
 from blobflow.operators.scatter import check_rows, check_single
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import Cost, Specs, size_of
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.dims import conflict, product, show
 from blobflow.runtime.formula import Formula, Tracer
@@ -46,6 +47,10 @@ class Optimizer(Caffe2Operator):
         for name, other in others.items():
             if conflict(product(other.shape), product(p.shape)):
                 raise ShapeError(f"P has shape {show(p.shape)}, but {name} has {show(other.shape)}")
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        """One for each element of G, which a sparse update has far fewer of than P."""
+        return Cost(others=size_of(inputs[[port.name for port in self.inputs].index("G")]))
 
     def dense(self, rule: Rule, state: Sequence[Array], g: Array) -> tuple[Array, ...]:
         if g.ndim and {array.shape for array in state} == {g.shape}:  # for a small tensor, reshaping is half the time

@@ -10,7 +10,8 @@ from blobflow.operators.channels import widened
 from blobflow.operators.window import Sliding, Window
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import Shape
+from blobflow.runtime.cost import Cost, Specs, size_of
+from blobflow.runtime.dims import Shape, product
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
@@ -71,6 +72,11 @@ class Pool(Sliding):
     def infer(self, x: Spec) -> Spec:
         return self.resized(x, self.channels(x.shape), self.output_sizes(self.sizes(x.shape)))
 
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        if self.global_pooling:
+            return Cost(others=size_of(inputs[0]))
+        return Cost(others=product((size_of(outputs[0]), *self.spelled("kernel", len(inputs[0].shape) - 2, 1))))
+
     def run(self, x: Array) -> Array:
         window, axes = self.window(self.sizes(x.shape)), self.spatial_axes(x.ndim)
         if x.size and window.is_global:
@@ -100,6 +106,9 @@ class PoolGradient(Gradient[P]):
 
     def tuned(self, request: Request) -> Kernel | None:
         return tuned_kernel("pool_gradient", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        return self.forward.cost(inputs[:1], inputs[1:])
 
     def run(self, x: Array, y: Array, dy: Array) -> Array:
         window = self.forward.window(self.forward.sizes(x.shape))

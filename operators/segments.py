@@ -25,8 +25,9 @@ from blobflow.operators.summing import summed
 from blobflow.proto.errors import DataError, DTypeError, ShapeError
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import Cost, Specs, size_of
 from blobflow.runtime.devices import CPU, Device, move
-from blobflow.runtime.dims import conflict
+from blobflow.runtime.dims import conflict, product
 from blobflow.runtime.gradient import Backward, Gradients, Sparse, stops
 from blobflow.runtime.operator import FLOATS, INDICES, INT32, Port
 from blobflow.runtime.registry import register
@@ -235,6 +236,10 @@ class SparseLengthsReduction(Caffe2Operator):
         indices, lengths = others[-2:]
         check_lengths(lengths, len(indices), "indices")
         check_range(indices, 0, len(table), "index")
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        table, *weights, indices, _ = inputs
+        return Cost(others=product((1 + len(weights), size_of(indices), *table.shape[1:])))
 
     def run(self, table: Array, *others: Array) -> Array:
         self.check_values(table, *others)

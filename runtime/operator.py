@@ -21,6 +21,7 @@ from blobflow.runtime.values import Array, Value
 
 if TYPE_CHECKING:
     from blobflow.runtime.context import Context
+    from blobflow.runtime.cost import Cost
     from blobflow.runtime.stage import BoundStage
 
 
@@ -118,6 +119,9 @@ class Operator(_Frozen):
     `gradient` states its policy for `add_gradients`: a method `gradient(g: Backward)` that adds the operators for its
     inputs' gradients and returns their blobs, or `stops`, or `refuses(reason)`; see gradient.py.
 
+    `cost(inputs, outputs)` counts its arithmetic from specs whose ranks are known. Without it, `cost_of` in cost.py
+    estimates one operation for each element.
+
     For speed it may define `tuned` and `channel_of` (see tuning.py), or `decomposed(x: Spec)`, which gives None or
     two operators that together do the same: one on its other inputs, and an Elementwise on X and that one's outputs.
     `parts(*specs)` gives None or Parts that together do the same, with all that needs the host in parts of its own.
@@ -155,6 +159,7 @@ class Operator(_Frozen):
         infer: ClassVar[Callable[..., Any]]
         run: ClassVar[Callable[..., Any]]
         gradient: ClassVar[Callable[..., Any]]
+        cost: ClassVar[Callable[..., "Cost"]]
         tuned: ClassVar[Callable[..., Any]]
         channel_of: ClassVar[Callable[..., int]]
         decomposed: ClassVar[Callable[..., Any]]

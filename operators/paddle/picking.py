@@ -9,6 +9,7 @@ from blobflow.operators.indexing import check_range
 from blobflow.operators.paddle.base import ForInference
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import free
 from blobflow.runtime.dims import Dim, axis_in, conflict
 from blobflow.runtime.operator import INDICES, NUMBERS, Port
 from blobflow.runtime.registry import register
@@ -103,6 +104,7 @@ class Embedding(ForInference):
     inputs = (Port("table", NUMBERS, rank=2), Port("ids", INDICES))
     outputs = (Port("Y", like="table"),)
     allocates = True
+    cost = free
     padding: tuple[int, ...] = arg(default=(), doc="Ids that give zeros, whatever the table holds.")
 
     def infer(self, table: Spec, ids: Spec) -> Spec:

@@ -9,7 +9,8 @@ from blobflow.operators.indexing import check_range
 from blobflow.operators.paddle.base import ForInference
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import product, shapes_conflict, show, unify
+from blobflow.runtime.cost import Cost, Specs, size_of
+from blobflow.runtime.dims import product, shapes_conflict, show, total, unify
 from blobflow.runtime.operator import FLOATS, INDICES, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
@@ -51,6 +52,11 @@ class Recurrent(ForInference):
                     "X is laid out (steps, batch, features), and a W (gates * hidden, features)",
                 )
         return Spec((x.shape[0], batch, hidden)), *[Spec((batch, hidden))] * states
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        x, w, u, b = inputs[:4]
+        rows = product(x.shape[:2])
+        return Cost(product((rows, total(map(size_of, (w, u))))), product((rows, size_of(b))))
 
     def run(self, x: Array, w: Array, u: Array, b: Array, d: Array, *others: Array) -> tuple[Array, ...]:
         states: Sequence[Array] = others[: len(self.outputs) - 1]

@@ -11,6 +11,7 @@ from blobflow.operators.pool import AveragePool, MaxPool, Pool, pool
 from blobflow.operators.window import LegacyPad, Window
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import free
 from blobflow.runtime.dims import Dim, Shape
 from blobflow.runtime.operator import FLOATS, Port
 from blobflow.runtime.registry import register
@@ -140,6 +141,7 @@ class AdaptiveAveragePool(Spatial):
 
 
 class SamePadding(Spatial):
+    cost = free
     kernels: tuple[int, ...] = arg(ge=1, doc="The window's size in each spatial dimension.")
     strides: tuple[int, ...] = arg(ge=1, doc="The step between windows in each.")
 
