@@ -109,10 +109,7 @@ class OverhangingAveragePool(OverhangingPool, AveragePool):
         return y.astype(x.dtype, copy=False)
 
 
-@register
-class AdaptiveAveragePool(Spatial):
-    """Averages n cells down to m: cell i is the mean of those from floor(i n / m) up to ceil((i + 1) n / m)."""
-
+class AdaptivePool(Spatial):
     inputs = (Port("X", FLOATS, rank=3, or_more=True),)
     output_size: tuple[int, ...] = arg(ge=1, doc="The size of Y in each spatial dimension.")
 
@@ -125,19 +122,36 @@ class AdaptiveAveragePool(Spatial):
     def run(self, x: Array) -> Array:
         y = widened(x)
         for axis, count in zip(self.spatial_axes(x.ndim), self.output_size, strict=True):
-            y = self._averaged(y, axis, count)
+            size = y.shape[axis]
+            edges = self.xp.arange(count + 1).reshape(-1, 1) * size
+            starts, stops = edges[:-1] // count, (edges[1:] + (count - 1)) // count
+            cells = starts + self.xp.arange(-(-size // count) + bool(size % count))
+            inside = cells < stops if size % count else None
+            y = self.combined(y.take(np.minimum(cells, stops - 1), axis=axis), axis, inside)
         return y.astype(x.dtype, copy=False)
 
-    def _averaged(self, x: Array, axis: int, count: int) -> Any:
-        size = x.shape[axis]
-        edges = self.xp.arange(count + 1) * size
-        starts, stops = edges[:-1] // count, (edges[1:] + (count - 1)) // count
-        cells = starts.reshape(count, 1) + self.xp.arange(-(-size // count) + bool(size % count))
-        windows = x.take(np.minimum(cells, size - 1), axis=axis)
-        if size % count:
-            inside = cells < stops.reshape(count, 1)
-            windows = np.where(inside.reshape(*inside.shape, *[1] * (x.ndim - 1 - axis)), windows, 0)
-        return windows.sum(axis=axis + 1) / along((stops - starts).astype(x.dtype), axis, x.ndim)
+    def combined(self, windows: Array, axis: int, inside: Array | None) -> Any:
+        """Windows lie along `axis`, and their cells after it. `inside` is false where a short one repeats its last."""
+        raise NotImplementedError
+
+
+@register
+class AdaptiveAveragePool(AdaptivePool):
+    """Averages n cells down to m: cell i is the mean of those from floor(i n / m) up to ceil((i + 1) n / m)."""
+
+    def combined(self, windows: Array, axis: int, inside: Array | None) -> Any:
+        if inside is None:
+            return windows.sum(axis=axis + 1) / windows.shape[axis + 1]
+        inside = inside.reshape(*inside.shape, *[1] * (windows.ndim - 2 - axis))
+        return np.where(inside, windows, 0).sum(axis=axis + 1) / inside.sum(axis=1, dtype=windows.dtype)
+
+
+@register
+class AdaptiveMaxPool(AdaptivePool):
+    """The largest value in each of AdaptiveAveragePool's windows."""
+
+    def combined(self, windows: Array, axis: int, inside: Array | None) -> Any:
+        return windows.max(axis=axis + 1)
 
 
 class SamePadding(Spatial):

@@ -55,6 +55,11 @@ DIRECT = {
     ),
     "no window": Case(op("OverhangingMaxPool", "x", "y", kernel=3, stride=2), [(1, 1, 1, 4)], raises="spans 3"),
     "rank": Case(op("AdaptiveAveragePool", "x", "y", output_size=[2]), [(1, 1, 4, 4)], raises="has 1 value"),
+    "adaptive, channels last": Case(
+        op("AdaptiveMaxPool", "x", "y", output_size=[2], order="NHWC"),
+        [(2, 5, 3)],
+        lambda x: np.stack([x[:, :3].max(1), x[:, 2:].max(1)], 1),
+    ),
     "empty batch": Case(op("Interpolate", "x", "y", size=[3, 3]), [(0, 1, 2, 2)], lambda x: np.empty((0, 1, 3, 3))),
 }
 

@@ -144,6 +144,7 @@ def pool2d(
     kind, order = "MaxPool" if pooling_type == "max" else "AveragePool", _order(data_format)
     sizes = _images(net, X, data_format)
     if adaptive and pooling_type == "max" and not global_pooling:
+        # Paddle's kernel then takes ksize for the window too. Its adaptive layers use max_pool2d_with_index.
         raise NotTranslated('adaptive=True with pooling_type="max"')
     if global_pooling or (adaptive and list(ksize) == [1, 1]):
         net.op(kind, [X], Out, global_pooling=True, order=order)
@@ -166,6 +167,27 @@ def pool2d(
         net.op(kind, [X], Out, **window)
     else:
         net.op(f"Overhanging{kind}", [X], Out, ceil_mode=ceil_mode, **window)
+
+
+@rule()
+def max_pool2d_with_index(
+    net: Writer,
+    X: str,
+    Out: str,
+    *,
+    ksize: Sequence[int],
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    global_pooling: bool = False,
+    adaptive: bool = False,
+) -> None:
+    whole = global_pooling or (adaptive and list(ksize) == [1, 1])
+    if whole or not adaptive:
+        pool2d(net, X, Out, pooling_type="max", ksize=ksize, strides=strides, paddings=paddings, global_pooling=whole)
+    else:
+        _images(net, X, "NCHW")
+        _pairs(1, ksize=ksize)
+        net.op("AdaptiveMaxPool", [X], Out, output_size=ksize)
 
 
 @rule(ignores="momentum MomentumTensor")
