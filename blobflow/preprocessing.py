@@ -37,7 +37,7 @@ def add_preprocessing(
     batched = not any(a.name == "batch_size" and a.i == 0 for op in net.op if op.type == "CreateReader" for a in op.arg)
     names, texts = list(fields), list[str]()
     if "image" in given:
-        name = _image_field(fields, given.get("image_field"), batched)
+        name = image_field(fields, given.get("image_field"), batched)
         _add_image(net, name, fields[name], batched, given)
     elif stray := [name for name in _IMAGE_KEYWORDS if name in given]:
         raise NetError(f"{stray[0]}= goes with image=", 'add image="train" or image="eval"')
@@ -57,12 +57,12 @@ def _unused(name: str, net: NetDef, workspace: Any = ()) -> str:
     return name
 
 
-def _is_encoded(spec: Spec, batched: bool) -> bool:
+def is_encoded(spec: Spec, batched: bool) -> bool:
     dims = spec.shape[batched:]
     return all(dim == 1 for dim in dims) if spec.dtype == STRING else spec.dtype == np.uint8 and dims == (None,)
 
 
-def _raw_layout(spec: Spec, batched: bool) -> str:
+def raw_layout(spec: Spec, batched: bool) -> str:
     """Of a field that could hold pixels, else empty."""
     dims = spec.shape[batched:]
     if spec.dtype not in (np.uint8, np.float32) or len(dims) not in (2, 3):
@@ -70,11 +70,11 @@ def _raw_layout(spec: Spec, batched: bool) -> str:
     return spec.layout or ("HW" if len(dims) == 2 else "CHW" if dims[0] in (1, 3) and dims[2] not in (1, 3) else "HWC")
 
 
-def _image_field(fields: Mapping[str, Spec], name: str | None, batched: bool) -> str:
+def image_field(fields: Mapping[str, Spec], name: str | None, batched: bool) -> str:
     if name is not None and name not in fields:
         raise NetError(f'there is no field "{name}"', did_you_mean(name, fields, f"the fields are {', '.join(fields)}"))
     known = {key: spec for key, spec in fields.items() if spec.kind is Kind.TENSOR and spec.is_known}
-    possible = [key for key, spec in known.items() if _is_encoded(spec, batched) or _raw_layout(spec, batched)]
+    possible = [key for key, spec in known.items() if is_encoded(spec, batched) or raw_layout(spec, batched)]
     usual = [key for likely in _IMAGE_NAMES for key in possible if key.lower() == likely]
     if name in possible or name is None and (usual or len(possible) == 1):
         return name or (usual or possible)[0]
@@ -89,18 +89,18 @@ def _add_image(net: NetDef, name: str, spec: Spec, batched: bool, given: Mapping
     if not isinstance(mode, str) or mode not in _MODES:
         raise NetError(f'image= must be "train", "eval" or "decode", not {mode!r}', did_you_mean(str(mode), _MODES))
     unused = {"train": ["resize"], "eval": [], "decode": ["size", "resize", "mean", "std"]}[mode]
-    if _is_encoded(spec, batched):
+    if is_encoded(spec, batched):
         _add(net, "DecodeImage", blob, blob, color=given.get("color"), max_pixels=given.get("max_pixels"))
         channels: Any = 1 if given.get("color") == "gray" else 3
     else:
-        layout, unused = _raw_layout(spec, batched), [*unused, "color", "max_pixels"]
+        layout, unused = raw_layout(spec, batched), [*unused, "color", "max_pixels"]
         channels = spec.shape[batched:][layout.index("C")] if "C" in layout else 1
     for keyword in given.keys() & unused:
         raise NetError(f'{keyword}= does nothing for image="{mode}" on {"raw pixels" if layout else "image files"}')
     if mode == "decode":
         return
     height, width = _size(given.get("size", 224))
-    last: dict[str, Any] = {"input_layout": layout, **_statistics(given, channels, spec.dtype == np.float32)}
+    last: dict[str, Any] = {"input_layout": layout, **pixel_statistics(given, channels, spec.dtype == np.float32)}
     if mode == "train":
         _add(net, "RandomResizedCrop", blob, blob, size=(height, width), input_layout=layout)
         _add(net, "CoinFlip", blob, mirror := [_unused("mirror", net)])
@@ -120,7 +120,7 @@ def _size(size: Any) -> tuple[int, int]:
     return int(sides[0]), int(sides[-1])
 
 
-def _statistics(given: Mapping[str, Any], channels: int | None, floats: bool) -> dict[str, list[float]]:
+def pixel_statistics(given: Mapping[str, Any], channels: int | None, floats: bool) -> dict[str, list[float]]:
     """Users give them as torchvision has them, for pixels from 0 to 1. Float pixels are taken to be that already."""
     found = {}
     for keyword, imagenet in _IMAGENET.items():
