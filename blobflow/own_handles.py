@@ -1,9 +1,9 @@
 """The handles that nets make and read themselves. Two nets may keep theirs under one name, so blobs miss some."""
 
 import hashlib
-import threading
 from weakref import WeakKeyDictionary
 
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.values import Handle
 
@@ -14,7 +14,7 @@ class OwnHandles:
     def __init__(self) -> None:
         self._identities: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
         self._restored: dict[str, Handle] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def note(self, graph: Graph) -> None:
         """For a net that is about to run for the first time: it takes up what was restored for it."""

@@ -1,7 +1,7 @@
 """A net that is run over and over for its outputs. `bf.stream` and `blobflow run` both stand on it."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, EndOfData, NetError
@@ -13,6 +13,8 @@ from blobflow.runtime.graph import Graph
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.values import Handle, Value
 from blobflow.runtime.workspace import Workspace
+
+T = TypeVar("T")
 
 
 def set_arguments(op: OpDef, arguments: Mapping[str, Any]) -> None:
@@ -70,12 +72,23 @@ class Pipeline:
 
     def step(self) -> tuple[list[Value], list[Rows]]:
         """The outputs of one run, and the records that it read. Raises EndOfData."""
+        return self.step_to(lambda values, taken: (values, taken))
+
+    def step_to(self, deliver: Callable[[list[Value], list[Rows]], T]) -> T:
+        """What `deliver` makes of those. If it is interrupted, the records go back to their readers."""
         context = self.workspace.context()
-        env = self.executor.run(context)
+
+        def finish(env: list[Value]) -> T | None:
+            if context.ended and self._to_the_end:
+                return None
+            values = self.executor.results(env, context.blobs, self._outputs)
+            for name, value in zip(self._outputs, values, strict=True):
+                if isinstance(value, Handle):
+                    raise NetError(f'output "{name}" is a {value.spec.kind}, which has no value to give')
+            return deliver(values, list(context.taken.values()))
+
+        result: T = self.executor.run(context, finish)
         if context.ended and self._to_the_end:
+            self.workspace.context()  # raises if it was closing that ended the data
             raise EndOfData("the net's data has ended")
-        values = self.executor.results(env, context.blobs, self._outputs)
-        for name, value in zip(self._outputs, values, strict=True):
-            if isinstance(value, Handle):
-                raise NetError(f'output "{name}" is a {value.spec.kind}, which has no value to give')
-        return values, list(context.taken.values())
+        return result

@@ -1,6 +1,5 @@
 """Counters and iteration numbers. They live on the host, and threads may share them."""
 
-import threading
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,6 +12,7 @@ from blobflow.runtime.blobs import freeze, spec_of
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.dims import conflict, product
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.gradient import refuses, stops
 from blobflow.runtime.operator import BOOL, INT64, Port, Scoped
 from blobflow.runtime.registry import register
@@ -26,7 +26,7 @@ MUTEX = Port("mutex", kinds=(Kind.MUTEX,))
 class Mutex(Handle):
     def __init__(self) -> None:
         super().__init__()
-        self.lock = threading.Lock()
+        self.lock = new_lock()
 
     @property
     def spec(self) -> Spec:
@@ -49,8 +49,9 @@ class Counter(Mutex):
     def add(self, step: int, context: Context) -> int:
         """Returns the count before."""
         with self.lock:
-            before, self.count = self.count, self.count + step
-        context.undo.append(partial(self._take_back, before, before + step))
+            before = self.count
+            context.undo += (partial(self._take_back, before, before + step),)
+            self.count = before + step
         return before
 
     def _take_back(self, before: int, after: int) -> None:

@@ -22,6 +22,7 @@ from blobflow.runtime.per_sample import PerSample, as_batch
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import UNKNOWN, Field, Kind, Spec
 from blobflow.runtime.values import Array, Handle, Ragged, TensorList, Value
+from blobflow.runtime.waiting import check_cancelled
 from blobflow.runtime.work import BadSample, Work
 
 Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
@@ -52,6 +53,8 @@ class RecordFunction(Handle):
         bits, start = rng.bit_generator, time.thread_time()
         state = bits.state | {"has_uint32": 0}
         for row, (sample, words) in enumerate(zip(samples, states, strict=True)):
+            if not self.is_quick:
+                check_cancelled()
             state["state"]["state"] = words
             bits.state = state
             try:

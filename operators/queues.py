@@ -1,7 +1,6 @@
 """Queues of blobs, between nets and between Python and a net."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -106,7 +105,7 @@ class EnqueueBlobs(OnQueue):
 
     def run(self, context: Context, queue: BlobsQueue, *blobs: Value) -> tuple[Value, ...]:
         queue.enqueue(blobs, may_hold_many=any(np.ndim(blob) for blob in blobs if isinstance(blob, np.ndarray)))
-        context.settle()
+        context.undo, context.settled = [], True  # `settle`, but no interrupt can come before it
         return blobs
 
 
@@ -121,12 +120,6 @@ class SafeEnqueueBlobs(EnqueueBlobs):
             return (*super().run(context, queue, *blobs), np.array(False))
         except Closed:
             return (*blobs, np.array(True))
-
-
-def _take(context: Context, queue: BlobsQueue, count: int, timeout: float | None = None) -> list[Entry]:
-    entries = queue.dequeue(count, timeout)
-    context.undo.append(partial(queue.give_back, entries))
-    return entries
 
 
 @register
@@ -144,7 +137,7 @@ class DequeueBlobs(OnQueue):
         return [UNKNOWN] * len(self.site.outputs)
 
     def run(self, context: Context, queue: BlobsQueue) -> Entry:
-        entries = _take(context, queue, 1, self.timeout_secs or None)
+        entries = queue.dequeue(1, context.undo, self.timeout_secs or None)
         if not entries:
             raise queue.ended()
         return entries[0]
@@ -170,7 +163,7 @@ class SafeDequeueBlobs(Caffe2Operator, Scoped):
 
     def run(self, context: Context, blobs: Blobs, queue: BlobsQueue) -> None:
         *names, status = self.site.outputs
-        entries = _take(context, queue, self.num_records)
+        entries = queue.dequeue(self.num_records, context.undo)
         if entries:
             entry = entries[0] if self.num_records == 1 else map(_joined, zip(*entries, strict=True), names)
             blobs.update(list(zip(names, entry, strict=True)))

@@ -6,7 +6,6 @@ record is as likely to be next as any other, so replacing one would only cost.
 
 import contextlib
 import os
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,8 +15,10 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.base import Ids
 from blobflow.runtime.addressed import Addressed
 from blobflow.runtime.devices import CPU, Device, Gpu
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.launchers import local_processes
 from blobflow.runtime.values import Array, TensorList, Value
+from blobflow.runtime.waiting import Bell, wait_until
 
 _ABSENT, _LOADING, _HELD = range(3)
 _OBJECT_BYTES = 48  # of a Python string, besides its own
@@ -89,34 +90,41 @@ class RecordCache:
         self._states = np.zeros(records, np.uint8)
         self._columns: list[_Numbers | _Strings | None] = []
         self._room, self._full = budget, False
-        self._changed = threading.Condition()
+        self._lock, self._changed = new_lock(), Bell()
 
     def fetch(self, ids: Ids, load: Callable[[Array], Sequence[Value]]) -> list[Value]:
         """The columns of these records, some deferred. `load(rows)` gives those of the rows that are not here."""
-        states = self._states
-        with self._changed:
-            # Read-ahead runs into the next epoch. Whoever waits here has claimed nothing, so none waits for it.
-            self._changed.wait_for(lambda: self._full or not (states[ids] == _LOADING).any())
-            missing = np.flatnonzero(states[ids] != _HELD)
-            claimed = ids[missing[:0] if self._full else missing]
-            states[claimed] = _LOADING
+        states, claimed, missing = self._states, ids[:0], ids[:0]
+
+        def claim() -> bool:
+            nonlocal claimed, missing
+            with self._lock:
+                if not self._full and (states[ids] == _LOADING).any():
+                    return False
+                missing = np.flatnonzero(states[ids] != _HELD)
+                claimed = ids[missing[:0] if self._full else missing]
+                states[claimed] = _LOADING
+                return True
+
         held = 0
         try:
+            # Read-ahead runs into the next epoch. Whoever waits here has claimed nothing, so none waits for it.
+            if not claim():
+                wait_until(lambda seconds: self._changed.wait(claim, seconds))
             fresh = load(missing) if len(missing) or not len(ids) else [None] * len(self._columns)
             held = self._admit(claimed, fresh) if len(claimed) else 0
         finally:
-            if len(claimed):
-                with self._changed:
-                    states[claimed] = _ABSENT
-                    states[claimed[:held]] = _HELD
-                    self._changed.notify_all()
+            with self._lock:
+                states[claimed] = _ABSENT
+                states[claimed[:held]] = _HELD
+            self._changed.ring()
         if len(missing) == len(ids):
             return list(fresh)
         return [kept and kept.get(ids, missing, column) for kept, column in zip(self._columns, fresh, strict=True)]
 
     def _admit(self, ids: Ids, fresh: Sequence[Value]) -> int:
         """Keeps as many of the records as there is room for, and says how many."""
-        with self._changed:
+        with self._lock:
             self._columns = self._columns or [
                 None
                 if column is None

@@ -1,6 +1,5 @@
 """The handle that CreateDB makes, and the cursor through which Caffe2's operators read it."""
 
-import threading
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -16,6 +15,7 @@ from blobflow.readers.records.formats import format_of
 from blobflow.readers.stores import Location
 from blobflow.readers.stores.base import Store
 from blobflow.runtime.devices import Device
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.values import Handle
@@ -63,7 +63,7 @@ class Database(Dataset, Handle):
         self.rows = range(shard_id, len(self.store), num_shards)
         self.position = 0
         self.returned: list[tuple[int, int]] = []  # rows given back after another thread had taken later ones
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._cursor: tuple[tuple[object, ...], Cycle, Prefetcher] | None = None
         self._closed = False
 
@@ -103,7 +103,7 @@ class Database(Dataset, Handle):
                 raise DataError(f"{self.store.name} holds no records{shard}")
             order, prefetcher = self._cursor_for(start, batch_size, prefetch, declared)
             batch = prefetcher.get((start - order.origin) // size, device, stage)
-            undo.append(partial(self._give_back, start, size))
+            undo += (partial(self._give_back, [(start, size)]),)  # no call between this and the move
             if start == self.position:
                 self.position += size
             else:
@@ -118,20 +118,27 @@ class Database(Dataset, Handle):
             earlier, order, prefetcher = self._cursor
             if earlier == key and start >= order.origin and (start - order.origin) % order.size == 0:
                 return order, prefetcher
+            self._cursor = None
             prefetcher.close()
         fields, order = self.fields(declared), Cycle(self.rows, max(1, batch_size), start)
         assert fields is not None
         loose = declared is None and not self.format.by_name
         loader = Loader(self.store, self.format, fields, order, Options(batch_size), loose=loose)
-        self._cursor = key, order, Prefetcher(loader, order, None if prefetch else 0, None)
-        return self._cursor[1:]
+        prefetcher = Prefetcher(loader, order, None if prefetch else 0, None)
+        self._cursor = key, order, prefetcher
+        if self._closed:  # by another thread, just now
+            self.close()
+        return order, prefetcher
 
-    def _give_back(self, position: int, rows: int) -> None:
+    def _give_back(self, taken: list[tuple[int, int]]) -> None:
         with self._lock:
-            if self.position == position + rows:
-                self.position = position
-            elif position < self.position and (position, rows) not in self.returned:
-                self.returned.append((position, rows))
+            if taken:
+                position, rows = taken[0]
+                del taken[0]
+                if self.position == position + rows:
+                    self.position = position
+                elif position < self.position and (position, rows) not in self.returned:
+                    self.returned.append((position, rows))
 
     def close(self) -> None:
         self._closed = True

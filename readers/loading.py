@@ -1,7 +1,6 @@
 """A worker's job: a run of batches, from the store to the device."""
 
 import functools
-import threading
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +14,7 @@ from blobflow.readers.reader import Options
 from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat
 from blobflow.readers.stores.base import Ids, Store
 from blobflow.readers.workers import Workers
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.per_sample import raise_named
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.values import Value
@@ -66,7 +66,7 @@ class Loader:
         self._store, self._format, self._fields, self._order = store, format, fields, order
         self._batched, self._skip, self._loose = options.batch_size > 0, options.on_error == "skip", loose
         self._parser_for = functools.lru_cache(maxsize=64)(format.parser)
-        self._options, self._caching = options, threading.Lock()
+        self._options, self._caching = options, new_lock()
         self._cache: tuple[object, RecordCache] | None = None
         sampled = store.ranges(store.sample()).sizes
         self.record_bytes = int(sampled.mean()) + 1 if len(sampled) else 1

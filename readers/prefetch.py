@@ -1,25 +1,29 @@
 """Read-ahead. It can be dropped at any time, since a file's batches can be loaded again."""
 
-import os
+import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
 from functools import partial
+from typing import cast
 
 from blobflow.proto.errors import Closed
 from blobflow.readers.batch import Batch
 from blobflow.readers.delivery import Delivery, delivery_for
 from blobflow.readers.loading import Loader, Route
 from blobflow.readers.order import Order
-from blobflow.readers.workers import Workers, result_of
+from blobflow.readers.workers import Workers
 from blobflow.runtime import profile
 from blobflow.runtime.devices import Device
+from blobflow.runtime.forks import tell_of_forks
+from blobflow.runtime.pool import Task
 from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.waiting import wait_until
 from blobflow.runtime.work import default_threads
 
 _MOST_BATCHES_PER_TRANSFER = 64
 _MOST_TRANSFERS = 6
 _LONGEST_BACK_OFF = 1024
+_LOST = -1  # in the place of the next batch's number, while an interrupt would leave the books half kept
 
 
 class Prefetcher:
@@ -28,28 +32,25 @@ class Prefetcher:
     def __init__(self, loader: Loader, order: Order, prefetch: int | None, threads: int | None) -> None:
         self._loader, self._order = loader, order
         self._prefetch, self._threads = prefetch, threads or default_threads()
-        self._workers: Workers | None = None
+        self._workers = Workers(self._threads)
         self._delivery: Delivery | None = None
         self._group = self._depth = 1
         self._ready: deque[Batch | Exception] = deque()
-        self._pending: deque[Future[list[Batch | Exception]]] = deque()
+        self._pending: deque[Task[list[Batch | Exception]]] = deque()
         self._first_ready = self._first_unasked = 0
         self._setbacks = self._unaided = 0  # the latter counts batches to load without reading ahead
-        self._closed = False
+        weakref.finalize(self, self._workers.close)
+        tell_of_forks(self)
 
     def get(self, number: int, device: Device, stage: BoundStage | None) -> Batch:
         if number != self._first_ready:
             self._restart(number)
         if not self._ready:
-            try:
-                self._refill(device, stage)
-            except BaseException:
-                self._first_ready = -1  # an interrupt may have left the books half kept
-                raise
-        self._first_ready = -1
-        batch = self._ready.popleft()
-        if isinstance(batch, Exception):
-            raise batch  # asked again, it loads the batch again
+            self._refill(device, stage)
+        self._first_ready = _LOST
+        if isinstance(self._ready[0], Exception):
+            raise self._ready.popleft()  # type: ignore[misc]  # asked again, it loads the batch again
+        batch = cast(Batch, self._ready.popleft())
         if batch.stage is not stage and (_has_routine(stage, batch.stage) or any(f is None for f in batch.fields)):
             # It was prepared for another net. If nets keep taking turns, reading ahead is wasted, so back off.
             self._setbacks += 1
@@ -59,39 +60,38 @@ class Prefetcher:
         return batch
 
     def close(self) -> None:
-        self._closed = True
-        if self._workers:
-            self._workers.close()
+        self._workers.close()
+
+    def after_fork(self) -> None:
+        self._abandoned = self._delivery, self._ready, self._pending  # freeing them might touch the parent's GPU
+        self._delivery, self._ready, self._pending, self._first_ready = None, deque(), deque(), _LOST
 
     def _restart(self, number: int) -> None:
+        self._first_ready = _LOST
         while self._pending:
             self._pending.pop().cancel()
         self._ready.clear()
         self._first_ready = self._first_unasked = number
 
     def _refill(self, device: Device, stage: BoundStage | None) -> None:
-        if self._workers and self._workers.pid != os.getpid():  # threads do not survive a fork
-            self._workers = self._delivery = None
-            self._pending.clear()
-            self._restart(self._first_ready)
+        number, self._first_ready = self._first_ready, _LOST
         if self._delivery is None or self._delivery.device is not device:
             self._delivery = self._plan(device, stage)
         if self._prefetch == 0 or self._unaided:
             self._unaided = max(0, self._unaided - 1)
             self._ready += self._next_job(Route(self._delivery, stage, None, 0), 1)()
             return
-        self._workers = workers = self._workers or Workers(self._threads)
         # Threads that no transfer of their own keeps busy help with the others'.
-        route = Route(self._delivery, stage, workers, -(-self._threads // self._depth) - 1)
-        try:
-            while len(self._pending) < self._depth + 1 and not self._closed:
-                self._pending.append(workers.submit(self._next_job(route, self._group)))
-            with profile.span(profile.WAIT, "net, for a reader's threads"):
-                self._ready += result_of(self._pending.popleft())
-        except (CancelledError, RuntimeError, IndexError):
-            if self._closed:
-                raise Closed("the reader was closed") from None
-            raise
+        route = Route(self._delivery, stage, self._workers, -(-self._threads // self._depth) - 1)
+        while len(self._pending) < self._depth + 1:
+            self._pending.append(self._workers.submit(self._next_job(route, self._group)))
+        self._first_ready, first, closed = number, self._pending[0], self._workers.closed
+        with profile.span(profile.WAIT, "net, for a reader's threads"):
+            wait_until(lambda seconds: closed.is_set or first.wait(seconds))
+        if closed.is_set:
+            raise Closed("the reader was closed")
+        self._first_ready = _LOST
+        self._ready += self._pending.popleft().result()
 
     def _next_job(self, route: Route, batches: int) -> Callable[[], list[Batch | Exception]]:
         first = self._first_unasked

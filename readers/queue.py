@@ -2,25 +2,32 @@
 
 import sys
 import threading
+import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any, Self, TypeAlias
 
-from blobflow.proto.errors import Closed, DataError, EndOfData, counted
+from blobflow.proto.errors import Closed, DataError, EndOfData, Timeout, Unsupported, counted
 from blobflow.runtime import profile
 from blobflow.runtime.blobs import host_copy, snapshot
+from blobflow.runtime.forks import new_lock, tell_of_forks
+from blobflow.runtime.interrupts import Undo, give_back, popped, start_thread
 from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.runtime.values import Handle, LoDTensor, Value
-from blobflow.runtime.waiting import Team, current_team, wait_until
+from blobflow.runtime.waiting import Bell, Team, current_team, wait_until
 
 Entry: TypeAlias = tuple[Value, ...]
+
+_OFFER_SECONDS = 0.5
 
 
 class BlobsQueue(Handle):
     """First in, first out, between any number of threads. Once closed it takes nothing more, but still drains.
 
     A producer's `with queue:` closes it at the end of the block, with the exception if there is one.
+    A call that is interrupted has put or taken nothing; `runtime/interrupts.py` says how.
     """
 
     def __init__(
@@ -30,17 +37,18 @@ class BlobsQueue(Handle):
         self.name, self.capacity, self.field_names, self.declared = f'queue "{name}"', capacity, field_names, declared
         self.num_blobs = len(field_names)
         self._entries: deque[Entry] = deque()
-        self._closed = False
+        self._closed = self._inherited = False
         self._failure: Callable[[], Exception] | None = None
-        self._lock = threading.Lock()
-        self._arrived, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._lock = new_lock()
+        self._arrived, self._room = Bell(), Bell()
         # Threads that hand over each record spend their time switching. So the entries that a consumer is
         # waiting for count as already taken, and it is woken only when they are all there.
         self._limit = capacity
         self._wake_at = sys.maxsize
-        self._readers: set[Team | None] = set()  # the plans that have taken from it; None is any other net
+        self._readers: set[Team | None] = set()  # the first two plans to take from it; None is any other net
         self._blob = name
         self.backlogs: dict[int | None, Any] = {}  # records taken out for readers, whichever come next
+        tell_of_forks(self)
 
     @property
     def spec(self) -> Spec:
@@ -49,7 +57,7 @@ class BlobsQueue(Handle):
     @property
     def waiting(self) -> int:
         """The entries that nobody has taken yet."""
-        return len(self._entries)
+        return len(self._entries) + sum(len(held.incoming) for held in list(self.backlogs.values()))
 
     def put(self, *blobs: Any, timeout: float | None = None) -> None:
         """Adds a copy of the blobs as one entry, waiting for room.
@@ -67,23 +75,19 @@ class BlobsQueue(Handle):
 
         An entry is a tuple of blobs. Where it has only one, that blob will do.
         """
-
-        def produce() -> None:
-            with suppress(Exception), self:  # the consumer gets the exception, unless it has closed the queue itself
-                for entry in entries:
-                    is_whole = isinstance(entry, tuple) or (isinstance(entry, list) and self.num_blobs > 1)
-                    self.put(*(entry if is_whole else [entry]))
-
-        thread = threading.Thread(target=produce, name="blobflow-producer", daemon=True)
-        thread.start()
-        return thread
+        self.check_process()
+        return start_thread(partial(_produce, weakref.ref(self), entries), "blobflow-producer")
 
     def get(self, timeout: float | None = None) -> Entry:
         """The next entry as a tuple of host values. Raises EndOfData once the queue is closed and empty."""
-        entries = self.dequeue(1, timeout)
-        if not entries:
-            raise self.ended()
-        return tuple(blob if isinstance(blob, Handle) else host_copy(blob) for blob in entries[0])
+        undo: Undo = []
+        try:
+            for entry in self.dequeue(1, undo, timeout):
+                return tuple([blob if isinstance(blob, Handle) else host_copy(blob) for blob in entry])
+        except BaseException:
+            give_back(undo)
+            raise
+        raise self.ended()
 
     def close(self, error: Exception | None = None) -> None:
         """Ends the data. With an error, consumers get what is left, and then that in place of EndOfData."""
@@ -92,7 +96,9 @@ class BlobsQueue(Handle):
         with self._lock:
             if error is not None and not self._closed:
                 self._failure = _as_first_raised(error)
-            self._close()
+            self._closed = True
+        self._arrived.ring()
+        self._room.ring()
 
     def __enter__(self) -> Self:
         return self
@@ -102,10 +108,16 @@ class BlobsQueue(Handle):
             error = DataError(f"the producer of {self.name} was stopped by {type(error).__name__}")
         self.close(error)
 
-    def _close(self) -> None:
-        self._closed = True
-        self._arrived.notify_all()
-        self._room.notify_all()
+    def after_fork(self) -> None:
+        self._closed = self._inherited = True
+
+    def check_process(self) -> None:
+        if self._inherited:
+            raise Unsupported(
+                f"{self.name} was made before this process was forked: "
+                "what is put here would never reach the parent, and what is taken here it would get again",
+                "make the queue in the process that uses it, and pass records between processes with multiprocessing",
+            )
 
     def ended(self) -> Exception:
         """What a consumer raises once the queue is closed and empty."""
@@ -116,17 +128,27 @@ class BlobsQueue(Handle):
             raise DataError(f"an entry of {self.name} has {counted(self.num_blobs, 'blob')} (num_blobs), not {count}")
 
     def enqueue(self, entry: Entry, timeout: float | None = None, may_hold_many: bool = True) -> None:
-        entries = self._entries
-        with self._lock:
-            if len(entries) >= self._limit:
-                with profile.span(profile.WAIT, "producer, for room in a queue"):
-                    wait_until(self._has_room, timeout, f"room in {self.name}", self._only_team_reads, self._close)
-            if self._closed:
-                raise Closed(f"{self.name} is closed, and takes no more entries")
-            entries.append(entry)
-            if len(entries) >= self._wake_at or (may_hold_many and self._wake_at != sys.maxsize):
-                self._wake_at = sys.maxsize
-                self._arrived.notify_all()
+        entries, added, since = self._entries, False, None
+        while True:
+            try:
+                with self._lock:
+                    if self._closed:
+                        self.check_process()
+                        raise Closed(f"{self.name} is closed, and takes no more entries")
+                    if len(entries) < self._limit:
+                        added = True
+                        entries.append(entry)
+                        if len(entries) >= self._wake_at or (may_hold_many and self._wake_at != sys.maxsize):
+                            self._wake_at = sys.maxsize
+                            self._arrived.ring()
+                        return
+            except BaseException:
+                if added and entries and entries[-1] is entry:  # no other thread has run since the lock was held
+                    del entries[-1]
+                raise
+            since, attempt = since or time.monotonic(), partial(self._room.wait, self._has_room)
+            with profile.span(profile.WAIT, "producer, for room in a queue"):
+                wait_until(attempt, timeout, f"room in {self.name}", self._only_team_reads, self.close, since)
 
     def _only_team_reads(self) -> bool:
         team = current_team()
@@ -136,45 +158,99 @@ class BlobsQueue(Handle):
         team = current_team()
         return not self.exposed and team is not None and (team.data_has_ended or self._blob in team.fed_queues)
 
-    def _has_room(self, seconds: float) -> bool:
-        return self._room.wait_for(lambda: self._closed or len(self._entries) < self._limit, seconds)
+    def _has_room(self) -> bool:
+        return self._closed or len(self._entries) < self._limit
 
-    def dequeue(self, count: int, timeout: float | None = None, any_number: bool = False) -> list[Entry]:
-        """`count` entries, or the last few of a closed queue. With `any_number`, it may settle for at least one.
+    def dequeue(self, count: int, undo: Undo, timeout: float | None = None) -> list[Entry]:
+        """`count` entries, or the last few of a closed queue. It adds to `undo` what gives them back."""
+        entries, since = self._entries, None
+        self._note_reader()
+        while True:
+            with self._lock:
+                if len(entries) >= count or self._closed:
+                    if self._failure and not entries:
+                        raise self.ended()
+                    taken: list[Entry] = []
+                    undo.append(partial(self._give_back, taken))
+                    taken += popped(entries.popleft, min(count, len(entries)))
+                    self._room.ring()
+                    return taken[:]
+            since = since or time.monotonic()
+            self.wait_for(count, timeout, since)
 
-        That is for a reader, which raises `ended()` itself after the records that it holds.
-        """
+    def move(self, count: int, into: deque[Entry]) -> bool:
+        """For a reader: moves up to `count` entries, without waiting. Says whether the queue had ended."""
         entries = self._entries
-        self._readers.add(current_team())
-
-        def has_enough(seconds: float) -> bool:
-            if not (self._closed or len(entries) >= count):
-                self._wake_at = min(self._wake_at, count)
-                self._arrived.wait(seconds)
-            return self._closed or len(entries) >= (1 if any_number else count)
-
+        self._note_reader()
         with self._lock:
-            if len(entries) < count and not self._closed:
-                self._limit += count
-                try:
-                    self._room.notify_all()
-                    with profile.span(profile.WAIT, "net, for a queue's producer"):
-                        wait_until(has_enough, timeout, f"an entry in {self.name}", self._only_team_writes, self._close)
-                finally:
-                    self._limit -= count
-            if self._failure and not (entries or any_number):
-                raise self.ended()
-            taken = [entries.popleft() for _ in range(min(count, len(entries)))]
+            if not entries:
+                return self._closed
+            into += popped(entries.popleft, min(count, len(entries)))
             # A reader comes back soon, so until half is gone a writer is left to sleep, or to its next poll.
-            if not any_number or len(entries) <= self.capacity // 2:
-                self._room.notify_all()
-            return taken
+            if len(entries) <= self.capacity // 2:
+                self._room.ring()
+            return False
 
-    def give_back(self, entries: Sequence[Entry]) -> None:
-        """Returns entries to the front, whether or not there is room."""
+    def _note_reader(self) -> None:
+        self.check_process()
+        if len(self._readers) < 2:
+            self._readers.add(current_team())
+
+    def wait_for(
+        self, count: int, timeout: float | None, since: float | None = None, served: Callable[[], bool] | None = None
+    ) -> None:
+        """Until there are `count` entries or the queue is closed.
+
+        A reader says when it is `served` in another way. It also settles for fewer entries, once it has slept.
+        """
+
+        def has_enough() -> bool:
+            with self._lock:
+                if self._closed or len(self._entries) >= count or (served and served()):
+                    return True
+                self._wake_at = min(self._wake_at, count)
+                return False
+
+        def attempt(seconds: float) -> bool:
+            return self._arrived.wait(has_enough, seconds) or bool(served and self._entries)
+
+        self._limit += count
+        try:
+            self._room.ring()
+            with profile.span(profile.WAIT, "net, for a queue's producer"):
+                wait_until(attempt, timeout, f"an entry in {self.name}", self._only_team_writes, self.close, since)
+        finally:
+            self._limit -= count
+
+    def _give_back(self, taken: list[Entry]) -> None:
+        """Moves entries to the front, whether or not there is room."""
         with self._lock:
-            self._entries.extendleft(reversed(entries))
-            self._arrived.notify_all()
+            self._entries.extendleft(popped(taken.pop, len(taken)))
+        self._arrived.ring()
+
+
+def _produce(reference: "weakref.ref[BlobsQueue]", entries: Iterable[Any]) -> None:
+    """It lets go of the queue now and then, and so ends once everybody else has dropped it."""
+    failure = None
+    try:
+        for entry in entries:
+            while not _offer(reference(), entry):
+                pass
+    except BaseException as error:  # the consumer gets it, unless it has closed the queue itself
+        failure = error
+    if queue := reference():
+        queue.__exit__(None, failure, None)
+
+
+def _offer(queue: BlobsQueue | None, entry: Any) -> bool:
+    if queue is None:
+        raise Closed("the queue was dropped")
+    is_whole = isinstance(entry, tuple) or (isinstance(entry, list) and queue.num_blobs > 1)
+    try:
+        queue.put(*(entry if is_whole else [entry]), timeout=_OFFER_SECONDS)
+    except Timeout:
+        return False
+    return True
 
 
 def _copied(blob: Any) -> Value:

@@ -5,7 +5,6 @@ batch needs it.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -22,7 +21,6 @@ from blobflow.runtime.per_sample import raise_named
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.values import Handle
-from blobflow.runtime.waiting import wait_until
 from blobflow.runtime.work import BadSample
 
 _TRANSFERS = 4
@@ -59,21 +57,22 @@ class QueueReader(Reader):
 
     def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
         backlog = self._backlog
-        if not backlog.lock.acquire(blocking=False):  # its holder may be waiting for the producer
-            wait_until(lambda seconds: backlog.lock.acquire(timeout=seconds), None, self.name, lambda: True)
-        try:
-            while True:
+        while True:
+            with backlog.lock:
                 self._check_open()
-                backlog.fill(self._window)
-                self._check_open()
-                if not len(backlog) or (len(backlog) < self._size and self.options.last_batch == "drop"):
-                    raise backlog.queue.ended()
-                if self.options.shuffle:
-                    backlog.draw(self._size, self._window, self._rng)
-                if batch := self._next(device, stage, undo):
-                    return batch
-        finally:
-            backlog.lock.release()
+                while backlog.fill(self._window):
+                    self._check_open()
+                    if not len(backlog) or (len(backlog) < self._size and self.options.last_batch == "drop"):
+                        raise backlog.queue.ended()
+                    if self.options.shuffle:
+                        backlog.draw(self._size, self._window, self._rng)
+                    if batch := self._next(device, stage, undo):
+                        return batch
+            backlog.wait(self._window, lambda: self._closed)
+
+    def _check_open(self) -> None:
+        super()._check_open()
+        self._backlog.queue.check_process()
 
     def _next(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch | None:
         """The batch at the front of the backlog, or None if every record of it was skipped."""
@@ -90,16 +89,16 @@ class QueueReader(Reader):
             except (BadRecord, BadSample) as bad:
                 row = min(bad.row, len(keys) - 1)  # padding repeats the last
                 source = backlog.source(keys[row])
+                left_out.append(record := skipped(bad.error, source, len(self._skipped)))
                 backlog.remove_at(row)
                 if self.options.on_error != "skip":
                     raise_named(bad.error, source)
+                self._skipped[record.number] = record  # before any call, which an interrupt could end
+                self._note_skipped([record], backlog.seen)
                 records, keys = backlog.front(len(records) - 1)
-                left_out.append(skipped(bad.error, source, len(self._skipped)))
-                self._note_skipped(left_out[-1:], backlog.seen)
             else:
-                backlog.remove(len(records))
+                backlog.hand_over(records, keys, undo)
                 self._delivered += len(records)
-                undo.append(partial(backlog.give_back, records, keys))
                 return batch
         return None
 

@@ -1,20 +1,19 @@
 """What all readers share: their options, their fields and their count of skipped records."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from blobflow.proto.errors import Closed, DataError
 from blobflow.readers.batch import Batch, Skipped
 from blobflow.readers.records.base import Fields, completed
 from blobflow.runtime.devices import Device
 from blobflow.runtime.dims import Dim
+from blobflow.runtime.interrupts import Undo as Undo
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.values import Handle
-
-Undo: TypeAlias = list[Callable[[], Any]]
 
 ALWAYS_SKIPPABLE = 10  # records; beyond that, one in a hundred
 

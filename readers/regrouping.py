@@ -1,4 +1,7 @@
-"""Readers that join, shuffle or repeat the whole records of another. They work on the host, and do not read ahead."""
+"""Readers that join, shuffle or repeat the whole records of another. They work on the host, and do not read ahead.
+
+A `next` that is interrupted has used up nothing; see `runtime/interrupts.py`.
+"""
 
 import threading
 from abc import abstractmethod
@@ -16,6 +19,8 @@ from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.readers.records.base import Fields
 from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.devices import CPU, Device
+from blobflow.runtime.forks import new_lock
+from blobflow.runtime.interrupts import give_back, popped
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.values import LoDTensor, Value
 from blobflow.runtime.waiting import wait_until
@@ -27,18 +32,24 @@ class _Origin:
     """The reader at the start of a chain. Once it `keeps` its records, it can give them again."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self.keeps = reader, False
+        self.reader, self.keeps = reader, False
         self._kept: list[Record] = []
         self._position = 0
 
     def next(self) -> Record:
         if self._position == len(self._kept):
-            record = self._reader.take(CPU, None, []).fields
+            undo: Undo = []
+            try:
+                record = self.reader.take(CPU, None, undo).fields
+            except BaseException:
+                give_back(undo)
+                raise
             if not self.keeps:
                 return record
             self._kept.append(record)
+        record = list(map(host_copy, self._kept[self._position]))  # whoever gets a record may change it
         self._position += 1
-        return list(map(host_copy, self._kept[self._position - 1]))  # whoever gets a record may change it
+        return record
 
     def restart(self) -> None:
         self._position = 0
@@ -51,7 +62,7 @@ class Regrouping(Reader):
         super().__init__(source.name, Options(batch_size=0), fields)
         self._source: Regrouping | _Origin = source if isinstance(source, Regrouping) else _Origin(source)
         self._origin: _Origin = self._source._origin if isinstance(self._source, Regrouping) else self._source
-        self._lock: threading.Lock = source._lock if isinstance(source, Regrouping) else threading.Lock()
+        self._lock: threading.RLock = source._lock if isinstance(source, Regrouping) else new_lock()
         self._ready: deque[Record] = deque()
         self._gathered: list[Record] = []  # they outlast an interrupted wait
         self._failure: Exception | None = None
@@ -63,15 +74,20 @@ class Regrouping(Reader):
 
     def next(self) -> Record:
         if not self._ready:
-            self._ready.extend(self._more())
-        return self._ready.popleft()
+            self._ready += self._more()
+            self._gathered = []
+        record = self._ready[0]
+        del self._ready[0]
+        return record
 
     def restart(self) -> None:
         self._source.restart()
 
     def _gather(self, count: int) -> list[Record]:
-        """`count` records of the source, or those before its end or failure."""
+        """`count` records of the source, or those before its end or failure. `next` drops them when it is done."""
         if self._failure is not None:
+            if self._gathered:
+                return self._gathered
             failure, self._failure = self._failure, None
             raise failure
         try:
@@ -81,20 +97,29 @@ class Regrouping(Reader):
             if isinstance(error, Timeout) or not self._gathered:
                 raise
             self._failure = error
-        gathered, self._gathered = self._gathered, []
-        return gathered
+        return self._gathered
 
     def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
-        if not self._lock.acquire(blocking=False):  # its holder may be waiting for the producer
-            wait_until(lambda seconds: self._lock.acquire(timeout=seconds), None, self.name, lambda: True)
+        taken: list[Record] = []
         try:
+            if not self._lock.acquire(blocking=False):  # its holder may be waiting for the producer
+                wait_until(lambda seconds: self._lock.acquire(timeout=seconds), None, self.name, lambda: True)
             self._check_open()
+            self._origin.reader._check_open()
+            step = partial(self._give_back, taken)
             record, number = self.next(), self._delivered
+            taken += (record,)
+            undo += (step,)
             self._delivered += 1
         finally:
-            self._lock.release()
-        undo.append(partial(self._ready.appendleft, record))
+            try:  # noqa: SIM105  # an interrupt could come between `suppress` and the release
+                self._lock.release()
+            except RuntimeError:  # the wait for it was ended
+                pass
         return Batch(record, None, None, CPU, Rows([number], 1, lambda i: f"{self.name} at regrouped record {i}"))
+
+    def _give_back(self, taken: list[Record]) -> None:
+        self._ready.extendleft(popped(taken.pop, len(taken)))
 
     def _cannot(self, *arguments: Any) -> NoReturn:
         raise Unsupported(f"a reader that regroups {self.name} has no length, state or second epoch")
@@ -116,7 +141,11 @@ class Joining(Regrouping):
 
     def _more(self) -> Sequence[Record]:
         columns = zip(*self._gather(self._batch_size), strict=True)
-        return [[self._joined(number, parts) for number, parts in enumerate(columns)]]
+        try:
+            return [[self._joined(number, parts) for number, parts in enumerate(columns)]]
+        except DataError:  # which uses them up
+            self._gathered = []
+            raise
 
     def _joined(self, number: int, parts: Sequence[Value]) -> Value:
         first, *others = map(spec_of, parts)
@@ -148,8 +177,8 @@ class Repeating(Regrouping):
         except EndOfData:
             if self._pass == self._passes:
                 raise
-        self._pass += 1
         self._source.restart()
+        self._pass += 1
         return [self._source.next()]
 
     def restart(self) -> None:

@@ -11,6 +11,8 @@ from weakref import WeakSet
 import numpy as np
 
 from blobflow.proto import NetDef
+from blobflow.runtime.forks import new_lock
+from blobflow.runtime.interrupts import Undo
 from blobflow.runtime.operator import Operator
 from blobflow.runtime.values import Handle, Value
 
@@ -26,7 +28,8 @@ class Shared:
     run_counts: Counter[str] = field(default_factory=Counter)
     handles: WeakSet[Handle] = field(default_factory=WeakSet)  # all that close() must close
     kept_handles: dict[tuple[str, str], Handle] = field(default_factory=dict)  # by operator type and blob
-    lock: threading.Lock = field(default_factory=threading.Lock)
+    lock: "threading.RLock" = field(default_factory=new_lock)
+    closed: bool = False
 
 
 class Context:
@@ -36,7 +39,7 @@ class Context:
         self.shared = shared
         self.blobs = blobs  # as other threads see them: this run's writes arrive when it ends
         # Gives back the records that this run took, if it ends in a way that invites a retry.
-        self.undo: list[Callable[[], Any]] = []
+        self.undo: Undo = []
         self.settled = False
         self.ended = False  # an operator has met the end of its data, and said so in an output instead of raising
         self.frame: Any = None  # the executor, its values, and the blobs as it found them
@@ -44,8 +47,7 @@ class Context:
 
     def settle(self) -> None:
         """Says that records taken so far have left the run, so that giving them back would repeat them."""
-        self.undo.clear()
-        self.settled = True
+        self.undo, self.settled = [], True
 
     @property
     def is_settled(self) -> bool:

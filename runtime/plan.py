@@ -12,15 +12,18 @@ from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.context import Blobs
 from blobflow.runtime.executors.interpreter import Interpreter, look_up
 from blobflow.runtime.graph import Graph
+from blobflow.runtime.interrupts import start_thread
 from blobflow.runtime.scope import ChildBlobs
 from blobflow.runtime.waiting import (
+    Bell,
     Cancelled,
+    Flag,
     Team,
     cancel_flags,
     check_cancelled,
     current_team,
+    run_in,
     wait_until,
-    working_in,
 )
 
 if TYPE_CHECKING:
@@ -37,9 +40,9 @@ def run_plan(plan: PlanDef, workspace: "Workspace", wanted: Collection[str] | No
         wanted = {*wanted, *stops, *(name for graph in graphs.values() for name in graph.inputs)}
     runner = _Runner(workspace, {name: workspace.executor_for(graph, wanted) for name, graph in graphs.items()})
     fed = {node.op.site.inputs[0] for graph in graphs.values() for node in graph.nodes if node.op.gives_entries}
-    with working_in(Team(fed)):
-        for step in plan.execution_step:
-            runner.run(step, workspace.blobs)
+    team = Team(fed)
+    for step in plan.execution_step:
+        run_in(team, cancel_flags(), partial(runner.run, step, workspace.blobs))
 
 
 def plan_graphs(plan: PlanDef, build: Callable[[NetDef], Graph]) -> dict[str, Graph]:
@@ -173,39 +176,38 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callab
     if team:
         team.resize(len(jobs) - 1)  # the last job to end leaves its place to this thread
     leaving = iter(range(len(jobs) - 1))
-    failed = threading.Event()
+    failed, left = Flag(), Bell()
     flags = (*cancel_flags(), failed)
     errors: list[BaseException] = []
-    finished = threading.Semaphore(0)
+    begun: list[threading.Thread] = []
+    finished: list[None] = []
 
     def guarded(job: Callable[[], None], team: Team | None) -> None:
+        begun.append(threading.current_thread())  # one that is too late to be joined finds itself cancelled
         try:
-            with working_in(team, *flags):
-                job()
+            run_in(team, flags, job)
         except EndOfData as end:  # no failure: the others may still have records to finish
             errors.append(end)
             if team:
                 team.data_has_ended = True
         except BaseException as error:
             errors.append(error)
-            failed.set()
+            failed.is_set = True
         finally:
             if team and next(leaving, None) is not None:
                 team.resize(-1)
-            finished.release()
+            finished.append(None)
+            left.ring()
 
     members = [(job, team) for job in jobs] + [(job, None) for job in reporters]
-    threads = [threading.Thread(target=guarded, args=member, name="blobflow-step", daemon=True) for member in members]
     try:
-        for thread in threads:
-            thread.start()
-        for _ in threads:
-            wait_until(lambda seconds: finished.acquire(timeout=seconds))
+        for member in members:
+            start_thread(partial(guarded, *member), "blobflow-step")
+        wait_until(partial(left.wait, lambda: len(finished) == len(members)))
     finally:
-        failed.set()
-        for thread in threads:
-            if thread.ident is not None:
-                thread.join()
+        failed.is_set = True
+        for thread in begun:
+            thread.join()
     if errors:
         ended = any(isinstance(error, EndOfData) for error in errors)
         consequences = (Cancelled, EndOfData, Closed) if ended else Cancelled

@@ -1,7 +1,7 @@
 """The blobs of a child workspace."""
 
 from collections import ChainMap
-from typing import Any
+from typing import Any, Self
 
 from blobflow.runtime.context import Blobs
 
@@ -15,3 +15,7 @@ class ChildBlobs(ChainMap[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         own, parent = self.maps
         (parent if name not in own and name in parent else own)[name] = value
+
+    def __ior__(self, written: Any) -> Self:  # type: ignore[override,misc]
+        self.update(written)
+        return self

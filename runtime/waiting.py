@@ -1,11 +1,13 @@
 """Waits that Ctrl-C, a timeout or a failed sibling can end."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
 from blobflow.proto.errors import NetError, Timeout
+
+T = TypeVar("T")
 
 # A signal that lands on another thread does not wake a lock, so no wait sleeps longer than this.
 POLL_SECONDS = 0.1
@@ -14,6 +16,39 @@ _POLLS_UNTIL_STUCK = 3
 
 class Cancelled(BaseException):
     """Unwinds a thread whose work is no longer wanted. Like KeyboardInterrupt, it passes `except Exception`."""
+
+
+class Flag:
+    """Once it is set, the threads that work under it are cancelled."""
+
+    is_set = False
+
+
+class Bell:
+    """Wakes the threads that wait for a change. It needs no lock, and a ring that an interrupt cuts costs one poll."""
+
+    def __init__(self) -> None:
+        self._alarms: set[threading.Lock] = set()
+
+    def wait(self, ready: Callable[[], bool], seconds: float) -> bool:
+        """What `ready` says, at once if that is true, else after a ring or `seconds`."""
+        alarm = threading.Lock()
+        alarm.acquire()
+        try:
+            self._alarms.add(alarm)
+            if ready():
+                return True
+            alarm.acquire(timeout=seconds)
+        finally:
+            self._alarms.discard(alarm)
+        return ready()
+
+    def ring(self) -> None:
+        while self._alarms:
+            try:
+                self._alarms.pop().release()
+            except KeyError:  # another thread was quicker
+                return
 
 
 class Team:
@@ -40,14 +75,14 @@ class Team:
 
 
 class _Local(threading.local):
-    flags: tuple[threading.Event, ...] = ()
+    flags: tuple[Flag, ...] = ()
     team: Team | None = None
 
 
 _local = _Local()
 
 
-def cancel_flags() -> tuple[threading.Event, ...]:
+def cancel_flags() -> tuple[Flag, ...]:
     """The flags that cancel this thread, to be passed on to the threads that it starts."""
     return _local.flags
 
@@ -56,19 +91,18 @@ def current_team() -> Team | None:
     return _local.team
 
 
-@contextlib.contextmanager
-def working_in(team: Team | None, *cancelled_by: threading.Event) -> Iterator[None]:
+def run_in(team: Team | None, cancelled_by: tuple[Flag, ...], job: Callable[[], T]) -> T:
     earlier = _local.team, _local.flags
     _local.team, _local.flags = team, cancelled_by
     try:
-        yield
+        return job()
     finally:
         _local.team, _local.flags = earlier
 
 
 def check_cancelled() -> None:
     for flag in _local.flags:
-        if flag.is_set():
+        if flag.is_set:
             raise Cancelled
 
 
@@ -78,13 +112,14 @@ def wait_until(
     what: str = "",
     up_to_team: Callable[[], bool] = lambda: False,
     give_up: Callable[[], None] = lambda: None,
+    since: float | None = None,
 ) -> None:
     """Calls `attempt(seconds)`, which waits at most that long, until it returns something true.
 
     `up_to_team` says whether only this thread's team could end the wait. If it cannot, because a step's data has
-    ended, `give_up` passes the end on.
+    ended, `give_up` passes the end on. The timeout counts from `since`, by `time.monotonic`, or from now.
     """
-    team, deadline = _local.team, None if timeout is None else time.monotonic() + timeout
+    team, deadline = _local.team, None if timeout is None else (since or time.monotonic()) + timeout
     if team:
         team.resize(0)
     try:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import CPU, Device, device_of, move
+from blobflow.runtime.pool import Pool
 from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array, Handle, Ragged, Value
 
@@ -100,8 +100,13 @@ class Work:
             raise min(failures, key=lambda bad: bad.row)
 
     def _share(self, job: Job, parts: list[Any]) -> None:
-        with ThreadPoolExecutor(default_threads(), "blobflow-samples") as pool:
-            list(pool.map(job, parts))
+        pool = Pool(default_threads(), "blobflow-samples")
+        try:
+            pool.share(job, parts, len(parts))
+            pool.close()
+        except BaseException:  # not `finally`, where an interrupt could stop the closing itself
+            pool.close()
+            raise
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
         array: Array = device.xp.empty(shape, dtype)

@@ -1,15 +1,18 @@
 """The plain executor: each operator in turn, checked on its real inputs. It is the reference and the debugger."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import copy_context
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import Error, NetError, raise_all
+from blobflow.proto.errors import Closed, Error, NetError, raise_all
 from blobflow.runtime.blobs import freeze, spec_of
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.executors.steps import Env, Step
 from blobflow.runtime.graph import Graph, Node
+from blobflow.runtime.interrupts import give_back
 from blobflow.runtime.passes.resolve import Analysis, analyse, missing_blob, resolve_node
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Precision
@@ -63,48 +66,63 @@ class Interpreter:
         self.analysis = Analysis([])  # for the last new signature of the inputs
         self._layouts: dict[int, str] = {}  # layout is static: no array carries it
 
-    def run(self, context: Context) -> Env:
-        """Runs the net once, and leaves what it wrote in the context's blobs.
+    def run(self, context: Context, deliver: Callable[[Env], Any] | None = None) -> Any:
+        """Runs the net once, and leaves what it wrote in the context's blobs. Gives the values, or `deliver` of them.
 
         If it fails for want of data or for a mistake in the net, the records that it took go back and nothing is
         written, so it can be run again. If an operator fails on a value, the batch counts as delivered: it is left
-        in the blobs, but the net's state stays as it was.
+        in the blobs, but the net's state stays as it was. `deliver` is part of the run, so that an interrupt cannot
+        come between the run's taking effect and the caller's having its results.
         """
         blobs = context.blobs
         env = self._gather(blobs)
         found = {name: env[value] for name, value in self._rewritten} if self._rewritten else {}
         context.frame = self, env, found
         try:
-            with np.errstate(all="ignore"):
-                self._execute(env, context)
+            try:
+                copy_context().run(self._execute_quietly, env, context)
+                result = deliver(env) if deliver else env
+                written: dict[str, Value] = self._dropped.copy()
+                for name, value in self.stored:
+                    # Writing back what it found would undo another thread's write in between.
+                    if env[value] is not None and env[value] is not found.get(name):
+                        written[name] = freeze(env[value])
+            except Exception as error:
+                self._after_failure(error, env, found, context)
+                if context.shared.closed:  # which took its blobs away and ended its queues
+                    raise Closed("the workspace is closed") from None
+                raise
         except BaseException as error:
-            self._after_failure(error, env, found, context)
+            if not isinstance(error, Exception):  # an interrupt, perhaps of the handler above
+                self._after_failure(error, env, found, context)
             raise
         finally:
             context.frame = None
-        if self._dropped:
-            blobs.update(self._dropped)
-        for name, value in self.stored:
-            # Writing back what it found would undo another thread's write in between.
-            if env[value] is not None and env[value] is not found.get(name):
-                blobs[name] = freeze(env[value])
-        return env
+        blobs |= written  # type: ignore[operator]  # not `update`: after a call, an interrupt could be raised
+        return result
+
+    def _execute_quietly(self, env: Env, context: Context) -> None:
+        """In a copy of the context variables, where an interrupt cannot leave the caller's NumPy warnings off."""
+        with np.errstate(all="ignore"):
+            self._execute(env, context)
 
     def _after_failure(self, error: BaseException, env: Env, found: Blobs, context: Context) -> None:
         taking = isinstance(error, Error) and error.while_taking
         if (taking or isinstance(error, NetError) or not isinstance(error, Exception)) and not context.is_settled:
-            while context.undo:
-                context.undo.pop()()
-            return
+            return give_back(context.undo)
         context.blobs.update(self._dropped)
         self.commit(env, found, context.blobs, {} if context.is_settled else found)
 
     def commit(self, env: Env, found: Blobs, blobs: Blobs, instead: Mapping[str, Value]) -> None:
         """Stores what a run has computed so far. `instead` has the values that some blobs are to have."""
         computed = {name: env[value] for name, value in self.stored} | dict(instead)
-        for name, held in computed.items():
-            if held is not None and held is not found.get(name) and name in self.graph.written:
-                blobs[name] = found[name] = freeze(held)
+        written = {
+            name: freeze(held)
+            for name, held in computed.items()
+            if held is not None and held is not found.get(name) and name in self.graph.written
+        }
+        blobs.update(written)
+        found.update(written)
 
     def results(self, env: Env, blobs: Blobs, names: Iterable[str]) -> list[Value]:
         """Wanted blobs as this run left them, whatever other threads have written since."""

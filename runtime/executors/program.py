@@ -6,7 +6,6 @@ signature, so inside one every shape is known. What costs a compilation waits un
 """
 
 import copy
-import threading
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +20,7 @@ from blobflow.runtime.executors.interpreter import Interpreter, Settings
 from blobflow.runtime.executors.lowering import Folded, Runnable, lower
 from blobflow.runtime.executors.staged import StagedRead
 from blobflow.runtime.executors.steps import Env
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.operator import Reading, Scoped
 from blobflow.runtime.passes.constants import constant_nodes
@@ -89,7 +89,7 @@ class Program(Interpreter):
         self._bound_stages: dict[Hashable, StagedRead.Binding] = {}
         self._folded = Folded()
         self._arenas: list[Arena] = []
-        self._compiling = threading.Lock()
+        self._compiling = new_lock()
 
     def _execute(self, env: Env, context: Context) -> None:
         cursor: _Cursor | None = self._first
@@ -151,12 +151,13 @@ class Program(Interpreter):
             constants = set() if "constants" in without else set(constant_nodes(self.graph, self.analysis))
             folded = self._blank.copy()
             self.interpret([node for node in live if node in constants], folded, context, "cpu")
-            self._blank = [freeze(value) for value in folded]
-            self._constants = [value for value, held in enumerate(folded) if held is not None]
-            self._steady.update(self._constants)
-            self._nodes = [node for node in live if node not in constants and node not in self._opened]
-            self._live = set(self._nodes)
-            self._last_reader = {value: node for node in self._nodes for value in node.inputs}
+            blank = [freeze(value) for value in folded]
+            numbers = [value for value, held in enumerate(folded) if held is not None]
+            nodes = [node for node in live if node not in constants and node not in self._opened]
+            self._steady.update(numbers)
+            self._live = set(nodes)
+            self._last_reader = {value: node for node in nodes for value in node.inputs}
+            self._blank, self._constants, self._nodes = blank, numbers, nodes  # together, whatever interrupts
         self._add_constants(env)
 
     def _add_constants(self, env: Env) -> None:
