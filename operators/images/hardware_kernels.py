@@ -21,7 +21,7 @@ from blobflow.runtime.values import Array, offsets_of
 DECODERS = 3  # one alone leaves the hardware idle while the host prepares its next batch
 
 # From nvjpeg.h. An nvjpegImage_t is four addresses and then four pitches.
-_HARDWARE_BACKEND, _UPSAMPLE_AS_LIBJPEG = 3, 1 << 5
+_HARDWARE_BACKEND, _UPSAMPLE_AS_LIBJPEG, _FULL_CHROMA = 3, 1 << 5, 0
 _OUTPUTS = {"rgb": 5, "bgr": 6, "gray": 2}
 _ADDRESS, _PITCH, _IMAGE_WORDS = 0, 4, 8
 _ALIGNMENT = 256
@@ -36,6 +36,8 @@ class _Decoder:
         status = library.nvjpegCreateEx(_HARDWARE_BACKEND, None, None, _UPSAMPLE_AS_LIBJPEG, byref(self._handle))
         if status := status or library.nvjpegJpegStateCreate(self._handle, byref(self._state)):
             raise RuntimeError(f"nvJPEG's status is {status}")
+        # Whatever the sizes, this makes it keep a pool of memory, where it would allocate for each batch.
+        library.nvjpegDecodeBatchedPreAllocate(self._handle, self._state, 1, 1, 1, _FULL_CHROMA, _OUTPUTS["rgb"])
 
     def decode(self, files: Sequence[bytes], images: Array, color: str) -> None:
         """Clears the address of each image that it refuses."""

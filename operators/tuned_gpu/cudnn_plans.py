@@ -62,7 +62,6 @@ class Plan:
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         barred = _NEVER + _NOT_IN_FLOAT32 * (problem.precision == "float32")
-        barred += ("WINOGRAD",) * problem.to_filters  # over a whole batch, its sums lose two digits
         graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred])
         graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # about a second for each plan
         graph.deselect_workspace_greater_than(_MOST_WORKSPACE)
