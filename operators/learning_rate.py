@@ -8,6 +8,7 @@ from blobflow.operators.base import Caffe2Operator
 from blobflow.operators.scatter import check_single
 from blobflow.proto.errors import DataError, NetError
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.blobs import freeze
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.operator import FLOAT32, INT64, Port
 from blobflow.runtime.registry import register
@@ -30,7 +31,7 @@ class LearningRate(Caffe2Operator):
 
     inputs = (ITERATION,)
     outputs = (Port("lr", FLOAT32),)
-    allocates = True
+    host_only = True
     # Only Caffe2's other policies read these, and asking for one of those is an error.
     ignored = (
         "active_first", "active_period", "constant_warmup_num_iter", "cosine_lr_shrink", "cosine_max_lr",
@@ -67,7 +68,10 @@ class LearningRate(Caffe2Operator):
         rate = np.float32(self.base_lr * self._factor(i))
         if not np.isfinite(rate):
             raise DataError(f'policy "{self.policy}" gives the rate {rate} at iteration {i}')
-        return self.xp.full((), rate, np.float32)
+        last = vars(self).get("_last")  # the same object again costs a GPU no upload
+        if last is None or last[0] != rate.tobytes():
+            last = vars(self)["_last"] = rate.tobytes(), freeze(np.array(rate))
+        return last[1]
 
     def _factor(self, i: int) -> Any:
         gamma = np.float64(self.gamma)  # unlike a Python float, it overflows to infinity and never turns complex

@@ -19,7 +19,7 @@ from blobflow.runtime import profile
 from blobflow.runtime.addressed import Addressed
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.cpu import Scattered
-from blobflow.runtime.devices.gpu import Event, Written
+from blobflow.runtime.devices.gpu import NO_CHANGE, Event, Written
 from blobflow.runtime.routine import Routine
 from blobflow.runtime.stage import BoundChain, BoundStage
 from blobflow.runtime.values import Array, Ragged, Value
@@ -58,6 +58,7 @@ class Delivery:
     def __init__(self, device: Device, depth: int) -> None:
         self.device = device
         self._buffers = BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), _POOLED_BYTES)
+        self._describing = threading.Lock()  # many small NumPy calls are quicker in turn than fighting for the GIL
 
     def assemble(self, parser: Parser, records: Any, request: Request) -> tuple[list[Value], list[Value] | None]:
         """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord or BadSample.
@@ -105,7 +106,10 @@ class Delivery:
         with profile.span(profile.READER, "cache and per-sample operators"), work.running():
             kept = cache.fetch(ids, load)
             fields, decoded = kept[: len(parser.fields)], kept[len(parser.fields) :]
-            results = routine.run(work, fields, stage.host_inputs, decoded) if stage and routine else []
+            results = []
+            if stage and routine:
+                with self._describing if routine.only_launches else NO_CHANGE:
+                    results = routine.run(work, fields, stage.host_inputs, decoded)
             places = {i: fields[i].addresses for i in self._in_place(chains) if isinstance(fields[i], Addressed)}
             parse = Parse(
                 [None if i in withheld or i in places else work.finished(f) for i, f in enumerate(fields)],
@@ -161,7 +165,8 @@ class GpuDelivery(Delivery):
     budget_bytes = 800 << 20
 
     def __init__(self, device: Gpu, depth: int) -> None:
-        self.device = self._gpu = device
+        super().__init__(device, depth)
+        self._gpu = device
         self._buffers = BufferPool(device.pinned, _SPARE_PER_TRANSFER * (depth + self.ring + 1))
         self._in_flight: deque[tuple[Event, list[Value]]] = deque()
         self._lock = threading.Lock()
@@ -191,6 +196,9 @@ class GpuDelivery(Delivery):
         for chain in chains:
             columns[chain.field] = columns[chain.field] if chain.keeps_input else None
         lent = [lend(gpu, written, value) for value in columns + staged]
+        for source, column in zip(pinned, lent, strict=False):
+            if _may_be_labels(source) and column is not None and (loan := gpu.loan_of(column)):
+                loan.on_host = source.flatten()  # a loss checks them there
         return lent[: len(columns)], lent[len(columns) :]
 
     def _hold(self, done: Event, sources: list[Value]) -> None:
@@ -213,6 +221,10 @@ def delivery_for(device: Device) -> type[Delivery]:
 
 def _is_strings(column: Value) -> bool:
     return column is not None and bool(column.dtype == STRING)
+
+
+def _may_be_labels(column: Value) -> bool:
+    return type(column) is np.ndarray and column.dtype == np.int32 and column.size == len(column)
 
 
 def _nothing(first: int, stop: int) -> None:

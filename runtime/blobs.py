@@ -93,14 +93,14 @@ def signature_of(value: Value, with_value: bool = False) -> Hashable:
         if with_value and _is_small_on_host(value):
             return value.shape, value.dtype, value.tobytes()
         return value.shape, value.dtype
+    if hasattr(value, "strides"):
+        return value.shape, value.dtype, device_of(value)
     if isinstance(value, Handle):
         return value.signature  # type: ignore[no-any-return]
     if isinstance(value, LoDTensor):
         return signature_of(value.data), len(value.lod)
     if isinstance(value, TensorList):
         return value.shapes.shape, value.dtype, device_of(value.data).name, TensorList
-    if hasattr(value, "shape"):
-        return value.shape, value.dtype, device_of(value).name
     return type(value).__name__
 
 

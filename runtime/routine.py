@@ -49,6 +49,13 @@ class Routine:
         return any(task.op.slow for task in self.tasks)
 
     @cached_property
+    def only_launches(self) -> bool:
+        """Whether, after `decode`, the host does no more than describe the work to a GPU."""
+        return all(
+            task in self._decoders or task.op.site.device is self.gpu and not task.op.slow for task in self.tasks
+        )
+
+    @cached_property
     def _decoders(self) -> list[Task]:
         fields = {source.value for source in self.sources.values()}
         return [task for task in self.tasks if task.op.decodes and fields.issuperset(task.inputs)]

@@ -23,7 +23,7 @@ _LEGACY_STREAM = 1
 _THREADS_PER_BLOCK = 256
 
 _MOST_COPIES = 64  # of one launch, whose arguments may take 4 KiB
-_COPIES = np.dtype([("words", np.int64, (3 * _MOST_COPIES,))])
+_COPIES = np.dtype(f"V{3 * 8 * _MOST_COPIES}")
 _COPY_SOURCE = f"""
 struct Copies {{ struct {{ char* target; const char* source; long long size; }} at[{_MOST_COPIES}]; }};
 
@@ -171,7 +171,7 @@ class Cuda(Gpu):
         return cupy.from_dlpack(foreign.detach() if hasattr(foreign, "detach") else foreign)
 
     def copy_into(self, target: Any, source: Any) -> None:
-        if target.flags.c_contiguous and source.flags.c_contiguous:
+        if source.flags.c_contiguous:
             target.data.copy_from_device_async(source.data, source.nbytes)
         else:
             cupy.copyto(target, source)
@@ -185,7 +185,7 @@ class Cuda(Gpu):
             return
         words: list[int] = []
         for target, source in pairs:
-            if target.flags.c_contiguous and source.flags.c_contiguous:
+            if source.flags.c_contiguous:
                 words += target.data.ptr, source.data.ptr, source.nbytes
             else:
                 self.copy_into(target, source)

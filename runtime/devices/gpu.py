@@ -46,10 +46,17 @@ class Loan:
     to later work on the owning stream, that stream must not go on before the borrowers' queued work is done.
     """
 
-    def __init__(self, gpu: "Gpu", memory: Array, written: Written) -> None:
+    def __init__(self, gpu: "Gpu", memory: Any, written: Written) -> None:
         self._gpu, self._memory, self._written = gpu, memory, written
         self.owner = written.stream
         self.borrowers: dict[Stream, object] = {}
+        self.on_host: Array | None = None  # the same elements, flat, where the host is likely to look at them
+
+    def on_host_of(self, view: Any) -> Array | None:
+        if self.on_host is None or view.dtype != self.on_host.dtype or not view.flags.c_contiguous:
+            return None
+        first = (view.data.ptr - self._memory.data.ptr) // self.on_host.itemsize
+        return self.on_host[first : first + view.size].reshape(view.shape)
 
     def lend_to(self, stream: Stream, keep_alive: object = None) -> None:
         if stream not in self.borrowers:
@@ -123,7 +130,7 @@ class Gpu(Device):
 
     @abstractmethod
     def copy_into(self, target: Array, source: Array) -> None:
-        """Queues a copy between arrays of one shape and dtype on the current stream."""
+        """Queues a copy to a contiguous array of the same shape and dtype, on the current stream."""
 
     @abstractmethod
     def graph_of(self, work: Callable[[], None]) -> CapturedGraph:
@@ -154,6 +161,8 @@ class Gpu(Device):
         if loan is None or loan.owner != self.copy_stream:
             return self.download(array)
         self.refuse_capture()
+        if (known := loan.on_host_of(array)) is not None:
+            return known
         with self.copying():
             host: Array = array.get()
         return host
