@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
 
 import numpy as np
 
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array
 
@@ -21,7 +21,7 @@ class BufferPool:
     def __init__(self, allocate: Callable[[int], Array], spare: int, least_bytes: int = 0) -> None:
         self._allocate, self._least_bytes = allocate, least_bytes
         self._free: deque[tuple[int, memoryview]] = deque(maxlen=spare)
-        self._taking = threading.Lock()  # returning takes no lock, since the collector may do it at any moment
+        self._taking = new_lock()  # returning takes no lock, since the collector may do it at any moment
 
     def take(self, shape: tuple[int, ...], dtype: DType) -> Array:
         count = math.prod(shape)

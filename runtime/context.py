@@ -31,6 +31,12 @@ class Shared:
     lock: "threading.RLock" = field(default_factory=new_lock)
     closed: bool = False
 
+    def adopt(self, handle: Handle) -> None:
+        with self.lock:
+            self.handles.add(handle)
+        if self.closed:  # by another thread, during the run that made it
+            handle.close()
+
 
 class Context:
     __slots__ = ("blobs", "ended", "frame", "settled", "shared", "taken", "undo")

@@ -1,6 +1,5 @@
 """One operator, run as a net of its own on the arrays that it is called with."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -14,6 +13,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.arguments import ArgumentError, decode_arguments, parameters
 from blobflow.runtime.blobs import spec_of
 from blobflow.runtime.devices import CPU, device_name, get_device, hand_out, move
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.operator import Elementwise, Operator, match_ports
 from blobflow.runtime.passes.aliases import exclusive_values
@@ -56,7 +56,7 @@ class Instance:
             self._op = self._op_def(arguments)
         self._count = None if outputs is None else int(outputs)
         self._prepared: _Prepared | None = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def _op_def(self, arguments: Mapping[str, Any]) -> OpDef:
         return calls.op_def(self.operator, self._checked(self.operator, arguments))

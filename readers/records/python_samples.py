@@ -18,6 +18,7 @@ from blobflow.readers.stores.plain import as_array, is_text, plain_array
 from blobflow.runtime.dims import shapes_conflict
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
+from blobflow.runtime.waiting import check_cancelled
 
 _PEEKED = 16  # each may take as long as a decode
 _SCALARS: dict[Any, type] = {np.dtype(kind): kind for kind in (bool, int, float)}
@@ -92,6 +93,8 @@ class PythonSampleParser(Parser):
         with self._store.turn:
             try:
                 for row, i in enumerate(records.ids.tolist()):
+                    if not row % 8:
+                        check_cancelled()
                     sample = fetch(i)
                     if slots and self._copy(sample, row, slots):
                         continue
