@@ -8,7 +8,7 @@ from blobflow.blob_roles import BlobRoles
 from blobflow.operators.saved.checkpoint import Checkpoint, checkpoint_file
 from blobflow.operators.saved.positions import Handles, describe_handles, is_on_queue, is_python_object, restore_handles
 from blobflow.own_handles import OwnHandles
-from blobflow.proto.errors import DataError, Error
+from blobflow.proto.errors import DataError, within
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.runtime import workspace
@@ -31,12 +31,9 @@ class Workspace(workspace.Workspace):
         """Goes back to what `save` or `blobflow run --checkpoint` wrote. If it fails, nothing changes."""
         self._check_open()
         checkpoint = Checkpoint.read(path)
-        try:
+        with within(checkpoint_file(path)):
             self._roles.check_same_net(checkpoint, self.blobs)
             self.go_back_to(checkpoint)
-        except Error as error:
-            error.place = ", ".join(filter(None, [str(checkpoint_file(path)), error.place]))
-            raise
 
     def to_checkpoint(self) -> Checkpoint:
         """The workspace as it is now. It copies no tensor, since none ever changes."""
@@ -55,7 +52,7 @@ class Workspace(workspace.Workspace):
     def go_back_to(self, checkpoint: Checkpoint) -> None:
         """`restore`, for a checkpoint that is known to be from these nets."""
         state, shared = checkpoint.state, self._shared
-        if not state.seed.isdecimal():
+        if not (isinstance(state.seed, str) and state.seed.isdecimal() and len(state.seed) < 1000):
             raise DataError("the checkpoint's seed is damaged")
         handles = restore_handles(state.handles, self._handles(dict(self.blobs)), self.folder)
         # What nets have computed since, such as a count or a reader of their own, would leak into the repeat.

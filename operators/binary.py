@@ -65,14 +65,14 @@ def legacy_broadcast(a: Shape, b: Shape, axis: int = -1) -> Shape:
         return ()
     if len(b) > len(a):
         raise ShapeError(f"B has {len(b)} dimensions, which is more than A's {len(a)}")
-    start = len(a) - len(b) if axis == -1 else axis
+    start = len(a) - len(b) if axis == -1 else min(axis, len(a))
     while b[-1] == 1:  # Caffe2 lets B's trailing ones reach past A
         b = b[:-1]
     aligned = (1,) * start + b + (1,) * (len(a) - start - len(b))
     if len(aligned) > len(a) or any(
         ours != 1 and conflict(ours, theirs) for ours, theirs in zip(aligned, a, strict=True)
     ):
-        raise ShapeError(f"B's shape {show(b)} does not match A's {show(a)} from axis {start} on")
+        raise ShapeError(f"B's shape {show(b)} does not match A's {show(a)} from axis {max(axis, start)} on")
     return aligned
 
 

@@ -27,19 +27,10 @@ from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
-_MOST_ELEMENTS = 1 << 56  # beyond any memory, and short of where NumPy's own arithmetic overflows
-
 
 def widened(x: Array) -> Array:
     """float16 as float32, for a long sum to keep its precision. Other floats are not copied."""
     return x.astype(np.float32) if x.dtype == np.float16 else x
-
-
-def check_size(shape: Shape) -> None:
-    """For a shape that follows from arguments or values, and so may be of any size."""
-    size = product(dim for dim in shape if isinstance(dim, int) and dim)
-    if isinstance(size, int) and size > _MOST_ELEMENTS:
-        raise ShapeError(f"the output would have {size} elements, which no memory holds")
 
 
 class Ordered(Caffe2Operator):
@@ -72,7 +63,6 @@ class Ordered(Caffe2Operator):
     def resized(self, x: Spec, channels: Dim, sizes: Shape) -> Spec:
         """The same samples with other dimensions."""
         shape = self.joined(x.shape[0], channels, sizes)
-        check_size(shape)
         return Spec(shape, layout=x.layout, lod_level=x.lod_level)
 
     def with_parameters(self, x: Spec, **parameters: Spec) -> Spec:

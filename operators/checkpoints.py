@@ -82,9 +82,11 @@ class Save(UsesFiles):
             if not name or re.search("[\ud800-\udfff]", name):
                 raise NetError(f'blob "{blob}" would be saved as {name!r}, but a name is UTF-8 and not empty')
         _check_distinct(self._names, 'two blobs would be saved as "{}"')
-        self._encoding("")  # checks the options
-        if self.site.folder.sealed:
-            self.site.folder.to_write(self.db)
+        _ = self._encodings  # which checks the options
+        self.site.folder.check_write(self.rooted(self._path(0)))  # now, and not after hours of training
+
+    def _path(self, iteration: int) -> str:
+        return self.db
 
     @cached_property
     def _names(self) -> Sequence[str]:
@@ -97,7 +99,7 @@ class Save(UsesFiles):
             patterns = [re.compile(rule.blob_name_regex or "(?s).*") for rule in rules]
         except DecodeError:
             raise NetError("options is not a serialized SerializationOptions") from None
-        except (re.error, OverflowError) as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise NetError(f"options has a blob_name_regex that is not a regular expression: {error}") from None
         if any(rule.chunk_size < -1 or not isinstance(rule.blob_name_regex, str) for rule in rules):
             raise NetError("in options, a chunk_size must be at least -1 and a blob_name_regex UTF-8")
@@ -141,21 +143,16 @@ class Checkpoint(Save):
     every: int = arg(default=1, ge=1, doc="Iterations from one checkpoint to the next.")
 
     def check(self) -> None:
-        super().check()
         numbers = [match for match in _CONVERSION.finditer(self.db) if match["type"]]
         if len(numbers) > 1 or "%" in _CONVERSION.sub("", self.db):
             raise NetError(
                 f'db "{self.db}" is not a pattern for one whole number',
                 "use one conversion such as %d or %06d, and %% for a percent sign",
             )
+        super().check()
 
-    def _name(self, iteration: int) -> str:
+    def _path(self, iteration: int) -> str:
         return _CONVERSION.sub(lambda m: f"%{m['format']}{m['type']}" % iteration if m["type"] else "%", self.db)
-
-    @cached_property
-    def _every(self) -> int:
-        self.site.folder.to_write(self.rooted(self._name(0)))  # at the first run, not after hours of training
-        return self.every
 
     def infer(self, *blobs: Spec) -> None:
         if conflict(product(blobs[0].shape), 1):
@@ -164,8 +161,8 @@ class Checkpoint(Save):
 
     def run(self, context: Context, *blobs: Value) -> None:
         iteration = blobs[0].item()
-        if iteration % self._every == 0:
-            self.write(context, self._name(iteration), blobs)
+        if iteration % self.every == 0:
+            self.write(context, self._path(iteration), blobs)
 
 
 @register
@@ -205,7 +202,7 @@ class Load(UsesFiles, Scoped):
         _check_distinct(self.dbs, "dbs lists {} twice")
         _check_distinct(self.site.outputs, 'it has the output "{}" twice')
         for location in self._locations():
-            self.site.folder.to_read(location.name)
+            self.site.folder.check_read(location.name)
 
     @property
     def _sources(self) -> Sequence[str]:

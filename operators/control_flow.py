@@ -19,6 +19,10 @@ from blobflow.runtime.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.values import Value
 from blobflow.runtime.waiting import check_cancelled
 
+# What loops leave is left to running past these, or checking would take the rounds to the power of the depth.
+_MOST_ROUNDS = 6
+_MOST_LOOPS_DEEP = 2
+
 
 def _check_condition(spec: Spec) -> None:
     if spec.is_known and (spec.kind is not Kind.TENSOR or spec.dtype != bool or conflict(product(spec.shape), 1)):
@@ -66,6 +70,11 @@ class ControlFlow(Caffe2Operator, Scoped):
     @cached_property
     def _graphs(self) -> list[Graph]:
         return [Graph(net, self.site.folder, net.SerializeToString()) for net in self._nets]
+
+    @cached_property
+    def loops_deep(self) -> int:
+        inner = [node.op for graph in self._graphs for node in graph.nodes if isinstance(node.op, ControlFlow)]
+        return max((op.loops_deep for op in inner), default=0) + isinstance(self, While)
 
     def check(self) -> None:
         raise_all([error for graph in self._graphs for _, error in graph.errors])
@@ -129,10 +138,12 @@ class While(ControlFlow):
     def infer(self, blobs: dict[str, Spec], condition: Spec, *others: Spec) -> None:
         blobs.update(self._after(0, blobs, certain=True))
         _check_condition(blobs[self.site.inputs[0]])
-        earlier = None
-        while blobs != earlier:  # each round only forgets, so this ends
+        for _ in range(_MOST_ROUNDS if self.loops_deep <= _MOST_LOOPS_DEEP else 0):  # each round only forgets
             earlier = dict(blobs)
             _merge(blobs, earlier, self._after(0, self._after(1, earlier, certain=False), certain=False))
+            if blobs == earlier:
+                return
+        blobs.update((name, UNKNOWN) for graph in self._graphs for name in graph.written)
 
     def run_nets(self, context: Context, condition: Value) -> None:
         test, body = self._nets

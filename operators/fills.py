@@ -1,33 +1,22 @@
 """Tensors made from arguments."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, shaped
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError
-from blobflow.proto.tensors import MAX_RANK, STRING, dtype_name, dtype_of
+from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import freeze
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.dims import Dim, conflict, product, show
+from blobflow.runtime.dims import MAX_ELEMENTS, check_rank, check_size, conflict, product, show
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.operator import FLOATS, INDICES, NUMBERS, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import DType, Spec
 from blobflow.runtime.values import Array
-
-_MAX_ELEMENTS = 1 << 59  # more cannot even be counted in bytes
-
-
-def check_size(shape: Sequence[Dim]) -> None:
-    """Refuses a shape that no array can have. NumPy leaves zeros out when it counts, and so does this."""
-    if len(shape) > MAX_RANK:
-        raise ShapeError(f"the result would have {len(shape)} dimensions, but the most is {MAX_RANK}")
-    if math.prod(dim for dim in shape if isinstance(dim, int) and dim) > _MAX_ELEMENTS:
-        raise ShapeError(f"shape {show(tuple(shape))} is too large")
 
 
 def check_one_element(spec: Spec, name: str) -> None:
@@ -67,6 +56,7 @@ class Fill(Caffe2Operator):
             raise DTypeError("with input_as_shape, X must be a vector of int32 or int64")
         if not isinstance(x.shape[0], int):
             return Spec()
+        check_rank(x.shape[0])
         return Spec((*(x.value or (None,) * x.shape[0]), *self.extra_shape))
 
     def filled_shape(self, x: Array | None) -> tuple[int, ...]:
@@ -283,6 +273,6 @@ def _count(start: Any, stop: Any, step: Any, dtype: DType) -> int:
             steps = np.ceil((dtype.type(stop) - dtype.type(start)) / dtype.type(step))
     else:
         steps = -((start - stop) // step)
-    if not steps <= _MAX_ELEMENTS:
+    if not steps <= MAX_ELEMENTS:
         raise DataError(f"cannot count from {start} to {stop} in steps of {step}")
     return int(max(steps, 0))

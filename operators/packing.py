@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.channels import check_size
 from blobflow.operators.segments import check_lengths, ranges
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.proto.tensors import STRING
@@ -57,7 +56,6 @@ class PackSegments(Caffe2Operator):
 
     def infer(self, lengths: Spec, x: Spec) -> tuple[Spec, Spec]:
         grid = (lengths.shape[0], None if self.max_length < 0 else self.max_length)
-        check_size((*grid, *x.shape[1:]))
         return Spec((*grid, *x.shape[1:])), Spec(grid)
 
     def run(self, lengths: Array, x: Array) -> tuple[Array, ...]:

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from blobflow.operators.base import Caffe2Operator
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, printable
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.context import Context
@@ -28,16 +28,19 @@ class Print(Caffe2Operator):
     limit: int = arg(default=0, ge=0, doc="The most values to show. 0 means 1000.")
     every_n: int = arg(default=1, ge=1, doc="Print at the first run and at every n-th after it.")
 
-    def infer(self, x: Spec) -> None:
+    def check(self) -> None:
         if self.to_file:
-            self.site.folder.to_write(f"{self.site.inputs[0]}.log")
+            self.site.folder.check_write(f"{self.site.inputs[0]}.log")
+
+    def infer(self, x: Spec) -> None:
+        pass
 
     def run(self, context: Context, x: Value) -> None:
         count = context.count_run(self)
         if count % self.every_n:
             return
         name = self.site.inputs[0]
-        line = f"{name} {spec_of(x)}: {', '.join(map(str, self._values(x)))}"
+        line = printable(f"{name} {spec_of(x)}: {', '.join(map(str, self._values(x)))}", keep="")
         if not self.to_file:
             print(line, file=sys.stderr)
             return

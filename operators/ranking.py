@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.fills import check_one_element, check_size
+from blobflow.operators.fills import check_one_element
 from blobflow.operators.indexing import check_range
 from blobflow.operators.reduce import reduced
 from blobflow.operators.summing import add_at
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import axis_in, product
+from blobflow.runtime.dims import axis_in, check_size, product
 from blobflow.runtime.gradient import Backward, Gradients, stops
 from blobflow.runtime.operator import FLOATS, INDICES, INT64, NUMBERS, Port
 from blobflow.runtime.registry import register
@@ -66,7 +66,6 @@ class TopK(Caffe2Operator):
             check_one_element(k, "k")
             count = count or (k.value[0] if k.value else None)
         shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-        check_size(shape)
         y = Spec(shape, layout=x.layout, lod_level=x.lod_level if axis else 0)
         return y, y, Spec((product(y.shape),))
 

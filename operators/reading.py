@@ -60,9 +60,9 @@ class CreateDB(Caffe2Operator, MakesHandle):
     def check(self) -> None:
         check_db_type(self.db_type, DATA_SETS)
         _check_shard(self.num_shards, self.shard_id)
+        self.site.folder.check_read(self.db)
 
     def _location(self) -> Location:
-        self.site.folder.to_read(self.db)
         wanted = tuple(field.name for field in self.declared() or ())
         return Location(self.site.folder, self.db, self.db_type, wanted)
 

@@ -7,11 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
-from blobflow.operators.fills import check_size
 from blobflow.operators.linear import as_matrix
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import Shape, axis_in, conflict, product, quotient, show
+from blobflow.runtime.dims import Shape, axis_in, check_rank, check_size, conflict, product, quotient, show
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import INDICES, Port
 from blobflow.runtime.registry import register
@@ -30,7 +29,6 @@ class Reshaping(Caffe2Operator):
 
 def _reshaped(x: Spec, shape: Shape, same_rows: bool) -> Spec:
     """Sequences last only as long as the rows that they group."""
-    check_size(shape)
     return Spec(shape, lod_level=x.lod_level if same_rows else 0)
 
 
@@ -79,6 +77,7 @@ class Reshape(Reshaping):
         if shape is not None:
             if not isinstance(shape.shape[0], int):
                 return Spec(), old
+            check_rank(shape.shape[0])
             wanted = shape.value or (None,) * shape.shape[0]
         new = _resolved(x.shape, wanted)
         row = product(x.shape[1:])

@@ -3,14 +3,13 @@
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
-from blobflow.operators.channels import check_size
 from blobflow.operators.indexing import check_range
 from blobflow.operators.segments import per_row, reduce_segments
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.devices import Device, move
-from blobflow.runtime.dims import conflict, product, show
+from blobflow.runtime.dims import check_size, conflict, product, show
 from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.operator import FLOATS, INDICES, NUMBERS, Port
 from blobflow.runtime.registry import register

@@ -17,11 +17,23 @@ from blobflow.operators.base import (
     shaped,
     tuned_kernel,
 )
-from blobflow.operators.fills import check_one_element, check_size
+from blobflow.operators.fills import check_one_element
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import Dim, Shape, axis_in, conflict, product, quotient, shapes_conflict, show, total, unify
+from blobflow.runtime.dims import (
+    Dim,
+    Shape,
+    axis_in,
+    check_size,
+    conflict,
+    product,
+    quotient,
+    shapes_conflict,
+    show,
+    total,
+    unify,
+)
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, INDICES, INT32, Port
 from blobflow.runtime.registry import register
@@ -80,7 +92,6 @@ class Concat(AlongAxis):
                     "with add_axis, all shapes must be equal" if self.stacks else f"only axis {axis} may differ",
                 )
             common = tuple(None if at == axis else unify(known, shape[at]) for at, known in enumerate(common))
-        check_size(common)
         sizes = tuple(shape[axis] for shape in shapes)
         whole = first.but(shape=common, layout="" if self.stacks else first.layout)
         return _resized(whole, axis, total(sizes)), Spec((len(sizes),), value=sizes)

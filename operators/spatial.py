@@ -7,12 +7,12 @@ from typing import Any, Literal
 import numpy as np
 
 from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
-from blobflow.operators.channels import Ordered, check_size
+from blobflow.operators.channels import Ordered
 from blobflow.operators.summing import add_at
 from blobflow.operators.window import Padded
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import Dim, conflict, product
+from blobflow.runtime.dims import Dim, check_size, conflict, product
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOAT32, FLOATS, NUMBERS, Port
 from blobflow.runtime.registry import register

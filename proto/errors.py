@@ -1,7 +1,18 @@
 """The errors for bad input. They live in the lowest layer so that every layer can raise them."""
 
+import bisect
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+MAX_MISTAKES = 100  # that one check reports
+_CANDIDATES = 400  # names that a misspelt one is compared with
+_LONGEST_NAME = 200  # comparing takes the square of the length
+
+
+def printable(text: str, keep: str = "\n") -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
 class Error(Exception):
@@ -18,7 +29,7 @@ class Error(Exception):
 
     def __str__(self) -> str:
         lines = [f"{self.place}: {self.message}" if self.place else self.message, *self.details]
-        return "\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines)
+        return printable("\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines))
 
 
 class NetError(Error):
@@ -66,21 +77,41 @@ class Timeout(Error):
 class NetWarning(UserWarning):
     """Something in a net has no effect."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+@contextlib.contextmanager
+def within(place: object) -> Iterator[None]:
+    """Puts a file's or a blob's name before the place of any error."""
+    try:
+        yield
+    except Error as error:
+        error.place = f"{place}, {error.place}" if error.place else str(place)
+        raise
+
 
 def raise_all(errors: Sequence[Error]) -> None:
     """Raises the errors as one, if there are any."""
     if len(errors) == 1:
         raise errors[0]
     if errors:
-        joined = Mistakes("\n\n".join([f"{len(errors)} mistakes", *map(str, errors)]))
+        heading = f"{len(errors)} mistakes" if len(errors) < MAX_MISTAKES else f"the first {MAX_MISTAKES} mistakes"
+        joined = Mistakes("\n\n".join([heading, *map(str, errors[:MAX_MISTAKES])]))
         joined.errors = errors
         raise joined
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The known name that `name` is most likely a misspelling of."""
+    if len(name) > _LONGEST_NAME:
+        return None
     by_lower = {candidate.lower(): candidate for candidate in known}
-    matches = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=cutoff)
+    candidates = sorted(by_lower)
+    if len(candidates) > _CANDIDATES:  # its neighbours in that order
+        start = max(0, bisect.bisect(candidates, name.lower()) - _CANDIDATES // 2)
+        candidates = candidates[start : start + _CANDIDATES]
+    matches = difflib.get_close_matches(name.lower(), candidates, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else None
 
 

@@ -11,9 +11,14 @@ from blobflow.proto.errors import DataError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+MAX_MESSAGE_BYTES = 1 << 31  # protobuf's own limit
 
-def read_bytes(path: PathLike) -> bytes:
+
+def read_message(path: PathLike) -> bytes:
+    """The bytes of a file that holds one message."""
     try:
+        if os.path.getsize(path) >= MAX_MESSAGE_BYTES:
+            raise DataError(f"cannot read {path}: it is larger than the limit of 2 GiB for a net or program")
         return Path(path).read_bytes()
     except (OSError, ValueError) as error:
         raise DataError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error

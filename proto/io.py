@@ -11,8 +11,9 @@ from typing import Any, TypeAlias, TypeVar
 from google.protobuf import unknown_fields
 from google.protobuf.message import DecodeError
 
-from blobflow.proto.errors import NetError
-from blobflow.proto.files import PathLike, read_bytes, write_whole
+from blobflow.proto.errors import NetError, within
+from blobflow.proto.files import PathLike, read_message, write_whole
+from blobflow.proto.limits import MAX_NESTING, check_limits
 from blobflow.proto.net_pb2 import NetDef, PlanDef
 from blobflow.proto.text import message_lines, parse_text, to_text
 
@@ -101,7 +102,7 @@ def _read(source: Source) -> tuple[str, bytes]:
         raise NetError(f"expected a path or bytes, not {type(source).__name__}")
     if isinstance(source, str) and "\n" in source:
         raise NetError("a str is taken as a path, but this one has several lines", "pass a net's text as bytes")
-    return os.fspath(source), read_bytes(source)
+    return os.fspath(source), read_message(source)
 
 
 def _load(source: Source, kind: type[D]) -> D:
@@ -145,21 +146,28 @@ def _parse(name: str, data: bytes, kind: type[D]) -> D:
         try:
             message = kind.FromString(data)
             if _is_whole(message):
-                return message
+                return _within_limits(message, name)
         except DecodeError:
             pass
         raise NetError(
             f"{name} is neither a whole binary {kind.__name__} nor UTF-8 text",
-            "a binary file may be cut short or hold something else; save a text file as UTF-8, not UTF-16",
+            f"a binary file may be cut short, hold something else or be nested past the limit of {MAX_NESTING}; "
+            "save a text file as UTF-8, not UTF-16",
         )
     try:
         text = _decoded(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise NetError(f"{name}, line {line}: the text is not UTF-8", "save the file as UTF-8") from None
-    message = parse_text(text, kind, name)
+    message = _within_limits(parse_text(text, kind, name), name)
     if len(data) <= _LOCATED_BYTES:
         _origins.append(_Origin(name, text, _net_paths(message)))
+    return message
+
+
+def _within_limits(message: D, name: str) -> D:
+    with within(name):
+        check_limits(message)
     return message
 
 

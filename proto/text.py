@@ -6,7 +6,8 @@ from typing import TypeVar
 from google.protobuf import text_format
 from google.protobuf.message import Message
 
-from blobflow.proto.errors import NetError, did_you_mean
+from blobflow.proto.errors import NetError, did_you_mean, within
+from blobflow.proto.limits import MAX_NESTING, MAX_OPERATORS, check_operator_count
 
 M = TypeVar("M", bound=Message)
 
@@ -35,6 +36,7 @@ _OLD_SPELLING = re.compile(
     re.VERBOSE,
 )
 _STRUCTURE = re.compile(rf"{_STRING_OR_COMMENT}|(?P<word>\w+)|(?P<open>[{{<])|(?P<close>[}}>])|(?P<newline>\n)")
+_OPERATOR = re.compile(rf"{_STRING_OR_COMMENT}|\b(op|operators)\b")
 
 
 def _respell(match: re.Match[str]) -> str:
@@ -46,12 +48,15 @@ def _respell(match: re.Match[str]) -> str:
 
 
 def parse_text(text: str, kind: type[M], source: str) -> M:
+    if text.count("op") > MAX_OPERATORS:  # parsing that many would take a minute
+        with within(source):
+            check_operator_count(sum(bool(match[1]) for match in _OPERATOR.finditer(text)))
     try:
         return text_format.Parse(_OLD_SPELLING.sub(_respell, text), kind())
     except text_format.ParseError as error:
         raise _explain(error, text, kind, source) from None
     except RecursionError:
-        raise NetError(f"{source}: messages are nested too deeply") from None
+        raise NetError(f"{source}: messages are nested too deeply: the limit is {MAX_NESTING} nets or steps") from None
 
 
 def _explain(error: text_format.ParseError, text: str, kind: type[Message], source: str) -> NetError:

@@ -1,13 +1,14 @@
 """A net's `var` declarations as specs."""
 
 import math
+from collections import Counter
 from typing import Any
 
 from blobflow.proto import Argument, FieldDef, VarDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import DATA_TYPES, MAX_RANK, dtype_of
 from blobflow.runtime.arguments import encode_argument
-from blobflow.runtime.dims import shapes_conflict
+from blobflow.runtime.dims import check_size, shapes_conflict
 from blobflow.runtime.spec import Field, Kind, Spec
 
 
@@ -28,7 +29,7 @@ def declared_spec(var: VarDef) -> Spec:
     fields = tuple(_field(field, i) for i, field in enumerate(var.field))
     names = [field.name for field in fields]
     if len(set(names)) < len(names):
-        raise NetError(f'two fields are named "{max(names, key=names.count)}"')
+        raise NetError(f'two fields are named "{Counter(names).most_common(1)[0][0]}"')
     return Spec(kind=kind, fields=fields or None, batch="N" if kind is Kind.READER else None)
 
 
@@ -37,7 +38,9 @@ def _dims(declared: VarDef | FieldDef) -> tuple[int | None, ...]:
         raise NetError(f"dims must be at most {MAX_RANK} sizes, with -1 for one that varies")
     if not 0 <= declared.lod_level <= MAX_RANK - len(declared.dims):
         raise NetError(f"lod_level {declared.lod_level} is out of range")
-    return tuple(None if dim < 0 else dim for dim in declared.dims)
+    dims = tuple(None if dim < 0 else dim for dim in declared.dims)
+    check_size(dims)
+    return dims
 
 
 def _field(field: FieldDef, index: int) -> Field:

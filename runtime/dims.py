@@ -1,13 +1,17 @@
 """Arithmetic on dimensions: a number, a name such as "N" or "3*N", or None for unknown."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from blobflow.proto.errors import ShapeError
+from blobflow.proto.tensors import MAX_RANK
 
 Dim: TypeAlias = int | str | None
 Shape: TypeAlias = tuple[Dim, ...]
+
+MAX_ELEMENTS = 1 << 38  # of a tensor: 1 TiB of float32
+_MOST_NAMES = 8  # in a product. Each operator could double their number
 
 
 def show(shape: Shape | None) -> str:
@@ -19,6 +23,18 @@ def show(shape: Shape | None) -> str:
 
 def is_concrete(shape: Shape | None) -> bool:
     return shape is not None and all(isinstance(dim, int) for dim in shape)
+
+
+def check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise ShapeError(f"the result would have {rank} dimensions, but the most is {MAX_RANK}")
+
+
+def check_size(shape: Sequence[Dim]) -> None:
+    """Refuses a shape past the limits. NumPy leaves zeros out when it counts, and so does this."""
+    check_rank(len(shape))
+    if math.prod(dim for dim in shape if isinstance(dim, int) and dim) > MAX_ELEMENTS:
+        raise ShapeError(f"shape {show(tuple(shape))} is too large: the limit is {MAX_ELEMENTS:,} elements")
 
 
 def conflict(a: Dim, b: Dim) -> bool:
@@ -44,6 +60,8 @@ def _factors(dim: int | str) -> tuple[int, list[str]]:
 def _joined(number: int, names: list[str]) -> Dim:
     if not names or not number:
         return number
+    if len(names) > _MOST_NAMES or number > MAX_ELEMENTS:
+        return None
     return "*".join(sorted(names) if number == 1 else [str(number), *sorted(names)])
 
 

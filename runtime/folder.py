@@ -1,40 +1,135 @@
 """Where a net's paths lead, and where it may read and write."""
 
+import contextlib
+import errno
+import glob
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from blobflow.proto.errors import NetError
+from blobflow.proto.errors import DataError, NetError
+
+_LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
 class Folder:
     root: Path = Path()
-    writable: tuple[Path, ...] = ()  # besides the root
+    writable: tuple[Path, ...] | None = None  # besides the root. None for a net that is only written or looked at
     sealed: bool = False  # for a loaded model: it reads only below the root, and writes nothing
 
     def to_read(self, name: str) -> Path:
         path = self._joined(name)
-        if self.sealed and not _is_below(path, self.root):
-            raise NetError(f"a model may not read {name}, which is outside its folder {self.root}")
+        if self.sealed:
+            # Going out and coming back in would tell what exists out there.
+            turns = [parent for parent in Path(name).parents if parent.name == ".."]
+            for step in (*turns, name):
+                self._check_inside(step, name)
+            # A database that is a folder is read through the files in it.
+            for folder in self._folders_from([name]):
+                for link in (entry for entry in _entries(self.root / folder) if entry.is_symlink()):
+                    self._check_inside(os.path.join(folder, link.name))
         return path
 
     def to_write(self, name: str) -> Path:
-        path = self._joined(name)
+        """The path has no links and no `..`, so that making its parents makes nothing elsewhere."""
         if self.sealed:
             raise NetError(f"a model may not write files, but this one writes {name}")
-        if not any(_is_below(path, allowed) for allowed in (self.root, *self.writable)):
+        path, root = _real(self._joined(name)), _real(self.root)
+        if any(path.is_relative_to(_real(allowed)) for allowed in self.writable or ()):
+            return path
+        if not path.is_relative_to(root):
             raise NetError(
                 f"the net may not write {name}, which is outside its root {self.root}",
                 "allow that folder with Workspace(allow_write=[...]) or --allow-write",
             )
+        if path == root:  # its draft would lie outside
+            raise NetError(f"the net may not write {name}, which is its root itself", "name a file or folder in it")
         return path
+
+    def check_read(self, name: str) -> None:
+        """Refuses before anything runs what `to_read` would, of a path or of a glob's matches."""
+        if not os.path.exists(self.to_read(name)) and self.sealed:
+            self.matches(name)
+
+    def check_write(self, name: str) -> None:
+        """Refuses before anything runs what `to_write` would, if it is known by now what will be allowed."""
+        if self.sealed or self.writable is not None:
+            self.to_write(name)
+
+    def matches(self, pattern: str) -> list[str]:
+        """What a glob matches, in name order. A folder that several names lead to is entered once.
+
+        `glob` alone would go round a loop of links, and give the same records again at every turn.
+        """
+        head, tail = pattern, list[str]()
+        while glob.escape(head) != head:
+            head, last = os.path.split(head)
+            tail.insert(0, last)
+        names = [head]
+        for at, part in enumerate(tail, 1):
+            folders = list(self._folders_from(names, below=part == "**", hidden=False))
+            if part == "**" and at < len(tail):
+                names = folders
+                continue
+            patterns = (os.path.join(glob.escape(folder), "*" if part == "**" else part) for folder in folders)
+            names = [name for each in patterns for name in glob.glob(each, root_dir=self.root)]
+        for name in names if self.sealed else ():
+            self.to_read(name)
+        return sorted(names, key=os.fsencode)
+
+    def _folders_from(self, names: Iterable[str], below: bool = True, hidden: bool = True) -> Iterator[str]:
+        """Each folder among and below these once, under a name without a link if it has one."""
+        seen: set[str] = set()
+        plain, links = list[str](), list[str]()
+        for name in sorted(names, reverse=True):
+            (links if os.path.islink(self.root / name) else plain).append(name)
+        while plain or links:
+            name = (plain or links).pop()
+            self._check_inside(name)
+            if not os.path.isdir(self.root / name) or (real := os.path.realpath(self.root / name)) in seen:
+                continue
+            seen.add(real)
+            yield name
+            for entry in _entries(self.root / name) if below else ():
+                if (hidden or not entry.name.startswith(".")) and _is_folder(entry):
+                    (links if entry.is_symlink() else plain).append(os.path.join(name, entry.name))
+
+    def _check_inside(self, step: str | Path, name: str = "") -> None:
+        if self.sealed and not _real(self.root / step).is_relative_to(_real(self.root)):
+            raise NetError(f"a model may not read {name or step}, which is outside its folder {self.root}")
 
     def _joined(self, name: str) -> Path:
         if not name or "\0" in name:
             raise NetError(f"{name!r} is not a path")
+        if len(name) > _LONGEST_PATH:
+            raise NetError(f"{name[:60]!r}... is not a path: it has more than {_LONGEST_PATH} characters")
         return self.root / name
 
 
-def _is_below(path: Path, folder: Path) -> bool:
-    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    """None of a folder that cannot be listed, as in a glob."""
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=lambda entry: entry.name, reverse=True)
+    except OSError:
+        return []
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # `is_dir` raises at a link to itself
+
+
+def _real(path: Path) -> Path:
+    """Where a path leads. `realpath` alone gives up in silence at a loop of links, and where a path grows too long."""
+    real = os.path.realpath(path)
+    try:
+        for each in (path, real):
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                os.path.realpath(each, strict=True)
+        if os.path.realpath(real) != real:
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
+    except OSError as error:
+        raise DataError(f"cannot follow the path {path}: {error.strerror}") from None
+    return Path(real)

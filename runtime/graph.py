@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from blobflow.proto import DeviceOption, NetDef, OpDef
-from blobflow.proto.errors import Error, Mistakes, NetError, did_you_mean
+from blobflow.proto.errors import MAX_MISTAKES, Error, Mistakes, NetError, did_you_mean, within
 from blobflow.proto.io import Locator
+from blobflow.proto.limits import check_limits
 from blobflow.proto.tensor_pb2 import PROTO_CUDA, PROTO_HIP
 from blobflow.runtime import registry
 from blobflow.runtime.arguments import decode_arguments
@@ -28,6 +29,7 @@ NET_TYPES = (
     "prof_dag",
     "parallel",
 )
+MAX_VALUES = 2_000_000  # a Load of everything writes each blob of its net, so this does not follow from the operators
 
 
 class Broken(Operator):
@@ -52,10 +54,12 @@ class Node:
 
 
 class Graph:
-    """Building it raises nothing: mistakes are collected in `errors`, to be reported with those of the passes."""
+    """Building it raises only past a limit. Mistakes go to `errors`, to be reported with those of the passes."""
 
     def __init__(self, net: NetDef, folder: Folder, serialized: bytes = b"") -> None:
         self.name = net.name
+        with within(f'net "{net.name}"'):
+            check_limits(net)
         self.external_inputs = tuple(dict.fromkeys(net.external_input))
         self.nodes: list[Node] = []
         self.names: list[str] = []  # the blob of each value
@@ -74,7 +78,7 @@ class Graph:
         for index, op in enumerate(net.op):
             node = Node(index, op.type, Broken())
             try:
-                if op.type not in unknown_types:  # one report for each
+                if op.type not in unknown_types and len(self.errors) < MAX_MISTAKES:  # one report for each type
                     unknown_types.add(op.type)
                     kind = registry.find(op.type)
                     unknown_types.remove(op.type)
@@ -87,6 +91,8 @@ class Graph:
                 writes = list(dict.fromkeys([*writes, *node.op.writes(net_blobs)]))
                 reads += dict.fromkeys([*node.op.reads(), *writes])
             self._connect(node, reads, writes)
+            if len(self.names) > MAX_VALUES:
+                raise NetError(f'net "{self.name}" writes blobs more often than the limit of {MAX_VALUES:,}')
         self._mark_kept_handles()
         self.writes_unnamed = net_blobs.cache_info().currsize > 0  # only such an operator asks for them all
 

@@ -11,9 +11,10 @@ from typing import Any, Self, get_args
 import numpy as np
 
 from blobflow.proto import NetDef, PlanDef
-from blobflow.proto.errors import Closed, DTypeError, Error, NetError
+from blobflow.proto.errors import Closed, DTypeError, Error, NetError, within
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import as_net
+from blobflow.proto.limits import check_limits
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.blobs import host_copy, snapshot, spec_of
 from blobflow.runtime.context import Blobs, Context, Shared
@@ -94,6 +95,8 @@ class Workspace:
             raise NetError(f"iterations must be a whole number from 0, not {iterations!r}", "blobs are given with feed")
         names = None if fetch is None else [fetch] if isinstance(fetch, str) else list(fetch)
         if isinstance(net_or_plan, PlanDef):
+            with within(f'plan "{net_or_plan.name}"'):
+                check_limits(net_or_plan)
             for _ in range(iterations):
                 run_plan(net_or_plan, self, names)
         else:

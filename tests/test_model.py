@@ -312,7 +312,7 @@ def test_a_large_init_net(tmp_path):
     (tmp_path / "init_net.pb").write_bytes(whole[:1_200_000])
     with pytest.raises(bf.NetError, match="init_net.pb is neither a whole binary"):
         bf.load(tmp_path)
-    init[0].arg[0].ints[0] = 1 << 40
+    init[0].arg[0].ints[0] = 1 << 30
     with pytest.raises(bf.ShapeError, match="but there are 300000(?s:.*)init_net.pb"):
         bf.load(write_pair(tmp_path, init))
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from blobflow import __version__
-from blobflow.proto.errors import Error
+from blobflow.proto.errors import Error, printable
 from blobflow.tools.bench.command import bench
 from blobflow.tools.check import check
 from blobflow.tools.convert import convert
@@ -37,6 +37,7 @@ def main() -> None:
     try:
         sys.exit(command.main(prog_name="blobflow", standalone_mode=False))
     except click.ClickException as error:
+        error.message = printable(error.message)
         error.show()
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt):
@@ -45,7 +46,7 @@ def main() -> None:
         os._exit(130)  # without waiting for a worker that is compiling a kernel
     except Exception as error:
         if "--debug" in sys.argv:
-            traceback.print_exc()
+            note(traceback.format_exc().rstrip())
         elif isinstance(error, Error):
             note(f"error: {error}")
         else:

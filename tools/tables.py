@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from blobflow.tools.terminal import printable, say
+from blobflow.proto.errors import printable
+from blobflow.tools.terminal import say
 
 Row = Mapping[str, Any]
 
@@ -33,7 +34,7 @@ def table_lines(rows: Sequence[Row], **formats: Callable[[Any], str]) -> list[st
     for key in rows[0]:
         values = [row[key] for row in rows]
         cells = [key.replace("_", " "), *map(formats.get(key, _cell), values)]
-        cells = [printable(cell).replace("\n", "\\n") for cell in cells]
+        cells = [printable(cell, keep="") for cell in cells]
         width = max(map(len, cells))
         numeric = any(type(value) in (int, float) for value in values)
         columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])

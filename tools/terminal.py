@@ -8,15 +8,11 @@ from typing import Any
 
 import click
 
+from blobflow.proto.errors import printable
 from blobflow.runtime.devices import CPU, move
 
 _REFRESH_SECONDS = 0.25
 _SHOWN_SCALARS = 4
-
-
-def printable(text: str) -> str:
-    """Names come from users' files, and must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def say(text: str) -> None:
@@ -28,6 +24,7 @@ def note(text: str) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    rows = [[printable(cell, keep="") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
@@ -71,4 +68,6 @@ def progress(total: int | None, earlier: int = 0) -> Iterator[Callable[[int, int
 def _scalars(results: Mapping[str, Any]) -> list[str]:
     single = [name for name, value in results.items() if getattr(value, "size", 0) == 1 and value.dtype.kind in "biuf"]
     numbers = {name: move(results[name], CPU).item() for name in single[:_SHOWN_SCALARS]}
-    return [printable(f"{name} {x:.4g}" if isinstance(x, float) else f"{name} {x}") for name, x in numbers.items()]
+    return [
+        printable(f"{name} {x:.4g}" if isinstance(x, float) else f"{name} {x}", keep="") for name, x in numbers.items()
+    ]

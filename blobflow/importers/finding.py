@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from blobflow.importers.init_net import load_own_net
 from blobflow.importers.paddle.finding import PaddleFiles, program_at, programs_among
 from blobflow.importers.single_net import is_single_net
 from blobflow.proto import NetDef
@@ -105,7 +106,7 @@ def _pair_of(predict: Path) -> Pair | SingleNet:
     inits = [pair.init for words in (_USUAL, _SHORT) for pair in _pairs(nets, *words) if pair.predict == predict]
     inits = inits or [net for net in nets if _USUAL[0].fullmatch(net.stem)]
     if not inits:
-        if is_single_net(net := load_net(predict)):
+        if is_single_net(net := load_own_net(predict)):
             return SingleNet(predict, net)
         raise DataError(
             f"there is no init net beside {predict}",

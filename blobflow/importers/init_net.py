@@ -15,7 +15,9 @@ from google.protobuf import unknown_fields
 from google.protobuf.message import DecodeError
 
 from blobflow.proto import Argument, NetDef, OpDef, TensorProto
+from blobflow.proto.errors import NetError, within
 from blobflow.proto.io import TEXT_SUFFIXES, load_net
+from blobflow.proto.limits import check_operator_count
 from blobflow.proto.tensors import MAX_RANK
 from blobflow.proto.wire import Span, spans
 from blobflow.runtime.values import Array
@@ -32,11 +34,21 @@ def read_init_net(path: Path) -> tuple[NetDef, dict[str, Array]]:
     """The net, and the weights taken out of it. Each one's fill has become an Alias of the name that it has here."""
     try:
         if path.suffix.lower() not in TEXT_SUFFIXES and os.path.getsize(path) >= _LARGE_FILE:
-            with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, within(path):
                 return _in_pieces(file, data)
     except (OSError, DecodeError):
         pass  # it is text, or load_net says what is wrong
-    return load_net(path), {}
+    return load_own_net(path), {}
+
+
+def load_own_net(path: Path) -> NetDef:
+    """A model's file may be a link, as in a download cache. But an error must not quote what it leads to."""
+    try:
+        return load_net(path)
+    except NetError:
+        if path.resolve().parent == path.parent.resolve():
+            raise
+    raise NetError(f"{path} is a link to {path.resolve()}, which is not a valid net", "load_net on it says why")
 
 
 def _in_pieces(file: BinaryIO, data: mmap.mmap) -> tuple[NetDef, dict[str, Array]]:
@@ -51,6 +63,7 @@ def _in_pieces(file: BinaryIO, data: mmap.mmap) -> tuple[NetDef, dict[str, Array
             net.op.add(type="Alias", input=[name], output=[output])
         else:
             net.MergeFromString(_read(file, span.start, span.stop))
+        check_operator_count(len(net.op))
         data.madvise(mmap.MADV_DONTNEED)
     if not net.op or len(unknown_fields.UnknownFieldSet(net)) or not all(op.type for op in net.op):
         raise DecodeError("not a plain binary net")

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from blobflow.importers.finding import Pair
-from blobflow.importers.init_net import read_init_net
-from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads, run_init
+from blobflow.importers.init_net import load_own_net, read_init_net
+from blobflow.importers.init_run import run_init
+from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads
 from blobflow.importers.placeholders import find_inputs
-from blobflow.proto.errors import Error, NetError
-from blobflow.proto.io import load_net
+from blobflow.proto.errors import NetError
 from blobflow.runtime.values import Value
 
 
 def import_pair(pair: Pair, inputs: Sequence[str] | None) -> Parts:
-    predict = load_net(pair.predict)
+    predict = load_own_net(pair.predict)
     init, weights = read_init_net(pair.init)
     for path, net in zip(pair, (init, predict), strict=True):
         if not net.op and (net is predict or not path.stat().st_size):
@@ -20,11 +20,7 @@ def import_pair(pair: Pair, inputs: Sequence[str] | None) -> Parts:
     check_operators(pair.predict.parent, (init, predict))
     root = pair.predict.parent.absolute()
     made: dict[str, Value] = dict(weights)
-    try:
-        run_init(init, made, root)
-    except Error as error:
-        error.details = [*error.details, f"in {pair.init}"]
-        raise
+    run_init(init, made, root, pair.init)
     reads = outside_reads(predict)
     if inputs is None:
         names = find_inputs(init, predict, reads, made)

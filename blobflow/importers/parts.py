@@ -9,10 +9,7 @@ from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import NetError, counted, did_you_mean
 from blobflow.proto.tensors import MAX_RANK
 from blobflow.runtime import registry
-from blobflow.runtime.context import Blobs
-from blobflow.runtime.graph import Graph
 from blobflow.runtime.values import Value
-from blobflow.runtime.workspace import Workspace
 
 _LARGEST_EXAMPLE = 1 << 24  # elements. A saved model makes a stand-in of each example's size
 
@@ -24,12 +21,6 @@ class Parts:
     inputs: dict[str, tuple[int, ...] | None]  # each with the shape of an example, if the files give one
     outputs: list[str]  # empty: whatever the net computes last
     root: Path  # the only folder that the net may read
-
-
-def run_init(net: NetDef, blobs: Blobs, root: Path) -> None:
-    """Runs a net once, on the host, whatever its device options say."""
-    workspace = Workspace("cpu", root, optimize=False, sealed=True)
-    workspace.executor_for(Graph(net, workspace.folder), None).run(workspace.context(blobs))
 
 
 def nested_nets(op: OpDef) -> Iterator[tuple[str, NetDef]]:

@@ -9,11 +9,12 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from blobflow.importers.finding import META_NET_DEF
-from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads, run_init
+from blobflow.importers.init_run import run_init
+from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads
 from blobflow.operators.saved.reading import SavedBlobs
 from blobflow.operators.saved.writing import save_blobs
 from blobflow.proto import NetDef
-from blobflow.proto.errors import DataError, Error, did_you_mean
+from blobflow.proto.errors import DataError, did_you_mean
 from blobflow.proto.saved_pb2 import MetaNetDef
 from blobflow.readers.database import Database
 from blobflow.readers.stores import Location
@@ -37,16 +38,12 @@ def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None)
     predict = nets[_PREDICT + suffix]
     check_operators(path, (*inits, predict))
     made: dict[str, Value] = {_READER: database}
-    try:
-        for init in inits:
-            # A model without parameters has a Load of nothing.
-            idle = [i for i, op in enumerate(init.op) if op.type == "Load" and not op.output and not op.arg]
-            for i in reversed(idle):
-                del init.op[i]
-            run_init(init, made, root)
-    except Error as error:
-        error.details = [*error.details, f"in {path}"]
-        raise
+    for init in inits:
+        # A model without parameters has a Load of nothing.
+        idle = [i for i, op in enumerate(init.op) if op.type == "Load" and not op.output and not op.arg]
+        for i in reversed(idle):
+            del init.op[i]
+        run_init(init, made, root, path)
     reads, outputs = outside_reads(predict), list(dict.fromkeys(lists.get(_OUTPUTS + suffix, predict.external_output)))
     listed = lists.get(_INPUTS + suffix, [])
     names = [blob for blob in listed if blob in reads] if inputs is None else chosen_inputs(inputs, reads)

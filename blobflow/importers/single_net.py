@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from blobflow.importers.parts import Parts, check_operators, chosen_inputs, claimed_example, outside_reads, run_init
+from blobflow.importers.init_run import run_init
+from blobflow.importers.parts import Parts, check_operators, chosen_inputs, claimed_example, outside_reads
 from blobflow.proto import Argument, NetDef
-from blobflow.proto.errors import DataError, Error
+from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import DATA_TYPES, from_array
 from blobflow.runtime.arguments import encode_argument
 from blobflow.runtime.blobs import spec_of
@@ -42,11 +43,7 @@ def import_single_net(path: Path, net: NetDef, inputs: Sequence[str] | None) -> 
         raise DataError(f"{path} has {len(net.op)} operators, but {_WEIGHTS} is {count}")
     check_operators(path, [net])
     made: dict[str, Value] = {}
-    try:
-        run_init(NetDef(name=net.name, op=net.op[:count]), made, root)
-    except Error as error:
-        error.details = [*error.details, f"in {path}"]
-        raise
+    run_init(NetDef(name=net.name, op=net.op[:count]), made, root, path)
     del net.op[:count]
     reads = outside_reads(net)
     names = list(net.external_input) if inputs is None else chosen_inputs(inputs, reads)

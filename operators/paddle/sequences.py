@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.channels import check_size, widened
+from blobflow.operators.channels import widened
 from blobflow.operators.paddle.base import ForInference
 from blobflow.operators.segments import per_row, reduce_segments
 from blobflow.proto.errors import DataError, ShapeError
@@ -97,7 +97,6 @@ class SequenceWindows(OnSequences):
     def infer(self, x: Spec) -> Spec:
         self.check_lod(x)
         shape = x.shape[0], product((x.shape[1], self.length))
-        check_size(shape)
         return Spec(shape, lod_level=x.lod_level)
 
     def run(self, x: LoDTensor) -> LoDTensor:

@@ -1,6 +1,7 @@
 """All of a workspace's handles in a checkpoint: how each was made, and where it stands."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from blobflow.operators.counters import Mutex
 from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import OpDef, VarDef
 from blobflow.proto.errors import DataError, Error, Unsupported, counted
+from blobflow.proto.limits import MAX_NESTING
 from blobflow.proto.saved_pb2 import HandleProto
 from blobflow.readers.backlog import Backlog
 from blobflow.readers.database import Database
@@ -125,14 +127,19 @@ def _move_to(handle: FileReader | Database, position: Any) -> None:
     if isinstance(handle, FileReader):
         handle.load_state_dict(position)
         return
-    if not (isinstance(position, dict) and type(position.get("rows")) is int and position["rows"] >= 0):
+    try:
+        rows, returned = position["rows"], [(start, count) for start, count in position["returned"]]
+        sound = all(type(n) is int and 0 <= n < 1 << 62 for n in itertools.chain([rows], *returned))
+    except (KeyError, TypeError, ValueError):
+        sound = False
+    if not sound:
         raise DataError("its position is damaged")
     ours = _position(handle)
     if position.get("fingerprint") != ours["fingerprint"]:
         raise DataError(f"the state is for another data set than {handle.store.name}")
-    if position["rows"] and position.get("shard") != ours["shard"]:
+    if rows and position.get("shard") != ours["shard"]:
         raise DataError(f"the state is for another shard of {handle.store.name}")
-    handle.position, handle.returned = position["rows"], [(start, rows) for start, rows in position["returned"]]
+    handle.position, handle.returned = rows, returned
 
 
 def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Folder) -> Handles:
@@ -144,10 +151,12 @@ def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Fold
     # A net's own handle stands for no other, whichever blob holds it now.
     places = {present.owned[x]: place for place, entry in enumerate(saved) for x in entry.owners if x in present.owned}
 
-    def restored(place: int) -> Handle:
+    def restored(place: int, depth: int = 0) -> Handle:
         if place not in handles:
             entry = saved[place]
-            if any(source >= place for source in entry.sources):
+            if depth > MAX_NESTING:
+                raise DataError(f"it is made of handles nested deeper than the limit of {MAX_NESTING}")
+            if any(not 0 <= source < place for source in entry.sources):
                 raise DataError("what it is made of is missing")
             handle = next((x for x in present.like(entry) if places.setdefault(x, place) == place), None)
             if entry.HasField("value"):
@@ -156,7 +165,7 @@ def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Fold
                 _check_kind(entry, handle)
                 _refuse_records(handle, "of which the checkpoint knows nothing", "restore before anything is put")
             else:
-                handle = _made(entry, [restored(source) for source in entry.sources], folder)
+                handle = _made(entry, [restored(source, depth + 1) for source in entry.sources], folder)
                 undo.callback(handle.close)
             if isinstance(handle, FileReader | Database):
                 undo.callback(_move_to, handle, _position(handle))
@@ -185,7 +194,7 @@ def _keepers(entry: HandleProto) -> list[tuple[str, str]]:
 def _parsed(position: str) -> Any:
     try:
         return json.loads(position)
-    except ValueError:
+    except (ValueError, RecursionError):
         raise DataError("its position is damaged") from None
 
 

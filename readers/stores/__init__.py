@@ -120,8 +120,8 @@ class Location:
         if os.path.exists(path):
             return [self.name]
         if glob.escape(self.name) != self.name:
-            if names := glob.glob(self.name, root_dir=self.folder.root, recursive=True):
-                return sorted(names, key=os.fsencode)
+            if names := self.folder.matches(self.name):
+                return names
             raise DataError(f"no database matches {self.name}", f"relative paths start at {self.folder.root}")
         try:
             neighbours = os.listdir(path.parent)
@@ -179,8 +179,6 @@ class Location:
         return _FILES[db_type](self._path(name), name, limit)
 
     def _pictures(self, names: Sequence[str]) -> Store:
-        for name in names if self.folder.sealed else ():
-            self._path(name)
         files = [file for file in map(os.fsencode, names) if is_image(os.path.basename(file))]
         return ImageFiles(self.folder.root, self.name, files)
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, Error, NetError, ShapeError
+from blobflow.proto.errors import DataError, Error, NetError, ShapeError, printable
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import CPU, Device, get_device, move
 from blobflow.runtime.dims import broadcast
@@ -87,7 +87,7 @@ def explained(error: Exception, graph: Graph, node: Node, inputs: Sequence[Spec 
         error = DataError(f"out of memory on {device}: {error}")
     if isinstance(error, Error):
         return graph.located(error, node, inputs)
-    error.add_note(f'raised in net "{graph.name}", op {node.index} ({node.type})')
+    error.add_note(printable(f'raised in net "{graph.name}", op {node.index} ({node.type})'))
     return error
 
 

@@ -1,19 +1,24 @@
 """Finds the operators whose results are the same at every run."""
 
+import math
+
 from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.passes.resolve import Analysis
+from blobflow.runtime.spec import SMALL
 
 # A program holds on to its constants, which is wrong for the initial value of a large weight.
 MAX_ELEMENTS = 1 << 20
+_MOST_IN_ALL = 1 << 25
 
 
 def constant_nodes(graph: Graph, analysis: Analysis) -> list[Node]:
     constant: set[int] = set()
-    found = []
+    found, room = [], _MOST_IN_ALL
     for node in graph.nodes:
         if node.op.pure and constant.issuperset(node.inputs):
             outputs = analysis.placements[node].outputs
-            if all(spec.has_at_most(MAX_ELEMENTS) for spec in outputs):
+            if all(spec.has_at_most(max(SMALL, min(MAX_ELEMENTS, room))) for spec in outputs):
+                room -= sum(math.prod(spec.shape) for spec in outputs)
                 constant.update(node.outputs)
                 found.append(node)
     return found

@@ -7,6 +7,7 @@ import numpy as np
 
 from blobflow.proto.errors import Error, ShapeError, counted
 from blobflow.proto.tensors import STRING
+from blobflow.runtime.dims import check_size
 from blobflow.runtime.graph import Node
 from blobflow.runtime.operator import Elementwise
 from blobflow.runtime.spec import Kind, Spec
@@ -26,6 +27,8 @@ def infer_shape(node: Node, inputs: Sequence[Spec], typed: Sequence[Spec]) -> li
             f"it has {counted(len(typed), 'output')}, but with these inputs and arguments gives {len(shaped)}"
         )
     outputs = [_merged(spec, known) for spec, known in zip(shaped, typed, strict=False)]
+    for spec in outputs:
+        check_size(spec.shape or ())
     return _with_values(node, inputs, outputs)
 
 

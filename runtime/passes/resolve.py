@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from blobflow.proto.errors import Error, NetError, did_you_mean
+from blobflow.proto.errors import MAX_MISTAKES, Error, NetError, did_you_mean
 from blobflow.runtime.declarations import apply_declaration
 from blobflow.runtime.graph import Broken, Graph, Node
 from blobflow.runtime.operator import Scoped
@@ -68,7 +68,7 @@ def analyse(graph: Graph, inputs: Mapping[str, Spec | None], override: str | Non
         specs[value] = inputs.get(name)
     for node in graph.nodes:
         outputs: Sequence[Spec] = [UNKNOWN] * len(node.outputs)
-        if not isinstance(node.op, Broken):
+        if not isinstance(node.op, Broken) and len(errors) < MAX_MISTAKES:
             try:
                 placement = resolve_node(graph, node, [specs[value] for value in node.inputs], override)
                 analysis.placements[node], outputs = placement, placement.outputs

@@ -78,7 +78,7 @@ CASES = {
     "short bias": Case(conv(kernel=3), [X, W, (5,)], raises="W gives 6 channels, but b has 5"),
     "small image": Case(conv(kernel=3, dilation=3), [X, W, B], raises="spans 7 cells, but X has 5"),
     "negative padding": Case(conv(kernel=3, pad=-1), [X, W, B], raises="at least 0, not -1"),
-    "absurd padding": Case(conv(kernel=3, pad=2**31), [X, W, B], raises="no memory holds"),
+    "absurd padding": Case(conv(kernel=3, pad=2**31), [X, W, B], raises="is too large"),
     "padding twice": Case(conv(kernel=3, pad=1, legacy_pad=2), [X, W, B], raises="decides the padding"),
     "transposed": Case(transpose(kernel=3), [X, (4, 6, 3, 3), B], spread()),
     "transposed grouped": Case(

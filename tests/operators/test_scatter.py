@@ -36,7 +36,7 @@ CASES = {
         op("SparseToDense", "i v like", "y"), [INDICES, (4,), (3,)], raises="index 3 at position 0"
     ),
     "to dense negative": Case(TO_DENSE, [ints(1, -1), (2,)], raises="index -1 at position 1"),
-    "to dense absurd": Case(TO_DENSE, [np.array([2**63 - 1]), (1,)], raises="no memory holds"),
+    "to dense absurd": Case(TO_DENSE, [np.array([2**63 - 1]), (1,)], raises="is too large"),
     "to dense too few rows": Case(TO_DENSE, [INDICES, (3, 2)], raises="4 indices, but values has 3"),
     "to dense sized twice": Case(
         op("SparseToDense", "i v like", "y", output_first_dim=5), [INDICES, (4,), (5,)], raises="both"

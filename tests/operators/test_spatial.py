@@ -47,7 +47,7 @@ CASES = {
     ),
     "resize to nothing": Case(resize(height_scale=0.1), [X], lambda x: np.empty((2, 3, 0, 4))),
     "resize by zero": Case(resize(height_scale=0.0), [X], raises="positive and finite, not 0.0"),
-    "resize absurdly": Case(resize(height_scale=1e38), [X], raises="no memory holds"),
+    "resize absurdly": Case(resize(height_scale=1e38), [X], raises="is too large"),
     "resize by three scales": Case(resize("x s"), [X, (3,)], raises="scales has 3 values"),
 }
 

@@ -73,7 +73,7 @@ def record(**tensor):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (record(data_type=5, dims=[1 << 20, 1 << 20]), "needs 4398046511104 bytes, but 24 are left"),
+        (record(data_type=5, dims=[1 << 18, 1 << 18]), "needs 274877906944 bytes, but 24 are left"),
         (record(data_type=5, dims=[0, 1 << 62]), "too large"),
         (record(data_type=5, dims=[-1, 6]), "damaged"),
         (record(data_type=22, dims=[3, 4]), "BF16"),

@@ -14,8 +14,9 @@ from blobflow.importers.paddle.variables import is_saved, variable_spec
 from blobflow.importers.paddle.weights import read_weights
 from blobflow.importers.paddle.writer import Writer
 from blobflow.importers.parts import Parts, chosen_inputs, claimed_example
-from blobflow.proto.errors import DataError, Error, NetError, raise_all
-from blobflow.proto.files import read_bytes
+from blobflow.proto.errors import DataError, Error, NetError, raise_all, within
+from blobflow.proto.files import read_message
+from blobflow.proto.limits import check_operator_count
 from blobflow.proto.paddle_pb2 import OpDesc, ProgramDesc
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.dims import is_concrete
@@ -37,11 +38,13 @@ def import_paddle(files: PaddleFiles, inputs: Sequence[str] | None) -> Parts:
 def _read_program(path: Path) -> ProgramDesc:
     refuse_json(path)
     try:
-        program = ProgramDesc.FromString(read_bytes(path))
+        program = ProgramDesc.FromString(read_message(path))
     except DecodeError:
         raise DataError(f"{path} is cut short, damaged or not a Paddle program") from None
     if not program.blocks or not program.blocks[0].ops:
         raise DataError(f"{path} has no operators: it is empty, cut short or not a Paddle program")
+    with within(path):
+        check_operator_count(sum(len(block.ops) for block in program.blocks))
     if not all(isinstance(name, str) for block in program.blocks for name in _names(block)):
         raise DataError(f"{path} is damaged: it has a name that is not UTF-8")
     return program

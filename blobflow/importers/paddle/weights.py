@@ -12,11 +12,10 @@ from google.protobuf.message import DecodeError
 
 from blobflow.importers.paddle.finding import PaddleFiles
 from blobflow.importers.paddle.variables import dtype_for
-from blobflow.operators.fills import check_size
 from blobflow.proto.errors import DataError, Error, counted
 from blobflow.proto.paddle_pb2 import TensorDesc
 from blobflow.runtime.blobs import spec_of
-from blobflow.runtime.dims import shapes_conflict
+from blobflow.runtime.dims import check_rank, check_size, shapes_conflict
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array, LoDTensor, Value
@@ -98,7 +97,7 @@ def _opened(path: Path) -> Iterator[_Source]:
 def _record(file: _Source) -> Value:
     file.version()
     levels = file.number("<u8")
-    check_size([1] * min(levels, 64))
+    check_rank(levels)
     lod = [file.array(file.number("<u8"), "u1", "LoD") for _ in range(levels)]
     file.version()
     try:
