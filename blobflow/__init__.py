@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     from blobflow.optimizer import add_optimizer
     from blobflow.streams import Stream, stream
     from blobflow.workspace import Workspace
+    from blobflow.writer import Writer
+    from blobflow.writing import write_db
 
 registry.loaders.append(operators.load)
 
@@ -64,6 +66,8 @@ _MODULES = {
     "Stream": "streams",
     "stream": "streams",
     "Workspace": "workspace",
+    "Writer": "writer",
+    "write_db": "writing",
 }
 
 
@@ -116,6 +120,7 @@ __all__ = [
     "Unsupported",
     "VarDef",
     "Workspace",
+    "Writer",
     "add_gradients",
     "add_optimizer",
     "arg",
@@ -130,4 +135,5 @@ __all__ = [
     "register",
     "save_net",
     "stream",
+    "write_db",
 ]

@@ -18,6 +18,7 @@ from blobflow.runtime.arguments import parameters
 from blobflow.runtime.devices import CPU, get_device, hand_out, move
 from blobflow.runtime.passes.aliases import exclusive_values
 from blobflow.runtime.registry import find
+from blobflow.runtime.spec import Spec
 from blobflow.runtime.workspace import Workspace
 from blobflow.sharding import Unstated
 from blobflow.sources import Asked
@@ -83,7 +84,7 @@ class Stream:
         net, names, written = prepared.net, prepared.names, prepared.written_as
         self.net, self.workspace = net, workspace
         blobs = [name for name in names if name not in ROW_FIELDS]
-        self._pipeline = pipeline = Pipeline(workspace, net, blobs, written)
+        self.pipeline = pipeline = Pipeline(workspace, net, blobs, written)
         if not names:
             raise NetError(
                 f'net "{net.name}" has no external_output, so its batches would be empty',
@@ -117,7 +118,7 @@ class Stream:
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self.workspace.context()  # raises if it is closed
-        if self._ended and len(self._files) < len(self._pipeline.sources):
+        if self._ended and len(self._files) < len(self.pipeline.sources):
             raise Unsupported("the stream has ended, and only a CreateReader on files has a second epoch")
         if not self._in_place:
             for reader in self._files.values():
@@ -130,7 +131,7 @@ class Stream:
         if loop is not self._loop:
             raise Error("this loop over the stream was ended by a newer one, or by a change of position")
         try:
-            values, taken = self._pipeline.step()
+            values, taken = self.pipeline.step()
         except EndOfData:
             self._ended = True
             raise StopIteration from None
@@ -156,7 +157,7 @@ class Stream:
         return {name: batch[name] for name in self._names}
 
     def _all_files(self, what: str) -> dict[str, FileReader]:
-        for name in self._pipeline.sources.keys() - self._files.keys():
+        for name in self.pipeline.sources.keys() - self._files.keys():
             raise Unsupported(
                 f'the stream has no {what}: "{name}" is a queue or a bare database, not a reader of files'
             )
@@ -172,13 +173,19 @@ class Stream:
 
     @property
     def classes(self) -> list[str]:
-        """The name of each label, for a folder of images or an object that has `classes`. Otherwise it is empty."""
-        return next((list(reader.store.classes) for reader in self._files.values() if reader.store.classes), [])
+        """The name of each label, for a folder of images, or an object or database that has them. Else it is empty."""
+        known = (reader.store.classes or reader.format.classes for reader in self._files.values())
+        return list(next(filter(None, known), ()))
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        """The dtype, shape and layout of each blob in a batch, as far as they are known before it is read."""
+        return {name: spec for (name, _, _), spec in zip(self._outputs, self.pipeline.specs, strict=True)}
 
     @property
     def skipped(self) -> list[Skipped]:
         """The sources of the records left out under `on_error="skip"`. Each has a `reason`."""
-        return [record for reader in self._pipeline.readers.values() for record in reader.skipped]
+        return [record for reader in self.pipeline.readers.values() for record in reader.skipped]
 
     def set_epoch(self, epoch: int) -> None:
         """The next loop starts at this epoch. Right after `load_state_dict`, the saved epoch changes nothing."""

@@ -103,6 +103,11 @@ def to_array(tensor: TensorProto) -> NDArray[Any]:
     return elements.reshape(shape)
 
 
+def payload_field(dtype: np.dtype[Any]) -> str:
+    """Where a compact tensor holds its values."""
+    return _OWN_FIELD.get(DATA_TYPES[dtype], "byte_data")
+
+
 def from_array(array: NDArray[Any], compact: bool = True) -> TensorProto:
     """A tensor for the array. `compact` keeps narrow types as bytes; Caffe2's Save widens them to int32."""
     if array.dtype not in DATA_TYPES:

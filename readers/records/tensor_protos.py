@@ -12,8 +12,18 @@ from google.protobuf.message import DecodeError
 from blobflow.proto import CaffeDatum, TensorProtos
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import DATA_TYPES, STRING, from_array, to_array
-from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Parser, RecordFormat, check_fields
-from blobflow.readers.stores.base import Ranges
+from blobflow.readers.records.base import (
+    Allocate,
+    BadRecord,
+    Fields,
+    Parse,
+    Parser,
+    RecordFormat,
+    check_fields,
+    completed,
+)
+from blobflow.readers.records.notes import Description
+from blobflow.readers.stores.base import Ranges, listed
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList, Value
 
@@ -56,10 +66,31 @@ def is_datum(record: bytes) -> bool:
 
 
 class TensorProtosFormat(RecordFormat):
+    """A database from `bf.Writer` has a `description`, which stands in for what a declaration leaves out."""
+
+    def __init__(self, description: Description | None = None) -> None:
+        self.description = description
+        self.classes = description.classes if description else ()
+
+    def fields_for(self, declared: Fields | None, record: bytes) -> Fields:
+        if self.description:
+            declared = completed(declared or self.description.fields, self.description.fields)
+        return super().fields_for(declared, record)
+
+    def is_text(self, field: Field) -> bool:
+        return self.description is not None and field.name in self.description.texts
+
     def describe(self, record: bytes) -> Fields:
         return decode(record)[0]
 
     def parser(self, fields: Fields) -> Parser:
+        stored = [field.name for field in self.description.fields] if self.description else []
+        if any(field.name in stored and field.name != name for field, name in zip(fields, stored, strict=False)):
+            raise DataError(
+                f"the fields are declared as {listed([field.name for field in fields])}, "
+                f"but the records hold {listed(stored)}, in that order",
+                "a declaration lists every tensor of a record, in order",
+            )
         return TensorProtosParser(fields)
 
 

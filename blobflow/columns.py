@@ -1,0 +1,155 @@
+"""A user's records and batches as the columns that a writer stores, checked against its fields."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import DataError, counted
+from blobflow.proto.tensors import STRING, dtype_name
+from blobflow.readers.records.base import Fields
+from blobflow.readers.records.named import narrowed
+from blobflow.readers.records.python_samples import PythonSampleFormat
+from blobflow.readers.stores.arrays import Column
+from blobflow.readers.stores.base import listed
+from blobflow.readers.stores.objects import Objects
+from blobflow.readers.stores.plain import as_array, is_text, plain_array
+from blobflow.runtime.blobs import snapshot
+from blobflow.runtime.devices import CPU, gpu_holding, move
+from blobflow.runtime.dims import shapes_conflict, show
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array, LoDTensor, Ragged, TensorList
+
+_SAMPLES = PythonSampleFormat(Objects(()))  # values mean here what they mean in a data set that is streamed
+
+
+def on_host(value: Any) -> Any:
+    if isinstance(value, Ragged):
+        return value.holding(as_array(on_host(value.data)))
+    return move(snapshot(value), CPU) if not hasattr(value, "detach") and gpu_holding(value) else value
+
+
+def describe_value(name: str, value: Any) -> tuple[Field, bool]:
+    """The field of one record's value, and whether it is text."""
+    if isinstance(value, LoDTensor):
+        column = column_of(name, value)
+        return column.field, column.text
+    value = on_host(value)
+    field = _SAMPLES.described(name, value)
+    untold = isinstance(value, list | tuple) and 0 in field.dims
+    return replace(field, dtype=None) if untold else field, is_text(as_array(value))
+
+
+def _of_one_record(value: Any) -> Any:
+    value = on_host(value)
+    return _sequences(value)[0] if isinstance(value, LoDTensor) and len(value) == 1 else value
+
+
+def column_of(name: str, value: Any) -> Column:
+    """A value of a batch. Its own field says which sizes may vary."""
+    value = on_host(value)
+    try:
+        if isinstance(value, LoDTensor):
+            field = Field(name, None, (None,) * len(value.lod) + value.data.shape[1:], lod_level=len(value.lod))
+            value = _sequences(value)
+        elif isinstance(value, TensorList):
+            field = Field(name, None, (None,) * value.shapes.shape[1])
+        else:
+            column = Column.of(name, value)
+            dense = isinstance(column.values, np.ndarray)
+            return replace(column, values=plain_array(column.values)) if dense else column
+        data = plain_array(value.data)
+    except DataError as error:
+        raise DataError(f'field "{name}": {error.message}', error.hint) from None
+    return Column(replace(field, dtype=data.dtype), value.holding(data), is_text(value.data))
+
+
+def _sequences(tensor: LoDTensor) -> TensorList:
+    """A record is one tensor, so at each inner level of a sequence, its parts must be equally long."""
+    bounds, sizes = tensor.lod[0], [np.diff(tensor.lod[0])]
+    for level in tensor.lod[1:]:
+        parts, bounds = np.diff(bounds), level[bounds]
+        sizes.append(np.diff(bounds) // np.maximum(parts, 1))
+        if not np.array_equal(np.diff(level), sizes[-1].repeat(parts)):
+            raise DataError("a sequence has parts of different lengths, which one tensor cannot hold")
+    rows = [np.full(len(tensor), dim) for dim in tensor.data.shape[1:]]
+    return TensorList(tensor.data.reshape(-1), np.stack([*sizes, *rows], axis=1))
+
+
+def check_names(given: Collection[str], fields: Fields) -> None:
+    names = [field.name for field in fields]
+    if set(given) - set(names) or any(field.name not in given and field.default is None for field in fields):
+        raise DataError(f"it has the fields {listed(given)}, but the database has {listed(names)}")
+
+
+def record_value(values: Mapping[str, Any], field: Field, declared: Collection[str]) -> Array:
+    """`declared` names the fields whose dtype the user has stated, to which other floats convert."""
+    with _fitting(field):
+        given = field.name in values
+        array = _SAMPLES.decode(_of_one_record(values[field.name]), field) if given else _SAMPLES.absent(field)
+    assert array is not None
+    if array.shape == (0,) and None in field.dims:  # an empty list is of any rank
+        array = array.reshape([dim or 0 for dim in field.dims])
+    if shapes_conflict(array.shape, field.dims):
+        raise _misfit(array.shape, field)
+    return _converted(array, field, declared)
+
+
+def batch_column(column: Column | None, rows: int, field: Field, declared: Collection[str]) -> Array | TensorList:
+    if column is None:
+        default = record_value({}, field, declared)
+        return np.broadcast_to(default, (rows, *default.shape))
+    values = column.values
+    if isinstance(values, np.ndarray):
+        if shapes_conflict(values.shape[1:], field.dims):
+            raise _misfit(values.shape[1:], field)
+        return _converted(values, field, declared)
+    if values.shapes.shape[1] != len(field.dims):
+        raise _misfit(values[0].shape, field)
+    sizes = np.array([-1 if dim is None else dim for dim in field.dims], np.int64)
+    for row in np.flatnonzero(((values.shapes != sizes) & (sizes >= 0)).any(axis=1)).tolist():
+        raise _misfit(values[row].shape, field, f" in row {row}")
+    if (values.shapes < 0).any() or values.data.shape != (values.offsets[-1],):
+        raise DataError(f'field "{field.name}" has {values.data.size} values, which its shapes do not add up to')
+    return values.holding(_converted(values.data, field, declared))
+
+
+def row_count(columns: Mapping[str, Column]) -> int:
+    lengths = {name: len(column.values) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{name} has {counted(length, 'row')}" for name, length in lengths.items())
+        raise DataError(f"its fields differ in length: {found}")
+    return max(lengths.values(), default=0)
+
+
+def _converted(array: Array, field: Field, declared: Collection[str]) -> Array:
+    if array.dtype == field.dtype:
+        return array
+    if not array.size or field.dtype.kind == "f" and field.name in declared and array.dtype != STRING:
+        with _fitting(field):
+            return array.astype(field.dtype)
+    if (array := narrowed(array, field)).dtype != field.dtype:
+        raise DataError(
+            f'field "{field.name}" has dtype {dtype_name(array.dtype)}, not {dtype_name(field.dtype)}',
+            "a field has one dtype: the first record's, or the one in fields=",
+        )
+    return array
+
+
+@contextlib.contextmanager
+def _fitting(field: Field) -> Iterator[None]:
+    try:
+        with np.errstate(over="raise"):
+            yield
+    except FloatingPointError:
+        raise DataError(f'field "{field.name}" holds a number that does not fit {field.dtype}') from None
+
+
+def _misfit(shape: Sequence[int], field: Field, where: str = "") -> DataError:
+    hint = "even a ragged field has one rank"
+    if len(shape) == len(field.dims):
+        dims = [dim if dim == size else -1 for dim, size in zip(field.dims, shape, strict=True)]
+        hint = f'if its size varies, declare it ragged in fields=: {{"name": "{field.name}", "dims": {dims}}}'
+    return DataError(f'field "{field.name}" has shape {show(tuple(shape))}{where}, not {show(field.dims)}', hint)

@@ -1,0 +1,282 @@
+"""`bf.Writer`: a new LMDB or minidb of TensorProtos, record by record or batch by batch."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from blobflow.columns import batch_column, check_names, column_of, describe_value, record_value, row_count
+from blobflow.proto import VarDef
+from blobflow.proto.errors import Closed, DataError, NetError
+from blobflow.proto.files import PathLike
+from blobflow.proto.tensors import MAX_RANK, STRING, string_array
+from blobflow.proto.written_pb2 import RecordNotes
+from blobflow.readers.batch import cut
+from blobflow.readers.records.base import BadRecord, Fields, completed
+from blobflow.readers.records.encoding import Encoder, with_notes
+from blobflow.readers.records.notes import Description
+from blobflow.readers.stores import check_db_type, folder_type
+from blobflow.readers.stores.lmdb_store import new_lmdb
+from blobflow.readers.stores.minidb import new_minidb
+from blobflow.readers.stores.objects import flattened
+from blobflow.runtime.declarations import declared_spec
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array, TensorList
+from blobflow.sources import Asked, declaration_of
+from blobflow.stream_nets import ROW_FIELDS
+
+DB_TYPES = ("lmdb", "minidb")
+_KEY = b"%010d"  # padded, because an LMDB is read in the byte order of its keys
+_MOST_KEY_BYTES = 511  # LMDB's limit
+_PIECE_BYTES, _PIECE_RECORDS = 4 << 20, 4096  # what is encoded at a time
+_WHOLE_NUMBERS = {np.dtype(f"int{bits}"): range(-(1 << bits - 1), 1 << bits - 1) for bits in (32, 64)}
+
+
+class _Discarded(Exception):
+    """Ends a draft. The user's own exception would be taken for a failure to write."""
+
+
+class Writer:
+    """The database appears when the `with` block ends without an error, or at `close()`, and else not at all.
+
+    `db_type` is told from the path's ending. `fields` lists every field, in order, as `bf.stream` takes them; what it
+    leaves out, the first record decides. `classes` names the labels. A record or batch that does not fit is refused
+    whole, and the writer goes on. Any thread may add.
+    """
+
+    def __init__(
+        self,
+        path: PathLike,
+        *,
+        db_type: str | None = None,
+        fields: Sequence[Asked] | None = None,
+        classes: Sequence[str] = (),
+        overwrite: bool = False,
+    ) -> None:
+        self.path, self.db_type, self._overwrite = Path(path), _type_of(Path(path), db_type), overwrite
+        if isinstance(classes, str):
+            raise NetError(f"classes= takes a name for each label, not the one string {classes!r}")
+        self._classes = tuple(map(str, classes))
+        asked = [fields] if isinstance(fields, str | Mapping) else fields or ()
+        self._declared = declared_spec(
+            VarDef(name="fields", kind=VarDef.READER, field=map(declaration_of, asked))
+        ).fields
+        self._typed = {field.name for field in self._declared or () if field.dtype is not None}
+        self.fields: Fields = ()
+        self._waiting: list[list[Any]] = []  # of each record, every field's values and shape
+        self._waiting_bytes = self._encoded = 0
+        self._last: list[tuple[bytes, bytes]] = []  # held back, since the last record will hold the count
+        self._lock = threading.RLock()
+        self._closed = self._complete = self._failed = False
+        self._check_room()
+        self._draft = contextlib.ExitStack()
+        self._put = self._draft.enter_context(
+            new_lmdb(self.path, ordered=True) if self.db_type == "lmdb" else new_minidb(self.path)
+        )
+
+    def __len__(self) -> int:
+        """The records so far."""
+        return self._encoded + len(self._waiting)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def add(self, record: Any) -> None:
+        """Adds a dict of arrays, tensors, numbers or strings, or a tuple of them. They are copied."""
+        with self._lock:
+            self._check_open()
+            row = self._as_it_is(record) or self._checked(flattened(record))
+            self._waiting.append(row)
+            for values in row[::2]:
+                self._waiting_bytes += len(values) if type(values) is bytes else sum(map(len, values))
+            if self._waiting_bytes > _PIECE_BYTES or len(self._waiting) >= _PIECE_RECORDS:
+                self._flush()
+
+    def add_batch(self, batch: Any) -> None:
+        """Adds a dict or tuple whose values have a row for each record, such as a stream's batch.
+
+        Rows that `_valid` marks as padding are left out, `_source` goes into the keys, and `_index` is not stored.
+        """
+        with self._lock:
+            self._check_open()
+            values = flattened(batch)
+            with self._refusing("the batch from record"):
+                given = {name: column_of(name, value) for name, value in values.items()}
+                if not (rows := row_count(given)) and given:
+                    return
+                valid, sources, _ = (given.pop(name, None) for name in ("_valid", "_source", "_index"))
+                description = self.fields or self._describe({name: c.field for name, c in given.items()})
+                check_names(given, description)
+                columns = [batch_column(given.get(field.name), rows, field, self._typed) for field in description]
+                if valid and (valid.field.dtype != bool or valid.field.dims):
+                    raise DataError("_valid must have one bool for each row")
+                if sources and (sources.field.dtype != STRING or sources.field.dims):
+                    raise DataError("_source must have one string for each row")
+            if not self.fields:
+                self._start(description, [name for name, column in given.items() if column.text])
+            self._flush()
+            step = min(_PIECE_RECORDS, _PIECE_BYTES // (1 + sum(column.row_bytes for column in given.values())) + 1)
+            edges = np.flatnonzero(np.diff(valid.values, prepend=False, append=False)).tolist() if valid else [0, rows]
+            with self._writing():
+                for begin, end in zip(edges[::2], edges[1::2], strict=True):
+                    for first in range(begin, end, step):
+                        piece = [cut(column, None, first, min(first + step, end), True) for column in columns]
+                        self._write(piece, sources and sources.values[first : first + len(piece[0])])
+
+    def close(self) -> None:
+        """Puts the database in place."""
+        with self._lock:
+            if self._complete:
+                return
+            self._check_open()
+            self._flush()
+            with self._writing():
+                if not self._last:
+                    raise DataError(f"there are no records to write to {self.path}")
+                ((key, record),) = self._last
+                self._put([(key, with_notes(record, RecordNotes(records=self._encoded)))])
+                self._check_room()  # another program may have made it meanwhile
+                self._draft.close()
+            self._closed = self._complete = True
+
+    def discard(self) -> None:
+        """Gives up, and leaves the path as it was."""
+        with self._lock, contextlib.suppress(_Discarded, DataError), self._draft:
+            self._closed = True
+            raise _Discarded
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind is not None:
+            self.discard()
+        elif not self._closed or self._failed:
+            self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Closed(
+                f"the writer of {self.path} {'has failed, and wrote nothing' if self._failed else 'is closed'}"
+            )
+
+    def _check_room(self) -> None:
+        path, is_folder = self.path, os.path.isdir(self.path)
+        if not os.path.exists(path) or is_folder and self.db_type == "lmdb" and not os.listdir(path):
+            return
+        if is_folder and (folder_type(path), self.db_type) != ("lmdb", "lmdb"):
+            cause = "a minidb is a file" if self.db_type == "minidb" else "it holds other things than an LMDB"
+            raise DataError(f"cannot write {path}: it is a folder, and {cause}", "give a new name")
+        if not self._overwrite:
+            raise DataError(f"{path} is already there", "to replace it, give overwrite=True, or --overwrite")
+
+    def _as_it_is(self, record: Any) -> list[Any] | None:
+        """The quick way, for a dict of numbers that need no conversion."""
+        if type(record) is not dict or len(record) != len(self.fields):
+            return None
+        row: list[Any] = []
+        for field in self.fields:
+            value: Any = record.get(field.name)
+            is_array = type(value) is np.ndarray or isinstance(value, np.number)
+            if type(value) is int and value in _WHOLE_NUMBERS.get(field.dtype, ()) and not field.dims:
+                row += value.to_bytes(field.dtype.itemsize, "little", signed=True), ()
+            elif is_array and value.dtype == field.dtype != STRING and value.shape == field.dims:
+                row += value.tobytes(), value.shape
+            else:
+                return None
+        return row
+
+    def _checked(self, values: dict[str, Any]) -> list[Any]:
+        with self._refusing("record"):
+            found = {} if self.fields else {name: describe_value(name, value) for name, value in values.items()}
+            fields = self.fields or self._describe({name: field for name, (field, _) in found.items()})
+            check_names(values, fields)
+            arrays = [record_value(values, field, self._typed) for field in fields]
+        if not self.fields:
+            self._start(fields, [name for name, (_, text) in found.items() if text])
+        return [x for a in arrays for x in (a.ravel().tolist() if a.dtype == STRING else a.tobytes(), a.shape)]
+
+    def _describe(self, found: Mapping[str, Field]) -> Fields:
+        if self._declared:
+            check_names(found, self._declared)
+        fields = [completed((f,), (found.get(f.name, f),))[0] for f in self._declared or found.values()]
+        if not fields:
+            raise DataError("it has no fields")
+        for field in fields:
+            if not field.name or field.name.encode(errors="replace").decode() != field.name or field.name in ROW_FIELDS:
+                raise DataError(f"a field cannot be named {field.name!r}")
+            if field.dtype is None:
+                raise DataError(f'it does not show the dtype of field "{field.name}"', "give that in fields=")
+            if len(field.dims) >= MAX_RANK:
+                raise DataError(
+                    f'field "{field.name}" has {len(field.dims)} dimensions, and the limit is {MAX_RANK - 1}'
+                )
+        return tuple(fields)
+
+    def _start(self, fields: Fields, texts: Sequence[str]) -> None:
+        stored = tuple(replace(field, default=None) for field in fields)
+        self._notes = Description(stored, tuple(texts), self._classes).as_notes()
+        self.fields, self._encoder = fields, Encoder(fields)
+
+    def _flush(self) -> None:
+        if not self._waiting:
+            return
+        with self._writing():
+            parts, columns = list(zip(*self._waiting, strict=True)), []
+            self._waiting, self._waiting_bytes = [], 0
+            for field, values, shapes in zip(self.fields, parts[::2], parts[1::2], strict=True):
+                if field.dtype == STRING:
+                    data = string_array([string for strings in values for string in strings])
+                else:
+                    data = np.frombuffer(b"".join(values), field.dtype)
+                varies = field.varies
+                columns.append(TensorList(data, np.array(shapes)) if varies else data.reshape(len(values), *shapes[0]))
+            self._write(columns, None)
+
+    def _write(self, columns: Sequence[Array | TensorList], sources: Any) -> None:
+        try:
+            records = self._encoder.encode(columns)
+        except BadRecord as bad:
+            raise DataError(f"cannot write record {self._encoded + bad.row} of {self.path}: {bad.error}") from None
+        if not self._encoded:
+            records[0] = with_notes(records[0], self._notes)
+        keys = list(map(_KEY.__mod__, range(self._encoded, self._encoded + len(records))))
+        if sources is not None:
+            keys = [(b"%b_%b" % pair)[:_MOST_KEY_BYTES] for pair in zip(keys, sources, strict=True)]
+        pairs = [*self._last, *zip(keys, records, strict=True)]
+        self._last = [pairs.pop()]
+        self._put(pairs)
+        self._encoded += len(records)
+
+    @contextlib.contextmanager
+    def _refusing(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            raise DataError(f"cannot write {what} {len(self)} of {self.path}: {error.message}", error.hint) from None
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After a failure here some records may be missing, so the draft goes, and it puts the error in its words."""
+        try:
+            yield
+        except BaseException:
+            self._closed = self._failed = True
+            with self._draft:
+                raise
+
+
+def _type_of(path: Path, db_type: str | None) -> str:
+    chosen = (db_type or path.suffix.removeprefix(".")).lower()
+    if not db_type and chosen not in DB_TYPES:
+        raise NetError(
+            f"the name {path} does not tell which type of database to write",
+            "end it in .lmdb or .minidb, or give db_type=, or --to",
+        )
+    check_db_type(chosen, DB_TYPES)
+    return chosen

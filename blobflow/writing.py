@@ -1,0 +1,122 @@
+"""`bf.write_db`: a whole data set, stream or series of batches as a new database."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto import NetDef
+from blobflow.proto.errors import DataError, NetError, NetWarning, counted
+from blobflow.proto.files import PathLike
+from blobflow.readers.database import Database
+from blobflow.readers.stores import InMemory
+from blobflow.readers.stores.base import listed
+from blobflow.readers.stores.objects import flattened
+from blobflow.runtime.spec import Field, Spec
+from blobflow.runtime.values import Ragged
+from blobflow.sources import Asked
+from blobflow.stream_nets import ROW_FIELDS
+from blobflow.streams import Stream, stream
+from blobflow.writer import Writer
+
+
+def write_db(
+    source: Any,
+    path: PathLike,
+    *,
+    db_type: str | None = None,
+    fields: Sequence[Asked] | None = None,
+    classes: Sequence[str] | None = None,
+    overwrite: bool = False,
+    batched: bool | None = None,
+    progress: Callable[[int], object] | None = None,
+    **keywords: Any,
+) -> int:
+    """Writes a new LMDB or minidb, whole or not at all, and gives the number of records.
+
+    `source` is a stream, or what `bf.stream` takes, which then gets `fields` and the further keywords. Or it is any
+    other iterable of batches, or with `batched=False` of records, and `fields` is the writer's. `classes` are by
+    default the source's. `progress` is called with the records so far.
+    """
+    with contextlib.ExitStack() as stack:
+        own = None
+        if isinstance(source, Mapping) and batched is None and not (fields or keywords):
+            source = [source]  # one batch, which needs no reader
+        elif batched is None and _is_data_set(source):
+            source = own = stack.enter_context(stream(source, fields=fields, **{"shard": None, **keywords}))
+            fields = None
+        elif keywords:
+            raise NetError(f"{', '.join(keywords)} would go to bf.stream, but the source is a {type(source).__name__}")
+        elif isinstance(source, str | bytes | os.PathLike | Mapping):
+            raise NetError(
+                f"batched= says what a list or an iterator gives, but the source is a {type(source).__name__}"
+            )
+        if isinstance(source, Stream):
+            _check_stream(source, Path(path))
+            batched = all(reader.options.batch_size for reader in source.pipeline.readers.values())
+            fields = fields or _fields_of(source, batched)
+        if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+            raise NetError(f"cannot write a {type(source).__name__}: give a data set, a stream, or batches")
+        classes = getattr(source, "classes", ()) if classes is None else classes
+        with Writer(path, db_type=db_type, fields=fields, classes=classes, overwrite=overwrite) as writer:
+            add = writer.add if batched is False else writer.add_batch
+            for item in source:
+                add(item)
+                if progress:
+                    progress(len(writer))
+        if own and own.skipped:  # the caller has no stream to ask
+            left_out = f"{counted(len(own.skipped), 'bad record')}: {listed(own.skipped)}"
+            warnings.warn(f"{path} lacks {left_out}", NetWarning, stacklevel=2)
+        return len(writer)
+
+
+def _is_data_set(source: Any) -> bool:
+    if isinstance(source, list | tuple) and source and _could_be_batch(source[0]):
+        raise NetError(
+            f"the items of the {type(source).__name__} could be records or batches",
+            "give batched=False or batched=True",
+        )
+    if isinstance(source, str | bytes | os.PathLike | NetDef | Mapping) or hasattr(source, "to_proto"):
+        return True
+    return hasattr(type(source), "__len__") and hasattr(type(source), "__getitem__")
+
+
+def _could_be_batch(item: Any) -> bool:
+    values = flattened(item).values()
+    has_rows = all(isinstance(value, Ragged | list | tuple) or np.ndim(value) for value in values)
+    return has_rows and len(set(map(len, values))) == 1
+
+
+def _check_stream(source: Stream, target: Path) -> None:
+    pipeline = source.pipeline
+    if not pipeline.ends or not any(r.options.epochs for r in pipeline.readers.values()) and pipeline.readers:
+        raise NetError("the stream never ends, so it cannot be written", "read with a CreateReader that has epochs: 1")
+    real = Path(os.path.realpath(target))
+    for handle in source.workspace.blobs.values():
+        if isinstance(handle, Database) and not isinstance(location := handle.location, InMemory):
+            for name in location.files():
+                read = Path(os.path.realpath(location.folder.root / name))
+                if real.is_relative_to(read) or read.is_relative_to(real):
+                    raise DataError(
+                        f"cannot write {target}: that would change the source, {name}", "write it elsewhere"
+                    )
+
+
+def _fields_of(source: Stream, batched: bool) -> list[Field] | None:
+    """The net knows layouts and which sizes may vary, and a batch does not."""
+    specs: Mapping[str, Spec] = source.specs
+    return [_field(name, spec, batched) for name, spec in specs.items() if name not in ROW_FIELDS] or None
+
+
+def _field(name: str, spec: Spec, batched: bool) -> Field:
+    if not spec.is_known or spec.shape is None or spec.lod_level:
+        return Field(name, None, ())
+    dims = tuple(dim if isinstance(dim, int) else None for dim in spec.shape[batched:])
+    layout = spec.layout.removeprefix("N") if len(spec.layout) > len(dims) else spec.layout
+    if None in dims and batched and not spec.ragged:  # a size that inference does not know need not vary
+        return Field(name, None, ())
+    return Field(name, spec.dtype, dims, layout if len(layout) == len(dims) else "")
