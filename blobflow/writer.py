@@ -14,7 +14,7 @@ from blobflow.columns import batch_column, check_names, column_of, describe_valu
 from blobflow.proto import VarDef
 from blobflow.proto.errors import Closed, DataError, NetError
 from blobflow.proto.files import PathLike
-from blobflow.proto.tensors import MAX_RANK, STRING, string_array
+from blobflow.proto.tensors import MAX_RANK, STRING
 from blobflow.proto.written_pb2 import RecordNotes
 from blobflow.readers.batch import cut
 from blobflow.readers.records.base import BadRecord, Fields, completed
@@ -29,12 +29,12 @@ from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList
 from blobflow.sources import Asked, declaration_of
 from blobflow.stream_nets import ROW_FIELDS
+from blobflow.waiting_records import WaitingRecords
 
 DB_TYPES = ("lmdb", "minidb")
 _KEY = b"%010d"  # padded, because an LMDB is read in the byte order of its keys
 _MOST_KEY_BYTES = 511  # LMDB's limit
 _PIECE_BYTES, _PIECE_RECORDS = 4 << 20, 4096  # what is encoded at a time
-_WHOLE_NUMBERS = {np.dtype(f"int{bits}"): range(-(1 << bits - 1), 1 << bits - 1) for bits in (32, 64)}
 
 
 class _Discarded(Exception):
@@ -68,8 +68,7 @@ class Writer:
         ).fields
         self._typed = {field.name for field in self._declared or () if field.dtype is not None}
         self.fields: Fields = ()
-        self._waiting: list[list[Any]] = []  # of each record, every field's values and shape
-        self._waiting_bytes = self._encoded = 0
+        self._waiting, self._encoded = WaitingRecords(()), 0
         self._last: list[tuple[bytes, bytes]] = []  # held back, since the last record will hold the count
         self._lock = threading.RLock()
         self._closed = self._complete = self._failed = False
@@ -81,7 +80,7 @@ class Writer:
 
     def __len__(self) -> int:
         """The records so far."""
-        return self._encoded + len(self._waiting)
+        return self._encoded + self._waiting.count
 
     def __bool__(self) -> bool:
         return True
@@ -90,11 +89,10 @@ class Writer:
         """Adds a dict of arrays, tensors, numbers or strings, or a tuple of them. They are copied."""
         with self._lock:
             self._check_open()
-            row = self._as_it_is(record) or self._checked(flattened(record))
-            self._waiting.append(row)
-            for values in row[::2]:
-                self._waiting_bytes += len(values) if type(values) is bytes else sum(map(len, values))
-            if self._waiting_bytes > _PIECE_BYTES or len(self._waiting) >= _PIECE_RECORDS:
+            if not (self.fields and self._waiting.add_as_it_is(record)):
+                arrays = self._checked(flattened(record))
+                self._waiting.add(arrays)
+            if self._waiting.bytes > _PIECE_BYTES or self._waiting.count >= _PIECE_RECORDS:
                 self._flush()
 
     def add_batch(self, batch: Any) -> None:
@@ -121,12 +119,14 @@ class Writer:
                 self._start(description, [name for name, column in given.items() if column.text])
             self._flush()
             step = min(_PIECE_RECORDS, _PIECE_BYTES // (1 + sum(column.row_bytes for column in given.values())) + 1)
-            edges = np.flatnonzero(np.diff(valid.values, prepend=False, append=False)).tolist() if valid else [0, rows]
+            real = np.asarray(valid.values) if valid else np.ones(rows, bool)
+            edges = np.flatnonzero(np.diff(real, prepend=False, append=False)).tolist()
             with self._writing():
                 for begin, end in zip(edges[::2], edges[1::2], strict=True):
                     for first in range(begin, end, step):
-                        piece = [cut(column, None, first, min(first + step, end), True) for column in columns]
-                        self._write(piece, sources and sources.values[first : first + len(piece[0])])
+                        stop = min(first + step, end)
+                        piece = [cut(column, None, first, stop, True) for column in columns]
+                        self._write(piece, sources and cut(sources.values, None, first, stop, True))
 
     def close(self) -> None:
         """Puts the database in place."""
@@ -175,23 +175,7 @@ class Writer:
         if not self._overwrite:
             raise DataError(f"{path} is already there", "to replace it, give overwrite=True, or --overwrite")
 
-    def _as_it_is(self, record: Any) -> list[Any] | None:
-        """The quick way, for a dict of numbers that need no conversion."""
-        if type(record) is not dict or len(record) != len(self.fields):
-            return None
-        row: list[Any] = []
-        for field in self.fields:
-            value: Any = record.get(field.name)
-            is_array = type(value) is np.ndarray or isinstance(value, np.number)
-            if type(value) is int and value in _WHOLE_NUMBERS.get(field.dtype, ()) and not field.dims:
-                row += value.to_bytes(field.dtype.itemsize, "little", signed=True), ()
-            elif is_array and value.dtype == field.dtype != STRING and value.shape == field.dims:
-                row += value.tobytes(), value.shape
-            else:
-                return None
-        return row
-
-    def _checked(self, values: dict[str, Any]) -> list[Any]:
+    def _checked(self, values: dict[str, Any]) -> list[Array]:
         with self._refusing("record"):
             found = {} if self.fields else {name: describe_value(name, value) for name, value in values.items()}
             fields = self.fields or self._describe({name: field for name, (field, _) in found.items()})
@@ -199,7 +183,7 @@ class Writer:
             arrays = [record_value(values, field, self._typed) for field in fields]
         if not self.fields:
             self._start(fields, [name for name, (_, text) in found.items() if text])
-        return [x for a in arrays for x in (a.ravel().tolist() if a.dtype == STRING else a.tobytes(), a.shape)]
+        return arrays
 
     def _describe(self, found: Mapping[str, Field]) -> Fields:
         if self._declared:
@@ -221,22 +205,12 @@ class Writer:
     def _start(self, fields: Fields, texts: Sequence[str]) -> None:
         stored = tuple(replace(field, default=None) for field in fields)
         self._notes = Description(stored, tuple(texts), self._classes).as_notes()
-        self.fields, self._encoder = fields, Encoder(fields)
+        self.fields, self._encoder, self._waiting = fields, Encoder(fields), WaitingRecords(fields)
 
     def _flush(self) -> None:
-        if not self._waiting:
-            return
-        with self._writing():
-            parts, columns = list(zip(*self._waiting, strict=True)), []
-            self._waiting, self._waiting_bytes = [], 0
-            for field, values, shapes in zip(self.fields, parts[::2], parts[1::2], strict=True):
-                if field.dtype == STRING:
-                    data = string_array([string for strings in values for string in strings])
-                else:
-                    data = np.frombuffer(b"".join(values), field.dtype)
-                varies = field.varies
-                columns.append(TensorList(data, np.array(shapes)) if varies else data.reshape(len(values), *shapes[0]))
-            self._write(columns, None)
+        if self._waiting.count:
+            with self._writing():
+                self._write(self._waiting.take(), None)
 
     def _write(self, columns: Sequence[Array | TensorList], sources: Any) -> None:
         try:

@@ -47,7 +47,8 @@ def write_db(
         if isinstance(source, Mapping) and batched is None and not (fields or keywords):
             source = [source]  # one batch, which needs no reader
         elif batched is None and _is_data_set(source):
-            source = own = stack.enter_context(stream(source, fields=fields, **{"shard": None, **keywords}))
+            keywords.setdefault("shard", None)
+            source = own = stack.enter_context(stream(source, fields=fields, **keywords))
             fields = None
         elif keywords:
             raise NetError(f"{', '.join(keywords)} would go to bf.stream, but the source is a {type(source).__name__}")

@@ -30,7 +30,7 @@ DATA_TYPES = {dtype: number for number, dtype in DTYPES.items()}  # uint8 is UIN
 _BY_NAME = {dtype.name: dtype for dtype in DTYPES.values()} | {
     TensorProto.DataType.Name(number).lower(): dtype for number, dtype in DTYPES.items()
 }
-_OWN_FIELD = {
+_OWN_FIELD: dict[int, str] = {
     TensorProto.FLOAT: "float_data",
     TensorProto.DOUBLE: "double_data",
     TensorProto.INT32: "int32_data",

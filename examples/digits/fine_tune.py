@@ -19,6 +19,6 @@ with bf.Workspace(device="auto") as ws:
 
 right = []
 for batch in bf.stream("test.lmdb"):
-    guesses = model.run({image: batch["field0"]})[probabilities].argmax(axis=1)
-    right.extend(guesses == batch["field1"] % 2)
+    guesses = model.run({image: batch["image"]})[probabilities].argmax(axis=1)
+    right.extend(guesses == batch["label"] % 2)
 print(f"held-out accuracy: {sum(right) / len(right):.3f}")

@@ -10,6 +10,6 @@ trained.save("lenet")
 model = bf.load("lenet")
 right = []
 for batch in bf.stream("test.lmdb"):
-    guesses = model.run({"image": batch["field0"]})["probabilities"].argmax(axis=1)
-    right.extend(guesses == batch["field1"])
+    guesses = model.run({"image": batch["image"]})["probabilities"].argmax(axis=1)
+    right.extend(guesses == batch["label"])
 print(f"held-out accuracy: {sum(right) / len(right):.3f}")

@@ -25,6 +25,7 @@ BENCHMARKS = {
     "s4": "queues",
     "s5": "sources",
     "sources": "sources",
+    "writing": "writing",
     "s6": "images",
     "s7": "images",
     "mapped": "images",

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores.lmdb_store import write_lmdb
 from blobflow.runtime.values import Array
 from blobflow.tools.bench.harness import WrongResult
 
@@ -31,7 +31,7 @@ class Images:
     def in_lmdb(cls, folder: Path, count: float, shape: tuple[int, ...]) -> "Images":
         images = cls(folder / f"{int(count)}x{math.prod(shape)}.lmdb", max(BATCH, int(count)), shape)
         if not images.path.exists():
-            write_lmdb(images.path, ((b"%08d" % i, record) for i, record in enumerate(images.records())))
+            bf.write_db(images.arrays(), images.path)
         return images
 
     @cached_property
@@ -40,6 +40,11 @@ class Images:
 
     def pixels(self, i: int) -> Array:
         return self._buffer[i : i + math.prod(self.shape)].reshape(self.shape)
+
+    def arrays(self) -> dict[str, Array]:
+        """Every record, with no copy of the pixels."""
+        windows = np.lib.stride_tricks.sliding_window_view(self._buffer, math.prod(self.shape))[: self.count]
+        return {"image": windows.reshape(self.count, *self.shape), "label": np.arange(self.count, dtype=np.int32)}
 
     def records(self) -> Iterator[bytes]:
         return (encode(self.pixels(i), np.array(i, np.int32)) for i in range(self.count))

@@ -10,8 +10,6 @@ from pathlib import Path
 import numpy as np
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores.minidb import write_minidb
 from blobflow.tools.bench.architectures import resnet50
 from blobflow.tools.bench.datasets import Images
 from blobflow.tools.bench.harness import Figure, Settings, Skip, at_most, isolated
@@ -74,8 +72,8 @@ def _resident(net: bytes, path: Path, epochs: int) -> list[int]:
 def _small_records(settings: Settings, count: int, fields: int) -> Path:
     path = settings.folder / f"{count}x{fields}.minidb"
     if not path.exists():
-        record = encode(*[np.arange(16, dtype=np.uint8)] * fields)
-        write_minidb(path, ((b"%09d" % i, record) for i in range(count)))
+        rows = np.broadcast_to(np.arange(16, dtype=np.uint8), (count, 16))
+        bf.write_db({f"f{i}": rows for i in range(fields)}, path)
     return path
 
 

@@ -170,7 +170,7 @@ class _Records:
         pixels = _shared((len(ids), *self._images.shape), torch.uint8)
         rows, labels, record = pixels.numpy().reshape(len(ids), -1), np.empty(len(ids), np.int32), bf.TensorProtos()
         for row, i in enumerate(ids):
-            record.ParseFromString(self._transaction.get(b"%08d" % i))
+            record.ParseFromString(self._transaction.get(b"%010d" % i))
             rows[row] = np.frombuffer(record.protos[0].byte_data, np.uint8)
             labels[row] = record.protos[1].int32_data[0]
         return pixels, torch.from_numpy(labels)

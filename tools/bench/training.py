@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores.lmdb_store import write_lmdb
 from blobflow.runtime.values import Array
 from blobflow.tools.bench.gpu_nets import CAPTURED, EAGER
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, isolated, rate, require
@@ -45,8 +43,8 @@ def _samples(count: int) -> tuple[Array, Array]:
 
 
 def write_records(path: Path, count: int = _RECORDS) -> Path:
-    records = (encode(pixels, np.array(label)) for pixels, label in zip(*_samples(count), strict=True))
-    write_lmdb(path, ((b"%08d" % i, record) for i, record in enumerate(records)))
+    pixels, labels = _samples(count)
+    bf.write_db({"image": pixels, "label": labels}, path, db_type="lmdb", overwrite=True)
     return path
 
 

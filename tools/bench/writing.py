@@ -1,0 +1,76 @@
+"""Writing a database of small images, beside the usual loop over the lmdb and protobuf packages."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+import blobflow as bf
+from blobflow.runtime.values import Array
+from blobflow.tools.bench.datasets import BATCH, Images
+from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, isolated, rate
+
+RECORDS = "records/s"
+
+Write = Callable[[Path, Array, Array], None]
+
+
+def writing(settings: Settings) -> Iterator[Figure]:
+    for shape, count in (((1, 28, 28), 200_000), ((3, 32, 32), 50_000)):
+        images = Images(settings.folder / "written", max(BATCH, int(count * settings.scale)), shape)
+        size = f"{np.prod(shape):,} bytes"
+        peer = Figure("WRITING", f"lmdb and protobuf, {size}", _measured(_plain, images, ".lmdb", settings), RECORDS)
+        yield peer
+        for what, write in (("add", _by_record), ("add_batch", _by_batch)):
+            ours = Figure(
+                "WRITING", f"Writer.{what}, LMDB, {size}", _measured(write, images, ".lmdb", settings), RECORDS
+            )
+            yield from (ours, against(ours, [peer], None))
+        value = _measured(_by_batch, images, ".minidb", settings)
+        yield Figure("WRITING", f"Writer.add_batch, minidb, {size}", value, RECORDS)
+
+
+def _measured(write: Write, images: Images, suffix: str, settings: Settings) -> float:
+    return isolated(_rate, write, images, suffix, settings.seconds)
+
+
+def _rate(write: Write, images: Images, suffix: str, seconds: float) -> float:
+    """Each pass ends with the database on the disk."""
+    pixels, labels = map(np.ascontiguousarray, images.arrays().values())
+    path = images.path / f"db{suffix}"
+
+    def one_pass() -> int:
+        shutil.rmtree(images.path, ignore_errors=True)
+        images.path.mkdir()
+        write(path, pixels, labels)
+        return images.count
+
+    one_pass()
+    with bf.stream(path, batch_size=images.count, shard=None) as stream:
+        if not all(map(np.array_equal, next(iter(stream)).values(), (pixels, labels))):
+            raise WrongResult("the database does not hold the records that were written")
+    return rate(one_pass, seconds)
+
+
+def _plain(path: Path, pixels: Array, labels: Array) -> None:
+    import lmdb
+
+    with lmdb.open(str(path), map_size=1 << 36) as env, env.begin(write=True) as transaction:
+        for i, (image, label) in enumerate(zip(pixels, labels.tolist(), strict=True)):
+            record = bf.TensorProtos()
+            record.protos.add(data_type=bf.TensorProto.BYTE, dims=image.shape, byte_data=image.tobytes())
+            record.protos.add(data_type=bf.TensorProto.INT32, int32_data=[label])
+            transaction.put(b"%08d" % i, record.SerializeToString(), append=True)
+
+
+def _by_record(path: Path, pixels: Array, labels: Array) -> None:
+    with bf.Writer(path) as writer:
+        for image, label in zip(pixels, labels, strict=True):
+            writer.add({"image": image, "label": label})
+
+
+def _by_batch(path: Path, pixels: Array, labels: Array) -> None:
+    with bf.Writer(path) as writer:
+        for first in range(0, len(labels), BATCH):
+            writer.add_batch({"image": pixels[first : first + BATCH], "label": labels[first : first + BATCH]})
