@@ -2,8 +2,7 @@
 
 import struct
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,10 +11,12 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import STRING, string_array
-from blobflow.readers.stores.base import Ids, Picks, Store, picked
-from blobflow.readers.stores.mapping import Watch, mapped, opened, unpacked
+from blobflow.readers.stores import faults
+from blobflow.readers.stores.base import Ids, Picks, Ranges, Store, picked, reading
+from blobflow.readers.stores.mapping import opened, unpacked
 from blobflow.readers.stores.npy import array_in
 from blobflow.readers.stores.plain import as_array, is_text, plain_array, plain_dtype
+from blobflow.readers.stores.watch import Watch
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList
 
@@ -81,10 +82,10 @@ def _from_rows(rows: Any) -> tuple[Array | TensorList, bool]:
 
 class Arrays(Store):
     def __init__(self, name: str, arrays: Mapping[str, Any], watch: Watch | None = None) -> None:
-        self.name, self._watch = name, watch
+        self.name, self.watch = name, watch
         self.columns: dict[str, Column] = {}
         for key, given in arrays.items():
-            with _reading(f'field "{key}" of {name}'):
+            with reading(f'field "{key}" of {name}'):
                 self.columns[key] = Column.of(key, given)
         lengths = {key: len(column.values) for key, column in self.columns.items()}
         if not lengths:
@@ -102,7 +103,8 @@ class Arrays(Store):
         return self._count
 
     def ranges(self, ids: Ids) -> Picks:
-        self.check_unchanged()
+        if not faults.CAUGHT:
+            self.check_unchanged()
         return Picks(ids, np.full(len(ids), self.record_bytes))
 
     def key(self, i: int) -> bytes:
@@ -118,11 +120,27 @@ class Arrays(Store):
         }
 
     def value(self, i: int) -> bytes:
-        return b"".join(map(bytes_of, self.record(i).values()))
+        value = b"".join(map(bytes_of, self.record(i).values()))
+        self.check_unchanged()
+        return value
 
-    def check_unchanged(self) -> None:
-        if self._watch:
-            self._watch.check()
+    def check_unchanged(self, ids: Ids | None = None) -> None:
+        if self.watch:
+            self.watch.check()
+
+    def rows(self) -> Array:
+        """For `Ranges.of_rows`: the columns whose rows are each in one piece. A user's own array may be mapped too."""
+        arrays = [column.values for column in self.columns.values() if isinstance(column.values, np.ndarray)]
+        rows = [(a.ctypes.data, a.strides[0], a[:1].nbytes) for a in arrays if a[:1].flags.c_contiguous]
+        return np.array(rows, np.int64).reshape(-1, 3)
+
+    def read_ahead(self, ids: Ids) -> None:
+        Ranges.of_rows(self.rows(), ids).read_ahead()
+
+    def mappings(self) -> list[Array]:
+        """The columns, since a file may have others that are not wanted."""
+        arrays = [column.values for column in self.columns.values() if isinstance(column.values, np.ndarray)]
+        return [array for array in arrays if array.flags.forc]
 
 
 def bytes_of(array: Array) -> bytes:
@@ -136,16 +154,17 @@ def by_field(array: Array) -> dict[str, Array]:
 
 def open_npy(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
     with opened(path, name) as file:
-        data, watch = mapped(file), Watch(path, name, file)
-    with _reading(name):
-        arrays = by_field(array_in(data))
+        watch = Watch(path, name, file)
+    with reading(name):
+        arrays = by_field(array_in(watch.data))
     return Arrays(name, {key: arrays[key] for key in picked(name, arrays, wanted)}, watch)
 
 
 def open_npz(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
     """What is stored as it is, is read in place. What is compressed is unpacked, if it is wanted."""
     with opened(path, name) as file:
-        data, arrays = mapped(file), {}
+        watch = Watch(path, name, file)
+        data, arrays = watch.data, {}
         try:
             with zipfile.ZipFile(file) as archive:
                 members = {
@@ -160,16 +179,9 @@ def open_npz(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
                             contents = data[start : start + member.file_size]
                         else:
                             contents = unpacked(stream, name)[0]
-                    with _reading(f'field "{key}" of {name}'):
+                            watch.rely_on(contents)
+                    with reading(f'field "{key}" of {name}'):
                         arrays[key] = array_in(contents)
         except (zipfile.BadZipFile, NotImplementedError, RuntimeError, ValueError, struct.error) as error:
             raise DataError(f"cannot read {name}: it is damaged, cut short or not a .npz file: {error}") from None
-        return Arrays(name, arrays, Watch(path, name, file))
-
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"cannot read {what}: {error.message}", error.hint) from None
+        return Arrays(name, arrays, watch)

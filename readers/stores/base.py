@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -31,6 +32,12 @@ class Ranges:
         sizes = np.fromiter(map(len, records), np.int64, len(records))
         return cls(sizes.cumsum() - sizes + joined.ctypes.data, sizes, [joined])
 
+    @classmethod
+    def of_rows(cls, arrays: NDArray[np.int64], rows: Ids) -> Self:
+        """The last axis of `arrays` has an array's address, its stride and the size of a row. It owns none of them."""
+        addresses = arrays[..., 0] + rows[:, None] * arrays[..., 1]
+        return cls(addresses.reshape(-1), np.broadcast_to(arrays[..., 2], addresses.shape).flatten(), [])
+
     def __len__(self) -> int:
         return len(self.sizes)
 
@@ -41,6 +48,11 @@ class Ranges:
         held = np.frombuffer(record, np.uint8)
         self.owners.append(held)
         self.addresses[row], self.sizes[row] = held.ctypes.data, len(held)
+
+    def read_ahead(self) -> None:
+        from blobflow.readers.stores.advice_kernels import will_need
+
+        will_need(self.addresses, self.sizes, self.addresses.argsort())
 
 
 @dataclass
@@ -74,8 +86,23 @@ class Store(ABC):
         """Names a record for a person."""
         return f"{self.name} at key {show_key(self.key(i))}"
 
-    def check_unchanged(self) -> None:  # noqa: B027 (a store in memory cannot change)
-        """Raises DataError if the bytes may no longer be those that were indexed."""
+    def size_of(self, ids: Ids) -> NDArray[Any]:
+        sizes: NDArray[Any] = self.ranges(ids).sizes
+        return sizes
+
+    def record_size(self) -> int:
+        """About the mean, in bytes."""
+        return int(self.size_of(self.sample()).mean()) + 1 if len(self) else 1
+
+    def check_unchanged(self, ids: Ids | None = None) -> None:  # noqa: B027 (a store in memory cannot change)
+        """Raises DataError if these records, or with None any, may have changed. It follows each use of `ranges`."""
+
+    def read_ahead(self, ids: Ids) -> None:  # noqa: B027 (nor need it be read)
+        """Has the disk start on these records, and does not wait for it."""
+
+    def mappings(self) -> list[NDArray[Any]]:
+        """The mapped files that its records are in."""
+        return []
 
     def value(self, i: int) -> bytes:
         value: bytes = self.ranges(np.array([i]))[0]
@@ -106,6 +133,15 @@ class Store(ABC):
 def show_key(key: bytes) -> str:
     text = key.decode(errors="backslashreplace")
     return text if text.isprintable() else repr(text)
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Puts a name to the errors of code that knows only bytes."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"cannot read {what}: {error.message}", error.hint) from None
 
 
 class NoSuchField(DataError):

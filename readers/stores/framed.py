@@ -1,24 +1,29 @@
 """Files of records end to end that say where they stop, with or without gzip around them."""
 
 import gzip
+import io
+import os
+import threading
 from abc import abstractmethod
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
+from blobflow.proto.errors import DataError
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapped import MappedFile
-from blobflow.readers.stores.mapping import GZIP_MAGIC, mapped, unpacked
+from blobflow.readers.stores.mapping import GZIP_MAGIC, unpacked
 from blobflow.runtime.values import Array
 
 _FIRST_BYTES = 1 << 20
-_FEW = 256  # so few records are scanned faster than a cache file is read
+_LARGE_BYTES = 1 << 20  # of a file whose scan may wait for the disk, however few records it has
 
 
 class FramedFile(MappedFile):
     """A damaged stretch of the file counts as one record, which is then refused when it is parsed.
 
     So a reader that skips loses nothing else, and one that does not still gives the good records before it.
+    The index of a compressed file ends with its unpacked size, and once that is cached, it is unpacked on first use.
     """
 
     cut = False  # the gzip around the records ends early
@@ -28,21 +33,63 @@ class FramedFile(MappedFile):
     def starts_like(head: bytes) -> bool:
         """Whether a file's first bytes are of this format."""
 
-    def contents(self, file: IO[bytes], limit: int | None) -> Array:
-        head = file.read(512)
-        if not head.startswith(GZIP_MAGIC) or self.starts_like(head):
-            return mapped(file)
+    def prepare(self, head: bytes) -> None:
+        self._packed = head.startswith(GZIP_MAGIC) and not self.starts_like(head)
+        self._data = None if self._packed else self.watch.data
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may come while one is held
+
+    def build(self, limit: int | None) -> Index:
+        if not self._packed:
+            return self.scan(limit)
         most = limit and _FIRST_BYTES
         while True:
-            file.seek(0)
-            with gzip.open(file) as stream:
-                self.data, self.cut = unpacked(stream, self.name, most)
-            if not (most and limit) or len(self.data) < most or len(self.scan(limit + 2)[0]) > limit + 1:
-                return self.data
+            self._data = data = self._unpacked(most)
+            if not (most and limit) or len(data) < most or len(self.scan(limit + 2)[0]) > limit + 1:
+                return [*self.scan(limit), np.array([len(data)], np.int64)]
             most *= 8
 
     def is_worth_caching(self, index: Index) -> bool:
-        return len(index[0]) >= _FEW
+        return self._packed or len(self.data) >= _LARGE_BYTES or super().is_worth_caching(index)
+
+    def data_size(self, index: Index) -> int:
+        return int(index[-1].max(initial=0)) if self._packed else len(self.data)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._data is not None
+
+    @property
+    def data(self) -> Array:
+        if self._data is None:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if self._data is None:
+                    data = self._unpacked(None)
+                    if len(data) != self.data_size(self.index):
+                        raise DataError(f"{self.name} changed while it was being read", "open it again")
+                    self._data = data
+        return self._data
+
+    def _unpacked(self, most: int | None) -> Array:
+        """From the mapping, which holds the file as it was opened even if it has since been replaced."""
+        try:
+            with gzip.open(_Reading(self.watch.data)) as stream:
+                data, self.cut = unpacked(stream, self.name, most)
+        finally:
+            self.check_unchanged()
+        if most is None:
+            self.watch.rely_on(data)
+        return data
+
+
+class _Reading(io.RawIOBase):
+    """Unlike BytesIO, it does not copy the whole."""
+
+    def __init__(self, data: Array) -> None:
+        self._left = data.data
+
+    def read(self, size: int = -1) -> bytes:
+        taken, self._left = self._left[:size], self._left[size:]
+        return taken.tobytes()
 
 
 def grown(array: Array) -> Any:

@@ -1,22 +1,19 @@
-"""LMDB: the unnamed database, in key order. The `lmdb` package finds the records, which are then read in place."""
+"""LMDB: the unnamed database, in key order. It is read in place, and written by the `lmdb` package."""
 
 import contextlib
 import itertools
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-
 from blobflow.proto.errors import DataError
-from blobflow.readers.stores.base import show_key
+from blobflow.readers.stores.base import reading, show_key
 from blobflow.readers.stores.drafts import draft_folder
 from blobflow.readers.stores.index_cache import Index
+from blobflow.readers.stores.lmdb_pages import MAGIC as MAGIC
+from blobflow.readers.stores.lmdb_pages import Tree
 from blobflow.readers.stores.mapped import MappedFile
 
-MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
 _RECORDS_PER_COMMIT = 1024
 _FIRST_MAP_BYTES = 1 << 24
 
@@ -27,20 +24,18 @@ class LMDB(MappedFile):
             raise DataError(f"{name} is not an LMDB: the folder has no data.mdb")
         super().__init__(path / "data.mdb" if path.is_dir() else path, name, limit)
 
+    def prepare(self, head: bytes) -> None:
+        with reading(self.name):
+            self._tree = Tree(self.data)
+        # A writer reuses a page only after a commit has freed it, so until one comes, the records stay as they are.
+        self.watch.mark(self._tree.commits)
+
     def scan(self, limit: int | None) -> Index:
-        if not len(self.data):
-            raise DataError(f"cannot read {self.name}: it is cut short: its data file is empty")
-        script = Path(__file__).with_name("lmdb_scan.py")
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}  # to find the same lmdb
-        command = [sys.executable, "-P", str(script), str(self.path), str(limit or 0)]
-        scan = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=environment)
-        if scan.returncode:
-            said = scan.stderr.decode(errors="replace").splitlines()
-            cause = next((line for line in said if line.startswith("it is ")), said[-1] if said else "it is damaged")
-            raise DataError(f"cannot read {self.name}: {cause}")
-        count = int.from_bytes(scan.stdout[:8], sys.byteorder)
-        parts = np.split(np.frombuffer(scan.stdout, np.uint8, offset=8), [8 * count, 12 * count, 20 * count])
-        return [part.view(dtype) for part, dtype in zip(parts, (np.int64, np.uint32, np.int64, np.uint8), strict=True)]
+        with reading(self.name):
+            return self._tree.index(limit)
+
+    def key(self, i: int) -> bytes:
+        return self.checked(self._tree.key(int(self.index[2][i])))
 
 
 @contextlib.contextmanager

@@ -1,86 +1,139 @@
 """Stores whose records lie whole in files that are mapped into memory."""
 
-import itertools
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from blobflow.readers.stores import index_cache
+from blobflow.readers.stores import faults, index_cache
 from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Ids, Picks, Ranges, Store
 from blobflow.readers.stores.index_cache import Index
-from blobflow.readers.stores.mapping import Watch, mapped, opened
+from blobflow.readers.stores.mapping import opened
+from blobflow.readers.stores.watch import Watch, Watches
 from blobflow.runtime.values import Array, offsets_of
 
-_HEAD_BYTES = 1 << 17  # holds both of LMDB's meta pages at any page size
-_FILES_CHECKED_AT_ONCE = 16
+_HEAD_BYTES = 1 << 12
+_FEW = 64  # so few records are scanned faster than a cache file is read
+_CHECKED_AT_ONCE = 1 << 16
 
 
 class MappedFile(Store):
     """A format says how to scan a file for its index, whose first two arrays are each value's offset and size.
 
-    With `limit`, only that many records need be there, and nothing is written to the cache.
+    With `limit`, only that many records need be there, and the cache is not used.
     """
+
+    watch: Watch
 
     def __init__(self, path: Path, name: str, limit: int | None = None) -> None:
         self.path, self.name = path, name
         with opened(path, name) as file:
-            self._watch = Watch(path, name, file)
-            self.data = self.contents(file, limit)
-        self.base = self.data.ctypes.data
-        stamp = index_cache.stamp_of(type(self).__name__, self._watch.status, self.data[:_HEAD_BYTES].tobytes())
-        stamp = stamp and [*stamp, len(self.data)]  # with `limit`, only the start of a compressed file is there
-        index = index_cache.load(path, stamp)
-        if index is None:
-            index = self.scan(limit)
-            self.check_unchanged()
-            if limit is None and self.is_worth_caching(index):
-                index_cache.save(path, stamp, index)
-                index = index_cache.load(path, stamp) or index  # mapped, it takes no memory of our own
-        self.index = index
-        self.starts, self.sizes = index[:2]
+            self.watch, head = Watch(path, name, file), file.read(_HEAD_BYTES)
+        self.prepare(head)
+        content = head + repr(list(self.watch.marks.values())).encode()
+        stamp = None if limit else index_cache.stamp_of(type(self).__name__, [self.watch.status], content)
+        self.index = index_cache.cached(
+            path, stamp, lambda: self._indexed(limit), self.is_worth_caching, self._is_sound
+        )
+        self.starts, self.sizes = self.index[:2]
+        self.watch.rely_on(self.starts)
 
-    def contents(self, file: IO[bytes], limit: int | None) -> Array:
-        return mapped(file)
+    def prepare(self, head: bytes) -> None:
+        """Called before the index is made or loaded, with the file's first bytes."""
 
     @abstractmethod
     def scan(self, limit: int | None) -> Index: ...
 
+    def build(self, limit: int | None) -> Index:
+        return self.scan(limit)
+
     def is_worth_caching(self, index: Index) -> bool:
+        return len(index[0]) >= _FEW
+
+    def _indexed(self, limit: int | None) -> Index:
+        try:
+            return self.build(limit)
+        finally:
+            self.check_unchanged()  # or a file that is being written would be called damaged
+
+    def _is_sound(self, index: Index) -> bool:
+        """Kernels go by a cached index, so whatever it is, it must lead nowhere outside the data."""
+        if len(index) < 2 or index[0].dtype != np.int64 or index[1].dtype not in (np.int64, np.uint32):
+            return False
+        size, (starts, sizes) = self.data_size(index), index[:2]
+        return len(starts) == len(sizes) and all(
+            _lie_within(starts[at : at + _CHECKED_AT_ONCE], sizes[at : at + _CHECKED_AT_ONCE], size)
+            for at in range(0, len(starts), _CHECKED_AT_ONCE)
+        )
+
+    def data_size(self, index: Index) -> int:
+        return len(self.data)
+
+    @property
+    def data(self) -> Array:
+        """The bytes that the index points into."""
+        return self.watch.data
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `data` can be had at no cost."""
         return True
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def ranges(self, ids: Ids) -> Ranges:
-        self.check_unchanged()
-        return Ranges(self.starts[ids] + self.base, self.sizes[ids].astype(np.int64), [self.data])
+        if not faults.CAUGHT:
+            self.check_unchanged()
+        data = self.data
+        return Ranges(self.starts[ids] + data.ctypes.data, self.sizes[ids].astype(np.int64), [data])
 
-    def key(self, i: int) -> bytes:
-        """For an index that goes on with the end of each key, and the keys."""
-        _, _, ends, keys = self.index
-        return keys[ends[i - 1] if i else 0 : ends[i]].tobytes()
+    def size_of(self, ids: Ids) -> Array:
+        return self.sizes[ids]
 
-    def check_unchanged(self) -> None:
-        self._watch.check()
+    def value(self, i: int) -> bytes:
+        if not faults.CAUGHT:
+            self.check_unchanged()
+        start = int(self.starts[i])
+        return self.checked(self.data[start : start + int(self.sizes[i])].tobytes())
+
+    def checked(self, read: bytes) -> bytes:
+        self.watch.check()
+        return read
+
+    def check_unchanged(self, ids: Ids | None = None) -> None:
+        self.watch.check()
+
+    def mappings(self) -> list[Array]:
+        return [self.data] if self.is_ready else []
+
+    def read_ahead(self, ids: Ids) -> None:
+        if self.is_ready:
+            self.ranges(ids).read_ahead()
+
+
+def _lie_within(starts: Array, sizes: Array, size: int) -> bool:
+    return bool(starts.min() >= 0 and sizes.min() >= 0 and (sizes <= size - starts).all())
 
 
 class Joined(Store):
-    """Several files as one store."""
+    """Several files as one store. It keeps nothing for each record, and a batch costs no Python for each file."""
 
     def __init__(self, parts: Sequence[Store], name: str) -> None:
         self.name, self.parts = name, parts
         self._firsts = offsets_of([len(part) for part in parts])
-        self._turn = itertools.cycle(parts)
-        self._record_bytes = parts[0].record_bytes if isinstance(parts[0], Arrays) else None
+        self._arrays = [part for part in parts if isinstance(part, Arrays)]
         files = [part for part in parts if isinstance(part, MappedFile)]
-        # One table for all, since a shuffled batch takes a few records from each of many files.
-        self._table = None
-        if len(files) == len(parts):
-            self._table = np.concatenate([p.starts + p.base for p in files]), np.concatenate([p.sizes for p in files])
+        self._files = files if len(files) == len(parts) else []
+        self._indexes = np.array([(f.starts.ctypes.data, f.sizes.ctypes.data, f.sizes.itemsize) for f in self._files])
+        self._bases = np.array([file.data.ctypes.data if file.is_ready else 0 for file in self._files], np.int64)
+        # Other parts are read one record at a time, and check themselves.
+        watches = [part.watch for part in self._files or self._arrays if part.watch]
+        self._watches = Watches(watches) if len(watches) == len(parts) else None
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -89,14 +142,34 @@ class Joined(Store):
         part = int(self._firsts.searchsorted(i, "right")) - 1
         return self.parts[part], i - int(self._firsts[part])
 
+    def _find_all(self, ids: Ids) -> tuple[Ids, Ids]:
+        """Each record's part, and those parts once each."""
+        from blobflow.readers.stores.shard_kernels import find
+
+        numbers, touched = np.empty(len(ids), np.int64), np.empty(len(self.parts), np.int64)
+        return numbers, touched[: find(ids, self._firsts, numbers, np.zeros(len(self.parts), bool), touched)]
+
+    def _located(self, ids: Ids, numbers: Ids) -> Ranges:
+        from blobflow.readers.stores.shard_kernels import locate
+
+        ranges = Ranges(np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), [self.parts])
+        locate(ids, numbers, self._firsts, self._indexes, self._bases, ranges.addresses, ranges.sizes)
+        return ranges
+
     def ranges(self, ids: Ids) -> Ranges | Picks:
-        if self._record_bytes is not None:
-            self.check_unchanged()
-            return Picks(ids, np.full(len(ids), self._record_bytes))
-        if self._table is None:
+        if not faults.CAUGHT:
+            self.check_unchanged(ids)
+        if self._arrays:
+            return Picks(ids, np.full(len(ids), self._arrays[0].record_bytes))
+        if not self._files:
             return Ranges.of([part.value(i) for part, i in map(self._find, ids.tolist())])
-        self.check_unchanged()
-        return Ranges(self._table[0][ids], self._table[1][ids].astype(np.int64), [self.parts])
+        numbers, touched = self._find_all(ids)
+        for number in touched[self._bases[touched] == 0].tolist():
+            self._bases[number] = self._files[number].data.ctypes.data
+        return self._located(ids, numbers)
+
+    def size_of(self, ids: Ids) -> Array:
+        return self._located(ids, self._find_all(ids)[0]).sizes if self._files else super().size_of(ids)
 
     def key(self, i: int) -> bytes:
         part, i = self._find(i)
@@ -114,6 +187,23 @@ class Joined(Store):
         part, i = self._find(i)
         return part.source(i)
 
-    def check_unchanged(self) -> None:
-        for part in itertools.islice(self._turn, min(len(self.parts), _FILES_CHECKED_AT_ONCE)):
-            part.check_unchanged()
+    def check_unchanged(self, ids: Ids | None = None) -> None:
+        if self._watches:
+            self._watches.check(np.arange(len(self.parts)) if ids is None else self._find_all(ids)[1])
+
+    def mappings(self) -> list[Array]:
+        return [data for part in self.parts for data in part.mappings()]
+
+    def read_ahead(self, ids: Ids) -> None:
+        numbers = self._find_all(ids)[0]
+        if self._files:
+            ready = self._bases[numbers] != 0
+            self._located(ids[ready], numbers[ready]).read_ahead()
+        elif self._arrays:
+            Ranges.of_rows(self._rows[numbers], ids - self._firsts[numbers]).read_ahead()
+
+    @cached_property
+    def _rows(self) -> Array:
+        tables = [part.rows() for part in self._arrays]
+        most = max(map(len, tables))
+        return np.stack([np.pad(table, ((0, most - len(table)), (0, 0))) for table in tables])

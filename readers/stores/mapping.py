@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-import functools
+import errno
 import gzip
 import mmap
 import os
@@ -17,35 +17,45 @@ from typing import IO, Any
 import numpy as np
 
 from blobflow.proto.errors import DataError
+from blobflow.readers.stores import faults
 from blobflow.runtime.values import Array
 
 GZIP_MAGIC = b"\x1f\x8b\x08"
 _CHUNK_BYTES = 1 << 20
-
-
-@functools.cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
-    libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
-    return libc
+_MOST_MAPPINGS = Path("/proc/sys/vm/max_map_count")
+_SPARE_MAPPINGS = 5000  # for libraries, threads and large arrays
+_USUAL_MAPPINGS = 30_000  # Linux allows twice as many by default
 
 
 class _Mapping:
     """Python's own mmap keeps the file open, and a data set may have more shards than a process may have files."""
 
     def __init__(self, file: int, size: int) -> None:
-        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file, 0)
+        count = len(faults.guarded) + _SPARE_MAPPINGS
+        if count > _USUAL_MAPPINGS and _MOST_MAPPINGS.exists() and count > int(_MOST_MAPPINGS.read_text()):
+            raise OSError(errno.ENOMEM, "too many files are mapped: use fewer shards, or raise vm.max_map_count")
+        address = faults.libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file, 0)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        weakref.finalize(self, _libc().munmap, address, size).atexit = False  # threads may still be reading
+        faults.guard(address, size)
+        weakref.finalize(self, _unmap, address, size).atexit = False  # threads may still be reading
         self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
 
 
+def _unmap(address: int, size: int) -> None:
+    faults.release(address)
+    faults.libc().munmap(address, size)
+
+
 def mapped(file: IO[bytes]) -> Array:
+    """If the file is cut later, this reads as zeros. So what was read from it holds only after a Watch's check."""
     size = os.fstat(file.fileno()).st_size
     return np.asarray(_Mapping(file.fileno(), size)) if size else np.frombuffer(b"", np.uint8)
+
+
+def will_need(data: Array, start: int, size: int) -> None:
+    """Has the disk start on a few pages of a mapping. This does not wait, and reads none around them."""
+    faults.libc().madvise(data.ctypes.data + start & -mmap.PAGESIZE, size, mmap.MADV_WILLNEED)
 
 
 @contextlib.contextmanager
@@ -59,40 +69,29 @@ def opened(path: Path, name: str) -> Iterator[IO[bytes]]:
         raise DataError(f"cannot read {name}: {error.strerror or error}") from error
 
 
-class Watch:
-    """Notices that a file has changed. Touching a mapped page that the file has lost would kill the process."""
-
-    def __init__(self, path: Path, name: str, file: IO[bytes]) -> None:
-        self._path, self._name, self.status = path, name, os.fstat(file.fileno())
-
-    def check(self) -> None:
-        try:
-            now, then = self._path.stat(), self.status
-        except OSError:
-            return  # deleted or moved: the mapping still holds it as it was
-        if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
-            raise DataError(f"{self._name} changed while it was being read", "finish writing it, then open it again")
+@contextlib.contextmanager
+def scratch_file(name: str) -> Iterator[IO[bytes]]:
+    """A nameless file, for what is unpacked from `name`. It takes its room for as long as it is mapped."""
+    try:
+        with tempfile.TemporaryFile(prefix="blobflow-") as file:
+            yield file
+    except OSError as error:
+        raise DataError(
+            f"cannot unpack {name} into {tempfile.tempdir or 'a temporary file'}: {error.strerror or error}",
+            "set TMPDIR to a folder with room for it",
+        ) from error
 
 
 def unpacked(stream: Any, name: str, most: int | None = None) -> tuple[Array, bool]:
-    """What a compressed stream holds, or about the first `most` bytes, and whether the stream is cut short.
-
-    The bytes are kept in a nameless temporary file.
-    """
-    try:
-        with tempfile.TemporaryFile(prefix="blobflow-") as file:
-            cut = False
-            try:
-                while (most is None or file.tell() < most) and (chunk := stream.read1(_CHUNK_BYTES)):
-                    file.write(chunk)
-            except EOFError:
-                cut = True
-            file.flush()
-            return mapped(file), cut
-    except (zlib.error, gzip.BadGzipFile) as error:
-        raise DataError(f"cannot read {name}: its compression is damaged: {error}") from None
-    except OSError as error:
-        raise DataError(
-            f"cannot unpack {name} into {tempfile.gettempdir()}: {error.strerror or error}",
-            "set TMPDIR to a folder with room for it",
-        ) from error
+    """What a compressed stream holds, or about the first `most` bytes, and whether the stream is cut short."""
+    with scratch_file(name) as file:
+        cut = False
+        try:
+            while (most is None or file.tell() < most) and (chunk := stream.read1(_CHUNK_BYTES)):
+                file.write(chunk)
+        except EOFError:
+            cut = True
+        except (zlib.error, gzip.BadGzipFile) as error:
+            raise DataError(f"cannot read {name}: its compression is damaged: {error}") from None
+        file.flush()
+        return mapped(file), cut

@@ -54,9 +54,6 @@ class MiniDB(MappedFile):
             if count < room or limit:
                 return [np.concatenate(arrays) for arrays in zip(*found, strict=True)]
 
-    def is_worth_caching(self, index: Index) -> bool:
-        return len(index[0]) >= _FEW
-
     def _damaged(self, at: int, record: int) -> DataError:
         where = f"{self.name} at record {record} (byte {at})"
         hint = "" if record else "if it is not a minidb, set db_type"
@@ -72,7 +69,7 @@ class MiniDB(MappedFile):
 
     def key(self, i: int) -> bytes:
         header = int(self.starts[i - 1]) + int(self.sizes[i - 1]) if i else 0
-        return self.data[header + _HEADER.size : self.starts[i]].tobytes()
+        return self.checked(self.data[header + _HEADER.size : self.starts[i]].tobytes())
 
 
 @contextlib.contextmanager

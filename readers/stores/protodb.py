@@ -12,8 +12,6 @@ from blobflow.proto.wire import spans
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapped import MappedFile
 
-_FEW = 4096  # so few records are scanned faster than a cache file is read
-
 
 class ProtoDB(MappedFile):
     """`ranges` and `value` include a tensor's tag and length, which make it a TensorProtos: a record of one field."""
@@ -32,9 +30,6 @@ class ProtoDB(MappedFile):
                 "" if starts else "if it is not a protodb, set db_type",
             ) from None
         return [np.array(starts, np.int64), np.array(sizes, np.int64)]
-
-    def is_worth_caching(self, index: Index) -> bool:
-        return len(index[0]) >= _FEW
 
     def key(self, i: int) -> bytes:
         try:

@@ -25,6 +25,10 @@ class Tar(FramedFile):
         starts, ends, key_ends = spans[: min(result[0], limit or room)].T.copy()
         return [starts, ends - starts, key_ends, keys[: key_ends[-1] if len(starts) else 0].copy()]
 
+    def key(self, i: int) -> bytes:
+        ends, keys = self.index[2:4]
+        return keys[ends[i - 1] if i else 0 : ends[i]].tobytes()
+
     def source(self, i: int) -> str:
         if key := self.key(i):
             return f"{self.name}:{show_key(key)}"

@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import threading
 import time
 
@@ -21,14 +22,21 @@ def open_store(path):
 @pytest.fixture
 def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("BLOBFLOW_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(index_cache, "_SETTLED_NS", 0)
+    monkeypatch.setattr(index_cache, "_TICK_NS", 0)
     return cache_path("indexes")
 
 
+def lmdb_versions():
+    """The package writes LMDB 1.0's format only from its version 3 on."""
+    return [{}, {"lib_version": 1}] if int(lmdb.__version__.split(".")[0]) >= 3 else [{}]
+
+
+@pytest.mark.parametrize("version", lmdb_versions(), ids=str)
 @pytest.mark.parametrize("subdir", [True, False])
-def test_an_lmdb_reads_as_the_library_reads_it_even_while_open(tmp_path, subdir):
+def test_an_lmdb_reads_as_the_library_reads_it_even_while_open(tmp_path, subdir, version):
     path = tmp_path / "data set é"
-    with lmdb.open(str(path), subdir=subdir, map_size=1 << 26) as env:
+    with lmdb.open(str(path), subdir=subdir, map_size=1 << 26, **version) as env:
+        assert len(open_store(path)) == 0
         for turn in range(3):  # overwriting and deleting leave stale pages behind
             with env.begin(write=True) as transaction:
                 for i in range(turn, 600, turn + 1):
@@ -36,6 +44,41 @@ def test_an_lmdb_reads_as_the_library_reads_it_even_while_open(tmp_path, subdir)
                 transaction.delete(b"%d\xff" % (turn + 7))
         with env.begin() as transaction:
             assert list(open_store(path).items()) == list(transaction.cursor())
+
+
+@pytest.mark.parametrize("version", lmdb_versions(), ids=str)
+def test_a_deep_lmdb_reads_as_the_library_reads_it(tmp_path, version):
+    rng = random.Random(0)
+    with lmdb.open(str(tmp_path), map_size=1 << 28, sync=False, **version) as env:
+        for _ in range(4):
+            with env.begin(write=True) as transaction:
+                for _ in range(1500):
+                    transaction.put(rng.randbytes(rng.randint(1, 511)), rng.randbytes(rng.choice([0, 7, 1900, 4081])))
+                for key in rng.sample([key for key, _ in transaction.cursor()], 400):
+                    transaction.delete(key)
+        with env.begin() as transaction:
+            records = list(transaction.cursor())
+        assert env.stat()["depth"] >= 4 and list(open_store(tmp_path).items()) == records
+    for limit in (1, 64):
+        assert list(LMDB(tmp_path, "", limit).items()) == records[:limit]
+
+
+def test_a_damaged_lmdb_is_refused_or_has_its_records_inside_the_file(tmp_path):
+    sound = (write(tmp_path / "a.lmdb", [bytes(i * i % 5000) for i in range(90)]) / "data.mdb").read_bytes()
+    rng, refused = random.Random(0), 0
+    for trial in range(400):
+        data = bytearray(sound)
+        for _ in range(3):  # headers and node tables are at the start of a page, and nodes at its end
+            data[rng.choice([0, 1, *range(len(data) // 4096)]) * 4096 + rng.randint(-40, 150)] = rng.randrange(256)
+        (path := tmp_path / str(trial)).write_bytes(data)
+        try:
+            store = LMDB(path, "the file")
+        except bf.DataError as error:
+            refused += "the file" in error.message
+        else:
+            assert len(store) in (0, 90) and (store.starts + store.sizes <= len(data)).all()
+        path.unlink()
+    assert refused > 20
 
 
 def test_a_long_minidb_is_scanned_whole(tmp_path, cache):
@@ -77,29 +120,29 @@ def test_an_lmdb_with_a_wiped_page_is_an_error(tmp_path):
 
 
 def test_the_index_is_cached_but_never_stale_or_damaged(tmp_path, cache, monkeypatch):
-    path = write(tmp_path / "a.lmdb", 5)
-    assert len(open_store(path)) == 5
+    path = write(tmp_path / "a.lmdb", 99)
+    assert len(open_store(path)) == 99
     with monkeypatch.context() as patch:
         patch.setattr(LMDB, "scan", lambda *_: pytest.fail("scanned again"))
-        assert len(open_store(path)) == 5
+        assert len(open_store(path)) == 99
     with lmdb.open(str(path)) as env, env.begin(write=True) as transaction:
-        transaction.put(b"more", record(5))
-    assert labels(bf.stream(reading(path))) == list(range(6))
+        transaction.put(b"more", record(99))
+    assert labels(bf.stream(reading(path))) == list(range(100))
     (index,) = cache.iterdir()
     sound = index.read_bytes()
     for damaged in (b"", sound[:-20], sound[:-100] + bytes(100)):
         index.unlink()
         index.write_bytes(damaged)
-        assert labels(bf.stream(reading(path))) == list(range(6))
+        assert labels(bf.stream(reading(path))) == list(range(100))
 
 
 def test_nothing_is_lost_without_a_cache_folder(tmp_path, cache):
     cache.parent.write_text("a file in the folder's place")
-    assert labels(bf.stream(reading(write(tmp_path / "a.lmdb", 5)))) == list(range(5))
+    assert labels(bf.stream(reading(write(tmp_path / "a.lmdb", 99)))) == list(range(99))
 
 
 def test_inference_writes_nothing(tmp_path, cache):
-    path = write(tmp_path / "a.lmdb", 5)
+    path = write(tmp_path / "a.lmdb", 99)
     before = sorted(tmp_path.rglob("*"))
     assert str(bf.infer(reading(path))["x"]) == "uint8 (N, 3, 4, 4)"
     assert sorted(tmp_path.rglob("*")) == before
