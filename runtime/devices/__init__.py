@@ -1,7 +1,6 @@
 """Devices by name, and copies between them."""
 
 import re
-import threading
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices.base import Device
 from blobflow.runtime.devices.cpu import Cpu
 from blobflow.runtime.devices.gpu import Gpu
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.launchers import local_rank
 from blobflow.runtime.values import Array, Handle, Ragged, Value
 
@@ -19,7 +19,7 @@ __all__ = ["CPU", "Device", "Gpu", "device_name", "device_of", "get_device", "gp
 CPU = Cpu()
 _DLPACK_CUDA = 2
 _gpus: dict[str, Gpu] = {}
-_opening = threading.Lock()
+_opening = new_lock()
 
 
 def device_name(device: object) -> str:
@@ -58,6 +58,7 @@ def get_device(name: str) -> Device:
     with _opening:
         if name not in _gpus:
             _gpus[name] = open_gpu(int(name.removeprefix("gpu:")))
+        _gpus[name].refuse_inherited()
         return _gpus[name]
 
 

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeAlias
 
+from blobflow.proto.errors import DeviceError
 from blobflow.runtime.devices.base import Device
+from blobflow.runtime.forks import new_lock, tell_of_forks
 from blobflow.runtime.values import Array
 
 Stream: TypeAlias = int
@@ -86,8 +88,22 @@ class Gpu(Device):
         self._accepted: dict[int, weakref.ref[Loan]] = {}
         self._replicas: dict[int, tuple[weakref.ref[Array], Array]] = {}
         # Held for a capture, and for each call on a library's handle, whose inner streams may be part of a capture.
-        self.exclusive = threading.RLock()
+        self.exclusive = new_lock()
         self._capturing_thread: int | None = None
+        self.is_inherited = False
+        tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        """CUDA does not survive a fork. All work starts with one of these calls, and the parent's pay for no check."""
+        self.is_inherited, self.is_alive = True, lambda: False
+        vars(self).update(dict.fromkeys(("using", "record", "wait", "finish"), self.refuse_inherited))
+
+    def refuse_inherited(self, *arguments: object) -> None:
+        if self.is_inherited:
+            raise DeviceError(
+                f"cannot use {self.name}: this process was forked from one that had used it, and CUDA forbids that",
+                'start processes with multiprocessing\'s "spawn" method, or use device "cpu" in them',
+            )
 
     @abstractmethod
     def owns(self, value: Any) -> bool: ...

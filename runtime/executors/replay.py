@@ -5,7 +5,6 @@ Any other is copied in, and every result is copied out: no value that a run can 
 """
 
 import math
-import threading
 import time
 import weakref
 from collections import defaultdict
@@ -20,6 +19,7 @@ from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import CapturedGraph
 from blobflow.runtime.executors.lowering import Runnable
 from blobflow.runtime.executors.steps import Env
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.rewrites.block import Block, Call
 from blobflow.runtime.values import Array, Value
 
@@ -33,7 +33,7 @@ Copies: TypeAlias = list[tuple[Array, Array]]  # targets and sources, to be queu
 Sightings: TypeAlias = dict[Place, weakref.ref[Array]]
 
 _recordings: "weakref.WeakSet[_Recording]" = weakref.WeakSet()
-_budgeting = threading.Lock()
+_budgeting = new_lock()
 
 
 class Part(NamedTuple):
@@ -155,7 +155,7 @@ class Replay:
         self.recording: _Recording | None = None
         self._seen, self._moving = seen, set[Place]()
         self._watch = self._runs_left = 1
-        self._lock = threading.Lock()  # the copies in, the launch and the copies out are queued as one
+        self._lock = new_lock()  # the copies in, the launch and the copies out are queued as one
 
     def run(self, env: Env, context: Context) -> None:
         with self._lock, self.device.computing():

@@ -33,6 +33,7 @@ class Settings:
     cases: Path | None  # a folder of recorded Caffe2 nets
     paddle_python: str | None = None
     paddle_models: Path | None = None  # a folder of Paddle models, each with a recorded case
+    minutes: float = 30  # of the soak run
 
 
 @dataclass(frozen=True)

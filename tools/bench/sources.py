@@ -27,7 +27,7 @@ SHUFFLE_BUFFER = 1024  # of the peers that have no random access; it is DALI's d
 
 def s5(settings: Settings) -> Iterator[Figure]:
     images = Images(settings.folder / "images.tfrecord", max(BATCH, int(100_000 * settings.scale)), SMALL)
-    _write_tfrecord(
+    write_tfrecord(
         images.path, ({"image": _bytes(images.pixels(i).tobytes()), "label": _ints([i])} for i in range(images.count))
     )
     seconds, threads = settings.seconds, sorted({1, default_threads()})
@@ -42,8 +42,8 @@ def sources(settings: Settings) -> Iterator[Figure]:
     """Each source is shuffled and in batches of 256, as it is stored. Record i has the label i."""
     count, seconds = max(BATCH, int(50_000 * settings.scale)), settings.seconds
     text, tar = settings.folder / "text.tfrecord", settings.folder / "samples.tar"
-    _write_tfrecord(text, _sentences(count))
-    _write_tar(tar, Images(tar, count, SMALL))
+    write_tfrecord(text, sentences(count))
+    write_tar(tar, Images(tar, count, SMALL))
     workers, threads = sorted({0, default_threads()}), sorted({1, default_threads()})
     cases: list[tuple[str, Callable[[], Any], str, list[tuple[str, Callable[[], float]]]]] = [
         (
@@ -61,7 +61,7 @@ def sources(settings: Settings) -> Iterator[Figure]:
         ("a tar of npy and cls", partial(str, tar), "DALI", _trials(_dali_tar, tar, threads, "threads", seconds)),
         (
             "an object with __getitem__",
-            partial(_Samples, count),
+            partial(Samples, count),
             "DataLoader",
             _trials(_loader, count, workers, "workers", seconds),
         ),
@@ -86,14 +86,14 @@ def _ints(values: Iterable[int]) -> Feature:
     return Feature(int64_list=Feature.Int64List(value=values))
 
 
-def _sentences(count: int) -> Iterator[dict[str, Feature]]:
+def sentences(count: int) -> Iterator[dict[str, Feature]]:
     rng = np.random.default_rng(0)
     for i in range(count):
         tokens = rng.integers(0, 30_000, rng.integers(4, 64)).tolist()
         yield {"label": _ints([i]), "text": _bytes(" ".join(map(str, tokens)).encode()), "tokens": _ints(tokens)}
 
 
-def _write_tfrecord(path: Path, examples: Iterable[dict[str, Feature]]) -> None:
+def write_tfrecord(path: Path, examples: Iterable[dict[str, Feature]]) -> None:
     """With the index file that DALI needs beside it."""
     from blobflow.readers.stores.crc_kernels import masked_crc
 
@@ -108,7 +108,7 @@ def _write_tfrecord(path: Path, examples: Iterable[dict[str, Feature]]) -> None:
             file.write(checked(struct.pack("<Q", len(payload))) + checked(payload))
 
 
-def _write_tar(path: Path, images: Images) -> None:
+def write_tar(path: Path, images: Images) -> None:
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
         for i in range(images.count):
             np.save(array := io.BytesIO(), images.pixels(i))
@@ -122,7 +122,7 @@ def _arrays(count: int) -> dict[str, Array]:
     return {"image": np.random.default_rng(0).integers(0, 256, (count, *SMALL), np.uint8), "label": np.arange(count)}
 
 
-class _Samples:
+class Samples:
     def __init__(self, count: int) -> None:
         self._images = _arrays(count)["image"]
 
@@ -229,7 +229,7 @@ def _loader(count: int, workers: int, seconds: float, batched: bool = False) -> 
         sampler = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(data), BATCH, drop_last=False)
         loader = torch.utils.data.DataLoader(data, None, sampler=sampler, num_workers=workers, **options)
     else:
-        loader = torch.utils.data.DataLoader(_Samples(count), BATCH, shuffle=True, num_workers=workers, **options)
+        loader = torch.utils.data.DataLoader(Samples(count), BATCH, shuffle=True, num_workers=workers, **options)
     return _checked_rate(lambda: (batch[1 if batched else "label"] for batch in loader), count, seconds)
 
 
