@@ -115,13 +115,16 @@ class LoDTensor(Ragged):
     def __len__(self) -> int:
         return len(self.lod[0]) - 1
 
+    def part(self, first: int, stop: int) -> Self:
+        lod = []
+        for level in self.lod:
+            lod.append(level[first : stop + 1] - level[first])
+            first, stop = level[first], level[stop]
+        return type(self)(self.data[first:stop], lod)
+
     def _sample(self, i: int) -> "Array | LoDTensor":
-        start, stop = self.lod[0][i : i + 2]
-        inner = []
-        for level in self.lod[1:]:
-            inner.append(level[start : stop + 1] - level[start])
-            start, stop = level[start], level[stop]
-        return LoDTensor(self.data[start:stop], inner) if inner else self.data[start:stop]
+        sequence = self.part(i, i + 1)
+        return LoDTensor(sequence.data, sequence.lod[1:]) if len(self.lod) > 1 else sequence.data
 
 
 def appended_lod(parts: Sequence[LoDTensor]) -> list[NDArray[np.int64]]:
