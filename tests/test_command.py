@@ -132,7 +132,7 @@ def test_statuses(blobflow):
         ["--device", "tpu"],
         ["--feed", "x"],
         ["-o", "out.npz"],
-        ["--fetch", "x", "-o", "out.csv"],
+        ["--fetch", "x", "-o", "out.xls"],
         ["-n", "-1"],
     ):
         assert blobflow("run", source, *usage)[0] == 2

@@ -74,6 +74,11 @@ class Job(contextlib.ExitStack):
                 f"{self.file} kept those of {kept}",
                 f"fetch what they kept, or only weights; or {_START_AGAIN}",
             )
+        if results and joined and earlier.get("suffix") != results.suffix:
+            raise DataError(
+                f"the {self.runs:,} runs in {self.file} kept their batches for a {earlier.get('suffix')} file",
+                f"give --output that ending, or {_START_AGAIN}",
+            )
         try:
             workspace.go_back_to(saved)
         except Error as error:
@@ -91,7 +96,9 @@ class Job(contextlib.ExitStack):
         if data_has_ended:
             job.ended = self._until_the_end
         if self._results and self._joined:
-            job.output = json.dumps({"joined": self._joined, "mark": self._results.mark()})
+            job.output = json.dumps(
+                {"joined": self._joined, "suffix": self._results.suffix, "mark": self._results.mark()}
+            )
         elif runs == self.runs and had_output:
             job.output = self._job.output
         checkpoint = workspace.to_checkpoint()

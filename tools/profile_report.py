@@ -5,38 +5,49 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from blobflow.proto.files import write_whole
 from blobflow.runtime.profile import READER, STEP, WAIT, Profile, profiling
-from blobflow.tools.terminal import note, table
+from blobflow.tools.tables import table_lines
+from blobflow.tools.terminal import note
 
 _MOST_ROWS = 30
 _HEADINGS = {STEP: "operator", READER: "reader stage (all threads)", WAIT: "wait"}
 
 
 @contextlib.contextmanager
-def reported(trace: Path) -> Iterator[None]:
+def reported(trace: Path, as_json: bool) -> Iterator[None]:
     with write_whole(trace) as file, profiling() as profile:
         yield
         seconds = time.perf_counter() - profile.start
         file.write(json.dumps(profile.chrome_trace()).encode())
-    for kind, heading in _HEADINGS.items():
-        rows = sorted(
-            ((total, name) for (of, name), total in profile.totals.items() if of == kind), key=lambda row: -row[0][1]
-        )
-        shown = [
-            (
-                name,
-                f"{calls:.0f}",
-                f"{total * 1e3:.2f}",
-                f"{_typical(calls, total, longest) * 1e6:.1f}",
-                f"{total / seconds:.1%}",
+    tables = {kind: _rows(profile, kind, seconds) for kind in _HEADINGS}
+    if as_json:  # on standard error like the tables, since standard output has the results
+        note(json.dumps({"profile": tables, "trace": str(trace)}))
+        return
+    for kind, rows in tables.items():
+        headed = [{_HEADINGS[kind]: row.pop("name"), **row} for row in rows[:_MOST_ROWS]]
+        if headed:
+            lines = table_lines(
+                headed, total_ms="{:.2f}".format, typical_us="{:.1f}".format, of_the_run="{:.1%}".format
             )
-            for (calls, total, longest), name in rows[:_MOST_ROWS]
-        ]
-        if shown:
-            note("\n".join(["", *table([(heading, "calls", "total ms", "typical us", "of the run"), *shown])]))
+            note("\n".join(["", *lines]))
     note(f"\n{_verdict(profile)}trace: {trace} (for chrome://tracing or Perfetto)")
+
+
+def _rows(profile: Profile, kind: str, seconds: float) -> list[dict[str, Any]]:
+    totals: list[Any] = [(name, *total) for (of, name), total in profile.totals.items() if of == kind]
+    return [
+        {
+            "name": name,
+            "calls": int(calls),
+            "total_ms": total * 1e3,
+            "typical_us": _typical(calls, total, longest) * 1e6,
+            "of_the_run": total / seconds,
+        }
+        for name, calls, total, longest in sorted(totals, key=lambda row: -row[2])
+    ]
 
 
 def _typical(calls: float, total: float, longest: float) -> float:

@@ -1,10 +1,8 @@
 """`blobflow run`."""
 
 import contextlib
-import os
-import tempfile
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -12,20 +10,23 @@ import click
 import numpy as np
 
 from blobflow.importers.parts import all_ops
-from blobflow.model import Model
+from blobflow.model import Model, load
 from blobflow.proto import NetDef, PlanDef
-from blobflow.proto.errors import DataError, EndOfData, NetError, counted, did_you_mean
-from blobflow.proto.files import write_whole
+from blobflow.proto.errors import EndOfData, NetError, counted, did_you_mean
 from blobflow.proto.io import load_net_or_plan
+from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Ragged, Value
 from blobflow.tools import options
 from blobflow.tools.job import Job
+from blobflow.tools.lines import plain
 from blobflow.tools.profile_report import reported
-from blobflow.tools.results import Results
-from blobflow.tools.run_net import run_net
+from blobflow.tools.results import SUFFIXES, Lines, Results, open_results
+from blobflow.tools.run_net import as_rows, run_net
+from blobflow.tools.score.request import TakesLists, request_of, scoring_options
+from blobflow.tools.tables import json_option, show_json
 from blobflow.tools.terminal import note, progress, say
 from blobflow.workspace import Workspace
 
@@ -33,7 +34,7 @@ _SHOWN_VALUES = 32  # more are shown only when the blob was asked for by name
 _EVERY = 1000
 
 
-@click.command()
+@click.command(cls=TakesLists)
 @options.files_argument
 @options.device_option
 @click.option(
@@ -53,9 +54,10 @@ _EVERY = 1000
     "--output",
     "-o",
     type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE.npz",
-    help="Save the fetched blobs, with the batches joined.",
+    metavar="FILE",
+    help="Save the results as .csv, .jsonl or .npz, with the batches joined.",
 )
+@scoring_options
 @click.option(
     "--checkpoint",
     type=click.Path(file_okay=False, path_type=Path),
@@ -84,6 +86,7 @@ _EVERY = 1000
 )
 @options.root_option
 @options.allow_write_option
+@json_option
 @options.debug_option
 def run(
     files: Sequence[str],
@@ -100,18 +103,29 @@ def run(
     trace: Path,
     root: Path,
     allow_write: Sequence[Path],
+    as_json: bool,
+    **scoring: Any,
 ) -> None:
-    """Run a net, a plan or a model.
+    """Run a net, a plan or a model, or score a data set with a model.
 
-    Of several, all but the last run once, to set the workspace up: blobflow run init.pbtxt train.pbtxt -n 100
+    \b
+    blobflow run squeezenet/ --data photos/ --image eval --size 224 --top-k 5 -o out.csv
+    blobflow run init.pbtxt train.pbtxt -n 100    (all but the last run once, to set up)
     """
-    if output and output.suffix.lower() != ".npz":
-        raise click.BadParameter("the name must end in .npz", param_hint="--output")
+    if output and output.suffix.lower() not in SUFFIXES:
+        raise click.BadParameter(f"the name must end in one of {', '.join(SUFFIXES)}", param_hint="--output")
+    request = request_of(scoring)
+    if request and (checkpoint or iterations is not None):
+        raise click.UsageError("--data scores every record once, so it takes neither --iterations nor --checkpoint")
     if every and not checkpoint:
         raise click.UsageError("--every needs --checkpoint")
     arrays = {name: options.load_feed(path) for name, path in feeds.items()}
     device = options.choose_device(device)
     model = options.model_in(files, device, precision)
+    if request and not model:
+        if len(files) > 1:
+            raise click.UsageError("--data needs one model: a folder, or the predict net of a pair")
+        model = load(files[0], device, precision=precision)
     setup = [] if model else [load_net_or_plan(file) for file in files]
     main = model or setup.pop()
     listed = main.outputs if isinstance(main, Model) else main.external_output if isinstance(main, NetDef) else ()
@@ -131,42 +145,46 @@ def run(
         workspace = stack.enter_context(
             Workspace(device, root, allow_write=allow_write, seed=seed, precision=precision)
         )
-        results = None
-        if output:
-            _check_writable(output)
-            results = stack.enter_context(Results(job.output_folder, lasting=True) if job else Results(output.parent))
+        results = stack.enter_context(open_results(output, job.output_folder if job else None)) if output else None
         for earlier in [] if model else [*setup, None]:
             for name, array in arrays.items():  # again after each net, which may have put a placeholder there
                 workspace.feed(name, array)
             if earlier is not None:
                 workspace.run(earlier)
         times = 1 if iterations is None else iterations
-        with reported(trace) if profile else contextlib.nullcontext():
-            if isinstance(main, Model):
+        with reported(trace, as_json) if profile else contextlib.nullcontext():
+            if request and model:
+                from blobflow.tools.score.scoring import score  # it takes time to import
+
+                score(model, workspace, request, arrays, fetch, results, as_json)
+                last: dict[str, Value] = {}
+            elif isinstance(main, Model):
                 last = _run_model(main, arrays, names, times)
             elif isinstance(main, PlanDef):
                 last = _run_plan(workspace, main, names, times)
             else:
                 last = run_net(workspace, main, names, iterations, results, job)
-        if results and output:
-            for name, value in last.items():
-                if name not in results:
-                    results.add(name, value, "whole")
-            with write_whole(output) as file:
-                lines = results.write(file)
-            for line in lines:
-                say(line)
-        else:
-            for name, value in last.items():
-                _show(name, value, bool(fetch))
+        if results:
+            _save(results, last, as_json)
+        elif not request:
+            _show(last, bool(fetch), as_json)
 
 
-def _check_writable(output: Path) -> None:
-    """Before the work, and without a draft that a killed job would leave behind."""
-    try:
-        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(output))).close()
-    except OSError as error:
-        raise DataError(f"cannot write {output}: {error.strerror}") from None
+def _save(results: Results, last: Mapping[str, Value], as_json: bool) -> None:
+    """`last` has the values of the last run, which stand for those that were not joined."""
+    if not isinstance(results, Lines):
+        for name, value in last.items():
+            if name not in results:
+                results.add(name, value, "whole")
+    elif last and not results.begun:
+        results.add_rows(as_rows(last, False))
+    saved = results.save()
+    if as_json:
+        show_json(saved)
+        return
+    for part in saved:
+        held = counted(part["rows"], "row") if "rows" in part else f"{part['dtype']} {part['shape']}"
+        say(f"{part['name']}  {held}")
 
 
 def _check_files(files: Sequence[str], loaded: Sequence[Any], feeds: Collection[str], fetch: Sequence[str]) -> None:
@@ -199,13 +217,21 @@ def _run_plan(workspace: Workspace, plan: PlanDef, names: Sequence[str], iterati
     return {name: look_up(workspace.blobs, name) for name in names}
 
 
-def _show(name: str, value: Value, asked: bool) -> None:
-    held = host_copy(value)
-    line = f"{name}  {spec_of(held)}"
-    shown = held.data if isinstance(held, Ragged) else held
-    if isinstance(shown, bytes):
-        line += f"  {shown[:200]!r}"
-    elif asked or shown.size <= _SHOWN_VALUES:
-        text = np.array2string(shown, threshold=200, edgeitems=2, separator=", ")
-        line += f"\n{text}" if "\n" in text else f"  {text}"
-    say(line)
+def _show(values: Mapping[str, Value], asked: bool, as_json: bool) -> None:
+    rows = []
+    for name, value in values.items():
+        held = host_copy(value)
+        spec, shown = spec_of(held), held.data if isinstance(held, Ragged) else held
+        wanted = isinstance(shown, bytes) or asked or shown.size <= _SHOWN_VALUES
+        if as_json:
+            dtype = "bytes" if spec.dtype is None else dtype_name(spec.dtype)
+            rows.append({"name": name, "dtype": dtype, "shape": spec.shape, "value": plain(held) if wanted else None})
+        elif isinstance(shown, bytes):
+            say(f"{name}  {spec}  {shown[:200]!r}")
+        elif wanted:
+            text = np.array2string(shown, threshold=200, edgeitems=2, separator=", ")
+            say(f"{name}  {spec}" + (f"\n{text}" if "\n" in text else f"  {text}"))
+        else:
+            say(f"{name}  {spec}")
+    if as_json:
+        show_json(rows)

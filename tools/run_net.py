@@ -4,24 +4,28 @@ import contextlib
 import os
 import signal
 import threading
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from blobflow.pipeline import Pipeline
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, Unsupported, counted
+from blobflow.proto.tensors import string_array
 from blobflow.readers.file_reader import FileReader
-from blobflow.runtime.devices import Gpu, get_device
+from blobflow.runtime.devices import CPU, Gpu, get_device, move
 from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.operator import Reading
-from blobflow.runtime.values import Value
+from blobflow.runtime.values import LoDTensor, Ragged, TensorList, Value
 from blobflow.tools.job import Job
-from blobflow.tools.results import Results
+from blobflow.tools.pace import Pace
+from blobflow.tools.results import Lines, Results
 from blobflow.tools.terminal import note, progress
 from blobflow.workspace import Workspace
 
 _LEFT_ALONE = (signal.SIG_IGN, None)  # ignored, or handled outside Python
+_SAME_ROWS = "pick blobs that belong together with --fetch, or write an .npz"
 
 
 def run_net(
@@ -37,6 +41,8 @@ def run_net(
     limit = 1 if iterations is None and not pipeline.ends else iterations
     expected = _expected_runs(pipeline, limit)
     joined = _ways_to_join(pipeline) if results else {}
+    if isinstance(results, Lines) and joined:
+        _check_rows(names, joined, results.suffix)
     padded = bool(joined) and any(reader.options.last_batch == "pad" for reader in pipeline.readers.values())
     last: dict[str, Value] = {}
     runs = records = 0
@@ -48,8 +54,12 @@ def run_net(
             return {name: look_up(workspace.blobs, name) for name in names}
         if runs:
             note(f"resuming from {job.file}, after {counted(runs, 'run')}")
-    earlier, ended, start = runs, False, time.perf_counter()
-    with _signals_held(job is not None) as signals, progress(expected, earlier) as update:
+    earlier, ended = runs, False
+    with (
+        Pace(bool(pipeline.takers)) as pace,
+        _signals_held(job is not None) as signals,
+        progress(expected, earlier) as update,
+    ):
         while not signals and (limit is None or runs < limit):
             try:
                 values, taken = pipeline.step()
@@ -58,13 +68,18 @@ def run_net(
                 break
             last = dict(zip(names, values, strict=True))
             runs, records = runs + 1, records + (taken[0].real if taken else 0)
-            if results:
+            if isinstance(results, Lines):
+                if joined:
+                    real = taken[0].real if padded and taken and "rows" in joined.values() else None
+                    results.add_rows(as_rows(last, "samples" in joined.values(), real))
+            elif results:
                 for name, way in joined.items():
                     results.add(name, last[name], way)
                 if padded and taken:
                     results.add("_valid", taken[0].valid(), "rows")
             if job and runs % job.every == 0:
                 job.save(workspace, runs, last)
+            pace.ran()
             update(runs, records, last)
         if job:
             job.save(workspace, runs, last, ended)
@@ -73,15 +88,42 @@ def run_net(
     device = get_device(workspace.device or "cpu")
     if isinstance(device, Gpu):
         device.synchronize()
-    seconds = time.perf_counter() - start
-    read = f", {records:,} records, {records / seconds:,.0f} records/s" if pipeline.takers else ""
-    note(f"{counted(runs - earlier, 'run')} in {seconds:.2f} s{read}")
-    for reader in pipeline.readers.values():
-        for record in reader.skipped:
-            note(f"skipped {record}: {record.reason}")
+    note(pace.summary(counted(runs - earlier, "run"), records if pipeline.takers else None))
+    list_skipped(pipeline)
     if results and not runs and limit != 0:
         raise DataError("the data ended before the first run did, so there is nothing to save")
     return {name: look_up(workspace.blobs, name) for name in names} if earlier and not last else last
+
+
+def list_skipped(pipeline: Pipeline) -> int:
+    skipped = [record for reader in pipeline.readers.values() for record in reader.skipped]
+    for record in skipped:
+        note(f"skipped {record}: {record.reason}")
+    return len(skipped)
+
+
+def as_rows(values: Mapping[str, Value], one_row: bool, real: int | None = None) -> dict[str, Value]:
+    """Columns for a table: one row, or a row for each index of the first dimension, up to `real`."""
+    columns = {}
+    for name, value in values.items():
+        value = string_array([value]).reshape(()) if isinstance(value, bytes) else move(value, CPU)
+        columns[name] = value if isinstance(value, Ragged) or (value.ndim and not one_row) else value[np.newaxis]
+    if len(set(map(len, columns.values()))) > 1:
+        counts = ", ".join(f'"{name}" has {counted(len(value), "row")}' for name, value in columns.items())
+        raise DataError(f"the blobs do not make one table: {counts}", _SAME_ROWS)
+    return columns if real is None else {name: _first(value, real) for name, value in columns.items()}
+
+
+def _first(value: Value, count: int) -> Value:
+    return value.part(0, min(count, len(value))) if isinstance(value, LoDTensor | TensorList) else value[:count]
+
+
+def _check_rows(names: Sequence[str], joined: Mapping[str, str], suffix: str) -> None:
+    kinds = {"rows": "a row for each record", "samples": "one value for each run", None: "only a last value"}
+    first = {kinds[joined.get(name)]: name for name in reversed(names)}
+    if len(first) > 1:
+        listed = ", and ".join(f'"{name}" has {kind}' for kind, name in first.items())
+        raise DataError(f"a {suffix} file holds one table, but {listed}", _SAME_ROWS)
 
 
 @contextlib.contextmanager

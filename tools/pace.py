@@ -1,0 +1,56 @@
+"""How fast a run went, apart from the time that its kernels took to compile."""
+
+import contextlib
+import time
+from typing import Any
+
+_WORTH_SAYING = 0.1  # of the whole time
+
+
+class Pace(contextlib.ExitStack):
+    """Times from now. With `compiles`, it loads Numba first, as any reader will, and notes when that is at work."""
+
+    def __init__(self, compiles: bool) -> None:
+        super().__init__()
+        self._compiling = self._since = 0.0
+        self._waiting: list[None] = []  # an item for each thread that holds or wants the compiler
+        self._first: float | None = None
+        self._runs = 0
+        if compiles:
+            from numba.core import event
+
+            listener: Any = event.TimingListener()
+            listener.on_start, listener.on_end = self._enter, self._leave
+            self.enter_context(event.install_listener("numba:compiler_lock", listener))
+        self._start = time.perf_counter()
+
+    def _enter(self, event: object) -> None:
+        if not self._waiting:
+            self._since = time.perf_counter()
+        self._waiting.append(None)
+
+    def _leave(self, event: object) -> None:
+        if self._waiting:  # unless it began before this clock did
+            self._waiting.pop()
+            if not self._waiting:
+                self._compiling += time.perf_counter() - self._since
+
+    def ran(self) -> None:
+        self._runs += 1
+        if self._first is None:
+            self._first = time.perf_counter() - self._start - self._compiling
+
+    def summary(self, done: str, records: int | None) -> str:
+        seconds = time.perf_counter() - self._start
+        line = f"{done} in {seconds:.2f} s"
+        if records is None:
+            return line
+        line += "" if done.endswith(("record", "records")) else f", {records:,} records"
+        if self._compiling < _WORTH_SAYING * seconds:
+            line += f", {records / seconds:,.0f} records/s"
+        else:
+            seconds -= self._compiling
+            line += f", {records / seconds:,.0f} records/s without {self._compiling:.2f} s to compile and load kernels"
+        if self._first and self._runs > 2 and self._first > max(1, seconds / 2):  # a GPU's kernels, or a cold disk
+            line += f"; the first batch alone took {self._first:.2f} s"
+        return line

@@ -1,0 +1,104 @@
+"""Reads the names of a model's classes."""
+
+import ast
+import contextlib
+import csv
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from blobflow.proto.errors import DataError
+from blobflow.proto.files import read_bytes
+
+_MOST_BYTES = 16 << 20
+# "7 cat", "7: cat" or "7,cat", and "cat,7" or "cat 7".
+_NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,9})"?(?:\s*[,;:=|]\s*|[.)]?\s+)(?P<name>\S.*)')
+_NUMBER_LAST = re.compile(r'(?P<name>.*?[^\s,;:=|])\s?[\s,;:=|]\s*"?(?P<number>[0-9]{1,9})"?')
+_HEADING = re.compile(
+    r"(?:(?:class|label|category|categorie|name|id|index|idx|number|no|display|synset|description)e?s?[\W_]*)+", re.I
+)
+
+
+def read_class_names(path: Path, count: int) -> list[str]:
+    """One a line, each with or without its number; or a list, or a mapping to or from numbers, in JSON or Python."""
+    if path.is_file() and path.stat().st_size > _MOST_BYTES:
+        raise DataError(f"{path} has more than {_MOST_BYTES:,} bytes, which is too many for names of classes")
+    try:
+        text = read_bytes(path).decode("utf-8-sig").strip()
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise DataError(f"{path} is not UTF-8 text", "save it as UTF-8")
+    structured = path.suffix.lower() == ".json" or text[:1] + text[-1:] in ("[]", "{}")
+    names = _structured(path, text) if structured else _listed(path, text, count)
+    if len(names) != count:
+        raise DataError(
+            f"{path} names {len(names):,} classes, but the model has {count:,}",
+            f'its first is "{names[0][:60]}", and its last "{names[-1][:60]}"' if names else "",
+        )
+    return names
+
+
+def _structured(path: Path, text: str) -> list[str]:
+    value: Any = None
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        try:
+            value = json.loads(text)
+        except ValueError:
+            value = ast.literal_eval(text)  # ImageNet's names go round as a Python dict
+    if isinstance(value, dict):
+        value = value.get("id2label", value)  # a Hugging Face config
+    if isinstance(value, dict):
+        if all(type(item) is int for item in value.values()):
+            return _in_order(path, [(number, str(name)) for name, number in value.items()])
+        if all(re.fullmatch("[0-9]{1,9}", str(key)) for key in value):
+            return _in_order(path, [(int(key), _name(path, item)) for key, item in value.items()])
+    if not isinstance(value, list):
+        raise DataError(f"{path} is not a JSON list of names, or an object that pairs names with numbers")
+    return [_name(path, item) for item in value]
+
+
+def _name(path: Path, item: Any) -> str:
+    parts = item if isinstance(item, list) else [item]  # Keras has a WordNet id and a name
+    if not all(isinstance(part, str | int) for part in parts):
+        raise DataError(f"{path} has {item!r:.60} where a name should be")
+    return " ".join(map(str, parts)).encode(errors="replace").decode()
+
+
+def _listed(path: Path, text: str, count: int) -> list[str]:
+    """The count tells a heading, a comment or a blank line from a name."""
+    lines = [line.strip().rstrip(",;\t ") or line.strip() for line in re.split(r"\r\n?|\n", text)]
+    if len(lines) != count:
+        lines = [line for line in lines if line.strip(",;")]
+    if len(lines) != count:
+        lines = [line for line in lines if not line.startswith("#")]
+    if lines and _HEADING.fullmatch(lines[0].lstrip('",;')):  # even if the count is right: then a name is missing
+        lines = lines[1:]
+    if len(lines) == 1 < count:
+        return [name.strip() for name in next(csv.reader([lines[0][: csv.field_size_limit()]], skipinitialspace=True))]
+    for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
+        matches = [match for line in lines if len(line) < 1000 and (match := pattern.fullmatch(line))]
+        pairs = [(int(match["number"]), _unquoted(match["name"])) for match in matches]
+        # Names may hold numbers of their own, as in "20 mph" or "class 1".
+        own = pattern is _NUMBER_LAST and len({name for _, name in pairs}) == 1
+        if len(matches) == len(lines) and _counts_up([number for number, _ in pairs]) and not own:
+            return _in_order(path, pairs)
+    return list(map(_unquoted, lines))
+
+
+def _unquoted(text: str) -> str:
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+        return text[1:-1].replace(text[0] * 2, text[0]).strip()
+    return text
+
+
+def _counts_up(numbers: list[int]) -> bool:
+    first = min(numbers, default=0)
+    return first in (0, 1) and sorted(numbers) == list(range(first, first + len(numbers)))
+
+
+def _in_order(path: Path, pairs: list[tuple[int, str]]) -> list[str]:
+    if not _counts_up([number for number, _ in pairs]):
+        raise DataError(f"the numbers in {path} do not count up from 0 or 1 without a gap or a repeat")
+    return [name for _, name in sorted(pairs)]

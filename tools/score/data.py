@@ -1,0 +1,107 @@
+"""Opens the data, and decides which field feeds which input and which is the label."""
+
+import contextlib
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+from blobflow.inference import infer
+from blobflow.pipeline import Pipeline, with_arguments
+from blobflow.preprocessing import image_field, is_encoded
+from blobflow.proto.errors import NetError, did_you_mean
+from blobflow.proto.io import net_from
+from blobflow.proto.tensors import STRING
+from blobflow.readers.stores.base import listed, picked
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.workspace import Workspace
+from blobflow.sources import is_net, write_net
+from blobflow.tools.score.request import Request
+
+_LABELS = ("label", "labels", "cls", "class", "target", "targets", "y", "image/class/label")
+_UNNAMED = re.compile(r"field\d+|arr_\d+")
+
+
+class Data:
+    """A net that reads `fields`, to which the caller may add operators before `open`."""
+
+    def __init__(self, workspace: Workspace, request: Request) -> None:
+        self.name, self.workspace = request.data, workspace
+        self._arguments: dict[str, object] = {"on_error": request.on_error} if request.on_error else {}
+        self._by_name = False
+        self.is_net = is_net(request.data, workspace.folder.root)
+        if self.is_net:
+            self.net = net_from(request.data)
+            if [op.type for op in self.net.op].count("CreateReader") != 1 or not self.net.external_output:
+                raise NetError(f"{self.name} is a net, so as --data it needs one CreateReader and external_output")
+            self._arguments |= {"epochs": 1, "shuffle": 0, "last_batch": "partial"}
+            self.net = with_arguments(self.net, {"CreateReader": {**self._arguments, "batch_size": 1}})
+            specs = infer(self.net, root=workspace.folder.root)
+            self.fields = {name: specs[name] for name in picked(self.name, specs, self.net.external_output, "blob")}
+        else:
+            written = write_net(request.data, workspace, [], None, self._arguments)
+            self.net, self.fields = written.net, {field.name: field.batched("N") for field in written.fields}
+            self._by_name = workspace.blobs[self.net.op[0].output[0]].format.by_name
+
+    def open(self, names: Sequence[str], batch_size: int) -> Pipeline:
+        net = with_arguments(self.net, {"CreateReader": {"batch_size": batch_size}})
+        if self._by_name:  # a field that nothing needs may then be missing or vary
+            read = next(op for op in net.op if op.type == "Read")
+            declared = next(var for var in net.var if var.name == read.input[0]).field
+            for i in reversed(range(len(declared))):
+                if declared[i].name not in names:
+                    del declared[i], read.output[i]
+        net.external_output[:] = names
+        return Pipeline(self.workspace, net, names)
+
+    def label(self, request: Request, fed: Collection[str] = ()) -> str | None:
+        """Of fields with no names, the label is the last, if it is one integer and feeds no input."""
+        if request.label is not None:
+            return picked(self.name, self.fields, [request.label])[0]
+        single = [name for name, spec in self.fields.items() if _is_single(spec)]
+        named = [name for usual in _LABELS for name in single if name.lower() == usual]
+        last = list(self.fields)[-1]
+        if not named and fed and _UNNAMED.fullmatch(last) and last in single and last not in fed:
+            return last if self.fields[last].dtype.kind in "iu" else None
+        return next(iter(named), None)
+
+    def match(self, inputs: Mapping[str, Spec], request: Request) -> dict[str, str]:
+        """The field for each input: as the user says, else by name, else where there is no choice."""
+        chosen = {}
+        for name, field in request.inputs:
+            if name not in inputs:
+                hint = did_you_mean(name, inputs, f"the inputs are {listed(inputs)}")
+                raise NetError(f'--input names "{name}", which is not an input that the model needs', hint)
+            chosen[name] = picked(self.name, self.fields, [field])[0]
+        chosen = {name: name for name in inputs if name in self.fields} | chosen
+        left = [name for name in inputs if name not in chosen]
+        taken = {*chosen.values(), *request.keep, self.label(request)}
+        free = {name: spec for name, spec in self.fields.items() if name not in taken}
+        if left and len(free) - len(left) in (0, 1) and all(map(_UNNAMED.fullmatch, free)):
+            if len(free) == len(left) or _is_single(free[list(free)[-1]]):
+                chosen |= dict(zip(left, free, strict=False))
+        elif len(left) == 1 and (field := _only_choice(free, inputs[left[0]], request)):
+            chosen[left[0]] = field
+        for name in (name for name in left if name not in chosen):
+            error = NetError(
+                f'cannot tell which field of {self.name} feeds the input "{name}" ({inputs[name]})',
+                f"say so with --input {name}=FIELD, or give it one value for all records with --feed",
+            )
+            error.details = [f"{field}: {spec}" for field, spec in self.fields.items()]
+            raise error
+        return {name: chosen[name] for name in inputs}
+
+
+def _is_single(spec: Spec) -> bool:
+    return spec.is_known and not spec.ragged and not spec.lod_level and all(dim == 1 for dim in spec.shape[1:])
+
+
+def _only_choice(fields: Mapping[str, Spec], wanted: Spec, request: Request) -> str:
+    takes_images = request.image or request.size or len(wanted.shape or "NCHW") == 4
+    if len(fields) > 1 and takes_images:
+        with contextlib.suppress(NetError):
+            return image_field(fields, None, True)
+    usable = [
+        name
+        for name, spec in fields.items()
+        if (spec.dtype == STRING) == (wanted.dtype == STRING) or (takes_images and is_encoded(spec, True))
+    ]
+    return next(iter(fields)) if len(fields) == 1 else usable[0] if len(usable) == 1 else ""

@@ -1,0 +1,119 @@
+"""What a model takes and gives. Its files rarely say, so forms and batch sizes are tried on the net's own rules."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from blobflow.inference import infer, input_spec
+from blobflow.model import Model
+from blobflow.proto.errors import Error, NetError
+from blobflow.runtime.dims import Dim, is_concrete, product
+from blobflow.runtime.spec import Kind, Spec
+from blobflow.tools.score.feeding import Form
+
+_MOST_RECORDS = 8192  # in a batch: by then Python's cost for each batch is lost in the rest
+_BLOB_BYTES = {"cpu": 32 << 20, "gpu": 256 << 20}  # of the largest blob of a batch
+_GUESSED_BYTES = 1 << 20  # for each record, of a blob whose size only running can tell
+_SIZES_TRIED = 8
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int  # of the batches that the model gets
+    exact: bool  # it takes no other, so the last is padded
+    read: int  # records that are read and written together
+    outputs: dict[
+        str, bool
+    ]  # whether each has a row for each record; if not, `size` is 1 and all of it is the record's
+    specs: dict[str, Spec]
+
+
+class Fitting:
+    """`feeds` are the same for all records."""
+
+    def __init__(self, model: Model, feeds: Mapping[str, Any]) -> None:
+        self._model = model
+        self._given = {**model.inputs, **{name: input_spec(value) for name, value in {**model.params, **feeds}.items()}}
+        self.forms: dict[str, Form] = {}
+        self._stated = next(
+            (s.shape[0] for n, s in model.inputs.items() if n not in feeds and _has_fixed_rows(s)), None
+        )
+
+    def _infer(self, forms: Mapping[str, Form], batch: Dim) -> dict[str, Spec]:
+        return infer(self._model.net, self._given | {name: form.spec(batch) for name, form in forms.items()})
+
+    def problem(self, name: str, form: Form) -> Error | None:
+        """Why the model refuses the form, together with those chosen so far."""
+        try:
+            self._infer({**self.forms, name: form}, self._stated or "N")
+        except Error as error:
+            return error
+        return None
+
+    def choose(self, name: str, forms: Sequence[Form], hint: str) -> Form:
+        for form in forms:
+            if not self.problem(name, form):
+                self.forms[name] = form
+                return form
+        error = NetError(
+            f'the input "{name}" does not take field "{forms[0].field}" as {forms[0].spec("N")}',
+            hint,
+        )
+        error.details = [line for line in str(self.problem(name, forms[0])).splitlines() if "hint: " not in line][:6]
+        raise error
+
+    def batching(self, outputs: Sequence[str], asked: bool, size: int | None, device: str) -> Batching:
+        """An output that sums a batch up, such as a loss, is left out unless it is `asked` for or the only one."""
+        general = self._infer(self.forms, self._stated or "N")
+        moving = [spec for name, spec in general.items() if name not in self._model.params and spec.kind is Kind.TENSOR]
+        fixed: list[Any] = (
+            [self._stated] if self._stated else [spec.shape[0] for spec in moving if _has_fixed_rows(spec)]
+        )
+        usual = max(1, min(_MOST_RECORDS, _BLOB_BYTES[device[:3]] // self._record_bytes(moving)))
+        size = size or 1 << usual.bit_length() - 1
+        if not any(form.varies for form in self.forms.values()):
+            # A size that the model holds may happen to be this one, but cannot also be the next.
+            trials: list[tuple[int, ...]] = [] if self._reshapes_rows(general) else [(size, size + 1)]
+            trials += [(n,) for n in list(dict.fromkeys(fixed))[:_SIZES_TRIED] if n != 1]
+            for sizes in trials:
+                found = [self._with_rows(outputs, n, asked) for n in sizes]
+                if all(found) and found[0] == found[-1]:
+                    read = max(1, size // sizes[0]) * sizes[0]
+                    return Batching(sizes[0], len(sizes) == 1, read, dict.fromkeys(found[0], True), general)
+        single = self._infer(self.forms, 1)
+        return Batching(1, True, size, {name: self._has_rows(single[name], 1) for name in outputs}, single)
+
+    def _reshapes_rows(self, specs: Mapping[str, Spec]) -> bool:
+        """A Reshape to (1, -1) takes any batch, and would let what follows it mix the records."""
+        reshapes = [(specs[op.input[0]], specs[op.output[0]]) for op in self._model.net.op if op.type == "Reshape"]
+        return any((x.shape or ())[:1] == ("N",) and _has_fixed_rows(y) for x, y in reshapes)
+
+    def _record_bytes(self, specs: Sequence[Spec]) -> int:
+        sizes: list[Any] = [
+            product(spec.shape[1:]) * spec.dtype.itemsize
+            if spec.is_known and spec.shape[:1] != (None,) and is_concrete(spec.shape[1:])
+            else _GUESSED_BYTES
+            for spec in specs
+        ]
+        return int(max([1, *sizes]))
+
+    def _has_rows(self, spec: Spec, batch: int) -> bool:
+        if not spec.shape or spec.lod_level or spec.ragged:
+            return False
+        # How many sequences a batch has is not part of its shape. Each run checks this guess.
+        return spec.shape[0] == batch or (spec.shape[0] is None and any(f.lod_level for f in self.forms.values()))
+
+    def _with_rows(self, outputs: Sequence[str], batch: int, asked: bool) -> list[str]:
+        """The outputs to write at this batch size. None, if the model refuses it or some need records one by one."""
+        try:
+            specs = self._infer(self.forms, batch)
+        except Error:
+            return []
+        rows = [name for name in outputs if self._has_rows(specs[name], batch)]
+        others = [specs[name] for name in outputs if name not in rows]
+        summaries = all(spec.is_concrete and spec.is_small and len(spec.shape or ()) < 2 for spec in others)
+        return rows if not others or (summaries and not asked) else []
+
+
+def _has_fixed_rows(spec: Spec) -> bool:
+    return bool(spec.shape) and isinstance(spec.shape[0], int) and spec.shape[0] > 0

@@ -1,0 +1,184 @@
+"""Prepares pictures for a model, as `bf.stream` does, and says how."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from blobflow.model import Model
+from blobflow.pipeline import set_arguments
+from blobflow.preprocessing import add_preprocessing, is_encoded, pixel_statistics, raw_layout
+from blobflow.proto.errors import NetError
+from blobflow.proto.tensors import STRING
+from blobflow.runtime.blobs import freeze
+from blobflow.runtime.spec import Spec
+from blobflow.tools.score.data import Data
+from blobflow.tools.score.feeding import Form, likeliest_first
+from blobflow.tools.score.fitting import Fitting
+from blobflow.tools.score.request import Request
+
+_SIZE = 224
+_USUAL_SIZES = (28, 32, 48, 64, 96, 112, 128, 160, 192, 224, 227, 256, 299, 384, 512)
+_ZOO = re.compile(r"alexnet|caffenet|densenet|googlenet|inception|resnet|shufflenet|squeezenet|vgg|zfnet", re.I)
+_CAFFE_POOLING = 3  # the legacy_pad that Caffe's translator writes
+_SCALE = "--mean and --std are for pixels from 0 to 1"
+
+
+def needs_preparing(field: Spec, wanted: Spec, request: Request) -> bool:
+    """Files do, unless the model decodes them itself. Raw pixels are resized only if an option asks for it."""
+    if field.dtype == STRING:
+        return is_encoded(field, True) and wanted.dtype != STRING
+    asked = request.image or request.size or request.resize
+    return bool(asked and (is_encoded(field, True) or raw_layout(field, True)))
+
+
+def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, request: Request) -> str:
+    """Adds the operators to the data's net, and chooses the input's form."""
+    spec, wanted = data.fields[field], model.inputs[name]
+    encoded = is_encoded(spec, True)
+    if request.color and not encoded:
+        raise NetError(f'--color is for image files, but field "{field}" holds pixels, which stay in their order')
+    if request.resize and request.image == "whole":
+        raise NetError("--resize goes with --image eval, since --image whole crops nothing")
+    as_bytes = _takes_bytes(model, name) and (wanted.dtype == np.uint8 or not (request.mean or request.std))
+    if as_bytes and (request.mean or request.std):
+        raise NetError(f'the input "{name}" takes uint8 pixels as they are, so --mean and --std do not apply')
+    if encoded:
+        channels: list[Any] = [1] if request.color == "gray" else [3] if request.color else [3, 1]
+    else:
+        layout = raw_layout(spec, True)
+        channels = [spec.shape[1 + layout.index("C")] if "C" in layout else 1]
+    dtype = np.dtype(np.uint8) if as_bytes else wanted.dtype if wanted.dtype in ("float16", "float64") else np.float32
+
+    def options(size: tuple[int, int] | None) -> dict[Form, tuple[str, int, tuple[int, int]]]:
+        found: dict[Form, Any] = {}
+        for layout, count, sides in (
+            (layout, count, sides) for count in channels for layout, sides in _sizes(wanted, size)
+        ):
+            shape = (count, *sides) if layout == "CHW" else (*sides, count)
+            # One channel may also come with no dimension of its own, or with all its pixels in a row.
+            for fed in [shape, *([sides, (sides[0] * sides[1],)] if count == 1 else [])]:
+                found.setdefault(Form(field, np.dtype(dtype), fed), (layout, count, sides))
+        return found
+
+    ways = options(request.size)
+    forms = likeliest_first(list(ways), wanted)
+    try:
+        layout, count, size = ways[fitting.choose(name, forms, "")]
+    except NetError as error:
+        fit = [n for n in _USUAL_SIZES if any(not fitting.problem(name, form) for form in options((n, n)))]
+        error.hint = f"it takes --size {' or '.join(map(str, fit[:4]))}" if fit else "check --size and --color"
+        raise
+    if count == 3 and not as_bytes:
+        _check_stated(model, name, request, encoded)
+    color = (request.color or ("gray" if count == 1 else "rgb")) if encoded else None
+    if request.resize and request.resize < max(size):
+        raise NetError(f"--resize must be at least the size, {max(size)}, not {request.resize}")
+    keywords = {"image": "eval", "size": size, "resize": request.resize, "color": color, "image_field": field}
+    keywords |= _statistics(request, count, spec.dtype != np.float32)
+    add_preprocessing(data.net, data.workspace, data.fields, keywords, (None, None))
+    resize, last = data.net.op[-2:]
+    set_arguments(last, {"output_layout": layout} | ({"dtype": "uint8", "mean": 0, "std": 1} if as_bytes else {}))
+    if request.image == "whole":
+        set_arguments(resize, {"shorter": None, "size": size})
+        steps = "resized to {}x{}".format(*size)
+    else:
+        steps = "shorter side to {}, centre {}x{}".format(next(a.i for a in resize.arg if a.name == "shorter"), *size)
+    order = color.upper() if color else "channels as stored"
+    if as_bytes:
+        return f"{steps}, {order}, {layout}, uint8 from 0 to 255"
+    given = {key: value for key, value in keywords.items() if value is not None}
+    used = pixel_statistics(given, count, True)
+    default = [f"--{key}" for key in used if key not in given]
+    origin = f" (ImageNet's {' and '.join(default)})" if default else ""
+    return f"{steps}, {order}, {layout}, {_formula(used['mean'], used['std'], spec.dtype != np.float32)}{origin}"
+
+
+def scaled(form: Form, field: Spec, name: str, request: Request) -> tuple[Form, str]:
+    """Applies --mean and --std to a field that is not resized. Bytes for a float input need them."""
+    bytes_in = field.dtype == np.uint8 and form.dtype.kind == "f"
+    if not (bytes_in or request.mean or request.std):
+        return form, ""
+    if not (request.mean and request.std):
+        raise NetError(
+            f'to feed "{name}" ({form.dtype}) from "{form.field}" ({field.dtype}), give both --mean and --std',
+            f"{_SCALE}: --mean 0 --std 1 feeds that range, and --mean 0 --std 1/255 feeds 0 to 255",
+        )
+    layout = raw_layout(field, True) if not field.lod_level and not form.lod_level else ""
+    axis = layout.find("C")
+    _statistics(request, field.shape[1 + axis] if axis >= 0 else 1, field.dtype == np.uint8)
+    dtype = form.dtype if form.dtype.kind == "f" else np.dtype(np.float32)
+    shape = (-1, *[1] * (len(layout) - axis - 1)) if axis >= 0 else (1,)
+    mean, std = (
+        freeze((np.array(values) * (255 if field.dtype == np.uint8 else 1)).astype(dtype).reshape(shape).copy())
+        for values in (request.mean, request.std)
+    )
+    form = dataclasses.replace(form, dtype=dtype, statistics=(mean, std))
+    return form, _formula(request.mean, request.std, field.dtype == np.uint8)
+
+
+def _sizes(wanted: Spec, given: tuple[int, int] | None) -> list[tuple[str, tuple[int, int]]]:
+    dims: Any = (wanted.shape or ())[1:]
+    stated = {"CHW": dims[1:], "HWC": dims[:2]} if len(dims) == 3 else {"CHW": dims} if len(dims) == 2 else {}
+    layouts = ["HWC", "CHW"] if wanted.layout.endswith("HWC") else ["CHW", "HWC"]
+    return [
+        (layout, given or (sides if all(isinstance(side, int) and side > 1 for side in sides) else (_SIZE, _SIZE)))
+        for layout in layouts
+        for sides in [stated.get(layout, (None, None))]
+    ]
+
+
+def _takes_bytes(model: Model, name: str) -> bool:
+    """A net that begins by casting its input does its own scaling."""
+    dtype = model.inputs[name].dtype
+    casts = any(op.type == "Cast" and name in op.input for op in model.net.op)
+    return bool(dtype == np.uint8) or (dtype is None and casts)
+
+
+def _statistics(request: Request, channels: Any, of_bytes: bool) -> dict[str, Any]:
+    given = {"mean": request.mean, "std": request.std}
+    for key, values in given.items():
+        if values and len(values) not in (1, channels):
+            raise NetError(f"--{key} has {len(values)} values, but needs one, or one for each of {channels} channels")
+        if values and of_bytes and max(values) > 1:
+            raise NetError(
+                f"{_SCALE}, as in bf.stream and torchvision",
+                f"for pixels from 0 to 255, write --{key} {','.join(f'{value:g}/255' for value in values)}"
+                + " (and a divisor of 1 as --std 1/255)" * (key == "mean"),
+            )
+    return given
+
+
+def _check_stated(model: Model, name: str, request: Request, encoded: bool) -> None:
+    """No file says how a model's pictures were prepared, and for Caffe's family the usual way gives nonsense."""
+    missing = [f"--{key}" for key in ("color", "mean", "std")[not encoded :] if getattr(request, key) is None]
+    net = model.net
+    if any(a.name == "legacy_pad" and a.i == _CAFFE_POOLING for op in net.op for a in op.arg):
+        sign = "was translated from Caffe"
+    elif name.startswith("gpu_0/"):
+        sign = "was trained with Caffe2's own image reader"
+    elif name == "data" and (_ZOO.search(net.name) or any(op.type == "LRN" for op in net.op)):
+        sign = "looks like one from the Caffe2 zoo"
+    else:
+        return
+    if missing:
+        error = NetError(
+            f"the model {sign}, so the default pixels would probably give wrong scores: it needs {', '.join(missing)}",
+            "the model's own page says how it was trained",
+        )
+        color = ["--color bgr ", "--color rgb "] if encoded else ["", ""]
+        error.details = [
+            f"BGR from 0 to 255, less a mean, as most of the zoo: {color[0]}--mean 104/255,117/255,123/255 --std 1/255",
+            f"as torchvision: {color[1]}--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225",
+        ]
+        raise error
+
+
+def _formula(mean: Sequence[float], std: Sequence[float], of_bytes: bool) -> str:
+    subtracted, divisor = (",".join(f"{value:.4g}" for value in values) for values in (mean, std))
+    if not of_bytes:
+        return f"(x - {subtracted}) / {divisor}"
+    low, high = (-np.array(mean) / std).min(), ((1 - np.array(mean)) / std).max()
+    return f"(x/255 - {subtracted}) / {divisor}, which is from {low + 0:.3g} to {high:.3g}"

@@ -1,0 +1,50 @@
+"""Rows on standard output: a table on a terminal, and otherwise CSV or lines of JSON."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from blobflow.runtime.values import Ragged, Value
+from blobflow.tools.lines import Csv, json_lines, valid_text
+from blobflow.tools.tables import table_lines
+from blobflow.tools.terminal import note, say
+
+_SHOWN_ROWS = 1000  # a terminal scrolls more than these out of sight
+
+
+class Printed:
+    def __init__(self, as_json: bool) -> None:
+        self.suffix = ".jsonl" if as_json else ".csv"
+        self._lines = json_lines if as_json else Csv().lines
+        self._as_table = sys.stdout.isatty() and not as_json
+        self._rows: list[dict[str, Any]] = []
+        self._count = 0
+
+    def add_rows(self, columns: Mapping[str, Value]) -> None:
+        count = len(columns["source"])
+        if self._as_table:
+            for i in range(min(count, _SHOWN_ROWS - len(self._rows))):
+                self._rows.append({name: _cell(value[i]) for name, value in columns.items()})
+        else:
+            sys.stdout.buffer.write(self._lines(columns))
+            sys.stdout.buffer.flush()
+        self._count += count
+
+    def finish(self) -> None:
+        if self._rows:
+            floats = {name: "{:.4g}".format for name, cell in self._rows[0].items() if type(cell) is float}
+            say("\n".join(table_lines(self._rows, **floats)))
+            if self._count > len(self._rows):
+                note(f"and {self._count - len(self._rows):,} more rows, which -o or a pipe would get")
+
+
+def _cell(sample: Any) -> Any:
+    if isinstance(sample, str | bytes):
+        return valid_text(sample)
+    if isinstance(sample, Ragged):
+        return f"{len(sample)} sequences"
+    if sample.size == 1:
+        return valid_text(sample.item()) if sample.dtype == object else sample.item()
+    return np.array2string(sample.reshape(-1), 1000, precision=4, threshold=8, edgeitems=2, separator=", ")

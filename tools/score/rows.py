@@ -1,0 +1,120 @@
+"""The columns that are written for each record."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from blobflow.proto import NetDef
+from blobflow.proto.errors import DataError, NetError, counted
+from blobflow.proto.tensors import string_array
+from blobflow.runtime.values import Array, Ragged, Value
+from blobflow.tools.score.class_names import read_class_names
+from blobflow.tools.score.ranking import Labels, best
+from blobflow.tools.score.request import Request
+
+_TOP_K = 5
+_SAME_VALUES = ("Alias", "Copy", "Flatten", "Reshape", "Scale", "Squeeze", "ExpandDims", "CopyGPUToCPU")
+
+
+def softmax_blobs(net: NetDef) -> set[str]:
+    found: set[str] = set()
+    for op in net.op:
+        holds = op.type in ("Softmax", "SoftmaxWithLoss") or (op.type in _SAME_VALUES and op.input[0] in found)
+        found.difference_update(op.output)
+        found.update(op.output[:holds])
+    return found
+
+
+class Columns:
+    """Made from the first batch of outputs. With `flat`, each rank has columns of its own, as suits a spreadsheet."""
+
+    def __init__(
+        self,
+        outputs: Mapping[str, Value],
+        softmax: Collection[str],
+        request: Request,
+        folders: Sequence[str],
+        suffix: str,
+    ) -> None:
+        scores = {name: count for name, value in outputs.items() if (count := _classes(value))}
+        likely = {name: count for name, count in scores.items() if name in softmax}
+        usual = _TOP_K if request.classes or (likely and suffix != ".npz") else 0
+        self._k = usual if request.top_k is None else request.top_k
+        self._ranked = (likely or scores) if self._k else {}
+        if not self._ranked and (self._k or request.classes):
+            shapes = ", ".join(f'"{name}" is {_described(value)}' for name, value in outputs.items())
+            raise NetError(
+                f"--top-k and --classes need an output with a score for each class, but {shapes}"
+                if self._k
+                else "--classes names the best classes, and --top-k 0 writes none",
+                "leave them out to write the outputs as they are",
+            )
+        # With several heads, nothing says which one the label and the names belong to.
+        self._main = next(iter(self._ranked)) if len(self._ranked) == 1 else None
+        if request.classes and not self._main:
+            raise NetError(f"--classes could be for any of {', '.join(self._ranked)}", "pick one with --fetch")
+        count = self._ranked[self._main] if self._main else 0
+        names = read_class_names(request.classes, count) if request.classes else []
+        self._labels = Labels(folders if self._main else (), names, count)
+        self._names, self._folders = string_array(list(self._labels.names)), string_array(list(folders))
+        self._flat, self._counted, self._unsound = suffix == ".csv", False, 0
+
+    def of(
+        self, sources: list[str], label: Value, kept: Mapping[str, Value], outputs: Mapping[str, Value]
+    ) -> dict[str, Value]:
+        columns: dict[str, Value] = {"source": string_array(sources)}
+        numbers = None
+        if label is not None:
+            single = not isinstance(label, Ragged) and label.size == len(label)
+            columns["label"] = label = label.reshape(-1) if single else label
+            if single and label.dtype.kind in "iu":
+                columns["label"] = numbers = self._labels.numbers(label)
+                if len(self._folders):
+                    columns["label_name"] = self._folders[label]
+                elif len(self._names):
+                    known = (numbers >= 0) & (numbers < len(self._names))
+                    columns["label_name"] = np.where(known, self._names[np.where(known, numbers, 0)], "")
+        parts = [kept]
+        for name, value in outputs.items():
+            parts.append(self._ranks(name, value, numbers) if name in self._ranked else {name: value})
+        for name, value in (item for part in parts for item in part.items()):
+            while name in columns:  # such as an output named "label"
+                name += "_"
+            columns[name] = value
+        return columns
+
+    def _ranks(self, name: str, value: Value, labels: Array | None) -> dict[str, Value]:
+        if _classes(value) != self._ranked[name]:
+            raise DataError(f'"{name}" had {self._ranked[name]} scores for each record, and is now {_described(value)}')
+        matrix = (value.data if isinstance(value, Ragged) else value).reshape(len(value), -1)
+        classes = best(matrix, min(self._k, matrix.shape[1]))
+        scores = np.take_along_axis(matrix, classes, 1)
+        sound = ~np.isnan(scores[:, 0])
+        self._unsound += len(sound) - int(sound.sum())
+        if name == self._main and labels is not None:
+            self._labels.count(labels, classes, sound)
+            self._counted = True
+        parts = {"class": classes, "name": self._names[classes] if len(self._names) else None, "score": scores}
+        given = {kind: part for kind, part in parts.items() if part is not None}
+        prefix = "" if self._main else f"{name}."
+        if self._flat:
+            ranks = range(classes.shape[1])
+            return {f"{prefix}{kind}_{i + 1}": part[:, i] for i in ranks for kind, part in given.items()}
+        return {prefix + ("classes" if kind == "class" else f"{kind}s"): part for kind, part in given.items()}
+
+    def summary(self) -> list[str]:
+        lines = [f"warning: the scores of {counted(self._unsound, 'record')} hold NaN"] if self._unsound else []
+        return lines + ([self._labels.summary(self._k)] if self._counted else [])
+
+
+def _classes(value: Value) -> int:
+    """How many scores each record has, if it has one list of them, as in (N, C) or (N, C, 1, 1). Else 0."""
+    shapes = set(map(tuple, value.shapes.tolist())) if isinstance(value, Ragged) else {value.shape[1:]}  # type: ignore[attr-defined]
+    shape = shapes.pop()
+    one_list = not shapes and sum(size != 1 for size in shape) == 1 and value.dtype.kind == "f"
+    return math.prod(shape) if one_list else 0
+
+
+def _described(value: Value) -> str:
+    return f"{value.dtype} and ragged" if isinstance(value, Ragged) else f"{value.dtype} {value.shape[1:]} for a record"
