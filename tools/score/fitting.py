@@ -66,14 +66,13 @@ class Fitting:
         """An output that sums a batch up, such as a loss, is left out unless it is `asked` for or the only one."""
         general = self._infer(self.forms, self._stated or "N")
         moving = [spec for name, spec in general.items() if name not in self._model.params and spec.kind is Kind.TENSOR]
-        fixed: list[Any] = (
-            [self._stated] if self._stated else [spec.shape[0] for spec in moving if _has_fixed_rows(spec)]
-        )
+        held = [self._stated] if self._stated else self._held_by_reshapes(general)
+        fixed: list[Any] = held or [spec.shape[0] for spec in moving if _has_fixed_rows(spec) and spec.shape[1:]]
         usual = max(1, min(_MOST_RECORDS, _BLOB_BYTES[device[:3]] // self._record_bytes(moving)))
         size = size or 1 << usual.bit_length() - 1
         if not any(form.varies for form in self.forms.values()):
             # A size that the model holds may happen to be this one, but cannot also be the next.
-            trials: list[tuple[int, ...]] = [] if self._reshapes_rows(general) else [(size, size + 1)]
+            trials: list[tuple[int, ...]] = [] if held else [(size, size + 1)]
             trials += [(n,) for n in list(dict.fromkeys(fixed))[:_SIZES_TRIED] if n != 1]
             for sizes in trials:
                 found = [self._with_rows(outputs, n, asked) for n in sizes]
@@ -83,14 +82,14 @@ class Fitting:
         single = self._infer(self.forms, 1)
         return Batching(1, True, size, {name: self._has_rows(single[name], 1) for name in outputs}, single)
 
-    def _reshapes_rows(self, specs: Mapping[str, Spec]) -> bool:
+    def _held_by_reshapes(self, specs: Mapping[str, Spec]) -> list[Any]:
         """A Reshape to (1, -1) takes any batch, and would let what follows it mix the records."""
         reshapes = [(specs[op.input[0]], specs[op.output[0]]) for op in self._model.net.op if op.type == "Reshape"]
-        return any((x.shape or ())[:1] == ("N",) and _has_fixed_rows(y) for x, y in reshapes)
+        return [y.shape[0] for x, y in reshapes if (x.shape or ())[:1] == ("N",) and _has_fixed_rows(y)]
 
     def _record_bytes(self, specs: Sequence[Spec]) -> int:
         sizes: list[Any] = [
-            product(spec.shape[1:]) * spec.dtype.itemsize
+            product([*spec.shape[1:], spec.dtype.itemsize])
             if spec.is_known and spec.shape[:1] != (None,) and is_concrete(spec.shape[1:])
             else _GUESSED_BYTES
             for spec in specs
