@@ -76,19 +76,25 @@ class Pipeline:
 
     def step_to(self, deliver: Callable[[list[Value], list[Rows]], T]) -> T:
         """What `deliver` makes of those. If it is interrupted, the records go back to their readers."""
-        context = self.workspace.context()
+        executor, context = self.executor, self.workspace.context()
 
         def finish(env: list[Value]) -> T | None:
             if context.ended and self._to_the_end:
                 return None
-            values = self.executor.results(env, context.blobs, self._outputs)
+            values = executor.results(env, context.blobs, self._outputs)
             for name, value in zip(self._outputs, values, strict=True):
                 if isinstance(value, Handle):
                     raise NetError(f'output "{name}" is a {value.spec.kind}, which has no value to give')
             return deliver(values, list(context.taken.values()))
 
-        result: T = self.executor.run(context, finish)
+        result: T = executor.run(context, finish)
         if context.ended and self._to_the_end:
             self.workspace.context()  # raises if it was closing that ended the data
             raise EndOfData("the net's data has ended")
         return result
+
+    def release(self) -> None:
+        """Once the workspace is closed: drops all that holds a file or a buffer."""
+        vars(self).update(executor=None, graph=None, specs=[], takers=[], sources=dict.fromkeys(self.sources))
+        for reader in self.readers.values():
+            reader.release()

@@ -1,16 +1,18 @@
 """`bf.stream`: a net's outputs, batch after batch."""
 
 import inspect
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from blobflow.loader_workers import refuse_shared_copy
 from blobflow.outputs import converter, decoded
 from blobflow.pipeline import Pipeline
 from blobflow.preprocessing import KEYWORDS
-from blobflow.proto.errors import DataError, EndOfData, Error, NetError, Unsupported, did_you_mean
+from blobflow.proto.errors import Closed, DataError, EndOfData, Error, NetError, Unsupported, did_you_mean
 from blobflow.proto.files import PathLike
 from blobflow.readers.batch import Rows, Skipped
 from blobflow.readers.file_reader import FileReader
@@ -19,6 +21,8 @@ from blobflow.runtime.devices import CPU, get_device, hand_out, move
 from blobflow.runtime.passes.aliases import exclusive_values
 from blobflow.runtime.registry import find
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Value
+from blobflow.runtime.waiting import Cancelled, Flag, cancel_flags, current_team, run_in
 from blobflow.runtime.workspace import Workspace
 from blobflow.sharding import Unstated
 from blobflow.sources import Asked
@@ -114,10 +118,16 @@ class Stream:
         self._in_place = not any(reader.at_end for reader in self._files.values())
         self._ended = False
         self._loop: object = None
-        self._close = weakref.finalize(self, workspace.close if closes_workspace else _nothing)
+        self._closes_workspace, self._closed, self._process = closes_workspace, Flag(), os.getpid()
+        if closes_workspace:
+            weakref.finalize(self, workspace.close)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self.workspace.context()  # raises if it is closed
+        if self._closed.is_set:
+            raise Closed("the stream is closed")
+        self.workspace.context()  # raises if that is
+        if self._process != os.getpid():
+            refuse_shared_copy()
         if self._ended and len(self._files) < len(self.pipeline.sources):
             raise Unsupported("the stream has ended, and only a CreateReader on files has a second epoch")
         if not self._in_place:
@@ -131,10 +141,26 @@ class Stream:
         if loop is not self._loop:
             raise Error("this loop over the stream was ended by a newer one, or by a change of position")
         try:
-            values, taken = self.pipeline.step()
+            if self._closes_workspace:
+                return self.pipeline.step_to(self._batch)
+            return self._borrowed_step()
         except EndOfData:
             self._ended = True
             raise StopIteration from None
+
+    def _borrowed_step(self) -> dict[str, Any]:
+        """The workspace stays open, so closing the stream cancels the run instead."""
+        try:
+            if not self._closed.is_set:
+                return run_in(
+                    current_team(), (*cancel_flags(), self._closed), lambda: self.pipeline.step_to(self._batch)
+                )
+        except Cancelled:
+            if not self._closed.is_set:
+                raise
+        raise Closed("the stream is closed")
+
+    def _batch(self, values: list[Value], taken: list[Rows]) -> dict[str, Any]:
         batch = {}
         for (name, copy, device), value in zip(self._outputs, values, strict=True):
             batch[name] = hand_out(move(value, device) if device and type(value) is np.ndarray else value, copy)
@@ -226,17 +252,16 @@ class Stream:
 
     def close(self) -> None:
         """Ends its threads and releases its files and buffers. Batches already delivered stay valid."""
-        self._close()
+        self._closed.is_set = True
+        if self._closes_workspace:
+            self.workspace.close()
+            self.pipeline.release()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-
-def _nothing() -> None:
-    pass
 
 
 class _Loop:

@@ -93,6 +93,10 @@ class Reader(Handle):
     def close(self) -> None:
         self._closed = True
 
+    def release(self) -> None:
+        """Closes it, and lets go of what it reads even if it is itself kept."""
+        self.close()
+
     def _check_open(self) -> None:
         if self._closed:
             raise Closed(f"the reader of {self.name} is closed")

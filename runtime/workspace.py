@@ -1,10 +1,10 @@
 """Named blobs, and the nets that run on them."""
 
 import os
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -22,6 +22,7 @@ from blobflow.runtime.devices import Gpu, device_name, get_device
 from blobflow.runtime.executors.interpreter import Discarded, Interpreter, Settings, look_up
 from blobflow.runtime.executors.program import Program
 from blobflow.runtime.folder import Folder
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.plan import run_plan
 from blobflow.runtime.rewrites import REWRITES
@@ -67,10 +68,9 @@ class Workspace:
         self.blobs: Blobs = {}
         self._executor_type = Program if optimize else Interpreter
         self._executors: OrderedDict[tuple[bytes, frozenset[str] | None], Interpreter] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         this = weakref.proxy(self)  # without a cycle, dropping the workspace ends its readers' threads at once
         self._shared = Shared(lambda net: this.executor(net), seed)
-        self._closed = False
 
     def feed(self, name: str, value: Any, lod: Sequence[Sequence[int]] | None = None) -> None:
         """Puts a copy of an array, `bytes` or a list of `bytes` in a blob. `lod` is a list of offset lists."""
@@ -106,11 +106,15 @@ class Workspace:
                     look_up(self.blobs, name, executor.graph.written)  # before any record is used up
             if not iterations:
                 self.executor_for(executor.graph, ()).open_handles(self.context())
-            for _ in range(iterations):
-                env = executor.run(self.context())
-            if names is not None and iterations:
-                return dict(zip(names, map(_fetched, names, executor.results(env, self.blobs, names)), strict=True))
+            for _ in range(iterations - 1):
+                executor.run(self.context())
+            if iterations:
+                deliver = _nothing if names is None else partial(self._results, executor, names)
+                return executor.run(self.context(), deliver)  # type: ignore[no-any-return]
         return None if names is None else {name: self.fetch(name) for name in names}
+
+    def _results(self, executor: Interpreter, names: list[str], env: list[Value]) -> dict[str, Any]:
+        return dict(zip(names, map(_fetched, names, executor.results(env, self.blobs, names)), strict=True))
 
     def fetch(self, name: str) -> Any:
         """A copy of a blob on the host. For a LoD tensor these are its rows; `lod` gives the offsets."""
@@ -131,12 +135,14 @@ class Workspace:
 
     def close(self) -> None:
         """Closes every queue and reader, which wakes whoever waits on them, and drops the blobs."""
-        self._closed = True
-        for handle in list(self._shared.handles):
+        with self._shared.lock:
+            self._shared.closed, handles = True, list(self._shared.handles)
+        for handle in handles:
             handle.close()
         self.blobs.clear()
         self._shared.kept_handles.clear()
-        self._executors.clear()
+        with self._lock:
+            self._executors.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -180,8 +186,12 @@ class Workspace:
         return value
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self._shared.closed:
             raise Closed("the workspace is closed")
+
+
+def _nothing(env: list[Value]) -> None:
+    pass
 
 
 def _fetched(name: str, value: Value) -> Any:

@@ -178,7 +178,7 @@ def _making_handle(inner: Call, node: Node) -> Call:
         results = inner(context, arguments)
         for name, result in zip(names, results, strict=False):
             if isinstance(result, Handle):
-                context.shared.handles.add(result)
+                context.shared.adopt(result)
                 if op.makes_handle:
                     result.origin = origin
                     context.blobs[name] = result
