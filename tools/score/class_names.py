@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from blobflow.proto.errors import DataError
-from blobflow.proto.files import read_bytes
 
-_MOST_BYTES = 16 << 20
+_MOST_CHARACTERS = 16 << 20
 # "7 cat", "7: cat" or "7,cat", and "cat,7" or "cat 7".
 _NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,9})"?(?:\s*[,;:=|]\s*|[.)]?\s+)(?P<name>\S.*)')
 _NUMBER_LAST = re.compile(r'(?P<name>.*?[^\s,;:=|])\s?[\s,;:=|]\s*"?(?P<number>[0-9]{1,9})"?')
@@ -22,14 +21,16 @@ _HEADING = re.compile(
 
 def read_class_names(path: Path, count: int) -> list[str]:
     """One a line, each with or without its number; or a list, or a mapping to or from numbers, in JSON or Python."""
-    if path.is_file() and path.stat().st_size > _MOST_BYTES:
-        raise DataError(f"{path} has more than {_MOST_BYTES:,} bytes, which is too many for names of classes")
     try:
-        text = read_bytes(path).decode("utf-8-sig").strip()
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS + 1)
+    except OSError as error:
+        raise DataError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise DataError(f"{path} is not UTF-8 text", "save it as UTF-8")
+        raise DataError(f"{path} is not UTF-8 text", "save it as UTF-8") from None
+    if len(text) > _MOST_CHARACTERS:
+        raise DataError(f"{path} has more than {_MOST_CHARACTERS:,} characters, too many for the names of classes")
+    text = text.strip()
     structured = path.suffix.lower() == ".json" or text[:1] + text[-1:] in ("[]", "{}")
     names = _structured(path, text) if structured else _listed(path, text, count)
     if len(names) != count:
@@ -68,7 +69,7 @@ def _name(path: Path, item: Any) -> str:
 
 def _listed(path: Path, text: str, count: int) -> list[str]:
     """The count tells a heading, a comment or a blank line from a name."""
-    lines = [line.strip().rstrip(",;\t ") or line.strip() for line in re.split(r"\r\n?|\n", text)]
+    lines = [line.strip().rstrip(",;\t ") or line.strip() for line in text.split("\n")]
     if len(lines) != count:
         lines = [line for line in lines if line.strip(",;")]
     if len(lines) != count:
