@@ -11,7 +11,7 @@ from blobflow.pipeline import Pipeline, with_arguments
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, NetError
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.reader import ALWAYS_SKIPPABLE
+from blobflow.readers.skipping import ALWAYS_SKIPPABLE
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.per_sample import raise_named
 from blobflow.runtime.work import BadSample

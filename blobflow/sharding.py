@@ -5,7 +5,7 @@ from typing import Any
 
 from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError
-from blobflow.runtime.launchers import current_job
+from blobflow.runtime.launchers import Job, current_job
 
 _ARGUMENTS = ("num_shards", "shard_id")
 
@@ -14,7 +14,7 @@ class Unstated:
     """`shard=` was not given, which differs from None."""
 
 
-def shard_arguments(shard: object, net: NetDef, keywords: Mapping[str, Any]) -> dict[str, int]:
+def shard_arguments(shard: object, net: NetDef, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that shard this net, if it needs any beyond its own and the keywords."""
     if shard is None:
         return {}
@@ -25,11 +25,22 @@ def shard_arguments(shard: object, net: NetDef, keywords: Mapping[str, Any]) -> 
         if given:
             raise NetError(f'shard="auto" sets {given[0]} itself, so give only one of the two')
         job = current_job()
-        return {"num_shards": job.size, "shard_id": job.rank} if job else {}
+        return {"num_shards": job.size, "shard_id": job.rank, **_in_step(job, net, keywords)} if job else {}
     in_net = any(argument.name == "num_shards" for op in net.op for argument in op.arg)
-    if not ("num_shards" in given or in_net) and (job := current_job()) and job.size > 1:
+    job = current_job()
+    if job is None or job.size == 1:
+        return {}
+    if not ("num_shards" in given or in_net):
         raise NetError(
             f"this is one of {job.size} processes ({job.variable} says so), and each would read the same records",
             'give shard="auto" to split the data between them, or shard=None for each to read all of it',
         )
-    return {}
+    return _in_step(job, net, keywords)
+
+
+def _in_step(job: Job, net: NetDef, keywords: Mapping[str, Any]) -> dict[str, str]:
+    """A process with one batch more than the others would wait for their gradients for ever."""
+    readers = [op for op in net.op if op.type == "CreateReader"]
+    stated = {argument.name: argument.i for op in readers for argument in op.arg} | dict(keywords)
+    has_batches = (readers or not net.op) and stated.get("batch_size") != 0
+    return {"last_batch": "even"} if job.size > 1 and has_batches and stated.get("last_batch") is None else {}

@@ -93,7 +93,9 @@ class CreateReader(MakesHandle):
     shuffle: bool = arg(default=False, doc="A new order in every epoch.")
     seed: int = arg(default=0, doc="Decides the order. All shards need the same one.")
     epochs: int = arg(default=1, ge=0, doc="Passes over the data until the end. 0 is endless.")
-    last_batch: Literal["partial", "drop", "pad"] = arg(default="partial", doc="What becomes of a short last batch.")
+    last_batch: Literal["partial", "even", "drop", "pad"] = arg(
+        default="partial", doc="What becomes of a short last batch."
+    )
     num_shards: int = arg(default=1, ge=1, doc="Split each epoch between this many readers.")
     shard_id: int = arg(default=0, ge=0, doc="The shard to read.")
     on_error: Literal["raise", "skip"] = arg(default="raise", doc="What a bad record does.")

@@ -1,6 +1,5 @@
 """The reader of a store: epochs, shuffling, shards, and a position that can be saved."""
 
-import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,9 +12,10 @@ from blobflow.readers.batch import Batch, Skipped
 from blobflow.readers.loading import Loader
 from blobflow.readers.order import Epochs
 from blobflow.readers.prefetch import Prefetcher
-from blobflow.readers.reader import ALWAYS_SKIPPABLE, Options, Reader, Undo
+from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.readers.records.base import Fields, RecordFormat
 from blobflow.readers.selection import Selection
+from blobflow.readers.skipping import SkipList
 from blobflow.readers.stores.base import Store
 from blobflow.runtime.devices import Device
 from blobflow.runtime.stage import BoundStage
@@ -57,7 +57,7 @@ class FileReader(Reader):
         self._first_epoch = 0  # of the passes that it is now making
         self._position = 0  # the number of the next batch
         self._returned: list[int] = []  # batches given back after another thread had taken a later one
-        self._bad_in_epoch: tuple[int, set[int]] = 0, set()
+        self._skipped_in_epoch: tuple[int, SkipList] | None = None
 
     def _batches_of(self, order: Epochs) -> int:
         if not (order.batches or self.options.epochs):
@@ -97,7 +97,7 @@ class FileReader(Reader):
                     raise EndOfData(f"{self.name} has no more records", "reset the reader for another pass")
                 batch = (self._prefetcher or self._start()).get(number, device, stage)
                 if batch.skipped:
-                    self._note_skipped(batch.skipped, len(self.store))
+                    self._skipped.add(batch.skipped, len(self.store))
                     self._check_share(batch.skipped, number // self._per_epoch)
                 undo.append(partial(self._give_back, number))
                 if self._returned:
@@ -109,17 +109,9 @@ class FileReader(Reader):
 
     def _check_share(self, records: Sequence[Skipped], epoch: int) -> None:
         """One of many shards may never meet 1% of all the records, so it also judges them by its part of an epoch."""
-        if self._bad_in_epoch[0] != epoch:
-            self._bad_in_epoch = epoch, set()
-        bad, share = self._bad_in_epoch[1], len(self.store) // self.options.num_shards
-        bad.update(record.number for record in records)
-        # Six standard deviations, so that no unlucky shuffle stops a job whose data is within the limit.
-        if len(bad) > max(ALWAYS_SKIPPABLE, share / 100 + 6 * math.sqrt(share / 100)):
-            raise DataError(
-                f"{self.name} has too many bad records to skip: {len(bad)} of the {share} in shard "
-                f"{self.options.shard_id}. The last is {records[-1]}: {records[-1].reason}",
-                "on_error: skip allows 1% of the records",
-            )
+        if self._skipped_in_epoch is None or self._skipped_in_epoch[0] != epoch:
+            self._skipped_in_epoch = epoch, SkipList(f"shard {self.options.shard_id} of {self.name}")
+        self._skipped_in_epoch[1].add(records, len(self.store) // self.options.num_shards, is_sample=True)
 
     def _give_back(self, number: int) -> None:
         with self._lock:

@@ -89,12 +89,12 @@ class QueueReader(Reader):
             except (BadRecord, BadSample) as bad:
                 row = min(bad.row, len(keys) - 1)  # padding repeats the last
                 source = backlog.source(keys[row])
-                left_out.append(record := skipped(bad.error, source, len(self._skipped)))
+                left_out.append(record := skipped(bad.error, source, len(self._skipped.records)))
                 backlog.remove_at(row)
                 if self.options.on_error != "skip":
                     raise_named(bad.error, source)
-                self._skipped[record.number] = record  # before any call, which an interrupt could end
-                self._note_skipped([record], backlog.seen)
+                self._skipped.records[record.number] = record  # before any call, which an interrupt could end
+                self._skipped.add([record], backlog.seen)
                 records, keys = backlog.front(len(records) - 1)
             else:
                 backlog.hand_over(records, keys, undo)

@@ -1,21 +1,19 @@
 """What all readers share: their options, their fields and their count of skipped records."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from blobflow.proto.errors import Closed, DataError
+from blobflow.proto.errors import Closed
 from blobflow.readers.batch import Batch, Skipped
 from blobflow.readers.records.base import Fields, completed
+from blobflow.readers.skipping import SkipList
 from blobflow.runtime.devices import Device
 from blobflow.runtime.dims import Dim
 from blobflow.runtime.interrupts import Undo as Undo
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.values import Handle
-
-ALWAYS_SKIPPABLE = 10  # records; beyond that, one in a hundred
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Options:
         """The first dimension of every batch, if they all have the same; 0 for unbatched."""
         return (
             self.batch_size
-            if not self.batch_size or (self.last_batch != "partial" and self.on_error == "raise")
+            if not self.batch_size or (self.last_batch in ("drop", "pad") and self.on_error == "raise")
             else "N"
         )
 
@@ -52,7 +50,7 @@ class Reader(Handle):
     def __init__(self, name: str, options: Options, fields: Fields | None) -> None:
         super().__init__()
         self.name, self.options, self.fields = name, options, fields
-        self._skipped: dict[int, Skipped] = {}
+        self._skipped = SkipList(name)
         self._version = 0
         self._declared: Fields | None = None
         self._closed = False
@@ -68,7 +66,7 @@ class Reader(Handle):
     @property
     def skipped(self) -> list[Skipped]:
         """The records left out so far under `on_error: skip`, each once."""
-        return list(self._skipped.values())
+        return list(self._skipped.records.values())
 
     def declare(self, declared: Fields | None) -> None:
         """Takes the fields that a reading net declares, which need not be the net that made the reader."""
@@ -100,12 +98,3 @@ class Reader(Handle):
     def _check_open(self) -> None:
         if self._closed:
             raise Closed(f"the reader of {self.name} is closed")
-
-    def _note_skipped(self, records: Sequence[Skipped], out_of: int) -> None:
-        self._skipped.update((record.number, record) for record in records)
-        if len(self._skipped) > max(ALWAYS_SKIPPABLE, out_of // 100):
-            raise DataError(
-                f"{self.name} has too many bad records to skip: {len(self._skipped)} of {out_of} so far. "
-                f"The last is {records[-1]}: {records[-1].reason}",
-                f"on_error: skip allows 1% of the records, or {ALWAYS_SKIPPABLE} if that is more",
-            )

@@ -1,15 +1,87 @@
 """What keeps the processes of a job in step, with each rank played in this process."""
 
+import itertools
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import blobflow as bf
 from blobflow.runtime import devices, launchers
 from support.data_sets import example, framed, rows, saved
+from support.databases import reading
+from support.images import encoded, picture
 
 
 def records(path, count, bad=()):
     return saved(path / "a.tfrecord", b"".join(framed(b"\xff") if i in bad else example(i=i) for i in range(count)))
+
+
+def ranks(monkeypatch, size, source, /, **keywords):
+    monkeypatch.setenv("WORLD_SIZE", str(size))
+    for rank in range(size):
+        monkeypatch.setenv("RANK", str(rank))
+        yield bf.stream(source, shard="auto", **keywords)
+
+
+@given(
+    count=st.integers(0, 40),
+    batch_size=st.integers(1, 6),
+    size=st.integers(2, 5),
+    shuffle=st.booleans(),
+    prefetch=st.sampled_from([None, 0]),
+    stop=st.integers(0, 40),
+)
+def test_ranks_get_equally_many_batches_and_resume_from_one_state(monkeypatch, count, size, stop, **keywords):
+    data = {"i": np.arange(count)}
+    streams = list(ranks(monkeypatch, size, data, epochs=2, **keywords))
+    whole = [[batch["i"].tolist() for batch in stream] for stream in streams]
+    assert {*map(len, whole), *map(len, streams)} == {2 * -(-count // (size * keywords["batch_size"]))}
+    assert sorted(i for rank in whole for batch in rank[: len(rank) // 2] for i in batch) == list(range(count))
+    lengths = [len(batch) for rank in whole for batch in rank]
+    assert all(length <= keywords["batch_size"] for length in lengths)
+    assert all(lengths) or keywords["batch_size"] == 1 or count < size
+
+    streams[0].set_epoch(0)
+    list(itertools.islice(streams[0], min(stop, len(whole[0]))))
+    state = streams[0].state_dict()
+    for stream, batches in zip(streams, whole, strict=True):
+        stream.load_state_dict(state)
+        assert [batch["i"].tolist() for batch in stream] == batches[stop:]
+
+
+def test_stated_shards_and_nets_keep_in_step_unless_last_batch_is_stated(monkeypatch, tmp_path):
+    path = records(tmp_path, 9)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+
+    def sizes(source, **keywords):
+        return [len(batch["i"]) for batch in bf.stream(source, batch_size=4, **keywords)]
+
+    assert sizes(path, num_shards=2) == sizes(reading(path, fields="i"), shard="auto") == [2, 2]
+    assert sizes(reading(path, fields="i", num_shards=2)) == [2, 2]
+    assert sizes(path, shard="auto", last_batch="partial") == [4]
+    assert sizes(reading(path, fields="i", last_batch="partial"), shard="auto") == [4]
+    assert len(list(bf.stream(path, shard="auto", batch_size=0))) == 4
+    state = bf.stream(path, shard="auto", batch_size=4).state_dict()
+    with pytest.raises(bf.DataError, match="another last_batch"):
+        bf.stream(path, shard="auto", batch_size=4, last_batch="partial").load_state_dict(state)
+
+
+@pytest.mark.parametrize("keywords", [{"image": "train", "size": 8}, {"image": "decode"}, {"cache": 1}], ids=str)
+def test_a_rank_with_no_record_gets_an_empty_batch(monkeypatch, tmp_path, device, keywords):
+    saved(tmp_path / "cat" / "a.jpg", encoded(picture(0)))
+    streams = ranks(monkeypatch, 2, tmp_path, device=device, **keywords)
+    assert [[(len(b["image"]), len(b["label"])) for b in stream] for stream in streams] == [[(0, 0)], [(1, 1)]]
+
+
+def test_a_batch_that_skipping_empties_gives_pytorch_zero_gradients(tmp_path):
+    torch = pytest.importorskip("torch")
+    _, empty = bf.stream(records(tmp_path, 5, bad=[4]), batch_size=4, on_error="skip", output="torch")
+    layer = torch.nn.Linear(1, 5)
+    torch.nn.functional.cross_entropy(layer(empty["i"][:, None].float()), empty["i"]).backward()
+    assert len(empty["i"]) == 0 and not layer.weight.grad.any() and not layer.bias.grad.any()
 
 
 def test_padding_does_not_repeat_a_bad_record(tmp_path):
@@ -34,7 +106,7 @@ def test_no_shuffle_takes_a_shard_past_the_limit_of_data_within_it(tmp_path):
 
 def test_one_of_many_shards_notices_that_much_is_bad(tmp_path):
     stream = bf.stream(records(tmp_path, 3000, bad=range(1, 3000, 5)), on_error="skip", num_shards=30, shard_id=7)
-    with pytest.raises(bf.DataError, match="too many bad records to skip: 13 of the 100 in shard 7.* at record 761"):
+    with pytest.raises(bf.DataError, match="shard 7 of .* too many bad records to skip: 13 of 100.* record 761"):
         list(stream)
 
 
