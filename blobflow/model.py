@@ -15,6 +15,7 @@ from blobflow.importers import Parts, import_model
 from blobflow.importers.fed_records import with_fed_records
 from blobflow.importers.finding import SAVED_MODEL
 from blobflow.importers.predictor import export_predictor
+from blobflow.model_columns import as_feed, input_columns, with_results
 from blobflow.model_specs import input_specs
 from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import NetDef
@@ -52,9 +53,7 @@ def load(
 
     `inputs` names the blobs to feed, in place of the guess. `name` picks one of a database's several exports.
     """
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise DataError(f"a model is loaded from a path, not from {path!r:.60}")
-    return Model(import_model(Path(path), inputs, name), device, precision)
+    return Model(path, device, precision, inputs=inputs, name=name)
 
 
 class _Fetch(NamedTuple):
@@ -67,10 +66,20 @@ class _Fetch(NamedTuple):
 class Model:
     """Every run starts from the same parameters, so any number of threads may run it at once.
 
+    It takes `load`'s arguments, and is called on a batch of columns, so it can be the class of Ray's `map_batches`.
     `net` is a copy to look at: editing it does not change the model.
     """
 
-    def __init__(self, parts: Parts, device: object = None, precision: Precision = "float32") -> None:
+    def __init__(
+        self,
+        source: "PathLike | Model | Parts",
+        device: object = None,
+        precision: Precision = "float32",
+        *,
+        inputs: Sequence[str] | None = None,
+        name: str | None = None,
+    ) -> None:
+        parts = _parts_of(source, inputs, name)
         self._device = None if device is None else str(device)  # as it was asked for, for another machine
         self._workspace = Workspace(device, parts.root, precision=precision, sealed=True)
         serialized = parts.net.SerializeToString()
@@ -129,12 +138,29 @@ class Model:
         Feeds for all the outputs of a `Read` stand in for a record of the model's queue, which is left as it is.
         A GPU feed is read as if on its library's current stream, and the host does not wait.
         """
+        return self._run(feeds, lod, fetch, False)
+
+    def __call__(
+        self, batch: Mapping[str, Any], columns: Mapping[str, str] | None = None, fetch: Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        """The batch with the results in place of the columns that were fed. `columns` maps inputs to columns."""
+        chosen = input_columns(self.inputs, batch, columns or {})
+        feeds = {name: as_feed(name, batch[column], self.inputs.get(name)) for name, column in chosen.items()}
+        return with_results(batch, chosen.values(), self._run(feeds, None, fetch, True))
+
+    def _run(
+        self,
+        feeds: Mapping[str, Any],
+        lod: Mapping[str, Sequence[Sequence[int]]] | None,
+        fetch: Iterable[str] | None,
+        keeps_lod: bool,
+    ) -> dict[str, Any]:
         names = None if fetch is None else (fetch,) if isinstance(fetch, str) else tuple(fetch)
         executor, results = self._fetches.get(names) or self._prepare(names)
         is_mapping = type(feeds) is dict or isinstance(feeds, Mapping)
         if not (is_mapping and self._feedable.issuperset(feeds) and self._parts.inputs.keys() <= feeds.keys()):
             if is_mapping and self._fed_parts and (feeds.keys() - self._feedable) & self._fed_parts.inputs.keys():
-                return self._fed.run(feeds, lod, names)
+                return self._fed._run(feeds, lod, names, keeps_lod)
             raise self._wrong_names(feeds)
         if lod is not None and not (isinstance(lod, Mapping) and lod.keys() <= feeds.keys()):
             raise NetError("lod must map names of feeds to their lists of offsets", 'such as {"words": [[0, 2, 5]]}')
@@ -156,7 +182,7 @@ class Model:
         fetched = {}
         for name, number, copy in results:
             value = None if number is None else env[number]
-            fetched[name] = _delivered(name, look_up(blobs, name) if value is None else value, copy, target)
+            fetched[name] = _delivered(name, look_up(blobs, name) if value is None else value, copy, target, keeps_lod)
         return fetched
 
     def queue(self, name: str | None = None) -> BlobsQueue:
@@ -263,6 +289,14 @@ class Model:
         return None
 
 
+def _parts_of(source: object, inputs: Sequence[str] | None, name: str | None) -> Parts:
+    if isinstance(source, Model | Parts) and inputs is None and name is None:
+        return source._parts if isinstance(source, Model) else source
+    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+        raise DataError(f"a model is loaded from a path, not from {source!r:.60}")
+    return import_model(Path(source), inputs, name)
+
+
 def _last_results(graph: Graph) -> list[str]:
     """What the net computes and does not read, without the side results of operators whose main one it reads."""
     return [
@@ -282,8 +316,8 @@ def _snapshot(name: str, value: Any, lod: Sequence[Sequence[int]] | None) -> Val
         raise
 
 
-def _delivered(name: str, value: Value, copy: bool, target: Device) -> Any:
-    if isinstance(value, LoDTensor):
+def _delivered(name: str, value: Value, copy: bool, target: Device, keeps_lod: bool) -> Any:
+    if isinstance(value, LoDTensor) and not keeps_lod:
         value = value.data
     elif isinstance(value, Handle):
         raise DTypeError(f'blob "{name}" is a {value.spec.kind}, which has no value to fetch')

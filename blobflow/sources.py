@@ -29,8 +29,10 @@ Asked: TypeAlias = str | Mapping[str, Any] | Field | FieldDef  # a field's name,
 _NET_SUFFIXES = (".pbtxt", ".pb", ".prototxt", ".textproto", ".txtpb")
 
 
-def is_net(source: object, root: Path) -> bool:
+def is_net(source: object, root: Path, db: object = None, db_type: str | None = None) -> bool:
     """A path is a net's unless it is a folder, a glob, or a file that is known to be a data set."""
+    if db_type is not None and db is None:  # on its own it says that a path is a data set's, whatever it looks like
+        return isinstance(source, NetDef | bytes)
     if not isinstance(source, str | os.PathLike):
         return isinstance(source, NetDef | bytes) or hasattr(source, "to_proto")
     name = os.fspath(source)

@@ -57,9 +57,7 @@ def prepare(source: Any, workspace: Workspace, request: Request) -> Prepared:
     if fields is not None and (isinstance(fields, str | Mapping) or not hasattr(fields, "__iter__")):
         fields = [fields]
     asked = None if fields is None else list({d.name: d for d in map(declaration_of, fields)}.values())
-    # A `db_type` on its own says that a path is a data set's, whatever it looks like.
-    told = request.db_type is not None and request.db is None and not isinstance(source, NetDef | bytes)
-    if not told and is_net(source, workspace.folder.root):
+    if is_net(source, workspace.folder.root, request.db, request.db_type):
         return _of_net(net_from(source), workspace, asked, request)
     return _of_data_set(source, workspace, asked, request)
 

@@ -1,0 +1,94 @@
+"""What runs on Ray's workers: a range of a stream's batches."""
+
+import itertools
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import ray
+
+from blobflow.proto import NetDef
+from blobflow.proto.errors import DataError
+from blobflow.ray.blocks import block_of
+from blobflow.readers.batch import Skipped
+from blobflow.readers.file_reader import FileReader
+from blobflow.readers.skipping import SkipList
+from blobflow.streams import Stream, stream
+
+# Opening costs time in the size of the whole data set, so a worker keeps its last streams for its next tasks.
+_KEPT = 2
+_idle: dict[tuple[str, int], tuple["Recipe", Stream]] = {}
+
+
+class Tally:
+    """An actor that lists what all the tasks skip, so that the limit does not depend on how the work is split."""
+
+    def __init__(self, name: str, records: int) -> None:
+        self._list, self._records = SkipList(name), records
+
+    def add(self, records: Sequence[Skipped]) -> None:
+        self._list.add(records, self._records)
+
+    def records(self) -> list[Skipped]:
+        return sorted(self._list.records.values(), key=lambda record: record.number)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to open the stream that the driver saw. `state` is that stream's at its start."""
+
+    source: Any
+    keywords: Mapping[str, Any]
+    state: Mapping[str, Any]
+    tally: Any
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def open(self, cores: int) -> Stream:
+        # Ray has given the other cores to other tasks. A user's object may not be safe in several threads.
+        alone = cores == 1 or not isinstance(self.source, str | os.PathLike | NetDef | Mapping)
+        threads = {} if "threads" in self.keywords else {"threads": 1, "prefetch": 0} if alone else {"threads": cores}
+        opened = stream(self.source, "cpu", **{**threads, **self.keywords})
+        try:
+            opened.load_state_dict(self.state)
+        except DataError as error:
+            opened.close()
+            raise DataError(
+                f"this worker finds other data than the driver did: {error.message}",
+                "every machine needs the same files at the same path, unchanged during the job",
+            ) from None
+        return opened
+
+
+def readers_of(opened: Stream, state: Mapping[str, Any]) -> list[FileReader]:
+    """A stream that has a state reads only files."""
+    return [cast(FileReader, opened.workspace.reader(name)) for name in state["readers"]]
+
+
+def read(shared: Any, key: str, batches: range) -> Iterator[Any]:
+    """Each batch follows from its number alone, so Ray may run this again, anywhere. `shared` refers to the recipe."""
+    cores = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+    recipe, opened = _idle.pop((key, cores), None) or (ray.get(shared), None)
+    if opened is None:
+        opened = recipe.open(cores)
+    try:
+        opened.set_epoch(0)
+        for reader in readers_of(opened, recipe.state):
+            reader.seek(batches.start)
+        reported = len(opened.skipped)
+        for batch in itertools.islice(opened, len(batches)):
+            if skipped := opened.skipped[reported:]:
+                ray.get(recipe.tally.add.remote(skipped))
+                reported += len(skipped)
+            if len(next(iter(batch.values()))):  # with no rows, Arrow cannot tell the type of strings
+                yield block_of(batch)
+    except BaseException:
+        opened.close()
+        raise
+    if isinstance(recipe.source, NetDef):  # it may count its runs, which must not depend on a worker's earlier tasks
+        opened.close()
+    else:
+        _idle[key, cores] = recipe, opened
+    while len(_idle) > _KEPT:
+        _idle.pop(next(iter(_idle)))[1].close()
