@@ -19,7 +19,7 @@ KEYWORDS = ("image", *_IMAGE_KEYWORDS, "map")
 
 _MODES = ("train", "eval", "decode")
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_IMAGE_NAMES = ("image", "image/encoded", "images", "img", "jpg", "jpeg", "png", "webp")
+IMAGE_NAMES = ("image", "image/encoded", "images", "img", "jpg", "jpeg", "png", "webp")
 
 
 def add_preprocessing(
@@ -75,7 +75,7 @@ def image_field(fields: Mapping[str, Spec], name: str | None, batched: bool) -> 
         raise NetError(f'there is no field "{name}"', did_you_mean(name, fields, f"the fields are {', '.join(fields)}"))
     known = {key: spec for key, spec in fields.items() if spec.kind is Kind.TENSOR and spec.is_known}
     possible = [key for key, spec in known.items() if is_encoded(spec, batched) or raw_layout(spec, batched)]
-    usual = [key for likely in _IMAGE_NAMES for key in possible if key.lower() == likely]
+    usual = [key for likely in IMAGE_NAMES for key in possible if key.lower() == likely]
     if name in possible or name is None and (usual or len(possible) == 1):
         return name or (usual or possible)[0]
     if name is None and possible:

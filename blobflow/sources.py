@@ -134,6 +134,8 @@ def _unused(name: str, workspace: Workspace, taken: Sequence[str]) -> str:
 
 
 def _in_memory(source: Any, names: Sequence[str], concurrent: bool) -> Store:
+    if isinstance(source, Store):  # one that a command has already opened
+        return source
     kind = type(source).__name__
     if isinstance(source, np.ndarray) or hasattr(source, "__dlpack__") and hasattr(source, "detach"):
         source = by_field(as_array(source))

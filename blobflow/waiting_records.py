@@ -54,7 +54,7 @@ class WaitingRecords:
 
     def add(self, arrays: Sequence[Array]) -> None:
         """They fit their fields."""
-        values = [array.ravel().tolist() if array.dtype == STRING else array.tobytes() for array in arrays]
+        values: list[Any] = [array.ravel().tolist() if array.dtype == STRING else array.tobytes() for array in arrays]
         self._items += [item for value, array in zip(values, arrays, strict=True) for item in (value, array.shape)]
         self.count += 1
         self.bytes += sum(len(value) if type(value) is bytes else sum(map(len, value)) for value in values)

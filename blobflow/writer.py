@@ -58,7 +58,8 @@ class Writer:
         classes: Sequence[str] = (),
         overwrite: bool = False,
     ) -> None:
-        self.path, self.db_type, self._overwrite = Path(path), _type_of(Path(path), db_type), overwrite
+        self.path, self._overwrite = Path(path), overwrite
+        self.db_type = check_target(self.path, db_type, overwrite)
         if isinstance(classes, str):
             raise NetError(f"classes= takes a name for each label, not the one string {classes!r}")
         self._classes = tuple(map(str, classes))
@@ -72,7 +73,6 @@ class Writer:
         self._last: list[tuple[bytes, bytes]] = []  # held back, since the last record will hold the count
         self._lock = threading.RLock()
         self._closed = self._complete = self._failed = False
-        self._check_room()
         self._draft = contextlib.ExitStack()
         self._put = self._draft.enter_context(
             new_lmdb(self.path, ordered=True) if self.db_type == "lmdb" else new_minidb(self.path)
@@ -140,7 +140,7 @@ class Writer:
                     raise DataError(f"there are no records to write to {self.path}")
                 ((key, record),) = self._last
                 self._put([(key, with_notes(record, RecordNotes(records=self._encoded)))])
-                self._check_room()  # another program may have made it meanwhile
+                check_target(self.path, self.db_type, self._overwrite)  # another program may have made it meanwhile
                 self._draft.close()
             self._closed = self._complete = True
 
@@ -164,16 +164,6 @@ class Writer:
             raise Closed(
                 f"the writer of {self.path} {'has failed, and wrote nothing' if self._failed else 'is closed'}"
             )
-
-    def _check_room(self) -> None:
-        path, is_folder = self.path, os.path.isdir(self.path)
-        if not os.path.exists(path) or is_folder and self.db_type == "lmdb" and not os.listdir(path):
-            return
-        if is_folder and (folder_type(path), self.db_type) != ("lmdb", "lmdb"):
-            cause = "a minidb is a file" if self.db_type == "minidb" else "it holds other things than an LMDB"
-            raise DataError(f"cannot write {path}: it is a folder, and {cause}", "give a new name")
-        if not self._overwrite:
-            raise DataError(f"{path} is already there", "to replace it, give overwrite=True, or --overwrite")
 
     def _checked(self, values: dict[str, Any]) -> list[Array]:
         with self._refusing("record"):
@@ -245,12 +235,24 @@ class Writer:
                 raise
 
 
-def _type_of(path: Path, db_type: str | None) -> str:
+def check_target(path: Path, db_type: str | None, overwrite: bool) -> str:
+    """Gives the type of database to write, if one may be written there."""
     chosen = (db_type or path.suffix.removeprefix(".")).lower()
     if not db_type and chosen not in DB_TYPES:
         raise NetError(
             f"the name {path} does not tell which type of database to write",
-            "end it in .lmdb or .minidb, or give db_type=, or --to",
+            "end it in .lmdb or .minidb, or give db_type=",
         )
     check_db_type(chosen, DB_TYPES)
+    is_folder = os.path.isdir(path)
+    try:
+        if not os.path.exists(path) or is_folder and chosen == "lmdb" and not os.listdir(path):
+            return chosen
+    except OSError as error:
+        raise DataError(f"cannot write {path}: {error.strerror}") from None
+    if is_folder and (folder_type(path), chosen) != ("lmdb", "lmdb"):
+        cause = "a minidb is a file" if chosen == "minidb" else "it holds other things than an LMDB"
+        raise DataError(f"cannot write {path}: it is a folder, and {cause}", "give a new name")
+    if not overwrite:
+        raise DataError(f"{path} is already there", "to replace it, give overwrite=True")
     return chosen

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.operators.reading import TakesFields
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, NetWarning, counted
 from blobflow.proto.files import PathLike
 from blobflow.readers.database import Database
-from blobflow.readers.stores import InMemory
+from blobflow.readers.stores import InMemory, Location
 from blobflow.readers.stores.base import listed
 from blobflow.readers.stores.objects import flattened
+from blobflow.runtime.folder import Folder
 from blobflow.runtime.spec import Field, Spec
 from blobflow.runtime.values import Ragged
 from blobflow.sources import Asked
-from blobflow.stream_nets import ROW_FIELDS
 from blobflow.streams import Stream, stream
 from blobflow.writer import Writer
 
@@ -44,6 +45,8 @@ def write_db(
     """
     with contextlib.ExitStack() as stack:
         own = None
+        if isinstance(source, str | os.PathLike):  # which may be a net's
+            check_apart(source, Path(path))
         if isinstance(source, Mapping) and batched is None and not (fields or keywords):
             source = [source]  # one batch, which needs no reader
         elif batched is None and _is_data_set(source):
@@ -57,9 +60,9 @@ def write_db(
                 f"batched= says what a list or an iterator gives, but the source is a {type(source).__name__}"
             )
         if isinstance(source, Stream):
-            _check_stream(source, Path(path))
-            batched = all(reader.options.batch_size for reader in source.pipeline.readers.values())
-            fields = fields or _fields_of(source, batched)
+            check_ends(source)
+            check_apart(source, Path(path))
+            batched, fields = is_batched(source), fields or fields_of(source)
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise NetError(f"cannot write a {type(source).__name__}: give a data set, a stream, or batches")
         classes = getattr(source, "classes", ()) if classes is None else classes
@@ -92,25 +95,36 @@ def _could_be_batch(item: Any) -> bool:
     return has_rows and len(set(map(len, values))) == 1
 
 
-def _check_stream(source: Stream, target: Path) -> None:
-    pipeline = source.pipeline
-    if not pipeline.ends or not any(r.options.epochs for r in pipeline.readers.values()) and pipeline.readers:
+def check_ends(source: Stream) -> None:
+    readers = source.pipeline.readers.values()
+    if not source.pipeline.ends or readers and not any(reader.options.epochs for reader in readers):
         raise NetError("the stream never ends, so it cannot be written", "read with a CreateReader that has epochs: 1")
+
+
+def check_apart(source: object, target: Path) -> None:
+    """Refuses a target that is, holds or lies in what a stream, a location or a path leads to."""
+    locations = [source] if isinstance(source, Location) else []
+    if isinstance(source, str | os.PathLike) and os.path.exists(source):
+        locations = [Location(Folder(), os.fspath(source))]
+    elif isinstance(source, Stream):
+        locations = [handle.location for handle in source.workspace.blobs.values() if isinstance(handle, Database)]
     real = Path(os.path.realpath(target))
-    for handle in source.workspace.blobs.values():
-        if isinstance(handle, Database) and not isinstance(location := handle.location, InMemory):
-            for name in location.files():
-                read = Path(os.path.realpath(location.folder.root / name))
-                if real.is_relative_to(read) or read.is_relative_to(real):
-                    raise DataError(
-                        f"cannot write {target}: that would change the source, {name}", "write it elsewhere"
-                    )
+    for location in locations:
+        for name in () if isinstance(location, InMemory) else location.files():
+            read = Path(os.path.realpath(location.folder.root / name))
+            if real.is_relative_to(read) or read.is_relative_to(real):
+                raise DataError(f"cannot write {target}: that would change the source, {name}", "write it elsewhere")
 
 
-def _fields_of(source: Stream, batched: bool) -> list[Field] | None:
+def is_batched(source: Stream) -> bool:
+    specs: Any = source.pipeline.executor.analysis.specs
+    takers = [(node.op, specs[node.inputs[0]]) for node in source.pipeline.takers]
+    return all(op.batch(handle) != 0 for op, handle in takers if isinstance(op, TakesFields))
+
+
+def fields_of(source: Stream) -> list[Field]:
     """The net knows layouts and which sizes may vary, and a batch does not."""
-    specs: Mapping[str, Spec] = source.specs
-    return [_field(name, spec, batched) for name, spec in specs.items() if name not in ROW_FIELDS] or None
+    return [_field(name, spec, is_batched(source)) for name, spec in source.specs.items()]
 
 
 def _field(name: str, spec: Spec, batched: bool) -> Field:

@@ -13,13 +13,14 @@ from blobflow.proto.errors import Error, printable
 from blobflow.tools.bench.command import bench
 from blobflow.tools.check import check
 from blobflow.tools.convert import convert
+from blobflow.tools.db.command import db
 from blobflow.tools.options import debug_option
 from blobflow.tools.run import run
 from blobflow.tools.terminal import note
 
 
 @click.group(
-    commands=[run, check, convert, bench],
+    commands=[run, check, convert, db, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="blobflow")

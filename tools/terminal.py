@@ -15,6 +15,10 @@ _REFRESH_SECONDS = 0.25
 _SHOWN_SCALARS = 4
 
 
+def one_line(text: str) -> str:
+    return printable(text, keep="")
+
+
 def say(text: str) -> None:
     click.echo(printable(text))
 
@@ -24,7 +28,7 @@ def note(text: str) -> None:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    rows = [[printable(cell, keep="") for cell in row] for row in rows]
+    rows = [list(map(one_line, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 

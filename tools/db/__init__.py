@@ -1,0 +1,1 @@
+"""`blobflow db`: looking into data sets, checking them and converting them."""

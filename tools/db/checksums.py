@@ -1,0 +1,74 @@
+"""The checksums that readers pass over: those of `bf.Writer`'s records, and those of a .npz file."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from blobflow.readers.records.encoding import checksums_of
+from blobflow.readers.records.notes import notes_in
+from blobflow.readers.records.tensor_protos import TensorProtosFormat
+from blobflow.readers.stores.arrays import Arrays
+from blobflow.readers.stores.base import Store
+from blobflow.tools.db.opening import Opened
+
+_AT_ONCE, _PIECE_BYTES = 1024, 1 << 22
+
+
+@dataclass(frozen=True)
+class Problem:
+    record: int | None  # None: it is a whole file's
+    source: str
+    cause: str
+
+
+def has_checksums(opened: Opened, part: Store) -> bool:
+    """Either end of a database shows it, so damage to one cannot hide it."""
+    ends = [0, len(part) - 1] if len(part) and isinstance(opened.format, TensorProtosFormat) else []
+    return any(notes_in(part.value(i)).HasField("checksum") for i in ends)
+
+
+def checksum_problems(opened: Opened) -> Iterator[Problem]:
+    first = 0
+    for part in opened.parts:
+        if isinstance(part, Arrays):
+            yield from _in_archive(part)
+        elif has_checksums(opened, part):
+            yield from _in_records(part, first)
+        first += len(part)
+
+
+def _in_records(part: Store, first: int) -> Iterator[Problem]:
+    last_is_sound = True
+    for start in range(0, len(part), _AT_ONCE):
+        stored, computed = checksums_of(part.ranges(np.arange(start, min(start + _AT_ONCE, len(part)))))
+        part.check_unchanged()
+        for row in np.flatnonzero(stored != computed).tolist():
+            cause = (
+                "the record is damaged: its checksum does not match"
+                if stored[row] >= 0
+                else "the record is damaged, or another program added it: it does not end in a checksum, as the rest do"
+            )
+            yield Problem(first + start + row, part.source(start + row), cause)
+        last_is_sound = stored[-1] == computed[-1]
+    written = notes_in(part.value(len(part) - 1)).records
+    if last_is_sound and not written:
+        yield Problem(None, part.name, f"it is cut short: the records after the first {len(part):,} are missing")
+    elif last_is_sound and written != len(part):
+        yield Problem(None, part.name, f"it was written with {written:,} records, and has {len(part):,}")
+
+
+def _in_archive(part: Arrays) -> Iterator[Problem]:
+    with open(part.name, "rb") as file:
+        if file.read(2) != b"PK":
+            return
+        with zipfile.ZipFile(file) as archive:
+            for name in part.columns:
+                try:
+                    with archive.open(f"{name}.npy") as member:
+                        while member.read(_PIECE_BYTES):
+                            pass
+                except (zipfile.BadZipFile, EOFError, zlib.error):
+                    yield Problem(None, part.name, f'the array "{name}" is damaged: its checksum does not match')

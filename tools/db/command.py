@@ -1,0 +1,209 @@
+"""The command line of `blobflow db`. Each command's module is imported only to run it."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from blobflow.proto.errors import DataError, Error
+from blobflow.proto.tensors import dtype_of
+from blobflow.tools.options import debug_option, root_option
+from blobflow.tools.tables import json_option
+
+# Hints are written for nets and for Python. These say the same in this command's terms.
+_HINTS = {
+    r"if its (size|length) varies, declare it ragged.*": "if its size varies, give its name to --ragged",
+    r"(pick .*|it has .*\. Leave this one out) (with fields=|of the fields, or .*)": r"\1 with --field",
+    r"\bset db_type\b": "give --db-type",
+    r"\b(image_field|image|size|color|mean|std|resize)=": lambda match: f"--{match[1].replace('_', '-')}",
+    r"overwrite=True": "--overwrite",
+    r"^on_error: skip": "--skip-bad",
+}
+
+
+@contextlib.contextmanager
+def _hints_for_the_command() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        for pattern, words in _HINTS.items():
+            error.hint = re.sub(pattern, words, error.hint)  # type: ignore[call-overload]
+        raise
+
+
+def _size(context: click.Context, parameter: click.Parameter, size: str | None) -> tuple[int, int] | None:
+    if size is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9][0-9]{0,4})(?:[x,]([1-9][0-9]{0,4}))?", size)):
+        raise click.BadParameter(f"{size!r} is not a number of pixels, or HEIGHTxWIDTH")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _dtypes(context: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> dict[str, Any]:
+    if not all(all(pair.rpartition("=")) for pair in pairs):
+        raise click.BadParameter("give NAME=DTYPE, such as label=int32")
+    try:
+        return {pair.rpartition("=")[0]: dtype_of(pair.rpartition("=")[2]) for pair in pairs}
+    except DataError as error:
+        raise click.BadParameter("; ".join(filter(None, [error.message, error.hint]))) from None
+
+
+def _png(context: click.Context, parameter: click.Parameter, path: Path) -> Path:
+    if path.suffix.lower() != ".png":
+        raise click.BadParameter(f"{str(path)!r} does not end in .png")
+    return path
+
+
+_path = click.argument("path")
+_db_type = click.option("--db-type", default="", metavar="TYPE", help="The source's format, if it is not recognised.")
+_field = click.option("--field", "names", multiple=True, metavar="NAME", help="Take only this field. May be repeated.")
+_ragged = click.option(
+    "--ragged", multiple=True, metavar="NAME", help="This field's size varies, though the first records do not show it."
+)
+_image_field = click.option("--image-field", metavar="NAME", help="The field that holds the images.")
+_colors = click.Choice(["rgb", "bgr", "gray"])
+_seed = click.option("--seed", type=click.IntRange(0, (1 << 63) - 1), help="For shuffling.  [default: 0]")
+
+
+@click.group()
+@debug_option
+@click.pass_context
+def db(context: click.Context) -> None:
+    """Look into a data set, check it, or convert it.
+
+    A data set is an LMDB, minidb or LevelDB, a folder of images, a TFRecord, a tar, a NumPy file, or a glob of
+    shards in quotes.
+    """
+    context.with_resource(_hints_for_the_command())
+
+
+@db.command()
+@_path
+@_db_type
+@_field
+@_ragged
+@click.option("--net", "only_net", is_flag=True, help="Print only the net, to save it in a file.")
+@json_option
+@debug_option
+def info(**arguments: Any) -> None:
+    """Show the format, size, classes and fields, and a net that reads them."""
+    from blobflow.tools.db.info import show_info
+
+    show_info(**arguments)
+
+
+@db.command()
+@_path
+@click.option("-n", "--count", type=click.IntRange(1), default=5, show_default=True, help="How many records.")
+@click.option("--from", "first", type=click.IntRange(0), default=0, help="The number of the first, from 0.")
+@_db_type
+@_field
+@json_option
+@debug_option
+def head(**arguments: Any) -> None:
+    """Show the first records. With --json, they are shown in full."""
+    from blobflow.tools.db.head import show_head
+
+    if not show_head(**arguments):
+        click.get_current_context().exit(1)
+
+
+@db.command()
+@_path
+@_db_type
+@_field
+@_ragged
+@json_option
+@debug_option
+def verify(**arguments: Any) -> None:
+    """Parse every record, check every checksum and decode every image.
+
+    Lists each bad record with its cause, and exits with 1 if there is one.
+    """
+    from blobflow.tools.db.verify import show_verdict
+
+    if not show_verdict(**arguments):
+        click.get_current_context().exit(1)
+
+
+@db.command()
+@click.argument("source", metavar="SRC")
+@click.argument("target", metavar="DST", type=click.Path(path_type=Path))
+@click.option("--to", type=click.Choice(["lmdb", "minidb"]), help="The format of DST, if its ending does not tell.")
+@click.option("--overwrite", is_flag=True, help="Replace DST if it is there.")
+@_db_type
+@_field
+@_ragged
+@click.option("--dtype", "dtypes", multiple=True, metavar="NAME=DTYPE", callback=_dtypes, help="Convert a field.")
+@click.option("--shuffle", is_flag=True, help="Write the records in a random order.")
+@_seed
+@click.option("--skip-bad", is_flag=True, help="Leave out bad records, and list them: up to 1%, or 10 if that is more.")
+@click.option(
+    "--images",
+    "form",
+    type=click.Choice(["raw", "jpeg", "png"]),
+    help="Decode the images, and store them as HWC pixels or as new files.  [default with --resize or --size: raw]",
+)
+@click.option("--resize", type=click.IntRange(1, 99999), metavar="N", help="Scale each image's shorter side to this.")
+@click.option("--size", callback=_size, metavar="N|HxW", help="Scale each image to cover this, and keep its centre.")
+@click.option("--color", type=_colors, help="Of decoded pixels. Caffe2's ImageInput expects bgr.  [default: rgb]")
+@click.option("--quality", type=click.IntRange(1, 100), metavar="N", help="For --images jpeg.  [default: 90]")
+@_image_field
+@debug_option
+def convert(
+    form: str | None,
+    resize: int | None,
+    size: tuple[int, int] | None,
+    color: str | None,
+    quality: int | None,
+    image_field: str | None,
+    **arguments: Any,
+) -> None:
+    """Write a data set, or what a net delivers, as an LMDB or minidb that Caffe2 also reads.
+
+    DST appears whole or not at all. A bad record ends the conversion, unless --skip-bad is given.
+    """
+    from blobflow.tools.db.convert import convert_data_set
+    from blobflow.tools.db.recoding import Recoding
+
+    if quality and form != "jpeg":
+        raise click.UsageError("--quality goes with --images jpeg")
+    if color == "bgr" and form in ("jpeg", "png"):
+        raise click.UsageError("--color bgr goes with --images raw: a file is decoded to whichever order is asked for")
+    if resize and size and resize < max(size):
+        raise click.UsageError("--resize must be at least --size")
+    if arguments["seed"] is not None and not arguments["shuffle"]:
+        raise click.UsageError("--seed goes with --shuffle")
+    recoding = Recoding(form or "raw", resize, size, color, quality or 90, image_field)
+    if not (form or resize or size) and (color or image_field):
+        raise click.UsageError("--color and --image-field go with --images, --resize or --size")
+    convert_data_set(recoding=recoding if form or resize or size else None, **arguments)
+
+
+@db.command()
+@click.argument("sources", nargs=-1, required=True, metavar="SRC...")
+@click.option(
+    "-o", "--output", required=True, type=click.Path(path_type=Path), callback=_png, help="The .png file to write."
+)
+@click.option("-n", "--count", type=click.IntRange(1, 256), default=32, show_default=True, help="How many images.")
+@click.option("--image", type=click.Choice(["train", "eval", "decode"]), help="Preprocess as bf.stream does.")
+@click.option("--size", callback=_size, metavar="N|HxW", help="For --image.  [default: 224]")
+@click.option("--color", type=_colors, help="The order of the channels, where the net does not tell.")
+@_image_field
+@click.option("--label-field", metavar="NAME", help="The field to write under each image.")
+@click.option("--shuffle/--no-shuffle", default=None, help="By default a data set is shuffled, and a net decides.")
+@_seed
+@_db_type
+@root_option
+@debug_option
+def preview(**arguments: Any) -> None:
+    """Draw the images that a net or a data set delivers on one sheet, with their labels.
+
+    Of several nets, all but the last run once first. Normalisation is undone.
+    """
+    from blobflow.tools.db.preview import write_preview
+
+    write_preview(**arguments)

@@ -1,0 +1,127 @@
+"""`blobflow db convert`."""
+
+import contextlib
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from rich.filesize import decimal
+
+from blobflow.proto.errors import DataError, Unsupported
+from blobflow.proto.tensors import STRING
+from blobflow.readers.stores.base import picked
+from blobflow.readers.stores.image_folder import ImageFiles
+from blobflow.readers.stores.tar import Tar
+from blobflow.runtime.spec import Field
+from blobflow.runtime.work import default_threads
+from blobflow.runtime.workspace import Workspace
+from blobflow.sources import is_net
+from blobflow.stream_nets import Request, prepare
+from blobflow.streams import Stream, stream
+from blobflow.tools.db.checksums import Problem, checksum_problems
+from blobflow.tools.db.opening import Opened, bytes_at, locate
+from blobflow.tools.db.recoding import Recoding
+from blobflow.tools.terminal import note, one_line, progress, say
+from blobflow.writer import Writer, check_target
+from blobflow.writing import check_apart, check_ends, fields_of, is_batched
+
+_BATCH_BYTES, _BATCH_RECORDS, _BATCH_IMAGES = 4 << 20, 4096, 32
+
+
+def convert_data_set(
+    source: str,
+    target: Path,
+    to: str | None,
+    overwrite: bool,
+    db_type: str,
+    names: Sequence[str],
+    ragged: Sequence[str],
+    dtypes: Mapping[str, Any],
+    shuffle: bool,
+    seed: int | None,
+    skip_bad: bool,
+    recoding: Recoding | None,
+) -> None:
+    if not to and target.suffix.lower() not in (".lmdb", ".minidb"):
+        raise click.UsageError("DST must end in .lmdb or .minidb, or --to must say which it is")
+    arguments: dict[str, Any] = {"shuffle": True, "seed": seed or 0} if shuffle else {}
+    arguments |= {"on_error": "skip"} if skip_bad else {}
+    damaged: list[Problem] = []
+    start, image = time.perf_counter(), None
+    with contextlib.ExitStack() as stack:
+        if not db_type and is_net(source, Path()):
+            if recoding or ragged:
+                raise click.UsageError("a net declares its own fields and treats its own images")
+            batches = stack.enter_context(stream(source, "cpu", fields=names or None, shard=None, **arguments))
+            check_ends(batches)
+            check_apart(source, target)
+        else:
+            location = locate(source, db_type, names)
+            check_apart(location, target)
+            check_target(target, to, overwrite)  # before the source is scanned
+            opened = Opened(location, ragged)
+            damaged = _damaged(opened, skip_bad)
+            batches, image = _stream_of(opened, arguments, recoding, damaged)
+            stack.enter_context(batches)
+        check_apart(batches, target)
+        fields = _changed(fields_of(batches), dtypes, source)
+        encodes = image if recoding and recoding.form != "raw" else None
+        fields = [Field(field.name, STRING, ()) if field.name == encodes else field for field in fields]
+        pool = stack.enter_context(ThreadPoolExecutor(default_threads()))
+        with Writer(target, db_type=to, fields=fields, classes=batches.classes, overwrite=overwrite) as writer:
+            add = writer.add_batch if is_batched(batches) else writer.add
+            with progress(_length(batches)) as update:
+                for count, batch in enumerate(batches, 1):
+                    add(batch | {encodes: recoding.encoded(batch[encodes], pool)} if recoding and encodes else batch)
+                    update(count, len(writer), {})
+        left_out = [*damaged, *(Problem(bad.number, bad, bad.reason) for bad in batches.skipped)]
+    for problem in left_out:
+        note(one_line(f"left out {problem.source}: {problem.cause}"))
+    without = f", without {len(left_out):,} that {'was' if len(left_out) == 1 else 'were'} bad" * bool(left_out)
+    size, seconds = decimal(bytes_at(target)), time.perf_counter() - start
+    say(one_line(f"{target}: {len(writer):,} records{without}, {size}, in {seconds:.1f} s"))
+
+
+def _damaged(opened: Opened, skip: bool) -> list[Problem]:
+    """Readers do not look at these checksums, and the copy would get new ones that hide the damage."""
+    problems = []
+    for problem in checksum_problems(opened):
+        if problem.record is None or not skip:
+            raise DataError(f"{problem.source}: {problem.cause}", "blobflow db verify lists all that is wrong")
+        problems.append(problem)
+    return problems
+
+
+def _stream_of(
+    opened: Opened, arguments: Mapping[str, Any], recoding: Recoding | None, damaged: Sequence[Problem]
+) -> tuple[Stream, str | None]:
+    """Also gives the name of the image that is recoded."""
+    store, fields = opened.store, opened.fields
+    rows = min(_BATCH_IMAGES if recoding else _BATCH_RECORDS, _BATCH_BYTES // store.record_size() + 1)
+    keys = ["_source"] if isinstance(opened.parts[0], ImageFiles | Tar) else []  # those name their records
+    request = Request([*fields, *keys], {**arguments, "batch_size": rows}, {}, None, None, None, (None, None))
+    workspace = Workspace("cpu")
+    prepared = prepare(store, workspace, request)
+    image = None
+    if recoding:
+        named = recoding.field or (opened.image_files[0] if len(opened.image_files) == 1 else None)
+        image = replace(recoding, field=named).add_to(prepared.net, {f.name: f.batched("N") for f in fields})
+    indices = np.delete(np.arange(len(store)), [problem.record or 0 for problem in damaged]) if damaged else None
+    return Stream(workspace, prepared, indices, None, None, True), image
+
+
+def _changed(fields: Sequence[Field], dtypes: Mapping[str, Any], source: str) -> list[Field]:
+    picked(source, [field.name for field in fields], list(dtypes))
+    return [replace(field, dtype=dtypes.get(field.name, field.dtype)) for field in fields]
+
+
+def _length(batches: Stream) -> int | None:
+    try:
+        return len(batches)
+    except Unsupported:
+        return None

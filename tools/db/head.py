@@ -1,0 +1,91 @@
+"""`blobflow db head`."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from rich.filesize import decimal
+
+from blobflow.proto.errors import DataError, counted
+from blobflow.proto.tensors import STRING, dtype_name
+from blobflow.readers.records.base import PEEKED
+from blobflow.runtime.dims import show
+from blobflow.runtime.values import Array
+from blobflow.tools.db.opening import LABEL_NAMES, Opened, header_of, locate
+from blobflow.tools.tables import show_json
+from blobflow.tools.terminal import note, one_line, say, table
+
+_SHOWN_VALUES, _SHOWN_CHARACTERS, _SHOWN_BYTES = 8, 80, 20
+
+
+def show_head(path: str, count: int, first: int, db_type: str, names: Sequence[str], as_json: bool) -> bool:
+    """Returns whether every record could be read."""
+    opened = Opened(locate(path, db_type, names), limit=max(first + count, PEEKED))
+    store, rows = opened.store, list[dict[str, Any]]()
+    if first >= len(store):
+        note(f"{path} has {counted(len(store), 'record')}")
+    for i in range(first, min(first + count, len(store))):
+        try:
+            rows.append({"record": i, "source": store.source(i), "fields": opened.record(i)})
+        except DataError as error:
+            rows.append({"record": i, "source": store.source(i), "error": error.message})
+    good = [row for row in rows if "fields" in row]
+    if names and good:
+        if not all(any(name in row["fields"] for row in good) for name in names):
+            names = [field.name for field in opened.fields]  # which raises for one that the first records lack too
+        for row in good:
+            row["fields"] = {name: row["fields"][name] for name in names if name in row["fields"]}
+    if as_json:
+        for row in good:
+            row["fields"] = {name: _in_full(array) for name, array in row["fields"].items()}
+        show_json(rows)
+    else:
+        for row in rows:
+            say("\n  ".join([one_line(row["source"]), *_lines(row, opened.classes)]))
+    return len(good) == len(rows)
+
+
+def _lines(row: dict[str, Any], classes: Sequence[str]) -> list[str]:
+    if "error" in row:
+        return [one_line(f"bad record: {row['error']}")]
+    cells = []
+    for name, array in row["fields"].items():
+        text = _summary(array)
+        if name in LABEL_NAMES and array.dtype.kind in "iu" and array.size == 1 and 0 <= array.item() < len(classes):
+            text += f" ({classes[array.item()]})"
+        cells.append([one_line(name), f"{dtype_name(array.dtype)} {show(array.shape)}", one_line(text)])
+    return table(cells)
+
+
+def _summary(array: Array) -> str:
+    shown = [_string(item) if array.dtype == STRING else str(item) for item in array.flat[:_SHOWN_VALUES]]
+    if not array.ndim:
+        return shown[0]
+    if array.size <= _SHOWN_VALUES:
+        return f"[{', '.join(shown)}]"
+    extent = "" if array.dtype == STRING else f"  from {array.min()!s} to {array.max()!s}"
+    return f"[{', '.join(shown)}, ...]{extent}"
+
+
+def _string(data: bytes) -> str:
+    if header := header_of(data):
+        return f"{header.format} of {header.size[1]} x {header.size[0]} pixels, {decimal(len(data))}"
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        shown, whole = repr(data[:_SHOWN_BYTES]), len(data) <= _SHOWN_BYTES
+    else:
+        shown, whole = repr(text[:_SHOWN_CHARACTERS]), len(text) <= _SHOWN_CHARACTERS
+    return shown if whole else f"{shown}... {decimal(len(data))}"
+
+
+def _in_full(array: Array) -> Any:
+    return np.frompyfunc(_text_or_base64, 1, 1)(array) if array.dtype == STRING else array
+
+
+def _text_or_base64(data: bytes) -> Any:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(data).decode()}

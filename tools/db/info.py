@@ -1,0 +1,92 @@
+"""`blobflow db info`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from rich.filesize import decimal
+
+from blobflow.proto.errors import DataError, counted
+from blobflow.proto.tensors import dtype_name
+from blobflow.readers.records.datums import DatumFormat
+from blobflow.readers.records.examples import ExampleFormat
+from blobflow.readers.records.tensor_protos import TensorProtosFormat
+from blobflow.readers.stores import type_of
+from blobflow.readers.stores.base import listed
+from blobflow.readers.stores.image_folder import ImageFiles
+from blobflow.runtime.dims import show
+from blobflow.runtime.spec import Field
+from blobflow.tools.db.opening import Opened, bytes_at, locate
+from blobflow.tools.db.starter import starter_net
+from blobflow.tools.tables import show_json, table_lines
+from blobflow.tools.terminal import one_line, say, table
+
+_RECORD_FORMATS = {TensorProtosFormat: "TensorProtos", DatumFormat: "Caffe Datums", ExampleFormat: "tf.train.Example"}
+
+
+def show_info(
+    path: str, db_type: str, names: Sequence[str], ragged: Sequence[str], only_net: bool, as_json: bool
+) -> None:
+    opened = Opened(locate(path, db_type, names), ragged)
+    net = starter_net(opened) if len(opened.store) else ""
+    if only_net and not as_json:
+        if not net:
+            raise DataError(f"{path} has no {'field that a net can name' if len(opened.store) else 'records'}")
+        return say(net)
+    facts = _facts(opened)
+    fields = [_about(opened, field) for field in opened.fields] if len(opened.store) else []
+    if as_json:
+        return show_json({**facts, "fields": fields, "net": net or None})
+    files = f" in {counted(facts['files'], 'file')}" if facts["files"] > 1 else ""
+    rows = [
+        ("path", path),
+        ("format", " of ".join(filter(None, [facts["db_type"], facts["record_format"]]))),
+        ("records", f"{facts['records']:,}"),
+        ("size", decimal(facts["bytes"]) + files),
+        *([("classes", f"{len(opened.classes):,}: {listed(opened.classes)}")] if opened.classes else []),
+    ]
+    say("\n".join(table([(name, one_line(text)) for name, text in rows])))
+    if fields:
+        say("\n" + "\n".join(table_lines(list(map(_row, fields)))))
+    if net:
+        say(f"\n# A net that reads it. --net prints only this.\n{net}")
+
+
+def _facts(opened: Opened) -> dict[str, Any]:
+    store, location = opened.store, opened.location
+    if isinstance(store, ImageFiles):
+        db_type, files, size = "images", len(store), int(store.ranges(np.arange(len(store))).sizes.sum())
+    else:
+        paths = [location.folder.to_read(name) for name in location.files()]
+        db_type, files, size = location.db_type or type_of(paths[0], store.name), len(paths), sum(map(bytes_at, paths))
+    return {
+        "path": location.name,
+        "db_type": db_type.lower(),
+        "record_format": _RECORD_FORMATS.get(type(opened.format)) if len(store) else None,
+        "records": len(store),
+        "files": files,
+        "bytes": size,
+        "classes": opened.classes,
+    }
+
+
+def _about(opened: Opened, field: Field) -> dict[str, Any]:
+    holds = "image files" if field.name in opened.image_files else "text" if opened.format.is_text(field) else None
+    return {
+        "name": field.name,
+        "dtype": dtype_name(field.dtype),
+        "dims": [-1 if dim is None else dim for dim in field.dims],
+        "layout": field.layout or None,
+        "lod_level": field.lod_level,
+        "holds": holds,
+    }
+
+
+def _row(about: dict[str, Any]) -> dict[str, str]:
+    varies = f"lod_level={about['lod_level']}" if about["lod_level"] else "ragged" * (-1 in about["dims"])
+    return {
+        "field": about["name"],
+        "dtype": about["dtype"],
+        "shape": show(tuple(None if dim < 0 else dim for dim in about["dims"])),
+        "": ", ".join(filter(None, [about["layout"], varies, about["holds"]])),
+    }

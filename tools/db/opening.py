@@ -1,0 +1,142 @@
+"""A data set opened for a look, with the fields that its first records show."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.images.encoded import Encoded
+from blobflow.operators.images.headers import MAX_PIXELS, Header, read_header
+from blobflow.proto.errors import DataError
+from blobflow.proto.io import TEXT_SUFFIXES
+from blobflow.proto.tensors import STRING
+from blobflow.readers.records.base import PEEKED, Fields
+from blobflow.readers.records.formats import format_of
+from blobflow.readers.records.named import NamedFormat
+from blobflow.readers.records.tensor_protos import TensorProtosFormat, decode
+from blobflow.readers.stores import DATA_SETS, Location, check_db_type
+from blobflow.readers.stores.base import Store, picked
+from blobflow.readers.stores.image_folder import ImageFiles, is_image
+from blobflow.readers.stores.mapped import Joined
+from blobflow.runtime.devices import CPU
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array
+from blobflow.runtime.work import BadSample
+
+LABEL_NAMES = ("label", "labels", "target", "targets", "cls", "image/class/label", "y")
+
+
+def locate(path: str, db_type: str, names: Sequence[str]) -> Location:
+    check_db_type(db_type, DATA_SETS)
+    if not db_type and Path(path).suffix.lower() in (".pb", *TEXT_SUFFIXES) and os.path.isfile(path):
+        raise DataError(f"{path} has the name of a net, not of a data set", "if it is one, give --db-type")
+    return Location(Folder(), path, db_type, tuple(dict.fromkeys(names)))
+
+
+class Opened:
+    """With `limit`, only that many records need be there. `location.wanted` picks fields."""
+
+    def __init__(self, location: Location, ragged: Sequence[str] = (), limit: int | None = None) -> None:
+        self.location, self._ragged = location, ragged
+        self.store = location.open(limit)
+        self.parts: Sequence[Store] = self.store.parts if isinstance(self.store, Joined) else [self.store]
+        self.format = format_of(self.store)
+        self.classes = list(self.store.classes or self.format.classes)
+        self.description = self.format.description if isinstance(self.format, TensorProtosFormat) else None
+
+    @cached_property
+    def parsed_fields(self) -> Fields:
+        """What a reader declares: where fields go by position, that is all of them."""
+        wanted = self.location.wanted
+        declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
+        fields = self.format.fields_in(self.store, declared or None, True, False)
+        if not (self.format.by_name or self.description):
+            fields = self._usual()
+        picked(self.store.name, [field.name for field in fields], [*wanted, *self._ragged])
+        return tuple(
+            replace(field, dims=(None,) * len(field.dims) or (None,))
+            if field.name in self._ragged and not field.lod_level
+            else field
+            for field in fields
+        )
+
+    @property
+    def fields(self) -> Fields:
+        by_name = {field.name: field for field in self.parsed_fields}
+        return tuple(by_name[name] for name in self.location.wanted or by_name)
+
+    def _usual(self) -> Fields:
+        """Of plain TensorProtos. Sizes vary if they do so in several records: a single odd one is a bad record."""
+        seen = []
+        for i in range(min(len(self.store), PEEKED)):
+            with contextlib.suppress(DataError):
+                seen.append(self.format.describe(self.store.value(i)))
+        kinds = [tuple((field.dtype, len(field.dims)) for field in fields) for fields in seen]
+        kind = Counter(kinds).most_common(1)[0][0]
+        seen = [fields for fields, other in zip(seen, kinds, strict=True) if other == kind]
+        usual = []
+        for column in zip(*seen, strict=True):
+            dims, count = Counter(field.dims for field in column).most_common(1)[0]
+            if len(column) - count > (len(column) > 3):
+                sizes = zip(*(field.dims for field in column), strict=True)
+                dims = tuple(size[0] if len(set(size)) == 1 else None for size in sizes)
+            usual.append(replace(column[0], dims=dims))
+        return tuple(usual)
+
+    def record(self, i: int) -> dict[str, Array]:
+        """What one record holds, whatever the others do. Raises DataError."""
+        record = self.store.record(i)
+        if not isinstance(self.format, NamedFormat):
+            fields, arrays = decode(record)
+            return {field.name: array for field, array in zip(fields, arrays, strict=True)}
+        members, wanted = self.format.members(record), self.location.wanted
+        return {
+            key: self.format.decode(member, Field(key, None, ()))
+            for key, member in members.items()
+            if key in wanted or not wanted
+        }
+
+    @cached_property
+    def image_files(self) -> list[str]:
+        """The fields that hold them: by their names, or because most of the first records have one there."""
+        strings = [field.name for field in self.fields if field.dtype == STRING]
+        if isinstance(self.store, ImageFiles) or not strings:
+            return strings
+        images, others = Counter[str](), Counter[str]()
+        for i in range(min(len(self.store), PEEKED)):
+            with contextlib.suppress(DataError):
+                for name, array in self.record(i).items():
+                    if name in strings and array.size:
+                        (images if header_of(array.flat[0]) else others)[name] += 1
+        by_name = [name for name in strings if is_image(b"x.%b" % os.fsencode(name))]
+        return [name for name in strings if name in by_name or images[name] >= max(others[name], 1)]
+
+
+def header_of(string: Any) -> Header | None:
+    try:
+        return read_header(string, None) if isinstance(string, bytes) else None
+    except DataError:
+        return None
+
+
+def decoded_image(file: bytes) -> Array:
+    """RGB pixels, as DecodeImage gives them. Raises DataError."""
+    try:
+        encoded = Encoded([file], "rgb", MAX_PIXELS, CPU)
+        pixels = np.empty(encoded.shapes[0], np.uint8)
+        encoded.decode(0, pixels.reshape(-1), len(pixels))
+    except BadSample as bad:
+        raise bad.error from None
+    return pixels
+
+
+def bytes_at(path: Path) -> int:
+    """Of a file, or of a database that is a folder."""
+    return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file())

@@ -1,0 +1,66 @@
+"""What `blobflow db convert` does to images: decode, resize, crop, and encode again."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from blobflow.pipeline import set_arguments
+from blobflow.preprocessing import image_field, is_encoded, raw_layout
+from blobflow.proto import NetDef
+from blobflow.proto.errors import DataError, NetError
+from blobflow.proto.tensors import string_array
+from blobflow.runtime.spec import Spec
+from blobflow.runtime.values import Array, Value
+
+
+@dataclass(frozen=True)
+class Recoding:
+    form: str  # raw, jpeg or png
+    shorter: int | None
+    size: tuple[int, int] | None
+    color: str | None
+    quality: int
+    field: str | None
+
+    def add_to(self, net: NetDef, specs: Mapping[str, Spec]) -> str:
+        """Appends the operators that leave HWC pixels in the image's blob, and returns its name."""
+        name = image_field(specs, self.field, True)
+        spec, layout = specs[name], "HWC"
+
+        def add(type: str, **arguments: Any) -> None:
+            set_arguments(net.op.add(type=type, input=[name], output=[name]), arguments)
+
+        if is_encoded(spec, True):
+            add("DecodeImage", color=self.color)
+        elif self.color:
+            raise NetError(f'--color says how to decode files, but field "{name}" holds pixels')
+        elif self.form != "raw" and spec.dtype != np.uint8:
+            raise NetError(f'field "{name}" holds {spec.dtype} pixels, and a {self.form.upper()} takes uint8')
+        else:
+            layout = raw_layout(spec, True)
+        if self.shorter or self.size:
+            add("Resize", shorter=self.shorter or max(self.size or ()), input_layout=layout)
+        if self.size or layout != "HWC":
+            dtype = "float" if spec.dtype == np.float32 else "uint8"
+            add("CropMirrorNormalize", crop=self.size, dtype=dtype, input_layout=layout, output_layout="HWC")
+        return name
+
+    def encoded(self, images: Value, pool: Executor) -> Array:
+        return string_array(list(pool.map(self._file, images)))
+
+    def _file(self, pixels: Array) -> bytes:
+        import cv2
+
+        height, width, channels = pixels.shape
+        try:
+            if channels in (1, 3):
+                options = [cv2.IMWRITE_JPEG_QUALITY, self.quality] if self.form == "jpeg" else []
+                done, file = cv2.imencode(f".{self.form}", pixels[..., ::-1], options)
+                if done:
+                    return file.tobytes()
+        except cv2.error:
+            pass
+        raise DataError(f"a {self.form.upper()} cannot hold {width} x {height} pixels of {channels} channels")

@@ -1,0 +1,80 @@
+"""A net that reads a data set, as text to paste."""
+
+import io
+from typing import Any
+
+from google.protobuf import text_encoding, text_format
+from google.protobuf.message import Message
+
+from blobflow.pipeline import set_arguments
+from blobflow.preprocessing import add_preprocessing
+from blobflow.proto import FieldDef, NetDef, VarDef
+from blobflow.runtime.declarations import field_def
+from blobflow.runtime.workspace import Workspace
+from blobflow.stream_nets import ROW_FIELDS
+from blobflow.tools.db.opening import Opened
+
+
+def starter_net(opened: Opened) -> str:
+    """Empty if no field can be declared. Image files are made ready for a model."""
+    fields = [f for f in opened.parsed_fields if f.name and f.name.encode(errors="replace").decode() == f.name]
+    if not fields:
+        return ""
+    taken = {*ROW_FIELDS, *(field.name for field in fields)}
+
+    def unused(name: str) -> str:
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return name
+
+    blobs = {field.name: unused(field.name) if field.name in ROW_FIELDS else field.name for field in fields}
+    db, reader, location = unused("db"), unused("reader"), opened.location
+    net = NetDef(name="starter")
+    if location.wanted and location.holds_arrays():  # the others may have other lengths
+        net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in blobs])
+    net.var.add(name=reader, kind=VarDef.READER, field=map(field_def, fields))
+    set_arguments(net.op.add(type="CreateDB", output=[db]), {"db": location.name, "db_type": location.db_type or None})
+    set_arguments(net.op.add(type="CreateReader", input=[db], output=[reader]), {"batch_size": 64, "shuffle": 1})
+    net.op.add(type="Read", input=[reader], output=blobs.values())
+    specs = {blobs[field.name]: field.batched("N") for field in opened.fields if field.name in blobs}
+    images = [blobs[f.name] for f in fields if f.name in opened.image_files and all(dim == 1 for dim in f.dims)]
+    with Workspace("cpu") as workspace:
+        options = {"image": "eval", "image_field": images[0]} if images else {}
+        add_preprocessing(net, workspace, specs, options, (None, None))
+    lines = [f'name: "{net.name}"']
+    for var in net.var:
+        head = f"  name: {_quoted(var.name)}  kind: {VarDef.Kind.Name(var.kind)}"
+        lines += ["var {", head, *(f"  field {{ {_members(field)} }}" for field in var.field), "}"]
+    for op in net.op:
+        ends = ("input", op.input), ("output", op.output)
+        ports = [f"{port}: {_listed(list(map(_quoted, names)))}" for port, names in ends if names]
+        arguments = [f"\n     arg {{ {_members(argument)} }}" for argument in op.arg]
+        lines.append(f'op {{ type: "{op.type}"  {"  ".join(ports)}{"".join(arguments)} }}')
+    return "\n".join([*lines, f"external_output: {_listed(list(map(_quoted, net.external_output)))}"])
+
+
+def _members(message: Message) -> str:
+    """protobuf's own printer gives a line to every number, and writes a path that is not ASCII in octal."""
+    members = []
+    for member, value in message.ListFields():
+        items = [value] if isinstance(value, str | bytes | int | float) else list(value)
+        texts = [_quoted(item) if isinstance(item, str | bytes) else _number(member, item) for item in items]
+        members.append(f"{member.name}: {texts[0] if items[0] is value else '[' + ', '.join(texts) + ']'}")
+    return "  ".join(members)
+
+
+def _number(member: Any, number: Any) -> str:
+    text_format.PrintFieldValue(member, number, text := io.StringIO())
+    return text.getvalue()
+
+
+def _listed(texts: list[str]) -> str:
+    return texts[0] if len(texts) == 1 else f"[{', '.join(texts)}]"
+
+
+def _quoted(text: str | bytes) -> str:
+    """What a terminal would not show as it is, is escaped, so that the net survives being pasted."""
+    data = text.encode() if isinstance(text, str) else text
+    shown: Any = data.decode(errors="surrogateescape")
+    return f'"{text_encoding.CEscape(shown if shown.isprintable() else data, as_utf8=shown.isprintable())}"'
