@@ -175,15 +175,18 @@ class Model:
                 blobs[name] = held = _snapshot(name, value, lod.get(name) if lod else None)
                 if target is CPU and not isinstance(held, bytes):
                     target = device_of(held.data if isinstance(held, Ragged) else held)
+
+        def deliver(env: list[Value]) -> dict[str, Any]:
+            fetched = {}
+            for name, number, copy in results:
+                value = None if number is None else env[number]
+                fetched[name] = _delivered(name, look_up(blobs, name) if value is None else value, copy, target)
+            return fetched
+
         try:
-            env = executor.run(self._workspace.context(blobs))
+            return executor.run(self._workspace.context(blobs), deliver)  # type: ignore[no-any-return]
         except NetError as error:
             raise self._mistyped(feeds) or error from error.__cause__
-        fetched = {}
-        for name, number, copy in results:
-            value = None if number is None else env[number]
-            fetched[name] = _delivered(name, look_up(blobs, name) if value is None else value, copy, target, keeps_lod)
-        return fetched
 
     def queue(self, name: str | None = None) -> BlobsQueue:
         """The queue from which `run` reads, for the caller to fill. If there is only one, it needs no name."""

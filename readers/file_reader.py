@@ -1,6 +1,5 @@
 """The reader of a store: epochs, shuffling, shards, and a position that can be saved."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,9 @@ from blobflow.readers.records.base import Fields, RecordFormat
 from blobflow.readers.selection import Selection
 from blobflow.readers.skipping import SkipList
 from blobflow.readers.stores.base import Store
+from blobflow.readers.stores.released import Released
 from blobflow.runtime.devices import Device
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.stage import BoundStage
 
 STATE_VERSION = 1
@@ -52,7 +53,7 @@ class FileReader(Reader):
             strided,
         )
         self._per_epoch = self._batches_of(self._order)
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._prefetcher: Prefetcher | None = None
         self._first_epoch = 0  # of the passes that it is now making
         self._position = 0  # the number of the next batch
@@ -99,9 +100,9 @@ class FileReader(Reader):
                 if batch.skipped:
                     self._skipped.add(batch.skipped, len(self.store))
                     self._check_share(batch.skipped, number // self._per_epoch)
-                undo.append(partial(self._give_back, number))
+                undo += (partial(self._give_back, [number]),)  # no call between this and the move
                 if self._returned:
-                    self._returned.pop()
+                    del self._returned[-1]
                 else:
                     self._position += 1
                 if self.options.batch_size or len(batch.rows.ids):
@@ -113,19 +114,24 @@ class FileReader(Reader):
             self._skipped_in_epoch = epoch, SkipList(f"shard {self.options.shard_id} of {self.name}")
         self._skipped_in_epoch[1].add(records, len(self.store) // self.options.num_shards, is_sample=True)
 
-    def _give_back(self, number: int) -> None:
+    def _give_back(self, taken: list[int]) -> None:
         with self._lock:
-            if number == self._position - 1:
-                self._position = number
-            elif number < self._position and number not in self._returned:
-                self._returned.append(number)
+            if taken:
+                number = taken[0]
+                del taken[0]
+                if number == self._position - 1:
+                    self._position = number
+                elif number < self._position and number not in self._returned:
+                    self._returned.append(number)
 
     def _start(self) -> Prefetcher:
         assert self.fields is not None
         options = self.options
         loader = Loader(self.store, self.format, self.fields, self._order, options, self._loose)
-        self._prefetcher = Prefetcher(loader, self._order, options.prefetch, options.threads)
-        return self._prefetcher
+        self._prefetcher = prefetcher = Prefetcher(loader, self._order, options.prefetch, options.threads)
+        if self._closed:  # by another thread, just now
+            self._stop()
+        return prefetcher
 
     def _stop(self) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None
@@ -221,3 +227,11 @@ class FileReader(Reader):
     def close(self) -> None:
         super().close()
         self._stop()
+
+    def release(self) -> None:
+        """Closes it and lets go of its files. It can still tell its length and its state."""
+        self.close()
+        with self._lock:
+            if not isinstance(self.store, Released):
+                self.store = Released(self.store)
+                del self.format, self._verify

@@ -2,7 +2,6 @@
 
 import contextlib
 import numbers
-import threading
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.stores.arrays import bytes_of
 from blobflow.readers.stores.base import Ids, Picks, Store
 from blobflow.readers.stores.plain import plain_array
+from blobflow.runtime.forks import new_lock
 
 # Python's time, not the bytes, is what a record costs, so a small one counts as this large when transfers are sized.
 _LEAST_RECORD_BYTES = 1 << 14
@@ -29,7 +29,7 @@ class Objects(Store):
             raise DataError(f"{self.name} has no length: {_explained(error)}") from error
         classes = getattr(source, "classes", ())
         self.classes = list(classes) if isinstance(classes, list | tuple) else ()
-        self.turn: Any = contextlib.nullcontext() if concurrent else threading.RLock()
+        self.turn: Any = contextlib.nullcontext() if concurrent else new_lock()
         self.record_bytes = 0  # of the largest that was peeked at
 
     def __len__(self) -> int:
