@@ -1,8 +1,9 @@
 """The command line of `blobflow db`. Each command's module is imported only to run it."""
 
 import contextlib
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from blobflow.tools.tables import json_option
 # Hints are written for nets and for Python. These say the same in this command's terms.
 _HINTS = {
     r"if its (size|length) varies, declare it ragged.*": "if its size varies, give its name to --ragged",
-    r"(pick .*|it has .*\. Leave this one out) (with fields=|of the fields, or .*)": r"\1 with --field",
+    r"with fields=": "with --field",
+    r"the one in fields=": "its --dtype",
+    r"Leave this one out of the fields, or declare a default.*": "Pick fields with --field, or give it a --default",
     r"\bset db_type\b": "give --db-type",
     r"\b(image_field|image|size|color|mean|std|resize)=": lambda match: f"--{match[1].replace('_', '-')}",
     r"overwrite=True": "--overwrite",
@@ -42,11 +45,16 @@ def _size(context: click.Context, parameter: click.Parameter, size: str | None) 
     return int(match[1]), int(match[2] or match[1])
 
 
+def _pairs(context: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    for pair in pairs:
+        if not all(pair.partition("=")[:2]):
+            raise click.BadParameter(f"{pair!r} is not {parameter.metavar}")
+    return tuple(pair.partition("=")[::2] for pair in pairs)
+
+
 def _dtypes(context: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> dict[str, Any]:
-    if not all(all(pair.rpartition("=")) for pair in pairs):
-        raise click.BadParameter("give NAME=DTYPE, such as label=int32")
     try:
-        return {pair.rpartition("=")[0]: dtype_of(pair.rpartition("=")[2]) for pair in pairs}
+        return {name: dtype_of(dtype) for name, dtype in _pairs(context, parameter, pairs)}
     except DataError as error:
         raise click.BadParameter("; ".join(filter(None, [error.message, error.hint]))) from None
 
@@ -60,12 +68,25 @@ def _png(context: click.Context, parameter: click.Parameter, path: Path) -> Path
 _path = click.argument("path")
 _db_type = click.option("--db-type", default="", metavar="TYPE", help="The source's format, if it is not recognised.")
 _field = click.option("--field", "names", multiple=True, metavar="NAME", help="Take only this field. May be repeated.")
-_ragged = click.option(
-    "--ragged", multiple=True, metavar="NAME", help="This field's size varies, though the first records do not show it."
-)
 _image_field = click.option("--image-field", metavar="NAME", help="The field that holds the images.")
 _colors = click.Choice(["rgb", "bgr", "gray"])
-_seed = click.option("--seed", type=click.IntRange(0, (1 << 63) - 1), help="For shuffling.  [default: 0]")
+_seed = click.option("--seed", type=int, metavar="N", help="For shuffling.  [default: 0]")
+
+
+def _told(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that say more about fields, and passes them on as `told`."""
+
+    @click.option("--ragged", multiple=True, metavar="NAME", help="This field's size varies, though not at first.")
+    @click.option(
+        "--default", multiple=True, metavar="NAME=VALUE", callback=_pairs, help="For the records that lack this field."
+    )
+    @functools.wraps(command)
+    def with_told(ragged: tuple[str, ...], default: tuple[tuple[str, str], ...], **arguments: Any) -> None:
+        from blobflow.tools.db.opening import Told
+
+        command(told=Told(ragged, default), **arguments)
+
+    return with_told
 
 
 @click.group()
@@ -84,12 +105,12 @@ def db(context: click.Context) -> None:
 @_path
 @_db_type
 @_field
-@_ragged
+@_told
 @click.option("--net", "only_net", is_flag=True, help="Print only the net, to save it in a file.")
 @json_option
 @debug_option
 def info(**arguments: Any) -> None:
-    """Show the format, size, classes and fields, and a net that reads them."""
+    """Show the format, size and fields, and a net that reads them."""
     from blobflow.tools.db.info import show_info
 
     show_info(**arguments)
@@ -115,11 +136,11 @@ def head(**arguments: Any) -> None:
 @_path
 @_db_type
 @_field
-@_ragged
+@_told
 @json_option
 @debug_option
 def verify(**arguments: Any) -> None:
-    """Parse every record, check every checksum and decode every image.
+    """Check every record, checksum and image.
 
     Lists each bad record with its cause, and exits with 1 if there is one.
     """
@@ -136,7 +157,7 @@ def verify(**arguments: Any) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace DST if it is there.")
 @_db_type
 @_field
-@_ragged
+@_told
 @click.option("--dtype", "dtypes", multiple=True, metavar="NAME=DTYPE", callback=_dtypes, help="Convert a field.")
 @click.option("--shuffle", is_flag=True, help="Write the records in a random order.")
 @_seed
@@ -162,9 +183,10 @@ def convert(
     image_field: str | None,
     **arguments: Any,
 ) -> None:
-    """Write a data set, or what a net delivers, as an LMDB or minidb that Caffe2 also reads.
+    """Write a data set as an LMDB or minidb that Caffe2 also reads.
 
-    DST appears whole or not at all. A bad record ends the conversion, unless --skip-bad is given.
+    SRC may also be a net, whose outputs are written. DST appears whole or not at all. A bad record ends the
+    conversion, unless --skip-bad is given.
     """
     from blobflow.tools.db.convert import convert_data_set
     from blobflow.tools.db.recoding import Recoding
@@ -200,9 +222,10 @@ def convert(
 @root_option
 @debug_option
 def preview(**arguments: Any) -> None:
-    """Draw the images that a net or a data set delivers on one sheet, with their labels.
+    """Draw the images that a net or a data set delivers.
 
-    Of several nets, all but the last run once first. Normalisation is undone.
+    They go on one sheet, with their labels, and with normalisation undone. Of several nets, all but the last run
+    once first.
     """
     from blobflow.tools.db.preview import write_preview
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -21,10 +21,10 @@ from blobflow.runtime.spec import Field
 from blobflow.runtime.work import default_threads
 from blobflow.runtime.workspace import Workspace
 from blobflow.sources import is_net
-from blobflow.stream_nets import Request, prepare
+from blobflow.stream_nets import ROW_FIELDS, Request, prepare
 from blobflow.streams import Stream, stream
 from blobflow.tools.db.checksums import Problem, checksum_problems
-from blobflow.tools.db.opening import Opened, bytes_at, locate
+from blobflow.tools.db.opening import Opened, Told, bytes_at, is_nameable, locate
 from blobflow.tools.db.recoding import Recoding
 from blobflow.tools.terminal import note, one_line, progress, say
 from blobflow.writer import Writer, check_target
@@ -40,7 +40,7 @@ def convert_data_set(
     overwrite: bool,
     db_type: str,
     names: Sequence[str],
-    ragged: Sequence[str],
+    told: Told,
     dtypes: Mapping[str, Any],
     shuffle: bool,
     seed: int | None,
@@ -55,7 +55,7 @@ def convert_data_set(
     start, image = time.perf_counter(), None
     with contextlib.ExitStack() as stack:
         if not db_type and is_net(source, Path()):
-            if recoding or ragged:
+            if recoding or told != Told():
                 raise click.UsageError("a net declares its own fields and treats its own images")
             batches = stack.enter_context(stream(source, "cpu", fields=names or None, shard=None, **arguments))
             check_ends(batches)
@@ -64,10 +64,11 @@ def convert_data_set(
             location = locate(source, db_type, names)
             check_apart(location, target)
             check_target(target, to, overwrite)  # before the source is scanned
-            opened = Opened(location, ragged)
+            opened = Opened(location, told)
             damaged = _damaged(opened, skip_bad)
             batches, image = _stream_of(opened, arguments, recoding, damaged)
             stack.enter_context(batches)
+            stack.enter_context(_without_the_net())
         check_apart(batches, target)
         fields = _changed(fields_of(batches), dtypes, source)
         encodes = image if recoding and recoding.form != "raw" else None
@@ -87,6 +88,18 @@ def convert_data_set(
     say(one_line(f"{target}: {len(writer):,} records{without}, {size}, in {seconds:.1f} s"))
 
 
+@contextlib.contextmanager
+def _without_the_net() -> Iterator[None]:
+    """The user has not seen the net that reads a data set."""
+    try:
+        yield
+    except DataError as error:
+        if error.place:
+            error.place, error.details = "", []
+            error.hint = error.hint or "blobflow db verify lists every bad record, and --skip-bad leaves them out"
+        raise
+
+
 def _damaged(opened: Opened, skip: bool) -> list[Problem]:
     """Readers do not look at these checksums, and the copy would get new ones that hide the damage."""
     problems = []
@@ -102,11 +115,16 @@ def _stream_of(
 ) -> tuple[Stream, str | None]:
     """Also gives the name of the image that is recoded."""
     store, fields = opened.store, opened.fields
+    for field in fields:
+        if not is_nameable(field) or field.name in ROW_FIELDS:
+            raise DataError(f"{store.name} has a field named {field.name!r}", "pick the others with --field")
     rows = min(_BATCH_IMAGES if recoding else _BATCH_RECORDS, _BATCH_BYTES // store.record_size() + 1)
     keys = ["_source"] if isinstance(opened.parts[0], ImageFiles | Tar) else []  # those name their records
-    request = Request([*fields, *keys], {**arguments, "batch_size": rows}, {}, None, None, None, (None, None))
+    request = Request(
+        [*opened.parsed_fields, *keys], {**arguments, "batch_size": rows}, {}, None, None, None, (None, None)
+    )
     workspace = Workspace("cpu")
-    prepared = prepare(store, workspace, request)
+    prepared = replace(prepare(store, workspace, request), names=[*(field.name for field in fields), *keys])
     image = None
     if recoding:
         named = recoding.field or (opened.image_files[0] if len(opened.image_files) == 1 else None)

@@ -16,7 +16,7 @@ from blobflow.readers.stores.base import listed
 from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Field
-from blobflow.tools.db.opening import Opened, bytes_at, locate
+from blobflow.tools.db.opening import Opened, Told, bytes_at, locate
 from blobflow.tools.db.starter import starter_net
 from blobflow.tools.tables import show_json, table_lines
 from blobflow.tools.terminal import one_line, say, table
@@ -24,10 +24,8 @@ from blobflow.tools.terminal import one_line, say, table
 _RECORD_FORMATS = {TensorProtosFormat: "TensorProtos", DatumFormat: "Caffe Datums", ExampleFormat: "tf.train.Example"}
 
 
-def show_info(
-    path: str, db_type: str, names: Sequence[str], ragged: Sequence[str], only_net: bool, as_json: bool
-) -> None:
-    opened = Opened(locate(path, db_type, names), ragged)
+def show_info(path: str, db_type: str, names: Sequence[str], told: Told, only_net: bool, as_json: bool) -> None:
+    opened = Opened(locate(path, db_type, names), told)
     net = starter_net(opened) if len(opened.store) else ""
     if only_net and not as_json:
         if not net:

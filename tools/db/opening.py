@@ -4,17 +4,19 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from blobflow.operators.images.encoded import Encoded
 from blobflow.operators.images.headers import MAX_PIXELS, Header, read_header
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.proto.io import TEXT_SUFFIXES
+from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import STRING
 from blobflow.readers.records.base import PEEKED, Fields
 from blobflow.readers.records.formats import format_of
@@ -40,32 +42,42 @@ def locate(path: str, db_type: str, names: Sequence[str]) -> Location:
     return Location(Folder(), path, db_type, tuple(dict.fromkeys(names)))
 
 
+@dataclass(frozen=True)
+class Told:
+    """What the user says about fields, which their first records do not show."""
+
+    ragged: Sequence[str] = ()
+    defaults: Sequence[tuple[str, str]] = ()  # a name, and a value as it was typed
+
+
 class Opened:
     """With `limit`, only that many records need be there. `location.wanted` picks fields."""
 
-    def __init__(self, location: Location, ragged: Sequence[str] = (), limit: int | None = None) -> None:
-        self.location, self._ragged = location, ragged
+    def __init__(self, location: Location, told: Told | None = None, limit: int | None = None) -> None:
+        self.location, self._told = location, told or Told()
         self.store = location.open(limit)
         self.parts: Sequence[Store] = self.store.parts if isinstance(self.store, Joined) else [self.store]
         self.format = format_of(self.store)
         self.classes = list(self.store.classes or self.format.classes)
         self.description = self.format.description if isinstance(self.format, TensorProtosFormat) else None
+        if isinstance(self.format, TensorProtosFormat) and len(self.store) and _is_saved_blob(self.store.value(0)):
+            raise Unsupported(f"{location.name} holds the saved blobs of a model or a checkpoint, not a data set")
 
     @cached_property
     def parsed_fields(self) -> Fields:
         """What a reader declares: where fields go by position, that is all of them."""
-        wanted = self.location.wanted
+        wanted, ragged, defaults = self.location.wanted, self._told.ragged, dict(self._told.defaults)
+        if defaults and not isinstance(self.format, NamedFormat):
+            raise Unsupported("--default is for records that may lack a field, and a TensorProtos has them all")
+        if defaults and not wanted and isinstance(self.format, NamedFormat):
+            found = self.format.survey(self.store, None)
+            wanted = tuple(dict.fromkeys([*(key for key in found if found[key] or key in defaults), *defaults]))
         declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
         fields = self.format.fields_in(self.store, declared or None, True, False)
         if not (self.format.by_name or self.description):
             fields = self._usual()
-        picked(self.store.name, [field.name for field in fields], [*wanted, *self._ragged])
-        return tuple(
-            replace(field, dims=(None,) * len(field.dims) or (None,))
-            if field.name in self._ragged and not field.lod_level
-            else field
-            for field in fields
-        )
+        picked(self.store.name, [field.name for field in fields], [*wanted, *ragged, *defaults])
+        return tuple(_as_told(field, field.name in ragged, defaults.get(field.name)) for field in fields)
 
     @property
     def fields(self) -> Fields:
@@ -117,6 +129,31 @@ class Opened:
                         (images if header_of(array.flat[0]) else others)[name] += 1
         by_name = [name for name in strings if is_image(b"x.%b" % os.fsencode(name))]
         return [name for name in strings if name in by_name or images[name] >= max(others[name], 1)]
+
+
+def _as_told(field: Field, ragged: bool, default: str | None) -> Field:
+    if ragged and not field.lod_level:
+        field = replace(field, dims=(None,) * len(field.dims) or (None,))
+    if default is None:
+        return field
+    try:
+        parse: Any = {"O": os.fsencode, "f": float}.get(field.dtype.kind, int)
+        return replace(field, default=(parse(default),))
+    except ValueError:
+        raise NetError(f'field "{field.name}" holds {field.dtype}, so its --default cannot be {default!r}') from None
+
+
+def _is_saved_blob(record: bytes) -> bool:
+    try:
+        blob = BlobProto.FromString(record)
+        return blob.type in ("Tensor", "DBReader") or str(blob.type).startswith("std::")
+    except DecodeError:
+        return False
+
+
+def is_nameable(field: Field) -> bool:
+    """Whether a net can declare it."""
+    return bool(field.name) and field.name.encode(errors="replace").decode() == field.name
 
 
 def header_of(string: Any) -> Header | None:

@@ -13,6 +13,7 @@ from blobflow.proto.files import write_whole
 from blobflow.proto.io import load_net
 from blobflow.proto.tensors import STRING
 from blobflow.readers.batch import named
+from blobflow.readers.database import Database
 from blobflow.readers.records.base import PEEKED
 from blobflow.readers.stores.base import picked
 from blobflow.runtime.spec import Spec
@@ -84,6 +85,8 @@ def _take(
 ) -> tuple[list[Array], list[list[str]], str]:
     """Small HWC pictures, the lines under each, and the blob that they come from."""
     pictures, captions, specs = list[Array](), list[list[str]](), batches.specs
+    databases = [handle for handle in batches.pipeline.sources.values() if isinstance(handle, Database)]
+    classes = batches.classes or next((database.format.classes for database in databases), ())
     picked(source, specs, list(filter(None, [name, label])))
     for record in _records(batches):
         place = record.pop("_source").item().decode(errors="backslashreplace")
@@ -93,9 +96,7 @@ def _take(
             pictures.append(_picture(record[name], specs[name].layout, name))
         except DataError as error:
             raise named(error, place) from None
-        captions.append(
-            [_caption(record[label], batches.classes) if label else "", place.removeprefix(f"{source} at ")]
-        )
+        captions.append([_caption(record[label], classes) if label else "", place.removeprefix(f"{source} at ")])
         if len(pictures) == count:
             break
     if name is None or not pictures:

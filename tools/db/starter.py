@@ -12,12 +12,12 @@ from blobflow.proto import FieldDef, NetDef, VarDef
 from blobflow.runtime.declarations import field_def
 from blobflow.runtime.workspace import Workspace
 from blobflow.stream_nets import ROW_FIELDS
-from blobflow.tools.db.opening import Opened
+from blobflow.tools.db.opening import Opened, is_nameable
 
 
 def starter_net(opened: Opened) -> str:
     """Empty if no field can be declared. Image files are made ready for a model."""
-    fields = [f for f in opened.parsed_fields if f.name and f.name.encode(errors="replace").decode() == f.name]
+    fields = list(filter(is_nameable, opened.parsed_fields))
     if not fields:
         return ""
     taken = {*ROW_FIELDS, *(field.name for field in fields)}
@@ -58,6 +58,9 @@ def _members(message: Message) -> str:
     """protobuf's own printer gives a line to every number, and writes a path that is not ASCII in octal."""
     members = []
     for member, value in message.ListFields():
+        if isinstance(value, Message):
+            members.append(f"{member.name} {{ {_members(value)} }}")
+            continue
         items = [value] if isinstance(value, str | bytes | int | float) else list(value)
         texts = [_quoted(item) if isinstance(item, str | bytes) else _number(member, item) for item in items]
         members.append(f"{member.name}: {texts[0] if items[0] is value else '[' + ', '.join(texts) + ']'}")

@@ -14,17 +14,17 @@ from blobflow.readers.stores.base import Ids, NoSuchField
 from blobflow.runtime.values import Ragged, Value
 from blobflow.runtime.work import default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
-from blobflow.tools.db.opening import Opened, decoded_image, locate
+from blobflow.tools.db.opening import Opened, Told, decoded_image, locate
 from blobflow.tools.tables import show_json, show_table
 from blobflow.tools.terminal import note, one_line, progress, say
 
 _PIECE_BYTES, _PIECE_RECORDS, _PIECE_IMAGES = 8 << 20, 8192, 64
 
 
-def show_verdict(path: str, db_type: str, names: Sequence[str], ragged: Sequence[str], as_json: bool) -> bool:
+def show_verdict(path: str, db_type: str, names: Sequence[str], told: Told, as_json: bool) -> bool:
     """Returns whether all is sound."""
     problems: list[Problem] = []
-    data_sets = _open(locate(path, db_type, names), ragged, problems)
+    data_sets = _open(locate(path, db_type, names), told, problems)
     records, done, images = sum(len(opened.store) for opened in data_sets), 0, 0
     with progress(records) as update:
         for opened in data_sets:
@@ -54,18 +54,18 @@ def _summary(problems: Sequence[Problem], records: int) -> str:
     return ", and ".join(parts) + "\n  hint: if a field's size is meant to vary, give its name to --ragged" * varies
 
 
-def _open(location: Location, ragged: Sequence[str], problems: list[Problem]) -> list[Opened]:
+def _open(location: Location, told: Told, problems: list[Problem]) -> list[Opened]:
     """A shard that cannot be opened must not hide what is wrong with the others."""
     files = location.files()
     try:
-        return [Opened(location, ragged)]
+        return [Opened(location, told)]
     except NoSuchField:
         raise
     except DataError as error:
         if len(files) == 1:
             problems.append(Problem(None, files[0], error.message.removeprefix(f"cannot read {files[0]}: ")))
             return []
-        shards = [_open(dataclasses.replace(location, name=name), ragged, problems) for name in files]
+        shards = [_open(dataclasses.replace(location, name=name), told, problems) for name in files]
         if not problems:  # each is sound, and they do not belong together
             raise
         return [opened for shard in shards for opened in shard]
@@ -129,6 +129,13 @@ class _Checker:
             except BadRecord as bad:
                 causes[int(ids[bad.row])] = bad.error.message
                 pending += [ids[: bad.row], *np.array_split(ids[bad.row + 1 :], 2)]  # halves, in case all are bad
+                continue
+            except DataError as error:  # a store that reads records itself, as LevelDB does, names none by its row
+                self._store.check_unchanged()
+                if len(ids) == 1:
+                    causes[int(ids[0])] = error.message.removeprefix(f"cannot read {self._store.source(ids[0])}: ")
+                else:
+                    pending += np.array_split(ids, 2)
                 continue
             for column, name in self._images.items():
                 values = columns[column]
