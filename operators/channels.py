@@ -19,6 +19,7 @@ from blobflow.operators.base import (
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import free
 from blobflow.runtime.dims import Dim, Shape, conflict, product, unify
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOATS, Elementwise, Operator, Port
@@ -239,6 +240,7 @@ class ChannelShuffle(Ordered):
     inputs = (Port("X", rank=2, or_more=True),)
     outputs = (Port("Y", like="X"),)
     ignored = ("kernel",)
+    cost = free
     group: int = arg(default=1, ge=1, doc="The number of blocks.")
 
     def infer(self, x: Spec) -> Spec:
@@ -265,6 +267,7 @@ class ChannelShuffleGradient(Gradient[ChannelShuffle]):
 
     inputs = (Port("dY", FLOATS, rank=2, or_more=True),)
     outputs = (Port("dX", like="dY"),)
+    cost = free
 
     def infer(self, dy: Spec) -> Spec:
         return self.forward.infer(dy)

@@ -10,6 +10,7 @@ from blobflow.operators.segments import check_lengths, ranges
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import free
 from blobflow.runtime.devices import Device, move
 from blobflow.runtime.dims import conflict, unify
 from blobflow.runtime.gradient import Backward, Gradients
@@ -51,6 +52,7 @@ class PackSegments(Caffe2Operator):
     outputs = (Port("Y", like="X"), Port("mask", BOOL, optional=True))
     allocates = True
     ignored = ("return_presence_mask",)  # the second output says as much
+    cost = free
     max_length: int = arg(default=-1, ge=-1, doc="The length to pad or cut to. -1 means that of the longest segment.")
     pad_minf: bool = arg(default=False, doc="Pad floats with minus infinity, instead of 0.")
 
@@ -77,6 +79,7 @@ class PackSegmentsGradient(Gradient[PackSegments]):
 
     inputs = (_LENGTHS, Port("X", rank=1, or_more=True, anywhere=True), Port("dY", FLOATS, rank=2, or_more=True))
     outputs = (Port("dX", like="dY"),)
+    cost = free
 
     def infer(self, lengths: Spec, x: Spec, dy: Spec) -> Spec:
         check_gradient(self.forward.infer(lengths, x)[0], dY=dy)
@@ -96,6 +99,7 @@ class UnpackSegments(Caffe2Operator):
     outputs = (Port("Y", like="X"),)
     allocates = True
     ignored = ("pad_minf", "return_presence_mask")  # as the gradient of a PackSegments
+    cost = free
     max_length: int = arg(default=-1, ge=-1, doc="The length that X was packed to, to which longer segments were cut.")
 
     def infer(self, lengths: Spec, x: Spec) -> Spec:
@@ -124,6 +128,7 @@ class UnpackSegmentsGradient(Gradient[UnpackSegments]):
 
     inputs = (_LENGTHS, Port("X", rank=2, or_more=True, anywhere=True), Port("dY", FLOATS, rank=1, or_more=True))
     outputs = (Port("dX", like="dY"),)
+    cost = free
 
     def infer(self, lengths: Spec, x: Spec, dy: Spec) -> Spec:
         check_gradient(self.forward.infer(lengths, x), dY=dy)

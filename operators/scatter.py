@@ -8,6 +8,7 @@ from blobflow.operators.segments import per_row, reduce_segments
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import Cost, Specs, size_of
 from blobflow.runtime.devices import Device, move
 from blobflow.runtime.dims import check_size, conflict, product, show
 from blobflow.runtime.gradient import Backward, Gradients, refuses
@@ -63,6 +64,9 @@ class SparseToDense(Caffe2Operator):
             raise ShapeError(f"there are {indices.shape[0]} indices, but values has {values.shape[0]} rows")
         return Spec(((self.output_first_dim or None) if like is None else like.shape[0], *values.shape[1:]))
 
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        return Cost(others=size_of(inputs[1]))
+
     def run(self, indices: Array, values: Array, like: Array | None = None) -> Array:
         count = self.output_first_dim if like is None else len(like)
         if like is None and not count:
@@ -106,6 +110,9 @@ class ScatterWeightedSum(Caffe2Operator):
             check_rows(f"G{number}", g, indices, p)
             check_single(f"w{number}", w)
         return p
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        return Cost(others=product((len(inputs) - 2, size_of(inputs[3]))))
 
     def run(self, p: Array, weight: Array, indices: Array, *terms: Array) -> Array:
         check_range(indices, 0, len(p), "index")

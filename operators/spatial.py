@@ -12,6 +12,7 @@ from blobflow.operators.summing import add_at
 from blobflow.operators.window import Padded
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import free
 from blobflow.runtime.dims import Dim, check_size, conflict, product
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import FLOAT32, FLOATS, NUMBERS, Port
@@ -30,6 +31,7 @@ class PadImage(Padded):
     # Caffe2 reads a window's arguments here too, and accepts only values that do nothing.
     ignored = tuple(name + end for name in ("kernel", "stride", "dilation") for end in ("", "s", "_h", "_w"))
     unsupported = ("legacy_pad", "global_pooling")
+    cost = free
     mode: Literal["constant", "reflect", "edge"] = arg(
         default="constant", doc="New cells hold `value`, mirror the image about its last cell, or repeat that cell."
     )
@@ -119,6 +121,7 @@ class ResizeNearest(Ordered):
 
     inputs = (Port("X", NUMBERS, rank=4), Port("scales", FLOAT32, rank=1, optional=True, host=True))
     outputs = (Port("Y", like="X"),)
+    cost = free
     height_scale: float = arg(default=1.0, doc="The factor for the height, unless `scales` holds both factors.")
     width_scale: float = arg(default=1.0, doc="The factor for the width.")
 

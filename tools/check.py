@@ -2,55 +2,54 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 
-from blobflow.inference import input_spec
-from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import Error, raise_all
-from blobflow.proto.io import load_net_or_plan
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.dims import show
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import Analysis, blob_specs, forecast
-from blobflow.runtime.plan import plan_graphs
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.passes.resolve import Analysis, blob_specs
+from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.tools import options
-from blobflow.tools.terminal import say, table
+from blobflow.tools.forecasts import open_nets, shape_option
+from blobflow.tools.tables import json_option, show_json, show_table
+from blobflow.tools.terminal import say
 
 
-@click.command()
+@click.command(short_help="Show every blob's kind, dtype, shape and device, or every mistake.")
 @options.files_argument
 @options.device_option
+@shape_option
 @options.feed_option
 @options.root_option
 @options.allow_write_option
+@json_option
 @options.debug_option
-def check(files: Sequence[str], device: str, feeds: dict[str, str], root: Path, allow_write: Sequence[Path]) -> None:
+def check(
+    files: Sequence[str],
+    device: str,
+    shapes: dict[str, Spec],
+    feeds: dict[str, str],
+    root: Path,
+    allow_write: Sequence[Path],
+    as_json: bool,
+) -> None:
     """Show every blob's kind, dtype, shape and device, or every mistake.
 
     NET is a net, a plan or a model. Nothing is written, and no record is used up.
     Several nets are checked in turn, each with the blobs that the earlier ones leave.
     """
-    folder = Folder(root.absolute(), tuple(path.absolute() for path in allow_write))
     device = options.choose_device(device)
-    fed = {name: input_spec(options.load_feed(path)) for name, path in feeds.items()}
-    if model := options.model_in(files, "cpu"):
-        specs = {name: input_spec(value) for name, value in model.params.items()} | dict(model.inputs) | fed
-        graphs = _graphs(model.net, folder)
-    else:
-        specs, graphs = fed, [graph for file in files for graph in _graphs(load_net_or_plan(file), folder)]
+    nets = open_nets(files, Folder(root.absolute(), tuple(path.absolute() for path in allow_write)))
+    nets.give(feeds, shapes)
+    specs = nets.params | nets.inputs
     errors: list[Error] = []
-    copies: list[str] = []
+    copies: list[dict[str, Any]] = []
     writes_files = False
-    for graph in graphs:
-        analysis = forecast(
-            graph,
-            specs | {n: fed[n] for n in fed if graph is graphs[-1]},
-            device,
-            anything_may_exist=any(g.writes_unnamed for g in graphs),
-        )
+    for graph, analysis in nets.forecasts(device):
         errors += analysis.errors
         for node in analysis.placements:
             # Once a net has written files, what is on disk now says little about what later operators will find.
@@ -63,15 +62,13 @@ def check(files: Sequence[str], device: str, feeds: dict[str, str], root: Path, 
         copies += _copies_back(graph, analysis)
         specs |= blob_specs(graph, analysis)
     raise_all(errors)
-    rows = [("blob", "kind", "dtype", "shape", "device", ""), *(_row(name, spec) for name, spec in specs.items())]
-    say("\n".join([*table(rows), *copies]))
-
-
-def _graphs(loaded: NetDef | PlanDef, folder: Folder) -> list[Graph]:
-    def build(net: NetDef) -> Graph:
-        return Graph(net, folder, net.SerializeToString())
-
-    return list(plan_graphs(loaded, build).values()) if isinstance(loaded, PlanDef) else [build(loaded)]
+    if as_json:
+        show_json({"blobs": [_described(name, spec) for name, spec in specs.items()], "copies_to_host": copies})
+        return
+    headings = ("blob", "kind", "dtype", "shape", "device", "")
+    show_table([dict(zip(headings, _row(name, spec), strict=True)) for name, spec in specs.items()], False)
+    for copy in copies:
+        say('copy to the host: "{blob}", for op {op} ({type}) of net "{net}"'.format_map(copy))
 
 
 def _row(name: str, spec: Spec) -> tuple[str, ...]:
@@ -82,10 +79,20 @@ def _row(name: str, spec: Spec) -> tuple[str, ...]:
     return name, spec.kind, dtype_name(spec.dtype), show(spec.shape), spec.device, " ".join(spec.notes)
 
 
-def _copies_back(graph: Graph, analysis: Analysis) -> Iterator[str]:
+def _described(name: str, spec: Spec) -> dict[str, Any]:
+    def shared(of: Spec | Field, shape: object) -> dict[str, Any]:
+        dtype = None if of.dtype is None else dtype_name(of.dtype)
+        return {"dtype": dtype, "shape": shape, "layout": of.layout, "lod_level": of.lod_level}
+
+    fields = spec.fields and [{"name": field.name, **shared(field, field.dims)} for field in spec.fields]
+    device = None if spec.kind is Kind.UNKNOWN else spec.device
+    rest = {"ragged": spec.ragged, "device": device, "fields": fields}
+    return {"name": name, "kind": spec.kind, **shared(spec, spec.shape), **rest}
+
+
+def _copies_back(graph: Graph, analysis: Analysis) -> Iterator[dict[str, Any]]:
     """A copy to the host makes the CPU wait for the GPU."""
     for node, placement in analysis.placements.items():
         for value, target in zip(node.inputs, placement.copies, strict=False):
             if target == "cpu":
-                taker = f'op {node.index} ({node.type}) of net "{graph.name}"'
-                yield f'copy to the host: "{graph.names[value]}", for {taker}'
+                yield {"blob": graph.names[value], "net": graph.name, "op": node.index, "type": node.type}

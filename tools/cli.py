@@ -1,12 +1,14 @@
 """The `blobflow` command. It exits with 0, 1 for a bad net or bad data, 2 for bad usage, or 130 on Ctrl-C."""
 
 import os
+import signal
 import sys
 import traceback
 import warnings
 from typing import Any
 
 import click
+from click.shell_completion import get_completion_class
 
 from blobflow import __version__
 from blobflow.proto.errors import Error, printable
@@ -14,16 +16,42 @@ from blobflow.tools.bench.command import bench
 from blobflow.tools.check import check
 from blobflow.tools.convert import convert
 from blobflow.tools.db.command import db
+from blobflow.tools.inspection import inspect
+from blobflow.tools.ops import ops
 from blobflow.tools.options import debug_option
 from blobflow.tools.run import run
 from blobflow.tools.terminal import note
 
 
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:  # as after `| head`. Click would exit with 1, which here means a bad net
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it ends
+            sys.exit(128 + signal.SIGPIPE)
+
+
+def _print_completion(context: click.Context, parameter: click.Parameter, shell: str | None) -> None:
+    if shell and not context.resilient_parsing and (completion := get_completion_class(shell)):
+        click.echo(completion(context.command, {}, "blobflow", "_BLOBFLOW_COMPLETE").source())
+        context.exit()
+
+
 @click.group(
-    commands=[run, check, convert, db, bench],
+    cls=_Commands,
+    commands=[run, check, inspect, convert, db, ops, bench],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="blobflow")
+@click.option(
+    "--completion",
+    type=click.Choice(["bash", "zsh", "fish"]),
+    is_eager=True,
+    expose_value=False,
+    callback=_print_completion,
+    help="Print the script that makes Tab complete this command.",
+)
 @debug_option
 def command() -> None:
     """Runs nets written as protobuf, and streams data sets through them on the CPU or the GPU."""
@@ -38,7 +66,7 @@ def main() -> None:
     try:
         sys.exit(command.main(prog_name="blobflow", standalone_mode=False))
     except click.ClickException as error:
-        error.message = printable(error.message)
+        vars(error)["message"] = printable(error.message)
         error.show()
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt):

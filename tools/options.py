@@ -31,12 +31,13 @@ def _split_feeds(context: click.Context, parameter: click.Parameter, feeds: Sequ
 
 
 debug_option = click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error.")
-files_argument = click.argument("files", nargs=-1, required=True, metavar="NET...")
+files_argument = click.argument("files", nargs=-1, required=True, metavar="NET...", type=click.Path(readable=False))
 device_option = click.option(
     "--device",
     default="auto",
     show_default=True,
     callback=_check_device,
+    shell_complete=lambda context, parameter, start: [x for x in ("auto", "cpu", "gpu") if x.startswith(start)],
     help="cpu, gpu, gpu:N, or auto: the GPU if there is one.",
 )
 feed_option = click.option(

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import click
@@ -20,7 +20,7 @@ def show_table(rows: Sequence[Row], as_json: bool, **formats: Callable[[Any], st
     if as_json:
         show_json(rows)
     elif rows:
-        say("\n".join(table_lines(rows, **formats)))
+        say("\n".join(table_lines(rows, (), **formats)))
 
 
 def show_json(value: Any) -> None:
@@ -28,15 +28,15 @@ def show_json(value: Any) -> None:
     click.echo(json.dumps(_plain(value)))
 
 
-def table_lines(rows: Sequence[Row], **formats: Callable[[Any], str]) -> list[str]:
-    """A heading and the rows, with numbers to the right. `formats` gives a column's own way to write a cell."""
+def table_lines(rows: Sequence[Row], right: Collection[str] = (), /, **formats: Callable[[Any], str]) -> list[str]:
+    """A heading and rows, with numbers and the columns in `right` to the right. `formats` writes a column's cells."""
     columns = []
     for key in rows[0]:
         values = [row[key] for row in rows]
         cells = [key.replace("_", " "), *map(formats.get(key, _cell), values)]
         cells = [printable(cell, keep="") for cell in cells]
         width = max(map(len, cells))
-        numeric = any(type(value) in (int, float) for value in values)
+        numeric = key in right or any(type(value) in (int, float) for value in values)
         columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
     return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
 

@@ -9,6 +9,7 @@ from blobflow.operators.paddle.base import ForInference
 from blobflow.operators.segments import per_row, reduce_segments
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.cost import free
 from blobflow.runtime.devices import move
 from blobflow.runtime.dims import conflict, product
 from blobflow.runtime.operator import FLOATS, Port
@@ -91,6 +92,7 @@ class SequenceWindows(OnSequences):
     """
 
     inputs = (Port("X", FLOATS, rank=2, ragged=True),)
+    cost = free
     length: int = arg(ge=1, le=1 << 31, doc="Rows in a window.")
     start: int = arg(default=0, ge=-(1 << 31), le=1 << 31, doc="Where the window starts, counted from its own row.")
 
@@ -114,6 +116,7 @@ class CopyLoD(ForInference):
 
     inputs = (Port("X", ragged=True), Port("like", anywhere=True, ragged=True, variadic=True))
     outputs = (Port("Y", like="X"),)
+    cost = free
 
     def infer(self, x: Spec, *like: Spec) -> Spec:
         if x.ragged:

@@ -1,0 +1,133 @@
+"""An account as text, and as the object that `--json` prints."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from blobflow.proto.errors import counted
+from blobflow.proto.tensors import dtype_name
+from blobflow.runtime.dims import show
+from blobflow.runtime.spec import Kind
+from blobflow.tools.accounts import Account, Blob, Step, Total, add_up
+from blobflow.tools.tables import Row, table_lines
+
+_FIGURES = ("parameters", "multiply-adds", "FLOPs", "memory")
+
+
+def as_object(account: Account) -> dict[str, Any]:
+    """What is unknown is null. `at_least` has each total without its unknown terms."""
+    totals = _totals(account)
+    return {
+        "name": account.name,
+        **{key: list(map(_blob, getattr(account, key))) for key in ("inputs", "outputs", "parameters", "state")},
+        "operators": [
+            {
+                "index": step.node.index,
+                "type": step.node.type,
+                "device": step.device,
+                "inputs": [blob.name for blob in step.inputs],
+                "outputs": list(map(_blob, step.outputs)),
+                **{key: total.exact for key, total in _figures([step]).items()},
+            }
+            for step in account.steps
+        ],
+        "totals": {key: total.exact for key, total in totals.items()},
+        "at_least": {key: total.at_least for key, total in totals.items()},
+    }
+
+
+def as_text(account: Account) -> str:
+    """The summary comes last, where a terminal leaves it in view."""
+    by_type = defaultdict(list)
+    for step in account.steps:
+        by_type[step.node.type].append(step)
+    heaviest = sorted(by_type.items(), key=lambda item: -_figures(item[1])["flops"].at_least)
+    ends = [("input", blob) for blob in account.inputs] + [("output", blob) for blob in account.outputs]
+    tables: list[list[Row]] = [
+        [row for step in account.steps for row in _step_rows(step)],
+        [{"type": kind, "count": len(steps), **_cells(steps)} for kind, steps in heaviest],
+        [{"": role, "blob": blob.name, **_spec_cells(blob)} for role, blob in ends],
+    ]
+    parts = ["\n".join(table_lines(rows, _FIGURES)) for rows in tables if rows]
+    title = f'net "{account.name}": {counted(len(account.steps), "operator")}'
+    return "\n\n".join([title, *parts, "\n".join(_summary(account))])
+
+
+def scaled(number: int, unit: str = "") -> str:
+    """Three digits, with a decimal prefix."""
+    power = min((len(str(round(number, 3 - len(str(number))))) - 1) // 3, 6)
+    digits = f"{number / 1000**power:#.3g}".rstrip(".") if power and number < 1000**7 else f"{number // 1000**power}"
+    return f"{digits} {' kMGTPE'[power].strip()}{unit}".rstrip()
+
+
+def _figures(steps: Sequence[Step]) -> dict[str, Total]:
+    return {
+        "parameters": add_up(blob.elements for step in steps for blob in step.parameters),
+        "multiply_adds": add_up(step.cost.multiply_adds for step in steps),
+        "flops": add_up(step.cost.flops for step in steps),
+        "output_bytes": add_up(blob.own_bytes for step in steps for blob in step.outputs if not blob.role),
+    }
+
+
+def _totals(account: Account) -> dict[str, Total]:
+    # An input of which nothing is known may be a weight whose net was not given.
+    weights = [*account.parameters, *(blob for blob in account.inputs if blob.spec.kind is Kind.UNKNOWN)]
+    return _figures(account.steps) | {
+        "parameters": add_up(blob.elements for blob in weights),
+        "parameter_bytes": add_up(blob.bytes for blob in weights),
+        "state_bytes": add_up(blob.bytes for blob in account.state),
+        "peak_bytes": account.peak,
+    }
+
+
+def _blob(blob: Blob) -> dict[str, Any]:
+    spec = blob.spec
+    dtype = None if spec.dtype is None else dtype_name(spec.dtype)
+    return {"name": blob.name, "kind": spec.kind, "dtype": dtype, "shape": spec.shape, "bytes": blob.bytes}
+
+
+def _spec_cells(blob: Blob) -> Row:
+    if blob.spec.kind in (Kind.TENSOR, Kind.UNKNOWN):
+        return {"dtype": dtype_name(blob.spec.dtype), "shape": show(blob.spec.shape)}
+    return {"dtype": blob.spec.kind, "shape": ""}
+
+
+def _cells(steps: Sequence[Step]) -> Row:
+    cells = {}
+    for heading, (number, is_whole) in zip(_FIGURES, _figures(steps).values(), strict=True):
+        text = "" if not number else scaled(number, "B") if heading == "memory" else f"{number:,}"
+        cells[heading] = text if is_whole else f"{text} + ?" if text else "?"
+    return cells
+
+
+def _step_rows(step: Step) -> Iterator[Row]:
+    row = {"op": step.node.index, "type": step.node.type, "output": "", "dtype": "", "shape": ""}
+    row |= {"device": step.device, **_cells([step])}
+    if not step.outputs:
+        yield row
+    for at, blob in enumerate(step.used_outputs):
+        yield (dict.fromkeys(row) if at else row) | {"output": blob.name, **_spec_cells(blob)}
+
+
+def _summary(account: Account) -> Iterator[str]:
+    totals = _totals(account)
+
+    def stated(key: str, remark: str = "") -> str:
+        number, is_whole = totals[key]
+        if not (is_whole or number):
+            return "unknown"
+        text = scaled(number, "B") if key.endswith("bytes") else f"{number:,}"
+        return f"{'at least ' * (not is_whole)}{text}{remark * bool(number)}"
+
+    def rounded(key: str) -> str:
+        return stated(key, f" ({scaled(totals[key].at_least)})" * (totals[key].at_least >= 1000))
+
+    peak = account.peak_step
+    where = f" at op {peak.node.index} ({peak.node.type}), besides parameters" if peak else ""
+    yield f"parameters     {stated('parameters', ', in ' + scaled(totals['parameter_bytes'].at_least, 'B'))}"
+    if account.state:
+        yield f"other state    {stated('state_bytes')}"
+    yield f"multiply-adds  {rounded('multiply_adds')}"
+    yield f"FLOPs          {rounded('flops')}"
+    yield f"all results    {stated('output_bytes')}"
+    yield f"peak memory    {stated('peak_bytes', where)}"

@@ -1,0 +1,151 @@
+"""What can be told about the nets that a command is given, without running them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import click
+import numpy as np
+
+from blobflow.importers.finding import Pair, SingleNet, find_model
+from blobflow.inference import input_spec
+from blobflow.model import Model, load
+from blobflow.proto import NetDef, PlanDef
+from blobflow.proto.errors import Error, NetError, did_you_mean
+from blobflow.proto.io import load_net_or_plan
+from blobflow.proto.tensors import dtype_of
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.passes.resolve import Analysis, blob_specs, forecast
+from blobflow.runtime.plan import plan_graphs
+from blobflow.runtime.spec import Kind, Spec
+from blobflow.tools import options
+
+_LIKELY_DTYPES = tuple(map(np.dtype, ("float32", "int32", "int64", "uint8")))
+
+
+def _split_shapes(context: click.Context, parameter: click.Parameter, shapes: Sequence[str]) -> dict[str, Spec]:
+    specs = {}
+    for shape in shapes:
+        name, _, given = shape.rpartition("=")
+        sizes, _, dtype = given.partition(":")
+        words = sizes.strip("()[] ").replace("x", " ").replace(",", " ").split()
+        if not all(word.isdecimal() and len(word) < 19 for word in words):
+            raise click.BadParameter(f"{shape!r} is not like data=1,3,224,224 or ids=8,20:int64")
+        try:
+            specs[name] = Spec(tuple(map(int, words)), dtype_of(dtype) if dtype else None)
+        except Error as error:
+            raise click.BadParameter(str(error)) from None
+    return specs
+
+
+shape_option = click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    metavar="[NAME=]SIZES[:DTYPE]",
+    callback=_split_shapes,
+    help="An input's shape, such as data=1,3,224,224. A lone input needs no name. May be repeated.",
+)
+
+
+@dataclass
+class Nets:
+    """Each net runs with the blobs that the earlier ones leave."""
+
+    results: dict[Graph, Sequence[str]] = field(default_factory=dict)  # each net, with its outputs
+    params: dict[str, Spec] = field(default_factory=dict)
+    inputs: dict[str, Spec] = field(default_factory=dict)
+    is_model: bool = False
+
+    def add(self, net: NetDef, folder: Folder) -> Graph:
+        graph = Graph(net, folder, net.SerializeToString())
+        self.results[graph] = list(net.external_output)
+        return graph
+
+    def forecasts(self, device: str, lenient: bool = False) -> Iterator[tuple[Graph, Analysis]]:
+        """With `lenient`, a blob that nothing makes is an unknown input, and no mistake."""
+        specs, graphs = self.params | self.inputs, list(self.results)
+        lenient |= any(graph.writes_unnamed for graph in graphs)
+        for graph in graphs:
+            # A set-up net may make a stand-in for an input.
+            analysis = forecast(graph, specs | self.inputs if graph is graphs[-1] else specs, device, lenient)
+            yield graph, analysis
+            specs |= blob_specs(graph, analysis)
+
+    def open_inputs(self) -> dict[str, Spec]:
+        """What the nets read and nothing makes, as far as they declare it."""
+        found, made = dict(self.inputs), set(self.params)
+        for graph in self.results:
+            found = {name: graph.declared.get(name, Spec()) for name in reads(graph) if name not in made} | found
+            made.update(graph.written)
+        return found
+
+    def give(self, feeds: Mapping[str, str], shapes: Mapping[str, Spec]) -> None:
+        """Takes `--feed` and `--shape`."""
+        self.inputs |= {name: input_spec(options.load_feed(path)) for name, path in feeds.items()}
+        known = self.open_inputs()
+        read = {name for graph in self.results for name in reads(graph)}
+        for name, given in shapes.items():
+            if not name and len(known) != 1:
+                raise click.UsageError(f"--shape needs a name, since the inputs are {_listed(list(known))}")
+            name = name or next(iter(known))
+            if name not in read:
+                hint = did_you_mean(name, known, f"the inputs are {_listed(list(known))}")
+                raise NetError(f'--shape names "{name}", which is no input', hint)
+            spec = known.get(name) or self.params.get(name, Spec())
+            self.inputs[name] = spec.but(shape=given.shape, dtype=given.dtype or spec.dtype, value=None)
+        self._guess_dtypes()
+
+    def _guess_dtypes(self) -> None:
+        """An input that has only a shape gets the dtype that leads to the fewest mistakes."""
+        open_ = [n for n, s in self.inputs.items() if s.kind is Kind.TENSOR and s.dtype is None and s.shape is not None]
+        self.inputs |= {name: self.inputs[name].but(dtype=_LIKELY_DTYPES[0]) for name in open_}
+
+        def mistakes(name: str, dtype: object) -> int:
+            self.inputs[name] = self.inputs[name].but(dtype=dtype)
+            return sum(len(analysis.errors) for _, analysis in self.forecasts("cpu", lenient=True))
+
+        for name in open_:
+            if not mistakes(name, _LIKELY_DTYPES[0]):
+                return
+            best = min(_LIKELY_DTYPES, key=lambda dtype: mistakes(name, dtype))
+            self.inputs[name] = self.inputs[name].but(dtype=best)
+
+
+def open_nets(files: Sequence[str], folder: Folder) -> Nets:
+    nets = Nets()
+    if model := _model_in(files):
+        params = {name: input_spec(value) for name, value in model.params.items()}
+        nets = Nets({}, params, dict(model.inputs), is_model=True)
+        nets.results[nets.add(model.net, folder)] = list(model.outputs)
+        return nets
+    for file in files:
+        if isinstance(loaded := load_net_or_plan(file), PlanDef):
+            plan_graphs(loaded, lambda net: nets.add(net, folder))
+        else:
+            nets.add(loaded, folder)
+    return nets
+
+
+def reads(graph: Graph) -> list[str]:
+    """The blobs from outside, but not those that an operator reaches only to write them."""
+    read = {value for node in graph.nodes for value in node.inputs[: len(node.input_ports)]}
+    nested = {name for node in graph.nodes for name in getattr(node.op, "reads", tuple)()}
+    return [name for name, value in graph.inputs.items() if value in read or name in nested]
+
+
+def _model_in(files: Sequence[str]) -> Model | None:
+    """Also one that is named by its predict net, by both its nets, or that is a converted net."""
+    if model := options.model_in(files, "cpu"):
+        return model
+    paths, found = list(map(Path, files)), None
+    with contextlib.suppress(Error):  # then they are plain nets
+        found = find_model(paths[-1])
+    is_pair = isinstance(found, Pair) and paths in ([found.predict], list(found))
+    return load(paths[-1], "cpu") if is_pair or (isinstance(found, SingleNet) and len(paths) == 1) else None
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join([*(f'"{name}"' for name in names[:8]), *["..."] * (len(names) > 8)]) or "none"

@@ -1,0 +1,112 @@
+"""`blobflow inspect`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from blobflow.proto.errors import Error, counted, raise_all
+from blobflow.proto.files import write_whole
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.spec import Kind, Spec
+from blobflow.tools import account_report, drawing, options
+from blobflow.tools.accounts import Account, with_batch
+from blobflow.tools.forecasts import Nets, open_nets, reads, shape_option
+from blobflow.tools.tables import json_option, show_json
+from blobflow.tools.terminal import note, say
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command(short_help="Count parameters, FLOPs and memory, or draw the graph.")
+@options.files_argument
+@shape_option
+@click.option(
+    "--batch-size", type=click.IntRange(1), help="The size of an open batch dimension. By default the reader's, or 1."
+)
+@options.feed_option
+@click.option("--svg", type=_FILE, help="Draw the graph, with shapes and devices. Needs Graphviz.")
+@click.option("--dot", type=_FILE, help="Write that drawing as DOT, which needs no Graphviz.")
+@options.device_option
+@options.root_option
+@options.allow_write_option
+@json_option
+@options.debug_option
+def inspect(
+    files: Sequence[str],
+    shapes: dict[str, Spec],
+    batch_size: int | None,
+    feeds: dict[str, str],
+    svg: Path | None,
+    dot: Path | None,
+    device: str,
+    root: Path,
+    allow_write: Sequence[Path],
+    as_json: bool,
+) -> None:
+    """Show the inputs and outputs, and each operator's parameters, FLOPs and memory.
+
+    NET is a model, a net or a plan. Give a training net after the net that makes its weights.
+    The figures are for one run of the net as it is written. A multiply-add is two FLOPs.
+    """
+    device = options.choose_device(device)
+    nets = open_nets(files, Folder(root.absolute(), tuple(path.absolute() for path in allow_write)))
+    nets.give(feeds, shapes)
+    accounts = _accounts(nets, device, batch_size)
+    if svg or dot:
+        text = drawing.as_dot(accounts)
+        for path, make in ((dot, str.encode), (svg, drawing.as_svg)):
+            if path:
+                with write_whole(path) as file:
+                    file.write(make(text))
+    if as_json:
+        show_json({"nets": list(map(account_report.as_object, accounts))})
+    else:
+        say("\n\n".join(map(account_report.as_text, accounts)))
+    for hint in dict.fromkeys(hint for account in accounts for hint in _hints(account)):
+        note(f"hint: {hint}")
+
+
+def _accounts(nets: Nets, device: str, batch_size: int | None) -> list[Account]:
+    """Of all but the nets that only set up the others."""
+    graphs, inputs = list(nets.results), nets.open_inputs()
+    batches = dict(zip(graphs, _batch_sizes(graphs), strict=True))
+    for name, spec in inputs.items():
+        if spec.kind is Kind.TENSOR and "N" in (spec.shape or ()):
+            nets.inputs[name] = with_batch(spec, batch_size or batches[graphs[-1]])
+    forecasts = list(nets.forecasts(device, lenient=True))
+    errors: list[Error] = [error for _, analysis in forecasts for error in analysis.errors]
+    raise_all(errors)
+    accounts, held = [], set(nets.params)
+    for graph, analysis in forecasts:
+        sets_up = not (reads(graph) or graph.batch_sources())
+        if graph is graphs[-1] or not sets_up:
+            batch = batch_size or batches[graph]
+            accounts.append(Account(graph, analysis, nets.results[graph], held - {*inputs}, batch, not nets.is_model))
+        held.update(graph.written if sets_up else ())
+    return accounts
+
+
+def _batch_sizes(graphs: Sequence[Graph]) -> Iterator[int | None]:
+    """For each net, the size of a full batch of its readers: 1 without any, and None where they differ."""
+    of_handles: dict[str, Any] = {}
+    for graph in graphs:
+        makers = (node for node in graph.nodes if node.op.makes_handle and node.outputs)
+        of_handles |= {graph.names[node.outputs[0]]: getattr(node.op, "batch_size", 0) for node in makers}
+        sizes = {
+            getattr(node.op, "batch_size", 0) or of_handles.get(graph.names[handle], 0)
+            for node, handle in graph.batch_sources()
+        } - {0}
+        yield None if len(sizes) > 1 else max(sizes, default=1)
+
+
+def _hints(account: Account) -> Iterator[str]:
+    vague = [blob for blob in account.inputs if blob.elements is None]
+    if len(vague) > 4:
+        yield f"{counted(len(vague), 'input')} have no shape; if they are weights, first name the net that makes them"
+        return
+    for blob in vague:
+        sizes = ",".join(str(dim) if isinstance(dim, int) else "?" for dim in blob.spec.shape or ()) or "SIZES"
+        yield f'the size of "{blob.name}" is unknown; give it as --shape {blob.name}={sizes}'
