@@ -90,7 +90,9 @@ class CreateReader(MakesHandle):
         le=MAX_BATCH_SIZE,
         doc="Records in a batch. 0 gives one, unbatched.",
     )
-    shuffle: bool = arg(default=False, doc="A new order in every epoch.")
+    shuffle: Literal[0, 1, "blocks"] = arg(
+        default=0, doc="A new order in every epoch. Blocks suit data larger than memory."
+    )
     seed: int = arg(default=0, doc="Decides the order. All shards need the same one.")
     epochs: int = arg(default=1, ge=0, doc="Passes over the data until the end. 0 is endless.")
     last_batch: Literal["partial", "even", "drop", "pad"] = arg(
@@ -104,7 +106,12 @@ class CreateReader(MakesHandle):
     )
     threads: int | None = arg(default=None, ge=1, le=1024, doc="Worker threads. By default one a core, up to 16.")
     buffer_size: int = arg(default=Options.buffer_size, ge=1, doc="For a queue: how many records a shuffle draws from.")
-
+    block_size: int | None = arg(
+        default=None, ge=1, le=1 << 40, doc="Records in a shuffle's block. By default, 1 to 2 MiB of them."
+    )
+    window_blocks: int = arg(
+        default=Options.window_blocks, ge=1, le=1 << 40, doc="How many blocks are shuffled together."
+    )
     cache: Literal[0, 1, "cpu", "gpu"] = arg(default=0, doc="Keep parsed or decoded records: 1 where they are used.")
     cache_mb: int | None = arg(
         default=None, ge=0, doc="The cache's budget in MiB. By default, half of the free memory."
@@ -112,6 +119,8 @@ class CreateReader(MakesHandle):
 
     def check(self) -> None:
         _check_shard(self.num_shards, self.shard_id)
+        if self.shuffle == 1 and (self.block_size or self.window_blocks != Options.window_blocks):
+            raise NetError("block_size and window_blocks belong to a block shuffle", 'set shuffle to "blocks"')
         if not self.batch_size and self.last_batch != "partial":
             raise NetError(f"last_batch: {self.last_batch} needs a batch_size above 0")
 

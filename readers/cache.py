@@ -4,14 +4,12 @@ The first records to come are kept until the budget is spent, and none is ever e
 record is as likely to be next as any other, so replacing one would only cost.
 """
 
-import contextlib
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from blobflow.proto.tensors import STRING
+from blobflow.readers.memory import free_bytes
 from blobflow.readers.stores.base import Ids
 from blobflow.runtime.addressed import Addressed
 from blobflow.runtime.devices import CPU, Device, Gpu
@@ -92,6 +90,10 @@ class RecordCache:
         self._room, self._full = budget, False
         self._lock, self._changed = new_lock(), Bell()
 
+    def lacking(self, ids: Ids) -> Ids:
+        lacking: Ids = ids[self._states[ids] != _HELD]
+        return lacking
+
     def fetch(self, ids: Ids, load: Callable[[Array], Sequence[Value]]) -> list[Value]:
         """The columns of these records, some deferred. `load(rows)` gives those of the rows that are not here."""
         states, claimed, missing = self._states, ids[:0], ids[:0]
@@ -150,15 +152,4 @@ def _default_budget(device: Device) -> int:
     if isinstance(device, Gpu):
         cuda = getattr(device.xp, "cuda", None)
         return int(cuda.runtime.memGetInfo()[0] if cuda else device.memory_bytes) // 2
-    return _free_on_host() // 2 // local_processes()
-
-
-def _free_on_host() -> int:
-    """Counts the page cache as free, and heeds a container's limit."""
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    with contextlib.suppress(OSError, IndexError):
-        free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            free = min(free, int(Path(limit).read_text()))
-    return free
+    return free_bytes() // 2 // local_processes()

@@ -99,7 +99,7 @@ class Delivery:
                 bad.row = int(rows[bad.row])
                 raise
             finally:
-                store.check_unchanged()
+                store.check_unchanged(ids[rows])
             fields = [field if field is None or on_host else work.on(self.device, field) for field in fields]
             return fields + [work.on(CPU, column) if on_host else column for column in decoded]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from blobflow.proto.errors import DataError, EndOfData, Unsupported
 from blobflow.readers.batch import Batch, Skipped
+from blobflow.readers.blocks import Blocks
 from blobflow.readers.loading import Loader
 from blobflow.readers.order import Epochs
 from blobflow.readers.prefetch import Prefetcher
@@ -24,6 +25,7 @@ from blobflow.runtime.stage import BoundStage
 STATE_VERSION = 1
 # What decides which records a batch number stands for. The shard is not among them: all may resume from one state.
 _MUST_MATCH = ("records", "fingerprint", "batch_size", "num_shards", "shuffle", "last_batch", "strided")
+_MUST_MATCH_IN_BLOCKS = ("block_size", "window_blocks")
 
 
 class FileReader(Reader):
@@ -42,15 +44,17 @@ class FileReader(Reader):
         super().__init__(store.name, options, fields)
         self.store, self.format, self._loose = store, format, loose
         self._verify = verify
+        in_blocks = options.shuffle == "blocks"
         self._order = Epochs(
             len(store),
             max(1, options.batch_size),
-            options.shuffle,
+            bool(options.shuffle),
             options.seed,
             options.last_batch,
             options.num_shards,
             options.shard_id,
-            strided,
+            strided and not in_blocks,
+            blocks=Blocks.of(store.record_size(), options.block_size, options.window_blocks) if in_blocks else None,
         )
         self._per_epoch = self._batches_of(self._order)
         self._lock = new_lock()
@@ -67,6 +71,8 @@ class FileReader(Reader):
 
     def select(self, indices: Any = None, weights: Any = None) -> None:
         """Makes each epoch of these records, or of draws with these weights, and starts again."""
+        if weights is not None and self._order.blocks:
+            raise Unsupported("weights draw each record on its own, so there are no blocks to shuffle", "use shuffle=True")
         selection = Selection.of(len(self.store), indices, weights)
         with self._lock:
             order = replace(self._order, count=selection.count, selection=selection)
@@ -163,13 +169,14 @@ class FileReader(Reader):
             self._position, self._returned = self._first_epoch * self._per_epoch + batch, []
 
     def _identity(self) -> dict[str, Any]:
-        options = self.options
+        options, blocks = self.options, self._order.blocks
         return {
             "records": len(self.store),
             "fingerprint": self.store.fingerprint(),
             "batch_size": options.batch_size,
             "num_shards": options.num_shards,
-            "shuffle": options.shuffle,
+            "shuffle": "blocks" if blocks else self._order.shuffle,
+            **({"block_size": blocks.size, "window_blocks": blocks.window} if blocks else {}),
             "last_batch": self._order.rule,
             "strided": self._order.strided and options.num_shards > 1,
             "selection": self._order.selection and self._order.selection.fingerprint,
@@ -194,7 +201,7 @@ class FileReader(Reader):
         if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
             raise DataError(f"this is not a reader's state of version {STATE_VERSION}")
         ours = self._identity()
-        for name in _MUST_MATCH:
+        for name in _MUST_MATCH + _MUST_MATCH_IN_BLOCKS * bool(self._order.blocks):
             if state.get(name) != ours[name]:
                 what = "another data set" if name in ("records", "fingerprint") else f"another {name}"
                 raise DataError(

@@ -10,6 +10,7 @@ from blobflow.readers.batch import Batch, Rows, cut, skipped
 from blobflow.readers.cache import RecordCache
 from blobflow.readers.delivery import Delivery, Request
 from blobflow.readers.order import Order
+from blobflow.readers.read_ahead import LEAST_BYTES, ReadAhead
 from blobflow.readers.reader import Options
 from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat
 from blobflow.readers.stores.base import Ids, Store
@@ -68,11 +69,20 @@ class Loader:
         self._parser_for = functools.lru_cache(maxsize=64)(format.parser)
         self._options, self._caching = options, new_lock()
         self._cache: tuple[object, RecordCache] | None = None
-        sampled = store.ranges(store.sample()).sizes
-        self.record_bytes = int(sampled.mean()) + 1 if len(sampled) else 1
+        self.record_bytes = store.record_size()
+        large = self.record_bytes * len(store) >= LEAST_BYTES
+        self._ahead = ReadAhead(store, order, self.record_bytes) if large else None
 
     def load(self, first: int, batches: int, route: Route) -> list[Batch | Exception]:
         """The batches in order. A failure stands in the place of its batch, after the good ones before it."""
+        if not self._ahead:
+            return self._load(first, batches, route)
+        reads = self._ahead.before(first, batches, self._cache[1] if self._cache else None)
+        loaded = self._load(first, batches, route)
+        self._ahead.after(reads)
+        return loaded
+
+    def _load(self, first: int, batches: int, route: Route) -> list[Batch | Exception]:
         loaded: list[Batch | Exception] = []
         try:
             ids, real = self._order.records(first, batches)
@@ -96,7 +106,7 @@ class Loader:
         try:
             return route.delivery.assemble(parser, self._store.ranges(ids), request)
         finally:
-            self._store.check_unchanged()
+            self._store.check_unchanged(ids)
 
     def _draws(self, run: _Run) -> Draws:
         order, number, ids = self._order, run.number, run.ids

@@ -5,12 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blobflow.readers.blocks import Blocks
 from blobflow.readers.selection import Selection
 from blobflow.readers.stores.base import Ids
 
 
 class Order(ABC):
     size: int  # rows in a full batch
+
+    @property
+    def scatters(self) -> bool:
+        """Whether one record lies far from the next."""
+        return False
+
+    def covers(self, records: int) -> bool:
+        """Whether it will come to most of a data set of this size."""
+        return True
 
     @abstractmethod
     def draw(self, number: int) -> tuple[int, int]:
@@ -27,6 +37,13 @@ class Order(ABC):
     def repeats(self, first: int, batches: int) -> Ids | None:
         """For each of those records, a number that differs each time that it comes in an epoch. None stands for 0."""
         return None
+
+    def upcoming(self, first: int, batches: int) -> Ids:
+        """What to read from the disk for such a run. Over all that a batch `needs`, this has its records."""
+        return self.records(first, batches)[0]
+
+    def needs(self, number: int) -> range:
+        return range(number, number + 1)
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,14 @@ class Epochs(Order):
     shard_id: int = 0
     strided: bool = False
     selection: Selection | None = None  # `count` is then its own
+    blocks: Blocks | None = None  # for a block shuffle, which is never `strided`
+
+    @property
+    def scatters(self) -> bool:
+        return not self.blocks and (self.shuffle or self.selection is not None)
+
+    def covers(self, records: int) -> bool:
+        return 2 * self.count >= records
 
     @property
     def positions(self) -> range:
@@ -90,15 +115,35 @@ class Epochs(Order):
     def repeats(self, first: int, batches: int) -> Ids | None:
         return self.selection.repeats(self._entries(first, batches)[0]) if self.selection else None
 
-    def _entries(self, first: int, batches: int) -> tuple[Ids, int]:
-        """Like `records`, but with a selection these are places in it."""
+    def upcoming(self, first: int, batches: int) -> Ids:
+        entries = self._entries(first, batches, mixed=False)[0]
+        return self.selection.records(entries, *self.draw(first)) if self.selection else entries
+
+    def needs(self, number: int) -> range:
+        """Under a block shuffle, the batches of its windows."""
+        batch = number % self.batches
+        offsets = range(len(self.positions))[self._start(batch) : self._start(batch + 1)]
+        if not (self.blocks and offsets):
+            return super().needs(number)
+        low, high = (self.blocks.window_at(self.positions, offset) for offset in (offsets[0], offsets[-1]))
+        stop = min(max(-(-high.stop // self.size), batch + 1), self.batches)
+        return range(number - batch + low.start // self.size, number - batch + stop)
+
+    def _entries(self, first: int, batches: int, mixed: bool = True) -> tuple[Ids, int]:
+        """Like `records`, but with a selection these are places in it. Unless `mixed`, blocks stay whole."""
         epoch, batch = divmod(first, self.batches)
-        taken = self.positions[self._start(batch) : self._start(batch + batches)]
-        ids = np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
+        cut = slice(self._start(batch), self._start(batch + batches))
+        taken = self.positions[cut]
+        if self.blocks and mixed:
+            ids = self.blocks.mixed(self.positions, range(len(self.positions))[cut], self.seed, epoch)
+        else:
+            ids = np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
         if self.last_batch == "pad" and len(ids) < batches * self.size:
-            last = self.positions[-1] if self.positions else self.count - 1
+            last = ids[-1] if len(ids) else self.positions[-1] if self.positions else self.count - 1
             ids = np.concatenate([ids, np.full(batches * self.size - len(ids), last)])
-        if self.shuffle:
+        if self.blocks:
+            ids = self.blocks.records(ids, self.count, self.seed, epoch)
+        elif self.shuffle:
             from blobflow.readers.order_kernels import permute
 
             permute(ids, np.empty_like(ids), self.count, self.seed, epoch)

@@ -21,7 +21,7 @@ class Options:
     """CreateReader's arguments."""
 
     batch_size: int = 64
-    shuffle: bool = False
+    shuffle: int | str = 0
     seed: int = 0
     epochs: int = 1
     last_batch: str = "partial"
@@ -31,6 +31,8 @@ class Options:
     prefetch: int | None = None
     threads: int | None = None
     buffer_size: int = 4096
+    block_size: int | None = None
+    window_blocks: int = 256
     cache: int | str = 0
     cache_mb: int | None = None
 

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from blobflow.proto.errors import DataError, NetError, did_you_mean
@@ -16,6 +17,7 @@ from blobflow.readers.stores.arrays import Arrays, open_npy, open_npz
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.image_folder import ImageFiles, is_image, open_image_folder
 from blobflow.readers.stores.leveldb_store import LevelDB, replace_leveldb
+from blobflow.readers.stores.listings import Names
 from blobflow.readers.stores.lmdb_store import LMDB, MAGIC, write_lmdb
 from blobflow.readers.stores.mapped import Joined
 from blobflow.readers.stores.mapping import GZIP_MAGIC, opened
@@ -50,6 +52,7 @@ MARKERS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
 _SUFFIXES = {"mdb": "lmdb", "tgz": "tar", "tfrec": "tfrecord", "tfrecords": "tfrecord"}
 _SUFFIXES |= {suffix: suffix for suffix in ("lmdb", "minidb", "npy", "npz", "protodb", "tar", "tfrecord")}
 _SUFFIX = re.compile(rf"\.({'|'.join(_SUFFIXES)})(-\d+(-of-\d+)?)?(\.gz)?$")
+_FEW_SHARDS = 8  # so few may each keep files open
 _HEAD_BYTES = 1 << 12
 _OTHER_PACKING = {b"BZh91AY": "bzip2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
@@ -138,7 +141,8 @@ class Location:
         if names != [self.name] and picture and self._type(picture) == "images":
             return self._pictures(names)
         types = self._types(names)
-        first = self._open(names[0], types[0], limit)
+        open_one = partial(self._open, limit=limit, among_many=len(names) > _FEW_SHARDS)
+        first = open_one(names[0], types[0])
         if len(names) == 1:
             return first
         if isinstance(first, ImageFiles):
@@ -148,10 +152,10 @@ class Location:
             for name, db_type in zip(names[1:], types[1:], strict=True):
                 if sum(map(len, parts)) >= limit and not isinstance(first, Arrays):  # any of those may be ragged
                     break
-                parts.append(self._open(name, db_type, limit))
+                parts.append(open_one(name, db_type))
         else:
             with ThreadPoolExecutor(default_threads()) as pool:  # each is scanned, and perhaps unpacked
-                parts += pool.map(self._open, names[1:], types[1:])
+                parts += pool.map(open_one, names[1:], types[1:])
         return Joined(parts, self.name)
 
     def holds_arrays(self) -> bool:
@@ -173,14 +177,17 @@ class Location:
             raise DataError(f"{self.name} matches files of different types: {examples}", "narrow the glob")
         return types
 
-    def _open(self, name: str, db_type: str, limit: int | None = None) -> Store:
+    def _open(self, name: str, db_type: str, limit: int | None, among_many: bool) -> Store:
         if db_type in _ARRAYS:
             return _ARRAYS[db_type](self._path(name), name, self.wanted)
-        return _FILES[db_type](self._path(name), name, limit)
+        store = _FILES[db_type](self._path(name), name, limit)
+        if among_many and isinstance(store, LevelDB):
+            store.copy_out()
+        return store
 
     def _pictures(self, names: Sequence[str]) -> Store:
         files = [file for file in map(os.fsencode, names) if is_image(os.path.basename(file))]
-        return ImageFiles(self.folder.root, self.name, files)
+        return ImageFiles(self.folder.root, self.name, Names.of(files))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 
+from blobflow.readers.stores.advice_kernels import MOST_BYTES
 from blobflow.runtime.jit import inlined, jit
 
 _INT, _LONG = numba.int32, numba.int64
@@ -15,6 +16,9 @@ _openat = numba.types.ExternalFunction("openat", _INT(_INT, _LONG, _INT))
 _lseek = numba.types.ExternalFunction("lseek", _LONG(_INT, _LONG, _INT))
 _pread = numba.types.ExternalFunction("pread", _LONG(_INT, _LONG, _LONG, _LONG))
 _close = numba.types.ExternalFunction("close", _INT(_INT))
+_advise = numba.types.ExternalFunction("posix_fadvise", _INT(_INT, _LONG, _LONG, _INT))
+_WILL_NEED = getattr(os, "POSIX_FADV_WILLNEED", 0)
+_MOST_AHEAD = 1 << 26
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a pipe would wait
 _SEEK_END = os.SEEK_END
 
@@ -31,6 +35,16 @@ def measure(folder: int, names: Any, sizes: Any) -> None:
     for row in range(len(names)):
         file, sizes[row] = _open(folder, names[row])
         if file >= 0:
+            _close(file)
+
+
+@jit
+def will_need(folder: int, names: Any) -> None:
+    for name in names:
+        file, size = _open(folder, name)
+        if file >= 0:
+            for at in range(0, size if size <= _MOST_AHEAD else 0, MOST_BYTES):
+                _advise(file, at, MOST_BYTES, _WILL_NEED)
             _close(file)
 
 

@@ -2,8 +2,6 @@
 
 import gzip
 import io
-import os
-import threading
 from abc import abstractmethod
 from typing import Any
 
@@ -13,6 +11,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapped import MappedFile
 from blobflow.readers.stores.mapping import GZIP_MAGIC, unpacked
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.values import Array
 
 _FIRST_BYTES = 1 << 20
@@ -36,7 +35,7 @@ class FramedFile(MappedFile):
     def prepare(self, head: bytes) -> None:
         self._packed = head.startswith(GZIP_MAGIC) and not self.starts_like(head)
         self._data = None if self._packed else self.watch.data
-        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may come while one is held
+        self._lock = new_lock()
 
     def build(self, limit: int | None) -> Index:
         if not self._packed:
@@ -61,7 +60,7 @@ class FramedFile(MappedFile):
     @property
     def data(self) -> Array:
         if self._data is None:
-            with self._locks.setdefault(os.getpid(), threading.Lock()):
+            with self._lock:
                 if self._data is None:
                     data = self._unpacked(None)
                     if len(data) != self.data_size(self.index):

@@ -11,30 +11,23 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.errors import DataError, NetWarning, counted
+from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Picks, Store
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.readers.stores.listings import SUFFIXES, Names, in_classes, in_folder, is_hidden
+from blobflow.readers.stores.listings import is_image as is_image
+from blobflow.runtime.values import Array
 
-SUFFIXES = tuple(b".bmp .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split())
 MOST_BYTES = 1 << 30  # of one file
-
-
-def is_image(name: bytes) -> bool:
-    return name.lower().endswith(SUFFIXES) and not _is_hidden(name)
-
-
-def _is_hidden(name: bytes) -> bool:
-    return name.startswith(b".") or name == b"__MACOSX"
 
 
 class ImageFiles(Store):
     """The files with these paths from `root`. Without `labels`, there are no classes."""
 
     def __init__(
-        self, root: Path, name: str, files: Sequence[bytes], labels: Array | None = None, classes: Sequence[str] = ()
+        self, root: Path, name: str, files: Names, labels: Array | None = None, classes: Sequence[str] = ()
     ) -> None:
         self.name, self.labels, self.classes = name, labels, classes
-        self._names = np.frombuffer(b"\0".join([*files, b""]), np.uint8)
-        self._starts = offsets_of(np.fromiter(map(len, files), np.int64, len(files)) + 1)
+        self._files = files
         try:
             self.folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
@@ -42,11 +35,11 @@ class ImageFiles(Store):
         weakref.finalize(self, os.close, self.folder).atexit = False  # threads may still be reading
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
+        return len(self._files)
 
     def names(self, ids: Ids) -> Ids:
         """The address of each file's path."""
-        return self._starts[ids] + self._names.ctypes.data
+        return self._files.starts[ids] + self._files.text.ctypes.data
 
     def ranges(self, ids: Ids) -> Picks:
         """A file that cannot be read has the size 0."""
@@ -56,8 +49,18 @@ class ImageFiles(Store):
         measure(self.folder, self.names(ids), sizes)
         return Picks(ids, np.where((sizes < 0) | (sizes > MOST_BYTES), 0, sizes))
 
+    def check_unchanged(self, ids: Ids | None = None) -> None:
+        if faults.lost and faults.is_lost(self._files.text.ctypes.data):
+            raise DataError(f"cannot read {self.name}: its index changed while it was being read", "open it again")
+
+    def read_ahead(self, ids: Ids) -> None:
+        from blobflow.readers.stores.file_kernels import will_need
+
+        if hasattr(os, "posix_fadvise"):
+            will_need(self.folder, self.names(ids))
+
     def key(self, i: int) -> bytes:
-        return self._names[self._starts[i] : self._starts[i + 1] - 1].tobytes()
+        return self._files[i]
 
     def source(self, i: int) -> str:
         return os.fsdecode(self.key(i))
@@ -83,30 +86,22 @@ class ImageFiles(Store):
     def fingerprint(self) -> str:
         """By every name and some sizes, so that a file that cannot be read does not prevent it."""
         labels = b"" if self.labels is None else self.labels.tobytes()
-        return self.digest([self._names.tobytes(), labels, self.ranges(self.sample()).sizes.tobytes()])
+        return self.digest([self._files.text.tobytes(), labels, self.ranges(self.sample()).sizes.tobytes()])
 
 
 def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageFiles:
     """Each folder in it is a class. Classes and files are in the order of their names' bytes, as in DALI."""
     if not path.is_dir():
-        return ImageFiles(path.parent, name, [os.fsencode(path.name)])
+        return ImageFiles(path.parent, name, Names.of([os.fsencode(path.name)]))
     root = os.fsencode(path)
-    files: list[bytes] = []
-    counts, deeper = [], []
     try:
-        beside, classes = _listing(root)
-        for folder in classes:
-            images, inner = _listing(os.path.join(root, folder))
-            files += [b"%b/%b" % (folder, image) for image in images]
-            counts.append(len(images))
-            deeper += [os.path.join(folder, below) for below in inner]
-            if limit and len(files) >= limit:
-                break
+        beside, classes = in_folder(path, limit)
+        files, deeper, labels = in_classes(path, classes, limit)
     except OSError as error:
         raise DataError(f"cannot read {name}: {os.fsdecode(error.filename)}: {error.strerror}") from error
     if not files and not beside:
         raise _no_images(root, name, next(_images_below(root, deeper), None))
-    if limit is None and (left_out := (beside if files else []) + list(_images_below(root, deeper))):
+    if limit is None and (left_out := (beside.all() if files else []) + list(_images_below(root, deeper))):
         warnings.warn(
             f"{name}: left out {counted(len(left_out), 'image')} in deeper folders or beside the class folders, "
             f"such as {os.fsdecode(left_out[0])}",
@@ -115,26 +110,13 @@ def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageF
         )
     if not files:
         return ImageFiles(path, name, beside)
-    labels = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return ImageFiles(path, name, files, labels, list(map(os.fsdecode, classes)))
-
-
-def _listing(folder: bytes) -> tuple[list[bytes], list[bytes]]:
-    """The images and the folders in a folder."""
-    images, folders = [], []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir():
-                folders.append(entry.name)
-            elif is_image(entry.name):
-                images.append(entry.name)
-    return sorted(images), sorted(name for name in folders if not _is_hidden(name))
 
 
 def _images_below(root: bytes, folders: Sequence[bytes]) -> Iterator[bytes]:
     for folder in folders:
         for parent, inner, names in os.walk(os.path.join(root, folder)):
-            inner[:] = sorted(name for name in inner if not _is_hidden(name))
+            inner[:] = sorted(name for name in inner if not is_hidden(name))
             below = os.path.relpath(parent, root)
             yield from (os.path.join(below, name) for name in sorted(names) if is_image(name))
 
@@ -146,7 +128,7 @@ def _no_images(root: bytes, name: str, deeper: bytes | None) -> DataError:
             f"{name} holds images only in deeper folders, such as {os.fsdecode(deeper)}",
             f"give the folder that holds the class folders, such as {inner}",
         )
-    others = sorted(os.fsdecode(other) for other in os.listdir(root) if not _is_hidden(other))
+    others = sorted(os.fsdecode(other) for other in os.listdir(root) if not is_hidden(other))
     suffix = Path(others[0]).suffix if others else ""
     return DataError(
         f"{name} is a folder with no images; with no data.mdb it is not an LMDB, and with no CURRENT not a LevelDB",

@@ -52,15 +52,20 @@ def cached(
     path: Path,
     stamp: str | None,
     build: Callable[[], Index],
-    is_worth_keeping: Callable[[Index], bool],
+    is_worth_keeping: Callable[[Index], bool] | None,
     is_sound: Callable[[Index], bool],
 ) -> Index:
-    """The index of `path`. Of the processes that want it at once, one builds it, and the others wait and load it."""
+    """The index of `path`. Of the processes that want it at once, one builds it, and the others wait and load it.
+
+    Without `is_worth_keeping`, nothing is written.
+    """
     if stamp is None:
         return build()
     target = cache_path("indexes", hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32])
     if (index := _load(target, stamp)) and is_sound(index):
         return index
+    if is_worth_keeping is None:
+        return build()
     with _alone(target.with_suffix(".lock")):
         if (index := _load(target, stamp)) and is_sound(index):
             return index

@@ -16,8 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from blobflow.proto.errors import DataError
+from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Ranges, Store, show_key
 from blobflow.readers.stores.drafts import draft_folder, swap_in
+from blobflow.readers.stores.mapping import mapped, scratch_file
+from blobflow.runtime.values import Array, offsets_of
 
 _OWN_FILE = re.compile(r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d+|\d+\.(log|ldb|sst|dbtmp)")
 _ATTEMPTS = 20
@@ -93,10 +96,11 @@ class LevelDB(Store):
         if not os.path.isfile(path / "CURRENT"):
             raise DataError(f"{name} is not a LevelDB: that is a folder with a file named CURRENT")
         self._keys, self._offsets = bytearray(), array("q", [0])
+        self._copy: tuple[Array, Array] | None = None  # the values, and their offsets
         opened: list[Any] = []
         try:
             folder = tempfile.mkdtemp(prefix="blobflow-leveldb-")
-            weakref.finalize(self, _discard, opened, folder, os.getpid())
+            self._discard = weakref.finalize(self, _discard, opened, folder, os.getpid())
             _mirror(path, Path(folder, "db"))
             self._db = plyvel.DB(os.path.join(folder, "db"), paranoid_checks=True)
             opened.append(self._db)
@@ -107,6 +111,14 @@ class LevelDB(Store):
         except (plyvel.Error, OSError) as error:
             raise DataError(f"cannot read {name}: {_cause(error)}") from error
 
+    def copy_out(self) -> None:
+        """Moves the values to a mapped scratch file, and closes the database, which keeps several files open."""
+        with scratch_file(self.name) as file:
+            sizes = [file.write(self.value(i)) for i in range(len(self))]
+            file.flush()
+            self._copy = mapped(file), offsets_of(sizes)
+        self._discard()
+
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
@@ -114,6 +126,12 @@ class LevelDB(Store):
         return bytes(self._keys[self._offsets[i] : self._offsets[i + 1]])
 
     def value(self, i: int) -> bytes:
+        if self._copy:
+            data, offsets = self._copy
+            copied = data[offsets[i] : offsets[i + 1]].tobytes()
+            if faults.lost and faults.is_lost(data.ctypes.data):
+                raise DataError(f"cannot read {self.source(i)}: the disk with its temporary copy failed")
+            return copied
         try:
             value: bytes | None = self._db.get(self.key(i), verify_checksums=True)
         except self._error as error:

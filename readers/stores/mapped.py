@@ -89,6 +89,9 @@ class MappedFile(Store):
     def ranges(self, ids: Ids) -> Ranges:
         if not faults.CAUGHT:
             self.check_unchanged()
+        return self._located(ids)
+
+    def _located(self, ids: Ids) -> Ranges:
         data = self.data
         return Ranges(self.starts[ids] + data.ctypes.data, self.sizes[ids].astype(np.int64), [data])
 
@@ -113,7 +116,7 @@ class MappedFile(Store):
 
     def read_ahead(self, ids: Ids) -> None:
         if self.is_ready:
-            self.ranges(ids).read_ahead()
+            self._located(ids).read_ahead()
 
 
 def _lie_within(starts: Array, sizes: Array, size: int) -> bool:

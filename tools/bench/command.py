@@ -39,6 +39,8 @@ BENCHMARKS = {
     "startup": "footprint",
     "memory": "footprint",
     "growth": "footprint",
+    "cold": "cold",
+    "scale": "scale",
 }
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -186,7 +186,8 @@ def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
     return like.new(like._typed_storage()._new_shared(math.prod(shape))).resize_(shape)
 
 
-def _data_loader(images: Images, workers: int, device: str, seconds: float) -> float:
+def data_loader(images: Images, workers: int, device: str) -> Callable[[], Iterator[tuple[Any, Any]]]:
+    """What gives an epoch of normalised images and labels."""
     require("torch", "PyTorch")
     import torch
 
@@ -212,9 +213,17 @@ def _data_loader(images: Images, workers: int, device: str, seconds: float) -> f
                 labels.to(device, non_blocking=True),
             )
 
+    return batches
+
+
+def _data_loader(images: Images, workers: int, device: str, seconds: float) -> float:
+    batches = data_loader(images, workers, device)
+
     def epoch() -> int:
         count = sum(len(labels) for _, labels in batches())
         if device == "cuda":
+            import torch
+
             torch.cuda.synchronize()
         return count
 

@@ -1,0 +1,96 @@
+import itertools
+import mmap
+import os
+
+import numpy as np
+import pytest
+
+import blobflow as bf
+from blobflow.readers import read_ahead
+from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.stores import Location, faults
+from blobflow.readers.stores.mapped import MappedFile
+from blobflow.runtime.folder import Folder
+from blobflow.tools.bench.cold import evict
+from blobflow.tools.bench.harness import Skip
+from support.data_sets import npy, rows, saved, tar
+from support.databases import write
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="it needs posix_fadvise")
+COUNT = 6000
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("ahead") / "db", [encode(np.zeros(3000, np.uint8))] * COUNT)
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The records that were asked for ahead."""
+    ids = []
+    monkeypatch.setattr(MappedFile, "read_ahead", lambda _, more: ids.extend(more.tolist()))
+    return ids
+
+
+@pytest.mark.parametrize("shuffle", [0, 1, "blocks"])
+def test_cold_records_are_asked_for_before_they_are_read(database, asked, monkeypatch, shuffle):
+    monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
+    ranges, late = MappedFile.ranges, []
+    monkeypatch.setattr(MappedFile, "ranges", lambda *call: late.extend(set(call[1]) - set(asked)) or ranges(*call))
+    blocks = {"block_size": 20, "window_blocks": 30} if shuffle == "blocks" else {}
+    stream = bf.stream(database, shuffle=shuffle, batch_size=100, threads=3, prefetch=8, fields=["_index"], **blocks)
+    assert len(rows(stream, "_index")) == COUNT and not late
+
+
+def test_it_stops_on_warm_data_and_starts_again_on_cold(database, asked, monkeypatch):
+    monkeypatch.setattr(read_ahead, "disk_reads", lambda: 0)
+    loop = iter(bf.stream(database, shuffle=True, batch_size=10, prefetch=0))
+    for _ in range(100):
+        next(loop)
+    assert len(asked) == 40
+    monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
+    for _ in range(100):
+        next(loop)
+    assert len(asked) == len(set(asked)) > 3000
+
+
+def test_what_the_record_cache_holds_is_not_read_again(database, asked, monkeypatch):
+    monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
+    stream = bf.stream(database, shuffle=True, cache=1, prefetch=0)
+    list(stream)
+    asked.clear()
+    assert len(list(stream)) == len(stream) and not asked
+
+
+def shards(tmp_path, kind):
+    row = np.zeros(40_000, np.uint8)
+    for shard in range(2):
+        if kind == "png":
+            yield from (saved(tmp_path / f"{shard}{i:02}.png", row.tobytes()) for i in range(50))
+        elif kind == "minidb":
+            yield write(tmp_path / f"{shard}.minidb", [encode(row)] * 50)
+        else:
+            data = npy(np.tile(row, (50, 1))) if kind == "npy" else tar([(f"{i}.a", row.tobytes()) for i in range(50)])
+            yield saved(tmp_path / f"{shard}.{kind}", data)
+
+
+@pytest.mark.parametrize("pattern", ["*", "0*"])
+@pytest.mark.parametrize("kind", ["minidb", "npy", "tar", "png"])
+def test_a_store_reads_ahead_just_the_records_that_it_is_given(tmp_path, kind, pattern):
+    files = [file for file in shards(tmp_path, kind) if file.match(pattern)]
+    Location(Folder(tmp_path), pattern).open()
+    store = Location(Folder(tmp_path), pattern).open()
+    for data in store.mappings():  # a page that is mapped cannot be dropped
+        faults.libc().madvise(data.ctypes.data & -mmap.PAGESIZE, data.nbytes, mmap.MADV_DONTNEED)
+    try:
+        for file in files:
+            evict(file)
+    except Skip as skip:
+        pytest.skip(str(skip))
+    before = read_ahead.disk_reads()
+    store.read_ahead(np.arange(3, len(store), 10))
+    requested = (read_ahead.disk_reads() - before) * 512 / sum(file.stat().st_size for file in files)
+    if not os.path.exists("/proc/self/io"):
+        pytest.skip("this system does not count reads")
+    assert 0.09 < requested < 0.2

@@ -1,0 +1,115 @@
+"""S1's work on data that is not in the page cache, beside the rate at which the disk gives the file in order."""
+
+import ctypes
+import gc
+import mmap
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import blobflow as bf
+from blobflow.readers.memory import free_bytes
+from blobflow.readers.stores.faults import libc
+from blobflow.readers.stores.mapping import mapped
+from blobflow.tools.bench.datasets import Images
+from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, best_of, isolated
+from blobflow.tools.bench.streaming import NET, SMALL, data_loader
+
+RATE = "MB/s"
+_READ_BYTES = 4 << 20
+_ROUNDS = 3
+
+
+def cold(settings: Settings) -> Iterator[Figure]:
+    """A rate is the file's size over the time of an epoch, from opening it. A slow epoch is timed in part."""
+    if not hasattr(os, "posix_fadvise"):
+        raise Skip("it needs posix_fadvise")
+    images, seconds = Images.in_lmdb(settings.folder, 500_000 * settings.scale, SMALL), 2 * settings.seconds
+    size = _file(images).stat().st_size
+    yield Figure("cold", f"the file, with {free_bytes() / 1e6:,.0f} MB of memory to be had", size / 1e6, "MB")
+    disk, blocks, in_order, shuffled = isolated(_in_turn, images, seconds)
+    yield Figure("cold", "the disk: read() in order, 4 MB at a time", disk, RATE)
+    yield Figure("cold", "bf.stream in order", in_order, RATE)
+    yield Figure("cold", 'bf.stream, shuffle="blocks"', blocks, RATE)
+    yield Figure("cold", "  of the disk's rate", 100 * blocks / disk, "%", "at least 70", blocks >= 0.7 * disk)
+    ours = Figure("cold", "bf.stream, full shuffle", shuffled, RATE)
+    loaders = [(f"{n} workers", partial(isolated, _data_loader, images, n, seconds)) for n in (2, 8)]
+    peer = best_of("cold", "DataLoader, full shuffle", RATE, loaders)
+    yield from (ours, peer, against(ours, [peer], None))
+
+
+def _file(images: Images) -> Path:
+    return images.path / "data.mdb"
+
+
+def resident_share(path: Path) -> float:
+    with open(path, "rb") as file:
+        data = mapped(file)
+    pages = np.zeros(-(-len(data) // mmap.PAGESIZE), np.uint8)
+    libc().mincore(ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(len(data)), ctypes.c_void_p(pages.ctypes.data))
+    return float((pages & 1).mean())
+
+
+def evict(path: Path) -> None:
+    """Drops this one file from the page cache."""
+    for _ in range(50):
+        with open(path, "rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if resident_share(path) < 0.001:
+            return
+        gc.collect()  # a page stays while it is mapped, and a closed stream's threads may still be ending
+        time.sleep(0.1)
+    raise Skip(f"{path} stays in memory; give a --folder that is on a disk")
+
+
+def _in_turn(images: Images, seconds: float) -> list[float]:
+    """The medians of rounds in which all take turns, since a disk's rate drifts."""
+    ways = [partial(_stream, images, shuffle, seconds) for shuffle in ("blocks", 0, 1)]
+    with bf.stream(NET, db=images.path, shuffle="blocks") as stream:  # which also makes the index, and compiles
+        images.check((batch["x"], batch["label"]) for batch in stream)
+    del stream
+    rounds = [[way() for way in (partial(_sequential, _file(images)), *ways)] for _ in range(_ROUNDS)]
+    return [statistics.median(rates) for rates in zip(*rounds, strict=True)]
+
+
+def _sequential(path: Path) -> float:
+    evict(path)
+    start, buffer = time.perf_counter(), bytearray(_READ_BYTES)
+    with open(path, "rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        while file.readinto(buffer):
+            pass
+        return file.tell() / 1e6 / (time.perf_counter() - start)
+
+
+def _stream(images: Images, shuffle: object, seconds: float) -> float:
+    def labels() -> Iterator[Any]:
+        with bf.stream(NET, db=images.path, shuffle=shuffle) as stream:
+            yield from (batch["label"].copy() for batch in stream)
+
+    return _epoch(images, labels, seconds)
+
+
+def _data_loader(images: Images, workers: int, seconds: float) -> float:
+    batches = data_loader(images, workers, "cpu")
+    return _epoch(images, lambda: (labels.numpy().copy() for _, labels in batches()), seconds)
+
+
+def _epoch(images: Images, labels: Callable[[], Iterable[Any]], seconds: float) -> float:
+    evict(_file(images))
+    start, seen = time.perf_counter(), []
+    for batch in labels():
+        seen.append(batch)
+        if (elapsed := time.perf_counter() - start) > seconds:
+            break
+    records = np.concatenate(seen)
+    if len(np.unique(records)) < len(records) or elapsed <= seconds and len(records) != images.count:
+        raise WrongResult("the epoch does not have each record once")
+    return len(records) / images.count * _file(images).stat().st_size / 1e6 / elapsed
