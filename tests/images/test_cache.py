@@ -56,7 +56,8 @@ def test_each_image_is_read_and_decoded_once(tmp_path, device, counts, image, ca
         assert Counter(counts)["decoded"] == 10
         counts.clear()
         got += epochs(stream, 2)
-    assert not counts and got == epochs(bf.stream(tmp_path, device, **options))
+        assert not counts
+    assert got == epochs(bf.stream(tmp_path, device, **options))
 
 
 @pytest.mark.parametrize("cache", WHERE)
