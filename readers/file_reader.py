@@ -72,7 +72,9 @@ class FileReader(Reader):
     def select(self, indices: Any = None, weights: Any = None) -> None:
         """Makes each epoch of these records, or of draws with these weights, and starts again."""
         if weights is not None and self._order.blocks:
-            raise Unsupported("weights draw each record on its own, so there are no blocks to shuffle", "use shuffle=True")
+            raise Unsupported(
+                "weights draw each record on its own, so there are no blocks to shuffle", "use shuffle=True"
+            )
         selection = Selection.of(len(self.store), indices, weights)
         with self._lock:
             order = replace(self._order, count=selection.count, selection=selection)

@@ -1,4 +1,4 @@
-"""S1's work on data that is not in the page cache, beside the rate at which the disk gives the file in order."""
+"""S1's records as they are stored, when they are not in the page cache, beside the disk's rate in order."""
 
 import ctypes
 import gc
@@ -17,7 +17,7 @@ import blobflow as bf
 from blobflow.readers.memory import free_bytes
 from blobflow.readers.stores.faults import libc
 from blobflow.readers.stores.mapping import mapped
-from blobflow.tools.bench.datasets import Images
+from blobflow.tools.bench.datasets import BATCH, Images
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, best_of, isolated
 from blobflow.tools.bench.streaming import NET, SMALL, data_loader
 
@@ -33,11 +33,13 @@ def cold(settings: Settings) -> Iterator[Figure]:
     images, seconds = Images.in_lmdb(settings.folder, 500_000 * settings.scale, SMALL), 2 * settings.seconds
     size = _file(images).stat().st_size
     yield Figure("cold", f"the file, with {free_bytes() / 1e6:,.0f} MB of memory to be had", size / 1e6, "MB")
-    disk, blocks, in_order, shuffled = isolated(_in_turn, images, seconds)
-    yield Figure("cold", "the disk: read() in order, 4 MB at a time", disk, RATE)
+    buffered, direct, blocks, in_order, shuffled = isolated(_in_turn, images, seconds)
+    disk = max(buffered, direct)
+    yield Figure("cold", "the disk in order, 4 MB at a time: through the page cache", buffered, RATE)
+    yield Figure("cold", "the disk in order, 4 MB at a time: O_DIRECT", direct or None, RATE)
     yield Figure("cold", "bf.stream in order", in_order, RATE)
     yield Figure("cold", 'bf.stream, shuffle="blocks"', blocks, RATE)
-    yield Figure("cold", "  of the disk's rate", 100 * blocks / disk, "%", "at least 70", blocks >= 0.7 * disk)
+    yield Figure("cold", "  of the disk's better rate", 100 * blocks / disk, "%", "at least 70", blocks >= 0.7 * disk)
     ours = Figure("cold", "bf.stream, full shuffle", shuffled, RATE)
     loaders = [(f"{n} workers", partial(isolated, _data_loader, images, n, seconds)) for n in (2, 8)]
     peer = best_of("cold", "DataLoader, full shuffle", RATE, loaders)
@@ -71,35 +73,42 @@ def evict(path: Path) -> None:
 
 def _in_turn(images: Images, seconds: float) -> list[float]:
     """The medians of rounds in which all take turns, since a disk's rate drifts."""
-    ways = [partial(_stream, images, shuffle, seconds) for shuffle in ("blocks", 0, 1)]
+    ways = [partial(_sequential, _file(images), flags) for flags in (0, os.O_DIRECT)]
+    ways += [partial(_stream, images, shuffle, seconds) for shuffle in ("blocks", 0, 1)]
     with bf.stream(NET, db=images.path, shuffle="blocks") as stream:  # which also makes the index, and compiles
         images.check((batch["x"], batch["label"]) for batch in stream)
     del stream
-    rounds = [[way() for way in (partial(_sequential, _file(images)), *ways)] for _ in range(_ROUNDS)]
+    _stream(images, 1, 0)
+    rounds = [[way() for way in ways] for _ in range(_ROUNDS)]
     return [statistics.median(rates) for rates in zip(*rounds, strict=True)]
 
 
-def _sequential(path: Path) -> float:
+def _sequential(path: Path, flags: int) -> float:
+    """0 where the file system refuses the flags."""
     evict(path)
-    start, buffer = time.perf_counter(), bytearray(_READ_BYTES)
-    with open(path, "rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
-        while file.readinto(buffer):
+    start, buffer = time.perf_counter(), mmap.mmap(-1, _READ_BYTES)  # which is aligned
+    try:
+        descriptor = os.open(path, os.O_RDONLY | flags)
+    except OSError:
+        return 0
+    with open(descriptor, "rb", buffering=0) as file:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+        while file.readinto(buffer) == len(buffer):
             pass
         return file.tell() / 1e6 / (time.perf_counter() - start)
 
 
 def _stream(images: Images, shuffle: object, seconds: float) -> float:
     def labels() -> Iterator[Any]:
-        with bf.stream(NET, db=images.path, shuffle=shuffle) as stream:
-            yield from (batch["label"].copy() for batch in stream)
+        with bf.stream(images.path, batch_size=BATCH, shuffle=shuffle) as stream:
+            yield from (batch["field1"].copy() for batch in stream)
 
     return _epoch(images, labels, seconds)
 
 
 def _data_loader(images: Images, workers: int, seconds: float) -> float:
-    batches = data_loader(images, workers, "cpu")
-    return _epoch(images, lambda: (labels.numpy().copy() for _, labels in batches()), seconds)
+    loader = data_loader(images, workers, "cpu")
+    return _epoch(images, lambda: (labels.numpy().copy() for _, labels in loader), seconds)
 
 
 def _epoch(images: Images, labels: Callable[[], Iterable[Any]], seconds: float) -> float:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -186,8 +186,8 @@ def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
     return like.new(like._typed_storage()._new_shared(math.prod(shape))).resize_(shape)
 
 
-def data_loader(images: Images, workers: int, device: str) -> Callable[[], Iterator[tuple[Any, Any]]]:
-    """What gives an epoch of normalised images and labels."""
+def data_loader(images: Images, workers: int, device: str) -> Any:
+    """Of the pixels as they are stored, and the labels."""
     require("torch", "PyTorch")
     import torch
 
@@ -195,7 +195,7 @@ def data_loader(images: Images, workers: int, device: str) -> Callable[[], Itera
         raise Skip("this PyTorch has no CUDA")
     torch.set_num_threads(1 if workers else torch.get_num_threads())
     options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
-    loader = torch.utils.data.DataLoader(
+    return torch.utils.data.DataLoader(
         _Records(images),
         BATCH,
         shuffle=True,
@@ -204,6 +204,12 @@ def data_loader(images: Images, workers: int, device: str) -> Callable[[], Itera
         collate_fn=tuple,
         **options,
     )
+
+
+def _data_loader(images: Images, workers: int, device: str, seconds: float) -> float:
+    loader = data_loader(images, workers, device)
+    import torch
+
     mean, scale = torch.from_numpy(MEAN).to(device), torch.from_numpy(1 / STD).to(device)
 
     def batches() -> Iterator[tuple[Any, Any]]:
@@ -213,17 +219,9 @@ def data_loader(images: Images, workers: int, device: str) -> Callable[[], Itera
                 labels.to(device, non_blocking=True),
             )
 
-    return batches
-
-
-def _data_loader(images: Images, workers: int, device: str, seconds: float) -> float:
-    batches = data_loader(images, workers, device)
-
     def epoch() -> int:
         count = sum(len(labels) for _, labels in batches())
         if device == "cuda":
-            import torch
-
             torch.cuda.synchronize()
         return count
 
