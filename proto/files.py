@@ -11,6 +11,8 @@ from blobflow.proto.errors import DataError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
+_BUFFER_BYTES = 1 << 18  # with the default, every few small records cost a system call
+
 MAX_MESSAGE_BYTES = 1 << 31  # protobuf's own limit
 
 
@@ -34,7 +36,7 @@ def write_whole(path: PathLike) -> Iterator[BinaryIO]:
             with open(target, "wb") as file:
                 yield file
             return
-        with open(draft, "xb") as file:
+        with open(draft, "xb", _BUFFER_BYTES) as file:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(target, draft)
             yield file

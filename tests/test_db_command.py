@@ -14,7 +14,7 @@ from PIL import Image
 
 import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import Location
+from blobflow.readers.stores import WRITERS, Location
 from blobflow.readers.stores.minidb import write_minidb
 from blobflow.runtime.folder import Folder
 from support import databases, images
@@ -192,6 +192,12 @@ def test_any_change_to_a_written_database_shows(db):
         assert cause in bad_ones(db, "b.minidb")["b.minidb"] and cause in db("convert", "b.minidb", "c.lmdb")[2]
 
 
+def test_verify_names_the_records_of_a_damaged_leveldb(db):
+    pytest.importorskip("plyvel")
+    WRITERS["leveldb"](Path("a"), ((b"%03d" % i, databases.record(i) if i % 9 else b"junk") for i in range(300)))
+    assert list(bad_ones(db, "a")) == [f"a at key {i:03}" for i in range(0, 300, 9)]
+
+
 def test_a_shard_that_does_not_open_hides_nothing(db):
     os.truncate(databases.write(Path("a0.minidb"), 5), 100)
     databases.write(Path("a1.minidb"), [databases.record(0), b"junk"])
@@ -212,18 +218,17 @@ def test_convert_drops_no_record_silently(db):
 
 
 def test_convert_picks_converts_and_shuffles_fields(db):
-    records = [
-        example(label=[i], tokens=[1] * (1 + i // 90), **({"w": [2.0]} if i % 9 == 1 else {})) for i in range(99)
-    ]
+    records = [example(label=[i], tokens=[1] * (1 + i // 90), **({"w": [2.0]} if i == 70 else {})) for i in range(99)]
     Path("a.tfrecord").write_bytes(b"".join(records))
-    assert "give its name to --ragged" in db("convert", "a.tfrecord", "a.lmdb")[2]
+    assert "at record 70 has w, which other records lack" in db("convert", "a.tfrecord", "a.lmdb")[2]
+    assert "give its name to --ragged" in db("convert", "a.tfrecord", "a.lmdb", "--default", "w=0")[2]
     options = "--ragged tokens --default w=0.5 --dtype label=int32 --shuffle --seed 3"
     assert db("convert", "a.tfrecord", "a", "--to", "minidb", *options.split())[0] == 0
     (batch,) = bf.stream("a", batch_size=99)
     order = labels([batch])
     assert batch["label"].dtype == np.int32 and order != sorted(order) == list(range(99))
     assert [len(row) for row in batch["tokens"]] == [1 + i // 90 for i in order]
-    assert batch["w"].tolist() == [2 if i % 9 == 1 else 0.5 for i in order]
+    assert batch["w"].tolist() == [2 if i == 70 else 0.5 for i in order]
     databases.write(Path("b.minidb"), [databases.record(i, (i + 1, 2)) for i in range(5)])  # as Caffe2's tools do
     assert db("convert", "b.minidb", "b.lmdb", "--field", "field1")[0] == 0
     assert [{k: v.tolist() for k, v in batch.items()} for batch in bf.stream("b.lmdb")] == [{"field1": [0, 1, 2, 3, 4]}]

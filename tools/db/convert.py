@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,9 +13,11 @@ import click
 import numpy as np
 from rich.filesize import decimal
 
-from blobflow.proto.errors import DataError, Unsupported
+from blobflow.proto.errors import DataError, NetWarning, Unsupported
 from blobflow.proto.tensors import STRING
-from blobflow.readers.stores.base import picked
+from blobflow.readers.records.base import PEEKED
+from blobflow.readers.records.named import NamedFormat
+from blobflow.readers.stores.base import listed, picked
 from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.readers.stores.tar import Tar
 from blobflow.runtime.spec import Field
@@ -31,6 +34,7 @@ from blobflow.writer import Writer, check_target
 from blobflow.writing import check_apart, check_ends, fields_of, is_batched
 
 _BATCH_BYTES, _BATCH_RECORDS, _BATCH_IMAGES = 4 << 20, 4096, 32
+_LOOKED_AT = 1024  # records
 
 
 def convert_data_set(
@@ -65,6 +69,7 @@ def convert_data_set(
             check_apart(location, target)
             check_target(target, to, overwrite)  # before the source is scanned
             opened = Opened(location, told)
+            _check_nothing_is_left(opened)
             damaged = _damaged(opened, skip_bad)
             batches, image = _stream_of(opened, arguments, recoding, damaged)
             stack.enter_context(batches)
@@ -98,6 +103,26 @@ def _without_the_net() -> Iterator[None]:
             error.place, error.details = "", []
             error.hint = error.hint or "blobflow db verify lists every bad record, and --skip-bad leaves them out"
         raise
+
+
+def _check_nothing_is_left(opened: Opened) -> None:
+    """A reader passes over a field that few records have, but a copy may be all that is kept."""
+    store, format = opened.store, opened.format
+    if opened.location.wanted or not isinstance(format, NamedFormat) or isinstance(store, ImageFiles):
+        return
+    with warnings.catch_warnings(action="ignore", category=NetWarning):
+        kept = {field.name for field in opened.fields}
+    spread = np.linspace(0, len(store) - 1, min(len(store), _LOOKED_AT)).astype(np.int64)
+    for i in np.union1d(np.arange(min(len(store), PEEKED)), spread).tolist():
+        try:
+            others = [name for name in format.members(store.record(i)) if name not in kept]
+        except DataError:  # the reader will say so
+            continue
+        if others:
+            raise DataError(
+                f"{store.source(i)} has {listed(others)}, which other records lack",
+                f"to keep it, give --default {others[0]}=VALUE; to go without, list the others with --field",
+            )
 
 
 def _damaged(opened: Opened, skip: bool) -> list[Problem]:

@@ -69,10 +69,12 @@ class Opened:
         wanted, ragged, defaults = self.location.wanted, self._told.ragged, dict(self._told.defaults)
         if defaults and not isinstance(self.format, NamedFormat):
             raise Unsupported("--default is for records that may lack a field, and a TensorProtos has them all")
-        if defaults and not wanted and isinstance(self.format, NamedFormat):
-            found = self.format.survey(self.store, None)
-            wanted = tuple(dict.fromkeys([*(key for key in found if found[key] or key in defaults), *defaults]))
         declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
+        if defaults and isinstance(self.format, NamedFormat):
+            found = self.format.survey(self.store, None)
+            wanted = wanted or tuple(dict.fromkeys([*(key for key in found if found[key]), *defaults]))
+            late = {name: self._first_with(name, self.format) for name in defaults if name not in found}
+            declared = tuple(late.get(name) or Field(name, None, ()) for name in wanted)
         fields = self.format.fields_in(self.store, declared or None, True, False)
         if not (self.format.by_name or self.description):
             fields = self._usual()
@@ -83,6 +85,12 @@ class Opened:
     def fields(self) -> Fields:
         by_name = {field.name: field for field in self.parsed_fields}
         return tuple(by_name[name] for name in self.location.wanted or by_name)
+
+    def _first_with(self, name: str, format: NamedFormat) -> Field | None:
+        for i in range(len(self.store)):
+            with contextlib.suppress(DataError, KeyError):
+                return format.described(name, format.members(self.store.record(i))[name])
+        return None
 
     def _usual(self) -> Fields:
         """Of plain TensorProtos. Sizes vary if they do so in several records: a single odd one is a bad record."""
