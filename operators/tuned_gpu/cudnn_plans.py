@@ -17,6 +17,7 @@ _MOST_WORKSPACE = 1 << 30
 # The same input must give the same result, and no worse than the precision asked for.
 _NEVER = ("NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
 _NOT_IN_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
+_WINOGRAD_TO_FILTERS = "eng17_"  # no note marks it, and over a batch it is off by more than 1e-5
 
 
 class Problem(NamedTuple):
@@ -63,6 +64,8 @@ class Plan:
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         barred = _NEVER + _NOT_IN_FLOAT32 * (problem.precision == "float32")
         graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred])
+        if problem.to_filters and problem.precision == "float32":
+            graph.deselect_engines([_WINOGRAD_TO_FILTERS])
         graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # about a second for each plan
         graph.deselect_workspace_greater_than(_MOST_WORKSPACE)
         graph.check_support()
