@@ -51,8 +51,9 @@ class Routine:
     @cached_property
     def only_launches(self) -> bool:
         """Whether, after `decode`, the host does no more than describe the work to a GPU."""
-        return all(
-            task in self._decoders or task.op.site.device is self.gpu and not task.op.slow for task in self.tasks
+        others = [task.op for task in self.tasks if task not in self._decoders]
+        return self.gpu is not None and not any(
+            op.slow or (op.takes_deferred and not op.host_only and op.site.device is not self.gpu) for op in others
         )
 
     @cached_property

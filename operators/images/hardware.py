@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 HOST_SHARE_PER_CORE = 0.02  # of the images: a core decodes about this much of what all the decoders do together
 _FEEDING_CORES = 4  # are busy reading files and driving the hardware
+_TO_SAMPLING = 6  # bytes, from a JPEG's height
 _MOST_PIXELS = 1 << 25
 _LEAST_SIDE = 8  # libjpeg upsamples the colours of a narrower image in another way
 
@@ -45,7 +46,7 @@ def for_hardware(files: Sequence[bytes], headers: Sequence[Header]) -> list[int]
     """
     cores = default_threads(int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
     least = max(0, cores - _FEEDING_CORES) * HOST_SHARE_PER_CORE * 2**32
-    return [
+    rows = [
         row
         for row, (data, header) in enumerate(zip(files, headers, strict=True))
         if header.height_at
@@ -56,6 +57,8 @@ def for_hardware(files: Sequence[bytes], headers: Sequence[Header]) -> list[int]
         and header.tables
         and _are_sound(header.tables)
     ]
+    # The hardware starts afresh wherever the subsampling changes, and its cores wait for the largest of a group.
+    return sorted(rows, key=lambda row: (files[row][headers[row].height_at + _TO_SAMPLING], len(files[row])))
 
 
 @functools.lru_cache(maxsize=256)  # most encoders write the same ones into every file

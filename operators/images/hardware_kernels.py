@@ -18,7 +18,7 @@ from cuda.pathfinder import load_nvidia_dynamic_lib
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.values import Array, offsets_of
 
-DECODERS = 3  # one alone leaves the hardware idle while the host prepares its next batch
+DECODERS = 2  # one alone leaves the hardware idle while the host prepares its next batch
 
 # From nvjpeg.h. An nvjpegImage_t is four addresses and then four pitches.
 _HARDWARE_BACKEND, _UPSAMPLE_AS_LIBJPEG, _FULL_CHROMA = 3, 1 << 5, 0
