@@ -11,7 +11,7 @@ from blobflow.proto.tensors import string_array
 from blobflow.runtime.devices import Device
 from blobflow.runtime.spec import Field
 from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import Array, LoDTensor, TensorList, Value
+from blobflow.runtime.values import Array, LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.work import Draws
 
 
@@ -78,6 +78,19 @@ def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool
     if field is not None and field.lod_level:
         return samples.as_lod(field.lod_level, field.dims[field.lod_level :])
     return samples if batched else samples[0]
+
+
+def cut_all(
+    columns: Sequence[Value], fields: Sequence[Field | None], bounds: Sequence[tuple[int, int]], batched: bool
+) -> list[Sequence[Value]]:
+    """For each of the bounds, `cut` of every column."""
+    pieces = [
+        [column[first:stop] for first, stop in bounds]
+        if batched and column is not None and not isinstance(column, Ragged)
+        else [cut(column, field, first, stop, batched) for first, stop in bounds]
+        for column, field in zip(columns, fields, strict=True)
+    ]
+    return list(zip(*pieces, strict=True)) if pieces else [()] * len(bounds)
 
 
 def no_rows(field: Field, batched: bool) -> Value:

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -45,15 +45,22 @@ class Request:
         return self.stage if self.stage and self.stage.fits(parser.fields) else None
 
 
+class Limits(NamedTuple):
+    # Records travel in groups of about this size, which spreads Python's share of the work over several batches.
+    transfer_bytes: int
+    # For the transfers under way, with what is staged from them, unless the user sets `prefetch`.
+    budget_bytes: int
+
+
 class Delivery:
     """To the host. `depth` is how many transfers may be under way at once."""
 
-    # Records travel in groups of about this size, which spreads Python's share of the work over several batches.
-    transfer_bytes = 6 << 20
     # A thread parses this much at a time. If it copies the records, less, so that staged kernels find them cached.
     part_bytes, cached_part_bytes = 3 << 20, 768 << 10
-    # For the transfers under way, with what is staged from them, unless the user sets `prefetch`.
-    budget_bytes = 128 << 20
+
+    @staticmethod
+    def limits(device: Any) -> Limits:
+        return Limits(6 << 20, 128 << 20)
 
     def __init__(self, device: Device, depth: int) -> None:
         self.device = device
@@ -159,10 +166,13 @@ class Delivery:
 class GpuDelivery(Delivery):
     """Records are parsed straight into a ring of pinned buffers, cross the link as they are, and are widened there."""
 
-    transfer_bytes = 24 << 20
-    part_bytes = cached_part_bytes = 12 << 20
+    part_bytes = cached_part_bytes = 64 << 20  # sharing less among threads costs more waits for the GIL than it saves
     ring = 3  # pinned transfers whose copies may still be running; more would only wait for the link
-    budget_bytes = 800 << 20
+
+    @staticmethod
+    def limits(device: Gpu) -> Limits:
+        budget = min(1536 << 20, device.memory_bytes // 32)  # the rest is the model's
+        return Limits(budget // 32, budget)
 
     def __init__(self, device: Gpu, depth: int) -> None:
         super().__init__(device, depth)

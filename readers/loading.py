@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.batch import Batch, Rows, cut, skipped
+from blobflow.readers.batch import Batch, Rows, cut_all, skipped
 from blobflow.readers.cache import RecordCache
 from blobflow.readers.delivery import Delivery, Request
 from blobflow.readers.order import Order
@@ -125,18 +125,16 @@ class Loader:
     def _assemble(self, run: _Run, parser: Parser, route: Route) -> list[Batch]:
         delivery, size, batched = route.delivery, self._order.size, self._batched
         ids, (columns, staged) = run.ids, self._columns(run, parser, route)
-        batches = []
-        for first in range(0, max(1, len(ids)), size):
-            stop = min(first + size, len(ids))
-            whole = batched or stop == first  # a skipped record leaves an unbatched reader nothing but zero rows
-            fields = [
-                cut(column, field, first, stop, whole) for column, field in zip(columns, parser.fields, strict=True)
-            ]
-            outputs = staged and [cut(column, None, first, stop, whole) for column in staged]
-            seed, epoch = self._order.draw(run.number + first // size)
+        bounds = [(first, min(first + size, len(ids))) for first in range(0, max(1, len(ids)), size)]
+        whole = batched or not len(ids)  # a skipped record leaves an unbatched reader nothing but zero rows
+        fields = cut_all(columns, parser.fields, bounds, whole)
+        outputs = cut_all(staged, [None] * len(staged), bounds, whole) if staged else [staged] * len(bounds)
+        batches, source = [], self._store.source
+        for i, (first, stop) in enumerate(bounds):
+            seed, epoch = self._order.draw(run.number + i)
             draw = seed, run.epochs(epoch, slice(first, stop))
-            rows = Rows(ids[first:stop], max(0, min(run.real, stop) - first), self._store.source, draw)
-            batches.append(Batch(fields, outputs, route.stage, delivery.device, rows))
+            rows = Rows(ids[first:stop], max(0, min(run.real, stop) - first), source, draw)
+            batches.append(Batch(fields[i], outputs[i], route.stage, delivery.device, rows))
         return batches
 
     def _salvage(self, run: _Run, route: Route) -> Batch:

@@ -101,13 +101,14 @@ class Prefetcher:
     def _plan(self, device: Device, stage: BoundStage | None) -> Delivery:
         """Settles how many batches travel together, and how many such transfers are under way."""
         kind, record_bytes = delivery_for(device), self._loader.record_bytes
-        self._group = max(1, min(kind.transfer_bytes // (record_bytes * self._order.size), _MOST_BATCHES_PER_TRANSFER))
+        transfer_bytes, budget_bytes = kind.limits(device)
+        self._group = max(1, min(transfer_bytes // (record_bytes * self._order.size), _MOST_BATCHES_PER_TRANSFER))
         if stage and stage.routine:  # its results may be far larger than the records
-            most = 4 * kind.transfer_bytes // max(1, stage.record_bytes * self._order.size)
+            most = 4 * transfer_bytes // max(1, stage.record_bytes * self._order.size)
             self._group = 1 if stage.routine.slow else max(1, min(self._group, most))
         if self._prefetch is None:
             transfer = (record_bytes + (stage.record_bytes if stage else 0)) * self._order.size * self._group
-            self._depth = max(2, min(self._threads, _MOST_TRANSFERS, kind.budget_bytes // transfer))
+            self._depth = max(2, min(self._threads, _MOST_TRANSFERS, budget_bytes // transfer))
         else:
             self._group = max(1, min(self._group, self._prefetch // (self._threads + 1)))
             self._depth = max(1, (self._prefetch + 1) // self._group - 1)
