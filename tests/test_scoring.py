@@ -118,7 +118,16 @@ def test_a_folder_gives_the_same_rows_in_each_format_as_by_hand(score, device):
     score(folder, *asked, "-o", "out.jsonl", device=device)
     lines, saved = objects(Path("out.jsonl").read_text()), np.load("out.npz")
     assert objects(score(folder, *asked, "--json", device=device)[0]) == lines
-    assert list(saved) == list(lines[0]) == ["source", "label", "label_name", "classes", "names", "scores"]
+    saved = dict(saved)
+    saved["names"] = saved.pop("class_names")[saved["classes"]]
+    assert set(saved) == set(lines[0]) and list(lines[0]) == [
+        "source",
+        "label",
+        "label_name",
+        "classes",
+        "names",
+        "scores",
+    ]
     for name in saved:
         np.testing.assert_array_equal(saved[name], np.array([line[name] for line in lines], saved[name].dtype))
     assert saved["source"].tolist() == [row["source"] for row in rows] and (saved["scores"] == scores).all()
@@ -391,6 +400,8 @@ def test_data_that_does_not_fit(score, blobflow):
     folder, _ = linear()
     assert "X has 5 features" in score(folder, "wide.npy", status=1)[1]
     assert "none.npy has no record" in score(folder, "none.npy", "-o", "out.csv", status=1)[1]
+    np.savez("d.npz", x=vectors(3))
+    assert "replace the data" in score(folder, "d.npz", "-o", "./d.npz", status=2)[1]
     assert "--top-k goes with --data" in blobflow("run", folder, "--top-k", 0)[2]
 
 

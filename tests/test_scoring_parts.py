@@ -52,6 +52,8 @@ def test_lines_read_back(texts, data):
     np.testing.assert_array_equal(np.array([row[1:] for row in rows]).astype(dtype), numbers)
     lines = list(map(json.loads, json_lines(columns).splitlines()))
     assert [line["100%"] for line in lines] == texts
+    pairs = json_lines({"t": string_array(texts * 2).reshape(-1, 2)}).splitlines()
+    assert [text for line in pairs for text in json.loads(line)["t"]] == texts * 2
     np.testing.assert_array_equal(
         np.array([line["=n"] for line in lines], dtype), np.where(np.isfinite(numbers), numbers, None).astype(dtype)
     )
@@ -69,6 +71,8 @@ def test_lines_read_back(texts, data):
         "1: tench\n3: café\n2: great shark",
         'id;name\n0;tench\n1;"great shark"\n2;café\n;\n',
         "name,id\ncafé,2\ntench,0\ngreat shark,1",
+        'sep=,\nClasses\n\nindex,mid,display_name\n0.0,/m/1,tench\n2.0,/m/2,café\n1.0,/m/3,"great\nshark"',
+        "label\tname\n0\ttench\n1\tgreat\xa0shark\n2\tcafé\n",
         '["tench", "great shark", "café"]',
         '{"1": "great shark", "0": "tench", "2": "café"}',
         "{0: 'tench',\n 1: 'great shark',\n 2: 'café'}",

@@ -143,9 +143,12 @@ def _json_cells(value: Value) -> tuple[bytes, list[bytes], bytes]:
         while len(shape) > 2 and shape[-1] == 1:  # as in the (N, C, 1, 1) of a net that ends in pooling
             shape = shape[:-1]
         value = value.reshape(shape)
-        if value.dtype == STRING:
+        if value.dtype == STRING and value.ndim <= 2 and value.size:
             with contextlib.suppress(orjson.JSONEncodeError):  # bytes, or a name that is not UTF-8
-                return b"", list(map(orjson.dumps, value.tolist())), b""
-        elif value.ndim <= 2:
+                # No string holds a bare line break, so the indenting marks where each row starts.
+                text = orjson.dumps(value.tolist(), option=orjson.OPT_INDENT_2)[4:-2]
+                text = text.replace(b"\n    ", b"").replace(b"\n  ]", b"]") if value.ndim == 2 else text
+                return b"", text.split(b",\n  "), b""
+        elif value.dtype != STRING and value.ndim <= 2:
             return b"[" * (value.ndim - 1), _numbers(value), b"]" * (value.ndim - 1)
     return b"", [_dumps(plain(sample)) for sample in value], b""

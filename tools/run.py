@@ -1,6 +1,7 @@
 """`blobflow run`."""
 
 import contextlib
+import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -117,6 +118,8 @@ def run(
     request = request_of(scoring)
     if request and (checkpoint or iterations is not None):
         raise click.UsageError("--data scores every record once, so it takes neither --iterations nor --checkpoint")
+    if request and output and output.exists() and os.path.exists(request.data) and output.samefile(request.data):
+        raise click.BadParameter("it would replace the data", param_hint="--output")
     if every and not checkpoint:
         raise click.UsageError("--every needs --checkpoint")
     arrays = {name: options.load_feed(path) for name, path in feeds.items()}

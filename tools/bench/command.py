@@ -29,6 +29,7 @@ BENCHMARKS = {
     "s6": "images",
     "s7": "images",
     "mapped": "images",
+    "scoring": "scoring",
     "n1": "nets",
     "n2": "nets",
     "n3": "nets",

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import csv
+import io
 import json
 import re
 from pathlib import Path
@@ -12,11 +13,14 @@ from blobflow.proto.errors import DataError
 
 _MOST_CHARACTERS = 16 << 20
 # "7 cat", "7: cat" or "7,cat", and "cat,7" or "cat 7".
-_NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,9})"?(?:\s*[,;:=|]\s*|[.)]?\s+)(?P<name>\S.*)')
+_NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,9})(?:\.0)?"?(?:\s*[,;:=|]\s*|[.)]?\s+)(?P<name>\S.*)')
 _NUMBER_LAST = re.compile(r'(?P<name>.*?[^\s,;:=|])\s?[\s,;:=|]\s*"?(?P<number>[0-9]{1,9})"?')
 _HEADING = re.compile(
     r"(?:(?:class|label|category|categorie|name|id|index|idx|number|no|display|synset|description)e?s?[\W_]*)+", re.I
 )
+_NAME_HEADING = re.compile(r"(?:(?:class|label|category|display)[ _]?)?name|class|label|category", re.I)
+_NUMBER_HEADING = re.compile(r"(?:(?:class|label|category)[ _]?)?(?:id|index|idx|number)|class|label", re.I)
+_TITLE_ROWS = 5
 
 
 def read_class_names(path: Path, count: int) -> list[str]:
@@ -32,7 +36,8 @@ def read_class_names(path: Path, count: int) -> list[str]:
         raise DataError(f"{path} has more than {_MOST_CHARACTERS:,} characters, too many for the names of classes")
     text = text.strip()
     structured = path.suffix.lower() == ".json" or text[:1] + text[-1:] in ("[]", "{}")
-    names = _structured(path, text) if structured else _listed(path, text, count)
+    names = _structured(path, text) if structured else _from_columns(path, text) or _listed(path, text, count)
+    names = [" ".join(name.replace("\0", "").split()) or name for name in names]
     if len(names) != count:
         raise DataError(
             f"{path} names {len(names):,} classes, but the model has {count:,}",
@@ -65,6 +70,32 @@ def _name(path: Path, item: Any) -> str:
     if not all(isinstance(part, str | int) for part in parts):
         raise DataError(f"{path} has {item!r:.60} where a name should be")
     return " ".join(map(str, parts)).encode(errors="replace").decode()
+
+
+def _from_columns(path: Path, text: str) -> list[str]:
+    """The names in a table whose heading has a column for them and another. It is empty for any other text."""
+    for separator in ",;\t|":
+        try:
+            rows = [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=separator)]
+        except csv.Error:
+            continue
+        for start, heading in enumerate(rows[:_TITLE_ROWS], 1):
+            named = [i for i, cell in enumerate(heading) if _NAME_HEADING.fullmatch(cell)]
+            body = [row + [""] * len(heading) for row in rows[start:] if any(row)]
+            if not named or sum(map(bool, heading)) < 2 or not body:
+                continue
+            numbers = {
+                i: [int(row[i].removesuffix(".0")) for row in body]
+                for i, cell in enumerate(heading)
+                if _NUMBER_HEADING.fullmatch(cell) and all(re.fullmatch(r"[0-9]{1,9}(\.0)?", row[i]) for row in body)
+            }
+            if not (columns := [i for i in named if i not in numbers]):
+                continue
+            names = [row[max(columns, key=lambda i: "name" in heading[i].lower())] for row in body]
+            if not any(names):
+                raise DataError(f"the column of names in {path} is empty")
+            return _in_order(path, list(zip(numbers[min(numbers)], names, strict=True))) if numbers else names
+    return []
 
 
 def _listed(path: Path, text: str, count: int) -> list[str]:

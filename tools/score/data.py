@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from blobflow.inference import infer
 from blobflow.pipeline import Pipeline, with_arguments
 from blobflow.preprocessing import image_field, is_encoded
-from blobflow.proto.errors import NetError, did_you_mean
+from blobflow.proto.errors import Error, NetError, did_you_mean
 from blobflow.proto.io import net_from
 from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.base import listed, picked
@@ -37,9 +37,18 @@ class Data:
             specs = infer(self.net, root=workspace.folder.root)
             self.fields = {name: specs[name] for name in picked(self.name, specs, self.net.external_output, "blob")}
         else:
-            written = write_net(request.data, workspace, [], None, self._arguments)
+            try:
+                written = write_net(request.data, workspace, [], None, self._arguments)
+            except Error as error:
+                self.reword(error)
+                raise
             self.net, self.fields = written.net, {field.name: field.batched("N") for field in written.fields}
             self._by_name = workspace.blobs[self.net.op[0].output[0]].format.by_name
+
+    def reword(self, error: Error) -> None:
+        """Leaves out what tells of a net that the user did not write."""
+        if not self.is_net and error.place.startswith('net "'):
+            error.place, error.details = "", []
 
     def open(self, names: Sequence[str], batch_size: int) -> Pipeline:
         net = with_arguments(self.net, {"CreateReader": {"batch_size": batch_size}})

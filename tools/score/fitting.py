@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from blobflow.inference import infer, input_spec
+from blobflow.inference import input_spec
 from blobflow.model import Model
-from blobflow.proto.errors import Error, NetError
+from blobflow.proto.errors import Error, NetError, raise_all
 from blobflow.runtime.dims import Dim, is_concrete, product
+from blobflow.runtime.folder import Folder
+from blobflow.runtime.graph import Graph
+from blobflow.runtime.passes.resolve import blob_specs, forecast
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.tools.score.feeding import Form
 
@@ -31,8 +34,9 @@ class Batching:
 class Fitting:
     """`feeds` are the same for all records."""
 
-    def __init__(self, model: Model, feeds: Mapping[str, Any]) -> None:
-        self._model = model
+    def __init__(self, model: Model, feeds: Mapping[str, Any], folder: Folder) -> None:
+        self._model, self._graph = model, Graph(model.net, folder)
+        self._inferred: dict[object, dict[str, Spec]] = {}
         self._given = {**model.inputs, **{name: input_spec(value) for name, value in {**model.params, **feeds}.items()}}
         self.forms: dict[str, Form] = {}
         self._stated = next(
@@ -40,7 +44,13 @@ class Fitting:
         )
 
     def _infer(self, forms: Mapping[str, Form], batch: Dim) -> dict[str, Spec]:
-        return infer(self._model.net, self._given | {name: form.spec(batch) for name, form in forms.items()})
+        key = tuple((name, form.spec(batch)) for name, form in forms.items())
+        if key not in self._inferred:
+            given = self._given | dict(key)
+            analysis = forecast(self._graph, given, None)
+            raise_all(analysis.errors)
+            self._inferred[key] = given | blob_specs(self._graph, analysis)
+        return self._inferred[key]
 
     def problem(self, name: str, form: Form) -> Error | None:
         """Why the model refuses the form, together with those chosen so far."""

@@ -27,7 +27,7 @@ def softmax_blobs(net: NetDef) -> set[str]:
 
 
 class Columns:
-    """Made from the first batch of outputs. With `flat`, each rank has columns of its own, as suits a spreadsheet."""
+    """Made from the first batch of outputs. In a CSV each rank has columns of its own, as suits a spreadsheet."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Columns:
         names = read_class_names(request.classes, count) if request.classes else []
         self._labels = Labels(folders if self._main else (), names, count)
         self._names, self._folders = string_array(list(self._labels.names)), string_array(list(folders))
-        self._flat, self._counted, self._unsound = suffix == ".csv", False, 0
+        self._suffix, self._counted, self._unsound, self._begun = suffix, False, 0, False
 
     def of(
         self, sources: list[str], label: Value, kept: Mapping[str, Value], outputs: Mapping[str, Value]
@@ -78,6 +78,9 @@ class Columns:
         parts = [kept]
         for name, value in outputs.items():
             parts.append(self._ranks(name, value, numbers) if name in self._ranked else {name: value})
+        if self._suffix == ".npz" and len(self._names) and not self._begun:  # once, since NumPy pads every string
+            parts.append({"class_names": self._names})
+        self._begun = True
         for name, value in (item for part in parts for item in part.items()):
             while name in columns:  # such as an output named "label"
                 name += "_"
@@ -95,10 +98,11 @@ class Columns:
         if name == self._main and labels is not None:
             self._labels.count(labels, classes, sound)
             self._counted = True
-        parts = {"class": classes, "name": self._names[classes] if len(self._names) else None, "score": scores}
+        named = len(self._names) and self._suffix != ".npz"
+        parts = {"class": classes, "name": self._names[classes] if named else None, "score": scores}
         given = {kind: part for kind, part in parts.items() if part is not None}
         prefix = "" if self._main else f"{name}."
-        if self._flat:
+        if self._suffix == ".csv":
             ranks = range(classes.shape[1])
             return {f"{prefix}{kind}_{i + 1}": part[:, i] for i in ranks for kind, part in given.items()}
         return {prefix + ("classes" if kind == "class" else f"{kind}s"): part for kind, part in given.items()}

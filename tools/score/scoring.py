@@ -43,7 +43,7 @@ def score(
 ) -> None:
     """`feeds` are the same for all records. Without `results`, the rows are printed."""
     device = workspace.device or "cpu"
-    data, fitting = Data(workspace, request), Fitting(model, feeds)
+    data, fitting = Data(workspace, request), Fitting(model, feeds, workspace.folder)
     _fit_inputs(model, data, fitting, request, feeds)
     fed = [form.field for form in fitting.forms.values()]
     label, kept = data.label(request, fed), picked(data.name, data.fields, request.keep) if request.keep else []
@@ -76,7 +76,7 @@ def score(
                 update(runs, records, {})
     except DataError as error:
         if not request.on_error and _names_a_record(error, reader, records, batching.read):
-            error.place, error.details = "", []  # they tell of a net that the user did not write
+            data.reword(error)
             way_on = "--data takes such a net too" if " var" in error.hint else "--on-error skip leaves it out"
             error.hint = "; ".join(filter(None, [error.hint, way_on]))
         raise
