@@ -1,5 +1,6 @@
 """`blobflow convert`."""
 
+import contextlib
 import dataclasses
 import os
 from pathlib import Path
@@ -9,32 +10,68 @@ import click
 from blobflow.importers import import_model, is_model
 from blobflow.importers.single_net import as_single_net, is_single_net
 from blobflow.model import Model
-from blobflow.proto import NetDef
+from blobflow.proto import NetDef, PlanDef
+from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.io import TEXT_SUFFIXES, load_net_or_plan, save_net
+from blobflow.proto.text import to_text
+from blobflow.readers.stores import folder_type
 from blobflow.tools import options
+from blobflow.tools.terminal import note, say
+
+_DATABASE_SUFFIXES = (".minidb", ".db")
+# A file with such an ending would promise a format that it does not hold.
+_OTHER_FORMATS = ".h5 .json .lmdb .npy .npz .onnx .pdiparams .pdmodel .pt .pth .safetensors .svg .tflite .yaml .yml"
+_FOR_DATA = "a data set is converted with `blobflow db convert`"
 
 
-@click.command()
-@click.argument("source", metavar="SRC", type=click.Path(path_type=Path))
-@click.argument("target", metavar="DST", type=click.Path(path_type=Path))
+@click.command(short_help="Write a net, a plan or a model in another form.")
+@click.argument("source", metavar="SRC", type=click.Path(readable=False, path_type=Path))
+@click.argument("name", metavar="DST", type=click.Path(readable=False, allow_dash=True))
 @options.debug_option
-def convert(source: Path, target: Path) -> None:
+def convert(source: Path, name: str) -> None:
     """Write a net, a plan or a model in another form, whole or not at all.
 
-    A net or plan becomes text if DST ends in .pbtxt, .prototxt or .txt, and else binary.
+    A net or plan becomes text if DST ends in .pbtxt, .prototxt or .txt, and else binary. With - it is printed.
 
     A Paddle or Caffe2 model becomes one net that holds its weights if DST has such an ending or .pb. Otherwise DST
     is a .minidb file, or a folder for one. bf.load opens each of them.
     """
-    to_net = target.suffix.lower() in (".pb", *TEXT_SUFFIXES)
-    if not (is_model(source) or os.path.isdir(source)):
-        loaded = load_net_or_plan(source)
-        if to_net or not (isinstance(loaded, NetDef) and is_single_net(loaded)):
-            save_net(loaded, target)
-            return
+    target, suffix = Path(name), Path(name).suffix.lower()
+    if suffix in _OTHER_FORMATS.split():
+        raise click.UsageError(f"cannot write {suffix} files: DST is a .pbtxt, a .pb, a .minidb or a folder")
+    with contextlib.suppress(OSError):
+        if source.samefile(target):
+            raise click.UsageError("SRC and DST are the same")
+    to_net = name == "-" or suffix in (".pb", *TEXT_SUFFIXES)
+    to_database = suffix in _DATABASE_SUFFIXES or name.endswith("/") or os.path.isdir(target)
+    if not is_model(source):
+        if os.path.isdir(source) and folder_type(source):
+            raise DataError(f"{source} is a data set, and no model", _FOR_DATA)
+        if not os.path.isdir(source):
+            loaded = _loaded(source)
+            if to_net or not (to_database or (isinstance(loaded, NetDef) and is_single_net(loaded))):
+                return _write(loaded, name)
     parts = import_model(source, None, None)
     model = Model(parts, "cpu")  # which checks the net
     if to_net:
-        save_net(as_single_net(dataclasses.replace(parts, outputs=list(model.outputs))), target)
-    else:
-        model.save(target)
+        return _write(as_single_net(dataclasses.replace(parts, outputs=list(model.outputs))), name)
+    model.save(target)
+    note(f"wrote {target}: a model of {counted(len(model.net.op), 'operator')} and its weights")
+
+
+def _loaded(source: Path) -> NetDef | PlanDef:
+    try:
+        return load_net_or_plan(source)
+    except NetError as error:
+        if source.suffix.lower() in (*_DATABASE_SUFFIXES, ".npy", ".npz", ".tar", ".tfrecord", ".tfrecords"):
+            error.hint = _FOR_DATA
+        raise
+
+
+def _write(net: NetDef | PlanDef, name: str) -> None:
+    if name == "-":
+        return say(to_text(net).rstrip("\n"))
+    save_net(net, name)
+    parts = counted(len(net.op), "operator") if isinstance(net, NetDef) else counted(len(net.network), "net")
+    form = "text" if name.lower().endswith(TEXT_SUFFIXES) else "binary"
+    note(f"wrote {name}: {parts}, as {form}")

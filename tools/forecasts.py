@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import click
@@ -12,17 +12,17 @@ from blobflow.importers.finding import Pair, SingleNet, find_model
 from blobflow.inference import input_spec
 from blobflow.model import Model, load
 from blobflow.proto import NetDef, PlanDef
-from blobflow.proto.errors import Error, NetError, did_you_mean
+from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean
 from blobflow.proto.io import load_net_or_plan
 from blobflow.proto.tensors import dtype_of
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import Analysis, blob_specs, forecast
 from blobflow.runtime.plan import plan_graphs
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.spec import Spec
 from blobflow.tools import options
 
-_LIKELY_DTYPES = tuple(map(np.dtype, ("float32", "int32", "int64", "uint8")))
+_LIKELY_DTYPES = tuple(map(np.dtype, ("float32", "int32", "int64", "uint8", "bool", "object")))
 
 
 def _split_shapes(context: click.Context, parameter: click.Parameter, shapes: Sequence[str]) -> dict[str, Spec]:
@@ -99,19 +99,19 @@ class Nets:
         self._guess_dtypes()
 
     def _guess_dtypes(self) -> None:
-        """An input that has only a shape gets the dtype that leads to the fewest mistakes."""
-        open_ = [n for n, s in self.inputs.items() if s.kind is Kind.TENSOR and s.dtype is None and s.shape is not None]
-        self.inputs |= {name: self.inputs[name].but(dtype=_LIKELY_DTYPES[0]) for name in open_}
+        """An input that has only a shape gets the first of the likely dtypes that the nets take."""
+        untyped = {name: spec for name, spec in self.inputs.items() if spec.dtype is None and spec.shape is not None}
+        floats = {name: spec.but(dtype=_LIKELY_DTYPES[0]) for name, spec in untyped.items()}
+        if untyped and not self._takes(floats):
+            for name, spec in untyped.items():
+                taken = (typed for dtype in _LIKELY_DTYPES if self._takes({name: (typed := spec.but(dtype=dtype))}))
+                self.inputs[name] = next(taken, floats[name])
+        else:
+            self.inputs |= floats
 
-        def mistakes(name: str, dtype: object) -> int:
-            self.inputs[name] = self.inputs[name].but(dtype=dtype)
-            return sum(len(analysis.errors) for _, analysis in self.forecasts("cpu", lenient=True))
-
-        for name in open_:
-            if not mistakes(name, _LIKELY_DTYPES[0]):
-                return
-            best = min(_LIKELY_DTYPES, key=lambda dtype: mistakes(name, dtype))
-            self.inputs[name] = self.inputs[name].but(dtype=best)
+    def _takes(self, inputs: dict[str, Spec]) -> bool:
+        forecasts = replace(self, inputs=self.inputs | inputs).forecasts("cpu", lenient=True)
+        return not any(isinstance(error, DTypeError) for _, analysis in forecasts for error in analysis.errors)
 
 
 def open_nets(files: Sequence[str], folder: Folder) -> Nets:

@@ -26,7 +26,7 @@ def signature(operator: type[Operator]) -> str:
 
 def description(operator: type[Operator]) -> str:
     # For a class without a docstring, dataclass writes one that lists its fields.
-    doc = "" if (operator.__doc__ or "").startswith(f"{operator.__name__}(site") else operator.__doc__ or ""
+    doc = "" if (operator.__doc__ or "").startswith(f"{operator.__name__}(*, site") else operator.__doc__ or ""
     return " ".join([*inspect.cleandoc(doc).split(), *["Runs on the host."] * operator.host_only])
 
 

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from blobflow.importers.init_run import run_init
 from blobflow.importers.parts import Parts, check_operators, chosen_inputs, claimed_example, outside_reads
-from blobflow.proto import Argument, NetDef
+from blobflow.proto import Argument, NetDef, TensorProto
 from blobflow.proto.errors import DataError
-from blobflow.proto.tensors import DATA_TYPES, from_array
+from blobflow.proto.tensors import DATA_TYPES, STRING, from_array
 from blobflow.runtime.arguments import encode_argument
 from blobflow.runtime.blobs import spec_of
-from blobflow.runtime.values import Value
+from blobflow.runtime.values import Array, Value
 
 _WEIGHTS = "weight_ops"  # the net's argument that counts those operators
 _EXAMPLE = "example_shape:"  # with an input's name, the argument that holds the shape of its example
+_MOST_LISTED = 1 << 12  # values of a weight. As text, each takes a line and tens of microseconds to write and read
 
 
 def as_single_net(parts: Parts) -> NetDef:
@@ -24,12 +26,19 @@ def as_single_net(parts: Parts) -> NetDef:
         if not isinstance(value, np.ndarray):
             raise DataError(f'a net cannot hold the parameter "{name}", which is {spec_of(value)}', "save to a folder")
         given = [encode_argument("shape", value.shape), encode_argument("dtype", int(DATA_TYPES[value.dtype]))]
-        net.op.add(type="GivenTensorFill", output=[name], arg=[*given, Argument(name="values", t=from_array(value))])
+        net.op.add(type="GivenTensorFill", output=[name], arg=[*given, Argument(name="values", t=_tensor(value))])
     net.MergeFrom(parts.net)
     net.arg.add(name=_WEIGHTS, i=len(parts.params))
     net.arg.extend(Argument(name=_EXAMPLE + name, ints=shape) for name, shape in parts.inputs.items() if shape)
     net.external_input[:], net.external_output[:] = list(parts.inputs), parts.outputs
     return net
+
+
+def _tensor(weight: Array) -> TensorProto:
+    if weight.size <= _MOST_LISTED or weight.dtype == STRING:
+        return from_array(weight)
+    data_type: Any = DATA_TYPES[weight.dtype]
+    return TensorProto(dims=weight.shape, data_type=data_type, storage_type=TensorProto.RAW, raw_data=weight.tobytes())
 
 
 def is_single_net(net: NetDef) -> bool:
