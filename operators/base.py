@@ -88,6 +88,11 @@ def check_gradient(y: Spec, **given: Spec) -> None:
             raise ShapeError(f"{name} has shape {show(spec.shape)}, but the forward pass gives {show(y.shape)}")
 
 
+def check_one_element(spec: Spec, name: str) -> None:
+    if any(conflict(dim, 1) for dim in spec.shape):
+        raise ShapeError(f"{name} has shape {show(spec.shape)}, but must hold one element")
+
+
 def elements(spec: Spec) -> int:
     shape: Any = spec.shape
     return int(math.prod(shape))

@@ -28,10 +28,16 @@ from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
+IMAGES = Port("X", FLOATS, rank=2, or_more=True)
+
 
 def widened(x: Array) -> Array:
     """float16 as float32, for a long sum to keep its precision. Other floats are not copied."""
     return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def narrowed(like: Array, *results: Array) -> tuple[Array, ...]:
+    return tuple(result.astype(like.dtype, copy=False) for result in results)
 
 
 class Ordered(Caffe2Operator):
@@ -149,7 +155,7 @@ class ChannelFactors(Ordered):
 class AffineChannel(Ordered):
     """Y = X * scale + bias, with one scale and one bias per channel."""
 
-    inputs = (Port("X", FLOATS, rank=2, or_more=True), Port("scale", like="X"), Port("bias", like="X"))
+    inputs = (IMAGES, Port("scale", like="X"), Port("bias", like="X"))
     outputs = (Port("Y", like="X"),)
     is_learnable: bool = arg(default=False, doc="Whether scale and bias have gradients.")
 
@@ -197,7 +203,7 @@ class AffineChannelGradient(Gradient[AffineChannel]):
 class PRelu(Ordered):
     """Y = X where it is positive, and X * slope elsewhere. There is one slope, or one per channel."""
 
-    inputs = (Port("X", FLOATS, rank=2, or_more=True), Port("slope", like="X"))
+    inputs = (IMAGES, Port("slope", like="X"))
     outputs = (Port("Y", like="X"),)
 
     def infer(self, x: Spec, slope: Spec) -> Spec:

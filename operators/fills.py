@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, shaped
+from blobflow.operators.base import Caffe2Operator, check_one_element, shaped
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.runtime.arguments import arg
@@ -17,11 +17,6 @@ from blobflow.runtime.operator import FLOATS, INDICES, NUMBERS, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import DType, Spec
 from blobflow.runtime.values import Array
-
-
-def check_one_element(spec: Spec, name: str) -> None:
-    if any(conflict(dim, 1) for dim in spec.shape):
-        raise ShapeError(f"{name} has shape {show(spec.shape)}, but must hold one element")
 
 
 class Fill(Caffe2Operator):

@@ -8,11 +8,25 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, elements
 from blobflow.operators.indexing import check_range
+from blobflow.operators.linear import matrix_dims
+from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.devices import CPU, Gpu, device_of
+from blobflow.runtime.dims import Dim, conflict, show, unify
 from blobflow.runtime.operator import INT32, Operator, Part, Port
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
+
+LABEL_HINT = "give each row its class as one int32"
+
+
+def fit_labels(labels: Spec, rows: Dim, width: Dim, axis: int = 1, hint: str = "") -> Dim:
+    """The number of rows, after checking that the labels have `width` numbers for each."""
+    given = matrix_dims(labels.shape, axis)
+    if conflict(given[0], rows) or conflict(given[1], width):
+        wanted = (rows,) if width == 1 else (rows, width)
+        raise ShapeError(f"the labels have shape {show(labels.shape)}, but X calls for {show(wanted)}", hint)
+    return unify(rows, given[0])
 
 
 class LabelCheck(Operator):

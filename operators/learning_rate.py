@@ -4,8 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
-from blobflow.operators.scatter import check_single
+from blobflow.operators.base import Caffe2Operator, check_one_element
 from blobflow.proto.errors import DataError, NetError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import freeze
@@ -60,7 +59,7 @@ class LearningRate(Caffe2Operator):
             raise NetError(f'policy "{self.policy}" needs a {needed} of at least 1')
 
     def infer(self, iteration: Spec) -> Spec:
-        check_single("iter", iteration)
+        check_one_element(iteration, "iter")
         return Spec(())
 
     def run(self, iteration: Array) -> Any:

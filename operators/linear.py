@@ -27,6 +27,11 @@ def as_matrix(x: Array, axis: int) -> Array:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
+def matrix_dims(shape: Shape, axis: int) -> tuple[Dim, Dim]:
+    """The shape that `as_matrix` gives."""
+    return product(shape[:axis]), product(shape[axis:])
+
+
 @register
 class FC(Caffe2Operator):
     """Y = X @ W.T + b, where X is flattened to a matrix at `axis` and W at `axis_w`."""
@@ -130,8 +135,7 @@ class Product(Caffe2Operator):
 
 
 def _matrix_shape(shape: Shape, axis: int, name: str) -> Shape:
-    axis = axis_in(axis, len(shape), name)
-    return product(shape[:axis]), product(shape[axis:])
+    return matrix_dims(shape, axis_in(axis, len(shape), name))
 
 
 @register

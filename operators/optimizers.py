@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, elements
+from blobflow.operators.base import Caffe2Operator, check_one_element, elements
 from blobflow.operators.indexing import check_range
 from blobflow.operators.learning_rate import ITERATION, iteration_in
-from blobflow.operators.scatter import check_rows, check_single
+from blobflow.operators.scatter import check_rows
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.cost import Cost, Specs, size_of
@@ -43,7 +43,7 @@ class Optimizer(Caffe2Operator):
     gradient = refuses("it updates parameters")
 
     def check_inputs(self, p: Spec, lr: Spec, **others: Spec) -> None:
-        check_single("lr", lr)
+        check_one_element(lr, "lr")
         for name, other in others.items():
             if conflict(product(other.shape), product(p.shape)):
                 raise ShapeError(f"P has shape {show(p.shape)}, but {name} has {show(other.shape)}")
@@ -174,7 +174,7 @@ class Adam(AdamRule):
 
     def infer(self, p: Spec, m: Spec, v: Spec, g: Spec, lr: Spec, iteration: Spec) -> tuple[Spec, ...]:
         self.check_inputs(p, lr, M=m, V=v, G=g)
-        check_single("iter", iteration)
+        check_one_element(iteration, "iter")
         return p, m, v, g
 
     def run(self, p: Array, m: Array, v: Array, g: Array, lr: Array, iteration: Array) -> tuple[Array, ...]:
@@ -226,7 +226,7 @@ class SparseAdam(AdamRule):
     def infer(self, p: Spec, m: Spec, v: Spec, indices: Spec, g: Spec, lr: Spec, iteration: Spec) -> tuple[Spec, ...]:
         self.check_inputs(p, lr, M=m, V=v)
         check_rows("G", g, indices, p)
-        check_single("iter", iteration)
+        check_one_element(iteration, "iter")
         return p, m, v, g
 
     def run(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.segments import check_lengths, ranges
+from blobflow.operators.lengths import check_lengths, ranges
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.arguments import arg

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.random import Generator
 
-from blobflow.operators.fills import Fill, check_one_element
+from blobflow.operators.base import check_one_element
+from blobflow.operators.fills import Fill
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.fills import check_one_element
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
 from blobflow.operators.indexing import check_range
 from blobflow.operators.reduce import reduced
 from blobflow.operators.summing import add_at

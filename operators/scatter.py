@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.base import Caffe2Operator, check_one_element
 from blobflow.operators.indexing import check_range
-from blobflow.operators.segments import per_row, reduce_segments
+from blobflow.operators.lengths import per_row, reduce_segments
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import arg
@@ -37,11 +37,6 @@ def check_rows(name: str, rows: Spec, indices: Spec, p: Spec) -> None:
     needed = (*indices.shape, *p.shape[1:])
     if conflict(product(rows.shape), product(needed)):
         raise ShapeError(f"{name} has shape {show(rows.shape)}, but a row of P for each index is {show(needed)}")
-
-
-def check_single(name: str, spec: Spec) -> None:
-    if conflict(product(spec.shape), 1):
-        raise ShapeError(f"{name} has {product(spec.shape)} values, but needs 1")
 
 
 @register
@@ -103,12 +98,12 @@ class ScatterWeightedSum(Caffe2Operator):
     def infer(self, p: Spec, weight: Spec, indices: Spec, *terms: Spec) -> Spec:
         if len(terms) % 2:
             raise NetError("its last term has no weight", "the inputs are P, weight, indices, G1, w1, G2, w2, ...")
-        check_single("weight", weight)
+        check_one_element(weight, "weight")
         for number, (g, w) in enumerate(zip(terms[::2], terms[1::2], strict=True), 1):
             if g.dtype != p.dtype:
                 raise DTypeError(f"G{number} is {dtype_name(g.dtype)}, but P is {dtype_name(p.dtype)}")
             check_rows(f"G{number}", g, indices, p)
-            check_single(f"w{number}", w)
+            check_one_element(w, f"w{number}")
         return p
 
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.fills import check_one_element
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg

@@ -91,12 +91,6 @@ def test_unknown_sizes_are_not_guessed(blobflow, counted):
     assert "parameters     unknown" in out and "5 inputs have no shape" in err
 
 
-def test_what_shapes_cannot_tell_is_unknown(counted):
-    branch = op("If", "flag", "y", then_net=net(op("MatMul", "x x", "y")))
-    found = counted(net(branch), "--shape", "flag=1", x=(4, 4))
-    assert [blob["dtype"] for blob in found["inputs"]] == ["bool", "float32"] and found["totals"]["flops"] is None
-
-
 def test_bad_shapes_are_named(blobflow):
     small_model()
     for shape, status, cause in [

@@ -8,7 +8,8 @@ import numpy as np
 
 from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
 from blobflow.operators.channels import widened
-from blobflow.operators.paddle.windows import Spatial, along
+from blobflow.operators.lengths import per_row
+from blobflow.operators.paddle.windows import Spatial
 from blobflow.operators.spatial import scaled_size
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
@@ -96,7 +97,7 @@ class Interpolate(Spatial):
             cells = positions.astype(np.int64)
             lower = y.take(cells, axis=axis)
             if self.method == "bilinear":
-                share = along((positions - cells).astype(y.dtype), axis, 4)
+                share = per_row((positions - cells).astype(y.dtype), 4 - axis)
                 lower *= 1 - share
                 lower += y.take(np.minimum(cells + 1, x.shape[axis] - 1), axis=axis) * share
             y = lower

@@ -7,6 +7,7 @@ import numpy as np
 
 from blobflow.operators.indexing import check_range
 from blobflow.operators.paddle.base import ForInference
+from blobflow.operators.slicing import packed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.cost import free
@@ -60,8 +61,7 @@ class SliceAxes(ForInference):
 
     def run(self, x: Array, *bounds: Array) -> Array:
         cuts, dropped = self._cuts(x.ndim, *([bound.tolist() for bound in bounds] or (self.starts, self.ends)))
-        y = x[tuple(cuts)]
-        y = y if y.flags.c_contiguous else y.copy()
+        y = packed(x[tuple(cuts)])
         return y.reshape([size for axis, size in enumerate(y.shape) if axis not in dropped])
 
 

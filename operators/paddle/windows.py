@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.channels import Ordered, widened
+from blobflow.operators.lengths import per_row
 from blobflow.operators.paddle.base import ForInference
 from blobflow.operators.pool import AveragePool, MaxPool, Pool, pool
 from blobflow.operators.window import LegacyPad, Window
@@ -24,11 +25,6 @@ def same_padding(size: int, kernel: int, stride: int) -> tuple[int, int]:
     """The least that makes room for a window at every stride. The odd cell goes last."""
     total = max((size - 1) // stride * stride + kernel - size, 0)
     return total // 2, total - total // 2
-
-
-def along(values: Array, axis: int, rank: int) -> Array:
-    """A vector, shaped to broadcast along one axis."""
-    return values.reshape(len(values), *[1] * (rank - 1 - axis))
 
 
 def check_spatial(name: str, count: int, x: Spec) -> None:
@@ -105,7 +101,7 @@ class OverhangingAveragePool(OverhangingPool, AveragePool):
             margin = window.before[dim] * self.count_include_pad
             starts = self.xp.arange(window.output[dim]) * window.strides[dim] - window.before[dim]
             counts = np.minimum(starts + window.kernel[dim], window.image[dim] + margin) - np.maximum(starts, -margin)
-            y /= along(counts.astype(y.dtype), axis, y.ndim)
+            y /= per_row(counts.astype(y.dtype), y.ndim - axis)
         return y.astype(x.dtype, copy=False)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.slicing import Concat
+from blobflow.operators.joining import Concat
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job
 from blobflow.operators.tuned_cpu.layout import CHANNELS_LAST, MOVE_WORK, pieces
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, int_at, load, store

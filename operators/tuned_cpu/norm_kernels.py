@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from blobflow.operators.norm import LRN, InstanceNorm
+from blobflow.operators.local_norm import LRN
+from blobflow.operators.norm import InstanceNorm
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
 from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar, pieces
 from blobflow.operators.tuned_cpu.vector_kernels import (

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from blobflow.operators.base import elements
-from blobflow.operators.slicing import Concat
+from blobflow.operators.joining import Concat
 from blobflow.operators.tuned_gpu.launching import Launcher, aligned, gpu_for, lanes
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.tuning import PLAIN, Form, Kernel, Request, memory_shape

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import elements
-from blobflow.operators.loss import SoftmaxWithLoss, SoftmaxWithLossGradient
+from blobflow.operators.cross_entropy import SoftmaxWithLoss, SoftmaxWithLossGradient
 from blobflow.operators.tuned_gpu.launching import Launcher, gpu_for
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.tuning import Kernel, Request

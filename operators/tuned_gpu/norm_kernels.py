@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from blobflow.operators.norm import LRN, InstanceNorm
+from blobflow.operators.local_norm import LRN
+from blobflow.operators.norm import InstanceNorm
 from blobflow.operators.tuned_gpu.launching import Launcher, around_cells, around_channels, arriving_form, gpu_for
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.operator import Operator

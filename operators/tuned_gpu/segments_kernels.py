@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.indexing import check_range
-from blobflow.operators.segments import LengthsReduction, SparseLengthsReduction, check_lengths
+from blobflow.operators.lengths import check_lengths
+from blobflow.operators.segments import LengthsReduction, SparseLengthsReduction
 from blobflow.operators.tuned_gpu.launching import Launcher, gpu_for
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.tuning import Kernel, Request

@@ -24,7 +24,7 @@ CASES = {
     "exp overflows": rate(10**6, raises="gives the rate -inf", policy="exp", gamma=2.0),
     "step without a size": rate(0, raises="needs a stepsize", policy="step", gamma=0.5),
     "misspelt policy": rate(0, raises='did you mean "fixed"', policy="fixd"),
-    "two counters": rate([1, 2], raises="iter has 2 values", policy="fixed"),
+    "two counters": rate([1, 2], raises="iter has shape .* must hold one element", policy="fixed"),
 }
 
 

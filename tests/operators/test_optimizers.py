@@ -68,7 +68,7 @@ CASES = {
     "momentum on a scalar": Case(sgd(), [(), (), (), ()], momentum(False)),
     "momentum in float64": Case(sgd(), [np.ones(2), np.ones(2), LR, np.ones(2)], momentum(False)),
     "momentum short gradient": Case(sgd(), [(4, 2), P, LR, P], raises=r"P has shape \(4, 3\), but G has \(4, 2\)"),
-    "momentum two rates": Case(sgd(), [P, P, (2,), P], raises="lr has 2 values"),
+    "momentum two rates": Case(sgd(), [P, P, (2,), P], raises="lr has shape .* must hold one element"),
     "Adam": Case(DENSE_ADAM, [P, P, SQUARES, P, LR, EARLY], adam),
     "Adam negative iteration": Case(DENSE_ADAM, [P, P, SQUARES, P, LR, -EARLY], raises="at least 0, not -1"),
     "Adam beta 1": Case(

@@ -52,7 +52,9 @@ CASES = {
     "scatter narrow rows": Case(
         SCATTER, [(5, 2), (1,), INDICES, (4,), (1,)], raises=r"G1 has shape \(4,\), .* \(4, 2\)"
     ),
-    "scatter two weights": Case(SCATTER, [(5,), (1,), INDICES, (4,), (2,)], raises="w1 has 2 values"),
+    "scatter two weights": Case(
+        SCATTER, [(5,), (1,), INDICES, (4,), (2,)], raises="w1 has shape .* must hold one element"
+    ),
     "scatter float64 rows": Case(SCATTER, [(5,), (1,), INDICES, np.ones(4), (1,)], raises="G1 is float64"),
     "scatter no weight": Case(
         op("ScatterWeightedSum", "p w i g", "y"), [(5,), (1,), INDICES, (4,)], raises="has no weight"
