@@ -19,7 +19,7 @@ from blobflow.model_columns import as_feed, input_columns, with_results
 from blobflow.model_specs import input_specs
 from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import NetDef
-from blobflow.proto.errors import DataError, DTypeError, Error, NetError, did_you_mean, raise_all
+from blobflow.proto.errors import DataError, DTypeError, Error, NetError, did_you_mean, printable, raise_all
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
@@ -180,7 +180,8 @@ class Model:
             fetched = {}
             for name, number, copy in results:
                 value = None if number is None else env[number]
-                fetched[name] = _delivered(name, look_up(blobs, name) if value is None else value, copy, target)
+                value = look_up(blobs, name) if value is None else value
+                fetched[name] = _delivered(name, value, copy, target, keeps_lod)
             return fetched
 
         try:
@@ -212,6 +213,8 @@ class Model:
         path = Path(path)
         is_file = os.path.isfile(path) or (path.suffix.lower() in _DATABASE_SUFFIXES and not os.path.isdir(path))
         file = path if is_file else path / SAVED_MODEL
+        if not is_file and os.path.islink(file):  # it may have come with a downloaded folder
+            raise DataError(f"cannot write {file}: it is a link", "remove it, or give the path of the file itself")
         new_folders = [folder for folder in file.parents if not os.path.exists(folder)]
         try:
             try:
@@ -237,7 +240,8 @@ class Model:
         )
 
     def __repr__(self) -> str:
-        return f'<Model "{self._graph.name}": {", ".join(self._parts.inputs)} -> {", ".join(self._parts.outputs)}>'
+        inputs, outputs = ", ".join(self._parts.inputs), ", ".join(self._parts.outputs)
+        return printable(f'<Model "{self._graph.name}": {inputs} -> {outputs}>')
 
     @cached_property
     def _fed(self) -> "Model":

@@ -1,13 +1,16 @@
 """What a model's inputs must be. Its files rarely say, so each possibility is tried on the net's own rules."""
 
+import heapq
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
+from blobflow.proto.errors import Error
 from blobflow.proto.tensors import DATA_TYPES
+from blobflow.runtime.dims import Dim
 from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import analyse
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.passes.resolve import analyse, resolve_node
+from blobflow.runtime.spec import Kind, Spec
 
 _RANKS = range(7)
 
@@ -17,26 +20,56 @@ def input_specs(
 ) -> dict[str, Spec]:
     """A dtype or rank is given where the net takes no other, and sizes where an example that the net takes has them."""
     specs = {name: graph.declared.get(name, Spec()) for name in examples}
+    known = analyse(graph, {**params, **specs}, None).specs
 
     def fitting(name: str, options: Iterable[Spec]) -> list[Spec]:
         """The first two options that the net takes."""
-        taken = (spec for spec in options if not analyse(graph, {**params, **specs, name: spec}, None).errors)
+        taken = (spec for spec in options if _consequences(graph, known, name, spec) is not None)
         return list(itertools.islice(taken, 2))
 
     first = next(iter(examples), "")
     for name, example in examples.items():
         if name in graph.declared:
             specs[name] = _with_needed_sizes(specs[name], example, partial(fitting, name))
-            continue
-        typed = fitting(name, (Spec(dtype=dtype) for dtype in DATA_TYPES))
-        if not typed:
-            continue
-        # Inputs share the first one's batch size only where their examples show it.
-        batch = "N" if name == first or example and example[:1] == (examples[first] or ())[:1] else None
-        shaped = fitting(name, [typed[0].but(shape=(batch, *example[1:]))]) if example else []
-        shaped = shaped or fitting(name, (typed[0].but(shape=(batch, *[None] * rank)[:rank]) for rank in _RANKS))
-        specs[name] = Spec(shaped[0].shape if len(shaped) == 1 else None, typed[0].dtype if len(typed) == 1 else None)
+        else:
+            # Inputs share the first one's batch size only where their examples show it.
+            batch = "N" if name == first or example and example[:1] == (examples[first] or ())[:1] else None
+            specs[name] = _only_fit(batch, example, partial(fitting, name))
+        for value, spec in (_consequences(graph, known, name, specs[name]) or {}).items():
+            known[value] = spec
     return specs
+
+
+def _consequences(graph: Graph, known: Sequence[Spec | None], name: str, spec: Spec) -> dict[int, Spec] | None:
+    """The values that change if an input has this spec, or None if the net refuses it.
+
+    Only their operators are resolved again, since a model may have hundreds of inputs.
+    """
+    changed = {graph.inputs[name]: spec} if name in graph.inputs else {}
+    pending, last = [node.index for value in changed for node in graph.readers[value]], -1
+    while pending:
+        if (index := heapq.heappop(pending)) == last:
+            continue
+        node, last = graph.nodes[index], index
+        try:
+            outputs = resolve_node(graph, node, [changed.get(v) or known[v] for v in node.inputs], None).outputs
+        except Error:
+            return None
+        for value, output in zip(node.outputs, outputs, strict=True):
+            if output != known[value] and (output.kind is not Kind.UNKNOWN or value not in graph.declared_values):
+                changed[value] = output
+                for reader in graph.readers[value]:
+                    heapq.heappush(pending, reader.index)
+    return changed
+
+
+def _only_fit(batch: Dim, example: tuple[int, ...] | None, fitting: Callable[[Iterable[Spec]], list[Spec]]) -> Spec:
+    typed = fitting(Spec(dtype=dtype) for dtype in DATA_TYPES)
+    if not typed:
+        return Spec()
+    shaped = fitting([typed[0].but(shape=(batch, *example[1:]))]) if example else []
+    shaped = shaped or fitting(typed[0].but(shape=(batch, *[None] * rank)[:rank]) for rank in _RANKS)
+    return Spec(shaped[0].shape if len(shaped) == 1 else None, typed[0].dtype if len(typed) == 1 else None)
 
 
 def _with_needed_sizes(

@@ -1,6 +1,6 @@
 """If and While. Their nets run on the blobs of the net around them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
 from blobflow.operators.base import Caffe2Operator
@@ -87,11 +87,15 @@ class ControlFlow(Caffe2Operator, Scoped):
         unnamed = net_blobs() if any(graph.writes_unnamed for graph in self._graphs) else ()
         return [*unnamed, *(name for graph in self._graphs for name in graph.written)]
 
-    def takes_from(self) -> Sequence[str]:
-        return [name for graph in self._graphs for name, value in graph.inputs.items() if graph.gives_batches(value)]
+    def takes_from(self) -> Collection[str]:
+        return self._sources
+
+    @cached_property
+    def _sources(self) -> set[str]:
+        return {name for graph in self._graphs for name, value in graph.inputs.items() if graph.gives_batches(value)}
 
     def run(self, context: Context, blobs: Blobs, condition: Value, *others: Value) -> None:
-        context.share(blobs)
+        context.share(self, blobs)
         self.run_nets(context, condition)
         context.read_back(blobs, [*self.site.outputs, *blobs, *self.writes(tuple)])
 

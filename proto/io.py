@@ -72,6 +72,7 @@ def net_from(source: Any) -> NetDef:
 def save_net(net: Any, path: PathLike) -> None:
     """Writes a net or plan: as text if the name ends in .pbtxt, .prototxt or .txt, else as binary."""
     net = net if isinstance(net, PlanDef) else as_net(net)
+    _within_limits(net, f"cannot write {path}")
     data = to_text(net).encode() if Path(path).suffix.lower() in TEXT_SUFFIXES else net.SerializeToString()
     with write_whole(path) as file:
         file.write(data)
@@ -142,15 +143,17 @@ def _is_whole(message: NetDef | PlanDef) -> bool:
 
 
 def _parse(name: str, data: bytes, kind: type[D]) -> D:
-    if _CONTROL_BYTE.search(data):
+    if control := _CONTROL_BYTE.search(data):
         try:
             message = kind.FromString(data)
             if _is_whole(message):
                 return _within_limits(message, name)
         except DecodeError:
             pass
+        line = data.count(b"\n", 0, control.start()) + 1
         raise NetError(
-            f"{name} is neither a whole binary {kind.__name__} nor UTF-8 text",
+            f"{name} is neither a whole binary {kind.__name__} nor UTF-8 text, which cannot hold the control "
+            f"character {control[0].decode()!r} of its line {line}",
             f"a binary file may be cut short, hold something else or be nested past the limit of {MAX_NESTING}; "
             "save a text file as UTF-8, not UTF-16",
         )

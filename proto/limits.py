@@ -1,6 +1,7 @@
-"""How large and how deep a net or plan may be. docs/reliability.md lists these."""
+"""How large and how deep a net or plan may be, and what its names may hold. docs/reliability.md lists these."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
 from blobflow.proto.errors import NetError
 from blobflow.proto.net_pb2 import ExecutionStep, NetDef, PlanDef
@@ -24,10 +25,23 @@ def check_limits(message: NetDef | PlanDef) -> None:
             raise NetError(f"its nets are nested deeper than the limit of {MAX_NESTING}")
         count, depth = count + sum(len(net.op) for net in nets), depth + 1
         check_operator_count(count)
-        arguments = (argument for net in nets for op in net.op for argument in op.arg)
+        arguments = [argument for net in nets for op in net.op for argument in op.arg]
+        for name in itertools.chain((argument.name for argument in arguments), *map(_names, nets)):
+            if type(name) is bytes:  # as protobuf gives what it cannot decode
+                raise NetError(f"the name {name!r:.80} is not UTF-8")
         nets = [net for argument in arguments for net in ([argument.n] if argument.HasField("n") else argument.nets)]
     if isinstance(message, PlanDef) and max(_threads(message.execution_step, 1), default=0) > MAX_PLAN_THREADS:
         raise NetError(f"its steps would run in more threads than the limit of {MAX_PLAN_THREADS:,}")
+
+
+def _names(net: NetDef) -> Iterator[str | bytes]:
+    yield from (net.name, net.type, *net.external_input, *net.external_output)
+    for op in net.op:
+        yield from (op.type, *op.input, *op.output)
+    for var in net.var:
+        yield from (var.name, var.layout)
+        for field in var.field:
+            yield from (field.name, field.layout)
 
 
 def _threads(steps: Iterable[ExecutionStep], depth: int) -> Iterable[int]:

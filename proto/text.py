@@ -27,7 +27,8 @@ _RENAMED = {
 _DEEPER_THAN_ANY_NET = 1000
 _DEVICE_TYPES = {"CPU": 0, "CUDA": 1, "CUDNN": 1}
 
-_STRING_OR_COMMENT = r""""[^"\\\n]*(?:\\.[^"\\\n]*)*"|'[^'\\\n]*(?:\\.[^'\\\n]*)*'|\#.*"""
+# A string that is never closed matches too, or the scan would start again at each quote in it.
+_STRING_OR_COMMENT = r""""[^"\\\n]*(?:\\.[^"\\\n]*)*+"?|'[^'\\\n]*(?:\\.[^'\\\n]*)*+'?|\#.*"""
 _OLD_SPELLING = re.compile(
     rf"""{_STRING_OR_COMMENT}
     | \b(?P<name>{"|".join(_RENAMED)})\b

@@ -14,6 +14,7 @@ import numpy as np
 
 from blobflow.proto import Argument, NetDef
 from blobflow.proto.errors import Error, NetError, NetWarning, did_you_mean, nearest, raise_all
+from blobflow.proto.limits import check_limits
 from blobflow.proto.tensors import DATA_TYPES, dtype_name, dtype_of, from_array, string_array, to_array
 
 # Caffe2's model builders put these on operators of every type. None of them changes a result.
@@ -272,7 +273,7 @@ def encode_argument(name: str, value: Any) -> Argument:
     is_list = isinstance(value, list | tuple | range)
     items = value if is_list else [value]
     kinds = set(map(type, items))
-    if not kinds <= _LISTS.keys() - {str}:
+    if not kinds <= _LISTS.keys() - {str, NetDef}:
         items = list(map(_plain, items))
         kinds = set(map(type, items))
     kind = float if kinds == {int, float} else int if not kinds else kinds.pop() if len(kinds) == 1 else None
@@ -292,6 +293,8 @@ def _plain(item: Any) -> Any:
         item = item.item()
     elif hasattr(item, "to_proto"):
         item = item.to_proto()
+    if isinstance(item, NetDef):
+        check_limits(item)
     if isinstance(item, str):
         return item.encode(errors="surrogateescape")
     return int(item) if isinstance(item, int) else item

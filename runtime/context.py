@@ -39,7 +39,7 @@ class Shared:
 
 
 class Context:
-    __slots__ = ("blobs", "ended", "frame", "settled", "shared", "taken", "undo")
+    __slots__ = ("blobs", "ended", "frame", "settled", "shared", "stored", "taken", "undo")
 
     def __init__(self, shared: Shared, blobs: Blobs) -> None:
         self.shared = shared
@@ -47,6 +47,7 @@ class Context:
         # Gives back the records that this run took, if it ends in a way that invites a retry.
         self.undo: Undo = []
         self.settled = False
+        self.stored = 0  # how many of the executor's `stored` it has shared
         self.ended = False  # an operator has met the end of its data, and said so in an output instead of raising
         self.frame: Any = None  # the executor, its values, and the blobs as it found them
         self.taken: dict[object, Any] = {}  # the rows of each batch that this run has read, by its operator's key
@@ -59,10 +60,11 @@ class Context:
     def is_settled(self) -> bool:
         return self.settled and not self.undo
 
-    def share(self, reached: Blobs) -> None:
+    def share(self, op: Operator, reached: Blobs) -> None:
         """Puts what this run has computed in the workspace now, for nested nets and other threads to see."""
         executor, env, found = self.frame
-        executor.commit(env, found, self.blobs, reached)
+        start, self.stored = self.stored, executor.stored_before[op.site.key]
+        executor.commit(env, found, self.blobs, reached, slice(start, self.stored))
         self.settle()
 
     def read_back(self, reached: Blobs, names: Iterable[str]) -> None:

@@ -23,7 +23,7 @@ class Folder:
         path = self._joined(name)
         if self.sealed:
             # Going out and coming back in would tell what exists out there.
-            turns = [parent for parent in Path(name).parents if parent.name == ".."]
+            turns = [str(parent) for parent in Path(name).parents if parent.name == ".."]
             for step in (*turns, name):
                 self._check_inside(step, name)
             # A database that is a folder is read through the files in it.
@@ -96,7 +96,7 @@ class Folder:
                 if (hidden or not entry.name.startswith(".")) and _is_folder(entry):
                     (links if entry.is_symlink() else plain).append(os.path.join(name, entry.name))
 
-    def _check_inside(self, step: str | Path, name: str = "") -> None:
+    def _check_inside(self, step: str, name: str = "") -> None:
         if self.sealed and not _real(self.root / step).is_relative_to(_real(self.root)):
             raise NetError(f"a model may not read {name or step}, which is outside its folder {self.root}")
 

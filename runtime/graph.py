@@ -14,6 +14,7 @@ from blobflow.runtime.arguments import decode_arguments
 from blobflow.runtime.declarations import declared_spec
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.operator import Operator, Port, Scoped, Site, match_ports
+from blobflow.runtime.per_sample import PerSample
 from blobflow.runtime.spec import Spec
 
 # Caffe2's schedulers. They differ in speed, not in results, so all run alike here.
@@ -175,6 +176,10 @@ class Graph:
             or (isinstance(reader.op, Scoped) and self.names[value] in reader.op.takes_from())
             for reader in self.readers[value]
         )
+
+    @functools.cached_property
+    def per_sample_nodes(self) -> list[Node]:
+        return [node for node in self.nodes if isinstance(node.op, PerSample)]
 
     def batch_sources(self) -> list[tuple[Node, int]]:
         """Each operator that takes batches, itself or in a nested net, with the handle that it takes them from."""

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform
 
@@ -271,6 +271,6 @@ class Scoped(Operator):
         """The blobs that it may write besides its outputs. `net_blobs()` lists all that its own net names."""
         return ()
 
-    def takes_from(self) -> Sequence[str]:
+    def takes_from(self) -> Collection[str]:
         """The handles that its nested nets take batches from."""
         return ()

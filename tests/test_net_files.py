@@ -77,3 +77,8 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path):
     assert os.listdir(tmp_path) == ["kept"] and (tmp_path / "kept").read_text() == "earlier"
     with pytest.raises(bf.DataError, match="cannot write .*absent"):
         bf.save_net(bf.NetDef(), tmp_path / "absent" / "net.pb")
+
+
+def test_a_stray_control_character_is_named():
+    with pytest.raises(bf.NetError, match=r"control character '.x1b' of its line 2"):
+        bf.load_net(b'name: "pasted"\n# \x1b[32mfrom a terminal\n')

@@ -13,7 +13,7 @@ from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Picks, Ranges, Store, picked, reading
-from blobflow.readers.stores.mapping import opened, unpacked
+from blobflow.readers.stores.mapping import check_unpacked_size, opened, unpacked
 from blobflow.readers.stores.npy import array_in
 from blobflow.readers.stores.plain import as_array, is_text, plain_array, plain_dtype
 from blobflow.readers.stores.watch import Watch
@@ -170,15 +170,18 @@ def open_npz(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
                 members = {
                     m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")
                 }
-                for key in picked(name, members, wanted):
-                    member = members[key]
+                members = {key: members[key] for key in picked(name, members, wanted)}
+                check_unpacked_size(name, len(data), sum(member.file_size for member in members.values()))
+                for key, member in members.items():
+                    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # unpacked in one piece
+                        raise DataError(f"cannot read {name}: it is not compressed as NumPy does it", "save it again")
                     with archive.open(member) as stream:
                         if member.compress_type == zipfile.ZIP_STORED:
                             lengths = _LOCAL_HEADER.unpack_from(data.data, member.header_offset)
                             start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
                             contents = data[start : start + member.file_size]
                         else:
-                            contents = unpacked(stream, name)[0]
+                            contents = unpacked(stream, name, len(data))[0]
                             watch.rely_on(contents)
                     with reading(f'field "{key}" of {name}'):
                         arrays[key] = array_in(contents)

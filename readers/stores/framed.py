@@ -72,7 +72,7 @@ class FramedFile(MappedFile):
         """From the mapping, which holds the file as it was opened even if it has since been replaced."""
         try:
             with gzip.open(_Reading(self.watch.data)) as stream:
-                data, self.cut = unpacked(stream, self.name, most)
+                data, self.cut = unpacked(stream, self.name, len(self.watch.data), most)
         finally:
             self.check_unchanged()
         if most is None:

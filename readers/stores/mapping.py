@@ -21,6 +21,7 @@ from blobflow.readers.stores import faults
 from blobflow.runtime.values import Array
 
 GZIP_MAGIC = b"\x1f\x8b\x08"
+ALWAYS_UNPACKED_BYTES, MAX_RATIO = 2 << 30, 250  # so that a small file cannot fill the disk
 _CHUNK_BYTES = 1 << 20
 _MOST_MAPPINGS = Path("/proc/sys/vm/max_map_count")
 _SPARE_MAPPINGS = 5000  # for libraries, threads and large arrays
@@ -82,13 +83,22 @@ def scratch_file(name: str) -> Iterator[IO[bytes]]:
         ) from error
 
 
-def unpacked(stream: Any, name: str, most: int | None = None) -> tuple[Array, bool]:
+def check_unpacked_size(name: str, packed_bytes: int, size: int) -> None:
+    if size > max(ALWAYS_UNPACKED_BYTES, MAX_RATIO * packed_bytes):
+        raise DataError(
+            f"cannot read {name}: it unpacks to more than the limit of {MAX_RATIO} times its size",
+            "if you trust it, unpack it yourself",
+        )
+
+
+def unpacked(stream: Any, name: str, packed_bytes: int, most: int | None = None) -> tuple[Array, bool]:
     """What a compressed stream holds, or about the first `most` bytes, and whether the stream is cut short."""
     with scratch_file(name) as file:
         cut = False
         try:
             while (most is None or file.tell() < most) and (chunk := stream.read1(_CHUNK_BYTES)):
                 file.write(chunk)
+                check_unpacked_size(name, packed_bytes, file.tell())
         except EOFError:
             cut = True
         except (zlib.error, gzip.BadGzipFile) as error:

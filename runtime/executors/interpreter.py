@@ -1,8 +1,10 @@
 """The plain executor: each operator in turn, checked on its real inputs. It is the reference and the debugger."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextvars import copy_context
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,10 @@ class Interpreter:
         }
         staying = {name: value for name, value in self.kept.items() if store_wanted or name in state}
         self.stored = [(name, value) for name, value in staying.items() if value not in graph.published]
+        self.stored.sort(key=itemgetter(1))  # in the order in which they are computed
+        numbers = {value for _, value in self.stored}
+        counts = itertools.accumulate((len(numbers.intersection(node.outputs)) for node in graph.nodes), initial=0)
+        self.stored_before = dict(zip((node.op.site.key for node in graph.nodes), counts, strict=False))
         self._dropped = dict.fromkeys(written.keys() - staying.keys(), Discarded)
         self._inputs = list(graph.inputs.items())
         self._rewritten = [(name, value) for name, value in self._inputs if name in written]
@@ -113,9 +119,11 @@ class Interpreter:
         context.blobs.update(self._dropped)
         self.commit(env, found, context.blobs, {} if context.is_settled else found)
 
-    def commit(self, env: Env, found: Blobs, blobs: Blobs, instead: Mapping[str, Value]) -> None:
+    def commit(
+        self, env: Env, found: Blobs, blobs: Blobs, instead: Mapping[str, Value], part: slice = slice(None)
+    ) -> None:
         """Stores what a run has computed so far. `instead` has the values that some blobs are to have."""
-        computed = {name: env[value] for name, value in self.stored} | dict(instead)
+        computed = {name: env[value] for name, value in self.stored[part]} | dict(instead)
         written = {
             name: freeze(held)
             for name, held in computed.items()

@@ -1,7 +1,6 @@
 """Finds the operators whose results are the same at every run."""
 
-import math
-
+from blobflow.runtime.dims import product
 from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.passes.resolve import Analysis
 from blobflow.runtime.spec import SMALL
@@ -18,7 +17,7 @@ def constant_nodes(graph: Graph, analysis: Analysis) -> list[Node]:
         if node.op.pure and constant.issuperset(node.inputs):
             outputs = analysis.placements[node].outputs
             if all(spec.has_at_most(max(SMALL, min(MAX_ELEMENTS, room))) for spec in outputs):
-                room -= sum(math.prod(spec.shape) for spec in outputs)
+                room -= sum(int(product(spec.shape) or 0) for spec in outputs)
                 constant.update(node.outputs)
                 found.append(node)
     return found

@@ -29,8 +29,8 @@ class RoutineFinder:
             if spec.kind is Kind.TENSOR and spec.is_known and not spec.lod_level:
                 self._specs[value] = spec
         self._devices.add(placement.device)
-        for node in self._graph.nodes[read.index + 1 :]:
-            if isinstance(node.op, PerSample) and node in live:
+        for node in self._graph.per_sample_nodes:
+            if isinstance(node.op, PerSample) and node.index > read.index and node in live:
                 from_read = any(value in self._specs for value in node.inputs)
                 if from_read if node.inputs else batched and node.rows_from is read:
                     self._try(node, node.op, batched)
