@@ -202,6 +202,10 @@ def test_a_shard_that_does_not_open_hides_nothing(db):
     os.truncate(databases.write(Path("a0.minidb"), 5), 100)
     databases.write(Path("a1.minidb"), [databases.record(0), b"junk"])
     assert list(bad_ones(db, "a?.minidb")) == ["a0.minidb", "a1.minidb at key 00000001"]
+    assert db("head", "a0.minidb", "-n", 1)[0] == 0
+    os.truncate("a0.minidb", 0)
+    assert bad_ones(db, "a0.minidb") == {"a0.minidb": "it holds no records"}
+    assert "no records in a0.minidb" in db("verify", "a?.minidb")[2]
 
 
 def test_convert_drops_no_record_silently(db):
@@ -367,6 +371,12 @@ def test_preview_of_pixels_in_any_form(db):
         np.save("a.npy", stored[None])
         code, _, err = db("preview", "a.npy", "-o", "sheet.png", *options)
         assert code == 0 and (says in err if says else not err) and (first_picture(128, 100) == expected).all()
+
+
+def test_preview_minds_only_the_fields_that_it_shows(db):
+    for label in ([], ["--label-field", "txt"]):  # which one sample lacks
+        out = db("preview", DATA / "streams/webdataset/shard-000.tar", "-o", "sheet.png", *label)[1]
+        assert out == 'sheet.png: 11 images from "jpg"\n'
 
 
 def test_preview_of_caffe2s_nets_and_its_captions(db, monkeypatch):

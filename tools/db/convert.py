@@ -3,7 +3,7 @@
 import contextlib
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from blobflow.sources import is_net
 from blobflow.stream_nets import ROW_FIELDS, Request, prepare
 from blobflow.streams import Stream, stream
 from blobflow.tools.db.checksums import Problem, checksum_problems
-from blobflow.tools.db.opening import Opened, Told, bytes_at, is_nameable, locate
+from blobflow.tools.db.opening import Opened, Told, bytes_at, is_nameable, locate, many, without_the_net
 from blobflow.tools.db.recoding import Recoding
 from blobflow.tools.terminal import note, one_line, progress, say
 from blobflow.writer import Writer, check_target
@@ -35,6 +35,7 @@ from blobflow.writing import check_apart, check_ends, fields_of, is_batched
 
 _BATCH_BYTES, _BATCH_RECORDS, _BATCH_IMAGES = 4 << 20, 4096, 32
 _LOOKED_AT = 1024  # records
+_ABOUT_BAD_RECORDS = "blobflow db verify lists every bad record, and --skip-bad leaves them out"
 
 
 def convert_data_set(
@@ -73,7 +74,7 @@ def convert_data_set(
             damaged = _damaged(opened, skip_bad)
             batches, image = _stream_of(opened, arguments, recoding, damaged)
             stack.enter_context(batches)
-            stack.enter_context(_without_the_net())
+            stack.enter_context(without_the_net(_ABOUT_BAD_RECORDS))
         check_apart(batches, target)
         fields = _changed(fields_of(batches), dtypes, source)
         encodes = image if recoding and recoding.form != "raw" else None
@@ -90,19 +91,7 @@ def convert_data_set(
         note(one_line(f"left out {problem.source}: {problem.cause}"))
     without = f", without {len(left_out):,} that {'was' if len(left_out) == 1 else 'were'} bad" * bool(left_out)
     size, seconds = decimal(bytes_at(target)), time.perf_counter() - start
-    say(one_line(f"{target}: {len(writer):,} records{without}, {size}, in {seconds:.1f} s"))
-
-
-@contextlib.contextmanager
-def _without_the_net() -> Iterator[None]:
-    """The user has not seen the net that reads a data set."""
-    try:
-        yield
-    except DataError as error:
-        if error.place:
-            error.place, error.details = "", []
-            error.hint = error.hint or "blobflow db verify lists every bad record, and --skip-bad leaves them out"
-        raise
+    say(one_line(f"{target}: {many(len(writer), 'record')}{without}, {size}, in {seconds:.1f} s"))
 
 
 def _check_nothing_is_left(opened: Opened) -> None:

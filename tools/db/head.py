@@ -9,7 +9,6 @@ from rich.filesize import decimal
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import STRING, dtype_name
-from blobflow.readers.records.base import PEEKED
 from blobflow.runtime.dims import show
 from blobflow.runtime.values import Array
 from blobflow.tools.db.opening import LABEL_NAMES, Opened, header_of, locate
@@ -21,7 +20,7 @@ _SHOWN_VALUES, _SHOWN_CHARACTERS, _SHOWN_BYTES = 8, 80, 20
 
 def show_head(path: str, count: int, first: int, db_type: str, names: Sequence[str], as_json: bool) -> bool:
     """Returns whether every record could be read."""
-    opened = Opened(locate(path, db_type, names), limit=max(first + count, PEEKED))
+    opened = Opened(locate(path, db_type, names), limit=first + count)
     store, rows = opened.store, list[dict[str, Any]]()
     if first >= len(store):
         note(f"{path} has {counted(len(store), 'record')}")

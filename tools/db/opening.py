@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -185,3 +185,18 @@ def decoded_image(file: bytes) -> Array:
 def bytes_at(path: Path) -> int:
     """Of a file, or of a database that is a folder."""
     return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file())
+
+
+def many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+@contextlib.contextmanager
+def without_the_net(hint: str) -> Iterator[None]:
+    """The user has not seen the net that reads a data set, so a bad record's error does not name it."""
+    try:
+        yield
+    except DataError as error:
+        if error.place:
+            error.place, error.details, error.hint = "", [], error.hint or hint
+        raise

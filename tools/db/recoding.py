@@ -27,7 +27,10 @@ class Recoding:
 
     def add_to(self, net: NetDef, specs: Mapping[str, Spec]) -> str:
         """Appends the operators that leave HWC pixels in the image's blob, and returns its name."""
-        name = image_field(specs, self.field, True)
+        try:
+            name = image_field(specs, self.field, True)
+        except NetError as error:
+            raise NetError(error.message.replace("image= needs", "converting images needs"), error.hint) from None
         spec, layout = specs[name], "HWC"
 
         def add(type: str, **arguments: Any) -> None:

@@ -10,11 +10,11 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.readers.records.base import BadRecord, Parser
 from blobflow.readers.stores import Location
-from blobflow.readers.stores.base import Ids, NoSuchField
+from blobflow.readers.stores.base import Ids, NoSuchField, listed
 from blobflow.runtime.values import Ragged, Value
 from blobflow.runtime.work import default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
-from blobflow.tools.db.opening import Opened, Told, decoded_image, locate
+from blobflow.tools.db.opening import Opened, Told, decoded_image, locate, many
 from blobflow.tools.tables import show_json, show_table
 from blobflow.tools.terminal import note, one_line, progress, say
 
@@ -35,13 +35,19 @@ def show_verdict(path: str, db_type: str, names: Sequence[str], told: Told, as_j
                 done, images = done + count, images + decoded
                 update(done, done, {})
             problems += [*(found[i] for i in sorted(found)), *(p for p in damaged if p.record is None)]
+    empty = [part.name for opened in data_sets for part in opened.parts if not len(part)]
+    if not records:
+        problems += [Problem(None, name, "it holds no records") for name in empty]
+    elif empty:  # a writer may leave one, and so may a failed download
+        note(one_line(f"warning: no records in {listed(empty)}"))
     if as_json:
         show_json({"path": path, "records": records, "images": images, "bad": list(map(dataclasses.asdict, problems))})
     elif problems:
         show_table([{"source": problem.source, "cause": problem.cause} for problem in problems], False)
         note(_summary(problems, records))
     else:
-        say(one_line(f"{path} is sound: {records:,} records" + f", {images:,} images decoded" * bool(images)))
+        decoded_too = f", {many(images, 'image')} decoded" * bool(images)
+        say(one_line(f"{path} is sound: {many(records, 'record')}{decoded_too}"))
     return not problems
 
 
