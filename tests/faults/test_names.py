@@ -90,7 +90,7 @@ def test_code_is_made_in_the_known_places_only():
 
 
 GOOD = net(op("ConstantFill", "", "x", shape=[2]), op("Print", "x"), op("Relu", "x", "y", **{HOSTILE: 1}), outputs="y")
-BAD = net(op("Relu", "missing", "y"), op(HOSTILE), op("CreateDB", "", "db", db=HOSTILE, db_type=HOSTILE))
+BAD = net(op("Relu", "missing", "y"), op(HOSTILE), op("CreateDB", "", "db", db=HOSTILE, db_type=HOSTILE), outputs="y")
 
 
 @pytest.mark.filterwarnings("default")
