@@ -101,7 +101,7 @@ def _sequential(path: Path, flags: int) -> float:
 def _stream(images: Images, shuffle: object, seconds: float) -> float:
     def labels() -> Iterator[Any]:
         with bf.stream(images.path, batch_size=BATCH, shuffle=shuffle) as stream:
-            yield from (batch["field1"].copy() for batch in stream)
+            yield from (batch["label"].copy() for batch in stream)
 
     return _epoch(images, labels, seconds)
 
