@@ -107,7 +107,7 @@ class CreateReader(MakesHandle):
     threads: int | None = arg(default=None, ge=1, le=1024, doc="Worker threads. By default one a core, up to 16.")
     buffer_size: int = arg(default=Options.buffer_size, ge=1, doc="For a queue: how many records a shuffle draws from.")
     block_size: int | None = arg(
-        default=None, ge=1, le=1 << 40, doc="Records in a shuffle's block. By default, 1 to 2 MiB of them."
+        default=None, ge=1, le=1 << 40, doc="Records in a shuffle's block. By default, up to 1 MiB of them."
     )
     window_blocks: int = arg(
         default=Options.window_blocks, ge=1, le=1 << 40, doc="How many blocks are shuffled together."

@@ -22,8 +22,8 @@ class Blocks:
 
     @classmethod
     def of(cls, record_bytes: int, size: int | None, window: int) -> Self:
-        """By default a block has the least power of two of records that fills BLOCK_BYTES."""
-        return cls(size or 1 << (BLOCK_BYTES // record_bytes).bit_length(), window)
+        """By default a block has the greatest power of two of records that fits in BLOCK_BYTES."""
+        return cls(size or 1 << (BLOCK_BYTES // record_bytes >> 1).bit_length(), window)
 
     def window_at(self, shard: range, offset: int) -> range:
         """The offsets in a shard that share a window with this one. Windows are equal, so the last mixes as well."""

@@ -61,10 +61,10 @@ def test_a_window_is_whole_blocks_from_all_over_and_is_well_mixed():
     assert len(set(first[:6400]) & set(second[:6400])) < 1500
 
 
-def test_a_default_block_is_a_megabyte_or_two():
+def test_a_default_block_is_up_to_a_megabyte():
     stream = bf.stream({"x": np.zeros((9, 3000), np.uint8)}, shuffle="blocks")
     (state,) = stream.state_dict()["readers"].values()
-    assert (state["shuffle"], state["block_size"], state["window_blocks"]) == ("blocks", 512, 256)
+    assert (state["shuffle"], state["block_size"], state["window_blocks"]) == ("blocks", 256, 256)
     assert Blocks.of(5 << 20, None, 256).size == 1
 
 
