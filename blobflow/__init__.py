@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from blobflow.inference import infer
     from blobflow.model import Model, load
     from blobflow.optimizer import add_optimizer
+    from blobflow.runtime.cost import Cost
     from blobflow.streams import Stream, stream
     from blobflow.workspace import Workspace
     from blobflow.writer import Writer
@@ -56,6 +57,7 @@ _MODULES = {
     "Blob": "builder",
     "Net": "builder",
     "Outputs": "calls",
+    "Cost": "runtime.cost",
     "extract_model": "extraction",
     "add_gradients": "gradients",
     "infer": "inference",
@@ -87,6 +89,7 @@ __all__ = [
     "Blob",
     "Closed",
     "Context",
+    "Cost",
     "DTypeError",
     "DataError",
     "DeviceError",

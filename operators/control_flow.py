@@ -9,6 +9,7 @@ from blobflow.proto.errors import DTypeError, raise_all
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.context import Blobs, Context
+from blobflow.runtime.cost import uncounted
 from blobflow.runtime.dims import conflict, product, unify
 from blobflow.runtime.gradient import refuses
 from blobflow.runtime.graph import Graph
@@ -57,6 +58,7 @@ class ControlFlow(Caffe2Operator, Scoped):
     inputs = (Port("condition"), Port("others", kinds=(), optional=True, variadic=True, anywhere=True, ragged=True))
     outputs = (Port("results", kinds=(), optional=True, variadic=True),)
     gradient = refuses("gradients through nested nets are not implemented")
+    cost = uncounted
 
     def nets(self) -> Sequence[NetDef | None]:
         raise NotImplementedError

@@ -38,6 +38,8 @@ _OLD_SPELLING = re.compile(
 )
 _STRUCTURE = re.compile(rf"{_STRING_OR_COMMENT}|(?P<word>\w+)|(?P<open>[{{<])|(?P<close>[}}>])|(?P<newline>\n)")
 _OPERATOR = re.compile(rf"{_STRING_OR_COMMENT}|\b(op|operators)\b")
+_LONG_STRING = re.compile(r'^( *\w+: ")(.{8192,})"$', re.MULTILINE)
+_PIECE = re.compile(r"(?:[^\\]|\\[0-7]{3}|\\.){1,4096}")
 
 
 def _respell(match: re.Match[str]) -> str:
@@ -100,5 +102,7 @@ def message_lines(text: str) -> dict[tuple[str | int, ...], int]:
     return lines
 
 
-def to_text(message: Message) -> str:
-    return text_format.MessageToString(message, as_utf8=True)
+def to_text(message: Message, as_utf8: bool = True) -> str:
+    """A long string goes on over several lines: to parse one takes a hundred times its size in memory."""
+    text = text_format.MessageToString(message, as_utf8=as_utf8)
+    return _LONG_STRING.sub(lambda line: line[1] + '"\n"'.join(_PIECE.findall(line[2])) + '"', text)

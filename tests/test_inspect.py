@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.cost import Cost, cost_of
+from blobflow.runtime.cost import cost_of
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import forecast
@@ -89,6 +89,12 @@ def test_unknown_sizes_are_not_guessed(blobflow, counted):
     shutil.copy("model/predict_net.pb", "alone.pb")
     _, out, err = blobflow("inspect", "alone.pb")
     assert "parameters     unknown" in out and "5 inputs have no shape" in err
+
+
+def test_what_shapes_cannot_tell_is_unknown(counted):
+    branch = op("If", "flag", "y", then_net=net(op("MatMul", "x x", "y")))
+    found = counted(net(branch), "--shape", "flag=1", x=(4, 4))
+    assert [blob["dtype"] for blob in found["inputs"]] == ["bool", "float32"] and found["totals"]["flops"] is None
 
 
 def test_bad_shapes_are_named(blobflow):
@@ -192,7 +198,7 @@ def test_a_users_operator_may_count_for_itself(counted):
         infer = run = lambda self, x: x
 
         def cost(self, inputs, outputs):
-            return Cost(multiply_adds=bf.dims.product((1000, *inputs[0].shape)), others=1)
+            return bf.Cost(multiply_adds=bf.dims.product((1000, *inputs[0].shape)), others=1)
 
     assert counted(net(op("Costly", "x", "y")), x=(3,))["totals"]["flops"] == 6001
 
@@ -215,6 +221,15 @@ def test_paddle_models(counted, folder):
     found = counted(PADDLE / folder, **{name: case[f"in/{name}"].shape for name in model.inputs})
     assert found["totals"]["parameters"] == sum(weight.size for weight in model.params.values())
     assert found["at_least"]["multiply_adds"] > 0 and (found["totals"]["flops"] or "lod" in folder)
+
+
+def test_what_a_reader_leaves_open_can_be_given(blobflow, counted):
+    assert "--shape image=?,6" in blobflow("inspect", PADDLE / "read_op")[2]
+    assert counted(PADDLE / "read_op", image=(5, 6))["totals"]["multiply_adds"] == 5 * (48 + 24)
+    status, _, err = blobflow("inspect", PADDLE / "read_op", "--shape", "image=5,7")
+    assert status == 1 and '"image" is delivered as float32 (?, 6), but is given as float32 (5, 7)' in err
+    ops = op("CreateBlobsQueue", "", "q"), op("DequeueBlobs", "q", "x"), op("Relu", "x", "y")
+    assert counted(net(*ops), x=(2, 3))["totals"]["flops"] == 6
 
 
 def test_a_plan_shows_the_nets_that_work(blobflow):

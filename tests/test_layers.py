@@ -57,5 +57,9 @@ def test_every_built_in_operator_is_found_without_importing_them_all():
 
 
 def test_importing_blobflow_imports_nothing_slow():
-    code = "import blobflow.tools.cli, sys; print({'numba', 'cupy', 'cv2', 'rich', 'lmdb', 'torch'} & set(sys.modules))"
+    code = """import sys, blobflow.tools.cli as cli
+assert 'blobflow.model' not in sys.modules
+for name in cli.command.commands:
+    assert cli.command.resolve_command(cli.click.Context(cli.command), [name])[1].callback
+print({'numba', 'cupy', 'cv2', 'rich', 'lmdb', 'torch'} & set(sys.modules))"""
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout == "set()\n"

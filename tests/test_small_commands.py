@@ -7,9 +7,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import blobflow as bf
 from blobflow.runtime.registry import registered
+from blobflow.tools.bench.architectures import write_pair
 from support import command
 from support.command import COMMAND, ENVIRONMENT
 from support.databases import reading, write
@@ -74,6 +77,21 @@ def test_convert_refuses_what_would_mislead_or_lose(blobflow, tmp_path, source, 
     result = blobflow("convert", source, target)
     assert result[0] == status and cause in result[2]
     assert sorted(os.listdir()) == ["a.lmdb", "a.pbtxt", "b.minidb"] and Path("a.pbtxt").read_text() == text
+
+
+def test_convert_prints_a_net_that_reads_back(blobflow):
+    original = bf.NetDef(name="é\xa0\x1b\u202e", op=[op("Relu", "x", "y")])
+    status, out, _ = blobflow("convert", original, "-")
+    assert status == 0 and bf.load_net(out.encode()) == original and out.isascii()
+
+
+def test_large_weights_survive_as_text_in_short_lines(blobflow):
+    weights = {"w": np.random.default_rng(0).standard_normal((100, 100), "f"), "b": np.ones(100, "f")}
+    write_pair(Path("pair"), net(op("FC", "x w b", "y"), outputs="y"), weights)
+    assert blobflow("convert", "pair/predict_net.pb", "saved/")[0] == blobflow("convert", "saved", "a.pbtxt")[0] == 0
+    lines = Path("a.pbtxt").read_text().splitlines()
+    assert len(lines) < 300 and max(map(len, lines)) < 20_000
+    np.testing.assert_array_equal(bf.load("a.pbtxt").params["w"], weights["w"], strict=True)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from blobflow.tools.tables import json_option, show_json, show_table
 from blobflow.tools.terminal import say
 
 
-@click.command(short_help="Show every blob's kind, dtype, shape and device, or every mistake.")
+@click.command()
 @options.files_argument
 @options.device_option
 @shape_option

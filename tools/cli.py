@@ -1,5 +1,6 @@
 """The `blobflow` command. It exits with 0, 1 for a bad net or bad data, 2 for bad usage, or 130 on Ctrl-C."""
 
+import importlib
 import os
 import signal
 import sys
@@ -12,18 +13,29 @@ from click.shell_completion import get_completion_class
 
 from blobflow import __version__
 from blobflow.proto.errors import Error, printable
-from blobflow.tools.bench.command import bench
-from blobflow.tools.check import check
-from blobflow.tools.convert import convert
-from blobflow.tools.db.command import db
-from blobflow.tools.inspection import inspect
-from blobflow.tools.ops import ops
-from blobflow.tools.options import debug_option
-from blobflow.tools.run import run
 from blobflow.tools.terminal import note
+
+# Each is a function of that name in its module, which is imported only to run it.
+_COMMANDS = {
+    "run": ("run", "Run a net, a plan or a model, or score a data set with a model."),
+    "check": ("check", "Show every blob's kind, dtype, shape and device, or every mistake."),
+    "inspect": ("inspection", "Count parameters, FLOPs and memory, or draw the graph."),
+    "convert": ("convert", "Write a net, a plan or a model in another form."),
+    "db": ("db.command", "Look into a data set, check it, or convert it."),
+    "ops": ("ops", "List the operators, or describe one."),
+    "bench": ("bench.command", "Measure blobflow beside the peers that are installed."),
+}
 
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, context: click.Context, words: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, listed, rest = super().resolve_command(context, words)
+        if name and listed:
+            listed = getattr(importlib.import_module(f"blobflow.tools.{_COMMANDS[name][0]}"), name)
+        return name, listed, rest
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
@@ -40,7 +52,7 @@ def _print_completion(context: click.Context, parameter: click.Parameter, shell:
 
 @click.group(
     cls=_Commands,
-    commands=[run, check, inspect, convert, db, ops, bench],
+    commands=[click.Command(name, short_help=summary) for name, (_, summary) in _COMMANDS.items()],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="blobflow")
@@ -52,7 +64,7 @@ def _print_completion(context: click.Context, parameter: click.Parameter, shell:
     callback=_print_completion,
     help="Print the script that makes Tab complete this command.",
 )
-@debug_option
+@click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error.")
 def command() -> None:
     """Runs nets written as protobuf, and streams data sets through them on the CPU or the GPU."""
 

@@ -16,7 +16,7 @@ from blobflow.proto.io import TEXT_SUFFIXES, load_net_or_plan, save_net
 from blobflow.proto.text import to_text
 from blobflow.readers.stores import folder_type
 from blobflow.tools import options
-from blobflow.tools.terminal import note, say
+from blobflow.tools.terminal import note
 
 _DATABASE_SUFFIXES = (".minidb", ".db")
 # A file with such an ending would promise a format that it does not hold.
@@ -24,7 +24,7 @@ _OTHER_FORMATS = ".h5 .json .lmdb .npy .npz .onnx .pdiparams .pdmodel .pt .pth .
 _FOR_DATA = "a data set is converted with `blobflow db convert`"
 
 
-@click.command(short_help="Write a net, a plan or a model in another form.")
+@click.command()
 @click.argument("source", metavar="SRC", type=click.Path(readable=False, path_type=Path))
 @click.argument("name", metavar="DST", type=click.Path(readable=False, allow_dash=True))
 @options.debug_option
@@ -70,7 +70,7 @@ def _loaded(source: Path) -> NetDef | PlanDef:
 
 def _write(net: NetDef | PlanDef, name: str) -> None:
     if name == "-":
-        return say(to_text(net).rstrip("\n"))
+        return click.echo(to_text(net, as_utf8=False), nl=False)  # in which no name can steer a terminal
     save_net(net, name)
     parts = counted(len(net.op), "operator") if isinstance(net, NetDef) else counted(len(net.network), "net")
     form = "text" if name.lower().endswith(TEXT_SUFFIXES) else "binary"

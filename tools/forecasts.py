@@ -57,6 +57,7 @@ class Nets:
     results: dict[Graph, Sequence[str]] = field(default_factory=dict)  # each net, with its outputs
     params: dict[str, Spec] = field(default_factory=dict)
     inputs: dict[str, Spec] = field(default_factory=dict)
+    batches: dict[str, Spec] = field(default_factory=dict)  # the shapes given for what readers deliver
     is_model: bool = False
 
     def add(self, net: NetDef, folder: Folder) -> Graph:
@@ -70,7 +71,8 @@ class Nets:
         lenient |= any(graph.writes_unnamed for graph in graphs)
         for graph in graphs:
             # A set-up net may make a stand-in for an input.
-            analysis = forecast(graph, specs | self.inputs if graph is graphs[-1] else specs, device, lenient)
+            given = specs | self.inputs if graph is graphs[-1] else specs
+            analysis = forecast(graph, given, device, lenient, self.batches)
             yield graph, analysis
             specs |= blob_specs(graph, analysis)
 
@@ -87,12 +89,18 @@ class Nets:
         self.inputs |= {name: input_spec(options.load_feed(path)) for name, path in feeds.items()}
         known = self.open_inputs()
         read = {name for graph in self.results for name in reads(graph)}
+        delivered = {
+            graph.names[v] for graph in self.results for node, _ in graph.batch_sources() for v in node.outputs
+        }
         for name, given in shapes.items():
+            if name in delivered:
+                self.batches[name] = given.but(dtype=given.dtype or _LIKELY_DTYPES[0])
+                continue
             if not name and len(known) != 1:
                 raise click.UsageError(f"--shape needs a name, since the inputs are {_listed(list(known))}")
             name = name or next(iter(known))
             if name not in read:
-                hint = did_you_mean(name, known, f"the inputs are {_listed(list(known))}")
+                hint = did_you_mean(name, {*known, *delivered}, f"the inputs are {_listed(list(known))}")
                 raise NetError(f'--shape names "{name}", which is no input', hint)
             spec = known.get(name) or self.params.get(name, Spec())
             self.inputs[name] = spec.but(shape=given.shape, dtype=given.dtype or spec.dtype, value=None)

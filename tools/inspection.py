@@ -20,7 +20,7 @@ from blobflow.tools.terminal import note, say
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-@click.command(short_help="Count parameters, FLOPs and memory, or draw the graph.")
+@click.command()
 @options.files_argument
 @shape_option
 @click.option(
@@ -107,6 +107,8 @@ def _hints(account: Account) -> Iterator[str]:
     if len(vague) > 4:
         yield f"{counted(len(vague), 'input')} have no shape; if they are weights, first name the net that makes them"
         return
+    batches = (blob for step in account.steps if step.node.op.takes_batches for blob in step.outputs)
+    vague += (blob for blob in batches if blob.is_read and blob.elements is None)
     for blob in vague:
         sizes = ",".join(str(dim) if isinstance(dim, int) else "?" for dim in blob.spec.shape or ()) or "SIZES"
         yield f'the size of "{blob.name}" is unknown; give it as --shape {blob.name}={sizes}'

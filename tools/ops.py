@@ -24,7 +24,7 @@ def _complete(context: click.Context, parameter: click.Parameter, start: str) ->
     return [name for name in registered() if name.lower().startswith(start.lower())]
 
 
-@click.command(short_help="List the operators, or describe one.")
+@click.command()
 @click.argument("wanted", metavar="[TYPE]", default="", shell_complete=_complete)
 @json_option
 @options.debug_option

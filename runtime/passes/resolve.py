@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from blobflow.proto.errors import MAX_MISTAKES, Error, NetError, did_you_mean
+from blobflow.proto.errors import MAX_MISTAKES, Error, NetError, ShapeError, did_you_mean
 from blobflow.runtime.declarations import apply_declaration
+from blobflow.runtime.dims import shapes_conflict
 from blobflow.runtime.graph import Broken, Graph, Node
 from blobflow.runtime.operator import Scoped
 from blobflow.runtime.passes.infer_shape import infer_shape
@@ -60,8 +61,13 @@ class Analysis:
     errors: list[Error] = field(default_factory=list)
 
 
-def analyse(graph: Graph, inputs: Mapping[str, Spec | None], override: str | None) -> Analysis:
-    """Finds every independent mistake. What follows from a mistake is unknown, and so raises nothing more."""
+def analyse(
+    graph: Graph, inputs: Mapping[str, Spec | None], override: str | None, batches: Mapping[str, Spec] | None = None
+) -> Analysis:
+    """Finds every independent mistake. What follows from a mistake is unknown, and so raises nothing more.
+
+    `batches` has examples of what operators take from readers and queues, for the sizes that those leave open.
+    """
     analysis = Analysis([None] * len(graph.names))
     specs, errors = analysis.specs, list(graph.errors)
     for name, value in graph.inputs.items():
@@ -72,6 +78,9 @@ def analyse(graph: Graph, inputs: Mapping[str, Spec | None], override: str | Non
             try:
                 placement = resolve_node(graph, node, [specs[value] for value in node.inputs], override)
                 analysis.placements[node], outputs = placement, placement.outputs
+                if batches and node.op.takes_batches:
+                    named = zip((graph.names[value] for value in node.outputs), outputs, strict=True)
+                    outputs = [_like_example(name, spec, batches.get(name)) for name, spec in named]
             except Error as error:
                 errors.append((node.index, error))
                 for value in node.inputs:
@@ -85,8 +94,21 @@ def analyse(graph: Graph, inputs: Mapping[str, Spec | None], override: str | Non
     return analysis
 
 
+def _like_example(name: str, spec: Spec, example: Spec | None) -> Spec:
+    if example is None:
+        return spec
+    if spec.shape is not None and shapes_conflict(spec.shape, example.shape):
+        given = example.but(dtype=spec.dtype)
+        raise ShapeError(f'"{name}" is delivered as {spec}, but is given as {given}')
+    return spec.but(kind=Kind.TENSOR, shape=example.shape, dtype=spec.dtype or example.dtype, ragged=False)
+
+
 def forecast(
-    graph: Graph, inputs: Mapping[str, Spec], override: str | None, anything_may_exist: bool = False
+    graph: Graph,
+    inputs: Mapping[str, Spec],
+    override: str | None,
+    anything_may_exist: bool = False,
+    batches: Mapping[str, Spec] | None = None,
 ) -> Analysis:
     """`analyse` away from a workspace: an input that the net declares or lists as external need not be given."""
     assumed = (
@@ -94,7 +116,7 @@ def forecast(
         | graph.declared
         | dict(inputs)
     )
-    return analyse(graph, assumed, override)
+    return analyse(graph, assumed, override, batches)
 
 
 def blob_specs(graph: Graph, analysis: Analysis) -> dict[str, Spec]:
