@@ -17,6 +17,7 @@ Readers = Sequence[tuple[OpDef, int]]
 # at this position. A lookup takes its table first, and then indices and lengths.
 _LAYERS = {"Conv": 1, "FC": 1, "SpatialBN": None, "InstanceNorm": None, "LayerNorm": None, "GroupNorm": None}
 _LAYERS |= dict.fromkeys(("PRelu", "AffineChannel", "NormalizePlanarYUV", "ElementwiseLinear"))
+_RANDOM_FILLS = ("GaussianFill", "UniformFill", "UniformIntFill")
 _LOOKUPS = ("Gather", "SparseLengths", "SparseSortedSegment", "SparseUnsortedSegment")
 
 
@@ -42,10 +43,29 @@ def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], mad
     inputs = {*marked, *filter(is_stand_in, candidates), *(name for name in reads if name not in made)}
     if not inputs:  # a model has inputs, so here the init net holds real examples of them
         inputs = {*candidates[:1], *filter(may_be_example, candidates)}
+    if not marked:  # so a second input may have an example too
+        batches = {len(arrays[name]) for name in inputs if name in arrays and arrays[name].ndim > 1} - {1}
+        trained = "GivenTensorFill" in makers.values()
+        inputs.update(
+            name
+            for name in candidates
+            if (_meets_weights(reads[name], made) and not _counts_up(arrays[name]))
+            or (trained and makers.get(name) in _RANDOM_FILLS)  # a trained weight is not drawn anew
+            or (arrays[name].ndim > 1 and len(arrays[name]) in batches and not _is_multiplied(reads[name]))
+        )
     # Whoever wrote one stand-in wrote the others the same way.
     stand_ins = [arrays[name] for name in inputs if name in arrays]
     inputs.update(name for name in candidates if any(_are_twins(arrays[name], other) for other in stand_ins))
     return [name for name in ordered if name in inputs]
+
+
+def _counts_up(array: Value) -> bool:
+    """As the stored positions do that a sequence model looks up."""
+    return array.size > 1 and array.dtype.kind in "iu" and np.array_equal(array.reshape(-1), np.arange(array.size))
+
+
+def _is_multiplied(readers: Readers) -> bool:
+    return any(op.type.endswith("MatMul") for op, _ in readers)
 
 
 def _are_twins(a: Value, b: Value) -> bool:
