@@ -7,7 +7,6 @@ from typing import Any
 
 from blobflow.backward import BackwardPass, may_have_gradient, policy
 from blobflow.builder.net import Net
-from blobflow.builder.revision import as_written, revise
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError, did_you_mean, raise_all
 from blobflow.runtime.arguments import ArgumentError
@@ -30,7 +29,8 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     """
     if not isinstance(net, NetDef | Net):
         raise ArgumentError(f"net must be a NetDef or a Net, not {type(net).__name__}")
-    proto, inputs, folder = as_written(net) if isinstance(net, Net) else (net, {}, Folder(Path.cwd()))
+    proto = net.draft.as_written() if isinstance(net, Net) else net
+    inputs, folder = (dict(net.draft.inputs), net.draft.folder) if isinstance(net, Net) else ({}, Folder(Path.cwd()))
     graph, specs = _analysed(proto, inputs, folder, strict=isinstance(net, Net))
     versions: dict[str, list[int]] = defaultdict(list)
     for value, name in enumerate(graph.names):
@@ -78,7 +78,7 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     if isinstance(net, NetDef):
         net.CopyFrom(whole)
         return results
-    revise(net, forward, positions, dict(zip(graph.names, specs, strict=True)))
+    net.draft.revise(forward, positions, dict(zip(graph.names, specs, strict=True)))
     for op in backward.ops:
         net.append(op)
     return {

@@ -1,6 +1,5 @@
 """`bf.load`: a trained net with its weights, ready to predict."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,19 +12,19 @@ import numpy as np
 
 from blobflow.importers import Parts, import_model
 from blobflow.importers.fed_records import with_fed_records
-from blobflow.importers.finding import SAVED_MODEL
-from blobflow.importers.predictor import export_predictor
+from blobflow.importers.predictor import save_model
 from blobflow.model_columns import as_feed, input_columns, with_results
+from blobflow.model_feeds import held_feed, mistyped, wrong_names
 from blobflow.model_specs import input_specs
 from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import NetDef
-from blobflow.proto.errors import DataError, DTypeError, Error, NetError, did_you_mean, printable, raise_all
+from blobflow.proto.errors import DataError, DTypeError, NetError, did_you_mean, printable, raise_all
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import BlobProto
-from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
+from blobflow.proto.tensors import DATA_TYPES, STRING
 from blobflow.readers.queue import BlobsQueue
-from blobflow.runtime.blobs import freeze, snapshot, spec_of
-from blobflow.runtime.devices import CPU, Device, device_of, get_device, hand_out, move
+from blobflow.runtime.blobs import freeze, spec_of
+from blobflow.runtime.devices import CPU, Device, device_of, get_device, hand_out_on
 from blobflow.runtime.executors.interpreter import Interpreter, look_up
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
@@ -37,7 +36,6 @@ from blobflow.runtime.values import Handle, LoDTensor, Ragged, Value
 from blobflow.runtime.workspace import Workspace
 
 _NUMERIC = frozenset(DATA_TYPES) - {STRING}
-_DATABASE_SUFFIXES = (".minidb", ".db")
 _CACHED_FETCHES = 32
 
 
@@ -161,7 +159,7 @@ class Model:
         if not (is_mapping and self._feedable.issuperset(feeds) and self._parts.inputs.keys() <= feeds.keys()):
             if is_mapping and self._fed_parts and (feeds.keys() - self._feedable) & self._fed_parts.inputs.keys():
                 return self._fed._run(feeds, lod, names, keeps_lod)
-            raise self._wrong_names(feeds)
+            raise wrong_names(feeds, self._parts.inputs, self._feedable)
         if lod is not None and not (isinstance(lod, Mapping) and lod.keys() <= feeds.keys()):
             raise NetError("lod must map names of feeds to their lists of offsets", 'such as {"words": [[0, 2, 5]]}')
         blobs = self._params | self._queues
@@ -172,7 +170,7 @@ class Model:
                 # A view of this run's own: the run may mark it read-only, and a GPU's copy of it ends with it.
                 blobs[name] = value.view()
             else:
-                blobs[name] = held = _snapshot(name, value, lod.get(name) if lod else None)
+                blobs[name] = held = held_feed(name, value, lod.get(name) if lod else None)
                 if target is CPU and not isinstance(held, bytes):
                     target = device_of(held.data if isinstance(held, Ragged) else held)
 
@@ -187,7 +185,7 @@ class Model:
         try:
             return executor.run(self._workspace.context(blobs), deliver)  # type: ignore[no-any-return]
         except NetError as error:
-            raise self._mistyped(feeds) or error from error.__cause__
+            raise mistyped(feeds, self._param_specs | dict(self.inputs)) or error from error.__cause__
 
     def queue(self, name: str | None = None) -> BlobsQueue:
         """The queue from which `run` reads, for the caller to fill. If there is only one, it needs no name."""
@@ -210,23 +208,7 @@ class Model:
 
         `path` is that file if it is an existing one or ends in .minidb or .db. Otherwise it is the file's folder.
         """
-        path = Path(path)
-        is_file = os.path.isfile(path) or (path.suffix.lower() in _DATABASE_SUFFIXES and not os.path.isdir(path))
-        file = path if is_file else path / SAVED_MODEL
-        if not is_file and os.path.islink(file):  # it may have come with a downloaded folder
-            raise DataError(f"cannot write {file}: it is a link", "remove it, or give the path of the file itself")
-        new_folders = [folder for folder in file.parents if not os.path.exists(folder)]
-        try:
-            try:
-                file.parent.mkdir(parents=True, exist_ok=True)
-            except (OSError, ValueError) as error:
-                raise DataError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
-            export_predictor(self._parts, file)
-        except BaseException:
-            with contextlib.suppress(OSError, ValueError):
-                for folder in new_folders:
-                    folder.rmdir()
-            raise
+        save_model(self._parts, Path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         params = {
@@ -269,32 +251,6 @@ class Model:
         self._fetches[fetch] = prepared
         return prepared
 
-    def _wrong_names(self, feeds: Any) -> Error:
-        inputs = ", ".join(f'"{name}"' for name in self._parts.inputs) or "none"
-        if not isinstance(feeds, Mapping):
-            return NetError(f"feeds must be a dict by name, not {type(feeds).__name__}", f"the inputs are {inputs}")
-        for name in feeds:
-            if name not in self._feedable:
-                hint = did_you_mean(str(name), self._parts.inputs, f"its inputs are {inputs}")
-                return NetError(f'the model has no input or parameter "{name}"', hint)
-        missing = [f'"{name}"' for name in self._parts.inputs if name not in feeds]
-        return NetError(
-            f"no feed is given for the input{'s' * (len(missing) > 1)} {', '.join(missing)}",
-            "if the init net holds its real value, name the true inputs with bf.load(..., inputs=[...])",
-        )
-
-    def _mistyped(self, feeds: Mapping[str, Any]) -> Error | None:
-        """A feed of the wrong dtype, which explains a failure better than the operator that met it."""
-        for name, value in feeds.items():
-            expected = (self.inputs.get(name) or self._param_specs.get(name, UNKNOWN)).dtype
-            given = spec_of(snapshot(value)).dtype
-            if expected is not None and given is not None and given != expected:
-                return DTypeError(
-                    f'feed "{name}" is {dtype_name(given)}, but the model takes {dtype_name(expected)}',
-                    "" if STRING in (given, expected) else f'convert it with astype("{expected}")',
-                )
-        return None
-
 
 def _parts_of(source: object, inputs: Sequence[str] | None, name: str | None) -> Parts:
     if isinstance(source, Model | Parts) and inputs is None and name is None:
@@ -315,22 +271,12 @@ def _last_results(graph: Graph) -> list[str]:
     ]
 
 
-def _snapshot(name: str, value: Any, lod: Sequence[Sequence[int]] | None) -> Value:
-    try:
-        return snapshot(value, lod, wait=False)
-    except Error as error:
-        error.place = f'feed "{name}"'
-        raise
-
-
 def _delivered(name: str, value: Value, copy: bool, target: Device, keeps_lod: bool) -> Any:
     if isinstance(value, LoDTensor) and not keeps_lod:
         value = value.data
     elif isinstance(value, Handle):
         raise DTypeError(f'blob "{name}" is a {value.spec.kind}, which has no value to fetch')
-    moved = value if target is CPU and type(value) is np.ndarray else move(value, target)
-    # A download is new, but a GPU keeps the copy that it makes of a read-only array.
-    return hand_out(moved, copy if moved is value or isinstance(value, Ragged) else target is not CPU)
+    return hand_out_on(target, value, copy)
 
 
 def _unpickle(parts: Parts, device: str | None, precision: Precision) -> Model:

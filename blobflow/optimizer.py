@@ -69,7 +69,7 @@ def add_optimizer(
     if init is None:
         init = net.init if isinstance(net, Net) else NetDef(name=f"{net.name}_init")
     if isinstance(net, Net):
-        with net._large_change():
+        with net.draft.large_change():
             updates = _updates(net, loss, rule, params, init)
             for name, spec in updates.state.items():
                 net.input(name, spec.shape, spec.dtype)

@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import numpy as np
-
 from blobflow.loader_workers import refuse_shared_copy
 from blobflow.outputs import converter, decoded
 from blobflow.pipeline import Pipeline
@@ -17,7 +15,7 @@ from blobflow.proto.files import PathLike
 from blobflow.readers.batch import Rows, Skipped
 from blobflow.readers.file_reader import FileReader
 from blobflow.runtime.arguments import parameters
-from blobflow.runtime.devices import CPU, get_device, hand_out, move
+from blobflow.runtime.devices import CPU, get_device, hand_out, hand_out_on
 from blobflow.runtime.passes.aliases import exclusive_values
 from blobflow.runtime.registry import find
 from blobflow.runtime.spec import Spec
@@ -163,7 +161,7 @@ class Stream:
     def _batch(self, values: list[Value], taken: list[Rows]) -> dict[str, Any]:
         batch = {}
         for (name, copy, device), value in zip(self._outputs, values, strict=True):
-            batch[name] = hand_out(move(value, device) if device and type(value) is np.ndarray else value, copy)
+            batch[name] = hand_out_on(device, value, copy) if device else hand_out(value, copy)
         for name in self._texts:
             batch[name] = decoded(batch[name])
         if self._row_fields:
@@ -179,7 +177,7 @@ class Stream:
         batch_device = next((device for _, _, device in self._outputs if device), CPU)
         if "_valid" in batch:  # it masks the batch, so it goes where the batch is
             batch["_valid"] = valid_in_all(taken)
-            batch["_valid"] = hand_out(move(batch["_valid"], batch_device), False)
+            batch["_valid"] = hand_out_on(batch_device, batch["_valid"], False)
         return {name: batch[name] for name in self._names}
 
     def _all_files(self, what: str) -> dict[str, FileReader]:
@@ -232,6 +230,7 @@ class Stream:
             not isinstance(state, Mapping)
             or state.get("version") != STATE_VERSION
             or not isinstance(state.get("readers"), Mapping)
+            or state.get("ended") not in (False, True)
         ):
             raise DataError(f"this is not a stream's state of version {STATE_VERSION}")
         if state["readers"].keys() != readers.keys():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.builder import net as builder
+from blobflow.builder import draft as builder
 from blobflow.proto.tensors import DATA_TYPES, STRING
 from support import databases, nets
 from support.nets import host

@@ -164,6 +164,13 @@ ROLES = {
     "one of two has a stand-in": ([zeros("z", 1)], [op("Add", "x z", "y")], "x z"),
     "twins": ([*WEIGHTS, fill("x", [1.0]), fill("z", [1.0])], [*LAYERS, op("Add", "y z", "y")], "x z"),
     "two examples": ([*WEIGHTS, fill("x", X), fill("z", Y)], [*LAYERS, op("Add", "y z", "y")], "x z"),
+    "an example for a second tower": ([*WEIGHTS, fill("z", X)], [*LAYERS, op("FC", "z w b", "t")], "x z"),
+    "an example of ids": ([fill("w", W), fill("i", [1, 0])], [op("Gather", "w i", "t"), op("Mul", "x t", "y")], "i x"),
+    "an example of as many rows": ([zeros("x", *X.shape), fill("z", X)], [op("Mul", "x z", "y")], "x z"),
+    "a random example": ([*WEIGHTS, op("UniformFill", "", "z", shape=[1])], [*LAYERS, op("Add", "y z", "y")], "x z"),
+    "a table of another size": ([zeros("x", 1, *X.shape), fill("z", X)], [op("Mul", "x z", "y")], "x"),
+    "positions": ([fill("w", W), fill("i", [0, 1])], [op("Gather", "w i", "t"), op("Mul", "x t", "y")], "x"),
+    "a matrix of as many rows": ([zeros("x", len(X), len(X)), fill("m", X)], [op("MatMul", "x m", "y")], "x"),
     "scalar": ([fill("s", [2.0]), zeros("x", 1)], [op("Sub", "s x", "y")], "x"),
     "zero beside a mark": ([fill("s", [0.0]), fill("x", [[0.0]])], [op("Add", "x s", "y")], "x"),
     "zero shift": ([zeros("s", 3)], [op("Add", "x s", "y", broadcast=1)], "x"),
@@ -284,6 +291,13 @@ def test_a_model_stays_in_its_folder(tmp_path, operator, cause):
         with pytest.raises(bf.NetError, match=cause):
             bf.load(write_pair(tmp_path, init, predict))
     assert len(os.listdir(tmp_path)) == 2
+
+
+def test_saving_follows_no_link_that_came_with_the_folder(tmp_path, model):
+    (tmp_path / "saved_model.minidb").symlink_to(tmp_path / "other")
+    with pytest.raises(bf.DataError, match="it is a link"):
+        model.save(tmp_path)
+    assert not (tmp_path / "other").exists()
 
 
 def test_an_init_net_may_load_from_its_folder(tmp_path):

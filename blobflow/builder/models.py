@@ -52,8 +52,10 @@ def add_model(net: "Net", model: Model, inputs: Any, until: Any, trainable: bool
         names[name] = net.param(prefix + name, init=value, trainable=name in learned)
     body = NetDef(op=[model.net.op[node.index] for node in part.nodes])
     written = dict.fromkeys(name for op in all_ops(body) for name in op.output)
+    taken = {prefix + name for name in written}
     for name in written:
-        own = net._unused(prefix + name, [*names.values(), *(prefix + other for other in written if other != name)])
+        own = net.draft.unused(prefix + name, taken if prefix + name in net else ())
+        taken.add(own)
         if name in names:  # the caller's blob and the weights keep their values
             net.add("Copy", names[name], name=own)
         names[name] = own

@@ -3,12 +3,14 @@
 It is a checkpoint of the parameters, after a plain string that describes the model and holds its nets.
 """
 
+import contextlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from blobflow.importers.finding import META_NET_DEF
+from blobflow.importers.finding import META_NET_DEF, SAVED_MODEL
 from blobflow.importers.init_run import run_init
 from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads
 from blobflow.operators.saved.reading import SavedBlobs
@@ -22,6 +24,7 @@ from blobflow.runtime.arguments import encode_argument
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.values import Value
 
+_DATABASE_SUFFIXES = (".minidb", ".db")
 _READER = "!!PREDICTOR_DBREADER"
 _GLOBAL_INIT, _PREDICT_INIT, _PREDICT = "GLOBAL_INIT_NET_TYPE", "PREDICT_INIT_NET_TYPE", "PREDICT_NET_TYPE"
 _PARAMETERS, _INPUTS, _OUTPUTS = "PARAMETERS_BLOB_TYPE", "INPUTS_BLOB_TYPE", "OUTPUTS_BLOB_TYPE"
@@ -80,7 +83,27 @@ def _suffix(meta: MetaNetDef, path: Path, name: str | None) -> str:
     raise DataError(f'{path} has no export named "{name}"', did_you_mean(name, suffixes, f"it has {names}"))
 
 
-def export_predictor(parts: Parts, path: Path) -> None:
+def save_model(parts: Parts, path: Path) -> None:
+    """To that file, or to one in that folder. A failure leaves no folder behind."""
+    is_file = os.path.isfile(path) or (path.suffix.lower() in _DATABASE_SUFFIXES and not os.path.isdir(path))
+    file = path if is_file else path / SAVED_MODEL
+    if not is_file and os.path.islink(file):  # it may have come with a downloaded folder
+        raise DataError(f"cannot write {file}: it is a link", "remove it, or give the path of the file itself")
+    new_folders = [folder for folder in file.parents if not os.path.exists(folder)]
+    try:
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError) as error:
+            raise DataError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
+        _export(parts, file)
+    except BaseException:
+        with contextlib.suppress(OSError, ValueError):
+            for folder in new_folders:
+                folder.rmdir()
+        raise
+
+
+def _export(parts: Parts, path: Path) -> None:
     """Writes a minidb, which Caffe2's `prepare_prediction_net` loads."""
     load = NetDef(name="global-init", external_input=[_READER], external_output=parts.params)
     if parts.params:

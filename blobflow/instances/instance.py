@@ -12,7 +12,7 @@ from blobflow.proto.errors import Error, NetError, ShapeError, counted, raise_al
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.arguments import ArgumentError, decode_arguments, parameters
 from blobflow.runtime.blobs import spec_of
-from blobflow.runtime.devices import CPU, device_name, get_device, hand_out, move
+from blobflow.runtime.devices import CPU, device_name, get_device, hand_out_on
 from blobflow.runtime.forks import new_lock
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.operator import Elementwise, Operator, match_ports
@@ -215,11 +215,7 @@ class _Prepared:
 
 
 def _handed_out(value: Value, copy: bool, device: Any) -> Any:
-    if device is CPU and type(value) is np.ndarray:
-        return hand_out(value, copy)
     if isinstance(value, Handle):
         value.exposed = True
         return value
-    # Small integers are computed on the host, and a GPU keeps the copy that it makes of a read-only array.
-    on_host = isinstance(value.data if isinstance(value, Ragged) else value, np.ndarray)
-    return hand_out(move(value, device) if on_host else value, copy or on_host and device is not CPU)
+    return hand_out_on(device, value, copy)  # small integers are computed on the host

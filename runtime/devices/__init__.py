@@ -103,6 +103,17 @@ def move(value: Value, device: Device) -> Value:
     return device.replica(host) if isinstance(device, Gpu) else host
 
 
+def hand_out_on(device: Device, value: Value, copy: bool) -> Value:
+    """`hand_out`, on this device."""
+    if device is CPU and type(value) is np.ndarray:
+        return hand_out(value, copy)
+    if isinstance(value, Ragged):
+        return value.holding(hand_out_on(device, value.data, copy))
+    moved = move(value, device)
+    # What was moved is new, but a GPU keeps the copy that it makes of a read-only array.
+    return hand_out(moved, copy if moved is value else type(value) is np.ndarray and not value.flags.writeable)
+
+
 def hand_out(value: Value, copy: bool) -> Value:
     """The value for a user to keep, on the device where it is. Copy one that anything else refers to."""
     if isinstance(value, np.ndarray):
