@@ -82,7 +82,7 @@ def backend_of(kind: type[Operator], device: str) -> str:
 
 
 def takes_host_data(kind: type[Operator]) -> bool:
-    return kind.host_only or issubclass(kind, Reading) or getattr(kind, "mixed", False)
+    return kind.host_only or kind.mixed
 
 
 def input_device(kind: type[Operator], port: Port, device: str) -> str:

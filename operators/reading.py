@@ -94,7 +94,7 @@ class CreateReader(MakesHandle):
         default=0, doc="A new order in every epoch. Blocks suit data larger than memory."
     )
     seed: int = arg(default=0, doc="Decides the order. All shards need the same one.")
-    epochs: int = arg(default=1, ge=0, doc="Passes over the data until the end. 0 is endless.")
+    epochs: int = arg(default=1, ge=0, le=1 << 31, doc="Passes over the data until the end. 0 is endless.")
     last_batch: Literal["partial", "even", "drop", "pad"] = arg(
         default="partial", doc="What becomes of a short last batch."
     )

@@ -133,6 +133,7 @@ class Operator(_Frozen):
     pure: ClassVar[bool] = True  # its outputs follow from its inputs alone, and it does nothing else
     contextual: ClassVar[bool] = False  # `run` takes a Context first
     host_only: ClassVar[bool] = False
+    mixed: ClassVar[bool] = False  # on a GPU it takes host inputs and gives device outputs
     default_device: ClassVar[str] = "cpu"  # where it runs if neither the user nor the net says
     allocates: ClassVar[bool] = False  # its outputs never share memory with an input or with each other
     rearranges: ClassVar[bool] = False  # only moves elements about, so it can carry dimensions' names as values
@@ -237,6 +238,7 @@ class Reading(Operator):
     contextual = True
     allocates = True
     takes_batches = True
+    mixed = True
     gradient = stops
 
     def batch(self, source: Spec) -> Dim:

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.graph import Node
-from blobflow.runtime.operator import Port, Reading
+from blobflow.runtime.operator import Port
 from blobflow.runtime.spec import Kind, Spec
 
 
 @dataclass(frozen=True)
 class Placement:
     device: str
-    backend: str  # "cpu", "gpu", or "mixed": host in, device out
     copies: tuple[str | None, ...]  # for each input, the device that it must first be copied to
     outputs: tuple[Spec, ...]
 
@@ -20,8 +19,7 @@ class Placement:
 def place(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec], override: str | None) -> Placement:
     op = node.op
     device = override or node.device or op.default_device
-    mixed = isinstance(op, Reading) or getattr(op, "mixed", False)
-    if op.host_only or (device != "cpu" and not mixed and _belongs_on_host(node, inputs, outputs)):
+    if op.host_only or (device != "cpu" and not op.mixed and _belongs_on_host(node, inputs, outputs)):
         device = "cpu"
     copies = []
     for port, spec in zip(node.input_ports, inputs, strict=False):
@@ -31,7 +29,7 @@ def place(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec], override:
     for port, spec in zip(node.output_ports, outputs, strict=True):
         target = _device_for(port, spec, device)
         placed.append(spec if target == spec.device else spec.but(device=target))
-    return Placement(device, "cpu" if device == "cpu" else "mixed" if mixed else "gpu", tuple(copies), tuple(placed))
+    return Placement(device, tuple(copies), tuple(placed))
 
 
 def _device_for(port: Port, spec: Spec, device: str) -> str:

@@ -49,7 +49,7 @@ def _resolve_scoped(graph: Graph, node: Node, inputs: Sequence[Spec], given: Seq
     node.op.infer(blobs, *inputs)
     ports = zip(node.input_ports, inputs, strict=True)
     copies = tuple(None if spec.device == "cpu" or port.anywhere else "cpu" for port, spec in ports)
-    return Placement("cpu", "cpu", copies, tuple(blobs.get(graph.names[value], UNKNOWN) for value in node.outputs))
+    return Placement("cpu", copies, tuple(blobs.get(graph.names[value], UNKNOWN) for value in node.outputs))
 
 
 @dataclass

@@ -155,6 +155,12 @@ CASES = {
     "operators": (lambda: bf.infer(bf.NetDef(op=[ONE] * (MAX_OPERATORS + 1))), TOO_MANY),
     "operators in branches": (lambda: run(*[op("If", "c", then_net=net(*[ONE] * 1000))] * 201), TOO_MANY),
     "operators in a Paddle block": (lambda: paddle(MAX_OPERATORS), TOO_MANY),
+    "writes": (
+        lambda: bf.infer(net(*(op("Load", "", f"x{i}", db="db", load_all=1) for i in range(1500)))),
+        "more often",
+    ),
+    "a long path": (lambda: run(op("CreateDB", "", "db", db="*/" * 100_000)), "more than 4096"),
+    "epochs": (lambda: len(bf.stream({"x": np.ones(9)}, batch_size=1, epochs=1 << 62)), "must be at most"),
     "mistakes": (lambda: run(*(op("Relu", f"in{i}", f"out{i}") for i in range(5000))), "the first 100 mistakes"),
     "an endless string": (lambda: bf.load_net(b'name: "' + b'\\"' * 100_000), "syntax error"),
     "a long name": (lambda: run(op("Relu", "x", "ab" * 100_000), op("Relu", "ba" * 100_000, "y")), "does not exist"),
