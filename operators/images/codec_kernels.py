@@ -9,7 +9,8 @@ import os
 import numpy as np
 import simplejpeg  # type: ignore[import-untyped]
 
-from blobflow.operators.images.headers import Header, plain_jpeg, plain_png, plain_pnm, plain_tiff
+from blobflow.operators.images.headers import Header, plain_jpeg, plain_pnm, plain_tiff
+from blobflow.operators.images.png import plain_png
 from blobflow.proto.errors import DataError
 from blobflow.runtime.values import Array
 
@@ -87,7 +88,7 @@ def _by_opencv(data: bytes, header: Header, color: str, cause: str = "") -> Arra
     if "OPENCV_LOG_LEVEL" not in os.environ:
         getattr(cv2.utils, "logging", cv2).setLogLevel(0)
     data, white = plain_pnm(data)
-    data = plain_png(data) if header.format == "PNG" else plain_tiff(data) if header.format == "TIFF" else data
+    data = plain_png(data, header) if header.format == "PNG" else plain_tiff(data) if header.format == "TIFF" else data
     flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
     try:
         pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)

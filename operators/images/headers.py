@@ -2,7 +2,6 @@
 
 import re
 import struct
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -114,14 +113,6 @@ def png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
         kind = data[start + 4 : start + 8]
         yield kind, memoryview(data)[start:end]
         start = end
-
-
-def plain_png(data: bytes) -> bytes:
-    """Only the chunks that decide the colours, checked. libpng prints what it dislikes, mostly about the others."""
-    kept = [chunk for kind, chunk in png_chunks(data) if kind in (b"IHDR", b"PLTE", b"IDAT", b"IEND")]
-    if any(zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:]) for chunk in kept):
-        raise DataError("the PNG is damaged: a checksum is wrong")
-    return b"".join([data[:8], *kept])
 
 
 def plain_jpeg(data: bytes) -> bytes:

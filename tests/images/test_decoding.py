@@ -85,7 +85,21 @@ def chunk(kind, data):
     return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
 
 
+ROWS = zlib.compress(b"\0\1\2" * 2)
+
+
+def png(pixels=ROWS, kind=(8, 0, 0, 0, 0), size=(2, 2), before=b""):
+    """`kind` is the depth, the colour type, and the methods of compression, filtering and interlace."""
+    head = chunk(b"IHDR", struct.pack(">II5B", *size, *kind))
+    return PNG[:8] + head + before + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
 ODD = {
+    "a PNG with rows to spare": (png(zlib.compress(b"\0\1\2" * 9)), png()),
+    "a PNG with bytes after its pixels": (png(ROWS + b"junk"), png()),
+    "a grey PNG with a palette": (png(before=chunk(b"PLTE", b"ab")), png()),
+    "an interlaced PNG": (png(zlib.compress(b"\0\1\0\2\0\1\2"), (8, 0, 0, 0, 1)), png()),
+    "a PNG of several chunks": (encoded(picture(0, 700, 600), "PNG", compress_level=0),) * 2,
     "bytes before the end marker": (JPEG[:-2] + b"stray bytes" * 3 + JPEG[-2:], JPEG),
     "bytes between segments": (JPEG[:20] + b"ab" + JPEG[20:], JPEG),
     "stray bytes in both places": (JPEG[:20] + b"ab" + JPEG[20:-2] + b"stray bytes" * 3 + JPEG[-2:], JPEG),
@@ -128,6 +142,13 @@ BAD = {
     "flat JPEG": (claiming(0, 9), "claims 9 x 0"),
     "cut PNG": (PNG[:-99], "PNG is cut short"),
     "flipped bit in a PNG": (PNG[:99] + bytes([PNG[99] ^ 1]) + PNG[100:], "checksum"),
+    "bad deflate in a PNG": (png(ROWS[:2] + b"\xff" + ROWS[3:]), "cannot be decompressed"),
+    "wrong sum of a PNG's pixels": (png(ROWS[:-1] + b"?"), "cannot be decompressed"),
+    "a PNG that lacks a row": (png(size=(2, 3)), "take 9 bytes, and it holds 6"),
+    "a PNG's unknown filter": (png(zlib.compress(b"\0\1\2\5\1\2")), "unknown filter"),
+    "a PNG of no known kind": (png(kind=(3, 0, 0, 0, 0)), "no known kind"),
+    "a PNG without its palette": (png(kind=(8, 3, 0, 0, 0)), "one palette"),
+    "a long PNG": (png(bytes(200), size=(10**6 + 1, 1)), "a side has at most"),
     "huge PNG": (PNG[:8] + chunk(b"IHDR", struct.pack(">II", 10**5, 10**5) + PNG[24:29]) + PNG[33:], "the limit"),
     "hollow PNG": (PNG[:8] + chunk(b"IHDR", struct.pack(">II", 11500, 11500) + PNG[24:29]) + PNG[33:], "cannot hold"),
     "huge PNM": (b"P6 99999 99999 255 ", "the limit"),
