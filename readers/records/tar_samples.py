@@ -1,8 +1,6 @@
 """Records that are a WebDataset sample: a field for each file, named by its extension in lower case."""
 
-import io
 import re
-import tarfile
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +10,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.readers.records.base import Fields, Parser
 from blobflow.readers.records.named import NamedFormat, narrowed, one_string, shaped
+from blobflow.readers.stores.base import show_key
 from blobflow.readers.stores.npy import array_in
 from blobflow.readers.stores.plain import plain_array
 from blobflow.runtime.spec import Field
@@ -35,29 +34,24 @@ class TarSampleFormat(NamedFormat):
     noun = "member"
 
     def members(self, record: bytes) -> Mapping[str, Any]:
+        from blobflow.readers.stores import tar_kernels as kernels
+
         members: dict[str, bytes | None] = {}  # None for an extension that is there twice
-        end = 0
-        try:
-            with tarfile.open(fileobj=io.BytesIO(record), mode="r:") as archive:
-                while end < len(record) and (member := archive.next()):
-                    name, stop = member.name.rpartition("/")[2], member.offset_data + member.size
-                    if not end < archive.offset or member.size < 0:
-                        break
-                    if stop > len(record) and member.isreg():
-                        raise DataError(
-                            f"the tar is cut short: {member.name} has {len(record) - member.offset_data} of its "
-                            f"{member.size} bytes"
-                        )
-                    end = archive.offset
-                    if member.isreg() and not member.issparse() and name.find(".") > 0:
-                        key = name.partition(".")[2].encode(errors="surrogateescape").lower()
-                        extension = key.decode(errors="surrogateescape")
-                        members[extension] = None if extension in members else record[member.offset_data : stop]
-        except (tarfile.TarError, ValueError, OverflowError, RecursionError):
-            pass
-        if len(record) % tarfile.BLOCKSIZE or not record:
+        address, at, what = np.frombuffer(record, np.uint8).ctypes.data, 0, kernels.OTHER
+        while at < len(record) and what in (kernels.MEMBER, kernels.OTHER):
+            what, at, start, size, name, name_end, _ = kernels.member_in(address, len(record), at)
+            if what == kernels.CUT and start:
+                path = show_key(record[name:name_end])
+                raise DataError(f"the tar is cut short: {path} has {len(record) - start} of its {size} bytes")
+            stem, dot, extension = record[name:name_end].rpartition(b"/")[2].partition(b".")
+            if what == kernels.MEMBER and stem and dot:
+                key = extension.lower().decode(errors="surrogateescape")
+                members[key] = None if key in members else record[start : start + size]
+        if what == kernels.SPARSE:
+            raise DataError("a member is stored as a sparse file, which is not read", "pack the tar without --sparse")
+        if len(record) % kernels.BLOCK or not record:
             raise DataError("the tar is cut short, or the file is not a tar")
-        if end < len(record) or not members:
+        if what not in (kernels.MEMBER, kernels.OTHER) or not members:
             raise DataError("the tar is damaged or cut short: a member's header cannot be read")
         return members
 

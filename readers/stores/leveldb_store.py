@@ -8,7 +8,9 @@ import itertools
 import os
 import re
 import shutil
+import struct
 import tempfile
+import time
 import weakref
 from array import array
 from collections.abc import Iterable
@@ -24,7 +26,10 @@ from blobflow.runtime.values import Array, offsets_of
 
 _OWN_FILE = re.compile(r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d+|\d+\.(log|ldb|sst|dbtmp)")
 _ATTEMPTS = 20
-_MANIFEST_BLOCK = 1 << 15
+_BLOCK = 1 << 15  # of a log or a manifest
+_FRAGMENT = struct.Struct("<4xHB")  # of an entry in those: a checksum, its length and its kind
+_FIRST, _MIDDLE = 2, 3  # the kinds that more must follow
+_WRITE_SECONDS = 0.2  # in which a writer that is alive goes on with an entry
 # A manifest record: checksum, length, "whole record", "next file number", 2**40. Without it the private database
 # could give a new table the number of one that a writer has just begun, and empty that one through its link.
 _SKIP_FILE_NUMBERS = bytes.fromhex("5c05cbc6 0700 01 03 808080808020")
@@ -51,6 +56,21 @@ def _manifest(path: Path) -> tuple[str, bytes]:
     return name, (path / name).read_bytes()
 
 
+def _check_whole(log: Path, data: bytes) -> None:
+    """LevelDB drops an unfinished last entry without a word, though it may stand for any number of lost ones."""
+    at, kind = max(len(data) - 1, 0) & -_BLOCK, 0
+    end = at + _BLOCK - _FRAGMENT.size
+    while at <= min(end, len(data) - _FRAGMENT.size):
+        size, kind = _FRAGMENT.unpack_from(data, at)
+        if not kind:  # zeros, with which old writers make room
+            return
+        at += _FRAGMENT.size + size
+    if at > len(data) or at < len(data) and at <= end or kind in (_FIRST, _MIDDLE):
+        time.sleep(_WRITE_SECONDS)
+        if log.stat().st_size == len(data):
+            raise OSError(f"its file {log.name} is cut short, or its writer was killed")
+
+
 def _mirror(path: Path, private: Path) -> None:
     """Fills a new folder with the database as it is at one moment."""
     for attempts_left in reversed(range(_ATTEMPTS)):
@@ -59,11 +79,12 @@ def _mirror(path: Path, private: Path) -> None:
             name, manifest = _manifest(path)
             for file in filter(_OWN_FILE.fullmatch, os.listdir(path)):
                 if file.endswith(".log"):
-                    shutil.copyfile(path / file, private / file)
+                    _check_whole(path / file, Path(shutil.copyfile(path / file, private / file)).read_bytes())
                 elif file.endswith((".ldb", ".sst")):
                     _link(path / file, private / file)
+            _check_whole(path / name, manifest)
             if _manifest(path) == (name, manifest):
-                (private / name).write_bytes(manifest + bytes(-len(manifest) % _MANIFEST_BLOCK) + _SKIP_FILE_NUMBERS)
+                (private / name).write_bytes(manifest + bytes(-len(manifest) % _BLOCK) + _SKIP_FILE_NUMBERS)
                 (private / "CURRENT").write_text(f"{name}\n")
                 return
         except FileNotFoundError:  # a writer has merged it into another

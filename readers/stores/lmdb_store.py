@@ -34,6 +34,9 @@ class LMDB(MappedFile):
         with reading(self.name):
             return self._tree.index(limit)
 
+    def has_keys(self, index: Index) -> bool:
+        return len(index) == 3 and len(index[2]) == len(index[0])
+
     def key(self, i: int) -> bytes:
         return self.checked(self._tree.key(int(self.index[2][i])))
 

@@ -65,10 +65,16 @@ class MappedFile(Store):
         if len(index) < 2 or index[0].dtype != np.int64 or index[1].dtype not in (np.int64, np.uint32):
             return False
         size, (starts, sizes) = self.data_size(index), index[:2]
-        return len(starts) == len(sizes) and all(
+        if len(starts) != len(sizes) or not self.has_keys(index):
+            return False
+        return all(
             _lie_within(starts[at : at + _CHECKED_AT_ONCE], sizes[at : at + _CHECKED_AT_ONCE], size)
             for at in range(0, len(starts), _CHECKED_AT_ONCE)
         )
+
+    def has_keys(self, index: Index) -> bool:
+        """Whether a cached index has the further arrays that `key` reads."""
+        return True
 
     def data_size(self, index: Index) -> int:
         return len(self.data)

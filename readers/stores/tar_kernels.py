@@ -9,7 +9,9 @@ from blobflow.runtime.memory_kernels import array_at, copy
 
 BLOCK = 512
 # What starts at an offset. A member is a plain file; OTHER is a folder, a link and the like.
-MEMBER, OTHER, ZEROS, CUT, DAMAGED = range(5)
+MEMBER, OTHER, ZEROS, CUT, DAMAGED, SPARSE = range(6)
+START, END, KEY_END, MEMBERS = range(4)  # of a span
+_CLOSING, _PADDED_TO = 2 * BLOCK, 20 * BLOCK  # the zeros that end an archive, and the multiple that most are filled to
 _SIZE, _CHECKSUM, _TYPE, _MAGIC, _PREFIX = 124, 148, 156, 257, 345
 _PATH_IS, _SIZE_IS, _SPARSE = (np.frombuffer(text, np.uint8) for text in (b"path=", b"size=", b"GNU.sparse"))
 _USTAR = np.frombuffer(b"ustar\0", np.uint8)
@@ -63,47 +65,75 @@ def _sum(data: Any, at: int, count: int) -> Any:
 
 
 @inlined
+def _pax(data: Any, line: int, end: int) -> tuple[bool, int, int, int, bool]:
+    """Whether an extended header is sound; its name's start and end and its size, or -1; and whether it is sparse."""
+    name, name_end, size, sparse = -1, -1, -1, False
+    while line < end:  # each is "<length> <key>=<value>\n"
+        length, key = digits(data, line, end, 10)
+        line, key = line + length, key + 1
+        if not key + 2 < line <= end or data[key - 1] != 32 or data[line - 1] != 10:
+            return False, -1, -1, -1, False
+        if has(data, key, line, _PATH_IS):
+            name, name_end = key + len(_PATH_IS), line - 1
+        elif has(data, key, line, _SIZE_IS):
+            size, after = digits(data, key + len(_SIZE_IS), line, 10)
+            if not key + len(_SIZE_IS) < after == line - 1:
+                return False, -1, -1, -1, False
+        sparse = sparse or has(data, key, line, _SPARSE)
+    return True, name, name_end, size, sparse
+
+
+@inlined
 def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
     """What starts at an offset, and the offset after it; then for a member, where its bytes start, how many they
     are, where its name starts and ends, and how many bytes of its header's prefix go before the name.
     """
-    end, name, name_end, stated, sparse = len(data), -1, -1, -1, False
+    first, end, name, name_end, stated, sparse = at, len(data), -1, -1, -1, False
     while True:
         start = at + BLOCK
         if start > end:
             return CUT, end, 0, 0, 0, 0, 0
         total, size = _sum(data, at, BLOCK), _number(data, at + _SIZE, at + _SIZE + 12)
-        if not total:
+        if not total and at == first:
             return ZEROS, start, 0, 0, 0, 0, 0
         if size < 0 or total - _sum(data, at + _CHECKSUM, 8) + 256 != _number(data, at + _CHECKSUM, at + _TYPE):
             return DAMAGED, start, 0, 0, 0, 0, 0
         kind = data[at + _TYPE]
-        extends = kind == ord("x") or kind == ord("L") or kind == ord("K")
+        pax = kind == ord("x") or kind == ord("X") or kind == ord("g")
+        extends = pax or kind == ord("L") or kind == ord("K")
         size = 0 if ord("1") <= kind <= ord("6") else stated if stated >= 0 and not extends else size
         after = start + (size + BLOCK - 1 & -BLOCK)
-        if kind == ord("L") and after <= end:
-            name, name_end = start, _text_end(data, start, start + size)
-        line = start
-        while kind == ord("x") and after <= end and line < start + size:  # each is "<length> <key>=<value>\n"
-            length, key = digits(data, line, start + size, 10)
-            line, key = line + length, key + 1
-            if not key + 2 < line <= start + size or data[key - 1] != 32 or data[line - 1] != 10:
-                return DAMAGED, after, 0, 0, 0, 0, 0
-            if has(data, key, line, _PATH_IS):
-                name, name_end = key + len(_PATH_IS), line - 1
-            elif has(data, key, line, _SIZE_IS):
-                stated = digits(data, key + len(_SIZE_IS), line, 10)[0]
-            sparse = sparse or has(data, key, line, _SPARSE)
         if not extends:
             break
-        at = after
-    prefix = 0
+        if after > end:
+            return CUT, end, 0, 0, 0, 0, 0
+        sound, new_name, new_end, new_size, holes = _pax(data, start, start + size if pax else start)
+        if kind == ord("L"):
+            new_name, new_end = start, _text_end(data, start, start + size)
+        # Readers disagree on a name or size that is given twice, or for all members.
+        general = kind == ord("g")
+        twice = new_name >= 0 and name >= 0 or new_size >= 0 and stated >= 0
+        if not sound or twice or general and (new_name >= 0 or new_size >= 0 or holes):
+            return DAMAGED, after, 0, 0, 0, 0, 0
+        if general and at == first:
+            return OTHER, after, 0, 0, 0, 0, 0
+        name, name_end, stated = max(name, new_name), max(name_end, new_end), max(stated, new_size)
+        at, sparse = after, sparse or holes
+    plain, prefix = kind == ord("0") or kind == 0 or kind == ord("7"), 0
+    if sparse or kind == ord("S"):
+        return SPARSE, min(after, end), 0, 0, 0, 0, 0
     if name < 0:
         name, name_end = at, _text_end(data, at, at + 100)
         if has(data, at + _MAGIC, end, _USTAR):
             prefix = _text_end(data, at + _PREFIX, at + _PREFIX + 155) - at - _PREFIX
-    plain = (kind == ord("0") or kind == 0 or kind == ord("7")) and not sparse
+    elif plain and name < name_end and data[name_end - 1] == _SLASH:
+        return DAMAGED, start, 0, 0, 0, 0, 0
     return CUT if start + size > end else MEMBER if plain else OTHER, after, start, size, name, name_end, prefix
+
+
+@jit
+def member_in(address: int, size: int, at: int) -> tuple[int, int, int, int, int, int, int]:
+    return member_at(array_at(address, size, np.uint8), at)
 
 
 @inlined
@@ -121,26 +151,33 @@ def _same(keys: Any, a: int, b: int, size: int) -> bool:
     return b - a == size and has(keys, a, b, array_at(keys.ctypes.data + b, size, np.uint8))
 
 
-@jit
-def walk(base: int, size: int, spans: Any, keys: Any) -> tuple[int, int]:
-    """Notes each sample's start, end and the end of its key. Returns how many, and -1 if that is all of them, 0 if
-    `spans` is full or 1 if `keys` is. The last one noted is whole only in the first case.
+@inlined
+def _note(spans: Any, row: int, start: int, end: int, key_end: int, members: int) -> None:
+    spans[row, START], spans[row, END], spans[row, KEY_END], spans[row, MEMBERS] = start, end, key_end, members
 
-    Damage belongs to the sample around it, or to one before it that lacks members. Otherwise it is a keyless sample.
+
+@jit
+def walk(base: int, size: int, cut: bool, spans: Any, keys: Any) -> tuple[int, int]:
+    """Notes each sample's span. Returns how many, and -1 if that is all of them, 0 if `spans` is full or 1 if `keys`
+    is. The last one noted is whole only in the first case. With `cut`, more is known to have followed.
+
+    Damage belongs to the sample around it. Between samples, it has a span with no key and no members.
     """
     data = array_at(base, size, np.uint8)
-    at = count = used = key = members = usual = 0
-    open_, ended, damage = False, False, -1
+    at = count = used = key = archive = 0
+    open_, zeros, damage = False, -1, -1  # where a run of each began
     while True:
         what, after, start, _, name, name_end, prefix = member_at(data, at)
-        if what == DAMAGED and damage < 0:
-            damage = at
         dot = dot_of(data, name, name_end) if what == MEMBER or what == CUT else -1
-        closed = ended and (at == size or not data[at])  # an archive ends with zeros
-        if what == CUT and dot < 0 and damage < 0 and not closed:
-            damage = at
-        if damage < 0 or what != ZEROS:
-            ended = what == ZEROS
+        if damage < 0 and zeros >= 0 and what == CUT and (at == size or not data[at]):
+            damage = at if cut else -1
+        elif damage < 0 and what != ZEROS:
+            if zeros >= 0:  # `cat` may have joined two archives. Other zeros stand where members were.
+                ended = at - zeros == _CLOSING or at - zeros > _CLOSING and (at - archive) % _PADDED_TO == 0
+                open_, archive, damage = open_ and not ended, at if ended else archive, -1 if ended else zeros
+            if damage < 0 and (what == DAMAGED or what == SPARSE or what == CUT and dot < 0):
+                damage = at
+        zeros = -1 if what != ZEROS else at if zeros < 0 else zeros
         if count + 2 > len(spans):
             return count, 0
         length = 0
@@ -154,19 +191,17 @@ def walk(base: int, size: int, spans: Any, keys: Any) -> tuple[int, int]:
             copy(keys.ctypes.data + used + length - (dot - name), base + name, dot - name)
         goes_on = dot >= 0 and open_ and _same(keys, key, used, length)
         if damage >= 0 and (dot >= 0 or what == CUT):
-            if open_ and (goes_on or members < usual or damage > size):
-                # A sample that is not whole blocks is known to be cut, so one that is cut between members loses a byte.
-                spans[count - 1, 1] = at if dot >= 0 else size - (damage == size)
-            else:
-                spans[count, 0], spans[count, 1], spans[count, 2] = min(damage, size), at if dot >= 0 else size, used
+            # A sample that is cut in its last member's padding is not whole blocks, and so shows it.
+            if not goes_on and not (open_ and damage > size and spans[count - 1, END] == size):
+                _note(spans, count, min(damage, size), at if dot >= 0 else size, used, 0)
                 count, open_ = count + 1, False
             damage = -1
-        if dot >= 0:
-            if not goes_on:
-                spans[count, 0], spans[count, 2] = at, used + length
-                count, key, used, usual, members, open_ = count + 1, used, used + length, members, 0, True
-            spans[count - 1, 1], members = min(after, size), members + 1
+        if goes_on:
+            spans[count - 1, END] = min(after, size)
+            spans[count - 1, MEMBERS] += 1
+        elif dot >= 0:
+            _note(spans, count, at, min(after, size), used + length, 1)
+            count, key, used, open_ = count + 1, used, used + length, True
         if what == CUT:
             return count, -1
-        open_ = open_ and not ended
         at = after
