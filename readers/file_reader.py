@@ -221,6 +221,8 @@ class FileReader(Reader):
             sound = False
         if not sound:
             raise DataError("the reader's state is damaged: its seed, epochs and batch must be whole numbers")
+        if places[0][0] < first_epoch or len(set(places)) < len(places) or max(places) != places[0]:
+            raise DataError("the reader's state is damaged: no reader can be at its position")
         if state.get("batches") != self._per_epoch and state["epoch"] != first_epoch:
             raise DataError(
                 f"the state is from a shard with {state.get('batches')} batches an epoch, and this one has "

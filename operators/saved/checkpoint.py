@@ -4,12 +4,12 @@ import contextlib
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableSequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from blobflow.operators.saved.reading import SavedBlobs
 from blobflow.operators.saved.writing import save_blobs
@@ -46,6 +46,8 @@ class Checkpoint:
             state = WorkspaceProto.FromString(saved.load(STATE, folder))
         except (DecodeError, TypeError):
             raise DataError(f"{file} is damaged: its {STATE} is not a WorkspaceProto") from None
+        if not _is_text(state):
+            raise DataError(f"{file} is damaged: a name in its {STATE} is not UTF-8")
         if state.version != VERSION:
             raise DataError(
                 f"{file} is a checkpoint of version {state.version}, and this blobflow reads version {VERSION}",
@@ -73,6 +75,22 @@ class Checkpoint:
                 os.fsync(descriptor)
         except (OSError, ValueError) as error:
             raise DataError(f"cannot write {file}: {getattr(error, 'strerror', error)}") from error
+
+
+def _is_text(message: Message) -> bool:
+    """Whether all its strings are: invalid UTF-8 comes back as bytes."""
+    for field, value in message.ListFields():
+        if isinstance(value, Mapping):
+            sound = all(isinstance(key, str) and not isinstance(value[key], bytes) for key in value)
+        else:
+            items = value if isinstance(value, MutableSequence) else [value]
+            sound = all(
+                _is_text(item) if field.message_type else field.type != field.TYPE_STRING or isinstance(item, str)
+                for item in items
+            )
+        if not sound:
+            return False
+    return True
 
 
 def checkpoint_file(path: PathLike) -> Path:

@@ -12,16 +12,26 @@ from blobflow.runtime.values import Array
 
 MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 1 << 17
+# Python's parser reports a header that nests too deeply as a MemoryError.
+_BAD_HEADER = (
+    ValueError, TypeError, LookupError, OverflowError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError
+)  # fmt: skip
 
 
 def array_in(data: Array) -> Array:
     """The array that the bytes of a .npy file hold."""
     head = io.BytesIO(data[:_MOST_HEADER_BYTES].tobytes())
     try:
-        major = np.lib.format.read_magic(head)[0]
-        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        version = np.lib.format.read_magic(head)
+        if version not in ((1, 0), (2, 0), (3, 0)):
+            raise ValueError(f"its format has version {version[0]}.{version[1]}")
+        read = np.lib.format.read_array_header_1_0 if version[0] == 1 else np.lib.format.read_array_header_2_0
         with warnings.catch_warnings(action="ignore"):  # about files from Python 2
             shape, fortran, dtype = read(head)
+        if version[0] == 3 and dtype.names:  # its header is UTF-8, and has been read as Latin-1
+            dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)
+        if dtype.subdtype or min(shape, default=0) < 0:
+            raise ValueError(f"no array is saved as {dtype} {shape}")
         if dtype.hasobject:
             raise DataError(
                 "it holds pickled Python objects, which blobflow does not load",
@@ -31,5 +41,6 @@ def array_in(data: Array) -> Array:
         if needed > left:
             raise DataError(f"it is cut short: {dtype} {shape} takes {needed} bytes, and {left} are there")
         return np.ndarray(shape, dtype, data, head.tell(), order="F" if fortran else "C")
-    except (ValueError, TypeError, OverflowError, SyntaxError, RecursionError, tokenize.TokenError) as error:
-        raise DataError(f"it is damaged or is not a NumPy file: {str(error).splitlines()[0]}") from None
+    except _BAD_HEADER as error:
+        cause = str(error).partition("\n")[0] or "its header cannot be read"
+        raise DataError(f"it is damaged or is not a NumPy file: {cause}") from None
