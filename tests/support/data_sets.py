@@ -1,5 +1,6 @@
 """TFRecords, tars and folders, written without the code that reads them."""
 
+import functools
 import io
 import struct
 import tarfile
@@ -30,12 +31,17 @@ def chunk(field, data):
     return varint(field << 3 | 2) + varint(len(data)) + data
 
 
+@functools.cache
+def _crc_of_octet(crc):
+    for _ in range(8):
+        crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    return crc
+
+
 def masked_crc(data):
     crc = 0xFFFFFFFF
     for octet in data:
-        crc ^= octet
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+        crc = crc >> 8 ^ _crc_of_octet(crc & 255 ^ octet)
     crc ^= 0xFFFFFFFF
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
@@ -106,7 +112,7 @@ def assert_same(columns, row, arrays):
     for column, want in zip(columns, arrays, strict=True):
         got = column[row] if isinstance(column, bf.TensorList) else column[row, ...]
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        assert got.tolist() == want.tolist() if want.dtype == object else got.tobytes() == want.tobytes()
+        assert list(got.flat) == list(want.flat) if want.dtype == object else got.tobytes() == want.tobytes()
 
 
 def edited(message, edits):
