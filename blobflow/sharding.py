@@ -32,7 +32,7 @@ def shard_arguments(shard: object, net: NetDef, keywords: Mapping[str, Any]) -> 
         return {}
     if not ("num_shards" in given or in_net):
         raise NetError(
-            f"this is one of {job.size} processes ({job.variable} says so), and each would read the same records",
+            f"this is one of {job.size} processes ({job.told_by} says so), and each would read the same records",
             'give shard="auto" to split the data between them, or shard=None for each to read all of it',
         )
     return _in_step(job, net, keywords)

@@ -1,7 +1,8 @@
-"""Where this process stands in a job that torchrun or Slurm started."""
+"""Where this process stands in a job of torchrun, Slurm or torch.distributed."""
 
 import os
 import re
+import sys
 from typing import NamedTuple
 
 from blobflow.proto.errors import NetError
@@ -10,16 +11,29 @@ from blobflow.proto.errors import NetError
 _SIZE_AND_RANK = (("WORLD_SIZE", "RANK"), ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"), ("SLURM_NTASKS", "SLURM_PROCID"))
 _LOCAL_RANK = ("LOCAL_RANK", "SLURM_LOCALID")
 _LOCAL_SIZE = ("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE")  # the latter is like "4(x2),3"
+_GROUP = "torch.distributed"
 
 
 class Job(NamedTuple):
-    variable: str  # the one that gave the size
+    told_by: str
     size: int
     rank: int
 
 
 def current_job() -> Job | None:
+    """A process group that the launcher does not know of, as after torch.multiprocessing.spawn, comes first."""
+    launched, group = _launched_job(), sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized():
+        size = group.get_world_size()
+        if size > (launched.size if launched else 1):
+            return Job(_GROUP, size, group.get_rank())
+    return launched
+
+
+def _launched_job() -> Job | None:
     for size, rank in _SIZE_AND_RANK:
+        if size == "SLURM_NTASKS" and os.environ.get("ENVIRONMENT") == "BATCH":
+            return None  # sbatch's script is one process, however many tasks it may start with srun
         if os.environ.get(size) and os.environ.get(rank):
             values = os.environ[size].strip(), os.environ[rank].strip()
             if not all(map(str.isdecimal, values)) or int(values[1]) >= int(values[0]):
@@ -29,8 +43,9 @@ def current_job() -> Job | None:
 
 
 def local_rank() -> int:
-    """This process's number among those of the job on this machine."""
-    return _leading_number(_LOCAL_RANK)
+    """This process's number among those of the job on this machine. A process group tells only that among all."""
+    job = current_job() if "torch.distributed" in sys.modules else None
+    return job.rank if job and job.told_by == _GROUP else _leading_number(_LOCAL_RANK)
 
 
 def local_processes() -> int:

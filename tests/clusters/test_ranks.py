@@ -124,3 +124,25 @@ def test_each_rank_takes_its_own_gpu(simulated, monkeypatch, variable, visible, 
 def test_both_launchers_tell_how_many_share_the_machine(monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     assert launchers.local_processes() == 4
+
+
+def test_a_batch_script_without_srun_reads_everything(monkeypatch):
+    for name, value in {"ENVIRONMENT": "BATCH", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert len(rows(bf.stream({"i": np.arange(8)}, shard="auto"), "i")) == 8
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
+    assert rows(bf.stream({"i": np.arange(8)}, shard="auto"), "i") == [0, 1]
+
+
+def test_a_process_group_without_a_launcher_is_a_job(monkeypatch):
+    distributed = pytest.importorskip("torch.distributed")
+    fake = pytest.importorskip("torch.testing._internal.distributed.fake_pg")
+    monkeypatch.setattr(devices, "gpu_count", lambda: 2)
+    distributed.init_process_group("fake", rank=3, world_size=4, store=fake.FakeStore())
+    try:
+        assert rows(bf.stream({"i": np.arange(8)}, shard="auto"), "i") == [6, 7]
+        assert devices.device_name("gpu") == "gpu:1"
+        with pytest.raises(bf.NetError, match=r"one of 4 processes \(torch.distributed says so"):
+            bf.stream({"i": np.arange(8)})
+    finally:
+        distributed.destroy_process_group()

@@ -210,3 +210,26 @@ def test_the_example_scores_a_folder(ray, tmp_path, monkeypatch, capsys):
     assert sorted(written) == sorted(expected["_source"]) and len(written) == 5
     for source, label, mean in zip(expected["_source"], expected["label"], expected["mean"], strict=True):
         np.testing.assert_equal(written[source], {"label": label, "mean": mean})
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (bf.LoDTensor.checked(np.arange(6).reshape(3, 2), [[0, 2, 2], [0, 1, 3]]), [[[[0, 1]], [[2, 3], [4, 5]]], []]),
+        (bf.TensorList.of([np.array([True, False]), np.array([], bool)]), [[True, False], []]),
+        (bf.TensorList.of([np.eye(2, dtype=bool), np.ones((0, 2), bool)]), [[[True, False], [False, True]], []]),
+        (bf.TensorList.of([np.array([[b"a\0"]], object), np.empty((0, 1), object)]), [[[b"a\0"]], []]),
+        (bf.TensorList.of([np.empty(0, object)] * 2), [[], []]),
+        (np.array([["a", ""], ["b", "é"]], object), [["a", ""], ["b", "é"]]),
+        (np.array([b"a\0", b""], object), [b"a\0", b""]),
+        (np.array(["caf\udce9", "a"], object), ["caf\udce9", "a"]),
+        (np.empty((2, 0), np.float32), [[], []]),
+    ],
+)
+def test_unusual_columns_come_back_from_arrow(ray, value, expected):
+    from blobflow.ray.blocks import block_of
+
+    def listed(item):
+        return [listed(part) for part in item] if isinstance(item, np.ndarray | list) else item
+
+    assert listed(ray.data.block.BlockAccessor.for_block(block_of({"a": value})).to_numpy()["a"]) == expected
