@@ -15,6 +15,7 @@ from blobflow.readers.cache import RecordCache
 from blobflow.readers.memory import free_bytes
 from blobflow.readers.order import Order
 from blobflow.readers.stores.base import Ids, Ranges, Store
+from blobflow.readers.stores.mapping import read_only_what_is_asked
 from blobflow.runtime.forks import new_lock, tell_of_forks
 from blobflow.runtime.waiting import POLL_SECONDS, Bell
 
@@ -83,7 +84,7 @@ class ReadAhead:
             finally:
                 self._asking.discard(run)
                 self._done.ring()
-        if self._cold and order.scatters:
+        if self._cold and self._fits and order.scatters:
             self._sweep(min(4 * batches * self._batch_bytes, _SWEEP_BYTES))
 
         def late() -> set[range]:
@@ -112,9 +113,17 @@ class ReadAhead:
             Ranges(addresses + low, high - low, []).read_ahead()
 
     @cached_property
-    def _to_sweep(self) -> tuple[Ids, Ids, Ids]:
+    def _fits(self) -> bool:
+        """Whether the data fits in memory. If not, the system's own guesses would push out what was read ahead."""
         files = self._store.mappings()
+        fits = sum(file.nbytes for file in files) < free_bytes() // 2
+        for file in () if fits else files:
+            read_only_what_is_asked(file)
+        return fits
+
+    @cached_property
+    def _to_sweep(self) -> tuple[Ids, Ids, Ids]:
         wanted = self._record_bytes < _LARGE_RECORD_BYTES and self._order.covers(len(self._store))
-        files = files if wanted and sum(file.nbytes for file in files) < free_bytes() // 2 else []
+        files = self._store.mappings() if wanted else []
         addresses, sizes = np.array([(file.ctypes.data, file.nbytes) for file in files], np.int64).reshape(-1, 2).T
         return addresses, sizes, sizes.cumsum()

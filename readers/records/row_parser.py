@@ -19,12 +19,29 @@ from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList, offsets_of
 
 
+def _places(parts: Sequence[Arrays], fields: Fields) -> Array | None:
+    """The address and stride of each field in each part, if all can be read in place and have rows of one shape."""
+    places = np.empty((len(parts), len(fields), 2), np.int64)
+    for i, field in enumerate(fields):
+        shapes = set()
+        for number, part in enumerate(parts):
+            values = part.columns[field.name].values if field.name in part.columns else None
+            if not isinstance(values, np.ndarray) or values.dtype != field.dtype or values.dtype == STRING:
+                return None
+            shapes.add(values.shape[1:])
+            if len(shapes) > 1 or not values[:1].flags.c_contiguous:
+                return None
+            places[number, i] = values.ctypes.data, values.strides[0]
+    return places
+
+
 class RowParser(PieceParser):
     def __init__(self, format: NamedFormat, fields: Fields, parts: Sequence[Arrays]) -> None:
         super().__init__(fields)
         self._format, self._parts = format, parts
         self._firsts = offsets_of([len(part) for part in parts])
         self._spans: dict[int, Array] = {}  # of the arrays of strings, by their id
+        self._places = _places(parts, fields) if len(parts) > 1 else None
 
     def locate(self, records: Picks, pieces: Array, owners: list[object], first: int, stop: int) -> None:
         ids = records.ids[first:stop]
@@ -35,6 +52,10 @@ class RowParser(PieceParser):
         if len(self._parts) == 1:
             return self._locate_in(self._parts[0], ids, pieces, owners)
         numbers = self._firsts.searchsorted(ids, "right") - 1
+        if self._places is not None:  # the parts differ only in where they are
+            fits, places = self._locate_in(self._parts[0], ids, pieces, owners), self._places[numbers]
+            pieces[:, :, ADDRESS] = places[..., 0] + (ids - self._firsts[numbers])[:, None] * places[..., 1]
+            return fits
         order = numbers.argsort(kind="stable")
         for rows in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(ids) else ():
             number, found = numbers[rows[0]], np.empty((len(rows), *pieces.shape[1:]), np.int64)

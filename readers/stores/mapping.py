@@ -59,6 +59,17 @@ def will_need(data: Array, start: int, size: int) -> None:
     faults.libc().madvise(data.ctypes.data + start & -mmap.PAGESIZE, size, mmap.MADV_WILLNEED)
 
 
+def read_only_what_is_asked(array: Array) -> None:
+    """For the whole file that an array lies in, if `mapped` gave it. A fault then reads no pages around its own, and
+    pages that have been used get no advantage over those that were read ahead.
+    """
+    whole: Any = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if isinstance(whole.base, _Mapping):
+        faults.libc().madvise(whole.ctypes.data, len(whole), mmap.MADV_RANDOM)
+
+
 @contextlib.contextmanager
 def opened(path: Path, name: str) -> Iterator[IO[bytes]]:
     try:

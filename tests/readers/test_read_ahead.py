@@ -63,6 +63,18 @@ def test_what_the_record_cache_holds_is_not_read_again(database, asked, monkeypa
     assert len(list(stream)) == len(stream) and not asked
 
 
+@pytest.mark.parametrize("free, flagged", [(1 << 40, False), (1 << 20, True)])
+def test_data_that_fits_is_swept_in_and_other_data_is_not_read_around(database, monkeypatch, free, flagged):
+    monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
+    monkeypatch.setattr(read_ahead, "free_bytes", lambda: free)
+    spans, flags = [], []
+    monkeypatch.setattr(read_ahead, "read_only_what_is_asked", flags.append)
+    monkeypatch.setattr(MappedFile, "read_ahead", lambda *_: None)
+    monkeypatch.setattr(read_ahead.Ranges, "read_ahead", lambda ranges: spans.append(ranges.sizes.sum()))
+    list(bf.stream(database, shuffle=True, prefetch=0))
+    assert (len(flags), sum(spans)) == ((1, 0) if flagged else (0, database.stat().st_size))
+
+
 def shards(tmp_path, kind):
     row = np.zeros(40_000, np.uint8)
     for shard in range(2):
