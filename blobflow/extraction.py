@@ -1,6 +1,7 @@
 """`bf.extract_model`: the part of a training net that predicts, with its weights."""
 
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from blobflow.model import Model
 from blobflow.operators.saved.checkpoint import Checkpoint
 from blobflow.pipeline import set_arguments
 from blobflow.proto import NetDef, OpDef
-from blobflow.proto.errors import DTypeError, NetError, raise_all
+from blobflow.proto.errors import DTypeError, NetError
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.runtime import registry
@@ -47,16 +48,14 @@ def extract_model(
     else:
         blobs, folder = Checkpoint.read(weights).values, Folder(Path.cwd())
     blobs = {name: value for name, value in blobs.items() if value is not Discarded}
-    training = Graph(net, folder, net.SerializeToString())
-    raise_all([error for _, error in training.errors])
+    training = Graph(net, folder, net.SerializeToString()).checked()
     specs = _specs(training, blobs, inputs)
 
     # First without what only training computes, so that neither labels nor updated statistics count as needed.
     used = slice_of(training, outputs, inputs).needed
     testing = NetDef(op=[_in_test_mode(op, node, used) for op, node in zip(net.op, training.nodes, strict=True)])
     testing.name = net.name
-    graph = Graph(testing, folder)
-    raise_all([error for _, error in graph.errors])
+    graph = Graph(testing, folder).checked()
     part = slice_of(graph, outputs, inputs)
     for node in part.nodes:
         if node.op.takes_batches:
@@ -95,7 +94,7 @@ def _specs(graph: Graph, blobs: Mapping[str, Value], inputs: list[str]) -> dict[
 
 
 def _in_test_mode(written: OpDef, node: Node, used: set[int]) -> OpDef:
-    op = OpDef.FromString(written.SerializeToString())
+    op = deepcopy(written)
     if op.type == "SoftmaxWithLoss" and node.outputs[1] not in used:
         axis = [argument for argument in op.arg if argument.name == "axis"]
         return OpDef(type="Softmax", input=op.input[:1], output=op.output[:1], arg=axis)

@@ -89,8 +89,7 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
 
 def _analysed(net: NetDef, inputs: Mapping[str, Spec], folder: Folder, strict: bool) -> tuple[Graph, list[Spec]]:
     """A NetDef does not say where its paths start, so data that cannot be opened from here only stays unknown."""
-    graph = Graph(net, folder, net.SerializeToString())
-    raise_all([error for _, error in graph.errors])
+    graph = Graph(net, folder, net.SerializeToString()).checked()
     analysis = forecast(graph, inputs, None, anything_may_exist=True)
     opening = [node for node in graph.nodes if node.op.makes_handle or isinstance(node.op, Reading)]
     if strict or all(node in analysis.placements for node in opening):

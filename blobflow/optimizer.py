@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from blobflow.builder.net import Net
 from blobflow.gradients import add_gradients
 from blobflow.importers.parts import all_ops
 from blobflow.proto import DeviceOption, NetDef, OpDef
-from blobflow.proto.errors import NetError, did_you_mean, raise_all
+from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime import registry
 from blobflow.runtime.arguments import ArgumentError
@@ -76,7 +77,7 @@ def add_optimizer(
             for op in updates.ops:
                 net.append(op)
     else:
-        changed = NetDef.FromString(net.SerializeToString())
+        changed = deepcopy(net)
         updates = _updates(changed, loss, rule, params, init)
         changed.op.extend(updates.ops)
         changed.external_input.extend(updates.state)
@@ -163,8 +164,7 @@ def _updates(net: NetDef | Net, loss: Any, rule: _Rule, params: Any, init: NetDe
 
 
 def _made_by(init: NetDef) -> dict[str, Spec]:
-    graph = Graph(init, Folder(Path.cwd()), init.SerializeToString())
-    raise_all([error for _, error in graph.errors])
+    graph = Graph(init, Folder(Path.cwd()), init.SerializeToString()).checked()
     specs = blob_specs(graph, forecast(graph, {}, None, anything_may_exist=True))
     return {name: spec for name, spec in specs.items() if name in graph.written}
 

@@ -7,6 +7,7 @@ import types
 import typing
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import deepcopy
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal
 
@@ -99,7 +100,7 @@ class Parameter:
         if kind is str:
             return item.decode(errors="surrogateescape")  # a path need not be UTF-8
         if kind is NetDef:
-            return NetDef.FromString(item.SerializeToString())  # the caller may go on editing its own
+            return deepcopy(item)  # the caller may go on editing its own
         return kind(item)
 
     @property

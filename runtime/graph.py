@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from blobflow.proto import DeviceOption, NetDef, OpDef
-from blobflow.proto.errors import MAX_MISTAKES, Error, Mistakes, NetError, did_you_mean, within
+from blobflow.proto.errors import MAX_MISTAKES, Error, Mistakes, NetError, did_you_mean, raise_all, within
 from blobflow.proto.io import Locator
 from blobflow.proto.limits import check_limits
 from blobflow.proto.tensor_pb2 import PROTO_CUDA, PROTO_HIP
@@ -96,6 +97,11 @@ class Graph:
                 raise NetError(f'net "{self.name}" writes blobs more often than the limit of {MAX_VALUES:,}')
         self._mark_kept_handles()
         self.writes_unnamed = net_blobs.cache_info().currsize > 0  # only such an operator asks for them all
+
+    def checked(self) -> Self:
+        """Raises the mistakes that building has found, for a caller that runs no pass."""
+        raise_all([error for _, error in self.errors])
+        return self
 
     def _declare(self, net: NetDef) -> None:
         if net.type and net.type not in NET_TYPES:

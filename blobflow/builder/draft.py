@@ -100,8 +100,7 @@ class Draft:
         alone.op.append(op)
         declared = (self.vars[name] for name in dict.fromkeys([*op.input, *op.output]) if name in self.vars)
         alone.var.extend(var for var in declared if var.field)  # the others are already in their blobs' specs
-        graph = Graph(alone, self.folder)
-        raise_all([error for _, error in graph.errors])
+        graph = Graph(alone, self.folder).checked()
         (node,) = graph.nodes
         read = [self.blobs.get(graph.names[value]) for value in node.inputs]
         placement = resolve_node(graph, node, [blob.spec if blob else None for blob in read], None)

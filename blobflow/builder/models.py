@@ -12,7 +12,7 @@ from blobflow.builder.slices import slice_of
 from blobflow.importers.parts import all_ops
 from blobflow.model import Model
 from blobflow.proto import NetDef
-from blobflow.proto.errors import DTypeError, NetError, did_you_mean, raise_all
+from blobflow.proto.errors import DTypeError, NetError, did_you_mean
 from blobflow.runtime.arguments import ArgumentError
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
@@ -26,8 +26,7 @@ _STATISTICS = {"SpatialBN": ("mean", "var")}  # inputs that are measured, and ne
 def add_model(net: "Net", model: Model, inputs: Any, until: Any, trainable: bool | Iterable[str], prefix: str) -> Any:
     if not isinstance(model, Model):
         raise ArgumentError(f"expected a Model, not {type(model).__name__}", "open one with bf.load")
-    graph = Graph(model.net, Folder())
-    raise_all([error for _, error in graph.errors])
+    graph = Graph(model.net, Folder()).checked()
     given = _given(net, model, inputs)
     outputs = list(model.outputs) if until is None else listed(until)
     part = slice_of(graph, outputs, given)

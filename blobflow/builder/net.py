@@ -1,6 +1,7 @@
 """Writes a NetDef one operator at a time, and checks each as it is added."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -199,7 +200,7 @@ class Net:
     def append(self, op: OpDef) -> list[Blob]:
         """Adds a copy of an operator as it is written, and gives its outputs. It may overwrite any blob."""
         with self.draft.change(f"op {len(self.draft.ops)} ({op.type})"):
-            return self.draft.append(OpDef.FromString(op.SerializeToString()))
+            return self.draft.append(deepcopy(op))
 
     def on_device(self, value: str, device: object) -> Blob:
         """The value on a device. It is copied only if the net does not have it there."""

@@ -9,7 +9,7 @@ from blobflow import calls
 from blobflow.builder.protos import fill_for
 from blobflow.operators.fills import Fill
 from blobflow.proto import NetDef, OpDef
-from blobflow.proto.errors import DTypeError, NetError, ShapeError, raise_all
+from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import DATA_TYPES, dtype_name
 from blobflow.runtime import registry
 from blobflow.runtime.arguments import ArgumentError, as_dtype
@@ -52,8 +52,7 @@ def initialiser(
         kind = registry.find(type)
     ops = [calls.op_def(kind, arguments)]
     ops[0].output.append(name)
-    graph = Graph(NetDef(op=ops), Folder())
-    raise_all([error for _, error in graph.errors])
+    graph = Graph(NetDef(op=ops), Folder()).checked()
     (spec,) = resolve_node(graph, graph.nodes[0], [], None).outputs
     if dtype is not None and spec.dtype != dtype:  # the random fills give only float32
         ops.append(calls.op_def(registry.find("Cast"), {"to": dtype_name(dtype)}))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from blobflow.operators.fills import GivenFill
 from blobflow.proto import NetDef
-from blobflow.proto.errors import Error, NetError, raise_all
+from blobflow.proto.errors import Error, NetError
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.executors.interpreter import Interpreter
 from blobflow.runtime.executors.steps import Env
@@ -23,8 +23,7 @@ def run_init(net: NetDef, blobs: Blobs, root: Path, file: Path) -> None:
     """Runs a net once, on the host, whatever its device options say."""
     workspace = Workspace("cpu", root, optimize=False, sealed=True)
     try:
-        graph = Graph(net, workspace.folder)
-        raise_all([error for _, error in graph.errors])
+        graph = Graph(net, workspace.folder).checked()
         has_queue = any(port.kinds == (Kind.QUEUE,) for node in graph.nodes for port in node.output_ports)
         for node, op in zip(graph.nodes, net.op, strict=True):
             waits = has_queue and (node.op.takes_batches or node.op.gives_entries)

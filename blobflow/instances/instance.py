@@ -8,7 +8,7 @@ import numpy as np
 from blobflow import calls
 from blobflow.instances.inputs import Form, Intake
 from blobflow.proto import NetDef, OpDef
-from blobflow.proto.errors import Error, NetError, ShapeError, counted, raise_all
+from blobflow.proto.errors import Error, NetError, ShapeError, counted
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.arguments import ArgumentError, decode_arguments, parameters
 from blobflow.runtime.blobs import spec_of
@@ -131,8 +131,7 @@ class _Prepared:
         self._fields = calls.field_names(kind, spec_of(self.first_values[0])) if inputs else []
         self._labels = calls.output_names(kind, instance._op, instance._count, self._fields)
         self._workspace = Workspace(instance.device)
-        graph = Graph(self._net(instance), self._workspace.folder)
-        raise_all([error for _, error in graph.errors])
+        graph = Graph(self._net(instance), self._workspace.folder).checked()
         (node,) = graph.nodes
         self._batches = self._batches_among_inputs(node.op)
         self._executor = self._workspace.executor_for(graph, list(graph.written), store_wanted=False)
