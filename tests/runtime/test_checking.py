@@ -80,7 +80,7 @@ def test_unknown_arguments():
     with pytest.raises(bf.NetError, match='unknown argument "order"'):
         bf.infer(reading("db", order="NCHW"))
     with pytest.raises(
-        bf.NetError, match="last_batch must be one of partial, drop, pad, not 'padd'\n.*did you mean \"pad\""
+        bf.NetError, match="last_batch must be one of partial, even, drop, pad, not 'padd'\n.*did you mean \"pad\""
     ):
         bf.infer(reading("db", last_batch="padd"))
 
