@@ -83,7 +83,7 @@ class Model:
         serialized = parts.net.SerializeToString()
         self.net = NetDef.FromString(serialized)
         self._graph = graph = Graph(parts.net, self._workspace.folder, serialized)
-        self._parts = dataclasses.replace(parts, outputs=parts.outputs or _last_results(graph))
+        self._parts = dataclasses.replace(parts, outputs=parts.outputs or last_results(graph))
         self._params = {name: freeze(value) for name, value in parts.params.items()}
         self._param_specs = {name: spec_of(value, with_value=True) for name, value in self._params.items()}
         self._feedable = {*parts.inputs, *self._params, *graph.inputs, *graph.external_inputs}
@@ -260,7 +260,7 @@ def _parts_of(source: object, inputs: Sequence[str] | None, name: str | None) ->
     return import_model(Path(source), inputs, name)
 
 
-def _last_results(graph: Graph) -> list[str]:
+def last_results(graph: Graph) -> list[str]:
     """What the net computes and does not read, without the side results of operators whose main one it reads."""
     return [
         graph.names[value]

@@ -80,6 +80,14 @@ def test_every_way_to_name_a_model_gives_the_same(blobflow, counted):
     assert counted("model", "--feed", "data=data.npy") == expected
 
 
+def test_nets_that_are_only_named_like_a_models(blobflow):
+    bf.save_net(net(op("ConstantFill", "", "w", shape=[3])), "init.pbtxt")
+    bf.save_net(net(op("Relu", "w", "y"), op("Save", "y", db="y.minidb", db_type="minidb")), "predict.pbtxt")
+    assert blobflow("check", "init.pbtxt", "predict.pbtxt")[0] == 0
+    status, out, err = blobflow("inspect", "init.pbtxt", "predict.pbtxt")
+    assert status == 0 and "parameters     3," in out and "taken as a plain net" in err
+
+
 def test_unknown_sizes_are_not_guessed(blobflow, counted):
     _, out, err = blobflow("inspect", small_model(), "--batch-size", 2)
     assert "multiply-adds  at least 40\n" in out and "--shape data=2,?,?,?" in err
@@ -139,6 +147,7 @@ def test_a_shared_weight_counts_once_and_a_net_may_make_its_own(counted):
     ops = op("XavierFill", "", "w", shape=[4, 4]), op("MatMul", "x w", "y"), op("MatMul", "y w", "z")
     found = counted(net(*ops), x=(2, 4))
     assert [step["parameters"] for step in found["operators"]] == [0, 16, 0] and found["totals"]["parameters"] == 16
+    assert [blob["name"] for blob in found["outputs"]] == ["z"]
 
 
 def loops(*sizes):

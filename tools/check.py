@@ -43,7 +43,8 @@ def check(
     Several nets are checked in turn, each with the blobs that the earlier ones leave.
     """
     device = options.choose_device(device)
-    nets = open_nets(files, Folder(root.absolute(), tuple(path.absolute() for path in allow_write)))
+    folder = Folder(root.absolute(), tuple(path.absolute() for path in allow_write))
+    nets = open_nets(files, folder, options.model_in(files, "cpu"))
     nets.give(feeds, shapes)
     specs = nets.params | nets.inputs
     errors: list[Error] = []

@@ -1,16 +1,13 @@
 """What can be told about the nets that a command is given, without running them."""
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import click
 import numpy as np
 
-from blobflow.importers.finding import Pair, SingleNet, find_model
 from blobflow.inference import input_spec
-from blobflow.model import Model, load
+from blobflow.model import Model, last_results
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean
 from blobflow.proto.io import load_net_or_plan
@@ -62,7 +59,7 @@ class Nets:
 
     def add(self, net: NetDef, folder: Folder) -> Graph:
         graph = Graph(net, folder, net.SerializeToString())
-        self.results[graph] = list(net.external_output)
+        self.results[graph] = list(net.external_output) or last_results(graph)
         return graph
 
     def forecasts(self, device: str, lenient: bool = False) -> Iterator[tuple[Graph, Analysis]]:
@@ -122,9 +119,10 @@ class Nets:
         return not any(isinstance(error, DTypeError) for _, analysis in forecasts for error in analysis.errors)
 
 
-def open_nets(files: Sequence[str], folder: Folder) -> Nets:
+def open_nets(files: Sequence[str], folder: Folder, model: Model | None) -> Nets:
+    """`model` is what the files hold, if they hold one."""
     nets = Nets()
-    if model := _model_in(files):
+    if model:
         params = {name: input_spec(value) for name, value in model.params.items()}
         nets = Nets({}, params, dict(model.inputs), is_model=True)
         nets.results[nets.add(model.net, folder)] = list(model.outputs)
@@ -142,17 +140,6 @@ def reads(graph: Graph) -> list[str]:
     read = {value for node in graph.nodes for value in node.inputs[: len(node.input_ports)]}
     nested = {name for node in graph.nodes for name in getattr(node.op, "reads", tuple)()}
     return [name for name, value in graph.inputs.items() if value in read or name in nested]
-
-
-def _model_in(files: Sequence[str]) -> Model | None:
-    """Also one that is named by its predict net, by both its nets, or that is a converted net."""
-    if model := options.model_in(files, "cpu"):
-        return model
-    paths, found = list(map(Path, files)), None
-    with contextlib.suppress(Error):  # then they are plain nets
-        found = find_model(paths[-1])
-    is_pair = isinstance(found, Pair) and paths in ([found.predict], list(found))
-    return load(paths[-1], "cpu") if is_pair or (isinstance(found, SingleNet) and len(paths) == 1) else None
 
 
 def _listed(names: Sequence[str]) -> str:

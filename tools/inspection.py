@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from blobflow.importers.finding import Pair, SingleNet, find_model
+from blobflow.model import Model, load
 from blobflow.proto.errors import Error, counted, raise_all
 from blobflow.proto.files import write_whole
 from blobflow.runtime.folder import Folder
@@ -52,7 +54,8 @@ def inspect(
     The figures are for one run of the net as it is written. A multiply-add is two FLOPs.
     """
     device = options.choose_device(device)
-    nets = open_nets(files, Folder(root.absolute(), tuple(path.absolute() for path in allow_write)))
+    folder = Folder(root.absolute(), tuple(path.absolute() for path in allow_write))
+    nets = open_nets(files, folder, options.model_in(files, "cpu") or _model_of_nets(files))
     nets.give(feeds, shapes)
     accounts = _accounts(nets, device, batch_size)
     if svg or dot:
@@ -67,6 +70,23 @@ def inspect(
         say("\n\n".join(map(account_report.as_text, accounts)))
     for hint in dict.fromkeys(hint for account in accounts for hint in _hints(account)):
         note(f"hint: {hint}")
+
+
+def _model_of_nets(files: Sequence[str]) -> Model | None:
+    """A model that is named by its predict net or by both its nets, or that is one converted net."""
+    paths = list(map(Path, files))
+    try:
+        found = find_model(paths[-1])
+    except Error:
+        return None
+    is_pair = isinstance(found, Pair) and paths in ([found.predict], list(found))
+    if not (is_pair or (isinstance(found, SingleNet) and len(paths) == 1)):
+        return None
+    try:
+        return load(paths[-1], "cpu")
+    except Error as error:  # nets may be named like a model's, and yet do what a model may not
+        note(f"warning: {paths[-1]} is taken as a plain net, since it does not load as a model: {error.message}")
+        return None
 
 
 def _accounts(nets: Nets, device: str, batch_size: int | None) -> list[Account]:
