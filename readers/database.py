@@ -74,6 +74,8 @@ class Database(Dataset, Handle):
     def reader(self, options: Options, declared: Fields | None) -> FileReader:
         fields = self.fields(declared, options.on_error == "skip")
         assert fields is not None
+        if options.last_batch == "drop" and options.on_error != "skip":  # it might never get there
+            self.format.check_end(self.store)
         if self.num_shards > 1:
             options = replace(options, num_shards=self.num_shards, shard_id=self.shard_id)
         loose = declared is None and not options.batch_size and not self.format.by_name

@@ -83,6 +83,9 @@ class RecordFormat(ABC):
             return declared
         raise failures[0] if failures else DataError(f"{store.name} holds no records")
 
+    def check_end(self, store: Store) -> None:  # noqa: B027 (most stores refuse a cut file when it is opened)
+        """Raises DataError if the last record stands for a cut."""
+
     def is_text(self, field: Field) -> bool:
         """Whether the field's strings are known to be UTF-8."""
         return False

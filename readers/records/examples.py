@@ -21,6 +21,7 @@ class ExampleFormat(NamedFormat):
     """A feature is a flat list, which a declaration may give dims. A string may be declared as an array of uint8."""
 
     noun = "feature"
+    framed = True
 
     def members(self, record: bytes) -> Mapping[str, Any]:
         payload = payload_of(record)

@@ -35,6 +35,7 @@ class NamedFormat(RecordFormat):
 
     by_name = True
     noun = "field"  # what the format calls one
+    framed = False  # a cut file has a bad last record
 
     @abstractmethod
     def members(self, record: Any) -> Mapping[str, Any]:
@@ -76,6 +77,13 @@ class NamedFormat(RecordFormat):
     def described(self, key: str, member: Any) -> Field:
         array = self.decode(member, Field(key, None, ()))
         return Field(key, array.dtype, array.shape, self.layout(key, array))
+
+    def check_end(self, store: Store) -> None:
+        if self.framed and (last := len(store) - 1) >= 0:
+            try:
+                self.members(store.record(last))
+            except DataError as error:
+                raise named(error, store.source(last)) from None
 
     def peeked(self, store: Store) -> Iterable[int]:
         return range(min(len(store), PEEKED))

@@ -32,6 +32,7 @@ class TarSampleFormat(NamedFormat):
     """`cls` is an integer, `txt` UTF-8 text and `npy` an array. Any other file is a string."""
 
     noun = "member"
+    framed = True
 
     def members(self, record: bytes) -> Mapping[str, Any]:
         from blobflow.readers.stores import tar_kernels as kernels

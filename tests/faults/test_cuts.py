@@ -115,6 +115,13 @@ def test_a_reader_that_skips_gives_whole_records_and_lists_the_cut(tmp_path, nam
         assert found == list(range(len(found))) and skipped == (size not in untold)
 
 
+@pytest.mark.parametrize("name", ["a.tfrecord", "a.tar.gz"])
+def test_a_cut_is_not_dropped_with_the_last_batch(tmp_path, name):
+    data, field, _ = FILES[name]
+    with pytest.raises(bf.DataError, match=f"{name}.*cut short"):
+        streamed(saved(tmp_path / name, data[:-1]), field, batch_size=2, last_batch="drop")()
+
+
 def test_an_lmdb(tmp_path):
     path = write(tmp_path / "a.lmdb", COUNT) / "data.mdb"
     assert outcomes(path, lambda: bf.infer(reading("a.lmdb")), "a.lmdb") == {}
