@@ -48,7 +48,8 @@ def plain_png(data: bytes, header: Header) -> bytes:
     if colours == _PALETTE and not (len(palettes) == 1 and len(palettes[0]) - 12 in range(3, 769, 3)):
         raise _damaged("it needs one palette of up to 256 colours")
     rows = _rows(b"".join([chunk[8:-4] for chunk in found[b"IDAT"]]), header, samples * depth, interlace)
-    stored, parts = memoryview(zlib.compress(rows, 0)), [data[:33], *palettes]
+    stored = memoryview(zlib.compress(rows, 0))
+    parts: list[bytes | memoryview] = [data[:33], *palettes]
     for at in range(0, len(stored), _CHUNK_BYTES):
         part = stored[at : at + _CHUNK_BYTES]
         parts += len(part).to_bytes(4) + b"IDAT", part, isal_zlib.crc32(part, zlib.crc32(b"IDAT")).to_bytes(4)
@@ -64,7 +65,7 @@ def _rows(packed: bytes, header: Header, bits: int, interlace: int) -> bytes:
             passes.append(slice(size, size := size + stride * len(range(top, header.height, down)), stride))
     try:
         rows = isal_zlib.decompressobj().decompress(packed, size + 1)[:size]  # one more, to reach the checksum
-    except isal_zlib.error:
+    except isal_zlib.error:  # type: ignore[misc]  # its stub declares an instance
         raise _damaged("its pixels cannot be decompressed") from None
     if len(rows) < size:
         raise _damaged(f"its pixels take {size} bytes, and it holds {len(rows)}")
