@@ -52,7 +52,7 @@ MARKERS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
 _SUFFIXES = {"mdb": "lmdb", "tgz": "tar", "tfrec": "tfrecord", "tfrecords": "tfrecord"}
 _SUFFIXES |= {suffix: suffix for suffix in ("lmdb", "minidb", "npy", "npz", "protodb", "tar", "tfrecord")}
 _SUFFIX = re.compile(rf"\.({'|'.join(_SUFFIXES)})(-\d+(-of-\d+)?)?(\.gz)?$")
-_FEW_SHARDS = 8  # so few may each keep files open
+_FEW_SHARDS = 8  # so few may each keep files open, or stay unpacked from the start
 _HEAD_BYTES = 1 << 12
 _OTHER_PACKING = {b"BZh91AY": "bzip2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
@@ -181,8 +181,8 @@ class Location:
         if db_type in _ARRAYS:
             return _ARRAYS[db_type](self._path(name), name, self.wanted)
         store = _FILES[db_type](self._path(name), name, limit)
-        if among_many and isinstance(store, LevelDB):
-            store.copy_out()
+        if among_many:
+            store.shed()
         return store
 
     def _pictures(self, names: Sequence[str]) -> Store:

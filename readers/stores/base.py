@@ -100,6 +100,9 @@ class Store(ABC):
     def read_ahead(self, ids: Ids) -> None:  # noqa: B027 (nor need it be read)
         """Has the disk start on these records, and does not wait for it."""
 
+    def shed(self) -> None:  # noqa: B027 (most keep neither)
+        """Gives up the open files or the temporary room that a data set could not keep for each of many shards."""
+
     def mappings(self) -> list[NDArray[Any]]:
         """The mapped files that its records are in."""
         return []
@@ -121,7 +124,11 @@ class Store(ABC):
 
     def fingerprint(self) -> str:
         """Tells data sets apart by content, so a copy has the same one. Saved reader states hold it."""
-        return self.digest(part for i in self.sample().tolist() for part in (self.key(i), self.value(i)))
+        return self.digest(self.sample_digest(number, i) for number, i in enumerate(self.sample().tolist()))
+
+    def sample_digest(self, number: int, i: int) -> bytes:
+        """Eight bytes for record `i`, which has this number in the sample."""
+        return hashlib.sha256(hashlib.sha256(self.key(i)).digest() + self.value(i)).digest()[:8]
 
     def digest(self, parts: Iterable[bytes]) -> str:
         digest = hashlib.sha256(b"%d" % len(self))

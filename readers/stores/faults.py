@@ -47,7 +47,6 @@ def libc() -> Any:
 _earlier = [_Action()]  # the handler that was there before, on top of the default
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(_Info), ctypes.c_void_p)
 def _handle(number: int, info: Any, context: int) -> None:
     sent = info.contents.code <= 0  # by `kill`, so it has no address
     if not sent and (start := _holding(guarded, info.contents.address)):
@@ -61,7 +60,8 @@ def _handle(number: int, info: Any, context: int) -> None:
         os.kill(os.getpid(), number)
 
 
-_HANDLER = ctypes.cast(_handle, ctypes.c_void_p).value
+_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(_Info), ctypes.c_void_p)(_handle)
+_HANDLER = ctypes.cast(_CALLBACK, ctypes.c_void_p).value
 
 
 def _holding(mappings: dict[int, int], address: int) -> int:

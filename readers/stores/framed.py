@@ -22,7 +22,8 @@ class FramedFile(MappedFile):
     """A damaged stretch of the file counts as one record, which is then refused when it is parsed.
 
     So a reader that skips loses nothing else, and one that does not still gives the good records before it.
-    The index of a compressed file ends with its unpacked size, and once that is cached, it is unpacked on first use.
+    The index of a compressed file ends with its unpacked size and the digests of its sample. So once that is cached,
+    only reading its records unpacks it.
     """
 
     cut = False  # the gzip around the records ends early
@@ -35,7 +36,7 @@ class FramedFile(MappedFile):
     def prepare(self, head: bytes) -> None:
         self._packed = head.startswith(GZIP_MAGIC) and not self.starts_like(head)
         self._data = None if self._packed else self.watch.data
-        self._lock = new_lock()
+        self._lock, self._whole = new_lock(), True
 
     def build(self, limit: int | None) -> Index:
         if not self._packed:
@@ -44,14 +45,25 @@ class FramedFile(MappedFile):
         while True:
             self._data = data = self._unpacked(most)
             if not (most and limit) or len(data) < most or len(self.scan(limit + 2)[0]) > limit + 1:
-                return [*self.scan(limit), np.array([len(data)], np.int64)]
+                break
             most *= 8
+        self._whole, index = not limit, self.scan(limit)
+        self.index, (self.starts, self.sizes) = index, index[:2]
+        digests = b"".join(MappedFile.sample_digest(self, *each) for each in enumerate(self.sample().tolist()))
+        return [*index, np.concatenate([[len(data)], np.frombuffer(digests, np.int64)])]
+
+    def sample_digest(self, number: int, i: int) -> bytes:
+        return self.index[-1][1 + number :][:1].tobytes() if self._packed else super().sample_digest(number, i)
+
+    def shed(self) -> None:
+        if self._packed and self._whole:
+            self._data = None
 
     def is_worth_caching(self, index: Index) -> bool:
         return self._packed or len(self.data) >= _LARGE_BYTES or super().is_worth_caching(index)
 
     def data_size(self, index: Index) -> int:
-        return int(index[-1].max(initial=0)) if self._packed else len(self.data)
+        return int(index[-1][:1].sum()) if self._packed else len(self.data)
 
     @property
     def is_ready(self) -> bool:
@@ -59,14 +71,14 @@ class FramedFile(MappedFile):
 
     @property
     def data(self) -> Array:
-        if self._data is None:
+        if (data := self._data) is None:
             with self._lock:
-                if self._data is None:
+                if (data := self._data) is None:
                     data = self._unpacked(None)
                     if len(data) != self.data_size(self.index):
                         raise DataError(f"{self.name} changed while it was being read", "open it again")
                     self._data = data
-        return self._data
+        return data
 
     def _unpacked(self, most: int | None) -> Array:
         """From the mapping, which holds the file as it was opened even if it has since been replaced."""

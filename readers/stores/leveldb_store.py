@@ -132,7 +132,7 @@ class LevelDB(Store):
         except (plyvel.Error, OSError) as error:
             raise DataError(f"cannot read {name}: {_cause(error)}") from error
 
-    def copy_out(self) -> None:
+    def shed(self) -> None:
         """Moves the values to a mapped scratch file, and closes the database, which keeps several files open."""
         with scratch_file(self.name) as file:
             sizes = [file.write(self.value(i)) for i in range(len(self))]

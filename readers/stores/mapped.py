@@ -12,8 +12,9 @@ from blobflow.readers.stores import faults, index_cache
 from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Ids, Picks, Ranges, Store
 from blobflow.readers.stores.index_cache import Index
-from blobflow.readers.stores.mapping import opened
+from blobflow.readers.stores.mapping import opened, scratch_room
 from blobflow.readers.stores.watch import Watch, Watches
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.values import Array, offsets_of
 
 _HEAD_BYTES = 1 << 12
@@ -140,6 +141,10 @@ class Joined(Store):
         self._files = files if len(files) == len(parts) else []
         self._indexes = np.array([(f.starts.ctypes.data, f.sizes.ctypes.data, f.sizes.itemsize) for f in self._files])
         self._bases = np.array([file.data.ctypes.data if file.is_ready else 0 for file in self._files], np.int64)
+        packed = sum(file.data_size(file.index) for file in self._files if not file.is_ready)
+        # If the compressed ones would crowd the scratch folder: how many records each has given since it was unpacked.
+        self._given = np.zeros(len(parts), np.int64) if packed and packed > scratch_room() // 2 else None
+        self._lock = new_lock()
         # Other parts are read one record at a time, and check themselves.
         watches = [part.watch for part in self._files or self._arrays if part.watch]
         self._watches = Watches(watches) if len(watches) == len(parts) else None
@@ -158,11 +163,11 @@ class Joined(Store):
         numbers, touched = np.empty(len(ids), np.int64), np.empty(len(self.parts), np.int64)
         return numbers, touched[: find(ids, self._firsts, numbers, np.zeros(len(self.parts), bool), touched)]
 
-    def _located(self, ids: Ids, numbers: Ids) -> Ranges:
+    def _located(self, ids: Ids, numbers: Ids, bases: Ids) -> Ranges:
         from blobflow.readers.stores.shard_kernels import locate
 
         ranges = Ranges(np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), [self.parts])
-        locate(ids, numbers, self._firsts, self._indexes, self._bases, ranges.addresses, ranges.sizes)
+        locate(ids, numbers, self._firsts, self._indexes, bases, ranges.addresses, ranges.sizes)
         return ranges
 
     def ranges(self, ids: Ids) -> Ranges | Picks:
@@ -173,12 +178,28 @@ class Joined(Store):
         if not self._files:
             return Ranges.of([part.value(i) for part, i in map(self._find, ids.tolist())])
         numbers, touched = self._find_all(ids)
-        for number in touched[self._bases[touched] == 0].tolist():
-            self._bases[number] = self._files[number].data.ctypes.data
-        return self._located(ids, numbers)
+        lacking = touched[self._bases[touched] == 0]
+        unpacked = [self._files[number].data for number in lacking.tolist()]
+        bases = self._bases if self._given is None else self._bases.copy()
+        bases[lacking] = [data.ctypes.data for data in unpacked]
+        ranges = self._located(ids, numbers, bases)
+        if self._given is not None:
+            ranges.owners.append(unpacked)
+            self._shed_finished(self._given, numbers)
+        return ranges
+
+    def _shed_finished(self, given: Ids, numbers: Ids) -> None:
+        """So reading in order needs room for a few shards only, and no order unpacks one twice in an epoch."""
+        with self._lock:
+            given += np.bincount(numbers, minlength=len(given))
+            finished = np.flatnonzero((given >= np.diff(self._firsts)) & (given > 0))
+            given[finished] = 0
+        for number in finished.tolist():
+            if not self._bases[number]:
+                self._files[number].shed()
 
     def size_of(self, ids: Ids) -> Array:
-        return self._located(ids, self._find_all(ids)[0]).sizes if self._files else super().size_of(ids)
+        return self._located(ids, self._find_all(ids)[0], self._bases).sizes if self._files else super().size_of(ids)
 
     def key(self, i: int) -> bytes:
         part, i = self._find(i)
@@ -196,6 +217,13 @@ class Joined(Store):
         part, i = self._find(i)
         return part.source(i)
 
+    def sample_digest(self, number: int, i: int) -> bytes:
+        """That of the nearest record in the part's own sample, which a compressed one knows without unpacking."""
+        part, i = self._find(i)
+        sample = part.sample()
+        number = int(sample.searchsorted(i))
+        return part.sample_digest(min(number, len(sample) - 1), int(sample[: number + 1][-1]))
+
     def check_unchanged(self, ids: Ids | None = None) -> None:
         if self._watches:
             self._watches.check(np.arange(len(self.parts)) if ids is None else self._find_all(ids)[1])
@@ -207,7 +235,7 @@ class Joined(Store):
         numbers = self._find_all(ids)[0]
         if self._files:
             ready = self._bases[numbers] != 0
-            self._located(ids[ready], numbers[ready]).read_ahead()
+            self._located(ids[ready], numbers[ready], self._bases).read_ahead()
         elif self._arrays:
             Ranges.of_rows(self._rows[numbers], ids - self._firsts[numbers]).read_ahead()
 

@@ -6,6 +6,7 @@ import errno
 import gzip
 import mmap
 import os
+import shutil
 import stat
 import tempfile
 import weakref
@@ -92,6 +93,13 @@ def scratch_file(name: str) -> Iterator[IO[bytes]]:
             f"cannot unpack {name} into {tempfile.tempdir or 'a temporary file'}: {error.strerror or error}",
             "set TMPDIR to a folder with room for it",
         ) from error
+
+
+def scratch_room() -> int:
+    try:
+        return shutil.disk_usage(tempfile.gettempdir()).free
+    except OSError:  # `scratch_file` will say why
+        return 0
 
 
 def check_unpacked_size(name: str, packed_bytes: int, size: int) -> None:

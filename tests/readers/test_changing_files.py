@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import lmdb
@@ -17,7 +18,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import Location, faults, framed, index_cache
+from blobflow.readers.stores import Location, faults, framed, index_cache, mapped
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.runtime.cache import cache_path
 from blobflow.runtime.folder import Folder
@@ -260,8 +261,36 @@ def test_an_indexed_gzip_shard_is_unpacked_on_first_use(tmp_path, monkeypatch):
     names, unpacked = [], framed.unpacked
     monkeypatch.setattr(framed, "unpacked", lambda *given: names.append(given[1]) or unpacked(*given))
     store = Location(Folder(tmp_path), "*.gz").open()
-    assert len(store) == 630 and store.record_size() > 16 and not names
+    assert len(store) == 630 and store.record_size() > 16 and store.fingerprint() and not names
     assert store.ranges(np.array([143, 144]))[0] == example(field0=b"aaaa") and names == ["2.tfrecord.gz"]
+
+
+def test_gzip_shards_that_are_read_in_order_need_room_for_a_few(tmp_path, monkeypatch):
+    for i in range(30):
+        saved(tmp_path / f"{i:02}.tfrecord.gz", contents(tmp_path, "tfrecord.gz", texts(70)))
+    monkeypatch.setattr(mapped, "scratch_room", lambda: 20_000)
+    alive, counts, unpacked = [], [], framed.unpacked
+
+    def counting(*given):
+        data, cut = unpacked(*given)
+        alive.append(weakref.ref(data))
+        counts.append(sum(each() is not None for each in alive))
+        return data, cut
+
+    monkeypatch.setattr(framed, "unpacked", counting)
+    monkeypatch.setattr("blobflow.readers.stores.default_threads", lambda: 2)
+    assert read(tmp_path / "*.gz", prefetch=0, epochs=2) == texts(70) * 60
+    assert max(counts) <= 4 and len(counts) <= 3 * 30 + 2  # once for the index, and once an epoch
+    assert sorted(read(tmp_path / "*.gz", shuffle=True)) == sorted(texts(70) * 30)
+
+
+def test_the_fingerprint_of_shards_is_by_content_whether_compressed_or_not(tmp_path):
+    def fingerprint(kind, letter):
+        for i in range(9):
+            saved(tmp_path / f"{i}.{kind}", contents(tmp_path, kind, texts(99, letter if i == 5 else b"a")))
+        return Location(Folder(tmp_path), f"*.{kind}").open().fingerprint()
+
+    assert fingerprint("tfrecord", b"a") == fingerprint("tfrecord.gz", b"a") != fingerprint("tfrecord.gz", b"b")
 
 
 RANK = """

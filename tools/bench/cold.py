@@ -6,6 +6,7 @@ import mmap
 import os
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -107,6 +108,7 @@ def _stream(images: Images, shuffle: object, seconds: float) -> float:
 
 
 def _data_loader(images: Images, workers: int, seconds: float) -> float:
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # workers that wait for a disk need no core
     loader = data_loader(images, workers, "cpu")
     return _epoch(images, lambda: (labels.numpy().copy() for _, labels in loader), seconds)
 
