@@ -1,9 +1,11 @@
 """Read-ahead. It can be dropped at any time, since a file's batches can be loaded again."""
 
+import contextlib
 import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import cast
 
 from blobflow.proto.errors import Closed
@@ -96,7 +98,8 @@ class Prefetcher:
     def _next_job(self, route: Route, batches: int) -> Callable[[], list[Batch | Exception]]:
         first = self._first_unasked
         self._first_unasked += self._order.run_length(first, batches)
-        return partial(self._loader.load, first, self._first_unasked - first, route)
+        load = partial(self._loader.load, first, self._first_unasked - first, route)
+        return lambda: _untangled(load())
 
     def _plan(self, device: Device, stage: BoundStage | None) -> Delivery:
         """Settles how many batches travel together, and how many such transfers are under way."""
@@ -113,6 +116,17 @@ class Prefetcher:
             self._group = max(1, min(self._group, self._prefetch // (self._threads + 1)))
             self._depth = max(1, (self._prefetch + 1) // self._group - 1)
         return kind(device, self._depth)
+
+
+def _untangled(loaded: list[Batch | Exception]) -> list[Batch | Exception]:
+    """An error refers to the frames that collected it. That cycle would keep files and buffers until a collection."""
+    if loaded and isinstance(error := loaded[-1], Exception) and error.__traceback__:
+        frame: FrameType | None = error.__traceback__.tb_frame
+        with contextlib.suppress(RuntimeError):  # at the first that is still running
+            while frame:
+                ended, frame = frame, frame.f_back
+                ended.clear()
+    return loaded
 
 
 def _has_routine(*stages: BoundStage | None) -> bool:

@@ -95,4 +95,9 @@ def raise_named(error: Exception, source: str) -> NoReturn:
         error.args = (f"{source}: {error}",)
     else:
         error.add_note(f"raised for {source}")
-    raise error from error.__cause__
+    context = error.__context__
+    try:
+        raise error from error.__cause__
+    finally:  # a cycle through the error would keep its frames, and so its reader, until a collection
+        error.__context__ = context
+        del error

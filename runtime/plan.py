@@ -211,4 +211,5 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callab
     if errors:
         ended = any(isinstance(error, EndOfData) for error in errors)
         consequences = (Cancelled, EndOfData, Closed) if ended else Cancelled
-        raise min(errors, key=lambda error: (isinstance(error, consequences), not isinstance(error, EndOfData)))
+        errors[:] = [min(errors, key=lambda error: (isinstance(error, consequences), not isinstance(error, EndOfData)))]
+        raise errors.pop()  # left in the list, it would be in a cycle that holds the workspace

@@ -97,7 +97,8 @@ class Work:
         elif parts:
             self._share(attempt, list(parts))
         if failures:
-            raise min(failures, key=lambda bad: bad.row)
+            failures[:] = [min(failures, key=lambda bad: bad.row)]
+            raise failures.pop()  # left in the list, it would be in a cycle with its own frames
 
     def _share(self, job: Job, parts: list[Any]) -> None:
         pool = Pool(default_threads(), "blobflow-samples")

@@ -1,6 +1,7 @@
 """The step of an operator that reads, together with the operators that were staged into its reader."""
 
 import operator
+import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -38,7 +39,8 @@ class StagedRead(Step):
     ) -> None:
         super().__init__(graph, node, inputs, placement)
         assert isinstance(self.op, Reading)
-        self._take, self._stage, self._interpreter = self.op.take, stage, interpreter
+        self._take, self._stage = self.op.take, stage
+        self._interpreter = weakref.proxy(interpreter)  # a cycle would keep the net's files open until a collection
         # Segments for different signatures share a binding, or each would spoil the others' read-ahead.
         chains = [
             (c.field, c.keeps_input, c.outputs, c.dims, c.steps, *(o for o in c.operands if isinstance(o, Operand)))
