@@ -95,6 +95,7 @@ class Pipeline:
 
     def release(self) -> None:
         """Once the workspace is closed: drops all that holds a file or a buffer."""
-        vars(self).update(executor=None, graph=None, specs=[], takers=[], sources=dict.fromkeys(self.sources))
+        vars(self).update(executor=None, graph=None, takers=[], sources=dict.fromkeys(self.sources))
         for reader in self.readers.values():
+            reader.origin = ()  # the handles that it was made from
             reader.release()

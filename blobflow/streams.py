@@ -110,6 +110,8 @@ class Stream:
             if len(self._all_files("indices or weights")) > 1:
                 raise NetError(f"indices= and weights= go to one reader, but the net has {len(self._files)}")
             next(iter(self._files.values())).select(indices, weights)
+        known = (reader.store.classes or reader.format.classes for reader in self._files.values())
+        self._classes = next(filter(None, known), ())
         self._texts = [name for name in prepared.texts if name in blobs]
         self._convert = converter(output, all(reader.options.batch_size for reader in pipeline.readers.values()))
         # The next loop starts where the readers are, unless an earlier user of the workspace has used them up.
@@ -198,8 +200,7 @@ class Stream:
     @property
     def classes(self) -> list[str]:
         """The name of each label, for a folder of images, or an object or database that has them. Else it is empty."""
-        known = (reader.store.classes or reader.format.classes for reader in self._files.values())
-        return list(next(filter(None, known), ()))
+        return list(self._classes)
 
     @property
     def specs(self) -> dict[str, Spec]:

@@ -1,7 +1,11 @@
 """What a forked child must put right: it has none of its parent's threads, and so nobody to finish their work."""
 
 import os
+import sys
 import threading
+from abc import ABCMeta
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -26,8 +30,17 @@ def tell_of_forks(inherited: Inherited) -> None:
     _inherited.add(inherited)
 
 
+def _property_locks() -> Iterator[Any]:
+    """Up to Python 3.11, all objects of a class share one lock for each cached_property."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("blobflow.") and module]
+    for kind in {kind for module in modules for kind in vars(module).values() if type(kind) in (type, ABCMeta)}:
+        yield from (
+            held.lock for held in vars(kind).values() if type(held) is cached_property and hasattr(held, "lock")
+        )
+
+
 def _in_child() -> None:
-    for lock in list(_locks):
+    for lock in [*_locks, *_property_locks()]:
         if not lock._is_owned():
             lock._at_fork_reinit()
     for inherited in list(_inherited):

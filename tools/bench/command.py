@@ -42,12 +42,15 @@ BENCHMARKS = {
     "growth": "footprint",
     "cold": "cold",
     "scale": "scale",
+    "soak": "soak",
 }
+_ONLY_BY_NAME = ("soak",)
 
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(BENCHMARKS), case_sensitive=False), metavar="[NAME]...")
 @click.option("--seconds", type=click.FloatRange(0), default=3.0, show_default=True, help="For each measurement.")
+@click.option("--minutes", type=click.FloatRange(0), default=30.0, show_default=True, help="For soak.")
 @click.option(
     "--scale", type=click.FloatRange(0, min_open=True), default=1.0, help="Multiplies the size of the data sets."
 )
@@ -75,6 +78,7 @@ BENCHMARKS = {
 def bench(
     names: Sequence[str],
     seconds: float,
+    minutes: float,
     scale: float,
     folder: str | None,
     caffe2_python: str | None,
@@ -83,7 +87,7 @@ def bench(
     paddle_models: Path | None,
     as_json: bool,
 ) -> None:
-    """Measure blobflow beside the peers that are installed. By default, every benchmark is run."""
+    """Measure blobflow beside the peers that are installed. By default, every benchmark but soak is run."""
     from blobflow.tools.bench.harness import Settings
 
     with tempfile.TemporaryDirectory(prefix="blobflow-bench-", dir=folder) as data:
@@ -95,9 +99,10 @@ def bench(
             cases and cases.absolute(),
             paddle_python,
             paddle_models and paddle_models.absolute(),
+            minutes=minutes,
         )
         os.environ["BLOBFLOW_CACHE"] = str(settings.folder / "cache")  # the indexes go when the data does
-        for name in names or BENCHMARKS:
+        for name in names or [name for name in BENCHMARKS if name not in _ONLY_BY_NAME]:
             for figure in _figures(name, settings):
                 say(json.dumps(dataclasses.asdict(figure)) if as_json else _line(figure))
 
