@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -31,10 +32,10 @@ def hardware_for(gpu: Device) -> "Hardware | None":
         if gpu not in _found:
             _found[gpu] = None
             with contextlib.suppress(ImportError, RuntimeError):
-                from blobflow.operators.images import hardware_kernels
+                if isinstance(gpu, Gpu) and gpu.xp is sys.modules.get("cupy"):
+                    from blobflow.operators.images.hardware_kernels import Hardware
 
-                if isinstance(gpu, Gpu) and gpu.xp is hardware_kernels.cupy:
-                    _found[gpu] = hardware_kernels.Hardware(gpu)
+                    _found[gpu] = Hardware(gpu)
         return _found[gpu]
 
 

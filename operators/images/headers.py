@@ -79,7 +79,7 @@ def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def _jpeg(data: bytes) -> tuple[Any, ...]:
-    frame, orientation, rgb, tables = 0, None, False, []
+    frame, orientation, rgb, tables = 0, None, False, list[bytes]()
     for marker, start, end in jpeg_segments(data):
         if marker in _FRAMES:
             frame = frame or start
