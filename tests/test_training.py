@@ -1,6 +1,5 @@
 """Parameters, optimizers, fine-tuning, and models out of trained nets."""
 
-import re
 import runpy
 
 import numpy as np
@@ -299,14 +298,3 @@ def test_the_digits_examples(blobflow, capsys):
     assert status == 0 and "accuracy" in out
     assert accuracy("predict.py") >= 0.97
     assert accuracy("fine_tune.py") >= 0.95
-
-
-def test_the_manuals_examples_run(blobflow, tmp_path):
-    runpy.run_path(str(ROOT / "examples/digits/make_databases.py"))
-    names = {}
-    for language, code in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL):
-        if language == "python":
-            exec(code, names)
-        elif code.startswith("blobflow run"):
-            assert blobflow(*code.split()[1:])[0] == 0
-    assert (tmp_path / "job/checkpoint.minidb").exists() and names["model"].outputs

@@ -1,39 +1,24 @@
 """Users' operators, registered in a program or by an entry point, and the manual page that shows how."""
 
 import os
-import re
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime import registry
-from support import databases
+from support import manual
+from support.command import ROOT
+from support.manual import own_registry  # noqa: F401
 from support.nets import host
 
-ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.usefixtures("own_registry")
 
 
 def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "building.md").read_text(), re.DOTALL)
-
-
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_operators", dict(registry._operators))
-
-
-def test_the_manuals_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    databases.write(tmp_path / "train.lmdb", [databases.record(i, (3, 32, 32)) for i in range(16)])
-    names = {"__name__": __name__}
-    for example in examples("python"):
-        exec(example, names)
-    assert "Center" in dir(bf.ops)
+    return manual.examples("docs/building.md", language)
 
 
 def test_the_manuals_operator_works_like_any_other(device):
