@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from blobflow.columns import batch_column, check_names, column_of, describe_value, record_value, row_count
 from blobflow.proto import VarDef
-from blobflow.proto.errors import Closed, DataError, NetError
+from blobflow.proto.errors import Closed, DataError, NetError, Unsupported
 from blobflow.proto.files import PathLike
 from blobflow.proto.tensors import MAX_RANK, STRING
 from blobflow.proto.written_pb2 import RecordNotes
@@ -25,6 +24,7 @@ from blobflow.readers.stores.lmdb_store import new_lmdb
 from blobflow.readers.stores.minidb import new_minidb
 from blobflow.readers.stores.objects import flattened
 from blobflow.runtime.declarations import declared_spec
+from blobflow.runtime.forks import new_lock, tell_of_forks
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList
 from blobflow.sources import Asked, declaration_of
@@ -71,7 +71,8 @@ class Writer:
         self.fields: Fields = ()
         self._waiting, self._encoded = WaitingRecords(()), 0
         self._last: list[tuple[bytes, bytes]] = []  # held back, since the last record will hold the count
-        self._lock = threading.RLock()
+        self._lock, self._inherited = new_lock(), False
+        tell_of_forks(self)
         self._closed = self._complete = self._failed = False
         self._draft = contextlib.ExitStack()
         self._put = self._draft.enter_context(
@@ -159,7 +160,15 @@ class Writer:
         elif not self._closed or self._failed:
             self.close()
 
+    def after_fork(self) -> None:
+        self._inherited = True
+
     def _check_open(self) -> None:
+        if self._inherited:
+            raise Unsupported(
+                f"the writer of {self.path} was made before this process was forked, and only the parent can use it",
+                "send the records to the parent, or let each process write a shard of its own",
+            )
         if self._closed:
             raise Closed(
                 f"the writer of {self.path} {'has failed, and wrote nothing' if self._failed else 'is closed'}"

@@ -59,6 +59,7 @@ class ControlFlow(Caffe2Operator, Scoped):
     outputs = (Port("results", kinds=(), optional=True, variadic=True),)
     gradient = refuses("gradients through nested nets are not implemented")
     cost = uncounted
+    reads_what_it_writes = False
 
     def nets(self) -> Sequence[NetDef | None]:
         raise NotImplementedError
@@ -77,6 +78,11 @@ class ControlFlow(Caffe2Operator, Scoped):
     def loops_deep(self) -> int:
         inner = [node.op for graph in self._graphs for node in graph.nodes if isinstance(node.op, ControlFlow)]
         return max((op.loops_deep for op in inner), default=0) + isinstance(self, While)
+
+    @cached_property
+    def _has_effects(self) -> bool:
+        ops = [node.op for graph in self._graphs for node in graph.nodes]
+        return any(op._has_effects if isinstance(op, ControlFlow) else not op.pure for op in ops)
 
     def check(self) -> None:
         raise_all([error for graph in self._graphs for _, error in graph.errors])
@@ -97,7 +103,7 @@ class ControlFlow(Caffe2Operator, Scoped):
         return {name for graph in self._graphs for name, value in graph.inputs.items() if graph.gives_batches(value)}
 
     def run(self, context: Context, blobs: Blobs, condition: Value, *others: Value) -> None:
-        context.share(self, blobs)
+        context.share(self, blobs, self._has_effects)
         self.run_nets(context, condition)
         context.read_back(blobs, [*self.site.outputs, *blobs, *self.writes(tuple)])
 

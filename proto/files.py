@@ -30,7 +30,7 @@ def read_message(path: PathLike) -> bytes:
 def write_whole(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete, so a failure leaves the earlier one."""
     target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{os.urandom(8).hex()}.partial")
+    draft, owner = target.with_name(f".{os.urandom(8).hex()}.partial"), os.getpid()
     try:
         if target.is_char_device() or target.is_fifo():  # renaming would replace /dev/null itself
             with open(target, "wb") as file:
@@ -39,12 +39,17 @@ def write_whole(path: PathLike) -> Iterator[BinaryIO]:
         with open(draft, "xb", _BUFFER_BYTES) as file:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copymode(target, draft)
-            yield file
+            try:
+                yield file
+            finally:
+                if os.getpid() != owner:  # a forked child must not write its copy of the buffer
+                    file.raw.close()
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)
     except OSError as error:
         raise DataError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        if os.getpid() == owner:
+            with contextlib.suppress(OSError):
+                draft.unlink()

@@ -60,12 +60,16 @@ class Context:
     def is_settled(self) -> bool:
         return self.settled and not self.undo
 
-    def share(self, op: Operator, reached: Blobs) -> None:
-        """Puts what this run has computed in the workspace now, for nested nets and other threads to see."""
+    def share(self, op: Operator, reached: Blobs, has_effects: bool) -> None:
+        """Puts what this run has computed in the workspace now, for nested nets and other threads to see.
+
+        Its records can still go back, unless the net has state or the nested ones have other effects than on blobs.
+        """
         executor, env, found = self.frame
         start, self.stored = self.stored, executor.stored_before[op.site.key]
         executor.commit(env, found, self.blobs, reached, slice(start, self.stored))
-        self.settle()
+        if has_effects or executor.graph.carries_state:
+            self.settle()
 
     def read_back(self, reached: Blobs, names: Iterable[str]) -> None:
         """Takes up what nested nets have left in the workspace."""

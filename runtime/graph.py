@@ -202,6 +202,19 @@ class Graph:
             for node in self.readers[self.inputs[name]]
         )
 
+    @functools.cached_property
+    def carries_state(self) -> bool:
+        """Whether a run computes from any blob that it also writes, so that repeating half of one would show."""
+        return any(
+            value in node.inputs[: len(node.input_ports)]
+            or not isinstance(node.op, Scoped)
+            or node.op.reads_what_it_writes
+            or name in node.op.reads()
+            for name, value in self.inputs.items()
+            if name in self.written
+            for node in self.readers[value]
+        )
+
     def located(self, error: Error, node: Node, inputs: Sequence[Spec | None] = ()) -> Error:
         """Adds to an error the operator that it is about, and that operator's inputs."""
         error.while_taking = node.op.takes_batches

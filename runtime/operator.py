@@ -265,6 +265,7 @@ class Scoped(Operator):
     pure = False
     contextual = True
     host_only = True
+    reads_what_it_writes = True  # besides its `reads`
 
     def reads(self) -> Sequence[str]:
         return ()

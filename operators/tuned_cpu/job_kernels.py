@@ -28,6 +28,7 @@ from blobflow.operators.tuned_cpu.vector_kernels import (
     put_int,
     stack_space,
 )
+from blobflow.runtime.interrupts import start_thread
 from blobflow.runtime.jit import inlined, jit, native
 from blobflow.runtime.tuning import Form, Kernel
 from blobflow.runtime.values import Array
@@ -163,7 +164,7 @@ class Team:
         # Compiled here, since a fork while another thread holds Numba's lock would leave the child stuck.
         _help.compile((_INT, _INT))  # type: ignore[attr-defined]
         with contextlib.suppress(RuntimeError):  # no more threads: the others take its share
-            threading.Thread(target=self._serve, args=(thread,), name="blobflow-compute", daemon=True).start()
+            start_thread(functools.partial(self._serve, thread), "blobflow-compute")
 
     def _serve(self, thread: int) -> None:
         alarm = threading.Lock()

@@ -16,7 +16,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def draft_folder(path: Path) -> Iterator[tuple[Path, Path]]:
     """An empty folder beside `path`, and where `path` really leads. What is left of the draft is removed."""
     target = Path(os.path.realpath(path))
-    draft = target.parent / f".{os.urandom(8).hex()}.partial"
+    draft, owner = target.parent / f".{os.urandom(8).hex()}.partial", os.getpid()
     try:
         if target.exists() and not target.is_dir():
             raise DataError(f"cannot write {path}: it is a file, and this type of database is a folder")
@@ -25,7 +25,8 @@ def draft_folder(path: Path) -> Iterator[tuple[Path, Path]]:
     except OSError as error:
         raise DataError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        if os.getpid() == owner:  # a forked child leaves its parent's draft alone
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def swap_in(draft: Path, target: Path) -> None:

@@ -188,7 +188,7 @@ def test_in_a_data_loaders_workers(tmp_path):
 
 
 CHILD_EXITS = """
-import glob, gzip, os, sys, plyvel
+import glob, gzip, os, sys, numpy as np, plyvel
 import blobflow as bf
 from support.data_sets import example
 from support.databases import record
@@ -200,10 +200,20 @@ with plyvel.DB("db", create_if_missing=True) as db, gzip.open("a.tfrecord.gz", "
 streams = [bf.stream(path, batch_size=1, prefetch=1) for path in ("db", "a.tfrecord.gz")]
 loops = [iter(stream) for stream in streams]
 print([next(loop)["field1"].item() for loop in loops], flush=True)
-files = glob.glob("**", recursive=True)
+writers = [bf.Writer(path) for path in ("new.lmdb", "new.minidb")]
+for writer in writers:
+    writer.add_batch({"field1": np.arange(50)})
+files = glob.glob("**", recursive=True, include_hidden=True)
 if not os.fork():
-    sys.exit(len([*loops[0], *loops[1]]))
-print(os.waitstatus_to_exitcode(os.wait()[1]), files == glob.glob("**", recursive=True))
+    try:
+        writers[1].add({"field1": 7})
+    except bf.Error as error:
+        assert "only the parent" in str(error)
+        sys.exit(len([*loops[0], *loops[1]]))
+print(os.waitstatus_to_exitcode(os.wait()[1]), files == glob.glob("**", recursive=True, include_hidden=True))
+for writer in writers:
+    writer.close()
+    loops.append(bf.stream(writer.path, batch_size=1))
 print([sum(batch["field1"].item() for batch in loop) for loop in loops])
 """
 
@@ -211,5 +221,5 @@ print([sum(batch["field1"].item() for batch in loop) for loop in loops])
 def test_a_childs_exit_leaves_the_parents_temporary_files(tmp_path):
     pytest.importorskip("plyvel")
     with started(CHILD_EXITS, tmp_path, TMPDIR=str(tmp_path), PYTHONWARNINGS="ignore::DeprecationWarning") as process:
-        assert process.communicate(timeout=200) == ("[0, 0]\n196 True\n[4851, 4851]\n", "")
-    assert sorted(os.listdir(tmp_path)) == ["a.tfrecord.gz", "db"]
+        assert process.communicate(timeout=200) == ("[0, 0]\n196 True\n[4851, 4851, 1225, 1225]\n", "")
+    assert sorted(os.listdir(tmp_path)) == ["a.tfrecord.gz", "db", "new.lmdb", "new.minidb"]

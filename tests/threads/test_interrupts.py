@@ -120,6 +120,16 @@ def test_a_record_is_passed_on_or_given_back():
         assert [ws.queue("to").get(0)[0] for _ in range(999)] == list(range(999)) and not ws.queue("to").waiting
 
 
+def test_a_branch_does_not_keep_a_batch_from_going_back(tmp_path):
+    branch = op("If", "yes", "", then_net=net(op("Add", "label label", "twice")))
+    step = reading(write(tmp_path / "db", 999), branch, outputs="label twice", batch_size=1)
+    loop = iter(bf.stream(step, feeds={"yes": True}))
+    batches = [next(loop) for _ in range(3)]
+    at_every_place(lambda: batches.append(loop.__next__()))
+    batches += loop
+    assert labels(batches) == list(range(999)) and all(batch["twice"] == 2 * batch["label"] for batch in batches)
+
+
 def test_state_and_position_move_together(tmp_path):
     counting = op("Add", "a label", "a"), op("Sub", "b label", "b"), op("CountUp", "counter", "runs")
     step = reading(write(tmp_path / "db", 500), *counting, batch_size=0)
