@@ -24,7 +24,8 @@ _REFUSED = ("device", "output", "workspace", "epochs", "last_batch", "cache", "s
 _ONE_PASS = {"shard": None, "epochs": 1, "last_batch": "partial", "cache": 0}
 _SAMPLED_ROWS = 8
 _BATCH_BYTES = 8 << 20  # enough to spread what a batch costs in Python, Arrow and Ray
-_LEAST_BATCHES = 64  # so that a small data set can still be spread over many workers
+_BATCHES_PER_CPU = 4  # of a small data set. More would spread it no better, and each task costs Ray milliseconds
+_ASSUMED_CPUS = 16
 
 
 class Datasource(ray.data.Datasource):  # type: ignore[misc]
@@ -44,7 +45,7 @@ class Datasource(ray.data.Datasource):  # type: ignore[misc]
         else:
             source = dict(source) if isinstance(source, NpzFile) else source  # an open file cannot be pickled
             with _opened(source, {**keywords, "batch_size": 1}) as rows:
-                fitting = min(_BATCH_BYTES // _mean_bytes(rows, _SAMPLED_ROWS), len(rows) // _LEAST_BATCHES)
+                fitting = min(_BATCH_BYTES // _mean_bytes(rows, _SAMPLED_ROWS), len(rows) // _least_batches())
                 keywords["batch_size"] = keywords.get("batch_size") or max(1, fitting)
                 self._rows = None if keywords.get("on_error") == "skip" else len(rows)
         self._source, self._keywords = source, keywords
@@ -93,6 +94,11 @@ class Datasource(ray.data.Datasource):  # type: ignore[misc]
 
 def _opened(source: Any, keywords: Mapping[str, Any]) -> Stream:
     return stream(source, "cpu", **{**keywords, "prefetch": 0})
+
+
+def _least_batches() -> int:
+    cpus = ray.cluster_resources().get("CPU") if ray.is_initialized() else None
+    return _BATCHES_PER_CPU * max(1, int(cpus or _ASSUMED_CPUS))  # a cluster may also start with none, and grow
 
 
 def _mean_bytes(opened: Stream, batches: int) -> int:
