@@ -37,6 +37,7 @@ BENCHMARKS = {
     "n5": "gpu_nets",
     "n6": "gpu_nets",
     "n7": "training",
+    "ray": "ray_data",
     "startup": "footprint",
     "memory": "footprint",
     "growth": "footprint",
