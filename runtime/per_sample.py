@@ -27,7 +27,6 @@ class PerSample(Operator):
     contextual = True
     allocates = True
     needs_rows: ClassVar[Literal["", "always", "if known"]] = "if known"
-    mixed: ClassVar[bool] = False  # on a GPU it takes host inputs and gives device outputs
     takes_deferred: ClassVar[bool] = False  # as its first input
     decodes: ClassVar[bool] = False  # slow and pure: a reader's cache keeps its result in the place of its input
     slow: ClassVar[bool] = False  # beside it the cost of a call is nothing, so it gets one batch at a time

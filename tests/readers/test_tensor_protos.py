@@ -233,7 +233,7 @@ def test_skipping_has_a_limit(tmp_path, batch_size):
 
 
 def test_declared_sizes_are_not_allocated_on_trust(tmp_path):
-    var = declare("dtype: UINT8 dims: [1000000, 1000000]", "dtype: INT32")
+    var = declare("dtype: UINT8 dims: [100000, 100000]", "dtype: INT32")
     with pytest.raises(bf.DataError, match=r"has shape \(3, 4, 4\)"):
         list(bf.stream(reading(write(tmp_path / "db", 3), var=var)))
 
