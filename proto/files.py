@@ -43,7 +43,7 @@ def write_whole(path: PathLike) -> Iterator[BinaryIO]:
                 yield file
             finally:
                 if os.getpid() != owner:  # a forked child must not write its copy of the buffer
-                    file.raw.close()
+                    file.raw.close()  # type: ignore[attr-defined]
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, target)

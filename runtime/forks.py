@@ -3,9 +3,11 @@
 import os
 import sys
 import threading
+import time
 from abc import ABCMeta
 from collections.abc import Iterator
 from functools import cached_property
+from types import FrameType
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -15,6 +17,11 @@ class Inherited(Protocol):
         """Runs in the child, before it has other threads."""
 
 
+_IMPORT_SECONDS = 30
+
+_libraries_locks: list[Any] = []
+_held: list[Any] = []  # of those, during a fork
+_forking = threading.RLock()
 _locks: WeakSet[Any] = WeakSet()
 _inherited: WeakSet[Inherited] = WeakSet()
 
@@ -30,6 +37,46 @@ def tell_of_forks(inherited: Inherited) -> None:
     _inherited.add(inherited)
 
 
+def hold_over_forks(*locks: Any) -> None:
+    """For a library's locks, whose holders leave things half done: a fork waits for them, in this order."""
+    _libraries_locks.extend(locks)
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    """Whether blobflow is loading something on first use. A child would wait for that module for ever."""
+    importing = False
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if importing and module.startswith("blobflow."):
+            return True
+        importing, frame = importing or frame.f_code.co_name == "_find_and_load", frame.f_back
+    return False
+
+
+def _before() -> None:
+    _forking.acquire()
+    me, deadline = threading.get_ident(), time.monotonic() + _IMPORT_SECONDS
+    while True:
+        for lock in list(_libraries_locks):
+            lock.acquire()
+            _held.append(lock)
+        others = [frame for thread, frame in sys._current_frames().items() if thread != me]
+        if not any(map(_is_importing, others)) or time.monotonic() > deadline:
+            return
+        _release()  # the import may need them
+        time.sleep(0.01)
+
+
+def _release() -> None:
+    while _held:
+        _held.pop().release()
+
+
+def _after() -> None:
+    _release()
+    _forking.release()
+
+
 def _property_locks() -> Iterator[Any]:
     """Up to Python 3.11, all objects of a class share one lock for each cached_property."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("blobflow.") and module]
@@ -40,6 +87,7 @@ def _property_locks() -> Iterator[Any]:
 
 
 def _in_child() -> None:
+    _after()
     for lock in [*_locks, *_property_locks()]:
         if not lock._is_owned():
             lock._at_fork_reinit()
@@ -47,4 +95,4 @@ def _in_child() -> None:
         inherited.after_fork()
 
 
-os.register_at_fork(after_in_child=_in_child)
+os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_in_child)

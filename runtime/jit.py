@@ -13,15 +13,15 @@ import numba
 from llvmlite.binding import ffi
 from numba.core.compiler_lock import global_compiler_lock
 
+from blobflow.runtime.forks import hold_over_forks
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Without Numba's reference counting (`_nrt`), passing an array to a helper costs no atomic operations.
 # In return a kernel cannot allocate: its caller passes in every array.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
-# A fork waits until no other thread compiles or loads a kernel. The child could never take that thread's locks.
-for _lock in (ffi.lib._lock._lock, global_compiler_lock._lock):  # the last is taken first
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+hold_over_forks(global_compiler_lock._lock, ffi.lib._lock._lock)  # held while a kernel is compiled or loaded
 
 
 def jit(function: F) -> F:

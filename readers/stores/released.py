@@ -4,7 +4,7 @@ import contextlib
 from typing import NoReturn
 
 from blobflow.proto.errors import Closed, DataError
-from blobflow.readers.stores.base import Store
+from blobflow.readers.stores.base import Ids, Store
 
 
 class Released(Store):
@@ -21,9 +21,15 @@ class Released(Store):
         return self._count
 
     def fingerprint(self) -> str:
-        return self._fingerprint or self._refuse()
+        if self._fingerprint is None:
+            raise self._closed()
+        return self._fingerprint
 
-    def _refuse(self, *arguments: object) -> NoReturn:
-        raise Closed(f"{self.name} is closed")
+    def ranges(self, ids: Ids) -> NoReturn:
+        raise self._closed()
 
-    ranges = key = _refuse
+    def key(self, i: int) -> NoReturn:
+        raise self._closed()
+
+    def _closed(self) -> Closed:
+        return Closed(f"{self.name} is closed")

@@ -1,9 +1,11 @@
 """What was made before a fork works in the child, or says why not. The parent never notices."""
 
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import traceback
 
@@ -120,6 +122,23 @@ def test_while_another_thread_compiles():
     threading.Thread(target=hold).start()
     holding.wait()
     in_child(lambda: np.testing.assert_equal(blobflow.runtime.jit.inlined(lambda x: x + 1)(1), 2))
+
+
+def test_while_a_worker_imports(tmp_path, monkeypatch):
+    (tmp_path / "slow_to_import.py").write_text("import time\ntime.sleep(0.3)\nONE = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def mapped(sample, rng):
+        on_worker = threading.current_thread().name == "blobflow-reader"
+        return {"label": sample["label"] * (importlib.import_module("slow_to_import").ONE if on_worker else 1)}
+
+    loop = iter(bf.stream({"label": np.arange(9)}, map=mapped))
+    consumer = threading.Thread(target=list, args=[loop])
+    consumer.start()
+    while "slow_to_import" not in sys.modules:
+        consumer.join(0.001)
+    in_child(lambda: np.testing.assert_equal(importlib.import_module("slow_to_import").ONE, 1))
+    consumer.join()
 
 
 @pytest.mark.parametrize("opened", ON_QUEUES)
