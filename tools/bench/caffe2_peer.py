@@ -1,4 +1,4 @@
-"""Caffe2's side of the benchmarks, as a script for its own Python 3.9. It prints one number."""
+"""Caffe2's side of the benchmarks, as a script for its own Python 3.9. It prints a number for each."""
 
 import os
 import statistics
@@ -94,8 +94,39 @@ def net(path: str, way: str, threads: int, seconds: float) -> float:
     return 1000 * median_seconds(partial(workspace.C.run_net, model.name, 1, False), seconds)
 
 
+def operator(path: str, seconds: str, fetched: str = "") -> object:
+    """The processor's seconds for a run, or why there are none."""
+    case = dict(np.load(path))
+    model = caffe2_pb2.NetDef.FromString(case["net"].tobytes())
+    model.name = "timed"
+    workspace.ResetWorkspace()
+    for key in (key for key in case if key.startswith("in/")):
+        workspace.FeedBlob(key[3:], case[key])
+    if model.op[0].type == "CreateDB":  # at every run, it would rewind
+        workspace.RunOperatorOnce(model.op.pop(0))
+    try:
+        workspace.C.create_net(model.SerializeToString(), True)
+        workspace.C.run_net("timed", 1, False)
+    except RuntimeError:
+        return "lacking"
+    for key, want in ((key, want) for key, want in case.items() if key.startswith("out/")):
+        if not np.allclose(workspace.FetchBlob(key[4:]), want, 1e-3, 1e-3 * np.abs(want).max()):
+            return "wrong"
+    start, calls = time.process_time(), 0
+    while not calls or time.process_time() - start < float(seconds):
+        for _ in range(1 + calls // 4):  # the clock is slower than a small net
+            workspace.C.run_net("timed", 1, False)
+            calls += 1
+            if fetched:
+                workspace.C.fetch_blob(fetched)
+    return (time.process_time() - start) / calls
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "net":
+    if sys.argv[1] == "operators":
+        for line in sys.stdin:
+            print(operator(sys.argv[2], *line.split()), flush=True)
+    elif sys.argv[1] == "net":
         print(net(sys.argv[2], sys.argv[3], int(sys.argv[4]), float(sys.argv[5])), flush=True)
     else:
         print(queue(*map(int, sys.argv[2:5]), float(sys.argv[5])), flush=True)  # type: ignore[call-arg]

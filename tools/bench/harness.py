@@ -1,11 +1,12 @@
 """What a benchmark is made of."""
 
+import contextlib
 import importlib.util
 import multiprocessing
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,6 +88,31 @@ def rate(work: Callable[[], int], seconds: float) -> float:
             done += work()
         rates.append(done / (time.perf_counter() - start))
     return statistics.median(rates)
+
+
+def cpu_seconds(work: Callable[[], object], seconds: float) -> float:
+    """The processor's time for one call, over all threads: the median of several rounds, once it is warm."""
+    for _ in range(3):  # what is compiled only for shapes that come again
+        start = time.process_time()
+        work()
+    calls, times = int(seconds / ROUNDS / (time.process_time() - start + 1e-6)), []
+    for _ in range(ROUNDS if calls else 3):
+        start = time.process_time()
+        for _ in range(calls or 1):
+            work()
+        times.append((time.process_time() - start) / (calls or 1))
+    return statistics.median(times)
+
+
+def beside(target: str, what: str, seconds: float, peers: Mapping[str, Callable[[], float]], units: int = 1) -> Figure:
+    """A time in microseconds for each of `units`, with the fastest peer's on the same line."""
+    times = {}
+    for name, peer in peers.items():
+        with contextlib.suppress(Skip):
+            times[name] = peer()
+    best = min(times, key=times.__getitem__, default=None)
+    goal = f"{best} {1e6 * times[best] / units:,.2f}: {times[best] / seconds:.2f}x" if best else "no peer ran"
+    return Figure(target, what, 1e6 * seconds / units, "us", goal)
 
 
 def best_of(target: str, name: str, unit: str, trials: Sequence[tuple[str, Callable[[], float]]]) -> Figure:

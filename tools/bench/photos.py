@@ -29,11 +29,11 @@ class Photos:
     def in_folder(cls, folder: Path, count: float) -> "Photos":
         photos = cls(folder / f"{int(count)}-photos", max(len(TINTS), int(count)))
         if not photos.path.exists():
-            scene = _scene()
+            whole = scene()
             for label in range(len(TINTS)):
                 (photos.path / str(label)).mkdir(parents=True)
             with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda i: photos._write(scene, i), range(photos.count)))
+                list(pool.map(lambda i: photos._write(whole, i), range(photos.count)))
         return photos
 
     def files(self) -> list[tuple[str, int]]:
@@ -64,10 +64,10 @@ class Photos:
                     raise WrongResult(f"an image of class {label} has the wrong pixels")
 
 
-def _scene(side: int = 1024) -> Array:
+def scene(side: int = 1024) -> Array:
     """Brightness with detail at every scale, as photographs have, and a sensor's noise."""
     rng = np.random.default_rng(0)
     frequency = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side))
     light = np.fft.irfft2(np.fft.rfft2(rng.standard_normal((side, side))) / (frequency + 0.01) ** 1.5)
-    scene: Array = (128 + 32 * light[..., None] / light.std() + rng.normal(0, 7, (side, side, 3))).astype(np.int16)
-    return scene
+    pixels: Array = (128 + 32 * light[..., None] / light.std() + rng.normal(0, 7, (side, side, 3))).astype(np.int16)
+    return pixels

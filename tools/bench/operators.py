@@ -1,0 +1,140 @@
+"""Every family of operators and its gradients through `Workspace.run`, beside the faster of Caffe2 and PyTorch.
+
+Each contender has one thread, and the figures are the processor's time.
+"""
+
+import contextlib
+import math
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import blobflow as bf
+from blobflow.runtime.arguments import encode_argument
+from blobflow.runtime.values import Array
+from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, beside, cpu_seconds, isolated, require
+from blobflow.tools.bench.operator_cases import SIZES, Case, cases
+
+_SHARE = 1 / 100  # of the settings' seconds, for each of the many measurements
+_RANDOM = ("Dropout", "GaussianFill", "UniformFill")
+
+
+def operators(settings: Settings) -> Iterator[Figure]:
+    for size in SIZES:
+        yield from isolated(_figures, size, settings)
+
+
+def _figures(size: str, settings: Settings) -> list[Figure]:
+    return list(measure(size, settings))
+
+
+def measure(size: str, settings: Settings, wanted: Callable[[str], Any] = bool) -> Iterator[Figure]:
+    from threadpoolctl import threadpool_limits
+
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    seconds, pool = settings.seconds * _SHARE, np.random.default_rng(0).standard_normal(5 << 20, np.float32)
+    with threadpool_limits(1), caffe2_timer(settings) as caffe2:
+        for case in (case for case in cases(SIZES[size]) if wanted(case.name)):
+            inputs = [x if isinstance(x, np.ndarray) else _drawn(pool[997 * i :], x) for i, x in enumerate(case.inputs)]
+            for what, net, feeds, results in _nets(case, inputs, pool):
+                fetched = next(iter(results)) if case.fetched else ""
+                checked = {} if case.name in _RANDOM else results
+                peers = {
+                    "Caffe2": partial(caffe2, net, feeds, checked, fetched, seconds),
+                    "PyTorch": partial(_torch, case, inputs, feeds.get("dy"), checked, seconds),
+                }
+                yield beside("op", f"{what}, {size}", _ours(net, feeds, fetched, seconds), peers)
+
+
+def _drawn(pool: Array, shape: tuple[int, ...]) -> Array:
+    return pool[: math.prod(shape)].reshape(shape)
+
+
+def _nets(case: Case, inputs: list[Array], pool: Array) -> Iterator[tuple[str, bf.NetDef, Any, Any]]:
+    """The operator and then its gradient, each with the blobs that it reads and those that it must give."""
+    feeds, outputs = {f"x{i}": x for i, x in enumerate(inputs)}, case.outputs.split()
+    arguments = [encode_argument(name, value) for name, value in case.arguments.items()]
+    net = bf.NetDef(op=[bf.OpDef(type=case.name.split()[0], input=feeds, output=outputs, arg=arguments)])
+    blobs = feeds | _run(net, feeds, outputs)
+    yield case.name, net, feeds, {name: blobs[name] for name in (["y"] if "y" in outputs else outputs)}
+    if case.learns:
+        whole = bf.NetDef(op=[*net.op, bf.OpDef(type="SumElements", input=["y"], output=["loss"])])
+        gradients = bf.add_gradients(whole, "loss", list(feeds)[: case.learns]).values()
+        start = [op.type for op in whole.op].index("SumElementsGradient") + 1
+        forward, backward = bf.NetDef(op=whole.op[: start - 3]), bf.NetDef(op=whole.op[start:])
+        blobs |= _run(forward, feeds, [name for op in forward.op for name in op.output])
+        for op in backward.op:
+            op.input[:] = ["dy" if name in whole.op[start - 1].output else name for name in op.input]
+        blobs["dy"] = _drawn(pool[5:], blobs["y"].shape)
+        read = {name: blobs[name] for op in backward.op for name in op.input if name in blobs}
+        names = [name if isinstance(name, str) else name[1] for name in gradients]
+        yield f"{case.name}: gradient", backward, read, _run(backward, read, names)
+
+
+@contextlib.contextmanager
+def _fed(feeds: dict[str, Array]) -> Iterator[bf.Workspace]:
+    with bf.Workspace() as workspace:
+        for name, value in feeds.items():
+            workspace.feed(name, value)
+        yield workspace
+
+
+def _run(net: bf.NetDef, feeds: dict[str, Array], names: list[str]) -> dict[str, Array]:
+    with _fed(feeds) as workspace:
+        return workspace.run(net, fetch=names) or {}
+
+
+def _ours(net: bf.NetDef, feeds: dict[str, Array], fetched: str, seconds: float) -> float:
+    with _fed(feeds) as workspace:
+        return cpu_seconds(lambda: (workspace.run(net), fetched and workspace.fetch(fetched)), seconds)
+
+
+def _torch(case: Case, inputs: list[Array], dy: Array | None, results: dict[str, Array], seconds: float) -> float:
+    require("torch", "PyTorch")
+    import torch
+
+    if case.torch is None:
+        raise Skip("PyTorch has no such function")
+    torch.set_num_threads(1)
+    tensors = [torch.tensor(x, requires_grad=dy is not None and i < case.learns) for i, x in enumerate(inputs)]
+    run: Callable[[], Any] = partial(case.torch, torch, *tensors)
+    if dy is not None:
+        run = partial(torch.autograd.grad, run(), tensors[: case.learns], torch.tensor(dy), retain_graph=True)
+    for want, got in zip(results.values(), [run()] if dy is None else run(), strict=False):
+        if not np.allclose(got, want, 1e-3, 1e-3 * np.abs(want).max()):
+            raise WrongResult(f"{case.name} differs from PyTorch's")
+    return cpu_seconds((lambda: np.array(run() if dy is None else run()[0])) if case.fetched else run, seconds)
+
+
+@contextlib.contextmanager
+def caffe2_timer(settings: Settings) -> Iterator[Callable[..., float]]:
+    """One process times all the nets, since Caffe2 is slow to start."""
+    path, script = settings.folder / "operator.npz", Path(__file__).with_name("caffe2_peer.py")
+    with contextlib.ExitStack() as stack:
+        peer: Any = settings.caffe2_python and stack.enter_context(
+            subprocess.Popen([settings.caffe2_python, "-I", script, "operators", path], **_PIPES)
+        )
+
+        def time(net: bf.NetDef, feeds: Any, results: Any, fetched: str, seconds: float) -> float:
+            if not peer:
+                raise Skip("Caffe2 is not installed")
+            arrays = {f"in/{k}": v for k, v in feeds.items()} | {f"out/{k}": v for k, v in results.items()}
+            np.savez(path, net=np.frombuffer(net.SerializeToString(), np.uint8), **arrays)
+            print(seconds, fetched, file=peer.stdin, flush=True)
+            answer = peer.stdout.readline().strip()
+            if answer == "wrong":
+                raise WrongResult(f"{net.op[0].type} differs from Caffe2's")
+            if answer in ("lacking", ""):
+                raise Skip("Caffe2 cannot run it")
+            return float(answer)
+
+        yield time
+
+
+_PIPES: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
