@@ -9,13 +9,14 @@ from blobflow.operators.base import (
     shaped,
 )
 from blobflow.operators.channels import IMAGES, ChannelFactors, Ordered, ScaleShift, narrowed, widened
-from blobflow.operators.norm import moments
+from blobflow.operators.norm import moments, moments_kernel
 from blobflow.proto.errors import NetError, counted
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.operator import Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
+from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 
@@ -71,6 +72,9 @@ class SpatialBN(Ordered):
             return None
         return RunningFactors(order=self.order, rank=len(x.shape), epsilon=self.epsilon), ScaleShift(order=self.order)
 
+    def tuned(self, request: Request) -> Kernel | None:
+        return moments_kernel(self, request)
+
     def run(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
         scale, bias, mean, var, *sums = (widened(parameter).reshape(-1) for parameter in parameters)
         if self.is_test:
@@ -86,13 +90,17 @@ class SpatialBN(Ordered):
         else:
             y, batch_mean, batch_var = moments(x, (0, *self.spatial_axes(x.ndim)))
             batch_mean, batch_var = batch_mean.reshape(-1), batch_var.reshape(-1)
-        inv_std = 1 / np.sqrt(batch_var + self.epsilon)
-        y *= self.per_channel(scale * inv_std, x.ndim)
+        statistics = self.statistics(mean, var, batch_mean, batch_var, count)
+        y *= self.per_channel(scale * statistics[-1], x.ndim)
         y += self.per_channel(bias, x.ndim)
+        return narrowed(x, y, *statistics)
+
+    def statistics(self, mean: Array, var: Array, batch_mean: Array, batch_var: Array, count: int) -> tuple[Array, ...]:
+        """The outputs after Y, from the moments of `count` numbers."""
         unbiased = batch_var * (count / max(1, count - 1))
         mean = self.momentum * mean + (1 - self.momentum) * batch_mean
         var = self.momentum * var + (1 - self.momentum) * unbiased
-        return narrowed(x, y, mean, var, batch_mean, inv_std)
+        return mean, var, batch_mean, 1 / np.sqrt(batch_var + self.epsilon)
 
     def gradient(self, g: Backward) -> Gradients:
         if self.num_batches > 1 and not self.is_test:
@@ -123,6 +131,9 @@ class SpatialBNGradient(Gradient[SpatialBN]):
         named = {port.name: spec for port, spec in zip(self.inputs[3:], others, strict=False)}
         check_gradient(self.forward.with_parameters(x, scale=scale, **named), dY=dy)
         return shaped(x), shaped(scale), shaped(scale)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return moments_kernel(self, request)
 
     def run(self, x: Array, scale: Array, dy: Array, *others: Array) -> tuple[Array, ...]:
         forward, dy = self.forward, widened(dy)

@@ -16,6 +16,7 @@ from blobflow.operators.base import (
     shaped,
     tuned_kernel,
 )
+from blobflow.operators.shortcuts import chosen
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
@@ -235,7 +236,7 @@ class PReluGradient(Gradient[PRelu]):
 
     def run(self, y: Array, dy: Array, x: Array, slope: Array) -> tuple[Array, Array]:
         sums = self.forward.channel_sums(dy * np.minimum(x, 0))
-        dx = np.where(x > 0, dy, dy * self.forward.per_channel(slope, x.ndim))
+        dx = chosen(x > 0, dy, dy * self.forward.per_channel(slope, x.ndim))
         return dx, (summed(sums) if slope.size == 1 else sums).reshape(slope.shape)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped, tuned_kernel
 from blobflow.operators.labels import LABEL_HINT, Labelled, fit_labels
 from blobflow.operators.linear import as_matrix, matrix_dims
+from blobflow.operators.shortcuts import chosen
 from blobflow.operators.softmax import below_peak
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError
@@ -84,6 +85,7 @@ class SoftmaxWithLoss(Labelled):
         p = np.exp(lowered)
         sums = p.sum(axis=1, keepdims=True)
         p /= sums
+        p = p.astype(x.dtype, order="C", copy=False)
         if self.label_prob:
             labels = labels.reshape(p.shape)
             off = np.abs(labels.sum(axis=1) - 1) > 2e-3  # loose enough for the rounding of float16
@@ -130,12 +132,15 @@ class SoftmaxWithLossGradient(Gradient[SoftmaxWithLoss], Labelled):
             return x.copy()
         forward, (*weights, p, dloss) = self.forward, others
         p = as_matrix(p.reshape(x.shape), forward.axis)
-        dx: Array = p - (labels.reshape(p.shape) if forward.label_prob else self.one_hot(p, labels))
         share = dloss.reshape(1, 1) * (forward.scale / len(p))
         if weights:
             weight = summed(weights[0], mean=True)
             share = share if forward.average_by_batch_size else np.where(weight != 0, share / weight, 0)
             share = share * weights[0].reshape(-1, 1)
+        if forward.label_prob:
+            dx: Array = p - labels.reshape(p.shape)
+        else:
+            dx = self.plus_at_labels(p.copy(), labels, self.xp.full(1, -1, p.dtype))
         dx *= share
         return dx.reshape(x.shape)
 
@@ -163,10 +168,6 @@ class ProbabilitiesGradient(Gradient[P]):
         check_gradient(self.forward.infer(x, labels), dY=dy)
         return shaped(x)
 
-    def quotients(self, x: Array, dy: Array) -> Any:
-        """-dY / X, as rows."""
-        return -dy.reshape(-1, 1) / _floored(as_matrix(x, self.forward.class_axis(x.ndim)))
-
 
 @register
 class LabelCrossEntropy(OnProbabilities, Labelled):
@@ -189,8 +190,9 @@ class LabelCrossEntropyGradient(ProbabilitiesGradient[LabelCrossEntropy], Labell
     inputs = (*LabelCrossEntropy.inputs, Port("dY", like="X"))
 
     def run(self, x: Array, labels: Array, dy: Array) -> Array:
-        rows = self.quotients(x, dy)
-        return np.where(self.one_hot(rows, labels), rows, 0).reshape(x.shape)
+        rows = as_matrix(x, self.forward.class_axis(x.ndim))
+        quotients = -dy.reshape(-1) / _floored(self.at_labels(rows, labels))
+        return self.plus_at_labels(self.xp.zeros(rows.shape, x.dtype), labels, quotients).reshape(x.shape)
 
 
 @register
@@ -216,4 +218,5 @@ class CrossEntropyGradient(ProbabilitiesGradient[CrossEntropy]):
 
     def run(self, x: Array, labels: Array, dy: Array) -> Array:
         labels = labels.reshape(x.shape)
-        return np.where(labels != 0, self.quotients(x, dy).reshape(x.shape) * labels, 0)
+        quotients = -dy.reshape(-1, 1) / _floored(as_matrix(x, self.forward.class_axis(x.ndim)))
+        return chosen(labels != 0, quotients.reshape(x.shape) * labels)

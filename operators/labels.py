@@ -53,14 +53,26 @@ class Labelled(Caffe2Operator):
 
     checks_labels: ClassVar[bool] = True
 
-    def one_hot(self, rows: Array, labels: Array) -> Any:
+    def _labelled(self, rows: Array, labels: Array) -> Any:
+        """Where the labels point: an index on the host, and on a GPU a mask, which no bad label can lead astray."""
         if self.checks_labels:
             check_range(labels, 0, rows.shape[1], "label")
+        if self.site.device is CPU:
+            return np.arange(len(rows)), labels.reshape(-1)
         return self.xp.arange(rows.shape[1], dtype=labels.dtype) == labels.reshape(-1, 1)
 
     def at_labels(self, rows: Array, labels: Array) -> Any:
         """Each row's element at its label."""
-        return np.where(self.one_hot(rows, labels), rows, 0).sum(axis=1)
+        where = self._labelled(rows, labels)
+        return rows[where] if self.site.device is CPU else np.where(where, rows, 0).sum(axis=1)
+
+    def plus_at_labels(self, rows: Array, labels: Array, values: Array) -> Array:
+        """Adds a value to each row at its label. It may write to `rows`."""
+        where = self._labelled(rows, labels)
+        if self.site.device is not CPU:
+            return np.where(where, rows + values.reshape(-1, 1), rows)
+        rows[where] += values.reshape(-1)
+        return rows
 
     def parts(self, *inputs: Spec) -> Sequence[Part] | None:
         x, labels = inputs[:2]

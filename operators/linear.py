@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, elements, shaped, tuned_kernel
+from blobflow.operators.shortcuts import row_dots
 from blobflow.operators.summing import sum_to, summed
 from blobflow.operators.variadic import one_shape
 from blobflow.proto.errors import ShapeError
@@ -287,7 +288,7 @@ class DotProduct(RowWise):
         return Cost(size_of(inputs[0]))
 
     def run(self, a: Array, b: Array) -> Any:
-        return as_matrix(a * b, 1).sum(axis=1)
+        return row_dots(as_matrix(a, 1), as_matrix(b, 1))
 
 
 @register

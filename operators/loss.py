@@ -8,6 +8,7 @@ from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, sh
 from blobflow.operators.labels import LABEL_HINT, Labelled, fit_labels
 from blobflow.operators.linear import RowWise, RowWiseGradient, as_matrix
 from blobflow.operators.reduce import SumElementsGradient, spread
+from blobflow.operators.shortcuts import lengthwise, row_dots
 from blobflow.operators.summing import summed
 from blobflow.operators.unary import softplus
 from blobflow.operators.variadic import one_shape
@@ -77,7 +78,7 @@ class SquaredL2Distance(RowWise):
 
     def run(self, a: Array, b: Array) -> Any:
         difference = as_matrix(a - b, 1)
-        return (difference * difference).sum(axis=1) * 0.5
+        return row_dots(difference, difference) * 0.5
 
 
 @register
@@ -132,8 +133,9 @@ class Accuracy(Labelled):
     def run(self, x: Array, labels: Array) -> Any:
         column = labels.reshape(len(x), 1)
         own = self.at_labels(x, labels).reshape(column.shape)
-        ahead = (x > own) | ((x == own) & (self.xp.arange(x.shape[1]) < column))
-        return summed((ahead.sum(axis=1) < self.top_k).astype(np.float32), mean=True)
+        x = lengthwise(x, (1,))
+        ahead = (x > own) | ((x == own) & (self.xp.arange(x.shape[1], dtype=np.int32) < column))
+        return summed((ahead.sum(axis=1, dtype=np.int32) < self.top_k).astype(np.float32), mean=True)
 
 
 @register

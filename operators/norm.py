@@ -19,9 +19,10 @@ from blobflow.operators.linear import as_matrix
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
+from blobflow.runtime.devices import CPU
 from blobflow.runtime.dims import axis_in, conflict, product
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import FLOATS, Port
+from blobflow.runtime.operator import FLOATS, Operator, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Kernel, Request
@@ -42,6 +43,10 @@ def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     mean = average(x)
     centred = x - mean
     return centred, mean, average(centred * centred)
+
+
+def moments_kernel(op: Operator, request: Request) -> Kernel | None:
+    return tuned_kernel("moments", op, request, 8 * ELEMENT_WORK * elements(request.inputs[0]))
 
 
 def _through_moments(dy: Array, normal: Array, inv_std: Array, axes: tuple[int, ...]) -> Array:
@@ -68,7 +73,7 @@ class InstanceNorm(Ordered):
         return y, statistic, statistic
 
     def tuned(self, request: Request) -> Kernel | None:
-        return tuned_kernel("norm", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
+        return moments_kernel(self, request) if request.device is CPU else tuned_kernel("norm", self, request, 0)
 
     def run(self, x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
         y, mean, var = moments(x, self.spatial_axes(x.ndim))
@@ -93,6 +98,9 @@ class InstanceNormGradient(Gradient[InstanceNorm]):
         check_gradient(y, dY=dy)
         check_gradient(statistic, **dict(zip(("mean", "inv_std"), statistics, strict=False)))
         return shaped(x), shaped(scale), shaped(bias)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return moments_kernel(self, request)
 
     def run(self, x: Array, scale: Array, bias: Array, dy: Array, *statistics: Array) -> tuple[Array, ...]:
         forward, axes, dy = self.forward, self.forward.spatial_axes(x.ndim), widened(dy)
@@ -137,6 +145,9 @@ class LayerNorm(Caffe2Operator):
         statistic = Spec((*x.shape[:axis], 1), lod_level=x.lod_level if axis else 0)
         return x, statistic, statistic
 
+    def tuned(self, request: Request) -> Kernel | None:
+        return moments_kernel(self, request)
+
     def run(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
         outer = x.shape[: self.axis]
         y, mean, var = moments(x.reshape(*outer, math.prod(x.shape[self.axis :])), (len(outer),))
@@ -168,6 +179,9 @@ class LayerNormGradient(Gradient[LayerNorm]):
         check_gradient(x, dY=dy, Y=y)
         check_gradient(statistic, mean=mean, std=std)
         return shaped(x), *map(shaped, pair * self.forward.elementwise_affine)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return moments_kernel(self, request)
 
     def run(self, dy: Array, y: Array, mean: Array, std: Array, x: Array, *parameters: Array) -> tuple[Array, ...]:
         inv_std = 1 / widened(std).reshape(-1, 1)

@@ -11,6 +11,7 @@ from blobflow.operators.base import Caffe2Operator, check_one_element, elements
 from blobflow.operators.indexing import check_range
 from blobflow.operators.learning_rate import ITERATION, iteration_in
 from blobflow.operators.scatter import check_rows
+from blobflow.operators.tables import next_version
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.cost import Cost, Specs, size_of
@@ -62,7 +63,9 @@ class Optimizer(Caffe2Operator):
         """Repeats of an index apply one after another, so round r takes the r-th occurrence of every index."""
         count, width = len(state[0]), math.prod(state[0].shape[1:])
         check_range(indices, 0, count, "index")
-        tables = [array.reshape(count, width).copy() for array in state]
+        # State of another shape than P's has other rows, which `next_version` could not follow.
+        versions = [next_version(x, indices) if x.shape[:1] == (count,) else (x.copy(),) * 2 for x in state]
+        tables = [written.reshape(count, width) for _, written in versions]
         indices, rows = indices.reshape(-1), g.reshape(indices.size, width)
         extras = [self.xp.empty(rows.shape, g.dtype) for _ in self.site.outputs[len(state) :]]
         if rows.size:
@@ -78,7 +81,7 @@ class Optimizer(Caffe2Operator):
                     table[there] = result
                 for extra, result in zip(extras, results[len(tables) :], strict=False):
                     extra[here] = result
-        return tuple(result.reshape(like.shape) for result, like in zip(tables + extras, (*state, g), strict=False))
+        return *(value for value, _ in versions), *(extra.reshape(g.shape) for extra in extras)
 
 
 def _rate(lr: Array, p: Array) -> Array:

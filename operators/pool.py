@@ -7,6 +7,7 @@ import numpy as np
 
 from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
 from blobflow.operators.channels import widened
+from blobflow.operators.shortcuts import chosen
 from blobflow.operators.window import Sliding, Window
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
@@ -113,9 +114,9 @@ class PoolGradient(Gradient[P]):
     def run(self, x: Array, y: Array, dy: Array) -> Array:
         window = self.forward.window(self.forward.sizes(x.shape))
         dy, outer = self.per_cell(widened(dy), window), (slice(None),) * self.forward.spatial_axes(x.ndim)[0]
-        dx: Array = self.xp.zeros(x.shape, dy.dtype)
+        dx: Array = (self.xp.empty if window.is_global else self.xp.zeros)(x.shape, dy.dtype)
         if window.is_global:
-            dx += self.passed(x, y, dy)
+            dx[...] = self.passed(x, y, dy)
         else:
             for tap in window.taps():
                 cells, windows = outer + tap.cells, outer + tap.windows
@@ -151,7 +152,7 @@ class MaxPoolGradient(PoolGradient[MaxPool]):
     """Each window's dY, added to its largest cell. Tied cells all get the whole of it."""
 
     def passed(self, x: Array, y: Array, dy: Array) -> Array:
-        return np.where(x == y, dy, 0)
+        return chosen(x == y, dy)
 
 
 @register

@@ -8,6 +8,7 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
 from blobflow.operators.indexing import check_range
 from blobflow.operators.reduce import reduced
+from blobflow.operators.shortcuts import is_large
 from blobflow.operators.summing import add_at
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.arguments import arg
@@ -38,6 +39,20 @@ class ArgMax(Caffe2Operator):
 
     def run(self, x: Array) -> Any:
         return x.argmax(axis=self.axis, keepdims=self.keepdims).astype(np.int64, copy=False)
+
+
+def _least(keys: Array, count: int) -> Array:
+    """The positions of the least keys along the last axis, in order. NaN comes last."""
+    size = keys.shape[-1]
+    if not is_large(keys) or 8 * count > size:
+        return keys.argsort(axis=-1, kind="stable")[..., :count]
+    rows = keys.reshape(-1, size)
+    candidates = np.flatnonzero(~(rows > np.partition(rows, count - 1)[:, count - 1 : count]))
+    row, position = np.divmod(candidates, size)
+    order = np.lexsort((rows[row, position], row))
+    firsts = row.searchsorted(np.arange(len(rows)))
+    least: Array = position[order[firsts[:, None] + np.arange(count)]]
+    return least.reshape(*keys.shape[:-1], count)
 
 
 @register
@@ -73,8 +88,8 @@ class TopK(Caffe2Operator):
         if count < 1:
             raise DataError(f"k must be at least 1, not {count}")
         # Unlike -x, ~x reverses the order of all integers, unsigned ones and the lowest included.
-        order = (-x if x.dtype.kind == "f" else ~x).argsort(axis=axis, kind="stable")
-        indices = order[(slice(None),) * axis + (slice(count),)].astype(np.int64, order="C")
+        keys = (-x if x.dtype.kind == "f" else ~x).swapaxes(axis, -1)
+        indices = _least(keys, count).swapaxes(axis, -1).astype(np.int64, order="C")
         results = [self.xp.take_along_axis(x, indices, axis), indices]
         if len(self.site.outputs) > 2:
             results.append(self.xp.take_along_axis(self.xp.arange(x.size).reshape(x.shape), indices, axis))

@@ -8,6 +8,7 @@ from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, sh
 from blobflow.operators.binary import Aligning
 from blobflow.operators.indexing import check_range
 from blobflow.operators.linear import as_matrix
+from blobflow.operators.shortcuts import chosen, reduction
 from blobflow.operators.summing import divide, sum_to, summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
@@ -107,7 +108,7 @@ class ReduceMax(OverAxes):
 
     def run(self, x: Array) -> Any:
         if x.size:
-            return x.max(axis=self.axes or None, keepdims=self.keepdims)
+            return reduction("max", x, self.axes or None, keepdims=self.keepdims)
         limits: Any = np.finfo if x.dtype.kind == "f" else np.iinfo
         return self.xp.full(self.infer(Spec(x.shape)).shape, limits(x.dtype).min, x.dtype)
 
@@ -119,7 +120,7 @@ class ReduceMaxGradient(OverAxesGradient):
     inputs = (Port("dY", FLOATS), Port("X", like="dY"), Port("Y", like="dY"))
 
     def run(self, dy: Array, x: Array, *y: Array) -> Array:
-        return np.where(x == self.with_axes(y[0], x), self.with_axes(dy, x), 0)
+        return chosen(x == self.with_axes(y[0], x), self.with_axes(dy, x))
 
 
 class OverEnd(Reduction):
@@ -150,7 +151,7 @@ class OverEnd(Reduction):
             return summed(x, self._axes(x.ndim), mean=self.mean)
         rows = as_matrix(x, 1).T if self.front else as_matrix(x, -1)
         check_range(lengths, 0, rows.shape[1] + 1, "length")
-        taken = np.where(self.xp.arange(rows.shape[1]) < lengths.reshape(len(rows), 1), rows, 0)
+        taken = chosen(self.xp.arange(rows.shape[1], dtype=np.int32) < lengths.reshape(len(rows), 1), rows)
         y = summed(taken, (1,))
         if self.mean:
             y = divide(y, np.maximum(lengths.reshape(-1), 1).astype(x.dtype))
@@ -181,10 +182,8 @@ class OverEndGradient(Gradient[E]):
         size = x.shape[0 if front else -1]
         check_range(lengths, 0, size + 1, "length")
         lengths = lengths.reshape(dy.shape)
-        positions = self.xp.arange(size).reshape(size, *[1] * (dy.ndim if front else 0))
-        return np.where(
-            positions < lengths, dy / np.maximum(lengths, 1).astype(dy.dtype) if self.forward.mean else dy, 0
-        )
+        positions = self.xp.arange(size, dtype=np.int32).reshape(size, *[1] * (dy.ndim if front else 0))
+        return chosen(positions < lengths, dy / np.maximum(lengths, 1).astype(dy.dtype) if self.forward.mean else dy)
 
 
 @register

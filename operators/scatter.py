@@ -5,11 +5,13 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, check_one_element
 from blobflow.operators.indexing import check_range
 from blobflow.operators.lengths import per_row, reduce_segments
+from blobflow.operators.summing import add_at
+from blobflow.operators.tables import next_version
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.cost import Cost, Specs, size_of
-from blobflow.runtime.devices import Device, move
+from blobflow.runtime.devices import CPU, Device, move
 from blobflow.runtime.dims import check_size, conflict, product, show
 from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.operator import FLOATS, INDICES, NUMBERS, Port
@@ -28,6 +30,10 @@ def runs_of(indices: Array) -> tuple[Array, Array, Array]:
 
 def merge_rows(device: Device, indices: Array, rows: Array) -> tuple[Array, Array, Array]:
     """The distinct indices and their counts on the host, and the sum of the rows of each."""
+    if device is CPU and rows.dtype.kind == "f":
+        distinct, places, counts = np.unique(indices, return_inverse=True, return_counts=True)
+        sums = add_at(np, rows.reshape(1, len(rows), -1), places, len(distinct))
+        return distinct, counts, sums.reshape(len(distinct), *rows.shape[1:])
     order, distinct, counts = runs_of(indices)
     return distinct, counts, reduce_segments(device, rows, counts, indices=order).astype(rows.dtype, copy=False)
 
@@ -68,6 +74,8 @@ class SparseToDense(Caffe2Operator):
             count = int(indices.max(initial=-1)) + 1
         check_range(indices, 0, count, "index")
         check_size((count, *values.shape[1:]))
+        if self.site.device is CPU and values.size and values.dtype.kind == "f":
+            return add_at(np, values.reshape(1, len(values), -1), indices, count).reshape(count, *values.shape[1:])
         y: Array = self.xp.zeros((count, *values.shape[1:]), values.dtype)
         if values.size:
             distinct, _, sums = merge_rows(self.site.device, indices, values)
@@ -111,12 +119,12 @@ class ScatterWeightedSum(Caffe2Operator):
 
     def run(self, p: Array, weight: Array, indices: Array, *terms: Array) -> Array:
         check_range(indices, 0, len(p), "index")
-        y, device = p.copy(), self.site.device
+        (y, written), device = next_version(p, indices), self.site.device
         if not (indices.size and p.size):
             return y
         weight, *factors = (w.reshape(1).astype(p.dtype) for w in (weight, *terms[1::2]))
         first, *others = (g.reshape(indices.size, *p.shape[1:]) * w for g, w in zip(terms[::2], factors, strict=True))
         distinct, counts, sums = merge_rows(device, indices.reshape(-1), sum(others, first))
         rows = move(distinct, device)
-        y[rows] = p.take(rows, axis=0) * per_row(weight ** move(counts.astype(p.dtype), device), p.ndim) + sums
+        written[rows] = p.take(rows, axis=0) * per_row(weight ** move(counts.astype(p.dtype), device), p.ndim) + sums
         return y

@@ -16,6 +16,7 @@ from blobflow.operators.base import (
 )
 from blobflow.operators.indexing import check_range
 from blobflow.operators.lengths import check_lengths, per_row, ranges, reduce_segments
+from blobflow.operators.shortcuts import chosen
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import DTypeError, ShapeError
 from blobflow.proto.tensors import dtype_name
@@ -139,7 +140,7 @@ class LengthsMaxWithMainInputAndForwardOutputGradient(Gradient[LengthsMax]):
 
     def run(self, y: Array, dy: Array, lengths: Array, x: Array) -> Array:
         segments = _segment_ids(self.site.device, lengths, len(x))
-        return np.where(x == y.take(segments, axis=0), dy.take(segments, axis=0), 0)
+        return chosen(x == y.take(segments, axis=0), dy.take(segments, axis=0))
 
 
 class SparseLengthsReduction(Caffe2Operator):

@@ -11,8 +11,9 @@ from blobflow.operators.base import (
     shaped,
     tuned_kernel,
 )
+from blobflow.operators.channels import widened
 from blobflow.operators.linear import as_matrix
-from blobflow.operators.summing import summed
+from blobflow.operators.shortcuts import lengthwise, row_dots
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import axis_in
 from blobflow.runtime.gradient import Backward, Gradients
@@ -25,6 +26,7 @@ from blobflow.runtime.values import Array
 
 def below_peak(rows: Array) -> Array:
     """Each row less its largest element, which leaves its softmax as it is and keeps exp from overflowing."""
+    rows = lengthwise(rows, (1,))
     lowered: Array = rows - rows.max(axis=1, keepdims=True)
     return lowered
 
@@ -48,9 +50,10 @@ class Softmax(Caffe2Operator):
     def run(self, x: Array) -> Array:
         if not x.size:
             return x.copy()
-        y: Array = np.exp(below_peak(as_matrix(x, self.axis)))
+        y = below_peak(as_matrix(x, self.axis))
+        np.exp(y, out=y)
         y /= y.sum(axis=1, keepdims=True)
-        return y.reshape(x.shape)
+        return y.astype(x.dtype, order="C", copy=False).reshape(x.shape)
 
     def gradient(self, g: Backward) -> Gradients:
         return g.twin("SoftmaxGradient", g.y, g.dy)
@@ -69,6 +72,7 @@ class SoftmaxGradient(Gradient[Softmax]):
 
     def run(self, y: Array, dy: Array) -> Array:
         rows = as_matrix(y, self.forward.axis)
-        dx: Array = rows * dy.reshape(rows.shape)
-        dx -= rows * summed(dx, (1,), keepdims=True)
-        return dx.reshape(y.shape)
+        rows, dy = (lengthwise(each.reshape(rows.shape), (1,)) for each in (y, dy))
+        dx: Array = dy - row_dots(widened(rows), widened(dy)).astype(y.dtype, copy=False).reshape(-1, 1)
+        dx *= rows
+        return dx.astype(y.dtype, order="C", copy=False).reshape(y.shape)

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.operators import base
+from blobflow.operators.shortcuts import reduction
 from blobflow.runtime.values import Array
 
 
@@ -18,7 +20,7 @@ def summed(x: Array, axes: tuple[int, ...] | None = None, keepdims: bool = False
         return x.copy()
     if x.dtype == np.float16:  # too narrow to hold a running sum
         return summed(x.astype(np.float32), axes, keepdims, mean).astype(np.float16)
-    y = x.sum(axis=axes, dtype=x.dtype, keepdims=keepdims)
+    y = reduction("sum", x, axes, dtype=x.dtype, keepdims=keepdims)
     return divide(y, x.size // y.size) if mean and x.size else y
 
 
@@ -36,7 +38,13 @@ def add_at(xp: Any, values: Array, indices: Array, size: int) -> Array:
     """
     outer, count, inner = values.shape
     sums: Array = xp.zeros(outer * size * inner, np.promote_types(values.dtype, np.float32))
-    if values.size:
+    if type(values) is np.ndarray and base.ELEMENT_WORK * values.size >= base.LEAST_WORK:
+        from blobflow.operators.tuned_cpu.scatter_kernels import add_rows
+
+        places, rows = np.array(indices, np.int64, order="C"), np.ascontiguousarray(values, sums.dtype).view()
+        rows.flags.writeable = False  # Numba would compile it once more for those that are
+        add_rows(sums.reshape(outer, size, inner), places.reshape(-1, count), rows)
+    elif values.size:
         rows = xp.arange(outer).reshape(outer, 1) * size + indices.reshape(-1, count)
         cells = rows.reshape(-1, 1) * inner + xp.arange(inner)
         xp.add.at(sums, cells.reshape(-1), values.reshape(-1).astype(sums.dtype, copy=False))  # fastest when flat

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
+from blobflow.operators.shortcuts import chosen
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
@@ -74,7 +75,7 @@ class ChoiceGradient(Gradient[Choosing]):
         return tuple(map(shaped, inputs))
 
     def run(self, y: Array, dy: Array, *inputs: Array) -> tuple[Array, ...]:
-        return tuple(np.where(x == y, dy, 0) for x in inputs)
+        return tuple(chosen(x == y, dy) for x in inputs)
 
 
 @register

@@ -7,6 +7,7 @@ import numpy as np
 
 from blobflow.operators.indexing import check_range
 from blobflow.operators.paddle.base import ForInference
+from blobflow.operators.shortcuts import chosen
 from blobflow.operators.slicing import packed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.arguments import arg
@@ -117,5 +118,6 @@ class Embedding(ForInference):
             real &= rows != padding
         rows = rows * real
         check_range(rows, 0, len(table), "id")
-        y: Array = np.where(real.reshape(len(rows), 1), table.take(rows, axis=0), 0)
+        y: Array = table.take(rows, axis=0)
+        y = chosen(self.xp.broadcast_to(real.reshape(len(rows), 1), y.shape), y) if self.padding else y
         return y.reshape(*ids.shape, table.shape[1])

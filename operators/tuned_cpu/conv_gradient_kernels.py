@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.conv import ConvGradient, ConvolutionGradient
+from blobflow.operators.tuned_cpu.depthwise_gradient_kernels import DepthwiseAdjoints
 from blobflow.operators.tuned_cpu.layout import Images, borrow, form_for, give_back, has_images, in_two_dimensions
 from blobflow.operators.tuned_cpu.pool_gradient_kernels import unsliding
 from blobflow.operators.tuned_cpu.pool_kernels import COLUMNS
@@ -107,8 +108,13 @@ class _Adjoints(Kernel):
 
 
 def choose(op: ConvolutionGradient[Any], request: Request) -> Kernel | None:
-    if not (has_images(request) and isinstance(op, ConvGradient)) or (op.forward.group > 1 and op.to_input):
+    if not (has_images(request) and isinstance(op, ConvGradient)):
         return None
-    window = in_two_dimensions(op.forward.window(op.forward.sizes(request.inputs[0].shape)))
+    conv, x, dy = op.forward, request.inputs[0].shape, request.inputs[2].shape
+    window = in_two_dimensions(conv.window(conv.sizes(x)))
+    if conv.channels(x) == conv.channels(dy) == conv.group > 1:
+        return DepthwiseAdjoints(op, request, window)
+    if conv.group > 1 and op.to_input:
+        return None
     padded = math.prod(map(sum, zip(window.before, window.image, window.after, strict=True)))
     return _Adjoints(op, request, window) if padded <= _MOST_PADDED * math.prod(window.image) else None

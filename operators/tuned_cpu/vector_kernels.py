@@ -15,6 +15,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 _FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
 IS_X86 = binding.get_process_triple().startswith("x86_64")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # of one register
+WIDENS_HALVES = "+f16c" in _FEATURES
 REGISTERS = 16 if IS_X86 and LANES < 16 else 32
 WIDTH = 2 * LANES  # of a Vector. Two registers halve the share of a loop's own instructions
 
@@ -121,6 +122,15 @@ def load(lanes: Lanes, address: Any, count: Any) -> Any:
     return builder.load(result)
 
 
+@instruction(_VECTOR(_INT))
+def load_halves(lanes: Lanes, address: Any) -> Any:
+    """WIDTH numbers of float16. Without an instruction for it, LLVM would call a function that is not there."""
+    if not WIDENS_HALVES:
+        return lanes.type(None)
+    pointer = lanes.builder.inttoptr(address, ir.VectorType(ir.HalfType(), WIDTH).as_pointer())
+    return lanes.builder.fpext(lanes.builder.load(pointer, align=1), lanes.type)
+
+
 @instruction(numba.void(_INT, _INT, _VECTOR))
 def store(lanes: Lanes, address: Any, count: Any, value: Any) -> None:
     lanes.whole_or_part(
@@ -149,6 +159,13 @@ def maximum(lanes: Lanes, a: Any, b: Any) -> Any:
 def where_equal(lanes: Lanes, a: Any, b: Any, value: Any) -> Any:
     """The value where a == b, and 0 elsewhere."""
     return lanes.builder.select(lanes.builder.fcmp_ordered("==", a, b), value, value.type(None))
+
+
+@instruction(_VECTOR(_VECTOR, _INT))
+def leading(lanes: Lanes, value: Any, count: Any) -> Any:
+    """The first `count` lanes, then zeros."""
+    count = lanes.builder.select(lanes.builder.icmp_signed("<", count, I64(WIDTH)), count, I64(WIDTH))
+    return lanes.builder.select(lanes.mask(count), value, value.type(None))
 
 
 @instruction(_VECTOR(_VECTOR))

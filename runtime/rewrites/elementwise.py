@@ -14,6 +14,7 @@ from blobflow.runtime.values import Array
 WORTH_COMPILING = 1 << 14  # elements, on the CPU
 _MOST_STEPS = 48
 _LEAST_COLUMNS = 8
+_PASSES = {"input": 0, "operand": 0, "maximum": 2, "minimum": 2, "where": 2}  # NumPy is slow at those last three
 
 
 class FusedElementwise(Kernel):
@@ -121,7 +122,7 @@ def _fused(block: Block, run: Sequence[Call], readers: dict[int, list[Call]]) ->
     outputs = [
         v for call in run for v in call.outputs if v in block.leaving or not inside.issuperset(readers.get(v, ()))
     ]
-    operations = sum(step.name not in ("input", "operand") for step in tracer.steps)
+    operations = sum(_PASSES.get(step.name, 1) for step in tracer.steps)
     if not outputs or (device is CPU and operations < 2):  # one ufunc is as fast as it gets
         return None
     shape: Any = block.spec(main).shape

@@ -220,6 +220,58 @@ def test_kernels_along_the_channels(tuned, kind, inputs, outputs, arguments, cha
     feeds = normal(x=joined(order, 2, channels, (13, 21)), a=channels, b=channels, one=1)
     ops = [channels_last(order=order), op(kind, inputs, outputs, order=order, **arguments)]
     check(tuned, ops, feeds, kind, outputs.split())
+    if kind != "AveragePool":
+        check(tuned, ops[1:], feeds, kind, outputs.split())
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (4, 3, 32), (2, 3, 70), (2, 9000)])
+@pytest.mark.parametrize("affine", [0, 1])
+def test_layer_norm_and_its_gradient(tuned, shape, affine):
+    feeds = normal(x=shape, dy=shape, a=shape[1:], b=shape[1:])
+    feeds["x"] += 3
+    outputs = "dx da db" if affine else "dx"
+    forward = op("LayerNorm", "x a b", "y mean std", elementwise_affine=affine)
+    backward = op("LayerNormGradient", "dy y mean std x a", outputs, elementwise_affine=affine)
+    for kernel in (forward, backward):
+        check(tuned, [forward, backward], feeds, kernel.type, kernel.output)
+
+
+@pytest.mark.parametrize("way", ["NCHW", "NHWC", "channels last"])
+@pytest.mark.parametrize("channels", [1, 5, 32, 70])
+@pytest.mark.parametrize(
+    ("kind", "inputs", "outputs", "read"),
+    [
+        ("SpatialBN", "x a b m v", "y m v mean inverse", "x a dy mean inverse"),
+        ("InstanceNorm", "x a b", "y mean inverse", "x a b dy"),
+        ("InstanceNorm", "x a b", "y mean inverse", "x a b dy mean inverse"),
+    ],
+)
+def test_norms_in_training(tuned, kind, inputs, outputs, read, channels, way):
+    order = "NHWC" if way == "NHWC" else "NCHW"
+    shape, arguments = joined(order, 3, channels, (13, 21)), {"order": order, "is_test": 0, "epsilon": 0.1}
+    feeds = normal(x=shape, dy=shape, a=channels, b=channels, m=channels, v=channels)
+    feeds["x"] += 3
+    ops = [op(kind, inputs, outputs, **arguments), op(f"{kind}Gradient", read, "dx da db", **arguments)]
+    for kernel in ops:
+        check(tuned, [channels_last()] * (way == "channels last") + ops, feeds, kernel.type, kernel.output)
+
+
+@given(window=windows(dilations=(1, 2)), channels=CHANNELS.filter(lambda count: count > 1), outputs=st.integers(1, 3))
+def test_the_gradient_of_a_depthwise_conv(tuned, window, channels, outputs):
+    (sizes, arguments), names = window, ["dw", "db", "dx"] if outputs > 2 else ["dw", "dx"][:outputs]
+    order, arguments = arguments["order"], arguments | {"group": channels}
+    feeds = normal(x=joined(order, 2, channels, sizes), w=joined(order, channels, 1, arguments["kernels"]))
+    feeds |= normal(dy=shape_of_y(op("Conv", "x w", "y", **arguments), feeds))
+    gradient = op("ConvGradient", "x w dy", " ".join(names), no_bias=int(outputs < 3), **arguments)
+    check(tuned, [gradient], feeds, "ConvGradient", names)
+
+
+@pytest.mark.skipif(not vector_kernels.WIDENS_HALVES, reason="the processor has no instruction for it")
+@pytest.mark.parametrize("columns", [1, 7, 32, 45])
+def test_segments_of_a_table_of_halves(tuned, columns):
+    table = normal(table=(9, columns))["table"].astype(np.float16)
+    feeds = {"table": table, "ids": np.int32([8, 0, 3, 8, 7]), "lengths": np.int32([1, 0, 4])}
+    check(tuned, [op("SparseLengthsMean", "table ids lengths", "y")], feeds, "SparseLengthsMean")
 
 
 @given(order=ORDERS, kernel=st.sampled_from([(1, 1), (2, 2), (2, 3)]), given=CHANNELS, epilogue=EPILOGUES)
@@ -250,6 +302,7 @@ def test_concat(tuned, channels):
 SEGMENT_INPUTS = {
     "LengthsSum": "rows lengths",
     "LengthsMean": "rows lengths",
+    "LengthsMax": "rows lengths",
     "SparseLengthsSum": "table indices lengths",
     "SparseLengthsMean": "table indices lengths",
     "SparseLengthsWeightedSum": "table weights indices lengths",

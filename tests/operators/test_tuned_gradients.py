@@ -62,7 +62,7 @@ CASES = [
     case("Conv", (3, 5, 11), (6, 5, 3), (6,), kernel=3, pad=1),
     case("Conv", LAST, (33, 3, 3, 19), (33,), kernel=3, pad=1, order="NHWC", untuned="emulated"),
     case("Conv", (2, 6, 5, 5), (40, 3, 3, 3), (40,), kernel=3, group=2, wrt=["x1", "x2"], untuned="emulated"),
-    case("Conv", (2, 6, 5, 5), (6, 1, 3, 3), kernel=3, group=6, untuned="cpu emulated"),
+    case("Conv", (2, 6, 5, 5), (6, 1, 3, 3), kernel=3, group=6, untuned="emulated"),
     case("Conv", (18, 64, 28, 28), (64, 64, 3, 3), (64,), kernel=3, pad=1, untuned="emulated"),
     case("ConvTranspose", X, (19, 5, 3, 3), (5,), kernel=3, stride=2, pad=1, untuned="cpu emulated"),
     *(

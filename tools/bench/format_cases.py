@@ -78,14 +78,16 @@ def _images(s: Sizes, form: str) -> list[bytes]:
 
     pixels = scene().clip(0, 255).astype(np.uint8)
     crops = (pixels[i : i + s.side - i % 5, i : i + s.side] for i in range(min(s.images, 2000 // s.side)))
-    files = [cv2.imencode(f".{form.lower()}", crop, [cv2.IMWRITE_WEBP_QUALITY, 80] * (form == "WebP")) for crop in crops]
+    files = [
+        cv2.imencode(f".{form.lower()}", crop, [cv2.IMWRITE_WEBP_QUALITY, 80] * (form == "WebP")) for crop in crops
+    ]
     return [files[i % len(files)][1].tobytes() for i in range(s.images)]
 
 
 # The dtype of a row, and the TensorProto that holds it.
 _FORMS: dict[str, tuple[Any, Callable[[Array], dict[str, Any]]]] = {
     "byte_data": (np.uint8, lambda x: {"data_type": "BYTE", "byte_data": x.tobytes()}),
-    "float_data": (np.float32, lambda x: {"float_data": x.tolist()}),
+    "float_data": (np.float32, lambda x: {"data_type": "FLOAT", "float_data": x.tolist()}),
     "double_data": (np.float64, lambda x: {"data_type": "DOUBLE", "double_data": x.tolist()}),
     "int32_data": (np.int32, lambda x: {"data_type": "INT32", "int32_data": x.tolist()}),
     "uint8 in int32_data": (np.uint8, lambda x: {"data_type": "UINT8", "int32_data": x.tolist()}),
@@ -121,8 +123,8 @@ def _tensors(path: Path, form: str, s: Sizes) -> Case:
         others["DALI"] = partial(peers.dali, s.records, "caffe2", path=str(path))
     if path.suffix == ".minidb" and not ragged:
         others["Caffe2"] = partial(peers.caffe2, s.records, path)
-    first = {"name": "x"} | ({"dims": [-1], "lod_level": int(form == "LoD")} if ragged else {})
-    return Case(path, s.records, others, {"fields": [first, {"name": "label", "dtype": "int32"}] if ragged else None})
+    first = {"name": "field0"} | ({"dims": [-1], "lod_level": int(form == "LoD")} if ragged else {})
+    return Case(path, s.records, others, {"fields": [first, "field1"] if ragged else None})
 
 
 def _protodb(path: Path, s: Sizes) -> Case:

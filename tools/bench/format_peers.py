@@ -46,7 +46,9 @@ def float_datums(path: Path, seconds: float, _: object) -> float:
     import lmdb
 
     with lmdb.open(str(path), readonly=True, lock=False) as db, db.begin() as reading:
-        return cpu_seconds(lambda: [np.array(CaffeDatum.FromString(v).float_data) for _, v in reading.cursor()], seconds)
+        return cpu_seconds(
+            lambda: [np.array(CaffeDatum.FromString(v).float_data) for _, v in reading.cursor()], seconds
+        )
 
 
 def examples(path: Path, seconds: float, _: object) -> float:

@@ -127,13 +127,17 @@ def _windows(s: Sizes) -> Iterator[Case]:
     yield _case("AdaptiveAveragePool", [x], _layer("adaptive_avg_pool2d", 7), output_size=[7, 7], learns=0)
     yield _case("PadImage", [x], _layer("pad", [2] * 4, "reflect"), pad=2, mode="reflect")
     yield _case("ResizeNearest", [few], _layer("interpolate", None, 2), width_scale=2.0, height_scale=2.0)
-    yield _case("Interpolate", [few], _layer("interpolate", 61, None, "bilinear"), size=[61] * 2, half_pixel=1, learns=0)
+    yield _case(
+        "Interpolate", [few], _layer("interpolate", 61, None, "bilinear"), size=[61] * 2, half_pixel=1, learns=0
+    )
 
 
 def _norms(s: Sizes) -> Iterator[Case]:
     m, x, c = (s.rows, s.columns), (s.batch, s.channels, s.side, s.side), (s.channels,)
     moments, labels, training = [x, c, c, c, _positive(*c)], _below(s.columns, s.rows), "y x3 x4 mean inv_std"
-    yield _case("SpatialBN", moments, lambda t, x, a, b, m, v: _layer("batch_norm")(t, x, m, v, a, b), is_test=1, learns=0)
+    yield _case(
+        "SpatialBN", moments, lambda t, x, a, b, m, v: _layer("batch_norm")(t, x, m, v, a, b), is_test=1, learns=0
+    )
     yield _case("SpatialBN training", moments, _batch_norm, is_test=0, outputs=training, learns=3)
     yield _case("InstanceNorm", [x, c, c], lambda t, x, a, b: t.group_norm(x, c[0], a, b), learns=3)
     yield _case("LayerNorm", [m], _layer("layer_norm", m[1:]), outputs="y mean std")

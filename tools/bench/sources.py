@@ -28,7 +28,8 @@ SHUFFLE_BUFFER = 1024  # of the peers that have no random access; it is DALI's d
 def s5(settings: Settings) -> Iterator[Figure]:
     images = Images(settings.folder / "images.tfrecord", max(BATCH, int(100_000 * settings.scale)), SMALL)
     write_tfrecord(
-        images.path, ({"image": bytes_feature(images.pixels(i).tobytes()), "label": int_feature([i])} for i in range(images.count))
+        images.path,
+        ({"image": bytes_feature(images.pixels(i).tobytes()), "label": int_feature([i])} for i in range(images.count)),
     )
     seconds, threads = settings.seconds, sorted({1, default_threads()})
     dali = [(f"{n} threads, no checksums", partial(isolated, _dali, images, n, seconds)) for n in threads]
@@ -90,7 +91,11 @@ def sentences(count: int) -> Iterator[dict[str, Feature]]:
     rng = np.random.default_rng(0)
     for i in range(count):
         tokens = rng.integers(0, 30_000, rng.integers(4, 64)).tolist()
-        yield {"label": int_feature([i]), "text": bytes_feature(" ".join(map(str, tokens)).encode()), "tokens": int_feature(tokens)}
+        yield {
+            "label": int_feature([i]),
+            "text": bytes_feature(" ".join(map(str, tokens)).encode()),
+            "tokens": int_feature(tokens),
+        }
 
 
 def write_tfrecord(path: Path, examples: Iterable[dict[str, Feature]]) -> None:

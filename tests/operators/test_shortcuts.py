@@ -1,0 +1,105 @@
+"""The ways that only large arrays on the host take, against those of small ones."""
+
+import weakref
+
+import numpy as np
+import pytest
+
+import blobflow as bf
+from blobflow.operators import base, shortcuts, tables
+from support.nets import net, op
+
+RNG = np.random.default_rng(0)
+ODD = RNG.choice(np.float32([0, -0.0, 1, 2, -3, np.inf, -np.inf, np.nan]), (90, 80))
+IDS = RNG.integers(0, 70, 300, np.int32)
+CASES = [
+    *(
+        (op(kind, "x0", "y", axes=axes), [(70, 3, 2)])
+        for kind in ("ReduceMean", "ReduceMax")
+        for axes in ([0], [-1], [1])
+    ),
+    (op("ReduceFrontSum", "x0", "y"), [(500, 3)]),
+    (op("ReduceBackMean", "x0 x1", "y"), [(300, 70), IDS]),
+    (op("ReduceBackSumGradient", "x0 x1 x2", "y"), [(300,), (300, 70), IDS]),
+    *((op("Softmax", "x0", "y", axis=2), [(9, 11, size)]) for size in (3, 40)),
+    *((op("SoftmaxGradient", "x0 x1", "y"), [(99, size)] * 2) for size in (3, 40)),
+    (op("SoftmaxWithLoss", "x0 x1", "y loss"), [(300, 3), IDS % 3]),
+    (op("Accuracy", "x0 x1", "y"), [(300, 3), IDS % 3]),
+    (op("DotProduct", "x0 x1", "y"), [(70, 4, 5)] * 2),
+    (op("MaxGradient", "x0 x1 x2 x3", "y z"), [np.maximum(ODD, 1), ODD[::-1], ODD, np.ones_like(ODD)]),
+    (op("PReluGradient", "x0 x1 x2 x3", "y z"), [ODD, ODD[::-1], ODD, (80,)]),
+    *((op("TopK", "x0", "y z flat", k=k, axis=axis), [ODD]) for k in (1, 9) for axis in (0, 1)),
+    (op("TopK", "x0", "y z", k=5), [np.where(ODD == 1, 1, np.float32(np.nan))[:, :40]]),
+    (op("TopK", "x0", "y z", k=3, axis=1), [RNG.integers(-9, 9, (4, 50, 3), np.int32)]),
+    (op("BatchGatherGradient", "x0 x1 x2", "y"), [(5, 70), IDS, (5, 300)]),
+    (op("BatchGatherGradient", "x0 x1 x2", "y", match_outer=1), [(3, 70, 5), IDS.reshape(3, -1), (3, 100, 5)]),
+    (op("SparseToDense", "x0 x1", "y"), [IDS, RNG.standard_normal((300, 4))]),
+    (op("PadImageGradient", "x0", "y", pad=2, mode="reflect"), [(2, 3, 9, 11)]),
+]
+
+
+@pytest.mark.parametrize(("operator", "inputs"), CASES, ids=[case[0].type for case in CASES])
+def test_a_shortcut_gives_the_same(operator, inputs, monkeypatch):
+    rng, results = np.random.default_rng(0), []
+    arrays = [rng.standard_normal(x, np.float32) if isinstance(x, tuple) else x for x in inputs]
+    for least in (1, 1 << 40):
+        monkeypatch.setattr(shortcuts, "LEAST_SIZE", least)
+        monkeypatch.setattr(base, "LEAST_WORK", least)
+        with bf.Workspace(optimize=False) as ws:
+            for name, array in zip(operator.input, arrays, strict=True):
+                ws.feed(name, array)
+            results.append(ws.run(net(operator), fetch=operator.output))
+            assert ws.blobs["y"].flags.c_contiguous
+    for name in operator.output:
+        np.testing.assert_allclose(results[0][name], results[1][name], rtol=1e-5, atol=1e-5, strict=True)
+
+
+def test_a_fed_array_has_numpys_own_dtype_object():
+    """`np.add.at` takes twenty times as long on an equal one."""
+    with bf.Workspace() as ws:
+        for dtype in ("f4", ">f4", np.dtype("f4").newbyteorder("=")):
+            ws.feed("x", np.ones(3, dtype))
+            assert ws.blobs["x"].dtype is np.dtype(np.float32)
+
+
+UPDATES = [
+    op("SparseAdagrad", "p h ids g lr", "p h"),
+    op("SparseAdam", "p m h ids g lr iter", "p m h"),
+    op("ScatterWeightedSum", "p lr ids g lr", "p"),
+]
+
+
+@pytest.mark.parametrize("update", UPDATES, ids=[update.type for update in UPDATES])
+def test_sparse_updates_reuse_only_memory_that_nothing_refers_to(update, monkeypatch):
+    def train(least_bytes):
+        monkeypatch.setattr(tables, "_LEAST_BYTES", least_bytes)
+        rng, held, addresses = np.random.default_rng(0), [], []
+        with bf.Workspace() as ws:
+            for name in "pmh":
+                ws.feed(name, rng.random((64, 3), np.float32))
+            for step in range(60):
+                ids = rng.integers(0, 64, rng.choice([0, 1, 9, 9, 9, 40]))
+                feeds = {
+                    "ids": ids,
+                    "g": rng.random((len(ids), 3), np.float32),
+                    "lr": np.float32([0.5]),
+                    "iter": [step],
+                }
+                for name, value in feeds.items():
+                    ws.feed(name, value)
+                if step % 7 == 0:  # a view that outlives its version
+                    held.append(ws.blobs["p"][1:])
+                if step % 5 == 0:  # a second update from the same version
+                    ws.run(net(op("ScatterWeightedSum", "p lr ids g lr", f"other{step}")))
+                if step % 11 == 0:
+                    with pytest.raises(bf.DataError):
+                        ws.feed("bad", np.int64([99]))
+                        ws.run(net(update, op("Gather", "p bad", "rows")))
+                ws.run(net(update))
+                addresses.append(weakref.ref(ws.blobs["p"].base.memory) if ws.blobs["p"].base else None)
+                reused.append(bool(addresses[-1] and step > 1 and addresses[-3] and addresses[-3]() is addresses[-1]()))
+            return held, {name: ws.fetch(name) for name in ws.blobs if name in ws}
+
+    reused = []
+    np.testing.assert_equal(train(0), train(1 << 40))
+    assert sum(reused) > 10
