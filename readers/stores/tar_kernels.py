@@ -110,6 +110,8 @@ def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
         sound, new_name, new_end, new_size, holes = _pax(data, start, start + size if pax else start)
         if kind == ord("L"):
             new_name, new_end = start, _text_end(data, start, start + size)
+        if (pax or kind == ord("L")) and start + size < after and data[start + size]:  # its text goes on past its size
+            sound = False
         # Readers disagree on a name or size that is given twice, or for all members.
         general = kind == ord("g")
         twice = new_name >= 0 and name >= 0 or new_size >= 0 and stated >= 0

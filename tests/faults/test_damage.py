@@ -68,7 +68,9 @@ def of_type(kind, data):
 
 
 ONE = member("1.cls", b"1", tarfile.USTAR_FORMAT)
+LONG = member("n" * 200 + ".cls", b"1", tarfile.GNU_FORMAT)
 UNREAD = {
+    "a name past its size": (with_checksum(LONG[:124] + b"%011o" % 6 + LONG[135:BLOCK]) + LONG[BLOCK:], "damaged"),
     "sparse": (of_type(b"S", ONE), "sparse file"),
     "sparse in PAX": (pax(**{"GNU.sparse.size": "9"}) + ONE, "sparse file"),
     "a size that is no number": (pax(size="x") + ONE, "damaged"),

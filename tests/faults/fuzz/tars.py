@@ -133,7 +133,9 @@ def fuzz_tar(rng, folder):
     if expected is not None and not complains:
         assert found == expected, "a sample is lost or misread"
     elif not (complains or forging) and len(data) == len(sound):
-        assert [key for key, _ in found] == [key for key, _ in _samples(sound)] or _may_pass(data), "damage must show"
+        assert [key for key, _ in found] == [key for key, _ in _samples(sound)] or _may_pass(data, sound), (
+            "damage must show"
+        )
     if data == sound and whole:
         assert not complains
     fields = tuple(FIELDS[extension] for extension in rng.sample(extensions, rng.randint(1, len(extensions))))
@@ -143,6 +145,8 @@ def fuzz_tar(rng, folder):
         assert len(Tar(folder / "a.tar", "a.tar", 2)) <= 2
 
 
-def _may_pass(data):
-    """Two blocks of zeros close an archive, and another may follow. Long names have no checksum."""
-    return bytes(2 * BLOCK) in data.rstrip(b"\0") or b"@LongLink" in data or b"@PaxHeader" in data
+def _may_pass(data, sound):
+    """Two blocks of zeros close an archive, and another may follow. Long names have no checksum, and headers a sum."""
+    blocks = [(data[at : at + BLOCK], sound[at : at + BLOCK]) for at in range(0, len(data), BLOCK)]
+    cancels = any(ours != theirs and sum(ours) == sum(theirs) for ours, theirs in blocks)
+    return cancels or bytes(2 * BLOCK) in data.rstrip(b"\0") or b"@LongLink" in data or b"@PaxHeader" in data
