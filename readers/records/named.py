@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, NetError, NetWarning, counted
+from blobflow.proto.errors import DataError, NetError, NetWarning, counted, did_you_mean
 from blobflow.proto.tensors import STRING, dtype_name, string_array
 from blobflow.readers.batch import named
 from blobflow.readers.records.base import (
@@ -22,7 +22,7 @@ from blobflow.readers.records.base import (
     declaration,
     is_complete,
 )
-from blobflow.readers.stores.base import Store, listed, picked
+from blobflow.readers.stores.base import NoSuchField, Store, listed, picked
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
@@ -151,6 +151,12 @@ class NamedFormat(RecordFormat):
             keys = self.keys(declared)
             open_keys = [key for key, field in zip(keys, declared, strict=True) if field.dtype is None]
             found = self.survey(store, open_keys) if open_keys else {}
+            for key, field in zip(keys, declared, strict=True):
+                if key in open_keys and key not in found and field.default is not None:
+                    raise NoSuchField(
+                        f'the first records of {store.name} have no {self.noun} "{key}" to learn its type from',
+                        did_you_mean(key, found, "if only a few records have it, declare its dtype too"),
+                    )
             picked(store.name, found, open_keys, self.noun)
             fields = tuple(completed((d,), (found.get(key) or d,))[0] for key, d in zip(keys, declared, strict=True))
         for field in fields:

@@ -216,6 +216,7 @@ def test_a_net_declares_features_by_name(tmp_path, device):
     [
         ("lable", 'no feature "lable"(?s:.*)did you mean "label"'),
         ({"name": "label", "dtype": "int8"}, "record 1: .*holds 300, which does not fit int8"),
+        ({"name": "rare", "default": 0}, 'no feature "rare" to learn(?s:.*)declare its dtype'),
         ({"name": "label", "default": "a"}, 'default of field "label" does not fit'),
         ({"name": "label", "default": [1, 2]}, 'default of field "label" does not fit'),
         ({"name": "label", "dtype": "uint8", "dims": [10**5, 10**5]}, "record 0: .*has 1 value"),
