@@ -11,8 +11,8 @@ from blobflow.runtime.cost import cost_of
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import forecast
-from blobflow.tools.account_report import scaled
 from blobflow.tools.bench.architectures import write_pair
+from blobflow.tools.nets.account_report import scaled
 from support import command
 from support.command import ROOT
 from support.conformance import DATA, PUBLIC, Recorded

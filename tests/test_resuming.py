@@ -14,8 +14,8 @@ import pytest
 import blobflow as bf
 from blobflow.operators.saved.checkpoint import Checkpoint
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.tools import terminal
-from blobflow.tools.job import Job
+from blobflow.tools.output import terminal
+from blobflow.tools.run.job import Job
 from support import command
 from support.command import COMMAND, ENVIRONMENT
 from support.databases import declare, reading, write

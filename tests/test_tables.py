@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blobflow.tools.tables import show_table
+from blobflow.tools.output.tables import show_table
 
 
 def test_a_table_lines_up_whatever_its_cells_hold(capsys):

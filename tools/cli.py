@@ -13,16 +13,16 @@ from click.shell_completion import get_completion_class
 
 from blobflow import __version__
 from blobflow.proto.errors import Error, printable
-from blobflow.tools.terminal import note
+from blobflow.tools.output.terminal import note
 
 # Each is a function of that name in its module, which is imported only to run it.
 _COMMANDS = {
-    "run": ("run", "Run a net, a plan or a model, or score a data set with a model."),
-    "check": ("check", "Show every blob's kind, dtype, shape and device, or every mistake."),
-    "inspect": ("inspection", "Count parameters, FLOPs and memory, or draw the graph."),
-    "convert": ("convert", "Write a net, a plan or a model in another form."),
+    "run": ("run.command", "Run a net, a plan or a model, or score a data set with a model."),
+    "check": ("nets.check", "Show every blob's kind, dtype, shape and device, or every mistake."),
+    "inspect": ("nets.inspection", "Count parameters, FLOPs and memory, or draw the graph."),
+    "convert": ("nets.convert", "Write a net, a plan or a model in another form."),
     "db": ("db.command", "Look into a data set, check it, or convert it."),
-    "ops": ("ops", "List the operators, or describe one."),
+    "ops": ("ops.command", "List the operators, or describe one."),
     "bench": ("bench.command", "Measure blobflow beside the peers that are installed."),
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from blobflow.runtime.arguments import Parameter, parameters
 from blobflow.runtime.operator import Operator
 from blobflow.runtime.registry import registered
-from blobflow.tools.schemas import argument_facts, description, family, is_built_in, signature
+from blobflow.tools.ops.schemas import argument_facts, description, family, is_built_in, signature
 
 _HEAD = """# Operators
 

@@ -13,7 +13,7 @@ from blobflow.model import Model, load
 from blobflow.proto.errors import DataError, DeviceError
 from blobflow.runtime.devices import device_name, get_device
 from blobflow.runtime.tuning import Precision
-from blobflow.tools.terminal import note
+from blobflow.tools.output.terminal import note
 
 
 def _check_device(context: click.Context, parameter: click.Parameter, device: str) -> str:

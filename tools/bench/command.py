@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from blobflow.tools.options import debug_option
-from blobflow.tools.terminal import say
+from blobflow.tools.output.terminal import say
 
 if TYPE_CHECKING:
     from blobflow.tools.bench.harness import Figure, Settings

@@ -16,7 +16,7 @@ from blobflow.runtime.values import Array
 from blobflow.tools.bench.architectures import images, squeezenet, write_pair
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, isolated, require
 from blobflow.tools.bench.photos import MEAN, SIZE, STD, Photos
-from blobflow.tools.run import run
+from blobflow.tools.run.command import run
 
 _TARGET = "scoring"
 _IMAGE_BATCH, _ROW_BATCH = 32, 8192

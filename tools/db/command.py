@@ -12,7 +12,7 @@ import click
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.tensors import dtype_of
 from blobflow.tools.options import debug_option, root_option
-from blobflow.tools.tables import json_option
+from blobflow.tools.output.tables import json_option
 
 # Hints are written for nets and for Python. These say the same in this command's terms.
 _HINTS = {

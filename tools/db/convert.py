@@ -29,7 +29,7 @@ from blobflow.streams import Stream, stream
 from blobflow.tools.db.checksums import Problem, checksum_problems
 from blobflow.tools.db.opening import Opened, Told, bytes_at, is_nameable, locate, many, without_the_net
 from blobflow.tools.db.recoding import Recoding
-from blobflow.tools.terminal import note, one_line, progress, say
+from blobflow.tools.output.terminal import note, one_line, progress, say
 from blobflow.writer import Writer, check_target
 from blobflow.writing import check_apart, check_ends, fields_of, is_batched
 

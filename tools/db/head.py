@@ -12,8 +12,8 @@ from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.runtime.dims import show
 from blobflow.runtime.values import Array
 from blobflow.tools.db.opening import LABEL_NAMES, Opened, header_of, locate
-from blobflow.tools.tables import show_json
-from blobflow.tools.terminal import note, one_line, say, table
+from blobflow.tools.output.tables import show_json
+from blobflow.tools.output.terminal import note, one_line, say, table
 
 _SHOWN_VALUES, _SHOWN_CHARACTERS, _SHOWN_BYTES = 8, 80, 20
 

@@ -18,8 +18,8 @@ from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Field
 from blobflow.tools.db.opening import Opened, Told, bytes_at, locate
 from blobflow.tools.db.starter import starter_net
-from blobflow.tools.tables import show_json, table_lines
-from blobflow.tools.terminal import one_line, say, table
+from blobflow.tools.output.tables import show_json, table_lines
+from blobflow.tools.output.terminal import one_line, say, table
 
 _RECORD_FORMATS = {TensorProtosFormat: "TensorProtos", DatumFormat: "Caffe Datums", ExampleFormat: "tf.train.Example"}
 

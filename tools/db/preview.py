@@ -25,7 +25,7 @@ from blobflow.tools.db.opening import Opened, locate, without_the_net
 from blobflow.tools.db.pictures import as_colors, caption_of, image_in, label_in, picture_of
 from blobflow.tools.db.sheet import sheet_as_png
 from blobflow.tools.db.tracing import Origin, origin_of
-from blobflow.tools.terminal import note, one_line, say
+from blobflow.tools.output.terminal import note, one_line, say
 from blobflow.workspace import Workspace
 from blobflow.writing import check_apart, is_batched
 

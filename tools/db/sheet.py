@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from blobflow.runtime.values import Array
-from blobflow.tools.terminal import one_line
+from blobflow.tools.output.terminal import one_line
 
 _LEAST_SIDE, _MOST_SIDE, _WIDTH = 128, 256, 1900
 _GAP, _LINE = 8, 16

@@ -15,8 +15,8 @@ from blobflow.runtime.values import Ragged, Value
 from blobflow.runtime.work import default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
 from blobflow.tools.db.opening import Opened, Told, decoded_image, locate, many
-from blobflow.tools.tables import show_json, show_table
-from blobflow.tools.terminal import note, one_line, progress, say
+from blobflow.tools.output.tables import show_json, show_table
+from blobflow.tools.output.terminal import note, one_line, progress, say
 
 _PIECE_BYTES, _PIECE_RECORDS, _PIECE_IMAGES = 8 << 20, 8192, 64
 

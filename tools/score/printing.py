@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.values import Ragged, Value
-from blobflow.tools.lines import Csv, json_lines, valid_text
-from blobflow.tools.tables import table_lines
-from blobflow.tools.terminal import note, say
+from blobflow.tools.output.lines import Csv, json_lines, valid_text
+from blobflow.tools.output.tables import table_lines
+from blobflow.tools.output.terminal import note, say
 
 _SHOWN_ROWS = 1000  # a terminal scrolls more than these out of sight
 

@@ -17,9 +17,10 @@ from blobflow.runtime.blobs import snapshot
 from blobflow.runtime.devices import CPU, Gpu, device_of, get_device, move
 from blobflow.runtime.values import Array, Ragged, TensorList, Value
 from blobflow.runtime.workspace import Workspace
-from blobflow.tools.pace import Pace
-from blobflow.tools.results import Results
-from blobflow.tools.run_net import list_skipped
+from blobflow.tools.output.pace import Pace
+from blobflow.tools.output.results import Results
+from blobflow.tools.output.terminal import note, progress
+from blobflow.tools.run.loop import list_skipped
 from blobflow.tools.score import pixels
 from blobflow.tools.score.data import Data
 from blobflow.tools.score.feeding import Form, forms_of
@@ -27,7 +28,6 @@ from blobflow.tools.score.fitting import Batching, Fitting
 from blobflow.tools.score.printing import Printed
 from blobflow.tools.score.request import Request
 from blobflow.tools.score.rows import Columns, softmax_blobs
-from blobflow.tools.terminal import note, progress
 
 _PIXEL_OPTIONS = ("image", "size", "resize", "color")
 

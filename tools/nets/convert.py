@@ -16,7 +16,7 @@ from blobflow.proto.io import TEXT_SUFFIXES, load_net_or_plan, save_net
 from blobflow.proto.text import to_text
 from blobflow.readers.stores import folder_type
 from blobflow.tools import options
-from blobflow.tools.terminal import note
+from blobflow.tools.output.terminal import note
 
 _DATABASE_SUFFIXES = (".minidb", ".db")
 # A file with such an ending would promise a format that it does not hold.

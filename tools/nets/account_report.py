@@ -8,8 +8,8 @@ from blobflow.proto.errors import counted
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Kind
-from blobflow.tools.accounts import Account, Blob, Step, Total, add_up
-from blobflow.tools.tables import Row, table_lines
+from blobflow.tools.nets.accounts import Account, Blob, Step, Total, add_up
+from blobflow.tools.output.tables import Row, table_lines
 
 _FIGURES = ("parameters", "multiply-adds", "FLOPs", "memory")
 

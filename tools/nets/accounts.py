@@ -11,7 +11,7 @@ from blobflow.runtime.dims import Dim, product, quotient
 from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.passes.resolve import Analysis
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
-from blobflow.tools.forecasts import reads
+from blobflow.tools.nets.forecasts import reads
 
 
 class Total(NamedTuple):

@@ -21,14 +21,14 @@ from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Ragged, Value
 from blobflow.tools import options
-from blobflow.tools.job import Job
-from blobflow.tools.lines import plain
-from blobflow.tools.profile_report import reported
-from blobflow.tools.results import SUFFIXES, Lines, Results, open_results
-from blobflow.tools.run_net import as_rows, run_net
+from blobflow.tools.output.lines import plain
+from blobflow.tools.output.results import SUFFIXES, Lines, Results, open_results
+from blobflow.tools.output.tables import json_option, show_json
+from blobflow.tools.output.terminal import note, progress, say
+from blobflow.tools.run.job import Job
+from blobflow.tools.run.loop import as_rows, run_net
+from blobflow.tools.run.profile_report import reported
 from blobflow.tools.score.request import TakesLists, request_of, scoring_options
-from blobflow.tools.tables import json_option, show_json
-from blobflow.tools.terminal import note, progress, say
 from blobflow.workspace import Workspace
 
 _SHOWN_VALUES = 32  # more are shown only when the blob was asked for by name

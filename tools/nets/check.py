@@ -14,9 +14,9 @@ from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import Analysis, blob_specs
 from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.tools import options
-from blobflow.tools.forecasts import open_nets, shape_option
-from blobflow.tools.tables import json_option, show_json, show_table
-from blobflow.tools.terminal import say
+from blobflow.tools.nets.forecasts import open_nets, shape_option
+from blobflow.tools.output.tables import json_option, show_json, show_table
+from blobflow.tools.output.terminal import say
 
 
 @click.command()

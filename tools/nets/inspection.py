@@ -13,11 +13,12 @@ from blobflow.proto.files import write_whole
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.spec import Kind, Spec
-from blobflow.tools import account_report, drawing, options
-from blobflow.tools.accounts import Account, with_batch
-from blobflow.tools.forecasts import Nets, open_nets, reads, shape_option
-from blobflow.tools.tables import json_option, show_json
-from blobflow.tools.terminal import note, say
+from blobflow.tools import options
+from blobflow.tools.nets import account_report, drawing
+from blobflow.tools.nets.accounts import Account, with_batch
+from blobflow.tools.nets.forecasts import Nets, open_nets, reads, shape_option
+from blobflow.tools.output.tables import json_option, show_json
+from blobflow.tools.output.terminal import note, say
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 

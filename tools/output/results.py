@@ -17,7 +17,7 @@ from blobflow.proto.files import write_whole
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.values import Array, LoDTensor, TensorList, Value, offsets_of
-from blobflow.tools.lines import Csv, json_lines
+from blobflow.tools.output.lines import Csv, json_lines
 
 SUFFIXES = (".csv", ".jsonl", ".npz")
 _CHUNK_BYTES = 1 << 20

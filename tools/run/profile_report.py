@@ -9,8 +9,8 @@ from typing import Any
 
 from blobflow.proto.files import write_whole
 from blobflow.runtime.profile import READER, STEP, WAIT, Profile, profiling
-from blobflow.tools.tables import table_lines
-from blobflow.tools.terminal import note
+from blobflow.tools.output.tables import table_lines
+from blobflow.tools.output.terminal import note
 
 _MOST_ROWS = 30
 _HEADINGS = {STEP: "operator", READER: "reader stage (all threads)", WAIT: "wait"}

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from blobflow.proto.errors import Error, printable
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Kind
-from blobflow.tools.account_report import scaled
-from blobflow.tools.accounts import Account, Blob, Step
+from blobflow.tools.nets.account_report import scaled
+from blobflow.tools.nets.accounts import Account, Blob, Step
 
 _HOST, _GPU, _END, _FAINT, _COPY = "#dbe9f6", "#d9f0d3", "#fff3c4", "#555555", "#c0392b"
 _LONGEST_NAME = 48

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from blobflow.proto.errors import printable
-from blobflow.tools.terminal import say
+from blobflow.tools.output.terminal import say
 
 Row = Mapping[str, Any]
 

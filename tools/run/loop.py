@@ -18,10 +18,10 @@ from blobflow.runtime.devices import CPU, Gpu, get_device, move
 from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.operator import Reading
 from blobflow.runtime.values import LoDTensor, Ragged, TensorList, Value
-from blobflow.tools.job import Job
-from blobflow.tools.pace import Pace
-from blobflow.tools.results import Lines, Results
-from blobflow.tools.terminal import note, progress
+from blobflow.tools.output.pace import Pace
+from blobflow.tools.output.results import Lines, Results
+from blobflow.tools.output.terminal import note, progress
+from blobflow.tools.run.job import Job
 from blobflow.workspace import Workspace
 
 _LEFT_ALONE = (signal.SIG_IGN, None)  # ignored, or handled outside Python

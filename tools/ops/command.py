@@ -15,9 +15,10 @@ from blobflow.runtime.gradient import Refusal, stops
 from blobflow.runtime.operator import Operator, Port
 from blobflow.runtime.registry import UnknownOperator, registered
 from blobflow.runtime.spec import Kind
-from blobflow.tools import options, schemas
-from blobflow.tools.tables import json_option, show_json, table_lines
-from blobflow.tools.terminal import say
+from blobflow.tools import options
+from blobflow.tools.ops import schemas
+from blobflow.tools.output.tables import json_option, show_json, table_lines
+from blobflow.tools.output.terminal import say
 
 
 def _complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:

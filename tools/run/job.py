@@ -17,7 +17,7 @@ from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.saved_pb2 import JobProto
 from blobflow.runtime.values import Value
-from blobflow.tools.results import Results
+from blobflow.tools.output.results import Results
 from blobflow.workspace import Workspace
 
 # These may change from one process to the next. The readers themselves check that the data is the same.

@@ -1,0 +1,1 @@
+"""`blobflow run`. What it does with --data is in `score`."""
