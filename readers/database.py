@@ -69,7 +69,7 @@ class Database(Dataset, Handle):
 
     @property
     def spec(self) -> Spec:
-        return Spec(kind=Kind.DB, fields=self.declared, source=self)
+        return Spec(kind=Kind.DB, fields=self.declared, source=self.proxy)
 
     def reader(self, options: Options, declared: Fields | None) -> FileReader:
         fields = self.fields(declared, options.on_error == "skip")

@@ -52,7 +52,7 @@ class BlobsQueue(Handle):
 
     @property
     def spec(self) -> Spec:
-        return Spec(kind=Kind.QUEUE, fields=self.declared, source=self)
+        return Spec(kind=Kind.QUEUE, fields=self.declared, source=self.proxy)
 
     @property
     def waiting(self) -> int:

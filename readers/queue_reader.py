@@ -184,7 +184,7 @@ class QueueDatabase(QueueRecords, Handle):
 
     @property
     def spec(self) -> Spec:
-        return Spec(kind=Kind.DB, fields=self.declared, source=self)
+        return Spec(kind=Kind.DB, fields=self.declared, source=self.proxy)
 
     def reader(self, options: Options, declared: Fields | None, loose: bool = False) -> QueueReader:
         loose = declared is None and (loose or not options.batch_size)

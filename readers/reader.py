@@ -59,7 +59,7 @@ class Reader(Handle):
 
     @property
     def spec(self) -> Spec:
-        return Spec(kind=Kind.READER, fields=self.fields, batch=self.options.batch_dim, source=self)
+        return Spec(kind=Kind.READER, fields=self.fields, batch=self.options.batch_dim, source=self.proxy)
 
     @property
     def signature(self) -> Any:

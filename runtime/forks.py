@@ -42,8 +42,8 @@ def hold_over_forks(*locks: Any) -> None:
     _libraries_locks.extend(locks)
 
 
-def _is_importing(frame: FrameType | None) -> bool:
-    """Whether blobflow is loading something on first use. A child would wait for that module for ever."""
+def is_importing(frame: FrameType | None) -> bool:
+    """Whether this stack is loading a module that blobflow has asked for, and so holds that module's lock."""
     importing = False
     while frame:
         module = str(frame.f_globals.get("__name__"))
@@ -61,7 +61,8 @@ def _before() -> None:
             lock.acquire()
             _held.append(lock)
         others = [frame for thread, frame in sys._current_frames().items() if thread != me]
-        if not any(map(_is_importing, others)) or time.monotonic() > deadline:
+        # The child would wait for such a module for ever.
+        if not any(map(is_importing, others)) or time.monotonic() > deadline:
             return
         _release()  # the import may need them
         time.sleep(0.01)

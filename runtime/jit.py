@@ -3,6 +3,8 @@
 import contextlib
 import fcntl
 import os
+import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -13,7 +15,10 @@ import numba
 from llvmlite.binding import ffi
 from numba.core.compiler_lock import global_compiler_lock
 
-from blobflow.runtime.forks import hold_over_forks
+from blobflow.runtime.forks import hold_over_forks, is_importing
+from blobflow.runtime.interrupts import start_thread
+from blobflow.runtime.pool import Task
+from blobflow.runtime.waiting import wait_until
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,9 +38,24 @@ def jit(function: F) -> F:
     try:
         compiled = numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # no writable cache folder
-        return cast(F, numba.njit(**_OPTIONS)(function))
-    compiled._cache.save_overload = partial(_save_alone, compiled._cache.save_overload, compiled._cache.cache_path)
+        compiled = numba.njit(**_OPTIONS)(function)
+    else:
+        cache = compiled._cache
+        cache.save_overload = partial(_save_alone, cache.save_overload, cache.cache_path)
+    compiled.compile = partial(_out_of_reach, compiled.compile)
     return cast(F, compiled)
+
+
+def _out_of_reach(compile: Callable[..., Any], *arguments: Any) -> Any:
+    """Compiles where no signal lands: Ctrl-C would leave Numba's locks held, and hang the next thread that compiles."""
+    holds_locks = global_compiler_lock._lock._is_owned() or is_importing(sys._getframe())
+    if holds_locks or threading.get_ident() != threading.main_thread().ident:
+        return compile(*arguments)
+    task = Task(partial(compile, *arguments))
+    thread = start_thread(task.run, "blobflow-compiler")
+    wait_until(task.wait)
+    thread.join()
+    return task.result()
 
 
 def _digest(files: Iterable[Path]) -> str:
@@ -73,6 +93,6 @@ def native(function: Callable[..., None], signature: Any) -> Any:
     files = (Path(__file__), *sorted(Path(function.__code__.co_filename).parent.glob("*.py")))
     function.__qualname__ = f"{function.__name__}_{_digest(files)}"
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        return _out_of_reach(numba.cfunc(signature, cache=True, **_OPTIONS), function)
     except RuntimeError:  # no writable cache folder
-        return numba.cfunc(signature, **_OPTIONS)(function)
+        return _out_of_reach(numba.cfunc(signature, **_OPTIONS), function)

@@ -1,6 +1,7 @@
 """What a blob can hold besides a dense array or `bytes`: ragged batches and handles."""
 
 import itertools
+import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeAlias
@@ -155,6 +156,11 @@ class Handle:
     @property
     @abstractmethod
     def spec(self) -> Spec: ...
+
+    @property
+    def proxy(self) -> Any:
+        """For its spec. Programs cache those, and must not keep the threads and files of a handle that is replaced."""
+        return weakref.proxy(self)
 
     @property
     def signature(self) -> Any:

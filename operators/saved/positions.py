@@ -75,6 +75,7 @@ def describe_handles(handles: Handles) -> list[HandleProto]:
         saved[place(name, handle)].kept_by.add(type=type, output=[name])
     for owner, handle in handles.owned.items():
         saved[place(handle.spec.kind.lower(), handle)].owners.append(owner)
+    places.clear()  # `place` refers to itself, and would keep the handles until a collection
     return saved
 
 
@@ -165,7 +166,7 @@ def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Fold
                 _check_kind(entry, handle)
                 _refuse_records(handle, "of which the checkpoint knows nothing", "restore before anything is put")
             else:
-                handle = _made(entry, [restored(source, depth + 1) for source in entry.sources], folder)
+                handle = _made(entry, [restored(source, depth + 1) for source in entry.sources], folder)  # noqa: F821
                 undo.callback(handle.close)
             if isinstance(handle, FileReader | Database):
                 undo.callback(_move_to, handle, _position(handle))
@@ -184,6 +185,7 @@ def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Fold
                 error.place = f'blob "{[*entry.blobs, *entry.maker.output, "?"][0]}"'
                 raise
         undo.pop_all()
+    del restored  # it refers to itself, and would keep the handles until a collection
     return result
 
 

@@ -215,6 +215,16 @@ def test_a_workspace_with_a_reader_and_a_blocked_producer(closed, held, device, 
     soon_empty(check)
 
 
+def test_readers_that_an_init_net_has_replaced(tmp_path):
+    path = write(tmp_path / "db", 200)
+    init, readers = net(op("CreateDB", "", "db", db=path), op("CreateReader", "db", "reader", batch_size=1)), []
+    with bf.Workspace() as ws:
+        for _ in range(5):
+            ws.run(init), ws.run(consumers.READ, 3)
+            readers.append(weakref.ref(ws.reader("reader")))
+        soon_empty(lambda: [reader for reader in readers[:-1] if reader() is not None])
+
+
 def test_closing_does_not_wait_for_a_slow_map_and_stops_it_at_the_next_record():
     entered, go_on, calls = threading.Event(), threading.Event(), []
 

@@ -94,6 +94,19 @@ def test_a_first_run_which_compiles_and_starts_threads(tmp_path):
         assert not thread.is_alive()
 
 
+def test_compiling_leaves_numba_free_for_other_threads():
+    from blobflow.runtime.jit import jit
+
+    def compiled_after(place):
+        namespace = {}
+        exec(compile("def plus_one(x): return x + 1", "<none>", "exec"), namespace)
+        kernel = jit(namespace["plus_one"])
+        interrupted_at(place, lambda: kernel(1))
+        return on_another_thread(lambda: kernel(1))
+
+    assert [compiled_after(place) for place in range(0, 150, 10)] == [2] * 15
+
+
 def test_a_put_that_raises_has_put_nothing():
     way, done = consumers.get(10_000, 0.0), []
 
