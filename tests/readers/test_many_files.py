@@ -1,3 +1,4 @@
+import gc
 import gzip
 import os
 import resource
@@ -8,7 +9,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import WRITERS, index_cache, listings
+from blobflow.readers.stores import WRITERS, faults, index_cache, listings, mapping
 from support.data_sets import example, npy, rows, saved, tar
 
 SHARDS, SPARE_FILES = 90, 70
@@ -63,3 +64,14 @@ def test_a_long_listing_is_cached_but_never_stale(tmp_path, monkeypatch, folder)
     if folder:
         shutil.copytree(tmp_path / "cat", tmp_path / "bat")
         assert rows(bf.stream(tmp_path), "label") == [0, 0, 0, 1, 1, 1]
+
+
+def test_more_shards_than_can_be_mapped_are_refused_before_the_system_runs_out(tmp_path, monkeypatch):
+    for shard in range(30):
+        write_shard(tmp_path / f"{shard}.npy", "npy", [shard])
+    gc.collect()
+    most = len(faults.guarded) + mapping._SPARE_MAPPINGS + 20
+    monkeypatch.setattr(mapping, "_MOST_MAPPINGS", saved(tmp_path / "limit", b"%d\n" % most))
+    monkeypatch.setattr(mapping, "_USUAL_MAPPINGS", 0)
+    with pytest.raises(bf.DataError, match=r"\.npy: too many files are mapped.*vm.max_map_count"):
+        bf.stream(tmp_path / "*.npy")

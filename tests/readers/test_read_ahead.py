@@ -1,6 +1,8 @@
+import gc
 import itertools
 import mmap
 import os
+import threading
 
 import numpy as np
 import pytest
@@ -26,7 +28,16 @@ def database(tmp_path_factory):
 
 
 @pytest.fixture
-def asked(monkeypatch):
+def no_other_readers():
+    """An earlier test's threads may still be reading ahead, and would be counted."""
+    gc.collect()
+    for thread in threading.enumerate():
+        if thread.name.startswith("blobflow-reader"):
+            thread.join(2)
+
+
+@pytest.fixture
+def asked(monkeypatch, no_other_readers):
     """The records that were asked for ahead."""
     ids = []
     monkeypatch.setattr(MappedFile, "read_ahead", lambda _, more: ids.extend(more.tolist()))
@@ -64,12 +75,11 @@ def test_what_the_record_cache_holds_is_not_read_again(database, asked, monkeypa
 
 
 @pytest.mark.parametrize("free, flagged", [(1 << 40, False), (1 << 20, True)])
-def test_data_that_fits_is_swept_in_and_other_data_is_not_read_around(database, monkeypatch, free, flagged):
+def test_data_that_fits_is_swept_in_and_other_data_is_not_read_around(database, asked, monkeypatch, free, flagged):
     monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
     monkeypatch.setattr(read_ahead, "free_bytes", lambda: free)
     spans, flags = [], []
     monkeypatch.setattr(read_ahead, "read_only_what_is_asked", flags.append)
-    monkeypatch.setattr(MappedFile, "read_ahead", lambda *_: None)
     monkeypatch.setattr(read_ahead.Ranges, "read_ahead", lambda ranges: spans.append(ranges.sizes.sum()))
     list(bf.stream(database, shuffle=True, prefetch=0))
     assert (len(flags), sum(spans)) == ((1, 0) if flagged else (0, database.stat().st_size))
