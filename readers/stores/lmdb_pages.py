@@ -129,7 +129,10 @@ class Tree:
         sizes, flags, keys = self._u32[nodes], self._u16[nodes + 4], self._u16[nodes + 6].astype(np.int64)
         starts = nodes + _NODE_BYTES + keys + (keys & self._recent)
         apart = flags & _OVERFLOW != 0
-        self._refuse((starts + np.where(apart, 8, sizes) > ends) | (flags & _SEVERAL_VALUES != 0), ends)
+        stops = starts + np.where(apart, 8, sizes)
+        self._refuse((stops > ends) | (flags & _SEVERAL_VALUES != 0), ends)
+        if (np.sort(stops)[:-1] > np.sort(nodes)[1:]).any():  # one would stand in the place of another
+            raise _damaged("two of its records overlap")
         if apart.any():
             starts[apart] = _claim(self._i64[starts[apart]], used) * self._page + self._header
             self._refuse(starts + sizes > len(used) * self._page, ends)

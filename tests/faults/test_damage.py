@@ -1,5 +1,6 @@
 """Damage that the fuzzer has shown to matter."""
 
+import mmap
 import tarfile
 import warnings
 
@@ -12,7 +13,7 @@ from blobflow.operators.saved.checkpoint import STATE
 from blobflow.operators.saved.writing import save_blobs
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.readers.stores import index_cache
-from blobflow.readers.stores.lmdb_store import LMDB
+from blobflow.readers.stores.lmdb_store import LMDB, MAGIC
 from blobflow.readers.stores.tar import Tar
 from blobflow.runtime.cache import cache_path
 from support.data_sets import npy, rows, saved
@@ -113,6 +114,16 @@ def test_a_structured_array_keeps_names_beyond_latin_1(tmp_path):
     with warnings.catch_warnings(action="ignore"):  # about the format's version
         data = npy(np.array([(7,)], [("класс", "i4")]))
     assert rows(bf.stream(saved(tmp_path / "a.npy", data)), "класс") == [7]
+
+
+def test_an_lmdb_whose_page_lists_a_record_twice_is_refused(tmp_path):
+    path = write(tmp_path / "a.lmdb", 3) / "data.mdb"
+    data, nodes = path.read_bytes(), LMDB(path, "a").index[2].tolist()
+    page = nodes[0] & -mmap.PAGESIZE
+    table = page + data.index(MAGIC)  # it follows a page's header, as the mark does
+    saved(tmp_path / "b.mdb", data[:table] + data[table + 2 : table + 4] + data[table + 2 :])
+    with pytest.raises(bf.DataError, match="b.mdb.*two of its records overlap"):
+        bf.stream(tmp_path / "b.mdb")
 
 
 @pytest.mark.parametrize("kind", [Tar, LMDB])

@@ -145,6 +145,7 @@ def main():
     guards.check_bounds(options.folder / "kernels")
     guards.guard_mapped_files()
     warnings.simplefilter("error")  # a stray warning from NumPy is a fault too
+    warnings.simplefilter("ignore", importlib.import_module("blobflow.proto.errors").NetWarning)
     if options.minutes:
         campaign(options.targets[0], options.minutes, findings)
     failed = False

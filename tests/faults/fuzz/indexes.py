@@ -82,7 +82,7 @@ def _spoil_array(rng, array):
         array[at : at + 1] = np.frombuffer(little(rng.number(int(array[at])), array.itemsize), array.dtype)
         return array
     return rng.choice(
-        [array[: rng.randrange(len(array) + 1)], array.astype(rng.choice(["i8", "i4", "u4", "u1", "f8"]))]
+        [array[: rng.randrange(len(array) + 1)], array.astype(rng.choice(["i8", "i4", "u4", "u1", "i2"]))]
     )
 
 
