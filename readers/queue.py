@@ -43,7 +43,7 @@ class BlobsQueue(Handle):
         self._arrived, self._room = Bell(), Bell()
         # Threads that hand over each record spend their time switching. So the entries that a consumer is
         # waiting for count as already taken, and it is woken only when they are all there.
-        self._limit = capacity
+        self._limit, self._reserved = capacity, 0
         self._wake_at = sys.maxsize
         self._readers: set[Team | None] = set()  # the first two plans to take from it; None is any other net
         self._blob = name
@@ -128,24 +128,27 @@ class BlobsQueue(Handle):
             raise DataError(f"an entry of {self.name} has {counted(self.num_blobs, 'blob')} (num_blobs), not {count}")
 
     def enqueue(self, entry: Entry, timeout: float | None = None, may_hold_many: bool = True) -> None:
-        entries, added, since = self._entries, False, None
+        """It reserves a place and wakes the consumer first, so that no interrupt can follow the adding itself.
+
+        It takes no lock, whose release could be interrupted: each change is one step for other threads too.
+        """
+        entries, since = self._entries, None
         while True:
+            self._reserved += 1
             try:
-                with self._lock:
-                    if self._closed:
-                        self.check_process()
-                        raise Closed(f"{self.name} is closed, and takes no more entries")
-                    if len(entries) < self._limit:
-                        added = True
-                        entries.append(entry)
-                        if len(entries) >= self._wake_at or (may_hold_many and self._wake_at != sys.maxsize):
-                            self._wake_at = sys.maxsize
-                            self._arrived.ring()
-                        return
-            except BaseException:
-                if added and entries and entries[-1] is entry:  # no other thread has run since the lock was held
-                    del entries[-1]
-                raise
+                count = self._reserved + len(entries)
+                fits = count <= self._limit
+                if fits and (count >= self._wake_at or (may_hold_many and self._wake_at != sys.maxsize)):
+                    self._wake_at = sys.maxsize
+                    self._arrived.ring()
+            finally:
+                self._reserved -= 1
+            if self._closed:
+                self.check_process()
+                raise Closed(f"{self.name} is closed, and takes no more entries")
+            if fits:
+                entries += (entry,)
+                return
             since, attempt = since or time.monotonic(), partial(self._room.wait, self._has_room)
             with profile.span(profile.WAIT, "producer, for room in a queue"):
                 wait_until(attempt, timeout, f"room in {self.name}", self._only_team_reads, self.close, since)
@@ -206,10 +209,8 @@ class BlobsQueue(Handle):
 
         def has_enough() -> bool:
             with self._lock:
-                if self._closed or len(self._entries) >= count or (served and served()):
-                    return True
-                self._wake_at = min(self._wake_at, count)
-                return False
+                self._wake_at = min(self._wake_at, count)  # first, so that a producer is either counted or rings
+                return self._closed or self._reserved + len(self._entries) >= count or bool(served and served())
 
         def attempt(seconds: float) -> bool:
             return self._arrived.wait(has_enough, seconds) or bool(served and self._entries)

@@ -35,10 +35,11 @@ def _is_finalizer(frame):
 _WEAK = ("weakref.py", "_weakrefset.py", "simulated.py")
 
 
-def interrupted_at(place, call):
+def interrupted_at(place, call, handler=lambda: None):
     """Raises KeyboardInterrupt at this one of the places in `call` where CPython can. Says if it came to that.
 
     They are the start of a function, the jump back of a loop, and the return of any call but a direct one to Python.
+    `handler` runs there first, as a program's own signal handler would.
     """
     left, me, calling = place, sys._getframe(), {}
 
@@ -47,6 +48,7 @@ def interrupted_at(place, call):
         left -= 1
         if left < 0 and not _is_finalizer(frame):
             sys.settrace(None), sys.setprofile(None)
+            handler()
             raise KeyboardInterrupt
 
     def on_builtin(frame, event, _):
@@ -66,8 +68,8 @@ def interrupted_at(place, call):
     def on_instruction(frame, event, _):
         earlier = calling.pop(id(frame), None)
         if event == "opcode":
-            operation, handler = now = _instructions(frame.f_code)[frame.f_lasti]
-            if (earlier and earlier[1] == handler) or operation in _JUMPS_BACK:
+            operation, target = now = _instructions(frame.f_code)[frame.f_lasti]
+            if (earlier and earlier[1] == target) or operation in _JUMPS_BACK:
                 arrive(frame)
             if operation in _CALLS:
                 calling[id(frame)] = now

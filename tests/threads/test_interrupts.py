@@ -17,11 +17,11 @@ from support.nets import net, op
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 
-def at_every_place(call, after=lambda: None):
+def at_every_place(call, after=lambda: None, handler=lambda: None):
     """Calls that get through have done their work, and the next may be longer. So it stops after several in a row."""
     through = 0
     for place in itertools.count():
-        through = 0 if interrupted_at(place, call) else through + 1
+        through = 0 if interrupted_at(place, call, handler) else through + 1
         after()
         if through == 4:
             assert place > 8
@@ -116,7 +116,11 @@ def test_a_put_that_raises_has_put_nothing():
         way.queue.put(np.array([number]))
         done += [number]
 
-    at_every_place(put)
+    def let_a_consumer_run():
+        while way.queue.waiting:
+            way.take()
+
+    at_every_place(put, handler=let_a_consumer_run)
     way.queue.close()
     assert take_all(way) == done
 
