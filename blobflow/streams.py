@@ -27,6 +27,18 @@ from blobflow.sources import Asked
 from blobflow.stream_nets import ROW_FIELDS, Prepared, Request, prepare, valid_in_all
 
 STATE_VERSION = 1
+# For DataLoader's keywords.
+_INSTEAD = {
+    "num_workers": "leave it out, or set threads=",
+    "persistent_workers": "leave it out",
+    "prefetch_factor": "leave it out, or set prefetch=",
+    "pin_memory": 'give device="gpu", and batches arrive there',
+    "drop_last": 'write last_batch="drop"',
+    "sampler": 'use indices=, weights= or shard="auto"',
+    "generator": "use seed=",
+    "transform": "use image= or map=",
+    "collate_fn": "samples of different sizes come as a ragged batch, and map= changes each record",
+}
 
 
 def stream(
@@ -47,15 +59,18 @@ def stream(
 ) -> "Stream":
     """Gives a dict for each batch: a data set's fields, or the `external_output` of a net.
 
-    `source` is a net or its path, a data set's path or glob, a dict of arrays, or an object with `__len__` and
-    `__getitem__`. `fields` picks fields or blobs, and `_source`, `_index` or `_valid`. `indices` picks records, and
-    `weights` draws them. The other keywords are `image`, `size`, `map` and their like, and CreateReader's arguments,
+    `source` is a net or its path, a data set's path, glob or list of files, a dict of arrays, or an object with
+    `__len__` and `__getitem__`. `fields` picks fields or blobs, and `_source`, `_index` or `_valid`. `indices` picks
+    records, and `weights` draws them.
+
+    The other keywords are `image`, `size`, `map` and their like, and CreateReader's arguments,
     which like `db` override a net's. The net runs in a workspace of its own, with `feeds` in it, unless one is given.
     """
     known = [*parameters(find("CreateReader")), *KEYWORDS]
     for name in keywords.keys() - known:
         own_keywords = inspect.signature(stream).parameters
-        raise NetError(f'stream() has no keyword "{name}"', did_you_mean(name, [*known, *own_keywords]))
+        hint = _INSTEAD.get(name) or did_you_mean(name, [*known, *own_keywords])
+        raise NetError(f'stream() has no keyword "{name}"', hint)
     if workspace is not None and device is not None:
         raise NetError("a workspace has its own device, so give only one of the two")
     options = {name: value for name in KEYWORDS if (value := keywords.pop(name, None)) is not None}

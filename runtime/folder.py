@@ -11,6 +11,7 @@ from pathlib import Path
 from blobflow.proto.errors import DataError, NetError
 
 _LONGEST_PATH = 4096
+_MOST_NAMES = 100_000  # that braces stand for
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,20 @@ class Folder:
             self.to_write(name)
 
     def matches(self, pattern: str) -> list[str]:
-        """What a glob matches, in name order. A folder that several names lead to is entered once.
+        """What a glob matches, in name order. What its braces list comes in their order, and all of it must exist."""
+        plain = self._matches(pattern)
+        if "{" not in pattern or (plain and os.path.lexists(self.root / plain[0])):  # a name may hold braces
+            return plain
+        names: list[str] = []
+        for each in (listed := _without_braces(pattern)):
+            found = [name for name in self._matches(each) if os.path.lexists(self.root / name)]
+            if not found and len(listed) > 1 and glob.escape(each) == each:
+                raise DataError(f"{each} does not exist, but {pattern} lists it")
+            names += found
+        return list(dict.fromkeys(names))
+
+    def _matches(self, pattern: str) -> list[str]:
+        """A folder that several names lead to is entered once.
 
         `glob` alone would go round a loop of links, and give the same records again at every turn.
         """
@@ -106,6 +120,19 @@ class Folder:
         if len(name) > _LONGEST_PATH:
             raise NetError(f"{name[:60]!r}... is not a path: it has more than {_LONGEST_PATH} characters")
         return self.root / name
+
+
+def is_pattern(name: str) -> bool:
+    return glob.escape(name) != name or "{" in name
+
+
+def _without_braces(pattern: str) -> list[str]:
+    import bracex
+
+    try:
+        return bracex.expand(pattern, keep_escapes=True, limit=_MOST_NAMES)
+    except (bracex.ExpansionLimitException, RecursionError):
+        raise NetError(f"the braces in {pattern[:200]} are past the limit of {_MOST_NAMES:,} names") from None
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

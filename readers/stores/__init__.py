@@ -1,7 +1,6 @@
 """Opens or writes a database by its path and type."""
 
 import contextlib
-import glob
 import os
 import re
 import zlib
@@ -15,9 +14,9 @@ from blobflow.proto.errors import DataError, NetError, did_you_mean
 from blobflow.readers.stores import npy
 from blobflow.readers.stores.arrays import Arrays, open_npy, open_npz
 from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.image_folder import ImageFiles, is_image, open_image_folder
+from blobflow.readers.stores.image_folder import ImageFiles, is_image, open_image_folder, warn_of_undecodable
 from blobflow.readers.stores.leveldb_store import LevelDB, replace_leveldb
-from blobflow.readers.stores.listings import Names
+from blobflow.readers.stores.listings import Names, is_undecodable
 from blobflow.readers.stores.lmdb_store import LMDB, MAGIC, write_lmdb
 from blobflow.readers.stores.mapped import Joined
 from blobflow.readers.stores.mapping import GZIP_MAGIC, opened
@@ -25,7 +24,7 @@ from blobflow.readers.stores.minidb import MiniDB, write_minidb
 from blobflow.readers.stores.protodb import ProtoDB
 from blobflow.readers.stores.tar import Tar
 from blobflow.readers.stores.tfrecord import TFRecord
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.folder import Folder, is_pattern
 from blobflow.runtime.work import default_threads
 
 # Each takes the path, the name for messages, and how many records are enough (None: all).
@@ -117,14 +116,19 @@ class Location:
     name: str
     db_type: str = ""
     wanted: tuple[str, ...] = ()  # of a NumPy file, the arrays to open. By default, all.
+    listed: tuple[str, ...] = ()  # its files, if `name` only describes them
 
     def files(self) -> list[str]:
+        if self.listed:
+            return [file for name in self.listed for file in Location(self.folder, name).files()]
         path = self.folder.to_read(self.name)
         if os.path.exists(path):
             return [self.name]
-        if glob.escape(self.name) != self.name:
-            if names := self.folder.matches(self.name):
-                return names
+        if is_pattern(self.name) and (names := self.folder.matches(self.name)):
+            return names
+        if self.name.startswith("~"):
+            raise DataError(f"{self.name} does not exist", "only a shell replaces ~, and not in quotes: write it out")
+        if is_pattern(self.name):
             raise DataError(f"no database matches {self.name}", f"relative paths start at {self.folder.root}")
         try:
             neighbours = os.listdir(path.parent)
@@ -186,7 +190,10 @@ class Location:
         return store
 
     def _pictures(self, names: Sequence[str]) -> Store:
-        files = [file for file in map(os.fsencode, names) if is_image(os.path.basename(file))]
+        files = list(map(os.fsencode, names))
+        if not self.listed:
+            warn_of_undecodable(self.name, [file for file in files if is_undecodable(os.path.basename(file))])
+            files = [file for file in files if is_image(os.path.basename(file))]
         return ImageFiles(self.folder.root, self.name, Names.of(files))
 
 

@@ -95,10 +95,12 @@ def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageF
         return ImageFiles(path.parent, name, Names.of([os.fsencode(path.name)]))
     root = os.fsencode(path)
     try:
-        beside, classes = in_folder(path, limit)
-        files, deeper, labels = in_classes(path, classes, limit)
+        beside, classes, undecodable = in_folder(path, limit)
+        files, deeper, more, labels = in_classes(path, classes, limit)
     except OSError as error:
         raise DataError(f"cannot read {name}: {os.fsdecode(error.filename)}: {error.strerror}") from error
+    if limit is None or not (files or beside):
+        warn_of_undecodable(name, undecodable + more)
     if not files and not beside:
         raise _no_images(root, name, next(_images_below(root, deeper), None))
     if limit is None and (left_out := (beside.all() if files else []) + list(_images_below(root, deeper))):
@@ -111,6 +113,16 @@ def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageF
     if not files:
         return ImageFiles(path, name, beside)
     return ImageFiles(path, name, files, labels, list(map(os.fsdecode, classes)))
+
+
+def warn_of_undecodable(name: str, files: Sequence[bytes]) -> None:
+    if files:
+        warnings.warn(
+            f"{name}: left out {counted(len(files), 'picture')} of a format that blobflow cannot decode, "
+            f"such as {os.fsdecode(files[0])}",
+            NetWarning,
+            stacklevel=1,
+        )
 
 
 def _images_below(root: bytes, folders: Sequence[bytes]) -> Iterator[bytes]:

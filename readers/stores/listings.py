@@ -12,12 +12,18 @@ from blobflow.readers.stores import index_cache
 from blobflow.readers.stores.index_cache import Index
 from blobflow.runtime.values import Array, offsets_of
 
-SUFFIXES = tuple(b".bmp .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split())
+SUFFIXES = tuple(b".bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split())
+# Phones and cameras write these, and whoever has them in a folder takes them for its photos.
+_UNDECODABLE = tuple(b".arw .avif .cr2 .cr3 .dng .heic .heif .jxl .nef .orf .raf .rw2".split())
 _FEW = 2000  # so few files are listed in a few milliseconds
 
 
 def is_image(name: bytes) -> bool:
     return name.lower().endswith(SUFFIXES) and not is_hidden(name)
+
+
+def is_undecodable(name: bytes) -> bool:
+    return name.lower().endswith(_UNDECODABLE) and not is_hidden(name)
 
 
 def is_hidden(name: bytes) -> bool:
@@ -52,50 +58,55 @@ class Names:
         return self.text.tobytes().split(b"\0")[:-1]
 
 
-def _listing(folder: bytes) -> tuple[list[bytes], list[bytes]]:
-    images, folders = [], []
+def _listing(folder: bytes) -> tuple[list[bytes], list[bytes], list[bytes]]:
+    images, folders, undecodable = [], [], []
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_dir():
                 folders.append(entry.name)
             elif is_image(entry.name):
                 images.append(entry.name)
-    return sorted(images), sorted(name for name in folders if not is_hidden(name))
+            elif is_undecodable(entry.name):
+                undecodable.append(entry.name)
+    return sorted(images), sorted(name for name in folders if not is_hidden(name)), sorted(undecodable)
 
 
-def in_folder(path: Path, limit: int | None) -> tuple[Names, list[bytes]]:
-    """Its images and its folders."""
+def in_folder(path: Path, limit: int | None) -> tuple[Names, list[bytes], list[bytes]]:
+    """Its images, its folders, and its pictures that cannot be decoded."""
 
     def build() -> Index:
-        images, folders = map(Names.of, _listing(os.fsencode(path)))
-        return images.text, images.starts, folders.text, folders.starts
+        images, folders, others = map(Names.of, _listing(os.fsencode(path)))
+        return images.text, images.starts, folders.text, folders.starts, others.text, others.starts
 
     stamp = index_cache.stamp_of("folder", [path.stat()])
-    index = index_cache.cached(path, stamp, build, None if limit else _is_long, lambda index: _is_sound(index, 4))
-    return Names(*index[:2]), Names(*index[2:4]).all()
+    index = index_cache.cached(path, stamp, build, None if limit else _is_long, lambda index: _is_sound(index, 6))
+    return Names(*index[:2]), Names(*index[2:4]).all(), Names(*index[4:6]).all()
 
 
-def in_classes(path: Path, classes: Sequence[bytes], limit: int | None) -> tuple[Names, list[bytes], Array]:
-    """The images and the folders in these folders, as paths from `path`, and each image's class."""
+def in_classes(
+    path: Path, classes: Sequence[bytes], limit: int | None
+) -> tuple[Names, list[bytes], list[bytes], Array]:
+    """What `in_folder` gives for these folders, as paths from `path`, and each image's class."""
     folders = [os.path.join(os.fsencode(path), name) for name in classes]
 
     def build() -> Index:
-        parts, below, count = [], list[bytes](), 0
+        parts, below, undecodable, count = [], list[bytes](), list[bytes](), 0
         for name, folder in zip(classes, folders, strict=True):
-            images, inner = _listing(folder)
+            images, inner, refused = _listing(folder)
             parts.append(Names.of([b"%b/%b" % (name, image) for image in images]))
             below += [os.path.join(name, each) for each in inner]
+            undecodable += [os.path.join(name, each) for each in refused]
             if limit and (count := count + len(images)) >= limit:
                 break
-        files, deeper = Names.joined(parts), Names.of(below)
+        files, deeper, others = Names.joined(parts), Names.of(below), Names.of(undecodable)
         labels = np.arange(len(parts), dtype=np.int32).repeat(list(map(len, parts)))
-        return files.text, files.starts, deeper.text, deeper.starts, labels
+        return files.text, files.starts, deeper.text, deeper.starts, others.text, others.starts, labels
 
     stamp = None if limit else index_cache.stamp_of("classes", list(map(os.stat, folders)), b"/".join(classes))
     index = index_cache.cached(
-        path / "*", stamp, build, _is_long, lambda index: _is_sound(index, 5) and len(index[4]) == len(index[1]) - 1
+        path / "*", stamp, build, _is_long, lambda index: _is_sound(index, 7) and len(index[6]) == len(index[1]) - 1
     )
-    return Names(*index[:2]), Names(*index[2:4]).all(), index[4]
+    return Names(*index[:2]), Names(*index[2:4]).all(), Names(*index[4:6]).all(), index[6]
 
 
 def _is_long(index: Index) -> bool:

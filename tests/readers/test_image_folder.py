@@ -87,3 +87,12 @@ def test_a_state_fits_a_copy_of_the_folder_and_no_other(tmp_path):
     bf.stream(folder(tmp_path / "copy", "a/1.jpg", "b/2.jpg")).load_state_dict(state)
     with pytest.raises(bf.DataError, match="another data set"):
         bf.stream(folder(tmp_path / "other", "a/1.jpg", "a/2.jpg")).load_state_dict(state)
+
+
+@pytest.mark.parametrize("inner", ["", "cat/"])
+@pytest.mark.parametrize("globbed", [False, True])
+def test_gifs_are_read_and_undecodable_photos_are_counted(tmp_path, inner, globbed):
+    folder(tmp_path, *(inner + name for name in ("a.GIF", "b.HEIC", "c.dng", "._d.heic", "e.txt")))
+    with pytest.warns(bf.NetWarning, match=r"left out 2 pictures of a format .* such as \S*b\.HEIC"):
+        stream = bf.stream(tmp_path / inner / "*" if globbed else tmp_path)
+    assert rows(stream, "image") == [f"{inner}a.GIF".encode()]
