@@ -52,7 +52,7 @@ class CreateDB(Caffe2Operator, MakesHandle):
     """Opens a database, a folder of images, or TFRecord, tar or NumPy files."""
 
     outputs = (Port("db", kinds=(Kind.DB,)),)
-    db: str = arg(doc="A path, or a glob whose matches are read in name order.")
+    db: str = arg(doc="A path, or a glob whose matches are read in name order. Braces list shards, as in a shell.")
     db_type: str = arg(default="", doc=f"One of {', '.join(DATA_SETS)}. By default it is told from the path.")
     num_shards: int = arg(default=1, ge=1, doc="Deal the records out to this many shards, one at a time.")
     shard_id: int = arg(default=0, ge=0, doc="The shard to read.")
@@ -171,12 +171,19 @@ class TakesFields(Reading):
         if fields is not None:
             self._check_count(len(fields), ", ".join(map(str, fields[:20])))
             names = tuple(field.name for field in fields)
-            if names != self.site.outputs and set(names) == set(self.site.outputs):
-                raise NetError(
-                    f"its outputs are the fields' names in another order, so they would be swapped: {', '.join(names)}",
-                    "list them in that order, or declare the fields in this one",
-                )
+            if names != self.site.outputs:
+                self._check_order(names)
         return fields
+
+    def _check_order(self, names: tuple[str, ...]) -> None:
+        known = set(names)
+        for name, output in zip(names, self.site.outputs, strict=True):
+            if output != name and output in known:
+                raise NetError(
+                    f'the output "{output}" would get the field "{name}": the fields come in another order, '
+                    f"which is {', '.join(names[:20])}",
+                    "list the outputs in that order, or declare the fields in this one",
+                )
 
     def _check_count(self, count: int, listed: str = "") -> None:
         if count != len(self.site.outputs):

@@ -23,6 +23,7 @@ D = TypeVar("D", NetDef, PlanDef)
 TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt", ".textproto", ".txtpb")
 # The tag of an operator or a step is one of these bytes, so every binary net or plan that does anything has one.
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
+_NOT_IN_A_NAME = re.compile(r"""[{}<>"'\n]""")
 _PLAN_FIELDS = ("network", "execution_step")
 _LOCATED_BYTES = 1 << 24
 
@@ -73,6 +74,7 @@ def save_net(net: Any, path: PathLike) -> None:
     """Writes a net or plan: as text if the name ends in .pbtxt, .prototxt or .txt, else as binary."""
     net = net if isinstance(net, PlanDef) else as_net(net)
     _within_limits(net, f"cannot write {path}")
+    net = net if net.ByteSize() else type(net)(name="")  # an empty file is taken for a failed download
     data = to_text(net).encode() if Path(path).suffix.lower() in TEXT_SUFFIXES else net.SerializeToString()
     with write_whole(path) as file:
         file.write(data)
@@ -142,14 +144,24 @@ def _is_whole(message: NetDef | PlanDef) -> bool:
     )
 
 
+def _from_binary(data: bytes, kind: type[D]) -> D | None:
+    try:
+        message = kind.FromString(data)
+    except DecodeError:
+        return None
+    return message if _is_whole(message) else None
+
+
+def _only_names(message: NetDef | PlanDef) -> bool:
+    """Text may parse as binary too, as one long name."""
+    names = [message.name, *getattr(message, "external_input", ()), *getattr(message, "external_output", ())]
+    return any(names) and not _NOT_IN_A_NAME.search("".join(names))
+
+
 def _parse(name: str, data: bytes, kind: type[D]) -> D:
     if control := _CONTROL_BYTE.search(data):
-        try:
-            message = kind.FromString(data)
-            if _is_whole(message):
-                return _within_limits(message, name)
-        except DecodeError:
-            pass
+        if (binary := _from_binary(data, kind)) is not None:
+            return _within_limits(binary, name)
         line = data.count(b"\n", 0, control.start()) + 1
         raise NetError(
             f"{name} is neither a whole binary {kind.__name__} nor UTF-8 text, which cannot hold the control "
@@ -157,12 +169,16 @@ def _parse(name: str, data: bytes, kind: type[D]) -> D:
             f"a binary file may be cut short, hold something else or be nested past the limit of {MAX_NESTING}; "
             "save a text file as UTF-8, not UTF-16",
         )
+    if (binary := _from_binary(data, kind)) is not None and _only_names(binary):
+        return binary
     try:
         text = _decoded(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise NetError(f"{name}, line {line}: the text is not UTF-8", "save the file as UTF-8") from None
     message = _within_limits(parse_text(text, kind, name), name)
+    if not message.ListFields():
+        raise NetError(f"{name} holds nothing but comments" if text.strip() else f"{name} is empty")
     if len(data) <= _LOCATED_BYTES:
         _origins.append(_Origin(name, text, _net_paths(message)))
     return message

@@ -40,6 +40,18 @@ _STRUCTURE = re.compile(rf"{_STRING_OR_COMMENT}|(?P<word>\w+)|(?P<open>[{{<])|(?
 _OPERATOR = re.compile(rf"{_STRING_OR_COMMENT}|\b(op|operators)\b")
 _LONG_STRING = re.compile(r'^( *\w+: ")(.{8192,})"$', re.MULTILINE)
 _PIECE = re.compile(r"(?:[^\\]|\\[0-7]{3}|\\.){1,4096}")
+# By what the parser says.
+_SLIPS = {
+    r'"(OpDef|Argument|VarDef|FieldDef)" has no field named "(op|var|external_\w+)"': 'a "}" is missing before this',
+    r'"Argument" has no field named "(arg|input|output)"|"FieldDef" has no field named "field"': (
+        'a "}" is missing before this'
+    ),
+    r'^Expected "}"': 'a "}" is missing',
+    r'"Argument" has no field named "value"': "a value goes in the field of its type: i, f, s, ints, floats or strings",
+    r"^Expected string": 'write it in straight quotes, "like this"',
+    r"^Expected identifier or number, got /": "a comment starts with #",
+    r"(?i)^Couldn't parse integer: (true|false)": "write 1 or 0",
+}
 
 
 def _respell(match: re.Match[str]) -> str:
@@ -64,8 +76,8 @@ def parse_text(text: str, kind: type[M], source: str) -> M:
 
 def _explain(error: text_format.ParseError, text: str, kind: type[Message], source: str) -> NetError:
     cause = re.sub(r"^\d+(:\d+)? : ('.*': )?", "", str(error)).replace('"blobflow.', '"')
-    hint = ""
-    if unknown := re.search(r'"(\w+)" has no field named "(.*)"', cause):
+    hint = next((hint for pattern, hint in _SLIPS.items() if re.search(pattern, cause)), "")
+    if not hint and (unknown := re.search(r'"(\w+)" has no field named "(.*)"', cause)):
         message = kind.DESCRIPTOR.file.pool.FindMessageTypeByName(f"blobflow.{unknown[1]}")
         hint = did_you_mean(unknown[2], message.fields_by_name, f"its fields are {', '.join(message.fields_by_name)}")
     elif unknown := re.search(r'Enum type "([\w.]+)" has no value named (\w+)', cause):

@@ -60,7 +60,7 @@ class Graph:
 
     def __init__(self, net: NetDef, folder: Folder, serialized: bytes = b"") -> None:
         self.name = net.name
-        with within(f'net "{net.name}"'):
+        with within(f'net "{net.name}"' if net.name else "the net"):
             check_limits(net)
         self.external_inputs = tuple(dict.fromkeys(net.external_input))
         self.nodes: list[Node] = []
@@ -115,7 +115,7 @@ class Graph:
                     raise NetError("it is declared twice")
                 self.declared[var.name] = declared_spec(var)
             except Error as error:
-                error.place = _joined(self._locate("var", index), f'net "{self.name}", var "{var.name}"')
+                error.place = self._place("var", index, f'var "{var.name}"')
                 self.errors.append((-1, error))
 
     def _build(self, node: Node, kind: type[Operator], op: OpDef, net: NetDef, folder: Folder) -> None:
@@ -218,7 +218,7 @@ class Graph:
     def located(self, error: Error, node: Node, inputs: Sequence[Spec | None] = ()) -> Error:
         """Adds to an error the operator that it is about, and that operator's inputs."""
         error.while_taking = node.op.takes_batches
-        place = _joined(self._locate("op", node.index), f'net "{self.name}", op {node.index} ({node.type})')
+        place = self._place("op", node.index, f"op {node.index} ({node.type})")
         if error.place or isinstance(error, Mistakes):  # from a nested net
             error.details = [*error.details, f"inside {place}"]
             return error
@@ -232,9 +232,9 @@ class Graph:
         error.details = [*error.details, *(f"{name:{width}}  {spec}" for name, spec in shown)]
         return error
 
-
-def _joined(line: str, place: str) -> str:
-    return f"{line}: {place}" if line else place
+    def _place(self, field: str, index: int, what: str) -> str:
+        place = f'net "{self.name}", {what}' if self.name else what
+        return f"{line}: {place}" if (line := self._locate(field, index)) else place
 
 
 def _blobs_named(net: NetDef) -> list[str]:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import TypeVar
 
-from blobflow.proto.errors import NetError, did_you_mean
+from blobflow.proto.errors import NetError, nearest
 from blobflow.runtime.operator import Operator
 
 ENTRY_POINTS = "blobflow.operators"
@@ -43,8 +43,14 @@ def find(name: str) -> type[Operator]:
     if name not in _operators:
         _load(name)
     if name not in _operators and name not in registered():
-        raise UnknownOperator(f'unknown operator "{name}"', did_you_mean(name, _operators))
+        raise unknown_operator(name)
     return _operators[name]
+
+
+def unknown_operator(name: str) -> UnknownOperator:
+    match = nearest(name, registered(), cutoff=0.7)  # among hundreds of names, some is always a little alike
+    hint = f'did you mean "{match}"?' if match else "blobflow ops lists them"
+    return UnknownOperator(f'unknown operator "{name}"', hint)
 
 
 def registered() -> dict[str, type[Operator]]:

@@ -82,3 +82,56 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path):
 def test_a_stray_control_character_is_named():
     with pytest.raises(bf.NetError, match=r"control character '.x1b' of its line 2"):
         bf.load_net(b'name: "pasted"\n# \x1b[32mfrom a terminal\n')
+
+
+def test_a_net_that_holds_only_names_comes_back(tmp_path):
+    nets = [bf.NetDef(name="é" * (size // 2) + "n" * (size % 2)) for size in range(140)]
+    for net in [*nets, bf.NetDef(name="the first", external_input=["x" * 40]), bf.NetDef(name="#" * 9)]:
+        for name in ("a.pb", "a.pbtxt"):
+            bf.save_net(net, tmp_path / name)
+            assert bf.load_net(tmp_path / name) == net
+    bf.save_net(bf.NetDef(), tmp_path / "a.pb")
+    assert not bf.load_net(tmp_path / "a.pb").op
+
+
+def test_text_that_would_parse_as_one_binary_name_is_text():
+    data = b'\nop { type: "Relu" }'.ljust(2 + ord("o"))
+    assert bf.NetDef.FromString(data).name and bf.load_net(data).op[0].type == "Relu"
+
+
+@pytest.mark.parametrize("load", [bf.load_net, bf.load_plan, load_net_or_plan])
+def test_a_file_with_nothing_in_it_is_refused(load):
+    for data, message in ((b"", "is empty"), (b"\xef\xbb\xbf\r\n", "is empty"), (b"# op {}\n", "nothing but comments")):
+        with pytest.raises(bf.NetError, match=message):
+            load(data)
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ('op { type: "Relu"\nop { type: "Relu" }', '"}" is missing before'),
+        ('op { arg { name: "a" i: 1\narg { name: "b" } }', '"}" is missing before'),
+        ('op { type: "Relu"', '"}" is missing'),
+        ('op { arg { name: "a" value: 1 } }', "field of its type"),
+        ('op { arg { name: "a" i: True } }', "1 or 0"),
+        ("op { type: “Relu” }", "straight quotes"),
+        ("// a net", "starts with #"),
+    ],
+)
+def test_common_slips_get_their_own_hint(text, hint):
+    with pytest.raises(bf.NetError) as caught:
+        bf.load_net(text.encode())
+    assert hint in caught.value.hint
+
+
+def test_a_net_with_no_name_and_an_operator_like_no_other():
+    with pytest.raises(bf.NetError, match=r"line 1: op 0 \(Linear\).*\n  hint: blobflow ops lists them"):
+        bf.infer(bf.load_net(b'op { type: "Linear" }'))
+
+
+def test_an_output_named_after_another_field_is_refused(tmp_path):
+    bf.write_db({"image": [1.0], "label": [1]}, tmp_path / "a.minidb")
+    text = b"""op { type: "CreateDB" output: "db" arg { name: "db" s: "a.minidb" } }
+               op { type: "Read" input: "db" output: ["label", "pixels"] }"""
+    with pytest.raises(bf.NetError, match='"label" would get the field "image"'):
+        bf.infer(bf.load_net(text), root=tmp_path)
