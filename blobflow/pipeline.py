@@ -1,11 +1,13 @@
 """A net that is run over and over for its outputs. `bf.stream` and `blobflow run` both stand on it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, EndOfData, NetError
 from blobflow.readers.batch import Rows
+from blobflow.readers.database import Database
 from blobflow.readers.reader import Reader
 from blobflow.runtime.arguments import encode_argument
 from blobflow.runtime.executors.interpreter import look_up
@@ -32,6 +34,12 @@ def with_arguments(net: NetDef, by_type: Mapping[str, Mapping[str, Any]]) -> Net
         if by_type.get(op.type):
             set_arguments(op, by_type[op.type])
     return changed
+
+
+def unused_name(name: str, *taken: Container[str] | Workspace) -> str:
+    while any(name in names for names in taken):
+        name += "_"
+    return name
 
 
 class Pipeline:
@@ -69,6 +77,12 @@ class Pipeline:
     def ends(self) -> bool:
         """Whether running it again and again leads to the end of some data."""
         return any(not node.op.wraps for node in self.takers)
+
+    def paths_read(self) -> Iterator[Path]:
+        """The files and folders of the workspace's open databases."""
+        for handle in self.workspace.blobs.values():
+            if isinstance(handle, Database):
+                yield from handle.location.paths()
 
     def step(self) -> tuple[list[Value], list[Rows]]:
         """The outputs of one run, and the records that it read. Raises EndOfData."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow.map_trial import try_out
 from blobflow.operators.mapping import Function, RecordFunction, describe
-from blobflow.pipeline import set_arguments
+from blobflow.pipeline import set_arguments, unused_name
 from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.proto.tensors import STRING
@@ -20,6 +20,7 @@ KEYWORDS = ("image", *_IMAGE_KEYWORDS, "map")
 _MODES = ("train", "eval", "decode")
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 IMAGE_NAMES = ("image", "image/encoded", "images", "img", "jpg", "jpeg", "png", "webp")
+LABEL_NAMES = ("label", "labels", "cls", "class", "target", "targets", "y", "image/class/label")
 
 
 def add_preprocessing(
@@ -51,10 +52,8 @@ def _add(net: NetDef, type: str, inputs: list[str], outputs: list[str], **argume
     set_arguments(net.op.add(type=type, input=inputs, output=outputs), arguments)
 
 
-def _unused(name: str, net: NetDef, workspace: Any = ()) -> str:
-    while name in workspace or any(name in op.output for op in net.op):
-        name += "_"
-    return name
+def _written(net: NetDef) -> set[str]:
+    return {name for op in net.op for name in op.output}
 
 
 def is_encoded(spec: Spec, batched: bool) -> bool:
@@ -103,7 +102,7 @@ def _add_image(net: NetDef, name: str, spec: Spec, batched: bool, given: Mapping
     last: dict[str, Any] = {"input_layout": layout, **pixel_statistics(given, channels, spec.dtype == np.float32)}
     if mode == "train":
         _add(net, "RandomResizedCrop", blob, blob, size=(height, width), input_layout=layout)
-        _add(net, "CoinFlip", blob, mirror := [_unused("mirror", net)])
+        _add(net, "CoinFlip", blob, mirror := [unused_name("mirror", _written(net))])
         _add(net, "CropMirrorNormalize", blob + mirror, blob, **last)
     else:
         shorter = given.get("resize", round(max(height, width) * 256 / 224))
@@ -140,7 +139,7 @@ def _add_map(
 ) -> tuple[list[str], list[str]]:
     if not callable(function):
         raise NetError(f"map= must be a function of a sample and a generator, not {function!r}")
-    blob = _unused("stream/map", net, workspace)
+    blob = unused_name("stream/map", _written(net), workspace)
     tried = try_out(net, workspace, names, function, *selection)
     held = workspace.blobs[blob] = RecordFunction(function, describe(tried))
     results = [field.name for field in held.fields]

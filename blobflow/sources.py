@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from blobflow.pipeline import set_arguments
+from blobflow.pipeline import set_arguments, unused_name
 from blobflow.proto import FieldDef, NetDef, VarDef
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import DATA_TYPES, dtype_of
@@ -20,7 +20,7 @@ from blobflow.readers.stores.arrays import Arrays, by_field
 from blobflow.readers.stores.base import Store, picked
 from blobflow.readers.stores.objects import Objects
 from blobflow.readers.stores.plain import as_array
-from blobflow.runtime.declarations import declared_spec, default_of, field_def
+from blobflow.runtime.declarations import declared_spec, default_of, field_def, is_nameable
 from blobflow.runtime.spec import Field
 from blobflow.runtime.workspace import Workspace
 
@@ -94,7 +94,7 @@ def write_net(
     names = [field.name for field in asked]
     net = NetDef(name="stream")
     if isinstance(source, str | os.PathLike):
-        db = _unused("db", workspace, names)
+        db = unused_name("db", workspace, names)
         if names and Location(workspace.folder, os.fspath(source), db_type or "").holds_arrays():
             net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in names])
         set_arguments(net.op.add(type="CreateDB", output=[db]), {"db": source, "db_type": db_type})
@@ -102,7 +102,7 @@ def write_net(
         database = workspace.blobs[db]
     else:
         store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
-        db = _unused("stream/db", workspace, names)  # nothing makes it again, so no field may overwrite it
+        db = unused_name("stream/db", workspace, names)  # nothing makes it again, so no field may overwrite it
         database = workspace.blobs[db] = Database(InMemory(workspace.folder, store.name, store=store), 1, 0, None)
         net.external_input.append(db)
 
@@ -115,22 +115,16 @@ def write_net(
         changed = {field.name: field for field in completed(declared or (), fields)}
         fields = tuple(changed.get(field.name, field) for field in fields)
     outputs = [field.name for field in fields]
-    for name in outputs:
-        if not name or name.encode(errors="replace").decode() != name:
-            raise DataError(f"{database.store.name} has a field named {name!r}", "pick the others with fields=")
-    reader = _unused("reader", workspace, outputs)
+    for field in fields:
+        if not is_nameable(field):
+            raise DataError(f"{database.store.name} has a field named {field.name!r}", "pick the others with fields=")
+    reader = unused_name("reader", workspace, outputs)
     net.var.add(name=reader, kind=VarDef.READER, field=map(field_def, fields))
     set_arguments(net.op.add(type="CreateReader", input=[db], output=[reader]), arguments)
     net.op.add(type="Read", input=[reader], output=outputs)
     net.external_output.extend(names or outputs)
     texts = [field.name for field in fields if database.format.is_text(field)]
     return Written(net, tuple(field for field in fields if field.name in net.external_output), texts)
-
-
-def _unused(name: str, workspace: Workspace, taken: Sequence[str]) -> str:
-    while name in workspace or name in taken:
-        name += "_"
-    return name
 
 
 def _in_memory(source: Any, names: Sequence[str], concurrent: bool) -> Store:

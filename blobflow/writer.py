@@ -12,7 +12,7 @@ import numpy as np
 from blobflow.columns import batch_column, check_names, column_of, describe_value, record_value, row_count
 from blobflow.proto import VarDef
 from blobflow.proto.errors import Closed, DataError, NetError, Unsupported
-from blobflow.proto.files import PathLike
+from blobflow.proto.files import PathLike, writing
 from blobflow.proto.tensors import MAX_RANK, STRING
 from blobflow.proto.written_pb2 import RecordNotes
 from blobflow.readers.batch import cut
@@ -23,7 +23,7 @@ from blobflow.readers.stores import check_db_type, folder_type
 from blobflow.readers.stores.lmdb_store import new_lmdb
 from blobflow.readers.stores.minidb import new_minidb
 from blobflow.readers.stores.objects import flattened
-from blobflow.runtime.declarations import declared_spec
+from blobflow.runtime.declarations import declared_spec, is_nameable
 from blobflow.runtime.forks import new_lock, tell_of_forks
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList
@@ -191,7 +191,7 @@ class Writer:
         if not fields:
             raise DataError("it has no fields")
         for field in fields:
-            if not field.name or field.name.encode(errors="replace").decode() != field.name or field.name in ROW_FIELDS:
+            if not is_nameable(field) or field.name in ROW_FIELDS:
                 raise DataError(f"a field cannot be named {field.name!r}")
             if field.dtype is None:
                 raise DataError(f'it does not show the dtype of field "{field.name}"', "give that in fields=")
@@ -254,11 +254,9 @@ def check_target(path: Path, db_type: str | None, overwrite: bool) -> str:
         )
     check_db_type(chosen, DB_TYPES)
     is_folder = os.path.isdir(path)
-    try:
+    with writing(path):
         if not os.path.exists(path) or is_folder and chosen == "lmdb" and not os.listdir(path):
             return chosen
-    except OSError as error:
-        raise DataError(f"cannot write {path}: {error.strerror}") from None
     if is_folder and (folder_type(path), chosen) != ("lmdb", "lmdb"):
         cause = "a minidb is a file" if chosen == "minidb" else "it holds other things than an LMDB"
         raise DataError(f"cannot write {path}: it is a folder, and {cause}", "give a new name")

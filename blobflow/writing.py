@@ -13,11 +13,9 @@ from blobflow.operators.reading import TakesFields
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, NetWarning, counted
 from blobflow.proto.files import PathLike
-from blobflow.readers.database import Database
-from blobflow.readers.stores import InMemory, Location
+from blobflow.readers.stores import Location
 from blobflow.readers.stores.base import listed
 from blobflow.readers.stores.objects import flattened
-from blobflow.runtime.folder import Folder
 from blobflow.runtime.spec import Field, Spec
 from blobflow.runtime.values import Ragged
 from blobflow.sources import Asked
@@ -103,17 +101,18 @@ def check_ends(source: Stream) -> None:
 
 def check_apart(source: object, target: Path) -> None:
     """Refuses a target that is, holds or lies in what a stream, a location or a path leads to."""
-    locations = [source] if isinstance(source, Location) else []
-    if isinstance(source, str | os.PathLike) and os.path.exists(source):
-        locations = [Location(Folder(), os.fspath(source))]
+    paths: Iterable[Path] = ()
+    if isinstance(source, Location):
+        paths = source.paths()
+    elif isinstance(source, str | os.PathLike) and os.path.exists(source):
+        paths = [Path(source)]
     elif isinstance(source, Stream):
-        locations = [handle.location for handle in source.workspace.blobs.values() if isinstance(handle, Database)]
+        paths = source.pipeline.paths_read()
     real = Path(os.path.realpath(target))
-    for location in locations:
-        for name in () if isinstance(location, InMemory) else location.files():
-            read = Path(os.path.realpath(location.folder.root / name))
-            if real.is_relative_to(read) or read.is_relative_to(real):
-                raise DataError(f"cannot write {target}: that would change the source, {name}", "write it elsewhere")
+    for path in paths:
+        read = Path(os.path.realpath(path))
+        if real.is_relative_to(read) or read.is_relative_to(real):
+            raise DataError(f"cannot write {target}: that would change the source, {path}", "write it elsewhere")
 
 
 def is_batched(source: Stream) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -24,6 +25,23 @@ def read_message(path: PathLike) -> bytes:
         return Path(path).read_bytes()
     except (OSError, ValueError) as error:
         raise DataError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+
+
+@contextlib.contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Puts the system's errors in words that name the file."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def check_writable(path: PathLike) -> None:
+    """For a file that is written after long work. This leaves no draft, which a kill would leave behind."""
+    target = Path(os.path.realpath(path))
+    with writing(path):
+        if not (target.is_char_device() or target.is_fifo()):
+            tempfile.TemporaryFile(dir=target.parent).close()
 
 
 @contextlib.contextmanager

@@ -105,3 +105,8 @@ def apply_declaration(name: str, declared: Spec, actual: Spec) -> Spec:
     if declared.lod_level and declared.lod_level != actual.lod_level:
         raise ShapeError(problem, "feed its offsets with lod=")
     return actual.but(layout=declared.layout) if declared.layout else actual
+
+
+def is_nameable(field: Field) -> bool:
+    """Whether a net can declare it. A name from a file need not be UTF-8."""
+    return bool(field.name) and field.name.encode(errors="replace").decode() == field.name

@@ -160,6 +160,31 @@ def test_ctrl_c_ends_a_wait(tmp_path):
     assert os.listdir(tmp_path) == ["waits.pb"]
 
 
+def test_the_padding_of_any_reader_is_not_saved_as_records(blobflow, tmp_path):
+    second = reading(write(tmp_path / "short", 3), fields="x2 label2", batch_size=4, last_batch="pad")
+    for operator in second.op:
+        for names in (operator.input, operator.output):
+            names[:] = [f"{name}2" if name in ("db", "reader") else name for name in names]
+    both = reading(write(tmp_path / "long", 4), *second.op, outputs="label label2", batch_size=4, last_batch="pad")
+    assert blobflow("run", both, "-o", "out.csv")[0] == blobflow("run", both, "-o", "out.npz")[0] == 0
+    assert Path("out.csv").read_text() == "label,label2\n0,0\n1,1\n2,2\n"
+    assert np.load("out.npz")["_valid"].tolist() == [True, True, True, False]
+
+
+def test_two_arrays_of_one_name_are_not_saved(blobflow):
+    text = op("GivenTensorStringFill", "", "x", shape=[1], values=[b"a"])
+    status, _, err = blobflow(
+        "run", net(text, op("ConstantFill", "", "x.lengths"), outputs="x x.lengths"), "-o", "a.npz"
+    )
+    assert status == 1 and 'would be named "x.lengths"' in err and not Path("a.npz").exists()
+
+
+def test_a_feed_with_a_broken_header_is_named(blobflow):
+    Path("x.npy").write_bytes(b"\x93NUMPY\1\0\x0a\0{'descr':\n")
+    status, _, err = blobflow("run", net(op("Relu", "x", "y")), "--feed", "x=x.npy")
+    assert status == 1 and "cannot read x.npy: it is damaged" in err
+
+
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     bf.save_net(reading(write(tmp_path / "db", 50), batch_size=1, epochs=0), tmp_path / "endless.pb")
     ours, theirs = pty.openpty()

@@ -141,7 +141,7 @@ def test_head_is_readable_and_goes_on_past_a_bad_record(db):
     code, out, _ = db("head", "b.minidb")
     height, width = images.picture(0).shape[:2]
     assert code == 1 and out.count(f"PNG of {width} x {height} pixels") == 2 and "  1 (bee)\n" in out
-    assert "int64 (3, 4)  [0, 1, 2, 3, 4, 5, 6, 7, ...]  from 0 to 11" in out and "é'... 180 bytes" in out
+    assert "int64 (3, 4)  [0, 1, 2, 3, 4, 5, 6, 7, ...]  from 0 to 11" in out and "é'... 180 B" in out
     assert "b.minidb at key bad\n  bad record: the record's 4 bytes" in out
     (fields,) = (record["fields"] for record in as_json(db("head", "a.minidb", "--json")))
     assert base64.b64decode(fields["image"]["base64"]) == file_of(0) and fields["text"] == record["text"]
@@ -290,7 +290,7 @@ assert workspace.FetchBlob("y").tolist() == list(range({COUNT}))
         ("convert a.lmdb b", 2, "--to"),
         ("convert a.lmdb b.lmdb --dtype field1=int33", 2, "int32"),
         ("convert a.lmdb b.lmdb --quality 9", 2, "--images jpeg"),
-        ("convert a.lmdb b.lmdb --size 0", 2, "HEIGHTxWIDTH"),
+        ("convert a.lmdb b.lmdb --size 0", 2, "0 is not in the range"),
         ("preview a.lmdb -o a.lmdb", 2, ".png"),
         ("preview a.lmdb -o a.png --image-field field1", 1, "not that of an image"),
         ("preview read.pbtxt -o a.png", 1, "delivers no images"),

@@ -12,7 +12,7 @@ from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import forecast
 from blobflow.tools.bench.architectures import write_pair
-from blobflow.tools.nets.account_report import scaled
+from blobflow.tools.output.terminal import scaled
 from support import command
 from support.command import ROOT
 from support.conformance import DATA, PUBLIC, Recorded
@@ -116,9 +116,7 @@ def test_bad_shapes_are_named(blobflow):
         for verb in ("inspect", "check"):
             result = blobflow(verb, "model", "--shape", shape)
             assert result[:2] == (status, "") and cause in result[2]
-    assert (
-        'needs a name, since the inputs are "a", "b"' in blobflow("inspect", net(op("Add", "a b", "c")), "--shape=2")[2]
-    )
+    assert "needs a name, since the inputs are a, b" in blobflow("inspect", net(op("Add", "a b", "c")), "--shape=2")[2]
 
 
 def test_a_training_net_takes_its_batch_from_the_reader(counted, tmp_path):

@@ -14,7 +14,7 @@ import pytest
 import blobflow as bf
 from blobflow.operators.saved.checkpoint import Checkpoint
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.tools.output import terminal
+from blobflow.tools.output import progress
 from blobflow.tools.run.job import Job
 from support import command
 from support.command import COMMAND, ENVIRONMENT
@@ -169,7 +169,7 @@ def test_ragged_output_is_whole_after_a_resume_or_refused(blobflow, tmp_path):
     assert arrays("out.npz") == arrays("straight.npz") and {"r.shapes", "v.lod0", "_valid"} < set(arrays("out.npz"))
     os.truncate("saved/output/0.data", 8)
     status, _, err = blobflow("run", source, "--checkpoint", "saved", "-o", "out.npz")
-    assert status == 1 and 'earlier batches of "r", is missing or cut short' in err
+    assert status == 1 and "0.data, which held earlier batches, is missing or cut short" in err
 
 
 def test_weights_can_be_saved_from_any_resumed_job(blobflow):
@@ -216,9 +216,9 @@ def test_the_bar_shows_the_loss():
 def test_the_bar_reads_results_only_when_it_redraws(monkeypatch):
     moved, now = [], [0.0]
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    monkeypatch.setattr(terminal.time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(terminal, "move", lambda value, device: moved.append(value) or value)
-    with terminal.progress(1000) as update:
+    monkeypatch.setattr(progress.time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(progress, "move", lambda value, device: moved.append(value) or value)
+    with progress.progress(1000) as update:
         for run in range(1, 1000):
             now[0] = run / 1000
             update(run, 0, {"loss": np.float32(run), "rows": np.ones(3), "text": b"x"})

@@ -401,7 +401,7 @@ def test_data_that_does_not_fit(score, blobflow):
     assert "X has 5 features" in score(folder, "wide.npy", status=1)[1]
     assert "none.npy has no record" in score(folder, "none.npy", "-o", "out.csv", status=1)[1]
     np.savez("d.npz", x=vectors(3))
-    assert "replace the data" in score(folder, "d.npz", "-o", "./d.npz", status=2)[1]
+    assert "replace d.npz" in score(folder, "d.npz", "-o", "./d.npz", status=2)[1]
     assert "--top-k goes with --data" in blobflow("run", folder, "--top-k", 0)[2]
 
 
@@ -436,3 +436,45 @@ def test_a_terminal_gets_a_table(blobflow, tmp_path):
     lines = os.read(ours, 4096).decode().splitlines()
     os.close(ours), os.close(theirs)
     assert lines[0] == "source             class 1  score 1" and len(set(map(len, lines))) == 1 and len(lines) == 3
+
+
+def test_a_database_scores_as_the_folder_that_it_was_made_from(score):
+    folder, data = colours(), photos(folders=("zebra", "ant"))
+    Path("names.txt").write_text("zebra\nant\nbee\n")
+    bf.write_db(data, "photos.lmdb")
+    for source in (data, "photos.lmdb"):
+        out, err = score(folder, source, "--size", 28, "--classes", "names.txt")
+        assert [(row["label"], row["label_name"]) for row in table(out)] == [("1", "ant")] * 2 + [("0", "zebra")] * 2
+        assert "top-1 100.00%" in err
+
+
+def test_class_names_go_only_to_the_labels_that_have_them(score):
+    folder, _ = linear(classes=300)
+    arrays = {"x": vectors(3), "label": np.array([1, -1, 7], np.int8), "other": np.arange(3)}
+    bf.write_db(arrays, "a.lmdb", classes=["c5", "c299"])
+    Path("names.txt").write_text("\n".join(f"c{i}" for i in range(300)))
+    out, err = score(folder, "a.lmdb", "--classes", "names.txt")
+    assert [(row["label"], row["label_name"]) for row in table(out)] == [("299", "c299"), ("-1", ""), ("-1", "")]
+    assert "no accuracy" in err
+    out, _ = score(folder, "a.lmdb", "--classes", "names.txt", "--label", "other")
+    assert [row["label_name"] for row in table(out)] == ["c0", "c1", "c2"]
+
+
+def test_an_output_never_replaces_what_is_read(score, blobflow):
+    folder, _ = linear()
+    np.savez("part1.npz", x=vectors(3))
+    Path("names.csv").write_text("\n".join("abcdef"))
+    source = reading("part1.npz", fields="x")
+    bf.save_net(source, "read.pbtxt")
+    before = {path: path.read_bytes() for path in Path().glob("*.*")}
+    for words in (
+        ["run", folder, "--data", "part*.npz", "-o", "part1.npz"],
+        ["run", folder, "--data", "read.pbtxt", "-o", "part1.npz"],
+        ["run", folder, "--data", "part1.npz", "--classes", "names.csv", "-o", "names.csv"],
+        ["run", "read.pbtxt", "-o", "part1.npz"],
+        ["run", "read.pbtxt", "--profile", "--trace", "read.pbtxt"],
+        ["inspect", "read.pbtxt", "--dot", "read.pbtxt"],
+    ):
+        status, _, err = blobflow(*words)
+        assert status == 2 and "which is being read" in err
+    assert {path: path.read_bytes() for path in Path().glob("*.*")} == before

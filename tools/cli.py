@@ -13,6 +13,7 @@ from click.shell_completion import get_completion_class
 
 from blobflow import __version__
 from blobflow.proto.errors import Error, printable
+from blobflow.tools.options import debug_option
 from blobflow.tools.output.terminal import note
 
 # Each is a function of that name in its module, which is imported only to run it.
@@ -64,7 +65,7 @@ def _print_completion(context: click.Context, parameter: click.Parameter, shell:
     callback=_print_completion,
     help="Print the script that makes Tab complete this command.",
 )
-@click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error.")
+@debug_option
 def command() -> None:
     """Runs nets written as protobuf, and streams data sets through them on the CPU or the GPU."""
 

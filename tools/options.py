@@ -1,19 +1,13 @@
 """The options that several commands have."""
 
-import os
+import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
-import numpy as np
 
-from blobflow.importers import is_model
-from blobflow.model import Model, load
-from blobflow.proto.errors import DataError, DeviceError
-from blobflow.runtime.devices import device_name, get_device
-from blobflow.runtime.tuning import Precision
-from blobflow.tools.output.terminal import note
+from blobflow.proto.errors import DeviceError
+from blobflow.runtime.devices import device_name
 
 
 def _check_device(context: click.Context, parameter: click.Parameter, device: str) -> str:
@@ -23,13 +17,37 @@ def _check_device(context: click.Context, parameter: click.Parameter, device: st
         raise click.BadParameter(f"{error.message}; {error.hint}") from None
 
 
-def _split_feeds(context: click.Context, parameter: click.Parameter, feeds: Sequence[str]) -> dict[str, str]:
-    for feed in feeds:
-        if not all(feed.partition("=")):
-            raise click.BadParameter(f"{feed!r} is not NAME=FILE.npy")
-    return dict(feed.split("=", 1) for feed in feeds)
+def split_pairs(
+    context: click.Context, parameter: click.Parameter, pairs: Sequence[str], may_be_empty: bool = False
+) -> dict[str, str]:
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not (name and equals and (value or may_be_empty)):
+            raise click.BadParameter(f"{pair!r} is not {parameter.metavar}")
+    return dict(pair.split("=", 1) for pair in pairs)
 
 
+def split_numbers(text: str) -> list[str]:
+    """Of a list as people type or paste one: 224x224, 1,3,8,8 or (0.5, 0.5)."""
+    return text.strip("[]() ").replace("x", " ").replace(",", " ").split()
+
+
+def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    from blobflow.operators.images.base import MAX_SIDE
+
+    if len(words := split_numbers(text)) not in (1, 2):
+        raise click.BadParameter(f"{text!r} is not a number of pixels, or HEIGHTxWIDTH")
+    sides = [click.IntRange(1, MAX_SIDE)(word, parameter, context) for word in words]
+    return sides[0], sides[-1]
+
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+size_option = functools.partial(click.option, "--size", metavar="N|HxW", callback=_size)
+color_option = functools.partial(click.option, "--color", type=click.Choice(["rgb", "bgr", "gray"]))
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 debug_option = click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error.")
 files_argument = click.argument("files", nargs=-1, required=True, metavar="NET...", type=click.Path(readable=False))
 device_option = click.option(
@@ -45,7 +63,7 @@ feed_option = click.option(
     "feeds",
     multiple=True,
     metavar="NAME=FILE.npy",
-    callback=_split_feeds,
+    callback=split_pairs,
     help="Put an array in a blob. May be repeated.",
 )
 root_option = click.option(
@@ -60,33 +78,3 @@ allow_write_option = click.option(
     type=click.Path(path_type=Path),
     help="A folder besides the root that nets may write in.",
 )
-
-
-def choose_device(device: str) -> str:
-    """Resolves "auto", and says what it chose."""
-    if device != "auto":
-        return device
-    try:
-        chosen, why = get_device(device_name("gpu")).name, ""
-    except DeviceError as error:
-        chosen, why = "cpu", f" ({error.message})"
-    note(f"device: {chosen}{why}")
-    return chosen
-
-
-def model_in(files: Sequence[str], device: str, precision: Precision = "float32") -> Model | None:
-    """The model that the arguments name, if they name one."""
-    if not any(is_model(Path(file)) or os.path.isdir(file) for file in files):
-        return None
-    if len(files) > 1:
-        raise click.UsageError("a model cannot be given together with other files")
-    return load(files[0], device, precision=precision)
-
-
-def load_feed(path: str) -> Any:
-    try:
-        return np.lib.format.open_memmap(path, "r")  # checks the size that the header claims, and unpickles nothing
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, EOFError) as error:
-        raise DataError(f"{path} is not a whole .npy file of plain numbers or strings: {error}") from None

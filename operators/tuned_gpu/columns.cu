@@ -11,6 +11,15 @@
 
 #define DOWN(i) _Pragma("unroll 4") for (unsigned i = first + threadIdx.y * inner; i < stop; i += blockDim.y * inner)
 
+// Of the column of x. It leaves `peak` and `sum` behind.
+#define SOFTMAX_INTO(y)                      \
+  float peak = -INFINITY, sum = 0;           \
+  DOWN(i) peak = larger(peak, x[i]);         \
+  peak = down_block(peak, true);             \
+  DOWN(i) sum += expf((float)x[i] - peak);   \
+  sum = down_block(sum, false);              \
+  DOWN(i) y[i] = expf((float)x[i] - peak) / sum
+
 KERNEL pool_all(const T* __restrict__ x, T* __restrict__ y, int is_max, int outer, int length, int inner) {
   EACH_COLUMN {
     LOCATE;
@@ -24,12 +33,7 @@ KERNEL pool_all(const T* __restrict__ x, T* __restrict__ y, int is_max, int oute
 KERNEL softmax(const T* __restrict__ x, T* __restrict__ y, int outer, int length, int inner) {
   EACH_COLUMN {
     LOCATE;
-    float peak = -INFINITY, sum = 0;
-    DOWN(i) peak = larger(peak, x[i]);
-    peak = down_block(peak, true);
-    DOWN(i) sum += expf((float)x[i] - peak);
-    sum = down_block(sum, false);
-    DOWN(i) y[i] = expf((float)x[i] - peak) / sum;
+    SOFTMAX_INTO(y);
   }
 }
 
@@ -62,12 +66,7 @@ KERNEL softmax_loss(const T* __restrict__ x, const int* __restrict__ labels, T* 
                     float* __restrict__ losses, float share, int outer, int length, int inner) {
   EACH_COLUMN {
     LOCATE;
-    float peak = -INFINITY, sum = 0;
-    DOWN(i) peak = larger(peak, x[i]);
-    peak = down_block(peak, true);
-    DOWN(i) sum += expf((float)x[i] - peak);
-    sum = down_block(sum, false);
-    DOWN(i) p[i] = expf((float)x[i] - peak) / sum;
+    SOFTMAX_INTO(p);
     if (!threadIdx.y) losses[row] = (logf(sum) - ((float)x[first + labels[row]] - peak)) * share;
   }
 }

@@ -138,6 +138,9 @@ class Location:
             f"database {self.name} does not exist", did_you_mean(path.name, neighbours, f"looked for {path}")
         )
 
+    def paths(self) -> list[Path]:
+        return [self.folder.root / name for name in self.files()]
+
     def open(self, limit: int | None = None) -> Store:
         """With `limit`, the store may end after that many records, and nothing is written."""
         names = self.files()
@@ -202,6 +205,9 @@ class InMemory(Location):
     """A store that is in no file."""
 
     store: Store = field(kw_only=True)
+
+    def paths(self) -> list[Path]:
+        return []
 
     def open(self, limit: int | None = None) -> Store:
         return self.store

@@ -11,8 +11,7 @@ import click
 
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.tensors import dtype_of
-from blobflow.tools.options import debug_option, root_option
-from blobflow.tools.output.tables import json_option
+from blobflow.tools.options import color_option, debug_option, json_option, root_option, size_option, split_pairs
 
 # Hints are written for nets and for Python. These say the same in this command's terms.
 _HINTS = {
@@ -37,24 +36,9 @@ def _hints_for_the_command() -> Iterator[None]:
         raise
 
 
-def _size(context: click.Context, parameter: click.Parameter, size: str | None) -> tuple[int, int] | None:
-    if size is None:
-        return None
-    if not (match := re.fullmatch(r"([1-9][0-9]{0,4})(?:[x,]([1-9][0-9]{0,4}))?", size)):
-        raise click.BadParameter(f"{size!r} is not a number of pixels, or HEIGHTxWIDTH")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def _pairs(context: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> tuple[tuple[str, str], ...]:
-    for pair in pairs:
-        if not all(pair.partition("=")[:2]):
-            raise click.BadParameter(f"{pair!r} is not {parameter.metavar}")
-    return tuple(pair.partition("=")[::2] for pair in pairs)
-
-
 def _dtypes(context: click.Context, parameter: click.Parameter, pairs: Sequence[str]) -> dict[str, Any]:
     try:
-        return {name: dtype_of(dtype) for name, dtype in _pairs(context, parameter, pairs)}
+        return {name: dtype_of(dtype) for name, dtype in split_pairs(context, parameter, pairs).items()}
     except DataError as error:
         raise click.BadParameter("; ".join(filter(None, [error.message, error.hint]))) from None
 
@@ -69,7 +53,6 @@ _path = click.argument("path")
 _db_type = click.option("--db-type", default="", metavar="TYPE", help="The source's format, if it is not recognised.")
 _field = click.option("--field", "names", multiple=True, metavar="NAME", help="Take only this field. May be repeated.")
 _image_field = click.option("--image-field", metavar="NAME", help="The field that holds the images.")
-_colors = click.Choice(["rgb", "bgr", "gray"])
 _seed = click.option("--seed", type=int, metavar="N", help="For shuffling.  [default: 0]")
 
 
@@ -78,10 +61,14 @@ def _told(command: Callable[..., None]) -> Callable[..., None]:
 
     @click.option("--ragged", multiple=True, metavar="NAME", help="This field's size varies, though not at first.")
     @click.option(
-        "--default", multiple=True, metavar="NAME=VALUE", callback=_pairs, help="For the records that lack this field."
+        "--default",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=functools.partial(split_pairs, may_be_empty=True),
+        help="For the records that lack this field.",
     )
     @functools.wraps(command)
-    def with_told(ragged: tuple[str, ...], default: tuple[tuple[str, str], ...], **arguments: Any) -> None:
+    def with_told(ragged: tuple[str, ...], default: dict[str, str], **arguments: Any) -> None:
         from blobflow.tools.db.opening import Told
 
         command(told=Told(ragged, default), **arguments)
@@ -169,8 +156,8 @@ def verify(**arguments: Any) -> None:
     help="Decode the images, and store them as HWC pixels or as new files.  [default with --resize or --size: raw]",
 )
 @click.option("--resize", type=click.IntRange(1, 99999), metavar="N", help="Scale each image's shorter side to this.")
-@click.option("--size", callback=_size, metavar="N|HxW", help="Scale each image to cover this, and keep its centre.")
-@click.option("--color", type=_colors, help="Of decoded pixels. Caffe2's ImageInput expects bgr.  [default: rgb]")
+@size_option(help="Scale each image to cover this, and keep its centre.")
+@color_option(help="Of decoded pixels. Caffe2's ImageInput expects bgr.  [default: rgb]")
 @click.option("--quality", type=click.IntRange(1, 100), metavar="N", help="For --images jpeg.  [default: 90]")
 @_image_field
 @debug_option
@@ -212,8 +199,8 @@ def convert(
 )
 @click.option("-n", "--count", type=click.IntRange(1, 256), default=32, show_default=True, help="How many images.")
 @click.option("--image", type=click.Choice(["train", "eval", "decode"]), help="Preprocess as bf.stream does.")
-@click.option("--size", callback=_size, metavar="N|HxW", help="For --image.  [default: 224]")
-@click.option("--color", type=_colors, help="The order of the channels, where the net does not tell.")
+@size_option(help="For --image.  [default: 224]")
+@color_option(help="The order of the channels, where the net does not tell.")
 @_image_field
 @click.option("--label-field", metavar="NAME", help="The field to write under each image.")
 @click.option("--shuffle/--no-shuffle", default=None, help="By default a data set is shuffled, and a net decides.")

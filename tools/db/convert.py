@@ -11,15 +11,15 @@ from typing import Any
 
 import click
 import numpy as np
-from rich.filesize import decimal
 
-from blobflow.proto.errors import DataError, NetWarning, Unsupported
+from blobflow.proto.errors import DataError, NetWarning, Unsupported, counted
 from blobflow.proto.tensors import STRING
 from blobflow.readers.records.base import PEEKED
 from blobflow.readers.records.named import NamedFormat
 from blobflow.readers.stores.base import listed, picked
 from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.readers.stores.tar import Tar
+from blobflow.runtime.declarations import is_nameable
 from blobflow.runtime.spec import Field
 from blobflow.runtime.work import default_threads
 from blobflow.runtime.workspace import Workspace
@@ -27,9 +27,10 @@ from blobflow.sources import is_net
 from blobflow.stream_nets import ROW_FIELDS, Request, prepare
 from blobflow.streams import Stream, stream
 from blobflow.tools.db.checksums import Problem, checksum_problems
-from blobflow.tools.db.opening import Opened, Told, bytes_at, is_nameable, locate, many, without_the_net
+from blobflow.tools.db.opening import Opened, Told, bytes_at, locate, without_the_net
 from blobflow.tools.db.recoding import Recoding
-from blobflow.tools.output.terminal import note, one_line, progress, say
+from blobflow.tools.output.progress import progress
+from blobflow.tools.output.terminal import note, one_line, say, scaled
 from blobflow.writer import Writer, check_target
 from blobflow.writing import check_apart, check_ends, fields_of, is_batched
 
@@ -90,8 +91,8 @@ def convert_data_set(
     for problem in left_out:
         note(one_line(f"left out {problem.source}: {problem.cause}"))
     without = f", without {len(left_out):,} that {'was' if len(left_out) == 1 else 'were'} bad" * bool(left_out)
-    size, seconds = decimal(bytes_at(target)), time.perf_counter() - start
-    say(one_line(f"{target}: {many(len(writer), 'record')}{without}, {size}, in {seconds:.1f} s"))
+    size, seconds = scaled(bytes_at(target), "B"), time.perf_counter() - start
+    say(one_line(f"{target}: {counted(len(writer), 'record')}{without}, {size}, in {seconds:.1f} s"))
 
 
 def _check_nothing_is_left(opened: Opened) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from rich.filesize import decimal
 
+from blobflow.preprocessing import LABEL_NAMES
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.runtime.dims import show
 from blobflow.runtime.values import Array
-from blobflow.tools.db.opening import LABEL_NAMES, Opened, header_of, locate
-from blobflow.tools.output.tables import show_json
-from blobflow.tools.output.terminal import note, one_line, say, table
+from blobflow.tools.db.opening import Opened, header_of, locate
+from blobflow.tools.output.tables import aligned, show_json
+from blobflow.tools.output.terminal import note, one_line, say, scaled
 
 _SHOWN_VALUES, _SHOWN_CHARACTERS, _SHOWN_BYTES = 8, 80, 20
 
@@ -51,10 +51,15 @@ def _lines(row: dict[str, Any], classes: Sequence[str]) -> list[str]:
     cells = []
     for name, array in row["fields"].items():
         text = _summary(array)
-        if name in LABEL_NAMES and array.dtype.kind in "iu" and array.size == 1 and 0 <= array.item() < len(classes):
+        if (
+            name.lower() in LABEL_NAMES
+            and array.dtype.kind in "iu"
+            and array.size == 1
+            and 0 <= array.item() < len(classes)
+        ):
             text += f" ({classes[array.item()]})"
-        cells.append([one_line(name), f"{dtype_name(array.dtype)} {show(array.shape)}", one_line(text)])
-    return table(cells)
+        cells.append([name, f"{dtype_name(array.dtype)} {show(array.shape)}", text])
+    return aligned(cells)
 
 
 def _summary(array: Array) -> str:
@@ -69,14 +74,14 @@ def _summary(array: Array) -> str:
 
 def _string(data: bytes) -> str:
     if header := header_of(data):
-        return f"{header.format} of {header.size[1]} x {header.size[0]} pixels, {decimal(len(data))}"
+        return f"{header.format} of {header.size[1]} x {header.size[0]} pixels, {scaled(len(data), 'B')}"
     try:
         text = data.decode()
     except UnicodeDecodeError:
         shown, whole = repr(data[:_SHOWN_BYTES]), len(data) <= _SHOWN_BYTES
     else:
         shown, whole = repr(text[:_SHOWN_CHARACTERS]), len(text) <= _SHOWN_CHARACTERS
-    return shown if whole else f"{shown}... {decimal(len(data))}"
+    return shown if whole else f"{shown}... {scaled(len(data), 'B')}"
 
 
 def _in_full(array: Array) -> Any:

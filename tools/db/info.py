@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from rich.filesize import decimal
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import dtype_name
@@ -18,8 +17,8 @@ from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Field
 from blobflow.tools.db.opening import Opened, Told, bytes_at, locate
 from blobflow.tools.db.starter import starter_net
-from blobflow.tools.output.tables import show_json, table_lines
-from blobflow.tools.output.terminal import one_line, say, table
+from blobflow.tools.output.tables import aligned, show_json, table_lines
+from blobflow.tools.output.terminal import say, scaled
 
 _RECORD_FORMATS = {TensorProtosFormat: "TensorProtos", DatumFormat: "Caffe Datums", ExampleFormat: "tf.train.Example"}
 
@@ -40,10 +39,10 @@ def show_info(path: str, db_type: str, names: Sequence[str], told: Told, only_ne
         ("path", path),
         ("format", " of ".join(filter(None, [facts["db_type"], facts["record_format"]]))),
         ("records", f"{facts['records']:,}"),
-        ("size", decimal(facts["bytes"]) + files),
+        ("size", scaled(facts["bytes"], "B") + files),
         *([("classes", f"{len(opened.classes):,}: {listed(opened.classes)}")] if opened.classes else []),
     ]
-    say("\n".join(table([(name, one_line(text)) for name, text in rows])))
+    say("\n".join(aligned(rows)))
     if fields:
         say("\n" + "\n".join(table_lines(list(map(_row, fields)))))
     if net:

@@ -1,9 +1,10 @@
 """A data set opened for a look, with the fields that its first records show."""
 
 import contextlib
+import dataclasses
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,8 +33,6 @@ from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
 from blobflow.runtime.work import BadSample
 
-LABEL_NAMES = ("label", "labels", "target", "targets", "cls", "image/class/label", "y")
-
 
 def locate(path: str, db_type: str, names: Sequence[str]) -> Location:
     check_db_type(db_type, DATA_SETS)
@@ -47,7 +46,7 @@ class Told:
     """What the user says about fields, which their first records do not show."""
 
     ragged: Sequence[str] = ()
-    defaults: Sequence[tuple[str, str]] = ()  # a name, and a value as it was typed
+    defaults: Mapping[str, str] = dataclasses.field(default_factory=dict)  # as they were typed
 
 
 class Opened:
@@ -66,7 +65,7 @@ class Opened:
     @cached_property
     def parsed_fields(self) -> Fields:
         """What a reader declares: where fields go by position, that is all of them."""
-        wanted, ragged, defaults = self.location.wanted, self._told.ragged, dict(self._told.defaults)
+        wanted, ragged, defaults = self.location.wanted, self._told.ragged, self._told.defaults
         if defaults and not isinstance(self.format, NamedFormat):
             raise Unsupported("--default is for records that may lack a field, and a TensorProtos has them all")
         declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
@@ -159,11 +158,6 @@ def _is_saved_blob(record: bytes) -> bool:
         return False
 
 
-def is_nameable(field: Field) -> bool:
-    """Whether a net can declare it."""
-    return bool(field.name) and field.name.encode(errors="replace").decode() == field.name
-
-
 def header_of(string: Any) -> Header | None:
     try:
         return read_header(string, None) if isinstance(string, bytes) else None
@@ -185,10 +179,6 @@ def decoded_image(file: bytes) -> Array:
 def bytes_at(path: Path) -> int:
     """Of a file, or of a database that is a folder."""
     return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file())
-
-
-def many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 @contextlib.contextmanager

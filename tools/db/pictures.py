@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.preprocessing import IMAGE_NAMES
+from blobflow.preprocessing import IMAGE_NAMES, LABEL_NAMES
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
-from blobflow.tools.db.opening import LABEL_NAMES, decoded_image, header_of
+from blobflow.tools.db.opening import decoded_image, header_of
 from blobflow.tools.db.sheet import shrunk
 from blobflow.tools.db.tracing import Origin
 
@@ -47,7 +47,7 @@ def image_in(record: Mapping[str, Array], specs: Mapping[str, Spec], source: str
 def label_in(record: Mapping[str, Array], image: str) -> str | None:
     others = {name: array for name, array in record.items() if name != image}
     numbers = [name for name, array in others.items() if array.dtype.kind in "iu" and array.size == 1]
-    usual = [name for name in (*LABEL_NAMES, "txt", "caption") if name in others]
+    usual = [name for likely in (*LABEL_NAMES, "txt", "caption") for name in others if name.lower() == likely]
     return next(iter(usual or (numbers if len(numbers) == 1 else ())), None)
 
 
@@ -64,13 +64,9 @@ def caption_of(label: Array, classes: Sequence[str]) -> str:
     def text(item: Any) -> str:
         if isinstance(item, int) and 0 <= item < len(classes):
             return f"{item} {classes[item]}"
-        return (
-            f"{item:.4g}"
-            if isinstance(item, float)
-            else item.decode(errors="replace")
-            if isinstance(item, bytes)
-            else str(item)
-        )
+        if isinstance(item, bytes):
+            return item.decode(errors="replace")
+        return f"{item:.4g}" if isinstance(item, float) else str(item)
 
     return ", ".join(map(text, label.flat[:16].tolist()))
 

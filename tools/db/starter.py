@@ -6,13 +6,13 @@ from typing import Any
 from google.protobuf import text_encoding, text_format
 from google.protobuf.message import Message
 
-from blobflow.pipeline import set_arguments
+from blobflow.pipeline import set_arguments, unused_name
 from blobflow.preprocessing import add_preprocessing
 from blobflow.proto import FieldDef, NetDef, VarDef
-from blobflow.runtime.declarations import field_def
+from blobflow.runtime.declarations import field_def, is_nameable
 from blobflow.runtime.workspace import Workspace
 from blobflow.stream_nets import ROW_FIELDS
-from blobflow.tools.db.opening import Opened, is_nameable
+from blobflow.tools.db.opening import Opened
 
 
 def starter_net(opened: Opened) -> str:
@@ -20,16 +20,9 @@ def starter_net(opened: Opened) -> str:
     fields = list(filter(is_nameable, opened.parsed_fields))
     if not fields:
         return ""
-    taken = {*ROW_FIELDS, *(field.name for field in fields)}
-
-    def unused(name: str) -> str:
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        return name
-
-    blobs = {field.name: unused(field.name) if field.name in ROW_FIELDS else field.name for field in fields}
-    db, reader, location = unused("db"), unused("reader"), opened.location
+    names, location = [field.name for field in fields], opened.location
+    blobs = {name: unused_name(name, ROW_FIELDS, names) if name in ROW_FIELDS else name for name in names}
+    db, reader = unused_name("db", names), unused_name("reader", names)
     net = NetDef(name="starter")
     if location.wanted and location.holds_arrays():  # the others may have other lengths
         net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in blobs])

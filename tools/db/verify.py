@@ -7,16 +7,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, counted
 from blobflow.readers.records.base import BadRecord, Parser
 from blobflow.readers.stores import Location
 from blobflow.readers.stores.base import Ids, NoSuchField, listed
 from blobflow.runtime.values import Ragged, Value
 from blobflow.runtime.work import default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
-from blobflow.tools.db.opening import Opened, Told, decoded_image, locate, many
-from blobflow.tools.output.tables import show_json, show_table
-from blobflow.tools.output.terminal import note, one_line, progress, say
+from blobflow.tools.db.opening import Opened, Told, decoded_image, locate
+from blobflow.tools.output.progress import progress
+from blobflow.tools.output.tables import aligned, show_json
+from blobflow.tools.output.terminal import note, one_line, say
 
 _PIECE_BYTES, _PIECE_RECORDS, _PIECE_IMAGES = 8 << 20, 8192, 64
 
@@ -43,11 +44,11 @@ def show_verdict(path: str, db_type: str, names: Sequence[str], told: Told, as_j
     if as_json:
         show_json({"path": path, "records": records, "images": images, "bad": list(map(dataclasses.asdict, problems))})
     elif problems:
-        show_table([{"source": problem.source, "cause": problem.cause} for problem in problems], False)
+        say("\n".join(aligned([("source", "cause"), *((problem.source, problem.cause) for problem in problems)])))
         note(_summary(problems, records))
     else:
-        decoded_too = f", {many(images, 'image')} decoded" * bool(images)
-        say(one_line(f"{path} is sound: {many(records, 'record')}{decoded_too}"))
+        decoded_too = f", {counted(images, 'image')} decoded" * bool(images)
+        say(one_line(f"{path} is sound: {counted(records, 'record')}{decoded_too}"))
     return not problems
 
 

@@ -10,6 +10,7 @@ from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Kind
 from blobflow.tools.nets.accounts import Account, Blob, Step, Total, add_up
 from blobflow.tools.output.tables import Row, table_lines
+from blobflow.tools.output.terminal import scaled
 
 _FIGURES = ("parameters", "multiply-adds", "FLOPs", "memory")
 
@@ -51,13 +52,6 @@ def as_text(account: Account) -> str:
     parts = ["\n".join(table_lines(rows, _FIGURES)) for rows in tables if rows]
     title = f'net "{account.name}": {counted(len(account.steps), "operator")}'
     return "\n\n".join([title, *parts, "\n".join(_summary(account))])
-
-
-def scaled(number: int, unit: str = "") -> str:
-    """Three digits, with a decimal prefix."""
-    power = min((len(str(round(number, 3 - len(str(number))))) - 1) // 3, 6)
-    digits = f"{number / 1000**power:#.3g}".rstrip(".") if power and number < 1000**7 else f"{number // 1000**power}"
-    return f"{digits} {' kMGTPE'[power].strip()}{unit}".rstrip()
 
 
 def _figures(steps: Sequence[Step]) -> dict[str, Total]:

@@ -9,13 +9,13 @@ import click
 from blobflow.proto.errors import Error, raise_all
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.dims import show
-from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import Analysis, blob_specs
 from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.tools import options
+from blobflow.tools.inputs import choose_device, model_in
 from blobflow.tools.nets.forecasts import open_nets, shape_option
-from blobflow.tools.output.tables import json_option, show_json, show_table
+from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import say
 
 
@@ -26,7 +26,7 @@ from blobflow.tools.output.terminal import say
 @options.feed_option
 @options.root_option
 @options.allow_write_option
-@json_option
+@options.json_option
 @options.debug_option
 def check(
     files: Sequence[str],
@@ -42,9 +42,8 @@ def check(
     NET is a net, a plan or a model. Nothing is written, and no record is used up.
     Several nets are checked in turn, each with the blobs that the earlier ones leave.
     """
-    device = options.choose_device(device)
-    folder = Folder(root.absolute(), tuple(path.absolute() for path in allow_write))
-    nets = open_nets(files, folder, options.model_in(files, "cpu"))
+    device = choose_device(device)
+    nets = open_nets(files, root, allow_write, model_in(files, "cpu"))
     nets.give(feeds, shapes)
     specs = nets.params | nets.inputs
     errors: list[Error] = []
@@ -66,8 +65,8 @@ def check(
     if as_json:
         show_json({"blobs": [_described(name, spec) for name, spec in specs.items()], "copies_to_host": copies})
         return
-    headings = ("blob", "kind", "dtype", "shape", "device", "")
-    show_table([dict(zip(headings, _row(name, spec), strict=True)) for name, spec in specs.items()], False)
+    rows = [("blob", "kind", "dtype", "shape", "device", ""), *(_row(name, spec) for name, spec in specs.items())]
+    say("\n".join(aligned(rows)))
     for copy in copies:
         say('copy to the host: "{blob}", for op {op} ({type}) of net "{net}"'.format_map(copy))
 

@@ -6,11 +6,11 @@ import subprocess
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from blobflow.proto.errors import Error, printable
+from blobflow.proto.errors import Error
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Kind
-from blobflow.tools.nets.account_report import scaled
 from blobflow.tools.nets.accounts import Account, Blob, Step
+from blobflow.tools.output.terminal import one_line, scaled
 
 _HOST, _GPU, _END, _FAINT, _COPY = "#dbe9f6", "#d9f0d3", "#fff3c4", "#555555", "#c0392b"
 _LONGEST_NAME = 48
@@ -142,4 +142,4 @@ def _text(name: str) -> str:
 
 def _escaped(text: str) -> str:
     r"""Graphviz reads markup in a label, and then escapes such as \N."""
-    return html.escape(printable(text, keep="").replace("\\", "\\\\"))
+    return html.escape(one_line(text).replace("\\", "\\\\"))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import click
 import numpy as np
@@ -12,12 +13,14 @@ from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean
 from blobflow.proto.io import load_net_or_plan
 from blobflow.proto.tensors import dtype_of
+from blobflow.readers.stores.base import listed
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import Analysis, blob_specs, forecast
 from blobflow.runtime.plan import plan_graphs
 from blobflow.runtime.spec import Spec
 from blobflow.tools import options
+from blobflow.tools.inputs import load_feed
 
 _LIKELY_DTYPES = tuple(map(np.dtype, ("float32", "int32", "int64", "uint8", "bool", "object")))
 
@@ -27,7 +30,7 @@ def _split_shapes(context: click.Context, parameter: click.Parameter, shapes: Se
     for shape in shapes:
         name, _, given = shape.rpartition("=")
         sizes, _, dtype = given.partition(":")
-        words = sizes.strip("()[] ").replace("x", " ").replace(",", " ").split()
+        words = options.split_numbers(sizes)
         if not all(word.isdecimal() and len(word) < 19 for word in words):
             raise click.BadParameter(f"{shape!r} is not like data=1,3,224,224 or ids=8,20:int64")
         try:
@@ -83,7 +86,7 @@ class Nets:
 
     def give(self, feeds: Mapping[str, str], shapes: Mapping[str, Spec]) -> None:
         """Takes `--feed` and `--shape`."""
-        self.inputs |= {name: input_spec(options.load_feed(path)) for name, path in feeds.items()}
+        self.inputs |= {name: input_spec(load_feed(path)) for name, path in feeds.items()}
         known = self.open_inputs()
         read = {name for graph in self.results for name in reads(graph)}
         delivered = {
@@ -94,10 +97,10 @@ class Nets:
                 self.batches[name] = given.but(dtype=given.dtype or _LIKELY_DTYPES[0])
                 continue
             if not name and len(known) != 1:
-                raise click.UsageError(f"--shape needs a name, since the inputs are {_listed(list(known))}")
+                raise click.UsageError(f"--shape needs a name, since the inputs are {listed(known)}")
             name = name or next(iter(known))
             if name not in read:
-                hint = did_you_mean(name, {*known, *delivered}, f"the inputs are {_listed(list(known))}")
+                hint = did_you_mean(name, {*known, *delivered}, f"the inputs are {listed(known)}")
                 raise NetError(f'--shape names "{name}", which is no input', hint)
             spec = known.get(name) or self.params.get(name, Spec())
             self.inputs[name] = spec.but(shape=given.shape, dtype=given.dtype or spec.dtype, value=None)
@@ -119,9 +122,9 @@ class Nets:
         return not any(isinstance(error, DTypeError) for _, analysis in forecasts for error in analysis.errors)
 
 
-def open_nets(files: Sequence[str], folder: Folder, model: Model | None) -> Nets:
+def open_nets(files: Sequence[str], root: Path, allow_write: Sequence[Path], model: Model | None) -> Nets:
     """`model` is what the files hold, if they hold one."""
-    nets = Nets()
+    nets, folder = Nets(), Folder(root.absolute(), tuple(path.absolute() for path in allow_write))
     if model:
         params = {name: input_spec(value) for name, value in model.params.items()}
         nets = Nets({}, params, dict(model.inputs), is_model=True)
@@ -140,7 +143,3 @@ def reads(graph: Graph) -> list[str]:
     read = {value for node in graph.nodes for value in node.inputs[: len(node.input_ports)]}
     nested = {name for node in graph.nodes for name in getattr(node.op, "reads", tuple)()}
     return [name for name, value in graph.inputs.items() if value in read or name in nested]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join([*(f'"{name}"' for name in names[:8]), *["..."] * (len(names) > 8)]) or "none"

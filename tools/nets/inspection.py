@@ -10,17 +10,15 @@ from blobflow.importers.finding import Pair, SingleNet, find_model
 from blobflow.model import Model, load
 from blobflow.proto.errors import Error, counted, raise_all
 from blobflow.proto.files import write_whole
-from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.tools import options
+from blobflow.tools.inputs import check_spared, choose_device, model_in
 from blobflow.tools.nets import account_report, drawing
 from blobflow.tools.nets.accounts import Account, with_batch
 from blobflow.tools.nets.forecasts import Nets, open_nets, reads, shape_option
-from blobflow.tools.output.tables import json_option, show_json
+from blobflow.tools.output.tables import show_json
 from blobflow.tools.output.terminal import note, say
-
-_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
@@ -30,12 +28,12 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     "--batch-size", type=click.IntRange(1), help="The size of an open batch dimension. By default the reader's, or 1."
 )
 @options.feed_option
-@click.option("--svg", type=_FILE, help="Draw the graph, with shapes and devices. Needs Graphviz.")
-@click.option("--dot", type=_FILE, help="Write that drawing as DOT, which needs no Graphviz.")
+@click.option("--svg", type=options.FILE, help="Draw the graph, with shapes and devices. Needs Graphviz.")
+@click.option("--dot", type=options.FILE, help="Write that drawing as DOT, which needs no Graphviz.")
 @options.device_option
 @options.root_option
 @options.allow_write_option
-@json_option
+@options.json_option
 @options.debug_option
 def inspect(
     files: Sequence[str],
@@ -54,9 +52,10 @@ def inspect(
     NET is a model, a net or a plan. Give a training net after the net that makes its weights.
     The figures are for one run of the net as it is written. A multiply-add is two FLOPs.
     """
-    device = options.choose_device(device)
-    folder = Folder(root.absolute(), tuple(path.absolute() for path in allow_write))
-    nets = open_nets(files, folder, options.model_in(files, "cpu") or _model_of_nets(files))
+    for path, option in ((svg, "--svg"), (dot, "--dot")):
+        check_spared(path, option, [*files, *feeds.values()])
+    device = choose_device(device)
+    nets = open_nets(files, root, allow_write, model_in(files, "cpu") or _model_of_nets(files))
     nets.give(feeds, shapes)
     accounts = _accounts(nets, device, batch_size)
     if svg or dot:

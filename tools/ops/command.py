@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from blobflow.backward import stated_policy
 from blobflow.proto.errors import did_you_mean
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import Parameter, parameters
@@ -17,7 +18,7 @@ from blobflow.runtime.registry import UnknownOperator, registered
 from blobflow.runtime.spec import Kind
 from blobflow.tools import options
 from blobflow.tools.ops import schemas
-from blobflow.tools.output.tables import json_option, show_json, table_lines
+from blobflow.tools.output.tables import show_json, table_lines
 from blobflow.tools.output.terminal import say
 
 
@@ -27,7 +28,7 @@ def _complete(context: click.Context, parameter: click.Parameter, start: str) ->
 
 @click.command()
 @click.argument("wanted", metavar="[TYPE]", default="", shell_complete=_complete)
-@json_option
+@options.json_option
 @options.debug_option
 def ops(wanted: str, as_json: bool) -> None:
     """List the operators, or describe one's inputs, outputs and arguments.
@@ -85,7 +86,7 @@ def _bounds(argument: Parameter) -> str:
 
 
 def _gradient(operator: type[Operator]) -> str:
-    policy = getattr(operator, "gradient", None)
+    policy = stated_policy(operator)
     if isinstance(policy, Refusal):
         return f"none, since {policy.reason}"
     return "none" if policy is None else "none flows back through it" if policy is stops else "yes"

@@ -1,248 +1,53 @@
-"""Joins a run's batches into an .npz, .csv or .jsonl. They wait on disk, so a data set need not fit in memory."""
+"""The file of `blobflow run -o`: an .npz, .csv or .jsonl."""
 
 import contextlib
-import json
-import os
-import tempfile
-import zipfile
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, TypeAlias
 
-import numpy as np
-
-from blobflow.proto.errors import DataError
-from blobflow.proto.files import write_whole
-from blobflow.proto.tensors import STRING, string_array
-from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.values import Array, LoDTensor, TensorList, Value, offsets_of
+from blobflow.proto.files import check_writable, write_whole
+from blobflow.runtime.values import Value
 from blobflow.tools.output.lines import Csv, json_lines
+from blobflow.tools.output.npz import Npz
+from blobflow.tools.output.spools import Spools
 
 SUFFIXES = (".csv", ".jsonl", ".npz")
-_CHUNK_BYTES = 1 << 20
 
 
-@dataclass
-class _Column:
-    """One blob's values. Samples that turn out to differ in shape are saved flat, with `<name>.shapes`.
+class Lines:
+    """A .csv or .jsonl. Its methods are those of Npz, but it takes only rows."""
 
-    Whatever grows with the batches is in a spool: `data`, `shapes`, strings' `lengths`, and those of each LoD level.
-    """
-
-    number: int
-    dtype: str
-    shape: list[int] | None = None  # of the first sample
-    samples: int = 0
-    levels: int = 0
-    ragged: bool = False
-    whole: bool = False
-    longest: int = 0  # of a column of `str`, in characters
-    sizes: dict[str, int] = field(default_factory=dict)  # of its spools, in bytes
-
-
-def open_results(output: Path, lasting: Path | None = None) -> "Results":
-    """Fails now if the file cannot be written, and makes no draft that a killed job would leave behind."""
-    results = (Results if output.suffix.lower() == ".npz" else Lines)(output, lasting)
-    with results.writing():
-        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(output))).close()
-    return results
-
-
-class Results(contextlib.ExitStack):
-    """An .npz. With `lasting`, the spools are files in that folder, and a later process can go on from any `mark()`."""
-
-    def __init__(self, output: Path, lasting: Path | None) -> None:
-        super().__init__()
-        self.output, self.suffix, self._lasting = output, output.suffix.lower(), lasting
-        self._columns: dict[str, _Column] = {}
-        self._spools: dict[str, IO[bytes]] = {}
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._columns
-
-    def add(self, name: str, value: Value, way: str) -> None:
-        """`way` is "rows" to join along the first dimension, "samples" to stack, or "whole" for the only value."""
-        value = string_array([value]).reshape(()) if isinstance(value, bytes) else move(value, CPU)
-        if name not in self._columns:
-            self._columns[name] = _Column(len(self._columns), value.dtype.name)
-        column = self._columns[name]
-        if value.dtype != column.dtype:
-            raise DataError(f'cannot save "{name}" as one array: it was {column.dtype}, and is now {value.dtype}')
-        if isinstance(value, TensorList):
-            column.ragged = True
-            for sample in value:
-                self._add_samples(name, sample, sample.shape, 1)
-            return
-        if isinstance(value, LoDTensor):
-            column.levels = len(value.lod)
-            for level, offsets in enumerate(value.lod):
-                self._append(column, f"lod{level}", np.diff(offsets).astype(np.int64))
-            value, way = value.data, "rows"
-        column.whole = way == "whole"
-        if way == "rows" and value.ndim:
-            self._add_samples(name, value, value.shape[1:], len(value))
-        else:
-            self._add_samples(name, value, value.shape, 1)
-
-    def add_rows(self, columns: Mapping[str, Value]) -> None:
-        """Host values with a row for each of the same records. Those of `str` load as NumPy's Unicode arrays."""
-        for name, value in columns.items():
-            if isinstance(value, np.ndarray) and value.dtype == STRING and isinstance(next(value.flat, b""), str):
-                column = self._columns.setdefault(name, _Column(len(self._columns), "str", list(value.shape[1:])))
-                texts = value.reshape(-1).tolist()
-                lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-                column.samples, column.longest = column.samples + len(value), max(column.longest, int(lengths.max()))
-                self._append(column, "lengths", lengths)
-                self._append(column, "data", np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4"))
-            else:
-                self.add(name, value, "rows")
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise DataError(f"cannot write {self.output}: {error.strerror}") from None
-
-    def mark(self) -> str:
-        """Puts what has been added on the disk, and describes it."""
-        with self.writing():
-            for spool in self._spools.values():
-                spool.flush()
-                os.fsync(spool.fileno())
-        return json.dumps({name: asdict(column) for name, column in self._columns.items()})
-
-    def go_on_from(self, mark: str) -> None:
-        """Takes up the spools, without what was added after the mark."""
-        assert self._lasting
-        self._columns = {name: _Column(**fields) for name, fields in json.loads(mark).items()}
-        for name, column in self._columns.items():
-            for part, size in column.sizes.items():
-                path = self._lasting / f"{column.number}.{part}"
-                if not path.is_file() or path.stat().st_size < size:
-                    raise DataError(f'{path}, which held the earlier batches of "{name}", is missing or cut short')
-                self._spool(column, part)
-
-    def save(self) -> list[dict[str, Any]]:
-        """Writes the file, whole or not at all, and describes each array in it."""
-        described = []
-        with write_whole(self.output) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, column in self._columns.items():
-                for key, dtype, shape, chunks in self._arrays(name, column):
-                    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
-                        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-                        np.lib.format.write_array_header_1_0(member, header)
-                        member.writelines(chunks)
-                    described.append({"name": key, "dtype": "str" if dtype.kind == "U" else dtype.name, "shape": shape})
-        return described
-
-    def _add_samples(self, name: str, data: Array, shape: tuple[int, ...], count: int) -> None:
-        column = self._columns[name]
-        if not column.samples:
-            column.shape = list(shape)
-        if not count:
-            return
-        assert column.shape is not None
-        if len(shape) != len(column.shape):
-            raise DataError(f'cannot save "{name}" as one array: its number of dimensions changes')
-        column.ragged |= list(shape) != column.shape
-        column.samples += count
-        self._append(column, "shapes", np.array([count, *shape], np.int64))
-        if data.dtype == STRING:
-            self._append(column, "lengths", np.fromiter(map(len, data.flat), np.int64, data.size))
-            data = np.frombuffer(b"".join(data.flat), np.uint8)
-        self._append(column, "data", data)
-
-    def _append(self, column: _Column, part: str, array: Array) -> None:
-        with self.writing():
-            self._spool(column, part).write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        column.sizes[part] = column.sizes.get(part, 0) + array.nbytes
-
-    def _spool(self, column: _Column, part: str) -> IO[bytes]:
-        name = f"{column.number}.{part}"
-        if name not in self._spools:
-            spool: IO[bytes]
-            if self._lasting and not column.whole:
-                self._lasting.mkdir(exist_ok=True)
-                spool = open(self._lasting / name, "a+b")  # noqa: SIM115
-                spool.truncate(column.sizes.get(part, 0))
-            else:
-                beside = self._lasting.parent if self._lasting else os.path.dirname(os.path.realpath(self.output))
-                spool = tempfile.TemporaryFile(dir=beside)  # noqa: SIM115
-            self.callback(_discard, spool)
-            self._spools[name] = spool
-        return self._spools[name]
-
-    def _chunks(self, column: _Column, part: str, size: int = _CHUNK_BYTES) -> Iterator[bytes]:
-        spool = self._spool(column, part)
-        spool.seek(0)
-        return iter(lambda: spool.read(size), b"")
-
-    def _integers(self, column: _Column, part: str) -> Array:
-        return np.frombuffer(b"".join(self._chunks(column, part)), np.int64)
-
-    def _padded_texts(self, column: _Column, width: int) -> Iterator[bytes]:
-        characters = self._spool(column, "data")
-        characters.seek(0)
-        for chunk in self._chunks(column, "lengths", 8 * max(1, _CHUNK_BYTES // width)):
-            lengths = np.frombuffer(chunk, np.int64)
-            padded = np.zeros((len(lengths), width), "<u4")
-            padded[np.arange(width) < lengths[:, None]] = np.frombuffer(characters.read(4 * lengths.sum()), "<u4")
-            yield padded.tobytes()
-
-    def _arrays(
-        self, name: str, column: _Column
-    ) -> Iterator[tuple[str, np.dtype[Any], tuple[int, ...], Iterable[bytes]]]:
-        sample, extras = tuple(column.shape or ()), {}
-        shape = sample if column.whole else (column.samples, *sample)
-        if column.ragged:
-            runs = self._integers(column, "shapes").reshape(-1, 1 + len(sample))  # a count, and their shape
-            extras["shapes"] = runs[:, 1:].repeat(runs[:, 0], axis=0)
-            shape = (int(extras["shapes"].prod(axis=1).sum()),)
-        for level in range(column.levels):
-            extras[f"lod{level}"] = offsets_of(self._integers(column, f"lod{level}"))
-        if column.dtype == "str":
-            width = max(column.longest, 1)
-            yield name, np.dtype(f"<U{width}"), shape, self._padded_texts(column, width)
-        elif column.dtype == STRING:  # NumPy would pickle them, or drop their trailing zeros
-            extras["lengths"] = self._integers(column, "lengths").reshape(shape)
-            yield name, np.dtype(np.uint8), (column.sizes.get("data", 0),), self._chunks(column, "data")
-        else:
-            yield name, np.dtype(column.dtype), shape, self._chunks(column, "data")
-        for suffix, array in extras.items():
-            yield f"{name}.{suffix}", array.dtype, array.shape, [array.tobytes()]
-
-
-class Lines(Results):
-    """A .csv or .jsonl. It takes only `add_rows`, and its one spool holds the text."""
-
-    def __init__(self, output: Path, lasting: Path | None) -> None:
-        super().__init__(output, lasting)
-        self._columns["text"], self._csv = _Column(0, "uint8"), Csv()
+    def __init__(self, output: Path, spools: Spools) -> None:
+        self.output, self.suffix, self._spools = output, output.suffix.lower(), spools
+        self._csv, self._rows = Csv(), 0
 
     @property
     def begun(self) -> bool:
-        return bool(self._columns["text"].sizes)
+        return bool(self._spools.sizes)
 
     def add_rows(self, columns: Mapping[str, Value]) -> None:
-        text = self._csv.lines(columns) if self.suffix == ".csv" else json_lines(columns)
-        self._append(self._columns["text"], "data", np.frombuffer(text, np.uint8))
-        self._columns["text"].samples += len(next(iter(columns.values())))
+        self._spools.append("text", self._csv.lines(columns) if self.suffix == ".csv" else json_lines(columns))
+        self._rows += len(next(iter(columns.values())))
 
-    def mark(self) -> str:
-        return json.dumps([super().mark(), self._csv.shapes])
+    def mark(self) -> Any:
+        return [self._spools.mark(), self._csv.shapes, self._rows]
 
-    def go_on_from(self, mark: str) -> None:
-        spools, self._csv.shapes = json.loads(mark)
-        super().go_on_from(spools)
+    def go_on_from(self, mark: Any) -> None:
+        sizes, self._csv.shapes, self._rows = mark
+        self._spools.go_on_from(sizes)
 
     def save(self) -> list[dict[str, Any]]:
         with write_whole(self.output) as file:
-            file.writelines(self._chunks(self._columns["text"], "data"))
-        return [{"name": str(self.output), "rows": self._columns["text"].samples}]
+            file.writelines(self._spools.chunks("text"))
+        return [{"name": str(self.output), "rows": self._rows}]
 
 
-def _discard(spool: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # on a full disk, closing fails again as writing did
-        spool.close()
+Results: TypeAlias = Npz | Lines
+
+
+@contextlib.contextmanager
+def open_results(output: Path, lasting: Path | None = None) -> Iterator[Results]:
+    """Fails now if the file cannot be written. It appears only at `save`."""
+    check_writable(output)
+    with Spools(output, lasting) as spools:
+        yield Npz(output, spools) if output.suffix.lower() == ".npz" else Lines(output, spools)

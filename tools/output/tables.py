@@ -7,20 +7,9 @@ from typing import Any
 
 import click
 
-from blobflow.proto.errors import printable
-from blobflow.tools.output.terminal import say
+from blobflow.tools.output.terminal import one_line
 
 Row = Mapping[str, Any]
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-
-
-def show_table(rows: Sequence[Row], as_json: bool, **formats: Callable[[Any], str]) -> None:
-    """Prints rows that have the same keys: under those as headings, or as one JSON list of objects."""
-    if as_json:
-        show_json(rows)
-    elif rows:
-        say("\n".join(table_lines(rows, (), **formats)))
 
 
 def show_json(value: Any) -> None:
@@ -30,14 +19,19 @@ def show_json(value: Any) -> None:
 
 def table_lines(rows: Sequence[Row], right: Collection[str] = (), /, **formats: Callable[[Any], str]) -> list[str]:
     """A heading and rows, with numbers and the columns in `right` to the right. `formats` writes a column's cells."""
+    keys = list(rows[0])
+    numeric = [i for i, key in enumerate(keys) if key in right or any(type(row[key]) in (int, float) for row in rows)]
+    cells = [[formats.get(key, _cell)(row[key]) for key in keys] for row in rows]
+    return aligned([[key.replace("_", " ") for key in keys], *cells], numeric)
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """Cells in columns, those numbered in `right` to the right."""
     columns = []
-    for key in rows[0]:
-        values = [row[key] for row in rows]
-        cells = [key.replace("_", " "), *map(formats.get(key, _cell), values)]
-        cells = [printable(cell, keep="") for cell in cells]
+    for i, column in enumerate(zip(*rows, strict=True)):
+        cells = list(map(one_line, column))
         width = max(map(len, cells))
-        numeric = key in right or any(type(value) in (int, float) for value in values)
-        columns.append([cell.rjust(width) if numeric else cell.ljust(width) for cell in cells])
+        columns.append([cell.rjust(width) if i in right else cell.ljust(width) for cell in cells])
     return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
 
 

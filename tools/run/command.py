@@ -1,9 +1,8 @@
 """`blobflow run`."""
 
 import contextlib
-import os
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,23 +14,21 @@ from blobflow.model import Model, load
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import EndOfData, NetError, counted, did_you_mean
 from blobflow.proto.io import load_net_or_plan
-from blobflow.proto.tensors import dtype_name
-from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.tuning import Precision
-from blobflow.runtime.values import Ragged, Value
+from blobflow.runtime.values import Value
 from blobflow.tools import options
-from blobflow.tools.output.lines import plain
-from blobflow.tools.output.results import SUFFIXES, Lines, Results, open_results
-from blobflow.tools.output.tables import json_option, show_json
-from blobflow.tools.output.terminal import note, progress, say
+from blobflow.tools.inputs import check_spared, choose_device, load_feed, model_in
+from blobflow.tools.output.progress import progress
+from blobflow.tools.output.results import SUFFIXES, open_results
+from blobflow.tools.output.terminal import note
+from blobflow.tools.run import last_values
 from blobflow.tools.run.job import Job
-from blobflow.tools.run.loop import as_rows, run_net
+from blobflow.tools.run.loop import run_net
 from blobflow.tools.run.profile_report import reported
 from blobflow.tools.score.request import TakesLists, request_of, scoring_options
 from blobflow.workspace import Workspace
 
-_SHOWN_VALUES = 32  # more are shown only when the blob was asked for by name
 _EVERY = 1000
 
 
@@ -54,7 +51,7 @@ _EVERY = 1000
 @click.option(
     "--output",
     "-o",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=options.FILE,
     metavar="FILE",
     help="Save the results as .csv, .jsonl or .npz, with the batches joined.",
 )
@@ -80,14 +77,14 @@ _EVERY = 1000
 )
 @click.option(
     "--trace",
-    type=click.Path(dir_okay=False, path_type=Path),
+    type=options.FILE,
     default="blobflow-trace.json",
     show_default=True,
     help="Where --profile writes its Chrome trace.",
 )
 @options.root_option
 @options.allow_write_option
-@json_option
+@options.json_option
 @options.debug_option
 def run(
     files: Sequence[str],
@@ -118,13 +115,14 @@ def run(
     request = request_of(scoring)
     if request and (checkpoint or iterations is not None):
         raise click.UsageError("--data scores every record once, so it takes neither --iterations nor --checkpoint")
-    if request and output and output.exists() and os.path.exists(request.data) and output.samefile(request.data):
-        raise click.BadParameter("it would replace the data", param_hint="--output")
+    read = [*files, *feeds.values(), *filter(None, [request.data, request.classes] if request else [])]
+    check_spared(output, "--output", read)
+    check_spared(trace if profile else None, "--trace", read)
     if every and not checkpoint:
         raise click.UsageError("--every needs --checkpoint")
-    arrays = {name: options.load_feed(path) for name, path in feeds.items()}
-    device = options.choose_device(device)
-    model = options.model_in(files, device, precision)
+    arrays = {name: load_feed(path) for name, path in feeds.items()}
+    device = choose_device(device)
+    model = model_in(files, device, precision)
     if request and not model:
         if len(files) > 1:
             raise click.UsageError("--data needs one model: a folder, or the predict net of a pair")
@@ -168,26 +166,9 @@ def run(
             else:
                 last = run_net(workspace, main, names, iterations, results, job)
         if results:
-            _save(results, last, as_json)
+            last_values.save(results, last, as_json)
         elif not request:
-            _show(last, bool(fetch), as_json)
-
-
-def _save(results: Results, last: Mapping[str, Value], as_json: bool) -> None:
-    """`last` has the values of the last run, which stand for those that were not joined."""
-    if not isinstance(results, Lines):
-        for name, value in last.items():
-            if name not in results:
-                results.add(name, value, "whole")
-    elif last and not results.begun:
-        results.add_rows(as_rows(last, False))
-    saved = results.save()
-    if as_json:
-        show_json(saved)
-        return
-    for part in saved:
-        held = counted(part["rows"], "row") if "rows" in part else f"{part['dtype']} {part['shape']}"
-        say(f"{part['name']}  {held}")
+            last_values.show(last, bool(fetch), as_json)
 
 
 def _check_files(files: Sequence[str], loaded: Sequence[Any], feeds: Collection[str], fetch: Sequence[str]) -> None:
@@ -218,23 +199,3 @@ def _run_plan(workspace: Workspace, plan: PlanDef, names: Sequence[str], iterati
         note(f"the plan stopped at the end of its data: {end.place}: {end.message}")
     note(f'ran plan "{plan.name}" in {time.perf_counter() - start:.2f} s')
     return {name: look_up(workspace.blobs, name) for name in names}
-
-
-def _show(values: Mapping[str, Value], asked: bool, as_json: bool) -> None:
-    rows = []
-    for name, value in values.items():
-        held = host_copy(value)
-        spec, shown = spec_of(held), held.data if isinstance(held, Ragged) else held
-        wanted = isinstance(shown, bytes) or asked or shown.size <= _SHOWN_VALUES
-        if as_json:
-            dtype = "bytes" if spec.dtype is None else dtype_name(spec.dtype)
-            rows.append({"name": name, "dtype": dtype, "shape": spec.shape, "value": plain(held) if wanted else None})
-        elif isinstance(shown, bytes):
-            say(f"{name}  {spec}  {shown[:200]!r}")
-        elif wanted:
-            text = np.array2string(shown, threshold=200, edgeitems=2, separator=", ")
-            say(f"{name}  {spec}" + (f"\n{text}" if "\n" in text else f"  {text}"))
-        else:
-            say(f"{name}  {spec}")
-    if as_json:
-        show_json(rows)

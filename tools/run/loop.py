@@ -13,14 +13,18 @@ from blobflow.pipeline import Pipeline
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, Unsupported, counted
 from blobflow.proto.tensors import string_array
+from blobflow.readers.batch import Rows
 from blobflow.readers.file_reader import FileReader
 from blobflow.runtime.devices import CPU, Gpu, get_device, move
 from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.operator import Reading
 from blobflow.runtime.values import LoDTensor, Ragged, TensorList, Value
+from blobflow.stream_nets import valid_in_all
+from blobflow.tools.inputs import check_spared
 from blobflow.tools.output.pace import Pace
+from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Lines, Results
-from blobflow.tools.output.terminal import note, progress
+from blobflow.tools.output.terminal import note
 from blobflow.tools.run.job import Job
 from blobflow.workspace import Workspace
 
@@ -38,6 +42,7 @@ def run_net(
 ) -> dict[str, Value]:
     """Returns the values of the last run. `iterations` includes the runs that the job has already made."""
     pipeline = Pipeline(workspace, net, names, to_the_end=iterations is None)
+    check_data_spared(results, pipeline)
     limit = 1 if iterations is None and not pipeline.ends else iterations
     expected = _expected_runs(pipeline, limit)
     joined = _ways_to_join(pipeline) if results else {}
@@ -68,15 +73,8 @@ def run_net(
                 break
             last = dict(zip(names, values, strict=True))
             runs, records = runs + 1, records + (taken[0].real if taken else 0)
-            if isinstance(results, Lines):
-                if joined:
-                    real = taken[0].real if padded and taken and "rows" in joined.values() else None
-                    results.add_rows(as_rows(last, "samples" in joined.values(), real))
-            elif results:
-                for name, way in joined.items():
-                    results.add(name, last[name], way)
-                if padded and taken:
-                    results.add("_valid", taken[0].valid(), "rows")
+            if results and joined:
+                _add(results, last, joined, taken if padded else ())
             if job and runs % job.every == 0:
                 job.save(workspace, runs, last)
             pace.ran()
@@ -93,6 +91,23 @@ def run_net(
     if results and not runs and limit != 0:
         raise DataError("the data ended before the first run did, so there is nothing to save")
     return {name: look_up(workspace.blobs, name) for name in names} if earlier and not last else last
+
+
+def _add(results: Results, values: Mapping[str, Value], joined: Mapping[str, str], padded: Sequence[Rows]) -> None:
+    valid = valid_in_all(padded) if padded and "rows" in joined.values() else None
+    if isinstance(results, Lines):
+        results.add_rows(as_rows(values, "samples" in joined.values(), None if valid is None else int(valid.sum())))
+        return
+    for name, way in joined.items():
+        results.add(name, values[name], way)
+    if padded and "_valid" not in joined:
+        results.add("_valid", padded[0].valid() if valid is None else valid, "rows")
+
+
+def check_data_spared(results: Results | None, pipeline: Pipeline) -> None:
+    """Once the databases are open, since only then is it known which files a net or a glob leads to."""
+    if results:
+        check_spared(results.output, "--output", pipeline.paths_read())
 
 
 def list_skipped(pipeline: Pipeline) -> int:

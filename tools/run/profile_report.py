@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from blobflow.proto.files import write_whole
+from blobflow.proto.files import check_writable, write_whole
 from blobflow.runtime.profile import READER, STEP, WAIT, Profile, profiling
 from blobflow.tools.output.tables import table_lines
 from blobflow.tools.output.terminal import note
@@ -18,9 +18,11 @@ _HEADINGS = {STEP: "operator", READER: "reader stage (all threads)", WAIT: "wait
 
 @contextlib.contextmanager
 def reported(trace: Path, as_json: bool) -> Iterator[None]:
-    with write_whole(trace) as file, profiling() as profile:
+    check_writable(trace)
+    with profiling() as profile:
         yield
         seconds = time.perf_counter() - profile.start
+    with write_whole(trace) as file:
         file.write(json.dumps(profile.chrome_trace()).encode())
     tables = {kind: _rows(profile, kind, seconds) for kind in _HEADINGS}
     if as_json:  # on standard error like the tables, since standard output has the results

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from blobflow.inference import infer
 from blobflow.pipeline import Pipeline, with_arguments
-from blobflow.preprocessing import image_field, is_encoded
+from blobflow.preprocessing import LABEL_NAMES, image_field, is_encoded
 from blobflow.proto.errors import Error, NetError, did_you_mean
 from blobflow.proto.io import net_from
 from blobflow.proto.tensors import STRING
@@ -16,7 +16,6 @@ from blobflow.runtime.workspace import Workspace
 from blobflow.sources import is_net, write_net
 from blobflow.tools.score.request import Request
 
-_LABELS = ("label", "labels", "cls", "class", "target", "targets", "y", "image/class/label")
 _UNNAMED = re.compile(r"field\d+|arr_\d+")
 
 
@@ -66,7 +65,7 @@ class Data:
         if request.label is not None:
             return picked(self.name, self.fields, [request.label])[0]
         single = [name for name, spec in self.fields.items() if _is_single(spec)]
-        named = [name for usual in _LABELS for name in single if name.lower() == usual]
+        named = [name for usual in LABEL_NAMES for name in single if name.lower() == usual]
         last = list(self.fields)[-1]
         if not named and fed and _UNNAMED.fullmatch(last) and last in single and last not in fed:
             return last if self.fields[last].dtype.kind in "iu" else None
@@ -75,7 +74,7 @@ class Data:
     def match(self, inputs: Mapping[str, Spec], request: Request) -> dict[str, str]:
         """The field for each input: as the user says, else by name, else where there is no choice."""
         chosen = {}
-        for name, field in request.inputs:
+        for name, field in request.inputs.items():
             if name not in inputs:
                 hint = did_you_mean(name, inputs, f"the inputs are {listed(inputs)}")
                 raise NetError(f'--input names "{name}", which is not an input that the model needs', hint)

@@ -31,6 +31,11 @@ def _falling(scores: Array) -> Array:
     return order
 
 
+def looked_up(table: Array, numbers: Array, otherwise: object) -> Array:
+    known = (numbers >= 0) & (numbers < len(table))
+    return np.where(known, table[np.where(known, numbers, 0)], np.array(otherwise, table.dtype))
+
+
 class Labels:
     """Relates a data set's labels to a model's `count` classes. Either may have names."""
 
@@ -59,8 +64,10 @@ class Labels:
             self._doubt = f"{sizes}; --classes matches them by name"
 
     def numbers(self, labels: Array) -> Array:
-        """As the model numbers its classes, where that is known."""
-        return labels if self._numbers is None else self._numbers[labels].astype(labels.dtype)
+        """As the model numbers its classes, where that is known. A label that has no name is then -1."""
+        if self._numbers is None:
+            return labels
+        return looked_up(self._numbers, labels, -1).astype(np.promote_types(labels.dtype, np.int32))
 
     def count(self, numbers: Array, classes: Array, sound: Array) -> None:
         """`sound` marks the rows whose scores are numbers."""

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import click
 
 from blobflow.operators.images.base import MAX_SIDE
 from blobflow.operators.reading import MAX_BATCH_SIZE
+from blobflow.tools import options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,7 +22,7 @@ _NUMBER = re.compile(r"[\[(]?-?[0-9.][0-9./eE-]*[,\])]?")
 @dataclasses.dataclass(frozen=True)
 class Request:
     data: str
-    inputs: Sequence[tuple[str, str]]
+    inputs: Mapping[str, str]
     label: str | None
     keep: Sequence[str]
     image: str | None
@@ -49,37 +50,17 @@ class TakesLists(click.Command):
         return super().parse_args(ctx, joined)
 
 
-def _words(text: str) -> list[str]:
-    return re.split(r"[,\sx]+", text.strip("[](), "))
-
-
 def _statistic(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[float, ...] | None:
     if text is None:
         return None
     try:
-        parts = [[float(part) for part in word.split("/", 1)] for word in _words(text)]
+        parts = [[float(part) for part in word.split("/", 1)] for word in options.split_numbers(text) or [""]]
         values = tuple(top / math.prod(bottom) for top, *bottom in parts)
     except (ValueError, ZeroDivisionError):
         raise click.BadParameter(f"{text!r} is not numbers such as 0.5 or 0.485,0.456,0.406 or 128/255") from None
     if not all(map(math.isfinite, values)) or (parameter.name == "std" and min(values) <= 0):
         raise click.BadParameter("it must be finite" + " and above 0" * (parameter.name == "std"))
     return values
-
-
-def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    if len(words := _words(text)) > 2:
-        raise click.BadParameter(f"{text!r} is not a number of pixels, or HEIGHTxWIDTH")
-    sides = [click.IntRange(1, MAX_SIDE)(word, parameter, context) for word in words]
-    return sides[0], sides[-1]
-
-
-def _pairs(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> Sequence[tuple[str, str]]:
-    for text in texts:
-        if not all(text.partition("=")):
-            raise click.BadParameter(f"{text!r} is not INPUT=FIELD")
-    return tuple(text.partition("=")[::2] for text in texts)
 
 
 _OPTIONS = (
@@ -89,7 +70,7 @@ _OPTIONS = (
         "inputs",
         multiple=True,
         metavar="INPUT=FIELD",
-        callback=_pairs,
+        callback=options.split_pairs,
         help="The field that feeds an input, where their names differ. May be repeated.",
     ),
     click.option("--label", metavar="FIELD", help="The field that holds the label. By default, one so named."),
@@ -99,11 +80,11 @@ _OPTIONS = (
         type=click.Choice(["eval", "whole"]),
         help="eval: resize the shorter side and crop the centre (the default for image files). whole: resize only.",
     ),
-    click.option("--size", metavar="N|HxW", callback=_size, help="By default, the model's own, or else 224."),
+    options.size_option(help="By default, the model's own, or else 224."),
     click.option(
         "--resize", type=click.IntRange(1, MAX_SIDE), metavar="N", help="The shorter side. By default, size * 256/224."
     ),
-    click.option("--color", type=click.Choice(["rgb", "bgr", "gray"]), help="The order of the model's channels."),
+    options.color_option(help="The order of the model's channels."),
     click.option(
         "--mean",
         metavar="X[,X,X]",
@@ -121,7 +102,7 @@ _OPTIONS = (
     ),
     click.option(
         "--classes",
-        type=click.Path(dir_okay=False, path_type=Path),
+        type=options.FILE,
         metavar="FILE",
         help="The names of the model's classes: one a line, or JSON.",
     ),
@@ -145,6 +126,6 @@ def request_of(given: dict[str, Any]) -> Request | None:
     if given["data"] is not None:
         return Request(**given)
     for parameter in click.get_current_context().command.params:
-        if given.get(parameter.name or "") not in (None, ()):
+        if given.get(parameter.name or "") not in (None, (), {}):
             raise click.UsageError(f"{parameter.opts[0]} goes with --data")
     return None

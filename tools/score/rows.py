@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from blobflow.pipeline import unused_name
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.values import Array, Ragged, Value
 from blobflow.tools.score.class_names import read_class_names
-from blobflow.tools.score.ranking import Labels, best
+from blobflow.tools.score.ranking import Labels, best, looked_up
 from blobflow.tools.score.request import Request
 
 _TOP_K = 5
@@ -71,10 +72,9 @@ class Columns:
             if single and label.dtype.kind in "iu":
                 columns["label"] = numbers = self._labels.numbers(label)
                 if len(self._folders):
-                    columns["label_name"] = self._folders[label]
+                    columns["label_name"] = looked_up(self._folders, label, "")
                 elif len(self._names):
-                    known = (numbers >= 0) & (numbers < len(self._names))
-                    columns["label_name"] = np.where(known, self._names[np.where(known, numbers, 0)], "")
+                    columns["label_name"] = looked_up(self._names, numbers, "")
         parts = [kept]
         for name, value in outputs.items():
             parts.append(self._ranks(name, value, numbers) if name in self._ranked else {name: value})
@@ -82,9 +82,7 @@ class Columns:
             parts.append({"class_names": self._names})
         self._begun = True
         for name, value in (item for part in parts for item in part.items()):
-            while name in columns:  # such as an output named "label"
-                name += "_"
-            columns[name] = value
+            columns[unused_name(name, columns)] = value  # an output may be named "label"
         return columns
 
     def _ranks(self, name: str, value: Value, labels: Array | None) -> dict[str, Value]:

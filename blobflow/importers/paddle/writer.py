@@ -1,5 +1,6 @@
 """Writes the net that a program becomes, and follows what is known of each blob as it goes."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -33,14 +34,14 @@ class Writer:
         self.unchecked: dict[str, frozenset[str]] = {}  # the feeds that each blob's rank follows from
         self.relied_on: set[str] = set()
         self._names = set(names)  # all that the program uses, which need not be declared
+        self._numbered = Counter[str]()  # so that a stem's earlier names are not tried again
 
     def fresh(self, stem: str = "") -> str:
         """A name that nothing else has."""
         name = stem = stem or self.stem
-        number = 0
         while name in self._names:
-            number += 1
-            name = f"{stem}@{number}"
+            self._numbered[stem] += 1
+            name = f"{stem}@{self._numbered[stem]}"
         self._names.add(name)
         return name
 

@@ -1,0 +1,54 @@
+"""What the commands' arguments name: a device, a model, or an array."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import click
+
+from blobflow.importers import is_model
+from blobflow.model import Model, load
+from blobflow.proto.errors import DeviceError
+from blobflow.proto.files import PathLike
+from blobflow.readers.stores.base import reading
+from blobflow.readers.stores.mapping import mapped, opened
+from blobflow.readers.stores.npy import array_in
+from blobflow.runtime.devices import device_name, get_device
+from blobflow.runtime.tuning import Precision
+from blobflow.runtime.values import Array
+from blobflow.tools.output.terminal import note
+
+
+def choose_device(device: str) -> str:
+    """Resolves "auto", and says what it chose."""
+    if device != "auto":
+        return device
+    try:
+        chosen, why = get_device(device_name("gpu")).name, ""
+    except DeviceError as error:
+        chosen, why = "cpu", f" ({error.message})"
+    note(f"device: {chosen}{why}")
+    return chosen
+
+
+def model_in(files: Sequence[str], device: str, precision: Precision = "float32") -> Model | None:
+    """The model that the arguments name, if they name one."""
+    if not any(is_model(Path(file)) or os.path.isdir(file) for file in files):
+        return None
+    if len(files) > 1:
+        raise click.UsageError("a model cannot be given together with other files")
+    return load(files[0], device, precision=precision)
+
+
+def load_feed(path: str) -> Array:
+    with opened(Path(path), path) as file, reading(path):
+        return array_in(mapped(file))
+
+
+def check_spared(output: Path | None, option: str, inputs: Iterable[PathLike]) -> None:
+    """Refuses an output file that is one of the files being read."""
+    for path in inputs if output and os.path.exists(output) else ():
+        with contextlib.suppress(OSError):
+            if output and output.samefile(path):
+                raise click.BadParameter(f"it would replace {path}, which is being read", param_hint=option)

@@ -1,0 +1,167 @@
+"""Joins a run's batches into an .npz."""
+
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.proto.files import write_whole
+from blobflow.proto.tensors import STRING, string_array
+from blobflow.runtime.devices import CPU, move
+from blobflow.runtime.values import Array, LoDTensor, TensorList, Value, offsets_of
+from blobflow.tools.output.spools import CHUNK_BYTES, Spools
+
+
+@dataclass
+class _Column:
+    """One blob's values. Samples that turn out to differ in shape are saved flat, with `<name>.shapes`.
+
+    Whatever grows with the batches is in a spool: `data`, `shapes`, strings' `lengths`, and those of each LoD level.
+    """
+
+    number: int
+    dtype: str
+    shape: list[int] | None = None  # of the first sample
+    samples: int = 0
+    levels: int = 0
+    ragged: bool = False
+    whole: bool = False
+    longest: int = 0  # of a column of `str`, in characters
+
+
+class Npz:
+    suffix = ".npz"
+
+    def __init__(self, output: Path, spools: Spools) -> None:
+        self.output, self._spools = output, spools
+        self._columns: dict[str, _Column] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
+    def add(self, name: str, value: Value, way: str) -> None:
+        """`way` is "rows" to join along the first dimension, "samples" to stack, or "whole" for the only value."""
+        value = string_array([value]).reshape(()) if isinstance(value, bytes) else move(value, CPU)
+        if name not in self._columns:
+            self._columns[name] = _Column(len(self._columns), value.dtype.name)
+        column = self._columns[name]
+        if value.dtype != column.dtype:
+            raise DataError(f'cannot save "{name}" as one array: it was {column.dtype}, and is now {value.dtype}')
+        if isinstance(value, TensorList):
+            column.ragged = True
+            for sample in value:
+                self._add_samples(name, sample, sample.shape, 1)
+            return
+        if isinstance(value, LoDTensor):
+            column.levels = len(value.lod)
+            for level, offsets in enumerate(value.lod):
+                self._append(column, f"lod{level}", np.diff(offsets).astype(np.int64))
+            value, way = value.data, "rows"
+        column.whole = way == "whole"
+        if way == "rows" and value.ndim:
+            self._add_samples(name, value, value.shape[1:], len(value))
+        else:
+            self._add_samples(name, value, value.shape, 1)
+
+    def add_rows(self, columns: Mapping[str, Value]) -> None:
+        """Host values with a row for each of the same records. Those of `str` load as NumPy's Unicode arrays."""
+        for name, value in columns.items():
+            if isinstance(value, np.ndarray) and value.dtype == STRING and isinstance(next(value.flat, b""), str):
+                column = self._columns.setdefault(name, _Column(len(self._columns), "str", list(value.shape[1:])))
+                texts = value.reshape(-1).tolist()
+                lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+                column.samples, column.longest = column.samples + len(value), max(column.longest, int(lengths.max()))
+                self._append(column, "lengths", lengths)
+                self._append(column, "data", np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<u4"))
+            else:
+                self.add(name, value, "rows")
+
+    def mark(self) -> Any:
+        """Puts what has been added on the disk, and describes it as JSON can."""
+        return [self._spools.mark(), {name: asdict(column) for name, column in self._columns.items()}]
+
+    def go_on_from(self, mark: Any) -> None:
+        sizes, columns = mark
+        self._spools.go_on_from(sizes)
+        self._columns = {name: _Column(**fields) for name, fields in columns.items()}
+
+    def save(self) -> list[dict[str, Any]]:
+        """Writes the file, whole or not at all, and describes each array in it."""
+        described = []
+        with write_whole(self.output) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, column in self._columns.items():
+                for key, dtype, shape, chunks in self._arrays(name, column):
+                    if f"{key}.npy" in archive.NameToInfo:  # NumPy would load only one of them
+                        raise DataError(f'two arrays of {self.output} would be named "{key}"', "rename one blob")
+                    with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+                        np.lib.format.write_array_header_1_0(member, header)
+                        member.writelines(chunks)
+                    described.append({"name": key, "dtype": "str" if dtype.kind == "U" else dtype.name, "shape": shape})
+        return described
+
+    def _add_samples(self, name: str, data: Array, shape: tuple[int, ...], count: int) -> None:
+        column = self._columns[name]
+        if not column.samples:
+            column.shape = list(shape)
+        if not count:
+            return
+        assert column.shape is not None
+        if len(shape) != len(column.shape):
+            raise DataError(f'cannot save "{name}" as one array: its number of dimensions changes')
+        column.ragged |= list(shape) != column.shape
+        column.samples += count
+        self._append(column, "shapes", np.array([count, *shape], np.int64))
+        if data.dtype == STRING:
+            self._append(column, "lengths", np.fromiter(map(len, data.flat), np.int64, data.size))
+            data = np.frombuffer(b"".join(data.flat), np.uint8)
+        self._append(column, "data", data)
+
+    def _append(self, column: _Column, part: str, array: Array) -> None:
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+        self._spools.append(f"{column.number}.{part}", data, lasts=not column.whole)
+
+    def _chunks(self, column: _Column, part: str, size: int = CHUNK_BYTES) -> Iterator[bytes]:
+        return self._spools.chunks(f"{column.number}.{part}", size)
+
+    def _integers(self, column: _Column, part: str) -> Array:
+        return np.frombuffer(b"".join(self._chunks(column, part)), np.int64)
+
+    def _padded_texts(self, column: _Column, width: int) -> Iterator[bytes]:
+        characters = self._spools.rewound(f"{column.number}.data")
+        for chunk in self._chunks(column, "lengths", 8 * max(1, CHUNK_BYTES // width)):
+            lengths = np.frombuffer(chunk, np.int64)
+            padded = np.zeros((len(lengths), width), "<u4")
+            padded[np.arange(width) < lengths[:, None]] = np.frombuffer(characters.read(4 * lengths.sum()), "<u4")
+            yield padded.tobytes()
+
+    def _arrays(
+        self, name: str, column: _Column
+    ) -> Iterator[tuple[str, np.dtype[Any], tuple[int, ...], Iterable[bytes]]]:
+        sample, extras = tuple(column.shape or ()), {}
+        shape = sample if column.whole else (column.samples, *sample)
+        if column.ragged:
+            runs = self._integers(column, "shapes").reshape(-1, 1 + len(sample))  # a count, and their shape
+            extras["shapes"] = runs[:, 1:].repeat(runs[:, 0], axis=0)
+            shape = (int(extras["shapes"].prod(axis=1).sum()),)
+        for level in range(column.levels):
+            extras[f"lod{level}"] = offsets_of(self._integers(column, f"lod{level}"))
+        if column.dtype == "str":
+            width = max(column.longest, 1)
+            yield name, np.dtype(f"<U{width}"), shape, self._padded_texts(column, width)
+        elif column.dtype == STRING:  # NumPy would pickle them, or drop their trailing zeros
+            extras["lengths"] = self._integers(column, "lengths").reshape(shape)
+            yield (
+                name,
+                np.dtype(np.uint8),
+                (self._spools.sizes.get(f"{column.number}.data", 0),),
+                self._chunks(column, "data"),
+            )
+        else:
+            yield name, np.dtype(column.dtype), shape, self._chunks(column, "data")
+        for suffix, array in extras.items():
+            yield f"{name}.{suffix}", array.dtype, array.shape, [array.tobytes()]

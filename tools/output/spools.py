@@ -1,0 +1,76 @@
+"""Where a run's batches wait for their file: on disk, so that a data set need not fit in memory."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO
+
+from blobflow.proto.errors import DataError
+from blobflow.proto.files import writing
+
+CHUNK_BYTES = 1 << 20
+
+
+class Spools(contextlib.ExitStack):
+    """Byte streams by name. With `lasting` they are files there, and a later process can go on from any `mark()`.
+
+    Otherwise they have no names, so a killed job leaves nothing behind.
+    """
+
+    def __init__(self, output: Path, lasting: Path | None) -> None:
+        super().__init__()
+        self._output, self._lasting = output, lasting
+        self._files: dict[str, IO[bytes]] = {}
+        self.sizes: dict[str, int] = {}
+
+    def append(self, name: str, data: bytes | memoryview, lasts: bool = True) -> None:
+        with writing(self._output):
+            self._file(name, lasts).write(data)
+        self.sizes[name] = self.sizes.get(name, 0) + len(data)
+
+    def rewound(self, name: str) -> IO[bytes]:
+        file = self._file(name, False)
+        file.seek(0)
+        return file
+
+    def chunks(self, name: str, size: int = CHUNK_BYTES) -> Iterator[bytes]:
+        file = self.rewound(name)
+        return iter(lambda: file.read(size), b"")
+
+    def mark(self) -> dict[str, int]:
+        """Puts what has been added on the disk."""
+        with writing(self._output):
+            for file in self._files.values():
+                file.flush()
+                os.fsync(file.fileno())
+        return dict(self.sizes)
+
+    def go_on_from(self, mark: Mapping[str, int]) -> None:
+        """Takes up the files, without what was added after the mark."""
+        assert self._lasting
+        self.sizes = dict(mark)
+        for name, size in mark.items():
+            path = self._lasting / name
+            if not path.is_file() or path.stat().st_size < size:
+                raise DataError(f"{path}, which held earlier batches, is missing or cut short")
+            self._file(name, True)
+
+    def _file(self, name: str, lasts: bool) -> IO[bytes]:
+        if name not in self._files:
+            file: IO[bytes]
+            if self._lasting and lasts:
+                self._lasting.mkdir(exist_ok=True)
+                file = open(self._lasting / name, "a+b")  # noqa: SIM115
+                file.truncate(self.sizes.get(name, 0))
+            else:
+                file = tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(self._output)))  # noqa: SIM115
+            self.callback(_discard, file)
+            self._files[name] = file
+        return self._files[name]
+
+
+def _discard(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # on a full disk, closing fails again as writing did
+        file.close()
