@@ -18,10 +18,10 @@ _FEW_ELEMENTS = 1 << 12
 
 
 def check_lengths(lengths: Array, count: int | None = None, noun: str = "rows") -> None:
-    if lengths.size and lengths.min() < 0:
+    if np.minimum.reduce(lengths, None, initial=0) < 0:
         raise DataError(f"length {lengths.min()} at position {lengths.argmin()} is negative")
     # In float64, huge lengths cannot wrap around to the right total.
-    if count is not None and (total := lengths.sum(dtype=np.float64)) != count:
+    if count is not None and (total := np.add.reduce(lengths, None, np.float64)) != count:
         raise DataError(f"the lengths add up to {total:.0f}, but there are {count} {noun}")
 
 

@@ -1,5 +1,6 @@
 """Parameter updates. They give new tensors, which a net writes over the old ones by naming them alike."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -22,7 +23,7 @@ from blobflow.runtime.gradient import refuses
 from blobflow.runtime.operator import FLOATS, INDICES, Part, Port
 from blobflow.runtime.registry import register
 from blobflow.runtime.rewrites.elementwise import WORTH_COMPILING, FusedElementwise
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.spec import DType, Spec
 from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
@@ -54,7 +55,9 @@ class Optimizer(Caffe2Operator):
         return Cost(others=size_of(inputs[[port.name for port in self.inputs].index("G")]))
 
     def dense(self, rule: Rule, state: Sequence[Array], g: Array) -> tuple[Array, ...]:
-        if g.ndim and {array.shape for array in state} == {g.shape}:  # for a small tensor, reshaping is half the time
+        if (
+            g.ndim and state[0].shape == state[1].shape == state[-1].shape == g.shape
+        ):  # for a small tensor, reshaping is half the time
             return tuple(rule(*state, g))
         results = rule(*(array.reshape(-1) for array in (*state, g)))
         return tuple(result.reshape(like.shape) for result, like in zip(results, (*state, g, g), strict=False))
@@ -86,6 +89,12 @@ class Optimizer(Caffe2Operator):
 
 def _rate(lr: Array, p: Array) -> Array:
     return lr.reshape(()).astype(p.dtype, copy=False)
+
+
+@functools.lru_cache(maxsize=64)
+def _as_arrays(numbers: tuple[float, ...], dtype: DType) -> Any:
+    """NumPy takes as long to convert a Python number as to multiply a small tensor by it."""
+    return [np.array(number, dtype) for number in numbers]
 
 
 def _fused(request: Request, expression: Rule) -> Kernel | None:
@@ -154,13 +163,15 @@ class AdamRule(Optimizer):
         return correction, adaptive
 
     def rule(self, rate: Array, correction: Array | float, adaptive: bool = True) -> Rule:
+        numbers = self.beta1, 1 - self.beta1, self.beta2, 1 - self.beta2, self.epsilon
+        beta1, rest1, beta2, rest2, epsilon = _as_arrays(numbers, rate.dtype) if type(rate) is np.ndarray else numbers
 
         def update(p: Array, m: Array, v: Array, g: Array) -> Sequence[Array]:
-            m = self.beta1 * m + (1 - self.beta1) * g
-            v = self.beta2 * v + (1 - self.beta2) * (g * g)
+            m = beta1 * m + rest1 * g
+            v = beta2 * v + rest2 * (g * g)
             step = correction * m
             if adaptive:
-                step = step / (np.sqrt(v) + self.epsilon)
+                step = step / (np.sqrt(v) + epsilon)
             return p + rate * step, m, v, step
 
         return update

@@ -8,7 +8,7 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
 from blobflow.operators.indexing import check_range
 from blobflow.operators.reduce import reduced
-from blobflow.operators.shortcuts import is_large
+from blobflow.operators.shortcuts import chosen, is_large
 from blobflow.operators.summing import add_at
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.arguments import arg
@@ -125,6 +125,8 @@ class TopKGradient(Gradient[TopK]):
         rows, picked = (array.reshape(indices.shape).swapaxes(axis, -1) for array in (dy, indices))
         shape: tuple[int, ...] = rows.shape
         outer, count, size = shape[:-1], shape[-1], x.shape[axis]
-        # One more cell in front takes what has the index -1.
-        sums = add_at(self.xp, rows.reshape(math.prod(outer), count, 1), picked + 1, size + 1)
-        return sums[:, 1:, 0].reshape(*outer, size).swapaxes(axis, -1).copy()
+        if not size:
+            return self.xp.zeros(x.shape, dy.dtype)  # type: ignore[no-any-return]
+        given = chosen(picked >= 0, rows).reshape(math.prod(outer), count, 1)
+        sums = add_at(self.xp, given, np.maximum(picked, 0), size).reshape(*outer, size)
+        return sums.swapaxes(axis, -1).astype(dy.dtype, order="C", copy=False)

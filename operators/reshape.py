@@ -33,6 +33,7 @@ def _reshaped(x: Spec, shape: Shape, same_rows: bool) -> Spec:
 
 
 @functools.lru_cache(maxsize=1024)  # the kernel asks at every run
+@functools.lru_cache(maxsize=1024)
 def _resolved(old: Shape, wanted: Shape) -> Any:
     """The wanted shape with its 0s and its -1 worked out."""
     if wanted.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in wanted):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators import base
-from blobflow.operators.shortcuts import reduction
+from blobflow.operators.shortcuts import is_large, reduction
 from blobflow.runtime.values import Array
 
 
@@ -20,7 +20,11 @@ def summed(x: Array, axes: tuple[int, ...] | None = None, keepdims: bool = False
         return x.copy()
     if x.dtype == np.float16:  # too narrow to hold a running sum
         return summed(x.astype(np.float32), axes, keepdims, mean).astype(np.float16)
-    y = reduction("sum", x, axes, dtype=x.dtype, keepdims=keepdims)
+    y = (
+        reduction("sum", x, axes, dtype=x.dtype, keepdims=keepdims)
+        if is_large(x)
+        else x.sum(axes, x.dtype, None, keepdims)
+    )
     return divide(y, x.size // y.size) if mean and x.size else y
 
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from blobflow.proto.tensors import STRING
-from blobflow.readers.buffers import BufferPool, host_bytes
 from blobflow.readers.cache import RecordCache
 from blobflow.readers.reader_work import ReaderWork, lend
 from blobflow.readers.records.base import BadRecord, Parse, Parser
@@ -20,6 +19,7 @@ from blobflow.runtime.addressed import Addressed
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.cpu import Scattered
 from blobflow.runtime.devices.gpu import NO_CHANGE, Event, Written
+from blobflow.runtime.recycling import POOLED_BYTES, BufferPool, host_bytes
 from blobflow.runtime.routine import Routine
 from blobflow.runtime.stage import BoundChain, BoundStage
 from blobflow.runtime.values import Array, Ragged, Value
@@ -27,7 +27,6 @@ from blobflow.runtime.work import BadSample, Draws
 
 Share: TypeAlias = Callable[[Callable[[tuple[int, int]], None]], None]  # does a job for each range of rows
 
-_POOLED_BYTES = 1 << 18  # malloc reuses smaller blocks by itself
 _SPARE_PER_TRANSFER = 8  # columns and staged outputs
 
 
@@ -64,7 +63,7 @@ class Delivery:
 
     def __init__(self, device: Device, depth: int) -> None:
         self.device = device
-        self._buffers = BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), _POOLED_BYTES)
+        self._buffers = BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), POOLED_BYTES)
         self._describing = threading.Lock()  # many small NumPy calls are quicker in turn than fighting for the GIL
 
     def assemble(self, parser: Parser, records: Any, request: Request) -> tuple[list[Value], list[Value] | None]:

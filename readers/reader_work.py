@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.tensors import STRING
-from blobflow.readers.buffers import BufferPool
 from blobflow.readers.workers import Workers, shared
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.gpu import Written
+from blobflow.runtime.recycling import BufferPool
 from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array, Ragged, Value
 from blobflow.runtime.work import Draws, Job, Work

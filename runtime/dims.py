@@ -22,7 +22,7 @@ def show(shape: Shape | None) -> str:
 
 
 def is_concrete(shape: Shape | None) -> bool:
-    return shape is not None and all(isinstance(dim, int) for dim in shape)
+    return shape is not None and all(map(int.__instancecheck__, shape))
 
 
 def check_rank(rank: int) -> None:

@@ -79,7 +79,7 @@ class Tracer:
         self.input = self.add("input", dtype)
 
     def add(self, name: str, dtype: DType, *arguments: int) -> "Term":
-        if dtype.kind not in "biuf" or dtype.name in ("float16", "uint32", "uint64"):
+        if dtype.kind not in "biuf" or (dtype.kind, dtype.itemsize) in (("f", 2), ("u", 4), ("u", 8)):
             raise Untraceable
         self.steps.append(Step(name, dtype, arguments))
         return Term(self, len(self.steps) - 1, dtype)

@@ -1,6 +1,5 @@
 """The base of all operators: ports, traits and rules."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from blobflow.proto import DeviceOption, NetDef
 from blobflow.proto.errors import NetError, counted
 from blobflow.proto.tensors import STRING
+from blobflow.runtime.altering import altered
 from blobflow.runtime.arguments import arg, parameters
 from blobflow.runtime.devices import CPU, Device
 from blobflow.runtime.dims import Dim, Shape, broadcast
@@ -186,9 +186,7 @@ class Operator(_Frozen):
         object.__setattr__(self, name, value)
 
     def placed(self, **site: Any) -> Self:
-        placed = copy.copy(self)
-        object.__setattr__(placed, "site", dataclasses.replace(self.site, **site))
-        return placed
+        return altered(self, site=altered(self.site, **site))
 
     def origin(self, inputs: Sequence[Value], declared: Spec | None) -> tuple[Any, ...]:
         """Equal for two runs that would make the same handle."""

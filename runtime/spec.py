@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from blobflow.proto.tensors import dtype_name
+from blobflow.runtime.altering import altered
 from blobflow.runtime.dims import Dim, Shape, is_concrete, product, show
 
 DType: TypeAlias = np.dtype[Any]
@@ -83,10 +84,14 @@ class Spec:
             object.__setattr__(self, "shape", tuple(map(_plain, self.shape)))
         if self.dtype is not None:
             object.__setattr__(self, "dtype", np.dtype(self.dtype))
-        object.__setattr__(self, "kind", Kind(self.kind))
+        if type(self.kind) is not Kind:
+            object.__setattr__(self, "kind", Kind(self.kind))
 
     def but(self, **changes: Any) -> "Spec":
-        return dataclasses.replace(self, **changes)
+        spec = altered(self, **changes)
+        if "shape" in changes or "dtype" in changes or "kind" in changes:
+            spec.__post_init__()
+        return spec
 
     @property
     def is_known(self) -> bool:

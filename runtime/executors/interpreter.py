@@ -1,7 +1,7 @@
 """The plain executor: each operator in turn, checked on its real inputs. It is the reference and the debugger."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextvars import copy_context
 from dataclasses import dataclass
 from operator import itemgetter
@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.errors import Closed, Error, NetError, raise_all
-from blobflow.runtime.blobs import freeze, spec_of
+from blobflow.runtime.blobs import freeze, signature_of, spec_of
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.executors.steps import Env, Step
 from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.interrupts import give_back
-from blobflow.runtime.passes.resolve import Analysis, analyse, missing_blob, resolve_node
+from blobflow.runtime.passes.resolve import Analysis, Resolver, analyse, missing_blob, resolve_node
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Handle, Value
@@ -69,6 +69,8 @@ class Interpreter:
             for port, value in zip(node.input_ports, node.inputs, strict=False)
             if port.host and port.by_value and node.op.pure
         }
+        self._resolver = Resolver(graph, self.override)
+        self._specs: dict[int, tuple[Hashable, Spec]] = {}  # each value's last, with its signature
         self.analysis = Analysis([])  # for the last new signature of the inputs
         self._layouts: dict[int, str] = {}  # layout is static: no array carries it
 
@@ -107,10 +109,10 @@ class Interpreter:
         blobs |= written  # type: ignore[operator]  # not `update`: after a call, an interrupt could be raised
         return result
 
+    @np.errstate(all="ignore")
     def _execute_quietly(self, env: Env, context: Context) -> None:
         """In a copy of the context variables, where an interrupt cannot leave the caller's NumPy warnings off."""
-        with np.errstate(all="ignore"):
-            self._execute(env, context)
+        self._execute(env, context)
 
     def _after_failure(self, error: BaseException, env: Env, found: Blobs, context: Context) -> None:
         taking = isinstance(error, Error) and error.while_taking
@@ -184,7 +186,7 @@ class Interpreter:
     def _check(self, env: Env) -> None:
         """Reports every mistake that can be known before the first operator runs."""
         inputs = {name: self._spec(value, env, layout=False) for name, value in self._inputs}
-        analysis = analyse(self.graph, inputs, self.override)
+        analysis = analyse(self.graph, inputs, self.override, resolver=self._resolver)
         raise_all(analysis.errors)
         self.analysis = analysis
         known = [*self.graph.declared_values.items(), *enumerate(analysis.specs)]  # a feed has only what is declared
@@ -195,7 +197,14 @@ class Interpreter:
         if held is None:
             return None
         # A folded constant may reach a shape through other operators, and its elements never change.
-        spec = spec_of(held, value in self._by_value or self._blank[value] is not None)
+        by_value = value in self._by_value or self._blank[value] is not None
+        if type(held) is np.ndarray:
+            signature, last = signature_of(held, by_value), self._specs.get(value)
+            if last is None or last[0] != signature:
+                last = self._specs[value] = signature, spec_of(held, by_value)
+            spec = last[1]
+        else:
+            spec = spec_of(held, by_value)
         if layout and value in self._layouts and not isinstance(held, Handle):
             return spec.but(layout=self._layouts[value])
         return spec

@@ -5,13 +5,13 @@ with its short last batch. A segment is resolved for the concrete values that re
 signature, so inside one every shape is known. What costs a compilation waits until a segment comes again.
 """
 
-import copy
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from blobflow.runtime import profile
+from blobflow.runtime.altering import altered
 from blobflow.runtime.blobs import freeze, signature_of
 from blobflow.runtime.context import Context
 from blobflow.runtime.executors.arenas import Arena
@@ -25,7 +25,6 @@ from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.operator import Reading, Scoped
 from blobflow.runtime.passes.constants import constant_nodes
 from blobflow.runtime.passes.liveness import live_nodes
-from blobflow.runtime.passes.resolve import resolve_node
 from blobflow.runtime.passes.staging import Stage, Stager
 from blobflow.runtime.rewrites import rewrite
 from blobflow.runtime.rewrites.block import Block, Call
@@ -132,7 +131,7 @@ class Program(Interpreter):
                 segment.runs_until_hot, segment.code = -1, self._code(segment.block, hot=True)
 
     def _code(self, source: Block, hot: bool) -> _Code:
-        block = replace(source, calls=list(map(copy.copy, source.calls)), specs=dict(source.specs), hot=hot, forms={})
+        block = replace(source, calls=list(map(altered, source.calls)), specs=dict(source.specs), hot=hot, forms={})
         with np.errstate(all="ignore"):
             rewrite(block)
         lowered = lower(self.graph, block, self._folded)
@@ -220,7 +219,7 @@ class Program(Interpreter):
             if node in staged:
                 continue
             inputs = [spec(value) for value in node.inputs]
-            placement = resolve_node(self.graph, node, inputs, self.override)
+            placement = self._resolver(node, inputs)
             specs.update(zip(node.outputs, placement.outputs, strict=True))
             calls.append(Call(node, node.inputs, node.outputs, placement.device, placement))
             if isinstance(node.op, Reading) and inputs[0]:

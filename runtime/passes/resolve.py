@@ -32,6 +32,23 @@ def resolve_node(graph: Graph, node: Node, given: Sequence[Spec | None], overrid
         raise graph.located(error, node, given) from error.__cause__
 
 
+class Resolver:
+    """`resolve_node` with a memory of each pure operator's last inputs. A new length reaches only some of them."""
+
+    def __init__(self, graph: Graph, override: str | None) -> None:
+        self._graph, self._override = graph, override
+        self._last: dict[Node, tuple[list[Spec | None], Placement]] = {}
+
+    def __call__(self, node: Node, given: list[Spec | None]) -> Placement:
+        # Specs compare without a handle's source, and NumPy takes an unknown dtype to equal float64.
+        if not (node.op.pure and all(spec and spec.kind is Kind.TENSOR and spec.dtype is not None for spec in given)):
+            return resolve_node(self._graph, node, given, self._override)
+        last = self._last.get(node)
+        if last is None or last[0] != given:
+            last = self._last[node] = given, resolve_node(self._graph, node, given, self._override)
+        return last[1]
+
+
 def missing_blob(name: str, known: Iterable[str]) -> NetError:
     hint = "feed it, or run the net that makes it first"
     return NetError(f'blob "{name}" does not exist', did_you_mean(name, set(known) - {name}, hint))
@@ -62,21 +79,25 @@ class Analysis:
 
 
 def analyse(
-    graph: Graph, inputs: Mapping[str, Spec | None], override: str | None, batches: Mapping[str, Spec] | None = None
+    graph: Graph,
+    inputs: Mapping[str, Spec | None],
+    override: str | None,
+    batches: Mapping[str, Spec] | None = None,
+    resolver: Resolver | None = None,
 ) -> Analysis:
     """Finds every independent mistake. What follows from a mistake is unknown, and so raises nothing more.
 
     `batches` has examples of what operators take from readers and queues, for the sizes that those leave open.
     """
     analysis = Analysis([None] * len(graph.names))
-    specs, errors = analysis.specs, list(graph.errors)
+    specs, errors, resolve = analysis.specs, list(graph.errors), resolver or Resolver(graph, override)
     for name, value in graph.inputs.items():
         specs[value] = inputs.get(name)
     for node in graph.nodes:
         outputs: Sequence[Spec] = [UNKNOWN] * len(node.outputs)
         if not isinstance(node.op, Broken) and len(errors) < MAX_MISTAKES:
             try:
-                placement = resolve_node(graph, node, [specs[value] for value in node.inputs], override)
+                placement = resolve(node, [specs[value] for value in node.inputs])
                 analysis.placements[node], outputs = placement, placement.outputs
                 if batches and node.op.takes_batches:
                     named = zip((graph.names[value] for value in node.outputs), outputs, strict=True)

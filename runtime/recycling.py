@@ -12,6 +12,7 @@ from blobflow.runtime.forks import new_lock
 from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array
 
+POOLED_BYTES = 1 << 18  # malloc reuses smaller blocks by itself
 _ALIGNMENT = 64
 
 
