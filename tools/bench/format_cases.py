@@ -3,7 +3,7 @@
 import gzip
 import io
 import tarfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -39,7 +39,7 @@ class Case:
 
     source: Any
     records: int
-    peers: dict[str, peers.Peer]
+    peers: Mapping[str, peers.Peer]
     keywords: dict[str, Any] = field(default_factory=dict)
     reopened: bool = False  # for each epoch, since unpacking is part of the work
 
@@ -86,7 +86,7 @@ def _images(s: Sizes, form: str) -> list[bytes]:
 
 # The dtype of a row, and the TensorProto that holds it.
 _FORMS: dict[str, tuple[Any, Callable[[Array], dict[str, Any]]]] = {
-    "byte_data": (np.uint8, lambda x: {"data_type": "BYTE", "byte_data": x.tobytes()}),
+    "byte_data": (np.uint8, lambda x: {"data_type": "BYTE", "byte_data": x.tobytes(), "dims": [1, 1, len(x)]}),
     "float_data": (np.float32, lambda x: {"data_type": "FLOAT", "float_data": x.tolist()}),
     "double_data": (np.float64, lambda x: {"data_type": "DOUBLE", "double_data": x.tolist()}),
     "int32_data": (np.int32, lambda x: {"data_type": "INT32", "int32_data": x.tolist()}),

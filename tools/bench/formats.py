@@ -11,7 +11,7 @@ import numpy as np
 import blobflow as bf
 from blobflow.tools.bench.format_cases import SIZES, Case, Sizes, cases
 from blobflow.tools.bench.format_peers import BATCH
-from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, beside, cpu_seconds, isolated
+from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, beside, cpu_seconds, on_one_thread
 from blobflow.tools.bench.operators import caffe2_timer
 
 _SHARE = 1 / 30  # of the settings' seconds, for each of the many measurements
@@ -22,12 +22,7 @@ op { type: "CreateReader"  input: "queue"  output: "reader"  arg { name: "batch_
 
 
 def formats(settings: Settings) -> Iterator[Figure]:
-    for size in SIZES:
-        yield from isolated(_figures, size, settings)
-
-
-def _figures(size: str, settings: Settings) -> list[Figure]:
-    return list(measure(size, settings))
+    return on_one_thread(measure, SIZES, settings)
 
 
 def measure(size: str, settings: Settings, wanted: Callable[[str], Any] = bool) -> Iterator[Figure]:

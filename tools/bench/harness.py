@@ -3,14 +3,16 @@
 import contextlib
 import importlib.util
 import multiprocessing
+import os
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from unittest import mock
 
 T = TypeVar("T")
 
@@ -62,6 +64,20 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
     """In a new process, so that no contender meets another's threads, memory or warm caches."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def on_one_thread(
+    measure: Callable[[str, Settings], Iterable[Figure]], sizes: Iterable[str], settings: Settings
+) -> Iterator[Figure]:
+    """Each size in a new process, whose libraries are told to start no threads for arithmetic."""
+    for size in sizes:
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1"):
+            figures = isolated(_listed, measure, size, settings)
+        yield from figures
+
+
+def _listed(measure: Callable[..., Iterable[Figure]], *arguments: Any) -> list[Figure]:
+    return list(measure(*arguments))
 
 
 def in_caffe2(settings: Settings, *arguments: object) -> float:

@@ -89,6 +89,8 @@ def _products(s: Sizes) -> Iterator[Case]:
     m, heads, hidden = (s.rows, s.columns), (s.batch * 4, s.side * 2, s.channels), s.channels * 2
     yield _case("FC", [m, (hidden, s.columns), (hidden,)], _layer("linear"), learns=3)
     yield _case("FC one row", [(1, s.columns), m, m[:1]], _layer("linear"), learns=3)
+    halves = [_positive(*shape).astype(np.float16) for shape in ((hidden, s.columns), (hidden, s.columns), (hidden,))]
+    yield _case("FC float16", halves, _layer("linear"), learns=0)
     yield _case("MatMul", [m, (s.columns, hidden)], _torch("matmul"), learns=2)
     yield _case("BatchMatMul", [heads, heads], lambda t, a, b: a @ b.mT, trans_b=1, learns=2)
     yield _case("BatchMatMul tiny", [(s.rows * 4, 5, 7), (s.rows * 4, 7, 3)], _torch("bmm"), learns=2)
@@ -139,6 +141,8 @@ def _norms(s: Sizes) -> Iterator[Case]:
         "SpatialBN", moments, lambda t, x, a, b, m, v: _layer("batch_norm")(t, x, m, v, a, b), is_test=1, learns=0
     )
     yield _case("SpatialBN training", moments, _batch_norm, is_test=0, outputs=training, learns=3)
+    flat = [(*m, 1, 1), *[m[1:]] * 3, _positive(s.columns)]
+    yield _case("SpatialBN 1x1", flat, _batch_norm, is_test=0, outputs=training, learns=3)
     yield _case("InstanceNorm", [x, c, c], lambda t, x, a, b: t.group_norm(x, c[0], a, b), learns=3)
     yield _case("LayerNorm", [m], _layer("layer_norm", m[1:]), outputs="y mean std")
     yield _case("LRN", [x], size=5, alpha=1e-4, beta=0.75, outputs="y scale")
@@ -149,7 +153,8 @@ def _norms(s: Sizes) -> Iterator[Case]:
     yield _case("CrossEntropy", [_positive(*m), _positive(*m)])
     yield _case("SigmoidCrossEntropyWithLogits", [m, _positive(*m)])
     yield _case("SquaredL2Distance", [m, m], learns=2)
-    yield _case("Accuracy", [m, labels], top_k=3, learns=0)
+    scores = _positive(*m)  # Caffe2 leaves a row early if its label is far down, which a trained net's is not
+    yield _case("Accuracy", [scores, scores.argmax(axis=1).astype(np.int32)], top_k=3, learns=0)
 
 
 def _batch_norm(t: Any, x: Any, scale: Any, bias: Any, mean: Any, var: Any) -> Any:
@@ -212,5 +217,7 @@ def _optimizers(s: Sizes) -> Iterator[Case]:
     table = (s.rows * 80, s.channels)
     indices, rows = np.random.default_rng(0).permutation(table[0])[: s.rows], (s.rows, s.channels)
     yield _case("SparseAdagrad", [table, _positive(*table), indices, rows, rate], outputs="x0 x1", learns=0)
+    few, repeated = (3, s.channels), [_below(3, s.rows), rows, rate]
+    yield _case("SparseAdagrad three rows", [few, _positive(*few), *repeated], outputs="x0 x1", learns=0)
     state = [table, table, _positive(*table)]
     yield _case("SparseAdam", [*state, indices, rows, rate, step], outputs="x0 x1 x2", learns=0)

@@ -5,7 +5,6 @@ Each contender has one thread, and the figures are the processor's time.
 
 import contextlib
 import math
-import os
 import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +16,16 @@ import numpy as np
 import blobflow as bf
 from blobflow.runtime.arguments import encode_argument
 from blobflow.runtime.values import Array
-from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, beside, cpu_seconds, isolated, require
+from blobflow.tools.bench.harness import (
+    Figure,
+    Settings,
+    Skip,
+    WrongResult,
+    beside,
+    cpu_seconds,
+    on_one_thread,
+    require,
+)
 from blobflow.tools.bench.operator_cases import SIZES, Case, cases
 
 _SHARE = 1 / 100  # of the settings' seconds, for each of the many measurements
@@ -25,20 +33,12 @@ _RANDOM = ("Dropout", "GaussianFill", "UniformFill")
 
 
 def operators(settings: Settings) -> Iterator[Figure]:
-    for size in SIZES:
-        yield from isolated(_figures, size, settings)
-
-
-def _figures(size: str, settings: Settings) -> list[Figure]:
-    return list(measure(size, settings))
+    return on_one_thread(measure, SIZES, settings)
 
 
 def measure(size: str, settings: Settings, wanted: Callable[[str], Any] = bool) -> Iterator[Figure]:
-    from threadpoolctl import threadpool_limits
-
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
     seconds, pool = settings.seconds * _SHARE, np.random.default_rng(0).standard_normal(5 << 20, np.float32)
-    with threadpool_limits(1), caffe2_timer(settings) as caffe2:
+    with caffe2_timer(settings) as caffe2:
         for case in (case for case in cases(SIZES[size]) if wanted(case.name)):
             inputs = [x if isinstance(x, np.ndarray) else _drawn(pool[997 * i :], x) for i, x in enumerate(case.inputs)]
             for what, net, feeds, results in _nets(case, inputs, pool):
@@ -108,7 +108,7 @@ def _torch(case: Case, inputs: list[Array], dy: Array | None, results: dict[str,
     for want, got in zip(results.values(), [run()] if dy is None else run(), strict=False):
         if not np.allclose(got, want, 1e-3, 1e-3 * np.abs(want).max()):
             raise WrongResult(f"{case.name} differs from PyTorch's")
-    return cpu_seconds((lambda: np.array(run() if dy is None else run()[0])) if case.fetched else run, seconds)
+    return cpu_seconds((lambda: (run() if dy is None else run()[0]).numpy().copy()) if case.fetched else run, seconds)
 
 
 @contextlib.contextmanager
