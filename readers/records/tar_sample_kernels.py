@@ -32,6 +32,8 @@ _VERSION, _BEFORE_DTYPE, _BEFORE_SHAPE, _AFTER_SHAPE, _BYTE_ORDER_MARK = (
 )
 _PREFETCHED_BYTES = 4096
 
+_NOT_ASCII = 0x8080808080808080 - (1 << 64)  # in any of eight bytes
+
 
 @inlined
 def _after_spaces(data: Any, at: int, end: int) -> int:
@@ -43,6 +45,9 @@ def _after_spaces(data: Any, at: int, end: int) -> int:
 @inlined
 def _is_utf8(data: Any, at: int, end: int) -> bool:
     while at < end:
+        if at + 8 <= end and not array_at(data.ctypes.data + at, 1, np.int64)[0] & _NOT_ASCII:
+            at += 8
+            continue
         first = byte(data, at)
         at += 1
         if first >= 0x80:

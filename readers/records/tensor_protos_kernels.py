@@ -24,9 +24,10 @@ from blobflow.runtime.memory_kernels import array_at, copy, copy_past_cache, fen
 TYPE, ITEMSIZE, RANK, SLOT, FIRST_DIM = range(5)
 
 # TensorProto's field numbers.
-DIMS, DATA_TYPE, FLOAT_DATA, INT32_DATA, BYTE_DATA, STRING_DATA, DEVICE_DETAIL = 1, 2, 3, 4, 5, 6, 8
+DIMS, DATA_TYPE, FLOAT_DATA, INT32_DATA, BYTE_DATA, STRING_DATA, NAME, DEVICE_DETAIL = range(1, 9)
 DOUBLE_DATA, INT64_DATA, SEGMENT, STORAGE_TYPE, RAW_DATA, EXTERNAL_DATA, DATA_FORMAT = 9, 10, 11, 12, 13, 14, 15
 NUMERIC = 1 << FLOAT_DATA | 1 << INT32_DATA | 1 << DOUBLE_DATA | 1 << INT64_DATA
+LISTED = NUMERIC | 1 << STRING_DATA
 
 FLOAT, INT32, BYTE, STRING = TensorProto.FLOAT, TensorProto.INT32, TensorProto.BYTE, TensorProto.STRING
 BOOL, UINT8, INT64, DOUBLE = TensorProto.BOOL, TensorProto.UINT8, TensorProto.INT64, TensorProto.DOUBLE
@@ -54,16 +55,21 @@ def _append_dim(table: Any, column: int, shapes: Any, row: int, rank: int, count
 def _header(data: Any, at: int, end: int, table: Any, column: int, shapes: Any, row: int) -> tuple[int, int, int, int]:
     """Checks all but a tensor's values. Returns their count (or -1), the field that holds them, and its bytes.
 
-    The field is DATA_FORMAT for bfloat16.
+    The field is DATA_FORMAT for bfloat16. For a repeated one, the bytes are the tensor's from its first run on.
     """
     data_type, storage, data_format = FLOAT + 0, TYPED + 0, 0
     rank, count, empty, seen = 0, 1, False, 0
     byte_start = byte_end = raw_start = raw_end = float_start = float_end = float_runs = 0
+    listed = end  # where the first field of listed values starts
     while at < end:
+        before = at
         number, wire, value, at = field(data, at, end)
         if at < 0 or number == EXTERNAL_DATA:
             return -1, 0, 0, 0
+        if number == NAME:
+            continue
         if number <= DATA_FORMAT:
+            listed = min(listed, before) if LISTED & 1 << number else listed
             seen |= 1 << number
         if number == DIMS and wire == VARINT:
             count = _append_dim(table, column, shapes, row, rank, count, value)
@@ -118,6 +124,8 @@ def _header(data: Any, at: int, end: int, table: Any, column: int, shapes: Any, 
         return 0 if empty else count, RAW_DATA, float_start, float_end
     if payload == BYTE_DATA:
         return 0 if empty else count, payload, byte_start, byte_end
+    if LISTED & 1 << payload:
+        return 0 if empty else count, payload, listed, end
     return 0 if empty else count, payload, raw_start, raw_end
 
 
@@ -232,7 +240,7 @@ def parse(
                 elif payload == BYTE_DATA or payload == RAW_DATA or payload == DATA_FORMAT:
                     if not _contiguous(data, address, begin, end, payload, target, count, itemsize, is_bool):
                         return row
-                elif not _repeated(data, address, start, at, payload, target, count, itemsize, is_bool):
+                elif not _repeated(data, address, begin, end, payload, target, count, itemsize, is_bool):
                     return row
                 if places[column]:
                     store_integer(places[column], row, 8, target)

@@ -21,6 +21,8 @@ def byte(data: Any, at: int) -> Any:
 @inlined
 def varint(data: Any, at: int, end: int) -> tuple[int, int]:
     """The value, as int64, and the next offset."""
+    if at < end and byte(data, at) < 0x80:
+        return byte(data, at), at + 1
     value, shift = 0, 0
     while at < end:
         part = byte(data, at)

@@ -6,6 +6,7 @@ from abc import abstractmethod
 from typing import Any
 
 import numpy as np
+from isal import igzip
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores.index_cache import Index
@@ -83,8 +84,12 @@ class FramedFile(MappedFile):
     def _unpacked(self, most: int | None) -> Array:
         """From the mapping, which holds the file as it was opened even if it has since been replaced."""
         try:
-            with gzip.open(_Reading(self.watch.data)) as stream:
-                data, self.cut = unpacked(stream, self.name, len(self.watch.data), most)
+            for module in (igzip, gzip):  # the first is three times as fast, but drops what precedes a cut
+                with module.open(_Reading(self.watch.data)) as stream:
+                    data, cut = unpacked(stream, self.name, len(self.watch.data), most)
+                if not cut:
+                    break
+            self.cut = cut
         finally:
             self.check_unchanged()
         if most is None:
@@ -98,9 +103,10 @@ class _Reading(io.RawIOBase):
     def __init__(self, data: Array) -> None:
         self._left = data.data
 
-    def read(self, size: int = -1) -> bytes:
-        taken, self._left = self._left[:size], self._left[size:]
-        return taken.tobytes()
+    def readinto(self, buffer: Any) -> int:
+        taken, self._left = self._left[: len(buffer)], self._left[len(buffer) :]
+        buffer[: len(taken)] = taken
+        return len(taken)
 
 
 def grown(array: Array) -> Any:

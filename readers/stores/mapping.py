@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from isal.igzip_lib import IsalError
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores import faults
@@ -120,7 +121,7 @@ def unpacked(stream: Any, name: str, packed_bytes: int, most: int | None = None)
                 check_unpacked_size(name, packed_bytes, file.tell())
         except EOFError:
             cut = True
-        except (zlib.error, gzip.BadGzipFile) as error:
+        except (zlib.error, IsalError, gzip.BadGzipFile) as error:  # type: ignore[misc]  # its stub declares an instance
             raise DataError(f"cannot read {name}: its compression is damaged: {error}") from None
         file.flush()
         return mapped(file), cut

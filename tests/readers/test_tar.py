@@ -141,6 +141,12 @@ def test_a_bad_member_is_named_and_loses_only_its_sample(tmp_path, name, good, b
     assert rows(bf.stream(path, on_error="skip", fields=[name, "_index"]), "_index") == [1, 2]
 
 
+def test_a_bad_byte_is_found_anywhere_in_a_long_text(tmp_path):
+    texts = [b"a" * before + middle + b"a" * 9 for before in range(9) for middle in ("é".encode(), b"\xe9")]
+    path = saved(tmp_path / "x.tar", tar([(f"{i}.txt", text) for i, text in enumerate(texts)]))
+    assert rows(bf.stream(path, on_error="skip", fields=["txt", "_index"]), "_index") == list(range(0, 18, 2))
+
+
 def test_a_cut_anywhere_is_an_error_and_loses_nothing_before_it(tmp_path):
     data, size = tar(samples(4)), len(record(samples(1)))
     for cut in [*range(3 * size, 4 * size, 128), 4 * size]:
