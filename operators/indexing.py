@@ -12,10 +12,10 @@ from blobflow.runtime.dims import axis_in, shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients, Sparse
 from blobflow.runtime.operator import FLOATS, INDICES, Port
 from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.spec import DType, Spec
 from blobflow.runtime.values import Array
 
-_UNSIGNED = {np.dtype(np.int32): np.dtype(np.uint32), np.dtype(np.int64): np.dtype(np.uint64)}
+_UNSIGNED: dict[DType, DType] = {np.dtype(np.int32): np.dtype(np.uint32), np.dtype(np.int64): np.dtype(np.uint64)}
 
 
 def check_range(values: Array, low: int, high: int, noun: str) -> None:

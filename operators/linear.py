@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, elements, shaped, tuned_kernel
-from blobflow.operators.shortcuts import row_dots
+from blobflow.operators.shortcuts import row_dots, times
 from blobflow.operators.summing import sum_to, summed
 from blobflow.operators.variadic import one_shape
 from blobflow.proto.errors import ShapeError
@@ -72,7 +72,7 @@ class FC(Caffe2Operator):
         return Cost(product((*x.shape[: self.axis], size_of(w))), size_of(y))
 
     def run(self, x: Array, w: Array, b: Array) -> Array:
-        y: Array = as_matrix(x, self.axis) @ as_matrix(w, self.axis_w).T
+        y: Array = times(as_matrix(x, self.axis), as_matrix(w, self.axis_w).T)
         y += b
         return y if self.axis == 1 else y.reshape(*x.shape[: self.axis], len(b))
 
@@ -109,8 +109,8 @@ class FCGradient(Gradient[FC]):
     def run(self, x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
         rows, weights = as_matrix(x, self.forward.axis), as_matrix(w, self.forward.axis_w)
         dy = dy.reshape(len(rows), len(weights))
-        dw, db = (dy.T @ rows).reshape(w.shape), summed(dy, (0,))
-        return (dw, db) if len(self.site.outputs) == 2 else (dw, db, (dy @ weights).reshape(x.shape))
+        dw, db = times(dy.T, rows).reshape(w.shape), summed(dy, (0,))
+        return (dw, db) if len(self.site.outputs) == 2 else (dw, db, times(dy, weights).reshape(x.shape))
 
 
 class Product(Caffe2Operator):
@@ -168,7 +168,7 @@ class MatMul(Product):
 
     def run(self, a: Array, b: Array, like: Array | None = None) -> Array:
         a, b = as_matrix(a, self.axis_a), as_matrix(b, self.axis_b)
-        y: Array = (a.T if self.trans_a else a) @ (b.T if self.trans_b else b)
+        y: Array = times(a.T if self.trans_a else a, b.T if self.trans_b else b)
         return y if like is None else y.reshape(like.shape)
 
     def gradient(self, g: Backward) -> Gradients:
@@ -212,7 +212,7 @@ class BatchMatMul(Product):
     def run(self, a: Array, b: Array) -> Array:
         a = a.swapaxes(-1, -2) if self.trans_a and a.ndim > 1 else a
         b = b.swapaxes(-1, -2) if self.trans_b and b.ndim > 1 else b
-        y: Array = a @ b
+        y: Array = times(a, b)
         return y if y.ndim else y.reshape(1)
 
     def gradient(self, g: Backward) -> Gradients:
@@ -250,7 +250,7 @@ class BatchMatMulGradient(Gradient[BatchMatMul]):
         turn_a, turn_b = self.forward.trans_a and a.ndim > 1, self.forward.trans_b or b.ndim == 1
         left, right = (turned(x if x.ndim > 1 else x[None], turn) for x, turn in ((a, turn_a), (b, turn_b)))
         dy = dy.reshape(*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
-        da, db = sum_to(dy @ turned(right), left.shape), sum_to(turned(left) @ dy, right.shape)
+        da, db = sum_to(times(dy, turned(right)), left.shape), sum_to(times(turned(left), dy), right.shape)
         return turned(da, turn_a).reshape(a.shape), turned(db, turn_b).reshape(b.shape)
 
 

@@ -28,6 +28,7 @@ from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 _WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype != np.float16)  # in float16, epsilon and G ** 2 underflow
+_ROUND_ELEMENTS = 64  # what an index counts for, since its repeats take a round each
 _P, _TABLE = Port("P", _WIDE_FLOATS), Port("P", _WIDE_FLOATS, rank=1, or_more=True)
 _G, _M, _V, _H = (Port(name, like="P") for name in "GMVH")
 _NEW_P = Port("P", like="P")
@@ -65,13 +66,18 @@ class Optimizer(Caffe2Operator):
     def sparse(self, rule: Rule, state: Sequence[Array], indices: Array, g: Array) -> tuple[Array, ...]:
         """Repeats of an index apply one after another, so round r takes the r-th occurrence of every index."""
         count, width = len(state[0]), math.prod(state[0].shape[1:])
+        indices = indices.astype(np.int64)  # a copy, so that no other thread can change what is checked
         check_range(indices, 0, count, "index")
         # State of another shape than P's has other rows, which `next_version` could not follow.
         versions = [next_version(x, indices) if x.shape[:1] == (count,) else (x.copy(),) * 2 for x in state]
         tables = [written.reshape(count, width) for _, written in versions]
         indices, rows = indices.reshape(-1), g.reshape(indices.size, width)
         extras = [self.xp.empty(rows.shape, g.dtype) for _ in self.site.outputs[len(state) :]]
-        if rows.size:
+        if self.site.device is CPU and rows.size and rows.size + _ROUND_ELEMENTS * len(rows) >= WORTH_COMPILING:
+            from blobflow.operators.tuned_cpu.sparse_update_kernels import update_rows
+
+            update_rows(rule, tables, indices, rows, extras)
+        elif rows.size:
             order = indices.argsort(kind="stable")
             ordered = indices[order]
             rounds = np.arange(len(order)) - ordered.searchsorted(ordered)

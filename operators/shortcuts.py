@@ -51,6 +51,13 @@ def chosen(condition: Any, a: Array, b: Array | None = None) -> Array:
     return result.view(a.dtype)
 
 
+def times(a: Array, b: Array) -> Any:
+    """a @ b. NumPy has no BLAS for float16, and sums it in float32 anyway."""
+    if a.itemsize == 2 and (is_large(a) or is_large(b)):
+        return (a.astype(np.float32) @ b.astype(np.float32)).astype(a.dtype)
+    return a @ b
+
+
 def row_dots(a: Array, b: Array) -> Any:
     """The sum of each row of a * b."""
     # BLAS would share a longer row among its threads, and the result would depend on their number.

@@ -23,7 +23,7 @@ def summed(x: Array, axes: tuple[int, ...] | None = None, keepdims: bool = False
     y = (
         reduction("sum", x, axes, dtype=x.dtype, keepdims=keepdims)
         if is_large(x)
-        else x.sum(axes, x.dtype, None, keepdims)
+        else x.sum(axes, x.dtype, keepdims=keepdims)
     )
     return divide(y, x.size // y.size) if mean and x.size else y
 
@@ -45,7 +45,11 @@ def add_at(xp: Any, values: Array, indices: Array, size: int) -> Array:
     if type(values) is np.ndarray and base.ELEMENT_WORK * values.size >= base.LEAST_WORK:
         from blobflow.operators.tuned_cpu.scatter_kernels import add_rows
 
-        places, rows = np.array(indices, np.int64, order="C"), np.ascontiguousarray(values, sums.dtype).view()
+        # Clipped, since another thread may have changed the indices since they were checked.
+        places, rows = (
+            np.ascontiguousarray(indices, np.int64).clip(0, size - 1),
+            np.ascontiguousarray(values, sums.dtype).view(),
+        )
         rows.flags.writeable = False  # Numba would compile it once more for those that are
         add_rows(sums.reshape(outer, size, inner), places.reshape(-1, count), rows)
     elif values.size:

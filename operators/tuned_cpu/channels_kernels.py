@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from blobflow.operators.base import elements
 from blobflow.operators.channels import PRelu, ScaleShift
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
-from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar, pieces
+from blobflow.operators.tuned_cpu.layout import LEAST_RUN, MOVE_WORK, Images, form_for, has_images, is_planar, pieces
 from blobflow.operators.tuned_cpu.pool_kernels import Depthwise
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, float_at, load, splat, store
 from blobflow.operators.window import Window
@@ -51,7 +51,7 @@ def choose(op: PRelu | ScaleShift, request: Request) -> Kernel | None:
         image = x.height, x.width
         return Depthwise(op, request, Window(image, (1, 1), (1, 1), (1, 1), (0, 0), (0, 0), image))
     plan = _Plan(x.size // x.channels, x.channels, elements(request.inputs[1]) == 1)
-    if is_planar(op, request):
+    if is_planar(op, request) and x.height * x.width >= LEAST_RUN:
         plane = plan._replace(cells=x.height * x.width)
         return OneJob(Job(_rectify_plane, plane, x.batch * x.channels, MOVE_WORK * x.size), PLAIN)
     return OneJob(Job(_rectify, plan, pieces(plan.cells, _ITEM_CELLS), MOVE_WORK * x.size), form_for(op))

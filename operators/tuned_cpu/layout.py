@@ -15,6 +15,7 @@ from blobflow.runtime.values import Array
 CHANNELS_LAST = Form(channels_last=True)
 # In multiply-adds of a matrix product: what it takes to move a float through the caches.
 MOVE_WORK = 8
+LEAST_RUN = 16  # floats that are worth a loop of their own. Smaller planes are better transposed
 
 
 class Images(NamedTuple):

@@ -14,7 +14,7 @@ from blobflow.operators.base import elements
 from blobflow.operators.batch_norm import SpatialBN, SpatialBNGradient
 from blobflow.operators.norm import InstanceNorm, LayerNorm, LayerNormGradient
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job
-from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar, pieces
+from blobflow.operators.tuned_cpu.layout import LEAST_RUN, MOVE_WORK, form_for, is_planar, pieces
 from blobflow.operators.tuned_cpu.vector_kernels import (
     WIDTH,
     float_at,
@@ -126,15 +126,15 @@ class _Moments(Kernel):
 
     def __init__(self, op: Any, x: int, request: Request, backward: bool) -> None:
         self._op, self._size = op, elements(request.inputs[x])
+        shape: Any = request.inputs[x].shape
         if isinstance(op, LayerNorm):
-            shape: Any = request.inputs[x].shape
             items = math.prod(shape[: op.axis])
             plan = _Plan(items, 1, 1, self._size // items, 0, op.elementwise_affine, op.epsilon)
         else:
-            batch, height, width, channels = Images.of(op, request.inputs[x])
-            cells, samples = height * width, batch if isinstance(op, InstanceNorm) else 1
+            batch, channels, cells = shape[0], op.channels(shape), math.prod(op.sizes(shape))
+            samples = batch if isinstance(op, InstanceNorm) else 1
             means, joined = samples * channels, batch // samples
-            if is_planar(op, request):
+            if is_planar(op, request) and cells >= LEAST_RUN:
                 items, plan = means, _Plan(means, channels, joined, cells, 4 * channels * cells, 0, op.epsilon)
             else:
                 plan = _Plan(means, channels, joined * cells, 0, 4 * channels, 0, op.epsilon)
@@ -205,15 +205,18 @@ class _LayerGradient(_Moments):
 
 def choose(op: Any, request: Request) -> Kernel | None:
     forward = getattr(op, "forward", op)
+    if request.inputs[0].dtype != np.float32:
+        return None
     if isinstance(forward, LayerNorm):
-        if request.inputs[0].dtype != np.float32:
+        shape: Any = request.inputs[0].shape
+        if math.prod(shape[forward.axis :]) < LEAST_RUN:
             return None
         return (
             _LayerGradient(forward, 4, request, True)
             if isinstance(op, LayerNormGradient)
             else _Moments(op, 0, request, False)
         )
-    if not has_images(request) or (isinstance(forward, SpatialBN) and (forward.is_test or forward.num_batches > 1)):
+    if isinstance(forward, SpatialBN) and (forward.is_test or forward.num_batches > 1):
         return None
     kind = _Moments if forward is op else _BatchGradient if isinstance(op, SpatialBNGradient) else _InstanceGradient
     return kind(forward, 0, request, forward is not op)

@@ -46,7 +46,7 @@ class Cpu(Device):
         return array
 
     def fuse(self, formula: Formula) -> FusedKernel:
-        kernel = _compile(python_source(formula))
+        kernel = compiled(python_source(formula))
 
         def launch(x: Array | Scattered, operands: Sequence[Array], outputs: Sequence[Array]) -> None:
             if len(outputs[0]):
@@ -89,15 +89,14 @@ def fused(starts, streams, {parameters}):
 """
 
 
-def python_source(formula: Formula) -> str:
-    """The formula as a Numba loop. Only our own templates and numbers enter it, never a net's text."""
-    types = [f"np.{step.dtype.name.replace('bool', 'bool_')}" for step in formula.steps]
-    parameters, set_up, for_row, for_run, for_element, after_run = [], [], ["pass"], [], [], []
-    for k, varies in enumerate(formula.by_column):
-        parameters.append(f"p{k}")
-        for_row.append(f"p{k}_row = p{k}[row % len(p{k}){'' if varies else ', 0'}]")
-        for_run += [f"p{k}_run = p{k}_row[first:stop]"] * varies
-    for i, step in enumerate(formula.steps):
+def _types(formula: Formula) -> list[str]:
+    return [f"np.{step.dtype.name.replace('bool', 'bool_')}" for step in formula.steps]
+
+
+def statements(formula: Formula) -> list[str]:
+    """They compute step n as `vn`, from the input `x[i]` and operand k as `pk_run[i]` or the number `pk_row`."""
+    lines = []
+    for i, (step, kind) in enumerate(zip(formula.steps, _types(formula), strict=True)):
         if step.name == "input":
             text = "x[i]"
         elif step.name == "operand":
@@ -105,7 +104,18 @@ def python_source(formula: Formula) -> str:
             text = f"p{k}_run[i]" if formula.by_column[k] else f"p{k}_row"
         else:
             text = step.primitive.python.format(*(f"v{argument}" for argument in step.arguments))
-        for_element.append(f"v{i} = {types[i]}({text})")
+        lines.append(f"v{i} = {kind}({text})")
+    return lines
+
+
+def python_source(formula: Formula) -> str:
+    """The formula as a Numba loop. Only our own templates and numbers enter it, never a net's text."""
+    types, for_element = _types(formula), statements(formula)
+    parameters, set_up, for_row, for_run, after_run = [], [], ["pass"], [], []
+    for k, varies in enumerate(formula.by_column):
+        parameters.append(f"p{k}")
+        for_row.append(f"p{k}_row = p{k}[row % len(p{k}){'' if varies else ', 0'}]")
+        for_run += [f"p{k}_run = p{k}_row[first:stop]"] * varies
     for k, output in enumerate(formula.outputs):
         parameters.append(f"y{k}")
         set_up.append(f"y{k}_scratch = scratch()")
@@ -126,7 +136,8 @@ def python_source(formula: Formula) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _compile(source: str) -> Any:
+def compiled(source: str) -> Any:
+    """The function `fused` of a module with this text."""
     name = f"blobflow_fused_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
     path = cache_path("kernels", f"{name}.py")
     # Numba keeps machine code beside the source file. The file is never read: what runs is `source`.

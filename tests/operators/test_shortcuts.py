@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators import base, shortcuts, tables
+from blobflow.operators import base, optimizers, shortcuts, tables
 from support.nets import net, op
 
 RNG = np.random.default_rng(0)
@@ -25,6 +25,7 @@ CASES = [
     *((op("SoftmaxGradient", "x0 x1", "y"), [(99, size)] * 2) for size in (3, 40)),
     (op("SoftmaxWithLoss", "x0 x1", "y loss"), [(300, 3), IDS % 3]),
     (op("Accuracy", "x0 x1", "y"), [(300, 3), IDS % 3]),
+    (op("FC", "x0 x1 x2", "y"), [RNG.integers(-9, 9, shape).astype(np.float16) for shape in ((5, 70), (9, 70), 9)]),
     (op("DotProduct", "x0 x1", "y"), [(70, 4, 5)] * 2),
     (op("MaxGradient", "x0 x1 x2 x3", "y z"), [np.maximum(ODD, 1), ODD[::-1], ODD, np.ones_like(ODD)]),
     (op("PReluGradient", "x0 x1 x2 x3", "y z"), [ODD, ODD[::-1], ODD, (80,)]),
@@ -103,3 +104,29 @@ def test_sparse_updates_reuse_only_memory_that_nothing_refers_to(update, monkeyp
     reused = []
     np.testing.assert_equal(train(0), train(1 << 40))
     assert sum(reused) > 10
+
+
+@pytest.mark.parametrize(
+    ("update", "dtype"),
+    [
+        (op("SparseAdagrad", "p h ids g lr", "p h", weight_decay=0.1), np.float32),
+        (op("SparseAdam", "p m h ids g lr iter", "p m h step"), np.float32),
+        (op("SparseAdam", "p m h ids g lr iter", "p m h", enableRAdam=1), np.float64),
+    ],
+)
+def test_the_compiled_sparse_update_changes_no_bit(update, dtype, monkeypatch):
+    rng, results = np.random.default_rng(0), []
+    feeds = {name: rng.random((70, 2, 19)).astype(dtype) for name in "pmh"}
+    feeds |= {
+        "ids": IDS.reshape(3, -1),
+        "g": rng.random((300, 38)).astype(dtype),
+        "lr": np.float32([-0.1]),
+        "iter": [2],
+    }
+    for least in (0, 1 << 40):
+        monkeypatch.setattr(optimizers, "WORTH_COMPILING", least)
+        with bf.Workspace() as ws:
+            for name, value in feeds.items():
+                ws.feed(name, value)
+            results.append(ws.run(net(update), 2, update.output))
+    np.testing.assert_equal(*results)

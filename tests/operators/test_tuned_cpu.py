@@ -224,7 +224,7 @@ def test_kernels_along_the_channels(tuned, kind, inputs, outputs, arguments, cha
         check(tuned, ops[1:], feeds, kind, outputs.split())
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (3, 5), (4, 3, 32), (2, 3, 70), (2, 9000)])
+@pytest.mark.parametrize("shape", [(1, 16), (3, 21), (4, 3, 32), (2, 3, 70), (2, 9000)])
 @pytest.mark.parametrize("affine", [0, 1])
 def test_layer_norm_and_its_gradient(tuned, shape, affine):
     feeds = normal(x=shape, dy=shape, a=shape[1:], b=shape[1:])
@@ -236,7 +236,7 @@ def test_layer_norm_and_its_gradient(tuned, shape, affine):
         check(tuned, [forward, backward], feeds, kernel.type, kernel.output)
 
 
-@pytest.mark.parametrize("way", ["NCHW", "NHWC", "channels last"])
+@pytest.mark.parametrize("way", ["NCHW", "NHWC", "channels last", "tiny", "flat", "3-D"])
 @pytest.mark.parametrize("channels", [1, 5, 32, 70])
 @pytest.mark.parametrize(
     ("kind", "inputs", "outputs", "read"),
@@ -247,8 +247,11 @@ def test_layer_norm_and_its_gradient(tuned, shape, affine):
     ],
 )
 def test_norms_in_training(tuned, kind, inputs, outputs, read, channels, way):
-    order = "NHWC" if way == "NHWC" else "NCHW"
-    shape, arguments = joined(order, 3, channels, (13, 21)), {"order": order, "is_test": 0, "epsilon": 0.1}
+    order, sizes = (
+        "NHWC" if way == "NHWC" else "NCHW",
+        {"tiny": (2, 2), "flat": (), "3-D": (3, 4, 5)}.get(way, (13, 21)),
+    )
+    shape, arguments = joined(order, 3, channels, sizes), {"order": order, "is_test": 0, "epsilon": 0.1}
     feeds = normal(x=shape, dy=shape, a=channels, b=channels, m=channels, v=channels)
     feeds["x"] += 3
     ops = [op(kind, inputs, outputs, **arguments), op(f"{kind}Gradient", read, "dx da db", **arguments)]

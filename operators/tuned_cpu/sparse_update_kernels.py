@@ -1,0 +1,58 @@
+"""An optimizer's rule on one indexed row after another, traced like a fused kernel. No bit of the results changes.
+
+NumPy needs a round for each repeat of an index, and a table of few rows has thousands in a batch.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from blobflow.runtime.devices.cpu import compiled, statements
+from blobflow.runtime.formula import Formula, Tracer
+from blobflow.runtime.values import Array
+
+_SOURCE = """\
+import numpy as np
+from blobflow.runtime.jit import jit
+from blobflow.runtime.memory_kernels import prefetch
+
+@jit
+def fused(indices, numbers, g, {parameters}):
+    {numbers}
+    size = g.shape[1] * g.itemsize
+    for row in range(len(indices)):
+        index, later, x = indices[row], indices[min(row + 8, len(indices) - 1)], g[row]
+        {for_row}
+        for i in range(len(x)):
+            {for_element}
+"""
+
+
+def update_rows(
+    rule: Callable[..., Any], tables: Sequence[Array], indices: Array, g: Array, extras: Sequence[Array]
+) -> None:
+    """Writes to the tables' rows at the indices, and to the extras, which have a row for each like `g`."""
+    tracer = Tracer(g.dtype)
+    results = rule(*[tracer.operand(None, g.dtype) for _ in tables], tracer.input)
+    outputs = tuple(term.step for term in results[: len(tables) + len(extras)])
+    kernel = _kernel(Formula(tuple(tracer.steps), tuple(operand is None for operand in tracer.operands), outputs))
+    g = np.ascontiguousarray(g).view()
+    g.flags.writeable = False  # Numba would compile it once more for those that are
+    kernel(indices, np.array(tracer.operands[len(tables) :], g.dtype), g, *tables, *extras)
+
+
+@functools.lru_cache(maxsize=64)
+def _kernel(formula: Formula) -> Any:
+    """The first operands are the tables, and the others numbers."""
+    tables, outputs = sum(formula.by_column), range(len(formula.outputs))
+    for_row = [f"p{k}_run = y{k}[{'index' if k < tables else 'row'}]" for k in outputs]
+    for_row += [f"prefetch(np.int64(y{k}.ctypes.data) + later * size, min(size, 512))" for k in range(tables)]
+    source = _SOURCE.format(
+        parameters=", ".join(f"y{k}" for k in outputs),
+        numbers="; ".join(f"p{k}_row = numbers[{k - tables}]" for k in range(tables, len(formula.by_column))),
+        for_row="; ".join(for_row),
+        for_element="; ".join([*statements(formula), *(f"p{k}_run[i] = v{formula.outputs[k]}" for k in outputs)]),
+    )
+    return compiled(source)
