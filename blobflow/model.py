@@ -174,7 +174,7 @@ class Model:
                 if target is CPU and not isinstance(held, bytes):
                     target = device_of(held.data if isinstance(held, Ragged) else held)
 
-        def deliver(env: list[Value]) -> dict[str, Any]:
+        def deliver(env: "list[Value]") -> "dict[str, Any]":  # quoted, or they would be worked out for each run
             fetched = {}
             for name, number, copy in results:
                 value = None if number is None else env[number]

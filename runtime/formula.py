@@ -76,7 +76,11 @@ class Tracer:
     def __init__(self, dtype: DType) -> None:
         self.steps: list[Step] = []
         self.operands: list[Any] = []  # a number as a 0-d array, or whatever the caller passed to `operand`
-        self.input = self.add("input", dtype)
+        self.add("input", dtype)
+
+    @property
+    def input(self) -> "Term":
+        return Term(self, 0, self.steps[0].dtype)  # kept here, it would make a cycle
 
     def add(self, name: str, dtype: DType, *arguments: int) -> "Term":
         if dtype.kind not in "biuf" or (dtype.kind, dtype.itemsize) in (("f", 2), ("u", 4), ("u", 8)):
@@ -92,7 +96,7 @@ class Tracer:
     def step_of(self, value: Any, dtype: DType) -> int:
         if isinstance(value, Term):
             return value.astype(dtype).step
-        if not isinstance(value, int | float | np.generic):
+        if not (isinstance(value, int | float | np.generic) or type(value) is np.ndarray and not value.ndim):
             raise Untraceable
         return self.operand(np.array(value, dtype), dtype).step
 

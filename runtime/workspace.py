@@ -174,7 +174,8 @@ class Workspace:
 
     def context(self, blobs: Blobs | None = None) -> Context:
         """For one run of an executor, on this workspace's blobs or on others."""
-        self._check_open()
+        if self._shared.closed:  # which spares each run a call
+            self._check_open()
         return Context(self._shared, self.blobs if blobs is None else blobs)
 
     def _handle(self, name: str, kind: Kind) -> Handle:

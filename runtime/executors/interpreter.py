@@ -69,6 +69,7 @@ class Interpreter:
             for port, value in zip(node.input_ports, node.inputs, strict=False)
             if port.host and port.by_value and node.op.pure
         }
+        self._execute_quietly = np.errstate(all="ignore")(type(self)._execute)
         self._resolver = Resolver(graph, self.override)
         self._specs: dict[int, tuple[Hashable, Spec]] = {}  # each value's last, with its signature
         self.analysis = Analysis([])  # for the last new signature of the inputs
@@ -88,7 +89,8 @@ class Interpreter:
         context.frame = self, env, found
         try:
             try:
-                copy_context().run(self._execute_quietly, env, context)
+                # In a copy of the context variables, where an interrupt cannot leave the caller's NumPy warnings off.
+                copy_context().run(self._execute_quietly, self, env, context)
                 result = deliver(env) if deliver else env
                 written: dict[str, Value] = self._dropped.copy()
                 for name, value in self.stored:
@@ -108,11 +110,6 @@ class Interpreter:
             context.frame = None
         blobs |= written  # type: ignore[operator]  # not `update`: after a call, an interrupt could be raised
         return result
-
-    @np.errstate(all="ignore")
-    def _execute_quietly(self, env: Env, context: Context) -> None:
-        """In a copy of the context variables, where an interrupt cannot leave the caller's NumPy warnings off."""
-        self._execute(env, context)
 
     def _after_failure(self, error: BaseException, env: Env, found: Blobs, context: Context) -> None:
         taking = isinstance(error, Error) and error.while_taking

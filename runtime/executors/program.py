@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from blobflow.runtime import profile
+from blobflow.runtime import collector, profile
 from blobflow.runtime.altering import altered
 from blobflow.runtime.blobs import freeze, signature_of
 from blobflow.runtime.context import Context
@@ -95,11 +95,11 @@ class Program(Interpreter):
         while cursor is not None:
             segment = cursor.segments.get(cursor.signature(env))
             if segment is None:
-                with self._compiling:
+                with self._compiling, collector.paused_for(len(self.graph.nodes)):
                     segment = self._compile(cursor, env, context)
             elif segment.runs_until_hot >= 0:
                 self._warm(segment)
-            if cursor is self._first:
+            if self._constants and cursor is self._first:
                 self._add_constants(env)
             self._run_code(segment.code, env, context)
             cursor = segment.following
@@ -128,7 +128,8 @@ class Program(Interpreter):
         with self._compiling:
             segment.runs_until_hot -= 1
             if segment.runs_until_hot == 0:
-                segment.runs_until_hot, segment.code = -1, self._code(segment.block, hot=True)
+                with collector.paused_for(len(segment.block.calls)):
+                    segment.runs_until_hot, segment.code = -1, self._code(segment.block, hot=True)
 
     def _code(self, source: Block, hot: bool) -> _Code:
         block = replace(source, calls=list(map(altered, source.calls)), specs=dict(source.specs), hot=hot, forms={})

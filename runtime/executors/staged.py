@@ -64,7 +64,8 @@ class StagedRead(Step):
         for value, result in zip(self.node.outputs, fields, strict=True):
             env[value] = result
         if staged is None:
-            self._interpreter.interpret(self._stage.nodes, env, context)
+            if self._stage.nodes:
+                self._interpreter.interpret(self._stage.nodes, env, context)
         else:
             for value, result in zip(self._stage.outputs, staged, strict=True):
                 env[value] = result

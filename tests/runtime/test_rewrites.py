@@ -1,5 +1,6 @@
 """The program against the interpreter."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -214,12 +215,12 @@ def test_a_run_that_starts_while_another_folds_the_constants(monkeypatch):
     with workspace() as ws:
         executor = ws.executor(source)
 
-        def overtaken(env, context):
+        def overtaken(executor, env, context):
             monkeypatch.undo()
             ws.run(source)
             executor._execute(env, context)
 
-        monkeypatch.setattr(executor, "_execute", overtaken)
+        monkeypatch.setattr(executor, "_execute_quietly", overtaken)
         np.testing.assert_array_equal(executor.results(executor.run(ws.context()), {}, ["y"])[0], weights()["var"] * 2)
 
 
@@ -228,3 +229,38 @@ def test_unknown_settings():
         bf.Workspace(precision="int8")
     with pytest.raises(bf.NetError, match='no rewrite "fuse"'):
         bf.Workspace(without=["fuse"])
+
+
+def test_only_the_operators_that_a_new_length_reaches_are_resolved_again(monkeypatch):
+    resolved, infer = [], Mix.infer
+    monkeypatch.setattr(Mix, "infer", lambda self, x, w: resolved.append(self.site.outputs) or infer(self, x, w))
+    both = net(op("Mix", "x w", "y"), op("Mix", "fixed w", "z"))
+    with bf.Workspace() as ws:
+        ws.feed("w", np.eye(2, dtype=np.float32))
+        ws.feed("fixed", np.ones((1, 2, 1, 1), np.float32))
+        for length in (1, 2, 3):
+            ws.feed("x", np.ones((length, 2, 1, 1), np.float32))
+            assert ws.run(both, fetch=["y", "z"])["y"].shape == (length, 2, 1, 1)
+    assert (resolved.count(("y",)), resolved.count(("z",))) == (3, 1)
+
+
+def test_a_large_output_is_reused_only_once_nothing_refers_to_it():
+    relu, held, addresses = net(op("Relu", "x", "y")), {}, set()
+    with bf.Workspace() as ws:
+        for i in range(12):
+            ws.feed("x", np.full(1 << 17, i, np.float32))
+            ws.run(relu)
+            addresses.add(ws.blobs["y"].ctypes.data)
+            held |= {i: ws.blobs["y"][1:]} if i % 4 == 0 else {}
+    assert all((view == i).all() for i, view in held.items()) and len(addresses) <= 6
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_compiling_a_large_net_leaves_the_collector_as_it_was(enabled):
+    try:
+        gc.enable() if enabled else gc.disable()
+        with bf.Workspace() as ws, pytest.raises(bf.NetError):
+            ws.run(net(*[op("Relu", "missing", "y")] * 1000))
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
