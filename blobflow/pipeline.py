@@ -92,7 +92,7 @@ class Pipeline:
         """What `deliver` makes of those. If it is interrupted, the records go back to their readers."""
         executor, context = self.executor, self.workspace.context()
 
-        def finish(env: list[Value]) -> T | None:
+        def finish(env: "list[Value]") -> "T | None":  # quoted, or they would be worked out for each batch
             if context.ended and self._to_the_end:
                 return None
             values = executor.results(env, context.blobs, self._outputs)
