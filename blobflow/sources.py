@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,16 +11,17 @@ import numpy as np
 
 from blobflow.pipeline import set_arguments, unused_name
 from blobflow.proto import FieldDef, NetDef, VarDef
-from blobflow.proto.errors import DataError, NetError
+from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import DATA_TYPES, dtype_of
 from blobflow.readers.database import Database
 from blobflow.readers.records.base import Fields, completed
-from blobflow.readers.stores import InMemory, Location, known_type
+from blobflow.readers.stores import InMemory, Location, folder_type, known_type
 from blobflow.readers.stores.arrays import Arrays, by_field
 from blobflow.readers.stores.base import Store, picked
 from blobflow.readers.stores.objects import Objects
 from blobflow.readers.stores.plain import as_array
 from blobflow.runtime.declarations import declared_spec, default_of, field_def, is_nameable
+from blobflow.runtime.folder import Folder
 from blobflow.runtime.spec import Field
 from blobflow.runtime.workspace import Workspace
 
@@ -45,6 +46,21 @@ def is_net(source: object, root: Path, db: object = None, db_type: str | None = 
     if os.path.exists(root / name):
         return not os.path.isdir(root / name)  # a pipe can only be a net
     return name.lower().endswith(_NET_SUFFIXES) and glob.escape(name) == name
+
+
+def listed_files(source: object, folder: Folder, db_type: str | None, images: bool) -> Location | None:
+    """A list of paths as one data set. Other strings are records, and so are pictures' names unless `images`."""
+    if not (isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source)):
+        return None
+    first = os.fspath(source[0])
+    if not db_type:
+        if "\0" in first or not os.path.exists(path := folder.root / first):
+            return None
+        found = folder_type(path) if os.path.isdir(path) else known_type(path, first)
+        if found is None or (found == "images" and not images):
+            return None
+    names = tuple(map(os.fspath, source))
+    return Location(folder, f"the list of {counted(len(names), 'file')}", db_type or "", listed=names)
 
 
 def declaration_of(asked: Asked) -> FieldDef:
@@ -100,6 +116,10 @@ def write_net(
         set_arguments(net.op.add(type="CreateDB", output=[db]), {"db": source, "db_type": db_type})
         workspace.run(net)  # the whole net will keep this handle
         database = workspace.blobs[db]
+    elif isinstance(source, Location):
+        db = unused_name("stream/db", workspace, names)
+        database = workspace.blobs[db] = Database(replace(source, wanted=tuple(names)), 1, 0, None)
+        net.external_input.append(db)
     else:
         store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
         db = unused_name("stream/db", workspace, names)  # nothing makes it again, so no field may overwrite it

@@ -18,7 +18,7 @@ from blobflow.readers.batch import Rows
 from blobflow.readers.stores.base import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
 from blobflow.sharding import shard_arguments
-from blobflow.sources import Asked, declaration_of, is_net, write_net
+from blobflow.sources import Asked, declaration_of, is_net, listed_files, write_net
 
 ROW_FIELDS: dict[str, Callable[[Rows], Any]] = {"_source": Rows.sources, "_index": Rows.numbers, "_valid": Rows.valid}
 
@@ -59,7 +59,8 @@ def prepare(source: Any, workspace: Workspace, request: Request) -> Prepared:
     asked = None if fields is None else list({d.name: d for d in map(declaration_of, fields)}.values())
     if is_net(source, workspace.folder.root, request.db, request.db_type):
         return _of_net(net_from(source), workspace, asked, request)
-    return _of_data_set(source, workspace, asked, request)
+    files = listed_files(source, workspace.folder, request.db_type, "image" in request.options)
+    return _of_data_set(files or source, workspace, asked, request)
 
 
 def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None, request: Request) -> Prepared:

@@ -4,6 +4,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.runtime.folder import Folder
+from support import images
 from support.data_sets import rows, saved, tar
 
 
@@ -56,3 +57,27 @@ def test_braces_do_not_lead_a_model_out_of_its_folder(shards, tmp_path):
 def test_dataloaders_keywords_name_their_counterparts(shards):
     with pytest.raises(bf.NetError, match='last_batch="drop"'):
         bf.stream("s-*.tar", drop_last=True)
+
+
+def test_a_list_of_shards_is_read_and_not_taken_for_strings(shards, tmp_path):
+    assert rows(bf.stream(["s-003.tar", tmp_path / "plain/1.tar"]), "cls") == [3, 1]
+    assert rows(bf.stream(("s-003.tar",), fields=["cls"]), "cls") == [3]
+    with pytest.raises(bf.DataError, match=r"absent\.tar does not exist"):
+        bf.stream(["s-003.tar", "absent.tar"])
+    for texts in (["good", "s-003.tar"], ["", "."], ["plain"], ["x" * 5000], ["\0"]):
+        assert rows(bf.stream(texts), "field0") == texts
+
+
+def test_a_listed_shard_is_not_overwritten(shards):
+    for name in ("a.minidb", "b.minidb"):
+        bf.write_db({"x": [1, 2]}, name)
+    with pytest.raises(bf.DataError, match="would change the source"):
+        bf.write_db(["a.minidb", "b.minidb"], "b.minidb", overwrite=True)
+    assert bf.write_db(["a.minidb", "b.minidb"], "c.minidb") == 4
+
+
+def test_a_list_of_pictures_is_decoded_only_if_asked(shards, tmp_path):
+    names = [str(saved(tmp_path / f"{i}.png", images.encoded(images.picture(0, 8, 9 - i), "PNG"))) for i in (1, 0)]
+    (batch,) = bf.stream(names, image="decode")
+    assert [image.shape for image in batch["image"]] == [(8, 8, 3), (8, 9, 3)]
+    assert rows(bf.stream(names), "field0") == names
