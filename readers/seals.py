@@ -53,6 +53,8 @@ def checked_records(store: Store) -> Iterator[tuple[bytes, BlobProto, int]]:
                     "upgrade blobflow; if no later one wrote it, it is damaged",
                 )
             if _checksum(key, memoryview(value)[:-_CHECKSUM_BYTES]) != value[-_CHECKSUM_BYTES:]:
+                if not value.startswith(_VERSION_TAG):  # a data set's checksum has the same number
+                    raise _no_blob(store, i)
                 raise DataError(f"{store.source(i)}: the record is damaged: its checksum does not match")
             numbers.append(blob.record)
             last = blob.record if blob.last_record else last

@@ -155,5 +155,5 @@ def test_the_rate_leaves_out_compiling(monkeypatch):
         now[0] += 0.5
         pace.ran()
     assert pace.summary("1 run", 100) == (
-        "1 run in 5.50 s, 100 records, 200 records/s without 5.00 s to compile and load kernels"
+        "1 run in 5.50 s, 100 records, 200 records/s apart from 5.00 s for compiling or loading"
     )

@@ -9,8 +9,9 @@ import click
 
 from blobflow.importers import is_model
 from blobflow.model import Model, load
-from blobflow.proto.errors import DeviceError
+from blobflow.proto.errors import DataError, DeviceError
 from blobflow.proto.files import PathLike
+from blobflow.readers.stores import folder_type, known_type
 from blobflow.readers.stores.base import reading
 from blobflow.readers.stores.mapping import mapped, opened
 from blobflow.readers.stores.npy import array_in
@@ -18,6 +19,8 @@ from blobflow.runtime.devices import device_name, get_device
 from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Array
 from blobflow.tools.output.terminal import note
+
+_FOR_DATA = "blobflow db info describes a data set, and blobflow run MODEL --data PATH scores one"
 
 
 def choose_device(device: str) -> str:
@@ -35,10 +38,24 @@ def choose_device(device: str) -> str:
 def model_in(files: Sequence[str], device: str, precision: Precision = "float32") -> Model | None:
     """The model that the arguments name, if they name one."""
     if not any(is_model(Path(file)) or os.path.isdir(file) for file in files):
+        for file in filter(_is_data, files):
+            raise DataError(f"{file} is not a net or a model", _FOR_DATA)
         return None
     if len(files) > 1:
-        raise click.UsageError("a model cannot be given together with other files")
+        raise click.UsageError(
+            f"a model cannot be given together with other files, such as {files[1]}. "
+            'Data goes after --data, and a glob in quotes: --data "photos/*.jpg"'
+        )
+    if not is_model(Path(files[0])) and _is_data(files[0]):
+        raise DataError(f"{files[0]} is not a net or a model", _FOR_DATA)
     return load(files[0], device, precision=precision)
+
+
+def _is_data(name: str) -> bool:
+    """Only what leaves no doubt: a minidb may hold saved blobs."""
+    if os.path.isdir(name):
+        return folder_type(Path(name)) is not None
+    return os.path.isfile(name) and known_type(Path(name), name) not in (None, "minidb")
 
 
 def load_feed(path: str) -> Array:

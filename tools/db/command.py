@@ -49,7 +49,13 @@ def _png(context: click.Context, parameter: click.Parameter, path: Path) -> Path
     return path
 
 
-_path = click.argument("path")
+def _only(context: click.Context, parameter: click.Parameter, paths: Sequence[str]) -> str:
+    if len(paths) > 1:
+        raise click.BadParameter(f'it takes one, not {len(paths)}: put a glob in quotes, as in "train-*"')
+    return paths[0] if paths else ""  # none while a shell completes it
+
+
+_path = click.argument("path", nargs=-1, required=True, metavar="PATH", callback=_only)
 _db_type = click.option("--db-type", default="", metavar="TYPE", help="The source's format, if it is not recognised.")
 _field = click.option("--field", "names", multiple=True, metavar="NAME", help="Take only this field. May be repeated.")
 _image_field = click.option("--image-field", metavar="NAME", help="The field that holds the images.")

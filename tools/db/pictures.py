@@ -14,7 +14,9 @@ from blobflow.tools.db.opening import decoded_image, header_of
 from blobflow.tools.db.sheet import shrunk
 from blobflow.tools.db.tracing import Origin
 
-_DARK = 32  # whole numbers that stay below this are a mask's classes or few gray levels, and would look black
+_DARK = (
+    32  # values that stay below this are a mask's classes, few gray levels or a layer's output, and would look black
+)
 
 
 def _layout(array: Array, stated: str) -> str:
@@ -86,7 +88,7 @@ def as_colors(pictures: list[Array], origin: Origin, color: str | None) -> tuple
         black, white = low, np.where(high > low, high, low + 1)
     elif not (exact or untouched) and high.max() <= 1:
         white = np.ones(3)
-    elif 0 < high.max() < _DARK and all(np.allclose(p, p[..., :1]) for p in values):
+    elif 0 < high.max() < _DARK and (not (exact or untouched) or all(np.allclose(p, p[..., :1]) for p in values)):
         how, white = f"has pixels up to {high.max():.4g} only, so that is drawn as white", np.full(3, high.max())
     step = -1 if color == "bgr" else 1
     scaled = [np.nan_to_num((picture - black) * (255 / (white - black))) for picture in values]

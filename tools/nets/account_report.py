@@ -9,7 +9,7 @@ from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Kind
 from blobflow.tools.nets.accounts import Account, Blob, Step, Total, add_up
-from blobflow.tools.output.tables import Row, table_lines
+from blobflow.tools.output.tables import Row, fits, table_lines
 from blobflow.tools.output.terminal import scaled
 
 _FIGURES = ("parameters", "multiply-adds", "FLOPs", "memory")
@@ -45,13 +45,22 @@ def as_text(account: Account) -> str:
     heaviest = sorted(by_type.items(), key=lambda item: -_figures(item[1])["flops"].at_least)
     ends = [("input", blob) for blob in account.inputs] + [("output", blob) for blob in account.outputs]
     tables: list[list[Row]] = [
-        [row for step in account.steps for row in _step_rows(step)],
+        _narrowed([row for step in account.steps for row in _step_rows(step)]),
         [{"type": kind, "count": len(steps), **_cells(steps)} for kind, steps in heaviest],
         [{"": role, "blob": blob.name, **_spec_cells(blob)} for role, blob in ends],
     ]
     parts = ["\n".join(table_lines(rows, _FIGURES)) for rows in tables if rows]
-    title = f'net "{account.name}": {counted(len(account.steps), "operator")}'
+    title = f'net "{account.name}": ' * bool(account.name) + counted(len(account.steps), "operator")
     return "\n\n".join([title, *parts, "\n".join(_summary(account))])
+
+
+def _narrowed(rows: list[Row]) -> list[Row]:
+    """Without the columns that say the least, as far as the terminal needs that."""
+    one_device = len({row["device"] for row in rows} - {None}) == 1
+    for column in ["device"] * one_device + ["multiply-adds", "dtype"]:
+        if rows and not fits(table_lines(rows, _FIGURES)):
+            rows = [{key: cell for key, cell in row.items() if key != column} for row in rows]
+    return rows
 
 
 def _figures(steps: Sequence[Step]) -> dict[str, Total]:

@@ -1,12 +1,12 @@
 """`blobflow check`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from blobflow.proto.errors import Error, raise_all
+from blobflow.proto.errors import Error, NetError, did_you_mean, raise_all
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.dims import show
 from blobflow.runtime.graph import Graph
@@ -14,7 +14,7 @@ from blobflow.runtime.passes.resolve import Analysis, blob_specs
 from blobflow.runtime.spec import Field, Kind, Spec
 from blobflow.tools import options
 from blobflow.tools.inputs import choose_device, model_in
-from blobflow.tools.nets.forecasts import open_nets, shape_option
+from blobflow.tools.nets.forecasts import Nets, open_nets, shape_option
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import say
 
@@ -61,6 +61,8 @@ def check(
                     errors.append(graph.located(error, node))
         copies += _copies_back(graph, analysis)
         specs |= blob_specs(graph, analysis)
+    if nets.results and not any(graph.writes_unnamed for graph in nets.results):
+        errors += _unmade_outputs(nets, specs)
     raise_all(errors)
     if as_json:
         show_json({"blobs": [_described(name, spec) for name, spec in specs.items()], "copies_to_host": copies})
@@ -69,6 +71,14 @@ def check(
     say("\n".join(aligned(rows)))
     for copy in copies:
         say('copy to the host: "{blob}", for op {op} ({type}) of net "{net}"'.format_map(copy))
+
+
+def _unmade_outputs(nets: Nets, specs: Mapping[str, Spec]) -> Iterator[Error]:
+    """Those of the last net, which `run` would fetch."""
+    made = {*specs, *(name for graph in nets.results for name in graph.written)}
+    for name in list(nets.results.values())[-1]:
+        if name not in made:
+            yield NetError(f'external_output lists "{name}", which no operator makes', did_you_mean(name, made))
 
 
 def _row(name: str, spec: Spec) -> tuple[str, ...]:

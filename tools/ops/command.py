@@ -9,17 +9,16 @@ from typing import Any
 import click
 
 from blobflow.backward import stated_policy
-from blobflow.proto.errors import did_you_mean
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import Parameter, parameters
 from blobflow.runtime.gradient import Refusal, stops
 from blobflow.runtime.operator import Operator, Port
-from blobflow.runtime.registry import UnknownOperator, registered
+from blobflow.runtime.registry import registered, unknown_operator
 from blobflow.runtime.spec import Kind
 from blobflow.tools import options
 from blobflow.tools.ops import schemas
-from blobflow.tools.output.tables import show_json, table_lines
-from blobflow.tools.output.terminal import say
+from blobflow.tools.output.tables import aligned, show_json, table_lines
+from blobflow.tools.output.terminal import say, wrapped
 
 
 def _complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
@@ -41,15 +40,15 @@ def ops(wanted: str, as_json: bool) -> None:
         return show_json(_described(operator)) if as_json else say(_page(operator))
     found = [operator for name, operator in known.items() if wanted.lower() in name.lower()]
     if not found:
-        raise UnknownOperator(f'unknown operator "{wanted}"', did_you_mean(wanted, known, "blobflow ops lists them"))
+        raise unknown_operator(wanted)
     return show_json(list(map(_described, found))) if as_json else say(_listing(found))
 
 
 def _listing(operators: Sequence[type[Operator]]) -> str:
     parts = []
     for family, members in itertools.groupby(sorted(operators, key=schemas.family), schemas.family):
-        lines = table_lines([{"type": operator.__name__, "": _summary(operator)} for operator in members])
-        parts.append("\n  ".join([f"{family}:", *lines[1:]]))
+        lines = aligned([("", operator.__name__, _summary(operator)) for operator in members])
+        parts.append("\n".join([f"{family}:", *lines]))
     return "\n\n".join(parts)
 
 
@@ -68,7 +67,8 @@ def _page(operator: type[Operator]) -> str:
         for name, argument in parameters(operator).items()
     ]
     tables = ["\n".join(table_lines(rows)) for rows in (ports, arguments) if rows]
-    parts = [schemas.signature(operator), schemas.description(operator), *tables, f"Gradient: {_gradient(operator)}."]
+    description, gradient = wrapped(schemas.description(operator)), wrapped(f"Gradient: {_gradient(operator)}.")
+    parts = [schemas.signature(operator), description, *tables, gradient]
     return "\n\n".join(filter(None, parts))
 
 

@@ -50,7 +50,7 @@ class Pace(contextlib.ExitStack):
             line += f", {records / seconds:,.0f} records/s"
         else:
             seconds -= self._compiling
-            line += f", {records / seconds:,.0f} records/s without {self._compiling:.2f} s to compile and load kernels"
+            line += f", {records / seconds:,.0f} records/s apart from {self._compiling:.2f} s for compiling or loading"
         if self._first and self._runs > 2 and self._first > max(1, seconds / 2):  # a GPU's kernels, or a cold disk
             line += f"; the first batch alone took {self._first:.2f} s"
         return line

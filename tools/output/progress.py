@@ -32,7 +32,7 @@ def progress(total: int | None, earlier: int = 0) -> Iterator[Callable[[int, int
         bars.TimeRemainingColumn(),
     )
     with bars.Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("starting", total=total, completed=earlier)
+        task = bar.add_task("starting; kernels compile on their first use", total=total, completed=earlier)
         start = shown = time.perf_counter()
 
         def update(iterations: int, records: int, results: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Results as a table, or the same as JSON under `--json`. No cell is ever cut or wrapped."""
+"""Results as a table, or the same as JSON under `--json`. No cell is ever cut."""
 
 import json
 import math
@@ -7,9 +7,12 @@ from typing import Any
 
 import click
 
-from blobflow.tools.output.terminal import one_line
+from blobflow.tools.output.terminal import one_line, room, wrapped
 
 Row = Mapping[str, Any]
+
+_NARROWEST = 32  # for a column of sentences
+_INDENT = 6
 
 
 def show_json(value: Any) -> None:
@@ -26,13 +29,36 @@ def table_lines(rows: Sequence[Row], right: Collection[str] = (), /, **formats: 
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """Cells in columns, those numbered in `right` to the right."""
-    columns = []
+    """Cells in columns, those numbered in `right` to the right. A terminal may get a row's last cell on more lines."""
+    columns, start = list[list[str]](), 0
     for i, column in enumerate(zip(*rows, strict=True)):
         cells = list(map(one_line, column))
-        width = max(map(len, cells))
-        columns.append([cell.rjust(width) if i in right else cell.ljust(width) for cell in cells])
-    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+        if i == len(rows[0]) - 1 and i not in right:
+            return [_ended("".join(before), last, start) for *before, last in zip(*columns, cells, strict=True)]
+        widths = list(map(_width, cells))
+        widest = max(widths)
+        gaps = [" " * (widest - width) for width in widths]
+        columns.append([f"{gap}{c}  " if i in right else f"{c}{gap}  " for c, gap in zip(cells, gaps, strict=True)])
+        start += widest + 2
+    return ["".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def fits(lines: Sequence[str]) -> bool:
+    return all(_width(line) <= room() for row in lines for line in row.split("\n"))
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _ended(before: str, last: str, start: int) -> str:
+    if not last or start + len(last) <= room() or room() - start >= _NARROWEST:
+        return wrapped(last, before, start)
+    return before.rstrip() + "\n" + wrapped(last, " " * _INDENT, _INDENT)
 
 
 def _cell(value: Any) -> str:

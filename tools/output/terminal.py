@@ -1,5 +1,9 @@
 """What the commands print. Results go to standard output, and everything else to standard error."""
 
+import shutil
+import sys
+import textwrap
+
 import click
 
 from blobflow.proto.errors import printable
@@ -7,6 +11,19 @@ from blobflow.proto.errors import printable
 
 def one_line(text: str) -> str:
     return printable(text, keep="")
+
+
+def room() -> int:
+    """The columns of standard output. A pipe has any number."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def wrapped(text: str, first: str = "", indent: int = 0) -> str:
+    """After `first`, and broken between words where it would not fit the terminal."""
+    if len(first + text) <= room():
+        return (first + text).rstrip()
+    lines = textwrap.wrap(text, max(room() - indent, 1), break_long_words=False, break_on_hyphens=False)
+    return (first + ("\n" + " " * indent).join(lines)).rstrip()
 
 
 def say(text: str) -> None:

@@ -181,6 +181,9 @@ def _check_files(files: Sequence[str], loaded: Sequence[Any], feeds: Collection[
 
 
 def _run_model(model: Model, arrays: dict[str, Any], names: Sequence[str], iterations: int) -> dict[str, Value]:
+    if not arrays and model.inputs:
+        name = next(iter(model.inputs))
+        raise NetError(f'no feed is given for the input "{name}"', f"give --data PATH, or --feed {name}=FILE.npy")
     feeds, last = {name: np.array(array) for name, array in arrays.items()}, {}
     start = time.perf_counter()
     with progress(iterations) as update:

@@ -1,5 +1,6 @@
 """Rows on standard output: a table on a terminal, and otherwise CSV or lines of JSON."""
 
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +9,11 @@ import numpy as np
 
 from blobflow.runtime.values import Ragged, Value
 from blobflow.tools.output.lines import Csv, json_lines, valid_text
-from blobflow.tools.output.tables import table_lines
-from blobflow.tools.output.terminal import note, say
+from blobflow.tools.output.tables import aligned, fits, table_lines
+from blobflow.tools.output.terminal import note, one_line, say, wrapped
 
 _SHOWN_ROWS = 1000  # a terminal scrolls more than these out of sight
+_RANKED = re.compile(r"(.*)score_(\d+)")
 
 
 class Printed:
@@ -35,9 +37,24 @@ class Printed:
     def finish(self) -> None:
         if self._rows:
             floats = {name: "{:.4g}".format for name, cell in self._rows[0].items() if type(cell) is float}
-            say("\n".join(table_lines(self._rows, **floats)))
+            lines = table_lines(self._rows, **floats)
+            is_narrow = fits(lines) and not any("\n" in line for line in lines)
+            say("\n".join(lines if is_narrow else map(_paragraph, self._rows)))
             if self._count > len(self._rows):
                 note(f"and {self._count - len(self._rows):,} more rows, which -o or a pipe would get")
+
+
+def _paragraph(row: Mapping[str, Any]) -> str:
+    """A row that is too wide for the terminal: its source, then a line for each rank and for each other column."""
+    rest = {name: f"{cell:.4g}" if type(cell) is float else str(cell) for name, cell in row.items()}
+    ranks = []
+    for prefix, rank in (match.groups() for match in map(_RANKED.fullmatch, row) if match):
+        if f"{prefix}class_{rank}" in rest:
+            score, number, name = (rest.pop(f"{prefix}{part}_{rank}", "") for part in ("score", "class", "name"))
+            ranks.append(("", f"{prefix}{rank}.", score.ljust(9), number, name))
+    source = one_line(rest.pop("source"))
+    others = [wrapped(one_line(f"{name}: {cell}"), "  ", 4) for name, cell in rest.items()]
+    return "\n".join([source, *others, *aligned(ranks, right=[1, 3])])
 
 
 def _cell(sample: Any) -> Any:
