@@ -45,7 +45,8 @@ def files(tmp_path_factory):
     pixels, labels = np.zeros((16, 3, 32, 32), np.uint8), np.arange(16, dtype=np.int32) % 2
     bf.write_db({"field0": pixels, "field1": labels}, folder / "train.lmdb")
     np.save(folder / "images.npy", pixels.astype(np.float32))
-    records = [data_sets.example(label=i, tokens=[1] * i, weight=0.5) for i in range(4)]
+    photo = {"image/encoded": images.encoded(images.picture(0))}
+    records = [data_sets.example(label=i, tokens=[1] * i, weight=0.5, **photo) for i in range(4)]
     (folder / "train-0.tfrecord").write_bytes(b"".join(records))
 
     net = bf.Net("train", root=folder)
