@@ -56,6 +56,8 @@ def _host_copy(value: Any) -> Array:
     if array.dtype.kind in "OSUT":
         items = np.asarray(value, STRING)
         return string_array([_as_bytes(item) for item in items.flat]).reshape(items.shape)
+    if array.dtype.kind == "V":
+        return array  # for the caller to refuse
     # `newbyteorder` gives an equal dtype but another object, for which NumPy and Numba leave their quick paths.
     return array.astype(array.dtype if array.dtype.isbuiltin else array.dtype.newbyteorder("=").str, order="C")
 

@@ -478,3 +478,10 @@ def test_an_output_never_replaces_what_is_read(score, blobflow):
         status, _, err = blobflow(*words)
         assert status == 2 and "which is being read" in err
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == before
+
+
+def test_a_csv_has_no_two_columns_of_one_name(score):
+    folder, _ = linear()
+    np.savez("d.npz", x=vectors(3), score=vectors(3))
+    out, err = score(folder, "d.npz", "--keep", "score", "--top-k", 1, status=1)
+    assert not out and 'two columns of the CSV would be named "score_1"' in err

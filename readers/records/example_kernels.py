@@ -84,6 +84,24 @@ def _feature(data: Any, address: int, at: int, end: int, table: Any, pieces: Any
 
 
 @inlined
+def _entry(data: Any, at: int, end: int) -> tuple[int, int, int, int, int]:
+    """Where its key starts and ends, the same for its feature, and the next offset or -1."""
+    number, wire, inner, at = field(data, at, end)
+    if at < 0 or number != 1 or wire != BYTES:
+        return 0, 0, 0, 0, -1
+    key = key_end = feature = feature_end = 0
+    while inner < at:
+        part, wire, start, inner = field(data, inner, at)
+        if inner < 0 or wire != BYTES:
+            return 0, 0, 0, 0, -1
+        if part == 1:
+            key, key_end = start, inner
+        elif part == 2:
+            feature, feature_end = start, inner
+    return key, key_end, feature, feature_end, at
+
+
+@inlined
 def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces: Any, row: int) -> bool:
     data, outer = array_at(address, size, np.uint8), 0
     while outer < size:
@@ -91,18 +109,9 @@ def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces
         if outer < 0:
             return False
         while number == 1 and wire == BYTES and at < outer:
-            entry_number, entry_wire, inner, at = field(data, at, outer)
-            if at < 0 or entry_number != 1 or entry_wire != BYTES:
+            key, key_end, feature, feature_end, at = _entry(data, at, outer)
+            if at < 0:
                 return False
-            key = key_end = feature = feature_end = 0
-            while inner < at:
-                part, part_wire, start, inner = field(data, inner, at)
-                if inner < 0 or part_wire != BYTES:
-                    return False
-                if part == 1:
-                    key, key_end = start, inner
-                elif part == 2:
-                    feature, feature_end = start, inner
             column = column_named(table, names, slots, data, key, key_end, False)
             if column >= 0 and feature == feature_end:
                 pieces[row, column, ENCODING] = MISSING
@@ -126,4 +135,21 @@ def locate(
             and fill_absent(absent, pieces, row)
         ):
             return row
+    return stop
+
+
+@jit
+def find_others(addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, first: int, stop: int) -> int:
+    """The first row that may have a feature which is no field, or `stop`."""
+    for row in range(first, stop):
+        size = max(sizes[row] - FRAME, 0)
+        data, outer = array_at(addresses[row] + HEAD, size, np.uint8), 0
+        while outer < size:
+            number, wire, at, outer = field(data, outer, size)
+            if outer < 0:
+                return row
+            while number == 1 and wire == BYTES and at < outer:
+                key, key_end, _, _, at = _entry(data, at, outer)
+                if at < 0 or column_named(table, names, slots, data, key, key_end, False) < 0:
+                    return row
     return stop

@@ -1,8 +1,8 @@
 """Records that are a tf.train.Example in a TFRecord's framing: a field for each feature."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -10,11 +10,15 @@ from google.protobuf.message import DecodeError
 from blobflow.proto.errors import DataError
 from blobflow.proto.example_pb2 import Example, Feature
 from blobflow.proto.tensors import string_array
-from blobflow.readers.records.base import Fields, Parser, check_fields
+from blobflow.readers.records.base import Fields, check_fields
 from blobflow.readers.records.named import NamedFormat, narrowed, no_values, shaped
+from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.tfrecord import payload_of
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
+
+if TYPE_CHECKING:
+    from blobflow.readers.records.pieces import KernelParser
 
 
 class ExampleFormat(NamedFormat):
@@ -60,7 +64,12 @@ class ExampleFormat(NamedFormat):
             return seen
         return [replace(field, dims=field.dims or (1,)) for field in seen]
 
-    def parser(self, fields: Fields) -> Parser:
+    def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:
+        from blobflow.readers.records.example_kernels import find_others
+
+        return self.parser(fields).found_by(find_others, store)
+
+    def parser(self, fields: Fields) -> "KernelParser":
         from blobflow.readers.records.example_kernels import locate
         from blobflow.readers.records.pieces import KernelParser
 

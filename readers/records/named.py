@@ -88,6 +88,10 @@ class NamedFormat(RecordFormat):
     def peeked(self, store: Store) -> Iterable[int]:
         return range(min(len(store), PEEKED))
 
+    def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:
+        """Records among which each member that is none of the fields turns up. Here, all are taken to be alike."""
+        return self.peeked(store)
+
     def survey(self, store: Store, keys: Collection[str] | None) -> dict[str, Field | None]:
         """The members of some records, described if they are among `keys`; with None, those that seem to be
         meant for every record.

@@ -5,7 +5,7 @@ Importing this module imports Numba.
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,13 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.records import piece_kernels as kernels
 from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Parser
 from blobflow.readers.records.named import NamedFormat
-from blobflow.readers.stores.base import Ranges
+from blobflow.readers.stores.base import Ranges, Store
 from blobflow.readers.stores.bytes_kernels import SPAN, spans_of, strings_at
 from blobflow.runtime.spec import DType, Field
 from blobflow.runtime.values import Array, TensorList, Value, offsets_of
 
 _SMALL_BYTES = 1 << 24
+_SCANNED_AT_ONCE = 4096  # records
 
 
 def stored_as(dtype: DType) -> DType:
@@ -121,6 +122,16 @@ class KernelParser(PieceParser):
             for piece, array in zip(pieces[first], arrays, strict=True):
                 point_at(piece, array, owners)
             first += 1
+
+    def found_by(self, kernel: Callable[..., int], store: Store) -> Iterator[int]:
+        """The records at which a kernel that takes the fields' names stops."""
+        for start in range(0, len(store), _SCANNED_AT_ONCE):
+            ids = np.arange(start, min(start + _SCANNED_AT_ONCE, len(store)))
+            records, row, stop = store.ranges(ids), 0, len(ids)
+            while (row := kernel(records.addresses, records.sizes, *self._tables[:3], row, stop)) < stop:
+                yield start + row
+                row += 1
+            store.check_unchanged(ids)
 
 
 def _describe(row: Array, field: Field) -> None:

@@ -1,6 +1,7 @@
 """Records that are a row of each of some arrays."""
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from blobflow.proto.errors import DataError
@@ -36,6 +37,10 @@ class RowFormat(NamedFormat):
             else first[key].field
             for key in first
         }
+
+    def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:
+        firsts = itertools.accumulate(map(len, self._parts), initial=0)
+        return [first for first, part in zip(firsts, self._parts, strict=False) if len(part)]
 
     def is_text(self, field: Field) -> bool:
         return all(field.name in part.columns and part.columns[field.name].text for part in self._parts)

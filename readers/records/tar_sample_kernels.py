@@ -154,3 +154,18 @@ def locate(
         ):
             return row
     return stop
+
+
+@jit
+def find_others(addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, first: int, stop: int) -> int:
+    """The first row that may have a member which is no field, or `stop`."""
+    for row in range(first, stop):
+        data, at = array_at(addresses[row], sizes[row], np.uint8), 0
+        while at < len(data):
+            what, at, _, _, name, name_end, _ = member_at(data, at)
+            if what != MEMBER and what != OTHER:
+                return row
+            dot = dot_of(data, name, name_end) if what == MEMBER else -1
+            if dot >= 0 and column_named(table, names, slots, data, dot + 1, name_end, True) < 0:
+                return row
+    return stop

@@ -1,20 +1,23 @@
 """Records that are a WebDataset sample: a field for each file, named by its extension in lower case."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.readers.records.base import Fields, Parser
+from blobflow.readers.records.base import Fields
 from blobflow.readers.records.named import NamedFormat, narrowed, one_string, shaped
-from blobflow.readers.stores.base import show_key
+from blobflow.readers.stores.base import Store, show_key
 from blobflow.readers.stores.npy import array_in
 from blobflow.readers.stores.plain import plain_array
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
+
+if TYPE_CHECKING:
+    from blobflow.readers.records.pieces import KernelParser
 
 _INTEGER = re.compile(rb"\s*([+-]?[0-9]{1,18})\s*")
 _BYTE_ORDER_MARK = "\ufeff".encode()
@@ -84,7 +87,12 @@ class TarSampleFormat(NamedFormat):
     def is_text(self, field: Field) -> bool:
         return _form(field) == "txt"
 
-    def parser(self, fields: Fields) -> Parser:
+    def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:
+        from blobflow.readers.records.tar_sample_kernels import find_others
+
+        return self.parser(fields).found_by(find_others, store)
+
+    def parser(self, fields: Fields) -> "KernelParser":
         from blobflow.readers.records import tar_sample_kernels as kernels
         from blobflow.readers.records.pieces import KernelParser
 

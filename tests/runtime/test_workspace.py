@@ -45,6 +45,7 @@ def test_what_can_be_fed(device, value, expected):
     "value, lod, cause",
     [
         (np.zeros(2, np.uint64), None, "cannot hold uint64"),
+        (np.zeros(2, "f4,i4"), None, "cannot hold .*f0"),
         ([[1], [1, 2]], None, "cannot make an array"),
         (None, None, "not NoneType"),
         (np.zeros(5), [[2, 3]], "must start at 0"),

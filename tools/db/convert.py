@@ -14,7 +14,6 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, NetWarning, Unsupported, counted
 from blobflow.proto.tensors import STRING
-from blobflow.readers.records.base import PEEKED
 from blobflow.readers.records.named import NamedFormat
 from blobflow.readers.stores.base import listed, picked
 from blobflow.readers.stores.image_folder import ImageFiles
@@ -35,7 +34,6 @@ from blobflow.writer import Writer, check_target
 from blobflow.writing import check_apart, check_ends, fields_of, is_batched
 
 _BATCH_BYTES, _BATCH_RECORDS, _BATCH_IMAGES = 4 << 20, 4096, 32
-_LOOKED_AT = 1024  # records
 _ABOUT_BAD_RECORDS = "blobflow db verify lists every bad record, and --skip-bad leaves them out"
 
 
@@ -101,9 +99,9 @@ def _check_nothing_is_left(opened: Opened) -> None:
     if opened.location.wanted or not isinstance(format, NamedFormat) or isinstance(store, ImageFiles):
         return
     with warnings.catch_warnings(action="ignore", category=NetWarning):
-        kept = {field.name for field in opened.fields}
-    spread = np.linspace(0, len(store) - 1, min(len(store), _LOOKED_AT)).astype(np.int64)
-    for i in np.union1d(np.arange(min(len(store), PEEKED)), spread).tolist():
+        fields = opened.fields
+    kept = {field.name for field in fields}
+    for i in format.may_have_others(store, fields):
         try:
             others = [name for name in format.members(store.record(i)) if name not in kept]
         except DataError:  # the reader will say so

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -55,7 +56,10 @@ def headings(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
             f'"{widest}" has {sizes[widest]:,} values in each row, and a table has at most {MOST_COLUMNS:,} columns',
             "write .npz or .jsonl with -o, or pick other blobs with --fetch",
         )
-    return [name if size == 1 else f"{name}_{i}" for name, size in sizes.items() for i in range(size)]
+    names = [name if size == 1 else f"{name}_{i}" for name, size in sizes.items() for i in range(size)]
+    for name in (name for name, count in Counter(names).items() if count > 1):  # a reader would keep only one
+        raise DataError(f'two columns of the CSV would be named "{name}"', "write .jsonl or .npz")
+    return names
 
 
 def json_lines(columns: Mapping[str, Value]) -> bytes:
