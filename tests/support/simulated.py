@@ -6,6 +6,7 @@ A captured graph repeats its kernels on the same addresses, and keeps alive only
 """
 
 import contextlib
+import contextvars
 import functools
 import math
 import operator
@@ -176,6 +177,11 @@ class SimulatedGpu(Gpu):
             self._queued[stream] += 1
 
     def drain(self, stream, count=None):
+        # Finalizers come here. In Python 3.11 one may run while a context variable is being set, and if it then
+        # sets one in the same context, as `errstate` does, it frees what the first is still using.
+        contextvars.copy_context().run(self._drain, stream, count)
+
+    def _drain(self, stream, count):
         with self._lock, np.errstate(all="ignore"):
             count = self._queued[stream] if count is None else count
             while self._done[stream] < count:
