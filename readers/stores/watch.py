@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -19,6 +20,7 @@ from blobflow.readers.stores.mapping import mapped
 from blobflow.runtime.values import Array
 
 _FEW = 4  # files, which Python checks as quickly as a kernel
+_SETTLING_SECONDS = 0.1
 
 
 class Watch:
@@ -45,14 +47,18 @@ class Watch:
     def check(self) -> None:
         if self._changed or self._has_changed():
             self._changed = True
-            raise DataError(f"{self.name} changed while it was being read", "finish writing it, then open it again")
+            raise DataError(
+                f"{self.name} changed while it was being read",
+                "finish writing it, then open it again. What only moves its times, such as touch or a chmod that "
+                "changes nothing, cannot be told from a write",
+            )
         if faults.lost and any(map(faults.is_lost, self._addresses)):
             raise DataError(
                 f"cannot read {self.name}: it or its index changed while it was being read, or the disk failed",
                 "open it again",
             )
 
-    def _has_changed(self) -> bool:
+    def _has_changed(self, settled: bool = False) -> bool:
         for address, value in self.marks.items():
             if ctypes.c_int64.from_address(address).value != value:
                 return True
@@ -65,7 +71,10 @@ class Watch:
             return True
         # Unless a new name, link, owner or mode explains this, the file was written and its mtime put back.
         if now.st_ctime_ns != then.st_ctime_ns and (path, _attributes(now)) == (was_at, _attributes(then)):
-            return True
+            if settled:
+                return True
+            time.sleep(_SETTLING_SECONDS)  # a rename or link that is under way moves the ctime first
+            return self._has_changed(settled=True)
         self._seen = now, path
         return False
 

@@ -11,6 +11,7 @@ import sys
 import time
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import lmdb
 import numpy as np
@@ -18,7 +19,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import Location, faults, framed, index_cache, mapped
+from blobflow.readers.stores import Location, faults, framed, index_cache, mapped, watch
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.runtime.cache import cache_path
 from blobflow.runtime.folder import Folder
@@ -148,6 +149,14 @@ def test_a_moved_file_is_still_watched(tmp_path):
     overwrite(tmp_path / "b", contents(tmp_path, "minidb", texts(99, b"b")))
     with pytest.raises(bf.DataError, match=CHANGED):
         next(loop)
+
+
+def test_a_rename_that_is_under_way_is_no_change(tmp_path, monkeypatch):
+    loop = begun(path := saved(tmp_path / "a", contents(tmp_path, "minidb", texts(99))))
+    time.sleep(0.011)
+    path.chmod(path.stat().st_mode)  # as in a rename, the ctime moves before the name does
+    monkeypatch.setattr(watch, "time", SimpleNamespace(sleep=lambda _: path.rename(tmp_path / "b")))
+    assert rows(loop, "field0") == texts(99)[10:] and not path.exists()
 
 
 @pytest.mark.parametrize("shards", [1, 8])
