@@ -72,6 +72,11 @@ class Loader:
         self.record_bytes = store.record_size()
         large = self.record_bytes * len(store) >= LEAST_BYTES
         self._ahead = ReadAhead(store, order, self.record_bytes) if large else None
+        self._checksums = None
+        if format.has_checksums:
+            from blobflow.readers.checksums import Checksums
+
+            self._checksums = Checksums(store)
 
     def load(self, first: int, batches: int, route: Route) -> list[Batch | Exception]:
         """The batches in order. A failure stands in the place of its batch, after the good ones before it."""
@@ -100,6 +105,8 @@ class Loader:
     def _columns(self, run: _Run, parser: Parser, route: Route) -> tuple[list[Value], list[Value] | None]:
         ids, draws = run.ids, functools.partial(self._draws, run)
         request = Request(route.stage, draws, self.record_bytes, route.workers, route.helpers)
+        if self._checksums:
+            self._checksums.verify(ids)
         if self._options.cache and parser.fields == self._fields:
             cache = self._cache_for(route.delivery, request.stage_for(parser))
             return route.delivery.recall(parser, self._store, ids, cache, self._options.cache == "cpu", request)

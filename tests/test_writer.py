@@ -285,8 +285,8 @@ def test_a_damaged_description_is_not_believed(tmp_path):
     bf.write_db(numbered(2), "a.minidb", classes=["cat"])
     (tmp_path / "b.minidb").write_bytes((tmp_path / "a.minidb").read_bytes().replace(b"cat", b"bat"))
     with pytest.warns(bf.NetWarning, match="class names"):
-        stream = bf.stream("b.minidb")
-    assert stream.classes == [] and labels(stream) == [0, 1]
+        stream = bf.stream("b.minidb", on_error="skip")
+    assert stream.classes == [] and labels(stream) == [1]
 
 
 def test_caffe2s_operators_take_it():

@@ -54,6 +54,7 @@ class Parser(ABC):
 class RecordFormat(ABC):
     by_name = False  # a declaration picks fields by name. Otherwise it lists them all, in order.
     classes: Sequence[str] = ()  # the name of each label, where the records hold those
+    has_checksums = False  # from `bf.Writer`, which its parser does not verify
 
     @abstractmethod
     def describe(self, record: Any) -> Fields:

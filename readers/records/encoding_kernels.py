@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.readers.stores.crc_kernels import masked_crc
+from blobflow.readers.stores.crc_kernels import begun, finished, masked_crc
 from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at, copy, store
 
@@ -116,9 +116,32 @@ def write(table: Any, addresses: Any) -> None:
 @jit
 def checksums(addresses: Any, sizes: Any, stored: Any, computed: Any) -> None:
     """What each record ends in, or -1 if that is no checksum, and what it should end in."""
-    for row in range(len(sizes)):
-        body = max(sizes[row] - CHECKSUM_BYTES, 0)
-        end = addresses[row] + body
-        marked = sizes[row] >= CHECKSUM_BYTES and array_at(end, 1, np.uint16)[0] == CHECKSUM_TAG
-        stored[row] = array_at(end + 2, 1, np.uint32)[0] if marked else -1
-        computed[row] = masked_crc(addresses[row], body)
+    last = len(sizes) - 1
+    for a in range(0, len(sizes), 3):
+        b, c = min(a + 1, last), min(a + 2, last)
+        later = addresses[min(a + 3, last)], addresses[min(b + 3, last)], addresses[min(c + 3, last)]
+        done = max(min(sizes[a], sizes[b], sizes[c]) - CHECKSUM_BYTES, 0) & -64
+        crcs = begun(addresses[a], addresses[b], addresses[c], done, later)
+        for row in range(a, c + 1):
+            body = max(sizes[row] - CHECKSUM_BYTES, 0)
+            end = addresses[row] + body
+            marked = sizes[row] >= CHECKSUM_BYTES and array_at(end, 1, np.uint16)[0] == CHECKSUM_TAG
+            stored[row] = array_at(end + 2, 1, np.uint32)[0] if marked else -1
+            computed[row] = finished(crcs[row - a], addresses[row] + done, body - done)
+
+
+@jit
+def unmarked(bits: Any, ids: Any, rows: Any) -> int:
+    """Lists the rows of `ids` whose bit is clear, and returns how many they are."""
+    count = 0
+    for row, i in enumerate(ids):
+        if not bits[i >> 3] >> (i & 7) & 1:
+            rows[count] = row
+            count += 1
+    return count
+
+
+@jit
+def mark(bits: Any, ids: Any) -> None:
+    for i in ids:
+        bits[i >> 3] |= 1 << (i & 7)

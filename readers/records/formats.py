@@ -5,7 +5,7 @@ from blobflow.readers.records.base import PEEKED, RecordFormat
 from blobflow.readers.records.datums import DatumFormat
 from blobflow.readers.records.examples import ExampleFormat
 from blobflow.readers.records.image_files import ImageFileFormat
-from blobflow.readers.records.notes import description_of
+from blobflow.readers.records.notes import description_of, has_checksums
 from blobflow.readers.records.python_samples import PythonSampleFormat
 from blobflow.readers.records.rows import RowFormat
 from blobflow.readers.records.tar_samples import TarSampleFormat
@@ -32,7 +32,7 @@ def format_of(store: Store) -> RecordFormat:
             return ExampleFormat()
         case Tar():
             return TarSampleFormat()
-    return DatumFormat() if _holds_datums(store) else TensorProtosFormat(description_of(parts))
+    return DatumFormat() if _holds_datums(store) else TensorProtosFormat(description_of(parts), has_checksums(store))
 
 
 def _holds_datums(store: Store) -> bool:

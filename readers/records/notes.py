@@ -41,6 +41,11 @@ def notes_in(record: bytes) -> RecordNotes:
         return RecordNotes()
 
 
+def has_checksums(store: Store) -> bool:
+    """Either end of a database shows it, so damage to one cannot hide it."""
+    return len(store) > 0 and any(notes_in(store.value(i)).HasField("checksum") for i in (0, len(store) - 1))
+
+
 def description_of(parts: Sequence[Store]) -> Description | None:
     """Of one file, or of shards, which must agree. A size that differs between those varies."""
     first = _description_in(parts[0])

@@ -68,8 +68,8 @@ def is_datum(record: bytes) -> bool:
 class TensorProtosFormat(RecordFormat):
     """A database from `bf.Writer` has a `description`, which stands in for what a declaration leaves out."""
 
-    def __init__(self, description: Description | None = None) -> None:
-        self.description = description
+    def __init__(self, description: Description | None = None, has_checksums: bool = False) -> None:
+        self.description, self.has_checksums = description, has_checksums
         self.classes = description.classes if description else ()
 
     def fields_for(self, declared: Fields | None, record: bytes) -> Fields:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.errors import DataError
+from blobflow.readers.stores.base import listed, show_key
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapping import will_need
 from blobflow.runtime.values import Array, offsets_of
@@ -22,7 +23,7 @@ _HEADER_BYTES = {1: 16, 3: 24}  # of a page, by the format's version. It ends wi
 _META = struct.Struct("<4sI16xI44x4xHH24xQQQQ")
 _BRANCH, _LEAF, _KINDS = 1, 2, 0x6F  # a page's flags
 _NODE_BYTES = 8  # a size or page number in 4, flags in 2, and the key's size in 2
-_OVERFLOW = 1  # a node's flag: the value is in pages of its own
+_OVERFLOW, _NAMED = 1, 2  # a node's flags: the value is in pages of its own; it is no record, but a named database
 _SEVERAL_VALUES = 4  # a database's flag
 _DEEPEST = 32
 _BYTES_AT_ONCE = 1 << 20
@@ -88,7 +89,7 @@ class Tree:
         _claim(level, used)
         count = entries if limit is None else min(entries, limit)
         index: list[Any] = [np.empty(count, kind) for kind in (np.int64, np.uint32, np.int64)]
-        found, step, asked = 0, _BYTES_AT_ONCE // self._page, 0
+        found, step, asked, named = 0, _BYTES_AT_ONCE // self._page, 0, list[int]()
         for first in range(0, len(level), step):
             if len(level) > _MANY_LEAVES:
                 self._read_ahead(level[asked : first + 8 * step])
@@ -97,9 +98,13 @@ class Tree:
             for whole, part in zip(index, arrays, strict=True):
                 whole[found : found + len(part)] = part[: max(0, count - found)]
             found += len(arrays[0])
+            named += arrays[2][self._u16[arrays[2] + 4] & _NAMED != 0].tolist()
         if found < count or found > entries:
             raise _damaged(f"it should hold {entries} records, but {found} were found")
-        return index
+        if named and len(named) == entries:
+            names = listed([show_key(self.key(node)) for node in named[:21]])
+            raise DataError(f"it holds only named databases ({names}), and a data set is in the unnamed one")
+        return [array[~np.isin(index[2], named)] for array in index] if named else index
 
     def _read_ahead(self, leaves: Array) -> None:
         """Or each would be waited for in turn, and bring in the values around it."""

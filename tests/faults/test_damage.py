@@ -4,6 +4,7 @@ import mmap
 import tarfile
 import warnings
 
+import lmdb
 import numpy as np
 import pytest
 from faults.fuzz.tars import BLOCK, member, with_checksum
@@ -12,6 +13,7 @@ import blobflow as bf
 from blobflow.operators.saved.checkpoint import STATE
 from blobflow.operators.saved.writing import save_blobs
 from blobflow.proto.saved_pb2 import WorkspaceProto
+from blobflow.readers.records.tensor_protos import encode
 from blobflow.readers.stores import index_cache
 from blobflow.readers.stores.lmdb_store import LMDB, MAGIC
 from blobflow.readers.stores.tar import Tar
@@ -124,6 +126,40 @@ def test_an_lmdb_whose_page_lists_a_record_twice_is_refused(tmp_path):
     saved(tmp_path / "b.mdb", data[:table] + data[table + 2 : table + 4] + data[table + 2 :])
     with pytest.raises(bf.DataError, match="b.mdb.*two of its records overlap"):
         bf.stream(tmp_path / "b.mdb")
+
+
+def test_a_named_database_in_an_lmdb_is_no_record(tmp_path):
+    with lmdb.open(str(tmp_path), max_dbs=2) as env:
+        env.open_db(b"about")
+        with pytest.raises(bf.DataError, match=r"only named databases \(about\)"):
+            bf.stream(tmp_path)
+        with env.begin(write=True) as transaction:
+            for i, key in enumerate([b"a", b"z"]):
+                transaction.put(key, encode(np.array(i)))
+    assert rows(bf.stream(tmp_path), "field0") == [0, 1]
+
+
+@pytest.mark.parametrize("kind", ["lmdb", "minidb"])
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "cache": "cpu"}, {"shuffle": "blocks", "batch_size": 7}])
+def test_a_flipped_bit_in_a_written_record_is_not_delivered(tmp_path, kind, options):
+    x = np.random.default_rng(0).integers(0, 256, (50, 300), np.uint8)
+    bf.write_db({"x": x, "i": np.arange(50)}, path := tmp_path / f"a.{kind}")
+    file = path / "data.mdb" if kind == "lmdb" else path
+    data = bytearray(file.read_bytes())
+    for record, at in ((0, 299), (31, 0), (32, 150), (49, 299)):
+        data[data.index(x[record].tobytes()) + at] ^= 4
+    file.write_bytes(data)
+    with pytest.raises(bf.DataError, match=f"a.{kind} at key 00000000(00|31|32|49).*checksum does not match"):
+        list(bf.stream(path, **options))
+    stream = bf.stream(path, on_error="skip", epochs=2, **options)
+    assert sorted(rows(stream, "i")) == sorted([*range(1, 31), *range(33, 49)] * 2) and len(stream.skipped) == 4
+
+
+def test_another_programs_records_need_no_checksum(tmp_path):
+    bf.write_db({"x": [b"ours"]}, tmp_path / "0.minidb")
+    lookalike = bf.TensorProtos(protos=[{"data_type": "STRING", "string_data": [b"\xbd\x06four"]}])
+    write(tmp_path / "1.minidb", [lookalike.SerializeToString()])
+    assert rows(bf.stream(tmp_path / "*.minidb"), "x") == [b"ours", b"\xbd\x06four"]
 
 
 @pytest.mark.parametrize("kind", [Tar, LMDB])

@@ -1,4 +1,4 @@
-"""The checksums that readers pass over: those of `bf.Writer`'s records, and those of a .npz file."""
+"""All that fail among the checksums and counts of `bf.Writer`'s records, and the checksums of a .npz file."""
 
 import zipfile
 import zlib
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blobflow.readers.records.encoding import checksums_of
-from blobflow.readers.records.notes import notes_in
+from blobflow.readers.records.notes import has_checksums, notes_in
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Store
@@ -24,18 +24,12 @@ class Problem:
     cause: str
 
 
-def has_checksums(opened: Opened, part: Store) -> bool:
-    """Either end of a database shows it, so damage to one cannot hide it."""
-    ends = [0, len(part) - 1] if len(part) and isinstance(opened.format, TensorProtosFormat) else []
-    return any(notes_in(part.value(i)).HasField("checksum") for i in ends)
-
-
 def checksum_problems(opened: Opened) -> Iterator[Problem]:
     first = 0
     for part in opened.parts:
         if isinstance(part, Arrays):
             yield from _in_archive(part)
-        elif has_checksums(opened, part):
+        elif isinstance(opened.format, TensorProtosFormat) and has_checksums(part):
             yield from _in_records(part, first)
         first += len(part)
 
