@@ -76,9 +76,9 @@ def test_data_in_the_place_of_a_net_is_called_data(blobflow, tmp_path):  # noqa:
         bf.load("a.lmdb")
 
 
-def test_a_glob_that_the_shell_has_expanded(blobflow, tmp_path):  # noqa: F811
-    for words in (["db", "info", "a.tar", "b.tar"], ["run", tmp_path, "--data", "a.jpg", "b.jpg"]):
-        status, _, errors = blobflow(*words)
+def test_a_glob_that_the_shell_has_expanded(blobflow):  # noqa: F811
+    for line in ("db info a.tar b.tar", "db convert a.tar b.tar c.lmdb", "run . --data a.jpg b.jpg"):
+        status, _, errors = blobflow(*line.split())
         assert status == 2 and "glob in quotes" in errors
 
 
@@ -87,3 +87,11 @@ def test_small_floats_are_not_drawn_black(blobflow):  # noqa: F811
     status, _, errors = blobflow("db", "preview", "a.npy", "-o", "a.png")
     assert status == 0 and "drawn as white" in errors
     assert np.asarray(Image.open("a.png"))[20:60, 20:60].mean() > 100
+
+
+@pytest.mark.parametrize("line", ["db info", "db head", "db verify", "db convert", "db preview", "run m --data"])
+def test_tab_completes_the_path_of_a_data_set(blobflow, monkeypatch, line):  # noqa: F811
+    monkeypatch.setenv("_BLOBFLOW_COMPLETE", "bash_complete")
+    monkeypatch.setenv("COMP_WORDS", f"blobflow {line} ph")
+    monkeypatch.setenv("COMP_CWORD", str(len(line.split()) + 1))
+    assert blobflow()[1].split() == ["file,ph"]

@@ -44,12 +44,13 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
 
 
 FILE = click.Path(dir_okay=False, path_type=Path)
+PATH = click.Path(readable=False)  # unchecked, but a shell completes it
 
 size_option = functools.partial(click.option, "--size", metavar="N|HxW", callback=_size)
 color_option = functools.partial(click.option, "--color", type=click.Choice(["rgb", "bgr", "gray"]))
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 debug_option = click.option("--debug", is_flag=True, expose_value=False, help="Show the traceback of an error.")
-files_argument = click.argument("files", nargs=-1, required=True, metavar="NET...", type=click.Path(readable=False))
+files_argument = click.argument("files", nargs=-1, required=True, metavar="NET...", type=PATH)
 device_option = click.option(
     "--device",
     default="auto",

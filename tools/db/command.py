@@ -11,7 +11,7 @@ import click
 
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.tensors import dtype_of
-from blobflow.tools.options import color_option, debug_option, json_option, root_option, size_option, split_pairs
+from blobflow.tools.options import PATH, color_option, debug_option, json_option, root_option, size_option, split_pairs
 
 # Hints are written for nets and for Python. These say the same in this command's terms.
 _HINTS = {
@@ -55,7 +55,8 @@ def _only(context: click.Context, parameter: click.Parameter, paths: Sequence[st
     return paths[0] if paths else ""  # none while a shell completes it
 
 
-_path = click.argument("path", nargs=-1, required=True, metavar="PATH", callback=_only)
+_one_source = functools.partial(click.argument, nargs=-1, required=True, type=PATH, callback=_only)
+_path = _one_source("path", metavar="PATH")
 _db_type = click.option("--db-type", default="", metavar="TYPE", help="The source's format, if it is not recognised.")
 _field = click.option("--field", "names", multiple=True, metavar="NAME", help="Take only this field. May be repeated.")
 _image_field = click.option("--image-field", metavar="NAME", help="The field that holds the images.")
@@ -144,7 +145,7 @@ def verify(**arguments: Any) -> None:
 
 
 @db.command()
-@click.argument("source", metavar="SRC")
+@_one_source("source", metavar="SRC")
 @click.argument("target", metavar="DST", type=click.Path(path_type=Path))
 @click.option("--to", type=click.Choice(["lmdb", "minidb"]), help="The format of DST, if its ending does not tell.")
 @click.option("--overwrite", is_flag=True, help="Replace DST if it is there.")
@@ -199,7 +200,7 @@ def convert(
 
 
 @db.command()
-@click.argument("sources", nargs=-1, required=True, metavar="SRC...")
+@click.argument("sources", nargs=-1, required=True, metavar="SRC...", type=PATH)
 @click.option(
     "-o", "--output", required=True, type=click.Path(path_type=Path), callback=_png, help="The .png file to write."
 )

@@ -64,7 +64,9 @@ def _statistic(context: click.Context, parameter: click.Parameter, text: str | N
 
 
 _OPTIONS = (
-    click.option("--data", metavar="PATH", help="Score this data set with the model: a row for each record."),
+    click.option(
+        "--data", metavar="PATH", type=options.PATH, help="Score this data set with the model: a row for each record."
+    ),
     click.option(
         "--input",
         "inputs",
