@@ -13,7 +13,7 @@ from blobflow.runtime.gradient import Refusal, Sparse, refuses, stops
 from blobflow.runtime.graph import Graph, Node
 from blobflow.runtime.operator import Operator
 from blobflow.runtime.per_sample import PerSample
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.spec import Spec, may_be_float
 
 _PADDLE = "blobflow.operators.paddle."
 _UNSTATED = refuses("it states none")
@@ -35,10 +35,6 @@ def stated_policy(kind: type[Operator]) -> Callable[..., Any] | None:
 
 def policy(node: Node) -> Callable[..., Any]:
     return stated_policy(type(node.op)) or _UNSTATED
-
-
-def may_have_gradient(spec: Spec) -> bool:
-    return spec.kind in (Kind.TENSOR, Kind.UNKNOWN) and (spec.dtype is None or spec.dtype.kind == "f")
 
 
 class BackwardPass:
@@ -73,10 +69,10 @@ class BackwardPass:
                 raise self.graph.located(error, node) from error.__cause__
 
     def _downstream(self, sources: Collection[int]) -> set[int]:
-        found = {value for value in sources if may_have_gradient(self.specs[value])}
+        found = {value for value in sources if may_be_float(self.specs[value])}
         for node in self.graph.nodes:
             if policy(node) is not stops and not found.isdisjoint(node.inputs):
-                found.update(value for value in node.outputs if may_have_gradient(self.specs[value]))
+                found.update(value for value in node.outputs if may_be_float(self.specs[value]))
         return found
 
     def _seed(self, loss: int, node: Node | None) -> str:

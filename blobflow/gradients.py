@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from blobflow.backward import BackwardPass, may_have_gradient, policy
+from blobflow.backward import BackwardPass, policy
 from blobflow.builder.net import Net
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError, did_you_mean, raise_all
@@ -16,7 +16,7 @@ from blobflow.runtime.gradient import Refusal, Sparse, stops
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.operator import Reading
 from blobflow.runtime.passes.resolve import forecast
-from blobflow.runtime.spec import UNKNOWN, Spec
+from blobflow.runtime.spec import UNKNOWN, Spec, may_be_float
 
 
 def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None = None) -> dict[str, Any]:
@@ -48,13 +48,8 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
         raise NetError(f'no operator computes the loss "{loss}"')
     last = values_of(loss)[-1]
     _check_loss(graph, last, specs[last])
-    names = (
-        list(versions)
-        if wrt is None
-        else list(wrt)
-        if isinstance(wrt, Iterable) and not isinstance(wrt, str)
-        else [wrt]
-    )
+    several = isinstance(wrt, Iterable) and not isinstance(wrt, str)
+    names: list[Any] = list(versions) if wrt is None else list(wrt) if several else [wrt]
     # Of an input only the value that was fed counts, so that a StopGradient in place freezes it.
     candidates = [values_of(name)[: 1 if name in graph.inputs else None] for name in names]
     sources = insisting = [value for values in candidates for value in values]
@@ -98,7 +93,7 @@ def _analysed(net: NetDef, inputs: Mapping[str, Spec], folder: Folder, strict: b
 
 
 def _check_float(graph: Graph, value: int, spec: Spec) -> None:
-    if may_have_gradient(spec):
+    if may_be_float(spec):
         return
     node = next((node for node in graph.nodes if value in node.outputs), None)
     rule = policy(node) if node else stops

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from blobflow import calls
-from blobflow.backward import may_have_gradient
 from blobflow.builder.models import listed
 from blobflow.builder.net import Net
 from blobflow.gradients import add_gradients
@@ -25,7 +24,7 @@ from blobflow.runtime.dims import is_concrete
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import blob_specs, forecast
-from blobflow.runtime.spec import UNKNOWN, Spec
+from blobflow.runtime.spec import UNKNOWN, Spec, may_be_float
 
 # Each method's default rate, and its arguments.
 _METHODS = {
@@ -172,7 +171,7 @@ def _made_by(init: NetDef) -> dict[str, Spec]:
 
 def _floats(specs: Mapping[str, Spec]) -> list[str]:
     """With those that only running can tell, such as what is loaded."""
-    return [name for name, spec in specs.items() if may_have_gradient(spec)]
+    return [name for name, spec in specs.items() if may_be_float(spec)]
 
 
 class _Updates:

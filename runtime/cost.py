@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 from blobflow.runtime.dims import Dim, product, total
 from blobflow.runtime.graph import Node
 from blobflow.runtime.operator import Elementwise
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.spec import Spec, may_be_float
 
 Specs: TypeAlias = Sequence[Spec]
 
@@ -38,7 +38,7 @@ def cost_of(node: Node, inputs: Specs, outputs: Specs) -> Cost:
     if hasattr(op, "cost"):
         return op.cost(inputs, outputs) if all(spec.is_known for spec in specs) else Cost(None, None)
     read = [spec for port, spec in zip(node.input_ports, inputs, strict=False) if not (port.anywhere or port.host)]
-    if op.rearranges or op.host_only or op.takes_batches or not (read and outputs and any(map(_may_be_float, specs))):
+    if op.rearranges or op.host_only or op.takes_batches or not (read and outputs and any(map(may_be_float, specs))):
         return Cost()
     if isinstance(op, Elementwise):
         return Cost(others=product((max(len(inputs) - 1, 1), size_of(outputs[0]))))
@@ -49,7 +49,3 @@ def cost_of(node: Node, inputs: Specs, outputs: Specs) -> Cost:
 
 def size_of(spec: Spec) -> Dim:
     return None if spec.shape is None else product(spec.shape)
-
-
-def _may_be_float(spec: Spec) -> bool:
-    return spec.kind in (Kind.TENSOR, Kind.UNKNOWN) and (spec.dtype is None or spec.dtype.kind == "f")

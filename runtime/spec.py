@@ -126,6 +126,11 @@ class Spec:
         return " ".join([dtype_name(self.dtype), show(self.shape), *self.notes])
 
 
+def may_be_float(spec: Spec) -> bool:
+    """Whether it is a float tensor, or may turn out to be one."""
+    return spec.kind in (Kind.TENSOR, Kind.UNKNOWN) and (spec.dtype is None or spec.dtype.kind == "f")
+
+
 def _plain(dim: Any) -> Dim:
     if dim is None or isinstance(dim, str):
         return dim

@@ -1,6 +1,5 @@
 import json
 import os
-import pty
 import shutil
 import signal
 import subprocess
@@ -187,16 +186,7 @@ def test_a_feed_with_a_broken_header_is_named(blobflow):
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     bf.save_net(reading(write(tmp_path / "db", 50), batch_size=1, epochs=0), tmp_path / "endless.pb")
-    ours, theirs = pty.openpty()
-    environment = os.environ | ENVIRONMENT | {"TERM": "xterm", "COLUMNS": "120"}
-    with subprocess.Popen([*COMMAND, "run", tmp_path / "endless.pb"], env=environment, stderr=theirs) as process:
-        os.close(theirs)
-        shown = b""
-        while b"records/s" not in shown:
-            shown += os.read(ours, 4096)
-        process.kill()
-    os.close(ours)
-    assert "━".encode() in shown
+    assert "━".encode() in command.bar_shown("run", tmp_path / "endless.pb")
 
 
 def test_the_queue_example():

@@ -1,7 +1,6 @@
 """`blobflow run --checkpoint`."""
 
 import os
-import pty
 import random
 import signal
 import subprocess
@@ -17,7 +16,7 @@ from blobflow.readers.records.tensor_protos import encode
 from blobflow.tools.output import progress
 from blobflow.tools.run.job import Job
 from support import command
-from support.command import COMMAND, ENVIRONMENT
+from support.command import COMMAND, ENVIRONMENT, bar_shown
 from support.databases import declare, reading, write
 from support.nets import net, op
 from support.training import WEIGHTS, classifier
@@ -199,18 +198,7 @@ def test_what_cannot_have_checkpoints(blobflow):
 
 
 def test_the_bar_shows_the_loss():
-    ours, theirs = pty.openpty()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TERM", "xterm")
-        patch.setenv("COLUMNS", "120")
-        with start(stderr=theirs) as process:
-            os.close(theirs)
-            shown = b""
-            while b"records/s" not in shown:
-                shown += os.read(ours, 4096)
-            process.kill()
-    os.close(ours)
-    assert b"loss " in shown
+    assert b"loss " in bar_shown(*JOB)
 
 
 def test_the_bar_reads_results_only_when_it_redraws(monkeypatch):

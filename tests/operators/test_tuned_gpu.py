@@ -1,6 +1,5 @@
 """Each tuned GPU kernel against the plain one: on a real GPU, and as plain C++ where it needs no library."""
 
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +8,8 @@ import pytest
 import blobflow as bf
 from blobflow.operators import tuned_gpu
 from blobflow.operators.tuned_gpu import cudnn_plans, launching, linear_kernels
-from blobflow.runtime import devices
 from blobflow.runtime.executors.lowering import KernelStep
-from support.emulated import EmulatedGpu
+from support.emulated import emulate
 from support.nets import net, op
 
 # Of the largest element. TF32 and half both round to 11 bits, here a few times over.
@@ -22,12 +20,7 @@ RUNS = 4  # plain, tuned, captured and replayed
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
     if request.param == "emulated":
-        if not shutil.which("g++"):
-            pytest.skip("needs a C++ compiler")
-        monkeypatch.setattr(devices, "_gpus", {})
-        monkeypatch.setattr(devices, "open_gpu", EmulatedGpu)
-        monkeypatch.setattr(cudnn_plans, "_library", lambda gpu: None)
-        monkeypatch.setattr(linear_kernels, "_cublas", lambda gpu: None)
+        emulate(monkeypatch)
     return request.param
 
 

@@ -1,7 +1,5 @@
 """The tuned kernels of a training step against the plain ones."""
 
-import shutil
-
 import numpy as np
 import pytest
 
@@ -9,11 +7,9 @@ import blobflow as bf
 from blobflow.gradients import add_gradients
 from blobflow.operators import base
 from blobflow.operators.tuned_cpu import conv_gradient_kernels, job_kernels
-from blobflow.operators.tuned_gpu import cudnn_plans, linear_kernels
-from blobflow.runtime import devices
 from blobflow.runtime.executors.lowering import KernelStep
 from support.differences import run, with_loss
-from support.emulated import EmulatedGpu
+from support.emulated import emulate
 from support.nets import net, op
 
 
@@ -27,12 +23,7 @@ class EmulatedCublas:
 @pytest.fixture(params=["cpu", "emulated", pytest.param("real", marks=pytest.mark.gpu)])
 def where(request, monkeypatch):
     if request.param == "emulated":
-        if not shutil.which("g++"):
-            pytest.skip("needs a C++ compiler")
-        monkeypatch.setattr(devices, "_gpus", {})
-        monkeypatch.setattr(devices, "open_gpu", EmulatedGpu)
-        monkeypatch.setattr(cudnn_plans, "_library", lambda gpu: None)
-        monkeypatch.setattr(linear_kernels, "_cublas", lambda gpu: EmulatedCublas())
+        emulate(monkeypatch, EmulatedCublas())
     return request.param
 
 

@@ -1,15 +1,16 @@
 """The command, in this process or in one of its own."""
 
 import os
+import pty
+import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 import blobflow as bf
 from blobflow.tools.cli import main
+from support.processes import ROOT
 
-ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "blobflow"]
 ENVIRONMENT = {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
 
@@ -32,3 +33,17 @@ def blobflow(tmp_path, monkeypatch, capsys):
         return exit.value.code or 0, *capsys.readouterr()
 
     return call
+
+
+def bar_shown(*arguments):
+    """What a terminal gets on standard error, until a progress bar has given a rate."""
+    ours, theirs = pty.openpty()
+    environment = os.environ | ENVIRONMENT | {"TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen([*COMMAND, *arguments], env=environment, stderr=theirs) as process:
+        os.close(theirs)
+        shown = b""
+        while b"records/s" not in shown:
+            shown += os.read(ours, 4096)
+        process.kill()
+    os.close(ours)
+    return shown

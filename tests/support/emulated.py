@@ -2,12 +2,16 @@
 
 import ctypes
 import functools
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from blobflow.operators.tuned_gpu import cudnn_plans, linear_kernels
+from blobflow.runtime import devices
 from support.simulated import SimulatedArray, SimulatedGpu
 
 _PRELUDE = """
@@ -47,3 +51,13 @@ class EmulatedGpu(SimulatedGpu):
             self.enqueue(self.current, lambda: (function(*converted), held))
 
         return launch
+
+
+def emulate(monkeypatch, cublas=None):
+    """Makes each GPU an emulated one, without cuDNN."""
+    if not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    monkeypatch.setattr(devices, "_gpus", {})
+    monkeypatch.setattr(devices, "open_gpu", EmulatedGpu)
+    monkeypatch.setattr(cudnn_plans, "_library", lambda gpu: None)
+    monkeypatch.setattr(linear_kernels, "_cublas", lambda gpu: cublas)
