@@ -29,10 +29,10 @@ def tuned(monkeypatch):
     """The outputs of the operators that tuned kernels of this package have computed."""
     names, init = set(), KernelStep.__init__
 
-    def noting(step, graph, block, call):
+    def noting(step, graph, block, call, *more):
         if type(call.kernel).__module__.startswith(tuned_gpu.__name__):
             names.update(graph.names[node.outputs[0]] for node in (call.node, *call.merged))
-        init(step, graph, block, call)
+        init(step, graph, block, call, *more)
 
     monkeypatch.setattr(KernelStep, "__init__", noting)
     return names

@@ -53,9 +53,9 @@ class Images:
         """Takes an epoch of normalised images and labels, from any device."""
         seen = []
         for images, labels in batches:
-            seen.append(_on_host(labels).reshape(-1).copy())
+            seen.append(on_host(labels).reshape(-1).copy())
             for row in (0, len(seen[-1]) - 1):
-                image = _on_host(images[row])
+                image = on_host(images[row])
                 if image.dtype != np.float32 or not np.allclose(
                     image, (self.pixels(seen[-1][row]) - MEAN) / STD, atol=1e-4
                 ):
@@ -65,5 +65,5 @@ class Images:
             raise WrongResult("the epoch is not a shuffle of the records")
 
 
-def _on_host(array: Any) -> Array:
+def on_host(array: Any) -> Array:
     return np.asarray(array.cpu() if hasattr(array, "cpu") else array.get() if hasattr(array, "get") else array)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.values import Array
-from blobflow.tools.bench.datasets import _on_host
+from blobflow.tools.bench.datasets import on_host
 from blobflow.tools.bench.harness import WrongResult
 
 SIZE = 224
@@ -56,7 +56,7 @@ class Photos:
         """Takes batches of normalised images and labels, from any device. Any crop has its class's tint."""
         for images, labels in batches:
             for row in (0, len(labels) - 1):
-                image, label = _on_host(images[row]), int(_on_host(labels).reshape(-1)[row])
+                image, label = on_host(images[row]), int(on_host(labels).reshape(-1)[row])
                 image = image if channels_last else image.transpose(1, 2, 0)
                 colour = image.mean(axis=(0, 1)) * STD + MEAN
                 tinted = np.abs(colour - colour[1] - TINTS[label]).max() < 8
