@@ -1,10 +1,8 @@
 """A rewritten segment as steps."""
 
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Protocol, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -15,7 +13,6 @@ from blobflow.runtime.context import Context
 from blobflow.runtime.devices import CPU, Device, get_device
 from blobflow.runtime.executors.steps import Env, Step, explained
 from blobflow.runtime.graph import Graph
-from blobflow.runtime.recycling import POOLED_BYTES, BufferPool, host_bytes
 from blobflow.runtime.rewrites.block import Block, Call
 from blobflow.runtime.tuning import PLAIN, Form, in_net_order, memory_shape
 from blobflow.runtime.values import Array, Value
@@ -27,8 +24,6 @@ class Folded:
     """A program's results of the work on weights. Kept in one place, so that new weights release all that is old."""
 
     def __init__(self) -> None:
-        # For each output of a kernel, the block that it had before last. A fresh one costs a page fault every 4 KB.
-        self.blocks: dict[Hashable, BufferPool] = defaultdict(partial(BufferPool, host_bytes, 1, POOLED_BYTES))
         self.by_key: dict[Hashable, Remembered] = {}
         self.by_segment: WeakKeyDictionary[FoldedSteps, Remembered] = WeakKeyDictionary()
 
@@ -43,26 +38,24 @@ class Runnable(Protocol):
 
 def lower(graph: Graph, block: Block, folded: Folded) -> list[tuple[Call | None, Runnable]]:
     """Each step with its call. The first may stand for all the calls that were folded."""
-    steps: list[tuple[Call | None, Runnable]] = [
-        (c, _step(graph, block, c, folded)) for c in block.calls if c.key is None
-    ]
+    steps: list[tuple[Call | None, Runnable]] = [(c, _step(graph, block, c)) for c in block.calls if c.key is None]
     seen: set[int] = set()
     for call, step in reversed(steps):
         assert call is not None
         values = dict.fromkeys((*call.inputs, *call.outputs))
         step.frees = [value for value in values if value not in seen and value not in block.leaving]
         seen.update(values)
-    if keyed := [(call, _step(graph, block, call, folded)) for call in block.calls if call.key is not None]:
+    if keyed := [(call, _step(graph, block, call)) for call in block.calls if call.key is not None]:
         wanted = [value for call, _ in keyed for value in call.outputs if value in seen or value in block.leaving]
         steps.insert(0, (None, FoldedSteps(keyed, wanted, folded)))
     return steps
 
 
-def _step(graph: Graph, block: Block, call: Call, folded: Folded) -> Runnable:
+def _step(graph: Graph, block: Block, call: Call) -> Runnable:
     if call.step is not None:
         return call.step  # type: ignore[no-any-return]
     if call.placement is None:
-        return KernelStep(graph, block, call, folded) if call.kernel else FunctionStep(graph, call)
+        return KernelStep(graph, block, call) if call.kernel else FunctionStep(graph, call)
     node = call.node if call.inputs == call.node.inputs else replace(call.node, inputs=call.inputs)
     return Step(graph, node, [block.specs[value] for value in call.inputs], call.placement, call.node)
 
@@ -95,7 +88,7 @@ class FunctionStep:
 class KernelStep(FunctionStep):
     """An output is written where the buffer plan has put it in the environment, or else in a new array."""
 
-    def __init__(self, graph: Graph, block: Block, call: Call, folded: Folded) -> None:
+    def __init__(self, graph: Graph, block: Block, call: Call) -> None:
         super().__init__(graph, call)
         assert call.kernel is not None
         self._kernel = kernel = call.kernel
@@ -108,9 +101,7 @@ class KernelStep(FunctionStep):
             for i, value in zip(positions, inputs, strict=True)
         ]
         self._outputs = [
-            _writer(
-                block, value, folded.blocks[call.node.index, i].take if self.device is CPU else self.device.xp.empty
-            )
+            _writer(block, value, block.pools[call.node.index, i].take if self.device is CPU else self.device.xp.empty)
             for i, value in enumerate(call.outputs)
         ]
 

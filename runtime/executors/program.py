@@ -5,8 +5,10 @@ with its short last batch. A segment is resolved for the concrete values that re
 signature, so inside one every shape is known. What costs a compilation waits until a segment comes again.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -26,6 +28,7 @@ from blobflow.runtime.operator import Reading, Scoped
 from blobflow.runtime.passes.constants import constant_nodes
 from blobflow.runtime.passes.liveness import live_nodes
 from blobflow.runtime.passes.staging import Stage, Stager
+from blobflow.runtime.recycling import POOLED_BYTES, BufferPool, host_bytes
 from blobflow.runtime.rewrites import rewrite
 from blobflow.runtime.rewrites.block import Block, Call
 from blobflow.runtime.rewrites.buffers import BufferPlan, plan_buffers
@@ -87,6 +90,8 @@ class Program(Interpreter):
         self._cursors: dict[tuple[int, frozenset[Node]], _Cursor] = {}
         self._bound_stages: dict[Hashable, StagedRead.Binding] = {}
         self._folded = Folded()
+        # Each output keeps the block that it had before last. A fresh one costs a page fault every 4 KB.
+        self._pools = defaultdict[Hashable, BufferPool](partial(BufferPool, host_bytes, 1, POOLED_BYTES))
         self._arenas: list[Arena] = []
         self._compiling = new_lock()
 
@@ -179,7 +184,15 @@ class Program(Interpreter):
             if v in self._kept_values or self._last_reader.get(v, next(iter(inside), None)) not in inside
         }
         block = Block(
-            calls, specs, leaving, self._steady, len(self.graph.names), settings.precision, False, settings.without
+            calls,
+            specs,
+            leaving,
+            self._steady,
+            len(self.graph.names),
+            settings.precision,
+            False,
+            settings.without,
+            self._pools,
         )
 
         # On a GPU, the plain kernels of a large net take longer to compile than the tuned ones do to plan.

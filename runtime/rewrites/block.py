@@ -1,13 +1,14 @@
 """A segment as the rewrites see it: calls on values whose shapes are all known."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from blobflow.runtime.graph import Node
 from blobflow.runtime.operator import Elementwise, Scoped
 from blobflow.runtime.passes.placement import Placement
+from blobflow.runtime.recycling import BufferPool
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.tuning import Form, Kernel, Precision
 
@@ -59,6 +60,7 @@ class Block:
     precision: Precision
     hot: bool
     without: Collection[str]  # the rewrites that are switched off
+    pools: Mapping[Hashable, BufferPool]  # the program's memory for kernels' outputs that no buffer plan holds
     forms: dict[int, Form] = field(default_factory=dict)
 
     def new_value(self, spec: Spec | None) -> int:
