@@ -52,7 +52,7 @@ class Names:
         return len(self.starts) - 1
 
     def __getitem__(self, i: int) -> bytes:
-        return self.text[self.starts[i] : self.starts[i + 1] - 1].tobytes()
+        return self.text[self.starts[i] : self.starts[i + 1]].tobytes().partition(b"\0")[0]
 
     def all(self) -> list[bytes]:
         return self.text.tobytes().split(b"\0")[:-1]

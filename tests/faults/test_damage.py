@@ -15,6 +15,7 @@ from blobflow.operators.saved.writing import save_blobs
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.readers.records.tensor_protos import encode
 from blobflow.readers.stores import index_cache
+from blobflow.readers.stores.listings import Names
 from blobflow.readers.stores.lmdb_store import LMDB, MAGIC
 from blobflow.readers.stores.tar import Tar
 from blobflow.runtime.cache import cache_path
@@ -160,6 +161,10 @@ def test_another_programs_records_need_no_checksum(tmp_path):
     lookalike = bf.TensorProtos(protos=[{"data_type": "STRING", "string_data": [b"\xbd\x06four"]}])
     write(tmp_path / "1.minidb", [lookalike.SerializeToString()])
     assert rows(bf.stream(tmp_path / "*.minidb"), "x") == [b"ours", b"\xbd\x06four"]
+
+
+def test_a_listed_name_ends_where_the_kernels_end_it():
+    assert Names(np.frombuffer(b"a\0b\0", np.uint8), np.array([0, 4]))[0] == b"a"
 
 
 @pytest.mark.parametrize("kind", [Tar, LMDB])
