@@ -13,6 +13,7 @@ from blobflow.readers.order import Order
 from blobflow.readers.read_ahead import LEAST_BYTES, ReadAhead
 from blobflow.readers.reader import Options
 from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat
+from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Store
 from blobflow.readers.workers import Workers
 from blobflow.runtime.forks import new_lock
@@ -80,6 +81,7 @@ class Loader:
 
     def load(self, first: int, batches: int, route: Route) -> list[Batch | Exception]:
         """The batches in order. A failure stands in the place of its batch, after the good ones before it."""
+        faults.arm()
         if not self._ahead:
             return self._load(first, batches, route)
         reads = self._ahead.before(first, batches, self._cache[1] if self._cache else None)

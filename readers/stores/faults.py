@@ -62,6 +62,7 @@ def _handle(number: int, info: Any, context: int) -> None:
 
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(_Info), ctypes.c_void_p)(_handle)
 _HANDLER = ctypes.cast(_CALLBACK, ctypes.c_void_p).value
+_OURS = ctypes.pointer(_Action(handler=_HANDLER, flags=_SA_SIGINFO))
 
 
 def _holding(mappings: dict[int, int], address: int) -> int:
@@ -69,13 +70,16 @@ def _holding(mappings: dict[int, int], address: int) -> int:
 
 
 def guard(address: int, size: int) -> None:
-    """Covers a mapping until `release`. The handler is set each time, in case a library has since set its own."""
+    """Covers a mapping until `release`."""
     guarded[address] = size
-    if CAUGHT:
+    arm()
+
+
+def arm() -> None:
+    """Sets the handler in front of any that was set since, as faulthandler and a DataLoader's worker do."""
+    if CAUGHT and guarded:
         before = _Action()
-        libc().sigaction(
-            signal.SIGBUS, ctypes.byref(_Action(handler=_HANDLER, flags=_SA_SIGINFO)), ctypes.byref(before)
-        )
+        libc().sigaction(signal.SIGBUS, _OURS, ctypes.byref(before))
         if before.handler != _HANDLER:
             _earlier[1:] = [before]
 

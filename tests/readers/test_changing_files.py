@@ -227,6 +227,28 @@ ours, other = mapped(file), mmap.mmap(file.fileno(), 0)
         assert process.wait(120) == -signal.SIGBUS
 
 
+@guarded
+def test_a_handler_that_is_set_later_gets_only_the_faults_of_others(tmp_path):
+    code = """
+import faulthandler, mmap, os, resource, sys
+import blobflow as bf
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+file = open(path := sys.argv[1], "r+b")
+loop, other = iter(bf.stream(path, batch_size=2, prefetch=0)), mmap.mmap(file.fileno(), 0)
+next(loop)
+faulthandler.enable(sys.stdout)
+file.truncate(0)
+try:
+    next(loop)
+except bf.DataError:
+    print("refused", flush=True)
+other[0]
+"""
+    with python(code, saved(tmp_path / "a", contents(tmp_path, "minidb", texts(99)))) as process:
+        assert process.communicate(timeout=120)[0].startswith("refused\nFatal Python error: Bus error")
+        assert process.returncode == -signal.SIGBUS
+
+
 def test_a_cached_index_that_leads_outside_the_file_is_not_used(tmp_path, monkeypatch):
     path, scan = saved(tmp_path / "a", contents(tmp_path, "minidb", texts(99))), MiniDB.scan
     with monkeypatch.context() as patch:

@@ -114,7 +114,7 @@ def _check_nothing_is_left(opened: Opened) -> None:
 
 
 def _damaged(opened: Opened, skip: bool) -> list[Problem]:
-    """Readers do not look at these checksums, and the copy would get new ones that hide the damage."""
+    """Readers miss some of this, such as a wrong count, and the copy would get new checksums that hide the damage."""
     problems = []
     for problem in checksum_problems(opened):
         if problem.record is None or not skip:
