@@ -107,7 +107,7 @@ def op_def(kind: type[Operator], arguments: Mapping[str, Any]) -> OpDef:
         op.device_option.random_seed = int(seed)
     if issubclass(kind, GivenFill) and is_python_numbers(values := arguments.get("values")):
         dtype = as_dtype(getattr(kind, "own_dtype", None) or arguments.get("dtype") or "float")
-        arguments["values"] = np.array(values, dtype) if dtype.kind == "f" else values
+        arguments["values"] = typed_numbers(values, None, dtype) if dtype.kind == "f" else values
     op.arg.extend(encode_arguments(kind, arguments))
     return op
 

@@ -15,6 +15,7 @@ from blobflow.builder.models import listed
 from blobflow.builder.net import Net
 from blobflow.gradients import add_gradients
 from blobflow.importers.parts import all_ops
+from blobflow.importers.placeholders import taken_as_data
 from blobflow.proto import DeviceOption, NetDef, OpDef
 from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.proto.tensors import DATA_TYPES
@@ -132,13 +133,20 @@ def _updates(net: NetDef | Net, loss: Any, rule: _Rule, params: Any, init: NetDe
     else:
         specs = _made_by(init)
         made = _floats(specs)
-    graph = Graph(net.to_proto() if isinstance(net, Net) else net, Folder())
+    proto = net.to_proto() if isinstance(net, Net) else net
+    graph = Graph(proto, Folder())
     specs = graph.declared | specs
     if params is None:  # what the net itself updates, such as a running mean, is no parameter
         names = [name for name in made if name in graph.inputs and name not in graph.written]
         if not names:
             hint = "make them with net.param" if isinstance(net, Net) else "give the net that makes them as init="
             raise NetError(f'net "{graph.name}" has no weights to train', f"{hint}, or name them in params=")
+        if isinstance(net, NetDef) or init is not net.init:
+            for name in filter(taken_as_data(proto).__contains__, names):
+                raise NetError(
+                    f'"{name}" is the data of a layer, so what init makes may be only a stand-in for a feed',
+                    "name the weights to train in params=",
+                )
     else:
         names = listed(params)
         for name in names:
@@ -196,6 +204,8 @@ class _Updates:
         rule, rate = self._rule, self._rate
         sparse = not isinstance(gradient, str)
         g = listed(gradient)
+        if len(g) != 1 + sparse:
+            raise ArgumentError(f'the gradient of "{p}" must be a blob, or a pair of indices and values')
         for name in g:
             if name not in self._taken:
                 raise NetError(f'the gradient "{name}" of "{p}" is not a blob of this net')

@@ -332,3 +332,9 @@ def test_every_operator_is_listed_and_documented():
 def test_layout_reaches_the_operator():
     assert bf.ops.GetProperty(key="layout")(X, layout="HW").tolist() == [b"HW"] * 4
     np.testing.assert_array_equal(bf.ops.Flip()(X, layout="CHW"), X[..., ::-1])
+
+
+@pytest.mark.parametrize("values, cause", [([[1.0], [1.0, 2.0]], "equal lengths"), ([10**400], "does not fit")])
+def test_values_that_make_no_array_are_refused(values, cause):
+    with pytest.raises(bf.DTypeError, match=cause):
+        bf.ops.GivenTensorFill(shape=[1], values=values)

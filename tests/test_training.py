@@ -298,3 +298,15 @@ def test_the_digits_examples(blobflow, capsys):
     assert status == 0 and "accuracy" in out
     assert accuracy("predict.py") >= 0.97
     assert accuracy("fine_tune.py") >= 0.95
+
+
+def test_a_stand_in_for_a_feed_is_not_trained():
+    shapes = {"w": [2, 3], "b": [2], "data": [1]}
+    init = net(*(op("ConstantFill", "", name, shape=shape) for name, shape in shapes.items()))
+    step = net(op("FC", "data w b", "y"), op("SumElements", "y", "loss"))
+    with pytest.raises(bf.NetError, match='"data" is the data of a layer'):
+        bf.add_optimizer(step, "loss", init=init)
+    with pytest.raises(bf.NetError, match="a pair of indices and values"):
+        bf.add_optimizer(step, {"w": []}, init=init, params="w")
+    bf.add_optimizer(step, "loss", init=init, params=["w", "b"])
+    assert {"w", "b", "data"} & {name for operator in step.op for name in operator.output} == {"w", "b"}

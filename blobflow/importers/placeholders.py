@@ -80,6 +80,12 @@ def _layer(op: OpDef) -> str | None:
     return next((start for start in _LAYERS if op.type.startswith(start)), None)
 
 
+def taken_as_data(net: NetDef) -> set[str]:
+    """The blobs that a layer works on, and that none takes as a weight."""
+    layers = [op for op in net.op if _layer(op) and not op.type.endswith("Gradient")]
+    return {name for op in layers for name in op.input[:1]} - {name for op in layers for name in op.input[1:]}
+
+
 def _is_weight(array: Value, readers: Readers) -> bool:
     """Whether some operator takes it where weights go."""
     for op, position in readers:
