@@ -7,8 +7,8 @@ import numpy as np
 
 from blobflow.operators.pool import PoolGradient
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
-from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar, pieces
-from blobflow.operators.tuned_cpu.pool_kernels import COLUMNS, LARGEST, MEAN, Plan, method_of, plan_for
+from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, pieces
+from blobflow.operators.tuned_cpu.pool_kernels import COLUMNS, LARGEST, MEAN, Plan, method_of, plan_for, suits_numpy
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store, where_equal
 from blobflow.operators.window import Window
 from blobflow.runtime.tuning import Epilogue, Kernel, Request
@@ -66,7 +66,7 @@ def unsliding(x: Images, window: Window, method: int) -> Job:
 
 def choose(op: PoolGradient[Any], request: Request) -> Kernel | None:
     pool, x = op.forward, request.inputs[0]
-    if not has_images(request) or (is_planar(pool, request) and pool.global_pooling):
+    if not has_images(request) or suits_numpy(pool, request):
         return None
     kernel = OneJob(unsliding(Images.of(pool, x), pool.window(pool.sizes(x.shape)), method_of(pool)), form_for(pool))
     kernel.formed = None

@@ -28,6 +28,7 @@ from blobflow.runtime.tuning import Epilogue, Kernel, Request
 from blobflow.runtime.values import Array
 
 LARGEST, MEAN, _MEAN_WITH_PADDING, _WEIGHTED, COLUMNS = range(5)  # only a gradient has COLUMNS
+_FEW_CHANNELS, _LARGE = 4, 1 << 16
 
 
 class Plan(NamedTuple):
@@ -170,9 +171,14 @@ class Depthwise(Kernel):
         self._job(inputs[0], outputs[0], prepared[0], residual)
 
 
+def suits_numpy(pool: Pool, request: Request) -> bool:
+    """It reduces whole planes faster than it transposes them, and a few channels would leave most lanes idle."""
+    x = Images.of(pool, request.inputs[0])
+    return is_planar(pool, request) and (pool.global_pooling or (x.channels <= _FEW_CHANNELS and x.size >= _LARGE))
+
+
 def choose(op: Pool, request: Request) -> Kernel | None:
-    # NumPy reduces whole planes faster than it transposes them.
-    if not has_images(request) or (is_planar(op, request) and op.global_pooling):
+    if not has_images(request) or suits_numpy(op, request):
         return None
     x = request.inputs[0]
     return OneJob(

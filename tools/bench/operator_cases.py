@@ -124,6 +124,7 @@ def _windows(s: Sizes) -> Iterator[Case]:
     for kind, name in (("MaxPool", "max_pool"), ("AveragePool", "avg_pool")):
         yield _case(kind, [x], _layer(f"{name}2d", 3, 2), kernel=3, stride=2)
         yield _case(f"{kind} NHWC", [last], kernel=2, stride=2, order="NHWC")
+        yield _case(f"{kind} three channels", [(s.batch, 3, 4 * side, 4 * side)], kernel=3, stride=2)
         yield _case(f"{kind} global", [x], _layer(f"{name}2d", side), global_pooling=1)
         yield _case(f"{kind} 3-D", [cube], _layer(f"{name}3d", 2), kernels=[2] * 3, strides=[2] * 3)
     yield _case("AdaptiveAveragePool", [x], _layer("adaptive_avg_pool2d", 7), output_size=[7, 7], learns=0)
