@@ -46,12 +46,12 @@ def jit(function: F) -> F:
     return cast(F, compiled)
 
 
-def _out_of_reach(compile: Callable[..., Any], *arguments: Any) -> Any:
+def _out_of_reach(compiler: Callable[..., Any], *arguments: Any) -> Any:
     """Compiles where no signal lands: Ctrl-C would leave Numba's locks held, and hang the next thread that compiles."""
     holds_locks = global_compiler_lock._lock._is_owned() or is_importing(sys._getframe())
     if holds_locks or threading.get_ident() != threading.main_thread().ident:
-        return compile(*arguments)
-    task = Task(partial(compile, *arguments))
+        return compiler(*arguments)
+    task = Task(partial(compiler, *arguments))
     thread = start_thread(task.run, "blobflow-compiler")
     wait_until(task.wait)
     thread.join()
