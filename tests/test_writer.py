@@ -60,8 +60,6 @@ def test_records_are_what_protobuf_would_write(drawn):
     fields = tuple(bf.Field(f"é{i}", rows[0].dtype, rows[0].shape) for i, (rows, _) in enumerate(drawn))
     for row, record in enumerate(Encoder(fields).encode([column for _, column in drawn])):
         expected = [from_array(rows[row]) for rows, _ in drawn]
-        for tensor, field in zip(expected, fields, strict=True):
-            tensor.name = field.name
         found = bf.TensorProtos.FromString(record).protos
         assert [t.SerializeToString() for t in found] == [t.SerializeToString() for t in expected]
         assert notes_in(record).HasField("checksum")
@@ -286,7 +284,7 @@ def test_a_damaged_description_is_not_believed(tmp_path):
     (tmp_path / "b.minidb").write_bytes((tmp_path / "a.minidb").read_bytes().replace(b"cat", b"bat"))
     with pytest.warns(bf.NetWarning, match="class names"):
         stream = bf.stream("b.minidb", on_error="skip")
-    assert stream.classes == [] and labels(stream) == [1]
+    assert stream.classes == [] and [batch["field0"].tolist() for batch in stream] == [[1]]
 
 
 def test_caffe2s_operators_take_it():

@@ -20,14 +20,17 @@ _FORMS = {"string_data": kernels.STRINGS, "int32_data": kernels.VARINTS, "int64_
 
 
 class Encoder:
-    """Each tensor has its field's name, and the payload form that `from_array` would give it."""
+    """Each tensor has the payload form that `from_array` would give it.
+
+    Names are only in the first record's notes: in every tensor, they made shuffled reading a quarter slower.
+    """
 
     def __init__(self, fields: Fields) -> None:
         self._heads = []
         self._table = np.zeros((len(fields), kernels.SHAPES + 1), np.int64)
         for row, field in zip(self._table, fields, strict=True):
             data_type, payload = from_array(np.empty(0, field.dtype)).data_type, payload_field(field.dtype)
-            head = np.frombuffer(TensorProto(data_type=data_type, name=field.name).SerializeToString(), np.uint8)
+            head = np.frombuffer(TensorProto(data_type=data_type).SerializeToString(), np.uint8)
             self._heads.append(head)
             row[kernels.FORM] = _FORMS.get(payload, kernels.AS_THEY_ARE)
             row[kernels.TAG] = TensorProto.DESCRIPTOR.fields_by_name[payload].number << 3 | 2

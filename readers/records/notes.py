@@ -88,7 +88,7 @@ def _description_in(store: Store) -> Description | None:
     fields = declared_spec(VarDef(name="fields", kind=VarDef.READER, field=dataset.field)).fields
     if not fields:
         warnings.warn(
-            f"{store.source(0)} is damaged, so the class names, layouts and ragged sizes that it held are lost",
+            f"{store.source(0)} is damaged, so its field and class names, layouts and ragged sizes are lost",
             NetWarning,
             stacklevel=1,
         )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -81,7 +82,13 @@ class TensorProtosFormat(RecordFormat):
         return self.description is not None and field.name in self.description.texts
 
     def describe(self, record: bytes) -> Fields:
-        return decode(record)[0]
+        return self.decode(record)[0]
+
+    def decode(self, record: bytes) -> tuple[Fields, list[Array]]:
+        fields, arrays = decode(record)
+        if self.description and len(fields) == len(stored := self.description.fields):
+            fields = tuple(replace(field, name=named.name) for field, named in zip(fields, stored, strict=True))
+        return fields, arrays
 
     def parser(self, fields: Fields) -> Parser:
         stored = [field.name for field in self.description.fields] if self.description else []

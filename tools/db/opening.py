@@ -113,7 +113,9 @@ class Opened:
         """What one record holds, whatever the others do. Raises DataError."""
         record = self.store.record(i)
         if not isinstance(self.format, NamedFormat):
-            fields, arrays = decode(record)
+            fields, arrays = (
+                self.format.decode(record) if isinstance(self.format, TensorProtosFormat) else decode(record)
+            )
             return {field.name: array for field, array in zip(fields, arrays, strict=True)}
         members, wanted = self.format.members(record), self.location.wanted
         return {
