@@ -58,7 +58,7 @@ def for_hardware(files: Sequence[bytes], headers: Sequence[Header]) -> list[int]
         and header.tables
         and _are_sound(header.tables)
     ]
-    # The hardware starts afresh wherever the subsampling changes, and its cores wait for the largest of a group.
+    # The hardware's cores take neighbours together, and wait for the slowest.
     return sorted(rows, key=lambda row: (files[row][headers[row].height_at + _TO_SAMPLING], len(files[row])))
 
 

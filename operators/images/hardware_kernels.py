@@ -25,6 +25,7 @@ _HARDWARE_BACKEND, _UPSAMPLE_AS_LIBJPEG, _FULL_CHROMA = 3, 1 << 5, 0
 _OUTPUTS = {"rgb": 5, "bgr": 6, "gray": 2}
 _ADDRESS, _PITCH, _IMAGE_WORDS = 0, 4, 8
 _ALIGNMENT = 256
+_PADDING, _RESERVED_STEP, _MOST_RESERVED_SIDE = 8 << 20, 32, 640
 
 
 class _Decoder:
@@ -36,8 +37,19 @@ class _Decoder:
         status = library.nvjpegCreateEx(_HARDWARE_BACKEND, None, None, _UPSAMPLE_AS_LIBJPEG, byref(self._handle))
         if status := status or library.nvjpegJpegStateCreate(self._handle, byref(self._state)):
             raise RuntimeError(f"nvJPEG's status is {status}")
-        # Whatever the sizes, this makes it keep a pool of memory, where it would allocate for each batch.
-        library.nvjpegDecodeBatchedPreAllocate(self._handle, self._state, 1, 1, 1, _FULL_CHROMA, _OUTPUTS["rgb"])
+        library.nvjpegSetDeviceMemoryPadding(c_size_t(_PADDING), self._handle)
+        library.nvjpegSetPinnedMemoryPadding(c_size_t(_PADDING), self._handle)
+        self._reserved: tuple[int, ...] = 0, 0, 0
+
+    def reserve(self, shapes: Array) -> None:
+        """Left to itself it allocates again for each batch that needs a little more, and waits for the GPU to do so."""
+        height, width = np.minimum(shapes[:, :2].max(axis=0), _MOST_RESERVED_SIDE).tolist()
+        needed = [-(-size // _RESERVED_STEP) * _RESERVED_STEP for size in (len(shapes), width, height)]
+        if (grown := tuple(map(max, needed, self._reserved))) != self._reserved:
+            self._reserved = grown
+            self._library.nvjpegDecodeBatchedPreAllocate(
+                self._handle, self._state, *grown, _FULL_CHROMA, _OUTPUTS["rgb"]
+            )
 
     def decode(self, files: Sequence[bytes], images: Array, color: str) -> None:
         """Clears the address of each image that it refuses."""
@@ -84,6 +96,7 @@ class Hardware:
             with self._gpu.copying(), decoder.stream:
                 pixels = cupy.empty(int(offsets[-1]), np.uint8)
                 images[:, _ADDRESS] = pixels.data.ptr + offsets[:-1]
+                decoder.reserve(shapes)
                 decoder.decode(files, images, color)
         finally:
             self._idle.put(decoder)
