@@ -70,7 +70,8 @@ def packed(rng, data):
     file = file if rng.one_in(2) else file[:3] + spoil_bytes(rng, file[3:])
     held = bytearray()
     try:
-        zlib.decompressobj(31).decompress(file)  # gzip passes over a header's reserved flags and its checksum
+        if len(file) > 3 and file[3] & 2:  # the header has a checksum, which `gzip` passes over
+            zlib.decompressobj(31).decompress(file)
         with gzip.open(io.BytesIO(file)) as stream:
             while part := stream.read1():
                 held += part
