@@ -110,7 +110,7 @@ def bench(
                 say(json.dumps(dataclasses.asdict(figure)) if as_json else _line(figure))
 
 
-bench.help = f"{bench.help}\n\nThe names are {', '.join(BENCHMARKS)}."
+bench.help = f"{bench.help}\n\nThe names, which docs/performance.md explains, are {', '.join(BENCHMARKS)}."
 
 
 def _figures(name: str, settings: "Settings") -> Iterator["Figure"]:
