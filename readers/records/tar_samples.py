@@ -65,7 +65,9 @@ class TarSampleFormat(NamedFormat):
             if member is None:
                 raise DataError("the sample has it twice")
             if form == "npy":
-                return narrowed(plain_array(array_in(np.frombuffer(member, np.uint8))), field)
+                array = plain_array(array_in(np.frombuffer(member, np.uint8)))
+                # A field of strings holds whole files, so that is what such a member must be learnt as.
+                return one_string(member) if array.dtype == STRING else narrowed(array, field)
             if form:
                 member = member.removeprefix(_BYTE_ORDER_MARK)
             if form == "cls":

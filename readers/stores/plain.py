@@ -1,5 +1,6 @@
 """A user's values as arrays of the dtypes that blobs have."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,10 @@ def as_array(value: Any) -> Array:
 def plain_array(value: Any) -> Array:
     array = as_array(value)
     dtype = plain_dtype(array.dtype)
+    if array.dtype.kind == "U":  # from a damaged file, NumPy would make a str that is none
+        points = np.frombuffer(array.tobytes(), np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
+        if points.max(initial=0) > sys.maxunicode:
+            raise DataError(f"a string holds {points.max():#x}, which is no Unicode character")
     if dtype == STRING:
         items = array.reshape(-1).tolist()
         return string_array([item if type(item) is bytes else _as_bytes(item) for item in items]).reshape(array.shape)

@@ -198,3 +198,17 @@ def test_a_state_that_would_repeat_records_is_refused(tmp_path, change):
         reader.update(change)
     with pytest.raises(bf.DataError, match="no reader can be at its position"):
         stream.load_state_dict(state)
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_an_arrays_text_that_is_no_unicode_is_a_bad_record(tmp_path, order):
+    data = npy(np.array(["one", "two"], f"{order}U3"))
+    assert rows(bf.stream(saved(tmp_path / "sound.npy", data)), "field0") == ["one", "two"]
+    with pytest.raises(bf.DataError, match="a.npy.*no Unicode character"):
+        list(bf.stream(saved(tmp_path / "a.npy", data[:-4] + b"\x7f" * 4)))
+
+
+def test_a_tars_array_of_text_is_given_as_its_file(tmp_path):
+    data = npy(np.array(["one", "two"]))
+    path = saved(tmp_path / "a.tar", member("0.npy", data, tarfile.GNU_FORMAT) + bytes(2 * BLOCK))
+    assert rows(bf.stream(path), "npy") == [data]
