@@ -68,9 +68,9 @@ class LearningRate(Caffe2Operator):
         if not np.isfinite(rate):
             raise DataError(f'policy "{self.policy}" gives the rate {rate} at iteration {i}')
         last = vars(self).get("_last")  # the same object again costs a GPU no upload
-        if last is None or last[0] != rate.tobytes():
-            last = vars(self)["_last"] = rate.tobytes(), freeze(np.array(rate))
-        return last[1]
+        if last is None or last.tobytes() != rate.tobytes():
+            last = vars(self)["_last"] = freeze(np.array(rate))
+        return last
 
     def _factor(self, i: int) -> Any:
         gamma = np.float64(self.gamma)  # unlike a Python float, it overflows to infinity and never turns complex

@@ -63,8 +63,11 @@ class Delivery:
 
     def __init__(self, device: Device, depth: int) -> None:
         self.device = device
-        self._buffers = BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), POOLED_BYTES)
+        self._buffers = self._pool_for(depth)
         self._describing = threading.Lock()  # many small NumPy calls are quicker in turn than fighting for the GIL
+
+    def _pool_for(self, depth: int) -> BufferPool:
+        return BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), POOLED_BYTES)
 
     def assemble(self, parser: Parser, records: Any, request: Request) -> tuple[list[Value], list[Value] | None]:
         """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord or BadSample.
@@ -174,11 +177,13 @@ class GpuDelivery(Delivery):
         return Limits(budget // 32, budget)
 
     def __init__(self, device: Gpu, depth: int) -> None:
-        super().__init__(device, depth)
         self._gpu = device
-        self._buffers = BufferPool(device.pinned, _SPARE_PER_TRANSFER * (depth + self.ring + 1))
+        super().__init__(device, depth)
         self._in_flight: deque[tuple[Event, list[Value]]] = deque()
         self._lock = threading.Lock()
+
+    def _pool_for(self, depth: int) -> BufferPool:
+        return BufferPool(self._gpu.pinned, _SPARE_PER_TRANSFER * (depth + self.ring + 1))
 
     def _in_place(self, chains: Sequence[BoundChain]) -> list[int]:
         return []

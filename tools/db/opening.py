@@ -22,7 +22,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.records.base import PEEKED, Fields
 from blobflow.readers.records.formats import format_of
 from blobflow.readers.records.named import NamedFormat
-from blobflow.readers.records.tensor_protos import TensorProtosFormat, decode
+from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.readers.stores import DATA_SETS, Location, check_db_type
 from blobflow.readers.stores.base import Store, picked
 from blobflow.readers.stores.image_folder import ImageFiles, is_image
@@ -112,11 +112,10 @@ class Opened:
     def record(self, i: int) -> dict[str, Array]:
         """What one record holds, whatever the others do. Raises DataError."""
         record = self.store.record(i)
-        if not isinstance(self.format, NamedFormat):
-            fields, arrays = (
-                self.format.decode(record) if isinstance(self.format, TensorProtosFormat) else decode(record)
-            )
+        if isinstance(self.format, TensorProtosFormat):
+            fields, arrays = self.format.decode(record)
             return {field.name: array for field, array in zip(fields, arrays, strict=True)}
+        assert isinstance(self.format, NamedFormat)
         members, wanted = self.format.members(record), self.location.wanted
         return {
             key: self.format.decode(member, Field(key, None, ()))
