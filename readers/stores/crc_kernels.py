@@ -10,6 +10,7 @@ from numba.core import cgutils
 
 from blobflow.runtime.jit import inlined
 from blobflow.runtime.memory_kernels import array_at, prefetch
+from blobflow.runtime.numba_internals import cpu_features
 
 _POLYNOMIAL = 0x82F63B78
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -26,7 +27,7 @@ def _update(typing: Any, crc: Any, value: Any) -> Any:
     bits = value.bitwidth
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        features = context.codegen().magic_tuple()[2].split(",")
+        features = cpu_features()
         for (feature, width), (name, crc_type, data_type) in _INSTRUCTIONS.items():
             if feature in features and width == bits:
                 kind = ir.FunctionType(crc_type, [crc_type, data_type])

@@ -116,12 +116,8 @@ print(ws.fetch("y").shape, "numba" in sys.modules)
 
 
 def test_kernels_compile_where_nothing_can_be_written(tmp_path):
-    """Permissions do not stop root, so the probe by which Numba tries a folder fails instead."""
+    """Permissions do not stop root, so the cache folders lie below a plain file."""
     code = """
-import tempfile
-def refuse(*args, **options):
-    raise PermissionError("read-only")
-tempfile.TemporaryFile = refuse
 import numpy as np, blobflow as bf
 from support.nets import net, op
 ws = bf.Workspace()
@@ -130,7 +126,8 @@ for name, shape in {"x": (8, 64), "w": (4096, 64), "b": 4096}.items():
 source = net(op("FC", "x w b", "y"), op("Sqr", "y", "y"), op("Scale", "y", "y", scale=2.0))
 y = ws.run(source, iterations=3, fetch="y")["y"]
 from blobflow.operators.tuned_cpu.job_kernels import _lead
-print(np.unique(y), len(_lead.signatures), _lead.stats.cache_path)
+print(np.unique(y), len(_lead.signatures), len(_lead.stats.cache_misses))
 """
     (tmp_path / "file").touch()
-    assert in_new_process(["-c", code], BLOBFLOW_CACHE=str(tmp_path / "file" / "cache")) == "[8450.] 1 None\n"
+    caches = dict.fromkeys(["BLOBFLOW_CACHE", "NUMBA_CACHE_DIR"], str(tmp_path / "file" / "cache"))
+    assert in_new_process(["-c", code], **caches) == "[8450.] 1 1\n"

@@ -1,0 +1,142 @@
+"""The kernel cache never loads the wrong code, whatever happened to its files, and repairs itself."""
+
+import contextlib
+import resource
+import sys
+import types
+from pathlib import Path
+
+import numba
+import numpy as np
+import pytest
+from numba.core import event
+
+from blobflow.operators.tuned_cpu.vector_kernels import IS_X86, LANES
+from blobflow.runtime.devices import cpu
+from support.processes import in_new_process
+
+KERNELS = """
+from blobflow.runtime.jit import jit, native
+
+@jit
+def scaled(x):
+    return FACTOR * x
+
+def task(out):
+    out[0] = FACTOR
+"""
+
+DAMAGE = {
+    "emptied": lambda data: b"",
+    "cut": lambda data: data[: len(data) // 2],
+    "zeroed": lambda data: bytes(len(data)),
+    "one bit": lambda data: data[: len(data) // 3] + bytes([data[len(data) // 3] ^ 1]) + data[len(data) // 3 + 1 :],
+    "not text": lambda data: data[:-20] + b"\xff" + data[-19:],
+    "a bracket": lambda data: data.replace(b"return", b"(return"),
+}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    monkeypatch.setenv("BLOBFLOW_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    Path("kernels.py").write_text(KERNELS)
+
+
+@contextlib.contextmanager
+def compilations():
+    with event.install_recorder("numba:run_pass") as recorder:
+        yield recorder.buffer
+
+
+def run(factor=3):
+    """Runs both kinds of kernel, as a new process would. Returns whether either had to be compiled."""
+    module = sys.modules["cached_kernels"] = types.ModuleType("cached_kernels")
+    module.__file__, module.FACTOR = str(Path("kernels.py").absolute()), factor
+    exec(compile(KERNELS, module.__file__, "exec"), vars(module))
+    with compilations() as passes:
+        assert (module.scaled(5), module.scaled(0.5)) == (5 * factor, 0.5 * factor)
+        task = module.native(module.task, numba.void(numba.types.CPointer(numba.int64)))
+        task.ctypes(np.ctypeslib.as_ctypes(out := np.zeros(1, np.int64)))
+    assert out[0] == factor
+    return bool(passes)
+
+
+def entries():
+    return sorted(Path().rglob("*.nbc"))
+
+
+def test_a_damaged_entry_is_compiled_again_and_replaced():
+    assert run() and not run() and len(entries()) == 3
+    for kind in ("emptied", "cut", "zeroed", "one bit"):
+        for entry in entries():
+            entry.write_bytes(DAMAGE[kind](entry.read_bytes()))
+        assert run() and not run(), kind
+
+
+def test_an_entry_under_another_name_is_not_loaded():
+    run()
+    contents = [entry.read_bytes() for entry in entries()]
+    for entry, content in zip(entries(), contents[1:] + contents[:1], strict=True):
+        entry.write_bytes(content)
+    assert run() and not run()
+
+
+def test_a_full_disk_leaves_nothing_and_costs_only_the_next_start():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        assert run()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [path for path in Path().rglob("*") if path.is_file()] == [Path("kernels.py")]
+    assert run() and not run()
+
+
+def test_a_read_only_installation_uses_the_cache_folder_or_none():
+    Path("__pycache__").touch()  # permissions do not stop root
+    Path("cache").touch()
+    assert run() and run()
+    Path("cache").unlink()
+    assert run() and not run()
+    assert {entry.parent for entry in entries()} == {Path("cache/kernels")}
+
+
+def test_a_constant_of_the_module_is_part_of_the_key():
+    assert [run(3), run(4), run(3), run(4)] == [True, True, False, False]
+
+
+def test_a_generated_kernel_survives_damage_to_all_its_files():
+    source = "from blobflow.runtime.jit import jit\n\n@jit\ndef fused(x):\n    y = x + 1\n    return 2 * y\n"
+
+    def run_generated():
+        with compilations() as passes:
+            assert cpu.compiled.__wrapped__(source)(20) == 42
+        return bool(passes)
+
+    assert run_generated() and not run_generated()
+    for kind, damage in DAMAGE.items():
+        for file in filter(Path.is_file, Path("cache").rglob("*")):
+            file.write_bytes(damage(file.read_bytes() + b" " if file.suffix == ".nbc" else source.encode()))
+        assert run_generated() and not run_generated(), kind
+
+
+@pytest.mark.skipif(not IS_X86 or LANES < 8, reason="it needs two of x86's vector widths")
+def test_two_kinds_of_cpu_share_a_cache(tmp_path):
+    Path("width.py").write_text("""
+from blobflow.operators.tuned_cpu import vector_kernels
+from blobflow.runtime.jit import jit
+
+@jit
+def lanes():
+    return vector_kernels.LANES
+
+print(lanes(), len(lanes.stats.cache_misses))
+""")
+
+    def on(name, features):
+        cpu = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(tmp_path / "shared")}
+        return in_new_process([str(tmp_path / "width.py")], **cpu)
+
+    assert [on("haswell", "+avx"), on("x86-64", ""), on("haswell", "+avx")] == ["8 1\n", "4 1\n", "8 0\n"]
