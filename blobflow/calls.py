@@ -14,6 +14,7 @@ from blobflow.proto import OpDef
 from blobflow.proto.errors import DeviceError, DTypeError, Error, Mistakes, NetError, counted, did_you_mean
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import ArgumentError, as_dtype, decode_arguments, encode_arguments, parameters
+from blobflow.runtime.coercion import as_array
 from blobflow.runtime.operator import Operator, Port, Reading, match_ports
 from blobflow.runtime.spec import DType, Kind, Spec
 from blobflow.runtime.values import Array
@@ -192,6 +193,8 @@ def typed_numbers(numbers: Any, port: Port | None = None, dtype: DType | None = 
         given = np.array(numbers)
     except ValueError:
         raise DTypeError("nested lists of numbers must have equal lengths", "give a list of arrays instead") from None
+    if given.dtype.kind == "f" and (dtype is None or dtype.kind != "f"):  # NumPy may have rounded large integers
+        given = as_array(numbers)
     if dtype is None:
         natural = np.dtype({"f": np.float32, "b": bool}.get(given.dtype.kind, np.int64))
         allowed = port.dtypes if port and port.dtypes and natural not in port.dtypes else (natural,)

@@ -15,8 +15,8 @@ from blobflow.readers.records.python_samples import PythonSampleFormat
 from blobflow.readers.stores.arrays import Column
 from blobflow.readers.stores.base import listed
 from blobflow.readers.stores.objects import Objects
-from blobflow.readers.stores.plain import as_array, is_text, plain_array
 from blobflow.runtime.blobs import snapshot
+from blobflow.runtime.coercion import as_array, blob_array, is_text
 from blobflow.runtime.devices import CPU, gpu_holding, move
 from blobflow.runtime.dims import shapes_conflict, show
 from blobflow.runtime.spec import Field
@@ -59,8 +59,8 @@ def column_of(name: str, value: Any) -> Column:
         else:
             column = Column.of(name, value)
             dense = isinstance(column.values, np.ndarray)
-            return replace(column, values=plain_array(column.values)) if dense else column
-        data = plain_array(value.data)
+            return replace(column, values=blob_array(column.values)) if dense else column
+        data = blob_array(value.data)
     except DataError as error:
         raise DataError(f'field "{name}": {error.message}', error.hint) from None
     return Column(replace(field, dtype=data.dtype), value.holding(data), is_text(value.data))

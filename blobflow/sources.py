@@ -19,7 +19,7 @@ from blobflow.readers.stores import InMemory, Location, folder_type, known_type
 from blobflow.readers.stores.arrays import Arrays, by_field
 from blobflow.readers.stores.base import Store, picked
 from blobflow.readers.stores.objects import Objects
-from blobflow.readers.stores.plain import as_array
+from blobflow.runtime.coercion import as_array
 from blobflow.runtime.declarations import declared_spec, default_of, field_def, is_nameable
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.spec import Field

@@ -11,12 +11,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from blobflow.proto.errors import DataError, DTypeError
-from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name, string_array
+from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.readers.batch import no_rows
 from blobflow.runtime.arguments import arg
-from blobflow.runtime.blobs import snapshot
+from blobflow.runtime.coercion import as_array, blob_array, exact_cast
 from blobflow.runtime.cost import uncounted
-from blobflow.runtime.devices import CPU
+from blobflow.runtime.devices import CPU, gpu_holding
 from blobflow.runtime.operator import Port
 from blobflow.runtime.per_sample import PerSample, as_batch
 from blobflow.runtime.registry import register
@@ -113,20 +113,18 @@ def _checked(result: Any, row: int, names: Any) -> Mapping[str, Any]:
 
 def _array(value: Any, name: str, row: int) -> Array:
     try:
-        plain = type(value) is np.ndarray and value.dtype in DATA_TYPES and value.dtype != STRING
-        held = value if plain else snapshot(value)
-        if not isinstance(held, np.ndarray | bytes):
+        if isinstance(value, Ragged) or gpu_holding(value):
             raise DataError(f"it must be numbers or strings on the host, not {type(value).__name__}")
+        return blob_array(value)
     except DataError as error:
         raise BadSample(row, DataError(f'field "{name}" from map: {error.message}', error.hint)) from None
-    return string_array([held]).reshape(()) if isinstance(held, bytes) else held
 
 
 def _collate(field: Field, values: list[Any], out: Array | None) -> Array | list[Array]:
     """`out`, filled, if the values have the shape that it expects. Otherwise an array for each."""
     if out is not None:
-        with contextlib.suppress(ValueError, TypeError, RuntimeError):  # the slow way finds the row and the cause
-            column = np.array(values)
+        with contextlib.suppress(DataError):  # the slow way finds the row and the cause
+            column = as_array(values)
             if (column.shape, column.dtype) == (out.shape, out.dtype):
                 out[...] = column
                 return out
@@ -147,9 +145,8 @@ def _as_field(field: Field, array: Array, row: int) -> Array:
     if array.ndim == len(field.dims) and array.dtype == field.dtype:
         return array
     if array.ndim == len(field.dims) and (not array.size or STRING not in (array.dtype, field.dtype)):
-        converted = array.astype(field.dtype)
-        if field.dtype.kind == "f" or (converted == array).all():
-            return converted
+        with contextlib.suppress(DataError):
+            return exact_cast(array, field.dtype) if array.size else array.astype(field.dtype)
     raise BadSample(
         row,
         DataError(

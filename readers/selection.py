@@ -9,7 +9,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.readers.stores.base import Ids
-from blobflow.readers.stores.plain import as_array
+from blobflow.runtime.coercion import as_array
 from blobflow.runtime.values import Array
 
 

@@ -17,6 +17,7 @@ from blobflow.proto import Argument, NetDef
 from blobflow.proto.errors import Error, NetError, NetWarning, did_you_mean, nearest, raise_all
 from blobflow.proto.limits import check_limits
 from blobflow.proto.tensors import DATA_TYPES, dtype_name, dtype_of, from_array, string_array, to_array
+from blobflow.runtime.coercion import refuse_missing
 
 # Caffe2's model builders put these on operators of every type. None of them changes a result.
 TUNING_HINTS = {
@@ -141,6 +142,7 @@ class Parameter:
         return DATA_TYPES[dtype] if "i" in self.types else dtype_name(dtype)
 
     def _encode_array(self, value: Any) -> Argument:
+        refuse_missing(value)
         if isinstance(value, np.ndarray) and value.dtype == np.float64:
             with np.errstate(over="ignore"):
                 if not np.array_equal(value.astype(np.float32), value, equal_nan=True):

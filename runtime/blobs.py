@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.proto.tensors import DATA_TYPES, STRING, string_array
-from blobflow.runtime.devices import CPU, device_of, gpu_holding, move
+from blobflow.proto.tensors import STRING, string_array
+from blobflow.runtime.coercion import as_bytes, blob_array, blob_dtype
+from blobflow.runtime.devices import CPU, Gpu, device_of, gpu_holding, move
 from blobflow.runtime.spec import SMALL, Kind, Spec
 from blobflow.runtime.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
 
@@ -26,40 +27,20 @@ def snapshot(value: Any, lod: Sequence[Sequence[int]] | None = None, wait: bool 
             raise DataError("lod goes with a dense array of rows")
         return LoDTensor.checked(rows, lod)
     if isinstance(value, (bytes, bytearray, memoryview, str)):
-        return _as_bytes(value)
+        return as_bytes(value, "strict")
     if isinstance(value, Ragged):
         return value.holding(snapshot(value.data, wait=wait))
     if isinstance(value, (list, tuple)) and value and set(map(type, value)) == {bytes}:
         return freeze(string_array(value))
-    gpu = gpu_holding(value)
-    array = gpu.adopt(value, wait) if gpu else _host_copy(value)
-    if array.dtype not in DATA_TYPES:
-        raise DataError(f"a blob cannot hold {array.dtype}", "convert it with astype, for instance to int64 or float32")
-    return freeze(array)
+    if gpu := gpu_holding(value):
+        return _adopted(gpu, value, wait)
+    return freeze(np.array(blob_array(value, "strict"), order="C"))
 
 
-def _as_bytes(item: Any) -> bytes:
-    if isinstance(item, str):
-        return item.encode()
-    if isinstance(item, bytes | bytearray | memoryview):
-        return bytes(item)
-    raise DataError(f"a blob holds numbers or byte strings, not {type(item).__name__}")
-
-
-def _host_copy(value: Any) -> Array:
-    if hasattr(value, "detach"):  # a PyTorch tensor that tracks gradients refuses to be read
-        value = value.detach()
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError) as error:
-        raise DataError(f"cannot make an array of this {type(value).__name__}: {error}") from None
-    if array.dtype.kind in "OSUT":
-        items = np.asarray(value, STRING)
-        return string_array([_as_bytes(item) for item in items.flat]).reshape(items.shape)
-    if array.dtype.kind == "V":
-        return array  # for the caller to refuse
-    # `newbyteorder` gives an equal dtype but another object, for which NumPy and Numba leave their quick paths.
-    return array.astype(array.dtype if array.dtype.isbuiltin else array.dtype.newbyteorder("=").str, order="C")
+def _adopted(gpu: Gpu, foreign: Any, wait: bool) -> Array:
+    """A copy of any library's GPU array. One whose dtype must change goes through the host, which checks its values."""
+    array = gpu.adopt(foreign, wait)
+    return array if blob_dtype(array.dtype) == array.dtype else gpu.upload(blob_array(gpu.download(array)))
 
 
 def freeze(value: Value) -> Value:

@@ -14,7 +14,7 @@ from blobflow.readers.records.entries import column_of
 from blobflow.readers.records.named import NamedFormat, narrowed
 from blobflow.readers.stores.base import Picks, Store
 from blobflow.readers.stores.objects import Objects, flattened
-from blobflow.readers.stores.plain import as_array, is_text, plain_array
+from blobflow.runtime.coercion import as_array, blob_array, exact_cast, is_text
 from blobflow.runtime.dims import shapes_conflict
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
@@ -38,14 +38,17 @@ class PythonSampleFormat(NamedFormat):
 
     def decode(self, member: Any, field: Field) -> Array:
         try:
-            array = plain_array(member)
+            array = blob_array(member)
+            if field.dtype is None or array.dtype == field.dtype:
+                return array
+            # Python's own numbers, and its empty lists, have no dtype to keep.
+            if isinstance(member, _UNTYPED) and not array.size:
+                return array.astype(field.dtype)
+            if isinstance(member, _UNTYPED) and field.dtype.kind == "f" and array.dtype != STRING:
+                # Only a declaration gives Python's numbers a narrower float, and that asks for rounding.
+                return exact_cast(array if field.dtype == np.float64 else array.astype(np.float64), field.dtype)
         except DataError as error:
             raise DataError(f'field "{field.name}": {error.message}', error.hint) from None
-        if field.dtype is None or array.dtype == field.dtype:
-            return array
-        # Python's own numbers, and its empty lists, have no dtype to keep.
-        if isinstance(member, _UNTYPED) and (not array.size or field.dtype.kind == "f" and array.dtype != STRING):
-            return array.astype(field.dtype)
         return narrowed(array, field)
 
     def peeked(self, store: Store) -> Iterable[int]:

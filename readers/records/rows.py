@@ -9,7 +9,7 @@ from blobflow.readers.records.base import Fields, Parser
 from blobflow.readers.records.named import NamedFormat, narrowed
 from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.plain import plain_array
+from blobflow.runtime.coercion import blob_array
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
 
@@ -25,7 +25,7 @@ class RowFormat(NamedFormat):
 
     def decode(self, member: Any, field: Field) -> Array:
         try:
-            return narrowed(plain_array(member), field)
+            return narrowed(blob_array(member), field)
         except DataError as error:
             raise DataError(f'field "{field.name}": {error.message}', error.hint) from None
 

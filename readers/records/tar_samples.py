@@ -12,7 +12,7 @@ from blobflow.readers.records.base import Fields
 from blobflow.readers.records.named import NamedFormat, narrowed, one_string, shaped
 from blobflow.readers.stores.base import Store, show_key
 from blobflow.readers.stores.npy import array_in
-from blobflow.readers.stores.plain import plain_array
+from blobflow.runtime.coercion import blob_array
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
 
@@ -65,7 +65,7 @@ class TarSampleFormat(NamedFormat):
             if member is None:
                 raise DataError("the sample has it twice")
             if form == "npy":
-                array = plain_array(array_in(np.frombuffer(member, np.uint8)))
+                array = blob_array(array_in(np.frombuffer(member, np.uint8)))
                 # A field of strings holds whole files, so that is what such a member must be learnt as.
                 return one_string(member) if array.dtype == STRING else narrowed(array, field)
             if form:

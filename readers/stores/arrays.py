@@ -15,8 +15,8 @@ from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Picks, Ranges, Store, picked, reading
 from blobflow.readers.stores.mapping import check_unpacked_size, opened, unpacked
 from blobflow.readers.stores.npy import array_in
-from blobflow.readers.stores.plain import as_array, is_text, plain_array, plain_dtype
 from blobflow.readers.stores.watch import Watch
+from blobflow.runtime.coercion import as_array, blob_array, blob_dtype, in_one_dtype, is_text
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList
 
@@ -44,12 +44,12 @@ class Column:
         if isinstance(given, list | tuple) or given.dtype == STRING and given.ndim == 1:
             values, text = _from_rows(given)
         else:
-            values, text = plain_array(given) if given.dtype == STRING else given, is_text(given)
+            values, text = blob_array(given) if given.dtype == STRING else given, is_text(given)
         if isinstance(values, TensorList):
             dims = tuple(int(sizes[0]) if (sizes == sizes[0]).all() else None for sizes in values.shapes.T)
         else:
             dims = values.shape[1:]
-        return cls(Field(name, plain_dtype(values.dtype), dims), values, text)
+        return cls(Field(name, blob_dtype(values.dtype), dims), values, text)
 
     @property
     def row_bytes(self) -> int:
@@ -60,13 +60,13 @@ class Column:
 def _from_rows(rows: Any) -> tuple[Array | TensorList, bool]:
     kinds = set(map(type, rows))
     if kinds <= {bytes, str}:
-        return plain_array(string_array(rows)), kinds == {str}
+        return blob_array(string_array(rows)), kinds == {str}
     if kinds <= {bool, int, float}:
-        return plain_array(list(rows)), False
+        return blob_array(list(rows)), False
     arrays = []
     for i, row in enumerate(rows):
         try:
-            arrays.append(plain_array(row))
+            arrays.append(blob_array(row))
         except DataError as error:
             raise DataError(f"at record {i}: {error.message}", error.hint) from None
     first = next((i for i, array in enumerate(arrays) if array.size), 0)  # an empty list is of no type
@@ -76,8 +76,8 @@ def _from_rows(rows: Any) -> tuple[Array | TensorList, bool]:
             arrays[i] = np.empty(array.shape if array.ndim == like.ndim else (0, *like.shape[1:]), like.dtype)
         if arrays[i].ndim != like.ndim or (arrays[i].dtype == STRING) != (like.dtype == STRING):
             raise DataError(f"record {i} is {array.dtype} {array.shape}, and record {first} {like.dtype} {like.shape}")
-    text = is_text(as_array(rows[first]))
-    return np.stack(arrays) if len({array.shape for array in arrays}) == 1 else TensorList.of(arrays), text
+    text, alike = is_text(as_array(rows[first])), in_one_dtype(arrays)
+    return np.stack(alike) if len({array.shape for array in alike}) == 1 else TensorList.of(alike), text
 
 
 class Arrays(Store):

@@ -11,7 +11,7 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores.arrays import bytes_of
 from blobflow.readers.stores.base import Ids, Picks, Store
-from blobflow.readers.stores.plain import plain_array
+from blobflow.runtime.coercion import blob_array
 from blobflow.runtime.forks import new_lock
 
 # Python's time, not the bytes, is what a record costs, so a small one counts as this large when transfers are sized.
@@ -59,7 +59,7 @@ class Objects(Store):
         parts = []
         with contextlib.suppress(DataError):
             for value in self.record(i).values():
-                parts.append(bytes_of(plain_array(value)))
+                parts.append(bytes_of(blob_array(value)))
         return b"".join(parts)
 
     def fingerprint(self) -> str:

@@ -44,7 +44,7 @@ def test_what_can_be_fed(device, value, expected):
 @pytest.mark.parametrize(
     "value, lod, cause",
     [
-        (np.zeros(2, np.uint64), None, "cannot hold uint64"),
+        (np.zeros(2, np.complex64), None, "cannot hold complex64"),
         (np.zeros(2, "f4,i4"), None, "cannot hold .*f0"),
         ([[1], [1, 2]], None, "cannot make an array"),
         (None, None, "not NoneType"),
