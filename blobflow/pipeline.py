@@ -1,5 +1,6 @@
 """A net that is run over and over for its outputs. `bf.stream` and `blobflow run` both stand on it."""
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,8 +9,10 @@ from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, EndOfData, NetError
 from blobflow.readers.batch import Rows
 from blobflow.readers.database import Database
+from blobflow.readers.file_reader import FileReader
 from blobflow.readers.reader import Reader
 from blobflow.runtime.arguments import encode_argument
+from blobflow.runtime.context import StreamKey
 from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
@@ -88,9 +91,23 @@ class Pipeline:
         """The outputs of one run, and the records that it read. Raises EndOfData."""
         return self.step_to(lambda values, taken: (values, taken))
 
-    def step_to(self, deliver: Callable[[list[Value], list[Rows]], T]) -> T:
+    def stream_key(self) -> StreamKey:
+        """For the next run: what makes its random numbers follow the readers' seeds, shards and positions."""
+        words: list[int] = []
+        for source in self.sources.values():
+            if isinstance(source, FileReader):
+                words += source.random_key
+            elif isinstance(source, Database):
+                words += source.shard_id, source.position
+            elif isinstance(source, Reader):
+                words.append(source.options.seed)
+        has_positions = all(isinstance(source, FileReader | Database) for source in self.sources.values())
+        return StreamKey(tuple(words), Counter() if has_positions else None)
+
+    def step_to(self, deliver: Callable[[list[Value], list[Rows]], T], key: StreamKey | None = None) -> T:
         """What `deliver` makes of those. If it is interrupted, the records go back to their readers."""
         executor, context = self.executor, self.workspace.context()
+        context.stream_key = key
 
         def finish(env: "list[Value]") -> "T | None":  # quoted, or they would be worked out for each batch
             if context.ended and self._to_the_end:

@@ -1,46 +1,90 @@
-"""`bf.stream`'s `shard=`: each process of a job takes its own part of the data."""
+"""`bf.stream`'s `shard=`: each process of a job, and each DataLoader worker, takes its own part of the data."""
 
-from collections.abc import Mapping
+import os
 from typing import Any
 
+from blobflow.dataloader_workers import all_run_the_same_loop, current_worker
+from blobflow.pipeline import with_arguments
 from blobflow.proto import NetDef
-from blobflow.proto.errors import NetError
+from blobflow.proto.errors import NetError, Unsupported
 from blobflow.runtime.launchers import Job, current_job
 
-_ARGUMENTS = ("num_shards", "shard_id")
+_CHOOSE = 'give shard="auto" to split the data between them, or shard=None for each to read all of it'
 
 
 class Unstated:
     """`shard=` was not given, which differs from None."""
 
 
-def shard_arguments(shard: object, net: NetDef, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments that shard this net, if it needs any beyond its own and the keywords."""
-    if shard is None:
-        return {}
-    if shard is not Unstated and not (isinstance(shard, str) and shard == "auto"):
+def check_shard(shard: object, keywords: dict[str, Any]) -> None:
+    if shard is None or shard is Unstated:
+        return
+    if not (isinstance(shard, str) and shard == "auto"):
         raise NetError(f'shard= must be "auto" or None, not {shard!r}', "or give num_shards= and shard_id=")
-    given = [name for name in _ARGUMENTS if keywords.get(name) is not None]
-    if shard is not Unstated:
-        if given:
-            raise NetError(f'shard="auto" sets {given[0]} itself, so give only one of the two')
-        job = current_job()
-        return {"num_shards": job.size, "shard_id": job.rank, **_in_step(job, net, keywords)} if job else {}
-    in_net = any(argument.name == "num_shards" for op in net.op for argument in op.arg)
-    job = current_job()
-    if job is None or job.size == 1:
-        return {}
-    if not ("num_shards" in given or in_net):
-        raise NetError(
-            f"this is one of {job.size} processes ({job.told_by} says so), and each would read the same records",
-            'give shard="auto" to split the data between them, or shard=None for each to read all of it',
-        )
-    return _in_step(job, net, keywords)
+    for name in ("num_shards", "shard_id"):
+        if keywords.get(name) is not None:
+            raise NetError(f'shard="auto" sets {name} itself, so give only one of the two')
 
 
-def _in_step(job: Job, net: NetDef, keywords: Mapping[str, Any]) -> dict[str, str]:
-    """A process with one batch more than the others would wait for their gradients for ever."""
-    readers = [op for op in net.op if op.type == "CreateReader"]
-    stated = {argument.name: argument.i for op in readers for argument in op.arg} | dict(keywords)
-    has_batches = (readers or not net.op) and stated.get("batch_size") != 0
-    return {"last_batch": "even"} if job.size > 1 and has_batches and stated.get("last_batch") is None else {}
+class Sharding:
+    """Shards one net. A stream asks again before each loop, since a launcher such as Lightning starts the job late."""
+
+    def __init__(self, shard: object, net: NetDef) -> None:
+        self._shard, self._net = shard, net
+        readers = [op for op in net.op if op.type == "CreateReader"]
+        stated = {argument.name: argument.i for op in readers for argument in op.arg}
+        self._sharded_type = "CreateReader" if readers else "CreateDB"
+        self._is_stated = any(argument.name == "num_shards" for op in net.op for argument in op.arg)
+        self._can_even_out = bool(readers) and stated.get("batch_size") != 0 and "last_batch" not in stated
+        self._job: Job | None = None
+        self._opened_in = self._asked_in = os.getpid()
+
+    def net_with(self, arguments: dict[str, Any]) -> NetDef:
+        return with_arguments(self._net, {self._sharded_type: arguments})
+
+    def arguments(self, is_reading: bool = False) -> dict[str, Any]:
+        """The arguments that shard the net for this process. Once it `is_reading`, its rank must be known."""
+        worker = current_worker()
+        if (
+            is_reading
+            and worker
+            and worker.num_workers > 1
+            and self._opened_in != os.getpid()
+            and self._shard != "auto"
+        ):
+            raise Unsupported(
+                f"the stream was opened before the DataLoader forked its {worker.num_workers} workers, "
+                "so each of them would give every record",
+                'open it with shard="auto". Or loop over the stream itself: it has its own threads',
+            )
+        if self._shard is None:
+            return {}
+        job = self._known_job()
+        ranks, workers = job.size if job else 1, worker.num_workers if worker and all_run_the_same_loop(worker) else 1
+        # A process with one batch more than the others would wait for their gradients for ever.
+        in_step = {"last_batch": "even"} if ranks > 1 and self._can_even_out else {}
+        if ranks * workers == 1 or (self._shard is Unstated and self._is_stated):
+            return in_step
+        if self._shard is Unstated:
+            group = (
+                f"{ranks} processes ({job.told_by} says so)" if job and ranks > 1 else f"{workers} DataLoader workers"
+            )
+            raise NetError(f"this is one of {group}, and each would read the same records", _CHOOSE)
+        rank = job.rank if job else 0
+        if rank is None and is_reading:
+            raise NetError(
+                f"this is one of {ranks} processes on several machines, and nothing says which",
+                "set RANK, or initialize torch.distributed before the loop",
+            )
+        shard_id = (rank or 0) * workers + (worker.id if workers > 1 else 0)
+        return {"num_shards": ranks * workers, "shard_id": shard_id, **in_step}
+
+    def _known_job(self) -> Job | None:
+        """The job only becomes better known: destroying the process group does not undo the sharding."""
+        job, known = current_job(), self._job
+        if job and (
+            not known or job.size > known.size or job.certainty > known.certainty or self._asked_in != os.getpid()
+        ):
+            self._job = job
+        self._asked_in = os.getpid()
+        return self._job

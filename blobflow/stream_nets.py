@@ -17,7 +17,6 @@ from blobflow.proto.io import net_from
 from blobflow.readers.batch import Rows
 from blobflow.readers.stores.base import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
-from blobflow.sharding import shard_arguments
 from blobflow.sources import Asked, declaration_of, is_net, listed_files, write_net
 
 ROW_FIELDS: dict[str, Callable[[Rows], Any]] = {"_source": Rows.sources, "_index": Rows.numbers, "_valid": Rows.valid}
@@ -50,6 +49,7 @@ class Prepared:
     names: list[str]  # the keys of a batch
     written_as: NetDef | None = None  # the net as its file has it
     texts: Sequence[str] = ()  # the outputs that are given as `str`
+    shard: object = None  # `bf.stream`'s keyword, where the net has something to shard
 
 
 def prepare(source: Any, workspace: Workspace, request: Request) -> Prepared:
@@ -77,10 +77,7 @@ def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None,
     overrides: dict[str, dict[str, Any]] = {"CreateReader": dict(arguments), "CreateDB": opening}
     if request.db is not None:
         overrides["CreateDB"]["db"] = request.db
-    if "CreateDB" in types:  # each process has a queue of its own
-        sharded = "CreateReader" if "CreateReader" in types else "CreateDB"
-        overrides[sharded] |= shard_arguments(request.shard, written, arguments)
-    elif request.shard == "auto":
+    if "CreateDB" not in types and request.shard == "auto":
         raise NetError('shard="auto" splits the records of a CreateDB, but the net has none')
     net = with_arguments(written, overrides)
     texts: Sequence[str] = ()
@@ -91,9 +88,8 @@ def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None,
         texts = add_preprocessing(
             net, workspace, {name: specs[name] for name in outputs}, request.options, request.selection
         )
-    return Prepared(
-        net, list(dict.fromkeys(net.external_output)) if asked is None else [f.name for f in asked], written, texts
-    )
+    names = list(dict.fromkeys(net.external_output)) if asked is None else [field.name for field in asked]
+    return Prepared(net, names, written, texts, request.shard if "CreateDB" in types else None)  # a queue is not shared
 
 
 def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None, request: Request) -> Prepared:
@@ -101,7 +97,7 @@ def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None
         raise NetError("db= replaces the path in a net, but the source is a data set")
     if asked == []:
         raise NetError("fields= is empty, so the batches would be too")
-    arguments = {**request.arguments, **shard_arguments(request.shard, NetDef(), request.arguments)}
+    arguments = request.arguments
     read = [field for field in asked or () if field.name not in ROW_FIELDS]
     options, maps = dict(request.options), "map" in request.options
     try:
@@ -125,7 +121,7 @@ def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None
     names = list(net.external_output) if asked is None else [field.name for field in asked]
     if maps and asked:
         names = [*net.external_output, *(name for name in names if name in ROW_FIELDS)]
-    return Prepared(net, names, texts=texts)
+    return Prepared(net, names, texts=texts, shard=request.shard)
 
 
 def _taking_text(function: Callable[..., Any], texts: Sequence[str]) -> Callable[..., Any]:

@@ -3,10 +3,10 @@
 import inspect
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from blobflow.loader_workers import refuse_shared_copy
+from blobflow.dataloader_workers import ForkedLoops, current_worker
 from blobflow.outputs import converter, decoded
 from blobflow.pipeline import Pipeline
 from blobflow.preprocessing import KEYWORDS
@@ -22,7 +22,7 @@ from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Value
 from blobflow.runtime.waiting import Cancelled, Flag, cancel_flags, current_team, run_in
 from blobflow.runtime.workspace import Workspace
-from blobflow.sharding import Unstated
+from blobflow.sharding import Sharding, Unstated, check_shard
 from blobflow.sources import Asked
 from blobflow.stream_nets import ROW_FIELDS, Prepared, Request, prepare, valid_in_all
 
@@ -73,6 +73,7 @@ def stream(
         raise NetError(f'stream() has no keyword "{name}"', hint)
     if workspace is not None and device is not None:
         raise NetError("a workspace has its own device, so give only one of the two")
+    check_shard(shard, keywords)
     options = {name: value for name in KEYWORDS if (value := keywords.pop(name, None)) is not None}
     own = workspace or Workspace(device, root)
     try:
@@ -98,10 +99,32 @@ class Stream:
         output: object,
         closes_workspace: bool,
     ) -> None:
-        net, names, written = prepared.net, prepared.names, prepared.written_as
-        self.net, self.workspace = net, workspace
+        self.workspace, self._prepared, self._selection = workspace, prepared, (indices, weights)
+        self._sharding = Sharding(prepared.shard, prepared.net)
+        self._files: dict[str, FileReader] = {}
+        self._open(self._sharding.arguments())
+        pipeline = self.pipeline
+        known = (reader.store.classes or reader.format.classes for reader in self._files.values())
+        self._classes = next(filter(None, known), ())
+        self._convert = converter(output, all(reader.options.batch_size for reader in pipeline.readers.values()))
+        self._has_ended = False  # the last loop ran to its end
+        # Whether the last loop is known to be over, ended or not. If it used the readers up, the next starts an epoch.
+        self._is_over = self._at_end()
+        for reader in self._files.values():  # an earlier user of the workspace may have left them in mid-epoch
+            reader.hold_position()
+        self._loop: Callable[[], _Loop | None] = _no_loop
+        self._forked_loops, self._placed_in = ForkedLoops(), os.getpid()
+        self._closes_workspace, self._closed = closes_workspace, Flag()
+        if closes_workspace:
+            weakref.finalize(self, workspace.close)
+
+    def _open(self, shard_arguments: dict[str, Any]) -> None:
+        """Makes the readers for this shard. The databases stay open if they are already."""
+        prepared, net = self._prepared, self._sharding.net_with(shard_arguments)
+        names = prepared.names
         blobs = [name for name in names if name not in ROW_FIELDS]
-        self.pipeline = pipeline = Pipeline(workspace, net, blobs, written)
+        self.pipeline = pipeline = Pipeline(self.workspace, net, blobs, prepared.written_as)
+        self.net, self._shard_arguments = net, shard_arguments
         if not names:
             raise NetError(
                 f'net "{net.name}" has no external_output, so its batches would be empty',
@@ -120,56 +143,94 @@ class Stream:
             (name, value not in exclusive, None if spec.device == "cpu" else get_device(spec.device))
             for name, value, spec in zip(blobs, pipeline.values, pipeline.specs, strict=True)
         ]
-        self._files = {name: reader for name, reader in pipeline.readers.items() if isinstance(reader, FileReader)}
-        if indices is not None or weights is not None:
+        self._texts = [name for name in prepared.texts if name in blobs]
+        files = {name: reader for name, reader in pipeline.readers.items() if isinstance(reader, FileReader)}
+        for replaced in {*self._files.values()} - {*files.values()}:
+            replaced.close()
+        self._files = files
+        if any(given is not None for given in self._selection):
             if len(self._all_files("indices or weights")) > 1:
                 raise NetError(f"indices= and weights= go to one reader, but the net has {len(self._files)}")
-            next(iter(self._files.values())).select(indices, weights)
-        known = (reader.store.classes or reader.format.classes for reader in self._files.values())
-        self._classes = next(filter(None, known), ())
-        self._texts = [name for name in prepared.texts if name in blobs]
-        self._convert = converter(output, all(reader.options.batch_size for reader in pipeline.readers.values()))
-        # The next loop starts where the readers are, unless an earlier user of the workspace has used them up.
-        self._in_place = not any(reader.at_end for reader in self._files.values())
-        self._ended = False
-        self._loop: object = None
-        self._closes_workspace, self._closed, self._process = closes_workspace, Flag(), os.getpid()
-        if closes_workspace:
-            weakref.finalize(self, workspace.close)
+            next(iter(self._files.values())).select(*self._selection)
+
+    def _settle(self, is_reading: bool = False) -> None:
+        """Takes up what may have changed since the stream was opened: the job's ranks, and the data set's length."""
+        if self._closed.is_set:
+            return
+        shard_arguments = self._sharding.arguments(is_reading)
+        if shard_arguments != self._shard_arguments:
+            self._reshard(shard_arguments)
+        for reader in self._files.values():
+            reader.follow_length()
+
+    def _reshard(self, shard_arguments: dict[str, Any]) -> None:
+        """Goes on at the same epoch with other readers. A position in mid-epoch needs the same number of shards."""
+        self._leave_last_loop()
+        earlier, states = self._shard_arguments, {name: reader.state_dict() for name, reader in self._files.items()}
+        self._open(shard_arguments)
+        try:
+            for name, reader in self._files.items():
+                state = states[name]
+                place = {key: state[key] for key in ("seed", "first_epoch", "epoch")}
+                reader.load_state_dict(state if state["batch"] else reader.state_dict() | place)
+        except Error:
+            self._open(earlier)
+            for name, reader in self._files.items():
+                reader.load_state_dict(states[name])
+            raise
+
+    def _at_end(self) -> bool:
+        return any(reader.at_end for reader in self._files.values())
+
+    def _has_moved(self) -> bool:
+        return any(reader.has_moved for reader in self._files.values())
+
+    def _leave_last_loop(self) -> None:
+        """Moves on to a new epoch, unless the readers are still where a state or `set_epoch` has put them."""
+        if self._has_moved() or (self._is_over and self._at_end()):
+            for reader in self._files.values():
+                reader.reset()
+        self._has_ended = self._is_over = False
+        self._loop = _no_loop
+
+    def _note_placed(self, is_over: bool = False) -> None:
+        """After the user has chosen the position."""
+        self._has_ended, self._is_over, self._loop, self._placed_in = False, is_over, _no_loop, os.getpid()
+        self._forked_loops.clear()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._closed.is_set:
             raise Closed("the stream is closed")
         self.workspace.context()  # raises if that is
-        if self._process != os.getpid():
-            refuse_shared_copy()
-        if self._ended and len(self._files) < len(self.pipeline.sources):
+        if self._has_ended and len(self._files) < len(self.pipeline.sources):
             raise Unsupported("the stream has ended, and only a CreateReader on files has a second epoch")
-        if not self._in_place:
-            for reader in self._files.values():
-                reader.reset()
-        self._in_place = self._ended = False
-        self._loop = token = object()
-        return _Loop(self, token)
+        self._leave_last_loop()
+        if self._placed_in != os.getpid() and (worker := current_worker()):
+            self._placed_in, earlier_loops = os.getpid(), self._forked_loops.number(worker)
+            for reader in self._files.values() if earlier_loops else ():
+                reader.set_epoch(reader.first_epoch + earlier_loops * max(1, reader.options.epochs))
+        self._settle(is_reading=True)
+        loop = _Loop(self)
+        self._loop = weakref.ref(loop)
+        return loop
 
-    def _next(self, loop: object) -> dict[str, Any]:
-        if loop is not self._loop:
+    def _next(self, loop: "_Loop") -> dict[str, Any]:
+        if loop is not self._loop():
             raise Error("this loop over the stream was ended by a newer one, or by a change of position")
         try:
-            if self._closes_workspace:
-                return self.pipeline.step_to(self._batch)
-            return self._borrowed_step()
+            return self._step() if self._closes_workspace else self._borrowed_step()
         except EndOfData:
-            self._ended = True
+            self._has_ended = self._is_over = True
             raise StopIteration from None
+
+    def _step(self) -> dict[str, Any]:
+        return self.pipeline.step_to(self._batch, self.pipeline.stream_key())
 
     def _borrowed_step(self) -> dict[str, Any]:
         """The workspace stays open, so closing the stream cancels the run instead."""
         try:
             if not self._closed.is_set:
-                return run_in(
-                    current_team(), (*cancel_flags(), self._closed), lambda: self.pipeline.step_to(self._batch)
-                )
+                return run_in(current_team(), (*cancel_flags(), self._closed), self._step)
         except Cancelled:
             if not self._closed.is_set:
                 raise
@@ -204,8 +265,13 @@ class Stream:
             )
         return self._files
 
+    def _is_in_loop(self) -> bool:
+        return self._loop() is not None and not self._has_ended
+
     def __len__(self) -> int:
         """The batches in one `for` loop."""
+        if not self._is_in_loop():
+            self._settle()
         readers = list(self._all_files("length").values())
         return min(map(len, [reader for reader in readers if reader.options.epochs] or readers))
 
@@ -229,18 +295,27 @@ class Stream:
 
     def set_epoch(self, epoch: int) -> None:
         """The next loop starts at this epoch. Right after `load_state_dict`, the saved epoch changes nothing."""
+        self._settle()
+        has_moved = self._has_moved()
         for reader in self._all_files("second epoch").values():
-            if not (self._in_place and reader.is_in(epoch)):
+            if has_moved or not reader.is_in(epoch):
                 reader.set_epoch(epoch)
-        self._in_place, self._ended, self._loop = True, False, None
+        self._note_placed()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, in plain JSON types."""
+        has_moved, at_end = self._has_moved(), self._at_end()
+        if not (has_moved or at_end or self._is_in_loop()):
+            self._settle()
         readers = {name: reader.state_dict() for name, reader in self._all_files("state").items()}
-        return {"version": STATE_VERSION, "ended": self._ended, "readers": readers}
+        state = {"version": STATE_VERSION, "ended": self._has_ended and at_end, "readers": readers}
+        # A loop that was left after its last batch, as `islice` leaves it, has no rest to resume.
+        was_left = at_end and not self._has_ended and (self._is_over or (has_moved and not self._is_in_loop()))
+        return state | {"left": True} if was_left else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The next loop goes on from the saved position. Another data set, batch size or shard count is refused."""
+        self._settle()
         readers = self._all_files("state")
         if (
             not isinstance(state, Mapping)
@@ -262,8 +337,9 @@ class Stream:
             for name, reader in readers.items():
                 reader.load_state_dict(before[name])
             raise
-        self._ended = bool(state.get("ended"))
-        self._in_place, self._loop = not self._ended, None
+        for reader in readers.values() if state.get("ended") else ():
+            reader.reset()
+        self._note_placed(is_over=bool(state.get("left")))
 
     def close(self) -> None:
         """Ends its threads and releases its files and buffers. Batches already delivered stay valid."""
@@ -282,11 +358,15 @@ class Stream:
 class _Loop:
     """Unlike a generator, it can go on after an error such as Timeout."""
 
-    def __init__(self, stream: Stream, token: object) -> None:
-        self._stream, self._token = stream, token
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> dict[str, Any]:
-        return self._stream._next(self._token)
+        return self._stream._next(self)
+
+
+def _no_loop() -> None:
+    """Stands for the weak reference to a loop when there is none."""

@@ -24,8 +24,14 @@ from blobflow.runtime.stage import BoundStage
 
 STATE_VERSION = 1
 # What decides which records a batch number stands for. The shard is not among them: all may resume from one state.
-_MUST_MATCH = ("records", "fingerprint", "batch_size", "num_shards", "shuffle", "last_batch", "strided")
-_MUST_MATCH_IN_BLOCKS = ("block_size", "window_blocks")
+_OF_THE_DATA = ("records", "fingerprint", "structure")  # states from release 0.1.0 have no structure
+_OF_THE_ORDER = ("batch_size", "num_shards", "shuffle", "last_batch", "strided")
+_OF_BLOCKS = ("block_size", "window_blocks")
+_OLDER_LISTING = (
+    "blobflow 0.1.0 saved it. If the files are the same, their records now differ: class folders are read to any "
+    "depth, with more image types and without system folders, and a tar's links are samples. "
+    "Start the epoch again with set_epoch"
+)
 
 
 class FileReader(Reader):
@@ -59,8 +65,9 @@ class FileReader(Reader):
         self._per_epoch = self._batches_of(self._order)
         self._lock = new_lock()
         self._prefetcher: Prefetcher | None = None
-        self._first_epoch = 0  # of the passes that it is now making
+        self.first_epoch = 0  # of the passes that it is now making
         self._position = 0  # the number of the next batch
+        self._placed_at = 0  # the position at which it was last put, as by a saved state
         self._returned: list[int] = []  # batches given back after another thread had taken a later one
         self._skipped_in_epoch: tuple[int, SkipList] | None = None
 
@@ -80,7 +87,7 @@ class FileReader(Reader):
             order = replace(self._order, count=selection.count, selection=selection)
             self._per_epoch, self._order = self._batches_of(order), order
             self._stop()
-            self.set_epoch(self._first_epoch)
+            self.set_epoch(self.first_epoch)
 
     def __len__(self) -> int:
         """The batches that it gives from one reset to the next."""
@@ -90,11 +97,42 @@ class FileReader(Reader):
 
     @property
     def at_end(self) -> bool:
-        return bool(self.options.epochs) and self._position >= self._first_epoch * self._per_epoch + len(self)
+        return bool(self.options.epochs) and self._position >= self.first_epoch * self._per_epoch + len(self)
+
+    @property
+    def has_moved(self) -> bool:
+        """Whether it has delivered a batch since it was last put at a position."""
+        return self._position != self._placed_at
+
+    def hold_position(self) -> None:
+        """Makes the present position count as one at which it was put."""
+        self._placed_at = self._position
+
+    @property
+    def random_key(self) -> tuple[int, ...]:
+        """What the random operators of a stream draw from for the next batch: the seed, the shard and the position."""
+        return self._order.seed, self._order.shard_id, self._returned[-1] if self._returned else self._position
+
+    def follow_length(self) -> None:
+        """Between epochs, takes up the new length of a data set that the user has grown or shrunk."""
+        with self._lock:
+            epoch, batch = self._epoch_and_batch()
+            if batch or self._returned or self._order.selection:
+                return
+            self.store.recount()
+            if len(self.store) != self._order.count:
+                order, moved = replace(self._order, count=len(self.store)), self.has_moved
+                self._per_epoch, self._order = self._batches_of(order), order
+                self._position = epoch * self._per_epoch
+                self._placed_at = -1 if moved else self._position
+                self._stop()
+
+    def _epoch_and_batch(self) -> tuple[int, int]:
+        return divmod(self._position, self._per_epoch) if self._per_epoch else (self.first_epoch, 0)
 
     def is_in(self, epoch: int) -> bool:
         """Whether its present passes began with this epoch, or have reached it."""
-        return epoch == self._first_epoch or (not self.at_end and epoch == self._position // self._per_epoch)
+        return epoch == self.first_epoch or (not self.at_end and epoch == self._position // self._per_epoch)
 
     def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
         with self._lock:
@@ -102,7 +140,7 @@ class FileReader(Reader):
                 self._check_open()
                 number = self._returned[-1] if self._returned else self._position
                 epochs = self.options.epochs
-                if epochs and number >= (self._first_epoch + epochs) * self._per_epoch:
+                if epochs and number >= (self.first_epoch + epochs) * self._per_epoch:
                     raise EndOfData(f"{self.name} has no more records", "reset the reader for another pass")
                 batch = (self._prefetcher or self._start()).get(number, device, stage)
                 if batch.skipped:
@@ -156,25 +194,31 @@ class FileReader(Reader):
     def reset(self) -> None:
         """Abandons the rest of the current epoch, and makes `epochs` more passes, each with a new shuffle."""
         with self._lock:
-            self.set_epoch(-(-self._position // self._per_epoch) if self._per_epoch else self._first_epoch)
+            self.set_epoch(-(-self._position // self._per_epoch) if self._per_epoch else self.first_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Starts again, at the beginning of this epoch."""
         if not (isinstance(epoch, Integral) and 0 <= int(epoch) < 1 << 40):
             raise DataError(f"there is no epoch {epoch}")
         with self._lock:
-            self._first_epoch, self._position, self._returned = int(epoch), int(epoch) * self._per_epoch, []
+            self._place(int(epoch), int(epoch) * self._per_epoch, [])
 
     def seek(self, batch: int) -> None:
         """Goes on from this batch of its present passes."""
         with self._lock:
-            self._position, self._returned = self._first_epoch * self._per_epoch + batch, []
+            self._place(self.first_epoch, self.first_epoch * self._per_epoch + batch, [])
+
+    def _place(self, first_epoch: int, position: int, returned: list[int]) -> None:
+        self.first_epoch, self._position, self._placed_at, self._returned = first_epoch, position, position, returned
+        if self._prefetcher:
+            self._prefetcher.drop_stale()
 
     def _identity(self) -> dict[str, Any]:
         options, blocks = self.options, self._order.blocks
         return {
             "records": len(self.store),
             "fingerprint": self.store.fingerprint(),
+            "structure": self.store.structure(),
             "batch_size": options.batch_size,
             "num_shards": options.num_shards,
             "shuffle": "blocks" if blocks else self._order.shuffle,
@@ -187,8 +231,8 @@ class FileReader(Reader):
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, in plain JSON types."""
         with self._lock:
-            epoch, batch = divmod(self._position, self._per_epoch) if self._per_epoch else (self._first_epoch, 0)
-            position = {"first_epoch": self._first_epoch, "epoch": epoch, "batch": batch, "batches": self._per_epoch}
+            epoch, batch = self._epoch_and_batch()
+            position = {"first_epoch": self.first_epoch, "epoch": epoch, "batch": batch, "batches": self._per_epoch}
             returned = [list(divmod(number, self._per_epoch)) for number in self._returned]
             return {
                 "version": STATE_VERSION,
@@ -202,12 +246,20 @@ class FileReader(Reader):
         """Goes on from a saved position, with the seed that was saved."""
         if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
             raise DataError(f"this is not a reader's state of version {STATE_VERSION}")
+        self.follow_length()
         ours = self._identity()
-        for name in _MUST_MATCH + _MUST_MATCH_IN_BLOCKS * bool(self._order.blocks):
+        for name in _OF_THE_DATA if "structure" in state else _OF_THE_DATA[:-1]:
             if state.get(name) != ours[name]:
-                what = "another data set" if name in ("records", "fingerprint") else f"another {name}"
                 raise DataError(
-                    f"the state is for {what}: its {name} is {state.get(name)}, and that of {self.name} is {ours[name]}"
+                    f"the state is for another data set: its {name} is {state.get(name)}, "
+                    f"and that of {self.name} is {ours[name]}",
+                    "" if "structure" in state else _OLDER_LISTING,
+                )
+        for name in _OF_THE_ORDER + _OF_BLOCKS * bool(self._order.blocks):
+            if state.get(name) != ours[name]:
+                raise DataError(
+                    f"the state is for another {name}: its {name} is {state.get(name)}, "
+                    f"and that of {self.name} is {ours[name]}"
                 )
         if state.get("selection") != ours["selection"]:
             raise DataError(f"the state is for other indices or weights than those of this reader of {self.name}")
@@ -233,7 +285,7 @@ class FileReader(Reader):
             if seed != self._order.seed:
                 self._order = replace(self._order, seed=seed)
                 self._stop()
-            self._first_epoch, self._position, self._returned = first_epoch, position, returned
+            self._place(first_epoch, position, returned)
 
     def close(self) -> None:
         super().close()

@@ -70,7 +70,7 @@ class Loader:
         self._parser_for = functools.lru_cache(maxsize=64)(format.parser)
         self._options, self._caching = options, new_lock()
         self._cache: tuple[object, RecordCache] | None = None
-        self.record_bytes = store.record_size()
+        self.record_bytes, self.is_live = store.record_size(), store.is_live
         large = self.record_bytes * len(store) >= LEAST_BYTES
         self._ahead = ReadAhead(store, order, self.record_bytes) if large else None
         self._checksums = None

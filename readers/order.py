@@ -1,5 +1,6 @@
 """Which records make up each batch. Batches are numbered on across epochs, and order is a pure function of that."""
 
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -21,6 +22,10 @@ class Order(ABC):
     def covers(self, records: int) -> bool:
         """Whether it will come to most of a data set of this size."""
         return True
+
+    def epoch_end(self, number: int) -> int:
+        """The number of the first batch after this batch's epoch."""
+        return sys.maxsize
 
     @abstractmethod
     def draw(self, number: int) -> tuple[int, int]:
@@ -100,6 +105,9 @@ class Epochs(Order):
         """Where a batch of an epoch starts among `positions`."""
         second_half = batch == self.batches - 1 and batch > 0 and self._halves
         return batch * self.size - (self.size // 2 if second_half else 0)
+
+    def epoch_end(self, number: int) -> int:
+        return (number // self.batches + 1) * self.batches
 
     def draw(self, number: int) -> tuple[int, int]:
         return self.seed, number // self.batches

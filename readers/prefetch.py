@@ -1,6 +1,7 @@
 """Read-ahead. It can be dropped at any time, since a file's batches can be loaded again."""
 
 import contextlib
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -41,6 +42,7 @@ class Prefetcher:
         self._pending: deque[Task[list[Batch | Exception]]] = deque()
         self._first_ready = self._first_unasked = 0
         self._setbacks = self._unaided = 0  # the latter counts batches to load without reading ahead
+        self._follows_user = False
         weakref.finalize(self, self._workers.close)
         tell_of_forks(self)
 
@@ -60,6 +62,11 @@ class Prefetcher:
             return self.get(number, device, stage)
         self._first_ready = number + 1
         return batch
+
+    def drop_stale(self) -> None:
+        """Forgets the batches read ahead, if they depend on something that the user may have changed since."""
+        if self._follows_user:
+            self._first_ready = _LOST
 
     def close(self) -> None:
         self._workers.close()
@@ -85,7 +92,10 @@ class Prefetcher:
             return
         # Threads that no transfer of their own keeps busy help with the others'.
         route = Route(self._delivery, stage, self._workers, -(-self._threads // self._depth) - 1)
-        while len(self._pending) < self._depth + 1:
+        # The user may change their data or their function between epochs, so the next is not read ahead.
+        self._follows_user = self._loader.is_live or bool(stage and stage.routine and stage.routine.runs_user_code)
+        end = self._order.epoch_end(number) if self._follows_user else sys.maxsize
+        while len(self._pending) < self._depth + 1 and self._first_unasked < end:
             self._pending.append(self._workers.submit(self._next_job(route, self._group)))
         self._first_ready, first, closed = number, self._pending[0], self._workers.closed
         with profile.span(profile.WAIT, "net, for a reader's threads"):

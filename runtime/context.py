@@ -1,11 +1,12 @@
 """What an operator with effects can reach during one run of a net."""
 
+import hashlib
 import threading
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakSet
 
 import numpy as np
@@ -38,8 +39,15 @@ class Shared:
             handle.close()
 
 
+class StreamKey(NamedTuple):
+    """What the random numbers of one run of a stream follow from, besides the workspace's or the operator's seed."""
+
+    words: tuple[int, ...]  # the seed, shard and position of each reader
+    run_counts: Counter[str] | None  # of this run alone; None if a queue, which has no position, is among the readers
+
+
 class Context:
-    __slots__ = ("blobs", "ended", "frame", "settled", "shared", "stored", "taken", "undo")
+    __slots__ = ("blobs", "ended", "frame", "settled", "shared", "stored", "stream_key", "taken", "undo")
 
     def __init__(self, shared: Shared, blobs: Blobs) -> None:
         self.shared = shared
@@ -51,6 +59,7 @@ class Context:
         self.ended = False  # an operator has met the end of its data, and said so in an output instead of raising
         self.frame: Any = None  # the executor, its values, and the blobs as it found them
         self.taken: dict[object, Any] = {}  # the rows of each batch that this run has read, by its operator's key
+        self.stream_key: StreamKey | None = None
 
     def settle(self) -> None:
         """Says that records taken so far have left the run, so that giving them back would repeat them."""
@@ -84,7 +93,7 @@ class Context:
     def run_net(self, net: NetDef) -> None:
         """Runs a nested net on the workspace's blobs. It succeeds or fails as a run of its own."""
         nested = Context(self.shared, self.blobs)
-        nested.taken = self.taken
+        nested.taken, nested.stream_key = self.taken, self.stream_key
         self.shared.executor(net).run(nested)
 
     def count_run(self, op: Operator) -> int:
@@ -94,10 +103,25 @@ class Context:
             self.shared.run_counts[name] += 1
             return self.shared.run_counts[name] - 1
 
+    def random_key(self, op: Operator, seed: int) -> tuple[int, int]:
+        """The seed and the counter for this draw of this operator.
+
+        In a stream they follow from the readers' positions, so a resumed stream repeats them and no two shards share
+        them. Elsewhere the counter is the operator's run count, which a checkpoint holds.
+        """
+        if self.stream_key is None:
+            return seed, self.count_run(op)
+        words, counts = self.stream_key
+        seed = int.from_bytes(hashlib.sha256(repr((int(seed), *words)).encode()).digest()[:8])
+        if counts is None:
+            return seed, self.count_run(op)
+        counts[name := _identity(op)] += 1
+        return seed, counts[name] - 1
+
     def rng(self, op: Operator) -> np.random.Generator:
         """A host generator for this run of this operator, so that every device draws the same numbers."""
-        seed = self.shared.seed if op.site.seed is None else op.site.seed
-        return np.random.default_rng([seed, zlib.crc32(_identity(op).encode()), self.count_run(op)])
+        seed, counter = self.random_key(op, self.shared.seed if op.site.seed is None else op.site.seed)
+        return np.random.default_rng([seed, zlib.crc32(_identity(op).encode()), counter])
 
 
 def _identity(op: Operator) -> str:

@@ -30,6 +30,7 @@ class PerSample(Operator):
     takes_deferred: ClassVar[bool] = False  # as its first input
     decodes: ClassVar[bool] = False  # slow and pure: a reader's cache keeps its result in the place of its input
     slow: ClassVar[bool] = False  # beside it the cost of a call is nothing, so it gets one batch at a time
+    runs_user_code: ClassVar[bool] = False  # which the user may change between epochs
     repeat: ClassVar[int] = 0  # how many earlier operators of its net have the same type and blobs
 
     if TYPE_CHECKING:
@@ -72,7 +73,8 @@ class PerSample(Operator):
         return as_batch(x), *more
 
     def _unread_draws(self, context: Context, count: int) -> Draws:
-        return Draws(context.shared.seed, 0 if self.pure else context.count_run(self), np.arange(count))
+        seed, run = (0, 0) if self.pure else context.random_key(self, context.shared.seed)
+        return Draws(seed, run, np.arange(count))
 
 
 def as_batch(sample: Array | bytes) -> Array:

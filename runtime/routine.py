@@ -49,6 +49,10 @@ class Routine:
         return any(task.op.slow for task in self.tasks)
 
     @cached_property
+    def runs_user_code(self) -> bool:
+        return any(task.op.runs_user_code for task in self.tasks)
+
+    @cached_property
     def only_launches(self) -> bool:
         """Whether, after `decode`, the host does no more than describe the work to a GPU."""
         others = [task.op for task in self.tasks if task not in self._decoders]

@@ -82,7 +82,7 @@ def _from_rows(rows: Any) -> tuple[Array | TensorList, bool]:
 
 class Arrays(Store):
     def __init__(self, name: str, arrays: Mapping[str, Any], watch: Watch | None = None) -> None:
-        self.name, self.watch = name, watch
+        self.name, self.watch, self.is_live = name, watch, watch is None
         self.columns: dict[str, Column] = {}
         for key, given in arrays.items():
             with reading(f'field "{key}" of {name}'):

@@ -71,6 +71,7 @@ class Store(ABC):
 
     name: str  # as the user wrote it
     classes: Sequence[str] = ()  # the name of each label
+    is_live = False  # whether it reads the user's own object, which they may change between epochs
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -125,6 +126,13 @@ class Store(ABC):
     def fingerprint(self) -> str:
         """Tells data sets apart by content, so a copy has the same one. Saved reader states hold it."""
         return self.digest(self.sample_digest(number, i) for number, i in enumerate(self.sample().tolist()))
+
+    def structure(self) -> str | None:
+        """A further digest for saved states, which tells apart two data sets that have one `fingerprint`."""
+        return None
+
+    def recount(self) -> None:  # noqa: B027 (only a live store's length can change)
+        """Takes up the length that the data set has now."""
 
     def sample_digest(self, number: int, i: int) -> bytes:
         """Eight bytes for record `i`, which has this number in the sample."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import os
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,26 +12,32 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores.arrays import bytes_of
 from blobflow.readers.stores.base import Ids, Picks, Store
-from blobflow.runtime.coercion import blob_array
+from blobflow.runtime.coercion import as_array, blob_array
 from blobflow.runtime.forks import new_lock
 
 # Python's time, not the bytes, is what a record costs, so a small one counts as this large when transfers are sized.
 _LEAST_RECORD_BYTES = 1 << 14
+_SAMPLED = 64
 
 
 class Objects(Store):
     """Unless `concurrent`, one thread at a time calls `__getitem__`: few data sets are written for more."""
 
+    is_live = True
+
     def __init__(self, source: Any, concurrent: bool = False) -> None:
         self.name, self._source = f"the {type(source).__name__}", source
-        try:
-            self._count = len(source)
-        except Exception as error:
-            raise DataError(f"{self.name} has no length: {_explained(error)}") from error
+        self.recount()
         classes = getattr(source, "classes", ())
         self.classes = list(classes) if isinstance(classes, list | tuple) else ()
         self.turn: Any = contextlib.nullcontext() if concurrent else new_lock()
         self.record_bytes = 0  # of the largest that was peeked at
+
+    def recount(self) -> None:
+        try:
+            self._count = len(self._source)
+        except Exception as error:
+            raise DataError(f"{self.name} has no length: {_explained(error)}") from error
 
     def __len__(self) -> int:
         return self._count
@@ -67,6 +74,31 @@ class Objects(Store):
         if type(self._source) in (list, tuple, range):
             return super().fingerprint()
         return self.digest([self.name.encode(), repr(self.classes).encode()])
+
+    def structure(self) -> str:
+        return self.digest(_selection_of(self._source))
+
+
+def _selection_of(source: Any) -> Iterator[bytes]:
+    """Which records one of PyTorch's data sets stands for, as far as that shows without loading any."""
+    kinds = {kind.__name__ for kind in type(source).__mro__ if kind.__module__.startswith(("torch.", "torchvision."))}
+    yield type(source).__name__.encode()
+    if "Subset" in kinds:
+        yield np.asarray(as_array(source.indices), np.int64).tobytes()
+        yield from _selection_of(source.dataset)
+    elif kinds & {"ConcatDataset", "StackDataset"}:
+        for part in source.datasets.values() if isinstance(source.datasets, Mapping) else source.datasets:
+            yield b"%d" % len(part)
+            yield from _selection_of(part)
+    elif "TensorDataset" in kinds:
+        for tensor in source.tensors:
+            yield from (repr(row.reshape(-1)[:_SAMPLED].tolist()).encode() for row in _spread(tensor))
+    elif "DatasetFolder" in kinds:
+        yield from (repr((os.path.basename(path), label)).encode() for path, label, *_ in _spread(source.samples))
+
+
+def _spread(items: Any) -> Any:
+    return items[:: max(1, len(items) // _SAMPLED)]
 
 
 def _explained(error: Exception) -> str:

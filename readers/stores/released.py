@@ -13,6 +13,7 @@ class Released(Store):
     def __init__(self, store: Store) -> None:
         self.name, self.classes, self._count = store.name, store.classes, len(store)
         self._fingerprint: str | None = None
+        self._structure = store.structure()
         with contextlib.suppress(DataError):
             store.check_unchanged()
             self._fingerprint = store.fingerprint()
@@ -24,6 +25,9 @@ class Released(Store):
         if self._fingerprint is None:
             raise self._closed()
         return self._fingerprint
+
+    def structure(self) -> str | None:
+        return self._structure
 
     def ranges(self, ids: Ids) -> NoReturn:
         raise self._closed()

@@ -44,8 +44,9 @@ def test_ranks_get_equally_many_batches_and_resume_from_one_state(monkeypatch, c
     assert all(lengths) or keywords["batch_size"] == 1 or count < size
 
     streams[0].set_epoch(0)
-    list(itertools.islice(streams[0], min(stop, len(whole[0]))))
+    list(itertools.islice(running := iter(streams[0]), min(stop, len(whole[0]))))
     state = streams[0].state_dict()
+    del running
     for stream, batches in zip(streams, whole, strict=True):
         stream.load_state_dict(state)
         assert [batch["i"].tolist() for batch in stream] == batches[stop:]
