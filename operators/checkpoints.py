@@ -14,7 +14,7 @@ from blobflow.operators.base import Caffe2Operator
 from blobflow.operators.saved.handles import cannot_save
 from blobflow.operators.saved.reading import SavedBlobs
 from blobflow.operators.saved.writing import CHUNK_SIZE, Encoding, save_blobs
-from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError, counted, did_you_mean
+from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError, counted, did_you_mean, listed
 from blobflow.proto.saved_pb2 import BlobSerializationOptions, SerializationOptions
 from blobflow.readers.database import Database
 from blobflow.readers.stores import MARKERS, WRITERS, Location, check_db_type, folder_type
@@ -243,9 +243,9 @@ class Load(UsesFiles, Scoped):
         sources = dict(zip(self.site.outputs, self._sources, strict=True))
         missing = [source for source in sources.values() if source not in found]
         if missing and not self.allow_incomplete:
-            files = ", ".join(saved.store.name for saved in checkpoints)
+            files = listed(saved.store.name for saved in checkpoints)
             raise DataError(
-                f"no blob {_listed(missing)} in {files}", did_you_mean(missing[0], found, f"there are {_listed(found)}")
+                f"no blob {_quoted(missing)} in {files}", did_you_mean(missing[0], found, f"there are {_quoted(found)}")
             )
         loaded = {}
         for name, source in ({name: name for name in found} if self.load_all else sources).items():
@@ -259,9 +259,8 @@ class Load(UsesFiles, Scoped):
         blobs.update(loaded)
 
 
-def _listed(names: Iterable[str], most: int = 12) -> str:
-    quoted = [f'"{name}"' for name in names]
-    return ", ".join(quoted[:most]) + f" and {len(quoted) - most} more" * (len(quoted) > most)
+def _quoted(names: Iterable[str]) -> str:
+    return listed(f'"{name}"' for name in names)
 
 
 @register

@@ -6,6 +6,9 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 
 MAX_MISTAKES = 100  # that one check reports
+# The text of an error fits a terminal, with room left for the name that a traceback or the command puts before it.
+SCREEN_LINES, SCREEN_CHARACTERS = 23, 1900
+_LINE_CHARACTERS = 500  # in a text that does not fit. Three such lines always do
 _CANDIDATES = 400  # names that a misspelt one is compared with
 _LONGEST_NAME = 200  # comparing takes the square of the length
 
@@ -15,8 +18,41 @@ def printable(text: str, keep: str = "\n") -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
+def listed(items: Iterable[object], most: int = 12) -> str:
+    """The first `most` items with commas between them, and a count of the others: "a, b and 3 more"."""
+    texts = list(map(str, items))
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+
+
+def _fits(lines: Sequence[str]) -> bool:
+    return len(lines) <= SCREEN_LINES and sum(len(line) + 1 for line in lines) <= SCREEN_CHARACTERS
+
+
+def _shortened(line: str) -> str:
+    """Cuts the middle out of a long line. Its start names the place, and its end often has the cause."""
+    if len(line) <= _LINE_CHARACTERS:
+        return line
+    kept = _LINE_CHARACTERS // 2 - 20
+    return f"{line[:kept]} [{len(line) - 2 * kept:,} more characters] {line[-kept:]}"
+
+
+def _on_one_screen(text: str) -> str:
+    """Makes a text printable, and cuts it to a screen. The first lines stay, and the last, which has any hint."""
+    lines = printable(text).split("\n")
+    if not _fits(lines):
+        lines = list(map(_shortened, lines))
+    shown, kept = lines, min(len(lines) - 1, SCREEN_LINES)
+    while not _fits(shown):
+        kept -= 1
+        shown = [*lines[:kept], f"  and {counted(len(lines) - kept - 1, 'more line')}", lines[-1]]
+    return "\n".join(shown)
+
+
 class Error(Exception):
-    """Base of every error for bad input. Whoever finds it gives the cause; the runtime adds the place."""
+    """Base of every error for bad input. Whoever finds it gives the cause; the runtime adds the place.
+
+    Its text is cut to a screen. `message`, `details` and `hint` hold the whole of it.
+    """
 
     while_taking = False  # raised by an operator that takes records, which makes the run one that can be repeated
 
@@ -29,7 +65,7 @@ class Error(Exception):
 
     def __str__(self) -> str:
         lines = [f"{self.place}: {self.message}" if self.place else self.message, *self.details]
-        return printable("\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines))
+        return _on_one_screen("\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines))
 
 
 class NetError(Error):
@@ -78,7 +114,7 @@ class NetWarning(UserWarning):
     """Something in a net has no effect."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())
+        return _on_one_screen(super().__str__())
 
 
 @contextlib.contextmanager
@@ -96,10 +132,24 @@ def raise_all(errors: Sequence[Error]) -> None:
     if len(errors) == 1:
         raise errors[0]
     if errors:
-        heading = f"{len(errors)} mistakes" if len(errors) < MAX_MISTAKES else f"the first {MAX_MISTAKES} mistakes"
-        joined = Mistakes("\n\n".join([heading, *map(str, errors[:MAX_MISTAKES])]))
+        joined = Mistakes(_summary(errors))
         joined.errors = errors
         raise joined
+
+
+def _summary(errors: Sequence[Error]) -> str:
+    """The errors on one screen: as many as fit in full, then the first line of the others, then a count of the rest."""
+    heading = f"{len(errors)} mistakes" if len(errors) < MAX_MISTAKES else f"the first {MAX_MISTAKES} mistakes"
+    texts = [str(error) for error in errors[:SCREEN_LINES]]
+    first_lines = [_shortened(text.partition("\n")[0]) for text in texts]
+    for named in range(len(texts), 0, -1):
+        rest = [f"and {len(errors) - named:,} more"] if named < len(errors) else []
+        for whole in range(named, 0, -1):
+            brief = "\n".join([*first_lines[whole:named], *rest])
+            summary = "\n\n".join(filter(None, [heading, *texts[:whole], brief]))
+            if _fits(summary.split("\n")):
+                return summary
+    return f"{heading}, starting with:\n{texts[0]}"
 
 
 def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -16,7 +16,7 @@ from blobflow.importers.parts import Parts, check_operators, chosen_inputs, exam
 from blobflow.operators.saved.reading import SavedBlobs
 from blobflow.operators.saved.writing import save_blobs
 from blobflow.proto import NetDef
-from blobflow.proto.errors import DataError, did_you_mean
+from blobflow.proto.errors import DataError, did_you_mean, listed
 from blobflow.proto.saved_pb2 import MetaNetDef
 from blobflow.readers.database import Database
 from blobflow.readers.stores import Location
@@ -48,11 +48,11 @@ def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None)
             del init.op[i]
         run_init(init, made, root, path)
     reads, outputs = outside_reads(predict), list(dict.fromkeys(lists.get(_OUTPUTS + suffix, predict.external_output)))
-    listed = lists.get(_INPUTS + suffix, [])
-    names = [blob for blob in listed if blob in reads] if inputs is None else chosen_inputs(inputs, reads)
+    declared = lists.get(_INPUTS + suffix, [])
+    names = [blob for blob in declared if blob in reads] if inputs is None else chosen_inputs(inputs, reads)
     names += [blob for blob in reads if blob not in made]
     parameters = lists.get(_PARAMETERS + suffix, [])
-    stand_ins = {_READER, *names, *(blob for blob in (*listed, *outputs) if blob not in (*reads, *parameters))}
+    stand_ins = {_READER, *names, *(blob for blob in (*declared, *outputs) if blob not in (*reads, *parameters))}
     params = {blob: value for blob, value in made.items() if blob not in stand_ins}
     return Parts(predict, params, {blob: example_shape(made.get(blob)) for blob in names}, outputs, root)
 
@@ -77,7 +77,7 @@ def _suffix(meta: MetaNetDef, path: Path, name: str | None) -> str:
         return suffixes.popitem()[1]
     if (name or "") in suffixes:
         return suffixes[name or ""]
-    names = ", ".join(f'"{export}"' for export in suffixes)
+    names = listed(f'"{export}"' for export in suffixes)
     if name is None:
         raise DataError(f"{path} holds {len(suffixes)} exports: {names}", "choose one with name=")
     raise DataError(f'{path} has no export named "{name}"', did_you_mean(name, suffixes, f"it has {names}"))
