@@ -12,13 +12,23 @@ import numpy as np
 
 from blobflow.importers import Parts, import_model
 from blobflow.importers.fed_records import with_fed_records
+from blobflow.importers.parts import marked_gpu
 from blobflow.importers.predictor import save_model
 from blobflow.model_columns import as_feed, input_columns, with_results
 from blobflow.model_feeds import held_feed, mistyped, wrong_names
 from blobflow.model_specs import input_specs
 from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import NetDef
-from blobflow.proto.errors import DataError, DTypeError, NetError, did_you_mean, printable, raise_all
+from blobflow.proto.errors import (
+    DataError,
+    DeviceError,
+    DTypeError,
+    NetError,
+    did_you_mean,
+    listed,
+    printable,
+    raise_all,
+)
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import DATA_TYPES, STRING
@@ -49,6 +59,8 @@ def load(
 ) -> "Model":
     """Opens a model: a folder, the predict net of a pair, a predictor database, a Paddle program or a converted net.
 
+    With no `device`, operators run where the net's device options say. A model that is marked for a GPU which this
+    machine lacks runs as with "auto": on another GPU, or else on the CPU.
     `inputs` names the blobs to feed, in place of the guess. `name` picks one of a database's several exports.
     """
     return Model(path, device, precision, inputs=inputs, name=name)
@@ -79,6 +91,7 @@ class Model:
     ) -> None:
         parts = _parts_of(source, inputs, name)
         self._device = None if device is None else str(device)  # as it was asked for, for another machine
+        device = _default_device(parts.net) if device is None else device
         self._workspace = Workspace(device, parts.root, precision=precision, sealed=True)
         serialized = parts.net.SerializeToString()
         self.net = NetDef.FromString(serialized)
@@ -192,7 +205,7 @@ class Model:
         if name is None and len(self._queues) == 1:
             (name,) = self._queues
         if name is None or name not in self._queues:
-            names = ", ".join(f'"{queue}"' for queue in self._queues) or "none"
+            names = listed(f'"{queue}"' for queue in self._queues) or "none"
             problem = "no single queue" if name is None else f'no queue "{name}"'
             raise NetError(f"the model has {problem}", f"its queues are {names}")
         return self._queues[name]
@@ -258,6 +271,16 @@ def _parts_of(source: object, inputs: Sequence[str] | None, name: str | None) ->
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise DataError(f"a model is loaded from a path, not from {source!r:.60}")
     return import_model(Path(source), inputs, name)
+
+
+def _default_device(net: NetDef) -> str | None:
+    """None, which lets the net's device options stand, unless they name a GPU that this machine lacks."""
+    try:
+        if (ordinal := marked_gpu(net)) is not None:
+            get_device(f"gpu:{ordinal}")
+    except DeviceError:
+        return "auto"
+    return None
 
 
 def last_results(graph: Graph) -> list[str]:

@@ -264,14 +264,42 @@ def test_pickling_needs_no_files(tmp_path, device):
     assert model.params["c"].count == 3 and not model.params["w"].flags.writeable
 
 
-@pytest.mark.parametrize("device", ["cpu", "auto"])
+@pytest.mark.parametrize("device", ["cpu", "auto", None])
 def test_cuda_options_need_no_gpu(tmp_path, device):
     init, predict = net(*WEIGHTS), net(*LAYERS)
     for operator in (*init.op, *predict.op):
         operator.device_option.device_type, operator.device_option.device_id = 1, 99
     assert_predicts(bf.load(write_pair(tmp_path, init.op, predict.op), device))
     with pytest.raises(bf.DeviceError, match="GPU 99"):
-        bf.load(tmp_path)
+        bf.load(tmp_path, "gpu:99")
+
+
+def marked(proto):
+    proto.device_option.device_type = 1
+    return proto
+
+
+DOUBLE = op("Scale", "x", "y", scale=2.0)
+ALWAYS = op("ConstantFill", "", "always", shape=[1], value=1, dtype=5)
+MARKED_FOR_A_GPU = {
+    "net": marked(net(DOUBLE)),
+    "operator": net(marked(op("Scale", "x", "y", scale=2.0))),
+    "copy": net(op("CopyCPUToGPU", "x", "there"), op("Scale", "there", "y", scale=2.0)),
+    "branch": net(ALWAYS, op("If", "always", then_net=marked(net(DOUBLE)))),
+    "operator in a branch": net(ALWAYS, op("If", "always", then_net=net(marked(op("Scale", "x", "y", scale=2.0))))),
+}
+
+
+@pytest.mark.parametrize("predict", MARKED_FOR_A_GPU.values(), ids=list(MARKED_FOR_A_GPU))
+def test_a_model_that_is_marked_for_a_gpu_runs_with_or_without_one(tmp_path, device, predict):
+    (tmp_path / "init_net.pb").write_bytes(marked(net(fill("w", W))).SerializeToString())
+    (tmp_path / "predict_net.pb").write_bytes(predict.SerializeToString())
+    model = bf.load(tmp_path)
+    model.save(tmp_path / "saved")
+    for each in (model, bf.load(tmp_path / "saved"), pickle.loads(pickle.dumps(model))):
+        np.testing.assert_array_equal(each.run({"x": X}, fetch="y")["y"], 2 * X)
+    if device != "cpu" and predict is MARKED_FOR_A_GPU["net"]:
+        assert model.outputs["y"].device == "gpu:0"
 
 
 SAVE = op("Save", "w", db="out", db_type="minidb")

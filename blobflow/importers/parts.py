@@ -1,16 +1,19 @@
 """What every kind of model comes down to, and the steps that importers share."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from blobflow.proto import NetDef, OpDef
-from blobflow.proto.errors import NetError, counted, did_you_mean
+from blobflow.proto.errors import NetError, counted, did_you_mean, listed
+from blobflow.proto.tensor_pb2 import PROTO_CUDA, PROTO_HIP
 from blobflow.proto.tensors import MAX_RANK
 from blobflow.runtime import registry
 from blobflow.runtime.values import Value
 
+MOST_TYPES = 40  # of operators that a refusal names
 _LARGEST_EXAMPLE = 1 << 24  # elements. A saved model makes a stand-in of each example's size
 
 
@@ -39,17 +42,32 @@ def all_ops(net: NetDef) -> Iterator[OpDef]:
 def check_operators(model: Path, nets: Iterable[NetDef]) -> None:
     """One error for all the operators that the nets need and blobflow lacks."""
     missing = []
-    for name in sorted({op.type for net in nets for op in all_ops(net)}, key=str):
+    for name, uses in sorted(Counter(str(op.type) for net in nets for op in all_ops(net)).items()):
         try:
-            registry.find(str(name))
+            registry.find(name)
         except NetError:
-            missing.append(str(name))
+            missing.append(with_uses(name, uses))
     if missing:
         registry.registered()  # a plugin that fails to load is the better explanation
         raise NetError(
-            f"{model} needs {counted(len(missing), 'operator')} that blobflow lacks: {', '.join(missing)}",
+            f"{model} needs {counted(len(missing), 'operator')} that blobflow lacks: {listed(missing, MOST_TYPES)}",
             "add your own with bf.register",
         )
+
+
+def with_uses(operator_type: str, uses: int) -> str:
+    """An operator's type as a refusal lists it, with the number of such operators if there are several."""
+    return operator_type if uses == 1 else f"{operator_type} ({uses:,} times)"
+
+
+def marked_gpu(net: NetDef) -> int | None:
+    """The highest-numbered GPU that a net's device options or copies ask for, or None if they ask for no GPU."""
+    ops = list(all_ops(net))
+    options = [each.device_option for each in (net, *ops, *(nested for op in ops for _, nested in nested_nets(op)))]
+    is_marked = any(option.device_type in (PROTO_CUDA, PROTO_HIP) for option in options)
+    if is_marked or any(op.type == "CopyCPUToGPU" for op in ops):
+        return max(0, *(option.device_id for option in options))
+    return None
 
 
 def outside_reads(net: NetDef, written: set[str] | None = None) -> dict[str, list[tuple[OpDef, int]]]:
