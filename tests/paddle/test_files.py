@@ -33,6 +33,17 @@ def product(weight="w", checked=True):
         ("__model__", "__params__", ""),
         ("__model__", "params", "__model__"),
         ("__model__", None, ""),
+        ("model", "params", ""),
+        ("model", "params", "model"),
+        ("model", "params", "params"),
+        ("model", "weights", ""),
+        ("model", None, ""),
+        ("__model__", "__params__", "__params__"),
+        ("det.model", "det.params", ""),
+        ("det.model", "det.params", "det"),
+        ("det_model", "det_params", ""),
+        ("model.pdmodel", "params.pdparams", ""),
+        ("model.pdmodel", "model.pdparams", ""),
     ],
 )
 def test_layouts(mlp, program, weights, path):
@@ -42,6 +53,21 @@ def test_layouts(mlp, program, weights, path):
     (mlp / "model.pdiparams").rename(mlp / (weights or "unused"))
     case = Recorded(mlp)
     case.assert_matches(case.run(bf.load(mlp / path)))
+
+
+def test_files_that_only_look_like_the_weights_are_passed_over(tmp_path):
+    (product("weights").weight("z", W).save(tmp_path, "y") / "model.pdiparams").unlink()
+    (tmp_path / "model.pdparams").write_bytes(b"\x80\x04 a pickle")
+    for name in ("weights", "z"):
+        (tmp_path / name).write_bytes(serialized(W))
+    assert list(bf.load(tmp_path).params) == ["weights", "z"]
+
+
+def test_a_named_program_does_not_take_another_ones_weights(mlp):
+    (mlp / "model.pdmodel").rename(mlp / "det.pdmodel")
+    (mlp / "model.pdiparams").rename(mlp / "params")
+    with pytest.raises(bf.DataError, match="neither det.pdiparams nor"):
+        bf.load(mlp)
 
 
 def test_two_programs_in_a_folder_are_listed(mlp):
@@ -133,13 +159,11 @@ def test_all_that_is_unsupported_is_in_one_error(tmp_path):
     with pytest.raises(bf.NetError, match="model.pdmodel uses") as caught:
         bf.load(program.save(tmp_path, "d"))
     assert caught.value.details == [
+        "less_than, one_hot_v2, while",
         "concat with axis as a variable, block or complex number",
         "conv2d with fuse_relu=True, padding_algorithm='FULL', novel=0, the input Bias",
         "dropout with is_test=False",
-        "less_than",
-        "one_hot_v2",
         'pool2d with adaptive=True with pooling_type="max"',
-        "while",
     ]
 
 

@@ -11,11 +11,13 @@ from blobflow.importers.paddle.writer import Writer
 from blobflow.proto.errors import DTypeError, ShapeError
 from blobflow.runtime.dims import axis_in
 
+_PADDLE_2 = 2_000_000
 
-def _unary(name: str, kind: str, ignores: str = "", **arguments: Any) -> None:
-    @rule(name, ignores=ignores)
+
+def _unary(name: str, kind: str) -> None:
+    @rule(name)
     def translate(net: Writer, X: str, Out: str) -> None:
-        net.op(kind, [X], Out, **arguments)
+        net.op(kind, [X], Out)
 
 
 def _binary(name: str, kind: str) -> None:
@@ -54,17 +56,33 @@ _unary("sigmoid", "Sigmoid")
 _unary("tanh", "Tanh")
 _unary("sqrt", "Sqrt")
 _unary("assign", "Copy")
-_unary("relu6", "Clip", "threshold", min=0.0, max=6.0)
-_unary("hard_swish", "HardSwish", "offset threshold scale")
 _binary("elementwise_add", "Add")
 _binary("elementwise_sub", "Sub")
 _binary("elementwise_mul", "Mul")
 _binary("elementwise_div", "Div")
 
 
-@rule(ignores="beta")
-def swish(net: Writer, X: str, Out: str) -> None:
-    net.op("Mul", [X, net.op("Sigmoid", [X])], Out)
+# Recent releases ignore the attributes of relu6, swish and hard_swish, and write only the defaults. Any other value
+# comes from an older release, which applied it.
+@rule()
+def relu6(net: Writer, X: str, Out: str, *, threshold: float = 6.0) -> None:
+    net.op("Clip", [X], Out, min=0.0, max=threshold)
+
+
+@rule()
+def swish(net: Writer, X: str, Out: str, *, beta: float = 1.0) -> None:
+    net.op("Mul", [X, net.op("Sigmoid", [X if beta == 1 else net.op("Scale", [X], scale=beta)])], Out)
+
+
+@rule()
+def hard_swish(
+    net: Writer, X: str, Out: str, *, offset: float = 3.0, threshold: float = 6.0, scale: float = 6.0
+) -> None:
+    if (offset, threshold, scale) == (3, 6, 6):
+        net.op("HardSwish", [X], Out)
+        return
+    gate = net.op("Clip", [net.op("Add", [X, net.number(offset, net.dtype(X))])], min=0.0, max=threshold)
+    net.op("Div", [net.op("Mul", [X, gate]), net.number(scale, net.dtype(X))], Out)
 
 
 @rule()
@@ -75,7 +93,10 @@ def hard_sigmoid(net: Writer, X: str, Out: str, *, slope: float = 0.2, offset: f
 
 @rule()
 def leaky_relu(net: Writer, X: str, Out: str, *, alpha: float = 0.02) -> None:
-    net.op("LeakyRelu", [X], Out, alpha=alpha)
+    if alpha > 1 and 0 < net.release < _PADDLE_2:  # Paddle 1 took the larger of x and alpha * x
+        net.op("Max", [X, net.op("Scale", [X], scale=alpha)], Out)
+    else:
+        net.op("LeakyRelu", [X], Out, alpha=alpha)
 
 
 @rule()
@@ -234,9 +255,8 @@ def _reduction(name: str, kind: str) -> None:
         reduce_all: bool = False,
         out_dtype: int = -1,
     ) -> None:
-        if kind == "ReduceSum":
-            widens = net.dtype(X) in (np.bool_, np.int32)
-            X = net.cast(X, dtype_for(out_dtype) if out_dtype >= 0 else np.int64 if widens else net.dtype(X))
+        widens = kind == "ReduceSum" and net.dtype(X) in (np.bool_, np.int32)
+        X = net.cast(X, dtype_for(out_dtype) if out_dtype >= 0 else np.int64 if widens else net.dtype(X))
         net.op(kind, [X], Out, axes=None if reduce_all or net.spec(X).shape == () else dim, keepdims=keep_dim)
 
 

@@ -1,14 +1,19 @@
 """Finds the files of a Paddle model."""
 
+import contextlib
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from blobflow.proto.errors import DataError
 
 _OLD_PROGRAM = "__model__"
-_OLD_WEIGHTS = ("__params__", "params")
-_JSON_HEAD = 4096  # bytes in which a JSON program names its format
+GENERIC_STEMS = ("model", "inference", _OLD_PROGRAM)  # of programs whose name says nothing about the model
+_GENERIC_WEIGHTS = ("__params__", "params", "params.pdiparams", "params.pdparams", "weights")
+# A ProgramDesc starts with its first block: a tag and a length, then idx 0 and parent_idx -1.
+_PROGRAM_START = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10\xff{9}\x01")
+_HEAD = 4096  # bytes in which a JSON program names its format
 
 
 class PaddleFiles(NamedTuple):
@@ -16,25 +21,41 @@ class PaddleFiles(NamedTuple):
 
     @property
     def weights(self) -> Path | None:
-        """The one file of all the weights. None where each has its own, or there are none."""
-        names = _OLD_WEIGHTS if self.program.name == _OLD_PROGRAM else ()
-        options = [self.program.with_suffix(".pdiparams"), *map(self.program.with_name, names)]
-        return next(filter(os.path.isfile, options), None)
+        """The one file of all the weights. None where each has its own, or there are none.
+
+        Paddle 1 let users name both files. They mostly differ in one word, as model and params or a.model and a.params.
+        """
+        program = self.program
+        before, word, after = program.name.rpartition("model")
+        names = [f"{before}params{after}", f"{before}weights{after}"] if word else []
+        names += _GENERIC_WEIGHTS if program.stem in GENERIC_STEMS else ()
+        for file in (program.with_suffix(".pdiparams"), *map(program.with_name, names)):
+            # A .pdparams is mostly a pickled training checkpoint. A file of tensors starts with their version, 0.
+            if os.path.isfile(file) and (file.suffix != ".pdparams" or _head(file).startswith(bytes(4))):
+                return file
+        return None
 
 
 def programs_among(files: list[Path]) -> list[PaddleFiles]:
-    programs = [file for file in files if _is_program(file)] or [file for file in files if _is_json_program(file)]
+    programs = (
+        [file for file in files if _is_program(file)]
+        or [file for file in files if "model" in file.name and _starts_as_program(file)]
+        or [file for file in files if _is_json_program(file)]
+    )
     return list(map(PaddleFiles, programs))
 
 
 def program_at(path: Path) -> PaddleFiles | None:
     """For the path of a program, of its weights, or the stem that they share, which is how Paddle names a model."""
-    if _is_program(path) or _is_json_program(path):
+    if _is_program(path) or _starts_as_program(path) or _is_json_program(path):
         return PaddleFiles(path)
     if path.suffix == ".pdiparams" or not os.path.exists(path):
         stem = str(path).removesuffix(".pdiparams")
-        return next(iter(programs_among([Path(f"{stem}.pdmodel"), Path(f"{stem}.json")])), None)
-    return None
+        if programs := programs_among([Path(stem + suffix) for suffix in (".pdmodel", ".model", ".json")]):
+            return programs[0]
+    before, word, after = path.name.rpartition("params")
+    names = [f"{before}model{after}", _OLD_PROGRAM, "model", "model.pdmodel"] if word else []
+    return next((files for files in programs_among(list(map(path.with_name, names))) if files.weights == path), None)
 
 
 def refuse_json(path: Path) -> None:
@@ -49,15 +70,23 @@ def _is_program(path: Path) -> bool:
     return (path.suffix == ".pdmodel" or path.name == _OLD_PROGRAM) and os.path.isfile(path)
 
 
+def _starts_as_program(path: Path) -> bool:
+    return bool(_PROGRAM_START.match(_head(path)))
+
+
 def _is_json_program(path: Path) -> bool:
-    if not (_is_program(path) or (path.suffix == ".json" and os.path.isfile(path))):
+    if not (_is_program(path) or path.suffix == ".json"):
         return False
-    try:
-        with open(path, "rb") as file:
-            head = file.read(_JSON_HEAD)
-    except OSError:
-        return False
+    head = _head(path)
     # A ProgramDesc starts with a line feed and its block's length, which may be that of a brace.
     if not head.lstrip().startswith(b"{") or b"\0" in head:
         return False
     return _is_program(path) or b'"base_code"' in head or os.path.isfile(path.with_suffix(".pdiparams"))
+
+
+def _head(path: Path) -> bytes:
+    """The first bytes of a regular file. Empty for anything else, so that a pipe is not read."""
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(_HEAD)
+    return b""

@@ -1,9 +1,7 @@
-"""Rules for convolutions, pooling, normalisation and resizing."""
+"""Rules for convolutions, pooling and resizing."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
-
-import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.writer import Writer
@@ -15,7 +13,7 @@ Layout: TypeAlias = Literal["NCHW", "NHWC", "AnyLayout"]
 Padding: TypeAlias = Literal["EXPLICIT", "VALID", "SAME"]
 
 
-def _order(layout: Layout) -> str:
+def order_of(layout: Layout) -> str:
     return "NHWC" if layout == "NHWC" else "NCHW"
 
 
@@ -69,7 +67,7 @@ def conv2d(
 ) -> None:
     _pairs(1, strides=strides, dilations=dilations)
     kernel = _kernel(net, Filter)
-    window: dict[str, Any] = {"kernels": kernel, "strides": strides, "order": _order(data_format)}
+    window: dict[str, Any] = {"kernels": kernel, "strides": strides, "order": order_of(data_format)}
     if padding_algorithm != "SAME":
         window |= {"pads": _pads(paddings, padding_algorithm), "dilations": dilations}
     elif all(stride <= size + 1 for size, stride in zip(kernel, strides, strict=True)):
@@ -109,7 +107,7 @@ def conv2d_transpose(
     adjs = list(map(min, extra, strides))
     if max(dilations) > 1:
         Filter = _dilated(net, Filter, dilations, [more - adj for more, adj in zip(extra, adjs, strict=True)])
-    window: dict[str, Any] = {"kernels": _kernel(net, Filter), "strides": strides, "order": _order(data_format)}
+    window: dict[str, Any] = {"kernels": _kernel(net, Filter), "strides": strides, "order": order_of(data_format)}
     inputs, adjs = [Input, _in_order(net, Filter, data_format)], adjs if max(dilations) > 1 else list(extra)
     spread = net.op("ConvTranspose", inputs, None if same else Output, group=groups, pads=pads, adjs=adjs, **window)
     if same:
@@ -141,7 +139,7 @@ def pool2d(
     adaptive: bool = False,
     data_format: Layout = "NCHW",
 ) -> None:
-    kind, order = "MaxPool" if pooling_type == "max" else "AveragePool", _order(data_format)
+    kind, order = "MaxPool" if pooling_type == "max" else "AveragePool", order_of(data_format)
     sizes = _images(net, X, data_format)
     if adaptive and pooling_type == "max" and not global_pooling:
         # Paddle's kernel then takes ksize for the window too. Its adaptive layers use max_pool2d_with_index.
@@ -180,49 +178,17 @@ def max_pool2d_with_index(
     paddings: Sequence[int] = (0, 0),
     global_pooling: bool = False,
     adaptive: bool = False,
+    ceil_mode: bool = False,
+    dilations: Sequence[Literal[1]] = (1, 1),
 ) -> None:
     whole = global_pooling or (adaptive and list(ksize) == [1, 1])
     if whole or not adaptive:
-        pool2d(net, X, Out, pooling_type="max", ksize=ksize, strides=strides, paddings=paddings, global_pooling=whole)
+        window: dict[str, Any] = {"ksize": ksize, "strides": strides, "paddings": paddings, "ceil_mode": ceil_mode}
+        pool2d(net, X, Out, pooling_type="max", global_pooling=whole, **window)
     else:
         _images(net, X, "NCHW")
         _pairs(1, ksize=ksize)
         net.op("AdaptiveMaxPool", [X], Out, output_size=ksize)
-
-
-@rule(ignores="momentum MomentumTensor")
-def batch_norm(
-    net: Writer,
-    X: str,
-    Scale: str,
-    Bias: str,
-    Mean: str,
-    Variance: str,
-    Y: str,
-    *,
-    epsilon: float = 1e-5,
-    data_layout: Layout = "NCHW",
-    is_test: bool = False,
-    use_global_stats: bool = False,
-    trainable_statistics: bool = False,
-) -> None:
-    if not 0 <= epsilon <= float(np.float32(1e-3)):
-        raise NetError(f"epsilon is {epsilon:g}, but must be from 0 to 0.001")
-    stored = use_global_stats or (is_test and not trainable_statistics)
-    outputs = [Y, *(net.fresh() for _ in range(0 if stored else 4))]
-    inputs = [X, Scale, Bias, Mean, Variance]
-    net.ops("SpatialBN", inputs, outputs, is_test=stored, epsilon=epsilon, order=_order(data_layout))
-
-
-@rule()
-def layer_norm(
-    net: Writer, X: str, Scale: str | None, Bias: str | None, Y: str, *, epsilon: float = 1e-5, begin_norm_axis: int = 1
-) -> None:
-    parameters = []
-    if like := Scale or Bias:
-        for given, neutral in ((Scale, 1.0), (Bias, 0.0)):
-            parameters.append(given or net.op("ConstantFill", [like], value=neutral, dtype=net.dtype(X)))
-    net.op("LayerNorm", [X, *parameters], Y, axis=begin_norm_axis, epsilon=epsilon, elementwise_affine=bool(like))
 
 
 @rule("nearest_interp_v2", "bilinear_interp_v2", ignores="out_d")
@@ -257,5 +223,5 @@ def interpolate(
         scale=scale[:2] if has_scale else None,
         align_corners=align_corners,
         half_pixel=align_mode == 0,
-        order=_order(data_layout),
+        order=order_of(data_layout),
     )

@@ -1,20 +1,20 @@
 """Turns a saved program into a net with declarations, and reads its weights."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from blobflow.importers.paddle import arithmetic, layers, reading, sequences, shapes  # noqa: F401 (they add the rules)
-from blobflow.importers.paddle.finding import PaddleFiles, refuse_json
+from blobflow.importers.paddle import arithmetic, layers, norms, reading, sequences, shapes  # noqa: F401 (the rules)
+from blobflow.importers.paddle.finding import GENERIC_STEMS, PaddleFiles, refuse_json
 from blobflow.importers.paddle.rules import RULES, NotTranslated, Rule
 from blobflow.importers.paddle.variables import is_saved, variable_spec
 from blobflow.importers.paddle.weights import read_weights
 from blobflow.importers.paddle.writer import Writer
-from blobflow.importers.parts import Parts, chosen_inputs, claimed_example
-from blobflow.proto.errors import DataError, Error, NetError, raise_all, within
+from blobflow.importers.parts import MOST_TYPES, Parts, chosen_inputs, claimed_example, with_uses
+from blobflow.proto.errors import DataError, Error, NetError, listed, raise_all, within
 from blobflow.proto.files import read_message
 from blobflow.proto.limits import check_operator_count
 from blobflow.proto.paddle_pb2 import OpDesc, ProgramDesc
@@ -63,16 +63,37 @@ def _variables(slots: Sequence[OpDesc.Var]) -> list[str]:
     return [name for slot in slots for name in slot.arguments]
 
 
+class _Unsupported:
+    """What a program uses and blobflow lacks, grouped by the operators' type."""
+
+    def __init__(self) -> None:
+        self._uses = Counter[str]()
+        self._features: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def add(self, kind: str, features: Sequence[str] = ()) -> None:
+        """Notes one operator. Without `features`, such as "fuse_relu=True", its whole type is unsupported."""
+        self._uses[kind] += 1
+        for feature in features:  # an attribute is shown with the first of its values
+            self._features[kind].setdefault(feature.partition("=")[0], feature)
+
+    def lines(self) -> list[str]:
+        """One line for the types that have no rule, and one for each type whose rule falls short."""
+        names = {kind: with_uses(kind, uses) for kind, uses in sorted(self._uses.items())}
+        missing = [name for kind, name in names.items() if kind not in self._features]
+        partial = [f"{names[kind]} with {listed(self._features[kind].values(), 4)}" for kind in sorted(self._features)]
+        return [listed(missing, MOST_TYPES), *partial] if missing else partial
+
+
 class _Translation:
     """Goes on past whatever it cannot translate, so that one error lists it all."""
 
     def __init__(self, path: Path, program: ProgramDesc) -> None:
         block = program.blocks[0]
-        name = path.absolute().parent.name if path.stem in ("model", "inference", "__model__") else path.stem
+        name = path.absolute().parent.name if path.stem in GENERIC_STEMS else path.stem
         variables = {variable.name: variable for variable in block.vars}
-        self.net = Writer(name.encode(errors="replace").decode(), variables, _names(block))
+        self.net = Writer(name.encode(errors="replace").decode(), variables, _names(block), program.version.version)
         self._path, self._mistakes = path, list[Error]()
-        self._unsupported: dict[str, dict[str, None]] = defaultdict(dict)  # what of each type; nothing for all of it
+        self._unsupported = _Unsupported()
         self._failed: set[str] = set()  # variables that would only repeat an earlier error
         self._columns: dict[str, dict[int, str]] = {"feed": {}, "fetch": {}}
         self._last_write = {name: index for index, op in enumerate(block.ops) for name in _variables(op.outputs)}
@@ -81,7 +102,7 @@ class _Translation:
         for self._index, op in enumerate(block.ops):
             self._add(op)
         for op in (op for nested in program.blocks[1:] for op in nested.ops if op.type not in self._rules):
-            self._unsupported.setdefault(op.type, {})
+            self._unsupported.add(op.type)
         self._raise_errors()
         feeds, fetches = ([names[col] for col in sorted(names)] for names in self._columns.values())
         self.examples = {name: self._declare(name) for name in feeds}
@@ -97,11 +118,11 @@ class _Translation:
         net.stem = next(iter(outputs), op.type)
         try:
             if op.type not in self._rules:
-                self._unsupported.setdefault(op.type, {})
+                self._unsupported.add(op.type)
             elif self._translate(self._rules[op.type], op):
                 return
         except NotTranslated as error:
-            self._unsupported[op.type][error.message] = None
+            self._unsupported.add(op.type, [error.message])
         except Error as error:
             error.place = f"{self._path}, op {self._index} ({op.type})"
             if self._failed.isdisjoint(_variables(op.inputs)):
@@ -115,7 +136,7 @@ class _Translation:
         net = self.net
         keywords, unsupported = rule.bind(op)
         if unsupported:
-            self._unsupported[op.type].update(dict.fromkeys(unsupported))
+            self._unsupported.add(op.type, unsupported)
             return False
         inputs = [name for slot in op.inputs if slot.parameter in keywords for name in slot.arguments]
         if not self._failed.isdisjoint(inputs):
@@ -182,9 +203,8 @@ class _Translation:
         return None if checked else claimed_example(variable.type.lod_tensor.tensor.dims)
 
     def _raise_errors(self) -> None:
-        if self._unsupported:
-            listed = [f"{kind} with {', '.join(what)}" if what else kind for kind, what in self._unsupported.items()]
+        if lines := self._unsupported.lines():
             error = NetError(f"{self._path} uses operators or attributes that blobflow does not support:")
-            error.details = sorted(listed)
+            error.details = lines
             self._mistakes.insert(0, error)
         raise_all(self._mistakes)

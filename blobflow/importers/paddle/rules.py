@@ -7,6 +7,7 @@ defaults. Whatever else an operator carries is unsupported, unless it is known t
 
 import functools
 import inspect
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator
@@ -23,12 +24,23 @@ _FIELDS = {0: "i", 1: "f", 2: "s", 3: "ints", 4: "floats", 5: "strings", 6: "b",
 _FIELDS |= {12: "float64s", 15: "float64", 16: "scalar", 17: "scalars"}
 _SCALAR_FIELDS = {1: "b", 2: "i", 3: "r"}
 
+# Attributes that change no result at any value: the choice of a library, notes for tools, and the parameters of
+# fusions, which apply only once one of the _SWITCHES is on.
 _WITHOUT_EFFECT = {
-    "with_quant_attr", "use_cudnn", "use_mkldnn", "use_onednn", "use_quantizer", "mkldnn_data_type", "is_test", "name",
-    "workspace_size_MB", "exhaustive_search", "use_addto", "force_fp32_output", "out_threshold", "skip_quant",
-    "Scale_in", "Scale_in_eltwise", "Scale_out", "Scale_weights", "Scale_x", "Scale_y", "scale_out", "scale_x",
-    "scale_y", "fuse_alpha", "fuse_beta", "fuse_brelu_threshold", "x_data_format", "y_data_format",
+    "use_cudnn", "use_mkldnn", "use_onednn", "use_quantizer", "workspace_size_MB", "exhaustive_search", "use_addto",
+    "force_fp32_output", "x_data_format", "y_data_format", "is_test", "name", "struct_name",
+    "with_quant_attr", "out_threshold", "skip_quant", "quantization_type",
+    "fuse_alpha", "fuse_beta", "fuse_brelu_threshold",
 }  # fmt: skip
+_NOTES = re.compile(r"op_.*|[A-Z]\w*\d_threshold")  # the second is an output's range, which calibration records
+# Attributes that oneDNN's kernels apply, each with the values at which it changes nothing.
+_SCALES = (
+    "Scale_in Scale_in_eltwise Scale_out Scale_weights Scale_x Scale_y scale_out scale_x scale_y fused_output_scale"
+)
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(_SCALES.split(), (1, [1], [])),
+    **dict.fromkeys(("mkldnn_data_type", "onednn_data_type"), ("", "float32")),
+}
 _SWITCHES = ("fuse_", "fused_")  # of Paddle's optimiser. They change nothing while they are zero or empty
 _FOR_TRAINING = {
     "XShape", "Mask", "MaxIndex", "Reserve", "DropoutState", "MeanOut", "VarianceOut", "SavedMean", "SavedVariance",
@@ -82,12 +94,11 @@ class Rule:
         attributes = self._parameters[1]
         for attribute in op.attrs:
             name, value = attribute.name, _value(attribute)
-            is_off = name.startswith(_SWITCHES) and value is not None and not value
             if name in attributes:
                 keywords[name] = fitted = _fitted(value, attributes[name].annotation)
                 if fitted is None:
                     yield _shown(name, value)
-            elif not (is_off or name.startswith("op_") or name in _WITHOUT_EFFECT or name in self.ignores):
+            elif not (name in self.ignores or _changes_nothing(name, value)):
                 yield _shown(name, value)
 
 
@@ -102,6 +113,14 @@ def rule(*names: str, ignores: str = "", keeps_lod: bool = False) -> Callable[[F
         return function
 
     return register
+
+
+def _changes_nothing(name: str, value: Any) -> bool:
+    """Whether every release of Paddle gives the same results with this attribute as without it."""
+    if name in _NEUTRAL:
+        return value in _NEUTRAL[name]
+    is_off = name.startswith(_SWITCHES) and value is not None and not value
+    return is_off or name in _WITHOUT_EFFECT or bool(_NOTES.fullmatch(name))
 
 
 def _value(attribute: OpDesc.Attr) -> Any:

@@ -24,13 +24,16 @@ from blobflow.runtime.values import Array, LoDTensor, Value
 def read_weights(files: PaddleFiles, saved: Mapping[str, Spec | None]) -> dict[str, Value]:
     """`saved` has every saved variable, with what it must be if the net reads it."""
     names = sorted(saved, key=str.encode)
-    if files.weights is not None:
-        return _read_file(files.weights, {name: saved[name] for name in names})
+    file = files.weights
+    if file is not None and file.name not in saved:  # else it holds just the variable of that name
+        return _read_file(file, {name: saved[name] for name in names})
     folder, weights = Folder(files.program.parent, sealed=True), dict[str, Value]()
     for name in names:
         path = folder.to_read(name)
         if not os.path.isfile(path):
-            combined = "__params__" if not files.program.suffix else files.program.with_suffix(".pdiparams").name
+            combined = files.program.name.replace("model", "params")
+            if files.program.suffix == ".pdmodel" or combined == files.program.name:
+                combined = files.program.with_suffix(".pdiparams").name
             raise DataError(
                 f'{files.program} needs the variable "{name}", but neither {combined} nor a file of that name is there'
             )

@@ -24,7 +24,8 @@ _FIXED_RANK = {"MatMul", "Flatten", "FlattenToVec", "Reshape", "Shape", "Conv", 
 
 
 class Writer:
-    def __init__(self, name: str, variables: Mapping[str, VarDesc], names: Iterable[str]) -> None:
+    def __init__(self, name: str, variables: Mapping[str, VarDesc], names: Iterable[str], release: int) -> None:
+        self.release = release  # of Paddle that saved the program: 2006002 for 2.6.2, and 0 if it does not say
         self.net, self.variables = NetDef(name=name), variables
         self.specs: dict[str, Spec] = {}
         self.weights: dict[str, Spec] = {}  # that the net reads

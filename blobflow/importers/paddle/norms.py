@@ -1,0 +1,85 @@
+"""Rules for batch, layer, instance and group normalisation. Each may lack its Scale, its Bias or both."""
+
+import numpy as np
+
+from blobflow.importers.paddle.layers import Layout, order_of
+from blobflow.importers.paddle.rules import rule
+from blobflow.importers.paddle.writer import Writer
+from blobflow.proto.errors import NetError, ShapeError
+
+
+def _affine(net: Writer, scale: str | None, bias: str | None, like: str | None = None) -> list[str]:
+    """Both parameters, with ones for a missing scale and zeros for a missing bias. Empty if nothing gives a shape."""
+    if not (like := scale or bias or like):
+        return []
+    pairs = (scale, 1.0), (bias, 0.0)
+    return [given or net.op("ConstantFill", [like], value=neutral, dtype=net.dtype(like)) for given, neutral in pairs]
+
+
+@rule(ignores="momentum MomentumTensor")
+def batch_norm(
+    net: Writer,
+    X: str,
+    Scale: str | None,
+    Bias: str | None,
+    Mean: str,
+    Variance: str,
+    Y: str,
+    *,
+    epsilon: float = 1e-5,
+    data_layout: Layout = "NCHW",
+    is_test: bool = False,
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> None:
+    if not 0 <= epsilon <= float(np.float32(1e-3)):
+        raise NetError(f"epsilon is {epsilon:g}, but must be from 0 to 0.001")
+    stored = use_global_stats or (is_test and not trainable_statistics)
+    outputs = [Y, *(net.fresh() for _ in range(0 if stored else 4))]
+    inputs = [X, *_affine(net, Scale, Bias, like=Mean), Mean, Variance]
+    net.ops("SpatialBN", inputs, outputs, is_test=stored, epsilon=epsilon, order=order_of(data_layout))
+
+
+@rule()
+def layer_norm(
+    net: Writer, X: str, Scale: str | None, Bias: str | None, Y: str, *, epsilon: float = 1e-5, begin_norm_axis: int = 1
+) -> None:
+    affine = _affine(net, Scale, Bias)
+    net.op("LayerNorm", [X, *affine], Y, axis=begin_norm_axis, epsilon=epsilon, elementwise_affine=bool(affine))
+
+
+# The Python layers write a momentum and a data_format, which no kernel reads: channels always come first.
+@rule(ignores="momentum data_format")
+def instance_norm(net: Writer, X: str, Scale: str | None, Bias: str | None, Y: str, *, epsilon: float = 1e-5) -> None:
+    if affine := _affine(net, Scale, Bias):
+        net.op("InstanceNorm", [X, *affine], Y, epsilon=epsilon)
+    else:
+        net.op("LayerNorm", [X], Y, axis=2, epsilon=epsilon)
+
+
+@rule()
+def group_norm(
+    net: Writer,
+    X: str,
+    Scale: str | None,
+    Bias: str | None,
+    Y: str,
+    *,
+    groups: int,
+    epsilon: float = 1e-5,
+    data_layout: Layout = "NCHW",
+) -> None:
+    rank, last = net.rank(X), data_layout == "NHWC"
+    if rank < 2:
+        raise ShapeError(f'"{X}" needs a dimension for the batch and one for the channels')
+    planar = net.op("Transpose", [X], axes=[0, rank - 1, *range(1, rank - 1)]) if last else X
+    channels = net.shape(planar)[1]
+    if groups < 1 or (isinstance(channels, int) and channels % groups):
+        raise ShapeError(f'groups={groups} does not divide the channels of "{X}"')
+    normal = net.op("LayerNorm", [net.reshaped(planar, [0, groups, -1])], axis=2, epsilon=epsilon)
+    affine = _affine(net, Scale, Bias)
+    result = net.op("ResizeLike", [normal, planar], None if affine or last else Y)
+    if affine:
+        result = net.op("AffineChannel", [result, *affine], None if last else Y)
+    if last:
+        net.op("Transpose", [result], Y, axes=[0, *range(2, rank), 1])
