@@ -1,5 +1,6 @@
 """What per-sample operators work with: threads, memory, copies and random numbers."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from blobflow.proto.tensors import STRING
+from blobflow.runtime.cgroups import cpu_quota
 from blobflow.runtime.devices import CPU, Device, device_of, move
 from blobflow.runtime.pool import Pool
 from blobflow.runtime.spec import DType
@@ -20,8 +22,9 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def default_threads(processes: int = 1) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max(1, (cores or 1) // processes), _MOST_THREADS)
+    """Each process's share of the cores that the affinity mask and a container's CPU quota allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(1, math.ceil(min(cores, cpu_quota())) // processes), _MOST_THREADS)
 
 
 class BadSample(Exception):

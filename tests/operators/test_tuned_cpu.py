@@ -389,6 +389,7 @@ def test_helpers_go_to_sleep():
 @pytest.mark.parametrize(("asked", "most"), [("1", 1), ("1,4", 1), ("0", 4), ("many", 4), ("900", 4), ("3", 3)])
 def test_thread_count(monkeypatch, asked, most):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 4, 5}, raising=False)
+    monkeypatch.setattr("blobflow.runtime.work.cpu_quota", lambda: 64)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert job_kernels.thread_count() == most
 
