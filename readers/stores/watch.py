@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -17,10 +16,10 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores import faults
 from blobflow.readers.stores.mapping import mapped
+from blobflow.readers.stores.tripwires import lay_tripwire
 from blobflow.runtime.values import Array
 
 _FEW = 4  # files, which Python checks as quickly as a kernel
-_SETTLING_SECONDS = 0.1
 
 
 class Watch:
@@ -31,6 +30,7 @@ class Watch:
         self.data = mapped(file)
         self.marks: dict[int, int] = {}  # by address
         where = os.fsencode(path.absolute())
+        self._tripwire = lay_tripwire(where)
         self._seen = self.status, where  # one value, since threads share it
         self._paths = {where: where}  # all that it has had, since a kernel may still be reading one
         self._addresses = [self.data.ctypes.data]
@@ -49,8 +49,7 @@ class Watch:
             self._changed = True
             raise DataError(
                 f"{self.name} changed while it was being read",
-                "finish writing it, then open it again. What only moves its times, such as touch or a chmod that "
-                "changes nothing, cannot be told from a write",
+                "finish writing it, then open it again. What moves its mtime, such as touch, counts as a write",
             )
         if faults.lost and any(map(faults.is_lost, self._addresses)):
             raise DataError(
@@ -58,7 +57,7 @@ class Watch:
                 "open it again",
             )
 
-    def _has_changed(self, settled: bool = False) -> bool:
+    def _has_changed(self) -> bool:
         for address, value in self.marks.items():
             if ctypes.c_int64.from_address(address).value != value:
                 return True
@@ -69,14 +68,15 @@ class Watch:
             return False
         if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             return True
-        # Unless a new name, link, owner or mode explains this, the file was written and its mtime put back.
-        if now.st_ctime_ns != then.st_ctime_ns and (path, _attributes(now)) == (was_at, _attributes(then)):
-            if settled:
-                return True
-            time.sleep(_SETTLING_SECONDS)  # a rename or link that is under way moves the ctime first
-            return self._has_changed(settled=True)
+        # A new ctime alone comes from a new name, link, owner or mode, or from a write whose mtime was put back.
+        if now.st_ctime_ns != then.st_ctime_ns and self._was_written(path):
+            return True
         self._seen = now, path
         return False
+
+    def _was_written(self, path: bytes) -> bool:
+        """False if another file has just taken the path, since the tripwire was then compared with that one's."""
+        return self._tripwire is not None and self._tripwire.is_tripped(path) and self._status_at(path) is not None
 
     def _status_at(self, path: bytes) -> os.stat_result | None:
         try:
@@ -99,10 +99,6 @@ class Watch:
         marks = [number for mark in self.marks.items() for number in mark] + [0] * 4
         numbers = [path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, *marks[:4]]
         return [ctypes.c_int64(number).value for number in numbers]
-
-
-def _attributes(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_nlink, status.st_mode, status.st_uid, status.st_gid
 
 
 class Watches:

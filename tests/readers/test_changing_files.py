@@ -11,7 +11,6 @@ import sys
 import time
 import weakref
 from pathlib import Path
-from types import SimpleNamespace
 
 import lmdb
 import numpy as np
@@ -19,7 +18,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import Location, faults, framed, index_cache, mapped, watch
+from blobflow.readers.stores import Location, faults, framed, index_cache, mapped, tripwires
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.runtime.cache import cache_path
 from blobflow.runtime.folder import Folder
@@ -151,12 +150,55 @@ def test_a_moved_file_is_still_watched(tmp_path):
         next(loop)
 
 
-def test_a_rename_that_is_under_way_is_no_change(tmp_path, monkeypatch):
+HARMLESS = [
+    lambda path: path.chmod(0o640),
+    lambda path: path.chmod(0o640),  # which changes nothing
+    lambda path: os.chown(path, os.getuid(), -1),
+    lambda path: path.with_name(".link").hardlink_to(path),
+    lambda path: path.with_name(".link").unlink(),
+    lambda path: path.rename(path.with_name(".away")).rename(path),
+    lambda path: os.utime(path, ns=(0, path.stat().st_mtime_ns)),
+    lambda path: path.open("r+b").close(),
+]
+
+
+@pytest.mark.parametrize("shards", [1, 6])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_new_mode_owner_or_link_is_no_change_but_hides_none(tmp_path, kind, shards):
+    paths = [saved(tmp_path / f"shards/{i}.{kind}", contents(tmp_path, kind, texts(500))) for i in range(shards)]
+    loop = begun(tmp_path / "shards/*", 50 * shards, shuffle=True)
+    for change in HARMLESS:
+        time.sleep(0.011 * (kind == "minidb"))
+        change(paths[0])
+        assert len(next(loop)["field0"]) == 50 * shards
+    overwrite(paths[0], contents(tmp_path, kind, texts(500, b"b")))
+    paths[0].chmod(0o600)
+    with pytest.raises(bf.DataError, match=CHANGED):
+        next(loop)
+
+
+def test_without_inotify_size_and_mtime_decide(tmp_path, monkeypatch):
+    monkeypatch.setattr(tripwires, "_MOST_WATCHES", 0)
     loop = begun(path := saved(tmp_path / "a", contents(tmp_path, "minidb", texts(99))))
     time.sleep(0.011)
-    path.chmod(path.stat().st_mode)  # as in a rename, the ctime moves before the name does
-    monkeypatch.setattr(watch, "time", SimpleNamespace(sleep=lambda _: path.rename(tmp_path / "b")))
-    assert rows(loop, "field0") == texts(99)[10:] and not path.exists()
+    path.chmod(0o600), next(loop)
+    path.touch()
+    with pytest.raises(bf.DataError, match=CHANGED):
+        next(loop)
+
+
+def test_readers_of_one_file_share_a_tripwire_until_the_last_is_gone(tmp_path):
+    def laid():
+        descriptor = tripwires._inotify(os.getpid()).descriptor
+        return Path(f"/proc/self/fdinfo/{descriptor}").read_text().count(f" ino:{path.stat().st_ino:x} ")
+
+    path = saved(tmp_path / "a", contents(tmp_path, "minidb", texts(99)))
+    first, second = MiniDB(path, "a"), MiniDB(path, "a")
+    del first
+    path.chmod(0o600), second.check_unchanged()
+    assert laid() == 1
+    del second
+    assert laid() == 0
 
 
 @pytest.mark.parametrize("shards", [1, 8])
