@@ -14,6 +14,7 @@ from blobflow.runtime.executors.interpreter import Interpreter, look_up
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.interrupts import start_thread
 from blobflow.runtime.scope import ChildBlobs
+from blobflow.runtime.spec import Kind
 from blobflow.runtime.waiting import (
     Bell,
     Cancelled,
@@ -39,10 +40,23 @@ def run_plan(plan: PlanDef, workspace: "Workspace", wanted: Collection[str] | No
         stops = (step.should_stop_blob for step in all_steps(plan.execution_step))
         wanted = {*wanted, *stops, *(name for graph in graphs.values() for name in graph.inputs)}
     runner = _Runner(workspace, {name: workspace.executor_for(graph, wanted) for name, graph in graphs.items()})
-    fed = {node.op.site.inputs[0] for graph in graphs.values() for node in graph.nodes if node.op.gives_entries}
-    team = Team(fed)
+    team = _team_for(plan, graphs)
     for step in plan.execution_step:
         run_in(team, cancel_flags(), partial(runner.run, step, workspace.blobs))
+
+
+def _team_for(plan: PlanDef, graphs: dict[str, Graph]) -> Team:
+    """Reporters run on a timer, outside the team. A wait on a queue that one of them uses is therefore no deadlock."""
+    nodes = [node for graph in graphs.values() for node in graph.nodes]
+    fed = {node.op.site.inputs[0] for node in nodes if node.op.gives_entries}
+    queues = {node.op.site.inputs[0] for node in nodes if node.input_ports and Kind.QUEUE in node.input_ports[0].kinds}
+    steps = list(all_steps(plan.execution_step))
+    timed = _nets_used([substep for step in steps for substep in step.substep if substep.HasField("run_every_ms")])
+    reporters = [graphs[name] for name in (*timed, *(step.report_net for step in steps if step.HasField("report_net")))]
+    shared = queues & {name for graph in reporters for name in graph.inputs}
+    may_drain = bool(fed) and any(node.op.takes_batches for graph in reporters for node in graph.nodes)
+    outer = current_team()
+    return Team(fed - shared, outer is not None and outer.is_alone and not shared and not may_drain)
 
 
 def plan_graphs(plan: PlanDef, build: Callable[[NetDef], Graph]) -> dict[str, Graph]:

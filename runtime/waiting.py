@@ -52,10 +52,14 @@ class Bell:
 
 
 class Team:
-    """The threads that run one plan. If all of them wait for what only they could bring about, none ever wakes."""
+    """The threads that run one plan. If all of them wait for what only they could bring about, none ever wakes.
 
-    def __init__(self, fed_queues: Collection[str]) -> None:
+    A team `is_alone` if no other thread can touch any queue, as in the command, which has no user's program around it.
+    """
+
+    def __init__(self, fed_queues: Collection[str] = (), is_alone: bool = False) -> None:
         self.fed_queues = fed_queues  # the blobs of the queues that its nets write to
+        self.is_alone = is_alone
         self.data_has_ended = False  # for one of its steps
         self._lock = threading.Lock()
         self._members = 1
@@ -110,14 +114,15 @@ def wait_until(
     attempt: Callable[[float], object],
     timeout: float | None = None,
     what: str = "",
-    up_to_team: Callable[[], bool] = lambda: False,
+    up_to_team: Callable[[], bool] | None = None,
     give_up: Callable[[], None] = lambda: None,
     since: float | None = None,
 ) -> None:
     """Calls `attempt(seconds)`, which waits at most that long, until it returns something true.
 
-    `up_to_team` says whether only this thread's team could end the wait. If it cannot, because a step's data has
-    ended, `give_up` passes the end on. The timeout counts from `since`, by `time.monotonic`, or from now.
+    A wait on a queue gives `up_to_team`, which says whether only this thread's team could end the wait. If the team
+    cannot, because a step's data has ended, `give_up` passes the end on. The timeout counts from `since`, by
+    `time.monotonic`, or from now.
     """
     team, deadline = _local.team, None if timeout is None else (since or time.monotonic()) + timeout
     if team:
@@ -127,14 +132,24 @@ def wait_until(
             check_cancelled()
             if deadline is not None and time.monotonic() >= deadline:
                 raise Timeout(f"timed out after {timeout:g} s waiting for {what}")
-            if team and deadline is None and up_to_team() and team.is_stuck():
+            if team and up_to_team and (team.is_alone or deadline is None and up_to_team()) and team.is_stuck():
                 if team.data_has_ended:
                     give_up()
                     continue
-                raise NetError(
-                    f"it would wait for ever for {what}: every other step of the plan has ended, or is waiting too",
-                    "a step that is done with a queue should run CloseBlobsQueue",
-                )
+                raise _deadlock(what, team)
     finally:
         if team:
             team.resize(0)
+
+
+def _deadlock(what: str, team: Team) -> NetError:
+    if team.is_alone:
+        return NetError(
+            f"it would wait for ever for {what}: no other step is left to act on the queue, and no program feeds it",
+            "fill it with EnqueueBlobs and end it with CloseBlobsQueue, in an earlier file (if its capacity holds all "
+            "the entries) or in a concurrent step of a plan; or run the net from Python, and use ws.queue(name)",
+        )
+    return NetError(
+        f"it would wait for ever for {what}: every other step of the plan has ended, or is waiting too",
+        "a step that is done with a queue should run CloseBlobsQueue",
+    )

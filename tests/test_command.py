@@ -143,11 +143,65 @@ def test_statuses(blobflow):
     assert blobflow("--version")[:2] == (0, f"blobflow, version {bf.__version__}\n")
 
 
+QUEUE = net(op("CreateBlobsQueue", "", "q"), name="init")
+PUT = net(op("ConstantFill", "", "seven", value=7), op("EnqueueBlobs", "q seven", "seven"), name="put")
+TAKE = net(op("DequeueBlobs", "q", "x"), name="take", outputs="x")
+READ = [op("CreateBlobsQueueDB", "q", "db", timeout_secs=999.0), op("CreateReader", "db", "r"), op("Read", "r", "x")]
+
+
+def planned(*steps, **how):
+    """The file of a plan whose steps are the substeps of one."""
+    nets = [QUEUE, PUT, TAKE]
+    plan = bf.PlanDef(network=nets, execution_step=[{"network": ["init"]}, {"substep": steps, **how}])
+    Path("plan.pb").write_bytes(plan.SerializeToString())
+    return ["plan.pb", "--fetch", "x"]
+
+
+def model_on_a_queue():
+    Path("model").mkdir()
+    bf.save_net(QUEUE, "model/init_net.pb"), bf.save_net(TAKE, "model/predict_net.pb")
+    return ["model"]
+
+
+STUCK = {
+    "a reader with a timeout": lambda: [net(*QUEUE.op, *READ, outputs="x")],
+    "fed too little": lambda: [QUEUE, PUT, TAKE],
+    "in the set-up": lambda: [QUEUE, TAKE, PUT],
+    "full": lambda: [QUEUE, PUT, "-n", 2],
+    "a plan": lambda: planned({"network": ["take"]}, num_concurrent_instances=2),
+    "fed too late": lambda: planned({"network": ["take"]}, {"network": ["put"]}),
+    "a model": model_on_a_queue,
+}
+
+
+@pytest.mark.parametrize("arguments", STUCK.values(), ids=list(STUCK))
+def test_a_wait_on_a_queue_that_nothing_can_end_is_refused(blobflow, arguments):
+    status, _, err = blobflow("run", *arguments())
+    assert status == 1 and "would wait for ever" in err and 'queue "q"' in err
+
+
+FED = {
+    "by the set-up": lambda: [QUEUE, PUT, TAKE, "-n", 1],
+    "by a sibling": lambda: planned(
+        *({"network": [n], "num_iter": 9} for n in ("take", "put")), concurrent_substeps=True
+    ),
+    "on a timer": lambda: planned({"network": ["take", "take"]}, {"network": ["put"], "run_every_ms": 600}),
+}
+
+
+@pytest.mark.parametrize("arguments", FED.values(), ids=list(FED))
+def test_a_queue_that_the_files_feed_is_read(blobflow, arguments):
+    status, out, _ = blobflow("run", *arguments())
+    assert status == 0 and "7" in out
+
+
 def test_ctrl_c_ends_a_wait(tmp_path):
-    waits = net(op("CreateBlobsQueue", "", "q"), op("Print", "q"), op("DequeueBlobs", "q", "x"), outputs="x")
-    bf.save_net(waits, tmp_path / "waits.pb")
+    nets = [net(op("CreateBlobsQueue", "", "q"), op("Print", "q"), name="init"), TAKE, PUT]
+    slowly_fed = {"substep": [{"network": ["take"]}, {"network": ["put"], "run_every_ms": 10**7}]}
+    waits = bf.PlanDef(network=nets, execution_step=[{"network": ["init"]}, slowly_fed])
+    (tmp_path / "waits.pb").write_bytes(waits.SerializeToString())
     with subprocess.Popen(
-        [*COMMAND, "run", "waits.pb", "--device", "cpu", "-o", "out.npz"],
+        [*COMMAND, "run", "waits.pb", "--device", "cpu", "--fetch", "x", "-o", "out.npz"],
         cwd=tmp_path,
         env=os.environ | ENVIRONMENT,
         stderr=subprocess.PIPE,

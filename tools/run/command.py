@@ -2,9 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, ParamSpec, TypeVar, get_args
 
 import click
 import numpy as np
@@ -17,6 +18,7 @@ from blobflow.proto.io import load_net_or_plan
 from blobflow.runtime.executors.interpreter import look_up
 from blobflow.runtime.tuning import Precision
 from blobflow.runtime.values import Value
+from blobflow.runtime.waiting import Team, run_in
 from blobflow.tools import options
 from blobflow.tools.inputs import check_spared, choose_device, load_feed, model_in
 from blobflow.tools.output.progress import progress
@@ -28,6 +30,9 @@ from blobflow.tools.run.loop import run_net
 from blobflow.tools.run.profile_report import reported
 from blobflow.tools.score.request import TakesLists, request_of, scoring_options
 from blobflow.workspace import Workspace
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _EVERY = 1000
 
@@ -151,7 +156,7 @@ def run(
             for name, array in arrays.items():  # again after each net, which may have put a placeholder there
                 workspace.feed(name, array)
             if earlier is not None:
-                workspace.run(earlier)
+                _alone(workspace.run, earlier)
         times = 1 if iterations is None else iterations
         with reported(trace, as_json) if profile else contextlib.nullcontext():
             if request and model:
@@ -160,15 +165,20 @@ def run(
                 score(model, workspace, request, arrays, fetch, results, as_json)
                 last: dict[str, Value] = {}
             elif isinstance(main, Model):
-                last = _run_model(main, arrays, names, times)
+                last = _alone(_run_model, main, arrays, names, times)
             elif isinstance(main, PlanDef):
-                last = _run_plan(workspace, main, names, times)
+                last = _alone(_run_plan, workspace, main, names, times)
             else:
-                last = run_net(workspace, main, names, iterations, results, job)
+                last = _alone(run_net, workspace, main, names, iterations, results, job)
         if results:
             last_values.save(results, last, as_json)
         elif not request:
             last_values.show(last, bool(fetch), as_json)
+
+
+def _alone(job: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+    """Nothing outside the command can touch a queue, so a wait that no step of `job` can end is an error."""
+    return run_in(Team(is_alone=True), (), partial(job, *arguments, **keywords))
 
 
 def _check_files(files: Sequence[str], loaded: Sequence[Any], feeds: Collection[str], fetch: Sequence[str]) -> None:
