@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
+from blobflow.proto.atomic import copy_permissions, replace, staging_folder
 from blobflow.proto.errors import DataError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -47,27 +47,20 @@ def check_writable(path: PathLike) -> None:
 @contextlib.contextmanager
 def write_whole(path: PathLike) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is complete, so a failure leaves the earlier one."""
-    target = Path(os.path.realpath(path))
-    draft, owner = target.with_name(f".{os.urandom(8).hex()}.partial"), os.getpid()
-    try:
+    target, owner = Path(os.path.realpath(path)), os.getpid()
+    with writing(path):
         if target.is_char_device() or target.is_fifo():  # renaming would replace /dev/null itself
             with open(target, "wb") as file:
                 yield file
             return
-        with open(draft, "xb", _BUFFER_BYTES) as file:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
-            try:
-                yield file
-            finally:
-                if os.getpid() != owner:  # a forked child must not write its copy of the buffer
-                    file.raw.close()  # type: ignore[attr-defined]
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
-    except OSError as error:
-        raise DataError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        if os.getpid() == owner:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+        with staging_folder(target.parent) as staging:
+            with open(draft := staging / "draft", "xb", _BUFFER_BYTES) as file:
+                copy_permissions([target], draft)
+                try:
+                    yield file
+                finally:
+                    if os.getpid() != owner:  # a forked child must not write its copy of the buffer
+                        file.raw.close()  # type: ignore[attr-defined]
+                file.flush()
+                os.fsync(file.fileno())
+            replace(draft, target)

@@ -14,7 +14,7 @@ import blobflow as bf
 from blobflow.proto.saved_pb2 import BlobProto, DBReaderProto, SerializationOptions
 from blobflow.readers import seals
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import WRITERS, Location, drafts
+from blobflow.readers.stores import WRITERS, Location
 from blobflow.readers.stores.minidb import write_minidb
 from blobflow.runtime.folder import Folder
 from support.conformance import DATA
@@ -251,7 +251,7 @@ def test_a_killed_save_leaves_the_earlier_database(tmp_path, db_type):
 @pytest.mark.parametrize("exchange", [True, False], ids=["exchanged", "renamed"])
 def test_saving_again_replaces_everything(tmp_path, db_type, exchange, monkeypatch):
     if not exchange:
-        monkeypatch.setattr(drafts, "_exchange", lambda a, b: False)
+        monkeypatch.setattr("blobflow.proto.atomic._exchange_at_once", lambda a, b: False)
     save(tmp_path, {"old": W}, db_type=db_type)
     save(tmp_path, {"new": W}, db_type=db_type)
     assert_same(load(tmp_path), {"new": W})

@@ -328,7 +328,7 @@ def test_ctrl_c_leaves_nothing(tmp_path):
     bf.save_net(reading("a.minidb", epochs=10**6), tmp_path / "long.pbtxt")
     command = [*COMMAND, "db", "convert", "long.pbtxt", "b.lmdb"]
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | ENVIRONMENT, stderr=subprocess.PIPE) as process:
-        while process.poll() is None and not any(file.stat().st_size > 1e5 for file in tmp_path.glob(".*/data.mdb")):
+        while process.poll() is None and not any(file.stat().st_size > 1e5 for file in tmp_path.glob(".*/*/data.mdb")):
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
         assert process.communicate()[1].strip() == b"interrupted" and process.returncode == 130

@@ -23,7 +23,7 @@ from support.training import WEIGHTS, classifier
 
 blobflow = command.blobflow
 
-FILE, DRAFTS = Path("saved/checkpoint.minidb"), Path("saved/.checkpoint.minidb.partial")
+FILE, DRAFTS = Path("saved/checkpoint.minidb"), "saved/.*.partial/draft"
 JOB = ["run", "init.pb", "train.pb", "--device", "cpu", "--checkpoint", "saved"]
 FETCH = [f"--fetch={name}" for name in (*WEIGHTS, "loss", "label")]
 
@@ -70,12 +70,12 @@ def test_killed_at_random_moments_it_ends_with_the_same_bits(blobflow):
             while kill % 2:  # these land inside a write
                 process.send_signal(signal.SIGSTOP)
                 os.waitpid(process.pid, os.WUNTRACED)
-                if any(DRAFTS.glob("*")):
+                if any(Path().glob(DRAFTS)):
                     break
                 process.send_signal(signal.SIGCONT)
                 time.sleep(rng.random() / 1000)
             process.kill()
-        writes_cut += DRAFTS.exists()
+        writes_cut += any(Path().glob(DRAFTS))
     total = saved_runs() + 10
     assert blobflow(*JOB, "-n", total, *FETCH, "-o", "out.npz")[0] == 0
     assert blobflow(*JOB[:-2], "-n", total, *FETCH, "-o", "straight.npz")[0] == 0

@@ -298,9 +298,8 @@ def test_what_is_not_a_checkpoint(tmp_path, monkeypatch):
             call("later")
 
 
-def test_writers_take_turns_and_clean_up_after_a_dead_one(tmp_path):
-    (tmp_path / "new/.checkpoint.minidb.partial").mkdir(parents=True)
-    (tmp_path / "new/.checkpoint.minidb.partial/draft").write_bytes(b"half")
+def test_of_writers_at_the_same_time_one_wins_whole(tmp_path):
+    (tmp_path / "new").mkdir()
     done = []
 
     def save(number):

@@ -1,10 +1,7 @@
 """A saved workspace as one file: a minidb like Save's, whose first record holds all that is not a tensor or string."""
 
-import contextlib
-import fcntl
 import os
-import shutil
-from collections.abc import Iterator, Mapping, MutableSequence
+from collections.abc import Mapping, MutableSequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -65,14 +62,7 @@ class Checkpoint:
             if target.exists() and not target.is_file():
                 raise DataError(f"cannot write {file}: it is not a plain file")
             target.parent.mkdir(parents=True, exist_ok=True)
-            with _workshop(target) as folder:
-                draft = folder / target.name
-                save_blobs(draft, "minidb", {STATE: self.state.SerializeToString(deterministic=True), **values})
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.copymode(target, draft)
-                os.replace(draft, target)
-            with contextlib.suppress(OSError), _opened(target.parent) as descriptor:  # not every file system can
-                os.fsync(descriptor)
+            save_blobs(file, "minidb", {STATE: self.state.SerializeToString(deterministic=True), **values})
         except (OSError, ValueError) as error:
             raise DataError(f"cannot write {file}: {getattr(error, 'strerror', error)}") from error
 
@@ -98,38 +88,3 @@ def checkpoint_file(path: PathLike) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise DataError(f"a checkpoint needs a path, not {path!r:.60}")
     return Path(path, FILE_NAME) if os.path.isdir(path) or os.fspath(path).endswith(os.sep) else Path(path)
-
-
-def remove_leftovers(file: Path) -> None:
-    """Removes what a killed write of this checkpoint has left."""
-    with contextlib.suppress(OSError), _workshop(Path(os.path.realpath(file))):
-        pass
-
-
-@contextlib.contextmanager
-def _workshop(target: Path) -> Iterator[Path]:
-    """An empty folder for the target's draft. Writers take turns in it, so what one finds there is a dead one's."""
-    folder = target.with_name(f".{target.name}.partial")
-    with contextlib.ExitStack() as stack:
-        while True:
-            folder.mkdir(exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):  # the writer before has just removed it
-                descriptor = stack.enter_context(_opened(folder))
-                with contextlib.suppress(OSError):  # without locks, a writer can fail another, but not tear its file
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                if os.path.samestat(os.fstat(descriptor), os.stat(folder)):
-                    break
-            stack.close()
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        for leftover in folder.iterdir():
-            leftover.unlink()
-        yield folder
-
-
-@contextlib.contextmanager
-def _opened(folder: Path) -> Iterator[int]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from blobflow.importers.parts import all_ops
-from blobflow.operators.saved.checkpoint import FILE_NAME, Checkpoint, remove_leftovers
+from blobflow.operators.saved.checkpoint import FILE_NAME, Checkpoint
 from blobflow.proto import NetDef, PlanDef
+from blobflow.proto.atomic import remove_abandoned
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.saved_pb2 import JobProto
 from blobflow.runtime.values import Value
@@ -43,7 +44,7 @@ class Job(contextlib.ExitStack):
         self._joined: list[str] = []
         with contextlib.ExitStack() as stack:
             stack.enter_context(_locked(folder))
-            remove_leftovers(self.file)
+            remove_abandoned(folder)
             if self.file.exists():
                 self._saved = Checkpoint.read(self.file)
                 self._check(self._saved, seed)
