@@ -47,7 +47,7 @@ def staging_folder(parent: Path) -> Iterator[Path]:
 
 
 def remove_abandoned(parent: Path) -> None:
-    """Removes the staging folders that this user's dead writers have left in `parent`."""
+    """Removes the staging folders that dead writers have left in `parent`."""
     if writes := _writes_until_listing.pop(parent, 0):
         _writes_until_listing[parent] = writes - 1
         return
@@ -59,24 +59,35 @@ def remove_abandoned(parent: Path) -> None:
         _writes_until_listing[parent] = len(names) // _NAMES_PER_WRITE
     for match in filter(None, map(_STAGING.fullmatch, names)):
         with contextlib.suppress(OSError):
-            folder = parent / match[0]
-            status = folder.lstat()
-            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():
-                _remove_if_abandoned(folder, match["machine"] == _machine())
+            _remove_if_abandoned(parent / match[0], match["machine"] == _machine())
 
 
 def _remove_if_abandoned(folder: Path, is_local: bool) -> None:
-    is_idle = time.time() - max(path.lstat().st_mtime for path in (folder, *folder.rglob("*"))) > _ABANDONED_SECONDS
+    is_idle = not is_local and _is_idle(folder)
     if is_local or is_idle:
         with _locked(folder) as has_lock:
-            if has_lock or is_idle:
-                _remove(folder)
+            if not (has_lock or is_idle or _is_idle(folder)):
+                return
+            _remove(folder)
+        folder.rmdir()  # NFS keeps an open file, and so its folder, until it is closed
+
+
+def _is_idle(folder: Path) -> bool:
+    return time.time() - max(path.lstat().st_mtime for path in (folder, *folder.rglob("*"))) > _ABANDONED_SECONDS
 
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
     """Raises BlockingIOError if another holds the lock. Gives False on a file system that has no locks."""
-    with open(folder / "lock", "ab", buffering=0) as lock:  # NFS shares the locks of files, but not of folders
+
+    def opener(name: str, flags: int) -> int:  # follows no link, since the folder may be another user's
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=descriptor)
+        finally:
+            os.close(descriptor)
+
+    with open("lock", "ab", 0, opener=opener) as lock:  # NFS shares the locks of files, but not of folders
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             has_lock = True

@@ -61,7 +61,7 @@ class Spools(contextlib.ExitStack):
         if name not in self._files:
             file: IO[bytes]
             if self._lasting and lasts:
-                self._lasting.mkdir(exist_ok=True)
+                self._lasting.mkdir(0o700, exist_ok=True)  # private, as the output may be
                 file = open(self._lasting / name, "a+b")  # noqa: SIM115
                 file.truncate(self.sizes.get(name, 0))
             else:
