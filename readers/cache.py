@@ -133,7 +133,7 @@ class RecordCache:
                 else (_Strings if column.dtype == STRING else _Numbers)(len(self._states), column)
                 for column in fresh
             ]
-            pairs = [(kept, column) for kept, column in zip(self._columns, fresh, strict=True) if kept]
+            pairs = _kept_columns(self._columns, fresh)
             if self._room is None:
                 self._room = min(map(_default_budget, {kept.device for kept, _ in pairs}))
             spent = np.cumsum(sum(kept.sizes(column) for kept, column in pairs))
@@ -146,6 +146,12 @@ class RecordCache:
         except MemoryError:  # something else has taken the memory since, and a cache is only for speed
             self._full, count = True, 0
         return count
+
+
+def _kept_columns(
+    columns: Sequence[_Numbers | _Strings | None], fresh: Sequence[Value]
+) -> list[tuple[_Numbers | _Strings, Value]]:
+    return [(kept, column) for kept, column in zip(columns, fresh, strict=True) if kept]
 
 
 def _default_budget(device: Device) -> int:

@@ -91,7 +91,7 @@ class Regrouping(Reader):
             failure, self._failure = self._failure, None
             raise failure
         try:
-            while len(self._gathered) < count:
+            for _ in range(count - len(self._gathered)):
                 self._gathered.append(self._source.next())
         except Exception as error:
             if isinstance(error, Timeout) or not self._gathered:

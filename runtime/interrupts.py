@@ -5,6 +5,10 @@ and where a call to anything but a Python function returns. Statements between t
 So a record changes hands, with the note of how to give it back, in statements with no call between them: `a += (x,)`
 and `del a[0]` stand where `append` and `pop` would. Locks are C locks, taken by `with`. The Condition, Event,
 Semaphore and Future of the standard library are Python code, which an interrupt can leave locked.
+
+Python 3.12 and 3.13 leave a loop's conditional jump back out of the table of exception handlers, so an interrupt there
+skips every `with`, `except` and `finally` of its own function. Such a jump ends `while condition:`, a loop whose last
+statement is an `if`, and a comprehension with a filter. Under a handler, those go in a function or a generator.
 """
 
 import _thread

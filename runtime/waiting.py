@@ -127,16 +127,19 @@ def wait_until(
     team, deadline = _local.team, None if timeout is None else (since or time.monotonic()) + timeout
     if team:
         team.resize(0)
-    try:
+
+    def poll() -> None:  # apart from the `try`, for the reason that runtime/interrupts.py gives
         while not attempt(POLL_SECONDS if deadline is None else max(0, min(POLL_SECONDS, deadline - time.monotonic()))):
             check_cancelled()
             if deadline is not None and time.monotonic() >= deadline:
                 raise Timeout(f"timed out after {timeout:g} s waiting for {what}")
             if team and up_to_team and (team.is_alone or deadline is None and up_to_team()) and team.is_stuck():
-                if team.data_has_ended:
-                    give_up()
-                    continue
-                raise _deadlock(what, team)
+                if not team.data_has_ended:
+                    raise _deadlock(what, team)
+                give_up()
+
+    try:
+        poll()
     finally:
         if team:
             team.resize(0)
