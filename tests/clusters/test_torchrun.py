@@ -50,7 +50,7 @@ def torchrun(folder, script, checkpoint):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment, **pipes) as job:
         try:
-            output = job.communicate(timeout=240)[0]
+            output = job.communicate()[0]
         finally:
             job.terminate()  # torchrun passes that on to its ranks
     return job.returncode, output

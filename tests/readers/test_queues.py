@@ -1,5 +1,4 @@
 import _thread
-import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 
 import blobflow as bf
 from support.databases import declare, drain, labels, pixels, reading, record, write
+from support.interrupts import once_blocked
 from support.nets import net, op
 
 STEP = net(op("Read", "reader", "x label"), op("Cast", "x", "y", to="float"), outputs="y label")
@@ -215,19 +215,11 @@ def test_put_and_get_time_out():
     assert queue.get() == (b"first",)
 
 
-@contextlib.contextmanager
-def soon(action):
-    timer = threading.Timer(0.05, action)
-    timer.start()
-    yield
-    timer.join()
-
-
 def test_ctrl_c_ends_every_wait_and_loses_nothing():
     ws, queue = opened(capacity=1, batch_size=3)
     queue.put(record(0))
     for wait in (lambda: queue.put(record(9)), lambda: ws.run(STEP), queue.get):
-        with pytest.raises(KeyboardInterrupt), soon(_thread.interrupt_main):
+        with pytest.raises(KeyboardInterrupt), once_blocked(_thread.interrupt_main):
             wait()
     queue.put([record(1), record(2)])
     assert ws.run(STEP, fetch=["label"])["label"].tolist() == [0, 1, 2]
@@ -235,9 +227,9 @@ def test_ctrl_c_ends_every_wait_and_loses_nothing():
 
 def test_closing_the_workspace_wakes_readers_and_writers():
     ws, _ = opened()
-    with pytest.raises((bf.Closed, bf.EndOfData)), soon(ws.close):
+    with pytest.raises((bf.Closed, bf.EndOfData)), once_blocked(ws.close):
         ws.run(STEP)
     ws, queue = opened(capacity=1)
     queue.put(b"fills it")
-    with pytest.raises(bf.Closed), soon(ws.close):
+    with pytest.raises(bf.Closed), once_blocked(ws.close):
         queue.put(b"waits")

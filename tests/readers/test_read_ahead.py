@@ -1,4 +1,3 @@
-import gc
 import itertools
 import mmap
 import os
@@ -27,28 +26,25 @@ def database(tmp_path_factory):
     return write(tmp_path_factory.mktemp("ahead") / "db", [encode(np.zeros(3000, np.uint8))] * COUNT)
 
 
-@pytest.fixture
-def no_other_readers():
-    """An earlier test's threads may still be reading ahead, and would be counted."""
-    gc.collect()
-    for thread in threading.enumerate():
-        if thread.name.startswith("blobflow-reader"):
-            thread.join(2)
+def noting(calls):
+    """A function that adds its argument's items to `calls`, except on the threads that earlier tests have left."""
+    leftover = set(threading.enumerate()) - {threading.current_thread()}
+    return lambda items: calls.extend(() if threading.current_thread() in leftover else items)
 
 
 @pytest.fixture
-def asked(monkeypatch, no_other_readers):
+def asked(monkeypatch):
     """The records that were asked for ahead."""
-    ids = []
-    monkeypatch.setattr(MappedFile, "read_ahead", lambda _, more: ids.extend(more.tolist()))
+    note = noting(ids := [])
+    monkeypatch.setattr(MappedFile, "read_ahead", lambda _, more: note(more.tolist()))
     return ids
 
 
 @pytest.mark.parametrize("shuffle", [0, 1, "blocks"])
 def test_cold_records_are_asked_for_before_they_are_read(database, asked, monkeypatch, shuffle):
     monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
-    ranges, late = MappedFile.ranges, []
-    monkeypatch.setattr(MappedFile, "ranges", lambda *call: late.extend(set(call[1]) - set(asked)) or ranges(*call))
+    ranges, note = MappedFile.ranges, noting(late := [])
+    monkeypatch.setattr(MappedFile, "ranges", lambda *call: note(set(call[1]) - set(asked)) or ranges(*call))
     blocks = {"block_size": 20, "window_blocks": 30} if shuffle == "blocks" else {}
     stream = bf.stream(database, shuffle=shuffle, batch_size=100, threads=3, prefetch=8, fields=["_index"], **blocks)
     assert len(rows(stream, "_index")) == COUNT and not late
@@ -78,9 +74,9 @@ def test_what_the_record_cache_holds_is_not_read_again(database, asked, monkeypa
 def test_data_that_fits_is_swept_in_and_other_data_is_not_read_around(database, asked, monkeypatch, free, flagged):
     monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
     monkeypatch.setattr(read_ahead, "free_bytes", lambda: free)
-    spans, flags = [], []
-    monkeypatch.setattr(read_ahead, "read_only_what_is_asked", flags.append)
-    monkeypatch.setattr(read_ahead.Ranges, "read_ahead", lambda ranges: spans.append(ranges.sizes.sum()))
+    note_spans, note_flags = noting(spans := []), noting(flags := [])
+    monkeypatch.setattr(read_ahead, "read_only_what_is_asked", lambda file: note_flags([file]))
+    monkeypatch.setattr(read_ahead.Ranges, "read_ahead", lambda ranges: note_spans(ranges.sizes))
     list(bf.stream(database, shuffle=True, prefetch=0))
     assert (len(flags), sum(spans)) == ((1, 0) if flagged else (0, database.stat().st_size))
 

@@ -8,6 +8,7 @@ import pytest
 
 import blobflow as bf
 from support.databases import labels, pixels, reading, record, write
+from support.interrupts import once_blocked
 from support.nets import net, op
 
 
@@ -120,9 +121,9 @@ def test_a_waiting_enqueue_does_not_undo_a_later_feed():
     with bf.Workspace() as ws:
         ws.run(net(op("CreateBlobsQueue", "", "q")))
         ws.feed("x", 1)
-        threading.Timer(0.05, lambda: (ws.feed("x", 2), ws.queue("q").get())).start()
         ws.queue("q").put(0)
-        ws.run(net(op("EnqueueBlobs", "q x", "x")))
+        with once_blocked(lambda: (ws.feed("x", 2), ws.queue("q").get())):
+            ws.run(net(op("EnqueueBlobs", "q x", "x")))
         assert ws.fetch("x") == 2
 
 

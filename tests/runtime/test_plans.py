@@ -6,6 +6,7 @@ import pytest
 
 import blobflow as bf
 from support.databases import write
+from support.interrupts import once_blocked
 from support.nets import net, op
 
 QUEUE = net(
@@ -69,8 +70,7 @@ def test_a_plan_waits_for_a_producer_in_python():
 
 
 def test_ctrl_c_ends_a_plan():
-    with bf.Workspace() as ws, pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.05, _thread.interrupt_main).start()
+    with bf.Workspace() as ws, pytest.raises(KeyboardInterrupt), once_blocked(_thread.interrupt_main):
         ws.run(plan(together("wait", "wait")))
 
 

@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 
+from blobflow.runtime.waiting import Bell
+
 # How often each random scenario is played. docs/reliability.md has the command for a long run.
 ROUNDS = int(os.environ.get("BLOBFLOW_ROUNDS", 6))
 
@@ -131,3 +133,22 @@ class Storm:
             self._thread.join()
             signal.signal(signal.SIGINT, usual)
             sys.setswitchinterval(interval)
+
+
+@contextlib.contextmanager
+def once_blocked(action):
+    """Calls `action` on another thread once this one waits on a queue or a plan, however long it takes to get there."""
+    waiter, over = threading.get_ident(), threading.Event()
+
+    def watch():
+        while not over.wait(0.002):
+            if sys._current_frames()[waiter].f_code is Bell.wait.__code__:
+                return action()
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()

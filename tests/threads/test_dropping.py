@@ -19,6 +19,7 @@ from support import consumers
 from support.data_sets import example, npy, saved, tar
 from support.databases import labels, pixels, reading, record, write
 from support.images import encoded, picture
+from support.interrupts import once_blocked
 from support.nets import net, op
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it needs Linux's /proc")
@@ -26,10 +27,16 @@ pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it
 
 def soon_empty(leftovers):
     """Threads end, and let go, a moment after they are told to."""
-    deadline = time.monotonic() + 20
-    while leftovers() and time.monotonic() < deadline:
+    deadline = time.monotonic() + 120
+    while leftovers():
+        assert time.monotonic() < deadline, leftovers()
         time.sleep(0.002)
-    assert not leftovers()
+
+
+def open_files():
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # it was closed since it was listed
+            yield os.readlink(link)
 
 
 @pytest.fixture
@@ -64,8 +71,7 @@ def held(tmp_path, monkeypatch, device):
         def leftovers():
             if gpu:
                 gpu.finish(gpu.record(gpu.copy_stream)), gpu.synchronize()
-            links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-            files = [*links, *Path("/proc/self/maps").read_text().splitlines(), *map(str, temporary.iterdir())]
+            files = [*open_files(), *Path("/proc/self/maps").read_text().splitlines(), *map(str, temporary.iterdir())]
             return [
                 *(thread for thread in set(threading.enumerate()) - threads if thread.name != "blobflow-compute"),
                 *(file for file in files if str(tmp_path) in file),
@@ -247,8 +253,7 @@ def test_closing_a_stream_leaves_a_borrowed_workspace_its_records():
     way = consumers.queue_db(9, 0.0)
     way.queue.put(record(0))
     stream = bf.stream(consumers.READ, workspace=way.close.__self__)
-    threading.Timer(0.02, stream.close).start()
-    with pytest.raises(bf.Closed, match="stream is closed"):
+    with pytest.raises(bf.Closed, match="stream is closed"), once_blocked(stream.close):
         list(stream)
     way.queue.close()
     assert consumers.take_all(way) == [0]

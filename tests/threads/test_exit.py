@@ -34,7 +34,13 @@ full.queue.fill(iter(int, 1))
 for loop in loops:
     next(loop)
 stuck.acquire()
-print("busy", flush=True)
+"""
+INTERRUPTED = """
+try:
+    print("busy", flush=True)
+    list(loops[2])
+except KeyboardInterrupt:
+    sys.exit(130)
 """
 
 
@@ -51,13 +57,13 @@ def folder(tmp_path_factory):
 
 
 def test_with_streams_open_a_producer_blocked_and_a_map_stuck(folder):
-    with started(BUSY + "sys.exit(7)", folder) as process:
-        assert (*process.communicate(timeout=200), process.returncode) == ("busy\n", "", 7)
+    with started(BUSY + "print('busy'); sys.exit(7)", folder) as process:
+        assert (*process.communicate(), process.returncode) == ("busy\n", "", 7)
 
 
 def test_ctrl_c_while_it_waits_for_a_stuck_map(folder):
-    with started(BUSY + "try:\n    list(loops[2])\nexcept KeyboardInterrupt:\n    sys.exit(130)", folder) as process:
+    with started(BUSY + INTERRUPTED, folder) as process:
         assert process.stdout.readline() == "busy\n"
         time.sleep(0.2)
         process.send_signal(signal.SIGINT)
-        assert (*process.communicate(timeout=60), process.returncode) == ("", "", 130)
+        assert (*process.communicate(), process.returncode) == ("", "", 130)

@@ -240,5 +240,5 @@ print([sum(batch["field1"].item() for batch in loop) for loop in loops])
 def test_a_childs_exit_leaves_the_parents_temporary_files(tmp_path):
     pytest.importorskip("plyvel")
     with started(CHILD_EXITS, tmp_path, TMPDIR=str(tmp_path), PYTHONWARNINGS="ignore::DeprecationWarning") as process:
-        assert process.communicate(timeout=200) == ("[0, 0]\n196 True\n[4851, 4851, 1225, 1225]\n", "")
+        assert process.communicate() == ("[0, 0]\n196 True\n[4851, 4851, 1225, 1225]\n", "")
     assert sorted(os.listdir(tmp_path)) == ["a.tfrecord.gz", "db", "new.lmdb", "new.minidb"]

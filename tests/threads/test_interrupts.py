@@ -98,7 +98,7 @@ def test_compiling_leaves_numba_free_for_other_threads():
     from blobflow.runtime.jit import jit
 
     def compiled_after(place):
-        namespace = {}
+        namespace = {"__name__": "interrupted", "UNCACHED": place}  # a module's numbers are part of the cache's key
         exec(compile("def plus_one(x): return x + 1", "<none>", "exec"), namespace)
         kernel = jit(namespace["plus_one"])
         interrupted_at(place, lambda: kernel(1))

@@ -215,7 +215,7 @@ def test_giving_records_back_does_not_wait_for_a_reader_that_waits_for_them():
     both = net(*consumers.READ.op, op("DequeueBlobs", "other", "never", timeout_secs=0.3))
     with ThreadPoolExecutor(1) as pool:
         timing_out = pool.submit(ws.run, both)
-        while way.queue.waiting:
+        while way.queue.waiting and not timing_out.done():
             time.sleep(0.001)
         way.take()
     assert way.labels() == [0, 1, 2] and isinstance(timing_out.exception(), bf.Timeout)
