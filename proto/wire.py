@@ -1,6 +1,8 @@
 """Finds the fields of a serialized message without parsing them, for files too large to parse at once."""
 
+import contextlib
 import mmap
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -45,3 +47,12 @@ def _varint(data: memoryview | mmap.mmap, start: int, stop: int) -> tuple[int, i
         if data[at] < 0x80:
             return value, at + 1
     raise DecodeError(f"the number at byte {start} has no end")
+
+
+def leading_fields(head: bytes) -> dict[int, bytes | None]:
+    """The first value of each field in the start of a message, as far as it is there. A number's value is None."""
+    fields: dict[int, bytes | None] = {}
+    with contextlib.suppress(DecodeError, IndexError):
+        for span in spans(memoryview(head), 0, sys.maxsize):
+            fields.setdefault(span.number, head[span.payload : span.stop] if span.sized else None)
+    return fields

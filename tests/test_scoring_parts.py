@@ -86,11 +86,58 @@ def test_class_names_as_people_save_them(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    "names", [["0", "1", "2"], ["20 mph", "30 mph", "50 mph"], ["class 0", "class 1", "class 2"], [",", "#", "a"]]
+    "names",
+    [
+        ["0", "1", "2"],
+        ["007", "NA", "null", "1e3", "True"],
+        ["20 mph", "30 mph", "50 mph"],
+        ["class 0", "class 1", "class 2"],
+        ["1 star", "2 stars"],
+        ["0 boxes", "1 box", "2 boxes or more"],
+        ["1,000", "2,000"],
+        ["no", "yes"],
+        ["name", "date", "address"],
+        ["id", "passport"],
+        ["number", "letter"],
+        [",", "#", "a", " ", ";"],
+        ["etc.,", "two  spaces", ":-;"],
+        ['"Weird Al"', "'s'", '12" single', '"a" or "b"'],
+        ["[PAD]", "a", "[UNK]"],
+        ["cat", "label, tag", "dog"],
+        ["n01440764 tench, Tinca tinca", "n01443537 goldfish, Carassius auratus"],
+    ],
+    ids=lambda names: names[0],
 )
-def test_names_that_look_like_something_else(tmp_path, names):
-    (tmp_path / "names").write_text("\n".join(names))
-    assert read_class_names(tmp_path / "names", 3) == names
+@pytest.mark.parametrize("start, end", [("", "\n"), ("\ufeff", "\r\n\r\n")], ids=["plain", "spaced"])
+def test_names_that_look_like_something_else(tmp_path, names, start, end):
+    if " " in names:  # among blank lines, a space could not be told from one
+        end = end[:2]
+    (tmp_path / "names").write_bytes((start + end.join(names) + end).encode())
+    assert read_class_names(tmp_path / "names", len(names)) == names
+    (tmp_path / "names").write_text(json.dumps(names))
+    assert read_class_names(tmp_path / "names", len(names)) == names
+
+
+@pytest.mark.parametrize(
+    "text, names",
+    [
+        ('"tench, Tinca"\ncod\n"12"" single"', ["tench, Tinca", "cod", '12" single']),
+        ("'a',\n'b',\n'c'", ["a", "b", "c"]),
+        ("no;;\nyes;;", ["no", "yes"]),
+        ("0 1 star\n1 2 stars", ["1 star", "2 stars"]),
+        ("0 N/A\n1 car\n2 N/A\n3 cars\n4 bus\n5 van", ["N/A", "car", "N/A", "cars", "bus", "van"]),
+        ("id,name\n0,no\n1,007\n2,NA", ["no", "007", "NA"]),
+        ("name\nlabel\nbutton", ["label", "button"]),
+        ("[true, 0.50, 7]", ["true", "0.50", "7"]),
+    ],
+)
+def test_only_what_a_format_adds_is_taken_off_a_name(tmp_path, text, names):
+    (tmp_path / "names").write_text(text)
+    assert read_class_names(tmp_path / "names", len(names)) == names
+
+
+def test_a_signed_number_is_written_as_typed_and_a_formula_is_not():
+    assert Csv().lines({"name": string_array(["-1", "+1.5", "-1+A1"])}) == b"name\n-1\n+1.5\n'-1+A1\n"
 
 
 @pytest.mark.parametrize(
@@ -98,12 +145,15 @@ def test_names_that_look_like_something_else(tmp_path, names):
     [
         (b"background\na\nb\nc", 'names 4 classes, but the model has 3.*\n.*"background"'),
         (b"label\na\nb", "names 2 classes"),
+        (b"no\nyes\nmaybe\nnever", "names 4 classes"),
+        (b"PK\3\4\xff", "looks like a zip archive"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9", "Git LFS"),
         (b"", "names 0 classes"),
         ("a\nb\nc".encode("utf-16"), "not UTF-8"),
         (b'{"0": "a", "1": "b", "3": "c"}', "gap"),
         (b"[" * 100_000 + b"]", "not a JSON list"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_class_names_that_cannot_be_right(tmp_path, data, cause):
     (tmp_path / "names").write_bytes(data)

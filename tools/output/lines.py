@@ -19,8 +19,8 @@ MOST_COLUMNS = 16_384  # a spreadsheet's
 
 # Where the list separator is a semicolon or a tab, those would start a cell too.
 _QUOTED = ',;\t"\r\n'
-# Apostrophes in front count too, so that taking one off always gives the name back.
-_FORMULA = re.compile(r"'*(?:\s*[=+\-@]|[\t\r])")
+# Apostrophes in front count too, so that taking one off always gives the name back. A signed number is no formula.
+_FORMULA = re.compile(r"(?![+-][0-9]+(?:\.[0-9]+)?\Z)'*(?:\s*[=+\-@]|[\t\r])")
 _MAY_BE_FORMULA = re.compile(r"\0['\s=+\-@]")
 
 

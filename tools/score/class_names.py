@@ -10,14 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from blobflow.proto.errors import DataError
+from blobflow.proto.file_types import JSON, NET, by_signature, head_of
 
 _MOST_CHARACTERS = 16 << 20
 # "7 cat", "7: cat" or "7,cat", and "cat,7" or "cat 7".
 _NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,9})(?:\.0)?"?(?:\s*[,;:=|]\s*|[.)]?\s+)(?P<name>\S.*)')
 _NUMBER_LAST = re.compile(r'(?P<name>.*?[^\s,;:=|])\s?[\s,;:=|]\s*"?(?P<number>[0-9]{1,9})"?')
 _HEADING = re.compile(
-    r"(?:(?:class|label|category|categorie|name|id|index|idx|number|no|display|synset|description)e?s?[\W_]*)+", re.I
+    r"(?!no\Z)(?:(?:class|label|category|categorie|name|id|index|idx|number|no|display|synset|description)e?s?[\W_]*)+",
+    re.I,
 )
+# Of those, the ones that are more often a heading than the name of a class.
+_LIKELY_HEADING = re.compile(r"class|label|categor|synset|[a-z]+[\W_]+[a-z]", re.I)
+_QUOTED = re.compile(r"""'(?:[^']|'')*'|"(?:[^"]|"")*\"""")
 _NAME_HEADING = re.compile(r"(?:(?:class|label|category|display)[ _]?)?name|class|label|category", re.I)
 _NUMBER_HEADING = re.compile(r"(?:(?:class|label|category)[ _]?)?(?:id|index|idx|number)|class|label", re.I)
 _TITLE_ROWS = 5
@@ -25,6 +30,9 @@ _TITLE_ROWS = 5
 
 def read_class_names(path: Path, count: int) -> list[str]:
     """One a line, each with or without its number; or a list, or a mapping to or from numbers, in JSON or Python."""
+    found = by_signature(path.name, head_of(path))
+    if found and found not in (JSON, NET):
+        raise DataError(f"{path} looks like {found.description}", "give the names as text, one a line, or as JSON")
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(_MOST_CHARACTERS + 1)
@@ -34,10 +42,15 @@ def read_class_names(path: Path, count: int) -> list[str]:
         raise DataError(f"{path} is not UTF-8 text", "save it as UTF-8") from None
     if len(text) > _MOST_CHARACTERS:
         raise DataError(f"{path} has more than {_MOST_CHARACTERS:,} characters, too many for the names of classes")
-    text = text.strip()
-    structured = path.suffix.lower() == ".json" or text[:1] + text[-1:] in ("[]", "{}")
-    names = _structured(path, text) if structured else _from_columns(path, text) or _listed(path, text, count)
-    names = [" ".join(name.replace("\0", "").split()) or name for name in names]
+    names = _structured(path, text.strip())
+    if names is None:
+        lines = text.strip("\n").split("\n")
+        names = _from_columns(path, text.strip())
+        # If there is a line for each class, what seemed a table's heading is a name with a comma.
+        if not names or len(names) != count == sum(map(bool, lines)):
+            names = _listed(path, lines, count)
+        names = [name.replace("\xa0", " ").replace("\n", " ") for name in names]  # as spreadsheets leave them
+    names = [name.replace("\0", "") or name for name in names]
     if len(names) != count:
         raise DataError(
             f"{path} names {len(names):,} classes, but the model has {count:,}",
@@ -46,13 +59,19 @@ def read_class_names(path: Path, count: int) -> list[str]:
     return names
 
 
-def _structured(path: Path, text: str) -> list[str]:
+def _structured(path: Path, text: str) -> list[str] | None:
+    """The names in a JSON or Python literal, or None if the text is not meant as one."""
+    is_json = path.suffix.lower() == ".json"
+    if not is_json and text[:1] + text[-1:] not in ("[]", "{}"):
+        return None
     value: Any = None
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         try:
-            value = json.loads(text)
+            value = json.loads(text, parse_float=str)
         except ValueError:
             value = ast.literal_eval(text)  # ImageNet's names go round as a Python dict
+    if value is None and not is_json and "\n" in text and text.partition("\n")[0].rstrip().endswith(("]", "}")):
+        return None  # names such as [PAD] and [UNK]
     if isinstance(value, dict):
         value = value.get("id2label", value)  # a Hugging Face config
     if isinstance(value, dict):
@@ -69,7 +88,8 @@ def _name(path: Path, item: Any) -> str:
     parts = item if isinstance(item, list) else [item]  # Keras has a WordNet id and a name
     if not all(isinstance(part, str | int) for part in parts):
         raise DataError(f"{path} has {item!r:.60} where a name should be")
-    return " ".join(map(str, parts)).encode(errors="replace").decode()
+    words = (json.dumps(part) if isinstance(part, bool) else str(part) for part in parts)
+    return " ".join(words).encode(errors="replace").decode()
 
 
 def _from_columns(path: Path, text: str) -> list[str]:
@@ -98,31 +118,52 @@ def _from_columns(path: Path, text: str) -> list[str]:
     return []
 
 
-def _listed(path: Path, text: str, count: int) -> list[str]:
+def _listed(path: Path, lines: list[str], count: int) -> list[str]:
     """The count tells a heading, a comment or a blank line from a name."""
-    lines = [line.strip().rstrip(",;\t ") or line.strip() for line in text.split("\n")]
+    lines = [line.strip() or line for line in lines]  # in an alphabet, a space is a name
     if len(lines) != count:
-        lines = [line for line in lines if line.strip(",;")]
+        lines = [line for line in lines if line.strip().strip(",;")]
     if len(lines) != count:
         lines = [line for line in lines if not line.startswith("#")]
-    if lines and _HEADING.fullmatch(lines[0].lstrip('",;')):  # even if the count is right: then a name is missing
-        lines = lines[1:]
+    if _end_in_separators(lines):
+        lines = [line.rstrip(",;\t ") or line for line in lines]
+    if lines and _HEADING.fullmatch(heading := lines[0].strip('",;')):
+        if len(lines) != count:
+            lines = lines[1:]
+        elif _LIKELY_HEADING.match(heading):
+            raise DataError(
+                f'{path} names {count - 1:,} classes under the heading "{heading[:60]}", but the model has {count:,}',
+                'if that is the name of the first class, put the line "name" above it',
+            )
     if len(lines) == 1 < count:
         return [name.strip() for name in next(csv.reader([lines[0][: csv.field_size_limit()]], skipinitialspace=True))]
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
         matches = [match for line in lines if len(line) < 1000 and (match := pattern.fullmatch(line))]
-        pairs = [(int(match["number"]), _unquoted(match["name"])) for match in matches]
-        # Names may hold numbers of their own, as in "20 mph" or "class 1".
-        own = pattern is _NUMBER_LAST and len({name for _, name in pairs}) == 1
-        if len(matches) == len(lines) and _counts_up([number for number, _ in pairs]) and not own:
-            return _in_order(path, pairs)
-    return list(map(_unquoted, lines))
+        numbers, names = [int(match["number"]) for match in matches], _unquoted([match["name"] for match in matches])
+        if len(matches) == len(lines) and _counts_up(numbers) and not _need_their_numbers(names):
+            return _in_order(path, list(zip(numbers, names, strict=True)))
+    return _unquoted(lines)
 
 
-def _unquoted(text: str) -> str:
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
-        return text[1:-1].replace(text[0] * 2, text[0]).strip()
-    return text
+def _end_in_separators(lines: list[str]) -> bool:
+    """Whether lines end in commas or semicolons throughout, as from a spreadsheet's empty columns or a pasted list."""
+    return all(line.endswith((",", ";")) for line in lines[: max(2, len(lines) - 1)])
+
+
+def _need_their_numbers(names: list[str]) -> bool:
+    """Whether numbers are part of the names, as in "1 star", "2 stars" or "class 1": without them, most are alike."""
+    stems = {re.sub(r"e?s?\Z", "", name.casefold()) for name in names}
+    return len(stems) <= (len(names) + 1) // 2 < len(names)
+
+
+def _unquoted(names: list[str]) -> list[str]:
+    """Takes off the quotes that a CSV writer adds: around every name, or around those that hold a separator."""
+    every = all(map(_QUOTED.fullmatch, names))
+
+    def is_quoted(name: str) -> bool:
+        return every or bool(name[:1] == '"' and _QUOTED.fullmatch(name) and re.search('[,;\t"]', name[1:-1]))
+
+    return [name[1:-1].replace(name[0] * 2, name[0]).strip() if is_quoted(name) else name for name in names]
 
 
 def _counts_up(numbers: list[int]) -> bool:
