@@ -11,14 +11,18 @@ import numpy as np
 
 from blobflow.pipeline import set_arguments, unused_name
 from blobflow.proto import FieldDef, NetDef, VarDef
-from blobflow.proto.errors import DataError, NetError, counted
+from blobflow.proto.errors import DataError, NetError, counted, nearest
+from blobflow.proto.file_types import head_of
 from blobflow.proto.tensors import DATA_TYPES, dtype_of
 from blobflow.readers.database import Database
 from blobflow.readers.records.base import Fields, completed
-from blobflow.readers.stores import InMemory, Location, folder_type, known_type
+from blobflow.readers.stores import InMemory, Location
 from blobflow.readers.stores.arrays import Arrays, by_field
 from blobflow.readers.stores.base import Store, picked
+from blobflow.readers.stores.detection import claims_data_set, known_type
+from blobflow.readers.stores.listings import is_image
 from blobflow.readers.stores.objects import Objects
+from blobflow.readers.stores.shards import is_numbered
 from blobflow.runtime.coercion import as_array
 from blobflow.runtime.declarations import declared_spec, default_of, field_def, is_nameable
 from blobflow.runtime.folder import Folder
@@ -28,6 +32,7 @@ from blobflow.runtime.workspace import Workspace
 Asked: TypeAlias = str | Mapping[str, Any] | Field | FieldDef  # a field's name, or its declaration
 
 _NET_SUFFIXES = (".pbtxt", ".pb", ".prototxt", ".textproto", ".txtpb")
+_TRIED_PATHS = 64  # of a list of strings, which are looked up to tell paths from records
 
 
 def is_net(source: object, root: Path, db: object = None, db_type: str | None = None) -> bool:
@@ -42,7 +47,7 @@ def is_net(source: object, root: Path, db: object = None, db_type: str | None = 
     if os.path.isfile(name) and not os.path.exists(root / name):  # only a net's own path does not start at the root
         root = Path()
     if os.path.isfile(root / name):
-        return known_type(root / name, name) is None
+        return not claims_data_set(name) and known_type(root / name) is None
     if os.path.exists(root / name):
         return not os.path.isdir(root / name)  # a pipe can only be a net
     return name.lower().endswith(_NET_SUFFIXES) and glob.escape(name) == name
@@ -52,15 +57,31 @@ def listed_files(source: object, folder: Folder, db_type: str | None, images: bo
     """A list of paths as one data set. Other strings are records, and so are pictures' names unless `images`."""
     if not (isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source)):
         return None
-    first = os.fspath(source[0])
-    if not db_type:
-        if "\0" in first or not os.path.exists(path := folder.root / first):
-            return None
-        found = folder_type(path) if os.path.isdir(path) else known_type(path, first)
-        if found is None or (found == "images" and not images):
-            return None
     names = tuple(map(os.fspath, source))
+    if not db_type and not _are_paths(names, folder.root, images):
+        return None
     return Location(folder, f"the list of {counted(len(names), 'file')}", db_type or "", listed=names)
+
+
+def _are_paths(strings: Sequence[str], root: Path, images: bool) -> bool:
+    """Whether strings are meant as the files of a data set, even if some or all of them are mistyped."""
+
+    def is_data_set(name: str) -> bool:
+        found = known_type(root / name) if name and os.path.exists(root / name) else None
+        return found is not None and (images or found != "images")
+
+    def is_named_like_one(name: str) -> bool:
+        is_picture = images and is_image(os.fsencode(os.path.basename(name)))
+        return is_picture or claims_data_set(name) or is_numbered(name) and not Path(name).suffix
+
+    first, *others = strings[:_TRIED_PATHS]
+    if is_data_set(first) or all(map(is_named_like_one, strings)):
+        return True
+    if head_of(root / first) and not is_named_like_one(first):  # files of another kind, for the user's `map`
+        return False
+    if not any(map(is_data_set, others)):
+        return False
+    return "/" in first or "." in first or nearest(first, [*others, *os.listdir(root)]) is not None
 
 
 def declaration_of(asked: Asked) -> FieldDef:

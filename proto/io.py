@@ -12,6 +12,7 @@ from google.protobuf import unknown_fields
 from google.protobuf.message import DecodeError
 
 from blobflow.proto.errors import NetError, within
+from blobflow.proto.file_types import CONTROL_BYTE, HEAD_BYTES, NET, by_signature, head_of, looks_like, wrong_type
 from blobflow.proto.files import PathLike, read_message, write_whole
 from blobflow.proto.limits import MAX_NESTING, check_limits
 from blobflow.proto.net_pb2 import NetDef, PlanDef
@@ -21,11 +22,11 @@ Source: TypeAlias = PathLike | bytes
 D = TypeVar("D", NetDef, PlanDef)
 
 TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txt", ".textproto", ".txtpb")
-# The tag of an operator or a step is one of these bytes, so every binary net or plan that does anything has one.
-_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _NOT_IN_A_NAME = re.compile(r"""[{}<>"'\n]""")
 _PLAN_FIELDS = ("network", "execution_step")
 _LOCATED_BYTES = 1 << 24
+_LARGE_BYTES = 1 << 20  # a larger file is not read if its start shows that it is something else
+_FROM_BYTES = "<bytes>"  # the name in messages of a net that was not given as a file
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,16 @@ class Locator:
 
 def _read(source: Source) -> tuple[str, bytes]:
     if isinstance(source, bytes | bytearray | memoryview):
-        return "<bytes>", bytes(source)
+        return _FROM_BYTES, bytes(source)
     if not isinstance(source, str | os.PathLike):
         raise NetError(f"expected a path or bytes, not {type(source).__name__}")
     if isinstance(source, str) and "\n" in source:
         raise NetError("a str is taken as a path, but this one has several lines", "pass a net's text as bytes")
-    return os.fspath(source), read_message(source)
+    name = os.fspath(source)
+    is_large = os.path.isfile(name) and os.path.getsize(name) > _LARGE_BYTES
+    if is_large and (found := looks_like(name, head_of(name))) not in (None, NET):
+        raise wrong_type(NetError, name, found, "a net")
+    return name, read_message(source)
 
 
 def _load(source: Source, kind: type[D]) -> D:
@@ -113,7 +118,7 @@ def _load(source: Source, kind: type[D]) -> D:
     try:
         return _parse(name, data, kind)
     except NetError:
-        if kind is NetDef and _is_plan(data):
+        if kind is NetDef and looks_like(name, data[:HEAD_BYTES]) in (None, NET) and _is_plan(data):
             raise NetError(f"{name} holds a plan, not a net", "open it with load_plan") from None
         raise
 
@@ -124,7 +129,7 @@ def _decoded(data: bytes) -> str:
 
 def _is_plan(data: bytes) -> bool:
     try:
-        if _CONTROL_BYTE.search(data):
+        if CONTROL_BYTE.search(data):
             return _is_whole(PlanDef.FromString(data))
         return any(path[0] in _PLAN_FIELDS for path in message_lines(_decoded(data)))
     except (DecodeError, UnicodeDecodeError, IndexError):  # parsing it as a net says what is wrong
@@ -140,7 +145,7 @@ def _is_whole(message: NetDef | PlanDef) -> bool:
         all(isinstance(name, str) for name in names)  # invalid UTF-8 comes back as bytes
         and all(op.type and isinstance(op.type, str) for op in message.op)
         and bool(message.op or not len(unknown_fields.UnknownFieldSet(message)))
-        and not _CONTROL_BYTE.search(message.type.encode())
+        and not CONTROL_BYTE.search(message.type.encode())
     )
 
 
@@ -159,9 +164,13 @@ def _only_names(message: NetDef | PlanDef) -> bool:
 
 
 def _parse(name: str, data: bytes, kind: type[D]) -> D:
-    if control := _CONTROL_BYTE.search(data):
+    # Other frameworks' models are protobuf too, and some would parse as a net.
+    if (found := by_signature(name, data[:HEAD_BYTES])) not in (None, NET):
+        raise wrong_type(NetError, name, found, "a net")
+    if control := CONTROL_BYTE.search(data):
         if (binary := _from_binary(data, kind)) is not None:
             return _within_limits(binary, name)
+        _check_meant_as_net(name, data)
         line = data.count(b"\n", 0, control.start()) + 1
         raise NetError(
             f"{name} is neither a whole binary {kind.__name__} nor UTF-8 text, which cannot hold the control "
@@ -173,15 +182,28 @@ def _parse(name: str, data: bytes, kind: type[D]) -> D:
         return binary
     try:
         text = _decoded(data)
+        message = parse_text(text, kind, name)
     except UnicodeDecodeError as error:
+        _check_meant_as_net(name, data)
         line = data.count(b"\n", 0, error.start) + 1
         raise NetError(f"{name}, line {line}: the text is not UTF-8", "save the file as UTF-8") from None
-    message = _within_limits(parse_text(text, kind, name), name)
-    if not message.ListFields():
+    except NetError:
+        if name != _FROM_BYTES:  # text that a program passes is always meant as a net
+            _check_meant_as_net(name, data)
+        raise
+    if not _within_limits(message, name).ListFields():
         raise NetError(f"{name} holds nothing but comments" if text.strip() else f"{name} is empty")
     if len(data) <= _LOCATED_BYTES:
         _origins.append(_Origin(name, text, _net_paths(message)))
     return message
+
+
+def _check_meant_as_net(name: str, data: bytes) -> None:
+    """For data that does not parse. Only what is recognisably a net is reported as a faulty one."""
+    head = data[:HEAD_BYTES]
+    found = looks_like(name, head)
+    if found is not NET and (found or not NET.starts(CONTROL_BYTE.sub(b"", head))):  # text with a stray control byte
+        raise wrong_type(NetError, name, found, "a net") from None
 
 
 def _within_limits(message: D, name: str) -> D:

@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import fnmatch
 import glob
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,12 @@ from blobflow.proto.errors import DataError, NetError
 
 _LONGEST_PATH = 4096
 _MOST_NAMES = 100_000  # that braces stand for
+# What operating systems, file servers and tools leave among a user's files, in lower case.
+_SYSTEM_NAMES = {
+    *("@eadir", "@recycle", "@recently-snapshot", "@tmp", "#recycle", "#snapshot", "~snapshot", "lost+found"),
+    *("$recycle.bin", "recycler", "system volume information", "found.000", "thumbs.db", "desktop.ini"),
+    *("__macosx", "network trash folder", "temporary items", "icon\r", "__pycache__"),
+}
 
 
 @dataclass(frozen=True)
@@ -65,33 +73,60 @@ class Folder:
         if "{" not in pattern or (plain and os.path.lexists(self.root / plain[0])):  # a name may hold braces
             return plain
         names: list[str] = []
-        for each in (listed := _without_braces(pattern)):
-            found = [name for name in self._matches(each) if os.path.lexists(self.root / name)]
-            if not found and len(listed) > 1 and glob.escape(each) == each:
-                raise DataError(f"{each} does not exist, but {pattern} lists it")
+        start, rest = self._split_at_existing(pattern)
+        for each in (listed := _without_braces(rest)):
+            found = [name for name in self._matches(start + each) if os.path.lexists(self.root / name)]
+            named = start + _split_at_wildcard(each)[0]
+            if not found and len(listed) > 1 and not os.path.exists(self.root / named):
+                raise DataError(f"{named} does not exist, but {pattern} lists it")
             names += found
         return list(dict.fromkeys(names))
+
+    def would_match(self, pattern: str, names: Iterable[str]) -> list[str]:
+        """Those of these paths that the pattern would match if they existed. They must lie beside its matches."""
+        if not (names := list(names)):
+            return []
+        start, rest = self._split_at_existing(pattern)
+        # A name that braces list in full is reported by `matches`.
+        globs = {each for each in _without_braces(rest) if glob.escape(each) != each}
+        globs = {each.replace("**/", folders) for each in globs for folders in ("", "*/")}
+        globs |= {_with_literal_brackets(each) for each in globs}
+        expression = "|".join(fnmatch.translate(os.path.normpath(glob.escape(start) + each)) for each in globs)
+        matches = re.compile(expression).match
+        return [name for name in names if globs and matches(os.path.normpath(name))]
+
+    def _split_at_existing(self, pattern: str) -> tuple[str, str]:
+        """Splits off the leading folders that exist under their literal names, whatever characters those hold."""
+        at = 0
+        for part in pattern.split("/")[:-1]:
+            if part in ("*", "**") or not os.path.isdir(self.root / f"{pattern[:at]}{part}/"):
+                break
+            at += len(part) + 1
+        return pattern[:at], pattern[at:]
 
     def _matches(self, pattern: str) -> list[str]:
         """A folder that several names lead to is entered once.
 
         `glob` alone would go round a loop of links, and give the same records again at every turn.
         """
-        head, tail = pattern, list[str]()
-        while glob.escape(head) != head:
-            head, last = os.path.split(head)
-            tail.insert(0, last)
+        head, tail = _split_at_wildcard(pattern)
         names = [head]
         for at, part in enumerate(tail, 1):
             folders = list(self._folders_from(names, below=part == "**", hidden=False))
-            if part == "**" and at < len(tail):
-                names = folders
-                continue
-            patterns = (os.path.join(glob.escape(folder), "*" if part == "**" else part) for folder in folders)
-            names = [name for each in patterns for name in glob.glob(each, root_dir=self.root)]
+            names = folders if part == "**" and at < len(tail) else self._matches_in(folders, part)
         for name in names if self.sealed else ():
             self.to_read(name)
         return sorted(names, key=os.fsencode)
+
+    def _matches_in(self, folders: list[str], part: str) -> list[str]:
+        """Matches one part of a path. Names may hold a glob's characters, so the literal readings are tried first."""
+        readings = [glob.escape(part), _with_literal_brackets(part), part] if part.strip("*") else [part[:1]]
+        for reading in dict.fromkeys(readings):
+            patterns = (os.path.join(glob.escape(folder), reading) for folder in folders)
+            found = (name for each in patterns for name in glob.glob(each, root_dir=self.root))
+            if names := [name for name in found if reading == glob.escape(part) or not _is_system(name)]:
+                return names
+        return []
 
     def _folders_from(self, names: Iterable[str], below: bool = True, hidden: bool = True) -> Iterator[str]:
         """Each folder among and below these once, under a name without a link if it has one."""
@@ -107,7 +142,7 @@ class Folder:
             seen.add(real)
             yield name
             for entry in _entries(self.root / name) if below else ():
-                if (hidden or not entry.name.startswith(".")) and _is_folder(entry):
+                if (hidden or not is_hidden(entry.name)) and _is_folder(entry):
                     (links if entry.is_symlink() else plain).append(os.path.join(name, entry.name))
 
     def _check_inside(self, step: str, name: str = "") -> None:
@@ -124,6 +159,28 @@ class Folder:
 
 def is_pattern(name: str) -> bool:
     return glob.escape(name) != name or "{" in name
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is none of the user's data: it starts with a dot, or a system has put it there."""
+    return name.startswith(".") or _is_system(name)
+
+
+def _is_system(path: str) -> bool:
+    return path.rpartition("/")[2].lower() in _SYSTEM_NAMES
+
+
+def _split_at_wildcard(pattern: str) -> tuple[str, list[str]]:
+    """The leading path that has no wildcard, and the parts after it."""
+    head, tail = pattern, list[str]()
+    while glob.escape(head) != head:
+        head, last = os.path.split(head)
+        tail.insert(0, last)
+    return head, tail
+
+
+def _with_literal_brackets(pattern: str) -> str:
+    return pattern.replace("[", "[[]")
 
 
 def _without_braces(pattern: str) -> list[str]:

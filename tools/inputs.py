@@ -11,8 +11,8 @@ from blobflow.importers import is_model
 from blobflow.model import Model, load
 from blobflow.proto.errors import DataError, DeviceError
 from blobflow.proto.files import PathLike
-from blobflow.readers.stores import folder_type, known_type
 from blobflow.readers.stores.base import reading
+from blobflow.readers.stores.detection import known_type
 from blobflow.readers.stores.mapping import mapped, opened
 from blobflow.readers.stores.npy import array_in
 from blobflow.runtime.devices import device_name, get_device
@@ -53,9 +53,7 @@ def model_in(files: Sequence[str], device: str, precision: Precision = "float32"
 
 def _is_data(name: str) -> bool:
     """Only what leaves no doubt: a minidb may hold saved blobs."""
-    if os.path.isdir(name):
-        return folder_type(Path(name)) is not None
-    return os.path.isfile(name) and known_type(Path(name), name) not in (None, "minidb")
+    return os.path.exists(name) and known_type(Path(name)) not in (None, "minidb")
 
 
 def load_feed(path: str) -> Array:

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from blobflow.importers.init_net import load_own_net
-from blobflow.importers.paddle.finding import PaddleFiles, program_at, programs_among
+from blobflow.importers.paddle.finding import PaddleFiles, program_at, programs_among, refuse_json
 from blobflow.importers.single_net import is_single_net
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, Error, did_you_mean
+from blobflow.proto.file_types import head_of, looks_like, wrong_type
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import TEXT_SUFFIXES, load_net
-from blobflow.readers.stores import Location, folder_type
+from blobflow.readers.stores import STORES, Location, folder_type
+from blobflow.readers.stores.detection import file_type
 from blobflow.runtime.folder import Folder
 
 META_NET_DEF = "!!META_NET_DEF"
@@ -49,6 +51,26 @@ def is_model(path: PathLike) -> bool:
 
 
 def find_model(path: Path) -> Found | SingleNet:
+    found = _find(path)
+    if isinstance(found, PaddleFiles):
+        _check_paddle_files(found)
+    elif isinstance(found, Path) and head_of(found):
+        kind = file_type(found)
+        if not kind or kind.db_type not in STORES:
+            raise wrong_type(DataError, found, kind, "a model")
+    return found
+
+
+def _check_paddle_files(files: PaddleFiles) -> None:
+    """Refuses a file of another format under a Paddle name, such as a Git LFS pointer."""
+    refuse_json(files.program)
+    for file in filter(None, [files.program, files.weights]):
+        kind = looks_like("", head_of(file))  # some exports give their weights the suffix of another format
+        if kind and kind.is_foreign:
+            raise wrong_type(DataError, file, kind, "a model")
+
+
+def _find(path: Path) -> Found | SingleNet:
     if program := program_at(path):
         return program
     if not os.path.exists(path):
@@ -84,8 +106,10 @@ def _only_model(folder: Path) -> Found | SingleNet:
         raise DataError(f"{folder} holds {weights.name}, but no {weights.stem}.pdmodel to go with it")
     if not os.access(folder, os.R_OK | os.X_OK):
         raise DataError(f"cannot read {folder}: Permission denied")
+    largest = max(filter(os.path.isfile, files), key=os.path.getsize, default=None)
+    instead = f": its {largest.name} looks like {kind.description}" if largest and (kind := file_type(largest)) else ""
     raise DataError(
-        f"{folder} holds no model",
+        f"{folder} holds no model{instead}",
         "a model is an init_net.pb with a predict_net.pb, a predictor database, or Paddle's .pdmodel",
     )
 

@@ -1,9 +1,6 @@
 """Opens or writes a database by its path and type."""
 
-import contextlib
 import os
-import re
-import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -11,17 +8,20 @@ from functools import partial
 from pathlib import Path
 
 from blobflow.proto.errors import DataError, NetError, did_you_mean
-from blobflow.readers.stores import npy
 from blobflow.readers.stores.arrays import Arrays, open_npy, open_npz
 from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.image_folder import ImageFiles, is_image, open_image_folder, warn_of_undecodable
+from blobflow.readers.stores.detection import MARKERS as MARKERS
+from blobflow.readers.stores.detection import check_type, file_type, shard_types
+from blobflow.readers.stores.detection import folder_type as folder_type
+from blobflow.readers.stores.detection import type_of as type_of
+from blobflow.readers.stores.image_folder import ImageFiles, is_image, open_image_folder, warn_of_passed_over
 from blobflow.readers.stores.leveldb_store import LevelDB, replace_leveldb
-from blobflow.readers.stores.listings import Names, is_undecodable
-from blobflow.readers.stores.lmdb_store import LMDB, MAGIC, write_lmdb
+from blobflow.readers.stores.listings import Names, PassedOver, is_note
+from blobflow.readers.stores.lmdb_store import LMDB, write_lmdb
 from blobflow.readers.stores.mapped import Joined
-from blobflow.readers.stores.mapping import GZIP_MAGIC, opened
 from blobflow.readers.stores.minidb import MiniDB, write_minidb
 from blobflow.readers.stores.protodb import ProtoDB
+from blobflow.readers.stores.shards import check_complete, suggested_glob
 from blobflow.readers.stores.tar import Tar
 from blobflow.readers.stores.tfrecord import TFRecord
 from blobflow.runtime.folder import Folder, is_pattern
@@ -45,67 +45,12 @@ WRITERS: dict[str, Callable[[Path, Iterable[tuple[bytes, bytes]]], None]] = {
     "lmdb": write_lmdb,
     "minidb": write_minidb,
 }
-# The file that makes a folder a database.
-MARKERS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
-# For a file whose first bytes do not tell, as when they are damaged. A shard's number or ".gz" may follow.
-_SUFFIXES = {"mdb": "lmdb", "tgz": "tar", "tfrec": "tfrecord", "tfrecords": "tfrecord"}
-_SUFFIXES |= {suffix: suffix for suffix in ("lmdb", "minidb", "npy", "npz", "protodb", "tar", "tfrecord")}
-_SUFFIX = re.compile(rf"\.({'|'.join(_SUFFIXES)})(-\d+(-of-\d+)?)?(\.gz)?$")
 _FEW_SHARDS = 8  # so few may each keep files open, or stay unpacked from the start
-_HEAD_BYTES = 1 << 12
-_OTHER_PACKING = {b"BZh91AY": "bzip2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
 def check_db_type(db_type: str, known: Collection[str] = STORES) -> None:
     if db_type and db_type.lower() not in known:
         raise NetError(f'unknown db_type "{db_type}"', did_you_mean(db_type, known, f"use {', '.join(known)}"))
-
-
-def folder_type(path: Path) -> str | None:
-    """The type of the database that a folder is, if it is one."""
-    return next((db_type for db_type, marker in MARKERS.items() if os.path.exists(path / marker)), None)
-
-
-def type_of(path: Path, name: str) -> str:
-    if path.is_dir():
-        return folder_type(path) or "images"
-    if db_type := known_type(path, name):
-        return db_type
-    head = _head(path)  # a minidb starts with the length of a key, whose upper bytes are zero
-    return "protodb" if head[:1] == b"\n" and any(head[2:4]) else "minidb"
-
-
-def known_type(path: Path, name: str) -> str | None:
-    """The type of a file whose first bytes or name leave no doubt."""
-    head = _head(path)
-    if head[:28].find(MAGIC) in (16, 24):  # after the page header, whose size depends on the version
-        return "lmdb"
-    if packed := head.startswith(GZIP_MAGIC) and not TFRecord.starts_like(head):
-        with contextlib.suppress(zlib.error):
-            head = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(head, _HEAD_BYTES)
-    if TFRecord.starts_like(head) or Tar.starts_like(head):
-        return "tfrecord" if TFRecord.starts_like(head) else "tar"
-    if head.startswith(npy.MAGIC):
-        return "npy"
-    for magic, packing in _OTHER_PACKING.items():
-        if head.startswith(magic):
-            raise DataError(f"cannot read {name}: it is compressed with {packing}", "unpack it, or use gzip")
-    if suffix := _SUFFIX.search(path.name.lower()):
-        return _SUFFIXES[suffix[1]]
-    if packed:  # with no tar's mark inside, so if it is anything, it is a TFRecord that starts with damage
-        return "tfrecord"
-    if head.startswith(b"PK\3\4"):
-        return "npz"
-    if is_image(os.fsencode(path.name)):
-        return "images"
-    return "minidb" if any(head[:2]) and head[2:4] == b"\0\0" else None
-
-
-def _head(path: Path) -> bytes:
-    """Empty for what cannot be read: the store says why."""
-    with contextlib.suppress(DataError), opened(path, "") as file:
-        return file.read(_HEAD_BYTES)
-    return b""
 
 
 @dataclass(frozen=True)
@@ -120,11 +65,16 @@ class Location:
 
     def files(self) -> list[str]:
         if self.listed:
-            return [file for name in self.listed for file in Location(self.folder, name).files()]
+            try:
+                return [file for name in self.listed for file in Location(self.folder, name).files()]
+            except DataError as error:
+                error.hint += "; " * bool(error.hint) + 'if the strings are the records, give {"path": [...]}'
+                raise
         path = self.folder.to_read(self.name)
         if os.path.exists(path):
             return [self.name]
         if is_pattern(self.name) and (names := self.folder.matches(self.name)):
+            check_complete(self.folder, self.name, names)
             return names
         if self.name.startswith("~"):
             raise DataError(f"{self.name} does not exist", "only a shell replaces ~, and not in quotes: write it out")
@@ -146,7 +96,7 @@ class Location:
         names = self.files()
         picture = next((name for name in names if is_image(os.fsencode(os.path.basename(name)))), None)
         if names != [self.name] and picture and self._type(picture) == "images":
-            return self._pictures(names)
+            return self._pictures(names, limit)
         types = self._types(names)
         open_one = partial(self._open, limit=limit, among_many=len(names) > _FEW_SHARDS)
         first = open_one(names[0], types[0])
@@ -175,16 +125,28 @@ class Location:
         return self.db_type.lower() or type_of(self._path(name), name)
 
     def _types(self, names: Sequence[str]) -> list[str]:
-        types = list(map(self._type, names))
-        # A minidb has no mark, so a shard that is empty or starts with damage passes for one, unlike its neighbours.
-        marked = {Path(name).suffix: t for name, t in zip(names, types, strict=True) if t in ("tar", "tfrecord")}
-        types = [marked.get(Path(name).suffix, t) if t == "minidb" else t for name, t in zip(names, types, strict=True)]
+        if self.db_type or len(names) == 1:
+            return list(map(self._type, names))
+        types = shard_types(list(map(self._path, names)))
         if len(set(types)) > 1 and set(types) - STORES.keys():
-            examples = ", ".join(f"{names[types.index(db_type)]} is {db_type}" for db_type in dict.fromkeys(types))
-            raise DataError(f"{self.name} matches files of different types: {examples}", "narrow the glob")
-        return types
+            raise self._mixed({db_type: names[types.index(db_type)] for db_type in dict.fromkeys(types)})
+        return [db_type or self._type(name) for name, db_type in zip(names, types, strict=True)]
+
+    def _mixed(self, examples: dict[str | None, str]) -> DataError:
+        """`examples` has a file of each db_type, and under None one that is no data set."""
+        described = []
+        for db_type, name in examples.items():
+            found = file_type(self._path(name))
+            described.append(f"{name} is {found.description if found else db_type or 'of no known format'}")
+        parent = Path(next(name for db_type, name in examples.items() if db_type)).parent
+        pattern = None if self.listed else suggested_glob(self.folder.root / parent)
+        return DataError(
+            f"{self.name} matches files of different types: {', '.join(described)}",
+            f"narrow the glob, such as to {parent / pattern}" if pattern else "give files of one type",
+        )
 
     def _open(self, name: str, db_type: str, limit: int | None, among_many: bool) -> Store:
+        check_type(self._path(name), name, db_type)
         if db_type in _ARRAYS:
             return _ARRAYS[db_type](self._path(name), name, self.wanted)
         store = _FILES[db_type](self._path(name), name, limit)
@@ -192,10 +154,13 @@ class Location:
             store.shed()
         return store
 
-    def _pictures(self, names: Sequence[str]) -> Store:
+    def _pictures(self, names: Sequence[str], limit: int | None) -> Store:
         files = list(map(os.fsencode, names))
         if not self.listed:
-            warn_of_undecodable(self.name, [file for file in files if is_undecodable(os.path.basename(file))])
+            if limit is None:
+                others = (file for file in files if not is_image(os.path.basename(file)) and not is_note(file))
+                others = (file for file in others if not os.path.isdir(self.folder.root / os.fsdecode(file)))
+                warn_of_passed_over(self.name, PassedOver.of(others))
             files = [file for file in files if is_image(os.path.basename(file))]
         return ImageFiles(self.folder.root, self.name, Names.of(files))
 

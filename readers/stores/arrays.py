@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from blobflow.proto.errors import DataError, counted
+from blobflow.proto.file_types import ZIP
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Picks, Ranges, Store, picked, reading
@@ -160,6 +161,15 @@ def open_npy(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
     return Arrays(name, {key: arrays[key] for key in picked(name, arrays, wanted)}, watch)
 
 
+def _check_single_archive(archive: zipfile.ZipFile, data: Array, name: str) -> None:
+    """Of several archives that follow each other in a file, zipfile reads only the last."""
+    if min((member.header_offset for member in archive.infolist()), default=0) and ZIP.starts(data[:4].tobytes()):
+        raise DataError(
+            f"cannot read {name}: it holds several archives, as from several calls of np.savez on one open file",
+            "save each to a file of its own, and give a glob",
+        )
+
+
 def open_npz(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
     """What is stored as it is, is read in place. What is compressed is unpacked, if it is wanted."""
     with opened(path, name) as file:
@@ -167,6 +177,7 @@ def open_npz(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
         data, arrays = watch.data, {}
         try:
             with zipfile.ZipFile(file) as archive:
+                _check_single_archive(archive, data, name)
                 members = {
                     m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")
                 }
@@ -186,5 +197,6 @@ def open_npz(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
                     with reading(f'field "{key}" of {name}'):
                         arrays[key] = array_in(contents)
         except (zipfile.BadZipFile, NotImplementedError, RuntimeError, ValueError, struct.error) as error:
-            raise DataError(f"cannot read {name}: it is damaged, cut short or not a .npz file: {error}") from None
+            state = "damaged or cut short" if b"PK".startswith(data[:2].tobytes()) else "not a .npz file"
+            raise DataError(f"cannot read {name}: it is {state}: {error}") from None
         return Arrays(name, arrays, watch)

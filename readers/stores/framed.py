@@ -1,17 +1,15 @@
-"""Files of records end to end that say where they stop, with or without gzip around them."""
+"""Files of records end to end that say where they stop, compressed or not."""
 
-import gzip
-import io
 from abc import abstractmethod
 from typing import Any
 
 import numpy as np
-from isal import igzip
 
 from blobflow.proto.errors import DataError
+from blobflow.proto.file_types import compression_of
+from blobflow.readers.stores.compression import decompressed
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapped import MappedFile
-from blobflow.readers.stores.mapping import GZIP_MAGIC, unpacked
 from blobflow.runtime.forks import new_lock
 from blobflow.runtime.values import Array
 
@@ -27,7 +25,8 @@ class FramedFile(MappedFile):
     only reading its records unpacks it.
     """
 
-    cut = False  # the gzip around the records ends early
+    compressions: tuple[str, ...] = ("gzip",)  # those that the format may have around it
+    cut = False  # the compressed stream around the records ends early
 
     @staticmethod
     @abstractmethod
@@ -35,12 +34,13 @@ class FramedFile(MappedFile):
         """Whether a file's first bytes are of this format."""
 
     def prepare(self, head: bytes) -> None:
-        self._packed = head.startswith(GZIP_MAGIC) and not self.starts_like(head)
-        self._data = None if self._packed else self.watch.data
+        found = compression_of(head)
+        self.compression = found if found in self.compressions and not self.starts_like(head) else None
+        self._data = None if self.compression else self.watch.data
         self._lock, self._whole = new_lock(), True
 
     def build(self, limit: int | None) -> Index:
-        if not self._packed:
+        if not self.compression:
             return self.scan(limit)
         most = limit and _FIRST_BYTES
         while True:
@@ -54,17 +54,17 @@ class FramedFile(MappedFile):
         return [*index, np.concatenate([[len(data)], np.frombuffer(digests, np.int64)])]
 
     def sample_digest(self, number: int, i: int) -> bytes:
-        return self.index[-1][1 + number :][:1].tobytes() if self._packed else super().sample_digest(number, i)
+        return self.index[-1][1 + number :][:1].tobytes() if self.compression else super().sample_digest(number, i)
 
     def shed(self) -> None:
-        if self._packed and self._whole:
+        if self.compression and self._whole:
             self._data = None
 
     def is_worth_caching(self, index: Index) -> bool:
-        return self._packed or len(self.data) >= _LARGE_BYTES or super().is_worth_caching(index)
+        return bool(self.compression) or len(self.data) >= _LARGE_BYTES or super().is_worth_caching(index)
 
     def data_size(self, index: Index) -> int:
-        return int(index[-1][:1].sum()) if self._packed else len(self.data)
+        return int(index[-1][:1].sum()) if self.compression else len(self.data)
 
     @property
     def is_ready(self) -> bool:
@@ -84,29 +84,12 @@ class FramedFile(MappedFile):
     def _unpacked(self, most: int | None) -> Array:
         """From the mapping, which holds the file as it was opened even if it has since been replaced."""
         try:
-            for module in (igzip, gzip):  # the first is three times as fast, but drops what precedes a cut
-                with module.open(_Reading(self.watch.data)) as stream:
-                    data, cut = unpacked(stream, self.name, len(self.watch.data), most)
-                if not cut:
-                    break
-            self.cut = cut
+            data, self.cut = decompressed(self.watch.data, self.compression == "zlib", self.name, most)
         finally:
             self.check_unchanged()
         if most is None:
             self.watch.rely_on(data)
         return data
-
-
-class _Reading(io.RawIOBase):
-    """Unlike BytesIO, it does not copy the whole."""
-
-    def __init__(self, data: Array) -> None:
-        self._left = data.data
-
-    def readinto(self, buffer: Any) -> int:
-        taken, self._left = self._left[: len(buffer)], self._left[len(buffer) :]
-        buffer[: len(taken)] = taken
-        return len(taken)
 
 
 def grown(array: Array) -> Any:

@@ -1,23 +1,32 @@
 """Image files: a folder for each class, or a plain list of pictures."""
 
+import itertools
 import os
 import stat
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from blobflow.proto.errors import DataError, NetWarning, counted
+from blobflow.proto.file_types import WHAT_IS_READ, by_suffix
 from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Picks, Store
-from blobflow.readers.stores.listings import SUFFIXES, Names, in_classes, in_folder, is_hidden
+from blobflow.readers.stores.detection import file_type
+from blobflow.readers.stores.listings import SUFFIXES, Names, PassedOver, in_classes, in_folder, is_note
 from blobflow.readers.stores.listings import is_image as is_image
+from blobflow.readers.stores.shards import suggested_glob
+from blobflow.runtime.folder import is_hidden
 from blobflow.runtime.values import Array
 
 MOST_BYTES = 1 << 30  # of one file
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_SHOWN_SUFFIXES = 4
+_SEARCHED_FOLDERS = 50  # for something to say about a folder that has no images
 
 
 class ImageFiles(Store):
@@ -90,62 +99,78 @@ class ImageFiles(Store):
 
 
 def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageFiles:
-    """Each folder in it is a class. Classes and files are in the order of their names' bytes, as in DALI."""
+    """Each folder in it is a class, with the images below it. Order and labels are those of torchvision."""
     if not path.is_dir():
         return ImageFiles(path.parent, name, Names.of([os.fsencode(path.name)]))
-    root = os.fsencode(path)
     try:
-        beside, classes, undecodable = in_folder(path, limit)
-        files, deeper, more, labels = in_classes(path, classes, limit)
+        top = in_folder(path, limit)
+        _check_links(path, name, top.dead_links.all())
+        inner = in_classes(path, top.folders.all(), limit)
     except OSError as error:
         raise DataError(f"cannot read {name}: {os.fsdecode(error.filename)}: {error.strerror}") from error
-    if limit is None or not (files or beside):
-        warn_of_undecodable(name, undecodable + more)
-    if not files and not beside:
-        raise _no_images(root, name, next(_images_below(root, deeper), None))
-    if limit is None and (left_out := (beside.all() if files else []) + list(_images_below(root, deeper))):
-        warnings.warn(
-            f"{name}: left out {counted(len(left_out), 'image')} in deeper folders or beside the class folders, "
-            f"such as {os.fsdecode(left_out[0])}",
-            NetWarning,
-            stacklevel=1,
-        )
+    if not inner.images and not top.images:
+        raise _no_images(path, name)
+    classes = list(map(os.fsdecode, top.folders.all()))
+    if limit is None:
+        warn_of_passed_over(name, top.passed_over, inner.passed_over)
+        if inner.images and top.images:
+            beside = counted(len(top.images), "image")
+            _warn(f"{name}: left out {beside} beside the class folders, such as {os.fsdecode(top.images[0])}")
+        if inner.images and {each.lower() for each in classes} <= _SPLITS and inner.images[0].count(b"/") > 1:
+            split = os.path.join(name, classes[0])
+            _warn(f"{name}: its classes are {', '.join(classes)}; if those are splits, give one, such as {split}")
+    if not inner.images:
+        return ImageFiles(path, name, top.images)
+    return ImageFiles(path, name, inner.images, inner.labels, classes)
+
+
+def _check_links(path: Path, name: str, dead_links: Sequence[bytes]) -> None:
+    """Without one class, all later ones would get other labels. Only a link that is named like a file cannot be one."""
+    for link in map(os.fsdecode, dead_links):
+        if not is_note(os.fsencode(link)) and not by_suffix(link):
+            raise DataError(
+                f"{os.path.join(name, link)} may be a class, but is a link to {os.readlink(path / link)}, "
+                "which cannot be reached",
+                "restore or mount what it leads to, or remove the link",
+            )
+
+
+def warn_of_passed_over(name: str, *parts: PassedOver) -> None:
+    """Counts the files that were left out because they are not named like images."""
+    counts, examples = Counter[str](), dict[str, str]()
+    for part in parts:
+        for example, count in zip(map(os.fsdecode, part.examples), part.counts, strict=True):
+            counts[suffix := Path(example).suffix.lower()] += count
+            examples.setdefault(suffix, example)
+    if counts:
+        shown = [f"{count:,} like {examples[suffix]}" for suffix, count in counts.most_common(_SHOWN_SUFFIXES)]
+        shown += ["..."] * (len(counts) > _SHOWN_SUFFIXES)
+        left_out = counted(counts.total(), "file")
+        _warn(f"{name}: left out {left_out} not named like an image that blobflow decodes: {', '.join(shown)}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, NetWarning, stacklevel=1)
+
+
+def _no_images(path: Path, name: str) -> DataError:
+    """Says what the folder holds instead: shards, for which a glob is needed, or files of another format."""
+    files: list[str] = []
+    for parent, folders, names in itertools.islice(os.walk(path), _SEARCHED_FOLDERS):
+        folders[:] = sorted(folder for folder in folders if not is_hidden(folder))
+        below = Path(parent).relative_to(path)
+        if pattern := suggested_glob(Path(parent)):
+            return DataError(
+                f"{name} is a folder with no images", f"for its shards give a glob, such as {name / below / pattern}"
+            )
+        files += (str(below / file) for file in sorted(names) if not is_hidden(file))
+    message = f"{name} is a folder with no images, and with neither the data.mdb of an LMDB nor a LevelDB's CURRENT"
     if not files:
-        return ImageFiles(path, name, beside)
-    return ImageFiles(path, name, files, labels, list(map(os.fsdecode, classes)))
-
-
-def warn_of_undecodable(name: str, files: Sequence[bytes]) -> None:
-    if files:
-        warnings.warn(
-            f"{name}: left out {counted(len(files), 'picture')} of a format that blobflow cannot decode, "
-            f"such as {os.fsdecode(files[0])}",
-            NetWarning,
-            stacklevel=1,
-        )
-
-
-def _images_below(root: bytes, folders: Sequence[bytes]) -> Iterator[bytes]:
-    for folder in folders:
-        for parent, inner, names in os.walk(os.path.join(root, folder)):
-            inner[:] = sorted(name for name in inner if not is_hidden(name))
-            below = os.path.relpath(parent, root)
-            yield from (os.path.join(below, name) for name in sorted(names) if is_image(name))
-
-
-def _no_images(root: bytes, name: str, deeper: bytes | None) -> DataError:
-    if deeper:
-        inner = os.path.join(name, os.fsdecode(os.path.dirname(os.path.dirname(deeper))))
+        return DataError(message, "it is empty")
+    example = os.fsdecode(PassedOver.of(map(os.fsencode, files)).examples[0])
+    if found := file_type(path / example):
         return DataError(
-            f"{name} holds images only in deeper folders, such as {os.fsdecode(deeper)}",
-            f"give the folder that holds the class folders, such as {inner}",
+            f"{name} is a folder with no images or shards: its {example} looks like {found.description}",
+            ". ".join(filter(None, [found.advice, WHAT_IS_READ])),
         )
-    others = sorted(os.fsdecode(other) for other in os.listdir(root) if not is_hidden(other))
-    suffix = Path(others[0]).suffix if others else ""
-    return DataError(
-        f"{name} is a folder with no images; with no data.mdb it is not an LMDB, and with no CURRENT not a LevelDB",
-        f"images end in {b', '.join(SUFFIXES).decode()}; for shards give a glob, such as "
-        f"{os.path.join(name, f'*{suffix}')}"
-        if others
-        else "it is empty",
-    )
+    return DataError(message, f"it holds files such as {example}, and images end in {b', '.join(SUFFIXES).decode()}")

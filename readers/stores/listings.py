@@ -1,33 +1,36 @@
-"""The images in a folder and in its class folders. Long lists are cached, for as long as no folder's times move."""
+"""The images in a folder and below its class folders. Long lists are cached, for as long as no folder's times move."""
 
+import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from blobflow.readers.stores import index_cache
 from blobflow.readers.stores.index_cache import Index
+from blobflow.runtime.folder import is_hidden
 from blobflow.runtime.values import Array, offsets_of
 
-SUFFIXES = tuple(b".bmp .gif .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split())
-# Phones and cameras write these, and whoever has them in a folder takes them for its photos.
-_UNDECODABLE = tuple(b".arw .avif .cr2 .cr3 .dng .heic .heif .jxl .nef .orf .raf .rw2".split())
+SUFFIXES = tuple(
+    b".avif .bmp .dib .gif .j2k .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()
+)
+_NOTE_SUFFIXES = tuple(
+    b".cfg .csv .html .ini .ipynb .json .jsonl .log .md .py .rst .sh .tsv .txt .xml .yaml .yml".split()
+)
 _FEW = 2000  # so few files are listed in a few milliseconds
 
 
 def is_image(name: bytes) -> bool:
-    return name.lower().endswith(SUFFIXES) and not is_hidden(name)
+    return name.lower().endswith(SUFFIXES) and not name.startswith(b".")
 
 
-def is_undecodable(name: bytes) -> bool:
-    return name.lower().endswith(_UNDECODABLE) and not is_hidden(name)
-
-
-def is_hidden(name: bytes) -> bool:
-    return name.startswith(b".") or name == b"__MACOSX"
+def is_note(name: bytes) -> bool:
+    """Whether a file is of the kind that describes a data set, and that nobody would take for one of its records."""
+    return name.lower().endswith(_NOTE_SUFFIXES) or os.path.basename(name).upper().startswith((b"README", b"LICEN"))
 
 
 @dataclass(frozen=True)
@@ -58,64 +61,187 @@ class Names:
         return self.text.tobytes().split(b"\0")[:-1]
 
 
-def _listing(folder: bytes) -> tuple[list[bytes], list[bytes], list[bytes]]:
-    images, folders, undecodable = [], [], []
+class PassedOver(NamedTuple):
+    """Files that are not images, by suffix: an example of each, and how many have it. The most frequent come first."""
+
+    examples: Sequence[bytes] = ()
+    counts: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, paths: Iterable[bytes]) -> Self:
+        examples, counts = dict[bytes, bytes](), Counter[bytes]()
+        for path in paths:
+            suffix = os.path.splitext(path)[1].lower()
+            examples.setdefault(suffix, path)
+            counts[suffix] += 1
+        ranked = counts.most_common()
+        return cls([examples[suffix] for suffix, _ in ranked], [count for _, count in ranked])
+
+
+class Listing(NamedTuple):
+    """What is in a folder, as paths from it."""
+
+    images: Names
+    labels: Array  # of each image below the class folders. It is empty for the top folder
+    folders: Names  # of the top folder
+    dead_links: Names  # of the top folder, but for those that are named like images
+    passed_over: PassedOver
+
+
+class _Entries(NamedTuple):
+    """The names in one folder, each list in order."""
+
+    images: list[bytes]
+    folders: list[bytes]
+    others: list[bytes]
+    links: list[bytes]  # the folders and others that are symbolic links
+
+
+def _listing(folder: bytes) -> _Entries:
+    found = _Entries([], [], [], [])
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_dir():
-                folders.append(entry.name)
-            elif is_image(entry.name):
-                images.append(entry.name)
-            elif is_undecodable(entry.name):
-                undecodable.append(entry.name)
-    return sorted(images), sorted(name for name in folders if not is_hidden(name)), sorted(undecodable)
+            name, is_link = entry.name, entry.is_symlink()
+            is_folder = os.path.isdir(entry) if is_link else entry.is_dir()  # `is_dir` raises at a link to itself
+            if not is_folder and is_image(name):
+                found.images.append(name)
+            elif not is_hidden(os.fsdecode(name)):
+                (found.folders if is_folder else found.others).append(name)
+                if is_link:
+                    found.links.append(name)
+            elif not is_folder and not name.startswith(b"._") and name.lower().endswith(SUFFIXES):  # not macOS's own
+                found.others.append(name)
+    return _Entries(*map(_in_order, found))
 
 
-def in_folder(path: Path, limit: int | None) -> tuple[Names, list[bytes], list[bytes]]:
-    """Its images, its folders, and its pictures that cannot be decoded."""
-
-    def build() -> Index:
-        images, folders, others = map(Names.of, _listing(os.fsencode(path)))
-        return images.text, images.starts, folders.text, folders.starts, others.text, others.starts
-
-    stamp = index_cache.stamp_of("folder", [path.stat()])
-    index = index_cache.cached(path, stamp, build, None if limit else _is_long, lambda index: _is_sound(index, 6))
-    return Names(*index[:2]), Names(*index[2:4]).all(), Names(*index[4:6]).all()
+def _in_order(names: list[bytes]) -> list[bytes]:
+    """As Python sorts them as `str`, and so torchvision. That is byte order, unless a name is not valid UTF-8."""
+    return sorted(names, key=None if b"".join(names).isascii() else os.fsdecode)
 
 
-def in_classes(
-    path: Path, classes: Sequence[bytes], limit: int | None
-) -> tuple[Names, list[bytes], list[bytes], Array]:
-    """What `in_folder` gives for these folders, as paths from `path`, and each image's class."""
-    folders = [os.path.join(os.fsencode(path), name) for name in classes]
+class _Walk:
+    """Lists folders below `root`, and keeps a stamp of everything on which the result depends."""
 
-    def build() -> Index:
-        parts, below, undecodable, count = [], list[bytes](), list[bytes](), 0
-        for name, folder in zip(classes, folders, strict=True):
-            images, inner, refused = _listing(folder)
-            parts.append(Names.of([b"%b/%b" % (name, image) for image in images]))
-            below += [os.path.join(name, each) for each in inner]
-            undecodable += [os.path.join(name, each) for each in refused]
-            if limit and (count := count + len(images)) >= limit:
+    def __init__(self, root: bytes) -> None:
+        self.root = root
+        self.watched: list[bytes] = []
+        self.stamps: list[str | None] = []
+
+    def entries(self, folder: bytes) -> _Entries:
+        """Without the links that lead back to `root`, or to a folder that holds it or the link."""
+        self._watch(folder)  # first, so that a change during the listing makes it stale
+        found = _listing(os.path.join(self.root, folder))
+        loops = set()
+        holders = [self._real(folder), self._real(b"")] if found.links else []
+        for link in found.links:
+            self._watch(path := os.path.join(folder, link))  # its target may come or go while its folder stays the same
+            target = self._real(path)
+            if any(holder.startswith(target) for holder in holders):
+                loops.add(link)
+        return found._replace(folders=[name for name in found.folders if name not in loops])
+
+    def below(self, top: bytes) -> Iterator[tuple[bytes, _Entries]]:
+        """Each folder at or below `top` once, by its path without links if it has one, in the order of the paths."""
+        found: dict[bytes, _Entries] = {}
+        seen = set()
+        plain, linked = [top], list[bytes]()
+        while plain or linked:
+            folder = (plain or linked).pop()
+            status = os.stat(os.path.join(self.root, folder))
+            if (identity := (status.st_dev, status.st_ino)) not in seen:
+                seen.add(identity)
+                found[folder] = entries = self.entries(folder)
+                links = set(entries.links)
+                for name in reversed(entries.folders):
+                    (linked if name in links else plain).append(os.path.join(folder, name))
+        return ((folder, found[folder]) for folder in _in_order(list(found)))
+
+    def _real(self, path: bytes) -> bytes:
+        """Where a path leads, with a slash at its end."""
+        return os.path.join(os.path.realpath(os.path.join(self.root, path)), b"")
+
+    def _watch(self, path: bytes) -> None:
+        self.watched.append(path)
+        self.stamps.append(_stamp(os.path.join(self.root, path)))
+
+
+def in_folder(path: Path, limit: int | None) -> Listing:
+    """What lies in the folder itself. Notes, such as a README, do not count as passed over."""
+
+    def build(walk: _Walk) -> Listing:
+        images, folders, others, links = walk.entries(b"")
+        dead = [link for link in links if not os.path.exists(os.path.join(walk.root, link))]
+        passed_over = PassedOver.of(name for name in others if not is_note(name))
+        return Listing(Names.of(images), np.empty(0, np.int32), Names.of(folders), Names.of(dead), passed_over)
+
+    return _cached(path, path, b"", build, may_write=not limit)
+
+
+def in_classes(path: Path, classes: Sequence[bytes], limit: int | None) -> Listing:
+    """What lies in these folders of `path` at any depth, in the order of torchvision's ImageFolder."""
+
+    def build(walk: _Walk) -> Listing:
+        parts, others, total = [], list[bytes](), 0
+        for name in classes:
+            images: list[bytes] = []
+            for folder, entries in walk.below(name):
+                images += [b"%b/%b" % (folder, image) for image in entries.images]
+                others += [b"%b/%b" % (folder, other) for other in entries.others]
+            parts.append(Names.of(images))
+            if limit and (total := total + len(images)) >= limit:
                 break
-        files, deeper, others = Names.joined(parts), Names.of(below), Names.of(undecodable)
         labels = np.arange(len(parts), dtype=np.int32).repeat(list(map(len, parts)))
-        return files.text, files.starts, deeper.text, deeper.starts, others.text, others.starts, labels
+        return Listing(Names.joined(parts), labels, Names.of([]), Names.of([]), PassedOver.of(others))
 
-    stamp = None if limit else index_cache.stamp_of("classes", list(map(os.stat, folders)), b"/".join(classes))
-    index = index_cache.cached(
-        path / "*", stamp, build, _is_long, lambda index: _is_sound(index, 7) and len(index[6]) == len(index[1]) - 1
-    )
-    return Names(*index[:2]), Names(*index[2:4]).all(), Names(*index[4:6]).all(), index[6]
+    if limit or not classes:
+        return build(_Walk(os.fsencode(path)))
+    return _cached(path, path / "*", b"/".join(classes), build, may_write=True)
 
 
-def _is_long(index: Index) -> bool:
-    return len(index[1]) > _FEW
+def _cached(path: Path, key: Path, classes: bytes, build: Callable[[_Walk], Listing], may_write: bool) -> Listing:
+    """Only the walk finds out which folders matter. So the index names them, and holds a digest of their stamps."""
+    root = os.fsencode(path)
+
+    def build_index() -> Index:
+        walk = _Walk(root)
+        images, labels, folders, dead_links, (examples, counts) = build(walk)
+        lists = images, folders, dead_links, Names.of(examples), Names.of(walk.watched)
+        arrays = [array for names in lists for array in (names.text, names.starts)]
+        return [*arrays, labels, np.array(counts, np.int64), np.frombuffer(_digest(walk.stamps), np.uint8)]
+
+    def is_worth_keeping(index: Index) -> bool:
+        return len(index[1]) > _FEW and len(index[-1]) > 0
+
+    def is_current(index: Index) -> bool:
+        if not _is_sound(index, has_labels=bool(classes)):
+            return False
+        digest = _digest([_stamp(os.path.join(root, each)) for each in Names(*index[8:10]).all()])
+        return bool(digest) and digest == index[-1].tobytes()
+
+    stamp = index_cache.stamp_of("listing", [], classes)
+    index = index_cache.cached(key, stamp, build_index, is_worth_keeping if may_write else None, is_current)
+    images, folders, dead_links, examples = (Names(*index[at : at + 2]) for at in range(0, 8, 2))
+    return Listing(images, index[10], folders, dead_links, PassedOver(examples.all(), index[11].tolist()))
 
 
-def _is_sound(index: Index, arrays: int) -> bool:
+def _stamp(path: bytes) -> str | None:
+    """None for a folder that changed too recently to tell a further change."""
+    try:
+        return index_cache.stamp_of("folder", [os.stat(path)])
+    except OSError:
+        return "missing"
+
+
+def _digest(stamps: list[str | None]) -> bytes:
+    """Empty if any stamp is None."""
+    return b"" if None in stamps else hashlib.sha256(repr(stamps).encode()).digest()
+
+
+def _is_sound(index: Index, has_labels: bool) -> bool:
     """Kernels go by a cached listing, so whatever it is, each name must end inside its text."""
-    if len(index) != arrays or index[1].dtype != np.int64 or not len(index[1]):
+    if len(index) != 13 or index[1].dtype != np.int64 or not len(index[1]):
         return False
     text, starts = index[0], index[1][:-1]
+    if len(index[10]) != len(starts) * has_labels or len(index[11]) != len(Names(*index[6:8]).all()):
+        return False
     return not len(starts) or bool(0 <= starts.min() <= starts.max() < len(text) and text[-1] == 0)

@@ -22,7 +22,6 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.stores import faults
 from blobflow.runtime.values import Array
 
-GZIP_MAGIC = b"\x1f\x8b\x08"
 ALWAYS_UNPACKED_BYTES, MAX_RATIO = 2 << 30, 250  # so that a small file cannot fill the disk
 _CHUNK_BYTES = 1 << 20
 _MOST_MAPPINGS = Path("/proc/sys/vm/max_map_count")

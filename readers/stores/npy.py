@@ -7,7 +7,8 @@ import warnings
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, counted
+from blobflow.proto.file_types import HEAD_BYTES, looks_like
 from blobflow.runtime.values import Array
 
 MAGIC = b"\x93NUMPY"
@@ -21,6 +22,10 @@ _BAD_HEADER = (
 def array_in(data: Array) -> Array:
     """The array that the bytes of a .npy file hold."""
     head = io.BytesIO(data[:_MOST_HEADER_BYTES].tobytes())
+    if not MAGIC.startswith(data[: len(MAGIC)].tobytes()):
+        found = looks_like("", data[:HEAD_BYTES].tobytes())
+        looks = f"it looks like {found.description}" if found else "it does not start like one"
+        raise DataError(f"it is not a NumPy file: {looks}", "write one array with np.save")
     try:
         version = np.lib.format.read_magic(head)
         if version not in ((1, 0), (2, 0), (3, 0)):
@@ -40,7 +45,22 @@ def array_in(data: Array) -> Array:
         needed, left = math.prod(shape) * dtype.itemsize, len(data) - head.tell()
         if needed > left:
             raise DataError(f"it is cut short: {dtype} {shape} takes {needed} bytes, and {left} are there")
+        if needed < left:
+            raise _more_than_one_array(data[head.tell() + needed :], f"{dtype} {shape}")
         return np.ndarray(shape, dtype, data, head.tell(), order="F" if fortran else "C")
     except _BAD_HEADER as error:
         cause = str(error).partition("\n")[0] or "its header cannot be read"
-        raise DataError(f"it is damaged or is not a NumPy file: {cause}") from None
+        raise DataError(f"it is damaged or cut short: {cause}") from None
+
+
+def _more_than_one_array(rest: Array, array: str) -> DataError:
+    """NumPy reads the first array of such a file and says nothing, which would lose records."""
+    if rest[: len(MAGIC)].tobytes() == MAGIC:
+        return DataError(
+            f"it holds more arrays after its first, {array}, as from several calls of np.save on one open file",
+            "call np.load on the open file once for each, and save them joined or to a file each",
+        )
+    return DataError(
+        f"it has {counted(len(rest), 'byte')} after its array, {array}",
+        "if they are not records, np.save(path, np.load(path)) drops them",
+    )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from blobflow.proto.errors import DataError
+from blobflow.proto.file_types import TFRECORD
 from blobflow.readers.batch import named
 from blobflow.readers.stores.framed import FramedFile, grown
 from blobflow.readers.stores.index_cache import Index
@@ -13,16 +14,14 @@ from blobflow.readers.stores.index_cache import Index
 class TFRecord(FramedFile):
     """`ranges` and `value` include the framing, so that the checksums are verified as a record is parsed."""
 
+    compressions = ("gzip", "zlib")
+
     @staticmethod
     def starts_like(head: bytes) -> bool:
-        # Not by the kernel, which would cost every other type of file the import of Numba.
-        crc = 0xFFFFFFFF
-        for octet in head[:8]:
-            crc ^= octet
-            for _ in range(8):
-                crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
-        crc ^= 0xFFFFFFFF
-        return head[8:12] == ((crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF).to_bytes(4, "little")
+        return TFRECORD.starts(head)
+
+    def has_keys(self, index: Index) -> bool:
+        return len(index) == 2 + bool(self.compression)
 
     def scan(self, limit: int | None) -> Index:
         from blobflow.readers.stores.tfrecord_kernels import CUT, state, walk

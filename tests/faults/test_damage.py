@@ -101,7 +101,8 @@ def test_solaris_names_and_a_comment_for_all_are_read(tmp_path):
 
 def npy_with(descr="'<f4'", shape="(2,)", version=1):
     header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}\n".encode()
-    return b"\x93NUMPY" + bytes([version, 0]) + len(header).to_bytes(2 if version == 1 else 4, "little") + header + END
+    size = len(header).to_bytes(2 if version == 1 else 4, "little")
+    return b"\x93NUMPY" + bytes([version, 0]) + size + header + bytes(8)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import collections
 import os
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -189,3 +190,23 @@ def test_a_bad_sample_is_named_and_loses_nothing_else(bad, cause, at):
     with pytest.raises(bf.DataError, match=f"the Samples at record {at}: .*{cause}"):
         list(bf.stream(source))
     assert rows(bf.stream(source, on_error="skip"), "x") == [i for i in range(100) if i != at]
+
+
+@pytest.mark.parametrize(
+    "more, cause", [(npy(np.arange(2)), "more arrays after its first"), (bytes(8), "8 bytes after")]
+)
+def test_data_after_an_array_is_an_error(tmp_path, more, cause):
+    data = npy(np.arange(4)) + more
+    with pytest.raises(bf.DataError, match=f"a.npy.*{cause}"):
+        bf.stream(saved(tmp_path / "a.npy", data))
+    for compression in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        with zipfile.ZipFile(tmp_path / "a.npz", "w", compression) as archive:
+            archive.writestr("x.npy", data)
+        with pytest.raises(bf.DataError, match=f'field "x" of .*a.npz.*{cause}'):
+            bf.stream(tmp_path / "a.npz")
+
+
+def test_several_archives_in_one_npz_are_an_error(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.arange(4))
+    with pytest.raises(bf.DataError, match="holds several archives"):
+        bf.stream(saved(tmp_path / "b.npz", (tmp_path / "a.npz").read_bytes() * 2))

@@ -162,7 +162,7 @@ def test_a_glob_reads_its_files_in_name_order(tmp_path):
         ("trian.lmdb", 'trian.lmdb does not exist(?s:.*)did you mean "train.lmdb"'),
         ("*.tar", r"no database matches \*.tar"),
         ("empty", "empty holds no records"),
-        ("notes.txt", "notes.txt at record 0"),
+        ("notes.txt", "notes.txt looks like plain text"),
         ("pipe", "not a regular file"),
     ],
 )
