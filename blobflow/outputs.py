@@ -24,8 +24,8 @@ def decoded(value: Value) -> Value:
     return string_array(texts).reshape(value.shape)
 
 
-def converter(output: object, batched: bool) -> Callable[[str, Value], Any] | None:
-    """What `output=` does to each value of a batch, given with its name."""
+def converter(output: object, batched: bool) -> Callable[[str, list[Value]], list[Any]] | None:
+    """What `output=` does to a field, given its name and its values in some batches that were cut from one column."""
     if output is None or output == "numpy":
         return None
     if output != "torch":
@@ -35,22 +35,22 @@ def converter(output: object, batched: bool) -> Callable[[str, Value], Any] | No
     except ImportError as error:
         raise NetError(f'output="torch" needs PyTorch, which does not load: {error}', "pip install torch") from None
 
-    def tensor(array: Any) -> Any:
-        # On a GPU it is `__dlpack__` that tells the batch which stream reads it.
-        return (
-            torch.from_numpy(np.require(array, None, ["C", "W"]))
-            if type(array) is np.ndarray
-            else torch.from_dlpack(array)
-        )
+    def tensors(arrays: list[Any]) -> list[Any]:
+        if type(arrays[0]) is not np.ndarray:  # on a GPU it is `__dlpack__` that tells the batch which stream reads it
+            return list(map(torch.from_dlpack, arrays))
+        return list(map(torch.from_numpy, arrays))
 
-    def convert(name: str, value: Value) -> Any:
-        if isinstance(value, bytes) or value.dtype == STRING:
-            return value
-        # PyTorch's losses take int64 labels only.
-        is_label = value.dtype.kind in "iu" and (name in _LABELS or _one_each(value, batched))
-        data = tensor(value.data if isinstance(value, Ragged) else value)
-        data = data.long() if is_label else data
-        return value.holding(data) if isinstance(value, Ragged) else data
+    def convert(name: str, values: list[Value]) -> list[Any]:
+        first = values[0]
+        if isinstance(first, bytes) or first.dtype == STRING:
+            return values
+        data = tensors([value.data for value in values] if isinstance(first, Ragged) else values)
+        # PyTorch's losses take int64 labels only. An unbatched reader's values may each have their own shape.
+        if first.dtype.kind in "iu" and (name in _LABELS or (batched and _one_each(first, batched))):
+            data = [tensor.long() for tensor in data]
+        elif first.dtype.kind in "iu" and not batched:
+            data = [x.long() if _one_each(value, batched) else x for x, value in zip(data, values, strict=True)]
+        return [v.holding(x) for x, v in zip(data, values, strict=True)] if isinstance(first, Ragged) else data
 
     return convert
 

@@ -6,27 +6,26 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from blobflow.batch_builder import BatchBuilder
+from blobflow.bypass import Bypass
 from blobflow.dataloader_workers import ForkedLoops, current_worker
-from blobflow.outputs import converter, decoded
 from blobflow.pipeline import Pipeline
 from blobflow.preprocessing import KEYWORDS
 from blobflow.proto.errors import Closed, DataError, EndOfData, Error, NetError, Unsupported, did_you_mean
 from blobflow.proto.files import PathLike
-from blobflow.readers.batch import Rows, Skipped
+from blobflow.readers.batch import Skipped
 from blobflow.readers.file_reader import FileReader
 from blobflow.runtime.arguments import parameters
-from blobflow.runtime.devices import CPU, get_device, hand_out, hand_out_on
-from blobflow.runtime.passes.aliases import exclusive_values
 from blobflow.runtime.registry import find
 from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Value
 from blobflow.runtime.waiting import Cancelled, Flag, cancel_flags, current_team, run_in
 from blobflow.runtime.workspace import Workspace
 from blobflow.sharding import Sharding, Unstated, check_shard
 from blobflow.sources import Asked
-from blobflow.stream_nets import ROW_FIELDS, Prepared, Request, prepare, valid_in_all
+from blobflow.stream_nets import ROW_FIELDS, Prepared, Request, prepare
 
 STATE_VERSION = 1
+_RUNS_TO_COMPILE = 3  # a net that reads an undeclared queue is compiled again once its fields are known
 # For DataLoader's keywords.
 _INSTEAD = {
     "num_workers": "leave it out, or set threads=",
@@ -99,14 +98,12 @@ class Stream:
         output: object,
         closes_workspace: bool,
     ) -> None:
-        self.workspace, self._prepared, self._selection = workspace, prepared, (indices, weights)
+        self.workspace, self._prepared, self._selection, self._output = workspace, prepared, (indices, weights), output
         self._sharding = Sharding(prepared.shard, prepared.net)
         self._files: dict[str, FileReader] = {}
         self._open(self._sharding.arguments())
-        pipeline = self.pipeline
         known = (reader.store.classes or reader.format.classes for reader in self._files.values())
         self._classes = next(filter(None, known), ())
-        self._convert = converter(output, all(reader.options.batch_size for reader in pipeline.readers.values()))
         self._has_ended = False  # the last loop ran to its end
         # Whether the last loop is known to be over, ended or not. If it used the readers up, the next starts an epoch.
         self._is_over = self._at_end()
@@ -134,16 +131,10 @@ class Stream:
             raise NetError(
                 f'net "{net.name}" reads nothing, so there is nothing to stream', "run it with Workspace.run"
             )
-        if any(reader.options.last_batch == "pad" for reader in pipeline.readers.values()):
-            names = list(dict.fromkeys([*names, "_valid"]))
-        self._names = names
-        self._row_fields = [(name, ROW_FIELDS[name]) for name in names if name in ROW_FIELDS]
-        exclusive = exclusive_values(pipeline.graph, pipeline.values, (value for _, value in pipeline.executor.stored))
-        self._outputs = [
-            (name, value not in exclusive, None if spec.device == "cpu" else get_device(spec.device))
-            for name, value, spec in zip(blobs, pipeline.values, pipeline.specs, strict=True)
-        ]
-        self._texts = [name for name in prepared.texts if name in blobs]
+        self._builder = BatchBuilder(pipeline, names, prepared.texts, self._output)
+        self._bypass: Bypass | None = None
+        self._runs = 0  # of the executor, since it was last asked to compile something new
+        self._may_draw = any(not (n.op.pure or n.op.takes_batches or n.op.makes_handle) for n in pipeline.graph.nodes)
         files = {name: reader for name, reader in pipeline.readers.items() if isinstance(reader, FileReader)}
         for replaced in {*self._files.values()} - {*files.values()}:
             replaced.close()
@@ -217,6 +208,8 @@ class Stream:
     def _next(self, loop: "_Loop") -> dict[str, Any]:
         if loop is not self._loop():
             raise Error("this loop over the stream was ended by a newer one, or by a change of position")
+        if (bypass := self._bypass) and not self._closed.is_set and (batch := bypass.take()):
+            return batch
         try:
             return self._step() if self._closes_workspace else self._borrowed_step()
         except EndOfData:
@@ -224,7 +217,19 @@ class Stream:
             raise StopIteration from None
 
     def _step(self) -> dict[str, Any]:
-        return self.pipeline.step_to(self._batch, self.pipeline.stream_key())
+        """The next batch, when the reader has none on offer."""
+        if self._bypass and self._bypass.is_stale:
+            self._bypass, self._runs = None, 0
+        elif not self._bypass and 0 < self._runs <= _RUNS_TO_COMPILE:
+            self._bypass = Bypass.around(self.pipeline, self._builder)
+        if bypass := self._bypass:
+            bypass.refill()
+            if batch := bypass.take():
+                return batch
+        key = self.pipeline.stream_key() if self._may_draw else None
+        batch = self.pipeline.step_to(self._builder.batch, key)
+        self._runs += 1
+        return batch
 
     def _borrowed_step(self) -> dict[str, Any]:
         """The workspace stays open, so closing the stream cancels the run instead."""
@@ -235,28 +240,6 @@ class Stream:
             if not self._closed.is_set:
                 raise
         raise Closed("the stream is closed")
-
-    def _batch(self, values: list[Value], taken: list[Rows]) -> dict[str, Any]:
-        batch = {}
-        for (name, copy, device), value in zip(self._outputs, values, strict=True):
-            batch[name] = hand_out_on(device, value, copy) if device else hand_out(value, copy)
-        for name in self._texts:
-            batch[name] = decoded(batch[name])
-        if self._row_fields:
-            batch = self._with_row_fields(batch, taken)
-        convert = self._convert
-        return {name: convert(name, value) for name, value in batch.items()} if convert else batch
-
-    def _with_row_fields(self, batch: dict[str, Any], taken: Sequence[Rows]) -> dict[str, Any]:
-        if not taken:
-            raise Unsupported(f"{self._row_fields[0][0]} describes the rows of a Read, and the net has none")
-        for name, describe in self._row_fields:
-            batch[name] = describe(taken[0])
-        batch_device = next((device for _, _, device in self._outputs if device), CPU)
-        if "_valid" in batch:  # it masks the batch, so it goes where the batch is
-            batch["_valid"] = valid_in_all(taken)
-            batch["_valid"] = hand_out_on(batch_device, batch["_valid"], False)
-        return {name: batch[name] for name in self._names}
 
     def _all_files(self, what: str) -> dict[str, FileReader]:
         for name in self.pipeline.sources.keys() - self._files.keys():
@@ -286,7 +269,7 @@ class Stream:
     @property
     def specs(self) -> dict[str, Spec]:
         """The dtype, shape and layout of each blob in a batch, as far as they are known before it is read."""
-        return {name: spec for (name, _, _), spec in zip(self._outputs, self.pipeline.specs, strict=True)}
+        return dict(zip(self._builder.blobs, self.pipeline.specs, strict=True))
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -343,7 +326,7 @@ class Stream:
 
     def close(self) -> None:
         """Ends its threads and releases its files and buffers. Batches already delivered stay valid."""
-        self._closed.is_set = True
+        self._closed.is_set, self._bypass, self._runs = True, None, 0
         if self._closes_workspace:
             self.workspace.close()
             self.pipeline.release()

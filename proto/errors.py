@@ -65,7 +65,9 @@ class Error(Exception):
 
     def __str__(self) -> str:
         lines = [f"{self.place}: {self.message}" if self.place else self.message, *self.details]
-        return _on_one_screen("\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines))
+        text = "\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines)
+        # PyTorch's DataLoader raises a worker's error again with its traceback as the message, the cause last.
+        return printable(text) if "Traceback (most recent call last):\n" in text else _on_one_screen(text)
 
 
 class NetError(Error):

@@ -4,8 +4,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from operator import attrgetter, iadd, itemgetter
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from blobflow.runtime.forks import new_lock
 from blobflow.runtime.interrupts import Undo
 from blobflow.runtime.values import Value
 
+Key: TypeAlias = int | bytes  # a record's key, or else its number
+
 
 @dataclass
-class _Held:
+class Held:
     """It belongs to the queue, so a reader that is made again goes on with what the last one had taken out."""
 
     incoming: deque[Entry] = field(default_factory=deque)  # not yet split into records
@@ -42,24 +45,25 @@ class Backlog:
         self, queue: BlobsQueue, value_index: int | None = None, key_index: int = -1, timeout: float | None = None
     ) -> None:
         self._value_index, self._key_index, self._timeout = value_index, key_index, timeout
-        self._held: _Held = queue.backlogs.setdefault(value_index, _Held())
-        self.queue, self.lock = queue, self._held.lock
+        self.held: Held = queue.backlogs.setdefault(value_index, Held())
+        self.queue, self.lock = queue, self.held.lock
         self.holds_strings = value_index is not None
         self._per_entry = 0
 
     @property
     def seen(self) -> int:
-        return self._held.seen
+        return self.held.seen
 
     def __len__(self) -> int:
-        return len(self._held.records) - self._held.start
+        return len(self.held.records) - self.held.start
 
     def fill(self, count: int) -> bool:
         """Whether it now holds `count` records or the queue has ended. It takes no more entries than that needs."""
-        incoming = self._held.incoming
+        incoming = self.held.incoming
+        self.queue.withdraw_offer()
         while len(self) < count:
             if not incoming:
-                ended = self.queue.move(self._entries_for(count), incoming)
+                ended = self.queue.move(self.entries_for(count), incoming)
                 if not incoming:
                     return ended
             self._split(incoming)
@@ -69,36 +73,58 @@ class Backlog:
         """Until `fill` is worth another try. Other readers may add to the backlog meanwhile."""
 
         def served() -> bool:
-            return len(self) >= count or bool(self._held.incoming) or give_up()
+            return len(self) >= count or bool(self.held.incoming) or give_up()
 
-        self.queue.wait_for(self._entries_for(count), self._timeout, served=served)
+        self.queue.wait_for(self.entries_for(count), self._timeout, served=served)
 
-    def _entries_for(self, count: int) -> int:
+    def entries_for(self, count: int) -> int:
         return max(1, -(-(count - len(self)) // self._per_entry)) if self._per_entry else 1
 
     def _split(self, incoming: deque[Entry]) -> None:
-        index = self._value_index
-        records: list[Any] = list(incoming) if index is None else [entry[index] for entry in incoming]
-        if index is None or (self._key_index < 0 and set(map(type, records)) == {bytes}):
-            self._per_entry = 1
-            self._append(records, None)
+        try:
+            records, keys, _ = self.records_of(list(incoming))
+        except DataError:
+            pass  # the loop below keeps the entries around the bad one
+        else:
+            self._append(records, keys)
             incoming.clear()
-        while incoming and index is not None:
-            entry = incoming[0]
+        while incoming:
             try:
-                records = self._strings(entry, index)
-                keys = self._strings(entry, self._key_index) if self._key_index not in (-1, index) else None
-                if keys is not None and len(keys) != len(records):
-                    raise DataError(f"an entry of {self.queue.name} has {len(keys)} keys for {len(records)} records")
+                records, keys, _ = self.records_of([incoming[0]])
             except DataError:
                 del incoming[0]
                 raise
-            self._per_entry = len(records)
             self._append(records, keys)
             del incoming[0]
 
-    def _strings(self, entry: Entry, index: int) -> list[bytes]:
-        blob: Value = entry[index]
+    def records_of(self, entries: list[Entry]) -> tuple[list[Any], list[bytes] | None, list[int] | None]:
+        """The entries' records; their keys, if they have any; and how many each holds, or None if each holds one."""
+        if self._value_index is None or not entries:
+            self._per_entry = self._per_entry or len(entries[:1])
+            return entries, None, None
+        records, counts = self._strings(entries, self._value_index)
+        keys = None
+        if self._key_index not in (-1, self._value_index):
+            keys, key_counts = self._strings(entries, self._key_index)
+            ones = [1] * len(entries)
+            if (key_counts or ones) != (counts or ones):
+                raise DataError(f"an entry of {self.queue.name} has {len(keys)} keys for {len(records)} records")
+        self._per_entry = counts[-1] if counts else 1
+        return records, keys, counts
+
+    def _strings(self, entries: list[Entry], index: int) -> tuple[list[bytes], list[int] | None]:
+        """The strings in one blob of each entry, with no Python for each entry where they are of one type."""
+        blobs = list(map(itemgetter(index), entries))
+        kinds = set(map(type, blobs))
+        if kinds == {bytes}:
+            return blobs, None
+        if kinds == {np.ndarray} and set(map(attrgetter("dtype"), blobs)) == {STRING}:
+            lists = list(map(np.ndarray.tolist, map(np.ndarray.ravel, blobs)))
+        else:
+            lists = [self._strings_in(blob, index) for blob in blobs]
+        return reduce(iadd, lists, []), list(map(len, lists))
+
+    def _strings_in(self, blob: Value, index: int) -> list[bytes]:
         if isinstance(blob, bytes):
             return [blob]
         if isinstance(blob, np.ndarray) and (blob.dtype == STRING or not blob.size):
@@ -108,8 +134,17 @@ class Backlog:
             "put serialized records, as bytes or a list of bytes; to batch arrays, give CreateReader the queue itself",
         )
 
+    def joined_keys(self, earlier: Sequence[Key], later: list[bytes] | None, count: int) -> Sequence[Key]:
+        """The keys of some records that it holds, and then those of `count` new ones, or else their numbers."""
+        numbers = range(self.held.seen, self.held.seen + count)
+        if not count:
+            return earlier
+        if later is None and (not earlier or type(earlier) is range):
+            return range(numbers.start - len(earlier), numbers.stop)
+        return [*earlier, *(numbers if later is None else later)]
+
     def _append(self, records: Sequence[Any], keys: Sequence[bytes] | None) -> None:
-        held = self._held
+        held = self.held
         numbers = range(held.seen, held.seen + len(records))
         if keys is None and (not held.keys or type(held.keys) is range):
             held.keys = range(numbers.start - len(held.keys), numbers.stop)
@@ -119,15 +154,15 @@ class Backlog:
         held.records += records
         held.seen = numbers.stop
 
-    def _key_list(self) -> list[int | bytes]:
-        if type(self._held.keys) is range:
-            self._held.keys = list(self._held.keys)
-        keys: list[int | bytes] = self._held.keys
+    def _key_list(self) -> list[Key]:
+        if type(self.held.keys) is range:
+            self.held.keys = list(self.held.keys)
+        keys: list[Key] = self.held.keys
         return keys
 
     def draw(self, count: int, window: int, rng: np.random.Generator) -> None:
         """Brings `count` records, chosen at random from the first `window`, to the front."""
-        records, keys, start = self._held.records, self._key_list(), self._held.start
+        records, keys, start = self.held.records, self._key_list(), self.held.start
         places = np.arange(start, start + min(count, len(self)))
         for here, there in zip(
             places.tolist(), rng.integers(places, start + min(window, len(self))).tolist(), strict=True
@@ -135,13 +170,13 @@ class Backlog:
             records[here], records[there] = records[there], records[here]
             keys[here], keys[there] = keys[there], keys[here]
 
-    def front(self, count: int) -> tuple[list[Any], Sequence[int | bytes]]:
-        span = slice(self._held.start, self._held.start + count)
-        return self._held.records[span], self._held.keys[span]
+    def front(self, count: int) -> tuple[list[Any], Sequence[Key]]:
+        span = slice(self.held.start, self.held.start + count)
+        return self.held.records[span], self.held.keys[span]
 
-    def hand_over(self, records: list[Any], keys: Sequence[int | bytes], undo: Undo) -> None:
+    def hand_over(self, records: list[Any], keys: Sequence[Key], undo: Undo) -> None:
         """Removes what `front` gave, and adds to `undo` what gives it back."""
-        held, count = self._held, len(records)
+        held, count = self.held, len(records)
         undo += (partial(self._give_back, [(records, keys)]),)
         held.start += count
         if held.start >= len(self):
@@ -149,14 +184,15 @@ class Backlog:
 
     def remove_at(self, row: int) -> None:
         keys = self._key_list()
-        del self._held.records[self._held.start + row], keys[self._held.start + row]
+        del self.held.records[self.held.start + row], keys[self.held.start + row]
 
-    def _give_back(self, taken: list[tuple[list[Any], Sequence[int | bytes]]]) -> None:
+    def _give_back(self, taken: list[tuple[list[Any], Sequence[Key]]]) -> None:
         with self.lock:
+            self.queue.withdraw_offer()
             if taken:
-                held, keys = self._held, self._key_list()
+                held, keys = self.held, self._key_list()
                 held.records[held.start : held.start], keys[held.start : held.start] = taken[0]
                 del taken[0]
 
-    def source(self, key: int | bytes) -> str:
+    def source(self, key: Key) -> str:
         return f"{self.queue.name} at {f'key {show_key(key)}' if isinstance(key, bytes) else f'record {key}'}"

@@ -1,4 +1,4 @@
-"""A batch as a reader delivers it."""
+"""A batch as a reader delivers it, and the transfers in which several travel together."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -43,6 +43,11 @@ class Rows:
     draw: tuple[int, Any] = (0, 0)  # the seed and the epoch that per-record random numbers follow from
     first: int | None = None  # from a queue, whose keys may repeat: how many records came before
 
+    def part(self, first: int, stop: int) -> "Rows":
+        """Some of the rows, if they all have one epoch."""
+        real, before = max(0, min(self.real, stop) - first), None if self.first is None else self.first + first
+        return Rows(self.ids[first:stop], real, self.source, self.draw, before)
+
     def draws(self) -> Draws:
         return Draws(*self.draw, self.ids if self.first is None else self.first + np.arange(len(self.ids)))
 
@@ -68,6 +73,36 @@ class Batch:
     skipped: Sequence[Skipped] = ()
 
 
+@dataclass(slots=True)
+class Transfer:
+    """Consecutive batches in whole columns, as one job has parsed them and sent them to the device."""
+
+    columns: Sequence[Value]  # None for one that only `stage` needs
+    fields: Sequence[Field]
+    staged: Sequence[Value] | None  # the outputs of `stage`
+    stage: BoundStage | None
+    device: Device
+    bounds: Sequence[tuple[int, int]]  # the rows of each batch
+    is_batched: bool
+    rows: Callable[[int, int], Rows]  # describes a range of rows
+    skipped: Sequence[Skipped] = ()  # only a transfer of one batch has any
+
+    def batch(self, index: int) -> Batch:
+        (first, stop), batched = self.bounds[index], self.is_batched
+        fields = [cut(c, field, first, stop, batched) for c, field in zip(self.columns, self.fields, strict=True)]
+        staged = self.staged and [cut(column, None, first, stop, batched) for column in self.staged]
+        return Batch(fields, staged, self.stage, self.device, self.rows(first, stop), self.skipped)
+
+    def is_for(self, device: Device, stage: BoundStage | None) -> bool:
+        """Whether it holds this stage's outputs, on this device."""
+        return self.device is device and self.stage is stage and (stage is None or self.staged is not None)
+
+
+def batch_bounds(rows: int, size: int) -> list[tuple[int, int]]:
+    """The first row of each batch and the one after its last. No rows are one empty batch."""
+    return [(first, first + size if first + size < rows else rows) for first in range(0, max(1, rows), size)]
+
+
 def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool) -> Value:
     """Some records of a column, without a copy. Unbatched, it is one record in its own shape."""
     if column is None or isinstance(column, LoDTensor):  # the latter is only ever a whole batch
@@ -80,17 +115,13 @@ def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool
     return samples if batched else samples[0]
 
 
-def cut_all(
-    columns: Sequence[Value], fields: Sequence[Field | None], bounds: Sequence[tuple[int, int]], batched: bool
-) -> list[Sequence[Value]]:
-    """For each of the bounds, `cut` of every column."""
-    pieces = [
-        [column[first:stop] for first, stop in bounds]
-        if batched and column is not None and not isinstance(column, Ragged)
-        else [cut(column, field, first, stop, batched) for first, stop in bounds]
-        for column, field in zip(columns, fields, strict=True)
-    ]
-    return list(zip(*pieces, strict=True)) if pieces else [()] * len(bounds)
+def cut_each(column: Value, field: Field | None, bounds: Sequence[tuple[int, int]], batched: bool) -> list[Value]:
+    """`cut`, for each of the bounds."""
+    if isinstance(column, Ragged):
+        return [cut(column, field, first, stop, batched) for first, stop in bounds]
+    if batched:
+        return [column[first:stop] for first, stop in bounds]
+    return [column[first:stop].reshape(column.shape[1:]) for first, stop in bounds]
 
 
 def no_rows(field: Field, batched: bool) -> Value:

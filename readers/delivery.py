@@ -27,6 +27,7 @@ from blobflow.runtime.work import BadSample, Draws
 
 Share: TypeAlias = Callable[[Callable[[tuple[int, int]], None]], None]  # does a job for each range of rows
 
+MOST_BATCHES_PER_TRANSFER = 64
 _SPARE_PER_TRANSFER = 8  # columns and staged outputs
 
 

@@ -1,5 +1,6 @@
 """The reader of a store: epochs, shuffling, shards, and a position that can be saved."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,9 +8,10 @@ from numbers import Integral
 from typing import Any
 
 from blobflow.proto.errors import DataError, EndOfData, Unsupported
-from blobflow.readers.batch import Batch, Skipped
+from blobflow.readers.batch import Batch, Skipped, Transfer
 from blobflow.readers.blocks import Blocks
 from blobflow.readers.loading import Loader
+from blobflow.readers.offers import Offer
 from blobflow.readers.order import Epochs
 from blobflow.readers.prefetch import Prefetcher
 from blobflow.readers.reader import Options, Reader, Undo
@@ -19,7 +21,7 @@ from blobflow.readers.skipping import SkipList
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.released import Released
 from blobflow.runtime.devices import Device
-from blobflow.runtime.forks import new_lock
+from blobflow.runtime.forks import new_lock, tell_of_forks
 from blobflow.runtime.stage import BoundStage
 
 STATE_VERSION = 1
@@ -32,6 +34,24 @@ _OLDER_LISTING = (
     "depth, with more image types and without system folders, and a tar's links are samples. "
     "Start the epoch again with set_epoch"
 )
+
+
+class _FileOffer(Offer):
+    def __init__(self, reader: "FileReader", transfer: Transfer, first: int) -> None:
+        super().__init__()
+        self._reader, self.transfer, self.first = reader, transfer, first
+        self.accepted = 0
+
+    def accept(self, batch: Any) -> bool:
+        batches = self.batches
+        if not (self.is_open and batches and batches[0] is batch):
+            return False
+        self._reader._position += 1
+        self.accepted += 1
+        del batches[0]
+        if not batches:
+            self.transfer = None
+        return True
 
 
 class FileReader(Reader):
@@ -70,6 +90,8 @@ class FileReader(Reader):
         self._placed_at = 0  # the position at which it was last put, as by a saved state
         self._returned: list[int] = []  # batches given back after another thread had taken a later one
         self._skipped_in_epoch: tuple[int, SkipList] | None = None
+        self._offer: weakref.ref[_FileOffer] | None = None
+        tell_of_forks(self)
 
     def _batches_of(self, order: Epochs) -> int:
         if not (order.batches or self.options.epochs):
@@ -136,6 +158,7 @@ class FileReader(Reader):
 
     def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
         with self._lock:
+            self._withdraw_offer()
             while True:
                 self._check_open()
                 number = self._returned[-1] if self._returned else self._position
@@ -154,6 +177,32 @@ class FileReader(Reader):
                 if self.options.batch_size or len(batch.rows.ids):
                     return batch
 
+    def offer(self, device: Device, stage: BoundStage | None) -> Offer | None:
+        with self._lock:
+            self._withdraw_offer()
+            if self._closed or self._returned or self.at_end:
+                return None
+            taken = (self._prefetcher or self._start()).take_transfer(self._position, device, stage)
+            if taken is None or not (self.options.batch_size or taken[0].bounds[0][1]):  # unbatched, and no record
+                return None
+            offer = _FileOffer(self, *taken)
+            self._offer = weakref.ref(offer)
+            return None if self._closed else offer  # by another thread, just now
+
+    def _withdraw_offer(self) -> None:
+        """Before anything else reads or moves the position. The batches that were not accepted are read ahead again."""
+        if offer := self._offer and self._offer():
+            transfer, prefetcher = offer.transfer, self._prefetcher
+            offer.withdraw()
+            if transfer and prefetcher:
+                prefetcher.put_back(self._position, transfer, offer.first + offer.accepted)
+        self._offer = None
+
+    def after_fork(self) -> None:
+        if offer := self._offer and self._offer():
+            offer.is_open, self._abandoned = False, (offer.transfer, offer.batches)  # these may be on the parent's GPU
+        self._offer = None
+
     def _check_share(self, records: Sequence[Skipped], epoch: int) -> None:
         """One of many shards may never meet 1% of all the records, so it also judges them by its part of an epoch."""
         if self._skipped_in_epoch is None or self._skipped_in_epoch[0] != epoch:
@@ -162,6 +211,7 @@ class FileReader(Reader):
 
     def _give_back(self, taken: list[int]) -> None:
         with self._lock:
+            self._withdraw_offer()
             if taken:
                 number = taken[0]
                 del taken[0]
@@ -181,6 +231,7 @@ class FileReader(Reader):
 
     def _stop(self) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None
+        self._withdraw_offer()
         if prefetcher:
             prefetcher.close()
 
@@ -194,6 +245,7 @@ class FileReader(Reader):
     def reset(self) -> None:
         """Abandons the rest of the current epoch, and makes `epochs` more passes, each with a new shuffle."""
         with self._lock:
+            self._withdraw_offer()
             self.set_epoch(-(-self._position // self._per_epoch) if self._per_epoch else self.first_epoch)
 
     def set_epoch(self, epoch: int) -> None:
@@ -209,6 +261,7 @@ class FileReader(Reader):
             self._place(self.first_epoch, self.first_epoch * self._per_epoch + batch, [])
 
     def _place(self, first_epoch: int, position: int, returned: list[int]) -> None:
+        self._withdraw_offer()
         self.first_epoch, self._position, self._placed_at, self._returned = first_epoch, position, position, returned
         if self._prefetcher:
             self._prefetcher.drop_stale()

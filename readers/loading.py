@@ -1,12 +1,13 @@
 """A worker's job: a run of batches, from the store to the device."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.batch import Batch, Rows, cut_all, skipped
+from blobflow.readers.batch import Rows, Transfer, batch_bounds, skipped
 from blobflow.readers.cache import RecordCache
 from blobflow.readers.delivery import Delivery, Request
 from blobflow.readers.order import Order
@@ -54,6 +55,12 @@ class _Run:
         rows = np.concatenate([good, good[-1:].repeat(len(self.ids) - self.real)])
         return replace(self.only(rows, self.number), real=len(good))
 
+    def rows(self, order: Order, source: Callable[[int], str], first: int, stop: int) -> Rows:
+        """Some of the rows. Their random numbers are those of the batch in which they begin."""
+        seed, epoch = order.draw(self.number + first // order.size)
+        draw = seed, self.epochs(epoch, slice(first, stop))
+        return Rows(self.ids[first:stop], max(0, min(self.real, stop) - first), source, draw)
+
     def epochs(self, epoch: int | Ids, rows: slice) -> int | Ids:
         """What random numbers follow from. A record that comes again gets new ones, as if in an epoch far away."""
         return epoch if self.repeats is None else epoch + (self.repeats[rows] << _EPOCH_BITS)
@@ -79,7 +86,7 @@ class Loader:
 
             self._checksums = Checksums(store)
 
-    def load(self, first: int, batches: int, route: Route) -> list[Batch | Exception]:
+    def load(self, first: int, batches: int, route: Route) -> list[Transfer | Exception]:
         """The batches in order. A failure stands in the place of its batch, after the good ones before it."""
         faults.arm()
         if not self._ahead:
@@ -89,13 +96,13 @@ class Loader:
         self._ahead.after(reads)
         return loaded
 
-    def _load(self, first: int, batches: int, route: Route) -> list[Batch | Exception]:
-        loaded: list[Batch | Exception] = []
+    def _load(self, first: int, batches: int, route: Route) -> list[Transfer | Exception]:
+        loaded: list[Transfer | Exception] = []
         try:
             ids, real = self._order.records(first, batches)
             run = _Run(first, ids, real, self._order.repeats(first, batches))
             try:
-                return list(self._assemble(run, self._parser_for(self._fields), route))
+                return [self._assemble(run, self._parser_for(self._fields), route)]
             except (BadRecord, BadSample):
                 size = self._order.size
                 for number, start in enumerate(range(0, len(ids), size), first):
@@ -131,27 +138,19 @@ class Loader:
                 self._cache = key, RecordCache(len(self._store), None if megabytes is None else megabytes << 20)
             return self._cache[1]
 
-    def _assemble(self, run: _Run, parser: Parser, route: Route) -> list[Batch]:
-        delivery, size, batched = route.delivery, self._order.size, self._batched
-        ids, (columns, staged) = run.ids, self._columns(run, parser, route)
-        bounds = [(first, min(first + size, len(ids))) for first in range(0, max(1, len(ids)), size)]
-        whole = batched or not len(ids)  # a skipped record leaves an unbatched reader nothing but zero rows
-        fields = cut_all(columns, parser.fields, bounds, whole)
-        outputs = cut_all(staged, [None] * len(staged), bounds, whole) if staged else [staged] * len(bounds)
-        batches, source = [], self._store.source
-        for i, (first, stop) in enumerate(bounds):
-            seed, epoch = self._order.draw(run.number + i)
-            draw = seed, run.epochs(epoch, slice(first, stop))
-            rows = Rows(ids[first:stop], max(0, min(run.real, stop) - first), source, draw)
-            batches.append(Batch(fields[i], outputs[i], route.stage, delivery.device, rows))
-        return batches
+    def _assemble(self, run: _Run, parser: Parser, route: Route) -> Transfer:
+        columns, staged = self._columns(run, parser, route)
+        is_batched = self._batched or not len(run.ids)  # a skipped record leaves an unbatched reader zero rows
+        bounds = batch_bounds(len(run.ids), self._order.size)
+        rows = functools.partial(run.rows, self._order, self._store.source)
+        return Transfer(columns, parser.fields, staged, route.stage, route.delivery.device, bounds, is_batched, rows)
 
-    def _salvage(self, run: _Run, route: Route) -> Batch:
+    def _salvage(self, run: _Run, route: Route) -> Transfer:
         """One batch, parsed in order and on this thread, so that the first bad record is the one that is named."""
         alone, left_out = Route(route.delivery, route.stage, route.workers, 0), []
         while True:
             try:
-                (batch,) = self._assemble(run, self._parser_for(self._fields_of(run.ids)), alone)
+                transfer = self._assemble(run, self._parser_for(self._fields_of(run.ids)), alone)
             except (BadRecord, BadSample) as bad:
                 record = int(run.ids[bad.row])
                 source = self._store.source(record)
@@ -161,8 +160,8 @@ class Loader:
                     left_out.append(skipped(bad.error, source, record))
                 run = run.without(record)
             else:
-                batch.skipped = left_out
-                return batch
+                transfer.skipped = left_out
+                return transfer
 
     def _fields_of(self, ids: Ids) -> Fields:
         if not (self._loose and len(ids)):

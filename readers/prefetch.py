@@ -7,11 +7,10 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import cast
 
 from blobflow.proto.errors import Closed
-from blobflow.readers.batch import Batch
-from blobflow.readers.delivery import Delivery, delivery_for
+from blobflow.readers.batch import Batch, Transfer
+from blobflow.readers.delivery import MOST_BATCHES_PER_TRANSFER, Delivery, delivery_for
 from blobflow.readers.loading import Loader, Route
 from blobflow.readers.order import Order
 from blobflow.readers.workers import Workers
@@ -23,7 +22,6 @@ from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.waiting import wait_until
 from blobflow.runtime.work import default_threads
 
-_MOST_BATCHES_PER_TRANSFER = 64
 _MOST_TRANSFERS = 6
 _LONGEST_BACK_OFF = 1024
 _LOST = -1  # in the place of the next batch's number, while an interrupt would leave the books half kept
@@ -38,30 +36,63 @@ class Prefetcher:
         self._workers = Workers(self._threads)
         self._delivery: Delivery | None = None
         self._group = self._depth = 1
-        self._ready: deque[Batch | Exception] = deque()
-        self._pending: deque[Task[list[Batch | Exception]]] = deque()
+        self._ready: deque[Transfer | Exception] = deque()
+        self._pending: deque[Task[list[Transfer | Exception]]] = deque()
         self._first_ready = self._first_unasked = 0
+        self._used = 0  # how many batches of the first ready transfer have been given
         self._setbacks = self._unaided = 0  # the latter counts batches to load without reading ahead
         self._follows_user = False
         weakref.finalize(self, self._workers.close)
         tell_of_forks(self)
 
     def get(self, number: int, device: Device, stage: BoundStage | None) -> Batch:
-        if number != self._first_ready:
-            self._restart(number)
-        if not self._ready:
-            self._refill(device, stage)
+        transfer = self._first(number, device, stage)
         self._first_ready = _LOST
-        if isinstance(self._ready[0], Exception):
+        if isinstance(transfer, Exception):
+            del transfer
             raise self._ready.popleft()  # type: ignore[misc]  # asked again, it loads the batch again
-        batch = cast(Batch, self._ready.popleft())
-        if batch.stage is not stage and (_has_routine(stage, batch.stage) or any(f is None for f in batch.fields)):
+        if transfer.stage is not stage and (
+            _has_routine(stage, transfer.stage) or any(column is None for column in transfer.columns)
+        ):
             # It was prepared for another net. If nets keep taking turns, reading ahead is wasted, so back off.
             self._setbacks += 1
             self._unaided = min(1 << self._setbacks, _LONGEST_BACK_OFF)
             return self.get(number, device, stage)
+        batch = transfer.batch(self._used)
+        self._used += 1
+        if self._used == len(transfer.bounds):
+            self._ready.popleft()
+            self._used = 0
         self._first_ready = number + 1
         return batch
+
+    def take_transfer(self, number: int, device: Device, stage: BoundStage | None) -> tuple[Transfer, int] | None:
+        """Gives away the transfer that has this batch, and the batch's index in it.
+
+        Returns None for one that needs `get`: it has failed, has skipped records, or was made for another net.
+        """
+        transfer, index = self._first(number, device, stage), self._used
+        if isinstance(transfer, Exception) or transfer.skipped or not transfer.is_for(device, stage):
+            return None
+        following, self._first_ready = number + len(transfer.bounds) - index, _LOST
+        self._ready.popleft()
+        self._used, self._first_ready = 0, following
+        return transfer, index
+
+    def put_back(self, number: int, transfer: Transfer, index: int) -> None:
+        """Takes back the rest of the transfer that was last given away, from this batch and its index on."""
+        if self._first_ready == number + len(transfer.bounds) - index != number:
+            self._first_ready = _LOST
+            self._ready.appendleft(transfer)
+            self._used, self._first_ready = index, number
+
+    def _first(self, number: int, device: Device, stage: BoundStage | None) -> Transfer | Exception:
+        if number != self._first_ready:
+            self._restart(number)
+        if not self._ready:
+            self._refill(device, stage)
+            self._first_ready = number
+        return self._ready[0]
 
     def drop_stale(self) -> None:
         """Forgets the batches read ahead, if they depend on something that the user may have changed since."""
@@ -80,7 +111,7 @@ class Prefetcher:
         while self._pending:
             self._pending.pop().cancel()
         self._ready.clear()
-        self._first_ready = self._first_unasked = number
+        self._used, self._first_ready, self._first_unasked = 0, number, number
 
     def _refill(self, device: Device, stage: BoundStage | None) -> None:
         number, self._first_ready = self._first_ready, _LOST
@@ -105,7 +136,7 @@ class Prefetcher:
         self._first_ready = _LOST
         self._ready += self._pending.popleft().result()
 
-    def _next_job(self, route: Route, batches: int) -> Callable[[], list[Batch | Exception]]:
+    def _next_job(self, route: Route, batches: int) -> Callable[[], list[Transfer | Exception]]:
         first = self._first_unasked
         self._first_unasked += self._order.run_length(first, batches)
         load = partial(self._loader.load, first, self._first_unasked - first, route)
@@ -115,7 +146,7 @@ class Prefetcher:
         """Settles how many batches travel together, and how many such transfers are under way."""
         kind, record_bytes = delivery_for(device), self._loader.record_bytes
         transfer_bytes, budget_bytes = kind.limits(device)
-        self._group = max(1, min(transfer_bytes // (record_bytes * self._order.size), _MOST_BATCHES_PER_TRANSFER))
+        self._group = max(1, min(transfer_bytes // (record_bytes * self._order.size), MOST_BATCHES_PER_TRANSFER))
         if stage and stage.routine:  # its results may be far larger than the records
             most = 4 * transfer_bytes // max(1, stage.record_bytes * self._order.size)
             self._group = 1 if stage.routine.slow else max(1, min(self._group, most))
@@ -128,7 +159,7 @@ class Prefetcher:
         return kind(device, self._depth)
 
 
-def _untangled(loaded: list[Batch | Exception]) -> list[Batch | Exception]:
+def _untangled(loaded: list[Transfer | Exception]) -> list[Transfer | Exception]:
     """An error refers to the frames that collected it. That cycle would keep files and buffers until a collection."""
     if loaded and isinstance(error := loaded[-1], Exception) and error.__traceback__:
         frame: FrameType | None = error.__traceback__.tb_frame

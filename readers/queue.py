@@ -1,5 +1,7 @@
 """A bounded queue of tuples of blobs, which can be closed."""
 
+import contextlib
+import itertools
 import sys
 import threading
 import time
@@ -10,6 +12,7 @@ from functools import partial
 from typing import Any, Self, TypeAlias
 
 from blobflow.proto.errors import Closed, DataError, EndOfData, Timeout, Unsupported, counted
+from blobflow.readers.offers import Offer
 from blobflow.runtime import profile
 from blobflow.runtime.blobs import host_copy, snapshot
 from blobflow.runtime.forks import new_lock, tell_of_forks
@@ -36,7 +39,7 @@ class BlobsQueue(Handle):
         super().__init__()
         self.name, self.capacity, self.field_names, self.declared = f'queue "{name}"', capacity, field_names, declared
         self.num_blobs = len(field_names)
-        self._entries: deque[Entry] = deque()
+        self.entries: deque[Entry] = deque()
         self._closed = self._inherited = False
         self._failure: Callable[[], Exception] | None = None
         self._lock = new_lock()
@@ -45,9 +48,11 @@ class BlobsQueue(Handle):
         # waiting for count as already taken, and it is woken only when they are all there.
         self._limit, self._reserved = capacity, 0
         self._wake_at = sys.maxsize
+        self.blocked_writers = 0
         self._readers: set[Team | None] = set()  # the first two plans to take from it; None is any other net
         self._blob = name
         self.backlogs: dict[int | None, Any] = {}  # records taken out for readers, whichever come next
+        self._offer: weakref.ref[Offer] | None = None  # a reader's offer of the first entries
         tell_of_forks(self)
 
     @property
@@ -57,7 +62,7 @@ class BlobsQueue(Handle):
     @property
     def waiting(self) -> int:
         """The entries that nobody has taken yet."""
-        return len(self._entries) + sum(len(held.incoming) for held in list(self.backlogs.values()))
+        return len(self.entries) + sum(len(held.incoming) for held in list(self.backlogs.values()))
 
     def put(self, *blobs: Any, timeout: float | None = None) -> None:
         """Adds a copy of the blobs as one entry, waiting for room.
@@ -110,6 +115,8 @@ class BlobsQueue(Handle):
 
     def after_fork(self) -> None:
         self._closed = self._inherited = True
+        if offer := self._offer and self._offer():
+            offer.is_open = False
 
     def check_process(self) -> None:
         if self._inherited:
@@ -132,7 +139,7 @@ class BlobsQueue(Handle):
 
         It takes no lock, whose release could be interrupted: each change is one step for other threads too.
         """
-        entries, since = self._entries, None
+        entries, since = self.entries, None
         while True:
             self._reserved += 1
             try:
@@ -150,8 +157,12 @@ class BlobsQueue(Handle):
                 entries += (entry,)
                 return
             since, attempt = since or time.monotonic(), partial(self._room.wait, self._has_room)
-            with profile.span(profile.WAIT, "producer, for room in a queue"):
-                wait_until(attempt, timeout, f"room in {self.name}", self._only_team_reads, self.close, since)
+            self.blocked_writers += 1
+            try:
+                with profile.span(profile.WAIT, "producer, for room in a queue"):
+                    wait_until(attempt, timeout, f"room in {self.name}", self._only_team_reads, self.close, since)
+            finally:
+                self.blocked_writers -= 1
 
     def _only_team_reads(self) -> bool:
         team = current_team()
@@ -162,14 +173,15 @@ class BlobsQueue(Handle):
         return not self.exposed and team is not None and (team.data_has_ended or self._blob in team.fed_queues)
 
     def _has_room(self) -> bool:
-        return self._closed or len(self._entries) < self._limit
+        return self._closed or len(self.entries) < self._limit
 
     def dequeue(self, count: int, undo: Undo, timeout: float | None = None) -> list[Entry]:
         """`count` entries, or the last few of a closed queue. It adds to `undo` what gives them back."""
-        entries, since = self._entries, None
+        entries, since = self.entries, None
         self._note_reader()
         while True:
             with self._lock:
+                self.withdraw_offer()
                 if len(entries) >= count or self._closed:
                     if self._failure and not entries:
                         raise self.ended()
@@ -183,16 +195,40 @@ class BlobsQueue(Handle):
 
     def move(self, count: int, into: deque[Entry]) -> bool:
         """For a reader: moves up to `count` entries, without waiting. Says whether the queue had ended."""
-        entries = self._entries
+        entries = self.entries
         self._note_reader()
         with self._lock:
+            self.withdraw_offer()
             if not entries:
                 return self._closed
             into += popped(entries.popleft, min(count, len(entries)))
-            # A reader comes back soon, so until half is gone a writer is left to sleep, or to its next poll.
-            if len(entries) <= self.capacity // 2:
-                self._room.ring()
+            self.announce_room(0)
             return False
+
+    def announce_room(self, leaving: int) -> None:
+        """Wakes the writers if half of the queue is free once `leaving` more entries have gone.
+
+        A reader comes back soon, so until then a writer is left to sleep, or to its next poll.
+        """
+        if len(self.entries) - leaving <= self.capacity // 2:
+            self._room.ring()
+
+    def peek(self, offer: Offer, count: int) -> list[Entry]:
+        """Up to `count` entries, which stay in the queue. `offer` is withdrawn when anything else takes one."""
+        self._note_reader()
+        with self._lock:
+            self.withdraw_offer()
+            self._offer = weakref.ref(offer)
+            while True:
+                with contextlib.suppress(RuntimeError):  # a writer has added one meanwhile
+                    return list(itertools.islice(self.entries, count))
+
+    def withdraw_offer(self) -> None:
+        if self._offer:
+            with self._lock:
+                if offer := self._offer and self._offer():
+                    offer.withdraw()
+                self._offer = None
 
     def _note_reader(self) -> None:
         self.check_process()
@@ -210,10 +246,10 @@ class BlobsQueue(Handle):
         def has_enough() -> bool:
             with self._lock:
                 self._wake_at = min(self._wake_at, count)  # first, so that a producer is either counted or rings
-                return self._closed or self._reserved + len(self._entries) >= count or bool(served and served())
+                return self._closed or self._reserved + len(self.entries) >= count or bool(served and served())
 
         def attempt(seconds: float) -> bool:
-            return self._arrived.wait(has_enough, seconds) or bool(served and self._entries)
+            return self._arrived.wait(has_enough, seconds) or bool(served and self.entries)
 
         self._limit += count
         try:
@@ -226,7 +262,8 @@ class BlobsQueue(Handle):
     def _give_back(self, taken: list[Entry]) -> None:
         """Moves entries to the front, whether or not there is room."""
         with self._lock:
-            self._entries.extendleft(popped(taken.pop, len(taken)))
+            self.withdraw_offer()
+            self.entries.extendleft(popped(taken.pop, len(taken)))
         self._arrived.ring()
 
 

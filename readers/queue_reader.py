@@ -1,7 +1,7 @@
 """Reading from a queue, and the handle that CreateBlobsQueueDB makes.
 
-These readers do not read ahead: the producer's threads already do, and a record stays in the queue until a
-batch needs it.
+These readers do not read ahead: the producer's threads already do, and a record stays in the queue until its
+batch is delivered.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,10 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.readers.backlog import Backlog
-from blobflow.readers.batch import Batch, Rows, Skipped, cut, skipped
-from blobflow.readers.delivery import Delivery, Request, delivery_for
+from blobflow.readers.batch import Batch, Rows, Skipped, Transfer, batch_bounds, skipped
+from blobflow.readers.delivery import MOST_BATCHES_PER_TRANSFER, Delivery, Request, delivery_for
+from blobflow.readers.offers import Offer
+from blobflow.readers.queue_offers import Progress, QueueOffer
 from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat, is_complete
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
@@ -20,7 +22,7 @@ from blobflow.runtime.devices import Device
 from blobflow.runtime.per_sample import raise_named
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import Handle
+from blobflow.runtime.values import Handle, Value
 from blobflow.runtime.work import BadSample
 
 _TRANSFERS = 4
@@ -46,7 +48,8 @@ class QueueReader(Reader):
         self._size = max(1, options.batch_size)
         self._window = max(self._size, options.buffer_size) if options.shuffle else self._size
         self._rng = np.random.default_rng(options.seed % (1 << 64))
-        self._delivered = 0
+        self._progress = Progress()
+        self._record_bytes = 1  # of the latest that was parsed
         self._parser: Parser | None = None
         self._delivery: Delivery | None = None
         self._pack: Callable[[list[Any]], Any] = list
@@ -70,6 +73,31 @@ class QueueReader(Reader):
                         return batch
             backlog.wait(self._window, lambda: self._closed)
 
+    def offer(self, device: Device, stage: BoundStage | None) -> Offer | None:
+        """Parses the full batches that are waiting in one go. If there is none, it first waits for one."""
+        if self.options.shuffle or (stage and stage.routine) or any(field.lod_level for field in self.fields or ()):
+            return None
+        backlog, size, progress = self._backlog, self._size, self._progress
+        batch_bytes = size * (self._record_bytes + (stage.record_bytes if stage else 0))
+        most = max(1, min(progress.batches_ahead, delivery_for(device).limits(device).transfer_bytes // batch_bytes))
+        for may_wait in (True, False):
+            with backlog.lock:
+                self._check_open()
+                offer = QueueOffer(backlog, size, most, progress)
+                if offer.records:
+                    rows = Rows(offer.keys, len(offer.keys), backlog.source, (self.options.seed, 0), progress.delivered)
+                    try:
+                        transfer = self._transfer(offer.records, device, stage, rows)
+                    except (BadRecord, BadSample):
+                        offer.withdraw()
+                        return None
+                    progress.batches_ahead = min(2 * progress.batches_ahead, MOST_BATCHES_PER_TRANSFER)
+                    offer.transfer = transfer
+                    return offer if transfer.is_for(device, stage) else None
+            if may_wait:
+                backlog.wait(size, lambda: self._closed)
+        return None
+
     def _check_open(self) -> None:
         super()._check_open()
         self._backlog.queue.check_process()
@@ -80,12 +108,15 @@ class QueueReader(Reader):
         left_out: list[Skipped] = []
         records, keys = backlog.front(size)
         while records:
-            rows, padded = Rows(keys, len(keys), backlog.source, (self.options.seed, 0), self._delivered), records
+            rows, padded = (
+                Rows(keys, len(keys), backlog.source, (self.options.seed, 0), self._progress.delivered),
+                records,
+            )
             if self.options.last_batch == "pad":
                 padding = size - len(left_out) - len(records)
                 rows.ids, padded = [*keys, *[keys[-1]] * padding], records + records[-1:] * padding
             try:
-                batch = self._assemble(padded, device, stage, rows)
+                batch = self._transfer(padded, device, stage, rows).batch(0)
             except (BadRecord, BadSample) as bad:
                 row = min(bad.row, len(keys) - 1)  # padding repeats the last
                 source = backlog.source(keys[row])
@@ -98,11 +129,11 @@ class QueueReader(Reader):
                 records, keys = backlog.front(len(records) - 1)
             else:
                 backlog.hand_over(records, keys, undo)
-                self._delivered += len(records)
+                self._progress.delivered += len(records)
                 return batch
         return None
 
-    def _assemble(self, records: list[Any], device: Device, stage: BoundStage | None, rows: Rows) -> Batch:
+    def _transfer(self, records: list[Any], device: Device, stage: BoundStage | None, rows: Rows) -> Transfer:
         if self._delivery is None or self._delivery.device is not device:
             self._delivery = delivery_for(device)(device, _TRANSFERS)
         if not is_complete(self.fields):
@@ -116,9 +147,10 @@ class QueueReader(Reader):
                 raise
             parser = self._parser = self._format.parser(self._described(None, records[0]))
             columns, staged = self._delivery.assemble(parser, packed, request)
-        batched, stop = self.options.batch_size > 0, len(records)
-        fields = [cut(column, field, 0, stop, batched) for column, field in zip(columns, parser.fields, strict=True)]
-        return Batch(fields, staged and [cut(column, None, 0, stop, batched) for column in staged], stage, device, rows)
+        first = records[0]
+        self._record_bytes = 1 + (len(first) if self._backlog.holds_strings else sum(map(_bytes_in, first)))
+        bounds, is_batched = batch_bounds(len(records), self._size), self.options.batch_size > 0
+        return Transfer(columns, parser.fields, staged, stage, device, bounds, is_batched, rows.part)
 
     def _described(self, declared: Fields | None, record: Any) -> Fields:
         try:
@@ -140,10 +172,12 @@ class QueueReader(Reader):
     def set_fields(self, fields: Fields) -> None:
         super().set_fields(fields)
         self._parser, self._loose = None, False
+        self._backlog.queue.withdraw_offer()
 
     def close(self) -> None:
         super().close()
         self._delivery = None
+        self._backlog.queue.withdraw_offer()
 
     def _cannot(self, what: str) -> NoReturn:
         raise Unsupported(f"a reader on {self.name} has no {what}: a queue's records can be read only once")
@@ -162,6 +196,10 @@ class QueueReader(Reader):
 
     def set_epoch(self, epoch: int) -> NoReturn:
         self._cannot("second epoch")
+
+
+def _bytes_in(blob: Value) -> int:
+    return len(blob) if isinstance(blob, bytes) else getattr(blob, "nbytes", 0)
 
 
 class QueueRecords:

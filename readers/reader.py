@@ -6,6 +6,7 @@ from typing import Any
 
 from blobflow.proto.errors import Closed
 from blobflow.readers.batch import Batch, Skipped
+from blobflow.readers.offers import Offer
 from blobflow.readers.records.base import Fields, completed
 from blobflow.readers.skipping import SkipList
 from blobflow.runtime.devices import Device
@@ -86,6 +87,10 @@ class Reader(Handle):
     @abstractmethod
     def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
         """The next batch, or EndOfData. It adds to `undo` what gives the batch back."""
+
+    def offer(self, device: Device, stage: BoundStage | None) -> Offer | None:
+        """The next batches, with the stage's outputs, once they are ready. None if the next one needs `take`."""
+        return None
 
     def __bool__(self) -> bool:
         return True  # whatever its length

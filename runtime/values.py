@@ -63,7 +63,13 @@ class TensorList(Ragged):
         return type(self)(data, self.shapes)
 
     def part(self, first: int, stop: int) -> Self:
-        return type(self)(self.data[self.offsets[first] : self.offsets[stop]], self.shapes[first:stop])
+        part, offsets = object.__new__(type(self)), self.offsets[first : stop + 1]  # which are not summed again
+        part.data, part.shapes, part.offsets = (
+            self.data[offsets[0] : offsets[-1]],
+            self.shapes[first:stop],
+            offsets - offsets[0],
+        )
+        return part
 
     def as_lod(self, levels: int, row_dims: Sequence[Any] | None = None) -> "LoDTensor":
         """Each sample as one sequence, whose first `levels` dimensions count its subsequences and rows."""

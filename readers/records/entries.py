@@ -1,6 +1,7 @@
 """Records that are a queue's entries: a blob per field, with nothing to parse."""
 
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,8 @@ class EntryFormat(RecordFormat):
 
 class EntryParser(Parser):
     def begin(self, records: Sequence[Sequence[Value]], allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
-        checked = set()
-        for row, entry in enumerate(records):
+        checked, blobs = set(), list(zip(*records, strict=True))
+        for row, entry in enumerate(records[:1] if all(map(_are_alike, blobs)) else records):
             # Most entries are alike, so only the first of each kind is looked at closely.
             kind = tuple(
                 [
@@ -51,9 +52,7 @@ class EntryParser(Parser):
                     self._check(entry)
                 except DataError as error:
                     raise BadRecord(row, error) from None
-        columns = [
-            self._column(field, [entry[i] for entry in records], allocate) for i, field in enumerate(self.fields)
-        ]
+        columns = [self._column(field, column, allocate) for field, column in zip(self.fields, blobs, strict=True)]
         return Parse(columns, lambda first, stop: None)
 
     def _check(self, entry: Sequence[Value]) -> None:
@@ -63,13 +62,24 @@ class EntryParser(Parser):
             if actual.lod_level not in (0, field.lod_level):
                 raise DataError(f'field "{field.name}" has lod_level {actual.lod_level}, not {field.lod_level}')
 
-    def _column(self, field: Field, blobs: list[Value], allocate: Allocate) -> Value:
+    def _column(self, field: Field, blobs: Sequence[Value], allocate: Allocate) -> Value:
+        kinds = set(map(type, blobs))
+        if kinds == {np.ndarray}:
+            return column_of(field, list(blobs), allocate)
+        if kinds == {bytes} and not field.dims:
+            return string_array(blobs)
         samples = [blob if type(blob) is np.ndarray else _on_host(blob) for blob in blobs]
         if any(isinstance(sample, LoDTensor) for sample in samples):
             parts = [s if isinstance(s, LoDTensor) else TensorList.of([s]).as_lod(field.lod_level) for s in samples]
             joined = LoDTensor.join(parts)
             return joined.holding(_gathered([joined.data], joined.data.shape, field, allocate))
         return column_of(field, samples, allocate)
+
+
+def _are_alike(blobs: Sequence[Value]) -> bool:
+    """Whether the first of one field's blobs can stand for all in a check. It runs no Python for each."""
+    kinds = set(map(type, blobs))
+    return kinds == {bytes} or (kinds == {np.ndarray} and len(set(map(attrgetter("shape", "dtype"), blobs))) == 1)
 
 
 def column_of(field: Field, samples: list[Array], allocate: Allocate) -> Value:

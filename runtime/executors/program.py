@@ -15,7 +15,7 @@ import numpy as np
 from blobflow.runtime import collector, profile
 from blobflow.runtime.altering import altered
 from blobflow.runtime.blobs import freeze, signature_of
-from blobflow.runtime.context import Context
+from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.executors.arenas import Arena
 from blobflow.runtime.executors.captured import capture_runs
 from blobflow.runtime.executors.interpreter import Interpreter, Settings
@@ -108,6 +108,13 @@ class Program(Interpreter):
                 self._add_constants(env)
             self._run_code(segment.code, env, context)
             cursor = segment.following
+
+    def sole_read(self, blobs: Blobs) -> tuple[StagedRead, Env] | None:
+        """If a run on these blobs has been compiled to a single step that reads: that step, and the run's inputs."""
+        env = self._gather(blobs)
+        segment = self._first.segments.get(self._first.signature(env))
+        steps = segment.code.steps if segment and segment.following is None else []
+        return (steps[0], env) if len(steps) == 1 and isinstance(steps[0], StagedRead) else None
 
     def _run_code(self, code: _Code, env: Env, context: Context) -> None:
         named = len(self.graph.names)

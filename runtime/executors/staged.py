@@ -57,7 +57,7 @@ class StagedRead(Step):
 
     def run(self, env: Env, context: Context) -> None:
         try:
-            stage = self._bound([env[value] for value in self._stage.inputs]) if self._stage.nodes else None
+            stage = self._bound(env)
             fields, staged = self._take(context, env[self.node.inputs[0]], stage)
         except Exception as error:
             raise self.explained(error) from error.__cause__
@@ -76,8 +76,21 @@ class StagedRead(Step):
         for value in self.frees:
             env[value] = None
 
-    def _bound(self, inputs: Sequence[Value]) -> BoundStage | None:
-        binding = self._binding
+    @property
+    def staged_values(self) -> Sequence[int]:
+        """The values that the stage computes, in the order of its outputs."""
+        return self._stage.outputs
+
+    def stage_in_use(self, env: Env) -> BoundStage | None:
+        """The stage that the last run has bound, if that is for these operands."""
+        bound = self._binding.stage
+        return bound if bound and bound.is_for([env[value] for value in self._stage.inputs]) else None
+
+    def _bound(self, env: Env) -> BoundStage | None:
+        """The stage for this run's operands. None if nothing is staged, or an operand keeps changing."""
+        if not self._stage.nodes:
+            return None
+        binding, inputs = self._binding, [env[value] for value in self._stage.inputs]
         bound, earlier = binding.stage, binding.inputs
         if bound is not None and bound.is_for(inputs):
             return bound

@@ -1,0 +1,113 @@
+"""Takes a stream's batches straight from its reader, where the reader's workers compute the whole net.
+
+The executor costs tens of Python calls a run. Here the outputs are handed out once for each transfer, and a batch
+costs a check and a move of the position. Whatever is unusual, such as a bad record or the end of the data, is left to
+the executor.
+"""
+
+import itertools
+from collections.abc import Iterable
+from operator import is_
+from typing import Any, Self
+
+from blobflow.batch_builder import BatchBuilder
+from blobflow.operators.reading import Read
+from blobflow.pipeline import Pipeline
+from blobflow.proto.errors import Error
+from blobflow.readers.batch import cut_each
+from blobflow.readers.offers import Offer
+from blobflow.readers.reader import Reader
+from blobflow.runtime import profile
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.devices.gpu import Loan
+from blobflow.runtime.executors.program import Program
+from blobflow.runtime.executors.staged import StagedRead
+from blobflow.runtime.executors.steps import Env
+from blobflow.runtime.values import Array, Handle, Ragged, Value
+
+
+class Bypass:
+    """It holds for as long as the net's inputs are the objects that they were, and the reader has the same fields."""
+
+    def __init__(self, pipeline: Pipeline, builder: BatchBuilder, step: StagedRead, env: Env, reader: Reader) -> None:
+        self._builder, self._step, self._reader = builder, step, reader
+        self._stage, self._signature = step.stage_in_use(env), reader.signature
+        produced = [*step.node.outputs, *step.staged_values]
+        self._places = [produced.index(value) for value in pipeline.values]
+        self._look_up, self._names = pipeline.workspace.blobs.get, list(pipeline.graph.inputs)
+        self._inputs = [env[value] for value in pipeline.graph.inputs.values()]
+        self._gpu = next(iter(builder.gpus), None)
+        self._current: tuple[Offer, list[Loan], set[int]] = Offer(), [], set()  # with the streams that have its loans
+        self.is_stale = bool(step.staged_values) and self._stage is None
+
+    @classmethod
+    def around(cls, pipeline: Pipeline, builder: BatchBuilder) -> Self | None:
+        """After a run of the executor: a way around it, if all that it did was to read."""
+        executor = pipeline.executor
+        found = executor.sole_read(pipeline.workspace.blobs) if isinstance(executor, Program) else None
+        if found is None or len(builder.gpus) > 1:
+            return None
+        step, env = found
+        reader, produced = env[step.node.inputs[0]], {*step.node.outputs, *step.staged_values}
+        if type(step.op) is not Read or not isinstance(reader, Reader) or not produced.issuperset(pipeline.values):
+            return None
+        if not all(isinstance(env[value], Handle) for _, value in executor.stored):  # the net keeps state in blobs
+            return None
+        return cls(pipeline, builder, step, env, reader)
+
+    def take(self) -> dict[str, Any] | None:
+        """The next batch of the present offer, or None."""
+        offer, loans, lent_to = self._current
+        while offer.is_open and offer.batches:
+            batch = result = offer.batches[0]
+            if not all(map(is_, map(self._look_up, self._names), self._inputs)):
+                self.is_stale = True
+                return None
+            if self._gpu:
+                stream = self._gpu.callers_stream()
+                if stream[0] not in lent_to:
+                    for loan in loans:
+                        loan.lend_to(*stream)
+                    lent_to.add(stream[0])
+                if self._builder.convert:  # for the stream that the other library is on now
+                    (result,) = self._builder.converted([batch])
+            if offer.accept(batch):
+                return result  # type: ignore[no-any-return]
+        return None
+
+    def refill(self) -> None:
+        """Asks the reader for a new offer, and waits for it. The reader may have none."""
+        if not self._current[0].batches:
+            self._current = Offer(), [], set()  # lets go of the last transfer's memory
+        self.is_stale |= self._reader.signature != self._signature
+        if self.is_stale or profile.active:
+            return
+        try:
+            offer = self._reader.offer(self._step.device, self._stage)
+        except Error as error:
+            raise self._step.explained(error) from error.__cause__
+        transfer = offer.transfer if offer else None
+        if offer is None or transfer is None:
+            return
+        builder, gpu, columns = self._builder, self._gpu, [*transfer.columns, *(transfer.staged or ())]
+        values = [columns[place] for place in self._places]
+        for array in _arrays_on(gpu, values):
+            gpu.accept(array)  # type: ignore[union-attr]
+        whole = builder.handed_out(values, [transfer.rows(0, transfer.bounds[-1][1])] if builder.row_fields else [])
+        fields = dict(zip(builder.blobs, map(dict(enumerate(transfer.fields)).get, self._places), strict=True))
+        bounds = transfer.bounds[offer.first :]
+        # The stream's own row fields, which are not among `fields`, keep their dimension when records are unbatched.
+        pieces = [
+            cut_each(column, fields.get(name), bounds, transfer.is_batched or name not in fields)
+            for name, column in whole.items()
+        ]
+        batches = list(map(dict, map(zip, itertools.repeat(list(whole)), zip(*pieces, strict=True))))
+        offer.fill(batches if gpu else builder.converted(batches))
+        loans = [gpu.loan_of(array) for array in _arrays_on(gpu, whole.values())] if gpu else []
+        self._current = offer, list(filter(None, loans)), set()
+
+
+def _arrays_on(gpu: Gpu | None, values: Iterable[Value]) -> list[Array]:
+    if gpu is None:
+        return []
+    return list(filter(gpu.owns, [value.data if isinstance(value, Ragged) else value for value in values]))
