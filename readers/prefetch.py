@@ -48,8 +48,7 @@ class Prefetcher:
     def get(self, number: int, device: Device, stage: BoundStage | None) -> Batch:
         transfer = self._first(number, device, stage)
         self._first_ready = _LOST
-        if isinstance(transfer, Exception):
-            del transfer
+        if transfer is None:
             raise self._ready.popleft()  # type: ignore[misc]  # asked again, it loads the batch again
         if transfer.stage is not stage and (
             _has_routine(stage, transfer.stage) or any(column is None for column in transfer.columns)
@@ -72,7 +71,7 @@ class Prefetcher:
         Returns None for one that needs `get`: it has failed, has skipped records, or was made for another net.
         """
         transfer, index = self._first(number, device, stage), self._used
-        if isinstance(transfer, Exception) or transfer.skipped or not transfer.is_for(device, stage):
+        if transfer is None or transfer.skipped or not transfer.is_for(device, stage):
             return None
         following, self._first_ready = number + len(transfer.bounds) - index, _LOST
         self._ready.popleft()
@@ -86,13 +85,14 @@ class Prefetcher:
             self._ready.appendleft(transfer)
             self._used, self._first_ready = index, number
 
-    def _first(self, number: int, device: Device, stage: BoundStage | None) -> Transfer | Exception:
+    def _first(self, number: int, device: Device, stage: BoundStage | None) -> Transfer | None:
+        """None if the batch has failed. Its error stays out of the callers' frames, which it may itself refer to."""
         if number != self._first_ready:
             self._restart(number)
         if not self._ready:
             self._refill(device, stage)
             self._first_ready = number
-        return self._ready[0]
+        return None if isinstance(self._ready[0], Exception) else self._ready[0]
 
     def drop_stale(self) -> None:
         """Forgets the batches read ahead, if they depend on something that the user may have changed since."""
