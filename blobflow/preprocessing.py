@@ -1,5 +1,6 @@
 """The operators that `bf.stream` writes for its `image=` and `map=`."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.workspace import Workspace
 
-_IMAGE_KEYWORDS = ("size", "resize", "color", "mean", "std", "image_field", "max_pixels")
+_IMAGE_KEYWORDS = ("size", "resize", "color", "dtype", "mean", "std", "image_field", "max_pixels")
 KEYWORDS = ("image", *_IMAGE_KEYWORDS, "map")
 
 _MODES = ("train", "eval", "decode")
@@ -70,6 +71,8 @@ def raw_layout(spec: Spec, batched: bool) -> str:
 
 
 def image_field(fields: Mapping[str, Spec], name: str | None, batched: bool) -> str:
+    if not isinstance(name, str | None):
+        raise NetError(f"image_field= must be the name of a field, not {reprlib.repr(name)}")
     if name is not None and name not in fields:
         raise NetError(f'there is no field "{name}"', did_you_mean(name, fields, f"the fields are {', '.join(fields)}"))
     known = {key: spec for key, spec in fields.items() if spec.kind is Kind.TENSOR and spec.is_known}
@@ -87,12 +90,12 @@ def _add_image(net: NetDef, name: str, spec: Spec, batched: bool, given: Mapping
     mode, blob, layout = given["image"], [name], None
     if not isinstance(mode, str) or mode not in _MODES:
         raise NetError(f'image= must be "train", "eval" or "decode", not {mode!r}', did_you_mean(str(mode), _MODES))
-    unused = {"train": ["resize"], "eval": [], "decode": ["size", "resize", "mean", "std"]}[mode]
+    unused = {"train": ["resize", "dtype"], "eval": ["dtype"], "decode": ["size", "resize", "mean", "std"]}[mode]
     if is_encoded(spec, batched):
-        _add(net, "DecodeImage", blob, blob, color=given.get("color"), max_pixels=given.get("max_pixels"))
+        _add(net, "DecodeImage", blob, blob, **_decoder_arguments(given))
         channels: Any = 1 if given.get("color") == "gray" else 3
     else:
-        layout, unused = raw_layout(spec, batched), [*unused, "color", "max_pixels"]
+        layout, unused = raw_layout(spec, batched), [*unused, "color", "dtype", "max_pixels"]
         channels = spec.shape[batched:][layout.index("C")] if "C" in layout else 1
     for keyword in given.keys() & unused:
         raise NetError(f'{keyword}= does nothing for image="{mode}" on {"raw pixels" if layout else "image files"}')
@@ -110,6 +113,23 @@ def _add_image(net: NetDef, name: str, spec: Spec, batched: bool, given: Mapping
             raise NetError(f"resize= must be a whole number, and at least size=, not {shorter!r}")
         _add(net, "Resize", blob, blob, shorter=shorter, rounding="truncate", input_layout=layout)
         _add(net, "CropMirrorNormalize", blob, blob, crop=(height, width), rounding="even", **last)
+
+
+def _decoder_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """DecodeImage checks their values. Here are the rules that belong to the keywords."""
+    color, dtype, max_pixels = given.get("color"), given.get("dtype"), given.get("max_pixels")
+    if not isinstance(color, str | None):
+        raise NetError(f'color= must be "rgb", "bgr", "gray" or "unchanged", not {reprlib.repr(color)}')
+    if color == "unchanged" and given["image"] != "decode":
+        raise NetError(
+            f'image="{given["image"]}" blends and normalises colours, so it cannot leave them unchanged',
+            'use image="decode", or leave color= out',
+        )
+    if isinstance(dtype, type | np.dtype):
+        dtype = np.dtype(dtype).name
+    if not isinstance(dtype, str | None):
+        raise NetError(f'dtype= must be "uint8", "uint16" or "float32", not {reprlib.repr(dtype)}')
+    return {"color": color, "dtype": dtype, "max_pixels": max_pixels}
 
 
 def _size(size: Any) -> tuple[int, int]:

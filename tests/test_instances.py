@@ -6,7 +6,6 @@ import pydoc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import cv2
 import numpy as np
 import pytest
 
@@ -14,6 +13,7 @@ import blobflow as bf
 from blobflow.instances import instance
 from blobflow.runtime import registry
 from support import databases
+from support.images import encoded
 from support.nets import host
 
 X = np.linspace(-1, 1, 24, dtype=np.float32).reshape(4, 2, 3)
@@ -155,7 +155,7 @@ def test_only_batches_are_limited():
 
 def test_images_from_bytes_to_a_dense_batch(device):
     pixels = [databases.pixels(i, (4 + i, 6, 3)) for i in range(3)]
-    files = [cv2.imencode(".png", image[..., ::-1])[1].tobytes() for image in pixels]
+    files = [encoded(image, "PNG") for image in pixels]
     decode, crop = bf.ops.DecodeImage(3, device=device), bf.ops.CropMirrorNormalize(3, device=device, crop=(4, 6))
     assert (decode.backend, crop.backend) == (("cpu", "cpu") if device == "cpu" else ("mixed", "gpu"))
     images = decode(files)
@@ -174,7 +174,7 @@ def test_images_from_bytes_to_a_dense_batch(device):
 
 def test_one_image_is_no_batch(device):
     image = databases.pixels(0, (4, 6, 3))
-    decoded = bf.ops.DecodeImage(1, device=device, color="bgr")(cv2.imencode(".png", image)[1].tobytes())
+    decoded = bf.ops.DecodeImage(1, device=device, color="bgr")(encoded(image[..., ::-1], "PNG"))
     np.testing.assert_array_equal(host(bf.ops.Flip(1, device=device)(decoded)), image[:, ::-1])
 
 

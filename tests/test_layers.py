@@ -61,5 +61,5 @@ def test_importing_blobflow_imports_nothing_slow():
 assert 'blobflow.model' not in sys.modules
 for name in cli.command.commands:
     assert cli.command.resolve_command(cli.click.Context(cli.command), [name])[1].callback
-print({'numba', 'cupy', 'cv2', 'rich', 'lmdb', 'torch'} & set(sys.modules))"""
+print({'numba', 'cupy', 'PIL', 'rich', 'lmdb', 'torch'} & set(sys.modules))"""
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True).stdout == "set()\n"

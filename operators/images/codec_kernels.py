@@ -1,40 +1,43 @@
-"""Decodes one image on the host, with the GIL released.
+"""Decodes one image on the host. The codecs release the GIL.
 
-JPEG goes to libjpeg-turbo through simplejpeg, which returns the library's complaints where OpenCV prints them,
-and writes to the caller's memory. OpenCV has the other formats.
+Ordinary JPEGs go to libjpeg-turbo through simplejpeg, which writes straight to the caller's memory.
+Pillow decodes everything else.
 """
-
-import os
 
 import numpy as np
 import simplejpeg  # type: ignore[import-untyped]
 
-from blobflow.operators.images.headers import Header, plain_jpeg, plain_pnm, plain_tiff
-from blobflow.operators.images.png import plain_png
+from blobflow.operators.images import pillow
+from blobflow.operators.images.exif import upright
+from blobflow.operators.images.headers import FORMATS, Header, plain_jpeg
+from blobflow.operators.images.samples import converted, widened
 from blobflow.proto.errors import DataError
+from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array
 
-# For each EXIF orientation: whether rows and columns are swapped, and then the step along each.
-_TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 _MARK = b"\x5b\xff\x5b\xfd\x02\xa7\x11\xe9\xfc\x03\x80\x3d"
 _CONTEXT_ROWS = 4  # upsampling a row's colours reads the rows around it
 
 
 def decode(data: bytes, header: Header, color: str, target: Array, rows: int) -> None:
     """Fills `target`, which has the upright image's shape, at least down to `rows`. Raises DataError."""
-    turn = _TURNS.get(header.orientation)
-    if header.format != "JPEG":
-        pixels = _by_opencv(data, header, color)
-        turn = None if header.format == "TIFF" else turn  # OpenCV always turns those
-    elif turn or header.components == 4:
-        pixels = _jpeg(data, header, color, None)
-    else:
-        if header.height_at and rows + _CONTEXT_ROWS < header.height:
-            header = header._replace(height=rows + _CONTEXT_ROWS)
-            data, target = _with_height(data, header), target[: header.height]
-        pixels = _jpeg(data, header, color, target)
-    if turn:
-        pixels = (pixels.swapaxes(0, 1) if turn[0] else pixels)[:: turn[1], :: turn[2]]
+    pixels = None
+    if header.format == "JPEG" and header.channels in (1, 3):
+        space = color.upper() if color != "unchanged" else "RGB" if header.channels == 3 else "GRAY"
+        if header.orientation == 1 and target.dtype == np.uint8:
+            if header.height_at and rows + _CONTEXT_ROWS < header.height:
+                header = header._replace(height=rows + _CONTEXT_ROWS)
+                data, target = _with_height(data, header), target[: header.height]
+            pixels = _by_simplejpeg(data, space, target)
+        else:
+            pixels = _by_simplejpeg(data, space, np.empty((header.height, header.width, target.shape[2]), np.uint8))
+            if pixels is not None and color != "unchanged":
+                pixels = widened(pixels, target.dtype)
+    elif header.format == "JPEG" and header.channels == 4:
+        pixels = _from_inks(data, header, color, target.dtype)
+    if pixels is None:
+        pixels = _by_pillow(data, header, color, target.dtype)
+    pixels = upright(pixels, header.orientation)
     if pixels.shape != target.shape:
         raise DataError(f"the {header.format} is damaged: it does not have the size that its header claims")
     if not np.may_share_memory(pixels, target):
@@ -48,7 +51,7 @@ def _with_height(data: bytes, header: Header) -> bytes:
 
 
 def _by_libjpeg(data: bytes, space: str, buffer: Array) -> Array:
-    """Like Pillow and OpenCV, it takes the files that libjpeg only warns about.
+    """Like Pillow, it takes the files that libjpeg only warns about.
 
     simplejpeg then keeps quiet about a failure that follows a warning, so a mark shows whether the last row came.
     """
@@ -63,49 +66,36 @@ def _by_libjpeg(data: bytes, space: str, buffer: Array) -> Array:
     return pixels
 
 
-def _jpeg(data: bytes, header: Header, color: str, buffer: Array | None) -> Array:
-    inks = header.components == 4
-    space = "CMYK" if inks else color.upper()
-    if buffer is None:
-        buffer = np.empty((header.height, header.width, 1 if space == "GRAY" else len(space)), np.uint8)
+def _by_simplejpeg(data: bytes, space: str, buffer: Array) -> Array | None:
+    """None for a JPEG that it does not take, such as a lossless one or one with unusual subsampling."""
     try:
-        pixels = _by_libjpeg(data, space, buffer)
+        return _by_libjpeg(data, space, buffer)
     except ValueError:  # about a header it is always strict
-        data = plain_jpeg(data)
         try:
-            pixels = _by_libjpeg(data, space, buffer)
-        except ValueError as error:  # it also refuses unusual subsampling
-            return _by_opencv(data, header, color, f": {error}")
-    if not inks:
-        return pixels
-    rgb = pixels[..., :3].astype(np.uint16) * pixels[..., 3:] // 255  # the inks are stored inverted
-    return recolored(rgb[..., ::-1].astype(np.uint8), color)
+            return _by_libjpeg(plain_jpeg(data), space, buffer)
+        except ValueError:
+            return None
 
 
-def _by_opencv(data: bytes, header: Header, color: str, cause: str = "") -> Array:
-    import cv2  # slow to import, and most data sets never need it
-
-    if "OPENCV_LOG_LEVEL" not in os.environ:
-        getattr(cv2.utils, "logging", cv2).setLogLevel(0)
-    data, white = plain_pnm(data)
-    data = plain_png(data, header) if header.format == "PNG" else plain_tiff(data) if header.format == "TIFF" else data
-    flags = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
-    try:
-        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
-    except cv2.error:
-        pixels = None
-    if pixels is None:
-        raise DataError(f"the {header.format} is cut short or damaged, and cannot be decoded{cause}")
-    if white or pixels.dtype == np.uint16:
-        pixels = cv2.convertScaleAbs(pixels, alpha=255 / (white or 65535))
-    elif pixels.dtype != np.uint8:
-        raise DataError(f"the {header.format} holds {pixels.dtype}, and only unsigned 8 and 16 bits can be decoded")
-    return recolored(pixels, color)
+def _from_inks(data: bytes, header: Header, color: str, dtype: DType) -> Array | None:
+    """A CMYK JPEG, which stores its inks inverted. Its colours are rounded down, as DALI's are."""
+    inverted = _by_simplejpeg(data, "CMYK", np.empty((header.height, header.width, 4), np.uint8))
+    if inverted is None or color == "unchanged":
+        return None if inverted is None else ~inverted
+    image = pillow.module("Image")
+    *colors, key = image.fromarray(inverted).split()
+    rgb = image.merge("RGB", [pillow.module("ImageChops").multiply(channel, key) for channel in colors])
+    return converted(rgb, color, dtype)
 
 
-def recolored(bgr: Array, color: str) -> Array:
-    import cv2
-
-    if color == "bgr":
-        return bgr
-    return np.atleast_3d(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB if color == "rgb" else cv2.COLOR_BGR2GRAY))
+def _by_pillow(data: bytes, header: Header, color: str, dtype: DType) -> Array:
+    with pillow.decoding(header.format):
+        raster = FORMATS[header.format][1](data)
+        if (raster.height, raster.width) != (header.height, header.width):  # so the limit on its size was not checked
+            raise DataError(f"the {header.format} is damaged: it claims two sizes")
+        if raster.lost_bits and (color == "unchanged" or dtype != np.uint8):
+            raise DataError(
+                f"the lowest {raster.lost_bits} bits of this {header.format}'s values cannot be decoded",
+                'decode it with color="rgb" to uint8, or store it as PNG or TIFF',
+            )
+        return converted(raster.decode(), color, dtype)

@@ -2,13 +2,12 @@
 
 from typing import Literal
 
-import numpy as np
-
-from blobflow.operators.images.encoded import Encoded, files_of, headers_of
+from blobflow.operators.images.encoded import CHANNELS, Encoded, files_of, headers_of, shapes_of
 from blobflow.operators.images.headers import MAX_PIXELS
+from blobflow.operators.images.samples import DTYPES
 from blobflow.operators.images.views import Views
-from blobflow.proto.errors import ShapeError
-from blobflow.proto.tensors import STRING
+from blobflow.proto.errors import NetError, ShapeError
+from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import conflict, product, show
 from blobflow.runtime.operator import INT64, STRINGS, UINT8, Port
@@ -25,12 +24,10 @@ class TakesFiles(PerSample):
     inputs = (
         Port("encoded", STRINGS + UINT8, kinds=(Kind.TENSOR, Kind.BYTES), host=True, by_value=False, ragged=True),
     )
-    color: Literal["rgb", "bgr", "gray"] = arg(default="rgb", doc="The channels to give. Gray has one.")
+    color: Literal["rgb", "bgr", "gray", "unchanged"] = arg(
+        default="rgb", doc="The channels to give. `unchanged` gives those that the file stores, or a palette's numbers."
+    )
     adjust_orientation: bool = arg(default=True, doc="Turn each image as its EXIF says. A TIFF is always turned.")
-
-    @property
-    def channels(self) -> int:
-        return 1 if self.color == "gray" else 3
 
     def is_batch(self, *inputs: Spec) -> bool:
         (x,) = inputs
@@ -49,18 +46,31 @@ class TakesFiles(PerSample):
 
 @register
 class DecodeImage(TakesFiles):
-    """Image files as uint8 HWC pixels, turned as their EXIF says. Alpha is dropped, and 16 bits are scaled to 8."""
+    """Image files as HWC pixels, turned as their EXIF says.
 
-    outputs = (Port("images", UINT8),)
+    Alpha is dropped and values are scaled to the range of `dtype`, unless `color` is `unchanged`. That keeps every
+    stored number, and a file with one that `dtype` cannot hold is a bad record.
+    """
+
+    outputs = (Port("images"),)
     mixed = decodes = slow = True
     max_pixels: int = arg(default=MAX_PIXELS, ge=1, le=1 << 30, doc="A file that claims more is a bad record.")
+    dtype: int | str = arg(default="uint8", doc="uint8, uint16 or float (from 0 to 1), as a DataType's number or name.")
+
+    def check(self) -> None:
+        if dtype_of(self.dtype) not in DTYPES:
+            raise NetError(f"dtype must be uint8, uint16 or float32, not {dtype_name(dtype_of(self.dtype))}")
+
+    def var_type(self, x: Spec) -> tuple[Spec]:
+        return (Spec(dtype=dtype_of(self.dtype)),)
 
     def infer(self, x: Spec) -> Spec:
-        return Spec((*self._batch(x), None, None, self.channels), layout="HWC", ragged=self.is_batch(x))
+        return Spec((*self._batch(x), None, None, CHANNELS[self.color]), layout="HWC", ragged=self.is_batch(x))
 
     def apply(self, work: Work, x: Value) -> Views:
-        files = Encoded(files_of(x), self.color, self.max_pixels, self.site.device, self.adjust_orientation)
-        return Views.of(work, files, "HWC", self.channels)
+        device, dtype = self.site.device, dtype_of(self.dtype)
+        files = Encoded(files_of(x), self.color, self.max_pixels, device, self.adjust_orientation, dtype)
+        return Views.of(work, files, "HWC", CHANNELS[self.color] or 3)
 
 
 @register
@@ -74,5 +84,4 @@ class PeekImageShape(TakesFiles):
         return Spec((*self._batch(x), 3))
 
     def apply(self, work: Work, x: Value) -> Array:
-        shapes = [(*header.size, self.channels) for header in headers_of(files_of(x), None, self.adjust_orientation)]
-        return np.array(shapes, np.int64).reshape(-1, 3)
+        return shapes_of(headers_of(files_of(x), None, self.adjust_orientation), self.color)

@@ -97,7 +97,7 @@ def _paint(work: Work, views: Views, canvas: Canvas, targets: Array, dims: dict[
     def from_files(rows: range) -> None:
         """Each image is still in the processor's cache when it is resampled."""
         assert isinstance(source, Encoded)
-        pixels = np.empty(source.shapes[rows.start : rows.stop].prod(axis=1).max(), _UINT8)
+        pixels = np.empty(source.shapes[rows.start : rows.stop].prod(axis=1).max(), source.dtype)
         table[rows.start : rows.stop, jobs.SOURCE] += address_of(pixels)
         for row in rows:
             source.decode(row, pixels, int(bottoms[row]))

@@ -1,6 +1,5 @@
-"""ImageInput, against Caffe2's rules written out with OpenCV."""
+"""ImageInput, against Caffe2's rules written out with NumPy."""
 
-import cv2
 import numpy as np
 import pytest
 
@@ -8,7 +7,7 @@ import blobflow as bf
 from blobflow.proto import CaffeDatum
 from blobflow.readers.records.tensor_protos import encode
 from support.databases import write
-from support.images import encoded, levels, picture
+from support.images import encoded, interpolated, levels, picture
 from support.nets import net, op
 
 PICTURES = [picture(i) for i in range(4)]  # as BGR
@@ -35,8 +34,8 @@ def labelled(images):
 
 def centre(pixels, side=None, warp=False):
     if side:
-        size = [side if warp else length * side // min(pixels.shape[:2]) for length in pixels.shape[1::-1]]
-        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+        size = [side if warp else length * side // min(pixels.shape[:2]) for length in pixels.shape[:2]]
+        pixels = interpolated(pixels, *size, area=True)
     top, left = ((length - 20) // 2 for length in pixels.shape[:2])
     return np.atleast_3d(pixels[top : top + 20, left : left + 20])
 
@@ -49,7 +48,7 @@ def centre(pixels, side=None, warp=False):
         ({"scale": 23, "warp": 1, "mirror": 1, "color_jitter": 1}, lambda x: centre(x, 23, warp=True)),
         ({"minsize": 23}, centre),
         ({"minsize": 99}, lambda x: centre(x, 99)),
-        ({"minsize": 23, "color": 0}, lambda x: centre(cv2.cvtColor(x, cv2.COLOR_BGR2GRAY))),
+        ({"minsize": 23, "color": 0}, lambda x: centre(np.rint(x @ [0.114, 0.587, 0.299]))),
         (
             {"minsize": 23, "bounding_ymin": 1, "bounding_xmin": 2, "bounding_height": 30, "bounding_width": 35},
             lambda x: centre(x[1:31, 2:37]),

@@ -2,7 +2,6 @@
 
 import re
 
-import cv2
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,7 +15,7 @@ from blobflow.operators.images.resizing import RandomResizedCrop
 from blobflow.runtime.addressed import GATHER_SOURCE
 from blobflow.runtime.work import Draws
 from support.cases import Case, check
-from support.images import CONFORMANCE, levels, picture, resized, run
+from support.images import CONFORMANCE, interpolated, levels, picture, resized, run
 from support.nets import net, op
 
 EXPECTED = np.load(CONFORMANCE / "expected.npz")
@@ -61,8 +60,8 @@ def test_the_other_filters(device, size):
     def ours(x=x, **arguments):
         return run(device, [op("Resize", "x", "y", size=size, **arguments)], "y", x=x)
 
-    assert levels(ours(antialias=False), cv2.resize(x, size[::-1], interpolation=cv2.INTER_LINEAR)) <= 1
-    assert levels(ours(interp_type="area"), cv2.resize(x, size[::-1], interpolation=cv2.INTER_AREA)) <= 1
+    assert levels(ours(antialias=False), interpolated(x, *size, area=False)) <= 1
+    assert levels(ours(interp_type="area"), interpolated(x, *size, area=True)) <= 1
     rows, columns = ((2 * np.arange(out) + 1) * side // (2 * out) for side, out in zip(x.shape, size, strict=False))
     assert np.array_equal(ours(interp_type="nearest"), x[rows][:, columns])
     floats = x[..., 0].astype(np.float32) / 255

@@ -1,6 +1,5 @@
 """Shape, GetProperty and SourceInfo."""
 
-import cv2
 import numpy as np
 import pytest
 
@@ -8,6 +7,7 @@ import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
 from support import databases
 from support.cases import Case, check
+from support.images import encoded
 from support.nets import host, op
 
 SHAPE_CASES = {
@@ -178,7 +178,7 @@ def test_rows_beside_a_constant_of_the_batchs_size_and_rows_picked_by_themselves
 
 
 def test_properties_survive_the_image_operators(tmp_path, device):
-    files = [cv2.imencode(".png", np.full((4 + i, 6, 3), i, np.uint8))[1].tobytes() for i in range(3)]
+    files = [encoded(np.full((4 + i, 6, 3), i, np.uint8), "PNG") for i in range(3)]
     path = databases.write(tmp_path / "a.minidb", [encode(np.array(file, object)) for file in files])
     net = bf.Net(device=device)
     images = net.DecodeImage(net.read(path, batch_size=3))

@@ -8,6 +8,7 @@ import blobflow as bf
 from blobflow.readers.selection import Selection
 from support.data_sets import example, rows, saved
 from support.databases import reading, write
+from support.images import encoded
 from support.nets import net, op
 
 DATA = {"i": np.arange(20), "x": np.arange(40, dtype=np.float32).reshape(20, 2)}
@@ -193,12 +194,12 @@ def test_torch_gets_cuda_tensors():
 
 
 def test_a_torch_model_learns_from_a_folder_and_a_resumed_run_repeats_its_crops(tmp_path):
-    torch, cv2 = pytest.importorskip("torch"), pytest.importorskip("cv2")
+    torch = pytest.importorskip("torch")
     rng = np.random.default_rng(0)
     for i in range(24):
         picture = rng.integers(0, 100, (20, 24, 3), np.uint8)
         picture[..., i % 2] += 150
-        saved(tmp_path / "ab"[i % 2] / f"{i}.png", cv2.imencode(".png", picture)[1].tobytes())
+        saved(tmp_path / "ab"[i % 2] / f"{i}.png", encoded(picture, "PNG"))
     keywords = {"image": "train", "size": 8, "batch_size": 8, "shuffle": True, "output": "torch"}
     stream = bf.stream(tmp_path, **keywords)
     torch.manual_seed(0)

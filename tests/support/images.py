@@ -40,6 +40,21 @@ def resized(pixels, height, width, filter=Image.BILINEAR):
     return np.asarray(Image.fromarray(pixels).resize((width, height), filter))
 
 
+def interpolated(pixels, height, width, area):
+    """What OpenCV's INTER_AREA or INTER_LINEAR gives, from their definitions, as a matrix product along each axis."""
+
+    def weights(before, after):
+        step, edges = before / after, np.arange(after + 1)[:, None] * before / after
+        if area:  # how much of each source pixel a result's pixel covers
+            overlaps = np.minimum(edges[1:], np.arange(before) + 1) - np.maximum(edges[:-1], np.arange(before))
+            return overlaps.clip(0) / step
+        centres = (edges[:-1] + step / 2 - 0.5).clip(0, before - 1)
+        return (1 - abs(centres - np.arange(before))).clip(0)
+
+    down, across = weights(pixels.shape[0], height), weights(pixels.shape[1], width)
+    return np.rint(np.einsum("ih,jw,hw...->ij...", down, across, pixels, optimize=True))
+
+
 def folder(path, count, format="JPEG", changed=None):
     """Image i is `{i:03}/image.jpg`, and so has the label i. `changed` gives other bytes for some."""
     for i in range(count):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 import blobflow as bf
 from blobflow.proto import CaffeDatum
@@ -74,14 +75,12 @@ def _words(row: Array) -> list[bytes]:
 
 
 def _images(s: Sizes, form: str) -> list[bytes]:
-    import cv2
-
     pixels = scene().clip(0, 255).astype(np.uint8)
-    crops = (pixels[i : i + s.side - i % 5, i : i + s.side] for i in range(min(s.images, 2000 // s.side)))
-    files = [
-        cv2.imencode(f".{form.lower()}", crop, [cv2.IMWRITE_WEBP_QUALITY, 80] * (form == "WebP")) for crop in crops
-    ]
-    return [files[i % len(files)][1].tobytes() for i in range(s.images)]
+    files = [io.BytesIO() for _ in range(min(s.images, 2000 // s.side))]
+    for i, file in enumerate(files):
+        crop = pixels[i : i + s.side - i % 5, i : i + s.side]
+        Image.fromarray(crop).save(file, form, quality=80 if form == "WebP" else 95)
+    return [files[i % len(files)].getvalue() for i in range(s.images)]
 
 
 # The dtype of a row, and the TensorProto that holds it.

@@ -1,5 +1,6 @@
 """What `blobflow db convert` does to images: decode, resize, crop, and encode again."""
 
+import io
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array, Value
+
+_LONGEST_JPEG_SIDE = 65_500
 
 
 @dataclass(frozen=True)
@@ -55,15 +58,12 @@ class Recoding:
         return string_array(list(pool.map(self._file, images)))
 
     def _file(self, pixels: Array) -> bytes:
-        import cv2
+        from PIL import Image
 
         height, width, channels = pixels.shape
-        try:
-            if channels in (1, 3):
-                options = [cv2.IMWRITE_JPEG_QUALITY, self.quality] if self.form == "jpeg" else []
-                done, file = cv2.imencode(f".{self.form}", pixels[..., ::-1], options)
-                if done:
-                    return file.tobytes()
-        except cv2.error:
-            pass
-        raise DataError(f"a {self.form.upper()} cannot hold {width} x {height} pixels of {channels} channels")
+        if channels not in (1, 3) or not pixels.size or self.form == "jpeg" and max(height, width) > _LONGEST_JPEG_SIDE:
+            raise DataError(f"a {self.form.upper()} cannot hold {width} x {height} pixels of {channels} channels")
+        options = {"quality": self.quality} if self.form == "jpeg" else {"compress_level": 1}  # the fastest
+        file = io.BytesIO()
+        Image.fromarray(pixels if channels == 3 else pixels[..., 0]).save(file, self.form, **options)
+        return file.getvalue()

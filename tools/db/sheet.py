@@ -1,10 +1,11 @@
 """A contact sheet: pictures in a grid, with lines of text under each."""
 
+import io
 import math
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from blobflow.runtime.values import Array
 from blobflow.tools.output.terminal import one_line
@@ -12,7 +13,7 @@ from blobflow.tools.output.terminal import one_line
 _LEAST_SIDE, _MOST_SIDE, _WIDTH = 128, 256, 1900
 _GAP, _LINE = 8, 16
 _PAPER, _INKS = 236, ((0, 0, 0), (96, 96, 96))  # off white, so that a white picture has an edge
-_FONT, _FONT_SCALE = cv2.FONT_HERSHEY_SIMPLEX, 0.42
+_FONT = ImageFont.load_default(12)
 
 
 def shrunk(picture: Array) -> Array:
@@ -29,27 +30,30 @@ def sheet_as_png(pictures: Sequence[Array], captions: Sequence[Sequence[str]]) -
     width = max(_LEAST_SIDE, *(picture.shape[1] for picture in pictures))
     step_y, step_x = height + _LINE * max(map(len, captions)) + 2 * _GAP, width + _GAP
     columns = min(len(pictures), max(min(8, _WIDTH // step_x), math.isqrt(len(pictures))))
-    sheet = np.full((-(-len(pictures) // columns) * step_y, columns * step_x + _GAP, 3), _PAPER, np.uint8)
+    sheet = Image.new("RGB", (columns * step_x + _GAP, -(-len(pictures) // columns) * step_y), (_PAPER,) * 3)
+    draw, file = ImageDraw.Draw(sheet), io.BytesIO()
     for i, (picture, lines) in enumerate(zip(pictures, captions, strict=True)):
         top, left = i // columns * step_y + _GAP, i % columns * step_x + _GAP
-        sheet[top + height - len(picture) : top + height, left : left + picture.shape[1]] = picture[..., ::-1]
+        sheet.paste(Image.fromarray(picture), (left, top + height - len(picture)))
         for number, line in enumerate(lines):
-            corner = left, top + height + _LINE * (number + 1) - 2
             text = _fitted(one_line(line), width, keep_end=number > 0)
-            cv2.putText(sheet, text, corner, _FONT, _FONT_SCALE, _INKS[number > 0], 1, cv2.LINE_AA)
-    return cv2.imencode(".png", sheet)[1].tobytes()
+            draw.text((left, top + height + _LINE * number + 2), text, _INKS[number > 0], _FONT)
+    sheet.save(file, "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def _scaled(picture: Array, factor: float) -> Array:
+    """One channel at a time, because Pillow has no mode for several of float32."""
     height, width = (max(1, round(side * factor)) for side in picture.shape[:2])
-    resized = cv2.resize(picture, (width, height), interpolation=cv2.INTER_AREA if factor < 1 else cv2.INTER_NEAREST)
-    return resized.reshape(height, width, -1)
+    resample = Image.Resampling.BOX if factor < 1 else Image.Resampling.NEAREST
+    planes = [Image.fromarray(plane).resize((width, height), resample) for plane in picture.transpose(2, 0, 1)]
+    return np.dstack([np.asarray(plane) for plane in planes])
 
 
 def _fitted(text: str, width: int, keep_end: bool) -> str:
     """A source tells most at its end."""
     kept, shown = min(len(text), width), text
-    while kept and (len(shown) > width or cv2.getTextSize(shown, _FONT, _FONT_SCALE, 1)[0][0] > width):
+    while kept and (len(shown) > width or _FONT.getlength(shown) > width):
         kept -= 1
         shown = f"...{text[len(text) - kept :]}" if keep_end else f"{text[:kept]}..."
     return shown

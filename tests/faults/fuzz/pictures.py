@@ -11,6 +11,7 @@ from PIL import Image
 
 from blobflow.operators.images import headers
 from blobflow.operators.images.codec_kernels import decode
+from blobflow.operators.images.png import png_chunks
 from support.images import picture
 
 from .choices import little, overwrite, spoil_bytes, spoil_list
@@ -69,7 +70,7 @@ def _quiet():
 def fuzz_image_header(rng, folder):
     whole = rng.choice(seeds())
     if whole.startswith(b"\x89PNG") and not rng.one_in(3):
-        chunks = [bytes(chunk) for _, chunk in headers.png_chunks(whole)]
+        chunks = [bytes(chunk) for _, chunk in png_chunks(whole)]
         data = whole[:8] + b"".join(spoil_list(rng, chunks, _spoil_chunk))
     else:
         data = rng.several(_spoil_head, whole)

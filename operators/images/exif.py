@@ -1,0 +1,37 @@
+"""The orientation in an EXIF block, and how to undo it."""
+
+import struct
+
+from blobflow.runtime.values import Array
+
+ORIENTATION = 274  # the tag
+_BYTE_ORDERS = {b"II": "<", b"MM": ">"}
+_INTEGERS = {3: "H", 4: "I"}  # by a tag's type
+# For each orientation: whether rows and columns are swapped, and then the step along each.
+_TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
+
+
+def orientation_in(exif: bytes) -> int:
+    """From 1 (upright) to 8. It runs for every photo, where Pillow's parser of all the tags would be slow."""
+    exif = exif.removeprefix(b"Exif\0\0")
+    try:
+        order = _BYTE_ORDERS[exif[:2]]
+        (start,) = struct.unpack_from(f"{order}I", exif, 4)
+        (count,) = struct.unpack_from(f"{order}H", exif, start)
+        for tag, kind, length, value in struct.iter_unpack(f"{order}HHI4s", exif[start + 2 : start + 2 + 12 * count]):
+            if tag == ORIENTATION and length == 1:
+                return valid_orientation(struct.unpack_from(order + _INTEGERS[kind], value)[0])
+    except (struct.error, LookupError):
+        pass  # damaged metadata does not spoil the picture
+    return 1
+
+
+def valid_orientation(value: object) -> int:
+    return value if isinstance(value, int) and value in _TURNS else 1
+
+
+def upright(pixels: Array, orientation: int) -> Array:
+    if orientation == 1:
+        return pixels
+    swap, down, across = _TURNS[orientation]
+    return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]

@@ -1,0 +1,149 @@
+"""Image files as Pillow opens and decodes them, with corrections for the files that it would get wrong."""
+
+import functools
+import io
+import re
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.images import pillow
+from blobflow.operators.images.exif import orientation_in
+from blobflow.operators.images.samples import Samples
+from blobflow.proto.errors import DataError
+
+
+class Raster:
+    """A file whose header has been read. It is created and decoded inside `pillow.decoding`."""
+
+    height: int  # as stored, before any turn
+    width: int
+    channels: int  # as stored: a palette's numbers are one
+    orientation = 1  # as in EXIF
+    lost_bits = 0  # of each stored value, which `decode` cannot give
+
+    def decode(self) -> Any:
+        """The first frame, as `Samples` or as a Pillow image of up to 8 bits a channel."""
+        raise NotImplementedError
+
+
+class PillowRaster(Raster):
+    def __init__(self, plugin: str, data: bytes) -> None:
+        """`plugin` is the prefix of Pillow's names for the format, such as "WebP" for `WebPImagePlugin`."""
+        self.data, self.image = data, self._open(plugin, data)
+        self.width, self.height = self.image.size
+        self.channels = len(self.image.getbands())
+        self.orientation = orientation_in(self.image.info.get("exif", b""))
+
+    def _open(self, plugin: str, data: bytes) -> Any:
+        return getattr(pillow.module(f"{plugin}ImagePlugin"), f"{plugin}ImageFile")(io.BytesIO(data))
+
+    def decode(self) -> Any:
+        self.image.load()
+        return self.image
+
+
+class Avif(PillowRaster):
+    def __init__(self, data: bytes) -> None:
+        pillow.module("TiffImagePlugin")  # which parses its EXIF, and must not warn
+        super().__init__("Avif", data)
+        flags = data[data.index(b"av1C") + 6]  # the codec's configuration
+        self.lost_bits = 4 if flags & 0x20 else 2 if flags & 0x40 else 0
+
+
+class Bmp(PillowRaster):
+    """A DIB is a BMP without the first 14 bytes."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__("Bmp", data)
+
+    def _open(self, plugin: str, data: bytes) -> Any:
+        bmp, start = pillow.module("BmpImagePlugin"), 14 if data.startswith(b"BM") else 0
+        image = (bmp.BmpImageFile if start else bmp.DibImageFile)(io.BytesIO(data))
+        bits = data[start + (10 if data[start] == 12 else 14)]
+        # Pillow takes a black and white palette to mean 1 bit a pixel, and a gray ramp to mean 8.
+        if image.mode in ("1", "L") and bits != (1 if image.mode == "1" else 8):
+            levels = [0, 255] if image.mode == "1" else range(256)
+            image.palette = pillow.module("ImagePalette").raw("RGB", np.repeat(np.uint8(levels), 3).tobytes())
+            image._mode, (tile,) = "P", image.tile
+            image.tile = [tile._replace(args=(bmp.BIT2MODE[bits][1], *tile.args[1:]))]
+        return image
+
+
+class Gif(PillowRaster):
+    def __init__(self, data: bytes) -> None:
+        super().__init__("Gif", data)
+
+    def _open(self, plugin: str, data: bytes) -> Any:
+        return _first_frame_of_gif()(io.BytesIO(data))
+
+
+@functools.cache
+def _first_frame_of_gif() -> Any:
+    class FirstFrame(pillow.module("GifImagePlugin").GifImageFile):  # type: ignore[misc]
+        # Otherwise Pillow paints the second frame's background on opening, before the size has been checked.
+        disposal_method = property(lambda self: 0, lambda self, method: None)
+
+    return FirstFrame
+
+
+class Jpeg2000(PillowRaster):
+    _CODESTREAM, _END = b"\xff\x4f\xff\x51", b"\xff\xd9"
+    _TO_DEPTHS = 42  # bytes, from the start of the codestream. Each channel then has three.
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__("Jpeg2K", data)
+        start = data.index(self._CODESTREAM)
+        if data.rfind(self._END, start) < 0:  # OpenJPEG leaves missing tiles black
+            raise DataError(f"the JPEG 2000 is cut short: its {len(data)} bytes have no end marker")
+        self._depths = slice(start + self._TO_DEPTHS, start + self._TO_DEPTHS + 3 * self.channels, 3)
+        self._signed, bits_less_one = divmod(data[self._depths.start], 128)
+        self._bits, self._decoded_bits = bits_less_one + 1, 16 if self.image.mode == "I;16" else 8
+        self.lost_bits = max(0, self._bits - self._decoded_bits)
+
+    def decode(self) -> Any:
+        image = super().decode()
+        if self._bits == 8 and not self._signed or image.mode in ("P", "PA"):
+            return image
+        values, bits = np.atleast_3d(np.asarray(image)), self._bits - self.lost_bits
+        values = self._without_overflow(values) if self.lost_bits else values >> self._decoded_bits - bits
+        if self._signed:
+            values = values.astype(np.int32) - (1 << bits - 1)
+        return Samples(values, 4 if image.mode == "CMYK" else 3 if self.channels > 2 else 1, bits)
+
+    def _without_overflow(self, values: Any) -> Any:
+        """Where Pillow rounds off bits, white overflows to 0.
+
+        If the file claims no more bits than Pillow keeps, OpenJPEG clips the values instead, which tells the two apart.
+        """
+        if values.all():
+            return values
+        data = bytearray(self.data)
+        data[self._depths] = [depth & 128 | self._decoded_bits - 1 for depth in data[self._depths]]
+        clipped = np.atleast_3d(np.asarray(self._open("Jpeg2K", bytes(data))))
+        white = (1 << self._decoded_bits) - 1
+        return np.where((values == 0) & (clipped > white // 2), white, values)
+
+
+class Pnm(PillowRaster):
+    """PBM, PGM, PPM and gray PFM."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__("Ppm", data)
+
+    def decode(self) -> Any:
+        (tile,) = self.image.tile
+        if self.image.mode == "F":
+            return Samples(np.atleast_3d(np.asarray(self.image)), 1, 32)
+        if self.image.mode == "1" or tile.codec_name == "raw" and self.image.mode != "I":
+            return super().decode()
+        # Pillow would rescale the rest in a Python loop, and keep only 8 bits of a colour.
+        white, count = 65535 if tile.codec_name == "raw" else tile.args[1], self.height * self.width * self.channels
+        if tile.codec_name == "ppm_plain":
+            values = np.fromstring(re.sub(rb"#[^\r\n]*", b"", self.data[tile.offset :]).strip(), np.int64, sep=" ")
+        else:
+            values = np.frombuffer(self.data, "u1" if white < 256 else ">u2", count, tile.offset)
+        values = values[:count].reshape(self.height, self.width, self.channels)
+        if values.min() < 0 or values.max() > white:
+            raise DataError(f"the PNM is damaged: it has values outside its range of 0 to {white}")
+        return Samples(values.astype(np.uint16), self.channels, 16, white=white)
