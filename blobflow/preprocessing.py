@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.map_trial import try_out
+from blobflow.operators.images.base import MAX_SIDE
 from blobflow.operators.mapping import Function, RecordFunction, describe
 from blobflow.pipeline import set_arguments, unused_name
 from blobflow.proto import NetDef
@@ -136,6 +137,8 @@ def _size(size: Any) -> tuple[int, int]:
     sides = list(size) if isinstance(size, list | tuple) else [size]
     if len(sides) not in (1, 2) or not all(isinstance(side, int | np.integer) and side > 0 for side in sides):
         raise NetError(f"size= must be a number of pixels, or (height, width), not {size!r}")
+    if max(sides) > MAX_SIDE:
+        raise NetError(f"size= must be at most {MAX_SIDE:,} pixels")
     return int(sides[0]), int(sides[-1])
 
 
@@ -146,9 +149,11 @@ def pixel_statistics(given: Mapping[str, Any], channels: int | None, floats: boo
         usual = np.mean(imagenet) if channels == 1 else imagenet[:: -1 if given.get("color") == "bgr" else 1]
         try:
             values = np.array(given.get(keyword, usual), float).reshape(-1)
-        except (TypeError, ValueError):
-            raise NetError(f"{keyword}= must be a number, or one for each channel, not {given[keyword]!r}") from None
-        if not floats and (values > 1).any():
+        except (TypeError, ValueError, OverflowError):
+            values = np.empty(0)
+        if not (values.size and np.isfinite(values).all()):
+            raise NetError(f"{keyword}= must be a number, or one for each channel, not {reprlib.repr(given[keyword])}")
+        if not floats and (abs(values) > 1).any():
             raise NetError(f"{keyword}= is for pixels from 0 to 1, as in torchvision", "divide it by 255")
         found[keyword] = (values if floats else values * 255).tolist()
     return found

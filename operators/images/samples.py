@@ -11,6 +11,7 @@ from blobflow.runtime.values import Array
 _WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535, np.dtype(np.float32): 1}
 DTYPES = tuple(_WHITE)
 _LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
+_DIMMEST_WHITE = 16  # fractions that stay below this may as well be metres, or colours that overshoot 1
 _AS_STORED = 'DecodeImage gives its numbers with color="unchanged" and dtype="float32"'
 
 
@@ -69,9 +70,10 @@ def _black_and_white(values: Array, bits: int) -> tuple[int, int]:
     if values.dtype.kind != "f" and bits <= 16:
         black = -(1 << bits - 1) if values.dtype.kind == "i" else 0
         return black, black + (1 << bits) - 1
-    if values.dtype.kind == "f" and values.min() >= 0 and values.max() <= 1:
+    low, high = float(values.min()), float(values.max())
+    if values.dtype.kind == "f" and low >= 0 and high <= 1:
         return 0, 1
-    if _are_whole(values, 255):
+    if low >= 0 and _DIMMEST_WHITE <= high <= 255 or _are_whole(values, 255):  # as Pillow's modes F and I hold them
         return 0, 255
     raise DataError(f"{_range_of(values)}, and does not say which is white", _AS_STORED)
 

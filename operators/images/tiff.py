@@ -104,6 +104,8 @@ class Tiff(Raster):
     def _decompressed(self, offsets: Any, sizes: Any, row_bytes: int, rows: int, rows_per_strip: int) -> Array:
         """The bytes of strips or tiles, one below the other."""
         start, end = min(offsets), max(map(sum, zip(offsets, sizes, strict=True)))
+        if not start:
+            raise DataError("the TIFF is damaged: it does not say where some of its pixels are")
         if end > len(self._data):
             raise DataError(f"the TIFF is cut short: it has {len(self._data)} bytes, and its pixels end at {end}")
         directory, file = pillow.module("TiffImagePlugin").ImageFileDirectory_v2(), io.BytesIO()
