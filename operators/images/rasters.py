@@ -64,7 +64,7 @@ class Bmp(PillowRaster):
         # Pillow takes a black and white palette to mean 1 bit a pixel, and a gray ramp to mean 8.
         if image.mode in ("1", "L") and bits != (1 if image.mode == "1" else 8):
             levels = [0, 255] if image.mode == "1" else range(256)
-            image.palette = pillow.module("ImagePalette").raw("RGB", np.repeat(np.uint8(levels), 3).tobytes())
+            image.palette = pillow.module("ImagePalette").raw("RGB", np.array(levels, np.uint8).repeat(3).tobytes())
             image._mode, (tile,) = "P", image.tile
             image.tile = [tile._replace(args=(bmp.BIT2MODE[bits][1], *tile.args[1:]))]
         return image

@@ -77,15 +77,27 @@ WRITTEN = [
     ("BMP", "1 L P RGB RGBA", []),
     ("DIB", "1 L P RGB RGBA", []),
     ("WEBP", "L P RGB RGBA", [EXIF, ANIMATED, {"lossless": True, "method": 0}, {"alpha_quality": 9, "exact": True}]),
-    ("GIF", "1 L P RGB RGBA", [ANIMATED, {"interlace": False}, {"transparency": 3, "disposal": 2}, {"optimize": False}]),
+    (
+        "GIF",
+        "1 L P RGB RGBA",
+        [ANIMATED, {"interlace": False}, {"transparency": 3, "disposal": 2}, {"optimize": False}],
+    ),
     ("JPEG2000", "L LA I;16 RGB RGBA CMYK YCbCr", [{"no_jp2": True}, {"irreversible": True}, {"tile_size": (16, 16)}]),
-    ("JPEG2000", "RGB", [{"mct": 1}, {"signed": True}, {"quality_layers": [9, 3]}, {"progression": "CPRL", "plt": True}]),
+    (
+        "JPEG2000",
+        "RGB",
+        [{"mct": 1}, {"signed": True}, {"quality_layers": [9, 3]}, {"progression": "CPRL", "plt": True}],
+    ),
     ("PPM", "1 L I;16 F RGB RGBA", []),
-    ("AVIF", "L RGB RGBA", [EXIF, ANIMATED, {"subsampling": "4:4:4", "range": "limited"}, {"alpha_premultiplied": True}]),
+    (
+        "AVIF",
+        "L RGB RGBA",
+        [EXIF, ANIMATED, {"subsampling": "4:4:4", "range": "limited"}, {"alpha_premultiplied": True}],
+    ),
     ("QOI", "RGB RGBA", []),
     ("TGA", "1 L LA P RGB RGBA", [{"orientation": 1}, {"id_section": b"text"}]),
     ("TGA", "L LA P RGB RGBA", [{"rle": True}]),
-]  # fmt: skip
+]
 
 
 @pytest.mark.filterwarnings("ignore:Palette images")

@@ -1,4 +1,4 @@
-"""The target for images' headers, and for the plain forms of a file that are made before it is decoded."""
+"""The target for images' headers, and for the checks of a file that are made before it is decoded."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ def seeds():
         ("JPEG", "RGB", {"progressive": True}),
         *(("PNG", mode, {"exif": turned}) for mode in ("RGB", "P", "LA", "1")),
         *(("WEBP", "RGB", options) for options in ({}, {"lossless": True}, {"exif": turned})),
-        *(("TIFF", mode, {}) for mode in ("RGB", "RGBA")),
+        *(("TIFF", mode, {}) for mode in ("RGB", "RGBA", "I;16")),
         *(("PPM", mode, {}) for mode in ("RGB", "L", "1")),
         *((format, "RGB", {}) for format in ("BMP", "GIF", "JPEG2000")),
     ]
@@ -74,7 +74,7 @@ def fuzz_image_header(rng, folder):
         data = whole[:8] + b"".join(spoil_list(rng, chunks, _spoil_chunk))
     else:
         data = rng.several(_spoil_head, whole)
-    with refusal() as refused, _quiet() if whole.startswith(b"\x89PNG") else contextlib.nullcontext():
+    with refusal() as refused, _quiet():
         header = headers.read_header(data, _MOST_PIXELS)
         assert 0 < header.height * header.width <= _MOST_PIXELS
         # The decoder reads the size for itself, and is refused if it finds another.
