@@ -16,6 +16,7 @@ from blobflow.proto.file_types import head_of
 from blobflow.proto.tensors import DATA_TYPES, dtype_of
 from blobflow.readers.database import Database
 from blobflow.readers.records.base import Fields, completed
+from blobflow.readers.records.opening import wants_raw
 from blobflow.readers.stores import InMemory, Location
 from blobflow.readers.stores.arrays import Arrays, by_field
 from blobflow.readers.stores.base import Store, picked
@@ -132,14 +133,17 @@ def write_net(
     net = NetDef(name="stream")
     if isinstance(source, str | os.PathLike):
         db = unused_name("db", workspace, names)
-        if names and Location(workspace.folder, os.fspath(source), db_type or "").holds_arrays():
+        location = Location(workspace.folder, os.fspath(source), db_type or "")
+        if names and location.holds_arrays():
             net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in names])
-        set_arguments(net.op.add(type="CreateDB", output=[db]), {"db": source, "db_type": db_type})
+        opening = {"db": source, "db_type": db_type, "raw": wants_raw(location, names) or None}
+        set_arguments(net.op.add(type="CreateDB", output=[db]), opening)
         workspace.run(net)  # the whole net will keep this handle
         database = workspace.blobs[db]
     elif isinstance(source, Location):
         db = unused_name("stream/db", workspace, names)
-        database = workspace.blobs[db] = Database(replace(source, wanted=tuple(names)), 1, 0, None)
+        location = replace(source, wanted=tuple(names))
+        database = workspace.blobs[db] = Database(location, 1, 0, None, wants_raw(location, names))
         net.external_input.append(db)
     else:
         store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
@@ -149,9 +153,9 @@ def write_net(
 
     skip = arguments.get("on_error") == "skip"
     if database.format.by_name:
-        fields = database.fields(declared, skip)
+        fields = database.format.fields_in(database.store, declared, skip, False, spread=True)
     else:  # every field is read, in order
-        fields = database.fields(None, skip)
+        fields = database.reader_fields(None, skip)
         picked(database.store.name, [field.name for field in fields], names)
         changed = {field.name: field for field in completed(declared or (), fields)}
         fields = tuple(changed.get(field.name, field) for field in fields)

@@ -56,6 +56,7 @@ class CreateDB(Caffe2Operator, MakesHandle):
     db_type: str = arg(default="", doc=f"One of {', '.join(DATA_SETS)}. By default it is told from the path.")
     num_shards: int = arg(default=1, ge=1, doc="Deal the records out to this many shards, one at a time.")
     shard_id: int = arg(default=0, ge=0, doc="The shard to read.")
+    raw: bool = arg(default=False, doc="Leave the records undecoded, as the string fields `key` and `value`.")
 
     def check(self) -> None:
         check_db_type(self.db_type, DATA_SETS)
@@ -67,15 +68,14 @@ class CreateDB(Caffe2Operator, MakesHandle):
         return Location(self.site.folder, self.db, self.db_type, wanted)
 
     def infer(self) -> Spec:
-        return Spec(
-            kind=Kind.DB, fields=self.declared(), source=Dataset(self._location(), self.num_shards, self.shard_id)
-        )
+        source = Dataset(self._location(), self.num_shards, self.shard_id, self.raw)
+        return Spec(kind=Kind.DB, fields=self.declared(), source=source)
 
     def preflight(self) -> None:
-        Dataset(self._location()).head()
+        Dataset(self._location(), raw=self.raw).head()
 
     def run(self) -> Database:
-        return Database(self._location(), self.num_shards, self.shard_id, self.declared())
+        return Database(self._location(), self.num_shards, self.shard_id, self.declared(), self.raw)
 
 
 @register
@@ -136,7 +136,7 @@ class CreateReader(MakesHandle):
                 raise NetError(f"the reader has {counted(len(fields), 'field')}, but the queue has num_blobs {width}")
         elif source.source:
             source.source.check_options(self._options())
-            fields = source.source.fields(fields, self.on_error == "skip", verify)
+            fields = source.source.reader_fields(fields, self.on_error == "skip", verify)
         return fields
 
     def infer(self, source: Spec) -> Spec:
@@ -189,7 +189,9 @@ class TakesFields(Reading):
         if count != len(self.site.outputs):
             raise NetError(
                 f"it has {counted(len(self.site.outputs), 'output')}, but the records have {counted(count, 'field')}",
-                f"give it an output for each field: {listed}" if listed else "give it an output for each field",
+                f"give it an output for each field, or pick fields that have names in the reader's var: {listed}"
+                if listed
+                else "give it an output for each field",
             )
 
     def var_type(self, source: Spec) -> list[Spec]:

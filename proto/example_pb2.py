@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62lobflow/proto/example.proto\x12\x08\x62lobflow\"\x92\x01\n\x07\x45xample\x12,\n\x08\x66\x65\x61tures\x18\x01 \x01(\x0b\x32\x1a.blobflow.Example.Features\x1a%\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07\x66\x65\x61ture\x18\x02 \x01(\x0c\x1a\x32\n\x08\x46\x65\x61tures\x12&\n\x05\x65ntry\x18\x01 \x03(\x0b\x32\x17.blobflow.Example.Entry\"\x86\x02\n\x07\x46\x65\x61ture\x12\x31\n\nbytes_list\x18\x01 \x01(\x0b\x32\x1b.blobflow.Feature.BytesListH\x00\x12\x31\n\nfloat_list\x18\x02 \x01(\x0b\x32\x1b.blobflow.Feature.FloatListH\x00\x12\x31\n\nint64_list\x18\x03 \x01(\x0b\x32\x1b.blobflow.Feature.Int64ListH\x00\x1a\x1a\n\tBytesList\x12\r\n\x05value\x18\x01 \x03(\x0c\x1a\x1e\n\tFloatList\x12\x11\n\x05value\x18\x01 \x03(\x02\x42\x02\x10\x01\x1a\x1e\n\tInt64List\x12\x11\n\x05value\x18\x01 \x03(\x03\x42\x02\x10\x01\x42\x06\n\x04kind')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x62lobflow/proto/example.proto\x12\x08\x62lobflow\"\xc5\x01\n\x07\x45xample\x12,\n\x08\x66\x65\x61tures\x18\x01 \x01(\x0b\x32\x1a.blobflow.Example.Features\x12\x31\n\rfeature_lists\x18\x02 \x01(\x0b\x32\x1a.blobflow.Example.Features\x1a%\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07\x66\x65\x61ture\x18\x02 \x01(\x0c\x1a\x32\n\x08\x46\x65\x61tures\x12&\n\x05\x65ntry\x18\x01 \x03(\x0b\x32\x17.blobflow.Example.Entry\"\x1e\n\x0b\x46\x65\x61tureList\x12\x0f\n\x07\x66\x65\x61ture\x18\x01 \x03(\x0c\"\x86\x02\n\x07\x46\x65\x61ture\x12\x31\n\nbytes_list\x18\x01 \x01(\x0b\x32\x1b.blobflow.Feature.BytesListH\x00\x12\x31\n\nfloat_list\x18\x02 \x01(\x0b\x32\x1b.blobflow.Feature.FloatListH\x00\x12\x31\n\nint64_list\x18\x03 \x01(\x0b\x32\x1b.blobflow.Feature.Int64ListH\x00\x1a\x1a\n\tBytesList\x12\r\n\x05value\x18\x01 \x03(\x0c\x1a\x1e\n\tFloatList\x12\x11\n\x05value\x18\x01 \x03(\x02\x42\x02\x10\x01\x1a\x1e\n\tInt64List\x12\x11\n\x05value\x18\x01 \x03(\x03\x42\x02\x10\x01\x42\x06\n\x04kind')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,17 +36,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FEATURE_INT64LIST'].fields_by_name['value']._loaded_options = None
   _globals['_FEATURE_INT64LIST'].fields_by_name['value']._serialized_options = b'\020\001'
   _globals['_EXAMPLE']._serialized_start=43
-  _globals['_EXAMPLE']._serialized_end=189
-  _globals['_EXAMPLE_ENTRY']._serialized_start=100
-  _globals['_EXAMPLE_ENTRY']._serialized_end=137
-  _globals['_EXAMPLE_FEATURES']._serialized_start=139
-  _globals['_EXAMPLE_FEATURES']._serialized_end=189
-  _globals['_FEATURE']._serialized_start=192
-  _globals['_FEATURE']._serialized_end=454
-  _globals['_FEATURE_BYTESLIST']._serialized_start=356
-  _globals['_FEATURE_BYTESLIST']._serialized_end=382
-  _globals['_FEATURE_FLOATLIST']._serialized_start=384
-  _globals['_FEATURE_FLOATLIST']._serialized_end=414
-  _globals['_FEATURE_INT64LIST']._serialized_start=416
-  _globals['_FEATURE_INT64LIST']._serialized_end=446
+  _globals['_EXAMPLE']._serialized_end=240
+  _globals['_EXAMPLE_ENTRY']._serialized_start=151
+  _globals['_EXAMPLE_ENTRY']._serialized_end=188
+  _globals['_EXAMPLE_FEATURES']._serialized_start=190
+  _globals['_EXAMPLE_FEATURES']._serialized_end=240
+  _globals['_FEATURELIST']._serialized_start=242
+  _globals['_FEATURELIST']._serialized_end=272
+  _globals['_FEATURE']._serialized_start=275
+  _globals['_FEATURE']._serialized_end=537
+  _globals['_FEATURE_BYTESLIST']._serialized_start=439
+  _globals['_FEATURE_BYTESLIST']._serialized_end=465
+  _globals['_FEATURE_FLOATLIST']._serialized_start=467
+  _globals['_FEATURE_FLOATLIST']._serialized_end=497
+  _globals['_FEATURE_INT64LIST']._serialized_start=499
+  _globals['_FEATURE_INT64LIST']._serialized_end=529
 # @@protoc_insertion_point(module_scope)

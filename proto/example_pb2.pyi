@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Example(_message.Message):
-    __slots__ = ("features",)
+    __slots__ = ("features", "feature_lists")
     class Entry(_message.Message):
         __slots__ = ("key", "feature")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -21,8 +21,16 @@ class Example(_message.Message):
         entry: _containers.RepeatedCompositeFieldContainer[Example.Entry]
         def __init__(self, entry: _Optional[_Iterable[_Union[Example.Entry, _Mapping]]] = ...) -> None: ...
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    FEATURE_LISTS_FIELD_NUMBER: _ClassVar[int]
     features: Example.Features
-    def __init__(self, features: _Optional[_Union[Example.Features, _Mapping]] = ...) -> None: ...
+    feature_lists: Example.Features
+    def __init__(self, features: _Optional[_Union[Example.Features, _Mapping]] = ..., feature_lists: _Optional[_Union[Example.Features, _Mapping]] = ...) -> None: ...
+
+class FeatureList(_message.Message):
+    __slots__ = ("feature",)
+    FEATURE_FIELD_NUMBER: _ClassVar[int]
+    feature: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, feature: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Feature(_message.Message):
     __slots__ = ("bytes_list", "float_list", "int64_list")

@@ -26,7 +26,7 @@ from blobflow.proto import net_pb2 as blobflow_dot_proto_dot_net__pb2
 from blobflow.proto import tensor_pb2 as blobflow_dot_proto_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62lobflow/proto/saved.proto\x12\x08\x62lobflow\x1a\x18\x62lobflow/proto/net.proto\x1a\x1b\x62lobflow/proto/tensor.proto\"\xdf\x02\n\tBlobProto\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12%\n\x06tensor\x18\x03 \x01(\x0b\x32\x15.blobflow.TensorProto\x12\x0f\n\x07\x63ontent\x18\x04 \x01(\x0c\x12\'\n\x07qtensor\x18\x05 \x01(\x0b\x32\x16.blobflow.QTensorProto\x12\x1a\n\x12\x63ontent_num_chunks\x18\x06 \x01(\x05\x12\x18\n\x10\x63ontent_chunk_id\x18\x07 \x01(\x05\x12\x16\n\x0e\x66ormat_version\x18\x64 \x01(\r\x12\x0e\n\x06record\x18\x65 \x01(\x04\x12\x13\n\x0blast_record\x18\x66 \x01(\x08\x12\x10\n\x08\x63hecksum\x18g \x01(\x07\x12\"\n\x03lod\x18h \x03(\x0b\x32\x15.blobflow.TensorProto\x12,\n\rsample_shapes\x18i \x01(\x0b\x32\x15.blobflow.TensorProto\"\xd6\x01\n\rDBReaderProto\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x62_type\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\t\x12\x10\n\x08position\x18\x64 \x01(\x04\x12\x15\n\nnum_shards\x18\x65 \x01(\x04:\x01\x31\x12\x10\n\x08shard_id\x18\x66 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18g \x01(\t\x12\x15\n\rgiven_db_type\x18h \x01(\t\x12\"\n\x08\x64\x65\x63lared\x18i \x01(\x0b\x32\x10.blobflow.VarDef\"\xe2\x02\n\x0eWorkspaceProto\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0c\n\x04seed\x18\x02 \x01(\t\x12;\n\nrun_counts\x18\x03 \x03(\x0b\x32\'.blobflow.WorkspaceProto.RunCountsEntry\x12&\n\x07handles\x18\x04 \x03(\x0b\x32\x15.blobflow.HandleProto\x12\x11\n\tdiscarded\x18\x05 \x03(\t\x12\x36\n\x07weights\x18\x06 \x03(\x0b\x32%.blobflow.WorkspaceProto.WeightsEntry\x12\x1f\n\x03job\x18\x07 \x01(\x0b\x32\x12.blobflow.JobProto\x1a\x30\n\x0eRunCountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe7\x01\n\x0bHandleProto\x12\r\n\x05\x62lobs\x18\x01 \x03(\t\x12 \n\x07kept_by\x18\x02 \x03(\x0b\x32\x0f.blobflow.OpDef\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0e\n\x06owners\x18\t \x03(\t\x12\x1e\n\x05maker\x18\x04 \x01(\x0b\x32\x0f.blobflow.OpDef\x12\x0f\n\x07sources\x18\x05 \x03(\r\x12\"\n\x08\x64\x65\x63lared\x18\x06 \x01(\x0b\x32\x10.blobflow.VarDef\x12\x10\n\x08position\x18\x07 \x01(\t\x12\"\n\x05value\x18\x08 \x01(\x0b\x32\x13.blobflow.BlobProto\"S\n\x08JobProto\x12\x0c\n\x04nets\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04runs\x18\x03 \x01(\x04\x12\r\n\x05\x65nded\x18\x04 \x01(\t\x12\x0e\n\x06output\x18\x05 \x01(\t\"\xd7\x01\n\x18\x42lobSerializationOptions\x12\x17\n\x0f\x62lob_name_regex\x18\x01 \x01(\t\x12\x12\n\nchunk_size\x18\x02 \x01(\x03\x12\x44\n\x0c\x66loat_format\x18\x03 \x01(\x0e\x32..blobflow.BlobSerializationOptions.FloatFormat\"H\n\x0b\x46loatFormat\x12\x11\n\rFLOAT_DEFAULT\x10\x00\x12\x12\n\x0e\x46LOAT_PROTOBUF\x10\x01\x12\x12\n\x0e\x46LOAT_BFLOAT16\x10\x02\"K\n\x14SerializationOptions\x12\x33\n\x07options\x18\x01 \x03(\x0b\x32\".blobflow.BlobSerializationOptions\"&\n\x08\x42lobsMap\x12\x0b\n\x03key\x18\x01 \x02(\t\x12\r\n\x05value\x18\x02 \x03(\t\"7\n\x07NetsMap\x12\x0b\n\x03key\x18\x01 \x02(\t\x12\x1f\n\x05value\x18\x02 \x02(\x0b\x32\x10.blobflow.NetDef\"9\n\x08PlansMap\x12\x0b\n\x03key\x18\x01 \x02(\t\x12 \n\x05value\x18\x02 \x02(\x0b\x32\x11.blobflow.PlanDef\"\'\n\tStringMap\x12\x0b\n\x03key\x18\x01 \x02(\t\x12\r\n\x05value\x18\x02 \x02(\t\"{\n\tModelInfo\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x12\n\nmodelClass\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\'\n\rpredictorType\x18\x04 \x01(\t:\x10SINGLE_PREDICTOR\x12\x0f\n\x07modelId\x18\x05 \x01(\t\"\xac\x02\n\x10TensorBoundShape\x12$\n\x05shape\x18\x01 \x01(\x0b\x32\x15.blobflow.TensorShape\x12\x34\n\x08\x64im_type\x18\x02 \x03(\x0e\x32\".blobflow.TensorBoundShape.DimType\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0eshape_is_final\x18\x04 \x01(\x08\"\x95\x01\n\x07\x44imType\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0c\n\x08\x43ONSTANT\x10\x01\x12\t\n\x05\x42\x41TCH\x10\x02\x12\x18\n\x14\x42\x41TCH_OF_FEATURE_MAX\x10\x03\x12 \n\x1c\x42\x41TCH_OF_FEATURE_MAX_DEFAULT\x10\x04\x12\x0f\n\x0b\x46\x45\x41TURE_MAX\x10\x05\x12\x17\n\x13\x46\x45\x41TURE_MAX_DEFAULT\x10\x06\"p\n\x11TensorBoundShapes\x12*\n\x06shapes\x18\x01 \x03(\x0b\x32\x1a.blobflow.TensorBoundShape\x12\x16\n\x0emax_batch_size\x18\x02 \x01(\x03\x12\x17\n\x0fmax_feature_len\x18\x03 \x01(\x03\"\x8d\x01\n\tAOTConfig\x12\x16\n\x0emax_batch_size\x18\x01 \x02(\x03\x12\x14\n\x0cmax_seq_size\x18\x02 \x02(\x03\x12\x1a\n\x12in_batch_broadcast\x18\x03 \x02(\x08\x12\x1d\n\x15onnxifi_blacklist_ops\x18\x04 \x01(\t\x12\x17\n\x0fonnxifi_min_ops\x18\x05 \x01(\x05\"\xfa\x02\n\nMetaNetDef\x12!\n\x05\x62lobs\x18\x01 \x03(\x0b\x32\x12.blobflow.BlobsMap\x12\x1f\n\x04nets\x18\x02 \x03(\x0b\x32\x11.blobflow.NetsMap\x12&\n\tmodelInfo\x18\x03 \x01(\x0b\x32\x13.blobflow.ModelInfo\x12!\n\x05plans\x18\x04 \x03(\x0b\x32\x12.blobflow.PlansMap\x12\x34\n\x17\x61pplicationSpecificInfo\x18\x05 \x03(\x0b\x32\x13.blobflow.StringMap\x12\x12\n\nblobsOrder\x18\x06 \x03(\t\x12\x14\n\x0cpreLoadBlobs\x18\x07 \x03(\t\x12\x36\n\x11tensorBoundShapes\x18\x08 \x01(\x0b\x32\x1b.blobflow.TensorBoundShapes\x12\x1d\n\x15requestOnlyEmbeddings\x18\t \x03(\t\x12&\n\taotConfig\x18\n \x01(\x0b\x32\x13.blobflow.AOTConfig')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x62lobflow/proto/saved.proto\x12\x08\x62lobflow\x1a\x18\x62lobflow/proto/net.proto\x1a\x1b\x62lobflow/proto/tensor.proto\"\xdf\x02\n\tBlobProto\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12%\n\x06tensor\x18\x03 \x01(\x0b\x32\x15.blobflow.TensorProto\x12\x0f\n\x07\x63ontent\x18\x04 \x01(\x0c\x12\'\n\x07qtensor\x18\x05 \x01(\x0b\x32\x16.blobflow.QTensorProto\x12\x1a\n\x12\x63ontent_num_chunks\x18\x06 \x01(\x05\x12\x18\n\x10\x63ontent_chunk_id\x18\x07 \x01(\x05\x12\x16\n\x0e\x66ormat_version\x18\x64 \x01(\r\x12\x0e\n\x06record\x18\x65 \x01(\x04\x12\x13\n\x0blast_record\x18\x66 \x01(\x08\x12\x10\n\x08\x63hecksum\x18g \x01(\x07\x12\"\n\x03lod\x18h \x03(\x0b\x32\x15.blobflow.TensorProto\x12,\n\rsample_shapes\x18i \x01(\x0b\x32\x15.blobflow.TensorProto\"\xe3\x01\n\rDBReaderProto\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07\x64\x62_type\x18\x03 \x01(\t\x12\x0b\n\x03key\x18\x04 \x01(\t\x12\x10\n\x08position\x18\x64 \x01(\x04\x12\x15\n\nnum_shards\x18\x65 \x01(\x04:\x01\x31\x12\x10\n\x08shard_id\x18\x66 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18g \x01(\t\x12\x15\n\rgiven_db_type\x18h \x01(\t\x12\"\n\x08\x64\x65\x63lared\x18i \x01(\x0b\x32\x10.blobflow.VarDef\x12\x0b\n\x03raw\x18j \x01(\x08\"\xe2\x02\n\x0eWorkspaceProto\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\x0c\n\x04seed\x18\x02 \x01(\t\x12;\n\nrun_counts\x18\x03 \x03(\x0b\x32\'.blobflow.WorkspaceProto.RunCountsEntry\x12&\n\x07handles\x18\x04 \x03(\x0b\x32\x15.blobflow.HandleProto\x12\x11\n\tdiscarded\x18\x05 \x03(\t\x12\x36\n\x07weights\x18\x06 \x03(\x0b\x32%.blobflow.WorkspaceProto.WeightsEntry\x12\x1f\n\x03job\x18\x07 \x01(\x0b\x32\x12.blobflow.JobProto\x1a\x30\n\x0eRunCountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xe7\x01\n\x0bHandleProto\x12\r\n\x05\x62lobs\x18\x01 \x03(\t\x12 \n\x07kept_by\x18\x02 \x03(\x0b\x32\x0f.blobflow.OpDef\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0e\n\x06owners\x18\t \x03(\t\x12\x1e\n\x05maker\x18\x04 \x01(\x0b\x32\x0f.blobflow.OpDef\x12\x0f\n\x07sources\x18\x05 \x03(\r\x12\"\n\x08\x64\x65\x63lared\x18\x06 \x01(\x0b\x32\x10.blobflow.VarDef\x12\x10\n\x08position\x18\x07 \x01(\t\x12\"\n\x05value\x18\x08 \x01(\x0b\x32\x13.blobflow.BlobProto\"S\n\x08JobProto\x12\x0c\n\x04nets\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04runs\x18\x03 \x01(\x04\x12\r\n\x05\x65nded\x18\x04 \x01(\t\x12\x0e\n\x06output\x18\x05 \x01(\t\"\xd7\x01\n\x18\x42lobSerializationOptions\x12\x17\n\x0f\x62lob_name_regex\x18\x01 \x01(\t\x12\x12\n\nchunk_size\x18\x02 \x01(\x03\x12\x44\n\x0c\x66loat_format\x18\x03 \x01(\x0e\x32..blobflow.BlobSerializationOptions.FloatFormat\"H\n\x0b\x46loatFormat\x12\x11\n\rFLOAT_DEFAULT\x10\x00\x12\x12\n\x0e\x46LOAT_PROTOBUF\x10\x01\x12\x12\n\x0e\x46LOAT_BFLOAT16\x10\x02\"K\n\x14SerializationOptions\x12\x33\n\x07options\x18\x01 \x03(\x0b\x32\".blobflow.BlobSerializationOptions\"&\n\x08\x42lobsMap\x12\x0b\n\x03key\x18\x01 \x02(\t\x12\r\n\x05value\x18\x02 \x03(\t\"7\n\x07NetsMap\x12\x0b\n\x03key\x18\x01 \x02(\t\x12\x1f\n\x05value\x18\x02 \x02(\x0b\x32\x10.blobflow.NetDef\"9\n\x08PlansMap\x12\x0b\n\x03key\x18\x01 \x02(\t\x12 \n\x05value\x18\x02 \x02(\x0b\x32\x11.blobflow.PlanDef\"\'\n\tStringMap\x12\x0b\n\x03key\x18\x01 \x02(\t\x12\r\n\x05value\x18\x02 \x02(\t\"{\n\tModelInfo\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x12\n\nmodelClass\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\'\n\rpredictorType\x18\x04 \x01(\t:\x10SINGLE_PREDICTOR\x12\x0f\n\x07modelId\x18\x05 \x01(\t\"\xac\x02\n\x10TensorBoundShape\x12$\n\x05shape\x18\x01 \x01(\x0b\x32\x15.blobflow.TensorShape\x12\x34\n\x08\x64im_type\x18\x02 \x03(\x0e\x32\".blobflow.TensorBoundShape.DimType\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x16\n\x0eshape_is_final\x18\x04 \x01(\x08\"\x95\x01\n\x07\x44imType\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0c\n\x08\x43ONSTANT\x10\x01\x12\t\n\x05\x42\x41TCH\x10\x02\x12\x18\n\x14\x42\x41TCH_OF_FEATURE_MAX\x10\x03\x12 \n\x1c\x42\x41TCH_OF_FEATURE_MAX_DEFAULT\x10\x04\x12\x0f\n\x0b\x46\x45\x41TURE_MAX\x10\x05\x12\x17\n\x13\x46\x45\x41TURE_MAX_DEFAULT\x10\x06\"p\n\x11TensorBoundShapes\x12*\n\x06shapes\x18\x01 \x03(\x0b\x32\x1a.blobflow.TensorBoundShape\x12\x16\n\x0emax_batch_size\x18\x02 \x01(\x03\x12\x17\n\x0fmax_feature_len\x18\x03 \x01(\x03\"\x8d\x01\n\tAOTConfig\x12\x16\n\x0emax_batch_size\x18\x01 \x02(\x03\x12\x14\n\x0cmax_seq_size\x18\x02 \x02(\x03\x12\x1a\n\x12in_batch_broadcast\x18\x03 \x02(\x08\x12\x1d\n\x15onnxifi_blacklist_ops\x18\x04 \x01(\t\x12\x17\n\x0fonnxifi_min_ops\x18\x05 \x01(\x05\"\xfa\x02\n\nMetaNetDef\x12!\n\x05\x62lobs\x18\x01 \x03(\x0b\x32\x12.blobflow.BlobsMap\x12\x1f\n\x04nets\x18\x02 \x03(\x0b\x32\x11.blobflow.NetsMap\x12&\n\tmodelInfo\x18\x03 \x01(\x0b\x32\x13.blobflow.ModelInfo\x12!\n\x05plans\x18\x04 \x03(\x0b\x32\x12.blobflow.PlansMap\x12\x34\n\x17\x61pplicationSpecificInfo\x18\x05 \x03(\x0b\x32\x13.blobflow.StringMap\x12\x12\n\nblobsOrder\x18\x06 \x03(\t\x12\x14\n\x0cpreLoadBlobs\x18\x07 \x03(\t\x12\x36\n\x11tensorBoundShapes\x18\x08 \x01(\x0b\x32\x1b.blobflow.TensorBoundShapes\x12\x1d\n\x15requestOnlyEmbeddings\x18\t \x03(\t\x12&\n\taotConfig\x18\n \x01(\x0b\x32\x13.blobflow.AOTConfig')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,41 +40,41 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BLOBPROTO']._serialized_start=96
   _globals['_BLOBPROTO']._serialized_end=447
   _globals['_DBREADERPROTO']._serialized_start=450
-  _globals['_DBREADERPROTO']._serialized_end=664
-  _globals['_WORKSPACEPROTO']._serialized_start=667
-  _globals['_WORKSPACEPROTO']._serialized_end=1021
-  _globals['_WORKSPACEPROTO_RUNCOUNTSENTRY']._serialized_start=925
-  _globals['_WORKSPACEPROTO_RUNCOUNTSENTRY']._serialized_end=973
-  _globals['_WORKSPACEPROTO_WEIGHTSENTRY']._serialized_start=975
-  _globals['_WORKSPACEPROTO_WEIGHTSENTRY']._serialized_end=1021
-  _globals['_HANDLEPROTO']._serialized_start=1024
-  _globals['_HANDLEPROTO']._serialized_end=1255
-  _globals['_JOBPROTO']._serialized_start=1257
-  _globals['_JOBPROTO']._serialized_end=1340
-  _globals['_BLOBSERIALIZATIONOPTIONS']._serialized_start=1343
-  _globals['_BLOBSERIALIZATIONOPTIONS']._serialized_end=1558
-  _globals['_BLOBSERIALIZATIONOPTIONS_FLOATFORMAT']._serialized_start=1486
-  _globals['_BLOBSERIALIZATIONOPTIONS_FLOATFORMAT']._serialized_end=1558
-  _globals['_SERIALIZATIONOPTIONS']._serialized_start=1560
-  _globals['_SERIALIZATIONOPTIONS']._serialized_end=1635
-  _globals['_BLOBSMAP']._serialized_start=1637
-  _globals['_BLOBSMAP']._serialized_end=1675
-  _globals['_NETSMAP']._serialized_start=1677
-  _globals['_NETSMAP']._serialized_end=1732
-  _globals['_PLANSMAP']._serialized_start=1734
-  _globals['_PLANSMAP']._serialized_end=1791
-  _globals['_STRINGMAP']._serialized_start=1793
-  _globals['_STRINGMAP']._serialized_end=1832
-  _globals['_MODELINFO']._serialized_start=1834
-  _globals['_MODELINFO']._serialized_end=1957
-  _globals['_TENSORBOUNDSHAPE']._serialized_start=1960
-  _globals['_TENSORBOUNDSHAPE']._serialized_end=2260
-  _globals['_TENSORBOUNDSHAPE_DIMTYPE']._serialized_start=2111
-  _globals['_TENSORBOUNDSHAPE_DIMTYPE']._serialized_end=2260
-  _globals['_TENSORBOUNDSHAPES']._serialized_start=2262
-  _globals['_TENSORBOUNDSHAPES']._serialized_end=2374
-  _globals['_AOTCONFIG']._serialized_start=2377
-  _globals['_AOTCONFIG']._serialized_end=2518
-  _globals['_METANETDEF']._serialized_start=2521
-  _globals['_METANETDEF']._serialized_end=2899
+  _globals['_DBREADERPROTO']._serialized_end=677
+  _globals['_WORKSPACEPROTO']._serialized_start=680
+  _globals['_WORKSPACEPROTO']._serialized_end=1034
+  _globals['_WORKSPACEPROTO_RUNCOUNTSENTRY']._serialized_start=938
+  _globals['_WORKSPACEPROTO_RUNCOUNTSENTRY']._serialized_end=986
+  _globals['_WORKSPACEPROTO_WEIGHTSENTRY']._serialized_start=988
+  _globals['_WORKSPACEPROTO_WEIGHTSENTRY']._serialized_end=1034
+  _globals['_HANDLEPROTO']._serialized_start=1037
+  _globals['_HANDLEPROTO']._serialized_end=1268
+  _globals['_JOBPROTO']._serialized_start=1270
+  _globals['_JOBPROTO']._serialized_end=1353
+  _globals['_BLOBSERIALIZATIONOPTIONS']._serialized_start=1356
+  _globals['_BLOBSERIALIZATIONOPTIONS']._serialized_end=1571
+  _globals['_BLOBSERIALIZATIONOPTIONS_FLOATFORMAT']._serialized_start=1499
+  _globals['_BLOBSERIALIZATIONOPTIONS_FLOATFORMAT']._serialized_end=1571
+  _globals['_SERIALIZATIONOPTIONS']._serialized_start=1573
+  _globals['_SERIALIZATIONOPTIONS']._serialized_end=1648
+  _globals['_BLOBSMAP']._serialized_start=1650
+  _globals['_BLOBSMAP']._serialized_end=1688
+  _globals['_NETSMAP']._serialized_start=1690
+  _globals['_NETSMAP']._serialized_end=1745
+  _globals['_PLANSMAP']._serialized_start=1747
+  _globals['_PLANSMAP']._serialized_end=1804
+  _globals['_STRINGMAP']._serialized_start=1806
+  _globals['_STRINGMAP']._serialized_end=1845
+  _globals['_MODELINFO']._serialized_start=1847
+  _globals['_MODELINFO']._serialized_end=1970
+  _globals['_TENSORBOUNDSHAPE']._serialized_start=1973
+  _globals['_TENSORBOUNDSHAPE']._serialized_end=2273
+  _globals['_TENSORBOUNDSHAPE_DIMTYPE']._serialized_start=2124
+  _globals['_TENSORBOUNDSHAPE_DIMTYPE']._serialized_end=2273
+  _globals['_TENSORBOUNDSHAPES']._serialized_start=2275
+  _globals['_TENSORBOUNDSHAPES']._serialized_end=2387
+  _globals['_AOTCONFIG']._serialized_start=2390
+  _globals['_AOTCONFIG']._serialized_end=2531
+  _globals['_METANETDEF']._serialized_start=2534
+  _globals['_METANETDEF']._serialized_end=2912
 # @@protoc_insertion_point(module_scope)

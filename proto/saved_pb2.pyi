@@ -40,7 +40,7 @@ class BlobProto(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., tensor: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ..., content: _Optional[bytes] = ..., qtensor: _Optional[_Union[_tensor_pb2.QTensorProto, _Mapping]] = ..., content_num_chunks: _Optional[int] = ..., content_chunk_id: _Optional[int] = ..., format_version: _Optional[int] = ..., record: _Optional[int] = ..., last_record: bool = ..., checksum: _Optional[int] = ..., lod: _Optional[_Iterable[_Union[_tensor_pb2.TensorProto, _Mapping]]] = ..., sample_shapes: _Optional[_Union[_tensor_pb2.TensorProto, _Mapping]] = ...) -> None: ...
 
 class DBReaderProto(_message.Message):
-    __slots__ = ("name", "source", "db_type", "key", "position", "num_shards", "shard_id", "fingerprint", "given_db_type", "declared")
+    __slots__ = ("name", "source", "db_type", "key", "position", "num_shards", "shard_id", "fingerprint", "given_db_type", "declared", "raw")
     NAME_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DB_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class DBReaderProto(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     GIVEN_DB_TYPE_FIELD_NUMBER: _ClassVar[int]
     DECLARED_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
     name: str
     source: str
     db_type: str
@@ -61,7 +62,8 @@ class DBReaderProto(_message.Message):
     fingerprint: str
     given_db_type: str
     declared: _net_pb2.VarDef
-    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., db_type: _Optional[str] = ..., key: _Optional[str] = ..., position: _Optional[int] = ..., num_shards: _Optional[int] = ..., shard_id: _Optional[int] = ..., fingerprint: _Optional[str] = ..., given_db_type: _Optional[str] = ..., declared: _Optional[_Union[_net_pb2.VarDef, _Mapping]] = ...) -> None: ...
+    raw: bool
+    def __init__(self, name: _Optional[str] = ..., source: _Optional[str] = ..., db_type: _Optional[str] = ..., key: _Optional[str] = ..., position: _Optional[int] = ..., num_shards: _Optional[int] = ..., shard_id: _Optional[int] = ..., fingerprint: _Optional[str] = ..., given_db_type: _Optional[str] = ..., declared: _Optional[_Union[_net_pb2.VarDef, _Mapping]] = ..., raw: bool = ...) -> None: ...
 
 class WorkspaceProto(_message.Message):
     __slots__ = ("version", "seed", "run_counts", "handles", "discarded", "weights", "job")

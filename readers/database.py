@@ -11,9 +11,11 @@ from blobflow.readers.order import Cycle
 from blobflow.readers.prefetch import Prefetcher
 from blobflow.readers.reader import Options, Undo
 from blobflow.readers.records.base import PEEKED, Fields, RecordFormat, is_complete
+from blobflow.readers.records.datums import DatumFormat
 from blobflow.readers.records.formats import format_of
+from blobflow.readers.records.opening import open_records
 from blobflow.readers.stores import Location
-from blobflow.readers.stores.base import Store
+from blobflow.readers.stores.base import NoSuchField, Store
 from blobflow.runtime.devices import Device
 from blobflow.runtime.forks import new_lock
 from blobflow.runtime.spec import Kind, Spec
@@ -24,28 +26,45 @@ from blobflow.runtime.values import Handle
 class Dataset:
     """A database as inference sees it. It is opened only to peek, and only as far as that needs."""
 
-    def __init__(self, location: Location, num_shards: int = 1, shard_id: int = 0) -> None:
-        self.location, self.num_shards, self.shard_id = location, num_shards, shard_id
+    def __init__(self, location: Location, num_shards: int = 1, shard_id: int = 0, raw: bool = False) -> None:
+        self.location, self.num_shards, self.shard_id, self.raw = location, num_shards, shard_id, raw
         self._head: Store | None = None
+        self._is_whole = False
         self._fields: dict[tuple[Fields | None, bool, bool], Fields] = {}
 
     def head(self) -> Store:
         if self._head is None:
-            self._head = self.location.open(limit=PEEKED)
+            self._head = open_records(self.location, PEEKED, self.raw)
+        return self._head
+
+    def _open_whole(self) -> Store:
+        self._head, self._is_whole = open_records(self.location, None, self.raw), True
+        vars(self).pop("format", None)
         return self._head
 
     @cached_property
     def format(self) -> RecordFormat:
         return format_of(self.head())
 
-    def fields(self, declared: Fields | None, skip: bool = False, verify: bool = False) -> Fields | None:
+    def reader_fields(self, declared: Fields | None, skip: bool = False, verify: bool = False) -> Fields | None:
         """A complete declaration is taken on trust, unless `verify`. Otherwise the first records decide."""
         if is_complete(declared) and not verify:
             return declared
         key = declared, skip, verify
         if key not in self._fields:
-            self._fields[key] = self.format.fields_in(self.head(), *key)
+            try:
+                self._fields[key] = self.format.fields_in(self.head(), *key)
+            except NoSuchField:  # a rare field may be in a later record
+                if self._is_whole or not self.format.by_name:
+                    raise
+                self._open_whole()
+                return self.reader_fields(*key)
         return self._fields[key]
+
+    def fields(self, declared: Fields | None) -> Fields | None:
+        """For operators that read the database directly. As in Caffe2, a Datum is by default an image and a label."""
+        fields = self.reader_fields(declared)
+        return fields[:2] if fields and declared is None and isinstance(self.format, DatumFormat) else fields
 
     def check_options(self, options: Options) -> None:
         if options.num_shards > 1 and self.num_shards > 1:
@@ -55,10 +74,12 @@ class Dataset:
 class Database(Dataset, Handle):
     """An open database. `position` counts the rows of its shard that operators have taken from it directly."""
 
-    def __init__(self, location: Location, num_shards: int, shard_id: int, declared: Fields | None) -> None:
-        Dataset.__init__(self, location, num_shards, shard_id)
+    def __init__(
+        self, location: Location, num_shards: int, shard_id: int, declared: Fields | None, raw: bool = False
+    ) -> None:
+        Dataset.__init__(self, location, num_shards, shard_id, raw)
         Handle.__init__(self)
-        self.store = self._head = location.open()
+        self.store = self._open_whole()
         self.declared = declared
         self.rows = range(shard_id, len(self.store), num_shards)
         self.position = 0
@@ -72,14 +93,15 @@ class Database(Dataset, Handle):
         return Spec(kind=Kind.DB, fields=self.declared, source=self.proxy)
 
     def reader(self, options: Options, declared: Fields | None) -> FileReader:
-        fields = self.fields(declared, options.on_error == "skip")
+        fields = self.reader_fields(declared, options.on_error == "skip")
         assert fields is not None
+        self.format.check_names(self.store, fields, options.on_error == "skip")
         if options.last_batch == "drop" and options.on_error != "skip":  # it might never get there
             self.format.check_end(self.store)
         if self.num_shards > 1:
             options = replace(options, num_shards=self.num_shards, shard_id=self.shard_id)
         loose = declared is None and not options.batch_size and not self.format.by_name
-        verify = partial(self.fields, skip=options.on_error == "skip", verify=True)
+        verify = partial(self.reader_fields, skip=options.on_error == "skip", verify=True)
         return FileReader(self.store, self.format, options, fields, self.num_shards > 1, loose, verify)
 
     def take(
@@ -124,6 +146,7 @@ class Database(Dataset, Handle):
             prefetcher.close()
         fields, order = self.fields(declared), Cycle(self.rows, max(1, batch_size), start)
         assert fields is not None
+        self.format.check_names(self.store, fields, False)
         loose = declared is None and not self.format.by_name
         loader = Loader(self.store, self.format, fields, order, Options(batch_size), loose=loose)
         prefetcher = Prefetcher(loader, order, None if prefetch else 0, None)

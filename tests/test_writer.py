@@ -262,7 +262,7 @@ def test_threads_may_share_a_writer():
     assert sorted(labels(bf.stream("a.lmdb"))) == list(range(10_000))
 
 
-def test_shards_must_agree_and_a_declaration_cannot_swap_fields():
+def test_shards_must_agree_and_a_declaration_goes_by_name():
     x, y = np.zeros(2, np.float32), np.ones(2, np.float32)
     bf.write_db({"x": x, "y": y}, "a0.minidb", classes=["ant"])
     bf.write_db({"y": y, "x": x}, "a1.minidb", classes=["ant"])
@@ -272,8 +272,8 @@ def test_shards_must_agree_and_a_declaration_cannot_swap_fields():
     with pytest.raises(bf.DataError, match="has the classes ant, but a2.minidb has bee"):
         bf.stream("a[02].minidb")
     swapped = declare('name: "y" dtype: FLOAT', 'name: "x" dtype: FLOAT')
-    with pytest.raises(bf.DataError, match="declared as y, x, but the records hold x, y"):
-        list(bf.stream(reading("a0.minidb", fields="y x", var=swapped)))
+    (batch,) = bf.stream(reading("a0.minidb", fields="y x", var=swapped))
+    assert (batch["y"].tolist(), batch["x"].tolist()) == ([1, 1], [0, 0])
     bf.write_db({"t": [[1], [2]]}, "b0.minidb")
     bf.write_db({"t": [[3], [4, 5]]}, "b1.minidb")
     assert [row.tolist() for row in read("b?.minidb")["t"]] == [[1], [2], [3], [4, 5]]

@@ -13,6 +13,7 @@ from blobflow.proto.saved_pb2 import BlobProto, DBReaderProto
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.readers.database import Database
 from blobflow.readers.stores import MARKERS, Location, type_of
+from blobflow.readers.stores.entry_columns import EntryColumns
 from blobflow.readers.stores.mapped import Joined
 from blobflow.runtime.declarations import declared_spec
 from blobflow.runtime.folder import Folder
@@ -73,6 +74,7 @@ def _describe(name: str, database: Database) -> DBReaderProto:
             shard_id=database.shard_id,
             fingerprint=store.fingerprint(),
             given_db_type=location.db_type,
+            raw=database.raw or None,
         )
     except ValueError:
         raise DataError(f'blob "{name}" cannot be saved: the path {location.name!r} is not UTF-8') from None
@@ -92,17 +94,19 @@ def _describe(name: str, database: Database) -> DBReaderProto:
 
 
 def _can_seek(saved: DBReaderProto, database: Database) -> bool:
-    return saved.db_type.lower() in MARKERS and not isinstance(database.store, Joined)
+    return saved.db_type.lower() in MARKERS and not isinstance(database.store, Joined | EntryColumns)
 
 
 def _reopen(saved: DBReaderProto, folder: Folder) -> Database:
     db_type = saved.given_db_type if saved.HasField("given_db_type") else saved.db_type
     if not (isinstance(saved.source, str) and isinstance(db_type, str)):  # invalid UTF-8 comes back as bytes
         raise DataError("its database's path or type is not UTF-8")
-    maker = CreateDB(db=saved.source, db_type=db_type, num_shards=saved.num_shards, shard_id=saved.shard_id)
+    maker = CreateDB(
+        db=saved.source, db_type=db_type, num_shards=saved.num_shards, shard_id=saved.shard_id, raw=saved.raw
+    )
     declared = declared_spec(saved.declared) if saved.HasField("declared") else None
     location = Location(folder, maker.db, maker.db_type)
-    database = Database(location, maker.num_shards, maker.shard_id, declared.fields if declared else None)
+    database = Database(location, maker.num_shards, maker.shard_id, declared.fields if declared else None, maker.raw)
     store = database.store
     if saved.HasField("position"):
         if saved.fingerprint != store.fingerprint():

@@ -19,6 +19,10 @@ Fields: TypeAlias = tuple[Field, ...]
 Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Array]
 
 PEEKED = 64  # the most records that are looked at to learn the fields
+RAW_HINT = (
+    'to decode the records yourself, give bf.stream fields=["key", "value"] and a map=; in a net, set raw to 1 on '
+    "CreateDB; for blobflow db, add --field key --field value"
+)
 
 
 class BadRecord(Exception):
@@ -72,8 +76,13 @@ class RecordFormat(ABC):
         check_fields(found, fields)
         return fields
 
-    def fields_in(self, store: Store, declared: Fields | None, skip: bool, verify: bool) -> Fields:
-        """Like `fields_for`, by the first record, or with `skip` the first good one."""
+    def fields_in(
+        self, store: Store, declared: Fields | None, skip: bool, verify: bool, spread: bool = False
+    ) -> Fields:
+        """Like `fields_for`, by the first record, or with `skip` the first good one.
+
+        With `spread`, records from all over the store may be looked at too, so its first ones may give other fields.
+        """
         failures = []
         for i in range(min(len(store), PEEKED if skip else 1)):
             try:
@@ -83,6 +92,9 @@ class RecordFormat(ABC):
         if declared and is_complete(declared) and not failures:
             return declared
         raise failures[0] if failures else DataError(f"{store.name} holds no records")
+
+    def check_names(self, store: Store, fields: Fields, skip: bool) -> None:  # noqa: B027 (positions have no names)
+        """Raises NoSuchField for a name that no record has, where reading would not show it."""
 
     def check_end(self, store: Store) -> None:  # noqa: B027 (most stores refuse a cut file when it is opened)
         """Raises DataError if the last record stands for a cut."""

@@ -19,12 +19,13 @@ from blobflow.readers.records.piece_kernels import (
     note,
     note_dim,
     note_integer,
+    note_list,
 )
 from blobflow.readers.records.wire_kernels import BYTES, FIXED32, VARINT, byte, field
 from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at, prefetch
 
-IMAGE, LABEL = range(2)  # a field's form
+IMAGE, LABEL, SECOND_ARRAY = range(3)  # a field's form
 _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOAT_DATA, _ENCODED = range(1, 8)
 _AHEAD = 8
 
@@ -65,6 +66,11 @@ def _locate(address: int, size: int, table: Any, pieces: Any, row: int) -> bool:
     for column in range(len(table)):
         if table[column, FORM] == LABEL:
             if not note_integer(table, pieces, row, column, label):
+                return False
+        elif table[column, FORM] == SECOND_ARRAY and length and floats:
+            if table[column, KIND] != FLOATS or not note_list(
+                table, pieces, row, column, address + floats_at, 4 * floats, floats_encoding, floats
+            ):
                 return False
         elif table[column, FORM] == IMAGE and encoded:
             if table[column, KIND] != STRINGS or table[column, RANK]:

@@ -1,7 +1,7 @@
-"""Records that are a serialized Caffe Datum: an `image` and a `label`."""
+"""Records that are a serialized Caffe Datum: an `image`, a `label`, and `float_data` if that is not the image."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,14 @@ from google.protobuf.message import DecodeError
 from blobflow.proto import CaffeDatum
 from blobflow.proto.errors import DataError
 from blobflow.readers.records.base import Fields, Parser
-from blobflow.readers.records.named import NamedFormat, image_and_label, narrowed, one_string, shaped
+from blobflow.readers.records.named import image_and_label, narrowed, one_string, shaped
+from blobflow.readers.records.optional_lists import OptionalListFormat
+from blobflow.readers.stores.base import Store
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
 
 
-class DatumFormat(NamedFormat):
+class DatumFormat(OptionalListFormat):
     """The image is a string if it is encoded, and otherwise uint8 or float32, laid out CHW."""
 
     def members(self, record: bytes) -> Mapping[str, Any]:
@@ -25,9 +27,12 @@ class DatumFormat(NamedFormat):
             datum = CaffeDatum()
         if not (datum.data or datum.float_data):
             raise DataError(f"the record's {len(record)} bytes are not a Caffe Datum with data")
-        return {"image": datum, "label": datum.label}
+        second = {"float_data": np.array(datum.float_data, np.float32)} if datum.data and datum.float_data else {}
+        return {"image": datum, "label": datum.label, **second}
 
-    def decode(self, member: CaffeDatum | int, field: Field) -> Array:
+    def decode(self, member: CaffeDatum | int | Array, field: Field) -> Array:
+        if isinstance(member, np.ndarray):
+            return member if field.dtype is None else shaped(member, field)
         if isinstance(member, int):
             return shaped(narrowed(np.array([member], np.int32), field), field)
         if member.encoded:
@@ -39,7 +44,11 @@ class DatumFormat(NamedFormat):
         return values.reshape(shape)
 
     def keys(self, fields: Fields) -> list[str]:
-        return image_and_label(fields)
+        names = [field.name for field in fields]
+        return names if "float_data" in names else image_and_label(fields)
+
+    def may_have(self, store: Store, key: str, stop: int | None) -> Iterable[int]:
+        return super().may_have(store, key, stop) if key == "float_data" else ()
 
     def layout(self, key: str, array: Array) -> str:
         return "CHW" if array.ndim == 3 else ""
@@ -48,5 +57,5 @@ class DatumFormat(NamedFormat):
         from blobflow.readers.records import datum_kernels as kernels
         from blobflow.readers.records.pieces import KernelParser
 
-        forms = [{"image": kernels.IMAGE, "label": kernels.LABEL}.get(key, -1) for key in self.keys(fields)]
-        return KernelParser(self, fields, kernels.locate, forms=forms)
+        forms = {"image": kernels.IMAGE, "label": kernels.LABEL, "float_data": kernels.SECOND_ARRAY}
+        return KernelParser(self, fields, kernels.locate, forms=[forms.get(key, -1) for key in self.keys(fields)])

@@ -1,18 +1,27 @@
-"""Verifies TFRecords' checksums, and locates the features of their Examples."""
+"""Verifies TFRecords' checksums, and locates the features of their Examples and SequenceExamples."""
 
 from typing import Any
 
 import numpy as np
 
 from blobflow.readers.records.piece_kernels import (
+    BYTES_LIST,
+    DIMS,
     ENCODING,
+    FLOAT_LIST,
     FLOATS,
+    FORM,
+    INT64_LIST,
     INTEGER_LIST,
     INTEGERS,
+    ITEMSIZE,
     KIND,
     MISSING,
     OCTETS,
+    RANK,
     RAW,
+    STEPS,
+    STRING,
     STRING_LIST,
     STRINGS,
     TAGGED_FLOATS,
@@ -20,7 +29,8 @@ from blobflow.readers.records.piece_kernels import (
     column_named,
     fill_absent,
     holds,
-    note_bytes,
+    note,
+    note_dim,
     note_list,
 )
 from blobflow.readers.records.wire_kernels import BYTES, FIXED32, VARINT, field, varint
@@ -28,7 +38,9 @@ from blobflow.readers.stores.tfrecord_kernels import FRAME, HEAD, verify_some
 from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at
 
-_BYTES_LIST, _FLOAT_LIST, _INT64_LIST = 1, 2, 3
+# The bits of a field's form: a string holds its numbers' bytes; its name may stand for a part of a feature list.
+RAW_NUMBERS, MAY_BE_PART = 1, 2
+_FEATURES, _FEATURE_LISTS = 1, 2  # the fields of a SequenceExample
 
 
 @inlined
@@ -44,43 +56,74 @@ def _count_integers(data: Any, at: int, end: int, table: Any, column: int) -> in
 
 
 @inlined
-def _feature(data: Any, address: int, at: int, end: int, table: Any, pieces: Any, row: int, column: int) -> bool:
+def _values(data: Any, at: int, end: int, table: Any, column: int) -> tuple[int, int, int]:
+    """A Feature's values as the field takes them: their encoding (MISSING if it cannot), their offset and their
+    number. They reach to the feature's end.
+    """
     which, wire, start, at = field(data, at, end)
     if at != end or wire != BYTES:
-        return False
-    kind = table[column, KIND]
+        return MISSING, 0, 0
+    kind, itemsize = table[column, KIND], table[column, ITEMSIZE]
     at, count, runs, packed, value = start, 0, 0, 0, 0
     while at < end:
         before = at
         number, wire, value, at = field(data, at, end)
         if at < 0 or number != 1:
-            return False
+            return MISSING, 0, 0
         runs, packed = runs + 1, packed + (wire == BYTES)
-        if which == _INT64_LIST and wire == BYTES:
+        if which == INT64_LIST and wire == BYTES:
             more = _count_integers(data, value, at, table, column)
             if more < 0:
-                return False
+                return MISSING, 0, 0
             count += more
         elif (
-            (which == _INT64_LIST and wire == VARINT and holds(table, column, value))
-            or (which == _BYTES_LIST and wire == BYTES)
-            or (which == _FLOAT_LIST and (wire == BYTES or wire == FIXED32 and at - before == 5))
+            (which == INT64_LIST and wire == VARINT and holds(table, column, value))
+            or (which == BYTES_LIST and wire == BYTES)
+            or (which == FLOAT_LIST and (wire == BYTES or wire == FIXED32 and at - before == 5))
         ):
             count += 1
         else:
+            return MISSING, 0, 0
+    if which == INT64_LIST and (kind == INTEGERS or kind == OCTETS):
+        return INTEGER_LIST, start, count
+    if which == BYTES_LIST and kind == STRINGS:
+        return (STRING, value, 1) if count == 1 else (STRING_LIST, start, count)
+    if which == FLOAT_LIST and kind == FLOATS and not packed:
+        return TAGGED_FLOATS, start + 1, count
+    raw = which == FLOAT_LIST and kind == FLOATS or which == BYTES_LIST and table[column, FORM] & RAW_NUMBERS != 0
+    if raw and runs == 1 and (end - value) % itemsize == 0:
+        return RAW, value, (end - value) // itemsize
+    return MISSING, 0, 0
+
+
+@inlined
+def _feature(data: Any, address: int, at: int, end: int, table: Any, pieces: Any, row: int, column: int) -> bool:
+    encoding, start, count = _values(data, at, end, table, column)
+    return encoding != MISSING and note_list(table, pieces, row, column, address + start, end - start, encoding, count)
+
+
+@inlined
+def _feature_list(
+    data: Any, address: int, start: int, end: int, table: Any, pieces: Any, row: int, column: int
+) -> bool:
+    at, steps, width = start, 0, 0
+    while at < end:
+        number, wire, feature, at = field(data, at, end)
+        if at < 0 or number != 1 or wire != BYTES:
             return False
-    place, size, encoding = address + start, end - start, INTEGER_LIST + 0
-    if which == _BYTES_LIST and count == 1:
-        return note_bytes(table, pieces, row, column, address + value, end - value)
-    if which == _BYTES_LIST and kind == STRINGS:
-        encoding = STRING_LIST
-    elif which == _FLOAT_LIST and kind == FLOATS and not packed:
-        place, encoding = place + 1, TAGGED_FLOATS
-    elif which == _FLOAT_LIST and kind == FLOATS and runs == 1 and (end - value) % 4 == 0:
-        place, size, encoding, count = address + value, end - value, RAW, (end - value) // 4
-    elif which != _INT64_LIST or kind != INTEGERS and kind != OCTETS:
-        return False
-    return note_list(table, pieces, row, column, place, size, encoding, count)
+        encoding, _, count = _values(data, feature, at, table, column)
+        if encoding == MISSING or encoding == TAGGED_FLOATS or not count or steps and count != width:
+            return False
+        steps, width = steps + 1, count
+    note(pieces, row, column, address + start, end - start, STEPS, steps * width)
+    left = width  # the values of a step that the dims so far do not account for
+    for axis in range(1, table[column, RANK]):
+        dim = table[column, DIMS + axis]
+        dim = left if dim < 0 and table[column, RANK] == 2 else dim
+        if dim <= 0 or left % dim or not note_dim(table, pieces, row, column, axis, dim):
+            return False
+        left //= dim
+    return left == 1 and note_dim(table, pieces, row, column, 0, steps)
 
 
 @inlined
@@ -102,13 +145,37 @@ def _entry(data: Any, at: int, end: int) -> tuple[int, int, int, int, int]:
 
 
 @inlined
-def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces: Any, row: int) -> bool:
+def _feature_lists(address: int, size: int, table: Any, names: Any, slots: Any, pieces: Any, row: int) -> bool:
+    """Comes after the features are located. A name that is there twice, and a part of a list, are left to Python."""
+    for column in range(len(table)):
+        if table[column, FORM] & MAY_BE_PART:
+            return False
     data, outer = array_at(address, size, np.uint8), 0
+    while 0 <= outer < size:
+        number, wire, at, outer = field(data, outer, size)
+        while number == _FEATURE_LISTS and wire == BYTES and at < outer:
+            key, key_end, steps, steps_end, at = _entry(data, at, outer)
+            if at < 0:
+                return False
+            column = column_named(table, names, slots, data, key, key_end, False)
+            if column < 0:
+                continue
+            if pieces[row, column, ENCODING] != MISSING:
+                return False
+            if steps < steps_end and not _feature_list(data, address, steps, steps_end, table, pieces, row, column):
+                return False
+    return outer == size
+
+
+@inlined
+def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces: Any, row: int) -> bool:
+    data, outer, has_lists = array_at(address, size, np.uint8), 0, False
     while outer < size:
         number, wire, at, outer = field(data, outer, size)
         if outer < 0:
             return False
-        while number == 1 and wire == BYTES and at < outer:
+        has_lists = has_lists or number == _FEATURE_LISTS
+        while number == _FEATURES and wire == BYTES and at < outer:
             key, key_end, feature, feature_end, at = _entry(data, at, outer)
             if at < 0:
                 return False
@@ -117,7 +184,7 @@ def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces
                 pieces[row, column, ENCODING] = MISSING
             elif column >= 0 and not _feature(data, address, feature, feature_end, table, pieces, row, column):
                 return False
-    return True
+    return not has_lists or _feature_lists(address, size, table, names, slots, pieces, row)
 
 
 @jit
@@ -139,8 +206,10 @@ def locate(
 
 
 @jit
-def find_others(addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, first: int, stop: int) -> int:
-    """The first row that may have a feature which is no field, or `stop`."""
+def find_named(
+    addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, is_field: bool, first: int, stop: int
+) -> int:
+    """The first row that may have a feature or feature list which is a field, or which is none; or `stop`."""
     for row in range(first, stop):
         size = max(sizes[row] - FRAME, 0)
         data, outer = array_at(addresses[row] + HEAD, size, np.uint8), 0
@@ -148,8 +217,8 @@ def find_others(addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, 
             number, wire, at, outer = field(data, outer, size)
             if outer < 0:
                 return row
-            while number == 1 and wire == BYTES and at < outer:
+            while number <= _FEATURE_LISTS and wire == BYTES and at < outer:
                 key, key_end, _, _, at = _entry(data, at, outer)
-                if at < 0 or column_named(table, names, slots, data, key, key_end, False) < 0:
+                if at < 0 or (column_named(table, names, slots, data, key, key_end, False) >= 0) == is_field:
                     return row
     return stop

@@ -1,17 +1,18 @@
-"""Records that are a tf.train.Example in a TFRecord's framing: a field for each feature."""
+"""Records that are a tf.train.Example or SequenceExample in a TFRecord's framing: a field for each feature."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from blobflow.proto.errors import DataError
-from blobflow.proto.example_pb2 import Example, Feature
-from blobflow.proto.tensors import string_array
-from blobflow.readers.records.base import Fields, check_fields
-from blobflow.readers.records.named import NamedFormat, narrowed, no_values, shaped
+from blobflow.proto.errors import DataError, counted
+from blobflow.proto.example_pb2 import Example, Feature, FeatureList
+from blobflow.proto.tensors import STRING, dtype_name, string_array
+from blobflow.readers.records.base import RAW_HINT, Fields, check_fields, declaration
+from blobflow.readers.records.named import narrowed, no_values, shaped
+from blobflow.readers.records.optional_lists import OptionalListFormat
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.tfrecord import payload_of
 from blobflow.runtime.spec import Field
@@ -20,57 +21,212 @@ from blobflow.runtime.values import Array
 if TYPE_CHECKING:
     from blobflow.readers.records.pieces import KernelParser
 
+# Added to a feature list's name, these give all its values in a row, and how many each step has.
+_VALUES, _LENGTHS = _PARTS = ".values", ".lengths"
 
-class ExampleFormat(NamedFormat):
-    """A feature is a flat list, which a declaration may give dims. A string may be declared as an array of uint8."""
+
+@dataclass(frozen=True)
+class _Steps:
+    """A serialized FeatureList, and which of `_PARTS` is meant, if any."""
+
+    data: bytes
+    part: str = ""
+
+
+class _Features(Mapping[str, bytes | _Steps]):
+    """A record's features and feature lists, in name order. Each list's parts can be looked up too, and are listed in
+    its place if a feature has the same name. As in TensorFlow, one that holds nothing is missing.
+    """
+
+    def __init__(self, example: Example) -> None:
+        features, lists = (
+            {entry.key.decode(errors="surrogateescape"): entry.feature for entry in group.entry}
+            for group in (example.features, example.feature_lists)
+        )
+        self.lists = {name: data for name, data in lists.items() if data}
+        self._members: dict[str, bytes | _Steps] = {name: data for name, data in features.items() if data}
+        for name, data in self.lists.items():
+            for part in _PARTS if features.get(name) else [""]:
+                self._members.setdefault(name + part, _Steps(data, part))
+        self.unfilled = {*features, *(name + part for name in lists for part in ("", *_PARTS) if not lists[name])}
+        self.unfilled -= self._members.keys()
+
+    def __getitem__(self, key: str) -> bytes | _Steps:
+        if key not in self._members and key.endswith(_PARTS) and (name := _whole(key)) in self.lists:
+            return _Steps(self.lists[name], key.removeprefix(name))
+        return self._members[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._members))
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+def _whole(key: str) -> str:
+    """The name of the feature list of which `key` would be a part, or else `key`."""
+    return key.rpartition(".")[0] if key.endswith(_PARTS) else key
+
+
+class ExampleFormat(OptionalListFormat):
+    """A feature is a flat list, which a declaration may give dims. A feature list has a row for each step.
+
+    A string that is declared as numbers with dims holds their little-endian bytes, as for `tf.io.decode_raw`.
+    """
 
     noun = "feature"
     framed = True
 
+    def __init__(self) -> None:
+        # What the records that were looked at have shown: the features that are lists of numbers, in which a string
+        # is therefore a mistake and not raw numbers; the feature lists; and those whose steps differ in length.
+        self._numeric: set[str] = set()
+        self._sequences: set[str] = set()
+        self._uneven: set[str] = set()
+
     def members(self, record: bytes) -> Mapping[str, Any]:
         payload = payload_of(record)
         try:
-            entries = Example.FromString(payload).features.entry
+            return _Features(Example.FromString(payload))
         except DecodeError:
-            raise DataError(f"the record's {len(payload)} bytes are not a tf.train.Example") from None
-        features = {entry.key.decode(errors="surrogateescape"): entry.feature for entry in entries}
-        # A map has no order. TensorFlow takes a feature that holds no list as missing.
-        return {name: features[name] for name in sorted(features) if features[name]}
+            raise DataError(f"the record's {len(payload)} bytes are not a tf.train.Example", RAW_HINT) from None
 
-    def decode(self, member: bytes, field: Field) -> Array:
+    def unfilled(self, members: Any) -> Collection[str]:
+        names: set[str] = members.unfilled
+        return names
+
+    def unread(self, members: Mapping[str, Any], fields: Fields) -> list[str]:
+        return [name for name in super().unread(members, fields) if name + _VALUES not in self.keys(fields)]
+
+    def decode(self, member: bytes | _Steps, field: Field) -> Array:
+        if isinstance(member, bytes):
+            return shaped(self._values(member, field), field)
+        if member.part == _LENGTHS:
+            lengths = narrowed(np.array(list(map(len, self._steps(member, field))), np.int64), field)
+            return lengths if field.dtype is None else shaped(lengths, field)
+        steps = self._steps(member, field)
+        filled = [step for step in steps if len(step)] or steps[:1] or [np.empty(0, field.dtype or np.int64)]
+        if len({step.dtype for step in filled}) > 1:
+            raise DataError(f'the steps of feature list "{field.name}" differ in their type')
+        values, lengths = np.concatenate(filled), sorted({len(step) for step in steps})
+        if field.dtype is None:
+            return values.reshape(len(steps), -1) if not member.part and len(lengths) == 1 < lengths[0] else values
+        if member.part:
+            return shaped(values, field)
+        if len(lengths) > 1:
+            raise DataError(
+                f'the steps of feature list "{field.name}" have from {lengths[0]} to {lengths[-1]} values',
+                f'read it as the two fields "{field.name}{_VALUES}" and "{field.name}{_LENGTHS}"',
+            )
+        if not steps:
+            return no_values(replace(field, dims=(None, *field.dims[1:])))
+        if len(field.dims) < 2 and lengths[0] != 1:
+            raise DataError(
+                f'each step of feature list "{field.name}" has {counted(lengths[0], "value")}, not one',
+                f"declare it as {declaration(replace(field, dims=(None, None)))}",
+            )
+        return values.reshape(len(steps), *shaped(steps[0], replace(field, dims=field.dims[1:])).shape)
+
+    def _steps(self, member: _Steps, field: Field) -> list[Array]:
         try:
-            feature = Feature.FromString(member)
+            features = FeatureList.FromString(member.data).feature
+        except DecodeError:
+            raise DataError(f'feature list "{field.name}" is not a list of features') from None
+        field = Field(field.name, None, ()) if member.part == _LENGTHS else field
+        nothing = np.empty(0, field.dtype or np.int64)
+        return [self._values(feature, field) if feature else nothing for feature in features]
+
+    def _values(self, encoded: bytes, field: Field) -> Array:
+        """The flat values of a serialized Feature, in the field's dtype if it has one."""
+        try:
+            feature = Feature.FromString(encoded)
         except DecodeError:
             feature = Feature()
         kind = feature.WhichOneof("kind")
         if kind is None:
             raise DataError(f'feature "{field.name}" is not a list of bytes, floats or integers')
         listed = getattr(feature, kind).value
-        if kind == "bytes_list":
-            as_array = field.dtype == np.uint8 and len(listed) == 1
-            values = np.frombuffer(listed[0], np.uint8) if as_array else string_array(listed)
-        else:
+        if field.dtype is not None and not listed:  # an empty list may be of any type
+            return np.empty(0, field.dtype)
+        if kind != "bytes_list":
             values = narrowed(np.array(listed, np.float32 if kind == "float_list" else np.int64), field)
+        elif self._takes_raw_numbers(field):
+            values = _raw_numbers(listed, field)
+        elif field.dtype not in (None, STRING) and field.name not in self._numeric:
+            raise DataError(
+                f'field "{field.name}" has dtype string, not {dtype_name(field.dtype)}',
+                f"if its bytes are raw numbers, declare their dims too: {declaration(replace(field, dims=(None,)))}",
+            )
+        else:
+            values = string_array(listed)
         check_fields([replace(field, dtype=values.dtype)], [field])
-        return shaped(values, field)
+        return values
 
-    def absent(self, field: Field) -> Array | None:
-        """A feature whose length varies is empty if it is missing, as in TensorFlow."""
-        return no_values(field) if field.default is None and field.varies else super().absent(field)
+    def _takes_raw_numbers(self, field: Field) -> bool:
+        numbers = field.dtype is not None and field.dtype != STRING and field.name not in self._numeric
+        return numbers and bool(field.dims) or field.dtype == np.uint8
+
+    def described(self, key: str, member: bytes | _Steps) -> Field:
+        field = super().described(key, member)
+        if field.dtype != STRING and 0 not in field.dims:
+            self._numeric.add(key)
+        if isinstance(member, _Steps):
+            self._sequences.add(key)
+            lengths = set(map(len, self._steps(member, Field(key, None, ()))))
+            if not member.part and (len(lengths) > 1 or 0 in lengths):
+                self._uneven.add(key)
+        return field
 
     def alike(self, seen: list[Field]) -> list[Field]:
-        """A single value is a list of one if other records have more or fewer."""
-        if len({len(field.dims) for field in seen}) == 1:
-            return seen
-        return [replace(field, dims=field.dims or (1,)) for field in seen]
+        """A single value, of a feature or in a step, is a list of one if other records have more or fewer."""
+        rank = max(len(field.dims) for field in seen)
+        return [replace(field, dims=field.dims + (1,) * (rank - len(field.dims))) for field in seen]
+
+    def merged(self, seen: list[Field]) -> Field:
+        field = super().merged(seen)
+        return self.as_optional(field) if field.name in self._sequences else field
+
+    def learn(
+        self, store: Store, keys: Collection[str] | None, defaulted: Collection[str], spread: bool
+    ) -> dict[str, Field | None]:
+        found = super().learn(store, keys, defaulted, spread)
+        for name in self._uneven & found.keys() if keys is None else ():
+            if field := found.pop(name):
+                found[name + _VALUES] = Field(name + _VALUES, field.dtype, (None,))
+                found[name + _LENGTHS] = Field(name + _LENGTHS, np.dtype(np.int64), (None,))
+        return dict(sorted(found.items()))
 
     def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:
-        from blobflow.readers.records.example_kernels import find_others
+        from blobflow.readers.records.example_kernels import find_named
 
-        return self.parser(fields).found_by(find_others, store)
+        return self.parser(fields).found_by(find_named, store, False)
+
+    def may_have(self, store: Store, key: str, stop: int | None) -> Iterable[int]:
+        from blobflow.readers.records.example_kernels import find_named
+
+        fields = tuple(Field(name, STRING, ()) for name in {key, _whole(key)})
+        return self.parser(fields).found_by(find_named, store, True, stop)
 
     def parser(self, fields: Fields) -> "KernelParser":
-        from blobflow.readers.records.example_kernels import locate
+        from blobflow.readers.records import example_kernels as kernels
         from blobflow.readers.records.pieces import KernelParser
 
-        return KernelParser(self, fields, locate)
+        forms = [
+            kernels.RAW_NUMBERS * (self._takes_raw_numbers(field) and field.dtype != bool)
+            | kernels.MAY_BE_PART * field.name.endswith(_PARTS)
+            for field in fields
+        ]
+        return KernelParser(self, fields, kernels.locate, forms=forms)
+
+
+def _raw_numbers(strings: Collection[bytes], field: Field) -> Array:
+    sizes = sorted(set(map(len, strings)))
+    if len(sizes) > 1:
+        raise DataError(f'the strings of feature "{field.name}" differ in length, so they are not rows of numbers')
+    if sizes[0] % field.dtype.itemsize:
+        raise DataError(
+            f'feature "{field.name}" is a string of {counted(sizes[0], "byte")}, which is not a whole number of '
+            f"{dtype_name(field.dtype)} values",
+            "declare the dtype that it was written with, or STRING",
+        )
+    return narrowed(np.frombuffer(b"".join(strings), np.uint8 if field.dtype == bool else field.dtype), field)

@@ -1,26 +1,37 @@
 """Tells what a store's records mean."""
 
+from collections import Counter
+
+from blobflow.proto import CaffeDatum
 from blobflow.proto.errors import DataError
-from blobflow.readers.records.base import PEEKED, RecordFormat
+from blobflow.readers.records.base import PEEKED, RAW_HINT, RecordFormat
 from blobflow.readers.records.datums import DatumFormat
 from blobflow.readers.records.examples import ExampleFormat
 from blobflow.readers.records.image_files import ImageFileFormat
 from blobflow.readers.records.notes import description_of, has_checksums
 from blobflow.readers.records.python_samples import PythonSampleFormat
+from blobflow.readers.records.recognising import appearance
 from blobflow.readers.records.rows import RowFormat
 from blobflow.readers.records.tar_samples import TarSampleFormat
-from blobflow.readers.records.tensor_protos import TensorProtosFormat, decode, is_datum
+from blobflow.readers.records.tensor_protos import TensorProtosFormat, has_tensors, holds_messages
+from blobflow.readers.records.whole_values import WholeValueFormat
 from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Store
+from blobflow.readers.stores.entry_columns import EntryColumns
 from blobflow.readers.stores.image_folder import ImageFiles
-from blobflow.readers.stores.mapped import Joined
+from blobflow.readers.stores.mapped import parts_of
 from blobflow.readers.stores.objects import Objects
 from blobflow.readers.stores.tar import Tar
-from blobflow.readers.stores.tfrecord import TFRecord
+from blobflow.readers.stores.tfrecord import TFRecord, payload_of
+
+
+class UnknownRecords(DataError):
+    """A database is sound, but its records are of no format that blobflow decodes."""
 
 
 def format_of(store: Store) -> RecordFormat:
-    parts = store.parts if isinstance(store, Joined) else [store]
+    """Raises UnknownRecords."""
+    parts = parts_of(store)
     match parts[0]:
         case ImageFiles() as files:
             return ImageFileFormat(files)
@@ -31,19 +42,39 @@ def format_of(store: Store) -> RecordFormat:
         case TFRecord():
             return ExampleFormat()
         case Tar():
-            return TarSampleFormat()
-    return DatumFormat() if _holds_datums(store) else TensorProtosFormat(description_of(parts), has_checksums(store))
+            return TarSampleFormat(store)
+        case EntryColumns() as view:
+            framing = parts_of(view.base)[0]
+            unwrap = (
+                payload_of if isinstance(framing, TFRecord) else _sound_sample if isinstance(framing, Tar) else None
+            )
+            return WholeValueFormat(view, unwrap)
+    message, written = holds_messages(store), has_checksums(store)
+    if message is CaffeDatum:
+        return DatumFormat()
+    if message is None and not written:
+        _refuse_foreign_records(store)
+    return TensorProtosFormat(description_of(parts), written)
 
 
-def _holds_datums(store: Store) -> bool:
-    """The first record that is a TensorProtos or a Datum decides."""
-    for i in range(min(len(store), PEEKED)):
-        record = store.value(i)
-        try:
-            decode(record)
-        except DataError:
-            if is_datum(record):
-                return True
-        else:
-            break
-    return False
+def _sound_sample(record: bytes) -> bytes:
+    TarSampleFormat().members(record)
+    return record
+
+
+def _refuse_foreign_records(store: Store) -> None:
+    """For a store whose first records cannot be decoded. If any may be a faulty TensorProtos, the parser says how."""
+    ids = sorted({*range(min(len(store), 4 * PEEKED)), *store.sample().tolist()})
+    kinds = Counter[str]()
+    for i in ids:
+        value = store.value(i)
+        if not (kind := appearance(value)) and has_tensors(value):
+            return
+        kinds[kind or ""] += 1
+    if ids:
+        known = " or ".join(kind for kind, _ in kinds.most_common(3) if kind)
+        raise UnknownRecords(
+            f"{store.source(0)}: the record is not a TensorProtos or a Caffe Datum, and neither are the others. "
+            + (f"They look like {known}" if known else f"It starts with {store.value(0)[:16]!r}"),
+            RAW_HINT,
+        )

@@ -1,11 +1,14 @@
 """Formats whose records name their fields, so that a declaration picks some and the rest are never parsed."""
 
+import contextlib
+import itertools
 import math
 import warnings
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +18,7 @@ from blobflow.proto.tensors import STRING, dtype_name, string_array
 from blobflow.readers.batch import named
 from blobflow.readers.records.base import (
     PEEKED,
+    RAW_HINT,
     Fields,
     RecordFormat,
     check_fields,
@@ -23,11 +27,14 @@ from blobflow.readers.records.base import (
     is_complete,
 )
 from blobflow.readers.stores.base import NoSuchField, Store, listed, picked
+from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
+from blobflow.runtime.waiting import check_cancelled
 
 _MOST_DEFAULT_ELEMENTS = 1 << 28
+_SEARCHED_BYTES = 64 << 20  # for a field that is asked for by its name alone, which may be that of a result of `map=`
 
 
 class NamedFormat(RecordFormat):
@@ -56,20 +63,50 @@ class NamedFormat(RecordFormat):
         """What a record that lacks the field has in its place."""
         return None if field.default is None else _default(field)
 
+    def unfilled(self, members: Any) -> Collection[str]:
+        """The members that a record names but leaves without a value, which are not among its `members`."""
+        return ()
+
+    def stand_ins(self, field: Field, fields: Fields) -> Collection[str]:
+        """The members that give the field its value in a record which lacks it, and has just one of them."""
+        return ()
+
+    def by_field_name(self, members: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The members under the names that their fields get when none are declared."""
+        return members
+
+    def unread(self, members: Mapping[str, Any], fields: Fields) -> list[str]:
+        """The members of a record that none of the fields takes."""
+        read = {
+            self._member_for(members, key, field, fields) for key, field in zip(self.keys(fields), fields, strict=True)
+        }
+        return [name for name in members if name not in read]
+
+    def _member_for(self, members: Mapping[str, Any], key: str, field: Field, fields: Fields) -> str | None:
+        found = [key] if key in members else [name for name in self.stand_ins(field, fields) if name in members]
+        return found[0] if len(found) == 1 else None
+
     def read(self, record: Any, fields: Fields) -> list[Array]:
-        members, arrays = self.members(record), []
-        for key, field in zip(self.keys(fields), fields, strict=True):
-            array = self.decode(members[key], field) if key in members else self.absent(field)
+        members, keys, arrays = self.members(record), self.keys(fields), []
+        for key, field in zip(keys, fields, strict=True):
+            name = self._member_for(members, key, field, fields)
+            array = self.absent(field) if name is None else self.decode(members[name], field)
             if array is None:
-                value = {"O": 's: ""', "f": "f: 0"}.get(field.dtype.kind, "i: 0")
-                raise DataError(
-                    f'the record has no {self.noun} "{key}"',
-                    f"it has {listed(members)}. Leave this one out of the fields, or declare a default: "
-                    f"{declaration(field, f'default {{ {value} }}')}",
-                )
+                raise self._lacking(members, key, field, keys)
             check_fields([Field(key, array.dtype, array.shape)], [field])
             arrays.append(array)
         return arrays
+
+    def _lacking(self, members: Mapping[str, Any], key: str, field: Field, keys: Collection[str]) -> DataError:
+        value = {"O": 's: ""', "f": "f: 0"}.get(field.dtype.kind, "i: 0")
+        hint = (
+            f"it has {listed(members)}. Leave this one out of the fields, or declare a default: "
+            f"{declaration(field, f'default {{ {value} }}')}"
+        )
+        if (optional := self.as_optional(field)) != field:
+            hint += f", or declare it ragged: {declaration(optional)}"
+        guess = "" if key in self._known else did_you_mean(key, [name for name in members if name not in keys])
+        return DataError(f'the record has no {self.noun} "{key}"', f"{guess} {hint}".lstrip())
 
     def describe(self, record: Any) -> Fields:
         return tuple(self.described(key, member) for key, member in self.members(record).items())
@@ -92,6 +129,47 @@ class NamedFormat(RecordFormat):
         """Records among which each member that is none of the fields turns up. Here, all are taken to be alike."""
         return self.peeked(store)
 
+    def may_have(self, store: Store, key: str, stop: int | None) -> Iterable[int]:
+        """Records among which a member turns up if any has it, or with `stop`, if any before that one has it.
+
+        A format that cannot pass over records quickly leaves the search with `stop` out.
+        """
+        return range(len(store)) if stop is None and not isinstance(store, ImageFiles) else ()
+
+    @cached_property
+    def _known(self) -> dict[str, None]:
+        """The names of the members that have been seen, in that order."""
+        return {}
+
+    def _having(self, store: Store, key: str, everywhere: bool) -> Iterator[Mapping[str, Any]]:
+        """The members of each record that names `key`. Unless `everywhere`, a large data set is searched in part."""
+        stop = None if everywhere else _SEARCHED_BYTES // store.record_size()
+
+        def later() -> Iterator[int]:  # only if it comes to that, since it may compile a kernel
+            yield from self.may_have(store, key, stop)
+
+        for i in itertools.chain(self.peeked(store), later()):
+            check_cancelled()
+            try:
+                members = self.members(store.record(i))
+            except DataError:
+                store.check_unchanged()
+                continue
+            self._known.update(dict.fromkeys([*members, *self.unfilled(members)]))
+            if key in members or key in self.unfilled(members):
+                yield members
+
+    def check_names(self, store: Store, fields: Fields, skip: bool) -> None:
+        for key, field in zip(self.keys(fields), fields, strict=True):
+            unnoticed = skip or self.absent(field) is not None or self.stand_ins(field, fields)
+            if (
+                unnoticed
+                and key not in self._known
+                and next(self._having(store, key, True), None) is None
+                and self._known
+            ):
+                picked(store.name, self._known, [key], self.noun)
+
     def survey(self, store: Store, keys: Collection[str] | None) -> dict[str, Field | None]:
         """The members of some records, described if they are among `keys`; with None, those that seem to be
         meant for every record.
@@ -107,9 +185,12 @@ class NamedFormat(RecordFormat):
             except DataError as error:
                 failures.setdefault(None, named(error, store.source(i)))
                 continue
+            self._known.update(dict.fromkeys(members))
+            members = self.by_field_name(members) if keys is None else members
+            described = list(members) if keys is None else [key for key in keys if key in members]
             first, sound = first or set(members), sound + 1
-            counts.update(members.keys())
-            for key in members if keys is None else members.keys() & keys:
+            counts.update(dict.fromkeys([*members, *described], 1))
+            for key in described:
                 try:
                     seen[key].append(self.described(key, members[key]))
                 except DataError as error:
@@ -138,9 +219,50 @@ class NamedFormat(RecordFormat):
         """Several records' fields, with their ranks made to agree where the format has a way."""
         return seen
 
-    def fields_in(self, store: Store, declared: Fields | None, skip: bool, verify: bool) -> Fields:
+    def as_optional(self, field: Field) -> Field:
+        """The field in a form that a record may lack without a default, if the format has one."""
+        return field
+
+    def with_optional(
+        self, store: Store, found: dict[str, Field | None], keys: Collection[str] | None, spread: bool
+    ) -> tuple[dict[str, Field | None], Collection[str]]:
+        """A survey with the optional members described too, if the format has such, and their names."""
+        return found, ()
+
+    def learn(
+        self, store: Store, keys: Collection[str] | None, defaulted: Collection[str], spread: bool
+    ) -> dict[str, Field | None]:
+        """Like `survey`, but it describes all of `keys`, however rare, or raises NoSuchField. Those that are
+        `defaulted` are searched for in every record, and are never made optional.
+        """
+        found, optional = self.with_optional(store, self.survey(store, keys), keys, spread)
+        late = [key for key in keys or () if not found.get(key)]
+        found |= {key: self._first_seen(store, key, key in defaulted, found) for key in late}
+        optional = {*optional, *late}.difference(defaulted)
+        return {key: self.as_optional(field) if field and key in optional else field for key, field in found.items()}
+
+    def _first_seen(self, store: Store, key: str, everywhere: bool, known: Collection[str]) -> Field:
+        is_named = False
+        for members in self._having(store, key, everywhere):
+            is_named = True
+            with contextlib.suppress(DataError):
+                if key in members:
+                    return self.merged([self.described(key, members[key])])
+        if is_named:
+            raise NoSuchField(
+                f'{self.noun} "{key}" of {store.name} has no value to learn its type from', "declare its dtype"
+            )
+        known = {**dict.fromkeys(known), **self._known}
+        rare = ". If few records have it, declare its dtype and a default" * (not everywhere and len(store) > PEEKED)
+        raise NoSuchField(
+            f'{store.name} has no {self.noun} "{key}"', did_you_mean(key, known, f"it has {listed(known)}{rare}")
+        )
+
+    def fields_in(
+        self, store: Store, declared: Fields | None, skip: bool, verify: bool, spread: bool = False
+    ) -> Fields:
         if declared is None:
-            found = self.survey(store, None)
+            found = self.learn(store, None, (), spread)
             fields = tuple(filter(None, found.values()))
             if fields and (left_out := [key for key, field in found.items() if field is None]):
                 warnings.warn(
@@ -150,21 +272,17 @@ class NamedFormat(RecordFormat):
                     stacklevel=1,
                 )
             if not fields:
-                raise DataError(f"the records of {store.name} have no {self.noun} in common")
+                raise DataError(f"the records of {store.name} have no {self.noun} in common", RAW_HINT * self.framed)
         else:
             keys = self.keys(declared)
-            open_keys = [key for key, field in zip(keys, declared, strict=True) if field.dtype is None]
-            found = self.survey(store, open_keys) if open_keys else {}
-            for key, field in zip(keys, declared, strict=True):
-                if key in open_keys and key not in found and field.default is not None:
-                    raise NoSuchField(
-                        f'the first records of {store.name} have no {self.noun} "{key}" to learn its type from',
-                        did_you_mean(key, found, "if only a few records have it, declare its dtype too"),
-                    )
-            picked(store.name, found, open_keys, self.noun)
+            untyped = {key: field for key, field in zip(keys, declared, strict=True) if field.dtype is None}
+            defaulted = [key for key, field in untyped.items() if field.default is not None or field.varies]
+            found = self.learn(store, list(untyped), defaulted, spread) if untyped else {}
             fields = tuple(completed((d,), (found.get(key) or d,))[0] for key, d in zip(keys, declared, strict=True))
         for field in fields:
             self.absent(field)  # a default must fit its field
+        if verify:
+            self.check_names(store, fields, skip)
         if verify and not skip and len(store):
             try:
                 self.read(store.record(0), fields)

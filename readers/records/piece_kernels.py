@@ -14,8 +14,10 @@ from blobflow.runtime.memory_kernels import array_at, copy, prefetch
 # Of a piece. Its shape follows from SHAPE on.
 ADDRESS, SIZE, ENCODING, COUNT, SHAPE = range(5)
 # RAW is the array's own bytes, INTEGER a value in the place of ADDRESS, and STRING one string. The lists are
-# messages whose field 1 is repeated, and TAGGED_FLOATS have a byte between one and the next.
-MISSING, RAW, INTEGER, STRING, INTEGER_LIST, STRING_LIST, TAGGED_FLOATS = range(7)
+# messages whose field 1 is repeated, and TAGGED_FLOATS have a byte between one and the next. STEPS are a
+# FeatureList whose features have equally many values.
+MISSING, RAW, INTEGER, STRING, INTEGER_LIST, STRING_LIST, TAGGED_FLOATS, STEPS = range(8)
+BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3  # the kinds of a Feature
 
 # Of a field. FORM is the format's own; LOW and HIGH bound its integers; UNIT is the product of the dims that are fixed.
 # NAME_AT and NAME_END are offsets into the names, and its dims follow from DIMS on, with -1 for one that varies.
@@ -96,7 +98,7 @@ def fill_absent(absent: Any, pieces: Any, row: int) -> bool:
 
 
 @inlined
-def _letter(data: Any, at: int, lower: bool) -> Any:
+def letter_at(data: Any, at: int, lower: bool) -> Any:
     letter = byte(data, at)
     return letter + 32 if lower and 65 <= letter <= 90 else letter
 
@@ -105,7 +107,7 @@ def _letter(data: Any, at: int, lower: bool) -> Any:
 def _slot(slots: Any, data: Any, at: int, end: int, lower: bool) -> int:
     digest = 0
     for i in range(at, end):
-        digest = (digest + _letter(data, i, lower)) * 0x9E3779B1 & 0xFFFFFFF
+        digest = (digest + letter_at(data, i, lower)) * 0x9E3779B1 & 0xFFFFFFF
     return digest >> 8 & len(slots) - 1
 
 
@@ -127,7 +129,7 @@ def column_named(table: Any, names: Any, slots: Any, data: Any, at: int, end: in
         start = table[slots[slot], NAME_AT]
         if table[slots[slot], NAME_END] - start == end - at:
             same = 0
-            while same < end - at and byte(names, start + same) == _letter(data, at + same, lower):
+            while same < end - at and byte(names, start + same) == letter_at(data, at + same, lower):
                 same += 1
             if same == end - at:
                 break
@@ -154,6 +156,28 @@ def _gather_list(address: int, size: int, strings: bool, target: int, count: int
             store_integer(target, filled, itemsize, value)
             filled += 1
     return filled == count
+
+
+@inlined
+def _gather_steps(address: int, size: int, strings: bool, target: int, steps: int, width: int, itemsize: int) -> bool:
+    data, at = array_at(address, size, np.uint8), 0
+    for step in range(steps):
+        _, wire, feature, at = field(data, at, size)
+        if at < 0 or wire != BYTES:
+            return False
+        which, wire, start, end = field(data, feature, at)
+        if end < 0 or wire != BYTES:
+            return False
+        row = target + step * width * itemsize
+        if strings or which == INT64_LIST:
+            if not _gather_list(address + start, end - start, strings, row, width, itemsize):
+                return False
+        else:  # one run of packed floats, or one string of raw numbers
+            _, wire, start, end = field(data, start, end)
+            if wire != BYTES or end - start != width * itemsize:
+                return False
+            copy(row, address + start, width * itemsize)
+    return True
 
 
 @jit
@@ -184,6 +208,10 @@ def gather(table: Any, pieces: Any, offsets: Any, targets: Any, places: Any, fir
             elif encoding == TAGGED_FLOATS:
                 for i in range(count):
                     copy(target + 4 * i, address + 5 * i, 4)
+            elif encoding == STEPS:
+                steps, strings = pieces[row, column, SHAPE], table[column, KIND] == STRINGS
+                if not _gather_steps(address, size, strings, target, steps, count // steps, itemsize):
+                    return row
             elif not _gather_list(address, size, encoding == STRING_LIST, target, count, itemsize):
                 return row
             if places[column]:

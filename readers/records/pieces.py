@@ -19,9 +19,10 @@ from blobflow.readers.stores.base import Ranges, Store
 from blobflow.readers.stores.bytes_kernels import SPAN, spans_of, strings_at
 from blobflow.runtime.spec import DType, Field
 from blobflow.runtime.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.waiting import check_cancelled
 
 _SMALL_BYTES = 1 << 24
-_SCANNED_AT_ONCE = 4096  # records
+_SCANNED_AT_ONCE, _SCANNED_BYTES = 4096, 64 << 20  # records, and their bytes
 
 
 def stored_as(dtype: DType) -> DType:
@@ -48,6 +49,17 @@ class PieceParser(Parser):
     @abstractmethod
     def locate(self, records: Any, pieces: Array, owners: list[object], first: int, stop: int) -> None:
         """Fills some rows of `pieces`, and adds to `owners` what they point into. Raises BadRecord."""
+
+    def read_row(
+        self, format: NamedFormat, fetch: Callable[[int], Any], i: int, pieces: Array, owners: list[object], row: int
+    ) -> None:
+        """Fills one row of `pieces` from the record `fetch(i)`, by the format's plain reading. Raises BadRecord."""
+        try:
+            arrays = format.read(fetch(i), self.fields)
+        except DataError as error:
+            raise BadRecord(row, error) from None
+        for piece, array in zip(pieces[row], arrays, strict=True):
+            point_at(piece, array, owners)
 
     def begin(self, records: Any, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         rows, fields = len(records), self.fields
@@ -115,20 +127,20 @@ class KernelParser(PieceParser):
 
     def locate(self, records: Ranges, pieces: Array, owners: list[object], first: int, stop: int) -> None:
         while (first := self._kernel(records.addresses, records.sizes, *self._tables, pieces, first, stop)) < stop:
-            try:
-                arrays = self._format.read(records[first], self.fields)
-            except DataError as error:
-                raise BadRecord(first, error) from None
-            for piece, array in zip(pieces[first], arrays, strict=True):
-                point_at(piece, array, owners)
+            self.read_row(self._format, records.__getitem__, first, pieces, owners, first)
             first += 1
 
-    def found_by(self, kernel: Callable[..., int], store: Store) -> Iterator[int]:
-        """The records at which a kernel that takes the fields' names stops."""
-        for start in range(0, len(store), _SCANNED_AT_ONCE):
-            ids = np.arange(start, min(start + _SCANNED_AT_ONCE, len(store)))
-            records, row, stop = store.ranges(ids), 0, len(ids)
-            while (row := kernel(records.addresses, records.sizes, *self._tables[:3], row, stop)) < stop:
+    def found_by(
+        self, kernel: Callable[..., int], store: Store, is_field: bool, stop: int | None = None
+    ) -> Iterator[int]:
+        """The records before `stop` in which a kernel may have found a member that is one of the fields, or is none."""
+        stop = len(store) if stop is None else min(stop, len(store))
+        step = min(_SCANNED_AT_ONCE, _SCANNED_BYTES // store.record_size() + 1)
+        for start in range(0, stop, step):
+            check_cancelled()
+            ids = np.arange(start, min(start + step, stop))
+            records, row, rows = store.ranges(ids), 0, len(ids)
+            while (row := kernel(records.addresses, records.sizes, *self._tables[:3], is_field, row, rows)) < rows:
                 yield start + row
                 row += 1
             store.check_unchanged(ids)

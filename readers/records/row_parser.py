@@ -8,10 +8,10 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.readers.records.base import BadRecord, Fields
+from blobflow.readers.records.base import Fields
 from blobflow.readers.records.named import NamedFormat
 from blobflow.readers.records.piece_kernels import ADDRESS, COUNT, ENCODING, RAW, SHAPE, SIZE
-from blobflow.readers.records.pieces import PieceParser, point_at
+from blobflow.readers.records.pieces import PieceParser
 from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Ids, Picks
 from blobflow.readers.stores.bytes_kernels import spans_of
@@ -67,12 +67,7 @@ class RowParser(PieceParser):
     def _one_by_one(self, ids: Ids, pieces: Array, owners: list[object], first: int) -> None:
         for row, i in enumerate(ids.tolist(), first):
             number = self._firsts.searchsorted(i, "right") - 1
-            try:
-                arrays = self._format.read(self._parts[number].record(i - self._firsts[number]), self.fields)
-            except DataError as error:
-                raise BadRecord(row, error) from None
-            for piece, array in zip(pieces[row], arrays, strict=True):
-                point_at(piece, array, owners)
+            self.read_row(self._format, self._parts[number].record, i - self._firsts[number], pieces, owners, row)
 
     def _locate_in(self, part: Arrays, ids: Ids, pieces: Array, owners: list[object]) -> bool:
         """Whether all the rows are as the fields need them."""

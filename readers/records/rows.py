@@ -39,6 +39,13 @@ class RowFormat(NamedFormat):
         }
 
     def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:
+        return self._first_records()
+
+    def may_have(self, store: Store, key: str, stop: int | None) -> Iterable[int]:
+        return self._first_records()
+
+    def _first_records(self) -> list[int]:
+        """Each part's first record, which has the same members as its others."""
         firsts = itertools.accumulate(map(len, self._parts), initial=0)
         return [first for first, part in zip(firsts, self._parts, strict=False) if len(part)]
 

@@ -14,17 +14,19 @@ from blobflow.readers.records.piece_kernels import (
     clear,
     column_named,
     fill_absent,
+    letter_at,
     note,
     note_bytes,
     note_dim,
     note_integer,
 )
 from blobflow.readers.records.wire_kernels import byte
-from blobflow.readers.stores.tar_kernels import BLOCK, MEMBER, OTHER, digits, dot_of, has, member_at
+from blobflow.readers.stores.tar_kernels import BLOCK, LINK, OTHER, digits, dot_of, has, member_at
 from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at, prefetch
 
 BYTES, CLS, TXT, NPY = range(4)  # a field's form
+COLUMN, LENGTH, LETTERS = range(3)  # of a stand-in: a member's extension, and the field that may take that member
 # A header as NumPy writes it: its version, and what comes before the dtype, before the shape and after it.
 _VERSION, _BEFORE_DTYPE, _BEFORE_SHAPE, _AFTER_SHAPE, _BYTE_ORDER_MARK = (
     np.frombuffer(text, np.uint8)
@@ -102,15 +104,15 @@ def _sample(address: int, size: int, table: Any, names: Any, slots: Any, dtypes:
     data, at, found = array_at(address, size, np.uint8), 0, False
     while at < size:
         what, at, start, length, name, name_end, _ = member_at(data, at)
-        if what != MEMBER and what != OTHER:
+        if what > OTHER:
             return False
-        dot = dot_of(data, name, name_end) if what == MEMBER else -1
+        dot = dot_of(data, name, name_end) if what != OTHER else -1
         found = found or dot >= 0
         column = column_named(table, names, slots, data, dot + 1, name_end, True) if dot >= 0 else -1
         if column < 0:
             continue
         form, end = table[column, FORM], start + length
-        if pieces[row, column, ENCODING] != MISSING:
+        if what == LINK or pieces[row, column, ENCODING] != MISSING:
             return False
         if form != BYTES and form != NPY and has(data, start, end, _BYTE_ORDER_MARK):
             start += len(_BYTE_ORDER_MARK)
@@ -130,6 +132,33 @@ def _sample(address: int, size: int, table: Any, names: Any, slots: Any, dtypes:
     return found and size % BLOCK == 0
 
 
+@inlined
+def _is_named(stand_ins: Any, i: int, data: Any, at: int, end: int) -> bool:
+    if stand_ins[i, LENGTH] != end - at:
+        return False
+    same = 0
+    while at + same < end and stand_ins[i, LETTERS + same] == letter_at(data, at + same, True):
+        same += 1
+    return at + same == end
+
+
+@inlined
+def _fill_from_stand_ins(address: int, size: int, table: Any, stand_ins: Any, pieces: Any, row: int) -> bool:
+    """Gives each field that a sound sample lacks its stand-in. Returns False if one has several, or one unfit."""
+    data = array_at(address, size, np.uint8)
+    for column in range(len(table) if len(stand_ins) else 0):
+        at = 0 if pieces[row, column, ENCODING] == MISSING else size
+        while at < size:
+            what, at, start, length, name, name_end, _ = member_at(data, at)
+            dot = dot_of(data, name, name_end) if what < OTHER else -1
+            for i in range(len(stand_ins) if dot >= 0 else 0):
+                if stand_ins[i, COLUMN] == column and _is_named(stand_ins, i, data, dot + 1, name_end):
+                    usable = what != LINK and pieces[row, column, ENCODING] == MISSING
+                    if not (usable and note_bytes(table, pieces, row, column, address + start, length)):
+                        return False
+    return True
+
+
 @jit
 def locate(
     addresses: Any,
@@ -139,6 +168,7 @@ def locate(
     slots: Any,
     absent: Any,
     dtypes: Any,
+    stand_ins: Any,
     pieces: Any,
     first: int,
     stop: int,
@@ -150,6 +180,7 @@ def locate(
         clear(pieces, row)
         if not (
             _sample(addresses[row], sizes[row], table, names, slots, dtypes, pieces, row)
+            and _fill_from_stand_ins(addresses[row], sizes[row], table, stand_ins, pieces, row)
             and fill_absent(absent, pieces, row)
         ):
             return row
@@ -157,15 +188,17 @@ def locate(
 
 
 @jit
-def find_others(addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, first: int, stop: int) -> int:
-    """The first row that may have a member which is no field, or `stop`."""
+def find_named(
+    addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, is_field: bool, first: int, stop: int
+) -> int:
+    """The first row that may have a member which is a field, or which is none; or `stop`."""
     for row in range(first, stop):
         data, at = array_at(addresses[row], sizes[row], np.uint8), 0
         while at < len(data):
             what, at, _, _, name, name_end, _ = member_at(data, at)
-            if what != MEMBER and what != OTHER:
+            if what > OTHER:
                 return row
-            dot = dot_of(data, name, name_end) if what == MEMBER else -1
-            if dot >= 0 and column_named(table, names, slots, data, dot + 1, name_end, True) < 0:
+            dot = dot_of(data, name, name_end) if what != OTHER else -1
+            if dot >= 0 and (column_named(table, names, slots, data, dot + 1, name_end, True) >= 0) == is_field:
                 return row
     return stop

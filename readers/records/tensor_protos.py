@@ -1,7 +1,7 @@
 """Records that are a serialized TensorProtos: a tensor per field."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,10 @@ from google.protobuf import unknown_fields
 from google.protobuf.message import DecodeError
 
 from blobflow.proto import CaffeDatum, TensorProtos
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import DATA_TYPES, STRING, from_array, to_array
 from blobflow.readers.records.base import (
+    PEEKED,
     Allocate,
     BadRecord,
     Fields,
@@ -24,7 +25,7 @@ from blobflow.readers.records.base import (
     completed,
 )
 from blobflow.readers.records.notes import Description
-from blobflow.readers.stores.base import Ranges, listed
+from blobflow.readers.stores.base import Ranges, Store, picked
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList, Value
 
@@ -66,17 +67,64 @@ def is_datum(record: bytes) -> bool:
     return bool(datum.data or datum.float_data) and not len(unknown_fields.UnknownFieldSet(datum))
 
 
+def has_tensors(record: bytes) -> bool:
+    """Whether it parses as a TensorProtos, even if the tensors are faulty."""
+    try:
+        return bool(TensorProtos.FromString(record).protos)
+    except DecodeError:
+        return False
+
+
+def holds_messages(store: Store) -> type[TensorProtos | CaffeDatum] | None:
+    """The type of the first record that is a sound TensorProtos or a Datum. None if none of the first ones is."""
+    for i in range(min(len(store), PEEKED)):
+        record = store.value(i)
+        try:
+            decode(record)
+        except DataError:
+            if is_datum(record):
+                return CaffeDatum
+        else:
+            return TensorProtos
+    return None
+
+
 class TensorProtosFormat(RecordFormat):
-    """A database from `bf.Writer` has a `description`, which stands in for what a declaration leaves out."""
+    """A database from `bf.Writer` has a `description`, which stands in for what a declaration leaves out.
+
+    Its fields can be picked by name. A declaration that lists as many fields as a record has, with none of those names
+    out of its place, goes by position and may rename them, as for any other database.
+    """
 
     def __init__(self, description: Description | None = None, has_checksums: bool = False) -> None:
         self.description, self.has_checksums = description, has_checksums
         self.classes = description.classes if description else ()
 
     def fields_for(self, declared: Fields | None, record: bytes) -> Fields:
-        if self.description:
-            declared = completed(declared or self.description.fields, self.description.fields)
-        return super().fields_for(declared, record)
+        if not self.description:
+            return super().fields_for(declared, record)
+        fields = completed(declared or self.description.fields, self.description.fields)
+        found = self.describe(record)
+        check_fields(_picked(found, self._positions(fields), len(self.description.fields)), fields)
+        return completed(fields, found)
+
+    def fields_in(
+        self, store: Store, declared: Fields | None, skip: bool, verify: bool, spread: bool = False
+    ) -> Fields:
+        self.check_names(store, declared or (), skip)
+        return super().fields_in(store, declared, skip, verify)
+
+    def check_names(self, store: Store, fields: Fields, skip: bool) -> None:
+        self._positions(fields, store.name)
+
+    def _positions(self, fields: Fields, source: str = "the database") -> list[int] | None:
+        """Each field's place among a record's tensors. None if they go by position. Raises NoSuchField."""
+        if not (self.description and fields):
+            return None
+        stored = {field.name: i for i, field in enumerate(self.description.fields)}
+        if len(fields) == len(stored) and all(stored.get(field.name, i) == i for i, field in enumerate(fields)):
+            return None
+        return [stored[name] for name in picked(source, stored, [field.name for field in fields])]
 
     def is_text(self, field: Field) -> bool:
         return self.description is not None and field.name in self.description.texts
@@ -91,23 +139,30 @@ class TensorProtosFormat(RecordFormat):
         return fields, arrays
 
     def parser(self, fields: Fields) -> Parser:
-        stored = [field.name for field in self.description.fields] if self.description else []
-        if any(field.name in stored and field.name != name for field, name in zip(fields, stored, strict=False)):
-            raise DataError(
-                f"the fields are declared as {listed([field.name for field in fields])}, "
-                f"but the records hold {listed(stored)}, in that order",
-                "a declaration lists every tensor of a record, in order",
-            )
-        return TensorProtosParser(fields)
+        positions = self._positions(fields)
+        return TensorProtosParser(fields, positions, len(self.description.fields if self.description else fields))
+
+
+def _picked(found: Fields, positions: Sequence[int] | None, tensors: int) -> Fields:
+    """Of a record's fields, those at `positions`, or with None, all. The record should have `tensors` of them."""
+    if positions is None:
+        return found
+    if len(found) != tensors:
+        raise DataError(f"the record has {counted(len(found), 'field')}, but the database has {tensors}")
+    return tuple(found[i] for i in positions)
 
 
 class TensorProtosParser(Parser):
-    def __init__(self, fields: Fields) -> None:
+    """A record has `tensors` tensors. `positions` says which each field is, and is None if they are all, in order."""
+
+    def __init__(self, fields: Fields, positions: Sequence[int] | None, tensors: int) -> None:
         from blobflow.readers.records import tensor_protos_kernels as kernels
         from blobflow.readers.stores.bytes_kernels import SPAN, strings_at
 
         super().__init__(fields)
         self._parse, self._strings_at = kernels.parse, strings_at
+        self._positions, self._columns = positions, np.full(tensors, -1)
+        self._columns[slice(None) if positions is None else positions] = np.arange(len(fields))
         self._rank = max(len(field.dims) for field in fields)
         self._stored = [SPAN if field.dtype == STRING else field.dtype for field in fields]
         self._strings = [i for i, field in enumerate(fields) if field.dtype == STRING]
@@ -151,11 +206,13 @@ class TensorProtosParser(Parser):
 
     def _run(self, records: Ranges, tables: tuple[Array, Array, Array, Array], first: int, stop: int) -> None:
         rewritten = -1
-        while (first := self._parse(records.addresses, records.sizes, self._table, *tables, first, stop)) < stop:
+        while (
+            first := self._parse(records.addresses, records.sizes, self._columns, self._table, *tables, first, stop)
+        ) < stop:
             # Protobuf says what is wrong, or reads an unusual form, which is then parsed in its plain one.
             try:
                 found, arrays = decode(records[first])
-                check_fields(found, self.fields)
+                check_fields(_picked(found, self._positions, len(self._columns)), self.fields)
                 if first == rewritten:
                     raise DataError("the record has a dimension past 2**31, or changed while it was being read")
             except DataError as error:

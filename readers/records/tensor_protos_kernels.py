@@ -197,10 +197,20 @@ def _stream(target: int, source: int, size: int, later: int) -> None:
 
 @jit
 def parse(
-    addresses: Any, sizes: Any, table: Any, shapes: Any, offsets: Any, targets: Any, places: Any, first: int, stop: int
+    addresses: Any,
+    sizes: Any,
+    columns: Any,
+    table: Any,
+    shapes: Any,
+    offsets: Any,
+    targets: Any,
+    places: Any,
+    first: int,
+    stop: int,
 ) -> int:
     """Writes rows `first` to `stop` into the columns at `targets`. Returns the first row that it refuses, or `stop`.
 
+    `columns` has for each tensor of a record its row of `table`, or -1 to pass over it.
     With no targets, it only notes the `shapes` of the fields that vary. `offsets` says where their rows go.
     For a column with an address in `places`, it notes there where each row's values are, and leaves them in the
     record if they have the right form.
@@ -215,15 +225,18 @@ def parse(
             prefetch(addresses[row + COPYING_AHEAD], min(sizes[row + COPYING_AHEAD], 1024))
         address, size = addresses[row], sizes[row]
         data = array_at(address, size, np.uint8)
-        at, column = 0, 0
+        at, tensor = 0, 0
         while at < size:
             number, wire, start, at = field(data, at, size)
             if at < 0:
                 return row
             if number != 1 or wire != BYTES:
                 continue
-            if column == len(table):
+            if tensor == len(columns):
                 return row
+            column, tensor = columns[tensor], tensor + 1
+            if column < 0:
+                continue
             count, payload, begin, end = _header(data, start, at, table, column, shapes, row)
             if not 0 <= count <= at - start:  # every value takes a byte, which bounds what is allocated
                 return row
@@ -244,8 +257,7 @@ def parse(
                     return row
                 if places[column]:
                     store_integer(places[column], row, 8, target)
-            column += 1
-        if column != len(table):
+        if tensor != len(columns):
             return row
     fence()
     return stop

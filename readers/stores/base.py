@@ -73,6 +73,11 @@ class Store(ABC):
     classes: Sequence[str] = ()  # the name of each label
     is_live = False  # whether it reads the user's own object, which they may change between epochs
 
+    @property
+    def links(self) -> int:
+        """How many links its records have, as those of a tar may."""
+        return 0
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -140,6 +145,8 @@ class Store(ABC):
 
     def digest(self, parts: Iterable[bytes]) -> str:
         digest = hashlib.sha256(b"%d" % len(self))
+        if self.links:  # the sample may miss them, and a state from a reader that ignored links must not match
+            digest.update(b"%d links" % self.links)
         for part in parts:
             digest.update(hashlib.sha256(part).digest())
         return digest.hexdigest()[:32]

@@ -1,7 +1,7 @@
 """Stores whose records lie whole in files that are mapped into memory."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,10 @@ class MappedFile(Store):
         return self.watch.data
 
     @property
+    def is_compressed(self) -> bool:
+        return self.data_size(self.index) != len(self.watch.data)
+
+    @property
     def is_ready(self) -> bool:
         """Whether `data` can be had at no cost."""
         return True
@@ -96,7 +100,15 @@ class MappedFile(Store):
     def ranges(self, ids: Ids) -> Ranges:
         if not faults.CAUGHT:
             self.check_unchanged()
-        return self._located(ids)
+        ranges = self._located(ids)
+        if self.links:
+            self.follow_links(ranges, np.arange(len(ids)), ids)
+        return ranges
+
+    def follow_links(self, ranges: Ranges, rows: Ids, ids: Ids) -> None:
+        """For a store with `links`: where `rows` of `ranges`, which are its records `ids`, have any, points them at
+        copies that hold the linked bytes.
+        """
 
     def _located(self, ids: Ids) -> Ranges:
         data = self.data
@@ -106,6 +118,8 @@ class MappedFile(Store):
         return self.sizes[ids]
 
     def value(self, i: int) -> bytes:
+        if self.links:
+            return self.checked(super().value(i))
         if not faults.CAUGHT:
             self.check_unchanged()
         start = int(self.starts[i])
@@ -145,12 +159,18 @@ class Joined(Store):
         # If the compressed ones would crowd the scratch folder: how many records each has given since it was unpacked.
         self._given = np.zeros(len(parts), np.int64) if packed and packed > scratch_room() // 2 else None
         self._lock = new_lock()
+        self._links = np.array([part.links for part in parts], np.int64)
+        self._link_count = int(self._links.sum())
         # Other parts are read one record at a time, and check themselves.
         watches = [part.watch for part in self._files or self._arrays if part.watch]
         self._watches = Watches(watches) if len(watches) == len(parts) else None
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
+
+    @property
+    def links(self) -> int:
+        return self._link_count
 
     def _find(self, i: int) -> tuple[Store, int]:
         part = int(self._firsts.searchsorted(i, "right")) - 1
@@ -183,10 +203,18 @@ class Joined(Store):
         bases = self._bases if self._given is None else self._bases.copy()
         bases[lacking] = [data.ctypes.data for data in unpacked]
         ranges = self._located(ids, numbers, bases)
+        for file, rows, own_ids in self._in_files_with_links(ids, numbers):
+            file.follow_links(ranges, rows, own_ids)
         if self._given is not None:
             ranges.owners.append(unpacked)
             self._shed_finished(self._given, numbers)
         return ranges
+
+    def _in_files_with_links(self, ids: Ids, numbers: Ids) -> Iterator[tuple[MappedFile, Ids, Ids]]:
+        """Each such file, the rows of `ids` that are in it, and their numbers there."""
+        for number in np.unique(numbers[self._links[numbers] > 0]).tolist() if self.links else ():
+            rows = np.flatnonzero(numbers == number)
+            yield self._files[number], rows, ids[rows] - self._firsts[number]
 
     def _shed_finished(self, given: Ids, numbers: Ids) -> None:
         """So reading in order needs room for a few shards only, and no order unpacks one twice in an epoch."""
@@ -199,7 +227,13 @@ class Joined(Store):
                 self._files[number].shed()
 
     def size_of(self, ids: Ids) -> Array:
-        return self._located(ids, self._find_all(ids)[0], self._bases).sizes if self._files else super().size_of(ids)
+        if not self._files:
+            return super().size_of(ids)
+        numbers = self._find_all(ids)[0]
+        sizes = self._located(ids, numbers, self._bases).sizes
+        for file, rows, own_ids in self._in_files_with_links(ids, numbers):
+            sizes[rows] = file.size_of(own_ids)
+        return sizes
 
     def key(self, i: int) -> bytes:
         part, i = self._find(i)
@@ -244,3 +278,8 @@ class Joined(Store):
         tables = [part.rows() for part in self._arrays]
         most = max(map(len, tables))
         return np.stack([np.pad(table, ((0, most - len(table)), (0, 0))) for table in tables])
+
+
+def parts_of(store: Store) -> Sequence[Store]:
+    """Its shards, or the store itself if it is one file."""
+    return store.parts if isinstance(store, Joined) else [store]

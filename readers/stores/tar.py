@@ -2,28 +2,46 @@
 
 import numpy as np
 
-from blobflow.readers.stores.base import show_key
+from blobflow.proto.errors import DataError
+from blobflow.readers.stores.base import Ids, Ranges, show_key
 from blobflow.readers.stores.framed import FramedFile, grown
 from blobflow.readers.stores.index_cache import Index
+from blobflow.readers.stores.tar_links import Links
 from blobflow.runtime.values import Array
+
+# What a sample's links may add to it is the larger of these: a number of bytes, and a multiple of the archive's size.
+_MOST_LINKED_BYTES, _MOST_LINKED_ARCHIVES = 1 << 30, 4
 
 
 class Tar(FramedFile):
-    """A record is a sample's stretch of the archive, headers and all."""
+    """A record is a sample's stretch of the archive, headers and all, with each link replaced by the file that it
+    leads to. A link that leads to no file in the archive stays, and the record's format refuses it.
+
+    After the records' offsets and sizes, the index has the end of each key, the keys, the three arrays of `Links`,
+    and the number of links in samples.
+    """
+
+    _cached_links: Links | None = None
 
     @staticmethod
     def starts_like(head: bytes) -> bool:
         return head[257:263] in (b"ustar\0", b"ustar ")
+
+    def build(self, limit: int | None) -> Index:
+        index = super().build(limit)
+        if limit and len(index[4]) < index[7][0]:  # a target may lie past what was unpacked for the first samples
+            index = super().build(None)
+        return index
 
     def scan(self, limit: int | None) -> Index:
         from blobflow.readers.stores.tar_kernels import BLOCK, walk
 
         # Pages that are never written take no memory, so there is room for the most samples that could be there.
         room = limit + 3 if limit else len(self.data) // BLOCK + 4
-        spans, keys = np.empty((room, 4), np.int64), np.empty(16 * room, np.uint8)
+        spans, keys = np.empty((room, 5), np.int64), np.empty(16 * room, np.uint8)
         while (result := walk(self.data.ctypes.data, len(self.data), self.cut, spans, keys))[1] == 1:
             keys = grown(keys)
-        starts, ends, key_ends, members = spans[: result[0]].T.copy()
+        starts, ends, key_ends, members, link_counts = spans[: result[0]].T.copy()
         keys = keys[: key_ends[-1] if len(starts) else 0]
         if members.any() and not members.all():
             key_sizes, kept = np.diff(key_ends, prepend=0), _merge_damage(starts, ends, members, len(self.data))
@@ -33,10 +51,47 @@ class Tar(FramedFile):
                 ends[kept],
                 key_sizes[kept].cumsum(),
             )
-        return [starts[:limit], (ends - starts)[:limit], key_ends[:limit], keys.copy()]
+        starts, sizes, count = starts[:limit], (ends - starts)[:limit], link_counts[:limit].sum(keepdims=True)
+        links = self._links_in(starts, sizes) if count[0] else [np.empty(0, np.int64)] * 3
+        return [starts, sizes, key_ends[:limit], keys.copy(), *links, count]
+
+    def _links_in(self, starts: Array, sizes: Array) -> Index:
+        links = Links.in_archive(self.data)
+        added, most = links.added_bytes(starts, sizes), max(_MOST_LINKED_BYTES, _MOST_LINKED_ARCHIVES * len(self.data))
+        if added.max() > most:
+            raise DataError(
+                f"{self.name} at byte {starts[added.argmax()]}: the links of one sample lead to {added.max():,} bytes, "
+                f"and the limit for this archive is {most:,}"
+            )
+        count = links.offsets.searchsorted(starts[-1] + sizes[-1], "right")
+        return [links.offsets[:count], links.targets[:count], links.sizes[:count]]
 
     def has_keys(self, index: Index) -> bool:
-        return len(index) >= 4 and len(index[2]) == len(index[0])
+        if len(index) < 8 or len(index[2]) != len(index[0]) or len(index[7]) != 1:
+            return False
+        return not any(map(len, index[4:7])) or Links(*index[4:7]).lie_within(self.data_size(index))
+
+    @property
+    def links(self) -> int:
+        return int(self.index[7][0])
+
+    def follow_links(self, ranges: Ranges, rows: Ids, ids: Ids) -> None:
+        starts, sizes = self.starts[ids], self.sizes[ids].astype(np.int64)
+        if len(linked := np.flatnonzero(np.subtract(*self._links.within(starts, sizes)))):
+            copies = self._links.followed(self.data, starts[linked], sizes[linked])
+            ranges.addresses[rows[linked]], ranges.sizes[rows[linked]] = copies.addresses, copies.sizes
+            ranges.owners += copies.owners
+
+    @property
+    def _links(self) -> Links:
+        """Those of the present index, which `build` replaces."""
+        if self._cached_links is None or self._cached_links.offsets is not self.index[4]:
+            self._cached_links = Links(*self.index[4:7])
+        return self._cached_links
+
+    def size_of(self, ids: Ids) -> Array:
+        sizes = super().size_of(ids)
+        return sizes + self._links.added_bytes(self.starts[ids], sizes) if self.links else sizes
 
     def key(self, i: int) -> bytes:
         ends, keys = self.index[2:4]

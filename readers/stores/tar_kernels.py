@@ -8,13 +8,15 @@ from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at, copy
 
 BLOCK = 512
-# What starts at an offset. A member is a plain file; OTHER is a folder, a link and the like.
-MEMBER, OTHER, ZEROS, CUT, DAMAGED, SPARSE = range(6)
-START, END, KEY_END, MEMBERS = range(4)  # of a span
+# What starts at an offset. MEMBER is a plain file, and LINK a hard or symbolic link. OTHER is a folder, a device,
+# WebDataset's metadata and the like. Those three are sound entries.
+MEMBER, LINK, OTHER, ZEROS, CUT, DAMAGED, SPARSE = range(7)
+START, END, KEY_END, MEMBERS, LINKS = range(5)  # of a span
 _CLOSING, _PADDED_TO = 2 * BLOCK, 20 * BLOCK  # the zeros that end an archive, and the multiple that most are filled to
-_SIZE, _CHECKSUM, _TYPE, _MAGIC, _PREFIX = 124, 148, 156, 257, 345
+SIZE, CHECKSUM, TYPE, _MAGIC, _PREFIX = 124, 148, 156, 257, 345
 _PATH_IS, _SIZE_IS, _SPARSE = (np.frombuffer(text, np.uint8) for text in (b"path=", b"size=", b"GNU.sparse"))
 _USTAR = np.frombuffer(b"ustar\0", np.uint8)
+_HERE, _UNDERSCORES = np.frombuffer(b"./", np.uint8), np.frombuffer(b"__", np.uint8)
 _SLASH, _DOT = b"/."
 
 
@@ -36,7 +38,7 @@ def digits(data: Any, at: int, end: int, base: int) -> tuple[int, int]:
 
 
 @inlined
-def _number(data: Any, at: int, end: int) -> int:
+def header_number(data: Any, at: int, end: int) -> int:
     """Octal, or after a byte of 128, binary. It is -1 for anything else."""
     if data[at] == 0x80:
         value = 0
@@ -50,14 +52,14 @@ def _number(data: Any, at: int, end: int) -> int:
 
 
 @inlined
-def _text_end(data: Any, at: int, end: int) -> int:
+def text_end(data: Any, at: int, end: int) -> int:
     while at < end and data[at]:
         at += 1
     return at
 
 
 @inlined
-def _sum(data: Any, at: int, count: int) -> Any:
+def byte_sum(data: Any, at: int, count: int) -> Any:
     total = np.uint32(0)
     for octet in array_at(data.ctypes.data + at, count, np.uint8):
         total = np.uint32(total + octet)
@@ -65,22 +67,36 @@ def _sum(data: Any, at: int, count: int) -> Any:
 
 
 @inlined
-def _pax(data: Any, line: int, end: int) -> tuple[bool, int, int, int, bool]:
-    """Whether an extended header is sound; its name's start and end and its size, or -1; and whether it is sparse."""
+def pax_values(data: Any, line: int, end: int, name_key: Any) -> tuple[bool, int, int, int, bool]:
+    """Whether an extended header is sound; the start and end of the value after `name_key`, and the size that it
+    states, each or -1; and whether it describes a sparse file.
+    """
     name, name_end, size, sparse = -1, -1, -1, False
     while line < end:  # each is "<length> <key>=<value>\n"
         length, key = digits(data, line, end, 10)
         line, key = line + length, key + 1
         if not key + 2 < line <= end or data[key - 1] != 32 or data[line - 1] != 10:
             return False, -1, -1, -1, False
-        if has(data, key, line, _PATH_IS):
-            name, name_end = key + len(_PATH_IS), line - 1
+        if has(data, key, line, name_key):
+            name, name_end = key + len(name_key), line - 1
         elif has(data, key, line, _SIZE_IS):
             size, after = digits(data, key + len(_SIZE_IS), line, 10)
             if not key + len(_SIZE_IS) < after == line - 1:
                 return False, -1, -1, -1, False
         sparse = sparse or has(data, key, line, _SPARSE)
     return True, name, name_end, size, sparse
+
+
+@inlined
+def _is_metadata(data: Any, at: int, end: int) -> bool:
+    """Whether the first part of a path is like `__meta__`, which is how WebDataset marks what is in no sample."""
+    at += len(_HERE) * has(data, at, end, _HERE)
+    if not has(data, at, end, _UNDERSCORES):
+        return False
+    stop = at
+    while stop < end and data[stop] != _SLASH:
+        stop += 1
+    return stop - at >= 4 and has(data, stop - 2, stop, _UNDERSCORES)
 
 
 @inlined
@@ -93,12 +109,12 @@ def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
         start = at + BLOCK
         if start > end:
             return CUT, end, 0, 0, 0, 0, 0
-        total, size = _sum(data, at, BLOCK), _number(data, at + _SIZE, at + _SIZE + 12)
+        total, size = byte_sum(data, at, BLOCK), header_number(data, at + SIZE, at + SIZE + 12)
         if not total and at == first:
             return ZEROS, start, 0, 0, 0, 0, 0
-        if size < 0 or total - _sum(data, at + _CHECKSUM, 8) + 256 != _number(data, at + _CHECKSUM, at + _TYPE):
+        if size < 0 or total - byte_sum(data, at + CHECKSUM, 8) + 256 != header_number(data, at + CHECKSUM, at + TYPE):
             return DAMAGED, start, 0, 0, 0, 0, 0
-        kind = data[at + _TYPE]
+        kind = data[at + TYPE]
         pax = kind == ord("x") or kind == ord("X") or kind == ord("g")
         extends = pax or kind == ord("L") or kind == ord("K")
         size = 0 if ord("1") <= kind <= ord("6") else stated if stated >= 0 and not extends else size
@@ -107,9 +123,9 @@ def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
             break
         if after > end:
             return CUT, end, 0, 0, 0, 0, 0
-        sound, new_name, new_end, new_size, holes = _pax(data, start, start + size if pax else start)
+        sound, new_name, new_end, new_size, holes = pax_values(data, start, start + size if pax else start, _PATH_IS)
         if kind == ord("L"):
-            new_name, new_end = start, _text_end(data, start, start + size)
+            new_name, new_end = start, text_end(data, start, start + size)
         if (pax or kind == ord("L")) and start + size < after and data[start + size]:  # its text goes on past its size
             sound = False
         # Readers disagree on a name or size that is given twice, or for all members.
@@ -125,12 +141,15 @@ def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
     if sparse or kind == ord("S"):
         return SPARSE, min(after, end), 0, 0, 0, 0, 0
     if name < 0:
-        name, name_end = at, _text_end(data, at, at + 100)
+        name, name_end = at, text_end(data, at, at + 100)
         if has(data, at + _MAGIC, end, _USTAR):
-            prefix = _text_end(data, at + _PREFIX, at + _PREFIX + 155) - at - _PREFIX
+            prefix = text_end(data, at + _PREFIX, at + _PREFIX + 155) - at - _PREFIX
     elif plain and name < name_end and data[name_end - 1] == _SLASH:
         return DAMAGED, start, 0, 0, 0, 0, 0
-    return CUT if start + size > end else MEMBER if plain else OTHER, after, start, size, name, name_end, prefix
+    what = MEMBER if plain else LINK if ord("1") <= kind <= ord("2") else OTHER
+    if _is_metadata(data, at + _PREFIX, at + _PREFIX + prefix) if prefix else _is_metadata(data, name, name_end):
+        what = OTHER
+    return CUT if start + size > end else what, after, start, size, name, name_end, prefix
 
 
 @jit
@@ -149,6 +168,17 @@ def dot_of(data: Any, name: int, name_end: int) -> int:
 
 
 @inlined
+def copy_name(into: Any, at: int, base: int, start: int, name: int, name_end: int, prefix: int) -> int:
+    """Copies a name after the prefix in the header that ends at `start`. Returns the number of bytes."""
+    if prefix:
+        copy(into.ctypes.data + at, base + start - BLOCK + _PREFIX, prefix)
+        into[at + prefix] = _SLASH
+        prefix += 1
+    copy(into.ctypes.data + at + prefix, base + name, name_end - name)
+    return prefix + name_end - name
+
+
+@inlined
 def _same(keys: Any, a: int, b: int, size: int) -> bool:
     return b - a == size and has(keys, a, b, array_at(keys.ctypes.data + b, size, np.uint8))
 
@@ -156,6 +186,7 @@ def _same(keys: Any, a: int, b: int, size: int) -> bool:
 @inlined
 def _note(spans: Any, row: int, start: int, end: int, key_end: int, members: int) -> None:
     spans[row, START], spans[row, END], spans[row, KEY_END], spans[row, MEMBERS] = start, end, key_end, members
+    spans[row, LINKS] = 0
 
 
 @jit
@@ -170,7 +201,7 @@ def walk(base: int, size: int, cut: bool, spans: Any, keys: Any) -> tuple[int, i
     open_, zeros, damage = False, -1, -1  # where a run of each began
     while True:
         what, after, start, _, name, name_end, prefix = member_at(data, at)
-        dot = dot_of(data, name, name_end) if what == MEMBER or what == CUT else -1
+        dot = dot_of(data, name, name_end) if what == MEMBER or what == LINK or what == CUT else -1
         if damage < 0 and zeros >= 0 and what == CUT and (at == size or not data[at]):
             damage = at if cut else -1
         elif damage < 0 and what != ZEROS:
@@ -184,13 +215,9 @@ def walk(base: int, size: int, cut: bool, spans: Any, keys: Any) -> tuple[int, i
             return count, 0
         length = 0
         if dot >= 0:
-            length = prefix + (prefix > 0) + dot - name
-            if used + length > len(keys):
+            if used + prefix + 1 + dot - name > len(keys):
                 return count, 1
-            if prefix:
-                copy(keys.ctypes.data + used, base + start - BLOCK + _PREFIX, prefix)
-                keys[used + prefix] = _SLASH
-            copy(keys.ctypes.data + used + length - (dot - name), base + name, dot - name)
+            length = copy_name(keys, used, base, start, name, dot, prefix)
         goes_on = dot >= 0 and open_ and _same(keys, key, used, length)
         if damage >= 0 and (dot >= 0 or what == CUT):
             # A sample that is cut in its last member's padding is not whole blocks, and so shows it.
@@ -204,6 +231,8 @@ def walk(base: int, size: int, cut: bool, spans: Any, keys: Any) -> tuple[int, i
         elif dot >= 0:
             _note(spans, count, at, min(after, size), used + length, 1)
             count, key, used, open_ = count + 1, used, used + length, True
+        if dot >= 0 and what == LINK:
+            spans[count - 1, LINKS] += 1
         if what == CUT:
             return count, -1
         at = after

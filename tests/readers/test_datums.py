@@ -81,3 +81,31 @@ def test_tensor_protos_db_input_refuses_datums(tmp_path):
     path = write(tmp_path / "db", [datum(pixels(0))])
     with pytest.raises(bf.DataError, match="Caffe Datum, not a TensorProtos(?s:.*)ImageInput"):
         bf.Workspace().run(net(op("CreateDB", "", "db", db=path), op("TensorProtosDBInput", "db", "x label")))
+
+
+def with_targets(image, targets):
+    return datum(image) + CaffeDatum(float_data=targets).SerializeToString()
+
+
+@pytest.mark.parametrize("image", [pixels(0), b"a file"], ids=["pixels", "encoded"])
+def test_float_data_beside_the_image_is_a_field(tmp_path, image):
+    records = [with_targets(image, [i, 0.5]) for i in range(3)]
+    path = write(tmp_path / "db", records)
+    (batch,) = bf.stream(path)
+    assert list(batch) == ["image", "label", "float_data"] and batch["float_data"].tolist() == [
+        [i, 0.5] for i in range(3)
+    ]
+    assert rows(bf.stream(path, fields=["image", "float_data"]), "float_data")[2] == [2, 0.5]
+    assert_kernel_reads(DatumFormat(), DatumFormat().describe(records[0]), records)
+
+
+def test_float_data_that_only_some_datums_have_is_ragged(tmp_path):
+    path = write(tmp_path / "db", [with_targets(pixels(0), targets) for targets in ([], [1], [2, 3])])
+    assert rows(bf.stream(path), "float_data") == [[], [1], [2, 3]]
+
+
+def test_image_input_does_not_take_float_data_for_a_box(tmp_path):
+    path, ws = write(tmp_path / "db", [with_targets(pixels(0), [0, 0, 1, 1])]), bf.Workspace()
+    arguments = {"batch_size": 1, "scale": 4, "crop": 4, "use_caffe_datum": 1}
+    ws.run(net(op("CreateDB", "", "db", db=path), op("ImageInput", "db", "x label", **arguments)))
+    np.testing.assert_array_equal(ws.fetch("x")[0], pixels(0).transpose(1, 2, 0))

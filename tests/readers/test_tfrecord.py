@@ -59,10 +59,10 @@ def test_it_reads_what_tensorflow_does(name, device):
     assert batch["_source"][22] == f"{name} at record 22".encode()
 
 
-def test_undeclared_it_takes_the_features_that_every_record_has():
-    with pytest.warns(bf.NetWarning, match="left out weight"):
-        (batch,) = bf.stream(FOLDER / "examples.tfrecord")
-    assert list(batch) == ["box", "ids", "image/encoded", "label", "raw", "scores", "tags", "tokens"]
+def test_undeclared_it_takes_every_feature():
+    (batch,) = bf.stream(FOLDER / "examples.tfrecord")
+    assert list(batch) == ["box", "ids", "image/encoded", "label", "raw", "scores", "tags", "tokens", "weight"]
+    assert rows([batch], "weight") == [[w] * (w != -1) for w in np.load(FOLDER / "expected.npz")["weight"].tolist()]
     assert isinstance(batch["tokens"], bf.TensorList) and batch["ids"].shape == (23, 3)
 
 
@@ -216,7 +216,7 @@ def test_a_net_declares_features_by_name(tmp_path, device):
     [
         ("lable", 'no feature "lable"(?s:.*)did you mean "label"'),
         ({"name": "label", "dtype": "int8"}, "record 1: .*holds 300, which does not fit int8"),
-        ({"name": "rare", "default": 0}, 'no feature "rare" to learn(?s:.*)declare its dtype'),
+        ({"name": "rare", "default": 0}, 'has no feature "rare"(?s:.*)it has label'),
         ({"name": "label", "default": "a"}, 'default of field "label" does not fit'),
         ({"name": "label", "default": [1, 2]}, 'default of field "label" does not fit'),
         ({"name": "label", "dtype": "uint8", "dims": [10**5, 10**5]}, "record 0: .*has 1 value"),

@@ -69,12 +69,23 @@ def example(**features):
     return framed(chunk(1, b"".join(entry(name, feature(values)) for name, values in features.items())))
 
 
+def sequence_example(context, **lists):
+    """A whole record. Each list has the values of a feature for each step."""
+    features = b"".join(entry(name, feature(values)) for name, values in context.items())
+    steps = {name: b"".join(chunk(1, feature(step)) for step in values) for name, values in lists.items()}
+    return framed(chunk(1, features) + chunk(2, b"".join(map(entry, steps, steps.values()))))
+
+
 def tar(members, format=tarfile.PAX_FORMAT):
-    """Of (name, bytes) pairs. None in place of the bytes makes a folder."""
+    """Of (name, bytes) pairs. None in place of the bytes makes a folder, and (type, target's name) a link."""
     file = io.BytesIO()
     with tarfile.open(fileobj=file, mode="w", format=format) as archive:
         for name, data in members:
             info = tarfile.TarInfo(name)
+            if isinstance(data, tuple):
+                info.type, info.linkname = data
+                archive.addfile(info)
+                continue
             info.type, info.size = (tarfile.DIRTYPE, 0) if data is None else (tarfile.REGTYPE, len(data))
             archive.addfile(info, io.BytesIO(data or b""))
     return file.getvalue()

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blobflow.readers.records.counts import EMPTY_SHARD, count_problem, empty_shards
 from blobflow.readers.records.encoding import checksums_of
-from blobflow.readers.records.notes import has_checksums, notes_in
+from blobflow.readers.records.notes import has_checksums
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Store
@@ -32,10 +33,11 @@ def checksum_problems(opened: Opened) -> Iterator[Problem]:
         elif isinstance(opened.format, TensorProtosFormat) and has_checksums(part):
             yield from _in_records(part, first)
         first += len(part)
+    if isinstance(opened.format, TensorProtosFormat):
+        yield from (Problem(None, part.name, EMPTY_SHARD) for part in empty_shards(opened.parts))
 
 
 def _in_records(part: Store, first: int) -> Iterator[Problem]:
-    last_is_sound = True
     for start in range(0, len(part), _AT_ONCE):
         stored, computed = checksums_of(part.ranges(np.arange(start, min(start + _AT_ONCE, len(part)))))
         part.check_unchanged()
@@ -46,12 +48,8 @@ def _in_records(part: Store, first: int) -> Iterator[Problem]:
                 else "the record is damaged, or another program added it: it does not end in a checksum, as the rest do"
             )
             yield Problem(first + start + row, part.source(start + row), cause)
-        last_is_sound = stored[-1] == computed[-1]
-    written = notes_in(part.value(len(part) - 1)).records
-    if last_is_sound and not written:
-        yield Problem(None, part.name, f"it is cut short: the records after the first {len(part):,} are missing")
-    elif last_is_sound and written != len(part):
-        yield Problem(None, part.name, f"it was written with {written:,} records, and has {len(part):,}")
+    if cause := count_problem(part):
+        yield Problem(None, part.name, cause)
 
 
 def _in_archive(part: Arrays) -> Iterator[Problem]:

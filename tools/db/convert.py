@@ -16,6 +16,7 @@ from blobflow.proto.errors import DataError, NetWarning, Unsupported, counted
 from blobflow.proto.tensors import STRING
 from blobflow.readers.records.named import NamedFormat
 from blobflow.readers.stores.base import listed, picked
+from blobflow.readers.stores.entry_columns import EntryColumns
 from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.readers.stores.tar import Tar
 from blobflow.runtime.declarations import is_nameable
@@ -68,7 +69,7 @@ def convert_data_set(
             location = locate(source, db_type, names)
             check_apart(location, target)
             check_target(target, to, overwrite)  # before the source is scanned
-            opened = Opened(location, told)
+            opened = Opened(location, told, counted=False)
             _check_nothing_is_left(opened)
             damaged = _damaged(opened, skip_bad)
             batches, image = _stream_of(opened, arguments, recoding, damaged)
@@ -100,10 +101,9 @@ def _check_nothing_is_left(opened: Opened) -> None:
         return
     with warnings.catch_warnings(action="ignore", category=NetWarning):
         fields = opened.fields
-    kept = {field.name for field in fields}
     for i in format.may_have_others(store, fields):
         try:
-            others = [name for name in format.members(store.record(i)) if name not in kept]
+            others = format.unread(format.members(store.record(i)), fields)
         except DataError:  # the reader will say so
             continue
         if others:
@@ -114,7 +114,7 @@ def _check_nothing_is_left(opened: Opened) -> None:
 
 
 def _damaged(opened: Opened, skip: bool) -> list[Problem]:
-    """Readers miss some of this, such as a wrong count, and the copy would get new checksums that hide the damage."""
+    """Readers miss some of this, such as a .npz file's checksums, and the copy's own would hide the damage."""
     problems = []
     for problem in checksum_problems(opened):
         if problem.record is None or not skip:
@@ -132,7 +132,9 @@ def _stream_of(
         if not is_nameable(field) or field.name in ROW_FIELDS:
             raise DataError(f"{store.name} has a field named {field.name!r}", "pick the others with --field")
     rows = min(_BATCH_IMAGES if recoding else _BATCH_RECORDS, _BATCH_BYTES // store.record_size() + 1)
-    keys = ["_source"] if isinstance(opened.parts[0], ImageFiles | Tar) else []  # those name their records
+    keys = (
+        ["_source"] if isinstance(opened.parts[0], ImageFiles | Tar | EntryColumns) else []
+    )  # those name their records
     request = Request(
         [*opened.parsed_fields, *keys], {**arguments, "batch_size": rows}, {}, None, None, None, (None, None)
     )

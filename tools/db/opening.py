@@ -22,11 +22,16 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.records.base import PEEKED, Fields
 from blobflow.readers.records.formats import format_of
 from blobflow.readers.records.named import NamedFormat
+from blobflow.readers.records.opening import open_records, wants_raw
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.readers.stores import DATA_SETS, Location, check_db_type
-from blobflow.readers.stores.base import Store, picked
+from blobflow.readers.stores.base import picked
 from blobflow.readers.stores.image_folder import ImageFiles, is_image
-from blobflow.readers.stores.mapped import Joined
+from blobflow.readers.stores.leveldb_store import LevelDB
+from blobflow.readers.stores.lmdb_store import LMDB
+from blobflow.readers.stores.mapped import parts_of
+from blobflow.readers.stores.minidb import MiniDB
+from blobflow.readers.stores.protodb import ProtoDB
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.spec import Field
@@ -50,31 +55,43 @@ class Told:
 
 
 class Opened:
-    """With `limit`, only that many records need be there. `location.wanted` picks fields."""
+    """With `limit`, only that many records need be there. `location.wanted` picks fields.
 
-    def __init__(self, location: Location, told: Told | None = None, limit: int | None = None) -> None:
+    Unless `counted`, the caller checks the count of a database that blobflow wrote.
+    """
+
+    def __init__(
+        self, location: Location, told: Told | None = None, limit: int | None = None, counted: bool = True
+    ) -> None:
         self.location, self._told = location, told or Told()
-        self.store = location.open(limit)
-        self.parts: Sequence[Store] = self.store.parts if isinstance(self.store, Joined) else [self.store]
+        self.raw = wants_raw(location, location.wanted)
+        self.store = open_records(location, limit, self.raw, counted)
+        self.parts = parts_of(self.store)
+        if (
+            isinstance(self.parts[0], LMDB | LevelDB | MiniDB | ProtoDB)
+            and len(self.store)
+            and _is_saved_blob(self.store.value(0))
+        ):
+            raise Unsupported(f"{location.name} holds the saved blobs of a model or a checkpoint, not a data set")
         self.format = format_of(self.store)
         self.classes = list(self.store.classes or self.format.classes)
         self.description = self.format.description if isinstance(self.format, TensorProtosFormat) else None
-        if isinstance(self.format, TensorProtosFormat) and len(self.store) and _is_saved_blob(self.store.value(0)):
-            raise Unsupported(f"{location.name} holds the saved blobs of a model or a checkpoint, not a data set")
 
     @cached_property
     def parsed_fields(self) -> Fields:
         """What a reader declares: where fields go by position, that is all of them."""
         wanted, ragged, defaults = self.location.wanted, self._told.ragged, self._told.defaults
-        if defaults and not isinstance(self.format, NamedFormat):
+        if not defaults:
+            declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
+            fields = self.format.fields_in(self.store, declared or None, True, False)
+        elif isinstance(self.format, NamedFormat):
+            if not wanted:
+                usual = self.format.learn(self.store, None, defaults, False)
+                wanted = tuple(dict.fromkeys([*(name for name in usual if usual[name]), *defaults]))
+            found = self.format.learn(self.store, wanted, defaults, False)
+            fields = tuple(filter(None, map(found.get, wanted)))
+        else:
             raise Unsupported("--default is for records that may lack a field, and a TensorProtos has them all")
-        declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
-        if defaults and isinstance(self.format, NamedFormat):
-            found = self.format.survey(self.store, None)
-            wanted = wanted or tuple(dict.fromkeys([*(key for key in found if found[key]), *defaults]))
-            late = {name: self._first_with(name, self.format) for name in defaults if name not in found}
-            declared = tuple(late.get(name) or Field(name, None, ()) for name in wanted)
-        fields = self.format.fields_in(self.store, declared or None, True, False)
         if not (self.format.by_name or self.description):
             fields = self._usual()
         picked(self.store.name, [field.name for field in fields], [*wanted, *ragged, *defaults])
@@ -84,12 +101,6 @@ class Opened:
     def fields(self) -> Fields:
         by_name = {field.name: field for field in self.parsed_fields}
         return tuple(by_name[name] for name in self.location.wanted or by_name)
-
-    def _first_with(self, name: str, format: NamedFormat) -> Field | None:
-        for i in range(len(self.store)):
-            with contextlib.suppress(DataError, KeyError):
-                return format.described(name, format.members(self.store.record(i))[name])
-        return None
 
     def _usual(self) -> Fields:
         """Of plain TensorProtos. Sizes vary if they do so in several records: a single odd one is a bad record."""
@@ -118,9 +129,7 @@ class Opened:
         assert isinstance(self.format, NamedFormat)
         members, wanted = self.format.members(record), self.location.wanted
         return {
-            key: self.format.decode(member, Field(key, None, ()))
-            for key, member in members.items()
-            if key in wanted or not wanted
+            key: self.format.decode(members[key], Field(key, None, ())) for key in wanted or members if key in members
         }
 
     @cached_property

@@ -27,7 +27,8 @@ def starter_net(opened: Opened) -> str:
     if location.wanted and location.holds_arrays():  # the others may have other lengths
         net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in blobs])
     net.var.add(name=reader, kind=VarDef.READER, field=map(field_def, fields))
-    set_arguments(net.op.add(type="CreateDB", output=[db]), {"db": location.name, "db_type": location.db_type or None})
+    opening = {"db": location.name, "db_type": location.db_type or None, "raw": opened.raw or None}
+    set_arguments(net.op.add(type="CreateDB", output=[db]), opening)
     set_arguments(net.op.add(type="CreateReader", input=[db], output=[reader]), {"batch_size": 64, "shuffle": 1})
     net.op.add(type="Read", input=[reader], output=blobs.values())
     specs = {blobs[field.name]: field.batched("N") for field in opened.fields if field.name in blobs}

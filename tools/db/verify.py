@@ -9,6 +9,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.readers.records.base import BadRecord, Parser
+from blobflow.readers.records.formats import UnknownRecords
 from blobflow.readers.stores import Location
 from blobflow.readers.stores.base import Ids, NoSuchField, listed
 from blobflow.runtime.values import Ragged, Value
@@ -65,8 +66,8 @@ def _open(location: Location, told: Told, problems: list[Problem]) -> list[Opene
     """A shard that cannot be opened must not hide what is wrong with the others."""
     files = location.files()
     try:
-        return [Opened(location, told)]
-    except NoSuchField:
+        return [Opened(location, told, counted=False)]
+    except (NoSuchField, UnknownRecords):
         raise
     except DataError as error:
         if len(files) == 1:

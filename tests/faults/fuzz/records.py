@@ -143,20 +143,22 @@ def fuzz_datum(rng, folder):
             chunk(6, pixels.tobytes()),
             b"".join(b"\x35" + value.tobytes() for value in pixels.flat),
         ][form]
+        body += chunk(6, rng.noise(4 * rng.randrange(3))) if form < 2 and rng.one_in(2) else b""
         head, label = b"".join(map(number, (1, 2, 3), shape)), number(5, rng.number())
         return head + (body + label if rng.one_in(2) else label + body)
 
     image = loosened(rng, Field("image", dtype, shape if form else ()))
     label = Field("label", rng.choice([np.dtype(np.int32), *INTEGER_TYPES]), rng.choice([(), (), (1,), (None,)]))
-    fields = rng.choice([(image, label), (image, label), (label, image), (image,), (label,)])
+    floats = Field("float_data", np.dtype(np.float32), rng.choice([(None,), (2,), ()]))
+    fields = rng.choice([(image, label), (image, label, floats), (label, image), (image,), (label,), (floats, image)])
     assert_named_parser_agrees(rng, DatumFormat(), fields, spoilt(rng, datum))
 
 
 def _feature(rng, field, count):
     if field.dtype == STRING:
         return chunk(1, b"".join(chunk(1, value) for value in any_array(rng, STRING, (count,))))
-    if field.dtype == np.uint8 and rng.one_in(2):
-        return chunk(1, chunk(1, rng.noise(count)))
+    if rng.one_in(2 if field.dtype == np.uint8 else 6):
+        return chunk(1, chunk(1, any_array(rng, field.dtype, (count,)).tobytes()))
     values, packed = any_array(rng, field.dtype, (count,)), not rng.one_in(3)
     if field.dtype == np.float32:
         return chunk(2, chunk(1, values.tobytes()) if packed else b"".join(b"\x0d" + v.tobytes() for v in values))
@@ -173,8 +175,20 @@ def fuzz_example(rng, folder):
         fields.append(Field(name, dtype, dims, default=default))
         counts.append(int(np.prod([rng.randrange(4) if dim is None else dim for dim in dims])))
 
+    lists = {field.name for field in fields if rng.one_in(3)}
+
+    def steps(field):
+        width = int(np.prod([2 if dim is None else dim for dim in field.dims[1:]]))
+        count = field.dims[0] if field.dims and field.dims[0] is not None else rng.randrange(4)
+        return b"".join(chunk(1, _feature(rng, field, width + rng.one_in(12))) for _ in range(count))
+
     def example():
-        return chunk(1, b"".join(entry(f.name, _feature(rng, f, n)) for f, n in zip(fields, counts, strict=True)))
+        named = zip(fields, counts, strict=True)
+        context = b"".join(entry(f.name, _feature(rng, f, n)) for f, n in named if f.name not in lists or rng.one_in(8))
+        sequences = b"".join(entry(f.name, steps(f)) for f in fields if f.name in lists)
+        return chunk(1, context) + (chunk(2, sequences) if lists else b"")
 
     records = list(map(framed, spoilt(rng, example)))
+    if lists and rng.one_in(6):
+        fields.append(Field(min(lists) + rng.choice([".values", ".lengths"]), np.dtype(np.int64), (None,)))
     assert_named_parser_agrees(rng, ExampleFormat(), tuple(rng.sample(fields, rng.randint(1, len(fields)))), records)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import re
 import tarfile
 
 import numpy as np
@@ -49,6 +50,12 @@ def member(name, data, format, pax=None):
     return info.tobuf(format) + data + bytes(-len(data) % BLOCK)
 
 
+def link(name, type, target, format):
+    info = tarfile.TarInfo(name)
+    info.type, info.linkname = type, target
+    return info.tobuf(format)
+
+
 def with_checksum(header):
     return overwritten(header, 148, b"%06o\0 " % (sum(header[:148]) + 256 + sum(header[156:])))
 
@@ -89,19 +96,28 @@ def _samples(data):
             if header[345] and header[257:263] != b"ustar\0":  # tarfile takes GNU's times for a part of the name
                 return None
             end, (folder, slash, name) = archive.offset, info.name.rpartition("/")
-            if info.isreg() and name.find(".") > 0:
+            is_link = info.islnk() or info.issym()
+            if (info.isreg() or is_link) and name.find(".") > 0 and not re.match(r"(\./)?__[^/]*__($|/)", info.name):
                 key, _, extension = (part.encode(errors="surrogateescape") for part in name.partition("."))
-                contents = None if info.issparse() else data[info.offset_data : info.offset_data + info.size]
-                files.append(((folder + slash).encode(errors="surrogateescape") + key, extension.lower(), contents))
+                files.append(((folder + slash).encode(errors="surrogateescape") + key, extension.lower(), info))
         if len(data) > end and not any(data[end:]):
-            return [(key, [file[1:] for file in group]) for key, group in itertools.groupby(files, lambda f: f[0])]
+            groups = itertools.groupby(files, lambda file: file[0])
+            return [(key, [(name, _contents_of(archive, info)) for _, name, info in group]) for key, group in groups]
+    return None
+
+
+def _contents_of(archive, info):
+    """Of a file or of what a link leads to. None for a sparse file, and for a link to no file."""
+    with contextlib.suppress(KeyError, RecursionError, tarfile.TarError):
+        return None if info.issparse() or not (file := archive.extractfile(info)) else file.read()
     return None
 
 
 def _files_in(record):
     with refusal():
         return [
-            (name.encode(errors="surrogateescape"), data) for name, data in TarSampleFormat().members(record).items()
+            (name.encode(errors="surrogateescape"), data if isinstance(data, bytes) else None)
+            for name, data in TarSampleFormat().members(record).items()
         ]
 
 
@@ -111,6 +127,12 @@ def fuzz_tar(rng, folder):
     extensions = rng.sample(list(FIELDS), rng.randint(1, 3))
     names = [(i, extension) for i in range(rng.randint(1, 4)) for extension in extensions]
     members = [member(f"{stem}{i}.{extension}", _contents(rng, extension, i), format) for i, extension in names]
+    for at, (i, extension) in enumerate(names):
+        if i and rng.one_in(6) and (len(stem) < 90 or format != tarfile.USTAR_FORMAT):
+            type, folder_part = rng.choice([(tarfile.LNKTYPE, stem), (tarfile.SYMTYPE, stem.rpartition("/")[2])])
+            members[at] = link(f"{stem}{i}.{extension}", type, f"{folder_part}{rng.randrange(i)}.{extension}", format)
+    if rng.one_in(8):
+        members.insert(rng.randrange(len(members)), member("__meta__/0.txt", b"about", format))
     end = bytes(rng.choice([2, 2, 1, 5]) * BLOCK)
     sound, forging = b"".join(members) + end, rng.one_in(2)
     if forging:

@@ -1,0 +1,58 @@
+"""Formats in which a field is a list of values, so that a record which lacks the field has an empty list."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.readers.records.base import PEEKED
+from blobflow.readers.records.named import NamedFormat, no_values
+from blobflow.readers.stores.base import Store
+from blobflow.readers.stores.mapped import MappedFile, parts_of
+from blobflow.runtime.declarations import is_nameable
+from blobflow.runtime.spec import Field
+from blobflow.runtime.values import Array
+
+_SPREAD_RECORDS, _SPREAD_BYTES = 512, 8 << 20  # the most that is read, after the first records, to see what is optional
+
+
+class OptionalListFormat(NamedFormat):
+    """A field that only some records fill is learnt as ragged, unless it is declared with a default."""
+
+    def absent(self, field: Field) -> Array | None:
+        return no_values(field) if field.default is None and field.varies else super().absent(field)
+
+    def as_optional(self, field: Field) -> Field:
+        return replace(field, dims=(None, *field.dims[1:]))
+
+    def with_optional(
+        self, store: Store, found: dict[str, Field | None], keys: Collection[str] | None, spread: bool
+    ) -> tuple[dict[str, Field | None], Collection[str]]:
+        seen: dict[str, list[Field]] = defaultdict(list)  # of the members that the survey did not describe
+        counts, optional, sound = Counter[str](), set[str](), 0
+        for i in [*self.peeked(store), *(_later_records(store) if spread else ())]:
+            with contextlib.suppress(DataError):
+                members = self.members(store.record(i))
+                names = list(members) if keys is None else [key for key in keys if key in members]
+                sound += 1
+                counts.update(names)
+                optional.update(self.unfilled(members))
+                for key in names:
+                    if not found.get(key) and len(seen[key]) < PEEKED:
+                        seen[key].append(self.described(key, members[key]))
+        # If just one of many records lacks a field, that is more likely a bad record than an optional field.
+        optional.update(key for key, count in counts.items() if sound - count > (sound >= PEEKED))
+        rare = [self.merged(fields) for fields in seen.values() if fields]
+        return found | {field.name: field for field in rare if is_nameable(field)}, optional
+
+
+def _later_records(store: Store) -> list[int]:
+    """Some records after the first: spread over the data set, or if that would unpack shards, the next ones."""
+    count = min(len(store) - PEEKED, _SPREAD_RECORDS, _SPREAD_BYTES // store.record_size())
+    compressed = any(isinstance(part, MappedFile) and part.is_compressed for part in parts_of(store))
+    last = PEEKED + count - 1 if compressed else len(store) - 1
+    ids: list[int] = np.linspace(PEEKED, last, max(count, 0)).round().astype(int).tolist()
+    return ids
