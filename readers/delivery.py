@@ -68,7 +68,7 @@ class Delivery:
         self._describing = threading.Lock()  # many small NumPy calls are quicker in turn than fighting for the GIL
 
     def _pool_for(self, depth: int) -> BufferPool:
-        return BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), POOLED_BYTES)
+        return BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), POOLED_BYTES, self.limits(CPU).budget_bytes)
 
     def assemble(self, parser: Parser, records: Any, request: Request) -> tuple[list[Value], list[Value] | None]:
         """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord or BadSample.
@@ -184,7 +184,8 @@ class GpuDelivery(Delivery):
         self._lock = threading.Lock()
 
     def _pool_for(self, depth: int) -> BufferPool:
-        return BufferPool(self._gpu.pinned, _SPARE_PER_TRANSFER * (depth + self.ring + 1))
+        spare = _SPARE_PER_TRANSFER * (depth + self.ring + 1)
+        return BufferPool(self._gpu.pinned, spare, max_idle_bytes=self.limits(self._gpu).budget_bytes)
 
     def _in_place(self, chains: Sequence[BoundChain]) -> list[int]:
         return []
@@ -220,14 +221,17 @@ class GpuDelivery(Delivery):
         """Keeps what the copy stream reads from being reused until it has. Past the ring's depth, this waits."""
         with self._lock:
             self._in_flight.append((done, sources))
-            while len(self._in_flight) > self.ring:
-                self._gpu.finish(self._in_flight[0][0])
-                self._in_flight.popleft()
+            self._finish_all_but(self.ring)
+
+    def _finish_all_but(self, transfers: int) -> None:
+        while len(self._in_flight) > transfers:
+            self._gpu.finish(self._in_flight[0][0])
+            self._in_flight.popleft()
 
     def __del__(self) -> None:
         if self._gpu.is_alive():
-            for done, _ in self._in_flight:
-                self._gpu.finish(done)
+            self._finish_all_but(0)
+            self._gpu.release_memory()
 
 
 def delivery_for(device: Device) -> type[Delivery]:

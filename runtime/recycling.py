@@ -5,6 +5,8 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
@@ -14,14 +16,30 @@ from blobflow.runtime.values import Array
 
 POOLED_BYTES = 1 << 18  # malloc reuses smaller blocks by itself
 _ALIGNMENT = 64
+_REQUESTS_PER_SWEEP = 256
+
+
+@dataclass(slots=True, eq=False)
+class _IdleBlock:
+    capacity: int
+    memory: memoryview
+    since: int  # the pool's count of requests when the block came back
 
 
 class BufferPool:
-    """An array belongs to whoever holds it or a view of it. At most `spare` idle blocks are kept."""
+    """An array belongs to whoever holds it or a view of it. At most `spare` idle blocks are kept.
 
-    def __init__(self, allocate: Callable[[int], Array], spare: int, least_bytes: int = 0) -> None:
-        self._allocate, self._least_bytes = allocate, least_bytes
-        self._free: deque[tuple[int, memoryview]] = deque(maxlen=spare)
+    Before the pool allocates, it frees idle blocks down to `max_idle_bytes`, so it never holds more than that above
+    the peak of what was in use. Beyond that limit it keeps only blocks that it is still reusing, so requests of one
+    size allocate nothing in the steady state, however large they are.
+    """
+
+    def __init__(
+        self, allocate: Callable[[int], Array], spare: int, least_bytes: int = 0, max_idle_bytes: float = math.inf
+    ) -> None:
+        self._allocate, self._least_bytes, self._max_idle_bytes = allocate, least_bytes, max_idle_bytes
+        self._free: deque[_IdleBlock] = deque(maxlen=spare)
+        self._requests = 0
         self._taking = new_lock()  # returning takes no lock, since the collector may do it at any moment
 
     def take(self, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -39,14 +57,29 @@ class BufferPool:
 
     def _reuse(self, capacity: int) -> memoryview | None:
         with self._taking, contextlib.suppress(IndexError):
+            self._requests += 1
+            if self._requests % _REQUESTS_PER_SWEEP == 0:
+                self._trim(idle_since=self._requests - _REQUESTS_PER_SWEEP)
             for _ in range(len(self._free)):
-                size, block = self._free.pop()  # the latest is the likeliest to be in the cache
-                if size == capacity:
-                    return block
-                self._free.appendleft((size, block))
+                block = self._free.pop()  # the latest is the likeliest to be in the cache
+                if block.capacity == capacity:
+                    return block.memory
+                self._free.appendleft(block)
         return None
 
+    def _trim(self, idle_since: int) -> None:
+        """Frees blocks that have been idle since that request, largest first, until the rest are within the limit."""
+        with self._taking:
+            blocks = sorted(self._free, key=attrgetter("capacity"), reverse=True)
+            excess = sum(block.capacity for block in blocks) - self._max_idle_bytes
+            for block in blocks:
+                if excess > 0 and block.since <= idle_since:
+                    excess -= block.capacity
+                    with contextlib.suppress(ValueError):  # a block that came back just now has pushed it out
+                        self._free.remove(block)
+
     def _fresh(self, capacity: int) -> memoryview:
+        self._trim(idle_since=self._requests)
         raw = self._allocate(capacity + _ALIGNMENT)
         start = -raw.ctypes.data % _ALIGNMENT
         return raw.data[start : start + capacity]
@@ -54,7 +87,7 @@ class BufferPool:
 
 def _give_back(owner: "weakref.ref[BufferPool]", capacity: int, block: memoryview) -> None:
     if pool := owner():
-        pool._free.append((capacity, block))
+        pool._free.append(_IdleBlock(capacity, block, pool._requests))
 
 
 def host_bytes(size: int) -> Array:

@@ -19,6 +19,7 @@ from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.blobs import host_copy, snapshot, spec_of
 from blobflow.runtime.context import Blobs, Context, Shared
 from blobflow.runtime.devices import Gpu, device_name, get_device
+from blobflow.runtime.devices.leases import MemoryLease
 from blobflow.runtime.executors.interpreter import Discarded, Interpreter, Settings, look_up
 from blobflow.runtime.executors.program import Program
 from blobflow.runtime.folder import Folder
@@ -71,6 +72,8 @@ class Workspace:
         self._lock = new_lock()
         this = weakref.proxy(self)  # without a cycle, dropping the workspace ends its readers' threads at once
         self._shared = Shared(lambda net: this.executor(net), seed)
+        self.memory_lease = MemoryLease()
+        self.memory_lease.devices.add(self.device)
 
     def feed(self, name: str, value: Any, lod: Sequence[Sequence[int]] | None = None) -> None:
         """Puts a copy of an array, `bytes` or a list of `bytes` in a blob. `lod` is a list of offset lists."""
@@ -134,7 +137,7 @@ class Workspace:
         return self._handle(name, Kind.READER)
 
     def close(self) -> None:
-        """Closes every queue and reader, which wakes whoever waits on them, and drops the blobs."""
+        """Closes every queue and reader, which wakes whoever waits on them, and frees the blobs and GPU memory."""
         with self._shared.lock:
             self._shared.closed, handles = True, list(self._shared.handles)
         for handle in handles:
@@ -143,6 +146,8 @@ class Workspace:
         self._shared.kept_handles.clear()
         with self._lock:
             self._executors.clear()
+        lease, self.memory_lease = self.memory_lease, MemoryLease()
+        lease.release()  # now, and again when the last executor that someone else holds is dropped
 
     def __enter__(self) -> Self:
         return self
@@ -170,7 +175,10 @@ class Workspace:
         return executor
 
     def executor_for(self, graph: Graph, wanted: Collection[str] | None, store_wanted: bool = True) -> Interpreter:
-        return self._executor_type(graph, self.settings, wanted, store_wanted)
+        executor = self._executor_type(graph, self.settings, wanted, store_wanted)
+        self.memory_lease.devices.update(self.device or node.device or node.op.default_device for node in graph.nodes)
+        executor.memory_lease = self.memory_lease
+        return executor
 
     def context(self, blobs: Blobs | None = None) -> Context:
         """For one run of an executor, on this workspace's blobs or on others."""

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import blobflow as bf
 from blobflow.runtime import devices
+from support import stubbed
 from support.simulated import SimulatedGpu
 
 settings.register_profile(
@@ -44,6 +45,13 @@ def simulated(monkeypatch):
     monkeypatch.setattr(devices, "_gpus", {})
     monkeypatch.setattr(devices, "open_gpu", SimulatedGpu)
     return devices.get_device("gpu:0")
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """Puts stubs in the place of CuPy and the CUDA driver, with two GPUs, and gives the driver's state."""
+    with stubbed.installed(monkeypatch) as driver:
+        yield driver
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("real", marks=pytest.mark.gpu)])

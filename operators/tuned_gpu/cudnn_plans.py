@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from blobflow.operators.window import Window
 from blobflow.runtime.devices import Gpu
+from blobflow.runtime.devices.gpu import LEAST_FOR_NEW_LIBRARIES
 from blobflow.runtime.tuning import Precision
 
 _RELU, _UNBOUNDED = (0, math.inf), (-math.inf, math.inf)
@@ -17,7 +19,9 @@ _MOST_WORKSPACE = 1 << 30
 # The same input must give the same result, and no worse than the precision asked for.
 _NEVER = ("NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
 _NOT_IN_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
-_WINOGRAD_TO_FILTERS = "eng17_"  # no note marks it, and over a batch it is off by more than 1e-5
+# Summed over a batch, Winograd's filter gradient is off by more than 1e-5.
+_NOT_IN_FLOAT32_FILTER_GRADIENT = ("WINOGRAD", "WINOGRAD_TILE_4x4")
+_CUDNN_9_11 = 91100
 
 
 class Problem(NamedTuple):
@@ -42,9 +46,23 @@ def _library(gpu: Gpu) -> tuple[Any, Any] | None:
     try:
         import cudnn
 
+        if gpu.compute_capability < LEAST_FOR_NEW_LIBRARIES and cudnn.backend_version() >= _CUDNN_9_11:
+            warnings.warn(
+                f"convolutions on {gpu.name} run on slower kernels, since cuDNN 9.11 dropped V100 and Pascal GPUs: "
+                'install "nvidia-cudnn-cu12<9.11"',
+                stacklevel=1,
+            )
+            return None
         return cudnn, cudnn.create_handle()
     except (ImportError, OSError, RuntimeError):  # the frontend may be there without cuDNN itself
         return None
+
+
+def _barred_notes(problem: Problem) -> tuple[str, ...]:
+    """The numerical notes that rule an engine out. Engines' numbers and tags change between releases of cuDNN."""
+    if problem.precision != "float32":
+        return _NEVER
+    return _NEVER + _NOT_IN_FLOAT32 + (_NOT_IN_FLOAT32_FILTER_GRADIENT if problem.to_filters else ())
 
 
 class Plan:
@@ -62,10 +80,7 @@ class Plan:
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        barred = _NEVER + _NOT_IN_FLOAT32 * (problem.precision == "float32")
-        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred])
-        if problem.to_filters and problem.precision == "float32":
-            graph.deselect_engines([_WINOGRAD_TO_FILTERS])
+        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in _barred_notes(problem)])
         graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # about a second for each plan
         graph.deselect_workspace_greater_than(_MOST_WORKSPACE)
         graph.check_support()

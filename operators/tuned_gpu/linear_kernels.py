@@ -20,7 +20,8 @@ from blobflow.runtime.values import Array
 # The values of cudaDataType_t by item size, cublasComputeType_t and cublasGemmAlgo_t.
 _TYPES, _IN_FLOAT32, _IN_TF32, _ANY_ALGORITHM = {4: 0, 2: 2}, 68, 77, -1
 _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
-_WORKSPACE = 4 << 20  # without one, cuBLAS puts an allocation in the graph
+# The workspace sizes that cuBLAS's guide recommends. Without a workspace, cuBLAS puts an allocation in the graph.
+_WORKSPACE, _WORKSPACE_FROM_HOPPER, _HOPPER = 4 << 20, 32 << 20, 90
 
 
 class Matrices(NamedTuple):
@@ -36,12 +37,13 @@ class _Cublas:
     def __init__(self, gpu: Gpu, bindings: Any) -> None:
         self._xp, self._bindings, self._handle = gpu.xp, bindings, bindings.create()
         self._lock = gpu.exclusive
+        self._workspace_bytes = _WORKSPACE_FROM_HOPPER if gpu.compute_capability >= _HOPPER else _WORKSPACE
 
     def multiply(self, a: Any, b: Any, y: Any, left: Matrices, right: Matrices, precision: Precision) -> None:
         # cuBLAS reads by columns, so it is asked for Y.T = B.T @ A.T.
         rows, depth = (left.columns, left.rows) if left.transposed else (left.rows, left.columns)
         columns = right.rows if right.transposed else right.columns
-        kind, workspace = _TYPES[y.itemsize], self._xp.empty(_WORKSPACE, np.uint8)
+        kind, workspace = _TYPES[y.itemsize], self._xp.empty(self._workspace_bytes, np.uint8)
         operands = [
             argument
             for array, each in ((b, right), (a, left))
@@ -49,7 +51,7 @@ class _Cublas:
         ]
         with self._lock:
             self._bindings.set_stream(self._handle, self._xp.cuda.get_current_stream().ptr)
-            self._bindings.set_workspace(self._handle, workspace.data.ptr, _WORKSPACE)
+            self._bindings.set_workspace(self._handle, workspace.data.ptr, self._workspace_bytes)
             self._bindings.gemm_strided_batched_ex(
                 self._handle,
                 *(int(right.transposed), int(left.transposed), columns, rows, depth, _ONE.ctypes.data, *operands),
@@ -63,10 +65,13 @@ class _Cublas:
 def _cublas(gpu: Gpu) -> _Cublas | None:
     try:
         bindings = importlib.import_module("nvmath.bindings.cublas")
-        with gpu.computing():
-            return _Cublas(gpu, bindings)
-    except (ImportError, OSError, RuntimeError):  # the bindings may be there without cuBLAS itself
+    except (ImportError, OSError, RuntimeError):
         return None
+    with gpu.computing():
+        try:
+            return _Cublas(gpu, bindings)
+        except (bindings.cuBLASError, OSError, RuntimeError):  # no memory for a handle, or cuBLAS itself is missing
+            return None
 
 
 def multiplier(gpu: Gpu, precision: Precision) -> Callable[..., None] | None:

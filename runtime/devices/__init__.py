@@ -1,6 +1,8 @@
 """Devices by name, and copies between them."""
 
 import re
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -62,14 +64,25 @@ def get_device(name: str) -> Device:
         return _gpus[name]
 
 
+def open_gpus() -> Mapping[str, Gpu]:
+    """A live view of the GPUs that this process has used, by name."""
+    return _gpus
+
+
 def open_gpu(ordinal: int) -> Gpu:
     try:
         from blobflow.runtime.devices.cuda import Cuda
     except ImportError as error:
         cause = "CuPy is not installed" if error.name == "cupy" else f"CuPy does not load: {error}"
-        hint = 'install blobflow with its "gpu" extra, or use device "cpu"'
+        hint = f'install blobflow with its "{_gpu_extra()}" extra, or use device "cpu"'
         raise DeviceError(f"cannot use GPU {ordinal}: {cause}", hint) from None
     return Cuda(ordinal)
+
+
+def _gpu_extra() -> str:
+    """The extra whose CUDA matches that of the user's PyTorch. The wheels of two CUDA versions overwrite each other."""
+    cuda = getattr(sys.modules.get("torch.version"), "cuda", None)
+    return "gpu-cuda12" if str(cuda).startswith("12.") else "gpu"
 
 
 def device_of(array: Array) -> Device:

@@ -12,9 +12,10 @@ from cupy.cuda import runtime
 
 from blobflow.proto.errors import DeviceError, counted
 from blobflow.runtime.devices.base import FusedKernel
+from blobflow.runtime.devices.cuda_context import Event, PinnedMemory, PrimaryContext, Scope
 from blobflow.runtime.devices.cuda_graphs import CudaGraph, RecordingStream
 from blobflow.runtime.devices.cuda_source import ELEMENTS_PER_THREAD, OPTIONS, cuda_source
-from blobflow.runtime.devices.gpu import NO_CHANGE, CudaKernel, Event, Gpu, Loan, Stream
+from blobflow.runtime.devices.gpu import LEAST_FOR_NEW_LIBRARIES, CudaKernel, Gpu, Loan, Stream
 from blobflow.runtime.formula import Formula
 from blobflow.runtime.values import Array
 
@@ -51,6 +52,7 @@ def _stream(handle: int | None) -> Stream:
 
 class _LoanedMemory(cupy.cuda.UnownedMemory):  # type: ignore[misc]
     loan: Loan
+    context: PrimaryContext
 
 
 class GpuBatch(cupy.ndarray):  # type: ignore[misc]
@@ -60,28 +62,33 @@ class GpuBatch(cupy.ndarray):  # type: ignore[misc]
         memory = self.data.mem
         if type(memory) is _LoanedMemory:
             memory.loan.lend_to(_stream(stream))
+            if not memory.context.is_current():
+                with Scope(memory.context):  # CuPy records an event on the current GPU
+                    return super().__dlpack__(stream=stream, **options)
         return super().__dlpack__(stream=stream, **options)
 
     def __reduce__(self) -> Any:
         return self.view(type=cupy.ndarray).__reduce__()
 
 
-class _Using:
-    """Selects a GPU and a stream, and puts back the caller's."""
+def _compute_capability(ordinal: int) -> int:
+    """Raises DeviceError if there is no such GPU, or if this CUDA cannot compile for it."""
+    if ordinal >= (count := runtime.getDeviceCount()):
+        raise DeviceError(f"there is no gpu:{ordinal}: this machine has {counted(count, 'GPU')}")
+    capability = int(cupy.cuda.Device(ordinal).compute_capability)
+    if capability < LEAST_FOR_NEW_LIBRARIES and runtime.runtimeGetVersion() >= 13000:
+        raise DeviceError(
+            f"cannot use gpu:{ordinal}: CUDA 13 has dropped V100, Pascal and older GPUs, and this one has compute "
+            f"capability {capability / 10}",
+            'in a new environment, install blobflow with its "gpu-cuda12" extra and "nvidia-cudnn-cu12<9.11"',
+        )
+    return capability
 
-    def __init__(self, ordinal: int, stream: Any) -> None:
-        self._ordinal, self._stream = ordinal, stream
 
-    def __enter__(self) -> None:
-        self._earlier = runtime.getDevice()
-        if self._earlier != self._ordinal:
-            runtime.setDevice(self._ordinal)
-        self._stream.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        self._stream.__exit__(None, None, None)
-        if self._earlier != self._ordinal:
-            runtime.setDevice(self._earlier)
+def _hint_for(error: Exception) -> str:
+    if "cudaErrorInsufficientDriver" in str(error):
+        return 'check nvidia-smi: a driver for CUDA 12 needs the "gpu-cuda12" extra. Or use device "cpu"'
+    return 'check nvidia-smi, or use device "cpu"'
 
 
 class Cuda(Gpu):
@@ -93,49 +100,69 @@ class Cuda(Gpu):
         self.name, self._ordinal = f"gpu:{ordinal}", ordinal
         self.is_alive = lambda finalizing=sys.is_finalizing: not finalizing()  # type: ignore[misc]
         try:
-            count = runtime.getDeviceCount()
-            if ordinal >= count:
-                raise DeviceError(f"there is no {self.name}: this machine has {counted(count, 'GPU')}")
-            with cupy.cuda.Device(ordinal) as device:
-                self._compute, self._copy = cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream(non_blocking=True)
+            self.compute_capability = _compute_capability(ordinal)
+            self._context = PrimaryContext(ordinal, lambda: self.is_alive())  # a fork replaces `is_alive`
+            with Scope(self._context, relaxed=True):
+                self._streams: list[Any] = []
+                self._compute, self._copy = self.new_stream(), self.new_stream()
                 self._recording = RecordingStream(non_blocking=True)
-                self.memory_bytes = device.mem_info[1]
-                self._blocks = 16 * device.attributes["MultiProcessorCount"]
+                self.memory_bytes = runtime.memGetInfo()[1]
+                self._blocks = 16 * cupy.cuda.Device(ordinal).attributes["MultiProcessorCount"]
         except runtime.CUDARuntimeError as error:
-            raise DeviceError(f"cannot use {self.name}: {error}", 'check nvidia-smi, or use device "cpu"') from None
+            raise DeviceError(f"cannot use {self.name}: {error}", _hint_for(error)) from None
         self.compute_stream, self.copy_stream = self._compute.ptr, self._copy.ptr
 
+    def new_stream(self) -> Any:
+        """A CuPy stream for the life of the process. `release_memory` also frees what was allocated on it."""
+        with Scope(self._context):
+            stream = cupy.cuda.Stream(non_blocking=True)
+        self._streams.append(stream)
+        return stream
+
     def using(self, stream: Stream) -> AbstractContextManager[Any]:
-        return _Using(self._ordinal, self._compute if stream == self.compute_stream else self._copy)
+        if stream == self.compute_stream:
+            return Scope(self._context, self._compute)
+        return Scope(self._context, self._copy, relaxed=True)
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, cupy.ndarray) and value.data.device_id == self._ordinal
 
-    def _here(self) -> AbstractContextManager[Any]:
-        """An event, and the default stream's handle, belong to the GPU that is current."""
-        return NO_CHANGE if runtime.getDevice() == self._ordinal else self.copying()
-
     def record(self, stream: Stream) -> Event:
-        with self._here():
-            event = cupy.cuda.Event(block=True, disable_timing=True)
+        with Scope(self._context):  # an event, and the default stream's handle, belong to the GPU that is current
+            event = Event(self._context)
             runtime.eventRecord(event.ptr, stream)
         return event
 
     def wait(self, stream: Stream, event: Event) -> None:
-        with self._here():
+        with Scope(self._context):
             runtime.streamWaitEvent(stream, event.ptr)
 
     def finish(self, event: Event) -> None:
-        event.synchronize()
+        with Scope(self._context, relaxed=True):
+            event.synchronize()
+
+    def is_capturing(self, stream: Stream) -> bool:
+        if stream in (_LEGACY_STREAM, self.compute_stream, self.copy_stream):
+            return False
+        with Scope(self._context):
+            return bool(runtime.streamIsCapturing(stream))
+
+    def free_idle_blocks(self) -> None:
+        def free() -> None:
+            # CuPy's pool keeps each stream's blocks apart, so this leaves the user's own alone.
+            for stream in self._streams:
+                cupy.get_default_memory_pool().free_all_blocks(stream)
+
+        self._context.run_on_new_thread(free)
 
     def callers_stream(self) -> tuple[Stream, object]:
         stream = cupy.cuda.get_current_stream(self._ordinal)
         return _stream(stream.ptr), stream
 
     def pinned(self, size: int) -> Array:
-        with self.copying():
-            # Not from CuPy's pinned pool, which rounds up to powers of two and never gives memory back.
-            memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(size), 0)
+        self.refuse_inherited()
+        # Not from CuPy's pinned pool, which rounds up to powers of two and never gives memory back.
+        memory = cupy.cuda.PinnedMemoryPointer(PinnedMemory(self._context, size), 0)
         return np.frombuffer(memory, np.uint8, size)
 
     def start_upload(self, pinned: Array) -> Any:
@@ -177,12 +204,15 @@ class Cuda(Gpu):
             cupy.copyto(target, source)
 
     def copy_all(self, pairs: Sequence[tuple[Any, Any]]) -> None:
-        """In one launch, which costs the host about as much as two copies do."""
-        if not 2 < len(pairs) <= _MOST_COPIES:
-            for first in range(0, len(pairs), _MOST_COPIES):
-                copy = self.copy_all if len(pairs) > _MOST_COPIES else super().copy_all
-                copy(pairs[first : first + _MOST_COPIES])
-            return
+        """A launch makes up to `_MOST_COPIES` copies, and costs the host about as much as two single copies do."""
+        for first in range(0, len(pairs), _MOST_COPIES):
+            group = pairs[first : first + _MOST_COPIES]
+            if len(group) > 2:
+                self._copy_in_one_launch(group)
+            else:
+                super().copy_all(group)
+
+    def _copy_in_one_launch(self, pairs: Sequence[tuple[Any, Any]]) -> None:
         words: list[int] = []
         for target, source in pairs:
             if source.flags.c_contiguous:
@@ -196,8 +226,8 @@ class Cuda(Gpu):
             _compile(_COPY_SOURCE, "copy_all")(grid, (_THREADS_PER_BLOCK,), (table.view(_COPIES),))
 
     def graph_of(self, work: Callable[[], None]) -> CudaGraph:
-        with _Using(self._ordinal, self._recording):
-            return CudaGraph(work, self._recording, self._compute)
+        with Scope(self._context, self._recording):
+            return CudaGraph(work, self._context, self._recording, self._compute)
 
     def cuda_kernel(self, source: str, name: str) -> CudaKernel:
         return _compile(source, name)
@@ -206,7 +236,7 @@ class Cuda(Gpu):
         if not array.size:
             return array
         memory = _LoanedMemory(array.data.ptr, array.nbytes, None, self._ordinal)
-        memory.loan = loan
+        memory.loan, memory.context = loan, self._context
         return cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0))
 
     def loan_of(self, array: Any) -> Loan | None:

@@ -8,6 +8,7 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
+from blobflow.runtime.devices.cuda_context import PrimaryContext, Scope
 from blobflow.runtime.devices.gpu import Uncapturable
 
 _SMALLEST_BLOCK = 512
@@ -63,7 +64,11 @@ class _Pool:
 
 
 class CudaGraph:
-    def __init__(self, work: Callable[[], None], recording: RecordingStream, running: Any) -> None:
+    def __init__(
+        self, work: Callable[[], None], context: PrimaryContext, recording: RecordingStream, running: Any
+    ) -> None:
+        self._context = context
+        self._graph: Any = None
         self._stream, self._pool = running, _Pool(running)
         with cupy.cuda.using_allocator(self._pool.allocate):
             # The stricter modes forbid cudaMalloc to this thread, or to the readers' threads as well.
@@ -79,3 +84,8 @@ class CudaGraph:
 
     def launch(self) -> None:
         self._graph.launch(self._stream)
+
+    def __del__(self) -> None:
+        if self._context.is_alive():
+            with Scope(self._context, relaxed=True):  # destroying a graph is a CUDA call too
+                self._graph = None

@@ -1,5 +1,6 @@
 """What keeps GPU memory safe across streams, written against the few calls that a GPU must provide."""
 
+import copy
 import threading
 import weakref
 from abc import abstractmethod
@@ -18,6 +19,7 @@ Event: TypeAlias = Any
 CudaKernel: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], Sequence[Any]], None]
 
 NO_CHANGE = nullcontext()
+LEAST_FOR_NEW_LIBRARIES = 75  # the compute capability that CUDA 13 and cuDNN 9.11 need
 
 
 class Uncapturable(Exception):
@@ -50,7 +52,7 @@ class Loan:
 
     def __init__(self, gpu: "Gpu", memory: Any, written: Written) -> None:
         self._gpu, self._memory, self._written = gpu, memory, written
-        self.owner = written.stream
+        self.owner, self._releases_before = written.stream, gpu.releases
         self.borrowers: dict[Stream, object] = {}
         self.on_host: Array | None = None  # the same elements, flat, where the host is likely to look at them
 
@@ -69,10 +71,20 @@ class Loan:
             self.borrowers[stream] = keep_alive
 
     def __del__(self) -> None:
-        # `_memory` goes back to the allocator only after this returns.
-        if self._gpu.is_alive():
-            for stream in self.borrowers.keys() - {self._written.stream}:
-                self._gpu.follow(self._written.stream, stream)
+        gpu = self._gpu
+        if not gpu.is_alive():
+            return
+        others = self.borrowers.keys() - {self.owner}
+        if any(map(gpu.is_capturing, others)):
+            # An event recorded now would draw the owning stream into the user's graph. A copy keeps the memory.
+            gpu.postponed_loans.append(copy.copy(self))
+            return
+        for stream in others:
+            gpu.follow(self.owner, stream)
+        del self._memory
+        gpu.postponed_loans = []  # each of them is finalized, or postponed again
+        if gpu.releases != self._releases_before:  # the memory was still in use when its stream or model was closed
+            gpu.free_idle_blocks()
 
 
 class Gpu(Device):
@@ -82,6 +94,7 @@ class Gpu(Device):
     copy_stream: Stream
     is_alive: Callable[[], bool]  # false once the interpreter is shutting down
     memory_bytes: int
+    compute_capability = 0  # such as 90 for Hopper
     runs_cuda = False  # whether it has `cuda_kernel`, and NVIDIA's libraries can reach its memory
 
     def __init__(self) -> None:
@@ -90,6 +103,8 @@ class Gpu(Device):
         # Held for a capture, and for each call on a library's handle, whose inner streams may be part of a capture.
         self.exclusive = new_lock()
         self._capturing_thread: int | None = None
+        self.releases = 0  # counts the calls of `release_memory`
+        self.postponed_loans: list[Loan] = []  # dropped while a borrowing stream was being captured
         self.is_inherited = False
         tell_of_forks(self)
 
@@ -165,6 +180,24 @@ class Gpu(Device):
 
     def cuda_kernel(self, source: str, name: str) -> CudaKernel:
         raise NotImplementedError
+
+    def is_capturing(self, stream: Stream) -> bool:
+        """Whether the user is capturing a graph on this stream."""
+        return False
+
+    @abstractmethod
+    def free_idle_blocks(self) -> None:
+        """Gives the driver the unused blocks that the pool keeps for blobflow's streams. A finalizer may call it."""
+
+    def release_memory(self) -> None:
+        """Gives unused memory back to the driver, and batches that are still in use once they are dropped.
+
+        A pool otherwise frees blocks only when its own allocation fails, and another library's would fail first.
+        """
+        if self.is_alive():
+            self.releases += 1
+            self.postponed_loans = []
+            self.free_idle_blocks()
 
     def copy_all(self, pairs: Sequence[tuple[Array, Array]]) -> None:
         """`copy_into` for each target and source."""

@@ -42,6 +42,8 @@ class Interpreter:
     Without `store_wanted` they are only in what `run` returns, and the workspace gets the state alone.
     """
 
+    memory_lease: object  # the workspace's, which must outlive the executor's GPU memory
+
     def __init__(
         self, graph: Graph, settings: Settings, wanted: Collection[str] | None = None, store_wanted: bool = True
     ) -> None:

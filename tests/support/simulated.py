@@ -198,6 +198,9 @@ class SimulatedGpu(Gpu):
     def finish(self, event):
         self.drain(*event)
 
+    def free_idle_blocks(self):
+        """Keeps them, so that a missing wait still shows."""
+
     def callers_stream(self):
         return self.current, None
 
