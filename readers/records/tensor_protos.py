@@ -139,8 +139,9 @@ class TensorProtosFormat(RecordFormat):
         return fields, arrays
 
     def parser(self, fields: Fields) -> Parser:
-        positions = self._positions(fields)
-        return TensorProtosParser(fields, positions, len(self.description.fields if self.description else fields))
+        return TensorProtosParser(
+            fields, self._positions(fields), len(self.description.fields if self.description else ())
+        )
 
 
 def _picked(found: Fields, positions: Sequence[int] | None, tensors: int) -> Fields:
@@ -153,15 +154,15 @@ def _picked(found: Fields, positions: Sequence[int] | None, tensors: int) -> Fie
 
 
 class TensorProtosParser(Parser):
-    """A record has `tensors` tensors. `positions` says which each field is, and is None if they are all, in order."""
+    """The fields are a record's tensors in order, or else those at `positions` among its `tensors` tensors."""
 
-    def __init__(self, fields: Fields, positions: Sequence[int] | None, tensors: int) -> None:
+    def __init__(self, fields: Fields, positions: Sequence[int] | None = None, tensors: int = 0) -> None:
         from blobflow.readers.records import tensor_protos_kernels as kernels
         from blobflow.readers.stores.bytes_kernels import SPAN, strings_at
 
         super().__init__(fields)
         self._parse, self._strings_at = kernels.parse, strings_at
-        self._positions, self._columns = positions, np.full(tensors, -1)
+        self._positions, self._columns = positions, np.full(tensors or len(fields), -1)
         self._columns[slice(None) if positions is None else positions] = np.arange(len(fields))
         self._rank = max(len(field.dims) for field in fields)
         self._stored = [SPAN if field.dtype == STRING else field.dtype for field in fields]
