@@ -6,7 +6,7 @@ Each takes `data` of shape (N, 3, 224, 224) and gives `logits` and their softmax
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from blobflow.runtime.arguments import encode_argument
 from blobflow.runtime.values import Array
 
 INPUT, OUTPUTS, SAMPLE = "data", ("logits", "prob"), (3, 224, 224)
+
+Stages: TypeAlias = Sequence[tuple[int, int, int]]  # of a ResNet: each stage's width, count of blocks and stride
+RESNET50_STAGES: Stages = ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2))
 
 
 def _operator(kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> bf.OpDef:
@@ -74,22 +77,22 @@ class _Layers:
         return write_pair(folder, self._predict, self._weights)
 
 
-def images(batch: int) -> Array:
-    return np.random.default_rng(1).standard_normal((batch, *SAMPLE), np.float32)
+def images(batch: int, side: int = SAMPLE[-1]) -> Array:
+    return np.random.default_rng(1).standard_normal((batch, SAMPLE[0], side, side), np.float32)
 
 
-def resnet50(folder: Path) -> Path:
+def resnet50(folder: Path, stages: Stages = RESNET50_STAGES) -> Path:
     """With the strides in the 3x3 convolutions, as torchvision has them."""
     net = _Layers("resnet50")
     x = net.add("MaxPool", [net.relu(net.normalised_conv(INPUT, 64, 7, 2))], kernel=3, stride=2, pad=1)
-    for width, blocks, stride in ((64, 3, 1), (128, 4, 2), (256, 6, 2), (512, 3, 2)):
+    for width, blocks, stride in stages:
         for block in range(blocks):
             y = net.relu(net.normalised_conv(x, width, 1))
             y = net.relu(net.normalised_conv(y, width, 3, 1 if block else stride))
             y = net.normalised_conv(y, 4 * width, 1, gain=0.25)  # so that the sums stay near 1
             x = net.relu(net.add("Sum", [y, x if block else net.normalised_conv(x, 4 * width, 1, stride, 0.7)]))
     x = net.add("AveragePool", [x], global_pooling=1)
-    net.add("FC", [x, net.weight((1000, 2048), 0, 0.01), net.weight([1000], 0, 0.1)], 1000, OUTPUTS[0])
+    net.add("FC", [x, net.weight((1000, 4 * width), 0, 0.01), net.weight([1000], 0, 0.1)], 1000, OUTPUTS[0])
     return net.write(Path(folder))
 
 

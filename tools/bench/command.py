@@ -5,7 +5,7 @@ import importlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,6 +39,9 @@ BENCHMARKS = {
     "n5": "gpu_nets",
     "n6": "gpu_nets",
     "n7": "training",
+    "decoders": "decoders",
+    "transfers": "transfers",
+    "resnet": "gpu_nets",
     "ray": "ray_data",
     "startup": "footprint",
     "memory": "footprint",
@@ -92,7 +95,9 @@ def bench(
 ) -> None:
     """Measure blobflow beside the peers that are installed. By default, every benchmark but soak is run."""
     from blobflow.tools.bench.harness import Settings
+    from blobflow.tools.bench.summary import figure_line
 
+    failures = 0
     with tempfile.TemporaryDirectory(prefix="blobflow-bench-", dir=folder) as data:
         settings = Settings(
             Path(data).absolute(),
@@ -107,22 +112,23 @@ def bench(
         os.environ["BLOBFLOW_CACHE"] = str(settings.folder / "cache")  # the indexes go when the data does
         for name in names or [name for name in BENCHMARKS if name not in _ONLY_BY_NAME]:
             for figure in _figures(name, settings):
-                say(json.dumps(dataclasses.asdict(figure)) if as_json else _line(figure))
+                say(json.dumps(dataclasses.asdict(figure)) if as_json else figure_line(figure))
+                failures += figure.failed
+    if failures:
+        raise click.ClickException(f"{failures} of the measurements failed")
 
 
 bench.help = f"{bench.help}\n\nThe names, which docs/performance.md explains, are {', '.join(BENCHMARKS)}."
+
+
+def benchmark(name: str) -> Callable[["Settings"], Iterator["Figure"]]:
+    return getattr(importlib.import_module(f"blobflow.tools.bench.{BENCHMARKS[name]}"), name)  # type: ignore[no-any-return]
 
 
 def _figures(name: str, settings: "Settings") -> Iterator["Figure"]:
     from blobflow.tools.bench.harness import Figure, Skip
 
     try:
-        yield from getattr(importlib.import_module(f"blobflow.tools.bench.{BENCHMARKS[name]}"), name)(settings)
+        yield from benchmark(name)(settings)
     except Skip as skip:
         yield Figure(name.upper(), "blobflow", None, goal=f"skipped: {skip}")
-
-
-def _line(figure: "Figure") -> str:
-    value = "" if figure.value is None else f"{figure.value:,.0f}" if figure.value >= 1000 else f"{figure.value:.3g}"
-    verdict = {True: ": met", False: ": MISSED", None: ""}[figure.met]
-    return f"{figure.target:8}{figure.what:66}{value:>11} {figure.unit:10} {figure.goal}{verdict}".rstrip()

@@ -55,7 +55,7 @@ class Images:
         for images, labels in batches:
             seen.append(on_host(labels).reshape(-1).copy())
             for row in (0, len(seen[-1]) - 1):
-                image = on_host(images[row])
+                image = on_host(images[row : row + 1])[0]
                 if image.dtype != np.float32 or not np.allclose(
                     image, (self.pixels(seen[-1][row]) - MEAN) / STD, atol=1e-4
                 ):

@@ -1,8 +1,10 @@
 """Start-up time, memory, and how time grows with size."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import blobflow as bf
-from blobflow.tools.bench.architectures import resnet50
+from blobflow.tools.bench.architectures import INPUT, SAMPLE, resnet50, squeezenet
 from blobflow.tools.bench.datasets import Images
 from blobflow.tools.bench.harness import Figure, Settings, Skip, at_most, isolated
 from blobflow.tools.bench.streaming import NET, SMALL
@@ -24,22 +26,32 @@ def startup(settings: Settings) -> Iterator[Figure]:
     model.mkdir(exist_ok=True)
     resnet50(model)
     first_batch = f"import blobflow, sys; next(iter(blobflow.stream({NET!r}, db=sys.argv[1])))"
+    first_result = (
+        "import blobflow, numpy, sys; "
+        f"blobflow.load(sys.argv[1]).run({{{INPUT!r}: numpy.ones({(1, *SAMPLE)}, numpy.float32)}})"
+    )
+    firsts = {
+        "first batch of S1": ["-c", first_batch, str(images.path)],
+        "first result of SqueezeNet": ["-c", first_result, str(squeezenet(settings.folder / "squeezenet"))],
+    }
     for what, arguments, ceiling in [
-        ("import blobflow", ["-c", "import blobflow"], 0.3),
+        ("import blobflow", ["-c", "import blobflow"], 0.2),
         ("blobflow check on ResNet-50, weights included", ["-m", "blobflow", "check", str(model)], 0.7),
-        ("first batch of S1, kernels and index cached", ["-c", first_batch, str(images.path)], 1.5),
+        *((f"{what}, from the cache", arguments, 1) for what, arguments in firsts.items()),
     ]:
-        yield at_most("start", what, _process_seconds(arguments), "s", ceiling)
+        _process_seconds(arguments)  # fills the caches
+        yield at_most("start", what, statistics.median(_process_seconds(arguments) for _ in range(5)), "s", ceiling)
+    for what, arguments in firsts.items():
+        caches = [tempfile.mkdtemp(dir=settings.folder) for _ in range(3)]
+        times = [_process_seconds(arguments, NUMBA_CACHE_DIR=cache, BLOBFLOW_CACHE=cache) for cache in caches]
+        yield at_most("start", f"{what}, with an empty cache", statistics.median(times), "s", 4)
 
 
-def _process_seconds(arguments: list[str]) -> float:
-    """The whole process, with Python's own start. The first run fills the caches, and is left out."""
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+def _process_seconds(arguments: list[str], **environment: str) -> float:
+    """The time of a whole process, with Python's own start."""
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=os.environ | environment)
+    return time.perf_counter() - start
 
 
 def memory(settings: Settings) -> Iterator[Figure]:

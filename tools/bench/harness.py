@@ -7,9 +7,10 @@ import os
 import statistics
 import subprocess
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
@@ -17,6 +18,7 @@ from unittest import mock
 T = TypeVar("T")
 
 ROUNDS = 5
+_MOST_CAUSE_CHARACTERS = 100  # of an error in a figure. Its traceback has the rest
 
 
 class Skip(Exception):
@@ -37,6 +39,10 @@ class Settings:
     paddle_python: str | None = None
     paddle_models: Path | None = None  # a folder of Paddle models, each with a recorded case
     minutes: float = 30  # of the soak run
+    rehearsal: bool = False  # the GPU benchmarks only try their code, on tiny sizes
+
+    def sized(self, full: T, tiny: T) -> T:
+        return tiny if self.rehearsal else full
 
 
 @dataclass(frozen=True)
@@ -45,10 +51,17 @@ class Figure:
 
     target: str
     what: str
-    value: float | None  # None: skipped, and `goal` says why
+    value: float | None  # None: skipped or failed, and `goal` says why
     unit: str = ""
     goal: str = ""
     met: bool | None = None
+    failed: bool = False
+    subject: str = ""  # of a ratio: the `what` of the figure that is compared
+    peer: str = ""  # and of the figure that it is compared with
+
+
+def failure(target: str, what: str, cause: str) -> Figure:
+    return Figure(target, what, None, goal=f"FAILED: {cause}", failed=True)
 
 
 def require(module: str, package: str) -> None:
@@ -131,30 +144,49 @@ def beside(target: str, what: str, seconds: float, peers: Mapping[str, Callable[
     return Figure(target, what, 1e6 * seconds / units, "us", goal)
 
 
+def attempt(target: str, what: str, unit: str, measure: Callable[[], float]) -> Figure:
+    """One contender's figure. If it raises or its process dies, the figure says so, and the others can still run."""
+    try:
+        return Figure(target, what, measure(), unit)
+    except Skip as skip:
+        return Figure(target, what, None, goal=f"skipped: {skip}")
+    except Exception as error:
+        traceback.print_exc()
+        return failure(target, what, f"{type(error).__name__}: {error}".splitlines()[0][:_MOST_CAUSE_CHARACTERS])
+
+
 def best_of(target: str, name: str, unit: str, trials: Sequence[tuple[str, Callable[[], float]]]) -> Figure:
     """A peer at the best of its settings. A unit ending in "/s" is a rate, and any other a time."""
-    try:
-        results = [(trial(), setting) for setting, trial in trials]
-    except Skip as skip:
-        return Figure(target, name, None, goal=f"skipped: {skip}")
-    value, setting = max(results) if unit.endswith("/s") else min(results)
-    return Figure(target, f"{name} ({setting})" if setting else name, value, unit)
+    figures = []
+    for setting, trial in trials:
+        figures.append(attempt(target, f"{name} ({setting})" if setting else name, unit, trial))
+        if figures[-1].value is None:
+            return figures[-1] if figures[-1].failed else replace(figures[-1], what=name)
+    return max(figures, key=_speed)
 
 
-def against(ours: Figure, peers: Sequence[Figure], times: float | None) -> Figure:
+def _speed(figure: Figure) -> float:
+    """Larger for a faster figure, whether it is a rate or a time, and 0 for a figure with no value."""
+    return 0 if not figure.value else figure.value if figure.unit.endswith("/s") else 1 / figure.value
+
+
+def against(
+    ours: Figure, peers: Sequence[Figure], times: float | None, what: str = "  against the best peer"
+) -> Figure:
     """How many times faster than the best peer that ran."""
-    values = [peer.value for peer in peers if peer.value]
-    what, goal = "  against the best peer", f"at least {times:g}x" if times else ""
-    if not values or not ours.value:
-        return Figure(ours.target, what, None, goal="skipped: no peer ran")
-    ratio = ours.value / max(values) if ours.unit.endswith("/s") else min(values) / ours.value
-    return Figure(ours.target, what, ratio, "x", goal, ratio >= times if times else None)
+    best = max(peers, key=_speed)
+    if not (ours.value and best.value):
+        why = "no peer ran" if ours.value else "there is no figure to compare"
+        return Figure(ours.target, what, None, goal=f"skipped: {why}", subject=ours.what)
+    ratio = _speed(ours) / _speed(best)
+    goal, met = (f"at least {times:g}x", ratio >= times) if times else ("", None)
+    return Figure(ours.target, what, ratio, "x", goal, met, subject=ours.what, peer=best.what)
 
 
 def at_least(figure: Figure, floor: float) -> Figure:
-    return Figure(
-        figure.target, figure.what, figure.value, figure.unit, f"at least {floor:,.0f}", (figure.value or 0) >= floor
-    )
+    if figure.value is None:
+        return figure
+    return replace(figure, goal=f"at least {floor:,.0f}", met=figure.value >= floor)
 
 
 def at_most(target: str, what: str, value: float, unit: str, ceiling: float) -> Figure:

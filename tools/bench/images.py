@@ -1,36 +1,38 @@
 """S6 and S7: a folder of JPEGs, shuffled, cropped at random to 224, flipped and normalised. And a `map=` function."""
 
+import importlib
 import itertools
 import math
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.devices import get_device
 from blobflow.runtime.work import default_threads
+from blobflow.tools.bench import gpu_access
+from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, wait_for_results
 from blobflow.tools.bench.harness import (
     Figure,
     Settings,
-    Skip,
     WrongResult,
     against,
     at_least,
+    attempt,
     best_of,
     isolated,
     rate,
     require,
 )
 from blobflow.tools.bench.photos import MEAN, SIZE, STD, Photos
-from blobflow.tools.bench.streaming import RECORDS, require_gpu
+from blobflow.tools.bench.streaming import RECORDS
 
 IMAGES = "images/s"
 CPU_BATCH, GPU_BATCH, MAPPED_BATCH = 64, 256, 256
+_WHOLE, _CROP = "decode, then crop", "decode the crop"  # DALI's two ways
 
 
 def s6(settings: Settings) -> Iterator[Figure]:
@@ -39,41 +41,53 @@ def s6(settings: Settings) -> Iterator[Figure]:
         settings.seconds,
         default_threads(),
     )
-    dali = [(way, partial(isolated, _dali, photos, way, seconds)) for way in ("decode, then crop", "decode the crop")]
-    loaders = [(f"{n} workers", partial(isolated, _data_loader, photos, n, "cpu", seconds)) for n in sorted({1, cores})]
+    dali = [(way, partial(isolated, _dali, photos, CPU_BATCH, way, None, seconds)) for way in (_WHOLE, _CROP)]
+    loaders = [
+        (f"{n} workers", partial(isolated, _data_loader, photos, CPU_BATCH, n, False, seconds))
+        for n in sorted({1, cores})
+    ]
     peers = [
         best_of("S6", "DALI", IMAGES, dali),
         best_of("S6", "tf.data", IMAGES, [("", partial(isolated, _tf_data, photos, seconds))]),
         best_of("S6", "DataLoader", IMAGES, loaders),
     ]
     yield from peers
-    for what, cache, times in (("bf.stream on the CPU", 0, 1.25), ("bf.stream with cache, later epochs", 1, 4)):
-        ours = Figure("S6", what, isolated(_stream, photos, "cpu", cache, seconds), IMAGES)
+    for what, cache, times in (("bf.stream on the CPU", 0, 1.8), ("bf.stream with cache, later epochs", 1, 10)):
+        ours = Figure("S6", what, isolated(_stream, photos, CPU_BATCH, "cpu", cache, seconds), IMAGES)
         yield from (ours, against(ours, peers, times))
+
+
+def s7_photos(settings: Settings) -> tuple[Photos, int]:
+    """The photos, and their batch size. An epoch has so many batches that a decoder does not meet one twice."""
+    batch = settings.sized(GPU_BATCH, 4)
+    return Photos.in_folder(settings.folder, settings.sized(32, 3) * batch * settings.scale), batch
 
 
 def s7(settings: Settings) -> Iterator[Figure]:
     require_gpu()
-    photos, seconds = Photos.in_folder(settings.folder, 8192 * settings.scale), settings.seconds
-    workers = max(1, default_threads() - 1)
-    loaders = [(f"{workers} workers, pinned", partial(isolated, _data_loader, photos, workers, "cuda", seconds))]
-    loader = best_of("S7", "DataLoader", IMAGES, loaders)
-    ours = Figure("S7", "bf.stream on the GPU", isolated(_stream, photos, "gpu", 0, seconds), IMAGES)
-    yield from (loader, ours, against(ours, [loader], 4))
-    decoder = best_of("S7", "torchvision's decoder alone", IMAGES, [("", partial(isolated, _decoder, photos, seconds))])
-    yield from (decoder, against(ours, [decoder], 1))
-    cached = Figure("S7", "bf.stream with cache, later epochs", isolated(_stream, photos, "gpu", 1, seconds), IMAGES)
-    yield at_least(cached, 100_000)
+    (photos, batch), workers = s7_photos(settings), max(1, default_threads() - 1)
+
+    def trial(contender: Any, *arguments: object) -> Callable[[], float]:
+        return partial(isolated, contender, photos, batch, *arguments, settings.seconds)
+
+    ours = []
+    for what, cache, floor in (("bf.stream on the GPU", 0, 15_000), ("bf.stream with cache, later epochs", 1, 150_000)):
+        ours.append(at_least(attempt("S7", what, IMAGES, trial(_stream, "gpu", cache)), floor))
+        yield ours[-1]
+    yield (loader := attempt("S7", f"DataLoader ({workers} workers)", IMAGES, trial(_data_loader, workers, True)))
+    yield from (against(figure, [loader], None, f"  {figure.what}, against it") for figure in ours)
+    shares = [(f"{share:.0%} in hardware", trial(_dali, _CROP, share)) for share in (0.65, 0.9)]
+    yield (dali := best_of("S7", "DALI", IMAGES, shares))
+    yield against(ours[0], [dali], None, f"  {ours[0].what}, against it")
 
 
-def _stream(photos: Photos, device: str, cache: int, seconds: float) -> float:
-    size = CPU_BATCH if device == "cpu" else GPU_BATCH
+def _stream(photos: Photos, size: int, device: str, cache: int, seconds: float) -> float:
     with bf.stream(photos.path, device, image="train", size=SIZE, batch_size=size, shuffle=True, cache=cache) as stream:
 
         def epoch() -> int:
             count = sum(len(batch["label"]) for batch in stream)
             if device == "gpu":
-                get_device("gpu:0").xp.cuda.get_current_stream().synchronize()
+                wait_for_results()
             return count
 
         for _ in range(2):
@@ -82,28 +96,35 @@ def _stream(photos: Photos, device: str, cache: int, seconds: float) -> float:
         return rate(epoch, seconds)
 
 
-def _dali(photos: Photos, way: str, seconds: float) -> float:
+def _dali(photos: Photos, size: int, way: str, hardware_share: float | None, seconds: float) -> float:
+    """With `hardware_share` it runs on the GPU, whose JPEG engines take that share of the images."""
     require("nvidia.dali", "DALI")
     from nvidia.dali import Pipeline, fn
 
-    pipeline = Pipeline(batch_size=CPU_BATCH, num_threads=default_threads(), device_id=None, seed=0)
+    on_gpu = hardware_share is not None and gpu_access.TORCH_DEVICE == "cuda"
+    decoding: dict[str, Any] = {"device": "mixed" if on_gpu else "cpu"}
+    if hardware_share is not None:  # the hints spare the hardware decoder from allocating again for larger images
+        decoding.update(hw_decoder_load=hardware_share, preallocate_width_hint=640, preallocate_height_hint=640)
+    pipeline = Pipeline(batch_size=size, num_threads=default_threads(), device_id=0 if on_gpu else None, seed=0)
     with pipeline:
         files, label = fn.readers.file(file_root=str(photos.path), random_shuffle=True)
-        if way == "decode the crop":
-            x = fn.resize(fn.decoders.image_random_crop(files), size=[SIZE, SIZE])
+        if way == _CROP:
+            x = fn.resize(fn.decoders.image_random_crop(files, **decoding), size=[SIZE, SIZE])
         else:
-            x = fn.random_resized_crop(fn.decoders.image(files), size=[SIZE, SIZE])
+            x = fn.random_resized_crop(fn.decoders.image(files, **decoding), size=[SIZE, SIZE])
         x = fn.crop_mirror_normalize(x, mirror=fn.random.coin_flip(), mean=MEAN.tolist(), std=STD.tolist())
         pipeline.set_outputs(x, label)
     pipeline.build()
 
-    def batches() -> Iterator[tuple[Any, Any]]:
-        for _ in range(math.ceil(photos.count / CPU_BATCH)):
-            x, label = pipeline.run()
-            yield [np.asarray(image) for image in x], np.asarray(label.as_tensor())
+    def batches(count: int = math.ceil(photos.count / size)) -> Iterator[tuple[Any, Any]]:
+        return (pipeline.run() for _ in range(count))  # each call returns once its batch is complete
 
-    photos.check(batches())
-    return rate(lambda: sum(len(labels) for _, labels in batches()), seconds)
+    def epoch() -> int:
+        return sum(len(labels) for _, labels in batches())
+
+    photos.check(([np.array(image) for image in x.as_cpu()], np.array(label.as_tensor())) for x, label in batches(4))
+    epoch()
+    return rate(epoch, seconds)
 
 
 def _tf_data(photos: Photos, seconds: float) -> float:
@@ -168,22 +189,11 @@ def _loader(dataset: Any, size: int, workers: int, **options: Any) -> Any:
     return torch.utils.data.DataLoader(dataset, size, num_workers=workers, **options)
 
 
-def _cuda_torch() -> Any:
-    require("torch", "PyTorch")
-    import torch
-
-    if not torch.cuda.is_available():
-        raise Skip("this PyTorch has no CUDA")
-    return torch
-
-
-def _data_loader(photos: Photos, workers: int, device: str, seconds: float) -> float:
+def _data_loader(photos: Photos, size: int, workers: int, on_gpu: bool, seconds: float) -> float:
     require("PIL", "Pillow")
     require("torch", "PyTorch")
-    import torch
-
-    on_gpu = device == "cuda" and bool(_cuda_torch())
-    size, dataset = GPU_BATCH if on_gpu else CPU_BATCH, _Pictures(photos)
+    torch = cuda_torch() if on_gpu else importlib.import_module("torch")
+    device, dataset = gpu_access.TORCH_DEVICE if on_gpu else "cpu", _Pictures(photos)
     # One long epoch, as a real data set has, so that the workers are not measured while they start or drain.
     sampler = torch.utils.data.RandomSampler(dataset, num_samples=1 << 40)
     loaded = iter(_loader(dataset, size, workers, sampler=sampler, pin_memory=on_gpu))
@@ -203,23 +213,6 @@ def _data_loader(photos: Photos, workers: int, device: str, seconds: float) -> f
     photos.check(batches())
     some()
     return rate(some, seconds)
-
-
-def _decoder(photos: Photos, seconds: float) -> float:
-    torch = _cuda_torch()
-    require("torchvision", "torchvision")
-    from torchvision.io import ImageReadMode, decode_jpeg
-
-    files = [bytearray(Path(path).read_bytes()) for path, _ in photos.files()[:GPU_BATCH]]
-    tensors = [torch.frombuffer(data, dtype=torch.uint8) for data in files]
-
-    def batch() -> int:
-        count = len(decode_jpeg(tensors, ImageReadMode.RGB, "cuda"))
-        torch.cuda.synchronize()
-        return count
-
-    batch()
-    return rate(batch, seconds)
 
 
 def mapped(settings: Settings) -> Iterator[Figure]:

@@ -1,8 +1,10 @@
 """The image benchmarks' JPEGs, and the check that they arrive right."""
 
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,16 @@ SIZE = 224
 MEAN = np.array([0.485, 0.456, 0.406], np.float32) * 255
 STD = np.array([0.229, 0.224, 0.225], np.float32) * 255
 TINTS = np.array([(red, 0, blue) for red in (-30, 0, 30) for blue in (-30, 0, 30)])  # of each class
+_LONG_SIDES, _SHORT_SIDES = (440, 561), (330, 421)
 
 
 @dataclass(frozen=True)
 class Photos:
-    """A folder for each class. Like ImageNet's, they are about 500 x 375 and 140 KB, half with subsampled colour."""
+    """A folder for each class. Like ImageNet's, they are about 500 x 375 and 140 KB, half with subsampled colour.
+
+    No two have the same pixels or the same size in bytes, and both sides vary. A decoder that is given the same files
+    again and again never reallocates, and seems much faster than it is.
+    """
 
     path: Path
     count: int
@@ -28,12 +35,10 @@ class Photos:
     @classmethod
     def in_folder(cls, folder: Path, count: float) -> "Photos":
         photos = cls(folder / f"{int(count)}-photos", max(len(TINTS), int(count)))
-        if not photos.path.exists():
-            whole = scene()
-            for label in range(len(TINTS)):
-                (photos.path / str(label)).mkdir(parents=True)
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda i: photos._write(whole, i), range(photos.count)))
+        if not photos.path.exists():  # it appears only once it is whole, since a step may be stopped at any time
+            unfinished = cls(Path(tempfile.mkdtemp(dir=folder)), photos.count)
+            unfinished._write()
+            unfinished.path.rename(photos.path)
         return photos
 
     def files(self) -> list[tuple[str, int]]:
@@ -42,26 +47,52 @@ class Photos:
     def _file(self, i: int) -> Path:
         return self.path / str(i % len(TINTS)) / f"{i:06}.jpg"
 
-    def _write(self, scene: Array, i: int) -> None:
-        import simplejpeg  # type: ignore[import-untyped]
-
-        rng = np.random.default_rng(i)
-        height, width = (int(rng.integers(330, 420)), 500)[:: 1 if i % 4 else -1]
-        top, left = rng.integers(0, len(scene) - 500, 2)
-        pixels = scene[top : top + height, left : left + width] + TINTS[i % len(TINTS)].astype(np.int16)
-        sampling = "420" if i % 2 else "444"
-        self._file(i).write_bytes(simplejpeg.encode_jpeg(pixels.clip(0, 255).astype(np.uint8), 94, "RGB", sampling))
+    def _write(self) -> None:
+        whole, sizes = scene(), set[int]()
+        scenes = [(whole + tint.astype(np.int16)).clip(0, 255).astype(np.uint8) for tint in TINTS]
+        for label in range(len(TINTS)):
+            (self.path / str(label)).mkdir()
+        with ThreadPoolExecutor() as pool:
+            for i, data in enumerate(pool.map(partial(_jpeg, scenes), range(self.count))):
+                padding = 0
+                while len(data) + padding in sizes:
+                    padding += 1
+                sizes.add(len(data) + padding)
+                self._file(i).write_bytes(_with_comment(data, padding))
 
     def check(self, batches: Iterable[tuple[Any, Any]], channels_last: bool = False) -> None:
-        """Takes batches of normalised images and labels, from any device. Any crop has its class's tint."""
+        """Takes batches of normalised images and labels, from any device."""
         for images, labels in batches:
             for row in (0, len(labels) - 1):
-                image, label = on_host(images[row]), int(on_host(labels).reshape(-1)[row])
+                image, label = on_host(images[row : row + 1])[0], int(on_host(labels).reshape(-1)[row])
                 image = image if channels_last else image.transpose(1, 2, 0)
-                colour = image.mean(axis=(0, 1)) * STD + MEAN
-                tinted = np.abs(colour - colour[1] - TINTS[label]).max() < 8
-                if image.dtype != np.float32 or image.shape != (SIZE, SIZE, 3) or not tinted:
-                    raise WrongResult(f"an image of class {label} has the wrong pixels")
+                if image.dtype != np.float32 or image.shape != (SIZE, SIZE, 3):
+                    raise WrongResult(f"an image is {image.dtype} of shape {image.shape}")
+                check_tint(image * STD + MEAN, label)
+
+
+def check_tint(image: Array, label: int) -> None:
+    """Takes HWC pixels from 0 to 255. Any crop of a photo has its class's tint, and is not of one flat colour."""
+    colour = image.mean(axis=(0, 1))
+    if not (np.abs(colour - colour[1] - TINTS[label]).max() < 8 and image[..., 1].std() > 1):
+        raise WrongResult(f"an image of class {label} has the wrong pixels")
+
+
+def _jpeg(scenes: Sequence[Array], i: int) -> bytes:
+    """Photo `i`, a window on the scene of its class. A quarter are upright."""
+    import simplejpeg  # type: ignore[import-untyped]
+
+    rng, whole = np.random.default_rng(i), scenes[i % len(scenes)]
+    height, width = (rng.integers(*_SHORT_SIDES), rng.integers(*_LONG_SIDES))[:: 1 if i % 4 else -1]
+    top, left = rng.integers(0, len(whole) - _LONG_SIDES[1], 2)
+    pixels = np.ascontiguousarray(whole[top : top + height, left : left + width])
+    return bytes(simplejpeg.encode_jpeg(pixels, 94, "RGB", "420" if i % 2 else "444"))
+
+
+def _with_comment(jpeg: bytes, length: int) -> bytes:
+    """Inserts a comment segment of that many spaces after the JFIF segment, which must stay the first."""
+    end = 4 + int.from_bytes(jpeg[4:6], "big")
+    return b"".join([jpeg[:end], b"\xff\xfe", (2 + length).to_bytes(2, "big"), b" " * length, jpeg[end:]])
 
 
 def scene(side: int = 1024) -> Array:

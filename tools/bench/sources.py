@@ -36,7 +36,7 @@ def s5(settings: Settings) -> Iterator[Figure]:
     tf_data = [(f"{n} parallel calls", partial(isolated, _tf_data, images, n, seconds)) for n in threads]
     peers = [best_of("S5", "DALI", RECORDS, dali), best_of("S5", "tf.data", RECORDS, tf_data)]
     ours = Figure("S5", "bf.stream on the CPU", isolated(_stream, images, seconds), RECORDS)
-    yield from (*peers, ours, against(ours, peers, 4))
+    yield from (*peers, ours, against(ours, peers, 10))
 
 
 def sources(settings: Settings) -> Iterator[Figure]:

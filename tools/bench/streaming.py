@@ -1,17 +1,21 @@
 """S1 to S3: an LMDB of TensorProtos, shuffled, in batches of 256, delivered as normalised float32."""
 
+import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.devices import get_device
+from blobflow.runtime.work import default_threads
+from blobflow.tools.bench import gpu_access
 from blobflow.tools.bench.datasets import BATCH, MEAN, STD, Images
-from blobflow.tools.bench.harness import Figure, Settings, Skip, against, at_least, best_of, isolated, rate, require
+from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, wait_for_results
+from blobflow.tools.bench.harness import Figure, Settings, against, at_least, attempt, best_of, isolated, rate, require
 
 RECORDS = "records/s"
 SMALL, LARGE = (3, 32, 32), (3, 224, 224)
@@ -44,51 +48,58 @@ def s1(settings: Settings) -> Iterator[Figure]:
         (f"{n} workers", partial(isolated, _data_loader, images, n, "cpu", seconds)) for n in sorted({0, 1, cores})
     ]
     peers = [best_of("S1", "DALI", RECORDS, dali), best_of("S1", "DataLoader", RECORDS, loaders)]
-    ours = Figure("S1", "bf.stream on the CPU", isolated(_stream, images, "cpu", False, seconds), RECORDS)
+    ours = Figure("S1", "bf.stream on the CPU", isolated(stream_rate, images, "cpu", False, seconds), RECORDS)
     yield from (*peers, ours, against(ours, peers, 8))
     yield Figure("S1", "Workspace.run and fetch, which copies", isolated(_workspace, images, seconds), RECORDS)
 
 
+@dataclass(frozen=True)
+class GpuCase:
+    """The records of S2 or S3, and the unit of that target's rates."""
+
+    target: str
+    images: Images
+    unit: str
+    units_per_record: float
+
+
+def s2_case(settings: Settings) -> GpuCase:
+    count = settings.sized(400_000, 4 * BATCH) * settings.scale
+    return GpuCase("S2", Images.in_lmdb(settings.folder, count, SMALL), RECORDS, 1)
+
+
+def s3_case(settings: Settings) -> GpuCase:
+    count, shape = settings.sized(80, 2) * BATCH * settings.scale, settings.sized(LARGE, (3, 40, 40))
+    return GpuCase("S3", Images.in_lmdb(settings.folder, count, shape), "GB/s", math.prod(shape) / 1e9)
+
+
 def s2(settings: Settings) -> Iterator[Figure]:
-    for figure in _on_gpu("S2", settings, 400_000, SMALL, 15):
-        yield at_least(figure, 4e6) if figure.what.startswith("bf.stream") and figure.unit == RECORDS else figure
+    require_gpu()
+    return _on_gpu(s2_case(settings), 6e6, settings.seconds)
 
 
 def s3(settings: Settings) -> Iterator[Figure]:
-    for figure in _on_gpu("S3", settings, 30_000, LARGE, 8):
-        yield figure
-        if figure.what.startswith("bf.stream") and figure.unit == RECORDS:
-            yield at_least(Figure("S3", figure.what, (figure.value or 0) * math.prod(LARGE) / 1e9, "GB/s"), 28)
-
-
-def require_gpu() -> None:
-    try:
-        get_device("gpu:0")
-    except bf.DeviceError as error:
-        raise Skip(error.message) from None
-
-
-def _on_gpu(target: str, settings: Settings, count: int, shape: tuple[int, ...], times: float) -> Iterator[Figure]:
     require_gpu()
-    images, seconds = Images.in_lmdb(settings.folder, count * settings.scale, shape), settings.seconds
-    loaders = [
-        (f"{n} workers, pinned", partial(isolated, _data_loader, images, n, "cuda", seconds)) for n in (4, 8, 14)
-    ]
-    peer = best_of(target, "DataLoader", RECORDS, loaders)
-    ours = Figure(target, "bf.stream on the GPU", isolated(_stream, images, "gpu", False, seconds), RECORDS)
-    yield from (peer, ours, against(ours, [peer], times))
-    through_torch = [("", partial(isolated, _stream, images, "gpu", True, seconds))]
-    yield best_of(target, "bf.stream, then torch.from_dlpack", RECORDS, through_torch)
+    return _on_gpu(s3_case(settings), 40, settings.seconds)
 
 
-def _stream(images: Images, device: str, to_torch: bool, seconds: float) -> float:
-    convert: Any = None
-    if to_torch:
-        require("torch", "PyTorch")
-        import torch
+def _on_gpu(case: GpuCase, floor: float, seconds: float) -> Iterator[Figure]:
+    def measured(what: str, contender: Any, *arguments: object) -> Figure:
+        measure = partial(isolated, contender, case.images, *arguments, seconds)
+        return attempt(case.target, what, case.unit, lambda: case.units_per_record * measure())
 
-        convert = torch.from_dlpack
-    with bf.stream(NET, device, db=images.path) as stream:
+    cores = default_threads()
+    workers = sorted({max(1, count) for count in (cores // 4, cores // 2, cores - 2)})
+    yield (ours := at_least(measured("bf.stream on the GPU", stream_rate, "gpu", False), floor))
+    yield (peer := measured(f"DataLoader (best of {', '.join(map(str, workers))} workers)", _best_loader, workers))
+    yield against(ours, [peer], None)
+    yield (through_torch := at_least(measured("bf.stream, then torch.from_dlpack", stream_rate, "gpu", True), floor))
+    yield against(through_torch, [peer], None)
+
+
+def stream_rate(images: Images, device: str, to_torch: bool, seconds: float, **keywords: Any) -> float:
+    convert = cuda_torch().from_dlpack if to_torch else None
+    with bf.stream(NET, device, db=images.path, **keywords) as stream:
 
         def batches() -> Iterator[tuple[Any, Any]]:
             for batch in stream:
@@ -97,10 +108,11 @@ def _stream(images: Images, device: str, to_torch: bool, seconds: float) -> floa
         def epoch() -> int:
             count = sum(len(labels) for _, labels in batches())
             if device == "gpu":
-                get_device("gpu:0").xp.cuda.get_current_stream().synchronize()
+                wait_for_results()
             return count
 
         images.check(batches())
+        epoch()  # what was read ahead during the check does not count
         return rate(epoch, seconds)
 
 
@@ -186,19 +198,18 @@ def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
     return like.new(like._typed_storage()._new_shared(math.prod(shape))).resize_(shape)
 
 
-def data_loader(images: Images, workers: int, device: str) -> Any:
-    """Of the pixels as they are stored, and the labels."""
+def data_loader(images: Images, workers: int, device: str, endless: bool = False) -> Any:
+    """A DataLoader of the pixels as they are stored, and the labels. An endless one joins its epochs into one."""
     require("torch", "PyTorch")
     import torch
 
-    if device == "cuda" and not torch.cuda.is_available():
-        raise Skip("this PyTorch has no CUDA")
     torch.set_num_threads(1 if workers else torch.get_num_threads())
+    records = _Records(images)
     options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
     return torch.utils.data.DataLoader(
-        _Records(images),
+        records,
         BATCH,
-        shuffle=True,
+        sampler=torch.utils.data.RandomSampler(records, num_samples=1 << 40 if endless else None),
         num_workers=workers,
         pin_memory=device == "cuda",
         collate_fn=tuple,
@@ -206,24 +217,34 @@ def data_loader(images: Images, workers: int, device: str) -> Any:
     )
 
 
+def _best_loader(images: Images, worker_counts: Sequence[int], seconds: float) -> float:
+    """On the GPU. The settings share a process, since PyTorch takes longer to start than to measure."""
+    cuda_torch()
+    return max(_data_loader(images, workers, "cuda", seconds) for workers in worker_counts)
+
+
 def _data_loader(images: Images, workers: int, device: str, seconds: float) -> float:
-    loader = data_loader(images, workers, device)
+    """In one long epoch, as a large data set has, so that the workers are not measured while they start or drain."""
+    loaded = iter(data_loader(images, workers, device, endless=True))
     import torch
 
+    on_gpu = device == "cuda"
+    device = gpu_access.TORCH_DEVICE if on_gpu else device
     mean, scale = torch.from_numpy(MEAN).to(device), torch.from_numpy(1 / STD).to(device)
 
     def batches() -> Iterator[tuple[Any, Any]]:
-        for pixels, labels in loader:
+        for pixels, labels in itertools.islice(loaded, 2 * max(2, workers)):  # as many as the workers load ahead
             yield (
                 pixels.to(device, non_blocking=True).float().sub_(mean).mul_(scale),
                 labels.to(device, non_blocking=True),
             )
 
-    def epoch() -> int:
+    def some() -> int:
         count = sum(len(labels) for _, labels in batches())
-        if device == "cuda":
+        if on_gpu:
             torch.cuda.synchronize()
         return count
 
-    images.check(batches())
-    return rate(epoch, seconds)
+    images.check(batches(), exactly_once=False)
+    some()
+    return rate(some, seconds)

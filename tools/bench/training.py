@@ -1,38 +1,39 @@
 """N7: a step of LeNet with momentum on the GPU. Ours reads an LMDB; PyTorch's batches are already on the GPU."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import blobflow as bf
 from blobflow.runtime.values import Array
+from blobflow.tools.bench import gpu_access
+from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, torch_graph
 from blobflow.tools.bench.gpu_nets import CAPTURED, EAGER
-from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, isolated, rate, require
-from blobflow.tools.bench.streaming import require_gpu
+from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, attempt, isolated, rate
 
 BATCH, CLASSES = 64, 10
-_RECORDS, _STEPS = 256 * BATCH, 100  # steps between waits for the GPU
+_RECORDS = 256 * BATCH
 _RATE, _MOMENTUM = 0.01, 0.9
-_LEARNT = 0.5  # a loss; guessing gives 2.3
+
+
+class _Timing(NamedTuple):
+    steps: int  # between waits for the GPU
+    most_loss: float  # at the end. Guessing gives 2.3
+    seconds: float
 
 
 def n7(settings: Settings) -> Iterator[Figure]:
     require_gpu()
-    path = write_records(settings.folder / "patterns.lmdb")
-    yield (
-        ours := Figure(
-            "N7", f"Workspace.run, batch {BATCH}, with the reader", isolated(_ours, path, settings.seconds), "ms"
-        )
-    )
-    for way, goal in ((EAGER, 5), (CAPTURED, None)):
-        try:
-            peer = Figure("N7", f"PyTorch, {way}, without a reader", isolated(_pytorch, way, settings.seconds), "ms")
-        except Skip as skip:
-            yield Figure("N7", f"PyTorch, {way}", None, goal=f"skipped: {skip}")
-            continue
-        yield from (peer, against(ours, [peer], goal))
+    path = write_records(settings.folder / "patterns.lmdb", settings.sized(_RECORDS, 4 * BATCH))
+    timing = _Timing(settings.sized(100, 1), settings.sized(0.5, 3), settings.seconds)
+    measure = partial(isolated, _ours, path, timing)
+    yield (ours := attempt("N7", f"Workspace.run, batch {BATCH}, with the reader", "ms", measure))
+    for way, times in ((EAGER, 6), (CAPTURED, None)):
+        yield (peer := attempt("N7", f"PyTorch, {way}, no reader", "ms", partial(isolated, _pytorch, way, timing)))
+        yield against(ours, [peer], times, "  against it")
 
 
 def _samples(count: int) -> tuple[Array, Array]:
@@ -65,34 +66,31 @@ def lenet(path: Path) -> tuple[bf.Net, str]:
     return net, str(loss)
 
 
-def _measured(steps: Callable[[int], float], seconds: float) -> float:
-    """Milliseconds a step. `steps` makes that many, and gives the last loss, for which it waits."""
-    steps(_STEPS)
-    milliseconds = 1e3 / rate(lambda: (steps(_STEPS), _STEPS)[1], seconds)
-    if not (loss := steps(1)) < _LEARNT:
+def _measured(steps: Callable[[int], float], timing: _Timing) -> float:
+    """Milliseconds a step. `steps(count)` makes that many, and gives the last loss, for which it waits."""
+    steps(timing.steps)
+    milliseconds = 1e3 / rate(lambda: (steps(timing.steps), timing.steps)[1], timing.seconds)
+    if not (loss := steps(1)) < timing.most_loss:
         raise WrongResult(f"the loss is still {loss:.2g}")
     return milliseconds
 
 
-def _ours(path: Path, seconds: float) -> float:
+def _ours(path: Path, timing: _Timing) -> float:
     net, loss = lenet(path)
     with bf.Workspace("gpu") as ws:
         ws.run(net.init)
-        return _measured(lambda count: float((ws.run(net, count, fetch=[loss]) or {})[loss]), seconds)
+        return _measured(lambda count: float((ws.run(net, count, fetch=[loss]) or {})[loss]), timing)
 
 
-def _pytorch(way: str, seconds: float) -> float:
-    require("torch", "PyTorch")
-    import torch
-    from torch import nn
-
-    if not torch.cuda.is_available():
-        raise Skip("this PyTorch has no CUDA")
+def _pytorch(way: str, timing: _Timing) -> float:
+    torch, device = cuda_torch(), gpu_access.TORCH_DEVICE
+    nn = torch.nn
+    torch.manual_seed(0)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     features = nn.Conv2d(1, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.Flatten()
-    network = nn.Sequential(*features, nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, CLASSES)).cuda()
+    network = nn.Sequential(*features, nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, CLASSES)).to(device)
     optimizer = torch.optim.SGD(network.parameters(), _RATE, _MOMENTUM)
-    pixels, labels = (torch.from_numpy(array).cuda() for array in _samples(BATCH))
+    pixels, labels = (torch.from_numpy(array).to(device) for array in _samples(BATCH))
     labels = labels.long()
 
     def step() -> Any:
@@ -102,19 +100,5 @@ def _pytorch(way: str, seconds: float) -> float:
         optimizer.step()
         return loss.detach()
 
-    call: Callable[[], Any] = step
-    if way == CAPTURED:
-        stream: Any = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # PyTorch asks for a warm-up on a side stream
-            for _ in range(3):
-                step()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            result = step()
-
-        def call() -> Any:
-            graph.replay()
-            return result
-
-    return _measured(lambda count: float([call() for _ in range(count)][-1]), seconds)
+    call = torch_graph(step) if way == CAPTURED else step
+    return _measured(lambda count: float([call() for _ in range(count)][-1]), timing)
