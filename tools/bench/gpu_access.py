@@ -1,6 +1,6 @@
 """How the GPU benchmarks reach the GPU, through blobflow and through PyTorch.
 
-A rehearsal replaces `TORCH_DEVICE` and the helpers for CuPy and PyTorch, so the benchmarks keep their CUDA-only calls here.
+A rehearsal replaces `TORCH_DEVICE` and the helpers for CuPy and PyTorch, so CUDA-only calls belong here.
 """
 
 from collections.abc import Callable
