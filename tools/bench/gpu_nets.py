@@ -57,7 +57,7 @@ def n6(settings: Settings) -> Iterator[Figure]:
 def resnet(settings: Settings) -> Iterator[Figure]:
     """N5 and N6 in each precision, beside eager PyTorch in TF32. These figures have no targets."""
     precisions: tuple[Precision, ...] = "float32", "fp16"
-    for target, batch in ("N5", 1), ("N6", settings.sized(64, 2)):
+    for target, batch in settings.sized({"N5": 1, "N6": 64}, {"N5": 1}).items():
         case = _case(target, settings, batch)
         yield (ours := _our_figures(case, "tf32")[0])
         yield from _beside_pytorch(case, ours, EAGER, None)

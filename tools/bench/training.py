@@ -20,6 +20,7 @@ _RATE, _MOMENTUM = 0.01, 0.9
 
 
 class _Timing(NamedTuple):
+    batch: int
     steps: int  # between waits for the GPU
     most_loss: float  # at the end. Guessing gives 2.3
     seconds: float
@@ -28,9 +29,9 @@ class _Timing(NamedTuple):
 def n7(settings: Settings) -> Iterator[Figure]:
     require_gpu()
     path = write_records(settings.folder / "patterns.lmdb", settings.sized(_RECORDS, 4 * BATCH))
-    timing = _Timing(settings.sized(100, 1), settings.sized(0.5, 3), settings.seconds)
+    timing = settings.sized(_Timing(BATCH, 100, 0.5, settings.seconds), _Timing(4, 1, 5, settings.seconds))
     measure = partial(isolated, _ours, path, timing)
-    yield (ours := attempt("N7", f"Workspace.run, batch {BATCH}, with the reader", "ms", measure))
+    yield (ours := attempt("N7", f"Workspace.run, batch {timing.batch}, with the reader", "ms", measure))
     for way, times in ((EAGER, 6), (CAPTURED, None)):
         yield (peer := attempt("N7", f"PyTorch, {way}, no reader", "ms", partial(isolated, _pytorch, way, timing)))
         yield against(ours, [peer], times, "  against it")
@@ -49,10 +50,10 @@ def write_records(path: Path, count: int = _RECORDS) -> Path:
     return path
 
 
-def lenet(path: Path) -> tuple[bf.Net, str]:
+def lenet(path: Path, batch: int = BATCH) -> tuple[bf.Net, str]:
     """The net with its optimizer, and its loss."""
     net = bf.Net("lenet")
-    pixels, labels = net.read(path, batch_size=BATCH, shuffle=True, epochs=0)
+    pixels, labels = net.read(path, batch_size=batch, shuffle=True, epochs=0)
     x = net.Scale(net.Cast(pixels, to="float"), scale=1 / 256)
 
     def weights(name: str, *shape: int) -> tuple[str, str]:
@@ -76,7 +77,7 @@ def _measured(steps: Callable[[int], float], timing: _Timing) -> float:
 
 
 def _ours(path: Path, timing: _Timing) -> float:
-    net, loss = lenet(path)
+    net, loss = lenet(path, timing.batch)
     with bf.Workspace("gpu") as ws:
         ws.run(net.init)
         return _measured(lambda count: float((ws.run(net, count, fetch=[loss]) or {})[loss]), timing)
@@ -90,7 +91,7 @@ def _pytorch(way: str, timing: _Timing) -> float:
     features = nn.Conv2d(1, 20, 5), nn.MaxPool2d(2), nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.Flatten()
     network = nn.Sequential(*features, nn.Linear(800, 500), nn.ReLU(), nn.Linear(500, CLASSES)).to(device)
     optimizer = torch.optim.SGD(network.parameters(), _RATE, _MOMENTUM)
-    pixels, labels = (torch.from_numpy(array).to(device) for array in _samples(BATCH))
+    pixels, labels = (torch.from_numpy(array).to(device) for array in _samples(timing.batch))
     labels = labels.long()
 
     def step() -> Any:

@@ -49,6 +49,6 @@ def _transfers_of(batches: int, depth: int) -> Iterator[None]:
     limits = GpuDelivery.limits(require_gpu())._replace(transfer_bytes=_UNLIMITED_BYTES, budget_bytes=_UNLIMITED_BYTES)
     with (
         mock.patch.object(GpuDelivery, "limits", return_value=limits),
-        mock.patch.multiple(prefetch, _MOST_BATCHES_PER_TRANSFER=batches, _MOST_TRANSFERS=depth),
+        mock.patch.multiple(prefetch, MOST_BATCHES_PER_TRANSFER=batches, _MOST_TRANSFERS=depth),
     ):
         yield
