@@ -87,7 +87,12 @@ def spread_filters(xp: Any, y: Array, w: Array, window: Window, group: int) -> A
 def gather_filters(xp: Any, x: Array, y: Array, window: Window, group: int) -> Array:
     """The adjoint of `correlate` in w: each cell of y adds its window of x to its filter."""
     w: Array = xp.zeros((y.shape[1], x.shape[1] // group, *window.kernel), x.dtype)
-    if y.size and w.size:
+    if y.size and w.size and 1 < group == x.shape[1] == y.shape[1]:
+        # Like the forward pass it skips the padding, which an infinite gradient would turn into NaN.
+        for tap in window.taps():
+            terms = x[_ALL, _ALL, *tap.cells] * y[_ALL, _ALL, *tap.windows]
+            w[_ALL, 0, *tap.offset] = terms.sum(axis=tuple(range(2, x.ndim))).sum(axis=0)
+    elif y.size and w.size:
         sums, rows = w.reshape(group, len(w) // group, -1), y.reshape(len(y), group, len(w) // group, -1)
         for part, columns in _columns(xp, x, window, group):
             # The samples go side by side, so that one product sums over them too.

@@ -1,7 +1,7 @@
 """Elementwise expressions, traced into a list of steps from which each device writes one kernel."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -12,17 +12,18 @@ from blobflow.runtime.spec import DType
 class Primitive(NamedTuple):
     python: str
     c: str
+    wraps: bool = False  # on integers it may overflow, and must then wrap around as in NumPy
 
 
-def _infix(symbol: str, c_symbol: str = "") -> Primitive:
-    return Primitive(f"{{0}} {symbol} {{1}}", f"{{0}} {c_symbol or symbol} {{1}}")
+def _infix(symbol: str, c_symbol: str = "", wraps: bool = False) -> Primitive:
+    return Primitive(f"{{0}} {symbol} {{1}}", f"{{0}} {c_symbol or symbol} {{1}}", wraps)
 
 
 # By the name of the ufunc. Each is exactly rounded, so fusing changes no bit of a result.
 PRIMITIVES = {
-    "add": _infix("+"),
-    "subtract": _infix("-"),
-    "multiply": _infix("*"),
+    "add": _infix("+", wraps=True),
+    "subtract": _infix("-", wraps=True),
+    "multiply": _infix("*", wraps=True),
     "divide": _infix("/"),
     "equal": _infix("=="),
     "not_equal": _infix("!="),
@@ -33,11 +34,12 @@ PRIMITIVES = {
     "logical_and": _infix("and", "&&"),
     "logical_or": _infix("or", "||"),
     "logical_not": Primitive("not {0}", "!{0}"),
-    "negative": Primitive("-{0}", "-{0}"),
+    "negative": Primitive("-{0}", "-{0}", wraps=True),
     "absolute": Primitive("abs({0})", "{0} > 0 ? {0} : 0 - {0}"),
     "sqrt": Primitive("np.sqrt({0})", "sqrt({0})"),
-    "maximum": Primitive("{1} if {0} < {1} or {1} != {1} else {0}", "{0} < {1} || {1} != {1} ? {1} : {0}"),
-    "minimum": Primitive("{1} if {0} > {1} or {1} != {1} else {0}", "{0} > {1} || {1} != {1} ? {1} : {0}"),
+    # A NaN wins. Of two zeros the second does, so Relu turns -0 into 0, whose reciprocal is another infinity.
+    "maximum": Primitive("{0} if {0} > {1} or {0} != {0} else {1}", "{0} > {1} || {0} != {0} ? {0} : {1}"),
+    "minimum": Primitive("{0} if {0} < {1} or {0} != {0} else {1}", "{0} < {1} || {0} != {0} ? {0} : {1}"),
     "where": Primitive("{1} if {0} else {2}", "{0} ? {1} : {2}"),
     "cast": Primitive("{0}", "{0}"),
 }
@@ -51,6 +53,11 @@ class Step(NamedTuple):
     @property
     def primitive(self) -> Primitive:
         return PRIMITIVES[self.name]
+
+    @property
+    def wraps(self) -> bool:
+        """Whether it must be computed on unsigned integers: LLVM and C assume that signed ones never overflow."""
+        return self.primitive.wraps and self.dtype.kind in "iu"
 
 
 @dataclass(frozen=True)
@@ -98,7 +105,10 @@ class Tracer:
             return value.astype(dtype).step
         if not (isinstance(value, int | float | np.generic) or type(value) is np.ndarray and not value.ndim):
             raise Untraceable
-        return self.operand(np.array(value, dtype), dtype).step
+        try:
+            return self.operand(np.array(value, dtype), dtype).step
+        except OverflowError:  # NumPy compares an array with an integer that its dtype cannot hold
+            raise Untraceable from None
 
 
 class Term(NDArrayOperatorsMixin):
@@ -108,13 +118,19 @@ class Term(NDArrayOperatorsMixin):
         self.tracer, self.step, self.dtype = tracer, step, dtype
 
     def astype(self, dtype: Any, copy: bool = True) -> "Term":
-        return self if self.dtype == dtype else self.tracer.add("cast", np.dtype(dtype), self.step)
+        dtype = np.dtype(dtype)
+        # NumPy converts a float to a narrow integer by way of int32, and so wraps around.
+        narrows = self.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4
+        source = self.astype(np.int32) if narrows else self
+        return self if self.dtype == dtype else self.tracer.add("cast", dtype, source.step)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> "Term":
         if ufunc.__name__ not in PRIMITIVES or method != "__call__" or options:
             raise Untraceable
         given = [np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs]
         *taken, result = ufunc.resolve_dtypes((*given, None))
+        if ufunc is np.absolute and result.kind == "i":  # it overflows for the lowest integer, so let negation wrap
+            return cast(Term, np.where(self < 0, -self, self))
         return self.tracer.add(ufunc.__name__, result, *map(self.tracer.step_of, inputs, taken))
 
     def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> "Term":

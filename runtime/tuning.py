@@ -8,6 +8,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
 from blobflow.runtime.devices import Device
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
@@ -51,6 +53,10 @@ class Request:
     epilogue: Epilogue = Epilogue()  # only for an operator that defines `channel_of(output: Spec) -> int`
 
 
+class Declined(Exception):
+    """A kernel would not give the plain operator's infinities and NaNs for these values, so that operator must run."""
+
+
 class Kernel(ABC):
     """Threads share it. It sees contiguous arrays in their order in memory: (N, H, W, C) for channels last."""
 
@@ -61,6 +67,7 @@ class Kernel(ABC):
     weights: Sequence[int] = ()  # inputs that only `prepare` reads
     # Kernels for different shapes of one operator share what was prepared, if this is equal.
     prepared_as: Hashable = None
+    may_decline: bool = False  # whether `prepare` or `run` may raise Declined. Not on a GPU, whose graphs cannot branch
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         """New arrays for `run`, such as packed weights. Called again only when its arguments are other objects."""
@@ -74,8 +81,24 @@ class Kernel(ABC):
 
 
 def in_net_order(array: Array, form: Form) -> Array:
-    return array.transpose(0, array.ndim - 1, *range(1, array.ndim - 1)) if form.channels_last else array
+    is_moved = form.channels_last and array.ndim > 2
+    return array.transpose(0, array.ndim - 1, *range(1, array.ndim - 1)) if is_moved else array
 
 
 def memory_shape(shape: Sequence[Any], form: Form) -> tuple[int, ...]:
     return (shape[0], *shape[2:], shape[1]) if form.channels_last else tuple(shape)
+
+
+def require_finite(array: Array) -> None:
+    """Raises Declined if the array holds an infinity or a NaN."""
+    if not np.isfinite(array).all():
+        raise Declined
+
+
+def scaled(weights: Array, scale: Any) -> Array:
+    """weights * scale, but no product underflows to zero, which would turn an infinite input into NaN."""
+    product: Array = weights * scale
+    if type(product) is np.ndarray and product.all():
+        return product
+    underflows = (product == 0) & (weights != 0) & (scale != 0)
+    return np.where(underflows, np.copysign(np.finfo(product.dtype).tiny, product), product)

@@ -63,7 +63,8 @@ def with_uses(operator_type: str, uses: int) -> str:
 def marked_gpu(net: NetDef) -> int | None:
     """The highest-numbered GPU that a net's device options or copies ask for, or None if they ask for no GPU."""
     ops = list(all_ops(net))
-    options = [each.device_option for each in (net, *ops, *(nested for op in ops for _, nested in nested_nets(op)))]
+    nets = [net, *(nested for op in ops for _, nested in nested_nets(op))]
+    options = [each.device_option for each in nets] + [op.device_option for op in ops]
     is_marked = any(option.device_type in (PROTO_CUDA, PROTO_HIP) for option in options)
     if is_marked or any(op.type == "CopyCPUToGPU" for op in ops):
         return max(0, *(option.device_id for option in options))

@@ -23,7 +23,7 @@ from blobflow.operators.tuned_cpu.product_kernels import Grid, Product, packed
 from blobflow.operators.tuned_cpu.spatial_kernels import padding
 from blobflow.operators.tuned_cpu.winograd_kernels import Winograd, suits, transformed
 from blobflow.operators.window import Window
-from blobflow.runtime.tuning import PLAIN, Kernel, Request
+from blobflow.runtime.tuning import PLAIN, Kernel, Request, require_finite
 from blobflow.runtime.values import Array
 
 _MOST_PHASES = 64
@@ -93,6 +93,9 @@ class _Dense(_Convolution):
             padded.size,
         )
 
+        # The plain transposed and depthwise kernels skip the padding, where this one gives zero times the weight.
+        self.may_decline = padded != x and (isinstance(op, ConvTranspose) or 1 < op.group == x.channels)
+
         self._phases, self._products = list(itertools.product(by_line, by_cell)), []
         self.prepared_as = tuple((down.taps, across.taps) for down, across in self._phases)
         x_line, y_line = padded.width * x.channels, y.width * y.channels
@@ -110,6 +113,8 @@ class _Dense(_Convolution):
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         w, bias = self._filters(weights, scale, shift)
+        if self.may_decline:
+            require_finite(w)
         return tuple(
             packed(w[:, :, down.taps.start :: down.taps.step, across.taps.start :: across.taps.step], bias, scale)
             for down, across in self._phases
@@ -149,6 +154,8 @@ class _Tiled(_Convolution):
 
 
 class _Transformed(_Convolution):
+    may_decline = True
+
     def __init__(self, op: Conv, request: Request) -> None:
         super().__init__(op, request)
         self._convolve = Winograd(self._x, self._y, self._window.before, request.epilogue)

@@ -24,7 +24,7 @@ from blobflow.operators.tuned_cpu.layout import (
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, load, maximum, multiply_add, splat, store
 from blobflow.operators.window import Window
 from blobflow.runtime.jit import inlined
-from blobflow.runtime.tuning import Epilogue, Kernel, Request
+from blobflow.runtime.tuning import Epilogue, Kernel, Request, scaled
 from blobflow.runtime.values import Array
 
 LARGEST, MEAN, _MEAN_WITH_PADDING, _WEIGHTED, COLUMNS = range(5)  # only a gradient has COLUMNS
@@ -162,7 +162,7 @@ class Depthwise(Kernel):
         taps, blocks = weights[0].reshape(channels, -1), pieces(channels, WIDTH)
         rows = np.zeros((blocks * WIDTH, 1 + taps.shape[1]), np.float32)
         rows[:channels, 0] = folded_bias(channels, weights[1:], scale, shift)
-        rows[:channels, 1:] = taps if scale is None else taps * scale[:, None]
+        rows[:channels, 1:] = taps if scale is None else scaled(taps, scale[:, None])
         result = aligned_zeros((blocks, rows.shape[1], WIDTH))
         result[...] = rows.reshape(blocks, WIDTH, -1).swapaxes(1, 2)
         return (result,)

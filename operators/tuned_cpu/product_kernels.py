@@ -23,7 +23,7 @@ from blobflow.operators.tuned_cpu.vector_kernels import (
     stack_space,
     store,
 )
-from blobflow.runtime.tuning import Epilogue
+from blobflow.runtime.tuning import Epilogue, scaled
 from blobflow.runtime.values import Array
 
 _MOST_ROWS = 240  # of an item
@@ -140,7 +140,7 @@ def packed(matrices: Array, bias: Array, scale: Array | None) -> Array:
         target[:, 0] = bias.reshape(groups, columns)[:, part]
         target[:, 1:] = matrices[:, part].reshape(groups, target.shape[2], math.prod(steps)).swapaxes(1, 2)
         if scale is not None:
-            target[:, 1:] *= scale.reshape(groups, 1, columns)[..., part]
+            target[:, 1:] = scaled(target[:, 1:], scale.reshape(groups, 1, columns)[..., part])
     return panels
 
 

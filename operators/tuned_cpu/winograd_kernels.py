@@ -1,8 +1,10 @@
 """Winograd's F(2x2, 3x3): a 2x2 block of Y from 16 products for each pair of channels, in place of 36.
 
-Larger blocks would save more, but they lose a digit, and spread a NaN to results that do not depend on it.
+Larger blocks would save more, but they lose a digit. The transforms subtract sums from each other, which turns an
+infinity into NaN, so the kernel declines a batch in which any result is not finite.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,10 +13,10 @@ import numpy as np
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, team
 from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, borrow, bounds, give_back, pieces
 from blobflow.operators.tuned_cpu.product_kernels import Grid, Product, packed
-from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, load, splat, store
+from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, load, put_int, splat, store, total
 from blobflow.operators.window import Window
 from blobflow.runtime.jit import inlined
-from blobflow.runtime.tuning import Epilogue
+from blobflow.runtime.tuning import Declined, Epilogue
 from blobflow.runtime.values import Array
 
 _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
@@ -88,7 +90,8 @@ def _read_products(at: int, step: int, count: int) -> tuple[Any, ...]:
 
 
 def _transform_back(plan: _Plan, arrays: Addresses, item: int) -> None:
-    step = 4 * plan.channels
+    """Takes the products, the residual or None, Y, and a flag to set if a result is not finite before its epilogue."""
+    step, checksum = 4 * plan.channels, splat(0)
     for block in range(item * _ITEM_BLOCKS, min((item + 1) * _ITEM_BLOCKS, plan.blocks)):
         line, cell, corner = _place(plan, block)
         for channel in range(0, plan.channels, WIDTH):
@@ -100,9 +103,12 @@ def _transform_back(plan: _Plan, arrays: Addresses, item: int) -> None:
                 for i in range(2):
                     if line + i < plan.height and cell + j < plan.width:
                         result, place = column[i], corner + (i * plan.width + j) * step + 4 * channel
+                        checksum += result
                         if arrays[1]:
                             result += load(arrays[1] + place, count)
                         store(arrays[2] + place, count, clamp(result, plan.low, plan.high))
+    if not math.isfinite(total(checksum)):
+        put_int(arrays[3], 1)
 
 
 def suits(x: Images, y: Images, window: Window) -> bool:
@@ -153,9 +159,11 @@ class Winograd:
 
     def __call__(self, x: Array, weights: Array, residual: Array | None, y: Array) -> None:
         space = borrow(sum(self._floats))
-        products = space[self._floats[0] :]
+        products, not_finite = space[self._floats[0] :], np.zeros(1, np.int64)
         for transform, multiply, transform_back in self._slabs:
             transform(x, space)
             multiply(space, weights, None, products)
-            transform_back(products, residual, y)
+            transform_back(products, residual, y, not_finite)
         give_back(space)
+        if not_finite[0]:
+            raise Declined

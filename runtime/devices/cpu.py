@@ -17,6 +17,7 @@ from blobflow.proto.files import write_whole
 from blobflow.runtime.cache import cache_path, make_parent
 from blobflow.runtime.devices.base import Device, FusedKernel
 from blobflow.runtime.formula import Formula
+from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array
 
 _STREAMED_BYTES = 2 << 20
@@ -102,10 +103,21 @@ def statements(formula: Formula) -> list[str]:
         elif step.name == "operand":
             (k,) = step.arguments
             text = f"p{k}_run[i]" if formula.by_column[k] else f"p{k}_row"
+        elif step.name == "cast" and step.dtype.kind == "i" and formula.steps[step.arguments[0]].dtype.kind == "f":
+            text = _truncated(f"v{step.arguments[0]}", formula.steps[step.arguments[0]].dtype, step.dtype)
         else:
-            text = step.primitive.python.format(*(f"v{argument}" for argument in step.arguments))
+            template = "np.uint64(v{})" if step.wraps else "v{}"
+            text = step.primitive.python.format(*map(template.format, step.arguments))
         lines.append(f"v{i} = {kind}({text})")
     return lines
+
+
+def _truncated(name: str, source: DType, target: DType) -> str:
+    """A float as an integer. LLVM leaves one that does not fit undefined, so this spells out what NumPy gives here."""
+    with np.errstate(invalid="ignore"):
+        high, low, nan = (f"np.{target}({n})" for n in np.array([np.inf, -np.inf, np.nan], source).astype(target))
+    fits = f"abs({name}) < np.{source}({2.0 ** (8 * target.itemsize - 1)})"
+    return f"np.{target}({name}) if {fits} else {high} if {name} > 0 else {low} if {name} < 0 else {nan}"
 
 
 def python_source(formula: Formula) -> str:

@@ -59,7 +59,8 @@ def cuda_source(formula: Formula) -> str:
             advance.append(f"{p}_row += {p}_step + wraps; if ({p}_row >= {p}_rows) {p}_row -= {p}_rows;")
             text = f"{p}[{p}_row * columns + column]" if formula.by_column[step.arguments[0]] else f"{p}[{p}_row]"
         else:
-            text = step.primitive.c.format(*(f"v{argument}" for argument in step.arguments))
+            unsigned = "(unsigned long long)" if step.dtype.itemsize == 8 else "(unsigned)"
+            text = step.primitive.c.format(*(f"{unsigned * step.wraps}v{argument}" for argument in step.arguments))
         body.append(f"const {types[i]} v{i} = ({types[i]})({text});")
     for k, output in enumerate(formula.outputs):
         parameters.append(f"{types[output]}* __restrict__ y{k}")

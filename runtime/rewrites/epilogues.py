@@ -3,17 +3,22 @@
 They are recognised by their expressions, so any elementwise operator that amounts to one of them counts.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from blobflow.runtime.formula import Tracer, Untraceable
 from blobflow.runtime.rewrites.block import Block, Call
 from blobflow.runtime.rewrites.tracing import trace
-from blobflow.runtime.tuning import Epilogue
+from blobflow.runtime.tuning import Epilogue, scaled
 from blobflow.runtime.values import Array
+
+Terms: TypeAlias = Sequence[tuple[str, float | None]]
+
+# Past this, scaled weights or their partial sums may overflow where the plain operator's do not.
+_LARGEST_SCALE = 2.0**30
 
 
 class _Input(NamedTuple):
@@ -27,7 +32,7 @@ class Tail:
     calls: tuple[Call, ...] = ()
     epilogue: Epilogue = Epilogue()
     # The affine part: an operation each, with a number or else the next of `parameters`.
-    terms: tuple[tuple[str, float | None], ...] = ()
+    terms: Terms = ()
     parameters: tuple[int, ...] = ()
     residual: int | None = None
 
@@ -38,7 +43,10 @@ def find_tails(block: Block) -> dict[Call, Tail]:
     for call in block.calls:
         is_head = call.placement and hasattr(call.node.op, "channel_of") and call not in taken
         if is_head and len(call.outputs) == 1 and block.is_dense(call):
-            tail = _longest(block, call, readers, steady, taken)
+            # Whether parameters can be folded is checked as the weights are prepared, which waits for a GPU.
+            # So they are folded only into weights that are prepared once, and not at every step of training.
+            foldable = steady if steady.issuperset(call.inputs[1:]) else ()
+            tail = _longest(block, call, readers, foldable, taken)
             taken.update(tail.calls)
             tails[call] = tail
     return tails
@@ -101,7 +109,12 @@ def _with_step(tail: Tail, name: str, operand: Any, axis: int, steady: Collectio
     if clamped or epilogue.residual or name not in ("add", "subtract", "multiply", "divide"):
         raise Untraceable
     if is_number:
-        return replace(tail, epilogue=Epilogue(affine=True), terms=(*tail.terms, (name, float(operand))))
+        terms: Terms = (*tail.terms, (name, float(operand)))
+        with np.errstate(all="ignore"):
+            numbers = [term for term in terms if term[1] is not None]
+            if not scale_and_shift(numbers, (), np.zeros(1, operand.dtype))[2]:
+                raise Untraceable
+        return replace(tail, epilogue=Epilogue(affine=True), terms=terms)
     if name == "add" and operand.is_whole:
         return replace(tail, epilogue=replace(epilogue, residual=True), residual=operand.value)
     if operand.value in steady and all(size == 1 for i, size in enumerate(operand.shape) if i != axis):
@@ -110,14 +123,30 @@ def _with_step(tail: Tail, name: str, operand: Any, axis: int, steady: Collectio
     raise Untraceable
 
 
-def scale_and_shift(
-    terms: Sequence[tuple[str, float | None]], parameters: Sequence[Array], like: Array
-) -> tuple[Array, Array]:
-    """The affine part as one scale and one shift. `like` is a vector of zeros, one for each channel."""
-    scale, shift, remaining = like + 1, like, iter(parameters)
+def _operands(terms: Terms, parameters: Sequence[Array], shape: Sequence[int]) -> Iterator[tuple[str, Any]]:
+    """Each term's ufunc by name, with its number or its parameter in this shape."""
+    remaining = iter(parameters)
     for name, number in terms:
-        operand: Any = next(remaining).reshape(-1) if number is None else number
+        yield name, next(remaining).reshape(shape) if number is None else number
+
+
+def scale_and_shift(terms: Terms, parameters: Sequence[Array], like: Array) -> tuple[Array, Array, Any]:
+    """The affine part as one scale and one shift. `like` is a vector of zeros, one for each channel.
+
+    The third result, a boolean on the device, is false if the two would not give the infinities that the terms do.
+    """
+    scale, shift, foldable = like + 1, like, like == 0
+    for name, operand in _operands(terms, parameters, (-1,)):
         shift = getattr(np, name)(shift, operand)
         if name in ("multiply", "divide"):
-            scale = getattr(np, name)(scale, operand)
-    return scale, shift
+            scale = scaled(scale, operand if name == "multiply" else 1 / (like + operand))
+        foldable &= (abs(scale) <= _LARGEST_SCALE) & np.isfinite(shift)
+    return scale, shift, foldable.all()
+
+
+def apply_tail(tail: Tail, y: Array, axis: int, parameters: Sequence[Array], residual: Array | None) -> Array:
+    """The tail's steps one by one, as its operators compute them. The channels of `y` lie along `axis`."""
+    steps = [*_operands(tail.terms, parameters, (-1, *[1] * (y.ndim - 1 - axis)))]
+    for name, operand in (*steps, ("add", residual), ("maximum", tail.epilogue.low), ("minimum", tail.epilogue.high)):
+        y = y if operand is None else getattr(np, name)(y, operand)
+    return y

@@ -1,16 +1,18 @@
 """Puts tuned kernels in the place of operators, and keeps values channels-last or in half precision between them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from blobflow.runtime.devices import Device, get_device
+from blobflow.runtime.operator import Operator
 from blobflow.runtime.rewrites.block import Block, Call
-from blobflow.runtime.rewrites.epilogues import Tail, find_tails, scale_and_shift
+from blobflow.runtime.rewrites.epilogues import Tail, Terms, find_tails, scale_and_shift
+from blobflow.runtime.rewrites.fallback import Fallback
 from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import PLAIN, Form, Kernel, Request
+from blobflow.runtime.tuning import PLAIN, Declined, Form, Kernel, Request
 from blobflow.runtime.values import Array
 
 
@@ -59,20 +61,24 @@ class _Chooser:
         request = Request(
             specs, list(map(block.spec, outputs)), forms, device, block.precision, block.hot, tail.epilogue
         )
-        kernel: Kernel | None = call.node.op.placed(device=device, specs=tuple(specs)).tuned(request)
+        op = call.node.op.placed(device=device, specs=tuple(specs))
+        kernel: Kernel | None = op.tuned(request)
         if kernel is None or ("channels_last" in block.without and kernel.gives.channels_last):
             return False
 
+        takes_half = kernel.takes.half
+
         def as_taken(value: int, formed: bool) -> int:
-            return self._halves.get(value, value) if formed and kernel.takes.half else value
+            return self._halves.get(value, value) if formed and takes_half else value
 
         inputs = [
             as_taken(value, kernel.formed is None or i in kernel.formed)
             for i, value in enumerate(call.inputs)
             if i not in kernel.weights
         ]
-        if prepares := bool(kernel.weights or tail.epilogue.affine):
-            inputs.append(self._add_preparation(call, kernel, tail, device))
+        if prepares := bool(kernel.weights or tail.epilogue.affine or kernel.may_decline):
+            kernel, prepared = self._add_preparation(call, op, request, kernel, tail)
+            inputs.append(prepared)
         if tail.residual is not None:
             inputs.append(as_taken(tail.residual, True))
         written = tuple(
@@ -100,29 +106,36 @@ class _Chooser:
                 self.calls.append(Call(call.node, (real,), (value,), call.device, function=_widened))
         return True
 
-    def _add_preparation(self, call: Call, kernel: Kernel, tail: Tail, device: Device) -> int:
+    def _add_preparation(
+        self, call: Call, op: Operator, request: Request, kernel: Kernel, tail: Tail
+    ) -> tuple[Kernel, int]:
+        """Adds the call that prepares the weights. Returns the kernel that takes its result, and that value."""
         block = self._block
         inputs = (*(call.inputs[i] for i in kernel.weights), *tail.parameters)
         output = block.spec(call.outputs[0])
         channels = Spec((output.shape[call.node.op.channel_of(output)],), output.dtype) if tail.terms else None
-        function = partial(_prepared, kernel, tail.terms, channels, device)
+        prepare: Callable[..., tuple[Any, ...]] = partial(_prepared, kernel, tail.terms, channels, request.device)
         # By its index, since a part of a decomposed operator is a new node in every segment.
-        key = call.node.index, type(kernel), kernel.prepared_as, call.device, tail.terms, channels
-        self.calls.append(Call(call.node, inputs, (block.new_value(None),), call.device, function=function, key=key))
-        return self.calls[-1].outputs[0]
+        key = call.node.index, type(kernel), kernel.prepared_as, kernel.may_decline, call.device, tail.terms, channels
+        if kernel.may_decline or tail.parameters:
+            fallback = Fallback(op, request, kernel, tail, prepare)
+            kernel, prepare = fallback.kernel(), fallback.prepare
+        value = block.new_value(None)
+        self.calls.append(
+            Call(call.node, inputs, (value,), call.device, function=lambda *weights: (prepare(*weights),), key=key)
+        )
+        return kernel, value
 
 
 def _widened(half: Array) -> tuple[Array]:
     return (half.astype(np.float32),)
 
 
-def _prepared(
-    kernel: Kernel, terms: Sequence[Any], channels: Spec | None, device: Device, *inputs: Array
-) -> tuple[Any]:
+def _prepared(kernel: Kernel, terms: Terms, channels: Spec | None, device: Device, *inputs: Array) -> tuple[Any, ...]:
     weights, parameters = inputs[: len(kernel.weights)], inputs[len(kernel.weights) :]
-    affine = (
-        scale_and_shift(terms, parameters, device.xp.zeros(channels.shape, channels.dtype))
-        if channels
-        else (None, None)
-    )
-    return (kernel.prepare(weights, *affine),)
+    if channels is None:
+        return kernel.prepare(weights, None, None)
+    scale, shift, foldable = scale_and_shift(terms, parameters, device.xp.zeros(channels.shape, channels.dtype))
+    if parameters and not foldable:  # numbers alone were checked when the tail was found
+        raise Declined
+    return kernel.prepare(weights, scale, shift)
