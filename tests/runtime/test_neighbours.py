@@ -135,8 +135,8 @@ def test_pytorch_captures_a_graph_while_readers_allocate():
         label = int(sample["label"])
         if label >= 1 and threading.current_thread().name == "blobflow-reader":
             capturing.wait(60)
-        if label == 6:
-            read_during_capture.set()
+            if label == 6:
+                read_during_capture.set()
         return {"x": np.full(1000 << label, label, np.float32)}
 
     x, graph = torch.zeros(9, device="cuda"), torch.cuda.CUDAGraph()
