@@ -1,4 +1,4 @@
-"""The labels and further outputs of ImageInput."""
+"""The labels, boxes and further outputs of ImageInput."""
 
 from enum import IntEnum
 
@@ -33,6 +33,15 @@ def rows_of(column: Value, width: int, what: str) -> Array:
     return values.reshape(-1, width)
 
 
+def boxes_of(column: Value, default: tuple[int, int, int, int]) -> Array:
+    """A row of top, left, height and width for each record. One that has no box gets the default."""
+    values, counts = _flat(column)
+    refuse_rows((counts != 0) & (counts != 4), lambda row: f"the box has {counts[row]} values, not 4")
+    boxes = np.tile(default, (len(counts), 1))
+    boxes[counts > 0] = values.reshape(-1, 4)
+    return boxes
+
+
 def labels_of(kind: LabelType, width: int, labels: Value, weights: Value = None) -> Array:
     if kind.is_single:
         return rows_of(labels, 1, "the label").reshape(-1)
@@ -42,9 +51,9 @@ def labels_of(kind: LabelType, width: int, labels: Value, weights: Value = None)
     rows, values = np.arange(len(counts)).repeat(counts), np.ones_like(indices)
     outside = np.bincount(rows[~((indices >= 0) & (indices < width))], minlength=len(counts))
     refuse_rows(outside > 0, lambda row: f"a label is not from 0 to {width - 1}: they are {labels[row]}")
-    if kind.is_weighted:
+    if kind is LabelType.WEIGHTED_SPARSE:
         values, given = _flat(weights)
         refuse_rows(given != counts, lambda row: f"it has {counts[row]} labels, but {given[row]} weights")
-    dense = np.zeros((len(counts), width), indices.dtype)
+    dense = np.zeros((len(counts), width), values.dtype)
     dense[rows, indices.astype(np.int64)] = values
     return dense

@@ -27,9 +27,9 @@ _LIGHTING = (
 )
 
 
-def pixels_of(op: "ImageInput", work: Work, salt: int, image: Value, boxes: Array | None) -> Array:
+def pixels_of(op: "ImageInput", work: Work, salt: int, image: Value, boxes: Array) -> Array:
     numbers, crop = work.draws.uniform(salt, 13), (op.crop, op.crop)
-    views = _boxed(_sources(op, work, image), boxes, op)
+    views = _boxed(_sources(op, work, image), boxes)
     views.refuse_empty()
     if op.scale_jitter_type and not op.is_test:
         windows = RandomResizedCrop(size=crop, seed=salt).windows(work.draws, views.extent)
@@ -40,9 +40,9 @@ def pixels_of(op: "ImageInput", work: Work, salt: int, image: Value, boxes: Arra
         start = slack // 2 if op.is_test else (numbers[:, 1:3] * (slack + 1)).astype(np.int64)
         views = views.cropped(start, np.array(crop), crop)
     views = views.flipped(0, numbers[:, 3] < 0.5 if op.mirror and not op.is_test else 0)
-    mean, scale = np.broadcast_arrays(
-        np.array(op.mean_per_channel or [op.mean], np.float32), 1 / np.array(op.std_per_channel or [op.std], np.float32)
-    )
+    mean = np.array(op.mean_per_channel or [op.mean], np.float32)[: op.channels]
+    std = np.array(op.std_per_channel or [op.std], np.float32)[: op.channels]
+    mean, scale = np.broadcast_arrays(mean, 1 / std)
     if op.color and not op.is_test and (op.color_jitter or op.color_lighting):
         pixels = render(work, views, Canvas("HWC", _FLOAT32, np.array([[0, 1, 0]], np.float32)))
         pixels = _recolored(op, work, pixels, numbers[:, 4:])
@@ -55,12 +55,16 @@ def pixels_of(op: "ImageInput", work: Work, salt: int, image: Value, boxes: Arra
     return result
 
 
+def rank_of(column: Value) -> int:
+    """The number of dimensions that each record has."""
+    return int(column.shapes.shape[1] if isinstance(column, TensorList) else column.ndim - 1)
+
+
 def _sources(op: "ImageInput", work: Work, image: Value) -> Views:
     device = op.site.device
     if image.dtype == STRING:
         return Views.of(work, Encoded(files_of(image), "bgr" if op.color else "gray", MAX_PIXELS, device), "HWC")
-    rank = image.shapes.shape[1] if isinstance(image, TensorList) else image.ndim - 1
-    layout = "CHW" if op.use_caffe_datum else "HWC"[:rank]
+    layout = "CHW" if op.use_caffe_datum else "HWC"[: rank_of(image)]
     channels = Views.of(work, image, layout).channels
     refuse_rows((channels != 1) & (channels != 3), lambda row: f"the image has {channels[row]} channels, not 1 or 3")
     if (channels != op.channels).any():
@@ -75,10 +79,9 @@ def _with_channels(pixels: Array, channels: int) -> Array:
     return pixels.repeat(channels // pixels.shape[2], axis=2)
 
 
-def _boxed(views: Views, boxes: Array | None, op: "ImageInput") -> Views:
-    fixed = [[op.bounding_ymin, op.bounding_xmin, op.bounding_height, op.bounding_width]]
-    box = np.array(fixed if boxes is None else boxes, np.int64)
-    start, extent = box[:, :2], box[:, 2:]
+def _boxed(views: Views, boxes: Array) -> Views:
+    """A box that does not fit its image is ignored."""
+    start, extent = boxes[:, :2], boxes[:, 2:]
     fits = ((start >= 0) & (extent > 0) & (start + extent <= views.extent)).all(axis=1, keepdims=True)
     return views.cropped(np.where(fits, start, 0), np.where(fits, extent, views.extent))
 

@@ -5,16 +5,20 @@ from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from blobflow.operators.base import Caffe2Operator
 from blobflow.operators.images.base import MAX_SIDE
-from blobflow.operators.images.caffe2_labels import LabelType, labels_of, rows_of
-from blobflow.operators.images.caffe2_pixels import pixels_of
+from blobflow.operators.images.caffe2_labels import LabelType, boxes_of, labels_of, rows_of
+from blobflow.operators.images.caffe2_pixels import pixels_of, rank_of
 from blobflow.operators.reading import MAX_BATCH_SIZE, TakesFields
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.readers.database import Dataset
 from blobflow.readers.records.base import Fields
 from blobflow.readers.records.datums import DatumFormat
+from blobflow.readers.records.open_fields import OpenField
+from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import CPU
@@ -50,11 +54,11 @@ class ImageInput(Caffe2Operator, TakesFields):
     warp: bool = arg(default=False, doc="Resize to a square.")
     is_test: bool = arg(default=False, doc="Take the centre, and do nothing random.")
     mirror: bool = arg(default=False, doc="Flip half of the images.")
-    color: bool = arg(default=True, doc="Three channels, or one.")
+    color: int = arg(default=1, doc="0 gives one channel, and any other number three.")
     mean: int | float = arg(default=0, doc="From 0 to 255.")
     std: int | float = arg(default=1, doc="From 0 to 255.")
-    mean_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `mean`.")
-    std_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `std`.")
+    mean_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `mean`. Gray takes the first.")
+    std_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `std`. Gray takes the first.")
     scale_jitter_type: int = arg(default=0, ge=0, le=1, doc="1 takes 8% to 100% of the area, at 3/4 to 4/3.")
     color_jitter: bool = arg(default=False, doc="Vary saturation, brightness and contrast.")
     img_saturation: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
@@ -84,15 +88,15 @@ class ImageInput(Caffe2Operator, TakesFields):
             raise NetError("it needs exactly one of scale and minsize")
         if min(sizes) < self.crop:
             raise NetError(f"the images are scaled to {min(sizes)}, which is less than the crop of {self.crop}")
-        if {len(self.mean_per_channel), len(self.std_per_channel)} - {0, 1, self.channels}:
-            raise NetError(f"mean_per_channel and std_per_channel take one value, or one for each of {self.channels}")
+        if {len(self.mean_per_channel), len(self.std_per_channel)} - {0, 1, 3}:
+            raise NetError("mean_per_channel and std_per_channel take one value, or three")
         if not all(self.std_per_channel or [self.std]):
             raise NetError("std must not be 0")
         if not (LabelType(self.label_type).is_single or self.num_labels):
             raise NetError(f"label_type {self.label_type} needs num_labels")
         if len(self.output_sizes) not in (0, len(self.site.outputs) - 2):
             raise NetError("output_sizes needs a size for each output after the label")
-        if self.use_caffe_datum and (len(self.site.outputs) > 2 or self.label_type):
+        if self.use_caffe_datum and (len(self.site.outputs) > 2 or not LabelType(self.label_type).is_single):
             raise NetError("a Datum has only an image and a single label")
         if self.dtype not in FLOATS[::2]:
             raise NetError(f"output_type must be float or float16, not {dtype_name(self.dtype)}")
@@ -118,11 +122,17 @@ class ImageInput(Caffe2Operator, TakesFields):
     def batch(self, source: Spec) -> Dim:
         return self.batch_size if isinstance(source.source, Dataset) else "N"
 
+    def _open_fields(self) -> Fields:
+        """What Caffe2 takes: any tensor may lack dims, and any record may end in a box."""
+        box = OpenField("box", INT32[0], (None,), optional=True)
+        return *(OpenField(f"tensor {i}", None, (None,)) for i in range(self.box_field)), box
+
     def _fields(self, source: Spec) -> Fields | None:
         """Those of the first record, in any size. None for an undeclared queue."""
         fields, data = self._declared() or source.fields, source.source
         if isinstance(data, Dataset):
-            fields = data.fields(fields)
+            is_open = not fields and isinstance(data.format, TensorProtosFormat) and not data.format.description
+            fields = data.fields(self._open_fields() if is_open else fields)
             if isinstance(data.format, DatumFormat) != self.use_caffe_datum:
                 hint = "leave use_caffe_datum out" if self.use_caffe_datum else "set use_caffe_datum to 1"
                 raise DataError(f"{data.head().source(0)}: the record is {'not ' * self.use_caffe_datum}a Datum", hint)
@@ -132,7 +142,7 @@ class ImageInput(Caffe2Operator, TakesFields):
         return tuple(replace(field, dims=(None,) * len(field.dims), lod_level=0) for field in fields)
 
     def _check_fields(self, fields: Sequence[tuple[Any, int]]) -> None:
-        if len(fields) - self.box_field not in (0, 1):
+        if len(fields) - self.box_field not in (0, 1) and not (self.use_caffe_datum and len(fields) > 1):
             found = counted(len(fields), "tensor")
             raise DataError(f"the records have {found}, but it takes {self.box_field}, or one more for a box")
         (image, rank), (label, _) = fields[:2]
@@ -142,10 +152,14 @@ class ImageInput(Caffe2Operator, TakesFields):
             )
         if label not in INT32 + FLOAT32:
             raise DataError(f"a label must be int32 or float32, not {dtype_name(label)}")
+        if self.label_type == LabelType.WEIGHTED_SPARSE and (weight := fields[2][0]) not in INT32 + FLOAT32:
+            raise DataError(f"a label's weights must be int32 or float32, not {dtype_name(weight)}")
 
     def var_type(self, source: Spec) -> list[Spec]:
         fields = self._fields(source)
-        return [Spec(dtype=self.dtype), *(Spec(dtype=fields[i].dtype if fields else None) for i in (1, *self.extras))]
+        label = 2 if self.label_type == LabelType.WEIGHTED_SPARSE else 1  # the result holds the weights
+        dtypes = [fields[i].dtype if fields else None for i in (label, *self.extras)]
+        return [Spec(dtype=dtype) for dtype in (self.dtype, *dtypes)]
 
     def infer(self, source: Spec) -> list[Spec]:
         rows, side = self.batch(source), (self.crop, self.crop)
@@ -157,13 +171,12 @@ class ImageInput(Caffe2Operator, TakesFields):
     def take(self, context: Context, source: Value, stage: BoundStage | None) -> tuple[Sequence[Value], None]:
         fields, device = self._fields(source.spec), self.site.device
         own = self._stage(source, fields) if fields else None
-        batch = source.take(
-            self.batch_size, True, not self.no_prefetch, fields, device if own else CPU, own, context.undo
-        )
+        declared, target = fields or self._open_fields(), device if own else CPU
+        batch = source.take(self.batch_size, True, not self.no_prefetch, declared, target, own, context.undo)
         if batch.staged is not None:
             return self._delivered(context, replace(batch, fields=batch.staged, staged=None), None)[0], None
         context.taken[self.site.key] = batch.rows
-        self._check_fields([(column.dtype, column.ndim - 1) for column in batch.fields])
+        self._check_fields([(column.dtype, rank_of(column)) for column in batch.fields])
         with device.computing():
             return self._transform().run(context, *batch.fields), None
 
@@ -197,5 +210,7 @@ class _Transform(PerSample):
         op, fields = self.reading, (image, *more)
         results = [labels_of(LabelType(op.label_type), op.num_labels, *more[:2])]
         results += [rows_of(fields[i], size, f"tensor {i}") for i, size in op.extras.items()]
-        boxes = rows_of(fields[-1], 4, "the box") if len(fields) > op.box_field else None
+        box = op.bounding_ymin, op.bounding_xmin, op.bounding_height, op.bounding_width
+        has_boxes = len(fields) > op.box_field and not op.use_caffe_datum
+        boxes = boxes_of(fields[-1], box) if has_boxes else np.array([box])
         return pixels_of(op, work, self.salt(), image, boxes), *(work.on(op.site.device, r) for r in results)

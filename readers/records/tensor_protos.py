@@ -25,6 +25,7 @@ from blobflow.readers.records.base import (
     completed,
 )
 from blobflow.readers.records.notes import Description
+from blobflow.readers.records.open_fields import OpenField, are_open, fitted, spelled_out
 from blobflow.readers.stores.base import Ranges, Store, picked
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array, TensorList, Value
@@ -101,6 +102,8 @@ class TensorProtosFormat(RecordFormat):
         self.classes = description.classes if description else ()
 
     def fields_for(self, declared: Fields | None, record: bytes) -> Fields:
+        if are_open(declared):
+            return fitted(declared, self.describe(spelled_out(record, declared)))
         if not self.description:
             return super().fields_for(declared, record)
         fields = completed(declared or self.description.fields, self.description.fields)
@@ -172,6 +175,7 @@ class TensorProtosParser(Parser):
         self._table = np.zeros((len(fields), kernels.FIRST_DIM + self._rank), np.int64)
         for i, field in enumerate(fields):
             head = [DATA_TYPES[field.dtype], self._stored[i].itemsize, len(field.dims), self._slots.get(i, -1)]
+            head += [1, field.optional] if isinstance(field, OpenField) else [0, 0]
             self._table[i, : len(head) + len(field.dims)] = head + [-1 if dim is None else dim for dim in field.dims]
         self._least_bytes = sum(math.prod(filter(None, f.dims)) for f in fields if not f.varies and 0 not in f.dims)
 
@@ -212,7 +216,7 @@ class TensorProtosParser(Parser):
         ) < stop:
             # Protobuf says what is wrong, or reads an unusual form, which is then parsed in its plain one.
             try:
-                found, arrays = decode(records[first])
+                found, arrays = decode(spelled_out(records[first], self.fields))
                 check_fields(_picked(found, self._positions, len(self._columns)), self.fields)
                 if first == rewritten:
                     raise DataError("the record has a dimension past 2**31, or changed while it was being read")

@@ -21,7 +21,8 @@ from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at, copy, copy_past_cache, fence, prefetch
 
 # The columns of the table that describes the fields. SLOT numbers the fields that vary, and is -1 for others.
-TYPE, ITEMSIZE, RANK, SLOT, FIRST_DIM = range(5)
+# OPEN is 1 for an OpenField, and OPTIONAL for one that a record may lack.
+TYPE, ITEMSIZE, RANK, SLOT, OPEN, OPTIONAL, FIRST_DIM = range(7)
 
 # TensorProto's field numbers.
 DIMS, DATA_TYPE, FLOAT_DATA, INT32_DATA, BYTE_DATA, STRING_DATA, NAME, DEVICE_DETAIL = range(1, 9)
@@ -98,6 +99,9 @@ def _header(data: Any, at: int, end: int, table: Any, column: int, shapes: Any, 
         elif (number == DEVICE_DETAIL or number == SEGMENT) and wire == BYTES and not is_flat_message(data, value, at):
             return -1, 0, 0, 0
 
+    if rank + 1 == table[column, RANK] and table[column, OPEN]:
+        shapes[table[column, SLOT], row, rank] = -1  # for the caller to work out
+        rank += 1
     if count < 0 or rank != table[column, RANK] or (UINT8 if data_type == BYTE else data_type) != table[column, TYPE]:
         return -1, 0, 0, 0
     if storage != TYPED and storage != RAW or data_format != 0 and (data_format != 1 or data_type != FLOAT):
@@ -127,6 +131,26 @@ def _header(data: Any, at: int, end: int, table: Any, column: int, shapes: Any, 
     if LISTED & 1 << payload:
         return 0 if empty else count, payload, listed, end
     return 0 if empty else count, payload, raw_start, raw_end
+
+
+@inlined
+def _count_values(data: Any, at: int, end: int, payload: int, itemsize: int) -> int:
+    """In the bytes that `_header` found. They are checked when they are copied."""
+    if not LISTED & 1 << payload:
+        return (end - at) // (2 if payload == DATA_FORMAT else itemsize)
+    count = 0
+    while 0 <= at < end:
+        number, wire, start, at = field(data, at, end)
+        if at < 0 or number != payload:
+            continue
+        if wire != BYTES or payload == STRING_DATA:
+            count += 1
+        elif payload == FLOAT_DATA or payload == DOUBLE_DATA:
+            count += (at - start) // itemsize
+        else:  # packed varints, of which each ends in a byte below 128
+            for i in range(start, at):
+                count += byte(data, i) < 128
+    return count
 
 
 @inlined
@@ -238,6 +262,10 @@ def parse(
             if column < 0:
                 continue
             count, payload, begin, end = _header(data, start, at, table, column, shapes, row)
+            if table[column, OPEN] and count >= 0 and shapes[table[column, SLOT], row, table[column, RANK] - 1] < 0:
+                last = _count_values(data, begin, end, payload, table[column, ITEMSIZE]) // max(count, 1)
+                shapes[table[column, SLOT], row, table[column, RANK] - 1] = last
+                count *= last
             if not 0 <= count <= at - start:  # every value takes a byte, which bounds what is allocated
                 return row
             if len(targets):
@@ -257,7 +285,9 @@ def parse(
                     return row
                 if places[column]:
                     store_integer(places[column], row, 8, target)
-        if tensor != len(columns):
+        if tensor + 1 == len(columns) and table[-1, OPTIONAL]:
+            shapes[table[-1, SLOT], row, 0] = 0
+        elif tensor != len(columns):
             return row
     fence()
     return stop

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.proto import CaffeDatum
+from blobflow.proto import CaffeDatum, TensorProtos
 from blobflow.readers.records.tensor_protos import encode
 from support.databases import write
 from support.images import encoded, interpolated, levels, picture
@@ -26,6 +26,14 @@ def read(tmp_path, device, records, outputs="data label", **arguments):
         results, specs = ws.run(source, fetch=outputs.split()), bf.infer(source)
     assert all((specs[name].shape, specs[name].dtype) == (x.shape, x.dtype) for name, x in results.items())
     return list(results.values())
+
+
+def without_dims(*arrays):
+    """A record as Caffe2's own test writes it."""
+    record = TensorProtos.FromString(encode(*arrays))
+    for tensor in record.protos:
+        tensor.ClearField("dims")
+    return record.SerializeToString()
 
 
 def labelled(images):
@@ -103,16 +111,50 @@ def test_colour_jitter_and_lighting(tmp_path_factory, device):
         (1, [[ints(0, 2)], [ints()]], [[1, 0, 1], [0, 0, 0]]),
         (2, [[ints(4, 5, 6)], [ints(7, 8, 9)]], [[4, 5, 6], [7, 8, 9]]),
         (3, [[ints(2), ints(7)], [ints(1, 0), ints(8, 9)]], [[0, 0, 7], [9, 8, 0]]),
+        (3, [[ints(2), np.float32([0.5])], [ints(), np.float32([])]], [[0, 0, 0.5], [0, 0, 0]]),
+        (3, [[np.float32([2]), ints(7)], [np.float32([1, 0]), ints(8, 9)]], [[0, 0, 7], [9, 8, 0]]),
+        (5, [[np.float32([0.5, 1, 2])], [np.float32([3, 4, 5])]], [[0.5, 1, 2], [3, 4, 5]]),
         (4, [[ints(2), np.float32([0.5])], [ints(1), np.float32([1])]], [2, 1]),
     ],
 )
-def test_labels_further_outputs_and_boxes(tmp_path, device, label_type, tensors, want):
+@pytest.mark.parametrize("written", [encode, without_dims])
+def test_labels_further_outputs_and_boxes(tmp_path, device, written, label_type, tensors, want):
     boxes = ints(3, 4, 20, 20), ints(0, 0, 999, 20)
-    records = [(FILES[i], *tensors[i], np.array([i, 7]), boxes[i]) for i in range(2)]
+    records = [written(FILES[i], *tensors[i], np.array([i, 7]), boxes[i]) for i in range(2)]
     arguments = {"label_type": label_type, "num_labels": 3, "output_sizes": [2], "minsize": 20}
     data, label, more = read(tmp_path, device, records, "data label more", **arguments)
     assert label.tolist() == want and more.tolist() == [[0, 7], [1, 7]]
     assert np.array_equal(data, [PICTURES[0][3:23, 4:24], centre(PICTURES[1])])
+
+
+@pytest.mark.parametrize("written", [encode, without_dims])
+@pytest.mark.parametrize("boxed", [0, 1])
+def test_a_record_without_a_box_gets_the_operators(tmp_path, device, written, boxed):
+    records = [written(FILES[i], ints(i), *[ints(3, 4, 20, 20)] * (i % 2 == boxed)) for i in range(4)]
+    box = {"bounding_ymin": 1, "bounding_xmin": 2, "bounding_height": 20, "bounding_width": 20}
+    data, label = read(tmp_path, device, records, minsize=20, color=3, **box)
+    want = [x[3:23, 4:24] if i % 2 == boxed else x[1:21, 2:22] for i, x in enumerate(PICTURES)]
+    assert np.array_equal(data, want) and label.tolist() == [0, 1, 2, 3]
+
+
+def test_values_without_dims_are_counted_in_every_encoding(tmp_path):
+    more = np.float32([0.5, 2]), np.float64([3, 4]), np.int64([-1, 2**40]), np.uint8([7, 200]), ints(-5, 300)
+    records = [without_dims(FILES[0], ints(1), *more)] * 2
+    _, _, *got = read(tmp_path, "cpu", records, "data label a b c d e", minsize=20, output_sizes=[2] * 5)
+    assert [x.tolist() for x in got] == [[x.tolist()] * 2 for x in more]
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_raw_gray_and_colour_records_may_be_mixed(tmp_path, device, first):
+    images = [x[..., 0] if i % 2 == first else x for i, x in enumerate(PICTURES)]
+    data, _ = read(tmp_path, device, labelled(images), minsize=20)
+    assert np.array_equal(data, [np.broadcast_to(centre(x), (20, 20, 3)) for x in images])
+
+
+def test_gray_takes_the_first_of_three_means_and_a_datum_may_be_weighted_single(tmp_path):
+    statistics = {"mean_per_channel": [1.0, 2.0, 3.0], "std_per_channel": [2.0, 4.0, 8.0]}
+    data, label = read(tmp_path, "cpu", [DATUM], scale=20, color=0, use_caffe_datum=1, label_type=4, **statistics)
+    assert data.shape == (1, 20, 20, 1) and (data == -0.5).all() and label.tolist() == [0]
 
 
 DATUM = CaffeDatum(channels=1, height=20, width=20, data=bytes(400)).SerializeToString()
@@ -124,6 +166,12 @@ DATUM = CaffeDatum(channels=1, height=20, width=20, data=bytes(400)).SerializeTo
         (labelled([FILES[0], np.array([b"junk"], object)]), {}, "db at key 00000001: it is not an image"),
         ([(FILES[0], ints(3))], {"label_type": 1, "num_labels": 3}, "key 00000000: a label is not from 0 to 2"),
         ([(FILES[0], ints(1, 2))], {}, "the label has 2 values, not 1"),
+        ([(FILES[0], ints(1)), without_dims(FILES[0], ints(1, 2))], {}, "key 00000001: the label has 2 values"),
+        ([(FILES[0], ints(1)), (FILES[0], ints(1), ints(1, 2))], {}, "key 00000001: the box has 2 values, not 4"),
+        ([(FILES[0], ints(1)), (FILES[0],)], {}, "key 00000001: the record has 1 field"),
+        ([(FILES[0], ints(1), ints(1, 2))], {"label_type": 3, "num_labels": 3}, "1 labels, but 2 weights"),
+        ([(FILES[0], ints(1), np.ones(1))], {"label_type": 3, "num_labels": 3}, "weights must be int32 or float32"),
+        ([without_dims(PICTURES[0], ints(1))], {}, "bytes of rank 2 or 3, not uint8 of rank 1"),
         (labelled([np.zeros((20, 20, 2), np.uint8)]), {}, "2 channels, not 1 or 3"),
         (labelled([np.zeros((20, 20, 3), np.float32)]), {}, "must be a string, or bytes"),
         ([(FILES[0],)], {}, "1 tensor, but it takes 2"),
@@ -138,10 +186,11 @@ def test_mistakes(tmp_path, records, arguments, message):
         read(tmp_path, "cpu", records, **{"scale": 20} | arguments)
 
 
-def test_it_reads_a_queue_that_declares_nothing(device):
+@pytest.mark.parametrize("written", [encode, without_dims])
+def test_it_reads_a_queue_that_declares_nothing(device, written):
     with bf.Workspace(device) as ws:
         ws.run(net(op("CreateBlobsQueue", "", "queue", num_blobs=1), op("CreateBlobsQueueDB", "queue", "db")))
-        ws.queue("queue").put([encode(*record) for record in labelled(FILES)])
+        ws.queue("queue").put([written(FILES[i], ints(i), *[ints(0, 0, 999, 9)] * (i % 2)) for i in range(4)])
         ws.run(net(op("ImageInput", "db", "data label", batch_size=4, crop=20, minsize=20, is_test=1)))
         assert np.array_equal(ws.fetch("data"), list(map(centre, PICTURES))) and ws.fetch("label").tolist() == [
             0,
