@@ -40,7 +40,10 @@ def decode(data: bytes, header: Header, color: str, target: Array, rows: int) ->
     pixels = upright(pixels, header.orientation)
     if pixels.shape != target.shape:
         raise DataError(f"the {header.format} is damaged: it does not have the size that its header claims")
-    if not np.may_share_memory(pixels, target):
+    if not pixels.flags.c_contiguous:  # NumPy is slow when its innermost loop is only a pixel long
+        for channel in range(target.shape[2]):
+            target[..., channel] = pixels[..., channel]
+    elif not np.may_share_memory(pixels, target):
         target[...] = pixels
 
 

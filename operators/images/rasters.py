@@ -69,6 +69,15 @@ class Bmp(PillowRaster):
             image.tile = [tile._replace(args=(bmp.BIT2MODE[bits][1], *tile.args[1:]))]
         return image
 
+    def decode(self) -> Any:
+        (tile,) = self.image.tile
+        if tile.codec_name != "raw" or tile.args[0] != "BGR":
+            return super().decode()
+        # The usual kind needs no decoding, and Pillow would copy it three times.
+        _, stride, direction = tile.args
+        rows = np.ndarray((self.height, self.width, 3), np.uint8, self.data, tile.offset, (stride, 3, 1))
+        return Samples(rows[::direction, :, ::-1], 3, 8)
+
 
 class Gif(PillowRaster):
     def __init__(self, data: bytes) -> None:

@@ -83,6 +83,8 @@ def _from_samples(samples: Samples, color: str, dtype: DType) -> Array:
     if colors == 1 and values.shape[2] > 2:
         raise DataError(f"the image has {values.shape[2]} bands, and does not say which are colours", _AS_STORED)
     values = values[..., : colors + samples.premultiplied]
+    if values.dtype == dtype == np.uint8 and values.shape[2] == 3 and samples.bits == 8 and color != "gray":
+        return values[..., ::-1] if color == "bgr" else values
     black, white = (0, samples.white) if samples.white else _black_and_white(values, samples.bits)
     pixels = (values.astype(np.float32) - black) / np.float32(white - black)
     if samples.premultiplied:
