@@ -2,6 +2,7 @@ import base64
 import gzip
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -15,11 +16,12 @@ from PIL import Image
 import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
 from blobflow.readers.stores import WRITERS, Location
+from blobflow.readers.stores.lmdb_store import write_lmdb
 from blobflow.readers.stores.minidb import write_minidb
 from blobflow.runtime.folder import Folder
 from support import databases, images
 from support.command import COMMAND, ENVIRONMENT, blobflow  # noqa: F401
-from support.data_sets import example, rows, tar
+from support.data_sets import example, rows, sequence_example, tar
 from support.databases import labels, reading
 from support.nets import net, op
 from support.real_caffe2 import needs_caffe2, run_caffe2
@@ -179,6 +181,39 @@ def test_verify_decodes_images_and_checks_checksums(db):
     assert db("convert", "a.npz", "a.lmdb", "--skip-bad")[0] == 1
 
 
+def test_info_verifies_a_written_databases_count(db):
+    bf.write_db({"x": np.arange(100)}, "a.minidb")
+    write_minidb("a.minidb", items("a.minidb")[:80])
+    code, _, err = db("info", "a.minidb")
+    assert code == 1 and "the records after the first 80 are missing" in err
+
+
+def test_unknown_records_and_their_raw_form(db):
+    databases.write(Path("a.lmdb"), [pickle.dumps(i) for i in range(3)])
+    for command in ("info", "head", "verify"):
+        code, _, err = db(command, "a.lmdb")
+        assert code == 1 and "a Python pickle" in err and "--field key --field value" in err
+    raw = "--field", "key", "--field", "value"
+    assert "00000002" in db("head", "a.lmdb", *raw)[1] and "3 records" in db("verify", "a.lmdb", *raw)[1]
+    Path("read.pbtxt").write_text(db("info", "a.lmdb", "--net", *raw)[1])
+    assert list(map(pickle.loads, rows(bf.stream("read.pbtxt", shuffle=False), "value"))) == [0, 1, 2]
+
+
+def test_convert_keeps_image_values_mixed_images_and_feature_lists(db):
+    jpeg, png = (images.encoded(images.picture(1), kind) for kind in ("JPEG", "PNG"))
+    write_lmdb(Path("a.lmdb"), {b"image-01": jpeg, b"image-02": png, b"label-01": b"a", b"label-02": b"b"}.items())
+    Path("a.tar").write_bytes(tar([("a.jpg", jpeg), ("b.png", png)]))
+    Path("a.tfrecord").write_bytes(sequence_example({}, x=[[1], [2, 3]]))
+    assert "2 records, 2 images decoded" in db("verify", "a.lmdb")[1]
+    for source, name, want in [
+        ("a.lmdb", "label", ["a", "b"]),
+        ("a.tar", "jpg", [jpeg, png]),
+        ("a.tfrecord", "x.lengths", [[1, 2]]),
+    ]:
+        assert db("convert", source, "b.minidb", "--overwrite")[0] == 0
+        assert rows(bf.stream("b.minidb"), name) == want
+
+
 def test_any_change_to_a_written_database_shows(db):
     bf.write_db({"x": np.arange(6, dtype=np.uint8).reshape(3, 2)}, "a.minidb")
     records = items("a.minidb")
@@ -308,7 +343,7 @@ assert workspace.FetchBlob("y").tolist() == list(range({COUNT}))
         ("preview a.lmdb -o a.png --image-field field1", 1, "not that of an image"),
         ("preview read.pbtxt -o a.png", 1, "delivers no images"),
         ("info a.lmbd", 1, 'did you mean "a.lmdb"'),
-        ("info read.pbtxt", 1, "name of a net"),
+        ("info read.pbtxt", 1, "looks like a net"),
         ("verify saved.minidb", 1, "saved blobs"),
         ("verify a.lmdb --ragged x", 1, 'no field "x"'),
     ],

@@ -113,7 +113,7 @@ def test_neither_a_misleading_name_nor_a_db_type_makes_it_damaged(tmp_path, data
         assert description in refusal(bf.stream, "a.tfrecord", db_type=name[2:].replace("pbtxt", "protodb"))
 
 
-@pytest.mark.parametrize("words", ["run", "check", "inspect", "convert {} b.pb", "db info", "db head"])
+@pytest.mark.parametrize("words", ["run", "check", "inspect", "convert {} b.pb", "db info", "db head", "db verify"])
 def test_every_command_says_so(blobflow, tmp_path, words):
     for name, data, description in (MARKED[0], MARKED[11], NAMED[1]):
         saved(tmp_path / name, data)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from blobflow.proto.errors import DataError
+from blobflow.proto.file_types import TAR
 from blobflow.readers.stores.base import Ids, Ranges, show_key
 from blobflow.readers.stores.framed import FramedFile, grown
 from blobflow.readers.stores.index_cache import Index
@@ -25,12 +26,13 @@ class Tar(FramedFile):
 
     @staticmethod
     def starts_like(head: bytes) -> bool:
-        return head[257:263] in (b"ustar\0", b"ustar ")
+        return TAR.starts(head)
 
     def build(self, limit: int | None) -> Index:
         index = super().build(limit)
-        if limit and len(index[4]) < index[7][0]:  # a target may lie past what was unpacked for the first samples
+        if limit and self.compression and len(index[4]) < index[7][0]:  # a target may lie past what was unpacked
             index = super().build(None)
+            index = [*(array[:limit] for array in index[:3]), *index[3:]]
         return index
 
     def scan(self, limit: int | None) -> Index:

@@ -138,15 +138,15 @@ def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
         name, name_end, stated = max(name, new_name), max(name_end, new_end), max(stated, new_size)
         at, sparse = after, sparse or holes
     plain, prefix = kind == ord("0") or kind == 0 or kind == ord("7"), 0
+    what = MEMBER if plain else LINK if ord("1") <= kind <= ord("2") else OTHER
     if sparse or kind == ord("S"):
         return SPARSE, min(after, end), 0, 0, 0, 0, 0
     if name < 0:
         name, name_end = at, text_end(data, at, at + 100)
         if has(data, at + _MAGIC, end, _USTAR):
             prefix = text_end(data, at + _PREFIX, at + _PREFIX + 155) - at - _PREFIX
-    elif plain and name < name_end and data[name_end - 1] == _SLASH:
+    elif what != OTHER and name < name_end and data[name_end - 1] == _SLASH:
         return DAMAGED, start, 0, 0, 0, 0, 0
-    what = MEMBER if plain else LINK if ord("1") <= kind <= ord("2") else OTHER
     if _is_metadata(data, at + _PREFIX, at + _PREFIX + prefix) if prefix else _is_metadata(data, name, name_end):
         what = OTHER
     return CUT if start + size > end else what, after, start, size, name, name_end, prefix

@@ -16,7 +16,6 @@ from google.protobuf.message import DecodeError
 from blobflow.operators.images.encoded import Encoded
 from blobflow.operators.images.headers import MAX_PIXELS, Header, read_header
 from blobflow.proto.errors import DataError, NetError, Unsupported
-from blobflow.proto.io import TEXT_SUFFIXES
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import STRING
 from blobflow.readers.records.base import PEEKED, Fields
@@ -41,8 +40,6 @@ from blobflow.runtime.work import BadSample
 
 def locate(path: str, db_type: str, names: Sequence[str]) -> Location:
     check_db_type(db_type, DATA_SETS)
-    if not db_type and Path(path).suffix.lower() in (".pb", *TEXT_SUFFIXES) and os.path.isfile(path):
-        raise DataError(f"{path} has the name of a net, not of a data set", "if it is one, give --db-type")
     return Location(Folder(), path, db_type, tuple(dict.fromkeys(names)))
 
 

@@ -57,7 +57,7 @@ def _summary(problems: Sequence[Problem], records: int) -> str:
     bad = sum(problem.record is not None for problem in problems)
     files = len({problem.source for problem in problems if problem.record is None})
     parts = [f"{bad:,} of {records:,} records {'is' if bad == 1 else 'are'} bad"] * bool(bad)
-    parts += [f"{files:,} {'file is' if files == 1 else 'files are'} damaged"] * bool(files)
+    parts += [f"{counted(files, 'file')} cannot be read"] * bool(files)
     varies = any(" has shape " in problem.cause or "not of shape" in problem.cause for problem in problems)
     return ", and ".join(parts) + "\n  hint: if a field's size is meant to vary, give its name to --ragged" * varies
 
