@@ -74,7 +74,6 @@ def _describe(name: str, database: Database) -> DBReaderProto:
             shard_id=database.shard_id,
             fingerprint=store.fingerprint(),
             given_db_type=location.db_type,
-            raw=database.raw or None,
         )
     except ValueError:
         raise DataError(f'blob "{name}" cannot be saved: the path {location.name!r} is not UTF-8') from None
@@ -82,6 +81,8 @@ def _describe(name: str, database: Database) -> DBReaderProto:
         key = store.key(database.rows[position % len(database.rows)])
         if key.isascii():
             saved.key = key.decode()
+    if database.raw:
+        saved.raw = True
     if database.declared:
         saved.declared.name, saved.declared.kind = name, VarDef.DB
         for field in database.declared:

@@ -102,8 +102,8 @@ class ExampleFormat(OptionalListFormat):
         if isinstance(member, bytes):
             return shaped(self._values(member, field), field)
         if member.part == _LENGTHS:
-            lengths = narrowed(np.array(list(map(len, self._steps(member, field))), np.int64), field)
-            return lengths if field.dtype is None else shaped(lengths, field)
+            counts = narrowed(np.array(list(map(len, self._steps(member, field))), np.int64), field)
+            return counts if field.dtype is None else shaped(counts, field)
         steps = self._steps(member, field)
         filled = [step for step in steps if len(step)] or steps[:1] or [np.empty(0, field.dtype or np.int64)]
         if len({step.dtype for step in filled}) > 1:

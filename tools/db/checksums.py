@@ -48,8 +48,8 @@ def _in_records(part: Store, first: int) -> Iterator[Problem]:
                 else "the record is damaged, or another program added it: it does not end in a checksum, as the rest do"
             )
             yield Problem(first + start + row, part.source(start + row), cause)
-    if cause := count_problem(part):
-        yield Problem(None, part.name, cause)
+    if wrong_count := count_problem(part):
+        yield Problem(None, part.name, wrong_count)
 
 
 def _in_archive(part: Arrays) -> Iterator[Problem]:
