@@ -126,11 +126,18 @@ NET = FileType(
     "bf.load_net opens a net, and blobflow run runs one",
     is_foreign=False,
 )
+PADDLE_PROGRAM = FileType(
+    "a Paddle program",
+    rb"\n" + _SIZE + rb"\x08\0\x10\xff{9}\x01",
+    ".pdmodel",
+    "bf.load opens a model",
+    is_foreign=False,
+)
 ZIP = FileType("a zip archive", _ZIP, ".zip", _UNPACK)
 JSON = FileType("JSON", _text(rb'\A\s*(\{\s*["}]|\[\s*[\[\]{"\d-])'), ".json .jsonl .ndjson")
 PLAIN_TEXT = FileType("plain text")
 
-# The first signature that fits decides, unless a later one fits too and has the file's suffix.
+# The first signature that fits decides. Among foreign types, a later one wins if it also has the file's suffix.
 _TYPES = (
     _data_set("lmdb", "an LMDB", rb"(.{16}|.{24})\xde\xc0\xef\xbe", ".lmdb .mdb"),  # after a page header of either size
     TFRECORD,
@@ -157,13 +164,7 @@ _TYPES = (
     FileType("a net of Caffe, the predecessor of Caffe2", _text(rb"^[ \t]*layers?\s*:?\s*\{")),
     FileType("a TensorFlow graph", _text(rb"^[ \t]*node\s*\{")),
     NET,
-    FileType(
-        "a Paddle program",
-        rb"\n" + _SIZE + rb"\x08\0\x10\xff{9}\x01",
-        ".pdmodel",
-        "bf.load opens a model",
-        is_foreign=False,
-    ),
+    PADDLE_PROGRAM,
     FileType(
         "the weights of a Paddle model",
         None,
@@ -199,7 +200,7 @@ _TYPES = (
     FileType("a MATLAB file", rb"MATLAB \d", ".mat", _AS_ARRAYS),
     FileType("an HDF5 file", rb"\x89HDF\r\n", ".h5 .hdf5 .hdf"),
     FileType("a NetCDF file", rb"CDF[\x01\x02\x05]", ".nc", _AS_ARRAYS),
-    FileType("an IDX array, as in MNIST", rb"\0\0[\x08-\x0e][\x01-\x04]\0", "-ubyte", _AS_ARRAYS),
+    FileType("an IDX array (MNIST's format)", rb"\0\0[\x08-\x0e][\x01-\x04]\0", "-ubyte", _AS_ARRAYS),
     FileType("an MXNet RecordIO file", rb"\n#\xd7\xce", ".rec"),
     FileType("YAML", None, ".yaml .yml"),
     FileType("Python code", None, ".py"),
@@ -247,7 +248,8 @@ def by_suffix(name: str) -> FileType | None:
 def by_signature(name: str, head: bytes) -> FileType | None:
     """The type that a file's first bytes show. Its name only chooses among types that start alike."""
     named = by_suffix(name)
-    found = next((file_type for file_type in _TYPES if file_type.starts(head)), None)
+    types = [TFRECORD] if head.startswith(GZIP_MAGIC) else _TYPES  # only a record's length can start like gzip
+    found = next((file_type for file_type in types if file_type.starts(head)), None)
     if found:
         return named if named and named.is_foreign and found.is_foreign and named.starts(head) else found
     if (compression := compression_of(head)) is None:

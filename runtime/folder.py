@@ -120,11 +120,14 @@ class Folder:
 
     def _matches_in(self, folders: list[str], part: str) -> list[str]:
         """Matches one part of a path. Names may hold a glob's characters, so the literal readings are tried first."""
-        readings = [glob.escape(part), _with_literal_brackets(part), part] if part.strip("*") else [part[:1]]
-        for reading in dict.fromkeys(readings):
+        if part not in ("*", "**"):
+            literal = (os.path.join(folder, part) for folder in folders)
+            if names := [name for name in literal if name and os.path.lexists(self.root / name)]:
+                return names
+        for reading in dict.fromkeys(["*"] if part == "**" else [_with_literal_brackets(part), part]):
             patterns = (os.path.join(glob.escape(folder), reading) for folder in folders)
             found = (name for each in patterns for name in glob.glob(each, root_dir=self.root))
-            if names := [name for name in found if reading == glob.escape(part) or not _is_system(name)]:
+            if names := [name for name in found if not _is_system(name)]:
                 return names
         return []
 

@@ -16,6 +16,8 @@ import pytest
 
 import blobflow as bf
 from blobflow.proto.file_types import NET, by_signature
+from blobflow.readers.stores import index_cache
+from blobflow.readers.stores.tfrecord import TFRecord
 from support import command
 from support.conformance import DATA
 from support.data_sets import chunk, example, npy, number, rows, saved, tar
@@ -79,6 +81,7 @@ NAMED = [
     ("b.csv", "id,name\n1,2\n".encode("utf-16"), "CSV"),
     ("a.csv.gz", gzip.compress(b"id,name\n"), "CSV table inside gzip"),
     ("a.yaml", b"name: model\nlayers: 3\n", "YAML"),
+    ("train.py", b"NET = b'op { }'\n", "Python code"),
     ("labels.txt", b"tench\ngoldfish\n", "plain text"),
     ("tokens.bin", np.arange(464, 4000, dtype="<u4").tobytes(), "no format that blobflow knows"),
     ("noise.pb", NOISE, "no format that blobflow knows"),
@@ -183,6 +186,16 @@ def test_zlib_shards_may_be_empty_joined_or_large(tmp_path):
     for name, data in {"0": zlib.compress(RECORDS) * 2, "1": zlib.compress(b""), "2": zlib.compress(large)}.items():
         saved(tmp_path / f"part.{name}", data)
     assert rows(bf.stream("part.*", fields=["i"]), "i") == [*range(5), *range(5), *[9] * 30]
+
+
+def test_an_index_of_a_zlib_file_as_plain_records_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(index_cache, "stamp_of", lambda *_: "settled")
+    path = saved(tmp_path / "a.tfrecord", zlib.compress(RECORDS))
+    with monkeypatch.context() as patch:
+        patch.setattr(TFRecord, "compressions", ("gzip",))
+        patch.setattr(TFRecord, "is_worth_caching", lambda *_: True)
+        assert len(TFRecord(path, "a")) == 1
+    assert rows(bf.stream(path), "i") == list(range(5))
 
 
 def test_a_zlib_tfrecord_that_is_cut_or_damaged_is_an_error(tmp_path):

@@ -25,7 +25,7 @@ def array_in(data: Array) -> Array:
     if not MAGIC.startswith(data[: len(MAGIC)].tobytes()):
         found = looks_like("", data[:HEAD_BYTES].tobytes())
         looks = f"it looks like {found.description}" if found else "it does not start like one"
-        raise DataError(f"it is not a NumPy file: {looks}", "write one array with np.save")
+        raise DataError(f"it is not a NumPy file of one array: {looks}", "write one array with np.save")
     try:
         version = np.lib.format.read_magic(head)
         if version not in ((1, 0), (2, 0), (3, 0)):

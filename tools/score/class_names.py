@@ -49,8 +49,8 @@ def read_class_names(path: Path, count: int) -> list[str]:
         # If there is a line for each class, what seemed a table's heading is a name with a comma.
         if not names or len(names) != count == sum(map(bool, lines)):
             names = _listed(path, lines, count)
-        names = [name.replace("\xa0", " ").replace("\n", " ") for name in names]  # as spreadsheets leave them
-    names = [name.replace("\0", "") or name for name in names]
+    # Spreadsheets and web pages leave no-break spaces and line breaks, which nobody typed as part of a name.
+    names = [re.sub(r"(?<=\S)[\xa0\n](?=\S)", " ", name).replace("\0", "") or name for name in names]
     if len(names) != count:
         raise DataError(
             f"{path} names {len(names):,} classes, but the model has {count:,}",
