@@ -271,9 +271,9 @@ def by_signature(name: str, head: bytes) -> FileType | None:
 
 def looks_like(name: str, head: bytes) -> FileType | None:
     """The type of a file by its first bytes, or else by its name. None if neither tells."""
-    if found := by_signature(name, head):
+    found, named = by_signature(name, head), by_suffix(name)
+    if found and not (found is NET and named and named.is_foreign):  # Python code or YAML may resemble a net
         return found
-    named = by_suffix(name)
     may_be_text = named and (named.is_foreign or named is NET)
     return PLAIN_TEXT if not may_be_text and len(head) >= _SHORTEST_TEXT and _is_text(head) else named
 

@@ -12,16 +12,7 @@ from google.protobuf import unknown_fields
 from google.protobuf.message import DecodeError
 
 from blobflow.proto.errors import NetError, within
-from blobflow.proto.file_types import (
-    CONTROL_BYTE,
-    HEAD_BYTES,
-    NET,
-    by_signature,
-    by_suffix,
-    head_of,
-    looks_like,
-    wrong_type,
-)
+from blobflow.proto.file_types import CONTROL_BYTE, HEAD_BYTES, NET, by_signature, head_of, looks_like, wrong_type
 from blobflow.proto.files import PathLike, read_message, write_whole
 from blobflow.proto.limits import MAX_NESTING, check_limits
 from blobflow.proto.net_pb2 import NetDef, PlanDef
@@ -117,7 +108,7 @@ def _read(source: Source) -> tuple[str, bytes]:
         raise NetError("a str is taken as a path, but this one has several lines", "pass a net's text as bytes")
     name = os.fspath(source)
     is_large = os.path.isfile(name) and os.path.getsize(name) > _LARGE_BYTES
-    if is_large and (found := looks_like(name, head_of(name))) not in (None, NET):
+    if is_large and not NET.starts(head := head_of(name)) and (found := looks_like(name, head)) not in (None, NET):
         raise wrong_type(NetError, name, found, "a net")
     return name, read_message(source)
 
@@ -211,8 +202,6 @@ def _check_meant_as_net(name: str, data: bytes) -> None:
     """For data that does not parse. Only what is recognisably a net is reported as a faulty one."""
     head = data[:HEAD_BYTES]
     found = looks_like(name, head)
-    if found is NET and (named := by_suffix(name)) and named.is_foreign:  # such as Python code that quotes a net
-        found = named
     if found is not NET and (found or not NET.starts(CONTROL_BYTE.sub(b"", head))):  # text with a stray control byte
         raise wrong_type(NetError, name, found, "a net") from None
 
