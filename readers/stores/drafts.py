@@ -5,11 +5,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from blobflow.proto.atomic import replace, staging_folder
+from blobflow.proto.atomic import staging_folder
 from blobflow.proto.errors import DataError
 from blobflow.proto.files import writing
-
-swap_in = replace
 
 
 @contextlib.contextmanager

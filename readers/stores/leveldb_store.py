@@ -4,6 +4,7 @@ LevelDB cannot open a database only to read: it takes the folder's lock, and rew
 a private folder, with links to the tables, which never change, and copies of the few other files.
 """
 
+import contextlib
 import itertools
 import os
 import re
@@ -17,10 +18,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from blobflow.proto.atomic import replace, staging_folder
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Ranges, Store, show_key
-from blobflow.readers.stores.drafts import draft_folder, swap_in
+from blobflow.readers.stores.drafts import draft_folder
 from blobflow.readers.stores.mapping import mapped, scratch_file
 from blobflow.runtime.values import Array, offsets_of
 
@@ -101,11 +103,9 @@ def _link(table: Path, link: Path) -> None:
         link.symlink_to(table.absolute())
 
 
-def _discard(opened: list[Any], folder: str, owner: int) -> None:
+def _discard(opened: contextlib.ExitStack, owner: int) -> None:
     if os.getpid() == owner:  # a forked child leaves its parent's files alone
-        for db in opened:
-            db.close()
-        shutil.rmtree(folder, ignore_errors=True)
+        opened.close()
 
 
 class LevelDB(Store):
@@ -118,13 +118,12 @@ class LevelDB(Store):
             raise DataError(f"{name} is not a LevelDB: that is a folder with a file named CURRENT")
         self._keys, self._offsets = bytearray(), array("q", [0])
         self._copy: tuple[Array, Array] | None = None  # the values, and their offsets
-        opened: list[Any] = []
+        opened = contextlib.ExitStack()
+        self._discard = weakref.finalize(self, _discard, opened, os.getpid())
         try:
-            folder = tempfile.mkdtemp(prefix="blobflow-leveldb-")
-            self._discard = weakref.finalize(self, _discard, opened, folder, os.getpid())
-            _mirror(path, Path(folder, "db"))
-            self._db = plyvel.DB(os.path.join(folder, "db"), paranoid_checks=True)
-            opened.append(self._db)
+            private = opened.enter_context(staging_folder(Path(tempfile.gettempdir()))) / "db"
+            _mirror(path, private)
+            self._db = opened.enter_context(plyvel.DB(str(private), paranoid_checks=True))
             with self._db.iterator(include_value=False, verify_checksums=True, fill_cache=False) as keys:
                 for key in itertools.islice(keys, limit):
                     self._keys += key
@@ -184,4 +183,4 @@ def replace_leveldb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
                 db.compact_range()  # into tables, which readers link to instead of copying
         except plyvel.Error as error:
             raise DataError(f"cannot write {path}: {_cause(error)}") from error
-        swap_in(draft, target)
+        replace(draft, target)

@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from blobflow.proto.atomic import replace
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores.base import reading, show_key
 from blobflow.readers.stores.drafts import draft_folder
@@ -73,10 +73,10 @@ def new_lmdb(path: Path, ordered: bool = False) -> Iterator[Callable[[Iterable[t
         except lmdb.Error as error:
             raise DataError(f"cannot write {path}: {error}") from error
         if target.exists():
-            os.replace(draft / "data.mdb", target / "data.mdb")
+            replace(draft / "data.mdb", target / "data.mdb")
             (target / "lock.mdb").unlink(missing_ok=True)  # it counts the earlier file's transactions
         else:
-            draft.rename(target)
+            replace(draft, target)
 
 
 def write_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:

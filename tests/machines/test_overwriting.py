@@ -14,6 +14,7 @@ import pytest
 import blobflow as bf
 from blobflow.proto import atomic
 from blobflow.proto.files import write_whole
+from blobflow.readers.stores.leveldb_store import LevelDB
 from support import command
 from support.consumers import small_model
 from support.nets import net, op
@@ -43,6 +44,8 @@ def save_model(path, _):
 
 
 WRITERS = {
+    "a.lmdb": lambda path, _: bf.write_db({"x": [1]}, path, overwrite=True),
+    "blobs.lmdb": lambda path, _: save_blobs(path, "lmdb"),
     "a.minidb": lambda path, _: bf.write_db({"x": [1]}, path, overwrite=True),
     "blobs.minidb": lambda path, _: save_blobs(path, "minidb"),
     "blobs.leveldb": lambda path, _: pytest.importorskip("plyvel") and save_blobs(path, "leveldb"),
@@ -137,6 +140,24 @@ def test_any_write_in_the_folder_removes_a_dead_writers_drafts_but_no_live_ones(
         assert len(drafts()) == 2
         own.add({"x": np.int32(1)})
     assert sorted(os.listdir()) == [".mine.partial", "b", "own.minidb"]
+
+
+READING = """
+import os, sys
+from pathlib import Path
+from blobflow.readers.stores.leveldb_store import LevelDB
+store = LevelDB(Path(sys.argv[1]), "db")
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_the_next_reader_of_a_leveldb_removes_a_killed_ones_private_folder(tmp_path, monkeypatch):
+    WRITERS["blobs.leveldb"]("db", None)
+    with started(READING, tmp_path / "db", TMPDIR=str(tmp_path)) as process:
+        assert process.wait() == -9 and len(drafts()) == 1
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    LevelDB(Path("db"), "db")
+    assert not drafts()
 
 
 def age(folder):
