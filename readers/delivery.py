@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -120,7 +121,8 @@ class Delivery:
             if stage and routine:
                 with self._describing if routine.only_launches else NO_CHANGE:
                     results = routine.run(work, fields, stage.host_inputs, decoded)
-            places = {i: fields[i].addresses for i in self._in_place(chains) if isinstance(fields[i], Addressed)}
+            addressed = (i for i in self._in_place(chains) if isinstance(fields[i], Addressed))
+            places = {i: fields[i].addresses for i in addressed}
             parse = Parse(
                 [None if i in withheld or i in places else work.finished(f) for i, f in enumerate(fields)],
                 _nothing,
@@ -208,7 +210,7 @@ class GpuDelivery(Delivery):
                     staged += outputs
             finally:
                 written = Written(gpu, gpu.copy_stream)
-                self._hold(written.event, [[column for column in pinned if not _is_strings(column)], chains])
+                self._hold(written.event, [[*filterfalse(_is_strings, pinned)], chains])
         for chain in chains:
             columns[chain.field] = columns[chain.field] if chain.keeps_input else None
         lent = [lend(gpu, written, value) for value in columns + staged]

@@ -59,19 +59,25 @@ class QueueReader(Reader):
             self._pack = ranges_in_place
 
     def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
-        backlog = self._backlog
         while True:
-            with backlog.lock:
-                self._check_open()
-                while backlog.fill(self._window):
-                    self._check_open()
-                    if not len(backlog) or (len(backlog) < self._size and self.options.last_batch == "drop"):
-                        raise backlog.queue.ended()
-                    if self.options.shuffle:
-                        backlog.draw(self._size, self._window, self._rng)
-                    if batch := self._next(device, stage, undo):
-                        return batch
-            backlog.wait(self._window, lambda: self._closed)
+            with self._backlog.lock:
+                if batch := self._take_if_ready(device, stage, undo):
+                    return batch
+            self._backlog.wait(self._window, lambda: self._closed)
+
+    def _take_if_ready(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch | None:
+        """None if the backlog needs more records for a batch. The caller holds its lock."""
+        backlog = self._backlog
+        self._check_open()
+        while backlog.fill(self._window):
+            self._check_open()
+            if not len(backlog) or (len(backlog) < self._size and self.options.last_batch == "drop"):
+                raise backlog.queue.ended()
+            if self.options.shuffle:
+                backlog.draw(self._size, self._window, self._rng)
+            if batch := self._next(device, stage, undo):
+                return batch
+        return None
 
     def offer(self, device: Device, stage: BoundStage | None) -> Offer | None:
         """Parses the full batches that are waiting in one go. If there is none, it first waits for one."""

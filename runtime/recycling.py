@@ -72,11 +72,12 @@ class BufferPool:
         with self._taking:
             blocks = sorted(self._free, key=attrgetter("capacity"), reverse=True)
             excess = sum(block.capacity for block in blocks) - self._max_idle_bytes
-            for block in blocks:
-                if excess > 0 and block.since <= idle_since:
-                    excess -= block.capacity
-                    with contextlib.suppress(ValueError):  # a block that came back just now has pushed it out
-                        self._free.remove(block)
+            for block in (block for block in blocks if block.since <= idle_since):
+                if excess <= 0:
+                    break
+                excess -= block.capacity
+                with contextlib.suppress(ValueError):  # a block that came back just now has pushed it out
+                    self._free.remove(block)
 
     def _fresh(self, capacity: int) -> memoryview:
         self._trim(idle_since=self._requests)

@@ -90,16 +90,20 @@ def _alone(path: Path) -> Iterator[None]:
         return
     _locks.add(lock)
     try:
-        nap = 0.001
-        while _is_taken(lock):
-            check_cancelled()
-            time.sleep(nap := min(2 * nap, _LONGEST_NAP))
+        _take(lock)
         yield
         with contextlib.suppress(OSError):
             path.unlink()
     finally:
         _locks.discard(lock)
         os.close(lock)
+
+
+def _take(lock: int) -> None:
+    nap = 0.001
+    while _is_taken(lock):
+        check_cancelled()
+        time.sleep(nap := min(2 * nap, _LONGEST_NAP))
 
 
 def _is_taken(lock: int) -> bool:

@@ -94,11 +94,7 @@ class Interpreter:
                 # In a copy of the context variables, where an interrupt cannot leave the caller's NumPy warnings off.
                 copy_context().run(self._execute_quietly, self, env, context)
                 result = deliver(env) if deliver else env
-                written: dict[str, Value] = self._dropped.copy()
-                for name, value in self.stored:
-                    # Writing back what it found would undo another thread's write in between.
-                    if env[value] is not None and env[value] is not found.get(name):
-                        written[name] = freeze(env[value])
+                written = self._written(env, found)
             except Exception as error:
                 self._after_failure(error, env, found, context)
                 if context.shared.closed:  # which took its blobs away and ended its queues
@@ -112,6 +108,14 @@ class Interpreter:
             context.frame = None
         blobs |= written  # type: ignore[operator]  # not `update`: after a call, an interrupt could be raised
         return result
+
+    def _written(self, env: Env, found: Blobs) -> dict[str, Value]:
+        written: dict[str, Value] = self._dropped.copy()
+        for name, value in self.stored:
+            # Writing back what it found would undo another thread's write in between.
+            if env[value] is not None and env[value] is not found.get(name):
+                written[name] = freeze(env[value])
+        return written
 
     def _after_failure(self, error: BaseException, env: Env, found: Blobs, context: Context) -> None:
         taking = isinstance(error, Error) and error.while_taking

@@ -206,11 +206,14 @@ class Replay:
 
 
 def _make_room(newest: _Recording) -> None:
-    with _budgeting:
+    def drop_oldest() -> None:
         room = _SHARE_OF_MEMORY * newest.gpu.memory_bytes - newest.nbytes
         for other in sorted(_recordings, key=lambda recording: -recording.last_used):
             if other.gpu is newest.gpu:
                 room -= other.nbytes
                 if room < 0 and (owner := other.owner()) and owner.recording is other:
                     owner.drop()
+
+    with _budgeting:
+        drop_oldest()
         _recordings.add(newest)

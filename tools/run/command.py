@@ -155,8 +155,9 @@ def run(
         for earlier in [] if model else [*setup, None]:
             for name, array in arrays.items():  # again after each net, which may have put a placeholder there
                 workspace.feed(name, array)
-            if earlier is not None:
-                _alone(workspace.run, earlier)
+            if earlier is None:
+                break
+            _alone(workspace.run, earlier)
         times = 1 if iterations is None else iterations
         with reported(trace, as_json) if profile else contextlib.nullcontext():
             if request and model:
