@@ -62,8 +62,6 @@ def _cache_for(function: Any, *more_files: str) -> KernelCache:
     those in, and some, such as the vector width, depend on the machine. A generated module has no file, and must be
     named after a hash of its text.
     """
-    if "__file__" not in function.__globals__:  # or Numba would parse whatever file has the code's name
-        function.__code__ = function.__code__.replace(co_filename=f"<{function.__module__}>")
     modules = _modules_used(function)
     files = [module["__file__"] for module in modules if "__file__" in module]
     numbers = [[item for item in module.items() if isinstance(item[1], int | float)] for module in modules]

@@ -8,11 +8,11 @@ from typing import Any
 import numba
 from llvmlite import binding, ir
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-# What Numba compiles for, which its cache also goes by.
-_FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
+from blobflow.runtime.numba_internals import cpu_features
+
+_FEATURES = cpu_features()
 IS_X86 = binding.get_process_triple().startswith("x86_64")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # of one register
 WIDENS_HALVES = "+f16c" in _FEATURES

@@ -12,9 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import Error
-from blobflow.proto.files import write_whole
-from blobflow.runtime.cache import cache_path, make_parent
 from blobflow.runtime.devices.base import Device, FusedKernel
 from blobflow.runtime.formula import Formula
 from blobflow.runtime.spec import DType
@@ -149,15 +146,8 @@ def python_source(formula: Formula) -> str:
 
 @functools.lru_cache(maxsize=256)
 def compiled(source: str) -> Any:
-    """The function `fused` of a module with this text."""
+    """The function `fused` of a module with this text. The kernel cache knows the module by its name alone."""
     name = f"blobflow_fused_{hashlib.sha256(source.encode()).hexdigest()[:24]}"
-    path = cache_path("kernels", f"{name}.py")
-    # Numba keeps machine code beside the source file. The file is never read: what runs is `source`.
-    with contextlib.suppress(OSError, Error):
-        if not path.exists():
-            make_parent(path)
-            with write_whole(path) as file:
-                file.write(source.encode())
     module = sys.modules[name] = types.ModuleType(name)
-    exec(compile(source, path, "exec"), vars(module))
+    exec(compile(source, f"<{name}>", "exec"), vars(module))
     return module.fused

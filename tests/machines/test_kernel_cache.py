@@ -31,8 +31,6 @@ DAMAGE = {
     "cut": lambda data: data[: len(data) // 2],
     "zeroed": lambda data: bytes(len(data)),
     "one bit": lambda data: data[: len(data) // 3] + bytes([data[len(data) // 3] ^ 1]) + data[len(data) // 3 + 1 :],
-    "not text": lambda data: data[:-20] + b"\xff" + data[-19:],
-    "a bracket": lambda data: data.replace(b"return", b"(return"),
 }
 
 
@@ -69,9 +67,9 @@ def entries():
 
 def test_a_damaged_entry_is_compiled_again_and_replaced():
     assert run() and not run() and len(entries()) == 3
-    for kind in ("emptied", "cut", "zeroed", "one bit"):
+    for kind, damage in DAMAGE.items():
         for entry in entries():
-            entry.write_bytes(DAMAGE[kind](entry.read_bytes()))
+            entry.write_bytes(damage(entry.read_bytes()))
         assert run() and not run(), kind
 
 
@@ -107,7 +105,7 @@ def test_a_constant_of_the_module_is_part_of_the_key():
     assert [run(3), run(4), run(3), run(4)] == [True, True, False, False]
 
 
-def test_a_generated_kernel_survives_damage_to_all_its_files():
+def test_a_generated_kernel_has_one_file_and_survives_its_damage():
     source = "from blobflow.runtime.jit import jit\n\n@jit\ndef fused(x):\n    y = x + 1\n    return 2 * y\n"
 
     def run_generated():
@@ -116,9 +114,9 @@ def test_a_generated_kernel_survives_damage_to_all_its_files():
         return bool(passes)
 
     assert run_generated() and not run_generated()
+    (entry,) = filter(Path.is_file, Path("cache").rglob("*"))
     for kind, damage in DAMAGE.items():
-        for file in filter(Path.is_file, Path("cache").rglob("*")):
-            file.write_bytes(damage(file.read_bytes() + b" " if file.suffix == ".nbc" else source.encode()))
+        entry.write_bytes(damage(entry.read_bytes()))
         assert run_generated() and not run_generated(), kind
 
 
