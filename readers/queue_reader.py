@@ -214,6 +214,8 @@ class QueueRecords:
     def fields(self, declared: Fields | None, skip: bool = False, verify: bool = False) -> Fields | None:
         return declared
 
+    reader_fields = fields
+
     def check_options(self, options: Options) -> None:
         check_queue_options(options)
 
