@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, counted
+from blobflow.proto.errors import DataError, counted, listed
 from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.readers.records.base import Fields
 from blobflow.readers.records.named import narrowed
 from blobflow.readers.records.python_samples import PythonSampleFormat
 from blobflow.readers.stores.arrays import Column
-from blobflow.readers.stores.base import listed
 from blobflow.readers.stores.objects import Objects
 from blobflow.runtime.blobs import snapshot
 from blobflow.runtime.coercion import as_array, blob_array, is_text

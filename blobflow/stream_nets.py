@@ -15,6 +15,7 @@ from blobflow.proto.errors import NetError
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.readers.batch import Rows
+from blobflow.readers.records.formats import UnknownRecords
 from blobflow.readers.stores.base import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
 from blobflow.sources import Asked, declaration_of, is_net, listed_files, write_net
@@ -102,6 +103,11 @@ def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None
     options, maps = dict(request.options), "map" in request.options
     try:
         written = write_net(source, workspace, read, request.db_type, arguments)
+    except UnknownRecords:
+        if not maps:
+            raise
+        raw = [FieldDef(name="key"), FieldDef(name="value")]  # the user's function decodes them
+        written, maps = write_net(source, workspace, raw, request.db_type, arguments), False
     except NoSuchField:
         if not maps:
             raise

@@ -11,10 +11,9 @@ import numpy as np
 
 from blobflow.operators.reading import TakesFields
 from blobflow.proto import NetDef
-from blobflow.proto.errors import DataError, NetError, NetWarning, counted
+from blobflow.proto.errors import DataError, NetError, NetWarning, counted, listed
 from blobflow.proto.files import PathLike
 from blobflow.readers.stores import Location
-from blobflow.readers.stores.base import listed
 from blobflow.readers.stores.objects import flattened
 from blobflow.runtime.spec import Field, Spec
 from blobflow.runtime.values import Ragged

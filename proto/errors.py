@@ -21,7 +21,7 @@ def printable(text: str, keep: str = "\n") -> str:
 def listed(items: Iterable[object], most: int = 12) -> str:
     """The first `most` items with commas between them, and a count of the others: "a, b and 3 more"."""
     texts = list(map(str, items))
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
+    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "") or "none"
 
 
 def _fits(lines: Sequence[str]) -> bool:

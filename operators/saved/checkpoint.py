@@ -13,6 +13,7 @@ from blobflow.operators.saved.writing import save_blobs
 from blobflow.proto.errors import DataError
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
+from blobflow.readers.stores.detection import check_type
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.values import Value
@@ -33,6 +34,7 @@ class Checkpoint:
         file = checkpoint_file(path)
         if not os.path.isfile(file):
             raise DataError(f"there is no checkpoint {file}")
+        check_type(file, str(file), "minidb")
         saved, folder = SavedBlobs(MiniDB(file, str(file), None)), Folder(sealed=True)
         if STATE not in saved.names:
             raise DataError(

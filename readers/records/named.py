@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, NetError, NetWarning, counted, did_you_mean
+from blobflow.proto.errors import DataError, NetError, NetWarning, counted, did_you_mean, listed
 from blobflow.proto.tensors import STRING, dtype_name, string_array
 from blobflow.readers.batch import named
 from blobflow.readers.records.base import (
@@ -26,7 +26,7 @@ from blobflow.readers.records.base import (
     declaration,
     is_complete,
 )
-from blobflow.readers.stores.base import NoSuchField, Store, listed, picked
+from blobflow.readers.stores.base import NoSuchField, Store, picked
 from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Field

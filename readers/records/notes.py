@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from google.protobuf.message import DecodeError
 
 from blobflow.proto import VarDef
-from blobflow.proto.errors import DataError, NetWarning
+from blobflow.proto.errors import DataError, NetWarning, listed
 from blobflow.proto.written_pb2 import DatasetDef, RecordNotes
 from blobflow.readers.records.base import Fields
-from blobflow.readers.stores.base import Store, listed
+from blobflow.readers.stores.base import Store
 from blobflow.runtime.declarations import declared_spec, field_def
 
 VERSION = 1

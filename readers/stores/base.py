@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from blobflow.proto.errors import DataError, did_you_mean
+from blobflow.proto.errors import DataError, did_you_mean, listed
 
 Ids: TypeAlias = NDArray[np.int64]
 
@@ -176,7 +176,3 @@ def picked(source: str, known: Collection[str], wanted: Sequence[str], noun: str
         if name not in known:
             raise NoSuchField(f'{source} has no {noun} "{name}"', did_you_mean(name, known, f"it has {listed(known)}"))
     return list(wanted or known)
-
-
-def listed(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:20]) + ", ..." * (len(names) > 20) or "none"

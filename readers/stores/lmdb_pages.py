@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
-from blobflow.readers.stores.base import listed, show_key
+from blobflow.proto.errors import DataError, listed
+from blobflow.readers.stores.base import show_key
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapping import will_need
 from blobflow.runtime.values import Array, offsets_of

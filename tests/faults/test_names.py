@@ -75,7 +75,10 @@ def test_names_reach_no_generated_source(sources, tmp_path):
 
 
 def test_code_is_made_in_the_known_places_only():
-    """So that a new generator comes under the test above. The GPU's other kernels are files of the package."""
+    """So that a new generator comes under the test above. The GPU's other kernels are files of the package.
+
+    `numba_internals.py` unpickles only the kernel cache's own checksummed entries, as Numba's cache does.
+    """
     root = Path(__file__).parents[2]
     risky = re.compile(r"(?<![\w.])(exec|eval|compile)\(|\b(Raw|Elementwise|Reduction)(Kernel|Module)\(|pickle\.load")
     files = [
@@ -86,7 +89,7 @@ def test_code_is_made_in_the_known_places_only():
     found = {
         str(file.relative_to(root)) for file in files if "bench" not in file.parts and risky.search(file.read_text())
     }
-    assert found == {"runtime/devices/cpu.py", "runtime/devices/cuda.py"}
+    assert found == {"runtime/devices/cpu.py", "runtime/devices/cuda.py", "runtime/numba_internals.py"}
 
 
 GOOD = net(op("ConstantFill", "", "x", shape=[2]), op("Print", "x"), op("Relu", "x", "y", **{HOSTILE: 1}), outputs="y")

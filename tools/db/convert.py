@@ -12,10 +12,10 @@ from typing import Any
 import click
 import numpy as np
 
-from blobflow.proto.errors import DataError, NetWarning, Unsupported, counted
+from blobflow.proto.errors import DataError, NetWarning, Unsupported, counted, listed
 from blobflow.proto.tensors import STRING
 from blobflow.readers.records.named import NamedFormat
-from blobflow.readers.stores.base import listed, picked
+from blobflow.readers.stores.base import picked
 from blobflow.readers.stores.entry_columns import EntryColumns
 from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.readers.stores.tar import Tar

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, counted
+from blobflow.proto.errors import DataError, counted, listed
 from blobflow.proto.tensors import dtype_name
 from blobflow.readers.records.datums import DatumFormat
 from blobflow.readers.records.examples import ExampleFormat
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.readers.stores import type_of
-from blobflow.readers.stores.base import listed
 from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Field

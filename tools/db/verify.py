@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, counted
+from blobflow.proto.errors import DataError, counted, listed
 from blobflow.readers.records.base import BadRecord, Parser
 from blobflow.readers.records.formats import UnknownRecords
 from blobflow.readers.stores import Location
-from blobflow.readers.stores.base import Ids, NoSuchField, listed
+from blobflow.readers.stores.base import Ids, NoSuchField
 from blobflow.runtime.values import Ragged, Value
 from blobflow.runtime.work import default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems

@@ -10,10 +10,9 @@ import numpy as np
 from blobflow.inference import input_spec
 from blobflow.model import Model, last_results
 from blobflow.proto import NetDef, PlanDef
-from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean
+from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean, listed
 from blobflow.proto.io import load_net_or_plan
 from blobflow.proto.tensors import dtype_of
-from blobflow.readers.stores.base import listed
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import Analysis, blob_specs, forecast

@@ -1,19 +1,15 @@
 """Finds the files of a Paddle model."""
 
-import contextlib
 import os
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from blobflow.proto.errors import DataError
+from blobflow.proto.file_types import PADDLE_PROGRAM, head_of
 
 _OLD_PROGRAM = "__model__"
 GENERIC_STEMS = ("model", "inference", _OLD_PROGRAM)  # of programs whose name says nothing about the model
 _GENERIC_WEIGHTS = ("__params__", "params", "params.pdiparams", "params.pdparams", "weights")
-# A ProgramDesc starts with its first block: a tag and a length, then idx 0 and parent_idx -1.
-_PROGRAM_START = re.compile(rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\x08\x00\x10\xff{9}\x01")
-_HEAD = 4096  # bytes in which a JSON program names its format
 
 
 class PaddleFiles(NamedTuple):
@@ -31,7 +27,7 @@ class PaddleFiles(NamedTuple):
         names += _GENERIC_WEIGHTS if program.stem in GENERIC_STEMS else ()
         for file in (program.with_suffix(".pdiparams"), *map(program.with_name, names)):
             # A .pdparams is mostly a pickled training checkpoint. A file of tensors starts with their version, 0.
-            if os.path.isfile(file) and (file.suffix != ".pdparams" or _head(file).startswith(bytes(4))):
+            if os.path.isfile(file) and (file.suffix != ".pdparams" or head_of(file).startswith(bytes(4))):
                 return file
         return None
 
@@ -71,22 +67,14 @@ def _is_program(path: Path) -> bool:
 
 
 def _starts_as_program(path: Path) -> bool:
-    return bool(_PROGRAM_START.match(_head(path)))
+    return PADDLE_PROGRAM.starts(head_of(path))
 
 
 def _is_json_program(path: Path) -> bool:
     if not (_is_program(path) or path.suffix == ".json"):
         return False
-    head = _head(path)
+    head = head_of(path)
     # A ProgramDesc starts with a line feed and its block's length, which may be that of a brace.
     if not head.lstrip().startswith(b"{") or b"\0" in head:
         return False
     return _is_program(path) or b'"base_code"' in head or os.path.isfile(path.with_suffix(".pdiparams"))
-
-
-def _head(path: Path) -> bytes:
-    """The first bytes of a regular file. Empty for anything else, so that a pipe is not read."""
-    if os.path.isfile(path):
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            return file.read(_HEAD)
-    return b""
