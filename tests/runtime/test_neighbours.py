@@ -41,7 +41,11 @@ def use_gpu_1(**options):
     on_new_thread(loops.clear)
 
 
-@pytest.mark.parametrize("options", [{}, {"prefetch": 0}, {"cache": 1}, {"map": lambda sample, rng: sample}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prefetch": 0}, {"cache": 1}, {"map": lambda sample, rng: sample}],
+    ids=lambda keywords: "".join(keywords),
+)
 @pytest.mark.parametrize("chosen", [None, 1])
 def test_a_rank_on_gpu_1_creates_no_context_on_gpu_0(driver, chosen, options):
     if chosen:

@@ -37,7 +37,7 @@ def check(
     allow_write: Sequence[Path],
     as_json: bool,
 ) -> None:
-    """Show every blob's kind, dtype, shape and device, or every mistake.
+    """Show every blob's kind, dtype, shape and device, or the mistakes.
 
     NET is a net, a plan or a model. Nothing is written, and no record is used up.
     Several nets are checked in turn, each with the blobs that the earlier ones leave.
