@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.runtime.forks import forks_by_this_thread
+
 _REMEMBERED_LOOPS = 160
-_LOOP = np.dtype([("parent", np.int64), ("seed", np.int64), ("number", np.int64)])
+_LOOP = np.dtype([("parent", np.int64), ("key", np.int64), ("number", np.int64)])
 
 
 def current_worker() -> Any:
@@ -45,13 +47,15 @@ class ForkedLoops:
 
     def number(self, worker: Any) -> int:
         """How many loops came before this worker's. All workers of one loop get the same answer."""
-        loops, parent, seed = self._loops, os.getppid(), (worker.seed - worker.id) % 2**63
+        # A loop forks its workers in a row. Its seed alone would repeat if the user seeds PyTorch before each loop.
+        key = hash((worker.seed - worker.id, forks_by_this_thread() - worker.id))
+        loops, parent = self._loops, os.getppid()
         with self._locked():
             earlier = loops[loops["parent"] == parent]
-            for number in earlier["number"][earlier["seed"] == seed]:
+            for number in earlier["number"][earlier["key"] == key]:
                 return int(number)
             number = int(earlier["number"][0]) + 1 if len(earlier) else 0
-            loops[1:], loops[0] = loops[:-1].copy(), (parent, seed, number)
+            loops[1:], loops[0] = loops[:-1].copy(), (parent, key, number)
             return number
 
     @contextlib.contextmanager

@@ -184,9 +184,14 @@ class Stream:
         self._has_ended = self._is_over = False
         self._loop = _no_loop
 
-    def _note_placed(self, is_over: bool = False) -> None:
-        """After the user has chosen the position."""
-        self._has_ended, self._is_over, self._loop, self._placed_in = False, is_over, _no_loop, os.getpid()
+    def _note_placed(self, had_moved: bool, is_over: bool = False) -> None:
+        """After the user has chosen the position. That ends the present loop, unless it has yet to deliver a batch.
+
+        Lightning makes its first iterator before it calls the hooks in which users set the epoch.
+        """
+        if had_moved or self._has_ended or is_over:
+            self._loop = _no_loop
+        self._has_ended, self._is_over, self._placed_in = False, is_over, os.getpid()
         self._forked_loops.clear()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -283,7 +288,7 @@ class Stream:
         for reader in self._all_files("second epoch").values():
             if has_moved or not reader.is_in(epoch):
                 reader.set_epoch(epoch)
-        self._note_placed()
+        self._note_placed(has_moved)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, in plain JSON types."""
@@ -309,7 +314,7 @@ class Stream:
             raise DataError(f"this is not a stream's state of version {STATE_VERSION}")
         if state["readers"].keys() != readers.keys():
             raise DataError(f"the state is for the readers {list(state['readers'])}, but the net has {list(readers)}")
-        before = {name: reader.state_dict() for name, reader in readers.items()}
+        before, had_moved = {name: reader.state_dict() for name, reader in readers.items()}, self._has_moved()
         try:
             for name, reader in readers.items():
                 saved = state["readers"][name]
@@ -318,11 +323,12 @@ class Stream:
                 reader.load_state_dict(saved)
         except Error:
             for name, reader in readers.items():
-                reader.load_state_dict(before[name])
+                if reader.state_dict() != before[name]:  # loading would make the next loop resume an abandoned one
+                    reader.load_state_dict(before[name])
             raise
         for reader in readers.values() if state.get("ended") else ():
             reader.reset()
-        self._note_placed(is_over=bool(state.get("left")))
+        self._note_placed(had_moved, is_over=bool(state.get("left")))
 
     def close(self) -> None:
         """Ends its threads and releases its files and buffers. Batches already delivered stay valid."""

@@ -24,6 +24,7 @@ _held: list[Any] = []  # of those, during a fork
 _forking = threading.RLock()
 _locks: WeakSet[Any] = WeakSet()
 _inherited: WeakSet[Inherited] = WeakSet()
+_this_thread = threading.local()
 
 
 def new_lock() -> "threading.RLock":
@@ -42,6 +43,11 @@ def hold_over_forks(*locks: Any) -> None:
     _libraries_locks.extend(locks)
 
 
+def forks_by_this_thread() -> int:
+    """How often the calling thread has forked. In a child, that includes the fork that made it."""
+    return getattr(_this_thread, "forks", 0)
+
+
 def is_importing(frame: FrameType | None) -> bool:
     """Whether this stack is loading a module that blobflow has asked for, and so holds that module's lock."""
     importing = False
@@ -55,6 +61,7 @@ def is_importing(frame: FrameType | None) -> bool:
 
 def _before() -> None:
     _forking.acquire()
+    _this_thread.forks = forks_by_this_thread() + 1
     me, deadline = threading.get_ident(), time.monotonic() + _IMPORT_SECONDS
     while True:
         for lock in list(_libraries_locks):

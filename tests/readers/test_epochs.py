@@ -174,6 +174,40 @@ def test_a_stream_opened_before_the_workers_fork_has_a_new_shuffle_each_epoch(wo
         assert sorted(loop(loader)) == epochs[1]
 
 
+def test_seeding_pytorch_before_each_loop_does_not_repeat_the_workers_shuffle():
+    stream, plain = shuffled(12, shard="auto"), shuffled(12)
+    generator = pytest.importorskip("torch").Generator()
+    loader = data_loader(lambda: stream, 2, generator=generator)
+    for _ in range(3):
+        generator.manual_seed(0)
+        assert sorted(loop(loader)) == sorted(loop(plain))
+
+
+def test_an_iterator_that_has_not_delivered_follows_a_change_of_position():
+    """Lightning makes its iterator first, and then calls the hook in which the user sets the epoch."""
+    plain, stream = shuffled(), shuffled()
+    epochs = [loop(plain) for _ in range(3)]
+    unused = iter(stream)
+    stream.set_epoch(2)
+    assert loop(unused) == epochs[2]
+    next(running := iter(plain))
+    unused = iter(stream)
+    stream.load_state_dict(plain.state_dict())
+    assert next(unused)["i"].tolist() == next(running)["i"].tolist()
+    stream.set_epoch(0)
+    with pytest.raises(bf.Error, match="change of position"):
+        next(unused)
+
+
+def test_a_refused_state_changes_nothing():
+    plain, stream = shuffled(), shuffled()
+    for each in (plain, stream):
+        list(itertools.islice(each, len(each)))
+    with pytest.raises(bf.DataError, match="another data set"):
+        stream.load_state_dict(shuffled(11).state_dict())
+    assert loop(stream) == loop(plain)
+
+
 def test_a_restored_position_waits_for_a_loop_that_delivers():
     next(running := iter(first := shuffled()))
     second = resumed(shuffled(), first.state_dict())
