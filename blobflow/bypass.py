@@ -58,7 +58,9 @@ class Bypass:
     def take(self) -> dict[str, Any] | None:
         """The next batch of the present offer, or None."""
         offer, loans, lent_to = self._current
-        while offer.is_open and offer.batches:
+        while True:  # with the check as its condition, another thread could run between that and the next line
+            if not (offer.is_open and offer.batches):
+                return None
             batch = result = offer.batches[0]
             if not all(map(is_, map(self._look_up, self._names), self._inputs)):
                 self.is_stale = True
@@ -73,7 +75,6 @@ class Bypass:
                     (result,) = self._builder.converted([batch])
             if offer.accept(batch):
                 return result  # type: ignore[no-any-return]
-        return None
 
     def refill(self) -> None:
         """Asks the reader for a new offer, and waits for it. The reader may have none."""
