@@ -187,6 +187,11 @@ def dtypes_by_group(ports: Sequence[Port], dtypes: Iterable[DType | None]) -> di
     return known
 
 
+def as_stated(array: Array, dtype: DType | None) -> Array:
+    """The array in the dtype that the user has stated, if they have. Its numbers must fit."""
+    return array if dtype is None or array.dtype == dtype else typed_numbers(array, dtype=dtype)
+
+
 def typed_numbers(numbers: Any, port: Port | None = None, dtype: DType | None = None) -> Array:
     """Python's numbers as `dtype` if they fit. Without one they are float32, int64 or bool, as the port allows."""
     try:
@@ -199,7 +204,7 @@ def typed_numbers(numbers: Any, port: Port | None = None, dtype: DType | None = 
         natural = np.dtype({"f": np.float32, "b": bool}.get(given.dtype.kind, np.int64))
         allowed = port.dtypes if port and port.dtypes and natural not in port.dtypes else (natural,)
         dtype = next((option for option in allowed if option.kind == natural.kind), allowed[0])
-    with np.errstate(all="ignore"), contextlib.suppress(OverflowError):
+    with np.errstate(all="ignore"), contextlib.suppress(OverflowError, ValueError):
         array = given.astype(dtype)
         fits = np.isfinite(array) == np.isfinite(given.astype(float)) if dtype.kind == "f" else array == given
         if dtype.kind != "O" and np.all(fits):

@@ -4,6 +4,7 @@ No number changes on the way: what an array would alter or hide, such as a maske
 """
 
 import sys
+from collections import UserList, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array
 
 _INTEGERS = (int, np.integer)
-_SEQUENCES = (list, tuple, range)
+_NUMBERS = (int, float, np.number, np.bool_)
+_SEQUENCES = (list, tuple, range, deque, UserList)
 _NEVER_MASKED = frozenset({bool, int, float, bytes, str, np.ndarray})
 _EXACT_IN_FLOAT64 = 2**53
 _INT64 = range(-(2**63), 2**63)
@@ -58,7 +60,7 @@ def as_array(value: Any) -> Array:
 
 def refuse_missing(value: Any) -> None:
     """Raises for masked or null elements. NumPy would give what lies under a mask, and make floats of null integers."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, _SEQUENCES):
         if not _NEVER_MASKED.issuperset(map(type, value)):
             for item in value:
                 refuse_missing(item)
@@ -125,6 +127,8 @@ def blob_array(value: Any, errors: str = "surrogateescape") -> Array:
     on its way out. Where the user gets the bytes, pass "strict".
     """
     array = as_array(value)
+    if array.dtype == STRING and array.size and isinstance(array.flat[0], _NUMBERS):  # as in a column of pandas
+        array = as_array(array.tolist())
     dtype = blob_dtype(array.dtype)
     if array.dtype.kind == "U":  # from a damaged file, NumPy would make a str that is none
         points = np.frombuffer(array.tobytes(), np.dtype(np.uint32).newbyteorder(array.dtype.byteorder))
@@ -132,6 +136,8 @@ def blob_array(value: Any, errors: str = "surrogateescape") -> Array:
             raise DataError(f"a string holds {points.max():#x}, which is no Unicode character")
     if dtype == STRING:
         items = array.reshape(-1).tolist()
+        if items and isinstance(items[0], _NUMBERS):  # the error is to name what keeps them from being numbers
+            items.sort(key=lambda item: isinstance(item, (*_NUMBERS, bytes, str)))
         strings = [item if type(item) is bytes else as_bytes(item, errors) for item in items]
         return string_array(strings).reshape(array.shape)
     if array.dtype.kind == "u" and array.dtype.itemsize == 8 and array.size and array.max() >> 63:
@@ -147,7 +153,8 @@ def as_bytes(item: Any, errors: str) -> bytes:
             raise DataError(f"a string cannot be written as UTF-8: {error.reason}", "give bytes instead") from None
     if isinstance(item, bytes | bytearray | memoryview):
         return bytes(item)
-    raise DataError(f"it must hold numbers or strings, not {type(item).__name__}")
+    found = "both" if isinstance(item, _NUMBERS) else type(item).__name__
+    raise DataError(f"it must hold numbers or strings, not {found}")
 
 
 def is_text(array: Array) -> bool:

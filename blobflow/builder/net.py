@@ -142,7 +142,7 @@ class Net:
             array = string_array([held]).reshape(()) if isinstance(held, bytes) else host_copy(held)
             if dtype is not None and (dtype == STRING) != (array.dtype == STRING):
                 raise DTypeError("strings and numbers cannot be converted into each other")
-            type, arguments = fill_for(array if dtype is None else array.astype(dtype, copy=False))
+            type, arguments = fill_for(calls.as_stated(array, dtype))
             blob: Blob = self.add(type, name=name, device=device, **arguments)
             return blob
 

@@ -37,7 +37,7 @@ def initialiser(
         if isinstance(init, str):
             type, arguments = init, {**arguments, "shape": dims}
         else:
-            held = np.array(init, np.float32 if dtype is None else dtype)
+            held = calls.typed_numbers(init, dtype=np.dtype(np.float32) if dtype is None else dtype)
             type, arguments = "ConstantFill", {"shape": dims, "value": held.item(), "dtype": DATA_TYPES[held.dtype]}
         kind = registry.find(type)
         if not issubclass(kind, Fill):
@@ -48,7 +48,7 @@ def initialiser(
             raise DTypeError("init must be an array, a number or the type of a fill operator")
         if dims not in (None, array.shape):
             raise ShapeError(f"its shape is {show(dims)}, but init has {show(array.shape)}")
-        type, arguments = fill_for(array if dtype is None else array.astype(dtype, copy=False))
+        type, arguments = fill_for(calls.as_stated(array, dtype))
         kind = registry.find(type)
     ops = [calls.op_def(kind, arguments)]
     ops[0].output.append(name)

@@ -1,5 +1,7 @@
 """Every interface takes the same values, and none changes one."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 
@@ -47,10 +49,13 @@ KEPT = {
     "big-endian": (np.array([1, 2**53 + 1], ">i8"), [1, 2**53 + 1]),
     "large": ([-1, 2**53 + 1], [-1, 2**53 + 1]),
     "signed and unsigned": ([np.int64(-1), np.uint64(2**53 + 1)], [-1, 2**53 + 1]),
+    "objects": (np.array([-1, 2**53 + 1], object), [-1, 2**53 + 1]),
     "nothing masked": (np.ma.masked_equal([1, 2], 9), [1, 2]),
 }
 REFUSED = {
     "past int64": ([2**63 + 5, 12], "does not fit"),
+    "in a deque": (deque([2**63 + 5, 12]), "does not fit"),
+    "None among numbers": ([1.5, None], "NoneType"),
     "past uint64": ([1, 2**64], "does not fit"),
     "uint64": (np.array([1, 2**63], np.uint64), "does not fit"),
     "rounded by floats": ([0.5, 2**53 + 1], "does not fit"),
@@ -108,3 +113,11 @@ def test_a_file_name_that_is_not_utf8_passes_through_a_stream_but_is_no_feed():
 def test_a_masked_argument_is_refused():
     with pytest.raises(bf.Error, match="masked"):
         bf.Net().GivenTensorFill(shape=[2], values=np.ma.masked_equal(np.float32([1, 9]), 9))
+
+
+@pytest.mark.parametrize("value", [np.int64([2**40 + 1]), np.uint32([2**32 - 1]), np.float64([1.5]), 2**40, 1.5])
+def test_a_constant_or_parameter_must_fit_its_stated_dtype(value):
+    with pytest.raises(bf.Error, match="does not fit in int32"):
+        bf.Net().constant(value, np.int32)
+    with pytest.raises(bf.Error, match="does not fit in int32"):
+        bf.Net().param("w", 1, value, dtype=np.int32)
