@@ -14,7 +14,7 @@ from blobflow.readers.database import Database, Dataset
 from blobflow.readers.queue import BlobsQueue
 from blobflow.readers.queue_reader import QueueReader, check_queue_options
 from blobflow.readers.reader import Options, Reader
-from blobflow.readers.records.base import Fields, completed
+from blobflow.readers.records.base import Fields, completed, for_outputs
 from blobflow.readers.records.datums import DatumFormat
 from blobflow.readers.records.entries import EntryFormat
 from blobflow.readers.stores import DATA_SETS, Location, check_db_type
@@ -169,14 +169,21 @@ class TakesFields(Reading):
         elif fields:
             fields = completed(fields, source.fields)
         if fields is not None:
+            known, fields = {field.name for field in fields}, for_outputs(fields, len(self.site.outputs))
             self._check_count(len(fields), ", ".join(map(str, fields[:20])))
             names = tuple(field.name for field in fields)
             if names != self.site.outputs:
-                self._check_order(names)
+                self._check_order(names, known)
         return fields
 
-    def _check_order(self, names: tuple[str, ...]) -> None:
-        known = set(names)
+    def _take_from_db(self, context: Context, db: Any, size: int, prefetch: bool, stage: BoundStage | None) -> Batch:
+        declared = self._declared() or db.declared
+        if declared is None and isinstance(db, Dataset) and db.format.by_name:
+            declared = for_outputs(db.fields(None) or (), len(self.site.outputs))
+        batch: Batch = db.take(size, self.wraps, prefetch, declared, self.site.device, stage, context.undo)
+        return batch
+
+    def _check_order(self, names: tuple[str, ...], known: set[str]) -> None:
         for name, output in zip(names, self.site.outputs, strict=True):
             if output != name and output in known:
                 raise NetError(
@@ -237,10 +244,12 @@ class Read(TakesFields):
         device = self.site.device
         try:
             if not isinstance(source, Reader):
-                batch = source.take(0, False, True, self._declared() or source.declared, device, stage, context.undo)
+                batch = self._take_from_db(context, source, 0, True, stage)
             else:
                 if self.site.declared:
                     source.declare(self._declared())
+                if source.fields and len(source.fields) > len(self.site.outputs):
+                    source.declare(for_outputs(source.fields, len(self.site.outputs)))
                 batch = source.take(device, stage, context.undo)
         except EndOfData:
             if self.throw_eof_exp:
@@ -266,13 +275,10 @@ class TensorProtosDBInput(Caffe2Operator, TakesFields):
     def take(
         self, context: Context, source: Value, stage: BoundStage | None
     ) -> tuple[Sequence[Value], Sequence[Value] | None]:
-        declared = self._declared() or source.declared
         if isinstance(source, Dataset) and isinstance(source.format, DatumFormat):
             raise DataError(
                 f"{source.head().source(0)}: the record is a Caffe Datum, not a TensorProtos",
                 "read Datums with ImageInput and use_caffe_datum, or with CreateReader and Read",
             )
-        batch = source.take(
-            self.batch_size, True, not self.no_prefetch, declared, self.site.device, stage, context.undo
-        )
+        batch = self._take_from_db(context, source, self.batch_size, not self.no_prefetch, stage)
         return self._delivered(context, batch, stage)

@@ -4,7 +4,7 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from blobflow.proto import TensorProto
 from blobflow.proto.errors import DataError, counted
@@ -23,6 +23,21 @@ RAW_HINT = (
     'to decode the records yourself, give bf.stream fields=["key", "value"] and a map=; in a net, set raw to 1 on '
     "CreateDB; for blobflow db, add --field key --field value"
 )
+
+
+@dataclass(frozen=True)
+class ExtraField(Field):
+    """A feature list, a feature that few records have, or a Datum's second array. A net need not give it an output."""
+
+    @classmethod
+    def of(cls, field: Field) -> Self:
+        return cls(**vars(field))
+
+
+def for_outputs(fields: Fields, count: int) -> Fields:
+    """The fields that an operator with `count` outputs takes: without the extra ones, if that leaves as many."""
+    main = tuple(field for field in fields if not isinstance(field, ExtraField))
+    return main if len(main) == count else fields
 
 
 class BadRecord(Exception):
@@ -116,7 +131,7 @@ def completed(declared: Fields, known: Fields | None) -> Fields:
 
 def _completed(declared: Field, known: Field) -> Field:
     if declared.is_bare:
-        return replace(known, name=declared.name, default=declared.default)
+        return Field(declared.name, known.dtype, known.dims, known.layout, known.lod_level, declared.default)
     return replace(declared, dtype=known.dtype) if declared.dtype is None else declared
 
 

@@ -21,7 +21,7 @@ from blobflow.readers.records.piece_kernels import (
     note_integer,
     note_list,
 )
-from blobflow.readers.records.wire_kernels import BYTES, FIXED32, VARINT, byte, field
+from blobflow.readers.stores.wire_kernels import BYTES, FIXED32, VARINT, byte, field
 from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at, prefetch
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from blobflow.proto import CaffeDatum
 from blobflow.proto.errors import DataError
-from blobflow.readers.records.base import Fields, Parser
+from blobflow.readers.records.base import ExtraField, Fields, Parser
 from blobflow.readers.records.named import image_and_label, narrowed, one_string, shaped
 from blobflow.readers.records.optional_lists import OptionalListFormat
 from blobflow.readers.stores.base import Store
@@ -46,6 +46,10 @@ class DatumFormat(OptionalListFormat):
     def keys(self, fields: Fields) -> list[str]:
         names = [field.name for field in fields]
         return names if "float_data" in names else image_and_label(fields)
+
+    def merged(self, seen: list[Field]) -> Field:
+        field = super().merged(seen)
+        return ExtraField.of(field) if field.name == "float_data" else field
 
     def may_have(self, store: Store, key: str, stop: int | None) -> Iterable[int]:
         return super().may_have(store, key, stop) if key == "float_data" else ()

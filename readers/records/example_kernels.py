@@ -33,14 +33,14 @@ from blobflow.readers.records.piece_kernels import (
     note_dim,
     note_list,
 )
-from blobflow.readers.records.wire_kernels import BYTES, FIXED32, VARINT, field, varint
+from blobflow.readers.stores.feature_kernels import FEATURE_LISTS, FEATURES, entry
 from blobflow.readers.stores.tfrecord_kernels import FRAME, HEAD, verify_some
+from blobflow.readers.stores.wire_kernels import BYTES, FIXED32, VARINT, field, varint
 from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at
 
 # The bits of a field's form: a string holds its numbers' bytes; its name may stand for a part of a feature list.
 RAW_NUMBERS, MAY_BE_PART = 1, 2
-_FEATURES, _FEATURE_LISTS = 1, 2  # the fields of a SequenceExample
 
 
 @inlined
@@ -127,24 +127,6 @@ def _feature_list(
 
 
 @inlined
-def _entry(data: Any, at: int, end: int) -> tuple[int, int, int, int, int]:
-    """Where its key starts and ends, the same for its feature, and the next offset or -1."""
-    number, wire, inner, at = field(data, at, end)
-    if at < 0 or number != 1 or wire != BYTES:
-        return 0, 0, 0, 0, -1
-    key = key_end = feature = feature_end = 0
-    while inner < at:
-        part, wire, start, inner = field(data, inner, at)
-        if inner < 0 or wire != BYTES:
-            return 0, 0, 0, 0, -1
-        if part == 1:
-            key, key_end = start, inner
-        elif part == 2:
-            feature, feature_end = start, inner
-    return key, key_end, feature, feature_end, at
-
-
-@inlined
 def _feature_lists(address: int, size: int, table: Any, names: Any, slots: Any, pieces: Any, row: int) -> bool:
     """Comes after the features are located. A name that is there twice, and a part of a list, are left to Python."""
     for column in range(len(table)):
@@ -153,8 +135,8 @@ def _feature_lists(address: int, size: int, table: Any, names: Any, slots: Any, 
     data, outer = array_at(address, size, np.uint8), 0
     while 0 <= outer < size:
         number, wire, at, outer = field(data, outer, size)
-        while number == _FEATURE_LISTS and wire == BYTES and at < outer:
-            key, key_end, steps, steps_end, at = _entry(data, at, outer)
+        while number == FEATURE_LISTS and wire == BYTES and at < outer:
+            key, key_end, steps, steps_end, at = entry(data, at, outer)
             if at < 0:
                 return False
             column = column_named(table, names, slots, data, key, key_end, False)
@@ -174,9 +156,9 @@ def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces
         number, wire, at, outer = field(data, outer, size)
         if outer < 0:
             return False
-        has_lists = has_lists or number == _FEATURE_LISTS
-        while number == _FEATURES and wire == BYTES and at < outer:
-            key, key_end, feature, feature_end, at = _entry(data, at, outer)
+        has_lists = has_lists or number == FEATURE_LISTS
+        while number == FEATURES and wire == BYTES and at < outer:
+            key, key_end, feature, feature_end, at = entry(data, at, outer)
             if at < 0:
                 return False
             column = column_named(table, names, slots, data, key, key_end, False)
@@ -217,8 +199,8 @@ def find_named(
             number, wire, at, outer = field(data, outer, size)
             if outer < 0:
                 return row
-            while number <= _FEATURE_LISTS and wire == BYTES and at < outer:
-                key, key_end, _, _, at = _entry(data, at, outer)
+            while number <= FEATURE_LISTS and wire == BYTES and at < outer:
+                key, key_end, _, _, at = entry(data, at, outer)
                 if at < 0 or (column_named(table, names, slots, data, key, key_end, False) >= 0) == is_field:
                     return row
     return stop

@@ -10,11 +10,12 @@ from google.protobuf.message import DecodeError
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.example_pb2 import Example, Feature, FeatureList
 from blobflow.proto.tensors import STRING, dtype_name, string_array
-from blobflow.readers.records.base import RAW_HINT, Fields, check_fields, declaration
+from blobflow.readers.records.base import RAW_HINT, ExtraField, Fields, check_fields, declaration
 from blobflow.readers.records.named import narrowed, no_values, shaped
 from blobflow.readers.records.optional_lists import OptionalListFormat
 from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.tfrecord import payload_of
+from blobflow.readers.stores.mapped import parts_of
+from blobflow.readers.stores.tfrecord import TFRecord, payload_of, records_with_other_features
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 # Added to a feature list's name, these give all its values in a row, and how many each step has.
 _VALUES, _LENGTHS = _PARTS = ".values", ".lengths"
+# A serialized Feature of each type that holds no values. Numbers may be written as a packed run of none.
+_EMPTY_LISTS = {b"\x0a\0", b"\x12\0", b"\x1a\0", b"\x12\2\x0a\0", b"\x1a\2\x0a\0"}
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,13 @@ class ExampleFormat(OptionalListFormat):
     def unfilled(self, members: Any) -> Collection[str]:
         names: set[str] = members.unfilled
         return names
+
+    def is_empty(self, member: Any) -> bool:
+        return isinstance(member, bytes) and len(member) <= 4 and member in _EMPTY_LISTS
+
+    def later_records(self, store: Store) -> list[int]:
+        shards = [part for part in parts_of(store) if isinstance(part, TFRecord)]
+        return [*super().later_records(store), *records_with_other_features(shards)]
 
     def unread(self, members: Mapping[str, Any], fields: Fields) -> list[str]:
         return [name for name in super().unread(members, fields) if name + _VALUES not in self.keys(fields)]
@@ -184,16 +194,16 @@ class ExampleFormat(OptionalListFormat):
 
     def merged(self, seen: list[Field]) -> Field:
         field = super().merged(seen)
-        return self.as_optional(field) if field.name in self._sequences else field
+        return ExtraField.of(self.as_optional(field)) if field.name in self._sequences else field
 
     def learn(
-        self, store: Store, keys: Collection[str] | None, defaulted: Collection[str], spread: bool
+        self, store: Store, keys: Collection[str] | None, defaulted: Collection[str], spread: bool, skip: bool
     ) -> dict[str, Field | None]:
-        found = super().learn(store, keys, defaulted, spread)
+        found = super().learn(store, keys, defaulted, spread, skip)
         for name in self._uneven & found.keys() if keys is None else ():
             if field := found.pop(name):
-                found[name + _VALUES] = Field(name + _VALUES, field.dtype, (None,))
-                found[name + _LENGTHS] = Field(name + _LENGTHS, np.dtype(np.int64), (None,))
+                found[name + _VALUES] = ExtraField(name + _VALUES, field.dtype, (None,))
+                found[name + _LENGTHS] = ExtraField(name + _LENGTHS, np.dtype(np.int64), (None,))
         return dict(sorted(found.items()))
 
     def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:

@@ -224,18 +224,18 @@ class NamedFormat(RecordFormat):
         return field
 
     def with_optional(
-        self, store: Store, found: dict[str, Field | None], keys: Collection[str] | None, spread: bool
+        self, store: Store, found: dict[str, Field | None], keys: Collection[str] | None, spread: bool, skip: bool
     ) -> tuple[dict[str, Field | None], Collection[str]]:
         """A survey with the optional members described too, if the format has such, and their names."""
         return found, ()
 
     def learn(
-        self, store: Store, keys: Collection[str] | None, defaulted: Collection[str], spread: bool
+        self, store: Store, keys: Collection[str] | None, defaulted: Collection[str], spread: bool, skip: bool
     ) -> dict[str, Field | None]:
         """Like `survey`, but it describes all of `keys`, however rare, or raises NoSuchField. Those that are
         `defaulted` are searched for in every record, and are never made optional.
         """
-        found, optional = self.with_optional(store, self.survey(store, keys), keys, spread)
+        found, optional = self.with_optional(store, self.survey(store, keys), keys, spread, skip)
         late = [key for key in keys or () if not found.get(key)]
         found |= {key: self._first_seen(store, key, key in defaulted, found) for key in late}
         optional = {*optional, *late}.difference(defaulted)
@@ -262,7 +262,7 @@ class NamedFormat(RecordFormat):
         self, store: Store, declared: Fields | None, skip: bool, verify: bool, spread: bool = False
     ) -> Fields:
         if declared is None:
-            found = self.learn(store, None, (), spread)
+            found = self.learn(store, None, (), spread, skip)
             fields = tuple(filter(None, found.values()))
             if fields and (left_out := [key for key, field in found.items() if field is None]):
                 warnings.warn(
@@ -277,7 +277,7 @@ class NamedFormat(RecordFormat):
             keys = self.keys(declared)
             untyped = {key: field for key, field in zip(keys, declared, strict=True) if field.dtype is None}
             defaulted = [key for key, field in untyped.items() if field.default is not None or field.varies]
-            found = self.learn(store, list(untyped), defaulted, spread) if untyped else {}
+            found = self.learn(store, list(untyped), defaulted, spread, skip) if untyped else {}
             fields = tuple(completed((d,), (found.get(key) or d,))[0] for key, d in zip(keys, declared, strict=True))
         for field in fields:
             self.absent(field)  # a default must fit its field

@@ -4,11 +4,12 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.records.base import PEEKED
+from blobflow.readers.records.base import PEEKED, ExtraField
 from blobflow.readers.records.named import NamedFormat, no_values
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.mapped import MappedFile, parts_of
@@ -28,31 +29,34 @@ class OptionalListFormat(NamedFormat):
     def as_optional(self, field: Field) -> Field:
         return replace(field, dims=(None, *field.dims[1:]))
 
+    def is_empty(self, member: Any) -> bool:
+        """Whether a member is a list of no values."""
+        return False
+
     def with_optional(
-        self, store: Store, found: dict[str, Field | None], keys: Collection[str] | None, spread: bool
+        self, store: Store, found: dict[str, Field | None], keys: Collection[str] | None, spread: bool, skip: bool
     ) -> tuple[dict[str, Field | None], Collection[str]]:
         seen: dict[str, list[Field]] = defaultdict(list)  # of the members that the survey did not describe
         counts, optional, sound = Counter[str](), set[str](), 0
-        for i in [*self.peeked(store), *(_later_records(store) if spread else ())]:
+        for i in sorted({*self.peeked(store), *(self.later_records(store) if spread else ())}):
             with contextlib.suppress(DataError):
                 members = self.members(store.record(i))
                 names = list(members) if keys is None else [key for key in keys if key in members]
                 sound += 1
-                counts.update(names)
+                counts.update(key for key in names if not self.is_empty(members[key]))
                 optional.update(self.unfilled(members))
                 for key in names:
                     if not found.get(key) and len(seen[key]) < PEEKED:
                         seen[key].append(self.described(key, members[key]))
-        # If just one of many records lacks a field, that is more likely a bad record than an optional field.
-        optional.update(key for key, count in counts.items() if sound - count > (sound >= PEEKED))
+        # For a reader that skips bad records, the only one of many that lacks a field is such a record.
+        optional.update(key for key, count in counts.items() if sound - count > (skip and sound >= PEEKED))
         rare = [self.merged(fields) for fields in seen.values() if fields]
-        return found | {field.name: field for field in rare if is_nameable(field)}, optional
+        return found | {field.name: ExtraField.of(field) for field in rare if is_nameable(field)}, optional
 
-
-def _later_records(store: Store) -> list[int]:
-    """Some records after the first: spread over the data set, or if that would unpack shards, the next ones."""
-    count = min(len(store) - PEEKED, _SPREAD_RECORDS, _SPREAD_BYTES // store.record_size())
-    compressed = any(isinstance(part, MappedFile) and part.is_compressed for part in parts_of(store))
-    last = PEEKED + count - 1 if compressed else len(store) - 1
-    ids: list[int] = np.linspace(PEEKED, last, max(count, 0)).round().astype(int).tolist()
-    return ids
+    def later_records(self, store: Store) -> list[int]:
+        """Some records after the first: spread over the data set, or if that would unpack shards, the next ones."""
+        count = min(len(store) - PEEKED, _SPREAD_RECORDS, _SPREAD_BYTES // store.record_size())
+        compressed = any(isinstance(part, MappedFile) and part.is_compressed for part in parts_of(store))
+        last = PEEKED + count - 1 if compressed else len(store) - 1
+        ids: list[int] = np.linspace(PEEKED, last, max(count, 0)).round().astype(int).tolist()
+        return ids

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.readers.records.wire_kernels import BYTES, byte, field, packed_varints, store_integer
+from blobflow.readers.stores.wire_kernels import BYTES, byte, field, packed_varints, store_integer
 from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at, copy, prefetch
 

@@ -20,8 +20,8 @@ from blobflow.readers.records.piece_kernels import (
     note_dim,
     note_integer,
 )
-from blobflow.readers.records.wire_kernels import byte
 from blobflow.readers.stores.tar_kernels import BLOCK, LINK, OTHER, digits, dot_of, has, member_at
+from blobflow.readers.stores.wire_kernels import byte
 from blobflow.runtime.jit import inlined, jit
 from blobflow.runtime.memory_kernels import array_at, prefetch
 

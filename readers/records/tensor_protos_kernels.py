@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto import TensorProto
-from blobflow.readers.records.wire_kernels import (
+from blobflow.readers.stores.wire_kernels import (
     BYTES,
     FIXED32,
     FIXED64,

@@ -2,17 +2,18 @@
 
 import itertools
 import os
+import re
 import stat
 import warnings
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, NetWarning, counted
+from blobflow.proto.errors import DataError, NetWarning, counted, listed
 from blobflow.proto.file_types import WHAT_IS_READ, by_suffix
 from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Picks, Store
@@ -24,7 +25,7 @@ from blobflow.runtime.folder import is_hidden
 from blobflow.runtime.values import Array
 
 MOST_BYTES = 1 << 30  # of one file
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_SPLIT = re.compile(r"(?<![a-z])(train(ing|val)?|val(id|idation)?|test(ing)?|dev|eval)(?![a-z])", re.IGNORECASE)
 _SHOWN_SUFFIXES = 4
 _SEARCHED_FOLDERS = 50  # for something to say about a folder that has no images
 
@@ -106,22 +107,40 @@ def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageF
         top = in_folder(path, limit)
         _check_links(path, name, top.dead_links.all())
         inner = in_classes(path, top.folders.all(), limit)
+        classes = list(map(os.fsdecode, top.folders.all()))
+        if inner.images:
+            _check_splits(path, name, classes)
     except OSError as error:
         raise DataError(f"cannot read {name}: {os.fsdecode(error.filename)}: {error.strerror}") from error
     if not inner.images and not top.images:
         raise _no_images(path, name)
-    classes = list(map(os.fsdecode, top.folders.all()))
     if limit is None:
         warn_of_passed_over(name, top.passed_over, inner.passed_over)
         if inner.images and top.images:
             beside = counted(len(top.images), "image")
             _warn(f"{name}: left out {beside} beside the class folders, such as {os.fsdecode(top.images[0])}")
-        if inner.images and {each.lower() for each in classes} <= _SPLITS and inner.images[0].count(b"/") > 1:
-            split = os.path.join(name, classes[0])
-            _warn(f"{name}: its classes are {', '.join(classes)}; if those are splits, give one, such as {split}")
     if not inner.images:
         return ImageFiles(path, name, top.images)
     return ImageFiles(path, name, inner.images, inner.labels, classes)
+
+
+def _check_splits(path: Path, name: str, classes: Sequence[str]) -> None:
+    """Refuses a folder like data/train/cat and data/val/cat, whose labels would be the splits.
+
+    A class may be called `train`, so splits are names that differ only in such a word, as train2017 and val2017 do.
+    """
+    alike = defaultdict(list)
+    for folder in filter(_SPLIT.search, classes):
+        alike[_SPLIT.sub("*", folder)].append(folder)
+    for rest, splits in alike.items():
+        for split in splits if len(splits) > 1 or (rest == "*" and len(classes) == 1) else ():
+            inside = in_folder(path / split, limit=1)
+            if not inside.images and in_classes(path, [os.fsencode(split)], limit=1).images:
+                raise DataError(
+                    f"{name} holds splits of a data set, not classes: {listed(splits)}",
+                    f"give the folder that holds the class folders, such as {os.path.join(name, split)}. "
+                    "If these are the classes, rename them",
+                )
 
 
 def _check_links(path: Path, name: str, dead_links: Sequence[bytes]) -> None:

@@ -1,6 +1,6 @@
 """TFRecord files. They need no index file: one walk over the lengths finds the records."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -9,10 +9,15 @@ from blobflow.proto.file_types import TFRECORD
 from blobflow.readers.batch import named
 from blobflow.readers.stores.framed import FramedFile, grown
 from blobflow.readers.stores.index_cache import Index
+from blobflow.runtime.values import Array
 
 
 class TFRecord(FramedFile):
-    """`ranges` and `value` include the framing, so that the checksums are verified as a record is parsed."""
+    """`ranges` and `value` include the framing, so that the checksums are verified as a record is parsed.
+
+    After the records' offsets and sizes, the index has three arrays with an element for each feature that any record
+    fills: a hash of its name, the first record that fills it, and the first that does not, or -1.
+    """
 
     compressions = ("gzip", "zlib")
 
@@ -21,7 +26,9 @@ class TFRecord(FramedFile):
         return TFRECORD.starts(head)
 
     def has_keys(self, index: Index) -> bool:
-        return len(index) == 2 + bool(self.compression)
+        if len(index) != 5 + bool(self.compression) or len(set(map(len, index[2:5]))) > 1:
+            return False
+        return all(((records >= -1) & (records < len(index[0]))).all() for records in index[3:5])
 
     def scan(self, limit: int | None) -> Index:
         from blobflow.readers.stores.tfrecord_kernels import CUT, state, walk
@@ -35,7 +42,8 @@ class TFRecord(FramedFile):
         cut = self.cut or not self.watch.status.st_size and self.path.suffix == ".gz"  # no gzip is empty
         if cut and at == size and not (count and state(self.data.ctypes.data + starts[-1], at - starts[-1]) == CUT):
             starts = np.append(starts, size)  # cut between two records, so an empty one stands for the rest
-        return [starts, np.diff(starts, append=at)]
+        sizes = np.diff(starts, append=at)
+        return [starts, sizes, *_feature_census(self.data, starts, sizes)]
 
     def key(self, i: int) -> bytes:
         return b"%d" % i
@@ -50,6 +58,31 @@ class TFRecord(FramedFile):
                 yield key, payload_of(record)
             except DataError as error:
                 raise named(error, self.source(i)) from None
+
+
+def _feature_census(data: Array, starts: Array, sizes: Array) -> Index:
+    from blobflow.readers.stores import feature_kernels as kernels
+
+    census = np.full((kernels.SLOTS, 4), -1, np.int64)
+    kernels.take_census(data.ctypes.data, starts, sizes, census, np.empty(kernels.SLOTS, np.int64))
+    census = census[census[:, kernels.HASH] >= 0]
+    return [census[:, column].copy() for column in (kernels.HASH, kernels.FIRST_WITH, kernels.FIRST_WITHOUT)]
+
+
+def records_with_other_features(shards: Sequence[TFRecord]) -> list[int]:
+    """For each feature, the first record of all the shards that fills it, and the first that does not."""
+    found, start = set[int](), 0
+    seen, universal = set[int](), set[int]()  # the features that some records so far fill, and that all do
+    for shard in filter(len, shards):
+        features = {name: records for name, *records in zip(*(a.tolist() for a in shard.index[2:5]), strict=True)}
+        found.update(start + first_with for name, (first_with, _) in features.items() if name not in seen)
+        universal = universal if start else set(features)
+        lacking = {name: features[name][1] if name in features else 0 for name in universal}
+        found.update(start + record for record in lacking.values() if record >= 0)
+        universal = {name for name, record in lacking.items() if record < 0}
+        seen.update(features)
+        start += len(shard)
+    return sorted(found)
 
 
 def payload_of(record: bytes) -> bytes:

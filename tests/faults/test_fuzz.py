@@ -24,7 +24,7 @@ if sys.argv[1] == "checked":
 
 import numpy as np
 
-from blobflow.readers.records.wire_kernels import byte
+from blobflow.readers.stores.wire_kernels import byte
 from blobflow.runtime.jit import jit
 from blobflow.runtime.memory_kernels import array_at, copy
 

@@ -99,6 +99,13 @@ def test_float_data_beside_the_image_is_a_field(tmp_path, image):
     assert_kernel_reads(DatumFormat(), DatumFormat().describe(records[0]), records)
 
 
+def test_a_net_needs_no_output_for_float_data(tmp_path, device):
+    path = write(tmp_path / "db", [with_targets(pixels(i), [i]) for i in range(5)])
+    both = reading(path, op("Cast", "data", "x", to="float"), fields="data y", outputs="x y", batch_size=2)
+    assert rows(bf.stream(both, device), "x") == [pixels(i).tolist() for i in range(5)]
+    assert rows(bf.stream(reading(path, fields="data y z")), "z") == [[i] for i in range(5)]
+
+
 def test_float_data_that_only_some_datums_have_is_ragged(tmp_path):
     path = write(tmp_path / "db", [with_targets(pixels(0), targets) for targets in ([], [1], [2, 3])])
     assert rows(bf.stream(path), "float_data") == [[], [1], [2, 3]]

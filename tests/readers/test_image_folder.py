@@ -99,9 +99,28 @@ def test_files_that_are_passed_over_in_a_class_are_counted(tmp_path):
     assert len(caught) == 1
 
 
-def test_a_folder_of_splits_is_pointed_out(tmp_path):
-    with pytest.warns(bf.NetWarning, match="its classes are train, val; .* such as x/train"):
-        bf.stream("x", root=folder(tmp_path, "x/train/cat/a.jpg", "x/val/cat/b.jpg"))
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train/cat/a.jpg", "val/cat/b.jpg"],
+        ["train/cat/a.jpg"],
+        ["train/cat/a.jpg", "test/b.jpg", "annotations/a.xml"],
+        ["Train2017/cat/a.jpg", "Val2017/cat/b.jpg"],
+    ],
+    ids=str,
+)
+def test_a_folder_of_splits_is_refused(tmp_path, names):
+    folder(tmp_path / "x", *names)
+    with pytest.raises(bf.DataError, match=f"holds splits(?s:.*)such as x/{names[0].partition('/')[0]}"):
+        bf.stream("x", root=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["car/x/a.jpg", "train/x/b.jpg"], ["bullet_train/x/a.jpg", "test_tube/x/b.jpg"], ["test/a.jpg", "train/b.jpg"]],
+)
+def test_a_class_may_be_named_like_a_split(tmp_path, names):
+    assert labelled(folder(tmp_path, *names)) == [(names[0], 0), (names[1], 1)]
 
 
 def test_a_cached_listing_follows_changes_at_any_depth_and_behind_links(tmp_path, monkeypatch):

@@ -23,6 +23,8 @@ from support.data_sets import (
     sequence_example,
 )
 from support.databases import reading
+from support.nets import net, op
+from support.processes import in_new_process
 
 
 @pytest.fixture
@@ -112,6 +114,45 @@ def test_a_feature_that_only_later_shards_have_or_lack(tmp_path, pack, first):
     for shard in (0, 1):
         saved(tmp_path / f"{shard}.tfrecord", pack((example(id=0, tip=9) if shard == first else example(id=0)) * 100))
     assert rows(bf.stream(tmp_path / "*.tfrecord"), "tip") == [[9] * (i // 100 == first) for i in range(200)]
+
+
+@pytest.mark.parametrize("lacking", LACKING.values(), ids=list(LACKING))
+@pytest.mark.parametrize("usual", [0, 1])
+@pytest.mark.parametrize("odd", [0, 3, 1501, 2998])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_one_record_anywhere_makes_a_feature_optional(tmp_path, pack, odd, usual, lacking):
+    filled = [usual ^ (i == odd) for i in range(3000)]
+    forms = lacking, example(id=0, tip=9)
+    for shard in range(3):
+        saved(tmp_path / f"{shard}.tfrecord", pack(b"".join(forms[i] for i in filled[1000 * shard :][:1000])))
+    (batch,) = bf.stream(tmp_path / "*.tfrecord", batch_size=3000)
+    assert batch["tip"].shapes.ravel().tolist() == filled and batch["id"].shape == (3000,)
+
+
+def test_a_damaged_name_makes_no_feature_optional(file_of):
+    sound = example(label=1)
+    stream = bf.stream(file_of(sound * 1000, sound.replace(b"label", b"lobel"), sound * 1000))
+    assert next(iter(stream))["label"].shape == (64,)
+
+
+def test_db_convert_keeps_a_feature_that_one_late_record_has(file_of, tmp_path):
+    path = file_of(example(id=0) * 2001, example(id=0, tip=9), example(id=0) * 1000)
+    in_new_process(["-m", "blobflow", "db", "convert", str(path), str(tmp_path / "a.lmdb")])
+    assert rows(bf.stream(tmp_path / "a.lmdb"), "tip") == [[9] * (i == 2001) for i in range(3002)]
+
+
+@pytest.mark.parametrize("extra", [clip(2), example(id=2, tip=1.5)], ids=["feature lists", "a rare feature"])
+def test_a_net_needs_no_outputs_for_lists_and_rare_features(file_of, extra):
+    path = file_of(*[example(id=0)] * 9, extra)
+    assert rows(bf.stream(reading(path, fields="y", batch_size=3)), "y") == [0] * 9 + [2]
+    with bf.Workspace() as ws:
+        ws.run(net(op("CreateDB", "", "db", db=path), op("TensorProtosDBInput", "db", "y", batch_size=10)))
+        assert ws.fetch("y").tolist() == [0] * 9 + [2]
+
+
+def test_an_output_that_is_named_like_a_left_out_field_gets_no_other(file_of):
+    with pytest.raises(bf.NetError, match='"ids" would get the field "id"'):
+        bf.stream(reading(file_of(clip(2)), fields="ids"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int64", "int32", "int8", "uint16", "bool"])

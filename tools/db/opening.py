@@ -80,12 +80,12 @@ class Opened:
         wanted, ragged, defaults = self.location.wanted, self._told.ragged, self._told.defaults
         if not defaults:
             declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
-            fields = self.format.fields_in(self.store, declared or None, True, False)
+            fields = self.format.fields_in(self.store, declared or None, not self.format.by_name, False, spread=True)
         elif isinstance(self.format, NamedFormat):
             if not wanted:
-                usual = self.format.learn(self.store, None, defaults, False)
+                usual = self.format.learn(self.store, None, defaults, spread=True, skip=False)
                 wanted = tuple(dict.fromkeys([*(name for name in usual if usual[name]), *defaults]))
-            found = self.format.learn(self.store, wanted, defaults, False)
+            found = self.format.learn(self.store, wanted, defaults, spread=True, skip=False)
             fields = tuple(filter(None, map(found.get, wanted)))
         else:
             raise Unsupported("--default is for records that may lack a field, and a TensorProtos has them all")
