@@ -59,7 +59,8 @@ def listed_files(source: object, folder: Folder, db_type: str | None, images: bo
     if not (isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source)):
         return None
     names = tuple(map(os.fspath, source))
-    if not db_type and not _are_paths(names, folder.root, images):
+    are_strings = all(isinstance(x, str) for x in source)  # a Path can be no record
+    if are_strings and not db_type and not _are_paths(names, folder.root, images):
         return None
     return Location(folder, f"the list of {counted(len(names), 'file')}", db_type or "", listed=names)
 

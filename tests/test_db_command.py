@@ -257,22 +257,25 @@ def test_convert_drops_no_record_silently(db):
 
 
 def test_convert_notices_a_field_that_one_record_in_thousands_has(db):
-    plain = example(label=[1])
-    Path("a.tfrecord").write_bytes(plain * 4097 + example(label=[1], rare=[2]) + plain * 4000)
     Path("a.tar").write_bytes(tar([*((f"{i}.cls", b"1") for i in range(2100)), ("2099.RARE", b"2"), ("z.cls", b"1")]))
     for number, count in enumerate([5000, 1, 5000]):
         np.savez(f"a{number}.npz", label=np.ones(count), **({"rare": [2]} if count == 1 else {}))
-    for source, record in (("a.tfrecord", " at record 4097"), ("a.tar", ":2099"), ("a?.npz", "a1.npz at record 0")):
+    for source, record in (("a.tar", ":2099"), ("a?.npz", "a1.npz at record 0")):
         code, _, err = db("convert", source, "a.lmdb")
         assert code == 1 and f"{record} has rare, which other records lack" in err
     assert db("convert", "a.tar", "a.lmdb", "--default", "rare=")[0] == 0
     assert rows(bf.stream("a.lmdb"), "rare")[-3:] == [b"", b"2", b""]
 
 
+def test_convert_keeps_a_feature_that_one_record_in_thousands_has(db):
+    Path("a.tfrecord").write_bytes(example(id=0) * 4097 + example(id=0, tip=9) + example(id=0) * 1000)
+    assert db("convert", "a.tfrecord", "a.lmdb")[0] == 0
+    assert [len(tip) for batch in bf.stream("a.lmdb") for tip in batch["tip"]] == [i == 4097 for i in range(5098)]
+
+
 def test_convert_picks_converts_and_shuffles_fields(db):
     records = [example(label=[i], tokens=[1] * (1 + i // 90), **({"w": [2.0]} if i == 70 else {})) for i in range(99)]
     Path("a.tfrecord").write_bytes(b"".join(records))
-    assert "at record 70 has w, which other records lack" in db("convert", "a.tfrecord", "a.lmdb")[2]
     assert "give its name to --ragged" in db("convert", "a.tfrecord", "a.lmdb", "--default", "w=0")[2]
     options = "--ragged tokens --default w=0.5 --dtype label=int32 --shuffle --seed 3"
     assert db("convert", "a.tfrecord", "a", "--to", "minidb", *options.split())[0] == 0

@@ -207,3 +207,12 @@ def test_a_zlib_tfrecord_that_is_cut_or_damaged_is_an_error(tmp_path):
     ]:
         with pytest.raises(bf.DataError, match="a.tfrecord.*(cut short|damaged)"):
             list(bf.stream(saved(tmp_path / "a.tfrecord", data), prefetch=0))
+
+
+def test_a_file_that_is_no_checkpoint_is_not_a_damaged_one(tmp_path):
+    np.save("a.npy", [1])
+    noise = saved(tmp_path / "noise", np.random.default_rng(0).bytes(300))
+    assert "a.npy is not a checkpoint: it looks like a .npy file" in refusal(bf.Workspace().restore, "a.npy")
+    assert "of no format that blobflow knows" in refusal(bf.Workspace().restore, noise)
+    for name, data, description in MARKED:
+        assert description in refusal(bf.Workspace().restore, saved(tmp_path / name, data))

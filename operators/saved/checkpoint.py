@@ -11,9 +11,10 @@ from google.protobuf.message import DecodeError, Message
 from blobflow.operators.saved.reading import SavedBlobs
 from blobflow.operators.saved.writing import save_blobs
 from blobflow.proto.errors import DataError
+from blobflow.proto.file_types import MINIDB, head_of, wrong_type
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
-from blobflow.readers.stores.detection import check_type
+from blobflow.readers.stores.detection import file_type
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.values import Value
@@ -34,7 +35,8 @@ class Checkpoint:
         file = checkpoint_file(path)
         if not os.path.isfile(file):
             raise DataError(f"there is no checkpoint {file}")
-        check_type(file, str(file), "minidb")
+        if (head := head_of(file)) and not MINIDB.starts(head) and (found := file_type(file)) is not MINIDB:
+            raise wrong_type(DataError, file, found, "a checkpoint")
         saved, folder = SavedBlobs(MiniDB(file, str(file), None)), Folder(sealed=True)
         if STATE not in saved.names:
             raise DataError(

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeAlias
 
 from blobflow.proto import TensorProto
 from blobflow.proto.errors import DataError, counted
-from blobflow.proto.tensors import DATA_TYPES, dtype_name
+from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
 from blobflow.readers.batch import named
 from blobflow.readers.stores.base import Store
 from blobflow.runtime.dims import shapes_conflict, show
@@ -151,7 +151,8 @@ def check_fields(found: Sequence[Field], expected: Sequence[Field]) -> None:
         if field.dtype is not None and actual.dtype != field.dtype:
             raise DataError(
                 f'field "{field.name}" has dtype {dtype_name(actual.dtype)}, not {dtype_name(field.dtype)}',
-                "a field has one dtype, in every record and in its declaration; Cast converts it after the Read",
+                "a field has one dtype, in every record and in its declaration"
+                + "; Cast converts it after the Read" * (STRING not in (actual.dtype, field.dtype)),
             )
         if shapes_conflict(actual.dims, field.dims):
             raise DataError(

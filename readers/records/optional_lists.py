@@ -18,6 +18,7 @@ from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
 
 _SPREAD_RECORDS, _SPREAD_BYTES = 512, 8 << 20  # the most that is read, after the first records, to see what is optional
+_FEW = 32  # one record in this many, which leaves a sample some room above the 1% that a reader may skip
 
 
 class OptionalListFormat(NamedFormat):
@@ -48,8 +49,8 @@ class OptionalListFormat(NamedFormat):
                 for key in names:
                     if not found.get(key) and len(seen[key]) < PEEKED:
                         seen[key].append(self.described(key, members[key]))
-        # For a reader that skips bad records, the only one of many that lacks a field is such a record.
-        optional.update(key for key, count in counts.items() if sound - count > (skip and sound >= PEEKED))
+        # For a reader that skips bad records, the few that lack a field are such records.
+        optional.update(key for key, count in counts.items() if sound - count > skip * (sound // _FEW))
         rare = [self.merged(fields) for fields in seen.values() if fields]
         return found | {field.name: ExtraField.of(field) for field in rare if is_nameable(field)}, optional
 

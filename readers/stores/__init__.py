@@ -68,7 +68,8 @@ class Location:
             try:
                 return [file for name in self.listed for file in Location(self.folder, name).files()]
             except DataError as error:
-                error.hint += "; " * bool(error.hint) + 'if the strings are the records, give {"path": [...]}'
+                error.hint += " " if error.hint.endswith("?") else ". " * bool(error.hint)
+                error.hint += 'If the strings are the records, give {"path": [...]}'
                 raise
         path = self.folder.to_read(self.name)
         if os.path.exists(path):

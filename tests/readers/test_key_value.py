@@ -147,3 +147,16 @@ def test_a_raw_database_in_a_net_is_saved_with_its_position(tmp_path):
         ws.run(net(op("Load", "", "db", **saving)))
         ws.run(read)
         assert (ws.fetch("key").item(), ws.fetch("value").item()) == (b"b", b"2")
+
+
+@pytest.mark.parametrize("fields", [None, ["label"], ["value"]], ids=str)
+def test_map_is_given_the_records_that_blobflow_cannot_decode(tmp_path, fields):
+    path = lmdb_of(tmp_path / "db", {b"%d" % i: pickle.dumps({"label": i}) for i in range(3)})
+    (batch,) = bf.stream(path, fields=fields, map=lambda record, rng: pickle.loads(record["value"]))
+    assert list(batch) == ["label"] and batch["label"].tolist() == [0, 1, 2]
+
+
+def test_no_cast_is_suggested_for_a_label_of_text(tmp_path):
+    with pytest.raises(bf.DataError, match="has dtype string") as raised:
+        list(bf.stream(lmdb_of(tmp_path / "db", scene_text([1])), fields=[{"name": "label", "dtype": "int64"}]))
+    assert "Cast" not in raised.value.hint

@@ -24,7 +24,6 @@ from support.data_sets import (
 )
 from support.databases import reading
 from support.nets import net, op
-from support.processes import in_new_process
 
 
 @pytest.fixture
@@ -129,16 +128,15 @@ def test_one_record_anywhere_makes_a_feature_optional(tmp_path, pack, odd, usual
     assert batch["tip"].shapes.ravel().tolist() == filled and batch["id"].shape == (3000,)
 
 
+def test_a_reader_that_skips_takes_the_few_records_without_a_feature_for_bad(file_of):
+    path = file_of(*[example(id=0, label=1) * 124 + example(id=0)] * 4)
+    assert rows(bf.stream(path, on_error="skip"), "label") == [1] * 496
+
+
 def test_a_damaged_name_makes_no_feature_optional(file_of):
     sound = example(label=1)
     stream = bf.stream(file_of(sound * 1000, sound.replace(b"label", b"lobel"), sound * 1000))
     assert next(iter(stream))["label"].shape == (64,)
-
-
-def test_db_convert_keeps_a_feature_that_one_late_record_has(file_of, tmp_path):
-    path = file_of(example(id=0) * 2001, example(id=0, tip=9), example(id=0) * 1000)
-    in_new_process(["-m", "blobflow", "db", "convert", str(path), str(tmp_path / "a.lmdb")])
-    assert rows(bf.stream(tmp_path / "a.lmdb"), "tip") == [[9] * (i == 2001) for i in range(3002)]
 
 
 @pytest.mark.parametrize("extra", [clip(2), example(id=2, tip=1.5)], ids=["feature lists", "a rare feature"])

@@ -209,3 +209,9 @@ def test_the_glob_that_is_suggested_for_a_folder_of_shards_works(tmp_path, shard
             bf.stream(source, root=tmp_path)
         assert caught.value.hint.endswith(f" set[1]/{pattern}")
     assert rows(bf.stream(f"set[1]/{pattern}", root=tmp_path), "cls") == [0, 1]
+
+
+def test_a_path_object_in_a_list_is_always_a_path(tmp_path):
+    np.save(tmp_path / "b.npy", [1])
+    with pytest.raises(bf.DataError, match="other does not exist"):
+        bf.stream([tmp_path / "other", tmp_path / "b.npy"])
