@@ -4,6 +4,7 @@ import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Self
 
 from blobflow.batch_builder import BatchBuilder
@@ -88,6 +89,8 @@ def stream(
 
 class Stream:
     """Each `for` loop makes `epochs` passes, each with a new shuffle. A batch stays valid while it is kept."""
+
+    batch_sampler = None  # Lightning reads this of any loader that has a `sampler`
 
     def __init__(
         self,
@@ -289,6 +292,22 @@ class Stream:
             if has_moved or not reader.is_in(epoch):
                 reader.set_epoch(epoch)
         self._note_placed(has_moved)
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """For trainers that call `loader.sampler.set_epoch(n)` before their loop number `n`, as Lightning does.
+
+        It only moves the stream forward, so a restored position stays. Lightning needs it to resume between two
+        epochs, where it either loads no state or takes the empty rest of the saved loop for the next epoch.
+        """
+        return SimpleNamespace(set_epoch=self._skip_to_loop)
+
+    def _skip_to_loop(self, number: int) -> None:
+        passes = [reader.options.epochs for reader in self._files.values()]
+        if len(passes) == len(self.pipeline.sources) and all(passes):  # neither a queue nor an endless reader
+            epoch = number * max(passes)
+            if all(reader.first_epoch < epoch for reader in self._files.values()):
+                self.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, in plain JSON types."""

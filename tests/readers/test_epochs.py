@@ -199,6 +199,34 @@ def test_an_iterator_that_has_not_delivered_follows_a_change_of_position():
         next(unused)
 
 
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("saved_after", [None, 2, 5], ids=["no state", "in mid-loop", "at the last batch"])
+def test_a_trainer_that_sets_the_samplers_epoch_resumes_like_the_unbroken_run(saved_after, passes):
+    """The calls are in Lightning's order. It resumes in its loop 1, whether the state is from that or from loop 0."""
+    first, second = shuffled(epochs=passes), shuffled(epochs=passes)
+    if saved_after != 5:
+        loop(first)
+    running = iter(first)
+    if saved_after:
+        list(itertools.islice(running, saved_after * passes))
+        resumed(second, first.state_dict())
+    early = iter(second)
+    second.sampler.set_epoch(1)
+    assert loop(early) == (loop(running) or loop(first))
+    second.sampler.set_epoch(2)
+    assert loop(second) == loop(first)
+
+
+def test_the_samplers_epoch_never_takes_a_stream_back():
+    plain, stream, endless = shuffled(), shuffled(), shuffled(epochs=0)
+    epochs = [loop(plain) for _ in range(3)]
+    stream.set_epoch(2)
+    list(itertools.islice(endless, 10))
+    for each in (stream, endless):
+        each.sampler.set_epoch(1)
+        assert loop(itertools.islice(each, 5)) == epochs[2]
+
+
 def test_a_refused_state_changes_nothing():
     plain, stream = shuffled(), shuffled()
     for each in (plain, stream):
