@@ -9,6 +9,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.file_types import HEAD_BYTES, looks_like
+from blobflow.runtime.forks import new_lock
 from blobflow.runtime.values import Array
 
 MAGIC = b"\x93NUMPY"
@@ -17,6 +18,8 @@ _MOST_HEADER_BYTES = 1 << 17
 _BAD_HEADER = (
     ValueError, TypeError, LookupError, OverflowError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError
 )  # fmt: skip
+# Shards are opened in threads, and neither `catch_warnings` nor Python 3.11's `ast`, which NumPy uses, is thread-safe.
+_parsing = new_lock()
 
 
 def array_in(data: Array) -> Array:
@@ -31,7 +34,7 @@ def array_in(data: Array) -> Array:
         if version not in ((1, 0), (2, 0), (3, 0)):
             raise ValueError(f"its format has version {version[0]}.{version[1]}")
         read = np.lib.format.read_array_header_1_0 if version[0] == 1 else np.lib.format.read_array_header_2_0
-        with warnings.catch_warnings(action="ignore"):  # about files from Python 2
+        with _parsing, warnings.catch_warnings(action="ignore"):  # about files from Python 2
             shape, fortran, dtype = read(head)
         if version[0] == 3 and dtype.names:  # its header is UTF-8, and has been read as Latin-1
             dtype.names = tuple(name.encode("latin-1").decode() for name in dtype.names)

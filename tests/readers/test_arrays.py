@@ -1,12 +1,15 @@
 import collections
 import os
 import threading
+import time
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.readers.stores.npy import array_in
 from support.data_sets import npy, rows, saved
 from support.databases import reading
 from support.nets import host, op
@@ -210,3 +213,20 @@ def test_several_archives_in_one_npz_are_an_error(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.arange(4))
     with pytest.raises(bf.DataError, match="holds several archives"):
         bf.stream(saved(tmp_path / "b.npz", (tmp_path / "a.npz").read_bytes() * 2))
+
+
+def test_headers_are_parsed_one_at_a_time(monkeypatch):
+    """Otherwise Python 3.11 may raise SystemError, and the filter that ignores NumPy's warning may stay for good."""
+    read, inside, counts = np.lib.format.read_array_header_1_0, [], []
+
+    def slowly(file):
+        inside.append(file)
+        time.sleep(0.005)
+        counts.append(len(inside))
+        inside.remove(file)
+        return read(file)
+
+    monkeypatch.setattr(np.lib.format, "read_array_header_1_0", slowly)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(array_in, [np.frombuffer(npy(np.arange(3)), np.uint8)] * 8))
+    assert counts == [1] * 8
