@@ -34,8 +34,8 @@ class Bypass:
         self._stage, self._signature = step.stage_in_use(env), reader.signature
         produced = [*step.node.outputs, *step.staged_values]
         self._places = [produced.index(value) for value in pipeline.values]
-        self._look_up, self._names = pipeline.workspace.blobs.get, list(pipeline.graph.inputs)
-        self._inputs = [env[value] for value in pipeline.graph.inputs.values()]
+        self._look_up, self._names = pipeline.workspace.blobs.get, list(step.graph.inputs)
+        self._inputs = [env[value] for value in step.graph.inputs.values()]
         self._gpu = next(iter(builder.gpus), None)
         self._current: tuple[Offer, list[Loan], set[int]] = Offer(), [], set()  # with the streams that have its loans
         self.is_stale = bool(step.staged_values) and self._stage is None

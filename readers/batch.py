@@ -117,6 +117,8 @@ def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool
 
 def cut_each(column: Value, field: Field | None, bounds: Sequence[tuple[int, int]], batched: bool) -> list[Value]:
     """`cut`, for each of the bounds."""
+    if isinstance(column, TensorList) and batched and not (field and field.lod_level):
+        return [column.part(first, stop) for first, stop in bounds]
     if isinstance(column, Ragged):
         return [cut(column, field, first, stop, batched) for first, stop in bounds]
     if batched:

@@ -74,7 +74,9 @@ class ReadAhead:
         with self._lock:
             if first < self._latest - 32 * batches:  # the position has gone back, and the pages may have gone since
                 self._asked = 0
-            self._latest, self._asked = first, max(self._asked, needed.start)
+            if needed.start > self._asked + 8 * batches:  # a smaller gap is the batches of workers that are yet to come
+                self._asked = needed.start
+            self._latest = first
             # It gains on the horizon a little at a time, so that no batch waits long for later ones.
             stop = min(horizon, max(self._asked, needed.stop) + 3 * batches) if self._cold else needed.stop
         for run in self._claims(stop, batches):

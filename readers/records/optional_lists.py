@@ -38,19 +38,22 @@ class OptionalListFormat(NamedFormat):
         self, store: Store, found: dict[str, Field | None], keys: Collection[str] | None, spread: bool, skip: bool
     ) -> tuple[dict[str, Field | None], Collection[str]]:
         seen: dict[str, list[Field]] = defaultdict(list)  # of the members that the survey did not describe
-        counts, optional, sound = Counter[str](), set[str](), 0
+        counts, present, optional, sound = Counter[str](), Counter[str](), set[str](), 0
         for i in sorted({*self.peeked(store), *(self.later_records(store) if spread else ())}):
             with contextlib.suppress(DataError):
                 members = self.members(store.record(i))
                 names = list(members) if keys is None else [key for key in keys if key in members]
                 sound += 1
+                present.update(names)
                 counts.update(key for key in names if not self.is_empty(members[key]))
                 optional.update(self.unfilled(members))
                 for key in names:
                     if not found.get(key) and len(seen[key]) < PEEKED:
                         seen[key].append(self.described(key, members[key]))
         # For a reader that skips bad records, the few that lack a field are such records.
-        optional.update(key for key, count in counts.items() if sound - count > skip * (sound // _FEW))
+        lacked = (key for key, count in counts.items() if sound - count > skip * (sound // _FEW))
+        # A single record of many that does not even name a field, such as its label, is likelier to be faulty.
+        optional.update(key for key in lacked if sound < PEEKED or not counts[key] == present[key] == sound - 1)
         rare = [self.merged(fields) for fields in seen.values() if fields]
         return found | {field.name: ExtraField.of(field) for field in rare if is_nameable(field)}, optional
 

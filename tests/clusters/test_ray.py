@@ -29,8 +29,10 @@ PHOTOS = STREAMS / "images" / "root"
 def ray():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))  # for the workers
+        usual = signal.getsignal(signal.SIGTERM)
         with local_ray(cpus=2) as ray:
             yield ray
+        signal.signal(signal.SIGTERM, usual)  # Ray's own handler would keep later tests' forks from being terminated
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import Location, faults, framed, index_cache, mapped, tripwires
+from blobflow.readers.stores import Location, compression, faults, index_cache, mapped, tripwires
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.runtime.cache import cache_path
 from blobflow.runtime.folder import Folder
@@ -331,8 +331,8 @@ def test_an_indexed_gzip_shard_is_unpacked_on_first_use(tmp_path, monkeypatch):
     for i in range(9):
         saved(tmp_path / f"{i}.tfrecord.gz", contents(tmp_path, "tfrecord.gz", texts(70)))
     read(tmp_path / "*.gz")
-    names, unpacked = [], framed.unpacked
-    monkeypatch.setattr(framed, "unpacked", lambda *given: names.append(given[1]) or unpacked(*given))
+    names, unpacked = [], compression.unpacked
+    monkeypatch.setattr(compression, "unpacked", lambda *given: names.append(given[1]) or unpacked(*given))
     store = Location(Folder(tmp_path), "*.gz").open()
     assert len(store) == 630 and store.record_size() > 16 and store.fingerprint() and not names
     assert store.ranges(np.array([143, 144]))[0] == example(field0=b"aaaa") and names == ["2.tfrecord.gz"]
@@ -342,7 +342,7 @@ def test_gzip_shards_that_are_read_in_order_need_room_for_a_few(tmp_path, monkey
     for i in range(30):
         saved(tmp_path / f"{i:02}.tfrecord.gz", contents(tmp_path, "tfrecord.gz", texts(70)))
     monkeypatch.setattr(mapped, "scratch_room", lambda: 20_000)
-    alive, counts, unpacked = [], [], framed.unpacked
+    alive, counts, unpacked = [], [], compression.unpacked
 
     def counting(*given):
         data, cut = unpacked(*given)
@@ -350,7 +350,7 @@ def test_gzip_shards_that_are_read_in_order_need_room_for_a_few(tmp_path, monkey
         counts.append(sum(each() is not None for each in alive))
         return data, cut
 
-    monkeypatch.setattr(framed, "unpacked", counting)
+    monkeypatch.setattr(compression, "unpacked", counting)
     monkeypatch.setattr("blobflow.readers.stores.default_threads", lambda: 2)
     assert read(tmp_path / "*.gz", prefetch=0, epochs=2) == texts(70) * 60
     assert max(counts) <= 4 and len(counts) <= 3 * 30 + 2  # once for the index, and once an epoch

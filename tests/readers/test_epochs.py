@@ -151,8 +151,12 @@ def data_loader(opened, workers, **keywords):
 
 
 def test_a_data_loaders_workers_share_their_ranks_records(monkeypatch):
-    with pytest.raises(bf.Error, match="one of 2 DataLoader workers"):
-        list(data_loader(shuffled, 2))
+    def refusal():  # as data, since a DataLoader that raises takes ten seconds to stop its workers
+        with pytest.raises(bf.NetError) as raised:
+            shuffled()
+        yield raised.value.message
+
+    assert ["one of 2 DataLoader workers" in message for message in data_loader(refusal, 2)] == [True, True]
     monkeypatch.setenv("WORLD_SIZE", "2")
     ranks = []
     for rank in range(2):

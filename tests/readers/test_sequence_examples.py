@@ -119,11 +119,15 @@ def test_a_feature_that_only_later_shards_have_or_lack(tmp_path, pack, first):
 @pytest.mark.parametrize("usual", [0, 1])
 @pytest.mark.parametrize("odd", [0, 3, 1501, 2998])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_one_record_anywhere_makes_a_feature_optional(tmp_path, pack, odd, usual, lacking):
+def test_one_odd_record_anywhere_is_noticed(tmp_path, pack, odd, usual, lacking):
     filled = [usual ^ (i == odd) for i in range(3000)]
     forms = lacking, example(id=0, tip=9)
     for shard in range(3):
         saved(tmp_path / f"{shard}.tfrecord", pack(b"".join(forms[i] for i in filled[1000 * shard :][:1000])))
+    if usual and lacking == LACKING["absent"]:
+        with pytest.raises(bf.DataError, match=f'at record {odd % 1000}: .*no feature "tip"'):
+            list(bf.stream(tmp_path / "*.tfrecord"))
+        return
     (batch,) = bf.stream(tmp_path / "*.tfrecord", batch_size=3000)
     assert batch["tip"].shapes.ravel().tolist() == filled and batch["id"].shape == (3000,)
 

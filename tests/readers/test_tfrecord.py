@@ -184,7 +184,7 @@ BAD = {
 def test_a_bad_record_is_named_even_if_it_is_the_first(tmp_path, bad, cause, at):
     path = saved(tmp_path / "a.tfrecord", b"".join(bad if i == at else r for i, r in enumerate(numbered(80))))
     with pytest.raises(bf.DataError, match=f"a.tfrecord at record {at}: .*{cause}"):
-        list(bf.stream(path, fields=[{"name": "label", "dtype": "int64"}] if "no feature" in cause else None))
+        list(bf.stream(path))
     assert rows(bf.stream(path, on_error="skip"), "label") == [i for i in range(80) if i != at]
 
 

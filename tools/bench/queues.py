@@ -30,13 +30,11 @@ def s4(settings: Settings) -> Iterator[Figure]:
     peer = best_of("S4", "Caffe2", RECORDS, trials)
     yield peer
     for per_entry, times in ((1, 3), (BATCH, 10)):
-        for way, goal in (("bf.stream", times), ("Workspace.run and fetch", None)):
-            trials = [
-                (f"room for {n}", partial(isolated, _queue, count, per_entry, n, way == "bf.stream", seconds))
-                for n in CAPACITIES
-            ]
-            ours = best_of("S4", f"{way}, {per_entry} to an entry", RECORDS, trials)
-            yield from (ours, against(ours, [peer], goal))
+        trials = [(f"room for {n}", partial(isolated, _queue, count, per_entry, n, True, seconds)) for n in CAPACITIES]
+        ours = best_of("S4", f"bf.stream, {per_entry} to an entry", RECORDS, trials)
+        yield from (ours, against(ours, [peer], times))
+    fetching = isolated(_queue, count, BATCH, max(CAPACITIES), False, seconds)
+    yield Figure("S4", f"Workspace.run and fetch, which copies; {BATCH} to an entry", fetching, RECORDS)
 
 
 def _queue(count: int, per_entry: int, capacity: int, streams: bool, seconds: float) -> float:
