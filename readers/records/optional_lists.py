@@ -58,9 +58,10 @@ class OptionalListFormat(NamedFormat):
         return found | {field.name: ExtraField.of(field) for field in rare if is_nameable(field)}, optional
 
     def later_records(self, store: Store) -> list[int]:
-        """Some records after the first: spread over the data set, or if that would unpack shards, the next ones."""
-        count = min(len(store) - PEEKED, _SPREAD_RECORDS, _SPREAD_BYTES // store.record_size())
-        compressed = any(isinstance(part, MappedFile) and part.is_compressed for part in parts_of(store))
-        last = PEEKED + count - 1 if compressed else len(store) - 1
+        """Some records after the first: spread over the data set, or if that would unpack shards, over the first."""
+        parts = parts_of(store)
+        compressed = any(isinstance(part, MappedFile) and part.is_compressed for part in parts)
+        last = len(parts[0] if compressed else store) - 1
+        count = min(last + 1 - PEEKED, _SPREAD_RECORDS, _SPREAD_BYTES // store.record_size())
         ids: list[int] = np.linspace(PEEKED, last, max(count, 0)).round().astype(int).tolist()
         return ids

@@ -11,6 +11,8 @@ from blobflow.readers.stores.framed import FramedFile, grown
 from blobflow.readers.stores.index_cache import Index
 from blobflow.runtime.values import Array
 
+_FOLLOWING_RECORDS = 256
+
 
 class TFRecord(FramedFile):
     """`ranges` and `value` include the framing, so that the checksums are verified as a record is parsed.
@@ -70,7 +72,10 @@ def _feature_census(data: Array, starts: Array, sizes: Array) -> Index:
 
 
 def records_with_other_features(shards: Sequence[TFRecord]) -> list[int]:
-    """For each feature, the first record of all the shards that fills it, and the first that does not."""
+    """For each feature, the first record of all the shards that fills it, and the first that does not.
+
+    Some records after the latter are listed too, which show whether it is the only one.
+    """
     found, start = set[int](), 0
     seen, universal = set[int](), set[int]()  # the features that some records so far fill, and that all do
     for shard in filter(len, shards):
@@ -78,7 +83,9 @@ def records_with_other_features(shards: Sequence[TFRecord]) -> list[int]:
         found.update(start + first_with for name, (first_with, _) in features.items() if name not in seen)
         universal = universal if start else set(features)
         lacking = {name: features[name][1] if name in features else 0 for name in universal}
-        found.update(start + record for record in lacking.values() if record >= 0)
+        firsts = {record for record in lacking.values() if record >= 0}
+        span = 1 + _FOLLOWING_RECORDS // max(1, len(firsts))
+        found.update(start + i for record in firsts for i in range(record, min(record + span, len(shard))))
         universal = {name for name, record in lacking.items() if record < 0}
         seen.update(features)
         start += len(shard)

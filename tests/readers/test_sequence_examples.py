@@ -137,6 +137,15 @@ def test_a_reader_that_skips_takes_the_few_records_without_a_feature_for_bad(fil
     assert rows(bf.stream(path, on_error="skip"), "label") == [1] * 496
 
 
+def test_a_feature_that_a_late_compressed_shard_begins_to_lack_is_optional(tmp_path):
+    filled = [int(i < 2500 or i % 50 > 0) for i in range(3000)]
+    for shard in range(3):
+        records = (example(id=0, tip=9) if has else example(id=0) for has in filled[1000 * shard :][:1000])
+        saved(tmp_path / f"{shard}.tfrecord", gzip.compress(b"".join(records)))
+    (batch,) = bf.stream(tmp_path / "*.tfrecord", batch_size=3000)
+    assert batch["tip"].shapes.ravel().tolist() == filled
+
+
 def test_a_damaged_name_makes_no_feature_optional(file_of):
     sound = example(label=1)
     stream = bf.stream(file_of(sound * 1000, sound.replace(b"label", b"lobel"), sound * 1000))
