@@ -45,8 +45,9 @@ class PythonSampleFormat(NamedFormat):
             if isinstance(member, _UNTYPED) and not array.size:
                 return array.astype(field.dtype)
             if isinstance(member, _UNTYPED) and field.dtype.kind == "f" and array.dtype != STRING:
-                # Only a declaration gives Python's numbers a narrower float, and that asks for rounding.
-                return exact_cast(array if field.dtype == np.float64 else array.astype(np.float64), field.dtype)
+                # A narrow float that no sample had is a declared one, which asks for rounding.
+                rounds = field.dtype != np.float64 and field.name not in self._typed
+                return exact_cast(array.astype(np.float64) if rounds else array, field.dtype)
         except DataError as error:
             raise DataError(f'field "{field.name}": {error.message}', error.hint) from None
         return narrowed(array, field)

@@ -38,7 +38,7 @@ class Column:
         """An array is not copied. A list of strings or of arrays is."""
         if isinstance(given, TensorList):
             given = list(given)
-        if isinstance(given, str | bytes | Mapping) or not np.iterable(given):
+        if isinstance(given, str | bytes | bytearray | memoryview | Mapping) or not np.iterable(given):
             raise DataError(f"it is a single {type(given).__name__}, and needs a row for each record")
         if not isinstance(given, list | tuple):
             given = as_array(given)

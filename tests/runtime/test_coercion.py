@@ -102,6 +102,8 @@ def test_a_late_large_integer_is_not_rounded_to_its_fields_floats():
         rows(bf.stream({"i": np.arange(1002)}, map=lambda sample, rng: {"x": values[sample["i"]]}), "x")
     with pytest.raises(bf.DataError, match="does not fit"):
         only({"x": [np.float32([1]), np.int64([2**53 + 1, 0])]})
+    with pytest.raises(bf.DataError, match="record 501"):
+        rows(bf.stream([{"x": 2**24 + 1 if i == 501 else np.float32(1)} for i in range(1002)]), "x")
 
 
 def test_a_file_name_that_is_not_utf8_passes_through_a_stream_but_is_no_feed():
