@@ -65,6 +65,7 @@ class Delivery:
 
     def __init__(self, device: Device, depth: int) -> None:
         self.device = device
+        self.routine_bytes = 0  # what per-sample operators have lately allocated for a transfer; 0 before the first
         self._buffers = self._pool_for(depth)
         self._describing = threading.Lock()  # many small NumPy calls are quicker in turn than fighting for the GIL
 
@@ -87,6 +88,7 @@ class Delivery:
             work = self._work(routine, request)
             with profile.span(profile.READER, "per-sample operators"), work.running():
                 results = routine.run(work, parse.columns, stage.host_inputs)
+            self._note_size(work)
             staged += work.lent(results)
         return columns, staged if stage else None
 
@@ -112,15 +114,17 @@ class Delivery:
             finally:
                 store.check_unchanged(ids[rows])
             fields = [field if field is None or on_host else work.on(self.device, field) for field in fields]
-            return fields + [work.on(CPU, column) if on_host else column for column in decoded]
+            return fields + decoded
 
         with profile.span(profile.READER, "cache and per-sample operators"), work.running():
-            kept = cache.fetch(ids, load)
+            kept = cache.fetch(work, ids, load, on_host)
             fields, decoded = kept[: len(parser.fields)], kept[len(parser.fields) :]
             results = []
             if stage and routine:
-                with self._describing if routine.only_launches else NO_CHANGE:
+                is_quick = routine.only_launches and not any(getattr(column, "lazy", None) for column in decoded)
+                with self._describing if is_quick else NO_CHANGE:
                     results = routine.run(work, fields, stage.host_inputs, decoded)
+                self._note_size(work)
             addressed = (i for i in self._in_place(chains) if isinstance(fields[i], Addressed))
             places = {i: fields[i].addresses for i in addressed}
             parse = Parse(
@@ -130,6 +134,10 @@ class Delivery:
             )
         columns, staged = self._complete(parse, chains, self._sharing(len(ids), request), withheld)
         return columns, staged + work.lent(results) if stage else None
+
+    def _note_size(self, work: ReaderWork) -> None:
+        """A large transfer is forgotten only slowly, since more like it may follow."""
+        self.routine_bytes = max(1, work.allocated_bytes, self.routine_bytes * 7 // 8)
 
     def _work(self, routine: Routine | None, request: Request) -> ReaderWork:
         gpu = self.device if isinstance(self.device, Gpu) else routine and routine.gpu
@@ -176,8 +184,7 @@ class GpuDelivery(Delivery):
 
     @staticmethod
     def limits(device: Gpu) -> Limits:
-        budget = min(1536 << 20, device.memory_bytes // 32)  # the rest is the model's
-        return Limits(budget // 32, budget)
+        return Limits(device.budget_bytes // 32, device.budget_bytes)
 
     def __init__(self, device: Gpu, depth: int) -> None:
         self._gpu = device

@@ -12,11 +12,13 @@ from blobflow.proto.errors import Closed
 from blobflow.readers.batch import Batch, Transfer
 from blobflow.readers.delivery import MOST_BATCHES_PER_TRANSFER, Delivery, delivery_for
 from blobflow.readers.loading import Loader, Route
+from blobflow.readers.memory import free_bytes
 from blobflow.readers.order import Order
 from blobflow.readers.workers import Workers
 from blobflow.runtime import profile
-from blobflow.runtime.devices import Device
+from blobflow.runtime.devices import Device, Gpu
 from blobflow.runtime.forks import tell_of_forks
+from blobflow.runtime.launchers import local_processes
 from blobflow.runtime.pool import Task
 from blobflow.runtime.stage import BoundStage
 from blobflow.runtime.waiting import wait_until
@@ -36,6 +38,7 @@ class Prefetcher:
         self._workers = Workers(self._threads)
         self._delivery: Delivery | None = None
         self._group = self._depth = 1
+        self._budget_bytes = self._most_bytes = 0  # for the transfers under way: as a rule, and at the very most
         self._ready: deque[Transfer | Exception] = deque()
         self._pending: deque[Task[list[Transfer | Exception]]] = deque()
         self._first_ready = self._first_unasked = 0
@@ -126,8 +129,7 @@ class Prefetcher:
         # The user may change their data or their function between epochs, so the next is not read ahead.
         self._follows_user = self._loader.is_live or bool(stage and stage.routine and stage.routine.runs_user_code)
         end = self._order.epoch_end(number) if self._follows_user else sys.maxsize
-        while len(self._pending) < self._depth + 1 and self._first_unasked < end:
-            self._pending.append(self._workers.submit(self._next_job(route, self._group)))
+        is_sized = self._ask(route, end, 1)
         self._first_ready, first, closed = number, self._pending[0], self._workers.closed
         with profile.span(profile.WAIT, "net, for a reader's threads"):
             wait_until(lambda seconds: closed.is_set or first.wait(seconds))
@@ -135,6 +137,23 @@ class Prefetcher:
             raise Closed("the reader was closed")
         self._first_ready = _LOST
         self._ready += self._pending.popleft().result()
+        if not is_sized:
+            self._ask(route, end, 0)
+
+    def _ask(self, route: Route, end: int, needed: int) -> bool:
+        """Starts transfers until the `needed` ones and the read-ahead are under way.
+
+        Returns False if nothing is read ahead yet, because only a decoded transfer will show how large they are.
+        """
+        depth, size = self._depth, route.delivery.routine_bytes
+        decodes = self._prefetch is None and route.stage and route.stage.routine and route.stage.routine.decodes
+        if decodes:
+            # Two keep the threads busy, even beyond the budget, unless that takes too much of the device's memory.
+            least = min(2, self._most_bytes // size - 2) if size else 0
+            depth = min(depth, max(0, least, self._budget_bytes // size if size else 0))
+        while len(self._pending) < depth + needed and self._first_unasked < end:
+            self._pending.append(self._workers.submit(self._next_job(route, self._group)))
+        return bool(size or not decodes)
 
     def _next_job(self, route: Route, batches: int) -> Callable[[], list[Transfer | Exception]]:
         first = self._first_unasked
@@ -145,14 +164,15 @@ class Prefetcher:
     def _plan(self, device: Device, stage: BoundStage | None) -> Delivery:
         """Settles how many batches travel together, and how many such transfers are under way."""
         kind, record_bytes = delivery_for(device), self._loader.record_bytes
-        transfer_bytes, budget_bytes = kind.limits(device)
+        transfer_bytes, self._budget_bytes = kind.limits(device)
+        self._most_bytes = (device.memory_bytes if isinstance(device, Gpu) else free_bytes() // local_processes()) // 4
         self._group = max(1, min(transfer_bytes // (record_bytes * self._order.size), MOST_BATCHES_PER_TRANSFER))
         if stage and stage.routine:  # its results may be far larger than the records
             most = 4 * transfer_bytes // max(1, stage.record_bytes * self._order.size)
             self._group = 1 if stage.routine.slow else max(1, min(self._group, most))
         if self._prefetch is None:
             transfer = (record_bytes + (stage.record_bytes if stage else 0)) * self._order.size * self._group
-            self._depth = max(2, min(self._threads, _MOST_TRANSFERS, budget_bytes // transfer))
+            self._depth = max(2, min(self._threads, _MOST_TRANSFERS, self._budget_bytes // transfer))
         else:
             self._group = max(1, min(self._group, self._prefetch // (self._threads + 1)))
             self._depth = max(1, (self._prefetch + 1) // self._group - 1)

@@ -1,6 +1,7 @@
 """Per-sample operators inside a reader: on its threads, in its buffers, and on a GPU's copy stream."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from blobflow.proto.tensors import STRING
 from blobflow.readers.workers import Workers, shared
 from blobflow.runtime.devices import CPU, Device, Gpu
-from blobflow.runtime.devices.gpu import Written
+from blobflow.runtime.devices.gpu import Stream, Written
 from blobflow.runtime.recycling import BufferPool
 from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array, Ragged, Value
@@ -21,6 +22,11 @@ class ReaderWork(Work):
         super().__init__(draws)
         self._buffers, self.gpu, self._workers = buffers, gpu, workers
         self._written: Written | None = None
+        self._uploading: list[Array] = []
+        self.allocated_bytes = 0  # for results and for what lies between the operators
+
+    def stream_on(self, gpu: Gpu) -> Stream:
+        return gpu.copy_stream
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -34,7 +40,7 @@ class ReaderWork(Work):
             finally:
                 self._written = Written(self.gpu, self.gpu.copy_stream)
                 self.gpu.finish(self._written.event)
-                self.kept.clear()
+                self._uploading.clear()
 
     def lent(self, values: Sequence[Value]) -> list[Value]:
         """After `running`: the results, safe for other streams."""
@@ -45,6 +51,7 @@ class ReaderWork(Work):
         shared(self._workers, job, parts, len(parts))
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
+        self.allocated_bytes += math.prod(shape) * dtype.itemsize
         return self._buffers.take(shape, dtype) if device is CPU else super().empty(device, shape, dtype)
 
     def _copy(self, array: Array, device: Device) -> Array:
@@ -53,7 +60,7 @@ class ReaderWork(Work):
             self.gpu.finish(self.gpu.record(self.gpu.copy_stream))
             return self.gpu.download(array)
         array = np.asarray(array, order="C")
-        self.kept.append(array)
+        self._uploading.append(array)
         return self.gpu.start_upload(array)
 
 

@@ -1,12 +1,16 @@
 """Starts CUDA kernels that work through a table of jobs, and so reach memory by address."""
 
+import ctypes
 import functools
+import types
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from blobflow.runtime.devices import Device, Gpu
+from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array
 
 _THREADS, _MOST_ACROSS, _MOST_JOBS = 256, 1024, 65535
@@ -14,6 +18,19 @@ _THREADS, _MOST_ACROSS, _MOST_JOBS = 256, 1024, 65535
 
 def address_of(array: Any) -> int:
     return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)
+
+
+def locate_strings(strings: Sequence[bytes]) -> tuple[Array, Array]:
+    """The address and the length of each string. The first array keeps the strings alive."""
+    pointers: Any = (ctypes.c_char_p * len(strings))()
+    pointers[:] = strings
+    return np.frombuffer(pointers, np.int64), np.fromiter(map(len, strings), np.int64, len(strings))
+
+
+def host_array_at(address: int, size: int, dtype: DType) -> Array:
+    """A flat view of host memory, which the caller keeps alive."""
+    interface = {"version": 3, "data": (address, False), "shape": (size,), "typestr": dtype.str}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def left_to_host(device: Device) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 from blobflow.proto.errors import DataError, EndOfData, Error
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.context import Context
-from blobflow.runtime.devices import Gpu
 from blobflow.runtime.operator import Operator
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array, Handle, TensorList, Value
@@ -63,9 +62,6 @@ class PerSample(Operator):
             results = [work.finished(result) for result in (results if type(results) is tuple else (results,))]
         except BadSample as bad:
             raise_named(bad.error, f"sample {bad.row}" if rows is None else rows.source(rows.ids[bad.row]))
-        finally:
-            if work.kept and isinstance(self.site.device, Gpu):
-                self.site.device.synchronize()
         return tuple(results if batched else map(_only_sample, results))
 
     def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:

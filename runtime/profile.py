@@ -18,6 +18,8 @@ class Profile:
     def __init__(self) -> None:
         self.start = time.perf_counter()
         self.totals: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0, 0.0, 0.0])  # calls, sum, longest
+        # For each decoder and reason: the number of files, and the seconds until the first of them.
+        self.decoded: dict[tuple[str, str], tuple[int, float]] = {}
         self._events: list[tuple[str, str, str, float, float]] = []
         self._lock = threading.Lock()
 
@@ -33,6 +35,12 @@ class Profile:
                 total[:] = total[0] + 1, total[1] + seconds, max(total[2], seconds)
                 if len(self._events) < MOST_EVENTS:
                     self._events.append((kind, name, threading.current_thread().name, start, seconds))
+
+    def count_decoded(self, decoder: str, reason: str, files: int) -> None:
+        """Counts image files that were decoded for a GPU. `reason` says why its hardware decoder did not take them."""
+        with self._lock:
+            earlier, first = self.decoded.get((decoder, reason), (0, time.perf_counter() - self.start))
+            self.decoded[decoder, reason] = earlier + files, first
 
     def run(self, net: str, steps: Sequence[Any], env: Any, context: Any) -> None:
         for step in steps:

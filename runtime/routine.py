@@ -49,6 +49,11 @@ class Routine:
         return any(task.op.slow for task in self.tasks)
 
     @cached_property
+    def decodes(self) -> bool:
+        """Whether it decodes records, so that their size says little about the memory that a batch takes."""
+        return bool(self._decoders)
+
+    @cached_property
     def runs_user_code(self) -> bool:
         return any(task.op.runs_user_code for task in self.tasks)
 
@@ -93,12 +98,12 @@ class Routine:
         )
 
     def decode(self, work: Work, columns: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        """What a cache keeps: the columns that are still needed, and the decoders' results."""
+        """What a cache keeps: the columns that are still needed, and the decoders' results, which may be lazy."""
         values = {source.value: columns[field] for field, source in self.sources.items()}
         for task in self._decoders:
             self._apply(work, task, values)
         needed = [None if field in self._only_decoded else column for field, column in enumerate(columns)]
-        return needed, [work.finished(values[value]) for task in self._decoders for value in task.outputs]
+        return needed, [values[value] for task in self._decoders for value in task.outputs]
 
     def run(
         self, work: Work, columns: Sequence[Value], inputs: Sequence[Value], decoded: Sequence[Value] = ()

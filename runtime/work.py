@@ -10,7 +10,8 @@ import numpy as np
 
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.cgroups import cpu_quota
-from blobflow.runtime.devices import CPU, Device, device_of, move
+from blobflow.runtime.devices import CPU, Device, Gpu, device_of, move
+from blobflow.runtime.devices.gpu import Stream
 from blobflow.runtime.pool import Pool
 from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array, Handle, Ragged, Value
@@ -83,7 +84,10 @@ class Work:
 
     def __init__(self, draws: Draws) -> None:
         self.draws = draws
-        self.kept: list[object] = []  # what queued kernels read, and no stream's allocator protects
+
+    def stream_on(self, gpu: Gpu) -> Stream:
+        """The stream that its kernels are queued on."""
+        return gpu.compute_stream
 
     def each(self, job: Job, parts: Sequence[Any]) -> None:
         """Does the parts on several threads. Of the bad samples, the first is the one that is raised."""

@@ -63,7 +63,8 @@ def rank_of(column: Value) -> int:
 def _sources(op: "ImageInput", work: Work, image: Value) -> Views:
     device = op.site.device
     if image.dtype == STRING:
-        return Views.of(work, Encoded(files_of(image), "bgr" if op.color else "gray", MAX_PIXELS, device), "HWC")
+        files = Encoded(files_of(image), "bgr" if op.color else "gray", MAX_PIXELS, device)
+        return Views.of(work, files.as_batch(), "HWC")
     layout = "CHW" if op.use_caffe_datum else "HWC"[: rank_of(image)]
     channels = Views.of(work, image, layout).channels
     refuse_rows((channels != 1) & (channels != 3), lambda row: f"the image has {channels[row]} channels, not 1 or 3")

@@ -5,9 +5,9 @@ from typing import Literal
 from blobflow.operators.images.encoded import CHANNELS, Encoded, files_of, headers_of, shapes_of
 from blobflow.operators.images.headers import MAX_PIXELS
 from blobflow.operators.images.samples import DTYPES
-from blobflow.operators.images.views import Views
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
+from blobflow.runtime.addressed import Addressed
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import conflict, product, show
 from blobflow.runtime.operator import INT64, STRINGS, UINT8, Port
@@ -67,10 +67,9 @@ class DecodeImage(TakesFiles):
     def infer(self, x: Spec) -> Spec:
         return Spec((*self._batch(x), None, None, CHANNELS[self.color]), layout="HWC", ragged=self.is_batch(x))
 
-    def apply(self, work: Work, x: Value) -> Views:
+    def apply(self, work: Work, x: Value) -> Addressed:
         device, dtype = self.site.device, dtype_of(self.dtype)
-        files = Encoded(files_of(x), self.color, self.max_pixels, device, self.adjust_orientation, dtype)
-        return Views.of(work, files, "HWC", CHANNELS[self.color] or 3)
+        return Encoded(files_of(x), self.color, self.max_pixels, device, self.adjust_orientation, dtype).as_batch()
 
 
 @register

@@ -1,20 +1,21 @@
 """A batch of image files whose headers have been read, and whose pixels are decoded when they are needed."""
 
-import functools
-from typing import Any
+import copy
+from functools import cache, partial
+from typing import Any, Self
 
 import numpy as np
 
-from blobflow.operators.images.hardware import for_hardware, hardware_for
-from blobflow.operators.images.headers import Header, read_header
+from blobflow.operators.images.headers import Header, read_headers
+from blobflow.operators.images.lanes import PixelKernel
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.addressed import Addressed
-from blobflow.runtime.devices import CPU, Device
-from blobflow.runtime.launch import address_of
+from blobflow.runtime.addressed import Addressed, LazySamples, launch_gather
+from blobflow.runtime.devices import Device
+from blobflow.runtime.launch import host_array_at, left_to_host
 from blobflow.runtime.spec import DType
-from blobflow.runtime.values import Array, TensorList, Value, offsets_of
-from blobflow.runtime.work import BadSample, Deferred, Work, runs
+from blobflow.runtime.values import Array, TensorList, Value
+from blobflow.runtime.work import BadSample, Work, runs
 
 PART_PIXELS = 1 << 19  # what a thread takes at a time
 CHANNELS = {"rgb": 3, "bgr": 3, "gray": 1, "unchanged": None}  # by `color`. None leaves it to each file.
@@ -36,8 +37,7 @@ def files_of(batch: Value) -> list[bytes]:
 def headers_of(files: list[bytes], max_pixels: int | None, turned: bool) -> list[Header]:
     headers: list[Header] = []
     try:
-        for data in files:
-            headers.append(read_header(data, max_pixels))
+        headers.extend(read_headers(files, max_pixels))  # keeps those before a bad file
     except DataError as error:
         raise BadSample(len(headers), error) from None
     return headers if turned else [h if h.format == "TIFF" else h._replace(orientation=1) for h in headers]
@@ -46,11 +46,12 @@ def headers_of(files: list[bytes], max_pixels: int | None, turned: bool) -> list
 def shapes_of(headers: list[Header], color: str) -> Array:
     """The height, width and channels of each decoded image."""
     channels = CHANNELS[color]
-    return np.array([(*header.size, channels or header.channels) for header in headers], np.int64).reshape(-1, 3)
+    numbers = [number for header in headers for number in (*header.size, channels or header.channels)]
+    return np.array(numbers, np.int64).reshape(-1, 3)
 
 
-class Encoded(Deferred):
-    dims = None
+class Encoded(LazySamples):
+    """`files`, `headers`, `shapes` and `on_host` have an entry for each row of the batch."""
 
     def __init__(
         self,
@@ -61,65 +62,61 @@ class Encoded(Deferred):
         turned: bool = True,
         dtype: DType = _UINT8,
     ) -> None:
-        self._files, self._color, self.device, self.dtype = files, color, device, dtype
-        self._headers = headers_of(files, max_pixels, turned)
-        self.shapes = shapes_of(self._headers, color)
+        headers = headers_of(files, max_pixels, turned)
+        self.color, self.device, self.dtype = color, device, dtype
+        self.files, self.headers = (np.fromiter(items, object, len(files)) for items in (files, headers))
+        self.shapes = shapes_of(headers, color)
+        self.on_host = np.zeros(len(files), np.int64)  # the address of a cache's decoded copy, or 0
+        self._cache: object = None
+
+    def as_batch(self) -> Addressed:
+        return Addressed(np.zeros(len(self.shapes), np.int64), self.shapes, None, self.dtype, self.device, None, self)
+
+    def placed(self, rows: Array, shapes: Array, on_host: Array | None = None, owner: object = None) -> Self:
+        placed = copy.copy(self)
+        placed.files, placed.headers = np.empty((2, len(shapes)), object)
+        placed.files[rows], placed.headers[rows] = self.files[: len(rows)], self.headers[: len(rows)]
+        placed.shapes, placed._cache = shapes, owner
+        placed.on_host = np.zeros(len(shapes), np.int64) if on_host is None else on_host
+        return placed
 
     def decode(self, row: int, memory: Array, bottom: int) -> None:
         """One image into the start of a flat host array of `dtype`, at least down to the row `bottom`."""
-        from blobflow.operators.images.codec_kernels import decode
-
         height, width, channels = self.shapes[row].tolist()
-        target = memory[: height * width * channels].reshape(height, width, channels)
+        target = memory[: height * width * channels]
+        if self.on_host[row]:
+            target[:] = host_array_at(int(self.on_host[row]), len(target), self.dtype)
+            return
         try:
-            decode(self._files[row], self._headers[row], self._color, target, bottom)
+            _codecs().decode(
+                self.files[row], self.headers[row], self.color, target.reshape(height, width, channels), bottom
+            )
         except DataError as error:
             raise BadSample(row, error) from None
 
-    def finish(self, work: Work) -> Value:
-        if self.device is not CPU:
-            return self.on_gpu(work, self.shapes[:, 0]).finish(work)
-        pixels, _, jobs = self._host_jobs(work, np.arange(len(self.shapes)), self.shapes[:, 0])
-        work.each(_call, jobs)
-        return TensorList(pixels, self.shapes)
+    def write(self, work: Work, rows: Array, targets: Array, owner: object) -> None:
+        shapes, sizes = self.shapes, self.shapes.prod(axis=1)
+        if left_to_host(self.device):
 
-    def on_gpu(self, work: Work, bottoms: Array) -> Addressed:
-        """The hardware decoder takes its share while host threads do the rest, and then what it has refused."""
-        addresses, owners = np.zeros(len(self.shapes), np.int64), []
-        hardware = hardware_for(self.device) if self.dtype == _UINT8 else None
-        chosen = for_hardware(self._files, self._headers) if hardware and self._color in hardware.colors else []
+            def job(part: range, owner: object = owner) -> None:  # after Ctrl-C it may outlive the caller
+                for row in rows[part.start : part.stop].tolist():
+                    self.decode(row, host_array_at(int(targets[row]), int(sizes[row]), self.dtype), int(shapes[row, 0]))
 
-        def in_hardware() -> None:
-            assert hardware
-            files, shapes = [self._files[row] for row in chosen], self.shapes[chosen]
-            addresses[chosen], images = hardware.decode(files, shapes, self._color)
-            work.kept.append(images)
+            work.each(job, runs(shapes[rows, :2].prod(axis=1), PART_PIXELS))
+            return
 
-        def on_host(rows: Array, *first: Any) -> None:
-            pixels, offsets, jobs = self._host_jobs(work, rows, bottoms)
-            work.each(_call, [*first, *jobs])
-            if len(rows):
-                owners.append(work.on(self.device, pixels))
-                addresses[rows] = address_of(owners[-1]) + offsets[:-1] * self.dtype.itemsize
+        from blobflow.operators.images.gpu_decoding import decode_in_runs
 
-        on_host(np.delete(np.arange(len(addresses)), chosen), *[in_hardware] * bool(chosen))
-        if not addresses.all():
-            on_host(np.flatnonzero(addresses == 0))
-        return Addressed(addresses, self.shapes, None, self.dtype, self.device, owners)
+        def table_for(rows: Array, origins: Array, widths: Array) -> Array:
+            return np.stack([targets[rows], origins, sizes[rows] * self.dtype.itemsize], axis=1)
 
-    def _host_jobs(self, work: Work, rows: Array, bottoms: Array) -> tuple[Array, Array, list[Any]]:
-        """A buffer for these images end to end, where each starts, and the jobs that fill it."""
-        sizes = self.shapes[rows].prod(axis=1)
-        offsets = offsets_of(sizes)
-        pixels = work.empty(CPU, (int(offsets[-1]),), self.dtype)
-
-        def job(part: range) -> None:
-            for i in part:
-                self.decode(int(rows[i]), pixels[offsets[i] :], int(bottoms[rows[i]]))
-
-        parts = runs(self.shapes[rows, :2].prod(axis=1), PART_PIXELS)
-        return pixels, offsets, [functools.partial(job, part) for part in parts]
+        whole = np.hstack([np.zeros_like(shapes[:, :2]), shapes[:, :2]])
+        decode_in_runs(work, self, rows, PixelKernel(whole, table_for, partial(launch_gather, self.device), owner))
 
 
-def _call(job: Any) -> None:
-    job()
+@cache
+def _codecs() -> Any:
+    """Imported at the first image, since importing the codecs is slow."""
+    from blobflow.operators.images import codec_kernels
+
+    return codec_kernels

@@ -1,74 +1,221 @@
-"""Whether a GPU's JPEG decoder can be used, and which images go to it."""
+"""Drives a GPU's hardware JPEG decoder, and notes why it cannot be used."""
 
-import contextlib
 import functools
-import os
-import sys
-import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from typing import Any
 
-from blobflow.operators.images.headers import Header
-from blobflow.runtime.devices import Device, Gpu
-from blobflow.runtime.work import default_threads
+import numpy as np
+import simplejpeg  # type: ignore[import-untyped]
 
-if TYPE_CHECKING:
-    from blobflow.operators.images.hardware_kernels import Hardware
+from blobflow.operators.images import nvjpeg
+from blobflow.operators.images.lanes import (
+    KernelRuns,
+    Lane,
+    Lanes,
+    buffer_offsets,
+    capped_runs,
+    run_bytes,
+)
+from blobflow.operators.images.nvjpeg import Allocator, BatchDecoder, NvjpegError
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.recycling import BufferPool
+from blobflow.runtime.values import Array
+from blobflow.runtime.waiting import check_cancelled
 
-HOST_SHARE_PER_CORE = 0.02  # of the images: a core decodes about this much of what all the decoders do together
-_FEEDING_CORES = 4  # are busy reading files and driving the hardware
-_TO_SAMPLING = 6  # bytes, from a JPEG's height
-_MOST_PIXELS = 1 << 25
-_LEAST_SIDE = 8  # libjpeg upsamples the colours of a narrower image in another way
+DECODERS = 2  # one alone leaves the hardware idle while the host prepares its next run
+_SAMPLE_SIZE = 64, 96
+_MOST_LEVELS = 2  # between the hardware's pixels and libjpeg's
+_SPARE_PINNED_BLOCKS = 8
+_LEAST_RESERVED_SIDE = 128
+_UINT8 = np.dtype(np.uint8)
 
-_found: "WeakKeyDictionary[Device, Hardware | None]" = WeakKeyDictionary()
-_finding = threading.Lock()
-
-
-def hardware_for(gpu: Device) -> "Hardware | None":
-    """None without nvJPEG, or on a GPU that has no such decoder."""
-    with _finding:
-        if gpu not in _found:
-            _found[gpu] = None
-            with contextlib.suppress(ImportError, RuntimeError):
-                if isinstance(gpu, Gpu) and gpu.xp is sys.modules.get("cupy"):
-                    from blobflow.operators.images.hardware_kernels import Hardware
-
-                    _found[gpu] = Hardware(gpu)
-        return _found[gpu]
+_NO_LIBRARY = 'nvJPEG is not installed: it comes with the "gpu" and "gpu-cuda12" extras'
+_NO_DECODER = "this GPU has no hardware JPEG decoder"
+_NO_LIBNVCUVID = "libnvcuvid is missing: in Docker, add video to NVIDIA_DRIVER_CAPABILITIES"
 
 
-def for_hardware(files: Sequence[bytes], headers: Sequence[Header]) -> list[int]:
-    """The rows that it should decode: upright baseline JPEGs, less a share for the host's cores.
+@functools.cache
+def _sample() -> bytes:
+    """A small JPEG that every working decoder takes."""
+    rows, columns = np.indices(_SAMPLE_SIZE, np.uint8)
+    return bytes(simplejpeg.encode_jpeg(np.dstack([rows * 4, columns * 2, 255 - rows]), colorsubsampling="420"))
 
-    The two decoders can differ by a level. So a file's size picks one, and not whichever is idle, and on one
-    machine an image has the same pixels at every batch size and thread count.
+
+class _DecoderLane(Lane):
+    """A lane with an nvJPEG decoder. Its methods raise NvjpegError for a failure of the library."""
+
+    least_pinned_bytes = 1 << 18  # it pins only the kernel's table
+
+    def __init__(self, gpu: Gpu, library: Any) -> None:
+        super().__init__(gpu)
+        self._library = library
+        self._decoder: BatchDecoder | None = None
+        self._allocators: tuple[Allocator, ...] = ()
+        self._reserved: tuple[int, ...] = 0, 0, 0
+        self._files: Sequence[bytes] = ()  # those of the run that is queued
+
+    def decoder_for(self, count: int, height: int, width: int) -> BatchDecoder:
+        """A decoder that has made its one pre-allocation for such a batch, or for as much of it as fits in a run."""
+        needed = tuple(map(max, (count, _rounded_up(height), _rounded_up(width)), self._reserved))
+        if self._decoder is None or needed != self._reserved:
+            if self._decoder is not None:
+                self._close_decoder()
+                self.gpu.free_idle_blocks(self.stream)
+            pinned = BufferPool(self.gpu.pinned, _SPARE_PINNED_BLOCKS, max_idle_bytes=run_bytes(self.gpu))
+            self._allocators = Allocator(self._device_bytes), Allocator(lambda size: pinned.take((size,), _UINT8))
+            self._decoder, self._reserved = BatchDecoder(self._library, *self._allocators), needed
+            count, height, width = needed
+            self._decoder.preallocate(max(1, min(count, run_bytes(self.gpu) // (3 * height * width))), height, width)
+        return self._decoder
+
+    def _device_bytes(self, size: int) -> Array:
+        with self.gpu.using(self.stream):  # the pool keeps each stream's blocks apart
+            array: Array = self.gpu.xp.empty(size, np.uint8)
+        return array
+
+    def wait(self) -> None:
+        super().wait()
+        self._files = ()
+        for allocator in self._allocators:
+            allocator.recycle()
+
+    def submit(self, files: Sequence[bytes], addresses: Array, pitches: Array, color: str) -> bool:
+        """Waits for the previous run, and queues this one. Returns False if the decoder may have refused a file."""
+        assert self._decoder is not None
+        self.wait()
+        self._files = files
+        try:
+            self._decoder.submit(files, addresses, pitches, color, self.stream)
+        except BaseException as error:
+            self.record()  # some of the work may be queued
+            if isinstance(error, NvjpegError) and error.may_be_a_file and files[0] is not _sample():
+                return False
+            raise
+        return True
+
+    def decode_sample(self, color: str) -> Array:
+        """The sample's pixels, flat. They overwrite the lane's buffer."""
+        height, width = _SAMPLE_SIZE
+        pitch = width * (1 if color == "gray" else 3)
+        address, _ = self.reserve(height * pitch, 0)
+        self.submit([_sample()], np.array([address]), np.array([pitch]), color)
+        self.record()
+        self.wait()
+        assert self.memory is not None
+        pixels: Array = self.memory[: height * pitch].get()  # type: ignore[attr-defined]
+        return pixels
+
+    def _close_decoder(self) -> None:
+        self.wait()
+        if self._decoder is not None:
+            with self.gpu.using(self.stream):
+                self._decoder.close()
+        self.wait()  # recycles what nvJPEG has just freed
+        self._decoder, self._allocators = None, ()
+
+    def release(self) -> None:
+        self._close_decoder()
+        self._reserved = 0, 0, 0
+        super().release()
+
+
+def _rounded_up(side: int) -> int:
+    """Up to a quarter more, so that few images are larger than all before them."""
+    step = max(1, 1 << side.bit_length() >> 3)
+    return max(_LEAST_RESERVED_SIDE, -(-side // step) * step)
+
+
+class Hardware:
+    """A GPU's decoder, which threads share. `unusable` says why it cannot be used, and is empty while it can."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu, self.unusable, self.cores, self.colors = gpu, "", 0, list[str]()
+        try:
+            library = nvjpeg.load_library(gpu)
+        except (ImportError, OSError, RuntimeError):
+            self.unusable = _NO_LIBRARY
+            return
+        self._lanes = Lanes(gpu, [_DecoderLane(gpu, library) for _ in range(DECODERS)])
+        lane = self._lanes.next()
+        try:
+            with lane.lock, gpu.using(lane.stream):
+                self.cores = lane.decoder_for(1, *_SAMPLE_SIZE).cores()
+                self.colors = _working_colors(lane) if self.cores else []
+            self.unusable = "" if self.cores else _NO_DECODER
+        except NvjpegError as error:
+            self.unusable = _NO_DECODER if error.status == "ARCH_MISMATCH" else f"nvJPEG failed: {error}"
+        # A100, Ada and all later GPUs have a decoder. Without libnvcuvid, nvJPEG's status does not name the cause.
+        may_have_one = gpu.compute_capability == 80 or gpu.compute_capability >= 89
+        if self.unusable and may_have_one and not nvjpeg.has_libnvcuvid():
+            self.unusable = _NO_LIBNVCUVID
+        if not self.colors:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        """Gives back the memory of a decoder that will not be used."""
+        self._lanes.release_idle()
+        self.gpu.free_idle_blocks()
+
+    def decode(self, runs: KernelRuns, rows: Array, files: Array, shapes: Array, color: str) -> Array:
+        """Queues the decoding of these rows, in order, and the kernel. Returns the rows that are left to the host.
+
+        `files` and `shapes` are those of the whole batch. After a failure of the library, no more is submitted.
+        """
+        reservation = -(-len(shapes) // self.cores) * self.cores, *shapes[rows, :2].max(axis=0).tolist()
+        is_done = np.zeros(len(shapes), bool)
+        for run in capped_runs(shapes[rows].prod(axis=1), run_bytes(self.gpu), self.cores):
+            check_cancelled()
+            lane = self._lanes.next()
+            with lane.lock, self.gpu.using(lane.stream):
+                if self.unusable:
+                    break
+                try:
+                    supported = lane.decoder_for(*reservation).supports(files[rows[run]].tolist())
+                    self._decode_run(lane, runs, rows[run][supported], files, shapes, color, is_done)
+                except NvjpegError as error:
+                    self.unusable = f"nvJPEG failed: {error}"
+        if self.unusable:
+            self._give_up()
+        left: Array = rows[~is_done[rows]]
+        return left
+
+    def _decode_run(
+        self, lane: _DecoderLane, runs: KernelRuns, rows: Array, files: Array, shapes: Array, color: str, is_done: Array
+    ) -> None:
+        if not len(rows):
+            return
+        # The cores decode in step. Copies of the sample fill the last step, as moving a file to the host would make
+        # its pixels depend on its batch.
+        filling = -len(rows) % self.cores
+        if (len(rows) + filling) * shapes[rows].prod(axis=1).max() > run_bytes(self.gpu):
+            filling = 0
+        filled = np.concatenate([shapes[rows], np.full((filling, 3), (*_SAMPLE_SIZE, shapes[rows[0], 2]))])
+        offsets, pitches = buffer_offsets(filled.prod(axis=1)), filled[:, 1] * filled[:, 2]
+        address, pinned = lane.reserve(int(offsets[-1]), int(offsets[0]))
+        addresses = address + offsets[:-1]
+        if lane.submit([*files[rows].tolist(), *[_sample()] * filling], addresses, pitches, color):
+            lane.launch(runs, runs.kernel.table_for(rows, addresses[: len(rows)], shapes[rows, 1]), pinned)
+            is_done[rows] = True
+            return
+        lane.decode_sample(color)  # raises if it is the library that has failed, and not a file
+        if len(rows) > 1:  # one bad file fails the run, but must not change the others' pixels
+            for half in np.array_split(rows, 2):
+                self._decode_run(lane, runs, half, files, shapes, color, is_done)
+
+
+def _working_colors(lane: _DecoderLane) -> list[str]:
+    """The colours in which the hardware agrees with libjpeg. Raises NvjpegError if it fails in all of them.
+
+    What a decoder can do depends on the GPU, the driver and nvJPEG, and only trying tells.
     """
-    cores = default_threads(int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
-    least = max(0, cores - _FEEDING_CORES) * HOST_SHARE_PER_CORE * 2**32
-    rows = [
-        row
-        for row, (data, header) in enumerate(zip(files, headers, strict=True))
-        if header.height_at
-        and header.orientation == 1
-        and min(header.height, header.width) >= _LEAST_SIDE
-        and header.height * header.width <= _MOST_PIXELS
-        and len(data) * 0x9E3779B1 % 2**32 >= least
-        and header.tables
-        and _are_sound(header.tables)
-    ]
-    # The hardware's cores take neighbours together, and wait for the slowest.
-    return sorted(rows, key=lambda row: (files[row][headers[row].height_at + _TO_SAMPLING], len(files[row])))
-
-
-@functools.lru_cache(maxsize=256)  # most encoders write the same ones into every file
-def _are_sound(tables: bytes) -> bool:
-    """The hardware makes up pixels where a table is missing or damaged, so libjpeg tries them first."""
-    import simplejpeg  # type: ignore[import-untyped]
-
-    try:
-        simplejpeg.decode_jpeg(b"\xff\xd8%b\xff\xd9" % tables, strict=False)
-    except ValueError:
-        return False
-    return b"\xff\xc4" in tables  # only libjpeg knows the Huffman tables that Motion JPEG leaves out
+    colors, errors = [], []
+    for color in nvjpeg.OUTPUT_FORMATS:
+        want = simplejpeg.decode_jpeg(_sample(), color.upper()).reshape(-1).astype(int)
+        try:
+            if np.abs(lane.decode_sample(color) - want).max() <= _MOST_LEVELS:
+                colors.append(color)
+        except NvjpegError as error:
+            errors.append(error.with_traceback(None))
+    if len(errors) == len(nvjpeg.OUTPUT_FORMATS):
+        raise errors[0]
+    return colors

@@ -1,10 +1,12 @@
 """What an image file says about itself. It is read before any pixel is, and the format is told from the bytes."""
 
+import itertools
 import re
-import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from blobflow.operators.images import pillow
 from blobflow.operators.images.exif import orientation_in
@@ -12,16 +14,13 @@ from blobflow.operators.images.png import Png
 from blobflow.operators.images.rasters import Avif, Bmp, Gif, Jpeg2000, PillowRaster, Pnm, Raster
 from blobflow.operators.images.tiff import Tiff
 from blobflow.proto.errors import DataError
+from blobflow.runtime.launch import locate_strings
 
 MAX_PIXELS = 1 << 27
 _LONGEST_SIDE = 1_000_000
 _USUAL_CHANNELS = 4  # an image with more counts as that many more pixels
 
-_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # JPEG markers
-_NOTES = range(0xE0, 0xEE)
-_SCAN, _EXIF, _ADOBE = 0xDA, 0xE1, 0xEE
-_SAMPLINGS = (b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")
-_MARKER = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # one that a length follows
+_FILES_AT_ONCE = 1024  # whose JPEG headers one call reads
 
 _BITMAP_HEADER = rb"(?:\x0c\0\0\0.{4}|[\x28\x34\x38\x40\x6c\x7c]\0\0\0.{8})\x01\0"  # its size, and one plane
 # The only formats that are opened: how a file of each starts, and what reads it.
@@ -44,6 +43,7 @@ FORMATS: dict[str, tuple[bytes, Callable[[bytes], Raster]]] = {
 }
 _SIGNATURES = re.compile(b"|".join(b"(%b)" % start for start, _ in FORMATS.values()), re.DOTALL)
 _NAMES = list(FORMATS)
+_JPEG_START = re.compile(FORMATS["JPEG"][0])
 
 
 class Header(NamedTuple):
@@ -53,8 +53,10 @@ class Header(NamedTuple):
     orientation: int = 1  # as in EXIF
     channels: int = 3  # as stored: a palette's numbers are one
     height_at: int = 0  # of a baseline JPEG: where its height is written
-    # Of a JPEG in YCbCr, sampled 4:4:4, 4:2:2 or 4:2:0: the segments that say how to decode it, as if for one pixel.
+    # Of a JPEG with one scan of YCbCr in 4:4:4, 4:2:2 or 4:2:0: the segments that say how to decode it, as if for one
+    # pixel, and the sampling factors of its luminance.
     tables: bytes = b""
+    sampling: int = 0
 
     @property
     def size(self) -> tuple[int, int]:
@@ -64,6 +66,30 @@ class Header(NamedTuple):
 
 def read_header(data: bytes, max_pixels: int | None = MAX_PIXELS) -> Header:
     """Raises DataError. With no `max_pixels`, an image may have any size."""
+    return next(read_headers([data], max_pixels))
+
+
+def read_headers(files: Sequence[bytes], max_pixels: int | None) -> Iterator[Header]:
+    """Like `read_header` for each file in turn, but much faster for JPEGs."""
+    for first in range(0, len(files), _FILES_AT_ONCE):
+        some = files[first : first + _FILES_AT_ONCE]
+        jpegs = _jpeg_headers(some) if any(map(_JPEG_START.match, some)) else itertools.repeat(None)
+        for data, jpeg in zip(some, jpegs, strict=False):
+            header = jpeg or _other_header(data)
+            name, height, width, _, channels, height_at, _, _ = header
+            # Most files are so far within the limits that the call can be saved.
+            if max_pixels is not None and (not jpeg or height * width * (channels or 1) > max_pixels):
+                _check_limits(header, max_pixels)
+            if height <= 0 or width <= 0:
+                raise DataError(f"the {name} is damaged: it claims {width} x {height} pixels")
+            # A baseline JPEG spends at least two bits on a block of 64 pixels.
+            if height_at and height * width > len(data) * 256:
+                raise DataError(f"the JPEG is damaged: {len(data)} bytes cannot hold {width} x {height} pixels")
+            yield header
+
+
+def _other_header(data: bytes) -> Header:
+    """The header of a file that is not a JPEG."""
     if not data:
         raise DataError("the image is empty: it has 0 bytes")
     found = _SIGNATURES.match(data)
@@ -73,23 +99,9 @@ def read_header(data: bytes, max_pixels: int | None = MAX_PIXELS) -> Header:
             f"the formats are {', '.join(FORMATS)}",
         )
     name = _NAMES[found.lastindex - 1]
-    if name == "JPEG":
-        try:
-            header = _jpeg_header(data)
-        except (struct.error, LookupError, ValueError):
-            raise DataError("the JPEG is cut short or damaged: its header cannot be read") from None
-    else:
-        with pillow.decoding(name):
-            raster = FORMATS[name][1](data)
-        header = Header(name, raster.height, raster.width, raster.orientation, raster.channels)
-    if max_pixels is not None:
-        _check_limits(header, max_pixels)
-    if header.height <= 0 or header.width <= 0:
-        raise DataError(f"the {name} is damaged: it claims {header.width} x {header.height} pixels")
-    # A baseline JPEG spends at least two bits on a block of 64 pixels.
-    if header.height_at and header.height * header.width > len(data) * 256:
-        raise DataError(f"the JPEG is damaged: {len(data)} bytes cannot hold {header.width} x {header.height} pixels")
-    return header
+    with pillow.decoding(name):
+        raster = FORMATS[name][1](data)
+    return Header(name, raster.height, raster.width, raster.orientation, raster.channels)
 
 
 def _check_limits(header: Header, max_pixels: int) -> None:
@@ -105,49 +117,46 @@ def _check_limits(header: Header, max_pixels: int) -> None:
         raise DataError(f"the {name} claims {width} x {height} pixels, and a side has at most {_LONGEST_SIDE:,}")
 
 
+def _jpeg_headers(files: Sequence[bytes]) -> Iterator[Header | None]:
+    """Gives None for a file of another format. Pillow is far slower at this, and finds neither the tables nor a cut."""
+    from blobflow.operators.images import header_kernels as kernels
+
+    table, room = np.zeros((len(files), kernels.COLUMNS), np.int64), kernels.MOST_TABLES_SIZE
+    all_tables = np.empty((len(files), room), np.uint8)
+    kernels.read_jpegs(*locate_strings(files), table, all_tables)
+    flat = all_tables.reshape(-1).data
+    for data, row, at in zip(files, table.tolist(), range(0, len(flat), room), strict=True):
+        outcome, height, width, components, bits, height_at, sampling, tables_size, exif_start, exif_end = row
+        if outcome == kernels.READ and bits == 8:
+            orientation = orientation_in(data[exif_start:exif_end]) if exif_start else 1
+            tables = flat[at : at + tables_size].tobytes()
+            yield Header("JPEG", height, width, orientation, components, height_at, tables, sampling)
+        elif outcome == kernels.NOT_A_JPEG:
+            yield None
+        elif outcome == kernels.UNREADABLE:
+            raise DataError("the JPEG is cut short or damaged: its header cannot be read")
+        elif outcome == kernels.NO_END_MARKER:
+            raise DataError(f"the JPEG is cut short: its {len(data)} bytes have no end marker")
+        else:
+            raise DataError(f"the JPEG has {bits} bits a value, and only those with 8 can be decoded")
+
+
 def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """The marker, start and end of each segment up to the first scan's. Like libjpeg, it passes over stray bytes."""
-    marker, end = 0, 2
-    while marker != _SCAN:
-        found = _MARKER.search(data, end)
-        if not found:
+    """The marker, start and end of each segment up to the first scan's. Raises ValueError if there is no scan."""
+    from blobflow.operators.images.header_kernels import SCAN, next_segment
+
+    marker, end, array = 0, 2, np.frombuffer(data, np.uint8)
+    while marker != SCAN:
+        marker, start, end = next_segment(array, end)
+        if not marker:
             raise ValueError
-        marker, start = found[1][0], found.start()
-        end = start + 2 + int.from_bytes(found[2])
         yield marker, start, end
-
-
-def _jpeg_header(data: bytes) -> Header:
-    """Pillow takes three times as long over this, with the GIL held, and finds neither the tables nor a cut."""
-    frame, orientation, rgb, tables = 0, None, False, list[bytes]()
-    for marker, start, end in jpeg_segments(data):
-        if marker in _FRAMES:
-            frame = frame or start
-            tables += data[start : start + 5], b"\0\1\0\1", data[start + 9 : end]
-        elif marker < _NOTES.start:
-            tables.append(data[start:end])
-        elif marker == _EXIF and orientation is None and data.startswith(b"Exif\0\0", start + 4):
-            orientation = orientation_in(data[start + 10 : end])
-        elif marker == _ADOBE and data.startswith(b"Adobe", start + 4):
-            rgb = data[start + 15] == 0
-    if not frame:
-        raise ValueError
-    # Some decoders fill in what is missing without a word. Inside a scan, these bytes can only be the end marker.
-    if data.rfind(b"\xff\xd9", end) < 0:
-        raise DataError(f"the JPEG is cut short: its {len(data)} bytes have no end marker")
-    height, width, components = struct.unpack_from(">HHB", data, frame + 5)
-    usual = (
-        components == 3 and not rgb and data[frame + 10] != ord("R") and data[frame + 11 : frame + 19 : 3] in _SAMPLINGS
-    )
-    height_at = frame + 5 if data[frame + 1] == 0xC0 else 0
-    if data[frame + 4] != 8:
-        raise DataError(f"the JPEG has {data[frame + 4]} bits a value, and only those with 8 can be decoded")
-    return Header("JPEG", height, width, orientation or 1, components, height_at, b"".join(tables) * usual)
 
 
 def plain_jpeg(data: bytes) -> bytes:
     """Without stray bytes between its segments, and without the notes that decide no colour."""
+    from blobflow.operators.images.header_kernels import ADOBE, FIRST_NOTE
+
     *segments, (_, scan, _) = jpeg_segments(data)
-    return b"".join(
-        [data[:2], *(data[start:end] for marker, start, end in segments if marker not in _NOTES), data[scan:]]
-    )
+    kept = (data[start:end] for marker, start, end in segments if not FIRST_NOTE <= marker < ADOBE)
+    return b"".join([data[:2], *kept, data[scan:]])

@@ -1,4 +1,4 @@
-"""Computes what Views describe: a pass for each image on the host, and a launch for each batch on a GPU."""
+"""Computes what Views describe: a pass for each image on the host, and a launch for each run of images on a GPU."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +8,8 @@ import numpy as np
 
 from blobflow.operators.images import jobs
 from blobflow.operators.images.encoded import PART_PIXELS, Encoded
+from blobflow.operators.images.lanes import PixelKernel
 from blobflow.operators.images.views import Views, refuse_rows
-from blobflow.runtime.devices import CPU
 from blobflow.runtime.launch import address_of, launch, left_to_host
 from blobflow.runtime.spec import DType
 from blobflow.runtime.values import Array, TensorList, Value, offsets_of
@@ -56,7 +56,7 @@ def render(work: Work, views: Views, canvas: Canvas) -> Value:
         for part in result if views.dense is None else [result]:
             part[...] = fill
     if data.size:
-        _paint(work, views, canvas, address_of(data) + offsets[:-1] * canvas.dtype.itemsize, dims)
+        _paint(work, views, canvas, data, address_of(data) + offsets[:-1] * canvas.dtype.itemsize, dims)
     return result
 
 
@@ -70,52 +70,80 @@ def _common_channels(views: Views) -> int:
     return int(channels[0])
 
 
-def _paint(work: Work, views: Views, canvas: Canvas, targets: Array, dims: dict[str, Array]) -> None:
+def _paint(work: Work, views: Views, canvas: Canvas, data: Array, targets: Array, dims: dict[str, Array]) -> None:
+    """Writes each image to its address in `targets`, which lie in `data`."""
     source, device = views.source, views.device
     # With no arithmetic to do, a pixel of any dtype is so many bytes.
     copies = views.filter is None and canvas.norms is None
     dtypes = (_UINT8, _UINT8) if copies else (source.dtype, canvas.dtype)
     kind, norms = views.filter or 0, _UNCHANGED if canvas.norms is None else canvas.norms
-    bottoms = views.corner[:, 0] + (views.start + views.extent if views.filter is None else views.window)[:, 0]
-    if isinstance(source, Encoded) and device is not CPU:
-        source = source.on_gpu(work, bottoms)
-    sources = np.zeros(len(views), np.int64) if isinstance(source, Encoded) else source.addresses
-    table = _table(views, canvas, sources, targets, dims, source.dtype.itemsize if copies else 1)
+    table = _table(views, canvas, targets, dims, source.dtype.itemsize if copies else 1)
+    files, in_memory, encoded = source.lazy, table, np.arange(0)
+    assert files is None or isinstance(files, Encoded)
+    if files is not None:  # they are HWC, so each has one row of the table
+        present, encoded = source.split()
+        in_memory = table[present]
     if not left_to_host(device):
-        arguments = work.on(device, table), kind, work.on(device, norms), len(norms)
-        name = "warp_{}_{}".format(*dtypes)
-        launch(device, WARP_SOURCE, name, len(table), views.extent.prod(axis=1).max() // 4, *arguments)
+        name, norms_on_gpu = "warp_{}_{}".format(*dtypes), work.on(device, norms)
+
+        def launch_warp(part: Array, on_gpu: Array) -> None:
+            threads = _pixels(part).max() // 4
+            launch(device, WARP_SOURCE, name, len(part), threads, on_gpu, kind, norms_on_gpu, len(norms))
+
+        def table_for(rows: Array, origins: Array, widths: Array) -> Array:
+            part, corners = table[rows], views.corner[rows]
+            pixel_bytes = views.channels[rows] * source.dtype.itemsize
+            part[:, jobs.SOURCE] = origins + (corners[:, 0] * widths + corners[:, 1]) * pixel_bytes
+            part[:, jobs.PITCH] = widths * part[:, jobs.CHANNELS]
+            return part
+
+        if len(in_memory):
+            launch_warp(in_memory, work.on(device, in_memory))
+        if files is not None:
+            from blobflow.operators.images.gpu_decoding import decode_in_runs
+
+            decode_in_runs(work, files, encoded, PixelKernel(views.boxes, table_for, launch_warp, data))
         return
 
     from blobflow.operators.images.warp_kernels import scratch_size, warp
 
     like_source, like_target, floats = np.empty(0, dtypes[0]), np.empty(0, dtypes[1]), scratch_size(table)
 
-    def from_memory(rows: range) -> None:
-        warp(table[rows.start : rows.stop], kind, norms, like_source, like_target, np.empty(floats, np.float32))
+    def resample(part: Array) -> None:
+        warp(part, kind, norms, like_source, like_target, np.empty(floats, np.float32))
 
-    def from_files(rows: range) -> None:
+    if len(in_memory):
+        work.each(lambda rows: resample(in_memory[rows.start : rows.stop]), runs(_pixels(in_memory), PART_PIXELS))
+    if files is None:
+        return
+    boxes, sizes = views.boxes, source.shapes.prod(axis=1)
+    bottoms = (boxes[:, 0] + boxes[:, 2]).tolist()
+
+    def from_files(part: range) -> None:
         """Each image is still in the processor's cache when it is resampled."""
-        assert isinstance(source, Encoded)
-        pixels = np.empty(source.shapes[rows.start : rows.stop].prod(axis=1).max(), source.dtype)
-        table[rows.start : rows.stop, jobs.SOURCE] += address_of(pixels)
-        for row in rows:
-            source.decode(row, pixels, int(bottoms[row]))
-            from_memory(range(row, row + 1))
+        rows = encoded[part.start : part.stop]
+        pixels = np.empty(sizes[rows].max(), source.dtype)
+        table[rows, jobs.SOURCE] += address_of(pixels)
+        for row in rows.tolist():
+            files.decode(row, pixels, bottoms[row])
+            resample(table[row : row + 1])
 
-    if isinstance(source, Encoded):
-        work.each(from_files, runs(views.full.prod(axis=1), PART_PIXELS))
-    else:
-        work.each(from_memory, runs(table[:, jobs.EXTENT] * table[:, jobs.EXTENT + 1], PART_PIXELS))
+    work.each(from_files, runs(views.full[encoded].prod(axis=1), PART_PIXELS))
 
 
-def _table(views: Views, canvas: Canvas, sources: Array, targets: Array, dims: dict[str, Array], width: int) -> Array:
+def _pixels(table: Array) -> Array:
+    """How many pixels each row of the table writes."""
+    pixels: Array = table[:, jobs.EXTENT] * table[:, jobs.EXTENT + 1]
+    return pixels
+
+
+def _table(views: Views, canvas: Canvas, targets: Array, dims: dict[str, Array], width: int) -> Array:
     """`width` is how many of the kernel's elements make one of the images'."""
     table = np.zeros((len(views), jobs.COLUMNS), np.int64)
     planar, itemsize = views.layout == "CHW", views.source.dtype.itemsize
     depth = 1 if planar else views.channels
     corner = views.corner[:, 0] * views.full[:, 1] + views.corner[:, 1]
-    table[:, jobs.SOURCE] = sources + corner * depth * itemsize
+    table[:, jobs.SOURCE] = views.source.addresses + corner * depth * itemsize
     table[:, jobs.PITCH], table[:, jobs.CHANNELS] = views.full[:, 1] * depth * width, depth * width
     flips: Any = 0 if views.flips is None else views.flips
     for column, pairs in {

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from blobflow.operators.images.encoded import Encoded
 from blobflow.proto.errors import DataError
 from blobflow.runtime.addressed import Addressed
 from blobflow.runtime.values import Array, Value
@@ -27,7 +26,7 @@ class Views(Deferred):
     The arrays have a row for each image, with the vertical number first.
     """
 
-    source: Addressed | Encoded
+    source: Addressed
     layout: str
     full: Array  # the sources' sizes
     channels: Array
@@ -45,7 +44,8 @@ class Views(Deferred):
     def of(cls, work: Work, batch: Value, layout: str, usual_channels: int = 3) -> Self:
         if isinstance(batch, cls) and batch.layout == layout:
             return batch
-        source = batch if isinstance(batch, Addressed | Encoded) else Addressed.of(work.finished(batch))
+        usable = isinstance(batch, Addressed) and (batch.lazy is None or layout == "HWC")  # as files are decoded
+        source = Addressed.of(batch if usable else work.finished(batch))
         axes = [layout.index("H"), layout.index("W")]
         full = source.shapes[:, axes]
         channels = source.shapes[:, layout.index("C")] if "C" in layout else np.ones(len(full), np.int64)
@@ -91,6 +91,13 @@ class Views(Deferred):
             dense=dense,
             filter=filter,
         )
+
+    @property
+    def boxes(self) -> Array:
+        """The part of each source that is read: its top, left, height and width."""
+        if self.filter is None:
+            return np.hstack([self.corner + self.start, self.extent])
+        return np.hstack([self.corner, self.window])
 
     def refuse_empty(self) -> None:
         refuse_rows((self.extent == 0).any(axis=1), lambda row: f"the image has no pixels: it is {self.show(row)}")

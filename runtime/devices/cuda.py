@@ -103,26 +103,25 @@ class Cuda(Gpu):
             self.compute_capability = _compute_capability(ordinal)
             self._context = PrimaryContext(ordinal, lambda: self.is_alive())  # a fork replaces `is_alive`
             with Scope(self._context, relaxed=True):
-                self._streams: list[Any] = []
-                self._compute, self._copy = self.new_stream(), self.new_stream()
+                self._streams: dict[Stream, Any] = {}
+                self.compute_stream, self.copy_stream = self.new_stream(), self.new_stream()
+                self._compute, self._copy = self._streams.values()
                 self._recording = RecordingStream(non_blocking=True)
                 self.memory_bytes = runtime.memGetInfo()[1]
                 self._blocks = 16 * cupy.cuda.Device(ordinal).attributes["MultiProcessorCount"]
         except runtime.CUDARuntimeError as error:
             raise DeviceError(f"cannot use {self.name}: {error}", _hint_for(error)) from None
-        self.compute_stream, self.copy_stream = self._compute.ptr, self._copy.ptr
 
-    def new_stream(self) -> Any:
-        """A CuPy stream for the life of the process. `release_memory` also frees what was allocated on it."""
+    def new_stream(self) -> Stream:
         with Scope(self._context):
             stream = cupy.cuda.Stream(non_blocking=True)
-        self._streams.append(stream)
-        return stream
+        self._streams[stream.ptr] = stream
+        return int(stream.ptr)
 
     def using(self, stream: Stream) -> AbstractContextManager[Any]:
         if stream == self.compute_stream:
             return Scope(self._context, self._compute)
-        return Scope(self._context, self._copy, relaxed=True)
+        return Scope(self._context, self._streams[stream], relaxed=True)
 
     def owns(self, value: Any) -> bool:
         return isinstance(value, cupy.ndarray) and value.data.device_id == self._ordinal
@@ -147,11 +146,11 @@ class Cuda(Gpu):
         with Scope(self._context):
             return bool(runtime.streamIsCapturing(stream))
 
-    def free_idle_blocks(self) -> None:
+    def free_idle_blocks(self, stream: Stream | None = None) -> None:
         def free() -> None:
             # CuPy's pool keeps each stream's blocks apart, so this leaves the user's own alone.
-            for stream in self._streams:
-                cupy.get_default_memory_pool().free_all_blocks(stream)
+            for handle in list(self._streams) if stream is None else [stream]:
+                cupy.get_default_memory_pool().free_all_blocks(self._streams[handle])
 
         self._context.run_on_new_thread(free)
 
@@ -169,6 +168,9 @@ class Cuda(Gpu):
         array = cupy.empty(pinned.shape, pinned.dtype)
         array.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, self._copy)
         return array
+
+    def upload_into(self, target: Any, pinned: Array) -> None:
+        target.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, cupy.cuda.get_current_stream())
 
     def upload(self, array: Array) -> Any:
         self.refuse_capture()

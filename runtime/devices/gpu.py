@@ -105,8 +105,14 @@ class Gpu(Device):
         self._capturing_thread: int | None = None
         self.releases = 0  # counts the calls of `release_memory`
         self.postponed_loans: list[Loan] = []  # dropped while a borrowing stream was being captured
+        self.on_release: list[Callable[[], None]] = []  # each drops buffers that are kept between batches
         self.is_inherited = False
         tell_of_forks(self)
+
+    @property
+    def budget_bytes(self) -> int:
+        """The memory for a reader's batches under way, and again for decoding images. The rest is the model's."""
+        return min(1536 << 20, self.memory_bytes // 32)
 
     def after_fork(self) -> None:
         """CUDA does not survive a fork. All work starts with one of these calls, and the parent's pay for no check."""
@@ -125,7 +131,11 @@ class Gpu(Device):
 
     @abstractmethod
     def using(self, stream: Stream) -> AbstractContextManager[Any]:
-        """Makes one of this GPU's two streams the current one."""
+        """Makes one of this GPU's own streams the current one."""
+
+    @abstractmethod
+    def new_stream(self) -> Stream:
+        """A stream for the life of the process. `release_memory` also frees what was allocated on it."""
 
     @abstractmethod
     def record(self, stream: Stream) -> Event:
@@ -150,6 +160,10 @@ class Gpu(Device):
     @abstractmethod
     def start_upload(self, pinned: Array) -> Array:
         """Inside `copying`: queues a copy of a contiguous array, which must not change until the copy is done."""
+
+    @abstractmethod
+    def upload_into(self, target: Array, pinned: Array) -> None:
+        """Like `start_upload`, but on the current stream, and to the start of an existing array of bytes."""
 
     @abstractmethod
     def stream_of(self, foreign: Any) -> Stream | None:
@@ -186,8 +200,8 @@ class Gpu(Device):
         return False
 
     @abstractmethod
-    def free_idle_blocks(self) -> None:
-        """Gives the driver the unused blocks that the pool keeps for blobflow's streams. A finalizer may call it."""
+    def free_idle_blocks(self, stream: Stream | None = None) -> None:
+        """Gives the driver the pool's unused blocks of one of blobflow's streams, or all. A finalizer may call it."""
 
     def release_memory(self) -> None:
         """Gives unused memory back to the driver, and batches that are still in use once they are dropped.
@@ -196,6 +210,8 @@ class Gpu(Device):
         """
         if self.is_alive():
             self.releases += 1
+            for release in self.on_release:
+                release()
             self.postponed_loans = []
             self.free_idle_blocks()
 

@@ -12,10 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import blobflow as bf
-from blobflow.operators.images import encoded as encoded_module
-from blobflow.operators.images.hardware import hardware_for
 from blobflow.operators.images.headers import jpeg_segments
-from blobflow.runtime.devices import get_device
 from support.images import CONFORMANCE, decoded, decoder_levels, encoded, levels, picture, run
 from support.nets import net, op
 
@@ -201,33 +198,6 @@ def test_the_decoder_is_mixed_and_the_shape_stays_on_the_host(simulated):
     specs = bf.infer(built, {"files": [JPEG, PNG]})
     assert specs["x"] == bf.Spec((2, None, None, 3), np.uint8, layout="HWC", device="gpu:0", ragged=True)
     assert specs["shape"] == bf.Spec((2, 3), np.int64)
-
-
-def test_what_the_hardware_refuses_goes_to_the_host(simulated, monkeypatch):
-    files, asked = [encoded(picture(i)) for i in range(30)] + [PNG, encoded(picture(0), progressive=True)], []
-
-    class EveryOther:
-        colors = ["rgb"]
-
-        def decode(self, chosen, shapes, color):
-            asked.extend(chosen)
-            images = [decoded(data) for data in chosen]
-            return [image.ctypes.data * (i % 2) for i, image in enumerate(images)], images
-
-    monkeypatch.setattr(encoded_module, "hardware_for", lambda gpu: EveryOther())
-    images = run("gpu", [DECODE], "x", files=files)
-    assert all(np.array_equal(image, decoded(data)) for image, data in zip(images, files, strict=True))
-    assert len(asked) > 15 and set(asked) <= set(files[:30])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("color", ["rgb", "bgr", "gray"])
-def test_the_hardware_takes_ordinary_jpegs(color):
-    hardware = hardware_for(get_device("gpu:0"))
-    if hardware is None:
-        pytest.skip("needs nvJPEG and a hardware decoder")
-    shapes = np.array([(*picture(i).shape[:2], 1 if color == "gray" else 3) for i in range(9)])
-    assert color in hardware.colors and all(hardware.decode([encoded(picture(i)) for i in range(9)], shapes, color)[0])
 
 
 def test_a_jpeg_with_a_damaged_header_fares_alike_on_both_devices(device, capfd):

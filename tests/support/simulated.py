@@ -8,6 +8,7 @@ A captured graph repeats its kernels on the same addresses, and keeps alive only
 import contextlib
 import contextvars
 import functools
+import itertools
 import math
 import operator
 import threading
@@ -156,6 +157,10 @@ class SimulatedGpu(Gpu):
         self._queues = defaultdict(deque)
         self._queued, self._done = defaultdict(int), defaultdict(int)
         self._free = defaultdict(list)
+        self._new_streams = itertools.count(1000)
+
+    def new_stream(self):
+        return next(self._new_streams)
 
     @property
     def current(self):
@@ -198,7 +203,7 @@ class SimulatedGpu(Gpu):
     def finish(self, event):
         self.drain(*event)
 
-    def free_idle_blocks(self):
+    def free_idle_blocks(self, stream=None):
         """Keeps them, so that a missing wait still shows."""
 
     def callers_stream(self):
@@ -281,15 +286,18 @@ class SimulatedGpu(Gpu):
         return np.full(size, GARBAGE, np.uint8)
 
     def start_upload(self, pinned):
+        array = self.empty(pinned.shape, pinned.dtype)
+        self.upload_into(array, pinned)
+        return array
+
+    def upload_into(self, array, pinned):
         # A bare address, so that queued work does not keep the buffer from being reused.
         source = np.ctypeslib.as_array(
             (np.ctypeslib.as_ctypes_type(np.uint8) * pinned.nbytes).from_address(pinned.ctypes.data)
         )
         owner = _allocation(pinned)
-        array = self.empty(pinned.shape, pinned.dtype)
-        target = array.memory.reshape(-1).view(np.uint8)
+        target = array.memory.reshape(-1).view(np.uint8)[: pinned.nbytes]
         self.enqueue(self.current, lambda: (np.copyto(target, source), owner))
-        return array
 
     def upload(self, array):
         self.refuse_capture()

@@ -44,6 +44,7 @@ class Driver:
         self.memory_bytes, self.compute_capability, self.version = 8 << 30, "90", 13000
         self.contexts = set()  # the GPUs that have one
         self.bytes, self.peak, self.allocations = Counter(), Counter(), Counter()
+        self.waits = 0  # of the host, for an event or a stream
         self.launches = []  # the name and grid of each raw kernel
         self.kernels = {"copy_all": _copy_all}  # Python functions to run in the place of raw kernels
         self.capturing = {}  # the mode of each stream that is being captured
@@ -60,6 +61,7 @@ class Driver:
         """A runtime call, which gives a thread a context if it has none. Returns the GPU that it acts on."""
         if self.thread.bound is None:
             self.set_device(self.get_device())
+        self.waits += name.endswith("Synchronize")
         if unsafe and self.thread.capture_mode == GLOBAL and GLOBAL in self.capturing.values():
             self.violations.append(name)
             raise CUDARuntimeError(f"cudaErrorStreamCaptureUnsupported: {name}")

@@ -25,8 +25,9 @@ def reported(trace: Path, as_json: bool) -> Iterator[None]:
     with write_whole(trace) as file:
         file.write(json.dumps(profile.chrome_trace()).encode())
     tables = {kind: _rows(profile, kind, seconds) for kind in _HEADINGS}
+    decoders = _decoder_rows(profile)
     if as_json:  # on standard error like the tables, since standard output has the results
-        note(json.dumps({"profile": tables, "trace": str(trace)}))
+        note(json.dumps({"profile": tables, "image_decoders": decoders, "trace": str(trace)}))
         return
     for kind, rows in tables.items():
         headed = [{_HEADINGS[kind]: row.pop("name"), **row} for row in rows[:_MOST_ROWS]]
@@ -35,6 +36,8 @@ def reported(trace: Path, as_json: bool) -> Iterator[None]:
                 headed, total_ms="{:.2f}".format, typical_us="{:.1f}".format, of_the_run="{:.1%}".format
             )
             note("\n".join(["", *lines]))
+    if decoders:
+        note("\n".join(["", *table_lines(decoders, first_at_s="{:.2f}".format)]))
     note(f"\n{_verdict(profile)}trace: {trace} (for chrome://tracing or Perfetto)")
 
 
@@ -49,6 +52,14 @@ def _rows(profile: Profile, kind: str, seconds: float) -> list[dict[str, Any]]:
             "of_the_run": total / seconds,
         }
         for name, calls, total, longest in sorted(totals, key=lambda row: -row[2])
+    ]
+
+
+def _decoder_rows(profile: Profile) -> list[dict[str, Any]]:
+    """Which decoder took the image files that went to a GPU, and why the host took those that it did."""
+    return [
+        {"decoder": decoder, "files": files, "first_at_s": first, "reason": reason}
+        for (decoder, reason), (files, first) in sorted(profile.decoded.copy().items(), key=lambda item: -item[1][0])
     ]
 
 

@@ -1,0 +1,148 @@
+"""Takes a batch of image files through a GPU kernel in runs of bounded size, decoded by hardware and host at once."""
+
+import functools
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary, ref
+
+import numpy as np
+
+from blobflow.operators.images.decoder_choice import host_share, reasons_for_host
+from blobflow.operators.images.hardware import Hardware
+from blobflow.operators.images.lanes import KernelRuns, Lane, Lanes, PixelKernel, buffer_offsets, capped_runs, run_bytes
+from blobflow.runtime import profile
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.gather_kernels import gather_lines
+from blobflow.runtime.launch import address_of
+from blobflow.runtime.recycling import BufferPool, host_bytes
+from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.work import Work, default_threads
+
+if TYPE_CHECKING:
+    from blobflow.operators.images.encoded import Encoded
+
+_UPLOAD_LANES = 2  # one is filled while the other's copy and kernel run
+# A thread decodes a run and launches once for it. So runs are large, unless that leaves a batch to only a few threads.
+_LEAST_HOST_RUN_BYTES, _MOST_HOST_RUN_BYTES, _HOST_RUNS = 3 << 19, 8 << 20, 8
+_COPY_PART_BYTES = 8 << 20
+
+
+class Decoders:
+    """All that decodes images for one GPU. Every reader and net of the process shares it."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.hardware = Hardware(gpu)
+        self.host_share = host_share(gpu, self.hardware.cores) if self.hardware.cores else 1.0
+        self.uploads = Lanes(gpu, [Lane(gpu) for _ in range(_UPLOAD_LANES)])
+        self._renew_scratch()
+        gpu.on_release.append(self._renew_scratch)
+
+    def _renew_scratch(self) -> None:
+        self.scratch = BufferPool(
+            host_bytes, default_threads(), max_idle_bytes=default_threads() * _MOST_HOST_RUN_BYTES
+        )
+
+
+_decoders: "WeakKeyDictionary[Gpu, ref[Decoders]]" = WeakKeyDictionary()  # `on_release` keeps each alive
+_opening = threading.Lock()
+
+
+def decoders_for(gpu: Gpu) -> Decoders:
+    with _opening:
+        found = _decoders[gpu]() if gpu in _decoders else None
+        if found is None:
+            _decoders[gpu] = ref(found := Decoders(gpu))
+        return found
+
+
+def decode_in_runs(work: Work, images: "Encoded", rows: Array, kernel: PixelKernel) -> None:
+    """Decodes these rows and runs the kernel on them. It returns once the GPU has done so. Raises BadSample."""
+    if len(rows):
+        _Batch(work, images, kernel).decode(rows)
+
+
+class _Batch:
+    def __init__(self, work: Work, images: "Encoded", kernel: PixelKernel) -> None:
+        assert isinstance(images.device, Gpu)
+        self._work, self._images, self._gpu = work, images, images.device
+        self._gpu.refuse_capture()
+        self._decoders = decoders_for(self._gpu)
+        self._runs = KernelRuns(self._gpu, work.stream_on(self._gpu), kernel)
+        self._sizes = images.shapes.prod(axis=1) * images.dtype.itemsize
+        self._refused = np.arange(0)
+
+    def decode(self, rows: Array) -> None:
+        images, hardware = self._images, self._decoders.hardware
+        is_cached = images.on_host[rows] != 0
+        cached, rows = rows[is_cached], rows[~is_cached]
+        reasons = self._reasons_for_host(rows)
+        is_hosts = np.fromiter(map(bool, reasons), bool, len(rows))
+        jobs = self._host_jobs(rows[is_hosts])
+        if not is_hosts.all():  # first, so that the hardware works while the host does
+            jobs.insert(0, functools.partial(self._decode_in_hardware, rows[~is_hosts]))
+        for run in capped_runs(self._sizes[cached], run_bytes(self._gpu)):
+            jobs.append(functools.partial(self._upload, cached[run], images.on_host[cached[run]]))
+        try:
+            self._work.each(operator.call, jobs)
+            self._work.each(operator.call, self._host_jobs(self._refused))
+        finally:
+            self._runs.finish()
+        if recording := profile.active:
+            counts = Counter(reasons)
+            counts[""] -= len(self._refused)
+            counts[hardware.unusable or "nvJPEG does not take it"] += len(self._refused)
+            for reason, count in (+counts).items():
+                recording.count_decoded("host" if reason else "hardware", reason, count)
+
+    def _reasons_for_host(self, rows: Array) -> list[str]:
+        images, hardware = self._images, self._decoders.hardware
+        if hardware.unusable:
+            return [hardware.unusable] * len(rows)
+        if images.color not in hardware.colors or images.dtype != np.uint8:
+            return [f'the hardware does not give color="{images.color}" as {images.dtype}'] * len(rows)
+        return reasons_for_host(self._gpu, self._decoders.host_share, images.files[rows], images.headers[rows])
+
+    def _decode_in_hardware(self, rows: Array) -> None:
+        images = self._images
+        # The hardware's cores take neighbours together and wait for the slowest, so like goes beside like.
+        samplings = np.fromiter(map(operator.attrgetter("sampling"), images.headers[rows]), np.int64, len(rows))
+        rows = rows[np.lexsort((-self._sizes[rows], samplings))]
+        self._refused = np.sort(
+            self._decoders.hardware.decode(self._runs, rows, images.files, images.shapes, images.color)
+        )
+
+    def _host_jobs(self, rows: Array) -> list[Callable[[], None]]:
+        sizes = self._sizes[rows]
+        most = min(max(int(sizes.sum()) // _HOST_RUNS, _LEAST_HOST_RUN_BYTES), _MOST_HOST_RUN_BYTES)
+        parts = capped_runs(sizes, min(most, run_bytes(self._gpu)))
+        return [functools.partial(self._decode_on_host, rows[part]) for part in parts]
+
+    def _decode_on_host(self, rows: Array) -> None:
+        """Decodes into ordinary memory, so that a lane is held only for the copy, and only crops are pinned."""
+        images, boxes = self._images, self._runs.kernel.boxes[rows]
+        offsets = offsets_of(self._sizes[rows] // images.dtype.itemsize)
+        # Few distinct sizes, so that blocks are reused. The pages past the images are never touched.
+        scratch = self._decoders.scratch.take((1 << int(offsets[-1]).bit_length(),), images.dtype)
+        bottoms = boxes[:, 0] + boxes[:, 2]
+        for row, start, bottom in zip(rows.tolist(), offsets.tolist(), bottoms.tolist(), strict=False):
+            images.decode(row, scratch[start:], bottom)
+        self._upload(rows, address_of(scratch) + offsets[:-1] * images.dtype.itemsize)
+
+    def _upload(self, rows: Array, sources: Array) -> None:
+        """Sends the part that the kernel reads of each image at these host addresses, and launches the kernel."""
+        kernel, shapes = self._runs.kernel, self._images.shapes[rows]
+        top, left, height, width = kernel.boxes[rows].T
+        pixel = shapes[:, 2] * self._images.dtype.itemsize
+        pitches, lines = shapes[:, 1] * pixel, width * pixel
+        offsets = buffer_offsets(height * lines)
+        copies = np.stack([offsets[:-1], sources + top * pitches + left * pixel, pitches, lines, height], axis=1)
+        lane = self._decoders.uploads.next()
+        with lane.lock, self._gpu.using(lane.stream):
+            address, pinned = lane.reserve(int(offsets[-1]), int(offsets[-1]))
+            copies[:, 0] += address_of(pinned)
+            self._work.each(gather_lines, np.array_split(copies, min(len(rows), len(pinned) // _COPY_PART_BYTES + 1)))
+            origins = address + offsets[:-1] - top * lines - left * pixel
+            lane.launch(self._runs, kernel.table_for(rows, origins, width), pinned)

@@ -1,0 +1,104 @@
+"""Walks the segments of JPEG files without the GIL. In Python this would be the largest cost of each image."""
+
+from typing import Any
+
+import numpy as np
+
+from blobflow.runtime.jit import inlined, jit
+from blobflow.runtime.memory_kernels import array_at
+
+# The columns of the table that `read_jpegs` fills. `Header` in headers.py explains most of them.
+OUTCOME, HEIGHT, WIDTH, COMPONENTS, BITS, HEIGHT_AT, SAMPLING, TABLES_SIZE, EXIF_START, EXIF_END = range(10)
+COLUMNS = 10
+READ, NOT_A_JPEG, UNREADABLE, NO_END_MARKER = range(4)
+MOST_TABLES_SIZE = 2048  # every table that a baseline JPEG can use fits, but not repeated ones
+
+BASELINE, SCAN, FIRST_NOTE, ADOBE = 0xC0, 0xDA, 0xE0, 0xEE  # markers
+_EXIF, _END = 0xE1, 0xD9
+_EXIF_NAME, _ADOBE_NAME, _ONE_PIXEL = tuple(b"Exif\0\0"), tuple(b"Adobe"), (0, 1, 0, 1)
+
+
+@jit
+def next_segment(data: Any, at: int) -> tuple[int, int, int]:
+    """The marker, start and end of the first segment from `at` on, or zeros. Like libjpeg, it skips stray bytes."""
+    for start in range(at, len(data) - 3):
+        marker = int(data[start + 1])
+        if data[start] == 0xFF and (0xC0 <= marker <= 0xCF or 0xDA <= marker <= 0xFE):  # those with a length
+            return marker, start, start + 2 + _uint16(data, start + 2)
+    return 0, 0, 0
+
+
+@inlined
+def _uint16(data: Any, at: int) -> int:
+    return int(data[at]) * 256 + int(data[at + 1])
+
+
+@inlined
+def _has(data: Any, at: int, name: tuple[int, ...]) -> bool:
+    found = at + len(name) <= len(data)
+    for i in range(len(name)):
+        found = found and data[at + i] == name[i]
+    return found
+
+
+@inlined
+def _append(tables: Any, size: int, piece: Any) -> int:
+    """Returns the new size, which may be more than fits."""
+    for i in range(min(len(piece), len(tables) - size)):
+        tables[size + i] = piece[i]
+    return size + len(piece)
+
+
+@inlined
+def _is_usual(data: Any, frame: int) -> bool:
+    """Whether a frame has three components that are not named R, G and B, in 4:4:4, 4:2:2 or 4:2:0."""
+    if frame + 18 > len(data) or data[frame + 9] != 3 or data[frame + 10] == 0x52:
+        return False
+    return int(data[frame + 11]) in (0x11, 0x21, 0x22) and bool(data[frame + 14] == data[frame + 17] == 0x11)
+
+
+@jit
+def _read(data: Any, row: Any, tables: Any) -> int:
+    if len(data) < 3 or _uint16(data, 0) != 0xFFD8 or data[2] != 0xFF:
+        return NOT_A_JPEG
+    marker, start, end, frame, size, is_rgb = 0, 0, 2, 0, 0, False
+    while marker != SCAN:
+        marker, start, end = next_segment(data, end)
+        if not marker:
+            return UNREADABLE
+        if marker <= 0xCF and marker not in (0xC4, 0xC8, 0xCC):
+            frame = frame or start
+            size = _append(tables, size, data[start : start + 5])
+            size = _append(tables, size, _ONE_PIXEL)
+            size = _append(tables, size, data[start + 9 : end])
+        elif marker < FIRST_NOTE:
+            size = _append(tables, size, data[start:end])
+        elif marker == _EXIF and not row[EXIF_START] and _has(data, start + 4, _EXIF_NAME):
+            row[EXIF_START], row[EXIF_END] = start + 10, end
+        elif marker == ADOBE and _has(data, start + 4, _ADOBE_NAME):
+            if start + 15 >= len(data):
+                return UNREADABLE
+            is_rgb = data[start + 15] == 0
+    if not frame:
+        return UNREADABLE
+    # Some decoders fill in what is missing without a word. Inside a scan, these bytes can only be the end marker.
+    last = len(data) - 2
+    while last >= end and not (data[last] == 0xFF and data[last + 1] == _END):
+        last -= 1
+    if last < end:
+        return NO_END_MARKER
+    if max(frame + 10, start + 5) > len(data):
+        return UNREADABLE
+    row[BITS], row[COMPONENTS] = data[frame + 4], data[frame + 9]
+    row[HEIGHT], row[WIDTH] = _uint16(data, frame + 5), _uint16(data, frame + 7)
+    row[HEIGHT_AT] = frame + 5 if data[frame + 1] == BASELINE else 0
+    if _is_usual(data, frame) and not is_rgb and data[start + 4] == 3 and size <= len(tables):
+        row[SAMPLING], row[TABLES_SIZE] = data[frame + 11], size
+    return READ
+
+
+@jit
+def read_jpegs(addresses: Any, lengths: Any, table: Any, tables: Any) -> None:
+    """Fills a row of `table`, which starts as zeros, and a row of `tables` for each file."""
+    for i in range(len(addresses)):
+        table[i, OUTCOME] = _read(array_at(addresses[i], lengths[i], np.uint8), table[i], tables[i])
