@@ -14,13 +14,15 @@ from blobflow.readers.offers import Offer
 from blobflow.readers.queue import Entry
 from blobflow.runtime.interrupts import popped
 
+_FEW_BATCHES = 8  # over which the Python of one offer is spread thinly enough
+
 
 @dataclass
 class Progress:
     """What a queue's reader shares with its offers."""
 
     delivered: int = 0  # records
-    batches_ahead: int = 8  # the next offer's most batches. It shrinks when parsing ahead has been in vain.
+    batches_ahead: int = _FEW_BATCHES  # the next offer's most batches. It shrinks when parsing ahead has been in vain.
 
 
 class QueueOffer(Offer):
@@ -33,7 +35,9 @@ class QueueOffer(Offer):
         self._moves: deque[tuple[int, Iterator[Entry], list[Any], Any, int]] = deque()
         self.records: list[Any] = []
         self.keys: Sequence[int | bytes] = ()
-        entries = self._queue.peek(self, backlog.entries_for(size * most))
+        # With half of the queue, writers can refill the other half while these are parsed.
+        count = max(self._queue.capacity // 2, backlog.entries_for(size * _FEW_BATCHES))
+        entries = self._queue.peek(self, min(count, backlog.entries_for(size * most)))
         if not self._held.incoming:
             with contextlib.suppress(DataError):  # an entry that holds no records, which the reader's `take` reports
                 self._plan(backlog, entries, most)
@@ -43,7 +47,7 @@ class QueueOffer(Offer):
         size, popleft, seen = self._size, self._queue.entries.popleft, self._held.seen
         earlier, earlier_keys = backlog.front(size * most)
         later, later_keys, counts = backlog.records_of(entries if len(earlier) < size * most else [])
-        records, keys = earlier + later, backlog.joined_keys(earlier_keys, later_keys, len(later))
+        records, keys = earlier + later if earlier else later, backlog.joined_keys(earlier_keys, later_keys, len(later))
         ends: Sequence[int] = (  # how many records there are after none, one, two... of the entries
             range(len(earlier), len(records) + 1)
             if counts is None
@@ -56,7 +60,8 @@ class QueueOffer(Offer):
             taken = popped(popleft, needed - used)
             self._moves.append((needed - used, taken, records[rest], keys[rest], seen + ends[needed] - ends[0]))
             used = needed
-        self.records, self.keys = records[:stop], keys[:stop]
+        del records[stop:]
+        self.records, self.keys = records, keys[:stop]
 
     def accept(self, batch: Any) -> bool:
         batches, moves, held = self.batches, self._moves, self._held

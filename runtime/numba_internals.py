@@ -55,9 +55,9 @@ def pickled(value: object) -> bytes:
     return bytes(serialize.dumps(value))
 
 
-def cached_dispatcher(function: Callable[..., Any], cache: KernelCache) -> Any:
+def cached_dispatcher(function: Callable[..., Any], cache: KernelCache, nogil: bool) -> Any:
     """`numba.njit(function)`, with its machine code in `cache`."""
-    dispatcher = numba.njit(**OPTIONS)(function)
+    dispatcher = numba.njit(**OPTIONS | {"nogil": nogil})(function)
     dispatcher._cache = _Overloads(cache)
     return dispatcher
 

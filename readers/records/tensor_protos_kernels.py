@@ -37,6 +37,7 @@ TYPED, RAW = TensorProto.TYPED, TensorProto.RAW
 # A shuffled record misses the cache and the TLB, so its loading starts this many records ahead.
 COPYING_AHEAD, SKIMMING_AHEAD = 3, 12
 STREAMED_BYTES = 2 << 20  # a part this large will not stay in the cache
+STREAMED_RECORD = 2048  # in a smaller one, the part lines at its ends cost more than streaming saves
 RUN = 512
 
 
@@ -239,7 +240,7 @@ def parse(
     For a column with an address in `places`, it notes there where each row's values are, and leaves them in the
     record if they have the right form.
     """
-    streams = first < stop and sizes[first] >= RUN and (stop - first) * sizes[first] >= STREAMED_BYTES
+    streams = first < stop and sizes[first] >= STREAMED_RECORD and (stop - first) * sizes[first] >= STREAMED_BYTES
     skimming = not len(targets) or places.any() or streams
     for row in range(first, stop):
         if skimming and row + SKIMMING_AHEAD < stop:  # the headers are at its two ends

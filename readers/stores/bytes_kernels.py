@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.base import Ranges
-from blobflow.runtime.jit import jit
+from blobflow.runtime.jit import jit, jit_with_gil
 from blobflow.runtime.memory_kernels import array_at
 from blobflow.runtime.values import Array
 
@@ -23,7 +23,7 @@ _drop = numba.types.ExternalFunction("Py_DecRef", numba.void(numba.int64))
 _clear_error = numba.types.ExternalFunction("PyErr_Clear", numba.void())
 
 
-@jit
+@jit_with_gil
 def _locate(
     items: int, bytes_type: int, type_at: int, size_at: int, content_at: int, addresses: Any, sizes: Any
 ) -> bool:
