@@ -220,6 +220,20 @@ def _stream(target: int, source: int, size: int, later: int) -> None:
         at += run
 
 
+@inlined
+def _alike(one: int, other: int, size: int, head: int, tail: int) -> bool:
+    """Whether two stretches of `size` bytes, at these addresses, have the same first `head` and last `tail` bytes."""
+    a, b, differences = array_at(one, size, np.uint8), array_at(other, size, np.uint8), 0
+    if 8 <= head <= 16 and not tail:  # the usual header, as two words that may overlap
+        same = array_at(one, 1, np.int64)[0] == array_at(other, 1, np.int64)[0]
+        return bool(same and array_at(one + head - 8, 1, np.int64)[0] == array_at(other + head - 8, 1, np.int64)[0])
+    for i in range(head):
+        differences |= byte(a, i) ^ byte(b, i)
+    for i in range(size - tail, size):
+        differences |= byte(a, i) ^ byte(b, i)
+    return not differences
+
+
 @jit
 def parse(
     addresses: Any,
@@ -242,6 +256,9 @@ def parse(
     """
     streams = first < stop and sizes[first] >= STREAMED_RECORD and (stop - first) * sizes[first] >= STREAMED_BYTES
     skimming = not len(targets) or places.any() or streams
+    # The first tensor mostly differs from record to record in its values alone. So the last one whose header was
+    # parsed is remembered: its address and size, the bytes before and after its values, and what the header says.
+    seen, seen_size, seen_head, seen_tail, seen_count, seen_payload = 0, -1, 0, 0, 0, 0
     for row in range(first, stop):
         if skimming and row + SKIMMING_AHEAD < stop:  # the headers are at its two ends
             prefetch(addresses[row + SKIMMING_AHEAD], 1)
@@ -262,7 +279,18 @@ def parse(
             column, tensor = columns[tensor], tensor + 1
             if column < 0:
                 continue
-            count, payload, begin, end = _header(data, start, at, table, column, shapes, row)
+            if (
+                tensor == 1
+                and at - start == seen_size
+                and _alike(address + start, seen, seen_size, seen_head, seen_tail)
+            ):
+                count, payload, begin, end = seen_count, seen_payload, start + seen_head, at - seen_tail
+            else:
+                count, payload, begin, end = _header(data, start, at, table, column, shapes, row)
+                is_one_run = (payload == BYTE_DATA or payload == RAW_DATA) and start < begin < end
+                if tensor == 1 and count > 0 and is_one_run and table[column, SLOT] < 0:
+                    seen, seen_size, seen_head, seen_tail = address + start, at - start, begin - start, at - end
+                    seen_count, seen_payload = count, payload
             if table[column, OPEN] and count >= 0 and shapes[table[column, SLOT], row, table[column, RANK] - 1] < 0:
                 last = _count_values(data, begin, end, payload, table[column, ITEMSIZE]) // max(count, 1)
                 shapes[table[column, SLOT], row, table[column, RANK] - 1] = last

@@ -14,6 +14,7 @@ from blobflow.readers.records import tensor_protos
 from blobflow.readers.records.base import BadRecord, check_fields
 from blobflow.readers.records.tensor_protos import TensorProtosParser, decode, encode
 from blobflow.readers.stores.base import Ranges
+from blobflow.readers.stores.minidb import write_minidb
 from blobflow.runtime.spec import Field
 from support.data_sets import EDITS, assert_same, chunk, edited, number, varint
 from support.databases import declare, labels, reading, record, write
@@ -249,3 +250,14 @@ def test_caffe2s_input_takes_each_batch_as_it_comes_but_not_a_mixed_one(tmp_path
         assert [ws.run(step, fetch=["y"])["y"].shape for _ in range(2)] == [(2, 2), (2, 3)]
         with pytest.raises(bf.DataError, match=r"key 00000005: .* has shape \(5,\), not \(4,\)"):
             ws.run(step)
+
+
+@pytest.mark.parametrize("name", ["", "image"])
+@pytest.mark.parametrize("odd", [{"dims": [5, 3, 2]}, {"data_type": bf.TensorProto.INT8}], ids=["shape", "dtype"])
+def test_a_header_that_differs_from_the_last_only_in_meaning_is_noticed(tmp_path, name, odd):
+    usual = {"dims": [2, 3, 5], "data_type": bf.TensorProto.UINT8, "byte_data": bytes(30), "name": name or None}
+    records = [bf.TensorProtos(protos=[usual | odd if i == 70 else usual]).SerializeToString() for i in range(80)]
+    assert len(set(map(len, records))) == 1
+    write_minidb(tmp_path / "a.minidb", [(b"%d" % i, record) for i, record in enumerate(records)])
+    with pytest.raises(bf.DataError, match="at key 70"):
+        list(bf.stream(tmp_path / "a.minidb"))
