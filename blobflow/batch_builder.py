@@ -46,8 +46,7 @@ class BatchBuilder:
 
     def converted(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Batches of one transfer, in the form that `output=` asks for."""
-        if not self.convert:
-            return batches
+        assert self.convert
         converted = [batch.copy() for batch in batches]
         for name in batches[0]:
             for batch, value in zip(converted, self.convert(name, [batch[name] for batch in batches]), strict=True):

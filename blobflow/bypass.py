@@ -37,7 +37,9 @@ class Bypass:
         self._look_up, self._names = pipeline.workspace.blobs.get, list(step.graph.inputs)
         self._inputs = [env[value] for value in step.graph.inputs.values()]
         self._gpu = next(iter(builder.gpus), None)
-        self._current: tuple[Offer, list[Loan], set[int]] = Offer(), [], set()  # with the streams that have its loans
+        # An offer, the loans of its GPU memory, and the streams to which those have been lent.
+        self._nothing: tuple[Offer, list[Loan], set[int]] = Offer(), [], set()
+        self._current = self._nothing
         self.is_stale = bool(step.staged_values) and self._stage is None
 
     @classmethod
@@ -79,7 +81,7 @@ class Bypass:
     def refill(self) -> None:
         """Asks the reader for a new offer, and waits for it. The reader may have none."""
         if not self._current[0].batches:
-            self._current = Offer(), [], set()  # lets go of the last transfer's memory
+            self._current = self._nothing  # lets go of the last transfer's memory
         self.is_stale |= self._reader.signature != self._signature
         if self.is_stale or profile.active:
             return
@@ -91,9 +93,10 @@ class Bypass:
         if offer is None or transfer is None:
             return
         builder, gpu, columns = self._builder, self._gpu, [*transfer.columns, *(transfer.staged or ())]
-        values = [columns[place] for place in self._places]
-        for array in _arrays_on(gpu, values):
-            gpu.accept(array)  # type: ignore[union-attr]
+        values = list(map(columns.__getitem__, self._places))
+        if gpu:
+            for array in _arrays_on(gpu, values):
+                gpu.accept(array)
         whole = builder.handed_out(values, [transfer.rows(0, transfer.bounds[-1][1])] if builder.row_fields else [])
         fields = dict(zip(builder.blobs, map(dict(enumerate(transfer.fields)).get, self._places), strict=True))
         bounds = transfer.bounds[offer.first :]
@@ -103,12 +106,10 @@ class Bypass:
             for name, column in whole.items()
         ]
         batches = list(map(dict, map(zip, itertools.repeat(list(whole)), zip(*pieces, strict=True))))
-        offer.fill(batches if gpu else builder.converted(batches))
+        offer.fill(builder.converted(batches) if builder.convert and not gpu else batches)
         loans = [gpu.loan_of(array) for array in _arrays_on(gpu, whole.values())] if gpu else []
         self._current = offer, list(filter(None, loans)), set()
 
 
-def _arrays_on(gpu: Gpu | None, values: Iterable[Value]) -> list[Array]:
-    if gpu is None:
-        return []
+def _arrays_on(gpu: Gpu, values: Iterable[Value]) -> list[Array]:
     return list(filter(gpu.owns, [value.data if isinstance(value, Ragged) else value for value in values]))

@@ -213,11 +213,7 @@ class Stream:
         self._loop = weakref.ref(loop)
         return loop
 
-    def _next(self, loop: "_Loop") -> dict[str, Any]:
-        if loop is not self._loop():
-            raise Error("this loop over the stream was ended by a newer one, or by a change of position")
-        if (bypass := self._bypass) and not self._closed.is_set and (batch := bypass.take()):
-            return batch
+    def _next(self) -> dict[str, Any]:
         try:
             return self._step() if self._closes_workspace else self._borrowed_step()
         except EndOfData:
@@ -373,7 +369,12 @@ class _Loop:
         return self
 
     def __next__(self) -> dict[str, Any]:
-        return self._stream._next(self)
+        stream = self._stream
+        if self is not stream._loop():
+            raise Error("this loop over the stream was ended by a newer one, or by a change of position")
+        if (bypass := stream._bypass) and not stream._closed.is_set and (batch := bypass.take()):
+            return batch
+        return stream._next()
 
 
 def _no_loop() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -122,7 +123,7 @@ def cut_each(column: Value, field: Field | None, bounds: Sequence[tuple[int, int
     if isinstance(column, Ragged):
         return [cut(column, field, first, stop, batched) for first, stop in bounds]
     if batched:
-        return [column[first:stop] for first, stop in bounds]
+        return list(map(column.__getitem__, starmap(slice, bounds)))
     return [column[first:stop].reshape(column.shape[1:]) for first, stop in bounds]
 
 

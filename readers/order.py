@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -76,13 +77,13 @@ class Epochs(Order):
     def covers(self, records: int) -> bool:
         return 2 * self.count >= records
 
-    @property
+    @cached_property
     def positions(self) -> range:
         if self.strided:
             return range(self.shard_id, self.count, self.num_shards)
         return range(self.count * self.shard_id // self.num_shards, self.count * (self.shard_id + 1) // self.num_shards)
 
-    @property
+    @cached_property
     def batches(self) -> int:
         """In one epoch. Under `drop` the smallest shard decides for all, and under `pad` or `even` the largest."""
         if self.last_batch == "drop":
@@ -96,7 +97,7 @@ class Epochs(Order):
         even_anyway = self.count % self.num_shards == 0 or self.count // self.num_shards % self.size
         return "partial" if self.last_batch == "even" and even_anyway else self.last_batch
 
-    @property
+    @cached_property
     def _halves(self) -> bool:
         """Whether this shard would be one batch short, and so gives its last one in two halves."""
         return self.last_batch == "even" and len(self.positions) <= (self.batches - 1) * self.size
