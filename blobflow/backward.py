@@ -15,17 +15,11 @@ from blobflow.runtime.operator import Operator
 from blobflow.runtime.per_sample import PerSample
 from blobflow.runtime.spec import Spec, may_be_float
 
-_PADDLE = "blobflow.operators.paddle."
 _UNSTATED = refuses("it states none")
 
 
 def stated_policy(kind: type[Operator]) -> Callable[..., Any] | None:
     """An operator's `gradient`, or the refusal that follows from its traits."""
-    # Paddle's operators build on Caffe2's with other geometry, for which an inherited gradient would be wrong.
-    if kind.__module__.startswith(_PADDLE) and not any(
-        "gradient" in vars(base) for base in kind.__mro__ if base.__module__.startswith(_PADDLE)
-    ):
-        return refuses("it is for inference only")
     if hasattr(kind, "gradient"):
         return kind.gradient
     if kind.makes_handle:

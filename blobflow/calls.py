@@ -15,7 +15,8 @@ from blobflow.proto.errors import DeviceError, DTypeError, Error, Mistakes, NetE
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.arguments import ArgumentError, as_dtype, decode_arguments, encode_arguments, parameters
 from blobflow.runtime.coercion import as_array
-from blobflow.runtime.operator import Operator, Port, Reading, match_ports
+from blobflow.runtime.operator import Operator, Port, match_ports
+from blobflow.runtime.reading import Reading
 from blobflow.runtime.spec import DType, Kind, Spec
 from blobflow.runtime.values import Array
 

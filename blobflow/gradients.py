@@ -14,8 +14,8 @@ from blobflow.runtime.dims import conflict, show
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.gradient import Refusal, Sparse, stops
 from blobflow.runtime.graph import Graph
-from blobflow.runtime.operator import Reading
 from blobflow.runtime.passes.resolve import forecast
+from blobflow.runtime.reading import Reading
 from blobflow.runtime.spec import UNKNOWN, Spec, may_be_float
 
 

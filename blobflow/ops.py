@@ -15,6 +15,7 @@ from blobflow import instances as _instances
 from blobflow.runtime import arguments as _arguments
 from blobflow.runtime import operator as _operator
 from blobflow.runtime import registry as _registry
+from blobflow.runtime.reading import Reading as _Reading
 
 _classes: dict[type, type] = {}
 
@@ -34,7 +35,7 @@ def __dir__() -> list[str]:
 
 def _class_for(kind: type[_operator.Operator]) -> type:
     base, kinds = _instances.Instance, [kind]
-    if issubclass(kind, _operator.Reading):
+    if issubclass(kind, _Reading):
         base, kinds = _instances.ReaderInstance, _instances.ReaderInstance.chain(kind)
     _, *common, _ = _inspect.signature(_instances.Instance.__init__).parameters.values()
     keywords = {parameter.name: parameter.replace(annotation=parameter.empty) for parameter in common}

@@ -119,3 +119,10 @@ def _chooser(package: str, family: str) -> Callable[[Operator, Request], Kernel 
         if error.name not in (name, name.rpartition(".")[0]):
             raise
         return None
+
+
+class ForInference(Operator):
+    """An operator that Caffe2 lacks, and that has no gradient. As the first base, it overrides an inherited one."""
+
+    from_caffe2 = False
+    gradient = refuses("it is implemented for inference only")

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from blobflow.operators.arrays import narrowed, widened
 from blobflow.operators.base import (
     Gradient,
     as_input,
     check_gradient,
     shaped,
 )
-from blobflow.operators.channels import IMAGES, ChannelFactors, Ordered, ScaleShift, narrowed, widened
+from blobflow.operators.channels import IMAGES, ChannelFactors, Ordered, ScaleShift
 from blobflow.operators.norm import moments, moments_kernel
 from blobflow.proto.errors import NetError, counted
 from blobflow.runtime.arguments import arg

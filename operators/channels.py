@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from blobflow.operators.arrays import widened
 from blobflow.operators.base import (
     ELEMENT_WORK,
     Caffe2Operator,
@@ -30,15 +31,6 @@ from blobflow.runtime.tuning import Kernel, Request
 from blobflow.runtime.values import Array
 
 IMAGES = Port("X", FLOATS, rank=2, or_more=True)
-
-
-def widened(x: Array) -> Array:
-    """float16 as float32, for a long sum to keep its precision. Other floats are not copied."""
-    return x.astype(np.float32) if x.dtype == np.float16 else x
-
-
-def narrowed(like: Array, *results: Array) -> tuple[Array, ...]:
-    return tuple(result.astype(like.dtype, copy=False) for result in results)
 
 
 class Ordered(Caffe2Operator):

@@ -19,7 +19,7 @@ from blobflow.proto.saved_pb2 import BlobSerializationOptions, SerializationOpti
 from blobflow.readers.database import Database
 from blobflow.readers.stores import MARKERS, WRITERS, Location, check_db_type, folder_type
 from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.mapped import Joined
+from blobflow.readers.stores.joined import Joined
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.dims import conflict, product, show

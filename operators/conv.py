@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
+from blobflow.operators.arrays import widened
 from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
-from blobflow.operators.channels import Ordered, widened
+from blobflow.operators.channels import Ordered
 from blobflow.operators.convolving import correlate, gather_filters, spread_filters
 from blobflow.operators.window import Sliding, Spreading, Window
 from blobflow.proto.errors import NetError, ShapeError, counted

@@ -2,31 +2,17 @@
 
 import math
 
-import numpy as np
-
+from blobflow.operators.arrays import check_range
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.summing import add_at
-from blobflow.proto.errors import DataError, ShapeError
+from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.dims import axis_in, shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients, Sparse
 from blobflow.runtime.operator import FLOATS, INDICES, Port
 from blobflow.runtime.registry import register
-from blobflow.runtime.spec import DType, Spec
+from blobflow.runtime.spec import Spec
 from blobflow.runtime.values import Array
-
-_UNSIGNED: dict[DType, DType] = {np.dtype(np.int32): np.dtype(np.uint32), np.dtype(np.int64): np.dtype(np.uint64)}
-
-
-def check_range(values: Array, low: int, high: int, noun: str) -> None:
-    """Raises unless low <= value < high throughout. Unchecked, a GPU would wrap a bad index around in silence."""
-    unsigned = _UNSIGNED.get(values.dtype) if type(values) is np.ndarray and low <= 0 and high < 1 << 31 else None
-    if unsigned is not None and int(np.maximum.reduce(values.view(unsigned), None, initial=0)) < high:
-        return  # in one pass, since a negative value would have looked huge
-    bad = (values < low) | (values >= high)
-    if bad.any():
-        position = int(bad.reshape(-1).argmax())
-        raise DataError(f"{noun} {int(values.reshape(-1)[position])} at position {position} is outside [{low}, {high})")
 
 
 class Gathering(Caffe2Operator):

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from blobflow.operators.arrays import check_range
 from blobflow.operators.base import Caffe2Operator, elements
-from blobflow.operators.indexing import check_range
 from blobflow.operators.linear import matrix_dims
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg

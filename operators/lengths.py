@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from blobflow.operators.channels import widened
+from blobflow.operators.arrays import per_row, widened
 from blobflow.proto.errors import DataError
 from blobflow.runtime.devices import CPU, Device, move
 from blobflow.runtime.values import Array, offsets_of
@@ -30,10 +30,6 @@ def ranges(starts: Array | int, lengths: Array) -> Array:
     offsets = offsets_of(lengths)
     numbers: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
     return numbers
-
-
-def per_row(values: Array, rank: int) -> Array:
-    return values.reshape(len(values), *[1] * (rank - 1))
 
 
 def _reduce_few(y: Array, rows: Array, lengths: Array, method: str, weights: Array | None) -> Array:

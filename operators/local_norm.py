@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from blobflow.operators.arrays import narrowed, widened
 from blobflow.operators.base import (
     ELEMENT_WORK,
     Gradient,
@@ -10,7 +11,7 @@ from blobflow.operators.base import (
     shaped,
     tuned_kernel,
 )
-from blobflow.operators.channels import IMAGES, Ordered, narrowed, widened
+from blobflow.operators.channels import IMAGES, Ordered
 from blobflow.operators.pool import pool
 from blobflow.operators.window import Window
 from blobflow.runtime.arguments import arg

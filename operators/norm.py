@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from blobflow.operators.arrays import narrowed, widened
 from blobflow.operators.base import (
     ELEMENT_WORK,
     Caffe2Operator,
@@ -14,7 +15,7 @@ from blobflow.operators.base import (
     shaped,
     tuned_kernel,
 )
-from blobflow.operators.channels import IMAGES, Ordered, narrowed, widened
+from blobflow.operators.channels import IMAGES, Ordered
 from blobflow.operators.linear import as_matrix
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError

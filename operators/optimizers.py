@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from blobflow.operators.arrays import check_range
 from blobflow.operators.base import Caffe2Operator, check_one_element, elements
-from blobflow.operators.indexing import check_range
 from blobflow.operators.learning_rate import ITERATION, iteration_in
 from blobflow.operators.scatter import check_rows
 from blobflow.operators.tables import next_version

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from blobflow.operators.arrays import widened
 from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
-from blobflow.operators.channels import widened
 from blobflow.operators.shortcuts import chosen
 from blobflow.operators.window import Sliding, Window
 from blobflow.proto.errors import NetError, ShapeError

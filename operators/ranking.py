@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.operators.arrays import check_range
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
-from blobflow.operators.indexing import check_range
 from blobflow.operators.reduce import reduced
 from blobflow.operators.shortcuts import chosen, is_large
 from blobflow.operators.summing import add_at

@@ -22,7 +22,8 @@ from blobflow.runtime.arguments import arg
 from blobflow.runtime.context import Context
 from blobflow.runtime.devices import Gpu, move
 from blobflow.runtime.dims import Dim
-from blobflow.runtime.operator import Operator, Port, Reading
+from blobflow.runtime.operator import Operator, Port
+from blobflow.runtime.reading import Reading
 from blobflow.runtime.registry import register
 from blobflow.runtime.spec import UNKNOWN, Field, Kind, Spec
 from blobflow.runtime.stage import BoundStage

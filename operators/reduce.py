@@ -4,9 +4,9 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from blobflow.operators.arrays import check_range
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.binary import Aligning
-from blobflow.operators.indexing import check_range
 from blobflow.operators.linear import as_matrix
 from blobflow.operators.shortcuts import chosen, reduction
 from blobflow.operators.summing import divide, sum_to, summed

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from blobflow.operators.arrays import check_range, per_row
 from blobflow.operators.base import Caffe2Operator, check_one_element
-from blobflow.operators.indexing import check_range
-from blobflow.operators.lengths import per_row, reduce_segments
+from blobflow.operators.lengths import reduce_segments
 from blobflow.operators.summing import add_at
 from blobflow.operators.tables import next_version
 from blobflow.proto.errors import DTypeError, NetError, ShapeError

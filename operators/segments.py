@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from blobflow.operators.arrays import check_range, per_row
 from blobflow.operators.base import (
     ELEMENT_WORK,
     Caffe2Operator,
@@ -14,8 +15,7 @@ from blobflow.operators.base import (
     shaped,
     tuned_kernel,
 )
-from blobflow.operators.indexing import check_range
-from blobflow.operators.lengths import check_lengths, per_row, ranges, reduce_segments
+from blobflow.operators.lengths import check_lengths, ranges, reduce_segments
 from blobflow.operators.shortcuts import chosen
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import DTypeError, ShapeError

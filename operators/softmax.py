@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from blobflow.operators.arrays import widened
 from blobflow.operators.base import (
     ELEMENT_WORK,
     Caffe2Operator,
@@ -11,7 +12,6 @@ from blobflow.operators.base import (
     shaped,
     tuned_kernel,
 )
-from blobflow.operators.channels import widened
 from blobflow.operators.linear import as_matrix
 from blobflow.operators.shortcuts import lengthwise, row_dots
 from blobflow.runtime.arguments import arg

@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from blobflow.runtime.dims import Dim, product, total
-from blobflow.runtime.graph import Node
-from blobflow.runtime.operator import Elementwise
-from blobflow.runtime.spec import Spec, may_be_float
+from blobflow.runtime.spec import Spec
 
 Specs: TypeAlias = Sequence[Spec]
 
@@ -30,21 +28,6 @@ def free(operator: object, inputs: Specs, outputs: Specs) -> Cost:
 def uncounted(operator: object, inputs: Specs, outputs: Specs) -> Cost:
     """`cost = uncounted`: shapes do not tell what it does."""
     return Cost(None, None)
-
-
-def cost_of(node: Node, inputs: Specs, outputs: Specs) -> Cost:
-    """What the operator's own `cost` says, or else an estimate from its traits."""
-    op, specs = node.op, [*inputs, *outputs]
-    if hasattr(op, "cost"):
-        return op.cost(inputs, outputs) if all(spec.is_known for spec in specs) else Cost(None, None)
-    read = [spec for port, spec in zip(node.input_ports, inputs, strict=False) if not (port.anywhere or port.host)]
-    if op.rearranges or op.host_only or op.takes_batches or not (read and outputs and any(map(may_be_float, specs))):
-        return Cost()
-    if isinstance(op, Elementwise):
-        return Cost(others=product((max(len(inputs) - 1, 1), size_of(outputs[0]))))
-    sizes = [size_of(spec) for spec in (outputs[0], read[0]) if not spec.ragged]
-    numbers = [size for size in sizes if isinstance(size, int)]
-    return Cost(others=max(numbers, default=None) if numbers == sizes else None)
 
 
 def size_of(spec: Spec) -> Dim:

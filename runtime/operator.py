@@ -12,17 +12,12 @@ from blobflow.proto.errors import NetError, counted
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.altering import altered
 from blobflow.runtime.arguments import arg, parameters
+from blobflow.runtime.cost import Cost
 from blobflow.runtime.devices import CPU, Device
-from blobflow.runtime.dims import Dim, Shape, broadcast
+from blobflow.runtime.dims import Shape, broadcast
 from blobflow.runtime.folder import Folder
-from blobflow.runtime.gradient import stops
 from blobflow.runtime.spec import DType, Kind, Spec
 from blobflow.runtime.values import Array, Value
-
-if TYPE_CHECKING:
-    from blobflow.runtime.context import Context
-    from blobflow.runtime.cost import Cost
-    from blobflow.runtime.stage import BoundStage
 
 
 def _dtypes(*names: str) -> tuple[DType, ...]:
@@ -119,7 +114,7 @@ class Operator(_Frozen):
     `gradient` states its policy for `add_gradients`: a method `gradient(g: Backward)` that adds the operators for its
     inputs' gradients and returns their blobs, or `stops`, or `refuses(reason)`; see gradient.py.
 
-    `cost(inputs, outputs)` counts its arithmetic from specs whose ranks are known. Without it, `cost_of` in cost.py
+    `cost(inputs, outputs)` counts its arithmetic from specs whose ranks are known. Without it, `cost_of`
     estimates one operation for each element.
 
     For speed it may define `tuned` and `channel_of` (see tuning.py), or `decomposed(x: Spec)`, which gives None or
@@ -160,7 +155,7 @@ class Operator(_Frozen):
         infer: ClassVar[Callable[..., Any]]
         run: ClassVar[Callable[..., Any]]
         gradient: ClassVar[Callable[..., Any]]
-        cost: ClassVar[Callable[..., "Cost"]]
+        cost: ClassVar[Callable[..., Cost]]
         tuned: ClassVar[Callable[..., Any]]
         channel_of: ClassVar[Callable[..., int]]
         decomposed: ClassVar[Callable[..., Any]]
@@ -227,30 +222,6 @@ class Elementwise(Operator):
             return self.expression(inputs[0])
         shapes: Sequence[Any] = self.align(*(array.shape for array in inputs))
         return self.expression(*(array.reshape(shape) for array, shape in zip(inputs, shapes, strict=True)))
-
-
-class Reading(Operator):
-    """Takes batches from a reader, whose workers can also compute the operators that follow it."""
-
-    pure = False
-    contextual = True
-    allocates = True
-    takes_batches = True
-    mixed = True
-    gradient = stops
-
-    def batch(self, source: Spec) -> Dim:
-        """The first dimension of its outputs, or 0 if they are one record's."""
-        raise NotImplementedError
-
-    def take(
-        self, context: "Context", source: Value, stage: "BoundStage | None"
-    ) -> tuple[Sequence[Value], Sequence[Value] | None]:
-        """The next batch's fields, and the stage's outputs if the workers computed them for this batch."""
-        raise NotImplementedError
-
-    def run(self, context: "Context", source: Value) -> tuple[Value, ...]:
-        return tuple(self.take(context, source, None)[0])
 
 
 class Scoped(Operator):

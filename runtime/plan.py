@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from blobflow.proto import ExecutionStep, NetDef, PlanDef
 from blobflow.proto.errors import Closed, EndOfData, NetError, did_you_mean, raise_all
 from blobflow.runtime.blobs import host_copy, spec_of
-from blobflow.runtime.context import Blobs
+from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.executors.interpreter import Interpreter, look_up
+from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 from blobflow.runtime.interrupts import start_thread
 from blobflow.runtime.scope import ChildBlobs
@@ -27,13 +28,21 @@ from blobflow.runtime.waiting import (
     wait_until,
 )
 
-if TYPE_CHECKING:
-    from blobflow.runtime.workspace import Workspace
-
 MAX_INSTANCES = 1024  # each is a thread
 
 
-def run_plan(plan: PlanDef, workspace: "Workspace", wanted: Collection[str] | None) -> None:
+class PlanHost(Protocol):
+    """What a plan needs of the workspace that runs it."""
+
+    folder: Folder
+    blobs: Blobs
+
+    def executor_for(self, graph: Graph, wanted: Collection[str] | None) -> Interpreter: ...
+
+    def context(self, blobs: Blobs | None = None) -> Context: ...
+
+
+def run_plan(plan: PlanDef, workspace: PlanHost, wanted: Collection[str] | None) -> None:
     graphs = plan_graphs(plan, lambda net: Graph(net, workspace.folder, net.SerializeToString()))
     raise_all([error for graph in graphs.values() for _, error in graph.errors])
     if wanted is not None:  # the nets of a plan talk to each other through blobs
@@ -108,7 +117,7 @@ def _step_mistakes(step: ExecutionStep, nets: Collection[str]) -> Iterator[NetEr
 
 @dataclass
 class _Runner:
-    workspace: "Workspace"
+    workspace: PlanHost
     executors: dict[str, Interpreter]
 
     def run(self, step: ExecutionStep, blobs: Blobs) -> None:

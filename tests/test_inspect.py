@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.cost import cost_of
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
+from blobflow.runtime.node_cost import cost_of
 from blobflow.runtime.passes.resolve import forecast
 from blobflow.tools.bench.architectures import write_pair
 from blobflow.tools.output.terminal import scaled

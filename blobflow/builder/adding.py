@@ -1,12 +1,13 @@
 """Turns a Python call on a Net into an operator: its inputs and constants, its device, and its outputs' names."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from blobflow import calls
 from blobflow.builder.blob import Blob
+from blobflow.builder.draft import Builder
 from blobflow.builder.protos import set_device
 from blobflow.proto import OpDef
 from blobflow.proto.errors import NetError
@@ -15,14 +16,11 @@ from blobflow.runtime.arguments import ArgumentError, parameters
 from blobflow.runtime.devices import device_name
 from blobflow.runtime.operator import Operator, Port, match_ports
 
-if TYPE_CHECKING:
-    from blobflow.builder.net import Net
-
 OutputNames = int | str | Sequence[str] | None
 
 
 def add_call(
-    net: "Net",
+    net: Builder,
     type: str,
     inputs: Sequence[Any],
     name: str | None,
@@ -46,7 +44,7 @@ def add_call(
 
 
 def _place(
-    net: "Net", kind: type[Operator], op: OpDef, ports: Sequence[Port], inputs: Sequence[Any], asked: object
+    net: Builder, kind: type[Operator], op: OpDef, ports: Sequence[Port], inputs: Sequence[Any], asked: object
 ) -> str:
     """An operator runs where it is asked to, else on its inputs' GPU, else on the net's device."""
     held = [(port, x.device) for port, x in zip(ports, inputs, strict=True) if isinstance(x, Blob)]
@@ -64,7 +62,7 @@ def _place(
 
 
 def _with_constants(
-    net: "Net", kind: type[Operator], ports: Sequence[Port], inputs: Sequence[Any], device: str
+    net: Builder, kind: type[Operator], ports: Sequence[Port], inputs: Sequence[Any], device: str
 ) -> list[Blob]:
     """The inputs, with each constant as a blob. Python's numbers come last, to take the dtype of the others."""
     blobs = list(inputs)
@@ -78,7 +76,7 @@ def _with_constants(
 
 
 def _name_outputs(
-    net: "Net", kind: type[Operator], op: OpDef, inputs: Sequence[Blob], name: str | None, outputs: OutputNames
+    net: Builder, kind: type[Operator], op: OpDef, inputs: Sequence[Blob], name: str | None, outputs: OutputNames
 ) -> list[str]:
     """Gives the operator its outputs, and returns what the caller can reach them by."""
     if name is not None and not isinstance(outputs, int | None):

@@ -2,13 +2,24 @@
 
 import builtins
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Protocol, Self
 
 from blobflow.proto.errors import Unsupported
 from blobflow.runtime.spec import DType, Spec
 
-if TYPE_CHECKING:
-    from blobflow.builder.net import Net
+
+class BlobOwner(Protocol):
+    """What a Blob needs of its Net."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def device(self) -> str | None: ...
+
+    def add(self, type: str, /, *inputs: Any, **arguments: Any) -> Any: ...
+
+    def on_device(self, value: str, device: object) -> "Blob": ...
 
 
 class Blob(str):
@@ -17,13 +28,13 @@ class Blob(str):
     `spec` is what inference knows about the blob's latest value. The methods add operators to the net.
     """
 
-    net: "Net"
+    net: BlobOwner
     spec: Spec
     host_only = False  # it is on the host even where the user overrides the net's devices
 
     __array_ufunc__ = None  # so that `array * blob` comes to __rmul__
 
-    def __new__(cls, name: str, net: "Net", spec: Spec) -> Self:
+    def __new__(cls, name: str, net: BlobOwner, spec: Spec) -> Self:
         blob = super().__new__(cls, name)
         blob.net, blob.spec = net, spec
         return blob

@@ -3,10 +3,10 @@
 import contextlib
 import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from blobflow import calls
-from blobflow.builder.blob import Blob
+from blobflow.builder.blob import Blob, BlobOwner
 from blobflow.builder.protos import DeclaredFields, handle_var, set_device
 from blobflow.proto import NetDef, OpDef, VarDef
 from blobflow.proto.errors import NetError, raise_all
@@ -16,12 +16,9 @@ from blobflow.runtime.graph import Graph
 from blobflow.runtime.passes.resolve import forecast, resolve_node
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
 
-if TYPE_CHECKING:
-    from blobflow.builder.net import Net
-
 
 class Draft:
-    def __init__(self, net: "Net", name: str, device: str | None, folder: Folder) -> None:
+    def __init__(self, net: BlobOwner, name: str, device: str | None, folder: Folder) -> None:
         self._net, self.name, self.device, self.folder = net, name, device, folder
         self.ops: list[OpDef] = []
         self.blobs: dict[str, Blob] = {}
@@ -174,3 +171,19 @@ class Draft:
         for name in (name for op in ops for name in op.output if name not in self.blobs):
             self.write(name, specs[name])
         self._proto = None
+
+
+class Builder(BlobOwner, Protocol):
+    """What the functions that add operators and models need of a Net."""
+
+    draft: Draft
+
+    def __getitem__(self, name: str) -> Blob: ...
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def append(self, op: OpDef) -> list[Blob]: ...
+
+    def constant(self, value: Any, *, device: object = None) -> Blob: ...
+
+    def param(self, name: str, *, init: Any = None, trainable: bool = True) -> Blob: ...

@@ -1,12 +1,13 @@
 """Puts a loaded model's operators and weights in a Net."""
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from blobflow import calls
 from blobflow.builder.blob import Blob
+from blobflow.builder.draft import Builder
 from blobflow.builder.protos import set_device
 from blobflow.builder.slices import slice_of
 from blobflow.importers.parts import all_ops
@@ -17,13 +18,10 @@ from blobflow.runtime.arguments import ArgumentError
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.graph import Graph
 
-if TYPE_CHECKING:
-    from blobflow.builder.net import Net
-
 _STATISTICS = {"SpatialBN": ("mean", "var")}  # inputs that are measured, and never learned
 
 
-def add_model(net: "Net", model: Model, inputs: Any, until: Any, trainable: bool | Iterable[str], prefix: str) -> Any:
+def add_model(net: Builder, model: Model, inputs: Any, until: Any, trainable: bool | Iterable[str], prefix: str) -> Any:
     if not isinstance(model, Model):
         raise ArgumentError(f"expected a Model, not {type(model).__name__}", "open one with bf.load")
     graph = Graph(model.net, Folder()).checked()
@@ -79,7 +77,7 @@ def listed(names: Any) -> list[str]:
     return list(dict.fromkeys(map(str.__str__, several)))
 
 
-def _given(net: "Net", model: Model, inputs: Any) -> dict[str, Blob]:
+def _given(net: Builder, model: Model, inputs: Any) -> dict[str, Blob]:
     if not isinstance(inputs, Mapping):
         if len(model.inputs) != 1:
             raise NetError(f"the model has the inputs {list(model.inputs)}", "give a dict of them by name")

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import tuned_kernel
-from blobflow.operators.paddle.base import ForInference
+from blobflow.operators.base import ForInference, tuned_kernel
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.operator import FLOATS, Elementwise, Port
 from blobflow.runtime.registry import register

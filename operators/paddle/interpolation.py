@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from blobflow.operators.arrays import per_row, widened
 from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
-from blobflow.operators.channels import widened
-from blobflow.operators.lengths import per_row
 from blobflow.operators.paddle.windows import Spatial
 from blobflow.operators.spatial import scaled_size
 from blobflow.proto.errors import NetError, ShapeError

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.indexing import check_range
-from blobflow.operators.paddle.base import ForInference
+from blobflow.operators.arrays import check_range
+from blobflow.operators.base import ForInference
 from blobflow.operators.shortcuts import chosen
 from blobflow.operators.slicing import packed
 from blobflow.proto.errors import NetError, ShapeError

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from blobflow.operators.indexing import check_range
-from blobflow.operators.paddle.base import ForInference
+from blobflow.operators.arrays import check_range
+from blobflow.operators.base import ForInference
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.cost import Cost, Specs, size_of

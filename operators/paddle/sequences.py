@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.channels import widened
-from blobflow.operators.lengths import per_row, reduce_segments
-from blobflow.operators.paddle.base import ForInference
+from blobflow.operators.arrays import per_row, widened
+from blobflow.operators.base import ForInference
+from blobflow.operators.lengths import reduce_segments
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.runtime.arguments import arg
 from blobflow.runtime.cost import free

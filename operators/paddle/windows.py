@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.channels import Ordered, widened
-from blobflow.operators.lengths import per_row
-from blobflow.operators.paddle.base import ForInference
+from blobflow.operators.arrays import per_row, widened
+from blobflow.operators.base import ForInference
+from blobflow.operators.channels import Ordered
 from blobflow.operators.pool import AveragePool, MaxPool, Pool, pool
 from blobflow.operators.window import LegacyPad, Window
 from blobflow.proto.errors import NetError, ShapeError, counted

@@ -14,7 +14,7 @@ from blobflow.proto.tensors import DATA_TYPES
 from blobflow.readers.database import Database
 from blobflow.readers.stores import MARKERS, Location, type_of
 from blobflow.readers.stores.entry_columns import EntryColumns
-from blobflow.readers.stores.mapped import Joined
+from blobflow.readers.stores.joined import Joined
 from blobflow.runtime.declarations import declared_spec
 from blobflow.runtime.folder import Folder
 from blobflow.runtime.spec import Kind

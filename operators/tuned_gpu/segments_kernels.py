@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.indexing import check_range
+from blobflow.operators.arrays import check_range
 from blobflow.operators.lengths import check_lengths
 from blobflow.operators.segments import LengthsReduction, SparseLengthsReduction
 from blobflow.operators.tuned_gpu.launching import Launcher, gpu_for

@@ -14,7 +14,6 @@ from blobflow.readers.records.base import RAW_HINT, ExtraField, Fields, check_fi
 from blobflow.readers.records.named import narrowed, no_values, shaped
 from blobflow.readers.records.optional_lists import OptionalListFormat
 from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.mapped import parts_of
 from blobflow.readers.stores.tfrecord import TFRecord, payload_of, records_with_other_features
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
@@ -102,7 +101,7 @@ class ExampleFormat(OptionalListFormat):
         return isinstance(member, bytes) and len(member) <= 4 and member in _EMPTY_LISTS
 
     def later_records(self, store: Store) -> list[int]:
-        shards = [part for part in parts_of(store) if isinstance(part, TFRecord)]
+        shards = [part for part in store.shards() if isinstance(part, TFRecord)]
         return [*super().later_records(store), *records_with_other_features(shards)]
 
     def unread(self, members: Mapping[str, Any], fields: Fields) -> list[str]:

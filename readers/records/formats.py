@@ -19,7 +19,6 @@ from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.entry_columns import EntryColumns
 from blobflow.readers.stores.image_folder import ImageFiles
-from blobflow.readers.stores.mapped import parts_of
 from blobflow.readers.stores.objects import Objects
 from blobflow.readers.stores.tar import Tar
 from blobflow.readers.stores.tfrecord import TFRecord, payload_of
@@ -31,7 +30,7 @@ class UnknownRecords(DataError):
 
 def format_of(store: Store) -> RecordFormat:
     """Raises UnknownRecords."""
-    parts = parts_of(store)
+    parts = store.shards()
     match parts[0]:
         case ImageFiles() as files:
             return ImageFileFormat(files)
@@ -44,7 +43,7 @@ def format_of(store: Store) -> RecordFormat:
         case Tar():
             return TarSampleFormat(store)
         case EntryColumns() as view:
-            framing = parts_of(view.base)[0]
+            framing = view.base.shards()[0]
             unwrap = (
                 payload_of if isinstance(framing, TFRecord) else _sound_sample if isinstance(framing, Tar) else None
             )

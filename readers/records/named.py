@@ -27,7 +27,6 @@ from blobflow.readers.records.base import (
     is_complete,
 )
 from blobflow.readers.stores.base import NoSuchField, Store, picked
-from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.runtime.dims import show
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
@@ -134,7 +133,7 @@ class NamedFormat(RecordFormat):
 
         A format that cannot pass over records quickly leaves the search with `stop` out.
         """
-        return range(len(store)) if stop is None and not isinstance(store, ImageFiles) else ()
+        return range(len(store)) if stop is None and store.scans_quickly else ()
 
     @cached_property
     def _known(self) -> dict[str, None]:

@@ -23,7 +23,6 @@ from blobflow.readers.stores.entry_columns import (
 )
 from blobflow.readers.stores.leveldb_store import LevelDB
 from blobflow.readers.stores.lmdb_store import LMDB
-from blobflow.readers.stores.mapped import parts_of
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.readers.stores.objects import Objects
 
@@ -36,7 +35,7 @@ def open_records(location: Location, limit: int | None = None, raw: bool = False
     Unless `counted` is False, a database from `bf.Writer` must have as many records as it was written with.
     """
     store = location.open(limit)
-    parts = parts_of(store)
+    parts = store.shards()
     is_database = isinstance(parts[0], LMDB | LevelDB | MiniDB)
     if is_database and counted and (limit is None or len(store) < limit):
         check_counts(parts)
@@ -77,7 +76,7 @@ def _may_hold_images(store: Store) -> bool:
 
 def _as_images(store: Store) -> EntryColumns | None:
     """None unless each shard's values are image files, perhaps with labels under keys of their own."""
-    parts = parts_of(store)
+    parts = store.shards()
     tables = [_image_columns(part) if len(part) else {} for part in parts]
     if not all(table for table, part in zip(tables, parts, strict=True) if len(part)):
         return None

@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.records.base import PEEKED, ExtraField
 from blobflow.readers.records.named import NamedFormat, no_values
 from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.mapped import MappedFile, parts_of
+from blobflow.readers.stores.mapped import MappedFile
 from blobflow.runtime.declarations import is_nameable
 from blobflow.runtime.spec import Field
 from blobflow.runtime.values import Array
@@ -59,7 +59,7 @@ class OptionalListFormat(NamedFormat):
 
     def later_records(self, store: Store) -> list[int]:
         """Some records after the first: spread over the data set, or if that would unpack shards, over the first."""
-        parts = parts_of(store)
+        parts = store.shards()
         compressed = any(isinstance(part, MappedFile) and part.is_compressed for part in parts)
         last = len(parts[0] if compressed else store) - 1
         count = min(last + 1 - PEEKED, _SPREAD_RECORDS, _SPREAD_BYTES // store.record_size())

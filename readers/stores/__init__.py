@@ -15,10 +15,10 @@ from blobflow.readers.stores.detection import check_type, file_type, shard_types
 from blobflow.readers.stores.detection import folder_type as folder_type
 from blobflow.readers.stores.detection import type_of as type_of
 from blobflow.readers.stores.image_folder import ImageFiles, is_image, open_image_folder, warn_of_passed_over
+from blobflow.readers.stores.joined import Joined
 from blobflow.readers.stores.leveldb_store import LevelDB, replace_leveldb
 from blobflow.readers.stores.listings import Names, PassedOver, is_note
 from blobflow.readers.stores.lmdb_store import LMDB, write_lmdb
-from blobflow.readers.stores.mapped import Joined
 from blobflow.readers.stores.minidb import MiniDB, write_minidb
 from blobflow.readers.stores.protodb import ProtoDB
 from blobflow.readers.stores.shards import check_complete, suggested_glob

@@ -71,6 +71,7 @@ class Store(ABC):
 
     name: str  # as the user wrote it
     classes: Sequence[str] = ()  # the name of each label
+    scans_quickly = True  # whether reading every record costs little more than reading their bytes in order
     is_live = False  # whether it reads the user's own object, which they may change between epochs
 
     @property
@@ -108,6 +109,10 @@ class Store(ABC):
 
     def shed(self) -> None:  # noqa: B027 (most keep neither)
         """Gives up the open files or the temporary room that a data set could not keep for each of many shards."""
+
+    def shards(self) -> Sequence["Store"]:
+        """The stores that it joins, or the store itself if it is one file."""
+        return [self]
 
     def mappings(self) -> list[NDArray[Any]]:
         """The mapped files that its records are in."""

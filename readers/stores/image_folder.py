@@ -33,6 +33,8 @@ _SEARCHED_FOLDERS = 50  # for something to say about a folder that has no images
 class ImageFiles(Store):
     """The files with these paths from `root`. Without `labels`, there are no classes."""
 
+    scans_quickly = False  # each record is a file of its own
+
     def __init__(
         self, root: Path, name: str, files: Names, labels: Array | None = None, classes: Sequence[str] = ()
     ) -> None:

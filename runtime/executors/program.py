@@ -24,10 +24,11 @@ from blobflow.runtime.executors.staged import StagedRead
 from blobflow.runtime.executors.steps import Env
 from blobflow.runtime.forks import new_lock
 from blobflow.runtime.graph import Graph, Node
-from blobflow.runtime.operator import Reading, Scoped
+from blobflow.runtime.operator import Scoped
 from blobflow.runtime.passes.constants import constant_nodes
 from blobflow.runtime.passes.liveness import live_nodes
 from blobflow.runtime.passes.staging import Stage, Stager
+from blobflow.runtime.reading import Reading
 from blobflow.runtime.recycling import POOLED_BYTES, BufferPool, host_bytes
 from blobflow.runtime.rewrites import rewrite
 from blobflow.runtime.rewrites.block import Block, Call

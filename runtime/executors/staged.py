@@ -9,9 +9,9 @@ from blobflow.runtime.context import Context
 from blobflow.runtime.executors.interpreter import Interpreter
 from blobflow.runtime.executors.steps import Env, Step
 from blobflow.runtime.graph import Graph, Node
-from blobflow.runtime.operator import Reading
 from blobflow.runtime.passes.placement import Placement
 from blobflow.runtime.passes.staging import Stage
+from blobflow.runtime.reading import Reading
 from blobflow.runtime.spec import Spec
 from blobflow.runtime.stage import BoundStage, Operand
 from blobflow.runtime.values import Ragged, Value

@@ -10,8 +10,9 @@ from blobflow.runtime.context import Context
 from blobflow.runtime.devices import CPU, Device, get_device, move
 from blobflow.runtime.dims import broadcast
 from blobflow.runtime.graph import Graph, Node
-from blobflow.runtime.operator import Elementwise, Operator, Reading, Scoped
+from blobflow.runtime.operator import Elementwise, Operator, Scoped
 from blobflow.runtime.passes.placement import Placement
+from blobflow.runtime.reading import Reading
 from blobflow.runtime.spec import Kind, Spec
 from blobflow.runtime.values import Handle, LoDTensor, TensorList, Value
 

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 
 from blobflow.proto.errors import Error, NetError
 from blobflow.runtime.graph import Broken, Graph, Node
-from blobflow.runtime.operator import Elementwise, Reading, Scoped
+from blobflow.runtime.operator import Elementwise, Scoped
 from blobflow.runtime.passes.infer_shape import infer_shape
 from blobflow.runtime.passes.var_type import var_type
 from blobflow.runtime.per_sample import PerSample
+from blobflow.runtime.reading import Reading
 from blobflow.runtime.spec import UNKNOWN, Spec
 
 

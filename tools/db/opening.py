@@ -28,7 +28,6 @@ from blobflow.readers.stores.base import picked
 from blobflow.readers.stores.image_folder import ImageFiles, is_image
 from blobflow.readers.stores.leveldb_store import LevelDB
 from blobflow.readers.stores.lmdb_store import LMDB
-from blobflow.readers.stores.mapped import parts_of
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.readers.stores.protodb import ProtoDB
 from blobflow.runtime.devices import CPU
@@ -63,7 +62,7 @@ class Opened:
         self.location, self._told = location, told or Told()
         self.raw = wants_raw(location, location.wanted)
         self.store = open_records(location, limit, self.raw, counted)
-        self.parts = parts_of(self.store)
+        self.parts = self.store.shards()
         if (
             isinstance(self.parts[0], LMDB | LevelDB | MiniDB | ProtoDB)
             and len(self.store)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.cost import Cost, cost_of, size_of
+from blobflow.runtime.cost import Cost, size_of
 from blobflow.runtime.dims import Dim, product, quotient
 from blobflow.runtime.graph import Graph, Node
+from blobflow.runtime.node_cost import cost_of
 from blobflow.runtime.passes.resolve import Analysis
 from blobflow.runtime.spec import UNKNOWN, Kind, Spec
 from blobflow.tools.nets.forecasts import reads

@@ -1,8 +1,11 @@
-"""How fast a run went, apart from the time that its kernels took to compile."""
+"""The summary of a run: how fast it went, apart from compiling its kernels, and which records it skipped."""
 
 import contextlib
 import time
 from typing import Any
+
+from blobflow.pipeline import Pipeline
+from blobflow.tools.output.terminal import note
 
 _WORTH_SAYING = 0.1  # of the whole time
 
@@ -54,3 +57,10 @@ class Pace(contextlib.ExitStack):
         if self._first and self._runs > 2 and self._first > max(1, seconds / 2):  # a GPU's kernels, or a cold disk
             line += f"; the first batch alone took {self._first:.2f} s"
         return line
+
+
+def list_skipped(pipeline: Pipeline) -> int:
+    skipped = [record for reader in pipeline.readers.values() for record in reader.skipped]
+    for record in skipped:
+        note(f"skipped {record}: {record.reason}")
+    return len(skipped)

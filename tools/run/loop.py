@@ -17,11 +17,11 @@ from blobflow.readers.batch import Rows
 from blobflow.readers.file_reader import FileReader
 from blobflow.runtime.devices import CPU, Gpu, get_device, move
 from blobflow.runtime.executors.interpreter import look_up
-from blobflow.runtime.operator import Reading
+from blobflow.runtime.reading import Reading
 from blobflow.runtime.values import LoDTensor, Ragged, TensorList, Value
 from blobflow.stream_nets import valid_in_all
 from blobflow.tools.inputs import check_spared
-from blobflow.tools.output.pace import Pace
+from blobflow.tools.output.pace import Pace, list_skipped
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Lines, Results
 from blobflow.tools.output.terminal import note
@@ -42,7 +42,8 @@ def run_net(
 ) -> dict[str, Value]:
     """Returns the values of the last run. `iterations` includes the runs that the job has already made."""
     pipeline = Pipeline(workspace, net, names, to_the_end=iterations is None)
-    check_data_spared(results, pipeline)
+    if results:  # only now that the databases are open is it known which files a net or a glob leads to
+        check_spared(results.output, "--output", pipeline.paths_read())
     limit = 1 if iterations is None and not pipeline.ends else iterations
     expected = _expected_runs(pipeline, limit)
     joined = _ways_to_join(pipeline) if results else {}
@@ -102,19 +103,6 @@ def _add(results: Results, values: Mapping[str, Value], joined: Mapping[str, str
         results.add(name, values[name], way)
     if padded and "_valid" not in joined:
         results.add("_valid", padded[0].valid() if valid is None else valid, "rows")
-
-
-def check_data_spared(results: Results | None, pipeline: Pipeline) -> None:
-    """Once the databases are open, since only then is it known which files a net or a glob leads to."""
-    if results:
-        check_spared(results.output, "--output", pipeline.paths_read())
-
-
-def list_skipped(pipeline: Pipeline) -> int:
-    skipped = [record for reader in pipeline.readers.values() for record in reader.skipped]
-    for record in skipped:
-        note(f"skipped {record}: {record.reason}")
-    return len(skipped)
 
 
 def as_rows(values: Mapping[str, Value], one_row: bool, real: int | None = None) -> dict[str, Value]:

@@ -13,11 +13,11 @@ from blobflow.readers.stores.base import picked
 from blobflow.runtime.blobs import snapshot
 from blobflow.runtime.devices import get_device, move
 from blobflow.runtime.workspace import Workspace
-from blobflow.tools.output.pace import Pace
+from blobflow.tools.inputs import check_spared
+from blobflow.tools.output.pace import Pace, list_skipped
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Results
 from blobflow.tools.output.terminal import note
-from blobflow.tools.run.loop import check_data_spared, list_skipped
 from blobflow.tools.score import pixels
 from blobflow.tools.score.data import Data
 from blobflow.tools.score.feeding import forms_of
@@ -53,7 +53,8 @@ def score(
         note(f"left out {', '.join(left_out)}, with no row for each record; --fetch runs the records one by one")
     names = list(dict.fromkeys([*fed, *copied]))
     pipeline = data.open(names, batching.read)
-    check_data_spared(results, pipeline)
+    if results:  # only now that the databases are open is it known which files a net or a glob leads to
+        check_spared(results.output, "--output", pipeline.paths_read())
     (reader,) = pipeline.readers.values()
     if not isinstance(reader, FileReader):
         raise NetError(f"{data.name} reads a queue, which nothing here would fill")

@@ -1,0 +1,33 @@
+"""Checks and conversions of arrays that several families of operators share."""
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.runtime.spec import DType
+from blobflow.runtime.values import Array
+
+_UNSIGNED: dict[DType, DType] = {np.dtype(np.int32): np.dtype(np.uint32), np.dtype(np.int64): np.dtype(np.uint64)}
+
+
+def check_range(values: Array, low: int, high: int, noun: str) -> None:
+    """Raises unless low <= value < high throughout. Unchecked, a GPU would wrap a bad index around in silence."""
+    unsigned = _UNSIGNED.get(values.dtype) if type(values) is np.ndarray and low <= 0 and high < 1 << 31 else None
+    if unsigned is not None and int(np.maximum.reduce(values.view(unsigned), None, initial=0)) < high:
+        return  # in one pass, since a negative value would have looked huge
+    bad = (values < low) | (values >= high)
+    if bad.any():
+        position = int(bad.reshape(-1).argmax())
+        raise DataError(f"{noun} {int(values.reshape(-1)[position])} at position {position} is outside [{low}, {high})")
+
+
+def widened(x: Array) -> Array:
+    """float16 as float32, for a long sum to keep its precision. Other floats are not copied."""
+    return x.astype(np.float32) if x.dtype == np.float16 else x
+
+
+def narrowed(like: Array, *results: Array) -> tuple[Array, ...]:
+    return tuple(result.astype(like.dtype, copy=False) for result in results)
+
+
+def per_row(values: Array, rank: int) -> Array:
+    return values.reshape(len(values), *[1] * (rank - 1))
