@@ -27,13 +27,14 @@ from blobflow.proto.errors import (
     Unsupported,
 )
 from blobflow.proto.io import load_net, load_plan, save_net
-from blobflow.runtime import dims, registry
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.context import Context
-from blobflow.runtime.operator import FLOATS, INDICES, INTEGERS, NUMBERS, Elementwise, Operator, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Field, Kind, Spec
-from blobflow.runtime.values import LoDTensor, TensorList
+from blobflow.runtime.ir import dims
+from blobflow.runtime.ir.spec import Field, Kind, Spec
+from blobflow.runtime.ir.values import LoDTensor, TensorList
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, INTEGERS, NUMBERS, Elementwise, Operator, Port
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.registry import register
 
 if TYPE_CHECKING:
     from blobflow import ops
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
     from blobflow.inference import infer
     from blobflow.model import Model, load
     from blobflow.optimizer import add_optimizer
-    from blobflow.runtime.cost import Cost
+    from blobflow.runtime.op.cost import Cost
     from blobflow.streams import Stream, stream
     from blobflow.workspace import Workspace
     from blobflow.writer import Writer

@@ -7,13 +7,13 @@ from typing import Any
 
 from blobflow.proto import Argument, NetDef, OpDef
 from blobflow.proto.errors import Error, NetError
-from blobflow.runtime import registry
-from blobflow.runtime.arguments import encode_arguments
+from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.gradient import Refusal, Sparse, refuses, stops
-from blobflow.runtime.graph import Graph, Node
-from blobflow.runtime.operator import Operator
-from blobflow.runtime.per_sample import PerSample
-from blobflow.runtime.spec import Spec, may_be_float
+from blobflow.runtime.ir.spec import Spec, may_be_float
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import encode_arguments
+from blobflow.runtime.op.base import Operator
+from blobflow.runtime.transforms.per_sample import PerSample
 
 _UNSTATED = refuses("it states none")
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from blobflow.operators.saved.checkpoint import Checkpoint
 from blobflow.proto.errors import DataError
-from blobflow.runtime.blobs import spec_of
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.memory.blobs import spec_of
 
 
 class BlobRoles:

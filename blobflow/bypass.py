@@ -20,10 +20,10 @@ from blobflow.readers.reader import Reader
 from blobflow.runtime import profile
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import Loan
-from blobflow.runtime.executors.program import Program
-from blobflow.runtime.executors.staged import StagedRead
-from blobflow.runtime.executors.steps import Env
-from blobflow.runtime.values import Array, Handle, Ragged, Value
+from blobflow.runtime.execute.program import Program
+from blobflow.runtime.execute.staged_read import StagedRead
+from blobflow.runtime.execute.steps import Env
+from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
 
 
 class Bypass:

@@ -13,12 +13,12 @@ from blobflow.operators.fills import GivenFill
 from blobflow.proto import OpDef
 from blobflow.proto.errors import DeviceError, DTypeError, Error, Mistakes, NetError, counted, did_you_mean
 from blobflow.proto.tensors import dtype_name
-from blobflow.runtime.arguments import ArgumentError, as_dtype, decode_arguments, encode_arguments, parameters
-from blobflow.runtime.coercion import as_array
-from blobflow.runtime.operator import Operator, Port, match_ports
-from blobflow.runtime.reading import Reading
-from blobflow.runtime.spec import DType, Kind, Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import DType, Kind, Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.coercion import as_array
+from blobflow.runtime.op.arguments import ArgumentError, as_dtype, decode_arguments, encode_arguments, parameters
+from blobflow.runtime.op.base import Operator, Port, match_ports
+from blobflow.runtime.transforms.reading import Reading
 
 
 class Outputs(tuple[Any, ...]):

@@ -14,12 +14,12 @@ from blobflow.readers.records.named import narrowed
 from blobflow.readers.records.python_samples import PythonSampleFormat
 from blobflow.readers.stores.arrays import Column
 from blobflow.readers.stores.objects import Objects
-from blobflow.runtime.blobs import snapshot
-from blobflow.runtime.coercion import as_array, blob_array, is_text
 from blobflow.runtime.devices import CPU, gpu_holding, move
-from blobflow.runtime.dims import shapes_conflict, show
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array, LoDTensor, Ragged, TensorList
+from blobflow.runtime.ir.dims import shapes_conflict, show
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList
+from blobflow.runtime.memory.blobs import snapshot
+from blobflow.runtime.memory.coercion import as_array, blob_array, is_text
 
 _SAMPLES = PythonSampleFormat(Objects(()))  # values mean here what they mean in a data set that is streamed
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.forks import forks_by_this_thread
+from blobflow.runtime.threads.forks import forks_by_this_thread
 
 _REMEMBERED_LOOPS = 160
 _LOOP = np.dtype([("parent", np.int64), ("key", np.int64), ("number", np.int64)])

@@ -16,16 +16,16 @@ from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
-from blobflow.runtime import registry
-from blobflow.runtime.arguments import parameters
-from blobflow.runtime.blobs import host_copy, spec_of
-from blobflow.runtime.dims import is_concrete
-from blobflow.runtime.executors.interpreter import Discarded
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph, Node
-from blobflow.runtime.passes.resolve import forecast
-from blobflow.runtime.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.compile.graph import Graph, Node
+from blobflow.runtime.compile.passes.resolve import forecast
+from blobflow.runtime.execute.interpreter import Discarded
+from blobflow.runtime.ir.dims import is_concrete
+from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.memory.blobs import host_copy, spec_of
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import parameters
+from blobflow.runtime.system.sandbox import Folder
 from blobflow.runtime.workspace import Workspace
 
 

@@ -9,14 +9,14 @@ from blobflow.backward import BackwardPass, policy
 from blobflow.builder.net import Net
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError, did_you_mean, raise_all
-from blobflow.runtime.arguments import ArgumentError
-from blobflow.runtime.dims import conflict, show
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import forecast
 from blobflow.runtime.gradient import Refusal, Sparse, stops
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import forecast
-from blobflow.runtime.reading import Reading
-from blobflow.runtime.spec import UNKNOWN, Spec, may_be_float
+from blobflow.runtime.ir.dims import conflict, show
+from blobflow.runtime.ir.spec import UNKNOWN, Spec, may_be_float
+from blobflow.runtime.op.arguments import ArgumentError
+from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.transforms.reading import Reading
 
 
 def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None = None) -> dict[str, Any]:

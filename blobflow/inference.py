@@ -11,13 +11,13 @@ from blobflow.proto.errors import NetError, raise_all
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import Source, net_from
 from blobflow.proto.tensors import DATA_TYPES
-from blobflow.runtime.blobs import snapshot, spec_of
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import blob_specs, forecast
 from blobflow.runtime.devices import device_name
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import blob_specs, forecast
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Handle
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Handle
+from blobflow.runtime.memory.blobs import snapshot, spec_of
+from blobflow.runtime.system.sandbox import Folder
 
 
 def infer(

@@ -13,8 +13,8 @@ from blobflow.proto.errors import DataError, EndOfData, NetError
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.skipping import ALWAYS_SKIPPABLE
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.per_sample import raise_named
-from blobflow.runtime.work import BadSample
+from blobflow.runtime.transforms.per_sample import raise_named
+from blobflow.runtime.transforms.sample_context import BadSample
 from blobflow.runtime.workspace import Workspace
 
 _UNSAID = ("last_batch", "num_shards", "shard_id", "cache", "cache_mb", "epochs")

@@ -33,16 +33,16 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import DATA_TYPES, STRING
 from blobflow.readers.queue import BlobsQueue
-from blobflow.runtime.blobs import freeze, spec_of
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.aliases import exclusive_values
+from blobflow.runtime.compile.passes.resolve import analyse, blob_specs
 from blobflow.runtime.devices import CPU, Device, device_of, get_device, hand_out_on
-from blobflow.runtime.executors.interpreter import Interpreter, look_up
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.aliases import exclusive_values
-from blobflow.runtime.passes.resolve import analyse, blob_specs
-from blobflow.runtime.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.tuning import Precision
-from blobflow.runtime.values import Handle, LoDTensor, Ragged, Value
+from blobflow.runtime.execute.interpreter import Interpreter, look_up
+from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.ir.values import Handle, LoDTensor, Ragged, Value
+from blobflow.runtime.memory.blobs import freeze, spec_of
+from blobflow.runtime.op.tuning import Precision
+from blobflow.runtime.system.sandbox import Folder
 from blobflow.runtime.workspace import Workspace
 
 _NUMERIC = frozenset(DATA_TYPES) - {STRING}

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.errors import NetError, ShapeError, did_you_mean
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import LoDTensor, Ragged, TensorList, offsets_of
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import LoDTensor, Ragged, TensorList, offsets_of
 
 
 def input_columns(inputs: Mapping[str, Spec], batch: Any, given: Mapping[str, str]) -> dict[str, str]:

@@ -5,9 +5,9 @@ from typing import Any
 
 from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean
 from blobflow.proto.tensors import STRING, dtype_name
-from blobflow.runtime.blobs import snapshot, spec_of
-from blobflow.runtime.spec import UNKNOWN, Spec
-from blobflow.runtime.values import Value
+from blobflow.runtime.ir.spec import UNKNOWN, Spec
+from blobflow.runtime.ir.values import Value
+from blobflow.runtime.memory.blobs import snapshot, spec_of
 
 
 def held_feed(name: str, value: Any, lod: Sequence[Sequence[int]] | None) -> Value:

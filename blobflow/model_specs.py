@@ -7,10 +7,10 @@ from functools import partial
 
 from blobflow.proto.errors import Error
 from blobflow.proto.tensors import DATA_TYPES
-from blobflow.runtime.dims import Dim
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import analyse, resolve_node
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import analyse, resolve_node
+from blobflow.runtime.ir.dims import Dim
+from blobflow.runtime.ir.spec import Kind, Spec
 
 _RANKS = range(7)
 

@@ -12,10 +12,10 @@ from typing import Any as _Any
 
 from blobflow import calls as _calls
 from blobflow import instances as _instances
-from blobflow.runtime import arguments as _arguments
-from blobflow.runtime import operator as _operator
-from blobflow.runtime import registry as _registry
-from blobflow.runtime.reading import Reading as _Reading
+from blobflow.runtime.op import arguments as _arguments
+from blobflow.runtime.op import base as _operator
+from blobflow.runtime.op import registry as _registry
+from blobflow.runtime.transforms.reading import Reading as _Reading
 
 _classes: dict[type, type] = {}
 

@@ -19,13 +19,13 @@ from blobflow.importers.placeholders import taken_as_data
 from blobflow.proto import DeviceOption, NetDef, OpDef
 from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.proto.tensors import DATA_TYPES
-from blobflow.runtime import registry
-from blobflow.runtime.arguments import ArgumentError
-from blobflow.runtime.dims import is_concrete
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import blob_specs, forecast
-from blobflow.runtime.spec import UNKNOWN, Spec, may_be_float
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import blob_specs, forecast
+from blobflow.runtime.ir.dims import is_concrete
+from blobflow.runtime.ir.spec import UNKNOWN, Spec, may_be_float
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import ArgumentError
+from blobflow.runtime.system.sandbox import Folder
 
 # Each method's default rate, and its arguments.
 _METHODS = {

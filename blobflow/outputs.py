@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow.proto.errors import NetError
 from blobflow.proto.tensors import STRING, string_array
-from blobflow.runtime.values import Ragged, Value
+from blobflow.runtime.ir.values import Ragged, Value
 
 _LABELS = ("label", "labels", "target", "targets")
 

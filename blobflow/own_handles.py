@@ -3,9 +3,9 @@
 import hashlib
 from weakref import WeakKeyDictionary
 
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.graph import Graph, Node
-from blobflow.runtime.values import Handle
+from blobflow.runtime.compile.graph import Graph, Node
+from blobflow.runtime.ir.values import Handle
+from blobflow.runtime.threads.forks import new_lock
 
 
 class OwnHandles:

@@ -11,12 +11,12 @@ from blobflow.readers.batch import Rows
 from blobflow.readers.database import Database
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.reader import Reader
-from blobflow.runtime.arguments import encode_argument
-from blobflow.runtime.context import StreamKey
-from blobflow.runtime.executors.interpreter import look_up
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.execute.interpreter import look_up
+from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.op.arguments import encode_argument
+from blobflow.runtime.op.context import StreamKey
 from blobflow.runtime.workspace import Workspace
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from blobflow.pipeline import set_arguments, unused_name
 from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.workspace import Workspace
 
 _IMAGE_KEYWORDS = ("size", "resize", "color", "dtype", "mean", "std", "image_field", "max_pixels")

@@ -7,7 +7,7 @@ from blobflow.dataloader_workers import all_run_the_same_loop, current_worker
 from blobflow.pipeline import with_arguments
 from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError, Unsupported
-from blobflow.runtime.launchers import Job, current_job
+from blobflow.runtime.system.launchers import Job, current_job
 
 _CHOOSE = 'give shard="auto" to split the data between them, or shard=None for each to read all of it'
 

@@ -24,10 +24,10 @@ from blobflow.readers.stores.detection import claims_data_set, known_type
 from blobflow.readers.stores.listings import is_image
 from blobflow.readers.stores.objects import Objects
 from blobflow.readers.stores.shards import is_numbered
-from blobflow.runtime.coercion import as_array
-from blobflow.runtime.declarations import declared_spec, default_of, field_def, is_nameable
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.spec import Field
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.memory.coercion import as_array
+from blobflow.runtime.op.declarations import declared_spec, default_of, field_def, is_nameable
+from blobflow.runtime.system.sandbox import Folder
 from blobflow.runtime.workspace import Workspace
 
 Asked: TypeAlias = str | Mapping[str, Any] | Field | FieldDef  # a field's name, or its declaration

@@ -16,10 +16,10 @@ from blobflow.proto.errors import Closed, DataError, EndOfData, Error, NetError,
 from blobflow.proto.files import PathLike
 from blobflow.readers.batch import Skipped
 from blobflow.readers.file_reader import FileReader
-from blobflow.runtime.arguments import parameters
-from blobflow.runtime.registry import find
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.waiting import Cancelled, Flag, cancel_flags, current_team, run_in
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.op.arguments import parameters
+from blobflow.runtime.op.registry import find
+from blobflow.runtime.threads.waiting import Cancelled, Flag, cancel_flags, current_team, run_in
 from blobflow.runtime.workspace import Workspace
 from blobflow.sharding import Sharding, Unstated, check_shard
 from blobflow.sources import Asked

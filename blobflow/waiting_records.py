@@ -7,8 +7,8 @@ import numpy as np
 
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.records.base import Fields
-from blobflow.runtime.dims import shapes_conflict
-from blobflow.runtime.values import Array, TensorList
+from blobflow.runtime.ir.dims import shapes_conflict
+from blobflow.runtime.ir.values import Array, TensorList
 
 _INTEGERS = {np.dtype(kind): np.iinfo(kind) for kind in (np.int8, np.int16, np.int32, np.int64)}
 

@@ -12,9 +12,9 @@ from blobflow.proto.errors import DataError, within
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.runtime import workspace
-from blobflow.runtime.executors.interpreter import Discarded, Interpreter
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.execute.interpreter import Discarded, Interpreter
+from blobflow.runtime.ir.values import Handle, Value
 
 
 class Workspace(workspace.Workspace):

@@ -23,10 +23,10 @@ from blobflow.readers.stores import check_db_type, folder_type
 from blobflow.readers.stores.lmdb_store import new_lmdb
 from blobflow.readers.stores.minidb import new_minidb
 from blobflow.readers.stores.objects import flattened
-from blobflow.runtime.declarations import declared_spec, is_nameable
-from blobflow.runtime.forks import new_lock, tell_of_forks
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array, TensorList
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array, TensorList
+from blobflow.runtime.op.declarations import declared_spec, is_nameable
+from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.sources import Asked, declaration_of
 from blobflow.stream_nets import ROW_FIELDS
 from blobflow.waiting_records import WaitingRecords

@@ -15,8 +15,8 @@ from blobflow.proto.errors import DataError, NetError, NetWarning, counted, list
 from blobflow.proto.files import PathLike
 from blobflow.readers.stores import Location
 from blobflow.readers.stores.objects import flattened
-from blobflow.runtime.spec import Field, Spec
-from blobflow.runtime.values import Ragged
+from blobflow.runtime.ir.spec import Field, Spec
+from blobflow.runtime.ir.values import Ragged
 from blobflow.sources import Asked
 from blobflow.streams import Stream, stream
 from blobflow.writer import Writer

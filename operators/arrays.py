@@ -3,8 +3,8 @@
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.runtime.spec import DType
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array
 
 _UNSIGNED: dict[DType, DType] = {np.dtype(np.int32): np.dtype(np.uint32), np.dtype(np.int64): np.dtype(np.uint64)}
 

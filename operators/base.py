@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.arguments import parameters
 from blobflow.runtime.devices import CPU
-from blobflow.runtime.dims import conflict, product, shapes_conflict, show
 from blobflow.runtime.gradient import Backward, refuses
-from blobflow.runtime.operator import Operator
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
+from blobflow.runtime.ir.dims import conflict, product, shapes_conflict, show
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.op.arguments import parameters
+from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.tuning import Kernel, Request
 
 # In multiply-adds of a matrix product. Below this NumPy takes some tens of microseconds, and Numba a second to load.
 LEAST_WORK = 1 << 20

@@ -12,13 +12,13 @@ from blobflow.operators.base import (
 from blobflow.operators.channels import IMAGES, ChannelFactors, Ordered, ScaleShift
 from blobflow.operators.norm import moments, moments_kernel
 from blobflow.proto.errors import NetError, counted
-from blobflow.runtime.arguments import arg
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import Operator, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import Operator, Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def _running_factors(scale: Array, bias: Array, mean: Array, var: Array, epsilon: float) -> tuple[Array, Array]:

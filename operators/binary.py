@@ -9,14 +9,14 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped, tuned_kernel
 from blobflow.operators.summing import divide, sum_to
 from blobflow.proto.errors import DataError, NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import Shape, conflict, product, show
 from blobflow.runtime.gradient import Backward, Gradients, stops
-from blobflow.runtime.operator import BOOL, FLOATS, NUMBERS, Elementwise, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Shape, conflict, product, show
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, FLOATS, NUMBERS, Elementwise, Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 class Aligning(Caffe2Operator):

@@ -20,15 +20,15 @@ from blobflow.operators.base import (
 from blobflow.operators.shortcuts import chosen
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import free
-from blobflow.runtime.dims import Dim, Shape, conflict, product, unify
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import FLOATS, Elementwise, Operator, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Dim, Shape, conflict, product, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, Elementwise, Operator, Port
+from blobflow.runtime.op.cost import free
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 IMAGES = Port("X", FLOATS, rank=2, or_more=True)
 

@@ -20,14 +20,14 @@ from blobflow.readers.database import Database
 from blobflow.readers.stores import MARKERS, WRITERS, Location, check_db_type, folder_type
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.joined import Joined
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.context import Blobs, Context
-from blobflow.runtime.dims import conflict, product, show
 from blobflow.runtime.gradient import stops
-from blobflow.runtime.operator import BOOL, INT64, Port, Scoped
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Kind, Spec
-from blobflow.runtime.values import Array, Handle, Value
+from blobflow.runtime.ir.dims import conflict, product, show
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.values import Array, Handle, Value
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, INT64, Port, Scoped
+from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.op.registry import register
 
 _CONVERSION = re.compile(r"%(?:%|(?P<format>[-+ 0]*[0-9]{0,3}(?:\.[0-9]{1,3})?)l{0,2}(?P<type>[diuoxX]))")
 

@@ -6,19 +6,19 @@ from functools import cached_property
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DTypeError, raise_all
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.blobs import host_copy, spec_of
-from blobflow.runtime.context import Blobs, Context
-from blobflow.runtime.cost import uncounted
-from blobflow.runtime.dims import conflict, product, unify
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import analyse
 from blobflow.runtime.gradient import refuses
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.operator import Port, Scoped
-from blobflow.runtime.passes.resolve import analyse
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.values import Value
-from blobflow.runtime.waiting import check_cancelled
+from blobflow.runtime.ir.dims import conflict, product, unify
+from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.ir.values import Value
+from blobflow.runtime.memory.blobs import host_copy, spec_of
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import Port, Scoped
+from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.op.cost import uncounted
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.threads.waiting import check_cancelled
 
 # What loops leave is left to running past these, or checking would take the rounds to the power of the depth.
 _MOST_ROUNDS = 6

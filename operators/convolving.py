@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.window import Window
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 COLUMN_BYTES = 1 << 25  # a batch goes in parts whose columns fit in this, or else sample by sample
 

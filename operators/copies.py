@@ -4,10 +4,10 @@ from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import device_of, move
 from blobflow.runtime.gradient import Backward, Gradients, stops
-from blobflow.runtime.operator import Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, Value
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.op.base import Port
+from blobflow.runtime.op.registry import register
 
 
 @register

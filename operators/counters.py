@@ -7,17 +7,17 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.errors import DTypeError, NetError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.blobs import freeze, spec_of
-from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.dims import conflict, product
-from blobflow.runtime.forks import new_lock
 from blobflow.runtime.gradient import refuses, stops
-from blobflow.runtime.operator import BOOL, INT64, Port, Scoped
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Kind, Spec
-from blobflow.runtime.values import Array, Handle, Value
+from blobflow.runtime.ir.dims import conflict, product
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.values import Array, Handle, Value
+from blobflow.runtime.memory.blobs import freeze, spec_of
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, INT64, Port, Scoped
+from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.threads.forks import new_lock
 
 COUNTER = Port("counter", kinds=(Kind.COUNTER,))
 MUTEX = Port("mutex", kinds=(Kind.MUTEX,))

@@ -8,16 +8,16 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, shaped
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.context import Context
-from blobflow.runtime.cost import Cost, Specs, size_of
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.dims import shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import BOOL, FLOATS, Operator, Part, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import shapes_conflict, show, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, FLOATS, Operator, Part, Port
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.cost import Cost, Specs, size_of
+from blobflow.runtime.op.registry import register
 
 
 class Masking(Caffe2Operator):

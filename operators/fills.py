@@ -8,15 +8,15 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, check_one_element, shaped
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.blobs import freeze
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.dims import MAX_ELEMENTS, check_rank, check_size, conflict, product, show
 from blobflow.runtime.gradient import stops
-from blobflow.runtime.operator import FLOATS, INDICES, NUMBERS, Operator, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import DType, Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import MAX_ELEMENTS, check_rank, check_size, conflict, product, show
+from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.blobs import freeze
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, NUMBERS, Operator, Port
+from blobflow.runtime.op.registry import register
 
 
 class Fill(Caffe2Operator):

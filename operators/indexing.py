@@ -6,13 +6,13 @@ from blobflow.operators.arrays import check_range
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.summing import add_at
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import axis_in, shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients, Sparse
-from blobflow.runtime.operator import FLOATS, INDICES, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import axis_in, shapes_conflict, show, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, Port
+from blobflow.runtime.op.registry import register
 
 
 class Gathering(Caffe2Operator):

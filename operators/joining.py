@@ -15,8 +15,8 @@ from blobflow.operators.base import (
 )
 from blobflow.operators.slicing import packed, resized
 from blobflow.proto.errors import NetError, ShapeError, counted
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import (
+from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.ir.dims import (
     Dim,
     Shape,
     axis_in,
@@ -28,12 +28,12 @@ from blobflow.runtime.dims import (
     total,
     unify,
 )
-from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import INDICES, INT32, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import INDICES, INT32, Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 class AlongAxis(Caffe2Operator):

@@ -10,12 +10,12 @@ from blobflow.operators.arrays import check_range
 from blobflow.operators.base import Caffe2Operator, elements
 from blobflow.operators.linear import matrix_dims
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.arguments import arg
 from blobflow.runtime.devices import CPU, Gpu, device_of
-from blobflow.runtime.dims import Dim, conflict, show, unify
-from blobflow.runtime.operator import INT32, Operator, Part, Port
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Dim, conflict, show, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import INT32, Operator, Part, Port
 
 LABEL_HINT = "give each row its class as one int32"
 

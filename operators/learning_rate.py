@@ -6,13 +6,13 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, check_one_element
 from blobflow.proto.errors import DataError, NetError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.blobs import freeze
 from blobflow.runtime.gradient import stops
-from blobflow.runtime.operator import FLOAT32, INT64, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.blobs import freeze
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOAT32, INT64, Port
+from blobflow.runtime.op.registry import register
 
 ITERATION = Port("iter", INT64, host=True, by_value=False)
 

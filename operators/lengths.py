@@ -12,7 +12,7 @@ import numpy as np
 from blobflow.operators.arrays import per_row, widened
 from blobflow.proto.errors import DataError
 from blobflow.runtime.devices import CPU, Device, move
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
 
 _FEW_ELEMENTS = 1 << 12
 

@@ -10,15 +10,15 @@ from blobflow.operators.shortcuts import row_dots, times
 from blobflow.operators.summing import sum_to, summed
 from blobflow.operators.variadic import one_shape
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import Cost, Specs, size_of
-from blobflow.runtime.dims import Dim, Shape, axis_in, broadcast, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import FLOATS, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Dim, Shape, axis_in, broadcast, conflict, product, shapes_conflict, show, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, Port
+from blobflow.runtime.op.cost import Cost, Specs, size_of
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def as_matrix(x: Array, axis: int) -> Array:

@@ -14,13 +14,13 @@ from blobflow.operators.base import (
 from blobflow.operators.channels import IMAGES, Ordered
 from blobflow.operators.pool import pool
 from blobflow.operators.window import Window
-from blobflow.runtime.arguments import arg
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 @register

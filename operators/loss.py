@@ -13,13 +13,13 @@ from blobflow.operators.summing import summed
 from blobflow.operators.unary import softplus
 from blobflow.operators.variadic import one_shape
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import conflict, show
 from blobflow.runtime.gradient import Backward, Gradients, stops
-from blobflow.runtime.operator import FLOAT32, FLOATS, INT32, Operator, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import conflict, show
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOAT32, FLOATS, INT32, Operator, Port
+from blobflow.runtime.op.registry import register
 
 
 @register

@@ -13,17 +13,17 @@ import numpy as np
 from blobflow.proto.errors import DataError, DTypeError
 from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.readers.batch import no_rows
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.coercion import as_array, blob_array, exact_cast
-from blobflow.runtime.cost import uncounted
 from blobflow.runtime.devices import CPU, gpu_holding
-from blobflow.runtime.operator import Port
-from blobflow.runtime.per_sample import PerSample, as_batch
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import UNKNOWN, Field, Kind, Spec
-from blobflow.runtime.values import Array, Handle, Ragged, TensorList, Value
-from blobflow.runtime.waiting import check_cancelled
-from blobflow.runtime.work import BadSample, Work
+from blobflow.runtime.ir.spec import UNKNOWN, Field, Kind, Spec
+from blobflow.runtime.ir.values import Array, Handle, Ragged, TensorList, Value
+from blobflow.runtime.memory.coercion import as_array, blob_array, exact_cast
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import Port
+from blobflow.runtime.op.cost import uncounted
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.threads.waiting import check_cancelled
+from blobflow.runtime.transforms.per_sample import PerSample, as_batch
+from blobflow.runtime.transforms.sample_context import BadSample, Work
 
 Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 

@@ -8,14 +8,14 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import DTYPES, STRING, dtype_name, dtype_of, string_array
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.context import Context
-from blobflow.runtime.dims import axis_in
 from blobflow.runtime.gradient import stops
-from blobflow.runtime.operator import FLOATS, INDICES, Operator, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, LoDTensor, TensorList, Value
+from blobflow.runtime.ir.dims import axis_in
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, Operator, Port
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.registry import register
 
 
 @register

@@ -19,15 +19,15 @@ from blobflow.operators.channels import IMAGES, Ordered
 from blobflow.operators.linear import as_matrix
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
 from blobflow.runtime.devices import CPU
-from blobflow.runtime.dims import axis_in, conflict, product
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import FLOATS, Operator, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import axis_in, conflict, product
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, Operator, Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:

@@ -14,18 +14,18 @@ from blobflow.operators.learning_rate import ITERATION, iteration_in
 from blobflow.operators.scatter import check_rows
 from blobflow.operators.tables import next_version
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import Cost, Specs, size_of
+from blobflow.runtime.compile.rewrites.elementwise import WORTH_COMPILING, FusedElementwise
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.dims import conflict, product, show
-from blobflow.runtime.formula import Formula, Tracer
 from blobflow.runtime.gradient import refuses
-from blobflow.runtime.operator import FLOATS, INDICES, Part, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.rewrites.elementwise import WORTH_COMPILING, FusedElementwise
-from blobflow.runtime.spec import DType, Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import conflict, product, show
+from blobflow.runtime.ir.formula import Formula, Tracer
+from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, Part, Port
+from blobflow.runtime.op.cost import Cost, Specs, size_of
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 _WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype != np.float16)  # in float16, epsilon and G ** 2 underflow
 _ROUND_ELEMENTS = 64  # what an index counts for, since its repeats take a round each

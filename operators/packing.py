@@ -9,15 +9,15 @@ from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, sh
 from blobflow.operators.lengths import check_lengths, ranges
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import free
 from blobflow.runtime.devices import Device, move
-from blobflow.runtime.dims import conflict, unify
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import BOOL, FLOATS, INDICES, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.ir.dims import conflict, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, offsets_of
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, FLOATS, INDICES, Port
+from blobflow.runtime.op.cost import free
+from blobflow.runtime.op.registry import register
 
 _LENGTHS = Port("lengths", INDICES, rank=1, host=True, by_value=False)
 

@@ -10,15 +10,15 @@ from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elem
 from blobflow.operators.shortcuts import chosen
 from blobflow.operators.window import Sliding, Window
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import Cost, Specs, size_of
-from blobflow.runtime.dims import Shape, product
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import FLOATS, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import DType, Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Shape, product
+from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, Port
+from blobflow.runtime.op.cost import Cost, Specs, size_of
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def pool(xp: Any, x: Array, axes: tuple[int, ...], window: Window, combine: np.ufunc, neutral: float) -> Array:

@@ -5,14 +5,14 @@ from typing import Any
 
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.errors import DataError, printable
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.blobs import host_copy, spec_of
-from blobflow.runtime.context import Context
 from blobflow.runtime.gradient import stops
-from blobflow.runtime.operator import Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Handle, Ragged, Value
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Handle, Ragged, Value
+from blobflow.runtime.memory.blobs import host_copy, spec_of
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import Port
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.registry import register
 
 
 @register

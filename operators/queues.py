@@ -11,15 +11,15 @@ from blobflow.proto.errors import Closed, DataError, NetError, counted
 from blobflow.readers.backlog import Backlog
 from blobflow.readers.queue import BlobsQueue, Entry
 from blobflow.readers.queue_reader import QueueDatabase, QueueRecords
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.blobs import spec_of
-from blobflow.runtime.context import Blobs, Context
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.gradient import refuses, stops
-from blobflow.runtime.operator import BOOL, Port, Scoped
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.values import Handle, Ragged, Value
+from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.ir.values import Handle, Ragged, Value
+from blobflow.runtime.memory.blobs import spec_of
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, Port, Scoped
+from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.op.registry import register
 
 QUEUE = Port("queue", kinds=(Kind.QUEUE,))
 BLOBS = Port("blobs", kinds=(), variadic=True, anywhere=True, ragged=True)

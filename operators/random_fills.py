@@ -10,13 +10,13 @@ from numpy.random import Generator
 from blobflow.operators.base import check_one_element
 from blobflow.operators.fills import Fill
 from blobflow.proto.errors import NetError, ShapeError, counted
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.context import Context
 from blobflow.runtime.devices import move
-from blobflow.runtime.operator import FLOAT32, INT32, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import DType, Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOAT32, INT32, Port
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.registry import register
 
 _INT32 = np.iinfo(np.int32)
 

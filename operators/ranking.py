@@ -11,13 +11,13 @@ from blobflow.operators.reduce import reduced
 from blobflow.operators.shortcuts import chosen, is_large
 from blobflow.operators.summing import add_at
 from blobflow.proto.errors import DataError, NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import axis_in, check_size, product
 from blobflow.runtime.gradient import Backward, Gradients, stops
-from blobflow.runtime.operator import FLOATS, INDICES, INT64, NUMBERS, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import axis_in, check_size, product
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, INT64, NUMBERS, Port
+from blobflow.runtime.op.registry import register
 
 
 @register

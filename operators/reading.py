@@ -18,16 +18,16 @@ from blobflow.readers.records.base import Fields, completed, for_outputs
 from blobflow.readers.records.datums import DatumFormat
 from blobflow.readers.records.entries import EntryFormat
 from blobflow.readers.stores import DATA_SETS, Location, check_db_type
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.context import Context
 from blobflow.runtime.devices import Gpu, move
-from blobflow.runtime.dims import Dim
-from blobflow.runtime.operator import Operator, Port
-from blobflow.runtime.reading import Reading
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import UNKNOWN, Field, Kind, Spec
-from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import Ragged, Value
+from blobflow.runtime.ir.dims import Dim
+from blobflow.runtime.ir.spec import UNKNOWN, Field, Kind, Spec
+from blobflow.runtime.ir.values import Ragged, Value
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import Operator, Port
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.transforms.reading import Reading
+from blobflow.runtime.transforms.stage import BoundStage
 
 MAX_BATCH_SIZE = 1 << 26
 

@@ -11,13 +11,13 @@ from blobflow.operators.linear import as_matrix
 from blobflow.operators.shortcuts import chosen, reduction
 from blobflow.operators.summing import divide, sum_to, summed
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import axis_in, conflict, product
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import FLOATS, INDICES, INT32, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import axis_in, conflict, product
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, INT32, Port
+from blobflow.runtime.op.registry import register
 
 _SUMMABLE = FLOATS + INDICES
 

@@ -9,13 +9,13 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator
 from blobflow.operators.linear import as_matrix
 from blobflow.proto.errors import NetError, ShapeError, counted
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import Shape, axis_in, check_rank, check_size, conflict, product, quotient, show
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import INDICES, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Shape, axis_in, check_rank, check_size, conflict, product, quotient, show
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import INDICES, Port
+from blobflow.runtime.op.registry import register
 
 
 class Reshaping(Caffe2Operator):

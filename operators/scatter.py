@@ -9,15 +9,15 @@ from blobflow.operators.summing import add_at
 from blobflow.operators.tables import next_version
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import dtype_name
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import Cost, Specs, size_of
 from blobflow.runtime.devices import CPU, Device, move
-from blobflow.runtime.dims import check_size, conflict, product, show
 from blobflow.runtime.gradient import Backward, Gradients, refuses
-from blobflow.runtime.operator import FLOATS, INDICES, NUMBERS, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import check_size, conflict, product, show
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, NUMBERS, Port
+from blobflow.runtime.op.cost import Cost, Specs, size_of
+from blobflow.runtime.op.registry import register
 
 
 def runs_of(indices: Array) -> tuple[Array, Array, Array]:

@@ -20,16 +20,16 @@ from blobflow.operators.shortcuts import chosen
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import DTypeError, ShapeError
 from blobflow.proto.tensors import dtype_name
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import Cost, Specs, size_of
 from blobflow.runtime.devices import Device, move
-from blobflow.runtime.dims import conflict, product
 from blobflow.runtime.gradient import Backward, Gradients, Sparse, stops
-from blobflow.runtime.operator import FLOATS, INDICES, INT32, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import conflict, product
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, INT32, Port
+from blobflow.runtime.op.cost import Cost, Specs, size_of
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 _LENGTHS = Port("lengths", INT32, rank=1, host=True, by_value=False)
 _INDICES = Port("indices", INDICES, rank=1, host=True, by_value=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 LEAST_SIZE = 1 << 12
 _SHORT = 16  # elements. NumPy spends as long on starting a row as on this many of them

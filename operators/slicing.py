@@ -14,22 +14,13 @@ from blobflow.operators.base import (
 )
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError, counted
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import (
-    Dim,
-    axis_in,
-    check_size,
-    conflict,
-    product,
-    quotient,
-    show,
-    unify,
-)
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import FLOATS, INDICES, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Dim, axis_in, check_size, conflict, product, quotient, show, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, Port
+from blobflow.runtime.op.registry import register
 
 
 def resized(x: Spec, axis: int, size: Dim) -> Spec:

@@ -14,14 +14,14 @@ from blobflow.operators.base import (
 )
 from blobflow.operators.linear import as_matrix
 from blobflow.operators.shortcuts import lengthwise, row_dots
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import axis_in
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import FLOATS, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import axis_in
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def below_peak(rows: Array) -> Array:

@@ -11,15 +11,15 @@ from blobflow.operators.channels import Ordered
 from blobflow.operators.summing import add_at
 from blobflow.operators.window import Padded
 from blobflow.proto.errors import DataError, NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import free
-from blobflow.runtime.dims import Dim, check_size, conflict, product
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import FLOAT32, FLOATS, NUMBERS, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Dim, check_size, conflict, product
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOAT32, FLOATS, NUMBERS, Port
+from blobflow.runtime.op.cost import free
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 @register

@@ -4,15 +4,15 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.context import Context
 from blobflow.runtime.devices import move
-from blobflow.runtime.dims import Dim, conflict, product
 from blobflow.runtime.gradient import stops
-from blobflow.runtime.operator import FLOAT32, UINT8, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Dim, conflict, product
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOAT32, UINT8, Port
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.registry import register
 
 
 def _check_channels(channels: Dim, colors: str, mean: Spec) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from blobflow.operators import base
 from blobflow.operators.shortcuts import is_large, reduction
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 
 def divide(a: Array, b: Array | int) -> Any:

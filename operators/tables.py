@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 _LEAST_BYTES = 1 << 18
 _MOST_SHARE = 1 / 4  # of the rows. Beyond it, copying them all is as quick

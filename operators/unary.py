@@ -8,12 +8,12 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import STRING, dtype_of
-from blobflow.runtime.arguments import arg
 from blobflow.runtime.gradient import Backward, Gradients, stops
-from blobflow.runtime.operator import BOOL, FLOATS, NUMBERS, Elementwise, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, FLOATS, NUMBERS, Elementwise, Port
+from blobflow.runtime.op.registry import register
 
 
 class Unary(Caffe2Operator, Elementwise):

@@ -11,13 +11,13 @@ from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, ch
 from blobflow.operators.shortcuts import chosen
 from blobflow.operators.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import Shape, shapes_conflict, show, unify
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.operator import BOOL, FLOATS, NUMBERS, Elementwise, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Shape, shapes_conflict, show, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, FLOATS, NUMBERS, Elementwise, Port
+from blobflow.runtime.op.registry import register
 
 
 def one_shape(*specs: Spec) -> Shape:

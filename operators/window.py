@@ -12,9 +12,9 @@ import numpy as np
 
 from blobflow.operators.channels import Ordered
 from blobflow.proto.errors import NetError, NetWarning, ShapeError, counted
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import Dim, Shape, product
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Dim, Shape, product
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
 
 _FEW_CELLS = 1 << 15  # in all windows together
 

@@ -14,10 +14,10 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.readers.queue import BlobsQueue, Entry
 from blobflow.readers.stores.base import show_key
-from blobflow.runtime.blobs import spec_of
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.interrupts import Undo
-from blobflow.runtime.values import Value
+from blobflow.runtime.ir.values import Value
+from blobflow.runtime.memory.blobs import spec_of
+from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.threads.interrupts import Undo
 
 Key: TypeAlias = int | bytes  # a record's key, or else its number
 
@@ -38,7 +38,7 @@ class Backlog:
     """Each record is a whole entry, or with a `value_index`, one of the strings in that blob of an entry.
 
     Beside each record is its key, or else its number. A reader holds `lock` while it uses any of this, but
-    not to `wait`. Records move in steps that no interrupt divides; see `runtime/interrupts.py`.
+    not to `wait`. Records move in steps that no interrupt divides; see `runtime/threads/interrupts.py`.
     """
 
     def __init__(

@@ -10,10 +10,10 @@ import numpy as np
 from blobflow.proto.errors import DataError, Unsupported
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.devices import Device
-from blobflow.runtime.spec import Field
-from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import Array, LoDTensor, Ragged, TensorList, Value
-from blobflow.runtime.work import Draws
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.transforms.sample_context import Draws
+from blobflow.runtime.transforms.stage import BoundStage
 
 
 class Skipped(str):

@@ -12,13 +12,13 @@ import numpy as np
 from blobflow.proto.tensors import STRING
 from blobflow.readers.memory import free_bytes
 from blobflow.readers.stores.base import Ids
-from blobflow.runtime.addressed import Addressed, LazySamples
 from blobflow.runtime.devices import CPU, Device, Gpu
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.launchers import local_processes
-from blobflow.runtime.values import Array, TensorList, Value
-from blobflow.runtime.waiting import Bell, wait_until
-from blobflow.runtime.work import BadSample, Work, runs
+from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.system.launchers import local_processes
+from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.threads.waiting import Bell, wait_until
+from blobflow.runtime.transforms.addressed import Addressed, LazySamples
+from blobflow.runtime.transforms.sample_context import BadSample, Work, runs
 
 _ABSENT, _LOADING, _HELD = range(3)
 _OBJECT_BYTES = 48  # of a Python string, besides its own

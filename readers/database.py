@@ -17,10 +17,10 @@ from blobflow.readers.records.opening import open_records
 from blobflow.readers.stores import Location
 from blobflow.readers.stores.base import NoSuchField, Store
 from blobflow.runtime.devices import Device
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.spec import Kind, Spec
-from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import Handle
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.values import Handle
+from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.transforms.stage import BoundStage
 
 
 class Dataset:

@@ -16,15 +16,15 @@ from blobflow.readers.records.base import BadRecord, Parse, Parser
 from blobflow.readers.stores.base import Ids, Store
 from blobflow.readers.workers import Workers, shared
 from blobflow.runtime import profile
-from blobflow.runtime.addressed import Addressed
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.cpu import Scattered
 from blobflow.runtime.devices.gpu import NO_CHANGE, Event, Written
-from blobflow.runtime.recycling import POOLED_BYTES, BufferPool, host_bytes
-from blobflow.runtime.routine import Routine
-from blobflow.runtime.stage import BoundChain, BoundStage
-from blobflow.runtime.values import Array, Ragged, Value
-from blobflow.runtime.work import BadSample, Draws
+from blobflow.runtime.ir.values import Array, Ragged, Value
+from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
+from blobflow.runtime.transforms.addressed import Addressed
+from blobflow.runtime.transforms.routine import Routine
+from blobflow.runtime.transforms.sample_context import BadSample, Draws
+from blobflow.runtime.transforms.stage import BoundChain, BoundStage
 
 Share: TypeAlias = Callable[[Callable[[tuple[int, int]], None]], None]  # does a job for each range of rows
 

@@ -21,8 +21,8 @@ from blobflow.readers.skipping import SkipList
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.released import Released
 from blobflow.runtime.devices import Device
-from blobflow.runtime.forks import new_lock, tell_of_forks
-from blobflow.runtime.stage import BoundStage
+from blobflow.runtime.threads.forks import new_lock, tell_of_forks
+from blobflow.runtime.transforms.stage import BoundStage
 
 STATE_VERSION = 1
 # What decides which records a batch number stands for. The shard is not among them: all may resume from one state.

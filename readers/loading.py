@@ -17,11 +17,11 @@ from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordForma
 from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Store
 from blobflow.readers.workers import Workers
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.per_sample import raise_named
-from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import Value
-from blobflow.runtime.work import BadSample, Draws
+from blobflow.runtime.ir.values import Value
+from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.transforms.per_sample import raise_named
+from blobflow.runtime.transforms.sample_context import BadSample, Draws
+from blobflow.runtime.transforms.stage import BoundStage
 
 _EPOCH_BITS = 24  # more epochs than any run makes; a resumed run relies on this number
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from blobflow.runtime.cgroups import memory_left
+from blobflow.runtime.system.cgroups import memory_left
 
 
 def free_bytes() -> int:

@@ -14,7 +14,7 @@ class Offer:
     """The batches of `transfer` from number `first` in it on.
 
     A subclass's `accept` takes no lock. It checks the offer and moves the position in statements with no call between
-    them, which neither Ctrl-C nor another thread can divide (`runtime/interrupts.py`).
+    them, which neither Ctrl-C nor another thread can divide (`runtime/threads/interrupts.py`).
     """
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.jit import inlined, jit
+from blobflow.runtime.jit.decorators import inlined, jit
 
 ROUNDS = 8
 MIN_BITS = 8  # a Feistel network on fewer bits favours some permutations

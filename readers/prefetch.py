@@ -17,12 +17,12 @@ from blobflow.readers.order import Order
 from blobflow.readers.workers import Workers
 from blobflow.runtime import profile
 from blobflow.runtime.devices import Device, Gpu
-from blobflow.runtime.forks import tell_of_forks
-from blobflow.runtime.launchers import local_processes
-from blobflow.runtime.pool import Task
-from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.waiting import wait_until
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.system.launchers import local_processes
+from blobflow.runtime.threads.forks import tell_of_forks
+from blobflow.runtime.threads.pool import Task
+from blobflow.runtime.threads.waiting import wait_until
+from blobflow.runtime.transforms.sample_context import default_threads
+from blobflow.runtime.transforms.stage import BoundStage
 
 _MOST_TRANSFERS = 6
 _LONGEST_BACK_OFF = 1024

@@ -14,12 +14,12 @@ from typing import Any, Self, TypeAlias
 from blobflow.proto.errors import Closed, DataError, EndOfData, Timeout, Unsupported, counted
 from blobflow.readers.offers import Offer
 from blobflow.runtime import profile
-from blobflow.runtime.blobs import host_copy, snapshot
-from blobflow.runtime.forks import new_lock, tell_of_forks
-from blobflow.runtime.interrupts import Undo, give_back, popped, start_thread
-from blobflow.runtime.spec import Field, Kind, Spec
-from blobflow.runtime.values import Handle, LoDTensor, Value
-from blobflow.runtime.waiting import Bell, Team, current_team, wait_until
+from blobflow.runtime.ir.spec import Field, Kind, Spec
+from blobflow.runtime.ir.values import Handle, LoDTensor, Value
+from blobflow.runtime.memory.blobs import host_copy, snapshot
+from blobflow.runtime.threads.forks import new_lock, tell_of_forks
+from blobflow.runtime.threads.interrupts import Undo, give_back, popped, start_thread
+from blobflow.runtime.threads.waiting import Bell, Team, current_team, wait_until
 
 Entry: TypeAlias = tuple[Value, ...]
 
@@ -30,7 +30,7 @@ class BlobsQueue(Handle):
     """First in, first out, between any number of threads. Once closed it takes nothing more, but still drains.
 
     A producer's `with queue:` closes it at the end of the block, with the exception if there is one.
-    A call that is interrupted has put or taken nothing; `runtime/interrupts.py` says how.
+    A call that is interrupted has put or taken nothing; `runtime/threads/interrupts.py` says how.
     """
 
     def __init__(

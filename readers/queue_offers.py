@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.backlog import Backlog
 from blobflow.readers.offers import Offer
 from blobflow.readers.queue import Entry
-from blobflow.runtime.interrupts import popped
+from blobflow.runtime.threads.interrupts import popped
 
 _FEW_BATCHES = 8  # over which the Python of one offer is spread thinly enough
 

@@ -19,11 +19,11 @@ from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat, is_complete
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.runtime.devices import Device
-from blobflow.runtime.per_sample import raise_named
-from blobflow.runtime.spec import Kind, Spec
-from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import Handle, Value
-from blobflow.runtime.work import BadSample
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.transforms.per_sample import raise_named
+from blobflow.runtime.transforms.sample_context import BadSample
+from blobflow.runtime.transforms.stage import BoundStage
 
 _TRANSFERS = 4
 

@@ -16,8 +16,8 @@ from blobflow.readers.memory import free_bytes
 from blobflow.readers.order import Order
 from blobflow.readers.stores.base import Ids, Ranges, Store
 from blobflow.readers.stores.mapping import read_only_what_is_asked
-from blobflow.runtime.forks import new_lock, tell_of_forks
-from blobflow.runtime.waiting import POLL_SECONDS, Bell
+from blobflow.runtime.threads.forks import new_lock, tell_of_forks
+from blobflow.runtime.threads.waiting import POLL_SECONDS, Bell
 
 LEAST_BYTES = 4 << 20  # of a data set. The system's own read-ahead takes in a smaller one at a few faults.
 _HORIZON_BYTES = 32 << 20  # keeps a disk's queue full

@@ -10,11 +10,11 @@ from blobflow.readers.offers import Offer
 from blobflow.readers.records.base import Fields, completed
 from blobflow.readers.skipping import SkipList
 from blobflow.runtime.devices import Device
-from blobflow.runtime.dims import Dim
-from blobflow.runtime.interrupts import Undo as Undo
-from blobflow.runtime.spec import Kind, Spec
-from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import Handle
+from blobflow.runtime.ir.dims import Dim
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.values import Handle
+from blobflow.runtime.threads.interrupts import Undo as Undo
+from blobflow.runtime.transforms.stage import BoundStage
 
 
 @dataclass(frozen=True)

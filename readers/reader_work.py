@@ -11,10 +11,10 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.workers import Workers, shared
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.gpu import Stream, Written
-from blobflow.runtime.recycling import BufferPool
-from blobflow.runtime.spec import DType
-from blobflow.runtime.values import Array, Ragged, Value
-from blobflow.runtime.work import Draws, Job, Work
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array, Ragged, Value
+from blobflow.runtime.memory.buffer_pool import BufferPool
+from blobflow.runtime.transforms.sample_context import Draws, Job, Work
 
 
 class ReaderWork(Work):

@@ -1,6 +1,6 @@
 """Readers that join, shuffle or repeat the whole records of another. They work on the host, and do not read ahead.
 
-A `next` that is interrupted has used up nothing; see `runtime/interrupts.py`.
+A `next` that is interrupted has used up nothing; see `runtime/threads/interrupts.py`.
 """
 
 import threading
@@ -17,13 +17,13 @@ from blobflow.proto.errors import DataError, EndOfData, NetError, Timeout, Unsup
 from blobflow.readers.batch import Batch, Rows
 from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.readers.records.base import Fields
-from blobflow.runtime.blobs import host_copy, spec_of
 from blobflow.runtime.devices import CPU, Device
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.interrupts import give_back, popped
-from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import LoDTensor, Value
-from blobflow.runtime.waiting import wait_until
+from blobflow.runtime.ir.values import LoDTensor, Value
+from blobflow.runtime.memory.blobs import host_copy, spec_of
+from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.threads.interrupts import give_back, popped
+from blobflow.runtime.threads.waiting import wait_until
+from blobflow.runtime.transforms.stage import BoundStage
 
 Record: TypeAlias = Sequence[Value]
 

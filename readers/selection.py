@@ -9,8 +9,8 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.readers.stores.base import Ids
-from blobflow.runtime.coercion import as_array
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.coercion import as_array
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from blobflow.runtime.pool import Pool, work_through
-from blobflow.runtime.work import default_threads as default_threads
+from blobflow.runtime.threads.pool import Pool, work_through
+from blobflow.runtime.transforms.sample_context import default_threads as default_threads
 
 T = TypeVar("T")
 

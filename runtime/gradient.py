@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from blobflow.proto.errors import NetError
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.ir.spec import Spec
 
 
 class Sparse(NamedTuple):

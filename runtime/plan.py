@@ -8,15 +8,15 @@ from typing import Protocol
 
 from blobflow.proto import ExecutionStep, NetDef, PlanDef
 from blobflow.proto.errors import Closed, EndOfData, NetError, did_you_mean, raise_all
-from blobflow.runtime.blobs import host_copy, spec_of
-from blobflow.runtime.context import Blobs, Context
-from blobflow.runtime.executors.interpreter import Interpreter, look_up
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.interrupts import start_thread
-from blobflow.runtime.scope import ChildBlobs
-from blobflow.runtime.spec import Kind
-from blobflow.runtime.waiting import (
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.execute.child_blobs import ChildBlobs
+from blobflow.runtime.execute.interpreter import Interpreter, look_up
+from blobflow.runtime.ir.spec import Kind
+from blobflow.runtime.memory.blobs import host_copy, spec_of
+from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.threads.interrupts import start_thread
+from blobflow.runtime.threads.waiting import (
     Bell,
     Cancelled,
     Flag,

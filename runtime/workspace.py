@@ -16,20 +16,20 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.io import as_net
 from blobflow.proto.limits import check_limits
 from blobflow.proto.tensors import DATA_TYPES
-from blobflow.runtime.blobs import host_copy, snapshot, spec_of
-from blobflow.runtime.context import Blobs, Context, Shared
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.rewrites import REWRITES
 from blobflow.runtime.devices import Gpu, device_name, get_device
 from blobflow.runtime.devices.leases import MemoryLease
-from blobflow.runtime.executors.interpreter import Discarded, Interpreter, Settings, look_up
-from blobflow.runtime.executors.program import Program
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.graph import Graph
+from blobflow.runtime.execute.interpreter import Discarded, Interpreter, Settings, look_up
+from blobflow.runtime.execute.program import Program
+from blobflow.runtime.ir.spec import SMALL, Kind
+from blobflow.runtime.ir.values import Handle, LoDTensor, Value
+from blobflow.runtime.memory.blobs import host_copy, snapshot, spec_of
+from blobflow.runtime.op.context import Blobs, Context, Shared
+from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.plan import run_plan
-from blobflow.runtime.rewrites import REWRITES
-from blobflow.runtime.spec import SMALL, Kind
-from blobflow.runtime.tuning import Precision
-from blobflow.runtime.values import Handle, LoDTensor, Value
+from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.threads.forks import new_lock
 
 _CACHED_NETS = 128
 _CACHED_NET_BYTES = 1 << 24  # a larger net holds weights, and is run once

@@ -3,7 +3,7 @@
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.blobs import spec_of
+from blobflow.runtime.memory.blobs import spec_of
 from support.cases import assert_describes
 from support.conformance import DATA, PUBLIC, Recorded
 

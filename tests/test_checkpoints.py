@@ -16,7 +16,7 @@ from blobflow.readers import seals
 from blobflow.readers.records.tensor_protos import encode
 from blobflow.readers.stores import WRITERS, Location
 from blobflow.readers.stores.minidb import write_minidb
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.sandbox import Folder
 from support.conformance import DATA
 from support.nets import net, op
 from support.real_caffe2 import needs_caffe2, run_caffe2

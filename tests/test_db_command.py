@@ -18,7 +18,7 @@ from blobflow.readers.records.tensor_protos import encode
 from blobflow.readers.stores import WRITERS, Location
 from blobflow.readers.stores.lmdb_store import write_lmdb
 from blobflow.readers.stores.minidb import write_minidb
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.sandbox import Folder
 from support import databases, images
 from support.command import COMMAND, ENVIRONMENT, blobflow  # noqa: F401
 from support.data_sets import example, rows, sequence_example, tar

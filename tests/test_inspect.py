@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.node_cost import cost_of
-from blobflow.runtime.passes.resolve import forecast
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.node_cost import cost_of
+from blobflow.runtime.compile.passes.resolve import forecast
+from blobflow.runtime.system.sandbox import Folder
 from blobflow.tools.bench.architectures import write_pair
 from blobflow.tools.output.terminal import scaled
 from support import command

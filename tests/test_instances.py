@@ -11,7 +11,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.instances import instance
-from blobflow.runtime import registry
+from blobflow.runtime.op import registry
 from support import databases
 from support.images import encoded
 from support.nets import host

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from blobflow import operators
-from blobflow.runtime.registry import registered
+from blobflow.runtime.op.registry import registered
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["proto", "runtime", "readers", "operators", "blobflow", "tools"]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.registry import registered
+from blobflow.runtime.op.registry import registered
 from blobflow.tools.bench.architectures import write_pair
 from support import command
 from support.command import COMMAND, ENVIRONMENT

@@ -16,7 +16,7 @@ from blobflow.readers.records.encoding import Encoder
 from blobflow.readers.records.notes import notes_in
 from blobflow.readers.stores import Location
 from blobflow.readers.stores.minidb import write_minidb
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.sandbox import Folder
 from support.command import ENVIRONMENT
 from support.databases import declare, labels, reading
 from support.nets import net, op

@@ -16,8 +16,8 @@ from blobflow.readers.stores.detection import known_type
 from blobflow.readers.stores.mapping import mapped, opened
 from blobflow.readers.stores.npy import array_in
 from blobflow.runtime.devices import device_name, get_device
-from blobflow.runtime.tuning import Precision
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Precision
 from blobflow.tools.output.terminal import note
 
 _FOR_DATA = "blobflow db info describes a data set, and blobflow run MODEL --data PATH scores one"

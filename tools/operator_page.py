@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from blobflow.runtime.arguments import Parameter, parameters
-from blobflow.runtime.operator import Operator
-from blobflow.runtime.registry import registered
+from blobflow.runtime.op.arguments import Parameter, parameters
+from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.registry import registered
 from blobflow.tools.ops.schemas import argument_facts, description, family, is_built_in, signature
 
 _HEAD = """# Operators

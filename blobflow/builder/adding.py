@@ -11,10 +11,10 @@ from blobflow.builder.draft import Builder
 from blobflow.builder.protos import set_device
 from blobflow.proto import OpDef
 from blobflow.proto.errors import NetError
-from blobflow.runtime import registry
-from blobflow.runtime.arguments import ArgumentError, parameters
 from blobflow.runtime.devices import device_name
-from blobflow.runtime.operator import Operator, Port, match_ports
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import ArgumentError, parameters
+from blobflow.runtime.op.base import Operator, Port, match_ports
 
 OutputNames = int | str | Sequence[str] | None
 

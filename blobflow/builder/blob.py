@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol, Self
 
 from blobflow.proto.errors import Unsupported
-from blobflow.runtime.spec import DType, Spec
+from blobflow.runtime.ir.spec import DType, Spec
 
 
 class BlobOwner(Protocol):

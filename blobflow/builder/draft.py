@@ -10,11 +10,11 @@ from blobflow.builder.blob import Blob, BlobOwner
 from blobflow.builder.protos import DeclaredFields, handle_var, set_device
 from blobflow.proto import NetDef, OpDef, VarDef
 from blobflow.proto.errors import NetError, raise_all
-from blobflow.runtime.arguments import ArgumentError
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import forecast, resolve_node
-from blobflow.runtime.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import forecast, resolve_node
+from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.op.arguments import ArgumentError
+from blobflow.runtime.system.sandbox import Folder
 
 
 class Draft:

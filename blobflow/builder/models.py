@@ -14,9 +14,9 @@ from blobflow.importers.parts import all_ops
 from blobflow.model import Model
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DTypeError, NetError, did_you_mean
-from blobflow.runtime.arguments import ArgumentError
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.op.arguments import ArgumentError
+from blobflow.runtime.system.sandbox import Folder
 
 _STATISTICS = {"SpatialBN": ("mean", "var")}  # inputs that are measured, and never learned
 

@@ -19,14 +19,14 @@ from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DeviceError, DTypeError, NetError, Unsupported, did_you_mean
 from blobflow.proto.files import PathLike
 from blobflow.proto.tensors import STRING, string_array
-from blobflow.runtime import registry
-from blobflow.runtime.arguments import ArgumentError, as_dtype, parameters
-from blobflow.runtime.blobs import host_copy, snapshot
-from blobflow.runtime.declarations import declared_spec
 from blobflow.runtime.devices import device_name
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.spec import Kind, Spec
-from blobflow.runtime.values import Ragged
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.values import Ragged
+from blobflow.runtime.memory.blobs import host_copy, snapshot
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import ArgumentError, as_dtype, parameters
+from blobflow.runtime.op.declarations import declared_spec
+from blobflow.runtime.system.sandbox import Folder
 
 
 class Net:

@@ -11,14 +11,14 @@ from blobflow.operators.fills import Fill
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import DATA_TYPES, dtype_name
-from blobflow.runtime import registry
-from blobflow.runtime.arguments import ArgumentError, as_dtype
-from blobflow.runtime.blobs import host_copy, snapshot
-from blobflow.runtime.dims import show
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import resolve_node
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import resolve_node
+from blobflow.runtime.ir.dims import show
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.memory.blobs import host_copy, snapshot
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import ArgumentError, as_dtype
+from blobflow.runtime.system.sandbox import Folder
 
 
 def initialiser(

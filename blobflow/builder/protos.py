@@ -8,10 +8,10 @@ from blobflow.proto import DeviceOption, FieldDef, VarDef
 from blobflow.proto.errors import NetError
 from blobflow.proto.tensor_pb2 import PROTO_CPU, PROTO_CUDA
 from blobflow.proto.tensors import DATA_TYPES, dtype_name
-from blobflow.runtime.arguments import ArgumentError, as_dtype
-from blobflow.runtime.declarations import field_def
-from blobflow.runtime.spec import Field, Kind
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Field, Kind
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import ArgumentError, as_dtype
+from blobflow.runtime.op.declarations import field_def
 
 # By name, a dtype or a tuple of (dtype, dims, layout, lod_level). Or a list of Fields, or of names alone.
 DeclaredFields: TypeAlias = Mapping[str, Any] | Iterable[Field | FieldDef | str]

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from blobflow.proto.errors import NetError, did_you_mean
-from blobflow.runtime.graph import Graph, Node
+from blobflow.runtime.compile.graph import Graph, Node
 
 
 class Slice(NamedTuple):

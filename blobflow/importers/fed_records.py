@@ -5,8 +5,8 @@ import dataclasses
 from blobflow.importers.parts import Parts
 from blobflow.proto import NetDef
 from blobflow.proto.tensors import DATA_TYPES
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import Analysis
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import Analysis
 
 
 def with_fed_records(parts: Parts, graph: Graph, analysis: Analysis) -> Parts | None:

@@ -16,7 +16,7 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.io import TEXT_SUFFIXES, load_net
 from blobflow.readers.stores import STORES, Location, folder_type
 from blobflow.readers.stores.detection import file_type
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.sandbox import Folder
 
 META_NET_DEF = "!!META_NET_DEF"
 SAVED_MODEL = "saved_model.minidb"  # what Model.save puts in a folder

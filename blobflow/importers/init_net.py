@@ -20,7 +20,7 @@ from blobflow.proto.io import TEXT_SUFFIXES, load_net
 from blobflow.proto.limits import check_operator_count
 from blobflow.proto.tensors import MAX_RANK
 from blobflow.proto.wire import Span, spans
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 _LARGE_FILE = 1 << 20
 _LARGE_OPERATOR = 1 << 12

@@ -7,12 +7,12 @@ from pathlib import Path
 from blobflow.operators.fills import GivenFill
 from blobflow.proto import NetDef
 from blobflow.proto.errors import Error, NetError
-from blobflow.runtime.context import Blobs, Context
-from blobflow.runtime.executors.interpreter import Interpreter
-from blobflow.runtime.executors.steps import Env
-from blobflow.runtime.graph import Graph, Node
-from blobflow.runtime.passes.resolve import resolve_node
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.compile.graph import Graph, Node
+from blobflow.runtime.compile.passes.resolve import resolve_node
+from blobflow.runtime.execute.interpreter import Interpreter
+from blobflow.runtime.execute.steps import Env
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.op.context import Blobs, Context
 from blobflow.runtime.workspace import Workspace
 
 MAX_COMPUTED_BYTES = 4 << 30  # besides the weights that its files hold

@@ -8,7 +8,7 @@ from blobflow.importers.init_run import run_init
 from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads
 from blobflow.importers.placeholders import find_inputs
 from blobflow.proto.errors import NetError
-from blobflow.runtime.values import Value
+from blobflow.runtime.ir.values import Value
 
 
 def import_pair(pair: Pair, inputs: Sequence[str] | None) -> Parts:

@@ -10,8 +10,8 @@ from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import NetError, counted, did_you_mean, listed
 from blobflow.proto.tensor_pb2 import PROTO_CUDA, PROTO_HIP
 from blobflow.proto.tensors import MAX_RANK
-from blobflow.runtime import registry
-from blobflow.runtime.values import Value
+from blobflow.runtime.ir.values import Value
+from blobflow.runtime.op import registry
 
 MOST_TYPES = 40  # of operators that a refusal names
 _LARGEST_EXAMPLE = 1 << 24  # elements. A saved model makes a stand-in of each example's size

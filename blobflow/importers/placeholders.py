@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from blobflow.proto import NetDef, OpDef
-from blobflow.runtime.values import Value
+from blobflow.runtime.ir.values import Value
 
 Readers = Sequence[tuple[OpDef, int]]
 

@@ -20,9 +20,9 @@ from blobflow.proto.errors import DataError, did_you_mean, listed
 from blobflow.proto.saved_pb2 import MetaNetDef
 from blobflow.readers.database import Database
 from blobflow.readers.stores import Location
-from blobflow.runtime.arguments import encode_argument
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.values import Value
+from blobflow.runtime.ir.values import Value
+from blobflow.runtime.op.arguments import encode_argument
+from blobflow.runtime.system.sandbox import Folder
 
 _DATABASE_SUFFIXES = (".minidb", ".db")
 _READER = "!!PREDICTOR_DBREADER"

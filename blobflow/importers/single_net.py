@@ -11,9 +11,9 @@ from blobflow.importers.parts import Parts, check_operators, chosen_inputs, clai
 from blobflow.proto import Argument, NetDef, TensorProto
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import DATA_TYPES, STRING, from_array
-from blobflow.runtime.arguments import encode_argument
-from blobflow.runtime.blobs import spec_of
-from blobflow.runtime.values import Array, Value
+from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.memory.blobs import spec_of
+from blobflow.runtime.op.arguments import encode_argument
 
 _WEIGHTS = "weight_ops"  # the net's argument that counts those operators
 _EXAMPLE = "example_shape:"  # with an input's name, the argument that holds the shape of its example

@@ -9,12 +9,12 @@ import numpy as np
 from blobflow import calls
 from blobflow.proto.errors import DataError, DTypeError, ShapeError, counted
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name, string_array
-from blobflow.runtime.arguments import as_dtype
-from blobflow.runtime.blobs import snapshot
 from blobflow.runtime.devices import device_of, gpu_holding
-from blobflow.runtime.operator import Elementwise, Operator, Port
-from blobflow.runtime.spec import DType, Kind
-from blobflow.runtime.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.spec import DType, Kind
+from blobflow.runtime.ir.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.memory.blobs import snapshot
+from blobflow.runtime.op.arguments import as_dtype
+from blobflow.runtime.op.base import Elementwise, Operator, Port
 
 _NUMERIC = frozenset(DATA_TYPES) - {STRING}
 _TEXT = (bytes, bytearray, memoryview, str)

@@ -10,15 +10,15 @@ from blobflow.instances.inputs import Form, Intake
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import Error, NetError, ShapeError, counted
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.arguments import ArgumentError, decode_arguments, parameters
-from blobflow.runtime.blobs import spec_of
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.aliases import exclusive_values
 from blobflow.runtime.devices import CPU, device_name, get_device, hand_out_on
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.operator import Elementwise, Operator, match_ports
-from blobflow.runtime.passes.aliases import exclusive_values
-from blobflow.runtime.per_sample import PerSample
-from blobflow.runtime.values import Handle, Ragged, Value
+from blobflow.runtime.ir.values import Handle, Ragged, Value
+from blobflow.runtime.memory.blobs import spec_of
+from blobflow.runtime.op.arguments import ArgumentError, decode_arguments, parameters
+from blobflow.runtime.op.base import Elementwise, Operator, match_ports
+from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.transforms.per_sample import PerSample
 from blobflow.runtime.workspace import Workspace
 
 Layouts = str | Sequence[str] | Mapping[str, str] | None

@@ -8,10 +8,10 @@ from blobflow.builder import Blob, Net
 from blobflow.instances.instance import Instance
 from blobflow.proto import OpDef
 from blobflow.proto.errors import EndOfData, NetError
-from blobflow.runtime import registry
-from blobflow.runtime.arguments import parameters, unknown_argument
-from blobflow.runtime.operator import Operator
-from blobflow.runtime.spec import Kind
+from blobflow.runtime.ir.spec import Kind
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import parameters, unknown_argument
+from blobflow.runtime.op.base import Operator
 from blobflow.streams import Stream, stream
 
 

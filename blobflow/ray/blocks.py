@@ -10,7 +10,7 @@ from ray.data.extensions import ArrowVariableShapedTensorType
 
 from blobflow.proto.errors import ShapeError
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.values import Array, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
 
 
 def block_of(batch: Mapping[str, Value]) -> Any:

@@ -7,13 +7,13 @@ import numpy as np
 
 from blobflow.operators.images.views import Views
 from blobflow.proto.errors import NetError, ShapeError, counted
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import Dim, conflict, product, show
-from blobflow.runtime.operator import BOOL, FLOAT32, NUMBERS, UINT8, Port
-from blobflow.runtime.per_sample import PerSample
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, Value
-from blobflow.runtime.work import Work
+from blobflow.runtime.ir.dims import Dim, conflict, product, show
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, FLOAT32, NUMBERS, UINT8, Port
+from blobflow.runtime.transforms.per_sample import PerSample
+from blobflow.runtime.transforms.sample_context import Work
 
 Numbers: TypeAlias = int | float | tuple[int, ...] | tuple[float, ...]
 

@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 from blobflow.operators.images.views import refuse_rows
-from blobflow.runtime.values import Array, TensorList, Value
+from blobflow.runtime.ir.values import Array, TensorList, Value
 
 
 class LabelType(IntEnum):

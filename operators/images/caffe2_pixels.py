@@ -11,8 +11,8 @@ from blobflow.operators.images.rendering import Canvas, render
 from blobflow.operators.images.resizing import RandomResizedCrop
 from blobflow.operators.images.views import Views, refuse_rows
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.values import Array, TensorList, Value
-from blobflow.runtime.work import Work
+from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.transforms.sample_context import Work
 
 if TYPE_CHECKING:
     from blobflow.operators.images.image_input import ImageInput

@@ -12,8 +12,8 @@ from blobflow.operators.images.exif import upright
 from blobflow.operators.images.headers import FORMATS, Header, plain_jpeg
 from blobflow.operators.images.samples import converted, widened
 from blobflow.proto.errors import DataError
-from blobflow.runtime.spec import DType
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array
 
 _MARK = b"\x5b\xff\x5b\xfd\x02\xa7\x11\xe9\xfc\x03\x80\x3d"
 _CONTEXT_ROWS = 4  # upsampling a row's colours reads the rows around it

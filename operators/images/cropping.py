@@ -19,13 +19,13 @@ from blobflow.operators.images.rendering import Canvas, render
 from blobflow.operators.images.views import Views, refuse_rows
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.proto.tensors import dtype_name, dtype_of
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import conflict
-from blobflow.runtime.operator import BOOL, FLOAT32, INT32, NUMBERS, UINT8, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, Ragged, Value
-from blobflow.runtime.work import Work
+from blobflow.runtime.ir.dims import conflict
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, Ragged, Value
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, FLOAT32, INT32, NUMBERS, UINT8, Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.transforms.sample_context import Work
 
 _HALF = np.dtype(np.float16)
 

@@ -12,8 +12,8 @@ import simplejpeg  # type: ignore[import-untyped]
 from blobflow.operators.images.headers import Header
 from blobflow.operators.images.lanes import run_bytes
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.launchers import local_processes
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.system.launchers import local_processes
+from blobflow.runtime.transforms.sample_context import default_threads
 
 # How many CPU cores one core of the hardware is worth. An H100's seven decode 14,000 images a second, and a CPU core
 # 450. Ampere's figure is an estimate, and other generations are taken to be like Hopper.

@@ -10,12 +10,12 @@ from blobflow.operators.images.headers import Header, read_headers
 from blobflow.operators.images.lanes import PixelKernel
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.addressed import Addressed, LazySamples, launch_gather
 from blobflow.runtime.devices import Device
-from blobflow.runtime.launch import host_array_at, left_to_host
-from blobflow.runtime.spec import DType
-from blobflow.runtime.values import Array, TensorList, Value
-from blobflow.runtime.work import BadSample, Work, runs
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.transforms.addressed import Addressed, LazySamples, launch_gather
+from blobflow.runtime.transforms.launch import host_array_at, left_to_host
+from blobflow.runtime.transforms.sample_context import BadSample, Work, runs
 
 PART_PIXELS = 1 << 19  # what a thread takes at a time
 CHANNELS = {"rgb": 3, "bgr": 3, "gray": 1, "unchanged": None}  # by `color`. None leaves it to each file.

@@ -2,7 +2,7 @@
 
 import struct
 
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 ORIENTATION = 274  # the tag
 _BYTE_ORDERS = {b"II": "<", b"MM": ">"}

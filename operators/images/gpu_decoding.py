@@ -15,11 +15,11 @@ from blobflow.operators.images.hardware import Hardware
 from blobflow.operators.images.lanes import KernelRuns, Lane, Lanes, PixelKernel, buffer_offsets, capped_runs, run_bytes
 from blobflow.runtime import profile
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.gather_kernels import gather_lines
-from blobflow.runtime.launch import address_of
-from blobflow.runtime.recycling import BufferPool, host_bytes
-from blobflow.runtime.values import Array, offsets_of
-from blobflow.runtime.work import Work, default_threads
+from blobflow.runtime.ir.values import Array, offsets_of
+from blobflow.runtime.memory.buffer_pool import BufferPool, host_bytes
+from blobflow.runtime.transforms.gather_kernels import gather_lines
+from blobflow.runtime.transforms.launch import address_of
+from blobflow.runtime.transforms.sample_context import Work, default_threads
 
 if TYPE_CHECKING:
     from blobflow.operators.images.encoded import Encoded

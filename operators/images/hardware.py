@@ -18,9 +18,9 @@ from blobflow.operators.images.lanes import (
 )
 from blobflow.operators.images.nvjpeg import Allocator, BatchDecoder, NvjpegError
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.recycling import BufferPool
-from blobflow.runtime.values import Array
-from blobflow.runtime.waiting import check_cancelled
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.buffer_pool import BufferPool
+from blobflow.runtime.threads.waiting import check_cancelled
 
 DECODERS = 2  # one alone leaves the hardware idle while the host prepares its next run
 _SAMPLE_SIZE = 64, 96

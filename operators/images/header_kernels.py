@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at
 
 # The columns of the table that `read_jpegs` fills. `Header` in headers.py explains most of them.
 OUTCOME, HEIGHT, WIDTH, COMPONENTS, BITS, HEIGHT_AT, SAMPLING, TABLES_SIZE, EXIF_START, EXIF_END = range(10)

@@ -19,18 +19,18 @@ from blobflow.readers.records.base import Fields
 from blobflow.readers.records.datums import DatumFormat
 from blobflow.readers.records.open_fields import OpenField
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.context import Context
 from blobflow.runtime.devices import CPU
-from blobflow.runtime.dims import Dim
-from blobflow.runtime.operator import FLOAT32, FLOATS, INT32, UINT8, Port
-from blobflow.runtime.per_sample import PerSample
-from blobflow.runtime.registry import register
-from blobflow.runtime.routine import Routine, Source, Task
-from blobflow.runtime.spec import Kind, Spec
-from blobflow.runtime.stage import BoundStage
-from blobflow.runtime.values import Handle, Value
-from blobflow.runtime.work import Work
+from blobflow.runtime.ir.dims import Dim
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOAT32, FLOATS, INT32, UINT8, Port
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.transforms.per_sample import PerSample
+from blobflow.runtime.transforms.routine import Routine, Source, Task
+from blobflow.runtime.transforms.sample_context import Work
+from blobflow.runtime.transforms.stage import BoundStage
 
 # A reader's read-ahead is good only for the very stage that it was made with, even when the net is built anew.
 _stages: WeakKeyDictionary[Handle, tuple[object, BoundStage]] = WeakKeyDictionary()

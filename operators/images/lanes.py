@@ -15,8 +15,8 @@ import numpy as np
 from blobflow.operators.images import jobs
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import Event, Stream
-from blobflow.runtime.launch import address_of
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
+from blobflow.runtime.transforms.launch import address_of
 
 _BUFFERS = 6  # on the device: two for the host's lanes, two for the hardware's, and two inside nvJPEG
 _LEAST_BYTES = 16 << 20  # of a buffer, so that ordinary runs never outgrow the first

@@ -8,8 +8,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from blobflow.runtime.jit import jit
-from blobflow.runtime.memory_kernels import array_at, scratch
+from blobflow.runtime.jit.decorators import jit
+from blobflow.runtime.jit.memory_kernels import array_at, scratch
 
 
 def _call(typing: Any, function: Any, words: Any) -> Any:

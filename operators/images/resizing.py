@@ -8,11 +8,11 @@ from blobflow.operators.images import jobs
 from blobflow.operators.images.base import MAX_SIDE, PIXELS, Numbers, OnImages, Random, pair, rounded, sides
 from blobflow.operators.images.views import Views
 from blobflow.proto.errors import NetError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, Value
-from blobflow.runtime.work import Draws, Work
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.transforms.sample_context import Draws, Work
 
 
 class Resampling(OnImages):

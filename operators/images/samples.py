@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.runtime.spec import DType
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array
 
 _WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535, np.dtype(np.float32): 1}
 DTYPES = tuple(_WHITE)

@@ -15,7 +15,7 @@ from blobflow.operators.images.exif import ORIENTATION, valid_orientation
 from blobflow.operators.images.rasters import Raster
 from blobflow.operators.images.samples import Samples
 from blobflow.proto.errors import DataError
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 # Tags.
 _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC, _FILL_ORDER = 256, 257, 258, 259, 262, 266

@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.runtime.addressed import Addressed
-from blobflow.runtime.values import Array, Value
-from blobflow.runtime.work import BadSample, Deferred, Work
+from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.transforms.addressed import Addressed
+from blobflow.runtime.transforms.sample_context import BadSample, Deferred, Work
 
 
 def refuse_rows(bad: Any, describe: Callable[[int], str], hint: str = "") -> None:

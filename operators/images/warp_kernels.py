@@ -14,8 +14,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from blobflow.operators.images import jobs
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at
 
 LANES = 4
 

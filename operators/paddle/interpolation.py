@@ -11,13 +11,13 @@ from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
 from blobflow.operators.paddle.windows import Spatial
 from blobflow.operators.spatial import scaled_size
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.dims import conflict, product
-from blobflow.runtime.operator import FLOAT32, FLOATS, INDICES, UINT8, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import conflict, product
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOAT32, FLOATS, INDICES, UINT8, Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 @register

@@ -10,13 +10,13 @@ from blobflow.operators.base import ForInference
 from blobflow.operators.shortcuts import chosen
 from blobflow.operators.slicing import packed
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import free
-from blobflow.runtime.dims import Dim, axis_in, conflict
-from blobflow.runtime.operator import INDICES, NUMBERS, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Dim, axis_in, conflict
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import INDICES, NUMBERS, Port
+from blobflow.runtime.op.cost import free
+from blobflow.runtime.op.registry import register
 
 
 @register

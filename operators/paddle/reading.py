@@ -7,11 +7,11 @@ from blobflow.proto.errors import NetError
 from blobflow.readers.reader import Reader
 from blobflow.readers.records.base import Fields
 from blobflow.readers.regrouping import Joining, Regrouping, Repeating, Shuffling, joined_fields
-from blobflow.runtime.arguments import arg
 from blobflow.runtime.gradient import stops
-from blobflow.runtime.operator import Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import Port
+from blobflow.runtime.op.registry import register
 
 
 class Regroups(MakesHandle):

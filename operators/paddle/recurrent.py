@@ -8,13 +8,13 @@ import numpy as np
 from blobflow.operators.arrays import check_range
 from blobflow.operators.base import ForInference
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import Cost, Specs, size_of
-from blobflow.runtime.dims import product, shapes_conflict, show, total, unify
-from blobflow.runtime.operator import FLOATS, INDICES, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import product, shapes_conflict, show, total, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, Port
+from blobflow.runtime.op.cost import Cost, Specs, size_of
+from blobflow.runtime.op.registry import register
 
 
 def _ports(*states: str) -> tuple[tuple[Port, ...], tuple[Port, ...]]:

@@ -8,14 +8,14 @@ from blobflow.operators.arrays import per_row, widened
 from blobflow.operators.base import ForInference
 from blobflow.operators.lengths import reduce_segments
 from blobflow.proto.errors import DataError, ShapeError
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import free
 from blobflow.runtime.devices import move
-from blobflow.runtime.dims import conflict, product
-from blobflow.runtime.operator import FLOATS, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, LoDTensor, Value, appended_lod
+from blobflow.runtime.ir.dims import conflict, product
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, LoDTensor, Value, appended_lod
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, Port
+from blobflow.runtime.op.cost import free
+from blobflow.runtime.op.registry import register
 
 
 class OnSequences(ForInference):

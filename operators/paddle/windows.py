@@ -11,14 +11,14 @@ from blobflow.operators.channels import Ordered
 from blobflow.operators.pool import AveragePool, MaxPool, Pool, pool
 from blobflow.operators.window import LegacyPad, Window
 from blobflow.proto.errors import NetError, ShapeError, counted
-from blobflow.runtime.arguments import arg
-from blobflow.runtime.cost import free
-from blobflow.runtime.dims import Dim, Shape
-from blobflow.runtime.operator import FLOATS, Port
-from blobflow.runtime.registry import register
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import Dim, Shape
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, Port
+from blobflow.runtime.op.cost import free
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def same_padding(size: int, kernel: int, stride: int) -> tuple[int, int]:

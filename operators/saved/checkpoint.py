@@ -16,8 +16,8 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.readers.stores.detection import file_type
 from blobflow.readers.stores.minidb import MiniDB
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.values import Value
+from blobflow.runtime.ir.values import Value
+from blobflow.runtime.system.sandbox import Folder
 
 VERSION = 1
 FILE_NAME = "checkpoint.minidb"  # in a folder

@@ -15,10 +15,10 @@ from blobflow.readers.database import Database
 from blobflow.readers.stores import MARKERS, Location, type_of
 from blobflow.readers.stores.entry_columns import EntryColumns
 from blobflow.readers.stores.joined import Joined
-from blobflow.runtime.declarations import declared_spec
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.spec import Kind
-from blobflow.runtime.values import Handle
+from blobflow.runtime.ir.spec import Kind
+from blobflow.runtime.ir.values import Handle
+from blobflow.runtime.op.declarations import declared_spec
+from blobflow.runtime.system.sandbox import Folder
 
 COUNTER = "std::unique_ptr<Counter<int64_t>>"
 MUTEX = "std::unique_ptr<std::mutex>"

@@ -17,13 +17,13 @@ from blobflow.readers.database import Database
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.queue import BlobsQueue
 from blobflow.readers.queue_reader import QueueDatabase, QueueReader
-from blobflow.runtime import registry
-from blobflow.runtime.arguments import decode_arguments, encode_arguments, parameters
-from blobflow.runtime.declarations import declared_spec, field_def
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.operator import Site, match_ports
-from blobflow.runtime.spec import Kind
-from blobflow.runtime.values import Handle, Value
+from blobflow.runtime.ir.spec import Kind
+from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import decode_arguments, encode_arguments, parameters
+from blobflow.runtime.op.base import Site, match_ports
+from blobflow.runtime.op.declarations import declared_spec, field_def
+from blobflow.runtime.system.sandbox import Folder
 
 _ON_QUEUES = (BlobsQueue, QueueDatabase, QueueReader)
 

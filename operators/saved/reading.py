@@ -14,9 +14,9 @@ from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import dtype_of, elements_of, shape_of, to_array
 from blobflow.readers.seals import checked_records, parse_blob
 from blobflow.readers.stores.base import Store
-from blobflow.runtime.blobs import freeze
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.values import Array, LoDTensor, TensorList, Value
+from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value
+from blobflow.runtime.memory.blobs import freeze
+from blobflow.runtime.system.sandbox import Folder
 
 _CHUNK_NUMBER = re.compile(rf"{CHUNK_MARK}[0-9]+\Z")
 

@@ -16,7 +16,7 @@ from blobflow.proto.tensors import from_array
 from blobflow.readers.seals import seal
 from blobflow.readers.stores import WRITERS
 from blobflow.runtime.devices import CPU, device_of, move
-from blobflow.runtime.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
 
 TENSOR = "Tensor"
 STRING = "std::string"

@@ -7,7 +7,7 @@ from blobflow.operators.paddle.activations import HardSwish
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
 from blobflow.operators.tuned_cpu.layout import CHANNELS_LAST, MOVE_WORK, has_images, pieces
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, load, splat, store
-from blobflow.runtime.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, Request
 
 _ITEM_FLOATS = 1 << 12
 

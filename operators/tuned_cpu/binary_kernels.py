@@ -6,7 +6,7 @@ from blobflow.operators.binary import Mul
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
 from blobflow.operators.tuned_cpu.layout import CHANNELS_LAST, MOVE_WORK, has_images, pieces
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, load, store
-from blobflow.runtime.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, Request
 
 _ITEM_CELLS = 64
 

@@ -10,8 +10,8 @@ from blobflow.operators.tuned_cpu.layout import LEAST_RUN, MOVE_WORK, Images, fo
 from blobflow.operators.tuned_cpu.pool_kernels import Depthwise
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, float_at, load, splat, store
 from blobflow.operators.window import Window
-from blobflow.runtime.jit import inlined
-from blobflow.runtime.tuning import PLAIN, Kernel, Request
+from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.op.tuning import PLAIN, Kernel, Request
 
 _ITEM_CELLS = 256
 

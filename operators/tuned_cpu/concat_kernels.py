@@ -10,7 +10,7 @@ from blobflow.operators.joining import Concat
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job
 from blobflow.operators.tuned_cpu.layout import CHANNELS_LAST, MOVE_WORK, pieces
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, int_at, load, store
-from blobflow.runtime.tuning import Kernel, Request, memory_shape
+from blobflow.runtime.op.tuning import Kernel, Request, memory_shape
 
 _AT_ONCE = 5  # inputs of one job
 _ITEM_FLOATS = 1 << 13

@@ -14,8 +14,8 @@ from blobflow.operators.tuned_cpu.pool_kernels import COLUMNS
 from blobflow.operators.tuned_cpu.product_kernels import Grid, Packing, Product
 from blobflow.operators.tuned_cpu.spatial_kernels import padding
 from blobflow.operators.window import Window
-from blobflow.runtime.tuning import Epilogue, Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Epilogue, Kernel, Request
 
 _COLUMN_FLOATS = 1 << 19  # a batch goes in equal parts whose columns fit in this, or else sample by sample
 _MOST_PADDED = 16  # times the image. The plain kernel needs no padded copy

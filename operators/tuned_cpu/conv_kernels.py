@@ -23,8 +23,8 @@ from blobflow.operators.tuned_cpu.product_kernels import Grid, Product, packed
 from blobflow.operators.tuned_cpu.spatial_kernels import padding
 from blobflow.operators.tuned_cpu.winograd_kernels import Winograd, suits, transformed
 from blobflow.operators.window import Window
-from blobflow.runtime.tuning import PLAIN, Kernel, Request, require_finite
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import PLAIN, Kernel, Request, require_finite
 
 _MOST_PHASES = 64
 _MOST_PADDED = 1024  # times the image. The plain kernel needs no padded copy

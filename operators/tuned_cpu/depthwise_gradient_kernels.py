@@ -12,8 +12,8 @@ from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, pie
 from blobflow.operators.tuned_cpu.pool_kernels import COLUMNS, Plan, plan_for
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, load, multiply_add, splat, store
 from blobflow.operators.window import Window
-from blobflow.runtime.tuning import Epilogue, Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Epilogue, Kernel, Request
 
 
 def _tap_by_tap(plan: Plan, arrays: Addresses, item: int) -> None:

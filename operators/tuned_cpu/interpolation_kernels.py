@@ -9,8 +9,8 @@ from blobflow.operators.paddle.interpolation import Interpolate
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job
 from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, float_at, load, splat, store
-from blobflow.runtime.jit import inlined
-from blobflow.runtime.tuning import Kernel, Request
+from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 class _Plan(NamedTuple):

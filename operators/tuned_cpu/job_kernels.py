@@ -28,11 +28,11 @@ from blobflow.operators.tuned_cpu.vector_kernels import (
     put_int,
     stack_space,
 )
-from blobflow.runtime.interrupts import start_thread
-from blobflow.runtime.jit import inlined, jit, native
-from blobflow.runtime.tuning import Form, Kernel
-from blobflow.runtime.values import Array
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.jit.decorators import inlined, jit, native
+from blobflow.runtime.op.tuning import Form, Kernel
+from blobflow.runtime.threads.interrupts import start_thread
+from blobflow.runtime.transforms.sample_context import default_threads
 
 Addresses: TypeAlias = Sequence[int]  # of the arrays that a job was called with
 Task: TypeAlias = Callable[[Any, Addresses, int], None]  # takes its plan, a NamedTuple of numbers, and an item

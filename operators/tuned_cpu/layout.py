@@ -8,9 +8,9 @@ import numpy as np
 
 from blobflow.operators.channels import Ordered
 from blobflow.operators.window import Window
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.tuning import PLAIN, Epilogue, Form, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import PLAIN, Epilogue, Form, Request
 
 CHANNELS_LAST = Form(channels_last=True)
 # In multiply-adds of a matrix product: what it takes to move a float through the caches.

@@ -11,8 +11,8 @@ from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job
 from blobflow.operators.tuned_cpu.layout import MOVE_WORK, borrow, give_back, pieces
 from blobflow.operators.tuned_cpu.product_kernels import Grid, Packing, Product
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, float_at, load, multiply_add, splat, store
-from blobflow.runtime.tuning import Epilogue, Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Epilogue, Kernel, Request
 
 _FEW = 16  # rows of X, for which moving the weights is all the work, so that packing gains nothing
 _ROWS, _ITEM_COLUMNS, _STEPS = 4, 512, 16

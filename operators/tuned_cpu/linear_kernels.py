@@ -11,9 +11,9 @@ from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job
 from blobflow.operators.tuned_cpu.layout import MOVE_WORK, bounds, folded_bias, pieces
 from blobflow.operators.tuned_cpu.product_kernels import Grid, Product, packed
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, float_at, load, multiply_add, put_float, splat, total
-from blobflow.runtime.operator import Operator
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.tuning import Kernel, Request
 
 _FEW_ROWS = 8  # for which reading the weights is all the work, so that packing them gains nothing
 _ITEM_COLUMNS = 16

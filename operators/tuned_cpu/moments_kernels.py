@@ -26,9 +26,9 @@ from blobflow.operators.tuned_cpu.vector_kernels import (
     store,
     total,
 )
-from blobflow.runtime.jit import inlined
-from blobflow.runtime.tuning import PLAIN, Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.op.tuning import PLAIN, Kernel, Request
 
 _SUMMED_VECTORS = 128  # at a time, or a long sum would lose precision
 

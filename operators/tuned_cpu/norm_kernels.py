@@ -16,7 +16,7 @@ from blobflow.operators.tuned_cpu.vector_kernels import (
     stack_space,
     store,
 )
-from blobflow.runtime.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, Request
 
 _MOST_CHANNELS = 1 << 12  # with the window's size
 _ITEM_CELLS = 32

@@ -11,7 +11,7 @@ from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has
 from blobflow.operators.tuned_cpu.pool_kernels import COLUMNS, LARGEST, MEAN, Plan, method_of, plan_for, suits_numpy
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store, where_equal
 from blobflow.operators.window import Window
-from blobflow.runtime.tuning import Epilogue, Kernel, Request
+from blobflow.runtime.op.tuning import Epilogue, Kernel, Request
 
 _FEW_CHANNELS = 4  # left over from whole vectors, which go faster one by one than under a mask
 

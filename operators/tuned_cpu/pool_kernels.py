@@ -23,9 +23,9 @@ from blobflow.operators.tuned_cpu.layout import (
 )
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, load, maximum, multiply_add, splat, store
 from blobflow.operators.window import Window
-from blobflow.runtime.jit import inlined
-from blobflow.runtime.tuning import Epilogue, Kernel, Request, scaled
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.op.tuning import Epilogue, Kernel, Request, scaled
 
 LARGEST, MEAN, _MEAN_WITH_PADDING, _WEIGHTED, COLUMNS = range(5)  # only a gradient has COLUMNS
 _FEW_CHANNELS, _LARGE = 4, 1 << 16

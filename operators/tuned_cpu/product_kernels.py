@@ -23,8 +23,8 @@ from blobflow.operators.tuned_cpu.vector_kernels import (
     stack_space,
     store,
 )
-from blobflow.runtime.tuning import Epilogue, scaled
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Epilogue, scaled
 
 _MOST_ROWS = 240  # of an item
 _TABLE_ROWS = _MOST_ROWS + max(tile.rows for tile in TILES)

@@ -1,7 +1,7 @@
 """Adding rows at indices, in the order in which `np.add.at` does."""
 
-from blobflow.runtime.jit import jit
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.jit.decorators import jit
 
 
 @jit

@@ -23,10 +23,10 @@ from blobflow.operators.tuned_cpu.vector_kernels import (
     stack_space,
     store,
 )
-from blobflow.runtime.jit import inlined
-from blobflow.runtime.memory_kernels import array_at, prefetch
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import offsets_of
+from blobflow.runtime.ir.values import offsets_of
+from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.jit.memory_kernels import array_at, prefetch
+from blobflow.runtime.op.tuning import Kernel, Request
 
 _METHODS = ("sum", "mean", "max")
 _MEAN, _MAX = 1, 2

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.devices.cpu import compiled, statements
-from blobflow.runtime.formula import Formula, Tracer
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.formula import Formula, Tracer
+from blobflow.runtime.ir.values import Array
 
 _SOURCE = """\
 import numpy as np
-from blobflow.runtime.jit import jit
-from blobflow.runtime.memory_kernels import prefetch
+from blobflow.runtime.jit.decorators import jit
+from blobflow.runtime.jit.memory_kernels import prefetch
 
 @jit
 def fused(indices, numbers, g, {parameters}):

@@ -7,8 +7,8 @@ from blobflow.operators.spatial import PadImage
 from blobflow.operators.tuned_cpu.job_kernels import Addresses, Job, OneJob
 from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store
-from blobflow.runtime.jit import inlined
-from blobflow.runtime.tuning import PLAIN, Kernel, Request
+from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.op.tuning import PLAIN, Kernel, Request
 
 _MODES = ("constant", "reflect", "edge")
 _CONSTANT, _REFLECT = 0, 1

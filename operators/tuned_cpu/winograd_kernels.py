@@ -15,9 +15,9 @@ from blobflow.operators.tuned_cpu.layout import MOVE_WORK, Images, borrow, bound
 from blobflow.operators.tuned_cpu.product_kernels import Grid, Product, packed
 from blobflow.operators.tuned_cpu.vector_kernels import WIDTH, clamp, load, put_int, splat, store, total
 from blobflow.operators.window import Window
-from blobflow.runtime.jit import inlined
-from blobflow.runtime.tuning import Declined, Epilogue
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.op.tuning import Declined, Epilogue
 
 _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
 _ITEM_BLOCKS = 6

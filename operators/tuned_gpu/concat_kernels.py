@@ -8,8 +8,8 @@ from blobflow.operators.base import elements
 from blobflow.operators.joining import Concat
 from blobflow.operators.tuned_gpu.launching import Launcher, aligned, gpu_for, lanes
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import PLAIN, Form, Kernel, Request, memory_shape
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import PLAIN, Form, Kernel, Request, memory_shape
 
 
 def choose(op: Concat, request: Request) -> Kernel | None:

@@ -21,8 +21,8 @@ from blobflow.operators.tuned_gpu.launching import (
 from blobflow.operators.tuned_gpu.linear_kernels import Matrices
 from blobflow.operators.window import Window
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import PLAIN, Form, Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import PLAIN, Form, Kernel, Request
 
 _MOST_COLUMN_FLOATS = 1 << 23  # these stay in the GPU's cache
 

@@ -20,8 +20,8 @@ from blobflow.operators.tuned_gpu.launching import (
 from blobflow.operators.tuned_gpu.weights import Finish, bounds, relaid, whole_bias
 from blobflow.operators.window import Window
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import Form, Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Form, Kernel, Request
 
 
 def choose(op: Conv | ConvTranspose, request: Request) -> Kernel | None:

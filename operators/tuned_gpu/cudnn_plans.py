@@ -11,7 +11,7 @@ import numpy as np
 from blobflow.operators.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import LEAST_FOR_NEW_LIBRARIES
-from blobflow.runtime.tuning import Precision
+from blobflow.runtime.op.tuning import Precision
 
 _RELU, _UNBOUNDED = (0, math.inf), (-math.inf, math.inf)
 FUSED_BOUNDS = (_RELU, _UNBOUNDED)

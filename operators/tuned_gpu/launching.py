@@ -12,8 +12,8 @@ from blobflow.operators.base import elements
 from blobflow.operators.channels import Ordered
 from blobflow.operators.window import Window
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import PLAIN, Form, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import PLAIN, Form, Request
 
 ALIGNMENT = 16  # bytes, of the widest access
 _THREADS, _MOST_THREADS, _MOST_BLOCKS = 256, 1024, 1 << 20

@@ -9,8 +9,8 @@ from blobflow.operators.tuned_gpu import linear_kernels
 from blobflow.operators.tuned_gpu.launching import Launcher, gpu_for
 from blobflow.operators.tuned_gpu.linear_kernels import Matrices
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def choose(op: FCGradient, request: Request) -> Kernel | None:

@@ -13,9 +13,9 @@ from blobflow.operators.linear import FC, BatchMatMul, MatMul
 from blobflow.operators.tuned_gpu.launching import gpu_for
 from blobflow.operators.tuned_gpu.weights import Finish, relaid, whole_bias
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.operator import Operator
-from blobflow.runtime.tuning import Form, Kernel, Precision, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.tuning import Form, Kernel, Precision, Request
 
 # The values of cudaDataType_t by item size, cublasComputeType_t and cublasGemmAlgo_t.
 _TYPES, _IN_FLOAT32, _IN_TF32, _ANY_ALGORITHM = {4: 0, 2: 2}, 68, 77, -1

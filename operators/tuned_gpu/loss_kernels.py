@@ -10,8 +10,8 @@ from blobflow.operators.base import elements
 from blobflow.operators.cross_entropy import SoftmaxWithLoss, SoftmaxWithLossGradient
 from blobflow.operators.tuned_gpu.launching import Launcher, gpu_for
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def choose(op: SoftmaxWithLoss | SoftmaxWithLossGradient, request: Request) -> Kernel | None:

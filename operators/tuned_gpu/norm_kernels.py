@@ -7,9 +7,9 @@ from blobflow.operators.local_norm import LRN
 from blobflow.operators.norm import InstanceNorm
 from blobflow.operators.tuned_gpu.launching import Launcher, around_cells, around_channels, arriving_form, gpu_for
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.operator import Operator
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def choose(op: Operator, request: Request) -> Kernel | None:

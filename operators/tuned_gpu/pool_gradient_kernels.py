@@ -8,8 +8,8 @@ from blobflow.operators.pool import AveragePool, MaxPool, PoolGradient
 from blobflow.operators.tuned_gpu.launching import Launcher, around_cells, arriving_form, gpu_for, window_arguments
 from blobflow.operators.window import Window
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import Form, Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Form, Kernel, Request
 
 
 def choose(op: PoolGradient[Any], request: Request) -> Kernel | None:

@@ -16,8 +16,8 @@ from blobflow.operators.tuned_gpu.launching import (
 )
 from blobflow.operators.window import Window
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def choose(op: Pool, request: Request) -> Kernel | None:

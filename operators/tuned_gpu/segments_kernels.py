@@ -10,8 +10,8 @@ from blobflow.operators.lengths import check_lengths
 from blobflow.operators.segments import LengthsReduction, SparseLengthsReduction
 from blobflow.operators.tuned_gpu.launching import Launcher, gpu_for
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def choose(op: LengthsReduction | SparseLengthsReduction, request: Request) -> Kernel | None:

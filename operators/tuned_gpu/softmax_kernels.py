@@ -7,8 +7,8 @@ from typing import Any
 from blobflow.operators.softmax import Softmax
 from blobflow.operators.tuned_gpu.launching import Launcher, gpu_for
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import Kernel, Request
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Kernel, Request
 
 
 def choose(op: Softmax, request: Request) -> Kernel | None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from blobflow.operators.tuned_gpu.launching import Launcher, aligned, lanes
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.tuning import Epilogue, Form
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Epilogue, Form
 
 
 def relaid(gpu: Gpu, x: Array, form: Form, columns: int = 0, scale: Array | None = None) -> Array:

@@ -11,9 +11,9 @@ from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
 from blobflow.readers.batch import named
 from blobflow.readers.stores.base import Store
-from blobflow.runtime.dims import shapes_conflict, show
-from blobflow.runtime.spec import DType, Field
-from blobflow.runtime.values import Array, Value
+from blobflow.runtime.ir.dims import shapes_conflict, show
+from blobflow.runtime.ir.spec import DType, Field
+from blobflow.runtime.ir.values import Array, Value
 
 Fields: TypeAlias = tuple[Field, ...]
 Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Array]

@@ -22,8 +22,8 @@ from blobflow.readers.records.piece_kernels import (
     note_list,
 )
 from blobflow.readers.stores.wire_kernels import BYTES, FIXED32, VARINT, byte, field
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, prefetch
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, prefetch
 
 IMAGE, LABEL, SECOND_ARRAY = range(3)  # a field's form
 _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOAT_DATA, _ENCODED = range(1, 8)

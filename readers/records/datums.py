@@ -13,8 +13,8 @@ from blobflow.readers.records.base import ExtraField, Fields, Parser
 from blobflow.readers.records.named import image_and_label, narrowed, one_string, shaped
 from blobflow.readers.records.optional_lists import OptionalListFormat
 from blobflow.readers.stores.base import Store
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
 
 
 class DatumFormat(OptionalListFormat):

@@ -13,7 +13,7 @@ from blobflow.readers.records import encoding_kernels as kernels
 from blobflow.readers.records.base import BadRecord, Fields
 from blobflow.readers.stores.base import Ranges
 from blobflow.readers.stores.bytes_kernels import blank_strings, spans_of
-from blobflow.runtime.values import Array, TensorList
+from blobflow.runtime.ir.values import Array, TensorList
 
 MOST_RECORD_BYTES = (1 << 31) - (1 << 26)  # protobuf's limit, less room for the notes
 _FORMS = {"string_data": kernels.STRINGS, "int32_data": kernels.VARINTS, "int64_data": kernels.VARINTS}

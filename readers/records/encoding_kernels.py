@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from blobflow.readers.stores.crc_kernels import begun, finished, masked_crc
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, copy, store
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, copy, store
 
 # The columns of the table that describes the fields. HEAD is what every record's tensor says: its type and name.
 # VALUES, OFFSETS and SHAPES are addresses. The last two have a row for each record only if VARIES.

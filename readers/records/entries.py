@@ -10,8 +10,8 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Parser, RecordFormat, check_fields
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array, Handle, LoDTensor, TensorList, Value
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array, Handle, LoDTensor, TensorList, Value
 
 
 def _field_of(blob: Value, name: str) -> Field:

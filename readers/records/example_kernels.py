@@ -36,8 +36,8 @@ from blobflow.readers.records.piece_kernels import (
 from blobflow.readers.stores.feature_kernels import FEATURE_LISTS, FEATURES, entry
 from blobflow.readers.stores.tfrecord_kernels import FRAME, HEAD, verify_some
 from blobflow.readers.stores.wire_kernels import BYTES, FIXED32, VARINT, field, varint
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at
 
 # The bits of a field's form: a string holds its numbers' bytes; its name may stand for a part of a feature list.
 RAW_NUMBERS, MAY_BE_PART = 1, 2

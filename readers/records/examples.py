@@ -15,8 +15,8 @@ from blobflow.readers.records.named import narrowed, no_values, shaped
 from blobflow.readers.records.optional_lists import OptionalListFormat
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.tfrecord import TFRecord, payload_of, records_with_other_features
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
 
 if TYPE_CHECKING:
     from blobflow.readers.records.pieces import KernelParser

@@ -11,8 +11,8 @@ from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Pa
 from blobflow.readers.records.named import NamedFormat, image_and_label, narrowed, one_string, shaped
 from blobflow.readers.stores.base import Picks, Store, picked
 from blobflow.readers.stores.image_folder import ImageFiles
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
 
 
 class ImageFileFormat(NamedFormat):

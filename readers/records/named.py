@@ -27,10 +27,10 @@ from blobflow.readers.records.base import (
     is_complete,
 )
 from blobflow.readers.stores.base import NoSuchField, Store, picked
-from blobflow.runtime.dims import show
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
-from blobflow.runtime.waiting import check_cancelled
+from blobflow.runtime.ir.dims import show
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.threads.waiting import check_cancelled
 
 _MOST_DEFAULT_ELEMENTS = 1 << 28
 _SEARCHED_BYTES = 64 << 20  # for a field that is asked for by its name alone, which may be that of a result of `map=`

@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError, NetWarning, listed
 from blobflow.proto.written_pb2 import DatasetDef, RecordNotes
 from blobflow.readers.records.base import Fields
 from blobflow.readers.stores.base import Store
-from blobflow.runtime.declarations import declared_spec, field_def
+from blobflow.runtime.op.declarations import declared_spec, field_def
 
 VERSION = 1
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from blobflow.proto import TensorProtos
 from blobflow.proto.tensors import DATA_TYPES, elements_of
 from blobflow.readers.records.base import Fields
-from blobflow.runtime.spec import Field
+from blobflow.runtime.ir.spec import Field
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from blobflow.readers.records.base import PEEKED, ExtraField
 from blobflow.readers.records.named import NamedFormat, no_values
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.mapped import MappedFile
-from blobflow.runtime.declarations import is_nameable
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.declarations import is_nameable
 
 _SPREAD_RECORDS, _SPREAD_BYTES = 512, 8 << 20  # the most that is read, after the first records, to see what is optional
 _FEW = 32  # one record in this many, which leaves a sample some room above the 1% that a reader may skip

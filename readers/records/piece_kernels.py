@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from blobflow.readers.stores.wire_kernels import BYTES, byte, field, packed_varints, store_integer
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, copy, prefetch
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, copy, prefetch
 
 # Of a piece. Its shape follows from SHAPE on.
 ADDRESS, SIZE, ENCODING, COUNT, SHAPE = range(5)

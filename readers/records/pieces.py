@@ -17,9 +17,9 @@ from blobflow.readers.records.base import Allocate, BadRecord, Fields, Parse, Pa
 from blobflow.readers.records.named import NamedFormat
 from blobflow.readers.stores.base import Ranges, Store
 from blobflow.readers.stores.bytes_kernels import SPAN, spans_of, strings_at
-from blobflow.runtime.spec import DType, Field
-from blobflow.runtime.values import Array, TensorList, Value, offsets_of
-from blobflow.runtime.waiting import check_cancelled
+from blobflow.runtime.ir.spec import DType, Field
+from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.threads.waiting import check_cancelled
 
 _SMALL_BYTES = 1 << 24
 _SCANNED_AT_ONCE, _SCANNED_BYTES = 4096, 64 << 20  # records, and their bytes

@@ -14,11 +14,11 @@ from blobflow.readers.records.entries import column_of
 from blobflow.readers.records.named import NamedFormat, narrowed
 from blobflow.readers.stores.base import Picks, Store
 from blobflow.readers.stores.objects import Objects, flattened
-from blobflow.runtime.coercion import as_array, blob_array, exact_cast, is_text
-from blobflow.runtime.dims import shapes_conflict
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
-from blobflow.runtime.waiting import check_cancelled
+from blobflow.runtime.ir.dims import shapes_conflict
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.coercion import as_array, blob_array, exact_cast, is_text
+from blobflow.runtime.threads.waiting import check_cancelled
 
 _PEEKED = 16  # each may take as long as a decode
 _SCALARS: dict[Any, type] = {np.dtype(kind): kind for kind in (bool, int, float)}

@@ -15,8 +15,8 @@ from blobflow.readers.records.pieces import PieceParser
 from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Ids, Picks
 from blobflow.readers.stores.bytes_kernels import spans_of
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array, TensorList, offsets_of
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array, TensorList, offsets_of
 
 
 def _places(parts: Sequence[Arrays], fields: Fields) -> Array | None:

@@ -9,9 +9,9 @@ from blobflow.readers.records.base import Fields, Parser
 from blobflow.readers.records.named import NamedFormat, narrowed
 from blobflow.readers.stores.arrays import Arrays
 from blobflow.readers.stores.base import Store
-from blobflow.runtime.coercion import blob_array
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.coercion import blob_array
 
 
 class RowFormat(NamedFormat):

@@ -22,8 +22,8 @@ from blobflow.readers.records.piece_kernels import (
 )
 from blobflow.readers.stores.tar_kernels import BLOCK, LINK, OTHER, digits, dot_of, has, member_at
 from blobflow.readers.stores.wire_kernels import byte
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, prefetch
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, prefetch
 
 BYTES, CLS, TXT, NPY = range(4)  # a field's form
 COLUMN, LENGTH, LETTERS = range(3)  # of a stand-in: a member's extension, and the field that may take that member

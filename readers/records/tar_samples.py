@@ -16,9 +16,9 @@ from blobflow.readers.records.named import NamedFormat, narrowed, one_string, sh
 from blobflow.readers.stores.base import Store, show_key
 from blobflow.readers.stores.listings import SUFFIXES
 from blobflow.readers.stores.npy import array_in
-from blobflow.runtime.coercion import blob_array
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.coercion import blob_array
 
 if TYPE_CHECKING:
     from blobflow.readers.records.pieces import KernelParser

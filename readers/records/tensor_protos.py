@@ -27,8 +27,8 @@ from blobflow.readers.records.base import (
 from blobflow.readers.records.notes import Description
 from blobflow.readers.records.open_fields import OpenField, are_open, fitted, spelled_out
 from blobflow.readers.stores.base import Ranges, Store, picked
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array, TensorList, Value
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array, TensorList, Value
 
 _NONE, _NO_OFFSETS, _NO_SHAPES = (np.empty((0,) * rank, np.int64) for rank in (1, 2, 3))
 _SMALL_BYTES = 1 << 24

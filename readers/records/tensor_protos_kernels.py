@@ -17,8 +17,8 @@ from blobflow.readers.stores.wire_kernels import (
     store_integer,
     varint,
 )
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, copy, copy_past_cache, fence, prefetch
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, copy, copy_past_cache, fence, prefetch
 
 # The columns of the table that describes the fields. SLOT numbers the fields that vary, and is -1 for others.
 # OPEN is 1 for an OpenField, and OPTIONAL for one that a record may lack.

@@ -7,7 +7,7 @@ from blobflow.readers.records.named import NamedFormat
 from blobflow.readers.records.pieces import PieceParser
 from blobflow.readers.stores.base import Picks, Ranges
 from blobflow.readers.stores.entry_columns import EntryColumns
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 
 class WholeValueParser(PieceParser):

@@ -10,8 +10,8 @@ from blobflow.readers.records.base import Fields
 from blobflow.readers.records.named import NamedFormat, one_string, shaped
 from blobflow.readers.stores.base import Store
 from blobflow.readers.stores.entry_columns import EntryColumns
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
 
 if TYPE_CHECKING:
     from blobflow.readers.records.whole_value_parser import WholeValueParser

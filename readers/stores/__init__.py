@@ -24,8 +24,8 @@ from blobflow.readers.stores.protodb import ProtoDB
 from blobflow.readers.stores.shards import check_complete, suggested_glob
 from blobflow.readers.stores.tar import Tar
 from blobflow.readers.stores.tfrecord import TFRecord
-from blobflow.runtime.folder import Folder, is_pattern
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.system.sandbox import Folder, is_pattern
+from blobflow.runtime.transforms.sample_context import default_threads
 
 # Each takes the path, the name for messages, and how many records are enough (None: all).
 STORES: dict[str, Callable[[Path, str, int | None], Store]] = {

@@ -5,7 +5,7 @@ from typing import Any
 
 import numba
 
-from blobflow.runtime.jit import inlined, jit
+from blobflow.runtime.jit.decorators import inlined, jit
 
 _INT, _LONG = numba.int32, numba.int64
 _madvise = numba.types.ExternalFunction("madvise", _INT(_LONG, _LONG, _INT))

@@ -17,9 +17,9 @@ from blobflow.readers.stores.base import Ids, Picks, Ranges, Store, picked, read
 from blobflow.readers.stores.mapping import check_unpacked_size, opened, unpacked
 from blobflow.readers.stores.npy import array_in
 from blobflow.readers.stores.watch import Watch
-from blobflow.runtime.coercion import as_array, blob_array, blob_dtype, in_one_dtype, is_text
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array, TensorList
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array, TensorList
+from blobflow.runtime.memory.coercion import as_array, blob_array, blob_dtype, in_one_dtype, is_text
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip's member: the lengths of its name and its extra field
 _STRING_BYTES = 64  # a guess, which only sizes the transfers

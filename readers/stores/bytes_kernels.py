@@ -7,9 +7,9 @@ import numpy as np
 
 from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.base import Ranges
-from blobflow.runtime.jit import jit, jit_with_gil
-from blobflow.runtime.memory_kernels import array_at
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.jit.decorators import jit, jit_with_gil
+from blobflow.runtime.jit.memory_kernels import array_at
 
 SPAN = np.dtype([("address", np.int64), ("size", np.int64)])  # a string that is not yet an object
 

@@ -7,7 +7,7 @@ from typing import Any
 from isal import igzip, isal_zlib
 
 from blobflow.readers.stores.mapping import unpacked
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 _INPUT_BYTES = 1 << 17  # given to the decompressor at once
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores.base import Ids, Picks, Store
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 # Under these keys, writers of LMDBs keep the number of samples or the list of their keys.
 METADATA_KEYS = (b"num-samples", b"length", b"__len__", b"__keys__")

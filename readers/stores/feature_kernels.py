@@ -6,8 +6,8 @@ import numpy as np
 
 from blobflow.readers.stores.tfrecord_kernels import FRAME, HEAD, SOUND, state
 from blobflow.readers.stores.wire_kernels import BYTES, byte, field
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at
 
 FEATURES, FEATURE_LISTS = 1, 2  # the fields of a SequenceExample
 # The columns of a census: a hash of a feature's name, and the first record that fills it, that does not, and the

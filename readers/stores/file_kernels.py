@@ -9,7 +9,7 @@ from typing import Any
 import numba
 
 from blobflow.readers.stores.advice_kernels import MOST_BYTES
-from blobflow.runtime.jit import inlined, jit
+from blobflow.runtime.jit.decorators import inlined, jit
 
 _INT, _LONG = numba.int32, numba.int64
 _openat = numba.types.ExternalFunction("openat", _INT(_INT, _LONG, _INT))

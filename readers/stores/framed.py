@@ -10,8 +10,8 @@ from blobflow.proto.file_types import compression_of
 from blobflow.readers.stores.compression import decompressed
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapped import MappedFile
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.threads.forks import new_lock
 
 _FIRST_BYTES = 1 << 20
 _LARGE_BYTES = 1 << 20  # of a file whose scan may wait for the disk, however few records it has

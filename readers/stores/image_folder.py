@@ -21,8 +21,8 @@ from blobflow.readers.stores.detection import file_type
 from blobflow.readers.stores.listings import SUFFIXES, Names, PassedOver, in_classes, in_folder, is_note
 from blobflow.readers.stores.listings import is_image as is_image
 from blobflow.readers.stores.shards import suggested_glob
-from blobflow.runtime.folder import is_hidden
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.system.sandbox import is_hidden
 
 MOST_BYTES = 1 << 30  # of one file
 _SPLIT = re.compile(r"(?<![a-z])(train(ing|val)?|val(id|idation)?|test(ing)?|dev|eval)(?![a-z])", re.IGNORECASE)

@@ -21,8 +21,8 @@ from numpy.typing import NDArray
 from blobflow.proto.errors import Error
 from blobflow.proto.files import write_whole
 from blobflow.readers.stores.mapping import mapped, opened
-from blobflow.runtime.cache import cache_path, make_parent
-from blobflow.runtime.waiting import check_cancelled
+from blobflow.runtime.system.cache_folder import cache_path, make_parent
+from blobflow.runtime.threads.waiting import check_cancelled
 
 Index: TypeAlias = Sequence[NDArray[Any]]
 

@@ -12,8 +12,8 @@ from blobflow.readers.stores.base import Ids, Picks, Ranges, Store
 from blobflow.readers.stores.mapped import MappedFile
 from blobflow.readers.stores.mapping import scratch_room
 from blobflow.readers.stores.watch import Watches
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
+from blobflow.runtime.threads.forks import new_lock
 
 
 class Joined(Store):

@@ -24,7 +24,7 @@ from blobflow.readers.stores import faults
 from blobflow.readers.stores.base import Ids, Ranges, Store, show_key
 from blobflow.readers.stores.drafts import draft_folder
 from blobflow.readers.stores.mapping import mapped, scratch_file
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
 
 _OWN_FILE = re.compile(r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d+|\d+\.(log|ldb|sst|dbtmp)")
 _ATTEMPTS = 20

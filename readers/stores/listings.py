@@ -12,8 +12,8 @@ import numpy as np
 
 from blobflow.readers.stores import index_cache
 from blobflow.readers.stores.index_cache import Index
-from blobflow.runtime.folder import is_hidden
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
+from blobflow.runtime.system.sandbox import is_hidden
 
 SUFFIXES = tuple(
     b".avif .bmp .dib .gif .j2k .jfif .jp2 .jpe .jpeg .jpg .pbm .pgm .png .pnm .ppm .tif .tiff .webp".split()

@@ -14,7 +14,7 @@ from blobflow.proto.errors import DataError, listed
 from blobflow.readers.stores.base import show_key
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapping import will_need
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
 
 MAGIC = (0xBEEFC0DE).to_bytes(4, "little")
 _HEADER_BYTES = {1: 16, 3: 24}  # of a page, by the format's version. It ends with its flags and two bounds.

@@ -10,7 +10,7 @@ from blobflow.readers.stores.base import Ids, Ranges, Store
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.mapping import opened
 from blobflow.readers.stores.watch import Watch
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 _HEAD_BYTES = 1 << 12
 _FEW = 64  # so few records are scanned faster than a cache file is read

@@ -20,7 +20,7 @@ from isal.igzip_lib import IsalError
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores import faults
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 ALWAYS_UNPACKED_BYTES, MAX_RATIO = 2 << 30, 250  # so that a small file cannot fill the disk
 _CHUNK_BYTES = 1 << 20

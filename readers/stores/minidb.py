@@ -34,7 +34,7 @@ def _walk(data: Any, at: int, starts: Any, sizes: Any) -> tuple[int, int]:
 
 @functools.cache
 def _compiled_walk() -> Callable[..., tuple[int, int]]:
-    from blobflow.runtime.jit import jit
+    from blobflow.runtime.jit.decorators import jit
 
     return jit(_walk)
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.file_types import HEAD_BYTES, looks_like
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.threads.forks import new_lock
 
 MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 1 << 17

@@ -12,8 +12,8 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores.arrays import bytes_of
 from blobflow.readers.stores.base import Ids, Picks, Store
-from blobflow.runtime.coercion import as_array, blob_array
-from blobflow.runtime.forks import new_lock
+from blobflow.runtime.memory.coercion import as_array, blob_array
+from blobflow.runtime.threads.forks import new_lock
 
 # Python's time, not the bytes, is what a record costs, so a small one counts as this large when transfers are sized.
 _LEAST_RECORD_BYTES = 1 << 14

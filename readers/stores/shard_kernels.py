@@ -5,8 +5,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from blobflow.runtime.jit import jit
-from blobflow.runtime.memory_kernels import array_at, scratch
+from blobflow.runtime.jit.decorators import jit
+from blobflow.runtime.jit.memory_kernels import array_at, scratch
 
 _INT, _LONG = numba.int32, numba.int64
 _statx = numba.types.ExternalFunction("statx", _INT(_INT, _LONG, _INT, _INT, _LONG))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from blobflow.proto.errors import DataError
 from blobflow.readers.stores.detection import known_type
 from blobflow.readers.stores.listings import is_image
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.sandbox import Folder
 
 _NUMBERED = re.compile(r"(.*\D|)(\d{1,9})([-_]of[-_](\d{1,9})(?!\d).*)", re.ASCII | re.DOTALL)
 _MOST_SHARDS = 1_000_000  # a larger N in "-of-N" is no count of files

@@ -8,7 +8,7 @@ from blobflow.readers.stores.base import Ids, Ranges, show_key
 from blobflow.readers.stores.framed import FramedFile, grown
 from blobflow.readers.stores.index_cache import Index
 from blobflow.readers.stores.tar_links import Links
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 # What a sample's links may add to it is the larger of these: a number of bytes, and a multiple of the archive's size.
 _MOST_LINKED_BYTES, _MOST_LINKED_ARCHIVES = 1 << 30, 4

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, copy
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, copy
 
 BLOCK = 512
 # What starts at an offset. MEMBER is a plain file, and LINK a hard or symbolic link. OTHER is a folder, a device,

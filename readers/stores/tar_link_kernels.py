@@ -21,8 +21,8 @@ from blobflow.readers.stores.tar_kernels import (
     pax_values,
     text_end,
 )
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, copy
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, copy
 
 _LINK_NAME, _LINK_NAME_BYTES = 157, 100  # in a header
 _LINK_PATH_IS = np.frombuffer(b"linkpath=", np.uint8)

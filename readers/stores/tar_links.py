@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from blobflow.readers.stores.base import Ranges
-from blobflow.runtime.values import Array, offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
 
 _BLOCK = 512
 _HARD, _SYMBOLIC = b"12"  # type flags

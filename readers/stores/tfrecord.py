@@ -9,7 +9,7 @@ from blobflow.proto.file_types import TFRECORD
 from blobflow.readers.batch import named
 from blobflow.readers.stores.framed import FramedFile, grown
 from blobflow.readers.stores.index_cache import Index
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 _FOLLOWING_RECORDS = 256
 

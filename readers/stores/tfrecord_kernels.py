@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from blobflow.readers.stores.crc_kernels import START, begun, finished, masked_crc
-from blobflow.runtime.jit import inlined, jit
-from blobflow.runtime.memory_kernels import array_at, prefetch
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, prefetch
 
 HEAD, FRAME = 12, 16  # the bytes before the payload, and those around it
 SOUND, CUT, BAD_LENGTH, BAD_PAYLOAD = range(4)

@@ -17,7 +17,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.stores import faults
 from blobflow.readers.stores.mapping import mapped
 from blobflow.readers.stores.tripwires import lay_tripwire
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 _FEW = 4  # files, which Python checks as quickly as a kernel
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.jit import inlined
-from blobflow.runtime.memory_kernels import store
+from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.jit.memory_kernels import store
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 

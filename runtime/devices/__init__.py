@@ -12,9 +12,9 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices.base import Device
 from blobflow.runtime.devices.cpu import Cpu
 from blobflow.runtime.devices.gpu import Gpu
-from blobflow.runtime.forks import new_lock
-from blobflow.runtime.launchers import local_rank
-from blobflow.runtime.values import Array, Handle, Ragged, Value
+from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
+from blobflow.runtime.system.launchers import local_rank
+from blobflow.runtime.threads.forks import new_lock
 
 __all__ = ["CPU", "Device", "Gpu", "device_name", "device_of", "get_device", "gpu_holding", "hand_out", "move"]
 

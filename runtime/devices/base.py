@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
-from blobflow.runtime.formula import Formula
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.formula import Formula
+from blobflow.runtime.ir.values import Array
 
 # Takes the contiguous input, then the operands and the outputs as matrices; see Formula.
 FusedKernel: TypeAlias = Callable[[Any, Sequence[Array], Sequence[Array]], None]

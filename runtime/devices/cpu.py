@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.devices.base import Device, FusedKernel
-from blobflow.runtime.formula import Formula
-from blobflow.runtime.spec import DType
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.formula import Formula
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array
 
 _STREAMED_BYTES = 2 << 20
 
@@ -60,8 +60,8 @@ class Cpu(Device):
 # are streamed past it, which halves the traffic to memory.
 _SOURCE = """\
 import numpy as np
-from blobflow.runtime.jit import jit
-from blobflow.runtime.memory_kernels import array_at, copy_past_cache, fence, prefetch, scratch
+from blobflow.runtime.jit.decorators import jit
+from blobflow.runtime.jit.memory_kernels import array_at, copy_past_cache, fence, prefetch, scratch
 
 @jit
 def fused(starts, streams, {parameters}):

@@ -16,8 +16,8 @@ from blobflow.runtime.devices.cuda_context import Event, PinnedMemory, PrimaryCo
 from blobflow.runtime.devices.cuda_graphs import CudaGraph, RecordingStream
 from blobflow.runtime.devices.cuda_source import ELEMENTS_PER_THREAD, OPTIONS, cuda_source
 from blobflow.runtime.devices.gpu import LEAST_FOR_NEW_LIBRARIES, CudaKernel, Gpu, Loan, Stream
-from blobflow.runtime.formula import Formula
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.formula import Formula
+from blobflow.runtime.ir.values import Array
 
 # Streams 0 and 2 are the null and per-thread defaults. The legacy one, 1, is ordered with both, from any thread.
 _LEGACY_STREAM = 1

@@ -1,6 +1,6 @@
 """A formula as CUDA C. It needs no CuPy, so it can be compiled and checked where there is no GPU."""
 
-from blobflow.runtime.formula import Formula
+from blobflow.runtime.ir.formula import Formula
 
 # A fused multiply-add rounds once where NumPy rounds twice, and the devices should agree to the bit.
 OPTIONS = ("--fmad=false",)

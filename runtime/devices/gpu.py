@@ -10,8 +10,8 @@ from typing import Any, Protocol, TypeAlias
 
 from blobflow.proto.errors import DeviceError
 from blobflow.runtime.devices.base import Device
-from blobflow.runtime.forks import new_lock, tell_of_forks
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 
 Stream: TypeAlias = int
 Event: TypeAlias = Any

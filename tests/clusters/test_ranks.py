@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.runtime import devices, launchers
+from blobflow.runtime import devices
+from blobflow.runtime.system import launchers
 from support.data_sets import example, framed, rows, saved
 from support.databases import reading
 from support.images import encoded, picture

@@ -16,9 +16,9 @@ from blobflow.proto import TensorProtos
 from blobflow.proto.tensors import from_array
 from blobflow.readers.stores import WRITERS, index_cache, leveldb_store
 from blobflow.readers.stores.minidb import MiniDB
-from blobflow.runtime.cache import cache_path
 from blobflow.runtime.devices import CPU
-from blobflow.runtime.work import BadSample
+from blobflow.runtime.system.cache_folder import cache_path
+from blobflow.runtime.transforms.sample_context import BadSample
 from support.conformance import DATA
 from support.data_sets import example, npy, rows, saved, tar
 from support.databases import reading, record, write

@@ -18,7 +18,7 @@ from blobflow.readers.stores import index_cache
 from blobflow.readers.stores.listings import Names
 from blobflow.readers.stores.lmdb_store import LMDB, MAGIC
 from blobflow.readers.stores.tar import Tar
-from blobflow.runtime.cache import cache_path
+from blobflow.runtime.system.cache_folder import cache_path
 from support.data_sets import npy, rows, saved
 from support.databases import write
 

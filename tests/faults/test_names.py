@@ -89,7 +89,7 @@ def test_code_is_made_in_the_known_places_only():
     found = {
         str(file.relative_to(root)) for file in files if "bench" not in file.parts and risky.search(file.read_text())
     }
-    assert found == {"runtime/devices/cpu.py", "runtime/devices/cuda.py", "runtime/numba_internals.py"}
+    assert found == {"runtime/devices/cpu.py", "runtime/devices/cuda.py", "runtime/jit/numba_internals.py"}
 
 
 GOOD = net(op("ConstantFill", "", "x", shape=[2]), op("Print", "x"), op("Relu", "x", "y", **{HOSTILE: 1}), outputs="y")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.sandbox import Folder
 from support.command import blobflow  # noqa: F401
 from support.nets import net, op
 

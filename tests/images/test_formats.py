@@ -15,7 +15,7 @@ from PIL import GifImagePlugin, Image, ImageFile, ImageOps
 import blobflow as bf
 from blobflow.operators.images.encoded import Encoded
 from blobflow.runtime.devices import CPU
-from blobflow.runtime.work import BadSample
+from blobflow.runtime.transforms.sample_context import BadSample
 from support.images import decoder_levels, encoded, folder, levels, picture, resized, run
 from support.nets import host, net, op
 

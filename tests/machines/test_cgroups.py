@@ -6,8 +6,8 @@ import os
 import pytest
 
 from blobflow.readers.memory import free_bytes
-from blobflow.runtime import cgroups
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.system import cgroups
+from blobflow.runtime.transforms.sample_context import default_threads
 from support.data_sets import saved
 
 MB = 1 << 20

@@ -16,7 +16,7 @@ from blobflow.runtime.devices import cpu
 from support.processes import in_new_process
 
 KERNELS = """
-from blobflow.runtime.jit import jit, native
+from blobflow.runtime.jit.decorators import jit, native
 
 @jit
 def scaled(x):
@@ -106,7 +106,7 @@ def test_a_constant_of_the_module_is_part_of_the_key():
 
 
 def test_a_generated_kernel_has_one_file_and_survives_its_damage():
-    source = "from blobflow.runtime.jit import jit\n\n@jit\ndef fused(x):\n    y = x + 1\n    return 2 * y\n"
+    source = "from blobflow.runtime.jit.decorators import jit\n\n@jit\ndef fused(x):\n    y = x + 1\n    return 2 * y\n"
 
     def run_generated():
         with compilations() as passes:
@@ -124,7 +124,7 @@ def test_a_generated_kernel_has_one_file_and_survives_its_damage():
 def test_two_kinds_of_cpu_share_a_cache(tmp_path):
     Path("width.py").write_text("""
 from blobflow.operators.tuned_cpu import vector_kernels
-from blobflow.runtime.jit import jit
+from blobflow.runtime.jit.decorators import jit
 
 @jit
 def lanes():

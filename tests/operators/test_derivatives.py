@@ -6,7 +6,7 @@ import pytest
 import blobflow as bf
 from blobflow.backward import stated_policy
 from blobflow.runtime.gradient import Refusal, stops
-from blobflow.runtime.registry import registered
+from blobflow.runtime.op.registry import registered
 from support.differences import check_differences, run
 from support.nets import op
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import blobflow as bf
 from blobflow.operators import base
 from blobflow.operators.tuned_cpu import conv_kernels, job_kernels, vector_kernels, winograd_kernels
-from blobflow.runtime.executors.lowering import KernelStep
+from blobflow.runtime.execute.lowering import KernelStep
 from support.conformance import DATA, Recorded
 from support.nets import net, op
 from support.processes import in_new_process
@@ -389,7 +389,7 @@ def test_helpers_go_to_sleep():
 @pytest.mark.parametrize(("asked", "most"), [("1", 1), ("1,4", 1), ("0", 4), ("many", 4), ("900", 4), ("3", 3)])
 def test_thread_count(monkeypatch, asked, most):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 4, 5}, raising=False)
-    monkeypatch.setattr("blobflow.runtime.work.cpu_quota", lambda: 64)
+    monkeypatch.setattr("blobflow.runtime.transforms.sample_context.cpu_quota", lambda: 64)
     monkeypatch.setenv("OMP_NUM_THREADS", asked)
     assert job_kernels.thread_count() == most
 

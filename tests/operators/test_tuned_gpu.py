@@ -8,7 +8,7 @@ import pytest
 import blobflow as bf
 from blobflow.operators import tuned_gpu
 from blobflow.operators.tuned_gpu import cudnn_plans, launching, linear_kernels
-from blobflow.runtime.executors.lowering import KernelStep
+from blobflow.runtime.execute.lowering import KernelStep
 from support.emulated import emulate
 from support.nets import net, op
 

@@ -8,7 +8,7 @@ from blobflow.operators.conv import Conv, ConvTranspose
 from blobflow.operators.pool import MaxPool
 from blobflow.operators.window import Window
 from blobflow.proto.errors import NetWarning
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.ir.spec import Spec
 from support.nets import net, op
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.runtime.blobs import host_copy
+from blobflow.runtime.memory.blobs import host_copy
 from support.databases import labels, reading, record, write
 from support.nets import net, op
 

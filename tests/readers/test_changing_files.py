@@ -20,8 +20,8 @@ import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
 from blobflow.readers.stores import Location, compression, faults, index_cache, mapped, tripwires
 from blobflow.readers.stores.minidb import MiniDB
-from blobflow.runtime.cache import cache_path
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.cache_folder import cache_path
+from blobflow.runtime.system.sandbox import Folder
 from support.data_sets import example, npy, rows, saved, tar
 from support.databases import write
 

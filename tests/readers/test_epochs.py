@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime import launchers
-from blobflow.runtime.blobs import host_copy
+from blobflow.runtime.memory.blobs import host_copy
+from blobflow.runtime.system import launchers
 from support.data_sets import rows
 from support.databases import reading, write
 

@@ -11,7 +11,7 @@ from blobflow.readers import read_ahead
 from blobflow.readers.records.tensor_protos import encode
 from blobflow.readers.stores import Location, faults
 from blobflow.readers.stores.mapped import MappedFile
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.sandbox import Folder
 from blobflow.tools.bench.cold import evict
 from blobflow.tools.bench.harness import Skip
 from support.data_sets import npy, rows, saved, tar

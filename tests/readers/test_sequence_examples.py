@@ -8,7 +8,7 @@ from hypothesis import given, settings
 
 import blobflow as bf
 from blobflow.readers.records.examples import ExampleFormat
-from blobflow.runtime.spec import Field
+from blobflow.runtime.ir.spec import Field
 from support.data_sets import (
     EDITS,
     assert_agrees,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.sandbox import Folder
 from support import images
 from support.data_sets import example, npy, rows, saved, tar
 

@@ -10,8 +10,8 @@ import pytest
 import blobflow as bf
 from blobflow.readers.stores import Location, index_cache
 from blobflow.readers.stores.lmdb_store import LMDB
-from blobflow.runtime.cache import cache_path
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.cache_folder import cache_path
+from blobflow.runtime.system.sandbox import Folder
 from support.databases import labels, reading, record, write
 
 

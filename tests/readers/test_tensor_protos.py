@@ -15,7 +15,7 @@ from blobflow.readers.records.base import BadRecord, check_fields
 from blobflow.readers.records.tensor_protos import TensorProtosParser, decode, encode
 from blobflow.readers.stores.base import Ranges
 from blobflow.readers.stores.minidb import write_minidb
-from blobflow.runtime.spec import Field
+from blobflow.runtime.ir.spec import Field
 from support.data_sets import EDITS, assert_same, chunk, edited, number, varint
 from support.databases import declare, labels, reading, record, write
 from support.nets import host, net, op

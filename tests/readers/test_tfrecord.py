@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import blobflow as bf
 from blobflow.readers.records.examples import ExampleFormat
-from blobflow.runtime.spec import Field
+from blobflow.runtime.ir.spec import Field
 from support.data_sets import (
     EDITS,
     STREAMS,

@@ -5,7 +5,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.stores import WRITERS, Location
-from blobflow.runtime.folder import Folder
+from blobflow.runtime.system.sandbox import Folder
 from support.data_sets import rows
 from support.databases import reading
 from support.nets import net, op

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.dims import broadcast, product, quotient, total
+from blobflow.runtime.ir.dims import broadcast, product, quotient, total
 from support.databases import declare, reading, write
 from support.nets import net, op
 

@@ -10,10 +10,10 @@ import pytest
 import blobflow as bf
 from blobflow.gradients import add_gradients
 from blobflow.operators import base
+from blobflow.runtime.compile.rewrites import fallback
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.devices.cuda_source import cuda_source
-from blobflow.runtime.formula import Formula, Tracer
-from blobflow.runtime.rewrites import fallback
+from blobflow.runtime.ir.formula import Formula, Tracer
 from support.differences import with_loss
 from support.emulated import emulate
 from support.nets import net, op

@@ -8,7 +8,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.runtime.devices import get_device
-from blobflow.runtime.recycling import BufferPool
+from blobflow.runtime.memory.buffer_pool import BufferPool
 from support import consumers
 from support.databases import reading, write
 from support.nets import net, op

@@ -12,7 +12,7 @@ import blobflow as bf
 from blobflow.importers import Parts
 from blobflow.model import Model
 from blobflow.runtime.devices import get_device, hand_out
-from blobflow.runtime.executors import replay
+from blobflow.runtime.execute import replay
 from support.conformance import DATA, PUBLIC, Recorded
 from support.databases import pixels, reading, record, write
 from support.nets import host, net, op

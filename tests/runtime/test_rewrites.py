@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.runtime.rewrites import REWRITES, elementwise
-from blobflow.runtime.tuning import Form, Kernel
+from blobflow.runtime.compile.rewrites import REWRITES, elementwise
+from blobflow.runtime.op.tuning import Form, Kernel
 from support.nets import net, op
 
 CHANNELS = 8

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blobflow as bf
+from blobflow.runtime.compile.passes.staging import Stager
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.devices.cuda_source import OPTIONS, cuda_source
-from blobflow.runtime.executors.steps import Step
-from blobflow.runtime.formula import PRIMITIVES, Formula, Tracer
-from blobflow.runtime.passes.staging import Stager
+from blobflow.runtime.execute.steps import Step
+from blobflow.runtime.ir.formula import PRIMITIVES, Formula, Tracer
 from support.databases import drain, pixels, reading, record, write
 from support.nets import host, net, op
 

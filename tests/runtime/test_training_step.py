@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.executors import replay
+from blobflow.runtime.execute import replay
 from blobflow.tools.bench import training
 
 STEPS = 6

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.registry import find
+from blobflow.runtime.op.registry import find
 
 
 @dataclass

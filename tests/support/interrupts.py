@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from blobflow.runtime.waiting import Bell
+from blobflow.runtime.threads.waiting import Bell
 
 # How often each random scenario is played. docs/reliability.md has the command for a long run.
 ROUNDS = int(os.environ.get("BLOBFLOW_ROUNDS", 6))

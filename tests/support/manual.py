@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from blobflow.runtime import registry
+from blobflow.runtime.op import registry
 from support.command import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]

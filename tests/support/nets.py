@@ -1,7 +1,7 @@
 """Nets written in one line."""
 
 import blobflow as bf
-from blobflow.runtime.arguments import encode_argument
+from blobflow.runtime.op.arguments import encode_argument
 
 
 def op(type, inputs="", outputs="", **arguments):

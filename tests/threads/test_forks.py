@@ -111,7 +111,7 @@ def test_at_random_moments_of_other_threads_work(tmp_path):
 def test_while_another_thread_compiles():
     from numba.core.compiler_lock import global_compiler_lock
 
-    import blobflow.runtime.jit
+    import blobflow.runtime.jit.decorators
 
     holding = threading.Event()
 
@@ -121,7 +121,7 @@ def test_while_another_thread_compiles():
 
     threading.Thread(target=hold).start()
     holding.wait()
-    in_child(lambda: np.testing.assert_equal(blobflow.runtime.jit.inlined(lambda x: x + 1)(1), 2))
+    in_child(lambda: np.testing.assert_equal(blobflow.runtime.jit.decorators.inlined(lambda x: x + 1)(1), 2))
 
 
 def test_while_a_worker_imports(tmp_path, monkeypatch):

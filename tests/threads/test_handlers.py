@@ -1,4 +1,4 @@
-"""No loop on the data path lets Ctrl-C skip its function's handlers, as `runtime/interrupts.py` explains."""
+"""No loop on the data path lets Ctrl-C skip its function's handlers, as `runtime/threads/interrupts.py` explains."""
 
 import dis
 import sys

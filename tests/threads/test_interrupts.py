@@ -95,7 +95,7 @@ def test_a_first_run_which_compiles_and_starts_threads(tmp_path):
 
 
 def test_compiling_leaves_numba_free_for_other_threads():
-    from blobflow.runtime.jit import jit
+    from blobflow.runtime.jit.decorators import jit
 
     def compiled_after(place):
         namespace = {"__name__": "interrupted", "UNCACHED": place}  # a module's numbers are part of the cache's key

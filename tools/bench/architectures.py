@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.arguments import encode_argument
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import encode_argument
 
 INPUT, OUTPUTS, SAMPLE = "data", ("logits", "prob"), (3, 224, 224)
 

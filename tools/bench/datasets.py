@@ -11,7 +11,7 @@ import numpy as np
 
 import blobflow as bf
 from blobflow.readers.records.tensor_protos import encode
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.harness import WrongResult
 
 BATCH = 256

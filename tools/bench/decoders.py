@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.datasets import on_host
 from blobflow.tools.bench.gpu_access import cupy_cuda, require_gpu, wait_for_results
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, attempt, isolated, rate, require

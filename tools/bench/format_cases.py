@@ -17,7 +17,7 @@ from blobflow.proto import CaffeDatum
 from blobflow.proto.example_pb2 import Feature
 from blobflow.readers.stores.lmdb_store import write_lmdb
 from blobflow.readers.stores.minidb import write_minidb
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench import format_peers as peers
 from blobflow.tools.bench.harness import require
 from blobflow.tools.bench.photos import scene

@@ -13,8 +13,8 @@ import numpy as np
 import blobflow as bf
 from blobflow.proto import CaffeDatum
 from blobflow.proto.example_pb2 import Example, Feature
-from blobflow.runtime.arguments import encode_argument
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import encode_argument
 from blobflow.tools.bench.harness import cpu_seconds, require
 
 BATCH, CROP = 100, 56

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.tuning import Precision
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Precision
 from blobflow.tools.bench import gpu_access
 from blobflow.tools.bench.architectures import INPUT, OUTPUTS, RESNET50_STAGES, SAMPLE, Stages, images, resnet50
 from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, torch_graph, wait_for_results

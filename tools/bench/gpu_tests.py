@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.gpu_access import require_gpu
 from blobflow.tools.bench.harness import Figure, Skip, failure
 from blobflow.tools.bench.steps import record

@@ -10,7 +10,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.transforms.sample_context import default_threads
 
 # Without one of these a figure is missing, or comes from a slower fallback. Their names may end in a CUDA version.
 _LIBRARIES = (

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.registry import registered
-from blobflow.runtime.values import Array
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.registry import registered
+from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench import architectures
 from blobflow.tools.bench.harness import (
     Figure,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 
 class Sizes(NamedTuple):

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.arguments import encode_argument
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import encode_argument
 from blobflow.tools.bench.harness import (
     Figure,
     Settings,

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, best_of, in_peer, isolated, rate
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.datasets import on_host
 from blobflow.tools.bench.harness import WrongResult
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import blobflow as bf
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.architectures import squeezenet
 from blobflow.tools.bench.datasets import BATCH, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, require

@@ -12,7 +12,7 @@ import numpy as np
 
 import blobflow as bf
 from blobflow.readers.stores.minidb import write_minidb
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench import queues
 from blobflow.tools.bench.architectures import INPUT, OUTPUTS, squeezenet
 from blobflow.tools.bench.datasets import BATCH, Images

@@ -12,8 +12,8 @@ import numpy as np
 
 import blobflow as bf
 from blobflow.proto.example_pb2 import Example, Feature
-from blobflow.runtime.values import Array
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.datasets import BATCH, MEAN, STD, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, isolated, rate, require
 from blobflow.tools.bench.streaming import NET, RECORDS, SMALL, dali_rate

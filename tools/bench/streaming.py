@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench import gpu_access
 from blobflow.tools.bench.datasets import BATCH, MEAN, STD, Images
 from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, wait_for_results

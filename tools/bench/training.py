@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench import gpu_access
 from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, torch_graph
 from blobflow.tools.bench.gpu_nets import CAPTURED, EAGER

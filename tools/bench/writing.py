@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import blobflow as bf
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.datasets import BATCH, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, isolated, rate
 

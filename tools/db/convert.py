@@ -19,9 +19,9 @@ from blobflow.readers.stores.base import picked
 from blobflow.readers.stores.entry_columns import EntryColumns
 from blobflow.readers.stores.image_folder import ImageFiles
 from blobflow.readers.stores.tar import Tar
-from blobflow.runtime.declarations import is_nameable
-from blobflow.runtime.spec import Field
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.op.declarations import is_nameable
+from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.runtime.workspace import Workspace
 from blobflow.sources import is_net
 from blobflow.stream_nets import ROW_FIELDS, Request, prepare

@@ -9,8 +9,8 @@ import numpy as np
 from blobflow.preprocessing import LABEL_NAMES
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import STRING, dtype_name
-from blobflow.runtime.dims import show
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.dims import show
+from blobflow.runtime.ir.values import Array
 from blobflow.tools.db.opening import Opened, header_of, locate
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import note, one_line, say, scaled

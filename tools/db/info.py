@@ -12,8 +12,8 @@ from blobflow.readers.records.examples import ExampleFormat
 from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.readers.stores import type_of
 from blobflow.readers.stores.image_folder import ImageFiles
-from blobflow.runtime.dims import show
-from blobflow.runtime.spec import Field
+from blobflow.runtime.ir.dims import show
+from blobflow.runtime.ir.spec import Field
 from blobflow.tools.db.opening import Opened, Told, bytes_at, locate
 from blobflow.tools.db.starter import starter_net
 from blobflow.tools.output.tables import aligned, show_json, table_lines

@@ -31,10 +31,10 @@ from blobflow.readers.stores.lmdb_store import LMDB
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.readers.stores.protodb import ProtoDB
 from blobflow.runtime.devices import CPU
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array
-from blobflow.runtime.work import BadSample
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.transforms.sample_context import BadSample
 
 
 def locate(path: str, db_type: str, names: Sequence[str]) -> Location:

@@ -17,8 +17,8 @@ from blobflow.readers.batch import named
 from blobflow.readers.database import Database
 from blobflow.readers.records.base import PEEKED
 from blobflow.readers.stores.base import picked
-from blobflow.runtime.spec import Field
-from blobflow.runtime.values import Array, Ragged
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array, Ragged
 from blobflow.sources import is_net
 from blobflow.streams import Stream, stream
 from blobflow.tools.db.opening import Opened, locate, without_the_net

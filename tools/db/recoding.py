@@ -13,8 +13,8 @@ from blobflow.preprocessing import image_field, is_encoded, raw_layout
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import string_array
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, Value
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, Value
 
 _LONGEST_JPEG_SIDE = 65_500
 

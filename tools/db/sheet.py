@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 from blobflow.tools.output.terminal import one_line
 
 _LEAST_SIDE, _MOST_SIDE, _WIDTH = 128, 256, 1900

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from blobflow.pipeline import set_arguments, unused_name
 from blobflow.preprocessing import add_preprocessing
 from blobflow.proto import FieldDef, NetDef, VarDef
-from blobflow.runtime.declarations import field_def, is_nameable
+from blobflow.runtime.op.declarations import field_def, is_nameable
 from blobflow.runtime.workspace import Workspace
 from blobflow.stream_nets import ROW_FIELDS
 from blobflow.tools.db.opening import Opened

@@ -9,7 +9,7 @@ from blobflow.operators.images.decoding import DecodeImage
 from blobflow.operators.images.image_input import ImageInput
 from blobflow.operators.unary import Scale
 from blobflow.pipeline import Pipeline
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 # These move or convert values, and change none.
 _NEUTRAL = {"Cast", "Copy", "CopyCPUToGPU", "CopyGPUToCPU", "StopGradient", "NHWC2NCHW", "NCHW2NHWC", "Alias"}

@@ -12,8 +12,8 @@ from blobflow.readers.records.base import BadRecord, Parser
 from blobflow.readers.records.formats import UnknownRecords
 from blobflow.readers.stores import Location
 from blobflow.readers.stores.base import Ids, NoSuchField
-from blobflow.runtime.values import Ragged, Value
-from blobflow.runtime.work import default_threads
+from blobflow.runtime.ir.values import Ragged, Value
+from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
 from blobflow.tools.db.opening import Opened, Told, decoded_image, locate
 from blobflow.tools.output.progress import progress

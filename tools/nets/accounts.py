@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.cost import Cost, size_of
-from blobflow.runtime.dims import Dim, product, quotient
-from blobflow.runtime.graph import Graph, Node
-from blobflow.runtime.node_cost import cost_of
-from blobflow.runtime.passes.resolve import Analysis
-from blobflow.runtime.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.compile.graph import Graph, Node
+from blobflow.runtime.compile.node_cost import cost_of
+from blobflow.runtime.compile.passes.resolve import Analysis
+from blobflow.runtime.ir.dims import Dim, product, quotient
+from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
+from blobflow.runtime.op.cost import Cost, size_of
 from blobflow.tools.nets.forecasts import reads
 
 

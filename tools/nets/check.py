@@ -8,10 +8,10 @@ import click
 
 from blobflow.proto.errors import Error, NetError, did_you_mean, raise_all
 from blobflow.proto.tensors import dtype_name
-from blobflow.runtime.dims import show
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import Analysis, blob_specs
-from blobflow.runtime.spec import Field, Kind, Spec
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import Analysis, blob_specs
+from blobflow.runtime.ir.dims import show
+from blobflow.runtime.ir.spec import Field, Kind, Spec
 from blobflow.tools import options
 from blobflow.tools.inputs import choose_device, model_in
 from blobflow.tools.nets.forecasts import Nets, open_nets, shape_option

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from blobflow.proto.errors import Error
-from blobflow.runtime.dims import show
-from blobflow.runtime.spec import Kind
+from blobflow.runtime.ir.dims import show
+from blobflow.runtime.ir.spec import Kind
 from blobflow.tools.nets.accounts import Account, Blob, Step
 from blobflow.tools.output.terminal import one_line, scaled
 

@@ -13,11 +13,11 @@ from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean, listed
 from blobflow.proto.io import load_net_or_plan
 from blobflow.proto.tensors import dtype_of
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import Analysis, blob_specs, forecast
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import Analysis, blob_specs, forecast
+from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.plan import plan_graphs
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.system.sandbox import Folder
 from blobflow.tools import options
 from blobflow.tools.inputs import load_feed
 

@@ -10,8 +10,8 @@ from blobflow.importers.finding import Pair, SingleNet, find_model
 from blobflow.model import Model, load
 from blobflow.proto.errors import Error, counted, raise_all
 from blobflow.proto.files import write_whole
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.tools import options
 from blobflow.tools.inputs import check_spared, choose_device, model_in
 from blobflow.tools.nets import account_report, drawing

@@ -10,11 +10,11 @@ import click
 
 from blobflow.backward import stated_policy
 from blobflow.proto.tensors import dtype_name
-from blobflow.runtime.arguments import Parameter, parameters
 from blobflow.runtime.gradient import Refusal, stops
-from blobflow.runtime.operator import Operator, Port
-from blobflow.runtime.registry import registered, unknown_operator
-from blobflow.runtime.spec import Kind
+from blobflow.runtime.ir.spec import Kind
+from blobflow.runtime.op.arguments import Parameter, parameters
+from blobflow.runtime.op.base import Operator, Port
+from blobflow.runtime.op.registry import registered, unknown_operator
 from blobflow.tools import options
 from blobflow.tools.ops import schemas
 from blobflow.tools.output.tables import aligned, show_json, table_lines

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import MISSING
 
-from blobflow.runtime.arguments import Parameter
-from blobflow.runtime.operator import Operator, Port
+from blobflow.runtime.op.arguments import Parameter
+from blobflow.runtime.op.base import Operator, Port
 
 _BUILT_IN = "blobflow.operators."
 

@@ -13,7 +13,7 @@ import orjson
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.values import Array, Ragged, Value
+from blobflow.runtime.ir.values import Array, Ragged, Value
 
 MOST_COLUMNS = 16_384  # a spreadsheet's
 

@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.files import write_whole
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.values import Array, LoDTensor, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value, offsets_of
 from blobflow.tools.output.spools import CHUNK_BYTES, Spools
 
 

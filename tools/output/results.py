@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from blobflow.proto.files import check_writable, write_whole
-from blobflow.runtime.values import Value
+from blobflow.runtime.ir.values import Value
 from blobflow.tools.output.lines import Csv, json_lines
 from blobflow.tools.output.npz import Npz
 from blobflow.tools.output.spools import Spools

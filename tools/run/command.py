@@ -15,10 +15,10 @@ from blobflow.model import Model, load
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import EndOfData, NetError, counted, did_you_mean
 from blobflow.proto.io import load_net_or_plan
-from blobflow.runtime.executors.interpreter import look_up
-from blobflow.runtime.tuning import Precision
-from blobflow.runtime.values import Value
-from blobflow.runtime.waiting import Team, run_in
+from blobflow.runtime.execute.interpreter import look_up
+from blobflow.runtime.ir.values import Value
+from blobflow.runtime.op.tuning import Precision
+from blobflow.runtime.threads.waiting import Team, run_in
 from blobflow.tools import options
 from blobflow.tools.inputs import check_spared, choose_device, load_feed, model_in
 from blobflow.tools.output.progress import progress

@@ -17,7 +17,7 @@ from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.atomic import remove_abandoned
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.saved_pb2 import JobProto
-from blobflow.runtime.values import Value
+from blobflow.runtime.ir.values import Value
 from blobflow.tools.output.results import Results
 from blobflow.workspace import Workspace
 

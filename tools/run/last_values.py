@@ -6,8 +6,8 @@ import numpy as np
 
 from blobflow.proto.errors import counted
 from blobflow.proto.tensors import dtype_name
-from blobflow.runtime.blobs import host_copy, spec_of
-from blobflow.runtime.values import Ragged, Value
+from blobflow.runtime.ir.values import Ragged, Value
+from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.tools.output.lines import plain
 from blobflow.tools.output.results import Lines, Results
 from blobflow.tools.output.tables import show_json

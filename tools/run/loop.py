@@ -16,9 +16,9 @@ from blobflow.proto.tensors import string_array
 from blobflow.readers.batch import Rows
 from blobflow.readers.file_reader import FileReader
 from blobflow.runtime.devices import CPU, Gpu, get_device, move
-from blobflow.runtime.executors.interpreter import look_up
-from blobflow.runtime.reading import Reading
-from blobflow.runtime.values import LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.execute.interpreter import look_up
+from blobflow.runtime.ir.values import LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.transforms.reading import Reading
 from blobflow.stream_nets import valid_in_all
 from blobflow.tools.inputs import check_spared
 from blobflow.tools.output.pace import Pace, list_skipped

@@ -11,7 +11,7 @@ from blobflow.proto.errors import Error, NetError, did_you_mean, listed
 from blobflow.proto.io import net_from
 from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.base import picked
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.workspace import Workspace
 from blobflow.sources import is_net, write_net
 from blobflow.tools.score.request import Request

@@ -9,9 +9,9 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import device_of, move
-from blobflow.runtime.dims import Dim, is_concrete, product, shapes_conflict
-from blobflow.runtime.spec import DType, Spec
-from blobflow.runtime.values import Array, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.dims import Dim, is_concrete, product, shapes_conflict
+from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from typing import Any
 from blobflow.inference import input_spec
 from blobflow.model import Model
 from blobflow.proto.errors import Error, NetError, raise_all
-from blobflow.runtime.dims import Dim, is_concrete, product
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import blob_specs, forecast
-from blobflow.runtime.spec import Kind, Spec
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import blob_specs, forecast
+from blobflow.runtime.ir.dims import Dim, is_concrete, product
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.system.sandbox import Folder
 from blobflow.tools.score.feeding import Form
 
 _MOST_RECORDS = 8192  # in a batch: by then Python's cost for each batch is lost in the rest

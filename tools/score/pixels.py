@@ -12,8 +12,8 @@ from blobflow.pipeline import set_arguments
 from blobflow.preprocessing import add_preprocessing, is_encoded, pixel_statistics, raw_layout
 from blobflow.proto.errors import NetError
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.blobs import freeze
-from blobflow.runtime.spec import Spec
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.memory.blobs import freeze
 from blobflow.tools.score.data import Data
 from blobflow.tools.score.feeding import Form, likeliest_first
 from blobflow.tools.score.fitting import Fitting

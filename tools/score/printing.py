@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.values import Ragged, Value
+from blobflow.runtime.ir.values import Ragged, Value
 from blobflow.tools.output.lines import Csv, json_lines, valid_text
 from blobflow.tools.output.tables import aligned, fits, table_lines
 from blobflow.tools.output.terminal import note, one_line, say, wrapped

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from blobflow.proto.errors import counted
-from blobflow.runtime.values import Array
+from blobflow.runtime.ir.values import Array
 
 _SORTED_WHOLE = 32  # classes
 

@@ -9,7 +9,7 @@ from blobflow.pipeline import unused_name
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import string_array
-from blobflow.runtime.values import Array, Ragged, Value
+from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.tools.score.class_names import read_class_names
 from blobflow.tools.score.ranking import Labels, best, looked_up
 from blobflow.tools.score.request import Request

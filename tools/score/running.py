@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError, EndOfData, Error, counted
 from blobflow.proto.tensors import string_array
 from blobflow.readers.batch import Rows
 from blobflow.runtime.devices import CPU, Gpu, device_of, move
-from blobflow.runtime.values import Array, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, Ragged, TensorList, Value
 from blobflow.tools.score.feeding import Form
 from blobflow.tools.score.fitting import Batching
 

@@ -10,8 +10,8 @@ from blobflow.model import Model
 from blobflow.proto.errors import DataError, Error, NetError, counted, did_you_mean
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.stores.base import picked
-from blobflow.runtime.blobs import snapshot
 from blobflow.runtime.devices import get_device, move
+from blobflow.runtime.memory.blobs import snapshot
 from blobflow.runtime.workspace import Workspace
 from blobflow.tools.inputs import check_spared
 from blobflow.tools.output.pace import Pace, list_skipped

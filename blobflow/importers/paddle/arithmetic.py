@@ -9,7 +9,7 @@ from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.importers.paddle.writer import Writer
 from blobflow.proto.errors import DTypeError, ShapeError
-from blobflow.runtime.dims import axis_in
+from blobflow.runtime.ir.dims import axis_in
 
 _PADDLE_2 = 2_000_000
 

@@ -7,7 +7,7 @@ from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.writer import Writer
 from blobflow.operators.window import LegacyPad
 from blobflow.proto.errors import NetError, ShapeError, counted
-from blobflow.runtime.dims import is_concrete
+from blobflow.runtime.ir.dims import is_concrete
 
 Layout: TypeAlias = Literal["NCHW", "NHWC", "AnyLayout"]
 Padding: TypeAlias = Literal["EXPLICIT", "VALID", "SAME"]

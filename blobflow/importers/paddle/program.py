@@ -19,8 +19,8 @@ from blobflow.proto.files import read_message
 from blobflow.proto.limits import check_operator_count
 from blobflow.proto.paddle_pb2 import OpDesc, ProgramDesc
 from blobflow.proto.tensors import DATA_TYPES
-from blobflow.runtime.dims import is_concrete
-from blobflow.runtime.spec import UNKNOWN, Kind
+from blobflow.runtime.ir.dims import is_concrete
+from blobflow.runtime.ir.spec import UNKNOWN, Kind
 
 
 def import_paddle(files: PaddleFiles, inputs: Sequence[str] | None) -> Parts:

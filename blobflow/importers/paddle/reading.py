@@ -13,8 +13,8 @@ from blobflow.importers.paddle.variables import READER, dtype_for, tensor_spec
 from blobflow.importers.paddle.writer import Writer
 from blobflow.proto import VarDef
 from blobflow.proto.errors import NetError, counted
-from blobflow.runtime.declarations import field_def
-from blobflow.runtime.spec import Field, Spec
+from blobflow.runtime.ir.spec import Field, Spec
+from blobflow.runtime.op.declarations import field_def
 
 _CAPACITY = 64  # records. A program does not say: Paddle's queues are made from Python
 

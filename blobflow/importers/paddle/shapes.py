@@ -9,7 +9,7 @@ from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.importers.paddle.writer import Writer, fill_value
 from blobflow.proto.errors import NetError, ShapeError, counted
-from blobflow.runtime.dims import axis_in
+from blobflow.runtime.ir.dims import axis_in
 
 
 @rule(keeps_lod=True)

@@ -5,7 +5,7 @@ import numpy as np
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.paddle_pb2 import LoDTensorDesc, VarDesc
 from blobflow.proto.tensors import MAX_RANK
-from blobflow.runtime.spec import DType, Spec
+from blobflow.runtime.ir.spec import DType, Spec
 
 LOD_TENSOR, FEED_MINIBATCH, FETCH_LIST, READER, RAW = 7, 9, 10, 15, 17
 _DTYPES = dict(enumerate(("bool", "int16", "int32", "int64", "float16", "float32", "float64")))

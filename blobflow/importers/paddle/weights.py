@@ -14,11 +14,11 @@ from blobflow.importers.paddle.finding import PaddleFiles
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.proto.errors import DataError, Error, counted
 from blobflow.proto.paddle_pb2 import TensorDesc
-from blobflow.runtime.blobs import spec_of
-from blobflow.runtime.dims import check_rank, check_size, shapes_conflict
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.spec import Spec
-from blobflow.runtime.values import Array, LoDTensor, Value
+from blobflow.runtime.ir.dims import check_rank, check_size, shapes_conflict
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, LoDTensor, Value
+from blobflow.runtime.memory.blobs import spec_of
+from blobflow.runtime.system.sandbox import Folder
 
 
 def read_weights(files: PaddleFiles, saved: Mapping[str, Spec | None]) -> dict[str, Value]:

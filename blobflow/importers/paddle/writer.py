@@ -11,13 +11,13 @@ from blobflow.importers.paddle.variables import is_saved, variable_spec
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import Error, NetError
 from blobflow.proto.paddle_pb2 import VarDesc
-from blobflow.runtime import registry
-from blobflow.runtime.arguments import encode_arguments
-from blobflow.runtime.dims import axis_in
-from blobflow.runtime.folder import Folder
-from blobflow.runtime.graph import Graph
-from blobflow.runtime.passes.resolve import analyse
-from blobflow.runtime.spec import DType, Spec
+from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.passes.resolve import analyse
+from blobflow.runtime.ir.dims import axis_in
+from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.op import registry
+from blobflow.runtime.op.arguments import encode_arguments
+from blobflow.runtime.system.sandbox import Folder
 
 # Their outputs have one rank, whatever their inputs have.
 _FIXED_RANK = {"MatMul", "Flatten", "FlattenToVec", "Reshape", "Shape", "Conv", "ConvTranspose", "ConstantFill"}

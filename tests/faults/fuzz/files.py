@@ -12,7 +12,7 @@ import numpy as np
 from blobflow.readers.records.examples import ExampleFormat
 from blobflow.readers.stores import minidb, npy, tfrecord
 from blobflow.readers.stores.arrays import open_npy
-from blobflow.runtime.spec import Field
+from blobflow.runtime.ir.spec import Field
 from support import data_sets
 from support.data_sets import example, framed, masked_crc
 

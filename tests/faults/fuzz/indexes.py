@@ -15,7 +15,7 @@ from blobflow.readers.stores.lmdb_store import LMDB, write_lmdb
 from blobflow.readers.stores.minidb import MiniDB
 from blobflow.readers.stores.tar import Tar
 from blobflow.readers.stores.tfrecord import TFRecord
-from blobflow.runtime.cache import cache_path
+from blobflow.runtime.system.cache_folder import cache_path
 from support.data_sets import example, saved, tar
 
 from .choices import little, overwrite, overwritten, spoil_bytes, spoil_json, spoil_list

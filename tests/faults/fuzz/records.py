@@ -14,7 +14,7 @@ from blobflow.readers.records.base import BadRecord, check_fields
 from blobflow.readers.records.datums import DatumFormat
 from blobflow.readers.records.examples import ExampleFormat
 from blobflow.readers.stores.base import Ranges
-from blobflow.runtime.spec import Field
+from blobflow.runtime.ir.spec import Field
 from support.data_sets import assert_same, chunk, entry, framed, number, varint
 
 from .choices import spoil_message

@@ -19,7 +19,7 @@ from blobflow.proto.paddle_pb2 import TensorDesc
 from blobflow.proto.saved_pb2 import BlobProto, WorkspaceProto
 from blobflow.proto.tensors import DTYPES, elements_of
 from blobflow.readers.seals import seal
-from blobflow.runtime.values import LoDTensor, TensorList
+from blobflow.runtime.ir.values import LoDTensor, TensorList
 from support import conformance
 from support.databases import declare, reading, write
 from support.nets import net, op

@@ -11,7 +11,7 @@ import numpy as np
 from blobflow.proto.tensors import STRING
 from blobflow.readers.records.tar_samples import TarSampleFormat
 from blobflow.readers.stores.tar import Tar
-from blobflow.runtime.spec import Field
+from blobflow.runtime.ir.spec import Field
 from support.data_sets import npy
 
 from .choices import little, overwrite, overwritten, spoil_bytes, spoil_list

@@ -1,0 +1,74 @@
+"""Plans where the CPU's kernels write, in one arena: a value takes the place of one that is no longer needed."""
+
+import bisect
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from blobflow.runtime.compile.rewrites.block import Block
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.op.tuning import Form
+
+_ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class BufferPlan:
+    size: int = 0
+    places: list[tuple[int, int, Spec, Form]] = field(default_factory=list)  # a value, its offset, spec and form
+
+
+def plan_buffers(block: Block) -> BufferPlan:
+    plan = BufferPlan()
+    if "buffers" in block.without:
+        return plan
+    last_use = _last_uses(block)
+    free: list[tuple[int, int]] = []  # (offset, size), in order, with neighbours joined
+    ending = defaultdict(list)
+    for position, call in enumerate(block.calls):
+        for value in call.outputs if call.kernel and call.device == "cpu" and call.key is None else ():
+            if (end := last_use.get(value, position)) < len(block.calls):
+                spec: Any = block.spec(value)
+                size = -(-math.prod(spec.shape) * spec.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+                offset = _take(free, size, plan)
+                plan.places.append((value, offset, spec, block.forms[value]))
+                ending[end].append((offset, size))
+        for gap in ending.pop(position, ()):
+            _release(free, *gap)
+    return plan
+
+
+def _last_uses(block: Block) -> dict[int, int]:
+    """The last call that reads each value or a view of it. For one that may outlive the segment, past the end."""
+    beyond = len(block.calls)
+    last = {value: beyond for call in block.calls for value in call.outputs if value in block.leaving}
+    for position, call in reversed(list(enumerate(block.calls))):
+        end = position
+        if not call.allocates:  # its outputs may be views, and if it has effects it may keep an input
+            end = max([position, *(last.get(value, position) for value in call.outputs)]) if call.pure else beyond
+        for value in call.inputs:
+            last[value] = max(last.get(value, end), end)
+    return last
+
+
+def _take(free: list[tuple[int, int]], size: int, plan: BufferPlan) -> int:
+    fitting = [(room, i) for i, (_, room) in enumerate(free) if room >= size]
+    if fitting:
+        room, i = min(fitting)
+        offset = free[i][0]
+        free[i : i + 1] = [(offset + size, room - size)] * (room > size)
+        return offset
+    offset = free.pop()[0] if free and sum(free[-1]) == plan.size else plan.size
+    plan.size = offset + size
+    return offset
+
+
+def _release(free: list[tuple[int, int]], offset: int, size: int) -> None:
+    i = bisect.bisect(free, (offset, size))
+    if i < len(free) and free[i][0] == offset + size:
+        size += free.pop(i)[1]
+    if i and sum(free[i - 1]) == offset:
+        free[i - 1] = free[i - 1][0], free[i - 1][1] + size
+    else:
+        free.insert(i, (offset, size))

@@ -1,0 +1,78 @@
+"""Runs the plain operator in place of a tuned kernel, for the values on which the two would disagree.
+
+Reordering a sum or folding a scale into weights changes only the rounding while all numbers are finite. With an
+infinity it can give NaN where the plain operator does not, or the reverse.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from blobflow.runtime.compile.rewrites.epilogues import Tail, apply_tail
+from blobflow.runtime.devices import Device
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, Request, in_net_order
+
+
+@functools.cache
+def _markers(device: Device) -> tuple[Array, Array]:
+    """Arrays that mark a prepared tuple as the kernel's or the plain operator's, by standing first or second in it.
+
+    A CUDA graph holds one of the two paths. It is dropped when an array that it was captured with is no longer there.
+    """
+    return device.xp.empty(1, np.uint8), device.xp.empty(1, np.uint8)
+
+
+class Fallback:
+    """Guards a kernel. The given `prepare` takes its weights, then the tail's parameters, and may raise Declined."""
+
+    def __init__(
+        self, op: Operator, request: Request, kernel: Kernel, tail: Tail, prepare: Callable[..., tuple[Any, ...]]
+    ) -> None:
+        self._op: Any = op
+        self._request, self._kernel, self._tail, self._prepare = request, kernel, tail, prepare
+
+    def kernel(self) -> Kernel:
+        """A copy of the tuned kernel, with its type and memory formats, that takes what `prepare` below gives."""
+        guarded = copy.copy(self._kernel)
+        vars(guarded)["run"] = self._run
+        return guarded
+
+    def prepare(self, *weights: Array) -> tuple[Any, ...]:
+        """The two markers, the weights for a run that is declined, and then the arrays for the marked path."""
+        tuned, plain = _markers(self._request.device)
+        try:
+            return tuned, None, weights if self._kernel.may_decline else (), *self._prepare(*weights)
+        except Declined:
+            return None, plain, (), *weights
+
+    def _run(self, inputs: Sequence[Any], prepared: Any, residual: Array | None, outputs: Sequence[Array]) -> None:
+        if prepared[0] is None:
+            self._run_plain(inputs, prepared[3:], residual, outputs)
+            return
+        try:
+            self._kernel.run(inputs, prepared[3:], residual, outputs)
+        except Declined:
+            self._run_plain(inputs, prepared[2], residual, outputs)
+
+    def _run_plain(
+        self, inputs: Sequence[Any], weights: Sequence[Array], residual: Array | None, outputs: Sequence[Array]
+    ) -> None:
+        kernel, others, held = self._kernel, iter(inputs), dict(zip(self._kernel.weights, weights, strict=False))
+        arguments = []
+        for i, spec in enumerate(self._request.inputs):
+            form = kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN
+            array = held[i] if i in held else in_net_order(next(others), form)
+            arguments.append(array.astype(spec.dtype, copy=False))
+        results = self._op.run(*arguments)
+        first, *rest = results if type(results) is tuple else (results,)
+        if self._tail.calls:
+            axis = self._op.channel_of(self._request.outputs[0])
+            residual = None if residual is None else in_net_order(residual, kernel.takes)
+            first = apply_tail(self._tail, first, axis, weights[len(held) :], residual)
+        for i, (output, result) in enumerate(zip(outputs, (first, *rest), strict=False)):
+            in_net_order(output, PLAIN if i in kernel.plain_outputs else kernel.gives)[...] = result

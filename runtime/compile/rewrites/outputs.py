@@ -1,0 +1,18 @@
+"""Spares an operator the work for a last output that nothing reads, such as the gradient of a net's data."""
+
+from dataclasses import replace
+
+from blobflow.runtime.compile.rewrites.block import Block
+
+
+def drop_last_outputs(block: Block) -> None:
+    readers = block.readers()
+    for call in block.calls:
+        node, op = call.node, call.node.op
+        if op.spares_last and call.placement and not (call.outputs[-1] in block.leaving or call.outputs[-1] in readers):
+            call.outputs, call.placement = (
+                call.outputs[:-1],
+                replace(call.placement, outputs=call.placement.outputs[:-1]),
+            )
+            op = op.placed(outputs=op.site.outputs[:-1])
+            call.node = replace(node, op=op, outputs=call.outputs, output_ports=node.output_ports[:-1])

@@ -1,0 +1,222 @@
+"""The plain executor: each operator in turn, checked on its real inputs. It is the reference and the debugger."""
+
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from contextvars import copy_context
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import Closed, Error, NetError, raise_all
+from blobflow.runtime.compile.graph import Graph, Node
+from blobflow.runtime.compile.passes.resolve import Analysis, Resolver, analyse, missing_blob, resolve_node
+from blobflow.runtime.execute.steps import Env, Step
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.memory.blobs import freeze, signature_of, spec_of
+from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.op.tuning import Precision
+from blobflow.runtime.threads.interrupts import give_back
+
+
+@dataclass(frozen=True)
+class Settings:
+    override: str | None = None  # the device that the user has chosen
+    precision: Precision = "float32"
+    without: frozenset[str] = frozenset()  # rewrites
+
+
+class Discarded:
+    """Marks a blob that its last run did not keep, so that nobody is given an older value."""
+
+
+def discarded_blob(name: str) -> NetError:
+    return NetError(f'blob "{name}" was optimised away by the last run that wrote it', "name it in that run's fetch")
+
+
+class Interpreter:
+    """`wanted` names the blobs to keep besides the net's state; None keeps them all.
+
+    Without `store_wanted` they are only in what `run` returns, and the workspace gets the state alone.
+    """
+
+    memory_lease: object  # the workspace's, which must outlive the executor's GPU memory
+
+    def __init__(
+        self, graph: Graph, settings: Settings, wanted: Collection[str] | None = None, store_wanted: bool = True
+    ) -> None:
+        self.graph, self.settings, self.override = graph, settings, settings.override
+        written = graph.written
+        state = {*graph.inputs, *(graph.names[node.outputs[0]] for node in graph.nodes if node.op.makes_handle)}
+        self.kept = {
+            name: value for name, value in written.items() if wanted is None or name in wanted or name in state
+        }
+        staying = {name: value for name, value in self.kept.items() if store_wanted or name in state}
+        self.stored = [(name, value) for name, value in staying.items() if value not in graph.published]
+        self.stored.sort(key=itemgetter(1))  # in the order in which they are computed
+        numbers = {value for _, value in self.stored}
+        counts = itertools.accumulate((len(numbers.intersection(node.outputs)) for node in graph.nodes), initial=0)
+        self.stored_before = dict(zip((node.op.site.key for node in graph.nodes), counts, strict=False))
+        self._dropped = dict.fromkeys(written.keys() - staying.keys(), Discarded)
+        self._inputs = list(graph.inputs.items())
+        self._rewritten = [(name, value) for name, value in self._inputs if name in written]
+        self._opened: dict[Node, Handle] = {}
+        self._blank: Env = [None] * len(graph.names)
+        # Values whose elements, and not only their shapes, can decide a shape.
+        self._by_value = {
+            value
+            for node in graph.nodes
+            for port, value in zip(node.input_ports, node.inputs, strict=False)
+            if port.host and port.by_value and node.op.pure
+        }
+        self._execute_quietly = np.errstate(all="ignore")(type(self)._execute)
+        self._resolver = Resolver(graph, self.override)
+        self._specs: dict[int, tuple[Hashable, Spec]] = {}  # each value's last, with its signature
+        self.analysis = Analysis([])  # for the last new signature of the inputs
+        self._layouts: dict[int, str] = {}  # layout is static: no array carries it
+
+    def run(self, context: Context, deliver: Callable[[Env], Any] | None = None) -> Any:
+        """Runs the net once, and leaves what it wrote in the context's blobs. Gives the values, or `deliver` of them.
+
+        If it fails for want of data or for a mistake in the net, the records that it took go back and nothing is
+        written, so it can be run again. If an operator fails on a value, the batch counts as delivered: it is left
+        in the blobs, but the net's state stays as it was. `deliver` is part of the run, so that an interrupt cannot
+        come between the run's taking effect and the caller's having its results.
+        """
+        blobs = context.blobs
+        env = self._gather(blobs)
+        found = {name: env[value] for name, value in self._rewritten} if self._rewritten else {}
+        context.frame = self, env, found
+        try:
+            try:
+                # In a copy of the context variables, where an interrupt cannot leave the caller's NumPy warnings off.
+                copy_context().run(self._execute_quietly, self, env, context)
+                result = deliver(env) if deliver else env
+                written = self._written(env, found)
+            except Exception as error:
+                self._after_failure(error, env, found, context)
+                if context.shared.closed:  # which took its blobs away and ended its queues
+                    raise Closed("the workspace is closed") from None
+                raise
+        except BaseException as error:
+            if not isinstance(error, Exception):  # an interrupt, perhaps of the handler above
+                self._after_failure(error, env, found, context)
+            raise
+        finally:
+            context.frame = None
+        blobs |= written  # type: ignore[operator]  # not `update`: after a call, an interrupt could be raised
+        return result
+
+    def _written(self, env: Env, found: Blobs) -> dict[str, Value]:
+        written: dict[str, Value] = self._dropped.copy()
+        for name, value in self.stored:
+            # Writing back what it found would undo another thread's write in between.
+            if env[value] is not None and env[value] is not found.get(name):
+                written[name] = freeze(env[value])
+        return written
+
+    def _after_failure(self, error: BaseException, env: Env, found: Blobs, context: Context) -> None:
+        taking = isinstance(error, Error) and error.while_taking
+        if (taking or isinstance(error, NetError) or not isinstance(error, Exception)) and not context.is_settled:
+            return give_back(context.undo)
+        context.blobs.update(self._dropped)
+        self.commit(env, found, context.blobs, {} if context.is_settled else found)
+
+    def commit(
+        self, env: Env, found: Blobs, blobs: Blobs, instead: Mapping[str, Value], part: slice = slice(None)
+    ) -> None:
+        """Stores what a run has computed so far. `instead` has the values that some blobs are to have."""
+        computed = {name: env[value] for name, value in self.stored[part]} | dict(instead)
+        written = {
+            name: freeze(held)
+            for name, held in computed.items()
+            if held is not None and held is not found.get(name) and name in self.graph.written
+        }
+        blobs.update(written)
+        found.update(written)
+
+    def results(self, env: Env, blobs: Blobs, names: Iterable[str]) -> list[Value]:
+        """Wanted blobs as this run left them, whatever other threads have written since."""
+        values = []
+        for name in names:
+            number = self.graph.written.get(name)
+            held = None if number is None else env[number]
+            values.append(look_up(blobs, name) if held is None else held)
+        return values
+
+    def open_handles(self, context: Context) -> Env:
+        """Checks the net, and runs only the operators that make the handles that it reads from.
+
+        Later runs use those handles, and leave these operators out.
+        """
+        env = self._gather(context.blobs)
+        self._check(env)
+        for node in self.graph.nodes:
+            if node.keeps_handle and all(env[value] is not None for value in node.inputs):
+                self.interpret([node], env, context)
+                self._opened[node] = env[node.outputs[0]]
+        return env
+
+    def _gather(self, blobs: Blobs) -> Env:
+        env = self._blank.copy()
+        for name, value in self._inputs:
+            held = blobs.get(name)
+            if held is Discarded:
+                self._refuse_if_read(name, value)
+            else:
+                env[value] = held
+        for node, handle in self._opened.items():
+            env[node.outputs[0]] = handle
+        return env
+
+    def _refuse_if_read(self, name: str, value: int) -> None:
+        for node in self.graph.readers[value]:
+            if value in node.inputs[: len(node.input_ports)]:
+                raise self.graph.located(discarded_blob(name), node)
+
+    def _execute(self, env: Env, context: Context) -> None:
+        self._check(env)
+        self.interpret([node for node in self.graph.nodes if node not in self._opened], env, context)
+
+    def interpret(self, nodes: Iterable[Node], env: Env, context: Context, override: str | None = None) -> None:
+        for node in nodes:
+            inputs = [self._spec(value, env) for value in node.inputs]
+            placement = resolve_node(self.graph, node, inputs, override or self.override)
+            Step(self.graph, node, inputs, placement).run(env, context)
+
+    def _check(self, env: Env) -> None:
+        """Reports every mistake that can be known before the first operator runs."""
+        inputs = {name: self._spec(value, env, layout=False) for name, value in self._inputs}
+        analysis = analyse(self.graph, inputs, self.override, resolver=self._resolver)
+        raise_all(analysis.errors)
+        self.analysis = analysis
+        known = [*self.graph.declared_values.items(), *enumerate(analysis.specs)]  # a feed has only what is declared
+        self._layouts = {value: spec.layout for value, spec in known if spec and spec.layout}
+
+    def _spec(self, value: int, env: Env, layout: bool = True) -> Spec | None:
+        held: Value = env[value]
+        if held is None:
+            return None
+        # A folded constant may reach a shape through other operators, and its elements never change.
+        by_value = value in self._by_value or self._blank[value] is not None
+        if type(held) is np.ndarray:
+            signature, last = signature_of(held, by_value), self._specs.get(value)
+            if last is None or last[0] != signature:
+                last = self._specs[value] = signature, spec_of(held, by_value)
+            spec = last[1]
+        else:
+            spec = spec_of(held, by_value)
+        if layout and value in self._layouts and not isinstance(held, Handle):
+            return spec.but(layout=self._layouts[value])
+        return spec
+
+
+def look_up(blobs: Blobs, name: str, other_names: Iterable[str] = ()) -> Value:
+    value = blobs.get(name)
+    if value is None:
+        raise missing_blob(name, [*blobs, *other_names])
+    if value is Discarded:
+        raise discarded_blob(name)
+    return value

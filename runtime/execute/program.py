@@ -1,0 +1,265 @@
+"""The default executor: checks, placement and rewrites are done once for each signature of the inputs.
+
+A net is cut into segments, each ending with an operator whose outputs only running can tell, such as a reader
+with its short last batch. A segment is resolved for the concrete values that reach it, and cached by their
+signature, so inside one every shape is known. What costs a compilation waits until a segment comes again.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from blobflow.runtime import profile
+from blobflow.runtime.compile.graph import Graph, Node
+from blobflow.runtime.compile.passes.constants import constant_nodes
+from blobflow.runtime.compile.passes.liveness import live_nodes
+from blobflow.runtime.compile.passes.staging import Stage, Stager
+from blobflow.runtime.compile.rewrites import rewrite
+from blobflow.runtime.compile.rewrites.block import Block, Call
+from blobflow.runtime.compile.rewrites.buffers import BufferPlan, plan_buffers
+from blobflow.runtime.execute.arenas import Arena
+from blobflow.runtime.execute.capture import capture_runs
+from blobflow.runtime.execute.interpreter import Interpreter, Settings
+from blobflow.runtime.execute.lowering import Folded, Runnable, lower
+from blobflow.runtime.execute.staged_read import StagedRead
+from blobflow.runtime.execute.steps import Env
+from blobflow.runtime.ir.altering import altered
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.memory import gc_pause
+from blobflow.runtime.memory.blobs import freeze, signature_of
+from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
+from blobflow.runtime.op.base import Scoped
+from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.transforms.reading import Reading
+
+_SEGMENTS_PER_CURSOR = 64
+_MOST_RUNS_UNTIL_HOT = 32
+
+
+@dataclass(eq=False)
+class _Cursor:
+    """A place in the net where a segment starts."""
+
+    start: int
+    staged: frozenset[Node]  # later operators that a reader has already computed
+    reads: tuple[tuple[int, bool], ...] = ()  # the values that its segments depend on, and whether by their elements
+    segments: dict[Hashable, "_Segment"] = field(default_factory=dict)
+    signatures: int = 0  # that it has met
+
+    def signature(self, env: Env) -> Hashable:
+        return tuple(
+            [
+                (held.shape, held.dtype)
+                if type(held := env[value]) is np.ndarray and not by_value
+                else signature_of(held, by_value)
+                for value, by_value in self.reads
+            ]
+        )
+
+
+@dataclass
+class _Code:
+    steps: list[Runnable]
+    slots: int
+    buffers: BufferPlan
+
+
+@dataclass
+class _Segment:
+    block: Block  # before the rewrites
+    code: _Code
+    following: _Cursor | None
+    runs_until_hot: int  # negative once it is
+
+
+class Program(Interpreter):
+    def __init__(
+        self, graph: Graph, settings: Settings, wanted: Collection[str] | None = None, store_wanted: bool = True
+    ) -> None:
+        super().__init__(graph, settings, wanted, store_wanted)
+        self._repeats = not store_wanted  # a model or a stream
+        self._kept_values = set(self.kept.values())
+        self._nodes: list[Node] | None = None  # those left once constants are folded
+        self._constants: list[int] = []
+        self._live: set[Node] = set()
+        self._last_reader: dict[int, Node] = {}
+        self._steady = {value for name, value in graph.inputs.items() if name not in graph.written}
+        self._first = _Cursor(0, frozenset(), tuple((v, v in self._by_value) for v in graph.inputs.values()))
+        self._cursors: dict[tuple[int, frozenset[Node]], _Cursor] = {}
+        self._bound_stages: dict[Hashable, StagedRead.Binding] = {}
+        self._folded = Folded()
+        # Each output keeps the block that it had before last. A fresh one costs a page fault every 4 KB.
+        self._pools = defaultdict[Hashable, BufferPool](partial(BufferPool, host_bytes, 1, POOLED_BYTES))
+        self._arenas: list[Arena] = []
+        self._compiling = new_lock()
+
+    def _execute(self, env: Env, context: Context) -> None:
+        cursor: _Cursor | None = self._first
+        while cursor is not None:
+            segment = cursor.segments.get(cursor.signature(env))
+            if segment is None:
+                with self._compiling, gc_pause.paused_for(len(self.graph.nodes)):
+                    segment = self._compile(cursor, env, context)
+            elif segment.runs_until_hot >= 0:
+                self._warm(segment)
+            if self._constants and cursor is self._first:
+                self._add_constants(env)
+            self._run_code(segment.code, env, context)
+            cursor = segment.following
+
+    def sole_read(self, blobs: Blobs) -> tuple[StagedRead, Env] | None:
+        """If a run on these blobs has been compiled to a single step that reads: that step, and the run's inputs."""
+        env = self._gather(blobs)
+        segment = self._first.segments.get(self._first.signature(env))
+        steps = segment.code.steps if segment and segment.following is None else []
+        return (steps[0], env) if len(steps) == 1 and isinstance(steps[0], StagedRead) else None
+
+    def _run_code(self, code: _Code, env: Env, context: Context) -> None:
+        named = len(self.graph.names)
+        if code.slots > named:
+            env[named:] = [None] * (code.slots - named)
+        arena = None
+        if code.buffers.size:
+            try:
+                arena = self._arenas.pop()
+            except IndexError:
+                arena = Arena()
+            for value, view in arena.views(code.buffers):
+                env[value] = view
+        if profile.active:
+            profile.active.run(self.graph.name, code.steps, env, context)
+        else:
+            for step in code.steps:
+                step.run(env, context)
+        if arena:
+            self._arenas.append(arena)
+
+    def _warm(self, segment: _Segment) -> None:
+        with self._compiling:
+            segment.runs_until_hot -= 1
+            if segment.runs_until_hot == 0:
+                with gc_pause.paused_for(len(segment.block.calls)):
+                    segment.runs_until_hot, segment.code = -1, self._code(segment.block, hot=True)
+
+    def _code(self, source: Block, hot: bool) -> _Code:
+        block = replace(source, calls=list(map(altered, source.calls)), specs=dict(source.specs), hot=hot, forms={})
+        with np.errstate(all="ignore"):
+            rewrite(block)
+        lowered = lower(self.graph, block, self._folded)
+        captures = hot and "graphs" not in block.without and not profile.active  # a profile times each operator
+        steps = capture_runs(block, lowered) if captures else [step for _, step in lowered]
+        return _Code(steps, block.slots, plan_buffers(block))
+
+    def _prepare(self, env: Env, context: Context) -> None:
+        layouts, without = self._layouts, self.settings.without
+        self._check(env)
+        if self._layouts != layouts:
+            for cursor in (self._first, *self._cursors.values()):
+                cursor.segments = {}
+        if self._nodes is None:
+            live = self.graph.nodes if "dead_values" in without else live_nodes(self.graph, self._kept_values)
+            constants = set() if "constants" in without else set(constant_nodes(self.graph, self.analysis))
+            folded = self._blank.copy()
+            self.interpret([node for node in live if node in constants], folded, context, "cpu")
+            blank = [freeze(value) for value in folded]
+            numbers = [value for value, held in enumerate(folded) if held is not None]
+            nodes = [node for node in live if node not in constants and node not in self._opened]
+            self._steady.update(numbers)
+            self._live = set(nodes)
+            self._last_reader = {value: node for node in nodes for value in node.inputs}
+            self._blank, self._constants, self._nodes = blank, numbers, nodes  # together, whatever interrupts
+        self._add_constants(env)
+
+    def _add_constants(self, env: Env) -> None:
+        """To a run that started before it, or another thread's run, had folded them."""
+        if self._constants and env[self._constants[0]] is None:
+            for value in self._constants:
+                env[value] = self._blank[value]
+
+    def _compile(self, cursor: _Cursor, env: Env, context: Context) -> _Segment:
+        if cursor is self._first:
+            self._prepare(env, context)
+        specs: dict[int, Spec | None] = {}
+        reads = dict(cursor.reads)
+        calls, following = self._resolve(cursor, env, specs, reads)
+        inside, settings = {call.node for call in calls}, self.settings
+        leaving = {
+            v
+            for v in specs
+            if v in self._kept_values or self._last_reader.get(v, next(iter(inside), None)) not in inside
+        }
+        block = Block(
+            calls,
+            specs,
+            leaving,
+            self._steady,
+            len(self.graph.names),
+            settings.precision,
+            False,
+            settings.without,
+            self._pools,
+        )
+
+        # On a GPU, the plain kernels of a large net take longer to compile than the tuned ones do to plan.
+        hot = self._repeats and not cursor.signatures and any(call.device != "cpu" for call in calls)
+        runs_until_hot = -1 if hot else min(1 + cursor.signatures // 4, _MOST_RUNS_UNTIL_HOT)
+        segment = _Segment(block, self._code(block, hot), following, runs_until_hot)
+        cursor.signatures += 1
+        if len(reads) != len(cursor.reads):
+            cursor.segments, cursor.reads = {}, tuple(reads.items())
+        if len(cursor.segments) >= _SEGMENTS_PER_CURSOR:  # the oldest that has not proved to recur, if there is one
+            cold = (key for key, old in cursor.segments.items() if old.runs_until_hot >= 0)
+            del cursor.segments[next(cold, next(iter(cursor.segments)))]
+        cursor.segments[cursor.signature(env)] = segment
+        return segment
+
+    def _resolve(
+        self, cursor: _Cursor, env: Env, specs: dict[int, Spec | None], reads: dict[int, bool]
+    ) -> tuple[list[Call], _Cursor | None]:
+        """The segment's calls, and where the next starts. It fills `specs`, and adds to `reads` what it looks at."""
+        assert self._nodes is not None
+        nodes = self._nodes
+
+        def spec(value: int) -> Spec | None:
+            if value not in specs:
+                specs[value] = self._spec(value, env)
+                if self._blank[value] is None:
+                    reads[value] = value in self._by_value
+            return specs[value]
+
+        stager = Stager(
+            self.graph, self.override, self._live, self._kept_values, lambda v: spec(v) if v in self._steady else None
+        )
+        calls: list[Call] = []
+        staged, position = cursor.staged, cursor.start
+        while position < len(nodes):
+            node = nodes[position]
+            position += 1
+            if node in staged:
+                continue
+            inputs = [spec(value) for value in node.inputs]
+            placement = self._resolver(node, inputs)
+            specs.update(zip(node.outputs, placement.outputs, strict=True))
+            calls.append(Call(node, node.inputs, node.outputs, placement.device, placement))
+            if isinstance(node.op, Reading) and inputs[0]:
+                batched = node.op.batch(inputs[0]) != 0
+                stage = Stage() if "staging" in self.settings.without else stager.stage(node, placement, batched)
+                staged |= frozenset(stage.nodes)
+                calls[-1].step = StagedRead(self.graph, node, inputs, placement, stage, self, self._bound_stages)
+            if (
+                node.op.takes_batches
+                or isinstance(node.op, Scoped)
+                or not all(s.is_concrete for s in placement.outputs)
+            ):
+                break
+
+        while position < len(nodes) and nodes[position] in staged:
+            position += 1
+        if position == len(nodes):
+            return calls, None
+        staged = frozenset(node for node in staged if node.index > nodes[position].index)
+        return calls, self._cursors.setdefault((position, staged), _Cursor(position, staged))

@@ -1,0 +1,205 @@
+"""One resolved operator as a call: its copies, its device, its ragged inputs and its errors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from blobflow.proto.errors import DataError, Error, NetError, ShapeError, printable
+from blobflow.runtime.compile.graph import Graph, Node
+from blobflow.runtime.compile.passes.placement import Placement
+from blobflow.runtime.devices import CPU, Device, get_device, move
+from blobflow.runtime.ir.dims import broadcast
+from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.values import Handle, LoDTensor, TensorList, Value
+from blobflow.runtime.op.base import Elementwise, Operator, Scoped
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.transforms.reading import Reading
+
+Env: TypeAlias = list[Value]  # by value number; None for what does not exist
+Call: TypeAlias = Callable[[Context, list[Value]], Sequence[Value]]
+
+
+class Step:
+    """Runs one operator on values like those it was resolved for."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        node: Node,
+        inputs: Sequence[Spec | None],
+        placement: Placement,
+        as_written: Node | None = None,
+    ) -> None:
+        self._as_written, self.label = as_written or node, f"{node.index} {node.type}"
+        self.graph, self.node, self._specs = graph, node, inputs
+        self.device = get_device(placement.device)
+        rows_from = node.rows_from and node.rows_from.op.site.key
+        self.op = node.op.placed(device=self.device, specs=tuple(inputs), rows_from=rows_from)
+        self.frees: Sequence[int] = ()
+        self._copies = [(i, get_device(target)) for i, target in enumerate(placement.copies) if target]
+        self._inputs, self._outputs = node.inputs, node.outputs
+        self._direct: Callable[..., Any] | None = None  # the kernel itself, where nothing need be done around it
+        self._call = self._bind(placement.outputs)
+
+    def run(self, env: Env, context: Context) -> None:
+        try:
+            if self._direct:
+                results = self._direct(*map(env.__getitem__, self._inputs))
+            else:
+                arguments = [env[value] for value in self._inputs]
+                for i, device in self._copies:
+                    arguments[i] = move(arguments[i], device)
+                results = tuple(self._call(context, arguments))
+        except Exception as error:
+            raise self.explained(error) from error.__cause__
+        if type(results) is np.ndarray:
+            env[self._outputs[0]] = results
+        else:
+            for value, result in zip(self._outputs, results if type(results) is tuple else (results,), strict=False):
+                env[value] = np.asarray(result) if isinstance(result, np.generic) else result
+        for value in self.frees:
+            env[value] = None
+
+    def explained(self, error: Exception) -> Exception:
+        return explained(error, self.graph, self._as_written, self._specs, self.device)
+
+    def _bind(self, outputs: Sequence[Spec]) -> Call:
+        op, node = self.op, self.node
+        if isinstance(op, Scoped):
+            return _scoped(op, node, self.graph.names)
+        call = plain = _plain(op)
+        unwrapped = [spec for port, spec in zip(node.input_ports, self._specs, strict=True) if spec and not port.ragged]
+        if isinstance(op, Elementwise) and any(spec.ragged for spec in unwrapped):
+            call = _by_sample(op)
+        if any(spec.lod_level for spec in unwrapped):
+            call = _on_rows(call, node, outputs)
+        if any(spec.kind not in (Kind.TENSOR, Kind.BYTES, Kind.UNKNOWN) for spec in outputs) and not op.pure:
+            call = _making_handle(call, node)
+        if self.device is not CPU and not isinstance(op, Reading):
+            call = _on_device(call, self.device)
+        if call is plain and outputs and not (op.contextual or self._copies):
+            self._direct = op.run
+        return call
+
+
+def explained(error: Exception, graph: Graph, node: Node, inputs: Sequence[Spec | None], device: Device) -> Exception:
+    if isinstance(error, MemoryError):
+        error = DataError(f"out of memory on {device}: {error}")
+    if isinstance(error, Error):
+        return graph.located(error, node, inputs)
+    error.add_note(printable(f'raised in net "{graph.name}", op {node.index} ({node.type})'))
+    return error
+
+
+def _plain(op: Operator) -> Call:
+    run, contextual = op.run, op.contextual
+
+    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+        results = run(context, *arguments) if contextual else run(*arguments)
+        return results if type(results) is tuple else (results,)
+
+    return call
+
+
+def _on_device(inner: Call, device: Device) -> Call:
+    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+        with device.computing():
+            return inner(context, arguments)
+
+    return call
+
+
+def _on_rows(inner: Call, node: Node, outputs: Sequence[Spec]) -> Call:
+    """The kernel sees a LoD tensor's rows, and outputs with a LoD level inherit the first one's offsets."""
+
+    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+        first = next(argument for argument in arguments if isinstance(argument, LoDTensor))
+        rows = [
+            argument.data if isinstance(argument, LoDTensor) and not port.ragged else argument
+            for port, argument in zip(node.input_ports, arguments, strict=True)
+        ]
+        return [
+            first.holding(result) if spec.lod_level and not isinstance(result, LoDTensor) else result
+            for spec, result in zip(outputs, inner(context, rows), strict=False)
+        ]
+
+    return call
+
+
+def _by_sample(op: Elementwise) -> Call:
+    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+        lists = [argument for argument in arguments if isinstance(argument, TensorList)]
+        first = lists[0]
+        shapes: Sequence[Any] = op.align(
+            *((len(a), *[None] * a.shapes.shape[1]) if isinstance(a, TensorList) else a.shape for a in arguments)
+        )
+        rank = first.shapes.shape[1] + 1
+        if any(len(s) > rank for s in shapes) or any(other.shapes.shape != first.shapes.shape for other in lists):
+            raise ShapeError("ragged inputs must have one rank and batch size, and no other input a higher rank")
+        if all(np.array_equal(a.shapes, first.shapes) if isinstance(a, TensorList) else a.size == 1 for a in arguments):
+            flat = [a.data if isinstance(a, TensorList) else a.reshape(()) for a in arguments]
+            return (first.holding(op.expression(*flat)),)
+        if not len(first):
+            empty = [a.data if isinstance(a, TensorList) else a.reshape(-1)[:0] for a in arguments]
+            return (first.holding(op.expression(*empty)),)
+        batches = [
+            a
+            if isinstance(a, TensorList)
+            else op.xp.broadcast_to(a.reshape(s), broadcast((len(first), *[1] * (rank - 1)), s))
+            for a, s in zip(arguments, shapes, strict=True)
+        ]
+        results = []
+        for samples in zip(*batches, strict=True):
+            broadcast(*(sample.shape for sample in samples))
+            results.append(op.expression(*samples))
+        return (TensorList.of(results),)
+
+    return call
+
+
+def _making_handle(inner: Call, node: Node) -> Call:
+    """Publishes a new handle at once: another thread may need it to end the wait that this run goes on to."""
+    op = node.op
+    names = op.site.outputs
+    recipe = op.origin((), op.site.declared.get(names[0]))[:-1]
+
+    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+        kept, key, origin = context.shared.kept_handles, (node.type, names[0]), (*recipe, arguments)
+        if node.keeps_handle:
+            for handle in (context.blobs.get(names[0]), kept.get(key), node.last_handle):
+                if isinstance(handle, Handle) and handle.origin == origin:
+                    kept[key] = node.last_handle = handle
+                    return (handle,)
+            if isinstance(other := context.blobs.get(names[0]), Handle) and other.waiting:
+                raise NetError(
+                    f'"{names[0]}" was made with other arguments, and making it anew would lose the records in it',
+                    "leave it to this net to make it: run the net with iterations=0 before you fill it",
+                )
+        results = inner(context, arguments)
+        for name, result in zip(names, results, strict=False):
+            if isinstance(result, Handle):
+                context.shared.adopt(result)
+                if op.makes_handle:
+                    result.origin = origin
+                    context.blobs[name] = result
+        if node.keeps_handle:
+            kept[key] = node.last_handle = results[0]
+        return results
+
+    return call
+
+
+def _scoped(op: Scoped, node: Node, names: Sequence[str]) -> Call:
+    listed = len(node.input_ports)
+    reached = [names[value] for value in node.inputs[listed:]]
+    written = [names[value] for value in node.outputs]
+    expected = set(reached)
+
+    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+        blobs = {name: value for name, value in zip(reached, arguments[listed:], strict=True) if value is not None}
+        op.run(context, blobs, *arguments[:listed])
+        context.blobs.update((name, value) for name, value in blobs.items() if name not in expected)
+        return [blobs.get(name) for name in written]
+
+    return call

@@ -1,0 +1,1 @@
+"""Descriptions of values: dimensions, specs, ragged batches and traced elementwise formulas."""

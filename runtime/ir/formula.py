@@ -1,0 +1,146 @@
+"""Elementwise expressions, traced into a list of steps from which each device writes one kernel."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from blobflow.runtime.ir.spec import DType
+
+
+class Primitive(NamedTuple):
+    python: str
+    c: str
+    wraps: bool = False  # on integers it may overflow, and must then wrap around as in NumPy
+
+
+def _infix(symbol: str, c_symbol: str = "", wraps: bool = False) -> Primitive:
+    return Primitive(f"{{0}} {symbol} {{1}}", f"{{0}} {c_symbol or symbol} {{1}}", wraps)
+
+
+# By the name of the ufunc. Each is exactly rounded, so fusing changes no bit of a result.
+PRIMITIVES = {
+    "add": _infix("+", wraps=True),
+    "subtract": _infix("-", wraps=True),
+    "multiply": _infix("*", wraps=True),
+    "divide": _infix("/"),
+    "equal": _infix("=="),
+    "not_equal": _infix("!="),
+    "less": _infix("<"),
+    "less_equal": _infix("<="),
+    "greater": _infix(">"),
+    "greater_equal": _infix(">="),
+    "logical_and": _infix("and", "&&"),
+    "logical_or": _infix("or", "||"),
+    "logical_not": Primitive("not {0}", "!{0}"),
+    "negative": Primitive("-{0}", "-{0}", wraps=True),
+    "absolute": Primitive("abs({0})", "{0} > 0 ? {0} : 0 - {0}"),
+    "sqrt": Primitive("np.sqrt({0})", "sqrt({0})"),
+    # A NaN wins. Of two zeros the second does, so Relu turns -0 into 0, whose reciprocal is another infinity.
+    "maximum": Primitive("{0} if {0} > {1} or {0} != {0} else {1}", "{0} > {1} || {0} != {0} ? {0} : {1}"),
+    "minimum": Primitive("{0} if {0} < {1} or {0} != {0} else {1}", "{0} < {1} || {0} != {0} ? {0} : {1}"),
+    "where": Primitive("{1} if {0} else {2}", "{0} ? {1} : {2}"),
+    "cast": Primitive("{0}", "{0}"),
+}
+
+
+class Step(NamedTuple):
+    name: str  # a primitive, "input" or "operand"
+    dtype: DType
+    arguments: tuple[int, ...]  # earlier steps; for an operand, its number
+
+    @property
+    def primitive(self) -> Primitive:
+        return PRIMITIVES[self.name]
+
+    @property
+    def wraps(self) -> bool:
+        """Whether it must be computed on unsigned integers: LLVM and C assume that signed ones never overflow."""
+        return self.primitive.wraps and self.dtype.kind in "iu"
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Maps a matrix, which is step 0, to matrices of its shape.
+
+    Each operand is a matrix too. Its rows repeat down the input's, and it has the input's columns where
+    `by_column` says so, else one. Numbers are operands, so one kernel serves every value of them.
+    """
+
+    steps: tuple[Step, ...]
+    by_column: tuple[bool, ...]
+    outputs: tuple[int, ...]
+
+
+class Untraceable(Exception):
+    """The expression uses something that a fused kernel cannot do."""
+
+
+class Tracer:
+    """Collects the steps of the expressions that are applied to its terms."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.steps: list[Step] = []
+        self.operands: list[Any] = []  # a number as a 0-d array, or whatever the caller passed to `operand`
+        self.add("input", dtype)
+
+    @property
+    def input(self) -> "Term":
+        return Term(self, 0, self.steps[0].dtype)  # kept here, it would make a cycle
+
+    def add(self, name: str, dtype: DType, *arguments: int) -> "Term":
+        if dtype.kind not in "biuf" or (dtype.kind, dtype.itemsize) in (("f", 2), ("u", 4), ("u", 8)):
+            raise Untraceable
+        self.steps.append(Step(name, dtype, arguments))
+        return Term(self, len(self.steps) - 1, dtype)
+
+    def operand(self, operand: Any, dtype: DType) -> "Term":
+        term = self.add("operand", dtype, len(self.operands))
+        self.operands.append(operand)
+        return term
+
+    def step_of(self, value: Any, dtype: DType) -> int:
+        if isinstance(value, Term):
+            return value.astype(dtype).step
+        if not (isinstance(value, int | float | np.generic) or type(value) is np.ndarray and not value.ndim):
+            raise Untraceable
+        try:
+            return self.operand(np.array(value, dtype), dtype).step
+        except OverflowError:  # NumPy compares an array with an integer that its dtype cannot hold
+            raise Untraceable from None
+
+
+class Term(NDArrayOperatorsMixin):
+    """Stands in for an array while an expression is traced."""
+
+    def __init__(self, tracer: Tracer, step: int, dtype: DType) -> None:
+        self.tracer, self.step, self.dtype = tracer, step, dtype
+
+    def astype(self, dtype: Any, copy: bool = True) -> "Term":
+        dtype = np.dtype(dtype)
+        # NumPy converts a float to a narrow integer by way of int32, and so wraps around.
+        narrows = self.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4
+        source = self.astype(np.int32) if narrows else self
+        return self if self.dtype == dtype else self.tracer.add("cast", dtype, source.step)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> "Term":
+        if ufunc.__name__ not in PRIMITIVES or method != "__call__" or options:
+            raise Untraceable
+        given = [np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs]
+        *taken, result = ufunc.resolve_dtypes((*given, None))
+        if ufunc is np.absolute and result.kind == "i":  # it overflows for the lowest integer, so let negation wrap
+            return cast(Term, np.where(self < 0, -self, self))
+        return self.tracer.add(ufunc.__name__, result, *map(self.tracer.step_of, inputs, taken))
+
+    def __array_function__(self, function: Any, types: Any, inputs: Any, options: Any) -> "Term":
+        if function is not np.where or len(inputs) != 3:
+            raise Untraceable
+        dtype = np.result_type(*(x.dtype if isinstance(x, Term) else x for x in inputs[1:]))
+        return self.tracer.add("where", dtype, *map(self.tracer.step_of, inputs, (np.dtype(bool), dtype, dtype)))
+
+    def __bool__(self) -> bool:
+        raise Untraceable
+
+    def __getattr__(self, name: str) -> Any:
+        raise Untraceable

@@ -1,0 +1,1 @@
+"""Compiles CPU kernels with Numba, and keeps their machine code on disk."""

@@ -1,0 +1,95 @@
+"""Numba's decorators as blobflow uses them. Numba is slow to import, so import this module on first use only."""
+
+import functools
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+from blobflow.runtime.jit import numba_internals
+from blobflow.runtime.jit.kernel_cache import KernelCache
+from blobflow.runtime.threads.forks import hold_over_forks, is_importing
+from blobflow.runtime.threads.interrupts import start_thread
+from blobflow.runtime.threads.pool import Task
+from blobflow.runtime.threads.waiting import wait_until
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+hold_over_forks(*numba_internals.COMPILER_LOCKS)
+
+
+def jit(function: F, nogil: bool = True) -> F:
+    """Compiles on first call, releases the GIL, and keeps the machine code on disk where there is a place for it."""
+    compiled = numba_internals.cached_dispatcher(function, _cache_for(function), nogil)
+    compiled.compile = partial(_uninterrupted, compiled.compile)
+    return cast(F, compiled)
+
+
+def jit_with_gil(function: F) -> F:
+    """Like `jit`, for a kernel so brief that getting the GIL back from another thread would take longer."""
+    return jit(function, nogil=False)
+
+
+def inlined(function: F) -> F:
+    """For the small helpers of a `jit` function."""
+    return cast(F, numba.njit(forceinline=True, **numba_internals.OPTIONS)(function))
+
+
+def native(function: Callable[..., None], signature: Any) -> Any:
+    """Compiles a C function now, cached like `jit`. It may use the helpers and intrinsics of its own folder."""
+    folder = Path(function.__code__.co_filename).parent
+    cache = _cache_for(function, *sorted(map(str, folder.glob("*.py"))))
+    return _uninterrupted(numba_internals.cached_cfunc, function, signature, cache)
+
+
+def _uninterrupted(compiler: Callable[..., Any], *arguments: Any) -> Any:
+    """Compiles where no signal lands: Ctrl-C would leave Numba's locks held, and hang the next thread that compiles."""
+    holds_locks = numba_internals.is_compiling() or is_importing(sys._getframe())
+    if holds_locks or threading.get_ident() != threading.main_thread().ident:
+        return compiler(*arguments)
+    task = Task(partial(compiler, *arguments))
+    thread = start_thread(task.run, "blobflow-compiler")
+    wait_until(task.wait)
+    thread.join()
+    return task.result()
+
+
+def _cache_for(function: Any, *more_files: str) -> KernelCache:
+    """Renames the function after a digest of its source, so that its symbols and cache entries are its own.
+
+    The digest covers the modules of the function and its helpers, with the numbers that they hold: Numba compiles
+    those in, and some, such as the vector width, depend on the machine. A generated module has no file, and must be
+    named after a hash of its text.
+    """
+    modules = _modules_used(function)
+    files = [module["__file__"] for module in modules if "__file__" in module]
+    numbers = [[item for item in module.items() if isinstance(item[1], int | float)] for module in modules]
+    closure = [numba_internals.pickled(cell.cell_contents) for cell in function.__closure__ or ()]
+    code = function.__module__, function.__code__.co_firstlineno, function.__code__.co_code
+    facts = code, [*map(_file_digest, [*files, *more_files])], numbers, closure
+    function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+    return KernelCache(function.__qualname__, Path(function.__code__.co_filename))
+
+
+def _modules_used(function: Any) -> list[dict[str, Any]]:
+    """The globals of the function's module, and of each module whose helpers or intrinsics it can reach."""
+    modules = [function.__globals__]
+    for module in modules:
+        for helper in filter(None, map(numba_internals.python_function, list(module.values()))):
+            if not any(helper.__globals__ is known for known in modules):
+                modules.append(helper.__globals__)
+    return modules
+
+
+@functools.cache
+def _file_digest(file: str) -> str:
+    try:
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    except OSError:  # the source is unknown, so no other process's entry may match
+        return os.urandom(16).hex()

@@ -1,0 +1,98 @@
+"""All that blobflow uses of Numba's private parts. Check this module when Numba's supported range moves."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+from llvmlite.binding import ffi
+from numba.core import registry, serialize, sigutils
+from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
+from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.extending import _Intrinsic
+
+from blobflow.runtime.jit.kernel_cache import KernelCache
+
+# Without Numba's reference counting (`_nrt`), passing an array to a helper costs no atomic operations.
+# In return a kernel cannot allocate: its caller passes in every array.
+OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+COMPILER_LOCKS = global_compiler_lock._lock, ffi.lib._lock._lock  # held while a kernel is compiled or loaded
+
+# Those of Numba's settings that change the machine code.
+_SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT", "USING_SVML"
+
+
+def is_compiling() -> bool:
+    """Whether the calling thread holds Numba's compiler lock."""
+    return bool(global_compiler_lock._lock._is_owned())
+
+
+def cpu_features() -> list[str]:
+    """The features that kernels are compiled for, such as "+avx2". Constants that depend on the CPU start here."""
+    return str(_target()[2]).split(",")
+
+
+def _target() -> tuple[str, ...]:
+    """The platform, the CPU's model and its features."""
+    return tuple(registry.cpu_target.target_context.codegen().magic_tuple())
+
+
+def python_function(value: object) -> Any:
+    """The function that defines a jitted function or an intrinsic. None for any other value."""
+    if isinstance(value, _Intrinsic):
+        return value._defn
+    return getattr(value, "py_func", None) if numba.extending.is_jitted(value) else None
+
+
+def pickled(value: object) -> bytes:
+    """Unlike `pickle.dumps`, this takes local functions and Numba's own objects."""
+    return bytes(serialize.dumps(value))
+
+
+def cached_dispatcher(function: Callable[..., Any], cache: KernelCache, nogil: bool) -> Any:
+    """`numba.njit(function)`, with its machine code in `cache`."""
+    dispatcher = numba.njit(**OPTIONS | {"nogil": nogil})(function)
+    dispatcher._cache = _Overloads(cache)
+    return dispatcher
+
+
+def cached_cfunc(function: Callable[..., Any], signature: Any, cache: KernelCache) -> Any:
+    """`numba.cfunc(signature)(function)`, with its machine code in `cache`."""
+    compiled = CFunc(function, sigutils.normalize_signature(signature), locals={}, options=dict(OPTIONS))
+    compiled._cache = _Overloads(cache)
+    compiled.compile()
+    return compiled
+
+
+class _Overloads(NullCache):  # type: ignore[misc]
+    """Takes the place of Numba's cache, which has no checksums and numbers its files through a shared index.
+
+    Two processes that save at once there, or one that finds the disk full, can leave the index pointing at the code
+    for another signature or CPU.
+    """
+
+    def __init__(self, cache: KernelCache) -> None:
+        self._cache = cache
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        content = self._cache.load(_key(signature))
+        return None if content is None else CompileResult._rebuild(context, *pickle.loads(content))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        if not result.library.has_dynamic_globals:  # such code holds addresses of this process
+            self._cache.save(_key(signature), pickled(result._reduce()))
+
+
+def _key(signature: Any) -> str:
+    """All that the machine code depends on, apart from the function's source."""
+    arguments, result = sigutils.normalize_signature(signature)
+    versions = sys.implementation.cache_tag, sys.abiflags, numba.__version__, llvmlite.__version__, np.__version__
+    settings = [getattr(numba.config, name, None) for name in _SETTINGS]
+    return repr(([*map(str, arguments)], str(result), _target(), versions, settings, OPTIONS))

@@ -1,0 +1,104 @@
+"""The interface of tuned kernels: second, faster forms of operators, which are tested against the first.
+
+An operator offers one by defining `tuned(request) -> Kernel | None`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from blobflow.runtime.devices import Device
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+
+Precision: TypeAlias = Literal["float32", "tf32", "fp16"]
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a tensor lies in memory. Its shape and dtype, as the net sees them, stay what they are."""
+
+    channels_last: bool = False  # axis 1 is the innermost
+    half: bool = False  # float32 held as float16
+
+
+PLAIN = Form()
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What follows the operator and becomes part of its kernel, in this order."""
+
+    affine: bool = False  # a scale and a shift for each channel, which `prepare` is given
+    residual: bool = False  # adding a tensor of the output's shape
+    low: float | None = None  # then a maximum with this
+    high: float | None = None  # and a minimum with this
+
+
+@dataclass(frozen=True)
+class Request:
+    """Every shape in it is concrete, and no tensor is empty, ragged or has a LoD."""
+
+    inputs: Sequence[Spec]
+    outputs: Sequence[Spec]
+    forms: Sequence[Form]  # in which the inputs will arrive
+    device: Device
+    precision: Precision
+    # Whether these shapes are known to come again, so that compiling for them pays. A kernel whose results differ
+    # from the plain one's in the last bits must not depend on it: a resumed job's first run must equal a later one.
+    hot: bool
+    epilogue: Epilogue = Epilogue()  # only for an operator that defines `channel_of(output: Spec) -> int`
+
+
+class Declined(Exception):
+    """A kernel would not give the plain operator's infinities and NaNs for these values, so that operator must run."""
+
+
+class Kernel(ABC):
+    """Threads share it. It sees contiguous arrays in their order in memory: (N, H, W, C) for channels last."""
+
+    takes: Form = PLAIN  # for the inputs in `formed`, and the residual. Others are plain
+    gives: Form = PLAIN
+    formed: Sequence[int] | None = (0,)  # None: all
+    plain_outputs: Sequence[int] = ()  # those that stay channels first, such as a filter's gradient
+    weights: Sequence[int] = ()  # inputs that only `prepare` reads
+    # Kernels for different shapes of one operator share what was prepared, if this is equal.
+    prepared_as: Hashable = None
+    may_decline: bool = False  # whether `prepare` or `run` may raise Declined. Not on a GPU, whose graphs cannot branch
+
+    def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
+        """New arrays for `run`, such as packed weights. Called again only when its arguments are other objects."""
+        return ()
+
+    @abstractmethod
+    def run(
+        self, inputs: Sequence[Any], prepared: tuple[Array, ...], residual: Array | None, outputs: Sequence[Array]
+    ) -> None:
+        """Fills the outputs, which overlap no input. The inputs in `weights` are left out."""
+
+
+def in_net_order(array: Array, form: Form) -> Array:
+    is_moved = form.channels_last and array.ndim > 2
+    return array.transpose(0, array.ndim - 1, *range(1, array.ndim - 1)) if is_moved else array
+
+
+def memory_shape(shape: Sequence[Any], form: Form) -> tuple[int, ...]:
+    return (shape[0], *shape[2:], shape[1]) if form.channels_last else tuple(shape)
+
+
+def require_finite(array: Array) -> None:
+    """Raises Declined if the array holds an infinity or a NaN."""
+    if not np.isfinite(array).all():
+        raise Declined
+
+
+def scaled(weights: Array, scale: Any) -> Array:
+    """weights * scale, but no product underflows to zero, which would turn an infinite input into NaN."""
+    product: Array = weights * scale
+    if type(product) is np.ndarray and product.all():
+        return product
+    underflows = (product == 0) & (weights != 0) & (scale != 0)
+    return np.where(underflows, np.copysign(np.finfo(product.dtype).tiny, product), product)

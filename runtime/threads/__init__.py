@@ -1,0 +1,1 @@
+"""Thread pools and waits that stay sound under Ctrl-C and fork."""

@@ -1,0 +1,154 @@
+"""Worker threads. Unlike a ThreadPoolExecutor's, they bear Ctrl-C in their user and never hold up the exit."""
+
+import atexit
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
+
+from blobflow.runtime.threads.forks import new_lock, tell_of_forks
+from blobflow.runtime.threads.interrupts import start_thread
+from blobflow.runtime.threads.waiting import Cancelled, Flag, check_cancelled, run_in
+
+T = TypeVar("T")
+
+_EXIT_SECONDS = 1.0
+
+
+class Task(Generic[T]):
+    """One thread runs it, and one waits for it."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._unclaimed = [work]
+        self._results: list[T] = []
+        self._errors: list[BaseException] = []
+        self._is_done = False
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def run(self) -> None:
+        if work := self._claim():
+            try:
+                self._results.append(work())
+            except BaseException as error:
+                self._errors.append(error)
+            self._is_done = True
+            self._running.release()
+            del self, work  # an error's traceback holds this frame
+
+    def cancel(self) -> bool:
+        """Whether that was in time."""
+        return self._claim() is not None
+
+    def _claim(self) -> Callable[[], T] | None:
+        try:
+            return self._unclaimed.pop()
+        except IndexError:
+            return None
+
+    def wait(self, seconds: float = -1) -> bool:
+        return self._is_done or self._running.acquire(timeout=seconds)
+
+    def result(self) -> T:
+        """Once, when it is done."""
+        if self._errors:
+            raise self._errors.pop()
+        return self._results.pop()
+
+
+class Pool:
+    """Threads start when there is work for them. Its owner must close it, which cancels the tasks under way."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self.threads, self._name = threads, name
+        self.closed = Flag()
+        self._tasks: SimpleQueue[Task[Any] | None] = SimpleQueue()
+        self._members: list[threading.Thread] = []
+        self._idle: set[threading.Thread] = set()
+        self._lock = new_lock()
+        _pools.add(self)
+        tell_of_forks(self)
+
+    def submit(self, work: Callable[[], T]) -> Task[T]:
+        """A closed pool never runs it."""
+        task = Task(work)
+        if not self.closed.is_set:
+            self._tasks.put(task)
+            if len(self._members) < self.threads and self._tasks.qsize() > len(self._idle):
+                try:
+                    start_thread(self._serve, self._name)
+                except RuntimeError:  # the system has no more threads
+                    if not self._members:
+                        raise
+        return task
+
+    def share(self, job: Callable[[T], None], parts: list[T], helpers: int) -> None:
+        """Does every part, helped by idle threads. It waits only for parts already begun, so a worker may call it."""
+        remaining, tasks = iter(parts), []
+        with contextlib.suppress(RuntimeError):
+            for _ in range(min(helpers, len(parts) - 1, self.threads - 1)):
+                tasks.append(self.submit(partial(work_through, job, remaining)))
+        try:
+            work_through(job, remaining)
+        except (Exception, Cancelled):  # Ctrl-C does not wait
+            deque(remaining, 0)
+            _finished(tasks)
+            raise
+        for task in _finished(tasks):
+            task.result()
+
+    def close(self) -> None:
+        self.closed.is_set = True
+        self._tasks.put(None)
+
+    def after_fork(self) -> None:
+        self._abandoned = self._tasks  # not freed, since a child must not touch its parent's GPU memory
+        self._tasks, self._members, self._idle = SimpleQueue(), [], set()
+
+    def _serve(self) -> None:
+        me = threading.current_thread()
+        with self._lock:
+            if len(self._members) == self.threads:
+                return
+            self._members.append(me)
+        run_in(None, (self.closed,), partial(self._take_tasks, me))
+
+    def _take_tasks(self, me: threading.Thread) -> None:
+        while True:
+            self._idle.add(me)
+            task = self._tasks.get()
+            self._idle.discard(me)
+            if task is None:
+                return self._tasks.put(None)  # for the next thread
+            if not self.closed.is_set:
+                task.run()
+            del task
+
+
+def work_through(job: Callable[[T], None], remaining: Iterable[T]) -> None:
+    for part in remaining:
+        check_cancelled()
+        job(part)
+
+
+def _finished(tasks: list[Task[None]]) -> list[Task[None]]:
+    """Those that have begun, once they no longer write to the caller's buffers."""
+    return [task for task in [task for task in tasks if not task.cancel()] if task.wait()]
+
+
+_pools: WeakSet[Pool] = WeakSet()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that comes back from C++ while Python shuts down aborts the process, so each gets a moment to end."""
+    pools, deadline = list(_pools), time.monotonic() + _EXIT_SECONDS
+    for pool in pools:
+        pool.close()
+    for thread in [thread for pool in pools for thread in pool._members]:
+        thread.join(max(0, deadline - time.monotonic()))

@@ -1,0 +1,100 @@
+"""The base of operators that treat each sample on its own, and so can run in a reader's workers."""
+
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn
+
+import numpy as np
+
+from blobflow.proto.errors import DataError, EndOfData, Error
+from blobflow.proto.tensors import string_array
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, Handle, TensorList, Value
+from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.context import Context
+from blobflow.runtime.transforms.sample_context import BadSample, Draws, Work
+
+
+class PerSample(Operator):
+    """A subclass defines `apply(work, *inputs)` in the place of `run`.
+
+    It always gets batches, and each row of its results follows from that row of its inputs alone. It may give a
+    Deferred, and gets one for an input if it `takes_deferred`. It raises BadSample for a row that it cannot take.
+    Any thread may call it. One that draws from `work.draws` is not `pure`.
+    """
+
+    contextual = True
+    allocates = True
+    needs_rows: ClassVar[Literal["", "always", "if known"]] = "if known"
+    takes_deferred: ClassVar[bool] = False  # as its first input
+    decodes: ClassVar[bool] = False  # slow and pure: a reader's cache keeps its result in the place of its input
+    slow: ClassVar[bool] = False  # beside it the cost of a call is nothing, so it gets one batch at a time
+    runs_user_code: ClassVar[bool] = False  # which the user may change between epochs
+    repeat: ClassVar[int] = 0  # how many earlier operators of its net have the same type and blobs
+
+    if TYPE_CHECKING:
+        apply: ClassVar[Callable[..., Any]]
+
+    def is_batch(self, *inputs: Spec) -> bool:
+        """Whether these inputs have a first dimension of samples, or are one sample."""
+        return True
+
+    def salt(self) -> int:
+        """Makes its random numbers differ from every other operator's."""
+        site = self.site
+        return zlib.crc32(repr((type(self).__name__, site.inputs, site.outputs, self.repeat, site.seed)).encode())
+
+    def rows_alone(self) -> int:
+        """How many samples it gives with no input and no reader."""
+        return 1
+
+    def run(self, context: Context, *inputs: Value) -> tuple[Value, ...]:
+        specs: Any = self.site.specs
+        batched, rows = self.is_batch(*specs), context.rows(self)
+        batches = inputs if batched else self.as_batches(*inputs)
+        first = next((batch for batch in batches if not isinstance(batch, Handle)), None)
+        count = len(first) if first is not None else self.rows_alone() if rows is None else len(rows.ids)
+        if rows is not None and len(rows.ids) != count:  # one record that holds several samples
+            rows = None
+        work = Work(self._unread_draws(context, count) if rows is None else rows.draws())
+        try:
+            results = self.apply(work, *batches)
+            results = [work.finished(result) for result in (results if type(results) is tuple else (results,))]
+        except BadSample as bad:
+            raise_named(bad.error, f"sample {bad.row}" if rows is None else rows.source(rows.ids[bad.row]))
+        return tuple(results if batched else map(_only_sample, results))
+
+    def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
+        """For inputs that are one sample."""
+        return as_batch(x), *more
+
+    def _unread_draws(self, context: Context, count: int) -> Draws:
+        seed, run = (0, 0) if self.pure else context.random_key(self, context.shared.seed)
+        return Draws(seed, run, np.arange(count))
+
+
+def as_batch(sample: Array | bytes) -> Array:
+    return string_array([sample]) if isinstance(sample, bytes) else sample.reshape(1, *sample.shape)
+
+
+def _only_sample(batch: Value) -> Value:
+    return batch[0] if isinstance(batch, TensorList) else batch.reshape(batch.shape[1:])
+
+
+def raise_named(error: Exception, source: str) -> NoReturn:
+    """Raises the error with its record's source in it. It may be the user's own, so it keeps its type and traceback."""
+    if isinstance(error, StopIteration | EndOfData):  # as they are, these would end the consumer's loop in silence
+        raise DataError(f"{source}: {type(error).__name__} was raised while it was processed") from error
+    if isinstance(error, Error):
+        error.message = f"{source}: {error.message}"
+        error.args = (error.message,)
+    elif type(error).__str__ is BaseException.__str__ and [type(item) for item in error.args] == [str]:
+        error.args = (f"{source}: {error}",)
+    else:
+        error.add_note(f"raised for {source}")
+    context = error.__context__
+    try:
+        raise error from error.__cause__
+    finally:  # a cycle through the error would keep its frames, and so its reader, until a collection
+        error.__context__ = context
+        del error

@@ -1,0 +1,144 @@
+"""What per-sample operators work with: threads, memory, copies and random numbers."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from blobflow.proto.tensors import STRING
+from blobflow.runtime.devices import CPU, Device, Gpu, device_of, move
+from blobflow.runtime.devices.gpu import Stream
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
+from blobflow.runtime.system.cgroups import cpu_quota
+from blobflow.runtime.threads.pool import Pool
+
+Job: TypeAlias = Callable[[Any], None]
+
+_MOST_THREADS = 16  # by then copying is bound by memory, not by cores
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def default_threads(processes: int = 1) -> int:
+    """Each process's share of the cores that the affinity mask and a container's CPU quota allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(max(1, math.ceil(min(cores, cpu_quota())) // processes), _MOST_THREADS)
+
+
+class BadSample(Exception):
+    """One row cannot be processed. Whoever runs the operator knows its source, and whether to skip it."""
+
+    def __init__(self, row: int, error: Exception) -> None:
+        super().__init__(row, error)
+        self.row, self.error = row, error
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Random numbers that follow from a seed, an epoch and each row's record, and so from nothing about the batch.
+
+    A resumed run repeats them, so the formula must never change.
+    """
+
+    seed: int
+    epoch: Any  # one number, or one for each row
+    records: Any
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def bits(self, salt: int, count: int) -> Array:
+        """`count` uint64 for each row. `salt` tells operators apart."""
+        key = _mix(_mix(np.array([self.seed % (1 << 64)], np.uint64)) + np.uint64(salt))
+        key = _mix(_mix(key + np.asarray(self.epoch, np.uint64)) + np.asarray(self.records, np.uint64))
+        return _mix(key[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
+
+    def uniform(self, salt: int, count: int) -> Array:
+        """`count` numbers in [0, 1) for each row."""
+        return (self.bits(salt, count) >> np.uint64(11)) * 2.0**-53
+
+
+def _mix(x: Array) -> Array:
+    """A step of SplitMix64."""
+    x = x + _GOLDEN
+    x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    mixed: Array = x ^ x >> np.uint64(31)
+    return mixed
+
+
+class Deferred:
+    """A batch that is described but not yet computed, so that the operators after it can do all in one pass."""
+
+    device: Device
+
+    def finish(self, work: "Work") -> Value:
+        raise NotImplementedError
+
+
+class Work:
+    """For one batch, where its operator stands in the net. A reader's workers have their own kind."""
+
+    def __init__(self, draws: Draws) -> None:
+        self.draws = draws
+
+    def stream_on(self, gpu: Gpu) -> Stream:
+        """The stream that its kernels are queued on."""
+        return gpu.compute_stream
+
+    def each(self, job: Job, parts: Sequence[Any]) -> None:
+        """Does the parts on several threads. Of the bad samples, the first is the one that is raised."""
+        failures = []
+
+        def attempt(part: Any) -> None:
+            try:
+                job(part)
+            except BadSample as bad:
+                failures.append(bad)
+
+        if len(parts) == 1:
+            job(parts[0])
+        elif parts:
+            self._share(attempt, list(parts))
+        if failures:
+            failures[:] = [min(failures, key=lambda bad: bad.row)]
+            raise failures.pop()  # left in the list, it would be in a cycle with its own frames
+
+    def _share(self, job: Job, parts: list[Any]) -> None:
+        pool = Pool(default_threads(), "blobflow-samples")
+        try:
+            pool.share(job, parts, len(parts))
+            pool.close()
+        except BaseException:  # not `finally`, where an interrupt could stop the closing itself
+            pool.close()
+            raise
+
+    def empty(self, device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
+        array: Array = device.xp.empty(shape, dtype)
+        return array
+
+    def on(self, device: Device, value: Value) -> Value:
+        """The value on a device. One that is there already stays deferred."""
+        if isinstance(value, Deferred):
+            return value if value.device is device else self.on(device, value.finish(self))
+        if isinstance(value, Ragged):
+            data = self.on(device, value.data)
+            return value if data is value.data else value.holding(data)
+        if isinstance(value, Handle) or value.dtype == STRING or device_of(value) is device:
+            return value
+        return self._copy(value, device)
+
+    def _copy(self, array: Array, device: Device) -> Array:
+        return device.upload(move(array, CPU))
+
+    def finished(self, value: Value) -> Value:
+        return value.finish(self) if isinstance(value, Deferred) else value
+
+
+def runs(costs: Array, budget: float) -> list[range]:
+    """Cuts rows into consecutive runs that each cost about `budget`."""
+    starts = np.flatnonzero(np.diff((np.cumsum(costs) - costs) // budget, prepend=-1)).tolist()
+    return list(map(range, starts, [*starts[1:], len(costs)]))
