@@ -9,11 +9,11 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted, listed
 from blobflow.proto.tensors import STRING, dtype_name
-from blobflow.readers.records.base import Fields
-from blobflow.readers.records.named import narrowed
-from blobflow.readers.records.python_samples import PythonSampleFormat
-from blobflow.readers.stores.arrays import Column
-from blobflow.readers.stores.objects import Objects
+from blobflow.readers.formats.numpy.arrays import Column
+from blobflow.readers.formats.objects.python_samples import PythonSampleFormat
+from blobflow.readers.formats.objects.store import Objects
+from blobflow.readers.formats.parsing.base import Fields
+from blobflow.readers.formats.parsing.named import narrowed
 from blobflow.runtime.devices import CPU, gpu_holding, move
 from blobflow.runtime.ir.dims import shapes_conflict, show
 from blobflow.runtime.ir.spec import Field

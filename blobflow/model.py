@@ -32,7 +32,7 @@ from blobflow.proto.errors import (
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import DATA_TYPES, STRING
-from blobflow.readers.queue import BlobsQueue
+from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.aliases import exclusive_values
 from blobflow.runtime.compile.passes.resolve import analyse, blob_specs

@@ -15,15 +15,15 @@ from blobflow.proto.errors import DataError, NetError, counted, nearest
 from blobflow.proto.file_types import head_of
 from blobflow.proto.tensors import DATA_TYPES, dtype_of
 from blobflow.readers.database import Database
-from blobflow.readers.records.base import Fields, completed
-from blobflow.readers.records.opening import wants_raw
-from blobflow.readers.stores import InMemory, Location
-from blobflow.readers.stores.arrays import Arrays, by_field
-from blobflow.readers.stores.base import Store, picked
-from blobflow.readers.stores.detection import claims_data_set, known_type
-from blobflow.readers.stores.listings import is_image
-from blobflow.readers.stores.objects import Objects
-from blobflow.readers.stores.shards import is_numbered
+from blobflow.readers.formats.detection.db_types import claims_data_set, known_type
+from blobflow.readers.formats.detection.shards import is_numbered
+from blobflow.readers.formats.location import InMemory, Location
+from blobflow.readers.formats.numpy.arrays import Arrays, by_field
+from blobflow.readers.formats.objects.store import Objects
+from blobflow.readers.formats.opening import wants_raw
+from blobflow.readers.formats.parsing.base import Fields, completed
+from blobflow.readers.io.listings import is_image
+from blobflow.readers.io.store import Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.memory.coercion import as_array
 from blobflow.runtime.op.declarations import declared_spec, default_of, field_def, is_nameable

@@ -15,8 +15,8 @@ from blobflow.proto.errors import NetError
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.readers.batch import Rows
-from blobflow.readers.records.formats import UnknownRecords
-from blobflow.readers.stores.base import NoSuchField, picked
+from blobflow.readers.formats.registry import UnknownRecords
+from blobflow.readers.io.store import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
 from blobflow.sources import Asked, declaration_of, is_net, listed_files, write_net
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.tensors import STRING, string_array
-from blobflow.readers.records.base import Fields
+from blobflow.readers.formats.parsing.base import Fields
 from blobflow.runtime.ir.dims import shapes_conflict
 from blobflow.runtime.ir.values import Array, TensorList
 

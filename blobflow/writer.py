@@ -16,13 +16,13 @@ from blobflow.proto.files import PathLike, writing
 from blobflow.proto.tensors import MAX_RANK, STRING
 from blobflow.proto.written_pb2 import RecordNotes
 from blobflow.readers.batch import cut
-from blobflow.readers.records.base import BadRecord, Fields, completed
-from blobflow.readers.records.encoding import Encoder, with_notes
-from blobflow.readers.records.notes import Description
-from blobflow.readers.stores import check_db_type, folder_type
-from blobflow.readers.stores.lmdb_store import new_lmdb
-from blobflow.readers.stores.minidb import new_minidb
-from blobflow.readers.stores.objects import flattened
+from blobflow.readers.formats.caffe2.description import Description
+from blobflow.readers.formats.caffe2.encoding import Encoder, with_notes
+from blobflow.readers.formats.databases.lmdb_store import new_lmdb
+from blobflow.readers.formats.databases.minidb import new_minidb
+from blobflow.readers.formats.location import check_db_type, folder_type
+from blobflow.readers.formats.objects.store import flattened
+from blobflow.readers.formats.parsing.base import BadRecord, Fields, completed
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.op.declarations import declared_spec, is_nameable

@@ -13,8 +13,8 @@ from blobflow.operators.reading import TakesFields
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, NetWarning, counted, listed
 from blobflow.proto.files import PathLike
-from blobflow.readers.stores import Location
-from blobflow.readers.stores.objects import flattened
+from blobflow.readers.formats.location import Location
+from blobflow.readers.formats.objects.store import flattened
 from blobflow.runtime.ir.spec import Field, Spec
 from blobflow.runtime.ir.values import Ragged
 from blobflow.sources import Asked

@@ -17,9 +17,9 @@ from blobflow.operators.saved.writing import CHUNK_SIZE, Encoding, save_blobs
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError, counted, did_you_mean, listed
 from blobflow.proto.saved_pb2 import BlobSerializationOptions, SerializationOptions
 from blobflow.readers.database import Database
-from blobflow.readers.stores import MARKERS, WRITERS, Location, check_db_type, folder_type
-from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.joined import Joined
+from blobflow.readers.formats.joined import Joined
+from blobflow.readers.formats.location import MARKERS, WRITERS, Location, check_db_type, folder_type
+from blobflow.readers.io.store import Store
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import conflict, product, show
 from blobflow.runtime.ir.spec import Kind, Spec

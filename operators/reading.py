@@ -8,16 +8,16 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.errors import DataError, EndOfData, NetError, counted
-from blobflow.readers.backlog import Backlog
 from blobflow.readers.batch import Batch, Rows, no_rows
 from blobflow.readers.database import Database, Dataset
-from blobflow.readers.queue import BlobsQueue
+from blobflow.readers.formats.caffe2.datums import DatumFormat
+from blobflow.readers.formats.location import DATA_SETS, Location, check_db_type
+from blobflow.readers.formats.objects.queue_entries import EntryFormat
+from blobflow.readers.formats.parsing.base import Fields, completed, for_outputs
 from blobflow.readers.queue_reader import QueueReader, check_queue_options
+from blobflow.readers.queues.dequeue_buffer import Backlog
+from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.readers.reader import Options, Reader
-from blobflow.readers.records.base import Fields, completed, for_outputs
-from blobflow.readers.records.datums import DatumFormat
-from blobflow.readers.records.entries import EntryFormat
-from blobflow.readers.stores import DATA_SETS, Location, check_db_type
 from blobflow.runtime.devices import Gpu, move
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.spec import UNKNOWN, Field, Kind, Spec

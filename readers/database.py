@@ -6,16 +6,16 @@ from functools import cached_property, partial
 from blobflow.proto.errors import Closed, DataError, EndOfData, NetError
 from blobflow.readers.batch import Batch
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.loading import Loader
-from blobflow.readers.order import Cycle
-from blobflow.readers.prefetch import Prefetcher
+from blobflow.readers.formats.caffe2.datums import DatumFormat
+from blobflow.readers.formats.location import Location
+from blobflow.readers.formats.opening import open_records
+from blobflow.readers.formats.parsing.base import PEEKED, Fields, RecordFormat, is_complete
+from blobflow.readers.formats.registry import format_of
+from blobflow.readers.io.store import NoSuchField, Store
+from blobflow.readers.loader.loading import Loader
+from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.reader import Options, Undo
-from blobflow.readers.records.base import PEEKED, Fields, RecordFormat, is_complete
-from blobflow.readers.records.datums import DatumFormat
-from blobflow.readers.records.formats import format_of
-from blobflow.readers.records.opening import open_records
-from blobflow.readers.stores import Location
-from blobflow.readers.stores.base import NoSuchField, Store
+from blobflow.readers.sampling.order import Cycle
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.ir.values import Handle

@@ -9,17 +9,17 @@ from typing import Any
 
 from blobflow.proto.errors import DataError, EndOfData, Unsupported
 from blobflow.readers.batch import Batch, Skipped, Transfer
-from blobflow.readers.blocks import Blocks
-from blobflow.readers.loading import Loader
+from blobflow.readers.formats.parsing.base import Fields, RecordFormat
+from blobflow.readers.io.released import Released
+from blobflow.readers.io.store import Store
+from blobflow.readers.loader.loading import Loader
+from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.offers import Offer
-from blobflow.readers.order import Epochs
-from blobflow.readers.prefetch import Prefetcher
 from blobflow.readers.reader import Options, Reader, Undo
-from blobflow.readers.records.base import Fields, RecordFormat
-from blobflow.readers.selection import Selection
+from blobflow.readers.sampling.blocks import Blocks
+from blobflow.readers.sampling.order import Epochs
+from blobflow.readers.sampling.selection import Selection
 from blobflow.readers.skipping import SkipList
-from blobflow.readers.stores.base import Store
-from blobflow.readers.stores.released import Released
 from blobflow.runtime.devices import Device
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.runtime.transforms.stage import BoundStage

@@ -10,14 +10,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from blobflow.proto.errors import DataError, NetError, Unsupported
-from blobflow.readers.backlog import Backlog
 from blobflow.readers.batch import Batch, Rows, Skipped, Transfer, batch_bounds, skipped
-from blobflow.readers.delivery import MOST_BATCHES_PER_TRANSFER, Delivery, Request, delivery_for
+from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
+from blobflow.readers.formats.parsing.base import BadRecord, Fields, Parser, RecordFormat, is_complete
+from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Delivery, Request, delivery_for
 from blobflow.readers.offers import Offer
-from blobflow.readers.queue_offers import Progress, QueueOffer
+from blobflow.readers.queues.dequeue_buffer import Backlog
+from blobflow.readers.queues.offers import Progress, QueueOffer
 from blobflow.readers.reader import Options, Reader, Undo
-from blobflow.readers.records.base import BadRecord, Fields, Parser, RecordFormat, is_complete
-from blobflow.readers.records.tensor_protos import TensorProtosFormat
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.ir.values import Handle, Value
@@ -54,7 +54,7 @@ class QueueReader(Reader):
         self._delivery: Delivery | None = None
         self._pack: Callable[[list[Any]], Any] = list
         if backlog.holds_strings:
-            from blobflow.readers.stores.bytes_kernels import ranges_in_place
+            from blobflow.readers.io.bytes_kernels import ranges_in_place
 
             self._pack = ranges_in_place
 

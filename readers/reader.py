@@ -6,8 +6,8 @@ from typing import Any
 
 from blobflow.proto.errors import Closed
 from blobflow.readers.batch import Batch, Skipped
+from blobflow.readers.formats.parsing.base import Fields, completed
 from blobflow.readers.offers import Offer
-from blobflow.readers.records.base import Fields, completed
 from blobflow.readers.skipping import SkipList
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.dims import Dim

@@ -15,8 +15,8 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, EndOfData, NetError, Timeout, Unsupported
 from blobflow.readers.batch import Batch, Rows
+from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.reader import Options, Reader, Undo
-from blobflow.readers.records.base import Fields
 from blobflow.runtime.devices import CPU, Device
 from blobflow.runtime.ir.values import LoDTensor, Value
 from blobflow.runtime.memory.blobs import host_copy, spec_of

@@ -12,10 +12,10 @@ import pytest
 
 import blobflow as bf
 from blobflow.proto.saved_pb2 import BlobProto, DBReaderProto, SerializationOptions
-from blobflow.readers import seals
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import WRITERS, Location
-from blobflow.readers.stores.minidb import write_minidb
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.databases import checkpoint_checksums
+from blobflow.readers.formats.databases.minidb import write_minidb
+from blobflow.readers.formats.location import WRITERS, Location
 from blobflow.runtime.system.sandbox import Folder
 from support.conformance import DATA
 from support.nets import net, op
@@ -339,7 +339,7 @@ def test_a_damaged_or_cut_folder_is_refused(tmp_path, db_type):
 
 def test_a_later_format_version_is_named(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(seals, "FORMAT_VERSION", 2)
+        patch.setattr(checkpoint_checksums, "FORMAT_VERSION", 2)
         save(tmp_path, {"w": W})
     with pytest.raises(bf.DataError, match="db has format version 2, and this blobflow reads up to version 1"):
         load(tmp_path)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from support import command
 from support.command import COMMAND, ENVIRONMENT, ROOT
 from support.conformance import DATA

@@ -14,10 +14,10 @@ import pytest
 from PIL import Image
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import WRITERS, Location
-from blobflow.readers.stores.lmdb_store import write_lmdb
-from blobflow.readers.stores.minidb import write_minidb
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.databases.lmdb_store import write_lmdb
+from blobflow.readers.formats.databases.minidb import write_minidb
+from blobflow.readers.formats.location import WRITERS, Location
 from blobflow.runtime.system.sandbox import Folder
 from support import databases, images
 from support.command import COMMAND, ENVIRONMENT, blobflow  # noqa: F401

@@ -16,8 +16,8 @@ import pytest
 
 import blobflow as bf
 from blobflow.proto.file_types import NET, by_signature
-from blobflow.readers.stores import index_cache
-from blobflow.readers.stores.tfrecord import TFRecord
+from blobflow.readers.formats.tfrecord.store import TFRecord
+from blobflow.readers.io import index_cache
 from support import command
 from support.conformance import DATA
 from support.data_sets import chunk, example, npy, number, rows, saved, tar

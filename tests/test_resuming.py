@@ -12,7 +12,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.operators.saved.checkpoint import Checkpoint
-from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.tools.output import progress
 from blobflow.tools.run.job import Job
 from support import command

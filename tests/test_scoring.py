@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.tools.bench.architectures import write_pair
 from support import command
 from support.command import COMMAND, ENVIRONMENT

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 import blobflow as bf
 from blobflow.proto.tensors import string_array
-from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.tools.output.lines import Csv, json_lines
 from blobflow.tools.output.pace import Pace
 from blobflow.tools.score.class_names import read_class_names

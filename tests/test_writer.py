@@ -12,10 +12,10 @@ from hypothesis.extra import numpy as arrays
 
 import blobflow as bf
 from blobflow.proto.tensors import DATA_TYPES, STRING, from_array, string_array
-from blobflow.readers.records.encoding import Encoder
-from blobflow.readers.records.notes import notes_in
-from blobflow.readers.stores import Location
-from blobflow.readers.stores.minidb import write_minidb
+from blobflow.readers.formats.caffe2.description import notes_in
+from blobflow.readers.formats.caffe2.encoding import Encoder
+from blobflow.readers.formats.databases.minidb import write_minidb
+from blobflow.readers.formats.location import Location
 from blobflow.runtime.system.sandbox import Folder
 from support.command import ENVIRONMENT
 from support.databases import declare, labels, reading

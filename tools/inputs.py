@@ -11,10 +11,10 @@ from blobflow.importers import is_model
 from blobflow.model import Model, load
 from blobflow.proto.errors import DataError, DeviceError
 from blobflow.proto.files import PathLike
-from blobflow.readers.stores.base import reading
-from blobflow.readers.stores.detection import known_type
-from blobflow.readers.stores.mapping import mapped, opened
-from blobflow.readers.stores.npy import array_in
+from blobflow.readers.formats.detection.db_types import known_type
+from blobflow.readers.formats.numpy.npy import array_in
+from blobflow.readers.io.mapping import mapped, opened
+from blobflow.readers.io.store import reading
 from blobflow.runtime.devices import device_name, get_device
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Precision

@@ -14,8 +14,8 @@ from blobflow.proto.errors import DataError, Error, did_you_mean
 from blobflow.proto.file_types import head_of, looks_like, wrong_type
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import TEXT_SUFFIXES, load_net
-from blobflow.readers.stores import STORES, Location, folder_type
-from blobflow.readers.stores.detection import file_type
+from blobflow.readers.formats.detection.db_types import file_type
+from blobflow.readers.formats.location import STORES, Location, folder_type
 from blobflow.runtime.system.sandbox import Folder
 
 META_NET_DEF = "!!META_NET_DEF"

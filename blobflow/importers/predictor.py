@@ -19,7 +19,7 @@ from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, did_you_mean, listed
 from blobflow.proto.saved_pb2 import MetaNetDef
 from blobflow.readers.database import Database
-from blobflow.readers.stores import Location
+from blobflow.readers.formats.location import Location
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.op.arguments import encode_argument
 from blobflow.runtime.system.sandbox import Folder

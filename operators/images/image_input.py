@@ -15,10 +15,10 @@ from blobflow.operators.reading import MAX_BATCH_SIZE, TakesFields
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.readers.database import Dataset
-from blobflow.readers.records.base import Fields
-from blobflow.readers.records.datums import DatumFormat
-from blobflow.readers.records.open_fields import OpenField
-from blobflow.readers.records.tensor_protos import TensorProtosFormat
+from blobflow.readers.formats.caffe2.datums import DatumFormat
+from blobflow.readers.formats.caffe2.open_fields import OpenField
+from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
+from blobflow.readers.formats.parsing.base import Fields
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.spec import Kind, Spec

@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from blobflow.operators.reading import MAX_BATCH_SIZE, MakesHandle
 from blobflow.proto.errors import NetError
+from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.reader import Reader
-from blobflow.readers.records.base import Fields
 from blobflow.readers.regrouping import Joining, Regrouping, Repeating, Shuffling, joined_fields
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.spec import Kind, Spec

@@ -14,8 +14,8 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import MINIDB, head_of, wrong_type
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
-from blobflow.readers.stores.detection import file_type
-from blobflow.readers.stores.minidb import MiniDB
+from blobflow.readers.formats.databases.minidb import MiniDB
+from blobflow.readers.formats.detection.db_types import file_type
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.system.sandbox import Folder
 

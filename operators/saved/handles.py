@@ -12,9 +12,9 @@ from blobflow.proto.errors import DataError, DTypeError
 from blobflow.proto.saved_pb2 import BlobProto, DBReaderProto
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.readers.database import Database
-from blobflow.readers.stores import MARKERS, Location, type_of
-from blobflow.readers.stores.entry_columns import EntryColumns
-from blobflow.readers.stores.joined import Joined
+from blobflow.readers.formats.databases.entry_columns import EntryColumns
+from blobflow.readers.formats.joined import Joined
+from blobflow.readers.formats.location import MARKERS, Location, type_of
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.op.declarations import declared_spec

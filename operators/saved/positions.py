@@ -12,11 +12,11 @@ from blobflow.proto import OpDef, VarDef
 from blobflow.proto.errors import DataError, Error, Unsupported, counted
 from blobflow.proto.limits import MAX_NESTING
 from blobflow.proto.saved_pb2 import HandleProto
-from blobflow.readers.backlog import Backlog
 from blobflow.readers.database import Database
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.queue import BlobsQueue
 from blobflow.readers.queue_reader import QueueDatabase, QueueReader
+from blobflow.readers.queues.dequeue_buffer import Backlog
+from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.values import Handle, Value
 from blobflow.runtime.op import registry

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.tools.bench.local_ray import local_ray
 from support.data_sets import STREAMS, example, framed, saved
 from support.databases import declare, reading, write

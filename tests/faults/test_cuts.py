@@ -14,8 +14,10 @@ import blobflow as bf
 from blobflow.operators.images.encoded import Encoded
 from blobflow.proto import TensorProtos
 from blobflow.proto.tensors import from_array
-from blobflow.readers.stores import WRITERS, index_cache, leveldb_store
-from blobflow.readers.stores.minidb import MiniDB
+from blobflow.readers.formats.databases import leveldb_store
+from blobflow.readers.formats.databases.minidb import MiniDB
+from blobflow.readers.formats.location import WRITERS
+from blobflow.readers.io import index_cache
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.system.cache_folder import cache_path
 from blobflow.runtime.transforms.sample_context import BadSample

@@ -13,11 +13,11 @@ import blobflow as bf
 from blobflow.operators.saved.checkpoint import STATE
 from blobflow.operators.saved.writing import save_blobs
 from blobflow.proto.saved_pb2 import WorkspaceProto
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import index_cache
-from blobflow.readers.stores.listings import Names
-from blobflow.readers.stores.lmdb_store import LMDB, MAGIC
-from blobflow.readers.stores.tar import Tar
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.databases.lmdb_store import LMDB, MAGIC
+from blobflow.readers.formats.tar.store import Tar
+from blobflow.readers.io import index_cache
+from blobflow.readers.io.listings import Names
 from blobflow.runtime.system.cache_folder import cache_path
 from support.data_sets import npy, rows, saved
 from support.databases import write

@@ -24,7 +24,7 @@ if sys.argv[1] == "checked":
 
 import numpy as np
 
-from blobflow.readers.stores.wire_kernels import byte
+from blobflow.readers.formats.parsing.wire_kernels import byte
 from blobflow.runtime.jit.decorators import jit
 from blobflow.runtime.jit.memory_kernels import array_at, copy
 

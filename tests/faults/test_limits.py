@@ -17,7 +17,7 @@ import blobflow as bf
 from blobflow.operators.saved.checkpoint import Checkpoint
 from blobflow.proto.limits import MAX_NESTING, MAX_OPERATORS
 from blobflow.proto.paddle_pb2 import ProgramDesc
-from blobflow.readers.stores import mapping
+from blobflow.readers.io import mapping
 from support.capped import outcomes
 from support.nets import net, op
 

@@ -8,8 +8,8 @@ import pytest
 
 import blobflow as bf
 from blobflow.operators.images.encoded import Encoded
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores.image_folder import ImageFiles
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.images.image_folder import ImageFiles
 from support.databases import declare, reading, write
 from support.images import encoded, folder, picture
 from support.nets import host, net, op

@@ -5,7 +5,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.proto import CaffeDatum, TensorProtos
-from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from support.databases import write
 from support.images import encoded, interpolated, levels, picture
 from support.nets import net, op

@@ -13,8 +13,8 @@ import blobflow as bf
 from blobflow.operators.images import decoder_choice
 from blobflow.operators.images import encoded as encoded_files
 from blobflow.operators.images.lanes import capped_runs
-from blobflow.readers import prefetch
-from blobflow.readers.delivery import Limits
+from blobflow.readers.loader import prefetch
+from blobflow.readers.loader.collate import Limits
 from blobflow.runtime.devices import get_device
 from support.images import encoded, folder, picture
 from support.nets import host

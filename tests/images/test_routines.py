@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import blobflow as bf
 from blobflow.operators.images import codec_kernels
-from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from support.databases import declare, drain, labels, reading, write
 from support.images import decoded, encoded, levels, picture
 from support.nets import host, net, op

@@ -14,7 +14,7 @@ import pytest
 import blobflow as bf
 from blobflow.proto import atomic
 from blobflow.proto.files import write_whole
-from blobflow.readers.stores.leveldb_store import LevelDB
+from blobflow.readers.formats.databases.leveldb_store import LevelDB
 from support import command
 from support.consumers import small_model
 from support.nets import net, op
@@ -145,7 +145,7 @@ def test_any_write_in_the_folder_removes_a_dead_writers_drafts_but_no_live_ones(
 READING = """
 import os, sys
 from pathlib import Path
-from blobflow.readers.stores.leveldb_store import LevelDB
+from blobflow.readers.formats.databases.leveldb_store import LevelDB
 store = LevelDB(Path(sys.argv[1]), "db")
 os.kill(os.getpid(), 9)
 """

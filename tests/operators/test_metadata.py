@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from support import databases
 from support.cases import Case, check
 from support.images import encoded

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.stores.npy import array_in
+from blobflow.readers.formats.numpy.npy import array_in
 from support.data_sets import npy, rows, saved
 from support.databases import reading
 from support.nets import host, op

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.readers.blocks import Blocks
-from blobflow.readers.order import Epochs
+from blobflow.readers.sampling.blocks import Blocks
+from blobflow.readers.sampling.order import Epochs
 from support.data_sets import rows
 from support.databases import labels, write
 from support.nets import net, op

@@ -17,9 +17,10 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import Location, compression, faults, index_cache, mapped, tripwires
-from blobflow.readers.stores.minidb import MiniDB
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.databases.minidb import MiniDB
+from blobflow.readers.formats.location import Location
+from blobflow.readers.io import compression, index_cache, mapped_file, sigbus, tripwires
 from blobflow.runtime.system.cache_folder import cache_path
 from blobflow.runtime.system.sandbox import Folder
 from support.data_sets import example, npy, rows, saved, tar
@@ -28,7 +29,7 @@ from support.databases import write
 KINDS = ["minidb", "lmdb", "tfrecord", "tfrecord.gz", "tar", "npy", "npz"]
 CHANGED = "changed while it was being read"
 ROOT = Path(__file__).parents[2]
-guarded = pytest.mark.skipif(not faults.CAUGHT, reason="SIGBUS is caught on Linux only")
+guarded = pytest.mark.skipif(not sigbus.CAUGHT, reason="SIGBUS is caught on Linux only")
 
 
 @pytest.fixture(autouse=True)
@@ -259,7 +260,7 @@ def test_an_index_that_is_cut_in_a_run_is_an_error(tmp_path, cache):
 def test_a_sigbus_from_elsewhere_still_ends_the_process(tmp_path, cause):
     code = f"""
 import mmap, os, resource, signal, sys
-from blobflow.readers.stores.mapping import mapped
+from blobflow.readers.io.mapping import mapped
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 file = open(path := sys.argv[1], "r+b")
 ours, other = mapped(file), mmap.mmap(file.fileno(), 0)
@@ -341,7 +342,7 @@ def test_an_indexed_gzip_shard_is_unpacked_on_first_use(tmp_path, monkeypatch):
 def test_gzip_shards_that_are_read_in_order_need_room_for_a_few(tmp_path, monkeypatch):
     for i in range(30):
         saved(tmp_path / f"{i:02}.tfrecord.gz", contents(tmp_path, "tfrecord.gz", texts(70)))
-    monkeypatch.setattr(mapped, "scratch_room", lambda: 20_000)
+    monkeypatch.setattr(mapped_file, "scratch_room", lambda: 20_000)
     alive, counts, unpacked = [], [], compression.unpacked
 
     def counting(*given):
@@ -351,7 +352,7 @@ def test_gzip_shards_that_are_read_in_order_need_room_for_a_few(tmp_path, monkey
         return data, cut
 
     monkeypatch.setattr(compression, "unpacked", counting)
-    monkeypatch.setattr("blobflow.readers.stores.default_threads", lambda: 2)
+    monkeypatch.setattr("blobflow.readers.formats.location.default_threads", lambda: 2)
     assert read(tmp_path / "*.gz", prefetch=0, epochs=2) == texts(70) * 60
     assert max(counts) <= 4 and len(counts) <= 3 * 30 + 2  # once for the index, and once an epoch
     assert sorted(read(tmp_path / "*.gz", shuffle=True)) == sorted(texts(70) * 30)
@@ -369,7 +370,7 @@ def test_the_fingerprint_of_shards_is_by_content_whether_compressed_or_not(tmp_p
 RANK = """
 import os, sys, time
 from pathlib import Path
-from blobflow.readers.stores.minidb import MiniDB
+from blobflow.readers.formats.databases.minidb import MiniDB
 
 class Slow(MiniDB):
     def scan(self, limit):

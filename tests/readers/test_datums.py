@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import blobflow as bf
 from blobflow.proto import CaffeDatum
-from blobflow.readers.records.datums import DatumFormat
+from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.runtime.ir.spec import Field
 from support.conformance import DATA
 from support.data_sets import EDITS, assert_agrees, assert_kernel_reads, chunk, edited, rows

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import blobflow as bf
-from blobflow.readers.stores.lmdb_store import write_lmdb
+from blobflow.readers.formats.databases.lmdb_store import write_lmdb
 from support.data_sets import example, framed, npy, rows, saved, tar
 from support.databases import reading, record, write
 from support.nets import net, op

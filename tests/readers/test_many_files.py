@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import WRITERS, faults, index_cache, listings, mapping
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.location import WRITERS
+from blobflow.readers.io import index_cache, listings, mapping, sigbus
 from support.data_sets import example, npy, rows, saved, tar
 
 SHARDS, SPARE_FILES = 90, 70
@@ -30,7 +31,7 @@ def write_shard(path, kind, numbers):
 def test_there_may_be_more_shards_than_open_files(tmp_path, kind, monkeypatch):
     if kind == "leveldb":
         pytest.importorskip("plyvel")
-    monkeypatch.setattr("blobflow.readers.stores.default_threads", lambda: 2)
+    monkeypatch.setattr("blobflow.readers.formats.location.default_threads", lambda: 2)
     for shard in range(SHARDS):
         write_shard(tmp_path / f"{shard:02}.{kind}", kind, list(range(3 * shard, 3 * shard + 3)))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -70,7 +71,7 @@ def test_more_shards_than_can_be_mapped_are_refused_before_the_system_runs_out(t
     for shard in range(30):
         write_shard(tmp_path / f"{shard}.npy", "npy", [shard])
     gc.collect()
-    most = len(faults.guarded) + mapping._SPARE_MAPPINGS + 20
+    most = len(sigbus.guarded) + mapping._SPARE_MAPPINGS + 20
     monkeypatch.setattr(mapping, "_MOST_MAPPINGS", saved(tmp_path / "limit", b"%d\n" % most))
     monkeypatch.setattr(mapping, "_USUAL_MAPPINGS", 0)
     with pytest.raises(bf.DataError, match=r"\.npy: too many files are mapped.*vm.max_map_count"):

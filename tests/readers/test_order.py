@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.readers.delivery import Delivery
-from blobflow.readers.order import Epochs
+from blobflow.readers.loader.collate import Delivery
+from blobflow.readers.sampling.order import Epochs
 from blobflow.runtime.devices import CPU
 from support.databases import declare, drain, labels, pixels, reading, write
 from support.nets import host, net, op

@@ -10,8 +10,8 @@ import pytest
 
 import blobflow as bf
 from blobflow.proto.tensors import from_array, to_array
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import Location, type_of
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.location import Location, type_of
 from blobflow.runtime.system.sandbox import Folder
 from support.conformance import DATA
 from support.nets import host, net, op

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers import read_ahead
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores import Location, faults
-from blobflow.readers.stores.mapped import MappedFile
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.location import Location
+from blobflow.readers.io import sigbus
+from blobflow.readers.io.mapped_file import MappedFile
+from blobflow.readers.loader import page_prefetch
 from blobflow.runtime.system.sandbox import Folder
 from blobflow.tools.bench.cold import evict
 from blobflow.tools.bench.harness import Skip
@@ -42,7 +43,7 @@ def asked(monkeypatch):
 
 @pytest.mark.parametrize("shuffle", [0, 1, "blocks"])
 def test_cold_records_are_asked_for_before_they_are_read(database, asked, monkeypatch, shuffle):
-    monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
+    monkeypatch.setattr(page_prefetch, "disk_reads", itertools.count().__next__)
     ranges, note = MappedFile.ranges, noting(late := [])
     monkeypatch.setattr(MappedFile, "ranges", lambda *call: note(set(call[1]) - set(asked)) or ranges(*call))
     blocks = {"block_size": 20, "window_blocks": 30} if shuffle == "blocks" else {}
@@ -51,19 +52,19 @@ def test_cold_records_are_asked_for_before_they_are_read(database, asked, monkey
 
 
 def test_it_stops_on_warm_data_and_starts_again_on_cold(database, asked, monkeypatch):
-    monkeypatch.setattr(read_ahead, "disk_reads", lambda: 0)
+    monkeypatch.setattr(page_prefetch, "disk_reads", lambda: 0)
     loop = iter(bf.stream(database, shuffle=True, batch_size=10, prefetch=0))
     for _ in range(100):
         next(loop)
     assert len(asked) == 40
-    monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
+    monkeypatch.setattr(page_prefetch, "disk_reads", itertools.count().__next__)
     for _ in range(100):
         next(loop)
     assert len(asked) == len(set(asked)) > 3000
 
 
 def test_what_the_record_cache_holds_is_not_read_again(database, asked, monkeypatch):
-    monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
+    monkeypatch.setattr(page_prefetch, "disk_reads", itertools.count().__next__)
     stream = bf.stream(database, shuffle=True, cache=1, prefetch=0)
     list(stream)
     asked.clear()
@@ -72,11 +73,11 @@ def test_what_the_record_cache_holds_is_not_read_again(database, asked, monkeypa
 
 @pytest.mark.parametrize("free, flagged", [(1 << 40, False), (1 << 20, True)])
 def test_data_that_fits_is_swept_in_and_other_data_is_not_read_around(database, asked, monkeypatch, free, flagged):
-    monkeypatch.setattr(read_ahead, "disk_reads", itertools.count().__next__)
-    monkeypatch.setattr(read_ahead, "free_bytes", lambda: free)
+    monkeypatch.setattr(page_prefetch, "disk_reads", itertools.count().__next__)
+    monkeypatch.setattr(page_prefetch, "free_bytes", lambda: free)
     note_spans, note_flags = noting(spans := []), noting(flags := [])
-    monkeypatch.setattr(read_ahead, "read_only_what_is_asked", lambda file: note_flags([file]))
-    monkeypatch.setattr(read_ahead.Ranges, "read_ahead", lambda ranges: note_spans(ranges.sizes))
+    monkeypatch.setattr(page_prefetch, "read_only_what_is_asked", lambda file: note_flags([file]))
+    monkeypatch.setattr(page_prefetch.Ranges, "read_ahead", lambda ranges: note_spans(ranges.sizes))
     list(bf.stream(database, shuffle=True, prefetch=0))
     assert (len(flags), sum(spans)) == ((1, 0) if flagged else (0, database.stat().st_size))
 
@@ -100,15 +101,15 @@ def test_a_store_reads_ahead_just_the_records_that_it_is_given(tmp_path, kind, p
     Location(Folder(tmp_path), pattern).open()
     store = Location(Folder(tmp_path), pattern).open()
     for data in store.mappings():  # a page that is mapped cannot be dropped
-        faults.libc().madvise(data.ctypes.data & -mmap.PAGESIZE, data.nbytes, mmap.MADV_DONTNEED)
+        sigbus.libc().madvise(data.ctypes.data & -mmap.PAGESIZE, data.nbytes, mmap.MADV_DONTNEED)
     try:
         for file in files:
             evict(file)
     except Skip as skip:
         pytest.skip(str(skip))
-    before = read_ahead.disk_reads()
+    before = page_prefetch.disk_reads()
     store.read_ahead(np.arange(3, len(store), 10))
-    requested = (read_ahead.disk_reads() - before) * 512 / sum(file.stat().st_size for file in files)
+    requested = (page_prefetch.disk_reads() - before) * 512 / sum(file.stat().st_size for file in files)
     if not os.path.exists("/proc/self/io"):
         pytest.skip("this system does not count reads")
     assert 0.09 < requested < 0.2

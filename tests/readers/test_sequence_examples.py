@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 
 import blobflow as bf
-from blobflow.readers.records.examples import ExampleFormat
+from blobflow.readers.formats.tfrecord.examples import ExampleFormat
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import (
     EDITS,

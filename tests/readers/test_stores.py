@@ -8,8 +8,9 @@ import lmdb
 import pytest
 
 import blobflow as bf
-from blobflow.readers.stores import Location, index_cache
-from blobflow.readers.stores.lmdb_store import LMDB
+from blobflow.readers.formats.databases.lmdb_store import LMDB
+from blobflow.readers.formats.location import Location
+from blobflow.readers.io import index_cache
 from blobflow.runtime.system.cache_folder import cache_path
 from blobflow.runtime.system.sandbox import Folder
 from support.databases import labels, reading, record, write

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.selection import Selection
+from blobflow.readers.sampling.selection import Selection
 from support.data_sets import example, rows, saved
 from support.databases import reading, write
 from support.images import encoded

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import blobflow as bf
-from blobflow.readers.records.tar_samples import TarSampleFormat
-from blobflow.readers.stores.tar import Tar
+from blobflow.readers.formats.tar.samples import TarSampleFormat
+from blobflow.readers.formats.tar.store import Tar
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import EDITS, STREAMS, assert_agrees, assert_kernel_reads, edited, npy, rows, saved, tar
 from support.databases import reading

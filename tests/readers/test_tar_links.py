@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.records.tar_samples import TarSampleFormat
-from blobflow.readers.stores.tar import Tar
+from blobflow.readers.formats.tar.samples import TarSampleFormat
+from blobflow.readers.formats.tar.store import Tar
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import assert_kernel_reads, rows, saved, tar
 from support.databases import reading

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import blobflow as bf
 from blobflow.proto.tensors import DTYPES
-from blobflow.readers.records import tensor_protos
-from blobflow.readers.records.base import BadRecord, check_fields
-from blobflow.readers.records.tensor_protos import TensorProtosParser, decode, encode
-from blobflow.readers.stores.base import Ranges
-from blobflow.readers.stores.minidb import write_minidb
+from blobflow.readers.formats.caffe2 import tensor_protos
+from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosParser, decode, encode
+from blobflow.readers.formats.databases.minidb import write_minidb
+from blobflow.readers.formats.parsing.base import BadRecord, check_fields
+from blobflow.readers.io.store import Ranges
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import EDITS, assert_same, chunk, edited, number, varint
 from support.databases import declare, labels, reading, record, write

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.readers.records.examples import ExampleFormat
+from blobflow.readers.formats.tfrecord.examples import ExampleFormat
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import (
     EDITS,
@@ -121,7 +121,7 @@ def test_it_accepts_and_refuses_what_the_library_does(case, edits):
 
 def test_checksums_are_right_without_the_processors_instruction(tmp_path):
     code = (
-        "import blobflow; from blobflow.readers.stores.tfrecord import payload_of\n"
+        "import blobflow; from blobflow.readers.formats.tfrecord.store import payload_of\n"
         f"print(payload_of({framed(b'eleven byte')}))"
     )
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.stores import WRITERS, Location
+from blobflow.readers.formats.location import WRITERS, Location
 from blobflow.runtime.system.sandbox import Folder
 from support.data_sets import rows
 from support.databases import reading

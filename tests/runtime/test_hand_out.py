@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.delivery import GpuDelivery
+from blobflow.readers.loader.collate import GpuDelivery
 from blobflow.runtime.devices import get_device
 from blobflow.runtime.devices.gpu import Loan
 from support.databases import pixels, reading, record, write

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.readers.records.base import BadRecord
-from blobflow.readers.stores.base import Ranges
+from blobflow.readers.formats.parsing.base import BadRecord
+from blobflow.readers.io.store import Ranges
 from support.nets import host
 
 STREAMS = Path(__file__).parent.parent / "data" / "streams"

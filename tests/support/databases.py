@@ -3,9 +3,9 @@
 import numpy as np
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores.lmdb_store import write_lmdb
-from blobflow.readers.stores.minidb import write_minidb
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.databases.lmdb_store import write_lmdb
+from blobflow.readers.formats.databases.minidb import write_minidb
 from support.nets import host, net, op
 
 

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.readers.memory import free_bytes
-from blobflow.readers.stores.faults import libc
-from blobflow.readers.stores.mapping import mapped
+from blobflow.readers.io.mapping import mapped
+from blobflow.readers.io.sigbus import libc
+from blobflow.readers.loader.memory import free_bytes
 from blobflow.tools.bench.datasets import BATCH, Images
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, best_of, isolated
 from blobflow.tools.bench.streaming import NET, SMALL, data_loader

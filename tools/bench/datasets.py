@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.readers.records.tensor_protos import encode
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.harness import WrongResult
 

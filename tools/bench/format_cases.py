@@ -15,8 +15,8 @@ from PIL import Image
 import blobflow as bf
 from blobflow.proto import CaffeDatum
 from blobflow.proto.example_pb2 import Feature
-from blobflow.readers.stores.lmdb_store import write_lmdb
-from blobflow.readers.stores.minidb import write_minidb
+from blobflow.readers.formats.databases.lmdb_store import write_lmdb
+from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench import format_peers as peers
 from blobflow.tools.bench.harness import require

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from blobflow.readers.records.tensor_protos import encode
-from blobflow.readers.stores.lmdb_store import new_lmdb
-from blobflow.readers.stores.minidb import write_minidb
+from blobflow.readers.formats.caffe2.tensor_protos import encode
+from blobflow.readers.formats.databases.lmdb_store import new_lmdb
+from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, at_most
 from blobflow.tools.bench.sources import sentences, write_tfrecord
 

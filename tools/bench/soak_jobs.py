@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import blobflow as bf
-from blobflow.readers.stores.minidb import write_minidb
+from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench import queues
 from blobflow.tools.bench.architectures import INPUT, OUTPUTS, squeezenet

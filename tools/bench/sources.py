@@ -100,7 +100,7 @@ def sentences(count: int) -> Iterator[dict[str, Feature]]:
 
 def write_tfrecord(path: Path, examples: Iterable[dict[str, Feature]]) -> None:
     """With the index file that DALI needs beside it."""
-    from blobflow.readers.stores.crc_kernels import masked_crc
+    from blobflow.readers.io.crc_kernels import masked_crc
 
     def checked(data: bytes) -> bytes:
         return data + struct.pack("<I", masked_crc(np.frombuffer(data, np.uint8).ctypes.data, len(data)))

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from unittest import mock
 
-from blobflow.readers import prefetch
-from blobflow.readers.delivery import GpuDelivery
+from blobflow.readers.loader import prefetch
+from blobflow.readers.loader.collate import GpuDelivery
 from blobflow.tools.bench.gpu_access import require_gpu
 from blobflow.tools.bench.harness import Figure, Settings, against, attempt
 from blobflow.tools.bench.streaming import GpuCase, s2_case, s3_case, stream_rate

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blobflow.readers.records.counts import EMPTY_SHARD, count_problem, empty_shards
-from blobflow.readers.records.encoding import checksums_of
-from blobflow.readers.records.notes import has_checksums
-from blobflow.readers.records.tensor_protos import TensorProtosFormat
-from blobflow.readers.stores.arrays import Arrays
-from blobflow.readers.stores.base import Store
+from blobflow.readers.formats.caffe2.counts import EMPTY_SHARD, count_problem, empty_shards
+from blobflow.readers.formats.caffe2.description import has_checksums
+from blobflow.readers.formats.caffe2.encoding import checksums_of
+from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
+from blobflow.readers.formats.numpy.arrays import Arrays
+from blobflow.readers.io.store import Store
 from blobflow.tools.db.opening import Opened
 
 _AT_ONCE, _PIECE_BYTES = 1024, 1 << 22

@@ -14,11 +14,11 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, NetWarning, Unsupported, counted, listed
 from blobflow.proto.tensors import STRING
-from blobflow.readers.records.named import NamedFormat
-from blobflow.readers.stores.base import picked
-from blobflow.readers.stores.entry_columns import EntryColumns
-from blobflow.readers.stores.image_folder import ImageFiles
-from blobflow.readers.stores.tar import Tar
+from blobflow.readers.formats.databases.entry_columns import EntryColumns
+from blobflow.readers.formats.images.image_folder import ImageFiles
+from blobflow.readers.formats.parsing.named import NamedFormat
+from blobflow.readers.formats.tar.store import Tar
+from blobflow.readers.io.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.op.declarations import is_nameable
 from blobflow.runtime.transforms.sample_context import default_threads

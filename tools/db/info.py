@@ -7,11 +7,11 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted, listed
 from blobflow.proto.tensors import dtype_name
-from blobflow.readers.records.datums import DatumFormat
-from blobflow.readers.records.examples import ExampleFormat
-from blobflow.readers.records.tensor_protos import TensorProtosFormat
-from blobflow.readers.stores import type_of
-from blobflow.readers.stores.image_folder import ImageFiles
+from blobflow.readers.formats.caffe2.datums import DatumFormat
+from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
+from blobflow.readers.formats.images.image_folder import ImageFiles
+from blobflow.readers.formats.location import type_of
+from blobflow.readers.formats.tfrecord.examples import ExampleFormat
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field
 from blobflow.tools.db.opening import Opened, Told, bytes_at, locate

@@ -18,18 +18,18 @@ from blobflow.operators.images.headers import MAX_PIXELS, Header, read_header
 from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import STRING
-from blobflow.readers.records.base import PEEKED, Fields
-from blobflow.readers.records.formats import format_of
-from blobflow.readers.records.named import NamedFormat
-from blobflow.readers.records.opening import open_records, wants_raw
-from blobflow.readers.records.tensor_protos import TensorProtosFormat
-from blobflow.readers.stores import DATA_SETS, Location, check_db_type
-from blobflow.readers.stores.base import picked
-from blobflow.readers.stores.image_folder import ImageFiles, is_image
-from blobflow.readers.stores.leveldb_store import LevelDB
-from blobflow.readers.stores.lmdb_store import LMDB
-from blobflow.readers.stores.minidb import MiniDB
-from blobflow.readers.stores.protodb import ProtoDB
+from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
+from blobflow.readers.formats.databases.leveldb_store import LevelDB
+from blobflow.readers.formats.databases.lmdb_store import LMDB
+from blobflow.readers.formats.databases.minidb import MiniDB
+from blobflow.readers.formats.databases.protodb import ProtoDB
+from blobflow.readers.formats.images.image_folder import ImageFiles, is_image
+from blobflow.readers.formats.location import DATA_SETS, Location, check_db_type
+from blobflow.readers.formats.opening import open_records, wants_raw
+from blobflow.readers.formats.parsing.base import PEEKED, Fields
+from blobflow.readers.formats.parsing.named import NamedFormat
+from blobflow.readers.formats.registry import format_of
+from blobflow.readers.io.store import picked
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array

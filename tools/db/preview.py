@@ -15,8 +15,8 @@ from blobflow.proto.io import load_net
 from blobflow.proto.tensors import STRING
 from blobflow.readers.batch import named
 from blobflow.readers.database import Database
-from blobflow.readers.records.base import PEEKED
-from blobflow.readers.stores.base import picked
+from blobflow.readers.formats.parsing.base import PEEKED
+from blobflow.readers.io.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, Ragged
 from blobflow.sources import is_net

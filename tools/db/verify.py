@@ -8,10 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from blobflow.proto.errors import DataError, counted, listed
-from blobflow.readers.records.base import BadRecord, Parser
-from blobflow.readers.records.formats import UnknownRecords
-from blobflow.readers.stores import Location
-from blobflow.readers.stores.base import Ids, NoSuchField
+from blobflow.readers.formats.location import Location
+from blobflow.readers.formats.parsing.base import BadRecord, Parser
+from blobflow.readers.formats.registry import UnknownRecords
+from blobflow.readers.io.store import Ids, NoSuchField
 from blobflow.runtime.ir.values import Ragged, Value
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems

@@ -10,7 +10,7 @@ from blobflow.preprocessing import LABEL_NAMES, image_field, is_encoded
 from blobflow.proto.errors import Error, NetError, did_you_mean, listed
 from blobflow.proto.io import net_from
 from blobflow.proto.tensors import STRING
-from blobflow.readers.stores.base import picked
+from blobflow.readers.io.store import picked
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.workspace import Workspace
 from blobflow.sources import is_net, write_net

@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.model import Model
 from blobflow.proto.errors import DataError, Error, NetError, counted, did_you_mean
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.stores.base import picked
+from blobflow.readers.io.store import picked
 from blobflow.runtime.devices import get_device, move
 from blobflow.runtime.memory.blobs import snapshot
 from blobflow.runtime.workspace import Workspace

@@ -9,9 +9,11 @@ from unittest import mock
 
 import numpy as np
 
-from blobflow.readers.records.examples import ExampleFormat
-from blobflow.readers.stores import minidb, npy, tfrecord
-from blobflow.readers.stores.arrays import open_npy
+from blobflow.readers.formats.databases import minidb
+from blobflow.readers.formats.numpy import npy
+from blobflow.readers.formats.numpy.arrays import open_npy
+from blobflow.readers.formats.tfrecord import store as tfrecord
+from blobflow.readers.formats.tfrecord.examples import ExampleFormat
 from blobflow.runtime.ir.spec import Field
 from support import data_sets
 from support.data_sets import example, framed, masked_crc

@@ -75,7 +75,7 @@ GUARDED = Guarded(48, 1 << 25)
 
 def guard_mapped_files():
     """A mapped file ends in the middle of a page, where a read past it would pass."""
-    from blobflow.readers.stores import mapping
+    from blobflow.readers.io import mapping
 
     real = mapping.mapped
 

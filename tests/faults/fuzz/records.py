@@ -9,11 +9,11 @@ import numpy as np
 from blobflow.proto import TensorProto
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import DTYPES, STRING, from_array, string_array
-from blobflow.readers.records import tensor_protos
-from blobflow.readers.records.base import BadRecord, check_fields
-from blobflow.readers.records.datums import DatumFormat
-from blobflow.readers.records.examples import ExampleFormat
-from blobflow.readers.stores.base import Ranges
+from blobflow.readers.formats.caffe2 import tensor_protos
+from blobflow.readers.formats.caffe2.datums import DatumFormat
+from blobflow.readers.formats.parsing.base import BadRecord, check_fields
+from blobflow.readers.formats.tfrecord.examples import ExampleFormat
+from blobflow.readers.io.store import Ranges
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import assert_same, chunk, entry, framed, number, varint
 

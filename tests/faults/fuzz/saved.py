@@ -18,7 +18,7 @@ from blobflow.operators.saved.writing import Encoding, save_blobs
 from blobflow.proto.paddle_pb2 import TensorDesc
 from blobflow.proto.saved_pb2 import BlobProto, WorkspaceProto
 from blobflow.proto.tensors import DTYPES, elements_of
-from blobflow.readers.seals import seal
+from blobflow.readers.formats.databases.checkpoint_checksums import seal
 from blobflow.runtime.ir.values import LoDTensor, TensorList
 from support import conformance
 from support.databases import declare, reading, write

@@ -9,8 +9,8 @@ import tarfile
 import numpy as np
 
 from blobflow.proto.tensors import STRING
-from blobflow.readers.records.tar_samples import TarSampleFormat
-from blobflow.readers.stores.tar import Tar
+from blobflow.readers.formats.tar.samples import TarSampleFormat
+from blobflow.readers.formats.tar.store import Tar
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import npy
 

@@ -1,0 +1,1 @@
+"""Records that are a TensorProtos or a Caffe Datum, and what `bf.Writer` adds to them."""

@@ -1,0 +1,46 @@
+"""Verifies the checksums that `bf.Writer` puts in its records. Importing this module imports Numba."""
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from blobflow.proto.errors import DataError
+from blobflow.proto.written_pb2 import RecordNotes
+from blobflow.readers.formats.caffe2.encoding import checksums_of
+from blobflow.readers.formats.caffe2.encoding_kernels import mark, unmarked
+from blobflow.readers.formats.parsing.base import BadRecord
+from blobflow.readers.io.store import Ids, Store
+
+
+class Checksums:
+    """Each record is verified once, since a file that changes afterwards is refused. Threads share it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._sound = np.zeros(len(store) // 8 + 1, np.uint8)  # a bit each. One that a race loses costs a second look.
+
+    def verify(self, ids: Ids) -> None:
+        """Raises BadRecord."""
+        rows = np.empty(len(ids), np.int64)
+        if not len(rows := rows[: unmarked(self._sound, ids, rows)]):
+            return
+        fresh = ids[rows]
+        records = self._store.ranges(fresh)
+        stored, computed = checksums_of(records)
+        for at in np.flatnonzero((stored != computed) & (stored >= 0)).tolist():
+            if _has_checksum(records[at]):
+                mark(self._sound, fresh[:at])
+                self._store.check_unchanged(fresh)
+                error = DataError(
+                    "the record is damaged: its checksum does not match",
+                    "a program that edits a record must call DiscardUnknownFields() on it",
+                )
+                raise BadRecord(int(rows[at]), error)
+        mark(self._sound, fresh)
+
+
+def _has_checksum(record: bytes) -> bool:
+    """Another program's record, added later or in another shard, may happen to end as if it had."""
+    try:
+        return RecordNotes.FromString(record).HasField("checksum")
+    except DecodeError:
+        return True

@@ -1,0 +1,1 @@
+"""Key-value databases: LMDB, LevelDB, minidb and protodb, and those whose values are whole files."""

@@ -1,0 +1,197 @@
+"""Image files: a folder for each class, or a plain list of pictures."""
+
+import itertools
+import os
+import re
+import stat
+import warnings
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import DataError, NetWarning, counted, listed
+from blobflow.proto.file_types import WHAT_IS_READ, by_suffix
+from blobflow.readers.formats.detection.db_types import file_type
+from blobflow.readers.formats.detection.shards import suggested_glob
+from blobflow.readers.io import sigbus
+from blobflow.readers.io.listings import SUFFIXES, Names, PassedOver, in_classes, in_folder, is_note
+from blobflow.readers.io.listings import is_image as is_image
+from blobflow.readers.io.store import Ids, Picks, Store
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.system.sandbox import is_hidden
+
+MOST_BYTES = 1 << 30  # of one file
+_SPLIT = re.compile(r"(?<![a-z])(train(ing|val)?|val(id|idation)?|test(ing)?|dev|eval)(?![a-z])", re.IGNORECASE)
+_SHOWN_SUFFIXES = 4
+_SEARCHED_FOLDERS = 50  # for something to say about a folder that has no images
+
+
+class ImageFiles(Store):
+    """The files with these paths from `root`. Without `labels`, there are no classes."""
+
+    scans_quickly = False  # each record is a file of its own
+
+    def __init__(
+        self, root: Path, name: str, files: Names, labels: Array | None = None, classes: Sequence[str] = ()
+    ) -> None:
+        self.name, self.labels, self.classes = name, labels, classes
+        self._files = files
+        try:
+            self.folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise DataError(f"cannot read {name}: {error.strerror}") from error
+        weakref.finalize(self, os.close, self.folder).atexit = False  # threads may still be reading
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def names(self, ids: Ids) -> Ids:
+        """The address of each file's path."""
+        return self._files.starts[ids] + self._files.text.ctypes.data
+
+    def ranges(self, ids: Ids) -> Picks:
+        """A file that cannot be read has the size 0."""
+        from blobflow.readers.io.file_kernels import measure
+
+        sizes = np.empty(len(ids), np.int64)
+        measure(self.folder, self.names(ids), sizes)
+        return Picks(ids, np.where((sizes < 0) | (sizes > MOST_BYTES), 0, sizes))
+
+    def check_unchanged(self, ids: Ids | None = None) -> None:
+        if sigbus.lost and sigbus.is_lost(self._files.text.ctypes.data):
+            raise DataError(f"cannot read {self.name}: its index changed while it was being read", "open it again")
+
+    def read_ahead(self, ids: Ids) -> None:
+        from blobflow.readers.io.file_kernels import will_need
+
+        if hasattr(os, "posix_fadvise"):
+            will_need(self.folder, self.names(ids))
+
+    def key(self, i: int) -> bytes:
+        return self._files[i]
+
+    def source(self, i: int) -> str:
+        return os.fsdecode(self.key(i))
+
+    def value(self, i: int) -> bytes:
+        try:
+            status = os.stat(self.key(i), dir_fd=self.folder)
+            if not stat.S_ISREG(status.st_mode):
+                raise DataError("it is not a regular file")
+            if status.st_size > MOST_BYTES:
+                raise DataError(f"the file has {status.st_size} bytes, and the limit for an image is {MOST_BYTES}")
+            with open(os.open(self.key(i), os.O_RDONLY, dir_fd=self.folder), "rb") as file:
+                data = file.read()
+        except OSError as error:
+            raise DataError(f"cannot read the file: {error.strerror}") from error
+        if not data:
+            raise DataError("the file is empty")
+        return data
+
+    def record(self, i: int) -> Mapping[str, Any]:
+        return {"image": self.value(i)} | ({} if self.labels is None else {"label": self.labels[i]})
+
+    def fingerprint(self) -> str:
+        """By every name and some sizes, so that a file that cannot be read does not prevent it."""
+        labels = b"" if self.labels is None else self.labels.tobytes()
+        return self.digest([self._files.text.tobytes(), labels, self.ranges(self.sample()).sizes.tobytes()])
+
+
+def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageFiles:
+    """Each folder in it is a class, with the images below it. Order and labels are those of torchvision."""
+    if not path.is_dir():
+        return ImageFiles(path.parent, name, Names.of([os.fsencode(path.name)]))
+    try:
+        top = in_folder(path, limit)
+        _check_links(path, name, top.dead_links.all())
+        inner = in_classes(path, top.folders.all(), limit)
+        classes = list(map(os.fsdecode, top.folders.all()))
+        if inner.images:
+            _check_splits(path, name, classes)
+    except OSError as error:
+        raise DataError(f"cannot read {name}: {os.fsdecode(error.filename)}: {error.strerror}") from error
+    if not inner.images and not top.images:
+        raise _no_images(path, name)
+    if limit is None:
+        warn_of_passed_over(name, top.passed_over, inner.passed_over)
+        if inner.images and top.images:
+            beside = counted(len(top.images), "image")
+            _warn(f"{name}: left out {beside} beside the class folders, such as {os.fsdecode(top.images[0])}")
+    if not inner.images:
+        return ImageFiles(path, name, top.images)
+    return ImageFiles(path, name, inner.images, inner.labels, classes)
+
+
+def _check_splits(path: Path, name: str, classes: Sequence[str]) -> None:
+    """Refuses a folder like data/train/cat and data/val/cat, whose labels would be the splits.
+
+    A class may be called `train`, so splits are names that differ only in such a word, as train2017 and val2017 do.
+    """
+    alike = defaultdict(list)
+    for folder in filter(_SPLIT.search, classes):
+        alike[_SPLIT.sub("*", folder)].append(folder)
+    for rest, splits in alike.items():
+        for split in splits if len(splits) > 1 or (rest == "*" and len(classes) == 1) else ():
+            inside = in_folder(path / split, limit=1)
+            if not inside.images and in_classes(path, [os.fsencode(split)], limit=1).images:
+                raise DataError(
+                    f"{name} holds splits of a data set, not classes: {listed(splits)}",
+                    f"give the folder that holds the class folders, such as {os.path.join(name, split)}. "
+                    "If these are the classes, rename them",
+                )
+
+
+def _check_links(path: Path, name: str, dead_links: Sequence[bytes]) -> None:
+    """Without one class, all later ones would get other labels. Only a link that is named like a file cannot be one."""
+    for link in map(os.fsdecode, dead_links):
+        if not is_note(os.fsencode(link)) and not by_suffix(link):
+            raise DataError(
+                f"{os.path.join(name, link)} may be a class, but is a link to {os.readlink(path / link)}, "
+                "which cannot be reached",
+                "restore or mount what it leads to, or remove the link",
+            )
+
+
+def warn_of_passed_over(name: str, *parts: PassedOver) -> None:
+    """Counts the files that were left out because they are not named like images."""
+    counts, examples = Counter[str](), dict[str, str]()
+    for part in parts:
+        for example, count in zip(map(os.fsdecode, part.examples), part.counts, strict=True):
+            counts[suffix := Path(example).suffix.lower()] += count
+            examples.setdefault(suffix, example)
+    if counts:
+        shown = [f"{count:,} like {examples[suffix]}" for suffix, count in counts.most_common(_SHOWN_SUFFIXES)]
+        shown += ["..."] * (len(counts) > _SHOWN_SUFFIXES)
+        left_out = counted(counts.total(), "file")
+        _warn(f"{name}: left out {left_out} not named like an image that blobflow decodes: {', '.join(shown)}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, NetWarning, stacklevel=1)
+
+
+def _no_images(path: Path, name: str) -> DataError:
+    """Says what the folder holds instead: shards, for which a glob is needed, or files of another format."""
+    files: list[str] = []
+    for parent, folders, names in itertools.islice(os.walk(path), _SEARCHED_FOLDERS):
+        folders[:] = sorted(folder for folder in folders if not is_hidden(folder))
+        below = Path(parent).relative_to(path)
+        if pattern := suggested_glob(Path(parent)):
+            return DataError(
+                f"{name} is a folder with no images", f"for its shards give a glob, such as {name / below / pattern}"
+            )
+        files += (str(below / file) for file in sorted(names) if not is_hidden(file))
+    message = f"{name} is a folder with no images, and with neither the data.mdb of an LMDB nor a LevelDB's CURRENT"
+    if not files:
+        return DataError(message, "it is empty")
+    example = os.fsdecode(PassedOver.of(map(os.fsencode, files)).examples[0])
+    if found := file_type(path / example):
+        return DataError(
+            f"{name} is a folder with no images or shards: its {example} looks like {found.description}",
+            ". ".join(filter(None, [found.advice, WHAT_IS_READ])),
+        )
+    return DataError(message, f"it holds files such as {example}, and images end in {b', '.join(SUFFIXES).decode()}")

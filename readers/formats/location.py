@@ -1,0 +1,179 @@
+"""Opens or writes a database by its path and type."""
+
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from blobflow.proto.errors import DataError, NetError, did_you_mean
+from blobflow.readers.formats.databases.leveldb_store import LevelDB, replace_leveldb
+from blobflow.readers.formats.databases.lmdb_store import LMDB, write_lmdb
+from blobflow.readers.formats.databases.minidb import MiniDB, write_minidb
+from blobflow.readers.formats.databases.protodb import ProtoDB
+from blobflow.readers.formats.detection.db_types import MARKERS as MARKERS
+from blobflow.readers.formats.detection.db_types import check_type, file_type, shard_types
+from blobflow.readers.formats.detection.db_types import folder_type as folder_type
+from blobflow.readers.formats.detection.db_types import type_of as type_of
+from blobflow.readers.formats.detection.shards import check_complete, suggested_glob
+from blobflow.readers.formats.images.image_folder import ImageFiles, is_image, open_image_folder, warn_of_passed_over
+from blobflow.readers.formats.joined import Joined
+from blobflow.readers.formats.numpy.arrays import Arrays, open_npy, open_npz
+from blobflow.readers.formats.tar.store import Tar
+from blobflow.readers.formats.tfrecord.store import TFRecord
+from blobflow.readers.io.listings import Names, PassedOver, is_note
+from blobflow.readers.io.store import Store
+from blobflow.runtime.system.sandbox import Folder, is_pattern
+from blobflow.runtime.transforms.sample_context import default_threads
+
+# Each takes the path, the name for messages, and how many records are enough (None: all).
+STORES: dict[str, Callable[[Path, str, int | None], Store]] = {
+    "leveldb": LevelDB,
+    "lmdb": LMDB,
+    "minidb": MiniDB,
+    "protodb": ProtoDB,
+}
+# These take the names of the arrays that are wanted instead.
+_ARRAYS: dict[str, Callable[[Path, str, Sequence[str]], Store]] = {"npy": open_npy, "npz": open_npz}
+_FILES = STORES | {"images": open_image_folder, "tar": Tar, "tfrecord": TFRecord}
+# What CreateDB opens. Only STORES can hold saved blobs.
+DATA_SETS = sorted([*_FILES, *_ARRAYS])
+# Each makes a database of (key, value) records, which appears whole or not at all.
+WRITERS: dict[str, Callable[[Path, Iterable[tuple[bytes, bytes]]], None]] = {
+    "leveldb": replace_leveldb,
+    "lmdb": write_lmdb,
+    "minidb": write_minidb,
+}
+_FEW_SHARDS = 8  # so few may each keep files open, or stay unpacked from the start
+
+
+def check_db_type(db_type: str, known: Collection[str] = STORES) -> None:
+    if db_type and db_type.lower() not in known:
+        raise NetError(f'unknown db_type "{db_type}"', did_you_mean(db_type, known, f"use {', '.join(known)}"))
+
+
+@dataclass(frozen=True)
+class Location:
+    """A database that has not been opened. `name` may be a glob."""
+
+    folder: Folder
+    name: str
+    db_type: str = ""
+    wanted: tuple[str, ...] = ()  # of a NumPy file, the arrays to open. By default, all.
+    listed: tuple[str, ...] = ()  # its files, if `name` only describes them
+
+    def files(self) -> list[str]:
+        if self.listed:
+            try:
+                return [file for name in self.listed for file in Location(self.folder, name).files()]
+            except DataError as error:
+                error.hint += " " if error.hint.endswith("?") else ". " * bool(error.hint)
+                error.hint += 'If the strings are the records, give {"path": [...]}'
+                raise
+        path = self.folder.to_read(self.name)
+        if os.path.exists(path):
+            return [self.name]
+        if is_pattern(self.name) and (names := self.folder.matches(self.name)):
+            check_complete(self.folder, self.name, names)
+            return names
+        if self.name.startswith("~"):
+            raise DataError(f"{self.name} does not exist", "only a shell replaces ~, and not in quotes: write it out")
+        if is_pattern(self.name):
+            raise DataError(f"no database matches {self.name}", f"relative paths start at {self.folder.root}")
+        try:
+            neighbours = os.listdir(path.parent)
+        except OSError:
+            neighbours = []
+        raise DataError(
+            f"database {self.name} does not exist", did_you_mean(path.name, neighbours, f"looked for {path}")
+        )
+
+    def paths(self) -> list[Path]:
+        return [self.folder.root / name for name in self.files()]
+
+    def open(self, limit: int | None = None) -> Store:
+        """With `limit`, the store may end after that many records, and nothing is written."""
+        names = self.files()
+        picture = next((name for name in names if is_image(os.fsencode(os.path.basename(name)))), None)
+        if names != [self.name] and picture and self._type(picture) == "images":
+            return self._pictures(names, limit)
+        types = self._types(names)
+        open_one = partial(self._open, limit=limit, among_many=len(names) > _FEW_SHARDS)
+        first = open_one(names[0], types[0])
+        if len(names) == 1:
+            return first
+        if isinstance(first, ImageFiles):
+            raise DataError(f"{self.name} matches several folders", "give the one folder that holds the class folders")
+        parts = [first]
+        if limit:
+            for name, db_type in zip(names[1:], types[1:], strict=True):
+                if sum(map(len, parts)) >= limit and not isinstance(first, Arrays):  # any of those may be ragged
+                    break
+                parts.append(open_one(name, db_type))
+        else:
+            with ThreadPoolExecutor(default_threads()) as pool:  # each is scanned, and perhaps unpacked
+                parts += pool.map(open_one, names[1:], types[1:])
+        return Joined(parts, self.name)
+
+    def holds_arrays(self) -> bool:
+        return self._type(self.files()[0]) in _ARRAYS
+
+    def _path(self, name: str) -> Path:
+        return self.folder.to_read(name)
+
+    def _type(self, name: str) -> str:
+        return self.db_type.lower() or type_of(self._path(name), name)
+
+    def _types(self, names: Sequence[str]) -> list[str]:
+        if self.db_type or len(names) == 1:
+            return list(map(self._type, names))
+        types = shard_types(list(map(self._path, names)))
+        if len(set(types)) > 1 and set(types) - STORES.keys():
+            raise self._mixed({db_type: names[types.index(db_type)] for db_type in dict.fromkeys(types)})
+        return [db_type or self._type(name) for name, db_type in zip(names, types, strict=True)]
+
+    def _mixed(self, examples: dict[str | None, str]) -> DataError:
+        """`examples` has a file of each db_type, and under None one that is no data set."""
+        described = []
+        for db_type, name in examples.items():
+            found = file_type(self._path(name))
+            described.append(f"{name} is {found.description if found else db_type or 'of no known format'}")
+        parent = Path(next(name for db_type, name in examples.items() if db_type)).parent
+        pattern = None if self.listed else suggested_glob(self.folder.root / parent)
+        return DataError(
+            f"{self.name} matches files of different types: {', '.join(described)}",
+            f"narrow the glob, such as to {parent / pattern}" if pattern else "give files of one type",
+        )
+
+    def _open(self, name: str, db_type: str, limit: int | None, among_many: bool) -> Store:
+        check_type(self._path(name), name, db_type)
+        if db_type in _ARRAYS:
+            return _ARRAYS[db_type](self._path(name), name, self.wanted)
+        store = _FILES[db_type](self._path(name), name, limit)
+        if among_many:
+            store.shed()
+        return store
+
+    def _pictures(self, names: Sequence[str], limit: int | None) -> Store:
+        files = list(map(os.fsencode, names))
+        if not self.listed:
+            if limit is None:
+                others = (file for file in files if not is_image(os.path.basename(file)) and not is_note(file))
+                others = (file for file in others if not os.path.isdir(self.folder.root / os.fsdecode(file)))
+                warn_of_passed_over(self.name, PassedOver.of(others))
+            files = [file for file in files if is_image(os.path.basename(file))]
+        return ImageFiles(self.folder.root, self.name, Names.of(files))
+
+
+@dataclass(frozen=True)
+class InMemory(Location):
+    """A store that is in no file."""
+
+    store: Store = field(kw_only=True)
+
+    def paths(self) -> list[Path]:
+        return []
+
+    def open(self, limit: int | None = None) -> Store:
+        return self.store

@@ -1,0 +1,1 @@
+"""Arrays whose rows are the records, in memory or in .npy and .npz files."""

@@ -1,0 +1,58 @@
+"""Records that are a row of each of some arrays."""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from blobflow.proto.errors import DataError
+from blobflow.readers.formats.numpy.arrays import Arrays
+from blobflow.readers.formats.parsing.base import Fields, Parser
+from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
+from blobflow.readers.io.store import Store
+from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.coercion import blob_array
+
+
+class RowFormat(NamedFormat):
+    """For one store, or for several that are joined end to end."""
+
+    def __init__(self, parts: Sequence[Arrays]) -> None:
+        self._parts = parts
+
+    def members(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
+        return record
+
+    def decode(self, member: Any, field: Field) -> Array:
+        try:
+            return narrowed(blob_array(member), field)
+        except DataError as error:
+            raise DataError(f'field "{field.name}": {error.message}', error.hint) from None
+
+    def survey(self, store: Store, keys: Collection[str] | None) -> dict[str, Field | None]:
+        first = self._parts[0].columns
+        return {
+            key: self.merged([part.columns[key].field for part in self._parts if key in part.columns])
+            if len(self._parts) > 1
+            else first[key].field
+            for key in first
+        }
+
+    def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:
+        return self._first_records()
+
+    def may_have(self, store: Store, key: str, stop: int | None) -> Iterable[int]:
+        return self._first_records()
+
+    def _first_records(self) -> list[int]:
+        """Each part's first record, which has the same members as its others."""
+        firsts = itertools.accumulate(map(len, self._parts), initial=0)
+        return [first for first, part in zip(firsts, self._parts, strict=False) if len(part)]
+
+    def is_text(self, field: Field) -> bool:
+        return all(field.name in part.columns and part.columns[field.name].text for part in self._parts)
+
+    def parser(self, fields: Fields) -> Parser:
+        from blobflow.readers.formats.numpy.row_parser import RowParser
+
+        return RowParser(self, fields, self._parts)

@@ -1,0 +1,1 @@
+"""Records that are Python objects: a data set's samples, and a queue's entries."""

@@ -1,0 +1,111 @@
+"""Lists a tar's members with what their links name, and copies samples with their links turned into plain files."""
+
+from typing import Any
+
+import numpy as np
+
+from blobflow.readers.formats.tar.member_kernels import (
+    BLOCK,
+    CHECKSUM,
+    CUT,
+    DAMAGED,
+    LINK,
+    SIZE,
+    TYPE,
+    ZEROS,
+    byte_sum,
+    copy_name,
+    dot_of,
+    header_number,
+    member_at,
+    pax_values,
+    text_end,
+)
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, copy
+
+_LINK_NAME, _LINK_NAME_BYTES = 157, 100  # in a header
+_LINK_PATH_IS = np.frombuffer(b"linkpath=", np.uint8)
+
+
+@inlined
+def _link_name(data: Any, at: int, header: int) -> tuple[int, int]:
+    """Where the name of a link's target starts and ends. Sound extended headers lie from `at` up to its own header.
+
+    The name is empty if one of those gives the link a size, which would contradict the size of its target.
+    """
+    name = header + _LINK_NAME
+    name_end = text_end(data, name, name + _LINK_NAME_BYTES)
+    while at < header:
+        start, kind = at + BLOCK, data[at + TYPE]
+        end = start + header_number(data, at + SIZE, at + SIZE + 12)
+        if kind == ord("K"):
+            name, name_end = start, text_end(data, start, end)
+        elif kind == ord("x") or kind == ord("X"):
+            _, path, path_end, size, _ = pax_values(data, start, end, _LINK_PATH_IS)
+            if size >= 0:
+                return 0, 0
+            if path >= 0:
+                name, name_end = path, path_end
+        at = end + BLOCK - 1 & -BLOCK
+    return name, name_end
+
+
+@jit
+def list_members(base: int, size: int, members: Any, names: Any) -> tuple[int, int]:
+    """Fills a row of `members` for each: its type flag, where its bytes start, their number, and whether it is a
+    link in a sample. `names` gets its name and its target's, each closed by a zero.
+
+    Returns the number of members and the bytes in `names`, or -1 for the latter if `names` is too short.
+    """
+    data, at, count, used = array_at(base, size, np.uint8), 0, 0, 0
+    while True:
+        what, after, start, length, name, name_end, prefix = member_at(data, at)
+        if what == CUT:
+            return count, used
+        if what != ZEROS and what != DAMAGED and start:
+            kind = data[start - BLOCK + TYPE]
+            target, target_end = _link_name(data, at, start - BLOCK) if ord("1") <= kind <= ord("2") else (0, 0)
+            if used + prefix + name_end - name + target_end - target + 3 > len(names):
+                return count, -1
+            used += copy_name(names, used, base, start, name, text_end(data, name, name_end), prefix) + 1
+            names[used - 1] = 0
+            used += copy_name(names, used, base, start, target, text_end(data, target, target_end), 0) + 1
+            names[used - 1] = 0
+            members[count, 0], members[count, 1], members[count, 2] = kind, start, length
+            members[count, 3] = what == LINK and dot_of(data, name, name_end) >= 0
+            count += 1
+        at = after
+
+
+@inlined
+def _make_plain(header: Any, size: int) -> None:
+    """Turns a link's header into that of a plain file of this size."""
+    header[TYPE], header[SIZE] = ord("0"), 0x80  # the size follows in binary
+    for i in range(1, 12):
+        header[SIZE + 12 - i] = size >> min(8 * (i - 1), 63) & 0xFF
+    header[CHECKSUM:TYPE] = ord(" ")
+    total = byte_sum(header, 0, BLOCK)
+    for i in range(6):
+        header[CHECKSUM + 5 - i] = ord("0") + (total >> 3 * i & 7)
+
+
+@jit
+def copy_with_targets(base: int, starts: Any, ends: Any, links: Any, targets: Any, sizes: Any, into: Any) -> None:
+    """Copies stretches of an archive end to end, with each link's target after its header. `into` starts as zeros.
+
+    `links` are the offsets at which those headers end, in order. A target has an offset and a size.
+    """
+    out = 0
+    for row in range(len(starts)):
+        at = starts[row]
+        link = np.searchsorted(links, at, "right")
+        while link < len(links) and links[link] <= ends[row]:
+            copy(into.ctypes.data + out, base + at, links[link] - at)
+            out, at = out + links[link] - at, links[link]
+            if out >= BLOCK:  # always, unless a cached index is wrong
+                _make_plain(into[out - BLOCK : out], sizes[link])
+            copy(into.ctypes.data + out, base + targets[link], sizes[link])
+            out, link = out + (sizes[link] + BLOCK - 1 & -BLOCK), link + 1
+        copy(into.ctypes.data + out, base + at, ends[row] - at)
+        out += ends[row] - at

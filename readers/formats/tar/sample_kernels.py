@@ -1,0 +1,204 @@
+"""Locates the files of WebDataset samples, and what is inside those that are decoded."""
+
+from typing import Any
+
+import numpy as np
+
+from blobflow.readers.formats.parsing.piece_kernels import (
+    ENCODING,
+    FORM,
+    ITEMSIZE,
+    MISSING,
+    RANK,
+    RAW,
+    clear,
+    column_named,
+    fill_absent,
+    letter_at,
+    note,
+    note_bytes,
+    note_dim,
+    note_integer,
+)
+from blobflow.readers.formats.parsing.wire_kernels import byte
+from blobflow.readers.formats.tar.member_kernels import BLOCK, LINK, OTHER, digits, dot_of, has, member_at
+from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, prefetch
+
+BYTES, CLS, TXT, NPY = range(4)  # a field's form
+COLUMN, LENGTH, LETTERS = range(3)  # of a stand-in: a member's extension, and the field that may take that member
+# A header as NumPy writes it: its version, and what comes before the dtype, before the shape and after it.
+_VERSION, _BEFORE_DTYPE, _BEFORE_SHAPE, _AFTER_SHAPE, _BYTE_ORDER_MARK = (
+    np.frombuffer(text, np.uint8)
+    for text in (b"\x93NUMPY\1\0", b"{'descr': '", b"', 'fortran_order': False, 'shape': (", b"), }", b"\xef\xbb\xbf")
+)
+_PREFETCHED_BYTES = 4096
+
+_NOT_ASCII = 0x8080808080808080 - (1 << 64)  # in any of eight bytes
+
+
+@inlined
+def _after_spaces(data: Any, at: int, end: int) -> int:
+    while at < end and (data[at] == 32 or data[at] == 10 or data[at] == 13):
+        at += 1
+    return at
+
+
+@inlined
+def _is_utf8(data: Any, at: int, end: int) -> bool:
+    while at < end:
+        if at + 8 <= end and not array_at(data.ctypes.data + at, 1, np.int64)[0] & _NOT_ASCII:
+            at += 8
+            continue
+        first = byte(data, at)
+        at += 1
+        if first >= 0x80:
+            more = 1 if first < 0xE0 else 2 if first < 0xF0 else 3
+            if not 0xC2 <= first <= 0xF4 or at + more > end:
+                return False
+            point = first & 0x3F >> more
+            for _ in range(more):
+                if byte(data, at) >> 6 != 2:
+                    return False
+                point, at = point << 6 | byte(data, at) & 0x3F, at + 1
+            if (more > 1 and point < 1 << 5 * more + 1) or 0xD800 <= point < 0xE000 or point > 0x10FFFF:
+                return False
+    return True
+
+
+@inlined
+def _npy(
+    data: Any, address: int, at: int, end: int, dtype: Any, table: Any, pieces: Any, row: int, column: int
+) -> bool:
+    if not (has(data, at, end, _VERSION) and has(data, at + 10, end, _BEFORE_DTYPE)):
+        return False
+    start = at + 10 + byte(data, at + 8) + (byte(data, at + 9) << 8)
+    at += 10 + len(_BEFORE_DTYPE)
+    if start > min(end, at + 4096) or not (has(data, at, start, dtype) and has(data, at + 3, start, _BEFORE_SHAPE)):
+        return False
+    at, count, rank = at + 3 + len(_BEFORE_SHAPE), 1, table[column, RANK]
+    for axis in range(rank):
+        dim, after = digits(data, at, min(start, at + 9), 10)
+        if (
+            after == at
+            or (data[at] == ord("0") and after > at + 1)
+            or not note_dim(table, pieces, row, column, axis, dim)
+        ):
+            return False
+        at, count = after, min(count, 1 << 32) * dim
+        if axis + 1 < rank or rank == 1:
+            if at + 1 >= start or data[at] != ord(",") or rank > 1 and data[at + 1] != 32:
+                return False
+            at += 1 + (rank > 1)
+    if not has(data, at, start, _AFTER_SHAPE) or data[start - 1] != 10:
+        return False
+    for i in range(at + len(_AFTER_SHAPE), start - 1):
+        if data[i] != 32:
+            return False
+    note(pieces, row, column, address + start, end - start, RAW, count)
+    return bool(count < 1 << 32 and count * table[column, ITEMSIZE] == end - start)
+
+
+@inlined
+def _sample(address: int, size: int, table: Any, names: Any, slots: Any, dtypes: Any, pieces: Any, row: int) -> bool:
+    data, at, found = array_at(address, size, np.uint8), 0, False
+    while at < size:
+        what, at, start, length, name, name_end, _ = member_at(data, at)
+        if what > OTHER:
+            return False
+        dot = dot_of(data, name, name_end) if what != OTHER else -1
+        found = found or dot >= 0
+        column = column_named(table, names, slots, data, dot + 1, name_end, True) if dot >= 0 else -1
+        if column < 0:
+            continue
+        form, end = table[column, FORM], start + length
+        if what == LINK or pieces[row, column, ENCODING] != MISSING:
+            return False
+        if form != BYTES and form != NPY and has(data, start, end, _BYTE_ORDER_MARK):
+            start += len(_BYTE_ORDER_MARK)
+        if form == CLS:
+            start = _after_spaces(data, start, end)
+            negative = start < end and data[start] == ord("-")
+            value, after = digits(data, start + negative, end, 10)
+            fits = after > start + negative and _after_spaces(data, after, end) == end
+            fits = fits and note_integer(table, pieces, row, column, -value if negative else value)
+        elif form == NPY:
+            fits = _npy(data, address, start, end, dtypes[column], table, pieces, row, column)
+        else:
+            fits = form == BYTES or _is_utf8(data, start, end)
+            fits = fits and note_bytes(table, pieces, row, column, address + start, end - start)
+        if not fits:
+            return False
+    return found and size % BLOCK == 0
+
+
+@inlined
+def _is_named(stand_ins: Any, i: int, data: Any, at: int, end: int) -> bool:
+    if stand_ins[i, LENGTH] != end - at:
+        return False
+    same = 0
+    while at + same < end and stand_ins[i, LETTERS + same] == letter_at(data, at + same, True):
+        same += 1
+    return at + same == end
+
+
+@inlined
+def _fill_from_stand_ins(address: int, size: int, table: Any, stand_ins: Any, pieces: Any, row: int) -> bool:
+    """Gives each field that a sound sample lacks its stand-in. Returns False if one has several, or one unfit."""
+    data = array_at(address, size, np.uint8)
+    for column in range(len(table) if len(stand_ins) else 0):
+        at = 0 if pieces[row, column, ENCODING] == MISSING else size
+        while at < size:
+            what, at, start, length, name, name_end, _ = member_at(data, at)
+            dot = dot_of(data, name, name_end) if what < OTHER else -1
+            for i in range(len(stand_ins) if dot >= 0 else 0):
+                if stand_ins[i, COLUMN] == column and _is_named(stand_ins, i, data, dot + 1, name_end):
+                    usable = what != LINK and pieces[row, column, ENCODING] == MISSING
+                    if not (usable and note_bytes(table, pieces, row, column, address + start, length)):
+                        return False
+    return True
+
+
+@jit
+def locate(
+    addresses: Any,
+    sizes: Any,
+    table: Any,
+    names: Any,
+    slots: Any,
+    absent: Any,
+    dtypes: Any,
+    stand_ins: Any,
+    pieces: Any,
+    first: int,
+    stop: int,
+) -> int:
+    """`dtypes` has the three letters by which a .npy file names each field's."""
+    for row in range(first, stop):
+        if row + 1 < stop:
+            prefetch(addresses[row + 1], min(sizes[row + 1], _PREFETCHED_BYTES))
+        clear(pieces, row)
+        if not (
+            _sample(addresses[row], sizes[row], table, names, slots, dtypes, pieces, row)
+            and _fill_from_stand_ins(addresses[row], sizes[row], table, stand_ins, pieces, row)
+            and fill_absent(absent, pieces, row)
+        ):
+            return row
+    return stop
+
+
+@jit
+def find_named(
+    addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, is_field: bool, first: int, stop: int
+) -> int:
+    """The first row that may have a member which is a field, or which is none; or `stop`."""
+    for row in range(first, stop):
+        data, at = array_at(addresses[row], sizes[row], np.uint8), 0
+        while at < len(data):
+            what, at, _, _, name, name_end, _ = member_at(data, at)
+            if what > OTHER:
+                return row
+            dot = dot_of(data, name, name_end) if what != OTHER else -1
+            if dot >= 0 and (column_named(table, names, slots, data, dot + 1, name_end, True) >= 0) == is_field:
+                return row
+    return stop

@@ -1,0 +1,139 @@
+"""Stores whose records lie whole in files that are mapped into memory."""
+
+from abc import abstractmethod
+from pathlib import Path
+
+import numpy as np
+
+from blobflow.readers.io import index_cache, sigbus
+from blobflow.readers.io.index_cache import Index
+from blobflow.readers.io.mapping import opened
+from blobflow.readers.io.store import Ids, Ranges, Store
+from blobflow.readers.io.watch import Watch
+from blobflow.runtime.ir.values import Array
+
+_HEAD_BYTES = 1 << 12
+_FEW = 64  # so few records are scanned faster than a cache file is read
+_CHECKED_AT_ONCE = 1 << 16
+
+
+class MappedFile(Store):
+    """A format says how to scan a file for its index, whose first two arrays are each value's offset and size.
+
+    With `limit`, only that many records need be there, and the cache is not used.
+    """
+
+    watch: Watch
+
+    def __init__(self, path: Path, name: str, limit: int | None = None) -> None:
+        self.path, self.name = path, name
+        with opened(path, name) as file:
+            self.watch, head = Watch(path, name, file), file.read(_HEAD_BYTES)
+        self.prepare(head)
+        content = head + repr(list(self.watch.marks.values())).encode()
+        stamp = None if limit else index_cache.stamp_of(type(self).__name__, [self.watch.status], content)
+        self.index = index_cache.cached(
+            path, stamp, lambda: self._indexed(limit), self.is_worth_caching, self._is_sound
+        )
+        self.starts, self.sizes = self.index[:2]
+        self.watch.rely_on(self.starts)
+
+    def prepare(self, head: bytes) -> None:
+        """Called before the index is made or loaded, with the file's first bytes."""
+
+    @abstractmethod
+    def scan(self, limit: int | None) -> Index: ...
+
+    def build(self, limit: int | None) -> Index:
+        return self.scan(limit)
+
+    def is_worth_caching(self, index: Index) -> bool:
+        return len(index[0]) >= _FEW
+
+    def _indexed(self, limit: int | None) -> Index:
+        try:
+            return self.build(limit)
+        finally:
+            self.check_unchanged()  # or a file that is being written would be called damaged
+
+    def _is_sound(self, index: Index) -> bool:
+        """Kernels go by a cached index, so whatever it is, it must lead nowhere outside the data."""
+        if len(index) < 2 or index[0].dtype != np.int64 or index[1].dtype not in (np.int64, np.uint32):
+            return False
+        size, (starts, sizes) = self.data_size(index), index[:2]
+        if len(starts) != len(sizes) or not self.has_keys(index):
+            return False
+        return all(
+            _lie_within(starts[at : at + _CHECKED_AT_ONCE], sizes[at : at + _CHECKED_AT_ONCE], size)
+            for at in range(0, len(starts), _CHECKED_AT_ONCE)
+        )
+
+    def has_keys(self, index: Index) -> bool:
+        """Whether a cached index has the further arrays that `key` reads."""
+        return True
+
+    def data_size(self, index: Index) -> int:
+        return len(self.data)
+
+    @property
+    def data(self) -> Array:
+        """The bytes that the index points into."""
+        return self.watch.data
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.data_size(self.index) != len(self.watch.data)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `data` can be had at no cost."""
+        return True
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def ranges(self, ids: Ids) -> Ranges:
+        if not sigbus.CAUGHT:
+            self.check_unchanged()
+        ranges = self._located(ids)
+        if self.links:
+            self.follow_links(ranges, np.arange(len(ids)), ids)
+        return ranges
+
+    def follow_links(self, ranges: Ranges, rows: Ids, ids: Ids) -> None:
+        """For a store with `links`: where `rows` of `ranges`, which are its records `ids`, have any, points them at
+        copies that hold the linked bytes.
+        """
+
+    def _located(self, ids: Ids) -> Ranges:
+        data = self.data
+        return Ranges(self.starts[ids] + data.ctypes.data, self.sizes[ids].astype(np.int64), [data])
+
+    def size_of(self, ids: Ids) -> Array:
+        return self.sizes[ids]
+
+    def value(self, i: int) -> bytes:
+        if self.links:
+            return self.checked(super().value(i))
+        if not sigbus.CAUGHT:
+            self.check_unchanged()
+        start = int(self.starts[i])
+        return self.checked(self.data[start : start + int(self.sizes[i])].tobytes())
+
+    def checked(self, read: bytes) -> bytes:
+        self.watch.check()
+        return read
+
+    def check_unchanged(self, ids: Ids | None = None) -> None:
+        self.watch.check()
+
+    def mappings(self) -> list[Array]:
+        return [self.data] if self.is_ready else []
+
+    def read_ahead(self, ids: Ids) -> None:
+        if self.is_ready:
+            self._located(ids).read_ahead()
+
+
+def _lie_within(starts: Array, sizes: Array, size: int) -> bool:
+    return bool(starts.min() >= 0 and sizes.min() >= 0 and (sizes <= size - starts).all())

@@ -1,0 +1,183 @@
+"""Where records' bytes are."""
+
+import ctypes
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blobflow.proto.errors import DataError, did_you_mean, listed
+
+Ids: TypeAlias = NDArray[np.int64]
+
+_SAMPLED_RECORDS = 64
+
+
+@dataclass
+class Ranges:
+    """Records as addresses in memory, which stay valid for as long as this object lives."""
+
+    addresses: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    owners: list[object]
+
+    @classmethod
+    def of(cls, records: Sequence[bytes]) -> Self:
+        joined = np.frombuffer(b"".join(records), np.uint8)
+        sizes = np.fromiter(map(len, records), np.int64, len(records))
+        return cls(sizes.cumsum() - sizes + joined.ctypes.data, sizes, [joined])
+
+    @classmethod
+    def of_rows(cls, arrays: NDArray[np.int64], rows: Ids) -> Self:
+        """The last axis of `arrays` has an array's address, its stride and the size of a row. It owns none of them."""
+        addresses = arrays[..., 0] + rows[:, None] * arrays[..., 1]
+        return cls(addresses.reshape(-1), np.broadcast_to(arrays[..., 2], addresses.shape).flatten(), [])
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, row: int) -> bytes:
+        return ctypes.string_at(int(self.addresses[row]), int(self.sizes[row]))
+
+    def replace(self, row: int, record: bytes) -> None:
+        held = np.frombuffer(record, np.uint8)
+        self.owners.append(held)
+        self.addresses[row], self.sizes[row] = held.ctypes.data, len(held)
+
+    def read_ahead(self) -> None:
+        from blobflow.readers.io.advice_kernels import will_need
+
+        will_need(self.addresses, self.sizes, self.addresses.argsort())
+
+
+@dataclass
+class Picks:
+    """Records by number, for a parser that fetches them itself. `sizes` say roughly how much work each is."""
+
+    ids: Ids
+    sizes: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+class Store(ABC):
+    """Records by number. Any number of threads may read at once."""
+
+    name: str  # as the user wrote it
+    classes: Sequence[str] = ()  # the name of each label
+    scans_quickly = True  # whether reading every record costs little more than reading their bytes in order
+    is_live = False  # whether it reads the user's own object, which they may change between epochs
+
+    @property
+    def links(self) -> int:
+        """How many links its records have, as those of a tar may."""
+        return 0
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def ranges(self, ids: Ids) -> Any:
+        """Records as their format's parser takes them: Ranges, or something else with a length and `sizes`."""
+
+    @abstractmethod
+    def key(self, i: int) -> bytes: ...
+
+    def source(self, i: int) -> str:
+        """Names a record for a person."""
+        return f"{self.name} at key {show_key(self.key(i))}"
+
+    def size_of(self, ids: Ids) -> NDArray[Any]:
+        sizes: NDArray[Any] = self.ranges(ids).sizes
+        return sizes
+
+    def record_size(self) -> int:
+        """About the mean, in bytes."""
+        return int(self.size_of(self.sample()).mean()) + 1 if len(self) else 1
+
+    def check_unchanged(self, ids: Ids | None = None) -> None:  # noqa: B027 (a store in memory cannot change)
+        """Raises DataError if these records, or with None any, may have changed. It follows each use of `ranges`."""
+
+    def read_ahead(self, ids: Ids) -> None:  # noqa: B027 (nor need it be read)
+        """Has the disk start on these records, and does not wait for it."""
+
+    def shed(self) -> None:  # noqa: B027 (most keep neither)
+        """Gives up the open files or the temporary room that a data set could not keep for each of many shards."""
+
+    def shards(self) -> Sequence["Store"]:
+        """The stores that it joins, or the store itself if it is one file."""
+        return [self]
+
+    def mappings(self) -> list[NDArray[Any]]:
+        """The mapped files that its records are in."""
+        return []
+
+    def value(self, i: int) -> bytes:
+        value: bytes = self.ranges(np.array([i]))[0]
+        return value
+
+    def record(self, i: int) -> Any:
+        """One record as its format reads it. Raises DataError."""
+        return self.value(i)
+
+    def items(self) -> Iterator[tuple[bytes, bytes]]:
+        return ((self.key(i), self.value(i)) for i in range(len(self)))
+
+    def sample(self) -> Ids:
+        """Some records, evenly spread."""
+        return np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_RECORDS)).astype(np.int64)
+
+    def fingerprint(self) -> str:
+        """Tells data sets apart by content, so a copy has the same one. Saved reader states hold it."""
+        return self.digest(self.sample_digest(number, i) for number, i in enumerate(self.sample().tolist()))
+
+    def structure(self) -> str | None:
+        """A further digest for saved states, which tells apart two data sets that have one `fingerprint`."""
+        return None
+
+    def recount(self) -> None:  # noqa: B027 (only a live store's length can change)
+        """Takes up the length that the data set has now."""
+
+    def sample_digest(self, number: int, i: int) -> bytes:
+        """Eight bytes for record `i`, which has this number in the sample."""
+        return hashlib.sha256(hashlib.sha256(self.key(i)).digest() + self.value(i)).digest()[:8]
+
+    def digest(self, parts: Iterable[bytes]) -> str:
+        digest = hashlib.sha256(b"%d" % len(self))
+        if self.links:  # the sample may miss them, and a state from a reader that ignored links must not match
+            digest.update(b"%d links" % self.links)
+        for part in parts:
+            digest.update(hashlib.sha256(part).digest())
+        return digest.hexdigest()[:32]
+
+
+def show_key(key: bytes) -> str:
+    text = key.decode(errors="backslashreplace")
+    return text if text.isprintable() else repr(text)
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """Puts a name to the errors of code that knows only bytes."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"cannot read {what}: {error.message}", error.hint) from None
+
+
+class NoSuchField(DataError):
+    """A field was asked for by a name that the data set does not have."""
+
+
+def picked(source: str, known: Collection[str], wanted: Sequence[str], noun: str = "field") -> list[str]:
+    """The names that are wanted, or with none, all."""
+    for name in wanted:
+        if name not in known:
+            raise NoSuchField(f'{source} has no {noun} "{name}"', did_you_mean(name, known, f"it has {listed(known)}"))
+    return list(wanted or known)

@@ -1,0 +1,1 @@
+"""Loads batches ahead of their consumer: worker threads, collation, the record cache and the transfer to a device."""

@@ -1,0 +1,173 @@
+"""A worker's job: a run of batches, from the store to the device."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.readers.batch import Rows, Transfer, batch_bounds, skipped
+from blobflow.readers.formats.parsing.base import BadRecord, Fields, Parser, RecordFormat
+from blobflow.readers.io import sigbus
+from blobflow.readers.io.store import Ids, Store
+from blobflow.readers.loader.cache import RecordCache
+from blobflow.readers.loader.collate import Delivery, Request
+from blobflow.readers.loader.page_prefetch import LEAST_BYTES, ReadAhead
+from blobflow.readers.loader.workers import Workers
+from blobflow.readers.reader import Options
+from blobflow.readers.sampling.order import Order
+from blobflow.runtime.ir.values import Value
+from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.transforms.per_sample import raise_named
+from blobflow.runtime.transforms.sample_context import BadSample, Draws
+from blobflow.runtime.transforms.stage import BoundStage
+
+_EPOCH_BITS = 24  # more epochs than any run makes; a resumed run relies on this number
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where batches go, what is computed on the way, and who may help."""
+
+    delivery: Delivery
+    stage: BoundStage | None
+    workers: Workers | None
+    helpers: int
+
+
+@dataclass(frozen=True)
+class _Run:
+    """The rows of consecutive batches, from the batch `number` on. Those after the first `real` are padding."""
+
+    number: int
+    ids: Ids
+    real: int
+    repeats: Ids | None
+
+    def only(self, rows: Ids, number: int) -> "_Run":
+        repeats = None if self.repeats is None else self.repeats[rows]
+        return _Run(number, self.ids[rows], int(np.count_nonzero(rows < self.real)), repeats)
+
+    def without(self, record: int) -> "_Run":
+        """One batch, less a bad record. The padding then repeats the last good one, if there is any."""
+        good = np.flatnonzero(self.ids[: self.real] != record)
+        rows = np.concatenate([good, good[-1:].repeat(len(self.ids) - self.real)])
+        return replace(self.only(rows, self.number), real=len(good))
+
+    def rows(self, order: Order, source: Callable[[int], str], first: int, stop: int) -> Rows:
+        """Some of the rows. Their random numbers are those of the batch in which they begin."""
+        seed, epoch = order.draw(self.number + first // order.size)
+        draw = seed, self.epochs(epoch, slice(first, stop))
+        return Rows(self.ids[first:stop], max(0, min(self.real, stop) - first), source, draw)
+
+    def epochs(self, epoch: int | Ids, rows: slice) -> int | Ids:
+        """What random numbers follow from. A record that comes again gets new ones, as if in an epoch far away."""
+        return epoch if self.repeats is None else epoch + (self.repeats[rows] << _EPOCH_BITS)
+
+
+class Loader:
+    """`fields` bind every record, unless `loose`: then, as in Caffe2, each batch has those of its first record."""
+
+    def __init__(
+        self, store: Store, format: RecordFormat, fields: Fields, order: Order, options: Options, loose: bool
+    ) -> None:
+        self._store, self._format, self._fields, self._order = store, format, fields, order
+        self._batched, self._skip, self._loose = options.batch_size > 0, options.on_error == "skip", loose
+        self._parser_for = functools.lru_cache(maxsize=64)(format.parser)
+        self._options, self._caching = options, new_lock()
+        self._cache: tuple[object, RecordCache] | None = None
+        self.record_bytes, self.is_live = store.record_size(), store.is_live
+        large = self.record_bytes * len(store) >= LEAST_BYTES
+        self._ahead = ReadAhead(store, order, self.record_bytes) if large else None
+        self._checksums = None
+        if format.has_checksums:
+            from blobflow.readers.formats.caffe2.checksums import Checksums
+
+            self._checksums = Checksums(store)
+
+    def load(self, first: int, batches: int, route: Route) -> list[Transfer | Exception]:
+        """The batches in order. A failure stands in the place of its batch, after the good ones before it."""
+        sigbus.arm()
+        if not self._ahead:
+            return self._load(first, batches, route)
+        reads = self._ahead.before(first, batches, self._cache[1] if self._cache else None)
+        loaded = self._load(first, batches, route)
+        self._ahead.after(reads)
+        return loaded
+
+    def _load(self, first: int, batches: int, route: Route) -> list[Transfer | Exception]:
+        loaded: list[Transfer | Exception] = []
+        try:
+            ids, real = self._order.records(first, batches)
+            run = _Run(first, ids, real, self._order.repeats(first, batches))
+            try:
+                return [self._assemble(run, self._parser_for(self._fields), route)]
+            except (BadRecord, BadSample):
+                size = self._order.size
+                for number, start in enumerate(range(0, len(ids), size), first):
+                    loaded.append(self._salvage(run.only(np.arange(start, min(start + size, len(ids))), number), route))
+        except Exception as error:
+            loaded.append(error)
+        return loaded
+
+    def _columns(self, run: _Run, parser: Parser, route: Route) -> tuple[list[Value], list[Value] | None]:
+        ids, draws = run.ids, functools.partial(self._draws, run)
+        request = Request(route.stage, draws, self.record_bytes, route.workers, route.helpers)
+        if self._checksums:
+            self._checksums.verify(ids)
+        if self._options.cache and parser.fields == self._fields:
+            cache = self._cache_for(route.delivery, request.stage_for(parser))
+            return route.delivery.recall(parser, self._store, ids, cache, self._options.cache == "cpu", request)
+        try:
+            return route.delivery.assemble(parser, self._store.ranges(ids), request)
+        finally:
+            self._store.check_unchanged(ids)
+
+    def _draws(self, run: _Run) -> Draws:
+        order, number, ids = self._order, run.number, run.ids
+        epochs = [order.draw(number + batch)[1] for batch in range(-(-len(ids) // order.size))]
+        by_row = np.array(epochs, np.int64).repeat(order.size)[: len(ids)]
+        return Draws(order.draw(number)[0], run.epochs(by_row, slice(None)), ids)
+
+    def _cache_for(self, delivery: Delivery, stage: BoundStage | None) -> RecordCache:
+        """There is one, so that the budget holds. Another device or decoder starts it afresh."""
+        key, megabytes = (delivery, stage and stage.routine and stage.routine.decoding), self._options.cache_mb
+        with self._caching:
+            if self._cache is None or self._cache[0] != key:
+                self._cache = key, RecordCache(len(self._store), None if megabytes is None else megabytes << 20)
+            return self._cache[1]
+
+    def _assemble(self, run: _Run, parser: Parser, route: Route) -> Transfer:
+        columns, staged = self._columns(run, parser, route)
+        is_batched = self._batched or not len(run.ids)  # a skipped record leaves an unbatched reader zero rows
+        bounds = batch_bounds(len(run.ids), self._order.size)
+        rows = functools.partial(run.rows, self._order, self._store.source)
+        return Transfer(columns, parser.fields, staged, route.stage, route.delivery.device, bounds, is_batched, rows)
+
+    def _salvage(self, run: _Run, route: Route) -> Transfer:
+        """One batch, parsed in order and on this thread, so that the first bad record is the one that is named."""
+        alone, left_out = Route(route.delivery, route.stage, route.workers, 0), []
+        while True:
+            try:
+                transfer = self._assemble(run, self._parser_for(self._fields_of(run.ids)), alone)
+            except (BadRecord, BadSample) as bad:
+                record = int(run.ids[bad.row])
+                source = self._store.source(record)
+                if not self._skip:
+                    raise_named(bad.error, source)
+                if record in run.ids[: run.real]:  # or it is only padding, and another batch lists it
+                    left_out.append(skipped(bad.error, source, record))
+                run = run.without(record)
+            else:
+                transfer.skipped = left_out
+                return transfer
+
+    def _fields_of(self, ids: Ids) -> Fields:
+        if not (self._loose and len(ids)):
+            return self._fields
+        try:
+            fields = self._format.describe(self._store.value(int(ids[0])))
+        except DataError as error:
+            raise BadRecord(0, error) from None
+        return fields if len(fields) == len(self._fields) else self._fields

@@ -1,0 +1,1 @@
+"""The blob queue, and the records that readers have taken out of one."""

@@ -1,1 +1,0 @@
-"""What records' bytes mean."""

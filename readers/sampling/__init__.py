@@ -1,0 +1,1 @@
+"""Which records make up each batch: shuffles, shards, indices and weights."""
