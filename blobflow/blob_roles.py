@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from blobflow.operators.saved.checkpoint import Checkpoint
+from blobflow.operators.data.saved.checkpoint import Checkpoint
 from blobflow.proto.errors import DataError
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.ir.values import Handle, Value

@@ -11,7 +11,7 @@ from operator import is_
 from typing import Any, Self
 
 from blobflow.batch_builder import BatchBuilder
-from blobflow.operators.reading import Read
+from blobflow.operators.data.reading import Read
 from blobflow.pipeline import Pipeline
 from blobflow.proto.errors import Error
 from blobflow.readers.batch import cut_each

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from blobflow.operators.copies import Copy
-from blobflow.operators.fills import GivenFill
+from blobflow.operators.tensor.copies import Copy
+from blobflow.operators.tensor.fills import GivenFill
 from blobflow.proto import OpDef
 from blobflow.proto.errors import DeviceError, DTypeError, Error, Mistakes, NetError, counted, did_you_mean
 from blobflow.proto.tensors import dtype_name

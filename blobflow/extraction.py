@@ -10,7 +10,7 @@ from blobflow.builder.protos import tensor_var
 from blobflow.builder.slices import slice_of
 from blobflow.importers.parts import Parts, all_ops
 from blobflow.model import Model
-from blobflow.operators.saved.checkpoint import Checkpoint
+from blobflow.operators.data.saved.checkpoint import Checkpoint
 from blobflow.pipeline import set_arguments
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError

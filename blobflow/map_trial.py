@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.mapping import Function, describe, samples_of
+from blobflow.operators.data.mapping import Function, describe, samples_of
 from blobflow.pipeline import Pipeline, with_arguments
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, NetError

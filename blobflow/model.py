@@ -17,7 +17,7 @@ from blobflow.importers.predictor import save_model
 from blobflow.model_columns import as_feed, input_columns, with_results
 from blobflow.model_feeds import held_feed, mistyped, wrong_names
 from blobflow.model_specs import input_specs
-from blobflow.operators.saved.handles import handle_from_proto, handle_to_proto
+from blobflow.operators.data.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import NetDef
 from blobflow.proto.errors import (
     DataError,

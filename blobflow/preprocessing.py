@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from blobflow.map_trial import try_out
+from blobflow.operators.data.mapping import Function, RecordFunction, describe
 from blobflow.operators.images.base import MAX_SIDE
-from blobflow.operators.mapping import Function, RecordFunction, describe
 from blobflow.pipeline import set_arguments, unused_name
 from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError, did_you_mean

@@ -5,8 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from blobflow.blob_roles import BlobRoles
-from blobflow.operators.saved.checkpoint import Checkpoint, checkpoint_file
-from blobflow.operators.saved.positions import Handles, describe_handles, is_on_queue, is_python_object, restore_handles
+from blobflow.operators.data.saved.checkpoint import Checkpoint, checkpoint_file
+from blobflow.operators.data.saved.positions import (
+    Handles,
+    describe_handles,
+    is_on_queue,
+    is_python_object,
+    restore_handles,
+)
 from blobflow.own_handles import OwnHandles
 from blobflow.proto.errors import DataError, within
 from blobflow.proto.files import PathLike

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.reading import TakesFields
+from blobflow.operators.data.reading import TakesFields
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, NetWarning, counted, listed
 from blobflow.proto.files import PathLike

@@ -106,13 +106,13 @@ def tuned_kernel(family: str, op: Operator, request: Request, work: int) -> Kern
     on_cpu = request.device is CPU
     if on_cpu and work < LEAST_WORK and not any(form.channels_last for form in request.forms):
         return None
-    choose = _chooser("tuned_cpu" if on_cpu else "tuned_gpu", family)
+    choose = _chooser("cpu" if on_cpu else "gpu", family)
     return choose(op, request) if choose else None
 
 
 @functools.cache
 def _chooser(package: str, family: str) -> Callable[[Operator, Request], Kernel | None] | None:
-    name = f"blobflow.operators.{package}.{family}_kernels"
+    name = f"blobflow.operators.kernels.{package}.{family}_kernels"
     try:
         return importlib.import_module(name).choose  # type: ignore[no-any-return]
     except ModuleNotFoundError as error:

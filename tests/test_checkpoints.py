@@ -223,7 +223,7 @@ KILLED = """
 import os, signal, sys
 import numpy as np
 import blobflow as bf
-from blobflow.operators.saved import writing
+from blobflow.operators.data.saved import writing
 
 def dying(records, seal=writing.seal):
     for number, record in enumerate(seal(records)):

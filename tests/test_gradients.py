@@ -5,7 +5,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.gradients import add_gradients
-from blobflow.operators.linear import FCGradient
+from blobflow.operators.math.linear import FCGradient
 from blobflow.runtime.op import registry
 from support.conformance import DATA, Recorded
 from support.differences import as_dense, blobs_of, check_differences, run, with_loss

@@ -11,7 +11,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.importers import is_model
-from blobflow.operators.saved import writing
+from blobflow.operators.data.saved import writing
 from blobflow.proto.saved_pb2 import MetaNetDef
 from blobflow.runtime.devices import get_device, hand_out
 from support.conformance import DATA, PUBLIC, Recorded

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators.saved.checkpoint import Checkpoint
+from blobflow.operators.data.saved.checkpoint import Checkpoint
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.tools.output import progress
 from blobflow.tools.run.job import Job

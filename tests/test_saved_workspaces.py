@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators.saved import checkpoint
+from blobflow.operators.data.saved import checkpoint
 from support.conformance import DATA, Recorded
 from support.databases import declare, reading, record, write
 from support.nets import net, op

@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow import calls
 from blobflow.builder.protos import fill_for
-from blobflow.operators.fills import Fill
+from blobflow.operators.tensor.fills import Fill
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import DATA_TYPES, dtype_name

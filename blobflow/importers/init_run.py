@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-from blobflow.operators.fills import GivenFill
+from blobflow.operators.tensor.fills import GivenFill
 from blobflow.proto import NetDef
 from blobflow.proto.errors import Error, NetError
 from blobflow.runtime.compile.graph import Graph, Node

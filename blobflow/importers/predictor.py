@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from blobflow.importers.finding import META_NET_DEF, SAVED_MODEL
 from blobflow.importers.init_run import run_init
 from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads
-from blobflow.operators.saved.reading import SavedBlobs
-from blobflow.operators.saved.writing import save_blobs
+from blobflow.operators.data.saved.reading import SavedBlobs
+from blobflow.operators.data.saved.writing import save_blobs
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, did_you_mean, listed
 from blobflow.proto.saved_pb2 import MetaNetDef

@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.data.reading import MAX_BATCH_SIZE, TakesFields
 from blobflow.operators.images.base import MAX_SIDE
 from blobflow.operators.images.caffe2_labels import LabelType, boxes_of, labels_of, rows_of
 from blobflow.operators.images.caffe2_pixels import pixels_of, rank_of
-from blobflow.operators.reading import MAX_BATCH_SIZE, TakesFields
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.readers.database import Dataset

@@ -10,8 +10,8 @@ import pytest
 from faults.fuzz.tars import BLOCK, member, with_checksum
 
 import blobflow as bf
-from blobflow.operators.saved.checkpoint import STATE
-from blobflow.operators.saved.writing import save_blobs
+from blobflow.operators.data.saved.checkpoint import STATE
+from blobflow.operators.data.saved.writing import save_blobs
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases.lmdb_store import LMDB, MAGIC

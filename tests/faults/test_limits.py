@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators.saved.checkpoint import Checkpoint
+from blobflow.operators.data.saved.checkpoint import Checkpoint
 from blobflow.proto.limits import MAX_NESTING, MAX_OPERATORS
 from blobflow.proto.paddle_pb2 import ProgramDesc
 from blobflow.readers.io import mapping

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from numba.core import event
 
-from blobflow.operators.tuned_cpu.vector_kernels import IS_X86, LANES
+from blobflow.operators.kernels.cpu.vector_kernels import IS_X86, LANES
 from blobflow.runtime.devices import cpu
 from support.processes import in_new_process
 
@@ -123,7 +123,7 @@ def test_a_generated_kernel_has_one_file_and_survives_its_damage():
 @pytest.mark.skipif(not IS_X86 or LANES < 8, reason="it needs two of x86's vector widths")
 def test_two_kinds_of_cpu_share_a_cache(tmp_path):
     Path("width.py").write_text("""
-from blobflow.operators.tuned_cpu import vector_kernels
+from blobflow.operators.kernels.cpu import vector_kernels
 from blobflow.runtime.jit.decorators import jit
 
 @jit

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from blobflow.operators import convolving
+from blobflow.operators.nn import im2col
 from support.cases import Case, check
 from support.nets import op
 
@@ -105,7 +105,7 @@ IN_PARTS = {
 
 @pytest.mark.parametrize(("two_samples", "case"), IN_PARTS.values(), ids=list(IN_PARTS))
 def test_a_batch_in_parts(two_samples, case, device, monkeypatch):
-    monkeypatch.setattr(convolving, "COLUMN_BYTES", two_samples)
+    monkeypatch.setattr(im2col, "COLUMN_BYTES", two_samples)
     check(case, device)
 
 

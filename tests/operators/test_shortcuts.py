@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators import base, optimizers, shortcuts, tables
+from blobflow.operators import base
+from blobflow.operators.common import shortcuts
+from blobflow.operators.sparse import tables
+from blobflow.operators.train import optimizers
 from support.nets import net, op
 
 RNG = np.random.default_rng(0)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import blobflow as bf
 from blobflow.operators import base
-from blobflow.operators.tuned_cpu import conv_kernels, job_kernels, vector_kernels, winograd_kernels
+from blobflow.operators.kernels.cpu import conv_kernels, job_kernels, vector_kernels, winograd_kernels
 from blobflow.runtime.execute.lowering import KernelStep
 from support.conformance import DATA, Recorded
 from support.nets import net, op
@@ -414,7 +414,7 @@ def test_a_forked_child_gets_helpers_of_its_own():
     code = """
 if not os.fork():
     run()
-    from blobflow.operators.tuned_cpu.job_kernels import thread_count
+    from blobflow.operators.kernels.cpu.job_kernels import thread_count
     os._exit((threading.active_count() > 1) != (thread_count() > 1))
 print(os.wait()[1])
 """
@@ -427,7 +427,7 @@ def test_narrower_vectors(cpu, features):
     if features and vector_kernels.LANES < 16:
         pytest.skip("this processor has nothing wider")
     code = "".join(map(run_case, ("mobilenet_v2", "alexnet", "style_transfer")))
-    code += "from blobflow.operators.tuned_cpu.vector_kernels import LANES; print(LANES)"
+    code += "from blobflow.operators.kernels.cpu.vector_kernels import LANES; print(LANES)"
     assert in_new_process(["-c", code], NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features) == (
         "8\n" if features else "4\n"
     )

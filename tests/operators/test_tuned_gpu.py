@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators import tuned_gpu
-from blobflow.operators.tuned_gpu import cudnn_plans, launching, linear_kernels
+from blobflow.operators.kernels import gpu as tuned_gpu
+from blobflow.operators.kernels.gpu import cudnn_plans, launching, linear_kernels
 from blobflow.runtime.execute.lowering import KernelStep
 from support.emulated import emulate
 from support.nets import net, op

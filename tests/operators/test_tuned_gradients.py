@@ -6,7 +6,7 @@ import pytest
 import blobflow as bf
 from blobflow.gradients import add_gradients
 from blobflow.operators import base
-from blobflow.operators.tuned_cpu import conv_gradient_kernels, job_kernels
+from blobflow.operators.kernels.cpu import conv_gradient_kernels, job_kernels
 from blobflow.runtime.execute.lowering import KernelStep
 from support.differences import run, with_loss
 from support.emulated import emulate

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators.tuned_gpu import cudnn_plans, linear_kernels
-from blobflow.operators.tuned_gpu.linear_kernels import Matrices
-from blobflow.operators.window import Window
+from blobflow.operators.kernels.gpu import cudnn_plans, linear_kernels
+from blobflow.operators.kernels.gpu.linear_kernels import Matrices
+from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import device_name, get_device
 from support import stubbed
 from support.nets import net, op

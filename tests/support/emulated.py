@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from blobflow.operators.tuned_gpu import cudnn_plans, linear_kernels
+from blobflow.operators.kernels.gpu import cudnn_plans, linear_kernels
 from blobflow.runtime import devices
 from support.simulated import SimulatedArray, SimulatedGpu
 

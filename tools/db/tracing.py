@@ -7,7 +7,7 @@ import numpy as np
 from blobflow.operators.images.cropping import CropMirrorNormalize
 from blobflow.operators.images.decoding import DecodeImage
 from blobflow.operators.images.image_input import ImageInput
-from blobflow.operators.unary import Scale
+from blobflow.operators.math.unary import Scale
 from blobflow.pipeline import Pipeline
 from blobflow.runtime.ir.values import Array
 

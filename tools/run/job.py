@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.importers.parts import all_ops
-from blobflow.operators.saved.checkpoint import FILE_NAME, Checkpoint
+from blobflow.operators.data.saved.checkpoint import FILE_NAME, Checkpoint
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.atomic import remove_abandoned
 from blobflow.proto.errors import DataError, Error

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import click
 
+from blobflow.operators.data.reading import MAX_BATCH_SIZE
 from blobflow.operators.images.base import MAX_SIDE
-from blobflow.operators.reading import MAX_BATCH_SIZE
 from blobflow.tools import options
 
 F = TypeVar("F", bound=Callable[..., Any])

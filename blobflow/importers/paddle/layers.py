@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.writer import Writer
-from blobflow.operators.window import LegacyPad
+from blobflow.operators.nn.window import LegacyPad
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.dims import is_concrete
 

@@ -13,8 +13,8 @@ import numpy as np
 
 import blobflow as bf
 from blobflow.importers.paddle.variables import dtype_for
-from blobflow.operators.saved.checkpoint import STATE
-from blobflow.operators.saved.writing import Encoding, save_blobs
+from blobflow.operators.data.saved.checkpoint import STATE
+from blobflow.operators.data.saved.writing import Encoding, save_blobs
 from blobflow.proto.paddle_pb2 import TensorDesc
 from blobflow.proto.saved_pb2 import BlobProto, WorkspaceProto
 from blobflow.proto.tensors import DTYPES, elements_of

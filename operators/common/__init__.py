@@ -1,0 +1,1 @@
+"""Array functions that several families of operators share."""

@@ -1,0 +1,59 @@
+"""Sums that several families of operators share."""
+
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators import base
+from blobflow.operators.common.shortcuts import is_large, reduction
+from blobflow.runtime.ir.values import Array
+
+
+def divide(a: Array, b: Array | int) -> Any:
+    """a / b in a's dtype, so integers are truncated toward zero."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def summed(x: Array, axes: tuple[int, ...] | None = None, keepdims: bool = False, mean: bool = False) -> Any:
+    """The sum or mean over `axes`, by default all, in x's dtype. The mean of nothing is 0."""
+    if axes == ():
+        return x.copy()
+    if x.dtype == np.float16:  # too narrow to hold a running sum
+        return summed(x.astype(np.float32), axes, keepdims, mean).astype(np.float16)
+    y = (
+        reduction("sum", x, axes, dtype=x.dtype, keepdims=keepdims)
+        if is_large(x)
+        else x.sum(axes, x.dtype, keepdims=keepdims)
+    )
+    return divide(y, x.size // y.size) if mean and x.size else y
+
+
+def sum_to(x: Array, shape: tuple[int, ...]) -> Any:
+    """Undoes NumPy's broadcasting of `shape` to x's, by summing over the axes that it stretched, if there are any."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(axis for axis in range(x.ndim) if padded[axis] != x.shape[axis])
+    return (summed(x, axes) if axes else x).reshape(shape)
+
+
+def add_at(xp: Any, values: Array, indices: Array, size: int) -> Array:
+    """Undoes a `take` on the middle axis: adds (outer, count, inner) values into zeros of (outer, size, inner).
+
+    The indices are (count,) or (outer, count), and from 0 to size - 1.
+    """
+    outer, count, inner = values.shape
+    sums: Array = xp.zeros(outer * size * inner, np.promote_types(values.dtype, np.float32))
+    if type(values) is np.ndarray and base.ELEMENT_WORK * values.size >= base.LEAST_WORK:
+        from blobflow.operators.common.scatter_kernels import add_rows
+
+        # Clipped, since another thread may have changed the indices since they were checked.
+        places, rows = (
+            np.ascontiguousarray(indices, np.int64).clip(0, size - 1),
+            np.ascontiguousarray(values, sums.dtype).view(),
+        )
+        rows.flags.writeable = False  # Numba would compile it once more for those that are
+        add_rows(sums.reshape(outer, size, inner), places.reshape(-1, count), rows)
+    elif values.size:
+        rows = xp.arange(outer).reshape(outer, 1) * size + indices.reshape(-1, count)
+        cells = rows.reshape(-1, 1) * inner + xp.arange(inner)
+        xp.add.at(sums, cells.reshape(-1), values.reshape(-1).astype(sums.dtype, copy=False))  # fastest when flat
+    return sums.reshape(outer, size, inner).astype(values.dtype, copy=False)

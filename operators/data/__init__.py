@@ -1,0 +1,1 @@
+"""Readers, queues, the user's function on each record, and checkpoints."""

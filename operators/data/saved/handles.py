@@ -1,0 +1,124 @@
+"""Counters, mutexes and open databases as BlobProtos."""
+
+import bisect
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from blobflow.operators.control.counters import Counter, Mutex
+from blobflow.operators.data.reading import CreateDB
+from blobflow.proto import TensorProto, VarDef
+from blobflow.proto.errors import DataError, DTypeError
+from blobflow.proto.saved_pb2 import BlobProto, DBReaderProto
+from blobflow.proto.tensors import DATA_TYPES
+from blobflow.readers.database import Database
+from blobflow.readers.formats.databases.entry_columns import EntryColumns
+from blobflow.readers.formats.joined import Joined
+from blobflow.readers.formats.location import MARKERS, Location, type_of
+from blobflow.runtime.ir.spec import Kind
+from blobflow.runtime.ir.values import Handle
+from blobflow.runtime.op.declarations import declared_spec
+from blobflow.runtime.system.sandbox import Folder
+
+COUNTER = "std::unique_ptr<Counter<int64_t>>"
+MUTEX = "std::unique_ptr<std::mutex>"
+DB_READER = "DBReader"
+
+_INSTEAD = {
+    Kind.READER: "keep its position with ws.reader(name).state_dict()",
+    Kind.QUEUE: "dequeue its entries, and save those",
+}
+
+
+def cannot_save(name: str, kind: Kind) -> DTypeError:
+    what = "DB on a queue" if kind is Kind.DB else kind
+    return DTypeError(f'blob "{name}" is a {what}, which cannot be saved', _INSTEAD.get(kind, ""))
+
+
+def handle_to_proto(name: str, handle: Handle) -> BlobProto:
+    if isinstance(handle, Counter):
+        count = TensorProto(name=name, dims=[1], data_type=TensorProto.INT64, int64_data=[handle.count])
+        return BlobProto(name=name, type=COUNTER, tensor=count)
+    if isinstance(handle, Mutex):
+        return BlobProto(name=name, type=MUTEX, content=b"")
+    if isinstance(handle, Database):
+        return BlobProto(name=name, type=DB_READER, content=_describe(name, handle).SerializeToString())
+    raise cannot_save(name, handle.spec.kind)
+
+
+def handle_from_proto(blob: BlobProto, folder: Folder) -> Handle:
+    """A database's path starts at `folder`."""
+    if blob.type == COUNTER:
+        if len(blob.tensor.int64_data) != 1:
+            raise DataError("a counter must hold one int64")
+        return Counter(blob.tensor.int64_data[0])
+    if blob.type == MUTEX:
+        return Mutex()
+    if blob.type != DB_READER:
+        raise DataError(f"its type is {blob.type}, which blobflow cannot load")
+    try:
+        return _reopen(DBReaderProto.FromString(blob.content), folder)
+    except DecodeError:
+        raise DataError("its content is not a DBReaderProto") from None
+
+
+def _describe(name: str, database: Database) -> DBReaderProto:
+    location, store, position = database.location, database.store, database.position
+    try:
+        saved = DBReaderProto(
+            name=name,
+            source=location.name,
+            db_type=location.db_type or type_of(location.folder.to_read(location.name), location.name),
+            position=position,
+            num_shards=database.num_shards,
+            shard_id=database.shard_id,
+            fingerprint=store.fingerprint(),
+            given_db_type=location.db_type,
+        )
+    except ValueError:
+        raise DataError(f'blob "{name}" cannot be saved: the path {location.name!r} is not UTF-8') from None
+    if database.rows and _can_seek(saved, database):  # Caffe2 refuses a key for the others
+        key = store.key(database.rows[position % len(database.rows)])
+        if key.isascii():
+            saved.key = key.decode()
+    if database.raw:
+        saved.raw = True
+    if database.declared:
+        saved.declared.name, saved.declared.kind = name, VarDef.DB
+        for field in database.declared:
+            dtype: Any = DATA_TYPES.get(field.dtype)
+            dims = [-1 if dim is None else dim for dim in field.dims]
+            saved.declared.field.add(
+                name=field.name, dtype=dtype, dims=dims, layout=field.layout, lod_level=field.lod_level
+            )
+    return saved
+
+
+def _can_seek(saved: DBReaderProto, database: Database) -> bool:
+    return saved.db_type.lower() in MARKERS and not isinstance(database.store, Joined | EntryColumns)
+
+
+def _reopen(saved: DBReaderProto, folder: Folder) -> Database:
+    db_type = saved.given_db_type if saved.HasField("given_db_type") else saved.db_type
+    if not (isinstance(saved.source, str) and isinstance(db_type, str)):  # invalid UTF-8 comes back as bytes
+        raise DataError("its database's path or type is not UTF-8")
+    maker = CreateDB(
+        db=saved.source, db_type=db_type, num_shards=saved.num_shards, shard_id=saved.shard_id, raw=saved.raw
+    )
+    declared = declared_spec(saved.declared) if saved.HasField("declared") else None
+    location = Location(folder, maker.db, maker.db_type)
+    database = Database(location, maker.num_shards, maker.shard_id, declared.fields if declared else None, maker.raw)
+    store = database.store
+    if saved.HasField("position"):
+        if saved.fingerprint != store.fingerprint():
+            raise DataError(
+                f"{saved.source} no longer holds the records that it did when the position was saved",
+                "load the other blobs by name, and open the database anew with CreateDB",
+            )
+        database.position = saved.position
+    elif saved.key and _can_seek(saved, database):
+        key = saved.key.encode() if isinstance(saved.key, str) else saved.key
+        database.position = bisect.bisect_left(range(len(store)), key, key=store.key)
+    # So that a net which opens this database and reads it goes on from here, as it does with a handle of its own.
+    database.origin = maker.origin((), declared)
+    return database

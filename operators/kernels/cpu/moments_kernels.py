@@ -1,0 +1,222 @@
+"""Normalising by mean and variance, and its gradient: InstanceNorm, LayerNorm and SpatialBN in training.
+
+An item is some equally spaced runs of floats. Where channels lie apart, all its floats have one mean. Where they are
+innermost, a run is one cell's share of them, and each lane has its own.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blobflow.operators.base import elements
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job
+from blobflow.operators.kernels.cpu.layout import LEAST_RUN, MOVE_WORK, form_for, is_planar, pieces
+from blobflow.operators.kernels.cpu.vector_kernels import (
+    WIDTH,
+    float_at,
+    leading,
+    load,
+    multiply_add,
+    splat,
+    square_root,
+    store,
+    total,
+)
+from blobflow.operators.nn.batch_norm import SpatialBN, SpatialBNGradient
+from blobflow.operators.nn.norm import InstanceNorm, LayerNorm, LayerNormGradient
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.op.tuning import PLAIN, Kernel, Request
+
+_SUMMED_VECTORS = 128  # at a time, or a long sum would lose precision
+
+
+class _Plan(NamedTuple):
+    means: int
+    channels: int
+    runs: int  # of an item
+    length: int  # of a run where channels lie apart, else 0
+    step: int  # bytes from one run to the next
+    by_feature: int  # whether a scale goes with each place in a run, and not with each channel
+    epsilon: float
+
+
+@inlined
+def _locate(plan: _Plan, item: int) -> tuple[int, int, int, int]:
+    """The item's offset in X, the length of its runs, the number of its first mean, and how many it has."""
+    if plan.length:
+        return 4 * item * plan.length, plan.length, item, 1
+    blocks = (plan.channels + WIDTH - 1) // WIDTH
+    sample, channel = item // blocks, item % blocks * WIDTH
+    count = min(WIDTH, plan.channels - channel)
+    return sample * plan.runs * plan.step + 4 * channel, count, sample * plan.channels + channel, count
+
+
+@inlined
+def _each(plan: _Plan, address: int, count: int) -> Any:
+    return splat(float_at(address)) if plan.length else load(address, count)
+
+
+@inlined
+def _sums(plan: _Plan, length: int, a: int, less_a: Any, b: int, less_b: Any, factors: int) -> tuple[Any, Any]:
+    """Of u = (a - less_a) * factors, and of u * (b - less_b). `factors` may be 0 for none."""
+    first = second = first_part = second_part = splat(0)
+    vectors = 0
+    for run in range(plan.runs):
+        for i in range(0, length, WIDTH):
+            at, count = run * plan.step + 4 * i, length - i
+            u = load(a + at, count) - less_a
+            u = u * load(factors + 4 * i, count) if factors else u
+            v = u * (load(b + at, count) - less_b)
+            first_part += leading(u, count)
+            second_part += leading(v, count)
+            vectors += 1
+            if vectors == _SUMMED_VECTORS:
+                first, second, vectors = first + first_part, second + second_part, 0
+                first_part = second_part = splat(0)
+    first, second = first + first_part, second + second_part
+    return (splat(total(first)), splat(total(second))) if plan.length else (first, second)
+
+
+def _normalise(plan: _Plan, arrays: Addresses, item: int) -> None:
+    """Takes X, scale, bias, Y, and room for the means and then the variances."""
+    start, length, number, count = _locate(plan, item)
+    x, y, channel = arrays[0] + start, arrays[3] + start, 4 * (number % plan.channels)
+    size, zero = splat(plan.runs * max(plan.length, 1)), splat(0)
+    mean = _sums(plan, length, x, zero, x, zero, 0)[0] / size
+    variance = _sums(plan, length, x, mean, x, mean, 0)[1] / size
+    store(arrays[4] + 4 * number, count, mean)
+    store(arrays[4] + 4 * (plan.means + number), count, variance)
+    factor, bias = splat(1) / square_root(variance + splat(plan.epsilon)), zero
+    if arrays[1] and not plan.by_feature:
+        factor, bias = factor * _each(plan, arrays[1] + channel, count), _each(plan, arrays[2] + channel, count)
+    for run in range(plan.runs):
+        for i in range(0, length, WIDTH):
+            at, left = run * plan.step + 4 * i, length - i
+            value = multiply_add(load(x + at, left) - mean, factor, bias)
+            if plan.by_feature:
+                value = multiply_add(value, load(arrays[1] + 4 * i, left), load(arrays[2] + 4 * i, left))
+            store(y + at, left, value)
+
+
+def _differentiate(plan: _Plan, arrays: Addresses, item: int) -> None:
+    """Takes X, scale, dY, dX, and four rows: the means, 1 / std, and room for each one's dscale and dbias."""
+    start, length, number, count = _locate(plan, item)
+    x, dy, dx, row = arrays[0] + start, arrays[2] + start, arrays[3] + start, 4 * plan.means
+    table, size = arrays[4] + 4 * number, splat(plan.runs * max(plan.length, 1))
+    mean, inverse = _each(plan, table, count), _each(plan, table + row, count)
+    dbias, dscale = _sums(plan, length, dy, splat(0), x, mean, arrays[1] if plan.by_feature else 0)
+    dscale *= inverse
+    store(table + 2 * row, count, dscale)
+    store(table + 3 * row, count, dbias)
+    slope, shift, factor = dscale * inverse / size, dbias / size, inverse
+    if arrays[1] and not plan.by_feature:
+        factor *= _each(plan, arrays[1] + 4 * (number % plan.channels), count)
+    for run in range(plan.runs):
+        for i in range(0, length, WIDTH):
+            at, left = run * plan.step + 4 * i, length - i
+            value = load(dy + at, left) * load(arrays[1] + 4 * i, left) if plan.by_feature else load(dy + at, left)
+            store(dx + at, left, (value - shift - (load(x + at, left) - mean) * slope) * factor)
+
+
+class _Moments(Kernel):
+    """`op` is the forward operator."""
+
+    def __init__(self, op: Any, x: int, request: Request, backward: bool) -> None:
+        self._op, self._size = op, elements(request.inputs[x])
+        shape: Any = request.inputs[x].shape
+        if isinstance(op, LayerNorm):
+            items = math.prod(shape[: op.axis])
+            plan = _Plan(items, 1, 1, self._size // items, 0, op.elementwise_affine, op.epsilon)
+        else:
+            batch, channels, cells = shape[0], op.channels(shape), math.prod(op.sizes(shape))
+            samples = batch if isinstance(op, InstanceNorm) else 1
+            means, joined = samples * channels, batch // samples
+            if is_planar(op, request) and cells >= LEAST_RUN:
+                items, plan = means, _Plan(means, channels, joined, cells, 4 * channels * cells, 0, op.epsilon)
+            else:
+                plan = _Plan(means, channels, joined * cells, 0, 4 * channels, 0, op.epsilon)
+                items = samples * pieces(channels, WIDTH)
+            self.takes = self.gives = PLAIN if plan.length else form_for(op)
+        self._means, work = plan.means, 4 * MOVE_WORK * self._size
+        self._forward = None if backward and not isinstance(op, InstanceNorm) else Job(_normalise, plan, items, work)
+        self._backward = Job(_differentiate, plan, items, work) if backward else None
+
+    def normalise(self, x: Array, y: Array, scale: Array | None = None, bias: Array | None = None) -> Array:
+        assert self._forward
+        self._forward(x, scale, bias, y, moments := np.empty((2, self._means), np.float32))
+        return moments
+
+    def differentiate(self, x: Array, scale: Array | None, dy: Array, dx: Array, *statistics: Array) -> Array:
+        """From the means and 1 / std, it gives dscale and dbias for each mean."""
+        assert self._backward
+        table = np.empty((4, self._means), np.float32)
+        table[0], table[1] = (statistic.reshape(-1) for statistic in statistics)
+        self._backward(x, scale, dy, dx, table)
+        return table[2:]
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        for output, result in zip(outputs[1:], self.others(outputs[0], *inputs), strict=False):
+            output[...] = result.reshape(output.shape)
+
+    def others(self, y: Array, *inputs: Array) -> Sequence[Array]:
+        """Fills the first output, and gives the small ones."""
+        op, (x, *parameters) = self._op, inputs
+        affine = not isinstance(op, LayerNorm) or op.elementwise_affine
+        mean, variance = self.normalise(x, y, *parameters[: 2 * affine])
+        if isinstance(op, SpatialBN):
+            old_mean, old_variance = (parameter.reshape(-1) for parameter in parameters[2:4])
+            return op.statistics(old_mean, old_variance, mean, variance, self._size // self._means)
+        std = np.sqrt(variance + op.epsilon)
+        return mean, std if isinstance(op, LayerNorm) else 1 / std
+
+
+class _BatchGradient(_Moments):
+    formed = (0, 2)
+
+    def others(self, y: Array, *inputs: Array) -> Any:
+        return self.differentiate(inputs[0], inputs[1], inputs[2], y, *inputs[3:5])
+
+
+class _InstanceGradient(_Moments):
+    formed = (0, 3)
+
+    def others(self, y: Array, *inputs: Array) -> Any:
+        x, scale, _, dy, *statistics = inputs
+        if len(statistics) < 2:
+            mean, variance = self.normalise(x, y)
+            statistics = [mean, 1 / np.sqrt(variance + self._op.epsilon)]
+        sums = self.differentiate(x, scale, dy, y, *statistics)
+        return sums.reshape(2, len(x), -1).sum(axis=1, dtype=np.float64)
+
+
+class _LayerGradient(_Moments):
+    def others(self, y: Array, *inputs: Array) -> Sequence[Array]:
+        dy, _, mean, std, x, *parameters = inputs
+        self.differentiate(x, parameters[0] if self._op.elementwise_affine else None, dy, y, mean, 1 / std)
+        if not self._op.elementwise_affine:
+            return ()
+        dy, centred = dy.reshape(self._means, -1), x.reshape(self._means, -1) - mean.reshape(-1, 1)
+        centred /= std.reshape(-1, 1)
+        return np.einsum("ij,ij->j", centred, dy), dy.sum(axis=0)
+
+
+def choose(op: Any, request: Request) -> Kernel | None:
+    forward = getattr(op, "forward", op)
+    if request.inputs[0].dtype != np.float32:
+        return None
+    if isinstance(forward, LayerNorm):
+        shape: Any = request.inputs[0].shape
+        if math.prod(shape[forward.axis :]) < LEAST_RUN:
+            return None
+        return (
+            _LayerGradient(forward, 4, request, True)
+            if isinstance(op, LayerNormGradient)
+            else _Moments(op, 0, request, False)
+        )
+    if isinstance(forward, SpatialBN) and (forward.is_test or forward.num_batches > 1):
+        return None
+    kind = _Moments if forward is op else _BatchGradient if isinstance(op, SpatialBNGradient) else _InstanceGradient
+    return kind(forward, 0, request, forward is not op)

@@ -1,0 +1,39 @@
+"""Concat that keeps its inputs' form."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from blobflow.operators.base import elements
+from blobflow.operators.kernels.gpu.launching import Launcher, aligned, gpu_for, lanes
+from blobflow.operators.tensor.joining import Concat
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import PLAIN, Form, Kernel, Request, memory_shape
+
+
+def choose(op: Concat, request: Request) -> Kernel | None:
+    gpu = gpu_for(request)
+    # A kernel's outputs are all on its device, and the sizes belong on the host.
+    return _Concat(gpu, op, request) if gpu and len(request.outputs) == 1 else None
+
+
+class _Concat(Kernel):
+    formed = None
+
+    def __init__(self, gpu: Gpu, op: Concat, request: Request) -> None:
+        forms, shape = request.forms, request.outputs[0].shape
+        form = PLAIN if op.stacks else Form(any(f.channels_last for f in forms), all(f.half for f in forms))
+        self.takes = self.gives = form
+        axis = memory_shape(range(len(shape)), form).index(op.along % len(shape))
+        rows = math.prod(memory_shape(shape, form)[:axis])
+        widths = [elements(spec) // rows for spec in request.inputs]
+        self._launcher = Launcher(gpu, "maps", "place", form, lanes(form, *widths))
+        self._widths = [width // self._launcher.lanes for width in widths]
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        start, whole = 0, sum(self._widths)
+        for x, width in zip(inputs, self._widths, strict=True):
+            size = x.size // self._launcher.lanes
+            self._launcher.each(size, aligned(x), *outputs, size, width, whole, start)
+            start += width

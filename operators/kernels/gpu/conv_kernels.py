@@ -1,0 +1,125 @@
+"""Convolutions with their epilogues: by cuDNN, or depthwise by a kernel of our own."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from blobflow.operators.kernels.gpu.cudnn_plans import FUSED_BOUNDS, Plan, Problem, plan_for
+from blobflow.operators.kernels.gpu.launching import (
+    Launcher,
+    aligned,
+    around_cells,
+    around_channels,
+    gpu_for,
+    has_channels_last,
+    lanes,
+    window_arguments,
+)
+from blobflow.operators.kernels.gpu.weights import Finish, bounds, relaid, whole_bias
+from blobflow.operators.nn.conv import Conv, ConvTranspose
+from blobflow.operators.nn.window import Window
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Form, Kernel, Request
+
+
+def choose(op: Conv | ConvTranspose, request: Request) -> Kernel | None:
+    if (gpu := gpu_for(request)) is None:
+        return None
+    x: Any = request.inputs[0].shape
+    y = request.outputs[0].shape
+    window, transposed = op.window(op.sizes(x)), isinstance(op, ConvTranspose)
+    # Tensor cores want the channels last. Without them cuDNN is faster with the channels first.
+    form = Form(request.precision != "float32" and not op.channels_last, request.precision == "fp16")
+    channels, filters = (op.channels(y), op.channels(x)) if transposed else (op.channels(x), op.channels(y))
+    if not transposed and op.group == channels == filters > 1 and len(window.image) <= 2:
+        return _Depthwise(gpu, op, request, form, window)
+    if min(window.before) < 0 or len(window.image) > 3:
+        return None
+    if not transposed and op.group == 1 and request.precision != "float32":
+        channels += -channels % lanes(form, 0)  # such as a picture's three, which tensor cores cannot load
+    problem = Problem(
+        x[0], channels, filters, op.group, evened(window), transposed, has_channels_last(op, form), request.precision
+    )
+    fused = problem._replace(fused=True, residual=request.epilogue.residual, bounds=bounds(request.epilogue))
+    # cuDNN accepts other epilogues too, but runs them by a general kernel that is tens of times slower.
+    fuses = not transposed and op.group == 1 and fused.bounds in FUSED_BOUNDS
+    for attempt in (fused, problem) if fuses else (problem,):
+        if plan := plan_for(gpu, attempt):
+            return _Planned(gpu, op, request, form, attempt, plan)
+    return None
+
+
+def evened(window: Window) -> Window:
+    """With the same padding at both ends where that gives the same windows, since few plans take any other."""
+    after = list(window.after)
+    for dim, (size, before, stride) in enumerate(zip(window.image, window.before, window.strides, strict=True)):
+        span = (window.kernel[dim] - 1) * window.dilations[dim] + 1
+        if (size + 2 * before - span) // stride + 1 == window.output[dim]:
+            after[dim] = before
+    return replace(window, after=tuple(after))
+
+
+class _Convolving(Kernel):
+    def __init__(self, gpu: Gpu, op: Conv | ConvTranspose, request: Request, form: Form) -> None:
+        self._gpu, self._op, self._outputs = gpu, op, op.channels(request.outputs[0].shape)
+        self.takes = self.gives = form
+        self.weights = range(1, len(request.inputs))
+
+    def _by_cell(self, array: Array, channels_last: bool) -> Array:
+        """A view of a batch or of filters as (n, cells, channels)."""
+        if channels_last:
+            return array.reshape(len(array), -1, array.shape[-1])
+        return array.reshape(*array.shape[:2], -1).transpose(0, 2, 1)
+
+
+class _Planned(_Convolving):
+    def __init__(
+        self, gpu: Gpu, op: Conv | ConvTranspose, request: Request, form: Form, problem: Problem, plan: Plan
+    ) -> None:
+        super().__init__(gpu, op, request, form)
+        self._problem, self._plan = problem, plan
+        _, channels, inner = around_channels(op, request.outputs[0].shape, form)
+        self._finish = None if problem.fused else Finish(gpu, form, channels, inner, request.epilogue)
+        pads = not problem.transposed and problem.channels != op.channels(request.inputs[0].shape)
+        self._padded = problem.channels if pads else 0
+        if pads and not request.epilogue.residual:  # padding it puts it in any form on the way
+            self.takes = Form(form.channels_last and request.forms[0].channels_last, request.forms[0].half)
+
+    def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Any, ...]:
+        # A transposed convolution's filters start with its input's channels, so `finish` scales its output.
+        early, late = (None, scale) if self._problem.transposed else (scale, None)
+        w = self._by_cell(weights[0], self._op.channels_last)
+        filters = relaid(
+            self._gpu, w if self._problem.channels_last else w.transpose(0, 2, 1), self.gives, self._padded, early
+        )
+        return filters, late, whole_bias(self._gpu, weights[1:], scale, shift, self._outputs, self.gives)
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Array | None, outputs: Sequence[Array]) -> None:
+        (x,), (filters, scale, bias), (y,) = inputs, prepared, outputs
+        if self._padded:
+            x = relaid(self._gpu, self._by_cell(x, has_channels_last(self._op, self.takes)), self.gives, self._padded)
+        if self._finish:
+            self._plan.run([aligned(x), filters, y])
+            self._finish(y, scale, bias, residual)
+        else:
+            self._plan.run([aligned(x), filters, *([] if residual is None else [aligned(residual)]), bias, y])
+
+
+class _Depthwise(_Convolving):
+    def __init__(self, gpu: Gpu, op: Conv | ConvTranspose, request: Request, form: Form, window: Window) -> None:
+        super().__init__(gpu, op, request, form)
+        *_, depth = around_cells(op, request.inputs[0].shape, form)
+        self._launcher = Launcher(gpu, "windows", "depthwise", form, lanes(form, depth))
+        shape = *window_arguments(window), depth // self._launcher.lanes, self._outputs // depth
+        self._arguments, self._taps = (*shape, *bounds(request.epilogue)), math.prod(window.kernel)
+
+    def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
+        scaled = relaid(self._gpu, weights[0].reshape(-1, 1, self._taps), Form(), scale=scale)
+        filters = relaid(self._gpu, scaled.transpose(1, 2, 0), self.gives)
+        return filters, whole_bias(self._gpu, weights[1:], scale, shift, self._outputs, self.gives)
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Array | None, outputs: Sequence[Array]) -> None:
+        size = outputs[0].size // self._launcher.lanes
+        self._launcher.each(size, aligned(inputs[0]), *prepared, aligned(residual), *outputs, size, *self._arguments)

@@ -1,0 +1,43 @@
+"""LRN and InstanceNorm, in whichever form their input arrives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, around_channels, arriving_form, gpu_for
+from blobflow.operators.nn.local_norm import LRN
+from blobflow.operators.nn.norm import InstanceNorm
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.tuning import Kernel, Request
+
+
+def choose(op: Operator, request: Request) -> Kernel | None:
+    if (gpu := gpu_for(request)) is None:
+        return None
+    if isinstance(op, LRN):
+        return _Lrn(gpu, op, request)
+    return _InstanceNorm(gpu, op, request) if isinstance(op, InstanceNorm) and len(request.outputs) == 1 else None
+
+
+class _Lrn(Kernel):
+    def __init__(self, gpu: Gpu, op: LRN, request: Request) -> None:
+        self.takes = self.gives = form = arriving_form(op, request)
+        self._launcher = Launcher(gpu, "lrn", "lrn", form)
+        _, channels, inner = around_channels(op, request.inputs[0].shape, form)
+        span = min(op.size, 2 * channels + 1)  # a longer one covers no more
+        self._arguments = channels, inner, span, op.alpha / op.size, float(op.bias), float(op.beta)
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        y, scales = (*outputs, None)[:2]
+        self._launcher.each(inputs[0].size, inputs[0], y, scales, inputs[0].size, *self._arguments)
+
+
+class _InstanceNorm(Kernel):
+    def __init__(self, gpu: Gpu, op: InstanceNorm, request: Request) -> None:
+        self.takes = self.gives = form = arriving_form(op, request)
+        self._launcher, self._epsilon = Launcher(gpu, "columns", "instance_norm", form), float(op.epsilon)
+        self._shape = around_cells(op, request.inputs[0].shape, form)
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        self._launcher.columns(self._shape, *inputs, *outputs, inputs[1].size, self._epsilon)

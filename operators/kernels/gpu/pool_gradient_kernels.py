@@ -1,0 +1,33 @@
+"""The gradients of pools, in whichever form X arrives."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, arriving_form, gpu_for, window_arguments
+from blobflow.operators.nn.pool import AveragePool, MaxPool, PoolGradient
+from blobflow.operators.nn.window import Window
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Form, Kernel, Request
+
+
+def choose(op: PoolGradient[Any], request: Request) -> Kernel | None:
+    window = op.forward.window(op.forward.sizes(request.inputs[0].shape))
+    if (gpu := gpu_for(request)) is None or len(window.image) > 2 or window.is_global:
+        return None
+    return _Unpool(gpu, op.forward, request, window)
+
+
+class _Unpool(Kernel):
+    formed = None
+
+    def __init__(self, gpu: Gpu, pool: MaxPool | AveragePool, request: Request, window: Window) -> None:
+        self.takes = self.gives = form = Form(arriving_form(pool, request).channels_last)
+        *_, depth = around_cells(pool, request.inputs[0].shape, form)
+        divisor = math.prod(window.kernel) if isinstance(pool, AveragePool) and pool.count_include_pad else 0
+        self._launcher = Launcher(gpu, "windows", "unpool")
+        self._arguments = *window_arguments(window), depth, isinstance(pool, MaxPool), divisor
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        self._launcher.each(outputs[0].size, *inputs, *outputs, outputs[0].size, *self._arguments)

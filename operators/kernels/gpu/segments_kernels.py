@@ -1,0 +1,36 @@
+"""Reductions of segments as one upload and one kernel. The lengths and indices are checked on the host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.common.arrays import check_range
+from blobflow.operators.kernels.gpu.launching import Launcher, gpu_for
+from blobflow.operators.sparse.lengths import check_lengths
+from blobflow.operators.sparse.segments import LengthsReduction, SparseLengthsReduction
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.ir.values import Array, offsets_of
+from blobflow.runtime.op.tuning import Kernel, Request
+
+
+def choose(op: LengthsReduction | SparseLengthsReduction, request: Request) -> Kernel | None:
+    gpu = gpu_for(request)
+    return _Segments(gpu, op.method) if gpu else None
+
+
+class _Segments(Kernel):
+    def __init__(self, gpu: Gpu, method: str) -> None:
+        self._gpu, self._launcher = gpu, Launcher(gpu, "segments", "reduce_segments")
+        self._method = method == "mean", method == "max"
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        (x, *middle, lengths), (y,) = inputs, outputs
+        weights, indices = (None, None, *middle)[-2:]
+        if indices is None:
+            check_lengths(lengths, len(x))
+        else:
+            check_lengths(lengths, len(indices), "indices")
+            check_range(indices, 0, len(x), "index")
+        plan = self._gpu.upload(np.concatenate([offsets_of(lengths), *middle[-1:]], dtype=np.int64))
+        self._launcher.each(y.size, x, weights, plan, y, y.size, y.size // len(y), bool(middle), *self._method)

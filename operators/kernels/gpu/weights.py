@@ -1,0 +1,49 @@
+"""What convolutions and FC share: laying out weights, and the epilogue where a library does not take it in."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.kernels.gpu.launching import Launcher, aligned, lanes
+from blobflow.runtime.devices import Gpu
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.tuning import Epilogue, Form
+
+
+def relaid(gpu: Gpu, x: Array, form: Form, columns: int = 0, scale: Array | None = None) -> Array:
+    """A contiguous copy of a 3-D view in the form's dtype, with zeros up to `columns`, and `scale` along axis 0."""
+    if min(x.strides) < 0:
+        x = x.copy()
+    y: Array = gpu.xp.empty((*x.shape[:2], columns or x.shape[2]), np.float16 if form.half else np.float32)
+    relay = Launcher(gpu, "maps", "relay", form, lanes(form, y.shape[2]))
+    size, strides = y.size // relay.lanes, [stride // x.itemsize for stride in x.strides]
+    relay.each(size, x, x.itemsize == 2, scale, y, size, y.shape[1], y.shape[2] // relay.lanes, x.shape[2], *strides)
+    return y
+
+
+def whole_bias(gpu: Gpu, b: Sequence[Array], scale: Any, shift: Any, channels: int, form: Form) -> Array:
+    """The operator's bias, if `b` holds one, taken through the epilogue's scale and shift."""
+    if scale is None:
+        bias = b[0] if b else gpu.xp.zeros(channels, np.float32)
+    else:
+        bias = b[0] * scale + shift if b else shift
+    return relaid(gpu, bias.reshape(1, 1, -1), form)
+
+
+def bounds(epilogue: Epilogue) -> tuple[float, float]:
+    high = math.inf if epilogue.high is None else epilogue.high
+    return min(high, -math.inf if epilogue.low is None else epilogue.low), high
+
+
+class Finish:
+    """The epilogue as a pass of its own over a result of shape (outer, channels, inner)."""
+
+    def __init__(self, gpu: Gpu, form: Form, channels: int, inner: int, epilogue: Epilogue) -> None:
+        self._launcher = Launcher(gpu, "maps", "finish", form, lanes(form, channels if inner == 1 else inner))
+        self._arguments = channels, inner, *bounds(epilogue)
+
+    def __call__(self, y: Array, scale: Array | None, bias: Array, residual: Array | None) -> None:
+        size = y.size // self._launcher.lanes
+        self._launcher.each(size, y, scale, bias, aligned(residual), size, *self._arguments)

@@ -1,0 +1,1 @@
+"""Elementwise operators, reductions, ranking and matrix products."""

@@ -1,0 +1,1 @@
+"""Layers: convolution, pooling, normalisation, softmax, dropout and resizing."""

@@ -1,0 +1,78 @@
+"""Softmax."""
+
+import numpy as np
+
+from blobflow.operators.base import (
+    ELEMENT_WORK,
+    Caffe2Operator,
+    Gradient,
+    check_gradient,
+    elements,
+    shaped,
+    tuned_kernel,
+)
+from blobflow.operators.common.arrays import widened
+from blobflow.operators.common.shortcuts import lengthwise, row_dots
+from blobflow.operators.math.linear import as_matrix
+from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.ir.dims import axis_in
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
+
+
+def below_peak(rows: Array) -> Array:
+    """Each row less its largest element, which leaves its softmax as it is and keeps exp from overflowing."""
+    rows = lengthwise(rows, (1,))
+    lowered: Array = rows - rows.max(axis=1, keepdims=True)
+    return lowered
+
+
+@register
+class Softmax(Caffe2Operator):
+    """Y = exp(X) / sum(exp(X)), with the sum over all dimensions from `axis` on."""
+
+    inputs = (Port("X", FLOATS, rank=1, or_more=True),)
+    outputs = (Port("Y", like="X"),)
+    allocates = True
+    axis: int = arg(default=1, doc="First dimension of those that are normalised together.")
+
+    def infer(self, x: Spec) -> Spec:
+        axis_in(self.axis, len(x.shape))
+        return x
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("softmax", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
+
+    def run(self, x: Array) -> Array:
+        if not x.size:
+            return x.copy()
+        y = below_peak(as_matrix(x, self.axis))
+        np.exp(y, out=y)
+        y /= y.sum(axis=1, keepdims=True)
+        return y.astype(x.dtype, order="C", copy=False).reshape(x.shape)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("SoftmaxGradient", g.y, g.dy)
+
+
+@register
+class SoftmaxGradient(Gradient[Softmax]):
+    """dX = Y * (dY - sum(Y * dY)), with the sum over all dimensions from `axis` on."""
+
+    inputs = (Port("Y", FLOATS, rank=1, or_more=True), Port("dY", like="Y"))
+    outputs = (Port("dX", like="Y"),)
+
+    def infer(self, y: Spec, dy: Spec) -> Spec:
+        check_gradient(self.forward.infer(y), dY=dy)
+        return shaped(y)
+
+    def run(self, y: Array, dy: Array) -> Array:
+        rows = as_matrix(y, self.forward.axis)
+        rows, dy = (lengthwise(each.reshape(rows.shape), (1,)) for each in (y, dy))
+        dx: Array = dy - row_dots(widened(rows), widened(dy)).astype(y.dtype, copy=False).reshape(-1, 1)
+        dx *= rows
+        return dx.astype(y.dtype, order="C", copy=False).reshape(y.shape)

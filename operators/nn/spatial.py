@@ -1,0 +1,184 @@
+"""Padding and resizing of the spatial dimensions of a batch."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
+from blobflow.operators.common.summing import add_at
+from blobflow.operators.nn.channels import Ordered
+from blobflow.operators.nn.window import Padded
+from blobflow.proto.errors import DataError, NetError, ShapeError
+from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.ir.dims import Dim, check_size, conflict, product
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOAT32, FLOATS, NUMBERS, Port
+from blobflow.runtime.op.cost import free
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
+
+
+@register
+class PadImage(Padded):
+    """Adds cells around each image. Negative padding takes cells off."""
+
+    inputs = (Port("X", NUMBERS, rank=3, or_more=True),)
+    outputs = (Port("Y", like="X"),)
+    # Caffe2 reads a window's arguments here too, and accepts only values that do nothing.
+    ignored = tuple(name + end for name in ("kernel", "stride", "dilation") for end in ("", "s", "_h", "_w"))
+    unsupported = ("legacy_pad", "global_pooling")
+    cost = free
+    mode: Literal["constant", "reflect", "edge"] = arg(
+        default="constant", doc="New cells hold `value`, mirror the image about its last cell, or repeat that cell."
+    )
+    value: float = arg(default=0.0, doc="What constant padding holds.")
+
+    def widths(self, rank: int) -> list[tuple[int, int]]:
+        pads = self.spelled("pad", rank, 0)
+        return list(zip(pads[:rank], pads[rank:], strict=True))
+
+    def infer(self, x: Spec) -> Spec:
+        if x.dtype.kind != "f" and not np.iinfo(x.dtype).min <= self.value <= np.iinfo(x.dtype).max:
+            raise NetError(f"value {self.value} does not fit in {x.dtype}")
+        sizes = self.sizes(x.shape)
+        return self.resized(x, self.channels(x.shape), tuple(map(self._padded, sizes, self.widths(len(sizes)))))
+
+    def _padded(self, size: Dim, width: tuple[int, int]) -> Dim:
+        if not isinstance(size, int):
+            return None if sum(width) else size
+        if size + sum(width) < 0:
+            raise ShapeError(f"padding of {width[0]} and {width[1]} takes off more than the {size} cells of X")
+        if self.mode == "reflect" and max(width) >= max(size, 1):
+            raise ShapeError(f"reflecting {max(width)} cells needs more than that many, but X has {size}")
+        if self.mode == "edge" and max(width) > 0 and not size:
+            raise ShapeError("X has a spatial dimension of size 0, and so no edge")
+        return size + sum(width)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return tuned_kernel("spatial", self, request, ELEMENT_WORK * elements(request.outputs[0]))
+
+    def run(self, x: Array) -> Array:
+        options = {"constant_values": self.value} if self.mode == "constant" else {}
+        return self.padded(x, self.widths(x.ndim - 2), **options)
+
+    def padded(self, x: Array, widths: Sequence[tuple[int, int]], **options: float) -> Array:
+        by_axis = dict(zip(self.spatial_axes(x.ndim), widths, strict=True))
+        pairs = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
+        y: Array = self.xp.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], self.mode, **options)
+        if min(map(min, pairs)) >= 0:
+            return y
+        kept = (slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(y.shape, pairs, strict=True))
+        return y[tuple(kept)].copy()
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("PadImageGradient", g.dy)
+
+
+def _added_along(xp: Any, dy: Array, axis: int, cells: Array, size: int) -> Array:
+    """Undoes `take(cells, axis)` from an axis of this size."""
+    outer, inner = dy.shape[:axis], dy.shape[axis + 1 :]
+    sums = add_at(xp, dy.reshape(math.prod(outer), len(cells), math.prod(inner)), cells, size)
+    return sums.reshape(*outer, size, *inner)
+
+
+@register
+class PadImageGradient(Gradient[PadImage]):
+    """dY without its padding. Each reflected or repeated cell is added to the one that it copied."""
+
+    inputs = (Port("dY", FLOATS, rank=3, or_more=True),)
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, dy: Spec) -> Spec:
+        forward, sizes = self.forward, list[Dim]()
+        for size, width in zip(forward.sizes(dy.shape), forward.widths(len(dy.shape) - 2), strict=True):
+            if isinstance(size, int) and size < sum(width):
+                raise ShapeError(f"dY has {size} cells, which is fewer than its padding of {width[0]} and {width[1]}")
+            sizes.append(size - sum(width) if isinstance(size, int) else None if sum(width) else size)
+        x = forward.resized(dy, forward.channels(dy.shape), tuple(sizes))
+        forward.infer(x.but(dtype=dy.dtype))
+        return x
+
+    def run(self, dy: Array) -> Array:
+        forward = self.forward
+        widths = forward.widths(dy.ndim - 2)
+        if forward.mode == "constant":
+            return forward.padded(dy, [(-before, -after) for before, after in widths], constant_values=0)
+        for axis, (before, after) in zip(forward.spatial_axes(dy.ndim), widths, strict=True):
+            last = dy.shape[axis] - before - after - 1
+            cells = self.xp.arange(dy.shape[axis]) - before
+            cells = cells.clip(0, last) if forward.mode == "edge" else last - np.abs(last - np.abs(cells))
+            dy = _added_along(self.xp, dy, axis, cells, last + 1)
+        return dy
+
+
+@register
+class ResizeNearest(Ordered):
+    """Resizes each image to int(size * scale) cells, of which cell i is the input's cell int(i / scale)."""
+
+    inputs = (Port("X", NUMBERS, rank=4), Port("scales", FLOAT32, rank=1, optional=True, host=True))
+    outputs = (Port("Y", like="X"),)
+    cost = free
+    height_scale: float = arg(default=1.0, doc="The factor for the height, unless `scales` holds both factors.")
+    width_scale: float = arg(default=1.0, doc="The factor for the width.")
+
+    def infer(self, x: Spec, scales: Spec | None = None) -> Spec:
+        if scales is not None and conflict(scales.shape[0], 2):
+            raise ShapeError(f"scales has {scales.shape[0]} values, but needs one for the height and one for the width")
+        factors = (self.height_scale, self.width_scale) if scales is None else scales.value
+        sizes = (None, None) if factors is None else tuple(map(scaled_size, self.sizes(x.shape), factors))
+        return self.resized(x, self.channels(x.shape), sizes)
+
+    def run(self, x: Array, scales: Array | None = None) -> Array:
+        factors = self.factors(scales)
+        sizes = tuple(map(scaled_size, self.sizes(x.shape), factors))
+        shape = self.joined(len(x), self.channels(x.shape), sizes)
+        check_size(shape)
+        if 0 in shape:
+            empty: Array = self.xp.empty(shape, x.dtype)
+            return empty
+        # The width goes first, so that the larger second pass copies whole rows.
+        for axis, factor in reversed(list(zip(self.spatial_axes(4), factors, strict=True))):
+            x = x.take(self.cells(shape[axis], factor, x.shape[axis]), axis=axis)
+        return x
+
+    def factors(self, scales: Array | None) -> Sequence[float]:
+        return (self.height_scale, self.width_scale) if scales is None else scales.tolist()
+
+    def cells(self, count: int, factor: float, size: int) -> Any:
+        """For each of the output's cells along an axis, which of the input's it is."""
+        return np.minimum((self.xp.arange(count, dtype=np.float32) / factor).astype(np.int64), size - 1)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("ResizeNearestGradient", g.dy, *g.inputs)
+
+
+@register
+class ResizeNearestGradient(Gradient[ResizeNearest]):
+    """Each cell of dY, added to the cell of X that it copied."""
+
+    inputs = (Port("dY", FLOATS, rank=4), Port("X", rank=4, anywhere=True), ResizeNearest.inputs[1])
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, dy: Spec, x: Spec, scales: Spec | None = None) -> Spec:
+        check_gradient(self.forward.infer(x, scales), dY=dy)
+        return shaped(x)
+
+    def run(self, dy: Array, x: Array, scales: Array | None = None) -> Array:
+        for axis, factor in zip(self.forward.spatial_axes(4), self.forward.factors(scales), strict=True):
+            size = x.shape[axis]
+            dy = _added_along(self.xp, dy, axis, self.forward.cells(dy.shape[axis], factor, size), size)
+        return dy
+
+
+def scaled_size(size: Dim, scale: float) -> Dim:
+    if not 0 < scale < math.inf:
+        raise DataError(f"a scale must be positive and finite, not {scale}")
+    if not isinstance(size, int):
+        return product((size, int(scale))) if scale == int(scale) else None
+    # Caffe2 multiplies in float32, which decides how 10 * 0.7 is rounded.
+    exact = size * float(np.float32(scale))
+    return int(np.float32(exact) if exact < 2**63 else exact)

@@ -1,0 +1,298 @@
+"""The geometry of sliding windows: their arguments, their output sizes, and which cells each window covers."""
+
+import functools
+import itertools
+import math
+import warnings
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blobflow.operators.nn.channels import Ordered
+from blobflow.proto.errors import NetError, NetWarning, ShapeError, counted
+from blobflow.runtime.ir.dims import Dim, Shape, product
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+
+_FEW_CELLS = 1 << 15  # in all windows together
+
+
+class LegacyPad(IntEnum):
+    NOTSET = 0
+    VALID = 1
+    SAME = 2
+    CAFFE = 3
+
+
+class Tap(NamedTuple):
+    """One cell of the kernel: the windows in which it lies inside the image, and the cells that it then lies on."""
+
+    offset: tuple[int, ...]
+    windows: tuple[slice, ...]
+    cells: tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window resolved for one image size. Each field has an entry per spatial dimension.
+
+    Cell k of window i lies on cell `i * stride + k * dilation - before` of the image. Under SAME padding, a stride
+    longer than the kernel can make `before` and `after` negative. A transposed convolution has the window of the
+    convolution that it reverses, so its image is its output.
+    """
+
+    image: tuple[int, ...]
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    output: tuple[int, ...]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each window is the one cell at its own position."""
+        return {*self.kernel, *self.strides} == {1} and not any(self.before + self.after)
+
+    def covers_few(self, x: Array) -> bool:
+        """Whether NumPy would spend longer on a call for each tap than on `gathered`."""
+        cells = x.size // math.prod(self.image) * math.prod(self.kernel + self.output)
+        return type(x) is np.ndarray and 0 < cells <= _FEW_CELLS
+
+    def gathered(self, x: Array, padding: float) -> Array:
+        """The cells of all windows of a channels-first batch, as (samples, channels, taps, windows)."""
+        planes = x.reshape(*x.shape[:2], -1)
+        padded = np.empty((*x.shape[:2], planes.shape[2] + 1), x.dtype)
+        padded[..., :-1], padded[..., -1] = planes, padding
+        return padded.take(_cell_numbers(self), axis=2, mode="clip")
+
+    @property
+    def is_global(self) -> bool:
+        """Whether there is one window, which is the whole image."""
+        return self.kernel == self.image and not any(self.before + self.after)
+
+    def scattered(self, cells: Array) -> Array:
+        """Undoes `gathered`: adds (planes, taps, windows) onto (planes, cells of the image), in float64."""
+        size = math.prod(self.image) + 1
+        numbers = np.arange(0, len(cells) * size, size)[:, None] + _cell_numbers(self).reshape(-1)
+        return np.bincount(numbers.reshape(-1), cells.reshape(-1), len(cells) * size).reshape(-1, size)[:, :-1]
+
+    def taps(self) -> tuple[Tap, ...]:
+        """Kernels that go tap by tap need no padded copy of the image."""
+        return _taps(self)
+
+    def taps_along(self, dim: int) -> list[tuple[int, slice, slice]]:
+        """The offset, windows and cells of each tap of one dimension."""
+        size, count, stride = self.image[dim], self.output[dim], self.strides[dim]
+        dilation, before = self.dilations[dim], self.before[dim]
+        taps = []
+        lowest = max(0, (before - (count - 1) * stride) // dilation)
+        for offset in range(lowest, min(self.kernel[dim], (before + size) // dilation + 1)):
+            shift = offset * dilation - before
+            first, last = max(0, -(shift // stride)), min(count - 1, (size - 1 - shift) // stride)
+            if first <= last:
+                cells = slice(first * stride + shift, last * stride + shift + 1, stride)
+                taps.append((offset, slice(first, last + 1), cells))
+        return taps
+
+
+@functools.lru_cache(maxsize=512)
+def _taps(window: Window) -> tuple[Tap, ...]:
+    by_dim = map(window.taps_along, range(len(window.image)))
+    return tuple(Tap(*zip(*parts, strict=True)) for parts in itertools.product(*by_dim))
+
+
+@functools.lru_cache(maxsize=128)
+def _cell_numbers(window: Window) -> Array:
+    """By tap and window. The padding has the number after the last cell's."""
+    cells = np.arange(math.prod(window.image)).reshape(window.image)
+    numbers = np.full(window.kernel + window.output, cells.size)
+    for tap in window.taps():
+        numbers[tap.offset + tap.windows] = cells[tap.cells]
+    return numbers.reshape(math.prod(window.kernel), -1)
+
+
+class Padded(Ordered):
+    """Has the padding arguments, and reads any argument that Caffe2 spells in three ways."""
+
+    pad: int | None = arg(default=None, doc="Cells to add on every side. By default, none.")
+    pad_t: int | None = arg(default=None, doc="Rows to add at the top. The four sides are given together.")
+    pad_l: int | None = arg(default=None, doc="Columns to add on the left.")
+    pad_b: int | None = arg(default=None, doc="Rows to add at the bottom.")
+    pad_r: int | None = arg(default=None, doc="Columns to add on the right.")
+    pads: tuple[int, ...] = arg(default=(), doc="Cells to add at the start of each dimension, then at each end.")
+
+    def check(self) -> None:
+        self.check_spelling("pad")
+
+    def _sides(self, name: str) -> dict[str, Any]:
+        return {f"{name}_{side}": getattr(self, f"{name}_{side}") for side in ("tlbr" if name == "pad" else "hw")}
+
+    def given(self, name: str) -> tuple[int, ...]:
+        """The list, else the one number for all dimensions, else the full set of sides: Caffe2's precedence."""
+        listed, single = getattr(self, f"{name}s"), getattr(self, name)
+        if listed or single is not None:
+            return listed or (single,)
+        sides = tuple(self._sides(name).values())
+        return () if None in sides else sides
+
+    def check_spelling(self, name: str) -> None:
+        used = self.given(name)
+        for spelling, value in {name: getattr(self, name), **self._sides(name)}.items():
+            if value is not None and value not in used:
+                reason = "another spelling of it wins" if used else f"it needs all of {', '.join(self._sides(name))}"
+                message = f'{type(self).__name__} ignores its argument "{spelling}": {reason}'
+                warnings.warn(message, NetWarning, stacklevel=1)
+
+    def spelled(self, name: str, rank: int, default: int) -> tuple[int, ...]:
+        """The argument's value for each of `rank` spatial dimensions. Padding has two."""
+        values, count = self.given(name), 2 * rank if name == "pad" else rank
+        if len(values) <= 1 and not getattr(self, f"{name}s"):
+            return (values or (default,)) * count
+        if len(values) != count:
+            raise ShapeError(
+                f"{name} has {counted(len(values), 'value')}, but X has {counted(rank, 'spatial dimension')}",
+                f"give {name}s {counted(count, 'value')}",
+            )
+        return values
+
+
+class Strided(Padded):
+    """Has a kernel that moves in strides."""
+
+    kernel: int | None = arg(default=None, ge=0, doc="The window's size in every dimension.")
+    kernel_h: int | None = arg(default=None, ge=0, doc="The window's height, with `kernel_w`.")
+    kernel_w: int | None = arg(default=None, ge=0, doc="The window's width, with `kernel_h`.")
+    kernels: tuple[int, ...] = arg(default=(), ge=0, doc="The window's size in each dimension.")
+    stride: int | None = arg(default=None, ge=1, doc="The step between windows in every dimension. By default, 1.")
+    stride_h: int | None = arg(default=None, ge=1, doc="The vertical step, with `stride_w`.")
+    stride_w: int | None = arg(default=None, ge=1, doc="The horizontal step, with `stride_h`.")
+    strides: tuple[int, ...] = arg(default=(), ge=1, doc="The step in each dimension.")
+    legacy_pad: int = arg(
+        default=0,
+        ge=0,
+        le=3,
+        doc="1: no padding. 2: pad to the input's size over the stride, with the odd cell at the end. "
+        "3: round the output's size up, as Caffe's pooling does.",
+    )
+
+    def check(self) -> None:
+        super().check()
+        self.check_kernel()
+        self.check_spelling("kernel")
+        self.check_spelling("stride")
+        pads = self.given("pad")
+        if min(pads, default=0) < 0:
+            raise NetError(f"padding must be at least 0, not {min(pads)}")
+        if any(pads) and self.legacy_pad in (LegacyPad.VALID, LegacyPad.SAME):
+            raise NetError(f"legacy_pad={self.legacy_pad} decides the padding, so none may be given")
+
+    def check_kernel(self) -> None:
+        if not min(self.given("kernel"), default=0):
+            raise NetError("it needs a kernel size of at least 1", "give kernel, kernel_h and kernel_w, or kernels")
+
+
+class Sliding(Strided):
+    """Gives one result for each position of a window over X."""
+
+    dilation: int | None = arg(default=None, ge=1, doc="The step between a window's cells. By default, 1.")
+    dilation_h: int | None = arg(default=None, ge=1, doc="The vertical dilation, with `dilation_w`.")
+    dilation_w: int | None = arg(default=None, ge=1, doc="The horizontal dilation, with `dilation_h`.")
+    dilations: tuple[int, ...] = arg(default=(), ge=1, doc="The dilation in each dimension.")
+
+    def check(self) -> None:
+        super().check()
+        self.check_spelling("dilation")
+
+    def window(self, sizes: tuple[int, ...]) -> Window:
+        """The geometry for an X of these spatial sizes."""
+        last: Window | None = vars(self).get("_window")  # the kernel asks at every run
+        if last is None or last.image != sizes:
+            resolved = map(_Slide.resolved, self._slides(len(sizes)), sizes)
+            last = vars(self)["_window"] = Window(sizes, *zip(*resolved, strict=True))
+        return last
+
+    def output_sizes(self, sizes: Shape) -> Shape:
+        return tuple(map(_Slide.output, self._slides(len(sizes)), sizes))
+
+    def _slides(self, rank: int) -> list["_Slide"]:
+        pads = self.spelled("pad", rank, 0)
+        steps = (self.spelled(name, rank, 1) for name in ("kernel", "stride", "dilation"))
+        return list(map(_Slide._make, zip(*steps, pads[:rank], pads[rank:], [self.legacy_pad] * rank, strict=True)))
+
+
+class _Slide(NamedTuple):
+    """The arguments for one dimension."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    rule: int
+
+    def resolved(self, size: int) -> tuple[int, ...]:
+        """This dimension's entries of a Window, from the kernel on."""
+        kernel, stride, dilation, before, after, rule = self
+        span = (kernel - 1) * dilation + 1
+        if rule == LegacyPad.SAME:
+            needed = (size - 1) // stride * stride + span - size
+            before = int(needed / 2)  # toward zero
+            after = needed - before
+        elif rule == LegacyPad.CAFFE:
+            last = -((span - size - 2 * before) // stride) * stride
+            if before and last >= size + before:
+                last -= stride
+            after = max(before, last + span - size - before) if last >= 0 else before
+        if not size:
+            raise ShapeError("X has a spatial dimension of size 0")
+        if size + before + after < span:
+            raise ShapeError(f"the window spans {span} cells, but X has {size + before + after} with its padding")
+        return kernel, stride, dilation, before, after, (size + before + after - span) // stride + 1
+
+    def output(self, size: Dim) -> Dim:
+        if isinstance(size, int):
+            return self.resolved(size)[-1]
+        # At stride 1, a window changes every size that it fits by the same amount.
+        ample = self.kernel * self.dilation
+        return size if self.stride == 1 and self.output(ample) == ample else None
+
+
+class Spreading(Strided):
+    """Spreads each cell of X over a window of the output."""
+
+    legacy_pad: int = arg(default=0, ge=0, le=2, doc="1 and 2 both mean no padding.")
+    adj: int | None = arg(default=None, ge=0, doc="Cells to add at the end of every dimension. By default, none.")
+    adj_h: int | None = arg(default=None, ge=0, doc="Rows to add at the bottom, with `adj_w`.")
+    adj_w: int | None = arg(default=None, ge=0, doc="Columns to add on the right, with `adj_h`.")
+    adjs: tuple[int, ...] = arg(default=(), ge=0, doc="Cells to add at the end of each dimension.")
+
+    def check(self) -> None:
+        super().check()
+        self.check_spelling("adj")
+
+    def window(self, sizes: tuple[int, ...]) -> Window:
+        """The geometry for an X of these spatial sizes."""
+        rank = len(sizes)
+        kernel, strides = self.spelled("kernel", rank, 1), self.spelled("stride", rank, 1)
+        pads = self.spelled("pad", rank, 0)
+        return Window(self.output_sizes(sizes), kernel, strides, (1,) * rank, pads[:rank], pads[rank:], sizes)
+
+    def output_sizes(self, sizes: Shape) -> tuple[Any, ...]:
+        rank = len(sizes)
+        kernel, strides = self.spelled("kernel", rank, 1), self.spelled("stride", rank, 1)
+        pads, adjs = self.spelled("pad", rank, 0), self.spelled("adj", rank, 0)
+        results: list[Dim] = []
+        for dim, (size, stride, adj) in enumerate(zip(sizes, strides, adjs, strict=True)):
+            if adj > stride:
+                raise ShapeError(f"adj={adj} is larger than stride={stride}")
+            extra = kernel[dim] + adj - pads[dim] - pads[rank + dim] - stride
+            if not isinstance(size, int):
+                results.append(None if extra else product((size, stride)))
+            elif not size or size * stride + extra < 1:
+                raise ShapeError(f"a spatial dimension of size {size} leaves no output once the padding is taken off")
+            else:
+                results.append(size * stride + extra)
+        return tuple(results)

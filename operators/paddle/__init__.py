@@ -1,1 +1,0 @@
-"""The mathematics that Paddle's programs need and Caffe2's nets do not."""

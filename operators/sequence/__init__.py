@@ -1,0 +1,1 @@
+"""Recurrent layers, and operators on the sequences of LoD tensors."""

@@ -1,0 +1,1 @@
+"""Operators on segments of rows, and on the rows of large tables."""

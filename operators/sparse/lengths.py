@@ -1,0 +1,77 @@
+"""Segments: runs of consecutive rows, given by their lengths.
+
+Lengths and indices stay on the host, where they are checked and turned into a plan. Only the rows are on a GPU,
+and every sum has a fixed order there too.
+"""
+
+import itertools
+from typing import Literal
+
+import numpy as np
+
+from blobflow.operators.common.arrays import per_row, widened
+from blobflow.proto.errors import DataError
+from blobflow.runtime.devices import CPU, Device, move
+from blobflow.runtime.ir.values import Array, offsets_of
+
+_FEW_ELEMENTS = 1 << 12
+
+
+def check_lengths(lengths: Array, count: int | None = None, noun: str = "rows") -> None:
+    if np.minimum.reduce(lengths, None, initial=0) < 0:
+        raise DataError(f"length {lengths.min()} at position {lengths.argmin()} is negative")
+    # In float64, huge lengths cannot wrap around to the right total.
+    if count is not None and (total := np.add.reduce(lengths, None, np.float64)) != count:
+        raise DataError(f"the lengths add up to {total:.0f}, but there are {count} {noun}")
+
+
+def ranges(starts: Array | int, lengths: Array) -> Array:
+    """The `length` numbers from each start on, joined."""
+    offsets = offsets_of(lengths)
+    numbers: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return numbers
+
+
+def _reduce_few(y: Array, rows: Array, lengths: Array, method: str, weights: Array | None) -> Array:
+    """`reduceat` is slow for each element, but it is one call."""
+    rows = widened(rows) if weights is None else widened(rows) * per_row(weights, rows.ndim)
+    (filled,) = lengths.nonzero()
+    sizes = lengths[filled]
+    reduced = (np.maximum if method == "max" else np.add).reduceat(rows, np.add.accumulate(sizes) - sizes)
+    y[filled] = reduced / per_row(sizes, rows.ndim) if method == "mean" else reduced
+    return y
+
+
+def reduce_segments(
+    device: Device,
+    x: Array,
+    lengths: Array,
+    method: Literal["sum", "mean", "max"] = "sum",
+    indices: Array | None = None,
+    weights: Array | None = None,
+) -> Array:
+    """Reduces each segment of `x`, or of `x[indices] * weights`, in at least float32. An empty one gives 0.
+
+    Segments of one length go together as a dense block, and n rows have fewer than sqrt(2 n) + 1 distinct lengths.
+    """
+    y: Array = device.xp.zeros((len(lengths), *x.shape[1:]), widened(x[:0]).dtype)
+    count = len(x if indices is None else indices)
+    if not (y.size and count):
+        return y
+    if device is CPU and count * y.size <= _FEW_ELEMENTS * len(y):
+        return _reduce_few(y, x if indices is None else x.take(indices, axis=0), lengths, method, weights)
+    order = np.argsort(lengths, kind="stable")
+    sorted_lengths = lengths[order]
+    positions = ranges(offsets_of(lengths)[order], sorted_lengths)
+    rows = move(positions if indices is None else indices[positions], device)
+    if weights is not None:
+        weights = per_row(weights[move(positions, device)], x.ndim)
+    targets, offsets = move(order, device), offsets_of(sorted_lengths).tolist()
+    firsts = np.flatnonzero(np.diff(sorted_lengths, prepend=0)).tolist()
+    for first, stop in itertools.pairwise([*firsts, len(lengths)]):
+        span = slice(offsets[first], offsets[stop])
+        block = widened(x.take(rows[span], axis=0))
+        if weights is not None:
+            block *= weights[span]
+        y[targets[first:stop]] = getattr(block.reshape(stop - first, -1, *x.shape[1:]), method)(axis=1)
+    return y

@@ -1,0 +1,84 @@
+"""Class labels: their check, which a GPU need not wait for, and picking by them."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from blobflow.operators.base import Caffe2Operator, elements
+from blobflow.operators.common.arrays import check_range
+from blobflow.operators.math.linear import matrix_dims
+from blobflow.proto.errors import ShapeError
+from blobflow.runtime.devices import CPU, Gpu, device_of
+from blobflow.runtime.ir.dims import Dim, conflict, show, unify
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import INT32, Operator, Part, Port
+
+LABEL_HINT = "give each row its class as one int32"
+
+
+def fit_labels(labels: Spec, rows: Dim, width: Dim, axis: int = 1, hint: str = "") -> Dim:
+    """The number of rows, after checking that the labels have `width` numbers for each."""
+    given = matrix_dims(labels.shape, axis)
+    if conflict(given[0], rows) or conflict(given[1], width):
+        wanted = (rows,) if width == 1 else (rows, width)
+        raise ShapeError(f"the labels have shape {show(labels.shape)}, but X calls for {show(wanted)}", hint)
+    return unify(rows, given[0])
+
+
+class LabelCheck(Operator):
+    """Raises for a label that is no class. It runs on the host, ahead of the graph whose operators trust the labels."""
+
+    inputs = (Port("labels", INT32, anywhere=True),)
+    host_only = True
+    classes: int = arg(doc="How many there are.")
+
+    def infer(self, labels: Spec) -> tuple[()]:
+        return ()
+
+    def run(self, labels: Array) -> tuple[()]:
+        passed = vars(self).get("_passed")  # values never change, so labels that are fed once are checked once
+        if passed is None or passed() is not labels:
+            device = device_of(labels)
+            check_range(device.peek(labels) if isinstance(device, Gpu) else labels, 0, self.classes, "label")
+            vars(self)["_passed"] = weakref.ref(labels)
+        return ()
+
+
+class Labelled(Caffe2Operator):
+    """Its first input has a row of classes for each label of its second."""
+
+    checks_labels: ClassVar[bool] = True
+
+    def _labelled(self, rows: Array, labels: Array) -> Any:
+        """Where the labels point: an index on the host, and on a GPU a mask, which no bad label can lead astray."""
+        if self.checks_labels:
+            check_range(labels, 0, rows.shape[1], "label")
+        if self.site.device is CPU:
+            return np.arange(len(rows)), labels.reshape(-1)
+        return self.xp.arange(rows.shape[1], dtype=labels.dtype) == labels.reshape(-1, 1)
+
+    def at_labels(self, rows: Array, labels: Array) -> Any:
+        """Each row's element at its label."""
+        where = self._labelled(rows, labels)
+        return rows[where] if self.site.device is CPU else np.where(where, rows, 0).sum(axis=1)
+
+    def plus_at_labels(self, rows: Array, labels: Array, values: Array) -> Array:
+        """Adds a value to each row at its label. It may write to `rows`."""
+        where = self._labelled(rows, labels)
+        if self.site.device is not CPU:
+            return np.where(where, rows + values.reshape(-1, 1), rows)
+        rows[where] += values.reshape(-1)
+        return rows
+
+    def parts(self, *inputs: Spec) -> Sequence[Part] | None:
+        x, labels = inputs[:2]
+        if self.site.device is CPU or labels.dtype not in INT32:
+            return None
+        trusting, count = self.placed(), len(inputs)
+        trusting.set_trait("checks_labels", False)
+        check = LabelCheck(classes=elements(x) // elements(labels))
+        return Part(check, [1]), Part(trusting, range(count), range(count, count + len(self.site.outputs)))

@@ -1,0 +1,309 @@
+"""Parameter updates. They give new tensors, which a net writes over the old ones by naming them alike."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from blobflow.operators.base import Caffe2Operator, check_one_element, elements
+from blobflow.operators.common.arrays import check_range
+from blobflow.operators.sparse.scatter import check_rows
+from blobflow.operators.sparse.tables import next_version
+from blobflow.operators.train.learning_rate import ITERATION, iteration_in
+from blobflow.proto.errors import NetError, ShapeError
+from blobflow.runtime.compile.rewrites.elementwise import WORTH_COMPILING, FusedElementwise
+from blobflow.runtime.devices import CPU, move
+from blobflow.runtime.gradient import refuses
+from blobflow.runtime.ir.dims import conflict, product, show
+from blobflow.runtime.ir.formula import Formula, Tracer
+from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import FLOATS, INDICES, Part, Port
+from blobflow.runtime.op.cost import Cost, Specs, size_of
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.op.tuning import Kernel, Request
+
+_WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype != np.float16)  # in float16, epsilon and G ** 2 underflow
+_ROUND_ELEMENTS = 64  # what an index counts for, since its repeats take a round each
+_P, _TABLE = Port("P", _WIDE_FLOATS), Port("P", _WIDE_FLOATS, rank=1, or_more=True)
+_G, _M, _V, _H = (Port(name, like="P") for name in "GMVH")
+_NEW_P = Port("P", like="P")
+_LR = Port("lr", FLOATS)
+_INDICES = Port("indices", INDICES, host=True, by_value=False)
+
+# Takes the state and then the gradient, all of one shape. Gives the new state, and then any further outputs.
+Rule = Callable[..., Sequence[Array]]
+
+
+class Optimizer(Caffe2Operator):
+    """Applies a rule to whole tensors or to some of their rows. As in Caffe2, only their sizes need to agree."""
+
+    allocates = True
+    gradient = refuses("it updates parameters")
+
+    def check_inputs(self, p: Spec, lr: Spec, **others: Spec) -> None:
+        check_one_element(lr, "lr")
+        for name, other in others.items():
+            if conflict(product(other.shape), product(p.shape)):
+                raise ShapeError(f"P has shape {show(p.shape)}, but {name} has {show(other.shape)}")
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        """One for each element of G, which a sparse update has far fewer of than P."""
+        return Cost(others=size_of(inputs[[port.name for port in self.inputs].index("G")]))
+
+    def dense(self, rule: Rule, state: Sequence[Array], g: Array) -> tuple[Array, ...]:
+        if (
+            g.ndim and state[0].shape == state[1].shape == state[-1].shape == g.shape
+        ):  # for a small tensor, reshaping is half the time
+            return tuple(rule(*state, g))
+        results = rule(*(array.reshape(-1) for array in (*state, g)))
+        return tuple(result.reshape(like.shape) for result, like in zip(results, (*state, g, g), strict=False))
+
+    def sparse(self, rule: Rule, state: Sequence[Array], indices: Array, g: Array) -> tuple[Array, ...]:
+        """Repeats of an index apply one after another, so round r takes the r-th occurrence of every index."""
+        count, width = len(state[0]), math.prod(state[0].shape[1:])
+        indices = indices.astype(np.int64)  # a copy, so that no other thread can change what is checked
+        check_range(indices, 0, count, "index")
+        # State of another shape than P's has other rows, which `next_version` could not follow.
+        versions = [next_version(x, indices) if x.shape[:1] == (count,) else (x.copy(),) * 2 for x in state]
+        tables = [written.reshape(count, width) for _, written in versions]
+        indices, rows = indices.reshape(-1), g.reshape(indices.size, width)
+        extras = [self.xp.empty(rows.shape, g.dtype) for _ in self.site.outputs[len(state) :]]
+        if self.site.device is CPU and rows.size and rows.size + _ROUND_ELEMENTS * len(rows) >= WORTH_COMPILING:
+            from blobflow.operators.train.sparse_update_kernels import update_rows
+
+            update_rows(rule, tables, indices, rows, extras)
+        elif rows.size:
+            order = indices.argsort(kind="stable")
+            ordered = indices[order]
+            rounds = np.arange(len(order)) - ordered.searchsorted(ordered)
+            order = order[rounds.argsort(kind="stable")]
+            positions, targets = move(order, self.site.device), move(indices[order], self.site.device)
+            for start, stop in itertools.pairwise(itertools.accumulate(np.bincount(rounds).tolist(), initial=0)):
+                here, there = positions[start:stop], targets[start:stop]
+                results = rule(*(table.take(there, axis=0) for table in tables), rows.take(here, axis=0))
+                for table, result in zip(tables, results, strict=False):
+                    table[there] = result
+                for extra, result in zip(extras, results[len(tables) :], strict=False):
+                    extra[here] = result
+        return *(value for value, _ in versions), *(extra.reshape(g.shape) for extra in extras)
+
+
+def _rate(lr: Array, p: Array) -> Array:
+    return lr.reshape(()).astype(p.dtype, copy=False)
+
+
+@functools.lru_cache(maxsize=64)
+def _as_arrays(numbers: tuple[float, ...], dtype: DType) -> Any:
+    """NumPy takes as long to convert a Python number as to multiply a small tensor by it."""
+    return [np.array(number, dtype) for number in numbers]
+
+
+def _fused(request: Request, expression: Rule) -> Kernel | None:
+    """One pass over the tensors in the place of one for each operation. No bit of the results changes."""
+    first, size = request.inputs[0], elements(request.inputs[0])
+    if not request.hot or (request.device is CPU and size < WORTH_COMPILING):
+        return None
+    tracer = Tracer(first.dtype)
+    others = [tracer.operand((i, (1, elements(x))), x.dtype) for i, x in list(enumerate(request.inputs))[1:]]
+    results: Any = expression(tracer.input, *(term.astype(first.dtype) for term in others))
+    by_column = tuple(isinstance(item, tuple) and item[1][1] > 1 for item in tracer.operands)
+    formula = Formula(tuple(tracer.steps), by_column, tuple(term.step for term in results[: len(request.outputs)]))
+    return FusedElementwise(formula, tracer.operands, size, request.device)
+
+
+@register
+class MomentumSGDUpdate(Optimizer):
+    """M = momentum * M + lr * G, and P -= step, where the step is the new M and replaces G. The rate is positive."""
+
+    inputs = (Port("G", _WIDE_FLOATS), Port("M", like="G"), _LR, Port("P", like="G"))
+    outputs = tuple(Port(name, like="G") for name in "GMP")
+    momentum: float = arg(default=0.0, doc="The share of M that is kept.")
+    nesterov: bool = arg(default=False, doc="The step is (1 + momentum) * new M - momentum * old M.")
+
+    def infer(self, g: Spec, m: Spec, lr: Spec, p: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, G=g, M=m)
+        return g, m, p
+
+    def expression(self, g: Array, m: Array, rate: Array, p: Array) -> Sequence[Array]:
+        kept = self.momentum * m
+        m = rate * g + kept
+        step = (1 + self.momentum) * m - kept if self.nesterov else m * 1  # an array of its own
+        return step, m, p - step
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return _fused(request, self.expression)
+
+    def run(self, g: Array, m: Array, lr: Array, p: Array) -> tuple[Array, ...]:
+        rate = _rate(lr, p)
+        return self.dense(lambda p, m, g: self.expression(g, m, rate, p)[::-1], (p, m), g)[::-1]
+
+
+class AdamRule(Optimizer):
+    outputs: ClassVar[tuple[Port, ...]] = (_NEW_P, _M, _V, Port("step", like="P", optional=True))
+    # The defaults are float32, like any given value: 1 - beta2 shows the difference.
+    beta1: float = arg(default=float(np.float32(0.9)), ge=0, doc="The share of M that is kept.")
+    beta2: float = arg(default=float(np.float32(0.999)), ge=0, doc="The share of V that is kept.")
+    epsilon: float = arg(default=1e-5, doc="Added to the root of V.")
+
+    def check(self) -> None:
+        if max(self.beta1, self.beta2) >= 1:
+            raise NetError(f"beta1 and beta2 must be below 1, not {max(self.beta1, self.beta2)}")
+
+    def correction(self, iteration: Array, rectified: bool = False) -> tuple[float, bool]:
+        """The factor on M, and whether the step is divided by the root of V."""
+        t = iteration_in(iteration) + 1
+        correction, adaptive = 1 / (1 - self.beta1**t), True
+        if rectified:
+            limit = 2 / (1 - self.beta2) - 1
+            rho = limit - 2 * t * self.beta2**t / (1 - self.beta2**t)
+            adaptive = rho >= 5
+            if adaptive:
+                correction *= math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+        if adaptive:
+            correction *= math.sqrt(1 - self.beta2**t)
+        return correction, adaptive
+
+    def rule(self, rate: Array, correction: Array | float, adaptive: bool = True) -> Rule:
+        numbers = self.beta1, 1 - self.beta1, self.beta2, 1 - self.beta2, self.epsilon
+        beta1, rest1, beta2, rest2, epsilon = _as_arrays(numbers, rate.dtype) if type(rate) is np.ndarray else numbers
+
+        def update(p: Array, m: Array, v: Array, g: Array) -> Sequence[Array]:
+            m = beta1 * m + rest1 * g
+            v = beta2 * v + rest2 * (g * g)
+            step = correction * m
+            if adaptive:
+                step = step / (np.sqrt(v) + epsilon)
+            return p + rate * step, m, v, step
+
+        return update
+
+
+@register
+class Adam(AdamRule):
+    """P += lr * step, where step = sqrt(1 - beta2 ** t) / (1 - beta1 ** t) * M / (sqrt(V) + epsilon), t = iter + 1.
+
+    M and V are first updated as the running means of G and G ** 2. The rate is negative.
+    """
+
+    inputs = (_P, _M, _V, _G, _LR, ITERATION)
+
+    def infer(self, p: Spec, m: Spec, v: Spec, g: Spec, lr: Spec, iteration: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, M=m, V=v, G=g)
+        check_one_element(iteration, "iter")
+        return p, m, v, g
+
+    def run(self, p: Array, m: Array, v: Array, g: Array, lr: Array, iteration: Array) -> tuple[Array, ...]:
+        return self.dense(self.rule(_rate(lr, p), *self.correction(iteration)), (p, m, v), g)
+
+    def parts(self, *inputs: Spec) -> Sequence[Part]:
+        arguments: dict[str, Any] = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon}
+        return (
+            Part(AdamCorrection(**arguments), [5], ["correction"]),
+            Part(CorrectedAdam(**arguments), [*range(5), "correction"], range(6, 6 + len(self.site.outputs))),
+        )
+
+
+class AdamCorrection(AdamRule):
+    """The part of Adam that reads the iteration on the host."""
+
+    inputs = (ITERATION,)
+    outputs = (Port("correction", (np.dtype(np.float64),)),)
+
+    def infer(self, iteration: Spec) -> Spec:
+        return Spec(())
+
+    def run(self, iteration: Array) -> Any:
+        return self.xp.full((), self.correction(iteration)[0], np.float64)
+
+
+class CorrectedAdam(AdamRule):
+    """The rest of Adam, which is the same work at every iteration."""
+
+    inputs = (_P, _M, _V, _G, _LR, *AdamCorrection.outputs)
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return inputs[:4]
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return _fused(request, lambda p, m, v, g, rate, correction: self.rule(rate, correction)(p, m, v, g))
+
+    def run(self, p: Array, m: Array, v: Array, g: Array, lr: Array, correction: Array) -> tuple[Array, ...]:
+        return self.dense(self.rule(_rate(lr, p), _rate(correction, p)), (p, m, v), g)
+
+
+@register
+class SparseAdam(AdamRule):
+    """Adam on the rows at the indices, with a row of G for each. Repeats of an index apply one after another."""
+
+    inputs = (_TABLE, _M, _V, _INDICES, _G, _LR, ITERATION)
+    enableRAdam: bool = arg(default=False, doc="Rectified Adam, which does without V while it has seen few steps.")
+
+    def infer(self, p: Spec, m: Spec, v: Spec, indices: Spec, g: Spec, lr: Spec, iteration: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, M=m, V=v)
+        check_rows("G", g, indices, p)
+        check_one_element(iteration, "iter")
+        return p, m, v, g
+
+    def run(
+        self, p: Array, m: Array, v: Array, indices: Array, g: Array, lr: Array, iteration: Array
+    ) -> tuple[Array, ...]:
+        return self.sparse(
+            self.rule(_rate(lr, p), *self.correction(iteration, self.enableRAdam)), (p, m, v), indices, g
+        )
+
+
+class AdagradRule(Optimizer):
+    epsilon: float = arg(default=1e-5, doc="Added to the root of H.")
+    decay: float = arg(default=1.0, doc="The share of H that is kept.")
+    weight_decay: float = arg(default=0.0, doc="This multiple of P is first added to G.")
+
+    def rule(self, rate: Array) -> Rule:
+        def update(p: Array, h: Array, g: Array) -> Sequence[Array]:
+            if self.weight_decay:
+                g = g + self.weight_decay * p
+            h = g * g + (h if self.decay == 1 else self.decay * h)
+            rates = rate / (np.sqrt(h) + self.epsilon)
+            step = rates * g
+            return p + step, h, rates, step
+
+        return update
+
+
+@register
+class Adagrad(AdagradRule):
+    """H = decay * H + G ** 2, and P += lr / (sqrt(H) + epsilon) * G. The rate is negative."""
+
+    inputs = (_P, _H, _G, _LR)
+    outputs = (_NEW_P, _H, Port("effective_lr", like="P", optional=True), Port("update", like="P", optional=True))
+
+    def infer(self, p: Spec, h: Spec, g: Spec, lr: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, H=h, G=g)
+        return p, h, g, g
+
+    def run(self, p: Array, h: Array, g: Array, lr: Array) -> tuple[Array, ...]:
+        return self.dense(self.rule(_rate(lr, p)), (p, h), g)
+
+    def tuned(self, request: Request) -> Kernel | None:
+        return _fused(request, lambda p, h, g, rate: self.rule(rate)(p, h, g))
+
+
+@register
+class SparseAdagrad(AdagradRule):
+    """Adagrad on the rows at the indices, with a row of G for each. Repeats of an index apply one after another."""
+
+    inputs = (_TABLE, _H, _INDICES, _G, _LR)
+    outputs = (_NEW_P, _H)
+    decay: float = arg(default=1.0, ge=1, le=1, doc="Must be 1: rows that no index names could not decay.")
+
+    def infer(self, p: Spec, h: Spec, indices: Spec, g: Spec, lr: Spec) -> tuple[Spec, ...]:
+        self.check_inputs(p, lr, H=h)
+        check_rows("G", g, indices, p)
+        return p, h
+
+    def run(self, p: Array, h: Array, indices: Array, g: Array, lr: Array) -> tuple[Array, ...]:
+        return self.sparse(self.rule(_rate(lr, p)), (p, h), indices, g)
