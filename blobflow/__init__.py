@@ -39,17 +39,17 @@ from blobflow.runtime.op.registry import register
 if TYPE_CHECKING:
     from blobflow import ops
     from blobflow.builder import Blob, Net
-    from blobflow.calls import Outputs
-    from blobflow.extraction import extract_model
-    from blobflow.gradients import add_gradients
-    from blobflow.inference import infer
-    from blobflow.model import Model, load
-    from blobflow.optimizer import add_optimizer
+    from blobflow.builder.calls import Outputs
+    from blobflow.model.model import Model, load
     from blobflow.runtime.op.cost import Cost
-    from blobflow.streams import Stream, stream
-    from blobflow.workspace import Workspace
-    from blobflow.writer import Writer
-    from blobflow.writing import write_db
+    from blobflow.streaming.stream import Stream, stream
+    from blobflow.training.extraction import extract_model
+    from blobflow.training.gradients import add_gradients
+    from blobflow.training.optimizer import add_optimizer
+    from blobflow.workspace.inference import infer
+    from blobflow.workspace.workspace import Workspace
+    from blobflow.write.write_db import write_db
+    from blobflow.write.writer import Writer
 
 registry.loaders.append(operators.load)
 
@@ -57,20 +57,20 @@ registry.loaders.append(operators.load)
 _MODULES = {
     "Blob": "builder",
     "Net": "builder",
-    "Outputs": "calls",
-    "Cost": "runtime.cost",
-    "extract_model": "extraction",
-    "add_gradients": "gradients",
-    "infer": "inference",
-    "Model": "model",
-    "load": "model",
+    "Outputs": "builder.calls",
+    "Cost": "runtime.op.cost",
+    "extract_model": "training.extraction",
+    "add_gradients": "training.gradients",
+    "infer": "workspace.inference",
+    "Model": "model.model",
+    "load": "model.model",
     "ops": "ops",
-    "add_optimizer": "optimizer",
-    "Stream": "streams",
-    "stream": "streams",
-    "Workspace": "workspace",
-    "Writer": "writer",
-    "write_db": "writing",
+    "add_optimizer": "training.optimizer",
+    "Stream": "streaming.stream",
+    "stream": "streaming.stream",
+    "Workspace": "workspace.workspace",
+    "Writer": "write.writer",
+    "write_db": "write.write_db",
 }
 
 

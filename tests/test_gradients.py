@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.gradients import add_gradients
 from blobflow.operators.math.linear import FCGradient
 from blobflow.runtime.op import registry
+from blobflow.training.gradients import add_gradients
 from support.conformance import DATA, Recorded
 from support.differences import as_dense, blobs_of, check_differences, run, with_loss
 from support.nets import op

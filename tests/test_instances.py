@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.instances import instance
+from blobflow.ops import instance
 from blobflow.runtime.op import registry
 from support import databases
 from support.images import encoded

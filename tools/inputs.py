@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from blobflow.importers import is_model
-from blobflow.model import Model, load
+from blobflow.model.model import Model, load
 from blobflow.proto.errors import DataError, DeviceError
 from blobflow.proto.files import PathLike
 from blobflow.readers.formats.detection.db_types import known_type

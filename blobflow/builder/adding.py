@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow import calls
+from blobflow.builder import calls
 from blobflow.builder.blob import Blob
 from blobflow.builder.draft import Builder
 from blobflow.builder.protos import set_device

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
-from blobflow import calls
+from blobflow.builder import calls
 from blobflow.builder.blob import Blob, BlobOwner
 from blobflow.builder.protos import DeclaredFields, handle_var, set_device
 from blobflow.proto import NetDef, OpDef, VarDef

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from blobflow import calls
+from blobflow.builder import calls
 from blobflow.builder.blob import Blob
 from blobflow.builder.draft import Builder
 from blobflow.builder.protos import set_device
 from blobflow.builder.slices import slice_of
 from blobflow.importers.parts import all_ops
-from blobflow.model import Model
+from blobflow.model.model import Model
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DTypeError, NetError, did_you_mean
 from blobflow.runtime.compile.graph import Graph

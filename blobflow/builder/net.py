@@ -7,14 +7,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from blobflow import calls
+from blobflow.builder import calls
 from blobflow.builder.adding import OutputNames, add_call
 from blobflow.builder.blob import Blob
 from blobflow.builder.draft import Draft
 from blobflow.builder.models import add_model
 from blobflow.builder.parameters import initialiser
 from blobflow.builder.protos import DeclaredFields, fill_for, handle_var, tensor_var
-from blobflow.model import Model
+from blobflow.model.model import Model
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DeviceError, DTypeError, NetError, Unsupported, did_you_mean
 from blobflow.proto.files import PathLike

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow import calls
+from blobflow.builder import calls
 from blobflow.builder.protos import fill_for
 from blobflow.operators.tensor.fills import Fill
 from blobflow.proto import NetDef, OpDef

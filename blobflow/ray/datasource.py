@@ -17,8 +17,8 @@ from blobflow.proto.io import net_from
 from blobflow.ray.blocks import block_of
 from blobflow.ray.tasks import Recipe, Tally, read, readers_of
 from blobflow.readers.batch import Skipped
-from blobflow.sources import is_net
-from blobflow.streams import Stream, stream
+from blobflow.streaming.sources import is_net
+from blobflow.streaming.stream import Stream, stream
 
 _REFUSED = ("device", "output", "workspace", "epochs", "last_batch", "cache", "shard", "num_shards", "shard_id")
 _ONE_PASS = {"shard": None, "epochs": 1, "last_batch": "partial", "cache": 0}

@@ -15,7 +15,7 @@ from blobflow.ray.blocks import block_of
 from blobflow.readers.batch import Skipped
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.skipping import SkipList
-from blobflow.streams import Stream, stream
+from blobflow.streaming.stream import Stream, stream
 
 # Opening costs time in the size of the whole data set, so a worker keeps its last streams for its next tasks.
 _KEPT = 2

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.backward import stated_policy
 from blobflow.runtime.gradient import Refusal, stops
 from blobflow.runtime.op.registry import registered
+from blobflow.training.backward import stated_policy
 from support.differences import check_differences, run
 from support.nets import op
 

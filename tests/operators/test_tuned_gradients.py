@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.gradients import add_gradients
 from blobflow.operators import base
 from blobflow.operators.kernels.cpu import conv_gradient_kernels, job_kernels
 from blobflow.runtime.execute.lowering import KernelStep
+from blobflow.training.gradients import add_gradients
 from support.differences import run, with_loss
 from support.emulated import emulate
 from support.nets import net, op

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.gradients import add_gradients
 from blobflow.operators import base
 from blobflow.runtime.compile.rewrites import fallback
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.devices.cuda_source import cuda_source
 from blobflow.runtime.ir.formula import Formula, Tracer
+from blobflow.training.gradients import add_gradients
 from support.differences import with_loss
 from support.emulated import emulate
 from support.nets import net, op

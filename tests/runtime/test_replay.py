@@ -10,7 +10,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.importers import Parts
-from blobflow.model import Model
+from blobflow.model.model import Model
 from blobflow.runtime.devices import get_device, hand_out
 from blobflow.runtime.execute import replay
 from support.conformance import DATA, PUBLIC, Recorded

@@ -3,7 +3,7 @@
 import numpy as np
 
 import blobflow as bf
-from blobflow.gradients import add_gradients
+from blobflow.training.gradients import add_gradients
 from support.nets import op
 
 STEP = 1e-6

@@ -23,16 +23,16 @@ from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.op.declarations import is_nameable
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.runtime.workspace import Workspace
-from blobflow.sources import is_net
-from blobflow.stream_nets import ROW_FIELDS, Request, prepare
-from blobflow.streams import Stream, stream
+from blobflow.streaming.nets import ROW_FIELDS, Request, prepare
+from blobflow.streaming.sources import is_net
+from blobflow.streaming.stream import Stream, stream
 from blobflow.tools.db.checksums import Problem, checksum_problems
 from blobflow.tools.db.opening import Opened, Told, bytes_at, locate, without_the_net
 from blobflow.tools.db.recoding import Recoding
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.terminal import note, one_line, say, scaled
-from blobflow.writer import Writer, check_target
-from blobflow.writing import check_apart, check_ends, fields_of, is_batched
+from blobflow.write.write_db import check_apart, check_ends, fields_of, is_batched
+from blobflow.write.writer import Writer, check_target
 
 _BATCH_BYTES, _BATCH_RECORDS, _BATCH_IMAGES = 4 << 20, 4096, 32
 _ABOUT_BAD_RECORDS = "blobflow db verify lists every bad record, and --skip-bad leaves them out"

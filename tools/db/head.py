@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.preprocessing import LABEL_NAMES
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.values import Array
+from blobflow.streaming.preprocessing import LABEL_NAMES
 from blobflow.tools.db.opening import Opened, header_of, locate
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import note, one_line, say, scaled

@@ -19,15 +19,15 @@ from blobflow.readers.formats.parsing.base import PEEKED
 from blobflow.readers.io.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, Ragged
-from blobflow.sources import is_net
-from blobflow.streams import Stream, stream
+from blobflow.streaming.sources import is_net
+from blobflow.streaming.stream import Stream, stream
 from blobflow.tools.db.opening import Opened, locate, without_the_net
 from blobflow.tools.db.pictures import as_colors, caption_of, image_in, label_in, picture_of
 from blobflow.tools.db.sheet import sheet_as_png
 from blobflow.tools.db.tracing import Origin, origin_of
 from blobflow.tools.output.terminal import note, one_line, say
-from blobflow.workspace import Workspace
-from blobflow.writing import check_apart, is_batched
+from blobflow.workspace.workspace import Workspace
+from blobflow.write.write_db import check_apart, is_batched
 
 _BATCH = 16
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.pipeline import set_arguments
-from blobflow.preprocessing import image_field, is_encoded, raw_layout
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, Value
+from blobflow.streaming.preprocessing import image_field, is_encoded, raw_layout
+from blobflow.workspace.pipeline import set_arguments
 
 _LONGEST_JPEG_SIDE = 65_500
 

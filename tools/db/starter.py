@@ -6,13 +6,13 @@ from typing import Any
 from google.protobuf import text_encoding, text_format
 from google.protobuf.message import Message
 
-from blobflow.pipeline import set_arguments, unused_name
-from blobflow.preprocessing import add_preprocessing
 from blobflow.proto import FieldDef, NetDef, VarDef
 from blobflow.runtime.op.declarations import field_def, is_nameable
 from blobflow.runtime.workspace import Workspace
-from blobflow.stream_nets import ROW_FIELDS
+from blobflow.streaming.nets import ROW_FIELDS
+from blobflow.streaming.preprocessing import add_preprocessing
 from blobflow.tools.db.opening import Opened
+from blobflow.workspace.pipeline import set_arguments, unused_name
 
 
 def starter_net(opened: Opened) -> str:

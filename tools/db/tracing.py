@@ -8,8 +8,8 @@ from blobflow.operators.images.cropping import CropMirrorNormalize
 from blobflow.operators.images.decoding import DecodeImage
 from blobflow.operators.images.image_input import ImageInput
 from blobflow.operators.math.unary import Scale
-from blobflow.pipeline import Pipeline
 from blobflow.runtime.ir.values import Array
+from blobflow.workspace.pipeline import Pipeline
 
 # These move or convert values, and change none.
 _NEUTRAL = {"Cast", "Copy", "CopyCPUToGPU", "CopyGPUToCPU", "StopGradient", "NHWC2NCHW", "NCHW2NHWC", "Alias"}

@@ -9,7 +9,7 @@ import click
 
 from blobflow.importers import import_model, is_model
 from blobflow.importers.single_net import as_single_net, is_single_net
-from blobflow.model import Model
+from blobflow.model.model import Model
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.io import TEXT_SUFFIXES, load_net_or_plan, save_net

@@ -7,8 +7,7 @@ from pathlib import Path
 import click
 import numpy as np
 
-from blobflow.inference import input_spec
-from blobflow.model import Model, last_results
+from blobflow.model.model import Model, last_results
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean, listed
 from blobflow.proto.io import load_net_or_plan
@@ -20,6 +19,7 @@ from blobflow.runtime.plan import plan_graphs
 from blobflow.runtime.system.sandbox import Folder
 from blobflow.tools import options
 from blobflow.tools.inputs import load_feed
+from blobflow.workspace.inference import input_spec
 
 _LIKELY_DTYPES = tuple(map(np.dtype, ("float32", "int32", "int64", "uint8", "bool", "object")))
 

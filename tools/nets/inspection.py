@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from blobflow.importers.finding import Pair, SingleNet, find_model
-from blobflow.model import Model, load
+from blobflow.model.model import Model, load
 from blobflow.proto.errors import Error, counted, raise_all
 from blobflow.proto.files import write_whole
 from blobflow.runtime.compile.graph import Graph

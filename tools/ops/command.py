@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from blobflow.backward import stated_policy
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.gradient import Refusal, stops
 from blobflow.runtime.ir.spec import Kind
@@ -19,6 +18,7 @@ from blobflow.tools import options
 from blobflow.tools.ops import schemas
 from blobflow.tools.output.tables import aligned, show_json, table_lines
 from blobflow.tools.output.terminal import say, wrapped
+from blobflow.training.backward import stated_policy
 
 
 def _complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:

@@ -4,8 +4,8 @@ import contextlib
 import time
 from typing import Any
 
-from blobflow.pipeline import Pipeline
 from blobflow.tools.output.terminal import note
+from blobflow.workspace.pipeline import Pipeline
 
 _WORTH_SAYING = 0.1  # of the whole time
 

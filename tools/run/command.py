@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 from blobflow.importers.parts import all_ops
-from blobflow.model import Model, load
+from blobflow.model.model import Model, load
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import EndOfData, NetError, counted, did_you_mean
 from blobflow.proto.io import load_net_or_plan
@@ -29,7 +29,7 @@ from blobflow.tools.run.job import Job
 from blobflow.tools.run.loop import run_net
 from blobflow.tools.run.profile_report import reported
 from blobflow.tools.score.request import TakesLists, request_of, scoring_options
-from blobflow.workspace import Workspace
+from blobflow.workspace.workspace import Workspace
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from blobflow.proto.errors import DataError, Error
 from blobflow.proto.saved_pb2 import JobProto
 from blobflow.runtime.ir.values import Value
 from blobflow.tools.output.results import Results
-from blobflow.workspace import Workspace
+from blobflow.workspace.workspace import Workspace
 
 # These may change from one process to the next. The readers themselves check that the data is the same.
 _FREE_ARGUMENTS = {

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.pipeline import Pipeline
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, Unsupported, counted
 from blobflow.proto.tensors import string_array
@@ -19,14 +18,15 @@ from blobflow.runtime.devices import CPU, Gpu, get_device, move
 from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.values import LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.transforms.reading import Reading
-from blobflow.stream_nets import valid_in_all
+from blobflow.streaming.nets import valid_in_all
 from blobflow.tools.inputs import check_spared
 from blobflow.tools.output.pace import Pace, list_skipped
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Lines, Results
 from blobflow.tools.output.terminal import note
 from blobflow.tools.run.job import Job
-from blobflow.workspace import Workspace
+from blobflow.workspace.pipeline import Pipeline
+from blobflow.workspace.workspace import Workspace
 
 _LEFT_ALONE = (signal.SIG_IGN, None)  # ignored, or handled outside Python
 _SAME_ROWS = "pick blobs that belong together with --fetch, or write an .npz"

@@ -4,17 +4,17 @@ import contextlib
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from blobflow.inference import infer
-from blobflow.pipeline import Pipeline, with_arguments
-from blobflow.preprocessing import LABEL_NAMES, image_field, is_encoded
 from blobflow.proto.errors import Error, NetError, did_you_mean, listed
 from blobflow.proto.io import net_from
 from blobflow.proto.tensors import STRING
 from blobflow.readers.io.store import picked
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.workspace import Workspace
-from blobflow.sources import is_net, write_net
+from blobflow.streaming.preprocessing import LABEL_NAMES, image_field, is_encoded
+from blobflow.streaming.sources import is_net, write_net
 from blobflow.tools.score.request import Request
+from blobflow.workspace.inference import infer
+from blobflow.workspace.pipeline import Pipeline, with_arguments
 
 _UNNAMED = re.compile(r"field\d+|arr_\d+")
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from blobflow.inference import input_spec
-from blobflow.model import Model
+from blobflow.model.model import Model
 from blobflow.proto.errors import Error, NetError, raise_all
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.resolve import blob_specs, forecast
@@ -13,6 +12,7 @@ from blobflow.runtime.ir.dims import Dim, is_concrete, product
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.system.sandbox import Folder
 from blobflow.tools.score.feeding import Form
+from blobflow.workspace.inference import input_spec
 
 _MOST_RECORDS = 8192  # in a batch: by then Python's cost for each batch is lost in the rest
 _BLOB_BYTES = {"cpu": 32 << 20, "gpu": 256 << 20}  # of the largest blob of a batch

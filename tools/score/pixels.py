@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.model import Model
-from blobflow.pipeline import set_arguments
-from blobflow.preprocessing import add_preprocessing, is_encoded, pixel_statistics, raw_layout
+from blobflow.model.model import Model
 from blobflow.proto.errors import NetError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.memory.blobs import freeze
+from blobflow.streaming.preprocessing import add_preprocessing, is_encoded, pixel_statistics, raw_layout
 from blobflow.tools.score.data import Data
 from blobflow.tools.score.feeding import Form, likeliest_first
 from blobflow.tools.score.fitting import Fitting
 from blobflow.tools.score.request import Request
+from blobflow.workspace.pipeline import set_arguments
 
 _SIZE = 224
 _USUAL_SIZES = (28, 32, 48, 64, 96, 112, 128, 160, 192, 224, 227, 256, 299, 384, 512)

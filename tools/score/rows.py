@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from blobflow.pipeline import unused_name
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import string_array
@@ -13,6 +12,7 @@ from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.tools.score.class_names import read_class_names
 from blobflow.tools.score.ranking import Labels, best, looked_up
 from blobflow.tools.score.request import Request
+from blobflow.workspace.pipeline import unused_name
 
 _TOP_K = 5
 _SAME_VALUES = ("Alias", "Copy", "Flatten", "Reshape", "Scale", "Squeeze", "ExpandDims", "CopyGPUToCPU")

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.model import Model
-from blobflow.pipeline import Pipeline
+from blobflow.model.model import Model
 from blobflow.proto.errors import DataError, EndOfData, Error, counted
 from blobflow.proto.tensors import string_array
 from blobflow.readers.batch import Rows
@@ -15,6 +14,7 @@ from blobflow.runtime.devices import CPU, Gpu, device_of, move
 from blobflow.runtime.ir.values import Array, Ragged, TensorList, Value
 from blobflow.tools.score.feeding import Form
 from blobflow.tools.score.fitting import Batching
+from blobflow.workspace.pipeline import Pipeline
 
 
 class Runner:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.model import Model
+from blobflow.model.model import Model
 from blobflow.proto.errors import DataError, Error, NetError, counted, did_you_mean
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.io.store import picked

@@ -9,9 +9,8 @@ from blobflow.builder.models import listed
 from blobflow.builder.protos import tensor_var
 from blobflow.builder.slices import slice_of
 from blobflow.importers.parts import Parts, all_ops
-from blobflow.model import Model
+from blobflow.model.model import Model
 from blobflow.operators.data.saved.checkpoint import Checkpoint
-from blobflow.pipeline import set_arguments
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError
 from blobflow.proto.files import PathLike
@@ -27,6 +26,7 @@ from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.system.sandbox import Folder
 from blobflow.runtime.workspace import Workspace
+from blobflow.workspace.pipeline import set_arguments
 
 
 def extract_model(

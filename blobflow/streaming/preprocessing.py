@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.map_trial import try_out
 from blobflow.operators.data.mapping import Function, RecordFunction, describe
 from blobflow.operators.images.base import MAX_SIDE
-from blobflow.pipeline import set_arguments, unused_name
 from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.workspace import Workspace
+from blobflow.streaming.map_trial import try_out
+from blobflow.workspace.pipeline import set_arguments, unused_name
 
 _IMAGE_KEYWORDS = ("size", "resize", "color", "dtype", "mean", "std", "image_field", "max_pixels")
 KEYWORDS = ("image", *_IMAGE_KEYWORDS, "map")

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from blobflow.columns import batch_column, check_names, column_of, describe_value, record_value, row_count
 from blobflow.proto import VarDef
 from blobflow.proto.errors import Closed, DataError, NetError, Unsupported
 from blobflow.proto.files import PathLike, writing
@@ -27,9 +26,10 @@ from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.op.declarations import declared_spec, is_nameable
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
-from blobflow.sources import Asked, declaration_of
-from blobflow.stream_nets import ROW_FIELDS
-from blobflow.waiting_records import WaitingRecords
+from blobflow.streaming.nets import ROW_FIELDS
+from blobflow.streaming.sources import Asked, declaration_of
+from blobflow.write.columns import batch_column, check_names, column_of, describe_value, record_value, row_count
+from blobflow.write.waiting_records import WaitingRecords
 
 DB_TYPES = ("lmdb", "minidb")
 _KEY = b"%010d"  # padded, because an LMDB is read in the byte order of its keys

@@ -14,9 +14,9 @@ from blobflow.importers import Parts, import_model
 from blobflow.importers.fed_records import with_fed_records
 from blobflow.importers.parts import marked_gpu
 from blobflow.importers.predictor import save_model
-from blobflow.model_columns import as_feed, input_columns, with_results
-from blobflow.model_feeds import held_feed, mistyped, wrong_names
-from blobflow.model_specs import input_specs
+from blobflow.model.columns import as_feed, input_columns, with_results
+from blobflow.model.feeds import held_feed, mistyped, wrong_names
+from blobflow.model.specs import input_specs
 from blobflow.operators.data.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import NetDef
 from blobflow.proto.errors import (

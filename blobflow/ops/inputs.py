@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow import calls
+from blobflow.builder import calls
 from blobflow.proto.errors import DataError, DTypeError, ShapeError, counted
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name, string_array
 from blobflow.runtime.devices import device_of, gpu_holding

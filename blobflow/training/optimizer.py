@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from blobflow import calls
+from blobflow.builder import calls
 from blobflow.builder.models import listed
 from blobflow.builder.net import Net
-from blobflow.gradients import add_gradients
 from blobflow.importers.parts import all_ops
 from blobflow.importers.placeholders import taken_as_data
 from blobflow.proto import DeviceOption, NetDef, OpDef
@@ -26,6 +25,7 @@ from blobflow.runtime.ir.spec import UNKNOWN, Spec, may_be_float
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import ArgumentError
 from blobflow.runtime.system.sandbox import Folder
+from blobflow.training.gradients import add_gradients
 
 # Each method's default rate, and its arguments.
 _METHODS = {

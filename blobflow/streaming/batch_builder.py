@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from blobflow.outputs import converter, decoded
-from blobflow.pipeline import Pipeline
 from blobflow.proto.errors import Unsupported
 from blobflow.readers.batch import Rows
 from blobflow.runtime.compile.passes.aliases import exclusive_values
 from blobflow.runtime.devices import CPU, Gpu, get_device, hand_out, hand_out_on
 from blobflow.runtime.ir.values import Value
-from blobflow.stream_nets import ROW_FIELDS, valid_in_all
+from blobflow.streaming.nets import ROW_FIELDS, valid_in_all
+from blobflow.streaming.outputs import converter, decoded
+from blobflow.workspace.pipeline import Pipeline
 
 
 class BatchBuilder:

@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
-from blobflow.blob_roles import BlobRoles
 from blobflow.operators.data.saved.checkpoint import Checkpoint, checkpoint_file
 from blobflow.operators.data.saved.positions import (
     Handles,
@@ -13,7 +12,6 @@ from blobflow.operators.data.saved.positions import (
     is_python_object,
     restore_handles,
 )
-from blobflow.own_handles import OwnHandles
 from blobflow.proto.errors import DataError, within
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
@@ -21,6 +19,8 @@ from blobflow.runtime import workspace
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.execute.interpreter import Discarded, Interpreter
 from blobflow.runtime.ir.values import Handle, Value
+from blobflow.workspace.blob_roles import BlobRoles
+from blobflow.workspace.own_handles import OwnHandles
 
 
 class Workspace(workspace.Workspace):

@@ -3,16 +3,15 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from blobflow import calls
-from blobflow.builder import Blob, Net
-from blobflow.instances.instance import Instance
+from blobflow.builder import Blob, Net, calls
+from blobflow.ops.instance import Instance
 from blobflow.proto import OpDef
 from blobflow.proto.errors import EndOfData, NetError
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import parameters, unknown_argument
 from blobflow.runtime.op.base import Operator
-from blobflow.streams import Stream, stream
+from blobflow.streaming.stream import Stream, stream
 
 
 class ReaderInstance(Instance):

@@ -6,10 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.inference import infer
-from blobflow.outputs import decoded
-from blobflow.pipeline import with_arguments
-from blobflow.preprocessing import add_preprocessing
 from blobflow.proto import FieldDef, NetDef
 from blobflow.proto.errors import NetError
 from blobflow.proto.files import PathLike
@@ -18,7 +14,11 @@ from blobflow.readers.batch import Rows
 from blobflow.readers.formats.registry import UnknownRecords
 from blobflow.readers.io.store import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
-from blobflow.sources import Asked, declaration_of, is_net, listed_files, write_net
+from blobflow.streaming.outputs import decoded
+from blobflow.streaming.preprocessing import add_preprocessing
+from blobflow.streaming.sources import Asked, declaration_of, is_net, listed_files, write_net
+from blobflow.workspace.inference import infer
+from blobflow.workspace.pipeline import with_arguments
 
 ROW_FIELDS: dict[str, Callable[[Rows], Any]] = {"_source": Rows.sources, "_index": Rows.numbers, "_valid": Rows.valid}
 

@@ -3,11 +3,11 @@
 import os
 from typing import Any
 
-from blobflow.dataloader_workers import all_run_the_same_loop, current_worker
-from blobflow.pipeline import with_arguments
 from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError, Unsupported
 from blobflow.runtime.system.launchers import Job, current_job
+from blobflow.streaming.dataloader_workers import all_run_the_same_loop, current_worker
+from blobflow.workspace.pipeline import with_arguments
 
 _CHOOSE = 'give shard="auto" to split the data between them, or shard=None for each to read all of it'
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from blobflow.backward import BackwardPass, policy
 from blobflow.builder.net import Net
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError, did_you_mean, raise_all
@@ -17,6 +16,7 @@ from blobflow.runtime.ir.spec import UNKNOWN, Spec, may_be_float
 from blobflow.runtime.op.arguments import ArgumentError
 from blobflow.runtime.system.sandbox import Folder
 from blobflow.runtime.transforms.reading import Reading
+from blobflow.training.backward import BackwardPass, policy
 
 
 def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None = None) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.data.mapping import Function, describe, samples_of
-from blobflow.pipeline import Pipeline, with_arguments
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, NetError
 from blobflow.readers.file_reader import FileReader
@@ -16,6 +15,7 @@ from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.transforms.per_sample import raise_named
 from blobflow.runtime.transforms.sample_context import BadSample
 from blobflow.runtime.workspace import Workspace
+from blobflow.workspace.pipeline import Pipeline, with_arguments
 
 _UNSAID = ("last_batch", "num_shards", "shard_id", "cache", "cache_mb", "epochs")
 # All shards see the same records, so that they agree on the fields.

@@ -7,11 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, Self
 
-from blobflow.batch_builder import BatchBuilder
-from blobflow.bypass import Bypass
-from blobflow.dataloader_workers import ForkedLoops, current_worker
-from blobflow.pipeline import Pipeline
-from blobflow.preprocessing import KEYWORDS
 from blobflow.proto.errors import Closed, DataError, EndOfData, Error, NetError, Unsupported, did_you_mean
 from blobflow.proto.files import PathLike
 from blobflow.readers.batch import Skipped
@@ -21,9 +16,14 @@ from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.registry import find
 from blobflow.runtime.threads.waiting import Cancelled, Flag, cancel_flags, current_team, run_in
 from blobflow.runtime.workspace import Workspace
-from blobflow.sharding import Sharding, Unstated, check_shard
-from blobflow.sources import Asked
-from blobflow.stream_nets import ROW_FIELDS, Prepared, Request, prepare
+from blobflow.streaming.batch_builder import BatchBuilder
+from blobflow.streaming.bypass import Bypass
+from blobflow.streaming.dataloader_workers import ForkedLoops, current_worker
+from blobflow.streaming.nets import ROW_FIELDS, Prepared, Request, prepare
+from blobflow.streaming.preprocessing import KEYWORDS
+from blobflow.streaming.sharding import Sharding, Unstated, check_shard
+from blobflow.streaming.sources import Asked
+from blobflow.workspace.pipeline import Pipeline
 
 STATE_VERSION = 1
 _RUNS_TO_COMPILE = 3  # a net that reads an undeclared queue is compiled again once its fields are known

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from blobflow.pipeline import set_arguments, unused_name
 from blobflow.proto import FieldDef, NetDef, VarDef
 from blobflow.proto.errors import DataError, NetError, counted, nearest
 from blobflow.proto.file_types import head_of
@@ -29,6 +28,7 @@ from blobflow.runtime.memory.coercion import as_array
 from blobflow.runtime.op.declarations import declared_spec, default_of, field_def, is_nameable
 from blobflow.runtime.system.sandbox import Folder
 from blobflow.runtime.workspace import Workspace
+from blobflow.workspace.pipeline import set_arguments, unused_name
 
 Asked: TypeAlias = str | Mapping[str, Any] | Field | FieldDef  # a field's name, or its declaration
 

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from blobflow import calls
-from blobflow.instances.inputs import Form, Intake
+from blobflow.builder import calls
+from blobflow.ops.inputs import Form, Intake
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import Error, NetError, ShapeError, counted
 from blobflow.proto.tensors import STRING

@@ -17,9 +17,9 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.objects.store import flattened
 from blobflow.runtime.ir.spec import Field, Spec
 from blobflow.runtime.ir.values import Ragged
-from blobflow.sources import Asked
-from blobflow.streams import Stream, stream
-from blobflow.writer import Writer
+from blobflow.streaming.sources import Asked
+from blobflow.streaming.stream import Stream, stream
+from blobflow.write.writer import Writer
 
 
 def write_db(

@@ -10,9 +10,7 @@ from collections.abc import Iterable
 from operator import is_
 from typing import Any, Self
 
-from blobflow.batch_builder import BatchBuilder
 from blobflow.operators.data.reading import Read
-from blobflow.pipeline import Pipeline
 from blobflow.proto.errors import Error
 from blobflow.readers.batch import cut_each
 from blobflow.readers.offers import Offer
@@ -24,6 +22,8 @@ from blobflow.runtime.execute.program import Program
 from blobflow.runtime.execute.staged_read import StagedRead
 from blobflow.runtime.execute.steps import Env
 from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
+from blobflow.streaming.batch_builder import BatchBuilder
+from blobflow.workspace.pipeline import Pipeline
 
 
 class Bypass:

@@ -10,8 +10,9 @@ import inspect as _inspect
 from dataclasses import MISSING as _MISSING
 from typing import Any as _Any
 
-from blobflow import calls as _calls
-from blobflow import instances as _instances
+from blobflow.builder import calls as _calls
+from blobflow.ops.instance import Instance as _Instance
+from blobflow.ops.reader import ReaderInstance as _ReaderInstance
 from blobflow.runtime.op import arguments as _arguments
 from blobflow.runtime.op import base as _operator
 from blobflow.runtime.op import registry as _registry
@@ -34,10 +35,10 @@ def __dir__() -> list[str]:
 
 
 def _class_for(kind: type[_operator.Operator]) -> type:
-    base, kinds = _instances.Instance, [kind]
+    base, kinds = _Instance, [kind]
     if issubclass(kind, _Reading):
-        base, kinds = _instances.ReaderInstance, _instances.ReaderInstance.chain(kind)
-    _, *common, _ = _inspect.signature(_instances.Instance.__init__).parameters.values()
+        base, kinds = _ReaderInstance, _ReaderInstance.chain(kind)
+    _, *common, _ = _inspect.signature(_Instance.__init__).parameters.values()
     keywords = {parameter.name: parameter.replace(annotation=parameter.empty) for parameter in common}
     for name, parameter in (item for each in kinds for item in _arguments.parameters(each).items()):
         default = _inspect.Parameter.empty if parameter.default is _MISSING else parameter.default

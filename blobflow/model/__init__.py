@@ -1,0 +1,1 @@
+"""`bf.load` and `bf.Model`: a trained net with its weights."""

@@ -1,0 +1,1 @@
+"""Gradients, optimizers, and the model that a training net holds."""

@@ -1,0 +1,1 @@
+"""`bf.Writer` and `bf.write_db`: new databases."""
