@@ -12,11 +12,11 @@ import pytest
 import simplejpeg
 from click.testing import CliRunner
 
-from blobflow.tools.bench import gpu_command
+from blobflow.tools.bench.gpu import command as gpu_command
+from blobflow.tools.bench.gpu.steps import Step, run_steps
+from blobflow.tools.bench.gpu.summary import figure_table
 from blobflow.tools.bench.harness import Figure, Skip, WrongResult, against, at_least, attempt, best_of
 from blobflow.tools.bench.photos import Photos, check_tint
-from blobflow.tools.bench.steps import Step, run_steps
-from blobflow.tools.bench.summary import figure_table
 
 ROOT = Path(__file__).parent.parent
 LONG = 200  # seconds, which no step here should need

@@ -11,7 +11,7 @@ from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.node_cost import cost_of
 from blobflow.runtime.compile.passes.resolve import forecast
 from blobflow.runtime.system.sandbox import Folder
-from blobflow.tools.bench.architectures import write_pair
+from blobflow.tools.bench.nets.architectures import write_pair
 from blobflow.tools.output.terminal import scaled
 from support import command
 from support.command import ROOT

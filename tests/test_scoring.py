@@ -15,7 +15,7 @@ from PIL import Image
 
 import blobflow as bf
 from blobflow.readers.formats.caffe2.tensor_protos import encode
-from blobflow.tools.bench.architectures import write_pair
+from blobflow.tools.bench.nets.architectures import write_pair
 from support import command
 from support.command import COMMAND, ENVIRONMENT
 from support.conformance import DATA, PUBLIC, Recorded

@@ -12,7 +12,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.runtime.op.registry import registered
-from blobflow.tools.bench.architectures import write_pair
+from blobflow.tools.bench.nets.architectures import write_pair
 from support import command
 from support.command import COMMAND, ENVIRONMENT
 from support.databases import reading, write

@@ -1,7 +1,8 @@
 """The tables of `blobflow bench operators` and `formats` still run. The first also compares results with PyTorch's."""
 
-from blobflow.tools.bench import formats, operator_cases, operators
 from blobflow.tools.bench.harness import Settings
+from blobflow.tools.bench.loading import formats
+from blobflow.tools.bench.nets import operator_cases, operators
 
 
 def test_every_row_of_the_operators_runs(tmp_path):

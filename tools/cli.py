@@ -19,9 +19,9 @@ from blobflow.tools.output.terminal import note
 # Each is a function of that name in its module, which is imported only to run it.
 _COMMANDS = {
     "run": ("run.command", "Run a net, a plan or a model, or score a data set with a model."),
-    "check": ("nets.check", "Show every blob's kind, dtype, shape and device, or the mistakes."),
-    "inspect": ("nets.inspection", "Count parameters, FLOPs and memory, or draw the graph."),
-    "convert": ("nets.convert", "Write a net, a plan or a model in another form."),
+    "check": ("check.command", "Show every blob's kind, dtype, shape and device, or the mistakes."),
+    "inspect": ("inspect.command", "Count parameters, FLOPs and memory, or draw the graph."),
+    "convert": ("convert.command", "Write a net, a plan or a model in another form."),
     "db": ("db.command", "Look into a data set, check it, or convert it."),
     "ops": ("ops.command", "List the operators, or describe one."),
     "bench": ("bench.command", "Measure blobflow beside the peers that are installed."),

@@ -13,8 +13,8 @@ from blobflow.readers.io import sigbus
 from blobflow.readers.io.mapped_file import MappedFile
 from blobflow.readers.loader import page_prefetch
 from blobflow.runtime.system.sandbox import Folder
-from blobflow.tools.bench.cold import evict
 from blobflow.tools.bench.harness import Skip
+from blobflow.tools.bench.loading.cold import evict
 from support.data_sets import npy, rows, saved, tar
 from support.databases import write
 

@@ -5,7 +5,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.runtime.execute import replay
-from blobflow.tools.bench import training
+from blobflow.tools.bench.nets import training
 
 STEPS = 6
 

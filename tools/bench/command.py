@@ -19,35 +19,35 @@ if TYPE_CHECKING:
 
 # Each is a function of that name in its module, which is imported only to run it.
 BENCHMARKS = {
-    "s1": "streaming",
-    "s2": "streaming",
-    "s3": "streaming",
-    "s4": "queues",
-    "s5": "sources",
-    "sources": "sources",
-    "formats": "formats",
-    "writing": "writing",
-    "s6": "images",
-    "s7": "images",
-    "mapped": "images",
-    "scoring": "scoring",
-    "n1": "nets",
-    "n2": "nets",
-    "n3": "nets",
-    "n4": "paddle",
-    "operators": "operators",
-    "n5": "gpu_nets",
-    "n6": "gpu_nets",
-    "n7": "training",
-    "decoders": "decoders",
-    "transfers": "transfers",
-    "resnet": "gpu_nets",
-    "ray": "ray_data",
+    "s1": "loading.streaming",
+    "s2": "loading.streaming",
+    "s3": "loading.streaming",
+    "s4": "loading.queues",
+    "s5": "loading.sources",
+    "sources": "loading.sources",
+    "formats": "loading.formats",
+    "writing": "loading.writing",
+    "s6": "loading.images",
+    "s7": "loading.images",
+    "mapped": "loading.images",
+    "scoring": "nets.scoring",
+    "n1": "nets.caffe2",
+    "n2": "nets.caffe2",
+    "n3": "nets.caffe2",
+    "n4": "nets.paddle",
+    "operators": "nets.operators",
+    "n5": "nets.gpu_nets",
+    "n6": "nets.gpu_nets",
+    "n7": "nets.training",
+    "decoders": "loading.decoders",
+    "transfers": "loading.transfers",
+    "resnet": "nets.gpu_nets",
+    "ray": "loading.ray_data",
     "startup": "footprint",
     "memory": "footprint",
     "growth": "footprint",
-    "cold": "cold",
-    "scale": "scale",
+    "cold": "loading.cold",
+    "scale": "loading.scale",
     "soak": "soak",
 }
 _ONLY_BY_NAME = ("soak",)
@@ -94,8 +94,8 @@ def bench(
     as_json: bool,
 ) -> None:
     """Measure blobflow beside the peers that are installed. By default, every benchmark but soak is run."""
+    from blobflow.tools.bench.gpu.summary import figure_line
     from blobflow.tools.bench.harness import Settings
-    from blobflow.tools.bench.summary import figure_line
 
     failures = 0
     with tempfile.TemporaryDirectory(prefix="blobflow-bench-", dir=folder) as data:

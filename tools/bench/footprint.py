@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 import blobflow as bf
-from blobflow.tools.bench.architectures import INPUT, SAMPLE, resnet50, squeezenet
 from blobflow.tools.bench.datasets import Images
 from blobflow.tools.bench.harness import Figure, Settings, Skip, at_most, isolated
-from blobflow.tools.bench.streaming import NET, SMALL
+from blobflow.tools.bench.loading.streaming import NET, SMALL
+from blobflow.tools.bench.nets.architectures import INPUT, SAMPLE, resnet50, squeezenet
 
 _TENFOLD_WITH_NOISE = 12
 

@@ -18,6 +18,7 @@ from unittest import mock
 T = TypeVar("T")
 
 ROUNDS = 5
+PEERS = Path(__file__).with_name("peers")
 _MOST_CAUSE_CHARACTERS = 100  # of an error in a figure. Its traceback has the rest
 
 
@@ -101,7 +102,7 @@ def in_peer(name: str, python: str | None, *arguments: object) -> float:
     """Runs the script of a peer that needs a Python of its own, and gives the number that it prints."""
     if not python:
         raise Skip(f"{name} is not installed (see --{name.lower()}-python)")
-    script = Path(__file__).with_name(f"{name.lower()}_peer.py")
+    script = PEERS / f"{name.lower()}_peer.py"
     done = subprocess.run([python, "-I", script, *map(str, arguments)], capture_output=True, text=True)
     if done.returncode:
         raise Skip(f"{name} failed: {done.stderr.strip().splitlines()[-1:]}")

@@ -13,13 +13,13 @@ import numpy as np
 import blobflow as bf
 from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.runtime.ir.values import Array
-from blobflow.tools.bench import queues
-from blobflow.tools.bench.architectures import INPUT, OUTPUTS, squeezenet
 from blobflow.tools.bench.datasets import BATCH, Images
 from blobflow.tools.bench.harness import WrongResult
+from blobflow.tools.bench.loading import queues
+from blobflow.tools.bench.loading.sources import Samples, sentences, write_tar, write_tfrecord
+from blobflow.tools.bench.loading.streaming import NET, SMALL
+from blobflow.tools.bench.nets.architectures import INPUT, OUTPUTS, squeezenet
 from blobflow.tools.bench.photos import SIZE, Photos
-from blobflow.tools.bench.sources import Samples, sentences, write_tar, write_tfrecord
-from blobflow.tools.bench.streaming import NET, SMALL
 
 Job: TypeAlias = Iterator[int]  # each step is a round, and gives the records that it checked
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from blobflow.runtime.transforms.sample_context import default_threads
+from blobflow.tools.bench.gpu.steps import record
 from blobflow.tools.bench.gpu_access import require_gpu
 from blobflow.tools.bench.harness import Figure, Skip, failure
-from blobflow.tools.bench.steps import record
 
 _TARGET = "tests"
 _TEST_SECONDS = 90  # a test may have to compile its kernels

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from blobflow.tools.bench.command import benchmark
+from blobflow.tools.bench.gpu.steps import record
 from blobflow.tools.bench.harness import Settings, Skip, failure
-from blobflow.tools.bench.steps import record
 
 
 @click.command()

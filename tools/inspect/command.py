@@ -13,10 +13,10 @@ from blobflow.proto.files import write_whole
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.tools import options
+from blobflow.tools.analysis import Nets, open_nets, reads, shape_option
 from blobflow.tools.inputs import check_spared, choose_device, model_in
-from blobflow.tools.nets import account_report, drawing
-from blobflow.tools.nets.accounts import Account, with_batch
-from blobflow.tools.nets.forecasts import Nets, open_nets, reads, shape_option
+from blobflow.tools.inspect import cost_tables, drawing
+from blobflow.tools.inspect.costs import Account, with_batch
 from blobflow.tools.output.tables import show_json
 from blobflow.tools.output.terminal import note, say
 
@@ -65,9 +65,9 @@ def inspect(
                 with write_whole(path) as file:
                     file.write(make(text))
     if as_json:
-        show_json({"nets": list(map(account_report.as_object, accounts))})
+        show_json({"nets": list(map(cost_tables.as_object, accounts))})
     else:
-        say("\n\n".join(map(account_report.as_text, accounts)))
+        say("\n\n".join(map(cost_tables.as_text, accounts)))
     for hint in dict.fromkeys(hint for account in accounts for hint in _hints(account)):
         note(f"hint: {hint}")
 

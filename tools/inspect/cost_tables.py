@@ -8,7 +8,7 @@ from blobflow.proto.errors import counted
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Kind
-from blobflow.tools.nets.accounts import Account, Blob, Step, Total, add_up
+from blobflow.tools.inspect.costs import Account, Blob, Step, Total, add_up
 from blobflow.tools.output.tables import Row, fits, table_lines
 from blobflow.tools.output.terminal import scaled
 

@@ -18,10 +18,10 @@ from blobflow.proto.example_pb2 import Feature
 from blobflow.readers.formats.databases.lmdb_store import write_lmdb
 from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.runtime.ir.values import Array
-from blobflow.tools.bench import format_peers as peers
 from blobflow.tools.bench.harness import require
+from blobflow.tools.bench.loading import format_peers as peers
+from blobflow.tools.bench.loading.sources import bytes_feature, int_feature, write_tfrecord
 from blobflow.tools.bench.photos import scene
-from blobflow.tools.bench.sources import bytes_feature, int_feature, write_tfrecord
 
 
 class Sizes(NamedTuple):

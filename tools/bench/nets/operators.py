@@ -8,7 +8,6 @@ import math
 import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import blobflow as bf
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import encode_argument
 from blobflow.tools.bench.harness import (
+    PEERS,
     Figure,
     Settings,
     Skip,
@@ -26,7 +26,7 @@ from blobflow.tools.bench.harness import (
     on_one_thread,
     require,
 )
-from blobflow.tools.bench.operator_cases import SIZES, Case, cases
+from blobflow.tools.bench.nets.operator_cases import SIZES, Case, cases
 
 _SHARE = 1 / 100  # of the settings' seconds, for each of the many measurements
 _RANDOM = ("Dropout", "GaussianFill", "UniformFill")
@@ -114,7 +114,7 @@ def _torch(case: Case, inputs: list[Array], dy: Array | None, results: dict[str,
 @contextlib.contextmanager
 def caffe2_timer(settings: Settings) -> Iterator[Callable[..., float]]:
     """One process times all the nets, since Caffe2 is slow to start."""
-    path, script = settings.folder / "operator.npz", Path(__file__).with_name("caffe2_peer.py")
+    path, script = settings.folder / "operator.npz", PEERS / "caffe2_peer.py"
     with contextlib.ExitStack() as stack:
         peer: Any = settings.caffe2_python and stack.enter_context(
             subprocess.Popen([settings.caffe2_python, "-I", script, "operators", path], **_PIPES)

@@ -13,8 +13,8 @@ import numpy as np
 
 import blobflow as bf
 from blobflow.runtime.ir.values import Array
-from blobflow.tools.bench.architectures import images, squeezenet, write_pair
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, isolated, require
+from blobflow.tools.bench.nets.architectures import images, squeezenet, write_pair
 from blobflow.tools.bench.photos import MEAN, SIZE, STD, Photos
 from blobflow.tools.run.command import run
 

@@ -11,8 +11,8 @@ import blobflow as bf
 from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench import gpu_access
 from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, torch_graph
-from blobflow.tools.bench.gpu_nets import CAPTURED, EAGER
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, attempt, isolated, rate
+from blobflow.tools.bench.nets.gpu_nets import CAPTURED, EAGER
 
 BATCH, CLASSES = 64, 10
 _RECORDS = 256 * BATCH

@@ -16,7 +16,6 @@ import blobflow as bf
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.registry import registered
 from blobflow.runtime.transforms.sample_context import default_threads
-from blobflow.tools.bench import architectures
 from blobflow.tools.bench.harness import (
     Figure,
     Settings,
@@ -30,6 +29,7 @@ from blobflow.tools.bench.harness import (
     rate,
     require,
 )
+from blobflow.tools.bench.nets import architectures
 
 MS = "ms"
 _THREADS = sorted({1, default_threads()})

@@ -16,9 +16,9 @@ import blobflow as bf
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Precision
 from blobflow.tools.bench import gpu_access
-from blobflow.tools.bench.architectures import INPUT, OUTPUTS, RESNET50_STAGES, SAMPLE, Stages, images, resnet50
 from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, torch_graph, wait_for_results
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, at_most, attempt, isolated, rate
+from blobflow.tools.bench.nets.architectures import INPUT, OUTPUTS, RESNET50_STAGES, SAMPLE, Stages, images, resnet50
 
 EAGER, CAPTURED, COMPILED = "eager", "captured by hand", "torch.compile"
 _CHECKED = 2  # samples, against the CPU

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import click
 
-from blobflow.tools.bench.machine import describe_machine
-from blobflow.tools.bench.steps import LOG_FILE, Outcome, Step, run_steps
-from blobflow.tools.bench.summary import figure_line, figure_table
+from blobflow.tools.bench.gpu.machine import describe_machine
+from blobflow.tools.bench.gpu.steps import LOG_FILE, Outcome, Step, run_steps
+from blobflow.tools.bench.gpu.summary import figure_line, figure_table
 from blobflow.tools.output.tables import aligned
 from blobflow.tools.output.terminal import say
 
@@ -92,8 +92,8 @@ gpu.help = f"{gpu.help}\n\nThe steps are {', '.join(LIMITS)}. {', '.join(_ONLY_B
 
 
 def _step_command(name: str, tests: Sequence[str], settings: Sequence[str]) -> list[str]:
-    module, *arguments = ("gpu_tests", *tests) if name == "tests" else ("gpu_step", name, *settings)
-    return [sys.executable, "-m", f"blobflow.tools.bench.{module}", *arguments]
+    module, *arguments = ("tests", *tests) if name == "tests" else ("step", name, *settings)
+    return [sys.executable, "-m", f"blobflow.tools.bench.gpu.{module}", *arguments]
 
 
 def _summary(machine: Mapping[str, str], outcomes: Sequence[Outcome], rehearsal: bool) -> str:

@@ -13,8 +13,8 @@ from blobflow.runtime.compile.passes.resolve import Analysis, blob_specs
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field, Kind, Spec
 from blobflow.tools import options
+from blobflow.tools.analysis import Nets, open_nets, shape_option
 from blobflow.tools.inputs import choose_device, model_in
-from blobflow.tools.nets.forecasts import Nets, open_nets, shape_option
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import say
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.tools.bench.format_cases import SIZES, Case, Sizes, cases
-from blobflow.tools.bench.format_peers import BATCH
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, beside, cpu_seconds, on_one_thread
-from blobflow.tools.bench.operators import caffe2_timer
+from blobflow.tools.bench.loading.format_cases import SIZES, Case, Sizes, cases
+from blobflow.tools.bench.loading.format_peers import BATCH
+from blobflow.tools.bench.nets.operators import caffe2_timer
 
 _SHARE = 1 / 30  # of the settings' seconds, for each of the many measurements
 _QUEUE = b"""

@@ -12,7 +12,7 @@ from blobflow.runtime.compile.passes.resolve import Analysis
 from blobflow.runtime.ir.dims import Dim, product, quotient
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.op.cost import Cost, size_of
-from blobflow.tools.nets.forecasts import reads
+from blobflow.tools.analysis import reads
 
 
 class Total(NamedTuple):

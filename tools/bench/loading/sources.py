@@ -16,7 +16,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.datasets import BATCH, MEAN, STD, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, isolated, rate, require
-from blobflow.tools.bench.streaming import NET, RECORDS, SMALL, dali_rate
+from blobflow.tools.bench.loading.streaming import NET, RECORDS, SMALL, dali_rate
 
 DECLARATION = f"""
 var {{ name: "reader"  kind: READER

@@ -27,8 +27,8 @@ from blobflow.tools.bench.harness import (
     rate,
     require,
 )
+from blobflow.tools.bench.loading.streaming import RECORDS
 from blobflow.tools.bench.photos import MEAN, SIZE, STD, Photos
-from blobflow.tools.bench.streaming import RECORDS
 
 IMAGES = "images/s"
 CPU_BATCH, GPU_BATCH, MAPPED_BATCH = 64, 256, 256

@@ -14,7 +14,7 @@ from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.datasets import on_host
 from blobflow.tools.bench.gpu_access import cupy_cuda, require_gpu, wait_for_results
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, attempt, isolated, rate, require
-from blobflow.tools.bench.images import IMAGES, s7_photos
+from blobflow.tools.bench.loading.images import IMAGES, s7_photos
 from blobflow.tools.bench.photos import Photos, check_tint
 
 # nvImageCodec's settings: the decoders that run at once, and the share of each batch that the hardware takes.

@@ -17,7 +17,7 @@ from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases.lmdb_store import new_lmdb
 from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, at_most
-from blobflow.tools.bench.sources import sentences, write_tfrecord
+from blobflow.tools.bench.loading.sources import sentences, write_tfrecord
 
 _SHARDS = 1000
 _PIXELS = np.arange(16, dtype=np.uint8)

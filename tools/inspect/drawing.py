@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from blobflow.proto.errors import Error
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Kind
-from blobflow.tools.nets.accounts import Account, Blob, Step
+from blobflow.tools.inspect.costs import Account, Blob, Step
 from blobflow.tools.output.terminal import one_line, scaled
 
 _HOST, _GPU, _END, _FAINT, _COPY = "#dbe9f6", "#d9f0d3", "#fff3c4", "#555555", "#c0392b"

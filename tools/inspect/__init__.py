@@ -1,0 +1,1 @@
+"""`blobflow inspect`."""

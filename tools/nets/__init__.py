@@ -1,1 +1,0 @@
-"""The commands that look at nets and run none: `check`, `inspect` and `convert`."""
