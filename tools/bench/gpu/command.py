@@ -34,7 +34,7 @@ LIMITS = {
 }
 _ONLY_BY_NAME = ("resnet",)
 _DEADLINE = 525  # leaves time to stop a step and delete the data within nine minutes
-_REHEARSAL_TESTS = ("tests/operators/test_softmax.py",)
+_REHEARSAL_TESTS = ("tests/operators/nn/test_softmax.py",)
 _SUMMARY_FILE, _MACHINE_FILE = "summary.txt", "machine.json"
 _POSITIVE = click.FloatRange(0, min_open=True)
 

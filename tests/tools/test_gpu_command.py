@@ -18,7 +18,7 @@ from blobflow.tools.bench.gpu.summary import figure_table
 from blobflow.tools.bench.harness import Figure, Skip, WrongResult, against, at_least, attempt, best_of
 from blobflow.tools.bench.photos import Photos, check_tint
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 LONG = 200  # seconds, which no step here should need
 RECORD = """echo '{"target": "T", "what": "%s", "value": 1.5}' >> "$BLOBFLOW_BENCH_FIGURES"\n"""
 

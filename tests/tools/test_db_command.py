@@ -26,7 +26,7 @@ from support.databases import labels, reading
 from support.nets import net, op
 from support.real_caffe2 import needs_caffe2, run_caffe2
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 COUNT = 12
 
 

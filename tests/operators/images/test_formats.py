@@ -19,7 +19,7 @@ from blobflow.runtime.transforms.sample_context import BadSample
 from support.images import decoder_levels, encoded, folder, levels, picture, resized, run
 from support.nets import host, net, op
 
-RARE = Path(__file__).parent.parent / "data" / "rare_images"
+RARE = Path(__file__).parents[2] / "data" / "rare_images"
 RGBA = Image.fromarray(np.dstack([picture(0, 18, 21), picture(1, 18, 21)[..., 0]]))
 TURNED = Image.Exif()
 TURNED[274] = 6

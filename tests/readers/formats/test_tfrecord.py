@@ -125,7 +125,7 @@ def test_checksums_are_right_without_the_processors_instruction(tmp_path):
         f"print(payload_of({framed(b'eleven byte')}))"
     )
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    root = Path(__file__).parent.parent.parent
+    root = Path(__file__).parents[3]
     done = subprocess.run([sys.executable, "-c", code], cwd=root, env=environment, capture_output=True, text=True)
     assert done.stdout == "b'eleven byte'\n", done.stderr
 

@@ -28,7 +28,7 @@ from support.databases import write
 
 KINDS = ["minidb", "lmdb", "tfrecord", "tfrecord.gz", "tar", "npy", "npz"]
 CHANGED = "changed while it was being read"
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 guarded = pytest.mark.skipif(not sigbus.CAUGHT, reason="SIGBUS is caught on Linux only")
 
 
