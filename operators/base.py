@@ -15,7 +15,7 @@ from blobflow.runtime.ir.dims import conflict, product, shapes_conflict, show
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 # In multiply-adds of a matrix product. Below this NumPy takes some tens of microseconds, and Numba a second to load.
 LEAST_WORK = 1 << 20
@@ -98,7 +98,7 @@ def elements(spec: Spec) -> int:
     return int(math.prod(shape))
 
 
-def tuned_kernel(family: str, op: Operator, request: Request, work: int) -> Kernel | None:
+def tuned_kernel(family: str, op: Operator, request: KernelRequest, work: int) -> Kernel | None:
     """What `choose(op, request)` gives in the family's module for the request's device.
 
     On the CPU little `work` is left to NumPy, unless an input shows that a tuned kernel has been loaded anyway.
@@ -111,7 +111,7 @@ def tuned_kernel(family: str, op: Operator, request: Request, work: int) -> Kern
 
 
 @functools.cache
-def _chooser(package: str, family: str) -> Callable[[Operator, Request], Kernel | None] | None:
+def _chooser(package: str, family: str) -> Callable[[Operator, KernelRequest], Kernel | None] | None:
     name = f"blobflow.operators.kernels.{package}.{family}_kernels"
     try:
         return importlib.import_module(name).choose  # type: ignore[no-any-return]

@@ -12,7 +12,7 @@ from blobflow.proto.tensors import string_array
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
-from blobflow.runtime.transforms.sample_context import Draws
+from blobflow.runtime.transforms.sample_context import RngKey
 from blobflow.runtime.transforms.stage import BoundStage
 
 
@@ -49,8 +49,8 @@ class Rows:
         real, before = max(0, min(self.real, stop) - first), None if self.first is None else self.first + first
         return Rows(self.ids[first:stop], real, self.source, self.draw, before)
 
-    def draws(self) -> Draws:
-        return Draws(*self.draw, self.ids if self.first is None else self.first + np.arange(len(self.ids)))
+    def draws(self) -> RngKey:
+        return RngKey(*self.draw, self.ids if self.first is None else self.first + np.arange(len(self.ids)))
 
     def sources(self) -> Array:
         return string_array([self.source(i).encode(errors="surrogateescape") for i in self.ids])

@@ -13,9 +13,9 @@ from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.readers.batch import Batch, Rows, Skipped, Transfer, batch_bounds, skipped
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
 from blobflow.readers.formats.parsing.base import BadRecord, Fields, Parser, RecordFormat, is_complete
-from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Delivery, Request, delivery_for
+from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, CollateOptions, Collator, collator_for
 from blobflow.readers.offers import Offer
-from blobflow.readers.queues.dequeue_buffer import Backlog
+from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.offers import Progress, QueueOffer
 from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.runtime.devices import Device
@@ -41,7 +41,7 @@ class QueueReader(Reader):
     """A record that cannot be read is used up by its error. The good ones around it wait for the next batch."""
 
     def __init__(
-        self, backlog: Backlog, format: RecordFormat, options: Options, fields: Fields | None, loose: bool
+        self, backlog: DequeueBuffer, format: RecordFormat, options: Options, fields: Fields | None, loose: bool
     ) -> None:
         super().__init__(backlog.queue.name, options, fields)
         self._backlog, self._format, self._loose = backlog, format, loose
@@ -51,7 +51,7 @@ class QueueReader(Reader):
         self._progress = Progress()
         self._record_bytes = 1  # of the latest that was parsed
         self._parser: Parser | None = None
-        self._delivery: Delivery | None = None
+        self._delivery: Collator | None = None
         self._pack: Callable[[list[Any]], Any] = list
         if backlog.holds_strings:
             from blobflow.readers.io.bytes_kernels import ranges_in_place
@@ -85,7 +85,7 @@ class QueueReader(Reader):
             return None
         backlog, size, progress = self._backlog, self._size, self._progress
         batch_bytes = size * (self._record_bytes + (stage.record_bytes if stage else 0))
-        most = max(1, min(progress.batches_ahead, delivery_for(device).limits(device).transfer_bytes // batch_bytes))
+        most = max(1, min(progress.batches_ahead, collator_for(device).limits(device).transfer_bytes // batch_bytes))
         for may_wait in (True, False):
             with backlog.lock:
                 self._check_open()
@@ -141,10 +141,10 @@ class QueueReader(Reader):
 
     def _transfer(self, records: list[Any], device: Device, stage: BoundStage | None, rows: Rows) -> Transfer:
         if self._delivery is None or self._delivery.device is not device:
-            self._delivery = delivery_for(device)(device, _TRANSFERS)
+            self._delivery = collator_for(device)(device, _TRANSFERS)
         if not is_complete(self.fields):
             self._learn(self.fields, records[0])
-        packed, request = self._pack(records), Request(stage, rows.draws)
+        packed, request = self._pack(records), CollateOptions(stage, rows.draws)
         try:
             parser = self._current_parser()
             columns, staged = self._delivery.assemble(parser, packed, request)
@@ -223,7 +223,7 @@ class QueueRecords:
 class QueueDatabase(QueueRecords, Handle):
     """Serialized records in a queue. All that read it share one backlog."""
 
-    def __init__(self, backlog: Backlog, declared: Fields | None) -> None:
+    def __init__(self, backlog: DequeueBuffer, declared: Fields | None) -> None:
         super().__init__()
         self._backlog, self.declared = backlog, declared
         self._readers: dict[tuple[int, Fields | None], QueueReader] = {}

@@ -14,16 +14,16 @@ from blobflow.runtime.execute.interpreter import Interpreter, look_up
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.runtime.op.context import Blobs, Context
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.threads.interrupts import start_thread
 from blobflow.runtime.threads.waiting import (
-    Bell,
+    CancellationToken,
     Cancelled,
-    Flag,
-    Team,
-    cancel_flags,
+    Condition,
+    DeadlockDetector,
+    cancellation_tokens,
     check_cancelled,
-    current_team,
+    current_detector,
     run_in,
     wait_until,
 )
@@ -34,7 +34,7 @@ MAX_INSTANCES = 1024  # each is a thread
 class PlanHost(Protocol):
     """What a plan needs of the workspace that runs it."""
 
-    folder: Folder
+    folder: PathSandbox
     blobs: Blobs
 
     def executor_for(self, graph: Graph, wanted: Collection[str] | None) -> Interpreter: ...
@@ -51,10 +51,10 @@ def run_plan(plan: PlanDef, workspace: PlanHost, wanted: Collection[str] | None)
     runner = _Runner(workspace, {name: workspace.executor_for(graph, wanted) for name, graph in graphs.items()})
     team = _team_for(plan, graphs)
     for step in plan.execution_step:
-        run_in(team, cancel_flags(), partial(runner.run, step, workspace.blobs))
+        run_in(team, cancellation_tokens(), partial(runner.run, step, workspace.blobs))
 
 
-def _team_for(plan: PlanDef, graphs: dict[str, Graph]) -> Team:
+def _team_for(plan: PlanDef, graphs: dict[str, Graph]) -> DeadlockDetector:
     """Reporters run on a timer, outside the team. A wait on a queue that one of them uses is therefore no deadlock."""
     nodes = [node for graph in graphs.values() for node in graph.nodes]
     fed = {node.op.site.inputs[0] for node in nodes if node.op.gives_entries}
@@ -64,8 +64,8 @@ def _team_for(plan: PlanDef, graphs: dict[str, Graph]) -> Team:
     reporters = [graphs[name] for name in (*timed, *(step.report_net for step in steps if step.HasField("report_net")))]
     shared = queues & {name for graph in reporters for name in graph.inputs}
     may_drain = bool(fed) and any(node.op.takes_batches for graph in reporters for node in graph.nodes)
-    outer = current_team()
-    return Team(fed - shared, outer is not None and outer.is_alone and not shared and not may_drain)
+    outer = current_detector()
+    return DeadlockDetector(fed - shared, outer is not None and outer.is_alone and not shared and not may_drain)
 
 
 def plan_graphs(plan: PlanDef, build: Callable[[NetDef], Graph]) -> dict[str, Graph]:
@@ -195,17 +195,17 @@ def _is_set(name: str, blobs: Blobs) -> bool:
 
 def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callable[[], None]] = ()) -> None:
     """Runs each job in a thread. The first failure, or Ctrl-C, cancels the others and is raised."""
-    team = current_team()
+    team = current_detector()
     if team:
         team.resize(len(jobs) - 1)  # the last job to end leaves its place to this thread
     leaving = iter(range(len(jobs) - 1))
-    failed, left = Flag(), Bell()
-    flags = (*cancel_flags(), failed)
+    failed, left = CancellationToken(), Condition()
+    flags = (*cancellation_tokens(), failed)
     errors: list[BaseException] = []
     begun: list[threading.Thread] = []
     finished: list[None] = []
 
-    def guarded(job: Callable[[], None], team: Team | None) -> None:
+    def guarded(job: Callable[[], None], team: DeadlockDetector | None) -> None:
         begun.append(threading.current_thread())  # one that is too late to be joined finds itself cancelled
         try:
             run_in(team, flags, job)
@@ -220,7 +220,7 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callab
             if team and next(leaving, None) is not None:
                 team.resize(-1)
             finished.append(None)
-            left.ring()
+            left.notify_all()
 
     members = [(job, team) for job in jobs] + [(job, None) for job in reporters]
     try:

@@ -28,7 +28,7 @@ from blobflow.runtime.memory.blobs import host_copy, snapshot, spec_of
 from blobflow.runtime.op.context import Blobs, Context, Shared
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.plan import run_plan
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.threads.forks import new_lock
 
 _CACHED_NETS = 128
@@ -60,7 +60,7 @@ class Workspace:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise NetError(f"seed must be a whole number from 0, not {seed!r}")
         allow_write = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
-        self.folder = Folder(Path(root).absolute(), tuple(Path(path).absolute() for path in allow_write), sealed)
+        self.folder = PathSandbox(Path(root).absolute(), tuple(Path(path).absolute() for path in allow_write), sealed)
         self.settings = Settings(self.device, precision, frozenset([without] if isinstance(without, str) else without))
         if precision not in get_args(Precision):
             raise NetError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")

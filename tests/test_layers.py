@@ -1,18 +1,31 @@
 """Imports point one way, and the slow ones wait until they are needed."""
 
 import ast
+import functools
+import graphlib
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from blobflow import operators
 from blobflow.runtime.op.registry import registered
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["proto", "runtime", "readers", "operators", "blobflow", "tools"]
+# A folder's entries, from the top down. Each may import only those after it.
+ORDER = {
+    "": "tools blobflow operators readers runtime proto",
+    "blobflow": "__init__ ray write ops training streaming builder model workspace importers",
+    "operators": "__init__ kernels images data control train sequence nn sparse tensor math common base",
+    "readers": "database file_reader queue_reader regrouping loader reader queues sampling offers skipping formats "
+    "batch io",
+    "runtime": "workspace plan execute compile transforms op gradient profile memory devices jit ir threads system",
+}
+LAYERS = ORDER[""].split()
 
 
 def imports(path):
+    """Every name that a file imports, also inside functions and for type checking only."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -24,15 +37,42 @@ def sources(*layers):
     return [path for layer in layers for path in (ROOT / layer).rglob("*.py") if path.name != "__main__.py"]
 
 
+def file_of(name):
+    """The source file that an imported name of blobflow's is in, as the parts of its path."""
+    parts = name.split(".")
+    parts = parts[1:] if parts[1:2] and parts[1] in LAYERS else parts
+    while True:
+        for candidate in (parts, [*parts, "__init__"]):
+            if ROOT.joinpath(*candidate).with_suffix(".py").is_file():
+                return tuple(candidate)
+        parts = parts[:-1]
+
+
+@functools.cache
+def dependencies():
+    """For each folder: which of its entries import which others."""
+    graphs = defaultdict(lambda: defaultdict(set))
+    for path in sources(*LAYERS):
+        ours = path.relative_to(ROOT).with_suffix("").parts
+        for theirs in {file_of(name) for name in imports(path) if name.split(".")[0] == "blobflow"} - {ours}:
+            depth = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
+            graphs["/".join(ours[:depth])][ours[depth]].add(theirs[depth])
+    return graphs
+
+
 def test_imports_point_down():
-    for depth, layer in enumerate(LAYERS):
-        for path in sources(layer):
-            for package, *inner in (name.split(".") for name in imports(path)):
-                if package == "blobflow":
-                    assert LAYERS.index(inner[0] if inner and inner[0] in LAYERS else "blobflow") <= depth, (
-                        path,
-                        inner,
-                    )
+    for folder, order in ORDER.items():
+        entries = order.split()
+        for entry, imported in dependencies()[folder].items():
+            assert imported <= set(entries[entries.index(entry) + 1 :]), (folder, entry)
+
+
+def test_no_folder_has_an_import_cycle():
+    for folder, graph in dependencies().items():
+        try:
+            graphlib.TopologicalSorter(graph).prepare()
+        except graphlib.CycleError as error:
+            raise AssertionError(f"{folder}: {error.args[1]}") from None
 
 
 def test_only_devices_and_gpu_kernels_import_cupy():

@@ -13,10 +13,10 @@ from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean, lis
 from blobflow.proto.io import load_net_or_plan
 from blobflow.proto.tensors import dtype_of
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.compile.passes.resolve import Analysis, blob_specs, forecast
+from blobflow.runtime.compile.passes.resolve import Analysis, analyse_shapes, blob_specs
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.plan import plan_graphs
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.tools import options
 from blobflow.tools.inputs import load_feed
 from blobflow.workspace.inference import input_spec
@@ -59,7 +59,7 @@ class Nets:
     batches: dict[str, Spec] = field(default_factory=dict)  # the shapes given for what readers deliver
     is_model: bool = False
 
-    def add(self, net: NetDef, folder: Folder) -> Graph:
+    def add(self, net: NetDef, folder: PathSandbox) -> Graph:
         graph = Graph(net, folder, net.SerializeToString())
         self.results[graph] = list(net.external_output) or last_results(graph)
         return graph
@@ -71,7 +71,7 @@ class Nets:
         for graph in graphs:
             # A set-up net may make a stand-in for an input.
             given = specs | self.inputs if graph is graphs[-1] else specs
-            analysis = forecast(graph, given, device, lenient, self.batches)
+            analysis = analyse_shapes(graph, given, device, lenient, self.batches)
             yield graph, analysis
             specs |= blob_specs(graph, analysis)
 
@@ -123,7 +123,7 @@ class Nets:
 
 def open_nets(files: Sequence[str], root: Path, allow_write: Sequence[Path], model: Model | None) -> Nets:
     """`model` is what the files hold, if they hold one."""
-    nets, folder = Nets(), Folder(root.absolute(), tuple(path.absolute() for path in allow_write))
+    nets, folder = Nets(), PathSandbox(root.absolute(), tuple(path.absolute() for path in allow_write))
     if model:
         params = {name: input_spec(value) for name, value in model.params.items()}
         nets = Nets({}, params, dict(model.inputs), is_model=True)

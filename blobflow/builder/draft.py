@@ -11,14 +11,14 @@ from blobflow.builder.protos import DeclaredFields, handle_var, set_device
 from blobflow.proto import NetDef, OpDef, VarDef
 from blobflow.proto.errors import NetError, raise_all
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.compile.passes.resolve import forecast, resolve_node
+from blobflow.runtime.compile.passes.resolve import analyse_shapes, resolve_node
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.op.arguments import ArgumentError
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 
 class Draft:
-    def __init__(self, net: BlobOwner, name: str, device: str | None, folder: Folder) -> None:
+    def __init__(self, net: BlobOwner, name: str, device: str | None, folder: PathSandbox) -> None:
         self._net, self.name, self.device, self.folder = net, name, device, folder
         self.ops: list[OpDef] = []
         self.blobs: dict[str, Blob] = {}
@@ -138,7 +138,7 @@ class Draft:
         whole.op.extend([*self.ops, op])
         whole.var.extend(self.vars.values())
         graph = Graph(whole, self.folder)
-        raise_all(forecast(graph, dict.fromkeys(graph.inputs, UNKNOWN) | self.inputs, None).errors)
+        raise_all(analyse_shapes(graph, dict.fromkeys(graph.inputs, UNKNOWN) | self.inputs, None).errors)
 
     def copy_on(self, blob: Blob, device: str) -> Blob | None:
         """The blob that already has this one's value on a device."""

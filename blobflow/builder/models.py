@@ -16,7 +16,7 @@ from blobflow.proto import NetDef
 from blobflow.proto.errors import DTypeError, NetError, did_you_mean
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.op.arguments import ArgumentError
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 _STATISTICS = {"SpatialBN": ("mean", "var")}  # inputs that are measured, and never learned
 
@@ -24,7 +24,7 @@ _STATISTICS = {"SpatialBN": ("mean", "var")}  # inputs that are measured, and ne
 def add_model(net: Builder, model: Model, inputs: Any, until: Any, trainable: bool | Iterable[str], prefix: str) -> Any:
     if not isinstance(model, Model):
         raise ArgumentError(f"expected a Model, not {type(model).__name__}", "open one with bf.load")
-    graph = Graph(model.net, Folder()).checked()
+    graph = Graph(model.net, PathSandbox()).checked()
     given = _given(net, model, inputs)
     outputs = list(model.outputs) if until is None else listed(until)
     part = slice_of(graph, outputs, given)

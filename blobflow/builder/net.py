@@ -26,7 +26,7 @@ from blobflow.runtime.memory.blobs import host_copy, snapshot
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import ArgumentError, as_dtype, parameters
 from blobflow.runtime.op.declarations import declared_spec
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 
 class Net:
@@ -38,7 +38,7 @@ class Net:
 
     def __init__(self, name: str = "net", device: object = None, *, root: PathLike = ".") -> None:
         usual = None if device is None else device_name(device)
-        self.draft = Draft(self, name, usual, Folder(Path(root).absolute()))  # for blobflow's own use
+        self.draft = Draft(self, name, usual, PathSandbox(Path(root).absolute()))  # for blobflow's own use
 
     @property
     def name(self) -> str:

@@ -18,7 +18,7 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.memory.blobs import host_copy, snapshot
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import ArgumentError, as_dtype
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 
 def initialiser(
@@ -52,7 +52,7 @@ def initialiser(
         kind = registry.find(type)
     ops = [calls.op_def(kind, arguments)]
     ops[0].output.append(name)
-    graph = Graph(NetDef(op=ops), Folder()).checked()
+    graph = Graph(NetDef(op=ops), PathSandbox()).checked()
     (spec,) = resolve_node(graph, graph.nodes[0], [], None).outputs
     if dtype is not None and spec.dtype != dtype:  # the random fills give only float32
         ops.append(calls.op_def(registry.find("Cast"), {"to": dtype_name(dtype)}))

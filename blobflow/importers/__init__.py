@@ -5,15 +5,15 @@ from pathlib import Path
 
 from blobflow.importers.finding import Pair, SingleNet, find_model, is_model
 from blobflow.importers.pair import import_pair
-from blobflow.importers.parts import Parts
+from blobflow.importers.parts import ImportedModel
 from blobflow.importers.predictor import import_predictor
 from blobflow.importers.single_net import import_single_net
 from blobflow.proto.errors import NetError
 
-__all__ = ["Parts", "import_model", "is_model"]
+__all__ = ["ImportedModel", "import_model", "is_model"]
 
 
-def import_model(path: Path, inputs: Sequence[str] | None, name: str | None) -> Parts:
+def import_model(path: Path, inputs: Sequence[str] | None, name: str | None) -> ImportedModel:
     found = find_model(path)
     if isinstance(found, Path):
         return import_predictor(found, inputs, name)

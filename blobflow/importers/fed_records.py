@@ -2,14 +2,14 @@
 
 import dataclasses
 
-from blobflow.importers.parts import Parts
+from blobflow.importers.parts import ImportedModel
 from blobflow.proto import NetDef
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.resolve import Analysis
 
 
-def with_fed_records(parts: Parts, graph: Graph, analysis: Analysis) -> Parts | None:
+def with_fed_records(parts: ImportedModel, graph: Graph, analysis: Analysis) -> ImportedModel | None:
     """Without the net's own readers and their `Read`s, whose outputs become inputs. None where that changes more."""
     handles = {node.outputs[0] for node in graph.nodes if node.keeps_handle}
     net, inputs, used = NetDef(), dict(parts.inputs), {*parts.inputs, *parts.params}

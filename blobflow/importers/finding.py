@@ -16,7 +16,7 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.io import TEXT_SUFFIXES, load_net
 from blobflow.readers.formats.detection.db_types import file_type
 from blobflow.readers.formats.location import STORES, Location, folder_type
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 META_NET_DEF = "!!META_NET_DEF"
 SAVED_MODEL = "saved_model.minidb"  # what Model.save puts in a folder
@@ -187,7 +187,7 @@ def _is_predictor(path: Path) -> bool:
                 return file.read(8 + len(key))[8:] == key
         if not folder_type(path):
             return False
-        store = Location(Folder(), str(path)).open(limit=_FIRST_KEYS)
+        store = Location(PathSandbox(), str(path)).open(limit=_FIRST_KEYS)
         return any(store.key(i) == key for i in range(min(len(store), _FIRST_KEYS)))
     except (OSError, Error):
         return False

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from blobflow.importers.finding import Pair
 from blobflow.importers.init_net import load_own_net, read_init_net
 from blobflow.importers.init_run import run_init
-from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads
+from blobflow.importers.parts import ImportedModel, check_operators, chosen_inputs, example_shape, outside_reads
 from blobflow.importers.placeholders import find_inputs
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.values import Value
 
 
-def import_pair(pair: Pair, inputs: Sequence[str] | None) -> Parts:
+def import_pair(pair: Pair, inputs: Sequence[str] | None) -> ImportedModel:
     predict = load_own_net(pair.predict)
     init, weights = read_init_net(pair.init)
     for path, net in zip(pair, (init, predict), strict=True):
@@ -28,4 +28,4 @@ def import_pair(pair: Pair, inputs: Sequence[str] | None) -> Parts:
         names = [*chosen_inputs(inputs, reads), *(name for name in reads if name not in made)]
     params = {name: value for name, value in made.items() if name not in weights and name not in names}
     examples = {name: example_shape(made.get(name)) for name in names}
-    return Parts(predict, params, examples, list(dict.fromkeys(predict.external_output)), root)
+    return ImportedModel(predict, params, examples, list(dict.fromkeys(predict.external_output)), root)

@@ -18,7 +18,7 @@ _LARGEST_EXAMPLE = 1 << 24  # elements. A saved model makes a stand-in of each e
 
 
 @dataclass
-class Parts:
+class ImportedModel:
     net: NetDef
     params: dict[str, Value]  # on the host
     inputs: dict[str, tuple[int, ...] | None]  # each with the shape of an example, if the files give one

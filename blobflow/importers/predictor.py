@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from blobflow.importers.finding import META_NET_DEF, SAVED_MODEL
 from blobflow.importers.init_run import run_init
-from blobflow.importers.parts import Parts, check_operators, chosen_inputs, example_shape, outside_reads
+from blobflow.importers.parts import ImportedModel, check_operators, chosen_inputs, example_shape, outside_reads
 from blobflow.operators.data.saved.reading import SavedBlobs
 from blobflow.operators.data.saved.writing import save_blobs
 from blobflow.proto import NetDef
@@ -22,7 +22,7 @@ from blobflow.readers.database import Database
 from blobflow.readers.formats.location import Location
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.op.arguments import encode_argument
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 _DATABASE_SUFFIXES = (".minidb", ".db")
 _READER = "!!PREDICTOR_DBREADER"
@@ -30,9 +30,9 @@ _GLOBAL_INIT, _PREDICT_INIT, _PREDICT = "GLOBAL_INIT_NET_TYPE", "PREDICT_INIT_NE
 _PARAMETERS, _INPUTS, _OUTPUTS = "PARAMETERS_BLOB_TYPE", "INPUTS_BLOB_TYPE", "OUTPUTS_BLOB_TYPE"
 
 
-def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None) -> Parts:
+def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None) -> ImportedModel:
     root = (path if path.is_dir() else path.parent).absolute()
-    database = Database(Location(Folder(), str(path)), 1, 0, None)
+    database = Database(Location(PathSandbox(), str(path)), 1, 0, None)
     meta = _description(SavedBlobs(database.store), root)
     suffix = _suffix(meta, path, name)
     nets = {entry.key: entry.value for entry in reversed(meta.nets)}  # the first of a key counts
@@ -54,7 +54,7 @@ def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None)
     parameters = lists.get(_PARAMETERS + suffix, [])
     stand_ins = {_READER, *names, *(blob for blob in (*declared, *outputs) if blob not in (*reads, *parameters))}
     params = {blob: value for blob, value in made.items() if blob not in stand_ins}
-    return Parts(predict, params, {blob: example_shape(made.get(blob)) for blob in names}, outputs, root)
+    return ImportedModel(predict, params, {blob: example_shape(made.get(blob)) for blob in names}, outputs, root)
 
 
 def _description(saved: SavedBlobs, root: Path) -> MetaNetDef:
@@ -62,7 +62,7 @@ def _description(saved: SavedBlobs, root: Path) -> MetaNetDef:
     if META_NET_DEF not in saved.names:
         raise DataError(f"{name} holds blobs, but no model: it has no {META_NET_DEF}", "read it with a Load operator")
     try:
-        return MetaNetDef.FromString(saved.load(META_NET_DEF, Folder(root, sealed=True)))
+        return MetaNetDef.FromString(saved.load(META_NET_DEF, PathSandbox(root, sealed=True)))
     except (DecodeError, TypeError):
         raise DataError(f"{name} is damaged: its {META_NET_DEF} is not a MetaNetDef") from None
 
@@ -83,7 +83,7 @@ def _suffix(meta: MetaNetDef, path: Path, name: str | None) -> str:
     raise DataError(f'{path} has no export named "{name}"', did_you_mean(name, suffixes, f"it has {names}"))
 
 
-def save_model(parts: Parts, path: Path) -> None:
+def save_model(parts: ImportedModel, path: Path) -> None:
     """To that file, or to one in that folder. A failure leaves no folder behind."""
     is_file = os.path.isfile(path) or (path.suffix.lower() in _DATABASE_SUFFIXES and not os.path.isdir(path))
     file = path if is_file else path / SAVED_MODEL
@@ -103,7 +103,7 @@ def save_model(parts: Parts, path: Path) -> None:
         raise
 
 
-def _export(parts: Parts, path: Path) -> None:
+def _export(parts: ImportedModel, path: Path) -> None:
     """Writes a minidb, which Caffe2's `prepare_prediction_net` loads."""
     load = NetDef(name="global-init", external_input=[_READER], external_output=parts.params)
     if parts.params:

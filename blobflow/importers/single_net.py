@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.importers.init_run import run_init
-from blobflow.importers.parts import Parts, check_operators, chosen_inputs, claimed_example, outside_reads
+from blobflow.importers.parts import ImportedModel, check_operators, chosen_inputs, claimed_example, outside_reads
 from blobflow.proto import Argument, NetDef, TensorProto
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import DATA_TYPES, STRING, from_array
@@ -20,7 +20,7 @@ _EXAMPLE = "example_shape:"  # with an input's name, the argument that holds the
 _MOST_LISTED = 1 << 12  # values of a weight. As text, each takes a line and tens of microseconds to write and read
 
 
-def as_single_net(parts: Parts) -> NetDef:
+def as_single_net(parts: ImportedModel) -> NetDef:
     net = NetDef()
     for name, value in parts.params.items():
         if not isinstance(value, np.ndarray):
@@ -45,7 +45,7 @@ def is_single_net(net: NetDef) -> bool:
     return any(argument.name == _WEIGHTS for argument in net.arg)
 
 
-def import_single_net(path: Path, net: NetDef, inputs: Sequence[str] | None) -> Parts:
+def import_single_net(path: Path, net: NetDef, inputs: Sequence[str] | None) -> ImportedModel:
     at = next(at for at, argument in enumerate(net.arg) if argument.name == _WEIGHTS)
     count, root = net.arg.pop(at).i, path.parent.absolute()
     if not 0 <= count <= len(net.op):
@@ -65,4 +65,4 @@ def import_single_net(path: Path, net: NetDef, inputs: Sequence[str] | None) -> 
             if (name := argument.name.removeprefix(_EXAMPLE)) in examples:
                 examples[name] = claimed_example(argument.ints)
             del net.arg[at]
-    return Parts(net, params, examples, list(dict.fromkeys(net.external_output)), root)
+    return ImportedModel(net, params, examples, list(dict.fromkeys(net.external_output)), root)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.importers import Parts, import_model
+from blobflow.importers import ImportedModel, import_model
 from blobflow.importers.fed_records import with_fed_records
 from blobflow.importers.parts import marked_gpu
 from blobflow.importers.predictor import save_model
@@ -42,7 +42,7 @@ from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.ir.values import Handle, LoDTensor, Ragged, Value
 from blobflow.runtime.memory.blobs import freeze, spec_of
 from blobflow.runtime.op.tuning import Precision
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.workspace import Workspace
 
 _NUMERIC = frozenset(DATA_TYPES) - {STRING}
@@ -82,7 +82,7 @@ class Model:
 
     def __init__(
         self,
-        source: "PathLike | Model | Parts",
+        source: "PathLike | Model | ImportedModel",
         device: object = None,
         precision: Precision = "float32",
         *,
@@ -265,8 +265,8 @@ class Model:
         return prepared
 
 
-def _parts_of(source: object, inputs: Sequence[str] | None, name: str | None) -> Parts:
-    if isinstance(source, Model | Parts) and inputs is None and name is None:
+def _parts_of(source: object, inputs: Sequence[str] | None, name: str | None) -> ImportedModel:
+    if isinstance(source, Model | ImportedModel) and inputs is None and name is None:
         return source._parts if isinstance(source, Model) else source
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise DataError(f"a model is loaded from a path, not from {source!r:.60}")
@@ -302,8 +302,8 @@ def _delivered(name: str, value: Value, copy: bool, target: Device, keeps_lod: b
     return hand_out_on(target, value, copy)
 
 
-def _unpickle(parts: Parts, device: str | None, precision: Precision) -> Model:
-    folder = Folder(parts.root, sealed=True)
+def _unpickle(parts: ImportedModel, device: str | None, precision: Precision) -> Model:
+    folder = PathSandbox(parts.root, sealed=True)
     for name, value in parts.params.items():
         if isinstance(value, BlobProto):
             parts.params[name] = handle_from_proto(value, folder)

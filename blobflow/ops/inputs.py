@@ -20,7 +20,7 @@ _NUMERIC = frozenset(DATA_TYPES) - {STRING}
 _TEXT = (bytes, bytearray, memoryview, str)
 
 
-class Form(NamedTuple):
+class InputSignature(NamedTuple):
     """What the first call fixes about an input."""
 
     kind: Kind
@@ -29,7 +29,7 @@ class Form(NamedTuple):
     layout: str
 
     @classmethod
-    def of(cls, value: Value, layout: str) -> "Form":
+    def of(cls, value: Value, layout: str) -> "InputSignature":
         if isinstance(value, Handle | bytes):
             return cls(Kind.BYTES if isinstance(value, bytes) else value.spec.kind, None, None, "")
         if isinstance(value, TensorList):
@@ -48,7 +48,7 @@ class Form(NamedTuple):
                 "a layout has a letter for each dimension of one sample",
             )
 
-    def check_like(self, first: "Form", name: str) -> None:
+    def check_like(self, first: "InputSignature", name: str) -> None:
         shown = zip(("kind", "dtype", "rank", "layout"), first._shown(), self._shown(), strict=True)
         changes = [f"its {what} was {was} and is now {now}" for what, was, now in shown if was != now]
         if changes:
@@ -68,7 +68,7 @@ class Intake:
     def __init__(self, kind: type[Operator], ports: Sequence[Port], device: str) -> None:
         self._kind, self._ports, self._device = kind, ports, device
 
-    def values(self, inputs: Sequence[Any], fixed: Sequence[Form] | None) -> list[Value]:
+    def values(self, inputs: Sequence[Any], fixed: Sequence[InputSignature] | None) -> list[Value]:
         values = list(inputs)
         numbers = [i for i, given in enumerate(inputs) if calls.is_python_numbers(given)]
         for i, (port, given) in enumerate(zip(self._ports, inputs, strict=True)):
@@ -85,7 +85,7 @@ class Intake:
     def _takes_lists(self, port: Port) -> bool:
         return port.ragged or issubclass(self._kind, Elementwise)
 
-    def _empty(self, port: Port, form: Form | None, dtype: DType | None) -> Value:
+    def _empty(self, port: Port, form: InputSignature | None, dtype: DType | None) -> Value:
         if form is None or not form.rank:
             raise DataError(f"{port.name} is an empty list, which has no dtype or rank", "give an array of no rows")
         if form.rank > 1 and self._takes_lists(port):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from blobflow.builder import calls
-from blobflow.ops.inputs import Form, Intake
+from blobflow.ops.inputs import InputSignature, Intake
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import Error, NetError, ShapeError, counted
 from blobflow.proto.tensors import STRING
@@ -122,7 +122,7 @@ class _Prepared:
         self._intake = Intake(kind, ports, instance.device)
         self.first_values = self._intake.values(inputs, None)
         self._layout, self._layouts = layout if isinstance(layout, str | None) else object(), self._spread(layout)
-        self._forms = list(map(Form.of, self.first_values, self._layouts))
+        self._forms = list(map(InputSignature.of, self.first_values, self._layouts))
         for name, form in zip(self._names, self._forms, strict=True):
             form.check_layout(name)
         # Arrays of these dtypes and ranks need no conversion. An operator that is not pure might keep one.
@@ -191,7 +191,7 @@ class _Prepared:
         if len(values) < len(inputs) or layout != self._layout:
             values = self._intake.values(inputs, self._forms)
             for name, value, letters, first in zip(self._names, values, self._spread(layout), self._forms, strict=True):
-                if (form := Form.of(value, letters)) != first:
+                if (form := InputSignature.of(value, letters)) != first:
                     form.check_like(first, name)
             self.check_batch(values, limit)
         elif limit:

@@ -32,7 +32,7 @@ def valid_in_all(taken: Sequence[Rows]) -> Any:
 
 
 @dataclass(frozen=True)
-class Request:
+class StreamOptions:
     """`bf.stream`'s keywords. `arguments` are CreateReader's, and `options` the preprocessing's."""
 
     fields: Sequence[Asked] | None
@@ -53,7 +53,7 @@ class Prepared:
     shard: object = None  # `bf.stream`'s keyword, where the net has something to shard
 
 
-def prepare(source: Any, workspace: Workspace, request: Request) -> Prepared:
+def prepare(source: Any, workspace: Workspace, request: StreamOptions) -> Prepared:
     fields: Any = request.fields
     if fields is not None and (isinstance(fields, str | Mapping) or not hasattr(fields, "__iter__")):
         fields = [fields]
@@ -64,7 +64,7 @@ def prepare(source: Any, workspace: Workspace, request: Request) -> Prepared:
     return _of_data_set(files or source, workspace, asked, request)
 
 
-def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None, request: Request) -> Prepared:
+def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None, request: StreamOptions) -> Prepared:
     types, arguments = [op.type for op in written.op], request.arguments
     if arguments and "CreateReader" not in types:
         raise NetError(f"{', '.join(arguments)} would go to a CreateReader, but the net has none")
@@ -93,7 +93,7 @@ def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None,
     return Prepared(net, names, written, texts, request.shard if "CreateDB" in types else None)  # a queue is not shared
 
 
-def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None, request: Request) -> Prepared:
+def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None, request: StreamOptions) -> Prepared:
     if request.db is not None:
         raise NetError("db= replaces the path in a net, but the source is a data set")
     if asked == []:

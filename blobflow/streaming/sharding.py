@@ -5,7 +5,7 @@ from typing import Any
 
 from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError, Unsupported
-from blobflow.runtime.system.launchers import Job, current_job
+from blobflow.runtime.system.launchers import DistributedJob, current_job
 from blobflow.streaming.dataloader_workers import all_run_the_same_loop, current_worker
 from blobflow.workspace.pipeline import with_arguments
 
@@ -36,7 +36,7 @@ class Sharding:
         self._sharded_type = "CreateReader" if readers else "CreateDB"
         self._is_stated = any(argument.name == "num_shards" for op in net.op for argument in op.arg)
         self._can_even_out = bool(readers) and stated.get("batch_size") != 0 and "last_batch" not in stated
-        self._job: Job | None = None
+        self._job: DistributedJob | None = None
         self._opened_in = self._asked_in = os.getpid()
 
     def net_with(self, arguments: dict[str, Any]) -> NetDef:
@@ -79,7 +79,7 @@ class Sharding:
         shard_id = (rank or 0) * workers + (worker.id if workers > 1 else 0)
         return {"num_shards": ranks * workers, "shard_id": shard_id, **in_step}
 
-    def _known_job(self) -> Job | None:
+    def _known_job(self) -> DistributedJob | None:
         """The job only becomes better known: destroying the process group does not undo the sharding."""
         job, known = current_job(), self._job
         if job and (

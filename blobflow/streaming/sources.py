@@ -26,7 +26,7 @@ from blobflow.readers.io.store import Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.memory.coercion import as_array
 from blobflow.runtime.op.declarations import declared_spec, default_of, field_def, is_nameable
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.workspace import Workspace
 from blobflow.workspace.pipeline import set_arguments, unused_name
 
@@ -54,7 +54,7 @@ def is_net(source: object, root: Path, db: object = None, db_type: str | None = 
     return name.lower().endswith(_NET_SUFFIXES) and glob.escape(name) == name
 
 
-def listed_files(source: object, folder: Folder, db_type: str | None, images: bool) -> Location | None:
+def listed_files(source: object, folder: PathSandbox, db_type: str | None, images: bool) -> Location | None:
     """A list of paths as one data set. Other strings are records, and so are pictures' names unless `images`."""
     if not (isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source)):
         return None

@@ -14,12 +14,12 @@ from blobflow.readers.file_reader import FileReader
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.registry import find
-from blobflow.runtime.threads.waiting import Cancelled, Flag, cancel_flags, current_team, run_in
+from blobflow.runtime.threads.waiting import CancellationToken, Cancelled, cancellation_tokens, current_detector, run_in
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.batch_builder import BatchBuilder
 from blobflow.streaming.bypass import Bypass
 from blobflow.streaming.dataloader_workers import ForkedLoops, current_worker
-from blobflow.streaming.nets import ROW_FIELDS, Prepared, Request, prepare
+from blobflow.streaming.nets import ROW_FIELDS, Prepared, StreamOptions, prepare
 from blobflow.streaming.preprocessing import KEYWORDS
 from blobflow.streaming.sharding import Sharding, Unstated, check_shard
 from blobflow.streaming.sources import Asked
@@ -79,7 +79,7 @@ def stream(
     try:
         for name, value in (feeds or {}).items():
             own.feed(name, value)
-        request = Request(fields, keywords, options, shard, db, db_type, (indices, weights))
+        request = StreamOptions(fields, keywords, options, shard, db, db_type, (indices, weights))
         return Stream(own, prepare(source, own, request), indices, weights, output, workspace is None)
     except BaseException:
         if workspace is None:
@@ -114,7 +114,7 @@ class Stream:
             reader.hold_position()
         self._loop: Callable[[], _Loop | None] = _no_loop
         self._forked_loops, self._placed_in = ForkedLoops(), os.getpid()
-        self._closes_workspace, self._closed = closes_workspace, Flag()
+        self._closes_workspace, self._closed = closes_workspace, CancellationToken()
         if closes_workspace:
             weakref.finalize(self, workspace.close)
 
@@ -239,7 +239,7 @@ class Stream:
         """The workspace stays open, so closing the stream cancels the run instead."""
         try:
             if not self._closed.is_set:
-                return run_in(current_team(), (*cancel_flags(), self._closed), self._step)
+                return run_in(current_detector(), (*cancellation_tokens(), self._closed), self._step)
         except Cancelled:
             if not self._closed.is_set:
                 raise

@@ -8,7 +8,7 @@ from typing import Any
 from blobflow.builder.models import listed
 from blobflow.builder.protos import tensor_var
 from blobflow.builder.slices import slice_of
-from blobflow.importers.parts import Parts, all_ops
+from blobflow.importers.parts import ImportedModel, all_ops
 from blobflow.model.model import Model
 from blobflow.operators.data.saved.checkpoint import Checkpoint
 from blobflow.proto import NetDef, OpDef
@@ -16,7 +16,7 @@ from blobflow.proto.errors import DTypeError, NetError
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.runtime.compile.graph import Graph, Node
-from blobflow.runtime.compile.passes.resolve import forecast
+from blobflow.runtime.compile.passes.resolve import analyse_shapes
 from blobflow.runtime.execute.interpreter import Discarded
 from blobflow.runtime.ir.dims import is_concrete
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
@@ -24,7 +24,7 @@ from blobflow.runtime.ir.values import Handle, Value
 from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import parameters
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.workspace import Workspace
 from blobflow.workspace.pipeline import set_arguments
 
@@ -46,7 +46,7 @@ def extract_model(
     if isinstance(weights, Workspace):
         blobs, folder = dict(weights.context().blobs), weights.folder
     else:
-        blobs, folder = Checkpoint.read(weights).values, Folder(Path.cwd())
+        blobs, folder = Checkpoint.read(weights).values, PathSandbox(Path.cwd())
     blobs = {name: value for name, value in blobs.items() if value is not Discarded}
     training = Graph(net, folder, net.SerializeToString()).checked()
     specs = _specs(training, blobs, inputs)
@@ -82,13 +82,13 @@ def extract_model(
         if spec.kind is Kind.TENSOR and spec.shape and spec.dtype is not None and not spec.ragged:
             shape = (None, *spec.shape[1:])
             predict.var.append(tensor_var(name, shape, spec.dtype, spec.layout, spec.lod_level))
-    return Model(Parts(predict, params, dict.fromkeys(inputs), outputs, folder.root), device)
+    return Model(ImportedModel(predict, params, dict.fromkeys(inputs), outputs, folder.root), device)
 
 
 def _specs(graph: Graph, blobs: Mapping[str, Value], inputs: list[str]) -> dict[str, Spec]:
     """Of the inputs, as far as a declaration or a reader tells. What happened to be fed last is only an example."""
     known = {name: spec_of(value) for name, value in blobs.items() if name in graph.inputs and name not in inputs}
-    specs = forecast(graph, known, None, anything_may_exist=True).specs
+    specs = analyse_shapes(graph, known, None, anything_may_exist=True).specs
     values = {name: graph.inputs.get(name, graph.written.get(name)) for name in inputs}
     return {name: spec for name, value in values.items() if value is not None and (spec := specs[value])}
 

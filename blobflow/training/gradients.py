@@ -9,12 +9,12 @@ from blobflow.builder.net import Net
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError, did_you_mean, raise_all
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.compile.passes.resolve import forecast
+from blobflow.runtime.compile.passes.resolve import analyse_shapes
 from blobflow.runtime.gradient import Refusal, Sparse, stops
 from blobflow.runtime.ir.dims import conflict, show
 from blobflow.runtime.ir.spec import UNKNOWN, Spec, may_be_float
 from blobflow.runtime.op.arguments import ArgumentError
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.transforms.reading import Reading
 from blobflow.training.backward import BackwardPass, policy
 
@@ -30,7 +30,9 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     if not isinstance(net, NetDef | Net):
         raise ArgumentError(f"net must be a NetDef or a Net, not {type(net).__name__}")
     proto = net.draft.as_written() if isinstance(net, Net) else net
-    inputs, folder = (dict(net.draft.inputs), net.draft.folder) if isinstance(net, Net) else ({}, Folder(Path.cwd()))
+    inputs, folder = (
+        (dict(net.draft.inputs), net.draft.folder) if isinstance(net, Net) else ({}, PathSandbox(Path.cwd()))
+    )
     graph, specs = _analysed(proto, inputs, folder, strict=isinstance(net, Net))
     versions: dict[str, list[int]] = defaultdict(list)
     for value, name in enumerate(graph.names):
@@ -82,10 +84,10 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     }
 
 
-def _analysed(net: NetDef, inputs: Mapping[str, Spec], folder: Folder, strict: bool) -> tuple[Graph, list[Spec]]:
+def _analysed(net: NetDef, inputs: Mapping[str, Spec], folder: PathSandbox, strict: bool) -> tuple[Graph, list[Spec]]:
     """A NetDef does not say where its paths start, so data that cannot be opened from here only stays unknown."""
     graph = Graph(net, folder, net.SerializeToString()).checked()
-    analysis = forecast(graph, inputs, None, anything_may_exist=True)
+    analysis = analyse_shapes(graph, inputs, None, anything_may_exist=True)
     opening = [node for node in graph.nodes if node.op.makes_handle or isinstance(node.op, Reading)]
     if strict or all(node in analysis.placements for node in opening):
         raise_all(analysis.errors)

@@ -19,12 +19,12 @@ from blobflow.proto import DeviceOption, NetDef, OpDef
 from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.compile.passes.resolve import blob_specs, forecast
+from blobflow.runtime.compile.passes.resolve import analyse_shapes, blob_specs
 from blobflow.runtime.ir.dims import is_concrete
 from blobflow.runtime.ir.spec import UNKNOWN, Spec, may_be_float
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import ArgumentError
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.training.gradients import add_gradients
 
 # Each method's default rate, and its arguments.
@@ -134,7 +134,7 @@ def _updates(net: NetDef | Net, loss: Any, rule: _Rule, params: Any, init: NetDe
         specs = _made_by(init)
         made = _floats(specs)
     proto = net.to_proto() if isinstance(net, Net) else net
-    graph = Graph(proto, Folder())
+    graph = Graph(proto, PathSandbox())
     specs = graph.declared | specs
     if params is None:  # what the net itself updates, such as a running mean, is no parameter
         names = [name for name in made if name in graph.inputs and name not in graph.written]
@@ -165,15 +165,15 @@ def _updates(net: NetDef | Net, loss: Any, rule: _Rule, params: Any, init: NetDe
         if name in gradients:
             updates.add_update(name, specs.get(name, UNKNOWN), gradients[name])
     updates.add("Iter", [updates.iteration], [updates.iteration])  # last, so that the first step is number 0
-    graph = Graph(NetDef(name=proto.name, op=updates.ops), Folder())
+    graph = Graph(NetDef(name=proto.name, op=updates.ops), PathSandbox())
     for _, error in graph.errors:
         raise calls.placed_at(rule.method, error)
     return updates
 
 
 def _made_by(init: NetDef) -> dict[str, Spec]:
-    graph = Graph(init, Folder(Path.cwd()), init.SerializeToString()).checked()
-    specs = blob_specs(graph, forecast(graph, {}, None, anything_may_exist=True))
+    graph = Graph(init, PathSandbox(Path.cwd()), init.SerializeToString()).checked()
+    specs = blob_specs(graph, analyse_shapes(graph, {}, None, anything_may_exist=True))
     return {name: spec for name, spec in specs.items() if name in graph.written}
 
 

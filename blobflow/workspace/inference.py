@@ -12,12 +12,12 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.io import Source, net_from
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.compile.passes.resolve import blob_specs, forecast
+from blobflow.runtime.compile.passes.resolve import analyse_shapes, blob_specs
 from blobflow.runtime.devices import device_name
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.memory.blobs import snapshot, spec_of
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 
 def infer(
@@ -30,9 +30,9 @@ def infer(
     net = net_from(net)
     if not isinstance(inputs, Mapping | None):
         raise NetError(f"inputs must be a dict by name, not {type(inputs).__name__}")
-    graph = Graph(net, Folder(Path(root).absolute()), net.SerializeToString())
+    graph = Graph(net, PathSandbox(Path(root).absolute()), net.SerializeToString())
     given = {name: input_spec(value) for name, value in (inputs or {}).items()}
-    analysis = forecast(graph, given, None if device is None else device_name(device))
+    analysis = analyse_shapes(graph, given, None if device is None else device_name(device))
     raise_all(analysis.errors)
     return given | blob_specs(graph, analysis)
 

@@ -23,7 +23,7 @@ from blobflow.runtime.op.cost import uncounted
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.threads.waiting import check_cancelled
 from blobflow.runtime.transforms.per_sample import PerSample, as_batch
-from blobflow.runtime.transforms.sample_context import BadSample, Work
+from blobflow.runtime.transforms.sample_context import BadSample, SampleContext
 
 Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 
@@ -187,7 +187,7 @@ class Map(PerSample):
             return self.var_type(function)
         return [f.batched(None if x.lod_level else x.shape[0]) if f.varies else Spec() for f in function.fields]
 
-    def apply(self, work: Work, held: RecordFunction, *columns: Value) -> tuple[Value, ...]:
+    def apply(self, work: SampleContext, held: RecordFunction, *columns: Value) -> tuple[Value, ...]:
         count, fields, states = len(columns[0]), held.fields, work.draws.bits(self.salt(), 4)
         dense = [
             None if f.varies or f.dtype == STRING else work.empty(CPU, (count, *(dim or 0 for dim in f.dims)), f.dtype)

@@ -9,7 +9,7 @@ from blobflow.operators.base import Caffe2Operator
 from blobflow.operators.data.reading import MakesHandle
 from blobflow.proto.errors import Closed, DataError, NetError, counted
 from blobflow.readers.queue_reader import QueueDatabase, QueueRecords
-from blobflow.readers.queues.dequeue_buffer import Backlog
+from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue, Entry
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.gradient import refuses, stops
@@ -73,7 +73,7 @@ class CreateBlobsQueueDB(Caffe2Operator, MakesHandle):
         return Spec(kind=Kind.DB, fields=self.declared(), source=QueueRecords())
 
     def run(self, queue: BlobsQueue) -> QueueDatabase:
-        backlog = Backlog(queue, self.value_blob_index, self.key_blob_index, self.timeout_secs or None)
+        backlog = DequeueBuffer(queue, self.value_blob_index, self.key_blob_index, self.timeout_secs or None)
         return QueueDatabase(backlog, self.declared())
 
 

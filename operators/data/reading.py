@@ -15,7 +15,7 @@ from blobflow.readers.formats.location import DATA_SETS, Location, check_db_type
 from blobflow.readers.formats.objects.queue_entries import EntryFormat
 from blobflow.readers.formats.parsing.base import Fields, completed, for_outputs
 from blobflow.readers.queue_reader import QueueReader, check_queue_options
-from blobflow.readers.queues.dequeue_buffer import Backlog
+from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.readers.reader import Options, Reader
 from blobflow.runtime.devices import Gpu, move
@@ -150,7 +150,7 @@ class CreateReader(MakesHandle):
         declared = self.declared() or source.declared
         if isinstance(source, BlobsQueue):
             loose = declared is None and not self.batch_size
-            return QueueReader(Backlog(source), EntryFormat(source.field_names), self._options(), declared, loose)
+            return QueueReader(DequeueBuffer(source), EntryFormat(source.field_names), self._options(), declared, loose)
         return source.reader(self._options(), declared)
 
 

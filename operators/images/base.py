@@ -13,7 +13,7 @@ from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, FLOAT32, NUMBERS, UINT8, Port
 from blobflow.runtime.transforms.per_sample import PerSample
-from blobflow.runtime.transforms.sample_context import Work
+from blobflow.runtime.transforms.sample_context import SampleContext
 
 Numbers: TypeAlias = int | float | tuple[int, ...] | tuple[float, ...]
 
@@ -91,7 +91,7 @@ class OnImages(PerSample):
         ragged = x.ragged and None in (dims["H"], dims["W"])
         return Spec((*batch, *map(dims.__getitem__, layout)), layout=layout, ragged=ragged)
 
-    def views(self, work: Work, x: Value) -> Views:
+    def views(self, work: SampleContext, x: Value) -> Views:
         spec: Any = self.site.specs[0]
         channels = self.dims_of(spec)["C"]
         return Views.of(work, x, self.layout_of(spec), channels if isinstance(channels, int) else 3)

@@ -12,7 +12,7 @@ from blobflow.operators.images.resizing import RandomResizedCrop
 from blobflow.operators.images.views import Views, refuse_rows
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.values import Array, TensorList, Value
-from blobflow.runtime.transforms.sample_context import Work
+from blobflow.runtime.transforms.sample_context import SampleContext
 
 if TYPE_CHECKING:
     from blobflow.operators.images.image_input import ImageInput
@@ -27,7 +27,7 @@ _LIGHTING = (
 )
 
 
-def pixels_of(op: "ImageInput", work: Work, salt: int, image: Value, boxes: Array) -> Array:
+def pixels_of(op: "ImageInput", work: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
     numbers, crop = work.draws.uniform(salt, 13), (op.crop, op.crop)
     views = _boxed(_sources(op, work, image), boxes)
     views.refuse_empty()
@@ -60,7 +60,7 @@ def rank_of(column: Value) -> int:
     return int(column.shapes.shape[1] if isinstance(column, TensorList) else column.ndim - 1)
 
 
-def _sources(op: "ImageInput", work: Work, image: Value) -> Views:
+def _sources(op: "ImageInput", work: SampleContext, image: Value) -> Views:
     device = op.site.device
     if image.dtype == STRING:
         files = Encoded(files_of(image), "bgr" if op.color else "gray", MAX_PIXELS, device)
@@ -96,7 +96,7 @@ def _scaled(op: "ImageInput", extents: Array, numbers: Array) -> Array:
     return sizes if op.scale > 0 else np.where((sizes > extents).any(axis=1, keepdims=True), sizes, extents)
 
 
-def _recolored(op: "ImageInput", work: Work, pixels: Array, numbers: Array) -> Array:
+def _recolored(op: "ImageInput", work: SampleContext, pixels: Array, numbers: Array) -> Array:
     """Caffe2 applies the three jitters in a random order, which changes nothing: they commute."""
 
     def each(values: Array) -> Any:

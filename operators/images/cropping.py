@@ -25,7 +25,7 @@ from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, FLOAT32, INT32, NUMBERS, UINT8, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.transforms.sample_context import Work
+from blobflow.runtime.transforms.sample_context import SampleContext
 
 _HALF = np.dtype(np.float16)
 
@@ -49,7 +49,7 @@ class CoinFlip(Random):
     def infer(self, like: Spec | None = None) -> Spec:
         return Spec((None,) if like is None or like.lod_level else like.shape[: self.is_batch(like)])
 
-    def apply(self, work: Work, like: Value = None) -> Array:
+    def apply(self, work: SampleContext, like: Value = None) -> Array:
         return (work.draws.uniform(self.salt(), 1)[:, 0] < self.probability).astype(np.int32)
 
 
@@ -64,7 +64,9 @@ class Flip(OnImages):
     def infer(self, x: Spec, *by_sample: Spec) -> Spec:
         return self.shaped(x, *by_sample).but(shape=x.shape)
 
-    def apply(self, work: Work, x: Value, horizontal: Array | None = None, vertical: Array | None = None) -> Views:
+    def apply(
+        self, work: SampleContext, x: Value, horizontal: Array | None = None, vertical: Array | None = None
+    ) -> Views:
         return self.views(work, x).flipped(given(vertical, self.vertical), given(horizontal, self.horizontal))
 
 
@@ -137,7 +139,7 @@ class CropMirrorNormalize(OnImages):
         dims["C"] = self._padded(self._channels or dims["C"])
         return self.shaped(x, *by_sample, layout=self.output_layout, **dims)
 
-    def apply(self, work: Work, x: Value, mirror: Any = None, pos_x: Any = None, pos_y: Any = None) -> Value:
+    def apply(self, work: SampleContext, x: Value, mirror: Any = None, pos_x: Any = None, pos_y: Any = None) -> Value:
         views, dtype = self.views(work, x), dtype_of(self.dtype)
         if self._channels:
             refuse_rows(views.channels != self._channels, lambda row: self._wrong_channels(views.channels[row]))

@@ -15,7 +15,7 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value
 from blobflow.runtime.transforms.addressed import Addressed, LazySamples, launch_gather
 from blobflow.runtime.transforms.launch import host_array_at, left_to_host
-from blobflow.runtime.transforms.sample_context import BadSample, Work, runs
+from blobflow.runtime.transforms.sample_context import BadSample, SampleContext, runs
 
 PART_PIXELS = 1 << 19  # what a thread takes at a time
 CHANNELS = {"rgb": 3, "bgr": 3, "gray": 1, "unchanged": None}  # by `color`. None leaves it to each file.
@@ -94,7 +94,7 @@ class Encoded(LazySamples):
         except DataError as error:
             raise BadSample(row, error) from None
 
-    def write(self, work: Work, rows: Array, targets: Array, owner: object) -> None:
+    def write(self, work: SampleContext, rows: Array, targets: Array, owner: object) -> None:
         shapes, sizes = self.shapes, self.shapes.prod(axis=1)
         if left_to_host(self.device):
 

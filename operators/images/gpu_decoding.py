@@ -19,7 +19,7 @@ from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.memory.buffer_pool import BufferPool, host_bytes
 from blobflow.runtime.transforms.gather_kernels import gather_lines
 from blobflow.runtime.transforms.launch import address_of
-from blobflow.runtime.transforms.sample_context import Work, default_threads
+from blobflow.runtime.transforms.sample_context import SampleContext, default_threads
 
 if TYPE_CHECKING:
     from blobflow.operators.images.encoded import Encoded
@@ -58,14 +58,14 @@ def decoders_for(gpu: Gpu) -> Decoders:
         return found
 
 
-def decode_in_runs(work: Work, images: "Encoded", rows: Array, kernel: PixelKernel) -> None:
+def decode_in_runs(work: SampleContext, images: "Encoded", rows: Array, kernel: PixelKernel) -> None:
     """Decodes these rows and runs the kernel on them. It returns once the GPU has done so. Raises BadSample."""
     if len(rows):
         _Batch(work, images, kernel).decode(rows)
 
 
 class _Batch:
-    def __init__(self, work: Work, images: "Encoded", kernel: PixelKernel) -> None:
+    def __init__(self, work: SampleContext, images: "Encoded", kernel: PixelKernel) -> None:
         assert isinstance(images.device, Gpu)
         self._work, self._images, self._gpu = work, images, images.device
         self._gpu.refuse_capture()

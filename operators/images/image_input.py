@@ -29,7 +29,7 @@ from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.per_sample import PerSample
 from blobflow.runtime.transforms.routine import Routine, Source, Task
-from blobflow.runtime.transforms.sample_context import Work
+from blobflow.runtime.transforms.sample_context import SampleContext
 from blobflow.runtime.transforms.stage import BoundStage
 
 # A reader's read-ahead is good only for the very stage that it was made with, even when the net is built anew.
@@ -206,7 +206,7 @@ class _Transform(PerSample):
     slow = True
     reading: ImageInput
 
-    def apply(self, work: Work, image: Value, *more: Value) -> tuple[Value, ...]:
+    def apply(self, work: SampleContext, image: Value, *more: Value) -> tuple[Value, ...]:
         op, fields = self.reading, (image, *more)
         results = [labels_of(LabelType(op.label_type), op.num_labels, *more[:2])]
         results += [rows_of(fields[i], size, f"tensor {i}") for i, size in op.extras.items()]

@@ -13,7 +13,7 @@ from blobflow.operators.images.views import Views, refuse_rows
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
 from blobflow.runtime.transforms.launch import address_of, launch, left_to_host
-from blobflow.runtime.transforms.sample_context import Work, runs
+from blobflow.runtime.transforms.sample_context import SampleContext, runs
 
 WARP_SOURCE = Path(__file__).with_name("warp.cu")
 _UNCHANGED = np.array([[0, 1, 0]], np.float32)
@@ -35,7 +35,7 @@ class Canvas:
     fill: Array | None = None
 
 
-def render(work: Work, views: Views, canvas: Canvas) -> Value:
+def render(work: SampleContext, views: Views, canvas: Canvas) -> Value:
     extent = views.extent if canvas.extent is None else canvas.extent
     refuse_rows(
         extent.prod(axis=1) > _MOST_PIXELS, lambda row: "the result would be {} high and {} wide".format(*extent[row])
@@ -70,7 +70,9 @@ def _common_channels(views: Views) -> int:
     return int(channels[0])
 
 
-def _paint(work: Work, views: Views, canvas: Canvas, data: Array, targets: Array, dims: dict[str, Array]) -> None:
+def _paint(
+    work: SampleContext, views: Views, canvas: Canvas, data: Array, targets: Array, dims: dict[str, Array]
+) -> None:
     """Writes each image to its address in `targets`, which lie in `data`."""
     source, device = views.source, views.device
     # With no arithmetic to do, a pixel of any dtype is so many bytes.

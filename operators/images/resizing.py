@@ -12,7 +12,7 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.transforms.sample_context import Draws, Work
+from blobflow.runtime.transforms.sample_context import RngKey, SampleContext
 
 
 class Resampling(OnImages):
@@ -76,7 +76,7 @@ class Resize(Resampling):
         height, width = self._size_for(dims["H"], dims["W"]) or (None, None)
         return self.shaped(x, H=height, W=width)
 
-    def apply(self, work: Work, x: Value) -> Views:
+    def apply(self, work: SampleContext, x: Value) -> Views:
         views = self.views(work, x)
         return views.resized(work, self._sizes(views.extent), self.filter, self._size_for(*views.dense or (None, None)))
 
@@ -101,12 +101,12 @@ class RandomResizedCrop(Resampling, Random):
         height, width = sides("size", self.size)
         return self.shaped(x, H=height, W=width)
 
-    def apply(self, work: Work, x: Value) -> Views:
+    def apply(self, work: SampleContext, x: Value) -> Views:
         views, size = self.views(work, x), sides("size", self.size)
         views.refuse_empty()
         return views.cropped(*self.windows(work.draws, views.extent)).resized(work, size, self.filter, size)
 
-    def windows(self, draws: Draws, extents: Array) -> tuple[Array, Array]:
+    def windows(self, draws: RngKey, extents: Array) -> tuple[Array, Array]:
         """The corner and the size of each."""
         attempts, (least, most) = self.num_attempts, pair("random_area", self.random_area)
         low, high = pair("random_aspect_ratio", self.random_aspect_ratio)

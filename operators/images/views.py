@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.transforms.addressed import Addressed
-from blobflow.runtime.transforms.sample_context import BadSample, Deferred, Work
+from blobflow.runtime.transforms.sample_context import BadSample, Deferred, SampleContext
 
 
 def refuse_rows(bad: Any, describe: Callable[[int], str], hint: str = "") -> None:
@@ -41,7 +41,7 @@ class Views(Deferred):
     flips: Array | None = None
 
     @classmethod
-    def of(cls, work: Work, batch: Value, layout: str, usual_channels: int = 3) -> Self:
+    def of(cls, work: SampleContext, batch: Value, layout: str, usual_channels: int = 3) -> Self:
         if isinstance(batch, cls) and batch.layout == layout:
             return batch
         usable = isinstance(batch, Addressed) and (batch.lazy is None or layout == "HWC")  # as files are decoded
@@ -74,7 +74,7 @@ class Views(Deferred):
         flips[:, 0], flips[:, 1] = vertical, horizontal
         return replace(self, flips=flips if self.flips is None else flips ^ self.flips)
 
-    def resized(self, work: Work, size: Any, filter: int, dense: tuple[int, ...] | None) -> Self:
+    def resized(self, work: SampleContext, size: Any, filter: int, dense: tuple[int, ...] | None) -> Self:
         self.refuse_empty()
         # One pass gives the same pixels as two only if the resize comes first.
         plain = self
@@ -105,7 +105,7 @@ class Views(Deferred):
     def show(self, row: int) -> str:
         return "{} high and {} wide".format(*self.extent[row])
 
-    def finish(self, work: Work) -> Value:
+    def finish(self, work: SampleContext) -> Value:
         from blobflow.operators.images.rendering import Canvas, render
 
         untouched = self.filter is None and self.flips is None and self.extent is self.full

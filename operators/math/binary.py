@@ -16,7 +16,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, FLOATS, NUMBERS, Elementwise, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 class Aligning(Caffe2Operator):
@@ -148,7 +148,7 @@ class Mul(Binary):
     def expression(self, a: Array, b: Array) -> Any:
         return a * b
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("binary", self, request, 0) if request.forms[0].channels_last else None
 
     def gradient(self, g: Backward) -> Gradients:

@@ -18,7 +18,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def as_matrix(x: Array, axis: int) -> Array:
@@ -62,7 +62,7 @@ class FC(Caffe2Operator):
     def channel_of(self, y: Spec) -> int:
         return len(y.shape) - 1
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         _, w, b = request.inputs
         rows = elements(request.outputs[0]) // elements(b)
         return tuned_kernel("linear", self, request, (rows + 2) * elements(w))  # reading W costs as much as two rows
@@ -98,7 +98,7 @@ class FCGradient(Gradient[FC]):
             check_gradient(y, dY=dy)
         return shaped(w), Spec(y.shape[-1:]), shaped(x)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         rows = elements(request.inputs[2]) // elements(request.outputs[1])
         return tuned_kernel("linear_gradient", self, request, 2 * (rows + 2) * elements(request.inputs[1]))
 
@@ -113,13 +113,13 @@ class FCGradient(Gradient[FC]):
         return (dw, db) if len(self.site.outputs) == 2 else (dw, db, times(dy, weights).reshape(x.shape))
 
 
-class Product(Caffe2Operator):
+class MatrixProduct(Caffe2Operator):
     outputs = (Port("Y", like="A"),)
     allocates = True
     trans_a: bool = arg(default=False, doc="Transpose A's matrices first.")
     trans_b: bool = arg(default=False, doc="Transpose B's matrices first.")
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         work = math.isqrt(math.prod(map(elements, (*request.inputs[:2], request.outputs[0]))))
         return tuned_kernel("linear", self, request, work)
 
@@ -140,7 +140,7 @@ def _matrix_shape(shape: Shape, axis: int, name: str) -> Shape:
 
 
 @register
-class MatMul(Product):
+class MatMul(MatrixProduct):
     """Y = A @ B, where each is flattened to a matrix at its axis. Y takes the shape of `like`, if that is given."""
 
     inputs = (
@@ -185,7 +185,7 @@ class MatMul(Product):
 
 
 @register
-class BatchMatMul(Product):
+class BatchMatMul(MatrixProduct):
     """Y = A @ B over the last two dimensions. A vector multiplies every matrix of the other input, and two
     vectors give one element."""
 

@@ -18,7 +18,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def same_padding(size: int, kernel: int, stride: int) -> tuple[int, int]:
@@ -70,7 +70,7 @@ class OverhangingPool(ForInference, Pool):
         """Whether the result is what Caffe2's pool gives for these windows."""
         return all(pad < size for pad, size in zip(window.before + window.after, window.kernel * 2, strict=True))
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return super().tuned(request) if self.is_usual(self.window(self.sizes(request.inputs[0].shape))) else None
 
 

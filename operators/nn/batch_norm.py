@@ -18,7 +18,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import Operator, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def _running_factors(scale: Array, bias: Array, mean: Array, var: Array, epsilon: float) -> tuple[Array, Array]:
@@ -73,7 +73,7 @@ class SpatialBN(Ordered):
             return None
         return RunningFactors(order=self.order, rank=len(x.shape), epsilon=self.epsilon), ScaleShift(order=self.order)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return moments_kernel(self, request)
 
     def run(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
@@ -133,7 +133,7 @@ class SpatialBNGradient(Gradient[SpatialBN]):
         check_gradient(self.forward.with_parameters(x, scale=scale, **named), dY=dy)
         return shaped(x), shaped(scale), shaped(scale)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return moments_kernel(self, request)
 
     def run(self, x: Array, scale: Array, dy: Array, *others: Array) -> tuple[Array, ...]:

@@ -28,7 +28,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Elementwise, Operator, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 IMAGES = Port("X", FLOATS, rank=2, or_more=True)
 
@@ -117,7 +117,7 @@ class ScaleShift(Elementwise, Ordered):
     def expression(self, x: Array, scale: Array, shift: Array) -> Any:
         return x * scale + shift
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         """Only between tuned kernels. Elsewhere it is fused like any other expression."""
         return tuned_kernel("channels", self, request, 0)
 
@@ -202,7 +202,7 @@ class PRelu(Ordered):
     def infer(self, x: Spec, slope: Spec) -> Spec:
         return self.with_parameters(x, slope=slope) if conflict(product(slope.shape), 1) else x
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("channels", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def run(self, x: Array, slope: Array) -> Array:

@@ -18,7 +18,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 class Convolution(Ordered):
@@ -57,7 +57,7 @@ class Convolution(Ordered):
     def channel_of(self, y: Spec) -> int:
         return self.channel_axis(len(y.shape))
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("conv", self, request, self.work(request.inputs[0], request.inputs[1], request.outputs[0]))
 
     def work(self, x: Spec, w: Spec, y: Spec) -> int:
@@ -106,7 +106,7 @@ class ConvolutionGradient(Gradient[C]):
         check_gradient(y, dY=dy)
         return shaped(w), *[Spec((self.forward.channels(y.shape),))] * (not self.no_bias), shaped(x)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("conv_gradient", self, request, 2 * self.forward.work(*request.inputs))
 
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:

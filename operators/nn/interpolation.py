@@ -17,7 +17,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOAT32, FLOATS, INDICES, UINT8, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 @register
@@ -64,7 +64,7 @@ class Interpolate(Spatial):
         size, _ = self.geometry(x.shape, target.dtype, target.value or (None, None))
         return self.resized(x, self.channels(x.shape), size)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("interpolation", self, request, ELEMENT_WORK * elements(request.outputs[0]))
 
     def positions(self, xp: Any, old: int, new: int, scale: float | None) -> Array:

@@ -20,7 +20,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 @register
@@ -37,7 +37,7 @@ class LRN(Ordered):
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
         return x, x
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("norm", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def nearby_sums(self, x: Array, before: int) -> Array:

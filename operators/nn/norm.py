@@ -27,7 +27,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Operator, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
@@ -46,7 +46,7 @@ def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     return centred, mean, average(centred * centred)
 
 
-def moments_kernel(op: Operator, request: Request) -> Kernel | None:
+def moments_kernel(op: Operator, request: KernelRequest) -> Kernel | None:
     return tuned_kernel("moments", op, request, 8 * ELEMENT_WORK * elements(request.inputs[0]))
 
 
@@ -73,7 +73,7 @@ class InstanceNorm(Ordered):
         statistic = Spec((y.shape[0], self.channels(y.shape)), lod_level=x.lod_level)
         return y, statistic, statistic
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return moments_kernel(self, request) if request.device is CPU else tuned_kernel("norm", self, request, 0)
 
     def run(self, x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
@@ -100,7 +100,7 @@ class InstanceNormGradient(Gradient[InstanceNorm]):
         check_gradient(statistic, **dict(zip(("mean", "inv_std"), statistics, strict=False)))
         return shaped(x), shaped(scale), shaped(bias)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return moments_kernel(self, request)
 
     def run(self, x: Array, scale: Array, bias: Array, dy: Array, *statistics: Array) -> tuple[Array, ...]:
@@ -146,7 +146,7 @@ class LayerNorm(Caffe2Operator):
         statistic = Spec((*x.shape[:axis], 1), lod_level=x.lod_level if axis else 0)
         return x, statistic, statistic
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return moments_kernel(self, request)
 
     def run(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
@@ -181,7 +181,7 @@ class LayerNormGradient(Gradient[LayerNorm]):
         check_gradient(statistic, mean=mean, std=std)
         return shaped(x), *map(shaped, pair * self.forward.elementwise_affine)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return moments_kernel(self, request)
 
     def run(self, dy: Array, y: Array, mean: Array, std: Array, x: Array, *parameters: Array) -> tuple[Array, ...]:

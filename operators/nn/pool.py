@@ -18,7 +18,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def pool(xp: Any, x: Array, axes: tuple[int, ...], window: Window, combine: np.ufunc, neutral: float) -> Array:
@@ -84,7 +84,7 @@ class Pool(Sliding):
             return self.over_all(x, axes)
         return self.over_windows(x, axes, window)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("pool", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def over_all(self, x: Array, axes: tuple[int, ...]) -> Array:
@@ -105,7 +105,7 @@ class PoolGradient(Gradient[P]):
         check_gradient(self.forward.infer(x), Y=y, dY=dy)
         return shaped(x)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("pool_gradient", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:

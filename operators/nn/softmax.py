@@ -21,7 +21,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def below_peak(rows: Array) -> Array:
@@ -44,7 +44,7 @@ class Softmax(Caffe2Operator):
         axis_in(self.axis, len(x.shape))
         return x
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("softmax", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def run(self, x: Array) -> Array:

@@ -19,7 +19,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOAT32, FLOATS, NUMBERS, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 @register
@@ -58,7 +58,7 @@ class PadImage(Padded):
             raise ShapeError("X has a spatial dimension of size 0, and so no edge")
         return size + sum(width)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("spatial", self, request, ELEMENT_WORK * elements(request.outputs[0]))
 
     def run(self, x: Array) -> Array:

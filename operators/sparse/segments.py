@@ -29,7 +29,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INDICES, INT32, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _LENGTHS = Port("lengths", INT32, rank=1, host=True, by_value=False)
 _INDICES = Port("indices", INDICES, rank=1, host=True, by_value=False)
@@ -72,7 +72,7 @@ class LengthsReduction(Caffe2Operator):
     def infer(self, x: Spec, lengths: Spec) -> Spec:
         return Spec((lengths.shape[0], *x.shape[1:]), layout=x.layout)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("segments", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def check_values(self, x: Array, lengths: Array) -> None:
@@ -158,7 +158,7 @@ class SparseLengthsReduction(Caffe2Operator):
             raise ShapeError(f"there are {indices.shape[0]} indices, but {weights[0].shape[0]} weights")
         return Spec((lengths.shape[0], *table.shape[1:]))
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         indices, lengths = request.inputs[-2:]
         read = elements(indices) * elements(request.outputs[0]) // elements(lengths)
         return tuned_kernel("segments", self, request, 2 * ELEMENT_WORK * read)

@@ -33,7 +33,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import INDICES, INT32, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 class AlongAxis(Caffe2Operator):
@@ -81,7 +81,7 @@ class Concat(AlongAxis):
         whole = first.but(shape=common, layout="" if self.stacks else first.layout)
         return resized(whole, axis, total(sizes)), Spec((len(sizes),), value=sizes)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return tuned_kernel("concat", self, request, ELEMENT_WORK * elements(request.outputs[0]) // 4)
 
     def run(self, *inputs: Array) -> Any:

@@ -19,7 +19,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INT32, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def _floored(p: Array) -> Any:
@@ -75,7 +75,7 @@ class SoftmaxWithLoss(Labelled):
             raise ShapeError(f"X has no classes from axis={self.axis} on")
         return x, Spec(())
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return None if self.checks_labels else tuned_kernel("loss", self, request, 0)
 
     def run(self, x: Array, labels: Array, weights: Array | None = None) -> tuple[Array, Any]:
@@ -124,7 +124,7 @@ class SoftmaxWithLossGradient(Gradient[SoftmaxWithLoss], Labelled):
         check_gradient(x, P=p)
         return shaped(x)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return None if self.checks_labels else tuned_kernel("loss", self, request, 0)
 
     def run(self, x: Array, labels: Array, *others: Array) -> Array:

@@ -25,7 +25,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INDICES, Part, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype != np.float16)  # in float16, epsilon and G ** 2 underflow
 _ROUND_ELEMENTS = 64  # what an index counts for, since its repeats take a round each
@@ -103,7 +103,7 @@ def _as_arrays(numbers: tuple[float, ...], dtype: DType) -> Any:
     return [np.array(number, dtype) for number in numbers]
 
 
-def _fused(request: Request, expression: Rule) -> Kernel | None:
+def _fused(request: KernelRequest, expression: Rule) -> Kernel | None:
     """One pass over the tensors in the place of one for each operation. No bit of the results changes."""
     first, size = request.inputs[0], elements(request.inputs[0])
     if not request.hot or (request.device is CPU and size < WORTH_COMPILING):
@@ -135,7 +135,7 @@ class MomentumSGDUpdate(Optimizer):
         step = (1 + self.momentum) * m - kept if self.nesterov else m * 1  # an array of its own
         return step, m, p - step
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return _fused(request, self.expression)
 
     def run(self, g: Array, m: Array, lr: Array, p: Array) -> tuple[Array, ...]:
@@ -229,7 +229,7 @@ class CorrectedAdam(AdamRule):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return inputs[:4]
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return _fused(request, lambda p, m, v, g, rate, correction: self.rule(rate, correction)(p, m, v, g))
 
     def run(self, p: Array, m: Array, v: Array, g: Array, lr: Array, correction: Array) -> tuple[Array, ...]:
@@ -288,7 +288,7 @@ class Adagrad(AdagradRule):
     def run(self, p: Array, h: Array, g: Array, lr: Array) -> tuple[Array, ...]:
         return self.dense(self.rule(_rate(lr, p)), (p, h), g)
 
-    def tuned(self, request: Request) -> Kernel | None:
+    def tuned(self, request: KernelRequest) -> Kernel | None:
         return _fused(request, lambda p, h, g, rate: self.rule(rate)(p, h, g))
 
 

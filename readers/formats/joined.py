@@ -10,7 +10,7 @@ from blobflow.readers.formats.numpy.arrays import Arrays
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.mapped_file import MappedFile
 from blobflow.readers.io.mapping import scratch_room
-from blobflow.readers.io.store import Ids, Picks, Ranges, Store
+from blobflow.readers.io.store import Ids, Ranges, RecordIndices, Store
 from blobflow.readers.io.watch import Watches
 from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.threads.forks import new_lock
@@ -65,11 +65,11 @@ class Joined(Store):
         locate(ids, numbers, self._firsts, self._indexes, bases, ranges.addresses, ranges.sizes)
         return ranges
 
-    def ranges(self, ids: Ids) -> Ranges | Picks:
+    def ranges(self, ids: Ids) -> Ranges | RecordIndices:
         if not sigbus.CAUGHT:
             self.check_unchanged(ids)
         if self._arrays:
-            return Picks(ids, np.full(len(ids), self._arrays[0].record_bytes))
+            return RecordIndices(ids, np.full(len(ids), self._arrays[0].record_bytes))
         if not self._files:
             return Ranges.of([part.value(i) for part, i in map(self._find, ids.tolist())])
         numbers, touched = self._find_all(ids)

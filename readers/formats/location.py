@@ -24,7 +24,7 @@ from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.formats.tfrecord.store import TFRecord
 from blobflow.readers.io.listings import Names, PassedOver, is_note
 from blobflow.readers.io.store import Store
-from blobflow.runtime.system.sandbox import Folder, is_pattern
+from blobflow.runtime.system.sandbox import PathSandbox, is_pattern
 from blobflow.runtime.transforms.sample_context import default_threads
 
 # Each takes the path, the name for messages, and how many records are enough (None: all).
@@ -57,7 +57,7 @@ def check_db_type(db_type: str, known: Collection[str] = STORES) -> None:
 class Location:
     """A database that has not been opened. `name` may be a glob."""
 
-    folder: Folder
+    folder: PathSandbox
     name: str
     db_type: str = ""
     wanted: tuple[str, ...] = ()  # of a NumPy file, the arrays to open. By default, all.

@@ -56,7 +56,7 @@ class Ranges:
 
 
 @dataclass
-class Picks:
+class RecordIndices:
     """Records by number, for a parser that fetches them itself. `sizes` say roughly how much work each is."""
 
     ids: Ids

@@ -16,9 +16,9 @@ from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.ir.values import Array, TensorList, Value
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.forks import new_lock
-from blobflow.runtime.threads.waiting import Bell, wait_until
+from blobflow.runtime.threads.waiting import Condition, wait_until
 from blobflow.runtime.transforms.addressed import Addressed, LazySamples
-from blobflow.runtime.transforms.sample_context import BadSample, Work, runs
+from blobflow.runtime.transforms.sample_context import BadSample, SampleContext, runs
 
 _ABSENT, _LOADING, _HELD = range(3)
 _OBJECT_BYTES = 48  # of a Python string, besides its own
@@ -49,7 +49,7 @@ class _Numbers:
         sizes: Array = Addressed.of(column).sizes + entry
         return sizes
 
-    def copies(self, work: Work, column: Value, rows: Array) -> list[Addressed]:
+    def copies(self, work: SampleContext, column: Value, rows: Array) -> list[Addressed]:
         """Blocks with a copy of the column's first rows, which are `rows` of their batch. Raises BadSample."""
         if not isinstance(column, Addressed):
             part = column.part(0, len(rows)) if isinstance(column, TensorList) else column[: len(rows)]
@@ -94,7 +94,7 @@ class _Strings:
         rows = column if self._ragged else column.reshape(len(column), -1)
         return np.array([sum(map(len, row.flat)) + row.size * _OBJECT_BYTES for row in rows], np.int64)
 
-    def copies(self, work: Work, column: Value, rows: Array) -> Array:
+    def copies(self, work: SampleContext, column: Value, rows: Array) -> Array:
         return self._as_rows(column)[: len(rows)]
 
     def put(self, ids: Ids, rows: Array) -> None:
@@ -118,13 +118,15 @@ class RecordCache:
         self._states = np.zeros(records, np.uint8)
         self._columns: list[_Numbers | _Strings | None] = []
         self._room, self._full = budget, False
-        self._lock, self._changed = new_lock(), Bell()
+        self._lock, self._changed = new_lock(), Condition()
 
     def lacking(self, ids: Ids) -> Ids:
         lacking: Ids = ids[self._states[ids] != _HELD]
         return lacking
 
-    def fetch(self, work: Work, ids: Ids, load: Callable[[Array], Sequence[Value]], on_host: bool) -> list[Value]:
+    def fetch(
+        self, work: SampleContext, ids: Ids, load: Callable[[Array], Sequence[Value]], on_host: bool
+    ) -> list[Value]:
         """The columns of these records, some deferred. `load(rows)` gives those of the rows that are not here.
 
         With `on_host`, lazy samples are kept on the host whichever device decodes them. Raises BadSample.
@@ -152,7 +154,7 @@ class RecordCache:
             with self._lock:
                 states[claimed] = _ABSENT
                 states[claimed[:held]] = _HELD
-            self._changed.ring()
+            self._changed.notify_all()
         if len(missing) == len(ids) and not held:
             return list(fresh)
         return [
@@ -162,7 +164,7 @@ class RecordCache:
             for kept, column in zip(self._columns, fresh, strict=True)
         ]
 
-    def _admit(self, work: Work, ids: Ids, rows: Array, fresh: Sequence[Value], on_host: bool) -> int:
+    def _admit(self, work: SampleContext, ids: Ids, rows: Array, fresh: Sequence[Value], on_host: bool) -> int:
         """Keeps as many of the records as there is room for, and says how many. They are `rows` of their batch."""
         with self._lock:
             self._columns = self._columns or [

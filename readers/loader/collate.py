@@ -13,7 +13,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.parsing.base import BadRecord, Parse, Parser
 from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
-from blobflow.readers.loader.sample_context import ReaderWork, lend
+from blobflow.readers.loader.sample_context import ReaderSampleContext, lend
 from blobflow.readers.loader.workers import Workers, shared
 from blobflow.runtime import profile
 from blobflow.runtime.devices import CPU, Device, Gpu
@@ -23,7 +23,7 @@ from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
 from blobflow.runtime.transforms.addressed import Addressed
 from blobflow.runtime.transforms.routine import Routine
-from blobflow.runtime.transforms.sample_context import BadSample, Draws
+from blobflow.runtime.transforms.sample_context import BadSample, RngKey
 from blobflow.runtime.transforms.stage import BoundChain, BoundStage
 
 Share: TypeAlias = Callable[[Callable[[tuple[int, int]], None]], None]  # does a job for each range of rows
@@ -33,11 +33,11 @@ _SPARE_PER_TRANSFER = 8  # columns and staged outputs
 
 
 @dataclass(slots=True)
-class Request:
+class CollateOptions:
     """How some records are to be prepared. `helpers` is how many more threads may parse them."""
 
     stage: BoundStage | None
-    draws: Callable[[], Draws]
+    draws: Callable[[], RngKey]
     record_bytes: int = 1
     workers: Workers | None = None
     helpers: int = 0
@@ -53,7 +53,7 @@ class Limits(NamedTuple):
     budget_bytes: int
 
 
-class Delivery:
+class Collator:
     """To the host. `depth` is how many transfers may be under way at once."""
 
     # A thread parses this much at a time. If it copies the records, less, so that staged kernels find them cached.
@@ -72,7 +72,7 @@ class Delivery:
     def _pool_for(self, depth: int) -> BufferPool:
         return BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), POOLED_BYTES, self.limits(CPU).budget_bytes)
 
-    def assemble(self, parser: Parser, records: Any, request: Request) -> tuple[list[Value], list[Value] | None]:
+    def assemble(self, parser: Parser, records: Any, request: CollateOptions) -> tuple[list[Value], list[Value] | None]:
         """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord or BadSample.
 
         A column that only the stage needs may be None.
@@ -93,7 +93,7 @@ class Delivery:
         return columns, staged if stage else None
 
     def recall(
-        self, parser: Parser, store: Store, ids: Ids, cache: RecordCache, on_host: bool, request: Request
+        self, parser: Parser, store: Store, ids: Ids, cache: RecordCache, on_host: bool, request: CollateOptions
     ) -> tuple[list[Value], list[Value] | None]:
         """Like `assemble`, but it reads and decodes only what the cache lacks. Unless `on_host`, a column is kept
         on the device that it is used on.
@@ -135,15 +135,15 @@ class Delivery:
         columns, staged = self._complete(parse, chains, self._sharing(len(ids), request), withheld)
         return columns, staged + work.lent(results) if stage else None
 
-    def _note_size(self, work: ReaderWork) -> None:
+    def _note_size(self, work: ReaderSampleContext) -> None:
         """A large transfer is forgotten only slowly, since more like it may follow."""
         self.routine_bytes = max(1, work.allocated_bytes, self.routine_bytes * 7 // 8)
 
-    def _work(self, routine: Routine | None, request: Request) -> ReaderWork:
+    def _work(self, routine: Routine | None, request: CollateOptions) -> ReaderSampleContext:
         gpu = self.device if isinstance(self.device, Gpu) else routine and routine.gpu
-        return ReaderWork(request.draws(), self._buffers, gpu or None, request.workers)
+        return ReaderSampleContext(request.draws(), self._buffers, gpu or None, request.workers)
 
-    def _sharing(self, rows: int, request: Request, copies: bool = False) -> Share:
+    def _sharing(self, rows: int, request: CollateOptions, copies: bool = False) -> Share:
         step = max(1, (self.cached_part_bytes if copies else self.part_bytes) // request.record_bytes)
         step = step if copies or request.helpers else max(1, rows)
         parts = [(first, min(first + step, rows)) for first in range(0, rows, step)]
@@ -176,7 +176,7 @@ class Delivery:
         return copied, [result for results in outputs for result in results]
 
 
-class GpuDelivery(Delivery):
+class GpuCollator(Collator):
     """Records are parsed straight into a ring of pinned buffers, cross the link as they are, and are widened there."""
 
     part_bytes = cached_part_bytes = 64 << 20  # sharing less among threads costs more waits for the GIL than it saves
@@ -243,8 +243,8 @@ class GpuDelivery(Delivery):
             self._gpu.release_memory()
 
 
-def delivery_for(device: Device) -> type[Delivery]:
-    return GpuDelivery if isinstance(device, Gpu) else Delivery
+def collator_for(device: Device) -> type[Collator]:
+    return GpuCollator if isinstance(device, Gpu) else Collator
 
 
 def _is_strings(column: Value) -> bool:

@@ -12,25 +12,25 @@ from blobflow.readers.formats.parsing.base import BadRecord, Fields, Parser, Rec
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
-from blobflow.readers.loader.collate import Delivery, Request
-from blobflow.readers.loader.page_prefetch import LEAST_BYTES, ReadAhead
+from blobflow.readers.loader.collate import CollateOptions, Collator
+from blobflow.readers.loader.page_prefetch import LEAST_BYTES, PagePrefetcher
 from blobflow.readers.loader.workers import Workers
 from blobflow.readers.reader import Options
 from blobflow.readers.sampling.order import Order
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.per_sample import raise_named
-from blobflow.runtime.transforms.sample_context import BadSample, Draws
+from blobflow.runtime.transforms.sample_context import BadSample, RngKey
 from blobflow.runtime.transforms.stage import BoundStage
 
 _EPOCH_BITS = 24  # more epochs than any run makes; a resumed run relies on this number
 
 
 @dataclass(frozen=True)
-class Route:
+class LoadOptions:
     """Where batches go, what is computed on the way, and who may help."""
 
-    delivery: Delivery
+    delivery: Collator
     stage: BoundStage | None
     workers: Workers | None
     helpers: int
@@ -79,14 +79,14 @@ class Loader:
         self._cache: tuple[object, RecordCache] | None = None
         self.record_bytes, self.is_live = store.record_size(), store.is_live
         large = self.record_bytes * len(store) >= LEAST_BYTES
-        self._ahead = ReadAhead(store, order, self.record_bytes) if large else None
+        self._ahead = PagePrefetcher(store, order, self.record_bytes) if large else None
         self._checksums = None
         if format.has_checksums:
             from blobflow.readers.formats.caffe2.checksums import Checksums
 
             self._checksums = Checksums(store)
 
-    def load(self, first: int, batches: int, route: Route) -> list[Transfer | Exception]:
+    def load(self, first: int, batches: int, route: LoadOptions) -> list[Transfer | Exception]:
         """The batches in order. A failure stands in the place of its batch, after the good ones before it."""
         sigbus.arm()
         if not self._ahead:
@@ -96,7 +96,7 @@ class Loader:
         self._ahead.after(reads)
         return loaded
 
-    def _load(self, first: int, batches: int, route: Route) -> list[Transfer | Exception]:
+    def _load(self, first: int, batches: int, route: LoadOptions) -> list[Transfer | Exception]:
         loaded: list[Transfer | Exception] = []
         try:
             ids, real = self._order.records(first, batches)
@@ -111,9 +111,9 @@ class Loader:
             loaded.append(error)
         return loaded
 
-    def _columns(self, run: _Run, parser: Parser, route: Route) -> tuple[list[Value], list[Value] | None]:
+    def _columns(self, run: _Run, parser: Parser, route: LoadOptions) -> tuple[list[Value], list[Value] | None]:
         ids, draws = run.ids, functools.partial(self._draws, run)
-        request = Request(route.stage, draws, self.record_bytes, route.workers, route.helpers)
+        request = CollateOptions(route.stage, draws, self.record_bytes, route.workers, route.helpers)
         if self._checksums:
             self._checksums.verify(ids)
         if self._options.cache and parser.fields == self._fields:
@@ -124,13 +124,13 @@ class Loader:
         finally:
             self._store.check_unchanged(ids)
 
-    def _draws(self, run: _Run) -> Draws:
+    def _draws(self, run: _Run) -> RngKey:
         order, number, ids = self._order, run.number, run.ids
         epochs = [order.draw(number + batch)[1] for batch in range(-(-len(ids) // order.size))]
         by_row = np.array(epochs, np.int64).repeat(order.size)[: len(ids)]
-        return Draws(order.draw(number)[0], run.epochs(by_row, slice(None)), ids)
+        return RngKey(order.draw(number)[0], run.epochs(by_row, slice(None)), ids)
 
-    def _cache_for(self, delivery: Delivery, stage: BoundStage | None) -> RecordCache:
+    def _cache_for(self, delivery: Collator, stage: BoundStage | None) -> RecordCache:
         """There is one, so that the budget holds. Another device or decoder starts it afresh."""
         key, megabytes = (delivery, stage and stage.routine and stage.routine.decoding), self._options.cache_mb
         with self._caching:
@@ -138,16 +138,16 @@ class Loader:
                 self._cache = key, RecordCache(len(self._store), None if megabytes is None else megabytes << 20)
             return self._cache[1]
 
-    def _assemble(self, run: _Run, parser: Parser, route: Route) -> Transfer:
+    def _assemble(self, run: _Run, parser: Parser, route: LoadOptions) -> Transfer:
         columns, staged = self._columns(run, parser, route)
         is_batched = self._batched or not len(run.ids)  # a skipped record leaves an unbatched reader zero rows
         bounds = batch_bounds(len(run.ids), self._order.size)
         rows = functools.partial(run.rows, self._order, self._store.source)
         return Transfer(columns, parser.fields, staged, route.stage, route.delivery.device, bounds, is_batched, rows)
 
-    def _salvage(self, run: _Run, route: Route) -> Transfer:
+    def _salvage(self, run: _Run, route: LoadOptions) -> Transfer:
         """One batch, parsed in order and on this thread, so that the first bad record is the one that is named."""
-        alone, left_out = Route(route.delivery, route.stage, route.workers, 0), []
+        alone, left_out = LoadOptions(route.delivery, route.stage, route.workers, 0), []
         while True:
             try:
                 transfer = self._assemble(run, self._parser_for(self._fields_of(run.ids)), alone)

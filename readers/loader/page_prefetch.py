@@ -17,7 +17,7 @@ from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.sampling.order import Order
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
-from blobflow.runtime.threads.waiting import POLL_SECONDS, Bell
+from blobflow.runtime.threads.waiting import POLL_SECONDS, Condition
 
 LEAST_BYTES = 4 << 20  # of a data set. The system's own read-ahead takes in a smaller one at a few faults.
 _HORIZON_BYTES = 32 << 20  # keeps a disk's queue full
@@ -34,13 +34,13 @@ def disk_reads() -> int:
     return usage.ru_inblock + usage.ru_majflt
 
 
-class ReadAhead:
+class PagePrefetcher:
     """Workers share it."""
 
     def __init__(self, store: Store, order: Order, record_bytes: int) -> None:
         self._store, self._order, self._record_bytes = store, order, record_bytes
         self._batch_bytes = order.size * max(record_bytes, mmap.PAGESIZE if order.scatters else 0)
-        self._lock, self._done = new_lock(), Bell()
+        self._lock, self._done = new_lock(), Condition()
         self._latest = self._asked = 0  # the last batch begun, and the first that has not been asked for
         self._asking: set[range] = set()
         # It goes on asking for this many more loads, unless one of them meets the disk.
@@ -85,7 +85,7 @@ class ReadAhead:
                 self._store.read_ahead(cache.lacking(ids) if cache else ids)
             finally:
                 self._asking.discard(run)
-                self._done.ring()
+                self._done.notify_all()
         if self._cold and self._fits and order.scatters:
             self._sweep(min(4 * batches * self._batch_bytes, _SWEEP_BYTES))
 

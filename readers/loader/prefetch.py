@@ -10,8 +10,8 @@ from types import FrameType
 
 from blobflow.proto.errors import Closed
 from blobflow.readers.batch import Batch, Transfer
-from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Delivery, delivery_for
-from blobflow.readers.loader.loading import Loader, Route
+from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Collator, collator_for
+from blobflow.readers.loader.loading import Loader, LoadOptions
 from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.loader.workers import Workers
 from blobflow.readers.sampling.order import Order
@@ -19,7 +19,7 @@ from blobflow.runtime import profile
 from blobflow.runtime.devices import Device, Gpu
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.forks import tell_of_forks
-from blobflow.runtime.threads.pool import Task
+from blobflow.runtime.threads.pool import PoolTask
 from blobflow.runtime.threads.waiting import wait_until
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.runtime.transforms.stage import BoundStage
@@ -36,11 +36,11 @@ class Prefetcher:
         self._loader, self._order = loader, order
         self._prefetch, self._threads = prefetch, threads or default_threads()
         self._workers = Workers(self._threads)
-        self._delivery: Delivery | None = None
+        self._delivery: Collator | None = None
         self._group = self._depth = 1
         self._budget_bytes = self._most_bytes = 0  # for the transfers under way: as a rule, and at the very most
         self._ready: deque[Transfer | Exception] = deque()
-        self._pending: deque[Task[list[Transfer | Exception]]] = deque()
+        self._pending: deque[PoolTask[list[Transfer | Exception]]] = deque()
         self._first_ready = self._first_unasked = 0
         self._used = 0  # how many batches of the first ready transfer have been given
         self._setbacks = self._unaided = 0  # the latter counts batches to load without reading ahead
@@ -122,10 +122,10 @@ class Prefetcher:
             self._delivery = self._plan(device, stage)
         if self._prefetch == 0 or self._unaided:
             self._unaided = max(0, self._unaided - 1)
-            self._ready += self._next_job(Route(self._delivery, stage, None, 0), 1)()
+            self._ready += self._next_job(LoadOptions(self._delivery, stage, None, 0), 1)()
             return
         # Threads that no transfer of their own keeps busy help with the others'.
-        route = Route(self._delivery, stage, self._workers, -(-self._threads // self._depth) - 1)
+        route = LoadOptions(self._delivery, stage, self._workers, -(-self._threads // self._depth) - 1)
         # The user may change their data or their function between epochs, so the next is not read ahead.
         self._follows_user = self._loader.is_live or bool(stage and stage.routine and stage.routine.runs_user_code)
         end = self._order.epoch_end(number) if self._follows_user else sys.maxsize
@@ -141,7 +141,7 @@ class Prefetcher:
         if not is_sized:
             self._ask(route, end, 0)
 
-    def _ask(self, route: Route, end: int, needed: int) -> bool:
+    def _ask(self, route: LoadOptions, end: int, needed: int) -> bool:
         """Starts transfers until the `needed` ones and the read-ahead are under way.
 
         Returns False if nothing is read ahead yet, because only a decoded transfer will show how large they are.
@@ -156,15 +156,15 @@ class Prefetcher:
             self._pending.append(self._workers.submit(self._next_job(route, self._group)))
         return bool(size or not decodes)
 
-    def _next_job(self, route: Route, batches: int) -> Callable[[], list[Transfer | Exception]]:
+    def _next_job(self, route: LoadOptions, batches: int) -> Callable[[], list[Transfer | Exception]]:
         first = self._first_unasked
         self._first_unasked += self._order.run_length(first, batches)
         load = partial(self._loader.load, first, self._first_unasked - first, route)
         return lambda: _untangled(load())
 
-    def _plan(self, device: Device, stage: BoundStage | None) -> Delivery:
+    def _plan(self, device: Device, stage: BoundStage | None) -> Collator:
         """Settles how many batches travel together, and how many such transfers are under way."""
-        kind, record_bytes = delivery_for(device), self._loader.record_bytes
+        kind, record_bytes = collator_for(device), self._loader.record_bytes
         transfer_bytes, self._budget_bytes = kind.limits(device)
         self._most_bytes = (device.memory_bytes if isinstance(device, Gpu) else free_bytes() // local_processes()) // 4
         self._group = max(1, min(transfer_bytes // (record_bytes * self._order.size), MOST_BATCHES_PER_TRANSFER))

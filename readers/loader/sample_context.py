@@ -14,11 +14,11 @@ from blobflow.runtime.devices.gpu import Stream, Written
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.runtime.memory.buffer_pool import BufferPool
-from blobflow.runtime.transforms.sample_context import Draws, Job, Work
+from blobflow.runtime.transforms.sample_context import PartFunction, RngKey, SampleContext
 
 
-class ReaderWork(Work):
-    def __init__(self, draws: Draws, buffers: BufferPool, gpu: Gpu | None, workers: Workers | None) -> None:
+class ReaderSampleContext(SampleContext):
+    def __init__(self, draws: RngKey, buffers: BufferPool, gpu: Gpu | None, workers: Workers | None) -> None:
         super().__init__(draws)
         self._buffers, self.gpu, self._workers = buffers, gpu, workers
         self._written: Written | None = None
@@ -46,7 +46,7 @@ class ReaderWork(Work):
         """After `running`: the results, safe for other streams."""
         return [lend(self.gpu, self._written, value) for value in values] if self.gpu and self._written else [*values]
 
-    def _share(self, job: Job, parts: list[Any]) -> None:
+    def _share(self, job: PartFunction, parts: list[Any]) -> None:
         # Every thread that is free helps, so that the batch that is wanted first is not left to one.
         shared(self._workers, job, parts, len(parts))
 

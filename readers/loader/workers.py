@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from blobflow.runtime.threads.pool import Pool, work_through
+from blobflow.runtime.threads.pool import ThreadPool, work_through
 from blobflow.runtime.transforms.sample_context import default_threads as default_threads
 
 T = TypeVar("T")
 
 
-class Workers(Pool):
+class Workers(ThreadPool):
     def __init__(self, threads: int) -> None:
         super().__init__(threads, "blobflow-reader")
 

@@ -34,7 +34,7 @@ class Held:
     lock: "threading.RLock" = field(default_factory=new_lock)
 
 
-class Backlog:
+class DequeueBuffer:
     """Each record is a whole entry, or with a `value_index`, one of the strings in that blob of an entry.
 
     Beside each record is its key, or else its number. A reader holds `lock` while it uses any of this, but

@@ -10,7 +10,7 @@ from typing import Any
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.offers import Offer
-from blobflow.readers.queues.dequeue_buffer import Backlog
+from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import Entry
 from blobflow.runtime.threads.interrupts import popped
 
@@ -28,7 +28,7 @@ class Progress:
 class QueueOffer(Offer):
     """Looks at up to `most` full batches of `size` records. The caller holds the backlog's lock."""
 
-    def __init__(self, backlog: Backlog, size: int, most: int, progress: Progress) -> None:
+    def __init__(self, backlog: DequeueBuffer, size: int, most: int, progress: Progress) -> None:
         super().__init__()
         self._queue, self._held, self._size, self._progress = backlog.queue, backlog.held, size, progress
         # For each batch: how many entries leave the queue, what removes them, and the backlog's contents after that.
@@ -42,7 +42,7 @@ class QueueOffer(Offer):
             with contextlib.suppress(DataError):  # an entry that holds no records, which the reader's `take` reports
                 self._plan(backlog, entries, most)
 
-    def _plan(self, backlog: Backlog, entries: list[Any], most: int) -> None:
+    def _plan(self, backlog: DequeueBuffer, entries: list[Any], most: int) -> None:
         """Works out what accepting each batch does to the queue and to the backlog."""
         size, popleft, seen = self._size, self._queue.entries.popleft, self._held.seen
         earlier, earlier_keys = backlog.front(size * most)

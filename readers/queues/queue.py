@@ -19,7 +19,7 @@ from blobflow.runtime.ir.values import Handle, LoDTensor, Value
 from blobflow.runtime.memory.blobs import host_copy, snapshot
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.runtime.threads.interrupts import Undo, give_back, popped, start_thread
-from blobflow.runtime.threads.waiting import Bell, Team, current_team, wait_until
+from blobflow.runtime.threads.waiting import Condition, DeadlockDetector, current_detector, wait_until
 
 Entry: TypeAlias = tuple[Value, ...]
 
@@ -43,13 +43,15 @@ class BlobsQueue(Handle):
         self._closed = self._inherited = False
         self._failure: Callable[[], Exception] | None = None
         self._lock = new_lock()
-        self._arrived, self._room = Bell(), Bell()
+        self._arrived, self._room = Condition(), Condition()
         # Threads that hand over each record spend their time switching. So the entries that a consumer is
         # waiting for count as already taken, and it is woken only when they are all there.
         self._limit, self._reserved = capacity, 0
         self._wake_at = sys.maxsize
         self.blocked_writers = 0
-        self._readers: set[Team | None] = set()  # the first two plans to take from it; None is any other net
+        self._readers: set[DeadlockDetector | None] = (
+            set()
+        )  # the first two plans to take from it; None is any other net
         self._blob = name
         self.backlogs: dict[int | None, Any] = {}  # records taken out for readers, whichever come next
         self._offer: weakref.ref[Offer] | None = None  # a reader's offer of the first entries
@@ -102,8 +104,8 @@ class BlobsQueue(Handle):
             if error is not None and not self._closed:
                 self._failure = _as_first_raised(error)
             self._closed = True
-        self._arrived.ring()
-        self._room.ring()
+        self._arrived.notify_all()
+        self._room.notify_all()
 
     def __enter__(self) -> Self:
         return self
@@ -147,7 +149,7 @@ class BlobsQueue(Handle):
                 fits = count <= self._limit
                 if fits and (count >= self._wake_at or (may_hold_many and self._wake_at != sys.maxsize)):
                     self._wake_at = sys.maxsize
-                    self._arrived.ring()
+                    self._arrived.notify_all()
             finally:
                 self._reserved -= 1
             if self._closed:
@@ -165,11 +167,11 @@ class BlobsQueue(Handle):
                 self.blocked_writers -= 1
 
     def _only_team_reads(self) -> bool:
-        team = current_team()
+        team = current_detector()
         return not self.exposed and team is not None and (team.data_has_ended or self._readers == {team})
 
     def _only_team_writes(self) -> bool:
-        team = current_team()
+        team = current_detector()
         return not self.exposed and team is not None and (team.data_has_ended or self._blob in team.fed_queues)
 
     def _has_room(self) -> bool:
@@ -188,7 +190,7 @@ class BlobsQueue(Handle):
                     taken: list[Entry] = []
                     undo.append(partial(self._give_back, taken))
                     taken += popped(entries.popleft, min(count, len(entries)))
-                    self._room.ring()
+                    self._room.notify_all()
                     return taken[:]
             since = since or time.monotonic()
             self.wait_for(count, timeout, since)
@@ -211,7 +213,7 @@ class BlobsQueue(Handle):
         A reader comes back soon, so until then a writer is left to sleep, or to its next poll.
         """
         if len(self.entries) - leaving <= self.capacity // 2:
-            self._room.ring()
+            self._room.notify_all()
 
     def peek(self, offer: Offer, count: int) -> list[Entry]:
         """Up to `count` entries, which stay in the queue. `offer` is withdrawn when anything else takes one."""
@@ -233,7 +235,7 @@ class BlobsQueue(Handle):
     def _note_reader(self) -> None:
         self.check_process()
         if len(self._readers) < 2:
-            self._readers.add(current_team())
+            self._readers.add(current_detector())
 
     def wait_for(
         self, count: int, timeout: float | None, since: float | None = None, served: Callable[[], bool] | None = None
@@ -253,7 +255,7 @@ class BlobsQueue(Handle):
 
         self._limit += count
         try:
-            self._room.ring()
+            self._room.notify_all()
             with profile.span(profile.WAIT, "net, for a queue's producer"):
                 wait_until(attempt, timeout, f"an entry in {self.name}", self._only_team_writes, self.close, since)
         finally:
@@ -264,7 +266,7 @@ class BlobsQueue(Handle):
         with self._lock:
             self.withdraw_offer()
             self.entries.extendleft(popped(taken.pop, len(taken)))
-        self._arrived.ring()
+        self._arrived.notify_all()
 
 
 def _produce(reference: "weakref.ref[BlobsQueue]", entries: Iterable[Any]) -> None:

@@ -15,7 +15,7 @@ from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import decode_arguments
 from blobflow.runtime.op.base import Operator, Port, Scoped, Site, match_ports
 from blobflow.runtime.op.declarations import declared_spec
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.transforms.per_sample import PerSample
 
 # Caffe2's schedulers. They differ in speed, not in results, so all run alike here.
@@ -58,7 +58,7 @@ class Node:
 class Graph:
     """Building it raises only past a limit. Mistakes go to `errors`, to be reported with those of the passes."""
 
-    def __init__(self, net: NetDef, folder: Folder, serialized: bytes = b"") -> None:
+    def __init__(self, net: NetDef, folder: PathSandbox, serialized: bytes = b"") -> None:
         self.name = net.name
         with within(f'net "{net.name}"' if net.name else "the net"):
             check_limits(net)
@@ -118,7 +118,7 @@ class Graph:
                 error.place = self._place("var", index, f'var "{var.name}"')
                 self.errors.append((-1, error))
 
-    def _build(self, node: Node, kind: type[Operator], op: OpDef, net: NetDef, folder: Folder) -> None:
+    def _build(self, node: Node, kind: type[Operator], op: OpDef, net: NetDef, folder: PathSandbox) -> None:
         option = DeviceOption()
         option.MergeFrom(net.device_option)
         option.MergeFrom(op.device_option)

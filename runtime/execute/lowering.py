@@ -15,7 +15,7 @@ from blobflow.runtime.execute.steps import Env, Step, explained
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.context import Context
-from blobflow.runtime.op.tuning import PLAIN, Form, in_net_order, memory_shape
+from blobflow.runtime.op.tuning import PLAIN, MemoryFormat, in_net_order, memory_shape
 
 Remembered: TypeAlias = tuple[Sequence[Value], Sequence[Value]]  # inputs, and the outputs for them
 
@@ -43,10 +43,10 @@ def lower(graph: Graph, block: Block, folded: Folded) -> list[tuple[Call | None,
     for call, step in reversed(steps):
         assert call is not None
         values = dict.fromkeys((*call.inputs, *call.outputs))
-        step.frees = [value for value in values if value not in seen and value not in block.leaving]
+        step.frees = [value for value in values if value not in seen and value not in block.live_out]
         seen.update(values)
     if keyed := [(call, _step(graph, block, call)) for call in block.calls if call.key is not None]:
-        wanted = [value for call, _ in keyed for value in call.outputs if value in seen or value in block.leaving]
+        wanted = [value for call, _ in keyed for value in call.outputs if value in seen or value in block.live_out]
         steps.insert(0, (None, FoldedSteps(keyed, wanted, folded)))
     return steps
 
@@ -120,12 +120,12 @@ class KernelStep(FunctionStep):
             raise
 
 
-def _memory_axes(block: Block, value: int, form: Form) -> tuple[int, ...] | None:
+def _memory_axes(block: Block, value: int, form: MemoryFormat) -> tuple[int, ...] | None:
     rank = len(block.spec(value).shape)
     return memory_shape(range(rank), form) if form.channels_last and rank > 2 else None
 
 
-def _reader(block: Block, value: int, form: Form) -> Callable[[Env], Array]:
+def _reader(block: Block, value: int, form: MemoryFormat) -> Callable[[Env], Array]:
     axes, half = _memory_axes(block, value, form), form.half
 
     def read(env: Env) -> Array:

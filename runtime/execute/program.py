@@ -87,7 +87,7 @@ class Program(Interpreter):
         self._constants: list[int] = []
         self._live: set[Node] = set()
         self._last_reader: dict[int, Node] = {}
-        self._steady = {value for name, value in graph.inputs.items() if name not in graph.written}
+        self._invariant = {value for name, value in graph.inputs.items() if name not in graph.written}
         self._first = _Cursor(0, frozenset(), tuple((v, v in self._by_value) for v in graph.inputs.values()))
         self._cursors: dict[tuple[int, frozenset[Node]], _Cursor] = {}
         self._bound_stages: dict[Hashable, StagedRead.Binding] = {}
@@ -168,7 +168,7 @@ class Program(Interpreter):
             blank = [freeze(value) for value in folded]
             numbers = [value for value, held in enumerate(folded) if held is not None]
             nodes = [node for node in live if node not in constants and node not in self._opened]
-            self._steady.update(numbers)
+            self._invariant.update(numbers)
             self._live = set(nodes)
             self._last_reader = {value: node for node in nodes for value in node.inputs}
             self._blank, self._constants, self._nodes = blank, numbers, nodes  # together, whatever interrupts
@@ -187,7 +187,7 @@ class Program(Interpreter):
         reads = dict(cursor.reads)
         calls, following = self._resolve(cursor, env, specs, reads)
         inside, settings = {call.node for call in calls}, self.settings
-        leaving = {
+        live_out = {
             v
             for v in specs
             if v in self._kept_values or self._last_reader.get(v, next(iter(inside), None)) not in inside
@@ -195,8 +195,8 @@ class Program(Interpreter):
         block = Block(
             calls,
             specs,
-            leaving,
-            self._steady,
+            live_out,
+            self._invariant,
             len(self.graph.names),
             settings.precision,
             False,
@@ -232,7 +232,11 @@ class Program(Interpreter):
             return specs[value]
 
         stager = Stager(
-            self.graph, self.override, self._live, self._kept_values, lambda v: spec(v) if v in self._steady else None
+            self.graph,
+            self.override,
+            self._live,
+            self._kept_values,
+            lambda v: spec(v) if v in self._invariant else None,
         )
         calls: list[Call] = []
         staged, position = cursor.staged, cursor.start

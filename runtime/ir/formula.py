@@ -45,7 +45,7 @@ PRIMITIVES = {
 }
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     name: str  # a primitive, "input" or "operand"
     dtype: DType
     arguments: tuple[int, ...]  # earlier steps; for an operand, its number
@@ -68,7 +68,7 @@ class Formula:
     `by_column` says so, else one. Numbers are operands, so one kernel serves every value of them.
     """
 
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     by_column: tuple[bool, ...]
     outputs: tuple[int, ...]
 
@@ -81,7 +81,7 @@ class Tracer:
     """Collects the steps of the expressions that are applied to its terms."""
 
     def __init__(self, dtype: DType) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Instruction] = []
         self.operands: list[Any] = []  # a number as a 0-d array, or whatever the caller passed to `operand`
         self.add("input", dtype)
 
@@ -92,7 +92,7 @@ class Tracer:
     def add(self, name: str, dtype: DType, *arguments: int) -> "Term":
         if dtype.kind not in "biuf" or (dtype.kind, dtype.itemsize) in (("f", 2), ("u", 4), ("u", 8)):
             raise Untraceable
-        self.steps.append(Step(name, dtype, arguments))
+        self.steps.append(Instruction(name, dtype, arguments))
         return Term(self, len(self.steps) - 1, dtype)
 
     def operand(self, operand: Any, dtype: DType) -> "Term":

@@ -16,7 +16,7 @@ from blobflow.runtime.jit import numba_internals
 from blobflow.runtime.jit.kernel_cache import KernelCache
 from blobflow.runtime.threads.forks import hold_over_forks, is_importing
 from blobflow.runtime.threads.interrupts import start_thread
-from blobflow.runtime.threads.pool import Task
+from blobflow.runtime.threads.pool import PoolTask
 from blobflow.runtime.threads.waiting import wait_until
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,7 +53,7 @@ def _uninterrupted(compiler: Callable[..., Any], *arguments: Any) -> Any:
     holds_locks = numba_internals.is_compiling() or is_importing(sys._getframe())
     if holds_locks or threading.get_ident() != threading.main_thread().ident:
         return compiler(*arguments)
-    task = Task(partial(compiler, *arguments))
+    task = PoolTask(partial(compiler, *arguments))
     thread = start_thread(task.run, "blobflow-compiler")
     wait_until(task.wait)
     thread.join()

@@ -17,7 +17,7 @@ from blobflow.runtime.ir.spec import DType, Kind, Spec
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.op.arguments import arg, parameters
 from blobflow.runtime.op.cost import Cost
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 
 def _dtypes(*names: str) -> tuple[DType, ...]:
@@ -74,7 +74,7 @@ class Site:
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     declared: Mapping[str, Spec] = dataclasses.field(default_factory=dict)  # the net's vars
-    folder: Folder = dataclasses.field(default_factory=Folder)
+    folder: PathSandbox = dataclasses.field(default_factory=PathSandbox)
     seed: int | None = None  # from its device option
     device: Device = CPU
     fresh: frozenset[str] = frozenset()  # the inputs that its net has written, and the workspace does not yet hold

@@ -18,14 +18,14 @@ Precision: TypeAlias = Literal["float32", "tf32", "fp16"]
 
 
 @dataclass(frozen=True)
-class Form:
+class MemoryFormat:
     """How a tensor lies in memory. Its shape and dtype, as the net sees them, stay what they are."""
 
     channels_last: bool = False  # axis 1 is the innermost
     half: bool = False  # float32 held as float16
 
 
-PLAIN = Form()
+PLAIN = MemoryFormat()
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Epilogue:
 
 
 @dataclass(frozen=True)
-class Request:
+class KernelRequest:
     """Every shape in it is concrete, and no tensor is empty, ragged or has a LoD."""
 
     inputs: Sequence[Spec]
     outputs: Sequence[Spec]
-    forms: Sequence[Form]  # in which the inputs will arrive
+    forms: Sequence[MemoryFormat]  # in which the inputs will arrive
     device: Device
     precision: Precision
     # Whether these shapes are known to come again, so that compiling for them pays. A kernel whose results differ
@@ -60,8 +60,8 @@ class Declined(Exception):
 class Kernel(ABC):
     """Threads share it. It sees contiguous arrays in their order in memory: (N, H, W, C) for channels last."""
 
-    takes: Form = PLAIN  # for the inputs in `formed`, and the residual. Others are plain
-    gives: Form = PLAIN
+    takes: MemoryFormat = PLAIN  # for the inputs in `formed`, and the residual. Others are plain
+    gives: MemoryFormat = PLAIN
     formed: Sequence[int] | None = (0,)  # None: all
     plain_outputs: Sequence[int] = ()  # those that stay channels first, such as a filter's gradient
     weights: Sequence[int] = ()  # inputs that only `prepare` reads
@@ -80,12 +80,12 @@ class Kernel(ABC):
         """Fills the outputs, which overlap no input. The inputs in `weights` are left out."""
 
 
-def in_net_order(array: Array, form: Form) -> Array:
+def in_net_order(array: Array, form: MemoryFormat) -> Array:
     is_moved = form.channels_last and array.ndim > 2
     return array.transpose(0, array.ndim - 1, *range(1, array.ndim - 1)) if is_moved else array
 
 
-def memory_shape(shape: Sequence[Any], form: Form) -> tuple[int, ...]:
+def memory_shape(shape: Sequence[Any], form: MemoryFormat) -> tuple[int, ...]:
     return (shape[0], *shape[2:], shape[1]) if form.channels_last else tuple(shape)
 
 

@@ -22,27 +22,27 @@ class Certainty(IntEnum):
     PROCESS_GROUP = 2
 
 
-class Job(NamedTuple):
+class DistributedJob(NamedTuple):
     told_by: str
     size: int
     rank: int | None  # None if only a process group will tell
     certainty: Certainty = Certainty.RANK
 
 
-def current_job() -> Job | None:
+def current_job() -> DistributedJob | None:
     """The process group's job, unless the launcher has started a larger one."""
     launched, group = _launched_job(), _process_group()
     return group if group and group.size >= (launched.size if launched else 2) else launched
 
 
-def _process_group() -> Job | None:
+def _process_group() -> DistributedJob | None:
     group = sys.modules.get("torch.distributed")
     if not (group and group.is_available() and group.is_initialized()):
         return None
-    return Job("torch.distributed", group.get_world_size(), group.get_rank(), Certainty.PROCESS_GROUP)
+    return DistributedJob("torch.distributed", group.get_world_size(), group.get_rank(), Certainty.PROCESS_GROUP)
 
 
-def _launched_job() -> Job | None:
+def _launched_job() -> DistributedJob | None:
     if job := _job_in("WORLD_SIZE", "RANK"):
         return job
     slurm = _slurm_job()
@@ -56,7 +56,7 @@ def _launched_job() -> Job | None:
     return local._replace(rank=rank if is_known else None, certainty=Certainty.LOCAL_RANK)
 
 
-def _slurm_job() -> Job | None:
+def _slurm_job() -> DistributedJob | None:
     job = _job_in("SLURM_STEP_NUM_TASKS", "SLURM_PROCID")
     if (
         job is None and os.environ.get("ENVIRONMENT") != "BATCH"
@@ -81,14 +81,14 @@ def _is_in_interactive_shell() -> bool:
     return True
 
 
-def _job_in(size: str, rank: str) -> Job | None:
+def _job_in(size: str, rank: str) -> DistributedJob | None:
     """The job that two environment variables describe, if both are set."""
     if not (os.environ.get(size) and os.environ.get(rank)):
         return None
     values = os.environ[size].strip(), os.environ[rank].strip()
     if not all(map(str.isdecimal, values)) or int(values[1]) >= int(values[0]):
         raise NetError(f"{rank}={values[1]} and {size}={values[0]} do not name one of some processes")
-    return Job(size, int(values[0]), int(values[1]))
+    return DistributedJob(size, int(values[0]), int(values[1]))
 
 
 def local_rank() -> int:

@@ -23,7 +23,7 @@ _SYSTEM_NAMES = {
 
 
 @dataclass(frozen=True)
-class Folder:
+class PathSandbox:
     root: Path = Path()
     writable: tuple[Path, ...] | None = None  # besides the root. None for a net that is only written or looked at
     sealed: bool = False  # for a loaded model: it reads only below the root, and writes nothing

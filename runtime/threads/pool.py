@@ -13,14 +13,14 @@ from weakref import WeakSet
 
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.runtime.threads.interrupts import start_thread
-from blobflow.runtime.threads.waiting import Cancelled, Flag, check_cancelled, run_in
+from blobflow.runtime.threads.waiting import CancellationToken, Cancelled, check_cancelled, run_in
 
 T = TypeVar("T")
 
 _EXIT_SECONDS = 1.0
 
 
-class Task(Generic[T]):
+class PoolTask(Generic[T]):
     """One thread runs it, and one waits for it."""
 
     def __init__(self, work: Callable[[], T]) -> None:
@@ -61,22 +61,22 @@ class Task(Generic[T]):
         return self._results.pop()
 
 
-class Pool:
+class ThreadPool:
     """Threads start when there is work for them. Its owner must close it, which cancels the tasks under way."""
 
     def __init__(self, threads: int, name: str) -> None:
         self.threads, self._name = threads, name
-        self.closed = Flag()
-        self._tasks: SimpleQueue[Task[Any] | None] = SimpleQueue()
+        self.closed = CancellationToken()
+        self._tasks: SimpleQueue[PoolTask[Any] | None] = SimpleQueue()
         self._members: list[threading.Thread] = []
         self._idle: set[threading.Thread] = set()
         self._lock = new_lock()
         _pools.add(self)
         tell_of_forks(self)
 
-    def submit(self, work: Callable[[], T]) -> Task[T]:
+    def submit(self, work: Callable[[], T]) -> PoolTask[T]:
         """A closed pool never runs it."""
-        task = Task(work)
+        task = PoolTask(work)
         if not self.closed.is_set:
             self._tasks.put(task)
             if len(self._members) < self.threads and self._tasks.qsize() > len(self._idle):
@@ -136,12 +136,12 @@ def work_through(job: Callable[[T], None], remaining: Iterable[T]) -> None:
         job(part)
 
 
-def _finished(tasks: list[Task[None]]) -> list[Task[None]]:
+def _finished(tasks: list[PoolTask[None]]) -> list[PoolTask[None]]:
     """Those that have begun, once they no longer write to the caller's buffers."""
     return [task for task in [task for task in tasks if not task.cancel()] if task.wait()]
 
 
-_pools: WeakSet[Pool] = WeakSet()
+_pools: WeakSet[ThreadPool] = WeakSet()
 
 
 @atexit.register

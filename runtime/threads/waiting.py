@@ -18,13 +18,13 @@ class Cancelled(BaseException):
     """Unwinds a thread whose work is no longer wanted. Like KeyboardInterrupt, it passes `except Exception`."""
 
 
-class Flag:
+class CancellationToken:
     """Once it is set, the threads that work under it are cancelled."""
 
     is_set = False
 
 
-class Bell:
+class Condition:
     """Wakes the threads that wait for a change. It needs no lock, and a ring that an interrupt cuts costs one poll."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Bell:
             self._alarms.discard(alarm)
         return ready()
 
-    def ring(self) -> None:
+    def notify_all(self) -> None:
         while self._alarms:
             try:
                 self._alarms.pop().release()
@@ -51,7 +51,7 @@ class Bell:
                 return
 
 
-class Team:
+class DeadlockDetector:
     """The threads that run one plan. If all of them wait for what only they could bring about, none ever wakes.
 
     A team `is_alone` if no other thread can touch any queue, as in the command, which has no user's program around it.
@@ -79,23 +79,23 @@ class Team:
 
 
 class _Local(threading.local):
-    flags: tuple[Flag, ...] = ()
-    team: Team | None = None
+    flags: tuple[CancellationToken, ...] = ()
+    team: DeadlockDetector | None = None
 
 
 _local = _Local()
 
 
-def cancel_flags() -> tuple[Flag, ...]:
+def cancellation_tokens() -> tuple[CancellationToken, ...]:
     """The flags that cancel this thread, to be passed on to the threads that it starts."""
     return _local.flags
 
 
-def current_team() -> Team | None:
+def current_detector() -> DeadlockDetector | None:
     return _local.team
 
 
-def run_in(team: Team | None, cancelled_by: tuple[Flag, ...], job: Callable[[], T]) -> T:
+def run_in(team: DeadlockDetector | None, cancelled_by: tuple[CancellationToken, ...], job: Callable[[], T]) -> T:
     earlier = _local.team, _local.flags
     _local.team, _local.flags = team, cancelled_by
     try:
@@ -145,7 +145,7 @@ def wait_until(
             team.resize(0)
 
 
-def _deadlock(what: str, team: Team) -> NetError:
+def _deadlock(what: str, team: DeadlockDetector) -> NetError:
     if team.is_alone:
         return NetError(
             f"it would wait for ever for {what}: no other step is left to act on the queue, and no program feeds it",

@@ -12,7 +12,7 @@ from blobflow.runtime.devices import Device, device_of
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
 from blobflow.runtime.transforms.launch import address_of, launch, left_to_host
-from blobflow.runtime.transforms.sample_context import Deferred, Work, runs
+from blobflow.runtime.transforms.sample_context import Deferred, SampleContext, runs
 
 GATHER_SOURCE = Path(__file__).with_name("gather.cu")
 _PART_BYTES = 4 << 20
@@ -22,7 +22,7 @@ class LazySamples(ABC):
     """Samples that reach a device's memory only when they are read, such as image files. They are ragged."""
 
     @abstractmethod
-    def write(self, work: Work, rows: Array, targets: Array, owner: object) -> None:
+    def write(self, work: SampleContext, rows: Array, targets: Array, owner: object) -> None:
         """Writes each of `rows` to its address on the device. `targets` has one for every row, in `owner`'s memory."""
 
     @abstractmethod
@@ -72,10 +72,10 @@ class Addressed(Deferred):
         absent = (self.addresses == 0) & (self.lazy is not None)
         return np.flatnonzero(~absent), np.flatnonzero(absent)
 
-    def finish(self, work: Work) -> Value:
+    def finish(self, work: SampleContext) -> Value:
         return self.gathered(work, np.arange(len(self)))
 
-    def gathered(self, work: Work, rows: Array) -> Value:
+    def gathered(self, work: SampleContext, rows: Array) -> Value:
         """A new batch with a copy of each of these rows, which are distinct."""
         sizes = self.sizes
         offsets = offsets_of(sizes[rows])

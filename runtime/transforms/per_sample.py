@@ -12,7 +12,7 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, Handle, TensorList, Value
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.context import Context
-from blobflow.runtime.transforms.sample_context import BadSample, Draws, Work
+from blobflow.runtime.transforms.sample_context import BadSample, RngKey, SampleContext
 
 
 class PerSample(Operator):
@@ -56,7 +56,7 @@ class PerSample(Operator):
         count = len(first) if first is not None else self.rows_alone() if rows is None else len(rows.ids)
         if rows is not None and len(rows.ids) != count:  # one record that holds several samples
             rows = None
-        work = Work(self._unread_draws(context, count) if rows is None else rows.draws())
+        work = SampleContext(self._unread_draws(context, count) if rows is None else rows.draws())
         try:
             results = self.apply(work, *batches)
             results = [work.finished(result) for result in (results if type(results) is tuple else (results,))]
@@ -68,9 +68,9 @@ class PerSample(Operator):
         """For inputs that are one sample."""
         return as_batch(x), *more
 
-    def _unread_draws(self, context: Context, count: int) -> Draws:
+    def _unread_draws(self, context: Context, count: int) -> RngKey:
         seed, run = (0, 0) if self.pure else context.random_key(self, context.shared.seed)
-        return Draws(seed, run, np.arange(count))
+        return RngKey(seed, run, np.arange(count))
 
 
 def as_batch(sample: Array | bytes) -> Array:

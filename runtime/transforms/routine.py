@@ -9,7 +9,7 @@ from blobflow.runtime.devices import Device, Gpu
 from blobflow.runtime.ir.spec import DType, Field
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.transforms.per_sample import PerSample
-from blobflow.runtime.transforms.sample_context import Work
+from blobflow.runtime.transforms.sample_context import SampleContext
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Routine:
             for index, source in self.sources.items()
         )
 
-    def decode(self, work: Work, columns: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    def decode(self, work: SampleContext, columns: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         """What a cache keeps: the columns that are still needed, and the decoders' results, which may be lazy."""
         values = {source.value: columns[field] for field, source in self.sources.items()}
         for task in self._decoders:
@@ -106,7 +106,7 @@ class Routine:
         return needed, [values[value] for task in self._decoders for value in task.outputs]
 
     def run(
-        self, work: Work, columns: Sequence[Value], inputs: Sequence[Value], decoded: Sequence[Value] = ()
+        self, work: SampleContext, columns: Sequence[Value], inputs: Sequence[Value], decoded: Sequence[Value] = ()
     ) -> list[Value]:
         values = {source.value: columns[field] for field, source in self.sources.items()}
         values.update((value, inputs[index]) for value, index in self.operands.items())
@@ -116,7 +116,7 @@ class Routine:
                 self._apply(work, task, values)
         return [work.on(device, work.finished(values[value])) for value, device in self.outputs.items()]
 
-    def _apply(self, work: Work, task: Task, values: dict[int, Value]) -> None:
+    def _apply(self, work: SampleContext, task: Task, values: dict[int, Value]) -> None:
         inputs = []
         for position, (value, device) in enumerate(zip(task.inputs, task.devices, strict=True)):
             if device and (position or not task.op.takes_deferred or value in self._shared):

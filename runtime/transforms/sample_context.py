@@ -14,9 +14,9 @@ from blobflow.runtime.devices.gpu import Stream
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
 from blobflow.runtime.system.cgroups import cpu_quota
-from blobflow.runtime.threads.pool import Pool
+from blobflow.runtime.threads.pool import ThreadPool
 
-Job: TypeAlias = Callable[[Any], None]
+PartFunction: TypeAlias = Callable[[Any], None]
 
 _MOST_THREADS = 16  # by then copying is bound by memory, not by cores
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -37,7 +37,7 @@ class BadSample(Exception):
 
 
 @dataclass(frozen=True)
-class Draws:
+class RngKey:
     """Random numbers that follow from a seed, an epoch and each row's record, and so from nothing about the batch.
 
     A resumed run repeats them, so the formula must never change.
@@ -75,21 +75,21 @@ class Deferred:
 
     device: Device
 
-    def finish(self, work: "Work") -> Value:
+    def finish(self, work: "SampleContext") -> Value:
         raise NotImplementedError
 
 
-class Work:
+class SampleContext:
     """For one batch, where its operator stands in the net. A reader's workers have their own kind."""
 
-    def __init__(self, draws: Draws) -> None:
+    def __init__(self, draws: RngKey) -> None:
         self.draws = draws
 
     def stream_on(self, gpu: Gpu) -> Stream:
         """The stream that its kernels are queued on."""
         return gpu.compute_stream
 
-    def each(self, job: Job, parts: Sequence[Any]) -> None:
+    def each(self, job: PartFunction, parts: Sequence[Any]) -> None:
         """Does the parts on several threads. Of the bad samples, the first is the one that is raised."""
         failures = []
 
@@ -107,8 +107,8 @@ class Work:
             failures[:] = [min(failures, key=lambda bad: bad.row)]
             raise failures.pop()  # left in the list, it would be in a cycle with its own frames
 
-    def _share(self, job: Job, parts: list[Any]) -> None:
-        pool = Pool(default_threads(), "blobflow-samples")
+    def _share(self, job: PartFunction, parts: list[Any]) -> None:
+        pool = ThreadPool(default_threads(), "blobflow-samples")
         try:
             pool.share(job, parts, len(parts))
             pool.close()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.devices import CPU, Device, Gpu, move
-from blobflow.runtime.ir.formula import Formula, Step
+from blobflow.runtime.ir.formula import Formula, Instruction
 from blobflow.runtime.ir.spec import DType, Field
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.transforms.routine import Routine
@@ -32,7 +32,7 @@ class Chain:
     field: int
     dtype: DType
     dims: tuple[int, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     operands: tuple[Operand | Array, ...]
     outputs: tuple[int, ...]
     keeps_input: bool  # the net needs the field itself too

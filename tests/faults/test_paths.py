@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from support.command import blobflow  # noqa: F401
 from support.nets import net, op
 
@@ -190,7 +190,7 @@ def test_a_glob_gives_each_record_once_whatever_links_it_meets(tmp_path, pattern
     np.save(tmp_path / "elsewhere/b.npy", np.arange(3, 5))
     for name, target in {"again": ".", "once_more": ".", "latest": "v1", "v2": "../elsewhere"}.items():
         (tmp_path / "data" / name).symlink_to(target)
-    found = Folder(tmp_path / "data").matches(pattern)
+    found = PathSandbox(tmp_path / "data").matches(pattern)
     assert sorted(Path(name).name for name in found) == ["a.npy", "b.npy"]
     if "**" in pattern:
         assert found == ["v1/a.npy", "v2/b.npy"]
@@ -206,4 +206,4 @@ def test_without_links_a_glob_is_pythons(tmp_path, pattern):
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / file).touch()
     files = {os.path.normpath(name) for name in glob.glob(pattern, root_dir=tmp_path, recursive=True)} - {"a"}
-    assert {os.path.normpath(name) for name in Folder(tmp_path).matches(pattern)} - {"a"} == files
+    assert {os.path.normpath(name) for name in PathSandbox(tmp_path).matches(pattern)} - {"a"} == files

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.importers import Parts
+from blobflow.importers import ImportedModel
 from support.databases import record
 from support.nets import host, net, op
 
@@ -96,7 +96,7 @@ def regrouped(capacity, timeout):
 
 def model(capacity, timeout):
     ops = op("CreateBlobsQueue", "", "q", capacity=capacity), op("DequeueBlobs", "q", "label", timeout_secs=timeout)
-    built, results = bf.Model(Parts(net(*ops), {}, {}, ["label"], Path())), []
+    built, results = bf.Model(ImportedModel(net(*ops), {}, {}, ["label"], Path())), []
     return Way(lambda: results.append(built.run({})), results, built.queue().close, built.queue(), _array)
 
 

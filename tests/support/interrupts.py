@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 
-from blobflow.runtime.threads.waiting import Bell
+from blobflow.runtime.threads.waiting import Condition
 
 # How often each random scenario is played. docs/reliability.md has the command for a long run.
 ROUNDS = int(os.environ.get("BLOBFLOW_ROUNDS", 6))
@@ -142,7 +142,7 @@ def once_blocked(action):
 
     def watch():
         while not over.wait(0.002):
-            if sys._current_frames()[waiter].f_code is Bell.wait.__code__:
+            if sys._current_frames()[waiter].f_code is Condition.wait.__code__:
                 return action()
 
     watcher = threading.Thread(target=watch)

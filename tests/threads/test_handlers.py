@@ -39,6 +39,10 @@ def unguarded(source):
 
 @pytest.mark.skipif(sys.version_info < (3, 13), reason="before 3.13, the jump's own handler is not the one that counts")
 def test_every_loop_under_a_handler_is_covered_by_it():
-    files = [*ROOT.glob("runtime/**/*.py"), *ROOT.glob("readers/*.py"), ROOT / "blobflow/streaming/stream.py"]
+    files = [
+        *ROOT.glob("runtime/**/*.py"),
+        *(file for folder in (".", "loader", "queues", "sampling") for file in ROOT.glob(f"readers/{folder}/*.py")),
+        ROOT / "blobflow/streaming/stream.py",
+    ]
     found = {str(file.relative_to(ROOT)): unguarded(file.read_text()) - HARMLESS for file in files}
     assert {file: names for file, names in found.items() if names} == {}

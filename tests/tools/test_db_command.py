@@ -18,7 +18,7 @@ from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases.lmdb_store import write_lmdb
 from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.readers.formats.location import WRITERS, Location
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from support import databases, images
 from support.command import COMMAND, ENVIRONMENT, blobflow  # noqa: F401
 from support.data_sets import example, rows, sequence_example, tar
@@ -48,7 +48,7 @@ def bad_ones(db, *arguments):
 
 
 def items(name):
-    return list(Location(Folder(), name).open().items())
+    return list(Location(PathSandbox(), name).open().items())
 
 
 def flip(path, needle):

@@ -13,7 +13,7 @@ import simplejpeg
 from click.testing import CliRunner
 
 from blobflow.tools.bench.gpu import command as gpu_command
-from blobflow.tools.bench.gpu.steps import Step, run_steps
+from blobflow.tools.bench.gpu.steps import BenchmarkStep, run_steps
 from blobflow.tools.bench.gpu.summary import figure_table
 from blobflow.tools.bench.harness import Figure, Skip, WrongResult, against, at_least, attempt, best_of
 from blobflow.tools.bench.photos import Photos, check_tint
@@ -24,7 +24,7 @@ RECORD = """echo '{"target": "T", "what": "%s", "value": 1.5}' >> "$BLOBFLOW_BEN
 
 
 def shell(name, script, limit=LONG):
-    return Step(name, ["sh", "-c", script], limit)
+    return BenchmarkStep(name, ["sh", "-c", script], limit)
 
 
 def outcomes_of(folder, *steps, seconds=LONG, show=lambda figure: None):

@@ -9,8 +9,8 @@ import pytest
 import blobflow as bf
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.node_cost import cost_of
-from blobflow.runtime.compile.passes.resolve import forecast
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.compile.passes.resolve import analyse_shapes
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.tools.bench.nets.architectures import write_pair
 from blobflow.tools.output.terminal import scaled
 from support import command
@@ -189,8 +189,8 @@ def test_every_recorded_case_has_a_cost():
     costs = []
     for path in sorted([*DATA.glob("ops/*.npz"), *DATA.glob("gradients/*.npz")]):
         case = Recorded.load(path)
-        graph = Graph(case.net, Folder())
-        analysis = forecast(graph, bf.infer(bf.NetDef(), case.inputs | case.seeded), None, True)
+        graph = Graph(case.net, PathSandbox())
+        analysis = analyse_shapes(graph, bf.infer(bf.NetDef(), case.inputs | case.seeded), None, True)
         for node in analysis.placements:
             inputs, outputs = ([analysis.specs[value] for value in side] for side in (node.inputs, node.outputs))
             costs.append(cost_of(node, inputs, outputs))

@@ -14,7 +14,7 @@ import blobflow as bf
 from blobflow.operators.data.saved.checkpoint import Checkpoint
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.tools.output import progress
-from blobflow.tools.run.job import Job
+from blobflow.tools.run.job import CheckpointedJob
 from support import command
 from support.command import COMMAND, ENVIRONMENT, bar_shown
 from support.databases import declare, reading, write
@@ -178,7 +178,7 @@ def test_weights_can_be_saved_from_any_resumed_job(blobflow):
 
 
 def test_two_runs_cannot_share_a_folder(blobflow):
-    with Job(Path("saved"), 1, [net()], {}, 0):
+    with CheckpointedJob(Path("saved"), 1, [net()], {}, 0):
         status, _, err = blobflow(*JOB, "-n", 1)
     assert status == 1 and "another run is using" in err and not FILE.exists()
     assert blobflow(*JOB, "-n", 1)[0] == 0

@@ -16,7 +16,7 @@ from blobflow.readers.formats.caffe2.description import notes_in
 from blobflow.readers.formats.caffe2.encoding import Encoder
 from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.readers.formats.location import Location
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from support.command import ENVIRONMENT
 from support.databases import declare, labels, reading
 from support.nets import net, op
@@ -32,7 +32,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 
 def items(name):
-    return list(Location(Folder(), name).open().items())
+    return list(Location(PathSandbox(), name).open().items())
 
 
 def read(source, **keywords):

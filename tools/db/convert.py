@@ -23,7 +23,7 @@ from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.op.declarations import is_nameable
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.runtime.workspace import Workspace
-from blobflow.streaming.nets import ROW_FIELDS, Request, prepare
+from blobflow.streaming.nets import ROW_FIELDS, StreamOptions, prepare
 from blobflow.streaming.sources import is_net
 from blobflow.streaming.stream import Stream, stream
 from blobflow.tools.db.checksums import Problem, checksum_problems
@@ -135,7 +135,7 @@ def _stream_of(
     keys = (
         ["_source"] if isinstance(opened.parts[0], ImageFiles | Tar | EntryColumns) else []
     )  # those name their records
-    request = Request(
+    request = StreamOptions(
         [*opened.parsed_fields, *keys], {**arguments, "batch_size": rows}, {}, None, None, None, (None, None)
     )
     workspace = Workspace("cpu")

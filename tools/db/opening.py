@@ -33,13 +33,13 @@ from blobflow.readers.io.store import picked
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.transforms.sample_context import BadSample
 
 
 def locate(path: str, db_type: str, names: Sequence[str]) -> Location:
     check_db_type(db_type, DATA_SETS)
-    return Location(Folder(), path, db_type, tuple(dict.fromkeys(names)))
+    return Location(PathSandbox(), path, db_type, tuple(dict.fromkeys(names)))
 
 
 @dataclass(frozen=True)

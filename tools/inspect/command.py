@@ -16,7 +16,7 @@ from blobflow.tools import options
 from blobflow.tools.analysis import Nets, open_nets, reads, shape_option
 from blobflow.tools.inputs import check_spared, choose_device, model_in
 from blobflow.tools.inspect import cost_tables, drawing
-from blobflow.tools.inspect.costs import Account, with_batch
+from blobflow.tools.inspect.costs import CostReport, with_batch
 from blobflow.tools.output.tables import show_json
 from blobflow.tools.output.terminal import note, say
 
@@ -89,7 +89,7 @@ def _model_of_nets(files: Sequence[str]) -> Model | None:
         return None
 
 
-def _accounts(nets: Nets, device: str, batch_size: int | None) -> list[Account]:
+def _accounts(nets: Nets, device: str, batch_size: int | None) -> list[CostReport]:
     """Of all but the nets that only set up the others."""
     graphs, inputs = list(nets.results), nets.open_inputs()
     batches = dict(zip(graphs, _batch_sizes(graphs), strict=True))
@@ -104,7 +104,9 @@ def _accounts(nets: Nets, device: str, batch_size: int | None) -> list[Account]:
         sets_up = not (reads(graph) or graph.batch_sources())
         if graph is graphs[-1] or not sets_up:
             batch = batch_size or batches[graph]
-            accounts.append(Account(graph, analysis, nets.results[graph], held - {*inputs}, batch, not nets.is_model))
+            accounts.append(
+                CostReport(graph, analysis, nets.results[graph], held - {*inputs}, batch, not nets.is_model)
+            )
         held.update(graph.written if sets_up else ())
     return accounts
 
@@ -122,7 +124,7 @@ def _batch_sizes(graphs: Sequence[Graph]) -> Iterator[int | None]:
         yield None if len(sizes) > 1 else max(sizes, default=1)
 
 
-def _hints(account: Account) -> Iterator[str]:
+def _hints(account: CostReport) -> Iterator[str]:
     vague = [blob for blob in account.inputs if blob.elements is None]
     if len(vague) > 4:
         yield f"{counted(len(vague), 'input')} have no shape; if they are weights, first name the net that makes them"

@@ -8,14 +8,14 @@ from blobflow.proto.errors import counted
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Kind
-from blobflow.tools.inspect.costs import Account, Blob, Step, Total, add_up
+from blobflow.tools.inspect.costs import Blob, CostReport, OperatorCost, Total, add_up
 from blobflow.tools.output.tables import Row, fits, table_lines
 from blobflow.tools.output.terminal import scaled
 
 _FIGURES = ("parameters", "multiply-adds", "FLOPs", "memory")
 
 
-def as_object(account: Account) -> dict[str, Any]:
+def as_object(account: CostReport) -> dict[str, Any]:
     """What is unknown is null. `at_least` has each total without its unknown terms."""
     totals = _totals(account)
     return {
@@ -37,7 +37,7 @@ def as_object(account: Account) -> dict[str, Any]:
     }
 
 
-def as_text(account: Account) -> str:
+def as_text(account: CostReport) -> str:
     """The summary comes last, where a terminal leaves it in view."""
     by_type = defaultdict(list)
     for step in account.steps:
@@ -63,7 +63,7 @@ def _narrowed(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def _figures(steps: Sequence[Step]) -> dict[str, Total]:
+def _figures(steps: Sequence[OperatorCost]) -> dict[str, Total]:
     return {
         "parameters": add_up(blob.elements for step in steps for blob in step.parameters),
         "multiply_adds": add_up(step.cost.multiply_adds for step in steps),
@@ -72,7 +72,7 @@ def _figures(steps: Sequence[Step]) -> dict[str, Total]:
     }
 
 
-def _totals(account: Account) -> dict[str, Total]:
+def _totals(account: CostReport) -> dict[str, Total]:
     # An input of which nothing is known may be a weight whose net was not given.
     weights = [*account.parameters, *(blob for blob in account.inputs if blob.spec.kind is Kind.UNKNOWN)]
     return _figures(account.steps) | {
@@ -95,7 +95,7 @@ def _spec_cells(blob: Blob) -> Row:
     return {"dtype": blob.spec.kind, "shape": ""}
 
 
-def _cells(steps: Sequence[Step]) -> Row:
+def _cells(steps: Sequence[OperatorCost]) -> Row:
     cells = {}
     for heading, (number, is_whole) in zip(_FIGURES, _figures(steps).values(), strict=True):
         text = "" if not number else scaled(number, "B") if heading == "memory" else f"{number:,}"
@@ -103,7 +103,7 @@ def _cells(steps: Sequence[Step]) -> Row:
     return cells
 
 
-def _step_rows(step: Step) -> Iterator[Row]:
+def _step_rows(step: OperatorCost) -> Iterator[Row]:
     row = {"op": step.node.index, "type": step.node.type, "output": "", "dtype": "", "shape": ""}
     row |= {"device": step.device, **_cells([step])}
     if not step.outputs:
@@ -112,7 +112,7 @@ def _step_rows(step: Step) -> Iterator[Row]:
         yield (dict.fromkeys(row) if at else row) | {"output": blob.name, **_spec_cells(blob)}
 
 
-def _summary(account: Account) -> Iterator[str]:
+def _summary(account: CostReport) -> Iterator[str]:
     totals = _totals(account)
 
     def stated(key: str, remark: str = "") -> str:

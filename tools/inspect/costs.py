@@ -61,7 +61,7 @@ class Blob:
 
 
 @dataclass
-class Step:
+class OperatorCost:
     node: Node
     device: str
     inputs: list[Blob]
@@ -76,7 +76,7 @@ class Step:
         return [blob for at, blob in enumerate(self.outputs) if not at or blob.is_read or blob.is_result]
 
 
-class Account:
+class CostReport:
     """`held` names the blobs that are there from run to run, and `batch` is the size that the dimension N stands for.
 
     With `makes_weights`, a float tensor that the net makes from nothing and then reads is a parameter too.
@@ -105,7 +105,7 @@ class Account:
         for blob in self.outputs:
             blob.is_result = True
 
-        self.steps: list[Step] = []
+        self.steps: list[OperatorCost] = []
         counted: set[Blob] = set()
         for node in graph.nodes:
             inputs = [blobs[value] for value in node.inputs if value not in only_written]
@@ -120,13 +120,13 @@ class Account:
             cost = cost_of(node, [blob.spec for blob in inputs], [blob.spec for blob in outputs])
             placement = analysis.placements[node]
             copies = {blob: target for blob, target in zip(inputs, placement.copies, strict=False) if target}
-            self.steps.append(Step(node, placement.device, inputs, outputs, first_read, cost, copies))
+            self.steps.append(OperatorCost(node, placement.device, inputs, outputs, first_read, cost, copies))
         self.inputs, self.parameters, self.state = (
             [blob for blob in blobs if blob.role == role] for role in ("input", "parameter", "state")
         )
         self.peak, self.peak_step = self._peak()
 
-    def _peak(self) -> tuple[Total, Step | None]:
+    def _peak(self) -> tuple[Total, OperatorCost | None]:
         """A value lives from its operator to its last reader. A new weight takes the place of the old at once."""
         held = {blob.name for blob in (*self.parameters, *self.state)}
         first, last = dict.fromkeys(self.inputs, 0), dict[Blob, int]()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from blobflow.proto.errors import Error
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Kind
-from blobflow.tools.inspect.costs import Account, Blob, Step
+from blobflow.tools.inspect.costs import Blob, CostReport, OperatorCost
 from blobflow.tools.output.terminal import one_line, scaled
 
 _HOST, _GPU, _END, _FAINT, _COPY = "#dbe9f6", "#d9f0d3", "#fff3c4", "#555555", "#c0392b"
@@ -21,7 +21,7 @@ node [fontname="Helvetica" fontsize=11 shape=plain]
 edge [fontname="Helvetica" fontsize=9 arrowsize=0.6 color="#666666"]"""
 
 
-def as_dot(accounts: Sequence[Account]) -> str:
+def as_dot(accounts: Sequence[CostReport]) -> str:
     """Nodes are numbered, so a net's names appear only in labels."""
     lines = [_HEAD]
     for number, account in enumerate(accounts):
@@ -41,14 +41,14 @@ def as_svg(dot: str) -> bytes:
         raise Error(f"Graphviz failed: {error.stderr.decode(errors='replace').strip()[:500]}") from None
 
 
-def _statements(account: Account, prefix: str) -> Iterator[str]:
+def _statements(account: CostReport, prefix: str) -> Iterator[str]:
     # Without the net that makes them, weights are inputs too. They show as such by never being what is worked on.
     leading = {step.inputs[0] for step in account.steps if step.inputs}
     ends = [blob for blob in account.inputs if blob in leading or blob.spec.shape is not None]
     inside = {*account.parameters, *account.state, *account.inputs} - {*ends}
     readers = Counter(blob for step in account.steps for blob in set(step.inputs))
     home = {blob: f"{prefix}in{at}" for at, blob in enumerate(ends)}
-    boxes: dict[str, list[Step]] = {}
+    boxes: dict[str, list[OperatorCost]] = {}
     edges: dict[tuple[str, str], str] = {}  # with the device of a copy
     for step in account.steps:
         if step.outputs and inside.issuperset(step.outputs):
@@ -78,7 +78,7 @@ def _statements(account: Account, prefix: str) -> Iterator[str]:
         yield f"{tail} -> {head}{style}"
 
 
-def _continues(box: Sequence[Step], step: Step, blob: Blob) -> bool:
+def _continues(box: Sequence[OperatorCost], step: OperatorCost, blob: Blob) -> bool:
     """An operator shares the box of the one before it if it keeps the shape of that one's only result."""
     return (
         bool(box and step.outputs)
@@ -90,7 +90,7 @@ def _continues(box: Sequence[Step], step: Step, blob: Blob) -> bool:
     )
 
 
-def _cell(step: Step, inside: set[Blob], is_last: bool) -> list[str]:
+def _cell(step: OperatorCost, inside: set[Blob], is_last: bool) -> list[str]:
     facts = [f"op {step.node.index}", step.device]
     if isinstance(flops := step.cost.flops, int) and flops:
         facts.append(scaled(flops, "FLOPs"))

@@ -18,14 +18,14 @@ from blobflow.proto.io import load_net_or_plan
 from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.op.tuning import Precision
-from blobflow.runtime.threads.waiting import Team, run_in
+from blobflow.runtime.threads.waiting import DeadlockDetector, run_in
 from blobflow.tools import options
 from blobflow.tools.inputs import check_spared, choose_device, load_feed, model_in
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import SUFFIXES, open_results
 from blobflow.tools.output.terminal import note
 from blobflow.tools.run import last_values
-from blobflow.tools.run.job import Job
+from blobflow.tools.run.job import CheckpointedJob
 from blobflow.tools.run.loop import run_net
 from blobflow.tools.run.profile_report import reported
 from blobflow.tools.score.request import TakesLists, request_of, scoring_options
@@ -147,7 +147,7 @@ def run(
     with contextlib.ExitStack() as stack:
         job = None
         if checkpoint and isinstance(main, NetDef):
-            job = stack.enter_context(Job(checkpoint, every or _EVERY, [*setup, main], arrays, seed))
+            job = stack.enter_context(CheckpointedJob(checkpoint, every or _EVERY, [*setup, main], arrays, seed))
         workspace = stack.enter_context(
             Workspace(device, root, allow_write=allow_write, seed=seed, precision=precision)
         )
@@ -179,7 +179,7 @@ def run(
 
 def _alone(job: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
     """Nothing outside the command can touch a queue, so a wait that no step of `job` can end is an error."""
-    return run_in(Team(is_alone=True), (), partial(job, *arguments, **keywords))
+    return run_in(DeadlockDetector(is_alone=True), (), partial(job, *arguments, **keywords))
 
 
 def _check_files(files: Sequence[str], loaded: Sequence[Any], feeds: Collection[str], fetch: Sequence[str]) -> None:

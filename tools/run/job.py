@@ -29,7 +29,7 @@ _FREE_ARGUMENTS = {
 _START_AGAIN = "give --checkpoint another folder, or delete this one to start again"
 
 
-class Job(contextlib.ExitStack):
+class CheckpointedJob(contextlib.ExitStack):
     """Holds the folder's lock while it is open. `files` ends with the net that runs again and again."""
 
     def __init__(

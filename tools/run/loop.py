@@ -24,7 +24,7 @@ from blobflow.tools.output.pace import Pace, list_skipped
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Lines, Results
 from blobflow.tools.output.terminal import note
-from blobflow.tools.run.job import Job
+from blobflow.tools.run.job import CheckpointedJob
 from blobflow.workspace.pipeline import Pipeline
 from blobflow.workspace.workspace import Workspace
 
@@ -38,7 +38,7 @@ def run_net(
     names: Sequence[str],
     iterations: int | None,
     results: Results | None,
-    job: Job | None,
+    job: CheckpointedJob | None,
 ) -> dict[str, Value]:
     """Returns the values of the last run. `iterations` includes the runs that the job has already made."""
     pipeline = Pipeline(workspace, net, names, to_the_end=iterations is None)

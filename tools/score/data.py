@@ -12,7 +12,7 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.preprocessing import LABEL_NAMES, image_field, is_encoded
 from blobflow.streaming.sources import is_net, write_net
-from blobflow.tools.score.request import Request
+from blobflow.tools.score.request import ScoringOptions
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import Pipeline, with_arguments
 
@@ -22,7 +22,7 @@ _UNNAMED = re.compile(r"field\d+|arr_\d+")
 class Data:
     """A net that reads `fields`, to which the caller may add operators before `open`."""
 
-    def __init__(self, workspace: Workspace, request: Request) -> None:
+    def __init__(self, workspace: Workspace, request: ScoringOptions) -> None:
         self.name, self.workspace = request.data, workspace
         self._arguments: dict[str, object] = {"on_error": request.on_error} if request.on_error else {}
         self._by_name = False
@@ -60,7 +60,7 @@ class Data:
         net.external_output[:] = names
         return Pipeline(self.workspace, net, names)
 
-    def label(self, request: Request, fed: Collection[str] = ()) -> str | None:
+    def label(self, request: ScoringOptions, fed: Collection[str] = ()) -> str | None:
         """Of fields with no names, the label is the last, if it is one integer and feeds no input."""
         if request.label is not None:
             return picked(self.name, self.fields, [request.label])[0]
@@ -71,7 +71,7 @@ class Data:
             return last if self.fields[last].dtype.kind in "iu" else None
         return next(iter(named), None)
 
-    def match(self, inputs: Mapping[str, Spec], request: Request) -> dict[str, str]:
+    def match(self, inputs: Mapping[str, Spec], request: ScoringOptions) -> dict[str, str]:
         """The field for each input: as the user says, else by name, else where there is no choice."""
         chosen = {}
         for name, field in request.inputs.items():
@@ -102,7 +102,7 @@ def _is_single(spec: Spec) -> bool:
     return spec.is_known and not spec.ragged and not spec.lod_level and all(dim == 1 for dim in spec.shape[1:])
 
 
-def _only_choice(fields: Mapping[str, Spec], wanted: Spec, request: Request) -> str:
+def _only_choice(fields: Mapping[str, Spec], wanted: Spec, request: ScoringOptions) -> str:
     takes_images = request.image or request.size or len(wanted.shape or "NCHW") == 4
     if len(fields) > 1 and takes_images:
         with contextlib.suppress(NetError):

@@ -15,7 +15,7 @@ from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Val
 
 
 @dataclass(frozen=True)
-class Form:
+class InputFormat:
     """One way to feed a field. The steps are in the order of the members."""
 
     field: str
@@ -84,20 +84,20 @@ def dtypes_for(field: Spec, wanted: Spec) -> list[DType]:
     return [wanted.dtype if convertible else field.dtype]
 
 
-def forms_of(name: str, field: Spec, wanted: Spec) -> list[Form]:
+def forms_of(name: str, field: Spec, wanted: Spec) -> list[InputFormat]:
     """The ways in which a field might fit an input, the likeliest first."""
     dtypes, dims = dtypes_for(field, wanted), field.shape[1:]
     if levels := wanted.lod_level:
         row, stated = dims if field.lod_level else dims[levels:], (wanted.shape or ())[1:]
         same = is_concrete(stated) and product(row) == product(stated)
         rows = [stated] if wanted.shape and same else [row, (*row, 1)]
-        return [Form(name, dtype, row, lod_level=levels) for row in rows for dtype in dtypes]
+        return [InputFormat(name, dtype, row, lod_level=levels) for row in rows for dtype in dtypes]
     dims = (None, *dims) if field.lod_level else dims
-    forms = [Form(name, dtype, shape, None, axes) for shape, axes in _shapes(dims, wanted) for dtype in dtypes]
+    forms = [InputFormat(name, dtype, shape, None, axes) for shape, axes in _shapes(dims, wanted) for dtype in dtypes]
     return likeliest_first(forms, wanted)
 
 
-def likeliest_first(forms: list[Form], wanted: Spec) -> list[Form]:
+def likeliest_first(forms: list[InputFormat], wanted: Spec) -> list[InputFormat]:
     """A model's sizes may be only those of an example, so the forms that differ from them still get their turn."""
     return sorted(forms, key=lambda form: bool(wanted.shape) and shapes_conflict(form.shape, wanted.shape[1:]))
 

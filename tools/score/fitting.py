@@ -7,11 +7,11 @@ from typing import Any
 from blobflow.model.model import Model
 from blobflow.proto.errors import Error, NetError, raise_all
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.compile.passes.resolve import blob_specs, forecast
+from blobflow.runtime.compile.passes.resolve import analyse_shapes, blob_specs
 from blobflow.runtime.ir.dims import Dim, is_concrete, product
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.system.sandbox import Folder
-from blobflow.tools.score.feeding import Form
+from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.tools.score.feeding import InputFormat
 from blobflow.workspace.inference import input_spec
 
 _MOST_RECORDS = 8192  # in a batch: by then Python's cost for each batch is lost in the rest
@@ -34,25 +34,25 @@ class Batching:
 class Fitting:
     """`feeds` are the same for all records."""
 
-    def __init__(self, model: Model, feeds: Mapping[str, Any], folder: Folder) -> None:
+    def __init__(self, model: Model, feeds: Mapping[str, Any], folder: PathSandbox) -> None:
         self._model, self._graph = model, Graph(model.net, folder)
         self._inferred: dict[object, dict[str, Spec]] = {}
         self._given = {**model.inputs, **{name: input_spec(value) for name, value in {**model.params, **feeds}.items()}}
-        self.forms: dict[str, Form] = {}
+        self.forms: dict[str, InputFormat] = {}
         self._stated = next(
             (s.shape[0] for n, s in model.inputs.items() if n not in feeds and _has_fixed_rows(s)), None
         )
 
-    def _infer(self, forms: Mapping[str, Form], batch: Dim) -> dict[str, Spec]:
+    def _infer(self, forms: Mapping[str, InputFormat], batch: Dim) -> dict[str, Spec]:
         key = tuple((name, form.spec(batch)) for name, form in forms.items())
         if key not in self._inferred:
             given = self._given | dict(key)
-            analysis = forecast(self._graph, given, None)
+            analysis = analyse_shapes(self._graph, given, None)
             raise_all(analysis.errors)
             self._inferred[key] = given | blob_specs(self._graph, analysis)
         return self._inferred[key]
 
-    def problem(self, name: str, form: Form) -> Error | None:
+    def problem(self, name: str, form: InputFormat) -> Error | None:
         """Why the model refuses the form, together with those chosen so far."""
         try:
             self._infer({**self.forms, name: form}, self._stated or "N")
@@ -60,7 +60,7 @@ class Fitting:
             return error
         return None
 
-    def choose(self, name: str, forms: Sequence[Form], hint: str) -> Form:
+    def choose(self, name: str, forms: Sequence[InputFormat], hint: str) -> InputFormat:
         for form in forms:
             if not self.problem(name, form):
                 self.forms[name] = form

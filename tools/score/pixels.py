@@ -14,9 +14,9 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.streaming.preprocessing import add_preprocessing, is_encoded, pixel_statistics, raw_layout
 from blobflow.tools.score.data import Data
-from blobflow.tools.score.feeding import Form, likeliest_first
+from blobflow.tools.score.feeding import InputFormat, likeliest_first
 from blobflow.tools.score.fitting import Fitting
-from blobflow.tools.score.request import Request
+from blobflow.tools.score.request import ScoringOptions
 from blobflow.workspace.pipeline import set_arguments
 
 _SIZE = 224
@@ -26,7 +26,7 @@ _CAFFE_POOLING = 3  # the legacy_pad that Caffe's translator writes
 _SCALE = "--mean and --std are for pixels from 0 to 1"
 
 
-def needs_preparing(field: Spec, wanted: Spec, request: Request) -> bool:
+def needs_preparing(field: Spec, wanted: Spec, request: ScoringOptions) -> bool:
     """Files do, unless the model decodes them itself. Raw pixels are resized only if an option asks for it."""
     if field.dtype == STRING:
         return is_encoded(field, True) and wanted.dtype != STRING
@@ -34,7 +34,7 @@ def needs_preparing(field: Spec, wanted: Spec, request: Request) -> bool:
     return bool(asked and (is_encoded(field, True) or raw_layout(field, True)))
 
 
-def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, request: Request) -> str:
+def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, request: ScoringOptions) -> str:
     """Adds the operators to the data's net, and chooses the input's form."""
     spec, wanted = data.fields[field], model.inputs[name]
     encoded = is_encoded(spec, True)
@@ -52,15 +52,15 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, r
         channels = [spec.shape[1 + layout.index("C")] if "C" in layout else 1]
     dtype = np.dtype(np.uint8) if as_bytes else wanted.dtype if wanted.dtype in ("float16", "float64") else np.float32
 
-    def options(size: tuple[int, int] | None) -> dict[Form, tuple[str, int, tuple[int, int]]]:
-        found: dict[Form, Any] = {}
+    def options(size: tuple[int, int] | None) -> dict[InputFormat, tuple[str, int, tuple[int, int]]]:
+        found: dict[InputFormat, Any] = {}
         for layout, count, sides in (
             (layout, count, sides) for count in channels for layout, sides in _sizes(wanted, size)
         ):
             shape = (count, *sides) if layout == "CHW" else (*sides, count)
             # One channel may also come with no dimension of its own, or with all its pixels in a row.
             for fed in [shape, *([sides, (sides[0] * sides[1],)] if count == 1 else [])]:
-                found.setdefault(Form(field, np.dtype(dtype), fed), (layout, count, sides))
+                found.setdefault(InputFormat(field, np.dtype(dtype), fed), (layout, count, sides))
         return found
 
     ways = options(request.size)
@@ -96,7 +96,7 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, r
     return f"{steps}, {order}, {layout}, {_formula(used['mean'], used['std'], spec.dtype != np.float32)}{origin}"
 
 
-def scaled(form: Form, field: Spec, name: str, request: Request) -> tuple[Form, str]:
+def scaled(form: InputFormat, field: Spec, name: str, request: ScoringOptions) -> tuple[InputFormat, str]:
     """Applies --mean and --std to a field that is not resized. Bytes for a float input need them."""
     bytes_in = field.dtype == np.uint8 and form.dtype.kind == "f"
     if not (bytes_in or request.mean or request.std):
@@ -137,7 +137,7 @@ def _takes_bytes(model: Model, name: str) -> bool:
     return bool(dtype == np.uint8) or (dtype is None and casts)
 
 
-def _statistics(request: Request, channels: Any, of_bytes: bool) -> dict[str, Any]:
+def _statistics(request: ScoringOptions, channels: Any, of_bytes: bool) -> dict[str, Any]:
     given = {"mean": request.mean, "std": request.std}
     for key, values in given.items():
         if values and len(values) not in (1, channels):
@@ -151,7 +151,7 @@ def _statistics(request: Request, channels: Any, of_bytes: bool) -> dict[str, An
     return given
 
 
-def _check_stated(model: Model, name: str, request: Request, encoded: bool) -> None:
+def _check_stated(model: Model, name: str, request: ScoringOptions, encoded: bool) -> None:
     """No file says how a model's pictures were prepared, and for Caffe's family the usual way gives nonsense."""
     missing = [f"--{key}" for key in ("color", "mean", "std")[not encoded :] if getattr(request, key) is None]
     net = model.net

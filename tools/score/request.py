@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[\[(]?-?[0-9.][0-9./eE-]*[,\])]?")
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class ScoringOptions:
     data: str
     inputs: Mapping[str, str]
     label: str | None
@@ -123,10 +123,10 @@ def scoring_options(command: F) -> F:
     return command
 
 
-def request_of(given: dict[str, Any]) -> Request | None:
+def request_of(given: dict[str, Any]) -> ScoringOptions | None:
     """From the values of `scoring_options`."""
     if given["data"] is not None:
-        return Request(**given)
+        return ScoringOptions(**given)
     for parameter in click.get_current_context().command.params:
         if given.get(parameter.name or "") not in (None, (), {}):
             raise click.UsageError(f"{parameter.opts[0]} goes with --data")

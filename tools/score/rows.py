@@ -11,7 +11,7 @@ from blobflow.proto.tensors import string_array
 from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.tools.score.class_names import read_class_names
 from blobflow.tools.score.ranking import Labels, best, looked_up
-from blobflow.tools.score.request import Request
+from blobflow.tools.score.request import ScoringOptions
 from blobflow.workspace.pipeline import unused_name
 
 _TOP_K = 5
@@ -34,7 +34,7 @@ class Columns:
         self,
         outputs: Mapping[str, Value],
         softmax: Collection[str],
-        request: Request,
+        request: ScoringOptions,
         folders: Sequence[str],
         suffix: str,
     ) -> None:

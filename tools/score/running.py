@@ -12,13 +12,15 @@ from blobflow.proto.tensors import string_array
 from blobflow.readers.batch import Rows
 from blobflow.runtime.devices import CPU, Gpu, device_of, move
 from blobflow.runtime.ir.values import Array, Ragged, TensorList, Value
-from blobflow.tools.score.feeding import Form
+from blobflow.tools.score.feeding import InputFormat
 from blobflow.tools.score.fitting import Batching
 from blobflow.workspace.pipeline import Pipeline
 
 
 class Runner:
-    def __init__(self, model: Model, forms: Mapping[str, Form], batching: Batching, constants: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Model, forms: Mapping[str, InputFormat], batching: Batching, constants: dict[str, Any]
+    ) -> None:
         self._model, self._forms, self._batching, self._constants = model, forms, batching, constants
 
     def start(self, fields: Mapping[str, Value], rows: Rows) -> list[tuple[int, dict[str, Value]]]:

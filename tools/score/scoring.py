@@ -23,7 +23,7 @@ from blobflow.tools.score.data import Data
 from blobflow.tools.score.feeding import forms_of
 from blobflow.tools.score.fitting import Fitting
 from blobflow.tools.score.printing import Printed
-from blobflow.tools.score.request import Request
+from blobflow.tools.score.request import ScoringOptions
 from blobflow.tools.score.rows import Columns, softmax_blobs
 from blobflow.tools.score.running import Runner, scored
 
@@ -33,7 +33,7 @@ _PIXEL_OPTIONS = ("image", "size", "resize", "color")
 def score(
     model: Model,
     workspace: Workspace,
-    request: Request,
+    request: ScoringOptions,
     feeds: Mapping[str, Any],
     fetch: Sequence[str],
     results: Results | None,
@@ -105,7 +105,7 @@ def _outputs(model: Model, fetch: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(fetch or model.outputs))
 
 
-def _fit_inputs(model: Model, data: Data, fitting: Fitting, request: Request, feeds: Mapping[str, Any]) -> None:
+def _fit_inputs(model: Model, data: Data, fitting: Fitting, request: ScoringOptions, feeds: Mapping[str, Any]) -> None:
     """Chooses a form for each input that `feeds` lacks, and says what it is."""
     inputs = {name: spec for name, spec in model.inputs.items() if name not in feeds}
     if not inputs:

@@ -13,7 +13,7 @@ from blobflow.importers.paddle.rules import RULES, NotTranslated, Rule
 from blobflow.importers.paddle.variables import is_saved, variable_spec
 from blobflow.importers.paddle.weights import read_weights
 from blobflow.importers.paddle.writer import Writer
-from blobflow.importers.parts import MOST_TYPES, Parts, chosen_inputs, claimed_example, with_uses
+from blobflow.importers.parts import MOST_TYPES, ImportedModel, chosen_inputs, claimed_example, with_uses
 from blobflow.proto.errors import DataError, Error, NetError, listed, raise_all, within
 from blobflow.proto.files import read_message
 from blobflow.proto.limits import check_operator_count
@@ -23,7 +23,7 @@ from blobflow.runtime.ir.dims import is_concrete
 from blobflow.runtime.ir.spec import UNKNOWN, Kind
 
 
-def import_paddle(files: PaddleFiles, inputs: Sequence[str] | None) -> Parts:
+def import_paddle(files: PaddleFiles, inputs: Sequence[str] | None) -> ImportedModel:
     translation = _Translation(files.program, _read_program(files.program))
     net = translation.net
     saved = {name: net.weights.get(name) for name, variable in net.variables.items() if is_saved(variable)}
@@ -32,7 +32,7 @@ def import_paddle(files: PaddleFiles, inputs: Sequence[str] | None) -> Parts:
     for name in chosen_inputs(inputs or (), net.net.external_input):
         examples.setdefault(name, None)
     params = {name: value for name, value in weights.items() if name not in examples}
-    return Parts(net.net, params, examples, list(net.net.external_output), files.program.parent.absolute())
+    return ImportedModel(net.net, params, examples, list(net.net.external_output), files.program.parent.absolute())
 
 
 def _read_program(path: Path) -> ProgramDesc:

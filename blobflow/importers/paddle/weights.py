@@ -18,7 +18,7 @@ from blobflow.runtime.ir.dims import check_rank, check_size, shapes_conflict
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, LoDTensor, Value
 from blobflow.runtime.memory.blobs import spec_of
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 
 def read_weights(files: PaddleFiles, saved: Mapping[str, Spec | None]) -> dict[str, Value]:
@@ -27,7 +27,7 @@ def read_weights(files: PaddleFiles, saved: Mapping[str, Spec | None]) -> dict[s
     file = files.weights
     if file is not None and file.name not in saved:  # else it holds just the variable of that name
         return _read_file(file, {name: saved[name] for name in names})
-    folder, weights = Folder(files.program.parent, sealed=True), dict[str, Value]()
+    folder, weights = PathSandbox(files.program.parent, sealed=True), dict[str, Value]()
     for name in names:
         path = folder.to_read(name)
         if not os.path.isfile(path):

@@ -17,7 +17,7 @@ from blobflow.runtime.ir.dims import axis_in
 from blobflow.runtime.ir.spec import DType, Spec
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import encode_arguments
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 # Their outputs have one rank, whatever their inputs have.
 _FIXED_RANK = {"MatMul", "Flatten", "FlattenToVec", "Reshape", "Shape", "Conv", "ConvTranspose", "ConstantFill"}
@@ -88,7 +88,7 @@ class Writer:
     def ops(self, kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> list[str]:
         op = OpDef(type=kind, input=inputs, output=outputs, arg=encode_arguments(registry.find(kind), arguments))
         declared = [var for var in self.net.var if var.name in outputs and var.field]
-        graph = Graph(NetDef(op=[op], var=declared), Folder())
+        graph = Graph(NetDef(op=[op], var=declared), PathSandbox())
         analysis = analyse(graph, {name: self.spec(name) for name in inputs}, "cpu")
         if analysis.errors:
             error: Error = analysis.errors[0]

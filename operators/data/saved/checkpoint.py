@@ -17,7 +17,7 @@ from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.readers.formats.databases.minidb import MiniDB
 from blobflow.readers.formats.detection.db_types import file_type
 from blobflow.runtime.ir.values import Value
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 VERSION = 1
 FILE_NAME = "checkpoint.minidb"  # in a folder
@@ -37,7 +37,7 @@ class Checkpoint:
             raise DataError(f"there is no checkpoint {file}")
         if (head := head_of(file)) and not MINIDB.starts(head) and (found := file_type(file)) is not MINIDB:
             raise wrong_type(DataError, file, found, "a checkpoint")
-        saved, folder = SavedBlobs(MiniDB(file, str(file), None)), Folder(sealed=True)
+        saved, folder = SavedBlobs(MiniDB(file, str(file), None)), PathSandbox(sealed=True)
         if STATE not in saved.names:
             raise DataError(
                 f"{file} holds blobs, but is not a saved workspace",

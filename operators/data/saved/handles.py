@@ -18,7 +18,7 @@ from blobflow.readers.formats.location import MARKERS, Location, type_of
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.op.declarations import declared_spec
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 COUNTER = "std::unique_ptr<Counter<int64_t>>"
 MUTEX = "std::unique_ptr<std::mutex>"
@@ -46,7 +46,7 @@ def handle_to_proto(name: str, handle: Handle) -> BlobProto:
     raise cannot_save(name, handle.spec.kind)
 
 
-def handle_from_proto(blob: BlobProto, folder: Folder) -> Handle:
+def handle_from_proto(blob: BlobProto, folder: PathSandbox) -> Handle:
     """A database's path starts at `folder`."""
     if blob.type == COUNTER:
         if len(blob.tensor.int64_data) != 1:
@@ -98,7 +98,7 @@ def _can_seek(saved: DBReaderProto, database: Database) -> bool:
     return saved.db_type.lower() in MARKERS and not isinstance(database.store, Joined | EntryColumns)
 
 
-def _reopen(saved: DBReaderProto, folder: Folder) -> Database:
+def _reopen(saved: DBReaderProto, folder: PathSandbox) -> Database:
     db_type = saved.given_db_type if saved.HasField("given_db_type") else saved.db_type
     if not (isinstance(saved.source, str) and isinstance(db_type, str)):  # invalid UTF-8 comes back as bytes
         raise DataError("its database's path or type is not UTF-8")

@@ -15,7 +15,7 @@ from blobflow.proto.saved_pb2 import HandleProto
 from blobflow.readers.database import Database
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.queue_reader import QueueDatabase, QueueReader
-from blobflow.readers.queues.dequeue_buffer import Backlog
+from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.values import Handle, Value
@@ -23,7 +23,7 @@ from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import decode_arguments, encode_arguments, parameters
 from blobflow.runtime.op.base import Site, match_ports
 from blobflow.runtime.op.declarations import declared_spec, field_def
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 _ON_QUEUES = (BlobsQueue, QueueDatabase, QueueReader)
 
@@ -107,7 +107,7 @@ def _sources(handle: Handle) -> Sequence[Handle]:
 
 def _refuse_records(handle: Handle, problem: str, hint: str) -> None:
     if isinstance(handle, BlobsQueue):
-        waiting = handle.waiting + sum(len(Backlog(handle, index)) for index in list(handle.backlogs))
+        waiting = handle.waiting + sum(len(DequeueBuffer(handle, index)) for index in list(handle.backlogs))
         if waiting:
             raise Unsupported(f"{handle.name} holds records ({waiting:,} unread), {problem}", hint)
 
@@ -143,7 +143,7 @@ def _move_to(handle: FileReader | Database, position: Any) -> None:
     handle.position, handle.returned = rows, returned
 
 
-def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Folder) -> Handles:
+def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: PathSandbox) -> Handles:
     """The saved handles at their positions. A failure moves none.
 
     One that the workspace has already is used again, since nets and the user's code may hold it.
@@ -207,7 +207,7 @@ def _check_kind(entry: HandleProto, handle: Handle) -> None:
         raise DataError(f"the checkpoint is from another net: it has a {theirs} where this one has a {ours}")
 
 
-def _made(entry: HandleProto, sources: Sequence[Handle], folder: Folder) -> Handle:
+def _made(entry: HandleProto, sources: Sequence[Handle], folder: PathSandbox) -> Handle:
     """With the origin that its operator gives it, so that a net which makes its own reader goes on with this one."""
     if not entry.HasField("maker"):
         raise DataError("no operator made it, so it cannot be made again", "open the same data before restoring")

@@ -16,7 +16,7 @@ from blobflow.readers.formats.databases.checkpoint_checksums import checked_reco
 from blobflow.readers.io.store import Store
 from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value
 from blobflow.runtime.memory.blobs import freeze
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 _CHUNK_NUMBER = re.compile(rf"{CHUNK_MARK}[0-9]+\Z")
 
@@ -46,7 +46,7 @@ class SavedBlobs:
     def names(self) -> list[str]:
         return list(self._records)
 
-    def load(self, name: str, folder: Folder) -> Value:
+    def load(self, name: str, folder: PathSandbox) -> Value:
         """A value on the host. `folder` is where the path of a saved database starts."""
         records = self._records[name]
         try:

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job, OneJob
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
 from blobflow.operators.kernels.cpu.layout import CHANNELS_LAST, MOVE_WORK, has_images, pieces
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, clamp, load, splat, store
 from blobflow.operators.math.activations import HardSwish
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _ITEM_FLOATS = 1 << 12
 
@@ -22,8 +22,10 @@ def _hard_swish(plan: _Plan, arrays: Addresses, item: int) -> None:
         store(arrays[1] + 4 * i, plan.floats - i, clamp(x + splat(3), 0, 6) * splat(1 / 6) * x)
 
 
-def choose(op: HardSwish, request: Request) -> Kernel | None:
+def choose(op: HardSwish, request: KernelRequest) -> Kernel | None:
     if not (has_images(request) and request.forms[0].channels_last):
         return None
     floats = elements(request.inputs[0])
-    return OneJob(Job(_hard_swish, _Plan(floats), pieces(floats, _ITEM_FLOATS), MOVE_WORK * floats), CHANNELS_LAST)
+    return OneJob(
+        KernelJob(_hard_swish, _Plan(floats), pieces(floats, _ITEM_FLOATS), MOVE_WORK * floats), CHANNELS_LAST
+    )

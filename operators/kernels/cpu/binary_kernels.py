@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job, OneJob
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
 from blobflow.operators.kernels.cpu.layout import CHANNELS_LAST, MOVE_WORK, has_images, pieces
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, load, store
 from blobflow.operators.math.binary import Mul
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _ITEM_CELLS = 64
 
@@ -26,7 +26,7 @@ def _scale(plan: _Plan, arrays: Addresses, item: int) -> None:
             store(arrays[2] + place, count, load(arrays[0] + place, count) * factor)
 
 
-def choose(op: Mul, request: Request) -> Kernel | None:
+def choose(op: Mul, request: KernelRequest) -> Kernel | None:
     x: Any = request.inputs[0].shape
     factors = request.inputs[1].shape
     # One sample's factors are a row of a matrix, which fuses with its neighbours.
@@ -34,4 +34,4 @@ def choose(op: Mul, request: Request) -> Kernel | None:
         return None
     batch, channels, height, width = x
     plan = _Plan(height * width, pieces(height * width, _ITEM_CELLS), channels)
-    return OneJob(Job(_scale, plan, batch * plan.items, MOVE_WORK * batch * plan.cells * channels), CHANNELS_LAST)
+    return OneJob(KernelJob(_scale, plan, batch * plan.items, MOVE_WORK * batch * plan.cells * channels), CHANNELS_LAST)

@@ -4,14 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job, OneJob
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
 from blobflow.operators.kernels.cpu.layout import LEAST_RUN, MOVE_WORK, Images, form_for, has_images, is_planar, pieces
 from blobflow.operators.kernels.cpu.pool_kernels import Depthwise
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, clamp, float_at, load, splat, store
 from blobflow.operators.nn.channels import PRelu, ScaleShift
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.jit.decorators import inlined
-from blobflow.runtime.op.tuning import PLAIN, Kernel, Request
+from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest
 
 _ITEM_CELLS = 256
 
@@ -43,7 +43,7 @@ def _rectify_plane(plan: _Plan, arrays: Addresses, item: int) -> None:
         store(arrays[2] + place, count, _rectified(load(arrays[0] + place, count), slope))
 
 
-def choose(op: PRelu | ScaleShift, request: Request) -> Kernel | None:
+def choose(op: PRelu | ScaleShift, request: KernelRequest) -> Kernel | None:
     if not has_images(request) or (is_planar(op, request) and isinstance(op, ScaleShift)):
         return None
     x = Images.of(op, request.inputs[0])
@@ -53,5 +53,5 @@ def choose(op: PRelu | ScaleShift, request: Request) -> Kernel | None:
     plan = _Plan(x.size // x.channels, x.channels, elements(request.inputs[1]) == 1)
     if is_planar(op, request) and x.height * x.width >= LEAST_RUN:
         plane = plan._replace(cells=x.height * x.width)
-        return OneJob(Job(_rectify_plane, plane, x.batch * x.channels, MOVE_WORK * x.size), PLAIN)
-    return OneJob(Job(_rectify, plan, pieces(plan.cells, _ITEM_CELLS), MOVE_WORK * x.size), form_for(op))
+        return OneJob(KernelJob(_rectify_plane, plane, x.batch * x.channels, MOVE_WORK * x.size), PLAIN)
+    return OneJob(KernelJob(_rectify, plan, pieces(plan.cells, _ITEM_CELLS), MOVE_WORK * x.size), form_for(op))

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
 from blobflow.operators.kernels.cpu.layout import CHANNELS_LAST, MOVE_WORK, pieces
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, int_at, load, store
 from blobflow.operators.tensor.joining import Concat
-from blobflow.runtime.op.tuning import Kernel, Request, memory_shape
+from blobflow.runtime.op.tuning import Kernel, KernelRequest, memory_shape
 
 _AT_ONCE = 5  # inputs of one job
 _ITEM_FLOATS = 1 << 13
@@ -38,7 +38,7 @@ class _Concat(Kernel):
     takes = gives = CHANNELS_LAST
     formed = None
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: KernelRequest) -> None:
         *outer, columns = memory_shape(request.outputs[0].shape, CHANNELS_LAST)
         self._sizes = np.array([x.shape[1] for x in request.inputs], np.int32)
         self._edges = np.cumsum([0, *self._sizes], dtype=np.int64)
@@ -48,7 +48,7 @@ class _Concat(Kernel):
             part = slice(first, first + _AT_ONCE)
             plan = _Plan(rows, item_rows, self._edges[part].ctypes.data, len(self._sizes[part]), columns)
             work = MOVE_WORK * rows * int(self._sizes[part].sum())
-            self._jobs.append((Job(_join, plan, pieces(rows, item_rows), work), part))
+            self._jobs.append((KernelJob(_join, plan, pieces(rows, item_rows), work), part))
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Any]) -> None:
         for job, part in self._jobs:
@@ -57,7 +57,7 @@ class _Concat(Kernel):
             outputs[1][:] = self._sizes
 
 
-def choose(op: Concat, request: Request) -> Kernel | None:
+def choose(op: Concat, request: KernelRequest) -> Kernel | None:
     y = request.outputs[0]
     joins_channels = not op.stacks and op.along % len(y.shape) == 1
     return _Concat(request) if joins_channels and y.dtype == np.float32 and CHANNELS_LAST in request.forms else None

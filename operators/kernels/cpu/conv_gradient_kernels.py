@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.kernels.cpu.depthwise_gradient_kernels import DepthwiseAdjoints
-from blobflow.operators.kernels.cpu.gemm_kernels import Grid, Packing, Product
+from blobflow.operators.kernels.cpu.gemm_kernels import Gemm, Grid, Packing
 from blobflow.operators.kernels.cpu.layout import Images, borrow, form_for, give_back, has_images, in_two_dimensions
 from blobflow.operators.kernels.cpu.pool_gradient_kernels import unsliding
 from blobflow.operators.kernels.cpu.pool_kernels import COLUMNS
@@ -15,7 +15,7 @@ from blobflow.operators.kernels.cpu.spatial_kernels import padding
 from blobflow.operators.nn.conv import ConvGradient, ConvolutionGradient
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Epilogue, Kernel, Request
+from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest
 
 _COLUMN_FLOATS = 1 << 19  # a batch goes in equal parts whose columns fit in this, or else sample by sample
 _MOST_PADDED = 16  # times the image. The plain kernel needs no padded copy
@@ -43,8 +43,8 @@ class _ToFilters:
         source = Grid(start, window.dilations[0] * line, window.dilations[1] * x.channels, 1)
         target = Grid(0, window.kernel[1] * depth * y.channels, depth * y.channels, y.channels)
         offsets, counts = np.arange(group)[:, None] * depth + windows, (window.kernel[0], window.kernel[1], depth)
-        self._multiply = Product(counts, source, target, offsets, columns, Epilogue())
-        self._add_up = Product((1, 1, 1), Grid(0, 0, 0, 0), Grid(0, 0, 0, 0), 0 * offsets, columns, Epilogue())
+        self._multiply = Gemm(counts, source, target, offsets, columns, Epilogue())
+        self._add_up = Gemm((1, 1, 1), Grid(0, 0, 0, 0), Grid(0, 0, 0, 0), 0 * offsets, columns, Epilogue())
         self._shape = (*counts, y.channels)
 
     def __call__(self, x: Array, dy: Array, db: Array | None) -> Array:
@@ -75,7 +75,7 @@ class _ToInput:
         columns = _grid((taps, x.channels), (x.channels, 1) if channels_last else (1, taps))
         self._pack = Packing(np.arange(y.channels) * cells, columns[None])
         grids, steps = (Grid(0, 0, 0, y.channels), Grid(0, 0, 0, cells)), np.arange(y.channels)[None]
-        self._multiply = Product((1, 1, self._part * positions), *grids, steps, cells, Epilogue())
+        self._multiply = Gemm((1, 1, self._part * positions), *grids, steps, cells, Epilogue())
         self._add = unsliding(x._replace(batch=self._part), window, COLUMNS)
 
     def __call__(self, w: Array, dy: Array, dx: Array) -> None:
@@ -91,7 +91,7 @@ class _ToInput:
 class _Adjoints(Kernel):
     formed, plain_outputs = (0, 2), (0,)
 
-    def __init__(self, op: ConvGradient, request: Request, window: Window) -> None:
+    def __init__(self, op: ConvGradient, request: KernelRequest, window: Window) -> None:
         conv = op.forward
         self.takes = self.gives = form_for(conv)
         x, y = Images.of(conv, request.inputs[0]), Images.of(conv, request.inputs[2])
@@ -107,7 +107,7 @@ class _Adjoints(Kernel):
         outputs[0].reshape(dw.shape)[...] = dw
 
 
-def choose(op: ConvolutionGradient[Any], request: Request) -> Kernel | None:
+def choose(op: ConvolutionGradient[Any], request: KernelRequest) -> Kernel | None:
     if not (has_images(request) and isinstance(op, ConvGradient)):
         return None
     conv, x, dy = op.forward, request.inputs[0].shape, request.inputs[2].shape

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.gemm_kernels import Grid, Product, packed
+from blobflow.operators.kernels.cpu.gemm_kernels import Gemm, Grid, packed
 from blobflow.operators.kernels.cpu.layout import (
     Images,
     borrow,
@@ -24,7 +24,7 @@ from blobflow.operators.kernels.cpu.winograd_kernels import Winograd, suits, tra
 from blobflow.operators.nn.conv import Conv, ConvTranspose
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import PLAIN, Kernel, Request, require_finite
+from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, require_finite
 
 _MOST_PHASES = 64
 _MOST_PADDED = 1024  # times the image. The plain kernel needs no padded copy
@@ -61,7 +61,7 @@ def _margins(phases: Sequence[_Phase], size: int) -> tuple[int, int]:
 
 
 class _Convolution(Kernel):
-    def __init__(self, op: Conv | ConvTranspose, request: Request) -> None:
+    def __init__(self, op: Conv | ConvTranspose, request: KernelRequest) -> None:
         self.takes = self.gives = form_for(op)
         self.weights = range(1, len(request.inputs))
         self._op = op
@@ -80,7 +80,7 @@ class _Convolution(Kernel):
 class _Dense(_Convolution):
     """X is copied only to pad it or to bring its channels together."""
 
-    def __init__(self, op: Conv | ConvTranspose, request: Request) -> None:
+    def __init__(self, op: Conv | ConvTranspose, request: KernelRequest) -> None:
         super().__init__(op, request)
         x, y = self._x, self._y
         by_line, by_cell = (_phases(self._window, dim, isinstance(op, ConvTranspose)) for dim in (0, 1))
@@ -108,7 +108,7 @@ class _Dense(_Convolution):
             target = Grid(origin, y.height * y_line, down.cells.step * y_line, across.cells.step * y.channels)
             counts, columns = (x.batch, len(down.cells), len(across.cells)), y.channels // op.group
             self._products.append(
-                Product(counts, source, target, offsets.reshape(op.group, -1), columns, request.epilogue)
+                Gemm(counts, source, target, offsets.reshape(op.group, -1), columns, request.epilogue)
             )
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
@@ -134,13 +134,13 @@ class _Dense(_Convolution):
 class _Tiled(_Convolution):
     """A transposed convolution whose windows lie edge to edge: each line of a window is one wider product."""
 
-    def __init__(self, op: ConvTranspose, request: Request) -> None:
+    def __init__(self, op: ConvTranspose, request: KernelRequest) -> None:
         super().__init__(op, request)
         x, y, (height, width) = self._x, self._y, self._window.kernel
         x_line, y_line, columns = x.width * x.channels, y.width * y.channels, width * y.channels
         source, offsets = Grid(0, x.height * x_line, x_line, x.channels), np.arange(x.channels)[None]
         targets = (Grid(line * y_line, y.height * y_line, height * y_line, columns) for line in range(height))
-        self._products = [Product(x[:3], source, target, offsets, columns, request.epilogue) for target in targets]
+        self._products = [Gemm(x[:3], source, target, offsets, columns, request.epilogue) for target in targets]
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         w, bias = self._filters(weights, scale, shift)
@@ -156,7 +156,7 @@ class _Tiled(_Convolution):
 class _Transformed(_Convolution):
     may_decline = True
 
-    def __init__(self, op: Conv, request: Request) -> None:
+    def __init__(self, op: Conv, request: KernelRequest) -> None:
         super().__init__(op, request)
         self._convolve = Winograd(self._x, self._y, self._window.before, request.epilogue)
 
@@ -168,7 +168,7 @@ class _Transformed(_Convolution):
         self._convolve(inputs[0], prepared[0], residual, outputs[0])
 
 
-def choose(op: Conv | ConvTranspose, request: Request) -> Kernel | None:
+def choose(op: Conv | ConvTranspose, request: KernelRequest) -> Kernel | None:
     if not has_images(request):
         return None
     x, y = Images.of(op, request.inputs[0]), Images.of(op, request.outputs[0])

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, pieces
 from blobflow.operators.kernels.cpu.pool_kernels import COLUMNS, Plan, plan_for
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, load, multiply_add, splat, store
 from blobflow.operators.nn.conv import ConvGradient
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Epilogue, Kernel, Request
+from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest
 
 
 def _tap_by_tap(plan: Plan, arrays: Addresses, item: int) -> None:
@@ -52,11 +52,11 @@ def _tap_by_tap(plan: Plan, arrays: Addresses, item: int) -> None:
 class DepthwiseAdjoints(Kernel):
     formed, plain_outputs = (0, 2), (0,)
 
-    def __init__(self, op: ConvGradient, request: Request, window: Window) -> None:
+    def __init__(self, op: ConvGradient, request: KernelRequest, window: Window) -> None:
         self.takes = self.gives = form_for(op.forward)
         self._op, x = op, Images.of(op.forward, request.inputs[0])
         work = 2 * MOVE_WORK * x.batch * x.channels * math.prod(window.output + window.kernel)
-        self._job = Job(
+        self._job = KernelJob(
             _tap_by_tap, plan_for(x, window, COLUMNS, Epilogue()), x.batch * pieces(x.channels, WIDTH), work
         )
 

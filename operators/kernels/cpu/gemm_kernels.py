@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job, team
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, team
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, aligned_zeros, bounds, pieces
 from blobflow.operators.kernels.cpu.tile_kernels import TILES, Tile, multiply_tile
 from blobflow.operators.kernels.cpu.vector_kernels import (
@@ -175,7 +175,7 @@ def _pack(plan: _PackingPlan, arrays: Addresses, item: int) -> None:
 _ZERO = np.float32(0)
 
 
-class Packing(Job):
+class Packing(KernelJob):
     """`packed` without a bias, for a matrix that is new at each run. Called with it, and with room for `floats`.
 
     An element's offset in floats is that of its step plus that of its column, which is given by group.
@@ -191,7 +191,7 @@ class Packing(Job):
         super().__init__(_pack, plan, groups * panels * blocks, MOVE_WORK * self.floats * (1 if adjacent else 4))
 
 
-class Product(Job):
+class Gemm(KernelJob):
     """Called with X, the packed weights, the residual or None, and Y.
 
     `counts` are the samples, lines and cells. `offsets` has, for each group and step, the distance in floats from a

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, splat, store
 from blobflow.operators.nn.interpolation import Interpolate
 from blobflow.runtime.jit.decorators import inlined
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 class _Plan(NamedTuple):
@@ -54,13 +54,13 @@ class _Interpolate(Kernel):
         positions = np.concatenate([op.positions(np, x[1 + i], y[1 + i], scale[i] if scale else None) for i in (0, 1)])
         self._positions = (positions if blends else np.floor(positions)).astype(np.float32)
         plan = _Plan(*x[1:], y.height, y.width, blends)
-        self._job = Job(_resize_line, plan, y.batch * y.height, MOVE_WORK * y.size * (1 + 3 * blends))
+        self._job = KernelJob(_resize_line, plan, y.batch * y.height, MOVE_WORK * y.size * (1 + 3 * blends))
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Any]) -> None:
         self._job(inputs[0], outputs[0], self._positions)
 
 
-def choose(op: Interpolate, request: Request) -> Kernel | None:
+def choose(op: Interpolate, request: KernelRequest) -> Kernel | None:
     if not has_images(request) or is_planar(op, request):
         return None
     image, *target = request.inputs

@@ -30,7 +30,7 @@ from blobflow.operators.kernels.cpu.vector_kernels import (
 )
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.decorators import inlined, jit, native
-from blobflow.runtime.op.tuning import Form, Kernel
+from blobflow.runtime.op.tuning import Kernel, MemoryFormat
 from blobflow.runtime.threads.interrupts import start_thread
 from blobflow.runtime.transforms.sample_context import default_threads
 
@@ -143,7 +143,7 @@ def thread_count() -> int:
     return min(cores, int(asked)) if asked.isdecimal() and int(asked) else cores
 
 
-class Team:
+class KernelThreadPool:
     """The helpers. Each is started when a job first has a share for it."""
 
     def __init__(self, threads: int) -> None:
@@ -174,8 +174,8 @@ class Team:
 
 
 @functools.cache
-def team() -> Team:
-    return Team(thread_count())
+def team() -> KernelThreadPool:
+    return KernelThreadPool(thread_count())
 
 
 os.register_at_fork(after_in_child=team.cache_clear)
@@ -189,7 +189,7 @@ def _compiled(task: Task, plan: type) -> tuple[Any, np.dtype[Any]]:
     return function, np.dtype([("task", np.int64), ("items", np.int64), ("plan", record)], align=True)
 
 
-class Job:
+class KernelJob:
     """Threads share it. `work` is in multiply-adds of a matrix product, or what takes as long."""
 
     def __init__(self, task: Task, plan: tuple[Any, ...], items: int, work: int) -> None:
@@ -210,7 +210,7 @@ class Job:
 class OneJob(Kernel):
     """A kernel whose job takes the inputs and then the outputs."""
 
-    def __init__(self, job: Job, gives: Form, takes: Form | None = None) -> None:
+    def __init__(self, job: KernelJob, gives: MemoryFormat, takes: MemoryFormat | None = None) -> None:
         self._job, self.gives, self.takes = job, gives, takes or gives
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:

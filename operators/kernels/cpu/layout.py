@@ -10,9 +10,9 @@ from blobflow.operators.nn.channels import Ordered
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import PLAIN, Epilogue, Form, Request
+from blobflow.runtime.op.tuning import PLAIN, Epilogue, KernelRequest, MemoryFormat
 
-CHANNELS_LAST = Form(channels_last=True)
+CHANNELS_LAST = MemoryFormat(channels_last=True)
 # In multiply-adds of a matrix product: what it takes to move a float through the caches.
 MOVE_WORK = 8
 LEAST_RUN = 16  # floats that are worth a loop of their own. Smaller planes are better transposed
@@ -37,17 +37,17 @@ class Images(NamedTuple):
         return math.prod(self)
 
 
-def has_images(request: Request) -> bool:
+def has_images(request: KernelRequest) -> bool:
     x = request.inputs[0]
     return x.dtype == np.float32 and len(x.shape) in (3, 4)
 
 
-def form_for(op: Ordered) -> Form:
+def form_for(op: Ordered) -> MemoryFormat:
     """The form in which the operator's channels are innermost."""
     return PLAIN if op.channels_last else CHANNELS_LAST
 
 
-def is_planar(op: Ordered, request: Request) -> bool:
+def is_planar(op: Ordered, request: KernelRequest) -> bool:
     """Whether X arrives with its channels apart."""
     return not (op.channels_last or request.forms[0].channels_last)
 

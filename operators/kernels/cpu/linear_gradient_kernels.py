@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.cpu.gemm_kernels import Grid, Packing, Product
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job
+from blobflow.operators.kernels.cpu.gemm_kernels import Gemm, Grid, Packing
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, borrow, give_back, pieces
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, multiply_add, splat, store
 from blobflow.operators.math.linear import FCGradient
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Epilogue, Kernel, Request
+from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest
 
 _FEW = 16  # rows of X, for which moving the weights is all the work, so that packing gains nothing
 _ROWS, _ITEM_COLUMNS, _STEPS = 4, 512, 16
@@ -61,10 +61,10 @@ def _product(rows: int, steps: int, columns: int, strides: tuple[int, int]) -> C
         block = pieces(pieces(columns, pieces(columns, _ITEM_COLUMNS)), WIDTH) * WIDTH
         plan = _Plan._make((rows, steps, columns, *strides, pieces(columns, block), block))
         work = columns * (rows * steps + MOVE_WORK * (rows + steps))
-        return Job(_combine, plan, pieces(rows, _ROWS) * plan.blocks, work)
+        return KernelJob(_combine, plan, pieces(rows, _ROWS) * plan.blocks, work)
     pack = Packing(np.arange(steps) * columns, np.arange(columns)[None])
     grids = Grid(0, 0, 0, strides[0]), Grid(0, 0, 0, columns)
-    multiply = Product((1, 1, rows), *grids, np.arange(steps)[None] * strides[1], columns, Epilogue())
+    multiply = Gemm((1, 1, rows), *grids, np.arange(steps)[None] * strides[1], columns, Epilogue())
 
     def run(a: Array, b: Array, y: Array) -> None:
         panels = borrow(pack.floats)
@@ -88,7 +88,7 @@ class _Adjoints(Kernel):
         np.add.reduce(dy.reshape(self._rows, -1), axis=0, out=outputs[1])
 
 
-def choose(op: FCGradient, request: Request) -> Kernel | None:
+def choose(op: FCGradient, request: KernelRequest) -> Kernel | None:
     if request.inputs[0].dtype != np.float32:
         return None
     (_, w, dy), width = map(elements, request.inputs), elements(request.outputs[1])

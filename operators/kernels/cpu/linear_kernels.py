@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.cpu.gemm_kernels import Grid, Product, packed
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job
+from blobflow.operators.kernels.cpu.gemm_kernels import Gemm, Grid, packed
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, bounds, folded_bias, pieces
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, multiply_add, put_float, splat, total
 from blobflow.operators.math.linear import FC
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _FEW_ROWS = 8  # for which reading the weights is all the work, so that packing them gains nothing
 _ITEM_COLUMNS = 16
@@ -56,9 +56,9 @@ def _dot(plan: _Plan, arrays: Addresses, item: int) -> None:
 class _FewRows(Kernel):
     weights = (2,)
 
-    def __init__(self, rows: int, features: int, columns: int, request: Request) -> None:
+    def __init__(self, rows: int, features: int, columns: int, request: KernelRequest) -> None:
         plan = _Plan(rows, features, columns, *bounds(request.epilogue))
-        self._job = Job(_dot, plan, pieces(columns, _ITEM_COLUMNS), (MOVE_WORK + rows) * features * columns)
+        self._job = KernelJob(_dot, plan, pieces(columns, _ITEM_COLUMNS), (MOVE_WORK + rows) * features * columns)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         bias = folded_bias(len(weights[0]), weights, scale, shift)
@@ -71,9 +71,9 @@ class _FewRows(Kernel):
 class _ManyRows(Kernel):
     weights = (1, 2)
 
-    def __init__(self, rows: int, features: int, columns: int, request: Request) -> None:
+    def __init__(self, rows: int, features: int, columns: int, request: KernelRequest) -> None:
         grids = Grid(0, 0, 0, features), Grid(0, 0, 0, columns)
-        self._product = Product((1, 1, rows), *grids, np.arange(features)[None], columns, request.epilogue)
+        self._product = Gemm((1, 1, rows), *grids, np.arange(features)[None], columns, request.epilogue)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         w, b = weights
@@ -83,7 +83,7 @@ class _ManyRows(Kernel):
         self._product(inputs[0], prepared[0], residual, outputs[0])
 
 
-def choose(op: Operator, request: Request) -> Kernel | None:
+def choose(op: Operator, request: KernelRequest) -> Kernel | None:
     if not isinstance(op, FC) or request.inputs[0].dtype != np.float32:
         return None
     x, w, columns = map(elements, request.inputs)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
 from blobflow.operators.kernels.cpu.layout import LEAST_RUN, MOVE_WORK, form_for, is_planar, pieces
 from blobflow.operators.kernels.cpu.vector_kernels import (
     WIDTH,
@@ -28,7 +28,7 @@ from blobflow.operators.nn.batch_norm import SpatialBN, SpatialBNGradient
 from blobflow.operators.nn.norm import InstanceNorm, LayerNorm, LayerNormGradient
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.decorators import inlined
-from blobflow.runtime.op.tuning import PLAIN, Kernel, Request
+from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest
 
 _SUMMED_VECTORS = 128  # at a time, or a long sum would lose precision
 
@@ -124,7 +124,7 @@ def _differentiate(plan: _Plan, arrays: Addresses, item: int) -> None:
 class _Moments(Kernel):
     """`op` is the forward operator."""
 
-    def __init__(self, op: Any, x: int, request: Request, backward: bool) -> None:
+    def __init__(self, op: Any, x: int, request: KernelRequest, backward: bool) -> None:
         self._op, self._size = op, elements(request.inputs[x])
         shape: Any = request.inputs[x].shape
         if isinstance(op, LayerNorm):
@@ -141,8 +141,10 @@ class _Moments(Kernel):
                 items = samples * pieces(channels, WIDTH)
             self.takes = self.gives = PLAIN if plan.length else form_for(op)
         self._means, work = plan.means, 4 * MOVE_WORK * self._size
-        self._forward = None if backward and not isinstance(op, InstanceNorm) else Job(_normalise, plan, items, work)
-        self._backward = Job(_differentiate, plan, items, work) if backward else None
+        self._forward = (
+            None if backward and not isinstance(op, InstanceNorm) else KernelJob(_normalise, plan, items, work)
+        )
+        self._backward = KernelJob(_differentiate, plan, items, work) if backward else None
 
     def normalise(self, x: Array, y: Array, scale: Array | None = None, bias: Array | None = None) -> Array:
         assert self._forward
@@ -203,7 +205,7 @@ class _LayerGradient(_Moments):
         return np.einsum("ij,ij->j", centred, dy), dy.sum(axis=0)
 
 
-def choose(op: Any, request: Request) -> Kernel | None:
+def choose(op: Any, request: KernelRequest) -> Kernel | None:
     forward = getattr(op, "forward", op)
     if request.inputs[0].dtype != np.float32:
         return None

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job, OneJob
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, has_images, pieces
 from blobflow.operators.kernels.cpu.vector_kernels import (
     WIDTH,
@@ -16,7 +16,7 @@ from blobflow.operators.kernels.cpu.vector_kernels import (
     store,
 )
 from blobflow.operators.nn.local_norm import LRN
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _MOST_CHANNELS = 1 << 12  # with the window's size
 _ITEM_CELLS = 32
@@ -58,9 +58,9 @@ def _normalise_locally(plan: _Local, arrays: Addresses, item: int) -> None:
                     put_float(y + 4 * k, float_at(x + 4 * k) * float_at(y + 4 * k) ** -plan.beta)
 
 
-def choose(op: LRN, request: Request) -> Kernel | None:
+def choose(op: LRN, request: KernelRequest) -> Kernel | None:
     if not has_images(request) or (x := Images.of(op, request.inputs[0])).channels + op.size > _MOST_CHANNELS:
         return None
     local = _Local(x.size // x.channels, x.channels, op.size, op.alpha / op.size, op.bias, op.beta)
-    job = Job(_normalise_locally, local, pieces(local.cells, _ITEM_CELLS), 4 * MOVE_WORK * x.size)
+    job = KernelJob(_normalise_locally, local, pieces(local.cells, _ITEM_CELLS), 4 * MOVE_WORK * x.size)
     return OneJob(job, form_for(op))

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job, OneJob
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, has_images, pieces
 from blobflow.operators.kernels.cpu.pool_kernels import COLUMNS, LARGEST, MEAN, Plan, method_of, plan_for, suits_numpy
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store, where_equal
 from blobflow.operators.nn.pool import PoolGradient
 from blobflow.operators.nn.window import Window
-from blobflow.runtime.op.tuning import Epilogue, Kernel, Request
+from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest
 
 _FEW_CHANNELS = 4  # left over from whole vectors, which go faster one by one than under a mask
 
@@ -58,13 +58,13 @@ def _gather_line(plan: Plan, arrays: Addresses, item: int) -> None:
                     store(dx + at, count, load(dx + at, count) + value)
 
 
-def unsliding(x: Images, window: Window, method: int) -> Job:
+def unsliding(x: Images, window: Window, method: int) -> KernelJob:
     """Called with X, Y, dY and dX. With COLUMNS, dY has a row of channels for each tap, and X and Y are not read."""
     work = 2 * MOVE_WORK * x.batch * math.prod(window.output + window.kernel) * pieces(x.channels, WIDTH) * WIDTH
-    return Job(_gather_line, plan_for(x, window, method, Epilogue()), x.batch * x.height, work)
+    return KernelJob(_gather_line, plan_for(x, window, method, Epilogue()), x.batch * x.height, work)
 
 
-def choose(op: PoolGradient[Any], request: Request) -> Kernel | None:
+def choose(op: PoolGradient[Any], request: KernelRequest) -> Kernel | None:
     pool, x = op.forward, request.inputs[0]
     if not has_images(request) or suits_numpy(pool, request):
         return None

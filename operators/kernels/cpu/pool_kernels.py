@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job, OneJob
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
 from blobflow.operators.kernels.cpu.layout import (
     MOVE_WORK,
     Images,
@@ -25,7 +25,7 @@ from blobflow.operators.nn.pool import AveragePool, Pool
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.decorators import inlined
-from blobflow.runtime.op.tuning import Epilogue, Kernel, Request, scaled
+from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest, scaled
 
 LARGEST, MEAN, _MEAN_WITH_PADDING, _WEIGHTED, COLUMNS = range(5)  # only a gradient has COLUMNS
 _FEW_CHANNELS, _LARGE = 4, 1 << 16
@@ -141,17 +141,17 @@ def _slide(plan: Plan, arrays: Addresses, item: int) -> None:
             store(arrays[1] + y, count, result)
 
 
-def _sliding(x: Images, window: Window, method: int, epilogue: Epilogue) -> Job:
+def _sliding(x: Images, window: Window, method: int, epilogue: Epilogue) -> KernelJob:
     """Called with X, Y, the weights and the residual. For each WIDTH channels, the weights are a bias and the taps."""
     plan = plan_for(x, window, method, epilogue)
     work = MOVE_WORK // 2 * x.batch * math.prod(window.output + window.kernel) * pieces(x.channels, WIDTH) * WIDTH
-    return Job(_weigh if method == _WEIGHTED else _slide, plan, x.batch * plan.lines, work)
+    return KernelJob(_weigh if method == _WEIGHTED else _slide, plan, x.batch * plan.lines, work)
 
 
 class Depthwise(Kernel):
     """Its weights are the taps of each channel in turn, and perhaps a bias."""
 
-    def __init__(self, op: Ordered, request: Request, window: Window) -> None:
+    def __init__(self, op: Ordered, request: KernelRequest, window: Window) -> None:
         self.takes = self.gives = form_for(op)
         self.weights = range(1, len(request.inputs))
         self._x = Images.of(op, request.inputs[0])
@@ -171,13 +171,13 @@ class Depthwise(Kernel):
         self._job(inputs[0], outputs[0], prepared[0], residual)
 
 
-def suits_numpy(pool: Pool, request: Request) -> bool:
+def suits_numpy(pool: Pool, request: KernelRequest) -> bool:
     """It reduces whole planes faster than it transposes them, and a few channels would leave most lanes idle."""
     x = Images.of(pool, request.inputs[0])
     return is_planar(pool, request) and (pool.global_pooling or (x.channels <= _FEW_CHANNELS and x.size >= _LARGE))
 
 
-def choose(op: Pool, request: Request) -> Kernel | None:
+def choose(op: Pool, request: KernelRequest) -> Kernel | None:
     if not has_images(request) or suits_numpy(op, request):
         return None
     x = request.inputs[0]

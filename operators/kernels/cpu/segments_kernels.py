@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, pieces
 from blobflow.operators.kernels.cpu.vector_kernels import (
     WIDENS_HALVES,
@@ -26,7 +26,7 @@ from blobflow.operators.sparse.segments import LengthsReduction, SparseLengthsRe
 from blobflow.runtime.ir.values import offsets_of
 from blobflow.runtime.jit.decorators import inlined
 from blobflow.runtime.jit.memory_kernels import array_at, prefetch
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _METHODS = ("sum", "mean", "max")
 _MEAN, _MAX = 1, 2
@@ -91,7 +91,7 @@ def _sum(plan: _Plan, arrays: Addresses, item: int) -> None:
 
 
 class _Sums(Kernel):
-    def __init__(self, op: LengthsReduction | SparseLengthsReduction, request: Request) -> None:
+    def __init__(self, op: LengthsReduction | SparseLengthsReduction, request: KernelRequest) -> None:
         self._check = op.check_values
         listed, segments = request.inputs[-2], elements(request.inputs[-1])
         index_bytes = listed.dtype.itemsize if isinstance(op, SparseLengthsReduction) else 0
@@ -99,7 +99,7 @@ class _Sums(Kernel):
         half_bytes = 2 * elements(request.inputs[0]) * (request.inputs[0].dtype == np.float16)
         columns = elements(request.outputs[0]) // segments
         plan = _Plan(segments, rows, columns, index_bytes, _METHODS.index(op.method), half_bytes)
-        self._job = Job(_sum, plan, pieces(segments, _ITEM_SEGMENTS), 2 * MOVE_WORK * rows * plan.columns)
+        self._job = KernelJob(_sum, plan, pieces(segments, _ITEM_SEGMENTS), 2 * MOVE_WORK * rows * plan.columns)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Any]) -> None:
         # Copies, so that no other thread can change what has been checked and is about to be trusted.
@@ -109,7 +109,7 @@ class _Sums(Kernel):
         self._job(table, weights, indices, offsets_of(others[-1]), outputs[0])
 
 
-def choose(op: LengthsReduction | SparseLengthsReduction, request: Request) -> Kernel | None:
+def choose(op: LengthsReduction | SparseLengthsReduction, request: KernelRequest) -> Kernel | None:
     table, *others = (spec.dtype for spec in (*request.inputs, *request.outputs) if spec.dtype.kind == "f")
     fits = table == np.float32 or (table == np.float16 and WIDENS_HALVES)
     return _Sums(op, request) if fits and all(dtype == np.float32 for dtype in others) else None

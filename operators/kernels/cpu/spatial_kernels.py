@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job, OneJob
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store
 from blobflow.operators.nn.spatial import PadImage
 from blobflow.runtime.jit.decorators import inlined
-from blobflow.runtime.op.tuning import PLAIN, Kernel, Request
+from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest
 
 _MODES = ("constant", "reflect", "edge")
 _CONSTANT, _REFLECT = 0, 1
@@ -61,13 +61,15 @@ def _pad_line(plan: _Plan, arrays: Addresses, item: int) -> None:
         position, y = position + cells, y + 4 * floats
 
 
-def padding(x: Images, y: Images, before: Sequence[int], planar: bool, mode: str = "constant", value: float = 0) -> Job:
+def padding(
+    x: Images, y: Images, before: Sequence[int], planar: bool, mode: str = "constant", value: float = 0
+) -> KernelJob:
     """Called with X and Y."""
     plan = _Plan(*x[1:], before[0], before[1], y.height, y.width, planar, _MODES.index(mode), value)
-    return Job(_pad_line, plan, y.batch * y.height, MOVE_WORK * y.size * (4 if planar else 1))
+    return KernelJob(_pad_line, plan, y.batch * y.height, MOVE_WORK * y.size * (4 if planar else 1))
 
 
-def choose(op: PadImage, request: Request) -> Kernel | None:
+def choose(op: PadImage, request: KernelRequest) -> Kernel | None:
     if not has_images(request):
         return None
     planar, rank = is_planar(op, request), len(request.inputs[0].shape) - 2

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.gemm_kernels import Grid, Product, packed
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, Job, team
+from blobflow.operators.kernels.cpu.gemm_kernels import Gemm, Grid, packed
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, team
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, borrow, bounds, give_back, pieces
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, clamp, load, put_int, splat, store, total
 from blobflow.operators.nn.window import Window
@@ -140,7 +140,7 @@ class Winograd:
         offsets = np.arange(16 * x.channels).reshape(16, -1)
         grids = Grid(0, 0, 0, x_step), Grid(0, 0, 0, y_step)
         products = {
-            count: Product((1, 1, count), *grids, offsets, y.channels, Epilogue())
+            count: Gemm((1, 1, count), *grids, offsets, y.channels, Epilogue())
             for count in {slab, blocks % slab or slab}
         }
         self._slabs = []
@@ -151,9 +151,9 @@ class Winograd:
             items, work = pieces(count, _ITEM_BLOCKS), 2 * MOVE_WORK * count
             self._slabs.append(
                 (
-                    Job(_transform, there, items, work * x_step),
+                    KernelJob(_transform, there, items, work * x_step),
                     products[count],
-                    Job(_transform_back, back, items, work * y_step),
+                    KernelJob(_transform_back, back, items, work * y_step),
                 )
             )
 

@@ -9,10 +9,10 @@ from blobflow.operators.kernels.gpu.launching import Launcher, aligned, gpu_for,
 from blobflow.operators.tensor.joining import Concat
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import PLAIN, Form, Kernel, Request, memory_shape
+from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, MemoryFormat, memory_shape
 
 
-def choose(op: Concat, request: Request) -> Kernel | None:
+def choose(op: Concat, request: KernelRequest) -> Kernel | None:
     gpu = gpu_for(request)
     # A kernel's outputs are all on its device, and the sizes belong on the host.
     return _Concat(gpu, op, request) if gpu and len(request.outputs) == 1 else None
@@ -21,9 +21,9 @@ def choose(op: Concat, request: Request) -> Kernel | None:
 class _Concat(Kernel):
     formed = None
 
-    def __init__(self, gpu: Gpu, op: Concat, request: Request) -> None:
+    def __init__(self, gpu: Gpu, op: Concat, request: KernelRequest) -> None:
         forms, shape = request.forms, request.outputs[0].shape
-        form = PLAIN if op.stacks else Form(any(f.channels_last for f in forms), all(f.half for f in forms))
+        form = PLAIN if op.stacks else MemoryFormat(any(f.channels_last for f in forms), all(f.half for f in forms))
         self.takes = self.gives = form
         axis = memory_shape(range(len(shape)), form).index(op.along % len(shape))
         rows = math.prod(memory_shape(shape, form)[:axis])

@@ -22,12 +22,12 @@ from blobflow.operators.nn.conv import ConvolutionGradient, ConvTransposeGradien
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import PLAIN, Form, Kernel, Request
+from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, MemoryFormat
 
 _MOST_COLUMN_FLOATS = 1 << 23  # these stay in the GPU's cache
 
 
-def choose(op: ConvolutionGradient[Any], request: Request) -> Kernel | None:
+def choose(op: ConvolutionGradient[Any], request: KernelRequest) -> Kernel | None:
     if (gpu := gpu_for(request)) is None:
         return None
     conv, transposed = op.forward, isinstance(op, ConvTransposeGradient)
@@ -42,7 +42,7 @@ def choose(op: ConvolutionGradient[Any], request: Request) -> Kernel | None:
         return None
     # Gradients stay in float32, since small ones vanish in half precision.
     exact = request.precision == "float32"
-    form = Form(not (exact or conv.channels_last))
+    form = MemoryFormat(not (exact or conv.channels_last))
     sizes = x[0], channels, filters, conv.group, evened(window)
     problem = Problem(*sizes, False, has_channels_last(conv, form), "float32" if exact else "tf32")
     to_filters = plan_for(gpu, problem._replace(to_filters=True))
@@ -55,7 +55,7 @@ def choose(op: ConvolutionGradient[Any], request: Request) -> Kernel | None:
 class _Adjoints(Kernel):
     formed = None
 
-    def __init__(self, gpu: Gpu, op: ConvolutionGradient[Any], request: Request, form: Form) -> None:
+    def __init__(self, gpu: Gpu, op: ConvolutionGradient[Any], request: KernelRequest, form: MemoryFormat) -> None:
         self.takes = self.gives = form
         self._xp, self._op, self._sum = gpu.xp, op, Launcher(gpu, "columns", "sum_columns")
         self._planes = around_cells(op.forward, request.inputs[2].shape, form)
@@ -77,8 +77,8 @@ class _Planned(_Adjoints):
         self,
         gpu: Gpu,
         op: ConvolutionGradient[Any],
-        request: Request,
-        form: Form,
+        request: KernelRequest,
+        form: MemoryFormat,
         to_filters: Plan,
         to_input: Plan | None,
     ) -> None:
@@ -95,7 +95,12 @@ class _ByColumns(_Adjoints):
     """A product for each sample. Few filters would leave most of the GPU idle in one long sum over the batch."""
 
     def __init__(
-        self, gpu: Gpu, op: ConvolutionGradient[Any], request: Request, window: Window, multiply: Callable[..., None]
+        self,
+        gpu: Gpu,
+        op: ConvolutionGradient[Any],
+        request: KernelRequest,
+        window: Window,
+        multiply: Callable[..., None],
     ) -> None:
         super().__init__(gpu, op, request, PLAIN)
         self._unfold, self._fold = (Launcher(gpu, "windows", name) for name in ("unfold", "fold"))

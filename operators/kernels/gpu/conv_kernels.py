@@ -21,17 +21,17 @@ from blobflow.operators.nn.conv import Conv, ConvTranspose
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Form, Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat
 
 
-def choose(op: Conv | ConvTranspose, request: Request) -> Kernel | None:
+def choose(op: Conv | ConvTranspose, request: KernelRequest) -> Kernel | None:
     if (gpu := gpu_for(request)) is None:
         return None
     x: Any = request.inputs[0].shape
     y = request.outputs[0].shape
     window, transposed = op.window(op.sizes(x)), isinstance(op, ConvTranspose)
     # Tensor cores want the channels last. Without them cuDNN is faster with the channels first.
-    form = Form(request.precision != "float32" and not op.channels_last, request.precision == "fp16")
+    form = MemoryFormat(request.precision != "float32" and not op.channels_last, request.precision == "fp16")
     channels, filters = (op.channels(y), op.channels(x)) if transposed else (op.channels(x), op.channels(y))
     if not transposed and op.group == channels == filters > 1 and len(window.image) <= 2:
         return _Depthwise(gpu, op, request, form, window)
@@ -62,7 +62,7 @@ def evened(window: Window) -> Window:
 
 
 class _Convolving(Kernel):
-    def __init__(self, gpu: Gpu, op: Conv | ConvTranspose, request: Request, form: Form) -> None:
+    def __init__(self, gpu: Gpu, op: Conv | ConvTranspose, request: KernelRequest, form: MemoryFormat) -> None:
         self._gpu, self._op, self._outputs = gpu, op, op.channels(request.outputs[0].shape)
         self.takes = self.gives = form
         self.weights = range(1, len(request.inputs))
@@ -76,7 +76,13 @@ class _Convolving(Kernel):
 
 class _Planned(_Convolving):
     def __init__(
-        self, gpu: Gpu, op: Conv | ConvTranspose, request: Request, form: Form, problem: Problem, plan: Plan
+        self,
+        gpu: Gpu,
+        op: Conv | ConvTranspose,
+        request: KernelRequest,
+        form: MemoryFormat,
+        problem: Problem,
+        plan: Plan,
     ) -> None:
         super().__init__(gpu, op, request, form)
         self._problem, self._plan = problem, plan
@@ -85,7 +91,7 @@ class _Planned(_Convolving):
         pads = not problem.transposed and problem.channels != op.channels(request.inputs[0].shape)
         self._padded = problem.channels if pads else 0
         if pads and not request.epilogue.residual:  # padding it puts it in any form on the way
-            self.takes = Form(form.channels_last and request.forms[0].channels_last, request.forms[0].half)
+            self.takes = MemoryFormat(form.channels_last and request.forms[0].channels_last, request.forms[0].half)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Any, ...]:
         # A transposed convolution's filters start with its input's channels, so `finish` scales its output.
@@ -108,7 +114,9 @@ class _Planned(_Convolving):
 
 
 class _Depthwise(_Convolving):
-    def __init__(self, gpu: Gpu, op: Conv | ConvTranspose, request: Request, form: Form, window: Window) -> None:
+    def __init__(
+        self, gpu: Gpu, op: Conv | ConvTranspose, request: KernelRequest, form: MemoryFormat, window: Window
+    ) -> None:
         super().__init__(gpu, op, request, form)
         *_, depth = around_cells(op, request.inputs[0].shape, form)
         self._launcher = Launcher(gpu, "windows", "depthwise", form, lanes(form, depth))
@@ -116,7 +124,7 @@ class _Depthwise(_Convolving):
         self._arguments, self._taps = (*shape, *bounds(request.epilogue)), math.prod(window.kernel)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
-        scaled = relaid(self._gpu, weights[0].reshape(-1, 1, self._taps), Form(), scale=scale)
+        scaled = relaid(self._gpu, weights[0].reshape(-1, 1, self._taps), MemoryFormat(), scale=scale)
         filters = relaid(self._gpu, scaled.transpose(1, 2, 0), self.gives)
         return filters, whole_bias(self._gpu, weights[1:], scale, shift, self._outputs, self.gives)
 

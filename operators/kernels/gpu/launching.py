@@ -13,7 +13,7 @@ from blobflow.operators.nn.channels import Ordered
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import PLAIN, Form, Request
+from blobflow.runtime.op.tuning import PLAIN, KernelRequest, MemoryFormat
 
 ALIGNMENT = 16  # bytes, of the widest access
 _THREADS, _MOST_THREADS, _MOST_BLOCKS = 256, 1024, 1 << 20
@@ -21,7 +21,7 @@ _MOST_ELEMENTS = 1 << 30  # the kernels count in 32 bits
 _TYPES = {2: "Half", 4: "float"}
 
 
-def gpu_for(request: Request) -> Gpu | None:
+def gpu_for(request: KernelRequest) -> Gpu | None:
     """The GPU, if the request is for float32 on a real one."""
     gpu = request.device
     if not (isinstance(gpu, Gpu) and gpu.runs_cuda):
@@ -30,24 +30,24 @@ def gpu_for(request: Request) -> Gpu | None:
     return gpu if all(spec.dtype == np.float32 and elements(spec) <= _MOST_ELEMENTS for spec in specs) else None
 
 
-def arriving_form(op: Ordered, request: Request) -> Form:
+def arriving_form(op: Ordered, request: KernelRequest) -> MemoryFormat:
     """For a kernel that is as fast in any form. An operator of order NHWC has its channels last as it is."""
     form = request.forms[0]
-    return Form(form.channels_last and not op.channels_last, form.half)
+    return MemoryFormat(form.channels_last and not op.channels_last, form.half)
 
 
-def has_channels_last(op: Ordered, form: Form) -> bool:
+def has_channels_last(op: Ordered, form: MemoryFormat) -> bool:
     return op.channels_last or form.channels_last
 
 
-def around_channels(op: Ordered, shape: Any, form: Form = PLAIN) -> tuple[int, int, int]:
+def around_channels(op: Ordered, shape: Any, form: MemoryFormat = PLAIN) -> tuple[int, int, int]:
     """The batch as it lies in memory: (outer, channels, inner)."""
     cells = math.prod(op.sizes(shape))
     outer, inner = (shape[0] * cells, 1) if has_channels_last(op, form) else (shape[0], cells)
     return outer, op.channels(shape), inner
 
 
-def around_cells(op: Ordered, shape: Any, form: Form) -> tuple[int, int, int]:
+def around_cells(op: Ordered, shape: Any, form: MemoryFormat) -> tuple[int, int, int]:
     """The batch as it lies in memory: (planes, cells, depth)."""
     batch, channels, cells = shape[0], op.channels(shape), math.prod(op.sizes(shape))
     return (batch, cells, channels) if has_channels_last(op, form) else (batch * channels, cells, 1)
@@ -59,7 +59,7 @@ def window_arguments(window: Window) -> tuple[int, ...]:
     return tuple(n for field, absent in zip(fields, (1, 1, 1, 1, 0, 1), strict=True) for n in (absent, *field)[-2:])
 
 
-def lanes(form: Form, *counts: int) -> int:
+def lanes(form: MemoryFormat, *counts: int) -> int:
     """How many elements go in one access, if it must divide these counts."""
     widest = ALIGNMENT // (2 if form.half else 4)
     return widest if math.gcd(*counts) % widest == 0 else 1
@@ -79,7 +79,7 @@ def source(file: str, itemsize: int, lanes: int) -> str:
 class Launcher:
     """One kernel, for arrays in this form. Python's numbers are passed in 32 bits, and None as a null pointer."""
 
-    def __init__(self, gpu: Gpu, file: str, name: str, form: Form = PLAIN, lanes: int = 1) -> None:
+    def __init__(self, gpu: Gpu, file: str, name: str, form: MemoryFormat = PLAIN, lanes: int = 1) -> None:
         self._kernel, self.lanes = gpu.cuda_kernel(source(file, 2 if form.half else 4, lanes), name), lanes
 
     def each(self, threads: int, *arguments: Array | float | None) -> None:

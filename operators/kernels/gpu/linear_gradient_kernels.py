@@ -10,17 +10,17 @@ from blobflow.operators.kernels.gpu.linear_kernels import Matrices
 from blobflow.operators.math.linear import FCGradient
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-def choose(op: FCGradient, request: Request) -> Kernel | None:
+def choose(op: FCGradient, request: KernelRequest) -> Kernel | None:
     if (gpu := gpu_for(request)) is None or (multiply := linear_kernels.multiplier(gpu, request.precision)) is None:
         return None
     return _Adjoints(gpu, multiply, request)
 
 
 class _Adjoints(Kernel):
-    def __init__(self, gpu: Gpu, multiply: Callable[..., None], request: Request) -> None:
+    def __init__(self, gpu: Gpu, multiply: Callable[..., None], request: KernelRequest) -> None:
         (_, w, dy), width = map(elements, request.inputs), elements(request.outputs[1])
         self._multiply, self._sum = multiply, Launcher(gpu, "columns", "sum_columns")
         self._sizes = dy // width, w // width, width

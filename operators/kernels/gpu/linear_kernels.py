@@ -15,7 +15,7 @@ from blobflow.operators.math.linear import FC, BatchMatMul, MatMul
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import Form, Kernel, Precision, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat, Precision
 
 # The values of cudaDataType_t by item size, cublasComputeType_t and cublasGemmAlgo_t.
 _TYPES, _IN_FLOAT32, _IN_TF32, _ANY_ALGORITHM = {4: 0, 2: 2}, 68, 77, -1
@@ -80,7 +80,7 @@ def multiplier(gpu: Gpu, precision: Precision) -> Callable[..., None] | None:
     return functools.partial(cublas.multiply, precision=precision) if cublas else None
 
 
-def choose(op: Operator, request: Request) -> Kernel | None:
+def choose(op: Operator, request: KernelRequest) -> Kernel | None:
     if (gpu := gpu_for(request)) is None or (cublas := _cublas(gpu)) is None:
         return None
     a: Any = request.inputs[0].shape
@@ -103,7 +103,7 @@ def _flattened(shape: tuple[int, ...], axis: int, transposed: bool) -> Matrices:
 
 
 class _Product(Kernel):
-    def __init__(self, cublas: _Cublas, request: Request, left: Matrices, right: Matrices) -> None:
+    def __init__(self, cublas: _Cublas, request: KernelRequest, left: Matrices, right: Matrices) -> None:
         self._multiply = functools.partial(cublas.multiply, left=left, right=right, precision=request.precision)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
@@ -113,9 +113,9 @@ class _Product(Kernel):
 class _FC(_Product):
     weights = (1, 2)
 
-    def __init__(self, gpu: Gpu, cublas: _Cublas, request: Request, x: Matrices, w: Matrices) -> None:
+    def __init__(self, gpu: Gpu, cublas: _Cublas, request: KernelRequest, x: Matrices, w: Matrices) -> None:
         super().__init__(cublas, request, x, w)
-        self.takes = self.gives = Form(half=request.precision == "fp16")
+        self.takes = self.gives = MemoryFormat(half=request.precision == "fp16")
         self._gpu, self._width = gpu, elements(request.inputs[2])
         self._finish = Finish(gpu, self.gives, self._width, 1, request.epilogue)
 

@@ -11,10 +11,10 @@ from blobflow.operators.kernels.gpu.launching import Launcher, gpu_for
 from blobflow.operators.train.cross_entropy import SoftmaxWithLoss, SoftmaxWithLossGradient
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-def choose(op: SoftmaxWithLoss | SoftmaxWithLossGradient, request: Request) -> Kernel | None:
+def choose(op: SoftmaxWithLoss | SoftmaxWithLossGradient, request: KernelRequest) -> Kernel | None:
     x, labels, *others = request.inputs
     if (gpu := gpu_for(replace(request, inputs=[x]))) is None:
         return None

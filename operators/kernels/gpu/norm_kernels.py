@@ -9,10 +9,10 @@ from blobflow.operators.nn.norm import InstanceNorm
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-def choose(op: Operator, request: Request) -> Kernel | None:
+def choose(op: Operator, request: KernelRequest) -> Kernel | None:
     if (gpu := gpu_for(request)) is None:
         return None
     if isinstance(op, LRN):
@@ -21,7 +21,7 @@ def choose(op: Operator, request: Request) -> Kernel | None:
 
 
 class _Lrn(Kernel):
-    def __init__(self, gpu: Gpu, op: LRN, request: Request) -> None:
+    def __init__(self, gpu: Gpu, op: LRN, request: KernelRequest) -> None:
         self.takes = self.gives = form = arriving_form(op, request)
         self._launcher = Launcher(gpu, "lrn", "lrn", form)
         _, channels, inner = around_channels(op, request.inputs[0].shape, form)
@@ -34,7 +34,7 @@ class _Lrn(Kernel):
 
 
 class _InstanceNorm(Kernel):
-    def __init__(self, gpu: Gpu, op: InstanceNorm, request: Request) -> None:
+    def __init__(self, gpu: Gpu, op: InstanceNorm, request: KernelRequest) -> None:
         self.takes = self.gives = form = arriving_form(op, request)
         self._launcher, self._epsilon = Launcher(gpu, "columns", "instance_norm", form), float(op.epsilon)
         self._shape = around_cells(op, request.inputs[0].shape, form)

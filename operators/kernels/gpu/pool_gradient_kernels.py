@@ -9,10 +9,10 @@ from blobflow.operators.nn.pool import AveragePool, MaxPool, PoolGradient
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Form, Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat
 
 
-def choose(op: PoolGradient[Any], request: Request) -> Kernel | None:
+def choose(op: PoolGradient[Any], request: KernelRequest) -> Kernel | None:
     window = op.forward.window(op.forward.sizes(request.inputs[0].shape))
     if (gpu := gpu_for(request)) is None or len(window.image) > 2 or window.is_global:
         return None
@@ -22,8 +22,8 @@ def choose(op: PoolGradient[Any], request: Request) -> Kernel | None:
 class _Unpool(Kernel):
     formed = None
 
-    def __init__(self, gpu: Gpu, pool: MaxPool | AveragePool, request: Request, window: Window) -> None:
-        self.takes = self.gives = form = Form(arriving_form(pool, request).channels_last)
+    def __init__(self, gpu: Gpu, pool: MaxPool | AveragePool, request: KernelRequest, window: Window) -> None:
+        self.takes = self.gives = form = MemoryFormat(arriving_form(pool, request).channels_last)
         *_, depth = around_cells(pool, request.inputs[0].shape, form)
         divisor = math.prod(window.kernel) if isinstance(pool, AveragePool) and pool.count_include_pad else 0
         self._launcher = Launcher(gpu, "windows", "unpool")

@@ -17,10 +17,10 @@ from blobflow.operators.nn.pool import AveragePool, MaxPool, Pool
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-def choose(op: Pool, request: Request) -> Kernel | None:
+def choose(op: Pool, request: KernelRequest) -> Kernel | None:
     if (gpu := gpu_for(request)) is None or not isinstance(op, MaxPool | AveragePool):
         return None
     window = op.window(op.sizes(request.inputs[0].shape))
@@ -30,7 +30,7 @@ def choose(op: Pool, request: Request) -> Kernel | None:
 
 
 class _OverAll(Kernel):
-    def __init__(self, gpu: Gpu, op: Pool, request: Request) -> None:
+    def __init__(self, gpu: Gpu, op: Pool, request: KernelRequest) -> None:
         self.takes = self.gives = form = arriving_form(op, request)
         self._launcher, self._is_max = Launcher(gpu, "columns", "pool_all", form), isinstance(op, MaxPool)
         self._shape = around_cells(op, request.inputs[0].shape, form)
@@ -40,7 +40,7 @@ class _OverAll(Kernel):
 
 
 class _OverWindows(Kernel):
-    def __init__(self, gpu: Gpu, op: Pool, request: Request, window: Window) -> None:
+    def __init__(self, gpu: Gpu, op: Pool, request: KernelRequest, window: Window) -> None:
         self.takes = self.gives = form = arriving_form(op, request)
         *_, depth = around_cells(op, request.inputs[0].shape, form)
         self._launcher = Launcher(gpu, "windows", "pool", form, lanes(form, depth))

@@ -11,10 +11,10 @@ from blobflow.operators.sparse.lengths import check_lengths
 from blobflow.operators.sparse.segments import LengthsReduction, SparseLengthsReduction
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array, offsets_of
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-def choose(op: LengthsReduction | SparseLengthsReduction, request: Request) -> Kernel | None:
+def choose(op: LengthsReduction | SparseLengthsReduction, request: KernelRequest) -> Kernel | None:
     gpu = gpu_for(request)
     return _Segments(gpu, op.method) if gpu else None
 

@@ -8,10 +8,10 @@ from blobflow.operators.kernels.gpu.launching import Launcher, gpu_for
 from blobflow.operators.nn.softmax import Softmax
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Kernel, Request
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-def choose(op: Softmax, request: Request) -> Kernel | None:
+def choose(op: Softmax, request: KernelRequest) -> Kernel | None:
     gpu = gpu_for(request)
     return _Softmax(gpu, request.inputs[0].shape, op.axis) if gpu else None
 

@@ -9,10 +9,10 @@ import numpy as np
 from blobflow.operators.kernels.gpu.launching import Launcher, aligned, lanes
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Epilogue, Form
+from blobflow.runtime.op.tuning import Epilogue, MemoryFormat
 
 
-def relaid(gpu: Gpu, x: Array, form: Form, columns: int = 0, scale: Array | None = None) -> Array:
+def relaid(gpu: Gpu, x: Array, form: MemoryFormat, columns: int = 0, scale: Array | None = None) -> Array:
     """A contiguous copy of a 3-D view in the form's dtype, with zeros up to `columns`, and `scale` along axis 0."""
     if min(x.strides) < 0:
         x = x.copy()
@@ -23,7 +23,7 @@ def relaid(gpu: Gpu, x: Array, form: Form, columns: int = 0, scale: Array | None
     return y
 
 
-def whole_bias(gpu: Gpu, b: Sequence[Array], scale: Any, shift: Any, channels: int, form: Form) -> Array:
+def whole_bias(gpu: Gpu, b: Sequence[Array], scale: Any, shift: Any, channels: int, form: MemoryFormat) -> Array:
     """The operator's bias, if `b` holds one, taken through the epilogue's scale and shift."""
     if scale is None:
         bias = b[0] if b else gpu.xp.zeros(channels, np.float32)
@@ -40,7 +40,7 @@ def bounds(epilogue: Epilogue) -> tuple[float, float]:
 class Finish:
     """The epilogue as a pass of its own over a result of shape (outer, channels, inner)."""
 
-    def __init__(self, gpu: Gpu, form: Form, channels: int, inner: int, epilogue: Epilogue) -> None:
+    def __init__(self, gpu: Gpu, form: MemoryFormat, channels: int, inner: int, epilogue: Epilogue) -> None:
         self._launcher = Launcher(gpu, "maps", "finish", form, lanes(form, channels if inner == 1 else inner))
         self._arguments = channels, inner, *bounds(epilogue)
 

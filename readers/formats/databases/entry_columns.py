@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.io.store import Ids, Picks, Store
+from blobflow.readers.io.store import Ids, RecordIndices, Store
 from blobflow.runtime.ir.values import Array
 
 # Under these keys, writers of LMDBs keep the number of samples or the list of their keys.
@@ -71,12 +71,12 @@ class EntryColumns(Store):
     def _first_entry(self, i: int) -> int:
         return int(self._entries(np.array([i]))[0])
 
-    def ranges(self, ids: Ids) -> Picks:
+    def ranges(self, ids: Ids) -> RecordIndices:
         sizes = np.zeros(len(ids), np.int64)
         for column in self.columns.values():
             entries = column[ids]
             sizes[entries >= 0] += self.base.size_of(entries[entries >= 0])
-        return Picks(ids, sizes)
+        return RecordIndices(ids, sizes)
 
     def key(self, i: int) -> bytes:
         return self.base.key(self._first_entry(i))

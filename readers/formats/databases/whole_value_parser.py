@@ -6,7 +6,7 @@ from blobflow.readers.formats.parsing import piece_kernels as kernels
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.parsing.pieces import PieceParser
-from blobflow.readers.io.store import Picks, Ranges
+from blobflow.readers.io.store import Ranges, RecordIndices
 from blobflow.runtime.ir.values import Array
 
 
@@ -17,7 +17,7 @@ class WholeValueParser(PieceParser):
         strings = all(field.name in store.columns and field.dtype == STRING and not field.dims for field in fields)
         self._at_once = strings and not format.framed
 
-    def locate(self, records: Picks, pieces: Array, owners: list[object], first: int, stop: int) -> None:
+    def locate(self, records: RecordIndices, pieces: Array, owners: list[object], first: int, stop: int) -> None:
         ids = records.ids[first:stop]
         if not (self._at_once and self._locate_strings(ids, pieces[first:stop], owners)):
             for row, i in enumerate(ids.tolist(), first):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.detection.db_types import known_type
 from blobflow.readers.io.listings import is_image
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 
 _NUMBERED = re.compile(r"(.*\D|)(\d{1,9})([-_]of[-_](\d{1,9})(?!\d).*)", re.ASCII | re.DOTALL)
 _MOST_SHARDS = 1_000_000  # a larger N in "-of-N" is no count of files
@@ -37,7 +37,7 @@ def is_numbered(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name)) and not is_image(os.fsencode(os.path.basename(name)))
 
 
-def check_complete(folder: Folder, pattern: str, names: Sequence[str]) -> None:
+def check_complete(folder: PathSandbox, pattern: str, names: Sequence[str]) -> None:
     """Raises DataError if the matches of a pattern are numbered "-of-N", and one that it would match is missing."""
     for shards in _series(names):
         by_number = {int(shard.digits): shard for shard in shards}

@@ -10,7 +10,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.images.image_folder import ImageFiles
 from blobflow.readers.formats.parsing.base import Allocate, BadRecord, Fields, Parse, Parser, check_fields
 from blobflow.readers.formats.parsing.named import NamedFormat, image_and_label, narrowed, one_string, shaped
-from blobflow.readers.io.store import Picks, Store, picked
+from blobflow.readers.io.store import RecordIndices, Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 
@@ -55,7 +55,7 @@ class ImageFileParser(Parser):
         super().__init__(fields)
         self._store, self._tables = store, tables
 
-    def begin(self, records: Picks, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
+    def begin(self, records: RecordIndices, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         from blobflow.readers.io.bytes_kernels import blank_strings
         from blobflow.readers.io.file_kernels import read
 

@@ -20,7 +20,7 @@ from blobflow.readers.formats.detection.shards import suggested_glob
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.listings import SUFFIXES, Names, PassedOver, in_classes, in_folder, is_note
 from blobflow.readers.io.listings import is_image as is_image
-from blobflow.readers.io.store import Ids, Picks, Store
+from blobflow.readers.io.store import Ids, RecordIndices, Store
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.system.sandbox import is_hidden
 
@@ -53,13 +53,13 @@ class ImageFiles(Store):
         """The address of each file's path."""
         return self._files.starts[ids] + self._files.text.ctypes.data
 
-    def ranges(self, ids: Ids) -> Picks:
+    def ranges(self, ids: Ids) -> RecordIndices:
         """A file that cannot be read has the size 0."""
         from blobflow.readers.io.file_kernels import measure
 
         sizes = np.empty(len(ids), np.int64)
         measure(self.folder, self.names(ids), sizes)
-        return Picks(ids, np.where((sizes < 0) | (sizes > MOST_BYTES), 0, sizes))
+        return RecordIndices(ids, np.where((sizes < 0) | (sizes > MOST_BYTES), 0, sizes))
 
     def check_unchanged(self, ids: Ids | None = None) -> None:
         if sigbus.lost and sigbus.is_lost(self._files.text.ctypes.data):

@@ -15,7 +15,7 @@ from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.formats.numpy.npy import array_in
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.mapping import check_unpacked_size, opened, unpacked
-from blobflow.readers.io.store import Ids, Picks, Ranges, Store, picked, reading
+from blobflow.readers.io.store import Ids, Ranges, RecordIndices, Store, picked, reading
 from blobflow.readers.io.watch import Watch
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList
@@ -103,10 +103,10 @@ class Arrays(Store):
     def __len__(self) -> int:
         return self._count
 
-    def ranges(self, ids: Ids) -> Picks:
+    def ranges(self, ids: Ids) -> RecordIndices:
         if not sigbus.CAUGHT:
             self.check_unchanged()
-        return Picks(ids, np.full(len(ids), self.record_bytes))
+        return RecordIndices(ids, np.full(len(ids), self.record_bytes))
 
     def key(self, i: int) -> bytes:
         return b"%d" % i

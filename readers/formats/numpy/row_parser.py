@@ -14,7 +14,7 @@ from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.parsing.piece_kernels import ADDRESS, COUNT, ENCODING, RAW, SHAPE, SIZE
 from blobflow.readers.formats.parsing.pieces import PieceParser
 from blobflow.readers.io.bytes_kernels import spans_of
-from blobflow.readers.io.store import Ids, Picks
+from blobflow.readers.io.store import Ids, RecordIndices
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList, offsets_of
 
@@ -43,7 +43,7 @@ class RowParser(PieceParser):
         self._spans: dict[int, Array] = {}  # of the arrays of strings, by their id
         self._places = _places(parts, fields) if len(parts) > 1 else None
 
-    def locate(self, records: Picks, pieces: Array, owners: list[object], first: int, stop: int) -> None:
+    def locate(self, records: RecordIndices, pieces: Array, owners: list[object], first: int, stop: int) -> None:
         ids = records.ids[first:stop]
         if not self._at_once(ids, pieces[first:stop], owners):
             self._one_by_one(ids, pieces, owners, first)

@@ -13,7 +13,7 @@ from blobflow.readers.formats.objects.queue_entries import column_of
 from blobflow.readers.formats.objects.store import Objects, flattened
 from blobflow.readers.formats.parsing.base import Allocate, BadRecord, Fields, Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
-from blobflow.readers.io.store import Picks, Store
+from blobflow.readers.io.store import RecordIndices, Store
 from blobflow.runtime.ir.dims import shapes_conflict
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
@@ -91,7 +91,7 @@ class PythonSampleParser(Parser):
         numbers = [re.fullmatch(r"field(0|[1-9][0-9]{0,5})", name) for name in self._names]
         self._positions = [int(number[1]) for number in numbers if number] if all(numbers) else None
 
-    def begin(self, records: Picks, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
+    def begin(self, records: RecordIndices, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         fetch, count, row = self._store.fetch, len(records), 0
         slots: list[_Slot] = []
         with self._store.turn:

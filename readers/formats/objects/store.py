@@ -11,7 +11,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.numpy.arrays import bytes_of
-from blobflow.readers.io.store import Ids, Picks, Store
+from blobflow.readers.io.store import Ids, RecordIndices, Store
 from blobflow.runtime.memory.coercion import as_array, blob_array
 from blobflow.runtime.threads.forks import new_lock
 
@@ -42,8 +42,8 @@ class Objects(Store):
     def __len__(self) -> int:
         return self._count
 
-    def ranges(self, ids: Ids) -> Picks:
-        return Picks(ids, np.full(len(ids), max(self.record_bytes, _LEAST_RECORD_BYTES)))
+    def ranges(self, ids: Ids) -> RecordIndices:
+        return RecordIndices(ids, np.full(len(ids), max(self.record_bytes, _LEAST_RECORD_BYTES)))
 
     def key(self, i: int) -> bytes:
         return b"%d" % i

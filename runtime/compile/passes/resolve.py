@@ -124,7 +124,7 @@ def _like_example(name: str, spec: Spec, example: Spec | None) -> Spec:
     return spec.but(kind=Kind.TENSOR, shape=example.shape, dtype=spec.dtype or example.dtype, ragged=False)
 
 
-def forecast(
+def analyse_shapes(
     graph: Graph,
     inputs: Mapping[str, Spec],
     override: str | None,

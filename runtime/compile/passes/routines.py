@@ -13,12 +13,12 @@ from blobflow.runtime.transforms.routine import Routine, Source, Task
 
 
 class RoutineFinder:
-    """`steady` gives the spec of a value that outlasts this run. `inputs` gains those that the routine takes."""
+    """`invariant` gives the spec of a value that outlasts this run. `inputs` gains those that the routine takes."""
 
     def __init__(
-        self, graph: Graph, override: str | None, steady: Callable[[int], Spec | None], inputs: list[int]
+        self, graph: Graph, override: str | None, invariant: Callable[[int], Spec | None], inputs: list[int]
     ) -> None:
-        self._graph, self._override, self._steady, self._inputs = graph, override, steady, inputs
+        self._graph, self._override, self._invariant, self._inputs = graph, override, invariant, inputs
         self._specs: dict[int, Spec] = {}  # of the values that differ by record
         self._operands: dict[int, int] = {}
         self._devices = {"cpu"}
@@ -64,7 +64,7 @@ class RoutineFinder:
 
     def _operand(self, value: int) -> Spec | None:
         """A handle, or one number: anything longer may be meant for the rows of a particular batch."""
-        spec = self._steady(value)
+        spec = self._invariant(value)
         return spec if spec and (spec.kind is not Kind.TENSOR or spec.has_at_most(1)) else None
 
     def routine(self, read: Node, batched: bool, needed: Callable[[int], bool]) -> Routine:

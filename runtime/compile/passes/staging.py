@@ -36,7 +36,7 @@ class Stager:
     override: str | None
     live: Container[Node]
     kept: Collection[int]
-    steady: Callable[[int], Spec | None]  # the spec of a value that exists by now and outlasts this run, else None
+    invariant: Callable[[int], Spec | None]  # the spec of a value that exists by now and outlasts this run, else None
 
     def stage(self, read: Node, placement: Placement, batched: bool) -> Stage:
         stage = Stage()
@@ -46,7 +46,7 @@ class Stager:
             dims = spec.shape[1:] if batched else spec.shape
             if all(isinstance(dim, int) and dim > 0 for dim in dims) and spec.device == placement.device:
                 self._follow(stage, index, value, spec, tuple(map(int, dims)))  # type: ignore[arg-type]
-        finder = RoutineFinder(self.graph, self.override, self.steady, stage.inputs)
+        finder = RoutineFinder(self.graph, self.override, self.invariant, stage.inputs)
         if nodes := finder.follow(read, placement, batched, self.live):
             stage.routine = finder.routine(read, batched, lambda value: self._needed(value, nodes))
             stage.nodes += nodes
@@ -68,7 +68,7 @@ class Stager:
             node = self.graph.nodes[heapq.heappop(pending)]
             if node not in self.live or not isinstance(node.op, Elementwise) or node.outputs[0] in terms:
                 continue
-            inputs = [specs.get(value) or self.steady(value) for value in node.inputs]
+            inputs = [specs.get(value) or self.invariant(value) for value in node.inputs]
             if None in inputs:
                 continue
             (output,) = resolve_node(self.graph, node, inputs, self.override).outputs

@@ -44,7 +44,7 @@ def _drop_unused(block: Block) -> None:
     read: set[int] = set()
     calls = []
     for call in reversed(block.calls):
-        if not call.function or any(value in read or value in block.leaving for value in call.outputs):
+        if not call.function or any(value in read or value in block.live_out for value in call.outputs):
             read.update(call.inputs)
             calls.append(call)
     block.calls = calls[::-1]

@@ -10,7 +10,7 @@ from blobflow.runtime.compile.passes.placement import Placement
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.memory.buffer_pool import BufferPool
 from blobflow.runtime.op.base import Elementwise, Scoped
-from blobflow.runtime.op.tuning import Form, Kernel, Precision
+from blobflow.runtime.op.tuning import Kernel, MemoryFormat, Precision
 
 
 @dataclass(eq=False)
@@ -54,14 +54,14 @@ class Call:
 class Block:
     calls: list[Call]
     specs: dict[int, Spec | None]
-    leaving: Collection[int]  # values that are kept, or read after the segment
-    steady: Collection[int]  # values that the net does not write, and so may be the same objects at the next run
+    live_out: Collection[int]  # values that are kept, or read after the segment
+    invariant: Collection[int]  # values that the net does not write, and so may be the same objects at the next run
     slots: int  # value numbers from here on are the segment's own
     precision: Precision
     hot: bool
     without: Collection[str]  # the rewrites that are switched off
     pools: Mapping[Hashable, BufferPool]  # the program's memory for kernels' outputs that no buffer plan holds
-    forms: dict[int, Form] = field(default_factory=dict)
+    forms: dict[int, MemoryFormat] = field(default_factory=dict)
 
     def new_value(self, spec: Spec | None) -> int:
         self.specs[self.slots] = spec
@@ -88,11 +88,11 @@ class Block:
                 readers[value].append(call)
         return readers
 
-    def from_steady(self) -> set[int]:
+    def from_invariants(self) -> set[int]:
         """The values that follow from steady ones alone."""
         found: set[int] = set()
         for call in self.calls:
-            found.update(value for value in call.inputs if value in self.steady)
+            found.update(value for value in call.inputs if value in self.invariant)
             if call.pure and not call.fixed and found.issuperset(call.inputs):
                 found.update(call.outputs)
         return found

@@ -8,7 +8,7 @@ from typing import Any
 
 from blobflow.runtime.compile.rewrites.block import Block
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.op.tuning import Form
+from blobflow.runtime.op.tuning import MemoryFormat
 
 _ALIGNMENT = 64
 
@@ -16,7 +16,9 @@ _ALIGNMENT = 64
 @dataclass(eq=False)
 class BufferPlan:
     size: int = 0
-    places: list[tuple[int, int, Spec, Form]] = field(default_factory=list)  # a value, its offset, spec and form
+    places: list[tuple[int, int, Spec, MemoryFormat]] = field(
+        default_factory=list
+    )  # a value, its offset, spec and form
 
 
 def plan_buffers(block: Block) -> BufferPlan:
@@ -42,7 +44,7 @@ def plan_buffers(block: Block) -> BufferPlan:
 def _last_uses(block: Block) -> dict[int, int]:
     """The last call that reads each value or a view of it. For one that may outlive the segment, past the end."""
     beyond = len(block.calls)
-    last = {value: beyond for call in block.calls for value in call.outputs if value in block.leaving}
+    last = {value: beyond for call in block.calls for value in call.outputs if value in block.live_out}
     for position, call in reversed(list(enumerate(block.calls))):
         end = position
         if not call.allocates:  # its outputs may be views, and if it has effects it may keep an input

@@ -9,7 +9,7 @@ from blobflow.runtime.compile.rewrites.tracing import trace
 from blobflow.runtime.devices import CPU, Device, get_device
 from blobflow.runtime.ir.formula import Formula, Term, Tracer, Untraceable
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import PLAIN, Form, Kernel, memory_shape
+from blobflow.runtime.op.tuning import PLAIN, Kernel, MemoryFormat, memory_shape
 
 WORTH_COMPILING = 1 << 14  # elements, on the CPU
 _MOST_STEPS = 48
@@ -70,14 +70,14 @@ def _fusable(block: Block, call: Call) -> bool:
     return on_device and (call.device != "cpu" or math.prod(shape) >= WORTH_COMPILING)
 
 
-def _fused_form(block: Block, run: Sequence[Call]) -> tuple[Tracer, dict[int, Term], int, Form, int] | None:
+def _fused_form(block: Block, run: Sequence[Call]) -> tuple[Tracer, dict[int, Term], int, MemoryFormat, int] | None:
     """The traced run, each value's term, its main input, its form, and the axis where its columns start."""
     shape: Any = block.spec(run[0].outputs[0]).shape
     whole = [value for value in run[0].inputs if block.spec(value).shape == shape]
     if not whole or any(block.spec(call.outputs[0]).shape != shape for call in run):
         return None
     main = max(whole, key=lambda value: block.forms.get(value, PLAIN).channels_last)
-    form = Form(block.forms.get(main, PLAIN).channels_last)
+    form = MemoryFormat(block.forms.get(main, PLAIN).channels_last)
     try:
         tracer = Tracer(block.spec(main).dtype)
         terms = {main: tracer.input}
@@ -120,7 +120,7 @@ def _fused(block: Block, run: Sequence[Call], readers: dict[int, list[Call]]) ->
     tracer, terms, main, form, split = found
     inside, device = set(run), get_device(run[0].device)
     outputs = [
-        v for call in run for v in call.outputs if v in block.leaving or not inside.issuperset(readers.get(v, ()))
+        v for call in run for v in call.outputs if v in block.live_out or not inside.issuperset(readers.get(v, ()))
     ]
     operations = sum(_PASSES.get(step.name, 1) for step in tracer.steps)
     if not outputs or (device is CPU and operations < 2):  # one ufunc is as fast as it gets

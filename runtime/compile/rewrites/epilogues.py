@@ -28,7 +28,7 @@ class _Input(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tail:
+class EpilogueMatch:
     calls: tuple[Call, ...] = ()
     epilogue: Epilogue = Epilogue()
     # The affine part: an operation each, with a number or else the next of `parameters`.
@@ -37,15 +37,15 @@ class Tail:
     residual: int | None = None
 
 
-def find_tails(block: Block) -> dict[Call, Tail]:
-    readers, steady = block.readers(), block.from_steady()
+def find_tails(block: Block) -> dict[Call, EpilogueMatch]:
+    readers, invariant = block.readers(), block.from_invariants()
     tails, taken = {}, set[Call]()
     for call in block.calls:
         is_head = call.placement and hasattr(call.node.op, "channel_of") and call not in taken
         if is_head and len(call.outputs) == 1 and block.is_dense(call):
             # Whether parameters can be folded is checked as the weights are prepared, which waits for a GPU.
             # So they are folded only into weights that are prepared once, and not at every step of training.
-            foldable = steady if steady.issuperset(call.inputs[1:]) else ()
+            foldable = invariant if invariant.issuperset(call.inputs[1:]) else ()
             tail = _longest(block, call, readers, foldable, taken)
             taken.update(tail.calls)
             tails[call] = tail
@@ -53,12 +53,12 @@ def find_tails(block: Block) -> dict[Call, Tail]:
 
 
 def _longest(
-    block: Block, head: Call, readers: Mapping[int, Sequence[Call]], steady: Collection[int], taken: set[Call]
-) -> Tail:
-    tail, value = Tail(), head.outputs[0]
+    block: Block, head: Call, readers: Mapping[int, Sequence[Call]], invariant: Collection[int], taken: set[Call]
+) -> EpilogueMatch:
+    tail, value = EpilogueMatch(), head.outputs[0]
     output = block.spec(value)
     axis = head.node.op.channel_of(output)
-    while value not in block.leaving and len(readers.get(value, ())) == 1:
+    while value not in block.live_out and len(readers.get(value, ())) == 1:
         (call,) = readers[value]
         if call in taken or not (call.elementwise and call.device == head.device and block.is_dense(call)):
             break
@@ -66,14 +66,16 @@ def _longest(
         if (result.shape, result.dtype) != (output.shape, output.dtype):
             break
         try:
-            tail = _extended(block, tail, call, value, axis, steady)
+            tail = _extended(block, tail, call, value, axis, invariant)
         except Untraceable:
             break
         value = call.outputs[0]
     return tail
 
 
-def _extended(block: Block, tail: Tail, call: Call, value: int, axis: int, steady: Collection[int]) -> Tail:
+def _extended(
+    block: Block, tail: EpilogueMatch, call: Call, value: int, axis: int, invariant: Collection[int]
+) -> EpilogueMatch:
     output = block.spec(value)
     tracer = Tracer(output.dtype)
 
@@ -93,13 +95,13 @@ def _extended(block: Block, tail: Tail, call: Call, value: int, axis: int, stead
         other = tracer.steps[second if first == latest else first]
         if other.name != "operand" or (first != latest and step.name in ("subtract", "divide")):
             raise Untraceable
-        tail, latest = _with_step(tail, step.name, tracer.operands[other.arguments[0]], axis, steady), number
+        tail, latest = _with_step(tail, step.name, tracer.operands[other.arguments[0]], axis, invariant), number
     if result.step != latest:
         raise Untraceable
     return replace(tail, calls=(*tail.calls, call))
 
 
-def _with_step(tail: Tail, name: str, operand: Any, axis: int, steady: Collection[int]) -> Tail:
+def _with_step(tail: EpilogueMatch, name: str, operand: Any, axis: int, invariant: Collection[int]) -> EpilogueMatch:
     epilogue, is_number = tail.epilogue, not isinstance(operand, _Input)
     clamped = epilogue.low is not None or epilogue.high is not None
     if name == "maximum" and is_number and not clamped and not np.isnan(operand):
@@ -117,7 +119,7 @@ def _with_step(tail: Tail, name: str, operand: Any, axis: int, steady: Collectio
         return replace(tail, epilogue=Epilogue(affine=True), terms=terms)
     if name == "add" and operand.is_whole:
         return replace(tail, epilogue=replace(epilogue, residual=True), residual=operand.value)
-    if operand.value in steady and all(size == 1 for i, size in enumerate(operand.shape) if i != axis):
+    if operand.value in invariant and all(size == 1 for i, size in enumerate(operand.shape) if i != axis):
         terms, parameters = (*tail.terms, (name, None)), (*tail.parameters, operand.value)
         return replace(tail, epilogue=Epilogue(affine=True), terms=terms, parameters=parameters)
     raise Untraceable
@@ -144,7 +146,7 @@ def scale_and_shift(terms: Terms, parameters: Sequence[Array], like: Array) -> t
     return scale, shift, foldable.all()
 
 
-def apply_tail(tail: Tail, y: Array, axis: int, parameters: Sequence[Array], residual: Array | None) -> Array:
+def apply_tail(tail: EpilogueMatch, y: Array, axis: int, parameters: Sequence[Array], residual: Array | None) -> Array:
     """The tail's steps one by one, as its operators compute them. The channels of `y` lie along `axis`."""
     steps = [*_operands(tail.terms, parameters, (-1, *[1] * (y.ndim - 1 - axis)))]
     for name, operand in (*steps, ("add", residual), ("maximum", tail.epilogue.low), ("minimum", tail.epilogue.high)):

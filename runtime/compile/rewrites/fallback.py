@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.compile.rewrites.epilogues import Tail, apply_tail
+from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, apply_tail
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, Request, in_net_order
+from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, in_net_order
 
 
 @functools.cache
@@ -31,7 +31,12 @@ class Fallback:
     """Guards a kernel. The given `prepare` takes its weights, then the tail's parameters, and may raise Declined."""
 
     def __init__(
-        self, op: Operator, request: Request, kernel: Kernel, tail: Tail, prepare: Callable[..., tuple[Any, ...]]
+        self,
+        op: Operator,
+        request: KernelRequest,
+        kernel: Kernel,
+        tail: EpilogueMatch,
+        prepare: Callable[..., tuple[Any, ...]],
     ) -> None:
         self._op: Any = op
         self._request, self._kernel, self._tail, self._prepare = request, kernel, tail, prepare

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
-from blobflow.runtime.compile.rewrites.epilogues import Tail, Terms, find_tails, scale_and_shift
+from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, Terms, find_tails, scale_and_shift
 from blobflow.runtime.compile.rewrites.fallback import Fallback
 from blobflow.runtime.devices import Device, get_device
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import PLAIN, Declined, Form, Kernel, Request
+from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, MemoryFormat
 
 
 def use_kernels(block: Block) -> None:
@@ -37,28 +37,33 @@ class _Chooser:
     def __init__(self, block: Block) -> None:
         self._block = block
         self._halves: dict[int, int] = {}  # the value that a kernel really wrote, by the one that the net sees
-        self._needed = {*block.leaving, *block.readers()}
+        self._needed = {*block.live_out, *block.readers()}
         self.calls: list[Call] = []
 
     def add(self, call: Call) -> None:
         block = self._block
-        if call.placement and hasattr(call.node.op, "tuned") and block.is_dense(call) and self.add_tuned(call, Tail()):
+        if (
+            call.placement
+            and hasattr(call.node.op, "tuned")
+            and block.is_dense(call)
+            and self.add_tuned(call, EpilogueMatch())
+        ):
             return
         self.calls.append(call)
         # Its result will lie in memory as its input does, if it is elementwise or passes the input on.
         if call.outputs and (call.elementwise or not call.allocates) and block.is_dense(call):
             shape = block.spec(call.outputs[0]).shape
             if any(block.forms.get(v, PLAIN).channels_last and block.spec(v).shape == shape for v in call.inputs):
-                block.forms[call.outputs[0]] = Form(channels_last=True)
+                block.forms[call.outputs[0]] = MemoryFormat(channels_last=True)
 
-    def add_tuned(self, call: Call, tail: Tail) -> bool:
+    def add_tuned(self, call: Call, tail: EpilogueMatch) -> bool:
         block, device = self._block, get_device(call.device)
         specs = [block.spec(value) for value in call.inputs]
         outputs = tail.calls[-1].outputs if tail.calls else call.outputs
         if len(outputs) > 1 and call.node.output_ports[-1].host and outputs[-1] not in self._needed:
             outputs = outputs[:-1]  # sizes, which Caffe2's nets must name and seldom read
         forms = [block.forms.get(self._halves.get(value, value), PLAIN) for value in call.inputs]
-        request = Request(
+        request = KernelRequest(
             specs, list(map(block.spec, outputs)), forms, device, block.precision, block.hot, tail.epilogue
         )
         op = call.node.op.placed(device=device, specs=tuple(specs))
@@ -99,15 +104,19 @@ class _Chooser:
         )
         plain = kernel.plain_outputs
         for i, (value, real) in enumerate(zip(outputs, written, strict=True)):
-            form = kernel.gives if len(block.spec(value).shape) > 2 and i not in plain else Form(half=kernel.gives.half)
-            block.forms[value], block.forms[real] = Form(form.channels_last), form
+            form = (
+                kernel.gives
+                if len(block.spec(value).shape) > 2 and i not in plain
+                else MemoryFormat(half=kernel.gives.half)
+            )
+            block.forms[value], block.forms[real] = MemoryFormat(form.channels_last), form
             if real != value:  # dropped later, if only kernels that take halves read the value
                 self._halves[value] = real
                 self.calls.append(Call(call.node, (real,), (value,), call.device, function=_widened))
         return True
 
     def _add_preparation(
-        self, call: Call, op: Operator, request: Request, kernel: Kernel, tail: Tail
+        self, call: Call, op: Operator, request: KernelRequest, kernel: Kernel, tail: EpilogueMatch
     ) -> tuple[Kernel, int]:
         """Adds the call that prepares the weights. Returns the kernel that takes its result, and that value."""
         block = self._block

@@ -9,7 +9,11 @@ def drop_last_outputs(block: Block) -> None:
     readers = block.readers()
     for call in block.calls:
         node, op = call.node, call.node.op
-        if op.spares_last and call.placement and not (call.outputs[-1] in block.leaving or call.outputs[-1] in readers):
+        if (
+            op.spares_last
+            and call.placement
+            and not (call.outputs[-1] in block.live_out or call.outputs[-1] in readers)
+        ):
             call.outputs, call.placement = (
                 call.outputs[:-1],
                 replace(call.placement, outputs=call.placement.outputs[:-1]),

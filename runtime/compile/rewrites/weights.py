@@ -7,10 +7,10 @@ from blobflow.runtime.compile.rewrites.block import Block, Call
 
 def fold_weights(block: Block) -> None:
     """Weights are told from data by their use: they lead to a call that has a key."""
-    steady = block.from_steady()
+    invariant = block.from_invariants()
     needed: set[int] = set()
     for call in reversed(block.calls):
-        if not steady.issuperset(call.outputs) or not call.outputs or "weights" in block.without:
+        if not invariant.issuperset(call.outputs) or not call.outputs or "weights" in block.without:
             call.key = None
         elif call.key is not None or not needed.isdisjoint(call.outputs):
             call.key = call.key or _key(block, call)

@@ -16,7 +16,7 @@ from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases import checkpoint_checksums
 from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.readers.formats.location import WRITERS, Location
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from support.conformance import DATA
 from support.nets import net, op
 from support.real_caffe2 import needs_caffe2, run_caffe2
@@ -49,7 +49,7 @@ def load(root, names="", db="db", device=None, **arguments):
 
 
 def records(path):
-    return list(Location(Folder(), str(path)).open().items())
+    return list(Location(PathSandbox(), str(path)).open().items())
 
 
 def as_caffe2_writes(path):

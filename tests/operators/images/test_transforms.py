@@ -13,7 +13,7 @@ from blobflow.operators.images import jobs
 from blobflow.operators.images.rendering import WARP_SOURCE
 from blobflow.operators.images.resizing import RandomResizedCrop
 from blobflow.runtime.transforms.addressed import GATHER_SOURCE
-from blobflow.runtime.transforms.sample_context import Draws
+from blobflow.runtime.transforms.sample_context import RngKey
 from support.cases import Case, check
 from support.images import CONFORMANCE, interpolated, levels, picture, resized, run
 from support.nets import net, op
@@ -171,7 +171,7 @@ def test_the_static_layout_is_honoured_and_passed_on(device):
 
 def windows(height, width, count=4000, **arguments):
     crop = RandomResizedCrop(size=1, **arguments)
-    return crop.windows(Draws(0, 0, np.arange(count)), np.tile([height, width], (count, 1)))
+    return crop.windows(RngKey(0, 0, np.arange(count)), np.tile([height, width], (count, 1)))
 
 
 def test_windows_are_drawn_as_in_dali():
@@ -188,7 +188,7 @@ def test_windows_are_drawn_as_in_dali():
 def test_a_random_crop_is_a_window_resized_and_the_same_on_every_device(device):
     crop, images = op("RandomResizedCrop", "x", "y", size=[20, 24], seed=5), list(map(picture, range(9)))
     extents = np.array([image.shape[:2] for image in images])
-    drawn = RandomResizedCrop(size=1, seed=5).windows(Draws(0, 0, np.arange(9)), extents)
+    drawn = RandomResizedCrop(size=1, seed=5).windows(RngKey(0, 0, np.arange(9)), extents)
     for got, image, (y, x), (h, w) in zip(run(device, [crop], "y", x=images), images, *drawn, strict=True):
         assert levels(got, resized(image[y : y + h, x : x + w], 20, 24)) <= 1
 

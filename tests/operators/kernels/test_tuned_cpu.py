@@ -35,7 +35,7 @@ def tuned(monkeypatch):
     return ran
 
 
-three_threads = job_kernels.Team(3)
+three_threads = job_kernels.KernelThreadPool(3)
 
 
 def normal(**shapes):
@@ -374,7 +374,7 @@ def test_no_bit_depends_on_the_threads(monkeypatch):
     want = results(LAYERS, LAYER_FEEDS)["y"]
     with ThreadPoolExecutor(8) as pool:
         assert all(np.array_equal(got["y"], want) for got in pool.map(results, [LAYERS] * 32, [LAYER_FEEDS] * 32))
-    alone = job_kernels.Team(1)
+    alone = job_kernels.KernelThreadPool(1)
     monkeypatch.setattr(job_kernels, "team", lambda: alone)
     assert np.array_equal(results(LAYERS, LAYER_FEEDS)["y"], want)
 

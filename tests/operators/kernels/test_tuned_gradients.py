@@ -113,7 +113,7 @@ def test_softmax_with_loss(rows, classes, where, tuned):
 @pytest.mark.parametrize(("made", "shapes", "wrt", "untuned"), CASES)
 def test_no_bit_depends_on_the_threads(made, shapes, wrt, untuned, monkeypatch):
     whole, feeds, blobs = with_gradients(made, shapes, wrt)
-    shared, alone = run(whole, feeds, names=blobs), job_kernels.Team(1)
+    shared, alone = run(whole, feeds, names=blobs), job_kernels.KernelThreadPool(1)
     monkeypatch.setattr(job_kernels, "team", lambda: alone)
     np.testing.assert_equal(run(whole, feeds, names=blobs), shared)
 

@@ -12,7 +12,7 @@ import blobflow as bf
 from blobflow.proto.tensors import from_array, to_array
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.location import Location, type_of
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from support.conformance import DATA
 from support.nets import host, net, op
 
@@ -20,7 +20,7 @@ PROTODB = DATA / "data" / "protodb"
 
 
 def open_store(path, db_type=""):
-    return Location(Folder(), str(path), db_type).open()
+    return Location(PathSandbox(), str(path), db_type).open()
 
 
 def batches(path, device=None):

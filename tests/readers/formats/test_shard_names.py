@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from support import images
 from support.data_sets import example, npy, rows, saved, tar
 
@@ -55,7 +55,7 @@ def test_a_pattern_that_cannot_be_met_says_why(shards, pattern, message):
 def test_braces_do_not_lead_a_model_out_of_its_folder(shards, tmp_path):
     for pattern in ("{.,..}/1.tar", "{1.tar,../s-000.tar}", "{1.tar,../absent}", "{.,..}/*.tar"):
         with pytest.raises(bf.NetError, match="outside its folder"):
-            Folder(tmp_path / "plain", sealed=True).check_read(pattern)
+            PathSandbox(tmp_path / "plain", sealed=True).check_read(pattern)
 
 
 def test_dataloaders_keywords_name_their_counterparts(shards):

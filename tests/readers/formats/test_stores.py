@@ -12,12 +12,12 @@ from blobflow.readers.formats.databases.lmdb_store import LMDB
 from blobflow.readers.formats.location import Location
 from blobflow.readers.io import index_cache
 from blobflow.runtime.system.cache_folder import cache_path
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from support.databases import labels, reading, record, write
 
 
 def open_store(path):
-    return Location(Folder(), str(path)).open()
+    return Location(PathSandbox(), str(path)).open()
 
 
 @pytest.fixture

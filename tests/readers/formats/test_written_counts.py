@@ -5,7 +5,7 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.formats.location import WRITERS, Location
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from support.data_sets import rows
 from support.databases import reading
 from support.nets import net, op
@@ -13,7 +13,7 @@ from support.nets import net, op
 
 def rewritten(path, change):
     bf.write_db({"image": np.zeros((100, 2, 2), np.uint8), "label": np.arange(100, dtype=np.int32)}, path)
-    WRITERS[path.suffix[1:]](path, change(list(Location(Folder(), str(path)).open().items())))
+    WRITERS[path.suffix[1:]](path, change(list(Location(PathSandbox(), str(path)).open().items())))
     return path
 
 

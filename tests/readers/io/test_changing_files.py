@@ -22,7 +22,7 @@ from blobflow.readers.formats.databases.minidb import MiniDB
 from blobflow.readers.formats.location import Location
 from blobflow.readers.io import compression, index_cache, mapped_file, sigbus, tripwires
 from blobflow.runtime.system.cache_folder import cache_path
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from support.data_sets import example, npy, rows, saved, tar
 from support.databases import write
 
@@ -308,7 +308,7 @@ def test_a_full_disk_loses_nothing_and_leaves_nothing(tmp_path, cache):
     try:
         store = MiniDB(path, "a")
         with pytest.raises(bf.DataError, match="cannot unpack .*a.tfrecord.gz(?s:.*)TMPDIR"):
-            Location(Folder(), str(packed)).open()
+            Location(PathSandbox(), str(packed)).open()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not any(file.stat().st_size for file in cache.iterdir())
@@ -334,7 +334,7 @@ def test_an_indexed_gzip_shard_is_unpacked_on_first_use(tmp_path, monkeypatch):
     read(tmp_path / "*.gz")
     names, unpacked = [], compression.unpacked
     monkeypatch.setattr(compression, "unpacked", lambda *given: names.append(given[1]) or unpacked(*given))
-    store = Location(Folder(tmp_path), "*.gz").open()
+    store = Location(PathSandbox(tmp_path), "*.gz").open()
     assert len(store) == 630 and store.record_size() > 16 and store.fingerprint() and not names
     assert store.ranges(np.array([143, 144]))[0] == example(field0=b"aaaa") and names == ["2.tfrecord.gz"]
 
@@ -362,7 +362,7 @@ def test_the_fingerprint_of_shards_is_by_content_whether_compressed_or_not(tmp_p
     def fingerprint(kind, letter):
         for i in range(9):
             saved(tmp_path / f"{i}.{kind}", contents(tmp_path, kind, texts(99, letter if i == 5 else b"a")))
-        return Location(Folder(tmp_path), f"*.{kind}").open().fingerprint()
+        return Location(PathSandbox(tmp_path), f"*.{kind}").open().fingerprint()
 
     assert fingerprint("tfrecord", b"a") == fingerprint("tfrecord.gz", b"a") != fingerprint("tfrecord.gz", b"b")
 

@@ -12,7 +12,7 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.mapped_file import MappedFile
 from blobflow.readers.loader import page_prefetch
-from blobflow.runtime.system.sandbox import Folder
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.tools.bench.harness import Skip
 from blobflow.tools.bench.loading.cold import evict
 from support.data_sets import npy, rows, saved, tar
@@ -98,8 +98,8 @@ def shards(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["minidb", "npy", "tar", "png"])
 def test_a_store_reads_ahead_just_the_records_that_it_is_given(tmp_path, kind, pattern):
     files = [file for file in shards(tmp_path, kind) if file.match(pattern)]
-    Location(Folder(tmp_path), pattern).open()
-    store = Location(Folder(tmp_path), pattern).open()
+    Location(PathSandbox(tmp_path), pattern).open()
+    store = Location(PathSandbox(tmp_path), pattern).open()
     for data in store.mappings():  # a page that is mapped cannot be dropped
         sigbus.libc().madvise(data.ctypes.data & -mmap.PAGESIZE, data.nbytes, mmap.MADV_DONTNEED)
     try:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.readers.loader.collate import Delivery
+from blobflow.readers.loader.collate import Collator
 from blobflow.readers.sampling.order import Epochs
 from blobflow.runtime.devices import CPU
 from support.databases import declare, drain, labels, pixels, reading, write
@@ -39,7 +39,7 @@ def test_each_epoch_delivers_every_record_once(
     database, device, monkeypatch, count, batch_size, shards, last_batch, threads, prefetch, seed, shuffle
 ):
     more = {"threads": threads, "seed": seed, "shuffle": shuffle} | ({} if prefetch is None else {"prefetch": prefetch})
-    monkeypatch.setattr(Delivery, "part_bytes", 200)  # so that threads share a batch
+    monkeypatch.setattr(Collator, "part_bytes", 200)  # so that threads share a batch
     epochs, lengths = [[], []], set()
     for shard in range(shards):
         options = dict(more, batch_size=batch_size, num_shards=shards, shard_id=shard, last_batch=last_batch)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import blobflow as bf
 from blobflow.runtime.compile.rewrites import REWRITES, elementwise
-from blobflow.runtime.op.tuning import Form, Kernel
+from blobflow.runtime.op.tuning import Kernel, MemoryFormat
 from support.nets import net, op
 
 CHANNELS = 8
@@ -39,7 +39,7 @@ class Mix(bf.Operator):
 
 
 class MixKernel(Kernel):
-    takes = gives = Form(channels_last=True)
+    takes = gives = MemoryFormat(channels_last=True)
     weights = (1,)
     prepared, epilogues = [], []
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.loader.collate import GpuDelivery
+from blobflow.readers.loader.collate import GpuCollator
 from blobflow.runtime.devices import get_device
 from blobflow.runtime.devices.gpu import Loan
 from support.databases import pixels, reading, record, write
@@ -77,7 +77,7 @@ def test_pinned_buffers_wait_for_their_copies(path, simulated, monkeypatch):
         return wrong([host(batch["x"]) for batch in list(bf.stream(source(path, "staged"), "gpu"))])
 
     assert late_reads() == 0
-    monkeypatch.setattr(GpuDelivery, "_hold", lambda *_: None)
+    monkeypatch.setattr(GpuCollator, "_hold", lambda *_: None)
     assert late_reads() > 0
 
 

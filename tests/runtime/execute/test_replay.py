@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.importers import Parts
+from blobflow.importers import ImportedModel
 from blobflow.model.model import Model
 from blobflow.runtime.devices import get_device, hand_out
 from blobflow.runtime.execute import replay
@@ -65,7 +65,7 @@ def assert_close(got, want):
 
 
 def model_of(*ops, **params):
-    return Model(Parts(net(*ops), params, {"x": None}, ["y"], DATA), "gpu")
+    return Model(ImportedModel(net(*ops), params, {"x": None}, ["y"], DATA), "gpu")
 
 
 def test_a_model_is_one_graph_and_no_run_changes_an_earlier_result(gpu, log):

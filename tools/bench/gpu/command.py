@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from blobflow.tools.bench.gpu.machine import describe_machine
-from blobflow.tools.bench.gpu.steps import LOG_FILE, Outcome, Step, run_steps
+from blobflow.tools.bench.gpu.steps import LOG_FILE, BenchmarkStep, Outcome, run_steps
 from blobflow.tools.bench.gpu.summary import figure_line, figure_table
 from blobflow.tools.output.tables import aligned
 from blobflow.tools.output.terminal import say
@@ -77,7 +77,7 @@ def gpu(
         settings = [os.path.abspath(data), str(0 if rehearse else seconds), *["--rehearse"] * rehearse]
         chosen = dict.fromkeys(names) or [name for name in LIMITS if rehearse or name not in _ONLY_BY_NAME]
         limit = limit or (deadline if rehearse else None)  # the steps' own limits assume a GPU and many cores
-        steps = [Step(name, _step_command(name, tests, settings), limit or LIMITS[name]) for name in chosen]
+        steps = [BenchmarkStep(name, _step_command(name, tests, settings), limit or LIMITS[name]) for name in chosen]
         for outcome in run_steps(steps, out, end, lambda figure: say(figure_line(figure))):
             outcomes.append(outcome)
             summary = _summary(machine, outcomes, rehearse)

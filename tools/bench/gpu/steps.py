@@ -25,7 +25,7 @@ _STOP_SECONDS = 1.0  # for a step's processes to print their stacks, and then ag
 
 
 @dataclass(frozen=True)
-class Step:
+class BenchmarkStep:
     name: str
     command: Sequence[str]
     limit: float  # seconds
@@ -46,7 +46,7 @@ def record(figure: Figure) -> None:
 
 
 def run_steps(
-    steps: Sequence[Step], folder: Path, deadline: float, show: Callable[[Figure], None]
+    steps: Sequence[BenchmarkStep], folder: Path, deadline: float, show: Callable[[Figure], None]
 ) -> Iterator[Outcome]:
     """Gives each step's outcome as it ends. `deadline` is on the clock of `time.monotonic`.
 
@@ -66,7 +66,7 @@ def run_steps(
         yield outcome
 
 
-def _run_step(step: Step, folder: Path, seconds_left: float, show: Callable[[Figure], None]) -> Outcome:
+def _run_step(step: BenchmarkStep, folder: Path, seconds_left: float, show: Callable[[Figure], None]) -> Outcome:
     start, figures = time.monotonic(), list[Figure]()
     path = (folder / FIGURES_FILE).absolute()
     environment = os.environ | {_FIGURES_VARIABLE: str(path), "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}

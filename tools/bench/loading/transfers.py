@@ -7,7 +7,7 @@ from functools import partial
 from unittest import mock
 
 from blobflow.readers.loader import prefetch
-from blobflow.readers.loader.collate import GpuDelivery
+from blobflow.readers.loader.collate import GpuCollator
 from blobflow.tools.bench.gpu_access import require_gpu
 from blobflow.tools.bench.harness import Figure, Settings, against, attempt
 from blobflow.tools.bench.loading.streaming import GpuCase, s2_case, s3_case, stream_rate
@@ -46,9 +46,9 @@ def _sweep(case: GpuCase, batch_counts: Sequence[int], seconds: float) -> Iterat
 @contextlib.contextmanager
 def _transfers_of(batches: int, depth: int) -> Iterator[None]:
     """Lifts the reader's limits in bytes, so that its limits in batches and in transfers decide."""
-    limits = GpuDelivery.limits(require_gpu())._replace(transfer_bytes=_UNLIMITED_BYTES, budget_bytes=_UNLIMITED_BYTES)
+    limits = GpuCollator.limits(require_gpu())._replace(transfer_bytes=_UNLIMITED_BYTES, budget_bytes=_UNLIMITED_BYTES)
     with (
-        mock.patch.object(GpuDelivery, "limits", return_value=limits),
+        mock.patch.object(GpuCollator, "limits", return_value=limits),
         mock.patch.multiple(prefetch, MOST_BATCHES_PER_TRANSFER=batches, _MOST_TRANSFERS=depth),
     ):
         yield
