@@ -12,7 +12,7 @@ import numpy as np
 from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.readers.batch import Batch, Rows, Skipped, Transfer, batch_bounds, skipped
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
-from blobflow.readers.formats.parsing.base import BadRecord, Fields, Parser, RecordFormat, is_complete
+from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat, is_complete
 from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, CollateOptions, Collator, collator_for
 from blobflow.readers.offers import Offer
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
@@ -22,7 +22,7 @@ from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.ir.values import Handle, Value
 from blobflow.runtime.transforms.per_sample import raise_named
-from blobflow.runtime.transforms.sample_context import BadSample
+from blobflow.runtime.transforms.sample_context import BadRecord
 from blobflow.runtime.transforms.stage import BoundStage
 
 _TRANSFERS = 4
@@ -94,7 +94,7 @@ class QueueReader(Reader):
                     rows = Rows(offer.keys, len(offer.keys), backlog.source, (self.options.seed, 0), progress.delivered)
                     try:
                         transfer = self._transfer(offer.records, device, stage, rows)
-                    except (BadRecord, BadSample):
+                    except BadRecord:
                         offer.withdraw()
                         return None
                     progress.batches_ahead = min(2 * progress.batches_ahead, MOST_BATCHES_PER_TRANSFER)
@@ -123,7 +123,7 @@ class QueueReader(Reader):
                 rows.ids, padded = [*keys, *[keys[-1]] * padding], records + records[-1:] * padding
             try:
                 batch = self._transfer(padded, device, stage, rows).batch(0)
-            except (BadRecord, BadSample) as bad:
+            except BadRecord as bad:
                 row = min(bad.row, len(keys) - 1)  # padding repeats the last
                 source = backlog.source(keys[row])
                 left_out.append(record := skipped(bad.error, source, len(self._skipped.records)))

@@ -13,7 +13,7 @@ from blobflow.readers.file_reader import FileReader
 from blobflow.readers.skipping import ALWAYS_SKIPPABLE
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.transforms.per_sample import raise_named
-from blobflow.runtime.transforms.sample_context import BadSample
+from blobflow.runtime.transforms.sample_context import BadRecord
 from blobflow.runtime.workspace import Workspace
 from blobflow.workspace.pipeline import Pipeline, with_arguments
 
@@ -47,7 +47,7 @@ def try_out(
                     describe([result])
                     results.append(result)
                 except Exception as error:
-                    cause = error.error if isinstance(error, BadSample) else error
+                    cause = error.error if isinstance(error, BadRecord) else error
                     failures.append((cause, rows.source(rows.ids[row])))
             if results:
                 return results

@@ -21,11 +21,12 @@ from blobflow.readers.formats.databases.lmdb_store import new_lmdb
 from blobflow.readers.formats.databases.minidb import new_minidb
 from blobflow.readers.formats.location import check_db_type, folder_type
 from blobflow.readers.formats.objects.store import flattened
-from blobflow.readers.formats.parsing.base import BadRecord, Fields, completed
+from blobflow.readers.formats.parsing.base import Fields, completed
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.op.declarations import declared_spec, is_nameable
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
+from blobflow.runtime.transforms.sample_context import BadRecord
 from blobflow.streaming.nets import ROW_FIELDS
 from blobflow.streaming.sources import Asked, declaration_of
 from blobflow.write.columns import batch_column, check_names, column_of, describe_value, record_value, row_count

@@ -23,7 +23,7 @@ from blobflow.runtime.op.cost import uncounted
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.threads.waiting import check_cancelled
 from blobflow.runtime.transforms.per_sample import PerSample, as_batch
-from blobflow.runtime.transforms.sample_context import BadSample, SampleContext
+from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext
 
 Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 
@@ -45,7 +45,7 @@ class RecordFunction(Handle):
         return Spec(kind=Kind.UNKNOWN, fields=self.fields, source=self)
 
     def results(self, samples: list[dict[str, Any]], states: Array) -> list[Any]:
-        """Each sample's generator starts from its row of `states`. Raises BadSample."""
+        """Each sample's generator starts from its row of `states`. Raises BadRecord."""
         # Making a generator takes longer than most functions do, so each thread has one, and sets it anew.
         if not hasattr(self._threads, "rng"):
             self._threads.rng = np.random.Generator(np.random.SFC64(0))
@@ -60,7 +60,7 @@ class RecordFunction(Handle):
             try:
                 result = function(sample, rng)
             except Exception as error:
-                raise BadSample(row, error) from None
+                raise BadRecord(row, error) from None
             if type(result) is not dict or result.keys() != self._names:
                 _checked(result, row, self._names)
             results.append({name: _own(value) for name, value in result.items()})
@@ -87,7 +87,7 @@ def samples_of(names: Sequence[str], columns: Sequence[Value], rows: slice = sli
 
 
 def describe(results: Sequence[Any]) -> list[Field]:
-    """The fields of some of a function's results. Raises BadSample."""
+    """The fields of some of a function's results. Raises BadRecord."""
     first = _checked(results[0], 0, None)
     fields = []
     for name in first:
@@ -105,9 +105,9 @@ def describe(results: Sequence[Any]) -> list[Field]:
 def _checked(result: Any, row: int, names: Any) -> Mapping[str, Any]:
     if not isinstance(result, Mapping) or not result or not all(isinstance(name, str) and name for name in result):
         given = f"a dict with the keys {list(result)}" if isinstance(result, Mapping) else type(result).__name__
-        raise BadSample(row, DataError(f"map must return a dict of named fields, not {given}", "return the sample"))
+        raise BadRecord(row, DataError(f"map must return a dict of named fields, not {given}", "return the sample"))
     if names is not None and result.keys() != names:
-        raise BadSample(row, DataError(f"map returned the fields {list(result)}, but at first {list(names)}"))
+        raise BadRecord(row, DataError(f"map returned the fields {list(result)}, but at first {list(names)}"))
     return result
 
 
@@ -117,7 +117,7 @@ def _array(value: Any, name: str, row: int) -> Array:
             raise DataError(f"it must be numbers or strings on the host, not {type(value).__name__}")
         return blob_array(value)
     except DataError as error:
-        raise BadSample(row, DataError(f'field "{name}" from map: {error.message}', error.hint)) from None
+        raise BadRecord(row, DataError(f'field "{name}" from map: {error.message}', error.hint)) from None
 
 
 def _collate(field: Field, values: list[Any], out: Array | None) -> Array | list[Array]:
@@ -147,7 +147,7 @@ def _as_field(field: Field, array: Array, row: int) -> Array:
     if array.ndim == len(field.dims) and (not array.size or STRING not in (array.dtype, field.dtype)):
         with contextlib.suppress(DataError):
             return exact_cast(array, field.dtype) if array.size else array.astype(field.dtype)
-    raise BadSample(
+    raise BadRecord(
         row,
         DataError(
             f'field "{field.name}" from map is {dtype_name(array.dtype)} of rank {array.ndim}, '
@@ -206,7 +206,7 @@ class Map(PerSample):
                     _collate(field, [result[field.name] for result in results], None if out is None else out[rows])
                     for field, out in zip(fields, dense, strict=True)
                 ]
-            except BadSample as bad:
+            except BadRecord as bad:
                 bad.row += first
                 raise
 

@@ -15,7 +15,7 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value
 from blobflow.runtime.transforms.addressed import Addressed, LazySamples, launch_gather
 from blobflow.runtime.transforms.launch import host_array_at, left_to_host
-from blobflow.runtime.transforms.sample_context import BadSample, SampleContext, runs
+from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext, runs
 
 PART_PIXELS = 1 << 19  # what a thread takes at a time
 CHANNELS = {"rgb": 3, "bgr": 3, "gray": 1, "unchanged": None}  # by `color`. None leaves it to each file.
@@ -28,7 +28,7 @@ def files_of(batch: Value) -> list[bytes]:
         return [row.tobytes() for row in batch]
     if isinstance(batch, TensorList):
         for row in np.flatnonzero(np.diff(batch.offsets) != 1).tolist():
-            raise BadSample(row, DataError(f"it has {batch[row].size} strings, and an image is one"))
+            raise BadRecord(row, DataError(f"it has {batch[row].size} strings, and an image is one"))
         batch = batch.data
     files: list[bytes] = batch.reshape(-1).tolist()
     return files
@@ -39,7 +39,7 @@ def headers_of(files: list[bytes], max_pixels: int | None, turned: bool) -> list
     try:
         headers.extend(read_headers(files, max_pixels))  # keeps those before a bad file
     except DataError as error:
-        raise BadSample(len(headers), error) from None
+        raise BadRecord(len(headers), error) from None
     return headers if turned else [h if h.format == "TIFF" else h._replace(orientation=1) for h in headers]
 
 
@@ -92,7 +92,7 @@ class Encoded(LazySamples):
                 self.files[row], self.headers[row], self.color, target.reshape(height, width, channels), bottom
             )
         except DataError as error:
-            raise BadSample(row, error) from None
+            raise BadRecord(row, error) from None
 
     def write(self, work: SampleContext, rows: Array, targets: Array, owner: object) -> None:
         shapes, sizes = self.shapes, self.shapes.prod(axis=1)

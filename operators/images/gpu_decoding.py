@@ -59,7 +59,7 @@ def decoders_for(gpu: Gpu) -> Decoders:
 
 
 def decode_in_runs(work: SampleContext, images: "Encoded", rows: Array, kernel: PixelKernel) -> None:
-    """Decodes these rows and runs the kernel on them. It returns once the GPU has done so. Raises BadSample."""
+    """Decodes these rows and runs the kernel on them. It returns once the GPU has done so. Raises BadRecord."""
     if len(rows):
         _Batch(work, images, kernel).decode(rows)
 

@@ -9,14 +9,14 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.transforms.addressed import Addressed
-from blobflow.runtime.transforms.sample_context import BadSample, Deferred, SampleContext
+from blobflow.runtime.transforms.sample_context import BadRecord, Deferred, SampleContext
 
 
 def refuse_rows(bad: Any, describe: Callable[[int], str], hint: str = "") -> None:
-    """Raises BadSample for the first bad row, in the words of `describe(row)`."""
+    """Raises BadRecord for the first bad row, in the words of `describe(row)`."""
     if bad.any():
         row = int(bad.argmax())
-        raise BadSample(row, DataError(describe(row), hint))
+        raise BadRecord(row, DataError(describe(row), hint))
 
 
 @dataclass(frozen=True)

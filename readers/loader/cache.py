@@ -18,7 +18,7 @@ from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.waiting import Condition, wait_until
 from blobflow.runtime.transforms.addressed import Addressed, LazySamples
-from blobflow.runtime.transforms.sample_context import BadSample, SampleContext, runs
+from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext, runs
 
 _ABSENT, _LOADING, _HELD = range(3)
 _OBJECT_BYTES = 48  # of a Python string, besides its own
@@ -50,14 +50,14 @@ class _Numbers:
         return sizes
 
     def copies(self, work: SampleContext, column: Value, rows: Array) -> list[Addressed]:
-        """Blocks with a copy of the column's first rows, which are `rows` of their batch. Raises BadSample."""
+        """Blocks with a copy of the column's first rows, which are `rows` of their batch. Raises BadRecord."""
         if not isinstance(column, Addressed):
             part = column.part(0, len(rows)) if isinstance(column, TensorList) else column[: len(rows)]
             return [Addressed.of(part.holding(part.data.copy()) if isinstance(part, TensorList) else part.copy())]
         parts = runs(column.sizes[: len(rows)], _DOWNLOAD_BYTES) if self._uploader else [range(len(rows))]
         try:
             return [Addressed.of(work.on(self.device, column.gathered(work, np.array(part)))) for part in parts]
-        except BadSample as bad:
+        except BadRecord as bad:
             bad.row = int(rows[bad.row])
             raise
 
@@ -129,7 +129,7 @@ class RecordCache:
     ) -> list[Value]:
         """The columns of these records, some deferred. `load(rows)` gives those of the rows that are not here.
 
-        With `on_host`, lazy samples are kept on the host whichever device decodes them. Raises BadSample.
+        With `on_host`, lazy samples are kept on the host whichever device decodes them. Raises BadRecord.
         """
         states, claimed, missing = self._states, ids[:0], ids[:0]
 
@@ -187,7 +187,7 @@ class RecordCache:
         except MemoryError:  # something else has taken the memory since, and a cache is only for speed
             self._full = True
             return 0
-        except BadSample:  # the batch's good records will come again
+        except BadRecord:  # the batch's good records will come again
             with self._lock:
                 self._room += taken
                 self._full = False

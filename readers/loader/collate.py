@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.parsing.base import BadRecord, Parse, Parser
+from blobflow.readers.formats.parsing.base import Parse, Parser
 from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.sample_context import ReaderSampleContext, lend
@@ -23,7 +23,7 @@ from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
 from blobflow.runtime.transforms.addressed import Addressed
 from blobflow.runtime.transforms.routine import Routine
-from blobflow.runtime.transforms.sample_context import BadSample, RngKey
+from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
 from blobflow.runtime.transforms.stage import BoundChain, BoundStage
 
 Share: TypeAlias = Callable[[Callable[[tuple[int, int]], None]], None]  # does a job for each range of rows
@@ -73,7 +73,7 @@ class Collator:
         return BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), POOLED_BYTES, self.limits(CPU).budget_bytes)
 
     def assemble(self, parser: Parser, records: Any, request: CollateOptions) -> tuple[list[Value], list[Value] | None]:
-        """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord or BadSample.
+        """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord.
 
         A column that only the stage needs may be None.
         """
@@ -108,7 +108,7 @@ class Collator:
                 self._sharing(len(rows), request)(lambda part: parse.fill(*part))
                 parse.finish()
                 fields, decoded = routine.decode(work, parse.columns) if routine else (parse.columns, [])
-            except (BadRecord, BadSample) as bad:
+            except BadRecord as bad:
                 bad.row = int(rows[bad.row])
                 raise
             finally:

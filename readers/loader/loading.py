@@ -8,7 +8,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.batch import Rows, Transfer, batch_bounds, skipped
-from blobflow.readers.formats.parsing.base import BadRecord, Fields, Parser, RecordFormat
+from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
@@ -20,7 +20,7 @@ from blobflow.readers.sampling.order import Order
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.per_sample import raise_named
-from blobflow.runtime.transforms.sample_context import BadSample, RngKey
+from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
 from blobflow.runtime.transforms.stage import BoundStage
 
 _EPOCH_BITS = 24  # more epochs than any run makes; a resumed run relies on this number
@@ -103,7 +103,7 @@ class Loader:
             run = _Run(first, ids, real, self._order.repeats(first, batches))
             try:
                 return [self._assemble(run, self._parser_for(self._fields), route)]
-            except (BadRecord, BadSample):
+            except BadRecord:
                 size = self._order.size
                 for number, start in enumerate(range(0, len(ids), size), first):
                     loaded.append(self._salvage(run.only(np.arange(start, min(start + size, len(ids))), number), route))
@@ -151,7 +151,7 @@ class Loader:
         while True:
             try:
                 transfer = self._assemble(run, self._parser_for(self._fields_of(run.ids)), alone)
-            except (BadRecord, BadSample) as bad:
+            except BadRecord as bad:
                 record = int(run.ids[bad.row])
                 source = self._store.source(record)
                 if not self._skip:

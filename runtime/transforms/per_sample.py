@@ -12,14 +12,14 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, Handle, TensorList, Value
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.context import Context
-from blobflow.runtime.transforms.sample_context import BadSample, RngKey, SampleContext
+from blobflow.runtime.transforms.sample_context import BadRecord, RngKey, SampleContext
 
 
 class PerSample(Operator):
     """A subclass defines `apply(work, *inputs)` in the place of `run`.
 
     It always gets batches, and each row of its results follows from that row of its inputs alone. It may give a
-    Deferred, and gets one for an input if it `takes_deferred`. It raises BadSample for a row that it cannot take.
+    Deferred, and gets one for an input if it `takes_deferred`. It raises BadRecord for a row that it cannot take.
     Any thread may call it. One that draws from `work.draws` is not `pure`.
     """
 
@@ -60,7 +60,7 @@ class PerSample(Operator):
         try:
             results = self.apply(work, *batches)
             results = [work.finished(result) for result in (results if type(results) is tuple else (results,))]
-        except BadSample as bad:
+        except BadRecord as bad:
             raise_named(bad.error, f"sample {bad.row}" if rows is None else rows.source(rows.ids[bad.row]))
         return tuple(results if batched else map(_only_sample, results))
 

@@ -28,8 +28,8 @@ def default_threads(processes: int = 1) -> int:
     return min(max(1, math.ceil(min(cores, cpu_quota())) // processes), _MOST_THREADS)
 
 
-class BadSample(Exception):
-    """One row cannot be processed. Whoever runs the operator knows its source, and whether to skip it."""
+class BadRecord(Exception):
+    """One row of a batch cannot be parsed or processed. The catcher knows its record, and whether to skip it."""
 
     def __init__(self, row: int, error: Exception) -> None:
         super().__init__(row, error)
@@ -96,7 +96,7 @@ class SampleContext:
         def attempt(part: Any) -> None:
             try:
                 job(part)
-            except BadSample as bad:
+            except BadRecord as bad:
                 failures.append(bad)
 
         if len(parts) == 1:

@@ -20,7 +20,7 @@ from blobflow.readers.formats.location import WRITERS
 from blobflow.readers.io import index_cache
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.system.cache_folder import cache_path
-from blobflow.runtime.transforms.sample_context import BadSample
+from blobflow.runtime.transforms.sample_context import BadRecord
 from support.conformance import DATA
 from support.data_sets import example, npy, rows, saved, tar
 from support.databases import reading, record, write
@@ -167,7 +167,7 @@ def test_an_image(whole, capfd):
     for size in range(len(whole)):
         try:
             assert pixels(whole[:size]) == pixels(whole), size  # only what follows the pixels may be missing
-        except BadSample as bad:
+        except BadRecord as bad:
             assert isinstance(bad.error, bf.DataError)
     assert capfd.readouterr().err == ""
 

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.readers.formats.parsing.base import BadRecord
 from blobflow.readers.io.store import Ranges
+from blobflow.runtime.transforms.sample_context import BadRecord
 from support.nets import host
 
 STREAMS = Path(__file__).parent.parent / "data" / "streams"

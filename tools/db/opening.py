@@ -34,7 +34,7 @@ from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.system.sandbox import PathSandbox
-from blobflow.runtime.transforms.sample_context import BadSample
+from blobflow.runtime.transforms.sample_context import BadRecord
 
 
 def locate(path: str, db_type: str, names: Sequence[str]) -> Location:
@@ -177,7 +177,7 @@ def decoded_image(file: bytes) -> Array:
         encoded = Encoded([file], "rgb", MAX_PIXELS, CPU)
         pixels = np.empty(encoded.shapes[0], np.uint8)
         encoded.decode(0, pixels.reshape(-1), len(pixels))
-    except BadSample as bad:
+    except BadRecord as bad:
         raise bad.error from None
     return pixels
 

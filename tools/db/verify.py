@@ -9,11 +9,11 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted, listed
 from blobflow.readers.formats.location import Location
-from blobflow.readers.formats.parsing.base import BadRecord, Parser
+from blobflow.readers.formats.parsing.base import Parser
 from blobflow.readers.formats.registry import UnknownRecords
 from blobflow.readers.io.store import Ids, NoSuchField
 from blobflow.runtime.ir.values import Ragged, Value
-from blobflow.runtime.transforms.sample_context import default_threads
+from blobflow.runtime.transforms.sample_context import BadRecord, default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
 from blobflow.tools.db.opening import Opened, Told, decoded_image, locate
 from blobflow.tools.output.progress import progress

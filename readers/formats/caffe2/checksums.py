@@ -7,8 +7,8 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.written_pb2 import RecordNotes
 from blobflow.readers.formats.caffe2.encoding import checksums_of
 from blobflow.readers.formats.caffe2.encoding_kernels import mark, unmarked
-from blobflow.readers.formats.parsing.base import BadRecord
 from blobflow.readers.io.store import Ids, Store
+from blobflow.runtime.transforms.sample_context import BadRecord
 
 
 class Checksums:

@@ -10,10 +10,11 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING, from_array, payload_field
 from blobflow.proto.written_pb2 import RecordNotes
 from blobflow.readers.formats.caffe2 import encoding_kernels as kernels
-from blobflow.readers.formats.parsing.base import BadRecord, Fields
+from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.io.bytes_kernels import blank_strings, spans_of
 from blobflow.readers.io.store import Ranges
 from blobflow.runtime.ir.values import Array, TensorList
+from blobflow.runtime.transforms.sample_context import BadRecord
 
 MOST_RECORD_BYTES = (1 << 31) - (1 << 26)  # protobuf's limit, less room for the notes
 _FORMS = {"string_data": kernels.STRINGS, "int32_data": kernels.VARINTS, "int64_data": kernels.VARINTS}

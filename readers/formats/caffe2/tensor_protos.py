@@ -18,7 +18,6 @@ from blobflow.readers.formats.caffe2.open_fields import OpenField, are_open, fit
 from blobflow.readers.formats.parsing.base import (
     PEEKED,
     Allocate,
-    BadRecord,
     Fields,
     Parse,
     Parser,
@@ -29,6 +28,7 @@ from blobflow.readers.formats.parsing.base import (
 from blobflow.readers.io.store import Ranges, Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.transforms.sample_context import BadRecord
 
 _NONE, _NO_OFFSETS, _NO_SHAPES = (np.empty((0,) * rank, np.int64) for rank in (1, 2, 3))
 _SMALL_BYTES = 1 << 24

@@ -8,11 +8,12 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.images.image_folder import ImageFiles
-from blobflow.readers.formats.parsing.base import Allocate, BadRecord, Fields, Parse, Parser, check_fields
+from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser, check_fields
 from blobflow.readers.formats.parsing.named import NamedFormat, image_and_label, narrowed, one_string, shaped
 from blobflow.readers.io.store import RecordIndices, Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.transforms.sample_context import BadRecord
 
 
 class ImageFileFormat(NamedFormat):

@@ -11,7 +11,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.objects.queue_entries import column_of
 from blobflow.readers.formats.objects.store import Objects, flattened
-from blobflow.readers.formats.parsing.base import Allocate, BadRecord, Fields, Parse, Parser
+from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
 from blobflow.readers.io.store import RecordIndices, Store
 from blobflow.runtime.ir.dims import shapes_conflict
@@ -19,6 +19,7 @@ from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.coercion import as_array, blob_array, exact_cast, is_text
 from blobflow.runtime.threads.waiting import check_cancelled
+from blobflow.runtime.transforms.sample_context import BadRecord
 
 _PEEKED = 16  # each may take as long as a decode
 _SCALARS: dict[Any, type] = {np.dtype(kind): kind for kind in (bool, int, float)}

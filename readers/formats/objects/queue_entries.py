@@ -8,10 +8,11 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING, string_array
-from blobflow.readers.formats.parsing.base import Allocate, BadRecord, Fields, Parse, Parser, RecordFormat, check_fields
+from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser, RecordFormat, check_fields
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, Handle, LoDTensor, TensorList, Value
+from blobflow.runtime.transforms.sample_context import BadRecord
 
 
 def _field_of(blob: Value, name: str) -> Field:

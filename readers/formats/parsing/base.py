@@ -40,14 +40,6 @@ def for_outputs(fields: Fields, count: int) -> Fields:
     return main if len(main) == count else fields
 
 
-class BadRecord(Exception):
-    """The record in a row cannot be read. The reader knows its source, and whether to skip it."""
-
-    def __init__(self, row: int, error: DataError) -> None:
-        super().__init__(row, error)
-        self.row, self.error = row, error
-
-
 @dataclass
 class Parse:
     """Columns being filled: an array with a row per record, or for a field that varies, a ragged value."""

@@ -13,13 +13,14 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.parsing import piece_kernels as kernels
-from blobflow.readers.formats.parsing.base import Allocate, BadRecord, Fields, Parse, Parser
+from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.io.bytes_kernels import SPAN, spans_of, strings_at
 from blobflow.readers.io.store import Ranges, Store
 from blobflow.runtime.ir.spec import DType, Field
 from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
 from blobflow.runtime.threads.waiting import check_cancelled
+from blobflow.runtime.transforms.sample_context import BadRecord
 
 _SMALL_BYTES = 1 << 24
 _SCANNED_AT_ONCE, _SCANNED_BYTES = 4096, 64 << 20  # records, and their bytes

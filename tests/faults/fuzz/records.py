@@ -11,10 +11,11 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import DTYPES, STRING, from_array, string_array
 from blobflow.readers.formats.caffe2 import tensor_protos
 from blobflow.readers.formats.caffe2.datums import DatumFormat
-from blobflow.readers.formats.parsing.base import BadRecord, check_fields
+from blobflow.readers.formats.parsing.base import check_fields
 from blobflow.readers.formats.tfrecord.examples import ExampleFormat
 from blobflow.readers.io.store import Ranges
 from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.transforms.sample_context import BadRecord
 from support.data_sets import assert_same, chunk, entry, framed, number, varint
 
 from .choices import spoil_message

@@ -15,7 +15,7 @@ from PIL import GifImagePlugin, Image, ImageFile, ImageOps
 import blobflow as bf
 from blobflow.operators.images.encoded import Encoded
 from blobflow.runtime.devices import CPU
-from blobflow.runtime.transforms.sample_context import BadSample
+from blobflow.runtime.transforms.sample_context import BadRecord
 from support.images import decoder_levels, encoded, folder, levels, picture, resized, run
 from support.nets import host, net, op
 
@@ -30,7 +30,7 @@ def decode(data, color="rgb", dtype=np.uint8):
     try:
         image = Encoded([data], color, 1 << 20, CPU, dtype=np.dtype(dtype))
         image.decode(0, (pixels := np.empty(image.shapes[0], dtype)).reshape(-1), len(pixels))
-    except BadSample as bad:
+    except BadRecord as bad:
         raise bad.error from None
     return pixels
 

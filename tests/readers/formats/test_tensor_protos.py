@@ -13,9 +13,10 @@ from blobflow.proto.tensors import DTYPES
 from blobflow.readers.formats.caffe2 import tensor_protos
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosParser, decode, encode
 from blobflow.readers.formats.databases.minidb import write_minidb
-from blobflow.readers.formats.parsing.base import BadRecord, check_fields
+from blobflow.readers.formats.parsing.base import check_fields
 from blobflow.readers.io.store import Ranges
 from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.transforms.sample_context import BadRecord
 from support.data_sets import EDITS, assert_same, chunk, edited, number, varint
 from support.databases import declare, labels, reading, record, write
 from support.nets import host, net, op
