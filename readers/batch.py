@@ -12,7 +12,7 @@ from blobflow.proto.tensors import string_array
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
-from blobflow.runtime.transforms.sample_context import RngKey
+from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
 from blobflow.runtime.transforms.stage import BoundStage
 
 
@@ -27,10 +27,10 @@ def named(error: DataError, source: str) -> DataError:
     return DataError(f"{source}: {error.message}", error.hint)
 
 
-def skipped(error: Exception, source: str, number: int) -> Skipped:
+def skipped(bad: BadRecord, source: str, number: int) -> Skipped:
     record = Skipped(source)
     record.number = number
-    record.reason = error.message if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
+    record.reason = bad.reason
     return record
 
 

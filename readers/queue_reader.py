@@ -126,7 +126,7 @@ class QueueReader(Reader):
             except BadRecord as bad:
                 row = min(bad.row, len(keys) - 1)  # padding repeats the last
                 source = backlog.source(keys[row])
-                left_out.append(record := skipped(bad.error, source, len(self._skipped.records)))
+                left_out.append(record := skipped(bad, source, len(self._skipped.records)))
                 backlog.remove_at(row)
                 if self.options.on_error != "skip":
                     raise_named(bad.error, source)

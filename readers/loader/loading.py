@@ -157,7 +157,7 @@ class Loader:
                 if not self._skip:
                     raise_named(bad.error, source)
                 if record in run.ids[: run.real]:  # or it is only padding, and another batch lists it
-                    left_out.append(skipped(bad.error, source, record))
+                    left_out.append(skipped(bad, source, record))
                 run = run.without(record)
             else:
                 transfer.skipped = left_out

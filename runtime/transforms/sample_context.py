@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import CPU, Device, Gpu, device_of, move
 from blobflow.runtime.devices.gpu import Stream
@@ -34,6 +35,10 @@ class BadRecord(Exception):
     def __init__(self, row: int, error: Exception) -> None:
         super().__init__(row, error)
         self.row, self.error = row, error
+
+    @property
+    def reason(self) -> str:
+        return self.error.message if isinstance(self.error, DataError) else f"{type(self.error).__name__}: {self.error}"
 
 
 @dataclass(frozen=True)

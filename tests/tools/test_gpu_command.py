@@ -14,9 +14,9 @@ from click.testing import CliRunner
 
 from blobflow.tools.bench.gpu import command as gpu_command
 from blobflow.tools.bench.gpu.steps import BenchmarkStep, run_steps
-from blobflow.tools.bench.gpu.summary import figure_table
 from blobflow.tools.bench.harness import Figure, Skip, WrongResult, against, at_least, attempt, best_of
 from blobflow.tools.bench.photos import Photos, check_tint
+from blobflow.tools.bench.summary import figure_table
 
 ROOT = Path(__file__).parents[2]
 LONG = 200  # seconds, which no step here should need

@@ -1,55 +1,22 @@
 """The command line of the benchmarks."""
 
 import dataclasses
-import importlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from blobflow.tools.bench.catalog import BENCHMARKS, benchmark
 from blobflow.tools.options import debug_option
 from blobflow.tools.output.terminal import say
 
 if TYPE_CHECKING:
     from blobflow.tools.bench.harness import Figure, Settings
 
-# Each is a function of that name in its module, which is imported only to run it.
-BENCHMARKS = {
-    "s1": "loading.streaming",
-    "s2": "loading.streaming",
-    "s3": "loading.streaming",
-    "s4": "loading.queues",
-    "s5": "loading.sources",
-    "sources": "loading.sources",
-    "formats": "loading.formats",
-    "writing": "loading.writing",
-    "s6": "loading.images",
-    "s7": "loading.images",
-    "mapped": "loading.images",
-    "scoring": "nets.scoring",
-    "n1": "nets.caffe2",
-    "n2": "nets.caffe2",
-    "n3": "nets.caffe2",
-    "n4": "nets.paddle",
-    "operators": "nets.operators",
-    "n5": "nets.gpu_nets",
-    "n6": "nets.gpu_nets",
-    "n7": "nets.training",
-    "decoders": "loading.decoders",
-    "transfers": "loading.transfers",
-    "resnet": "nets.gpu_nets",
-    "ray": "loading.ray_data",
-    "startup": "footprint",
-    "memory": "footprint",
-    "growth": "footprint",
-    "cold": "loading.cold",
-    "scale": "loading.scale",
-    "soak": "soak",
-}
 _ONLY_BY_NAME = ("soak",)
 
 
@@ -94,8 +61,8 @@ def bench(
     as_json: bool,
 ) -> None:
     """Measure blobflow beside the peers that are installed. By default, every benchmark but soak is run."""
-    from blobflow.tools.bench.gpu.summary import figure_line
     from blobflow.tools.bench.harness import Settings
+    from blobflow.tools.bench.summary import figure_line
 
     failures = 0
     with tempfile.TemporaryDirectory(prefix="blobflow-bench-", dir=folder) as data:
@@ -119,10 +86,6 @@ def bench(
 
 
 bench.help = f"{bench.help}\n\nThe names, which docs/performance.md explains, are {', '.join(BENCHMARKS)}."
-
-
-def benchmark(name: str) -> Callable[["Settings"], Iterator["Figure"]]:
-    return getattr(importlib.import_module(f"blobflow.tools.bench.{BENCHMARKS[name]}"), name)  # type: ignore[no-any-return]
 
 
 def _figures(name: str, settings: "Settings") -> Iterator["Figure"]:

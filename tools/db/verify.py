@@ -135,7 +135,7 @@ class _Checker:
             try:
                 columns = self._parse(ids)
             except BadRecord as bad:
-                causes[int(ids[bad.row])] = bad.error.message
+                causes[int(ids[bad.row])] = bad.reason
                 pending += [ids[: bad.row], *np.array_split(ids[bad.row + 1 :], 2)]  # halves, in case all are bad
                 continue
             except DataError as error:  # a store that reads records itself, as LevelDB does, names none by its row

@@ -14,7 +14,7 @@ import click
 
 from blobflow.tools.bench.gpu.machine import describe_machine
 from blobflow.tools.bench.gpu.steps import LOG_FILE, BenchmarkStep, Outcome, run_steps
-from blobflow.tools.bench.gpu.summary import figure_line, figure_table
+from blobflow.tools.bench.summary import figure_line, figure_table
 from blobflow.tools.output.tables import aligned
 from blobflow.tools.output.terminal import say
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from blobflow.tools.bench.command import benchmark
+from blobflow.tools.bench.catalog import benchmark
 from blobflow.tools.bench.gpu.steps import record
 from blobflow.tools.bench.harness import Settings, Skip, failure
 

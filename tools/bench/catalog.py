@@ -1,0 +1,46 @@
+"""The benchmarks by name."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from blobflow.tools.bench.harness import Figure, Settings
+
+# Each is a function of that name in its module, which is imported only to run it.
+BENCHMARKS = {
+    "s1": "loading.streaming",
+    "s2": "loading.streaming",
+    "s3": "loading.streaming",
+    "s4": "loading.queues",
+    "s5": "loading.sources",
+    "sources": "loading.sources",
+    "formats": "loading.formats",
+    "writing": "loading.writing",
+    "s6": "loading.images",
+    "s7": "loading.images",
+    "mapped": "loading.images",
+    "scoring": "nets.scoring",
+    "n1": "nets.caffe2",
+    "n2": "nets.caffe2",
+    "n3": "nets.caffe2",
+    "n4": "nets.paddle",
+    "operators": "nets.operators",
+    "n5": "nets.gpu_nets",
+    "n6": "nets.gpu_nets",
+    "n7": "nets.training",
+    "decoders": "loading.decoders",
+    "transfers": "loading.transfers",
+    "resnet": "nets.gpu_nets",
+    "ray": "loading.ray_data",
+    "startup": "footprint",
+    "memory": "footprint",
+    "growth": "footprint",
+    "cold": "loading.cold",
+    "scale": "loading.scale",
+    "soak": "soak",
+}
+
+
+def benchmark(name: str) -> Callable[["Settings"], Iterator["Figure"]]:
+    return getattr(importlib.import_module(f"blobflow.tools.bench.{BENCHMARKS[name]}"), name)  # type: ignore[no-any-return]
