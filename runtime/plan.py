@@ -1,15 +1,15 @@
 """Plans: nets in nested steps, which loop, stop on a blob, run side by side and report."""
 
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 from blobflow.proto import ExecutionStep, NetDef, PlanDef
 from blobflow.proto.errors import Closed, EndOfData, NetError, did_you_mean, raise_all
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.execute.child_blobs import ChildBlobs
 from blobflow.runtime.execute.interpreter import Interpreter, look_up
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.memory.blobs import host_copy, spec_of
@@ -236,3 +236,18 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callab
         consequences = (Cancelled, EndOfData, Closed) if ended else Cancelled
         errors[:] = [min(errors, key=lambda error: (isinstance(error, consequences), not isinstance(error, EndOfData)))]
         raise errors.pop()  # left in the list, it would be in a cycle that holds the workspace
+
+
+class ChildBlobs(ChainMap[str, Any]):
+    """New blobs stay here. Those that the parent already has are shared with it."""
+
+    def __init__(self, parent: Blobs) -> None:
+        super().__init__({}, parent)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        own, parent = self.maps
+        (parent if name not in own and name in parent else own)[name] = value
+
+    def __ior__(self, written: Any) -> Self:  # type: ignore[override,misc]
+        self.update(written)
+        return self

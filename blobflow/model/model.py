@@ -34,7 +34,7 @@ from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import DATA_TYPES, STRING
 from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.compile.passes.aliases import exclusive_values
+from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.compile.passes.resolve import analyse, blob_specs
 from blobflow.runtime.devices import CPU, Device, device_of, get_device, hand_out_on
 from blobflow.runtime.execute.interpreter import Interpreter, look_up

@@ -11,7 +11,7 @@ from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import Error, NetError, ShapeError, counted
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.compile.passes.aliases import exclusive_values
+from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.devices import CPU, device_name, get_device, hand_out_on
 from blobflow.runtime.ir.values import Handle, Ragged, Value
 from blobflow.runtime.memory.blobs import spec_of

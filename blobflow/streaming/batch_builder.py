@@ -5,7 +5,7 @@ from typing import Any
 
 from blobflow.proto.errors import Unsupported
 from blobflow.readers.batch import Rows
-from blobflow.runtime.compile.passes.aliases import exclusive_values
+from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.devices import CPU, Gpu, get_device, hand_out, hand_out_on
 from blobflow.runtime.ir.values import Value
 from blobflow.streaming.nets import ROW_FIELDS, valid_in_all

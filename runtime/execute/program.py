@@ -14,13 +14,11 @@ import numpy as np
 
 from blobflow.runtime import profile
 from blobflow.runtime.compile.graph import Graph, Node
-from blobflow.runtime.compile.passes.constants import constant_nodes
-from blobflow.runtime.compile.passes.liveness import live_nodes
+from blobflow.runtime.compile.passes.dataflow import constant_nodes, live_nodes
 from blobflow.runtime.compile.passes.staging import Stage, Stager
 from blobflow.runtime.compile.rewrites import rewrite
 from blobflow.runtime.compile.rewrites.block import Block, Call
-from blobflow.runtime.compile.rewrites.buffers import BufferPlan, plan_buffers
-from blobflow.runtime.execute.arenas import Arena
+from blobflow.runtime.compile.rewrites.buffers import Arena, BufferPlan, plan_buffers
 from blobflow.runtime.execute.capture import capture_runs
 from blobflow.runtime.execute.interpreter import Interpreter, Settings
 from blobflow.runtime.execute.lowering import Folded, Runnable, lower

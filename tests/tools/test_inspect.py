@@ -8,10 +8,10 @@ import pytest
 
 import blobflow as bf
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.compile.node_cost import cost_of
 from blobflow.runtime.compile.passes.resolve import analyse_shapes
 from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.tools.bench.nets.architectures import write_pair
+from blobflow.tools.inspect.costs import cost_of
 from blobflow.tools.output.terminal import scaled
 from support import command
 from support.command import ROOT

@@ -1,12 +1,10 @@
 """What makes a segment fast. Each rewrite can be switched off by name, and all are tested against the interpreter."""
 
 from blobflow.runtime.compile.rewrites.block import Block
-from blobflow.runtime.compile.rewrites.copies import separate_copies
-from blobflow.runtime.compile.rewrites.decompose import decompose
+from blobflow.runtime.compile.rewrites.dead_values import drop_last_outputs, drop_unused_functions
+from blobflow.runtime.compile.rewrites.decompose import decompose, separate_copies, split_off_host_work
 from blobflow.runtime.compile.rewrites.elementwise import fuse_elementwise
 from blobflow.runtime.compile.rewrites.kernels import use_kernels
-from blobflow.runtime.compile.rewrites.outputs import drop_last_outputs
-from blobflow.runtime.compile.rewrites.parts import split_off_host_work
 from blobflow.runtime.compile.rewrites.weights import fold_weights
 
 REWRITES = (
@@ -33,18 +31,7 @@ def rewrite(block: Block) -> None:
     separate_copies(block)
     if "kernels" not in block.without:
         use_kernels(block)
-    _drop_unused(block)
+    drop_unused_functions(block)
     if "elementwise" not in block.without:
         fuse_elementwise(block)
     fold_weights(block)
-
-
-def _drop_unused(block: Block) -> None:
-    """Functions that the rewrites put in, and that turned out not to be needed."""
-    read: set[int] = set()
-    calls = []
-    for call in reversed(block.calls):
-        if not call.function or any(value in read or value in block.live_out for value in call.outputs):
-            read.update(call.inputs)
-            calls.append(call)
-    block.calls = calls[::-1]

@@ -20,3 +20,14 @@ def drop_last_outputs(block: Block) -> None:
             )
             op = op.placed(outputs=op.site.outputs[:-1])
             call.node = replace(node, op=op, outputs=call.outputs, output_ports=node.output_ports[:-1])
+
+
+def drop_unused_functions(block: Block) -> None:
+    """Functions that the rewrites put in, and that turned out not to be needed."""
+    read: set[int] = set()
+    calls = []
+    for call in reversed(block.calls):
+        if not call.function or any(value in read or value in block.live_out for value in call.outputs):
+            read.update(call.inputs)
+            calls.append(call)
+    block.calls = calls[::-1]
