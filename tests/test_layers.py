@@ -18,7 +18,7 @@ ORDER = {
     "blobflow": "__init__ ray write ops training streaming builder model workspace importers",
     "operators": "__init__ kernels images data control train sequence nn sparse tensor math common base",
     "readers": "database file_reader queue_reader regrouping loader reader queues sampling offers skipping formats "
-    "batch io",
+    "batch transforms io",
     "runtime": "workspace plan execute compile transforms op gradient profile memory devices jit ir threads system",
 }
 LAYERS = ORDER[""].split()

@@ -7,13 +7,13 @@ from blobflow.operators.images.headers import MAX_PIXELS
 from blobflow.operators.images.samples import DTYPES
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
+from blobflow.readers.transforms.addressed import Addressed
 from blobflow.runtime.ir.dims import conflict, product, show
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import INT64, STRINGS, UINT8, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.transforms.addressed import Addressed
 from blobflow.runtime.transforms.per_sample import PerSample
 from blobflow.runtime.transforms.sample_context import SampleContext
 

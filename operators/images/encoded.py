@@ -10,11 +10,11 @@ from blobflow.operators.images.headers import Header, read_headers
 from blobflow.operators.images.lanes import PixelKernel
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
+from blobflow.readers.transforms.addressed import Addressed, LazySamples, launch_gather
+from blobflow.readers.transforms.launch import host_array_at, left_to_host
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value
-from blobflow.runtime.transforms.addressed import Addressed, LazySamples, launch_gather
-from blobflow.runtime.transforms.launch import host_array_at, left_to_host
 from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext, runs
 
 PART_PIXELS = 1 << 19  # what a thread takes at a time

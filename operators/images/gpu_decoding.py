@@ -13,12 +13,12 @@ import numpy as np
 from blobflow.operators.images.decoder_choice import host_share, reasons_for_host
 from blobflow.operators.images.hardware import Hardware
 from blobflow.operators.images.lanes import KernelRuns, Lane, Lanes, PixelKernel, buffer_offsets, capped_runs, run_bytes
+from blobflow.readers.transforms.gather_kernels import gather_lines
+from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime import profile
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.memory.buffer_pool import BufferPool, host_bytes
-from blobflow.runtime.transforms.gather_kernels import gather_lines
-from blobflow.runtime.transforms.launch import address_of
 from blobflow.runtime.transforms.sample_context import SampleContext, default_threads
 
 if TYPE_CHECKING:

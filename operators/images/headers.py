@@ -14,7 +14,7 @@ from blobflow.operators.images.png import Png
 from blobflow.operators.images.rasters import Avif, Bmp, Gif, Jpeg2000, PillowRaster, Pnm, Raster
 from blobflow.operators.images.tiff import Tiff
 from blobflow.proto.errors import DataError
-from blobflow.runtime.transforms.launch import locate_strings
+from blobflow.readers.transforms.launch import locate_strings
 
 MAX_PIXELS = 1 << 27
 _LONGEST_SIDE = 1_000_000

@@ -13,10 +13,10 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from blobflow.operators.images import jobs
+from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import Event, Stream
 from blobflow.runtime.ir.values import Array, offsets_of
-from blobflow.runtime.transforms.launch import address_of
 
 _BUFFERS = 6  # on the device: two for the host's lanes, two for the hardware's, and two inside nvJPEG
 _LEAST_BYTES = 16 << 20  # of a buffer, so that ordinary runs never outgrow the first

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.readers.transforms.launch import address_of, locate_strings
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.transforms.launch import address_of, locate_strings
 
 OUTPUT_FORMATS = {"rgb": 5, "bgr": 6, "gray": 2}  # RGBI, BGRI and Y
 _BACKEND_HARDWARE, _UPSAMPLING_WITH_INTERPOLATION, _CSS_444 = 3, 1 << 5, 0  # that upsampling is libjpeg's

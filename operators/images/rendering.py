@@ -10,9 +10,9 @@ from blobflow.operators.images import jobs
 from blobflow.operators.images.encoded import PART_PIXELS, Encoded
 from blobflow.operators.images.lanes import PixelKernel
 from blobflow.operators.images.views import Views, refuse_rows
+from blobflow.readers.transforms.launch import address_of, launch, left_to_host
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
-from blobflow.runtime.transforms.launch import address_of, launch, left_to_host
 from blobflow.runtime.transforms.sample_context import SampleContext, runs
 
 WARP_SOURCE = Path(__file__).with_name("warp.cu")

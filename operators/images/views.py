@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from blobflow.proto.errors import DataError
+from blobflow.readers.transforms.addressed import Addressed
 from blobflow.runtime.ir.values import Array, Value
-from blobflow.runtime.transforms.addressed import Addressed
 from blobflow.runtime.transforms.sample_context import BadRecord, Deferred, SampleContext
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from blobflow.proto.tensors import STRING
 from blobflow.readers.io.store import Ids
 from blobflow.readers.loader.memory import free_bytes
+from blobflow.readers.transforms.addressed import Addressed, LazySamples
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.ir.values import Array, TensorList, Value
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.waiting import Condition, wait_until
-from blobflow.runtime.transforms.addressed import Addressed, LazySamples
 from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext, runs
 
 _ABSENT, _LOADING, _HELD = range(3)

@@ -15,13 +15,13 @@ from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.sample_context import ReaderSampleContext, lend
 from blobflow.readers.loader.workers import Workers, shared
+from blobflow.readers.transforms.addressed import Addressed
 from blobflow.runtime import profile
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.cpu import Scattered
 from blobflow.runtime.devices.gpu import NO_CHANGE, Event, Written
 from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
-from blobflow.runtime.transforms.addressed import Addressed
 from blobflow.runtime.transforms.routine import Routine
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
 from blobflow.runtime.transforms.stage import BoundChain, BoundStage

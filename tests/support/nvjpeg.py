@@ -15,7 +15,7 @@ import numpy as np
 import simplejpeg
 
 from blobflow.operators.images import decoder_choice, nvjpeg
-from blobflow.runtime.transforms.launch import host_array_at
+from blobflow.readers.transforms.launch import host_array_at
 
 INVALID_PARAMETER, BAD_JPEG, ALLOCATOR_FAILURE, EXECUTION_FAILED, ARCH_MISMATCH, INTERNAL_ERROR = 2, 3, 5, 6, 7, 8
 _SPACES = {5: "RGB", 6: "BGR", 2: "GRAY"}

@@ -12,7 +12,7 @@ import blobflow as bf
 from blobflow.operators.images import jobs
 from blobflow.operators.images.rendering import WARP_SOURCE
 from blobflow.operators.images.resizing import RandomResizedCrop
-from blobflow.runtime.transforms.addressed import GATHER_SOURCE
+from blobflow.readers.transforms.addressed import GATHER_SOURCE
 from blobflow.runtime.transforms.sample_context import RngKey
 from support.cases import Case, check
 from support.images import CONFORMANCE, interpolated, levels, picture, resized, run

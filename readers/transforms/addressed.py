@@ -8,10 +8,10 @@ from typing import Self
 
 import numpy as np
 
+from blobflow.readers.transforms.launch import address_of, launch, left_to_host
 from blobflow.runtime.devices import Device, device_of
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
-from blobflow.runtime.transforms.launch import address_of, launch, left_to_host
 from blobflow.runtime.transforms.sample_context import Deferred, SampleContext, runs
 
 GATHER_SOURCE = Path(__file__).with_name("gather.cu")
@@ -87,7 +87,7 @@ class Addressed(Deferred):
             self.lazy.write(work, rows[absent], targets, data)
         table = np.stack([targets, self.addresses, sizes], axis=1)[rows if self.lazy is None else rows[~absent]]
         if len(table) and left_to_host(self.device):
-            from blobflow.runtime.transforms.gather_kernels import gather
+            from blobflow.readers.transforms.gather_kernels import gather
 
             work.each(lambda part: gather(table[part.start : part.stop]), runs(table[:, 2], _PART_BYTES))
         elif table[:, 2].any():
