@@ -1,21 +1,20 @@
 """What ImageInput does to its images, by Caffe2's rules for sizes, crops and colours."""
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
 from blobflow.operators.images import jobs
 from blobflow.operators.images.encoded import Encoded, files_of
 from blobflow.operators.images.headers import MAX_PIXELS
-from blobflow.operators.images.rendering import Canvas, render
 from blobflow.operators.images.resizing import RandomResizedCrop
-from blobflow.operators.images.views import Views, refuse_rows
+from blobflow.operators.images.views import Canvas, Views, refuse_rows, render
 from blobflow.proto.tensors import STRING
+from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.op.base import Site
 from blobflow.runtime.transforms.sample_context import SampleContext
-
-if TYPE_CHECKING:
-    from blobflow.operators.images.image_input import ImageInput
 
 _FLOAT32 = np.dtype(np.float32)
 _GRAY = np.array([0.114, 0.587, 0.299], np.float32)  # in BGR order, like all below
@@ -27,7 +26,37 @@ _LIGHTING = (
 )
 
 
-def pixels_of(op: "ImageInput", work: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
+@dataclass(frozen=True)  # makes the protocol's attributes read-only, as an operator's are
+class PixelArguments(Protocol):
+    """The attributes of ImageInput that decide its pixels. ImageInput documents each."""
+
+    site: Site
+    channels: int
+    dtype: DType
+    crop: int
+    scale: int
+    minsize: int
+    random_scale: tuple[int, ...]
+    warp: bool
+    is_test: bool
+    mirror: bool
+    color: int
+    mean: int | float
+    std: int | float
+    mean_per_channel: tuple[float, ...]
+    std_per_channel: tuple[float, ...]
+    scale_jitter_type: int
+    color_jitter: bool
+    img_saturation: float
+    img_brightness: float
+    img_contrast: float
+    color_lighting: bool
+    color_lighting_std: float
+    use_caffe_datum: bool
+    use_gpu_transform: bool
+
+
+def pixels_of(op: PixelArguments, work: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
     numbers, crop = work.draws.uniform(salt, 13), (op.crop, op.crop)
     views = _boxed(_sources(op, work, image), boxes)
     views.refuse_empty()
@@ -60,7 +89,7 @@ def rank_of(column: Value) -> int:
     return int(column.shapes.shape[1] if isinstance(column, TensorList) else column.ndim - 1)
 
 
-def _sources(op: "ImageInput", work: SampleContext, image: Value) -> Views:
+def _sources(op: PixelArguments, work: SampleContext, image: Value) -> Views:
     device = op.site.device
     if image.dtype == STRING:
         files = Encoded(files_of(image), "bgr" if op.color else "gray", MAX_PIXELS, device)
@@ -87,7 +116,7 @@ def _boxed(views: Views, boxes: Array) -> Views:
     return views.cropped(np.where(fits, start, 0), np.where(fits, extent, views.extent))
 
 
-def _scaled(op: "ImageInput", extents: Array, numbers: Array) -> Array:
+def _scaled(op: PixelArguments, extents: Array, numbers: Array) -> Array:
     low, high = op.random_scale
     side: Any = max(op.scale, op.minsize) if max(op.scale, op.minsize) > 0 else low
     if low > 0 and not op.is_test:
@@ -96,7 +125,7 @@ def _scaled(op: "ImageInput", extents: Array, numbers: Array) -> Array:
     return sizes if op.scale > 0 else np.where((sizes > extents).any(axis=1, keepdims=True), sizes, extents)
 
 
-def _recolored(op: "ImageInput", work: SampleContext, pixels: Array, numbers: Array) -> Array:
+def _recolored(op: PixelArguments, work: SampleContext, pixels: Array, numbers: Array) -> Array:
     """Caffe2 applies the three jitters in a random order, which changes nothing: they commute."""
 
     def each(values: Array) -> Any:

@@ -15,8 +15,7 @@ from blobflow.operators.images.base import (
     rounded,
     sides,
 )
-from blobflow.operators.images.rendering import Canvas, render
-from blobflow.operators.images.views import Views, refuse_rows
+from blobflow.operators.images.views import Canvas, Views, refuse_rows, render
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.proto.tensors import dtype_name, dtype_of
 from blobflow.runtime.ir.dims import conflict

@@ -5,7 +5,7 @@ import operator
 import threading
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
@@ -16,18 +16,31 @@ from blobflow.operators.images.lanes import KernelRuns, Lane, Lanes, PixelKernel
 from blobflow.readers.transforms.gather_kernels import gather_lines
 from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime import profile
-from blobflow.runtime.devices import Gpu
+from blobflow.runtime.devices import Device, Gpu
+from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.memory.buffer_pool import BufferPool, host_bytes
 from blobflow.runtime.transforms.sample_context import SampleContext, default_threads
-
-if TYPE_CHECKING:
-    from blobflow.operators.images.encoded import Encoded
 
 _UPLOAD_LANES = 2  # one is filled while the other's copy and kernel run
 # A thread decodes a run and launches once for it. So runs are large, unless that leaves a batch to only a few threads.
 _LEAST_HOST_RUN_BYTES, _MOST_HOST_RUN_BYTES, _HOST_RUNS = 3 << 19, 8 << 20, 8
 _COPY_PART_BYTES = 8 << 20
+
+
+class ImageBatch(Protocol):
+    """The files to decode, as `Encoded` holds them. Each array has an entry for each row of the batch."""
+
+    device: Device
+    color: str
+    dtype: DType
+    files: Array
+    headers: Array
+    shapes: Array
+    on_host: Array
+
+    def decode(self, row: int, memory: Array, bottom: int) -> None:
+        """Decodes one image on the host."""
 
 
 class Decoders:
@@ -58,14 +71,14 @@ def decoders_for(gpu: Gpu) -> Decoders:
         return found
 
 
-def decode_in_runs(work: SampleContext, images: "Encoded", rows: Array, kernel: PixelKernel) -> None:
+def decode_in_runs(work: SampleContext, images: ImageBatch, rows: Array, kernel: PixelKernel) -> None:
     """Decodes these rows and runs the kernel on them. It returns once the GPU has done so. Raises BadRecord."""
     if len(rows):
         _Batch(work, images, kernel).decode(rows)
 
 
 class _Batch:
-    def __init__(self, work: SampleContext, images: "Encoded", kernel: PixelKernel) -> None:
+    def __init__(self, work: SampleContext, images: ImageBatch, kernel: PixelKernel) -> None:
         assert isinstance(images.device, Gpu)
         self._work, self._images, self._gpu = work, images, images.device
         self._gpu.refuse_capture()

@@ -1,15 +1,29 @@
-"""Images with crops, a resize and flips still to be done. Each operator adds to the description, and copies nothing."""
+"""Lazy image views: crops, a resize and flips are recorded in `Views`, and `render` computes them all at once.
+
+Rendering takes one pass over each image on the host, and one kernel launch for each chunk of images on a GPU.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from blobflow.operators.images import jobs
+from blobflow.operators.images.encoded import PART_PIXELS, Encoded
+from blobflow.operators.images.lanes import PixelKernel
 from blobflow.proto.errors import DataError
 from blobflow.readers.transforms.addressed import Addressed
-from blobflow.runtime.ir.values import Array, Value
-from blobflow.runtime.transforms.sample_context import BadRecord, Deferred, SampleContext
+from blobflow.readers.transforms.launch import address_of, launch, left_to_host
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.transforms.sample_context import BadRecord, Deferred, SampleContext, runs
+
+WARP_SOURCE = Path(__file__).with_name("warp.cu")
+_UNCHANGED = np.array([[0, 1, 0]], np.float32)
+_UINT8 = np.dtype(np.uint8)
+_MOST_PIXELS = 1 << 30  # the GPU's kernel counts them in 32 bits
 
 
 def refuse_rows(bad: Any, describe: Callable[[int], str], hint: str = "") -> None:
@@ -106,7 +120,154 @@ class Views(Deferred):
         return "{} high and {} wide".format(*self.extent[row])
 
     def finish(self, work: SampleContext) -> Value:
-        from blobflow.operators.images.rendering import Canvas, render
-
         untouched = self.filter is None and self.flips is None and self.extent is self.full
         return self.source.finish(work) if untouched else render(work, self, Canvas(self.layout, self.source.dtype))
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """What the images are written to."""
+
+    layout: str
+    dtype: DType
+    norms: Array | None = None  # float32: a mean, a scale and a shift for each channel, or one row for all
+    # For images that do not cover it: its sizes, where each starts, its channels, and what the rest holds.
+    extent: Array | None = None
+    start: Array | None = None
+    channels: int | None = None
+    fill: Array | None = None
+
+
+def render(work: SampleContext, views: Views, canvas: Canvas) -> Value:
+    extent = views.extent if canvas.extent is None else canvas.extent
+    refuse_rows(
+        extent.prod(axis=1) > _MOST_PIXELS, lambda row: "the result would be {} high and {} wide".format(*extent[row])
+    )
+    channels = views.channels if canvas.channels is None else np.full(len(views), canvas.channels)
+    dims = {"H": extent[:, 0], "W": extent[:, 1], "C": channels}
+    shapes = np.stack([dims[letter] for letter in canvas.layout], axis=1)
+    offsets = offsets_of(shapes.prod(axis=1))
+    if views.dense is None:
+        data = work.empty(views.device, (int(offsets[-1]),), canvas.dtype)
+        result: Value = TensorList(data, shapes)
+    else:
+        dense = dict(zip("HWC", (*views.dense, canvas.channels or _common_channels(views)), strict=True))
+        result = data = work.empty(views.device, (len(views), *map(dense.__getitem__, canvas.layout)), canvas.dtype)
+    if canvas.fill is not None:
+        fill = canvas.fill.astype(canvas.dtype).reshape(-1, *[1] * (len(canvas.layout) - 1 - canvas.layout.find("C")))
+        fill = work.on(views.device, fill if "C" in canvas.layout else fill.reshape(1))
+        for part in result if views.dense is None else [result]:
+            part[...] = fill
+    if data.size:
+        _paint(work, views, canvas, data, address_of(data) + offsets[:-1] * canvas.dtype.itemsize, dims)
+    return result
+
+
+def _common_channels(views: Views) -> int:
+    channels = views.channels
+    if not len(views):
+        return views.usual_channels
+    refuse_rows(
+        channels != channels[0], lambda row: f"it has {channels[row]} channels, and the first has {channels[0]}"
+    )
+    return int(channels[0])
+
+
+def _paint(
+    work: SampleContext, views: Views, canvas: Canvas, data: Array, targets: Array, dims: dict[str, Array]
+) -> None:
+    """Writes each image to its address in `targets`, which lie in `data`."""
+    source, device = views.source, views.device
+    # With no arithmetic to do, a pixel of any dtype is so many bytes.
+    copies = views.filter is None and canvas.norms is None
+    dtypes = (_UINT8, _UINT8) if copies else (source.dtype, canvas.dtype)
+    kind, norms = views.filter or 0, _UNCHANGED if canvas.norms is None else canvas.norms
+    table = _table(views, canvas, targets, dims, source.dtype.itemsize if copies else 1)
+    files, in_memory, encoded = source.lazy, table, np.arange(0)
+    assert files is None or isinstance(files, Encoded)
+    if files is not None:  # they are HWC, so each has one row of the table
+        present, encoded = source.split()
+        in_memory = table[present]
+    if not left_to_host(device):
+        name, norms_on_gpu = "warp_{}_{}".format(*dtypes), work.on(device, norms)
+
+        def launch_warp(part: Array, on_gpu: Array) -> None:
+            threads = _pixels(part).max() // 4
+            launch(device, WARP_SOURCE, name, len(part), threads, on_gpu, kind, norms_on_gpu, len(norms))
+
+        def table_for(rows: Array, origins: Array, widths: Array) -> Array:
+            part, corners = table[rows], views.corner[rows]
+            pixel_bytes = views.channels[rows] * source.dtype.itemsize
+            part[:, jobs.SOURCE] = origins + (corners[:, 0] * widths + corners[:, 1]) * pixel_bytes
+            part[:, jobs.PITCH] = widths * part[:, jobs.CHANNELS]
+            return part
+
+        if len(in_memory):
+            launch_warp(in_memory, work.on(device, in_memory))
+        if files is not None:
+            from blobflow.operators.images.gpu_decoding import decode_in_runs
+
+            decode_in_runs(work, files, encoded, PixelKernel(views.boxes, table_for, launch_warp, data))
+        return
+
+    from blobflow.operators.images.warp_kernels import scratch_size, warp
+
+    like_source, like_target, floats = np.empty(0, dtypes[0]), np.empty(0, dtypes[1]), scratch_size(table)
+
+    def resample(part: Array) -> None:
+        warp(part, kind, norms, like_source, like_target, np.empty(floats, np.float32))
+
+    if len(in_memory):
+        work.each(lambda rows: resample(in_memory[rows.start : rows.stop]), runs(_pixels(in_memory), PART_PIXELS))
+    if files is None:
+        return
+    boxes, sizes = views.boxes, source.shapes.prod(axis=1)
+    bottoms = (boxes[:, 0] + boxes[:, 2]).tolist()
+
+    def from_files(part: range) -> None:
+        """Each image is still in the processor's cache when it is resampled."""
+        rows = encoded[part.start : part.stop]
+        pixels = np.empty(sizes[rows].max(), source.dtype)
+        table[rows, jobs.SOURCE] += address_of(pixels)
+        for row in rows.tolist():
+            files.decode(row, pixels, bottoms[row])
+            resample(table[row : row + 1])
+
+    work.each(from_files, runs(views.full[encoded].prod(axis=1), PART_PIXELS))
+
+
+def _pixels(table: Array) -> Array:
+    """How many pixels each row of the table writes."""
+    pixels: Array = table[:, jobs.EXTENT] * table[:, jobs.EXTENT + 1]
+    return pixels
+
+
+def _table(views: Views, canvas: Canvas, targets: Array, dims: dict[str, Array], width: int) -> Array:
+    """`width` is how many of the kernel's elements make one of the images'."""
+    table = np.zeros((len(views), jobs.COLUMNS), np.int64)
+    planar, itemsize = views.layout == "CHW", views.source.dtype.itemsize
+    depth = 1 if planar else views.channels
+    corner = views.corner[:, 0] * views.full[:, 1] + views.corner[:, 1]
+    table[:, jobs.SOURCE] = views.source.addresses + corner * depth * itemsize
+    table[:, jobs.PITCH], table[:, jobs.CHANNELS] = views.full[:, 1] * depth * width, depth * width
+    flips: Any = 0 if views.flips is None else views.flips
+    for column, pairs in {
+        jobs.WINDOW: views.window,
+        jobs.SIZE: views.size,
+        jobs.START: views.start,
+        jobs.EXTENT: views.extent,
+        jobs.FLIP: flips,
+    }.items():
+        table[:, column : column + 2] = pairs
+    pixel, channel = (1, dims["H"] * dims["W"]) if canvas.layout == "CHW" else (dims["C"], 1)
+    table[:, jobs.ROW_STEP], table[:, jobs.PIXEL_STEP] = dims["W"] * pixel * width, pixel * width
+    table[:, jobs.CHANNEL_STEP] = 1 if planar else channel
+    start = 0 if canvas.start is None else canvas.start[:, 0] * dims["W"] + canvas.start[:, 1]
+    table[:, jobs.TARGET] = targets + start * pixel * canvas.dtype.itemsize
+    if planar:
+        image = np.arange(len(views)).repeat(views.channels)
+        table, plane = table[image], np.arange(len(image)) - offsets_of(views.channels)[image]
+        table[:, jobs.FIRST_CHANNEL] = plane
+        table[:, jobs.SOURCE] += plane * views.full.prod(axis=1)[image] * itemsize
+        table[:, jobs.TARGET] += plane * np.broadcast_to(channel, len(views))[image] * canvas.dtype.itemsize
+    return table

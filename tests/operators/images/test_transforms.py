@@ -10,8 +10,8 @@ from PIL import Image
 
 import blobflow as bf
 from blobflow.operators.images import jobs
-from blobflow.operators.images.rendering import WARP_SOURCE
 from blobflow.operators.images.resizing import RandomResizedCrop
+from blobflow.operators.images.views import WARP_SOURCE
 from blobflow.readers.transforms.addressed import GATHER_SOURCE
 from blobflow.runtime.transforms.sample_context import RngKey
 from support.cases import Case, check
