@@ -5,11 +5,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from blobflow.operators.images import jobs
+from blobflow.operators.images.codecs.headers import MAX_PIXELS
 from blobflow.operators.images.encoded import Encoded, files_of
-from blobflow.operators.images.headers import MAX_PIXELS
 from blobflow.operators.images.resizing import RandomResizedCrop
 from blobflow.operators.images.views import Canvas, Views, refuse_rows, render
+from blobflow.operators.images.warp import warp_table
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value
@@ -62,9 +62,9 @@ def pixels_of(op: PixelArguments, work: SampleContext, salt: int, image: Value, 
     views.refuse_empty()
     if op.scale_jitter_type and not op.is_test:
         windows = RandomResizedCrop(size=crop, seed=salt).windows(work.draws, views.extent)
-        views = views.cropped(*windows).resized(work, crop, jobs.AREA, crop)
+        views = views.cropped(*windows).resized(work, crop, warp_table.AREA, crop)
     else:
-        views = views.resized(work, _scaled(op, views.extent, numbers[:, :1]), jobs.AREA, None)
+        views = views.resized(work, _scaled(op, views.extent, numbers[:, :1]), warp_table.AREA, None)
         slack = views.extent - crop
         start = slack // 2 if op.is_test else (numbers[:, 1:3] * (slack + 1)).astype(np.int64)
         views = views.cropped(start, np.array(crop), crop)

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+from blobflow.operators.images.codecs.headers import MAX_PIXELS
+from blobflow.operators.images.codecs.samples import DTYPES
 from blobflow.operators.images.encoded import CHANNELS, Encoded, files_of, headers_of, shapes_of
-from blobflow.operators.images.headers import MAX_PIXELS
-from blobflow.operators.images.samples import DTYPES
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.readers.transforms.addressed import Addressed

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from blobflow.operators.images.headers import Header, read_headers
-from blobflow.operators.images.lanes import PixelKernel
+from blobflow.operators.images.codecs.headers import Header, read_headers
+from blobflow.operators.images.gpu.lanes import PixelKernel
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.readers.transforms.addressed import Addressed, LazySamples, launch_gather
@@ -105,7 +105,7 @@ class Encoded(LazySamples):
             work.each(job, runs(shapes[rows, :2].prod(axis=1), PART_PIXELS))
             return
 
-        from blobflow.operators.images.gpu_decoding import decode_in_runs
+        from blobflow.operators.images.gpu.batches import decode_in_runs
 
         def table_for(rows: Array, origins: Array, widths: Array) -> Array:
             return np.stack([targets[rows], origins, sizes[rows] * self.dtype.itemsize], axis=1)
@@ -117,6 +117,6 @@ class Encoded(LazySamples):
 @cache
 def _codecs() -> Any:
     """Imported at the first image, since importing the codecs is slow."""
-    from blobflow.operators.images import codec_kernels
+    from blobflow.operators.images.codecs import codec_kernels
 
     return codec_kernels

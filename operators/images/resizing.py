@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.images import jobs
 from blobflow.operators.images.base import MAX_SIDE, PIXELS, Numbers, OnImages, Random, pair, rounded, sides
 from blobflow.operators.images.views import Views
+from blobflow.operators.images.warp import warp_table
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, Value
@@ -22,8 +22,8 @@ class Resampling(OnImages):
 
     @property
     def filter(self) -> int:
-        linear = jobs.ANTIALIASED if self.antialias else jobs.LINEAR
-        return {"area": jobs.AREA, "nearest": jobs.NEAREST}.get(self.interp_type, linear)
+        linear = warp_table.ANTIALIASED if self.antialias else warp_table.LINEAR
+        return {"area": warp_table.AREA, "nearest": warp_table.NEAREST}.get(self.interp_type, linear)
 
 
 @register

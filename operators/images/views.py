@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from blobflow.operators.images import jobs
 from blobflow.operators.images.encoded import PART_PIXELS, Encoded
-from blobflow.operators.images.lanes import PixelKernel
+from blobflow.operators.images.gpu.lanes import PixelKernel
+from blobflow.operators.images.warp import warp_table
 from blobflow.proto.errors import DataError
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.launch import address_of, launch, left_to_host
@@ -20,7 +20,7 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
 from blobflow.runtime.transforms.sample_context import BadRecord, Deferred, SampleContext, runs
 
-WARP_SOURCE = Path(__file__).with_name("warp.cu")
+WARP_SOURCE = Path(__file__).parent / "warp" / "warp.cu"
 _UNCHANGED = np.array([[0, 1, 0]], np.float32)
 _UINT8 = np.dtype(np.uint8)
 _MOST_PIXELS = 1 << 30  # the GPU's kernel counts them in 32 bits
@@ -198,19 +198,19 @@ def _paint(
         def table_for(rows: Array, origins: Array, widths: Array) -> Array:
             part, corners = table[rows], views.corner[rows]
             pixel_bytes = views.channels[rows] * source.dtype.itemsize
-            part[:, jobs.SOURCE] = origins + (corners[:, 0] * widths + corners[:, 1]) * pixel_bytes
-            part[:, jobs.PITCH] = widths * part[:, jobs.CHANNELS]
+            part[:, warp_table.SOURCE] = origins + (corners[:, 0] * widths + corners[:, 1]) * pixel_bytes
+            part[:, warp_table.PITCH] = widths * part[:, warp_table.CHANNELS]
             return part
 
         if len(in_memory):
             launch_warp(in_memory, work.on(device, in_memory))
         if files is not None:
-            from blobflow.operators.images.gpu_decoding import decode_in_runs
+            from blobflow.operators.images.gpu.batches import decode_in_runs
 
             decode_in_runs(work, files, encoded, PixelKernel(views.boxes, table_for, launch_warp, data))
         return
 
-    from blobflow.operators.images.warp_kernels import scratch_size, warp
+    from blobflow.operators.images.warp.warp_kernels import scratch_size, warp
 
     like_source, like_target, floats = np.empty(0, dtypes[0]), np.empty(0, dtypes[1]), scratch_size(table)
 
@@ -228,7 +228,7 @@ def _paint(
         """Each image is still in the processor's cache when it is resampled."""
         rows = encoded[part.start : part.stop]
         pixels = np.empty(sizes[rows].max(), source.dtype)
-        table[rows, jobs.SOURCE] += address_of(pixels)
+        table[rows, warp_table.SOURCE] += address_of(pixels)
         for row in rows.tolist():
             files.decode(row, pixels, bottoms[row])
             resample(table[row : row + 1])
@@ -238,36 +238,36 @@ def _paint(
 
 def _pixels(table: Array) -> Array:
     """How many pixels each row of the table writes."""
-    pixels: Array = table[:, jobs.EXTENT] * table[:, jobs.EXTENT + 1]
+    pixels: Array = table[:, warp_table.EXTENT] * table[:, warp_table.EXTENT + 1]
     return pixels
 
 
 def _table(views: Views, canvas: Canvas, targets: Array, dims: dict[str, Array], width: int) -> Array:
     """`width` is how many of the kernel's elements make one of the images'."""
-    table = np.zeros((len(views), jobs.COLUMNS), np.int64)
+    table = np.zeros((len(views), warp_table.COLUMNS), np.int64)
     planar, itemsize = views.layout == "CHW", views.source.dtype.itemsize
     depth = 1 if planar else views.channels
     corner = views.corner[:, 0] * views.full[:, 1] + views.corner[:, 1]
-    table[:, jobs.SOURCE] = views.source.addresses + corner * depth * itemsize
-    table[:, jobs.PITCH], table[:, jobs.CHANNELS] = views.full[:, 1] * depth * width, depth * width
+    table[:, warp_table.SOURCE] = views.source.addresses + corner * depth * itemsize
+    table[:, warp_table.PITCH], table[:, warp_table.CHANNELS] = views.full[:, 1] * depth * width, depth * width
     flips: Any = 0 if views.flips is None else views.flips
     for column, pairs in {
-        jobs.WINDOW: views.window,
-        jobs.SIZE: views.size,
-        jobs.START: views.start,
-        jobs.EXTENT: views.extent,
-        jobs.FLIP: flips,
+        warp_table.WINDOW: views.window,
+        warp_table.SIZE: views.size,
+        warp_table.START: views.start,
+        warp_table.EXTENT: views.extent,
+        warp_table.FLIP: flips,
     }.items():
         table[:, column : column + 2] = pairs
     pixel, channel = (1, dims["H"] * dims["W"]) if canvas.layout == "CHW" else (dims["C"], 1)
-    table[:, jobs.ROW_STEP], table[:, jobs.PIXEL_STEP] = dims["W"] * pixel * width, pixel * width
-    table[:, jobs.CHANNEL_STEP] = 1 if planar else channel
+    table[:, warp_table.ROW_STEP], table[:, warp_table.PIXEL_STEP] = dims["W"] * pixel * width, pixel * width
+    table[:, warp_table.CHANNEL_STEP] = 1 if planar else channel
     start = 0 if canvas.start is None else canvas.start[:, 0] * dims["W"] + canvas.start[:, 1]
-    table[:, jobs.TARGET] = targets + start * pixel * canvas.dtype.itemsize
+    table[:, warp_table.TARGET] = targets + start * pixel * canvas.dtype.itemsize
     if planar:
         image = np.arange(len(views)).repeat(views.channels)
         table, plane = table[image], np.arange(len(image)) - offsets_of(views.channels)[image]
-        table[:, jobs.FIRST_CHANNEL] = plane
-        table[:, jobs.SOURCE] += plane * views.full.prod(axis=1)[image] * itemsize
-        table[:, jobs.TARGET] += plane * np.broadcast_to(channel, len(views))[image] * canvas.dtype.itemsize
+        table[:, warp_table.FIRST_CHANNEL] = plane
+        table[:, warp_table.SOURCE] += plane * views.full.prod(axis=1)[image] * itemsize
+        table[:, warp_table.TARGET] += plane * np.broadcast_to(channel, len(views))[image] * canvas.dtype.itemsize
     return table

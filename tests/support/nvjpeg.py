@@ -14,7 +14,7 @@ from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_uint, c_void_p
 import numpy as np
 import simplejpeg
 
-from blobflow.operators.images import decoder_choice, nvjpeg
+from blobflow.operators.images.gpu import decoder_choice, nvjpeg
 from blobflow.readers.transforms.launch import host_array_at
 
 INVALID_PARAMETER, BAD_JPEG, ALLOCATOR_FAILURE, EXECUTION_FAILED, ARCH_MISMATCH, INTERNAL_ERROR = 2, 3, 5, 6, 7, 8

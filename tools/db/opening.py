@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from blobflow.operators.images.codecs.headers import MAX_PIXELS, Header, read_header
 from blobflow.operators.images.encoded import Encoded
-from blobflow.operators.images.headers import MAX_PIXELS, Header, read_header
 from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import STRING

@@ -9,9 +9,9 @@ import zlib
 
 from PIL import Image
 
-from blobflow.operators.images import headers
-from blobflow.operators.images.codec_kernels import decode
-from blobflow.operators.images.png import png_chunks
+from blobflow.operators.images.codecs import headers
+from blobflow.operators.images.codecs.codec_kernels import decode
+from blobflow.operators.images.codecs.png import png_chunks
 from support.images import picture
 
 from .choices import little, overwrite, spoil_bytes, spoil_list

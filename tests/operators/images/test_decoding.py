@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 import blobflow as bf
-from blobflow.operators.images.headers import jpeg_segments
+from blobflow.operators.images.codecs.headers import jpeg_segments
 from support.images import CONFORMANCE, decoded, decoder_levels, encoded, levels, picture, run
 from support.nets import net, op
 

@@ -8,9 +8,9 @@ import simplejpeg
 from PIL import Image
 
 import blobflow as bf
-from blobflow.operators.images import decoder_choice, hardware
-from blobflow.operators.images import nvjpeg as bindings
-from blobflow.operators.images.gpu_decoding import decoders_for
+from blobflow.operators.images.gpu import decoder_choice, hardware
+from blobflow.operators.images.gpu import nvjpeg as bindings
+from blobflow.operators.images.gpu.batches import decoders_for
 from blobflow.runtime.devices import get_device
 from blobflow.runtime.profile import profiling
 from blobflow.tools.run.profile_report import reported

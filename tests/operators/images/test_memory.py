@@ -10,9 +10,9 @@ import pytest
 import simplejpeg
 
 import blobflow as bf
-from blobflow.operators.images import decoder_choice
 from blobflow.operators.images import encoded as encoded_files
-from blobflow.operators.images.lanes import capped_runs
+from blobflow.operators.images.gpu import decoder_choice
+from blobflow.operators.images.gpu.lanes import capped_runs
 from blobflow.readers.loader import prefetch
 from blobflow.readers.loader.collate import Limits
 from blobflow.runtime.devices import get_device

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.operators.images import codec_kernels
+from blobflow.operators.images.codecs import codec_kernels
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from support.databases import declare, drain, labels, reading, write
 from support.images import decoded, encoded, levels, picture

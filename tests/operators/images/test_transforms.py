@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import blobflow as bf
-from blobflow.operators.images import jobs
 from blobflow.operators.images.resizing import RandomResizedCrop
 from blobflow.operators.images.views import WARP_SOURCE
+from blobflow.operators.images.warp import warp_table
 from blobflow.readers.transforms.addressed import GATHER_SOURCE
 from blobflow.runtime.transforms.sample_context import RngKey
 from support.cases import Case, check
@@ -213,4 +213,4 @@ def test_the_cuda_sources_compile_with_nvrtc(source, kernel):
 
 def test_both_kernels_read_the_same_columns():
     columns = re.findall(r"\b([A-Z_]+) = (\d+)", WARP_SOURCE.read_text().split("};")[0])
-    assert len(columns) == 14 and all(getattr(jobs, name) == int(number) for name, number in columns)
+    assert len(columns) == 14 and all(getattr(warp_table, name) == int(number) for name, number in columns)

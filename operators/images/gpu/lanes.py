@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from blobflow.operators.images import jobs
+from blobflow.operators.images.warp import warp_table
 from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import Event, Stream
@@ -21,7 +21,7 @@ from blobflow.runtime.ir.values import Array, offsets_of
 _BUFFERS = 6  # on the device: two for the host's lanes, two for the hardware's, and two inside nvJPEG
 _LEAST_BYTES = 16 << 20  # of a buffer, so that ordinary runs never outgrow the first
 _ALIGNMENT = 256
-_TABLE_ROW_BYTES = 8 * jobs.COLUMNS  # the widest that any kernel has
+_TABLE_ROW_BYTES = 8 * warp_table.COLUMNS  # the widest that any kernel has
 
 
 def run_bytes(gpu: Gpu) -> int:

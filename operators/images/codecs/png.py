@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from isal import isal_zlib
 
-from blobflow.operators.images import pillow
-from blobflow.operators.images.exif import orientation_in
-from blobflow.operators.images.rasters import Raster
-from blobflow.operators.images.samples import Samples
+from blobflow.operators.images.codecs import pillow
+from blobflow.operators.images.codecs.exif import orientation_in
+from blobflow.operators.images.codecs.rasters import Raster
+from blobflow.operators.images.codecs.samples import Samples
 from blobflow.proto.errors import DataError
 
 # By colour type: Pillow's mode, which has a letter for each channel, and the bits that a value may have.

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.images import pillow
-from blobflow.operators.images.exif import orientation_in
-from blobflow.operators.images.samples import Samples
+from blobflow.operators.images.codecs import pillow
+from blobflow.operators.images.codecs.exif import orientation_in
+from blobflow.operators.images.codecs.samples import Samples
 from blobflow.proto.errors import DataError
 
 

@@ -10,9 +10,17 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from blobflow.operators.images.decoder_choice import host_share, reasons_for_host
-from blobflow.operators.images.hardware import Hardware
-from blobflow.operators.images.lanes import KernelRuns, Lane, Lanes, PixelKernel, buffer_offsets, capped_runs, run_bytes
+from blobflow.operators.images.gpu.decoder_choice import host_share, reasons_for_host
+from blobflow.operators.images.gpu.hardware import Hardware
+from blobflow.operators.images.gpu.lanes import (
+    KernelRuns,
+    Lane,
+    Lanes,
+    PixelKernel,
+    buffer_offsets,
+    capped_runs,
+    run_bytes,
+)
 from blobflow.readers.transforms.gather_kernels import gather_lines
 from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime import profile

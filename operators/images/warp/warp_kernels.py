@@ -13,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from blobflow.operators.images import jobs
+from blobflow.operators.images.warp import warp_table
 from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at
 
@@ -22,7 +22,9 @@ LANES = 4
 
 def scratch_size(table: Any) -> int:
     """In float32, for any of these jobs."""
-    height, width, extent, channels = table[:, [jobs.WINDOW, jobs.WINDOW + 1, jobs.EXTENT + 1, jobs.CHANNELS]].max(0)
+    height, width, extent, channels = table[
+        :, [warp_table.WINDOW, warp_table.WINDOW + 1, warp_table.EXTENT + 1, warp_table.CHANNELS]
+    ].max(0)
     return int((3 * width + extent + 8) * channels + 2 * (height + width) + 6 * extent + 16 * LANES)
 
 
@@ -50,28 +52,28 @@ blend: Callable[[int, int, int, int, int], None] = numba.extending.intrinsic(_bl
 
 @inlined
 def _most_taps(window: int, size: int, kind: int) -> int:
-    if kind == jobs.NEAREST or window == size:
+    if kind == warp_table.NEAREST or window == size:
         return 1
-    if kind == jobs.AREA:
+    if kind == warp_table.AREA:
         return -(-window // size) + 1
-    return max(2, -(-2 * window // size)) if kind == jobs.ANTIALIASED else 2
+    return max(2, -(-2 * window // size)) if kind == warp_table.ANTIALIASED else 2
 
 
 @inlined
 def _weigh(weights: Any, job: Any, axis: int, i: int, kind: int) -> int:
     """Fills in the weights of output position i, and returns the source position of the first."""
-    window, size = job[jobs.WINDOW + axis], job[jobs.SIZE + axis]
-    i = job[jobs.START + axis] + (job[jobs.EXTENT + axis] - 1 - i if job[jobs.FLIP + axis] else i)
+    window, size = job[warp_table.WINDOW + axis], job[warp_table.SIZE + axis]
+    i = job[warp_table.START + axis] + (job[warp_table.EXTENT + axis] - 1 - i if job[warp_table.FLIP + axis] else i)
     if len(weights) == 1:
         weights[0] = 1
         return int(i if window == size else (2 * i + 1) * window // (2 * size))
     scale = window / size
     centre = (i + 0.5) * scale
-    radius = scale / 2 + 0.5 if kind == jobs.AREA else max(scale, 1.0) if kind == jobs.ANTIALIASED else 1.0
+    radius = scale / 2 + 0.5 if kind == warp_table.AREA else max(scale, 1.0) if kind == warp_table.ANTIALIASED else 1.0
     first, total = max(0, math.floor(centre - radius + 0.5)), 0.0
     for tap in range(len(weights)):
         weight = max(0.0, radius - abs(first + tap + 0.5 - centre)) if first + tap < window else 0.0
-        weight = min(weight, scale, 1.0) if kind == jobs.AREA else weight
+        weight = min(weight, scale, 1.0) if kind == warp_table.AREA else weight
         weights[tap] = weight
         total += weight
     for tap in range(len(weights)):  # at an edge the rest count for more, as in Pillow
@@ -131,11 +133,11 @@ def warp(table: Any, kind: int, norms: Any, like_source: Any, like_target: Any, 
     whole = like_source.itemsize == 1  # resizing bytes gives bytes, whatever follows
     for j in range(len(table)):
         job = table[j]
-        height, width, channels = job[jobs.EXTENT], job[jobs.EXTENT + 1], job[jobs.CHANNELS]
+        height, width, channels = job[warp_table.EXTENT], job[warp_table.EXTENT + 1], job[warp_table.CHANNELS]
         if not (height and width and channels):
             continue
-        taps = _most_taps(job[jobs.WINDOW + 1], job[jobs.SIZE + 1], kind)
-        down = scratch[: _most_taps(job[jobs.WINDOW], job[jobs.SIZE], kind)]
+        taps = _most_taps(job[warp_table.WINDOW + 1], job[warp_table.SIZE + 1], kind)
+        down = scratch[: _most_taps(job[warp_table.WINDOW], job[warp_table.SIZE], kind)]
         rest = scratch[len(down) :]
         firsts, rest = array_at(int(np.int64(rest.ctypes.data)), width, np.int32), rest[width:]
         across, rest = rest[: width * taps], rest[width * taps :]
@@ -144,14 +146,17 @@ def warp(table: Any, kind: int, norms: Any, like_source: Any, like_target: Any, 
             firsts[x] = _weigh(across[x * taps : (x + 1) * taps], job, 1, x, kind)
         left, right = min(firsts[0], firsts[width - 1]), max(firsts[0], firsts[width - 1]) + taps
         rest[: (right - left) * channels + LANES] = 0  # taps past the edge weigh nothing, but must be numbers
-        row = rest[: (min(right, job[jobs.WINDOW + 1]) - left) * channels]
+        row = rest[: (min(right, job[warp_table.WINDOW + 1]) - left) * channels]
         line_at, across_at = np.int64(line.ctypes.data), np.int64(across.ctypes.data)
         row_at = np.int64(row.ctypes.data) - 4 * left * channels
         source, pitch = (
-            job[jobs.SOURCE] + left * channels * like_source.itemsize,
-            job[jobs.PITCH] * like_source.itemsize,
+            job[warp_table.SOURCE] + left * channels * like_source.itemsize,
+            job[warp_table.PITCH] * like_source.itemsize,
         )
-        step, unchanged = job[jobs.PIXEL_STEP], job[jobs.WINDOW + 1] == job[jobs.SIZE + 1] and not job[jobs.FLIP + 1]
+        step, unchanged = (
+            job[warp_table.PIXEL_STEP],
+            job[warp_table.WINDOW + 1] == job[warp_table.SIZE + 1] and not job[warp_table.FLIP + 1],
+        )
         pixels = row if unchanged else line
         for y in range(height):
             _blend_rows(row, source + _weigh(down, job, 0, y, kind) * pitch, pitch, down, like_source)
@@ -169,11 +174,14 @@ def warp(table: Any, kind: int, norms: Any, like_source: Any, like_target: Any, 
                     line[x] = row[np.uint64(firsts[x] - left)]
             else:
                 _blend_columns(line_at, row_at, firsts, across_at, taps, channels)
-            interleaved = step == channels and job[jobs.CHANNEL_STEP] == 1 and len(norms) == 1
+            interleaved = step == channels and job[warp_table.CHANNEL_STEP] == 1 and len(norms) == 1
             for c in range(1 if interleaved else channels):
-                at = job[jobs.TARGET] + (y * job[jobs.ROW_STEP] + c * job[jobs.CHANNEL_STEP]) * like_target.itemsize
+                at = (
+                    job[warp_table.TARGET]
+                    + (y * job[warp_table.ROW_STEP] + c * job[warp_table.CHANNEL_STEP]) * like_target.itemsize
+                )
                 target = array_at(at, (width - 1) * step + (channels if interleaved else 1), like_target.dtype.type)
-                norm = norms[min(job[jobs.FIRST_CHANNEL] + c, len(norms) - 1)]
+                norm = norms[min(job[warp_table.FIRST_CHANNEL] + c, len(norms) - 1)]
                 if interleaved or channels == step == 1:
                     _write(target, 1, pixels, 1, width * channels, norm, whole)
                 elif channels == 3 and step == 1:

@@ -7,16 +7,9 @@ from typing import Any
 import numpy as np
 import simplejpeg  # type: ignore[import-untyped]
 
-from blobflow.operators.images import nvjpeg
-from blobflow.operators.images.lanes import (
-    KernelRuns,
-    Lane,
-    Lanes,
-    buffer_offsets,
-    capped_runs,
-    run_bytes,
-)
-from blobflow.operators.images.nvjpeg import Allocator, BatchDecoder, NvjpegError
+from blobflow.operators.images.gpu import nvjpeg
+from blobflow.operators.images.gpu.lanes import KernelRuns, Lane, Lanes, buffer_offsets, capped_runs, run_bytes
+from blobflow.operators.images.gpu.nvjpeg import Allocator, BatchDecoder, NvjpegError
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.buffer_pool import BufferPool

@@ -7,10 +7,10 @@ Pillow decodes everything else.
 import numpy as np
 import simplejpeg  # type: ignore[import-untyped]
 
-from blobflow.operators.images import pillow
-from blobflow.operators.images.exif import upright
-from blobflow.operators.images.headers import FORMATS, Header, plain_jpeg
-from blobflow.operators.images.samples import converted, widened
+from blobflow.operators.images.codecs import pillow
+from blobflow.operators.images.codecs.exif import upright
+from blobflow.operators.images.codecs.headers import FORMATS, Header, plain_jpeg
+from blobflow.operators.images.codecs.samples import converted, widened
 from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 import simplejpeg  # type: ignore[import-untyped]
 
-from blobflow.operators.images.headers import Header
-from blobflow.operators.images.lanes import run_bytes
+from blobflow.operators.images.codecs.headers import Header
+from blobflow.operators.images.gpu.lanes import run_bytes
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.transforms.sample_context import default_threads

@@ -1,5 +1,5 @@
 // Crop, resize, flip and normalise a batch in one launch, a thread for each output pixel.
-// jobs.py describes the table, and warp_kernels.py is the same for the host.
+// warp_table.py describes the table, and warp_kernels.py is the same for the host.
 
 enum {
   SOURCE = 0, PITCH = 1, CHANNELS = 2, WINDOW = 3, SIZE = 5, START = 7, EXTENT = 9, FLIP = 11,

@@ -125,7 +125,7 @@ class BatchDecoder:
 
     def supports(self, files: Sequence[bytes]) -> Array:
         """Whether the hardware can decode each file, by its header."""
-        from blobflow.operators.images.nvjpeg_kernels import check_support
+        from blobflow.operators.images.gpu.nvjpeg_kernels import check_support
 
         functions = self._library.nvjpegJpegStreamParseHeader, self._library.nvjpegDecodeBatchedSupported
         parse, ask = (ctypes.cast(function, c_void_p).value or 0 for function in functions)

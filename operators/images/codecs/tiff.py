@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.images import pillow
-from blobflow.operators.images.exif import ORIENTATION, valid_orientation
-from blobflow.operators.images.rasters import Raster
-from blobflow.operators.images.samples import Samples
+from blobflow.operators.images.codecs import pillow
+from blobflow.operators.images.codecs.exif import ORIENTATION, valid_orientation
+from blobflow.operators.images.codecs.rasters import Raster
+from blobflow.operators.images.codecs.samples import Samples
 from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.values import Array
 

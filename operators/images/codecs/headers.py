@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blobflow.operators.images import pillow
-from blobflow.operators.images.exif import orientation_in
-from blobflow.operators.images.png import Png
-from blobflow.operators.images.rasters import Avif, Bmp, Gif, Jpeg2000, PillowRaster, Pnm, Raster
-from blobflow.operators.images.tiff import Tiff
+from blobflow.operators.images.codecs import pillow
+from blobflow.operators.images.codecs.exif import orientation_in
+from blobflow.operators.images.codecs.png import Png
+from blobflow.operators.images.codecs.rasters import Avif, Bmp, Gif, Jpeg2000, PillowRaster, Pnm, Raster
+from blobflow.operators.images.codecs.tiff import Tiff
 from blobflow.proto.errors import DataError
 from blobflow.readers.transforms.launch import locate_strings
 
@@ -119,7 +119,7 @@ def _check_limits(header: Header, max_pixels: int) -> None:
 
 def _jpeg_headers(files: Sequence[bytes]) -> Iterator[Header | None]:
     """Gives None for a file of another format. Pillow is far slower at this, and finds neither the tables nor a cut."""
-    from blobflow.operators.images import header_kernels as kernels
+    from blobflow.operators.images.codecs import header_kernels as kernels
 
     table, room = np.zeros((len(files), kernels.COLUMNS), np.int64), kernels.MOST_TABLES_SIZE
     all_tables = np.empty((len(files), room), np.uint8)
@@ -143,7 +143,7 @@ def _jpeg_headers(files: Sequence[bytes]) -> Iterator[Header | None]:
 
 def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """The marker, start and end of each segment up to the first scan's. Raises ValueError if there is no scan."""
-    from blobflow.operators.images.header_kernels import SCAN, next_segment
+    from blobflow.operators.images.codecs.header_kernels import SCAN, next_segment
 
     marker, end, array = 0, 2, np.frombuffer(data, np.uint8)
     while marker != SCAN:
@@ -155,7 +155,7 @@ def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 def plain_jpeg(data: bytes) -> bytes:
     """Without stray bytes between its segments, and without the notes that decide no colour."""
-    from blobflow.operators.images.header_kernels import ADOBE, FIRST_NOTE
+    from blobflow.operators.images.codecs.header_kernels import ADOBE, FIRST_NOTE
 
     *segments, (_, scan, _) = jpeg_segments(data)
     kept = (data[start:end] for marker, start, end in segments if not FIRST_NOTE <= marker < ADOBE)

@@ -1,0 +1,1 @@
+"""The fused crop, resize, flip and normalise kernel, for the host and for a GPU."""
