@@ -9,7 +9,7 @@ from blobflow.operators.base import ForInference
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.nn.channels import Ordered
 from blobflow.operators.nn.pool import AveragePool, MaxPool, Pool, pool
-from blobflow.operators.nn.window import LegacyPad, Window
+from blobflow.operators.nn.window import LegacyPad, Window, per_dimension
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.dims import Dim, Shape
 from blobflow.runtime.ir.spec import Spec
@@ -46,8 +46,8 @@ class OverhangingPool(ForInference, Pool):
 
     def _slide(self, dim: int, rank: int, size: int) -> tuple[int, ...]:
         """One dimension's entries of a Window, from the kernel on."""
-        kernel, stride = self.spelled("kernel", rank, 1)[dim], self.spelled("stride", rank, 1)[dim]
-        before, after = self.spelled("pad", rank, 0)[dim::rank]
+        kernel, stride = per_dimension(self, "kernel", rank, 1)[dim], per_dimension(self, "stride", rank, 1)[dim]
+        before, after = per_dimension(self, "pad", rank, 0)[dim::rank]
         if self.legacy_pad == LegacyPad.SAME:
             before, after = same_padding(size, kernel, stride)
         room = size + before + after - kernel + (stride - 1) * self.ceil_mode

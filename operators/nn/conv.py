@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
 from blobflow.operators.common.arrays import widened
-from blobflow.operators.nn.channels import Ordered
 from blobflow.operators.nn.im2col import correlate, gather_filters, spread_filters
-from blobflow.operators.nn.window import Sliding, Spreading, Window
+from blobflow.operators.nn.window import Window, Windowed, per_dimension, warn_if_ignored
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.gradient import Backward, Gradients
-from blobflow.runtime.ir.dims import Dim, conflict, product, shapes_conflict, show, unify
+from blobflow.runtime.ir.dims import Dim, Shape, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
@@ -21,7 +20,7 @@ from blobflow.runtime.op.registry import register
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-class Convolution(Ordered):
+class Convolution(Windowed):
     """What Conv and ConvTranspose share."""
 
     inputs = (
@@ -68,7 +67,7 @@ class Convolution(Ordered):
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         x, w, *b = inputs
         # Each cell of Y meets a whole filter, or in a transposed convolution each cell of X.
-        cells = size_of(x if isinstance(self, Spreading) else outputs[0])
+        cells = size_of(x if isinstance(self, ConvTranspose) else outputs[0])
         return Cost(product((cells, *w.shape[1:])), size_of(outputs[0]) if b else 0)
 
     def finished(self, y: Array, b: Array | None, like: Array) -> Array:
@@ -127,16 +126,24 @@ class ConvolutionGradient(Gradient[C]):
 
 
 @register
-class Conv(Convolution, Sliding):
+class Conv(Convolution):
     """Correlates X with the filters W over any number of spatial dimensions, and adds b.
 
     W is (outputs, channels / group, *kernel), or (outputs, *kernel, channels / group) with order NHWC.
     """
 
     gradient_type = "ConvGradient"
+    dilation: int | None = arg(default=None, ge=1, doc="The step between a window's cells. By default, 1.")
+    dilation_h: int | None = arg(default=None, ge=1, doc="The vertical dilation, with `dilation_w`.")
+    dilation_w: int | None = arg(default=None, ge=1, doc="The horizontal dilation, with `dilation_h`.")
+    dilations: tuple[int, ...] = arg(default=(), ge=1, doc="The dilation in each dimension.")
+
+    def check(self) -> None:
+        super().check()
+        warn_if_ignored(self, "dilation")
 
     def infer(self, x: Spec, w: Spec, b: Spec | None = None) -> Spec:
-        kernel = self.spelled("kernel", len(x.shape) - 2, 1)
+        kernel = per_dimension(self, "kernel", len(x.shape) - 2, 1)
         self.check_filter(x, w, kernel, product((self.channels(w.shape), self.group)))
         return self.resized(x, self.with_bias(w.shape[0], b), self.output_sizes(self.sizes(x.shape)))
 
@@ -190,16 +197,49 @@ class Conv3DGradient(ConvGradient):
 
 
 @register
-class ConvTranspose(Convolution, Spreading):
+class ConvTranspose(Convolution):
     """The transpose of Conv: each cell of X adds its filters to a window of Y, and the padding is taken off Y.
 
     W is (channels, outputs / group, *kernel), or (channels, *kernel, outputs / group) with order NHWC.
     """
 
     gradient_type = "ConvTransposeGradient"
+    legacy_pad: int = arg(default=0, ge=0, le=2, doc="1 and 2 both mean no padding.")
+    adj: int | None = arg(default=None, ge=0, doc="Cells to add at the end of every dimension. By default, none.")
+    adj_h: int | None = arg(default=None, ge=0, doc="Rows to add at the bottom, with `adj_w`.")
+    adj_w: int | None = arg(default=None, ge=0, doc="Columns to add on the right, with `adj_h`.")
+    adjs: tuple[int, ...] = arg(default=(), ge=0, doc="Cells to add at the end of each dimension.")
+
+    def check(self) -> None:
+        super().check()
+        warn_if_ignored(self, "adj")
+
+    def window(self, sizes: tuple[int, ...]) -> Window:
+        """The geometry for an X of these spatial sizes."""
+        rank = len(sizes)
+        kernel, strides = per_dimension(self, "kernel", rank, 1), per_dimension(self, "stride", rank, 1)
+        pads = per_dimension(self, "pad", rank, 0)
+        return Window(self.output_sizes(sizes), kernel, strides, (1,) * rank, pads[:rank], pads[rank:], sizes)
+
+    def output_sizes(self, sizes: Shape) -> tuple[Any, ...]:
+        rank = len(sizes)
+        kernel, strides = per_dimension(self, "kernel", rank, 1), per_dimension(self, "stride", rank, 1)
+        pads, adjs = per_dimension(self, "pad", rank, 0), per_dimension(self, "adj", rank, 0)
+        results: list[Dim] = []
+        for dim, (size, stride, adj) in enumerate(zip(sizes, strides, adjs, strict=True)):
+            if adj > stride:
+                raise ShapeError(f"adj={adj} is larger than stride={stride}")
+            extra = kernel[dim] + adj - pads[dim] - pads[rank + dim] - stride
+            if not isinstance(size, int):
+                results.append(None if extra else product((size, stride)))
+            elif not size or size * stride + extra < 1:
+                raise ShapeError(f"a spatial dimension of size {size} leaves no output once the padding is taken off")
+            else:
+                results.append(size * stride + extra)
+        return tuple(results)
 
     def infer(self, x: Spec, w: Spec, b: Spec | None = None) -> Spec:
-        self.check_filter(x, w, self.spelled("kernel", len(x.shape) - 2, 1), w.shape[0])
+        self.check_filter(x, w, per_dimension(self, "kernel", len(x.shape) - 2, 1), w.shape[0])
         channels = self.with_bias(product((self.channels(w.shape), self.group)), b)
         return self.resized(x, channels, self.output_sizes(self.sizes(x.shape)))
 

@@ -8,7 +8,7 @@ import numpy as np
 from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
 from blobflow.operators.common.arrays import widened
 from blobflow.operators.common.shortcuts import chosen
-from blobflow.operators.nn.window import Sliding, Window
+from blobflow.operators.nn.window import Window, Windowed, given_values, per_dimension, warn_if_ignored
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Shape, product
@@ -36,17 +36,22 @@ def pool(xp: Any, x: Array, axes: tuple[int, ...], window: Window, combine: np.u
     return x
 
 
-class Pool(Sliding):
+class Pool(Windowed):
     inputs = (Port("X", FLOATS, rank=3, or_more=True),)
     outputs = (Port("Y", like="X"),)
     ignored = ("group",)
+    dilation: int | None = arg(default=None, ge=1, doc="The step between a window's cells. By default, 1.")
+    dilation_h: int | None = arg(default=None, ge=1, doc="The vertical dilation, with `dilation_w`.")
+    dilation_w: int | None = arg(default=None, ge=1, doc="The horizontal dilation, with `dilation_h`.")
+    dilations: tuple[int, ...] = arg(default=(), ge=1, doc="The dilation in each dimension.")
     global_pooling: bool = arg(default=False, doc="One window covers all of X, whatever the kernel.")
 
     def check(self) -> None:
         super().check()
-        if max(self.given("dilation"), default=1) > 1:
-            raise NetError(f"a pool's dilation must be 1, not {max(self.given('dilation'))}")
-        if self.global_pooling and (any(self.given("pad")) or max(self.given("stride"), default=1) > 1):
+        warn_if_ignored(self, "dilation")
+        if max(given_values(self, "dilation"), default=1) > 1:
+            raise NetError(f"a pool's dilation must be 1, not {max(given_values(self, 'dilation'))}")
+        if self.global_pooling and (any(given_values(self, "pad")) or max(given_values(self, "stride"), default=1) > 1):
             raise NetError("global_pooling takes no padding and no stride")
 
     def check_kernel(self) -> None:
@@ -65,7 +70,9 @@ class Pool(Sliding):
             if 0 in sizes:
                 raise ShapeError("X has a spatial dimension of size 0")
             return (1,) * rank
-        for pad, kernel in zip(self.spelled("pad", rank, 0), self.spelled("kernel", rank, 1) * 2, strict=True):
+        for pad, kernel in zip(
+            per_dimension(self, "pad", rank, 0), per_dimension(self, "kernel", rank, 1) * 2, strict=True
+        ):
             if pad >= kernel:
                 raise ShapeError(f"padding of {pad} must be smaller than the kernel of {kernel}")
         return super().output_sizes(sizes)
@@ -76,7 +83,7 @@ class Pool(Sliding):
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         if self.global_pooling:
             return Cost(others=size_of(inputs[0]))
-        return Cost(others=product((size_of(outputs[0]), *self.spelled("kernel", len(inputs[0].shape) - 2, 1))))
+        return Cost(others=product((size_of(outputs[0]), *per_dimension(self, "kernel", len(inputs[0].shape) - 2, 1))))
 
     def run(self, x: Array) -> Array:
         window, axes = self.window(self.sizes(x.shape)), self.spatial_axes(x.ndim)

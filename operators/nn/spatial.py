@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
 from blobflow.operators.common.summing import add_at
 from blobflow.operators.nn.channels import Ordered
-from blobflow.operators.nn.window import Padded
+from blobflow.operators.nn.window import per_dimension, warn_if_ignored
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Dim, check_size, conflict, product
@@ -23,7 +23,7 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 @register
-class PadImage(Padded):
+class PadImage(Ordered):
     """Adds cells around each image. Negative padding takes cells off."""
 
     inputs = (Port("X", NUMBERS, rank=3, or_more=True),)
@@ -32,13 +32,22 @@ class PadImage(Padded):
     ignored = tuple(name + end for name in ("kernel", "stride", "dilation") for end in ("", "s", "_h", "_w"))
     unsupported = ("legacy_pad", "global_pooling")
     cost = free
+    pad: int | None = arg(default=None, doc="Cells to add on every side. By default, none.")
+    pad_t: int | None = arg(default=None, doc="Rows to add at the top. The four sides are given together.")
+    pad_l: int | None = arg(default=None, doc="Columns to add on the left.")
+    pad_b: int | None = arg(default=None, doc="Rows to add at the bottom.")
+    pad_r: int | None = arg(default=None, doc="Columns to add on the right.")
+    pads: tuple[int, ...] = arg(default=(), doc="Cells to add at the start of each dimension, then at each end.")
     mode: Literal["constant", "reflect", "edge"] = arg(
         default="constant", doc="New cells hold `value`, mirror the image about its last cell, or repeat that cell."
     )
     value: float = arg(default=0.0, doc="What constant padding holds.")
 
+    def check(self) -> None:
+        warn_if_ignored(self, "pad")
+
     def widths(self, rank: int) -> list[tuple[int, int]]:
-        pads = self.spelled("pad", rank, 0)
+        pads = per_dimension(self, "pad", rank, 0)
         return list(zip(pads[:rank], pads[rank:], strict=True))
 
     def infer(self, x: Spec) -> Spec:

@@ -12,7 +12,7 @@ import numpy as np
 
 from blobflow.operators.nn.channels import Ordered
 from blobflow.proto.errors import NetError, NetWarning, ShapeError, counted
-from blobflow.runtime.ir.dims import Dim, Shape, product
+from blobflow.runtime.ir.dims import Dim, Shape
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 
@@ -114,8 +114,46 @@ def _cell_numbers(window: Window) -> Array:
     return numbers.reshape(math.prod(window.kernel), -1)
 
 
-class Padded(Ordered):
-    """Has the padding arguments, and reads any argument that Caffe2 spells in three ways."""
+def _sides(op: Ordered, name: str) -> dict[str, Any]:
+    return {f"{name}_{side}": getattr(op, f"{name}_{side}") for side in ("tlbr" if name == "pad" else "hw")}
+
+
+def given_values(op: Ordered, name: str) -> tuple[int, ...]:
+    """The list, else the one number for all dimensions, else the full set of sides: Caffe2's precedence."""
+    listed, single = getattr(op, f"{name}s"), getattr(op, name)
+    if listed or single is not None:
+        return listed or (single,)
+    sides = tuple(_sides(op, name).values())
+    return () if None in sides else sides
+
+
+def warn_if_ignored(op: Ordered, name: str) -> None:
+    used = given_values(op, name)
+    for spelling, value in {name: getattr(op, name), **_sides(op, name)}.items():
+        if value is not None and value not in used:
+            reason = "another spelling of it wins" if used else f"it needs all of {', '.join(_sides(op, name))}"
+            message = f'{type(op).__name__} ignores its argument "{spelling}": {reason}'
+            warnings.warn(message, NetWarning, stacklevel=1)
+
+
+def per_dimension(op: Ordered, name: str, rank: int, default: int) -> tuple[int, ...]:
+    """The argument's value for each of `rank` spatial dimensions. Padding has two."""
+    values, count = given_values(op, name), 2 * rank if name == "pad" else rank
+    if len(values) <= 1 and not getattr(op, f"{name}s"):
+        return (values or (default,)) * count
+    if len(values) != count:
+        raise ShapeError(
+            f"{name} has {counted(len(values), 'value')}, but X has {counted(rank, 'spatial dimension')}",
+            f"give {name}s {counted(count, 'value')}",
+        )
+    return values
+
+
+class Windowed(Ordered):
+    """The base of convolutions and pools: a kernel that slides over X, with strides and padding.
+
+    Subclasses that accept a dilation declare its four arguments. ConvTranspose has none, and a geometry of its own.
+    """
 
     pad: int | None = arg(default=None, doc="Cells to add on every side. By default, none.")
     pad_t: int | None = arg(default=None, doc="Rows to add at the top. The four sides are given together.")
@@ -123,45 +161,6 @@ class Padded(Ordered):
     pad_b: int | None = arg(default=None, doc="Rows to add at the bottom.")
     pad_r: int | None = arg(default=None, doc="Columns to add on the right.")
     pads: tuple[int, ...] = arg(default=(), doc="Cells to add at the start of each dimension, then at each end.")
-
-    def check(self) -> None:
-        self.check_spelling("pad")
-
-    def _sides(self, name: str) -> dict[str, Any]:
-        return {f"{name}_{side}": getattr(self, f"{name}_{side}") for side in ("tlbr" if name == "pad" else "hw")}
-
-    def given(self, name: str) -> tuple[int, ...]:
-        """The list, else the one number for all dimensions, else the full set of sides: Caffe2's precedence."""
-        listed, single = getattr(self, f"{name}s"), getattr(self, name)
-        if listed or single is not None:
-            return listed or (single,)
-        sides = tuple(self._sides(name).values())
-        return () if None in sides else sides
-
-    def check_spelling(self, name: str) -> None:
-        used = self.given(name)
-        for spelling, value in {name: getattr(self, name), **self._sides(name)}.items():
-            if value is not None and value not in used:
-                reason = "another spelling of it wins" if used else f"it needs all of {', '.join(self._sides(name))}"
-                message = f'{type(self).__name__} ignores its argument "{spelling}": {reason}'
-                warnings.warn(message, NetWarning, stacklevel=1)
-
-    def spelled(self, name: str, rank: int, default: int) -> tuple[int, ...]:
-        """The argument's value for each of `rank` spatial dimensions. Padding has two."""
-        values, count = self.given(name), 2 * rank if name == "pad" else rank
-        if len(values) <= 1 and not getattr(self, f"{name}s"):
-            return (values or (default,)) * count
-        if len(values) != count:
-            raise ShapeError(
-                f"{name} has {counted(len(values), 'value')}, but X has {counted(rank, 'spatial dimension')}",
-                f"give {name}s {counted(count, 'value')}",
-            )
-        return values
-
-
-class Strided(Padded):
-    """Has a kernel that moves in strides."""
-
     kernel: int | None = arg(default=None, ge=0, doc="The window's size in every dimension.")
     kernel_h: int | None = arg(default=None, ge=0, doc="The window's height, with `kernel_w`.")
     kernel_w: int | None = arg(default=None, ge=0, doc="The window's width, with `kernel_h`.")
@@ -179,32 +178,19 @@ class Strided(Padded):
     )
 
     def check(self) -> None:
-        super().check()
+        warn_if_ignored(self, "pad")
         self.check_kernel()
-        self.check_spelling("kernel")
-        self.check_spelling("stride")
-        pads = self.given("pad")
+        warn_if_ignored(self, "kernel")
+        warn_if_ignored(self, "stride")
+        pads = given_values(self, "pad")
         if min(pads, default=0) < 0:
             raise NetError(f"padding must be at least 0, not {min(pads)}")
         if any(pads) and self.legacy_pad in (LegacyPad.VALID, LegacyPad.SAME):
             raise NetError(f"legacy_pad={self.legacy_pad} decides the padding, so none may be given")
 
     def check_kernel(self) -> None:
-        if not min(self.given("kernel"), default=0):
+        if not min(given_values(self, "kernel"), default=0):
             raise NetError("it needs a kernel size of at least 1", "give kernel, kernel_h and kernel_w, or kernels")
-
-
-class Sliding(Strided):
-    """Gives one result for each position of a window over X."""
-
-    dilation: int | None = arg(default=None, ge=1, doc="The step between a window's cells. By default, 1.")
-    dilation_h: int | None = arg(default=None, ge=1, doc="The vertical dilation, with `dilation_w`.")
-    dilation_w: int | None = arg(default=None, ge=1, doc="The horizontal dilation, with `dilation_h`.")
-    dilations: tuple[int, ...] = arg(default=(), ge=1, doc="The dilation in each dimension.")
-
-    def check(self) -> None:
-        super().check()
-        self.check_spelling("dilation")
 
     def window(self, sizes: tuple[int, ...]) -> Window:
         """The geometry for an X of these spatial sizes."""
@@ -218,8 +204,8 @@ class Sliding(Strided):
         return tuple(map(_Slide.output, self._slides(len(sizes)), sizes))
 
     def _slides(self, rank: int) -> list["_Slide"]:
-        pads = self.spelled("pad", rank, 0)
-        steps = (self.spelled(name, rank, 1) for name in ("kernel", "stride", "dilation"))
+        pads = per_dimension(self, "pad", rank, 0)
+        steps = (per_dimension(self, name, rank, 1) for name in ("kernel", "stride", "dilation"))
         return list(map(_Slide._make, zip(*steps, pads[:rank], pads[rank:], [self.legacy_pad] * rank, strict=True)))
 
 
@@ -258,41 +244,3 @@ class _Slide(NamedTuple):
         # At stride 1, a window changes every size that it fits by the same amount.
         ample = self.kernel * self.dilation
         return size if self.stride == 1 and self.output(ample) == ample else None
-
-
-class Spreading(Strided):
-    """Spreads each cell of X over a window of the output."""
-
-    legacy_pad: int = arg(default=0, ge=0, le=2, doc="1 and 2 both mean no padding.")
-    adj: int | None = arg(default=None, ge=0, doc="Cells to add at the end of every dimension. By default, none.")
-    adj_h: int | None = arg(default=None, ge=0, doc="Rows to add at the bottom, with `adj_w`.")
-    adj_w: int | None = arg(default=None, ge=0, doc="Columns to add on the right, with `adj_h`.")
-    adjs: tuple[int, ...] = arg(default=(), ge=0, doc="Cells to add at the end of each dimension.")
-
-    def check(self) -> None:
-        super().check()
-        self.check_spelling("adj")
-
-    def window(self, sizes: tuple[int, ...]) -> Window:
-        """The geometry for an X of these spatial sizes."""
-        rank = len(sizes)
-        kernel, strides = self.spelled("kernel", rank, 1), self.spelled("stride", rank, 1)
-        pads = self.spelled("pad", rank, 0)
-        return Window(self.output_sizes(sizes), kernel, strides, (1,) * rank, pads[:rank], pads[rank:], sizes)
-
-    def output_sizes(self, sizes: Shape) -> tuple[Any, ...]:
-        rank = len(sizes)
-        kernel, strides = self.spelled("kernel", rank, 1), self.spelled("stride", rank, 1)
-        pads, adjs = self.spelled("pad", rank, 0), self.spelled("adj", rank, 0)
-        results: list[Dim] = []
-        for dim, (size, stride, adj) in enumerate(zip(sizes, strides, adjs, strict=True)):
-            if adj > stride:
-                raise ShapeError(f"adj={adj} is larger than stride={stride}")
-            extra = kernel[dim] + adj - pads[dim] - pads[rank + dim] - stride
-            if not isinstance(size, int):
-                results.append(None if extra else product((size, stride)))
-            elif not size or size * stride + extra < 1:
-                raise ShapeError(f"a spatial dimension of size {size} leaves no output once the padding is taken off")
-            else:
-                results.append(size * stride + extra)
-        return tuple(results)

@@ -7,6 +7,7 @@ from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, One
 from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store
 from blobflow.operators.nn.spatial import PadImage
+from blobflow.operators.nn.window import per_dimension
 from blobflow.runtime.jit.decorators import inlined
 from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest
 
@@ -74,5 +75,5 @@ def choose(op: PadImage, request: KernelRequest) -> Kernel | None:
         return None
     planar, rank = is_planar(op, request), len(request.inputs[0].shape) - 2
     x, y = Images.of(op, request.inputs[0]), Images.of(op, request.outputs[0])
-    job = padding(x, y, (0, *op.spelled("pad", rank, 0)[:rank])[-2:], planar, op.mode, op.value)
+    job = padding(x, y, (0, *per_dimension(op, "pad", rank, 0)[:rank])[-2:], planar, op.mode, op.value)
     return OneJob(job, form_for(op), PLAIN if planar else None)
