@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
 from blobflow.operators.common.arrays import widened
-from blobflow.operators.nn.im2col import correlate, gather_filters, spread_filters
+from blobflow.operators.nn.im2col import correlate, data_gradient, weight_gradient
 from blobflow.operators.nn.window import Window, Windowed, per_dimension, warn_if_ignored
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.gradient import Backward, Gradients
@@ -162,8 +162,8 @@ class ConvGradient(ConvolutionGradient[Conv]):
     """The gradients of W, of b unless `no_bias`, and of X if there is an output left for it."""
 
     def adjoints(self, x: Array, w: Array, dy: Array, window: Window) -> tuple[Array, Array | None]:
-        dw = gather_filters(self.xp, x, dy, window, self.forward.group)
-        return dw, spread_filters(self.xp, dy, w, window, self.forward.group) if self.to_input else None
+        dw = weight_gradient(self.xp, x, dy, window, self.forward.group)
+        return dw, data_gradient(self.xp, dy, w, window, self.forward.group) if self.to_input else None
 
 
 @register
@@ -245,7 +245,7 @@ class ConvTranspose(Convolution):
 
     def run(self, x: Array, w: Array, b: Array | None = None) -> Array:
         images, filters = self.to_channels_first(widened(x)), self.to_channels_first(widened(w))
-        y = spread_filters(self.xp, images, filters, self.window(self.sizes(x.shape)), self.group)
+        y = data_gradient(self.xp, images, filters, self.window(self.sizes(x.shape)), self.group)
         return self.finished(self.from_channels_first(y), b, x)
 
 
@@ -254,5 +254,5 @@ class ConvTransposeGradient(ConvolutionGradient[ConvTranspose]):
     """The gradients of W, of b unless `no_bias`, and of X if there is an output left for it."""
 
     def adjoints(self, x: Array, w: Array, dy: Array, window: Window) -> tuple[Array, Array | None]:
-        dw = gather_filters(self.xp, dy, x, window, self.forward.group)
+        dw = weight_gradient(self.xp, dy, x, window, self.forward.group)
         return dw, correlate(self.xp, dy, w, window, self.forward.group) if self.to_input else None

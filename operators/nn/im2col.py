@@ -14,20 +14,20 @@ COLUMN_BYTES = 1 << 25  # a batch goes in parts whose columns fit in this, or el
 _ALL: Any = slice(None)  # NumPy's stubs cannot type an index with unpacked parts
 
 
-def _parts(batch: int, sample_bytes: int) -> Iterator[slice]:
+def _chunks(batch: int, sample_bytes: int) -> Iterator[slice]:
     """The first part is the largest."""
     step = max(1, COLUMN_BYTES // sample_bytes)
     return (slice(start, min(start + step, batch)) for start in range(0, batch, step))
 
 
-def _columns(xp: Any, x: Array, window: Window, group: int) -> Iterator[tuple[slice, Array]]:
+def _im2col(xp: Any, x: Array, window: Window, group: int) -> Iterator[tuple[slice, Array]]:
     """Each part of the batch, with its windows as (samples, group, cells, positions). They share one buffer."""
     channels, positions = x.shape[1], math.prod(window.output)
     if window.is_pointwise or window.covers_few(x):
         cells = x if window.is_pointwise else window.gathered(x, 0)
         yield slice(None), cells.reshape(len(x), group, -1, positions)
         return
-    parts = list(_parts(len(x), channels * math.prod(window.kernel) * positions * x.itemsize))
+    parts = list(_chunks(len(x), channels * math.prod(window.kernel) * positions * x.itemsize))
     # No tap writes where the padding is, so those zeros last from part to part.
     buffer = xp.zeros((parts[0].stop, channels, *window.kernel, *window.output), x.dtype)
     for part in parts:
@@ -45,7 +45,7 @@ def correlate(xp: Any, x: Array, w: Array, window: Window, group: int) -> Array:
         return _depthwise(xp, x, w, window, group)
     y: Array = xp.empty((len(x), len(w), *window.output), x.dtype)
     matrices, products = w.reshape(group, len(w) // group, -1), y.reshape(len(x), group, len(w) // group, -1)
-    for part, columns in _columns(xp, x, window, group):
+    for part, columns in _im2col(xp, x, window, group):
         xp.matmul(matrices, columns, out=products[part])
     return y
 
@@ -55,14 +55,14 @@ def _depthwise(xp: Any, x: Array, w: Array, window: Window, group: int) -> Array
     copies = len(w) // group
     y: Array = xp.zeros((len(x), group, copies, *window.output), x.dtype)
     weights = w.reshape(group, copies, *window.kernel, *[1] * len(window.kernel))
-    for part in _parts(len(x), y.nbytes // len(x)):
+    for part in _chunks(len(x), y.nbytes // len(x)):
         for tap in window.taps():
             sums = y[part, _ALL, _ALL, *tap.windows]
             sums += x[part, _ALL, np.newaxis, *tap.cells] * weights[_ALL, _ALL, *tap.offset]
     return y.reshape(len(x), len(w), *window.output)
 
 
-def spread_filters(xp: Any, y: Array, w: Array, window: Window, group: int) -> Array:
+def data_gradient(xp: Any, y: Array, w: Array, window: Window, group: int) -> Array:
     """The adjoint of `correlate` in x: each cell of y adds its filters to its window."""
     channels, positions = w.shape[1] * group, math.prod(window.output)
     x: Array = xp.zeros((len(y), channels, *window.image), y.dtype)
@@ -76,7 +76,7 @@ def spread_filters(xp: Any, y: Array, w: Array, window: Window, group: int) -> A
             planes = x.reshape(len(x) * channels, -1)
             planes[...] = window.scattered((matrices @ rows).reshape(len(planes), -1, positions))
             return x
-        for part in _parts(len(y), channels * math.prod(window.kernel) * positions * x.itemsize):
+        for part in _chunks(len(y), channels * math.prod(window.kernel) * positions * x.itemsize):
             columns = (matrices @ rows[part]).reshape(-1, channels, *window.kernel, *window.output)
             for tap in window.taps():
                 sums = x[part, _ALL, *tap.cells]
@@ -84,7 +84,7 @@ def spread_filters(xp: Any, y: Array, w: Array, window: Window, group: int) -> A
     return x
 
 
-def gather_filters(xp: Any, x: Array, y: Array, window: Window, group: int) -> Array:
+def weight_gradient(xp: Any, x: Array, y: Array, window: Window, group: int) -> Array:
     """The adjoint of `correlate` in w: each cell of y adds its window of x to its filter."""
     w: Array = xp.zeros((y.shape[1], x.shape[1] // group, *window.kernel), x.dtype)
     if y.size and w.size and 1 < group == x.shape[1] == y.shape[1]:
@@ -94,7 +94,7 @@ def gather_filters(xp: Any, x: Array, y: Array, window: Window, group: int) -> A
             w[_ALL, 0, *tap.offset] = terms.sum(axis=tuple(range(2, x.ndim))).sum(axis=0)
     elif y.size and w.size:
         sums, rows = w.reshape(group, len(w) // group, -1), y.reshape(len(y), group, len(w) // group, -1)
-        for part, columns in _columns(xp, x, window, group):
+        for part, columns in _im2col(xp, x, window, group):
             # The samples go side by side, so that one product sums over them too.
             left = rows[part].transpose(1, 2, 0, 3).reshape(group, rows.shape[2], -1)
             sums += left @ columns.transpose(1, 2, 0, 3).reshape(group, columns.shape[2], -1).swapaxes(1, 2)
