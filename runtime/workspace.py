@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -25,6 +24,7 @@ from blobflow.runtime.execute.program import Program
 from blobflow.runtime.ir.spec import SMALL, Kind
 from blobflow.runtime.ir.values import Handle, LoDTensor, Value
 from blobflow.runtime.memory.blobs import host_copy, snapshot, spec_of
+from blobflow.runtime.memory.bounded_cache import BoundedCache
 from blobflow.runtime.op.context import Blobs, Context, Shared
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.plan import run_plan
@@ -68,7 +68,7 @@ class Workspace:
             raise NetError(f'there is no rewrite "{name}"', f"they are {', '.join(REWRITES)}")
         self.blobs: Blobs = {}
         self._executor_type = Program if optimize else Interpreter
-        self._executors: OrderedDict[tuple[bytes, frozenset[str] | None], Interpreter] = OrderedDict()
+        self._executors = BoundedCache[tuple[bytes, frozenset[str] | None], Interpreter](_CACHED_NETS)
         self._lock = new_lock()
         this = weakref.proxy(self)  # without a cycle, dropping the workspace ends its readers' threads at once
         self._shared = Shared(lambda net: this.executor(net), seed)
@@ -169,9 +169,8 @@ class Workspace:
         executor = self.executor_for(Graph(net, self.folder, key[0]), key[1])
         if len(key[0]) <= _CACHED_NET_BYTES:
             with self._lock:
-                executor = self._executors.setdefault(key, executor)
-                if len(self._executors) > _CACHED_NETS:
-                    self._executors.popitem(last=False)
+                executor = self._executors.get(key, executor)
+                self._executors.put(key, executor)
         return executor
 
     def executor_for(self, graph: Graph, wanted: Collection[str] | None, store_wanted: bool = True) -> Interpreter:

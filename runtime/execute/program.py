@@ -28,6 +28,7 @@ from blobflow.runtime.ir.altering import altered
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.memory import gc_pause
 from blobflow.runtime.memory.blobs import freeze, signature_of
+from blobflow.runtime.memory.bounded_cache import BoundedCache
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
 from blobflow.runtime.op.base import Scoped
 from blobflow.runtime.op.context import Blobs, Context
@@ -45,7 +46,10 @@ class _Cursor:
     start: int
     staged: frozenset[Node]  # later operators that a reader has already computed
     reads: tuple[tuple[int, bool], ...] = ()  # the values that its segments depend on, and whether by their elements
-    segments: dict[Hashable, "_Segment"] = field(default_factory=dict)
+    # By signature. Those that have not recurred often enough to become hot are evicted first.
+    segments: BoundedCache[Hashable, "_Segment"] = field(
+        default_factory=lambda: BoundedCache(_SEGMENTS_PER_CURSOR, lambda segment: segment.runs_until_hot >= 0)
+    )
     signatures: int = 0  # that it has met
 
     def signature(self, env: Env) -> Hashable:
@@ -157,7 +161,7 @@ class Program(Interpreter):
         self._check(env)
         if self._layouts != layouts:
             for cursor in (self._first, *self._cursors.values()):
-                cursor.segments = {}
+                cursor.segments.clear()
         if self._nodes is None:
             live = self.graph.nodes if "dead_values" in without else live_nodes(self.graph, self._kept_values)
             constants = set() if "constants" in without else set(constant_nodes(self.graph, self.analysis))
@@ -208,11 +212,9 @@ class Program(Interpreter):
         segment = _Segment(block, self._code(block, hot), following, runs_until_hot)
         cursor.signatures += 1
         if len(reads) != len(cursor.reads):
-            cursor.segments, cursor.reads = {}, tuple(reads.items())
-        if len(cursor.segments) >= _SEGMENTS_PER_CURSOR:  # the oldest that has not proved to recur, if there is one
-            cold = (key for key, old in cursor.segments.items() if old.runs_until_hot >= 0)
-            del cursor.segments[next(cold, next(iter(cursor.segments)))]
-        cursor.segments[cursor.signature(env)] = segment
+            cursor.segments.clear()
+            cursor.reads = tuple(reads.items())
+        cursor.segments.put(cursor.signature(env), segment)
         return segment
 
     def _resolve(

@@ -6,14 +6,12 @@ Elementwise ones become one pass over each field. Per-sample ones become a routi
 import heapq
 from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
 
 from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.passes.placement import Placement
 from blobflow.runtime.compile.passes.resolve import resolve_node
 from blobflow.runtime.compile.passes.routines import RoutineFinder
+from blobflow.runtime.compile.tracing import trace
 from blobflow.runtime.ir.formula import Term, Tracer, Untraceable
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.op.base import Elementwise
@@ -76,7 +74,7 @@ class Stager:
                 continue
             steps, operands = len(tracer.steps), len(tracer.operands)
             try:
-                terms[node.outputs[0]] = self._trace(stage, node, inputs, terms, tracer, spec, dims)  # type: ignore[arg-type]
+                terms[node.outputs[0]] = self._trace(stage, node, inputs, terms, tracer, output, dims)  # type: ignore[arg-type]
             except Untraceable:
                 del tracer.steps[steps:], tracer.operands[operands:]
                 continue
@@ -99,26 +97,21 @@ class Stager:
         inputs: Sequence[Spec],
         terms: dict[int, Term],
         tracer: Tracer,
-        batch: Spec,
+        output: Spec,
         dims: tuple[int, ...],
     ) -> Term:
-        assert isinstance(node.op, Elementwise)
-        shapes: Sequence[Any] = node.op.align(*(spec.shape for spec in inputs))
-        arguments = []
-        for value, spec, shape in zip(node.inputs, inputs, shapes, strict=True):
+        known = dict(zip(node.inputs, inputs, strict=True))
+
+        def term_for(value: int, shape: tuple[int, ...]) -> Term:
             if value in terms:
-                if shape != batch.shape:
+                if shape != output.shape:
                     raise Untraceable
-                arguments.append(terms[value])
-                continue
-            extra = max(0, len(shape) - len(dims))
+                return terms[value]
+            spec, extra = known[value], len(shape) - len(dims)
             if spec.ragged or spec.lod_level or any(dim != 1 for dim in shape[:extra]):  # it differs by record
                 raise Untraceable
             if value not in stage.inputs:
                 stage.inputs.append(value)
-            arguments.append(tracer.operand(Operand(stage.inputs.index(value), shape[extra:]), spec.dtype))
-        with np.errstate(all="ignore"):
-            result = node.op.expression(*arguments)
-        if not isinstance(result, Term):
-            raise Untraceable
-        return result
+            return tracer.operand(Operand(stage.inputs.index(value), shape[extra:]), spec.dtype)
+
+        return trace(node.op, [(value, known[value]) for value in node.inputs], output, term_for)

@@ -7,6 +7,8 @@ from typing import Any
 
 from blobflow.runtime.compile.graph import Node
 from blobflow.runtime.compile.passes.placement import Placement
+from blobflow.runtime.compile.tracing import trace
+from blobflow.runtime.ir.formula import Term
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.memory.buffer_pool import BufferPool
 from blobflow.runtime.op.base import Elementwise, Scoped
@@ -80,6 +82,9 @@ class Block:
             s and s.kind is Kind.TENSOR and s.is_concrete and not (s.ragged or s.lod_level) and 0 not in s.shape
             for s in specs
         )
+
+    def trace(self, call: Call, term_for: Callable[[int, tuple[int, ...]], Term]) -> Term:
+        return trace(call.node.op, [(v, self.spec(v)) for v in call.inputs], self.spec(call.outputs[0]), term_for)
 
     def readers(self) -> dict[int, list[Call]]:
         readers: dict[int, list[Call]] = defaultdict(list)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
-from blobflow.runtime.compile.rewrites.tracing import trace
 from blobflow.runtime.devices import CPU, Device, get_device
 from blobflow.runtime.ir.formula import Formula, Term, Tracer, Untraceable
 from blobflow.runtime.ir.values import Array
@@ -90,7 +89,7 @@ def _fused_form(block: Block, run: Sequence[Call]) -> tuple[Tracer, dict[int, Te
             return terms[value]
 
         for call in run:
-            terms[call.outputs[0]] = trace(block, call, term_for)
+            terms[call.outputs[0]] = block.trace(call, term_for)
     except Untraceable:
         return None
     given = [item for item in tracer.operands if isinstance(item, tuple)]

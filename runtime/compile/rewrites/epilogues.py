@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
-from blobflow.runtime.compile.rewrites.tracing import trace
 from blobflow.runtime.ir.formula import Tracer, Untraceable
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Epilogue, scaled
@@ -85,7 +84,7 @@ def _extended(
         spec = block.spec(other)
         return tracer.operand(_Input(other, shape, spec.shape == shape == output.shape), spec.dtype)
 
-    result, latest = trace(block, call, term_for), 0
+    result, latest = block.trace(call, term_for), 0
     for number, step in enumerate(tracer.steps[1:], 1):
         if step.name == "operand":
             continue
