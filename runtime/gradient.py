@@ -86,3 +86,6 @@ class Refusal:
 def refuses(reason: str) -> Callable[..., Any]:
     """`gradient = refuses(reason)`: asking for a gradient through the operator is an error that names it."""
     return Refusal(reason)
+
+
+UNSTATED = refuses("it states none")  # the policy of an operator that defines no `gradient`

@@ -8,19 +8,17 @@ from typing import Any
 from blobflow.proto import Argument, NetDef, OpDef
 from blobflow.proto.errors import Error, NetError
 from blobflow.runtime.compile.graph import Graph, Node
-from blobflow.runtime.gradient import Refusal, Sparse, refuses, stops
+from blobflow.runtime.gradient import UNSTATED, Refusal, Sparse, refuses, stops
 from blobflow.runtime.ir.spec import Spec, may_be_float
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import encode_arguments
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.transforms.per_sample import PerSample
 
-_UNSTATED = refuses("it states none")
-
 
 def stated_policy(kind: type[Operator]) -> Callable[..., Any] | None:
     """An operator's `gradient`, or the refusal that follows from its traits."""
-    if hasattr(kind, "gradient"):
+    if kind.gradient is not UNSTATED:
         return kind.gradient
     if kind.makes_handle:
         return refuses("it makes a handle")
@@ -28,7 +26,7 @@ def stated_policy(kind: type[Operator]) -> Callable[..., Any] | None:
 
 
 def policy(node: Node) -> Callable[..., Any]:
-    return stated_policy(type(node.op)) or _UNSTATED
+    return stated_policy(type(node.op)) or UNSTATED
 
 
 class BackwardPass:

@@ -77,6 +77,10 @@ class Interpreter:
         self.analysis = Analysis([])  # for the last new signature of the inputs
         self._layouts: dict[int, str] = {}  # layout is static: no array carries it
 
+    @property
+    def carries_state(self) -> bool:
+        return self.graph.carries_state
+
     def run(self, context: Context, deliver: Callable[[Env], Any] | None = None) -> Any:
         """Runs the net once, and leaves what it wrote in the context's blobs. Gives the values, or `deliver` of them.
 

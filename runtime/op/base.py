@@ -11,12 +11,14 @@ from blobflow.proto import DeviceOption, NetDef
 from blobflow.proto.errors import NetError, counted
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import CPU, Device
+from blobflow.runtime.gradient import UNSTATED, Backward, Gradients
 from blobflow.runtime.ir.altering import altered
 from blobflow.runtime.ir.dims import Shape, broadcast
 from blobflow.runtime.ir.spec import DType, Kind, Spec
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.op.arguments import arg, parameters
-from blobflow.runtime.op.cost import Cost
+from blobflow.runtime.op.cost import Cost, Specs
+from blobflow.runtime.op.tuning import Kernel, KernelRequest
 from blobflow.runtime.system.sandbox import PathSandbox
 
 
@@ -107,19 +109,8 @@ class Operator(_Frozen):
     NumPy and CuPy share, with `self.xp` to make new arrays. Both return one result or a tuple of them, and
     results beyond the outputs that the net asks for are dropped.
 
-    Where the ports do not say each output's kind and dtype, `var_type(*specs)` returns a Spec for each that does.
-    Its inputs may be wholly unknown. `preflight(*specs)`, if defined, checks for `blobflow check` what only the
-    file system can tell.
-
-    `gradient` states its policy for `add_gradients`: a method `gradient(g: Backward)` that adds the operators for its
-    inputs' gradients and returns their blobs, or `stops`, or `refuses(reason)`; see gradient.py.
-
-    `cost(inputs, outputs)` counts its arithmetic from specs whose ranks are known. Without it, `cost_of`
-    estimates one operation for each element.
-
-    For speed it may define `tuned` and `channel_of` (see tuning.py), or `decomposed(x: Spec)`, which gives None or
-    two operators that together do the same: one on its other inputs, and an Elementwise on X and that one's outputs.
-    `parts(*specs)` gives None or Parts that together do the same, with all that needs the host in parts of its own.
+    Everything else is optional: the class attributes below are traits that the compiler reads, and the methods from
+    `var_type` to `parts` are hooks that a subclass may override.
     """
 
     inputs: ClassVar[tuple[Port, ...]] = ()
@@ -151,17 +142,12 @@ class Operator(_Frozen):
 
     site: Site = dataclasses.field(default_factory=Site)
 
-    if TYPE_CHECKING:  # each operator has its own signatures
+    # The policy for `add_gradients`: a method that adds the gradient operators, or `stops`, or `refuses(reason)`.
+    gradient: ClassVar[Callable[[Any, Backward], Gradients]] = UNSTATED
+
+    if TYPE_CHECKING:  # required, and each operator has its own signatures
         infer: ClassVar[Callable[..., Any]]
         run: ClassVar[Callable[..., Any]]
-        gradient: ClassVar[Callable[..., Any]]
-        cost: ClassVar[Callable[..., Cost]]
-        tuned: ClassVar[Callable[..., Any]]
-        channel_of: ClassVar[Callable[..., int]]
-        decomposed: ClassVar[Callable[..., Any]]
-        parts: ClassVar[Callable[..., "Sequence[Part] | None"]]
-        preflight: ClassVar[Callable[..., None]]
-        var_type: ClassVar[Callable[..., Sequence[Spec]]]
 
     def __post_init__(self) -> None:
         for name, parameter in parameters(type(self)).items():
@@ -170,6 +156,38 @@ class Operator(_Frozen):
 
     def check(self) -> None:
         """Raises NetError for arguments that do not go together, or with the site's inputs and outputs."""
+
+    # A hook that takes `*inputs` gets one Spec for each input. The `Any`s let an override name its own parameters.
+
+    def var_type(self, *inputs: Any, **_: Any) -> Sequence[Spec] | None:
+        """Each output's kind and dtype, or None if the ports state them. The input specs may be wholly unknown."""
+        return None
+
+    def preflight(self, *inputs: Any, **_: Any) -> None:
+        """Raises, for `blobflow check`, the errors that only the file system can reveal."""
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        """The arithmetic of one run, from specs of known rank. Without an override, `cost_of` makes an estimate."""
+        raise NotImplementedError
+
+    def tuned(self, request: KernelRequest) -> Kernel | None:
+        """A kernel that is faster than `run` for these shapes, or None to use `run`. See tuning.py."""
+        return None
+
+    def channel_of(self, output: Spec, /) -> int:
+        """The output's channel axis. An operator overrides this if its tuned kernels accept an epilogue."""
+        raise NotImplementedError
+
+    def decomposed(self, x: Spec, /) -> "tuple[Operator, Operator] | None":
+        """Two operators that together compute the same, or None.
+
+        The first takes the inputs after X. The second is an Elementwise on X and the first's outputs, and can be fused.
+        """
+        return None
+
+    def parts(self, *inputs: Any, **_: Any) -> "Sequence[Part] | None":
+        """Operators that together compute the same, with the host's work in parts of its own, or None."""
+        return None
 
     @property
     def xp(self) -> Any:
@@ -190,6 +208,11 @@ class Operator(_Frozen):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in parameters(type(self)))
         return f"{type(self).__name__}({arguments})"
+
+
+def overrides(op: Operator, hook: Callable[..., object]) -> bool:
+    """Whether the operator's class has its own version of a hook, such as `Operator.tuned`."""
+    return getattr(type(op), hook.__name__) is not hook
 
 
 @dataclass(frozen=True)

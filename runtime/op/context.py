@@ -4,9 +4,9 @@ import hashlib
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 from weakref import WeakSet
 
 import numpy as np
@@ -20,11 +20,31 @@ from blobflow.runtime.threads.interrupts import Undo
 Blobs: TypeAlias = MutableMapping[str, Value]
 
 
+class Executor(Protocol):
+    """What a Context needs of the executor of a net. `Interpreter` implements it."""
+
+    stored_before: dict[object, int]
+
+    @property
+    def carries_state(self) -> bool: ...
+
+    def run(self, context: "Context") -> object: ...
+
+    def commit(
+        self, env: list[Value], found: Blobs, blobs: Blobs, instead: Mapping[str, Value], part: slice, /
+    ) -> None: ...
+
+
+# A run in progress: its executor, its values by SSA number, and the blobs that it overwrites as it found them.
+# It is a plain tuple because every run makes one.
+Frame: TypeAlias = tuple[Executor, list[Value], Blobs]
+
+
 @dataclass
 class Shared:
     """The part of a workspace that outlives a run, besides its blobs."""
 
-    executor: Callable[[NetDef], Any]
+    executor: Callable[[NetDef], Executor]
     seed: int = 0
     run_counts: Counter[str] = field(default_factory=Counter)
     handles: WeakSet[Handle] = field(default_factory=WeakSet)  # all that close() must close
@@ -57,7 +77,7 @@ class Context:
         self.settled = False
         self.stored = 0  # how many of the executor's `stored` it has shared
         self.ended = False  # an operator has met the end of its data, and said so in an output instead of raising
-        self.frame: Any = None  # the executor, its values, and the blobs as it found them
+        self.frame: Frame | None = None  # set by the executor while the net runs
         self.taken: dict[object, Any] = {}  # the rows of each batch that this run has read, by its operator's key
         self.stream_key: StreamKey | None = None
 
@@ -74,17 +94,20 @@ class Context:
 
         Its records can still go back, unless the net has state or the nested ones have other effects than on blobs.
         """
+        assert self.frame
         executor, env, found = self.frame
         start, self.stored = self.stored, executor.stored_before[op.site.key]
         executor.commit(env, found, self.blobs, reached, slice(start, self.stored))
-        if has_effects or executor.graph.carries_state:
+        if has_effects or executor.carries_state:
             self.settle()
 
     def read_back(self, reached: Blobs, names: Iterable[str]) -> None:
         """Takes up what nested nets have left in the workspace."""
+        assert self.frame
+        _, _, found = self.frame
         for name in names:
             if not isinstance(value := self.blobs.get(name), type | None):  # neither missing nor discarded
-                reached[name] = self.frame[2][name] = value
+                reached[name] = found[name] = value
 
     def rows(self, op: Operator) -> Any:
         """The records behind the rows of an operator that `needs_rows`, or None."""

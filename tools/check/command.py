@@ -54,7 +54,7 @@ def check(
         for node in analysis.placements:
             # Once a net has written files, what is on disk now says little about what later operators will find.
             writes_files |= node.op.writes_files
-            if hasattr(node.op, "preflight") and not writes_files and not errors:
+            if not writes_files and not errors:
                 try:
                     node.op.preflight(*(analysis.specs[value] for value in node.inputs[: len(node.input_ports)]))
                 except Error as error:

@@ -10,7 +10,7 @@ from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.passes.resolve import Analysis
 from blobflow.runtime.ir.dims import Dim, product, quotient
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec, may_be_float
-from blobflow.runtime.op.base import Elementwise
+from blobflow.runtime.op.base import Elementwise, Operator, overrides
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.tools.analysis import reads
 
@@ -174,7 +174,7 @@ def _is_view(result: Spec, source: Spec) -> bool:
 def cost_of(node: Node, inputs: Specs, outputs: Specs) -> Cost:
     """What the operator's own `cost` says, or else an estimate from its traits."""
     op, specs = node.op, [*inputs, *outputs]
-    if hasattr(op, "cost"):
+    if overrides(op, Operator.cost):
         return op.cost(inputs, outputs) if all(spec.is_known for spec in specs) else Cost(None, None)
     read = [spec for port, spec in zip(node.input_ports, inputs, strict=False) if not (port.anywhere or port.host)]
     if op.rearranges or op.host_only or op.takes_batches or not (read and outputs and any(map(may_be_float, specs))):

@@ -12,8 +12,8 @@ from blobflow.runtime.op.base import Port
 def var_type(node: Node, inputs: Sequence[Spec]) -> list[Spec]:
     """Checks the inputs against their ports, and returns the outputs without their shapes."""
     dtypes = check_ports(node, inputs)
-    if hasattr(node.op, "var_type"):
-        return list(node.op.var_type(*inputs)[: len(node.outputs)])
+    if (stated := node.op.var_type(*inputs)) is not None:
+        return list(stated[: len(node.outputs)])
     return [_from_port(port, dtypes) for port in node.output_ports]
 
 

@@ -10,7 +10,7 @@ from blobflow.runtime.compile.passes.var_type import var_type
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import Device, get_device, move
 from blobflow.runtime.ir.values import Value
-from blobflow.runtime.op.base import Operator, match_ports
+from blobflow.runtime.op.base import Operator, match_ports, overrides
 
 
 def decompose(block: Block) -> None:
@@ -18,7 +18,9 @@ def decompose(block: Block) -> None:
     for call in block.calls:
         op = call.node.op
         parts = (
-            op.decomposed(block.spec(call.inputs[0])) if hasattr(op, "decomposed") and block.is_dense(call) else None
+            op.decomposed(block.spec(call.inputs[0]))
+            if overrides(op, Operator.decomposed) and block.is_dense(call)
+            else None
         )
         if parts is None:
             calls.append(call)
@@ -47,7 +49,7 @@ def split_off_host_work(block: Block) -> None:
     done: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {}
     for call in block.calls:
         op = call.node.op
-        splits = hasattr(op, "parts") and block.is_dense(call)
+        splits = overrides(op, Operator.parts) and block.is_dense(call)
         if not (splits and (parts := op.placed(device=get_device(call.device)).parts(*map(block.spec, call.inputs)))):
             calls.append(call)
             continue

@@ -12,6 +12,7 @@ import numpy as np
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.ir.formula import Tracer, Untraceable
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.base import Operator, overrides
 from blobflow.runtime.op.tuning import Epilogue, scaled
 
 Terms: TypeAlias = Sequence[tuple[str, float | None]]
@@ -40,7 +41,7 @@ def find_tails(block: Block) -> dict[Call, EpilogueMatch]:
     readers, invariant = block.readers(), block.from_invariants()
     tails, taken = {}, set[Call]()
     for call in block.calls:
-        is_head = call.placement and hasattr(call.node.op, "channel_of") and call not in taken
+        is_head = call.placement and overrides(call.node.op, Operator.channel_of) and call not in taken
         if is_head and len(call.outputs) == 1 and block.is_dense(call):
             # Whether parameters can be folded is checked as the weights are prepared, which waits for a GPU.
             # So they are folded only into weights that are prepared once, and not at every step of training.

@@ -12,7 +12,7 @@ from blobflow.runtime.compile.rewrites.fallback import Fallback
 from blobflow.runtime.devices import Device, get_device
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.base import Operator, overrides
 from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, MemoryFormat
 
 
@@ -44,7 +44,7 @@ class _Chooser:
         block = self._block
         if (
             call.placement
-            and hasattr(call.node.op, "tuned")
+            and overrides(call.node.op, Operator.tuned)
             and block.is_dense(call)
             and self.add_tuned(call, EpilogueMatch())
         ):
