@@ -1,22 +1,25 @@
 """Imports point one way, and the slow ones wait until they are needed."""
 
 import ast
+import compileall
 import functools
 import graphlib
+import os
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from blobflow import operators
 from blobflow.runtime.op.registry import registered
+from blobflow.tools.operator_index import index_source
 
 ROOT = Path(__file__).parent.parent
 # A folder's entries, from the top down. Each may import only those after it.
 ORDER = {
     "": "tools blobflow operators readers runtime proto",
     "blobflow": "__init__ ray write ops training streaming builder model workspace importers",
-    "operators": "__init__ kernels images data control train sequence nn sparse tensor math common base",
+    "operators": "__init__ kernels images data control train sequence nn sparse tensor math common base index",
     "readers": "database file_reader queue_reader regrouping loader reader queues sampling offers skipping formats "
     "batch transforms io",
     "runtime": "workspace plan execute compile transforms op gradient profile memory devices jit ir threads system",
@@ -68,6 +71,7 @@ def test_imports_point_down():
 
 
 def test_no_folder_has_an_import_cycle():
+    """A cycle between modules is also one between the entries of the innermost folder that holds them all."""
     for folder, graph in dependencies().items():
         try:
             graphlib.TopologicalSorter(graph).prepare()
@@ -86,14 +90,41 @@ def test_the_runtime_names_no_operator():
         assert not strings & registered().keys(), path
 
 
-def test_every_built_in_operator_is_found_without_importing_them_all():
-    for path in sources("operators"):
-        decorated = [
-            n.name
-            for n in ast.parse(path.read_text()).body
-            if "register" in map(ast.unparse, getattr(n, "decorator_list", ()))
-        ]
-        assert all(operators._modules()[name].endswith(path.stem) for name in decorated), path
+def test_only_one_module_uses_numbas_private_parts():
+    users = [path for path in sources(*LAYERS) if any(name.startswith("numba.core") for name in imports(path))]
+    assert users == [ROOT / "runtime/jit/numba_internals.py"]
+
+
+def test_the_operator_index_is_current():
+    assert (ROOT / "operators/index.py").read_text() == index_source(), "run python -m blobflow.tools.operator_index"
+
+
+def test_operators_are_found_without_their_sources(tmp_path):
+    package, junk = tmp_path / "blobflow", shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "blobflow", package, ignore=junk)
+    for layer in ("proto", "runtime", "readers", "operators"):
+        shutil.copytree(ROOT / layer, package / layer, ignore=junk)
+    assert compileall.compile_dir(package / "operators", quiet=1, legacy=True)
+    for path in (package / "operators").rglob("*.py"):
+        path.unlink()
+    code = "import blobflow as bf; print(bf.operators.__file__[-4:], bf.ops.Relu()([-1.0, 2.0]).tolist())"
+    run = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True
+    )
+    assert run.stdout == ".pyc [0.0, 2.0]\n", run.stderr
+
+
+def test_importing_blobflow_installs_no_fork_or_exit_hook():
+    code = """import atexit, os, sys
+callers = []
+os.register_at_fork = atexit.register = lambda *_, **__: callers.append(sys._getframe(1).f_globals["__name__"])
+from blobflow import Workspace, load, registry, stream
+registry.registered()
+print([name for name in callers if name.startswith("blobflow")])
+Workspace(), Workspace()
+print([name for name in callers if name.startswith("blobflow")])"""
+    run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert run.stdout == "[]\n['blobflow.runtime.threads.forks']\n", run.stderr
 
 
 def test_importing_blobflow_imports_nothing_slow():

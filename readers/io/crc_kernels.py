@@ -6,11 +6,10 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from blobflow.runtime.jit.decorators import inlined
 from blobflow.runtime.jit.memory_kernels import array_at, prefetch
-from blobflow.runtime.jit.numba_internals import cpu_features
+from blobflow.runtime.jit.numba_internals import cgutils, cpu_features
 
 _POLYNOMIAL = 0x82F63B78
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)

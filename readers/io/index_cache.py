@@ -22,6 +22,7 @@ from blobflow.proto.errors import Error
 from blobflow.proto.files import write_whole
 from blobflow.readers.io.mapping import mapped, opened
 from blobflow.runtime.system.cache_folder import cache_path, make_parent
+from blobflow.runtime.threads.forks import call_in_child
 from blobflow.runtime.threads.waiting import check_cancelled
 
 Index: TypeAlias = Sequence[NDArray[Any]]
@@ -88,6 +89,7 @@ def _alone(path: Path) -> Iterator[None]:
     if lock < 0:
         yield
         return
+    call_in_child(_leave_locks)
     _locks.add(lock)
     try:
         _take(lock)
@@ -118,9 +120,6 @@ def _leave_locks() -> None:
     """A forked child would hold its parent's locks for as long as it lived."""
     while _locks:
         os.close(_locks.pop())
-
-
-os.register_at_fork(after_in_child=_leave_locks)
 
 
 def _load(target: Path, stamp: str) -> Index | None:

@@ -14,14 +14,14 @@ from blobflow.runtime.devices.cpu import Cpu
 from blobflow.runtime.devices.gpu import Gpu
 from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
 from blobflow.runtime.system.launchers import local_rank
-from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.threads.forks import install_fork_hooks, module_lock
 
 __all__ = ["CPU", "Device", "Gpu", "device_name", "device_of", "get_device", "gpu_holding", "hand_out", "move"]
 
 CPU = Cpu()
 _DLPACK_CUDA = 2
 _gpus: dict[str, Gpu] = {}
-_opening = new_lock()
+_opening = module_lock()
 
 
 def device_name(device: object) -> str:
@@ -57,6 +57,7 @@ def get_device(name: str) -> Device:
     """The device with this full name."""
     if name == "cpu":
         return CPU
+    install_fork_hooks()
     with _opening:
         if name not in _gpus:
             _gpus[name] = open_gpu(int(name.removeprefix("gpu:")))

@@ -21,7 +21,7 @@ from blobflow.runtime.execute.steps import Env
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.context import Context
-from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.threads.forks import module_lock, new_lock
 
 LEAST_KERNELS = 2
 _BYTES_PER_KERNEL = 8 << 20  # copying these takes a GPU about as long as starting a kernel takes the host
@@ -33,7 +33,7 @@ Copies: TypeAlias = list[tuple[Array, Array]]  # targets and sources, to be queu
 Sightings: TypeAlias = dict[Place, weakref.ref[Array]]
 
 _recordings: "weakref.WeakSet[_Recording]" = weakref.WeakSet()
-_budgeting = new_lock()
+_budgeting = module_lock()
 
 
 class Part(NamedTuple):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils
 
 from blobflow.runtime.jit.decorators import inlined
+from blobflow.runtime.jit.numba_internals import cgutils, llvm_value
 
 SCRATCH_BYTES = 2048
 _LINE = ir.VectorType(ir.IntType(64), 8)
@@ -22,7 +22,7 @@ def _array_at(typing: Any, address: Any, count: Any, dtype: Any) -> Any:
         size = context.get_constant(numba.intp, context.get_abi_sizeof(element))
         data = builder.inttoptr(arguments[0], element.as_pointer())
         context.populate_array(array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None)
-        return array._getvalue()
+        return llvm_value(array)
 
     return kind(numba.int64, numba.int64, dtype), generate
 

@@ -1,4 +1,7 @@
-"""All that blobflow uses of Numba's private parts. Check this module when Numba's supported range moves."""
+"""All that blobflow uses of `numba.core`, which may change in any minor release of Numba.
+
+To raise Numba's upper bound in setup.cfg, check this module against the new release and run the tests on it.
+"""
 
 import pickle
 import sys
@@ -9,6 +12,8 @@ import llvmlite
 import numba
 import numpy as np
 from llvmlite.binding import ffi
+from numba.core import cgutils as cgutils  # for intrinsics
+from numba.core import event as event  # for timing the compiler
 from numba.core import registry, serialize, sigutils
 from numba.core.caching import NullCache
 from numba.core.ccallback import CFunc
@@ -50,8 +55,13 @@ def python_function(value: object) -> Any:
     return getattr(value, "py_func", None) if numba.extending.is_jitted(value) else None
 
 
+def llvm_value(struct: Any) -> Any:
+    """The LLVM value of one of Numba's struct proxies, such as an array that an intrinsic has built."""
+    return struct._getvalue()
+
+
 def pickled(value: object) -> bytes:
-    """Unlike `pickle.dumps`, this takes local functions and Numba's own objects."""
+    """Serializes a value. Unlike `pickle.dumps`, it accepts local functions and Numba's own objects."""
     return bytes(serialize.dumps(value))
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import gc
-import os
 from collections.abc import Iterator
+
+from blobflow.runtime.threads.forks import call_in_child
 
 _LEAST_OPERATORS = 1000
 
@@ -12,10 +13,11 @@ _pauses: set[object] = set()
 
 @contextlib.contextmanager
 def paused_for(operators: int) -> Iterator[None]:
-    """The collector is the whole process's, so a smaller net leaves it alone, as does any while it is off."""
+    """Disables the collector for a net of this many operators. That affects the whole process, so small nets don't."""
     if operators < _LEAST_OPERATORS or not gc.isenabled():
         yield
         return
+    call_in_child(_in_child)
     pause = object()
     try:
         _pauses.add(pause)
@@ -27,9 +29,6 @@ def paused_for(operators: int) -> Iterator[None]:
 
 
 def _in_child() -> None:
-    if _pauses:  # of a thread that is not here to end it
+    if _pauses:  # the thread that would enable the collector again does not exist in the child
         gc.enable()
         _pauses.clear()
-
-
-os.register_at_fork(after_in_child=_in_child)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
@@ -72,6 +72,7 @@ class ThreadPool:
         self._idle: set[threading.Thread] = set()
         self._lock = new_lock()
         _pools.add(self)
+        _register_exit_hook()
         tell_of_forks(self)
 
     def submit(self, work: Callable[[], T]) -> PoolTask[T]:
@@ -144,7 +145,11 @@ def _finished(tasks: list[PoolTask[None]]) -> list[PoolTask[None]]:
 _pools: WeakSet[ThreadPool] = WeakSet()
 
 
-@atexit.register
+@cache
+def _register_exit_hook() -> None:
+    atexit.register(_stop_all)
+
+
 def _stop_all() -> None:
     """A thread that comes back from C++ while Python shuts down aborts the process, so each gets a moment to end."""
     pools, deadline = list(_pools), time.monotonic() + _EXIT_SECONDS

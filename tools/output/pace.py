@@ -20,7 +20,7 @@ class Pace(contextlib.ExitStack):
         self._first: float | None = None
         self._runs = 0
         if compiles:
-            from numba.core import event
+            from blobflow.runtime.jit.numba_internals import event
 
             listener: Any = event.TimingListener()
             listener.on_start, listener.on_end = self._enter, self._leave

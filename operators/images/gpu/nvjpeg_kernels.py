@@ -6,10 +6,10 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from blobflow.runtime.jit.decorators import jit
 from blobflow.runtime.jit.memory_kernels import array_at, scratch
+from blobflow.runtime.jit.numba_internals import cgutils
 
 
 def _call(typing: Any, function: Any, words: Any) -> Any:

@@ -11,11 +11,11 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils
 
 from blobflow.operators.images.warp import warp_table
 from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at
+from blobflow.runtime.jit.numba_internals import cgutils
 
 LANES = 4
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils
 
 from blobflow.operators.kernels.cpu.vector_kernels import F32, I32, I64, LANES, REGISTERS, Lanes, instruction
+from blobflow.runtime.jit.numba_internals import cgutils
 
 
 class Tile(NamedTuple):

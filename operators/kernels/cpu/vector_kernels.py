@@ -7,10 +7,9 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from blobflow.runtime.jit.numba_internals import cpu_features
+from blobflow.runtime.jit.numba_internals import cgutils, cpu_features
 
 _FEATURES = cpu_features()
 IS_X86 = binding.get_process_triple().startswith("x86_64")

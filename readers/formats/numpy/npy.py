@@ -10,7 +10,7 @@ import numpy as np
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.file_types import HEAD_BYTES, looks_like
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.threads.forks import module_lock
 
 MAGIC = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 1 << 17
@@ -19,7 +19,7 @@ _BAD_HEADER = (
     ValueError, TypeError, LookupError, OverflowError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError
 )  # fmt: skip
 # Shards are opened in threads, and neither `catch_warnings` nor Python 3.11's `ast`, which NumPy uses, is thread-safe.
-_parsing = new_lock()
+_parsing = module_lock()
 
 
 def array_in(data: Array) -> Array:

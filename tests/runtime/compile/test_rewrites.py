@@ -204,7 +204,7 @@ def test_threads_do_not_share_buffers(device):
             for _ in range(10):
                 blobs = ws.blobs | images(2, i)
                 executor.run(ws.context(blobs))
-                assert_close({"y": bf.runtime.blobs.host_copy(blobs["y"])}, wanted[i])
+                assert_close({"y": bf.runtime.memory.blobs.host_copy(blobs["y"])}, wanted[i])
 
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(work, range(8)))
