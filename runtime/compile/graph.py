@@ -1,4 +1,8 @@
-"""A net as a graph in single assignment: every write to a blob makes a new, numbered value."""
+"""A NetDef as a dataflow graph in static single assignment (SSA) form.
+
+Every write to a blob makes a new value. Throughout the compiler and the executors, a value is an int that indexes
+`Graph.names`.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -18,7 +22,7 @@ from blobflow.runtime.op.declarations import declared_spec
 from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.transforms.per_sample import PerSample
 
-# Caffe2's schedulers. They differ in speed, not in results, so all run alike here.
+# Caffe2's net schedulers. They differ in speed, not in results, so blobflow runs them all alike.
 NET_TYPES = (
     "simple",
     "simple_refcount",
@@ -31,7 +35,8 @@ NET_TYPES = (
     "prof_dag",
     "parallel",
 )
-MAX_VALUES = 2_000_000  # a Load of everything writes each blob of its net, so this does not follow from the operators
+# A Load without outputs writes every blob of its net, so the limit on operators does not bound the number of values.
+MAX_VALUES = 2_000_000
 
 
 class Broken(Operator):
@@ -42,36 +47,42 @@ class Broken(Operator):
 
 @dataclass(eq=False)
 class Node:
-    index: int  # in the user's net
+    """One operator of the net, with the SSA values that it reads and writes."""
+
+    index: int  # position in the NetDef, which errors cite
     type: str
     op: Operator
-    inputs: tuple[int, ...] = ()  # a Scoped operator's go on, past its ports, with the blobs that it reaches
+    inputs: tuple[int, ...] = ()  # one for each port, then, for a Scoped operator, the blobs that it reaches by name
     outputs: tuple[int, ...] = ()
     input_ports: tuple[Port, ...] = ()
     output_ports: tuple[Port, ...] = ()
-    device: str | None = None  # what the net's device options say
+    device: str | None = None  # the device that the NetDef asks for, if any
     keeps_handle: bool = False
-    last_handle: object = None  # for when another net has put its own in a blob of the same name
-    rows_from: "Node | None" = None  # for an operator that needs rows: the one that read them
+    last_handle: object = None  # the handle that this node last made, in case another net has overwritten its blob
+    rows_from: "Node | None" = None  # for an operator with `needs_rows`: the node that read those rows
 
 
 class Graph:
-    """Building it raises only past a limit. Mistakes go to `errors`, to be reported with those of the passes."""
+    """The nodes and SSA values of one net.
 
-    def __init__(self, net: NetDef, folder: PathSandbox, serialized: bytes = b"") -> None:
+    The constructor raises only if the net exceeds a size limit. It collects other mistakes in `errors`, so that they
+    are reported together with those that the passes find.
+    """
+
+    def __init__(self, net: NetDef, sandbox: PathSandbox, serialized: bytes = b"") -> None:
         self.name = net.name
         with within(f'net "{net.name}"' if net.name else "the net"):
             check_limits(net)
         self.external_inputs = tuple(dict.fromkeys(net.external_input))
         self.nodes: list[Node] = []
-        self.names: list[str] = []  # the blob of each value
-        self.readers: list[list[Node]] = []  # of each value
-        self.inputs: dict[str, int] = {}  # the blobs that it reads before writing them
-        self.written: dict[str, int] = {}  # the last value of each blob that it writes
+        self.names: list[str] = []  # for each value, the name of its blob
+        self.readers: list[list[Node]] = []  # for each value, the nodes that consume it
+        self.inputs: dict[str, int] = {}  # the value of each blob that the net reads before writing it
+        self.written: dict[str, int] = {}  # the last value of each blob that the net writes
         self.published: set[int] = set()  # values that their operators put in the workspace themselves
         self.declared: dict[str, Spec] = {}
-        self.declared_values: dict[int, Spec] = {}  # a declaration is about a blob's first value
-        self.errors: list[tuple[int, Error]] = []  # each after its operator's index
+        self.declared_values: dict[int, Spec] = {}  # the declared spec, which applies to a blob's first value
+        self.errors: list[tuple[int, Error]] = []  # (operator index, error); -1 for the net as a whole
         self._locate = Locator(serialized)
 
         self._declare(net)
@@ -80,11 +91,11 @@ class Graph:
         for index, op in enumerate(net.op):
             node = Node(index, op.type, Broken())
             try:
-                if op.type not in unknown_types and len(self.errors) < MAX_MISTAKES:  # one report for each type
+                if op.type not in unknown_types and len(self.errors) < MAX_MISTAKES:  # report an unknown type once
                     unknown_types.add(op.type)
                     kind = registry.find(op.type)
                     unknown_types.remove(op.type)
-                    self._build(node, kind, op, net, folder)
+                    self._build(node, kind, op, net, sandbox)
             except Error as error:
                 for mistake in error.errors if isinstance(error, Mistakes) else [error]:
                     self.errors.append((index, self.located(mistake, node)))
@@ -96,10 +107,11 @@ class Graph:
             if len(self.names) > MAX_VALUES:
                 raise NetError(f'net "{self.name}" writes blobs more often than the limit of {MAX_VALUES:,}')
         self._mark_kept_handles()
-        self.writes_unnamed = net_blobs.cache_info().currsize > 0  # only such an operator asks for them all
+        # Only an operator that may write any blob of the net, such as a Load without outputs, calls `net_blobs`.
+        self.writes_unnamed = net_blobs.cache_info().currsize > 0
 
     def checked(self) -> Self:
-        """Raises the mistakes that building has found, for a caller that runs no pass."""
+        """Raises the mistakes that the constructor collected. For callers that run no pass."""
         raise_all([error for _, error in self.errors])
         return self
 
@@ -118,7 +130,7 @@ class Graph:
                 error.place = self._place("var", index, f'var "{var.name}"')
                 self.errors.append((-1, error))
 
-    def _build(self, node: Node, kind: type[Operator], op: OpDef, net: NetDef, folder: PathSandbox) -> None:
+    def _build(self, node: Node, kind: type[Operator], op: OpDef, net: NetDef, sandbox: PathSandbox) -> None:
         option = DeviceOption()
         option.MergeFrom(net.device_option)
         option.MergeFrom(op.device_option)
@@ -137,7 +149,7 @@ class Graph:
             fresh = frozenset(
                 name for name in op.input if name in self.written and self.written[name] not in self.published
             )
-            site = Site(tuple(op.input), tuple(op.output), self.declared, folder, seed, fresh=fresh, option=option)
+            site = Site(tuple(op.input), tuple(op.output), self.declared, sandbox, seed, fresh=fresh, option=option)
             if not (self.errors and self.errors[-1][0] == node.index):
                 node.op = kind(site=site, **arguments)
 
@@ -155,7 +167,7 @@ class Graph:
         self.nodes.append(node)
 
     def value_of(self, name: str) -> int:
-        """The blob's latest value, which is a new input if the net has not met it yet."""
+        """Returns the blob's latest value. A blob that the net has not mentioned yet becomes a graph input."""
         if name in self.written:
             return self.written[name]
         if name not in self.inputs:
@@ -170,12 +182,16 @@ class Graph:
         return len(self.names) - 1
 
     def _mark_kept_handles(self) -> None:
-        """A net that makes a handle and takes batches from it must not start over at every run."""
+        """Marks the nodes whose handle (a reader or queue) is reused by later runs, because this net takes batches
+        from it.
+
+        Otherwise every run would start again at the first record.
+        """
         for node in reversed(self.nodes):
             node.keeps_handle = node.op.makes_handle and self.gives_batches(node.outputs[0])
 
     def gives_batches(self, value: int) -> bool:
-        """Whether this net takes batches from a handle, directly or through handles that it makes of it."""
+        """Whether this net takes batches from the handle `value`, directly or through handles derived from it."""
         return any(
             reader.keeps_handle
             or (reader.op.takes_batches and reader.inputs[0] == value)
@@ -188,7 +204,7 @@ class Graph:
         return [node for node in self.nodes if isinstance(node.op, PerSample)]
 
     def batch_sources(self) -> list[tuple[Node, int]]:
-        """Each operator that takes batches, itself or in a nested net, with the handle that it takes them from."""
+        """Returns each node that takes batches, itself or in a nested net, paired with the value of its handle."""
         sources = [(node, node.inputs[0]) for node in self.nodes if node.op.takes_batches]
         for node in self.nodes:
             names = node.op.takes_from() if isinstance(node.op, Scoped) else ()
@@ -196,7 +212,7 @@ class Graph:
         return sources
 
     def is_state(self, name: str) -> bool:
-        """Whether a run reads what the run before it left in a blob."""
+        """Whether a run reads what the previous run left in the blob `name`."""
         return name in self.inputs and any(
             self.inputs[name] in node.inputs[: len(node.input_ports)] or not node.op.takes_batches
             for node in self.readers[self.inputs[name]]
@@ -204,7 +220,7 @@ class Graph:
 
     @functools.cached_property
     def carries_state(self) -> bool:
-        """Whether a run computes from any blob that it also writes, so that repeating half of one would show."""
+        """Whether the net reads any blob that it also writes, so that repeating part of a run would change results."""
         return any(
             value in node.inputs[: len(node.input_ports)]
             or not isinstance(node.op, Scoped)
@@ -216,7 +232,7 @@ class Graph:
         )
 
     def located(self, error: Error, node: Node, inputs: Sequence[Spec | None] = ()) -> Error:
-        """Adds to an error the operator that it is about, and that operator's inputs."""
+        """Adds the node's position in the net, and the names and specs of its inputs, to `error`, and returns it."""
         error.while_taking = node.op.takes_batches
         place = self._place("op", node.index, f"op {node.index} ({node.type})")
         if error.place or isinstance(error, Mistakes):  # from a nested net
@@ -226,7 +242,7 @@ class Graph:
         shown = [
             (f'{port.name} = "{self.names[value]}"', spec)
             for port, value, spec in zip(node.input_ports, node.inputs, inputs, strict=False)
-            if spec is not None and value < len(self.names)  # a rewrite's own values have no name
+            if spec is not None and value < len(self.names)  # values that a rewrite added have no name
         ][:12]
         width = max((len(name) for name, _ in shown), default=0)
         error.details = [*error.details, *(f"{name:{width}}  {spec}" for name, spec in shown)]

@@ -1,1 +1,5 @@
-"""Two ways to run a graph: the plain interpreter, and the program that is tested against it."""
+"""The executors: `Interpreter` runs a graph operator by operator, and `Program` compiles it and is tested against it.
+
+Both run steps (`steps.py`, and `lowering.py` for rewritten calls) over an environment that holds each SSA value.
+`capture.py` and `replay.py` turn GPU steps into CUDA graphs.
+"""

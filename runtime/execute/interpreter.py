@@ -1,4 +1,8 @@
-"""The plain executor: each operator in turn, checked on its real inputs. It is the reference and the debugger."""
+"""The reference executor (`optimize=False`): resolves and runs each operator in turn, on its actual inputs.
+
+It also holds what `Program` inherits: moving values between the workspace's blobs and a run's environment, and undoing
+or committing a run that fails.
+"""
 
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
@@ -25,11 +29,11 @@ from blobflow.runtime.threads.interrupts import give_back
 class Settings:
     override: str | None = None  # the device that the user has chosen
     precision: Precision = "float32"
-    without: frozenset[str] = frozenset()  # rewrites
+    without: frozenset[str] = frozenset()  # the names of the rewrites that are switched off
 
 
 class Discarded:
-    """Marks a blob that its last run did not keep, so that nobody is given an older value."""
+    """Stands in a blob whose value the last run optimised away, so that a fetch cannot return a stale value."""
 
 
 def discarded_blob(name: str) -> NetError:
@@ -37,9 +41,11 @@ def discarded_blob(name: str) -> NetError:
 
 
 class Interpreter:
-    """`wanted` names the blobs to keep besides the net's state; None keeps them all.
+    """Runs one graph. Threads may share it, since each run has its own environment.
 
-    Without `store_wanted` they are only in what `run` returns, and the workspace gets the state alone.
+    `wanted` names the blobs to keep besides the net's state (the blobs that it reads before writing, and its handles);
+    None keeps them all. If `store_wanted` is false, the wanted blobs are only in what `run` returns, and the workspace
+    receives the state alone.
     """
 
     memory_lease: object  # the workspace's, which must outlive the executor's GPU memory
@@ -64,7 +70,7 @@ class Interpreter:
         self._rewritten = [(name, value) for name, value in self._inputs if name in written]
         self._opened: dict[Node, Handle] = {}
         self._blank: Env = [None] * len(graph.names)
-        # Values whose elements, and not only their shapes, can decide a shape.
+        # Values whose elements determine a shape, such as Reshape's second input.
         self._by_value = {
             value
             for node in graph.nodes
@@ -73,9 +79,9 @@ class Interpreter:
         }
         self._execute_quietly = np.errstate(all="ignore")(type(self)._execute)
         self._resolver = Resolver(graph, self.override)
-        self._specs: dict[int, tuple[Hashable, Spec]] = {}  # each value's last, with its signature
-        self.analysis = Analysis([])  # for the last new signature of the inputs
-        self._layouts: dict[int, str] = {}  # layout is static: no array carries it
+        self._specs: dict[int, tuple[Hashable, Spec]] = {}  # each value's last signature and spec
+        self.analysis = Analysis([])  # of the input signature that was last checked
+        self._layouts: dict[int, str] = {}  # from the analysis, since arrays do not carry their layout
 
     @property
     def carries_state(self) -> bool:
@@ -101,7 +107,7 @@ class Interpreter:
                 written = self._written(env, found)
             except Exception as error:
                 self._after_failure(error, env, found, context)
-                if context.shared.closed:  # which took its blobs away and ended its queues
+                if context.shared.closed:  # closing removed the blobs and ended the queues, which caused the error
                     raise Closed("the workspace is closed") from None
                 raise
         except BaseException as error:
@@ -114,9 +120,10 @@ class Interpreter:
         return result
 
     def _written(self, env: Env, found: Blobs) -> dict[str, Value]:
+        """Returns the blobs that a successful run stores. `found` holds the state blobs as the run found them."""
         written: dict[str, Value] = self._dropped.copy()
         for name, value in self.stored:
-            # Writing back what it found would undo another thread's write in between.
+            # Writing an unchanged value back would undo a write that another thread has made since.
             if env[value] is not None and env[value] is not found.get(name):
                 written[name] = freeze(env[value])
         return written
@@ -131,7 +138,7 @@ class Interpreter:
     def commit(
         self, env: Env, found: Blobs, blobs: Blobs, instead: Mapping[str, Value], part: slice = slice(None)
     ) -> None:
-        """Stores what a run has computed so far. `instead` has the values that some blobs are to have."""
+        """Stores in `blobs` what the run has computed so far, of `self.stored[part]`. `instead` overrides values."""
         computed = {name: env[value] for name, value in self.stored[part]} | dict(instead)
         written = {
             name: freeze(held)
@@ -142,7 +149,7 @@ class Interpreter:
         found.update(written)
 
     def results(self, env: Env, blobs: Blobs, names: Iterable[str]) -> list[Value]:
-        """Wanted blobs as this run left them, whatever other threads have written since."""
+        """Returns the named blobs as this run left them, whatever other threads have written since."""
         values = []
         for name in names:
             number = self.graph.written.get(name)
@@ -151,9 +158,9 @@ class Interpreter:
         return values
 
     def open_handles(self, context: Context) -> Env:
-        """Checks the net, and runs only the operators that make the handles that it reads from.
+        """Checks the net, and runs only the operators that create the readers and queues that it takes batches from.
 
-        Later runs use those handles, and leave these operators out.
+        Later runs reuse those handles, and skip those operators.
         """
         env = self._gather(context.blobs)
         self._check(env)
@@ -164,6 +171,7 @@ class Interpreter:
         return env
 
     def _gather(self, blobs: Blobs) -> Env:
+        """Returns a new environment that holds the graph's inputs, its folded constants and its opened handles."""
         env = self._blank.copy()
         for name, value in self._inputs:
             held = blobs.get(name)
@@ -191,19 +199,21 @@ class Interpreter:
             Step(self.graph, node, inputs, placement).run(env, context)
 
     def _check(self, env: Env) -> None:
-        """Reports every mistake that can be known before the first operator runs."""
+        """Analyses the graph for these inputs, and raises every error that is found before any operator runs."""
         inputs = {name: self._spec(value, env, layout=False) for name, value in self._inputs}
         analysis = analyse(self.graph, inputs, self.override, resolver=self._resolver)
         raise_all(analysis.errors)
         self.analysis = analysis
-        known = [*self.graph.declared_values.items(), *enumerate(analysis.specs)]  # a feed has only what is declared
+        # A fed array has a layout only if one is declared.
+        known = [*self.graph.declared_values.items(), *enumerate(analysis.specs)]
         self._layouts = {value: spec.layout for value, spec in known if spec and spec.layout}
 
     def _spec(self, value: int, env: Env, layout: bool = True) -> Spec | None:
         held: Value = env[value]
         if held is None:
             return None
-        # A folded constant may reach a shape through other operators, and its elements never change.
+        # A folded constant's spec carries its elements too: they never change, and may reach a shape through other
+        # operators.
         by_value = value in self._by_value or self._blank[value] is not None
         if type(held) is np.ndarray:
             signature, last = signature_of(held, by_value), self._specs.get(value)

@@ -1,4 +1,4 @@
-"""A rewritten segment as steps."""
+"""Lowering: turns the calls of a rewritten block into steps that can be run."""
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -17,18 +17,23 @@ from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.tuning import PLAIN, MemoryFormat, in_net_order, memory_shape
 
-Remembered: TypeAlias = tuple[Sequence[Value], Sequence[Value]]  # inputs, and the outputs for them
+CacheEntry: TypeAlias = tuple[Sequence[Value], Sequence[Value]]  # inputs, and the outputs for them
 
 
-class Folded:
-    """A program's results of the work on weights. Kept in one place, so that new weights release all that is old."""
+class WeightCache:
+    """A program's cached results of work on weights, such as packing.
+
+    All segments share it, so that feeding a new weight releases everything computed from the old one.
+    """
 
     def __init__(self) -> None:
-        self.by_key: dict[Hashable, Remembered] = {}
-        self.by_segment: WeakKeyDictionary[FoldedSteps, Remembered] = WeakKeyDictionary()
+        self.by_key: dict[Hashable, CacheEntry] = {}
+        self.by_segment: WeakKeyDictionary[WeightSteps, CacheEntry] = WeakKeyDictionary()
 
 
 class Runnable(Protocol):
+    """A step: it reads its inputs from the environment, writes its outputs there, and drops the values in `frees`."""
+
     label: str  # for profiles
     device: Device
     frees: Sequence[int]
@@ -36,8 +41,8 @@ class Runnable(Protocol):
     def run(self, env: Env, context: Context) -> None: ...
 
 
-def lower(graph: Graph, block: Block, folded: Folded) -> list[tuple[Call | None, Runnable]]:
-    """Each step with its call. The first may stand for all the calls that were folded."""
+def lower(graph: Graph, block: Block, cache: WeightCache) -> list[tuple[Call | None, Runnable]]:
+    """Returns each step with its call. If any calls have cache keys, one first step, with no call, runs them all."""
     steps: list[tuple[Call | None, Runnable]] = [(c, _step(graph, block, c)) for c in block.calls if c.key is None]
     seen: set[int] = set()
     for call, step in reversed(steps):
@@ -47,7 +52,7 @@ def lower(graph: Graph, block: Block, folded: Folded) -> list[tuple[Call | None,
         seen.update(values)
     if keyed := [(call, _step(graph, block, call)) for call in block.calls if call.key is not None]:
         wanted = [value for call, _ in keyed for value in call.outputs if value in seen or value in block.live_out]
-        steps.insert(0, (None, FoldedSteps(keyed, wanted, folded)))
+        steps.insert(0, (None, WeightSteps(keyed, wanted, cache)))
     return steps
 
 
@@ -61,11 +66,13 @@ def _step(graph: Graph, block: Block, call: Call) -> Runnable:
 
 
 class FunctionStep:
+    """Runs a helper function that a rewrite has added, such as a copy, a cast or the preparation of weights."""
+
     def __init__(self, graph: Graph, call: Call) -> None:
         self._graph, self._call, self.device = graph, call, get_device(call.device)
         self.frees: Sequence[int] = ()
         self.label = f"{call.node.index} {'+'.join(dict.fromkeys(node.type for node in (call.node, *call.merged)))}"
-        self.label += " (copy)" if call.crosses else ""
+        self.label += " (copy)" if call.is_copy else ""
 
     def run(self, env: Env, context: Context) -> None:
         try:
@@ -86,22 +93,27 @@ class FunctionStep:
 
 
 class KernelStep(FunctionStep):
-    """An output is written where the buffer plan has put it in the environment, or else in a new array."""
+    """Runs a tuned kernel, and converts its inputs to the memory formats that it takes.
+
+    An output goes into the arena view that the buffer plan has put in the environment, or else into a new array.
+    """
 
     def __init__(self, graph: Graph, block: Block, call: Call) -> None:
         super().__init__(graph, call)
         assert call.kernel is not None
         self._kernel = kernel = call.kernel
         inputs = list(call.inputs)
-        self._residual = _reader(block, inputs.pop(), kernel.takes) if call.residual else None
+        self._residual = _input_getter(block, inputs.pop(), kernel.takes) if call.residual else None
         self._prepared = inputs.pop() if call.prepared else None
         positions = [i for i in range(len(inputs) + len(kernel.weights)) if i not in kernel.weights]
         self._inputs = [
-            _reader(block, value, kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN)
+            _input_getter(block, value, kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN)
             for i, value in zip(positions, inputs, strict=True)
         ]
         self._outputs = [
-            _writer(block, value, block.pools[call.node.index, i].take if self.device is CPU else self.device.xp.empty)
+            _output_getter(
+                block, value, block.pools[call.node.index, i].take if self.device is CPU else self.device.xp.empty
+            )
             for i, value in enumerate(call.outputs)
         ]
 
@@ -115,18 +127,19 @@ class KernelStep(FunctionStep):
                 outputs,
             )
         except BaseException:
-            for value in self._call.outputs:  # or a failed run would store what was never written
+            for value in self._call.outputs:  # otherwise a failed run would store uninitialised memory
                 env[value] = None
             raise
 
 
-def _memory_axes(block: Block, value: int, form: MemoryFormat) -> tuple[int, ...] | None:
+def _memory_axes(block: Block, value: int, memory_format: MemoryFormat) -> tuple[int, ...] | None:
     rank = len(block.spec(value).shape)
-    return memory_shape(range(rank), form) if form.channels_last and rank > 2 else None
+    return memory_shape(range(rank), memory_format) if memory_format.channels_last and rank > 2 else None
 
 
-def _reader(block: Block, value: int, form: MemoryFormat) -> Callable[[Env], Array]:
-    axes, half = _memory_axes(block, value, form), form.half
+def _input_getter(block: Block, value: int, memory_format: MemoryFormat) -> Callable[[Env], Array]:
+    """Returns a function that gets `value` from an environment as a contiguous array in `memory_format`."""
+    axes, half = _memory_axes(block, value, memory_format), memory_format.half
 
     def read(env: Env) -> Array:
         array: Array = env[value].transpose(axes) if axes else env[value]
@@ -137,49 +150,53 @@ def _reader(block: Block, value: int, form: MemoryFormat) -> Callable[[Env], Arr
     return read
 
 
-def _writer(block: Block, value: int, empty: Callable[..., Array]) -> Callable[[Env], Array]:
-    spec, form = block.spec(value), block.forms[value]
-    axes, shape = _memory_axes(block, value, form), memory_shape(spec.shape, form)
+def _output_getter(block: Block, value: int, empty: Callable[..., Array]) -> Callable[[Env], Array]:
+    """Returns a function that gets or allocates the array for the output `value`, with its axes in memory order."""
+    spec, memory_format = block.spec(value), block.formats[value]
+    axes, shape = _memory_axes(block, value, memory_format), memory_shape(spec.shape, memory_format)
 
     def place(env: Env) -> Array:
         array: Array | None = env[value]
         if array is not None:
             return array.transpose(axes) if axes else array
         new: Array = empty(shape, spec.dtype)
-        env[value] = in_net_order(new, form)
+        env[value] = in_net_order(new, memory_format)
         return new
 
     return place
 
 
-class FoldedSteps:
-    """The work on weights. Values never change, so an input that is the same object is the same input."""
+class WeightSteps:
+    """Runs the calls that depend only on weights, unless their results are cached.
+
+    Values are immutable, so the cache compares inputs by identity.
+    """
 
     label = "weights"
     device: Device = CPU
     frees: Sequence[int] = ()
 
-    def __init__(self, steps: Sequence[tuple[Call, Runnable]], wanted: Sequence[int], folded: Folded) -> None:
-        self._steps, self._wanted, self._folded = steps, wanted, folded
+    def __init__(self, steps: Sequence[tuple[Call, Runnable]], wanted: Sequence[int], cache: WeightCache) -> None:
+        self._steps, self._wanted, self._cache = steps, wanted, cache
         made = {value for call, _ in steps for value in call.outputs}
         self._sources = list({value: None for call, _ in steps for value in call.inputs if value not in made})
 
     def run(self, env: Env, context: Context) -> None:
-        sources, folded = [env[value] for value in self._sources], self._folded.by_segment
-        last = folded.get(self)
+        sources, cache = [env[value] for value in self._sources], self._cache.by_segment
+        last = cache.get(self)
         if last is None or not all(map(operator.is_, sources, last[0])):
             self._refresh(env, context)
-            last = folded[self] = sources, [env[value] for value in self._wanted]
+            last = cache[self] = sources, [env[value] for value in self._wanted]
         for value, result in zip(self._wanted, last[1], strict=True):
             env[value] = result
 
     def _refresh(self, env: Env, context: Context) -> None:
         for call, step in self._steps:
-            inputs, last = [env[value] for value in call.inputs], self._folded.by_key.get(call.key)
+            inputs, last = [env[value] for value in call.inputs], self._cache.by_key.get(call.key)
             if last is None or len(inputs) != len(last[0]) or not all(map(operator.is_, inputs, last[0])):
                 if last is not None:
-                    self._folded.by_segment.clear()
+                    self._cache.by_segment.clear()
                 step.run(env, context)
-                last = self._folded.by_key[call.key] = inputs, [freeze(env[value]) for value in call.outputs]
+                last = self._cache.by_key[call.key] = inputs, [freeze(env[value]) for value in call.outputs]
             for value, result in zip(call.outputs, last[1], strict=True):
                 env[value] = result

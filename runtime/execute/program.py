@@ -1,8 +1,11 @@
-"""The default executor: checks, placement and rewrites are done once for each signature of the inputs.
+"""The default executor: compiles the net once for each signature (the shapes and dtypes) of its inputs.
 
-A net is cut into segments, each ending with an operator whose outputs only running can tell, such as a reader
-with its short last batch. A segment is resolved for the concrete values that reach it, and cached by their
-signature, so inside one every shape is known. What costs a compilation waits until a segment comes again.
+The net is cut into segments. A segment ends with an operator whose output shapes are known only after it runs, such as
+a reader, whose last batch may be short. So every shape inside a segment is known. On a new signature, `_compile`
+resolves the segment's operators into a `Block`, and `_code` rewrites it and lowers it to steps.
+
+Compilation is tiered. A segment becomes hot when its signature recurs, and is then compiled again with the costly
+optimisations: elementwise fusion and CUDA graphs.
 """
 
 from collections import defaultdict
@@ -21,7 +24,7 @@ from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.compile.rewrites.buffers import Arena, BufferPlan, plan_buffers
 from blobflow.runtime.execute.capture import capture_runs
 from blobflow.runtime.execute.interpreter import Interpreter, Settings
-from blobflow.runtime.execute.lowering import Folded, Runnable, lower
+from blobflow.runtime.execute.lowering import Runnable, WeightCache, lower
 from blobflow.runtime.execute.staged_read import StagedRead
 from blobflow.runtime.execute.steps import Env
 from blobflow.runtime.ir.altering import altered
@@ -36,21 +39,21 @@ from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.reading import Reading
 
 _SEGMENTS_PER_CURSOR = 64
-_MOST_RUNS_UNTIL_HOT = 32
+_MAX_RUNS_UNTIL_HOT = 32
 
 
 @dataclass(eq=False)
 class _Cursor:
-    """A place in the net where a segment starts."""
+    """A position in the net where a segment starts, with the segments compiled for it."""
 
     start: int
     staged: frozenset[Node]  # later operators that a reader has already computed
-    reads: tuple[tuple[int, bool], ...] = ()  # the values that its segments depend on, and whether by their elements
+    reads: tuple[tuple[int, bool], ...] = ()  # (value, whether its elements count too) for each value in the signature
     # By signature. Those that have not recurred often enough to become hot are evicted first.
     segments: BoundedCache[Hashable, "_Segment"] = field(
         default_factory=lambda: BoundedCache(_SEGMENTS_PER_CURSOR, lambda segment: segment.runs_until_hot >= 0)
     )
-    signatures: int = 0  # that it has met
+    signatures: int = 0  # how many have been compiled here; the more, the longer a segment takes to become hot
 
     def signature(self, env: Env) -> Hashable:
         return tuple(
@@ -65,6 +68,8 @@ class _Cursor:
 
 @dataclass
 class _Code:
+    """A segment ready to run: its steps, the length of the environment that they need, and its buffer plan."""
+
     steps: list[Runnable]
     slots: int
     buffers: BufferPlan
@@ -75,26 +80,29 @@ class _Segment:
     block: Block  # before the rewrites
     code: _Code
     following: _Cursor | None
-    runs_until_hot: int  # negative once it is
+    runs_until_hot: int  # -1 once the segment has been compiled as hot
 
 
 class Program(Interpreter):
+    """An executor that caches compiled segments. Threads may share it; only one compiles at a time."""
+
     def __init__(
         self, graph: Graph, settings: Settings, wanted: Collection[str] | None = None, store_wanted: bool = True
     ) -> None:
         super().__init__(graph, settings, wanted, store_wanted)
-        self._repeats = not store_wanted  # a model or a stream
+        self._repeats = not store_wanted  # a model or a stream, which is expected to run many times
         self._kept_values = set(self.kept.values())
-        self._nodes: list[Node] | None = None  # those left once constants are folded
+        self._nodes: list[Node] | None = None  # the live nodes that are not constant; set by the first run
         self._constants: list[int] = []
         self._live: set[Node] = set()
-        self._last_reader: dict[int, Node] = {}
+        self._last_consumer: dict[int, Node] = {}
         self._invariant = {value for name, value in graph.inputs.items() if name not in graph.written}
         self._first = _Cursor(0, frozenset(), tuple((v, v in self._by_value) for v in graph.inputs.values()))
         self._cursors: dict[tuple[int, frozenset[Node]], _Cursor] = {}
         self._bound_stages: dict[Hashable, StagedRead.Binding] = {}
-        self._folded = Folded()
-        # Each output keeps the block that it had before last. A fresh one costs a page fault every 4 KB.
+        self._weight_cache = WeightCache()
+        # A pool for each kernel output, which reuses an earlier run's memory. Fresh memory costs a page fault every 4
+        # KB.
         self._pools = defaultdict[Hashable, BufferPool](partial(BufferPool, host_bytes, 1, POOLED_BYTES))
         self._arenas: list[Arena] = []
         self._compiling = new_lock()
@@ -114,7 +122,7 @@ class Program(Interpreter):
             cursor = segment.following
 
     def sole_read(self, blobs: Blobs) -> tuple[StagedRead, Env] | None:
-        """If a run on these blobs has been compiled to a single step that reads: that step, and the run's inputs."""
+        """Returns the step and its environment if a run on `blobs` has been compiled to one read step, else None."""
         env = self._gather(blobs)
         segment = self._first.segments.get(self._first.signature(env))
         steps = segment.code.steps if segment and segment.following is None else []
@@ -141,6 +149,7 @@ class Program(Interpreter):
             self._arenas.append(arena)
 
     def _warm(self, segment: _Segment) -> None:
+        """Counts a run of a segment that is not hot yet, and recompiles it as hot when the count runs out."""
         with self._compiling:
             segment.runs_until_hot -= 1
             if segment.runs_until_hot == 0:
@@ -148,15 +157,17 @@ class Program(Interpreter):
                     segment.runs_until_hot, segment.code = -1, self._code(segment.block, hot=True)
 
     def _code(self, source: Block, hot: bool) -> _Code:
-        block = replace(source, calls=list(map(altered, source.calls)), specs=dict(source.specs), hot=hot, forms={})
+        """Rewrites a copy of `source`, lowers it to steps, and plans its memory."""
+        block = replace(source, calls=list(map(altered, source.calls)), specs=dict(source.specs), hot=hot, formats={})
         with np.errstate(all="ignore"):
             rewrite(block)
-        lowered = lower(self.graph, block, self._folded)
+        lowered = lower(self.graph, block, self._weight_cache)
         captures = hot and "graphs" not in block.without and not profile.active  # a profile times each operator
         steps = capture_runs(block, lowered) if captures else [step for _, step in lowered]
         return _Code(steps, block.slots, plan_buffers(block))
 
     def _prepare(self, env: Env, context: Context) -> None:
+        """Checks the whole net for new inputs. The first call also drops dead operators and folds constants."""
         layouts, without = self._layouts, self.settings.without
         self._check(env)
         if self._layouts != layouts:
@@ -172,17 +183,18 @@ class Program(Interpreter):
             nodes = [node for node in live if node not in constants and node not in self._opened]
             self._invariant.update(numbers)
             self._live = set(nodes)
-            self._last_reader = {value: node for node in nodes for value in node.inputs}
+            self._last_consumer = {value: node for node in nodes for value in node.inputs}
             self._blank, self._constants, self._nodes = blank, numbers, nodes  # together, whatever interrupts
         self._add_constants(env)
 
     def _add_constants(self, env: Env) -> None:
-        """To a run that started before it, or another thread's run, had folded them."""
+        """Puts the folded constants in an environment that was created before they were folded."""
         if self._constants and env[self._constants[0]] is None:
             for value in self._constants:
                 env[value] = self._blank[value]
 
     def _compile(self, cursor: _Cursor, env: Env, context: Context) -> _Segment:
+        """Compiles the segment at `cursor` for the values in `env`, and caches it under their signature."""
         if cursor is self._first:
             self._prepare(env, context)
         specs: dict[int, Spec | None] = {}
@@ -192,7 +204,7 @@ class Program(Interpreter):
         live_out = {
             v
             for v in specs
-            if v in self._kept_values or self._last_reader.get(v, next(iter(inside), None)) not in inside
+            if v in self._kept_values or self._last_consumer.get(v, next(iter(inside), None)) not in inside
         }
         block = Block(
             calls,
@@ -208,7 +220,7 @@ class Program(Interpreter):
 
         # On a GPU, the plain kernels of a large net take longer to compile than the tuned ones do to plan.
         hot = self._repeats and not cursor.signatures and any(call.device != "cpu" for call in calls)
-        runs_until_hot = -1 if hot else min(1 + cursor.signatures // 4, _MOST_RUNS_UNTIL_HOT)
+        runs_until_hot = -1 if hot else min(1 + cursor.signatures // 4, _MAX_RUNS_UNTIL_HOT)
         segment = _Segment(block, self._code(block, hot), following, runs_until_hot)
         cursor.signatures += 1
         if len(reads) != len(cursor.reads):
@@ -220,7 +232,10 @@ class Program(Interpreter):
     def _resolve(
         self, cursor: _Cursor, env: Env, specs: dict[int, Spec | None], reads: dict[int, bool]
     ) -> tuple[list[Call], _Cursor | None]:
-        """The segment's calls, and where the next starts. It fills `specs`, and adds to `reads` what it looks at."""
+        """Returns the segment's calls, and the cursor of the next segment, or None at the end of the net.
+
+        It fills `specs`, and adds to `reads` each value of `env` that the result depends on.
+        """
         assert self._nodes is not None
         nodes = self._nodes
 

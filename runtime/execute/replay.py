@@ -1,7 +1,8 @@
-"""Steps on one GPU that are launched as one CUDA graph.
+"""Captures steps on one GPU as a CUDA graph, and replays it.
 
-A graph works on fixed addresses. Values never change, so an input that stays the same object is read where it is.
-Any other is copied in, and every result is copied out: no value that a run can see lies in the graph's memory.
+A CUDA graph works on fixed addresses. Values are immutable, so an input that stays the same object from run to run is
+read in place. Any other input is copied in, and every result is copied out, so no value that a run can see lies in the
+graph's memory.
 """
 
 import math
@@ -24,19 +25,19 @@ from blobflow.runtime.op.context import Context
 from blobflow.runtime.threads.forks import module_lock, new_lock
 
 LEAST_KERNELS = 2
-_BYTES_PER_KERNEL = 8 << 20  # copying these takes a GPU about as long as starting a kernel takes the host
-_REPLAYS_THAT_PAY = 100  # for a capture
-_SHARE_OF_MEMORY = 0.25  # for all of a GPU's graphs
+_BYTES_PER_KERNEL = 8 << 20  # a GPU copies this much in about the time that the host launches a kernel
+_REPLAYS_THAT_PAY = 100  # after this many replays, a capture has paid for itself
+_SHARE_OF_MEMORY = 0.25  # of a GPU's memory, for all its CUDA graphs together
 
-Place: TypeAlias = tuple[int, int | None]  # a value, and the position in it if it is a kernel's prepared arrays
+Place: TypeAlias = tuple[int, int | None]  # an SSA value, and an index if it is a tuple of prepared weights
 Copies: TypeAlias = list[tuple[Array, Array]]  # targets and sources, to be queued together
-Sightings: TypeAlias = dict[Place, weakref.ref[Array]]
+InputRefs: TypeAlias = dict[Place, weakref.ref[Array]]
 
 _recordings: "weakref.WeakSet[_Recording]" = weakref.WeakSet()
 _budgeting = module_lock()
 
 
-class Part(NamedTuple):
+class GpuStep(NamedTuple):
     call: Call
     step: Runnable
 
@@ -49,14 +50,15 @@ def _arrays(gpu: Gpu, env: Any, values: Collection[int]) -> Iterator[tuple[Place
                 yield (value, position), item
 
 
-def sightings(gpu: Gpu, env: Env, values: Collection[int]) -> Sightings:
+def input_refs(gpu: Gpu, env: Env, values: Collection[int]) -> InputRefs:
+    """Returns weak references to the GPU arrays in `values`, to tell later whether they have been replaced."""
     return {place: weakref.ref(array) for place, array in _arrays(gpu, env, values)}
 
 
 def capture(
-    gpu: Gpu, parts: Sequence[Part], inputs: Mapping[int, Value], context: Context
+    gpu: Gpu, parts: Sequence[GpuStep], inputs: Mapping[int, Value], context: Context
 ) -> tuple[CapturedGraph, Mapping[int, Value]]:
-    """The graph of the steps, and the values that they leave."""
+    """Captures the steps. Returns the CUDA graph, and the values that the steps leave in its memory."""
     env: Any = defaultdict(lambda: None, inputs)
 
     def work() -> None:
@@ -67,7 +69,7 @@ def capture(
 
 
 class _Buffer:
-    """Copies to and from an array in its order in memory, so that channels-last values stay so."""
+    """An array in a CUDA graph's memory. Copies to and from it keep its axis order, such as channels-last."""
 
     def __init__(self, gpu: Gpu, array: Array) -> None:
         self._gpu, self.array = gpu, array
@@ -88,7 +90,7 @@ class _Buffer:
 
 
 def _result(gpu: Gpu, held: Value) -> Callable[[Copies], Value]:
-    """Gives a run its own copy of what the graph has left. What is on the host follows from shapes alone."""
+    """Returns a function that copies a result out of the graph's memory. Host results are constant, and shared."""
     if type(held) is tuple:
         items = [_result(gpu, item) for item in held]
         return lambda copies: tuple(item(copies) for item in items)
@@ -96,31 +98,32 @@ def _result(gpu: Gpu, held: Value) -> Callable[[Copies], Value]:
 
 
 class _Recording:
-    """Made and replayed inside `computing`."""
+    """One captured CUDA graph, with its input and output buffers. Create and replay it inside `gpu.computing()`."""
 
-    def __init__(self, replay: "Replay", moving: Collection[Place], env: Env, context: Context) -> None:
+    def __init__(self, replay: "Replay", changing: Collection[Place], env: Env, context: Context) -> None:
         self.gpu = gpu = replay.device
         self.owner, self.replays, self.last_used = weakref.ref(replay), 0, time.monotonic()
-        self._fixed, self._moving = [], []
+        self._fixed, self._changing = [], []
         inputs = {value: env[value] for value in replay.inputs}
         for (value, at), array in _arrays(gpu, env, replay.inputs):
-            if (value, at) in moving:
+            if (value, at) in changing:
                 buffer = _Buffer(gpu, _Buffer(gpu, array).copy([]))  # each replay fills it
-                self._moving.append((value, at, buffer))
+                self._changing.append((value, at, buffer))
                 held = inputs[value]
                 inputs[value] = buffer.array if at is None else (*held[:at], buffer.array, *held[at + 1 :])
             else:
                 self._fixed.append((value, at, weakref.ref(array)))
         self._graph, left = capture(gpu, replay.parts, inputs, context)
         self._results = [(value, _result(gpu, left[value])) for value in replay.outputs]
-        self.nbytes = self._graph.nbytes + sum(buffer.array.nbytes for *_, buffer in self._moving)
+        self.nbytes = self._graph.nbytes + sum(buffer.array.nbytes for *_, buffer in self._changing)
 
     def fits(self, env: Env) -> bool:
+        """Whether each input that the graph reads in place is still the array that it was captured with."""
         return all((env[value] if at is None else env[value][at]) is seen() for value, at, seen in self._fixed)
 
     def replay(self, env: Env) -> None:
         copies: Copies = []
-        for value, at, buffer in self._moving:
+        for value, at, buffer in self._changing:
             buffer.load(env[value] if at is None else env[value][at], copies)
         self.gpu.copy_all(copies)
         self._graph.launch()
@@ -134,13 +137,14 @@ class _Recording:
 
 
 class Replay:
-    """It first runs its steps one by one, and watches which inputs change.
+    """Runs steps one by one while it watches which inputs change, and then captures them and replays the graph.
 
-    A graph is dropped when an input that it reads in place is replaced, or to make room for others. Unless it has
-    paid for itself by then, the next watch is twice as long, so that captures stay rare whatever the caller does.
+    The graph is dropped when an input that it reads in place is replaced, or to make room for other graphs. Unless it
+    has paid for itself by then, the next watch lasts twice as many runs, so that captures stay rare whatever the
+    caller does.
     """
 
-    def __init__(self, block: Block, gpu: Gpu, parts: Sequence[Part], seen: Sightings) -> None:
+    def __init__(self, block: Block, gpu: Gpu, parts: Sequence[GpuStep], seen: InputRefs) -> None:
         self.device, self.parts = gpu, parts
         self.frees = [value for part in parts for value in part.step.frees]
         made = {value for part in parts for value in part.call.outputs}
@@ -153,7 +157,7 @@ class Replay:
         self._affordable_bytes = max(1, kernels) * _BYTES_PER_KERNEL - copied_out
         self.is_worthwhile = kernels >= LEAST_KERNELS and self._affordable_bytes >= 0
         self.recording: _Recording | None = None
-        self._seen, self._moving = seen, set[Place]()
+        self._seen, self._changing = seen, set[Place]()
         self._watch = self._runs_left = 1
         self._lock = new_lock()  # the copies in, the launch and the copies out are queued as one
 
@@ -170,8 +174,9 @@ class Replay:
     def drop(self) -> None:
         recording, self.recording = self.recording, None
         self._watch = 1 if recording and recording.replays >= _REPLAYS_THAT_PAY else 2 * self._watch
-        # The first of these runs has nothing to compare with: a weight that was fed once more may well stay.
-        self._seen, self._moving, self._runs_left = {}, set(), self._watch + 1
+        # One extra run, since the first has nothing to compare with: a weight that was fed once more may stay fixed
+        # from now on.
+        self._seen, self._changing, self._runs_left = {}, set(), self._watch + 1
 
     def _replayed(self, env: Env, context: Context) -> bool:
         recording = self.recording
@@ -182,20 +187,21 @@ class Replay:
             try:
                 recording.replay(env)
                 return True
-            except MemoryError:  # the steps need less, or else say where it ran out
+            except MemoryError:  # the separate steps need less memory, or else report which one ran out
                 self.drop()
         return False
 
     def _watched(self, env: Env, context: Context) -> _Recording | None:
-        earlier, self._seen = self._seen, sightings(self.device, env, self.inputs)
-        self._moving.update(place for place, now in self._seen.items() if earlier.get(place, now)() is not now())
+        """Notes which inputs have changed since the last run. Returns a new recording once the watch is over."""
+        earlier, self._seen = self._seen, input_refs(self.device, env, self.inputs)
+        self._changing.update(place for place, now in self._seen.items() if earlier.get(place, now)() is not now())
         self._runs_left -= 1
         if self._runs_left > 0:
             return None
         arrays = _arrays(self.device, env, self.inputs)
-        if sum(array.nbytes for place, array in arrays if place in self._moving) <= self._affordable_bytes:
+        if sum(array.nbytes for place, array in arrays if place in self._changing) <= self._affordable_bytes:
             try:
-                recording = self.recording = _Recording(self, self._moving, env, context)
+                recording = self.recording = _Recording(self, self._changing, env, context)
             except Exception:  # memory is short, or another thread has synchronised the whole device
                 pass
             else:
@@ -206,6 +212,8 @@ class Replay:
 
 
 def _make_room(newest: _Recording) -> None:
+    """Registers `newest`, and drops the least recently used graphs on its GPU that exceed the memory budget."""
+
     def drop_oldest() -> None:
         room = _SHARE_OF_MEMORY * newest.gpu.memory_bytes - newest.nbytes
         for other in sorted(_recordings, key=lambda recording: -recording.last_used):

@@ -1,4 +1,4 @@
-"""One resolved operator as a call: its copies, its device, its ragged inputs and its errors."""
+"""Runs one resolved operator's plain kernel, with its device copies, ragged inputs, handles and error context."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -16,12 +16,16 @@ from blobflow.runtime.op.base import Elementwise, Operator, Scoped
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.transforms.reading import Reading
 
-Env: TypeAlias = list[Value]  # by value number; None for what does not exist
-Call: TypeAlias = Callable[[Context, list[Value]], Sequence[Value]]
+Env: TypeAlias = list[Value]  # a run's environment, indexed by SSA value; None for a missing value
+Invoker: TypeAlias = Callable[[Context, list[Value]], Sequence[Value]]
 
 
 class Step:
-    """Runs one operator on values like those it was resolved for."""
+    """Runs one operator on inputs that match the specs it was resolved for.
+
+    `as_written` is the node that errors name, if a rewrite has changed `node`. After a run, the values in `frees`,
+    which no later step reads, are dropped from the environment.
+    """
 
     def __init__(
         self,
@@ -39,7 +43,7 @@ class Step:
         self.frees: Sequence[int] = ()
         self._copies = [(i, get_device(target)) for i, target in enumerate(placement.copies) if target]
         self._inputs, self._outputs = node.inputs, node.outputs
-        self._direct: Callable[..., Any] | None = None  # the kernel itself, where nothing need be done around it
+        self._direct: Callable[..., Any] | None = None  # `op.run`, if it needs no wrapper
         self._call = self._bind(placement.outputs)
 
     def run(self, env: Env, context: Context) -> None:
@@ -64,7 +68,8 @@ class Step:
     def explained(self, error: Exception) -> Exception:
         return explained(error, self.graph, self._as_written, self._specs, self.device)
 
-    def _bind(self, outputs: Sequence[Spec]) -> Call:
+    def _bind(self, outputs: Sequence[Spec]) -> Invoker:
+        """Returns `op.run` inside the wrappers that these inputs, outputs and device need."""
         op, node = self.op, self.node
         if isinstance(op, Scoped):
             return _scoped(op, node, self.graph.names)
@@ -84,6 +89,7 @@ class Step:
 
 
 def explained(error: Exception, graph: Graph, node: Node, inputs: Sequence[Spec | None], device: Device) -> Exception:
+    """Returns `error` with the operator's position in the net added. A MemoryError becomes a DataError."""
     if isinstance(error, MemoryError):
         error = DataError(f"out of memory on {device}: {error}")
     if isinstance(error, Error):
@@ -92,7 +98,7 @@ def explained(error: Exception, graph: Graph, node: Node, inputs: Sequence[Spec 
     return error
 
 
-def _plain(op: Operator) -> Call:
+def _plain(op: Operator) -> Invoker:
     run, contextual = op.run, op.contextual
 
     def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
@@ -102,7 +108,7 @@ def _plain(op: Operator) -> Call:
     return call
 
 
-def _on_device(inner: Call, device: Device) -> Call:
+def _on_device(inner: Invoker, device: Device) -> Invoker:
     def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
         with device.computing():
             return inner(context, arguments)
@@ -110,8 +116,8 @@ def _on_device(inner: Call, device: Device) -> Call:
     return call
 
 
-def _on_rows(inner: Call, node: Node, outputs: Sequence[Spec]) -> Call:
-    """The kernel sees a LoD tensor's rows, and outputs with a LoD level inherit the first one's offsets."""
+def _on_rows(inner: Invoker, node: Node, outputs: Sequence[Spec]) -> Invoker:
+    """Passes the kernel each LoD tensor's rows. Outputs with a LoD level inherit the first LoD input's offsets."""
 
     def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
         first = next(argument for argument in arguments if isinstance(argument, LoDTensor))
@@ -127,7 +133,9 @@ def _on_rows(inner: Call, node: Node, outputs: Sequence[Spec]) -> Call:
     return call
 
 
-def _by_sample(op: Elementwise) -> Call:
+def _by_sample(op: Elementwise) -> Invoker:
+    """Applies an elementwise operator to ragged batches: to the flat data if shapes allow, else sample by sample."""
+
     def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
         lists = [argument for argument in arguments if isinstance(argument, TensorList)]
         first = lists[0]
@@ -158,8 +166,12 @@ def _by_sample(op: Elementwise) -> Call:
     return call
 
 
-def _making_handle(inner: Call, node: Node) -> Call:
-    """Publishes a new handle at once: another thread may need it to end the wait that this run goes on to."""
+def _making_handle(inner: Invoker, node: Node) -> Invoker:
+    """Wraps an operator that creates a handle, such as a reader or a queue.
+
+    With `keeps_handle`, an earlier handle made from the same arguments is reused. A new handle is stored in the
+    workspace at once, because this run may go on to wait for a thread that needs it.
+    """
     op = node.op
     names = op.site.outputs
     recipe = op.origin((), op.site.declared.get(names[0]))[:-1]
@@ -190,7 +202,8 @@ def _making_handle(inner: Call, node: Node) -> Call:
     return call
 
 
-def _scoped(op: Scoped, node: Node, names: Sequence[str]) -> Call:
+def _scoped(op: Scoped, node: Node, names: Sequence[str]) -> Invoker:
+    """Wraps a Scoped operator, which reads and writes a dict of blobs by name."""
     listed = len(node.input_ports)
     reached = [names[value] for value in node.inputs[listed:]]
     written = [names[value] for value in node.outputs]

@@ -1,1 +1,1 @@
-"""What is worked out about a graph before it runs. Each pass is a module."""
+"""Analysis passes over a `Graph`. `resolve.py` is the entry point, and runs var-type, infer-shape and placement."""

@@ -1,4 +1,4 @@
-"""Finds the operators whose results are the same at every run."""
+"""Dataflow analyses over a whole graph: constants, liveness and aliasing."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -7,14 +7,15 @@ from blobflow.runtime.compile.passes.resolve import Analysis
 from blobflow.runtime.ir.dims import product
 from blobflow.runtime.ir.spec import SMALL
 
-# A program holds on to its constants, which is wrong for the initial value of a large weight.
+# A program keeps its constants alive, so large ones, such as a weight's initial value, are not folded.
 MAX_ELEMENTS = 1 << 20
-_MOST_IN_ALL = 1 << 25
+_MAX_TOTAL_ELEMENTS = 1 << 25
 
 
 def constant_nodes(graph: Graph, analysis: Analysis) -> list[Node]:
+    """Returns the nodes to constant-fold: the pure ones that depend on no graph input, within the size limits."""
     constant: set[int] = set()
-    found, room = [], _MOST_IN_ALL
+    found, room = [], _MAX_TOTAL_ELEMENTS
     for node in graph.nodes:
         if node.op.pure and constant.issuperset(node.inputs):
             outputs = analysis.placements[node].outputs
@@ -26,6 +27,7 @@ def constant_nodes(graph: Graph, analysis: Analysis) -> list[Node]:
 
 
 def live_nodes(graph: Graph, kept: Collection[int]) -> list[Node]:
+    """Dead-code elimination: returns the nodes that have side effects, or that those or the values in `kept` need."""
     needed = set(kept)
     live = []
     for node in reversed(graph.nodes):
@@ -36,6 +38,10 @@ def live_nodes(graph: Graph, kept: Collection[int]) -> list[Node]:
 
 
 def exclusive_values(graph: Graph, results: Sequence[int], state: Iterable[int]) -> set[int]:
+    """Alias analysis: returns the `results` that can be handed to the user without a copy.
+
+    Such a result shares no memory with a graph input, a constant, a value in `state` or an earlier result.
+    """
     group = list(range(len(graph.names)))  # values that may be views of each other, as a union-find forest
 
     def root(value: int) -> int:
@@ -44,7 +50,7 @@ def exclusive_values(graph: Graph, results: Sequence[int], state: Iterable[int])
             value = group[value]
         return value
 
-    staying = {*graph.inputs.values(), *state}
+    retained = {*graph.inputs.values(), *state}
     constant: set[int] = set()
     for node in graph.nodes:
         if node.op.pure and constant.issuperset(node.inputs):
@@ -54,9 +60,9 @@ def exclusive_values(graph: Graph, results: Sequence[int], state: Iterable[int])
             related = [*node.outputs, *(value for value in node.inputs if value not in sizes)]
             for value in related:
                 group[root(value)] = root(related[0])
-            if not node.op.pure:  # it may keep what it is given, or what it gives
-                staying.update(related)
-    taken = set(map(root, staying | constant))
+            if not node.op.pure:  # an impure operator may hold on to its inputs or outputs
+                retained.update(related)
+    taken = set(map(root, retained | constant))
     exclusive = set()
     for value in results:
         if root(value) not in taken:

@@ -1,4 +1,4 @@
-"""Gives each value its dimensions, layout and LoD level, and small tensors their elements."""
+"""The infer-shape pass: gives each value its dimensions, layout and LoD level, and propagates small constants."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from blobflow.runtime.op.base import Elementwise
 
 
 def infer_shape(node: Node, inputs: Sequence[Spec], typed: Sequence[Spec]) -> list[Spec]:
-    """Completes what var-type gave. While an input is unknown, so are the shapes."""
+    """Adds shapes to `typed`, the output specs from var-type. If an input's shape is unknown, they stay unknown."""
     _check_ranks(node, inputs)
     if not all(
         spec.is_known or port.anywhere and not port.kinds for port, spec in zip(node.input_ports, inputs, strict=True)
@@ -55,11 +55,11 @@ def _merged(shaped: Spec, typed: Spec) -> Spec:
 
 
 def _with_values(node: Node, inputs: Sequence[Spec], outputs: list[Spec]) -> list[Spec]:
-    """Runs a pure operator on small known inputs, so that chains such as Shape, Slice, Reshape resolve."""
+    """Constant propagation: runs a pure operator on small known inputs, so that Shape, Slice, Reshape resolves."""
     op = node.op
     if op.pure and any(port.anywhere for port in node.input_ports):
-        return outputs  # an operator that reads only a shape states its value itself
-    # `infer` may have returned an input's spec, whose value is not the output's. Sizes on the host are its own.
+        return outputs  # an operator that reads only shapes sets `value` in its own `infer`
+    # `infer` may return an input's spec, whose `value` is not the output's. Only a host port's `value` is trusted.
     ports = zip(node.output_ports, outputs, strict=True)
     unknown = [spec if spec.value is None or port.host else spec.but(value=None) for port, spec in ports]
     if not op.pure or op.contextual or any(spec.value is None for spec in inputs):

@@ -1,4 +1,4 @@
-"""Picks each operator's device, and the copies that its inputs need."""
+"""The placement pass: picks each operator's device, and the copies between devices that its inputs need."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,12 +43,16 @@ def _is_string(spec: Spec) -> bool:
 
 
 def _belongs_on_host(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> bool:
-    """Strings cannot leave the host. Shapes and counters should not: reading one back would wait for the GPU."""
+    """Whether an operator placed on a GPU should run on the CPU instead.
+
+    Strings cannot leave the host. Small integers, such as shapes and counters, should not: reading one back would
+    synchronise with the GPU.
+    """
     data = [spec for port, spec in zip(node.input_ports, inputs, strict=True) if not port.anywhere]
     if any(map(_is_string, [*data, *outputs])):
         return True
     return (
-        node.op.default_device == "cpu"  # any other is there to put its result on a GPU
+        node.op.default_device == "cpu"  # an operator with another default exists to put its result on a GPU
         and len(data) == len(inputs)
         and all(spec.device == "cpu" for spec in data)
         and all(spec.is_small and spec.dtype.kind in "biu" for spec in [*data, *outputs])

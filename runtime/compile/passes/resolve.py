@@ -1,4 +1,7 @@
-"""Runs var-type, infer-shape and placement, operator by operator, since each may need all three of the last."""
+"""Resolves operators: gives each output a dtype (var-type), a shape (infer-shape) and a device (placement).
+
+The three passes run together, node by node, because each may need all three results for the node's inputs.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +19,7 @@ from blobflow.runtime.op.declarations import apply_declaration
 
 
 def resolve_node(graph: Graph, node: Node, given: Sequence[Spec | None], override: str | None) -> Placement:
-    """One operator's outputs and device. `given` has None for a blob that does not exist."""
+    """Returns one node's device and output specs. `given` holds its input specs, with None for a missing blob."""
     try:
         inputs = []
         for value, spec in zip(node.inputs[: len(node.input_ports)], given, strict=False):
@@ -33,14 +36,18 @@ def resolve_node(graph: Graph, node: Node, given: Sequence[Spec | None], overrid
 
 
 class Resolver:
-    """`resolve_node` with a memory of each pure operator's last inputs. A new length reaches only some of them."""
+    """`resolve_node`, memoised on each pure node's last input specs.
+
+    When one input of a net changes shape, only the nodes that the change reaches are inferred again.
+    """
 
     def __init__(self, graph: Graph, override: str | None) -> None:
         self._graph, self._override = graph, override
         self._last: dict[Node, tuple[list[Spec | None], Placement]] = {}
 
     def __call__(self, node: Node, given: list[Spec | None]) -> Placement:
-        # Specs compare without a handle's source, and NumPy takes an unknown dtype to equal float64.
+        # Only typed tensors are memoised: Spec equality ignores a handle's source, and NumPy takes the dtype None to
+        # equal float64.
         if not (node.op.pure and all(spec and spec.kind is Kind.TENSOR and spec.dtype is not None for spec in given)):
             return resolve_node(self._graph, node, given, self._override)
         last = self._last.get(node)
@@ -71,9 +78,9 @@ def _resolve_scoped(graph: Graph, node: Node, inputs: Sequence[Spec], given: Seq
 
 @dataclass
 class Analysis:
-    """All that can be known about a net before it runs."""
+    """The specs, placements and errors that can be determined without running the net."""
 
-    specs: list[Spec | None]  # of each value
+    specs: list[Spec | None]  # indexed by SSA value
     placements: dict[Node, Placement] = field(default_factory=dict)
     errors: list[Error] = field(default_factory=list)
 
@@ -85,9 +92,11 @@ def analyse(
     batches: Mapping[str, Spec] | None = None,
     resolver: Resolver | None = None,
 ) -> Analysis:
-    """Finds every independent mistake. What follows from a mistake is unknown, and so raises nothing more.
+    """Resolves every node, and collects all independent errors.
 
-    `batches` has examples of what operators take from readers and queues, for the sizes that those leave open.
+    The outputs of a faulty node are unknown, so its consumers report nothing further. `override` is the device that
+    the user chose. `batches` holds example specs for the outputs of readers and queues, to fill in the dimensions that
+    those leave open.
     """
     analysis = Analysis([None] * len(graph.names))
     specs, errors, resolve = analysis.specs, list(graph.errors), resolver or Resolver(graph, override)
@@ -131,7 +140,7 @@ def analyse_shapes(
     anything_may_exist: bool = False,
     batches: Mapping[str, Spec] | None = None,
 ) -> Analysis:
-    """`analyse` away from a workspace: an input that the net declares or lists as external need not be given."""
+    """`analyse` without a workspace: an input that the net declares or lists as external need not be given."""
     assumed = (
         dict.fromkeys(graph.inputs if anything_may_exist else graph.external_inputs, UNKNOWN)
         | graph.declared
@@ -141,7 +150,7 @@ def analyse_shapes(
 
 
 def blob_specs(graph: Graph, analysis: Analysis) -> dict[str, Spec]:
-    """Each blob as the net leaves it, in the order of first use."""
+    """Returns each blob's spec at the end of the net, in order of first use."""
     specs = {}
     for value, (name, spec) in enumerate(zip(graph.names, analysis.specs, strict=True)):
         if spec is not None:

@@ -1,4 +1,4 @@
-"""Gives each value its kind and dtype."""
+"""The var-type pass: checks the kinds and dtypes of a node's inputs, and infers those of its outputs."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from blobflow.runtime.op.base import Port
 
 
 def var_type(node: Node, inputs: Sequence[Spec]) -> list[Spec]:
-    """Checks the inputs against their ports, and returns the outputs without their shapes."""
+    """Checks the inputs against their ports, and returns output specs that have no shapes yet."""
     dtypes = check_ports(node, inputs)
     if (stated := node.op.var_type(*inputs)) is not None:
         return list(stated[: len(node.outputs)])
@@ -18,7 +18,7 @@ def var_type(node: Node, inputs: Sequence[Spec]) -> list[Spec]:
 
 
 def check_ports(node: Node, inputs: Sequence[Spec]) -> dict[str, DType]:
-    """Returns the dtype that each port, and so each port that is `like` it, was found to have."""
+    """Raises DTypeError if an input does not fit its port. Returns the dtypes found, by port name."""
     dtypes: dict[str, DType] = {}
     for port, spec in zip(node.input_ports, inputs, strict=False):
         if spec.kind is not Kind.UNKNOWN and port.kinds and spec.kind not in port.kinds:

@@ -1,4 +1,8 @@
-"""What makes a segment fast. Each rewrite can be switched off by name, and all are tested against the interpreter."""
+"""Optimisations of one segment. `rewrite` applies them in order to a `Block`.
+
+`Workspace(without=[...])` switches off those named in REWRITES, and each is tested against the interpreter.
+`execute/program.py` itself applies `constants`, `staging`, `buffers` and `graphs`.
+"""
 
 from blobflow.runtime.compile.rewrites.block import Block
 from blobflow.runtime.compile.rewrites.dead_values import drop_last_outputs, drop_unused_functions

@@ -1,4 +1,4 @@
-"""A segment as the rewrites see it: calls on values whose shapes are all known."""
+"""The IR that the rewrites edit: one segment of a net, as a list of calls on SSA values whose shapes are known."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -17,22 +17,27 @@ from blobflow.runtime.op.tuning import Kernel, MemoryFormat, Precision
 
 @dataclass(eq=False)
 class Call:
-    """An operator as the net has it, or a `kernel` or a `function` that the rewrites have put in."""
+    """One instruction of a block: an operator of the net, a tuned `kernel`, or a helper `function`.
 
-    node: Node  # for errors and profiles, also of what stands in for it
+    Exactly one of `placement`, `kernel` and `function` is set.
+    """
+
+    node: Node  # the operator that errors and profiles name for this call
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     device: str
-    placement: Placement | None = None  # only of an operator
-    step: Any = None  # of an operator that needs more than a plain Step
-    kernel: Kernel | None = None  # its inputs are the kernel's, then what was prepared, then the residual
+    placement: Placement | None = None  # set if the call runs the operator's plain kernel
+    step: Any = None  # a ready-made step, for an operator that needs more than a plain Step
+    # `inputs` are the kernel's own, then the prepared weights if `prepared`, then the residual if `residual`.
+    kernel: Kernel | None = None
     prepared: bool = False
     residual: bool = False
     function: Callable[..., Sequence[Any]] | None = None
-    crosses: bool = False  # the function copies between devices
-    # With a key, it runs only when its inputs are other objects than at the last run of any call with that key.
+    is_copy: bool = False  # `function` copies a value between devices
+    # The call's key in the weight cache. If it is set, the call runs only when its inputs are not the same objects as
+    # at the last run of any call with that key.
     key: Hashable = None
-    merged: tuple[Node, ...] = ()  # further operators that it computes
+    merged: tuple[Node, ...] = ()  # further operators that were fused into this call
 
     @property
     def pure(self) -> bool:
@@ -47,23 +52,29 @@ class Call:
         return self.placement is not None and isinstance(self.node.op, Elementwise) and self.node.op.pure
 
     @property
-    def fixed(self) -> bool:
-        """Whether it must be left as it is."""
+    def opaque(self) -> bool:
+        """Whether the rewrites must leave the call as it is."""
         return self.step is not None or (self.placement is not None and isinstance(self.node.op, Scoped))
 
 
 @dataclass
 class Block:
+    """The calls of one segment, with what the rewrites know about its values.
+
+    A block is `hot` once its input shapes have recurred, so that compiling for them pays. `formats` holds the memory
+    format of each value that a rewrite has given one; the others are plain.
+    """
+
     calls: list[Call]
     specs: dict[int, Spec | None]
     live_out: Collection[int]  # values that are kept, or read after the segment
-    invariant: Collection[int]  # values that the net does not write, and so may be the same objects at the next run
-    slots: int  # value numbers from here on are the segment's own
+    invariant: Collection[int]  # values that the net never writes, which may be the same objects at the next run
+    slots: int  # the number of SSA values, including those that rewrites have added
     precision: Precision
     hot: bool
     without: Collection[str]  # the rewrites that are switched off
-    pools: Mapping[Hashable, BufferPool]  # the program's memory for kernels' outputs that no buffer plan holds
-    forms: dict[int, MemoryFormat] = field(default_factory=dict)
+    pools: Mapping[Hashable, BufferPool]  # host memory for the kernel outputs that the buffer plan omits
+    formats: dict[int, MemoryFormat] = field(default_factory=dict)
 
     def new_value(self, spec: Spec | None) -> int:
         self.specs[self.slots] = spec
@@ -76,9 +87,9 @@ class Block:
         return spec
 
     def is_dense(self, call: Call) -> bool:
-        """Whether it has only tensors that a kernel can take."""
+        """Whether all the call's inputs and outputs are dense, non-empty tensors of known shape, as kernels need."""
         specs = [self.specs[value] for value in (*call.inputs, *call.outputs)]
-        return not call.fixed and all(
+        return not call.opaque and all(
             s and s.kind is Kind.TENSOR and s.is_concrete and not (s.ragged or s.lod_level) and 0 not in s.shape
             for s in specs
         )
@@ -86,18 +97,18 @@ class Block:
     def trace(self, call: Call, term_for: Callable[[int, tuple[int, ...]], Term]) -> Term:
         return trace(call.node.op, [(v, self.spec(v)) for v in call.inputs], self.spec(call.outputs[0]), term_for)
 
-    def readers(self) -> dict[int, list[Call]]:
-        readers: dict[int, list[Call]] = defaultdict(list)
+    def consumers(self) -> dict[int, list[Call]]:
+        consumers: dict[int, list[Call]] = defaultdict(list)
         for call in self.calls:
             for value in call.inputs:
-                readers[value].append(call)
-        return readers
+                consumers[value].append(call)
+        return consumers
 
     def from_invariants(self) -> set[int]:
-        """The values that follow from steady ones alone."""
+        """Returns the invariant values that the block reads, and those that it computes from them alone."""
         found: set[int] = set()
         for call in self.calls:
             found.update(value for value in call.inputs if value in self.invariant)
-            if call.pure and not call.fixed and found.issuperset(call.inputs):
+            if call.pure and not call.opaque and found.issuperset(call.inputs):
                 found.update(call.outputs)
         return found

@@ -1,4 +1,4 @@
-"""Plans where the CPU's kernels write, in one arena: a value takes the place of one that is no longer needed."""
+"""Static memory planning: places the outputs of CPU kernels in one arena, reusing the space of dead values."""
 
 import bisect
 import math
@@ -19,10 +19,10 @@ _ALIGNMENT = 64
 
 @dataclass(eq=False)
 class BufferPlan:
+    """An arena's size in bytes, and each planned value with its byte offset, spec and memory format."""
+
     size: int = 0
-    places: list[tuple[int, int, Spec, MemoryFormat]] = field(
-        default_factory=list
-    )  # a value, its offset, spec and form
+    places: list[tuple[int, int, Spec, MemoryFormat]] = field(default_factory=list)
 
 
 def plan_buffers(block: Block) -> BufferPlan:
@@ -30,7 +30,7 @@ def plan_buffers(block: Block) -> BufferPlan:
     if "buffers" in block.without:
         return plan
     last_use = _last_uses(block)
-    free: list[tuple[int, int]] = []  # (offset, size), in order, with neighbours joined
+    free: list[tuple[int, int]] = []  # the free list: sorted (offset, size), with neighbours coalesced
     ending = defaultdict(list)
     for position, call in enumerate(block.calls):
         for value in call.outputs if call.kernel and call.device == "cpu" and call.key is None else ():
@@ -38,7 +38,7 @@ def plan_buffers(block: Block) -> BufferPlan:
                 spec: Any = block.spec(value)
                 size = -(-math.prod(spec.shape) * spec.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
                 offset = _take(free, size, plan)
-                plan.places.append((value, offset, spec, block.forms[value]))
+                plan.places.append((value, offset, spec, block.formats[value]))
                 ending[end].append((offset, size))
         for gap in ending.pop(position, ()):
             _release(free, *gap)
@@ -46,12 +46,15 @@ def plan_buffers(block: Block) -> BufferPlan:
 
 
 def _last_uses(block: Block) -> dict[int, int]:
-    """The last call that reads each value or a view of it. For one that may outlive the segment, past the end."""
+    """Returns the position of the last call that reads each value or a view of it.
+
+    A value that may outlive the segment gets `len(block.calls)`.
+    """
     beyond = len(block.calls)
     last = {value: beyond for call in block.calls for value in call.outputs if value in block.live_out}
     for position, call in reversed(list(enumerate(block.calls))):
         end = position
-        if not call.allocates:  # its outputs may be views, and if it has effects it may keep an input
+        if not call.allocates:  # its outputs may be views of its inputs, and an impure call may keep an input
             end = max([position, *(last.get(value, position) for value in call.outputs)]) if call.pure else beyond
         for value in call.inputs:
             last[value] = max(last.get(value, end), end)
@@ -59,6 +62,7 @@ def _last_uses(block: Block) -> dict[int, int]:
 
 
 def _take(free: list[tuple[int, int]], size: int, plan: BufferPlan) -> int:
+    """Allocates `size` bytes from the best-fitting gap, or else grows the arena. Returns the offset."""
     fitting = [(room, i) for i, (_, room) in enumerate(free) if room >= size]
     if fitting:
         room, i = min(fitting)
@@ -81,7 +85,7 @@ def _release(free: list[tuple[int, int]], offset: int, size: int) -> None:
 
 
 class Arena:
-    """It serves all of a program's segments, and grows to the largest."""
+    """The memory behind buffer plans. One run uses it at a time; it grows to fit the program's largest segment."""
 
     def __init__(self) -> None:
         self._memory: Array = np.empty(0, np.uint8)
@@ -97,6 +101,6 @@ class Arena:
             views = self._views[plan] = [(value, self._view(*place)) for value, *place in plan.places]
         return views
 
-    def _view(self, offset: Any, spec: Any, form: Any) -> Array:
+    def _view(self, offset: Any, spec: Any, memory_format: Any) -> Array:
         flat = self._memory[offset : offset + math.prod(spec.shape) * spec.dtype.itemsize].view(spec.dtype)
-        return in_net_order(flat.reshape(memory_shape(spec.shape, form)), form)
+        return in_net_order(flat.reshape(memory_shape(spec.shape, memory_format)), memory_format)

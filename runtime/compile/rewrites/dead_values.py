@@ -1,4 +1,4 @@
-"""Spares an operator the work for a last output that nothing reads, such as the gradient of a net's data."""
+"""Dead-code elimination within a segment. `passes/dataflow.py` has already dropped whole dead operators."""
 
 from dataclasses import replace
 
@@ -6,13 +6,14 @@ from blobflow.runtime.compile.rewrites.block import Block
 
 
 def drop_last_outputs(block: Block) -> None:
-    readers = block.readers()
+    """Removes an operator's optional last output if nothing reads it, such as the gradient of a net's data."""
+    consumers = block.consumers()
     for call in block.calls:
         node, op = call.node, call.node.op
         if (
             op.spares_last
             and call.placement
-            and not (call.outputs[-1] in block.live_out or call.outputs[-1] in readers)
+            and not (call.outputs[-1] in block.live_out or call.outputs[-1] in consumers)
         ):
             call.outputs, call.placement = (
                 call.outputs[:-1],
@@ -23,7 +24,7 @@ def drop_last_outputs(block: Block) -> None:
 
 
 def drop_unused_functions(block: Block) -> None:
-    """Functions that the rewrites put in, and that turned out not to be needed."""
+    """Removes the helper functions that earlier rewrites added, if nothing reads their results."""
     read: set[int] = set()
     calls = []
     for call in reversed(block.calls):

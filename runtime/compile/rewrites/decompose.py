@@ -1,4 +1,4 @@
-"""Splits an operator such as batch norm into work on its parameters and an elementwise rest, which can be fused."""
+"""Splits operators into simpler calls, which later rewrites can fuse, cache or capture in a CUDA graph."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from blobflow.runtime.op.base import Operator, match_ports, overrides
 
 
 def decompose(block: Block) -> None:
+    """Splits an operator such as batch norm into work on its parameters, which is cached, and an elementwise rest."""
     calls = []
     for call in block.calls:
         op = call.node.op
@@ -35,6 +36,7 @@ def decompose(block: Block) -> None:
 
 
 def _call_of(block: Block, whole: Call, op: Operator, inputs: tuple[int, ...], outputs: list[int]) -> Call:
+    """Resolves `op` as one part of the call `whole`, and records the specs of its outputs in the block."""
     ports = match_ports(op.inputs, len(inputs), "input"), match_ports(op.outputs, len(outputs), "output")
     node = Node(whole.node.index, whole.node.type, op, inputs, tuple(outputs), *ports)
     specs = [block.spec(value) for value in inputs]
@@ -44,7 +46,8 @@ def _call_of(block: Block, whole: Call, op: Operator, inputs: tuple[int, ...], o
 
 
 def split_off_host_work(block: Block) -> None:
-    first: list[Call] = []  # those that need nothing, and so need not interrupt any graph
+    """Replaces an operator by its `parts`, so that the part that needs the host does not keep the rest unfused."""
+    first: list[Call] = []  # parts without inputs: they go first, where they interrupt no CUDA graph
     calls: list[Call] = []
     done: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {}
     for call in block.calls:
@@ -57,7 +60,7 @@ def split_off_host_work(block: Block) -> None:
         for part in parts:
             inputs = tuple(values[name] for name in part.inputs)
             key = repr(part.op), inputs
-            # What many operators share, such as the check of one batch of labels, is done once.
+            # Common-subexpression elimination: a shared part, such as the check of a batch's labels, runs once.
             if not (part.op.pure and key in done and values.keys().isdisjoint(part.outputs)):
                 outputs = [values[name] if name in values else block.new_value(None) for name in part.outputs]
                 (calls if inputs else first).append(_call_of(block, call, part.op, inputs, outputs))
@@ -71,10 +74,11 @@ def _moved(device: Device, value: Value) -> tuple[Value]:
 
 
 def separate_copies(block: Block) -> None:
+    """Makes each copy between devices a call of its own, so that it runs once and its consumers can be fused."""
     calls: list[Call] = []
     copied: dict[tuple[int, str], int] = {}
     for call in block.calls:
-        if call.placement and any(call.placement.copies) and not call.fixed:
+        if call.placement and any(call.placement.copies) and not call.opaque:
             inputs = list(call.inputs)
             for i, target in enumerate(call.placement.copies):
                 if target:
@@ -82,7 +86,7 @@ def separate_copies(block: Block) -> None:
                     if (source, target) not in copied:
                         copy = copied[source, target] = block.new_value(block.spec(source).but(device=target))
                         function = partial(_moved, get_device(target))
-                        calls.append(Call(call.node, (source,), (copy,), "cpu", function=function, crosses=True))
+                        calls.append(Call(call.node, (source,), (copy,), "cpu", function=function, is_copy=True))
                     inputs[i] = copied[source, target]
             call.inputs, call.placement = tuple(inputs), replace(call.placement, copies=())
         calls.append(call)

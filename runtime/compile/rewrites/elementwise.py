@@ -1,4 +1,8 @@
-"""Fuses runs of elementwise operators into one kernel, made of their expressions. No bit of a result changes."""
+"""Elementwise fusion: compiles a group of consecutive elementwise operators into one Numba or CUDA kernel.
+
+The kernel is generated from the operators' traced expressions, and its results are bit-identical to theirs. It views
+the data as a matrix, so that a broadcast operand is a few repeating rows or a single column.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,18 +14,19 @@ from blobflow.runtime.ir.formula import Formula, Term, Tracer, Untraceable
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, Kernel, MemoryFormat, memory_shape
 
-WORTH_COMPILING = 1 << 14  # elements, on the CPU
-_MOST_STEPS = 48
-_LEAST_COLUMNS = 8
-_PASSES = {"input": 0, "operand": 0, "maximum": 2, "minimum": 2, "where": 2}  # NumPy is slow at those last three
+WORTH_COMPILING = 1 << 14  # the fewest elements for which a fused CPU kernel is compiled
+_MAX_STEPS = 48
+_MIN_COLUMNS = 8
+# What a primitive costs unfused, in passes over memory. The default is 1, and NumPy is slow at those given 2.
+_PASSES = {"input": 0, "operand": 0, "maximum": 2, "minimum": 2, "where": 2}
 
 
 class FusedElementwise(Kernel):
-    """Its first input has the outputs' shape. Each of the formula's operands is a number or a further input."""
+    """Runs a formula on its first input, which has the outputs' shape. Operands are constants or further inputs."""
 
     def __init__(self, formula: Formula, operands: Sequence[Any], columns: int, device: Device) -> None:
         self._launch, self._columns = device.fuse(formula), columns
-        # An input's position and its shape as a matrix, or a number on the device.
+        # For each operand: (position among the inputs, shape as a matrix), or a constant on the device.
         self._operands: list[Any] = [
             item if isinstance(item, tuple) else device.upload(item.reshape(1, 1)) for item in operands
         ]
@@ -34,30 +39,31 @@ class FusedElementwise(Kernel):
 def fuse_elementwise(block: Block) -> None:
     if not block.hot:
         return
-    readers = block.readers()
+    consumers = block.consumers()
     calls: list[Call] = []
-    run: list[Call] = []
+    group: list[Call] = []
     made: set[int] = set()
 
-    def end_run() -> None:
-        fused = _fused(block, run, readers) if run else None
-        calls.extend([fused] if fused else run)
-        run.clear()
+    def end_group() -> None:
+        fused = _fused(block, group, consumers) if group else None
+        calls.extend([fused] if fused else group)
+        group.clear()
         made.clear()
 
     for call in block.calls:
-        if _fusable(block, call) and _fused_form(block, [call]):
-            joins = run and not made.isdisjoint(call.inputs) and call.device == run[0].device
-            if not (joins and _fused_form(block, [*run, call])):
-                end_run()
-            run.append(call)
+        if _fusable(block, call) and _trace_group(block, [call]):
+            joins = group and not made.isdisjoint(call.inputs) and call.device == group[0].device
+            if not (joins and _trace_group(block, [*group, call])):
+                end_group()
+            group.append(call)
             made.update(call.outputs)
         else:
-            # A call that needs nothing of the run, such as work on the next operator's parameters, goes before it.
+            # A pure call that is independent of the group, such as work on the next operator's parameters, moves ahead
+            # of it and does not end it.
             if not (call.pure and made.isdisjoint(call.inputs)):
-                end_run()
+                end_group()
             calls.append(call)
-    end_run()
+    end_group()
     block.calls = calls
 
 
@@ -69,14 +75,18 @@ def _fusable(block: Block, call: Call) -> bool:
     return on_device and (call.device != "cpu" or math.prod(shape) >= WORTH_COMPILING)
 
 
-def _fused_form(block: Block, run: Sequence[Call]) -> tuple[Tracer, dict[int, Term], int, MemoryFormat, int] | None:
-    """The traced run, each value's term, its main input, its form, and the axis where its columns start."""
-    shape: Any = block.spec(run[0].outputs[0]).shape
-    whole = [value for value in run[0].inputs if block.spec(value).shape == shape]
-    if not whole or any(block.spec(call.outputs[0]).shape != shape for call in run):
+def _trace_group(block: Block, group: Sequence[Call]) -> tuple[Tracer, dict[int, Term], int, MemoryFormat, int] | None:
+    """Traces a fusion group, or returns None if one kernel cannot compute it.
+
+    Returns the tracer, each value's term, the full-size input that the kernel maps, the memory format, and the axis
+    that splits the shape into the matrix's rows and columns.
+    """
+    shape: Any = block.spec(group[0].outputs[0]).shape
+    whole = [value for value in group[0].inputs if block.spec(value).shape == shape]
+    if not whole or any(block.spec(call.outputs[0]).shape != shape for call in group):
         return None
-    main = max(whole, key=lambda value: block.forms.get(value, PLAIN).channels_last)
-    form = MemoryFormat(block.forms.get(main, PLAIN).channels_last)
+    main = max(whole, key=lambda value: block.formats.get(value, PLAIN).channels_last)
+    memory_format = MemoryFormat(block.formats.get(main, PLAIN).channels_last)
     try:
         tracer = Tracer(block.spec(main).dtype)
         terms = {main: tracer.input}
@@ -88,55 +98,57 @@ def _fused_form(block: Block, run: Sequence[Call]) -> tuple[Tracer, dict[int, Te
                 raise Untraceable
             return terms[value]
 
-        for call in run:
+        for call in group:
             terms[call.outputs[0]] = block.trace(call, term_for)
     except Untraceable:
         return None
     given = [item for item in tracer.operands if isinstance(item, tuple)]
-    # Only an input of the full shape is put in the run's form. Any other must lie the same way in both.
-    if form.channels_last and not all(
+    # Only full-size inputs are converted to the group's memory format, so a broadcast input must be laid out alike in
+    # both formats.
+    if memory_format.channels_last and not all(
         block.spec(v).shape == shape or s[1] == 1 or math.prod(s[2:]) == 1 for v, s in given
     ):
         return None
-    dims, shapes = memory_shape(shape, form), [memory_shape(aligned, form) for _, aligned in given]
+    dims, shapes = memory_shape(shape, memory_format), [memory_shape(aligned, memory_format) for _, aligned in given]
     split = next((k for k in range(len(dims) + 1) if all(_is_matrix(s, dims, k) for s in shapes)), None)
-    if split is None or len(tracer.steps) > _MOST_STEPS:
+    if split is None or len(tracer.steps) > _MAX_STEPS:
         return None
-    if run[0].device == "cpu" and math.prod(dims[split:]) < _LEAST_COLUMNS:
+    if group[0].device == "cpu" and math.prod(dims[split:]) < _MIN_COLUMNS:
         return None
-    return tracer, terms, main, form, split
+    return tracer, terms, main, memory_format, split
 
 
 def _is_matrix(shape: tuple[int, ...], dims: tuple[int, ...], split: int) -> bool:
-    """Whether broadcasting the shape is the same as repeating its rows, and perhaps its only column."""
+    """Whether broadcasting `shape` to `dims`, as a matrix split at `split`, only repeats rows or a single column."""
     first = next((axis for axis in range(split) if shape[axis] > 1), split)
     return shape[first:split] == dims[first:split] and (shape[split:] == dims[split:] or math.prod(shape[split:]) == 1)
 
 
-def _fused(block: Block, run: Sequence[Call], readers: dict[int, list[Call]]) -> Call | None:
-    found = _fused_form(block, run)
+def _fused(block: Block, group: Sequence[Call], consumers: dict[int, list[Call]]) -> Call | None:
+    """Returns one call that computes the group, or None if fusing gains nothing."""
+    found = _trace_group(block, group)
     assert found is not None
-    tracer, terms, main, form, split = found
-    inside, device = set(run), get_device(run[0].device)
+    tracer, terms, main, memory_format, split = found
+    inside, device = set(group), get_device(group[0].device)
     outputs = [
-        v for call in run for v in call.outputs if v in block.live_out or not inside.issuperset(readers.get(v, ()))
+        v for call in group for v in call.outputs if v in block.live_out or not inside.issuperset(consumers.get(v, ()))
     ]
     operations = sum(_PASSES.get(step.name, 1) for step in tracer.steps)
-    if not outputs or (device is CPU and operations < 2):  # one ufunc is as fast as it gets
+    if not outputs or (device is CPU and operations < 2):  # a single ufunc is already one pass
         return None
     shape: Any = block.spec(main).shape
     inputs, operands, by_column = [main], list[Any](), []
     for item in tracer.operands:
         if isinstance(item, tuple):
-            dims = memory_shape(item[1], form)
+            dims = memory_shape(item[1], memory_format)
             item = len(inputs), (math.prod(dims[:split]), math.prod(dims[split:])), item[0]
             inputs.append(item[2])
         operands.append(item)
         by_column.append(isinstance(item, tuple) and item[1][1] > 1)
     formula = Formula(tuple(tracer.steps), tuple(by_column), tuple(terms[value].step for value in outputs))
-    kernel = FusedElementwise(formula, operands, math.prod(memory_shape(shape, form)[split:]), device)
-    kernel.takes = kernel.gives = form
+    kernel = FusedElementwise(formula, operands, math.prod(memory_shape(shape, memory_format)[split:]), device)
+    kernel.takes = kernel.gives = memory_format
     kernel.formed = [i for i, value in enumerate(inputs) if block.spec(value).shape == shape]
-    block.forms.update(dict.fromkeys(outputs, form))
-    merged = tuple(call.node for call in run[1:])
-    return Call(run[0].node, tuple(inputs), tuple(outputs), run[0].device, kernel=kernel, merged=merged)
+    block.formats.update(dict.fromkeys(outputs, memory_format))
+    merged = tuple(call.node for call in group[1:])
+    return Call(group[0].node, tuple(inputs), tuple(outputs), group[0].device, kernel=kernel, merged=merged)

@@ -1,6 +1,7 @@
-"""Finds the scales, shifts, residual and activation after a convolution or a product that its kernel can take in.
+"""Matches epilogues: the elementwise operators after a convolution or GEMM that its kernel can absorb.
 
-They are recognised by their expressions, so any elementwise operator that amounts to one of them counts.
+An epilogue is per-channel scales and shifts, then a residual add, then a clamp; each part is optional. Operators are
+matched by their traced expressions, not their types, so Relu and Clip both count as a clamp.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -22,60 +23,66 @@ _LARGEST_SCALE = 2.0**30
 
 
 class _Input(NamedTuple):
+    """A tensor operand of a traced operator, other than the value that flows through the epilogue."""
+
     value: int
-    shape: tuple[int, ...]  # in as many dimensions as the output has
-    is_whole: bool  # it has the output's shape as it is, so that a kernel can take both in one form
+    shape: tuple[int, ...]  # padded to the output's rank
+    is_full_size: bool  # it has the output's shape without broadcasting, and so can be a residual
 
 
 @dataclass(frozen=True)
 class EpilogueMatch:
+    """The `calls` that follow an operator, and the same computation as an `Epilogue` for its kernel."""
+
     calls: tuple[Call, ...] = ()
     epilogue: Epilogue = Epilogue()
-    # The affine part: an operation each, with a number or else the next of `parameters`.
+    # The affine part, in order: a ufunc's name with a constant, or with None for the next value in `parameters`.
     terms: Terms = ()
     parameters: tuple[int, ...] = ()
     residual: int | None = None
 
 
-def find_tails(block: Block) -> dict[Call, EpilogueMatch]:
-    readers, invariant = block.readers(), block.from_invariants()
-    tails, taken = {}, set[Call]()
+def find_epilogues(block: Block) -> dict[Call, EpilogueMatch]:
+    """Returns the longest epilogue, which may be empty, of each operator that can take one."""
+    consumers, invariant = block.consumers(), block.from_invariants()
+    matches, taken = {}, set[Call]()
     for call in block.calls:
         is_head = call.placement and overrides(call.node.op, Operator.channel_of) and call not in taken
         if is_head and len(call.outputs) == 1 and block.is_dense(call):
-            # Whether parameters can be folded is checked as the weights are prepared, which waits for a GPU.
-            # So they are folded only into weights that are prepared once, and not at every step of training.
+            # Preparing the weights checks that the parameters are safe to fold, which synchronises with a GPU. So
+            # parameters are folded only into invariant weights, not into those that every training step changes.
             foldable = invariant if invariant.issuperset(call.inputs[1:]) else ()
-            tail = _longest(block, call, readers, foldable, taken)
-            taken.update(tail.calls)
-            tails[call] = tail
-    return tails
+            match = _longest(block, call, consumers, foldable, taken)
+            taken.update(match.calls)
+            matches[call] = match
+    return matches
 
 
 def _longest(
-    block: Block, head: Call, readers: Mapping[int, Sequence[Call]], invariant: Collection[int], taken: set[Call]
+    block: Block, head: Call, consumers: Mapping[int, Sequence[Call]], invariant: Collection[int], taken: set[Call]
 ) -> EpilogueMatch:
-    tail, value = EpilogueMatch(), head.outputs[0]
+    match, value = EpilogueMatch(), head.outputs[0]
     output = block.spec(value)
     axis = head.node.op.channel_of(output)
-    while value not in block.live_out and len(readers.get(value, ())) == 1:
-        (call,) = readers[value]
+    while value not in block.live_out and len(consumers.get(value, ())) == 1:
+        (call,) = consumers[value]
         if call in taken or not (call.elementwise and call.device == head.device and block.is_dense(call)):
             break
         result = block.spec(call.outputs[0])
         if (result.shape, result.dtype) != (output.shape, output.dtype):
             break
         try:
-            tail = _extended(block, tail, call, value, axis, invariant)
+            match = _extended(block, match, call, value, axis, invariant)
         except Untraceable:
             break
         value = call.outputs[0]
-    return tail
+    return match
 
 
 def _extended(
-    block: Block, tail: EpilogueMatch, call: Call, value: int, axis: int, invariant: Collection[int]
+    block: Block, match: EpilogueMatch, call: Call, value: int, axis: int, invariant: Collection[int]
 ) -> EpilogueMatch:
+    """Returns `match` with `call`, the only consumer of `value`, appended. Raises Untraceable if it does not fit."""
     output = block.spec(value)
     tracer = Tracer(output.dtype)
 
@@ -95,47 +102,48 @@ def _extended(
         other = tracer.steps[second if first == latest else first]
         if other.name != "operand" or (first != latest and step.name in ("subtract", "divide")):
             raise Untraceable
-        tail, latest = _with_step(tail, step.name, tracer.operands[other.arguments[0]], axis, invariant), number
+        match, latest = _with_step(match, step.name, tracer.operands[other.arguments[0]], axis, invariant), number
     if result.step != latest:
         raise Untraceable
-    return replace(tail, calls=(*tail.calls, call))
+    return replace(match, calls=(*match.calls, call))
 
 
-def _with_step(tail: EpilogueMatch, name: str, operand: Any, axis: int, invariant: Collection[int]) -> EpilogueMatch:
-    epilogue, is_number = tail.epilogue, not isinstance(operand, _Input)
+def _with_step(match: EpilogueMatch, name: str, operand: Any, axis: int, invariant: Collection[int]) -> EpilogueMatch:
+    """Returns `match` extended by the ufunc `name` with `operand`. Raises Untraceable if it does not fit."""
+    epilogue, is_number = match.epilogue, not isinstance(operand, _Input)
     clamped = epilogue.low is not None or epilogue.high is not None
     if name == "maximum" and is_number and not clamped and not np.isnan(operand):
-        return replace(tail, epilogue=replace(epilogue, low=float(operand)))
+        return replace(match, epilogue=replace(epilogue, low=float(operand)))
     if name == "minimum" and is_number and epilogue.high is None and not np.isnan(operand):
-        return replace(tail, epilogue=replace(epilogue, high=float(operand)))
+        return replace(match, epilogue=replace(epilogue, high=float(operand)))
     if clamped or epilogue.residual or name not in ("add", "subtract", "multiply", "divide"):
         raise Untraceable
     if is_number:
-        terms: Terms = (*tail.terms, (name, float(operand)))
+        terms: Terms = (*match.terms, (name, float(operand)))
         with np.errstate(all="ignore"):
             numbers = [term for term in terms if term[1] is not None]
             if not scale_and_shift(numbers, (), np.zeros(1, operand.dtype))[2]:
                 raise Untraceable
-        return replace(tail, epilogue=Epilogue(affine=True), terms=terms)
-    if name == "add" and operand.is_whole:
-        return replace(tail, epilogue=replace(epilogue, residual=True), residual=operand.value)
+        return replace(match, epilogue=Epilogue(affine=True), terms=terms)
+    if name == "add" and operand.is_full_size:
+        return replace(match, epilogue=replace(epilogue, residual=True), residual=operand.value)
     if operand.value in invariant and all(size == 1 for i, size in enumerate(operand.shape) if i != axis):
-        terms, parameters = (*tail.terms, (name, None)), (*tail.parameters, operand.value)
-        return replace(tail, epilogue=Epilogue(affine=True), terms=terms, parameters=parameters)
+        terms, parameters = (*match.terms, (name, None)), (*match.parameters, operand.value)
+        return replace(match, epilogue=Epilogue(affine=True), terms=terms, parameters=parameters)
     raise Untraceable
 
 
 def _operands(terms: Terms, parameters: Sequence[Array], shape: Sequence[int]) -> Iterator[tuple[str, Any]]:
-    """Each term's ufunc by name, with its number or its parameter in this shape."""
+    """Yields each term's ufunc name with its operand: the constant, or the next parameter reshaped to `shape`."""
     remaining = iter(parameters)
     for name, number in terms:
         yield name, next(remaining).reshape(shape) if number is None else number
 
 
 def scale_and_shift(terms: Terms, parameters: Sequence[Array], like: Array) -> tuple[Array, Array, Any]:
-    """The affine part as one scale and one shift. `like` is a vector of zeros, one for each channel.
+    """Reduces the affine terms to `(scale, shift, foldable)`. `like` is a vector of zeros, one for each channel.
 
-    The third result, a boolean on the device, is false if the two would not give the infinities that the terms do.
+    `foldable`, a boolean on the device, is false if the reduced form could overflow where the separate terms do not.
     """
     scale, shift, foldable = like + 1, like, like == 0
     for name, operand in _operands(terms, parameters, (-1,)):
@@ -146,9 +154,11 @@ def scale_and_shift(terms: Terms, parameters: Sequence[Array], like: Array) -> t
     return scale, shift, foldable.all()
 
 
-def apply_tail(tail: EpilogueMatch, y: Array, axis: int, parameters: Sequence[Array], residual: Array | None) -> Array:
-    """The tail's steps one by one, as its operators compute them. The channels of `y` lie along `axis`."""
-    steps = [*_operands(tail.terms, parameters, (-1, *[1] * (y.ndim - 1 - axis)))]
-    for name, operand in (*steps, ("add", residual), ("maximum", tail.epilogue.low), ("minimum", tail.epilogue.high)):
+def apply_epilogue(
+    match: EpilogueMatch, y: Array, axis: int, parameters: Sequence[Array], residual: Array | None
+) -> Array:
+    """Computes the epilogue unfused, term by term, as its operators would. The channels of `y` lie along `axis`."""
+    steps = [*_operands(match.terms, parameters, (-1, *[1] * (y.ndim - 1 - axis)))]
+    for name, operand in (*steps, ("add", residual), ("maximum", match.epilogue.low), ("minimum", match.epilogue.high)):
         y = y if operand is None else getattr(np, name)(y, operand)
     return y

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, apply_tail
+from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, apply_epilogue
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
@@ -20,35 +20,39 @@ from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, i
 
 @functools.cache
 def _markers(device: Device) -> tuple[Array, Array]:
-    """Arrays that mark a prepared tuple as the kernel's or the plain operator's, by standing first or second in it.
+    """Returns two sentinel arrays, which tag prepared weights as being for the tuned or for the plain path.
 
-    A CUDA graph holds one of the two paths. It is dropped when an array that it was captured with is no longer there.
+    A captured CUDA graph holds only one path. It is dropped when an array that it was captured with is no longer among
+    its inputs, so a change of sentinel forces a new capture.
     """
     return device.xp.empty(1, np.uint8), device.xp.empty(1, np.uint8)
 
 
 class Fallback:
-    """Guards a kernel. The given `prepare` takes its weights, then the tail's parameters, and may raise Declined."""
+    """Wraps a tuned kernel, and runs the plain operator and its epilogue whenever the kernel raises Declined.
+
+    The `prepare` argument takes the kernel's weights, then the epilogue's parameters, and may raise Declined too.
+    """
 
     def __init__(
         self,
         op: Operator,
         request: KernelRequest,
         kernel: Kernel,
-        tail: EpilogueMatch,
+        match: EpilogueMatch,
         prepare: Callable[..., tuple[Any, ...]],
     ) -> None:
         self._op: Any = op
-        self._request, self._kernel, self._tail, self._prepare = request, kernel, tail, prepare
+        self._request, self._kernel, self._match, self._prepare = request, kernel, match, prepare
 
     def kernel(self) -> Kernel:
-        """A copy of the tuned kernel, with its type and memory formats, that takes what `prepare` below gives."""
+        """Returns a copy of the tuned kernel whose `run` is guarded, and takes the result of `Fallback.prepare`."""
         guarded = copy.copy(self._kernel)
         vars(guarded)["run"] = self._run
         return guarded
 
     def prepare(self, *weights: Array) -> tuple[Any, ...]:
-        """The two markers, the weights for a run that is declined, and then the arrays for the marked path."""
+        """Returns (tuned marker, plain marker, raw weights in case `run` declines, *arrays for the marked path)."""
         tuned, plain = _markers(self._request.device)
         try:
             return tuned, None, weights if self._kernel.may_decline else (), *self._prepare(*weights)
@@ -70,14 +74,14 @@ class Fallback:
         kernel, others, held = self._kernel, iter(inputs), dict(zip(self._kernel.weights, weights, strict=False))
         arguments = []
         for i, spec in enumerate(self._request.inputs):
-            form = kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN
-            array = held[i] if i in held else in_net_order(next(others), form)
+            memory_format = kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN
+            array = held[i] if i in held else in_net_order(next(others), memory_format)
             arguments.append(array.astype(spec.dtype, copy=False))
         results = self._op.run(*arguments)
         first, *rest = results if type(results) is tuple else (results,)
-        if self._tail.calls:
+        if self._match.calls:
             axis = self._op.channel_of(self._request.outputs[0])
             residual = None if residual is None else in_net_order(residual, kernel.takes)
-            first = apply_tail(self._tail, first, axis, weights[len(held) :], residual)
+            first = apply_epilogue(self._match, first, axis, weights[len(held) :], residual)
         for i, (output, result) in enumerate(zip(outputs, (first, *rest), strict=False)):
             in_net_order(output, PLAIN if i in kernel.plain_outputs else kernel.gives)[...] = result

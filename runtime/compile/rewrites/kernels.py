@@ -1,4 +1,8 @@
-"""Puts tuned kernels in the place of operators, and keeps values channels-last or in half precision between them."""
+"""Kernel selection: replaces operators by their tuned kernels, with fused epilogues.
+
+An operator is asked for one through `tuned(KernelRequest)`. This rewrite also propagates memory formats, so that
+values stay channels-last or in half precision from one tuned kernel to the next.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
-from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, Terms, find_tails, scale_and_shift
+from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, Terms, find_epilogues, scale_and_shift
 from blobflow.runtime.compile.rewrites.fallback import Fallback
 from blobflow.runtime.devices import Device, get_device
 from blobflow.runtime.ir.spec import Spec
@@ -17,27 +21,29 @@ from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, M
 
 
 def use_kernels(block: Block) -> None:
-    tails = {} if "epilogues" in block.without else find_tails(block)
-    # An operator and its tail run where the tail ends, since its residual exists only by then.
-    ending_at = {tail.calls[-1]: head for head, tail in tails.items() if tail.calls}
-    delayed = {call for head, tail in tails.items() if tail.calls for call in (head, *tail.calls)}
-    chooser = _Chooser(block)
+    matches = {} if "epilogues" in block.without else find_epilogues(block)
+    # A fused call runs where its epilogue ends, since the residual may not exist before that.
+    ending_at = {match.calls[-1]: head for head, match in matches.items() if match.calls}
+    delayed = {call for head, match in matches.items() if match.calls for call in (head, *match.calls)}
+    selector = _KernelSelector(block)
     for call in block.calls:
         if call in ending_at:
             head = ending_at[call]
-            if not chooser.add_tuned(head, tails[head]):
-                for part in (head, *tails[head].calls):
-                    chooser.add(part)
+            if not selector.add_tuned(head, matches[head]):
+                for part in (head, *matches[head].calls):
+                    selector.add(part)
         elif call not in delayed:
-            chooser.add(call)
-    block.calls = chooser.calls
+            selector.add(call)
+    block.calls = selector.calls
 
 
-class _Chooser:
+class _KernelSelector:
+    """Builds the block's new list of calls, in order, and tracks the memory format of each value."""
+
     def __init__(self, block: Block) -> None:
         self._block = block
-        self._halves: dict[int, int] = {}  # the value that a kernel really wrote, by the one that the net sees
-        self._needed = {*block.live_out, *block.readers()}
+        self._halves: dict[int, int] = {}  # for a float32 value of the net, the float16 one that a kernel wrote
+        self._needed = {*block.live_out, *block.consumers()}
         self.calls: list[Call] = []
 
     def add(self, call: Call) -> None:
@@ -50,21 +56,22 @@ class _Chooser:
         ):
             return
         self.calls.append(call)
-        # Its result will lie in memory as its input does, if it is elementwise or passes the input on.
+        # A plain operator's result keeps its input's memory format if it is elementwise or a view.
         if call.outputs and (call.elementwise or not call.allocates) and block.is_dense(call):
             shape = block.spec(call.outputs[0]).shape
-            if any(block.forms.get(v, PLAIN).channels_last and block.spec(v).shape == shape for v in call.inputs):
-                block.forms[call.outputs[0]] = MemoryFormat(channels_last=True)
+            if any(block.formats.get(v, PLAIN).channels_last and block.spec(v).shape == shape for v in call.inputs):
+                block.formats[call.outputs[0]] = MemoryFormat(channels_last=True)
 
-    def add_tuned(self, call: Call, tail: EpilogueMatch) -> bool:
+    def add_tuned(self, call: Call, match: EpilogueMatch) -> bool:
+        """Adds a call of the operator's tuned kernel with `match` fused in. Returns False if it offers none."""
         block, device = self._block, get_device(call.device)
         specs = [block.spec(value) for value in call.inputs]
-        outputs = tail.calls[-1].outputs if tail.calls else call.outputs
+        outputs = match.calls[-1].outputs if match.calls else call.outputs
         if len(outputs) > 1 and call.node.output_ports[-1].host and outputs[-1] not in self._needed:
-            outputs = outputs[:-1]  # sizes, which Caffe2's nets must name and seldom read
-        forms = [block.forms.get(self._halves.get(value, value), PLAIN) for value in call.inputs]
+            outputs = outputs[:-1]  # an unread output of sizes, which Caffe2's nets must name
+        formats = [block.formats.get(self._halves.get(value, value), PLAIN) for value in call.inputs]
         request = KernelRequest(
-            specs, list(map(block.spec, outputs)), forms, device, block.precision, block.hot, tail.epilogue
+            specs, list(map(block.spec, outputs)), formats, device, block.precision, block.hot, match.epilogue
         )
         op = call.node.op.placed(device=device, specs=tuple(specs))
         kernel: Kernel | None = op.tuned(request)
@@ -81,15 +88,15 @@ class _Chooser:
             for i, value in enumerate(call.inputs)
             if i not in kernel.weights
         ]
-        if prepares := bool(kernel.weights or tail.epilogue.affine or kernel.may_decline):
-            kernel, prepared = self._add_preparation(call, op, request, kernel, tail)
+        if prepares := bool(kernel.weights or match.epilogue.affine or kernel.may_decline):
+            kernel, prepared = self._add_preparation(call, op, request, kernel, match)
             inputs.append(prepared)
-        if tail.residual is not None:
-            inputs.append(as_taken(tail.residual, True))
+        if match.residual is not None:
+            inputs.append(as_taken(match.residual, True))
         written = tuple(
             block.new_value(block.spec(v).but(dtype=np.float16)) if kernel.gives.half else v for v in outputs
         )
-        merged = tuple(part.node for part in tail.calls)
+        merged = tuple(part.node for part in match.calls)
         self.calls.append(
             Call(
                 call.node,
@@ -98,36 +105,39 @@ class _Chooser:
                 call.device,
                 kernel=kernel,
                 prepared=prepares,
-                residual=tail.residual is not None,
+                residual=match.residual is not None,
                 merged=merged,
             )
         )
         plain = kernel.plain_outputs
         for i, (value, real) in enumerate(zip(outputs, written, strict=True)):
-            form = (
+            memory_format = (
                 kernel.gives
                 if len(block.spec(value).shape) > 2 and i not in plain
                 else MemoryFormat(half=kernel.gives.half)
             )
-            block.forms[value], block.forms[real] = MemoryFormat(form.channels_last), form
-            if real != value:  # dropped later, if only kernels that take halves read the value
+            block.formats[value], block.formats[real] = MemoryFormat(memory_format.channels_last), memory_format
+            if real != value:  # the cast to float32 is dropped later if all consumers take float16
                 self._halves[value] = real
                 self.calls.append(Call(call.node, (real,), (value,), call.device, function=_widened))
         return True
 
     def _add_preparation(
-        self, call: Call, op: Operator, request: KernelRequest, kernel: Kernel, tail: EpilogueMatch
+        self, call: Call, op: Operator, request: KernelRequest, kernel: Kernel, match: EpilogueMatch
     ) -> tuple[Kernel, int]:
-        """Adds the call that prepares the weights. Returns the kernel that takes its result, and that value."""
+        """Adds the cacheable call that prepares (packs and scales) the weights.
+
+        Returns the kernel to run, which may be wrapped in a `Fallback`, and the value that holds the prepared weights.
+        """
         block = self._block
-        inputs = (*(call.inputs[i] for i in kernel.weights), *tail.parameters)
+        inputs = (*(call.inputs[i] for i in kernel.weights), *match.parameters)
         output = block.spec(call.outputs[0])
-        channels = Spec((output.shape[call.node.op.channel_of(output)],), output.dtype) if tail.terms else None
-        prepare: Callable[..., tuple[Any, ...]] = partial(_prepared, kernel, tail.terms, channels, request.device)
-        # By its index, since a part of a decomposed operator is a new node in every segment.
-        key = call.node.index, type(kernel), kernel.prepared_as, kernel.may_decline, call.device, tail.terms, channels
-        if kernel.may_decline or tail.parameters:
-            fallback = Fallback(op, request, kernel, tail, prepare)
+        channels = Spec((output.shape[call.node.op.channel_of(output)],), output.dtype) if match.terms else None
+        prepare: Callable[..., tuple[Any, ...]] = partial(_prepared, kernel, match.terms, channels, request.device)
+        # The key holds the node's index, since a part of a decomposed operator is a new Node in every segment.
+        key = call.node.index, type(kernel), kernel.prepared_as, kernel.may_decline, call.device, match.terms, channels
+        if kernel.may_decline or match.parameters:
+            fallback = Fallback(op, request, kernel, match, prepare)
             kernel, prepare = fallback.kernel(), fallback.prepare
         value = block.new_value(None)
         self.calls.append(
@@ -141,10 +151,11 @@ def _widened(half: Array) -> tuple[Array]:
 
 
 def _prepared(kernel: Kernel, terms: Terms, channels: Spec | None, device: Device, *inputs: Array) -> tuple[Any, ...]:
+    """Calls `kernel.prepare` with the epilogue's affine terms reduced to one scale and one shift per channel."""
     weights, parameters = inputs[: len(kernel.weights)], inputs[len(kernel.weights) :]
     if channels is None:
         return kernel.prepare(weights, None, None)
     scale, shift, foldable = scale_and_shift(terms, parameters, device.xp.zeros(channels.shape, channels.dtype))
-    if parameters and not foldable:  # numbers alone were checked when the tail was found
+    if parameters and not foldable:  # constant terms were checked when the epilogue was matched
         raise Declined
     return kernel.prepare(weights, scale, shift)

@@ -1,4 +1,4 @@
-"""Folds the work that depends on weights alone. It is done again only when one of them is fed again."""
+"""Hoists the work that depends only on weights, such as packing, so that it is redone only when a weight is fed."""
 
 from collections.abc import Hashable
 
@@ -6,7 +6,11 @@ from blobflow.runtime.compile.rewrites.block import Block, Call
 
 
 def fold_weights(block: Block) -> None:
-    """Weights are told from data by their use: they lead to a call that has a key."""
+    """Gives a cache key to each invariant call that leads to a call with a key, and moves those calls to the front.
+
+    The net does not mark its weights: an invariant input may also be data that is fed anew for each run. So a value
+    counts as a weight only if it reaches a call that an earlier rewrite gave a key.
+    """
     invariant = block.from_invariants()
     needed: set[int] = set()
     for call in reversed(block.calls):
@@ -19,8 +23,11 @@ def fold_weights(block: Block) -> None:
 
 
 def _key(block: Block, call: Call) -> Hashable:
-    """The same in every segment, so that a new shape's results replace the last. A rewrite's own node is not."""
+    """Returns a cache key that is equal in every segment, so that the results for a new shape replace the old.
+
+    It cannot hold the Node, since a rewrite makes new nodes for each segment.
+    """
     work = tuple((node.index, repr(node.op)) for node in (call.node, *call.merged))
-    # A copy has its consumer's node, and one consumer may have several.
+    # A copy between devices has its consumer's node, and one consumer may need several copies.
     place = call.outputs if call.placement else call.inputs[:1]
-    return work, place, len(call.outputs), call.device, call.crosses and block.spec(call.outputs[0]).device
+    return work, place, len(call.outputs), call.device, call.is_copy and block.spec(call.outputs[0]).device
