@@ -1,4 +1,4 @@
-"""What the operator modules import."""
+"""Base classes and helpers for operators: Caffe2's operators, gradient operators, and the choice of a tuned kernel."""
 
 import dataclasses
 import functools
@@ -17,13 +17,14 @@ from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
-# In multiply-adds of a matrix product. Below this NumPy takes some tens of microseconds, and Numba a second to load.
+# The least work, in GEMM multiply-adds, for which the CPU uses a tuned kernel. Below it NumPy takes some tens of
+# microseconds, whereas loading Numba takes a second.
 LEAST_WORK = 1 << 20
-ELEMENT_WORK = 16  # what NumPy spends on one element in one pass, in the same unit
+ELEMENT_WORK = 16  # the cost of one NumPy pass over one element, in GEMM multiply-adds
 
 
 class Caffe2Operator(Operator):
-    """An operator that Caffe2 has. Arguments that it does not know are an error only where they look like one."""
+    """An operator that Caffe2 also has. An unknown argument is an error only if its name resembles a known one."""
 
     from_caffe2: ClassVar[bool] = True
 
@@ -32,7 +33,10 @@ F = TypeVar("F", bound=Operator)
 
 
 class Gradient(Generic[F], Caffe2Operator):
-    """`Gradient[FC]` takes all the arguments of FC, and has an FC with their values as `self.forward`."""
+    """The base of gradient operators.
+
+    `Gradient[FC]` accepts all the arguments of FC, and holds an FC with their values as `self.forward`.
+    """
 
     allocates = True
     gradient = refuses("gradients of gradients are not implemented")
@@ -75,13 +79,16 @@ def shaped(x: Spec) -> Spec:
 
 
 def as_input(g: Backward, index: int, gradient: str, like: int) -> str:
-    """A gradient that has the shape of input `like`, in that of input `index`, which has as many elements."""
+    """Returns the blob `gradient`, which has the shape of input `like`, reshaped to the shape of input `index`."""
     alike = g.specs[index].is_concrete and g.specs[index].shape == g.specs[like].shape
     return gradient if alike else g.add("ResizeLike", gradient, g.inputs[index])
 
 
 def check_gradient(y: Spec, **given: Spec) -> None:
-    """That each of these has the shape of the forward operator's output. Single numbers may differ in rank."""
+    """Raises ShapeError unless each given spec has the shape of `y`, the forward operator's output.
+
+    Tensors of one element match whatever their ranks.
+    """
     for name, spec in given.items():
         single = product(y.shape) == 1 and not conflict(product(spec.shape), 1)
         if shapes_conflict(spec.shape, y.shape) and not single:
@@ -99,9 +106,11 @@ def elements(spec: Spec) -> int:
 
 
 def tuned_kernel(family: str, op: Operator, request: KernelRequest, work: int) -> Kernel | None:
-    """What `choose(op, request)` gives in the family's module for the request's device.
+    """Returns the optimised kernel for `op`, or None if the operator's own NumPy or CuPy `run` should be used.
 
-    On the CPU little `work` is left to NumPy, unless an input shows that a tuned kernel has been loaded anyway.
+    The choice is made by `choose(op, request)` in kernels/cpu/<family>_kernels.py or its counterpart in kernels/gpu.
+    `work` estimates the cost in GEMM multiply-adds. On the CPU, work below LEAST_WORK is left to NumPy, unless an input
+    is in the channels-last memory format, which shows that Numba has been loaded anyway.
     """
     on_cpu = request.device is CPU
     if on_cpu and work < LEAST_WORK and not any(form.channels_last for form in request.forms):
@@ -122,7 +131,7 @@ def _chooser(package: str, family: str) -> Callable[[Operator, KernelRequest], K
 
 
 class ForInference(Operator):
-    """An operator that Caffe2 lacks, and that has no gradient. As the first base, it overrides an inherited one."""
+    """An operator that Caffe2 lacks and that has no gradient. List it as the first base to override a gradient."""
 
     from_caffe2 = False
     gradient = refuses("it is implemented for inference only")

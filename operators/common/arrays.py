@@ -10,10 +10,10 @@ _UNSIGNED: dict[DType, DType] = {np.dtype(np.int32): np.dtype(np.uint32), np.dty
 
 
 def check_range(values: Array, low: int, high: int, noun: str) -> None:
-    """Raises unless low <= value < high throughout. Unchecked, a GPU would wrap a bad index around in silence."""
+    """Raises DataError unless low <= value < high for all values. A GPU would silently wrap a bad index around."""
     unsigned = _UNSIGNED.get(values.dtype) if type(values) is np.ndarray and low <= 0 and high < 1 << 31 else None
     if unsigned is not None and int(np.maximum.reduce(values.view(unsigned), None, initial=0)) < high:
-        return  # in one pass, since a negative value would have looked huge
+        return  # one pass checks both bounds, since a negative value is huge when read as unsigned
     bad = (values < low) | (values >= high)
     if bad.any():
         position = int(bad.reshape(-1).argmax())
@@ -21,7 +21,7 @@ def check_range(values: Array, low: int, high: int, noun: str) -> None:
 
 
 def widened(x: Array) -> Array:
-    """float16 as float32, for a long sum to keep its precision. Other floats are not copied."""
+    """Converts float16 to float32, so that long sums keep their precision. Other arrays are returned as they are."""
     return x.astype(np.float32) if x.dtype == np.float16 else x
 
 

@@ -1,4 +1,4 @@
-"""Adding rows at indices, in the order in which `np.add.at` does."""
+"""A scatter-add of rows on the CPU, which sums in the same order as `np.add.at`."""
 
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.decorators import jit

@@ -1,4 +1,4 @@
-"""Quicker ways for large arrays on the host, where NumPy's plain loop is slow. Any other array takes that loop."""
+"""Fast paths for large host arrays, where NumPy's own loop is slow. Small and GPU arrays take the plain call."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from blobflow.runtime.ir.values import Array
 
 LEAST_SIZE = 1 << 12
-_SHORT = 16  # elements. NumPy spends as long on starting a row as on this many of them
+_SHORT = 16  # NumPy spends as long on starting an inner loop as on this many elements
 
 
 def is_large(x: Array) -> bool:
@@ -16,9 +16,9 @@ def is_large(x: Array) -> bool:
 
 
 def lengthwise(x: Array, axes: tuple[int, ...] | None) -> Array:
-    """The same array, laid out so that reducing it over `axes`, or broadcasting along them, has long inner loops.
+    """Returns `x` with strides that give NumPy long inner loops when it reduces or broadcasts over `axes`.
 
-    An operator's result must not keep that layout: later sums would round in one way before fusion and another after.
+    An operator's result must not keep those strides: later sums would round differently with and without fusion.
     """
     if not (axes and is_large(x) and x.flags.c_contiguous):
         return x
@@ -33,14 +33,14 @@ def lengthwise(x: Array, axes: tuple[int, ...] | None) -> Array:
 
 
 def reduction(method: str, x: Array, axes: tuple[int, ...] | None, **options: Any) -> Any:
-    """`x.sum` or the like. The result does not show how X was laid out for it."""
+    """Calls a reduction such as `x.sum` on `lengthwise(x, axes)`, and returns a result with ordinary strides."""
     relaid = lengthwise(x, axes)
     y = getattr(relaid, method)(axis=axes, **options)
     return y if relaid is x else y.copy()
 
 
 def chosen(condition: Any, a: Array, b: Array | None = None) -> Array:
-    """`np.where`, with zeros for a missing `b`. It works on the bits, since branches would be mispredicted."""
+    """Like `np.where`, with zeros for a missing `b`, but selects by bit masks to avoid mispredicted branches."""
     if not (is_large(condition) and a.dtype.kind in "fiu" and (b is None or b.dtype == a.dtype)):
         return np.where(condition, a, 0 if b is None else b)
     bits = np.dtype(f"i{a.itemsize}")
@@ -52,7 +52,7 @@ def chosen(condition: Any, a: Array, b: Array | None = None) -> Array:
 
 
 def times(a: Array, b: Array) -> Any:
-    """a @ b. NumPy has no BLAS for float16, and sums it in float32 anyway."""
+    """Returns a @ b. Large float16 operands go through float32, since NumPy has no BLAS for float16."""
     if a.itemsize == 2 and (is_large(a) or is_large(b)):
         return (a.astype(np.float32) @ b.astype(np.float32)).astype(a.dtype)
     return a @ b

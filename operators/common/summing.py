@@ -10,7 +10,7 @@ from blobflow.runtime.ir.values import Array
 
 
 def divide(a: Array, b: Array | int) -> Any:
-    """a / b in a's dtype, so integers are truncated toward zero."""
+    """Returns a / b in the dtype of `a`, so integers are truncated toward zero."""
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
@@ -18,7 +18,7 @@ def summed(x: Array, axes: tuple[int, ...] | None = None, keepdims: bool = False
     """The sum or mean over `axes`, by default all, in x's dtype. The mean of nothing is 0."""
     if axes == ():
         return x.copy()
-    if x.dtype == np.float16:  # too narrow to hold a running sum
+    if x.dtype == np.float16:  # float16 is too narrow for a running sum
         return summed(x.astype(np.float32), axes, keepdims, mean).astype(np.float16)
     y = (
         reduction("sum", x, axes, dtype=x.dtype, keepdims=keepdims)
@@ -29,16 +29,16 @@ def summed(x: Array, axes: tuple[int, ...] | None = None, keepdims: bool = False
 
 
 def sum_to(x: Array, shape: tuple[int, ...]) -> Any:
-    """Undoes NumPy's broadcasting of `shape` to x's, by summing over the axes that it stretched, if there are any."""
+    """The gradient of broadcasting: sums `x` down to `shape` over the axes along which `shape` was broadcast."""
     padded = (1,) * (x.ndim - len(shape)) + shape
     axes = tuple(axis for axis in range(x.ndim) if padded[axis] != x.shape[axis])
     return (summed(x, axes) if axes else x).reshape(shape)
 
 
 def add_at(xp: Any, values: Array, indices: Array, size: int) -> Array:
-    """Undoes a `take` on the middle axis: adds (outer, count, inner) values into zeros of (outer, size, inner).
+    """Scatter-adds (outer, count, inner) values into zeros of (outer, size, inner): the gradient of a `take`.
 
-    The indices are (count,) or (outer, count), and from 0 to size - 1.
+    The indices have the shape (count,) or (outer, count), and values from 0 to size - 1.
     """
     outer, count, inner = values.shape
     sums: Array = xp.zeros(outer * size * inner, np.promote_types(values.dtype, np.float32))
@@ -50,7 +50,7 @@ def add_at(xp: Any, values: Array, indices: Array, size: int) -> Array:
             np.ascontiguousarray(indices, np.int64).clip(0, size - 1),
             np.ascontiguousarray(values, sums.dtype).view(),
         )
-        rows.flags.writeable = False  # Numba would compile it once more for those that are
+        rows.flags.writeable = False  # always read-only, so that Numba compiles one version and not two
         add_rows(sums.reshape(outer, size, inner), places.reshape(-1, count), rows)
     elif values.size:
         rows = xp.arange(outer).reshape(outer, 1) * size + indices.reshape(-1, count)

@@ -20,7 +20,8 @@ from blobflow.runtime.op.cost import uncounted
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.threads.waiting import check_cancelled
 
-# What loops leave is left to running past these, or checking would take the rounds to the power of the depth.
+# Limits on the fixed-point shape analysis of loops, whose cost is the rounds to the power of the nesting depth. Past
+# them, the shapes that a loop writes are unknown until it runs.
 _MOST_ROUNDS = 6
 _MOST_LOOPS_DEEP = 2
 
@@ -36,7 +37,7 @@ def _holds(condition: Value) -> bool:
 
 
 def _either(a: Spec, b: Spec) -> Spec:
-    """What holds whichever of two values a blob gets."""
+    """Returns the most specific spec that describes both `a` and `b`."""
     if a == b:
         return a
     if not (a.kind is b.kind is Kind.TENSOR and a.is_known and b.is_known and a.dtype == b.dtype):
@@ -66,7 +67,7 @@ class ControlFlow(Caffe2Operator, Scoped):
 
     @cached_property
     def _nets(self) -> list[NetDef]:
-        """Both nets, which run where this operator does unless they say otherwise. An absent one is empty."""
+        """The two nested nets, which inherit this operator's device unless they name one. An absent net is empty."""
         nets = [NetDef() if net is None else net for net in self.nets()]
         return [self.site.inherit(net) for net in nets]
 
@@ -111,7 +112,7 @@ class ControlFlow(Caffe2Operator, Scoped):
         raise NotImplementedError
 
     def _after(self, which: int, blobs: dict[str, Spec], certain: bool) -> dict[str, Spec]:
-        """The blobs once one of the nets has run. A net that may not run is not held to today's shapes."""
+        """Returns the blobs' specs after one nested net has run. Shape errors count only if it is `certain` to run."""
         graph = self._graphs[which]
         analysis = analyse(graph, blobs, None)
         if certain:
@@ -150,7 +151,8 @@ class While(ControlFlow):
     def infer(self, blobs: dict[str, Spec], condition: Spec, *others: Spec) -> None:
         blobs.update(self._after(0, blobs, certain=True))
         _check_condition(blobs[self.site.inputs[0]])
-        for _ in range(_MOST_ROUNDS if self.loops_deep <= _MOST_LOOPS_DEEP else 0):  # each round only forgets
+        # each round can only make specs less specific
+        for _ in range(_MOST_ROUNDS if self.loops_deep <= _MOST_LOOPS_DEEP else 0):
             earlier = dict(blobs)
             _merge(blobs, earlier, self._after(0, self._after(1, earlier, certain=False), certain=False))
             if blobs == earlier:

@@ -47,7 +47,7 @@ class Counter(Mutex):
         return Spec(kind=Kind.COUNTER)
 
     def add(self, step: int, context: Context) -> int:
-        """Returns the count before."""
+        """Adds `step`, and returns the previous count. The change is undone if the net's run is rolled back."""
         with self.lock:
             before = self.count
             context.undo += (partial(self._take_back, before, before + step),)

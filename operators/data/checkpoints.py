@@ -82,8 +82,8 @@ class Save(UsesFiles):
             if not name or re.search("[\ud800-\udfff]", name):
                 raise NetError(f'blob "{blob}" would be saved as {name!r}, but a name is UTF-8 and not empty')
         _check_distinct(self._names, 'two blobs would be saved as "{}"')
-        _ = self._encodings  # which checks the options
-        self.site.folder.check_write(self.rooted(self._path(0)))  # now, and not after hours of training
+        _ = self._encodings  # building them validates the options
+        self.site.folder.check_write(self.rooted(self._path(0)))  # fail now, and not after hours of training
 
     def _path(self, iteration: int) -> str:
         return self.db
@@ -110,7 +110,7 @@ class Save(UsesFiles):
         ]
 
     def _encoding(self, name: str) -> Encoding:
-        # -1 and 0 mean the opposite here of what they do in the options.
+        # In the chunk_size argument, -1 and 0 have the opposite meanings from those in SerializationOptions.
         otherwise = Encoding({-1: CHUNK_SIZE, 0: None}.get(self.chunk_size, self.chunk_size))
         return next((encoding for pattern, encoding in self._encodings if pattern.fullmatch(name)), otherwise)
 
@@ -223,7 +223,7 @@ class Load(UsesFiles, Scoped):
             location.open(limit=1)
 
     def _stores(self, databases: Sequence[Value]) -> list[Store]:
-        """A store for each file, since each is checked as a whole."""
+        """Returns a store for each file to load, since each file's checksums are verified separately."""
         stores, locations = [], self._locations()
         for name, database in zip(self.site.inputs, databases, strict=True):
             if not isinstance(database, Database):

@@ -105,7 +105,8 @@ class EnqueueBlobs(OnQueue):
 
     def run(self, context: Context, queue: BlobsQueue, *blobs: Value) -> tuple[Value, ...]:
         queue.enqueue(blobs, may_hold_many=any(np.ndim(blob) for blob in blobs if isinstance(blob, np.ndarray)))
-        context.undo, context.settled = [], True  # `settle`, but no interrupt can come before it
+        # `context.settle()` inlined, so that Ctrl-C cannot come between the enqueue and its commit
+        context.undo, context.settled = [], True
         return blobs
 
 

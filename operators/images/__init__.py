@@ -1,1 +1,5 @@
-"""Decoding, resizing, cropping and normalising images."""
+"""Operators that decode, resize, crop and normalise images.
+
+DecodeImage reads only the headers, and returns a lazy batch (encoded.py). Crops, resizes and flips are recorded on it
+(views.py). When the pixels are needed, codecs/ or gpu/ decodes each file, and warp/ applies all the steps in one pass.
+"""

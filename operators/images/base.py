@@ -1,4 +1,4 @@
-"""What the operators on pixels share: layouts, arguments that may differ by sample, and seeds."""
+"""The base classes of image operators, and helpers for layouts and for arguments that may differ by sample."""
 
 import zlib
 from typing import Any, Literal, TypeAlias
@@ -23,7 +23,7 @@ PIXELS = Port("images", UINT8 + FLOAT32, ragged=True)
 
 
 def by_sample(name: str) -> Port:
-    """An input that stands in for the argument of the same name, with a value for each sample."""
+    """Returns an optional input that overrides the argument of the same name with a value for each sample."""
     return Port(name, NUMBERS + BOOL, optional=True, host=True, by_value=False)
 
 
@@ -32,7 +32,7 @@ def given(values: Array | None, argument: Any) -> Any:
 
 
 def pair(name: str, numbers: Numbers) -> tuple[Any, Any]:
-    """One number stands for both."""
+    """Returns an argument as two numbers. A single number stands for both."""
     items = numbers if isinstance(numbers, tuple) else (numbers,)
     if len(items) not in (1, 2):
         raise NetError(f"{name} takes one number or two, not {len(items)}")
@@ -57,7 +57,7 @@ class Random(PerSample):
 
 
 class OnImages(PerSample):
-    """Takes a dense or ragged batch of images, or one image."""
+    """The base of operators that take a dense or ragged batch of images, or a single image."""
 
     outputs = (Port("result", like="images"),)
     takes_deferred = True
@@ -80,7 +80,7 @@ class OnImages(PerSample):
         return dims | {"H": None, "W": None} if x.ragged else dims
 
     def shaped(self, x: Spec, *by_sample: Spec, layout: str = "", **changed: Dim) -> Spec:
-        """The input's spec with some dimensions changed."""
+        """Returns the spec of `x` with some of H, W and C changed, after checking the per-sample inputs' sizes."""
         batch = x.shape[:1] if self.is_batch(x) else ()
         for port, spec in zip(self.inputs[1:], by_sample, strict=False):
             count = product(spec.shape)
@@ -98,7 +98,7 @@ class OnImages(PerSample):
 
 
 def rounded(numbers: Any, rounding: str = "round") -> Array:
-    """Halves go away from zero, unless `rounding` is "truncate" or "even"."""
+    """Rounds to int64. "round" rounds halves away from zero, "even" to even, and "truncate" drops the fraction."""
     if rounding == "round":
         numbers = numbers + np.copysign(0.5, numbers)
     return np.asarray(np.rint(numbers) if rounding == "even" else numbers).astype(np.int64)

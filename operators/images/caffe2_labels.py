@@ -21,7 +21,7 @@ class LabelType(IntEnum):
 
 
 def _flat(column: Value) -> tuple[Array, Array]:
-    """All the values, and how many each row has."""
+    """Returns a column's values as one flat array, and the number of values in each row."""
     if isinstance(column, TensorList):
         return column.data, np.diff(column.offsets)
     return column.reshape(-1), np.full(len(column), column[:1].size)

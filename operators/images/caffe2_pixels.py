@@ -17,7 +17,7 @@ from blobflow.runtime.op.base import Site
 from blobflow.runtime.transforms.sample_context import SampleContext
 
 _FLOAT32 = np.dtype(np.float32)
-_GRAY = np.array([0.114, 0.587, 0.299], np.float32)  # in BGR order, like all below
+_GRAY = np.array([0.114, 0.587, 0.299], np.float32)  # luminance weights. All colours in this file are in BGR order.
 # The principal components of ImageNet's colours, from 0 to 255, each times its eigenvalue.
 _LIGHTING = (
     255
@@ -110,7 +110,7 @@ def _with_channels(pixels: Array, channels: int) -> Array:
 
 
 def _boxed(views: Views, boxes: Array) -> Views:
-    """A box that does not fit its image is ignored."""
+    """Crops each image to its bounding box. A box that does not fit its image is ignored."""
     start, extent = boxes[:, :2], boxes[:, 2:]
     fits = ((start >= 0) & (extent > 0) & (start + extent <= views.extent)).all(axis=1, keepdims=True)
     return views.cropped(np.where(fits, start, 0), np.where(fits, extent, views.extent))
@@ -126,7 +126,7 @@ def _scaled(op: PixelArguments, extents: Array, numbers: Array) -> Array:
 
 
 def _recolored(op: PixelArguments, work: SampleContext, pixels: Array, numbers: Array) -> Array:
-    """Caffe2 applies the three jitters in a random order, which changes nothing: they commute."""
+    """Applies colour jitter and lighting noise. Caffe2 shuffles the three jitters, but they commute."""
 
     def each(values: Array) -> Any:
         return work.on(op.site.device, values.astype(np.float32).reshape(len(values), 1, 1, -1))

@@ -112,7 +112,7 @@ class CropMirrorNormalize(OnImages):
 
     @property
     def _channels(self) -> int | None:
-        """How many the arguments are for, unless they suit any number."""
+        """The number of channels that mean, std and fill_values are for, or None if each has a single value."""
         count = max(np.size(numbers) for numbers in (self.mean, self.std, self.fill_values))
         return count if count > 1 else None
 
@@ -161,9 +161,10 @@ class CropMirrorNormalize(OnImages):
         return result.holding(result.data.astype(dtype)) if isinstance(result, Ragged) else result.astype(dtype)
 
     def _cropped(self, views: Views, pos_y: Any, pos_x: Any, mirrored: Any) -> tuple[Views, dict[str, Any]]:
-        """The part of each image that the crop covers, and where that lies on a padded canvas."""
+        """Returns the cropped views, and the Canvas arguments that place them if any image needs padding."""
         crop: Any = self._crop()
-        position = np.empty(views.extent.shape, np.float32)  # as arguments are, so that 0.7 of 5 is a half
+        # float32 like the arguments, so that 0.7 * 5 is exactly 3.5
+        position = np.empty(views.extent.shape, np.float32)
         position[:, 0], position[:, 1] = pos_y, pos_x
         outside = ~((position >= 0) & (position <= 1)).all(axis=1)
         refuse_rows(

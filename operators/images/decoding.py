@@ -19,7 +19,7 @@ from blobflow.runtime.transforms.sample_context import SampleContext
 
 
 class TakesFiles(PerSample):
-    """A file is a string, or a row of uint8."""
+    """The base of operators that take encoded images. Each file is a string, or a row of uint8."""
 
     inputs = (
         Port("encoded", STRINGS + UINT8, kinds=(Kind.TENSOR, Kind.BYTES), host=True, by_value=False, ragged=True),

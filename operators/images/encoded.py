@@ -17,13 +17,13 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value
 from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext, runs
 
-PART_PIXELS = 1 << 19  # what a thread takes at a time
-CHANNELS = {"rgb": 3, "bgr": 3, "gray": 1, "unchanged": None}  # by `color`. None leaves it to each file.
+PART_PIXELS = 1 << 19  # the pixels that a worker thread takes as one task
+CHANNELS = {"rgb": 3, "bgr": 3, "gray": 1, "unchanged": None}  # for each `color`. None: as the file has.
 _UINT8 = np.dtype(np.uint8)
 
 
 def files_of(batch: Value) -> list[bytes]:
-    """From strings, or from rows of bytes."""
+    """Returns the bytes of each file in a batch of strings, or of rows of uint8."""
     if batch.dtype != STRING:
         return [row.tobytes() for row in batch]
     if isinstance(batch, TensorList):
@@ -37,7 +37,7 @@ def files_of(batch: Value) -> list[bytes]:
 def headers_of(files: list[bytes], max_pixels: int | None, turned: bool) -> list[Header]:
     headers: list[Header] = []
     try:
-        headers.extend(read_headers(files, max_pixels))  # keeps those before a bad file
+        headers.extend(read_headers(files, max_pixels))  # on an error, the count so far is the bad file's row
     except DataError as error:
         raise BadRecord(len(headers), error) from None
     return headers if turned else [h if h.format == "TIFF" else h._replace(orientation=1) for h in headers]
@@ -51,7 +51,10 @@ def shapes_of(headers: list[Header], color: str) -> Array:
 
 
 class Encoded(LazySamples):
-    """`files`, `headers`, `shapes` and `on_host` have an entry for each row of the batch."""
+    """A batch of image files that are decoded on demand. Creating it reads and checks their headers.
+
+    `files`, `headers`, `shapes` and `on_host` have an entry for each row of the batch.
+    """
 
     def __init__(
         self,
@@ -66,7 +69,7 @@ class Encoded(LazySamples):
         self.color, self.device, self.dtype = color, device, dtype
         self.files, self.headers = (np.fromiter(items, object, len(files)) for items in (files, headers))
         self.shapes = shapes_of(headers, color)
-        self.on_host = np.zeros(len(files), np.int64)  # the address of a cache's decoded copy, or 0
+        self.on_host = np.zeros(len(files), np.int64)  # the host address of each image's cached pixels, or 0
         self._cache: object = None
 
     def as_batch(self) -> Addressed:
@@ -81,7 +84,7 @@ class Encoded(LazySamples):
         return placed
 
     def decode(self, row: int, memory: Array, bottom: int) -> None:
-        """One image into the start of a flat host array of `dtype`, at least down to the row `bottom`."""
+        """Decodes one image into the start of `memory`, a flat host array. Rows from `bottom` on may be skipped."""
         height, width, channels = self.shapes[row].tolist()
         target = memory[: height * width * channels]
         if self.on_host[row]:
@@ -97,8 +100,8 @@ class Encoded(LazySamples):
     def write(self, work: SampleContext, rows: Array, targets: Array, owner: object) -> None:
         shapes, sizes = self.shapes, self.shapes.prod(axis=1)
         if left_to_host(self.device):
-
-            def job(part: range, owner: object = owner) -> None:  # after Ctrl-C it may outlive the caller
+            # holds `owner`, since after Ctrl-C the task may outlive the caller
+            def job(part: range, owner: object = owner) -> None:
                 for row in rows[part.start : part.stop].tolist():
                     self.decode(row, host_array_at(int(targets[row]), int(sizes[row]), self.dtype), int(shapes[row, 0]))
 
@@ -116,7 +119,7 @@ class Encoded(LazySamples):
 
 @cache
 def _codecs() -> Any:
-    """Imported at the first image, since importing the codecs is slow."""
+    """Imports the codecs at the first image, since importing them is slow."""
     from blobflow.operators.images.codecs import codec_kernels
 
     return codec_kernels

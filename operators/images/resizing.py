@@ -107,7 +107,7 @@ class RandomResizedCrop(Resampling, Random):
         return views.cropped(*self.windows(work.draws, views.extent)).resized(work, size, self.filter, size)
 
     def windows(self, draws: RngKey, extents: Array) -> tuple[Array, Array]:
-        """The corner and the size of each."""
+        """Draws a crop window for each image, and returns their top left corners and their sizes."""
         attempts, (least, most) = self.num_attempts, pair("random_area", self.random_area)
         low, high = pair("random_aspect_ratio", self.random_aspect_ratio)
         numbers = draws.uniform(self.salt(), 2 * attempts + 2)

@@ -23,7 +23,7 @@ from blobflow.runtime.transforms.sample_context import BadRecord, Deferred, Samp
 WARP_SOURCE = Path(__file__).parent / "warp" / "warp.cu"
 _UNCHANGED = np.array([[0, 1, 0]], np.float32)
 _UINT8 = np.dtype(np.uint8)
-_MOST_PIXELS = 1 << 30  # the GPU's kernel counts them in 32 bits
+_MOST_PIXELS = 1 << 30  # the GPU's kernel counts an image's pixels in 32 bits
 
 
 def refuse_rows(bad: Any, describe: Callable[[int], str], hint: str = "") -> None:
@@ -35,30 +35,31 @@ def refuse_rows(bad: Any, describe: Callable[[int], str], hint: str = "") -> Non
 
 @dataclass(frozen=True)
 class Views(Deferred):
-    """A window of each source is scaled to `size`; a part of that is taken, and flipped.
+    """A batch of images with a pending crop, resize, second crop and flip, in that order. Nothing is copied yet.
 
-    The arrays have a row for each image, with the vertical number first.
+    The first crop is `corner` and `window`, which is scaled to `size`. The second crop is `start` and `extent`. Each
+    array has a row for each image, and a pair is (vertical, horizontal).
     """
 
     source: Addressed
     layout: str
-    full: Array  # the sources' sizes
+    full: Array  # each source image's height and width
     channels: Array
-    usual_channels: int  # for a batch with no images
-    corner: Array  # of the window
+    usual_channels: int  # the number of channels to give an empty batch
+    corner: Array  # the top left corner of `window` in the source
     window: Array
     size: Array
     start: Array
     extent: Array
-    dense: tuple[int, ...] | None  # the extent of all, if the result is a dense batch
-    filter: int | None = None  # None until it is resized
+    dense: tuple[int, ...] | None  # the height and width of all results, or None if the result is ragged
+    filter: int | None = None  # one of warp_table's filters, or None if there is no resize
     flips: Array | None = None
 
     @classmethod
     def of(cls, work: SampleContext, batch: Value, layout: str, usual_channels: int = 3) -> Self:
         if isinstance(batch, cls) and batch.layout == layout:
             return batch
-        usable = isinstance(batch, Addressed) and (batch.lazy is None or layout == "HWC")  # as files are decoded
+        usable = isinstance(batch, Addressed) and (batch.lazy is None or layout == "HWC")  # files decode to HWC
         source = Addressed.of(batch if usable else work.finished(batch))
         axes = [layout.index("H"), layout.index("W")]
         full = source.shapes[:, axes]
@@ -78,7 +79,7 @@ class Views(Deferred):
         return np.broadcast_to(np.asarray(pair, np.int64), self.full.shape)
 
     def cropped(self, start: Array, extent: Array, dense: tuple[int, ...] | None = None) -> Self:
-        """The part must lie inside."""
+        """Returns the views with a further crop, which must lie inside each image."""
         if self.flips is not None:
             start = np.where(self.flips, self.extent - start - extent, start)
         return replace(self, start=self.start + start, extent=self._each(extent), dense=dense)
@@ -90,7 +91,7 @@ class Views(Deferred):
 
     def resized(self, work: SampleContext, size: Any, filter: int, dense: tuple[int, ...] | None) -> Self:
         self.refuse_empty()
-        # One pass gives the same pixels as two only if the resize comes first.
+        # The kernel resizes once, before it flips, so an earlier resize or flip has to be rendered first.
         plain = self
         if self.filter is not None or self.flips is not None:
             plain = self.of(work, self.finish(work), self.layout, self.usual_channels)
@@ -126,12 +127,12 @@ class Views(Deferred):
 
 @dataclass(frozen=True)
 class Canvas:
-    """What the images are written to."""
+    """The format of `render`'s output: its layout, dtype, normalisation and padding."""
 
     layout: str
     dtype: DType
     norms: Array | None = None  # float32: a mean, a scale and a shift for each channel, or one row for all
-    # For images that do not cover it: its sizes, where each starts, its channels, and what the rest holds.
+    # For padded output: the padded sizes, each image's offset in them, the channels, and the value of the padding.
     extent: Array | None = None
     start: Array | None = None
     channels: int | None = None
@@ -176,16 +177,16 @@ def _common_channels(views: Views) -> int:
 def _paint(
     work: SampleContext, views: Views, canvas: Canvas, data: Array, targets: Array, dims: dict[str, Array]
 ) -> None:
-    """Writes each image to its address in `targets`, which lie in `data`."""
+    """Runs the warp kernel, which writes each image to its address in `targets`. Those lie inside `data`."""
     source, device = views.source, views.device
-    # With no arithmetic to do, a pixel of any dtype is so many bytes.
+    # Without a resize or normalisation the kernel only copies, so it treats pixels of any dtype as bytes.
     copies = views.filter is None and canvas.norms is None
     dtypes = (_UINT8, _UINT8) if copies else (source.dtype, canvas.dtype)
     kind, norms = views.filter or 0, _UNCHANGED if canvas.norms is None else canvas.norms
     table = _table(views, canvas, targets, dims, source.dtype.itemsize if copies else 1)
     files, in_memory, encoded = source.lazy, table, np.arange(0)
     assert files is None or isinstance(files, Encoded)
-    if files is not None:  # they are HWC, so each has one row of the table
+    if files is not None:  # files decode to HWC, so each has exactly one row of the table
         present, encoded = source.split()
         in_memory = table[present]
     if not left_to_host(device):
@@ -225,7 +226,7 @@ def _paint(
     bottoms = (boxes[:, 0] + boxes[:, 2]).tolist()
 
     def from_files(part: range) -> None:
-        """Each image is still in the processor's cache when it is resampled."""
+        """Decodes and resamples one image after another, so that each is resampled while in the CPU's cache."""
         rows = encoded[part.start : part.stop]
         pixels = np.empty(sizes[rows].max(), source.dtype)
         table[rows, warp_table.SOURCE] += address_of(pixels)
@@ -243,7 +244,7 @@ def _pixels(table: Array) -> Array:
 
 
 def _table(views: Views, canvas: Canvas, targets: Array, dims: dict[str, Array], width: int) -> Array:
-    """`width` is how many of the kernel's elements make one of the images'."""
+    """Builds the warp kernel's table. `width` is the number of kernel elements in one element of an image."""
     table = np.zeros((len(views), warp_table.COLUMNS), np.int64)
     planar, itemsize = views.layout == "CHW", views.source.dtype.itemsize
     depth = 1 if planar else views.channels

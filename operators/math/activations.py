@@ -15,7 +15,7 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 # erfc(z) = (1 + a1 z + ... + a6 z^6) ** -16 to within 3e-7 (Abramowitz and Stegun, 7.1.28); here z = |x| / sqrt(2).
 _ERFC = (0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638)
 _TAIL = tuple(a / math.sqrt(2) ** power for power, a in enumerate(_ERFC, 1))
-_NO_TAIL = 12.0  # past it nothing is left of the tail, and its power would soon overflow
+_NO_TAIL = 12.0  # past this |x| the Gaussian tail is nil, and the 16th power would soon overflow
 
 
 class Activation(ForInference, Elementwise):
@@ -46,7 +46,7 @@ class Gelu(Activation):
             return self.expression(x.astype(np.float32)).astype(np.float16)
         if self.fast_gelu:
             return x * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
-        # NumPy has no erf, and this form has only the exactly rounded steps that fuse.
+        # NumPy has no erf. This approximation uses only correctly rounded operations, so it can be fused.
         size = np.minimum(np.abs(x), _NO_TAIL)
         power = size * _TAIL[-1]
         for coefficient in _TAIL[-2::-1]:

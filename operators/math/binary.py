@@ -58,9 +58,9 @@ class Binary(Aligning, Elementwise):
         return super().run(*inputs) if self.broadcast else self.expression(*inputs)
 
 
-@functools.lru_cache(maxsize=1024)  # kernels ask at every run
+@functools.lru_cache(maxsize=1024)  # cached, since `run` asks at every call
 def legacy_broadcast(a: Shape, b: Shape, axis: int = -1) -> Shape:
-    """B's shape with ones added, so that its first axis lines up with A's `axis`."""
+    """Returns B's shape padded with ones, so that its first axis lines up with A's `axis`."""
     if product(b) == 1:
         return ()
     if len(b) > len(a):
@@ -80,7 +80,7 @@ B = TypeVar("B", bound=Binary)
 
 
 class BinaryGradient(Gradient[B]):
-    """Each input's gradient is summed over the axes along which that input was broadcast."""
+    """The base of binary gradients, which sums each input's gradient over the axes along which it was broadcast."""
 
     inputs: ClassVar[tuple[Port, ...]] = (Port("dC", FLOATS), Port("A", like="dC"), Port("B", like="dC"))
     outputs = (Port("dA", like="dC"), Port("dB", like="dC"))
@@ -95,7 +95,7 @@ class BinaryGradient(Gradient[B]):
         return sum_to(da, a.shape), sum_to(db, aligned).reshape(b.shape)
 
     def partials(self, dc: Array, a: Array, b: Array, *c: Array) -> tuple[Any, Any]:
-        """Both gradients in the shape of C."""
+        """Returns dA and dB in the shape of C, before they are summed over the broadcast axes."""
         raise NotImplementedError
 
 

@@ -22,7 +22,7 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def as_matrix(x: Array, axis: int) -> Array:
-    """Flattened to rows before `axis` and columns from it on. Unlike a -1, this works for an empty array."""
+    """Flattens `x` to a matrix whose columns start at `axis`. Unlike a reshape with -1, it accepts empty arrays."""
     if axis == 1 and x.ndim == 2:
         return x
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
@@ -65,7 +65,8 @@ class FC(Caffe2Operator):
     def tuned(self, request: KernelRequest) -> Kernel | None:
         _, w, b = request.inputs
         rows = elements(request.outputs[0]) // elements(b)
-        return tuned_kernel("linear", self, request, (rows + 2) * elements(w))  # reading W costs as much as two rows
+        # reading W costs as much as two rows of X
+        return tuned_kernel("linear", self, request, (rows + 2) * elements(w))
 
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         (x, w, _), (y,) = inputs, outputs
@@ -124,7 +125,7 @@ class MatrixProduct(Caffe2Operator):
         return tuned_kernel("linear", self, request, work)
 
     def outer_dims(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
-        """What the product keeps of each of two matrices. It keeps nothing of a vector."""
+        """Checks the inner dimensions of a product, and returns the outer one of each operand, or () for a vector."""
         a, b = a[::-1] if self.trans_a else a, b[::-1] if self.trans_b else b
         if conflict(a[-1], b[0]):
             raise ShapeError(
@@ -255,7 +256,7 @@ class BatchMatMulGradient(Gradient[BatchMatMul]):
 
 
 class RowWise(Caffe2Operator):
-    """One number for each row of two tensors of one shape."""
+    """The base of operators that give one number for each row of two tensors of the same shape."""
 
     inputs = (Port("A", FLOATS), Port("B", like="A"))
     outputs = (Port("Y", like="A"),)

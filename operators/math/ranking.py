@@ -1,4 +1,4 @@
-"""Where the largest elements are. Ties go to the lower index."""
+"""ArgMax and TopK. Ties go to the lower index."""
 
 import math
 from typing import Any
@@ -42,7 +42,7 @@ class ArgMax(Caffe2Operator):
 
 
 def _least(keys: Array, count: int) -> Array:
-    """The positions of the least keys along the last axis, in order. NaN comes last."""
+    """Returns the positions of the `count` smallest keys along the last axis, in order. NaN sorts last."""
     size = keys.shape[-1]
     if not is_large(keys) or 8 * count > size:
         return keys.argsort(axis=-1, kind="stable")[..., :count]

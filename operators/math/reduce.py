@@ -23,7 +23,7 @@ _SUMMABLE = FLOATS + INDICES
 
 
 def reduced(x: Spec, axes: tuple[int, ...], keepdims: bool) -> Spec:
-    """What is left of x without `axes`, which count from the front."""
+    """Returns the spec of `x` reduced over `axes`, which must not be negative."""
     shape = [1 if axis in axes else dim for axis, dim in enumerate(x.shape) if keepdims or axis not in axes]
     return Spec(shape, layout=x.layout if keepdims else "", lod_level=0 if 0 in axes else x.lod_level)
 
@@ -124,7 +124,7 @@ class ReduceMaxGradient(OverAxesGradient):
 
 
 class OverEnd(Reduction):
-    """Reduces the first or the last dimensions. Each element of Y may take only the first few of its numbers."""
+    """The base of reductions over the first or last dimensions. `lengths` limits how many numbers each result takes."""
 
     inputs = (*Reduction.inputs, Port("lengths", INT32, optional=True))
     front: ClassVar[bool]

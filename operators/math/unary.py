@@ -38,7 +38,7 @@ class UnaryGradient(Gradient[U], Elementwise):
 
 
 class FromOutput(Unary):
-    """Its gradient follows from Y, and is the operator with its name and "Gradient"."""
+    """A unary operator whose gradient needs only Y and dY, and is computed by the operator `<name>Gradient`."""
 
     def gradient(self, g: Backward) -> Gradients:
         return g.twin(f"{type(self).__name__}Gradient", g.y, g.dy)
@@ -72,7 +72,8 @@ class LeakyRelu(Unary):
         return np.where(x >= 0, x, x * self.alpha)
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.twin("LeakyReluGradient", g.y if self.alpha > 0 else g.x, g.dy)  # else Y has lost X's sign
+        # with alpha <= 0, Y does not show X's sign
+        return g.twin("LeakyReluGradient", g.y if self.alpha > 0 else g.x, g.dy)
 
 
 @register
@@ -301,7 +302,7 @@ class Cast(Unary):
     def expression(self, x: Array) -> Any:
         dtype = dtype_of(self.to)
         if x.dtype.kind == "f" and dtype.kind in "iu" and dtype.itemsize < 4:
-            x = x.astype(np.int32)  # straight to a narrow type, a GPU saturates where a CPU wraps
+            x = x.astype(np.int32)  # cast directly to a narrow type, a float saturates on a GPU but wraps on a CPU
         return x.astype(dtype)
 
     def gradient(self, g: Backward) -> Gradients:

@@ -21,7 +21,7 @@ from blobflow.runtime.op.registry import register
 
 
 def one_shape(*specs: Spec) -> Shape:
-    """All that is known of the shape that the tensors must share."""
+    """Checks that the tensors have the same shape, and returns the most specific form of that shape."""
     shape: Shape = specs[0].shape
     for spec in specs[1:]:
         if shapes_conflict(shape, spec.shape):
@@ -31,7 +31,7 @@ def one_shape(*specs: Spec) -> Shape:
 
 
 class Folding(Caffe2Operator, Elementwise):
-    """Combines its inputs two at a time, from the left."""
+    """The base of operators that combine any number of inputs pairwise, from the left."""
 
     inputs = (Port("X0", NUMBERS), Port("X", like="X0", optional=True, variadic=True))
     outputs = (Port("Y", like="X0"),)
@@ -47,7 +47,7 @@ class Folding(Caffe2Operator, Elementwise):
     def expression(self, *inputs: Array) -> Any:
         return functools.reduce(self.combine, inputs) if len(inputs) > 1 else inputs[0].copy()
 
-    run = expression  # there is nothing to align
+    run = expression  # the inputs have one shape, so they need no alignment for broadcasting
 
 
 @register

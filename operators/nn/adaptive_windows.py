@@ -22,7 +22,10 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def same_padding(size: int, kernel: int, stride: int) -> tuple[int, int]:
-    """The least that makes room for a window at every stride. The odd cell goes last."""
+    """Returns the SAME padding before and after a dimension: the least that fits a window at every stride.
+
+    If the total is odd, the extra cell goes after.
+    """
     total = max((size - 1) // stride * stride + kernel - size, 0)
     return total // 2, total - total // 2
 
@@ -39,13 +42,16 @@ class Spatial(ForInference, Ordered):
 
 
 class OverhangingPool(ForInference, Pool):
-    """Along each dimension it has (size + padding - kernel) / stride + 1 windows, dividing toward zero."""
+    """A pool whose windows may reach past the padding.
+
+    Each dimension has (size + padding - kernel) / stride + 1 windows, with the division rounding toward zero.
+    """
 
     legacy_pad: int = arg(default=0, ge=0, le=2, doc="1: no padding. 2: the least that gives a window at every stride.")
     ceil_mode: bool = arg(default=False, doc="Round the number of windows up, even if the last holds no cell of X.")
 
     def _slide(self, dim: int, rank: int, size: int) -> tuple[int, ...]:
-        """One dimension's entries of a Window, from the kernel on."""
+        """Returns the kernel, stride, dilation, padding before and after, and output size of one dimension."""
         kernel, stride = per_dimension(self, "kernel", rank, 1)[dim], per_dimension(self, "stride", rank, 1)[dim]
         before, after = per_dimension(self, "pad", rank, 0)[dim::rank]
         if self.legacy_pad == LegacyPad.SAME:
@@ -67,7 +73,7 @@ class OverhangingPool(ForInference, Pool):
         return tuple(self._slide(dim, len(sizes), n)[-1] if isinstance(n, int) else None for dim, n in enumerate(sizes))
 
     def is_usual(self, window: Window) -> bool:
-        """Whether the result is what Caffe2's pool gives for these windows."""
+        """Whether Caffe2's pool gives the same result for these windows, so that its tuned kernel can be used."""
         return all(pad < size for pad, size in zip(window.before + window.after, window.kernel * 2, strict=True))
 
     def tuned(self, request: KernelRequest) -> Kernel | None:
@@ -127,7 +133,11 @@ class AdaptivePool(Spatial):
         return y.astype(x.dtype, copy=False)
 
     def combined(self, windows: Array, axis: int, inside: Array | None) -> Any:
-        """Windows lie along `axis`, and their cells after it. `inside` is false where a short one repeats its last."""
+        """Reduces each window to one value.
+
+        The windows lie along `axis`, and their cells along the next axis. A shorter window is filled up with copies of
+        its last cell, where `inside` is false. `inside` is None if all windows have the same size.
+        """
         raise NotImplementedError
 
 
@@ -160,7 +170,7 @@ class SamePadding(Spatial):
             raise NetError(f"there are {len(self.kernels)} kernels, but {len(self.strides)} strides")
 
     def margins(self, sizes: Shape) -> list[Any]:
-        """The cells before and after each dimension, or None where its size is unknown."""
+        """Returns the SAME padding before and after each dimension, or None for a dimension of unknown size."""
         steps = zip(sizes, self.kernels, self.strides, strict=True)
         return [same_padding(n, kernel, stride) if isinstance(n, int) else None for n, kernel, stride in steps]
 

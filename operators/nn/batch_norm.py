@@ -97,7 +97,7 @@ class SpatialBN(Ordered):
         return narrowed(x, y, *statistics)
 
     def statistics(self, mean: Array, var: Array, batch_mean: Array, batch_var: Array, count: int) -> tuple[Array, ...]:
-        """The outputs after Y, from the moments of `count` numbers."""
+        """Returns the new running mean and variance, and the batch's mean and 1 / std, for `count` values a channel."""
         unbiased = batch_var * (count / max(1, count - 1))
         mean = self.momentum * mean + (1 - self.momentum) * batch_mean
         var = self.momentum * var + (1 - self.momentum) * unbiased

@@ -1,4 +1,4 @@
-"""Where the channels are, NCHW or NHWC, and the operators that need to know nothing more."""
+"""The channel order (NCHW or NHWC), and the operators that act on each channel whatever its spatial size."""
 
 import functools
 import math
@@ -34,7 +34,10 @@ IMAGES = Port("X", FLOATS, rank=2, or_more=True)
 
 
 class Ordered(Caffe2Operator):
-    """Takes a batch with channels and any number of spatial dimensions. A filter has its axes in the same order."""
+    """The base of operators with an `order` argument, with helpers to find a batch's channel and spatial axes.
+
+    A batch may have any number of spatial dimensions. A convolution's weights have their axes in the same order.
+    """
 
     allocates = True
     order: Literal["NCHW", "NHWC", "nchw", "nhwc"] = arg(
@@ -61,12 +64,12 @@ class Ordered(Caffe2Operator):
         return (batch, *sizes, channels) if self.channels_last else (batch, channels, *sizes)
 
     def resized(self, x: Spec, channels: Dim, sizes: Shape) -> Spec:
-        """The same samples with other dimensions."""
+        """Returns the spec of a batch with the same samples as `x`, but these channels and spatial sizes."""
         shape = self.joined(x.shape[0], channels, sizes)
         return Spec(shape, layout=x.layout, lod_level=x.lod_level)
 
     def with_parameters(self, x: Spec, **parameters: Spec) -> Spec:
-        """A result like X, given that each parameter has one element per channel."""
+        """Checks that each parameter has one element per channel of `x`, and returns the spec of a result like `x`."""
         channels = self.channels(x.shape)
         for name, parameter in parameters.items():
             count = product(parameter.shape)
@@ -76,12 +79,12 @@ class Ordered(Caffe2Operator):
         return self.resized(x, channels, self.sizes(x.shape))
 
     def order_hint(self, x: Spec, channels: Dim) -> str:
-        """For an X that lacks these channels: whether it would have them in the other order."""
+        """Returns a hint for an error if `x` would have these channels in the other order, and otherwise ""."""
         other, axis = ("NCHW", 1) if self.channels_last else ("NHWC", -1)
         return f"order is {self.order}, but X looks like {other}" if x.shape[axis] == channels else ""
 
     def per_channel(self, values: Array, rank: int) -> Array:
-        """Shaped to broadcast against a batch of this rank."""
+        """Reshapes one value per channel so that it broadcasts against a batch of this rank."""
         ones = (1,) * (rank - 2)
         return values.reshape((1, *ones, values.size) if self.channels_last else (1, values.size, *ones))
 
@@ -109,7 +112,7 @@ class Ordered(Caffe2Operator):
 
 
 class ScaleShift(Elementwise, Ordered):
-    """X * scale + shift, the last part of a normalisation."""
+    """Y = X * scale + shift: the elementwise step into which the compiler decomposes a normalisation."""
 
     inputs = (Port("X"), Port("scale", like="X"), Port("shift", like="X"))
     outputs = (Port("Y", like="X"),)
@@ -118,7 +121,7 @@ class ScaleShift(Elementwise, Ordered):
         return x * scale + shift
 
     def tuned(self, request: KernelRequest) -> Kernel | None:
-        """Only between tuned kernels. Elsewhere it is fused like any other expression."""
+        """Uses a tuned kernel only after another one. Elsewhere this operator is fused like any other expression."""
         return tuned_kernel("channels", self, request, 0)
 
     def channel_of(self, y: Spec) -> int:
@@ -126,7 +129,7 @@ class ScaleShift(Elementwise, Ordered):
 
 
 class ChannelFactors(Ordered):
-    """A scale and a shift for each channel, shaped to broadcast against a batch with `rank` dimensions."""
+    """Computes ScaleShift's scale and shift from a normalisation's parameters, shaped to broadcast by channel."""
 
     inputs = (Port("parameters", variadic=True),)
     outputs = (Port("scale", like="parameters"), Port("shift", like="parameters"))

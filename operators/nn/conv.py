@@ -1,4 +1,8 @@
-"""Convolutions."""
+"""Conv, ConvTranspose and their gradients.
+
+The `run` methods are the reference implementation, by im2col and GEMM (im2col.py). For all but small inputs, `tuned`
+hands over to an optimised kernel in operators/kernels.
+"""
 
 import math
 from collections.abc import Callable
@@ -21,7 +25,7 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 class Convolution(Windowed):
-    """What Conv and ConvTranspose share."""
+    """The ports, shape checks, cost and choice of kernel that Conv and ConvTranspose share."""
 
     inputs = (
         Port("X", FLOATS, rank=3, or_more=True),
@@ -61,12 +65,12 @@ class Convolution(Windowed):
 
     def work(self, x: Spec, w: Spec, y: Spec) -> int:
         positions = min(elements(spec) // self.channels(spec.shape) for spec in (x, y))
-        cells = self.channels(x.shape) * math.prod(self.sizes(w.shape))  # of a window, which NumPy would copy
+        cells = self.channels(x.shape) * math.prod(self.sizes(w.shape))  # im2col copies these for each position
         return int(positions * (elements(w) + ELEMENT_WORK * cells))
 
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         x, w, *b = inputs
-        # Each cell of Y meets a whole filter, or in a transposed convolution each cell of X.
+        # Each element of Y (of X, if transposed) costs one multiply-add for each weight of a filter.
         cells = size_of(x if isinstance(self, ConvTranspose) else outputs[0])
         return Cost(product((cells, *w.shape[1:])), size_of(outputs[0]) if b else 0)
 
@@ -122,7 +126,7 @@ class ConvolutionGradient(Gradient[C]):
         ]
         return tuple(results) if self.no_bias else (results[0], forward.channel_sums(dy), *results[1:])
 
-    adjoints: ClassVar[Callable[..., tuple[Array, Array | None]]]  # dW, and dX if it is asked for
+    adjoints: ClassVar[Callable[..., tuple[Array, Array | None]]]  # returns dW, and dX if the net asks for it
 
 
 @register
@@ -215,7 +219,7 @@ class ConvTranspose(Convolution):
         warn_if_ignored(self, "adj")
 
     def window(self, sizes: tuple[int, ...]) -> Window:
-        """The geometry for an X of these spatial sizes."""
+        """Returns the window of the convolution that this one transposes, for an X of these spatial sizes."""
         rank = len(sizes)
         kernel, strides = per_dimension(self, "kernel", rank, 1), per_dimension(self, "stride", rank, 1)
         pads = per_dimension(self, "pad", rank, 0)

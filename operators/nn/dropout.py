@@ -73,7 +73,7 @@ class Dropout(Masking):
 
 
 class DropoutMask(Operator):
-    """A Dropout's draw by itself. A graph takes the mask as an input, so each replay has a new one."""
+    """The part of Dropout that draws the mask on the host. A CUDA graph takes it as an input, anew at each replay."""
 
     outputs = (Port("mask", BOOL),)
     pure = False
@@ -91,7 +91,7 @@ class DropoutMask(Operator):
 
 
 class MaskedDropout(Masking):
-    """The rest of a Dropout."""
+    """The part of Dropout that applies a given mask, and so can be captured in a CUDA graph."""
 
     inputs = (*Dropout.inputs, *DropoutMask.outputs)
     outputs = Dropout.outputs

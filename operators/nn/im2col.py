@@ -1,4 +1,4 @@
-"""A convolution and its two adjoints, as matrix products on channels-first arrays."""
+"""The reference convolution and its data and weight gradients, by im2col and GEMM on channels-first arrays."""
 
 import math
 from collections.abc import Iterator
@@ -9,26 +9,29 @@ import numpy as np
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.values import Array
 
-COLUMN_BYTES = 1 << 25  # a batch goes in parts whose columns fit in this, or else sample by sample
+COLUMN_BYTES = 1 << 25  # the most im2col bytes for one chunk of a batch, unless a single sample needs more
 
 _ALL: Any = slice(None)  # NumPy's stubs cannot type an index with unpacked parts
 
 
 def _chunks(batch: int, sample_bytes: int) -> Iterator[slice]:
-    """The first part is the largest."""
+    """Splits a batch into chunks of samples whose im2col matrices fit COLUMN_BYTES. The first chunk is the largest."""
     step = max(1, COLUMN_BYTES // sample_bytes)
     return (slice(start, min(start + step, batch)) for start in range(0, batch, step))
 
 
 def _im2col(xp: Any, x: Array, window: Window, group: int) -> Iterator[tuple[slice, Array]]:
-    """Each part of the batch, with its windows as (samples, group, cells, positions). They share one buffer."""
+    """Yields each chunk's slice of the batch and its im2col matrices, as (samples, group, cells, positions).
+
+    All chunks share one buffer, so each must be used before the next is taken.
+    """
     channels, positions = x.shape[1], math.prod(window.output)
     if window.is_pointwise or window.covers_few(x):
         cells = x if window.is_pointwise else window.gathered(x, 0)
         yield slice(None), cells.reshape(len(x), group, -1, positions)
         return
     parts = list(_chunks(len(x), channels * math.prod(window.kernel) * positions * x.itemsize))
-    # No tap writes where the padding is, so those zeros last from part to part.
+    # No tap writes to the padding's entries, so they stay zero from chunk to chunk.
     buffer = xp.zeros((parts[0].stop, channels, *window.kernel, *window.output), x.dtype)
     for part in parts:
         columns = buffer[: part.stop - part.start]
@@ -38,7 +41,7 @@ def _im2col(xp: Any, x: Array, window: Window, group: int) -> Iterator[tuple[sli
 
 
 def correlate(xp: Any, x: Array, w: Array, window: Window, group: int) -> Array:
-    """Each window of x times each of the filters w."""
+    """The forward convolution: multiplies each window of `x` by each of the filters `w`."""
     if not (x.size and w.size):
         return xp.zeros((len(x), len(w), *window.output), x.dtype)  # type: ignore[no-any-return]
     if group > 1 and w.shape[1] == 1:
@@ -51,7 +54,7 @@ def correlate(xp: Any, x: Array, w: Array, window: Window, group: int) -> Array:
 
 
 def _depthwise(xp: Any, x: Array, w: Array, window: Window, group: int) -> Array:
-    """With one channel in a group there is no matrix product to gain from columns."""
+    """A depthwise convolution, summed tap by tap: with one channel in each group, im2col and GEMM gain nothing."""
     copies = len(w) // group
     y: Array = xp.zeros((len(x), group, copies, *window.output), x.dtype)
     weights = w.reshape(group, copies, *window.kernel, *[1] * len(window.kernel))
@@ -63,7 +66,7 @@ def _depthwise(xp: Any, x: Array, w: Array, window: Window, group: int) -> Array
 
 
 def data_gradient(xp: Any, y: Array, w: Array, window: Window, group: int) -> Array:
-    """The adjoint of `correlate` in x: each cell of y adds its filters to its window."""
+    """The gradient of `correlate` with respect to its input, given the output's gradient `y`: GEMM, then col2im."""
     channels, positions = w.shape[1] * group, math.prod(window.output)
     x: Array = xp.zeros((len(y), channels, *window.image), y.dtype)
     if y.size and w.size:
@@ -85,17 +88,17 @@ def data_gradient(xp: Any, y: Array, w: Array, window: Window, group: int) -> Ar
 
 
 def weight_gradient(xp: Any, x: Array, y: Array, window: Window, group: int) -> Array:
-    """The adjoint of `correlate` in w: each cell of y adds its window of x to its filter."""
+    """The gradient of `correlate` with respect to its filters, given its input `x` and the output's gradient `y`."""
     w: Array = xp.zeros((y.shape[1], x.shape[1] // group, *window.kernel), x.dtype)
     if y.size and w.size and 1 < group == x.shape[1] == y.shape[1]:
-        # Like the forward pass it skips the padding, which an infinite gradient would turn into NaN.
+        # The depthwise case skips the padding, as its forward pass does: 0 times an infinite gradient would be NaN.
         for tap in window.taps():
             terms = x[_ALL, _ALL, *tap.cells] * y[_ALL, _ALL, *tap.windows]
             w[_ALL, 0, *tap.offset] = terms.sum(axis=tuple(range(2, x.ndim))).sum(axis=0)
     elif y.size and w.size:
         sums, rows = w.reshape(group, len(w) // group, -1), y.reshape(len(y), group, len(w) // group, -1)
         for part, columns in _im2col(xp, x, window, group):
-            # The samples go side by side, so that one product sums over them too.
+            # The samples are laid side by side, so that one GEMM also sums over the batch.
             left = rows[part].transpose(1, 2, 0, 3).reshape(group, rows.shape[2], -1)
             sums += left @ columns.transpose(1, 2, 0, 3).reshape(group, columns.shape[2], -1).swapaxes(1, 2)
     return w

@@ -43,7 +43,7 @@ class Interpolate(Spatial):
             raise NetError("it needs size, scale or a second input")
 
     def geometry(self, shape: Any, dtype: Any = None, target: Sequence[Any] = ()) -> tuple[Any, Sequence[Any]]:
-        """The output's height and width, and the scales if there are any. `dtype` is the target's."""
+        """Returns the output's height and width, and the scale factors if any were given. `dtype` is the target's."""
         size, scale = self.size, self.scale
         if target and dtype.kind == "f":
             scale = (target[0], target[-1])
@@ -68,7 +68,7 @@ class Interpolate(Spatial):
         return tuned_kernel("interpolation", self, request, ELEMENT_WORK * elements(request.outputs[0]))
 
     def positions(self, xp: Any, old: int, new: int, scale: float | None) -> Array:
-        """Where each new cell lies among the old. The ratio is rounded to float32, which decides ties."""
+        """Returns each output cell's coordinate in the input. The ratio is rounded to float32, which decides ties."""
         if self.align_corners:
             ratio = (old - 1) / max(new - 1, 1)
         else:

@@ -41,7 +41,7 @@ class LRN(Ordered):
         return tuned_kernel("norm", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def nearby_sums(self, x: Array, before: int) -> Array:
-        """Over `size` channels, of which this many come before each channel's own."""
+        """Sums `x` over a sliding window of `size` channels, which starts `before` channels before each one."""
         channels = (self.channels(x.shape),)
         window = Window(channels, (self.size,), (1,), (1,), (before,), (self.size - 1 - before,), channels)
         return pool(self.xp, x, (self.channel_axis(x.ndim),), window, np.add, 0)

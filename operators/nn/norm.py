@@ -31,7 +31,7 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """X less its mean, the mean and the biased variance, in at least float32. Both are 0 over no elements."""
+    """Returns x - mean, the mean and the biased variance, in at least float32. Over no elements, both are 0."""
     x = widened(x)
     count = max(1, math.prod(x.shape[axis] for axis in axes))
     # NumPy sums pairwise only along the last axis. Along others, float32 drifts over a large batch.
@@ -51,7 +51,7 @@ def moments_kernel(op: Operator, request: KernelRequest) -> Kernel | None:
 
 
 def _through_moments(dy: Array, normal: Array, inv_std: Array, axes: tuple[int, ...]) -> Array:
-    """The gradient of x from that of normal = (x - mean) * inv_std, whose moments are taken over `axes`."""
+    """Returns dX, given the gradient `dy` of normal = (x - mean) * inv_std with moments taken over `axes`."""
     mean, slope = (summed(terms, axes, keepdims=True, mean=True) for terms in (dy, dy * normal))
     dx: Array = dy - mean
     dx -= normal * slope

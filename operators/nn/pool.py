@@ -135,7 +135,7 @@ class PoolGradient(Gradient[P]):
         return dy
 
     def passed(self, x: Array, y: Array, dy: Array) -> Array:
-        """What one cell of each window gets."""
+        """Returns the gradient that an input cell `x` gets from a window with output `y` and gradient `dy`."""
         return dy
 
 
@@ -179,7 +179,7 @@ class AveragePool(Pool):
         return y.astype(x.dtype, copy=False)
 
     def counts(self, window: Window, dtype: DType) -> Any:
-        """What each window's sum is divided by."""
+        """Returns the divisor of each window's sum: a number if all have the same, and otherwise an array."""
         if self.count_include_pad or not any(window.before + window.after):
             return float(math.prod(window.kernel))
         ones = self.xp.ones(self.joined(1, 1, window.image), dtype)

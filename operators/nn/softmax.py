@@ -25,7 +25,7 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def below_peak(rows: Array) -> Array:
-    """Each row less its largest element, which leaves its softmax as it is and keeps exp from overflowing."""
+    """Subtracts each row's maximum, which leaves its softmax unchanged and keeps exp from overflowing."""
     rows = lengthwise(rows, (1,))
     lowered: Array = rows - rows.max(axis=1, keepdims=True)
     return lowered

@@ -88,7 +88,7 @@ class PadImage(Ordered):
 
 
 def _added_along(xp: Any, dy: Array, axis: int, cells: Array, size: int) -> Array:
-    """Undoes `take(cells, axis)` from an axis of this size."""
+    """The gradient of `take(cells, axis)`: scatter-adds `dy` into zeros that have `size` entries along `axis`."""
     outer, inner = dy.shape[:axis], dy.shape[axis + 1 :]
     sums = add_at(xp, dy.reshape(math.prod(outer), len(cells), math.prod(inner)), cells, size)
     return sums.reshape(*outer, size, *inner)
@@ -158,7 +158,7 @@ class ResizeNearest(Ordered):
         return (self.height_scale, self.width_scale) if scales is None else scales.tolist()
 
     def cells(self, count: int, factor: float, size: int) -> Any:
-        """For each of the output's cells along an axis, which of the input's it is."""
+        """Returns the index of the input cell that each of `count` output cells along an axis copies."""
         return np.minimum((self.xp.arange(count, dtype=np.float32) / factor).astype(np.int64), size - 1)
 
     def gradient(self, g: Backward) -> Gradients:

@@ -16,7 +16,7 @@ from blobflow.runtime.ir.dims import Dim, Shape
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 
-_FEW_CELLS = 1 << 15  # in all windows together
+_FEW_CELLS = 1 << 15  # the most cells, over all windows, that are gathered with one indexing call
 
 
 class LegacyPad(IntEnum):
@@ -27,7 +27,7 @@ class LegacyPad(IntEnum):
 
 
 class Tap(NamedTuple):
-    """One cell of the kernel: the windows in which it lies inside the image, and the cells that it then lies on."""
+    """One position in the kernel: the windows in which it falls inside the image, and the image cells it reads."""
 
     offset: tuple[int, ...]
     windows: tuple[slice, ...]
@@ -53,16 +53,16 @@ class Window:
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether each window is the one cell at its own position."""
+        """Whether this is a 1x1 kernel with stride 1 and no padding, for which im2col changes nothing."""
         return {*self.kernel, *self.strides} == {1} and not any(self.before + self.after)
 
     def covers_few(self, x: Array) -> bool:
-        """Whether NumPy would spend longer on a call for each tap than on `gathered`."""
+        """Whether `x` is a host array so small that one call of `gathered` is faster than a NumPy call per tap."""
         cells = x.size // math.prod(self.image) * math.prod(self.kernel + self.output)
         return type(x) is np.ndarray and 0 < cells <= _FEW_CELLS
 
     def gathered(self, x: Array, padding: float) -> Array:
-        """The cells of all windows of a channels-first batch, as (samples, channels, taps, windows)."""
+        """Returns the im2col array of a channels-first batch, as (samples, channels, taps, windows)."""
         planes = x.reshape(*x.shape[:2], -1)
         padded = np.empty((*x.shape[:2], planes.shape[2] + 1), x.dtype)
         padded[..., :-1], padded[..., -1] = planes, padding
@@ -74,13 +74,13 @@ class Window:
         return self.kernel == self.image and not any(self.before + self.after)
 
     def scattered(self, cells: Array) -> Array:
-        """Undoes `gathered`: adds (planes, taps, windows) onto (planes, cells of the image), in float64."""
+        """The transpose of `gathered` (col2im): sums (planes, taps, windows) into (planes, cells), in float64."""
         size = math.prod(self.image) + 1
         numbers = np.arange(0, len(cells) * size, size)[:, None] + _cell_numbers(self).reshape(-1)
         return np.bincount(numbers.reshape(-1), cells.reshape(-1), len(cells) * size).reshape(-1, size)[:, :-1]
 
     def taps(self) -> tuple[Tap, ...]:
-        """Kernels that go tap by tap need no padded copy of the image."""
+        """Returns the kernel positions that touch the image. Looping over them avoids a padded copy of the image."""
         return _taps(self)
 
     def taps_along(self, dim: int) -> list[tuple[int, slice, slice]]:
@@ -106,7 +106,7 @@ def _taps(window: Window) -> tuple[Tap, ...]:
 
 @functools.lru_cache(maxsize=128)
 def _cell_numbers(window: Window) -> Array:
-    """By tap and window. The padding has the number after the last cell's."""
+    """Returns the flat image index that each (tap, window) reads. Padding has the index after the last cell's."""
     cells = np.arange(math.prod(window.image)).reshape(window.image)
     numbers = np.full(window.kernel + window.output, cells.size)
     for tap in window.taps():
@@ -119,7 +119,11 @@ def _sides(op: Ordered, name: str) -> dict[str, Any]:
 
 
 def given_values(op: Ordered, name: str) -> tuple[int, ...]:
-    """The list, else the one number for all dimensions, else the full set of sides: Caffe2's precedence."""
+    """Returns the values given for an argument that Caffe2 spells in three ways, or () if there are none.
+
+    As in Caffe2, the list (`strides`) wins over the single number (`stride`), and that wins over the sides (`stride_h`
+    and `stride_w`), which count only if all are given.
+    """
     listed, single = getattr(op, f"{name}s"), getattr(op, name)
     if listed or single is not None:
         return listed or (single,)
@@ -137,7 +141,7 @@ def warn_if_ignored(op: Ordered, name: str) -> None:
 
 
 def per_dimension(op: Ordered, name: str, rank: int, default: int) -> tuple[int, ...]:
-    """The argument's value for each of `rank` spatial dimensions. Padding has two."""
+    """Returns an argument's value for each of `rank` spatial dimensions. Padding has all starts, then all ends."""
     values, count = given_values(op, name), 2 * rank if name == "pad" else rank
     if len(values) <= 1 and not getattr(op, f"{name}s"):
         return (values or (default,)) * count
@@ -193,8 +197,8 @@ class Windowed(Ordered):
             raise NetError("it needs a kernel size of at least 1", "give kernel, kernel_h and kernel_w, or kernels")
 
     def window(self, sizes: tuple[int, ...]) -> Window:
-        """The geometry for an X of these spatial sizes."""
-        last: Window | None = vars(self).get("_window")  # the kernel asks at every run
+        """Returns the window's geometry for an X of these spatial sizes."""
+        last: Window | None = vars(self).get("_window")  # cached, since `run` asks at every call
         if last is None or last.image != sizes:
             resolved = map(_Slide.resolved, self._slides(len(sizes)), sizes)
             last = vars(self)["_window"] = Window(sizes, *zip(*resolved, strict=True))
@@ -210,7 +214,7 @@ class Windowed(Ordered):
 
 
 class _Slide(NamedTuple):
-    """The arguments for one dimension."""
+    """A window's arguments along one spatial dimension. `rule` is a LegacyPad."""
 
     kernel: int
     stride: int
@@ -220,12 +224,12 @@ class _Slide(NamedTuple):
     rule: int
 
     def resolved(self, size: int) -> tuple[int, ...]:
-        """This dimension's entries of a Window, from the kernel on."""
+        """Returns the kernel, stride, dilation, padding before and after, and output size for an input of `size`."""
         kernel, stride, dilation, before, after, rule = self
         span = (kernel - 1) * dilation + 1
         if rule == LegacyPad.SAME:
             needed = (size - 1) // stride * stride + span - size
-            before = int(needed / 2)  # toward zero
+            before = int(needed / 2)  # rounds toward zero, also when negative
             after = needed - before
         elif rule == LegacyPad.CAFFE:
             last = -((span - size - 2 * before) // stride) * stride
@@ -241,6 +245,7 @@ class _Slide(NamedTuple):
     def output(self, size: Dim) -> Dim:
         if isinstance(size, int):
             return self.resolved(size)[-1]
-        # At stride 1, a window changes every size that it fits by the same amount.
+        # The size is symbolic. At stride 1 the window changes every size by the same amount, so one trial tells whether
+        # the size is kept.
         ample = self.kernel * self.dilation
         return size if self.stride == 1 and self.output(ample) == ample else None

@@ -37,7 +37,7 @@ class Recurrent(ForInference):
     reverse: bool = arg(default=False, doc="Go from the last step to the first.")
 
     def step(self, given: Array, recurring: Array, *states: Array) -> tuple[Array, ...]:
-        """The next states, from the gates' terms for the input and for h. Both are (batch, gates, hidden)."""
+        """Returns the next states, given the gates' terms from the input and from h, each as (batch, gates, hidden)."""
         raise NotImplementedError
 
     def infer(self, x: Spec, *others: Spec) -> tuple[Spec, ...]:

@@ -28,7 +28,7 @@ class OnSequences(ForInference):
             raise ShapeError("X has no LoD, and so no sequences", "declare its lod_level, and feed offsets with lod=")
 
     def offsets(self, x: LoDTensor) -> Array:
-        if x.lod[-1][-1] != len(x.data):  # a reshape has kept the offsets of other rows
+        if x.lod[-1][-1] != len(x.data):  # possible after a reshape that kept the LoD
             raise DataError(f"the sequences of X end at row {x.lod[-1][-1]}, but it has {len(x.data)} rows")
         return x.lod[-1]
 

@@ -26,14 +26,14 @@ def check_lengths(lengths: Array, count: int | None = None, noun: str = "rows") 
 
 
 def ranges(starts: Array | int, lengths: Array) -> Array:
-    """The `length` numbers from each start on, joined."""
+    """Returns the concatenation of range(start, start + length) for each start and length."""
     offsets = offsets_of(lengths)
     numbers: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
     return numbers
 
 
 def _reduce_few(y: Array, rows: Array, lengths: Array, method: str, weights: Array | None) -> Array:
-    """`reduceat` is slow for each element, but it is one call."""
+    """Reduces the segments of a small input into `y` with `reduceat`, which is slow per element but is one call."""
     rows = widened(rows) if weights is None else widened(rows) * per_row(weights, rows.ndim)
     (filled,) = lengths.nonzero()
     sizes = lengths[filled]
@@ -50,9 +50,10 @@ def reduce_segments(
     indices: Array | None = None,
     weights: Array | None = None,
 ) -> Array:
-    """Reduces each segment of `x`, or of `x[indices] * weights`, in at least float32. An empty one gives 0.
+    """Reduces each segment of `x`, or of `x[indices] * weights`, in at least float32. An empty segment gives 0.
 
-    Segments of one length go together as a dense block, and n rows have fewer than sqrt(2 n) + 1 distinct lengths.
+    Segments of equal length are reduced together as a dense block. n rows have fewer than sqrt(2 n) + 1 distinct
+    lengths, which bounds the number of calls.
     """
     y: Array = device.xp.zeros((len(lengths), *x.shape[1:]), widened(x[:0]).dtype)
     count = len(x if indices is None else indices)

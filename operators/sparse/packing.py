@@ -1,4 +1,4 @@
-"""Segments of rows as a padded block, and back. As for their sums, the lengths stay on the host."""
+"""Packs segments of rows into a padded block, and unpacks them. The lengths stay on the host."""
 
 import math
 from typing import Any
@@ -23,7 +23,7 @@ _LENGTHS = Port("lengths", INDICES, rank=1, host=True, by_value=False)
 
 
 def _cells(lengths: Array, width: int) -> Array:
-    """Where the rows lie in the flattened block, once each segment is cut to its width."""
+    """Returns each row's index in the flattened padded block, once every segment is truncated to `width`."""
     return ranges(np.arange(len(lengths)) * width, np.minimum(lengths.astype(np.int64), width))
 
 
@@ -51,7 +51,7 @@ class PackSegments(Caffe2Operator):
     inputs = (_LENGTHS, Port("X", rank=1, or_more=True))
     outputs = (Port("Y", like="X"), Port("mask", BOOL, optional=True))
     allocates = True
-    ignored = ("return_presence_mask",)  # the second output says as much
+    ignored = ("return_presence_mask",)  # having a second output already asks for the mask
     cost = free
     max_length: int = arg(default=-1, ge=-1, doc="The length to pad or cut to. -1 means that of the longest segment.")
     pad_minf: bool = arg(default=False, doc="Pad floats with minus infinity, instead of 0.")
@@ -98,7 +98,7 @@ class UnpackSegments(Caffe2Operator):
     inputs = (_LENGTHS, Port("X", rank=2, or_more=True))
     outputs = (Port("Y", like="X"),)
     allocates = True
-    ignored = ("pad_minf", "return_presence_mask")  # as the gradient of a PackSegments
+    ignored = ("pad_minf", "return_presence_mask")  # Caffe2 passes these on in the gradient of PackSegments
     cost = free
     max_length: int = arg(default=-1, ge=-1, doc="The length that X was packed to, to which longer segments were cut.")
 

@@ -29,7 +29,7 @@ def runs_of(indices: Array) -> tuple[Array, Array, Array]:
 
 
 def merge_rows(device: Device, indices: Array, rows: Array) -> tuple[Array, Array, Array]:
-    """The distinct indices and their counts on the host, and the sum of the rows of each."""
+    """Sums the rows that share an index. Returns the distinct indices and their counts (on the host), and the sums."""
     if device is CPU and rows.dtype.kind == "f":
         distinct, places, counts = np.unique(indices, return_inverse=True, return_counts=True)
         sums = add_at(np, rows.reshape(1, len(rows), -1), places, len(distinct))
@@ -39,7 +39,7 @@ def merge_rows(device: Device, indices: Array, rows: Array) -> tuple[Array, Arra
 
 
 def check_rows(name: str, rows: Spec, indices: Spec, p: Spec) -> None:
-    """That there is a row of P's size for each index."""
+    """Raises ShapeError unless `rows` has one row of P's size for each index."""
     needed = (*indices.shape, *p.shape[1:])
     if conflict(product(rows.shape), product(needed)):
         raise ShapeError(f"{name} has shape {show(rows.shape)}, but a row of P for each index is {show(needed)}")

@@ -48,7 +48,7 @@ def _per_element(dy: Spec, lengths: Spec, elements: Spec) -> Spec:
 
 
 class SegmentGradient(Gradient[F]):
-    """Gives each row its segment's row of dY."""
+    """The base of segment reductions' gradients, which give each row its segment's row of dY."""
 
     outputs = (Port("dX", like="dY"),)
     mean: ClassVar[bool] = False
@@ -184,7 +184,7 @@ class SparseLengthsReduction(Caffe2Operator):
 
 
 def _table_gradient(g: Backward, indices: str, values: str) -> Sparse:
-    narrow = g.specs[0].dtype == np.float16  # its sums are float32
+    narrow = g.specs[0].dtype == np.float16  # a float16 table's sums, and so their gradients, are float32
     return Sparse(indices, g.add("Cast", values, to=np.float16) if narrow else values)
 
 
@@ -272,7 +272,7 @@ class SparseLengthsIndicesInGradientWeightedSumWithMainInputGradient(SparseLengt
 
 
 class PerElement(Caffe2Operator):
-    """Gives a number for each element of each segment."""
+    """The base of operators that turn segment lengths into one number for each element."""
 
     inputs = (_LENGTHS,)
     outputs = (Port("Y", INT32),)

@@ -1,7 +1,7 @@
-"""New versions of a large table, in the time that it takes to write the rows that change.
+"""Double buffering for large tables, so that a sparse update takes time only for the rows that it changes.
 
-A value never changes, so a sparse update needs other memory for its result. Once nothing refers to the version before
-the last, its memory serves: it lacks only the rows that the last update wrote.
+Values are immutable, so an update needs other memory for its result. Once nothing refers to the version before the
+last, its memory is reused: it lacks only the rows that the last update wrote.
 """
 
 import weakref
@@ -12,21 +12,25 @@ import numpy as np
 from blobflow.runtime.ir.values import Array
 
 _LEAST_BYTES = 1 << 18
-_MOST_SHARE = 1 / 4  # of the rows. Beyond it, copying them all is as quick
+_MOST_SHARE = 1 / 4  # if more of the rows change, copying the whole table is as fast
 
 
 class _Version:
-    """The base of one version's array. It lives as long as that array or any view of it."""
+    """Owns the memory of one version of a table. As the array's `base`, it lives as long as any view of the array."""
 
     def __init__(self, memory: Array) -> None:
         address, _ = memory.__array_interface__["data"]
         self.__array_interface__ = memory.__array_interface__ | {"data": (address, True)}
-        self.memory, self.unclaimed = memory, [memory]  # several updates may start here, and one gets the memory
-        self.earlier: tuple[Any, list[Array], Array] | None = None  # a reference, its `unclaimed`, its stale rows
+        self.memory, self.unclaimed = memory, [memory]  # of the updates that want to reuse it, only the first pops it
+        # The previous version: a weak reference to it, its `unclaimed`, and the rows in which it is stale.
+        self.earlier: tuple[Any, list[Array], Array] | None = None
 
 
 def next_version(table: Array, rows: Array) -> tuple[Array, Array]:
-    """A copy of the table as a value, and the same to write to: now, and only in `rows`, which are on the host."""
+    """Returns a copy of the table, and a writable view of that copy.
+
+    The caller must write through the view at once, and only to `rows`, which are on the host.
+    """
     if type(table) is not np.ndarray or table.nbytes < _LEAST_BYTES or rows.size > _MOST_SHARE * len(table):
         copy = table.copy()
         return copy, copy
@@ -44,6 +48,6 @@ def _caught_up(last: _Version | None, table: Array) -> Array:
                 memory = unclaimed.pop()
                 memory[stale] = table.take(stale, axis=0)
                 return memory
-        except IndexError:  # another update has it
+        except IndexError:  # another update has claimed the memory
             pass
     return table.copy()

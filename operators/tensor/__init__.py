@@ -1,1 +1,1 @@
-"""Operators that make tensors, or move their elements about."""
+"""Operators that create tensors, or reshape, slice, join and copy them."""

@@ -1,4 +1,8 @@
-"""Copies. Values never change, and placement moves them between devices, so each only says where it runs."""
+"""Copy operators.
+
+Values are immutable, and the compiler's placement pass moves them between devices. So these operators return their
+input, and differ only in the device on which they run.
+"""
 
 from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.tensors import STRING
@@ -25,7 +29,7 @@ class Copy(Caffe2Operator):
         return x
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.dy  # placement moves it to where it is read
+        return g.dy  # the placement pass moves dY to the device that reads it
 
 
 @register
@@ -79,4 +83,4 @@ class CopyOnDeviceLike(Caffe2Operator):
         return move(x, device_of(like))
 
     def gradient(self, g: Backward) -> Gradients:
-        return g.dy  # placement moves it to where it is read
+        return g.dy  # the placement pass moves dY to the device that reads it

@@ -20,7 +20,7 @@ from blobflow.runtime.op.registry import register
 
 
 class Fill(Caffe2Operator):
-    """Takes its shape from the argument, from an input's shape, or from an input's contents."""
+    """The base of fills. The output's shape is the `shape` argument, an input's shape, or an input's contents."""
 
     inputs: ClassVar[tuple[Port, ...]] = (Port("X", optional=True, anywhere=True),)
     outputs = (Port("Y"),)
@@ -247,7 +247,7 @@ class Range(Caffe2Operator):
         start, stop, step = _bounds([spec.value[0] if spec.value else None for spec in inputs])
         if all(isinstance(bound, int | float) for bound in (start, stop, step)):
             return Spec((_count(start, stop, step, inputs[0].dtype),))
-        return Spec((stop if (start, step) == (0, 1) else None,))  # up to a dimension that has a name
+        return Spec((stop if (start, step) == (0, 1) else None,))  # `stop` may be a symbolic dimension
 
     def run(self, *inputs: Array) -> Any:
         dtype = inputs[0].dtype

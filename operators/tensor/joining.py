@@ -1,4 +1,4 @@
-"""Joining along an axis, and its reverse."""
+"""Concat and Split."""
 
 import functools
 import itertools
@@ -62,7 +62,7 @@ class Concat(AlongAxis):
     inputs = (Port("X0"), Port("X", like="X0", optional=True, variadic=True))
     outputs = (Port("Y", like="X0"), Port("sizes", INT32, optional=True, host=True))
     allocates = True
-    ignored = ("split",)  # as the gradient of a Split
+    ignored = ("split",)  # Caffe2 passes it on in the gradient of Split
 
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
         first = inputs[0]

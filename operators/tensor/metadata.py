@@ -1,4 +1,4 @@
-"""What a tensor is, as opposed to what it holds. The answers are on the host and never wait for a GPU."""
+"""Operators that give a tensor's shape or its records' origin. The results are on the host and never wait for a GPU."""
 
 import contextlib
 from typing import Any, Literal
@@ -79,7 +79,7 @@ class Property(Operator):
         return (Spec(dtype={"index": np.int64, "valid": bool}.get(self.asked(), STRING)),)
 
     def infer(self, x: Spec) -> Spec:
-        # Only a first dimension with a name is sure to be the batch's. X may be a shape, or one unbatched record.
+        # Only a symbolic first dimension is sure to be the batch size. X may be a shape, or one unbatched record.
         first = x.shape[0] if x.shape else None
         return Spec((first if isinstance(first, str) else None,))
 
@@ -88,7 +88,7 @@ class Property(Operator):
         if self.asked() != "layout":
             return {"source_info": rows.sources, "index": rows.numbers, "valid": rows.valid}[self.asked()]()
         spec: Any = self.site.specs[0]
-        # A layout has a letter for each dimension of a sample, so with one for them all there is no batch.
+        # A layout has a letter for each dimension of a sample, so if it covers all of X, then X is a single sample.
         count = len(rows.ids) if rows else 1 if len(spec.layout) == len(spec.shape) else len(x)
         return string_array([spec.layout.encode()] * count)
 

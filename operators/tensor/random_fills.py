@@ -59,7 +59,7 @@ class GaussianFill(RandomFill):
 
 
 class WeightFill(RandomFill):
-    """Its spread follows from the number of elements in each slice along one axis."""
+    """The base of weight initialisers, whose variance depends on the fan: the elements in a slice along one axis."""
 
     def fan_axis(self) -> int:
         raise NotImplementedError

@@ -28,14 +28,14 @@ class Reshaping(Caffe2Operator):
 
 
 def _reshaped(x: Spec, shape: Shape, same_rows: bool) -> Spec:
-    """Sequences last only as long as the rows that they group."""
+    """Returns the spec of `x` in a new shape. Its LoD is kept only if the rows stay the same."""
     return Spec(shape, lod_level=x.lod_level if same_rows else 0)
 
 
-@functools.lru_cache(maxsize=1024)  # the kernel asks at every run
+@functools.lru_cache(maxsize=1024)  # cached, since `run` asks at every call
 @functools.lru_cache(maxsize=1024)
 def _resolved(old: Shape, wanted: Shape) -> Any:
-    """The wanted shape with its 0s and its -1 worked out."""
+    """Returns the shape `wanted`, with each 0 copied from `old` and the -1 inferred."""
     if wanted.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in wanted):
         raise ShapeError(f"shape {show(wanted)} may have one -1, and no other negative size")
     copied = {axis for axis, dim in enumerate(wanted[: len(old)]) if dim == 0}
@@ -97,7 +97,7 @@ class ResizeLike(Reshaping):
     """X in the shape of `like`, which has as many elements."""
 
     inputs = (Port("X"), Port("like", anywhere=True))
-    ignored = ("axis",)  # as the gradient of a Flatten
+    ignored = ("axis",)  # Caffe2 passes it on in the gradient of Flatten
 
     def infer(self, x: Spec, like: Spec) -> Spec:
         if conflict(product(x.shape), product(like.shape)):
@@ -198,7 +198,7 @@ class Permuting(Reshaping):
         return Spec([x.shape[axis] for axis in axes], layout=layout, lod_level=x.lod_level if axes[:1] == [0] else 0)
 
     def run(self, x: Array) -> Array:
-        # A view would leave the cost of the strides to every operator that reads it.
+        # Copy, since a strided view would slow down every operator that reads it.
         return x.transpose(self.permutation(x.ndim)).copy()
 
 

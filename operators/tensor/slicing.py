@@ -1,4 +1,4 @@
-"""Cutting a part out, and repeating along an axis."""
+"""Slice and Tile."""
 
 import functools
 import math
@@ -32,7 +32,7 @@ def packed(view: Array) -> Array:
     return view if view.flags.c_contiguous else view.copy()
 
 
-@functools.lru_cache(maxsize=1024)  # the kernel asks at every run
+@functools.lru_cache(maxsize=1024)  # cached, since `run` asks at every call
 def _cut(axis: int, size: int, start: int, end: int) -> slice:
     if not size:
         return slice(0, 0)
@@ -117,7 +117,7 @@ class SliceGradient(Gradient[Slice]):
         dx: Array = self.xp.zeros(x.shape, dy.dtype)
         cuts: Any = (*self.forward.cuts(x.shape, bounds), ...)
         part = dx[cuts]
-        if part.size != dy.size:  # bounds that inference could not see
+        if part.size != dy.size:  # possible if the bounds were unknown to shape inference
             raise ShapeError(f"dY has shape {show(dy.shape)}, but the forward pass gives {show(part.shape)}")
         part[...] = dy.reshape(part.shape)
         return dx

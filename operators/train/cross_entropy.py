@@ -23,7 +23,7 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def _floored(p: Array) -> Any:
-    """Probabilities whose logarithm is finite. Caffe2's floor of 1e-20 would be 0 in float16."""
+    """Clamps probabilities from below, so that their logarithm is finite. Caffe2's 1e-20 would be 0 in float16."""
     return np.maximum(p, 2.0**-24 if p.dtype == np.float16 else 1e-20)
 
 
@@ -91,7 +91,7 @@ class SoftmaxWithLoss(Labelled):
             off = np.abs(labels.sum(axis=1) - 1) > 2e-3  # loose enough for the rounding of float16
             _refuse_rows((labels < 0).any(axis=1) | off, "that add up to 1")
             losses = -(labels * _log(p)).sum(axis=1)
-        else:  # from the scores, which stay exact where a probability rounds to 0
+        else:  # from the logits, which stay exact where a probability rounds to 0
             losses = np.log(sums.reshape(-1)) - self.at_labels(lowered, labels)
         if weights is None:
             return p.reshape(x.shape), summed(losses, mean=True) * self.scale
@@ -146,7 +146,7 @@ class SoftmaxWithLossGradient(Gradient[SoftmaxWithLoss], Labelled):
 
 
 class OnProbabilities(Caffe2Operator):
-    """X has a row of probabilities for each label. A vector is a single row."""
+    """The base of losses whose X has a row of probabilities for each label. A vector is a single row."""
 
     outputs = (Port("Y", like="X"),)
     allocates = True

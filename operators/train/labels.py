@@ -1,4 +1,4 @@
-"""Class labels: their check, which a GPU need not wait for, and picking by them."""
+"""Class labels: indexing rows by them, and a range check that runs on the host so that a GPU need not wait."""
 
 import weakref
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ LABEL_HINT = "give each row its class as one int32"
 
 
 def fit_labels(labels: Spec, rows: Dim, width: Dim, axis: int = 1, hint: str = "") -> Dim:
-    """The number of rows, after checking that the labels have `width` numbers for each."""
+    """Checks that the labels have `width` numbers for each of `rows`, and returns the number of rows."""
     given = matrix_dims(labels.shape, axis)
     if conflict(given[0], rows) or conflict(given[1], width):
         wanted = (rows,) if width == 1 else (rows, width)
@@ -30,7 +30,7 @@ def fit_labels(labels: Spec, rows: Dim, width: Dim, axis: int = 1, hint: str = "
 
 
 class LabelCheck(Operator):
-    """Raises for a label that is no class. It runs on the host, ahead of the graph whose operators trust the labels."""
+    """Raises DataError for a label that is out of range. It runs on the host, before the CUDA graph that uses them."""
 
     inputs = (Port("labels", INT32, anywhere=True),)
     host_only = True
@@ -40,7 +40,7 @@ class LabelCheck(Operator):
         return ()
 
     def run(self, labels: Array) -> tuple[()]:
-        passed = vars(self).get("_passed")  # values never change, so labels that are fed once are checked once
+        passed = vars(self).get("_passed")  # values are immutable, so the same array is checked only once
         if passed is None or passed() is not labels:
             device = device_of(labels)
             check_range(device.peek(labels) if isinstance(device, Gpu) else labels, 0, self.classes, "label")
@@ -49,12 +49,12 @@ class LabelCheck(Operator):
 
 
 class Labelled(Caffe2Operator):
-    """Its first input has a row of classes for each label of its second."""
+    """The base of operators whose first input has a row of class scores for each label in their second input."""
 
     checks_labels: ClassVar[bool] = True
 
     def _labelled(self, rows: Array, labels: Array) -> Any:
-        """Where the labels point: an index on the host, and on a GPU a mask, which no bad label can lead astray."""
+        """Selects each row's labelled element: by index on the host, and on a GPU by a mask, safe for bad labels."""
         if self.checks_labels:
             check_range(labels, 0, rows.shape[1], "label")
         if self.site.device is CPU:

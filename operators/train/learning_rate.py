@@ -67,7 +67,7 @@ class LearningRate(Caffe2Operator):
         rate = np.float32(self.base_lr * self._factor(i))
         if not np.isfinite(rate):
             raise DataError(f'policy "{self.policy}" gives the rate {rate} at iteration {i}')
-        last = vars(self).get("_last")  # the same object again costs a GPU no upload
+        last = vars(self).get("_last")  # returning the same array again saves a GPU an upload
         if last is None or last.tobytes() != rate.tobytes():
             last = vars(self)["_last"] = freeze(np.array(rate))
         return last

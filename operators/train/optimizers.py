@@ -1,4 +1,4 @@
-"""Parameter updates. They give new tensors, which a net writes over the old ones by naming them alike."""
+"""Optimizers. They return new tensors, and a net updates a parameter by giving the output the input's name."""
 
 import functools
 import itertools
@@ -28,19 +28,20 @@ from blobflow.runtime.op.registry import register
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype != np.float16)  # in float16, epsilon and G ** 2 underflow
-_ROUND_ELEMENTS = 64  # what an index counts for, since its repeats take a round each
+_ROUND_ELEMENTS = 64  # the cost of an index in elements, since NumPy needs a pass for each repeat of one
 _P, _TABLE = Port("P", _WIDE_FLOATS), Port("P", _WIDE_FLOATS, rank=1, or_more=True)
 _G, _M, _V, _H = (Port(name, like="P") for name in "GMVH")
 _NEW_P = Port("P", like="P")
 _LR = Port("lr", FLOATS)
 _INDICES = Port("indices", INDICES, host=True, by_value=False)
 
-# Takes the state and then the gradient, all of one shape. Gives the new state, and then any further outputs.
+# An update rule takes the state tensors and then the gradient, all of one shape. It returns the new state, and then any
+# further outputs.
 Rule = Callable[..., Sequence[Array]]
 
 
 class Optimizer(Caffe2Operator):
-    """Applies a rule to whole tensors or to some of their rows. As in Caffe2, only their sizes need to agree."""
+    """Applies an update rule to whole tensors or to some of their rows. As in Caffe2, only their sizes must agree."""
 
     allocates = True
     gradient = refuses("it updates parameters")
@@ -52,7 +53,7 @@ class Optimizer(Caffe2Operator):
                 raise ShapeError(f"P has shape {show(p.shape)}, but {name} has {show(other.shape)}")
 
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
-        """One for each element of G, which a sparse update has far fewer of than P."""
+        """Counts one operation for each element of G, which in a sparse update is far smaller than P."""
         return Cost(others=size_of(inputs[[port.name for port in self.inputs].index("G")]))
 
     def dense(self, rule: Rule, state: Sequence[Array], g: Array) -> tuple[Array, ...]:
@@ -64,11 +65,15 @@ class Optimizer(Caffe2Operator):
         return tuple(result.reshape(like.shape) for result, like in zip(results, (*state, g, g), strict=False))
 
     def sparse(self, rule: Rule, state: Sequence[Array], indices: Array, g: Array) -> tuple[Array, ...]:
-        """Repeats of an index apply one after another, so round r takes the r-th occurrence of every index."""
+        """Applies the rule to the rows at `indices`. Repeats of an index apply one after another.
+
+        Without the compiled kernel this takes several rounds, of which round r updates the r-th occurrence of every
+        index.
+        """
         count, width = len(state[0]), math.prod(state[0].shape[1:])
-        indices = indices.astype(np.int64)  # a copy, so that no other thread can change what is checked
+        indices = indices.astype(np.int64)  # a copy, so that no other thread can change the indices after the check
         check_range(indices, 0, count, "index")
-        # State of another shape than P's has other rows, which `next_version` could not follow.
+        # State with another first dimension than P is copied whole, since `next_version` tracks changes by row.
         versions = [next_version(x, indices) if x.shape[:1] == (count,) else (x.copy(),) * 2 for x in state]
         tables = [written.reshape(count, width) for _, written in versions]
         indices, rows = indices.reshape(-1), g.reshape(indices.size, width)
@@ -99,12 +104,12 @@ def _rate(lr: Array, p: Array) -> Array:
 
 @functools.lru_cache(maxsize=64)
 def _as_arrays(numbers: tuple[float, ...], dtype: DType) -> Any:
-    """NumPy takes as long to convert a Python number as to multiply a small tensor by it."""
+    """Converts scalars to arrays once: NumPy takes as long for that as to multiply a small tensor by them."""
     return [np.array(number, dtype) for number in numbers]
 
 
 def _fused(request: KernelRequest, expression: Rule) -> Kernel | None:
-    """One pass over the tensors in the place of one for each operation. No bit of the results changes."""
+    """Returns a kernel that fuses the rule into one pass with bit-identical results, or None if not worth it."""
     first, size = request.inputs[0], elements(request.inputs[0])
     if not request.hot or (request.device is CPU and size < WORTH_COMPILING):
         return None
@@ -132,7 +137,8 @@ class MomentumSGDUpdate(Optimizer):
     def expression(self, g: Array, m: Array, rate: Array, p: Array) -> Sequence[Array]:
         kept = self.momentum * m
         m = rate * g + kept
-        step = (1 + self.momentum) * m - kept if self.nesterov else m * 1  # an array of its own
+        # * 1 copies, so that the step and M do not share memory
+        step = (1 + self.momentum) * m - kept if self.nesterov else m * 1
         return step, m, p - step
 
     def tuned(self, request: KernelRequest) -> Kernel | None:
@@ -145,7 +151,7 @@ class MomentumSGDUpdate(Optimizer):
 
 class AdamRule(Optimizer):
     outputs: ClassVar[tuple[Port, ...]] = (_NEW_P, _M, _V, Port("step", like="P", optional=True))
-    # The defaults are float32, like any given value: 1 - beta2 shows the difference.
+    # The defaults are rounded to float32 like any given value, since 1 - beta2 magnifies the difference.
     beta1: float = arg(default=float(np.float32(0.9)), ge=0, doc="The share of M that is kept.")
     beta2: float = arg(default=float(np.float32(0.999)), ge=0, doc="The share of V that is kept.")
     epsilon: float = arg(default=1e-5, doc="Added to the root of V.")
@@ -155,7 +161,7 @@ class AdamRule(Optimizer):
             raise NetError(f"beta1 and beta2 must be below 1, not {max(self.beta1, self.beta2)}")
 
     def correction(self, iteration: Array, rectified: bool = False) -> tuple[float, bool]:
-        """The factor on M, and whether the step is divided by the root of V."""
+        """Returns the bias correction that multiplies M, and whether the step is divided by the root of V."""
         t = iteration_in(iteration) + 1
         correction, adaptive = 1 / (1 - self.beta1**t), True
         if rectified:
@@ -209,7 +215,7 @@ class Adam(AdamRule):
 
 
 class AdamCorrection(AdamRule):
-    """The part of Adam that reads the iteration on the host."""
+    """The part of Adam that computes the bias correction from the iteration, on the host."""
 
     inputs = (ITERATION,)
     outputs = (Port("correction", (np.dtype(np.float64),)),)
@@ -222,7 +228,7 @@ class AdamCorrection(AdamRule):
 
 
 class CorrectedAdam(AdamRule):
-    """The rest of Adam, which is the same work at every iteration."""
+    """The part of Adam that updates the tensors. It is the same at every iteration, so a CUDA graph can replay it."""
 
     inputs = (_P, _M, _V, _G, _LR, *AdamCorrection.outputs)
 

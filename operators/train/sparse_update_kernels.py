@@ -1,6 +1,7 @@
-"""An optimizer's rule on one indexed row after another, traced like a fused kernel. No bit of the results changes.
+"""Sparse optimizer updates on the CPU: the rule is traced and compiled into one loop over the indexed rows.
 
-NumPy needs a round for each repeat of an index, and a table of few rows has thousands in a batch.
+The results are bit-identical to NumPy's, which needs a pass for each repeat of an index. A batch can repeat the rows of
+a small table thousands of times.
 """
 
 import functools
@@ -33,19 +34,19 @@ def fused(indices, numbers, g, {parameters}):
 def update_rows(
     rule: Callable[..., Any], tables: Sequence[Array], indices: Array, g: Array, extras: Sequence[Array]
 ) -> None:
-    """Writes to the tables' rows at the indices, and to the extras, which have a row for each like `g`."""
+    """Updates the tables' rows at `indices` in place, and fills `extras`, which like `g` have a row for each index."""
     tracer = Tracer(g.dtype)
     results = rule(*[tracer.operand(None, g.dtype) for _ in tables], tracer.input)
     outputs = tuple(term.step for term in results[: len(tables) + len(extras)])
     kernel = _kernel(Formula(tuple(tracer.steps), tuple(operand is None for operand in tracer.operands), outputs))
     g = np.ascontiguousarray(g).view()
-    g.flags.writeable = False  # Numba would compile it once more for those that are
+    g.flags.writeable = False  # always read-only, so that Numba compiles one version and not two
     kernel(indices, np.array(tracer.operands[len(tables) :], g.dtype), g, *tables, *extras)
 
 
 @functools.lru_cache(maxsize=64)
 def _kernel(formula: Formula) -> Any:
-    """The first operands are the tables, and the others numbers."""
+    """Compiles the loop for a traced rule, whose first operands are the tables and whose others are scalars."""
     tables, outputs = sum(formula.by_column), range(len(formula.outputs))
     for_row = [f"p{k}_run = y{k}[{'index' if k < tables else 'row'}]" for k in outputs]
     for_row += [f"prefetch(np.int64(y{k}.ctypes.data) + later * size, min(size, 512))" for k in range(tables)]

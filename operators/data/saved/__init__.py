@@ -1,1 +1,1 @@
-"""Blobs to and from the records of a checkpoint. Save, Load and models all stand on it."""
+"""Serialisation of blobs to and from a checkpoint's records, for Save, Load, workspaces and models."""

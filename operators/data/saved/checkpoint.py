@@ -1,4 +1,4 @@
-"""A saved workspace as one file: a minidb like Save's, whose first record holds all that is not a tensor or string."""
+"""A saved workspace: one minidb like Save's, whose first record holds everything but the tensors and strings."""
 
 import os
 from collections.abc import Mapping, MutableSequence
@@ -20,7 +20,7 @@ from blobflow.runtime.ir.values import Value
 from blobflow.runtime.system.sandbox import PathSandbox
 
 VERSION = 1
-FILE_NAME = "checkpoint.minidb"  # in a folder
+FILE_NAME = "checkpoint.minidb"  # used when the given path is a directory
 STATE = "!!WORKSPACE"
 
 
@@ -31,7 +31,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: PathLike) -> Self:
-        """Checks every record before it gives anything."""
+        """Reads a checkpoint. Every record is verified before anything is returned."""
         file = checkpoint_file(path)
         if not os.path.isfile(file):
             raise DataError(f"there is no checkpoint {file}")
@@ -57,7 +57,7 @@ class Checkpoint:
         return cls({name: saved.load(name, folder) for name in saved.names if name != STATE}, state)
 
     def write(self, path: PathLike) -> None:
-        """The file appears whole or not at all, and is on the disk when this returns."""
+        """Writes the checkpoint atomically. It has been synced to the disk when this returns."""
         file = checkpoint_file(path)
         self.state.version = VERSION
         values = {name: value for name, value in self.values.items() if name != STATE}
@@ -72,7 +72,7 @@ class Checkpoint:
 
 
 def _is_text(message: Message) -> bool:
-    """Whether all its strings are: invalid UTF-8 comes back as bytes."""
+    """Whether all string fields in a message are valid UTF-8. Protobuf returns an invalid one as bytes."""
     for field, value in message.ListFields():
         if isinstance(value, Mapping):
             sound = all(isinstance(key, str) and not isinstance(value[key], bytes) for key in value)
@@ -88,7 +88,7 @@ def _is_text(message: Message) -> bool:
 
 
 def checkpoint_file(path: PathLike) -> Path:
-    """The path itself, or the file in it if it is a folder."""
+    """Returns the path itself, or the checkpoint file in it if it is a directory."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise DataError(f"a checkpoint needs a path, not {path!r:.60}")
     return Path(path, FILE_NAME) if os.path.isdir(path) or os.fspath(path).endswith(os.sep) else Path(path)

@@ -47,7 +47,7 @@ def handle_to_proto(name: str, handle: Handle) -> BlobProto:
 
 
 def handle_from_proto(blob: BlobProto, folder: PathSandbox) -> Handle:
-    """A database's path starts at `folder`."""
+    """Recreates a saved counter, mutex or database. A database's path is resolved in the sandbox."""
     if blob.type == COUNTER:
         if len(blob.tensor.int64_data) != 1:
             raise DataError("a counter must hold one int64")
@@ -77,7 +77,7 @@ def _describe(name: str, database: Database) -> DBReaderProto:
         )
     except ValueError:
         raise DataError(f'blob "{name}" cannot be saved: the path {location.name!r} is not UTF-8') from None
-    if database.rows and _can_seek(saved, database):  # Caffe2 refuses a key for the others
+    if database.rows and _can_seek(saved, database):  # Caffe2 refuses a key for a database that cannot seek
         key = store.key(database.rows[position % len(database.rows)])
         if key.isascii():
             saved.key = key.decode()
@@ -119,6 +119,6 @@ def _reopen(saved: DBReaderProto, folder: PathSandbox) -> Database:
     elif saved.key and _can_seek(saved, database):
         key = saved.key.encode() if isinstance(saved.key, str) else saved.key
         database.position = bisect.bisect_left(range(len(store)), key, key=store.key)
-    # So that a net which opens this database and reads it goes on from here, as it does with a handle of its own.
+    # With this origin, a net that opens the same database reuses this handle, and so resumes at its position.
     database.origin = maker.origin((), declared)
     return database

@@ -1,4 +1,4 @@
-"""All of a workspace's handles in a checkpoint: how each was made, and where it stands."""
+"""Saves and restores a workspace's handles (readers, queues, counters): how each was created, and its position."""
 
 import contextlib
 import itertools
@@ -29,17 +29,17 @@ _ON_QUEUES = (BlobsQueue, QueueDatabase, QueueReader)
 
 
 class Handles(NamedTuple):
-    """The ways in which a workspace holds them. One handle may be in all three."""
+    """A workspace's handles, by the three ways in which it can hold them. One handle may be in all three."""
 
     blobs: dict[str, Handle]
-    kept: dict[tuple[str, str], Handle]  # by operator type and blob
-    owned: dict[str, Handle]  # by the identity of the operator, in a net that reads it
+    kept: dict[tuple[str, str], Handle]  # by the type of the operator that created the handle, and its blob
+    owned: dict[str, Handle]  # by the identity of the creating operator, in a net that also reads the handle
 
     def all(self) -> list[Handle]:
         return [*self.blobs.values(), *self.kept.values(), *self.owned.values()]
 
     def like(self, entry: HandleProto) -> list[Handle]:
-        """Those that are held as the saved one was, the surest first."""
+        """Returns the handles that are held in the same way as a saved one was, the most certain match first."""
         held = (
             *map(self.owned.get, entry.owners),
             *map(self.kept.get, _keepers(entry)),
@@ -49,7 +49,7 @@ class Handles(NamedTuple):
 
 
 def is_python_object(value: Value) -> bool:
-    """Such as a stream's function. It is code and not state, so it is neither saved nor taken away."""
+    """Whether a value is a Python object, such as a stream's function. Checkpoints neither save nor remove those."""
     return isinstance(value, Handle) and value.spec.kind is Kind.UNKNOWN
 
 
@@ -75,7 +75,7 @@ def describe_handles(handles: Handles) -> list[HandleProto]:
         saved[place(name, handle)].kept_by.add(type=type, output=[name])
     for owner, handle in handles.owned.items():
         saved[place(handle.spec.kind.lower(), handle)].owners.append(owner)
-    places.clear()  # `place` refers to itself, and would keep the handles until a collection
+    places.clear()  # `place` is in a reference cycle, which would keep the handles alive until garbage collection
     return saved
 
 
@@ -144,12 +144,12 @@ def _move_to(handle: FileReader | Database, position: Any) -> None:
 
 
 def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: PathSandbox) -> Handles:
-    """The saved handles at their positions. A failure moves none.
+    """Returns the saved handles, restored to their positions. If any fails, no handle's position changes.
 
-    One that the workspace has already is used again, since nets and the user's code may hold it.
+    A handle that the workspace already has is reused, since nets and the user's code may hold it.
     """
     handles: dict[int, Handle] = {}
-    # A net's own handle stands for no other, whichever blob holds it now.
+    # A handle that a net owns is matched only with the saved entry of the same owner, whichever blob holds it now.
     places = {present.owned[x]: place for place, entry in enumerate(saved) for x in entry.owners if x in present.owned}
 
     def restored(place: int, depth: int = 0) -> Handle:
@@ -185,7 +185,7 @@ def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Path
                 error.place = f'blob "{[*entry.blobs, *entry.maker.output, "?"][0]}"'
                 raise
         undo.pop_all()
-    del restored  # it refers to itself, and would keep the handles until a collection
+    del restored  # it is in a reference cycle, which would keep the handles alive until garbage collection
     return result
 
 
@@ -208,7 +208,7 @@ def _check_kind(entry: HandleProto, handle: Handle) -> None:
 
 
 def _made(entry: HandleProto, sources: Sequence[Handle], folder: PathSandbox) -> Handle:
-    """With the origin that its operator gives it, so that a net which makes its own reader goes on with this one."""
+    """Recreates a handle by running its saved operator. A net with the same operator will then reuse the handle."""
     if not entry.HasField("maker"):
         raise DataError("no operator made it, so it cannot be made again", "open the same data before restoring")
     kind = registry.find(entry.maker.type)

@@ -29,7 +29,7 @@ class _Record(NamedTuple):
 
 
 class SavedBlobs:
-    """Opening checks the whole store and keeps no value; `load` then reads one blob."""
+    """The blobs in a store. Creating it verifies every record but keeps no values; `load` then reads one blob."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -47,7 +47,7 @@ class SavedBlobs:
         return list(self._records)
 
     def load(self, name: str, folder: PathSandbox) -> Value:
-        """A value on the host. `folder` is where the path of a saved database starts."""
+        """Returns a blob's value on the host. A saved database's path is resolved in the sandbox."""
         records = self._records[name]
         try:
             if all(record.header is not None for record in records):
@@ -86,7 +86,7 @@ class SavedBlobs:
 
 
 def _in_order(records: list[_Record], total: int) -> list[tuple[int, int, _Record]]:
-    """The chunks' ranges, once it is certain that they cover the tensor exactly and that their bytes could."""
+    """Returns a tensor's chunks as sorted (begin, end, record), after checking that they cover it exactly once."""
     chunks = sorted(((*(record.segment or (0, total)), record) for record in records), key=lambda chunk: chunk[:2])
     covered = 0
     for begin, end, record in chunks:
@@ -106,6 +106,6 @@ def _in_order(records: list[_Record], total: int) -> list[tuple[int, int, _Recor
 
 def _samples(flat: Array, shapes: Array) -> TensorList:
     sound = flat.ndim == 1 and shapes.ndim == 2 and shapes.dtype == np.int64 and (shapes >= 0).all()
-    if not sound or shapes.prod(axis=1, dtype=np.float64).sum() != len(flat):  # floats cannot wrap around
+    if not sound or shapes.prod(axis=1, dtype=np.float64).sum() != len(flat):  # float64, since int64 could overflow
         raise DataError("the shapes of its samples do not add up to its elements")
     return TensorList(flat, shapes)

@@ -26,14 +26,14 @@ CHUNK_SIZE = 1_000_000
 
 @dataclass(frozen=True)
 class Encoding:
-    chunk_size: int | None = CHUNK_SIZE  # in elements; None is one chunk
-    bfloat16: bool = False  # for float32
+    chunk_size: int | None = CHUNK_SIZE  # in elements; None writes a tensor as one chunk
+    bfloat16: bool = False  # whether to store float32 as bfloat16
 
 
 def save_blobs(
     path: Path, db_type: str, blobs: Mapping[str, Value], encoding: Callable[[str], Encoding] = lambda name: Encoding()
 ) -> None:
-    """The database appears whole or not at all."""
+    """Writes blobs to a database with checksums, atomically: it appears whole or not at all."""
     records = (record for name, value in blobs.items() for record in _records(name, value, encoding(name)))
     WRITERS[db_type.lower()](path, seal(records))
 
@@ -75,7 +75,7 @@ def _chunks(name: str, value: Value, encoding: Encoding) -> Iterator[BlobProto]:
 
 
 def _bfloat16(floats: Array) -> TensorProto:
-    """Ties round away from zero, as in Caffe2. A NaN is not rounded, which could make a number of it."""
+    """Converts to bfloat16, rounding ties away from zero as Caffe2 does. A NaN is not rounded, so it stays NaN."""
     bits = floats.view(np.uint32)
     upper = np.where(np.isnan(floats), bits >> 16 | 0x40, (bits + 0x8000) >> 16).astype(np.uint16)
     return TensorProto(data_type=TensorProto.FLOAT, data_format=TensorProto.FMT_BFLOAT16, raw_data=upper.tobytes())

@@ -16,11 +16,14 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 
 _MARK = b"\x5b\xff\x5b\xfd\x02\xa7\x11\xe9\xfc\x03\x80\x3d"
-_CONTEXT_ROWS = 4  # upsampling a row's colours reads the rows around it
+_CONTEXT_ROWS = 4  # chroma upsampling reads this many rows below the last one that is wanted
 
 
 def decode(data: bytes, header: Header, color: str, target: Array, rows: int) -> None:
-    """Fills `target`, which has the upright image's shape, at least down to `rows`. Raises DataError."""
+    """Decodes a file into `target`, which has the upright image's shape. Raises DataError for a bad file.
+
+    Only the first `rows` rows are sure to be filled.
+    """
     pixels = None
     if header.format == "JPEG" and header.channels in (1, 3):
         space = color.upper() if color != "unchanged" else "RGB" if header.channels == 3 else "GRAY"
@@ -48,15 +51,16 @@ def decode(data: bytes, header: Header, color: str, target: Array, rows: int) ->
 
 
 def _with_height(data: bytes, header: Header) -> bytes:
-    """A baseline JPEG is stored from the top down, so claiming fewer rows makes the decoder stop early."""
+    """Returns a baseline JPEG with `header.height` as its height, which makes the decoder stop at that row."""
     view, at = memoryview(data), header.height_at
     return b"".join([view[:at], header.height.to_bytes(2), view[at + 2 :]])
 
 
 def _by_libjpeg(data: bytes, space: str, buffer: Array) -> Array:
-    """Like Pillow, it takes the files that libjpeg only warns about.
+    """Decodes a JPEG into `buffer`. Like Pillow, it accepts files about which libjpeg only warns.
 
-    simplejpeg then keeps quiet about a failure that follows a warning, so a mark shows whether the last row came.
+    In that lenient mode simplejpeg hides a failure that follows a warning. So a sentinel is written to the end of the
+    buffer, and if it survives, the file is decoded again strictly.
     """
     end = buffer.reshape(-1)[-len(_MARK) :].data
     end[:] = mark = _MARK[: len(end)]
@@ -70,10 +74,10 @@ def _by_libjpeg(data: bytes, space: str, buffer: Array) -> Array:
 
 
 def _by_simplejpeg(data: bytes, space: str, buffer: Array) -> Array | None:
-    """None for a JPEG that it does not take, such as a lossless one or one with unusual subsampling."""
+    """Decodes a JPEG, or returns None for a kind that simplejpeg lacks, such as lossless or oddly subsampled."""
     try:
         return _by_libjpeg(data, space, buffer)
-    except ValueError:  # about a header it is always strict
+    except ValueError:  # simplejpeg is always strict about headers, so retry with a cleaned one
         try:
             return _by_libjpeg(plain_jpeg(data), space, buffer)
         except ValueError:
@@ -81,7 +85,7 @@ def _by_simplejpeg(data: bytes, space: str, buffer: Array) -> Array | None:
 
 
 def _from_inks(data: bytes, header: Header, color: str, dtype: DType) -> Array | None:
-    """A CMYK JPEG, which stores its inks inverted. Its colours are rounded down, as DALI's are."""
+    """Decodes a CMYK JPEG, which stores its values inverted. The conversion to RGB rounds down, as DALI's does."""
     inverted = _by_simplejpeg(data, "CMYK", np.empty((header.height, header.width, 4), np.uint8))
     if inverted is None or color == "unchanged":
         return None if inverted is None else ~inverted
@@ -94,7 +98,8 @@ def _from_inks(data: bytes, header: Header, color: str, dtype: DType) -> Array |
 def _by_pillow(data: bytes, header: Header, color: str, dtype: DType) -> Array:
     with pillow.decoding(header.format):
         raster = FORMATS[header.format][1](data)
-        if (raster.height, raster.width) != (header.height, header.width):  # so the limit on its size was not checked
+        # the size limit was checked for the other size
+        if (raster.height, raster.width) != (header.height, header.width):
             raise DataError(f"the {header.format} is damaged: it claims two sizes")
         if raster.lost_bits and (color == "unchanged" or dtype != np.uint8):
             raise DataError(

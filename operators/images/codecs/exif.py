@@ -4,15 +4,15 @@ import struct
 
 from blobflow.runtime.ir.values import Array
 
-ORIENTATION = 274  # the tag
+ORIENTATION = 274  # the number of the EXIF and TIFF tag
 _BYTE_ORDERS = {b"II": "<", b"MM": ">"}
-_INTEGERS = {3: "H", 4: "I"}  # by a tag's type
+_INTEGERS = {3: "H", 4: "I"}  # struct's format character for each TIFF field type
 # For each orientation: whether rows and columns are swapped, and then the step along each.
 _TURNS = {2: (0, 1, -1), 3: (0, -1, -1), 4: (0, -1, 1), 5: (1, 1, 1), 6: (1, 1, -1), 7: (1, -1, -1), 8: (1, -1, 1)}
 
 
 def orientation_in(exif: bytes) -> int:
-    """From 1 (upright) to 8. It runs for every photo, where Pillow's parser of all the tags would be slow."""
+    """Returns the EXIF orientation, from 1 (upright) to 8. Pillow's parser would be too slow to run on every photo."""
     exif = exif.removeprefix(b"Exif\0\0")
     try:
         order = _BYTE_ORDERS[exif[:2]]

@@ -1,4 +1,4 @@
-"""Walks the segments of JPEG files without the GIL. In Python this would be the largest cost of each image."""
+"""Parses JPEG headers in Numba, without the GIL. In Python, parsing would be the largest cost of each image."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from blobflow.runtime.jit.memory_kernels import array_at
 OUTCOME, HEIGHT, WIDTH, COMPONENTS, BITS, HEIGHT_AT, SAMPLING, TABLES_SIZE, EXIF_START, EXIF_END = range(10)
 COLUMNS = 10
 READ, NOT_A_JPEG, UNREADABLE, NO_END_MARKER = range(4)
-MOST_TABLES_SIZE = 2048  # every table that a baseline JPEG can use fits, but not repeated ones
+MOST_TABLES_SIZE = 2048  # bytes: enough for every table that a baseline JPEG can use, unless it repeats them
 
-BASELINE, SCAN, FIRST_NOTE, ADOBE = 0xC0, 0xDA, 0xE0, 0xEE  # markers
+BASELINE, SCAN, FIRST_NOTE, ADOBE = 0xC0, 0xDA, 0xE0, 0xEE  # the markers SOF0, SOS, APP0 and APP14
 _EXIF, _END = 0xE1, 0xD9
 _EXIF_NAME, _ADOBE_NAME, _ONE_PIXEL = tuple(b"Exif\0\0"), tuple(b"Adobe"), (0, 1, 0, 1)
 
@@ -23,7 +23,7 @@ def next_segment(data: Any, at: int) -> tuple[int, int, int]:
     """The marker, start and end of the first segment from `at` on, or zeros. Like libjpeg, it skips stray bytes."""
     for start in range(at, len(data) - 3):
         marker = int(data[start + 1])
-        if data[start] == 0xFF and (0xC0 <= marker <= 0xCF or 0xDA <= marker <= 0xFE):  # those with a length
+        if data[start] == 0xFF and (0xC0 <= marker <= 0xCF or 0xDA <= marker <= 0xFE):  # markers with a length field
             return marker, start, start + 2 + _uint16(data, start + 2)
     return 0, 0, 0
 
@@ -43,7 +43,7 @@ def _has(data: Any, at: int, name: tuple[int, ...]) -> bool:
 
 @inlined
 def _append(tables: Any, size: int, piece: Any) -> int:
-    """Returns the new size, which may be more than fits."""
+    """Appends as much of `piece` as fits to `tables`. Returns the new size, which may exceed the capacity."""
     for i in range(min(len(piece), len(tables) - size)):
         tables[size + i] = piece[i]
     return size + len(piece)
@@ -81,7 +81,7 @@ def _read(data: Any, row: Any, tables: Any) -> int:
             is_rgb = data[start + 15] == 0
     if not frame:
         return UNREADABLE
-    # Some decoders fill in what is missing without a word. Inside a scan, these bytes can only be the end marker.
+    # Some decoders silently fill in a truncated file, so look for the end marker, which cannot occur inside a scan.
     last = len(data) - 2
     while last >= end and not (data[last] == 0xFF and data[last + 1] == _END):
         last -= 1
@@ -99,6 +99,6 @@ def _read(data: Any, row: Any, tables: Any) -> int:
 
 @jit
 def read_jpegs(addresses: Any, lengths: Any, table: Any, tables: Any) -> None:
-    """Fills a row of `table`, which starts as zeros, and a row of `tables` for each file."""
+    """Parses each file into a row of `table`, which must be zeroed, and copies its coding tables to `tables`."""
     for i in range(len(addresses)):
         table[i, OUTCOME] = _read(array_at(addresses[i], lengths[i], np.uint8), table[i], tables[i])

@@ -1,4 +1,7 @@
-"""What an image file says about itself. It is read before any pixel is, and the format is told from the bytes."""
+"""Reads an image file's format, size and orientation, and checks the size limits before any pixel is decoded.
+
+The format is detected from the file's first bytes, never from its name.
+"""
 
 import itertools
 import re
@@ -18,12 +21,12 @@ from blobflow.readers.transforms.launch import locate_strings
 
 MAX_PIXELS = 1 << 27
 _LONGEST_SIDE = 1_000_000
-_USUAL_CHANNELS = 4  # an image with more counts as that many more pixels
+_USUAL_CHANNELS = 4  # an image with more channels counts as proportionally more pixels against the limit
 
-_FILES_AT_ONCE = 1024  # whose JPEG headers one call reads
+_FILES_AT_ONCE = 1024  # the most JPEG headers that one kernel call parses
 
-_BITMAP_HEADER = rb"(?:\x0c\0\0\0.{4}|[\x28\x34\x38\x40\x6c\x7c]\0\0\0.{8})\x01\0"  # its size, and one plane
-# The only formats that are opened: how a file of each starts, and what reads it.
+_BITMAP_HEADER = rb"(?:\x0c\0\0\0.{4}|[\x28\x34\x38\x40\x6c\x7c]\0\0\0.{8})\x01\0"  # header size, and 1 plane
+# The only formats that are opened, each with a regular expression for its signature, and the class that reads it.
 FORMATS: dict[str, tuple[bytes, Callable[[bytes], Raster]]] = {
     "JPEG": (rb"\xff\xd8\xff", lambda data: PillowRaster("Jpeg", plain_jpeg(data))),
     "PNG": (rb"\x89PNG\r\n\x1a\n", Png),
@@ -35,7 +38,7 @@ FORMATS: dict[str, tuple[bytes, Callable[[bytes], Raster]]] = {
     "JPEG 2000": (rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51", Jpeg2000),
     "AVIF": (rb"....ftyp(?:....){0,16}avi[fs]", Avif),
     "QOI": (rb"qoif", partial(PillowRaster, "Qoi")),
-    # It has no signature. These are the valid headers, without a palette and with one.
+    # TGA has no signature, so this matches its valid headers, without a palette and with one.
     "TGA": (
         rb".\0[\x02\x03\x0a\x0b]\0{4}.{9}[\x01\x08\x10\x18\x20]|.\x01[\x01\x09]\0\0..[\x10\x18\x20].{8}\x08",
         partial(PillowRaster, "Tga"),
@@ -48,24 +51,24 @@ _JPEG_START = re.compile(FORMATS["JPEG"][0])
 
 class Header(NamedTuple):
     format: str
-    height: int  # as stored, before the turn
+    height: int  # as stored, before the orientation is applied
     width: int
     orientation: int = 1  # as in EXIF
-    channels: int = 3  # as stored: a palette's numbers are one
-    height_at: int = 0  # of a baseline JPEG: where its height is written
-    # Of a JPEG with one scan of YCbCr in 4:4:4, 4:2:2 or 4:2:0: the segments that say how to decode it, as if for one
-    # pixel, and the sampling factors of its luminance.
+    channels: int = 3  # as stored: a palette image has one
+    height_at: int = 0  # the offset of a baseline JPEG's height field, and 0 for other files
+    # Set only for a JPEG that a GPU can decode, with one scan of YCbCr in 4:4:4, 4:2:2 or 4:2:0: its frame, table and
+    # scan headers, rewritten for an image of one pixel, and the sampling factors of its luminance.
     tables: bytes = b""
     sampling: int = 0
 
     @property
     def size(self) -> tuple[int, int]:
-        """Height and width, once it is turned upright."""
+        """The height and width of the upright image."""
         return (self.width, self.height) if 5 <= self.orientation <= 8 else (self.height, self.width)
 
 
 def read_header(data: bytes, max_pixels: int | None = MAX_PIXELS) -> Header:
-    """Raises DataError. With no `max_pixels`, an image may have any size."""
+    """Returns a file's header, or raises DataError. If `max_pixels` is None, the image may have any size."""
     return next(read_headers([data], max_pixels))
 
 
@@ -118,7 +121,7 @@ def _check_limits(header: Header, max_pixels: int) -> None:
 
 
 def _jpeg_headers(files: Sequence[bytes]) -> Iterator[Header | None]:
-    """Gives None for a file of another format. Pillow is far slower at this, and finds neither the tables nor a cut."""
+    """Yields each JPEG's header, and None for other files. Pillow is slower, and misses tables and truncation."""
     from blobflow.operators.images.codecs import header_kernels as kernels
 
     table, room = np.zeros((len(files), kernels.COLUMNS), np.int64), kernels.MOST_TABLES_SIZE
@@ -154,7 +157,7 @@ def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 
 
 def plain_jpeg(data: bytes) -> bytes:
-    """Without stray bytes between its segments, and without the notes that decide no colour."""
+    """Returns a JPEG without stray bytes between segments, and without APP0 to APP13, which decide no colour."""
     from blobflow.operators.images.codecs.header_kernels import ADOBE, FIRST_NOTE
 
     *segments, (_, scan, _) = jpeg_segments(data)

@@ -1,9 +1,9 @@
-"""Pillow, kept apart from the user's program.
+"""A private copy of Pillow, whose settings are isolated from those of the user's program.
 
-Pillow's settings are module globals. A training script that sets `ImageFile.LOAD_TRUNCATED_IMAGES` would make cut
-files decode without an error, and `Image.MAX_IMAGE_PIXELS` would override `max_pixels`. They cannot be changed for
-one thread, and neither can the filters for its warnings. So Pillow's Python modules are imported a second time under
-another package name, where they have settings of their own. The C extensions are shared.
+Pillow's settings are module globals. A training script that sets `ImageFile.LOAD_TRUNCATED_IMAGES` would make truncated
+files decode without an error, and `Image.MAX_IMAGE_PIXELS` would override `max_pixels`. Neither settings nor warning
+filters can be changed for one thread. So Pillow's Python modules are imported a second time under another package name,
+where they have settings of their own. The C extensions are shared.
 """
 
 import contextlib
@@ -23,9 +23,10 @@ from blobflow.proto.errors import DataError
 
 _PACKAGE = "_blobflow_pillow"
 _EXTENSIONS = ("_imaging", "_imagingcms", "_webp", "_avif")
-_NO_WARNINGS = SimpleNamespace(warn=lambda *arguments, **keywords: None)  # they are about metadata that is not used
+# Pillow's warnings are about metadata that blobflow does not use
+_NO_WARNINGS = SimpleNamespace(warn=lambda *arguments, **keywords: None)
 _SETTINGS: dict[str, dict[str, Any]] = {
-    "Image": {"MAX_IMAGE_PIXELS": None},  # `read_header` has the limit
+    "Image": {"MAX_IMAGE_PIXELS": None},  # `read_header` enforces the limit
     "TiffImagePlugin": {"READ_LIBTIFF": True},  # Pillow's own reader leaves missing strips black
     "AvifImagePlugin": {"DEFAULT_MAX_THREADS": 1},  # the reader's threads already decode an image each
 }
@@ -54,7 +55,7 @@ def _create_package() -> None:
     import PIL
 
     def shared(name: str) -> Any:
-        """The C extensions, and the package's own names. An AttributeError makes Python import a module anew."""
+        """Shares PIL's C extensions and constants. For a module, AttributeError makes Python import a new copy."""
         if name in _EXTENSIONS:
             return importlib.import_module(f"PIL.{name}")
         if isinstance(value := getattr(PIL, name), ModuleType) or name == "__file__":
@@ -68,7 +69,10 @@ def _create_package() -> None:
 
 
 def _capture_libtiff_errors() -> None:
-    """libtiff prints its errors to stderr. Those of a thread inside `decoding` are collected, and others pass on."""
+    """Installs a libtiff error handler that collects the errors of threads inside `decoding`, and passes others on.
+
+    By default libtiff prints its errors to stderr.
+    """
 
     def handle(function: bytes | None, template: bytes, arguments: int) -> None:
         if (errors := getattr(_thread, "tiff_errors", None)) is not None:

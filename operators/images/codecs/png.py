@@ -18,7 +18,7 @@ from blobflow.operators.images.codecs.rasters import Raster
 from blobflow.operators.images.codecs.samples import Samples
 from blobflow.proto.errors import DataError
 
-# By colour type: Pillow's mode, which has a letter for each channel, and the bits that a value may have.
+# For each PNG colour type: Pillow's mode, which has a letter for each channel, and the allowed bit depths.
 _MODES = {
     0: ("L", (1, 2, 4, 8, 16)),
     2: ("RGB", (8, 16)),
@@ -26,13 +26,13 @@ _MODES = {
     4: ("LA", (8, 16)),
     6: ("RGBA", (8, 16)),
 }
-# By interlace method, each pass's first column and row, and its steps along them.
+# For each interlace method (none, Adam7): each pass's first column and row, and its horizontal and vertical steps.
 _PASSES = {
     0: [(0, 0, 1, 1)],
     1: [(0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2)],
 }
 _FILTERS = bytes(range(5))
-_MOST_PIXELS_PER_BYTE = 8 * 1032  # deflate shrinks bits 1032 times at most
+_MOST_PIXELS_PER_BYTE = 8 * 1032  # at 1 bit a pixel, and deflate's best ratio of 1032 to 1
 
 
 def _damaged(cause: str) -> DataError:
@@ -40,7 +40,7 @@ def _damaged(cause: str) -> DataError:
 
 
 def png_chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
-    """The type of each chunk, and all its bytes."""
+    """Yields each chunk's type and all its bytes, including the length, type and checksum."""
     start, kind, view = 8, b"", memoryview(data)
     while kind != b"IEND":
         end = start + 12 + int.from_bytes(data[start : start + 4])
@@ -93,7 +93,7 @@ class Png(Raster):
         return image
 
     def _palette(self) -> bytes:
-        if self._mode == "L":  # of fewer than 8 bits
+        if self._mode == "L":  # gray of fewer than 8 bits is unpacked through a palette
             return np.linspace(0, 255, 1 << self._depth).round().astype(np.uint8).repeat(3).tobytes()
         palettes = self._chunks.get(b"PLTE", [])
         if len(palettes) != 1 or len(palettes[0]) - 12 not in range(3, 769, 3):
@@ -101,7 +101,7 @@ class Png(Raster):
         return bytes(palettes[0][8:-4])
 
     def _rows(self) -> bytes:
-        """The inflated rows, each with its filter's number first. What follows the last is ignored, as is usual."""
+        """Returns the inflated scanlines, each starting with its filter type. Any bytes after the last are ignored."""
         passes, size = [], 0
         for left, top, across, down in _PASSES[self._interlace]:
             if width := len(range(left, self.width, across)):
@@ -109,7 +109,8 @@ class Png(Raster):
                 passes.append(slice(size, size := size + stride * len(range(top, self.height, down)), stride))
         packed = b"".join([chunk[8:-4] for chunk in self._chunks[b"IDAT"]])
         try:
-            rows = isal_zlib.decompressobj().decompress(packed, size + 1)[:size]  # one more, to reach the checksum
+            # the extra byte makes zlib verify its checksum
+            rows = isal_zlib.decompressobj().decompress(packed, size + 1)[:size]
         except isal_zlib.error:  # type: ignore[misc]  # its stub declares an instance
             raise _damaged("its pixels cannot be decompressed") from None
         if len(rows) < size:

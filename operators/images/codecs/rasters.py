@@ -14,13 +14,13 @@ from blobflow.proto.errors import DataError
 
 
 class Raster:
-    """A file whose header has been read. It is created and decoded inside `pillow.decoding`."""
+    """An image file whose header has been read. Create and decode it inside `pillow.decoding`."""
 
-    height: int  # as stored, before any turn
+    height: int  # as stored, before the orientation is applied
     width: int
-    channels: int  # as stored: a palette's numbers are one
+    channels: int  # as stored: a palette image has one
     orientation = 1  # as in EXIF
-    lost_bits = 0  # of each stored value, which `decode` cannot give
+    lost_bits = 0  # how many low bits of each stored value `decode` drops
 
     def decode(self) -> Any:
         """The first frame, as `Samples` or as a Pillow image of up to 8 bits a channel."""
@@ -45,14 +45,14 @@ class PillowRaster(Raster):
 
 class Avif(PillowRaster):
     def __init__(self, data: bytes) -> None:
-        pillow.module("TiffImagePlugin")  # which parses its EXIF, and must not warn
+        pillow.module("TiffImagePlugin")  # the AVIF plugin parses EXIF with this module, whose warnings must be off
         super().__init__("Avif", data)
         flags = data[data.index(b"av1C") + 6]  # the codec's configuration
         self.lost_bits = 4 if flags & 0x20 else 2 if flags & 0x40 else 0
 
 
 class Bmp(PillowRaster):
-    """A DIB is a BMP without the first 14 bytes."""
+    """A BMP file, or a DIB, which is a BMP without the 14-byte file header."""
 
     def __init__(self, data: bytes) -> None:
         super().__init__("Bmp", data)
@@ -73,7 +73,7 @@ class Bmp(PillowRaster):
         (tile,) = self.image.tile
         if tile.codec_name != "raw" or tile.args[0] != "BGR":
             return super().decode()
-        # The usual kind needs no decoding, and Pillow would copy it three times.
+        # Uncompressed 24-bit pixels need no decoding, and Pillow would copy them three times.
         _, stride, direction = tile.args
         rows = np.ndarray((self.height, self.width, 3), np.uint8, self.data, tile.offset, (stride, 3, 1))
         return Samples(rows[::direction, :, ::-1], 3, 8)
@@ -98,7 +98,7 @@ def _first_frame_of_gif() -> Any:
 
 class Jpeg2000(PillowRaster):
     _CODESTREAM, _END = b"\xff\x4f\xff\x51", b"\xff\xd9"
-    _TO_DEPTHS = 42  # bytes, from the start of the codestream. Each channel then has three.
+    _TO_DEPTHS = 42  # the offset of the bit depths in the codestream. Each channel has 3 bytes there.
 
     def __init__(self, data: bytes) -> None:
         super().__init__("Jpeg2K", data)
@@ -121,9 +121,10 @@ class Jpeg2000(PillowRaster):
         return Samples(values, 4 if image.mode == "CMYK" else 3 if self.channels > 2 else 1, bits)
 
     def _without_overflow(self, values: Any) -> Any:
-        """Where Pillow rounds off bits, white overflows to 0.
+        """Repairs white pixels, which overflow to 0 where Pillow rounds off low bits.
 
-        If the file claims no more bits than Pillow keeps, OpenJPEG clips the values instead, which tells the two apart.
+        The file is decoded again, claiming no more bits than Pillow keeps. OpenJPEG then clips instead, which tells
+        white from black.
         """
         if values.all():
             return values
@@ -146,7 +147,7 @@ class Pnm(PillowRaster):
             return Samples(np.atleast_3d(np.asarray(self.image)), 1, 32)
         if self.image.mode == "1" or tile.codec_name == "raw" and self.image.mode != "I":
             return super().decode()
-        # Pillow would rescale the rest in a Python loop, and keep only 8 bits of a colour.
+        # For the other kinds, Pillow would rescale in a Python loop, and keep only 8 bits of each colour.
         white, count = 65535 if tile.codec_name == "raw" else tile.args[1], self.height * self.width * self.channels
         if tile.codec_name == "ppm_plain":
             values = np.fromstring(re.sub(rb"#[^\r\n]*", b"", self.data[tile.offset :]).strip(), np.int64, sep=" ")

@@ -11,28 +11,29 @@ from blobflow.runtime.ir.values import Array
 _WHITE = {np.dtype(np.uint8): 255, np.dtype(np.uint16): 65535, np.dtype(np.float32): 1}
 DTYPES = tuple(_WHITE)
 _LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
-_DIMMEST_WHITE = 16  # fractions that stay below this may as well be metres, or colours that overshoot 1
+# non-integer values that all stay below this are ambiguous: metres, say, or colours that overshoot 1
+_DIMMEST_WHITE = 16
 _AS_STORED = 'DecodeImage gives its numbers with color="unchanged" and dtype="float32"'
 
 
 class Samples(NamedTuple):
-    """An image's numbers as its file stores them, for the files that do not fit Pillow's modes of 8 bits."""
+    """An image's values as its file stores them, for files that do not fit Pillow's 8-bit modes."""
 
     values: Array  # HWC
     colors: int  # how many channels hold colour: 1 (gray), 3 (RGB) or 4 (CMYK). Alpha or other data follows them.
-    bits: int  # of each value, which may be fewer than its dtype has
+    bits: int  # the bit depth, which may be less than the dtype's
     premultiplied: bool = False  # the colours have been multiplied by the alpha that follows them
-    white: int | None = None  # if the file states it
+    white: int | None = None  # the value of white, if the file states it
 
 
 def converted(decoded: Any, color: str, dtype: DType) -> Array:
-    """HWC pixels from `Samples` or a Pillow image. Their dtype may be another, whose values `dtype` can hold."""
+    """Converts `Samples` or a Pillow image to HWC pixels. The result's dtype may differ, but its values fit `dtype`."""
     if isinstance(decoded, Samples):
         return _unchanged(decoded.values, dtype) if color == "unchanged" else _from_samples(decoded, color, dtype)
     if color == "unchanged":
         return np.atleast_3d(np.asarray(decoded.convert("L")) // 255 if decoded.mode == "1" else np.asarray(decoded))
     mode = "L" if color == "gray" else "RGB"
-    if decoded.mode == "LAB":  # which Pillow converts to nothing else
+    if decoded.mode == "LAB":  # Pillow converts LAB only to RGB
         decoded = decoded.convert("RGB")
     image = decoded if decoded.mode == mode else decoded.convert(mode)
     pixels = np.frombuffer(image.tobytes("raw", "BGR" if color == "bgr" else mode), np.uint8)
@@ -66,7 +67,10 @@ def _range_of(values: Array) -> str:
 
 
 def _black_and_white(values: Array, bits: int) -> tuple[int, int]:
-    """Integers of up to 16 bits span their range. Wider numbers have no agreed one, so only two clear cases pass."""
+    """Returns the values of black and white. Integers of up to 16 bits span their whole range.
+
+    Wider integers and floats have no agreed range, so they must clearly lie in 0 to 1, or in 0 to 255.
+    """
     if values.dtype.kind != "f" and bits <= 16:
         black = -(1 << bits - 1) if values.dtype.kind == "i" else 0
         return black, black + (1 << bits) - 1

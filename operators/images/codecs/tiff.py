@@ -24,11 +24,12 @@ _TILE_WIDTH, _TILE_HEIGHT, _TILE_OFFSETS, _TILE_SIZES, _EXTRA_SAMPLES, _SAMPLE_F
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _CMYK = 0, 1, 2, 5  # photometric interpretations
 _COLORS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3, _CMYK: 4}
-_KINDS = {1: "u", 2: "i", 3: "f", 4: "u"}  # NumPy's, by sample format
+_KINDS = {1: "u", 2: "i", 3: "f", 4: "u"}  # NumPy's dtype kind for each sample format
 _PREMULTIPLIED_ALPHA, _ALPHA = 1, 2  # kinds of extra sample
 _HORIZONTAL, _FLOATING_POINT = 2, 3  # predictors
 _PREDICTED = (5, 8, 32946, 34925, 50000)  # the compressions that heed a predictor: LZW, deflate twice, LZMA and zstd
-_OF_BYTES = (1, 32773, *_PREDICTED)  # with none and PackBits, those that know nothing of pixels
+# the codecs that compress plain bytes, whatever the pixels: none, PackBits and those above
+_OF_BYTES = (1, 32773, *_PREDICTED)
 _LARGE_TILE = 4096 * 4096  # pixels
 
 
@@ -82,7 +83,7 @@ class Tiff(Raster):
         return Samples(values, colors, self._bits, premultiplied)
 
     def _plane(self, plane: int) -> Array:
-        """The HWC values of one plane. A file that is not planar has one, with all the channels."""
+        """Returns the HWC values of one plane. A file that is not planar has a single plane with all the channels."""
         tags, channels = self._tags, self.channels // self._planes
         if _TILE_WIDTH in tags:
             width, height = tags[_TILE_WIDTH], tags[_TILE_HEIGHT]
@@ -102,7 +103,7 @@ class Tiff(Raster):
         return values.reshape(-1, across * width, channels)[: self.height, : self.width]
 
     def _decompressed(self, offsets: Any, sizes: Any, row_bytes: int, rows: int, rows_per_strip: int) -> Array:
-        """The bytes of strips or tiles, one below the other."""
+        """Decompresses strips or tiles by presenting them to Pillow as an 8-bit gray TIFF, one below the other."""
         start, end = min(offsets), max(map(sum, zip(offsets, sizes, strict=True)))
         if not start:
             raise DataError("the TIFF is damaged: it does not say where some of its pixels are")
@@ -157,7 +158,7 @@ def _open(data: bytes) -> Any:
 @functools.cache
 def _unturned_tiff() -> Any:
     class Unturned(pillow.module("TiffImagePlugin").TiffImageFile):  # type: ignore[misc]
-        """Leaves the pixels as they are stored, like the readers of the other formats."""
+        """Does not apply the orientation, which the caller does for every format."""
 
         def _setup(self) -> None:
             self.tag_v2.pop(ORIENTATION, None)

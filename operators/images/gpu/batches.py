@@ -1,4 +1,7 @@
-"""Takes a batch of image files through a GPU kernel in runs of bounded size, decoded by hardware and host at once."""
+"""Decodes a batch of image files and runs a GPU kernel on the pixels, in chunks of bounded size.
+
+The GPU's hardware decoder and the host's threads work at the same time, each on its share of the files.
+"""
 
 import functools
 import operator
@@ -30,8 +33,9 @@ from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.memory.buffer_pool import BufferPool, host_bytes
 from blobflow.runtime.transforms.sample_context import SampleContext, default_threads
 
-_UPLOAD_LANES = 2  # one is filled while the other's copy and kernel run
-# A thread decodes a run and launches once for it. So runs are large, unless that leaves a batch to only a few threads.
+_UPLOAD_LANES = 2  # one lane is filled while the other's copy and kernel run
+# A host thread decodes a chunk and launches the kernel once for it. So chunks are large, unless that would leave a
+# batch to only a few threads.
 _LEAST_HOST_RUN_BYTES, _MOST_HOST_RUN_BYTES, _HOST_RUNS = 3 << 19, 8 << 20, 8
 _COPY_PART_BYTES = 8 << 20
 
@@ -52,7 +56,10 @@ class ImageBatch(Protocol):
 
 
 class Decoders:
-    """All that decodes images for one GPU. Every reader and net of the process shares it."""
+    """One GPU's hardware decoder, upload lanes and host scratch memory.
+
+    All readers and nets in the process share it.
+    """
 
     def __init__(self, gpu: Gpu) -> None:
         self.hardware = Hardware(gpu)
@@ -67,7 +74,7 @@ class Decoders:
         )
 
 
-_decoders: "WeakKeyDictionary[Gpu, ref[Decoders]]" = WeakKeyDictionary()  # `on_release` keeps each alive
+_decoders: "WeakKeyDictionary[Gpu, ref[Decoders]]" = WeakKeyDictionary()  # `Gpu.on_release` keeps each alive
 _opening = threading.Lock()
 
 
@@ -80,7 +87,7 @@ def decoders_for(gpu: Gpu) -> Decoders:
 
 
 def decode_in_runs(work: SampleContext, images: ImageBatch, rows: Array, kernel: PixelKernel) -> None:
-    """Decodes these rows and runs the kernel on them. It returns once the GPU has done so. Raises BadRecord."""
+    """Decodes these rows of a batch, runs the kernel on them, and waits for the GPU. Raises BadRecord."""
     if len(rows):
         _Batch(work, images, kernel).decode(rows)
 
@@ -102,7 +109,7 @@ class _Batch:
         reasons = self._reasons_for_host(rows)
         is_hosts = np.fromiter(map(bool, reasons), bool, len(rows))
         jobs = self._host_jobs(rows[is_hosts])
-        if not is_hosts.all():  # first, so that the hardware works while the host does
+        if not is_hosts.all():  # the hardware starts first, so that it works while the host does
             jobs.insert(0, functools.partial(self._decode_in_hardware, rows[~is_hosts]))
         for run in capped_runs(self._sizes[cached], run_bytes(self._gpu)):
             jobs.append(functools.partial(self._upload, cached[run], images.on_host[cached[run]]))
@@ -128,7 +135,7 @@ class _Batch:
 
     def _decode_in_hardware(self, rows: Array) -> None:
         images = self._images
-        # The hardware's cores take neighbours together and wait for the slowest, so like goes beside like.
+        # The hardware's cores decode adjacent files together and wait for the slowest, so sort by sampling and size.
         samplings = np.fromiter(map(operator.attrgetter("sampling"), images.headers[rows]), np.int64, len(rows))
         rows = rows[np.lexsort((-self._sizes[rows], samplings))]
         self._refused = np.sort(
@@ -142,10 +149,10 @@ class _Batch:
         return [functools.partial(self._decode_on_host, rows[part]) for part in parts]
 
     def _decode_on_host(self, rows: Array) -> None:
-        """Decodes into ordinary memory, so that a lane is held only for the copy, and only crops are pinned."""
+        """Decodes into pageable memory, so that a lane is held only for the upload, and only the crops are pinned."""
         images, boxes = self._images, self._runs.kernel.boxes[rows]
         offsets = offsets_of(self._sizes[rows] // images.dtype.itemsize)
-        # Few distinct sizes, so that blocks are reused. The pages past the images are never touched.
+        # Sizes are powers of two, so that the pool can reuse its buffers. The pages past the images are never touched.
         scratch = self._decoders.scratch.take((1 << int(offsets[-1]).bit_length(),), images.dtype)
         bottoms = boxes[:, 0] + boxes[:, 2]
         for row, start, bottom in zip(rows.tolist(), offsets.tolist(), bottoms.tolist(), strict=False):
@@ -153,7 +160,7 @@ class _Batch:
         self._upload(rows, address_of(scratch) + offsets[:-1] * images.dtype.itemsize)
 
     def _upload(self, rows: Array, sources: Array) -> None:
-        """Sends the part that the kernel reads of each image at these host addresses, and launches the kernel."""
+        """Uploads the region that the kernel reads of each image at these host addresses, and launches the kernel."""
         kernel, shapes = self._runs.kernel, self._images.shapes[rows]
         top, left, height, width = kernel.boxes[rows].T
         pixel = shapes[:, 2] * self._images.dtype.itemsize

@@ -15,16 +15,16 @@ from blobflow.runtime.devices import Gpu
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.transforms.sample_context import default_threads
 
-# How many CPU cores one core of the hardware is worth. An H100's seven decode 14,000 images a second, and a CPU core
-# 450. Ampere's figure is an estimate, and other generations are taken to be like Hopper.
+# The speed of one hardware decoder core, in CPU cores. An H100's seven decode 14,000 images a second, and a CPU core
+# 450. Ampere's figure is an estimate, and other generations are assumed to be like Hopper.
 _HOPPER_SPEED, _AMPERE_SPEED = 4.4, 2.8
-_FEEDING_CORES = 4  # are busy reading files and driving the hardware
+_FEEDING_CORES = 4  # the CPU cores that are busy reading files and driving the hardware
 _MOST_PIXELS = 1 << 25
 _LEAST_SIDE = 8  # libjpeg upsamples the colours of a narrower image in another way
 
 
 def host_share(gpu: Gpu, decoder_cores: int) -> float:
-    """The share of the images that lets this rank's CPU cores finish together with the hardware."""
+    """Returns the share of images to decode on the host, so that this rank's CPU cores and the GPU finish together."""
     host = max(0, default_threads(local_processes()) - _FEEDING_CORES)
     return host / (host + decoder_cores * (_AMPERE_SPEED if gpu.compute_capability < 89 else _HOPPER_SPEED))
 
@@ -53,11 +53,11 @@ def reasons_for_host(gpu: Gpu, share: float, files: Iterable[bytes], headers: It
     return list(map(reason, files, headers))
 
 
-@functools.lru_cache(maxsize=256)  # most encoders write the same ones into every file
+@functools.lru_cache(maxsize=256)  # most encoders write the same tables into every file
 def _are_sound(tables: bytes) -> bool:
-    """The hardware makes up pixels where a table is missing or damaged, so libjpeg tries them first."""
+    """Whether libjpeg accepts a JPEG's tables. The hardware would silently invent pixels for bad or missing ones."""
     try:
         simplejpeg.decode_jpeg(b"\xff\xd8%b\xff\xd9" % tables, strict=False)
     except ValueError:
         return False
-    return b"\xff\xc4" in tables  # only libjpeg knows the Huffman tables that Motion JPEG leaves out
+    return b"\xff\xc4" in tables  # Motion JPEG omits its Huffman tables, which only libjpeg then supplies

@@ -1,4 +1,4 @@
-"""Drives a GPU's hardware JPEG decoder, and notes why it cannot be used."""
+"""Drives a GPU's hardware JPEG decoder through nvJPEG, or records why it cannot be used."""
 
 import functools
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.buffer_pool import BufferPool
 from blobflow.runtime.threads.waiting import check_cancelled
 
-DECODERS = 2  # one alone leaves the hardware idle while the host prepares its next run
+DECODERS = 2  # with only one, the hardware would be idle while the host prepares the next chunk
 _SAMPLE_SIZE = 64, 96
-_MOST_LEVELS = 2  # between the hardware's pixels and libjpeg's
+_MOST_LEVELS = 2  # the largest difference allowed between the hardware's pixel values and libjpeg's
 _SPARE_PINNED_BLOCKS = 8
 _LEAST_RESERVED_SIDE = 128
 _UINT8 = np.dtype(np.uint8)
@@ -29,7 +29,7 @@ _NO_LIBNVCUVID = "libnvcuvid is missing: in Docker, add video to NVIDIA_DRIVER_C
 
 @functools.cache
 def _sample() -> bytes:
-    """A small JPEG that every working decoder takes."""
+    """Returns a small JPEG that every working decoder accepts, for self-tests and for padding a chunk."""
     rows, columns = np.indices(_SAMPLE_SIZE, np.uint8)
     return bytes(simplejpeg.encode_jpeg(np.dstack([rows * 4, columns * 2, 255 - rows]), colorsubsampling="420"))
 
@@ -37,7 +37,7 @@ def _sample() -> bytes:
 class _DecoderLane(Lane):
     """A lane with an nvJPEG decoder. Its methods raise NvjpegError for a failure of the library."""
 
-    least_pinned_bytes = 1 << 18  # it pins only the kernel's table
+    least_pinned_bytes = 1 << 18  # only the kernel's table is uploaded
 
     def __init__(self, gpu: Gpu, library: Any) -> None:
         super().__init__(gpu)
@@ -45,10 +45,13 @@ class _DecoderLane(Lane):
         self._decoder: BatchDecoder | None = None
         self._allocators: tuple[Allocator, ...] = ()
         self._reserved: tuple[int, ...] = 0, 0, 0
-        self._files: Sequence[bytes] = ()  # those of the run that is queued
+        self._files: Sequence[bytes] = ()  # keeps the queued chunk's files alive
 
     def decoder_for(self, count: int, height: int, width: int) -> BatchDecoder:
-        """A decoder that has made its one pre-allocation for such a batch, or for as much of it as fits in a run."""
+        """Returns a decoder with memory for such a batch, or for as much of it as fits in a chunk.
+
+        A decoder pre-allocates only once, so a larger batch replaces it.
+        """
         needed = tuple(map(max, (count, _rounded_up(height), _rounded_up(width)), self._reserved))
         if self._decoder is None or needed != self._reserved:
             if self._decoder is not None:
@@ -62,7 +65,7 @@ class _DecoderLane(Lane):
         return self._decoder
 
     def _device_bytes(self, size: int) -> Array:
-        with self.gpu.using(self.stream):  # the pool keeps each stream's blocks apart
+        with self.gpu.using(self.stream):  # the memory pool keeps each stream's blocks apart
             array: Array = self.gpu.xp.empty(size, np.uint8)
         return array
 
@@ -73,7 +76,7 @@ class _DecoderLane(Lane):
             allocator.recycle()
 
     def submit(self, files: Sequence[bytes], addresses: Array, pitches: Array, color: str) -> bool:
-        """Waits for the previous run, and queues this one. Returns False if the decoder may have refused a file."""
+        """Waits for the previous chunk, and queues this one. Returns False if the decoder may have refused a file."""
         assert self._decoder is not None
         self.wait()
         self._files = files
@@ -87,7 +90,7 @@ class _DecoderLane(Lane):
         return True
 
     def decode_sample(self, color: str) -> Array:
-        """The sample's pixels, flat. They overwrite the lane's buffer."""
+        """Decodes the sample JPEG into the lane's buffer, and returns its pixels as a flat host array."""
         height, width = _SAMPLE_SIZE
         pitch = width * (1 if color == "gray" else 3)
         address, _ = self.reserve(height * pitch, 0)
@@ -113,13 +116,13 @@ class _DecoderLane(Lane):
 
 
 def _rounded_up(side: int) -> int:
-    """Up to a quarter more, so that few images are larger than all before them."""
+    """Rounds a side up by at most a quarter, so that few images force a larger pre-allocation."""
     step = max(1, 1 << side.bit_length() >> 3)
     return max(_LEAST_RESERVED_SIDE, -(-side // step) * step)
 
 
 class Hardware:
-    """A GPU's decoder, which threads share. `unusable` says why it cannot be used, and is empty while it can."""
+    """A GPU's hardware JPEG decoder, shared by threads. `unusable` says why it cannot be used, or is empty."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.unusable, self.cores, self.colors = gpu, "", 0, list[str]()
@@ -177,8 +180,8 @@ class Hardware:
     ) -> None:
         if not len(rows):
             return
-        # The cores decode in step. Copies of the sample fill the last step, as moving a file to the host would make
-        # its pixels depend on its batch.
+        # The cores decode in lockstep, so pad the chunk to a multiple of their number with copies of the sample JPEG.
+        # Moving a file to the host instead would make its pixels depend on its batch.
         filling = -len(rows) % self.cores
         if (len(rows) + filling) * shapes[rows].prod(axis=1).max() > run_bytes(self.gpu):
             filling = 0
@@ -190,16 +193,16 @@ class Hardware:
             lane.launch(runs, runs.kernel.table_for(rows, addresses[: len(rows)], shapes[rows, 1]), pinned)
             is_done[rows] = True
             return
-        lane.decode_sample(color)  # raises if it is the library that has failed, and not a file
-        if len(rows) > 1:  # one bad file fails the run, but must not change the others' pixels
+        lane.decode_sample(color)  # raises if the library has failed, and not one of the files
+        if len(rows) > 1:  # bisect: one bad file fails the chunk, but must not change the others' pixels
             for half in np.array_split(rows, 2):
                 self._decode_run(lane, runs, half, files, shapes, color, is_done)
 
 
 def _working_colors(lane: _DecoderLane) -> list[str]:
-    """The colours in which the hardware agrees with libjpeg. Raises NvjpegError if it fails in all of them.
+    """Returns the `color` values for which the hardware agrees with libjpeg. Raises NvjpegError if all of them fail.
 
-    What a decoder can do depends on the GPU, the driver and nvJPEG, and only trying tells.
+    What a decoder supports depends on the GPU, the driver and nvJPEG, so only a trial can tell.
     """
     colors, errors = [], []
     for color in nvjpeg.OUTPUT_FORMATS:

@@ -1,7 +1,7 @@
-"""CUDA streams with buffers of their own, through which images pass a run at a time.
+"""Lanes: CUDA streams with their own device and pinned buffers, through which images pass a chunk at a time.
 
-A lane's buffers grow to a sixth of the GPU's budget, or to one image if that is larger, and are then reused. So the
-memory for decoding depends neither on the batch size nor on how many batches are under way.
+A lane's buffers grow to a sixth of the GPU's memory budget, or to one image if that is larger, and are then reused. So
+the memory for decoding depends neither on the batch size nor on how many batches are in flight.
 """
 
 import itertools
@@ -18,21 +18,22 @@ from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import Event, Stream
 from blobflow.runtime.ir.values import Array, offsets_of
 
-_BUFFERS = 6  # on the device: two for the host's lanes, two for the hardware's, and two inside nvJPEG
-_LEAST_BYTES = 16 << 20  # of a buffer, so that ordinary runs never outgrow the first
+_BUFFERS = 6  # device buffers in all: two for the host's lanes, two for the hardware's, and two inside nvJPEG
+_LEAST_BYTES = 16 << 20  # a buffer's first size, which ordinary chunks never outgrow
 _ALIGNMENT = 256
-_TABLE_ROW_BYTES = 8 * warp_table.COLUMNS  # the widest that any kernel has
+_TABLE_ROW_BYTES = 8 * warp_table.COLUMNS  # the widest table row of any PixelKernel
 
 
 def run_bytes(gpu: Gpu) -> int:
-    """The most decoded bytes in a run of several images."""
+    """Returns the most decoded bytes that a chunk of several images may have."""
     return gpu.budget_bytes // _BUFFERS
 
 
 def capped_runs(sizes: Array, most_bytes: int, multiple: int = 1) -> list[slice]:
-    """Cuts images into consecutive runs whose count times largest size is at most `most_bytes`, or of one image.
+    """Splits images into consecutive chunks whose count times largest size is at most `most_bytes`.
 
-    Every run but the last has a count that is a multiple of `multiple`, where that many images fit.
+    A larger image is a chunk by itself. Every chunk but the last has a count that is a multiple of `multiple`, where
+    that many images fit.
     """
     found, start = [], 0
     while start < len(sizes):
@@ -47,24 +48,25 @@ def capped_runs(sizes: Array, most_bytes: int, multiple: int = 1) -> list[slice]
 
 
 def buffer_offsets(sizes: Array) -> Array:
-    """Where each image of a run starts in a lane's buffer, and where the last ends. The kernel's table comes first."""
+    """Returns each image's offset in a lane's buffer, and the end of the last. The kernel's table comes first."""
     padded = -(-np.append(len(sizes) * _TABLE_ROW_BYTES, sizes) // _ALIGNMENT) * _ALIGNMENT
     return offsets_of(padded)[1:]
 
 
 @dataclass(frozen=True)
 class PixelKernel:
-    """A kernel that reads decoded images through a table of int64, with a row for each image."""
+    """A GPU kernel that reads decoded images. It is driven by a table of int64 with a row for each image."""
 
     boxes: Array  # for each image of the batch, the top, left, height and width of the part that is read
-    # Takes rows of the batch, the address that each image's top left pixel would have, and the pixels in its lines.
+    # Builds the table from row numbers in the batch, the address that each image's top left pixel would have on the
+    # GPU, and each image's pitch in pixels.
     table_for: Callable[[Array, Array, Array], Array]
-    launch: Callable[[Array, Array], None]  # takes a table, and device memory that starts with a copy of it
-    output: object  # keeps alive the memory that it writes
+    launch: Callable[[Array, Array], None]  # takes the table, and device memory that starts with its copy
+    output: object  # keeps the kernel's output memory alive
 
 
 class KernelRuns:
-    """One batch's launches of a kernel, on any lanes. They follow the work that is queued on `stream` by now."""
+    """Tracks one batch's kernel launches on any lanes. They wait for the work already queued on `stream`."""
 
     def __init__(self, gpu: Gpu, stream: Stream, kernel: PixelKernel) -> None:
         self.kernel, self._gpu = kernel, gpu
@@ -72,7 +74,7 @@ class KernelRuns:
         self.ready = gpu.record(stream)
 
     def finish(self) -> None:
-        """The host waits, since a reader's stream serves other batches too and must not wait for the decoder."""
+        """Blocks until all launches are done. The reader's stream must not wait, since it serves other batches too."""
         while self.latest:
             self._gpu.finish(self.latest.popitem()[1])
 
@@ -82,7 +84,7 @@ class KernelRuns:
 
 
 class Lane:
-    """A stream and its buffers. A thread holds `lock`, and makes the stream current, for as long as it uses them."""
+    """A CUDA stream and its buffers. While a thread uses them, it holds `lock` and makes the stream current."""
 
     least_pinned_bytes = _LEAST_BYTES
 
@@ -94,13 +96,13 @@ class Lane:
         self._done: Event | None = None
 
     def wait(self) -> None:
-        """Waits for the previous run, after which the buffers are free."""
+        """Waits for the previous chunk, after which the buffers are free."""
         if self._done is not None:
             self.gpu.finish(self._done)
             self._done = None
 
     def reserve(self, device_bytes: int, pinned_bytes: int) -> tuple[int, Array]:
-        """Waits for the previous run. Returns the address of the device buffer, and the start of the pinned one."""
+        """Waits for the previous chunk. Returns the device buffer's address, and `pinned_bytes` of pinned memory."""
         self.wait()
         if self.memory is None or len(self.memory) < device_bytes:
             if self.memory is not None:
@@ -127,12 +129,12 @@ class Lane:
             runs.latest[self.stream] = self.record()
 
     def record(self) -> Event:
-        """Makes the work that is queued so far part of the run that `wait` waits for."""
+        """Records an event after the work queued so far, which `wait` will wait for."""
         self._done = self.gpu.record(self.stream)
         return self._done
 
     def release(self) -> None:
-        """Drops the buffers. The next run allocates them again."""
+        """Frees the buffers. The next chunk allocates them again."""
         self.wait()
         self.memory = self._pinned = None
 
@@ -148,7 +150,7 @@ class Lanes(Generic[L]):
         gpu.on_release.append(self.release_idle)
 
     def next(self) -> L:
-        """The lane whose turn it is, unless only another is free. Taking turns lets their runs overlap."""
+        """Returns the next lane in round-robin order, skipping busy ones if any is free, so that chunks overlap."""
         first = next(self._turns) % len(self._lanes)
         return min(self._lanes[first:] + self._lanes[:first], key=lambda lane: lane.lock.locked())
 

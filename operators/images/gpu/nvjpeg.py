@@ -17,7 +17,7 @@ from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 
 OUTPUT_FORMATS = {"rgb": 5, "bgr": 6, "gray": 2}  # RGBI, BGRI and Y
-_BACKEND_HARDWARE, _UPSAMPLING_WITH_INTERPOLATION, _CSS_444 = 3, 1 << 5, 0  # that upsampling is libjpeg's
+_BACKEND_HARDWARE, _UPSAMPLING_WITH_INTERPOLATION, _CSS_444 = 3, 1 << 5, 0  # that upsampling flag matches libjpeg
 _ADDRESS, _PITCH, _IMAGE_WORDS = 0, 4, 8  # an nvjpegImage_t is four addresses and then four pitches
 _PADDING = 8 << 20  # nvJPEG rounds its buffers up to this, so that a slightly larger batch needs no new ones
 _STATUSES = (
@@ -74,7 +74,7 @@ class Allocator:
         def malloc(context: int, result: Any, size: int, stream: int) -> int:
             try:
                 block = take(max(1, size))
-            except BaseException:  # it cannot cross the C frames, and ctypes would return an arbitrary status
+            except BaseException:  # an exception cannot cross C frames, and ctypes would return an arbitrary status
                 return 1
             result[0] = address = address_of(block)
             blocks[address] = block

@@ -1,4 +1,4 @@
-"""Asks nvJPEG about each file of a run without the GIL, which ctypes would take back twice for each."""
+"""Asks nvJPEG whether it supports each file, in Numba: ctypes would retake the GIL twice for each file."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +27,11 @@ call: Callable[[int, tuple[int, ...]], int] = numba.extending.intrinsic(_call)
 
 @jit
 def check_support(parse: int, ask: int, handle: int, header: int, files: Any, lengths: Any, supported: Any) -> None:
-    """`parse` is nvjpegJpegStreamParseHeader, and `ask` is nvjpegDecodeBatchedSupported, which answers 0 for yes."""
+    """Fills `supported` with whether the hardware can decode each file.
+
+    `parse` is the address of nvjpegJpegStreamParseHeader, and `ask` that of nvjpegDecodeBatchedSupported, which answers
+    0 for yes.
+    """
     answer_at = scratch()
     answer = array_at(answer_at, 1, np.int32)
     for i in range(len(files)):

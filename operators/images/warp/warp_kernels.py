@@ -21,7 +21,7 @@ LANES = 4
 
 
 def scratch_size(table: Any) -> int:
-    """In float32, for any of these jobs."""
+    """Returns the float32 elements of scratch memory that `warp` needs for any row of this table."""
     height, width, extent, channels = table[
         :, [warp_table.WINDOW, warp_table.WINDOW + 1, warp_table.EXTENT + 1, warp_table.CHANNELS]
     ].max(0)
@@ -61,7 +61,7 @@ def _most_taps(window: int, size: int, kind: int) -> int:
 
 @inlined
 def _weigh(weights: Any, job: Any, axis: int, i: int, kind: int) -> int:
-    """Fills in the weights of output position i, and returns the source position of the first."""
+    """Fills in the filter weights of output position `i`, and returns the source position of the first tap."""
     window, size = job[warp_table.WINDOW + axis], job[warp_table.SIZE + axis]
     i = job[warp_table.START + axis] + (job[warp_table.EXTENT + axis] - 1 - i if job[warp_table.FLIP + axis] else i)
     if len(weights) == 1:
@@ -76,7 +76,7 @@ def _weigh(weights: Any, job: Any, axis: int, i: int, kind: int) -> int:
         weight = min(weight, scale, 1.0) if kind == warp_table.AREA else weight
         weights[tap] = weight
         total += weight
-    for tap in range(len(weights)):  # at an edge the rest count for more, as in Pillow
+    for tap in range(len(weights)):  # normalising gives the taps inside an edge more weight, as in Pillow
         weights[tap] *= np.float32(1 / total)
     return first
 
@@ -84,7 +84,7 @@ def _weigh(weights: Any, job: Any, axis: int, i: int, kind: int) -> int:
 @inlined
 def _blend_rows(row: Any, address: int, pitch: int, weights: Any, like: Any) -> None:
     taps = len(weights)
-    while weights[taps - 1] == 0:  # such a row may lie outside the image
+    while weights[taps - 1] == 0:  # a row with no weight may lie outside the image
         taps -= 1
     for tap in range(0, taps, 2):
         other = min(tap + 1, taps - 1)
@@ -129,8 +129,11 @@ def _write(target: Any, step: int, line: Any, channels: int, count: int, norm: A
 
 @jit
 def warp(table: Any, kind: int, norms: Any, like_source: Any, like_target: Any, scratch: Any) -> None:
-    """`norms` has a mean, a scale and a shift for each channel, or one row for all. The `like` arrays give dtypes."""
-    whole = like_source.itemsize == 1  # resizing bytes gives bytes, whatever follows
+    """Renders each row of `table` (see warp_table.py) with the filter `kind`.
+
+    `norms` has a mean, a scale and a shift for each channel, or one row for all. The `like` arrays only give dtypes.
+    """
+    whole = like_source.itemsize == 1  # resized uint8 pixels are rounded before they are normalised
     for j in range(len(table)):
         job = table[j]
         height, width, channels = job[warp_table.EXTENT], job[warp_table.EXTENT + 1], job[warp_table.CHANNELS]
@@ -145,7 +148,7 @@ def warp(table: Any, kind: int, norms: Any, like_source: Any, like_target: Any, 
         for x in range(width):
             firsts[x] = _weigh(across[x * taps : (x + 1) * taps], job, 1, x, kind)
         left, right = min(firsts[0], firsts[width - 1]), max(firsts[0], firsts[width - 1]) + taps
-        rest[: (right - left) * channels + LANES] = 0  # taps past the edge weigh nothing, but must be numbers
+        rest[: (right - left) * channels + LANES] = 0  # taps past the edge have weight 0, but must not read NaN
         row = rest[: (min(right, job[warp_table.WINDOW + 1]) - left) * channels]
         line_at, across_at = np.int64(line.ctypes.data), np.int64(across.ctypes.data)
         row_at = np.int64(row.ctypes.data) - 4 * left * channels
