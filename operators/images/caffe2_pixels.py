@@ -1,7 +1,6 @@
 """What ImageInput does to its images, by Caffe2's rules for sizes, crops and colours."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from blobflow.operators.images.warp import warp_table
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, TensorList, Value
-from blobflow.runtime.op.base import Site
+from blobflow.runtime.op.base import Operator, Site
 from blobflow.runtime.transforms.sample_context import SampleContext
 
 _FLOAT32 = np.dtype(np.float32)
@@ -26,8 +25,7 @@ _LIGHTING = (
 )
 
 
-@dataclass(frozen=True)  # makes the protocol's attributes read-only, as an operator's are
-class PixelArguments(Protocol):
+class PixelArguments(NamedTuple):
     """The attributes of ImageInput that decide its pixels. ImageInput documents each."""
 
     site: Site
@@ -56,7 +54,9 @@ class PixelArguments(Protocol):
     use_gpu_transform: bool
 
 
-def pixels_of(op: PixelArguments, work: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
+def pixels_of(image_input: Operator, work: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
+    """Decodes, crops, scales, mirrors and normalises a column of images, as an ImageInput's arguments say."""
+    op = PixelArguments._make(getattr(image_input, name) for name in PixelArguments._fields)
     numbers, crop = work.draws.uniform(salt, 13), (op.crop, op.crop)
     views = _boxed(_sources(op, work, image), boxes)
     views.refuse_empty()

@@ -33,7 +33,6 @@ def _reshaped(x: Spec, shape: Shape, same_rows: bool) -> Spec:
 
 
 @functools.lru_cache(maxsize=1024)  # cached, since `run` asks at every call
-@functools.lru_cache(maxsize=1024)
 def _resolved(old: Shape, wanted: Shape) -> Any:
     """Returns the shape `wanted`, with each 0 copied from `old` and the -1 inferred."""
     if wanted.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in wanted):
