@@ -26,8 +26,10 @@ def widened(x: Array) -> Array:
 
 
 def narrowed(like: Array, *results: Array) -> tuple[Array, ...]:
+    """Casts results back to the dtype of `like`, undoing `widened`."""
     return tuple(result.astype(like.dtype, copy=False) for result in results)
 
 
 def per_row(values: Array, rank: int) -> Array:
+    """Reshapes one value per row so that it broadcasts against an array of this rank."""
     return values.reshape(len(values), *[1] * (rank - 1))

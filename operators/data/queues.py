@@ -73,8 +73,8 @@ class CreateBlobsQueueDB(Caffe2Operator, MakesHandle):
         return Spec(kind=Kind.DB, fields=self.declared(), source=QueueRecords())
 
     def run(self, queue: BlobsQueue) -> QueueDatabase:
-        backlog = DequeueBuffer(queue, self.value_blob_index, self.key_blob_index, self.timeout_secs or None)
-        return QueueDatabase(backlog, self.declared())
+        buffer = DequeueBuffer(queue, self.value_blob_index, self.key_blob_index, self.timeout_secs or None)
+        return QueueDatabase(buffer, self.declared())
 
 
 class OnQueue(Caffe2Operator):

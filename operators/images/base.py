@@ -28,6 +28,7 @@ def by_sample(name: str) -> Port:
 
 
 def given(values: Array | None, argument: Any) -> Any:
+    """Returns the per-sample values of a `by_sample` input, or the argument if there is no such input."""
     return argument if values is None else values.reshape(-1)
 
 
@@ -47,6 +48,8 @@ def sides(name: str, numbers: Numbers) -> tuple[int, int]:
 
 
 class Random(PerSample):
+    """The base of per-sample operators that draw random numbers from each record's RNG key."""
+
     pure = False
     seed: int | None = arg(
         default=None, doc="Joins the reader's seed. Operators of one type with the same seed draw the same numbers."
@@ -91,10 +94,10 @@ class OnImages(PerSample):
         ragged = x.ragged and None in (dims["H"], dims["W"])
         return Spec((*batch, *map(dims.__getitem__, layout)), layout=layout, ragged=ragged)
 
-    def views(self, work: SampleContext, x: Value) -> Views:
+    def views(self, context: SampleContext, x: Value) -> Views:
         spec: Any = self.site.specs[0]
         channels = self.dims_of(spec)["C"]
-        return Views.of(work, x, self.layout_of(spec), channels if isinstance(channels, int) else 3)
+        return Views.of(context, x, self.layout_of(spec), channels if isinstance(channels, int) else 3)
 
 
 def rounded(numbers: Any, rounding: str = "round") -> Array:

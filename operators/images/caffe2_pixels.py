@@ -54,17 +54,17 @@ class PixelArguments(NamedTuple):
     use_gpu_transform: bool
 
 
-def pixels_of(image_input: Operator, work: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
+def pixels_of(image_input: Operator, context: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
     """Decodes, crops, scales, mirrors and normalises a column of images, as an ImageInput's arguments say."""
     op = PixelArguments._make(getattr(image_input, name) for name in PixelArguments._fields)
-    numbers, crop = work.draws.uniform(salt, 13), (op.crop, op.crop)
-    views = _boxed(_sources(op, work, image), boxes)
+    numbers, crop = context.draws.uniform(salt, 13), (op.crop, op.crop)
+    views = _boxed(_sources(op, context, image), boxes)
     views.refuse_empty()
     if op.scale_jitter_type and not op.is_test:
-        windows = RandomResizedCrop(size=crop, seed=salt).windows(work.draws, views.extent)
-        views = views.cropped(*windows).resized(work, crop, warp_table.AREA, crop)
+        windows = RandomResizedCrop(size=crop, seed=salt).windows(context.draws, views.extent)
+        views = views.cropped(*windows).resized(context, crop, warp_table.AREA, crop)
     else:
-        views = views.resized(work, _scaled(op, views.extent, numbers[:, :1]), warp_table.AREA, None)
+        views = views.resized(context, _scaled(op, views.extent, numbers[:, :1]), warp_table.AREA, None)
         slack = views.extent - crop
         start = slack // 2 if op.is_test else (numbers[:, 1:3] * (slack + 1)).astype(np.int64)
         views = views.cropped(start, np.array(crop), crop)
@@ -73,13 +73,13 @@ def pixels_of(image_input: Operator, work: SampleContext, salt: int, image: Valu
     std = np.array(op.std_per_channel or [op.std], np.float32)[: op.channels]
     mean, scale = np.broadcast_arrays(mean, 1 / std)
     if op.color and not op.is_test and (op.color_jitter or op.color_lighting):
-        pixels = render(work, views, Canvas("HWC", _FLOAT32, np.array([[0, 1, 0]], np.float32)))
-        pixels = _recolored(op, work, pixels, numbers[:, 4:])
-        pixels = (pixels - work.on(views.device, mean.copy())) * work.on(views.device, scale.copy())
+        pixels = render(context, views, Canvas("HWC", _FLOAT32, np.array([[0, 1, 0]], np.float32)))
+        pixels = _recolored(op, context, pixels, numbers[:, 4:])
+        pixels = (pixels - context.on(views.device, mean.copy())) * context.on(views.device, scale.copy())
         pixels = pixels.transpose(0, 3, 1, 2).copy(order="C") if op.use_gpu_transform else pixels
     else:
         norms = np.stack([mean, scale, np.zeros_like(mean)], axis=1)
-        pixels = render(work, views, Canvas("CHW" if op.use_gpu_transform else "HWC", _FLOAT32, norms))
+        pixels = render(context, views, Canvas("CHW" if op.use_gpu_transform else "HWC", _FLOAT32, norms))
     result: Array = pixels if op.dtype == _FLOAT32 else pixels.astype(op.dtype)
     return result
 
@@ -89,18 +89,18 @@ def rank_of(column: Value) -> int:
     return int(column.shapes.shape[1] if isinstance(column, TensorList) else column.ndim - 1)
 
 
-def _sources(op: PixelArguments, work: SampleContext, image: Value) -> Views:
+def _sources(op: PixelArguments, context: SampleContext, image: Value) -> Views:
     device = op.site.device
     if image.dtype == STRING:
         files = Encoded(files_of(image), "bgr" if op.color else "gray", MAX_PIXELS, device)
-        return Views.of(work, files.as_batch(), "HWC")
+        return Views.of(context, files.as_batch(), "HWC")
     layout = "CHW" if op.use_caffe_datum else "HWC"[: rank_of(image)]
-    channels = Views.of(work, image, layout).channels
+    channels = Views.of(context, image, layout).channels
     refuse_rows((channels != 1) & (channels != 3), lambda row: f"the image has {channels[row]} channels, not 1 or 3")
     if (channels != op.channels).any():
         samples = (sample.transpose(1, 2, 0) if layout == "CHW" else np.atleast_3d(sample) for sample in image)
         image, layout = TensorList.of([_with_channels(sample, op.channels) for sample in samples]), "HWC"
-    return Views.of(work, work.on(device, image), layout)
+    return Views.of(context, context.on(device, image), layout)
 
 
 def _with_channels(pixels: Array, channels: int) -> Array:
@@ -125,11 +125,11 @@ def _scaled(op: PixelArguments, extents: Array, numbers: Array) -> Array:
     return sizes if op.scale > 0 else np.where((sizes > extents).any(axis=1, keepdims=True), sizes, extents)
 
 
-def _recolored(op: PixelArguments, work: SampleContext, pixels: Array, numbers: Array) -> Array:
+def _recolored(op: PixelArguments, context: SampleContext, pixels: Array, numbers: Array) -> Array:
     """Applies colour jitter and lighting noise. Caffe2 shuffles the three jitters, but they commute."""
 
     def each(values: Array) -> Any:
-        return work.on(op.site.device, values.astype(np.float32).reshape(len(values), 1, 1, -1))
+        return context.on(op.site.device, values.astype(np.float32).reshape(len(values), 1, 1, -1))
 
     if op.color_jitter:
         ranges = op.img_saturation, op.img_brightness, op.img_contrast

@@ -48,8 +48,8 @@ class CoinFlip(Random):
     def infer(self, like: Spec | None = None) -> Spec:
         return Spec((None,) if like is None or like.lod_level else like.shape[: self.is_batch(like)])
 
-    def apply(self, work: SampleContext, like: Value = None) -> Array:
-        return (work.draws.uniform(self.salt(), 1)[:, 0] < self.probability).astype(np.int32)
+    def apply(self, context: SampleContext, like: Value = None) -> Array:
+        return (context.draws.uniform(self.salt(), 1)[:, 0] < self.probability).astype(np.int32)
 
 
 @register
@@ -64,9 +64,9 @@ class Flip(OnImages):
         return self.shaped(x, *by_sample).but(shape=x.shape)
 
     def apply(
-        self, work: SampleContext, x: Value, horizontal: Array | None = None, vertical: Array | None = None
+        self, context: SampleContext, x: Value, horizontal: Array | None = None, vertical: Array | None = None
     ) -> Views:
-        return self.views(work, x).flipped(given(vertical, self.vertical), given(horizontal, self.horizontal))
+        return self.views(context, x).flipped(given(vertical, self.vertical), given(horizontal, self.horizontal))
 
 
 @register
@@ -138,8 +138,10 @@ class CropMirrorNormalize(OnImages):
         dims["C"] = self._padded(self._channels or dims["C"])
         return self.shaped(x, *by_sample, layout=self.output_layout, **dims)
 
-    def apply(self, work: SampleContext, x: Value, mirror: Any = None, pos_x: Any = None, pos_y: Any = None) -> Value:
-        views, dtype = self.views(work, x), dtype_of(self.dtype)
+    def apply(
+        self, context: SampleContext, x: Value, mirror: Any = None, pos_x: Any = None, pos_y: Any = None
+    ) -> Value:
+        views, dtype = self.views(context, x), dtype_of(self.dtype)
         if self._channels:
             refuse_rows(views.channels != self._channels, lambda row: self._wrong_channels(views.channels[row]))
         mirrored = given(mirror, self.mirror)
@@ -155,7 +157,9 @@ class CropMirrorNormalize(OnImages):
             placing["channels"] = self._padded(int(views.channels.max() if len(views) else views.usual_channels))
             placing["fill"] = np.pad(placing["fill"], (0, placing["channels"] - len(placing["fill"])), "edge")
         layout, computed = self.output_layout or views.layout, FLOAT32[0] if dtype == _HALF else dtype
-        result = render(work, views.flipped(0, mirrored), Canvas(layout, computed, norms.astype(np.float32), **placing))
+        result = render(
+            context, views.flipped(0, mirrored), Canvas(layout, computed, norms.astype(np.float32), **placing)
+        )
         if dtype != _HALF:
             return result
         return result.holding(result.data.astype(dtype)) if isinstance(result, Ragged) else result.astype(dtype)

@@ -67,7 +67,7 @@ class DecodeImage(TakesFiles):
     def infer(self, x: Spec) -> Spec:
         return Spec((*self._batch(x), None, None, CHANNELS[self.color]), layout="HWC", ragged=self.is_batch(x))
 
-    def apply(self, work: SampleContext, x: Value) -> Addressed:
+    def apply(self, context: SampleContext, x: Value) -> Addressed:
         device, dtype = self.site.device, dtype_of(self.dtype)
         return Encoded(files_of(x), self.color, self.max_pixels, device, self.adjust_orientation, dtype).as_batch()
 
@@ -82,5 +82,5 @@ class PeekImageShape(TakesFiles):
     def infer(self, x: Spec) -> Spec:
         return Spec((*self._batch(x), 3))
 
-    def apply(self, work: SampleContext, x: Value) -> Array:
+    def apply(self, context: SampleContext, x: Value) -> Array:
         return shapes_of(headers_of(files_of(x), None, self.adjust_orientation), self.color)

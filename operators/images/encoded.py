@@ -97,7 +97,7 @@ class Encoded(LazySamples):
         except DataError as error:
             raise BadRecord(row, error) from None
 
-    def write(self, work: SampleContext, rows: Array, targets: Array, owner: object) -> None:
+    def write(self, context: SampleContext, rows: Array, targets: Array, owner: object) -> None:
         shapes, sizes = self.shapes, self.shapes.prod(axis=1)
         if left_to_host(self.device):
             # holds `owner`, since after Ctrl-C the task may outlive the caller
@@ -105,16 +105,16 @@ class Encoded(LazySamples):
                 for row in rows[part.start : part.stop].tolist():
                     self.decode(row, host_array_at(int(targets[row]), int(sizes[row]), self.dtype), int(shapes[row, 0]))
 
-            work.each(job, runs(shapes[rows, :2].prod(axis=1), PART_PIXELS))
+            context.each(job, runs(shapes[rows, :2].prod(axis=1), PART_PIXELS))
             return
 
-        from blobflow.operators.images.gpu.batches import decode_in_runs
+        from blobflow.operators.images.gpu.batches import decode_in_chunks
 
         def table_for(rows: Array, origins: Array, widths: Array) -> Array:
             return np.stack([targets[rows], origins, sizes[rows] * self.dtype.itemsize], axis=1)
 
         whole = np.hstack([np.zeros_like(shapes[:, :2]), shapes[:, :2]])
-        decode_in_runs(work, self, rows, PixelKernel(whole, table_for, partial(launch_gather, self.device), owner))
+        decode_in_chunks(context, self, rows, PixelKernel(whole, table_for, partial(launch_gather, self.device), owner))
 
 
 @cache

@@ -76,9 +76,11 @@ class Resize(Resampling):
         height, width = self._size_for(dims["H"], dims["W"]) or (None, None)
         return self.shaped(x, H=height, W=width)
 
-    def apply(self, work: SampleContext, x: Value) -> Views:
-        views = self.views(work, x)
-        return views.resized(work, self._sizes(views.extent), self.filter, self._size_for(*views.dense or (None, None)))
+    def apply(self, context: SampleContext, x: Value) -> Views:
+        views = self.views(context, x)
+        return views.resized(
+            context, self._sizes(views.extent), self.filter, self._size_for(*views.dense or (None, None))
+        )
 
 
 @register
@@ -101,16 +103,16 @@ class RandomResizedCrop(Resampling, Random):
         height, width = sides("size", self.size)
         return self.shaped(x, H=height, W=width)
 
-    def apply(self, work: SampleContext, x: Value) -> Views:
-        views, size = self.views(work, x), sides("size", self.size)
+    def apply(self, context: SampleContext, x: Value) -> Views:
+        views, size = self.views(context, x), sides("size", self.size)
         views.refuse_empty()
-        return views.cropped(*self.windows(work.draws, views.extent)).resized(work, size, self.filter, size)
+        return views.cropped(*self.windows(context.draws, views.extent)).resized(context, size, self.filter, size)
 
-    def windows(self, draws: RngKey, extents: Array) -> tuple[Array, Array]:
+    def windows(self, rng_key: RngKey, extents: Array) -> tuple[Array, Array]:
         """Draws a crop window for each image, and returns their top left corners and their sizes."""
         attempts, (least, most) = self.num_attempts, pair("random_area", self.random_area)
         low, high = pair("random_aspect_ratio", self.random_aspect_ratio)
-        numbers = draws.uniform(self.salt(), 2 * attempts + 2)
+        numbers = rng_key.uniform(self.salt(), 2 * attempts + 2)
         height, width = extents[:, :1], extents[:, 1:]
         area = height * width * (least + (most - least) * numbers[:, 2::2])
         ratio = low * (high / low) ** numbers[:, 3::2]

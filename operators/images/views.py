@@ -56,11 +56,11 @@ class Views(Deferred):
     flips: Array | None = None
 
     @classmethod
-    def of(cls, work: SampleContext, batch: Value, layout: str, usual_channels: int = 3) -> Self:
+    def of(cls, context: SampleContext, batch: Value, layout: str, usual_channels: int = 3) -> Self:
         if isinstance(batch, cls) and batch.layout == layout:
             return batch
         usable = isinstance(batch, Addressed) and (batch.lazy is None or layout == "HWC")  # files decode to HWC
-        source = Addressed.of(batch if usable else work.finished(batch))
+        source = Addressed.of(batch if usable else context.finished(batch))
         axes = [layout.index("H"), layout.index("W")]
         full = source.shapes[:, axes]
         channels = source.shapes[:, layout.index("C")] if "C" in layout else np.ones(len(full), np.int64)
@@ -89,12 +89,12 @@ class Views(Deferred):
         flips[:, 0], flips[:, 1] = vertical, horizontal
         return replace(self, flips=flips if self.flips is None else flips ^ self.flips)
 
-    def resized(self, work: SampleContext, size: Any, filter: int, dense: tuple[int, ...] | None) -> Self:
+    def resized(self, context: SampleContext, size: Any, filter: int, dense: tuple[int, ...] | None) -> Self:
         self.refuse_empty()
         # The kernel resizes once, before it flips, so an earlier resize or flip has to be rendered first.
         plain = self
         if self.filter is not None or self.flips is not None:
-            plain = self.of(work, self.finish(work), self.layout, self.usual_channels)
+            plain = self.of(context, self.finish(context), self.layout, self.usual_channels)
         size, zeros = self._each(size), np.zeros_like(self.full)
         return replace(
             plain,
@@ -120,9 +120,11 @@ class Views(Deferred):
     def show(self, row: int) -> str:
         return "{} high and {} wide".format(*self.extent[row])
 
-    def finish(self, work: SampleContext) -> Value:
+    def finish(self, context: SampleContext) -> Value:
         untouched = self.filter is None and self.flips is None and self.extent is self.full
-        return self.source.finish(work) if untouched else render(work, self, Canvas(self.layout, self.source.dtype))
+        return (
+            self.source.finish(context) if untouched else render(context, self, Canvas(self.layout, self.source.dtype))
+        )
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,8 @@ class Canvas:
     fill: Array | None = None
 
 
-def render(work: SampleContext, views: Views, canvas: Canvas) -> Value:
+def render(context: SampleContext, views: Views, canvas: Canvas) -> Value:
+    """Computes the views' pixels in the canvas's format, as a dense batch or as a TensorList."""
     extent = views.extent if canvas.extent is None else canvas.extent
     refuse_rows(
         extent.prod(axis=1) > _MOST_PIXELS, lambda row: "the result would be {} high and {} wide".format(*extent[row])
@@ -149,18 +152,18 @@ def render(work: SampleContext, views: Views, canvas: Canvas) -> Value:
     shapes = np.stack([dims[letter] for letter in canvas.layout], axis=1)
     offsets = offsets_of(shapes.prod(axis=1))
     if views.dense is None:
-        data = work.empty(views.device, (int(offsets[-1]),), canvas.dtype)
+        data = context.empty(views.device, (int(offsets[-1]),), canvas.dtype)
         result: Value = TensorList(data, shapes)
     else:
         dense = dict(zip("HWC", (*views.dense, canvas.channels or _common_channels(views)), strict=True))
-        result = data = work.empty(views.device, (len(views), *map(dense.__getitem__, canvas.layout)), canvas.dtype)
+        result = data = context.empty(views.device, (len(views), *map(dense.__getitem__, canvas.layout)), canvas.dtype)
     if canvas.fill is not None:
         fill = canvas.fill.astype(canvas.dtype).reshape(-1, *[1] * (len(canvas.layout) - 1 - canvas.layout.find("C")))
-        fill = work.on(views.device, fill if "C" in canvas.layout else fill.reshape(1))
+        fill = context.on(views.device, fill if "C" in canvas.layout else fill.reshape(1))
         for part in result if views.dense is None else [result]:
             part[...] = fill
     if data.size:
-        _paint(work, views, canvas, data, address_of(data) + offsets[:-1] * canvas.dtype.itemsize, dims)
+        _run_warp(context, views, canvas, data, address_of(data) + offsets[:-1] * canvas.dtype.itemsize, dims)
     return result
 
 
@@ -174,8 +177,8 @@ def _common_channels(views: Views) -> int:
     return int(channels[0])
 
 
-def _paint(
-    work: SampleContext, views: Views, canvas: Canvas, data: Array, targets: Array, dims: dict[str, Array]
+def _run_warp(
+    context: SampleContext, views: Views, canvas: Canvas, data: Array, targets: Array, dims: dict[str, Array]
 ) -> None:
     """Runs the warp kernel, which writes each image to its address in `targets`. Those lie inside `data`."""
     source, device = views.source, views.device
@@ -190,7 +193,7 @@ def _paint(
         present, encoded = source.split()
         in_memory = table[present]
     if not left_to_host(device):
-        name, norms_on_gpu = "warp_{}_{}".format(*dtypes), work.on(device, norms)
+        name, norms_on_gpu = "warp_{}_{}".format(*dtypes), context.on(device, norms)
 
         def launch_warp(part: Array, on_gpu: Array) -> None:
             threads = _pixels(part).max() // 4
@@ -204,11 +207,11 @@ def _paint(
             return part
 
         if len(in_memory):
-            launch_warp(in_memory, work.on(device, in_memory))
+            launch_warp(in_memory, context.on(device, in_memory))
         if files is not None:
-            from blobflow.operators.images.gpu.batches import decode_in_runs
+            from blobflow.operators.images.gpu.batches import decode_in_chunks
 
-            decode_in_runs(work, files, encoded, PixelKernel(views.boxes, table_for, launch_warp, data))
+            decode_in_chunks(context, files, encoded, PixelKernel(views.boxes, table_for, launch_warp, data))
         return
 
     from blobflow.operators.images.warp.warp_kernels import scratch_size, warp
@@ -219,7 +222,7 @@ def _paint(
         warp(part, kind, norms, like_source, like_target, np.empty(floats, np.float32))
 
     if len(in_memory):
-        work.each(lambda rows: resample(in_memory[rows.start : rows.stop]), runs(_pixels(in_memory), PART_PIXELS))
+        context.each(lambda rows: resample(in_memory[rows.start : rows.stop]), runs(_pixels(in_memory), PART_PIXELS))
     if files is None:
         return
     boxes, sizes = views.boxes, source.shapes.prod(axis=1)
@@ -234,7 +237,7 @@ def _paint(
             files.decode(row, pixels, bottoms[row])
             resample(table[row : row + 1])
 
-    work.each(from_files, runs(views.full[encoded].prod(axis=1), PART_PIXELS))
+    context.each(from_files, runs(views.full[encoded].prod(axis=1), PART_PIXELS))
 
 
 def _pixels(table: Array) -> Array:

@@ -64,6 +64,7 @@ class Convolution(Windowed):
         return tuned_kernel("conv", self, request, self.work(request.inputs[0], request.inputs[1], request.outputs[0]))
 
     def work(self, x: Spec, w: Spec, y: Spec) -> int:
+        """Estimates the cost of im2col and GEMM in multiply-adds, to decide whether to load a tuned kernel."""
         positions = min(elements(spec) // self.channels(spec.shape) for spec in (x, y))
         cells = self.channels(x.shape) * math.prod(self.sizes(w.shape))  # im2col copies these for each position
         return int(positions * (elements(w) + ELEMENT_WORK * cells))
@@ -75,6 +76,7 @@ class Convolution(Windowed):
         return Cost(product((cells, *w.shape[1:])), size_of(outputs[0]) if b else 0)
 
     def finished(self, y: Array, b: Array | None, like: Array) -> Array:
+        """The reference epilogue: adds the bias in place, and casts to the dtype of `like`."""
         if b is not None:
             y += self.per_channel(b, y.ndim)
         return y.astype(like.dtype, copy=False)

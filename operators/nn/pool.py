@@ -37,6 +37,8 @@ def pool(xp: Any, x: Array, axes: tuple[int, ...], window: Window, combine: np.u
 
 
 class Pool(Windowed):
+    """The base of pools. It accepts the dilation arguments, as Caffe2 does, but only with the value 1."""
+
     inputs = (Port("X", FLOATS, rank=3, or_more=True),)
     outputs = (Port("Y", like="X"),)
     ignored = ("group",)

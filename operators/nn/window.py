@@ -20,6 +20,8 @@ _FEW_CELLS = 1 << 15  # the most cells, over all windows, that are gathered with
 
 
 class LegacyPad(IntEnum):
+    """The values of Caffe2's `legacy_pad` argument, which derives the padding from the input's size."""
+
     NOTSET = 0
     VALID = 1
     SAME = 2
@@ -132,6 +134,7 @@ def given_values(op: Ordered, name: str) -> tuple[int, ...]:
 
 
 def warn_if_ignored(op: Ordered, name: str) -> None:
+    """Warns of each spelling of an argument that was given but has no effect (see `given_values`)."""
     used = given_values(op, name)
     for spelling, value in {name: getattr(op, name), **_sides(op, name)}.items():
         if value is not None and value not in used:

@@ -29,6 +29,7 @@ def resized(x: Spec, axis: int, size: Dim) -> Spec:
 
 
 def packed(view: Array) -> Array:
+    """Returns a C-contiguous array: the view itself if it already is, and otherwise a copy."""
     return view if view.flags.c_contiguous else view.copy()
 
 

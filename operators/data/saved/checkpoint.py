@@ -37,14 +37,14 @@ class Checkpoint:
             raise DataError(f"there is no checkpoint {file}")
         if (head := head_of(file)) and not MINIDB.starts(head) and (found := file_type(file)) is not MINIDB:
             raise wrong_type(DataError, file, found, "a checkpoint")
-        saved, folder = SavedBlobs(MiniDB(file, str(file), None)), PathSandbox(sealed=True)
+        saved, sandbox = SavedBlobs(MiniDB(file, str(file), None)), PathSandbox(sealed=True)
         if STATE not in saved.names:
             raise DataError(
                 f"{file} holds blobs, but is not a saved workspace",
                 "read what Save wrote with a Load operator, and a model with bf.load",
             )
         try:
-            state = WorkspaceProto.FromString(saved.load(STATE, folder))
+            state = WorkspaceProto.FromString(saved.load(STATE, sandbox))
         except (DecodeError, TypeError):
             raise DataError(f"{file} is damaged: its {STATE} is not a WorkspaceProto") from None
         if not _is_text(state):
@@ -54,7 +54,7 @@ class Checkpoint:
                 f"{file} is a checkpoint of version {state.version}, and this blobflow reads version {VERSION}",
                 "upgrade blobflow",
             )
-        return cls({name: saved.load(name, folder) for name in saved.names if name != STATE}, state)
+        return cls({name: saved.load(name, sandbox) for name in saved.names if name != STATE}, state)
 
     def write(self, path: PathLike) -> None:
         """Writes the checkpoint atomically. It has been synced to the disk when this returns."""

@@ -46,7 +46,7 @@ def handle_to_proto(name: str, handle: Handle) -> BlobProto:
     raise cannot_save(name, handle.spec.kind)
 
 
-def handle_from_proto(blob: BlobProto, folder: PathSandbox) -> Handle:
+def handle_from_proto(blob: BlobProto, sandbox: PathSandbox) -> Handle:
     """Recreates a saved counter, mutex or database. A database's path is resolved in the sandbox."""
     if blob.type == COUNTER:
         if len(blob.tensor.int64_data) != 1:
@@ -57,7 +57,7 @@ def handle_from_proto(blob: BlobProto, folder: PathSandbox) -> Handle:
     if blob.type != DB_READER:
         raise DataError(f"its type is {blob.type}, which blobflow cannot load")
     try:
-        return _reopen(DBReaderProto.FromString(blob.content), folder)
+        return _reopen(DBReaderProto.FromString(blob.content), sandbox)
     except DecodeError:
         raise DataError("its content is not a DBReaderProto") from None
 
@@ -98,7 +98,7 @@ def _can_seek(saved: DBReaderProto, database: Database) -> bool:
     return saved.db_type.lower() in MARKERS and not isinstance(database.store, Joined | EntryColumns)
 
 
-def _reopen(saved: DBReaderProto, folder: PathSandbox) -> Database:
+def _reopen(saved: DBReaderProto, sandbox: PathSandbox) -> Database:
     db_type = saved.given_db_type if saved.HasField("given_db_type") else saved.db_type
     if not (isinstance(saved.source, str) and isinstance(db_type, str)):  # invalid UTF-8 comes back as bytes
         raise DataError("its database's path or type is not UTF-8")
@@ -106,7 +106,7 @@ def _reopen(saved: DBReaderProto, folder: PathSandbox) -> Database:
         db=saved.source, db_type=db_type, num_shards=saved.num_shards, shard_id=saved.shard_id, raw=saved.raw
     )
     declared = declared_spec(saved.declared) if saved.HasField("declared") else None
-    location = Location(folder, maker.db, maker.db_type)
+    location = Location(sandbox, maker.db, maker.db_type)
     database = Database(location, maker.num_shards, maker.shard_id, declared.fields if declared else None, maker.raw)
     store = database.store
     if saved.HasField("position"):

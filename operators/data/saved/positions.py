@@ -143,7 +143,7 @@ def _move_to(handle: FileReader | Database, position: Any) -> None:
     handle.position, handle.returned = rows, returned
 
 
-def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: PathSandbox) -> Handles:
+def restore_handles(saved: Sequence[HandleProto], present: Handles, sandbox: PathSandbox) -> Handles:
     """Returns the saved handles, restored to their positions. If any fails, no handle's position changes.
 
     A handle that the workspace already has is reused, since nets and the user's code may hold it.
@@ -161,12 +161,12 @@ def restore_handles(saved: Sequence[HandleProto], present: Handles, folder: Path
                 raise DataError("what it is made of is missing")
             handle = next((x for x in present.like(entry) if places.setdefault(x, place) == place), None)
             if entry.HasField("value"):
-                handle = handle_from_proto(entry.value, folder)
+                handle = handle_from_proto(entry.value, sandbox)
             elif handle is not None:
                 _check_kind(entry, handle)
                 _refuse_records(handle, "of which the checkpoint knows nothing", "restore before anything is put")
             else:
-                handle = _made(entry, [restored(source, depth + 1) for source in entry.sources], folder)  # noqa: F821
+                handle = _made(entry, [restored(source, depth + 1) for source in entry.sources], sandbox)  # noqa: F821
                 undo.callback(handle.close)
             if isinstance(handle, FileReader | Database):
                 undo.callback(_move_to, handle, _position(handle))
@@ -207,7 +207,7 @@ def _check_kind(entry: HandleProto, handle: Handle) -> None:
         raise DataError(f"the checkpoint is from another net: it has a {theirs} where this one has a {ours}")
 
 
-def _made(entry: HandleProto, sources: Sequence[Handle], folder: PathSandbox) -> Handle:
+def _made(entry: HandleProto, sources: Sequence[Handle], sandbox: PathSandbox) -> Handle:
     """Recreates a handle by running its saved operator. A net with the same operator will then reuse the handle."""
     if not entry.HasField("maker"):
         raise DataError("no operator made it, so it cannot be made again", "open the same data before restoring")
@@ -219,7 +219,7 @@ def _made(entry: HandleProto, sources: Sequence[Handle], folder: PathSandbox) ->
             raise DataError(f"{entry.maker.type} cannot take a {source.spec.kind}")
     name = entry.maker.output[0]
     declared = {name: declared_spec(entry.declared)} if entry.HasField("declared") else {}
-    op = kind(site=Site(outputs=(name,), declared=declared, folder=folder), **decode_arguments(kind, entry.maker.arg))
+    op = kind(site=Site(outputs=(name,), declared=declared, folder=sandbox), **decode_arguments(kind, entry.maker.arg))
     handle: Handle = op.run(*sources)
     handle.origin = op.origin(sources, declared.get(name))
     return handle

@@ -46,7 +46,7 @@ class SavedBlobs:
     def names(self) -> list[str]:
         return list(self._records)
 
-    def load(self, name: str, folder: PathSandbox) -> Value:
+    def load(self, name: str, sandbox: PathSandbox) -> Value:
         """Returns a blob's value on the host. A saved database's path is resolved in the sandbox."""
         records = self._records[name]
         try:
@@ -55,7 +55,7 @@ class SavedBlobs:
             if len(records) > 1:
                 raise DataError(f"it is there {len(records)} times")
             blob = self._blob(records[0])
-            return blob.content if blob.type == STRING else handle_from_proto(blob, folder)
+            return blob.content if blob.type == STRING else handle_from_proto(blob, sandbox)
         except Error as error:
             raise DataError(f'{self.store.name}, blob "{name}": {error.message}', error.hint) from error.__cause__
 

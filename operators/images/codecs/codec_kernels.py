@@ -9,13 +9,13 @@ import simplejpeg  # type: ignore[import-untyped]
 
 from blobflow.operators.images.codecs import pillow
 from blobflow.operators.images.codecs.exif import upright
-from blobflow.operators.images.codecs.headers import FORMATS, Header, plain_jpeg
+from blobflow.operators.images.codecs.headers import FORMATS, Header, stripped_jpeg
 from blobflow.operators.images.codecs.samples import converted, widened
 from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 
-_MARK = b"\x5b\xff\x5b\xfd\x02\xa7\x11\xe9\xfc\x03\x80\x3d"
+_SENTINEL = b"\x5b\xff\x5b\xfd\x02\xa7\x11\xe9\xfc\x03\x80\x3d"
 _CONTEXT_ROWS = 4  # chroma upsampling reads this many rows below the last one that is wanted
 
 
@@ -37,7 +37,7 @@ def decode(data: bytes, header: Header, color: str, target: Array, rows: int) ->
             if pixels is not None and color != "unchanged":
                 pixels = widened(pixels, target.dtype)
     elif header.format == "JPEG" and header.channels == 4:
-        pixels = _from_inks(data, header, color, target.dtype)
+        pixels = _decode_cmyk(data, header, color, target.dtype)
     if pixels is None:
         pixels = _by_pillow(data, header, color, target.dtype)
     pixels = upright(pixels, header.orientation)
@@ -62,8 +62,8 @@ def _by_libjpeg(data: bytes, space: str, buffer: Array) -> Array:
     In that lenient mode simplejpeg hides a failure that follows a warning. So a sentinel is written to the end of the
     buffer, and if it survives, the file is decoded again strictly.
     """
-    end = buffer.reshape(-1)[-len(_MARK) :].data
-    end[:] = mark = _MARK[: len(end)]
+    end = buffer.reshape(-1)[-len(_SENTINEL) :].data
+    end[:] = mark = _SENTINEL[: len(end)]
     pixels: Array = simplejpeg.decode_jpeg(data, space, buffer=buffer, strict=False)
     if end == mark:
         try:
@@ -79,12 +79,12 @@ def _by_simplejpeg(data: bytes, space: str, buffer: Array) -> Array | None:
         return _by_libjpeg(data, space, buffer)
     except ValueError:  # simplejpeg is always strict about headers, so retry with a cleaned one
         try:
-            return _by_libjpeg(plain_jpeg(data), space, buffer)
+            return _by_libjpeg(stripped_jpeg(data), space, buffer)
         except ValueError:
             return None
 
 
-def _from_inks(data: bytes, header: Header, color: str, dtype: DType) -> Array | None:
+def _decode_cmyk(data: bytes, header: Header, color: str, dtype: DType) -> Array | None:
     """Decodes a CMYK JPEG, which stores its values inverted. The conversion to RGB rounds down, as DALI's does."""
     inverted = _by_simplejpeg(data, "CMYK", np.empty((header.height, header.width, 4), np.uint8))
     if inverted is None or color == "unchanged":

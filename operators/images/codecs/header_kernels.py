@@ -13,7 +13,7 @@ COLUMNS = 10
 READ, NOT_A_JPEG, UNREADABLE, NO_END_MARKER = range(4)
 MOST_TABLES_SIZE = 2048  # bytes: enough for every table that a baseline JPEG can use, unless it repeats them
 
-BASELINE, SCAN, FIRST_NOTE, ADOBE = 0xC0, 0xDA, 0xE0, 0xEE  # the markers SOF0, SOS, APP0 and APP14
+BASELINE, SCAN, APP0, ADOBE = 0xC0, 0xDA, 0xE0, 0xEE  # the markers SOF0, SOS, APP0 and APP14
 _EXIF, _END = 0xE1, 0xD9
 _EXIF_NAME, _ADOBE_NAME, _ONE_PIXEL = tuple(b"Exif\0\0"), tuple(b"Adobe"), (0, 1, 0, 1)
 
@@ -71,7 +71,7 @@ def _read(data: Any, row: Any, tables: Any) -> int:
             size = _append(tables, size, data[start : start + 5])
             size = _append(tables, size, _ONE_PIXEL)
             size = _append(tables, size, data[start + 9 : end])
-        elif marker < FIRST_NOTE:
+        elif marker < APP0:
             size = _append(tables, size, data[start:end])
         elif marker == _EXIF and not row[EXIF_START] and _has(data, start + 4, _EXIF_NAME):
             row[EXIF_START], row[EXIF_END] = start + 10, end

@@ -28,7 +28,7 @@ _FILES_AT_ONCE = 1024  # the most JPEG headers that one kernel call parses
 _BITMAP_HEADER = rb"(?:\x0c\0\0\0.{4}|[\x28\x34\x38\x40\x6c\x7c]\0\0\0.{8})\x01\0"  # header size, and 1 plane
 # The only formats that are opened, each with a regular expression for its signature, and the class that reads it.
 FORMATS: dict[str, tuple[bytes, Callable[[bytes], Raster]]] = {
-    "JPEG": (rb"\xff\xd8\xff", lambda data: PillowRaster("Jpeg", plain_jpeg(data))),
+    "JPEG": (rb"\xff\xd8\xff", lambda data: PillowRaster("Jpeg", stripped_jpeg(data))),
     "PNG": (rb"\x89PNG\r\n\x1a\n", Png),
     "WebP": (rb"RIFF....WEBP", partial(PillowRaster, "WebP")),
     "BMP": (rb"BM.{13}\0\0\0|" + _BITMAP_HEADER, Bmp),
@@ -156,10 +156,10 @@ def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
         yield marker, start, end
 
 
-def plain_jpeg(data: bytes) -> bytes:
+def stripped_jpeg(data: bytes) -> bytes:
     """Returns a JPEG without stray bytes between segments, and without APP0 to APP13, which decide no colour."""
-    from blobflow.operators.images.codecs.header_kernels import ADOBE, FIRST_NOTE
+    from blobflow.operators.images.codecs.header_kernels import ADOBE, APP0
 
     *segments, (_, scan, _) = jpeg_segments(data)
-    kept = (data[start:end] for marker, start, end in segments if not FIRST_NOTE <= marker < ADOBE)
+    kept = (data[start:end] for marker, start, end in segments if not APP0 <= marker < ADOBE)
     return b"".join([data[:2], *kept, data[scan:]])

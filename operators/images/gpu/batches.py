@@ -16,13 +16,13 @@ import numpy as np
 from blobflow.operators.images.gpu.decoder_choice import host_share, reasons_for_host
 from blobflow.operators.images.gpu.hardware import Hardware
 from blobflow.operators.images.gpu.lanes import (
-    KernelRuns,
+    KernelLaunches,
     Lane,
     Lanes,
     PixelKernel,
     buffer_offsets,
-    capped_runs,
-    run_bytes,
+    capped_chunks,
+    chunk_bytes,
 )
 from blobflow.readers.transforms.gather_kernels import gather_lines
 from blobflow.readers.transforms.launch import address_of
@@ -36,7 +36,7 @@ from blobflow.runtime.transforms.sample_context import SampleContext, default_th
 _UPLOAD_LANES = 2  # one lane is filled while the other's copy and kernel run
 # A host thread decodes a chunk and launches the kernel once for it. So chunks are large, unless that would leave a
 # batch to only a few threads.
-_LEAST_HOST_RUN_BYTES, _MOST_HOST_RUN_BYTES, _HOST_RUNS = 3 << 19, 8 << 20, 8
+_MIN_HOST_CHUNK_BYTES, _MAX_HOST_CHUNK_BYTES, _HOST_CHUNKS = 3 << 19, 8 << 20, 8
 _COPY_PART_BYTES = 8 << 20
 
 
@@ -70,7 +70,7 @@ class Decoders:
 
     def _renew_scratch(self) -> None:
         self.scratch = BufferPool(
-            host_bytes, default_threads(), max_idle_bytes=default_threads() * _MOST_HOST_RUN_BYTES
+            host_bytes, default_threads(), max_idle_bytes=default_threads() * _MAX_HOST_CHUNK_BYTES
         )
 
 
@@ -86,19 +86,19 @@ def decoders_for(gpu: Gpu) -> Decoders:
         return found
 
 
-def decode_in_runs(work: SampleContext, images: ImageBatch, rows: Array, kernel: PixelKernel) -> None:
+def decode_in_chunks(context: SampleContext, images: ImageBatch, rows: Array, kernel: PixelKernel) -> None:
     """Decodes these rows of a batch, runs the kernel on them, and waits for the GPU. Raises BadRecord."""
     if len(rows):
-        _Batch(work, images, kernel).decode(rows)
+        _Batch(context, images, kernel).decode(rows)
 
 
 class _Batch:
-    def __init__(self, work: SampleContext, images: ImageBatch, kernel: PixelKernel) -> None:
+    def __init__(self, context: SampleContext, images: ImageBatch, kernel: PixelKernel) -> None:
         assert isinstance(images.device, Gpu)
-        self._work, self._images, self._gpu = work, images, images.device
+        self._context, self._images, self._gpu = context, images, images.device
         self._gpu.refuse_capture()
         self._decoders = decoders_for(self._gpu)
-        self._runs = KernelRuns(self._gpu, work.stream_on(self._gpu), kernel)
+        self._launches = KernelLaunches(self._gpu, context.stream_on(self._gpu), kernel)
         self._sizes = images.shapes.prod(axis=1) * images.dtype.itemsize
         self._refused = np.arange(0)
 
@@ -111,13 +111,13 @@ class _Batch:
         jobs = self._host_jobs(rows[is_hosts])
         if not is_hosts.all():  # the hardware starts first, so that it works while the host does
             jobs.insert(0, functools.partial(self._decode_in_hardware, rows[~is_hosts]))
-        for run in capped_runs(self._sizes[cached], run_bytes(self._gpu)):
-            jobs.append(functools.partial(self._upload, cached[run], images.on_host[cached[run]]))
+        for chunk in capped_chunks(self._sizes[cached], chunk_bytes(self._gpu)):
+            jobs.append(functools.partial(self._upload, cached[chunk], images.on_host[cached[chunk]]))
         try:
-            self._work.each(operator.call, jobs)
-            self._work.each(operator.call, self._host_jobs(self._refused))
+            self._context.each(operator.call, jobs)
+            self._context.each(operator.call, self._host_jobs(self._refused))
         finally:
-            self._runs.finish()
+            self._launches.finish()
         if recording := profile.active:
             counts = Counter(reasons)
             counts[""] -= len(self._refused)
@@ -139,18 +139,18 @@ class _Batch:
         samplings = np.fromiter(map(operator.attrgetter("sampling"), images.headers[rows]), np.int64, len(rows))
         rows = rows[np.lexsort((-self._sizes[rows], samplings))]
         self._refused = np.sort(
-            self._decoders.hardware.decode(self._runs, rows, images.files, images.shapes, images.color)
+            self._decoders.hardware.decode(self._launches, rows, images.files, images.shapes, images.color)
         )
 
     def _host_jobs(self, rows: Array) -> list[Callable[[], None]]:
         sizes = self._sizes[rows]
-        most = min(max(int(sizes.sum()) // _HOST_RUNS, _LEAST_HOST_RUN_BYTES), _MOST_HOST_RUN_BYTES)
-        parts = capped_runs(sizes, min(most, run_bytes(self._gpu)))
+        most = min(max(int(sizes.sum()) // _HOST_CHUNKS, _MIN_HOST_CHUNK_BYTES), _MAX_HOST_CHUNK_BYTES)
+        parts = capped_chunks(sizes, min(most, chunk_bytes(self._gpu)))
         return [functools.partial(self._decode_on_host, rows[part]) for part in parts]
 
     def _decode_on_host(self, rows: Array) -> None:
         """Decodes into pageable memory, so that a lane is held only for the upload, and only the crops are pinned."""
-        images, boxes = self._images, self._runs.kernel.boxes[rows]
+        images, boxes = self._images, self._launches.kernel.boxes[rows]
         offsets = offsets_of(self._sizes[rows] // images.dtype.itemsize)
         # Sizes are powers of two, so that the pool can reuse its buffers. The pages past the images are never touched.
         scratch = self._decoders.scratch.take((1 << int(offsets[-1]).bit_length(),), images.dtype)
@@ -161,7 +161,7 @@ class _Batch:
 
     def _upload(self, rows: Array, sources: Array) -> None:
         """Uploads the region that the kernel reads of each image at these host addresses, and launches the kernel."""
-        kernel, shapes = self._runs.kernel, self._images.shapes[rows]
+        kernel, shapes = self._launches.kernel, self._images.shapes[rows]
         top, left, height, width = kernel.boxes[rows].T
         pixel = shapes[:, 2] * self._images.dtype.itemsize
         pitches, lines = shapes[:, 1] * pixel, width * pixel
@@ -171,6 +171,8 @@ class _Batch:
         with lane.lock, self._gpu.using(lane.stream):
             address, pinned = lane.reserve(int(offsets[-1]), int(offsets[-1]))
             copies[:, 0] += address_of(pinned)
-            self._work.each(gather_lines, np.array_split(copies, min(len(rows), len(pinned) // _COPY_PART_BYTES + 1)))
+            self._context.each(
+                gather_lines, np.array_split(copies, min(len(rows), len(pinned) // _COPY_PART_BYTES + 1))
+            )
             origins = address + offsets[:-1] - top * lines - left * pixel
-            lane.launch(self._runs, kernel.table_for(rows, origins, width), pinned)
+            lane.launch(self._launches, kernel.table_for(rows, origins, width), pinned)

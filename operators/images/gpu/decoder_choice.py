@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import simplejpeg  # type: ignore[import-untyped]
 
 from blobflow.operators.images.codecs.headers import Header
-from blobflow.operators.images.gpu.lanes import run_bytes
+from blobflow.operators.images.gpu.lanes import chunk_bytes
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.transforms.sample_context import default_threads
@@ -31,7 +31,7 @@ def host_share(gpu: Gpu, decoder_cores: int) -> float:
 
 def reasons_for_host(gpu: Gpu, share: float, files: Iterable[bytes], headers: Iterable[Header]) -> list[str]:
     """For each file, why the host decodes it, or "" if the hardware should."""
-    most_pixels, least_hash = min(_MOST_PIXELS, run_bytes(gpu) // 3), share * 2**32
+    most_pixels, least_hash = min(_MOST_PIXELS, chunk_bytes(gpu) // 3), share * 2**32
 
     def reason(data: bytes, header: Header) -> str:
         if header.format != "JPEG":
@@ -48,13 +48,13 @@ def reasons_for_host(gpu: Gpu, share: float, files: Iterable[bytes], headers: It
             return "not one scan of YCbCr in 4:4:4, 4:2:2 or 4:2:0"
         if len(data) * 0x9E3779B1 % 2**32 < least_hash:
             return "the host's share"
-        return "" if _are_sound(header.tables) else "missing or damaged tables"
+        return "" if _are_valid(header.tables) else "missing or damaged tables"
 
     return list(map(reason, files, headers))
 
 
 @functools.lru_cache(maxsize=256)  # most encoders write the same tables into every file
-def _are_sound(tables: bytes) -> bool:
+def _are_valid(tables: bytes) -> bool:
     """Whether libjpeg accepts a JPEG's tables. The hardware would silently invent pixels for bad or missing ones."""
     try:
         simplejpeg.decode_jpeg(b"\xff\xd8%b\xff\xd9" % tables, strict=False)

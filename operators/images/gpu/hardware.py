@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg  # type: ignore[import-untyped]
 
 from blobflow.operators.images.gpu import nvjpeg
-from blobflow.operators.images.gpu.lanes import KernelRuns, Lane, Lanes, buffer_offsets, capped_runs, run_bytes
+from blobflow.operators.images.gpu.lanes import KernelLaunches, Lane, Lanes, buffer_offsets, capped_chunks, chunk_bytes
 from blobflow.operators.images.gpu.nvjpeg import Allocator, BatchDecoder, NvjpegError
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
@@ -57,11 +57,11 @@ class _DecoderLane(Lane):
             if self._decoder is not None:
                 self._close_decoder()
                 self.gpu.free_idle_blocks(self.stream)
-            pinned = BufferPool(self.gpu.pinned, _SPARE_PINNED_BLOCKS, max_idle_bytes=run_bytes(self.gpu))
+            pinned = BufferPool(self.gpu.pinned, _SPARE_PINNED_BLOCKS, max_idle_bytes=chunk_bytes(self.gpu))
             self._allocators = Allocator(self._device_bytes), Allocator(lambda size: pinned.take((size,), _UINT8))
             self._decoder, self._reserved = BatchDecoder(self._library, *self._allocators), needed
             count, height, width = needed
-            self._decoder.preallocate(max(1, min(count, run_bytes(self.gpu) // (3 * height * width))), height, width)
+            self._decoder.preallocate(max(1, min(count, chunk_bytes(self.gpu) // (3 * height * width))), height, width)
         return self._decoder
 
     def _device_bytes(self, size: int) -> Array:
@@ -152,22 +152,22 @@ class Hardware:
         self._lanes.release_idle()
         self.gpu.free_idle_blocks()
 
-    def decode(self, runs: KernelRuns, rows: Array, files: Array, shapes: Array, color: str) -> Array:
+    def decode(self, launches: KernelLaunches, rows: Array, files: Array, shapes: Array, color: str) -> Array:
         """Queues the decoding of these rows, in order, and the kernel. Returns the rows that are left to the host.
 
         `files` and `shapes` are those of the whole batch. After a failure of the library, no more is submitted.
         """
         reservation = -(-len(shapes) // self.cores) * self.cores, *shapes[rows, :2].max(axis=0).tolist()
         is_done = np.zeros(len(shapes), bool)
-        for run in capped_runs(shapes[rows].prod(axis=1), run_bytes(self.gpu), self.cores):
+        for chunk in capped_chunks(shapes[rows].prod(axis=1), chunk_bytes(self.gpu), self.cores):
             check_cancelled()
             lane = self._lanes.next()
             with lane.lock, self.gpu.using(lane.stream):
                 if self.unusable:
                     break
                 try:
-                    supported = lane.decoder_for(*reservation).supports(files[rows[run]].tolist())
-                    self._decode_run(lane, runs, rows[run][supported], files, shapes, color, is_done)
+                    supported = lane.decoder_for(*reservation).supports(files[rows[chunk]].tolist())
+                    self._decode_chunk(lane, launches, rows[chunk][supported], files, shapes, color, is_done)
                 except NvjpegError as error:
                     self.unusable = f"nvJPEG failed: {error}"
         if self.unusable:
@@ -175,28 +175,35 @@ class Hardware:
         left: Array = rows[~is_done[rows]]
         return left
 
-    def _decode_run(
-        self, lane: _DecoderLane, runs: KernelRuns, rows: Array, files: Array, shapes: Array, color: str, is_done: Array
+    def _decode_chunk(
+        self,
+        lane: _DecoderLane,
+        launches: KernelLaunches,
+        rows: Array,
+        files: Array,
+        shapes: Array,
+        color: str,
+        is_done: Array,
     ) -> None:
         if not len(rows):
             return
         # The cores decode in lockstep, so pad the chunk to a multiple of their number with copies of the sample JPEG.
         # Moving a file to the host instead would make its pixels depend on its batch.
         filling = -len(rows) % self.cores
-        if (len(rows) + filling) * shapes[rows].prod(axis=1).max() > run_bytes(self.gpu):
+        if (len(rows) + filling) * shapes[rows].prod(axis=1).max() > chunk_bytes(self.gpu):
             filling = 0
         filled = np.concatenate([shapes[rows], np.full((filling, 3), (*_SAMPLE_SIZE, shapes[rows[0], 2]))])
         offsets, pitches = buffer_offsets(filled.prod(axis=1)), filled[:, 1] * filled[:, 2]
         address, pinned = lane.reserve(int(offsets[-1]), int(offsets[0]))
         addresses = address + offsets[:-1]
         if lane.submit([*files[rows].tolist(), *[_sample()] * filling], addresses, pitches, color):
-            lane.launch(runs, runs.kernel.table_for(rows, addresses[: len(rows)], shapes[rows, 1]), pinned)
+            lane.launch(launches, launches.kernel.table_for(rows, addresses[: len(rows)], shapes[rows, 1]), pinned)
             is_done[rows] = True
             return
         lane.decode_sample(color)  # raises if the library has failed, and not one of the files
         if len(rows) > 1:  # bisect: one bad file fails the chunk, but must not change the others' pixels
             for half in np.array_split(rows, 2):
-                self._decode_run(lane, runs, half, files, shapes, color, is_done)
+                self._decode_chunk(lane, launches, half, files, shapes, color, is_done)
 
 
 def _working_colors(lane: _DecoderLane) -> list[str]:

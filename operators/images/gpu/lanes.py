@@ -24,12 +24,12 @@ _ALIGNMENT = 256
 _TABLE_ROW_BYTES = 8 * warp_table.COLUMNS  # the widest table row of any PixelKernel
 
 
-def run_bytes(gpu: Gpu) -> int:
+def chunk_bytes(gpu: Gpu) -> int:
     """Returns the most decoded bytes that a chunk of several images may have."""
     return gpu.budget_bytes // _BUFFERS
 
 
-def capped_runs(sizes: Array, most_bytes: int, multiple: int = 1) -> list[slice]:
+def capped_chunks(sizes: Array, most_bytes: int, multiple: int = 1) -> list[slice]:
     """Splits images into consecutive chunks whose count times largest size is at most `most_bytes`.
 
     A larger image is a chunk by itself. Every chunk but the last has a count that is a multiple of `multiple`, where
@@ -65,7 +65,7 @@ class PixelKernel:
     output: object  # keeps the kernel's output memory alive
 
 
-class KernelRuns:
+class KernelLaunches:
     """Tracks one batch's kernel launches on any lanes. They wait for the work already queued on `stream`."""
 
     def __init__(self, gpu: Gpu, stream: Stream, kernel: PixelKernel) -> None:
@@ -115,18 +115,18 @@ class Lane:
         return address_of(self.memory), self._pinned[:pinned_bytes]
 
     def _with_headroom(self, size: int, least: int) -> int:
-        return max(size + size // 64, min(max(2 * size, least), run_bytes(self.gpu)))
+        return max(size + size // 64, min(max(2 * size, least), chunk_bytes(self.gpu)))
 
-    def launch(self, runs: KernelRuns, table: Array, pinned: Array) -> None:
+    def launch(self, launches: KernelLaunches, table: Array, pinned: Array) -> None:
         """Queues the upload of `pinned`, with the table written to its start, and then the kernel."""
         assert self.memory is not None
         pinned[: table.nbytes].view(np.int64)[:] = table.reshape(-1)
         try:
             self.gpu.upload_into(self.memory, pinned)
-            self.gpu.wait(self.stream, runs.ready)
-            runs.kernel.launch(table, self.memory)
+            self.gpu.wait(self.stream, launches.ready)
+            launches.kernel.launch(table, self.memory)
         finally:
-            runs.latest[self.stream] = self.record()
+            launches.latest[self.stream] = self.record()
 
     def record(self) -> Event:
         """Records an event after the work queued so far, which `wait` will wait for."""

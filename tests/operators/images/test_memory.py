@@ -12,7 +12,7 @@ import simplejpeg
 import blobflow as bf
 from blobflow.operators.images import encoded as encoded_files
 from blobflow.operators.images.gpu import decoder_choice
-from blobflow.operators.images.gpu.lanes import capped_runs
+from blobflow.operators.images.gpu.lanes import capped_chunks
 from blobflow.readers.loader import prefetch
 from blobflow.readers.loader.collate import Limits
 from blobflow.runtime.devices import get_device
@@ -56,7 +56,7 @@ def no_kernels(driver, monkeypatch):
     ],
 )
 def test_runs_are_capped(sizes, most, multiple, counts):
-    assert [run.stop - run.start for run in capped_runs(np.array(sizes, np.int64), most, multiple)] == counts
+    assert [run.stop - run.start for run in capped_chunks(np.array(sizes, np.int64), most, multiple)] == counts
 
 
 @pytest.mark.parametrize("keeps_buffers", [True, False])
