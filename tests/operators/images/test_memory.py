@@ -111,7 +111,7 @@ def test_read_ahead_follows_the_decoded_size(simulated, monkeypatch, tmp_path, w
     """A batch is 20 KB of files, and 1.4 MB of pixels."""
     simulated.memory_bytes, asked, next_job = memory, [], prefetch.Prefetcher._next_job
     monkeypatch.setattr(prefetch, "free_bytes", lambda: memory)
-    monkeypatch.setattr(prefetch.Delivery, "limits", staticmethod(lambda device: Limits(1 << 20, memory // 32)))
+    monkeypatch.setattr(prefetch.Collator, "limits", staticmethod(lambda device: Limits(1 << 20, memory // 32)))
     monkeypatch.setattr(prefetch.Prefetcher, "_next_job", lambda *given: asked.append(1) or next_job(*given))
     with bf.stream(photos(tmp_path, 16, 300, 400), where, image="decode", batch_size=4, threads=4) as stream:
         ahead = [len(asked) - taken for taken, _ in enumerate(stream)]
