@@ -38,9 +38,9 @@ def main(train_path, validation_path, checkpoint):
 
     def save(epoch):
         if dist.get_rank() == 0:
-            draft = checkpoint.with_name(f"{checkpoint.name}.draft")
-            torch.save({"epoch": epoch, "step": step} | {name: p.state_dict() for name, p in parts.items()}, draft)
-            draft.replace(checkpoint)
+            partial = checkpoint.with_name(f"{checkpoint.name}.partial")
+            torch.save({"epoch": epoch, "step": step} | {name: p.state_dict() for name, p in parts.items()}, partial)
+            partial.replace(checkpoint)
 
     for epoch in range(first_epoch, EPOCHS):
         train.set_epoch(epoch)  # in the epoch that was resumed, this keeps the position

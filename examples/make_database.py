@@ -1,4 +1,9 @@
-"""Writes train.lmdb in the given folder, unless it is there: random images in the layout that cifar.pbtxt declares."""
+"""Writes FOLDER/train.lmdb, unless it is there: random images in the layout that cifar.pbtxt declares.
+
+    python examples/make_database.py FOLDER [RECORDS]
+
+The default is the size of CIFAR-10, 50,000 records, which take 200 MB.
+"""
 
 import sys
 from pathlib import Path
@@ -7,7 +12,9 @@ import numpy as np
 
 import blobflow as bf
 
-images = np.random.default_rng(0).integers(0, 256, (10_000, 3, 32, 32), np.uint8)
-labels = np.arange(10_000, dtype=np.int32) % 10
-if not (path := Path(sys.argv[1], "train.lmdb")).exists():
-    bf.write_db({"image": images, "label": labels}, path)
+path = Path(sys.argv[1], "train.lmdb")
+count = int(sys.argv[2]) if len(sys.argv) > 2 else 50_000
+if not path.exists():
+    images = np.random.default_rng(0).integers(0, 256, (count, 3, 32, 32), np.uint8)
+    bf.write_db({"image": images, "label": np.arange(count, dtype=np.int32) % 10}, path)
+    print(f"wrote {count:,} records to {path}")
