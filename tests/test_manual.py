@@ -1,23 +1,27 @@
 """Every example runs. Those of a page follow on from each other, in a folder with the files that they name."""
 
+import json
 import re
 import runpy
 import shlex
 import shutil
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from google.protobuf import text_format
 
 import blobflow as bf
+from blobflow.tools.bench.chart import chart
+from blobflow.tools.bench.harness import Figure, against
 from support import data_sets, images
 from support.command import ROOT, blobflow  # noqa: F401
 from support.manual import PAGES, blocks, examples, own_registry  # noqa: F401
 
 # These take minutes or install packages. CI's own script runs the first two, and the others have tests of their own.
-ELSEWHERE = ("./run ", "pip install ", "PYTHONPATH=tests python -m ")
+ELSEWHERE = ("./run ", "pip install ", "PYTHONPATH=tests python -m ", "python -m blobflow.tools.bench.chart ")
 PADDLE = {"ch_PP-OCRv3_det": "db_detector", "sentiment": "lod_embedding_pool", "reading": "read_op"}
 
 
@@ -91,7 +95,7 @@ def run_line(line, command, monkeypatch):
         words = words[: -2 if target else None] + ["--help"] * (words[0] == "bench")  # only its options are tried
         status, out, errors = command(*words)
         assert status == 0, errors
-        if target:
+        if target and words[0] != "bench":
             Path(target).write_text(out)
 
 
@@ -121,7 +125,10 @@ def test_a_pages_examples_run(page, files, tmp_path, blobflow, own_registry, mon
         if language == "python":
             exec(compile(code, page, "exec"), names)
         elif language == "protobuf":
-            run_net(code)
+            if named := re.match(r"# (\w+\.pbtxt)\n", code):  # a file to save, which the page's later examples run
+                Path(named[1]).write_text(code)
+            else:
+                run_net(code)
         elif language == "sh":
             for line in code.splitlines():
                 if not line.startswith(ELSEWHERE):
@@ -132,6 +139,14 @@ def test_the_error_on_the_nets_page_is_the_real_one(blobflow):  # noqa: F811
     (net,), (error,) = examples("docs/nets.md", "protobuf"), examples("docs/nets.md", "text")
     Path("mlp.pbtxt").write_text(net.replace("[10, 784]", "[784, 128]").replace("ints: 10", "ints: 128"))
     status, _, errors = blobflow("check", "mlp.pbtxt", "--device", "cpu")
+    assert status == 1 and error in errors
+
+
+def test_the_error_in_the_tutorial_is_the_real_one(blobflow):  # noqa: F811
+    net, (error,) = examples("docs/tutorial.md", "protobuf")[0], examples("docs/tutorial.md", "text")
+    exec(examples("docs/tutorial.md", "python")[0], {})
+    Path("images.pbtxt").write_text(net.replace('input: "floats"', 'input: "flots"'))
+    status, _, errors = blobflow("check", "images.pbtxt", "--device", "cpu")
     assert status == 1 and error in errors
 
 
@@ -147,3 +162,27 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     assert {page for page in PAGES[1:] if f"]({page})" not in (ROOT / "README.md").read_text()} == set()
+
+
+def test_the_readmes_chart_is_drawn_from_the_committed_figures():
+    lines = (ROOT / "docs/streaming.jsonl").read_text().splitlines()
+    assert chart([Figure(**json.loads(line)) for line in lines]) + "\n" == (ROOT / "docs/streaming.svg").read_text()
+
+
+def test_the_chart_escapes_text_and_leaves_out_what_was_not_compared():
+    ours, peer = Figure("<S>", "a & b", 300, "records/s"), Figure("<S>", "</text><script>", 100, "records/s")
+    alone, skipped = Figure("T", "alone", 5, "records/s"), Figure("T", "absent", None)
+    svg = ElementTree.fromstring(
+        chart([peer, ours, against(ours, [peer], 2), skipped, alone, against(alone, [skipped], 2)])
+    )
+    texts = [element.text for element in svg.findall("{*}text")]
+    assert texts[:-1] == ["<S>", "a & b", "300 records/s (3x)", "</text><script>", "100 records/s"]
+    assert [bar.get("width") for bar in svg.findall("{*}rect")[1:]] == ["350", "117"]
+
+
+def test_the_example_tells_start_up_from_the_steady_rate(monkeypatch, capsys):
+    for line in ("make_database.py . 300", "make_database.py . 5", "stream_cifar.py . 0"):
+        run_line(f"python {shlex.quote(str(ROOT))}/examples/{line}", None, monkeypatch)
+    wrote, batches, start_up, steady = capsys.readouterr().out.splitlines()
+    assert wrote == "wrote 300 records to train.lmdb" and "x float32 (256, 3, 32, 32)" in batches
+    assert start_up.startswith("start-up:") and steady.endswith("records/s, in epochs of 300 records (300 read)")
