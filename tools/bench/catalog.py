@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from blobflow.tools.bench.harness import Figure, Settings
 
-# Each is a function of that name in its module, which is imported only to run it.
+# Maps each benchmark's name to the module that has a function of that name. The module is imported only to run it.
 BENCHMARKS = {
     "s1": "loading.streaming",
     "s2": "loading.streaming",

@@ -76,7 +76,7 @@ def bench(
             paddle_models and paddle_models.absolute(),
             minutes=minutes,
         )
-        os.environ["BLOBFLOW_CACHE"] = str(settings.folder / "cache")  # the indexes go when the data does
+        os.environ["BLOBFLOW_CACHE"] = str(settings.folder / "cache")  # cached indexes are deleted with the data
         for name in names or [name for name in BENCHMARKS if name not in _ONLY_BY_NAME]:
             for figure in _figures(name, settings):
                 say(json.dumps(dataclasses.asdict(figure)) if as_json else figure_line(figure))

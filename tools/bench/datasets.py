@@ -21,7 +21,7 @@ STD = np.array([63.0, 62.1, 66.7], np.float32).reshape(3, 1, 1)
 
 @dataclass(frozen=True)
 class Images:
-    """Record i has the label i, and for pixels a window that starts i bytes into one seeded buffer."""
+    """Synthetic records. Record i has label i, and its pixels are a window that starts i bytes into a seeded buffer."""
 
     path: Path
     count: int
@@ -42,7 +42,7 @@ class Images:
         return self._buffer[i : i + math.prod(self.shape)].reshape(self.shape)
 
     def arrays(self) -> dict[str, Array]:
-        """Every record, with no copy of the pixels."""
+        """Returns all the records as a dict of arrays, without copying the pixels."""
         windows = np.lib.stride_tricks.sliding_window_view(self._buffer, math.prod(self.shape))[: self.count]
         return {"image": windows.reshape(self.count, *self.shape), "label": np.arange(self.count, dtype=np.int32)}
 
@@ -50,7 +50,7 @@ class Images:
         return (encode(self.pixels(i), np.array(i, np.int32)) for i in range(self.count))
 
     def check(self, batches: Iterable[tuple[Any, Any]], exactly_once: bool = True) -> None:
-        """Takes an epoch of normalised images and labels, from any device."""
+        """Raises WrongResult unless an epoch of (normalised images, labels), on any device, matches these records."""
         seen = []
         for images, labels in batches:
             seen.append(on_host(labels).reshape(-1).copy())

@@ -1,4 +1,4 @@
-"""Start-up time, memory, and how time grows with size."""
+"""Benchmarks of start-up time, of memory, and of how time grows with size."""
 
 import os
 import statistics
@@ -48,7 +48,7 @@ def startup(settings: Settings) -> Iterator[Figure]:
 
 
 def _process_seconds(arguments: list[str], **environment: str) -> float:
-    """The time of a whole process, with Python's own start."""
+    """Returns the wall time of a new Python process, including the interpreter's start."""
     start = time.perf_counter()
     subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=os.environ | environment)
     return time.perf_counter() - start
@@ -70,7 +70,7 @@ def memory(settings: Settings) -> Iterator[Figure]:
 
 
 def _resident(net: bytes, path: Path, epochs: int) -> list[int]:
-    """Anonymous resident bytes at the end of each epoch."""
+    """Streams the net, and returns the process's anonymous resident bytes at the end of each epoch."""
     sizes = []
     with bf.stream(net, db=path) as stream:
         for _ in range(epochs):

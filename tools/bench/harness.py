@@ -1,4 +1,4 @@
-"""What a benchmark is made of."""
+"""The shared parts of the benchmarks: settings, figures, timing loops, process isolation and comparison with peers."""
 
 import contextlib
 import importlib.util
@@ -19,11 +19,11 @@ T = TypeVar("T")
 
 ROUNDS = 5
 PEERS = Path(__file__).with_name("peers")
-_MOST_CAUSE_CHARACTERS = 100  # of an error in a figure. Its traceback has the rest
+_MOST_CAUSE_CHARACTERS = 100  # of an error quoted in a figure; the logged traceback has the rest
 
 
 class Skip(Exception):
-    """Something that a measurement needs is not there."""
+    """Raised when a measurement cannot run, because a package, device or input is missing."""
 
 
 class WrongResult(Exception):
@@ -32,14 +32,14 @@ class WrongResult(Exception):
 
 @dataclass(frozen=True)
 class Settings:
-    folder: Path  # for the data
-    scale: float  # of the data's size
-    seconds: float  # for each measurement
+    folder: Path  # where the benchmarks write their data
+    scale: float  # multiplies the size of the data sets
+    seconds: float  # the time to spend on each measurement
     caffe2_python: str | None
     cases: Path | None  # a folder of recorded Caffe2 nets
     paddle_python: str | None = None
     paddle_models: Path | None = None  # a folder of Paddle models, each with a recorded case
-    minutes: float = 30  # of the soak run
+    minutes: float = 30  # the length of the soak run
     rehearsal: bool = False  # the GPU benchmarks only try their code, on tiny sizes
 
     def sized(self, full: T, tiny: T) -> T:
@@ -48,7 +48,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Figure:
-    """One line of the report."""
+    """One line of the report: a measurement, or the ratio of two. `target` names its benchmark, such as "S1"."""
 
     target: str
     what: str
@@ -57,8 +57,8 @@ class Figure:
     goal: str = ""
     met: bool | None = None
     failed: bool = False
-    subject: str = ""  # of a ratio: the `what` of the figure that is compared
-    peer: str = ""  # and of the figure that it is compared with
+    subject: str = ""  # for a ratio: the `what` of blobflow's figure
+    peer: str = ""  # for a ratio: the `what` of the peer's figure
 
 
 def failure(target: str, what: str, cause: str) -> Figure:
@@ -75,7 +75,7 @@ def require(module: str, package: str) -> None:
 
 
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
-    """In a new process, so that no contender meets another's threads, memory or warm caches."""
+    """Calls `function` in a new process, so that no contender meets another's threads, memory or warm caches."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -83,7 +83,7 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
 def on_one_thread(
     measure: Callable[[str, Settings], Iterable[Figure]], sizes: Iterable[str], settings: Settings
 ) -> Iterator[Figure]:
-    """Each size in a new process, whose libraries are told to start no threads for arithmetic."""
+    """Calls `measure` for each size in a new process, with OpenMP and BLAS limited to one thread."""
     for size in sizes:
         with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1"):
             figures = isolated(_listed, measure, size, settings)
@@ -110,7 +110,7 @@ def in_peer(name: str, python: str | None, *arguments: object) -> float:
 
 
 def rate(work: Callable[[], int], seconds: float) -> float:
-    """The median of several rounds, in units a second. `work` does some, finishes it, and says how many."""
+    """Returns units a second, as the median of several rounds. Each call of `work` returns the units it completed."""
     rates = []
     for _ in range(ROUNDS):
         start, done = time.perf_counter(), work()
@@ -121,8 +121,8 @@ def rate(work: Callable[[], int], seconds: float) -> float:
 
 
 def cpu_seconds(work: Callable[[], object], seconds: float) -> float:
-    """The processor's time for one call, over all threads: the median of several rounds, once it is warm."""
-    for _ in range(3):  # what is compiled only for shapes that come again
+    """Returns the CPU time of one warm call of `work`, over all threads, as the median of several rounds."""
+    for _ in range(3):  # warm-up: fusion compiles only once a shape has repeated
         start = time.process_time()
         work()
     calls, times = int(seconds / ROUNDS / (time.process_time() - start + 1e-6)), []
@@ -135,7 +135,7 @@ def cpu_seconds(work: Callable[[], object], seconds: float) -> float:
 
 
 def beside(target: str, what: str, seconds: float, peers: Mapping[str, Callable[[], float]], units: int = 1) -> Figure:
-    """A time in microseconds for each of `units`, with the fastest peer's on the same line."""
+    """Returns a figure of `seconds / units` in microseconds, with the fastest peer's time and ratio in its `goal`."""
     times = {}
     for name, peer in peers.items():
         with contextlib.suppress(Skip):
@@ -146,7 +146,7 @@ def beside(target: str, what: str, seconds: float, peers: Mapping[str, Callable[
 
 
 def attempt(target: str, what: str, unit: str, measure: Callable[[], float]) -> Figure:
-    """One contender's figure. If it raises or its process dies, the figure says so, and the others can still run."""
+    """Measures one contender. If it raises or its process dies, the figure says so, and the others can still run."""
     try:
         return Figure(target, what, measure(), unit)
     except Skip as skip:
@@ -157,7 +157,7 @@ def attempt(target: str, what: str, unit: str, measure: Callable[[], float]) -> 
 
 
 def best_of(target: str, name: str, unit: str, trials: Sequence[tuple[str, Callable[[], float]]]) -> Figure:
-    """A peer at the best of its settings. A unit ending in "/s" is a rate, and any other a time."""
+    """Returns the figure of a contender's fastest setting. A unit ending in "/s" is a rate, and any other a time."""
     figures = []
     for setting, trial in trials:
         figures.append(attempt(target, f"{name} ({setting})" if setting else name, unit, trial))
@@ -167,14 +167,14 @@ def best_of(target: str, name: str, unit: str, trials: Sequence[tuple[str, Calla
 
 
 def _speed(figure: Figure) -> float:
-    """Larger for a faster figure, whether it is a rate or a time, and 0 for a figure with no value."""
+    """Returns a sort key that is larger for a faster figure, whether a rate or a time, and 0 if it has no value."""
     return 0 if not figure.value else figure.value if figure.unit.endswith("/s") else 1 / figure.value
 
 
 def against(
     ours: Figure, peers: Sequence[Figure], times: float | None, what: str = "  against the best peer"
 ) -> Figure:
-    """How many times faster than the best peer that ran."""
+    """Returns the ratio of blobflow's speed to the fastest peer's. `times` is the target ratio, if there is one."""
     best = max(peers, key=_speed)
     if not (ours.value and best.value):
         why = "no peer ran" if ours.value else "there is no figure to compare"

@@ -17,7 +17,7 @@ from blobflow.tools.bench.harness import WrongResult
 SIZE = 224
 MEAN = np.array([0.485, 0.456, 0.406], np.float32) * 255
 STD = np.array([0.229, 0.224, 0.225], np.float32) * 255
-TINTS = np.array([(red, 0, blue) for red in (-30, 0, 30) for blue in (-30, 0, 30)])  # of each class
+TINTS = np.array([(red, 0, blue) for red in (-30, 0, 30) for blue in (-30, 0, 30)])  # the RGB offset of each class
 _LONG_SIDES, _SHORT_SIDES = (440, 561), (330, 421)
 
 
@@ -61,7 +61,7 @@ class Photos:
                 self._file(i).write_bytes(_with_comment(data, padding))
 
     def check(self, batches: Iterable[tuple[Any, Any]], channels_last: bool = False) -> None:
-        """Takes batches of normalised images and labels, from any device."""
+        """Raises WrongResult unless batches of (normalised images, labels), on any device, match these photos."""
         for images, labels in batches:
             for row in (0, len(labels) - 1):
                 image, label = on_host(images[row : row + 1])[0], int(on_host(labels).reshape(-1)[row])
@@ -72,14 +72,14 @@ class Photos:
 
 
 def check_tint(image: Array, label: int) -> None:
-    """Takes HWC pixels from 0 to 255. Any crop of a photo has its class's tint, and is not of one flat colour."""
+    """Checks that a crop (HWC, 0 to 255) has its class's tint and is not one flat colour, as any true crop does."""
     colour = image.mean(axis=(0, 1))
     if not (np.abs(colour - colour[1] - TINTS[label]).max() < 8 and image[..., 1].std() > 1):
         raise WrongResult(f"an image of class {label} has the wrong pixels")
 
 
 def _jpeg(scenes: Sequence[Array], i: int) -> bytes:
-    """Photo `i`, a window on the scene of its class. A quarter are upright."""
+    """Encodes photo `i` as a window on the scene of its class. A quarter of the photos are in portrait format."""
     import simplejpeg  # type: ignore[import-untyped]
 
     rng, whole = np.random.default_rng(i), scenes[i % len(scenes)]
@@ -96,7 +96,7 @@ def _with_comment(jpeg: bytes, length: int) -> bytes:
 
 
 def scene(side: int = 1024) -> Array:
-    """Brightness with detail at every scale, as photographs have, and a sensor's noise."""
+    """Returns a brightness image with detail at every scale and sensor noise, as photographs have."""
     rng = np.random.default_rng(0)
     frequency = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side))
     light = np.fft.irfft2(np.fft.rfft2(rng.standard_normal((side, side))) / (frequency + 0.01) ** 1.5)

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from blobflow.tools.bench.harness import Figure, Settings, Skip, at_most
 from blobflow.tools.bench.soak_jobs import jobs
 
-_AT_ONCE = 3  # jobs
-_PARTS = 10  # of the run, each of which gets a line
-_SETTLED = 2  # the part by which kernels are compiled, and pools and caches are full
+_AT_ONCE = 3  # jobs that run concurrently
+_PARTS = 10  # equal intervals of the run, each reported on its own line
+_SETTLED = 2  # the interval by which kernels are compiled, and pools and caches are full
 
 
 class Usage(NamedTuple):
@@ -47,7 +47,7 @@ def soak(settings: Settings) -> Iterator[Figure]:
             while not samples or time.monotonic() < start + 60 * settings.minutes * part / _PARTS:
                 records, rounds = records + sum(pool.map(next, work)), rounds + 1
                 samples.append(usage())
-            # The least of each count, since a round's dropped streams may still be on their way out.
+            # Take the minimum of each count, since the streams that a round dropped may still be shutting down.
             memory, *others = zip(*samples, strict=True)
             parts.append(now := Usage(statistics.median(memory), *map(min, others)))
             counts = f"{now.threads} threads, {now.descriptors} descriptors, {now.python_blocks:,} blocks"

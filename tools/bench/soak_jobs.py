@@ -21,7 +21,7 @@ from blobflow.tools.bench.loading.streaming import NET, SMALL
 from blobflow.tools.bench.nets.architectures import INPUT, OUTPUTS, squeezenet
 from blobflow.tools.bench.photos import SIZE, Photos
 
-Job: TypeAlias = Iterator[int]  # each step is a round, and gives the records that it checked
+Job: TypeAlias = Iterator[int]  # each `next` runs one round, and returns the number of records it checked
 
 
 def jobs(folder: Path, scale: float) -> list[Job]:
@@ -102,7 +102,7 @@ def _scoring(photos: Photos, model: bf.Model) -> Job:
 
 
 def _queueing(images: Images) -> Job:
-    """One workspace, in which each round makes a new queue and a new producer."""
+    """Reads from queues in one workspace. Each round makes a new queue and a new producer."""
     records, workspace = list(images.records()), bf.Workspace()
     opening, step = bf.load_net(queues.OPEN.format(capacity=500, batch=100).encode()), bf.load_net(queues.STEP)
     while True:
@@ -114,7 +114,7 @@ def _queueing(images: Images) -> Job:
 
 
 def _training(images: Images, checkpoint: Path) -> Job:
-    """An epoch, with a checkpoint half-way, from which a new workspace must take the same next step."""
+    """Trains an epoch each round. A new workspace must take the same next step from a checkpoint saved half-way."""
     net = bf.Net("soak")
     pixels, label = net.read(images.path, ["pixels", "label"], batch_size=BATCH, shuffle=True, epochs=0)
     hidden = net.FC(net.Cast(pixels, to=np.float32) / 255, net.param("w1", (32, 3072)), net.param("b1", 32))
@@ -145,7 +145,7 @@ def _resuming(labelled: list[tuple[Callable[[], Any], str]], count: int) -> Job:
 
 
 def _dropping(openers: list[Callable[[], Any]]) -> Job:
-    """Streams that are left after one batch, and never closed."""
+    """Opens streams and abandons each after one batch, without closing it."""
     while True:
         for open_stream in openers:
             next(iter(open_stream()))

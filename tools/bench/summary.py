@@ -14,7 +14,7 @@ def figure_line(figure: Figure) -> str:
 
 
 def figure_table(*benchmarks: Sequence[Figure]) -> list[str]:
-    """Takes the figures of each benchmark. Each comparison gets a row, and so does each figure that is in none."""
+    """Formats each benchmark's figures as table rows: one for each comparison, and one for each uncompared figure."""
     return aligned([_HEADING, *(row for figures in benchmarks for row in _rows(figures))], _NUMBER_COLUMNS)
 
 

@@ -21,7 +21,7 @@ _COMMAND_SECONDS = 10
 
 
 def describe_machine() -> dict[str, str]:
-    """Opens no GPU, so that a broken driver cannot hang the caller."""
+    """Returns the machine's description without opening a GPU, so that a broken driver cannot hang the caller."""
     return {
         "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "commit": _output("git", "describe", "--always", "--dirty"),

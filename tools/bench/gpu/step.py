@@ -18,7 +18,7 @@ from blobflow.tools.bench.harness import Settings, Skip, failure
 @click.option("--rehearse", is_flag=True)
 def step(name: str, folder: Path, seconds: float, rehearse: bool) -> None:
     """Records each figure of a benchmark. A peer may be skipped, but to skip the whole benchmark is a failure."""
-    os.environ["BLOBFLOW_CACHE"] = str(folder / "cache")  # the indexes go when the data does
+    os.environ["BLOBFLOW_CACHE"] = str(folder / "cache")  # cached indexes are deleted with the data
     try:
         for figure in benchmark(name)(Settings(folder, 1, seconds, None, None, rehearsal=rehearse)):
             meaningless = rehearse and figure.value is not None

@@ -13,8 +13,8 @@ from blobflow.tools.bench.harness import Figure, Skip, failure
 
 _TARGET = "tests"
 _TEST_SECONDS = 90  # a test may have to compile its kernels
-_COUNT_EVERY = 250  # tests
-_MOST_FAILURES_LISTED = 12  # as figures. The log has all
+_COUNT_EVERY = 250  # tests between two progress figures
+_MOST_FAILURES_LISTED = 12  # failures reported as figures; the log has all of them
 _GPU_BYTES_PER_WORKER = 2 << 30
 
 

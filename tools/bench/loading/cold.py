@@ -1,4 +1,4 @@
-"""S1's records as they are stored, when they are not in the page cache, beside the disk's rate in order."""
+"""Reading S1's records unconverted from a cold page cache, beside the disk's sequential rate."""
 
 import ctypes
 import gc
@@ -28,7 +28,7 @@ _ROUNDS = 3
 
 
 def cold(settings: Settings) -> Iterator[Figure]:
-    """A rate is the file's size over the time of an epoch, from opening it. A slow epoch is timed in part."""
+    """Yields rates as file size over epoch time, including the open. A slow epoch is timed only in part."""
     if not hasattr(os, "posix_fadvise"):
         raise Skip("it needs posix_fadvise")
     images, seconds = Images.in_lmdb(settings.folder, 500_000 * settings.scale, SMALL), 2 * settings.seconds
@@ -73,7 +73,7 @@ def evict(path: Path) -> None:
 
 
 def _in_turn(images: Images, seconds: float) -> list[float]:
-    """The medians of rounds in which all take turns, since a disk's rate drifts."""
+    """Returns each contender's median rate. They take turns within each round, since a disk's rate drifts."""
     ways = [partial(_sequential, _file(images), flags) for flags in (0, os.O_DIRECT)]
     ways += [partial(_stream, images, shuffle, seconds) for shuffle in ("blocks", 0, 1)]
     with bf.stream(NET, db=images.path, shuffle="blocks") as stream:  # which also makes the index, and compiles
@@ -85,9 +85,9 @@ def _in_turn(images: Images, seconds: float) -> list[float]:
 
 
 def _sequential(path: Path, flags: int) -> float:
-    """0 where the file system refuses the flags."""
+    """Returns the rate of reading the file sequentially, or 0 if the file system refuses the open `flags`."""
     evict(path)
-    start, buffer = time.perf_counter(), mmap.mmap(-1, _READ_BYTES)  # which is aligned
+    start, buffer = time.perf_counter(), mmap.mmap(-1, _READ_BYTES)  # page-aligned, as O_DIRECT requires
     try:
         descriptor = os.open(path, os.O_RDONLY | flags)
     except OSError:

@@ -41,12 +41,12 @@ def _ours(photos: Photos, batch_size: int, seconds: float) -> float:
 
         for batch in stream:
             check_tint(on_host(batch["image"][0]), int(on_host(batch["label"]).flat[0]))
-        epoch()  # what was read ahead during the check does not count
+        epoch()  # untimed: it drains the batches prefetched during the check
         return rate(epoch, seconds)
 
 
 def _nvimagecodec(photos: Photos, batch_size: int, count: int, hardware_share: float, seconds: float) -> float:
-    """The files are read beforehand, which favours this contender. Each epoch deals them into new batches."""
+    """Times nvImageCodec on files already in memory, which favours it. Each epoch shuffles them into new batches."""
     require("nvidia.nvimgcodec", "nvImageCodec")
     nvimgcodec, cuda = importlib.import_module("nvidia.nvimgcodec"), cupy_cuda()
     backends = [nvimgcodec.Backend(nvimgcodec.BackendKind.HW_GPU_ONLY, load_hint=hardware_share)]

@@ -42,11 +42,11 @@ class Case:
     records: int
     peers: Mapping[str, peers.Peer]
     keywords: dict[str, Any] = field(default_factory=dict)
-    reopened: bool = False  # for each epoch, since unpacking is part of the work
+    reopened: bool = False  # reopen the source for each epoch, since unpacking is part of the work
 
 
 def cases(folder: Path, s: Sizes) -> Iterator[tuple[str, Callable[[], Case]]]:
-    """Each row's name, and what writes its data."""
+    """Yields each case's name, and a function that writes its data and returns the Case."""
     for form in _FORMS:
         yield f"minidb, {form}", partial(_tensors, folder / "a.minidb", form, s)
     for kind in ("lmdb", "leveldb"):

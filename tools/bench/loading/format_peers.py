@@ -1,4 +1,4 @@
-"""The peers of `blobflow bench formats`. Each gives the processor's seconds for an epoch, with one worker."""
+"""The peers of `blobflow bench formats`. Each returns the CPU seconds of an epoch, with one worker."""
 
 import gzip
 import io
@@ -19,7 +19,7 @@ from blobflow.tools.bench.harness import cpu_seconds, require
 
 BATCH, CROP = 100, 56
 
-# Takes the seconds to spend, and what times a net in Caffe2.
+# A peer takes the seconds to spend and a function that times a net in Caffe2.
 Peer: TypeAlias = Callable[[float, Callable[..., float]], float]
 
 
@@ -33,7 +33,7 @@ def _values(tensor: Any) -> Array:
 
 
 def protobuf(records: Sequence[bytes], seconds: float, _: object) -> float:
-    """The library alone, on records that are in memory."""
+    """Times the protobuf library alone, on records that are in memory."""
 
     def batch(part: Sequence[bytes]) -> list[Array]:
         rows = [list(map(_values, bf.TensorProtos.FromString(record).protos)) for record in part]
@@ -52,7 +52,7 @@ def float_datums(path: Path, seconds: float, _: object) -> float:
 
 
 def examples(path: Path, seconds: float, _: object) -> float:
-    """The protobuf library, without checksums."""
+    """Times the protobuf library on a TFRecord, without verifying checksums."""
 
     def epoch() -> None:
         data = path.read_bytes()
@@ -93,7 +93,7 @@ def loader(samples: Any, seconds: float, _: object) -> float:
 
 
 def caffe2(count: int, path: Path, seconds: float, time: Callable[..., float]) -> float:
-    """It does not shuffle."""
+    """Times Caffe2's reader, which does not shuffle."""
     opening = [encode_argument("db", str(path)), encode_argument("db_type", "minidb")]
     net = bf.NetDef(op=[bf.OpDef(type="CreateDB", output=["db"], arg=opening)])
     net.op.add(type="TensorProtosDBInput", input=["db"], output=["x", "y"], arg=[encode_argument("batch_size", BATCH)])
@@ -101,12 +101,12 @@ def caffe2(count: int, path: Path, seconds: float, time: Callable[..., float]) -
 
 
 def dali(count: int, reader: str, *rest: Any, **arguments: Any) -> float:
-    """`rest` may start with what to do with the images."""
+    """Times the DALI reader named `reader`. `rest` may start with how to process the images."""
     require("nvidia.dali", "DALI")
     from nvidia.dali import Pipeline, fn
 
     image, seconds, batch = rest[0] if len(rest) > 2 else None, rest[-2], min(BATCH, count)
-    # Without a thread that works ahead, whose time could not be told from the next measurement's.
+    # No prefetch thread: its CPU time could not be told from the next measurement's.
     pipeline = Pipeline(batch, 1, None, exec_pipelined=False, exec_async=False, exec_dynamic=False)
     with pipeline:
         read = getattr(fn.readers, reader)(random_shuffle=True, initial_fill=batch, **arguments)

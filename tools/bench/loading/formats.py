@@ -1,4 +1,4 @@
-"""Every source through `bf.stream`, shuffled, beside the fastest peer: the processor's time for a record."""
+"""The CPU time per record of every source through `bf.stream`, shuffled, beside the fastest peer."""
 
 import queue
 import shutil
@@ -58,7 +58,7 @@ def _ours(case: Case, seconds: float) -> float:
 
 
 def _queue(what: str, sizes: Sizes, seconds: float) -> Figure:
-    """One thread fills it and then takes a batch. Each value is copied as it is put, since it may change."""
+    """Times one thread that fills a queue and takes a batch. `put` copies each value, since it may change."""
     rows = [(np.full(sizes.values, i, np.float32), np.array(i)) for i in range(BATCH)]
     read, plain = bf.load_net(b'op { type: "Read"  input: "reader"  output: ["x", "label"] }'), queue.Queue[Any](BATCH)
 

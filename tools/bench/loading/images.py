@@ -58,7 +58,7 @@ def s6(settings: Settings) -> Iterator[Figure]:
 
 
 def s7_photos(settings: Settings) -> tuple[Photos, int]:
-    """The photos, and their batch size. An epoch has so many batches that a decoder does not meet one twice."""
+    """Returns S7's photos and batch size. An epoch is long enough that a decoder never meets a batch twice."""
     batch = settings.sized(GPU_BATCH, 4)
     return Photos.in_folder(settings.folder, settings.sized(32, 3) * batch * settings.scale), batch
 
@@ -92,12 +92,12 @@ def _stream(photos: Photos, size: int, device: str, cache: int, seconds: float) 
 
         for _ in range(2):
             photos.check((batch["image"], batch["label"]) for batch in stream)
-        epoch()  # what was read ahead during the check does not count
+        epoch()  # untimed: it drains the batches prefetched during the check
         return rate(epoch, seconds)
 
 
 def _dali(photos: Photos, size: int, way: str, hardware_share: float | None, seconds: float) -> float:
-    """With `hardware_share` it runs on the GPU, whose JPEG engines take that share of the images."""
+    """Times DALI. With `hardware_share` it runs on the GPU, whose JPEG engines take that share of the images."""
     require("nvidia.dali", "DALI")
     from nvidia.dali import Pipeline, fn
 
@@ -154,7 +154,7 @@ def _tf_data(photos: Photos, seconds: float) -> float:
 
 
 class _Pictures:
-    """torchvision's RandomResizedCrop and flip, straight on Pillow. Bytes leave the worker, and are widened later."""
+    """A Dataset with torchvision's RandomResizedCrop and flip, on Pillow. Workers return uint8, converted later."""
 
     def __init__(self, photos: Photos) -> None:
         self._files = photos.files()
@@ -216,7 +216,7 @@ def _data_loader(photos: Photos, size: int, workers: int, on_gpu: bool, seconds:
 
 
 def mapped(settings: Settings) -> Iterator[Figure]:
-    """A dict of arrays through a Python function: one that holds the GIL throughout, and one that mostly does not."""
+    """Times `map=` over a dict of arrays, with a function that holds the GIL and one that mostly releases it."""
     for what, function, count, shape in (
         ("a small map= function", _jitter, 50_000, (32,)),
         ("a large map= function", _noise, 2_048, (3, 128, 128)),
@@ -240,7 +240,7 @@ def _noise(sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
 
 
 class _Mapped:
-    """Record i holds i, and either function adds less than 1. As a Dataset, it applies the function itself."""
+    """Records for `mapped`: record i holds i, and either function adds less than 1. Indexing applies the function."""
 
     def __init__(self, function: Any, count: int, shape: tuple[int, ...]) -> None:
         self.function, self._count, self._shape = function, count, shape

@@ -19,7 +19,7 @@ _ENVIRONMENT = {
 @contextlib.contextmanager
 def local_ray(cpus: int) -> Iterator[Any]:
     """Gives the module `ray`, with a new instance running."""
-    token = {"RAY_AUTH_TOKEN": secrets.token_hex()}  # or Ray saves one in the user's home
+    token = {"RAY_AUTH_TOKEN": secrets.token_hex()}  # otherwise Ray saves a token in the user's home
     with mock.patch.dict(os.environ, _ENVIRONMENT | token), tempfile.TemporaryDirectory(prefix="ray") as folder:
         import ray
 
@@ -33,7 +33,7 @@ def local_ray(cpus: int) -> Iterator[Any]:
                     "local",
                     num_cpus=cpus,
                     num_gpus=0,
-                    resources={"TPU": 0},  # on a machine with one, it would ask for the type
+                    resources={"TPU": 0},  # on a TPU machine, Ray would ask the metadata server for the type
                     object_store_memory=2 << 30,
                     include_dashboard=False,
                     log_to_driver=False,

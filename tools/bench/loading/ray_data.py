@@ -68,12 +68,12 @@ def ray(settings: Settings) -> Iterator[Figure]:
 
 
 def _rate(dataset: Callable[[], Any], count: int) -> float:
-    """From the path to the last block in the object store."""
+    """Returns the rows/s of a Ray Dataset, from its creation until its last block is in the object store."""
     return _best(lambda: dataset().materialize().count(), count)
 
 
 def _best(one_pass: Callable[[], int], count: int) -> float:
-    """The first pass also starts the workers."""
+    """Returns the best rate of several passes, since the first pass also starts the workers."""
     seconds = []
     for _ in range(_PASSES):
         start = time.perf_counter()

@@ -22,7 +22,7 @@ from blobflow.tools.bench.loading.sources import sentences, write_tfrecord
 _SHARDS = 1000
 _PIXELS = np.arange(16, dtype=np.uint8)
 
-# A process of its own, under a low limit on open files. It reads one batch, or else an epoch.
+# A script for a new process with a low limit on open files. It reads one batch or a whole epoch.
 _READER = """
 import json, os, resource, sys
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
@@ -85,7 +85,7 @@ def _copies(file: Path, folder: Path) -> Iterator[Path]:
 
 
 def _measured(what: str, source: Path, count: int, small: Path, small_count: int) -> Iterator[Figure]:
-    """`small` is a file of the same kind, which shows the memory that does not depend on the data."""
+    """Yields one source's figures. `small` is a file of the same format, which gives the baseline memory."""
     shuffle = "in order" not in what
     _read(small, shuffle, "first")  # compiles
     base = _read(small, shuffle, "all")[1][2]

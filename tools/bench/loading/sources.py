@@ -40,7 +40,7 @@ def s5(settings: Settings) -> Iterator[Figure]:
 
 
 def sources(settings: Settings) -> Iterator[Figure]:
-    """Each source is shuffled and in batches of 256, as it is stored. Record i has the label i."""
+    """Times each source, shuffled, unconverted and in batches of 256. Record i has the label i."""
     count, seconds = max(BATCH, int(50_000 * settings.scale)), settings.seconds
     text, tar = settings.folder / "text.tfrecord", settings.folder / "samples.tar"
     write_tfrecord(text, sentences(count))
@@ -99,7 +99,7 @@ def sentences(count: int) -> Iterator[dict[str, Feature]]:
 
 
 def write_tfrecord(path: Path, examples: Iterable[dict[str, Feature]]) -> None:
-    """With the index file that DALI needs beside it."""
+    """Writes a TFRecord of Examples, and beside it the index file that DALI needs."""
     from blobflow.readers.io.crc_kernels import masked_crc
 
     def checked(data: bytes) -> bytes:
@@ -139,7 +139,7 @@ class Samples:
 
 
 def _checked_rate(epoch: Callable[[], Iterable[Any]], count: int | None, seconds: float) -> float:
-    """`epoch` gives each batch's labels."""
+    """Checks an epoch's labels and returns the records/s. `epoch()` yields the labels of each batch."""
     order = np.concatenate([np.asarray(labels).reshape(-1) for labels in epoch()])
     if (np.diff(order) == 1).all() or not np.array_equal(np.sort(order), np.arange(count or len(order))):
         raise WrongResult("the epoch is not a shuffle of the records")
@@ -175,7 +175,7 @@ def _dali(images: Images, threads: int, seconds: float) -> float:
 
 
 def _dali_tar(path: Path, threads: int, seconds: float) -> float:
-    """It gives the members' bytes, and decodes neither."""
+    """Times DALI's WebDataset reader, which returns the members' bytes undecoded."""
     require("nvidia.dali", "DALI")
     from nvidia.dali import Pipeline, fn
 
@@ -189,7 +189,7 @@ def _dali_tar(path: Path, threads: int, seconds: float) -> float:
 
 
 def _examples(path: Path, calls: int, parse: Callable[[Any, Any], Any]) -> Any:
-    """Parsed a batch at a time, which is tf.data's fast way."""
+    """Returns a tf.data pipeline that parses a batch at a time, which is its fast path."""
     require("tensorflow", "TensorFlow")
     import tensorflow as tf
 

@@ -112,7 +112,7 @@ def stream_rate(images: Images, device: str, to_torch: bool, seconds: float, **k
             return count
 
         images.check(batches())
-        epoch()  # what was read ahead during the check does not count
+        epoch()  # untimed: it drains the batches prefetched during the check
         return rate(epoch, seconds)
 
 
@@ -164,7 +164,7 @@ def dali_rate(pipeline: Any, images: Images, seconds: float) -> float:
 
 
 class _Records:
-    """A Dataset as one would tune it: a batch at a time, straight into shared memory."""
+    """A tuned PyTorch Dataset: it reads a batch at a time, straight into shared memory."""
 
     def __init__(self, images: Images) -> None:
         self._images = images
@@ -189,7 +189,7 @@ class _Records:
 
 
 def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
-    """In a worker, memory that reaches the main process without a copy, as the default collate function uses."""
+    """Allocates a tensor. In a worker it is in shared memory, as with the default collate function, to save a copy."""
     import torch
 
     like = torch.empty(0, dtype=dtype)
@@ -218,13 +218,13 @@ def data_loader(images: Images, workers: int, device: str, endless: bool = False
 
 
 def _best_loader(images: Images, worker_counts: Sequence[int], seconds: float) -> float:
-    """On the GPU. The settings share a process, since PyTorch takes longer to start than to measure."""
+    """Returns DataLoader's best rate onto the GPU. The settings share a process, since PyTorch is slow to start."""
     cuda_torch()
     return max(_data_loader(images, workers, "cuda", seconds) for workers in worker_counts)
 
 
 def _data_loader(images: Images, workers: int, device: str, seconds: float) -> float:
-    """In one long epoch, as a large data set has, so that the workers are not measured while they start or drain."""
+    """Times DataLoader over one long epoch, so that its workers are not measured while they start or drain."""
     loaded = iter(data_loader(images, workers, device, endless=True))
     import torch
 

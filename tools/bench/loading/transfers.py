@@ -18,7 +18,7 @@ _UNLIMITED_BYTES = 1 << 50
 
 
 def transfers(settings: Settings) -> Iterator[Figure]:
-    """All in this process, since starting one takes longer than a measurement."""
+    """Times every setting in this process, since starting a new one takes longer than a measurement."""
     require_gpu()
     yield from _sweep(s2_case(settings), settings.sized((8, 32, 128), (2,)), settings.seconds / 2)
     yield from _sweep(s3_case(settings), settings.sized((1, 2), (1,)), settings.seconds / 2)

@@ -36,7 +36,7 @@ def _measured(write: Write, images: Images, suffix: str, settings: Settings) -> 
 
 
 def _rate(write: Write, images: Images, suffix: str, seconds: float) -> float:
-    """Each pass ends with the database on the disk."""
+    """Returns the records/s of `write`. Each timed pass ends with the database on the disk."""
     pixels, labels = map(np.ascontiguousarray, images.arrays().values())
     path = images.path / f"db{suffix}"
 

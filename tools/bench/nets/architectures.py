@@ -26,7 +26,7 @@ def _operator(kind: str, inputs: Sequence[str], outputs: Sequence[str], **argume
 
 
 def write_pair(folder: Path, predict: bf.NetDef, weights: Mapping[str, Array]) -> Path:
-    """The weights are float32."""
+    """Writes a predict net, and an init net of its float32 weights, into `folder`."""
     init = bf.NetDef(name=f"{predict.name}_init")
     for name, value in weights.items():
         init.op.append(_operator("GivenTensorFill", [], [name], shape=value.shape))
@@ -82,7 +82,7 @@ def images(batch: int, side: int = SAMPLE[-1]) -> Array:
 
 
 def resnet50(folder: Path, stages: Stages = RESNET50_STAGES) -> Path:
-    """With the strides in the 3x3 convolutions, as torchvision has them."""
+    """Writes ResNet-50, with the strides in the 3x3 convolutions as torchvision has them."""
     net = _Layers("resnet50")
     x = net.add("MaxPool", [net.relu(net.normalised_conv(INPUT, 64, 7, 2))], kernel=3, stride=2, pad=1)
     for width, blocks, stride in stages:
@@ -97,7 +97,7 @@ def resnet50(folder: Path, stages: Stages = RESNET50_STAGES) -> Path:
 
 
 def squeezenet(folder: Path) -> Path:
-    """Version 1.1."""
+    """Writes SqueezeNet 1.1."""
     net = _Layers("squeezenet")
     x = net.relu(net.conv(INPUT, 64, 3, 2))
     for widths in ((16, 16), (32, 32), (48, 48, 64, 64)):

@@ -33,7 +33,7 @@ from blobflow.tools.bench.nets import architectures
 
 MS = "ms"
 _THREADS = sorted({1, default_threads()})
-_CALL_MS, _OPERATOR_MS = 0.015, 0.005  # that a small net may take more than in Caffe2
+_CALL_MS, _OPERATOR_MS = 0.015, 0.005  # the time that a small net may take beyond Caffe2's
 _ONNX_OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
     "SpatialBN": ("BatchNormalization", {}),
     "Sum": ("Add", {}),
@@ -45,7 +45,7 @@ _ONNX_OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class Case:
-    """A net with the results that it must give, after so many runs."""
+    """A net, with the results that it must give after a set number of runs."""
 
     net: bf.NetDef
     weights: dict[str, Array]
@@ -65,7 +65,7 @@ class Case:
 
     @classmethod
     def recorded(cls, path: Path) -> "Case":
-        """A file of the tests' data. Most of its blobs are drawn from a seed."""
+        """Loads a case recorded from Caffe2, from the tests' data. Most of its blobs are regenerated from a seed."""
         with np.load(path) as file:
             arrays = dict(file)
         meta, net = json.loads(arrays["meta"].tobytes()), bf.load_net(arrays["net"].tobytes())
@@ -91,7 +91,7 @@ class Case:
 
 
 def _mutexes(net: bf.NetDef) -> list[str]:
-    """They have no value to feed, so each contender makes its own."""
+    """Returns the net's mutex blobs. They cannot be fed, so each contender creates its own."""
     return [op.input[0] for op in net.op if op.type == "AtomicIter"]
 
 
@@ -157,7 +157,7 @@ def _milliseconds(run: Callable[[], object], seconds: float) -> float:
         run()
         return 1
 
-    for _ in range(3):  # what is compiled only for shapes that come again
+    for _ in range(3):  # warm-up: fusion compiles only once a shape has repeated
         run()
     return 1000 / rate(once, seconds)
 
@@ -216,11 +216,11 @@ def _onnx_runtime(case: Case, threads: int, seconds: float) -> float:
 
 
 def _as_onnx(case: Case) -> bytes:
-    """Only as far as the nets of `architectures` need."""
+    """Converts a net to ONNX. Only the operators that the nets of `architectures` use are supported."""
     onnx = importlib.import_module("onnx")
     helper = onnx.helper
     nodes: list[Any] = []
-    latest: dict[str, str] = {}  # ONNX overwrites no blob
+    latest: dict[str, str] = {}  # each blob's current name, since ONNX needs SSA form
     for number, op in enumerate(case.net.op):
         given = {argument.name: argument.i for argument in op.arg}
         kind, attributes = _ONNX_OPERATORS.get(op.type, (op.type, {}))

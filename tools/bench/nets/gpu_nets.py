@@ -21,8 +21,8 @@ from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against,
 from blobflow.tools.bench.nets.architectures import INPUT, OUTPUTS, RESNET50_STAGES, SAMPLE, Stages, images, resnet50
 
 EAGER, CAPTURED, COMPILED = "eager", "captured by hand", "torch.compile"
-_CHECKED = 2  # samples, against the CPU
-_TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}  # of the largest logit
+_CHECKED = 2  # samples whose logits are compared with the CPU's
+_TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}  # relative to the largest logit
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def _case(target: str, settings: Settings, batch: int) -> _Case:
 
 
 def _figures(case: _Case, what: str, contender: Callable[..., tuple[float, float]], way: str) -> list[Figure]:
-    """The time of a call and then, unless that was skipped or failed, the time until the contender was ready."""
+    """Yields a contender's time per call and then, unless that was skipped or failed, its warm-up time."""
     ready = []
 
     def measure() -> float:
@@ -104,7 +104,7 @@ def _with_cold_caches(folder: Path) -> None:
 
 def _ours(case: _Case, precision: Precision) -> tuple[float, float]:
     _with_cold_caches(case.folder)
-    # cuDNN's frontend imports PyTorch wherever it is installed. Nobody is charged for imports.
+    # cuDNN's frontend imports PyTorch wherever it is installed, so no contender's time includes imports.
     with contextlib.suppress(ImportError):
         import cudnn  # noqa: F401
     model, gpu = bf.load(case.folder, "gpu", precision=precision), require_gpu()
@@ -129,7 +129,7 @@ def _pytorch(case: _Case, way: str) -> tuple[float, float]:
 
 
 def _torch_resnet(case: _Case) -> Any:
-    """torchvision's layers with our weights, which the files hold in the same order. It gives only the logits."""
+    """Builds torchvision's layers with the case's weights, which are stored in the same order. It returns logits."""
     import torch
     from torch import nn
 
@@ -163,7 +163,7 @@ def _torch_resnet(case: _Case) -> Any:
 def _measured(
     case: _Case, start: Callable[[], Callable[[], Any]], wait: Callable[[], None], precision: str
 ) -> tuple[float, float]:
-    """Milliseconds a call, and seconds until three calls are done, by when everyone has compiled and captured."""
+    """Returns the milliseconds per call, and the seconds of the first three calls, which compile and capture."""
     begun, call = time.perf_counter(), start()
 
     def calls(count: int = case.calls) -> int:

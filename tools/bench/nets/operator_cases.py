@@ -22,14 +22,14 @@ SIZES = {"small": Sizes(3, 6, 10, 5, 37), "large": Sizes(11, 44, 46, 1300, 790)}
 
 @dataclass(frozen=True)
 class Case:
-    """An input is an array, or the shape of one to draw. `torch` takes that module and the inputs."""
+    """An operator to time. An input is an array, or a shape to fill at random. `torch` takes that module first."""
 
     name: str  # the operator's type, and what tells this row from its others
     inputs: Sequence[Any]
     torch: Callable[..., Any] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     outputs: str = "y"  # the inputs are x0, x1 and so on
-    learns: int = 1  # so many inputs get gradients, in a row of its own
+    learns: int = 1  # how many inputs get gradients; the backward pass has its own row
     fetched: bool = False  # its result may be a view, which costs nothing until it is read
 
 

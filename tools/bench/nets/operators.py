@@ -56,7 +56,7 @@ def _drawn(pool: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _nets(case: Case, inputs: list[Array], pool: Array) -> Iterator[tuple[str, bf.NetDef, Any, Any]]:
-    """The operator and then its gradient, each with the blobs that it reads and those that it must give."""
+    """Yields the forward net and then the gradient net, each with its feeds and the blobs that it must compute."""
     feeds, outputs = {f"x{i}": x for i, x in enumerate(inputs)}, case.outputs.split()
     arguments = [encode_argument(name, value) for name, value in case.arguments.items()]
     net = bf.NetDef(op=[bf.OpDef(type=case.name.split()[0], input=feeds, output=outputs, arg=arguments)])
@@ -113,7 +113,7 @@ def _torch(case: Case, inputs: list[Array], dy: Array | None, results: dict[str,
 
 @contextlib.contextmanager
 def caffe2_timer(settings: Settings) -> Iterator[Callable[..., float]]:
-    """One process times all the nets, since Caffe2 is slow to start."""
+    """Yields a function that times a net in Caffe2. One process serves all nets, since Caffe2 is slow to start."""
     path, script = settings.folder / "operator.npz", PEERS / "caffe2_peer.py"
     with contextlib.ExitStack() as stack:
         peer: Any = settings.caffe2_python and stack.enter_context(

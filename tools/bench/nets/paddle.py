@@ -41,7 +41,7 @@ def _model(folder: Path, seconds: float) -> float:
         case = dict(file)
     model, tolerances = bf.load(folder, "cpu"), json.loads(case["meta"].tobytes())
     feeds = {name: case[f"in/{name}"] for name in model.inputs}
-    for _ in range(3):  # what is compiled only for shapes that come again
+    for _ in range(3):  # warm-up: fusion compiles only once a shape has repeated
         for number, result in enumerate(model.run(feeds).values()):
             want = case[f"out/{number}"]
             if result.shape != want.shape or not np.allclose(result, want, tolerances["rtol"], tolerances["atol"]):

@@ -22,7 +22,7 @@ _RATE, _MOMENTUM = 0.01, 0.9
 class _Timing(NamedTuple):
     batch: int
     steps: int  # between waits for the GPU
-    most_loss: float  # at the end. Guessing gives 2.3
+    most_loss: float  # the highest final loss that passes; guessing gives 2.3
     seconds: float
 
 
@@ -38,7 +38,7 @@ def n7(settings: Settings) -> Iterator[Figure]:
 
 
 def _samples(count: int) -> tuple[Array, Array]:
-    """Each class is a pattern of its own under noise, so that a falling loss shows the steps to be right."""
+    """Returns images and labels. Each class is its own pattern under noise, so correct steps lower the loss."""
     rng = np.random.default_rng(0)
     patterns, labels = rng.integers(0, 128, (CLASSES, 1, 28, 28), np.uint8), rng.integers(0, CLASSES, count, np.int32)
     return patterns[labels] + rng.integers(0, 128, (count, 1, 28, 28), np.uint8), labels
@@ -51,7 +51,7 @@ def write_records(path: Path, count: int = _RECORDS) -> Path:
 
 
 def lenet(path: Path, batch: int = BATCH) -> tuple[bf.Net, str]:
-    """The net with its optimizer, and its loss."""
+    """Returns LeNet with its optimizer, and the name of its loss blob."""
     net = bf.Net("lenet")
     pixels, labels = net.read(path, batch_size=batch, shuffle=True, epochs=0)
     x = net.Scale(net.Cast(pixels, to="float"), scale=1 / 256)
@@ -68,7 +68,7 @@ def lenet(path: Path, batch: int = BATCH) -> tuple[bf.Net, str]:
 
 
 def _measured(steps: Callable[[int], float], timing: _Timing) -> float:
-    """Milliseconds a step. `steps(count)` makes that many, and gives the last loss, for which it waits."""
+    """Returns the milliseconds per step. `steps(count)` runs that many, waits, and returns the last loss."""
     steps(timing.steps)
     milliseconds = 1e3 / rate(lambda: (steps(timing.steps), timing.steps)[1], timing.seconds)
     if not (loss := steps(1)) < timing.most_loss:

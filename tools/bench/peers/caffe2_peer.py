@@ -28,7 +28,7 @@ def median_seconds(work: Callable[[], object], seconds: float) -> float:
 
 
 def queue(count: int, batch: int, capacity: int, seconds: float) -> float:
-    """Records a second, from a Python thread through CreateBlobsQueueDB and TensorProtosDBInput."""
+    """Returns the records/s from a Python thread through CreateBlobsQueueDB and TensorProtosDBInput."""
     pixels = np.random.default_rng(0).bytes(784 + count)
     records = []
     for i in range(count):
@@ -68,7 +68,7 @@ def queue(count: int, batch: int, capacity: int, seconds: float) -> float:
 
 
 def net(path: str, way: str, threads: int, seconds: float) -> float:
-    """Milliseconds a run, without feeding or fetching. `way` is a scheduler, a convolution engine or a device."""
+    """Returns the milliseconds of a run, without feed or fetch. `way` is a scheduler, convolution engine or device."""
     case = dict(np.load(path))
     model = caffe2_pb2.NetDef.FromString(case["net"].tobytes())
     model.name, model.type, model.num_workers = "timed", "dag" if way == "dag" else "simple", threads
@@ -95,14 +95,14 @@ def net(path: str, way: str, threads: int, seconds: float) -> float:
 
 
 def operator(path: str, seconds: str, fetched: str = "") -> object:
-    """The processor's seconds for a run, or why there are none."""
+    """Returns the CPU seconds of one run of the net at `path`, or the reason why it could not run."""
     case = dict(np.load(path))
     model = caffe2_pb2.NetDef.FromString(case["net"].tobytes())
     model.name = "timed"
     workspace.ResetWorkspace()
     for key in (key for key in case if key.startswith("in/")):
         workspace.FeedBlob(key[3:], case[key])
-    if model.op[0].type == "CreateDB":  # at every run, it would rewind
+    if model.op[0].type == "CreateDB":  # running CreateDB at every run would rewind the database
         workspace.RunOperatorOnce(model.op.pop(0))
     try:
         workspace.C.create_net(model.SerializeToString(), True)
@@ -114,7 +114,7 @@ def operator(path: str, seconds: str, fetched: str = "") -> object:
             return "wrong"
     start, calls = time.process_time(), 0
     while not calls or time.process_time() - start < float(seconds):
-        for _ in range(1 + calls // 4):  # the clock is slower than a small net
+        for _ in range(1 + calls // 4):  # reading the clock takes longer than a small net
             workspace.C.run_net("timed", 1, False)
             calls += 1
             if fetched:

@@ -48,7 +48,7 @@ def executor(folder: Path, case: dict[str, Any]) -> Run:
 
 
 def milliseconds(folder: Path, way: str, threads: int, seconds: float) -> float:
-    """`way` is "executor", "predictor" or "oneDNN", which is the predictor on that library."""
+    """Times one run. `way` is "executor", "predictor" or "oneDNN", which is the predictor on that library."""
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)  # read as its libraries are loaded
     import numpy as np
 
