@@ -9,11 +9,11 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, Unsupported
 from blobflow.proto.tensors import string_array
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
-from blobflow.runtime.transforms.stage import BoundStage
 
 
 class Skipped(str):
@@ -66,9 +66,9 @@ class Rows:
 
 @dataclass(slots=True)
 class Batch:
-    fields: Sequence[Value]  # None for one that only `stage` needs
-    staged: Sequence[Value] | None  # the outputs of `stage`
-    stage: BoundStage | None
+    fields: Sequence[Value]  # None for one that only `transform` needs
+    transformed: Sequence[Value] | None  # the outputs of `transform`
+    transform: Transform | None
     device: Device
     rows: Rows
     skipped: Sequence[Skipped] = ()
@@ -78,10 +78,10 @@ class Batch:
 class Transfer:
     """Consecutive batches in whole columns, as one job has parsed them and sent them to the device."""
 
-    columns: Sequence[Value]  # None for one that only `stage` needs
+    columns: Sequence[Value]  # None for one that only `transform` needs
     fields: Sequence[Field]
-    staged: Sequence[Value] | None  # the outputs of `stage`
-    stage: BoundStage | None
+    transformed: Sequence[Value] | None  # the outputs of `transform`
+    transform: Transform | None
     device: Device
     bounds: Sequence[tuple[int, int]]  # the rows of each batch
     is_batched: bool
@@ -91,12 +91,16 @@ class Transfer:
     def batch(self, index: int) -> Batch:
         (first, stop), batched = self.bounds[index], self.is_batched
         fields = [cut(c, field, first, stop, batched) for c, field in zip(self.columns, self.fields, strict=True)]
-        staged = self.staged and [cut(column, None, first, stop, batched) for column in self.staged]
-        return Batch(fields, staged, self.stage, self.device, self.rows(first, stop), self.skipped)
+        transformed = self.transformed and [cut(column, None, first, stop, batched) for column in self.transformed]
+        return Batch(fields, transformed, self.transform, self.device, self.rows(first, stop), self.skipped)
 
-    def is_for(self, device: Device, stage: BoundStage | None) -> bool:
-        """Whether it holds this stage's outputs, on this device."""
-        return self.device is device and self.stage is stage and (stage is None or self.staged is not None)
+    def is_for(self, device: Device, transform: Transform | None) -> bool:
+        """Whether it holds this transform's outputs, on this device."""
+        return (
+            self.device is device
+            and self.transform is transform
+            and (transform is None or self.transformed is not None)
+        )
 
 
 def batch_bounds(rows: int, size: int) -> list[tuple[int, int]]:

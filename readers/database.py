@@ -16,11 +16,11 @@ from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.reader import Options, Undo
 from blobflow.readers.sampling.order import Cycle
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.threads.forks import new_lock
-from blobflow.runtime.transforms.stage import BoundStage
 
 
 class Dataset:
@@ -111,7 +111,7 @@ class Database(Dataset, Handle):
         prefetch: bool,
         declared: Fields | None,
         device: Device,
-        stage: BoundStage | None,
+        transform: Transform | None,
         undo: Undo,
     ) -> Batch:
         """The next rows in file order. With `wrap` they never end."""
@@ -126,7 +126,7 @@ class Database(Dataset, Handle):
                 shard = f" for shard {self.shard_id} of {self.num_shards}" * (self.num_shards > 1)
                 raise DataError(f"{self.store.name} holds no records{shard}")
             order, prefetcher = self._cursor_for(start, batch_size, prefetch, declared)
-            batch = prefetcher.get((start - order.origin) // size, device, stage)
+            batch = prefetcher.get((start - order.origin) // size, device, transform)
             undo += (partial(self._give_back, [(start, size)]),)  # no call between this and the move
             if start == self.position:
                 self.position += size

@@ -20,9 +20,9 @@ from blobflow.readers.sampling.blocks import Blocks
 from blobflow.readers.sampling.order import Epochs
 from blobflow.readers.sampling.selection import Selection
 from blobflow.readers.skipping import SkipList
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
-from blobflow.runtime.transforms.stage import BoundStage
 
 STATE_VERSION = 1
 # What decides which records a batch number stands for. The shard is not among them: all may resume from one state.
@@ -156,7 +156,7 @@ class FileReader(Reader):
         """Whether its present passes began with this epoch, or have reached it."""
         return epoch == self.first_epoch or (not self.at_end and epoch == self._position // self._per_epoch)
 
-    def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
+    def take(self, device: Device, transform: Transform | None, undo: Undo) -> Batch:
         with self._lock:
             self._withdraw_offer()
             while True:
@@ -165,7 +165,7 @@ class FileReader(Reader):
                 epochs = self.options.epochs
                 if epochs and number >= (self.first_epoch + epochs) * self._per_epoch:
                     raise EndOfData(f"{self.name} has no more records", "reset the reader for another pass")
-                batch = (self._prefetcher or self._start()).get(number, device, stage)
+                batch = (self._prefetcher or self._start()).get(number, device, transform)
                 if batch.skipped:
                     self._skipped.add(batch.skipped, len(self.store))
                     self._check_share(batch.skipped, number // self._per_epoch)
@@ -177,12 +177,12 @@ class FileReader(Reader):
                 if self.options.batch_size or len(batch.rows.ids):
                     return batch
 
-    def offer(self, device: Device, stage: BoundStage | None) -> Offer | None:
+    def offer(self, device: Device, transform: Transform | None) -> Offer | None:
         with self._lock:
             self._withdraw_offer()
             if self._closed or self._returned or self.at_end:
                 return None
-            taken = (self._prefetcher or self._start()).take_transfer(self._position, device, stage)
+            taken = (self._prefetcher or self._start()).take_transfer(self._position, device, transform)
             if taken is None or not (self.options.batch_size or taken[0].bounds[0][1]):  # unbatched, and no record
                 return None
             offer = _FileOffer(self, *taken)

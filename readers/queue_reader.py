@@ -13,17 +13,17 @@ from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.readers.batch import Batch, Rows, Skipped, Transfer, batch_bounds, skipped
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
 from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat, is_complete
-from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, CollateOptions, Collator, collator_for
+from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Collator, LoadOptions, collator_for
 from blobflow.readers.offers import Offer
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.offers import Progress, QueueOffer
 from blobflow.readers.reader import Options, Reader, Undo
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.ir.values import Handle, Value
 from blobflow.runtime.transforms.per_sample import raise_named
 from blobflow.runtime.transforms.sample_context import BadRecord
-from blobflow.runtime.transforms.stage import BoundStage
 
 _TRANSFERS = 4
 
@@ -41,122 +41,126 @@ class QueueReader(Reader):
     """A record that cannot be read is used up by its error. The good ones around it wait for the next batch."""
 
     def __init__(
-        self, backlog: DequeueBuffer, format: RecordFormat, options: Options, fields: Fields | None, loose: bool
+        self, buffer: DequeueBuffer, format: RecordFormat, options: Options, fields: Fields | None, loose: bool
     ) -> None:
-        super().__init__(backlog.queue.name, options, fields)
-        self._backlog, self._format, self._loose = backlog, format, loose
+        super().__init__(buffer.queue.name, options, fields)
+        self._buffer, self._format, self._loose = buffer, format, loose
         self._size = max(1, options.batch_size)
         self._window = max(self._size, options.buffer_size) if options.shuffle else self._size
         self._rng = np.random.default_rng(options.seed % (1 << 64))
         self._progress = Progress()
         self._record_bytes = 1  # of the latest that was parsed
         self._parser: Parser | None = None
-        self._delivery: Collator | None = None
+        self._collator: Collator | None = None
         self._pack: Callable[[list[Any]], Any] = list
-        if backlog.holds_strings:
+        if buffer.holds_strings:
             from blobflow.readers.io.bytes_kernels import ranges_in_place
 
             self._pack = ranges_in_place
 
-    def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
+    def take(self, device: Device, transform: Transform | None, undo: Undo) -> Batch:
         while True:
-            with self._backlog.lock:
-                if batch := self._take_if_ready(device, stage, undo):
+            with self._buffer.lock:
+                if batch := self._take_if_ready(device, transform, undo):
                     return batch
-            self._backlog.wait(self._window, lambda: self._closed)
+            self._buffer.wait(self._window, lambda: self._closed)
 
-    def _take_if_ready(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch | None:
-        """None if the backlog needs more records for a batch. The caller holds its lock."""
-        backlog = self._backlog
+    def _take_if_ready(self, device: Device, transform: Transform | None, undo: Undo) -> Batch | None:
+        """None if the buffer needs more records for a batch. The caller holds its lock."""
+        buffer = self._buffer
         self._check_open()
-        while backlog.fill(self._window):
+        while buffer.fill(self._window):
             self._check_open()
-            if not len(backlog) or (len(backlog) < self._size and self.options.last_batch == "drop"):
-                raise backlog.queue.ended()
+            if not len(buffer) or (len(buffer) < self._size and self.options.last_batch == "drop"):
+                raise buffer.queue.ended()
             if self.options.shuffle:
-                backlog.draw(self._size, self._window, self._rng)
-            if batch := self._next(device, stage, undo):
+                buffer.draw(self._size, self._window, self._rng)
+            if batch := self._next(device, transform, undo):
                 return batch
         return None
 
-    def offer(self, device: Device, stage: BoundStage | None) -> Offer | None:
+    def offer(self, device: Device, transform: Transform | None) -> Offer | None:
         """Parses the full batches that are waiting in one go. If there is none, it first waits for one."""
-        if self.options.shuffle or (stage and stage.routine) or any(field.lod_level for field in self.fields or ()):
+        if (
+            self.options.shuffle
+            or (transform and transform.has_per_sample)
+            or any(field.lod_level for field in self.fields or ())
+        ):
             return None
-        backlog, size, progress = self._backlog, self._size, self._progress
-        batch_bytes = size * (self._record_bytes + (stage.record_bytes if stage else 0))
+        buffer, size, progress = self._buffer, self._size, self._progress
+        batch_bytes = size * (self._record_bytes + (transform.record_bytes if transform else 0))
         most = max(1, min(progress.batches_ahead, collator_for(device).limits(device).transfer_bytes // batch_bytes))
         for may_wait in (True, False):
-            with backlog.lock:
+            with buffer.lock:
                 self._check_open()
-                offer = QueueOffer(backlog, size, most, progress)
+                offer = QueueOffer(buffer, size, most, progress)
                 if offer.records:
-                    rows = Rows(offer.keys, len(offer.keys), backlog.source, (self.options.seed, 0), progress.delivered)
+                    rows = Rows(offer.keys, len(offer.keys), buffer.source, (self.options.seed, 0), progress.delivered)
                     try:
-                        transfer = self._transfer(offer.records, device, stage, rows)
+                        transfer = self._transfer(offer.records, device, transform, rows)
                     except BadRecord:
                         offer.withdraw()
                         return None
                     progress.batches_ahead = min(2 * progress.batches_ahead, MOST_BATCHES_PER_TRANSFER)
                     offer.transfer = transfer
-                    return offer if transfer.is_for(device, stage) else None
+                    return offer if transfer.is_for(device, transform) else None
             if may_wait:
-                backlog.wait(size, lambda: self._closed)
+                buffer.wait(size, lambda: self._closed)
         return None
 
     def _check_open(self) -> None:
         super()._check_open()
-        self._backlog.queue.check_process()
+        self._buffer.queue.check_process()
 
-    def _next(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch | None:
-        """The batch at the front of the backlog, or None if every record of it was skipped."""
-        backlog, size = self._backlog, self._size
+    def _next(self, device: Device, transform: Transform | None, undo: Undo) -> Batch | None:
+        """The batch at the front of the buffer, or None if every record of it was skipped."""
+        buffer, size = self._buffer, self._size
         left_out: list[Skipped] = []
-        records, keys = backlog.front(size)
+        records, keys = buffer.front(size)
         while records:
             rows, padded = (
-                Rows(keys, len(keys), backlog.source, (self.options.seed, 0), self._progress.delivered),
+                Rows(keys, len(keys), buffer.source, (self.options.seed, 0), self._progress.delivered),
                 records,
             )
             if self.options.last_batch == "pad":
                 padding = size - len(left_out) - len(records)
                 rows.ids, padded = [*keys, *[keys[-1]] * padding], records + records[-1:] * padding
             try:
-                batch = self._transfer(padded, device, stage, rows).batch(0)
+                batch = self._transfer(padded, device, transform, rows).batch(0)
             except BadRecord as bad:
                 row = min(bad.row, len(keys) - 1)  # padding repeats the last
-                source = backlog.source(keys[row])
+                source = buffer.source(keys[row])
                 left_out.append(record := skipped(bad, source, len(self._skipped.records)))
-                backlog.remove_at(row)
+                buffer.remove_at(row)
                 if self.options.on_error != "skip":
                     raise_named(bad.error, source)
                 self._skipped.records[record.number] = record  # before any call, which an interrupt could end
-                self._skipped.add([record], backlog.seen)
-                records, keys = backlog.front(len(records) - 1)
+                self._skipped.add([record], buffer.seen)
+                records, keys = buffer.front(len(records) - 1)
             else:
-                backlog.hand_over(records, keys, undo)
+                buffer.hand_over(records, keys, undo)
                 self._progress.delivered += len(records)
                 return batch
         return None
 
-    def _transfer(self, records: list[Any], device: Device, stage: BoundStage | None, rows: Rows) -> Transfer:
-        if self._delivery is None or self._delivery.device is not device:
-            self._delivery = collator_for(device)(device, _TRANSFERS)
+    def _transfer(self, records: list[Any], device: Device, transform: Transform | None, rows: Rows) -> Transfer:
+        if self._collator is None or self._collator.device is not device:
+            self._collator = collator_for(device)(device, _TRANSFERS)
         if not is_complete(self.fields):
             self._learn(self.fields, records[0])
-        packed, request = self._pack(records), CollateOptions(stage, rows.draws)
+        packed, options = self._pack(records), LoadOptions(transform)
         try:
             parser = self._current_parser()
-            columns, staged = self._delivery.assemble(parser, packed, request)
+            columns, transformed = self._collator.collate(parser, packed, options, rows.draws)
         except BadRecord as bad:
             if not (self._loose and bad.row == 0):
                 raise
             parser = self._parser = self._format.parser(self._described(None, records[0]))
-            columns, staged = self._delivery.assemble(parser, packed, request)
+            columns, transformed = self._collator.collate(parser, packed, options, rows.draws)
         first = records[0]
-        self._record_bytes = 1 + (len(first) if self._backlog.holds_strings else sum(map(_bytes_in, first)))
+        self._record_bytes = 1 + (len(first) if self._buffer.holds_strings else sum(map(_bytes_in, first)))
         bounds, is_batched = batch_bounds(len(records), self._size), self.options.batch_size > 0
-        return Transfer(columns, parser.fields, staged, stage, device, bounds, is_batched, rows.part)
+        return Transfer(columns, parser.fields, transformed, transform, device, bounds, is_batched, rows.part)
 
     def _described(self, declared: Fields | None, record: Any) -> Fields:
         try:
@@ -178,12 +182,12 @@ class QueueReader(Reader):
     def set_fields(self, fields: Fields) -> None:
         super().set_fields(fields)
         self._parser, self._loose = None, False
-        self._backlog.queue.withdraw_offer()
+        self._buffer.queue.withdraw_offer()
 
     def close(self) -> None:
         super().close()
-        self._delivery = None
-        self._backlog.queue.withdraw_offer()
+        self._collator = None
+        self._buffer.queue.withdraw_offer()
 
     def _cannot(self, what: str) -> NoReturn:
         raise Unsupported(f"a reader on {self.name} has no {what}: a queue's records can be read only once")
@@ -221,11 +225,11 @@ class QueueRecords:
 
 
 class QueueDatabase(QueueRecords, Handle):
-    """Serialized records in a queue. All that read it share one backlog."""
+    """Serialized records in a queue. All that read it share one buffer."""
 
-    def __init__(self, backlog: DequeueBuffer, declared: Fields | None) -> None:
+    def __init__(self, buffer: DequeueBuffer, declared: Fields | None) -> None:
         super().__init__()
-        self._backlog, self.declared = backlog, declared
+        self._buffer, self.declared = buffer, declared
         self._readers: dict[tuple[int, Fields | None], QueueReader] = {}
 
     @property
@@ -234,7 +238,7 @@ class QueueDatabase(QueueRecords, Handle):
 
     def reader(self, options: Options, declared: Fields | None, loose: bool = False) -> QueueReader:
         loose = declared is None and (loose or not options.batch_size)
-        return QueueReader(self._backlog, TensorProtosFormat(), options, declared, loose)
+        return QueueReader(self._buffer, TensorProtosFormat(), options, declared, loose)
 
     def take(
         self,
@@ -243,14 +247,14 @@ class QueueDatabase(QueueRecords, Handle):
         prefetch: bool,
         declared: Fields | None,
         device: Device,
-        stage: BoundStage | None,
+        transform: Transform | None,
         undo: Undo,
     ) -> Batch:
         """For the operators that read a database directly. A queue never wraps around."""
         key = batch_size, declared
         if key not in self._readers:
             self._readers[key] = self.reader(Options(batch_size), declared, loose=True)
-        return self._readers[key].take(device, stage, undo)
+        return self._readers[key].take(device, transform, undo)
 
     def close(self) -> None:
         for reader in list(self._readers.values()):

@@ -9,12 +9,12 @@ from blobflow.readers.batch import Batch, Skipped
 from blobflow.readers.formats.parsing.base import Fields, completed
 from blobflow.readers.offers import Offer
 from blobflow.readers.skipping import SkipList
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.threads.interrupts import Undo as Undo
-from blobflow.runtime.transforms.stage import BoundStage
 
 
 @dataclass(frozen=True)
@@ -85,11 +85,11 @@ class Reader(Handle):
         self._version += 1
 
     @abstractmethod
-    def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
+    def take(self, device: Device, transform: Transform | None, undo: Undo) -> Batch:
         """The next batch, or EndOfData. It adds to `undo` what gives the batch back."""
 
-    def offer(self, device: Device, stage: BoundStage | None) -> Offer | None:
-        """The next batches, with the stage's outputs, once they are ready. None if the next one needs `take`."""
+    def offer(self, device: Device, transform: Transform | None) -> Offer | None:
+        """The next batches, with the transform's outputs, once they are ready. None if the next one needs `take`."""
         return None
 
     def __bool__(self) -> bool:

@@ -17,13 +17,13 @@ from blobflow.proto.errors import DataError, EndOfData, NetError, Timeout, Unsup
 from blobflow.readers.batch import Batch, Rows
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.reader import Options, Reader, Undo
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import CPU, Device
 from blobflow.runtime.ir.values import LoDTensor, Value
 from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.interrupts import give_back, popped
 from blobflow.runtime.threads.waiting import wait_until
-from blobflow.runtime.transforms.stage import BoundStage
 
 Record: TypeAlias = Sequence[Value]
 
@@ -99,7 +99,7 @@ class Regrouping(Reader):
             self._failure = error
         return self._gathered
 
-    def take(self, device: Device, stage: BoundStage | None, undo: Undo) -> Batch:
+    def take(self, device: Device, transform: Transform | None, undo: Undo) -> Batch:
         taken: list[Record] = []
         try:
             if not self._lock.acquire(blocking=False):  # its holder may be waiting for the producer

@@ -19,7 +19,7 @@ from blobflow.runtime import profile
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import Loan
 from blobflow.runtime.execute.program import Program
-from blobflow.runtime.execute.staged_read import StagedRead
+from blobflow.runtime.execute.read_step import ReadStep
 from blobflow.runtime.execute.steps import Env
 from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
 from blobflow.streaming.batch_builder import BatchBuilder
@@ -29,10 +29,10 @@ from blobflow.workspace.pipeline import Pipeline
 class Bypass:
     """It holds for as long as the net's inputs are the objects that they were, and the reader has the same fields."""
 
-    def __init__(self, pipeline: Pipeline, builder: BatchBuilder, step: StagedRead, env: Env, reader: Reader) -> None:
+    def __init__(self, pipeline: Pipeline, builder: BatchBuilder, step: ReadStep, env: Env, reader: Reader) -> None:
         self._builder, self._step, self._reader = builder, step, reader
-        self._stage, self._signature = step.stage_in_use(env), reader.signature
-        produced = [*step.node.outputs, *step.staged_values]
+        self._transform, self._signature = step.transform_in_use(env), reader.signature
+        produced = [*step.node.outputs, *step.transformed]
         self._places = [produced.index(value) for value in pipeline.values]
         self._look_up, self._names = pipeline.workspace.blobs.get, list(step.graph.inputs)
         self._inputs = [env[value] for value in step.graph.inputs.values()]
@@ -40,7 +40,7 @@ class Bypass:
         # An offer, the loans of its GPU memory, and the streams to which those have been lent.
         self._nothing: tuple[Offer, list[Loan], set[int]] = Offer(), [], set()
         self._current = self._nothing
-        self.is_stale = bool(step.staged_values) and self._stage is None
+        self.is_stale = bool(step.transformed) and self._transform is None
 
     @classmethod
     def around(cls, pipeline: Pipeline, builder: BatchBuilder) -> Self | None:
@@ -50,7 +50,7 @@ class Bypass:
         if found is None or len(builder.gpus) > 1:
             return None
         step, env = found
-        reader, produced = env[step.node.inputs[0]], {*step.node.outputs, *step.staged_values}
+        reader, produced = env[step.node.inputs[0]], {*step.node.outputs, *step.transformed}
         if type(step.op) is not Read or not isinstance(reader, Reader) or not produced.issuperset(pipeline.values):
             return None
         if not all(isinstance(env[value], Handle) for _, value in executor.stored):  # the net keeps state in blobs
@@ -86,13 +86,13 @@ class Bypass:
         if self.is_stale or profile.active:
             return
         try:
-            offer = self._reader.offer(self._step.device, self._stage)
+            offer = self._reader.offer(self._step.device, self._transform)
         except Error as error:
             raise self._step.explained(error) from error.__cause__
         transfer = offer.transfer if offer else None
         if offer is None or transfer is None:
             return
-        builder, gpu, columns = self._builder, self._gpu, [*transfer.columns, *(transfer.staged or ())]
+        builder, gpu, columns = self._builder, self._gpu, [*transfer.columns, *(transfer.transformed or ())]
         values = list(map(columns.__getitem__, self._places))
         if gpu:
             for array in _arrays_on(gpu, values):

@@ -18,6 +18,7 @@ from blobflow.readers.queue_reader import QueueReader, check_queue_options
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.readers.reader import Options, Reader
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Gpu, move
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.spec import UNKNOWN, Field, Kind, Spec
@@ -26,8 +27,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import Operator, Port
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.transforms.reading import Reading
-from blobflow.runtime.transforms.stage import BoundStage
+from blobflow.runtime.transforms.reading import Pushdown, Reading, ReadResult
 
 MAX_BATCH_SIZE = 1 << 26
 
@@ -154,10 +154,13 @@ class CreateReader(MakesHandle):
         return source.reader(self._options(), declared)
 
 
-class TakesFields(Reading):
+class TakesFields(Reading[Transform]):
     """Its outputs are the fields of a batch."""
 
     outputs = (Port("fields", variadic=True),)
+
+    def make_transform(self, pushdown: Pushdown, operands: Sequence[Value]) -> Transform:
+        return Transform(pushdown, operands, self.site.device)
 
     def _declared(self) -> Fields | None:
         spec = self.site.declared.get(self.site.inputs[0])
@@ -177,11 +180,11 @@ class TakesFields(Reading):
                 self._check_order(names, known)
         return fields
 
-    def _take_from_db(self, context: Context, db: Any, size: int, prefetch: bool, stage: BoundStage | None) -> Batch:
+    def _take_from_db(self, context: Context, db: Any, size: int, prefetch: bool, transform: Transform | None) -> Batch:
         declared = self._declared() or db.declared
         if declared is None and isinstance(db, Dataset) and db.format.by_name:
             declared = for_outputs(db.fields(None) or (), len(self.site.outputs))
-        batch: Batch = db.take(size, self.wraps, prefetch, declared, self.site.device, stage, context.undo)
+        batch: Batch = db.take(size, self.wraps, prefetch, declared, self.site.device, transform, context.undo)
         return batch
 
     def _check_order(self, names: tuple[str, ...], known: set[str]) -> None:
@@ -210,21 +213,24 @@ class TakesFields(Reading):
         fields = self._fields(source)
         return [field.batched(self.batch(source)) for field in fields] if fields else [Spec()] * len(self.site.outputs)
 
-    def _delivered(
-        self, context: Context, batch: Batch, stage: BoundStage | None
-    ) -> tuple[Sequence[Value], Sequence[Value] | None]:
+    def _delivered(self, context: Context, batch: Batch, transform: Transform | None) -> ReadResult:
         if len(batch.fields) != len(self.site.outputs):  # an undeclared queue's first batch
             context.undo.pop()()
             self._check_count(len(batch.fields))
         context.taken[self.site.key] = batch.rows
         device = self.site.device
-        staged = batch.staged if batch.stage is stage and batch.device is device else None
+        transformed = batch.transformed if batch.transform is transform and batch.device is device else None
         if isinstance(batch.device, Gpu):
-            for value in (*batch.fields, *(staged or ())):
+            for value in (*batch.fields, *(transformed or ())):
                 array = value.data if isinstance(value, Ragged) else value
                 if array is not None and type(array) is not np.ndarray:
                     batch.device.accept(array)
-        return batch.fields if batch.device is device else [move(value, device) for value in batch.fields], staged
+        # A reader on the host may run per-sample operators, such as a decoder, on a GPU.
+        if transformed and transform and (gpu := transform.gpu) and gpu is not device:
+            for value in transformed:
+                if gpu.owns(array := value.data if isinstance(value, Ragged) else value):
+                    gpu.accept(array)
+        return batch.fields if batch.device is device else [move(value, device) for value in batch.fields], transformed
 
 
 @register
@@ -239,26 +245,24 @@ class Read(TakesFields):
             return 0
         return source.batch if self.throw_eof_exp else "N"
 
-    def take(
-        self, context: Context, source: Value, stage: BoundStage | None
-    ) -> tuple[Sequence[Value], Sequence[Value] | None]:
+    def take(self, context: Context, source: Value, transform: Transform | None) -> ReadResult:
         device = self.site.device
         try:
             if not isinstance(source, Reader):
-                batch = self._take_from_db(context, source, 0, True, stage)
+                batch = self._take_from_db(context, source, 0, True, transform)
             else:
                 if self.site.declared:
                     source.declare(self._declared())
                 if source.fields and len(source.fields) > len(self.site.outputs):
                     source.declare(for_outputs(source.fields, len(self.site.outputs)))
-                batch = source.take(device, stage, context.undo)
+                batch = source.take(device, transform, context.undo)
         except EndOfData:
             if self.throw_eof_exp:
                 raise
             spec, context.taken[self.site.key] = source.spec, Rows([], 0, str)
             fields = self._fields(spec) or [Field("", np.dtype(np.float32), ())] * len(self.site.outputs)
             return [move(no_rows(field, self.batch(spec) != 0), device) for field in fields], None
-        return self._delivered(context, batch, stage)
+        return self._delivered(context, batch, transform)
 
 
 @register
@@ -273,13 +277,11 @@ class TensorProtosDBInput(Caffe2Operator, TakesFields):
     def batch(self, source: Spec) -> Dim:
         return self.batch_size if not self.batch_size or isinstance(source.source, Dataset) else "N"
 
-    def take(
-        self, context: Context, source: Value, stage: BoundStage | None
-    ) -> tuple[Sequence[Value], Sequence[Value] | None]:
+    def take(self, context: Context, source: Value, transform: Transform | None) -> ReadResult:
         if isinstance(source, Dataset) and isinstance(source.format, DatumFormat):
             raise DataError(
                 f"{source.head().source(0)}: the record is a Caffe Datum, not a TensorProtos",
                 "read Datums with ImageInput and use_caffe_datum, or with CreateReader and Read",
             )
-        batch = self._take_from_db(context, source, self.batch_size, not self.no_prefetch, stage)
-        return self._delivered(context, batch, stage)
+        batch = self._take_from_db(context, source, self.batch_size, not self.no_prefetch, transform)
+        return self._delivered(context, batch, transform)

@@ -19,6 +19,7 @@ from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.readers.formats.caffe2.open_fields import OpenField
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
 from blobflow.readers.formats.parsing.base import Fields
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.spec import Kind, Spec
@@ -28,12 +29,11 @@ from blobflow.runtime.op.base import FLOAT32, FLOATS, INT32, UINT8, Port
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.per_sample import PerSample
-from blobflow.runtime.transforms.routine import Routine, Source, Task
+from blobflow.runtime.transforms.reading import Pushdown, SampleCall
 from blobflow.runtime.transforms.sample_context import SampleContext
-from blobflow.runtime.transforms.stage import BoundStage
 
-# A reader's read-ahead is good only for the very stage that it was made with, even when the net is built anew.
-_stages: WeakKeyDictionary[Handle, tuple[object, BoundStage]] = WeakKeyDictionary()
+# A reader's read-ahead is good only for the very transform that it was made with, even when the net is built anew.
+_transforms: WeakKeyDictionary[Handle, tuple[object, Transform]] = WeakKeyDictionary()
 
 
 @register
@@ -168,40 +168,40 @@ class ImageInput(Caffe2Operator, TakesFields):
         label = Spec((rows,) if LabelType(self.label_type).is_single else (rows, self.num_labels))
         return [data, label, *(Spec((rows, size)) for size in self.extras.values())]
 
-    def take(self, context: Context, source: Value, stage: BoundStage | None) -> tuple[Sequence[Value], None]:
+    def take(self, context: Context, source: Value, transform: Transform | None) -> tuple[Sequence[Value], None]:
         fields, device = self._fields(source.spec), self.site.device
-        own = self._stage(source, fields) if fields else None
+        own = self._transform_for(source, fields) if fields else None
         declared, target = fields or self._open_fields(), device if own else CPU
         batch = source.take(self.batch_size, True, not self.no_prefetch, declared, target, own, context.undo)
-        if batch.staged is not None:
-            return self._delivered(context, replace(batch, fields=batch.staged, staged=None), None)[0], None
+        if batch.transformed is not None:
+            return self._delivered(context, replace(batch, fields=batch.transformed, transformed=None), None)[0], None
         context.taken[self.site.key] = batch.rows
         self._check_fields([(column.dtype, rank_of(column)) for column in batch.fields])
         with device.computing():
-            return self._transform().run(context, *batch.fields), None
+            return self._preprocess().run(context, *batch.fields), None
 
-    def _transform(self) -> "_Transform":
-        return _Transform(site=replace(self.site, rows_from=self.site.key, specs=()), reading=self)
+    def _preprocess(self) -> "_Preprocess":
+        return _Preprocess(site=replace(self.site, rows_from=self.site.key, specs=()), reading=self)
 
-    def _stage(self, source: Handle, fields: Fields) -> BoundStage:
+    def _transform_for(self, source: Handle, fields: Fields) -> Transform:
         site = self.site
         key = repr(self), site.outputs, site.seed, site.device, fields
-        known = _stages.get(source)
+        known = _transforms.get(source)
         if known is None or known[0] != key:
             inputs, outputs = tuple(range(len(fields))), tuple(range(len(fields), len(fields) + len(site.outputs)))
-            routine = Routine(
-                [Task(self._transform(), inputs, (CPU,) * len(inputs), outputs)],
-                {i: Source(i, field.dtype, len(field.dims)) for i, field in enumerate(fields)},
-                frozenset(inputs),
-                {},
-                dict.fromkeys(outputs, site.device),
-                4 * self.channels * self.crop**2,
+            pushdown = Pushdown(
+                calls=[SampleCall(self._preprocess(), inputs, (CPU,) * len(inputs), outputs)],
+                call_outputs=dict.fromkeys(outputs, site.device),
+                call_bytes=4 * self.channels * self.crop**2,
+                field_values=dict(enumerate(inputs)),
+                field_types={i: (field.dtype, len(field.dims)) for i, field in enumerate(fields)},
+                consumed=frozenset(inputs),
             )
-            known = _stages[source] = key, BoundStage([], [], site.device, routine)
+            known = _transforms[source] = key, self.make_transform(pushdown, [])
         return known[1]
 
 
-class _Transform(PerSample):
+class _Preprocess(PerSample):
     pure = False
     slow = True
     reading: ImageInput

@@ -1,8 +1,8 @@
-"""From records to columns on a device: parse, then upload, then the staged kernels."""
+"""Collation: parses records into one column for each field, moves the columns to a device, and applies a transform."""
 
 import threading
 from collections import deque
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias
@@ -16,48 +16,52 @@ from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.sample_context import ReaderSampleContext, lend
 from blobflow.readers.loader.workers import Workers, shared
 from blobflow.readers.transforms.addressed import Addressed
+from blobflow.readers.transforms.transform import IDENTITY, Transform
 from blobflow.runtime import profile
 from blobflow.runtime.devices import CPU, Device, Gpu
-from blobflow.runtime.devices.cpu import Scattered
 from blobflow.runtime.devices.gpu import NO_CHANGE, Event, Written
 from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
-from blobflow.runtime.transforms.routine import Routine
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
-from blobflow.runtime.transforms.stage import BoundChain, BoundStage
 
-Share: TypeAlias = Callable[[Callable[[tuple[int, int]], None]], None]  # does a job for each range of rows
+Share: TypeAlias = Callable[
+    [Callable[[tuple[int, int]], None]], None
+]  # calls a function for each range of rows, on threads
+# A column for each field, or None where only the transform reads it; and the transform's outputs, if it was applied.
+Collated: TypeAlias = tuple[list[Value], list[Value] | None]
 
 MOST_BATCHES_PER_TRANSFER = 64
-_SPARE_PER_TRANSFER = 8  # columns and staged outputs
+_SPARE_PER_TRANSFER = 8  # idle buffers kept for a transfer's columns and transform outputs
 
 
 @dataclass(slots=True)
-class CollateOptions:
-    """How some records are to be prepared. `helpers` is how many more threads may parse them."""
+class LoadOptions:
+    """What to compute from a transfer's records, and with which threads."""
 
-    stage: BoundStage | None
-    draws: Callable[[], RngKey]
-    record_bytes: int = 1
+    transform: Transform | None
     workers: Workers | None = None
-    helpers: int = 0
+    helpers: int = 0  # how many workers may help the loading thread to parse
+    record_bytes: int = 1  # the typical size of a stored record
 
-    def stage_for(self, parser: Parser) -> BoundStage | None:
-        return self.stage if self.stage and self.stage.fits(parser.fields) else None
+    def transform_for(self, parser: Parser) -> Transform:
+        """The transform, or IDENTITY if there is none or it does not fit the parser's fields."""
+        return self.transform if self.transform and self.transform.fits(parser.fields) else IDENTITY
 
 
 class Limits(NamedTuple):
-    # Records travel in groups of about this size, which spreads Python's share of the work over several batches.
+    # A transfer groups batches up to about this size, which amortises the time spent in Python over them.
     transfer_bytes: int
-    # For the transfers under way, with what is staged from them, unless the user sets `prefetch`.
+    # The most for all transfers in flight, with their transform outputs, unless the user sets `prefetch`.
     budget_bytes: int
 
 
 class Collator:
-    """To the host. `depth` is how many transfers may be under way at once."""
+    """Collates records into host arrays. Workers share it. `depth` is how many transfers may be in flight at once."""
 
-    # A thread parses this much at a time. If it copies the records, less, so that staged kernels find them cached.
+    # A thread parses `part_bytes` at a time. If a fused kernel reads the parsed copy, it parses `cached_part_bytes`,
+    # so that the copy is still in the processor's cache.
     part_bytes, cached_part_bytes = 3 << 20, 768 << 10
+    reads_in_place = True  # a fused kernel can read a field straight from the stored records
 
     @staticmethod
     def limits(device: Any) -> Limits:
@@ -65,121 +69,111 @@ class Collator:
 
     def __init__(self, device: Device, depth: int) -> None:
         self.device = device
-        self.routine_bytes = 0  # what per-sample operators have lately allocated for a transfer; 0 before the first
+        self.allocated_bytes = 0  # by per-sample operators for a recent transfer; 0 before the first
         self._buffers = self._pool_for(depth)
-        self._describing = threading.Lock()  # many small NumPy calls are quicker in turn than fighting for the GIL
+        # Launching kernels takes many small NumPy calls, which are faster in turn than contending for the GIL.
+        self._launching = threading.Lock()
 
     def _pool_for(self, depth: int) -> BufferPool:
         return BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), POOLED_BYTES, self.limits(CPU).budget_bytes)
 
-    def assemble(self, parser: Parser, records: Any, request: CollateOptions) -> tuple[list[Value], list[Value] | None]:
-        """A column for each field, and the stage's outputs if it fits these fields. Raises BadRecord.
-
-        A column that only the stage needs may be None.
-        """
-        stage = request.stage_for(parser)
-        chains, routine = (stage.chains, stage.routine) if stage else ([], None)
-        in_place = self._in_place(chains)
+    def collate(self, parser: Parser, records: Any, options: LoadOptions, rng_key: Callable[[], RngKey]) -> Collated:
+        """Parses and transforms records. `rng_key` is called only for per-sample operators. Raises BadRecord."""
+        transform = options.transform_for(parser)
         with profile.span(profile.READER, "read, parse and convert"):
-            parse = parser.begin(records, self._buffers.take, in_place)
-            share = self._sharing(len(records), request, copies=len(in_place) < len(chains))
-            columns, staged = self._complete(parse, chains, share, routine.withheld if routine else ())
-        if stage and routine:
-            work = self._work(routine, request)
-            with profile.span(profile.READER, "per-sample operators"), work.running():
-                results = routine.run(work, parse.columns, stage.host_inputs)
-            self._note_size(work)
-            staged += work.lent(results)
-        return columns, staged if stage else None
+            parse = parser.begin(records, self._buffers.take, transform.fused_only if self.reads_in_place else [])
+            share = self._sharing(len(records), options, copies=transform.keeps_fused_input)
+            columns, transformed = self._complete(parse, len(records), transform, share)
+        if transform.has_per_sample:
+            context = self._context(transform, options, rng_key())
+            with profile.span(profile.READER, "per-sample operators"), context.running():
+                results = transform.run_per_sample(context, parse.columns)
+            self._note_size(context)
+            transformed += context.lent(results)
+        return columns, None if transform is IDENTITY else transformed
 
-    def recall(
-        self, parser: Parser, store: Store, ids: Ids, cache: RecordCache, on_host: bool, request: CollateOptions
-    ) -> tuple[list[Value], list[Value] | None]:
-        """Like `assemble`, but it reads and decodes only what the cache lacks. Unless `on_host`, a column is kept
-        on the device that it is used on.
+    def collate_cached(
+        self,
+        parser: Parser,
+        store: Store,
+        ids: Ids,
+        cache: RecordCache,
+        on_host: bool,
+        options: LoadOptions,
+        rng_key: RngKey,
+    ) -> Collated:
+        """Like `collate`, but reads and decodes only the records that `cache` lacks.
+
+        The cache keeps each column on the device that uses it, or on the host if `on_host`.
         """
-        stage = request.stage_for(parser)
-        chains, routine = (stage.chains, stage.routine) if stage else ([], None)
-        work, withheld = self._work(routine, request), routine.withheld if routine else ()
+        transform = options.transform_for(parser)
+        context = self._context(transform, options, rng_key)
 
         def load(rows: Array) -> list[Value]:
             try:
                 parse = parser.begin(store.ranges(ids[rows]), self._buffers.take)
-                self._sharing(len(rows), request)(lambda part: parse.fill(*part))
+                self._sharing(len(rows), options)(lambda part: parse.fill(*part))
                 parse.finish()
-                fields, decoded = routine.decode(work, parse.columns) if routine else (parse.columns, [])
+                fields, decoded = transform.decode(context, parse.columns)
             except BadRecord as bad:
                 bad.row = int(rows[bad.row])
                 raise
             finally:
                 store.check_unchanged(ids[rows])
-            fields = [field if field is None or on_host else work.on(self.device, field) for field in fields]
+            fields = [field if field is None or on_host else context.on(self.device, field) for field in fields]
             return fields + decoded
 
-        with profile.span(profile.READER, "cache and per-sample operators"), work.running():
-            kept = cache.fetch(work, ids, load, on_host)
+        with profile.span(profile.READER, "cache and per-sample operators"), context.running():
+            kept = cache.fetch(context, ids, load, on_host)
             fields, decoded = kept[: len(parser.fields)], kept[len(parser.fields) :]
             results = []
-            if stage and routine:
-                is_quick = routine.only_launches and not any(getattr(column, "lazy", None) for column in decoded)
-                with self._describing if is_quick else NO_CHANGE:
-                    results = routine.run(work, fields, stage.host_inputs, decoded)
-                self._note_size(work)
-            addressed = (i for i in self._in_place(chains) if isinstance(fields[i], Addressed))
-            places = {i: fields[i].addresses for i in addressed}
-            parse = Parse(
-                [None if i in withheld or i in places else work.finished(f) for i, f in enumerate(fields)],
-                _nothing,
-                places=places,
-            )
-        columns, staged = self._complete(parse, chains, self._sharing(len(ids), request), withheld)
-        return columns, staged + work.lent(results) if stage else None
+            if transform.has_per_sample:
+                is_quick = transform.only_launches and not any(getattr(column, "lazy", None) for column in decoded)
+                with self._launching if is_quick else NO_CHANGE:
+                    results = transform.run_per_sample(context, fields, decoded)
+                self._note_size(context)
+            in_place = transform.fused_only if self.reads_in_place else []
+            places = {i: fields[i].addresses for i in in_place if isinstance(fields[i], Addressed)}
+            unneeded = transform.per_sample_only.union(places)
+            finished = [None if i in unneeded else context.finished(field) for i, field in enumerate(fields)]
+        parse = Parse(finished, _nothing, places=places)
+        columns, transformed = self._complete(parse, len(ids), transform, self._sharing(len(ids), options))
+        return columns, None if transform is IDENTITY else transformed + context.lent(results)
 
-    def _note_size(self, work: ReaderSampleContext) -> None:
-        """A large transfer is forgotten only slowly, since more like it may follow."""
-        self.routine_bytes = max(1, work.allocated_bytes, self.routine_bytes * 7 // 8)
+    def _note_size(self, context: ReaderSampleContext) -> None:
+        """Updates `allocated_bytes`. It decays slowly after a large transfer, since more like it may follow."""
+        self.allocated_bytes = max(1, context.allocated_bytes, self.allocated_bytes * 7 // 8)
 
-    def _work(self, routine: Routine | None, request: CollateOptions) -> ReaderSampleContext:
-        gpu = self.device if isinstance(self.device, Gpu) else routine and routine.gpu
-        return ReaderSampleContext(request.draws(), self._buffers, gpu or None, request.workers)
+    def _context(self, transform: Transform, options: LoadOptions, rng_key: RngKey) -> ReaderSampleContext:
+        gpu = self.device if isinstance(self.device, Gpu) else transform.gpu
+        return ReaderSampleContext(rng_key, self._buffers, gpu, options.workers)
 
-    def _sharing(self, rows: int, request: CollateOptions, copies: bool = False) -> Share:
-        step = max(1, (self.cached_part_bytes if copies else self.part_bytes) // request.record_bytes)
-        step = step if copies or request.helpers else max(1, rows)
+    def _sharing(self, rows: int, options: LoadOptions, copies: bool = False) -> Share:
+        step = max(1, (self.cached_part_bytes if copies else self.part_bytes) // options.record_bytes)
+        step = step if copies or options.helpers else max(1, rows)
         parts = [(first, min(first + step, rows)) for first in range(0, rows, step)]
-        return lambda job: shared(request.workers, job, parts, request.helpers)
+        return lambda job: shared(options.workers, job, parts, options.helpers)
 
-    def _in_place(self, chains: Sequence[BoundChain]) -> list[int]:
-        return [chain.field for chain in chains if not chain.keeps_input]
-
-    def _complete(
-        self, parse: Parse, chains: Sequence[BoundChain], share: Share, withheld: Container[int]
-    ) -> tuple[list[Value], list[Value]]:
-        columns = parse.columns
-        counts = [len(parse.places[c.field] if c.field in parse.places else columns[c.field]) for c in chains]
-        outputs = [
-            [self._buffers.take((n, *c.dims), dtype) for dtype in c.output_dtypes]
-            for n, c in zip(counts, chains, strict=True)
-        ]
+    def _complete(self, parse: Parse, rows: int, transform: Transform, share: Share) -> tuple[list[Value], list[Value]]:
+        """Finishes parsing and runs the fused kernels. Returns the columns and the kernels' outputs, on the device."""
+        outputs = transform.allocate_fused(rows, self._buffers.take)
 
         def job(part: tuple[int, int]) -> None:
-            rows = slice(*part)
             parse.fill(*part)
-            for chain, results in zip(chains, outputs, strict=True):
-                places = parse.places.get(chain.field)
-                values = columns[chain.field][rows] if places is None else Scattered(places[rows])
-                chain.apply(values, [result[rows] for result in results])
+            if outputs:
+                transform.run_fused(parse.columns, parse.places, outputs, slice(*part))
 
         share(job)
         parse.finish()
-        copied = [None if i in parse.places or i in withheld else column for i, column in enumerate(columns)]
-        return copied, [result for results in outputs for result in results]
+        unneeded = transform.per_sample_only.union(parse.places)
+        return [None if i in unneeded else column for i, column in enumerate(parse.columns)], outputs
 
 
 class GpuCollator(Collator):
-    """Records are parsed straight into a ring of pinned buffers, cross the link as they are, and are widened there."""
+    """Parses records into a ring of pinned buffers, uploads them in their stored dtype, and transforms them there."""
 
-    part_bytes = cached_part_bytes = 64 << 20  # sharing less among threads costs more waits for the GIL than it saves
+    part_bytes = cached_part_bytes = 64 << 20  # smaller parts cost more in waits for the GIL than threads save
+    reads_in_place = False
     ring = 3  # pinned transfers whose copies may still be running; more would only wait for the link
 
     @staticmethod
@@ -196,38 +190,31 @@ class GpuCollator(Collator):
         spare = _SPARE_PER_TRANSFER * (depth + self.ring + 1)
         return BufferPool(self._gpu.pinned, spare, max_idle_bytes=self.limits(self._gpu).budget_bytes)
 
-    def _in_place(self, chains: Sequence[BoundChain]) -> list[int]:
-        return []
-
-    def _complete(
-        self, parse: Parse, chains: Sequence[BoundChain], share: Share, withheld: Container[int]
-    ) -> tuple[list[Value], list[Value]]:
+    def _complete(self, parse: Parse, rows: int, transform: Transform, share: Share) -> tuple[list[Value], list[Value]]:
         share(lambda part: parse.fill(*part))
         parse.finish()
         gpu, pinned = self._gpu, parse.columns
         with gpu.copying():
             try:
                 columns: list[Value] = [
-                    None if i in withheld else _uploaded(gpu, column) for i, column in enumerate(pinned)
+                    None if i in transform.per_sample_only else _uploaded(gpu, column)
+                    for i, column in enumerate(pinned)
                 ]
-                staged = []
-                for chain in chains:
-                    outputs = [gpu.xp.empty(columns[chain.field].shape, dtype) for dtype in chain.output_dtypes]
-                    chain.apply(columns[chain.field], outputs)
-                    staged += outputs
+                transformed = transform.allocate_fused(rows, gpu.xp.empty)
+                transform.run_fused(columns, {}, transformed, None)
             finally:
                 written = Written(gpu, gpu.copy_stream)
-                self._hold(written.event, [[*filterfalse(_is_strings, pinned)], chains])
-        for chain in chains:
-            columns[chain.field] = columns[chain.field] if chain.keeps_input else None
-        lent = [lend(gpu, written, value) for value in columns + staged]
+                self._hold(written.event, [[*filterfalse(_is_strings, pinned)], transform])
+        for field in transform.fused_only:
+            columns[field] = None
+        lent = [lend(gpu, written, value) for value in columns + transformed]
         for source, column in zip(pinned, lent, strict=False):
             if _may_be_labels(source) and column is not None and (loan := gpu.loan_of(column)):
-                loan.on_host = source.flatten()  # a loss checks them there
+                loan.on_host = source.flatten()  # lets a loss check the labels' range without a download
         return lent[: len(columns)], lent[len(columns) :]
 
     def _hold(self, done: Event, sources: list[Value]) -> None:
-        """Keeps what the copy stream reads from being reused until it has. Past the ring's depth, this waits."""
+        """Keeps `sources` alive until the copy stream has read them. Blocks while more than `ring` are in flight."""
         with self._lock:
             self._in_flight.append((done, sources))
             self._finish_all_but(self.ring)
@@ -260,7 +247,7 @@ def _nothing(first: int, stop: int) -> None:
 
 
 def _uploaded(gpu: Gpu, column: Value) -> Value:
-    """Strings stay on the host, and what a cache gives may be there already."""
+    """Starts a column's upload. Strings stay on the host, and a cached column may be on the GPU already."""
     if isinstance(column, Ragged):
         return column.holding(_uploaded(gpu, column.data))
     return gpu.start_upload(column) if isinstance(column, np.ndarray) and column.dtype != STRING else column

@@ -12,28 +12,16 @@ from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
-from blobflow.readers.loader.collate import CollateOptions, Collator
+from blobflow.readers.loader.collate import Collated, Collator, LoadOptions
 from blobflow.readers.loader.page_prefetch import LEAST_BYTES, PagePrefetcher
-from blobflow.readers.loader.workers import Workers
 from blobflow.readers.reader import Options
 from blobflow.readers.sampling.order import Order
-from blobflow.runtime.ir.values import Value
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.per_sample import raise_named
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
-from blobflow.runtime.transforms.stage import BoundStage
 
 _EPOCH_BITS = 24  # more epochs than any run makes; a resumed run relies on this number
-
-
-@dataclass(frozen=True)
-class LoadOptions:
-    """Where batches go, what is computed on the way, and who may help."""
-
-    delivery: Collator
-    stage: BoundStage | None
-    workers: Workers | None
-    helpers: int
 
 
 @dataclass(frozen=True)
@@ -86,71 +74,73 @@ class Loader:
 
             self._checksums = Checksums(store)
 
-    def load(self, first: int, batches: int, route: LoadOptions) -> list[Transfer | Exception]:
+    def load(self, first: int, batches: int, collator: Collator, options: LoadOptions) -> list[Transfer | Exception]:
         """The batches in order. A failure stands in the place of its batch, after the good ones before it."""
         sigbus.arm()
         if not self._ahead:
-            return self._load(first, batches, route)
+            return self._load(first, batches, collator, options)
         reads = self._ahead.before(first, batches, self._cache[1] if self._cache else None)
-        loaded = self._load(first, batches, route)
+        loaded = self._load(first, batches, collator, options)
         self._ahead.after(reads)
         return loaded
 
-    def _load(self, first: int, batches: int, route: LoadOptions) -> list[Transfer | Exception]:
+    def _load(self, first: int, batches: int, collator: Collator, options: LoadOptions) -> list[Transfer | Exception]:
         loaded: list[Transfer | Exception] = []
         try:
             ids, real = self._order.records(first, batches)
             run = _Run(first, ids, real, self._order.repeats(first, batches))
             try:
-                return [self._assemble(run, self._parser_for(self._fields), route)]
+                return [self._assemble(run, self._parser_for(self._fields), collator, options)]
             except BadRecord:
                 size = self._order.size
                 for number, start in enumerate(range(0, len(ids), size), first):
-                    loaded.append(self._salvage(run.only(np.arange(start, min(start + size, len(ids))), number), route))
+                    batch = run.only(np.arange(start, min(start + size, len(ids))), number)
+                    loaded.append(self._salvage(batch, collator, options))
         except Exception as error:
             loaded.append(error)
         return loaded
 
-    def _columns(self, run: _Run, parser: Parser, route: LoadOptions) -> tuple[list[Value], list[Value] | None]:
-        ids, draws = run.ids, functools.partial(self._draws, run)
-        request = CollateOptions(route.stage, draws, self.record_bytes, route.workers, route.helpers)
+    def _columns(self, run: _Run, parser: Parser, collator: Collator, options: LoadOptions) -> Collated:
+        ids, rng_key = run.ids, functools.partial(self._rng_key, run)
         if self._checksums:
             self._checksums.verify(ids)
         if self._options.cache and parser.fields == self._fields:
-            cache = self._cache_for(route.delivery, request.stage_for(parser))
-            return route.delivery.recall(parser, self._store, ids, cache, self._options.cache == "cpu", request)
+            cache, on_host = self._cache_for(collator, options.transform_for(parser)), self._options.cache == "cpu"
+            return collator.collate_cached(parser, self._store, ids, cache, on_host, options, rng_key())
         try:
-            return route.delivery.assemble(parser, self._store.ranges(ids), request)
+            return collator.collate(parser, self._store.ranges(ids), options, rng_key)
         finally:
             self._store.check_unchanged(ids)
 
-    def _draws(self, run: _Run) -> RngKey:
+    def _rng_key(self, run: _Run) -> RngKey:
         order, number, ids = self._order, run.number, run.ids
         epochs = [order.draw(number + batch)[1] for batch in range(-(-len(ids) // order.size))]
         by_row = np.array(epochs, np.int64).repeat(order.size)[: len(ids)]
         return RngKey(order.draw(number)[0], run.epochs(by_row, slice(None)), ids)
 
-    def _cache_for(self, delivery: Collator, stage: BoundStage | None) -> RecordCache:
+    def _cache_for(self, collator: Collator, transform: Transform) -> RecordCache:
         """There is one, so that the budget holds. Another device or decoder starts it afresh."""
-        key, megabytes = (delivery, stage and stage.routine and stage.routine.decoding), self._options.cache_mb
+        key, megabytes = (collator, transform.cache_key), self._options.cache_mb
         with self._caching:
             if self._cache is None or self._cache[0] != key:
                 self._cache = key, RecordCache(len(self._store), None if megabytes is None else megabytes << 20)
             return self._cache[1]
 
-    def _assemble(self, run: _Run, parser: Parser, route: LoadOptions) -> Transfer:
-        columns, staged = self._columns(run, parser, route)
+    def _assemble(self, run: _Run, parser: Parser, collator: Collator, options: LoadOptions) -> Transfer:
+        columns, transformed = self._columns(run, parser, collator, options)
         is_batched = self._batched or not len(run.ids)  # a skipped record leaves an unbatched reader zero rows
         bounds = batch_bounds(len(run.ids), self._order.size)
         rows = functools.partial(run.rows, self._order, self._store.source)
-        return Transfer(columns, parser.fields, staged, route.stage, route.delivery.device, bounds, is_batched, rows)
+        return Transfer(
+            columns, parser.fields, transformed, options.transform, collator.device, bounds, is_batched, rows
+        )
 
-    def _salvage(self, run: _Run, route: LoadOptions) -> Transfer:
+    def _salvage(self, run: _Run, collator: Collator, options: LoadOptions) -> Transfer:
         """One batch, parsed in order and on this thread, so that the first bad record is the one that is named."""
-        alone, left_out = LoadOptions(route.delivery, route.stage, route.workers, 0), []
+        alone, left_out = replace(options, helpers=0), []
         while True:
             try:
-                transfer = self._assemble(run, self._parser_for(self._fields_of(run.ids)), alone)
+                transfer = self._assemble(run, self._parser_for(self._fields_of(run.ids)), collator, alone)
             except BadRecord as bad:
                 record = int(run.ids[bad.row])
                 source = self._store.source(record)

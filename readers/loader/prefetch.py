@@ -10,11 +10,12 @@ from types import FrameType
 
 from blobflow.proto.errors import Closed
 from blobflow.readers.batch import Batch, Transfer
-from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Collator, collator_for
-from blobflow.readers.loader.loading import Loader, LoadOptions
+from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Collator, LoadOptions, collator_for
+from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.loader.workers import Workers
 from blobflow.readers.sampling.order import Order
+from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime import profile
 from blobflow.runtime.devices import Device, Gpu
 from blobflow.runtime.system.launchers import local_processes
@@ -22,7 +23,6 @@ from blobflow.runtime.threads.forks import tell_of_forks
 from blobflow.runtime.threads.pool import PoolTask
 from blobflow.runtime.threads.waiting import wait_until
 from blobflow.runtime.transforms.sample_context import default_threads
-from blobflow.runtime.transforms.stage import BoundStage
 
 _MOST_TRANSFERS = 6
 _LONGEST_BACK_OFF = 1024
@@ -36,7 +36,7 @@ class Prefetcher:
         self._loader, self._order = loader, order
         self._prefetch, self._threads = prefetch, threads or default_threads()
         self._workers = Workers(self._threads)
-        self._delivery: Collator | None = None
+        self._collator: Collator | None = None
         self._group = self._depth = 1
         self._budget_bytes = self._most_bytes = 0  # for the transfers under way: as a rule, and at the very most
         self._ready: deque[Transfer | Exception] = deque()
@@ -48,18 +48,18 @@ class Prefetcher:
         weakref.finalize(self, self._workers.close)
         tell_of_forks(self)
 
-    def get(self, number: int, device: Device, stage: BoundStage | None) -> Batch:
-        transfer = self._first(number, device, stage)
+    def get(self, number: int, device: Device, transform: Transform | None) -> Batch:
+        transfer = self._first(number, device, transform)
         self._first_ready = _LOST
         if transfer is None:
             raise self._ready.popleft()  # type: ignore[misc]  # asked again, it loads the batch again
-        if transfer.stage is not stage and (
-            _has_routine(stage, transfer.stage) or any(column is None for column in transfer.columns)
+        if transfer.transform is not transform and (
+            _has_per_sample(transform, transfer.transform) or any(column is None for column in transfer.columns)
         ):
             # It was prepared for another net. If nets keep taking turns, reading ahead is wasted, so back off.
             self._setbacks += 1
             self._unaided = min(1 << self._setbacks, _LONGEST_BACK_OFF)
-            return self.get(number, device, stage)
+            return self.get(number, device, transform)
         batch = transfer.batch(self._used)
         self._used += 1
         if self._used == len(transfer.bounds):
@@ -68,13 +68,13 @@ class Prefetcher:
         self._first_ready = number + 1
         return batch
 
-    def take_transfer(self, number: int, device: Device, stage: BoundStage | None) -> tuple[Transfer, int] | None:
+    def take_transfer(self, number: int, device: Device, transform: Transform | None) -> tuple[Transfer, int] | None:
         """Gives away the transfer that has this batch, and the batch's index in it.
 
         Returns None for one that needs `get`: it has failed, has skipped records, or was made for another net.
         """
-        transfer, index = self._first(number, device, stage), self._used
-        if transfer is None or transfer.skipped or not transfer.is_for(device, stage):
+        transfer, index = self._first(number, device, transform), self._used
+        if transfer is None or transfer.skipped or not transfer.is_for(device, transform):
             return None
         following, self._first_ready = number + len(transfer.bounds) - index, _LOST
         self._ready.popleft()
@@ -88,12 +88,12 @@ class Prefetcher:
             self._ready.appendleft(transfer)
             self._used, self._first_ready = index, number
 
-    def _first(self, number: int, device: Device, stage: BoundStage | None) -> Transfer | None:
+    def _first(self, number: int, device: Device, transform: Transform | None) -> Transfer | None:
         """None if the batch has failed. Its error stays out of the callers' frames, which it may itself refer to."""
         if number != self._first_ready:
             self._restart(number)
         if not self._ready:
-            self._refill(device, stage)
+            self._refill(device, transform)
             self._first_ready = number
         return None if isinstance(self._ready[0], Exception) else self._ready[0]
 
@@ -106,8 +106,8 @@ class Prefetcher:
         self._workers.close()
 
     def after_fork(self) -> None:
-        self._abandoned = self._delivery, self._ready, self._pending  # freeing them might touch the parent's GPU
-        self._delivery, self._ready, self._pending, self._first_ready = None, deque(), deque(), _LOST
+        self._abandoned = self._collator, self._ready, self._pending  # freeing them might touch the parent's GPU
+        self._collator, self._ready, self._pending, self._first_ready = None, deque(), deque(), _LOST
 
     def _restart(self, number: int) -> None:
         self._first_ready = _LOST
@@ -116,20 +116,23 @@ class Prefetcher:
         self._ready.clear()
         self._used, self._first_ready, self._first_unasked = 0, number, number
 
-    def _refill(self, device: Device, stage: BoundStage | None) -> None:
+    def _refill(self, device: Device, transform: Transform | None) -> None:
         number, self._first_ready = self._first_ready, _LOST
-        if self._delivery is None or self._delivery.device is not device:
-            self._delivery = self._plan(device, stage)
+        if self._collator is None or self._collator.device is not device:
+            self._collator = self._plan(device, transform)
         if self._prefetch == 0 or self._unaided:
             self._unaided = max(0, self._unaided - 1)
-            self._ready += self._next_job(LoadOptions(self._delivery, stage, None, 0), 1)()
+            self._ready += self._next_job(
+                self._collator, LoadOptions(transform, None, 0, self._loader.record_bytes), 1
+            )()
             return
         # Threads that no transfer of their own keeps busy help with the others'.
-        route = LoadOptions(self._delivery, stage, self._workers, -(-self._threads // self._depth) - 1)
+        collator, helpers = self._collator, -(-self._threads // self._depth) - 1
+        options = LoadOptions(transform, self._workers, helpers, self._loader.record_bytes)
         # The user may change their data or their function between epochs, so the next is not read ahead.
-        self._follows_user = self._loader.is_live or bool(stage and stage.routine and stage.routine.runs_user_code)
+        self._follows_user = self._loader.is_live or bool(transform and transform.runs_user_code)
         end = self._order.epoch_end(number) if self._follows_user else sys.maxsize
-        is_sized = self._ask(route, end, 1)
+        is_sized = self._ask(collator, options, end, 1)
         self._first_ready, first, closed = number, self._pending[0], self._workers.closed
         if not first.wait(0):
             with profile.span(profile.WAIT, "net, for a reader's threads"):
@@ -139,40 +142,42 @@ class Prefetcher:
         self._first_ready = _LOST
         self._ready += self._pending.popleft().result()
         if not is_sized:
-            self._ask(route, end, 0)
+            self._ask(collator, options, end, 0)
 
-    def _ask(self, route: LoadOptions, end: int, needed: int) -> bool:
+    def _ask(self, collator: Collator, options: LoadOptions, end: int, needed: int) -> bool:
         """Starts transfers until the `needed` ones and the read-ahead are under way.
 
         Returns False if nothing is read ahead yet, because only a decoded transfer will show how large they are.
         """
-        depth, size = self._depth, route.delivery.routine_bytes
-        decodes = self._prefetch is None and route.stage and route.stage.routine and route.stage.routine.decodes
+        depth, size = self._depth, collator.allocated_bytes
+        decodes = self._prefetch is None and options.transform and options.transform.decodes
         if decodes:
             # Two keep the threads busy, even beyond the budget, unless that takes too much of the device's memory.
             least = min(2, self._most_bytes // size - 2) if size else 0
             depth = min(depth, max(0, least, self._budget_bytes // size if size else 0))
         while len(self._pending) < depth + needed and self._first_unasked < end:
-            self._pending.append(self._workers.submit(self._next_job(route, self._group)))
+            self._pending.append(self._workers.submit(self._next_job(collator, options, self._group)))
         return bool(size or not decodes)
 
-    def _next_job(self, route: LoadOptions, batches: int) -> Callable[[], list[Transfer | Exception]]:
+    def _next_job(
+        self, collator: Collator, options: LoadOptions, batches: int
+    ) -> Callable[[], list[Transfer | Exception]]:
         first = self._first_unasked
         self._first_unasked += self._order.run_length(first, batches)
-        load = partial(self._loader.load, first, self._first_unasked - first, route)
+        load = partial(self._loader.load, first, self._first_unasked - first, collator, options)
         return lambda: _untangled(load())
 
-    def _plan(self, device: Device, stage: BoundStage | None) -> Collator:
+    def _plan(self, device: Device, transform: Transform | None) -> Collator:
         """Settles how many batches travel together, and how many such transfers are under way."""
         kind, record_bytes = collator_for(device), self._loader.record_bytes
         transfer_bytes, self._budget_bytes = kind.limits(device)
         self._most_bytes = (device.memory_bytes if isinstance(device, Gpu) else free_bytes() // local_processes()) // 4
         self._group = max(1, min(transfer_bytes // (record_bytes * self._order.size), MOST_BATCHES_PER_TRANSFER))
-        if stage and stage.routine:  # its results may be far larger than the records
-            most = 4 * transfer_bytes // max(1, stage.record_bytes * self._order.size)
-            self._group = 1 if stage.routine.slow else max(1, min(self._group, most))
+        if transform and transform.has_per_sample:  # its results may be far larger than the records
+            most = 4 * transfer_bytes // max(1, transform.record_bytes * self._order.size)
+            self._group = 1 if transform.is_slow else max(1, min(self._group, most))
         if self._prefetch is None:
-            transfer = (record_bytes + (stage.record_bytes if stage else 0)) * self._order.size * self._group
+            transfer = (record_bytes + (transform.record_bytes if transform else 0)) * self._order.size * self._group
             self._depth = max(2, min(self._threads, _MOST_TRANSFERS, self._budget_bytes // transfer))
         else:
             self._group = max(1, min(self._group, self._prefetch // (self._threads + 1)))
@@ -191,6 +196,6 @@ def _untangled(loaded: list[Transfer | Exception]) -> list[Transfer | Exception]
     return loaded
 
 
-def _has_routine(*stages: BoundStage | None) -> bool:
-    """A routine may skip records, which cannot be made up for afterwards."""
-    return any(stage and stage.routine for stage in stages)
+def _has_per_sample(*transforms: Transform | None) -> bool:
+    """Per-sample operators may skip records, so their batches cannot be redone by interpreting the operators later."""
+    return any(transform and transform.has_per_sample for transform in transforms)

@@ -18,14 +18,14 @@ import numpy as np
 from blobflow.runtime import profile
 from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.passes.dataflow import constant_nodes, live_nodes
-from blobflow.runtime.compile.passes.staging import Stage, Stager
+from blobflow.runtime.compile.passes.pushdown import PushdownPass
 from blobflow.runtime.compile.rewrites import rewrite
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.compile.rewrites.buffers import Arena, BufferPlan, plan_buffers
 from blobflow.runtime.execute.capture import capture_runs
 from blobflow.runtime.execute.interpreter import Interpreter, Settings
 from blobflow.runtime.execute.lowering import Runnable, WeightCache, lower
-from blobflow.runtime.execute.staged_read import StagedRead
+from blobflow.runtime.execute.read_step import ReadStep
 from blobflow.runtime.execute.steps import Env
 from blobflow.runtime.ir.altering import altered
 from blobflow.runtime.ir.spec import Spec
@@ -36,7 +36,7 @@ from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_b
 from blobflow.runtime.op.base import Scoped
 from blobflow.runtime.op.context import Blobs, Context
 from blobflow.runtime.threads.forks import new_lock
-from blobflow.runtime.transforms.reading import Reading
+from blobflow.runtime.transforms.reading import Pushdown, Reading
 
 _SEGMENTS_PER_CURSOR = 64
 _MAX_RUNS_UNTIL_HOT = 32
@@ -99,7 +99,7 @@ class Program(Interpreter):
         self._invariant = {value for name, value in graph.inputs.items() if name not in graph.written}
         self._first = _Cursor(0, frozenset(), tuple((v, v in self._by_value) for v in graph.inputs.values()))
         self._cursors: dict[tuple[int, frozenset[Node]], _Cursor] = {}
-        self._bound_stages: dict[Hashable, StagedRead.Binding] = {}
+        self._transforms: dict[Hashable, ReadStep.Binding] = {}
         self._weight_cache = WeightCache()
         # A pool for each kernel output, which reuses an earlier run's memory. Fresh memory costs a page fault every 4
         # KB.
@@ -121,12 +121,12 @@ class Program(Interpreter):
             self._run_code(segment.code, env, context)
             cursor = segment.following
 
-    def sole_read(self, blobs: Blobs) -> tuple[StagedRead, Env] | None:
+    def sole_read(self, blobs: Blobs) -> tuple[ReadStep, Env] | None:
         """Returns the step and its environment if a run on `blobs` has been compiled to one read step, else None."""
         env = self._gather(blobs)
         segment = self._first.segments.get(self._first.signature(env))
         steps = segment.code.steps if segment and segment.following is None else []
-        return (steps[0], env) if len(steps) == 1 and isinstance(steps[0], StagedRead) else None
+        return (steps[0], env) if len(steps) == 1 and isinstance(steps[0], ReadStep) else None
 
     def _run_code(self, code: _Code, env: Env, context: Context) -> None:
         named = len(self.graph.names)
@@ -246,7 +246,7 @@ class Program(Interpreter):
                     reads[value] = value in self._by_value
             return specs[value]
 
-        stager = Stager(
+        pushdown_pass = PushdownPass(
             self.graph,
             self.override,
             self._live,
@@ -266,9 +266,10 @@ class Program(Interpreter):
             calls.append(Call(node, node.inputs, node.outputs, placement.device, placement))
             if isinstance(node.op, Reading) and inputs[0]:
                 batched = node.op.batch(inputs[0]) != 0
-                stage = Stage() if "staging" in self.settings.without else stager.stage(node, placement, batched)
-                staged |= frozenset(stage.nodes)
-                calls[-1].step = StagedRead(self.graph, node, inputs, placement, stage, self, self._bound_stages)
+                is_off = "staging" in self.settings.without
+                pushed, pushdown = ([], Pushdown()) if is_off else pushdown_pass.run(node, placement, batched)
+                staged |= frozenset(pushed)
+                calls[-1].step = ReadStep(self.graph, node, inputs, placement, pushed, pushdown, self, self._transforms)
             if (
                 node.op.takes_batches
                 or isinstance(node.op, Scoped)

@@ -1,1 +1,1 @@
-"""Operators that a reader's workers can run on each batch before the net gets it."""
+"""The base classes of operators that read, and of per-sample operators, which a reader can run for a net."""

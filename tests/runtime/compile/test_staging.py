@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.runtime.compile.passes.staging import Stager
+from blobflow.runtime.compile.passes.pushdown import PushdownPass
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.devices.cuda_source import OPTIONS, cuda_source
 from blobflow.runtime.execute.steps import Step
@@ -37,14 +37,14 @@ def steps_run(monkeypatch):
 @pytest.fixture
 def staged_types(monkeypatch):
     """The types of the operators that were moved into a reader."""
-    types, stage = set(), Stager.stage
+    types, stage = set(), PushdownPass.run
 
     def noting(*arguments):
         result = stage(*arguments)
-        types.update(node.type for node in result.nodes)
+        types.update(node.type for node in result[0])
         return result
 
-    monkeypatch.setattr(Stager, "stage", noting)
+    monkeypatch.setattr(PushdownPass, "run", noting)
     return types
 
 
