@@ -113,6 +113,9 @@ _AS_ARRAYS = "load its arrays yourself, and give bf.stream a dict of them"
 _IN_A_TAR = "to stream the bytes of such files, put them in a tar"
 _UNPACK = "unpack it first"
 
+# An LMDB's magic number follows a page header of either size.
+LMDB = _data_set("lmdb", "an LMDB", rb"(.{16}|.{24})\xde\xc0\xef\xbe", ".lmdb .mdb")
+NPY = _data_set("npy", "a .npy file", rb"\x93NUMPY", ".npy")
 TFRECORD = _data_set("tfrecord", "a TFRecord file", _is_tfrecord, ".tfrecord .tfrecords .tfrec")
 TAR = _data_set("tar", "a tar archive", rb".{257}ustar[\0 ]", ".tar .tgz")
 NPZ = _data_set("npz", "a .npz file", _ZIP + rb".{26}[^\0]*?\.npy", ".npz")
@@ -139,10 +142,10 @@ PLAIN_TEXT = FileType("plain text")
 
 # The first signature that fits decides. Among foreign types, a later one wins if it also has the file's suffix.
 _TYPES = (
-    _data_set("lmdb", "an LMDB", rb"(.{16}|.{24})\xde\xc0\xef\xbe", ".lmdb .mdb"),  # after a page header of either size
+    LMDB,
     TFRECORD,
     TAR,
-    _data_set("npy", "a .npy file", rb"\x93NUMPY", ".npy"),
+    NPY,
     NPZ,
     MINIDB,
     PROTODB,
@@ -232,11 +235,6 @@ _TYPES = (
 )
 _BY_SUFFIX = {suffix: file_type for file_type in _TYPES for suffix in file_type.suffixes.split()}
 _SUFFIXES = tuple(_BY_SUFFIX)
-
-
-def by_db_type(db_type: str) -> FileType | None:
-    """None for the data sets that are folders."""
-    return next((file_type for file_type in _TYPES if file_type.db_type == db_type), None)
 
 
 def by_suffix(name: str) -> FileType | None:

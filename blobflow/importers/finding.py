@@ -14,8 +14,9 @@ from blobflow.proto.errors import DataError, Error, did_you_mean
 from blobflow.proto.file_types import head_of, looks_like, wrong_type
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import TEXT_SUFFIXES, load_net
-from blobflow.readers.formats.detection.db_types import file_type
-from blobflow.readers.formats.location import STORES, Location, folder_type
+from blobflow.readers.formats.detection.db_types import file_type, folder_type
+from blobflow.readers.formats.location import Location
+from blobflow.readers.formats.registry import BLOB_STORES
 from blobflow.runtime.system.sandbox import PathSandbox
 
 META_NET_DEF = "!!META_NET_DEF"
@@ -56,7 +57,7 @@ def find_model(path: Path) -> Found | SingleNet:
         _check_paddle_files(found)
     elif isinstance(found, Path) and head_of(found):
         kind = file_type(found)
-        if not kind or kind.db_type not in STORES:
+        if not kind or kind.db_type not in BLOB_STORES:
             raise wrong_type(DataError, found, kind, "a model")
     return found
 

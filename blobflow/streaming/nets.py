@@ -11,7 +11,7 @@ from blobflow.proto.errors import NetError
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.readers.batch import Rows
-from blobflow.readers.formats.registry import UnknownRecords
+from blobflow.readers.formats.databases.recognising import UnknownRecords
 from blobflow.readers.io.store import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.outputs import decoded

@@ -16,12 +16,12 @@ from blobflow.proto.tensors import DATA_TYPES, dtype_of
 from blobflow.readers.database import Database
 from blobflow.readers.formats.detection.db_types import claims_data_set, known_type
 from blobflow.readers.formats.detection.shards import is_numbered
+from blobflow.readers.formats.images.listings import is_image
 from blobflow.readers.formats.location import InMemory, Location
 from blobflow.readers.formats.numpy.arrays import Arrays, by_field
 from blobflow.readers.formats.objects.store import Objects
 from blobflow.readers.formats.opening import wants_raw
 from blobflow.readers.formats.parsing.base import Fields, completed
-from blobflow.readers.io.listings import is_image
 from blobflow.readers.io.store import Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.memory.coercion import as_array
@@ -135,7 +135,7 @@ def write_net(
     if isinstance(source, str | os.PathLike):
         db = unused_name("db", workspace, names)
         location = Location(workspace.folder, os.fspath(source), db_type or "")
-        if names and location.holds_arrays():
+        if names and location.is_columnar():
             net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in names])
         opening = {"db": source, "db_type": db_type, "raw": wants_raw(location, names) or None}
         set_arguments(net.op.add(type="CreateDB", output=[db]), opening)

@@ -19,9 +19,10 @@ from blobflow.readers.formats.caffe2.description import Description
 from blobflow.readers.formats.caffe2.encoding import Encoder, with_notes
 from blobflow.readers.formats.databases.lmdb_store import new_lmdb
 from blobflow.readers.formats.databases.minidb import new_minidb
-from blobflow.readers.formats.location import check_db_type, folder_type
+from blobflow.readers.formats.detection.db_types import folder_type
 from blobflow.readers.formats.objects.store import flattened
 from blobflow.readers.formats.parsing.base import Fields, completed
+from blobflow.readers.formats.registry import check_db_type
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.op.declarations import declared_spec, is_nameable

@@ -17,8 +17,10 @@ from blobflow.operators.data.saved.writing import CHUNK_SIZE, Encoding, save_blo
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError, counted, did_you_mean, listed
 from blobflow.proto.saved_pb2 import BlobSerializationOptions, SerializationOptions
 from blobflow.readers.database import Database
-from blobflow.readers.formats.joined import Joined
-from blobflow.readers.formats.location import MARKERS, WRITERS, Location, check_db_type, folder_type
+from blobflow.readers.formats.detection.db_types import folder_type
+from blobflow.readers.formats.location import Location
+from blobflow.readers.formats.registry import MARKERS, WRITERS, check_db_type
+from blobflow.readers.io.joined import Joined
 from blobflow.readers.io.store import Store
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import conflict, product, show

@@ -11,9 +11,10 @@ from blobflow.proto.errors import DataError, EndOfData, NetError, counted
 from blobflow.readers.batch import Batch, Rows, no_rows
 from blobflow.readers.database import Database, Dataset
 from blobflow.readers.formats.caffe2.datums import DatumFormat
-from blobflow.readers.formats.location import DATA_SETS, Location, check_db_type
+from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.objects.queue_entries import EntryFormat
 from blobflow.readers.formats.parsing.base import Fields, completed, for_outputs
+from blobflow.readers.formats.registry import DATA_SETS, check_db_type
 from blobflow.readers.queue_reader import QueueReader, check_queue_options
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue

@@ -1,56 +1,24 @@
 """Opens or writes a database by its path and type."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from blobflow.proto.errors import DataError, NetError, did_you_mean
-from blobflow.readers.formats.databases.leveldb_store import LevelDB, replace_leveldb
-from blobflow.readers.formats.databases.lmdb_store import LMDB, write_lmdb
-from blobflow.readers.formats.databases.minidb import MiniDB, write_minidb
-from blobflow.readers.formats.databases.protodb import ProtoDB
-from blobflow.readers.formats.detection.db_types import MARKERS as MARKERS
-from blobflow.readers.formats.detection.db_types import check_type, file_type, shard_types
-from blobflow.readers.formats.detection.db_types import folder_type as folder_type
-from blobflow.readers.formats.detection.db_types import type_of as type_of
-from blobflow.readers.formats.detection.shards import check_complete, suggested_glob
-from blobflow.readers.formats.images.image_folder import ImageFiles, is_image, open_image_folder, warn_of_passed_over
-from blobflow.readers.formats.joined import Joined
-from blobflow.readers.formats.numpy.arrays import Arrays, open_npy, open_npz
-from blobflow.readers.formats.tar.store import Tar
-from blobflow.readers.formats.tfrecord.store import TFRecord
-from blobflow.readers.io.listings import Names, PassedOver, is_note
+from blobflow.proto.errors import DataError, did_you_mean
+from blobflow.readers.formats.detection.db_types import check_type, file_type, shard_types, type_of
+from blobflow.readers.formats.detection.shards import check_complete, no_images_error, suggested_glob
+from blobflow.readers.formats.images.image_folder import ImageFiles, warn_of_passed_over
+from blobflow.readers.formats.images.listings import Names, PassedOver, is_image, is_note
+from blobflow.readers.formats.registry import BLOB_STORES, FORMATS
+from blobflow.readers.io.joined import Joined
 from blobflow.readers.io.store import Store
 from blobflow.runtime.system.sandbox import PathSandbox, is_pattern
 from blobflow.runtime.transforms.sample_context import default_threads
 
-# Each takes the path, the name for messages, and how many records are enough (None: all).
-STORES: dict[str, Callable[[Path, str, int | None], Store]] = {
-    "leveldb": LevelDB,
-    "lmdb": LMDB,
-    "minidb": MiniDB,
-    "protodb": ProtoDB,
-}
-# These take the names of the arrays that are wanted instead.
-_ARRAYS: dict[str, Callable[[Path, str, Sequence[str]], Store]] = {"npy": open_npy, "npz": open_npz}
-_FILES = STORES | {"images": open_image_folder, "tar": Tar, "tfrecord": TFRecord}
-# What CreateDB opens. Only STORES can hold saved blobs.
-DATA_SETS = sorted([*_FILES, *_ARRAYS])
-# Each makes a database of (key, value) records, which appears whole or not at all.
-WRITERS: dict[str, Callable[[Path, Iterable[tuple[bytes, bytes]]], None]] = {
-    "leveldb": replace_leveldb,
-    "lmdb": write_lmdb,
-    "minidb": write_minidb,
-}
 _FEW_SHARDS = 8  # so few may each keep files open, or stay unpacked from the start
-
-
-def check_db_type(db_type: str, known: Collection[str] = STORES) -> None:
-    if db_type and db_type.lower() not in known:
-        raise NetError(f'unknown db_type "{db_type}"', did_you_mean(db_type, known, f"use {', '.join(known)}"))
 
 
 @dataclass(frozen=True)
@@ -103,12 +71,12 @@ class Location:
         first = open_one(names[0], types[0])
         if len(names) == 1:
             return first
-        if isinstance(first, ImageFiles):
+        if first.has_file_per_record:
             raise DataError(f"{self.name} matches several folders", "give the one folder that holds the class folders")
         parts = [first]
         if limit:
             for name, db_type in zip(names[1:], types[1:], strict=True):
-                if sum(map(len, parts)) >= limit and not isinstance(first, Arrays):  # any of those may be ragged
+                if sum(map(len, parts)) >= limit and not FORMATS[types[0]].is_columnar:  # any shard may be ragged
                     break
                 parts.append(open_one(name, db_type))
         else:
@@ -116,8 +84,8 @@ class Location:
                 parts += pool.map(open_one, names[1:], types[1:])
         return Joined(parts, self.name)
 
-    def holds_arrays(self) -> bool:
-        return self._type(self.files()[0]) in _ARRAYS
+    def is_columnar(self) -> bool:
+        return FORMATS[self._type(self.files()[0])].is_columnar
 
     def _path(self, name: str) -> Path:
         return self.folder.to_read(name)
@@ -129,7 +97,7 @@ class Location:
         if self.db_type or len(names) == 1:
             return list(map(self._type, names))
         types = shard_types(list(map(self._path, names)))
-        if len(set(types)) > 1 and set(types) - STORES.keys():
+        if len(set(types)) > 1 and set(types) - set(BLOB_STORES):
             raise self._mixed({db_type: names[types.index(db_type)] for db_type in dict.fromkeys(types)})
         return [db_type or self._type(name) for name, db_type in zip(names, types, strict=True)]
 
@@ -148,9 +116,11 @@ class Location:
 
     def _open(self, name: str, db_type: str, limit: int | None, among_many: bool) -> Store:
         check_type(self._path(name), name, db_type)
-        if db_type in _ARRAYS:
-            return _ARRAYS[db_type](self._path(name), name, self.wanted)
-        store = _FILES[db_type](self._path(name), name, limit)
+        open_store = FORMATS[db_type].open
+        assert open_store
+        store = open_store(self._path(name), name, limit, self.wanted)
+        if store.has_file_per_record and not len(store):
+            raise no_images_error(self._path(name), name)
         if among_many:
             store.shed()
         return store

@@ -14,16 +14,11 @@ from blobflow.readers.formats.databases.entry_columns import (
     metadata_in,
     numbered_columns,
 )
-from blobflow.readers.formats.databases.leveldb_store import LevelDB
-from blobflow.readers.formats.databases.lmdb_store import LMDB
-from blobflow.readers.formats.databases.minidb import MiniDB
 from blobflow.readers.formats.databases.recognising import is_image_file
 from blobflow.readers.formats.location import Location
-from blobflow.readers.formats.numpy.arrays import Arrays
-from blobflow.readers.formats.objects.store import Objects
 from blobflow.readers.formats.parsing.base import PEEKED, RAW_HINT
 from blobflow.readers.formats.parsing.named import NamedFormat
-from blobflow.readers.formats.registry import format_of
+from blobflow.readers.formats.registry import container_of, format_of
 from blobflow.readers.io.store import Ids, Store
 
 RAW_FIELDS = frozenset({"key", "value"})
@@ -36,10 +31,10 @@ def open_records(location: Location, limit: int | None = None, raw: bool = False
     """
     store = location.open(limit)
     parts = store.shards()
-    is_database = isinstance(parts[0], LMDB | LevelDB | MiniDB)
+    is_database = container_of(store).is_key_value
     if is_database and counted and (limit is None or len(store) < limit):
         check_counts(parts)
-    if raw and isinstance(parts[0], Arrays | Objects):
+    if raw and not container_of(store).has_raw_values:
         raise Unsupported(f"{store.name} holds arrays, and so has no raw keys and values")
     if raw:
         return EntryColumns.of_values(store)
@@ -52,7 +47,7 @@ def wants_raw(location: Location, names: Collection[str]) -> bool:
     """Whether these field names ask for raw records: `key` and `value` if the records have no such fields of their
     own, or either of them if the records cannot be decoded.
     """
-    if not names or not RAW_FIELDS.issuperset(names) or location.holds_arrays():
+    if not names or not RAW_FIELDS.issuperset(names) or location.is_columnar():
         return False
     try:
         store = open_records(location, PEEKED, counted=False)
@@ -84,7 +79,7 @@ def _as_images(store: Store) -> EntryColumns | None:
 
 
 def _image_columns(part: Store) -> dict[str, Ids]:
-    is_sorted = not isinstance(part, MiniDB)
+    is_sorted = container_of(part).has_sorted_keys
     metadata, columns = (metadata_in(part), numbered_columns(part)) if is_sorted else ({}, {})
     stated = {key: int(text) for key, i in metadata.items() if (text := part.value(i).strip()[:18]).isdigit()}
     count = max(map(len, columns.values()), default=0)

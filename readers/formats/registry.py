@@ -1,79 +1,118 @@
-"""Tells what a store's records mean."""
+"""The table of container formats: how each is recognised, opened, parsed and written.
 
-from collections import Counter
+A container format, such as tar or LMDB, lays records out in files. Its `Store` finds them, and a `RecordFormat` turns
+them into columns. To add a format, write those two classes in a folder of their own, and add an entry to `_FORMATS`.
+Code outside that folder asks the entry for what it needs to know, and never tests the class of a store.
+"""
 
-from blobflow.proto import CaffeDatum
-from blobflow.proto.errors import DataError
-from blobflow.readers.formats.caffe2.datums import DatumFormat
-from blobflow.readers.formats.caffe2.description import description_of, has_checksums
-from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat, has_tensors, holds_messages
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from blobflow.proto import file_types
+from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.readers.formats.databases.entry_columns import EntryColumns
-from blobflow.readers.formats.databases.recognising import appearance
+from blobflow.readers.formats.databases.leveldb_store import LevelDB, replace_leveldb
+from blobflow.readers.formats.databases.lmdb_store import LMDB, write_lmdb
+from blobflow.readers.formats.databases.minidb import MiniDB, write_minidb
+from blobflow.readers.formats.databases.protodb import ProtoDB
+from blobflow.readers.formats.databases.recognising import database_format
 from blobflow.readers.formats.databases.whole_values import WholeValueFormat
 from blobflow.readers.formats.images.image_files import ImageFileFormat
-from blobflow.readers.formats.images.image_folder import ImageFiles
-from blobflow.readers.formats.numpy.arrays import Arrays
+from blobflow.readers.formats.images.image_folder import ImageFiles, open_image_folder
+from blobflow.readers.formats.numpy.arrays import Arrays, open_npy, open_npz
 from blobflow.readers.formats.numpy.rows import RowFormat
 from blobflow.readers.formats.objects.python_samples import PythonSampleFormat
 from blobflow.readers.formats.objects.store import Objects
-from blobflow.readers.formats.parsing.base import PEEKED, RAW_HINT, RecordFormat
-from blobflow.readers.formats.tar.samples import TarSampleFormat
+from blobflow.readers.formats.parsing.base import RecordFormat
+from blobflow.readers.formats.tar.samples import TarSampleFormat, checked_sample
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.formats.tfrecord.examples import ExampleFormat
 from blobflow.readers.formats.tfrecord.store import TFRecord, payload_of
-from blobflow.readers.io.store import Store
+from blobflow.readers.io.store import ColumnStore, Store
+
+# Takes a path, its name for messages, how many records are enough (None: all), and the columns to open (none: all).
+Opener: TypeAlias = Callable[[Path, str, int | None, Sequence[str]], Store]
+# Writes (key, value) pairs as a database, atomically.
+Writer: TypeAlias = Callable[[Path, Iterable[tuple[bytes, bytes]]], None]
 
 
-class UnknownRecords(DataError):
-    """A database is sound, but its records are of no format that blobflow decodes."""
+@dataclass(frozen=True)
+class ContainerFormat:
+    db_type: str  # its name in CreateDB and --db-type; empty for a store that is not opened from a path
+    store: type[Store]
+    record_format: Callable[[Any], RecordFormat]  # takes a `store`, or a `Joined` of several
+    open: Opener | None = None
+    file_type: file_types.FileType | None = None  # recognises a file by its first bytes
+    _: KW_ONLY
+    marker: str = ""  # recognises a folder, which has a file of this name
+    write: Writer | None = None
+    payload: Callable[[bytes], bytes] | None = None  # verifies a raw value, and strips its framing
+    has_raw_values: bool = True  # a record is a byte string, which fields=["key", "value"] can give undecoded
+    has_sorted_keys: bool = False
+    has_named_records: bool = False  # a key is a name that people know, which `blobflow db convert` keeps
+    is_key_value: bool = False  # the values may be anything, such as image files or the records of `bf.Writer`
+    may_hold_blobs: bool = False  # Load can read a model or a checkpoint from it
+
+    @property
+    def is_columnar(self) -> bool:
+        """Whether the columns to read are chosen when a file is opened."""
+        return issubclass(self.store, ColumnStore)
+
+
+def by_rows(open_store: Callable[[Path, str, int | None], Store]) -> Opener:
+    """Adapts the constructor of a row-oriented store, which has no columns to choose."""
+    return lambda path, name, limit, columns: open_store(path, name, limit)
+
+
+def _database(db_type: str, store: Any, file_type: file_types.FileType | None, **traits: Any) -> ContainerFormat:
+    return ContainerFormat(db_type, store, database_format, by_rows(store), file_type, may_hold_blobs=True, **traits)
+
+
+def _whole_values(view: EntryColumns) -> RecordFormat:
+    return WholeValueFormat(view, container_of(view.base).payload)
+
+
+_sorted_database = partial(_database, is_key_value=True, has_sorted_keys=True)
+
+# Signatures and markers are tried in this order.
+_FORMATS = (
+    _sorted_database("lmdb", LMDB, file_types.LMDB, marker="data.mdb", write=write_lmdb),
+    _sorted_database("leveldb", LevelDB, None, marker="CURRENT", write=replace_leveldb),
+    ContainerFormat(
+        "tfrecord", TFRecord, lambda _: ExampleFormat(), by_rows(TFRecord), file_types.TFRECORD, payload=payload_of
+    ),
+    ContainerFormat(
+        "tar", Tar, TarSampleFormat, by_rows(Tar), file_types.TAR, payload=checked_sample, has_named_records=True
+    ),
+    ContainerFormat("npy", Arrays, RowFormat, open_npy, file_types.NPY, has_raw_values=False),
+    ContainerFormat("npz", Arrays, RowFormat, open_npz, file_types.NPZ, has_raw_values=False),
+    _database("minidb", MiniDB, file_types.MINIDB, is_key_value=True, write=write_minidb),
+    _database("protodb", ProtoDB, file_types.PROTODB),
+    ContainerFormat("images", ImageFiles, ImageFileFormat, by_rows(open_image_folder), has_named_records=True),
+    ContainerFormat("", Objects, PythonSampleFormat, has_raw_values=False),
+    ContainerFormat("", EntryColumns, _whole_values, has_named_records=True),
+)
+
+FORMATS = {format.db_type: format for format in _FORMATS if format.db_type}
+DATA_SETS = sorted(FORMATS)
+BLOB_STORES = [db_type for db_type in DATA_SETS if FORMATS[db_type].may_hold_blobs]
+WRITERS = {db_type: write for db_type in DATA_SETS if (write := FORMATS[db_type].write)}
+MARKERS = {db_type: format.marker for db_type, format in FORMATS.items() if format.marker}
+
+
+def container_of(store: Store) -> ContainerFormat:
+    """Returns the entry for a store, or for the first shard of a joined one."""
+    return next(format for format in _FORMATS if isinstance(store.shards()[0], format.store))
 
 
 def format_of(store: Store) -> RecordFormat:
-    """Raises UnknownRecords."""
-    parts = store.shards()
-    match parts[0]:
-        case ImageFiles() as files:
-            return ImageFileFormat(files)
-        case Objects() as objects:
-            return PythonSampleFormat(objects)
-        case Arrays():
-            return RowFormat([part for part in parts if isinstance(part, Arrays)])
-        case TFRecord():
-            return ExampleFormat()
-        case Tar():
-            return TarSampleFormat(store)
-        case EntryColumns() as view:
-            framing = view.base.shards()[0]
-            unwrap = (
-                payload_of if isinstance(framing, TFRecord) else _sound_sample if isinstance(framing, Tar) else None
-            )
-            return WholeValueFormat(view, unwrap)
-    message, written = holds_messages(store), has_checksums(store)
-    if message is CaffeDatum:
-        return DatumFormat()
-    if message is None and not written:
-        _refuse_foreign_records(store)
-    return TensorProtosFormat(description_of(parts), written)
+    """Returns the format of a store's records. Raises UnknownRecords if blobflow cannot decode them."""
+    return container_of(store).record_format(store)
 
 
-def _sound_sample(record: bytes) -> bytes:
-    TarSampleFormat().members(record)
-    return record
-
-
-def _refuse_foreign_records(store: Store) -> None:
-    """For a store whose first records cannot be decoded. If any may be a faulty TensorProtos, the parser says how."""
-    ids = sorted({*range(min(len(store), 4 * PEEKED)), *store.sample().tolist()})
-    kinds = Counter[str]()
-    for i in ids:
-        value = store.value(i)
-        if not (kind := appearance(value)) and has_tensors(value):
-            return
-        kinds[kind or ""] += 1
-    if ids:
-        known = " or ".join(kind for kind, _ in kinds.most_common(3) if kind)
-        raise UnknownRecords(
-            f"{store.source(0)}: the record is not a TensorProtos or a Caffe Datum, and neither are the others. "
-            + (f"They look like {known}" if known else f"It starts with {store.value(0)[:16]!r}"),
-            RAW_HINT,
-        )
+def check_db_type(db_type: str, known: Collection[str] = BLOB_STORES) -> None:
+    if db_type and db_type.lower() not in known:
+        raise NetError(f'unknown db_type "{db_type}"', did_you_mean(db_type, known, f"use {', '.join(known)}"))

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blobflow.proto.errors import DataError, did_you_mean, listed
+from blobflow.readers.io import sigbus
+from blobflow.readers.io.watch import Watch
 
 Ids: TypeAlias = NDArray[np.int64]
 
@@ -66,12 +68,15 @@ class RecordIndices:
         return len(self.ids)
 
 
+Records: TypeAlias = Ranges | RecordIndices
+
+
 class Store(ABC):
     """Records by number. Any number of threads may read at once."""
 
     name: str  # as the user wrote it
     classes: Sequence[str] = ()  # the name of each label
-    scans_quickly = True  # whether reading every record costs little more than reading their bytes in order
+    has_file_per_record = False  # as in a folder of images, where a scan of all records is slow
     is_live = False  # whether it reads the user's own object, which they may change between epochs
 
     @property
@@ -83,7 +88,7 @@ class Store(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def ranges(self, ids: Ids) -> Any:
+    def ranges(self, ids: Ids) -> Records:
         """Records as their format's parser takes them: Ranges, or something else with a length and `sizes`."""
 
     @abstractmethod
@@ -94,8 +99,7 @@ class Store(ABC):
         return f"{self.name} at key {show_key(self.key(i))}"
 
     def size_of(self, ids: Ids) -> NDArray[Any]:
-        sizes: NDArray[Any] = self.ranges(ids).sizes
-        return sizes
+        return self.ranges(ids).sizes
 
     def record_size(self) -> int:
         """About the mean, in bytes."""
@@ -119,8 +123,18 @@ class Store(ABC):
         return []
 
     def value(self, i: int) -> bytes:
-        value: bytes = self.ranges(np.array([i]))[0]
-        return value
+        """Returns a record's bytes. A store whose `ranges` gives RecordIndices must override this."""
+        return self.byte_ranges(np.array([i]))[0]
+
+    def byte_ranges(self, ids: Ids) -> Ranges:
+        """`ranges`, for a caller that knows the store's records to be byte strings."""
+        records = self.ranges(ids)
+        assert isinstance(records, Ranges)
+        return records
+
+    def checksum_failures(self) -> Iterator[str]:
+        """For `blobflow db verify`: describes each of the file's own checksums that fails and that reading ignores."""
+        return iter(())
 
     def record(self, i: int) -> Any:
         """One record as its format reads it. Raises DataError."""
@@ -155,6 +169,35 @@ class Store(ABC):
         for part in parts:
             digest.update(hashlib.sha256(part).digest())
         return digest.hexdigest()[:32]
+
+
+class ColumnStore(Store):
+    """A column-oriented store. A record is not one byte string, so the parser fetches each column's rows by index."""
+
+    record_bytes: int  # about the size of one record
+    watch: Watch | None = None  # of its file, if it has one
+
+    def ranges(self, ids: Ids) -> RecordIndices:
+        if not sigbus.CAUGHT:
+            self.check_unchanged()
+        return RecordIndices(ids, np.full(len(ids), self.record_bytes))
+
+    def key(self, i: int) -> bytes:
+        return b"%d" % i
+
+    def source(self, i: int) -> str:
+        return f"{self.name} at record {i}"
+
+    def check_unchanged(self, ids: Ids | None = None) -> None:
+        if self.watch:
+            self.watch.check()
+
+    def read_ahead(self, ids: Ids) -> None:
+        Ranges.of_rows(self.rows(), ids).read_ahead()
+
+    def rows(self) -> NDArray[np.int64]:
+        """Returns the table that `Ranges.of_rows` takes, for the columns whose pages `read_ahead` can prefetch."""
+        return np.empty((0, 3), np.int64)
 
 
 def show_key(key: bytes) -> str:

@@ -16,7 +16,7 @@ from blobflow.proto import TensorProtos
 from blobflow.proto.tensors import from_array
 from blobflow.readers.formats.databases import leveldb_store
 from blobflow.readers.formats.databases.minidb import MiniDB
-from blobflow.readers.formats.location import WRITERS
+from blobflow.readers.formats.registry import WRITERS
 from blobflow.readers.io import index_cache
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.system.cache_folder import cache_path

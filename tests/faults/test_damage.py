@@ -15,9 +15,9 @@ from blobflow.operators.data.saved.writing import save_blobs
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases.lmdb_store import LMDB, MAGIC
+from blobflow.readers.formats.images.listings import Names
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.io import index_cache
-from blobflow.readers.io.listings import Names
 from blobflow.runtime.system.cache_folder import cache_path
 from support.data_sets import npy, rows, saved
 from support.databases import write

@@ -17,7 +17,8 @@ import blobflow as bf
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases.lmdb_store import write_lmdb
 from blobflow.readers.formats.databases.minidb import write_minidb
-from blobflow.readers.formats.location import WRITERS, Location
+from blobflow.readers.formats.location import Location
+from blobflow.readers.formats.registry import WRITERS
 from blobflow.runtime.system.sandbox import PathSandbox
 from support import databases, images
 from support.command import COMMAND, ENVIRONMENT, blobflow  # noqa: F401

@@ -1,7 +1,5 @@
 """All that fail among the checksums and counts of `bf.Writer`'s records, and the checksums of a .npz file."""
 
-import zipfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,11 +9,10 @@ from blobflow.readers.formats.caffe2.counts import EMPTY_SHARD, count_problem, e
 from blobflow.readers.formats.caffe2.description import has_checksums
 from blobflow.readers.formats.caffe2.encoding import checksums_of
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
-from blobflow.readers.formats.numpy.arrays import Arrays
 from blobflow.readers.io.store import Store
 from blobflow.tools.db.opening import Opened
 
-_AT_ONCE, _PIECE_BYTES = 1024, 1 << 22
+_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,8 @@ class Problem:
 def checksum_problems(opened: Opened) -> Iterator[Problem]:
     first = 0
     for part in opened.parts:
-        if isinstance(part, Arrays):
-            yield from _in_archive(part)
-        elif isinstance(opened.format, TensorProtosFormat) and has_checksums(part):
+        yield from (Problem(None, part.name, cause) for cause in part.checksum_failures())
+        if isinstance(opened.format, TensorProtosFormat) and has_checksums(part):
             yield from _in_records(part, first)
         first += len(part)
     if isinstance(opened.format, TensorProtosFormat):
@@ -39,7 +35,7 @@ def checksum_problems(opened: Opened) -> Iterator[Problem]:
 
 def _in_records(part: Store, first: int) -> Iterator[Problem]:
     for start in range(0, len(part), _AT_ONCE):
-        stored, computed = checksums_of(part.ranges(np.arange(start, min(start + _AT_ONCE, len(part)))))
+        stored, computed = checksums_of(part.byte_ranges(np.arange(start, min(start + _AT_ONCE, len(part)))))
         part.check_unchanged()
         for row in np.flatnonzero(stored != computed).tolist():
             cause = (
@@ -50,17 +46,3 @@ def _in_records(part: Store, first: int) -> Iterator[Problem]:
             yield Problem(first + start + row, part.source(start + row), cause)
     if wrong_count := count_problem(part):
         yield Problem(None, part.name, wrong_count)
-
-
-def _in_archive(part: Arrays) -> Iterator[Problem]:
-    with open(part.name, "rb") as file:
-        if file.read(2) != b"PK":
-            return
-        with zipfile.ZipFile(file) as archive:
-            for name in part.columns:
-                try:
-                    with archive.open(f"{name}.npy") as member:
-                        while member.read(_PIECE_BYTES):
-                            pass
-                except (zipfile.BadZipFile, EOFError, zlib.error):
-                    yield Problem(None, part.name, f'the array "{name}" is damaged: its checksum does not match')

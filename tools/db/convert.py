@@ -14,10 +14,8 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, NetWarning, Unsupported, counted, listed
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.databases.entry_columns import EntryColumns
-from blobflow.readers.formats.images.image_folder import ImageFiles
 from blobflow.readers.formats.parsing.named import NamedFormat
-from blobflow.readers.formats.tar.store import Tar
+from blobflow.readers.formats.registry import container_of
 from blobflow.readers.io.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.op.declarations import is_nameable
@@ -97,7 +95,7 @@ def convert_data_set(
 def _check_nothing_is_left(opened: Opened) -> None:
     """A reader passes over a field that few records have, but a copy may be all that is kept."""
     store, format = opened.store, opened.format
-    if opened.location.wanted or not isinstance(format, NamedFormat) or isinstance(store, ImageFiles):
+    if opened.location.wanted or not isinstance(format, NamedFormat) or store.has_file_per_record:
         return
     with warnings.catch_warnings(action="ignore", category=NetWarning):
         fields = opened.fields
@@ -132,9 +130,7 @@ def _stream_of(
         if not is_nameable(field) or field.name in ROW_FIELDS:
             raise DataError(f"{store.name} has a field named {field.name!r}", "pick the others with --field")
     rows = min(_BATCH_IMAGES if recoding else _BATCH_RECORDS, _BATCH_BYTES // store.record_size() + 1)
-    keys = (
-        ["_source"] if isinstance(opened.parts[0], ImageFiles | Tar | EntryColumns) else []
-    )  # those name their records
+    keys = ["_source"] if container_of(store).has_named_records else []
     request = StreamOptions(
         [*opened.parsed_fields, *keys], {**arguments, "batch_size": rows}, {}, None, None, None, (None, None)
     )

@@ -7,19 +7,14 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, counted, listed
 from blobflow.proto.tensors import dtype_name
-from blobflow.readers.formats.caffe2.datums import DatumFormat
-from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
-from blobflow.readers.formats.images.image_folder import ImageFiles
-from blobflow.readers.formats.location import type_of
-from blobflow.readers.formats.tfrecord.examples import ExampleFormat
+from blobflow.readers.formats.detection.db_types import type_of
+from blobflow.readers.formats.registry import container_of
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field
 from blobflow.tools.db.opening import Opened, Told, bytes_at, locate
 from blobflow.tools.db.starter import starter_net
 from blobflow.tools.output.tables import aligned, show_json, table_lines
 from blobflow.tools.output.terminal import say, scaled
-
-_RECORD_FORMATS = {TensorProtosFormat: "TensorProtos", DatumFormat: "Caffe Datums", ExampleFormat: "tf.train.Example"}
 
 
 def show_info(path: str, db_type: str, names: Sequence[str], told: Told, only_net: bool, as_json: bool) -> None:
@@ -50,15 +45,15 @@ def show_info(path: str, db_type: str, names: Sequence[str], told: Told, only_ne
 
 def _facts(opened: Opened) -> dict[str, Any]:
     store, location = opened.store, opened.location
-    if isinstance(store, ImageFiles):
-        db_type, files, size = "images", len(store), int(store.ranges(np.arange(len(store))).sizes.sum())
+    if store.has_file_per_record:
+        db_type, files, size = container_of(store).db_type, len(store), int(store.size_of(np.arange(len(store))).sum())
     else:
         paths = [location.folder.to_read(name) for name in location.files()]
         db_type, files, size = location.db_type or type_of(paths[0], store.name), len(paths), sum(map(bytes_at, paths))
     return {
         "path": location.name,
         "db_type": db_type.lower(),
-        "record_format": _RECORD_FORMATS.get(type(opened.format)) if len(store) else None,
+        "record_format": opened.format.title if len(store) else None,
         "records": len(store),
         "files": files,
         "bytes": size,

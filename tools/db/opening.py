@@ -19,16 +19,12 @@ from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
-from blobflow.readers.formats.databases.leveldb_store import LevelDB
-from blobflow.readers.formats.databases.lmdb_store import LMDB
-from blobflow.readers.formats.databases.minidb import MiniDB
-from blobflow.readers.formats.databases.protodb import ProtoDB
-from blobflow.readers.formats.images.image_folder import ImageFiles, is_image
-from blobflow.readers.formats.location import DATA_SETS, Location, check_db_type
+from blobflow.readers.formats.images.listings import is_image
+from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.opening import open_records, wants_raw
 from blobflow.readers.formats.parsing.base import PEEKED, Fields
 from blobflow.readers.formats.parsing.named import NamedFormat
-from blobflow.readers.formats.registry import format_of
+from blobflow.readers.formats.registry import DATA_SETS, check_db_type, container_of, format_of
 from blobflow.readers.io.store import picked
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.spec import Field
@@ -63,11 +59,7 @@ class Opened:
         self.raw = wants_raw(location, location.wanted)
         self.store = open_records(location, limit, self.raw, counted)
         self.parts = self.store.shards()
-        if (
-            isinstance(self.parts[0], LMDB | LevelDB | MiniDB | ProtoDB)
-            and len(self.store)
-            and _is_saved_blob(self.store.value(0))
-        ):
+        if container_of(self.store).may_hold_blobs and len(self.store) and _is_saved_blob(self.store.value(0)):
             raise Unsupported(f"{location.name} holds the saved blobs of a model or a checkpoint, not a data set")
         self.format = format_of(self.store)
         self.classes = list(self.store.classes or self.format.classes)
@@ -132,7 +124,7 @@ class Opened:
     def image_files(self) -> list[str]:
         """The fields that hold them: by their names, or because most of the first records have one there."""
         strings = [field.name for field in self.fields if field.dtype == STRING]
-        if isinstance(self.store, ImageFiles) or not strings:
+        if self.store.has_file_per_record or not strings:
             return strings
         images, others = Counter[str](), Counter[str]()
         for i in range(min(len(self.store), PEEKED)):

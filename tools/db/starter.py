@@ -24,7 +24,7 @@ def starter_net(opened: Opened) -> str:
     blobs = {name: unused_name(name, ROW_FIELDS, names) if name in ROW_FIELDS else name for name in names}
     db, reader = unused_name("db", names), unused_name("reader", names)
     net = NetDef(name="starter")
-    if location.wanted and location.holds_arrays():  # the others may have other lengths
+    if location.wanted and location.is_columnar():  # the others may have other lengths
         net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in blobs])
     net.var.add(name=reader, kind=VarDef.READER, field=map(field_def, fields))
     opening = {"db": location.name, "db_type": location.db_type or None, "raw": opened.raw or None}

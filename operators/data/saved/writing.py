@@ -14,7 +14,7 @@ from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensor_pb2 import PROTO_CPU, PROTO_CUDA
 from blobflow.proto.tensors import from_array
 from blobflow.readers.formats.databases.checkpoint_checksums import seal
-from blobflow.readers.formats.location import WRITERS
+from blobflow.readers.formats.registry import WRITERS
 from blobflow.runtime.devices import CPU, device_of, move
 from blobflow.runtime.ir.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
 

@@ -24,7 +24,7 @@ class Checksums:
         if not len(rows := rows[: unmarked(self._sound, ids, rows)]):
             return
         fresh = ids[rows]
-        records = self._store.ranges(fresh)
+        records = self._store.byte_ranges(fresh)
         stored, computed = checksums_of(records)
         for at in np.flatnonzero((stored != computed) & (stored >= 0)).tolist():
             if _has_checksum(records[at]):

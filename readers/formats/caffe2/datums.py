@@ -20,6 +20,8 @@ from blobflow.runtime.ir.values import Array
 class DatumFormat(OptionalListFormat):
     """The image is a string if it is encoded, and otherwise uint8 or float32, laid out CHW."""
 
+    title = "Caffe Datums"
+
     def members(self, record: bytes) -> Mapping[str, Any]:
         try:
             datum = CaffeDatum.FromString(record)

@@ -97,6 +97,8 @@ class TensorProtosFormat(RecordFormat):
     out of its place, goes by position and may rename them, as for any other database.
     """
 
+    title = "TensorProtos"
+
     def __init__(self, description: Description | None = None, has_checksums: bool = False) -> None:
         self.description, self.has_checksums = description, has_checksums
         self.classes = description.classes if description else ()

@@ -1,16 +1,56 @@
-"""Tells what the bytes of a record look like when they are of none of the formats that blobflow decodes."""
+"""Chooses the record format of a key-value database from its values, or says what undecodable values look like."""
 
 import contextlib
 import re
+from collections import Counter
 
 from google.protobuf.message import DecodeError
 
+from blobflow.proto import CaffeDatum
+from blobflow.proto.errors import DataError
 from blobflow.proto.example_pb2 import Example, Feature
 from blobflow.proto.file_types import HEAD_BYTES, PLAIN_TEXT, by_signature, compression_of, looks_like
+from blobflow.readers.formats.caffe2.datums import DatumFormat
+from blobflow.readers.formats.caffe2.description import description_of, has_checksums
+from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat, has_tensors, holds_messages
+from blobflow.readers.formats.parsing.base import PEEKED, RAW_HINT, RecordFormat
+from blobflow.readers.io.store import Store
 
 _IMAGE = by_signature("", b"\x89PNG")
 # A map with a string as its first key, or an array.
 _MSGPACK = re.compile(rb"([\x81-\x8f]|\xde..|\xdf.{4})[\xa1-\xbf\xc4\xd9]|[\x91-\x9f\xdc\xdd](?!NUMPY)", re.DOTALL)
+
+
+class UnknownRecords(DataError):
+    """A database is sound, but its records are of no format that blobflow decodes."""
+
+
+def database_format(store: Store) -> RecordFormat:
+    """Returns the format of Caffe's Datums or of Caffe2's TensorProtos. Raises UnknownRecords for other values."""
+    message, written = holds_messages(store), has_checksums(store)
+    if message is CaffeDatum:
+        return DatumFormat()
+    if message is None and not written:
+        _refuse_foreign_records(store)
+    return TensorProtosFormat(description_of(store.shards()), written)
+
+
+def _refuse_foreign_records(store: Store) -> None:
+    """For a store whose first records cannot be decoded. If any may be a faulty TensorProtos, the parser says how."""
+    ids = sorted({*range(min(len(store), 4 * PEEKED)), *store.sample().tolist()})
+    kinds = Counter[str]()
+    for i in ids:
+        value = store.value(i)
+        if not (kind := appearance(value)) and has_tensors(value):
+            return
+        kinds[kind or ""] += 1
+    if ids:
+        known = " or ".join(kind for kind, _ in kinds.most_common(3) if kind)
+        raise UnknownRecords(
+            f"{store.source(0)}: the record is not a TensorProtos or a Caffe Datum, and neither are the others. "
+            + (f"They look like {known}" if known else f"It starts with {store.value(0)[:16]!r}"),
+            RAW_HINT,
+        )
 
 
 def is_image_file(value: bytes) -> bool:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import (
+    GZIP_MAGIC,
     MINIDB,
     NPZ,
     ZIP,
     FileType,
-    by_db_type,
     by_signature,
     by_suffix,
     head_of,
@@ -20,10 +20,9 @@ from blobflow.proto.file_types import (
     wrong_type,
 )
 from blobflow.readers.formats.databases.minidb import MiniDB
-from blobflow.readers.io.listings import is_image
+from blobflow.readers.formats.images.listings import is_image
+from blobflow.readers.formats.registry import FORMATS, MARKERS
 
-# The file that makes a folder a database.
-MARKERS = {"lmdb": "data.mdb", "leveldb": "CURRENT"}
 _TRIED_RECORDS = 16
 _MINIDB_HEADER = 8  # bytes
 
@@ -33,10 +32,21 @@ def folder_type(path: Path) -> str | None:
     return next((db_type for db_type, marker in MARKERS.items() if os.path.exists(path / marker)), None)
 
 
+def _registered_type(name: str, head: bytes) -> FileType | None:
+    """Returns the first format's type whose signature fits. A type with no signature goes by the file's suffix."""
+    if head.startswith(GZIP_MAGIC):  # `looks_like` looks inside
+        return None
+    types = (format.file_type for format in FORMATS.values() if format.file_type)
+    return next(
+        (t for t in types if (t.starts(head) if t.signature else name.lower().endswith(tuple(t.suffixes.split())))),
+        None,
+    )
+
+
 def file_type(path: Path) -> FileType | None:
     """Like `looks_like`, but where the first bytes cannot tell, it reads further into the file."""
     head = head_of(path)
-    found = looks_like(path.name, head)
+    found = _registered_type(path.name, head) or looks_like(path.name, head)
     if found is ZIP:
         try:
             with zipfile.ZipFile(path) as archive:
@@ -97,10 +107,10 @@ def shard_types(paths: Sequence[Path]) -> list[str | None]:
 
 def check_type(path: Path, name: str, db_type: str) -> None:
     """Refuses a file that is to be opened as `db_type`, but is recognisably something else."""
-    if db_type == "lmdb" and os.path.isdir(path):
-        path, name = path / MARKERS["lmdb"], os.path.join(name, MARKERS["lmdb"])
+    expected, marker = FORMATS[db_type].file_type, FORMATS[db_type].marker
+    if marker and os.path.isdir(path):
+        path, name = path / marker, os.path.join(name, marker)
     head = head_of(path)
-    expected = by_db_type(db_type)
     if not head or not expected or expected.starts(head):
         return
     found = file_type(path)

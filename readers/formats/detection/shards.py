@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+import itertools
 import os
 import re
 from collections import Counter, defaultdict
@@ -10,13 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.formats.detection.db_types import known_type
-from blobflow.readers.io.listings import is_image
-from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.proto.file_types import WHAT_IS_READ
+from blobflow.readers.formats.detection.db_types import file_type, known_type
+from blobflow.readers.formats.images.listings import SUFFIXES, PassedOver, is_image
+from blobflow.readers.formats.registry import FORMATS
+from blobflow.runtime.system.sandbox import PathSandbox, is_hidden
 
 _NUMBERED = re.compile(r"(.*\D|)(\d{1,9})([-_]of[-_](\d{1,9})(?!\d).*)", re.ASCII | re.DOTALL)
 _MOST_SHARDS = 1_000_000  # a larger N in "-of-N" is no count of files
 _MOST_SAMPLED = 200  # files whose type is looked up for a suggestion
+_SEARCHED_FOLDERS = 50  # for something to say about a folder that has no images
 _DIGITS = re.compile(r"[0-9]+")
 
 
@@ -89,15 +93,15 @@ def suggested_glob(folder: Path) -> str | None:
     alike = defaultdict(list)
     for name in names:
         alike[_DIGITS.sub("0", _suffix(name) or name)].append(name)
-    types: dict[str, str | None] = {}
+    types: dict[str, str] = {}
     for group in sorted(alike.values(), key=len, reverse=True)[:_MOST_SAMPLED]:
-        if (db_type := known_type(folder / group[0])) not in (None, "images"):
+        if (db_type := known_type(folder / group[0])) and db_type != "images":
             types |= dict.fromkeys(group, db_type)
     if not types:
         return None
     # NumPy files are often the side files of other shards.
     counts = Counter(types.values())
-    usual = max(counts, key=lambda db_type: (counts[db_type], db_type not in ("npy", "npz")))
+    usual = max(counts, key=lambda db_type: (counts[db_type], not FORMATS[db_type].is_columnar))
     shards = [name for name in names if types.get(name) == usual]
     first = glob.escape(shards[0])
     globs = [_DIGITS.sub("*", f"*{glob.escape(_suffix(shards[0]))}"), _DIGITS.sub("*", first)]
@@ -109,3 +113,26 @@ def suggested_glob(folder: Path) -> str | None:
 
 def _suffix(name: str) -> str:
     return "".join(Path(name).suffixes[-2 if name.endswith(".gz") else -1 :])
+
+
+def no_images_error(path: Path, name: str) -> DataError:
+    """Says what the folder holds instead: shards, for which a glob is needed, or files of another format."""
+    files: list[str] = []
+    for parent, folders, names in itertools.islice(os.walk(path), _SEARCHED_FOLDERS):
+        folders[:] = sorted(folder for folder in folders if not is_hidden(folder))
+        below = Path(parent).relative_to(path)
+        if pattern := suggested_glob(Path(parent)):
+            return DataError(
+                f"{name} is a folder with no images", f"for its shards give a glob, such as {name / below / pattern}"
+            )
+        files += (str(below / file) for file in sorted(names) if not is_hidden(file))
+    message = f"{name} is a folder with no images, and with neither the data.mdb of an LMDB nor a LevelDB's CURRENT"
+    if not files:
+        return DataError(message, "it is empty")
+    example = os.fsdecode(PassedOver.of(map(os.fsencode, files)).examples[0])
+    if found := file_type(path / example):
+        return DataError(
+            f"{name} is a folder with no images or shards: its {example} looks like {found.description}",
+            ". ".join(filter(None, [found.advice, WHAT_IS_READ])),
+        )
+    return DataError(message, f"it holds files such as {example}, and images end in {b', '.join(SUFFIXES).decode()}")

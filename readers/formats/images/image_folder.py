@@ -1,6 +1,5 @@
 """Image files: a folder for each class, or a plain list of pictures."""
 
-import itertools
 import os
 import re
 import stat
@@ -14,26 +13,21 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.errors import DataError, NetWarning, counted, listed
-from blobflow.proto.file_types import WHAT_IS_READ, by_suffix
-from blobflow.readers.formats.detection.db_types import file_type
-from blobflow.readers.formats.detection.shards import suggested_glob
+from blobflow.proto.file_types import by_suffix
+from blobflow.readers.formats.images.listings import Names, PassedOver, in_classes, in_folder, is_note
 from blobflow.readers.io import sigbus
-from blobflow.readers.io.listings import SUFFIXES, Names, PassedOver, in_classes, in_folder, is_note
-from blobflow.readers.io.listings import is_image as is_image
 from blobflow.readers.io.store import Ids, RecordIndices, Store
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.system.sandbox import is_hidden
 
 MOST_BYTES = 1 << 30  # of one file
 _SPLIT = re.compile(r"(?<![a-z])(train(ing|val)?|val(id|idation)?|test(ing)?|dev|eval)(?![a-z])", re.IGNORECASE)
 _SHOWN_SUFFIXES = 4
-_SEARCHED_FOLDERS = 50  # for something to say about a folder that has no images
 
 
 class ImageFiles(Store):
     """The files with these paths from `root`. Without `labels`, there are no classes."""
 
-    scans_quickly = False  # each record is a file of its own
+    has_file_per_record = True
 
     def __init__(
         self, root: Path, name: str, files: Names, labels: Array | None = None, classes: Sequence[str] = ()
@@ -115,7 +109,7 @@ def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageF
     except OSError as error:
         raise DataError(f"cannot read {name}: {os.fsdecode(error.filename)}: {error.strerror}") from error
     if not inner.images and not top.images:
-        raise _no_images(path, name)
+        return ImageFiles(path, name, top.images)  # the caller says what the folder holds instead
     if limit is None:
         warn_of_passed_over(name, top.passed_over, inner.passed_over)
         if inner.images and top.images:
@@ -172,26 +166,3 @@ def warn_of_passed_over(name: str, *parts: PassedOver) -> None:
 
 def _warn(message: str) -> None:
     warnings.warn(message, NetWarning, stacklevel=1)
-
-
-def _no_images(path: Path, name: str) -> DataError:
-    """Says what the folder holds instead: shards, for which a glob is needed, or files of another format."""
-    files: list[str] = []
-    for parent, folders, names in itertools.islice(os.walk(path), _SEARCHED_FOLDERS):
-        folders[:] = sorted(folder for folder in folders if not is_hidden(folder))
-        below = Path(parent).relative_to(path)
-        if pattern := suggested_glob(Path(parent)):
-            return DataError(
-                f"{name} is a folder with no images", f"for its shards give a glob, such as {name / below / pattern}"
-            )
-        files += (str(below / file) for file in sorted(names) if not is_hidden(file))
-    message = f"{name} is a folder with no images, and with neither the data.mdb of an LMDB nor a LevelDB's CURRENT"
-    if not files:
-        return DataError(message, "it is empty")
-    example = os.fsdecode(PassedOver.of(map(os.fsencode, files)).examples[0])
-    if found := file_type(path / example):
-        return DataError(
-            f"{name} is a folder with no images or shards: its {example} looks like {found.description}",
-            ". ".join(filter(None, [found.advice, WHAT_IS_READ])),
-        )
-    return DataError(message, f"it holds files such as {example}, and images end in {b', '.join(SUFFIXES).decode()}")

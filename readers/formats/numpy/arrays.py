@@ -2,7 +2,8 @@
 
 import struct
 import zipfile
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,15 +14,15 @@ from blobflow.proto.errors import DataError, counted
 from blobflow.proto.file_types import ZIP
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.formats.numpy.npy import array_in
-from blobflow.readers.io import sigbus
 from blobflow.readers.io.mapping import check_unpacked_size, opened, unpacked
-from blobflow.readers.io.store import Ids, Ranges, RecordIndices, Store, picked, reading
+from blobflow.readers.io.store import ColumnStore, picked, reading
 from blobflow.readers.io.watch import Watch
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.memory.coercion import as_array, blob_array, blob_dtype, in_one_dtype, is_text
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip's member: the lengths of its name and its extra field
+_VERIFIED_BYTES = 1 << 22  # read at a time
 _STRING_BYTES = 64  # a guess, which only sizes the transfers
 
 
@@ -81,7 +82,7 @@ def _from_rows(rows: Any) -> tuple[Array | TensorList, bool]:
     return np.stack(alike) if len({array.shape for array in alike}) == 1 else TensorList.of(alike), text
 
 
-class Arrays(Store):
+class Arrays(ColumnStore):
     def __init__(self, name: str, arrays: Mapping[str, Any], watch: Watch | None = None) -> None:
         self.name, self.watch, self.is_live = name, watch, watch is None
         self.columns: dict[str, Column] = {}
@@ -103,17 +104,6 @@ class Arrays(Store):
     def __len__(self) -> int:
         return self._count
 
-    def ranges(self, ids: Ids) -> RecordIndices:
-        if not sigbus.CAUGHT:
-            self.check_unchanged()
-        return RecordIndices(ids, np.full(len(ids), self.record_bytes))
-
-    def key(self, i: int) -> bytes:
-        return b"%d" % i
-
-    def source(self, i: int) -> str:
-        return f"{self.name} at record {i}"
-
     def record(self, i: int) -> Mapping[str, Array]:
         return {
             key: column.values[i] if isinstance(column.values, TensorList) else column.values[i, ...]
@@ -125,18 +115,25 @@ class Arrays(Store):
         self.check_unchanged()
         return value
 
-    def check_unchanged(self, ids: Ids | None = None) -> None:
-        if self.watch:
-            self.watch.check()
-
     def rows(self) -> Array:
         """For `Ranges.of_rows`: the columns whose rows are each in one piece. A user's own array may be mapped too."""
         arrays = [column.values for column in self.columns.values() if isinstance(column.values, np.ndarray)]
         rows = [(a.ctypes.data, a.strides[0], a[:1].nbytes) for a in arrays if a[:1].flags.c_contiguous]
         return np.array(rows, np.int64).reshape(-1, 3)
 
-    def read_ahead(self, ids: Ids) -> None:
-        Ranges.of_rows(self.rows(), ids).read_ahead()
+    def checksum_failures(self) -> Iterator[str]:
+        """Verifies the CRCs of a .npz file, which reading its arrays in place does not."""
+        with open(self.name, "rb") as file:
+            if file.read(2) != b"PK":
+                return
+            with zipfile.ZipFile(file) as archive:
+                for name in self.columns:
+                    try:
+                        with archive.open(f"{name}.npy") as member:
+                            while member.read(_VERIFIED_BYTES):
+                                pass
+                    except (zipfile.BadZipFile, EOFError, zlib.error):
+                        yield f'the array "{name}" is damaged: its checksum does not match'
 
     def mappings(self) -> list[Array]:
         """The columns, since a file may have others that are not wanted."""
@@ -153,7 +150,7 @@ def by_field(array: Array) -> dict[str, Array]:
     return {key: array[key] for key in array.dtype.names} if array.dtype.names else {"field0": array}
 
 
-def open_npy(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
+def open_npy(path: Path, name: str, limit: int | None, wanted: Sequence[str]) -> Arrays:
     with opened(path, name) as file:
         watch = Watch(path, name, file)
     with reading(name):
@@ -170,7 +167,7 @@ def _check_single_archive(archive: zipfile.ZipFile, data: Array, name: str) -> N
         )
 
 
-def open_npz(path: Path, name: str, wanted: Sequence[str]) -> Arrays:
+def open_npz(path: Path, name: str, limit: int | None, wanted: Sequence[str]) -> Arrays:
     """What is stored as it is, is read in place. What is compressed is unpacked, if it is wanted."""
     with opened(path, name) as file:
         watch = Watch(path, name, file)

@@ -1,7 +1,7 @@
 """Records that are a row of each of some arrays."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from blobflow.proto.errors import DataError
@@ -17,8 +17,8 @@ from blobflow.runtime.memory.coercion import blob_array
 class RowFormat(NamedFormat):
     """For one store, or for several that are joined end to end."""
 
-    def __init__(self, parts: Sequence[Arrays]) -> None:
-        self._parts = parts
+    def __init__(self, store: Store) -> None:
+        self._parts = [part for part in store.shards() if isinstance(part, Arrays)]
 
     def members(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
         return record

@@ -63,6 +63,7 @@ class Parser(ABC):
 
 
 class RecordFormat(ABC):
+    title: str | None = None  # what `blobflow db info` calls the records, where the db_type does not say it
     by_name = False  # a declaration picks fields by name. Otherwise it lists them all, in order.
     classes: Sequence[str] = ()  # the name of each label, where the records hold those
     has_checksums = False  # from `bf.Writer`, which its parser does not verify

@@ -133,7 +133,7 @@ class NamedFormat(RecordFormat):
 
         A format that cannot pass over records quickly leaves the search with `stop` out.
         """
-        return range(len(store)) if stop is None and store.scans_quickly else ()
+        return range(len(store)) if stop is None and not store.has_file_per_record else ()
 
     @cached_property
     def _known(self) -> dict[str, None]:

@@ -140,7 +140,7 @@ class KernelParser(PieceParser):
         for start in range(0, stop, step):
             check_cancelled()
             ids = np.arange(start, min(start + step, stop))
-            records, row, rows = store.ranges(ids), 0, len(ids)
+            records, row, rows = store.byte_ranges(ids), 0, len(ids)
             while (row := kernel(records.addresses, records.sizes, *self._tables[:3], is_field, row, rows)) < rows:
                 yield start + row
                 row += 1

@@ -11,10 +11,10 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
+from blobflow.readers.formats.images.listings import SUFFIXES
 from blobflow.readers.formats.numpy.npy import array_in
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed, one_string, shaped
-from blobflow.readers.io.listings import SUFFIXES
 from blobflow.readers.io.store import Store, show_key
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
@@ -173,3 +173,9 @@ class TarSampleFormat(NamedFormat):
             table,
             forms=[forms[_form(field)] for field in fields],
         )
+
+
+def checked_sample(record: bytes) -> bytes:
+    """Returns a sample's bytes unchanged. Raises DataError if they are damaged or cut short."""
+    TarSampleFormat().members(record)
+    return record

@@ -76,6 +76,7 @@ class ExampleFormat(OptionalListFormat):
     A string that is declared as numbers with dims holds their little-endian bytes, as for `tf.io.decode_raw`.
     """
 
+    title = "tf.train.Example"
     noun = "feature"
     framed = True
 

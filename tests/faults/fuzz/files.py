@@ -163,5 +163,5 @@ def fuzz_npy(rng, folder):
                 expected = np.load(io.BytesIO(data))
             assert (found.dtype, found.shape, found.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
     with refusal("a.npy"):
-        store = open_npy(written(folder / "a.npy", data), "a.npy", ())
+        store = open_npy(written(folder / "a.npy", data), "a.npy", None, ())
         store.fingerprint()

@@ -11,10 +11,11 @@ import numpy as np
 from blobflow.readers.formats.databases.lmdb_pages import Tree
 from blobflow.readers.formats.databases.lmdb_store import LMDB, write_lmdb
 from blobflow.readers.formats.databases.minidb import MiniDB
+from blobflow.readers.formats.images import listings
 from blobflow.readers.formats.images.image_folder import ImageFiles, open_image_folder
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.formats.tfrecord.store import TFRecord
-from blobflow.readers.io import index_cache, listings
+from blobflow.readers.io import index_cache
 from blobflow.runtime.system.cache_folder import cache_path
 from support.data_sets import example, saved, tar
 

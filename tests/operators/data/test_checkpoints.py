@@ -15,7 +15,8 @@ from blobflow.proto.saved_pb2 import BlobProto, DBReaderProto, SerializationOpti
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases import checkpoint_checksums
 from blobflow.readers.formats.databases.minidb import write_minidb
-from blobflow.readers.formats.location import WRITERS, Location
+from blobflow.readers.formats.location import Location
+from blobflow.readers.formats.registry import WRITERS
 from blobflow.runtime.system.sandbox import PathSandbox
 from support.conformance import DATA
 from support.nets import net, op

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.readers.formats.images import listings
 from blobflow.readers.formats.images.image_folder import open_image_folder
-from blobflow.readers.io import index_cache, listings
+from blobflow.readers.io import index_cache
 from support.data_sets import STREAMS, rows, saved
 from support.databases import reading
 

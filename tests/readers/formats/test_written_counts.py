@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.formats.location import WRITERS, Location
+from blobflow.readers.formats.location import Location
+from blobflow.readers.formats.registry import WRITERS
 from blobflow.runtime.system.sandbox import PathSandbox
 from support.data_sets import rows
 from support.databases import reading

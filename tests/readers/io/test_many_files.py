@@ -9,8 +9,9 @@ import pytest
 
 import blobflow as bf
 from blobflow.readers.formats.caffe2.tensor_protos import encode
-from blobflow.readers.formats.location import WRITERS
-from blobflow.readers.io import index_cache, listings, mapping, sigbus
+from blobflow.readers.formats.images import listings
+from blobflow.readers.formats.registry import WRITERS
+from blobflow.readers.io import index_cache, mapping, sigbus
 from support.data_sets import example, npy, rows, saved, tar
 
 SHARDS, SPARE_FILES = 90, 70

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.readers.formats.numpy.arrays import Arrays
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.mapped_file import MappedFile
 from blobflow.readers.io.mapping import scratch_room
-from blobflow.readers.io.store import Ids, Ranges, RecordIndices, Store
+from blobflow.readers.io.store import ColumnStore, Ids, Ranges, RecordIndices, Records, Store
 from blobflow.readers.io.watch import Watches
 from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.threads.forks import new_lock
@@ -22,7 +21,7 @@ class Joined(Store):
     def __init__(self, parts: Sequence[Store], name: str) -> None:
         self.name, self.parts = name, parts
         self._firsts = offsets_of([len(part) for part in parts])
-        self._arrays = [part for part in parts if isinstance(part, Arrays)]
+        self._tables = [part for part in parts if isinstance(part, ColumnStore)]
         files = [part for part in parts if isinstance(part, MappedFile)]
         self._files = files if len(files) == len(parts) else []
         self._indexes = np.array([(f.starts.ctypes.data, f.sizes.ctypes.data, f.sizes.itemsize) for f in self._files])
@@ -34,7 +33,7 @@ class Joined(Store):
         self._links = np.array([part.links for part in parts], np.int64)
         self._link_count = int(self._links.sum())
         # Other parts are read one record at a time, and check themselves.
-        watches = [part.watch for part in self._files or self._arrays if part.watch]
+        watches = [part.watch for part in self._files or self._tables if part.watch]
         self._watches = Watches(watches) if len(watches) == len(parts) else None
 
     def __len__(self) -> int:
@@ -65,11 +64,11 @@ class Joined(Store):
         locate(ids, numbers, self._firsts, self._indexes, bases, ranges.addresses, ranges.sizes)
         return ranges
 
-    def ranges(self, ids: Ids) -> Ranges | RecordIndices:
+    def ranges(self, ids: Ids) -> Records:
         if not sigbus.CAUGHT:
             self.check_unchanged(ids)
-        if self._arrays:
-            return RecordIndices(ids, np.full(len(ids), self._arrays[0].record_bytes))
+        if self._tables:
+            return RecordIndices(ids, np.full(len(ids), self._tables[0].record_bytes))
         if not self._files:
             return Ranges.of([part.value(i) for part, i in map(self._find, ids.tolist())])
         numbers, touched = self._find_all(ids)
@@ -145,11 +144,11 @@ class Joined(Store):
         if self._files:
             ready = self._bases[numbers] != 0
             self._located(ids[ready], numbers[ready], self._bases).read_ahead()
-        elif self._arrays:
+        elif self._tables:
             Ranges.of_rows(self._rows[numbers], ids - self._firsts[numbers]).read_ahead()
 
     @cached_property
     def _rows(self) -> Array:
-        tables = [part.rows() for part in self._arrays]
+        tables = [part.rows() for part in self._tables]
         most = max(map(len, tables))
         return np.stack([np.pad(table, ((0, most - len(table)), (0, 0))) for table in tables])
