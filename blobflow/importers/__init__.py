@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from blobflow.importers.finding import Pair, SingleNet, find_model, is_model
-from blobflow.importers.pair import import_pair
+from blobflow.importers.finding import SingleNet, find_model, is_model
+from blobflow.importers.net_files import Pair, import_pair, import_single_net
 from blobflow.importers.parts import ImportedModel
 from blobflow.importers.predictor import import_predictor
-from blobflow.importers.single_net import import_single_net
 from blobflow.proto.errors import NetError
 
 __all__ = ["ImportedModel", "import_model", "is_model"]

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from blobflow.importers.init_net import load_own_net
+from blobflow.importers.net_files import Pair, is_single_net
 from blobflow.importers.paddle.finding import PaddleFiles, program_at, programs_among, refuse_json
-from blobflow.importers.single_net import is_single_net
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, Error, did_you_mean
 from blobflow.proto.file_types import head_of, looks_like, wrong_type
@@ -27,11 +27,6 @@ _NET_SUFFIXES = (".pb", *TEXT_SUFFIXES)  # of a net that is there in several for
 _USUAL = re.compile(r"(?:init|exec)[_-]?net", re.I), re.compile(r"(?:predict|pred|deploy)[_-]?net", re.I)
 _SHORT = re.compile(r"(?<![a-z])init(?![a-z])", re.I), re.compile(r"(?<![a-z])(?:predict|deploy)(?![a-z])", re.I)
 _FIRST_KEYS = 16  # the exporter writes the description first, and few names sort before it
-
-
-class Pair(NamedTuple):
-    init: Path
-    predict: Path
 
 
 class SingleNet(NamedTuple):

@@ -11,11 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.importers import ImportedModel, import_model
-from blobflow.importers.fed_records import with_fed_records
 from blobflow.importers.parts import marked_gpu
 from blobflow.importers.predictor import save_model
-from blobflow.model.columns import as_feed, input_columns, with_results
-from blobflow.model.feeds import held_feed, mistyped, wrong_names
+from blobflow.model.feeds import (
+    as_feed,
+    held_feed,
+    input_columns,
+    mistyped,
+    with_fed_records,
+    with_results,
+    wrong_names,
+)
 from blobflow.model.specs import input_specs
 from blobflow.operators.data.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import NetDef

@@ -14,8 +14,7 @@ from ray.data.block import BlockMetadata
 from blobflow.proto.errors import NetError
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
-from blobflow.ray.blocks import block_of
-from blobflow.ray.tasks import Recipe, Tally, read, readers_of
+from blobflow.ray.tasks import Recipe, Tally, block_of, read, readers_of
 from blobflow.readers.batch import Skipped
 from blobflow.streaming.sources import is_net
 from blobflow.streaming.stream import Stream, stream

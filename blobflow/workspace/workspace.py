@@ -19,8 +19,7 @@ from blobflow.runtime import workspace
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.execute.interpreter import Discarded, Interpreter
 from blobflow.runtime.ir.values import Handle, Value
-from blobflow.workspace.blob_roles import BlobRoles
-from blobflow.workspace.own_handles import OwnHandles
+from blobflow.workspace.tracking import BlobRoles, OwnHandles
 
 
 class Workspace(workspace.Workspace):

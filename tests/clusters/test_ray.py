@@ -229,7 +229,7 @@ def test_the_example_scores_a_folder(ray, tmp_path, monkeypatch, capsys):
     ],
 )
 def test_unusual_columns_come_back_from_arrow(ray, value, expected):
-    from blobflow.ray.blocks import block_of
+    from blobflow.ray.tasks import block_of
 
     def listed(item):
         return [listed(part) for part in item] if isinstance(item, np.ndarray | list) else item

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from blobflow.importers import import_model, is_model
-from blobflow.importers.single_net import as_single_net, is_single_net
+from blobflow.importers.net_files import as_single_net, is_single_net
 from blobflow.model.model import Model
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import DataError, NetError, counted

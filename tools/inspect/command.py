@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from blobflow.importers.finding import Pair, SingleNet, find_model
+from blobflow.importers.finding import SingleNet, find_model
+from blobflow.importers.net_files import Pair
 from blobflow.model.model import Model, load
 from blobflow.proto.errors import Error, counted, raise_all
 from blobflow.proto.files import write_whole

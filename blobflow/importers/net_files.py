@@ -1,15 +1,24 @@
-"""A model as one net, whose first operators make its weights. It also runs as it is, in a workspace."""
+"""Imports a model stored as NetDef files: an init net and a predict net, or one net that also loads its weights."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from blobflow.importers.init_net import load_own_net, read_init_net
 from blobflow.importers.init_run import run_init
-from blobflow.importers.parts import ImportedModel, check_operators, chosen_inputs, claimed_example, outside_reads
+from blobflow.importers.parts import (
+    ImportedModel,
+    check_operators,
+    chosen_inputs,
+    claimed_example,
+    example_shape,
+    outside_reads,
+)
+from blobflow.importers.placeholders import find_inputs
 from blobflow.proto import Argument, NetDef, TensorProto
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import DATA_TYPES, STRING, from_array
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.memory.blobs import spec_of
@@ -18,6 +27,31 @@ from blobflow.runtime.op.arguments import encode_argument
 _WEIGHTS = "weight_ops"  # the net's argument that counts those operators
 _EXAMPLE = "example_shape:"  # with an input's name, the argument that holds the shape of its example
 _MOST_LISTED = 1 << 12  # values of a weight. As text, each takes a line and tens of microseconds to write and read
+
+
+class Pair(NamedTuple):
+    init: Path
+    predict: Path
+
+
+def import_pair(pair: Pair, inputs: Sequence[str] | None) -> ImportedModel:
+    predict = load_own_net(pair.predict)
+    init, weights = read_init_net(pair.init)
+    for path, net in zip(pair, (init, predict), strict=True):
+        if not net.op and (net is predict or not path.stat().st_size):
+            raise NetError(f"{path} has no operators: it is empty or cut short")
+    check_operators(pair.predict.parent, (init, predict))
+    root = pair.predict.parent.absolute()
+    made: dict[str, Value] = dict(weights)
+    run_init(init, made, root, pair.init)
+    reads = outside_reads(predict)
+    if inputs is None:
+        names = find_inputs(init, predict, reads, made)
+    else:
+        names = [*chosen_inputs(inputs, reads), *(name for name in reads if name not in made)]
+    params = {name: value for name, value in made.items() if name not in weights and name not in names}
+    examples = {name: example_shape(made.get(name)) for name in names}
+    return ImportedModel(predict, params, examples, list(dict.fromkeys(predict.external_output)), root)
 
 
 def as_single_net(parts: ImportedModel) -> NetDef:
