@@ -1,4 +1,8 @@
-"""blobflow runs nets written as protobuf, and streams data sets through them on the CPU or the GPU."""
+"""blobflow runs nets written as protobuf, and streams data sets through them on the CPU or the GPU.
+
+Start with `stream` to read data, `write_db` to write it, `load` to run a trained model, `Net` to build a net and
+`Workspace` to run one. The examples in their docstrings assume `import blobflow as bf` and `import numpy as np`.
+"""
 
 import importlib
 from pathlib import Path

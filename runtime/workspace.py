@@ -36,12 +36,36 @@ _CACHED_NET_BYTES = 1 << 24  # a larger net holds weights, and is run once
 
 
 class Workspace:
-    """Holds blobs and runs nets on them. Several threads may run nets in one workspace.
+    """Holds named blobs and runs nets on them. Several threads may run nets in one workspace.
 
-    `device` overrides the nets' device options. A net's relative paths start at `root`, and it may write only
-    there and in `allow_write`; if `sealed`, it may write nowhere and read only there.
-    `seed` is for random operators. Without `optimize`, nets are interpreted;
-    `without` names single rewrites to leave out. `precision` lets a GPU trade accuracy for speed.
+    Parameters
+    ----------
+    device : {"cpu", "gpu", "gpu:N", "auto"}, optional
+        Overrides the nets' device options. "auto" takes a GPU if there is one.
+    root : path, default "."
+        The folder where a net's relative paths start. Nets may write only there and in `allow_write`.
+    allow_write : path or list of paths, optional
+        Further places where nets may write.
+    seed : int, default 0
+        The seed of random operators.
+    precision : {"float32", "tf32", "fp16"}, default "float32"
+        A lower precision lets a GPU trade accuracy for speed.
+    optimize : bool, default True
+        False runs nets in the plain interpreter, without compiling them.
+    without : list of str, optional
+        The names of compiler rewrites to turn off.
+    sealed : bool, default False
+        True forbids nets to write anywhere, and to read outside `root`.
+
+    Examples
+    --------
+    >>> net = bf.Net()
+    >>> y = net.Relu(net.input("x", (None,)), name="y")
+    >>> with bf.Workspace() as ws:
+    ...     ws.feed("x", np.float32([-1, 2]))
+    ...     ws.run(net)
+    ...     ws.fetch("y")
+    array([0., 2.], dtype=float32)
     """
 
     def __init__(
@@ -76,7 +100,24 @@ class Workspace:
         self.memory_lease.devices.add(self.device)
 
     def feed(self, name: str, value: Any, lod: Sequence[Sequence[int]] | None = None) -> None:
-        """Puts a copy of an array, `bytes` or a list of `bytes` in a blob. `lod` is a list of offset lists."""
+        """Copies a value into a blob.
+
+        Parameters
+        ----------
+        name : str
+            The blob, which is created or replaced.
+        value : array, bytes or list of bytes
+            An array may come from any library, such as NumPy, CuPy or PyTorch.
+        lod : list of lists of int, optional
+            For a batch of sequences: the offsets at which they start and end, with a list for each level of nesting.
+
+        Examples
+        --------
+        >>> ws = bf.Workspace()
+        >>> ws.feed("words", np.arange(5), lod=[[0, 2, 5]])
+        >>> ws.fetch("words"), ws.lod("words")
+        (array([0, 1, 2, 3, 4]), [[0, 2, 5]])
+        """
         self._check_open()
         device = get_device(self.device or "cpu")
         try:
@@ -90,9 +131,29 @@ class Workspace:
             raise
 
     def run(self, net_or_plan: Any, iterations: int = 1, fetch: Iterable[str] | None = None) -> dict[str, Any] | None:
-        """Runs a net or plan. With `fetch`, it keeps only those blobs and the net's state, and returns the former.
+        """Runs a net or a plan.
 
-        With 0 iterations a net is checked, and the queues and readers that it reads from are made.
+        Parameters
+        ----------
+        net_or_plan : Net, NetDef or PlanDef
+            What to run. `bf.load_net` and `bf.load_plan` read one from a file.
+        iterations : int, default 1
+            The number of runs. 0 only checks a net, and creates the queues and readers that it reads from.
+        fetch : list of str, optional
+            The blobs to return. The workspace then keeps only those and the net's state, which is faster. By
+            default it keeps every blob.
+
+        Returns
+        -------
+        dict or None
+            With `fetch`, a copy on the host of each of those blobs after the last run.
+
+        Examples
+        --------
+        >>> net = bf.Net()
+        >>> y = net.Relu(net.constant([-1.0, 2.0]), name="y")
+        >>> bf.Workspace().run(net, fetch=["y"])
+        {'y': array([0., 2.], dtype=float32)}
         """
         if not isinstance(iterations, int | np.integer) or iterations < 0:
             raise NetError(f"iterations must be a whole number from 0, not {iterations!r}", "blobs are given with feed")
@@ -120,20 +181,34 @@ class Workspace:
         return dict(zip(names, map(_fetched, names, executor.results(env, self.blobs, names)), strict=True))
 
     def fetch(self, name: str) -> Any:
-        """A copy of a blob on the host. For a LoD tensor these are its rows; `lod` gives the offsets."""
+        """Returns a host copy of the blob `name`. For a LoD tensor that is its rows, and `lod` gives the offsets."""
         self._check_open()
         return _fetched(name, look_up(self.blobs, name))
 
     def lod(self, name: str) -> list[list[int]]:
+        """Returns the sequence offsets of the blob `name`, with a list for each level. A dense tensor has none."""
         value = look_up(self.blobs, name)
         return [level.tolist() for level in value.lod] if isinstance(value, LoDTensor) else []
 
     def queue(self, name: str) -> Any:
-        """The queue in a blob: `put(*blobs, timeout=None)`, `get(timeout=None)` and `close()`."""
+        """Returns the queue in the blob `name`, with `put(*blobs, timeout=None)`, `get(timeout=None)` and `close()`.
+
+        Examples
+        --------
+        >>> net, ws = bf.Net(), bf.Workspace()
+        >>> queue = net.CreateBlobsQueue(capacity=4, num_blobs=1, name="queue")
+        >>> ws.run(net)
+        >>> ws.queue("queue").put(np.arange(3))
+        >>> ws.queue("queue").get()[0]
+        array([0, 1, 2])
+        """
         return self._handle(name, Kind.QUEUE)
 
     def reader(self, name: str) -> Any:
-        """The reader in a blob: `len()`, `reset()`, `set_epoch()`, `state_dict()` and `load_state_dict()`."""
+        """Returns the reader in the blob `name`.
+
+        A reader has `len()`, `reset()`, `set_epoch(epoch)`, `state_dict()` and `load_state_dict(state)`.
+        """
         return self._handle(name, Kind.READER)
 
     def close(self) -> None:
@@ -159,7 +234,10 @@ class Workspace:
         return self.blobs.get(name, Discarded) is not Discarded
 
     def executor(self, net: NetDef, wanted: Collection[str] | None = None) -> Interpreter:
-        """The net, ready to run. Nets are told apart by content, since a caller may edit one between runs."""
+        """Returns the net's executor, which keeps the blobs in `wanted`, or all of them if that is None.
+
+        Executors are cached by the net's content, since a caller may edit a net between runs.
+        """
         self._check_open()
         key = net.SerializeToString(), None if wanted is None else frozenset(wanted)
         with self._lock:
@@ -174,13 +252,14 @@ class Workspace:
         return executor
 
     def executor_for(self, graph: Graph, wanted: Collection[str] | None, store_wanted: bool = True) -> Interpreter:
+        """Builds an uncached executor. Unless `store_wanted`, the wanted values are computed but not put in blobs."""
         executor = self._executor_type(graph, self.settings, wanted, store_wanted)
         self.memory_lease.devices.update(self.device or node.device or node.op.default_device for node in graph.nodes)
         executor.memory_lease = self.memory_lease
         return executor
 
     def context(self, blobs: Blobs | None = None) -> Context:
-        """For one run of an executor, on this workspace's blobs or on others."""
+        """Returns the context for one run of an executor, on `blobs` or by default on the workspace's own."""
         if self._shared.closed:  # which spares each run a call
             self._check_open()
         return Context(self._shared, self.blobs if blobs is None else blobs)

@@ -23,9 +23,25 @@ class BlobOwner(Protocol):
 
 
 class Blob(str):
-    """A blob of a Net. It is also its own name, so `ws.feed(x, array)`, `ws.fetch(y)` and `batch[y]` work.
+    """A symbolic value in a Net, as `net.input` and the net's operators return it.
 
-    `spec` is what inference knows about the blob's latest value. The methods add operators to the net.
+    A Blob is a `str` that equals its name, so `ws.feed(x, array)`, `ws.fetch(y)` and `batch[y]` work. Its methods and
+    the operators `+`, `-`, `*` and `/` add operators to the net.
+
+    Attributes
+    ----------
+    net : Net
+        The net that the blob belongs to.
+    spec : Spec
+        The inferred dtype, shape and device of the blob's latest value.
+
+    Examples
+    --------
+    >>> net = bf.Net()
+    >>> x = net.input("x", (8, 3))
+    >>> y = x * 2 + 1
+    >>> print(x == "x", y.dtype, y.spec.shape)
+    True float32 (8, 3)
     """
 
     net: BlobOwner
@@ -45,13 +61,13 @@ class Blob(str):
 
     @builtins.property
     def dtype(self) -> DType | None:
-        """None where only running can tell."""
+        """The type of the elements, or None if it is known only at run time."""
         dtype: DType | None = self.spec.dtype
         return dtype
 
     @builtins.property
     def layout(self) -> str:
-        """A letter for each dimension of one sample, or nothing."""
+        """A letter for each dimension of one sample, such as "HWC". It is empty if the layout is unknown."""
         return self.spec.layout
 
     @builtins.property
@@ -59,23 +75,43 @@ class Blob(str):
         return self.spec.device
 
     def shape(self, dtype: Any = None, *, axes: int | Sequence[int] | None = None, name: str | None = None) -> "Blob":
-        """Its dimensions at each run, on the host; a row for each sample if it is ragged. See also `spec.shape`."""
+        """Returns a host blob with the run-time shape, which has a row for each sample if the batch is ragged.
+
+        `spec.shape` is the shape as far as it is known while the net is built.
+
+        Parameters
+        ----------
+        dtype : dtype, optional
+            The type of the result.
+        axes : int or sequence of int, optional
+            The dimensions to give, by default all.
+        name : str, optional
+            The name of the result.
+        """
         return self._apply("Shape", self, dtype=dtype, axes=axes, name=name)
 
     def source_info(self, *, name: str | None = None) -> "Blob":
-        """The source of each record behind it, on the host."""
+        """Returns a host blob, called `name` if given, with the source of each record that this blob comes from."""
         return self._apply("SourceInfo", self, name=name)
 
     def property(self, key: str, *, name: str | None = None) -> "Blob":
-        """The `source_info`, `index`, `valid` or `layout` of each record behind it, on the host."""
+        """Returns a host blob with one property of each record that this blob comes from.
+
+        Parameters
+        ----------
+        key : {"source_info", "index", "valid", "layout"}
+            The property.
+        name : str, optional
+            The name of the result.
+        """
         return self._apply("GetProperty", self, key=key, name=name)
 
     def cpu(self) -> "Blob":
-        """The value on the host. It is copied only if the net does not have it there."""
+        """Returns this value on the host. It adds a copy operator only if the net has no copy there yet."""
         return self.net.on_device(self, "cpu")
 
     def gpu(self, index: int | None = None) -> "Blob":
-        """The value on a GPU: by default the one where it is, else the net's, else the first."""
+        """Returns this value on GPU `index`: by default the GPU where it is, else the net's, else the first."""
         devices = [self.device, self.net.device or "cpu", "gpu"] if index is None else [f"gpu:{index}"]
         return self.net.on_device(self, next(device for device in devices if device != "cpu"))
 

@@ -30,10 +30,32 @@ from blobflow.runtime.system.sandbox import PathSandbox
 
 
 class Net:
-    """`y = net.FC(x, w, b)` adds an operator. A mistake raises an error there, and leaves the net as it was.
+    """Builds a net from Python calls. It is accepted wherever a NetDef is.
 
-    A Net goes wherever a NetDef does. `device` is for the operators that neither name one nor have an input on
-    a GPU, and building needs no GPU. Relative paths start at `root` when a reader peeks at its first record.
+    Every operator is a method: `y = net.FC(x, w, b)` adds an FC and returns its output, and `help(net.FC)` lists its
+    arguments. Each call is checked at once. A mistake raises an error and leaves the net as it was.
+
+    Parameters
+    ----------
+    name : str, default "net"
+        The net's name, which errors show.
+    device : {"cpu", "gpu", "gpu:N"}, optional
+        The device of operators that neither name one nor have an input on a GPU. Building needs no GPU.
+    root : path, default "."
+        The folder where relative paths start when a reader peeks at its first record.
+
+    Examples
+    --------
+    >>> net = bf.Net("layer")
+    >>> x = net.input("x", (None, 3))
+    >>> y = net.Relu(net.FC(x, net.param("w", (2, 3), 1.0), net.param("b", 2)), name="y")
+    >>> [op.type for op in net.to_proto().op]
+    ['FC', 'Relu']
+    >>> ws = bf.Workspace()
+    >>> ws.run(net.init)
+    >>> ws.feed(x, np.float32([[1, 2, 3]]))
+    >>> ws.run(net, fetch=["y"])
+    {'y': array([[6., 6.]], dtype=float32)}
     """
 
     def __init__(self, name: str = "net", device: object = None, *, root: PathLike = ".") -> None:
@@ -71,9 +93,28 @@ class Net:
         kind: Kind | str | None = None,
         fields: DeclaredFields | None = None,
     ) -> Blob:
-        """A blob that is fed, or that another net makes. `shape` includes the batch, and None is any size.
+        """Declares a blob that is fed or that another net makes, and returns it.
 
-        With `kind` or `fields` it is a handle, by default a reader.
+        Parameters
+        ----------
+        name : str
+            The blob's name.
+        shape : sequence of int, str or None, optional
+            The shape, with the batch dimension. None stands for any size, and a string names a size.
+        dtype : dtype, default float32
+            The type of the elements.
+        layout : str, optional
+            A letter for each dimension of a sample, such as "HWC".
+        lod_level : int, default 0
+            The levels of sequence offsets that the blob has.
+        ragged : bool, default False
+            Whether the samples of a batch may differ in shape.
+        device : str, default "cpu"
+            The device that the value arrives on.
+        kind : Kind or str, optional
+            Declares a handle, such as "queue" or "db", in place of a tensor.
+        fields : list or dict, optional
+            The fields of the handle's records. With `fields`, the default kind is "reader".
         """
         with self.draft.change(f'input "{name}"'):
             self.draft.check_free(name)
@@ -101,10 +142,30 @@ class Net:
         trainable: bool = True,
         **arguments: Any,
     ) -> Blob:
-        """A weight, which `net.init` makes and `bf.add_optimizer` trains.
+        """Declares a weight, which `net.init` creates and `bf.add_optimizer` trains, and returns its blob.
 
-        `init` is an array, a number, or the type of a fill operator, which takes the other keywords. By default it
-        is XavierFill for two or more dimensions, and otherwise 0.
+        Parameters
+        ----------
+        name : str
+            The blob's name.
+        shape : int or sequence of int, optional
+            The shape. It may be left out if `init` is an array.
+        init : array, number or str, optional
+            The first value, or the type of the fill operator that makes it. The default is "XavierFill" for two or
+            more dimensions, and otherwise 0.
+        dtype : dtype, optional
+            The type of the elements. By default `init` decides.
+        trainable : bool, default True
+            False keeps the weight out of `net.params`, so that it is not trained.
+        **arguments
+            The fill operator's arguments.
+
+        Examples
+        --------
+        >>> net = bf.Net()
+        >>> w = net.param("w", (10, 784), "GaussianFill", std=0.01)
+        >>> [op.type for op in net.init.op]
+        ['GaussianFill']
         """
         with self.draft.change(f'param "{name}"'):
             self.draft.check_free(name)
@@ -124,16 +185,41 @@ class Net:
         trainable: bool | Iterable[str] = False,
         prefix: str = "",
     ) -> Any:
-        """Adds what a loaded model needs to compute the blobs in `until`, by default its outputs, and gives those.
+        """Adds a loaded model's operators to the net, and its weights to the net's parameters.
 
-        `inputs` is a value, or a dict of values by the model's names. Its weights become parameters, frozen unless
-        `trainable` is true or names them. `prefix` goes before the names of its blobs.
+        Parameters
+        ----------
+        model : Model
+            The model, from `bf.load`.
+        inputs : Blob or dict
+            The value for the model's input, or a dict of values by the model's blob names.
+        until : str or list of str, optional
+            The model's blobs to compute, by default its outputs. Operators that they do not need are left out.
+        trainable : bool or list of str, default False
+            Whether to train the model's weights, or the names of those to train.
+        prefix : str, optional
+            Goes before the name of each of the model's blobs.
+
+        Returns
+        -------
+        Blob or Outputs
+            The blobs in `until`.
         """
         with self.draft.large_change():
             return add_model(self, model, inputs, until, trainable, prefix)
 
     def constant(self, value: Any, dtype: Any = None, *, name: str | None = None, device: object = None) -> Blob:
-        """A copy of an array, or of numbers or byte strings, as part of the net. Python's floats become float32."""
+        """Embeds a copy of a value in the net, and returns its blob.
+
+        Parameters
+        ----------
+        value : array, number, bytes or a list of them
+            Python floats become float32.
+        dtype : dtype, optional
+            The type to convert the value to.
+        name, device : str, optional
+            As for `add`.
+        """
         with self.draft.change("constant"):
             dtype = None if dtype is None else as_dtype(dtype)
             held = calls.typed_numbers(value, dtype=dtype) if calls.is_python_numbers(value) else snapshot(value)
@@ -155,7 +241,28 @@ class Net:
         device: object = None,
         **arguments: Any,
     ) -> Any:
-        """CreateDB for a path, CreateReader and Read. The arguments go to the first two, and it gives the fields."""
+        """Adds the operators that read a batch in each run (CreateDB, CreateReader and Read), and returns its fields.
+
+        Parameters
+        ----------
+        source : path or Blob
+            A data set's path, or a database or queue that the net already has.
+        fields : list or dict, optional
+            Declares the fields. By default they are those of the first record.
+        outputs, device : optional
+            As for `add`. They apply to the Read.
+        **arguments
+            The arguments of CreateDB and CreateReader, such as `batch_size` and `shuffle`. See `bf.stream`.
+
+        Examples
+        --------
+        >>> np.savez("data.npz", x=np.float32([1, 2, 3]), label=np.arange(3))
+        >>> net = bf.Net()
+        >>> x, label = net.read("data.npz", batch_size=2)
+        >>> net.output(label, doubled=x * 2)
+        >>> [batch["doubled"].tolist() for batch in bf.stream(net)]
+        [[2.0, 4.0], [6.0]]
+        """
         with self.draft.change():
             own = parameters(registry.find("CreateReader"))
             if not isinstance(source, Blob):
@@ -166,7 +273,15 @@ class Net:
             return self.add("Read", reader, outputs=outputs, device=device)
 
     def output(self, *values: Any, **renamed: Any) -> None:
-        """Marks what `bf.stream` gives for each batch. A keyword gives its value under that name."""
+        """Adds blobs to the net's `external_output`, which is what `bf.stream` gives for each batch.
+
+        Parameters
+        ----------
+        *values : Blob or str
+            Blobs to output under their own names.
+        **renamed : Blob or str
+            Blobs to output under the keyword's name.
+        """
         with self.draft.change("output"):
             blobs = [self[value] for value in values]
             for name, value in renamed.items():
@@ -188,22 +303,44 @@ class Net:
         device: object = None,
         **arguments: Any,
     ) -> Any:
-        """Adds an operator; `net.Relu(x)` is `net.add("Relu", x)`. It gives a Blob, or Outputs for several.
+        """Adds an operator. `net.Relu(x)` is short for `net.add("Relu", x)`.
 
-        An input is a Blob or its name, or a constant, and may be given by its port's name. `name` is for the first
-        output. `outputs` is their number or their names, where a Blob is one to overwrite. An operator that makes
-        a reader, a database or a queue takes `fields` to declare.
+        Parameters
+        ----------
+        type : str
+            The operator's type, as `blobflow ops` lists it.
+        *inputs : Blob, str or constant
+            The inputs in order. An input may also be given as a keyword, by its port's name.
+        name : str, optional
+            The name of the first output.
+        outputs : int or list of str, optional
+            The number of outputs, or their names. A Blob among the names is overwritten.
+        device : str, optional
+            The device that runs the operator.
+        **arguments
+            The operator's arguments. One that makes a reader, a database or a queue also takes `fields`.
+
+        Returns
+        -------
+        Blob or Outputs
+            The output, or a tuple of them if there are several.
+
+        Examples
+        --------
+        >>> net = bf.Net()
+        >>> net.add("Scale", net.input("x", (4,)), scale=2.0, name="y").spec.shape
+        (4,)
         """
         with self.draft.change(f"op {len(self.draft.ops)} ({type})"):
             return add_call(self, type, inputs, name, outputs, device, arguments)
 
     def append(self, op: OpDef) -> list[Blob]:
-        """Adds a copy of an operator as it is written, and gives its outputs. It may overwrite any blob."""
+        """Adds a copy of the OpDef `op` as it is written, and returns its outputs. It may overwrite any blob."""
         with self.draft.change(f"op {len(self.draft.ops)} ({op.type})"):
             return self.draft.append(deepcopy(op))
 
     def on_device(self, value: str, device: object) -> Blob:
-        """The value on a device. It is copied only if the net does not have it there."""
+        """Returns the blob `value` on `device`. It adds a copy operator only if the net has no copy there yet."""
         blob, target = self[value], device_name(device)
         if (found := self.draft.copy_on(blob, target)) is not None:
             return found
@@ -216,7 +353,7 @@ class Net:
         return copy
 
     def to_proto(self) -> NetDef:
-        """The NetDef. It is the same object until the net changes, so copy it before editing it."""
+        """Returns the NetDef. It is the same object until the net changes, so copy it before editing it."""
         return self.draft.to_proto()
 
     def __getitem__(self, name: str) -> Blob:

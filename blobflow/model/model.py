@@ -63,11 +63,35 @@ def load(
     inputs: Sequence[str] | None = None,
     name: str | None = None,
 ) -> "Model":
-    """Opens a model: a folder, the predict net of a pair, a predictor database, a Paddle program or a converted net.
+    """Loads a trained model with its weights.
 
-    With no `device`, operators run where the net's device options say. A model that is marked for a GPU which this
-    machine lacks runs as with "auto": on another GPU, or else on the CPU.
-    `inputs` names the blobs to feed, in place of the guess. `name` picks one of a database's several exports.
+    Parameters
+    ----------
+    path : path
+        A model's folder, the predict net of a Caffe2 init/predict pair, a predictor database, a Paddle program, or a
+        net that `blobflow convert` wrote.
+    device : {"cpu", "gpu", "gpu:N", "auto"}, optional
+        Where the model runs. By default the net's device options decide. A model that is marked for a GPU which this
+        machine lacks runs as with "auto": on another GPU, or else on the CPU.
+    precision : {"float32", "tf32", "fp16"}, default "float32"
+        A lower precision lets a GPU trade accuracy for speed.
+    inputs : list of str, optional
+        The blobs that the caller will feed. By default they are inferred from the nets.
+    name : str, optional
+        The export to load, for a predictor database that holds several.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> net = bf.Net()
+    >>> y = net.Relu(net.input("x", (None, 2)), name="y")
+    >>> bf.extract_model(net, bf.Workspace(), "x", y).save("model.minidb")
+    >>> model = bf.load("model.minidb")
+    >>> model.run({"x": np.float32([[-1, 2]])})
+    {'y': array([[0., 2.]], dtype=float32)}
     """
     return Model(path, device, precision, inputs=inputs, name=name)
 
@@ -80,10 +104,36 @@ class _Fetch(NamedTuple):
 
 
 class Model:
-    """Every run starts from the same parameters, so any number of threads may run it at once.
+    """A net with its weights, ready to predict. `bf.load` and `bf.extract_model` return one.
 
-    It takes `load`'s arguments, and is called on a batch of columns, so it can be the class of Ray's `map_batches`.
-    `net` is a copy to look at: editing it does not change the model.
+    Every run starts from the same weights, so any number of threads may run a model at once. The class takes the
+    arguments of `bf.load` and its instances are callable, so it can be passed to Ray's `map_batches`.
+
+    Parameters
+    ----------
+    source : path or Model
+        The model's files, or a model to set up again, for example on another device.
+    device, precision, inputs, name
+        As for `bf.load`.
+
+    Attributes
+    ----------
+    net : NetDef
+        A copy of the predict net. Editing it does not change the model.
+
+    Examples
+    --------
+    >>> net = bf.Net()
+    >>> y = net.Mul(net.input("x", (None, 2)), net.param("w", 2, 3.0), name="y")
+    >>> ws = bf.Workspace()
+    >>> ws.run(net.init)
+    >>> model = bf.extract_model(net, ws, "x", y)
+    >>> list(model.inputs), list(model.params), list(model.outputs)
+    (['x'], ['w'], ['y'])
+    >>> model.run({"x": np.float32([[1, 2]])})
+    {'y': array([[3., 6.]], dtype=float32)}
+    >>> model({"x": np.float32([[1, 2]]), "id": np.array([7])})
+    {'id': array([7]), 'y': array([[3., 6.]], dtype=float32)}
     """
 
     def __init__(
@@ -133,12 +183,12 @@ class Model:
 
     @cached_property
     def inputs(self) -> Mapping[str, Spec]:
-        """What `run` must be fed. A dtype or shape that the files leave open is None."""
+        """The Spec of each blob that `run` must be fed. A dtype or shape that the files do not state is None."""
         return input_specs(self._graph, self._param_specs, self._parts.inputs)
 
     @cached_property
     def outputs(self) -> Mapping[str, Spec]:
-        """What `run` gives without `fetch`."""
+        """The Spec of each blob that `run` returns by default."""
         given = {**self._param_specs, **self.inputs}
         specs = given | blob_specs(self._graph, analyse(self._graph, given, self._workspace.device))
         return {name: specs.get(name, UNKNOWN) for name in self._parts.outputs}
@@ -149,18 +199,41 @@ class Model:
         lod: Mapping[str, Sequence[Sequence[int]]] | None = None,
         fetch: Iterable[str] | None = None,
     ) -> dict[str, Any]:
-        """The outputs, or the blobs in `fetch`. They are the caller's own, and on the GPU if a feed is.
+        """Runs the model once.
 
-        A feed may also stand in for a parameter, for this run. `lod` maps a feed to its lists of offsets.
-        Feeds for all the outputs of a `Read` stand in for a record of the model's queue, which is left as it is.
-        A GPU feed is read as if on its library's current stream, and the host does not wait.
+        Parameters
+        ----------
+        feeds : dict
+            An array for each input. A feed may also replace a weight for this run. Feeds for all the outputs of a
+            `Read` replace a record of the model's queue, which is then not read. A GPU feed is read as if on its
+            library's current stream, and the host does not wait for it.
+        lod : dict, optional
+            For each feed that holds sequences, its lists of offsets, such as `{"words": [[0, 2, 5]]}`.
+        fetch : list of str, optional
+            The blobs to return, by default the model's outputs.
+
+        Returns
+        -------
+        dict
+            Arrays by name, which the caller owns. They are on the GPU if any feed is.
         """
         return self._run(feeds, lod, fetch, False)
 
     def __call__(
         self, batch: Mapping[str, Any], columns: Mapping[str, str] | None = None, fetch: Iterable[str] | None = None
     ) -> dict[str, Any]:
-        """The batch with the results in place of the columns that were fed. `columns` maps inputs to columns."""
+        """Runs the model on a batch of columns, and returns the batch with the results in place of the fed columns.
+
+        Parameters
+        ----------
+        batch : dict
+            Columns by name, each with a row for each record.
+        columns : dict, optional
+            The column to feed to each input. By default an input takes the column of its own name, and a model's
+            only input also takes "image" or the only column.
+        fetch : list of str, optional
+            The blobs to add to the batch, by default the model's outputs.
+        """
         chosen = input_columns(self.inputs, batch, columns or {})
         feeds = {name: as_feed(name, batch[column], self.inputs.get(name)) for name, column in chosen.items()}
         return with_results(batch, chosen.values(), self._run(feeds, None, fetch, True))
@@ -207,7 +280,13 @@ class Model:
             raise mistyped(feeds, self._param_specs | dict(self.inputs)) or error from error.__cause__
 
     def queue(self, name: str | None = None) -> BlobsQueue:
-        """The queue from which `run` reads, for the caller to fill. If there is only one, it needs no name."""
+        """Returns a queue that `run` reads from, for the caller to fill.
+
+        Parameters
+        ----------
+        name : str, optional
+            The queue's blob. It may be left out if the model has only one queue.
+        """
         if name is None and len(self._queues) == 1:
             (name,) = self._queues
         if name is None or name not in self._queues:
@@ -217,15 +296,24 @@ class Model:
         return self._queues[name]
 
     def feed_into(self, workspace: Workspace) -> dict[str, BlobsQueue]:
-        """Readies a workspace to run `net`: feeds it the parameters, and makes the net's queues, which it returns."""
+        """Prepares a workspace to run `net`, and returns the net's queues by name.
+
+        Parameters
+        ----------
+        workspace : Workspace
+            Receives a copy of the weights, and the new queues.
+        """
         for name, value in self._params.items():
             workspace.feed(name, value)
         return self._make_queues(workspace)
 
     def save(self, path: PathLike) -> None:
-        """Writes one file, whole or not at all, that `bf.load` and Caffe2's predictor_exporter load.
+        """Writes the model atomically to one file, which `bf.load` and Caffe2's predictor_exporter can load.
 
-        `path` is that file if it is an existing one or ends in .minidb or .db. Otherwise it is the file's folder.
+        Parameters
+        ----------
+        path : path
+            The file, if it exists or its name ends in .minidb or .db. Any other path is the folder to write it in.
         """
         save_model(self._parts, Path(path))
 

@@ -1,9 +1,13 @@
-"""A class for each operator, whose instances are called directly on arrays.
+"""Runs operators eagerly. Each operator has a class here, whose instances are called directly on arrays.
 
-    scale = bf.ops.Scale(max_batch_size=64, device="gpu", scale=2)
-    y = scale(x)
+A class takes the operator's arguments as keywords, which `help(bf.ops.Scale)` lists. Classes are created on first
+access, so operators that users register are here too.
 
-The classes are made when first asked for, so users' operators are here too.
+Examples
+--------
+>>> scale = bf.ops.Scale(max_batch_size=64, device="cpu", scale=2)
+>>> scale(np.float32([1, 2]))
+array([2., 4.], dtype=float32)
 """
 
 import inspect as _inspect

@@ -25,10 +25,22 @@ Layouts = str | Sequence[str] | Mapping[str, str] | None
 
 
 class Instance:
-    """An operator with its arguments and device. Any number of threads may call it at once.
+    """An operator bound to its arguments and device. Any number of threads may call it at once.
 
-    Nothing is set up until the first call, which also fixes each input's dtype, rank and layout. `outputs` is
-    the number of results, for an operator that has optional ones.
+    Nothing is set up until the first call, which also fixes each input's dtype, rank and layout.
+
+    Parameters
+    ----------
+    max_batch_size : int, optional
+        The most samples that a call may have. It is also the default of an operator's `batch_size`.
+    name : str, optional
+        Shown in errors. Random operators with different names draw different numbers.
+    device : str, default "cpu"
+        The device that runs the operator and holds its results.
+    outputs : int, optional
+        The number of results, for an operator that has optional ones.
+    **arguments
+        The operator's arguments.
     """
 
     operator: ClassVar[type[Operator]]
@@ -71,10 +83,19 @@ class Instance:
         return arguments
 
     def __call__(self, *inputs: Any, layout: Layouts = None, **by_name: Any) -> Any:
-        """The result, or Outputs for several. They are the caller's own, and on the instance's device.
+        """Runs the operator.
 
-        An input is an array or a number; a list of arrays or of bytes is a batch of samples. `layout` is that of
-        the first input, or a list or a dict by name for several.
+        Parameters
+        ----------
+        *inputs, **by_name : array, number or list
+            The inputs, in order or by their ports' names. A list of arrays or of bytes is a batch of samples.
+        layout : str, list or dict, optional
+            The layout of the first input, such as "HWC", or those of several inputs, in order or by name.
+
+        Returns
+        -------
+        array or Outputs
+            The result, or a tuple of several. The caller owns them, and they are on the instance's device.
         """
         try:
             if by_name or inputs and inputs[-1] is None:

@@ -28,9 +28,26 @@ _ASSUMED_CPUS = 16
 
 
 class Datasource(ray.data.Datasource):  # type: ignore[misc]
-    """The rows of one pass of `bf.stream(source, **keywords)`, for `ray.data.read_datasource`.
+    """A Ray Data source with the rows of one pass of `bf.stream(source, **keywords)`.
 
-    Every machine needs the files at the same path. What is in memory is sent through Ray's object store, once.
+    Parameters
+    ----------
+    source : path, list of paths, dict, data set object, Net or NetDef
+        Any source of `bf.stream` that has a length. Every machine needs the files at the same path. Data in memory
+        is sent once, through Ray's object store.
+    root : path, default "."
+        The folder where relative paths start.
+    **keywords
+        The keywords of `bf.stream`, except `device`, `output`, `workspace`, `epochs`, `last_batch`, `cache` and those
+        for sharding.
+
+    Examples
+    --------
+    >>> import ray.data
+    >>> from blobflow.ray import Datasource
+    >>> source = Datasource({"x": np.arange(6)})
+    >>> ray.data.read_datasource(source).count()  # doctest: +SKIP
+    6
     """
 
     def __init__(self, source: Any, *, root: PathLike = ".", **keywords: Any) -> None:
@@ -67,6 +84,7 @@ class Datasource(ray.data.Datasource):  # type: ignore[misc]
         return self._batches * self._batch_bytes
 
     def get_read_tasks(self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None) -> Any:
+        """Splits the batches into at most `parallelism` consecutive ranges, and returns a Ray ReadTask for each."""
         tasks = min(parallelism, self._batches)
         edges = [self._batches * task // tasks for task in range(tasks + 1)] if tasks else []
         return [self._task(range(*pair), per_task_row_limit) for pair in itertools.pairwise(edges)]

@@ -57,14 +57,119 @@ def stream(
     workspace: Workspace | None = None,
     **keywords: Any,
 ) -> "Stream":
-    """Gives a dict for each batch: a data set's fields, or the `external_output` of a net.
+    """Opens a data set or a net as an iterable of batches, each a dict of arrays by name.
 
-    `source` is a net or its path, a data set's path, glob or list of files, a dict of arrays, or an object with
-    `__len__` and `__getitem__`. `fields` picks fields or blobs, and `_source`, `_index` or `_valid`. `indices` picks
-    records, and `weights` draws them.
+    Parameters
+    ----------
+    source : path, list of paths, dict, data set object, Net or NetDef
+        A data set: the path, glob or list of its files, a folder of images, a dict of arrays with a row for each
+        record, or an object with `__len__` and `__getitem__`. Batches then hold its fields. Or a net that reads
+        data, or the path of one. Batches then hold the net's `external_output`.
+    device : {"cpu", "gpu", "gpu:N", "auto"}, optional
+        Where batches arrive: as NumPy arrays on the CPU, and CuPy arrays on a GPU. "auto" takes a GPU if there is
+        one. By default the net's device options decide, and a data set stays on the CPU.
+    fields : list of str or dict, optional
+        The fields or blobs to put in a batch. `_source` adds each record's origin, `_index` its number, and
+        `_valid` a mask that is False for padding. A dict also declares a data set's field, as in
+        `{"name": "tokens", "dtype": "int64", "dims": [-1], "default": 0}`.
+    indices : array of int or bool, optional
+        The records of an epoch, as numbers, which may repeat, or as a mask.
+    weights : array of float, optional
+        A sampling weight for each record, or for each entry of `indices`. Records are drawn with replacement.
+    shard : "auto" or None, optional
+        "auto" gives each process of a distributed job, and each DataLoader worker, its own part of the data. With
+        None each reads all of it. In such a job, leaving the choice out is an error.
+    output : {"numpy", "torch"}, optional
+        "torch" gives tensors that share the batch's memory, with labels converted to int64.
+    db : path, optional
+        Replaces the path in the net's CreateDB.
+    db_type : str, optional
+        The data set's format, such as "lmdb" or "tfrecord". By default it is detected.
+    feeds : dict, optional
+        Values for blobs that the net reads but does not compute.
+    root : path, default "."
+        The folder where the data set's and the net's relative paths start.
+    workspace : Workspace, optional
+        Runs the net in this workspace, on its device. By default the stream makes one, and closes it at the end.
+    **keywords
+        The reader and image keywords below. Reader keywords override the arguments of a net's CreateReader.
 
-    The other keywords are `image`, `size`, `map` and their like, and CreateReader's arguments,
-    which like `db` override a net's. The net runs in a workspace of its own, with `feeds` in it, unless one is given.
+    Returns
+    -------
+    Stream
+        Loop over it once for each epoch. Close it, or use it in a `with` block, to end its threads.
+
+    Other Parameters
+    ----------------
+    batch_size : int, default 64
+        The records in a batch. 0 gives single records, with no batch dimension.
+    shuffle : bool or "blocks", default False
+        Reads each epoch in a new order. "blocks" shuffles blocks of records, for data larger than memory.
+    seed : int, default 0
+        Decides the order and the random augmentations. All shards need the same seed.
+    epochs : int, default 1
+        The passes over the data that one `for` loop makes. 0 is endless.
+    last_batch : {"partial", "even", "drop", "pad"}, default "partial"
+        "partial" ends an epoch with a short batch. "even", the default in a distributed job, also gives all shards
+        equally many batches. "drop" leaves the short batch out, and "pad" fills it and adds `_valid`.
+    num_shards, shard_id : int, default 1 and 0
+        Splits each epoch into `num_shards` parts and reads one of them, in place of `shard="auto"`.
+    on_error : {"raise", "skip"}, default "raise"
+        "skip" leaves out bad records, up to 1% of the data set or 10, and lists them in `Stream.skipped`.
+    prefetch : int, optional
+        The most batches to read ahead. By default their size decides.
+    threads : int, optional
+        The worker threads, by default one for each core, up to 16. An object's `__getitem__` is called by one
+        thread at a time unless this is set.
+    cache : {0, 1, "cpu", "gpu"}, default 0
+        Keeps parsed or decoded records in memory for later epochs. 1 keeps them on the device that uses them.
+    cache_mb : int, optional
+        The cache's budget in MiB, by default half of the free memory.
+    block_size, window_blocks : int, optional
+        For `shuffle="blocks"`: the records in a block (up to 1 MiB of them), and the blocks shuffled together (256).
+    buffer_size : int, default 4096
+        For a net that reads a queue: the size of the shuffle buffer, in records.
+    image : {"train", "eval", "decode"}, optional
+        "train" takes a random resized crop, flips it at random and normalises it. "eval" resizes the shorter side,
+        crops the centre and normalises. Both give float32 NCHW. "decode" gives a ragged batch of HWC images.
+    size : int or (height, width), default 224
+        The size of the images that "train" and "eval" give.
+    resize : int, optional
+        For "eval": the shorter side before the crop. By default it is `size` times 256 / 224.
+    mean, std : float or sequence of float, optional
+        The normalisation of each channel, for pixels from 0 to 1. The defaults are ImageNet's.
+    color : {"rgb", "bgr", "gray", "unchanged"}, default "rgb"
+        The channels to decode to. "unchanged" keeps the file's own, and needs `image="decode"`.
+    dtype : {"uint8", "uint16", "float32"}, default "uint8"
+        For "decode": the dtype of the pixels.
+    image_field : str, optional
+        The field that holds the images. By default it is the one named "image", "jpg" or the like, or else the only
+        one that could hold images.
+    max_pixels : int, default 134217728
+        An image file that claims more pixels is a bad record.
+    map : callable, optional
+        `map(sample, rng)` is called for each record, after `image`, with a dict of its fields and a NumPy random
+        generator. It returns the dict to use in the record's place.
+
+    Examples
+    --------
+    >>> data = {"x": np.zeros((5, 3), np.float32), "label": np.arange(5)}
+    >>> with bf.stream(data, batch_size=2) as batches:
+    ...     for batch in batches:
+    ...         print(batch["x"].shape, batch["label"])
+    (2, 3) [0 1]
+    (2, 3) [2 3]
+    (1, 3) [4]
+
+    A folder of images, with a subfolder for each class:
+
+    >>> import os, PIL.Image
+    >>> for name in ("cat", "dog"):
+    ...     os.makedirs(f"photos/{name}")
+    ...     PIL.Image.new("RGB", (64, 48)).save(f"photos/{name}/0.jpg")
+    >>> with bf.stream("photos", image="train", size=32, shuffle=True) as batches:
+    ...     print(batches.classes, [batch["image"].shape for batch in batches])
+    ['cat', 'dog'] [(2, 3, 32, 32)]
     """
     known = [*parameters(find("CreateReader")), *KEYWORDS]
     for name in keywords.keys() - known:
@@ -88,7 +193,29 @@ def stream(
 
 
 class Stream:
-    """Each `for` loop makes `epochs` passes, each with a new shuffle. A batch stays valid while it is kept."""
+    """An iterable of batches that can save and restore its position. Make one with `bf.stream`.
+
+    Each `for` loop makes `epochs` passes over the data, each with a new shuffle, and `break` abandons the rest of a
+    pass. A batch is the caller's own: it stays valid for as long as it is kept, and may be written to.
+
+    Attributes
+    ----------
+    net : NetDef
+        The net that the stream runs, with the operators that its keywords stand for.
+    workspace : Workspace
+        The workspace in which that net runs.
+
+    Examples
+    --------
+    >>> batches = bf.stream({"x": np.arange(6)}, batch_size=2)
+    >>> len(batches)
+    3
+    >>> for epoch in range(2):
+    ...     print([batch["x"].tolist() for batch in batches])
+    [[0, 1], [2, 3], [4, 5]]
+    [[0, 1], [2, 3], [4, 5]]
+    >>> batches.close()
+    """
 
     batch_sampler = None  # Lightning reads this of any loader that has a `sampler`
 
@@ -119,7 +246,7 @@ class Stream:
             weakref.finalize(self, workspace.close)
 
     def _open(self, shard_arguments: dict[str, Any]) -> None:
-        """Makes the readers for this shard. The databases stay open if they are already."""
+        """Builds the pipeline and its readers for one shard. Databases that are already open are reused."""
         prepared, net = self._prepared, self._sharding.net_with(shard_arguments)
         names = prepared.names
         blobs = [name for name in names if name not in ROW_FIELDS]
@@ -148,7 +275,7 @@ class Stream:
             next(iter(self._files.values())).select(*self._selection)
 
     def _settle(self, is_reading: bool = False) -> None:
-        """Takes up what may have changed since the stream was opened: the job's ranks, and the data set's length."""
+        """Catches up with what may have changed since the stream was opened: the job's ranks, the data's length."""
         if self._closed.is_set:
             return
         shard_arguments = self._sharding.arguments(is_reading)
@@ -158,7 +285,7 @@ class Stream:
             reader.follow_length()
 
     def _reshard(self, shard_arguments: dict[str, Any]) -> None:
-        """Goes on at the same epoch with other readers. A position in mid-epoch needs the same number of shards."""
+        """Reopens the readers for another shard, at the same epoch. In mid-epoch the shard count must not change."""
         self._leave_last_loop()
         earlier, states = self._shard_arguments, {name: reader.state_dict() for name, reader in self._files.items()}
         self._open(shard_arguments)
@@ -180,7 +307,7 @@ class Stream:
         return any(reader.has_moved for reader in self._files.values())
 
     def _leave_last_loop(self) -> None:
-        """Moves on to a new epoch, unless the readers are still where a state or `set_epoch` has put them."""
+        """Ends the last loop and starts a new epoch, unless a loaded state or `set_epoch` has set the position."""
         if self._has_moved() or (self._is_over and self._at_end()):
             for reader in self._files.values():
                 reader.reset()
@@ -188,9 +315,10 @@ class Stream:
         self._loop = _no_loop
 
     def _note_placed(self, had_moved: bool, is_over: bool = False) -> None:
-        """After the user has chosen the position. That ends the present loop, unless it has yet to deliver a batch.
+        """Records that the user has set the position, which ends the current loop if it has delivered a batch.
 
-        Lightning makes its first iterator before it calls the hooks in which users set the epoch.
+        A loop that has delivered none stays valid, because Lightning makes its first iterator before it calls the
+        hooks in which users set the epoch.
         """
         if had_moved or self._has_ended or is_over:
             self._loop = _no_loop
@@ -236,7 +364,7 @@ class Stream:
         return batch
 
     def _borrowed_step(self) -> dict[str, Any]:
-        """The workspace stays open, so closing the stream cancels the run instead."""
+        """`_step` in the caller's workspace. `close` leaves that workspace open, so it has to cancel the run."""
         try:
             if not self._closed.is_set:
                 return run_in(current_detector(), (*cancellation_tokens(), self._closed), self._step)
@@ -256,7 +384,7 @@ class Stream:
         return self._loop() is not None and not self._has_ended
 
     def __len__(self) -> int:
-        """The batches in one `for` loop."""
+        """Returns the number of batches in one `for` loop."""
         if not self._is_in_loop():
             self._settle()
         readers = list(self._all_files("length").values())
@@ -281,7 +409,22 @@ class Stream:
         return [record for reader in self.pipeline.readers.values() for record in reader.skipped]
 
     def set_epoch(self, epoch: int) -> None:
-        """The next loop starts at this epoch. Right after `load_state_dict`, the saved epoch changes nothing."""
+        """Makes the next loop start at the beginning of an epoch.
+
+        Parameters
+        ----------
+        epoch : int
+            The epoch, from 0. With the seed it decides the shuffle and the augmentations. If `load_state_dict` has
+            just restored a position inside this epoch, that position is kept.
+
+        Examples
+        --------
+        >>> with bf.stream({"x": np.arange(8)}, shuffle=True) as batches:
+        ...     first = [batch["x"].tolist() for batch in batches]
+        ...     batches.set_epoch(0)
+        ...     first == [batch["x"].tolist() for batch in batches]
+        True
+        """
         self._settle()
         has_moved = self._has_moved()
         for reader in self._all_files("second epoch").values():
@@ -306,7 +449,7 @@ class Stream:
                 self.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, in plain JSON types."""
+        """Returns the position after the last batch delivered, in plain JSON types, for `load_state_dict`."""
         has_moved, at_end = self._has_moved(), self._at_end()
         if not (has_moved or at_end or self._is_in_loop()):
             self._settle()
@@ -317,7 +460,24 @@ class Stream:
         return state | {"left": True} if was_left else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next loop goes on from the saved position. Another data set, batch size or shard count is refused."""
+        """Makes the next loop resume from a saved position, with the same order and the same random numbers.
+
+        Parameters
+        ----------
+        state : dict
+            What `state_dict` returned. A state for another data set, batch size or shard count is refused.
+
+        Examples
+        --------
+        >>> with bf.stream({"x": np.arange(6)}, batch_size=2) as batches:
+        ...     for batch in batches:
+        ...         state = batches.state_dict()
+        ...         break
+        >>> with bf.stream({"x": np.arange(6)}, batch_size=2) as resumed:
+        ...     resumed.load_state_dict(state)
+        ...     [batch["x"].tolist() for batch in resumed]
+        [[2, 3], [4, 5]]
+        """
         self._settle()
         readers = self._all_files("state")
         if (
@@ -346,7 +506,7 @@ class Stream:
         self._note_placed(had_moved, is_over=bool(state.get("left")))
 
     def close(self) -> None:
-        """Ends its threads and releases its files and buffers. Batches already delivered stay valid."""
+        """Ends the stream's threads and releases its files and buffers. Batches already delivered stay valid."""
         self._closed.is_set, self._bypass, self._runs = True, None, 0
         if self._closes_workspace:
             self.workspace.close()
@@ -360,7 +520,7 @@ class Stream:
 
 
 class _Loop:
-    """Unlike a generator, it can go on after an error such as Timeout."""
+    """The iterator of one `for` loop. Unlike a generator, it can continue after an error such as Timeout."""
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream

@@ -36,9 +36,33 @@ def extract_model(
     outputs: str | Iterable[str],
     device: object = None,
 ) -> Model:
-    """A Model of the operators that lead from `inputs` to `outputs`, with Dropout and SpatialBN in test mode.
+    """Extracts the part of a training net that predicts, with Dropout and SpatialBN in test mode.
 
-    `weights` is a workspace or a checkpoint's path, and the model takes a copy of them.
+    Parameters
+    ----------
+    net : Net, NetDef or path
+        The training net.
+    weights : Workspace or path
+        The workspace that trained the net, or a checkpoint. The model takes a copy of the weights that it needs.
+    inputs, outputs : str or list of str
+        The blobs that the model is fed, and those that it returns. It keeps the operators between them.
+    device : {"cpu", "gpu", "gpu:N", "auto"}, optional
+        Where the model runs.
+
+    Returns
+    -------
+    Model
+
+    Examples
+    --------
+    >>> net = bf.Net()
+    >>> y = net.Mul(net.input("x", (None, 2)), net.param("w", 2, 3.0), name="y")
+    >>> init = bf.add_optimizer(net, net.SumElements(y))
+    >>> ws = bf.Workspace()
+    >>> ws.run(init)
+    >>> model = bf.extract_model(net, ws, inputs="x", outputs="y")
+    >>> [op.type for op in model.net.op], list(model.params)
+    (['Mul'], ['w'])
     """
     net, inputs, outputs = net_from(net), listed(inputs), listed(outputs)
     if not outputs:

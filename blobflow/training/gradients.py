@@ -20,12 +20,36 @@ from blobflow.training.backward import BackwardPass, policy
 
 
 def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None = None) -> dict[str, Any]:
-    """Appends the operators that compute the gradients of `loss`, which must be a single float.
+    """Appends the backward pass to a net, in place. An error leaves the net as it was.
 
-    Gives `{blob: gradient blob}` for the blobs in `wrt`, or by default for all; one that no gradient reaches is left
-    out. A table that is only looked up in has a sparse gradient, which is an `(indices, values)` pair of blobs.
-    The gradient of a blob that the net overwrites is that of its first value. Where the backward pass needs such
-    a value, or an optional output, the forward pass is changed to keep it. An error leaves the net as it was.
+    If the backward pass needs an optional output or a value that the net overwrites, the forward pass is changed to
+    keep it. The gradient of an overwritten blob is that of its first value.
+
+    Parameters
+    ----------
+    net : Net or NetDef
+        The net to extend.
+    loss : str
+        The blob to differentiate, which must hold a single float.
+    wrt : str or list of str, optional
+        The blobs to compute gradients for, by default all.
+
+    Returns
+    -------
+    dict
+        The gradient's blob for each blob in `wrt` that a gradient reaches. An embedding table that the net only looks
+        rows up in has a sparse gradient, which is an `(indices, values)` pair of blobs.
+
+    Examples
+    --------
+    >>> net = bf.Net()
+    >>> x = net.input("x", (2,))
+    >>> gradients = bf.add_gradients(net, net.SumElements(x * x), wrt=x)
+    >>> ws = bf.Workspace()
+    >>> ws.feed(x, np.float32([1, 3]))
+    >>> ws.run(net)
+    >>> ws.fetch(gradients[x])
+    array([2., 6.], dtype=float32)
     """
     if not isinstance(net, NetDef | Net):
         raise ArgumentError(f"net must be a NetDef or a Net, not {type(net).__name__}")

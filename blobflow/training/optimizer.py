@@ -57,11 +57,50 @@ def add_optimizer(
     policy: str = "fixed",
     **arguments: Any,
 ) -> NetDef:
-    """Makes each run of the net a step of "sgd", "adam" or "adagrad". Gives the init net, to be run once before.
+    """Appends gradients and weight updates to a net, so that each run of it is one training step.
 
-    `loss` is a blob, or what `add_gradients` gave. `lr` is positive, and the other keywords are the method's and
-    the policy's. The optimizer's state is added to `init`: by default a Net's own, or else a new net. `params` are
-    by default a Net's trainable ones, or the floats that `init` makes. An error leaves both nets as they were.
+    An error leaves both the net and the init net as they were.
+
+    Parameters
+    ----------
+    net : Net or NetDef
+        The net to extend, in place.
+    loss : str or dict
+        The blob to minimise, or the gradients that `bf.add_gradients` returned.
+    method : {"sgd", "adam", "adagrad"}, default "sgd"
+        The update rule.
+    lr : float, optional
+        The learning rate, which is positive. The default is 0.001 for "adam", and otherwise 0.01.
+    params : str or list of str, optional
+        The weights to train. By default they are a Net's trainable parameters, or the floats that `init` makes.
+    init : NetDef, optional
+        The init net, to which the fills of the optimizer's state are added. By default it is a Net's own, or else a
+        new net.
+    weight_decay : float, default 0
+        Adds this multiple of each weight to its gradient.
+    policy : str, default "fixed"
+        The learning rate schedule, with its keywords: "fixed", "step" (`stepsize`, `gamma`), "exp" (`gamma`), "inv"
+        (`gamma`, `power`), "poly" (`max_iter`, `power`), "linearWarmup" (`num_iter`, optionally `start_multiplier`)
+        or "constantWarmup" (`num_iter`, optionally `multiplier`).
+    **arguments
+        The policy's keywords and the method's: `momentum` and `nesterov` for "sgd", `beta1`, `beta2` and `epsilon` for
+        "adam", and `epsilon` for "adagrad".
+
+    Returns
+    -------
+    NetDef
+        The init net. Run it once before the first step.
+
+    Examples
+    --------
+    >>> net = bf.Net()
+    >>> w = net.param("w", 2, 8.0)
+    >>> init = bf.add_optimizer(net, net.SumElements(w * w), "sgd", lr=0.25)
+    >>> ws = bf.Workspace()
+    >>> ws.run(init)
+    >>> ws.run(net, iterations=3)
+    >>> ws.fetch(w)
+    array([1., 1.], dtype=float32)
     """
     if not isinstance(net, NetDef | Net):
         raise ArgumentError(f"net must be a NetDef or a Net, not {type(net).__name__}")

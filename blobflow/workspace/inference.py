@@ -23,9 +23,37 @@ from blobflow.runtime.system.sandbox import PathSandbox
 def infer(
     net: NetDef | Source, inputs: Mapping[str, Any] | None = None, *, device: object = None, root: PathLike = "."
 ) -> dict[str, Spec]:
-    """The Spec of each blob as the net leaves it. Raises every mistake that it finds, as one error.
+    """Checks a net and infers the dtype and shape of each blob, without running it.
 
-    `inputs` maps names to arrays or Specs. It consumes no record, writes nothing and never waits.
+    It may peek at a data set's first record, but it consumes none, writes nothing and never waits.
+
+    Parameters
+    ----------
+    net : Net, NetDef, path or bytes
+        The net, or its file or serialized form.
+    inputs : dict, optional
+        An example array or a Spec for each blob that is fed.
+    device : {"cpu", "gpu", "gpu:N", "auto"}, optional
+        Overrides the net's device options.
+    root : path, default "."
+        The folder where the net's relative paths start.
+
+    Returns
+    -------
+    dict
+        The Spec of each blob after the last operator that writes it.
+
+    Raises
+    ------
+    NetError
+        One error that lists every mistake found.
+
+    Examples
+    --------
+    >>> net = bf.Net()
+    >>> y = net.Transpose(net.input("x", (None, 3)), name="y")
+    >>> bf.infer(net, {"x": np.zeros((8, 3), np.float32)})["y"].shape
+    (3, 8)
     """
     net = net_from(net)
     if not isinstance(inputs, Mapping | None):

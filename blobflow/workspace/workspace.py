@@ -26,14 +26,35 @@ class Workspace(workspace.Workspace):
     __doc__ = workspace.Workspace.__doc__
 
     def save(self, path: PathLike) -> None:
-        """Writes every blob, the random state and the readers' positions to one file, whole or not at all.
+        """Atomically writes a checkpoint of every blob, the random state and the readers' positions.
 
-        Call it between runs. If `path` is a folder, the file is `checkpoint.minidb` in it.
+        Call it between runs.
+
+        Parameters
+        ----------
+        path : path
+            The file to write. If it is a folder, the file is `checkpoint.minidb` in it.
+
+        Examples
+        --------
+        >>> ws = bf.Workspace()
+        >>> ws.feed("w", np.float32([1, 2]))
+        >>> ws.save("checkpoint.minidb")
+        >>> later = bf.Workspace()
+        >>> later.restore("checkpoint.minidb")
+        >>> later.fetch("w")
+        array([1., 2.], dtype=float32)
         """
         self.to_checkpoint().write(path)
 
     def restore(self, path: PathLike) -> None:
-        """Goes back to what `save` or `blobflow run --checkpoint` wrote. If it fails, nothing changes."""
+        """Restores the workspace from a checkpoint. If that fails, the workspace is unchanged.
+
+        Parameters
+        ----------
+        path : path
+            What `save` or `blobflow run --checkpoint` wrote. A checkpoint from other nets is refused.
+        """
         self._check_open()
         checkpoint = Checkpoint.read(path)
         with within(checkpoint_file(path)):
@@ -41,7 +62,7 @@ class Workspace(workspace.Workspace):
             self.go_back_to(checkpoint)
 
     def to_checkpoint(self) -> Checkpoint:
-        """The workspace as it is now. It copies no tensor, since none ever changes."""
+        """Returns an in-memory checkpoint. It copies no tensor, because tensors in blobs are immutable."""
         self._check_open()
         shared = self._shared
         blobs = {str.__str__(name): value for name, value in dict(self.blobs).items() if not is_python_object(value)}
@@ -55,7 +76,7 @@ class Workspace(workspace.Workspace):
         return Checkpoint(values, state)
 
     def go_back_to(self, checkpoint: Checkpoint) -> None:
-        """`restore`, for a checkpoint that is known to be from these nets."""
+        """Restores an in-memory checkpoint, without checking that it comes from this workspace's nets."""
         state, shared = checkpoint.state, self._shared
         if not (isinstance(state.seed, str) and state.seed.isdecimal() and len(state.seed) < 1000):
             raise DataError("the checkpoint's seed is damaged")

@@ -34,11 +34,40 @@ def write_db(
     progress: Callable[[int], object] | None = None,
     **keywords: Any,
 ) -> int:
-    """Writes a new LMDB or minidb, whole or not at all, and gives the number of records.
+    """Writes a data set, a stream or a series of batches atomically to a new LMDB or minidb.
 
-    `source` is a stream, or what `bf.stream` takes, which then gets `fields` and the further keywords. Or it is any
-    other iterable of batches, or with `batched=False` of records, and `fields` is the writer's. `classes` are by
-    default the source's. `progress` is called with the records so far.
+    Parameters
+    ----------
+    source : Stream, source of `bf.stream`, or iterable
+        The data. An iterable gives batches, or records with `batched=False`.
+    path : path
+        The database to create.
+    db_type : {"lmdb", "minidb"}, optional
+        The format to write. By default the path's suffix decides.
+    fields : list of str or dict, optional
+        For a source of `bf.stream`, the fields to read. For any other, the declarations that `bf.Writer` takes.
+    classes : list of str, optional
+        The name of each label, by default the source's `classes`.
+    overwrite : bool, default False
+        Whether to replace a database that is already at `path`.
+    batched : bool, optional
+        Whether the items of a list or an iterator are batches or records.
+    progress : callable, optional
+        Called after each item with the number of records written so far.
+    **keywords
+        Passed to `bf.stream` with the source.
+
+    Returns
+    -------
+    int
+        The number of records written.
+
+    Examples
+    --------
+    >>> bf.write_db({"x": np.zeros((3, 2), np.float32), "label": np.arange(3)}, "points.lmdb")
+    3
+    >>> [batch["label"].tolist() for batch in bf.stream("points.lmdb")]
+    [[0, 1, 2]]
     """
     with contextlib.ExitStack() as stack:
         own = None

@@ -40,15 +40,35 @@ _PIECE_BYTES, _PIECE_RECORDS = 4 << 20, 4096  # what is encoded at a time
 
 
 class _Discarded(Exception):
-    """Ends a draft. The user's own exception would be taken for a failure to write."""
+    """Aborts the atomic write. Passing it the user's own exception would report that as a failure to write."""
 
 
 class Writer:
-    """The database appears when the `with` block ends without an error, or at `close()`, and else not at all.
+    """Writes a new LMDB or minidb of TensorProtos, record by record or batch by batch.
 
-    `db_type` is told from the path's ending. `fields` lists every field, in order, as `bf.stream` takes them; what it
-    leaves out, the first record decides. `classes` names the labels. A record or batch that does not fit is refused
-    whole, and the writer goes on. Any thread may add.
+    The database appears atomically at `close()`, or when the `with` block ends without an error. A record or batch
+    that does not fit the fields is refused whole, and the writer stays usable. Any thread may add.
+
+    Parameters
+    ----------
+    path : path
+        The database to create.
+    db_type : {"lmdb", "minidb"}, optional
+        The format. By default the path's suffix decides.
+    fields : list of str or dict, optional
+        Every field in order, declared as for `bf.stream`. The first record decides whatever is not declared.
+    classes : list of str, optional
+        The name of each label, which `Stream.classes` gives back.
+    overwrite : bool, default False
+        Whether to replace a database that is already at `path`.
+
+    Examples
+    --------
+    >>> with bf.Writer("points.minidb") as writer:
+    ...     writer.add({"x": np.float32([1, 2]), "label": 0})
+    ...     writer.add_batch({"x": np.float32([[3, 4], [5, 6]]), "label": [1, 0]})
+    >>> [batch["label"].tolist() for batch in bf.stream("points.minidb")]
+    [[0, 1, 0]]
     """
 
     def __init__(
@@ -82,14 +102,20 @@ class Writer:
         )
 
     def __len__(self) -> int:
-        """The records so far."""
+        """Returns the number of records added so far."""
         return self._encoded + self._waiting.count
 
     def __bool__(self) -> bool:
         return True
 
     def add(self, record: Any) -> None:
-        """Adds a dict of arrays, tensors, numbers or strings, or a tuple of them. They are copied."""
+        """Adds a copy of one record.
+
+        Parameters
+        ----------
+        record : dict or tuple
+            An array, tensor, number or string for each field.
+        """
         with self._lock:
             self._check_open()
             if not (self.fields and self._waiting.add_as_it_is(record)):
@@ -99,9 +125,13 @@ class Writer:
                 self._flush()
 
     def add_batch(self, batch: Any) -> None:
-        """Adds a dict or tuple whose values have a row for each record, such as a stream's batch.
+        """Adds a record for each row of a batch.
 
-        Rows that `_valid` marks as padding are left out, `_source` goes into the keys, and `_index` is not stored.
+        Parameters
+        ----------
+        batch : dict or tuple
+            A column for each field, such as a stream's batch. Rows that `_valid` marks as padding are left out,
+            `_source` goes into the records' keys, and `_index` is not stored.
         """
         with self._lock:
             self._check_open()
@@ -132,7 +162,7 @@ class Writer:
                         self._write(piece, sources and cut(sources.values, None, first, stop, True))
 
     def close(self) -> None:
-        """Puts the database in place."""
+        """Finishes the database and moves it to its path."""
         with self._lock:
             if self._complete:
                 return
@@ -148,7 +178,7 @@ class Writer:
             self._closed = self._complete = True
 
     def discard(self) -> None:
-        """Gives up, and leaves the path as it was."""
+        """Drops the records added so far, closes the writer and leaves the path as it was."""
         with self._lock, contextlib.suppress(_Discarded, DataError), self._draft:
             self._closed = True
             raise _Discarded
@@ -237,7 +267,10 @@ class Writer:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """After a failure here some records may be missing, so the draft goes, and it puts the error in its words."""
+        """Discards the temporary database after a failed write, since records may be missing from it.
+
+        The atomic write's context manager turns the failure into an error that names the path.
+        """
         try:
             yield
         except BaseException:
@@ -247,7 +280,7 @@ class Writer:
 
 
 def check_target(path: Path, db_type: str | None, overwrite: bool) -> str:
-    """Gives the type of database to write, if one may be written there."""
+    """Returns the type of database to write at `path`. Raises an error if none may be written there."""
     chosen = (db_type or path.suffix.removeprefix(".")).lower()
     if not db_type and chosen not in DB_TYPES:
         raise NetError(
