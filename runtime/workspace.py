@@ -32,7 +32,7 @@ from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.threads.forks import new_lock
 
 _CACHED_NETS = 128
-_CACHED_NET_BYTES = 1 << 24  # a larger net holds weights, and is run once
+_CACHED_NET_BYTES = 1 << 24  # a larger net embeds weights and is run only once, so it is not cached
 
 
 class Workspace:
@@ -167,7 +167,8 @@ class Workspace:
             executor = self.executor(as_net(net_or_plan), names)
             for name in names or ():
                 if name not in executor.graph.written and not executor.graph.writes_unnamed:
-                    look_up(self.blobs, name, executor.graph.written)  # before any record is used up
+                    # Report a missing blob before any record is consumed.
+                    look_up(self.blobs, name, executor.graph.written)
             if not iterations:
                 self.executor_for(executor.graph, ()).open_handles(self.context())
             for _ in range(iterations - 1):
@@ -260,7 +261,7 @@ class Workspace:
 
     def context(self, blobs: Blobs | None = None) -> Context:
         """Returns the context for one run of an executor, on `blobs` or by default on the workspace's own."""
-        if self._shared.closed:  # which spares each run a call
+        if self._shared.closed:  # tested inline to save a call in each run
             self._check_open()
         return Context(self._shared, self.blobs if blobs is None else blobs)
 

@@ -46,7 +46,7 @@ def add_call(
 def _place(
     net: Builder, kind: type[Operator], op: OpDef, ports: Sequence[Port], inputs: Sequence[Any], asked: object
 ) -> str:
-    """An operator runs where it is asked to, else on its inputs' GPU, else on the net's device."""
+    """Chooses an operator's device: the one asked for, else its inputs' GPU, else the net's."""
     held = [(port, x.device) for port, x in zip(ports, inputs, strict=True) if isinstance(x, Blob)]
     usual = net.draft.device or kind.default_device
     if asked is not None:
@@ -64,7 +64,10 @@ def _place(
 def _with_constants(
     net: Builder, kind: type[Operator], ports: Sequence[Port], inputs: Sequence[Any], device: str
 ) -> list[Blob]:
-    """The inputs, with each constant as a blob. Python's numbers come last, to take the dtype of the others."""
+    """Returns the inputs as Blobs, adding a fill for each constant.
+
+    Python numbers are converted last, so that they take the other inputs' dtype.
+    """
     blobs = list(inputs)
     for numbers in (False, True):
         dtypes = calls.dtypes_by_group(ports, (x.dtype if isinstance(x, Blob) else None for x in blobs))
@@ -78,7 +81,7 @@ def _with_constants(
 def _name_outputs(
     net: Builder, kind: type[Operator], op: OpDef, inputs: Sequence[Blob], name: str | None, outputs: OutputNames
 ) -> list[str]:
-    """Gives the operator its outputs, and returns what the caller can reach them by."""
+    """Names the operator's output blobs, and returns the keys that the caller's Outputs will have."""
     if name is not None and not isinstance(outputs, int | None):
         raise ArgumentError("name= and the names in outputs= cannot be used together")
     if not isinstance(outputs, int | str | list | tuple | None):
@@ -101,7 +104,7 @@ def _name_outputs(
 
 
 def _is_input(kind: type[Operator], keyword: str, value: Any) -> bool:
-    """Where an input and an argument share a name, as Reshape's `shape` does, the value tells which is meant."""
+    """Whether a keyword is an input. If an argument has the same name, like Reshape's `shape`, the value decides."""
     if isinstance(value, Blob) or all(port.name != keyword for port in kind.inputs):
         return isinstance(value, Blob)
     parameter = parameters(kind).get(keyword)

@@ -1,4 +1,4 @@
-"""The values of a Net."""
+"""`bf.Blob`: a symbolic value in a Net."""
 
 import builtins
 from collections.abc import Sequence
@@ -46,9 +46,9 @@ class Blob(str):
 
     net: BlobOwner
     spec: Spec
-    host_only = False  # it is on the host even where the user overrides the net's devices
+    host_only = False  # stays on the host even if the user overrides the net's device
 
-    __array_ufunc__ = None  # so that `array * blob` comes to __rmul__
+    __array_ufunc__ = None  # makes NumPy defer `array * blob` to __rmul__
 
     def __new__(cls, name: str, net: BlobOwner, spec: Spec) -> Self:
         blob = super().__new__(cls, name)
@@ -146,7 +146,7 @@ class Blob(str):
     def __neg__(self) -> "Blob":
         return self._apply("Negative", self)
 
-    # As a plain string it would answer these with the letters of its name.
+    # The methods of `str` would index and iterate the letters of the blob's name.
     def __getitem__(self, key: Any) -> NoReturn:
         raise Unsupported(f'"{self}" cannot be indexed', "use Slice or Gather, or shape(axes=...) for a dimension")
 
@@ -154,7 +154,7 @@ class Blob(str):
         raise Unsupported(f'"{self}" is one value, and cannot be unpacked', "ask its operator for more with outputs=")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return str, (self.name,)  # as the key of a saved result, it must not drag its net along
+        return str, (self.name,)  # pickled as a plain string, so that a saved result does not include the net
 
     def __repr__(self) -> str:
         return f'<Blob "{self}": {self.spec} on {self.device}>'

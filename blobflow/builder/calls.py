@@ -22,7 +22,7 @@ from blobflow.runtime.transforms.reading import Reading
 
 
 class Outputs(tuple[Any, ...]):
-    """Several results, by position or by name: `y, mask = out`, `out["mask"]`, `out.mask` or `dict(out)`."""
+    """An operator's results, by position or by name: `y, mask = out`, `out["mask"]`, `out.mask` or `dict(out)`."""
 
     _names: tuple[str, ...]
 
@@ -61,7 +61,7 @@ def results(values: Sequence[Any], names: Sequence[str]) -> Any:
 
 @contextlib.contextmanager
 def errors_at(place: str) -> Iterator[None]:
-    """Names the call in its errors, in place of the one-operator net that it stands on."""
+    """Sets the place of errors to the user's call, instead of the one-operator net that implements it."""
     try:
         yield
     except Error as error:
@@ -75,7 +75,7 @@ def placed_at(place: str, error: Error) -> Error:
 
 
 def backend_of(kind: type[Operator], device: str) -> str:
-    """One of "cpu", "gpu", and "mixed" for an operator that takes host data and gives its results on the GPU."""
+    """Returns "cpu", "gpu", or "mixed" for an operator that takes host data and puts its results on the GPU."""
     if device == "cpu":
         return "cpu"
     if kind.host_only:
@@ -88,12 +88,15 @@ def takes_host_data(kind: type[Operator]) -> bool:
 
 
 def input_device(kind: type[Operator], port: Port, device: str) -> str:
-    """Where an operator that is asked to run on `device` takes an input."""
+    """Returns the device on which an operator that runs on `device` needs an input."""
     return "cpu" if port.host or takes_host_data(kind) else device
 
 
 def check_input_device(kind: type[Operator], port: Port, device: str, held_on: str, hint: str) -> None:
-    """Host data is uploaded as needed. Leaving a GPU waits for it, so only a copying operator does that."""
+    """Refuses a GPU input that the operator needs on another device.
+
+    Host data is uploaded implicitly, but a copy from a GPU synchronises with it, so only a copy operator may make one.
+    """
     needed = input_device(kind, port, device)
     if held_on not in ("cpu", needed) and not port.anywhere and not issubclass(kind, Copy):
         where = "the host" if needed == "cpu" else needed
@@ -101,7 +104,7 @@ def check_input_device(kind: type[Operator], port: Port, device: str, held_on: s
 
 
 def op_def(kind: type[Operator], arguments: Mapping[str, Any]) -> OpDef:
-    """The operator with its arguments, and no blobs yet. One that draws random numbers also takes `seed`."""
+    """Returns an OpDef with these arguments and no blobs yet. A random operator also takes `seed`."""
     op, arguments = OpDef(type=kind.__name__), dict(arguments)
     if "seed" not in parameters(kind) and not kind.pure and (seed := arguments.pop("seed", None)) is not None:
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 1 << 32:
@@ -117,9 +120,9 @@ def op_def(kind: type[Operator], arguments: Mapping[str, Any]) -> OpDef:
 def in_port_order(
     kind: type[Operator], positional: Sequence[Any], by_name: Mapping[str, Any], arguments: Mapping[str, Any]
 ) -> list[Any]:
-    """A call's inputs, some of which may be given by their ports' names.
+    """Merges a call's positional inputs with those given by port name, in port order.
 
-    One that is left out before a later one takes the number in the argument of its name, if there is one.
+    An input that is skipped before a later one takes the number in the argument of the same name, if there is one.
     """
     inputs, names = list(positional), [port.name for port in kind.inputs]
     for name in by_name.keys() - set(names):
@@ -149,7 +152,7 @@ def port_names(ports: Sequence[Port]) -> list[str]:
 
 
 def field_names(kind: type[Operator], source: Spec) -> list[str]:
-    """The fields that an operator gives of its first input, if it reads them all and they are known."""
+    """Returns the names of the fields that a reading operator outputs, or [] for any other or if they are unknown."""
     if not (issubclass(kind, Reading) and kind.outputs[0].variadic):
         return []
     fields = source.source.fields(source.fields) if source.kind is Kind.DB and source.source else source.fields
@@ -157,7 +160,7 @@ def field_names(kind: type[Operator], source: Spec) -> list[str]:
 
 
 def output_names(kind: type[Operator], op: OpDef, count: int | None, fields: Sequence[str] = ()) -> list[str]:
-    """The names of `count` outputs. By default there is one for each field, part or required port."""
+    """Returns the names of `count` outputs. By default there is one for each field, split or required port."""
     if fields and count in (None, len(fields)):
         return list(fields)
     if count is None and any(port.variadic and not port.optional for port in kind.outputs):
@@ -173,14 +176,14 @@ def output_names(kind: type[Operator], op: OpDef, count: int | None, fields: Seq
 
 
 def is_python_numbers(value: Any) -> bool:
-    """Whether it is a number or nested lists of them, which have no dtype of their own."""
+    """Whether `value` is a Python number or nested lists of them, which have no dtype of their own."""
     if type(value) in (list, tuple, range):
         return all(map(is_python_numbers, value))
     return type(value) in (bool, int, float)
 
 
 def dtypes_by_group(ports: Sequence[Port], dtypes: Iterable[DType | None]) -> dict[str, DType]:
-    """The first known dtype among each port and those that are `like` it."""
+    """Returns the first known dtype of each group of ports that `like` ties together, by the group's name."""
     known: dict[str, DType] = {}
     for port, dtype in zip(ports, dtypes, strict=True):
         if dtype is not None:
@@ -189,12 +192,15 @@ def dtypes_by_group(ports: Sequence[Port], dtypes: Iterable[DType | None]) -> di
 
 
 def as_stated(array: Array, dtype: DType | None) -> Array:
-    """The array in the dtype that the user has stated, if they have. Its numbers must fit."""
+    """Converts the array to `dtype`, unless that is None. Raises DTypeError if its numbers do not fit."""
     return array if dtype is None or array.dtype == dtype else typed_numbers(array, dtype=dtype)
 
 
 def typed_numbers(numbers: Any, port: Port | None = None, dtype: DType | None = None) -> Array:
-    """Python's numbers as `dtype` if they fit. Without one they are float32, int64 or bool, as the port allows."""
+    """Converts Python numbers to `dtype`, or by default to float32, int64 or bool as the port allows.
+
+    Raises DTypeError if they do not fit.
+    """
     try:
         given = np.array(numbers)
     except ValueError:
@@ -215,7 +221,7 @@ def typed_numbers(numbers: Any, port: Port | None = None, dtype: DType | None = 
 
 
 def described(kind: type[Operator]) -> str:
-    """The operator's documentation, with its ports and arguments."""
+    """Returns an operator's help text, with its ports and arguments."""
     lines = [inspect.cleandoc(kind.__doc__ or kind.__name__), ""]
     for title, ports in (("Inputs", kind.inputs), ("Outputs", kind.outputs)):
         names = [port.name + "..." * port.variadic + " (optional)" * port.optional for port in ports]

@@ -1,4 +1,4 @@
-"""What a Net has written so far, and the changes to it. A change that fails is taken back."""
+"""The mutable state of a Net under construction. Each change is a transaction, which is rolled back if it fails."""
 
 import contextlib
 import itertools
@@ -25,9 +25,10 @@ class Draft:
         self.vars: dict[str, VarDef] = {}
         self.inputs: dict[str, Spec] = {}
         self.outputs: dict[str, None] = {}
-        self._copies: dict[str, dict[str, Blob]] = {}  # for a blob, those with the same value, by their device
-        self._unread_copies: dict[str, int] = {}  # the index of each one's operator
-        self._undone: set[int] = set()  # of those, the ones that were only taken back, as in `x.gpu().cpu()`
+        self._copies: dict[str, dict[str, Blob]] = {}  # for each blob, the blobs with the same value, by device
+        self._unread_copies: dict[str, int] = {}  # device copies that nothing reads yet, with their operators' indices
+        # The unread copies that were reversed, as in `x.gpu().cpu()`. `to_proto` leaves them out.
+        self._undone: set[int] = set()
         self._proto: NetDef | None = None
         self.trainable: list[str] = []
         self.init = NetDef(name=f"{name}_init")
@@ -44,7 +45,10 @@ class Draft:
 
     @contextlib.contextmanager
     def change(self, what: str = "") -> Iterator[None]:
-        """Takes back what a failing call has added. Whatever alters an earlier blob comes after the last check."""
+        """A transaction that only appends: if the block fails, what it added is removed.
+
+        The block must not modify an existing blob until its last check has passed.
+        """
         tables: list[dict[str, Any]] = [self.blobs, self.vars, self.inputs]
         count, sizes, proto = len(self.ops), list(map(len, tables)), self._proto
         try:
@@ -61,7 +65,7 @@ class Draft:
 
     @contextlib.contextmanager
     def large_change(self) -> Iterator[None]:
-        """Like `change`, for calls that may alter earlier blobs and operators. It takes time to set up."""
+        """A transaction that may modify existing blobs and operators. It snapshots them all, so it is slow."""
         tables = {name: held.copy() for name, held in vars(self).items() if isinstance(held, list | dict | set)}
         blobs = [(blob, dict(vars(blob))) for blob in self.blobs.values()]
         copies = [(group, dict(group)) for group in self._copies.values()]
@@ -92,7 +96,7 @@ class Draft:
         self.vars[name] = handle_var(name, kind, fields)
 
     def append(self, op: OpDef) -> list[Blob]:
-        """Checks the operator as a net of its own, so that the cost does not grow with what came before."""
+        """Checks an operator and appends it. It is checked alone, so that the cost does not grow with the net."""
         alone = self._empty()
         alone.op.append(op)
         declared = (self.vars[name] for name in dict.fromkeys([*op.input, *op.output]) if name in self.vars)
@@ -120,7 +124,7 @@ class Draft:
             self.blobs[name] = Blob(name, self._net, spec)
         blob = self.blobs[name]
         self.mark_read(blob)
-        copies = self._copies.pop(name, {})  # they hold its old value
+        copies = self._copies.pop(name, {})  # the copies hold the blob's old value
         for device in [device for device, copy in copies.items() if copy is blob]:
             del copies[device]
         blob.spec = spec
@@ -133,7 +137,7 @@ class Draft:
         return proto
 
     def _check_rows(self, op: OpDef) -> None:
-        """Which records a value's rows are is the one question that takes the whole net to answer."""
+        """Checks that an operator's rows can be traced to a reader's records, which needs the whole net."""
         whole = self._empty()
         whole.op.extend([*self.ops, op])
         whole.var.extend(self.vars.values())
@@ -141,7 +145,7 @@ class Draft:
         raise_all(analyse_shapes(graph, dict.fromkeys(graph.inputs, UNKNOWN) | self.inputs, None).errors)
 
     def copy_on(self, blob: Blob, device: str) -> Blob | None:
-        """The blob that already has this one's value on a device."""
+        """Returns the blob that already holds this blob's value on `device`, if there is one."""
         found = (self._copies.get(blob) or {blob.device: blob}).get(device)
         if found is not None and found is not blob and blob in self._unread_copies:
             self._undone.add(self._unread_copies[blob])
@@ -149,14 +153,14 @@ class Draft:
         return found
 
     def note_copy(self, blob: Blob, copy: Blob, device: str) -> None:
-        """The last operator has copied the blob to a device."""
+        """Records that the last operator copied `blob` to `copy` on `device`."""
         copies = self._copies.get(blob) or {blob.device: blob}
         copies[device] = copy
         self._copies[blob] = self._copies[copy] = copies
         self._unread_copies[copy] = len(self.ops) - 1
 
     def as_written(self) -> NetDef:
-        """With every operator, also the copies that `to_proto` leaves out."""
+        """Returns the NetDef with every operator, including the copies that `to_proto` leaves out."""
         proto = NetDef()
         proto.CopyFrom(self.to_proto())
         del proto.op[:]
@@ -164,7 +168,10 @@ class Draft:
         return proto
 
     def revise(self, ops: Sequence[OpDef], positions: Sequence[int], specs: Mapping[str, Spec]) -> None:
-        """Replaces the operators by checked ones that leave the old blobs alone. `positions` finds the old ones."""
+        """Replaces the operators with a checked list that leaves existing blobs unchanged.
+
+        `positions` has the new index of each old operator.
+        """
         self.ops[:] = ops
         self._undone = {positions[index] for index in self._undone}
         self._unread_copies = {blob: positions[index] for blob, index in self._unread_copies.items()}

@@ -18,7 +18,7 @@ from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.op.arguments import ArgumentError
 from blobflow.runtime.system.sandbox import PathSandbox
 
-_STATISTICS = {"SpatialBN": ("mean", "var")}  # inputs that are measured, and never learned
+_STATISTICS = {"SpatialBN": ("mean", "var")}  # running statistics, which are never trained
 
 
 def add_model(net: Builder, model: Model, inputs: Any, until: Any, trainable: bool | Iterable[str], prefix: str) -> Any:
@@ -53,7 +53,7 @@ def add_model(net: Builder, model: Model, inputs: Any, until: Any, trainable: bo
     for name in written:
         own = net.draft.unused(prefix + name, taken if prefix + name in net else ())
         taken.add(own)
-        if name in names:  # the caller's blob and the weights keep their values
+        if name in names:  # work on a copy, so that the caller's blob or the weight is not overwritten
             net.add("Copy", names[name], name=own)
         names[name] = own
     device = next((blob.device for blob in given.values() if blob.device != "cpu"), None)
@@ -69,7 +69,7 @@ def add_model(net: Builder, model: Model, inputs: Any, until: Any, trainable: bo
 
 
 def listed(names: Any) -> list[str]:
-    """One blob's name, or several."""
+    """Converts one blob name, or several, to a list of distinct plain strings."""
     several = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     for name in several:
         if not isinstance(name, str):

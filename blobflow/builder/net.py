@@ -60,7 +60,7 @@ class Net:
 
     def __init__(self, name: str = "net", device: object = None, *, root: PathLike = ".") -> None:
         usual = None if device is None else device_name(device)
-        self.draft = Draft(self, name, usual, PathSandbox(Path(root).absolute()))  # for blobflow's own use
+        self.draft = Draft(self, name, usual, PathSandbox(Path(root).absolute()))  # internal
 
     @property
     def name(self) -> str:

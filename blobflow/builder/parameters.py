@@ -24,7 +24,7 @@ from blobflow.runtime.system.sandbox import PathSandbox
 def initialiser(
     name: str, shape: int | Sequence[int] | None, init: Any, dtype: Any, arguments: Mapping[str, Any]
 ) -> tuple[list[OpDef], Spec]:
-    """The checked operators that make a parameter, and what they make."""
+    """Returns the checked operators that initialise a parameter, and the parameter's Spec."""
     dims = None if shape is None else _dims(shape)
     dtype = None if dtype is None else as_dtype(dtype)
     if arguments and not isinstance(init, str):

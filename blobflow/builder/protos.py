@@ -1,4 +1,4 @@
-"""Constants, declarations and devices as the messages that state them."""
+"""Converts the builder's constants, declarations and devices to protobuf messages."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,10 +13,10 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import ArgumentError, as_dtype
 from blobflow.runtime.op.declarations import field_def
 
-# By name, a dtype or a tuple of (dtype, dims, layout, lod_level). Or a list of Fields, or of names alone.
+# A dict from name to dtype or (dtype, dims, layout, lod_level), or a list of Fields or of names.
 DeclaredFields: TypeAlias = Mapping[str, Any] | Iterable[Field | FieldDef | str]
 
-# Caffe2 has these, so a net with constants still runs there.
+# These fill operators exist in Caffe2, so a net with constants still runs there.
 _FILLS = {
     "bool": "GivenTensorBoolFill",
     "float32": "GivenTensorFill",

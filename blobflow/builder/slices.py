@@ -1,4 +1,4 @@
-"""The part of a net that leads from some blobs to others."""
+"""Program slicing: finds the operators of a net that lead from some blobs to others."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -9,14 +9,15 @@ from blobflow.runtime.compile.graph import Graph, Node
 
 class Slice(NamedTuple):
     nodes: list[Node]  # in the net's order
-    reads: dict[str, int]  # the blobs that they take from elsewhere, each with its value
-    needed: set[int]  # the values that they read, and the outputs
+    reads: dict[str, int]  # the blobs that those nodes read from outside the slice, with their SSA values
+    needed: set[int]  # the SSA values that those nodes read, and the outputs
 
 
 def slice_of(graph: Graph, outputs: Iterable[str], inputs: Collection[str] = ()) -> Slice:
-    """An input that the net overwrites stands for the value that is fed, if one is, and else for the last one used.
+    """Returns the nodes that compute `outputs` from `inputs`.
 
-    An operator that reads is among the nodes if a field is needed that is not an input.
+    If the net overwrites an input, the name means the value that is fed, if there is one, and else the last value used.
+    A reading operator stays in the slice if any needed field is not an input.
     """
     known = [*graph.inputs, *graph.written]
     outputs = list(outputs)

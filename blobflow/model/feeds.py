@@ -41,7 +41,10 @@ def wrong_names(feeds: Any, needed: Collection[str], feedable: Container[str]) -
 
 
 def mistyped(feeds: Mapping[str, Any], specs: Mapping[str, Spec]) -> Error | None:
-    """A feed of the wrong dtype, which explains a failure better than the operator that met it."""
+    """Returns an error for a feed of the wrong dtype, if there is one.
+
+    It explains a failed run better than the error of the operator that received the feed.
+    """
     for name, value in feeds.items():
         expected = specs.get(name, UNKNOWN).dtype
         given = spec_of(snapshot(value)).dtype
@@ -54,7 +57,10 @@ def mistyped(feeds: Mapping[str, Any], specs: Mapping[str, Spec]) -> Error | Non
 
 
 def input_columns(inputs: Mapping[str, Spec], batch: Any, given: Mapping[str, str]) -> dict[str, str]:
-    """The column for each feed: the given one, or its namesake. A sole input also takes "image", or a sole column."""
+    """Maps each input to the column that feeds it: the one in `given`, or else the one of the same name.
+
+    A model's only input also takes the column "image", or the batch's only column.
+    """
     if not isinstance(batch, Mapping):
         raise NetError(f"a model takes a dict of columns, not a {type(batch).__name__}", 'use batch_format="numpy"')
     chosen = {name: name for name in inputs} | dict(given)
@@ -72,7 +78,11 @@ def input_columns(inputs: Mapping[str, Spec], batch: Any, given: Mapping[str, st
 
 
 def as_feed(name: str, column: Any, spec: Spec | None) -> Any:
-    """Rows of different sizes come as an array of arrays, and so may rows that happen to have one size."""
+    """Converts a column to a feed.
+
+    Ray gives rows of different sizes, and sometimes rows of one size, as an array of arrays. Those are stacked, or
+    become a LoD tensor if the input takes sequences.
+    """
     levels = spec.lod_level if spec else 0
     nested = isinstance(column, np.ndarray) and column.dtype == object and len(column) > 0
     if levels and isinstance(column, TensorList):
@@ -98,7 +108,7 @@ def _stacked(rows: Any) -> Any:
 
 
 def with_results(batch: Mapping[str, Any], fed: Collection[str], results: Mapping[str, Any]) -> dict[str, Any]:
-    """The other columns stay, and so tie each result to its record."""
+    """Replaces the fed columns by the results. The other columns stay, to tie each result to its record."""
     kept, records = {name: batch[name] for name in batch if name not in fed}, len(next(iter(batch.values()), ()))
     for name in kept.keys() & results.keys():
         raise NetError(f'the output "{name}" would replace the column of that name', "rename or drop the column")
@@ -106,7 +116,7 @@ def with_results(batch: Mapping[str, Any], fed: Collection[str], results: Mappin
 
 
 def _as_column(name: str, result: Any, records: int) -> Any:
-    """A result with sequences gives each record its own rows."""
+    """Converts a result to a column. A ragged result becomes an object array with an item for each record."""
     if isinstance(result, Ragged) and len(result) == records:
         samples = (_as_column(name, s, len(s)) if isinstance(s, Ragged) else s for s in result)
         return np.fromiter(samples, object, records)
@@ -120,7 +130,11 @@ def _as_column(name: str, result: Any, records: int) -> Any:
 
 
 def with_fed_records(parts: ImportedModel, graph: Graph, analysis: Analysis) -> ImportedModel | None:
-    """Without the net's own readers and their `Read`s, whose outputs become inputs. None where that changes more."""
+    """Rewrites a model that reads a queue to take the record's fields as feeds.
+
+    The net's readers and their `Read`s are removed, and the outputs of those become inputs. Returns None if another
+    operator uses a reader, or if a field's blob is already in use.
+    """
     handles = {node.outputs[0] for node in graph.nodes if node.keeps_handle}
     net, inputs, used = NetDef(), dict(parts.inputs), {*parts.inputs, *parts.params}
     net.CopyFrom(parts.net)

@@ -97,10 +97,11 @@ def load(
 
 
 class _Fetch(NamedTuple):
-    """How to get one list of results."""
+    """The executor that is compiled for one `fetch` list, and where to find its results."""
 
     executor: Interpreter
-    results: list[tuple[str, int | None, bool]]  # the blob, its value if the net writes it, and whether to copy it
+    # For each result: its blob, its SSA value if the net writes it, and whether it must be copied.
+    results: list[tuple[str, int | None, bool]]
 
 
 class Model:
@@ -146,7 +147,8 @@ class Model:
         name: str | None = None,
     ) -> None:
         parts = _parts_of(source, inputs, name)
-        self._device = None if device is None else str(device)  # as it was asked for, for another machine
+        # Unresolved, since a pickled model may be loaded on another machine.
+        self._device = None if device is None else str(device)
         device = _default_device(parts.net) if device is None else device
         self._workspace = Workspace(device, parts.root, precision=precision, sealed=True)
         serialized = parts.net.SerializeToString()
@@ -156,7 +158,8 @@ class Model:
         self._params = {name: freeze(value) for name, value in parts.params.items()}
         self._param_specs = {name: spec_of(value, with_value=True) for name, value in self._params.items()}
         self._feedable = {*parts.inputs, *self._params, *graph.inputs, *graph.external_inputs}
-        self._borrows = all(node.op.pure for node in graph.nodes)  # any other operator might keep a feed
+        # Feeds need no copy, unless an impure operator might keep one.
+        self._borrows = all(node.op.pure for node in graph.nodes)
         self._fetches: dict[tuple[str, ...] | None, _Fetch] = {}
 
         unknown = {name: graph.declared.get(name, UNKNOWN) for name in parts.inputs}
@@ -166,7 +169,7 @@ class Model:
             get_device(needed)
         self._prepare(None)
 
-        # A queue is there before the first run, which waits for its records. Each run finds it, and keeps it.
+        # Queues are created now, so that the caller can fill them before the first run. Every run reuses them.
         makers = [
             parts.net.op[node.index]
             for node, placement in analysis.placements.items()
@@ -259,14 +262,15 @@ class Model:
         for name, value in feeds.items():
             plain = type(value) is np.ndarray and value.dtype in _NUMERIC and value.flags.c_contiguous
             if plain and self._borrows and not lod:
-                # A view of this run's own: the run may mark it read-only, and a GPU's copy of it ends with it.
+                # Each run gets a new view, since it may mark the array read-only, and the GPU copy dies with the view.
                 blobs[name] = value.view()
             else:
                 blobs[name] = held = held_feed(name, value, lod.get(name) if lod else None)
                 if target is CPU and not isinstance(held, bytes):
                     target = device_of(held.data if isinstance(held, Ragged) else held)
 
-        def deliver(env: "list[Value]") -> "dict[str, Any]":  # quoted, or they would be worked out for each run
+        # The annotations are quoted so that they are not evaluated in every run.
+        def deliver(env: "list[Value]") -> "dict[str, Any]":
             fetched = {}
             for name, number, copy in results:
                 value = None if number is None else env[number]
@@ -368,7 +372,7 @@ def _parts_of(source: object, inputs: Sequence[str] | None, name: str | None) ->
 
 
 def _default_device(net: NetDef) -> str | None:
-    """None, which lets the net's device options stand, unless they name a GPU that this machine lacks."""
+    """Returns "auto" if the net names a GPU that this machine lacks, else None, so that its device options apply."""
     try:
         if (ordinal := marked_gpu(net)) is not None:
             get_device(f"gpu:{ordinal}")
@@ -378,7 +382,10 @@ def _default_device(net: NetDef) -> str | None:
 
 
 def last_results(graph: Graph) -> list[str]:
-    """What the net computes and does not read, without the side results of operators whose main one it reads."""
+    """Returns the blobs that the net writes and never reads, as the outputs of a model that lists none.
+
+    An operator's secondary outputs are left out if its first output is read.
+    """
     return [
         graph.names[value]
         for node in graph.nodes

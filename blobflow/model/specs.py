@@ -1,4 +1,4 @@
-"""What a model's inputs must be. Its files rarely say, so each possibility is tried on the net's own rules."""
+"""Infers the Specs of a model's inputs, which its files rarely state, by trying candidates with shape inference."""
 
 import heapq
 import itertools
@@ -18,12 +18,16 @@ _RANKS = range(7)
 def input_specs(
     graph: Graph, params: Mapping[str, Spec], examples: Mapping[str, tuple[int, ...] | None]
 ) -> dict[str, Spec]:
-    """A dtype or rank is given where the net takes no other, and sizes where an example that the net takes has them."""
+    """Returns each input's Spec.
+
+    It has a dtype or a rank only if the net accepts no other, and sizes only if the net accepts the example that has
+    them.
+    """
     specs = {name: graph.declared.get(name, Spec()) for name in examples}
     known = analyse(graph, {**params, **specs}, None).specs
 
     def fitting(name: str, options: Iterable[Spec]) -> list[Spec]:
-        """The first two options that the net takes."""
+        """Returns up to two options that the net accepts, which is enough to tell if one is the only fit."""
         taken = (spec for spec in options if _consequences(graph, known, name, spec) is not None)
         return list(itertools.islice(taken, 2))
 
@@ -41,9 +45,9 @@ def input_specs(
 
 
 def _consequences(graph: Graph, known: Sequence[Spec | None], name: str, spec: Spec) -> dict[int, Spec] | None:
-    """The values that change if an input has this spec, or None if the net refuses it.
+    """Returns the SSA values whose Specs change if an input has `spec`, or None if the net refuses it.
 
-    Only their operators are resolved again, since a model may have hundreds of inputs.
+    Only the operators downstream of a change are resolved again, since a model may have hundreds of inputs.
     """
     changed = {graph.inputs[name]: spec} if name in graph.inputs else {}
     pending, last = [node.index for value in changed for node in graph.readers[value]], -1
@@ -75,7 +79,10 @@ def _only_fit(batch: Dim, example: tuple[int, ...] | None, fitting: Callable[[It
 def _with_needed_sizes(
     declared: Spec, example: tuple[int, ...] | None, fitting: Callable[[Iterable[Spec]], list[Spec]]
 ) -> Spec:
-    """Adds to a declaration without sizes those of the example that the net takes, where it does not take the next."""
+    """Fills in the sizes of a declaration that has none, from the example.
+
+    A size is taken as required if the net accepts it, and refuses one that is larger by 1.
+    """
     if not example or any(isinstance(size, int) for size in declared.shape or ()):
         return declared
     shape = list(declared.shape or (None if declared.lod_level else "N", *[None] * (len(example) - 1)))

@@ -1,4 +1,4 @@
-"""What a caller gives an instance, as values that an operator takes."""
+"""Converts and checks the arguments with which a `bf.ops` instance is called."""
 
 import math
 from collections.abc import Sequence
@@ -21,11 +21,11 @@ _TEXT = (bytes, bytearray, memoryview, str)
 
 
 class InputSignature(NamedTuple):
-    """What the first call fixes about an input."""
+    """An input's kind, dtype, rank and layout, which must stay as they were in the first call."""
 
     kind: Kind
     dtype: DType | None
-    rank: int | None  # with the batch's dimension
+    rank: int | None  # including the batch dimension
     layout: str
 
     @classmethod
@@ -38,7 +38,7 @@ class InputSignature(NamedTuple):
 
     @property
     def is_batch(self) -> bool:
-        """A layout with a letter for every dimension says that it is one sample."""
+        """Whether the input is a batch. It is a single sample if its layout has a letter for every dimension."""
         return bool(self.rank) and len(self.layout) != self.rank
 
     def check_layout(self, name: str) -> None:
@@ -73,7 +73,7 @@ class Intake:
         numbers = [i for i, given in enumerate(inputs) if calls.is_python_numbers(given)]
         for i, (port, given) in enumerate(zip(self._ports, inputs, strict=True)):
             values[i] = None if i in numbers else self._value(port, given)
-        if numbers:  # they take the dtype of the other inputs, or else the one that they had before
+        if numbers:  # numbers take the other inputs' dtype, or else their own from the first call
             dtypes = calls.dtypes_by_group(self._ports, (getattr(value, "dtype", None) for value in values))
             for i in numbers:
                 port, form = self._ports[i], fixed[i] if fixed else None
@@ -113,7 +113,7 @@ class Intake:
 
     def _array(self, port: Port, given: Any) -> Value:
         if type(given) is np.ndarray and given.dtype in _NUMERIC and given.flags.c_contiguous and self._kind.pure:
-            return given.view()  # of this call's own, since a run may mark it read-only
+            return given.view()  # a new view, since the run may mark it read-only
         if gpu := gpu_holding(given):
             calls.check_input_device(self._kind, port, self._device, gpu.name, "copy it there first")
             if self._reads_only_shape(port):
@@ -124,7 +124,7 @@ class Intake:
         return port.anywhere and self._kind.describes_input
 
     def _batch(self, port: Port, given: Sequence[Any]) -> Value:
-        """A list of samples: ragged if the operator takes that, and otherwise stacked if they have one shape."""
+        """Converts a list of samples to a batch: ragged if the port takes that or the shapes differ, else stacked."""
         samples = [self._array(port, sample) for sample in given]
         for i, sample in enumerate(samples):
             if isinstance(sample, bytes | Ragged):

@@ -74,7 +74,7 @@ class Instance:
         return calls.op_def(self.operator, self._checked(self.operator, arguments))
 
     def _checked(self, kind: type[Operator], arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        """An operator's arguments, with `max_batch_size` as the default and the limit of its `batch_size`."""
+        """Returns an operator's arguments, with `max_batch_size` as the default and the limit of `batch_size`."""
         if "batch_size" in parameters(kind) and arguments.get("batch_size") is None:
             arguments = {**arguments, "batch_size": self.max_batch_size}
         size = decode_arguments(kind, calls.op_def(kind, arguments).arg).get("batch_size", 0)
@@ -114,11 +114,11 @@ class Instance:
         prepared.check_batch(prepared.first_values, self.max_batch_size)
         results = prepared.run(prepared.first_values)
         prepared.first_values = []
-        self._prepared = prepared  # only now: a call that fails fixes nothing
+        self._prepared = prepared  # set last, so that a failed call does not fix the signatures
         return results
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy starts afresh, as it was before its first call."""
+        """Pickles only the constructor's arguments, so a copy has no input signatures yet."""
         keywords = {**self._keywords, "max_batch_size": self.max_batch_size, "name": self.name}
         return _rebuilt, (type(self), keywords)
 
@@ -133,7 +133,7 @@ def _rebuilt(cls: type[Instance], keywords: Mapping[str, Any]) -> Instance:
 
 
 class _Prepared:
-    """What the first call sets up. Calls only read it."""
+    """The executor and input signatures that an instance's first call sets up. Later calls only read them."""
 
     def __init__(self, instance: Instance, inputs: Sequence[Any], layout: Layouts) -> None:
         kind = instance.operator
@@ -146,7 +146,8 @@ class _Prepared:
         self._forms = list(map(InputSignature.of, self.first_values, self._layouts))
         for name, form in zip(self._names, self._forms, strict=True):
             form.check_layout(name)
-        # Arrays of these dtypes and ranks need no conversion. An operator that is not pure might keep one.
+        # Arrays of these dtypes and ranks are used without a copy. Rank -1 rules that out for strings, and for an
+        # impure operator, which might keep its input.
         self._plain = [(form.dtype, form.rank if kind.pure and form.dtype != STRING else -1) for form in self._forms]
 
         self._fields = calls.field_names(kind, spec_of(self.first_values[0])) if inputs else []
@@ -165,7 +166,7 @@ class _Prepared:
         ]
 
     def _batches_among_inputs(self, op: Operator) -> list[int]:
-        """The dense inputs whose first dimension counts samples. The others are weights and the like."""
+        """Returns the positions of the dense inputs whose first dimension is the batch, unlike that of a weight."""
         if isinstance(op, PerSample) and self._forms:
             specs = [spec_of(x).but(layout=form.layout) for x, form in zip(self.first_values, self._forms, strict=True)]
             return [0] if self._forms[0].rank and op.is_batch(*specs) else []
@@ -187,7 +188,7 @@ class _Prepared:
         return net
 
     def _spread(self, layout: Layouts) -> list[str]:
-        """The layout of each input."""
+        """Expands the `layout` argument to a string for each input."""
         if isinstance(layout, Mapping):
             for name in layout.keys() - set(self._names):
                 raise ArgumentError(f'layout names "{name}", but the inputs are {", ".join(self._names)}')
@@ -198,7 +199,7 @@ class _Prepared:
         return [str(item or "") for item in given] + [""] * (len(self._names) - len(given))
 
     def accept(self, inputs: Sequence[Any], layout: Layouts, limit: int | None) -> list[Value]:
-        """A later call's values, if they are like the first one's."""
+        """Converts the inputs of a later call, and checks them against the first call's signatures."""
         if len(inputs) != len(self._names):
             raise NetError(
                 f"it is given {counted(len(inputs), 'input')}, but its first call had {len(self._names)}",

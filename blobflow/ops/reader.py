@@ -15,18 +15,21 @@ from blobflow.streaming.stream import Stream, stream
 
 
 class ReaderInstance(Instance):
-    """With `db=`, a `for` loop over it gives a dict of fields for each batch, and a call gives the next one.
+    """An instance of a reading operator.
 
-    It also takes the arguments of CreateDB, those of CreateReader if it reads from one, and `fields`: a
-    declaration, or the names of those to give, among them `_source`, `_index` and `_valid`. `batch_size` is by
-    default `max_batch_size`. Without `db=` it is called on a handle, like any other instance.
+    With `db=` it opens the data itself: a `for` loop over it gives a dict of fields for each batch, and a call returns
+    the next batch. It then also takes the arguments of CreateDB, those of CreateReader if the operator reads from a
+    reader, and `fields`: a declaration, or the names of the fields to give, which may include `_source`, `_index` and
+    `_valid`. `batch_size` is by default `max_batch_size`. Without `db=` it is called on a handle, like any other
+    instance.
     """
 
     def _op_def(self, arguments: Mapping[str, Any]) -> OpDef:
         self._stream: Stream | None = None
         self._loop: Iterator[dict[str, Any]] | None = None
         self._chain: dict[type[Operator], dict[str, Any]] = {}
-        known = {name: kind for kind in self.chain(self.operator) for name in parameters(kind)}  # the last that has it
+        # An argument that several operators have goes to the last of them.
+        known = {name: kind for kind in self.chain(self.operator) for name in parameters(kind)}
         if arguments.get("db") is None:
             if any(known.get(name, self.operator) is not self.operator for name in arguments):
                 raise NetError('argument "db" is required', "without it, call the instance on a reader or a database")
@@ -47,13 +50,13 @@ class ReaderInstance(Instance):
 
     @staticmethod
     def chain(kind: type[Operator]) -> list[type[Operator]]:
-        """The operators that lead from a path to a reading one."""
+        """Returns the operators that read from a path: CreateDB, CreateReader if needed, and `kind`."""
         takes_reader = Kind.READER in kind.inputs[0].kinds
         return [*map(registry.find, ["CreateDB", "CreateReader"][: 1 + takes_reader]), kind]
 
     @property
     def stream(self) -> Stream:
-        """The stream behind it, with `state_dict()`, `set_epoch()`, `skipped` and the rest. It opens the data."""
+        """The underlying Stream, for `set_epoch()`, `skipped` and the like. The first access opens the data."""
         with self._lock, calls.errors_at(self._place):
             if not self._chain:
                 raise NetError("it has no data of its own", "give it db=, or call it on a reader or a database")
@@ -62,7 +65,7 @@ class ReaderInstance(Instance):
             return self._stream
 
     def _sharding(self) -> dict[str, Any]:
-        """An instance reads what its arguments say, whatever launched the process."""
+        """Returns `shard=` for the stream. Only an instance's own arguments shard it, even in a distributed job."""
         return {} if any("num_shards" in arguments for arguments in self._chain.values()) else {"shard": None}
 
     def _net(self) -> Net:
@@ -83,7 +86,7 @@ class ReaderInstance(Instance):
         return self._loop
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        """The next batch, or EndOfData until a new loop starts."""
+        """Returns the next batch. After the last one it raises EndOfData, until a new loop starts."""
         if not self._chain:
             return super().__call__(*inputs, **keywords)
         if inputs or keywords:
@@ -110,7 +113,7 @@ class ReaderInstance(Instance):
         self._loop = None
 
     def close(self) -> None:
-        """Ends its threads and releases its files. Batches already delivered stay valid."""
+        """Ends the reader's threads and releases its files. Batches already delivered stay valid."""
         if self._stream is not None:
             self._stream.close()
 

@@ -22,8 +22,8 @@ from blobflow.streaming.stream import Stream, stream
 _REFUSED = ("device", "output", "workspace", "epochs", "last_batch", "cache", "shard", "num_shards", "shard_id")
 _ONE_PASS = {"shard": None, "epochs": 1, "last_batch": "partial", "cache": 0}
 _SAMPLED_ROWS = 8
-_BATCH_BYTES = 8 << 20  # enough to spread what a batch costs in Python, Arrow and Ray
-_BATCHES_PER_CPU = 4  # of a small data set. More would spread it no better, and each task costs Ray milliseconds
+_BATCH_BYTES = 8 << 20  # large enough to amortise the cost of a batch in Python, Arrow and Ray
+_BATCHES_PER_CPU = 4  # for a small data set. More would balance no better, and each task costs Ray milliseconds
 _ASSUMED_CPUS = 16
 
 
@@ -104,7 +104,7 @@ class Datasource(ray.data.Datasource):  # type: ignore[misc]
 
     @cached_property
     def _tally(self) -> Any:
-        """It is on the driver's machine, which the job cannot outlive anyway."""
+        """The actor that collects skipped records. It runs on the driver's node, which the job cannot outlive."""
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         return ray.remote(Tally).options(num_cpus=0, label_selector=here).remote(self._name, self._records)
 
@@ -115,7 +115,7 @@ def _opened(source: Any, keywords: Mapping[str, Any]) -> Stream:
 
 def _least_batches() -> int:
     cpus = ray.cluster_resources().get("CPU") if ray.is_initialized() else None
-    return _BATCHES_PER_CPU * max(1, int(cpus or _ASSUMED_CPUS))  # a cluster may also start with none, and grow
+    return _BATCHES_PER_CPU * max(1, int(cpus or _ASSUMED_CPUS))  # an autoscaling cluster may start with no CPUs
 
 
 def _mean_bytes(opened: Stream, batches: int) -> int:

@@ -22,13 +22,13 @@ from blobflow.readers.skipping import SkipList
 from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
 from blobflow.streaming.stream import Stream, stream
 
-# Opening costs time in the size of the whole data set, so a worker keeps its last streams for its next tasks.
+# Opening takes time in proportion to the whole data set, so a worker caches its latest streams for later tasks.
 _KEPT = 2
 _idle: dict[tuple[str, int], tuple["Recipe", Stream]] = {}
 
 
 class Tally:
-    """An actor that lists what all the tasks skip, so that the limit does not depend on how the work is split."""
+    """A Ray actor that collects the records that all tasks skip, so that the skip limit applies to their total."""
 
     def __init__(self, name: str, records: int) -> None:
         self._list, self._records = SkipList(name), records
@@ -42,7 +42,7 @@ class Tally:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to open the stream that the driver saw. `state` is that stream's at its start."""
+    """What a worker needs to reopen the driver's stream. `state` is that stream's initial state."""
 
     source: Any
     keywords: Mapping[str, Any]
@@ -67,12 +67,16 @@ class Recipe:
 
 
 def readers_of(opened: Stream, state: Mapping[str, Any]) -> list[FileReader]:
-    """A stream that has a state reads only files."""
+    """Returns a stream's readers. They are all FileReaders, because the stream has a state."""
     return [cast(FileReader, opened.workspace.reader(name)) for name in state["readers"]]
 
 
 def read(shared: Any, key: str, batches: range) -> Iterator[Any]:
-    """Each batch follows from its number alone, so Ray may run this again, anywhere. `shared` refers to the recipe."""
+    """Yields an Arrow block for each batch in the range.
+
+    `shared` is Ray's reference to the StreamSpec. A batch depends only on its number, so Ray may retry the task on any
+    worker.
+    """
     cores = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
     recipe, opened = _idle.pop((key, cores), None) or (ray.get(shared), None)
     if opened is None:
@@ -91,7 +95,7 @@ def read(shared: Any, key: str, batches: range) -> Iterator[Any]:
     except BaseException:
         opened.close()
         raise
-    if isinstance(recipe.source, NetDef):  # it may count its runs, which must not depend on a worker's earlier tasks
+    if isinstance(recipe.source, NetDef):  # a net may hold state, such as a counter, so its stream is not reused
         opened.close()
     else:
         _idle[key, cores] = recipe, opened
@@ -114,7 +118,10 @@ def _is_plain(value: Value) -> bool:
 
 
 def _column(value: Value) -> Any:
-    """Ray would convert these row by row, and give a type that depends on whether the rows happen to differ."""
+    """Converts a ragged or string value to an Arrow column.
+
+    Ray's own conversion goes row by row, and gives a type that depends on whether the rows happen to differ in shape.
+    """
     if isinstance(value, LoDTensor) and len(value.lod) == 1:
         rows = np.diff(value.lod[0])[:, None]
         row_dims = np.tile(np.array(value.data.shape[1:], np.int64), (len(rows), 1))
@@ -137,7 +144,7 @@ def _column(value: Value) -> Any:
 
 
 def _lists(array: Array) -> Any:
-    """A level of lists for each dimension after the first."""
+    """Converts an array to nested Arrow lists, with a level for each dimension after the first."""
     column = pa.array(array.reshape(-1))
     for axis in reversed(range(1, array.ndim)):
         lists = int(np.prod(array.shape[:axis]))

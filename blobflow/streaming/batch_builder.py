@@ -14,7 +14,11 @@ from blobflow.workspace.pipeline import Pipeline
 
 
 class BatchBuilder:
-    """`names` are the dict's keys: the pipeline's outputs, and row fields such as `_source`. `texts` come as `str`."""
+    """Builds a stream's batch dicts.
+
+    `names` are the keys: the pipeline's outputs, and row fields such as `_source`. The outputs in `texts` are decoded
+    to `str`.
+    """
 
     def __init__(self, pipeline: Pipeline, names: Sequence[str], texts: Sequence[str], output: object) -> None:
         readers = pipeline.readers.values()
@@ -36,7 +40,7 @@ class BatchBuilder:
         return self.converted([batch])[0] if self.convert else batch
 
     def handed_out(self, values: list[Value], taken: list[Rows]) -> dict[str, Any]:
-        """The values as the user's own, by name. They may be the columns of several batches."""
+        """Returns the values by name, as arrays that the user owns. Each may span several batches."""
         batch = {}
         for (name, copy, device), value in zip(self._outputs, values, strict=True):
             batch[name] = hand_out_on(device, value, copy) if device else hand_out(value, copy)
@@ -45,7 +49,7 @@ class BatchBuilder:
         return self._with_row_fields(batch, taken) if self.row_fields else batch
 
     def converted(self, batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Batches of one transfer, in the form that `output=` asks for."""
+        """Converts batches that were cut from one transfer to the array type that `output=` asks for."""
         assert self.convert
         converted = [batch.copy() for batch in batches]
         for name in batches[0]:
@@ -58,6 +62,6 @@ class BatchBuilder:
             raise Unsupported(f"{self.row_fields[0]} describes the rows of a Read, and the net has none")
         for name in self.row_fields:
             batch[name] = ROW_FIELDS[name](taken[0])
-        if "_valid" in batch:  # it masks the batch, so it goes where the batch is
+        if "_valid" in batch:  # the mask goes to the device of the batch
             batch["_valid"] = hand_out_on(self.gpus[0] if self.gpus else CPU, valid_in_all(taken), False)
         return {name: batch[name] for name in self._names}

@@ -23,7 +23,7 @@ def current_worker() -> Any:
 
 
 def all_run_the_same_loop(worker: Any) -> bool:
-    """Whether there are several workers that each iterate the data set, and are not handed different indices."""
+    """Whether this is one of several workers that each iterate an IterableDataset, and so need sharding."""
     iterable = sys.modules["torch.utils.data"].IterableDataset
     return bool(worker.num_workers > 1 and isinstance(worker.dataset, iterable))
 
@@ -36,18 +36,19 @@ class ForkedLoops:
 
     def __init__(self) -> None:
         self._creator = os.getpid()
-        # The latest first. The ranks of a job may be forks too, so each loop is listed with its DataLoader's process.
+        # The table holds the latest loop first. A job's ranks may be forks too, so each entry has its DataLoader's pid.
         self._loops = np.frombuffer(mmap.mmap(-1, _REMEMBERED_LOOPS * _LOOP.itemsize), _LOOP)
 
     def clear(self) -> None:
-        """Starts the count of this process's loops again."""
+        """Resets the count of this process's loops."""
         if self._loops["parent"].any():
             with self._locked():
                 self._loops[self._loops["parent"] == os.getpid()] = 0
 
     def number(self, worker: Any) -> int:
-        """How many loops came before this worker's. All workers of one loop get the same answer."""
-        # A loop forks its workers in a row. Its seed alone would repeat if the user seeds PyTorch before each loop.
+        """Returns the number of loops before this worker's. All workers of one loop get the same number."""
+        # A loop forks its workers consecutively, so the fork count identifies it. Its seed alone would repeat if the
+        # user seeds PyTorch before each loop.
         key = hash((worker.seed - worker.id, forks_by_this_thread() - worker.id))
         loops, parent = self._loops, os.getppid()
         with self._locked():
@@ -60,6 +61,6 @@ class ForkedLoops:
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        with open(os.devnull, "wb") as file:  # a lock for which no stream has to keep a descriptor open
+        with open(os.devnull, "wb") as file:  # locking /dev/null spares each stream an open descriptor
             fcntl.lockf(file, fcntl.LOCK_EX, 1, self._creator)
             yield

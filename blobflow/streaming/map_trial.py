@@ -1,4 +1,4 @@
-"""Tries `map=` on the first records of a stream: only its results can tell which fields it gives."""
+"""Tries the `map=` function on a stream's first records, because only its results show which fields it returns."""
 
 import contextlib
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from blobflow.runtime.workspace import Workspace
 from blobflow.workspace.pipeline import Pipeline, with_arguments
 
 _UNSAID = ("last_batch", "num_shards", "shard_id", "cache", "cache_mb", "epochs")
-# All shards see the same records, so that they agree on the fields.
+# The trial's reader is unsharded, so that all shards see the same records and agree on the fields.
 _READER = {"batch_size": ALWAYS_SKIPPABLE - 2, "on_error": "skip", "prefetch": 0, **dict.fromkeys(_UNSAID)}
 _MOST_BATCHES = 8
 
@@ -26,7 +26,10 @@ _MOST_BATCHES = 8
 def try_out(
     net: NetDef, workspace: Workspace, names: list[str], function: Function, indices: Any, weights: Any
 ) -> list[Mapping[str, Any]]:
-    """The function's results for the first batch that has any. A record that fails is left for the stream to report."""
+    """Returns the function's results for the first batch in which any record succeeds.
+
+    Records that fail in that batch are ignored here, and the stream reports them when it reaches them.
+    """
     trial = Pipeline(workspace, with_arguments(net, {"CreateReader": _READER}), names)
     reader, *others = trial.sources.values() or [None]
     if others or not isinstance(reader, FileReader):
@@ -38,7 +41,7 @@ def try_out(
             try:
                 columns, (rows,) = trial.step()
             except (EndOfData, DataError) as error:
-                if isinstance(error, EndOfData) or reader.skipped:  # it may have skipped all that it can
+                if isinstance(error, EndOfData) or reader.skipped:  # the reader may have hit its skip limit
                     break
                 raise
             for row, sample in enumerate(samples_of(names, [move(column, CPU) for column in columns])):

@@ -1,4 +1,4 @@
-"""The net that a stream runs: its source's, or one written for it, with what the keywords ask for."""
+"""Prepares the net that a stream runs: the user's, or one generated for a data set, with the keywords applied."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ ROW_FIELDS: dict[str, Callable[[Rows], Any]] = {"_source": Rows.sources, "_index
 
 
 def valid_in_all(taken: Sequence[Rows]) -> Any:
-    """The rows that are padding for none of a run's readers."""
+    """Returns the mask of the rows that are real, not padding, in every reader of a run."""
     masks = [rows.valid() for rows in taken if rows is taken[0] or rows.real < len(rows.ids)]
     if len(set(map(len, masks))) > 1:
         raise NetError("one _valid cannot mark the padding of batches of different sizes", "use GetProperty for each")
@@ -33,7 +33,7 @@ def valid_in_all(taken: Sequence[Rows]) -> Any:
 
 @dataclass(frozen=True)
 class StreamOptions:
-    """`bf.stream`'s keywords. `arguments` are CreateReader's, and `options` the preprocessing's."""
+    """`bf.stream`'s keywords. `arguments` go to CreateReader, and `options` are the `image=` and `map=` keywords."""
 
     fields: Sequence[Asked] | None
     arguments: Mapping[str, Any]
@@ -48,7 +48,7 @@ class StreamOptions:
 class Prepared:
     net: NetDef
     names: list[str]  # the keys of a batch
-    written_as: NetDef | None = None  # the net as its file has it
+    written_as: NetDef | None = None  # the unmodified net, for line numbers in errors
     texts: Sequence[str] = ()  # the outputs that are given as `str`
     shard: object = None  # `bf.stream`'s keyword, where the net has something to shard
 
@@ -73,7 +73,7 @@ def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None,
     for field in asked or ():
         if len(field.ListFields()) > 1:
             raise NetError(f'fields= takes only names for a net: declare "{field.name}" in the var of its reader')
-    # The new file need not be of the old one's type.
+    # Setting db_type to None clears the net's, since the new file may have another format.
     opening = {} if request.db is None and request.db_type is None else {"db_type": request.db_type}
     overrides: dict[str, dict[str, Any]] = {"CreateReader": dict(arguments), "CreateDB": opening}
     if request.db is not None:
@@ -90,7 +90,8 @@ def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None,
             net, workspace, {name: specs[name] for name in outputs}, request.options, request.selection
         )
     names = list(dict.fromkeys(net.external_output)) if asked is None else [field.name for field in asked]
-    return Prepared(net, names, written, texts, request.shard if "CreateDB" in types else None)  # a queue is not shared
+    # A net that reads only queues has nothing to shard.
+    return Prepared(net, names, written, texts, request.shard if "CreateDB" in types else None)
 
 
 def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None, request: StreamOptions) -> Prepared:
@@ -111,7 +112,8 @@ def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None
     except NoSuchField:
         if not maps:
             raise
-        written, maps = write_net(source, workspace, [], request.db_type, arguments), False  # it names map's results
+        # `fields=` names results of `map`, so read every field.
+        written, maps = write_net(source, workspace, [], request.db_type, arguments), False
     net, texts = written.net, written.texts
     if options:
         if written.texts and callable(options.get("map")):

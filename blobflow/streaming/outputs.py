@@ -1,4 +1,4 @@
-"""A batch's values in the form that the user's program takes."""
+"""Converts a batch's values to the types that the user asked for: `str` for text, and PyTorch tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ _LABELS = ("label", "labels", "target", "targets")
 
 
 def decoded(value: Value) -> Value:
-    """UTF-8 strings as `str`. Anything else stays as it is."""
+    """Decodes UTF-8 byte strings to `str`, and returns any other value unchanged."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     if isinstance(value, Ragged):
@@ -25,7 +25,10 @@ def decoded(value: Value) -> Value:
 
 
 def converter(output: object, batched: bool) -> Callable[[str, list[Value]], list[Any]] | None:
-    """What `output=` does to a field, given its name and its values in some batches that were cut from one column."""
+    """Returns the function that applies `output=`, or None if no conversion is needed.
+
+    The function takes a field's name, and its values in several batches that were cut from one column.
+    """
     if output is None or output == "numpy":
         return None
     if output != "torch":
@@ -36,7 +39,7 @@ def converter(output: object, batched: bool) -> Callable[[str, list[Value]], lis
         raise NetError(f'output="torch" needs PyTorch, which does not load: {error}', "pip install torch") from None
 
     def tensors(arrays: list[Any]) -> list[Any]:
-        if type(arrays[0]) is not np.ndarray:  # on a GPU it is `__dlpack__` that tells the batch which stream reads it
+        if type(arrays[0]) is not np.ndarray:  # on a GPU, `__dlpack__` tells the batch which CUDA stream reads it
             return list(map(torch.from_dlpack, arrays))
         return list(map(torch.from_numpy, arrays))
 

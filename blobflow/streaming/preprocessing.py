@@ -32,9 +32,9 @@ def add_preprocessing(
     options: Mapping[str, Any],
     selection: tuple[Any, Any],
 ) -> list[str]:
-    """Appends operators to a net that ends in a Read of `fields`, and sets its outputs. `map` comes after `image`.
+    """Appends the `image=` and then the `map=` operators to a net that reads `fields`, and sets its outputs.
 
-    `selection` is the indices and weights. It returns the outputs that `map` gives as `str`. Blobs hold them as UTF-8.
+    `selection` is the indices and weights. Returns the outputs that `map` gives as `str`, which blobs hold as UTF-8.
     """
     given = {name: value for name, value in options.items() if value is not None}
     batched = not any(a.name == "batch_size" and a.i == 0 for op in net.op if op.type == "CreateReader" for a in op.arg)
@@ -64,7 +64,7 @@ def is_encoded(spec: Spec, batched: bool) -> bool:
 
 
 def raw_layout(spec: Spec, batched: bool) -> str:
-    """Of a field that could hold pixels, else empty."""
+    """Returns the layout of a field that could hold raw pixels, or "" for any other field."""
     dims = spec.shape[batched:]
     if spec.dtype not in (np.uint8, np.float32) or len(dims) not in (2, 3):
         return ""
@@ -117,7 +117,7 @@ def _add_image(net: NetDef, name: str, spec: Spec, batched: bool, given: Mapping
 
 
 def _decoder_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """DecodeImage checks their values. Here are the rules that belong to the keywords."""
+    """Returns DecodeImage's arguments. Only the keywords' types and combinations are checked here."""
     color, dtype, max_pixels = given.get("color"), given.get("dtype"), given.get("max_pixels")
     if not isinstance(color, str | None):
         raise NetError(f'color= must be "rgb", "bgr", "gray" or "unchanged", not {reprlib.repr(color)}')
@@ -143,7 +143,10 @@ def _size(size: Any) -> tuple[int, int]:
 
 
 def pixel_statistics(given: Mapping[str, Any], channels: int | None, floats: bool) -> dict[str, list[float]]:
-    """Users give them as torchvision has them, for pixels from 0 to 1. Float pixels are taken to be that already."""
+    """Returns `mean` and `std` in the pixels' units.
+
+    Users give them for pixels from 0 to 1, as in torchvision, so they are scaled by 255 unless the pixels are floats.
+    """
     found = {}
     for keyword, imagenet in _IMAGENET.items():
         usual = np.mean(imagenet) if channels == 1 else imagenet[:: -1 if given.get("color") == "bgr" else 1]

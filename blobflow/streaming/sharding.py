@@ -13,7 +13,7 @@ _CHOOSE = 'give shard="auto" to split the data between them, or shard=None for e
 
 
 class Unstated:
-    """`shard=` was not given, which differs from None."""
+    """The default of `shard=`. Unlike None, it is an error in a distributed job."""
 
 
 def check_shard(shard: object, keywords: dict[str, Any]) -> None:
@@ -27,7 +27,11 @@ def check_shard(shard: object, keywords: dict[str, Any]) -> None:
 
 
 class Sharding:
-    """Shards one net. A stream asks again before each loop, since a launcher such as Lightning starts the job late."""
+    """Works out this process's shard of a net.
+
+    A stream asks before each loop, since a launcher such as Lightning may start the distributed job after the stream
+    was opened.
+    """
 
     def __init__(self, shard: object, net: NetDef) -> None:
         self._shard, self._net = shard, net
@@ -43,7 +47,7 @@ class Sharding:
         return with_arguments(self._net, {self._sharded_type: arguments})
 
     def arguments(self, is_reading: bool = False) -> dict[str, Any]:
-        """The arguments that shard the net for this process. Once it `is_reading`, its rank must be known."""
+        """Returns the reader arguments for this process's shard. With `is_reading`, an unknown rank is an error."""
         worker = current_worker()
         if (
             is_reading
@@ -61,7 +65,7 @@ class Sharding:
             return {}
         job = self._known_job()
         ranks, workers = job.size if job else 1, worker.num_workers if worker and all_run_the_same_loop(worker) else 1
-        # A process with one batch more than the others would wait for their gradients for ever.
+        # A rank with one batch more than the others would wait for ever in the gradients' all-reduce.
         in_step = {"last_batch": "even"} if ranks > 1 and self._can_even_out else {}
         if ranks * workers == 1 or (self._shard is Unstated and self._is_stated):
             return in_step
@@ -80,7 +84,7 @@ class Sharding:
         return {"num_shards": ranks * workers, "shard_id": shard_id, **in_step}
 
     def _known_job(self) -> DistributedJob | None:
-        """The job only becomes better known: destroying the process group does not undo the sharding."""
+        """Returns the best information so far on the job. Destroying the process group does not undo the sharding."""
         job, known = current_job(), self._job
         if job and (
             not known or job.size > known.size or job.certainty > known.certainty or self._asked_in != os.getpid()

@@ -33,19 +33,20 @@ from blobflow.workspace.pipeline import set_arguments, unused_name
 Asked: TypeAlias = str | Mapping[str, Any] | Field | FieldDef  # a field's name, or its declaration
 
 _NET_SUFFIXES = (".pbtxt", ".pb", ".prototxt", ".textproto", ".txtpb")
-_TRIED_PATHS = 64  # of a list of strings, which are looked up to tell paths from records
+_TRIED_PATHS = 64  # how many strings of a list are looked up on disk, to tell paths from records
 
 
 def is_net(source: object, root: Path, db: object = None, db_type: str | None = None) -> bool:
-    """A path is a net's unless it is a folder, a glob, or a file that is known to be a data set."""
-    if db_type is not None and db is None:  # on its own it says that a path is a data set's, whatever it looks like
+    """Whether `source` is a net. A path is one unless it is a folder, a glob or a file of a known data format."""
+    if db_type is not None and db is None:  # db_type without db says that a path is a data set
         return isinstance(source, NetDef | bytes)
     if not isinstance(source, str | os.PathLike):
         return isinstance(source, NetDef | bytes) or hasattr(source, "to_proto")
     name = os.fspath(source)
-    if "\n" in name or "\0" in name:  # a net's text by mistake, which load_net explains
+    if "\n" in name or "\0" in name:  # a net's text in place of its path: load_net reports that
         return True
-    if os.path.isfile(name) and not os.path.exists(root / name):  # only a net's own path does not start at the root
+    # A net's path starts at the working folder, not at the root.
+    if os.path.isfile(name) and not os.path.exists(root / name):
         root = Path()
     if os.path.isfile(root / name):
         return not claims_data_set(name) and known_type(root / name) is None
@@ -55,11 +56,14 @@ def is_net(source: object, root: Path, db: object = None, db_type: str | None = 
 
 
 def listed_files(source: object, folder: PathSandbox, db_type: str | None, images: bool) -> Location | None:
-    """A list of paths as one data set. Other strings are records, and so are pictures' names unless `images`."""
+    """Returns the Location of a list of data files, or None if `source` is not one.
+
+    Any other list of strings is a data set of strings. So is a list of image files, unless `images` is set.
+    """
     if not (isinstance(source, list | tuple) and source and all(isinstance(x, str | os.PathLike) for x in source)):
         return None
     names = tuple(map(os.fspath, source))
-    are_strings = all(isinstance(x, str) for x in source)  # a Path can be no record
+    are_strings = all(isinstance(x, str) for x in source)  # a Path is never a record
     if are_strings and not db_type and not _are_paths(names, folder.root, images):
         return None
     return Location(folder, f"the list of {counted(len(names), 'file')}", db_type or "", listed=names)
@@ -79,7 +83,8 @@ def _are_paths(strings: Sequence[str], root: Path, images: bool) -> bool:
     first, *others = strings[:_TRIED_PATHS]
     if is_data_set(first) or all(map(is_named_like_one, strings)):
         return True
-    if head_of(root / first) and not is_named_like_one(first):  # files of another kind, for the user's `map`
+    # Files of an unknown format are records, for `map` to open.
+    if head_of(root / first) and not is_named_like_one(first):
         return False
     if not any(map(is_data_set, others)):
         return False
@@ -87,7 +92,7 @@ def _are_paths(strings: Sequence[str], root: Path, images: bool) -> bool:
 
 
 def declaration_of(asked: Asked) -> FieldDef:
-    """A dict has the members of a net's `field`, and a plain value as its default."""
+    """Converts an entry of `fields=` to a FieldDef. A dict has FieldDef's members, with a plain `default`."""
     if isinstance(asked, FieldDef):
         return asked
     if isinstance(asked, Field):
@@ -118,7 +123,7 @@ def _data_type(dtype: Any) -> int:
 
 @dataclass
 class Written:
-    """A net that ends in a Read with an output for each of `fields`. `texts` are those that hold UTF-8."""
+    """A generated net that ends in a Read with an output for each of `fields`. Those in `texts` hold UTF-8."""
 
     net: NetDef
     fields: Fields
@@ -128,7 +133,10 @@ class Written:
 def write_net(
     source: Any, workspace: Workspace, asked: Sequence[FieldDef], db_type: str | None, arguments: Mapping[str, Any]
 ) -> Written:
-    """Opens the data set in the workspace. `arguments` are CreateReader's. Raises NoSuchField."""
+    """Opens a data set in the workspace, and generates the net that reads it.
+
+    `arguments` are CreateReader's. Raises NoSuchField if the data lacks a requested field.
+    """
     declared = declared_spec(VarDef(name="fields", kind=VarDef.READER, field=asked)).fields
     names = [field.name for field in asked]
     net = NetDef(name="stream")
@@ -139,7 +147,7 @@ def write_net(
             net.var.add(name=db, kind=VarDef.DB, field=[FieldDef(name=name) for name in names])
         opening = {"db": source, "db_type": db_type, "raw": wants_raw(location, names) or None}
         set_arguments(net.op.add(type="CreateDB", output=[db]), opening)
-        workspace.run(net)  # the whole net will keep this handle
+        workspace.run(net)  # opens the database, and the finished net reuses the handle
         database = workspace.blobs[db]
     elif isinstance(source, Location):
         db = unused_name("stream/db", workspace, names)
@@ -148,14 +156,14 @@ def write_net(
         net.external_input.append(db)
     else:
         store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
-        db = unused_name("stream/db", workspace, names)  # nothing makes it again, so no field may overwrite it
+        db = unused_name("stream/db", workspace, names)  # no operator recreates this blob, so no field may overwrite it
         database = workspace.blobs[db] = Database(InMemory(workspace.folder, store.name, store=store), 1, 0, None)
         net.external_input.append(db)
 
     skip = arguments.get("on_error") == "skip"
     if database.format.by_name:
         fields = database.format.fields_in(database.store, declared, skip, False, spread=True)
-    else:  # every field is read, in order
+    else:  # the format is positional, so every field is read
         fields = database.reader_fields(None, skip)
         picked(database.store.name, [field.name for field in fields], names)
         changed = {field.name: field for field in completed(declared or (), fields)}
@@ -174,7 +182,7 @@ def write_net(
 
 
 def _in_memory(source: Any, names: Sequence[str], concurrent: bool) -> Store:
-    if isinstance(source, Store):  # one that a command has already opened
+    if isinstance(source, Store):  # a subcommand has already opened it
         return source
     kind = type(source).__name__
     if isinstance(source, np.ndarray) or hasattr(source, "__dlpack__") and hasattr(source, "detach"):
@@ -184,7 +192,7 @@ def _in_memory(source: Any, names: Sequence[str], concurrent: bool) -> Store:
             raise DataError(f"the keys of the {kind} must be strings: they name the fields")
         try:
             arrays = {key: source[key] for key in picked(f"the {kind}", source, names)}
-        except ValueError as error:  # of an open .npz, which loads only now
+        except ValueError as error:  # an open .npz loads its arrays only here
             raise DataError(f"cannot read the {kind}: {error}") from None
         return Arrays(f"the {kind}", arrays)
     if hasattr(type(source), "__len__") and hasattr(type(source), "__getitem__"):

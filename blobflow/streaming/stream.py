@@ -27,7 +27,7 @@ from blobflow.workspace.pipeline import Pipeline
 
 STATE_VERSION = 1
 _RUNS_TO_COMPILE = 3  # a net that reads an undeclared queue is compiled again once its fields are known
-# For DataLoader's keywords.
+# Hints for users who pass DataLoader's keywords.
 _INSTEAD = {
     "num_workers": "leave it out, or set threads=",
     "persistent_workers": "leave it out",
@@ -235,9 +235,10 @@ class Stream:
         known = (reader.store.classes or reader.format.classes for reader in self._files.values())
         self._classes = next(filter(None, known), ())
         self._has_ended = False  # the last loop ran to its end
-        # Whether the last loop is known to be over, ended or not. If it used the readers up, the next starts an epoch.
+        # Whether the last loop is over, by running to its end or by being left. If it exhausted the readers, the next
+        # loop starts a new epoch.
         self._is_over = self._at_end()
-        for reader in self._files.values():  # an earlier user of the workspace may have left them in mid-epoch
+        for reader in self._files.values():  # an earlier user of the workspace may have left a reader in mid-epoch
             reader.hold_position()
         self._loop: Callable[[], _Loop | None] = _no_loop
         self._forked_loops, self._placed_in = ForkedLoops(), os.getpid()
@@ -263,7 +264,7 @@ class Stream:
             )
         self._builder = BatchBuilder(pipeline, names, prepared.texts, self._output)
         self._bypass: Bypass | None = None
-        self._runs = 0  # of the executor, since it was last asked to compile something new
+        self._runs = 0  # the executor's runs since it last had something new to compile
         self._may_draw = any(not (n.op.pure or n.op.takes_batches or n.op.makes_handle) for n in pipeline.graph.nodes)
         files = {name: reader for name, reader in pipeline.readers.items() if isinstance(reader, FileReader)}
         for replaced in {*self._files.values()} - {*files.values()}:
@@ -328,7 +329,7 @@ class Stream:
     def __iter__(self) -> Iterator[dict[str, Any]]:
         if self._closed.is_set:
             raise Closed("the stream is closed")
-        self.workspace.context()  # raises if that is
+        self.workspace.context()  # raises Closed if the workspace is closed
         if self._has_ended and len(self._files) < len(self.pipeline.sources):
             raise Unsupported("the stream has ended, and only a CreateReader on files has a second epoch")
         self._leave_last_loop()
@@ -349,7 +350,7 @@ class Stream:
             raise StopIteration from None
 
     def _step(self) -> dict[str, Any]:
-        """The next batch, when the reader has none on offer."""
+        """Produces the next batch when the bypass has none ready."""
         if self._bypass and self._bypass.is_stale:
             self._bypass, self._runs = None, 0
         elif not self._bypass and 0 < self._runs <= _RUNS_TO_COMPILE:
@@ -395,7 +396,7 @@ class Stream:
 
     @property
     def classes(self) -> list[str]:
-        """The name of each label, for a folder of images, or an object or database that has them. Else it is empty."""
+        """The name of each label, if the source has them, as a folder of images does. Otherwise an empty list."""
         return list(self._classes)
 
     @property
@@ -455,7 +456,7 @@ class Stream:
             self._settle()
         readers = {name: reader.state_dict() for name, reader in self._all_files("state").items()}
         state = {"version": STATE_VERSION, "ended": self._has_ended and at_end, "readers": readers}
-        # A loop that was left after its last batch, as `islice` leaves it, has no rest to resume.
+        # A loop that was left after its last batch, as `islice` leaves it, resumes at the next epoch.
         was_left = at_end and not self._has_ended and (self._is_over or (has_moved and not self._is_in_loop()))
         return state | {"left": True} if was_left else state
 
@@ -493,12 +494,14 @@ class Stream:
         try:
             for name, reader in readers.items():
                 saved = state["readers"][name]
-                if state.get("ended") and isinstance(saved, Mapping):  # which is the same place for every shard
+                # The end of an epoch is the same position for every shard.
+                if state.get("ended") and isinstance(saved, Mapping):
                     saved = {**saved, "first_epoch": saved.get("epoch")}
                 reader.load_state_dict(saved)
         except Error:
             for name, reader in readers.items():
-                if reader.state_dict() != before[name]:  # loading would make the next loop resume an abandoned one
+                # A needless load would make the next loop resume an abandoned one.
+                if reader.state_dict() != before[name]:
                     reader.load_state_dict(before[name])
             raise
         for reader in readers.values() if state.get("ended") else ():
@@ -538,4 +541,4 @@ class _Loop:
 
 
 def _no_loop() -> None:
-    """Stands for the weak reference to a loop when there is none."""
+    """Stands in for a dead weak reference when no loop is active."""

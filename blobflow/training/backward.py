@@ -17,7 +17,7 @@ from blobflow.runtime.transforms.per_sample import PerSample
 
 
 def stated_policy(kind: type[Operator]) -> Callable[..., Any] | None:
-    """An operator's `gradient`, or the refusal that follows from its traits."""
+    """Returns an operator's `gradient` method, or the Refusal that its traits imply, or None if it has neither."""
     if kind.gradient is not UNSTATED:
         return kind.gradient
     if kind.makes_handle:
@@ -30,22 +30,27 @@ def policy(node: Node) -> Callable[..., Any]:
 
 
 class BackwardPass:
-    """Every blob that it makes is written once, under a name that the net does not use."""
+    """Reverse-mode differentiation of one graph. Each new blob is written once, under a name that the net lacks."""
 
     def __init__(self, net: NetDef, graph: Graph, specs: Sequence[Spec]) -> None:
         self.net, self.graph, self.specs = net, graph, specs
         self.ops: list[OpDef] = []
-        self.kept: dict[int, str] = {}  # for a value that the net overwrites, the blob that must keep it
-        self.more_outputs: dict[int, list[str]] = defaultdict(list)  # optional ones, by their operator's index
+        self.kept: dict[int, str] = {}  # for each needed SSA value that the net overwrites, the blob that saves it
+        # Optional outputs to add to the forward pass, by operator index.
+        self.more_outputs: dict[int, list[str]] = defaultdict(list)
         self._taken = {*graph.names, *graph.declared, *net.external_input, *net.external_output}
         self._numbers = itertools.count(1)
         self._parts: dict[int, list[str | Sparse]] = defaultdict(list)
         self._totals: dict[int, str | Sparse] = {}
-        self._origins: dict[int, Node] = {}  # an operator that gave each value a part, whose device its sum takes
+        # For each value, a consumer on whose device its partial gradients are summed.
+        self._origins: dict[int, Node] = {}
         self._vectors: set[str] = set()  # blobs known to have one dimension
 
     def run(self, loss: int, sources: Collection[int], insisting: Collection[int]) -> None:
-        """Finds the gradients of the sources. It is an error if one of `insisting` leads to the loss by a refusal."""
+        """Backpropagates from `loss` to `sources`.
+
+        It is an error if a value in `required` reaches the loss through an operator that has no gradient.
+        """
         wanted, needed = self._downstream(sources), self._downstream(insisting)
         last = next((node for node in self.graph.nodes if loss in node.outputs), None)
         self.give(loss, self._seed(loss, last), last)
@@ -69,7 +74,7 @@ class BackwardPass:
 
     def _seed(self, loss: int, node: Node | None) -> str:
         spec, blob = self.specs[loss], self.blob(loss)
-        if spec.is_concrete and spec.has_at_most(1) and 0 not in spec.shape:  # in a form that Caffe2 can run
+        if spec.is_concrete and spec.has_at_most(1) and 0 not in spec.shape:  # ConstantFill also runs in Caffe2
             return self.add(node, "ConstantFill", [blob], value=1.0, dtype=spec.dtype)[0]
         return self.add(node, "LossGradient", [blob])[0]
 
@@ -81,7 +86,7 @@ class BackwardPass:
         return name
 
     def blob(self, value: int) -> str:
-        """A blob that holds the value once the forward pass has ended."""
+        """Returns a blob that holds an SSA value after the forward pass, and saves the value if it is overwritten."""
         name = self.graph.names[value]
         if self.graph.written.get(name, value) != value:
             if value not in self.kept:
@@ -101,7 +106,7 @@ class BackwardPass:
         /,
         **arguments: Any,
     ) -> list[str]:
-        """Adds an operator, on the device of the forward operator that it stands for."""
+        """Adds an operator on the device of the forward operator `node`, and returns its `count` new outputs."""
         outputs = [self.unused(f"{type}_{len(self.ops)}_{i}") for i in range(count)]
         op = OpDef(type=type, input=inputs, output=outputs)
         op.arg.extend(argument for argument in inherited if argument.name not in arguments)
@@ -120,7 +125,7 @@ class BackwardPass:
         return value in self._parts
 
     def total(self, value: int) -> str | Sparse:
-        """The sum of a value's parts. It is sparse if they all are."""
+        """Returns the sum of a value's partial gradients, which is sparse if they all are."""
         if value not in self._totals:
             parts = self._parts[value]
             dense = [part for part in parts if isinstance(part, str)]
@@ -145,14 +150,14 @@ class BackwardPass:
         for indices, values in parts:
             if indices not in self._vectors:
                 (indices,) = self.add(node, "FlattenToVec", [indices])
-                rows = self.add(node, "Gather", [self.blob(value), indices])  # for their shape, whatever the ranks
+                rows = self.add(node, "Gather", [self.blob(value), indices])  # only their shape is used
                 (values,) = self.add(node, "ResizeLike", [values, *rows])
             # One lookup may have int32 indices and the other int64.
             flat.append((*self.add(node, "Cast", [indices], to="int64"), values))
         return Sparse(*(self.add(node, "Concat", blobs, 2, axis=0)[0] for blobs in zip(*flat, strict=True)))
 
     def finish(self, values: Iterable[int]) -> dict[str, str | Sparse]:
-        """Names these values' gradients after them, and drops the operators that none of them needs."""
+        """Names these values' gradients after their blobs, removes dead operators, and returns the gradients."""
         totals = {value: self.total(value) for value in values}
         renamed: dict[str, str] = {}
         results: dict[str, str | Sparse] = {}
@@ -177,7 +182,7 @@ class BackwardPass:
 
 
 class OperatorBackward:
-    """The Backward that one operator's method is given."""
+    """The implementation of Backward that one operator's `gradient` method receives."""
 
     def __init__(self, whole: BackwardPass, node: Node, wanted: Collection[int]) -> None:
         self._whole, self._node, self._wanted = whole, node, wanted

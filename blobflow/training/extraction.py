@@ -75,7 +75,8 @@ def extract_model(
     training = Graph(net, folder, net.SerializeToString()).checked()
     specs = _specs(training, blobs, inputs)
 
-    # First without what only training computes, so that neither labels nor updated statistics count as needed.
+    # Slice the training net first, to see which outputs are used. Test mode drops the others, so that neither labels
+    # nor updated statistics count as needed.
     used = slice_of(training, outputs, inputs).needed
     testing = NetDef(op=[_in_test_mode(op, node, used) for op, node in zip(net.op, training.nodes, strict=True)])
     testing.name = net.name
@@ -93,11 +94,11 @@ def extract_model(
 
     predict = NetDef(name=net.name, op=[testing.op[node.index] for node in part.nodes], external_output=outputs)
     for name in part.reads.keys() - inputs:
-        if not is_concrete(training.declared.get(name, UNKNOWN).shape or ()):  # its last batch is no weight
+        if not is_concrete(training.declared.get(name, UNKNOWN).shape or ()):  # a fed blob's last batch is not a weight
             raise NetError(f'the outputs need "{name}", which is fed', "name it in inputs")
     params = {name: _weight(name, blobs) for name in part.reads if name not in inputs}
     predict.external_input.extend([*inputs, *params])
-    for op in all_ops(predict):  # a model runs wherever it is loaded
+    for op in all_ops(predict):  # clear devices, so that the model runs wherever it is loaded
         op.device_option.ClearField("device_type")
         op.device_option.ClearField("device_id")
         if op.type in ("CopyCPUToGPU", "CopyGPUToCPU"):
@@ -110,7 +111,7 @@ def extract_model(
 
 
 def _specs(graph: Graph, blobs: Mapping[str, Value], inputs: list[str]) -> dict[str, Spec]:
-    """Of the inputs, as far as a declaration or a reader tells. What happened to be fed last is only an example."""
+    """Returns the inputs' Specs as declarations and readers give them, ignoring the batch that was last fed."""
     known = {name: spec_of(value) for name, value in blobs.items() if name in graph.inputs and name not in inputs}
     specs = analyse_shapes(graph, known, None, anything_may_exist=True).specs
     values = {name: graph.inputs.get(name, graph.written.get(name)) for name in inputs}

@@ -76,10 +76,10 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     _check_loss(graph, last, specs[last])
     several = isinstance(wrt, Iterable) and not isinstance(wrt, str)
     names: list[Any] = list(versions) if wrt is None else list(wrt) if several else [wrt]
-    # Of an input only the value that was fed counts, so that a StopGradient in place freezes it.
+    # For an input, only the fed value counts, so that an in-place StopGradient freezes it.
     candidates = [values_of(name)[: 1 if name in graph.inputs else None] for name in names]
     sources = insisting = [value for values in candidates for value in values]
-    if wrt is None:  # nobody trains what a reader gives, so an operator without a gradient may prepare it
+    if wrt is None:  # a reader's outputs are not trained, so operators with no gradient may follow them
         insisting = [*graph.inputs.values(), *(v for node in graph.nodes if not node.inputs for v in node.outputs)]
     else:
         for values in filter(None, candidates):
@@ -109,7 +109,11 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
 
 
 def _analysed(net: NetDef, inputs: Mapping[str, Spec], folder: PathSandbox, strict: bool) -> tuple[Graph, list[Spec]]:
-    """A NetDef does not say where its paths start, so data that cannot be opened from here only stays unknown."""
+    """Returns the net's graph and the Spec of each SSA value.
+
+    A NetDef does not say where its paths start, so unless `strict`, data that cannot be opened from here is no error
+    and its Specs stay unknown.
+    """
     graph = Graph(net, folder, net.SerializeToString()).checked()
     analysis = analyse_shapes(graph, inputs, None, anything_may_exist=True)
     opening = [node for node in graph.nodes if node.op.makes_handle or isinstance(node.op, Reading)]
@@ -140,7 +144,7 @@ def _check_loss(graph: Graph, value: int, spec: Spec) -> None:
 
 
 def _keeping(net: NetDef, backward: BackwardPass) -> tuple[list[OpDef], Sequence[int]]:
-    """The forward pass with what the backward pass needs kept, and the new position of each of its operators."""
+    """Returns the forward pass, changed to save what the backward pass needs, and each old operator's new index."""
     graph = backward.graph
     ops: list[OpDef] = []
     positions = []
@@ -148,7 +152,7 @@ def _keeping(net: NetDef, backward: BackwardPass) -> tuple[list[OpDef], Sequence
     for node, op in zip(graph.nodes, net.op, strict=True):
         for value in node.outputs:
             name = graph.names[value]
-            if (old := latest.get(name)) in backward.kept:  # values never change, so this copies nothing
+            if (old := latest.get(name)) in backward.kept:  # values are immutable, so this copies no data
                 ops.append(OpDef(type="CopyOnDeviceLike", input=[name, name], output=[backward.kept[old]]))
             latest[name] = value
         positions.append(len(ops))

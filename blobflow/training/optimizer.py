@@ -1,4 +1,4 @@
-"""`bf.add_optimizer`: appends the updates of a net's weights, and the fills of what they remember."""
+"""`bf.add_optimizer`: appends weight updates to a net, and the fills of the optimizer's state to its init net."""
 
 import itertools
 import math
@@ -131,8 +131,8 @@ class _Rule:
     method: str
     lr: float
     weight_decay: float
-    arguments: dict[str, Any]  # the update's
-    schedule: dict[str, Any]  # LearningRate's
+    arguments: dict[str, Any]  # for the update operator
+    schedule: dict[str, Any]  # for the LearningRate operator
 
 
 def _rule(method: str, lr: float | None, weight_decay: float, policy: str, arguments: dict[str, Any]) -> _Rule:
@@ -165,7 +165,7 @@ def _rule(method: str, lr: float | None, weight_decay: float, policy: str, argum
 
 
 def _updates(net: NetDef | Net, loss: Any, rule: _Rule, params: Any, init: NetDef) -> "_Updates":
-    """Adds the gradients to the net, and gives the rest."""
+    """Adds the gradients to the net, and returns the update operators and state for the caller to add."""
     if isinstance(net, Net):
         specs = {blob.name: blob.spec for blob in net}
         made = [blob.name for blob in net.params] if init is net.init else _floats(_made_by(init))
@@ -217,12 +217,15 @@ def _made_by(init: NetDef) -> dict[str, Spec]:
 
 
 def _floats(specs: Mapping[str, Spec]) -> list[str]:
-    """With those that only running can tell, such as what is loaded."""
+    """Returns the blobs that may be floats, including those whose dtype is unknown until run time."""
     return [name for name, spec in specs.items() if may_be_float(spec)]
 
 
 class _Updates:
-    """Writes Caffe2's operators. MomentumSGDUpdate subtracts its step, and the others add it."""
+    """Generates the updates with Caffe2's operators.
+
+    MomentumSGDUpdate subtracts its step and the others add it, which decides the sign of the learning rate.
+    """
 
     def __init__(self, net: NetDef, init: NetDef, rule: _Rule) -> None:
         self.ops: list[OpDef] = []
@@ -250,7 +253,7 @@ class _Updates:
                 raise NetError(f'the gradient "{name}" of "{p}" is not a blob of this net')
         self._place_like(g[-1])
         dtype = np.dtype(np.float32) if spec.dtype is None else spec.dtype
-        if rule.weight_decay or (sparse and self._subtracts):  # either changes every row
+        if rule.weight_decay or (sparse and self._subtracts):  # both touch every row, so the gradient becomes dense
             total = [self._unused(f"{p}_total_grad")]
             if rule.weight_decay:
                 self.add("Scale", [p], total, scale=rule.weight_decay)
@@ -283,11 +286,11 @@ class _Updates:
         return outputs[0]
 
     def _place_like(self, gradient: str) -> None:
-        """A weight is updated where its gradient is."""
+        """Puts the operators that are added next on the device that computes `gradient`."""
         self._option = self._writers.get(gradient, OpDef()).device_option
 
     def _number(self, source: str, dtype: np.dtype[Any]) -> str:
-        """The number "one", or the rate, in this dtype."""
+        """Returns a blob with the constant 1 (`source` is "one") or the learning rate, in this dtype."""
         key = source, dtype, self._option.SerializeToString()
         if key not in self._numbers:
             name = self._numbers[key] = self._unused(source)
@@ -298,7 +301,7 @@ class _Updates:
         return self._numbers[key]
 
     def _zeros(self, stem: str, like: str, spec: Spec) -> str:
-        """State. Where its shape is known, the init net can run before the weight is there."""
+        """Adds a zero-filled state blob like a weight. If its shape is known, its fill does not need the weight."""
         name = self._unused(stem)
         known = spec.shape is not None and is_concrete(spec.shape)
         if spec.dtype is None:

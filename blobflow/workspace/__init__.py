@@ -1,1 +1,1 @@
-"""`bf.Workspace` with its checkpoints, nets that are run again and again in one, and `bf.infer`."""
+"""`bf.Workspace` with its checkpoints, the Pipeline that runs a net repeatedly in one, and `bf.infer`."""

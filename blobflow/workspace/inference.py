@@ -1,4 +1,4 @@
-"""`bf.infer`: what a net's blobs will be, without running it."""
+"""`bf.infer`: shape and dtype inference for a whole net."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A net that is run over and over for its outputs. `bf.stream` and `blobflow run` both stand on it."""
+"""Runs a net repeatedly for its outputs. `bf.stream` and `blobflow run` are both built on it."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -46,7 +46,11 @@ def unused_name(name: str, *taken: Container[str] | Workspace) -> str:
 
 
 class Pipeline:
-    """Opens the net's databases and readers at once. `written_as` is the net as its file has it, for line numbers."""
+    """A net that is compiled for some outputs, with its databases and readers open.
+
+    `written_as` is the unmodified net, for line numbers in errors. With `to_the_end`, the end of the data raises
+    EndOfData even if the net's Read would give empty batches.
+    """
 
     def __init__(
         self,
@@ -78,7 +82,7 @@ class Pipeline:
 
     @property
     def ends(self) -> bool:
-        """Whether running it again and again leads to the end of some data."""
+        """Whether repeated runs reach the end of the data, because some reading operator does not wrap around."""
         return any(not node.op.wraps for node in self.takers)
 
     def paths_read(self) -> Iterator[Path]:
@@ -88,11 +92,11 @@ class Pipeline:
                 yield from handle.location.paths()
 
     def step(self) -> tuple[list[Value], list[Rows]]:
-        """The outputs of one run, and the records that it read. Raises EndOfData."""
+        """Runs the net once, and returns its outputs and the records that it read. Raises EndOfData."""
         return self.step_to(lambda values, taken: (values, taken))
 
     def stream_key(self) -> StreamKey:
-        """For the next run: what makes its random numbers follow the readers' seeds, shards and positions."""
+        """Returns the next run's RNG key, which is derived from the readers' seeds, shards and positions."""
         words: list[int] = []
         for source in self.sources.values():
             if isinstance(source, FileReader):
@@ -105,11 +109,15 @@ class Pipeline:
         return StreamKey(tuple(words), Counter() if has_positions else None)
 
     def step_to(self, deliver: Callable[[list[Value], list[Rows]], T], key: StreamKey | None = None) -> T:
-        """What `deliver` makes of those. If it is interrupted, the records go back to their readers."""
+        """Runs the net once, and returns `deliver(outputs, records)`.
+
+        If that is interrupted, the records go back to their readers.
+        """
         executor, context = self.executor, self.workspace.context()
         context.stream_key = key
 
-        def finish(env: "list[Value]") -> "T | None":  # quoted, or they would be worked out for each batch
+        # The annotations are quoted so that they are not evaluated for every batch.
+        def finish(env: "list[Value]") -> "T | None":
             if context.ended and self._to_the_end:
                 return None
             values = executor.results(env, context.blobs, self._outputs)
@@ -120,13 +128,13 @@ class Pipeline:
 
         result: T = executor.run(context, finish)
         if context.ended and self._to_the_end:
-            self.workspace.context()  # raises if it was closing that ended the data
+            self.workspace.context()  # raises Closed if closing the workspace ended the data
             raise EndOfData("the net's data has ended")
         return result
 
     def release(self) -> None:
-        """Once the workspace is closed: drops all that holds a file or a buffer."""
+        """Drops every reference to a file or a buffer. Call it after the workspace is closed."""
         vars(self).update(executor=None, graph=None, takers=[], sources=dict.fromkeys(self.sources))
         for reader in self.readers.values():
-            reader.origin = ()  # the handles that it was made from
+            reader.origin = ()  # the handles that the reader was made from
             reader.release()

@@ -13,19 +13,21 @@ from blobflow.runtime.threads.forks import new_lock
 
 
 class BlobRoles:
-    """A weight is a blob that a net updates, or that a set-up net makes: one that reads no blob and no record.
+    """Tells a workspace's weights from its other blobs, to detect a checkpoint from another net.
 
-    Other blobs are feeds and results, whose shapes may differ from run to run.
+    A weight is a blob that a net updates, or that an init net makes. An init net is one that reads no blob and no
+    record. Other blobs are feeds and results, whose shapes may differ from run to run.
     """
 
     def __init__(self) -> None:
-        self.computed: set[str] = set()  # by the other nets
+        self.computed: set[str] = set()  # blobs that nets other than init nets write
         self._updated: set[str] = set()
-        self._set_up: set[frozenset[str]] = set()  # by each set-up net
-        self._weights: dict[str, str] = {}  # each as it was before any update, where that is known: state may grow
+        self._set_up: set[frozenset[str]] = set()  # the blobs that each init net writes
+        # Each weight's dtype and shape before any update, or "" if unknown. An update may change the shape.
+        self._weights: dict[str, str] = {}
 
     def note(self, graph: Graph, blobs: Mapping[str, Value]) -> None:
-        """For a net that is about to run for the first time."""
+        """Classifies the blobs of a net that is about to run for the first time."""
         if graph.errors:
             return
         outside = set(graph.inputs.values())
@@ -35,13 +37,14 @@ class BlobRoles:
             weights = {name: _described(blobs.get(name)) for name in read if name in graph.written}
             self._updated.update(weights)
         else:
-            self.computed.update(graph.inputs.keys() & graph.written.keys())  # such as a count that starts by itself
+            # Such as a counter that needs no first value.
+            self.computed.update(graph.inputs.keys() & graph.written.keys())
             self._set_up.add(frozenset(graph.written))
             weights = dict.fromkeys(graph.written, "")
         self.adopt(weights)
 
     def note_feed(self, name: str, earlier: Value) -> None:
-        """A set-up net may have made only a stand-in for what is fed."""
+        """Remembers the shape of a blob before it is first fed, since an init net may have made a placeholder."""
         if self._weights.get(name) == "":
             self._weights[name] = _described(earlier)
 
@@ -49,7 +52,7 @@ class BlobRoles:
         self._weights.update({name: self._weights.get(name) or first for name, first in weights.items()})
 
     def weights_in(self, blobs: Mapping[str, Value]) -> dict[str, str]:
-        results = self.computed - self._updated  # a set-up net may have made stand-ins for these too
+        results = self.computed - self._updated  # an init net may have made placeholders for results too
         known = self._weights.copy()
         return {name: known[name] for name in known.keys() - results if _described(blobs.get(name))}
 
@@ -60,14 +63,15 @@ class BlobRoles:
             if held and {saved, theirs[name]}.isdisjoint({held, ours.get(name) or held}):
                 raise _from_another_net(f'its "{name}" is {saved}, and the workspace\'s is {held}')
         lacking = ours.keys() - {*checkpoint.values, *checkpoint.state.discarded}
-        # A set-up net that ran only after the save is wholly absent. One that is half there is another net.
+        # An init net that first ran after the save has no blob in the checkpoint. If only some are missing, the
+        # checkpoint is from another net.
         half_there = any(made & lacking and (made & ours.keys()) - lacking for made in self._set_up.copy())
         if half_there or (theirs and ours and lacking == ours.keys()):
             raise _from_another_net(f'it has no "{min(lacking)}"')
 
 
 def _described(value: Value) -> str:
-    """A tensor's or string's dtype and shape. For anything else, nothing."""
+    """Describes a tensor's or string's dtype and shape. Returns "" for any other value."""
     return "" if isinstance(value, Handle | type | None) else str(spec_of(value))
 
 
@@ -78,7 +82,11 @@ def _from_another_net(sign: str) -> DataError:
 
 
 class OwnHandles:
-    """Each is known by its operator's identity, which is the same in every process."""
+    """Tracks the readers, databases and queues that nets create for themselves.
+
+    Two nets may store theirs under one blob name, so the blobs alone would miss some. Each handle is keyed by a hash of
+    its operator, which is the same in every process.
+    """
 
     def __init__(self) -> None:
         self._identities: WeakKeyDictionary[Node, str] = WeakKeyDictionary()
@@ -86,7 +94,7 @@ class OwnHandles:
         self._lock = new_lock()
 
     def note(self, graph: Graph) -> None:
-        """For a net that is about to run for the first time: it takes up what was restored for it."""
+        """Registers a net that is about to run for the first time, and gives it any handles restored for it."""
         made: dict[int, str] = {}
         with self._lock:
             for node in (node for node in graph.nodes if node.keeps_handle):

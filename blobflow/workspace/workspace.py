@@ -81,9 +81,9 @@ class Workspace(workspace.Workspace):
         if not (isinstance(state.seed, str) and state.seed.isdecimal() and len(state.seed) < 1000):
             raise DataError("the checkpoint's seed is damaged")
         handles = restore_handles(state.handles, self._handles(dict(self.blobs)), self.folder)
-        # What nets have computed since, such as a count or a reader of their own, would leak into the repeat.
+        # Drop what nets computed after the save, such as a counter or a reader, so that the rerun starts clean.
         for name in list(self._roles.computed):
-            if not is_on_queue(self.blobs.get(name)):  # a producer may hold it
+            if not is_on_queue(self.blobs.get(name)):  # a producer thread may hold the queue
                 self.blobs.pop(name, None)
         self.blobs.update(dict.fromkeys(state.discarded, Discarded) | checkpoint.values | handles.blobs)
         self._own_handles.replace(handles.owned)

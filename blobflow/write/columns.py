@@ -21,7 +21,7 @@ from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList
 from blobflow.runtime.memory.blobs import snapshot
 from blobflow.runtime.memory.coercion import as_array, blob_array, is_text
 
-_SAMPLES = PythonSampleFormat(Objects(()))  # values mean here what they mean in a data set that is streamed
+_SAMPLES = PythonSampleFormat(Objects(()))  # converts values by the same rules as streaming does
 
 
 def on_host(value: Any) -> Any:
@@ -31,7 +31,7 @@ def on_host(value: Any) -> Any:
 
 
 def describe_value(name: str, value: Any) -> tuple[Field, bool]:
-    """The field of one record's value, and whether it is text."""
+    """Returns the Field that one record's value implies, and whether the value is text."""
     if isinstance(value, LoDTensor):
         column = column_of(name, value)
         return column.field, column.text
@@ -47,7 +47,7 @@ def _of_one_record(value: Any) -> Any:
 
 
 def column_of(name: str, value: Any) -> Column:
-    """A value of a batch. Its own field says which sizes may vary."""
+    """Converts one value of a batch to a Column, whose Field shows which dimensions are ragged."""
     value = on_host(value)
     try:
         if isinstance(value, LoDTensor):
@@ -66,7 +66,7 @@ def column_of(name: str, value: Any) -> Column:
 
 
 def _sequences(tensor: LoDTensor) -> TensorList:
-    """A record is one tensor, so at each inner level of a sequence, its parts must be equally long."""
+    """Converts a LoD tensor to a tensor for each sequence. A sequence's subsequences must be equally long."""
     bounds, sizes = tensor.lod[0], [np.diff(tensor.lod[0])]
     for level in tensor.lod[1:]:
         parts, bounds = np.diff(bounds), level[bounds]
@@ -84,12 +84,15 @@ def check_names(given: Collection[str], fields: Fields) -> None:
 
 
 def record_value(values: Mapping[str, Any], field: Field, declared: Collection[str]) -> Array:
-    """`declared` names the fields whose dtype the user has stated, to which other floats convert."""
+    """Returns a record's value for `field`, converted and checked, or the field's default.
+
+    `declared` names the fields whose dtype the user has stated. Only those convert floats of another dtype.
+    """
     with _fitting(field):
         given = field.name in values
         array = _SAMPLES.decode(_of_one_record(values[field.name]), field) if given else _SAMPLES.absent(field)
     assert array is not None
-    if array.shape == (0,) and None in field.dims:  # an empty list is of any rank
+    if array.shape == (0,) and None in field.dims:  # an empty list fits any rank
         array = array.reshape([dim or 0 for dim in field.dims])
     if shapes_conflict(array.shape, field.dims):
         raise _misfit(array.shape, field)

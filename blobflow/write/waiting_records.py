@@ -1,4 +1,4 @@
-"""Single records that a writer gathers, to serialize them as one batch."""
+"""Buffers the single records that a writer is given, to serialize them as one batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,16 +16,16 @@ _INTEGERS = {np.dtype(kind): np.iinfo(kind) for kind in (np.int8, np.int16, np.i
 class WaitingRecords:
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
-        # With each field's name, dtype and dims, the numbers that it takes as they are.
+        # For each field: its name, dtype and dims, and the range of Python integers that it stores unconverted.
         self._slots = [
             (f.name, f.dtype, f.dims, range(i.min, i.max + 1) if (i := _INTEGERS.get(f.dtype)) and not f.dims else ())
             for f in fields
         ]
-        self._items: list[Any] = []  # record after record, each field's bytes or list of strings, and its shape
+        self._items: list[Any] = []  # flat: for each record and field, its bytes or list of strings, then its shape
         self.count = self.bytes = 0
 
     def add_as_it_is(self, record: Any) -> bool:
-        """The quick way, for a dict whose values need no conversion. Returns whether it was one."""
+        """The fast path for a dict whose values need no conversion. Returns False, and adds nothing, for any other."""
         if type(record) is not dict or len(record) != len(self._slots):
             return False
         items: list[Any] = []
@@ -53,7 +53,7 @@ class WaitingRecords:
         return True
 
     def add(self, arrays: Sequence[Array]) -> None:
-        """They fit their fields."""
+        """Adds a record whose arrays have already been checked against the fields."""
         values: list[Any] = [array.ravel().tolist() if array.dtype == STRING else array.tobytes() for array in arrays]
         self._items += [item for value, array in zip(values, arrays, strict=True) for item in (value, array.shape)]
         self.count += 1

@@ -71,7 +71,7 @@ def write_db(
     """
     with contextlib.ExitStack() as stack:
         own = None
-        if isinstance(source, str | os.PathLike):  # which may be a net's
+        if isinstance(source, str | os.PathLike):  # the path may be a net's, which is no file of the stream
             check_apart(source, Path(path))
         if isinstance(source, Mapping) and batched is None and not (fields or keywords):
             source = [source]  # one batch, which needs no reader
@@ -128,7 +128,7 @@ def check_ends(source: Stream) -> None:
 
 
 def check_apart(source: object, target: Path) -> None:
-    """Refuses a target that is, holds or lies in what a stream, a location or a path leads to."""
+    """Raises DataError if `target` is, contains or lies inside a path that `source` reads."""
     paths: Iterable[Path] = ()
     if isinstance(source, Location):
         paths = source.paths()
@@ -150,7 +150,7 @@ def is_batched(source: Stream) -> bool:
 
 
 def fields_of(source: Stream) -> list[Field]:
-    """The net knows layouts and which sizes may vary, and a batch does not."""
+    """Returns a stream's Fields from its net, which unlike a batch knows layouts and which dimensions are ragged."""
     return [_field(name, spec, is_batched(source)) for name, spec in source.specs.items()]
 
 
@@ -159,6 +159,6 @@ def _field(name: str, spec: Spec, batched: bool) -> Field:
         return Field(name, None, ())
     dims = tuple(dim if isinstance(dim, int) else None for dim in spec.shape[batched:])
     layout = spec.layout.removeprefix("N") if len(spec.layout) > len(dims) else spec.layout
-    if None in dims and batched and not spec.ragged:  # a size that inference does not know need not vary
+    if None in dims and batched and not spec.ragged:  # a size that inference cannot tell may still be fixed
         return Field(name, None, ())
     return Field(name, spec.dtype, dims, layout if len(layout) == len(dims) else "")

@@ -36,7 +36,7 @@ from blobflow.write.waiting_records import WaitingRecords
 DB_TYPES = ("lmdb", "minidb")
 _KEY = b"%010d"  # padded, because an LMDB is read in the byte order of its keys
 _MOST_KEY_BYTES = 511  # LMDB's limit
-_PIECE_BYTES, _PIECE_RECORDS = 4 << 20, 4096  # what is encoded at a time
+_PIECE_BYTES, _PIECE_RECORDS = 4 << 20, 4096  # the most that is encoded at a time
 
 
 class _Discarded(Exception):
@@ -92,7 +92,8 @@ class Writer:
         self._typed = {field.name for field in self._declared or () if field.dtype is not None}
         self.fields: Fields = ()
         self._waiting, self._encoded = WaitingRecords(()), 0
-        self._last: list[tuple[bytes, bytes]] = []  # held back, since the last record will hold the count
+        # The latest record is held back, since the final one stores the record count.
+        self._last: list[tuple[bytes, bytes]] = []
         self._lock, self._inherited = new_lock(), False
         tell_of_forks(self)
         self._closed = self._complete = self._failed = False
