@@ -1,4 +1,4 @@
-"""What can be told about the nets that a command is given, without running them."""
+"""Shape analysis of the nets on a command line, for `blobflow check` and `blobflow inspect`."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -51,12 +51,12 @@ shape_option = click.option(
 
 @dataclass
 class Nets:
-    """Each net runs with the blobs that the earlier ones leave."""
+    """A sequence of nets, each of which sees the blobs that the earlier ones leave."""
 
     results: dict[Graph, Sequence[str]] = field(default_factory=dict)  # each net, with its outputs
     params: dict[str, Spec] = field(default_factory=dict)
     inputs: dict[str, Spec] = field(default_factory=dict)
-    batches: dict[str, Spec] = field(default_factory=dict)  # the shapes given for what readers deliver
+    batches: dict[str, Spec] = field(default_factory=dict)  # the shapes that `--shape` gives for readers' outputs
     is_model: bool = False
 
     def add(self, net: NetDef, folder: PathSandbox) -> Graph:
@@ -65,18 +65,18 @@ class Nets:
         return graph
 
     def forecasts(self, device: str, lenient: bool = False) -> Iterator[tuple[Graph, Analysis]]:
-        """With `lenient`, a blob that nothing makes is an unknown input, and no mistake."""
+        """Yields each net with its shape analysis. With `lenient`, an undefined blob is an input, not an error."""
         specs, graphs = self.params | self.inputs, list(self.results)
         lenient |= any(graph.writes_unnamed for graph in graphs)
         for graph in graphs:
-            # A set-up net may make a stand-in for an input.
+            # The user's inputs override any placeholders that an init net made.
             given = specs | self.inputs if graph is graphs[-1] else specs
             analysis = analyse_shapes(graph, given, device, lenient, self.batches)
             yield graph, analysis
             specs |= blob_specs(graph, analysis)
 
     def open_inputs(self) -> dict[str, Spec]:
-        """What the nets read and nothing makes, as far as they declare it."""
+        """Returns the blobs that the nets read and nothing makes, with their declared Specs."""
         found, made = dict(self.inputs), set(self.params)
         for graph in self.results:
             found = {name: graph.declared.get(name, Spec()) for name in reads(graph) if name not in made} | found
@@ -84,7 +84,7 @@ class Nets:
         return found
 
     def give(self, feeds: Mapping[str, str], shapes: Mapping[str, Spec]) -> None:
-        """Takes `--feed` and `--shape`."""
+        """Sets the inputs' Specs from `--feed` and `--shape`."""
         self.inputs |= {name: input_spec(load_feed(path)) for name, path in feeds.items()}
         known = self.open_inputs()
         read = {name for graph in self.results for name in reads(graph)}
@@ -106,7 +106,7 @@ class Nets:
         self._guess_dtypes()
 
     def _guess_dtypes(self) -> None:
-        """An input that has only a shape gets the first of the likely dtypes that the nets take."""
+        """Gives each input that has only a shape the first likely dtype that the nets accept."""
         untyped = {name: spec for name, spec in self.inputs.items() if spec.dtype is None and spec.shape is not None}
         floats = {name: spec.but(dtype=_LIKELY_DTYPES[0]) for name, spec in untyped.items()}
         if untyped and not self._takes(floats):
@@ -122,7 +122,7 @@ class Nets:
 
 
 def open_nets(files: Sequence[str], root: Path, allow_write: Sequence[Path], model: Model | None) -> Nets:
-    """`model` is what the files hold, if they hold one."""
+    """Loads the nets and plans in `files`, or takes the net of `model` if the files have been loaded as one."""
     nets, folder = Nets(), PathSandbox(root.absolute(), tuple(path.absolute() for path in allow_write))
     if model:
         params = {name: input_spec(value) for name, value in model.params.items()}
@@ -138,7 +138,7 @@ def open_nets(files: Sequence[str], root: Path, allow_write: Sequence[Path], mod
 
 
 def reads(graph: Graph) -> list[str]:
-    """The blobs from outside, but not those that an operator reaches only to write them."""
+    """Returns the graph's inputs, without those that an operator only writes to."""
     read = {value for node in graph.nodes for value in node.inputs[: len(node.input_ports)]}
     nested = {name for node in graph.nodes for name in getattr(node.op, "reads", tuple)()}
     return [name for name, value in graph.inputs.items() if value in read or name in nested]

@@ -16,7 +16,7 @@ from blobflow.proto.errors import Error, printable
 from blobflow.tools.options import debug_option
 from blobflow.tools.output.terminal import note
 
-# Each is a function of that name in its module, which is imported only to run it.
+# Each subcommand's module and summary. The module has a function of that name, and is imported only to run it.
 _COMMANDS = {
     "run": ("run.command", "Run a net, a plan or a model, or score a data set with a model."),
     "check": ("check.command", "Show every blob's kind, dtype, shape and device, or the mistakes."),

@@ -1,4 +1,4 @@
-"""What the commands' arguments name: a device, a model, or an array."""
+"""Resolves command-line arguments to a device, a model or an array."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ _FOR_DATA = "blobflow db info describes a data set, and blobflow run MODEL --dat
 
 
 def choose_device(device: str) -> str:
-    """Resolves "auto", and says what it chose."""
+    """Resolves "auto" to a device, and prints the choice."""
     if device != "auto":
         return device
     try:
@@ -52,7 +52,7 @@ def model_in(files: Sequence[str], device: str, precision: Precision = "float32"
 
 
 def _is_data(name: str) -> bool:
-    """Only what leaves no doubt: a minidb may hold saved blobs."""
+    """Whether a path is certainly a data set. A minidb is not, since it may hold saved blobs."""
     return os.path.exists(name) and known_type(Path(name)) not in (None, "minidb")
 
 

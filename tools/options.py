@@ -28,7 +28,7 @@ def split_pairs(
 
 
 def split_numbers(text: str) -> list[str]:
-    """Of a list as people type or paste one: 224x224, 1,3,8,8 or (0.5, 0.5)."""
+    """Splits a list of numbers as people type or paste it: 224x224, 1,3,8,8 or (0.5, 0.5)."""
     return text.strip("[]() ").replace("x", " ").replace(",", " ").split()
 
 

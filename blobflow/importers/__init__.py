@@ -1,4 +1,4 @@
-"""Turns a model's files into its parts."""
+"""Imports a model's files, in any supported format, as an ImportedModel."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +23,7 @@ def import_model(path: Path, inputs: Sequence[str] | None, name: str | None) -> 
         return import_pair(found, inputs)
     if isinstance(found, SingleNet):
         return import_single_net(*found, inputs)
-    from blobflow.importers.paddle.program import import_paddle  # its rules and messages take time to import
+    # Imported late, because its rules and protobuf messages are slow to import.
+    from blobflow.importers.paddle.program import import_paddle
 
     return import_paddle(found, inputs)

@@ -22,11 +22,12 @@ from blobflow.runtime.system.sandbox import PathSandbox
 META_NET_DEF = "!!META_NET_DEF"
 SAVED_MODEL = "saved_model.minidb"  # what Model.save puts in a folder
 
-_NET_SUFFIXES = (".pb", *TEXT_SUFFIXES)  # of a net that is there in several forms, the first is taken
-# The words in the names of an init net and of its predict net. The second pair counts only where nothing else does.
+_NET_SUFFIXES = (".pb", *TEXT_SUFFIXES)  # in order of preference, for a net that exists in several formats
+# Patterns for the names of an init net and of its predict net. _SHORT is tried only if nothing else matches.
 _USUAL = re.compile(r"(?:init|exec)[_-]?net", re.I), re.compile(r"(?:predict|pred|deploy)[_-]?net", re.I)
 _SHORT = re.compile(r"(?<![a-z])init(?![a-z])", re.I), re.compile(r"(?<![a-z])(?:predict|deploy)(?![a-z])", re.I)
-_FIRST_KEYS = 16  # the exporter writes the description first, and few names sort before it
+# How many keys to search for META_NET_DEF. The exporter writes it first, and few names sort before it.
+_FIRST_KEYS = 16
 
 
 class SingleNet(NamedTuple):
@@ -38,7 +39,7 @@ Found: TypeAlias = Pair | PaddleFiles | Path  # a bare path is a predictor datab
 
 
 def is_model(path: PathLike) -> bool:
-    """Whether a path is a predictor database, a Paddle program, or a folder with any of a model. It never raises."""
+    """Whether a path is a predictor database, a Paddle program or a folder with any model file. Never raises."""
     path = Path(path)
     if _is_predictor(path) or program_at(path):
         return True
@@ -88,7 +89,7 @@ def _only_model(folder: Path) -> Found | SingleNet:
         names = ", ".join((model if isinstance(model, Path) else model[-1]).name for model in models)
         raise DataError(f"{folder} holds {len(models)} models: {names}", "give the path of one of these files")
     if len(nets := _nets(files)) == 1:
-        with contextlib.suppress(Error):  # then it is no model, as the errors below say
+        with contextlib.suppress(Error):  # if it does not load, the errors below explain
             if is_single_net(only := load_net(nets[0])):
                 return SingleNet(nets[0], only)
     for words, lacking in zip(_USUAL, ("predict net", "init net"), strict=True):
@@ -136,7 +137,7 @@ def _pair_of(predict: Path) -> Pair | SingleNet:
 
 
 def _pairs(nets: list[Path], init_words: re.Pattern[str], predict_words: re.Pattern[str]) -> list[Pair]:
-    """Nets go together if their names differ only in these words, as a_init_net and a_predict_net or plain a do."""
+    """Pairs nets whose names differ only in these words, such as a_init_net with a_predict_net, or with a."""
     pairs = []
     others = [net for net in nets if not init_words.search(net.stem)]
     for init in (net for net in nets if net not in others):
@@ -145,7 +146,7 @@ def _pairs(nets: list[Path], init_words: re.Pattern[str], predict_words: re.Patt
         pairs += [Pair(init, net) for net in [net for net in alike if predict_words.search(net.stem)] or alike]
     if pairs:
         return pairs
-    return [  # or if one of the names is nothing but those words
+    return [  # failing that, pair nets of which one is named by the word alone
         Pair(init, net)
         for init in nets
         for net in others
@@ -168,7 +169,7 @@ def _nets(files: list[Path]) -> list[Path]:
 
 
 def _listing(folder: Path) -> list[Path]:
-    """Without hidden files, which include unfinished saves."""
+    """Lists a folder's files, without hidden ones, which include unfinished saves."""
     try:
         return sorted(file for file in folder.iterdir() if not file.name.startswith("."))
     except (OSError, ValueError):
@@ -178,7 +179,7 @@ def _listing(folder: Path) -> list[Path]:
 def _is_predictor(path: Path) -> bool:
     key = META_NET_DEF.encode()
     try:
-        if path.is_file():  # a minidb, which is known by its first key even if it is damaged further on
+        if path.is_file():  # a minidb is recognised by its first key, even if it is damaged further on
             with open(path, "rb") as file:
                 return file.read(8 + len(key))[8:] == key
         if not folder_type(path):

@@ -31,18 +31,21 @@ _TAGGED_FLOAT = np.dtype([("tag", "u1"), ("value", "<f4")])  # `floats` is not p
 
 
 def read_init_net(path: Path) -> tuple[NetDef, dict[str, Array]]:
-    """The net, and the weights taken out of it. Each one's fill has become an Alias of the name that it has here."""
+    """Returns the net, and the large weights that were read directly into arrays.
+
+    Each such weight's fill is replaced by an Alias of its key in the dict.
+    """
     try:
         if path.suffix.lower() not in TEXT_SUFFIXES and os.path.getsize(path) >= _LARGE_FILE:
             with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, within(path):
                 return _in_pieces(file, data)
     except (OSError, DecodeError):
-        pass  # it is text, or load_net says what is wrong
+        pass  # the file is text, or load_net will report what is wrong
     return load_own_net(path), {}
 
 
 def load_own_net(path: Path) -> NetDef:
-    """A model's file may be a link, as in a download cache. But an error must not quote what it leads to."""
+    """Loads a model's net. If the file links out of its folder, as in a download cache, errors do not quote it."""
     try:
         return load_net(path)
     except NetError:
@@ -52,7 +55,11 @@ def load_own_net(path: Path) -> NetDef:
 
 
 def _in_pieces(file: BinaryIO, data: mmap.mmap) -> tuple[NetDef, dict[str, Array]]:
-    """`data` serves only to find the fields: every mapped page that is touched counts as memory in use."""
+    """Parses an init net one field at a time.
+
+    The mapping `data` is used only to locate fields, and payloads are read from `file`, because every mapped page that
+    is touched counts as resident memory.
+    """
     net = NetDef()
     weights: dict[str, Array] = {}
     for span in spans(data, 0, len(data)):
@@ -76,7 +83,7 @@ def _read(file: BinaryIO, start: int, stop: int) -> bytes:
 
 
 def _float_fill(file: BinaryIO, data: mmap.mmap, span: Span) -> tuple[str, Array] | None:
-    """The output and value of a sound GivenTensorFill in its usual form. Any other is left to the operator."""
+    """Returns the output name and value of a well-formed float GivenTensorFill, or None for any other operator."""
     values = max(spans(data, span.payload, span.stop), key=lambda field: field.stop - field.start)
     first = values.payload + len(_VALUES)
     count, odd_bytes = divmod(values.stop - first, _TAGGED_FLOAT.itemsize)

@@ -1,4 +1,4 @@
-"""Runs a model's init nets. Loading is not running, so they may not loop, wait, or fill memory from a few bytes."""
+"""Runs a model's init nets within limits: loading a model may not loop, wait, or fill memory from a tiny file."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.op.context import Blobs, Context
 from blobflow.runtime.workspace import Workspace
 
-MAX_COMPUTED_BYTES = 4 << 30  # besides the weights that its files hold
+MAX_COMPUTED_BYTES = 4 << 30  # not counting the weights stored in the model's files
 _INSTEAD = "run it in a Workspace, and make a model with bf.extract_model"
 
 
@@ -39,7 +39,10 @@ class _Metered(Interpreter):
     _computed = 0
 
     def interpret(self, nodes: Iterable[Node], env: Env, context: Context, override: str | None = None) -> None:
-        """Counts what inference knows before anything runs, and the rest as it comes."""
+        """Runs the nodes within the memory budget.
+
+        Outputs of known size are counted before any node runs, and the others just before their own node.
+        """
         outputs = {node: self.analysis.placements[node].outputs for node in nodes}
         known = {node: specs for node, specs in outputs.items() if all(spec.is_concrete for spec in specs)}
         for node, specs in known.items():

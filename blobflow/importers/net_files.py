@@ -24,9 +24,10 @@ from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.op.arguments import encode_argument
 
-_WEIGHTS = "weight_ops"  # the net's argument that counts those operators
-_EXAMPLE = "example_shape:"  # with an input's name, the argument that holds the shape of its example
-_MOST_LISTED = 1 << 12  # values of a weight. As text, each takes a line and tens of microseconds to write and read
+_WEIGHTS = "weight_ops"  # a single net's argument that counts its leading weight fills
+_EXAMPLE = "example_shape:"  # followed by an input's name: the argument that holds its example shape
+# Larger weights are stored as raw bytes. As text, each value takes a line and tens of microseconds.
+_MOST_LISTED = 1 << 12
 
 
 class Pair(NamedTuple):

@@ -1,4 +1,4 @@
-"""What every kind of model comes down to, and the steps that importers share."""
+"""ImportedModel, which every model format is converted to, and the helpers that importers share."""
 
 import math
 from collections import Counter
@@ -13,8 +13,9 @@ from blobflow.proto.tensors import MAX_RANK
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.op import registry
 
-MOST_TYPES = 40  # of operators that a refusal names
-_LARGEST_EXAMPLE = 1 << 24  # elements. A saved model makes a stand-in of each example's size
+MOST_TYPES = 40  # the most unsupported operator types that an error lists
+# In elements. It is limited because saving a model writes a placeholder fill of each example's size.
+_LARGEST_EXAMPLE = 1 << 24
 
 
 @dataclass
@@ -22,7 +23,7 @@ class ImportedModel:
     net: NetDef
     params: dict[str, Value]  # on the host
     inputs: dict[str, tuple[int, ...] | None]  # each with the shape of an example, if the files give one
-    outputs: list[str]  # empty: whatever the net computes last
+    outputs: list[str]  # if empty, the outputs are the blobs that the net writes and never reads
     root: Path  # the only folder that the net may read
 
 
@@ -40,7 +41,7 @@ def all_ops(net: NetDef) -> Iterator[OpDef]:
 
 
 def check_operators(model: Path, nets: Iterable[NetDef]) -> None:
-    """One error for all the operators that the nets need and blobflow lacks."""
+    """Raises one error that lists every operator type that the nets use and blobflow lacks."""
     missing = []
     for name, uses in sorted(Counter(str(op.type) for net in nets for op in all_ops(net)).items()):
         try:
@@ -48,7 +49,7 @@ def check_operators(model: Path, nets: Iterable[NetDef]) -> None:
         except NetError:
             missing.append(with_uses(name, uses))
     if missing:
-        registry.registered()  # a plugin that fails to load is the better explanation
+        registry.registered()  # raises if a plugin fails to load, which explains the problem better
         raise NetError(
             f"{model} needs {counted(len(missing), 'operator')} that blobflow lacks: {listed(missing, MOST_TYPES)}",
             "add your own with bf.register",
@@ -56,7 +57,7 @@ def check_operators(model: Path, nets: Iterable[NetDef]) -> None:
 
 
 def with_uses(operator_type: str, uses: int) -> str:
-    """An operator's type as a refusal lists it, with the number of such operators if there are several."""
+    """Formats an operator type for an error, with its count if it is used more than once."""
     return operator_type if uses == 1 else f"{operator_type} ({uses:,} times)"
 
 
@@ -72,7 +73,7 @@ def marked_gpu(net: NetDef) -> int | None:
 
 
 def outside_reads(net: NetDef, written: set[str] | None = None) -> dict[str, list[tuple[OpDef, int]]]:
-    """The blobs that a net reads before it writes them, each with the operators and input positions that do."""
+    """Returns the net's live-in blobs, which it reads before writing, each with its (operator, input position)s."""
     written = set() if written is None else written
     reads: dict[str, list[tuple[OpDef, int]]] = {}
     for op in net.op:
@@ -92,7 +93,7 @@ def outside_reads(net: NetDef, written: set[str] | None = None) -> dict[str, lis
 
 
 def chosen_inputs(given: Sequence[str], reads: Iterable[str]) -> list[str]:
-    """The inputs that a user has named."""
+    """Returns the names in `inputs=` as a list, after checking that the net reads them."""
     names, known = [given] if isinstance(given, str) else list(given), list(reads)
     for name in names:
         if name not in known:
@@ -101,11 +102,11 @@ def chosen_inputs(given: Sequence[str], reads: Iterable[str]) -> list[str]:
 
 
 def claimed_example(dims: Iterable[int]) -> tuple[int, ...] | None:
-    """For a shape that a file only states, where -1 is any size. None if it is too large to make."""
+    """Turns a declared shape into an example shape, with 1 for each -1. Returns None if it is too large."""
     shape = tuple(max(size, 1) for size in dims)
     return shape if len(shape) <= MAX_RANK and math.prod(shape) <= _LARGEST_EXAMPLE else None
 
 
 def example_shape(stand_in: Value) -> tuple[int, ...] | None:
-    """The shape of an input's stand-in, unless it is too small to mean anything."""
+    """Returns the shape of an input's placeholder, or None if it has at most one element and so tells nothing."""
     return stand_in.shape if getattr(stand_in, "size", 0) > 1 else None

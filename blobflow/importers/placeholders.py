@@ -1,7 +1,7 @@
-"""Tells a predict net's inputs from its weights.
+"""Tells a predict net's inputs from its weights, by heuristics.
 
-Nothing in the files says which is which: the init net makes the weights, but often a stand-in for each input too.
-In doubt a blob is an input. That mistake asks for a feed, where the other would compute on the stand-in.
+The files do not say which is which: the init net makes the weights, but often a placeholder for each input too. In
+doubt a blob is an input, since that mistake only asks for a feed, while the other would compute on a placeholder.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,8 +13,8 @@ from blobflow.runtime.ir.values import Value
 
 Readers = Sequence[tuple[OpDef, int]]
 
-# By the start of the operator's type. A layer takes its data first and then weights, among them maybe a matrix
-# at this position. A lookup takes its table first, and then indices and lengths.
+# Layers, by the prefix of their type, with the position of their weight matrix if they have one. A layer takes its
+# data first and then its weights. A lookup takes its table first, and then indices and lengths.
 _LAYERS = {"Conv": 1, "FC": 1, "SpatialBN": None, "InstanceNorm": None, "LayerNorm": None, "GroupNorm": None}
 _LAYERS |= dict.fromkeys(("PRelu", "AffineChannel", "NormalizePlanarYUV", "ElementwiseLinear"))
 _RANDOM_FILLS = ("GaussianFill", "UniformFill", "UniformIntFill")
@@ -22,7 +22,10 @@ _LOOKUPS = ("Gather", "SparseLengths", "SparseSortedSegment", "SparseUnsortedSeg
 
 
 def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], made: Mapping[str, Value]) -> list[str]:
-    """`made` is what the init net left. The inputs come in the order of `external_input`, and then of first use."""
+    """Returns the predict net's inputs, in the order of `external_input` and then of first use.
+
+    `made` holds the blobs that the init net made.
+    """
     makers = {name: op.type for op in init.op for name in op.output}
     ordered = [name for name in dict.fromkeys([*predict.external_input, *reads]) if name in reads]
     arrays = {name: made[name] for name in ordered if isinstance(made.get(name), np.ndarray)}
@@ -41,26 +44,26 @@ def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], mad
         return _meets_weights(reads[name], made) or (arrays[name].dtype.kind == "f" and arrays[name].size > 1)
 
     inputs = {*marked, *filter(is_stand_in, candidates), *(name for name in reads if name not in made)}
-    if not inputs:  # a model has inputs, so here the init net holds real examples of them
+    if not inputs:  # every model has an input, so this init net must hold real examples
         inputs = {*candidates[:1], *filter(may_be_example, candidates)}
-    if not marked:  # so a second input may have an example too
+    if not marked:  # without the exporter's marks, further inputs may have real examples too
         batches = {len(arrays[name]) for name in inputs if name in arrays and arrays[name].ndim > 1} - {1}
         trained = "GivenTensorFill" in makers.values()
         inputs.update(
             name
             for name in candidates
             if (_meets_weights(reads[name], made) and not _counts_up(arrays[name]))
-            or (trained and makers.get(name) in _RANDOM_FILLS)  # a trained weight is not drawn anew
+            or (trained and makers.get(name) in _RANDOM_FILLS)  # a trained weight is never a random fill
             or (arrays[name].ndim > 1 and len(arrays[name]) in batches and not _is_multiplied(reads[name]))
         )
-    # Whoever wrote one stand-in wrote the others the same way.
+    # A blob that equals a known placeholder is a placeholder too.
     stand_ins = [arrays[name] for name in inputs if name in arrays]
     inputs.update(name for name in candidates if any(_are_twins(arrays[name], other) for other in stand_ins))
     return [name for name in ordered if name in inputs]
 
 
 def _counts_up(array: Value) -> bool:
-    """As the stored positions do that a sequence model looks up."""
+    """Whether the array is 0, 1, 2, ..., like the stored position ids of a sequence model."""
     return array.size > 1 and array.dtype.kind in "iu" and np.array_equal(array.reshape(-1), np.arange(array.size))
 
 
@@ -81,17 +84,17 @@ def _layer(op: OpDef) -> str | None:
 
 
 def taken_as_data(net: NetDef) -> set[str]:
-    """The blobs that a layer works on, and that none takes as a weight."""
+    """Returns the blobs that some layer takes as its data, and that none takes as a weight."""
     layers = [op for op in net.op if _layer(op) and not op.type.endswith("Gradient")]
     return {name for op in layers for name in op.input[:1]} - {name for op in layers for name in op.input[1:]}
 
 
 def _is_weight(array: Value, readers: Readers) -> bool:
-    """Whether some operator takes it where weights go."""
+    """Whether some operator takes the array at a weight's position."""
     for op, position in readers:
         layer = _layer(op)
         if (layer and position == _LAYERS[layer]) or (op.type.startswith(_LOOKUPS) and position == 0):
-            if array.size > 1 or array.any():  # a lone zero is a possible bias, but no matrix
+            if array.size > 1 or array.any():  # a single zero may be a bias, but not a weight matrix
                 return True
         elif (layer and position) or (position == 1 and array.size > 1 and _broadcasts(op)):
             return True
@@ -103,7 +106,7 @@ def _broadcasts(op: OpDef) -> bool:
 
 
 def _meets_weights(readers: Readers, made: Mapping[str, Value]) -> bool:
-    """Whether a layer takes it as its data, or a lookup in a stored table as its indices."""
+    """Whether a layer takes the blob as its data, or a lookup in a stored table takes it as indices."""
     return any(
         position > 0 and getattr(made.get(op.input[0]), "size", 0) > 1
         if op.type.startswith(_LOOKUPS)

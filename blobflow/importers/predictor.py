@@ -35,14 +35,14 @@ def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None)
     database = Database(Location(PathSandbox(), str(path)), 1, 0, None)
     meta = _description(SavedBlobs(database.store), root)
     suffix = _suffix(meta, path, name)
-    nets = {entry.key: entry.value for entry in reversed(meta.nets)}  # the first of a key counts
+    nets = {entry.key: entry.value for entry in reversed(meta.nets)}  # reversed, so that the first entry of a key wins
     lists = {entry.key: list(entry.value) for entry in reversed(meta.blobs)}
     inits = [nets[key + suffix] for key in (_GLOBAL_INIT, _PREDICT_INIT) if key + suffix in nets]
     predict = nets[_PREDICT + suffix]
     check_operators(path, (*inits, predict))
     made: dict[str, Value] = {_READER: database}
     for init in inits:
-        # A model without parameters has a Load of nothing.
+        # A model without parameters has a Load with no outputs, which is dropped.
         idle = [i for i, op in enumerate(init.op) if op.type == "Load" and not op.output and not op.arg]
         for i in reversed(idle):
             del init.op[i]
@@ -68,7 +68,7 @@ def _description(saved: SavedBlobs, root: Path) -> MetaNetDef:
 
 
 def _suffix(meta: MetaNetDef, path: Path, name: str | None) -> str:
-    """What the chosen export adds to each key."""
+    """Returns the suffix that the keys of the export `name` have in the MetaNetDef."""
     keys = [str(entry.key) for entry in meta.nets]
     suffixes = {key[len(_PREDICT) + 1 :]: key[len(_PREDICT) :] for key in keys if key.startswith(_PREDICT)}
     if not suffixes:
@@ -84,10 +84,10 @@ def _suffix(meta: MetaNetDef, path: Path, name: str | None) -> str:
 
 
 def save_model(parts: ImportedModel, path: Path) -> None:
-    """To that file, or to one in that folder. A failure leaves no folder behind."""
+    """Saves a model to the file `path`, or to a file in that folder. A failure leaves no new folder behind."""
     is_file = os.path.isfile(path) or (path.suffix.lower() in _DATABASE_SUFFIXES and not os.path.isdir(path))
     file = path if is_file else path / SAVED_MODEL
-    if not is_file and os.path.islink(file):  # it may have come with a downloaded folder
+    if not is_file and os.path.islink(file):  # a downloaded folder may hold a link that points anywhere
         raise DataError(f"cannot write {file}: it is a link", "remove it, or give the path of the file itself")
     new_folders = [folder for folder in file.parents if not os.path.exists(folder)]
     try:

@@ -1,4 +1,4 @@
-"""`blobflow check`."""
+"""`blobflow check`: runs shape analysis on nets, and prints each blob's Spec or the errors."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -52,7 +52,7 @@ def check(
     for graph, analysis in nets.forecasts(device):
         errors += analysis.errors
         for node in analysis.placements:
-            # Once a net has written files, what is on disk now says little about what later operators will find.
+            # Preflight checks stop at the first operator that writes files, since later ones may read those files.
             writes_files |= node.op.writes_files
             if not writes_files and not errors:
                 try:
@@ -74,7 +74,7 @@ def check(
 
 
 def _unmade_outputs(nets: Nets, specs: Mapping[str, Spec]) -> Iterator[Error]:
-    """Those of the last net, which `run` would fetch."""
+    """Yields an error for each output of the last net that nothing makes, since `run` would fetch it."""
     made = {*specs, *(name for graph in nets.results for name in graph.written)}
     for name in list(nets.results.values())[-1]:
         if name not in made:
@@ -101,7 +101,7 @@ def _described(name: str, spec: Spec) -> dict[str, Any]:
 
 
 def _copies_back(graph: Graph, analysis: Analysis) -> Iterator[dict[str, Any]]:
-    """A copy to the host makes the CPU wait for the GPU."""
+    """Yields the implicit GPU-to-host copies, which are worth showing because each one synchronises."""
     for node, placement in analysis.placements.items():
         for value, target in zip(node.inputs, placement.copies, strict=False):
             if target == "cpu":

@@ -1,4 +1,4 @@
-"""`blobflow convert`."""
+"""`blobflow convert`: rewrites a net, a plan or a model in another file format."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from blobflow.tools import options
 from blobflow.tools.output.terminal import note
 
 _DATABASE_SUFFIXES = (".minidb", ".db")
-# A file with such an ending would promise a format that it does not hold.
+# Refused as outputs, since a file with such a suffix would promise a format that it does not hold.
 _OTHER_FORMATS = ".h5 .json .lmdb .npy .npz .onnx .pdiparams .pdmodel .pt .pth .safetensors .svg .tflite .yaml .yml"
 _FOR_DATA = "a data set is converted with `blobflow db convert`"
 
@@ -52,7 +52,7 @@ def convert(source: Path, name: str) -> None:
             if to_net or not (to_database or (isinstance(loaded, NetDef) and is_single_net(loaded))):
                 return _write(loaded, name)
     parts = import_model(source, None, None)
-    model = Model(parts, "cpu")  # which checks the net
+    model = Model(parts, "cpu")  # building the Model checks the net
     if to_net:
         return _write(as_single_net(dataclasses.replace(parts, outputs=list(model.outputs))), name)
     model.save(target)
@@ -70,7 +70,8 @@ def _loaded(source: Path) -> NetDef | PlanDef:
 
 def _write(net: NetDef | PlanDef, name: str) -> None:
     if name == "-":
-        return click.echo(to_text(net, as_utf8=False), nl=False)  # in which no name can steer a terminal
+        # Escaped, so that no name can hold terminal control codes.
+        return click.echo(to_text(net, as_utf8=False), nl=False)
     save_net(net, name)
     parts = counted(len(net.op), "operator") if isinstance(net, NetDef) else counted(len(net.network), "net")
     form = "text" if name.lower().endswith(TEXT_SUFFIXES) else "binary"

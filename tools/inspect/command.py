@@ -1,4 +1,4 @@
-"""`blobflow inspect`."""
+"""`blobflow inspect`: prints or draws a cost report for each net."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -74,7 +74,7 @@ def inspect(
 
 
 def _model_of_nets(files: Sequence[str]) -> Model | None:
-    """A model that is named by its predict net or by both its nets, or that is one converted net."""
+    """Loads the files as a model if they are its predict net, its pair of nets or one converted net."""
     paths = list(map(Path, files))
     try:
         found = find_model(paths[-1])
@@ -85,13 +85,13 @@ def _model_of_nets(files: Sequence[str]) -> Model | None:
         return None
     try:
         return load(paths[-1], "cpu")
-    except Error as error:  # nets may be named like a model's, and yet do what a model may not
+    except Error as error:  # nets may be named like a model's and still break a model's rules
         note(f"warning: {paths[-1]} is taken as a plain net, since it does not load as a model: {error.message}")
         return None
 
 
 def _accounts(nets: Nets, device: str, batch_size: int | None) -> list[CostReport]:
-    """Of all but the nets that only set up the others."""
+    """Returns a cost report for each net, except the init nets before the last."""
     graphs, inputs = list(nets.results), nets.open_inputs()
     batches = dict(zip(graphs, _batch_sizes(graphs), strict=True))
     for name, spec in inputs.items():

@@ -1,4 +1,4 @@
-"""An account as text, and as the object that `--json` prints."""
+"""Formats a CostReport as text tables, and as the object that `--json` prints."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ _FIGURES = ("parameters", "multiply-adds", "FLOPs", "memory")
 
 
 def as_object(account: CostReport) -> dict[str, Any]:
-    """What is unknown is null. `at_least` has each total without its unknown terms."""
+    """Returns the report for `--json`. Unknown figures are null, and `at_least` sums only the known terms."""
     totals = _totals(account)
     return {
         "name": account.name,
@@ -38,7 +38,7 @@ def as_object(account: CostReport) -> dict[str, Any]:
 
 
 def as_text(account: CostReport) -> str:
-    """The summary comes last, where a terminal leaves it in view."""
+    """Returns the report as tables. The summary comes last, so that it stays in view on a terminal."""
     by_type = defaultdict(list)
     for step in account.steps:
         by_type[step.node.type].append(step)
@@ -55,7 +55,7 @@ def as_text(account: CostReport) -> str:
 
 
 def _narrowed(rows: list[Row]) -> list[Row]:
-    """Without the columns that say the least, as far as the terminal needs that."""
+    """Drops the least informative columns, as far as is needed to fit the terminal."""
     one_device = len({row["device"] for row in rows} - {None}) == 1
     for column in ["device"] * one_device + ["multiply-adds", "dtype"]:
         if rows and not fits(table_lines(rows, _FIGURES)):

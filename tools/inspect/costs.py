@@ -1,4 +1,4 @@
-"""One run of a net, counted: parameters, arithmetic and memory, operator by operator."""
+"""Counts the parameters, arithmetic and memory of one run of a net, operator by operator."""
 
 import itertools
 from collections.abc import Collection, Iterable, Sequence
@@ -34,7 +34,7 @@ def add_up(terms: Iterable[Dim]) -> Total:
 
 @dataclass(eq=False)
 class Blob:
-    """One value. A blob that is written twice has two."""
+    """One SSA value, so a blob that is written twice has two of these."""
 
     name: str
     spec: Spec
@@ -66,20 +66,21 @@ class OperatorCost:
     device: str
     inputs: list[Blob]
     outputs: list[Blob]
-    parameters: list[Blob]  # those that no earlier operator reads
+    parameters: list[Blob]  # only those that no earlier operator reads, so that each counts once
     cost: Cost
-    copies: dict[Blob, str]  # the inputs that first go to another device
+    copies: dict[Blob, str]  # the inputs that are first copied, with the device that they go to
 
     @property
     def used_outputs(self) -> list[Blob]:
-        """The first, and those of the rest that anything uses."""
+        """The first output, and any others that are read or are results."""
         return [blob for at, blob in enumerate(self.outputs) if not at or blob.is_read or blob.is_result]
 
 
 class CostReport:
-    """`held` names the blobs that are there from run to run, and `batch` is the size that the dimension N stands for.
+    """The costs of one run of a net.
 
-    With `makes_weights`, a float tensor that the net makes from nothing and then reads is a parameter too.
+    `held` names the blobs that persist between runs, and `batch` is the size of the dimension N. With `makes_weights`,
+    a float tensor that the net makes from no input and then reads is a parameter too.
     """
 
     def __init__(
@@ -127,7 +128,10 @@ class CostReport:
         self.peak, self.peak_step = self._peak()
 
     def _peak(self) -> tuple[Total, OperatorCost | None]:
-        """A value lives from its operator to its last reader. A new weight takes the place of the old at once."""
+        """Returns the peak memory and the operator at which it occurs, by liveness analysis.
+
+        A value is live from its operator to its last reader. An updated weight replaces the old one at once.
+        """
         held = {blob.name for blob in (*self.parameters, *self.state)}
         first, last = dict.fromkeys(self.inputs, 0), dict[Blob, int]()
         for at, step in enumerate(self.steps):
@@ -153,7 +157,11 @@ def with_batch(spec: Spec, batch: int | None) -> Spec:
 
 
 def _held_role(graph: Graph, blob: Blob) -> str:
-    """State is rewritten, and is a count or is read only by what rewrites it: a momentum, or a running mean."""
+    """Classifies a persistent blob as "parameter" or "state".
+
+    State is rewritten by the net, and is either an integer counter or read only by the operators that rewrite it, like
+    a momentum or a running mean.
+    """
     if blob.spec.kind is Kind.UNKNOWN:
         return "parameter"
     if blob.spec.kind is not Kind.TENSOR:

@@ -1,4 +1,4 @@
-"""Accounts as a picture, by way of Graphviz."""
+"""Draws CostReports as a graph, with Graphviz."""
 
 import html
 import itertools
@@ -14,7 +14,7 @@ from blobflow.tools.output.terminal import one_line, scaled
 
 _HOST, _GPU, _END, _FAINT, _COPY = "#dbe9f6", "#d9f0d3", "#fff3c4", "#555555", "#c0392b"
 _LONGEST_NAME = 48
-_MOST_LINES = 8  # of an operator's outputs, or of its parameters
+_MOST_LINES = 8  # the most outputs, or parameters, that an operator's box lists
 _HEAD = """digraph {
 graph [fontname="Helvetica" ranksep=0.25 nodesep=0.3 labelloc=t nslimit=5 mclimit=0.5]
 node [fontname="Helvetica" fontsize=11 shape=plain]
@@ -22,7 +22,7 @@ edge [fontname="Helvetica" fontsize=9 arrowsize=0.6 color="#666666"]"""
 
 
 def as_dot(accounts: Sequence[CostReport]) -> str:
-    """Nodes are numbered, so a net's names appear only in labels."""
+    """Returns the DOT source. Nodes are numbered, so that a net's names appear only in labels."""
     lines = [_HEAD]
     for number, account in enumerate(accounts):
         title = _text(account.name or "net")
@@ -42,17 +42,17 @@ def as_svg(dot: str) -> bytes:
 
 
 def _statements(account: CostReport, prefix: str) -> Iterator[str]:
-    # Without the net that makes them, weights are inputs too. They show as such by never being what is worked on.
+    # Without their init net, weights look like inputs. Unlike data, they have no shape and are never a first input.
     leading = {step.inputs[0] for step in account.steps if step.inputs}
     ends = [blob for blob in account.inputs if blob in leading or blob.spec.shape is not None]
     inside = {*account.parameters, *account.state, *account.inputs} - {*ends}
     readers = Counter(blob for step in account.steps for blob in set(step.inputs))
     home = {blob: f"{prefix}in{at}" for at, blob in enumerate(ends)}
     boxes: dict[str, list[OperatorCost]] = {}
-    edges: dict[tuple[str, str], str] = {}  # with the device of a copy
+    edges: dict[tuple[str, str], str] = {}  # for each edge, the device that it copies to, or ""
     for step in account.steps:
         if step.outputs and inside.issuperset(step.outputs):
-            continue  # it only makes a parameter
+            continue  # the operator only makes a parameter
         taken = [blob for blob in dict.fromkeys(step.inputs) if blob not in inside]
         for blob in taken:
             if blob not in home:  # a handle from another net
@@ -79,7 +79,7 @@ def _statements(account: CostReport, prefix: str) -> Iterator[str]:
 
 
 def _continues(box: Sequence[OperatorCost], step: OperatorCost, blob: Blob) -> bool:
-    """An operator shares the box of the one before it if it keeps the shape of that one's only result."""
+    """Whether an operator joins the previous one's box: it must keep the Spec of that one's only result."""
     return (
         bool(box and step.outputs)
         and box[-1].used_outputs == [blob]
@@ -141,5 +141,5 @@ def _text(name: str) -> str:
 
 
 def _escaped(text: str) -> str:
-    r"""Graphviz reads markup in a label, and then escapes such as \N."""
+    """Escapes text for a Graphviz label, in which both markup and backslash sequences are special."""
     return html.escape(one_line(text).replace("\\", "\\\\"))

@@ -1,4 +1,4 @@
-"""`blobflow ops`."""
+"""`blobflow ops`: lists the registered operators, or describes one."""
 
 import itertools
 import re

@@ -11,7 +11,7 @@ _BUILT_IN = "blobflow.operators."
 
 
 def family(operator: type[Operator]) -> str:
-    """That of an operator from another package is the package."""
+    """Returns a built-in operator's folder, or the top-level package of any other operator."""
     return operator.__module__.removeprefix(_BUILT_IN).split(".")[0]
 
 
@@ -35,7 +35,7 @@ def port_name(port: Port) -> str:
 
 
 def default_of(argument: Parameter) -> object:
-    """None where there is none to show."""
+    """Returns an argument's default, or None if it is missing or empty."""
     default = int(argument.default) if isinstance(argument.default, bool) else argument.default
     return None if default is MISSING or default in (None, (), "", b"") else default
 

@@ -1,4 +1,4 @@
-"""Batches as lines of CSV or JSON. Each column is written at once, so little Python runs for each cell."""
+"""Formats batches as lines of CSV or JSON, a whole column at a time, so that little Python runs for each cell."""
 
 import contextlib
 import functools
@@ -15,20 +15,21 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.ir.values import Array, Ragged, Value
 
-MOST_COLUMNS = 16_384  # a spreadsheet's
+MOST_COLUMNS = 16_384  # the limit of common spreadsheets
 
-# Where the list separator is a semicolon or a tab, those would start a cell too.
+# Characters that need quoting. In some locales a spreadsheet also splits cells at semicolons or tabs.
 _QUOTED = ',;\t"\r\n'
-# Apostrophes in front count too, so that taking one off always gives the name back. A signed number is no formula.
+# Text that a spreadsheet would run as a formula, and that is escaped with an apostrophe. Leading apostrophes match too,
+# so that removing one always restores the text. A signed number is not a formula.
 _FORMULA = re.compile(r"(?![+-][0-9]+(?:\.[0-9]+)?\Z)'*(?:\s*[=+\-@]|[\t\r])")
 _MAY_BE_FORMULA = re.compile(r"\0['\s=+\-@]")
 
 
 class Csv:
-    """A header, then a line for each row. Samples of several elements take a column for each, and ragged ones JSON."""
+    """Formats batches as CSV with a header. Each element of a sample gets a column, and a ragged sample is JSON."""
 
     def __init__(self) -> None:
-        self.shapes: dict[str, Sequence[int]] = {}  # of the samples, once the header is written
+        self.shapes: dict[str, Sequence[int]] = {}  # each column's sample shape, set when the header is written
 
     def lines(self, columns: Mapping[str, Value]) -> bytes:
         shapes = {name: () if isinstance(value, Ragged) else value.shape[1:] for name, value in columns.items()}
@@ -42,13 +43,13 @@ class Csv:
                     "write .jsonl or .npz",
                 )
         cells = [part for value in columns.values() for part in _csv_cells(value)]
-        if len(cells) == 1:  # readers pass over an empty line
+        if len(cells) == 1:  # quote a lone empty cell, since CSV readers skip empty lines
             cells = [[cell or b'""' for cell in cells[0]]]
         return header + b"\n".join([*map(b",".join, zip(*cells, strict=True)), b""])
 
 
 def headings(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-    """A name for each element of a row."""
+    """Returns the CSV header: a name for each element of a row."""
     sizes = {name: math.prod(shape) for name, shape in shapes.items()}
     if sum(sizes.values()) > MOST_COLUMNS:
         widest = max(sizes, key=sizes.__getitem__)
@@ -57,13 +58,13 @@ def headings(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
             "write .npz or .jsonl with -o, or pick other blobs with --fetch",
         )
     names = [name if size == 1 else f"{name}_{i}" for name, size in sizes.items() for i in range(size)]
-    for name in (name for name, count in Counter(names).items() if count > 1):  # a reader would keep only one
+    for name in (name for name, count in Counter(names).items() if count > 1):  # a CSV reader would keep only one
         raise DataError(f'two columns of the CSV would be named "{name}"', "write .jsonl or .npz")
     return names
 
 
 def json_lines(columns: Mapping[str, Value]) -> bytes:
-    """An object for each row. JSON has no NaN or infinity, so those are null."""
+    """Formats a batch as a JSON object for each row. JSON has no NaN or infinity, so those become null."""
     count = len(next(iter(columns.values())))
     if not count:
         return b""
@@ -75,13 +76,13 @@ def json_lines(columns: Mapping[str, Value]) -> bytes:
 
 
 def valid_text(text: str | bytes) -> str:
-    """Bytes that are not UTF-8 become escapes such as \\xff, since one of them would make a whole file unreadable."""
+    """Returns valid UTF-8 text. Invalid bytes are escaped, since a single one would make a whole file unreadable."""
     raw = text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
     return raw.decode(errors="backslashreplace")
 
 
 def plain(value: Value) -> Any:
-    """A sample as what orjson takes."""
+    """Converts a sample to types that orjson can serialize."""
     if isinstance(value, Ragged):
         return list(map(plain, value))
     if isinstance(value, str | bytes):
@@ -96,7 +97,7 @@ def _dumps(value: Any) -> bytes:
 
 
 def _csv_cells(value: Value) -> Iterable[list[bytes]]:
-    """Lists with an item for each row. An item may hold several cells."""
+    """Formats a column as lists with an item for each row. An item may hold several comma-separated cells."""
     if isinstance(value, Ragged):
         return [[b'"%b"' % _dumps(plain(sample)).replace(b'"', b'""') for sample in value]]
     matrix = value.reshape(len(value), math.prod(value.shape[1:]))
@@ -113,7 +114,7 @@ def _csv_cells(value: Value) -> Iterable[list[bytes]]:
 
 
 def _numbers(array: Array) -> list[bytes]:
-    """Each row of a vector or matrix, with commas between its numbers."""
+    """Formats each row of a vector or matrix as comma-separated numbers."""
     if not len(array):
         return []
     if array.size == len(array):
@@ -130,7 +131,7 @@ def _csv_texts(texts: list[Any]) -> list[bytes]:
     return list(map(_csv_text, texts))
 
 
-@functools.lru_cache(maxsize=1 << 12)  # class names come again and again
+@functools.lru_cache(maxsize=1 << 12)  # the same class names recur in every batch
 def _csv_text(given: str | bytes) -> bytes:
     text = valid_text(given).replace("\0", "\\x00")
     if _FORMULA.match(text):
@@ -141,7 +142,7 @@ def _csv_text(given: str | bytes) -> bytes:
 
 
 def _json_cells(value: Value) -> tuple[bytes, list[bytes], bytes]:
-    """A cell for each row, and what goes before and after every one."""
+    """Formats a column as JSON. Returns a prefix for every cell, a cell for each row, and a suffix for every cell."""
     if not isinstance(value, Ragged):
         shape = value.shape
         while len(shape) > 2 and shape[-1] == 1:  # as in the (N, C, 1, 1) of a net that ends in pooling

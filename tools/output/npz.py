@@ -25,12 +25,12 @@ class _Column:
 
     number: int
     dtype: str
-    shape: list[int] | None = None  # of the first sample
+    shape: list[int] | None = None  # the first sample's shape
     samples: int = 0
     levels: int = 0
     ragged: bool = False
     whole: bool = False
-    longest: int = 0  # of a column of `str`, in characters
+    longest: int = 0  # the longest string of a `str` column, in characters
 
 
 class Npz:
@@ -44,7 +44,7 @@ class Npz:
         return name in self._columns
 
     def add(self, name: str, value: Value, way: str) -> None:
-        """`way` is "rows" to join along the first dimension, "samples" to stack, or "whole" for the only value."""
+        """Adds a blob's value. `way` is "rows" to concatenate values, "samples" to stack them, or "whole" for one."""
         value = string_array([value]).reshape(()) if isinstance(value, bytes) else move(value, CPU)
         if name not in self._columns:
             self._columns[name] = _Column(len(self._columns), value.dtype.name)
@@ -68,7 +68,7 @@ class Npz:
             self._add_samples(name, value, value.shape, 1)
 
     def add_rows(self, columns: Mapping[str, Value]) -> None:
-        """Host values with a row for each of the same records. Those of `str` load as NumPy's Unicode arrays."""
+        """Adds host columns that have a row for each record. Columns of `str` are saved as Unicode arrays."""
         for name, value in columns.items():
             if isinstance(value, np.ndarray) and value.dtype == STRING and isinstance(next(value.flat, b""), str):
                 column = self._columns.setdefault(name, _Column(len(self._columns), "str", list(value.shape[1:])))
@@ -81,7 +81,7 @@ class Npz:
                 self.add(name, value, "rows")
 
     def mark(self) -> Any:
-        """Puts what has been added on the disk, and describes it as JSON can."""
+        """Syncs what has been added to disk, and returns a JSON-compatible position for `resume_from`."""
         return [self._spools.mark(), {name: asdict(column) for name, column in self._columns.items()}]
 
     def go_on_from(self, mark: Any) -> None:
@@ -90,7 +90,7 @@ class Npz:
         self._columns = {name: _Column(**fields) for name, fields in columns.items()}
 
     def save(self) -> list[dict[str, Any]]:
-        """Writes the file, whole or not at all, and describes each array in it."""
+        """Writes the file atomically, and returns the name, dtype and shape of each array in it."""
         described = []
         with write_whole(self.output) as file, zipfile.ZipFile(file, "w") as archive:
             for name, column in self._columns.items():
@@ -145,7 +145,8 @@ class Npz:
         sample, extras = tuple(column.shape or ()), {}
         shape = sample if column.whole else (column.samples, *sample)
         if column.ragged:
-            runs = self._integers(column, "shapes").reshape(-1, 1 + len(sample))  # a count, and their shape
+            # Run-length encoded: a count, then a shape.
+            runs = self._integers(column, "shapes").reshape(-1, 1 + len(sample))
             extras["shapes"] = runs[:, 1:].repeat(runs[:, 0], axis=0)
             shape = (int(extras["shapes"].prod(axis=1).sum()),)
         for level in range(column.levels):
@@ -153,7 +154,7 @@ class Npz:
         if column.dtype == "str":
             width = max(column.longest, 1)
             yield name, np.dtype(f"<U{width}"), shape, self._padded_texts(column, width)
-        elif column.dtype == STRING:  # NumPy would pickle them, or drop their trailing zeros
+        elif column.dtype == STRING:  # as a string array, NumPy would pickle them or drop their trailing zeros
             extras["lengths"] = self._integers(column, "lengths").reshape(shape)
             yield (
                 name,

@@ -1,4 +1,4 @@
-"""The summary of a run: how fast it went, apart from compiling its kernels, and which records it skipped."""
+"""Summarises a run: its throughput without the time spent compiling, and the records that it skipped."""
 
 import contextlib
 import time
@@ -7,11 +7,15 @@ from typing import Any
 from blobflow.tools.output.terminal import note
 from blobflow.workspace.pipeline import Pipeline
 
-_WORTH_SAYING = 0.1  # of the whole time
+_WORTH_SAYING = 0.1  # compile time is reported separately from this share of the total on
 
 
 class Pace(contextlib.ExitStack):
-    """Times from now. With `compiles`, it loads Numba first, as any reader will, and notes when that is at work."""
+    """Times a run from its construction.
+
+    With `compiles`, it imports Numba before starting the clock, as any reader would import it, and measures how long
+    Numba's compiler lock is held.
+    """
 
     def __init__(self, compiles: bool) -> None:
         super().__init__()
@@ -33,7 +37,7 @@ class Pace(contextlib.ExitStack):
         self._waiting.append(None)
 
     def _leave(self, event: object) -> None:
-        if self._waiting:  # unless it began before this clock did
+        if self._waiting:  # empty if the compilation began before this timer
             self._waiting.pop()
             if not self._waiting:
                 self._compiling += time.perf_counter() - self._since
@@ -54,7 +58,8 @@ class Pace(contextlib.ExitStack):
         else:
             seconds -= self._compiling
             line += f", {records / seconds:,.0f} records/s apart from {self._compiling:.2f} s for compiling or loading"
-        if self._first and self._runs > 2 and self._first > max(1, seconds / 2):  # a GPU's kernels, or a cold disk
+        # As when GPU kernels compile, or the disk cache is cold.
+        if self._first and self._runs > 2 and self._first > max(1, seconds / 2):
             line += f"; the first batch alone took {self._first:.2f} s"
         return line
 

@@ -15,9 +15,9 @@ _SHOWN_SCALARS = 4
 
 @contextlib.contextmanager
 def progress(total: int | None, earlier: int = 0) -> Iterator[Callable[[int, int, Mapping[str, Any]], None]]:
-    """Gives a function to call with the iterations and records so far, and the latest results.
+    """Yields a function to call with the iterations and records so far, and the latest results.
 
-    It draws a bar on a terminal only. It reads results only when it redraws, since that waits for a GPU.
+    The bar is drawn only on a terminal. Results are read only on a redraw, since reading them waits for the GPU.
     """
     if not sys.stderr.isatty():
         yield lambda iterations, records, results: None

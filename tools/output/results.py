@@ -1,4 +1,4 @@
-"""The file of `blobflow run -o`: an .npz, .csv or .jsonl."""
+"""Opens the output file of `blobflow run -o`: an .npz, .csv or .jsonl."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ SUFFIXES = (".csv", ".jsonl", ".npz")
 
 
 class Lines:
-    """A .csv or .jsonl. Its methods are those of Npz, but it takes only rows."""
+    """Writes a .csv or .jsonl. It has the interface of Npz, but accepts only rows."""
 
     def __init__(self, output: Path, spools: Spools) -> None:
         self.output, self.suffix, self._spools = output, output.suffix.lower(), spools
@@ -47,7 +47,7 @@ Results: TypeAlias = Npz | Lines
 
 @contextlib.contextmanager
 def open_results(output: Path, lasting: Path | None = None) -> Iterator[Results]:
-    """Fails now if the file cannot be written. It appears only at `save`."""
+    """Opens a writer for `output`, failing at once if the path is not writable. The file appears only at `save`."""
     check_writable(output)
     with Spools(output, lasting) as spools:
         yield Npz(output, spools) if output.suffix.lower() == ".npz" else Lines(output, spools)

@@ -1,4 +1,4 @@
-"""Where a run's batches wait for their file: on disk, so that a data set need not fit in memory."""
+"""Spools a run's batches to disk until the output file is written, so that they need not fit in memory."""
 
 import contextlib
 import os
@@ -14,9 +14,10 @@ CHUNK_BYTES = 1 << 20
 
 
 class Spools(contextlib.ExitStack):
-    """Byte streams by name. With `lasting` they are files there, and a later process can go on from any `mark()`.
+    """Named, append-only byte streams on disk.
 
-    Otherwise they have no names, so a killed job leaves nothing behind.
+    If `lasting` is a folder, they are files in it, and a later process can resume from any `mark()`. Otherwise they are
+    anonymous temporary files, so a killed job leaves nothing behind.
     """
 
     def __init__(self, output: Path, lasting: Path | None) -> None:
@@ -40,7 +41,7 @@ class Spools(contextlib.ExitStack):
         return iter(lambda: file.read(size), b"")
 
     def mark(self) -> dict[str, int]:
-        """Puts what has been added on the disk."""
+        """Syncs the spools to disk, and returns their sizes for `resume_from`."""
         with writing(self._output):
             for file in self._files.values():
                 file.flush()
@@ -48,7 +49,7 @@ class Spools(contextlib.ExitStack):
         return dict(self.sizes)
 
     def go_on_from(self, mark: Mapping[str, int]) -> None:
-        """Takes up the files, without what was added after the mark."""
+        """Reopens the spool files, and truncates them to their sizes at `mark`."""
         assert self._lasting
         self.sizes = dict(mark)
         for name, size in mark.items():
@@ -61,7 +62,7 @@ class Spools(contextlib.ExitStack):
         if name not in self._files:
             file: IO[bytes]
             if self._lasting and lasts:
-                self._lasting.mkdir(0o700, exist_ok=True)  # private, as the output may be
+                self._lasting.mkdir(0o700, exist_ok=True)  # private, since the output may be
                 file = open(self._lasting / name, "a+b")  # noqa: SIM115
                 file.truncate(self.sizes.get(name, 0))
             else:
@@ -72,5 +73,5 @@ class Spools(contextlib.ExitStack):
 
 
 def _discard(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # on a full disk, closing fails again as writing did
+    with contextlib.suppress(OSError):  # on a full disk, closing fails just as the write did
         file.close()

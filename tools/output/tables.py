@@ -1,4 +1,4 @@
-"""Results as a table, or the same as JSON under `--json`. No cell is ever cut."""
+"""Prints results as a table, or as JSON under `--json`. Cells are never truncated."""
 
 import json
 import math
@@ -11,17 +11,20 @@ from blobflow.tools.output.terminal import one_line, room, wrapped
 
 Row = Mapping[str, Any]
 
-_NARROWEST = 32  # for a column of sentences
+_NARROWEST = 32  # the narrowest that a column of wrapped text may be
 _INDENT = 6
 
 
 def show_json(value: Any) -> None:
-    """One line of ASCII. Arrays become lists, NaN and infinities null, and other objects their `str`."""
+    """Prints one line of ASCII JSON. Arrays become lists, NaN and infinities null, and other objects their `str`."""
     click.echo(json.dumps(_plain(value)))
 
 
 def table_lines(rows: Sequence[Row], right: Collection[str] = (), /, **formats: Callable[[Any], str]) -> list[str]:
-    """A heading and rows, with numbers and the columns in `right` to the right. `formats` writes a column's cells."""
+    """Formats rows as a table with a header.
+
+    Numbers and the columns in `right` are right-aligned. `formats` has the function that formats a column's cells.
+    """
     keys = list(rows[0])
     numeric = [i for i, key in enumerate(keys) if key in right or any(type(row[key]) in (int, float) for row in rows)]
     cells = [[formats.get(key, _cell)(row[key]) for key in keys] for row in rows]
@@ -29,7 +32,7 @@ def table_lines(rows: Sequence[Row], right: Collection[str] = (), /, **formats: 
 
 
 def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """Cells in columns, those numbered in `right` to the right. A terminal may get a row's last cell on more lines."""
+    """Aligns cells in columns, right-aligning those numbered in `right`. On a terminal the last cell may wrap."""
     columns, start = list[list[str]](), 0
     for i, column in enumerate(zip(*rows, strict=True)):
         cells = list(map(one_line, column))

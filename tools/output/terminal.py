@@ -1,4 +1,4 @@
-"""What the commands print. Results go to standard output, and everything else to standard error."""
+"""Terminal output. `say` prints results to standard output, and `note` prints all else to standard error."""
 
 import shutil
 import sys
@@ -14,12 +14,12 @@ def one_line(text: str) -> str:
 
 
 def room() -> int:
-    """The columns of standard output. A pipe has any number."""
+    """Returns the width of standard output in columns, which is unlimited for a pipe."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
 
 
 def wrapped(text: str, first: str = "", indent: int = 0) -> str:
-    """After `first`, and broken between words where it would not fit the terminal."""
+    """Returns `first` and then `text`, wrapped between words to fit the terminal."""
     if len(first + text) <= room():
         return (first + text).rstrip()
     lines = textwrap.wrap(text, max(room() - indent, 1), break_long_words=False, break_on_hyphens=False)
@@ -35,7 +35,7 @@ def note(text: str) -> None:
 
 
 def scaled(number: int, unit: str = "") -> str:
-    """Three digits, with a decimal prefix."""
+    """Formats a number with three significant digits and an SI prefix, such as "1.23 MB"."""
     power = min((len(str(round(number, 3 - len(str(number))))) - 1) // 3, 6)
     digits = f"{number / 1000**power:#.3g}".rstrip(".") if power and number < 1000**7 else f"{number // 1000**power}"
     return f"{digits} {' kMGTPE'[power].strip()}{unit}".rstrip()

@@ -1,1 +1,1 @@
-"""`blobflow run`. What it does with --data is in `score`."""
+"""`blobflow run`. Scoring a data set with `--data` is in the folder `score`."""

@@ -1,4 +1,4 @@
-"""`blobflow run`."""
+"""`blobflow run`: parses the options, and runs a net, a plan or a model."""
 
 import contextlib
 import time
@@ -153,7 +153,7 @@ def run(
         )
         results = stack.enter_context(open_results(output, job.output_folder if job else None)) if output else None
         for earlier in [] if model else [*setup, None]:
-            for name, array in arrays.items():  # again after each net, which may have put a placeholder there
+            for name, array in arrays.items():  # fed again after each init net, which may have written a placeholder
                 workspace.feed(name, array)
             if earlier is None:
                 break
@@ -161,7 +161,7 @@ def run(
         times = 1 if iterations is None else iterations
         with reported(trace, as_json) if profile else contextlib.nullcontext():
             if request and model:
-                from blobflow.tools.score.scoring import score  # it takes time to import
+                from blobflow.tools.score.scoring import score  # imported late, because it is slow to import
 
                 score(model, workspace, request, arrays, fetch, results, as_json)
                 last: dict[str, Value] = {}
@@ -178,7 +178,7 @@ def run(
 
 
 def _alone(job: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-    """Nothing outside the command can touch a queue, so a wait that no step of `job` can end is an error."""
+    """Runs `job` with deadlock detection. No outside thread can feed a queue, so a wait on one may be a deadlock."""
     return run_in(DeadlockDetector(is_alone=True), (), partial(job, *arguments, **keywords))
 
 

@@ -1,4 +1,4 @@
-"""The folder of `blobflow run --checkpoint`, through which a job outlives its process."""
+"""The checkpoint folder of `blobflow run --checkpoint`, from which a later process resumes the job."""
 
 import contextlib
 import fcntl
@@ -21,7 +21,7 @@ from blobflow.runtime.ir.values import Value
 from blobflow.tools.output.results import Results
 from blobflow.workspace.workspace import Workspace
 
-# These may change from one process to the next. The readers themselves check that the data is the same.
+# Arguments that may change when a job is resumed. The readers themselves check that the data is the same.
 _FREE_ARGUMENTS = {
     "CreateDB": ("db", "db_type"),
     "CreateReader": ("threads", "prefetch", "cache", "cache_mb"),
@@ -30,7 +30,10 @@ _START_AGAIN = "give --checkpoint another folder, or delete this one to start ag
 
 
 class CheckpointedJob(contextlib.ExitStack):
-    """Holds the folder's lock while it is open. `files` ends with the net that runs again and again."""
+    """Saves and resumes one job, and holds the folder's lock while it is open.
+
+    The last of `files` is the net that runs repeatedly, and those before it are init nets.
+    """
 
     def __init__(
         self, folder: Path, every: int, files: Sequence[NetDef | PlanDef], feeds: Mapping[str, Any], seed: int
@@ -53,7 +56,7 @@ class CheckpointedJob(contextlib.ExitStack):
 
     @property
     def runs(self) -> int:
-        """Those that the checkpoint holds."""
+        """The number of runs that the checkpoint holds."""
         return self._job.runs
 
     @property
@@ -61,11 +64,14 @@ class CheckpointedJob(contextlib.ExitStack):
         return self._job.ended == self._until_the_end
 
     def resume(self, workspace: Workspace, results: Results | None, joined: Collection[str]) -> None:
-        """Puts the checkpoint, if there is one, in a workspace that is set up. `results` gets `joined` at each run."""
+        """Restores the checkpoint, if there is one, into a workspace whose init nets have run.
+
+        `joined` names the blobs that are appended to `results` after each run.
+        """
         self._results, self._joined = results, sorted(joined)
         saved, self._saved = self._saved, None
         if saved is None:
-            workspace.to_checkpoint()  # what cannot be saved shows now, not after hours
+            workspace.to_checkpoint()  # fails now, not after hours, if a blob cannot be saved
             return
         earlier = json.loads(self._job.output or "{}")
         if joined and earlier.get("joined") != self._joined:
@@ -89,7 +95,7 @@ class CheckpointedJob(contextlib.ExitStack):
             results.go_on_from(earlier["mark"])
 
     def save(self, workspace: Workspace, runs: int, last: Mapping[str, Value], data_has_ended: bool = False) -> None:
-        """`last` has the fetched blobs, which the workspace does not keep, for a finished job to show again."""
+        """Writes a checkpoint. It includes the fetched blobs in `last`, so that a finished job can show them again."""
         if runs == self.runs and (data_has_ended == self.data_has_ended or not runs):
             return
         had_output = self._job.HasField("output")
@@ -107,7 +113,7 @@ class CheckpointedJob(contextlib.ExitStack):
         checkpoint.state.job.CopyFrom(job)
         checkpoint.write(self.file)
         self._job = job
-        if had_output and not job.output:  # they can never be complete again
+        if had_output and not job.output:  # the spools now lack some runs, so they are useless
             shutil.rmtree(self.output_folder, ignore_errors=True)
 
     def _check(self, saved: Checkpoint, seed: int) -> None:
@@ -125,7 +131,7 @@ class CheckpointedJob(contextlib.ExitStack):
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock when its process ends, however it does."""
+    """Locks the folder with flock, which the kernel releases however the process ends."""
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -140,7 +146,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _digest(files: Sequence[NetDef | PlanDef], feeds: Mapping[str, Any], also_free: Sequence[str] = ()) -> str:
-    """Of all that decides the weights. What a net shows, and where it runs, are left out."""
+    """Hashes everything that decides the trained weights. External outputs and devices are left out."""
     digest = hashlib.sha256()
 
     def add(part: Any) -> None:

@@ -14,11 +14,11 @@ from blobflow.tools.output.tables import show_json
 from blobflow.tools.output.terminal import say
 from blobflow.tools.run.loop import as_rows
 
-_SHOWN_VALUES = 32  # more are shown only when the blob was asked for by name
+_SHOWN_VALUES = 32  # a larger blob's values are printed only if `--fetch` names it
 
 
 def save(results: Results, last: Mapping[str, Value], as_json: bool) -> None:
-    """`last` has the values of the last run, which stand for those that were not joined."""
+    """Saves the output file. A blob whose batches were not joined is saved with its value in `last`, the last run."""
     if not isinstance(results, Lines):
         for name, value in last.items():
             if name not in results:

@@ -1,4 +1,4 @@
-"""The loop of `blobflow run`: one net, again and again."""
+"""The loop of `blobflow run`: runs one net repeatedly, collects its results and writes checkpoints."""
 
 import contextlib
 import os
@@ -28,7 +28,7 @@ from blobflow.tools.run.job import CheckpointedJob
 from blobflow.workspace.pipeline import Pipeline
 from blobflow.workspace.workspace import Workspace
 
-_LEFT_ALONE = (signal.SIG_IGN, None)  # ignored, or handled outside Python
+_LEFT_ALONE = (signal.SIG_IGN, None)  # a signal that is ignored, or handled outside Python, keeps its handler
 _SAME_ROWS = "pick blobs that belong together with --fetch, or write an .npz"
 
 
@@ -42,7 +42,7 @@ def run_net(
 ) -> dict[str, Value]:
     """Returns the values of the last run. `iterations` includes the runs that the job has already made."""
     pipeline = Pipeline(workspace, net, names, to_the_end=iterations is None)
-    if results:  # only now that the databases are open is it known which files a net or a glob leads to
+    if results:  # the files behind a net or a glob are known only once the databases are open
         check_spared(results.output, "--output", pipeline.paths_read())
     limit = 1 if iterations is None and not pipeline.ends else iterations
     expected = _expected_runs(pipeline, limit)
@@ -106,7 +106,7 @@ def _add(results: Results, values: Mapping[str, Value], joined: Mapping[str, str
 
 
 def as_rows(values: Mapping[str, Value], one_row: bool, real: int | None = None) -> dict[str, Value]:
-    """Columns for a table: one row, or a row for each index of the first dimension, up to `real`."""
+    """Converts blobs to host columns: one row each if `one_row`, else a row for each record, up to `real` rows."""
     columns = {}
     for name, value in values.items():
         value = string_array([value]).reshape(()) if isinstance(value, bytes) else move(value, CPU)
@@ -131,9 +131,9 @@ def _check_rows(names: Sequence[str], joined: Mapping[str, str], suffix: str) ->
 
 @contextlib.contextmanager
 def _signals_held(hold: bool) -> Iterator[list[int]]:
-    """Lists Ctrl-C or SIGTERM, and lets it take effect only at the end: a run that is cut short cannot be saved.
+    """Defers Ctrl-C and SIGTERM to the end of the block, since a run that is cut short cannot be checkpointed.
 
-    A second signal takes effect at once.
+    It yields the list of the signals received. A second signal takes effect at once.
     """
     held: list[int] = []
     numbers = (signal.SIGINT, signal.SIGTERM) if hold and threading.current_thread() is threading.main_thread() else ()
@@ -168,7 +168,10 @@ def _expected_runs(pipeline: Pipeline, limit: int | None) -> int | None:
 
 
 def _ways_to_join(pipeline: Pipeline) -> dict[str, str]:
-    """How each output that follows from the data is saved. For the rest, such as weights, the last value counts."""
+    """Returns "rows" (concatenate) or "samples" (stack) for each output that depends on the data.
+
+    The other outputs, such as weights, are left out, and only their last value is saved.
+    """
     graph, specs = pipeline.graph, pipeline.executor.analysis.specs
     from_data: set[int] = set()
     for node in graph.nodes:

@@ -56,7 +56,7 @@ def _rows(profile: Profile, kind: str, seconds: float) -> list[dict[str, Any]]:
 
 
 def _decoder_rows(profile: Profile) -> list[dict[str, Any]]:
-    """Which decoder took the image files that went to a GPU, and why the host took those that it did."""
+    """Returns how many of a GPU run's image files each decoder took, and why any fell back to the host."""
     return [
         {"decoder": decoder, "files": files, "first_at_s": first, "reason": reason}
         for (decoder, reason), (files, first) in sorted(profile.decoded.copy().items(), key=lambda item: -item[1][0])

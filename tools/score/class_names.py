@@ -13,14 +13,14 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import JSON, NET, by_signature, head_of
 
 _MOST_CHARACTERS = 16 << 20
-# "7 cat", "7: cat" or "7,cat", and "cat,7" or "cat 7".
+# Numbered lines, such as "7 cat", "7: cat" or "7,cat", and "cat,7" or "cat 7".
 _NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,9})(?:\.0)?"?(?:\s*[,;:=|]\s*|[.)]?\s+)(?P<name>\S.*)')
 _NUMBER_LAST = re.compile(r'(?P<name>.*?[^\s,;:=|])\s?[\s,;:=|]\s*"?(?P<number>[0-9]{1,9})"?')
 _HEADING = re.compile(
     r"(?!no\Z)(?:(?:class|label|category|categorie|name|id|index|idx|number|no|display|synset|description)e?s?[\W_]*)+",
     re.I,
 )
-# Of those, the ones that are more often a heading than the name of a class.
+# Matches the headings that are unlikely to be the name of a class.
 _LIKELY_HEADING = re.compile(r"class|label|categor|synset|[a-z]+[\W_]+[a-z]", re.I)
 _QUOTED = re.compile(r"""'(?:[^']|'')*'|"(?:[^"]|"")*\"""")
 _NAME_HEADING = re.compile(r"(?:(?:class|label|category|display)[ _]?)?name|class|label|category", re.I)
@@ -29,7 +29,11 @@ _TITLE_ROWS = 5
 
 
 def read_class_names(path: Path, count: int) -> list[str]:
-    """One a line, each with or without its number; or a list, or a mapping to or from numbers, in JSON or Python."""
+    """Reads `count` class names from a file.
+
+    It has a name on each line, with or without its number, or a table with a header, or a JSON or Python list, or a
+    mapping between names and numbers.
+    """
     found = by_signature(path.name, head_of(path))
     if found and found not in (JSON, NET):
         raise DataError(f"{path} looks like {found.description}", "give the names as text, one a line, or as JSON")
@@ -46,7 +50,7 @@ def read_class_names(path: Path, count: int) -> list[str]:
     if names is None:
         lines = text.strip("\n").split("\n")
         names = _from_columns(path, text.strip())
-        # If there is a line for each class, what seemed a table's heading is a name with a comma.
+        # If there is a line for each class, the supposed table header is really a name with a comma in it.
         if not names or len(names) != count == sum(map(bool, lines)):
             names = _listed(path, lines, count)
     # Spreadsheets and web pages leave no-break spaces and line breaks, which nobody typed as part of a name.
@@ -69,7 +73,7 @@ def _structured(path: Path, text: str) -> list[str] | None:
         try:
             value = json.loads(text, parse_float=str)
         except ValueError:
-            value = ast.literal_eval(text)  # ImageNet's names go round as a Python dict
+            value = ast.literal_eval(text)  # ImageNet's names are often shared as a Python dict
     if value is None and not is_json and "\n" in text and text.partition("\n")[0].rstrip().endswith(("]", "}")):
         return None  # names such as [PAD] and [UNK]
     if isinstance(value, dict):
@@ -93,7 +97,7 @@ def _name(path: Path, item: Any) -> str:
 
 
 def _from_columns(path: Path, text: str) -> list[str]:
-    """The names in a table whose heading has a column for them and another. It is empty for any other text."""
+    """Returns the names from a table of two or more columns with a header, or [] for any other text."""
     for separator in ",;\t|":
         try:
             rows = [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=separator)]
@@ -119,7 +123,7 @@ def _from_columns(path: Path, text: str) -> list[str]:
 
 
 def _listed(path: Path, lines: list[str], count: int) -> list[str]:
-    """The count tells a heading, a comment or a blank line from a name."""
+    """Parses one name a line. The expected `count` decides whether headings, comments and blank lines are names."""
     lines = [line.strip() or line for line in lines]  # in an alphabet, a space is a name
     if len(lines) != count:
         lines = [line for line in lines if line.strip().strip(",;")]

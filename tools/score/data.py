@@ -1,4 +1,4 @@
-"""Opens the data, and decides which field feeds which input and which is the label."""
+"""Opens the data to score, matches its fields to the model's inputs, and finds the label."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ _UNNAMED = re.compile(r"field\d+|arr_\d+")
 
 
 class Data:
-    """A net that reads `fields`, to which the caller may add operators before `open`."""
+    """The data to score, as a net that reads `fields`. The caller may add operators to the net before `open`."""
 
     def __init__(self, workspace: Workspace, request: ScoringOptions) -> None:
         self.name, self.workspace = request.data, workspace
@@ -45,13 +45,13 @@ class Data:
             self._by_name = workspace.blobs[self.net.op[0].output[0]].format.by_name
 
     def reword(self, error: Error) -> None:
-        """Leaves out what tells of a net that the user did not write."""
+        """Removes an error's place in the net, if that net was generated and so means nothing to the user."""
         if not self.is_net and error.place.startswith('net "'):
             error.place, error.details = "", []
 
     def open(self, names: Sequence[str], batch_size: int) -> Pipeline:
         net = with_arguments(self.net, {"CreateReader": {"batch_size": batch_size}})
-        if self._by_name:  # a field that nothing needs may then be missing or vary
+        if self._by_name:  # read only the needed fields, so that the others may be missing or vary
             read = next(op for op in net.op if op.type == "Read")
             declared = next(var for var in net.var if var.name == read.input[0]).field
             for i in reversed(range(len(declared))):
@@ -61,7 +61,10 @@ class Data:
         return Pipeline(self.workspace, net, names)
 
     def label(self, request: ScoringOptions, fed: Collection[str] = ()) -> str | None:
-        """Of fields with no names, the label is the last, if it is one integer and feeds no input."""
+        """Returns the label's field: `--label`, or one with a usual name.
+
+        Among unnamed fields it is the last, if that holds one integer and feeds no input.
+        """
         if request.label is not None:
             return picked(self.name, self.fields, [request.label])[0]
         single = [name for name, spec in self.fields.items() if _is_single(spec)]
@@ -72,7 +75,7 @@ class Data:
         return next(iter(named), None)
 
     def match(self, inputs: Mapping[str, Spec], request: ScoringOptions) -> dict[str, str]:
-        """The field for each input: as the user says, else by name, else where there is no choice."""
+        """Returns the field for each input: from `--input`, else by name, else the only one that fits."""
         chosen = {}
         for name, field in request.inputs.items():
             if name not in inputs:

@@ -1,4 +1,4 @@
-"""Turns a batch of a field into what an input takes, on the device where the batch is."""
+"""Converts a batch of a field to what a model's input takes, on the device where the batch is."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Val
 
 @dataclass(frozen=True)
 class InputFormat:
-    """One way to feed a field. The steps are in the order of the members."""
+    """One way to feed a field to an input: convert the dtype, normalise, transpose, and reshape."""
 
     field: str
     dtype: DType
-    shape: tuple[Dim, ...]  # of a record as it is fed; with `lod_level`, of a row of its sequence
-    statistics: tuple[Array, Array] | None = None  # to subtract, and to divide by
+    shape: tuple[Dim, ...]  # one record's shape as it is fed. With `lod_level`, the shape of one row of its sequence.
+    statistics: tuple[Array, Array] | None = None  # the mean and std to normalise with
     axes: tuple[int, ...] | None = None
     lod_level: int = 0
 
@@ -34,7 +34,7 @@ class InputFormat:
         return Spec((None if self.lod_level else batch, *self.shape), self.dtype, lod_level=self.lod_level)
 
     def feed(self, value: Value, first: int, stop: int, padded: int) -> Value:
-        """Records `first` to `stop`, with the last repeated until there are `padded`."""
+        """Converts records `first` to `stop`, repeating the last one to make `padded` records."""
         data = value.data if isinstance(value, Ragged) else value
         device = device_of(data)
         with device.computing():
@@ -75,7 +75,7 @@ def _sequences(value: Value, first: int, stop: int, levels: int) -> LoDTensor:
 
 
 def dtypes_for(field: Spec, wanted: Spec) -> list[DType]:
-    """What the field may be converted to. Fractions are never cut off."""
+    """Returns the dtypes that the field may be converted to. Floats are never converted to integers."""
     if wanted.dtype is None:
         return list(dict.fromkeys([field.dtype, *[np.dtype(np.float32)] * (field.dtype != STRING)]))
     convertible = STRING not in (field.dtype, wanted.dtype) and (
@@ -85,7 +85,7 @@ def dtypes_for(field: Spec, wanted: Spec) -> list[DType]:
 
 
 def forms_of(name: str, field: Spec, wanted: Spec) -> list[InputFormat]:
-    """The ways in which a field might fit an input, the likeliest first."""
+    """Returns the InputFormats in which a field might fit an input, the likeliest first."""
     dtypes, dims = dtypes_for(field, wanted), field.shape[1:]
     if levels := wanted.lod_level:
         row, stated = dims if field.lod_level else dims[levels:], (wanted.shape or ())[1:]
@@ -98,13 +98,13 @@ def forms_of(name: str, field: Spec, wanted: Spec) -> list[InputFormat]:
 
 
 def likeliest_first(forms: list[InputFormat], wanted: Spec) -> list[InputFormat]:
-    """A model's sizes may be only those of an example, so the forms that differ from them still get their turn."""
+    """Sorts formats that conflict with the input's shape last. They stay, as that shape may be only an example."""
     return sorted(forms, key=lambda form: bool(wanted.shape) and shapes_conflict(form.shape, wanted.shape[1:]))
 
 
 def _shapes(dims: tuple[Any, ...], wanted: Spec) -> Iterator[tuple[tuple[Dim, ...], tuple[int, ...] | None]]:
     yield dims, None
-    if len(dims) == 3:  # a picture whose channels are at the other end
+    if len(dims) == 3:  # an image whose channel axis is at the other end
         if dims[2] in (1, 3, 4):
             yield (dims[2], *dims[:2]), (0, 3, 1, 2)
         if dims[0] in (1, 3, 4):

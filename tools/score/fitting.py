@@ -1,4 +1,4 @@
-"""What a model takes and gives. Its files rarely say, so forms and batch sizes are tried on the net's own rules."""
+"""Finds the input formats and batch size that a model accepts, by trying candidates with shape inference."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,25 +14,24 @@ from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.tools.score.feeding import InputFormat
 from blobflow.workspace.inference import input_spec
 
-_MOST_RECORDS = 8192  # in a batch: by then Python's cost for each batch is lost in the rest
-_BLOB_BYTES = {"cpu": 32 << 20, "gpu": 256 << 20}  # of the largest blob of a batch
-_GUESSED_BYTES = 1 << 20  # for each record, of a blob whose size only running can tell
+_MOST_RECORDS = 8192  # the largest batch, at which Python's cost for each batch is already negligible
+_BLOB_BYTES = {"cpu": 32 << 20, "gpu": 256 << 20}  # the budget for a batch's largest blob
+_GUESSED_BYTES = 1 << 20  # the assumed size of a record in a blob whose size is unknown until run time
 _SIZES_TRIED = 8
 
 
 @dataclass(frozen=True)
 class Batching:
-    size: int  # of the batches that the model gets
-    exact: bool  # it takes no other, so the last is padded
-    read: int  # records that are read and written together
-    outputs: dict[
-        str, bool
-    ]  # whether each has a row for each record; if not, `size` is 1 and all of it is the record's
+    size: int  # the batch size that the model runs with
+    exact: bool  # the model accepts no other size, so the last batch is padded
+    read: int  # the records that are read and written together
+    # Whether each output has a row for each record. If not, `size` is 1 and the whole output is that record's.
+    outputs: dict[str, bool]
     specs: dict[str, Spec]
 
 
 class Fitting:
-    """`feeds` are the same for all records."""
+    """Chooses an InputFormat for each of a model's inputs, then the batching. `feeds` are constant inputs."""
 
     def __init__(self, model: Model, feeds: Mapping[str, Any], folder: PathSandbox) -> None:
         self._model, self._graph = model, Graph(model.net, folder)
@@ -53,7 +52,7 @@ class Fitting:
         return self._inferred[key]
 
     def problem(self, name: str, form: InputFormat) -> Error | None:
-        """Why the model refuses the form, together with those chosen so far."""
+        """Returns the error that the model raises for this format with those chosen so far, or None if it fits."""
         try:
             self._infer({**self.forms, name: form}, self._stated or "N")
         except Error as error:
@@ -73,7 +72,10 @@ class Fitting:
         raise error
 
     def batching(self, outputs: Sequence[str], asked: bool, size: int | None, device: str) -> Batching:
-        """An output that sums a batch up, such as a loss, is left out unless it is `asked` for or the only one."""
+        """Chooses the batch size.
+
+        An output that summarises a batch, such as a loss, is left out unless it is `asked` for or is the only one.
+        """
         general = self._infer(self.forms, self._stated or "N")
         moving = [spec for name, spec in general.items() if name not in self._model.params and spec.kind is Kind.TENSOR]
         held = [self._stated] if self._stated else self._held_by_reshapes(general)
@@ -81,7 +83,7 @@ class Fitting:
         usual = max(1, min(_MOST_RECORDS, _BLOB_BYTES[device[:3]] // self._record_bytes(moving)))
         size = size or 1 << usual.bit_length() - 1
         if not any(form.varies for form in self.forms.values()):
-            # A size that the model holds may happen to be this one, but cannot also be the next.
+            # Two sizes are tried, since a size that is hard-coded in the model might equal one of them.
             trials: list[tuple[int, ...]] = [] if held else [(size, size + 1)]
             trials += [(n,) for n in list(dict.fromkeys(fixed))[:_SIZES_TRIED] if n != 1]
             for sizes in trials:
@@ -93,7 +95,7 @@ class Fitting:
         return Batching(1, True, size, {name: self._has_rows(single[name], 1) for name in outputs}, single)
 
     def _held_by_reshapes(self, specs: Mapping[str, Spec]) -> list[Any]:
-        """A Reshape to (1, -1) takes any batch, and would let what follows it mix the records."""
+        """Returns the batch sizes that Reshapes hard-code. One to (1, -1) accepts any batch, but mixes its records."""
         reshapes = [(specs[op.input[0]], specs[op.output[0]]) for op in self._model.net.op if op.type == "Reshape"]
         return [y.shape[0] for x, y in reshapes if (x.shape or ())[:1] == ("N",) and _has_fixed_rows(y)]
 
@@ -109,11 +111,14 @@ class Fitting:
     def _has_rows(self, spec: Spec, batch: int) -> bool:
         if not spec.shape or spec.lod_level or spec.ragged:
             return False
-        # How many sequences a batch has is not part of its shape. Each run checks this guess.
+        # A LoD batch's shape does not show its number of sequences, so this is a guess, which each run checks.
         return spec.shape[0] == batch or (spec.shape[0] is None and any(f.lod_level for f in self.forms.values()))
 
     def _with_rows(self, outputs: Sequence[str], batch: int, asked: bool) -> list[str]:
-        """The outputs to write at this batch size. None, if the model refuses it or some need records one by one."""
+        """Returns the outputs to write at this batch size.
+
+        The list is empty if the model refuses the size, or if some output needs records to run one at a time.
+        """
         try:
             specs = self._infer(self.forms, batch)
         except Error:

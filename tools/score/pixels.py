@@ -1,4 +1,4 @@
-"""Prepares pictures for a model, as `bf.stream` does, and says how."""
+"""Preprocesses images for a model as `bf.stream` does, and describes the steps to the user."""
 
 import dataclasses
 import re
@@ -27,7 +27,10 @@ _SCALE = "--mean and --std are for pixels from 0 to 1"
 
 
 def needs_preparing(field: Spec, wanted: Spec, request: ScoringOptions) -> bool:
-    """Files do, unless the model decodes them itself. Raw pixels are resized only if an option asks for it."""
+    """Whether a field needs preprocessing.
+
+    Image files do, unless the model decodes them itself. Raw pixels do only if an option asks for a resize.
+    """
     if field.dtype == STRING:
         return is_encoded(field, True) and wanted.dtype != STRING
     asked = request.image or request.size or request.resize
@@ -35,7 +38,7 @@ def needs_preparing(field: Spec, wanted: Spec, request: ScoringOptions) -> bool:
 
 
 def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, request: ScoringOptions) -> str:
-    """Adds the operators to the data's net, and chooses the input's form."""
+    """Adds preprocessing to the data's net, chooses the input's format, and returns a description of the steps."""
     spec, wanted = data.fields[field], model.inputs[name]
     encoded = is_encoded(spec, True)
     if request.color and not encoded:
@@ -58,7 +61,7 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, r
             (layout, count, sides) for count in channels for layout, sides in _sizes(wanted, size)
         ):
             shape = (count, *sides) if layout == "CHW" else (*sides, count)
-            # One channel may also come with no dimension of its own, or with all its pixels in a row.
+            # A one-channel image may also be fed without a channel axis, or flattened.
             for fed in [shape, *([sides, (sides[0] * sides[1],)] if count == 1 else [])]:
                 found.setdefault(InputFormat(field, np.dtype(dtype), fed), (layout, count, sides))
         return found
@@ -97,7 +100,7 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, r
 
 
 def scaled(form: InputFormat, field: Spec, name: str, request: ScoringOptions) -> tuple[InputFormat, str]:
-    """Applies --mean and --std to a field that is not resized. Bytes for a float input need them."""
+    """Applies --mean and --std to a field that is not resized. Both are required to feed uint8 to a float input."""
     bytes_in = field.dtype == np.uint8 and form.dtype.kind == "f"
     if not (bytes_in or request.mean or request.std):
         return form, ""
@@ -131,7 +134,7 @@ def _sizes(wanted: Spec, given: tuple[int, int] | None) -> list[tuple[str, tuple
 
 
 def _takes_bytes(model: Model, name: str) -> bool:
-    """A net that begins by casting its input does its own scaling."""
+    """Whether the input takes uint8 pixels. A net that starts by casting its input does its own scaling."""
     dtype = model.inputs[name].dtype
     casts = any(op.type == "Cast" and name in op.input for op in model.net.op)
     return bool(dtype == np.uint8) or (dtype is None and casts)
@@ -152,7 +155,10 @@ def _statistics(request: ScoringOptions, channels: Any, of_bytes: bool) -> dict[
 
 
 def _check_stated(model: Model, name: str, request: ScoringOptions, encoded: bool) -> None:
-    """No file says how a model's pictures were prepared, and for Caffe's family the usual way gives nonsense."""
+    """Requires explicit --color, --mean and --std for a model that looks like Caffe's.
+
+    Model files do not record their preprocessing, and for that family ImageNet's defaults give wrong scores.
+    """
     missing = [f"--{key}" for key in ("color", "mean", "std")[not encoded :] if getattr(request, key) is None]
     net = model.net
     if any(a.name == "legacy_pad" and a.i == _CAFFE_POOLING for op in net.op for a in op.arg):

@@ -12,7 +12,7 @@ from blobflow.tools.output.lines import Csv, json_lines, valid_text
 from blobflow.tools.output.tables import aligned, fits, table_lines
 from blobflow.tools.output.terminal import note, one_line, say, wrapped
 
-_SHOWN_ROWS = 1000  # a terminal scrolls more than these out of sight
+_SHOWN_ROWS = 1000  # more rows would only scroll out of sight
 _RANKED = re.compile(r"(.*)score_(\d+)")
 
 
@@ -45,7 +45,7 @@ class Printed:
 
 
 def _paragraph(row: Mapping[str, Any]) -> str:
-    """A row that is too wide for the terminal: its source, then a line for each rank and for each other column."""
+    """Formats a row that is too wide for the terminal: its source, then a line for each column and each rank."""
     rest = {name: f"{cell:.4g}" if type(cell) is float else str(cell) for name, cell in row.items()}
     ranks = []
     for prefix, rank in (match.groups() for match in map(_RANKED.fullmatch, row) if match):

@@ -1,4 +1,4 @@
-"""The best classes of each record, and how often the label is among them."""
+"""Top-k classes and accuracy."""
 
 import re
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import numpy as np
 from blobflow.proto.errors import counted
 from blobflow.runtime.ir.values import Array
 
-_SORTED_WHOLE = 32  # classes
+_SORTED_WHOLE = 32  # up to this many classes, a full sort is used in place of a partition
 
 
 def best(scores: Array, k: int) -> Array:
-    """The k best columns of each row. Ties go to the lower, and NaN comes first, so that it shows."""
+    """Returns the indices of each row's k highest scores. Ties go to the lower index, and NaN ranks first."""
     count = scores.shape[1]
     if k == 1:
         first: Array = scores.argmax(axis=1)[:, None]
@@ -22,7 +22,8 @@ def best(scores: Array, k: int) -> Array:
     columns = np.sort(scores.argpartition(count - k, axis=1)[:, -k:], axis=1)
     columns = np.take_along_axis(columns, _falling(np.take_along_axis(scores, columns, 1)), 1)
     tied = (scores < np.take_along_axis(scores, columns[:, -1:], 1)).sum(axis=1) != count - k
-    columns[tied] = _falling(scores[tied])[:, :k]  # a partition picks any of equals
+    # Argpartition breaks ties arbitrarily, so tied rows are sorted in full.
+    columns[tied] = _falling(scores[tied])[:, :k]
     return columns
 
 
@@ -37,7 +38,7 @@ def looked_up(table: Array, numbers: Array, otherwise: object) -> Array:
 
 
 class Labels:
-    """Relates a data set's labels to a model's `count` classes. Either may have names."""
+    """Maps a data set's labels to a model's `count` classes, and counts the accuracy. Either side may have names."""
 
     def __init__(self, folders: Sequence[str], names: Sequence[str], count: int) -> None:
         self._count, self._records, self._first, self._among = count, 0, 0, 0
@@ -64,13 +65,13 @@ class Labels:
             self._doubt = f"{sizes}; --classes matches them by name"
 
     def numbers(self, labels: Array) -> Array:
-        """As the model numbers its classes, where that is known. A label that has no name is then -1."""
+        """Converts labels to the model's class numbers, if the mapping is known. An unmapped label becomes -1."""
         if self._numbers is None:
             return labels
         return looked_up(self._numbers, labels, -1).astype(np.promote_types(labels.dtype, np.int32))
 
     def count(self, numbers: Array, classes: Array, sound: Array) -> None:
-        """`sound` marks the rows whose scores are numbers."""
+        """Adds a batch to the top-1 and top-k counts. `sound` marks the rows whose scores have no NaN."""
         if outside := numbers[(numbers < 0) | (numbers >= self._count)][:1].tolist():
             self._doubt = self._doubt or f"a label is {outside[0]}, and the model's classes are 0 to {self._count - 1}"
         hits = (classes == numbers[:, None]) & sound[:, None]
@@ -86,7 +87,7 @@ class Labels:
 
 
 def _by_name(folders: Sequence[str], names: Sequence[str]) -> list[int | None]:
-    """A folder may have a class's whole name, its WordNet id, or one of its synonyms."""
+    """Returns each folder's class, matched by whole name, WordNet id or synonym, or None if no single one fits."""
 
     def key(text: str) -> str:
         return " ".join(text.casefold().replace("_", " ").split())

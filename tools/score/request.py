@@ -124,7 +124,7 @@ def scoring_options(command: F) -> F:
 
 
 def request_of(given: dict[str, Any]) -> ScoringOptions | None:
-    """From the values of `scoring_options`."""
+    """Builds ScoringOptions from Click's values. Returns None without --data, and then refuses the other options."""
     if given["data"] is not None:
         return ScoringOptions(**given)
     for parameter in click.get_current_context().command.params:

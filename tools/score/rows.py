@@ -28,7 +28,11 @@ def softmax_blobs(net: NetDef) -> set[str]:
 
 
 class Columns:
-    """Made from the first batch of outputs. In a CSV each rank has columns of its own, as suits a spreadsheet."""
+    """Builds the output columns.
+
+    The first batch of outputs decides which ones are ranked as class scores. In a CSV each rank has its own columns, to
+    suit a spreadsheet.
+    """
 
     def __init__(
         self,
@@ -51,7 +55,7 @@ class Columns:
                 else "--classes names the best classes, and --top-k 0 writes none",
                 "leave them out to write the outputs as they are",
             )
-        # With several heads, nothing says which one the label and the names belong to.
+        # With several classification heads, it is unknown which one the label and the names belong to.
         self._main = next(iter(self._ranked)) if len(self._ranked) == 1 else None
         if request.classes and not self._main:
             raise NetError(f"--classes could be for any of {', '.join(self._ranked)}", "pick one with --fetch")
@@ -78,7 +82,8 @@ class Columns:
         parts = [kept]
         for name, value in outputs.items():
             parts.append(self._ranks(name, value, numbers) if name in self._ranked else {name: value})
-        if self._suffix == ".npz" and len(self._names) and not self._begun:  # once, since NumPy pads every string
+        # Stored once, not in each row, since NumPy pads every string.
+        if self._suffix == ".npz" and len(self._names) and not self._begun:
             parts.append({"class_names": self._names})
         self._begun = True
         for name, value in (item for part in parts for item in part.items()):
@@ -111,7 +116,7 @@ class Columns:
 
 
 def _classes(value: Value) -> int:
-    """How many scores each record has, if it has one list of them, as in (N, C) or (N, C, 1, 1). Else 0."""
+    """Returns the number of classes of an output shaped like (N, C) or (N, C, 1, 1), or 0 for any other."""
     shapes = set(map(tuple, value.shapes.tolist())) if isinstance(value, Ragged) else {value.shape[1:]}  # type: ignore[attr-defined]
     shape = shapes.pop()
     one_list = not shapes and sum(size != 1 for size in shape) == 1 and value.dtype.kind == "f"

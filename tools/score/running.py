@@ -1,4 +1,4 @@
-"""Runs a model on a reader's batches, in the sizes that it takes."""
+"""Runs a model on a reader's batches, split and padded to the batch size that the model accepts."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ class Runner:
         self._model, self._forms, self._batching, self._constants = model, forms, batching, constants
 
     def start(self, fields: Mapping[str, Value], rows: Rows) -> list[tuple[int, dict[str, Value]]]:
-        """The outputs of each run, where they were computed, with the number of its records."""
+        """Launches the runs for one batch. Returns each run's record count and outputs, still on their device."""
         batching, count, runs = self._batching, len(rows.ids), []
         for form in self._forms.values():
             if len(fields[form.field]) != count:
@@ -47,7 +47,7 @@ class Runner:
         return runs
 
     def collect(self, runs: list[tuple[int, dict[str, Value]]]) -> dict[str, Value]:
-        """On the host, with a row for each record."""
+        """Copies the runs' outputs to the host, and joins them with a row for each record."""
         joined: dict[str, Value] = {}
         for name, has_rows in self._batching.outputs.items():
             parts = [(count, _as_array(move(outputs[name], CPU))) for count, outputs in runs]
@@ -64,7 +64,7 @@ class Runner:
 def scored(
     pipeline: Pipeline, names: Sequence[str], runner: Runner, copied: Sequence[str]
 ) -> Iterator[tuple[Rows, dict[str, Value], dict[str, Value]]]:
-    """Each batch's records, fields to copy and outputs. The next batch is started first, to keep a GPU busy."""
+    """Yields each batch's records, copied fields and outputs. The next batch starts first, to keep a GPU busy."""
     done = None
     with contextlib.suppress(EndOfData):
         while True:
@@ -81,7 +81,7 @@ def scored(
 
 
 def _as_array(value: Value) -> Array:
-    """Ragged values and plain strings come only from a run on one record."""
+    """Converts an output to an array. A ragged value or a plain string comes only from a run on one record."""
     if isinstance(value, bytes):
         return string_array([value]).reshape(())
     array: Array = value[0] if isinstance(value, Ragged) else value

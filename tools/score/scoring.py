@@ -39,7 +39,7 @@ def score(
     results: Results | None,
     as_json: bool,
 ) -> None:
-    """`feeds` are the same for all records. Without `results`, the rows are printed."""
+    """Scores the data set. `feeds` are constant inputs. Without `results`, the rows are printed."""
     device = workspace.device or "cpu"
     data, fitting = Data(workspace, request), Fitting(model, feeds, workspace.folder)
     _fit_inputs(model, data, fitting, request, feeds)
@@ -53,7 +53,7 @@ def score(
         note(f"left out {', '.join(left_out)}, with no row for each record; --fetch runs the records one by one")
     names = list(dict.fromkeys([*fed, *copied]))
     pipeline = data.open(names, batching.read)
-    if results:  # only now that the databases are open is it known which files a net or a glob leads to
+    if results:  # the files behind a net or a glob are known only once the databases are open
         check_spared(results.output, "--output", pipeline.paths_read())
     (reader,) = pipeline.readers.values()
     if not isinstance(reader, FileReader):
@@ -106,7 +106,7 @@ def _outputs(model: Model, fetch: Sequence[str]) -> list[str]:
 
 
 def _fit_inputs(model: Model, data: Data, fitting: Fitting, request: ScoringOptions, feeds: Mapping[str, Any]) -> None:
-    """Chooses a form for each input that `feeds` lacks, and says what it is."""
+    """Chooses a field and a format for each input that `feeds` lacks, and prints the choice."""
     inputs = {name: spec for name, spec in model.inputs.items() if name not in feeds}
     if not inputs:
         raise NetError("the model has no input left for --data to feed")

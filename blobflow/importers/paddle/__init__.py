@@ -1,1 +1,1 @@
-"""Paddle's saved programs. Only `finding` is imported before one is loaded."""
+"""Imports PaddlePaddle's saved programs. Only `finding` is imported until a program is loaded."""

@@ -34,7 +34,7 @@ def _binary(name: str, kind: str) -> None:
 
 
 def _fits_inside(inner: Sequence[Any], outer: Sequence[Any]) -> bool:
-    """Whether only `inner` is stretched, which is all that Caffe2's broadcast from an axis does."""
+    """Whether only `inner` is broadcast, which is all that Caffe2's axis broadcasting can do."""
     pairs = zip(inner, outer, strict=False)
     return len(inner) <= len(outer) and all(isinstance(a, int) and a in (1, b) for a, b in pairs)
 

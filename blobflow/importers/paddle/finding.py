@@ -8,7 +8,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import PADDLE_PROGRAM, head_of
 
 _OLD_PROGRAM = "__model__"
-GENERIC_STEMS = ("model", "inference", _OLD_PROGRAM)  # of programs whose name says nothing about the model
+GENERIC_STEMS = ("model", "inference", _OLD_PROGRAM)  # program names that say nothing about the model
 _GENERIC_WEIGHTS = ("__params__", "params", "params.pdiparams", "params.pdparams", "weights")
 
 
@@ -17,9 +17,10 @@ class PaddleFiles(NamedTuple):
 
     @property
     def weights(self) -> Path | None:
-        """The one file of all the weights. None where each has its own, or there are none.
+        """The combined weights file, or None if each weight has its own file or there are none.
 
-        Paddle 1 let users name both files. They mostly differ in one word, as model and params or a.model and a.params.
+        Paddle 1 let users name both files. The names mostly differ in one word, as in model and params, or a.model and
+        a.params.
         """
         program = self.program
         before, word, after = program.name.rpartition("model")
@@ -42,7 +43,7 @@ def programs_among(files: list[Path]) -> list[PaddleFiles]:
 
 
 def program_at(path: Path) -> PaddleFiles | None:
-    """For the path of a program, of its weights, or the stem that they share, which is how Paddle names a model."""
+    """Finds a model from the path of its program, of its weights, or their shared stem, as Paddle names models."""
     if _is_program(path) or _starts_as_program(path) or _is_json_program(path):
         return PaddleFiles(path)
     if path.suffix == ".pdiparams" or not os.path.exists(path):

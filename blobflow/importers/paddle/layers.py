@@ -18,7 +18,7 @@ def order_of(layout: Layout) -> str:
 
 
 def _images(net: Writer, name: str, layout: Layout) -> tuple[Any, ...]:
-    """The height and the width."""
+    """Returns the height and width of a batch of images."""
     shape = net.spec(name).shape or (None,) * 4
     if len(shape) != 4:
         raise ShapeError(f'"{name}" has {counted(len(shape), "dimension")}, but needs 4')
@@ -32,7 +32,7 @@ def _pairs(least: int, **attributes: Sequence[int]) -> None:
 
 
 def _pads(paddings: Sequence[int], algorithm: Padding) -> list[int]:
-    """As top, left, bottom, right."""
+    """Converts Paddle's paddings to [top, left, bottom, right]."""
     if algorithm != "EXPLICIT":
         return [0] * 4
     if len(paddings) not in (2, 4):
@@ -115,7 +115,10 @@ def conv2d_transpose(
 
 
 def _dilated(net: Writer, filters: str, dilations: Sequence[int], trailing: Sequence[int]) -> str:
-    """With zeros between the taps and after the last, which a transposed convolution with a single 1 puts there."""
+    """Returns the filters with zeros between the taps and after the last one.
+
+    A transposed convolution with a single 1 inserts the zeros.
+    """
     planes = net.reshaped(filters, [-1, 1, *_kernel(net, filters)])
     one = net.op("ConstantFill", [], shape=[1] * 4, value=1.0, dtype=net.dtype(filters))
     planes = net.op("ConvTranspose", [planes, one], kernel=1, strides=dilations, adjs=trailing)
@@ -209,7 +212,7 @@ def interpolate(
     data_layout: Layout = "NCHW",
 ) -> None:
     target = net.vector(SizeTensor) if SizeTensor else OutSize or Scale
-    if Scale and OutSize and not SizeTensor:  # the size comes from the one, and the ratio from the other
+    if Scale and OutSize and not SizeTensor:  # the size comes from OutSize, and the ratio from Scale
         scale = (net.constant([Scale], "Scale beside OutSize") * 2)[:2]
     has_scale = len(scale) > 1 and not SizeTensor
     if has_scale and not min(scale[:2]) > 0:

@@ -9,7 +9,7 @@ from blobflow.proto.errors import NetError, ShapeError
 
 
 def _affine(net: Writer, scale: str | None, bias: str | None, like: str | None = None) -> list[str]:
-    """Both parameters, with ones for a missing scale and zeros for a missing bias. Empty if nothing gives a shape."""
+    """Returns scale and bias, with ones or zeros for a missing one, or [] if nothing gives their shape."""
     if not (like := scale or bias or like):
         return []
     pairs = (scale, 1.0), (bias, 0.0)

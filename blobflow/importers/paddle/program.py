@@ -71,7 +71,7 @@ class _Unsupported:
         self._features: dict[str, dict[str, str]] = defaultdict(dict)
 
     def add(self, kind: str, features: Sequence[str] = ()) -> None:
-        """Notes one operator. Without `features`, such as "fuse_relu=True", its whole type is unsupported."""
+        """Records an unsupported operator. Without `features`, such as "fuse_relu=True", its whole type is."""
         self._uses[kind] += 1
         for feature in features:  # an attribute is shown with the first of its values
             self._features[kind].setdefault(feature.partition("=")[0], feature)
@@ -85,7 +85,7 @@ class _Unsupported:
 
 
 class _Translation:
-    """Goes on past whatever it cannot translate, so that one error lists it all."""
+    """Translates a program's operators. It continues past failures, so that one error lists them all."""
 
     def __init__(self, path: Path, program: ProgramDesc) -> None:
         block = program.blocks[0]
@@ -128,7 +128,7 @@ class _Translation:
             if self._failed.isdisjoint(_variables(op.inputs)):
                 self._mistakes.append(error)
         self._failed.update(outputs)
-        for name in outputs:  # the declarations let later operators be looked at too
+        for name in outputs:  # declared Specs let the translation continue with later operators
             net.specs[name] = UNKNOWN
             self._assume_declared(name)
 
@@ -180,7 +180,7 @@ class _Translation:
 
     def _fetch(self, net: Writer, X: str, *, col: int) -> None:
         net.spec(X)
-        # Results go by name, and by what the net leaves under it.
+        # Outputs are fetched by name after the run, so a blob that is fetched twice or overwritten needs a copy.
         if X in self._columns["fetch"].values() or self._last_write.get(X, -1) > self._index:
             X = net.op("Copy", [X], net.fresh(X))
         self._number("fetch", col, X)
@@ -190,7 +190,7 @@ class _Translation:
             raise NetError(f'"{name}" and "{self._columns[kind][col]}" both have col {col}')
 
     def _declare(self, name: str) -> tuple[int, ...] | None:
-        """Declares a feed. For one that Paddle does not check, it gives the declared shape as a mere example."""
+        """Declares a feed. If Paddle does not check its shape, the declared shape is returned as an example only."""
         variable = self.net.variables[name]
         spec, checked = variable_spec(variable), variable.need_check_feed
         dims = [-1 if size is None or not checked else size for size in spec.shape]

@@ -1,6 +1,6 @@
 """Rules for `read` and the readers.
 
-A chain of readers is only described until a `read` takes from it, since that names its fields.
+A chain of readers is only recorded until a `read` uses it, because the `read` names its fields.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from blobflow.proto.errors import NetError, counted
 from blobflow.runtime.ir.spec import Field, Spec
 from blobflow.runtime.op.declarations import field_def
 
-_CAPACITY = 64  # records. A program does not say: Paddle's queues are made from Python
+_CAPACITY = 64  # in records. Programs do not store it, since Paddle's queues are made from Python.
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _declared_fields(net: Writer, name: str) -> list[Spec]:
 
 
 def _described(net: Writer, name: str) -> _OnQueue | _Wrapping:
-    """A reader that another program makes, such as the startup program, gets a queue of its own."""
+    """Returns a reader's description. One that another program makes, such as the startup program, gets a queue."""
     if name not in net.readers:
         fields = [(spec, False) for spec in _declared_fields(net, name)]
         net.readers[name] = _OnQueue(name, net.fresh(f"{name}_queue"), fields)
@@ -76,7 +76,7 @@ def create_py_reader(
 
 @rule(ignores="place")
 def create_double_buffer_reader(net: Writer, UnderlyingReader: str, Out: str) -> None:
-    """It changes no record and no order. The producer already works ahead, and Read delivers to the net's device."""
+    """Passes the reader through. The producer already works ahead, and Read delivers to the net's device."""
     net.readers[Out] = _described(net, UnderlyingReader)
 
 

@@ -49,7 +49,7 @@ _FOR_TRAINING = {
 
 
 class NotTranslated(NetError):
-    """The program is sound, but uses what the message says."""
+    """Raised for a valid program that uses an unsupported feature, which the message names."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Rule:
         return slots, {p.name: p for p in parameters if p.name not in slots}
 
     def bind(self, op: OpDesc) -> tuple[dict[str, Any], list[str]]:
-        """The keywords for the function, and all that it does not support. Raises NetError for a malformed operator."""
+        """Returns the rule function's keywords, and the unsupported features. Raises NetError for a malformed op."""
         keywords: dict[str, Any] = {}
         unsupported = [*self._bind_attributes(op, keywords), *self._bind_slots(op, keywords)]
         for name, parameter in self._parameters[1].items():
@@ -124,7 +124,7 @@ def _changes_nothing(name: str, value: Any) -> bool:
 
 
 def _value(attribute: OpDesc.Attr) -> Any:
-    """None for what is not a number, a string or a list of them."""
+    """Returns an attribute's value, or None unless it is a number, a string or a list of them."""
     field = _FIELDS.get(attribute.type)
     if field is None:
         return None
@@ -137,7 +137,7 @@ def _value(attribute: OpDesc.Attr) -> Any:
 
 
 def _fitted(value: Any, annotation: Any) -> Any:
-    """The value as the annotation has it, or None if it is another."""
+    """Converts a value to the annotated type, or returns None if it has another type."""
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         return value if value in inner else None

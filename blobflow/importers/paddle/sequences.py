@@ -6,7 +6,7 @@ from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.writer import Writer
 from blobflow.proto.errors import NetError
 
-# They say where a table is kept while it is trained.
+# These attributes only say where a table is stored during training.
 _SPARSE_TRAINING = (
     "is_sparse is_distributed remote_prefetch trainer_id slot epmap height_sections table_names table_class entry "
     "entry_config grad_inplace"

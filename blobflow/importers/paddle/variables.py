@@ -1,4 +1,4 @@
-"""What a program says about its variables."""
+"""Converts a program's variable declarations to Specs."""
 
 import numpy as np
 

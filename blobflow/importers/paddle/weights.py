@@ -22,7 +22,7 @@ from blobflow.runtime.system.sandbox import PathSandbox
 
 
 def read_weights(files: PaddleFiles, saved: Mapping[str, Spec | None]) -> dict[str, Value]:
-    """`saved` has every saved variable, with what it must be if the net reads it."""
+    """Reads the weights. `saved` lists every saved variable, with the Spec that it must have if the net reads it."""
     names = sorted(saved, key=str.encode)
     file = files.weights
     if file is not None and file.name not in saved:  # else it holds just the variable of that name
@@ -57,13 +57,13 @@ def _read_file(path: Path, saved: Mapping[str, Spec | None]) -> dict[str, Value]
 
 
 def _check(found: Spec, declared: Spec | None) -> None:
-    """The translation has relied on the declaration."""
+    """Checks a weight against its declaration, on which the translation has relied."""
     if declared is not None and (found.dtype != declared.dtype or shapes_conflict(found.shape, declared.shape)):
         raise DataError(f"it is {found}, but the program declares {declared}")
 
 
 class _Source:
-    """A file from which nothing is taken, or allocated, that it does not have."""
+    """A bounds-checked file reader, which never reads or allocates more than the file holds."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self.left = file, os.fstat(file.fileno()).st_size

@@ -1,4 +1,4 @@
-"""Writes the net that a program becomes, and follows what is known of each blob as it goes."""
+"""Emits the translated net, and tracks each blob's inferred Spec as it goes."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,26 +19,26 @@ from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import encode_arguments
 from blobflow.runtime.system.sandbox import PathSandbox
 
-# Their outputs have one rank, whatever their inputs have.
+# The rank of these operators' outputs does not depend on their inputs' ranks.
 _FIXED_RANK = {"MatMul", "Flatten", "FlattenToVec", "Reshape", "Shape", "Conv", "ConvTranspose", "ConstantFill"}
 
 
 class Writer:
     def __init__(self, name: str, variables: Mapping[str, VarDesc], names: Iterable[str], release: int) -> None:
-        self.release = release  # of Paddle that saved the program: 2006002 for 2.6.2, and 0 if it does not say
+        self.release = release  # the Paddle version that saved the program: 2006002 for 2.6.2, or 0 if unknown
         self.net, self.variables = NetDef(name=name), variables
         self.specs: dict[str, Spec] = {}
-        self.weights: dict[str, Spec] = {}  # that the net reads
-        self.readers: dict[str, Any] = {}  # described, and written out only by an operator that reads them
-        self.stem = ""  # of the names of temporary blobs
+        self.weights: dict[str, Spec] = {}  # the weights that the net reads
+        self.readers: dict[str, Any] = {}  # readers' descriptions, which are emitted only when an operator reads them
+        self.stem = ""  # the prefix of temporary blobs' names
         # A feed that Paddle does not check may have any rank, until a translation relies on the declared one.
         self.unchecked: dict[str, frozenset[str]] = {}  # the feeds that each blob's rank follows from
         self.relied_on: set[str] = set()
-        self._names = set(names)  # all that the program uses, which need not be declared
+        self._names = set(names)  # every name that the program uses, declared or not
         self._numbered = Counter[str]()  # so that a stem's earlier names are not tried again
 
     def fresh(self, stem: str = "") -> str:
-        """A name that nothing else has."""
+        """Returns an unused blob name."""
         name = stem = stem or self.stem
         while name in self._names:
             self._numbered[stem] += 1
@@ -61,7 +61,7 @@ class Writer:
         return dtype
 
     def shape(self, name: str) -> tuple[Any, ...]:
-        """For a translation that holds only at this rank."""
+        """Returns a blob's shape, for a translation that is valid only at this rank."""
         self.relied_on |= self.unchecked.get(name, frozenset())
         if (shape := self.spec(name).shape) is None:
             raise NotTranslated("an input whose rank only running can tell")
@@ -71,11 +71,11 @@ class Writer:
         return len(self.shape(name))
 
     def axis(self, name: str, axis: int) -> int:
-        """Counted from the front."""
+        """Converts an axis, which may be negative, to one that counts from the front."""
         return axis if axis >= 0 else axis_in(axis, self.rank(name))
 
     def constant(self, names: Sequence[str], slot: str) -> list[Any]:
-        """The elements of small tensors that must be known now."""
+        """Returns the elements of small tensors whose values must be known at translation time."""
         values = [self.spec(name).value for name in names]
         if not all(value is not None and all(isinstance(item, int | float) for item in value) for value in values):
             raise NotTranslated(f"a {slot} that only running can tell")
@@ -101,7 +101,7 @@ class Writer:
         return list(outputs)
 
     def number(self, value: float, dtype: DType) -> str:
-        """A scalar. For an integer dtype the value is truncated."""
+        """Adds a scalar constant. For an integer dtype the value is truncated."""
         if dtype == np.float64:  # an argument's float has only 32 bits
             return self.op("GivenTensorDoubleFill", [], values=np.array([value], np.float64))
         return self.op("ConstantFill", [], value=fill_value(value, dtype), dtype=dtype)
@@ -110,13 +110,13 @@ class Writer:
         return name if self.dtype(name) == dtype else self.op("Cast", [name], to=np.dtype(dtype))
 
     def reshaped(self, name: str, shape: Sequence[int | str], output: str | None = None) -> str:
-        """Each size is a number, or a blob of one element."""
+        """Reshapes a blob. Each size is a number, or a blob of one element."""
         if all(isinstance(size, int) for size in shape):
             return self.op("Reshape", [name], output, shape=list(shape))
         return self.op("Reshape", [name, self.vector(shape)], output)
 
     def vector(self, items: Sequence[int | str]) -> str:
-        """Integers, each a number or a blob of one element, as one tensor."""
+        """Joins integers, each a number or a blob of one element, into one tensor."""
         if all(isinstance(item, int) for item in items):
             return self.op("GivenTensorInt64Fill", [], shape=[len(items)], values=list(items))
         dtypes = {self.dtype(item) for item in items if isinstance(item, str)}
@@ -125,7 +125,7 @@ class Writer:
         return self.op("Concat", [b if self.spec(b).shape == (1,) else self.reshaped(b, [1]) for b in blobs], axis=0)
 
     def sizes(self, name: str, axes: Sequence[int]) -> list[int | str]:
-        """Each as a number where it is known, else as a blob."""
+        """Returns the sizes of some axes: each as a number if it is known, and else as a blob."""
         shape = self.shape(name)
         return [shape[axis] if isinstance(shape[axis], int) else self.op("Shape", [name], axes=[axis]) for axis in axes]
 
