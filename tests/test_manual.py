@@ -180,7 +180,8 @@ def test_the_chart_escapes_text_and_leaves_out_what_was_not_compared():
     assert [bar.get("width") for bar in svg.findall("{*}rect")[1:]] == ["350", "117"]
 
 
-def test_the_example_tells_start_up_from_the_steady_rate(monkeypatch, capsys):
+def test_the_example_tells_start_up_from_the_steady_rate(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
     for line in ("make_database.py . 300", "make_database.py . 5", "stream_cifar.py . 0"):
         run_line(f"python {shlex.quote(str(ROOT))}/examples/{line}", None, monkeypatch)
     wrote, batches, start_up, steady = capsys.readouterr().out.splitlines()
