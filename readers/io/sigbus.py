@@ -1,37 +1,38 @@
-"""Keeps the process alive when a mapped file is cut, or its disk fails.
+"""Keeps the process alive when a mapped file is truncated, or its disk fails.
 
-Touching a page that can no longer be read raises SIGBUS. The handler notes that the mapping is lost and puts zeros
-in its place, so the read goes on, and the check that follows every read refuses the result. The signal comes in the
-thread that was reading, between two of its own instructions, so it may call Python as any C function might.
+Touching a page that can no longer be read raises SIGBUS. The handler (`sigbus_kernels.py`) counts a fault against the
+mapping and maps zeros in its place. The read then goes on, and the check that follows every read refuses the result.
+The handler can take no lock, so it finds the mapping in a table of slots, which this module writes a word at a time.
 """
 
 import ctypes
+import errno
 import functools
-import mmap
+import itertools
 import os
 import signal
 import sys
 from typing import Any
 
-CAUGHT = sys.platform == "linux" and os.uname().machine in ("x86_64", "aarch64")  # whose structs are known
-_SA_SIGINFO, _MAP_FIXED = 4, 0x10
+import numpy as np
 
-# Sizes by address. Single operations on a dict need no lock, which the handler could not take.
-guarded: dict[int, int] = {}
-lost: dict[int, int] = {}
+CAUGHT = sys.platform == "linux" and os.uname().machine in ("x86_64", "aarch64")  # whose struct layouts are known
+_SA_SIGINFO = 4
+_SLOTS = 1 << 20  # the highest vm.max_map_count that distributions set; unused slots take no memory
+_START, _SIZE, _FAULTS = range(3)  # the words of a slot
+
+guarded: dict[int, int] = {}  # the slot of each mapping, by its address
 
 
 class _Action(ctypes.Structure):
+    """C's struct sigaction."""
+
     _fields_ = (
         ("handler", ctypes.c_void_p),
         ("mask", ctypes.c_uint64 * 16),
         ("flags", ctypes.c_int),
         ("restorer", ctypes.c_void_p),
     )
-
-
-class _Info(ctypes.Structure):
-    _fields_ = (("number", ctypes.c_int), ("errno", ctypes.c_int), ("code", ctypes.c_int), ("address", ctypes.c_size_t))
 
 
 @functools.cache
@@ -41,53 +42,93 @@ def libc() -> Any:
     library.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
     library.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
     library.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    library.calloc.restype, library.calloc.argtypes = ctypes.c_void_p, (ctypes.c_size_t, ctypes.c_size_t)
     return library
 
 
-_earlier = [_Action()]  # the handler that was there before, on top of the default
+def _immortal(size: int) -> int:
+    """Returns the address of zeroed memory that is never freed, since threads may still fault while Python exits."""
+    if not (address := libc().calloc(size, 1)):
+        raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+    return int(address)
 
 
-def _handle(number: int, info: Any, context: int) -> None:
-    sent = info.contents.code <= 0  # by `kill`, so it has no address
-    if not sent and (start := _holding(guarded, info.contents.address)):
-        lost[start] = size = guarded[start]
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        if libc().mmap(start, size, mmap.PROT_READ, flags, -1, 0) == start:
-            return
-    # It is not ours, so it comes again, to whoever would have had it.
-    libc().sigaction(number, ctypes.byref(_earlier.pop() if _earlier[1:] else _earlier[0]), None)
-    if sent:
-        os.kill(os.getpid(), number)
+class _Handler:
+    """The native handler and the memory that it shares with Python.
+
+    Finalizers call `release` at any point of any thread, so this takes no lock, and uses only atomic list operations.
+    """
+
+    def __init__(self) -> None:
+        from blobflow.readers.io.sigbus_kernels import HANDLER, VARIABLES
+
+        self.action = _Action(handler=HANDLER, flags=_SA_SIGINFO)
+        self.previous = _Action.from_address(_immortal(ctypes.sizeof(_Action)))
+        table = ctypes.c_int64 * (3 * _SLOTS)
+        self.slots = np.frombuffer(table.from_address(_immortal(ctypes.sizeof(table))), np.int64).reshape(_SLOTS, 3)
+        self.variables = {name: ctypes.c_int64.from_address(address) for name, address in VARIABLES.items()}
+        self.faults = self.variables["faults"]
+        self.free_slots: list[int] = []
+        self.used_slots: list[None] = []  # its length is at least the number of slots ever used
+        self.new_slots = itertools.count()
+        self.released_faults: list[None] = []  # its length is the number of faults in mappings that are now gone
+
+    def take_slot(self) -> int:
+        try:
+            return self.free_slots.pop()
+        except IndexError:
+            self.used_slots.append(None)
+            if (slot := next(self.new_slots)) >= _SLOTS:
+                raise OSError(errno.ENOMEM, "too many files are mapped: use fewer shards") from None
+            return slot
 
 
-_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(_Info), ctypes.c_void_p)(_handle)
-_HANDLER = ctypes.cast(_CALLBACK, ctypes.c_void_p).value
-_OURS = ctypes.pointer(_Action(handler=_HANDLER, flags=_SA_SIGINFO))
-
-
-def _holding(mappings: dict[int, int], address: int) -> int:
-    return next((start for start, size in mappings.copy().items() if start <= address < start + size), 0)
+_handlers: list[_Handler] = []  # threads may race to make one, and all then use the first
 
 
 def guard(address: int, size: int) -> None:
-    """Covers a mapping until `release`."""
-    guarded[address] = size
+    """Protects a mapping until `release`."""
+    if not CAUGHT:
+        guarded[address] = -1
+        return
+    if not _handlers:
+        _handlers.append(_Handler())
+    handler = _handlers[0]
+    handler.variables["slots"].value, handler.variables["slot_count"].value = handler.slots.ctypes.data, _SLOTS
+    handler.variables["previous"].value = ctypes.addressof(handler.previous)
+    guarded[address] = slot = handler.take_slot()
+    handler.slots[slot, _START] = address
+    handler.slots[slot, _SIZE] = size  # last, since it puts the slot in use
     arm()
 
 
 def arm() -> None:
-    """Sets the handler in front of any that was set since, as faulthandler and a DataLoader's worker do."""
+    """Installs the handler in front of any that was set since, as faulthandler and a DataLoader's worker do."""
     if CAUGHT and guarded:
-        before = _Action()
-        libc().sigaction(signal.SIGBUS, _OURS, ctypes.byref(before))
-        if before.handler != _HANDLER:
-            _earlier[1:] = [before]
+        handler, before = _handlers[0], _Action()
+        libc().sigaction(signal.SIGBUS, ctypes.byref(handler.action), ctypes.byref(before))
+        if before.handler != handler.action.handler:
+            ctypes.pointer(handler.previous)[0] = before
 
 
 def release(address: int) -> None:
-    del guarded[address]
-    lost.pop(address, None)
+    slot = guarded.pop(address)
+    if CAUGHT:
+        handler = _handlers[0]
+        faults = int(handler.slots[slot, _FAULTS])
+        handler.slots[slot, _SIZE:] = 0
+        handler.released_faults.extend([None] * faults)
+        handler.free_slots.append(slot)
+
+
+def any_lost() -> bool:
+    """Whether any mapping that still exists has been replaced by zeros. Cheap enough to ask for every batch."""
+    return bool(_handlers) and len(_handlers[0].released_faults) < _handlers[0].faults.value
 
 
 def is_lost(address: int) -> bool:
-    return bool(lost and _holding(lost, address))
+    """Whether the mapping that holds this address has been replaced by zeros."""
+    if not any_lost():
+        return False
+    slots = _handlers[0].slots[: len(_handlers[0].used_slots)]
+    return any(start <= address < start + size for start, size, _ in slots[slots[:, _FAULTS] > 0].tolist())

@@ -51,7 +51,7 @@ class Watch:
                 f"{self.name} changed while it was being read",
                 "finish writing it, then open it again. What moves its mtime, such as touch, counts as a write",
             )
-        if sigbus.lost and any(map(sigbus.is_lost, self._addresses)):
+        if sigbus.any_lost() and any(map(sigbus.is_lost, self._addresses)):
             raise DataError(
                 f"cannot read {self.name}: it or its index changed while it was being read, or the disk failed",
                 "open it again",
@@ -119,7 +119,7 @@ class Watches:
                 watch.check()
                 self._table[numbers[at]] = watch.row()
                 at += 1
-            if not sigbus.lost:
+            if not sigbus.any_lost():
                 return
         for number in numbers.tolist():
             self._watches[number].check()

@@ -149,7 +149,7 @@ class LevelDB(Store):
         if self._copy:
             data, offsets = self._copy
             copied = data[offsets[i] : offsets[i + 1]].tobytes()
-            if sigbus.lost and sigbus.is_lost(data.ctypes.data):
+            if sigbus.is_lost(data.ctypes.data):
                 raise DataError(f"cannot read {self.source(i)}: the disk with its temporary copy failed")
             return copied
         try:

@@ -56,7 +56,7 @@ class ImageFiles(Store):
         return RecordIndices(ids, np.where((sizes < 0) | (sizes > MOST_BYTES), 0, sizes))
 
     def check_unchanged(self, ids: Ids | None = None) -> None:
-        if sigbus.lost and sigbus.is_lost(self._files.text.ctypes.data):
+        if sigbus.is_lost(self._files.text.ctypes.data):
             raise DataError(f"cannot read {self.name}: its index changed while it was being read", "open it again")
 
     def read_ahead(self, ids: Ids) -> None:

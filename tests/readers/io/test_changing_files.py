@@ -256,6 +256,26 @@ def test_an_index_that_is_cut_in_a_run_is_an_error(tmp_path, cache):
 
 
 @guarded
+def test_the_handler_runs_no_python_and_needs_no_numba(tmp_path):
+    code = """
+import os, sys
+from blobflow.readers.io import sigbus
+from blobflow.readers.io.mapping import mapped
+cut, whole = (mapped(open(path, "rb")) for path in sys.argv[1:])
+os.truncate(sys.argv[1], 0)
+calls = []
+sys.settrace(lambda *event: calls.append(event))
+value = cut[8999]
+sys.settrace(None)
+print(value, calls, sigbus.is_lost(cut.ctypes.data), sigbus.is_lost(whole.ctypes.data), "numba" in sys.modules)
+del cut
+print(sigbus.any_lost())
+"""
+    with python(code, *(saved(tmp_path / name, b"x" * 9000) for name in "ab")) as process:
+        assert process.communicate(timeout=120)[0] == "0 [] True False False\nFalse\n"
+
+
+@guarded
 @pytest.mark.parametrize("cause", ["os.truncate(path, 0); other[0]", "os.kill(os.getpid(), signal.SIGBUS)"])
 def test_a_sigbus_from_elsewhere_still_ends_the_process(tmp_path, cause):
     code = f"""
