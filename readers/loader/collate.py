@@ -13,8 +13,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.parsing.base import Parse, Parser
 from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
-from blobflow.readers.loader.sample_context import ReaderSampleContext, lend
-from blobflow.readers.loader.workers import Workers, shared
+from blobflow.readers.loader.sample_context import ReaderSampleContext, lend, shared
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.transform import IDENTITY, Transform
 from blobflow.runtime import profile
@@ -22,6 +21,7 @@ from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.gpu import NO_CHANGE, Event, Written
 from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
+from blobflow.runtime.threads.pool import ThreadPool
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
 
 Share: TypeAlias = Callable[
@@ -39,7 +39,7 @@ class LoadOptions:
     """What to compute from a transfer's records, and with which threads."""
 
     transform: Transform | None
-    workers: Workers | None = None
+    workers: ThreadPool | None = None
     helpers: int = 0  # how many workers may help the loading thread to parse
     record_bytes: int = 1  # the typical size of a stored record
 

@@ -13,14 +13,13 @@ from blobflow.readers.batch import Batch, Transfer
 from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Collator, LoadOptions, collator_for
 from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.memory import free_bytes
-from blobflow.readers.loader.workers import Workers
 from blobflow.readers.sampling.order import Order
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime import profile
 from blobflow.runtime.devices import Device, Gpu
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.forks import tell_of_forks
-from blobflow.runtime.threads.pool import PoolTask
+from blobflow.runtime.threads.pool import PoolTask, ThreadPool
 from blobflow.runtime.threads.waiting import wait_until
 from blobflow.runtime.transforms.sample_context import default_threads
 
@@ -35,7 +34,7 @@ class Prefetcher:
     def __init__(self, loader: Loader, order: Order, prefetch: int | None, threads: int | None) -> None:
         self._loader, self._order = loader, order
         self._prefetch, self._threads = prefetch, threads or default_threads()
-        self._workers = Workers(self._threads)
+        self._workers = ThreadPool(self._threads, "blobflow-reader")
         self._collator: Collator | None = None
         self._group = self._depth = 1
         self._budget_bytes = self._most_bytes = 0  # for the transfers under way: as a rule, and at the very most

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.tensors import STRING
-from blobflow.readers.loader.workers import Workers, shared
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.gpu import Stream, Written
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.runtime.memory.buffer_pool import BufferPool
+from blobflow.runtime.threads.pool import ThreadPool, work_through
 from blobflow.runtime.transforms.sample_context import PartFunction, RngKey, SampleContext
 
 
 class ReaderSampleContext(SampleContext):
-    def __init__(self, draws: RngKey, buffers: BufferPool, gpu: Gpu | None, workers: Workers | None) -> None:
+    def __init__(self, draws: RngKey, buffers: BufferPool, gpu: Gpu | None, workers: ThreadPool | None) -> None:
         super().__init__(draws)
         self._buffers, self.gpu, self._workers = buffers, gpu, workers
         self._written: Written | None = None
@@ -62,6 +62,14 @@ class ReaderSampleContext(SampleContext):
         array = np.asarray(array, order="C")
         self._uploading.append(array)
         return self.gpu.start_upload(array)
+
+
+def shared(workers: ThreadPool | None, job: PartFunction, parts: list[Any], helpers: int) -> None:
+    """Calls `job` on every part, with up to `helpers` of the workers. With none, it goes in order on this thread."""
+    if workers and helpers:
+        workers.share(job, parts, helpers)
+    else:
+        work_through(job, parts)
 
 
 def lend(gpu: Gpu, written: Written, value: Value) -> Value:
