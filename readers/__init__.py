@@ -1,1 +1,1 @@
-"""The data path: store -> order -> record format, in worker threads -> the device."""
+"""The data path: bytes -> format -> sampler -> parse and transform in worker threads -> the device."""

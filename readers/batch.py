@@ -1,4 +1,4 @@
-"""A batch as a reader delivers it, and the transfers in which several travel together."""
+"""A batch as a reader delivers it, and a transfer: several batches that are loaded and copied together."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,13 +17,14 @@ from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
 
 
 class Skipped(str):
-    """The source of a record that was left out, with the `reason`."""
+    """The name of a record that `on_error: skip` left out. `reason` says what was wrong with it."""
 
     reason: str
-    number: int  # two records may have one key
+    number: int  # identifies the record, since two records may have the same key
 
 
 def named(error: DataError, source: str) -> DataError:
+    """A copy of the error whose message starts with the name of its record."""
     return DataError(f"{source}: {error.message}", error.hint)
 
 
@@ -36,16 +37,16 @@ def skipped(bad: BadRecord, source: str, number: int) -> Skipped:
 
 @dataclass(slots=True)
 class Rows:
-    """Which records a batch holds."""
+    """Identifies the record behind each row of a batch."""
 
-    ids: Any  # their numbers; from a queue, their keys
-    real: int  # the rows after these are padding
-    source: Callable[[Any], str]  # names one of `ids`
-    draw: tuple[int, Any] = (0, 0)  # the seed and the epoch that per-record random numbers follow from
-    first: int | None = None  # from a queue, whose keys may repeat: how many records came before
+    ids: Any  # the record numbers, or from a queue the keys
+    real: int  # how many rows are records; the rest are padding
+    source: Callable[[Any], str]  # the name, for messages, of one of `ids`
+    draw: tuple[int, Any] = (0, 0)  # the seed and the epoch of the rows' RNG key
+    first: int | None = None  # for a queue, whose keys may repeat: how many records it delivered before these
 
     def part(self, first: int, stop: int) -> "Rows":
-        """Some of the rows, if they all have one epoch."""
+        """The rows from `first` up to `stop`. Valid only if all rows share one epoch."""
         real, before = max(0, min(self.real, stop) - first), None if self.first is None else self.first + first
         return Rows(self.ids[first:stop], real, self.source, self.draw, before)
 
@@ -66,8 +67,10 @@ class Rows:
 
 @dataclass(slots=True)
 class Batch:
-    fields: Sequence[Value]  # None for one that only `transform` needs
-    transformed: Sequence[Value] | None  # the outputs of `transform`
+    """One batch: a value for each field, and the outputs of the transform that it was loaded with."""
+
+    fields: Sequence[Value]  # None for a field that only `transform` reads
+    transformed: Sequence[Value] | None  # the outputs of `transform`, or None if it was not applied
     transform: Transform | None
     device: Device
     rows: Rows
@@ -76,14 +79,14 @@ class Batch:
 
 @dataclass(slots=True)
 class Transfer:
-    """Consecutive batches in whole columns, as one job has parsed them and sent them to the device."""
+    """Consecutive batches that one worker parsed and sent to the device together. Each batch is a view of its rows."""
 
-    columns: Sequence[Value]  # None for one that only `transform` needs
+    columns: Sequence[Value]  # None for a field that only `transform` reads
     fields: Sequence[Field]
-    transformed: Sequence[Value] | None  # the outputs of `transform`
+    transformed: Sequence[Value] | None  # the outputs of `transform`, or None if it was not applied
     transform: Transform | None
     device: Device
-    bounds: Sequence[tuple[int, int]]  # the rows of each batch
+    bounds: Sequence[tuple[int, int]]  # each batch's first row, and the row after its last
     is_batched: bool
     rows: Callable[[int, int], Rows]  # describes a range of rows
     skipped: Sequence[Skipped] = ()  # only a transfer of one batch has any
@@ -104,13 +107,13 @@ class Transfer:
 
 
 def batch_bounds(rows: int, size: int) -> list[tuple[int, int]]:
-    """The first row of each batch and the one after its last. No rows are one empty batch."""
+    """The first row of each batch and the row after its last. Zero rows give one empty batch."""
     return [(first, first + size if first + size < rows else rows) for first in range(0, max(1, rows), size)]
 
 
 def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool) -> Value:
-    """Some records of a column, without a copy. Unbatched, it is one record in its own shape."""
-    if column is None or isinstance(column, LoDTensor):  # the latter is only ever a whole batch
+    """A view of a column's rows from `first` up to `stop`. Unless `batched`, one record without a batch dimension."""
+    if column is None or isinstance(column, LoDTensor):  # a LoDTensor column always holds exactly one batch
         return column
     if not isinstance(column, TensorList):
         return column[first:stop] if batched else column[first:stop].reshape(column.shape[1:])
@@ -121,7 +124,7 @@ def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool
 
 
 def cut_each(column: Value, field: Field | None, bounds: Sequence[tuple[int, int]], batched: bool) -> list[Value]:
-    """`cut`, for each of the bounds."""
+    """Applies `cut` for each pair of bounds, with no Python call per batch for a dense column."""
     if isinstance(column, TensorList) and batched and not (field and field.lod_level):
         return [column.part(first, stop) for first, stop in bounds]
     if isinstance(column, Ragged):
@@ -132,6 +135,7 @@ def cut_each(column: Value, field: Field | None, bounds: Sequence[tuple[int, int
 
 
 def no_rows(field: Field, batched: bool) -> Value:
+    """An empty batch of a field."""
     dims = [dim or 0 for dim in field.dims]
     dtype = np.float32 if field.dtype is None else field.dtype
     if field.lod_level or (field.varies and batched):

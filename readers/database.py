@@ -24,7 +24,7 @@ from blobflow.runtime.threads.forks import new_lock
 
 
 class Dataset:
-    """A database as inference sees it. It is opened only to peek, and only as far as that needs."""
+    """A database during shape analysis. It opens only as many records as it takes to learn the fields."""
 
     def __init__(self, location: Location, num_shards: int = 1, shard_id: int = 0, raw: bool = False) -> None:
         self.location, self.num_shards, self.shard_id, self.raw = location, num_shards, shard_id, raw
@@ -33,6 +33,7 @@ class Dataset:
         self._fields: dict[tuple[Fields | None, bool, bool], Fields] = {}
 
     def head(self) -> Store:
+        """A store with at least the first few records."""
         if self._head is None:
             self._head = open_records(self.location, PEEKED, self.raw)
         return self._head
@@ -47,7 +48,7 @@ class Dataset:
         return format_of(self.head())
 
     def reader_fields(self, declared: Fields | None, skip: bool = False, verify: bool = False) -> Fields | None:
-        """A complete declaration is taken on trust, unless `verify`. Otherwise the first records decide."""
+        """A reader's fields: `declared` if it is complete and not to be verified, else from the first records."""
         if is_complete(declared) and not verify:
             return declared
         key = declared, skip, verify
@@ -62,7 +63,7 @@ class Dataset:
         return self._fields[key]
 
     def fields(self, declared: Fields | None) -> Fields | None:
-        """For operators that read the database directly. As in Caffe2, a Datum is by default an image and a label."""
+        """The fields for operators that read directly. As in Caffe2, a Datum defaults to an image and a label."""
         fields = self.reader_fields(declared)
         return fields[:2] if fields and declared is None and isinstance(self.format, DatumFormat) else fields
 
@@ -83,7 +84,7 @@ class Database(Dataset, Handle):
         self.declared = declared
         self.rows = range(shard_id, len(self.store), num_shards)
         self.position = 0
-        self.returned: list[tuple[int, int]] = []  # rows given back after another thread had taken later ones
+        self.returned: list[tuple[int, int]] = []  # (start, rows) put back after another thread took later rows
         self._lock = new_lock()
         self._cursor: tuple[tuple[object, ...], Cycle, Prefetcher] | None = None
         self._closed = False
@@ -114,7 +115,7 @@ class Database(Dataset, Handle):
         transform: Transform | None,
         undo: Undo,
     ) -> Batch:
-        """The next rows in file order. With `wrap` they never end."""
+        """Takes the next batch in file order. With `wrap`, the first record follows the last, without end."""
         with self._lock:
             if self._closed:
                 raise Closed(f"{self.store.name} is closed")
@@ -151,7 +152,7 @@ class Database(Dataset, Handle):
         loader = Loader(self.store, self.format, fields, order, Options(batch_size), loose=loose)
         prefetcher = Prefetcher(loader, order, None if prefetch else 0, None)
         self._cursor = key, order, prefetcher
-        if self._closed:  # by another thread, just now
+        if self._closed:  # closed by another thread during this call
             self.close()
         return order, prefetcher
 

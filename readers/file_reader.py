@@ -1,4 +1,4 @@
-"""The reader of a store: epochs, shuffling, shards, and a position that can be saved."""
+"""The reader of a random-access data set: epochs, shuffling, shards, and a position that can be saved."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,8 @@ from blobflow.runtime.devices import Device
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 
 STATE_VERSION = 1
-# What decides which records a batch number stands for. The shard is not among them: all may resume from one state.
+# The entries of a saved state that decide which records a batch number stands for, and so must match on loading.
+# `shard_id` is not among them, so that all shards can resume from one state.
 _OF_THE_DATA = ("records", "fingerprint", "structure")  # states from release 0.1.0 have no structure
 _OF_THE_ORDER = ("batch_size", "num_shards", "shuffle", "last_batch", "strided")
 _OF_BLOCKS = ("block_size", "window_blocks")
@@ -55,7 +56,11 @@ class _FileOffer(Offer):
 
 
 class FileReader(Reader):
-    """`strided` shards in Caffe2's manner. With `loose`, each batch has the fields of its first record."""
+    """Reads a store in the order of an `Epochs` sampler. Its position is the number of the next batch.
+
+    `strided` shards round-robin, as Caffe2 does. With `loose`, each batch takes its fields from its first record.
+    `verify` raises if newly declared fields do not fit the data. Any thread may call a reader.
+    """
 
     def __init__(
         self,
@@ -85,10 +90,10 @@ class FileReader(Reader):
         self._per_epoch = self._batches_of(self._order)
         self._lock = new_lock()
         self._prefetcher: Prefetcher | None = None
-        self.first_epoch = 0  # of the passes that it is now making
+        self.first_epoch = 0  # the epoch at which the current `epochs` passes began
         self._position = 0  # the number of the next batch
-        self._placed_at = 0  # the position at which it was last put, as by a saved state
-        self._returned: list[int] = []  # batches given back after another thread had taken a later one
+        self._placed_at = 0  # the position that was last set explicitly, as by loading a state
+        self._returned: list[int] = []  # batches put back after another thread had taken a later one
         self._skipped_in_epoch: tuple[int, SkipList] | None = None
         self._offer: weakref.ref[_FileOffer] | None = None
         tell_of_forks(self)
@@ -99,7 +104,7 @@ class FileReader(Reader):
         return order.batches
 
     def select(self, indices: Any = None, weights: Any = None) -> None:
-        """Makes each epoch of these records, or of draws with these weights, and starts again."""
+        """Restricts epochs to `indices`, or samples them by `weights`, and restarts from the first epoch."""
         if weights is not None and self._order.blocks:
             raise Unsupported(
                 "weights draw each record on its own, so there are no blocks to shuffle", "use shuffle=True"
@@ -112,7 +117,7 @@ class FileReader(Reader):
             self.set_epoch(self.first_epoch)
 
     def __len__(self) -> int:
-        """The batches that it gives from one reset to the next."""
+        """The number of batches from one reset to the next."""
         if not self.options.epochs:
             raise Unsupported(f"the reader of {self.name} is endless (epochs: 0), so it has no length")
         return self._per_epoch * self.options.epochs
@@ -123,20 +128,20 @@ class FileReader(Reader):
 
     @property
     def has_moved(self) -> bool:
-        """Whether it has delivered a batch since it was last put at a position."""
+        """Whether a batch has been delivered since the position was last set explicitly."""
         return self._position != self._placed_at
 
     def hold_position(self) -> None:
-        """Makes the present position count as one at which it was put."""
+        """Treats the current position as explicitly set, which makes `has_moved` False."""
         self._placed_at = self._position
 
     @property
     def random_key(self) -> tuple[int, ...]:
-        """What the random operators of a stream draw from for the next batch: the seed, the shard and the position."""
+        """The RNG key of a stream's random operators for the next batch: the seed, the shard and the position."""
         return self._order.seed, self._order.shard_id, self._returned[-1] if self._returned else self._position
 
     def follow_length(self) -> None:
-        """Between epochs, takes up the new length of a data set that the user has grown or shrunk."""
+        """Between epochs, adopts the new length of a data set that the user has grown or shrunk."""
         with self._lock:
             epoch, batch = self._epoch_and_batch()
             if batch or self._returned or self._order.selection:
@@ -153,7 +158,7 @@ class FileReader(Reader):
         return divmod(self._position, self._per_epoch) if self._per_epoch else (self.first_epoch, 0)
 
     def is_in(self, epoch: int) -> bool:
-        """Whether its present passes began with this epoch, or have reached it."""
+        """Whether the current passes began with this epoch, or are in it now."""
         return epoch == self.first_epoch or (not self.at_end and epoch == self._position // self._per_epoch)
 
     def take(self, device: Device, transform: Transform | None, undo: Undo) -> Batch:
@@ -187,10 +192,10 @@ class FileReader(Reader):
                 return None
             offer = _FileOffer(self, *taken)
             self._offer = weakref.ref(offer)
-            return None if self._closed else offer  # by another thread, just now
+            return None if self._closed else offer  # closed by another thread during this call
 
     def _withdraw_offer(self) -> None:
-        """Before anything else reads or moves the position. The batches that were not accepted are read ahead again."""
+        """Returns unaccepted batches to the prefetcher. Call it before reading or moving the position."""
         if offer := self._offer and self._offer():
             transfer, prefetcher = offer.transfer, self._prefetcher
             offer.withdraw()
@@ -204,7 +209,7 @@ class FileReader(Reader):
         self._offer = None
 
     def _check_share(self, records: Sequence[Skipped], epoch: int) -> None:
-        """One of many shards may never meet 1% of all the records, so it also judges them by its part of an epoch."""
+        """Applies the skip limit to this shard's part of an epoch, as one shard may never see 1% of all records."""
         if self._skipped_in_epoch is None or self._skipped_in_epoch[0] != epoch:
             self._skipped_in_epoch = epoch, SkipList(f"shard {self.options.shard_id} of {self.name}")
         self._skipped_in_epoch[1].add(records, len(self.store) // self.options.num_shards, is_sample=True)
@@ -225,7 +230,7 @@ class FileReader(Reader):
         options = self.options
         loader = Loader(self.store, self.format, self.fields, self._order, options, self._loose)
         self._prefetcher = prefetcher = Prefetcher(loader, self._order, options.prefetch, options.threads)
-        if self._closed:  # by another thread, just now
+        if self._closed:  # closed by another thread during this call
             self._stop()
         return prefetcher
 
@@ -249,14 +254,14 @@ class FileReader(Reader):
             self.set_epoch(-(-self._position // self._per_epoch) if self._per_epoch else self.first_epoch)
 
     def set_epoch(self, epoch: int) -> None:
-        """Starts again, at the beginning of this epoch."""
+        """Restarts at the beginning of this epoch."""
         if not (isinstance(epoch, Integral) and 0 <= int(epoch) < 1 << 40):
             raise DataError(f"there is no epoch {epoch}")
         with self._lock:
             self._place(int(epoch), int(epoch) * self._per_epoch, [])
 
     def seek(self, batch: int) -> None:
-        """Goes on from this batch of its present passes."""
+        """Moves to this batch, counted from the start of the current passes."""
         with self._lock:
             self._place(self.first_epoch, self.first_epoch * self._per_epoch + batch, [])
 
@@ -296,7 +301,7 @@ class FileReader(Reader):
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on from a saved position, with the seed that was saved."""
+        """Resumes at a saved position, with the saved seed. Raises DataError if the state is for other data."""
         if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
             raise DataError(f"this is not a reader's state of version {STATE_VERSION}")
         self.follow_length()
@@ -345,7 +350,7 @@ class FileReader(Reader):
         self._stop()
 
     def release(self) -> None:
-        """Closes it and lets go of its files. It can still tell its length and its state."""
+        """Closes the reader and drops its files. Its length and `state_dict` still work."""
         self.close()
         with self._lock:
             if not isinstance(self.store, Released):

@@ -1,4 +1,4 @@
-"""Ready batches that a reader offers to one consumer, who accepts them one by one at almost no cost.
+"""The fast path out of a reader: it offers a whole transfer to one consumer, who accepts it batch by batch.
 
 The reader's position moves only when a batch is accepted. Any other use of the reader withdraws the offer, and the
 batches that were not accepted are still the next to come.
@@ -11,7 +11,7 @@ from blobflow.readers.batch import Transfer
 
 
 class Offer:
-    """The batches of `transfer` from number `first` in it on.
+    """The batches of `transfer` that are on offer, starting at index `first`.
 
     A subclass's `accept` takes no lock. It checks the offer and moves the position in statements with no call between
     them, which neither Ctrl-C nor another thread can divide (`runtime/threads/interrupts.py`).
@@ -21,15 +21,15 @@ class Offer:
         self.transfer: Transfer | None = None
         self.first = 0
         self.is_open = True
-        self.batches: deque[Any] = deque()  # in the consumer's own form
+        self.batches: deque[Any] = deque()  # as the consumer has prepared them
 
     def fill(self, batches: list[Any]) -> None:
-        """For the consumer: sets what it has made of each batch."""
+        """Called by the consumer with the object that it will return for each offered batch."""
         if self.is_open:
             self.batches += batches
 
     def accept(self, batch: Any) -> bool:
-        """Moves the reader past this batch. Returns False if it is no longer the first of `batches`."""
+        """Moves the reader past this batch. Returns False if the batch is no longer on offer as the next one."""
         raise NotImplementedError
 
     def withdraw(self) -> None:

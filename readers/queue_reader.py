@@ -1,6 +1,6 @@
 """Reading from a queue, and the handle that CreateBlobsQueueDB makes.
 
-These readers do not read ahead: the producer's threads already do, and a record stays in the queue until its
+These readers do not prefetch: the producer's threads already work ahead, and a record stays in the queue until its
 batch is delivered.
 """
 
@@ -38,7 +38,11 @@ def check_queue_options(options: Options) -> None:
 
 
 class QueueReader(Reader):
-    """A record that cannot be read is used up by its error. The good ones around it wait for the next batch."""
+    """Batches the records of a queue.
+
+    A bad record is consumed when its error is raised, and the good records around it go into the next batch. With
+    `loose`, the fields are learnt again whenever a batch's first record does not fit them.
+    """
 
     def __init__(
         self, buffer: DequeueBuffer, format: RecordFormat, options: Options, fields: Fields | None, loose: bool
@@ -49,7 +53,7 @@ class QueueReader(Reader):
         self._window = max(self._size, options.buffer_size) if options.shuffle else self._size
         self._rng = np.random.default_rng(options.seed % (1 << 64))
         self._progress = Progress()
-        self._record_bytes = 1  # of the latest that was parsed
+        self._record_bytes = 1  # the size of a recently parsed record
         self._parser: Parser | None = None
         self._collator: Collator | None = None
         self._pack: Callable[[list[Any]], Any] = list
@@ -66,7 +70,7 @@ class QueueReader(Reader):
             self._buffer.wait(self._window, lambda: self._closed)
 
     def _take_if_ready(self, device: Device, transform: Transform | None, undo: Undo) -> Batch | None:
-        """None if the buffer needs more records for a batch. The caller holds its lock."""
+        """The next batch, or None if too few records have arrived. The caller holds the buffer's lock."""
         buffer = self._buffer
         self._check_open()
         while buffer.fill(self._window):
@@ -74,13 +78,13 @@ class QueueReader(Reader):
             if not len(buffer) or (len(buffer) < self._size and self.options.last_batch == "drop"):
                 raise buffer.queue.ended()
             if self.options.shuffle:
-                buffer.draw(self._size, self._window, self._rng)
+                buffer.shuffle_front(self._size, self._window, self._rng)
             if batch := self._next(device, transform, undo):
                 return batch
         return None
 
     def offer(self, device: Device, transform: Transform | None) -> Offer | None:
-        """Parses the full batches that are waiting in one go. If there is none, it first waits for one."""
+        """Parses all waiting full batches as one transfer. If there is none, it first waits for one."""
         if (
             self.options.shuffle
             or (transform and transform.has_per_sample)
@@ -213,7 +217,7 @@ def _bytes_in(blob: Value) -> int:
 
 
 class QueueRecords:
-    """A queue's database as inference sees it: nothing but a declaration tells what it will hold."""
+    """A queue's database during shape analysis. Only a declaration can tell its fields."""
 
     def fields(self, declared: Fields | None, skip: bool = False, verify: bool = False) -> Fields | None:
         return declared
@@ -225,7 +229,7 @@ class QueueRecords:
 
 
 class QueueDatabase(QueueRecords, Handle):
-    """Serialized records in a queue. All that read it share one buffer."""
+    """A database whose serialized records come from a queue. All its readers share one dequeue buffer."""
 
     def __init__(self, buffer: DequeueBuffer, declared: Fields | None) -> None:
         super().__init__()
@@ -250,7 +254,7 @@ class QueueDatabase(QueueRecords, Handle):
         transform: Transform | None,
         undo: Undo,
     ) -> Batch:
-        """For the operators that read a database directly. A queue never wraps around."""
+        """Takes a batch for an operator that reads a database directly. `wrap` and `prefetch` have no effect."""
         key = batch_size, declared
         if key not in self._readers:
             self._readers[key] = self.reader(Options(batch_size), declared, loose=True)

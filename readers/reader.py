@@ -1,4 +1,4 @@
-"""What all readers share: their options, their fields and their count of skipped records."""
+"""The `Reader` interface, with what all readers share: options, fields and the list of skipped records."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Options:
 
     @property
     def batch_dim(self) -> Dim:
-        """The first dimension of every batch, if they all have the same; 0 for unbatched."""
+        """The batch size if every batch has it, "N" if batches may be shorter, or 0 for unbatched records."""
         return (
             self.batch_size
             if not self.batch_size or (self.last_batch in ("drop", "pad") and self.on_error == "raise")
@@ -48,7 +48,7 @@ class Options:
 
 
 class Reader(Handle):
-    """Typed batches. The position and the read-ahead belong to the reader, whichever nets take from it."""
+    """A source of typed batches. The position and the prefetched batches belong to it, whichever nets read from it."""
 
     def __init__(self, name: str, options: Options, fields: Fields | None) -> None:
         super().__init__()
@@ -72,7 +72,7 @@ class Reader(Handle):
         return list(self._skipped.records.values())
 
     def declare(self, declared: Fields | None) -> None:
-        """Takes the fields that a reading net declares, which need not be the net that made the reader."""
+        """Adopts the fields that a reading net declares. That net need not be the one that made the reader."""
         if declared is None or declared is self._declared:
             return
         fields = completed(declared, self.fields)
@@ -86,20 +86,20 @@ class Reader(Handle):
 
     @abstractmethod
     def take(self, device: Device, transform: Transform | None, undo: Undo) -> Batch:
-        """The next batch, or EndOfData. It adds to `undo` what gives the batch back."""
+        """Returns the next batch or raises EndOfData. Appends to `undo` a function that puts the batch back."""
 
     def offer(self, device: Device, transform: Transform | None) -> Offer | None:
-        """The next batches, with the transform's outputs, once they are ready. None if the next one needs `take`."""
+        """Waits for the next transfer and offers its batches. Returns None if the next batch must go through `take`."""
         return None
 
     def __bool__(self) -> bool:
-        return True  # whatever its length
+        return True  # or Python would call `__len__`, which may raise or be 0
 
     def close(self) -> None:
         self._closed = True
 
     def release(self) -> None:
-        """Closes it, and lets go of what it reads even if it is itself kept."""
+        """Closes the reader and drops its files, even if references to the reader remain."""
         self.close()
 
     def _check_open(self) -> None:

@@ -1,6 +1,6 @@
-"""Readers that join, shuffle or repeat the whole records of another. They work on the host, and do not read ahead.
+"""Readers that join, shuffle or repeat the whole records of another. They work on the host, and do not prefetch.
 
-A `next` that is interrupted has used up nothing; see `runtime/threads/interrupts.py`.
+A `next` that is interrupted consumes no record; see `runtime/threads/interrupts.py`.
 """
 
 import threading
@@ -29,7 +29,7 @@ Record: TypeAlias = Sequence[Value]
 
 
 class _Origin:
-    """The reader at the start of a chain. Once it `keeps` its records, it can give them again."""
+    """The reader at the start of a chain of regrouping readers. With `keeps`, it stores its records for replay."""
 
     def __init__(self, reader: Reader) -> None:
         self.reader, self.keeps = reader, False
@@ -56,7 +56,7 @@ class _Origin:
 
 
 class Regrouping(Reader):
-    """If its source fails, it gives the records that it holds, and then that error."""
+    """The base of these readers. If the source fails, the buffered records are delivered before the error."""
 
     def __init__(self, source: Reader, fields: Fields | None) -> None:
         super().__init__(source.name, Options(batch_size=0), fields)
@@ -64,13 +64,13 @@ class Regrouping(Reader):
         self._origin: _Origin = self._source._origin if isinstance(self._source, Regrouping) else self._source
         self._lock: threading.RLock = source._lock if isinstance(source, Regrouping) else new_lock()
         self._ready: deque[Record] = deque()
-        self._gathered: list[Record] = []  # they outlast an interrupted wait
+        self._gathered: list[Record] = []  # kept here so that an interrupted wait loses none
         self._failure: Exception | None = None
         self._delivered = 0
 
     @abstractmethod
     def _more(self) -> Sequence[Record]:
-        """At least one record, or EndOfData."""
+        """Produces at least one more record, or raises EndOfData."""
 
     def next(self) -> Record:
         if not self._ready:
@@ -84,7 +84,7 @@ class Regrouping(Reader):
         self._source.restart()
 
     def _gather(self, count: int) -> list[Record]:
-        """`count` records of the source, or those before its end or failure. `next` drops them when it is done."""
+        """Reads `count` records, fewer if the source ends or fails. They stay in `_gathered` for `next` to drop."""
         if self._failure is not None:
             if self._gathered:
                 return self._gathered
@@ -114,7 +114,7 @@ class Regrouping(Reader):
         finally:
             try:  # noqa: SIM105  # an interrupt could come between `suppress` and the release
                 self._lock.release()
-            except RuntimeError:  # the wait for it was ended
+            except RuntimeError:  # the wait was interrupted, so this thread never held the lock
                 pass
         return Batch(record, None, None, CPU, Rows([number], 1, lambda i: f"{self.name} at regrouped record {i}"))
 
@@ -143,7 +143,7 @@ class Joining(Regrouping):
         columns = zip(*self._gather(self._batch_size), strict=True)
         try:
             return [[self._joined(number, parts) for number, parts in enumerate(columns)]]
-        except DataError:  # which uses them up
+        except DataError:  # the error consumes the records
             self._gathered = []
             raise
 

@@ -6,18 +6,22 @@ from collections.abc import Sequence
 from blobflow.proto.errors import DataError
 from blobflow.readers.batch import Skipped
 
-ALWAYS_SKIPPABLE = 10  # records; beyond that, one in a hundred
+ALWAYS_SKIPPABLE = 10  # records; the limit is this or 1% of the data set, whichever is more
 
 
 class SkipList:
-    """Each record counts once, however often it is met."""
+    """The skipped records of one reader. Each counts once, however many epochs meet it."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self.records: dict[int, Skipped] = {}
 
     def add(self, records: Sequence[Skipped], out_of: int, is_sample: bool = False) -> None:
-        """Raises past the limit. A sample of the data set gets six standard deviations more, so chance stops no job."""
+        """Adds records, and raises DataError if too many of `out_of` are now skipped.
+
+        If `out_of` is only a sample of the data set, the limit is six standard deviations higher, so that chance alone
+        stops no job.
+        """
         self.records.update((record.number, record) for record in records)
         margin = 6 * math.sqrt(out_of / 100) if is_sample else 0
         if len(self.records) > max(ALWAYS_SKIPPABLE, out_of // 100 + margin):

@@ -1,8 +1,8 @@
 """Takes a stream's batches straight from its reader, where the reader's workers compute the whole net.
 
-The executor costs tens of Python calls a run. Here the outputs are handed out once for each transfer, and a batch
-costs a check and a move of the position. Whatever is unusual, such as a bad record or the end of the data, is left to
-the executor.
+The executor costs tens of Python calls a run. Here the outputs are prepared once for each transfer, and a batch
+costs one check and a move of the reader's position. Anything unusual, such as a bad record or the end of the data, is
+left to the executor.
 """
 
 import itertools
@@ -27,7 +27,7 @@ from blobflow.workspace.pipeline import Pipeline
 
 
 class Bypass:
-    """It holds for as long as the net's inputs are the objects that they were, and the reader has the same fields."""
+    """The executor's shortcut. `is_stale` turns True once an input of the net or the reader's fields change."""
 
     def __init__(self, pipeline: Pipeline, builder: BatchBuilder, step: ReadStep, env: Env, reader: Reader) -> None:
         self._builder, self._step, self._reader = builder, step, reader
@@ -44,7 +44,7 @@ class Bypass:
 
     @classmethod
     def around(cls, pipeline: Pipeline, builder: BatchBuilder) -> Self | None:
-        """After a run of the executor: a way around it, if all that it did was to read."""
+        """Called after a run of the executor. Returns a bypass if that run was a single read, else None."""
         executor = pipeline.executor
         found = executor.sole_read(pipeline.workspace.blobs) if isinstance(executor, Program) else None
         if found is None or len(builder.gpus) > 1:
@@ -58,9 +58,9 @@ class Bypass:
         return cls(pipeline, builder, step, env, reader)
 
     def take(self) -> dict[str, Any] | None:
-        """The next batch of the present offer, or None."""
+        """The next batch of the current offer, or None if there is none."""
         offer, loans, lent_to = self._current
-        while True:  # with the check as its condition, another thread could run between that and the next line
+        while True:  # as the loop's condition, the check below could be followed by a thread switch
             if not (offer.is_open and offer.batches):
                 return None
             batch = result = offer.batches[0]
@@ -73,7 +73,7 @@ class Bypass:
                     for loan in loans:
                         loan.lend_to(*stream)
                     lent_to.add(stream[0])
-                if self._builder.convert:  # for the stream that the other library is on now
+                if self._builder.convert:  # converted now, for the other library's current stream
                     (result,) = self._builder.converted([batch])
             if offer.accept(batch):
                 return result  # type: ignore[no-any-return]

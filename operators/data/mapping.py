@@ -27,25 +27,25 @@ from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext
 
 Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
 
-_PART_ROWS, _PART_BYTES = 64, 1 << 19  # what a thread takes at a time
-_QUICK_SECONDS = 10e-6  # a record: threads would spend longer on handing each other the GIL
+_PART_ROWS, _PART_BYTES = 64, 1 << 19  # the most that a thread processes at a time
+_QUICK_SECONDS = 10e-6  # per record; below this, threads lose more to GIL contention than they gain
 
 
 class RecordFunction(Handle):
-    """A function in a blob, where only Python code can put it: a net holds none. `fields` describe its results."""
+    """A blob that holds a Python function, since a serialized net cannot. `fields` describe its results."""
 
     def __init__(self, function: Function, fields: Sequence[Field]) -> None:
         super().__init__()
         self.function, self.fields = function, tuple(fields)
         self._names, self._threads = dict.fromkeys(field.name for field in fields).keys(), threading.local()
-        self.is_quick = False  # as last measured
+        self.is_quick = False  # whether the latest calls took less than _QUICK_SECONDS each
 
     @property
     def spec(self) -> Spec:
         return Spec(kind=Kind.UNKNOWN, fields=self.fields, source=self)
 
     def results(self, samples: list[dict[str, Any]], states: Array) -> list[Any]:
-        """Each sample's generator starts from its row of `states`. Raises BadRecord."""
+        """Calls the function on each sample, with an RNG set to the sample's row of `states`. Raises BadRecord."""
         # Making a generator takes longer than most functions do, so each thread has one, and sets it anew.
         if not hasattr(self._threads, "rng"):
             self._threads.rng = np.random.Generator(np.random.SFC64(0))
@@ -63,13 +63,13 @@ class RecordFunction(Handle):
                 raise BadRecord(row, error) from None
             if type(result) is not dict or result.keys() != self._names:
                 _checked(result, row, self._names)
-            results.append({name: _own(value) for name, value in result.items()})
+            results.append({name: _detached(value) for name, value in result.items()})
         self.is_quick = time.thread_time() - start < _QUICK_SECONDS * len(samples)
         return results
 
 
-def _own(value: Any) -> Any:
-    """The function may fill the same array, list or tensor again for the next record."""
+def _detached(value: Any) -> Any:
+    """Copies a result, since the function may reuse the same array, list or tensor for the next record."""
     if type(value) is np.ndarray or type(value) is list:
         return value.copy()
     return value.clone() if hasattr(value, "clone") else value
@@ -87,7 +87,7 @@ def samples_of(names: Sequence[str], columns: Sequence[Value], rows: slice = sli
 
 
 def describe(results: Sequence[Any]) -> list[Field]:
-    """The fields of some of a function's results. Raises BadRecord."""
+    """Infers the fields from a sample of a function's results. Raises BadRecord."""
     first = _checked(results[0], 0, None)
     fields = []
     for name in first:
@@ -121,7 +121,7 @@ def _array(value: Any, name: str, row: int) -> Array:
 
 
 def _collate(field: Field, values: list[Any], out: Array | None) -> Array | list[Array]:
-    """`out`, filled, if the values have the shape that it expects. Otherwise an array for each."""
+    """Stacks the values into `out` if they match its shape and dtype. Otherwise returns an array for each."""
     if out is not None:
         with contextlib.suppress(DataError):  # the slow way finds the row and the cause
             column = as_array(values)
@@ -132,7 +132,7 @@ def _collate(field: Field, values: list[Any], out: Array | None) -> Array | list
 
 
 def _joined(field: Field, parts: list[Any], dense: Array | None) -> Value:
-    """Dense where the samples have one shape, unless they are known to differ elsewhere."""
+    """Joins the parts into a column: dense if all samples have one shape and the field is not ragged."""
     if dense is not None and not any(isinstance(part, list) for part in parts):
         return dense
     samples = [np.asarray(sample) for part in parts for sample in part]
@@ -182,26 +182,28 @@ class Map(PerSample):
         return [Spec(dtype=f.dtype) for f in function.fields] if function.fields else [UNKNOWN] * len(self.site.outputs)
 
     def infer(self, function: Spec, x: Spec, *more: Spec) -> list[Spec]:
-        """Only running can tell that every record gives one shape."""
+        """Leaves a dense result's shape unknown, since only running shows whether all records agree on it."""
         if not (function.fields and self.batched):
             return self.var_type(function)
         return [f.batched(None if x.lod_level else x.shape[0]) if f.varies else Spec() for f in function.fields]
 
-    def apply(self, work: SampleContext, held: RecordFunction, *columns: Value) -> tuple[Value, ...]:
-        count, fields, states = len(columns[0]), held.fields, work.draws.bits(self.salt(), 4)
+    def apply(self, context: SampleContext, function: RecordFunction, *columns: Value) -> tuple[Value, ...]:
+        count, fields, states = len(columns[0]), function.fields, context.draws.bits(self.salt(), 4)
         dense = [
-            None if f.varies or f.dtype == STRING else work.empty(CPU, (count, *(dim or 0 for dim in f.dims)), f.dtype)
+            None
+            if f.varies or f.dtype == STRING
+            else context.empty(CPU, (count, *(dim or 0 for dim in f.dims)), f.dtype)
             for f in fields
         ]
         step = max(1, min(_PART_ROWS, _PART_BYTES * count // max(1, sum(d.nbytes for d in dense if d is not None))))
-        step = max(1, count) if held.is_quick else step
+        step = max(1, count) if function.is_quick else step
         parts: dict[int, list[Any]] = {}
 
         def job(first: int) -> None:
-            """A few rows from input to output, while they are in the processor's cache."""
+            """Maps and collates a few rows together, while they are in the processor's cache."""
             rows = slice(first, first + step)
             try:
-                results = held.results(samples_of(self.site.inputs[1:], columns, rows), states[rows])
+                results = function.results(samples_of(self.site.inputs[1:], columns, rows), states[rows])
                 parts[first] = [
                     _collate(field, [result[field.name] for result in results], None if out is None else out[rows])
                     for field, out in zip(fields, dense, strict=True)
@@ -210,8 +212,8 @@ class Map(PerSample):
                 bad.row += first
                 raise
 
-        work.each(job, range(0, count, step))
+        context.each(job, range(0, count, step))
         made = [
             _joined(field, [parts[first][i] for first in sorted(parts)], dense[i]) for i, field in enumerate(fields)
         ]
-        return tuple(work.on(self.site.device, column) for column in made)
+        return tuple(context.on(self.site.device, column) for column in made)

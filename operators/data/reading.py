@@ -34,6 +34,8 @@ MAX_BATCH_SIZE = 1 << 26
 
 
 class MakesHandle(Operator):
+    """The base of operators whose output is a database, a queue or a reader."""
+
     pure = False
     host_only = True
     makes_handle = True
@@ -156,7 +158,7 @@ class CreateReader(MakesHandle):
 
 
 class TakesFields(Reading[Transform]):
-    """Its outputs are the fields of a batch."""
+    """The base of reading operators whose outputs are the fields of a batch."""
 
     outputs = (Port("fields", variadic=True),)
 
@@ -215,6 +217,7 @@ class TakesFields(Reading[Transform]):
         return [field.batched(self.batch(source)) for field in fields] if fields else [Spec()] * len(self.site.outputs)
 
     def _delivered(self, context: Context, batch: Batch, transform: Transform | None) -> ReadResult:
+        """Hands a batch to the net: records its rows, and makes its arrays safe to use on this operator's device."""
         if len(batch.fields) != len(self.site.outputs):  # an undeclared queue's first batch
             context.undo.pop()()
             self._check_count(len(batch.fields))

@@ -32,7 +32,7 @@ from blobflow.runtime.transforms.per_sample import PerSample
 from blobflow.runtime.transforms.reading import Pushdown, SampleCall
 from blobflow.runtime.transforms.sample_context import SampleContext
 
-# A reader's read-ahead is good only for the very transform that it was made with, even when the net is built anew.
+# Prefetched batches serve only the Transform object that made them, so each source keeps its own across rebuilt nets.
 _transforms: WeakKeyDictionary[Handle, tuple[object, Transform]] = WeakKeyDictionary()
 
 
@@ -123,12 +123,12 @@ class ImageInput(Caffe2Operator, TakesFields):
         return self.batch_size if isinstance(source.source, Dataset) else "N"
 
     def _open_fields(self) -> Fields:
-        """What Caffe2 takes: any tensor may lack dims, and any record may end in a box."""
+        """The loose fields that Caffe2 accepts: a tensor may lack dims, and a record may end in a bounding box."""
         box = OpenField("box", INT32[0], (None,), optional=True)
         return *(OpenField(f"tensor {i}", None, (None,)) for i in range(self.box_field)), box
 
     def _fields(self, source: Spec) -> Fields | None:
-        """Those of the first record, in any size. None for an undeclared queue."""
+        """The first record's fields with their sizes left open, or None for an undeclared queue."""
         fields, data = self._declared() or source.fields, source.source
         if isinstance(data, Dataset):
             is_open = not fields and isinstance(data.format, TensorProtosFormat) and not data.format.description
@@ -202,15 +202,17 @@ class ImageInput(Caffe2Operator, TakesFields):
 
 
 class _Preprocess(PerSample):
+    """Decodes, crops and normalises the images, and builds the labels, as the ImageInput `reading` asks."""
+
     pure = False
     slow = True
     reading: ImageInput
 
-    def apply(self, work: SampleContext, image: Value, *more: Value) -> tuple[Value, ...]:
+    def apply(self, context: SampleContext, image: Value, *more: Value) -> tuple[Value, ...]:
         op, fields = self.reading, (image, *more)
         results = [labels_of(LabelType(op.label_type), op.num_labels, *more[:2])]
         results += [rows_of(fields[i], size, f"tensor {i}") for i, size in op.extras.items()]
         box = op.bounding_ymin, op.bounding_xmin, op.bounding_height, op.bounding_width
         has_boxes = len(fields) > op.box_field and not op.use_caffe_datum
         boxes = boxes_of(fields[-1], box) if has_boxes else np.array([box])
-        return pixels_of(op, work, self.salt(), image, boxes), *(work.on(op.site.device, r) for r in results)
+        return pixels_of(op, context, self.salt(), image, boxes), *(context.on(op.site.device, r) for r in results)

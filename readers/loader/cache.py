@@ -1,7 +1,7 @@
 """Parsed or decoded records, kept in memory for later epochs.
 
 The first records to come are kept until the budget is spent, and none is ever evicted: in a shuffled epoch each
-record is as likely to be next as any other, so replacing one would only cost.
+record is as likely to be next as any other, so eviction would cost time and gain nothing.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,12 +21,12 @@ from blobflow.runtime.threads.waiting import Condition, wait_until
 from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext, runs
 
 _ABSENT, _LOADING, _HELD = range(3)
-_OBJECT_BYTES = 48  # of a Python string, besides its own
+_OBJECT_BYTES = 48  # the overhead of a Python bytes object
 _DOWNLOAD_BYTES = 32 << 20  # decoded at a time on a GPU, for a cache on the host
 
 
-class _Numbers:
-    """A column of arrays, in the memory of `device`. A record is known by its address.
+class _ArrayColumn:
+    """A column of arrays, in the memory of `device`. It stores the address of each record.
 
     Lazy samples, such as image files, are decoded here only if they are kept. The others stay lazy, so that a batch of
     large photos never lies in memory whole.
@@ -39,7 +39,7 @@ class _Numbers:
         self._shapes = np.zeros((records, first.shapes.shape[1]), np.int64) if first.dims is None else None
         self._blocks: list[object] = []
         self._used_on = first.device
-        # Where a GPU uses what the host keeps, an empty batch of the lazy samples knows how to upload them.
+        # If the host caches lazy samples for a GPU, an empty batch of them is kept to upload the cached copies.
         self._uploader: LazySamples | None = None
         if first.lazy and self.device is not first.device:
             self._uploader = first.lazy.placed(np.arange(0), first.shapes[:0])
@@ -49,14 +49,14 @@ class _Numbers:
         sizes: Array = Addressed.of(column).sizes + entry
         return sizes
 
-    def copies(self, work: SampleContext, column: Value, rows: Array) -> list[Addressed]:
-        """Blocks with a copy of the column's first rows, which are `rows` of their batch. Raises BadRecord."""
+    def copies(self, context: SampleContext, column: Value, rows: Array) -> list[Addressed]:
+        """Copies the column's first `len(rows)` samples. `rows` are their rows in the batch, for a BadRecord."""
         if not isinstance(column, Addressed):
             part = column.part(0, len(rows)) if isinstance(column, TensorList) else column[: len(rows)]
             return [Addressed.of(part.holding(part.data.copy()) if isinstance(part, TensorList) else part.copy())]
         parts = runs(column.sizes[: len(rows)], _DOWNLOAD_BYTES) if self._uploader else [range(len(rows))]
         try:
-            return [Addressed.of(work.on(self.device, column.gathered(work, np.array(part)))) for part in parts]
+            return [Addressed.of(context.on(self.device, column.gathered(context, np.array(part)))) for part in parts]
         except BadRecord as bad:
             bad.row = int(rows[bad.row])
             raise
@@ -68,7 +68,7 @@ class _Numbers:
             self._shapes[ids] = np.concatenate([block.shapes for block in blocks])
 
     def get(self, ids: Ids, missing: Array, fresh: Value, admitted: int) -> Value:
-        """The rows `missing` come from `fresh`, but for the first `admitted` of them, which are kept by now."""
+        """The column for `ids`. Rows in `missing` come from `fresh`, except the first `admitted`, now cached."""
         addresses, loaded = self._addresses[ids], None
         shapes = np.tile(np.array(self._dims, np.int64), (len(ids), 1)) if self._shapes is None else self._shapes[ids]
         lazy, lazy_rows = self._uploader, missing[:0]
@@ -83,7 +83,9 @@ class _Numbers:
         return Addressed(addresses, shapes, self._dims, self._dtype, self._used_on, (self, loaded), lazy)
 
 
-class _Strings:
+class _StringColumn:
+    """A column of byte strings, always on the host. Its methods mirror those of `_ArrayColumn`."""
+
     device = CPU
 
     def __init__(self, records: int, like: Value, on_host: bool) -> None:
@@ -94,7 +96,7 @@ class _Strings:
         rows = column if self._ragged else column.reshape(len(column), -1)
         return np.array([sum(map(len, row.flat)) + row.size * _OBJECT_BYTES for row in rows], np.int64)
 
-    def copies(self, work: SampleContext, column: Value, rows: Array) -> Array:
+    def copies(self, context: SampleContext, column: Value, rows: Array) -> Array:
         return self._as_rows(column)[: len(rows)]
 
     def put(self, ids: Ids, rows: Array) -> None:
@@ -112,12 +114,15 @@ class _Strings:
 
 
 class RecordCache:
-    """Threads share it. `budget` is in bytes; None is half of the memory that is free when the first record comes."""
+    """Keeps columns by record number. Workers share it.
+
+    `budget` is in bytes. None means half of the memory that is free when the first record arrives.
+    """
 
     def __init__(self, records: int, budget: int | None) -> None:
         self._states = np.zeros(records, np.uint8)
-        self._columns: list[_Numbers | _Strings | None] = []
-        self._room, self._full = budget, False
+        self._columns: list[_ArrayColumn | _StringColumn | None] = []
+        self._bytes_left, self._full = budget, False
         self._lock, self._changed = new_lock(), Condition()
 
     def lacking(self, ids: Ids) -> Ids:
@@ -125,9 +130,9 @@ class RecordCache:
         return lacking
 
     def fetch(
-        self, work: SampleContext, ids: Ids, load: Callable[[Array], Sequence[Value]], on_host: bool
+        self, context: SampleContext, ids: Ids, load: Callable[[Array], Sequence[Value]], on_host: bool
     ) -> list[Value]:
-        """The columns of these records, some deferred. `load(rows)` gives those of the rows that are not here.
+        """Returns the columns of these records, possibly deferred. Calls `load(rows)` for the rows not cached.
 
         With `on_host`, lazy samples are kept on the host whichever device decodes them. Raises BadRecord.
         """
@@ -145,11 +150,12 @@ class RecordCache:
 
         held = 0
         try:
-            # Read-ahead runs into the next epoch. Whoever waits here has claimed nothing, so none waits for it.
+            # Prefetching runs into the next epoch, so another worker may be loading the same records. A worker that
+            # waits here has claimed nothing, so there is no deadlock.
             if not claim():
                 wait_until(lambda seconds: self._changed.wait(claim, seconds))
             fresh = load(missing) if len(missing) or not len(ids) else [None] * len(self._columns)
-            held = self._admit(work, claimed, missing, fresh, on_host) if len(claimed) else 0
+            held = self._admit(context, claimed, missing, fresh, on_host) if len(claimed) else 0
         finally:
             with self._lock:
                 states[claimed] = _ABSENT
@@ -164,32 +170,32 @@ class RecordCache:
             for kept, column in zip(self._columns, fresh, strict=True)
         ]
 
-    def _admit(self, work: SampleContext, ids: Ids, rows: Array, fresh: Sequence[Value], on_host: bool) -> int:
-        """Keeps as many of the records as there is room for, and says how many. They are `rows` of their batch."""
+    def _admit(self, context: SampleContext, ids: Ids, rows: Array, fresh: Sequence[Value], on_host: bool) -> int:
+        """Caches as many of `ids` as the budget allows, and returns that count. `rows` are their rows in the batch."""
         with self._lock:
             self._columns = self._columns or [
                 None
                 if column is None
-                else (_Strings if column.dtype == STRING else _Numbers)(len(self._states), column, on_host)
+                else (_StringColumn if column.dtype == STRING else _ArrayColumn)(len(self._states), column, on_host)
                 for column in fresh
             ]
             pairs = _kept_columns(self._columns, fresh)
-            if self._room is None:
-                self._room = min(map(_default_budget, {kept.device for kept, _ in pairs}))
+            if self._bytes_left is None:
+                self._bytes_left = min(map(_default_budget, {kept.device for kept, _ in pairs}))
             spent = np.cumsum(sum(kept.sizes(column) for kept, column in pairs))
-            count = int(np.searchsorted(spent, self._room, "right"))
+            count = int(np.searchsorted(spent, self._bytes_left, "right"))
             self._full |= count < len(ids)
             if not count:
                 return 0
-            self._room -= (taken := int(spent[count - 1]))
+            self._bytes_left -= (taken := int(spent[count - 1]))
         try:
-            copies: list[Any] = [kept.copies(work, column, rows[:count]) for kept, column in pairs]
+            copies: list[Any] = [kept.copies(context, column, rows[:count]) for kept, column in pairs]
         except MemoryError:  # something else has taken the memory since, and a cache is only for speed
             self._full = True
             return 0
         except BadRecord:  # the batch's good records will come again
             with self._lock:
-                self._room += taken
+                self._bytes_left += taken
                 self._full = False
             raise
         for (kept, _), copy in zip(pairs, copies, strict=True):
@@ -198,8 +204,8 @@ class RecordCache:
 
 
 def _kept_columns(
-    columns: Sequence[_Numbers | _Strings | None], fresh: Sequence[Value]
-) -> list[tuple[_Numbers | _Strings, Value]]:
+    columns: Sequence[_ArrayColumn | _StringColumn | None], fresh: Sequence[Value]
+) -> list[tuple[_ArrayColumn | _StringColumn, Value]]:
     return [(kept, column) for kept, column in zip(columns, fresh, strict=True) if kept]
 
 

@@ -1,4 +1,4 @@
-"""A worker's job: a run of batches, from the store to the device."""
+"""Loads a run of consecutive batches from a store to a device. Each call is one task of a prefetch worker."""
 
 import functools
 from collections.abc import Callable
@@ -26,36 +26,39 @@ _EPOCH_BITS = 24  # more epochs than any run makes; a resumed run relies on this
 
 @dataclass(frozen=True)
 class _Run:
-    """The rows of consecutive batches, from the batch `number` on. Those after the first `real` are padding."""
+    """The records of consecutive batches, starting at batch `number`. Rows after the first `real` are padding."""
 
     number: int
     ids: Ids
     real: int
-    repeats: Ids | None
+    repeats: Ids | None  # tells apart the occurrences of a record within an epoch; see `Order.repeats`
 
     def only(self, rows: Ids, number: int) -> "_Run":
         repeats = None if self.repeats is None else self.repeats[rows]
         return _Run(number, self.ids[rows], int(np.count_nonzero(rows < self.real)), repeats)
 
     def without(self, record: int) -> "_Run":
-        """One batch, less a bad record. The padding then repeats the last good one, if there is any."""
+        """This single batch without a bad record. Its padding then repeats the last good record, if any."""
         good = np.flatnonzero(self.ids[: self.real] != record)
         rows = np.concatenate([good, good[-1:].repeat(len(self.ids) - self.real)])
         return replace(self.only(rows, self.number), real=len(good))
 
     def rows(self, order: Order, source: Callable[[int], str], first: int, stop: int) -> Rows:
-        """Some of the rows. Their random numbers are those of the batch in which they begin."""
-        seed, epoch = order.draw(self.number + first // order.size)
+        """Describes the rows from `first` up to `stop`, with the RNG key of the batch in which they begin."""
+        seed, epoch = order.seed_and_epoch(self.number + first // order.size)
         draw = seed, self.epochs(epoch, slice(first, stop))
         return Rows(self.ids[first:stop], max(0, min(self.real, stop) - first), source, draw)
 
     def epochs(self, epoch: int | Ids, rows: slice) -> int | Ids:
-        """What random numbers follow from. A record that comes again gets new ones, as if in an epoch far away."""
+        """The epoch for each row's RNG key. A repeated record gets a distant epoch, and so new random numbers."""
         return epoch if self.repeats is None else epoch + (self.repeats[rows] << _EPOCH_BITS)
 
 
 class Loader:
-    """`fields` bind every record, unless `loose`: then, as in Caffe2, each batch has those of its first record."""
+    """Turns batch numbers into transfers. Workers share it.
+
+    Every record must match `fields`. With `loose`, as in Caffe2, a batch may instead have those of its first record.
+    """
 
     def __init__(
         self, store: Store, format: RecordFormat, fields: Fields, order: Order, options: Options, loose: bool
@@ -63,11 +66,11 @@ class Loader:
         self._store, self._format, self._fields, self._order = store, format, fields, order
         self._batched, self._skip, self._loose = options.batch_size > 0, options.on_error == "skip", loose
         self._parser_for = functools.lru_cache(maxsize=64)(format.parser)
-        self._options, self._caching = options, new_lock()
+        self._options, self._cache_lock = options, new_lock()
         self._cache: tuple[object, RecordCache] | None = None
         self.record_bytes, self.is_live = store.record_size(), store.is_live
         large = self.record_bytes * len(store) >= LEAST_BYTES
-        self._ahead = PagePrefetcher(store, order, self.record_bytes) if large else None
+        self._page_prefetcher = PagePrefetcher(store, order, self.record_bytes) if large else None
         self._checksums = None
         if format.has_checksums:
             from blobflow.readers.formats.caffe2.checksums import Checksums
@@ -75,13 +78,13 @@ class Loader:
             self._checksums = Checksums(store)
 
     def load(self, first: int, batches: int, collator: Collator, options: LoadOptions) -> list[Transfer | Exception]:
-        """The batches in order. A failure stands in the place of its batch, after the good ones before it."""
+        """Loads `batches` batches from number `first`. An exception ends the list, in place of a failed batch."""
         sigbus.arm()
-        if not self._ahead:
+        if not self._page_prefetcher:
             return self._load(first, batches, collator, options)
-        reads = self._ahead.before(first, batches, self._cache[1] if self._cache else None)
+        reads = self._page_prefetcher.before(first, batches, self._cache[1] if self._cache else None)
         loaded = self._load(first, batches, collator, options)
-        self._ahead.after(reads)
+        self._page_prefetcher.after(reads)
         return loaded
 
     def _load(self, first: int, batches: int, collator: Collator, options: LoadOptions) -> list[Transfer | Exception]:
@@ -95,7 +98,7 @@ class Loader:
                 size = self._order.size
                 for number, start in enumerate(range(0, len(ids), size), first):
                     batch = run.only(np.arange(start, min(start + size, len(ids))), number)
-                    loaded.append(self._salvage(batch, collator, options))
+                    loaded.append(self._load_with_bad_records(batch, collator, options))
         except Exception as error:
             loaded.append(error)
         return loaded
@@ -114,14 +117,14 @@ class Loader:
 
     def _rng_key(self, run: _Run) -> RngKey:
         order, number, ids = self._order, run.number, run.ids
-        epochs = [order.draw(number + batch)[1] for batch in range(-(-len(ids) // order.size))]
+        epochs = [order.seed_and_epoch(number + batch)[1] for batch in range(-(-len(ids) // order.size))]
         by_row = np.array(epochs, np.int64).repeat(order.size)[: len(ids)]
-        return RngKey(order.draw(number)[0], run.epochs(by_row, slice(None)), ids)
+        return RngKey(order.seed_and_epoch(number)[0], run.epochs(by_row, slice(None)), ids)
 
     def _cache_for(self, collator: Collator, transform: Transform) -> RecordCache:
-        """There is one, so that the budget holds. Another device or decoder starts it afresh."""
+        """The record cache. Another device or decoder replaces it, since a second cache would exceed the budget."""
         key, megabytes = (collator, transform.cache_key), self._options.cache_mb
-        with self._caching:
+        with self._cache_lock:
             if self._cache is None or self._cache[0] != key:
                 self._cache = key, RecordCache(len(self._store), None if megabytes is None else megabytes << 20)
             return self._cache[1]
@@ -135,8 +138,8 @@ class Loader:
             columns, parser.fields, transformed, options.transform, collator.device, bounds, is_batched, rows
         )
 
-    def _salvage(self, run: _Run, collator: Collator, options: LoadOptions) -> Transfer:
-        """One batch, parsed in order and on this thread, so that the first bad record is the one that is named."""
+    def _load_with_bad_records(self, run: _Run, collator: Collator, options: LoadOptions) -> Transfer:
+        """Loads one batch that may have bad records. It parses in order on this thread, so errors name the first."""
         alone, left_out = replace(options, helpers=0), []
         while True:
             try:

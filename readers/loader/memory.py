@@ -1,4 +1,4 @@
-"""How much of the host's memory there is to use."""
+"""Measures the host memory that is available for prefetching and caching."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from blobflow.runtime.system.cgroups import memory_left
 
 
 def free_bytes() -> int:
-    """Counts the page cache as free. In a container or a job, it is at most what is left of their limit."""
+    """The available bytes, counting the page cache as free, and capped by what is left of a cgroup's limit."""
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     with contextlib.suppress(OSError, IndexError):
         free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10

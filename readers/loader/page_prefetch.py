@@ -1,7 +1,7 @@
-"""Has the disk fetch records before the workers touch them, which would wait for one page at a time.
+"""Prefetches the pages of later batches from disk, so that workers do not wait for one page fault at a time.
 
-Asking costs a system call for each record, so it stops when it finds that nothing comes from the disk, and starts
-again when something does.
+A request costs a system call for each record. So prefetching stops once reads no longer reach the disk, and starts
+again when one does.
 """
 
 import mmap
@@ -19,41 +19,41 @@ from blobflow.readers.sampling.order import Order
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.runtime.threads.waiting import POLL_SECONDS, Condition
 
-LEAST_BYTES = 4 << 20  # of a data set. The system's own read-ahead takes in a smaller one at a few faults.
-_HORIZON_BYTES = 32 << 20  # keeps a disk's queue full
-_SWEEP_BYTES = 32 << 20
-_LARGE_RECORD_BYTES = 1 << 17  # which a disk reads about as fast in any order
+LEAST_BYTES = 4 << 20  # the kernel's own read-ahead loads a smaller data set in a few faults
+_HORIZON_BYTES = 32 << 20  # how far ahead to request pages, enough to keep a disk's queue full
+_SWEEP_BYTES = 32 << 20  # the most that one step of the sequential sweep requests
+_LARGE_RECORD_BYTES = 1 << 17  # a disk reads records this large about as fast in any order
 _FIRST_PATIENCE, _MOST_PATIENCE = 4, 256
-_MOST_WAITS = 20  # for another thread's request, which only saves work
+_MOST_WAITS = 20  # polls for another thread's request; waiting is only an optimisation
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 
 
 def disk_reads() -> int:
-    """A number that grows when this thread reads from a disk. Unlike `mincore`, it holds for anyone's files."""
+    """A number that grows when this thread reads from a disk. Unlike `mincore`, it works for other users' files."""
     usage = resource.getrusage(_THREAD)
     return usage.ru_inblock + usage.ru_majflt
 
 
 class PagePrefetcher:
-    """Workers share it."""
+    """Requests pages for the batches to come. Workers share it, and call `before` and `after` around each load."""
 
     def __init__(self, store: Store, order: Order, record_bytes: int) -> None:
         self._store, self._order, self._record_bytes = store, order, record_bytes
         self._batch_bytes = order.size * max(record_bytes, mmap.PAGESIZE if order.scatters else 0)
         self._lock, self._done = new_lock(), Condition()
-        self._latest = self._asked = 0  # the last batch begun, and the first that has not been asked for
-        self._asking: set[range] = set()
-        # It goes on asking for this many more loads, unless one of them meets the disk.
+        self._latest = self._requested = 0  # the last batch begun, and the first not yet requested
+        self._in_progress: set[range] = set()  # the runs of batches whose requests are in progress
+        # Prefetching stops after `_left` more loads. A load that reads from disk resets that to `_patience`.
         self._patience = self._left = _FIRST_PATIENCE
-        self._cold = False
+        self._cold = False  # some load has read from disk
         self._swept = 0
         tell_of_forks(self)
 
     def after_fork(self) -> None:
-        self._asking = set()
+        self._in_progress = set()
 
     def before(self, first: int, batches: int, cache: RecordCache | None) -> int:
-        """For a worker that is about to load these batches. It passes the result on to `after`."""
+        """Requests pages for these batches and later ones. Returns the count of disk reads, to pass to `after`."""
         reads = disk_reads()
         if self._left > 0:
             self._advance(first, batches, cache)
@@ -63,7 +63,7 @@ class PagePrefetcher:
         if disk_reads() == reads:
             self._left -= 1
             return
-        if self._left <= 0:  # it stopped too soon
+        if self._left <= 0:  # prefetching had stopped too soon
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
         self._left, self._cold = self._patience, True
 
@@ -73,40 +73,42 @@ class PagePrefetcher:
         horizon = first + max(len(needed), batches) + max(2 * batches, _HORIZON_BYTES // self._batch_bytes)
         with self._lock:
             if first < self._latest - 32 * batches:  # the position has gone back, and the pages may have gone since
-                self._asked = 0
-            if needed.start > self._asked + 8 * batches:  # a smaller gap is the batches of workers that are yet to come
-                self._asked = needed.start
+                self._requested = 0
+            if (
+                needed.start > self._requested + 8 * batches
+            ):  # a smaller gap is the batches of workers that are yet to come
+                self._requested = needed.start
             self._latest = first
-            # It gains on the horizon a little at a time, so that no batch waits long for later ones.
-            stop = min(horizon, max(self._asked, needed.stop) + 3 * batches) if self._cold else needed.stop
+            # Approach the horizon in small steps, so that no batch waits long behind the requests for later ones.
+            stop = min(horizon, max(self._requested, needed.stop) + 3 * batches) if self._cold else needed.stop
         for run in self._claims(stop, batches):
             try:
                 ids = order.upcoming(run.start, len(run))
                 self._store.read_ahead(cache.lacking(ids) if cache else ids)
             finally:
-                self._asking.discard(run)
+                self._in_progress.discard(run)
                 self._done.notify_all()
         if self._cold and self._fits and order.scatters:
             self._sweep(min(4 * batches * self._batch_bytes, _SWEEP_BYTES))
 
         def late() -> set[range]:
-            return {run for run in self._asking.copy() if run.start < needed.stop and run.stop > needed.start}
+            return {run for run in self._in_progress.copy() if run.start < needed.stop and run.stop > needed.start}
 
         if late() and not any(self._done.wait(lambda: not late(), POLL_SECONDS) for _ in range(_MOST_WAITS)):
-            self._asking -= late()
+            self._in_progress -= late()
 
     def _claims(self, stop: int, batches: int) -> Iterator[range]:
         while True:
             with self._lock:
-                if self._asked >= stop:
+                if self._requested >= stop:
                     return
-                run = range(self._asked, self._asked + self._order.run_length(self._asked, batches))
-                self._asked = run.stop
-                self._asking.add(run)
+                run = range(self._requested, self._requested + self._order.run_length(self._requested, batches))
+                self._requested = run.stop
+                self._in_progress.add(run)
             yield run
 
     def _sweep(self, most: int) -> None:
-        """Data that fits in memory will all be read, and comes far faster in order than page by page."""
+        """Requests the next `most` bytes in file order. Data that fits in memory loads far faster so than at random."""
         with self._lock:
             start, self._swept = self._swept, self._swept + most
         addresses, sizes, ends = self._to_sweep
@@ -116,7 +118,7 @@ class PagePrefetcher:
 
     @cached_property
     def _fits(self) -> bool:
-        """Whether the data fits in memory. If not, the system's own guesses would push out what was read ahead."""
+        """Whether the data fits in memory. If not, turns off the kernel's read-ahead, which would evict our pages."""
         files = self._store.mappings()
         fits = sum(file.nbytes for file in files) < free_bytes() // 2
         for file in () if fits else files:

@@ -1,4 +1,4 @@
-"""Per-sample operators inside a reader: on its threads, in its buffers, and on a GPU's copy stream."""
+"""The sample context inside a reader: it uses the reader's threads and buffers, and a GPU's copy stream."""
 
 import contextlib
 import math
@@ -23,14 +23,14 @@ class ReaderSampleContext(SampleContext):
         self._buffers, self.gpu, self._workers = buffers, gpu, workers
         self._written: Written | None = None
         self._uploading: list[Array] = []
-        self.allocated_bytes = 0  # for results and for what lies between the operators
+        self.allocated_bytes = 0  # for results and intermediate values
 
     def stream_on(self, gpu: Gpu) -> Stream:
         return gpu.copy_stream
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """It ends once the GPU has done the work, and so has no more use for what that read."""
+        """Makes the copy stream current. On exit it waits for the GPU, so that the work's inputs can be freed."""
         if self.gpu is None:
             yield
             return
@@ -43,11 +43,11 @@ class ReaderSampleContext(SampleContext):
                 self._uploading.clear()
 
     def lent(self, values: Sequence[Value]) -> list[Value]:
-        """After `running`: the results, safe for other streams."""
+        """The results, made safe for use on other streams. Call it after `running` has ended."""
         return [lend(self.gpu, self._written, value) for value in values] if self.gpu and self._written else [*values]
 
     def _share(self, job: PartFunction, parts: list[Any]) -> None:
-        # Every thread that is free helps, so that the batch that is wanted first is not left to one.
+        # Every thread that is free helps, so that the most urgent batch is not left to a single thread.
         shared(self._workers, job, parts, len(parts))
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -73,7 +73,7 @@ def shared(workers: ThreadPool | None, job: PartFunction, parts: list[Any], help
 
 
 def lend(gpu: Gpu, written: Written, value: Value) -> Value:
-    """What the copy stream has written. A value on the host stays as it is."""
+    """Wraps a value that the copy stream wrote, so that other streams can use it. A host value is unchanged."""
     if isinstance(value, Ragged):
         return value.holding(lend(gpu, written, value.data)) if value.dtype != STRING else value
     return gpu.lend(value, written) if gpu.owns(value) else value

@@ -24,21 +24,22 @@ Key: TypeAlias = int | bytes  # a record's key, or else its number
 
 @dataclass
 class Held:
-    """It belongs to the queue, so a reader that is made again goes on with what the last one had taken out."""
+    """A dequeue buffer's contents. The queue owns them, so a new reader continues with what the last one dequeued."""
 
     incoming: deque[Entry] = field(default_factory=deque)  # not yet split into records
     records: list[Any] = field(default_factory=list)
-    keys: Any = range(0)  # a list only once a range cannot say it
-    start: int = 0  # those before it are gone
-    seen: int = 0
+    keys: Any = range(0)  # a range while the keys are consecutive numbers, else a list
+    start: int = 0  # the records before this index have been delivered
+    seen: int = 0  # how many records have ever entered the buffer
     lock: "threading.RLock" = field(default_factory=new_lock)
 
 
 class DequeueBuffer:
-    """Each record is a whole entry, or with a `value_index`, one of the strings in that blob of an entry.
+    """Splits a queue's entries into records, and holds those until they are delivered.
 
-    Beside each record is its key, or else its number. A reader holds `lock` while it uses any of this, but
-    not to `wait`. Records move in steps that no interrupt divides; see `runtime/threads/interrupts.py`.
+    A record is a whole entry or, with `value_index`, one of the strings in that blob of an entry. Each has a key, or
+    else its number. A reader holds `lock` for every method but `wait`.
+    Records move in steps that no interrupt divides; see `runtime/threads/interrupts.py`.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class DequeueBuffer:
         return len(self.held.records) - self.held.start
 
     def fill(self, count: int) -> bool:
-        """Whether it now holds `count` records or the queue has ended. It takes no more entries than that needs."""
+        """Dequeues just enough entries, without waiting. Returns True if it has `count` records or the queue ended."""
         incoming = self.held.incoming
         self.queue.withdraw_offer()
         while len(self) < count:
@@ -70,7 +71,7 @@ class DequeueBuffer:
         return True
 
     def wait(self, count: int, give_up: Callable[[], bool]) -> None:
-        """Until `fill` is worth another try. Other readers may add to the backlog meanwhile."""
+        """Blocks until `fill` is worth another try. Other readers may add to the buffer meanwhile."""
 
         def served() -> bool:
             return len(self) >= count or bool(self.held.incoming) or give_up()
@@ -78,6 +79,7 @@ class DequeueBuffer:
         self.queue.wait_for(self.entries_for(count), self._timeout, served=served)
 
     def entries_for(self, count: int) -> int:
+        """Estimates how many more entries it takes to hold `count` records."""
         return max(1, -(-(count - len(self)) // self._per_entry)) if self._per_entry else 1
 
     def _split(self, incoming: deque[Entry]) -> None:
@@ -135,7 +137,7 @@ class DequeueBuffer:
         )
 
     def joined_keys(self, earlier: Sequence[Key], later: list[bytes] | None, count: int) -> Sequence[Key]:
-        """The keys of some records that it holds, and then those of `count` new ones, or else their numbers."""
+        """`earlier` followed by the keys of `count` new records: `later`, or their numbers if that is None."""
         numbers = range(self.held.seen, self.held.seen + count)
         if not count:
             return earlier
@@ -160,7 +162,7 @@ class DequeueBuffer:
         keys: list[Key] = self.held.keys
         return keys
 
-    def draw(self, count: int, window: int, rng: np.random.Generator) -> None:
+    def shuffle_front(self, count: int, window: int, rng: np.random.Generator) -> None:
         """Brings `count` records, chosen at random from the first `window`, to the front."""
         records, keys, start = self.held.records, self._key_list(), self.held.start
         places = np.arange(start, start + min(count, len(self)))
@@ -175,7 +177,7 @@ class DequeueBuffer:
         return self.held.records[span], self.held.keys[span]
 
     def hand_over(self, records: list[Any], keys: Sequence[Key], undo: Undo) -> None:
-        """Removes what `front` gave, and adds to `undo` what gives it back."""
+        """Removes the records that `front` returned, and appends to `undo` a function that puts them back."""
         held, count = self.held, len(records)
         undo += (partial(self._give_back, [(records, keys)]),)
         held.start += count

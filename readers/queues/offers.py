@@ -14,7 +14,7 @@ from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import Entry
 from blobflow.runtime.threads.interrupts import popped
 
-_FEW_BATCHES = 8  # over which the Python of one offer is spread thinly enough
+_FEW_BATCHES = 8  # enough to amortise the Python overhead of one offer
 
 
 @dataclass
@@ -22,32 +22,32 @@ class Progress:
     """What a queue's reader shares with its offers."""
 
     delivered: int = 0  # records
-    batches_ahead: int = _FEW_BATCHES  # the next offer's most batches. It shrinks when parsing ahead has been in vain.
+    batches_ahead: int = _FEW_BATCHES  # the next offer's limit; it drops to 1 when an offer is withdrawn unused
 
 
 class QueueOffer(Offer):
-    """Looks at up to `most` full batches of `size` records. The caller holds the backlog's lock."""
+    """An offer of up to `most` full batches of `size` records. The caller holds the buffer's lock."""
 
-    def __init__(self, backlog: DequeueBuffer, size: int, most: int, progress: Progress) -> None:
+    def __init__(self, buffer: DequeueBuffer, size: int, most: int, progress: Progress) -> None:
         super().__init__()
-        self._queue, self._held, self._size, self._progress = backlog.queue, backlog.held, size, progress
-        # For each batch: how many entries leave the queue, what removes them, and the backlog's contents after that.
+        self._queue, self._held, self._size, self._progress = buffer.queue, buffer.held, size, progress
+        # For each batch: how many entries leave the queue, an iterator that pops them, and the buffer afterwards.
         self._moves: deque[tuple[int, Iterator[Entry], list[Any], Any, int]] = deque()
         self.records: list[Any] = []
         self.keys: Sequence[int | bytes] = ()
         # With half of the queue, writers can refill the other half while these are parsed.
-        count = max(self._queue.capacity // 2, backlog.entries_for(size * _FEW_BATCHES))
-        entries = self._queue.peek(self, min(count, backlog.entries_for(size * most)))
+        count = max(self._queue.capacity // 2, buffer.entries_for(size * _FEW_BATCHES))
+        entries = self._queue.peek(self, min(count, buffer.entries_for(size * most)))
         if not self._held.incoming:
             with contextlib.suppress(DataError):  # an entry that holds no records, which the reader's `take` reports
-                self._plan(backlog, entries, most)
+                self._plan(buffer, entries, most)
 
-    def _plan(self, backlog: DequeueBuffer, entries: list[Any], most: int) -> None:
-        """Works out what accepting each batch does to the queue and to the backlog."""
+    def _plan(self, buffer: DequeueBuffer, entries: list[Any], most: int) -> None:
+        """Works out what accepting each batch does to the queue and to the buffer."""
         size, popleft, seen = self._size, self._queue.entries.popleft, self._held.seen
-        earlier, earlier_keys = backlog.front(size * most)
-        later, later_keys, counts = backlog.records_of(entries if len(earlier) < size * most else [])
-        records, keys = earlier + later if earlier else later, backlog.joined_keys(earlier_keys, later_keys, len(later))
+        earlier, earlier_keys = buffer.front(size * most)
+        later, later_keys, counts = buffer.records_of(entries if len(earlier) < size * most else [])
+        records, keys = earlier + later if earlier else later, buffer.joined_keys(earlier_keys, later_keys, len(later))
         ends: Sequence[int] = (  # how many records there are after none, one, two... of the entries
             range(len(earlier), len(records) + 1)
             if counts is None

@@ -23,7 +23,7 @@ from blobflow.runtime.threads.waiting import Condition, DeadlockDetector, curren
 
 Entry: TypeAlias = tuple[Value, ...]
 
-_OFFER_SECONDS = 0.5
+_PUT_ATTEMPT_SECONDS = 0.5
 
 
 class BlobsQueue(Handle):
@@ -44,16 +44,15 @@ class BlobsQueue(Handle):
         self._failure: Callable[[], Exception] | None = None
         self._lock = new_lock()
         self._arrived, self._room = Condition(), Condition()
-        # Threads that hand over each record spend their time switching. So the entries that a consumer is
-        # waiting for count as already taken, and it is woken only when they are all there.
+        # Waking the consumer for each entry would waste time in thread switches. So the entries that it waits for are
+        # added to the capacity in `_limit`, and it is woken only once there are `_wake_at` of them.
         self._limit, self._reserved = capacity, 0
         self._wake_at = sys.maxsize
         self.blocked_writers = 0
-        self._readers: set[DeadlockDetector | None] = (
-            set()
-        )  # the first two plans to take from it; None is any other net
+        # The deadlock detectors of the first two plans that dequeued. None stands for a net outside any plan.
+        self._readers: set[DeadlockDetector | None] = set()
         self._blob = name
-        self.backlogs: dict[int | None, Any] = {}  # records taken out for readers, whichever come next
+        self.backlogs: dict[int | None, Any] = {}  # the dequeue buffers' contents, by `value_index`
         self._offer: weakref.ref[Offer] | None = None  # a reader's offer of the first entries
         tell_of_forks(self)
 
@@ -63,7 +62,7 @@ class BlobsQueue(Handle):
 
     @property
     def waiting(self) -> int:
-        """The entries that nobody has taken yet."""
+        """The number of entries that no consumer has taken yet."""
         return len(self.entries) + sum(len(held.incoming) for held in list(self.backlogs.values()))
 
     def put(self, *blobs: Any, timeout: float | None = None) -> None:
@@ -80,7 +79,7 @@ class BlobsQueue(Handle):
     def fill(self, entries: Iterable[Any]) -> threading.Thread:
         """Starts a thread that puts each entry and then closes the queue, with the exception if one is raised.
 
-        An entry is a tuple of blobs. Where it has only one, that blob will do.
+        An entry is a tuple of blobs. If entries have only one blob, that blob may be given alone.
         """
         self.check_process()
         return start_thread(partial(_produce, weakref.ref(self), entries), "blobflow-producer")
@@ -97,7 +96,7 @@ class BlobsQueue(Handle):
         raise self.ended()
 
     def close(self, error: Exception | None = None) -> None:
-        """Ends the data. With an error, consumers get what is left, and then that in place of EndOfData."""
+        """Ends the data. With an error, consumers get what is left, and then that error instead of EndOfData."""
         if not isinstance(error, Exception | None):
             raise DataError(f"a queue is closed with an exception or with nothing, not with {error!r:.60}")
         with self._lock:
@@ -137,9 +136,10 @@ class BlobsQueue(Handle):
             raise DataError(f"an entry of {self.name} has {counted(self.num_blobs, 'blob')} (num_blobs), not {count}")
 
     def enqueue(self, entry: Entry, timeout: float | None = None, may_hold_many: bool = True) -> None:
-        """It reserves a place and wakes the consumer first, so that no interrupt can follow the adding itself.
+        """Adds an entry, waiting for room. `may_hold_many` says that it may contain several records.
 
-        It takes no lock, whose release could be interrupted: each change is one step for other threads too.
+        It reserves a place and wakes the consumer before it appends, so that no interrupt can follow the append. It
+        takes no lock, whose release could be interrupted; under the GIL each change is atomic.
         """
         entries, since = self.entries, None
         while True:
@@ -162,23 +162,25 @@ class BlobsQueue(Handle):
             self.blocked_writers += 1
             try:
                 with profile.span(profile.WAIT, "producer, for room in a queue"):
-                    wait_until(attempt, timeout, f"room in {self.name}", self._only_team_reads, self.close, since)
+                    wait_until(attempt, timeout, f"room in {self.name}", self._only_this_plan_reads, self.close, since)
             finally:
                 self.blocked_writers -= 1
 
-    def _only_team_reads(self) -> bool:
-        team = current_detector()
-        return not self.exposed and team is not None and (team.data_has_ended or self._readers == {team})
+    def _only_this_plan_reads(self) -> bool:
+        detector = current_detector()
+        return not self.exposed and detector is not None and (detector.data_has_ended or self._readers == {detector})
 
-    def _only_team_writes(self) -> bool:
-        team = current_detector()
-        return not self.exposed and team is not None and (team.data_has_ended or self._blob in team.fed_queues)
+    def _only_this_plan_writes(self) -> bool:
+        detector = current_detector()
+        return (
+            not self.exposed and detector is not None and (detector.data_has_ended or self._blob in detector.fed_queues)
+        )
 
     def _has_room(self) -> bool:
         return self._closed or len(self.entries) < self._limit
 
     def dequeue(self, count: int, undo: Undo, timeout: float | None = None) -> list[Entry]:
-        """`count` entries, or the last few of a closed queue. It adds to `undo` what gives them back."""
+        """Takes `count` entries, or what is left in a closed queue. Appends to `undo` a function to put them back."""
         entries, since = self.entries, None
         self._note_reader()
         while True:
@@ -196,7 +198,7 @@ class BlobsQueue(Handle):
             self.wait_for(count, timeout, since)
 
     def move(self, count: int, into: deque[Entry]) -> bool:
-        """For a reader: moves up to `count` entries, without waiting. Says whether the queue had ended."""
+        """Moves up to `count` entries to `into` without waiting. Returns True if the queue was closed and empty."""
         entries = self.entries
         self._note_reader()
         with self._lock:
@@ -210,7 +212,7 @@ class BlobsQueue(Handle):
     def announce_room(self, leaving: int) -> None:
         """Wakes the writers if half of the queue is free once `leaving` more entries have gone.
 
-        A reader comes back soon, so until then a writer is left to sleep, or to its next poll.
+        With less room, writers sleep until the reader's next call or their own next poll, which saves thread switches.
         """
         if len(self.entries) - leaving <= self.capacity // 2:
             self._room.notify_all()
@@ -240,14 +242,14 @@ class BlobsQueue(Handle):
     def wait_for(
         self, count: int, timeout: float | None, since: float | None = None, served: Callable[[], bool] | None = None
     ) -> None:
-        """Until there are `count` entries or the queue is closed.
+        """Blocks until there are `count` entries or the queue is closed.
 
-        A reader says when it is `served` in another way. It also settles for fewer entries, once it has slept.
+        A reader passes `served`, which ends the wait when it returns True. After one sleep, any entry then ends it too.
         """
 
         def has_enough() -> bool:
             with self._lock:
-                self._wake_at = min(self._wake_at, count)  # first, so that a producer is either counted or rings
+                self._wake_at = min(self._wake_at, count)  # first, so that a producer is counted or notifies
                 return self._closed or self._reserved + len(self.entries) >= count or bool(served and served())
 
         def attempt(seconds: float) -> bool:
@@ -257,7 +259,7 @@ class BlobsQueue(Handle):
         try:
             self._room.notify_all()
             with profile.span(profile.WAIT, "net, for a queue's producer"):
-                wait_until(attempt, timeout, f"an entry in {self.name}", self._only_team_writes, self.close, since)
+                wait_until(attempt, timeout, f"an entry in {self.name}", self._only_this_plan_writes, self.close, since)
         finally:
             self._limit -= count
 
@@ -270,11 +272,11 @@ class BlobsQueue(Handle):
 
 
 def _produce(reference: "weakref.ref[BlobsQueue]", entries: Iterable[Any]) -> None:
-    """It lets go of the queue now and then, and so ends once everybody else has dropped it."""
+    """The producer thread of `fill`. It holds the queue weakly between attempts, and ends once that is dropped."""
     failure = None
     try:
         for entry in entries:
-            while not _offer(reference(), entry):
+            while not _try_put(reference(), entry):
                 pass
     except BaseException as error:  # the consumer gets it, unless it has closed the queue itself
         failure = error
@@ -282,25 +284,25 @@ def _produce(reference: "weakref.ref[BlobsQueue]", entries: Iterable[Any]) -> No
         queue.__exit__(None, failure, None)
 
 
-def _offer(queue: BlobsQueue | None, entry: Any) -> bool:
+def _try_put(queue: BlobsQueue | None, entry: Any) -> bool:
     if queue is None:
         raise Closed("the queue was dropped")
     is_whole = isinstance(entry, tuple) or (isinstance(entry, list) and queue.num_blobs > 1)
     try:
-        queue.put(*(entry if is_whole else [entry]), timeout=_OFFER_SECONDS)
+        queue.put(*(entry if is_whole else [entry]), timeout=_PUT_ATTEMPT_SECONDS)
     except Timeout:
         return False
     return True
 
 
 def _copied(blob: Any) -> Value:
-    """A LoDTensor is checked, since the user may have made it."""
+    """A private copy of a blob. A LoDTensor is validated, since the user may have made it."""
     lod: Any = blob.lod if isinstance(blob, LoDTensor) else None
     return snapshot(blob if lod is None else blob.data, lod)
 
 
 def _as_first_raised(error: Exception) -> Callable[[], Exception]:
-    """Gives the error for raising again, without the places and frames that earlier consumers have added to it."""
+    """Returns a function that resets the error for re-raising, dropping notes and frames from earlier consumers."""
     state, notes, traceback = dict(vars(error)), tuple(getattr(error, "__notes__", ())), error.__traceback__
 
     def restored() -> Exception:

@@ -18,7 +18,7 @@ _GOLDEN = 0x9E3779B97F4A7C15
 @dataclass(frozen=True)
 class Blocks:
     size: int  # records in a block
-    window: int  # blocks
+    window: int  # blocks that are shuffled together
 
     @classmethod
     def of(cls, record_bytes: int, size: int | None, window: int) -> Self:
@@ -26,13 +26,13 @@ class Blocks:
         return cls(size or 1 << (BLOCK_BYTES // record_bytes >> 1).bit_length(), window)
 
     def window_at(self, shard: range, offset: int) -> range:
-        """The offsets in a shard that share a window with this one. Windows are equal, so the last mixes as well."""
+        """The offsets in a shard that share a window with this one. Windows have equal sizes, to mix equally well."""
         windows = -(-len(shard) // (self.size * self.window))
         number = ((offset + 1) * windows - 1) // len(shard)
         return range(number * len(shard) // windows, (number + 1) * len(shard) // windows)
 
     def mixed(self, shard: range, offsets: range, seed: int, epoch: int) -> Ids:
-        """The positions of an epoch that these offsets in a shard take. No window reaches into another shard."""
+        """Shuffles offsets of a shard within their windows, which never span shards. Returns epoch positions."""
         positions, at = np.arange(offsets.start, offsets.stop, dtype=np.int64), offsets.start
         while at < offsets.stop:
             window = self.window_at(shard, at)
@@ -44,7 +44,7 @@ class Blocks:
         return positions
 
     def records(self, positions: Ids, count: int, seed: int, epoch: int) -> Ids:
-        """The blocks start at a new place in each epoch, so they are never the same, nor is the short last one."""
+        """Maps positions to records by permuting whole blocks. Block boundaries are rotated anew in each epoch."""
         blocks, rows = np.divmod(positions, self.size)
         whole, turn = blocks < count // self.size, np.zeros(1, np.int64)
         blocks[whole] = _permute(blocks[whole], count // self.size, seed, epoch)

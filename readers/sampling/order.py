@@ -13,15 +13,17 @@ from blobflow.readers.sampling.selection import Selection
 
 
 class Order(ABC):
+    """A sampler: maps batch numbers to record numbers. A run is consecutive batches that are loaded together."""
+
     size: int  # rows in a full batch
 
     @property
     def scatters(self) -> bool:
-        """Whether one record lies far from the next."""
+        """Whether consecutive rows come from distant places in the data set."""
         return False
 
     def covers(self, records: int) -> bool:
-        """Whether it will come to most of a data set of this size."""
+        """Whether an epoch reads at least half of a data set with this many records."""
         return True
 
     def epoch_end(self, number: int) -> int:
@@ -29,26 +31,27 @@ class Order(ABC):
         return sys.maxsize
 
     @abstractmethod
-    def draw(self, number: int) -> tuple[int, int]:
-        """The seed and the epoch that a batch's per-record random numbers follow from."""
+    def seed_and_epoch(self, number: int) -> tuple[int, int]:
+        """The seed and the epoch of the RNG key for batch `number`."""
 
     @abstractmethod
     def run_length(self, first: int, most: int) -> int:
-        """How many batches from `first` on can be taken together: all but the last of them are full."""
+        """How many batches from `first`, up to `most`, can form a run: all but the last must be full."""
 
     @abstractmethod
     def records(self, first: int, batches: int) -> tuple[Ids, int]:
-        """The records of such a run, and how many of them are real. The rest are padding."""
+        """The record numbers of a run, and how many of them are real. The rest are padding."""
 
     def repeats(self, first: int, batches: int) -> Ids | None:
-        """For each of those records, a number that differs each time that it comes in an epoch. None stands for 0."""
+        """For each row of a run, a number that tells its record's occurrences in an epoch apart. None means all 0."""
         return None
 
     def upcoming(self, first: int, batches: int) -> Ids:
-        """What to read from the disk for such a run. Over all that a batch `needs`, this has its records."""
+        """The records whose pages to prefetch for a run. See `needs` for which runs cover a batch."""
         return self.records(first, batches)[0]
 
     def needs(self, number: int) -> range:
+        """The batches whose `upcoming` records must be prefetched before batch `number` is loaded."""
         return range(number, number + 1)
 
 
@@ -56,7 +59,7 @@ class Order(ABC):
 class Epochs(Order):
     """Each epoch has one permutation, which the shards cut into consecutive parts.
 
-    `strided` deals it out like cards instead, which is how Caffe2 shards a database.
+    With `strided`, shards take its positions round-robin instead, which is how Caffe2 shards a database.
     """
 
     count: int
@@ -67,7 +70,7 @@ class Epochs(Order):
     num_shards: int = 1
     shard_id: int = 0
     strided: bool = False
-    selection: Selection | None = None  # `count` is then its own
+    selection: Selection | None = None  # if given, `count` is the selection's
     blocks: Blocks | None = None  # for a block shuffle, which is never `strided`
 
     @property
@@ -85,7 +88,7 @@ class Epochs(Order):
 
     @cached_property
     def batches(self) -> int:
-        """In one epoch. Under `drop` the smallest shard decides for all, and under `pad` or `even` the largest."""
+        """The batches in one epoch. With `drop` the smallest shard sets it, with `pad` or `even` the largest."""
         if self.last_batch == "drop":
             return self.count // self.num_shards // self.size
         rows = -(-self.count // self.num_shards) if self.last_batch != "partial" else len(self.positions)
@@ -110,7 +113,7 @@ class Epochs(Order):
     def epoch_end(self, number: int) -> int:
         return (number // self.batches + 1) * self.batches
 
-    def draw(self, number: int) -> tuple[int, int]:
+    def seed_and_epoch(self, number: int) -> tuple[int, int]:
         return self.seed, number // self.batches
 
     def run_length(self, first: int, most: int) -> int:
@@ -119,14 +122,14 @@ class Epochs(Order):
 
     def records(self, first: int, batches: int) -> tuple[Ids, int]:
         entries, real = self._entries(first, batches)
-        return self.selection.records(entries, *self.draw(first)) if self.selection else entries, real
+        return self.selection.records(entries, *self.seed_and_epoch(first)) if self.selection else entries, real
 
     def repeats(self, first: int, batches: int) -> Ids | None:
         return self.selection.repeats(self._entries(first, batches)[0]) if self.selection else None
 
     def upcoming(self, first: int, batches: int) -> Ids:
         entries = self._entries(first, batches, mixed=False)[0]
-        return self.selection.records(entries, *self.draw(first)) if self.selection else entries
+        return self.selection.records(entries, *self.seed_and_epoch(first)) if self.selection else entries
 
     def needs(self, number: int) -> range:
         """Under a block shuffle, the batches of its windows."""
@@ -161,13 +164,13 @@ class Epochs(Order):
 
 @dataclass(frozen=True)
 class Cycle(Order):
-    """Caffe2's order: a shard's rows from `origin` on, round and round, with batches that span the end."""
+    """Caffe2's order: a shard's rows from `origin` on, repeated without end, with batches that span the end."""
 
     rows: range
     size: int
     origin: int
 
-    def draw(self, number: int) -> tuple[int, int]:
+    def seed_and_epoch(self, number: int) -> tuple[int, int]:
         return 0, self.origin + number * self.size  # it has no epochs, so every batch counts as one
 
     def run_length(self, first: int, most: int) -> int:

@@ -28,7 +28,7 @@ def _round_key(key: Any, i: int) -> Any:
 
 @jit
 def permute(positions: Any, scratch: Any, count: int, seed: int, epoch: int) -> None:
-    """Replaces positions below `count` by their records: a Feistel network, applied until it lands below `count`.
+    """Replaces positions below `count` by their records: a Feistel network, with cycle walking to stay in range.
 
     `scratch` is as long as `positions`.
     """
@@ -38,7 +38,7 @@ def permute(positions: Any, scratch: Any, count: int, seed: int, epoch: int) -> 
     low_bits = np.uint64(bits // 2)
     low_mask, high_mask = np.uint64((1 << bits // 2) - 1), np.uint64((1 << bits - bits // 2) - 1)
     key = _mix(_mix(np.uint64(seed)) + np.uint64(epoch))
-    # In sweeps over those still outside, so that the multiplications of different positions overlap.
+    # Sweep repeatedly over the positions still out of range, so that their multiplications are pipelined.
     outside, left = scratch, len(positions)
     for k in range(left):
         outside[k] = k
@@ -58,7 +58,7 @@ def permute(positions: Any, scratch: Any, count: int, seed: int, epoch: int) -> 
 
 @jit
 def uniform(positions: Any, shares: Any, seed: int, epoch: int) -> None:
-    """A number from 0 up to 1 for each position."""
+    """Fills `shares` with a uniform random number in [0, 1) for each position."""
     key = _mix(_mix(_mix(np.uint64(seed)) + np.uint64(epoch)))
     for k in range(len(positions)):
         shares[k] = (_round_key(key, positions[k]) >> np.uint64(11)) / 2.0**53

@@ -15,11 +15,11 @@ from blobflow.runtime.memory.coercion import as_array
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """An epoch has an entry for each index. With weights it has as many draws from those, with replacement."""
+    """An epoch has one row for each index. With weights, that many rows are sampled from them with replacement."""
 
     count: int
     indices: Ids | None
-    cumulative: Array | None  # the weights' running share, which ends at 1
+    cumulative: Array | None  # the weights' cumulative distribution, which ends at 1
 
     @classmethod
     def of(cls, records: int, indices: Any, weights: Any) -> Self:

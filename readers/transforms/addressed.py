@@ -19,10 +19,10 @@ _PART_BYTES = 4 << 20
 
 
 class LazySamples(ABC):
-    """Samples that reach a device's memory only when they are read, such as image files. They are ragged."""
+    """Samples that reach a device's memory only when they are read, such as image files. Their shapes may differ."""
 
     @abstractmethod
-    def write(self, work: SampleContext, rows: Array, targets: Array, owner: object) -> None:
+    def write(self, context: SampleContext, rows: Array, targets: Array, owner: object) -> None:
         """Writes each of `rows` to its address on the device. `targets` has one for every row, in `owner`'s memory."""
 
     @abstractmethod
@@ -35,11 +35,14 @@ class LazySamples(ABC):
 
 @dataclass(frozen=True)
 class Addressed(Deferred):
-    """Each sample is contiguous, or has the address 0 and comes from `lazy`. Finishing it gathers them."""
+    """A batch given as the address of each sample. `finish` gathers the samples into one array.
+
+    Each sample is contiguous in memory, or has the address 0 and comes from `lazy`.
+    """
 
     addresses: Array
     shapes: Array  # a row for each sample
-    dims: tuple[int, ...] | None  # of every sample, if it is a dense batch
+    dims: tuple[int, ...] | None  # the shape of every sample, or None if the batch is ragged
     dtype: DType
     device: Device
     owners: object  # keeps the memory alive
@@ -63,7 +66,7 @@ class Addressed(Deferred):
 
     @property
     def sizes(self) -> Array:
-        """In bytes."""
+        """The size of each sample in bytes."""
         sizes: Array = self.shapes.prod(axis=1) * self.dtype.itemsize
         return sizes
 
@@ -72,26 +75,26 @@ class Addressed(Deferred):
         absent = (self.addresses == 0) & (self.lazy is not None)
         return np.flatnonzero(~absent), np.flatnonzero(absent)
 
-    def finish(self, work: SampleContext) -> Value:
-        return self.gathered(work, np.arange(len(self)))
+    def finish(self, context: SampleContext) -> Value:
+        return self.gathered(context, np.arange(len(self)))
 
-    def gathered(self, work: SampleContext, rows: Array) -> Value:
+    def gathered(self, context: SampleContext, rows: Array) -> Value:
         """A new batch with a copy of each of these rows, which are distinct."""
         sizes = self.sizes
         offsets = offsets_of(sizes[rows])
-        data = work.empty(self.device, (int(offsets[-1]) // self.dtype.itemsize,), self.dtype)
+        data = context.empty(self.device, (int(offsets[-1]) // self.dtype.itemsize,), self.dtype)
         targets = np.zeros(len(self), np.int64)
         targets[rows] = address_of(data) + offsets[:-1]
         if self.lazy is not None:
             absent = self.addresses[rows] == 0
-            self.lazy.write(work, rows[absent], targets, data)
+            self.lazy.write(context, rows[absent], targets, data)
         table = np.stack([targets, self.addresses, sizes], axis=1)[rows if self.lazy is None else rows[~absent]]
         if len(table) and left_to_host(self.device):
             from blobflow.readers.transforms.gather_kernels import gather
 
-            work.each(lambda part: gather(table[part.start : part.stop]), runs(table[:, 2], _PART_BYTES))
+            context.each(lambda part: gather(table[part.start : part.stop]), runs(table[:, 2], _PART_BYTES))
         elif table[:, 2].any():
-            launch_gather(self.device, table, work.on(self.device, table))
+            launch_gather(self.device, table, context.on(self.device, table))
         return TensorList(data, self.shapes[rows]) if self.dims is None else data.reshape(len(rows), *self.dims)
 
 

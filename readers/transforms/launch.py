@@ -1,4 +1,4 @@
-"""Starts CUDA kernels that work through a table of jobs, and so reach memory by address."""
+"""Launches CUDA kernels that process a table of jobs, each of which refers to memory by address."""
 
 import ctypes
 import functools
@@ -34,9 +34,9 @@ def host_array_at(address: int, size: int, dtype: DType) -> Array:
 
 
 def left_to_host(device: Device) -> bool:
-    """Whether the host's form of a kernel does the job, and may start now.
+    """Whether to run a kernel's host version instead of launching it on `device`.
 
-    A GPU that runs no CUDA is made of host memory, so it need only finish what it has queued.
+    That is so for the CPU, and for a simulated GPU, whose queued work this first waits for.
     """
     if isinstance(device, Gpu):
         if device.runs_cuda:

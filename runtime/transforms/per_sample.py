@@ -16,20 +16,20 @@ from blobflow.runtime.transforms.sample_context import BadRecord, RngKey, Sample
 
 
 class PerSample(Operator):
-    """A subclass defines `apply(work, *inputs)` in the place of `run`.
+    """An operator for which each row of the results depends only on that row of the inputs.
 
-    It always gets batches, and each row of its results follows from that row of its inputs alone. It may give a
-    Deferred, and gets one for an input if it `takes_deferred`. It raises BadRecord for a row that it cannot take.
-    Any thread may call it. One that draws from `work.draws` is not `pure`.
+    A subclass defines `apply(context: SampleContext, *inputs)` instead of `run`. Any thread may call `apply`, always
+    with batches. It may return a Deferred, and raises BadRecord for a row that it cannot process. An operator that
+    takes random numbers from `context.draws` must set `pure = False`.
     """
 
     contextual = True
     allocates = True
     needs_rows: ClassVar[Literal["", "always", "if known"]] = "if known"
-    takes_deferred: ClassVar[bool] = False  # as its first input
-    decodes: ClassVar[bool] = False  # slow and pure: a reader's cache keeps its result in the place of its input
-    slow: ClassVar[bool] = False  # beside it the cost of a call is nothing, so it gets one batch at a time
-    runs_user_code: ClassVar[bool] = False  # which the user may change between epochs
+    takes_deferred: ClassVar[bool] = False  # its first input may be a Deferred
+    decodes: ClassVar[bool] = False  # slow and pure: a record cache keeps its result instead of its input
+    slow: ClassVar[bool] = False  # call overhead is negligible, so a transfer holds only one batch
+    runs_user_code: ClassVar[bool] = False  # that code may change between epochs, so prefetch stops there
     repeat: ClassVar[int] = 0  # how many earlier operators of its net have the same type and blobs
 
     if TYPE_CHECKING:
@@ -40,12 +40,12 @@ class PerSample(Operator):
         return True
 
     def salt(self) -> int:
-        """Makes its random numbers differ from every other operator's."""
+        """A number for the RNG key that makes this operator's random numbers differ from every other's."""
         site = self.site
         return zlib.crc32(repr((type(self).__name__, site.inputs, site.outputs, self.repeat, site.seed)).encode())
 
     def rows_alone(self) -> int:
-        """How many samples it gives with no input and no reader."""
+        """The batch size to produce when there is neither an input nor a reader to take it from."""
         return 1
 
     def run(self, context: Context, *inputs: Value) -> tuple[Value, ...]:
@@ -56,19 +56,19 @@ class PerSample(Operator):
         count = len(first) if first is not None else self.rows_alone() if rows is None else len(rows.ids)
         if rows is not None and len(rows.ids) != count:  # one record that holds several samples
             rows = None
-        work = SampleContext(self._unread_draws(context, count) if rows is None else rows.draws())
+        samples = SampleContext(self._key_without_reader(context, count) if rows is None else rows.draws())
         try:
-            results = self.apply(work, *batches)
-            results = [work.finished(result) for result in (results if type(results) is tuple else (results,))]
+            results = self.apply(samples, *batches)
+            results = [samples.finished(result) for result in (results if type(results) is tuple else (results,))]
         except BadRecord as bad:
             raise_named(bad.error, f"sample {bad.row}" if rows is None else rows.source(rows.ids[bad.row]))
         return tuple(results if batched else map(_only_sample, results))
 
     def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
-        """For inputs that are one sample."""
+        """Turns inputs that are one sample into batches of one."""
         return as_batch(x), *more
 
-    def _unread_draws(self, context: Context, count: int) -> RngKey:
+    def _key_without_reader(self, context: Context, count: int) -> RngKey:
         seed, run = (0, 0) if self.pure else context.random_key(self, context.shared.seed)
         return RngKey(seed, run, np.arange(count))
 
@@ -82,8 +82,8 @@ def _only_sample(batch: Value) -> Value:
 
 
 def raise_named(error: Exception, source: str) -> NoReturn:
-    """Raises the error with its record's source in it. It may be the user's own, so it keeps its type and traceback."""
-    if isinstance(error, StopIteration | EndOfData):  # as they are, these would end the consumer's loop in silence
+    """Raises the error with the record's name added. It may be the user's own, so it keeps its type and traceback."""
+    if isinstance(error, StopIteration | EndOfData):  # unwrapped, these would silently end the consumer's loop
         raise DataError(f"{source}: {type(error).__name__} was raised while it was processed") from error
     if isinstance(error, Error):
         error.message = f"{source}: {error.message}"

@@ -1,4 +1,4 @@
-"""What per-sample operators work with: threads, memory, copies and random numbers."""
+"""The sample context, which gives a per-sample operator threads, memory, device copies and random numbers."""
 
 import math
 import os
@@ -19,7 +19,7 @@ from blobflow.runtime.threads.pool import ThreadPool
 
 PartFunction: TypeAlias = Callable[[Any], None]
 
-_MOST_THREADS = 16  # by then copying is bound by memory, not by cores
+_MOST_THREADS = 16  # beyond this, copying is bound by memory, not by cores
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -30,7 +30,7 @@ def default_threads(processes: int = 1) -> int:
 
 
 class BadRecord(Exception):
-    """One row of a batch cannot be parsed or processed. The catcher knows its record, and whether to skip it."""
+    """One row of a batch cannot be parsed or processed. Whoever catches it names the record, or skips it."""
 
     def __init__(self, row: int, error: Exception) -> None:
         super().__init__(row, error)
@@ -43,7 +43,7 @@ class BadRecord(Exception):
 
 @dataclass(frozen=True)
 class RngKey:
-    """Random numbers that follow from a seed, an epoch and each row's record, and so from nothing about the batch.
+    """A counter-based RNG keyed by seed, epoch and record, so that batching and threads do not affect the numbers.
 
     A resumed run repeats them, so the formula must never change.
     """
@@ -80,22 +80,23 @@ class Deferred:
 
     device: Device
 
-    def finish(self, work: "SampleContext") -> Value:
+    def finish(self, context: "SampleContext") -> Value:
+        """Computes the batch."""
         raise NotImplementedError
 
 
 class SampleContext:
-    """For one batch, where its operator stands in the net. A reader's workers have their own kind."""
+    """The context for one batch when the net itself runs the operator. Readers use a subclass."""
 
     def __init__(self, draws: RngKey) -> None:
         self.draws = draws
 
     def stream_on(self, gpu: Gpu) -> Stream:
-        """The stream that its kernels are queued on."""
+        """The stream on which the operator must launch its kernels."""
         return gpu.compute_stream
 
     def each(self, job: PartFunction, parts: Sequence[Any]) -> None:
-        """Does the parts on several threads. Of the bad samples, the first is the one that is raised."""
+        """Calls `job` on each part, on several threads. If parts raise BadRecord, the lowest row's is raised."""
         failures = []
 
         def attempt(part: Any) -> None:
@@ -126,7 +127,7 @@ class SampleContext:
         return array
 
     def on(self, device: Device, value: Value) -> Value:
-        """The value on a device. One that is there already stays deferred."""
+        """Copies a value to a device. A Deferred that is already on that device stays deferred."""
         if isinstance(value, Deferred):
             return value if value.device is device else self.on(device, value.finish(self))
         if isinstance(value, Ragged):

@@ -1,7 +1,7 @@
-"""Works out which reader's records the rows of each value stand for. Running the net pays nothing for it.
+"""Finds, at compile time, which read's records the rows of each value correspond to.
 
-Shapes are inferred once more, with a name of its own for each reader's batch dimension. A value whose first
-dimension still has that name has the reader's rows, so no operator needs a rule for this.
+Shapes are inferred once more, with a distinct symbol for each read's batch dimension. A value whose first
+dimension is still that symbol has the read's rows, so no operator needs a rule for this.
 """
 
 from collections import Counter
@@ -18,15 +18,15 @@ from blobflow.runtime.transforms.reading import Reading
 
 
 def trace_rows(graph: Graph, known: Sequence[Spec | None]) -> list[tuple[int, Error]]:
-    """Sets `rows_from` on the nodes that need it. `known` is what inference gave each value."""
+    """Sets `rows_from` on the nodes that need it, and returns errors by node index. `known` has each value's spec."""
     specs = [spec or UNKNOWN for spec in known]
     reads = [node for node in graph.nodes if isinstance(node.op, Reading)]
-    origin: dict[int, Node] = {}
-    lost_in: dict[int, Node] = {}
+    origin: dict[int, Node] = {}  # the read whose rows a value has
+    lost_in: dict[int, Node] = {}  # for a value that no longer has them, the node that mixed the rows
     unbatched, errors = set(), []
     alike: Counter[object] = Counter()
     for node in graph.nodes:
-        if isinstance(node.op, PerSample):  # two that look the same must not draw the same numbers
+        if isinstance(node.op, PerSample):  # identical operators must not get the same random numbers
             look = node.type, node.op.site.inputs, node.op.site.outputs
             node.op.set_trait("repeat", alike[look])
             alike[look] += 1
@@ -73,7 +73,7 @@ def _named(spec: Spec, read: Node) -> Spec:
 
 def _hides_name(node: Node, output: Spec, specs: Sequence[Spec], read: Node) -> bool:
     """Whether an output has a row for each record, though `infer` may give another first dimension."""
-    if isinstance(node.op, Elementwise) and output.shape:  # in a broadcast, a number wins over a name
+    if isinstance(node.op, Elementwise) and output.shape:  # in a broadcast, a number wins over a symbol
         shapes = [specs[value].shape for value in node.inputs]
         return any(shape and len(shape) == len(output.shape) and shape[0] == _name(read) for shape in shapes)
     return not node.inputs or node.op.needs_rows == "always"
@@ -96,7 +96,7 @@ def _inferred(node: Node, specs: Sequence[Spec]) -> Sequence[Spec]:
         if not isinstance(node.op, Broken | Scoped):
             return infer_shape(node, inputs, var_type(node, inputs))
     except Error:
-        pass  # inference proper has reported it
+        pass  # the main shape analysis has reported it
     return [UNKNOWN] * len(node.outputs)
 
 
