@@ -1,10 +1,10 @@
-"""HardSwish after a tuned kernel, on all cores. A fused elementwise kernel has one."""
+"""HardSwish on the channels-last output of a tuned kernel. It uses all cores; a fused elementwise kernel uses one."""
 
 from typing import NamedTuple
 
 from blobflow.operators.base import elements
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
-from blobflow.operators.kernels.cpu.layout import CHANNELS_LAST, MOVE_WORK, has_images, pieces
+from blobflow.operators.kernels.cpu.layout import CHANNELS_LAST, MOVE_WORK, ceil_div, has_images
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, clamp, load, splat, store
 from blobflow.operators.math.activations import HardSwish
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
@@ -27,5 +27,5 @@ def choose(op: HardSwish, request: KernelRequest) -> Kernel | None:
         return None
     floats = elements(request.inputs[0])
     return OneJob(
-        KernelJob(_hard_swish, _Plan(floats), pieces(floats, _ITEM_FLOATS), MOVE_WORK * floats), CHANNELS_LAST
+        KernelJob(_hard_swish, _Plan(floats), ceil_div(floats, _ITEM_FLOATS), MOVE_WORK * floats), CHANNELS_LAST
     )

@@ -1,9 +1,9 @@
-"""Mul of channels-last images by a factor for each sample and channel, as squeeze-and-excitation ends."""
+"""Mul of channels-last images by a factor for each sample and channel: the last step of squeeze-and-excitation."""
 
 from typing import Any, NamedTuple
 
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
-from blobflow.operators.kernels.cpu.layout import CHANNELS_LAST, MOVE_WORK, has_images, pieces
+from blobflow.operators.kernels.cpu.layout import CHANNELS_LAST, MOVE_WORK, ceil_div, has_images
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, load, store
 from blobflow.operators.math.binary import Mul
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
@@ -29,9 +29,9 @@ def _scale(plan: _Plan, arrays: Addresses, item: int) -> None:
 def choose(op: Mul, request: KernelRequest) -> Kernel | None:
     x: Any = request.inputs[0].shape
     factors = request.inputs[1].shape
-    # One sample's factors are a row of a matrix, which fuses with its neighbours.
+    # A batch of one is left to elementwise fusion, which can broadcast a single row of factors.
     if not (has_images(request) and len(x) == 4 and x[0] != 1 and factors == (*x[:2], 1, 1)) or op.axis > 0:
         return None
     batch, channels, height, width = x
-    plan = _Plan(height * width, pieces(height * width, _ITEM_CELLS), channels)
+    plan = _Plan(height * width, ceil_div(height * width, _ITEM_CELLS), channels)
     return OneJob(KernelJob(_scale, plan, batch * plan.items, MOVE_WORK * batch * plan.cells * channels), CHANNELS_LAST)

@@ -1,11 +1,19 @@
-"""PRelu in either order, and a scale and shift for each channel with the channels innermost."""
+"""Per-channel operators: PRelu in either memory format, and ScaleShift as a 1x1 depthwise convolution."""
 
 import math
 from typing import Any, NamedTuple
 
 from blobflow.operators.base import elements
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
-from blobflow.operators.kernels.cpu.layout import LEAST_RUN, MOVE_WORK, Images, form_for, has_images, is_planar, pieces
+from blobflow.operators.kernels.cpu.layout import (
+    MIN_RUN,
+    MOVE_WORK,
+    Images,
+    ceil_div,
+    channels_last_format,
+    has_images,
+    is_planar,
+)
 from blobflow.operators.kernels.cpu.pool_kernels import Depthwise
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, clamp, float_at, load, splat, store
 from blobflow.operators.nn.channels import PRelu, ScaleShift
@@ -19,7 +27,7 @@ _ITEM_CELLS = 256
 class _Plan(NamedTuple):
     cells: int
     channels: int
-    shared: int  # whether there is one slope
+    shared: int  # whether all channels share one slope
 
 
 @inlined
@@ -51,7 +59,9 @@ def choose(op: PRelu | ScaleShift, request: KernelRequest) -> Kernel | None:
         image = x.height, x.width
         return Depthwise(op, request, Window(image, (1, 1), (1, 1), (1, 1), (0, 0), (0, 0), image))
     plan = _Plan(x.size // x.channels, x.channels, elements(request.inputs[1]) == 1)
-    if is_planar(op, request) and x.height * x.width >= LEAST_RUN:
+    if is_planar(op, request) and x.height * x.width >= MIN_RUN:
         plane = plan._replace(cells=x.height * x.width)
         return OneJob(KernelJob(_rectify_plane, plane, x.batch * x.channels, MOVE_WORK * x.size), PLAIN)
-    return OneJob(KernelJob(_rectify, plan, pieces(plan.cells, _ITEM_CELLS), MOVE_WORK * x.size), form_for(op))
+    return OneJob(
+        KernelJob(_rectify, plan, ceil_div(plan.cells, _ITEM_CELLS), MOVE_WORK * x.size), channels_last_format(op)
+    )

@@ -1,4 +1,4 @@
-"""Concat, in the form in which its inputs arrive."""
+"""Concat along the channels, which keeps channels-last inputs in that memory format."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
-from blobflow.operators.kernels.cpu.layout import CHANNELS_LAST, MOVE_WORK, pieces
+from blobflow.operators.kernels.cpu.layout import CHANNELS_LAST, MOVE_WORK, ceil_div
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, int_at, load, store
 from blobflow.operators.tensor.joining import Concat
 from blobflow.runtime.op.tuning import Kernel, KernelRequest, memory_shape
@@ -42,13 +42,13 @@ class _Concat(Kernel):
         *outer, columns = memory_shape(request.outputs[0].shape, CHANNELS_LAST)
         self._sizes = np.array([x.shape[1] for x in request.inputs], np.int32)
         self._edges = np.cumsum([0, *self._sizes], dtype=np.int64)
-        rows, item_rows = math.prod(outer), pieces(_ITEM_FLOATS, columns)
+        rows, item_rows = math.prod(outer), ceil_div(_ITEM_FLOATS, columns)
         self._jobs = []
         for first in range(0, len(self._sizes), _AT_ONCE):
             part = slice(first, first + _AT_ONCE)
             plan = _Plan(rows, item_rows, self._edges[part].ctypes.data, len(self._sizes[part]), columns)
             work = MOVE_WORK * rows * int(self._sizes[part].sum())
-            self._jobs.append((KernelJob(_join, plan, pieces(rows, item_rows), work), part))
+            self._jobs.append((KernelJob(_join, plan, ceil_div(rows, item_rows), work), part))
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Any]) -> None:
         for job, part in self._jobs:

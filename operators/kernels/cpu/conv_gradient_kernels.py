@@ -1,4 +1,4 @@
-"""The gradients of Conv in one or two dimensions, with the channels innermost."""
+"""The weight, bias and data gradients of a 1-D or 2-D Conv, channels-last, as GEMMs."""
 
 import math
 from collections.abc import Sequence
@@ -6,10 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.depthwise_gradient_kernels import DepthwiseAdjoints
+from blobflow.operators.kernels.cpu.depthwise_gradient_kernels import DepthwiseGradients
 from blobflow.operators.kernels.cpu.gemm_kernels import Gemm, Grid, Packing
-from blobflow.operators.kernels.cpu.layout import Images, borrow, form_for, give_back, has_images, in_two_dimensions
-from blobflow.operators.kernels.cpu.pool_gradient_kernels import unsliding
+from blobflow.operators.kernels.cpu.layout import (
+    Images,
+    borrow_scratch,
+    channels_last_format,
+    has_images,
+    in_two_dimensions,
+    release_scratch,
+)
+from blobflow.operators.kernels.cpu.pool_gradient_kernels import window_scatter
 from blobflow.operators.kernels.cpu.pool_kernels import COLUMNS
 from blobflow.operators.kernels.cpu.spatial_kernels import padding
 from blobflow.operators.nn.conv import ConvGradient, ConvolutionGradient
@@ -17,18 +24,20 @@ from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest
 
-_COLUMN_FLOATS = 1 << 19  # a batch goes in equal parts whose columns fit in this, or else sample by sample
-_MOST_PADDED = 16  # times the image. The plain kernel needs no padded copy
+_COLUMN_FLOATS = 1 << 19  # a batch is cut into equal parts whose im2col matrix fits in this, or into single samples
+_MAX_PADDED = 16  # a padded copy may be this many times the image; beyond that the plain kernel runs
 _ONE = np.ones(1, np.float32)
 
 
 def _grid(counts: Sequence[int], strides: Sequence[int]) -> Any:
-    """The offset of every position, in order."""
+    """Returns the offset of every position of a strided grid, in row-major order."""
     return np.asarray(strides) @ np.indices(counts).reshape(len(counts), -1)
 
 
-class _ToFilters:
-    """dY is the packed matrix, with a step for each window. Each tap and channel of X is a row; db has ones."""
+class _WeightGradient:
+    """dW = im2col(X).T @ dY, as an implicit GEMM that reduces over the windows, with dY as the packed matrix. db is a
+    row of ones times the same packed dY.
+    """
 
     def __init__(self, x: Images, y: Images, window: Window, group: int) -> None:
         top, left = before = [max(0, cells) for cells in window.before]
@@ -48,23 +57,23 @@ class _ToFilters:
         self._shape = (*counts, y.channels)
 
     def __call__(self, x: Array, dy: Array, db: Array | None) -> Array:
-        """dW as (height, width, channels, filters)."""
+        """Returns dW as (height, width, channels, filters), and fills `db` if it is given."""
         image = x
         if self._pad:
-            self._pad(x, image := borrow(self._floats))
-        panels, dw = borrow(self._pack.floats), np.empty(self._shape, np.float32)
+            self._pad(x, image := borrow_scratch(self._floats))
+        panels, dw = borrow_scratch(self._pack.floats), np.empty(self._shape, np.float32)
         self._pack(dy, panels)
         self._multiply(image, panels, None, dw)
         if db is not None:
             self._add_up(_ONE, panels, None, db)
-        give_back(panels)
+        release_scratch(panels)
         if self._pad:
-            give_back(image)
+            release_scratch(image)
         return dw
 
 
-class _ToInput:
-    """dY times W gives each window's cells, which are then added onto the image. It is for a single group."""
+class _DataGradient:
+    """dX = col2im(dY @ W), for a convolution with a single group."""
 
     def __init__(self, x: Images, y: Images, window: Window, channels_last: bool) -> None:
         taps, positions = math.prod(window.kernel), y.height * y.width
@@ -76,34 +85,34 @@ class _ToInput:
         self._pack = Packing(np.arange(y.channels) * cells, columns[None])
         grids, steps = (Grid(0, 0, 0, y.channels), Grid(0, 0, 0, cells)), np.arange(y.channels)[None]
         self._multiply = Gemm((1, 1, self._part * positions), *grids, steps, cells, Epilogue())
-        self._add = unsliding(x._replace(batch=self._part), window, COLUMNS)
+        self._add = window_scatter(x._replace(batch=self._part), window, COLUMNS)
 
     def __call__(self, w: Array, dy: Array, dx: Array) -> None:
-        panels, columns = borrow(self._pack.floats), borrow(self._floats)
+        panels, columns = borrow_scratch(self._pack.floats), borrow_scratch(self._floats)
         self._pack(w, panels)
         for first in range(0, len(dy), self._part):
             self._multiply(dy[first:], panels, None, columns)
             self._add(None, None, columns, dx[first:])  # type: ignore[arg-type]
-        give_back(columns)
-        give_back(panels)
+        release_scratch(columns)
+        release_scratch(panels)
 
 
-class _Adjoints(Kernel):
+class _Gradients(Kernel):
     formed, plain_outputs = (0, 2), (0,)
 
     def __init__(self, op: ConvGradient, request: KernelRequest, window: Window) -> None:
         conv = op.forward
-        self.takes = self.gives = form_for(conv)
+        self.takes = self.gives = channels_last_format(conv)
         x, y = Images.of(conv, request.inputs[0]), Images.of(conv, request.inputs[2])
-        self._to_filters, self._to_bias = _ToFilters(x, y, window, conv.group), not op.no_bias
-        self._to_input = _ToInput(x, y, window, conv.channels_last) if op.to_input else None
+        self._weight_gradient, self._to_bias = _WeightGradient(x, y, window, conv.group), not op.no_bias
+        self._data_gradient = _DataGradient(x, y, window, conv.channels_last) if op.to_input else None
         self._axes = (3, 0, 1, 2) if conv.channels_last else (3, 2, 0, 1)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         x, w, dy = inputs
-        if self._to_input:
-            self._to_input(w, dy, outputs[-1])
-        dw = self._to_filters(x, dy, outputs[1] if self._to_bias else None).transpose(self._axes)
+        if self._data_gradient:
+            self._data_gradient(w, dy, outputs[-1])
+        dw = self._weight_gradient(x, dy, outputs[1] if self._to_bias else None).transpose(self._axes)
         outputs[0].reshape(dw.shape)[...] = dw
 
 
@@ -113,8 +122,8 @@ def choose(op: ConvolutionGradient[Any], request: KernelRequest) -> Kernel | Non
     conv, x, dy = op.forward, request.inputs[0].shape, request.inputs[2].shape
     window = in_two_dimensions(conv.window(conv.sizes(x)))
     if conv.channels(x) == conv.channels(dy) == conv.group > 1:
-        return DepthwiseAdjoints(op, request, window)
+        return DepthwiseGradients(op, request, window)
     if conv.group > 1 and op.to_input:
         return None
     padded = math.prod(map(sum, zip(window.before, window.image, window.after, strict=True)))
-    return _Adjoints(op, request, window) if padded <= _MOST_PADDED * math.prod(window.image) else None
+    return _Gradients(op, request, window) if padded <= _MAX_PADDED * math.prod(window.image) else None

@@ -1,4 +1,4 @@
-"""The gradients of a Conv that has one filter for each channel, with the channels innermost."""
+"""The gradients of a depthwise Conv (one filter for each channel), channels-last."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
-from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, pieces
+from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, ceil_div, channels_last_format
 from blobflow.operators.kernels.cpu.pool_kernels import COLUMNS, Plan, plan_for
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, load, multiply_add, splat, store
 from blobflow.operators.nn.conv import ConvGradient
@@ -17,7 +17,7 @@ from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest
 
 
 def _tap_by_tap(plan: Plan, arrays: Addresses, item: int) -> None:
-    """An item is some channels of one sample. Takes X, the taps, dY, dX or None, and room for each sample's dW, db."""
+    """Computes WIDTH channels of one sample. Takes X, the taps, dY, dX or None, and per-sample sums for dW and db."""
     blocks, step, taps = (plan.channels + WIDTH - 1) // WIDTH, 4 * plan.channels, plan.kernel_h * plan.kernel_w
     sample, channel = item // blocks, item % blocks * WIDTH
     count, image = plan.channels - channel, sample * plan.height * plan.width * step + 4 * channel
@@ -49,15 +49,15 @@ def _tap_by_tap(plan: Plan, arrays: Addresses, item: int) -> None:
             store(sums + tap * step, count, load(sums + tap * step, count) + part)
 
 
-class DepthwiseAdjoints(Kernel):
+class DepthwiseGradients(Kernel):
     formed, plain_outputs = (0, 2), (0,)
 
     def __init__(self, op: ConvGradient, request: KernelRequest, window: Window) -> None:
-        self.takes = self.gives = form_for(op.forward)
+        self.takes = self.gives = channels_last_format(op.forward)
         self._op, x = op, Images.of(op.forward, request.inputs[0])
         work = 2 * MOVE_WORK * x.batch * x.channels * math.prod(window.output + window.kernel)
         self._job = KernelJob(
-            _tap_by_tap, plan_for(x, window, COLUMNS, Epilogue()), x.batch * pieces(x.channels, WIDTH), work
+            _tap_by_tap, plan_for(x, window, COLUMNS, Epilogue()), x.batch * ceil_div(x.channels, WIDTH), work
         )
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:

@@ -1,6 +1,10 @@
-"""A matrix product with packed weights, whose rows are windows of an image that is read where it lies.
+"""A cache-blocked, multithreaded GEMM, Y = X @ W, with packed weights and a fused epilogue.
 
-Each result adds its terms in one order, however the work is cut into items, chunks and tiles.
+X is indirect: a row is a start address plus a table of offsets, one for each step along the reduction (K) dimension,
+so it can be a window of an image. W is packed into panels, each as wide as the microkernel's tile. A work item is a
+block of rows times a block of panels, and it goes through K in chunks that fit in cache.
+
+Each result adds its terms in the same order however the work is cut, so the thread count does not change it.
 """
 
 import math
@@ -8,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, team
-from blobflow.operators.kernels.cpu.layout import MOVE_WORK, aligned_zeros, bounds, pieces
+from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, thread_pool
+from blobflow.operators.kernels.cpu.layout import MOVE_WORK, aligned_zeros, bounds, ceil_div
 from blobflow.operators.kernels.cpu.tile_kernels import TILES, Tile, multiply_tile
 from blobflow.operators.kernels.cpu.vector_kernels import (
     LANES,
@@ -26,17 +30,17 @@ from blobflow.operators.kernels.cpu.vector_kernels import (
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Epilogue, scaled
 
-_MOST_ROWS = 240  # of an item
-_TABLE_ROWS = _MOST_ROWS + max(tile.rows for tile in TILES)
+_MAX_ROWS = 240  # of an item
+_TABLE_ROWS = _MAX_ROWS + max(tile.rows for tile in TILES)
 _PACKED_STEPS = 256  # of an item
-_CHUNK_BYTES = 1 << 16  # of weights, which serve all the item's rows before the next are read
-_CACHED_BYTES = 1 << 18  # what may be expected to stay in a core's own cache
+_CHUNK_BYTES = 1 << 16  # of packed weights that serve all of an item's rows before the next are read
+_CACHED_BYTES = 1 << 18  # what is expected to stay in a core's L2 cache
 
 _table, _partial_sums = stack_space(8 * _TABLE_ROWS), stack_space(4 * TILES[0].width * _TABLE_ROWS)
 
 
 class Grid(NamedTuple):
-    """Where the rows of a matrix are, in floats: one at each sample, line and cell."""
+    """Where a matrix's rows start: a first offset, and strides for the samples, lines and cells, all in floats."""
 
     start: int
     sample: int
@@ -45,10 +49,12 @@ class Grid(NamedTuple):
 
 
 class _Plan(NamedTuple):
+    """The parameters of `_multiply`."""
+
     rows: int
     lines: int
     cells: int
-    x_start: int  # a Grid, in bytes
+    x_start: int  # X's Grid and then Y's, in bytes
     x_sample: int
     x_line: int
     x_cell: int
@@ -58,23 +64,24 @@ class _Plan(NamedTuple):
     y_cell: int
     offsets: int
     steps: int
-    chunk: int  # steps
+    chunk: int  # steps in one chunk of K
     columns: int  # of one group
     group_panels: int
     panels: int
-    vectors: int  # a Tile
+    vectors: int  # this and the next two are the Tile
     tile_rows: int
     few_rows: int
     item_rows: int
     item_panels: int
     row_blocks: int
     panel_blocks: int
-    by_panel: int  # whether neighbouring items share their weights, and not their rows
+    by_panel: int  # whether consecutive items share their panels rather than their rows
     low: float
     high: float
 
 
 def _multiply(plan: _Plan, arrays: Addresses, item: int) -> None:
+    """Computes one work item of Y. Partial sums stay on the stack, and the last chunk applies the epilogue."""
     x, weights, residual, y = arrays[0], arrays[1], arrays[2], arrays[3]
     if plan.by_panel:
         panel_block, row_block = item // plan.row_blocks, item % plan.row_blocks
@@ -126,15 +133,15 @@ _NO_LOW, _NO_HIGH = np.float32(-math.inf), np.float32(math.inf)
 
 
 def _tile_for(columns: int) -> Tile:
-    # A narrower tile needs more loads for each product, which counts as a fraction of a register more.
-    return min(TILES, key=lambda tile: pieces(columns, tile.width) * (tile.vectors + 0.3))
+    # A narrower tile needs more loads per multiply-add, which is counted as 0.3 of a register.
+    return min(TILES, key=lambda tile: ceil_div(columns, tile.width) * (tile.vectors + 0.3))
 
 
-def packed(matrices: Array, bias: Array, scale: Array | None) -> Array:
-    """For weights of shape (groups, columns, *steps): panels as wide as a tile, each headed by its bias."""
+def pack_weights(matrices: Array, bias: Array, scale: Array | None) -> Array:
+    """Packs weights of shape (groups, columns, *steps) into panels, times `scale`. A panel's first row is its bias."""
     groups, columns, *steps = matrices.shape
     width = _tile_for(columns).width
-    panels = aligned_zeros((groups, pieces(columns, width), 1 + math.prod(steps), width))
+    panels = aligned_zeros((groups, ceil_div(columns, width), 1 + math.prod(steps), width))
     for panel, first in enumerate(range(0, columns, width)):
         part, target = slice(first, first + width), panels[:, panel, :, : columns - first]
         target[:, 0] = bias.reshape(groups, columns)[:, part]
@@ -176,26 +183,27 @@ _ZERO = np.float32(0)
 
 
 class Packing(KernelJob):
-    """`packed` without a bias, for a matrix that is new at each run. Called with it, and with room for `floats`.
+    """`pack_weights` without a bias, as a parallel job, for a matrix that is new at each run.
 
-    An element's offset in floats is that of its step plus that of its column, which is given by group.
+    Call it with the matrix, and with scratch memory of `floats` floats. An element's offset in the matrix, in floats,
+    is `steps[step] + columns[group, column]`.
     """
 
     def __init__(self, steps: Array, columns: Array) -> None:
         self._offsets = [4 * np.ascontiguousarray(offsets, np.int64) for offsets in (steps, columns)]
-        (groups, count), blocks = columns.shape, pieces(len(steps), _PACKED_STEPS)
+        (groups, count), blocks = columns.shape, ceil_div(len(steps), _PACKED_STEPS)
         width, adjacent = _tile_for(count).width, bool((np.diff(columns) == 1).all())
-        panels, tables = pieces(count, width), (offsets.ctypes.data for offsets in self._offsets)
+        panels, tables = ceil_div(count, width), (offsets.ctypes.data for offsets in self._offsets)
         self.floats = groups * panels * (len(steps) + 1) * width
         plan = _PackingPlan._make((*tables, len(steps), count, panels, width, blocks, adjacent))
         super().__init__(_pack, plan, groups * panels * blocks, MOVE_WORK * self.floats * (1 if adjacent else 4))
 
 
 class Gemm(KernelJob):
-    """Called with X, the packed weights, the residual or None, and Y.
+    """A GEMM of fixed shape. Call it with X, the packed weights, the residual or None, and Y.
 
-    `counts` are the samples, lines and cells. `offsets` has, for each group and step, the distance in floats from a
-    row's start in X. Each group gives `columns` results, which lie side by side in Y.
+    `counts` is (samples, lines, cells), whose product is the number of rows. `offsets[group, step]` is the distance in
+    floats from a row's start in X. Each group gives `columns` results, which lie side by side in Y.
     """
 
     def __init__(
@@ -203,22 +211,25 @@ class Gemm(KernelJob):
     ) -> None:
         self._offsets = 4 * np.ascontiguousarray(offsets, np.int64)
         (groups, steps), rows, tile = offsets.shape, math.prod(counts), _tile_for(columns)
-        panels = groups * pieces(columns, tile.width)
-        panel_bytes, wanted = 4 * tile.width * max(steps, 1), 8 * team().threads  # items, so that all finish together
+        panels = groups * ceil_div(columns, tile.width)
+        panel_bytes, wanted = (
+            4 * tile.width * max(steps, 1),
+            8 * thread_pool().threads,
+        )  # `wanted` items balance the load
         item_panels = min(panels, max(1, _CACHED_BYTES // panel_bytes))
         by_panel = panels * tile.width > rows  # whichever is larger, the weights or X, is read by one core only
         if by_panel:
-            item_panels = min(item_panels, pieces(panels, wanted))
-        panel_blocks = pieces(panels, item_panels)
-        most_rows = _MOST_ROWS if item_panels == 1 else _MOST_ROWS // 5  # for many panels, rows stay in the first cache
-        row_blocks = max(pieces(rows, most_rows), min(pieces(wanted, panel_blocks), pieces(rows, 4 * tile.rows)))
-        item_rows = pieces(pieces(rows, row_blocks), tile.rows) * tile.rows
-        row_blocks = pieces(rows, item_rows)
+            item_panels = min(item_panels, ceil_div(panels, wanted))
+        panel_blocks = ceil_div(panels, item_panels)
+        most_rows = _MAX_ROWS if item_panels == 1 else _MAX_ROWS // 5  # fewer rows stay in L1 across panels
+        row_blocks = max(ceil_div(rows, most_rows), min(ceil_div(wanted, panel_blocks), ceil_div(rows, 4 * tile.rows)))
+        item_rows = ceil_div(ceil_div(rows, row_blocks), tile.rows) * tile.rows
+        row_blocks = ceil_div(rows, item_rows)
         plan = _Plan._make(
             (
                 *(rows, *counts[1:]),
                 *(4 * distance for distance in (*x, *y)),
-                *(self._offsets.ctypes.data, steps, pieces(max(steps, 1), pieces(panel_bytes, _CHUNK_BYTES))),
+                *(self._offsets.ctypes.data, steps, ceil_div(max(steps, 1), ceil_div(panel_bytes, _CHUNK_BYTES))),
                 *(columns, panels // groups, panels, *tile),
                 *(item_rows, item_panels, row_blocks, panel_blocks, by_panel),
                 *bounds(epilogue),

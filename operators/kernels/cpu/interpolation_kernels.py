@@ -1,4 +1,4 @@
-"""Interpolate, with the channels innermost."""
+"""Interpolate (nearest and bilinear), channels-last."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
-from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar
+from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, channels_last_format, has_images, is_planar
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, splat, store
 from blobflow.operators.nn.interpolation import Interpolate
 from blobflow.runtime.jit.decorators import inlined
@@ -28,7 +28,7 @@ def _blended(first: Any, second: Any, share: float) -> Any:
 
 
 def _resize_line(plan: _Plan, arrays: Addresses, item: int) -> None:
-    """The third array has the position in X of each line of Y, and then of each cell."""
+    """Computes one line of Y. Takes X, Y, and the source coordinates of Y's lines followed by those of its cells."""
     channels, down = plan.channels, float_at(arrays[2] + 4 * (item % plan.lines))
     line, cell_bytes = int(down), 4 * channels
     x = arrays[0] + (item // plan.lines * plan.height + line) * plan.width * cell_bytes
@@ -49,7 +49,7 @@ def _resize_line(plan: _Plan, arrays: Addresses, item: int) -> None:
 
 class _Interpolate(Kernel):
     def __init__(self, op: Interpolate, x: Images, y: Images, scale: Sequence[Any]) -> None:
-        self.takes = self.gives = form_for(op)
+        self.takes = self.gives = channels_last_format(op)
         blends = op.method == "bilinear"
         positions = np.concatenate([op.positions(np, x[1 + i], y[1 + i], scale[i] if scale else None) for i in (0, 1)])
         self._positions = (positions if blends else np.floor(positions)).astype(np.float32)
@@ -65,7 +65,7 @@ def choose(op: Interpolate, request: KernelRequest) -> Kernel | None:
         return None
     image, *target = request.inputs
     x, y = Images.of(op, image), Images.of(op, request.outputs[0])
-    if x == y or max(x.height, x.width) > 1 << 24:  # a copy, or more cells than a float32 counts
+    if x == y or max(x.height, x.width) > 1 << 24:  # a plain copy, or coordinates that float32 cannot hold
         return None
     _, scale = op.geometry(image.shape, *((target[0].dtype, target[0].value) if target else ()))
     return _Interpolate(op, x, y, scale)

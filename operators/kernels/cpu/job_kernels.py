@@ -1,9 +1,11 @@
-"""Jobs: compiled tasks with their plans, shared among the cores.
+"""Parallel loops for compiled kernels, and the thread pool that runs them.
 
-A task computes one numbered item, and no result depends on which thread takes it. The caller works too, and never
-waits for a helper to turn up. Helpers watch a board in memory, without the GIL, so a job reaches them within a
-microsecond. After about half a millisecond without one they sleep. One caller has the board at a time, and the
-others work alone, since their cores are busy as it is.
+A job calls a compiled task once for each work item, as `task(plan, array addresses, item)`. The plan is a NamedTuple
+of sizes and strides. No result depends on which thread takes an item.
+
+The calling thread works too, and never waits for a worker to start. Workers spin on a work queue in shared memory,
+without the GIL, so a job reaches them within a microsecond. They sleep after about half a millisecond without one. One
+caller owns the queue at a time; others run their jobs alone, since the cores are busy anyway.
 """
 
 import contextlib
@@ -35,20 +37,21 @@ from blobflow.runtime.threads.interrupts import start_thread
 from blobflow.runtime.transforms.sample_context import default_threads
 
 Addresses: TypeAlias = Sequence[int]  # of the arrays that a job was called with
-Task: TypeAlias = Callable[[Any, Addresses, int], None]  # takes its plan, a NamedTuple of numbers, and an item
+KernelTask: TypeAlias = Callable[[Any, Addresses, int], None]
 
-_WORK_PER_THREAD = 1 << 18  # multiply-adds: a few microseconds, about what it costs to hand them over
-_PATIENCE, _SPINS = 400, 64  # a helper looks this many times, and offers its core to others after each round of spins
-_MOST_ARRAYS = 6
-_DATA = object.__basicsize__  # where NumPy's ABI has an array's address. Asking Python takes a microsecond for each
+_WORK_PER_THREAD = 1 << 18  # multiply-adds: a few microseconds, about the cost of handing work to a thread
+_SPIN_ROUNDS, _SPINS = 400, 64  # an idle worker spins this many rounds of this length, and yields after each
+_MAX_ARRAYS = 6
+_DATA = object.__basicsize__  # the offset of an ndarray's data pointer; `.ctypes.data` takes a microsecond
 
-# The board, in bytes. What different threads write is a pair of cache lines apart.
+# The work queue's fields, as byte offsets. Those that different threads write are 128 bytes apart, against false
+# sharing. The items are cut into one share for each thread, and each share has a cursor.
 _OPEN, _JOB, _ARRAYS, _SHARES, _SERIAL = range(0, 40, 8)  # _OPEN holds the job's serial number, or 0
 _LINE = 128
-_TAKEN, _HELPING, _CURSORS = _LINE, 2 * _LINE, 3 * _LINE
+_TAKEN, _ACTIVE_WORKERS, _CURSORS = _LINE, 2 * _LINE, 3 * _LINE
 
 _INT = numba.int64
-_addresses = stack_space(8 * _MOST_ARRAYS)
+_addresses = stack_space(8 * _MAX_ARRAYS)
 
 
 def _atomic(operation: str) -> Callable[..., Any]:
@@ -62,12 +65,12 @@ _add, _exchange = _atomic("add"), _atomic("xchg")
 
 
 @instruction(_INT(_INT))
-def _watch(lanes: Lanes, address: Any) -> Any:
+def _atomic_load(lanes: Lanes, address: Any) -> Any:
     return lanes.builder.load_atomic(lanes.builder.inttoptr(address, I64.as_pointer()), "seq_cst", 8)
 
 
 @instruction(numba.void(numba.boolean))
-def _relax(lanes: Lanes, yields: Any) -> None:
+def _pause(lanes: Lanes, yields: Any) -> None:
     if IS_X86:
         lanes.call("llvm.x86.sse2.pause", ir.VoidType())
     with lanes.builder.if_then(yields):
@@ -76,7 +79,7 @@ def _relax(lanes: Lanes, yields: Any) -> None:
 
 @instruction(numba.void(_INT, _INT, _INT))
 def _compute(lanes: Lanes, job: Any, arrays: Any, item: Any) -> None:
-    """A job is its task's address, its number of items, and its plan."""
+    """Calls the job's task for one item. In memory, a job is its task's address, its item count and its plan."""
     builder, kind = lanes.builder, ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64.as_pointer(), I64])
     task = builder.inttoptr(builder.load(builder.inttoptr(job, I64.as_pointer())), kind.as_pointer())
     pointers = [builder.inttoptr(address, I64.as_pointer()) for address in (builder.add(job, I64(16)), arrays)]
@@ -84,105 +87,116 @@ def _compute(lanes: Lanes, job: Any, arrays: Any, item: Any) -> None:
 
 
 @inlined
-def _work(board: int, thread: int) -> None:
-    """Its own share first, which keeps one layer's results in the core that reads them next. Then the others'."""
-    job, arrays, shares = int_at(board + _JOB), int_at(board + _ARRAYS), int_at(board + _SHARES)
+def _work(queue: int, thread: int) -> None:
+    """Computes this thread's share of the items, then steals from the others' shares.
+
+    Fixed shares keep one layer's results in the cache of the core that reads them next.
+    """
+    job, arrays, shares = int_at(queue + _JOB), int_at(queue + _ARRAYS), int_at(queue + _SHARES)
     for turn in range(shares):
         share = (thread + turn) % shares
-        cursor, stop = board + _CURSORS + share * _LINE, (share + 1) * int_at(job + 8) // shares
-        while _watch(cursor) < stop:
+        cursor, stop = queue + _CURSORS + share * _LINE, (share + 1) * int_at(job + 8) // shares
+        while _atomic_load(cursor) < stop:
             item = _add(cursor, 1)
             if item < stop:
                 _compute(job, arrays, item)
 
 
 @jit
-def _lead(board: int, shares: int, job: int, none: int, a: int, b: int, c: int, d: int, e: int, f: int) -> None:
+def _run_job(queue: int, shares: int, job: int, none: int, a: int, b: int, c: int, d: int, e: int, f: int) -> None:
+    """Runs a job on the calling thread: publishes it, works on it, and waits for the workers that joined.
+
+    `a` to `f` are the ids of arrays, and `none` is `id(None)`.
+    """
     arrays, items = _addresses(), int_at(job + 8)
     for i, array in enumerate((a, b, c, d, e, f)):
         put_int(arrays + 8 * i, 0 if array == none else int_at(array + _DATA))
-    if shares == 1 or _exchange(board + _TAKEN, 1):
+    if shares == 1 or _exchange(queue + _TAKEN, 1):
         for item in range(items):
             _compute(job, arrays, item)
         return
     for share in range(shares):
-        put_int(board + _CURSORS + share * _LINE, share * items // shares)
-    put_int(board + _JOB, job)
-    put_int(board + _ARRAYS, arrays)
-    put_int(board + _SHARES, shares)
-    _exchange(board + _OPEN, _add(board + _SERIAL, 1) + 1)
-    _work(board, 0)
-    _exchange(board + _OPEN, 0)
+        put_int(queue + _CURSORS + share * _LINE, share * items // shares)
+    put_int(queue + _JOB, job)
+    put_int(queue + _ARRAYS, arrays)
+    put_int(queue + _SHARES, shares)
+    _exchange(queue + _OPEN, _add(queue + _SERIAL, 1) + 1)
+    _work(queue, 0)
+    _exchange(queue + _OPEN, 0)
     spins = 0
-    while _watch(board + _HELPING):
+    while _atomic_load(queue + _ACTIVE_WORKERS):
         spins += 1
-        _relax(spins > _PATIENCE * _SPINS)  # by then, a helper may be waiting for this core
-    _exchange(board + _TAKEN, 0)
+        _pause(spins > _SPIN_ROUNDS * _SPINS)  # by then, a worker may be waiting for this core
+    _exchange(queue + _TAKEN, 0)
 
 
 @jit
-def _help(board: int, thread: int) -> None:
+def _worker_loop(queue: int, thread: int) -> None:
+    """A worker's loop: joins each published job, and returns once it has been idle for a while."""
     done = spins = 0
-    while spins < _PATIENCE * _SPINS:
-        serial = _watch(board + _OPEN)
+    while spins < _SPIN_ROUNDS * _SPINS:
+        serial = _atomic_load(queue + _OPEN)
         if serial and serial != done:
-            # The leader closes the job and then counts the helpers, so either it sees this one or this one sees that.
-            _add(board + _HELPING, 1)
-            done = _watch(board + _OPEN)
-            if done and thread < int_at(board + _SHARES):
-                _work(board, thread)
+            # The caller closes the job and then counts the workers. This worker registers and then checks that the job
+            # is open. So either the caller waits for it, or it sees the job closed.
+            _add(queue + _ACTIVE_WORKERS, 1)
+            done = _atomic_load(queue + _OPEN)
+            if done and thread < int_at(queue + _SHARES):
+                _work(queue, thread)
                 spins = 0
-            _add(board + _HELPING, -1)
+            _add(queue + _ACTIVE_WORKERS, -1)
         spins += 1
-        _relax(spins % _SPINS == 0)
+        _pause(spins % _SPINS == 0)
 
 
 def thread_count() -> int:
+    """Returns the number of usable cores, capped by OMP_NUM_THREADS."""
     cores = default_threads()
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(cores, int(asked)) if asked.isdecimal() and int(asked) else cores
 
 
 class KernelThreadPool:
-    """The helpers. Each is started when a job first has a share for it."""
+    """The workers and their work queue. A worker's thread starts when a job first has a share for it."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._memory = aligned_zeros((_CURSORS + threads * _LINE,), np.uint8)
-        self.board = self._memory.ctypes.data
-        self.resting: dict[int, threading.Lock | None] = dict.fromkeys(range(1, threads))  # None: not yet started
+        self.queue = self._memory.ctypes.data
+        # The sleeping workers, each with the lock that wakes it, or None if its thread has not started.
+        self.sleeping: dict[int, threading.Lock | None] = dict.fromkeys(range(1, threads))
 
     def wake(self, shares: int) -> None:
         for thread in range(1, shares):
             with contextlib.suppress(KeyError):  # it is awake
-                if alarm := self.resting.pop(thread):
+                if alarm := self.sleeping.pop(thread):
                     alarm.release()
                 else:
                     self._start(thread)
 
     def _start(self, thread: int) -> None:
         # Compiled here, since a fork while another thread holds Numba's lock would leave the child stuck.
-        _help.compile((_INT, _INT))  # type: ignore[attr-defined]
-        with contextlib.suppress(RuntimeError):  # no more threads: the others take its share
+        _worker_loop.compile((_INT, _INT))  # type: ignore[attr-defined]
+        with contextlib.suppress(RuntimeError):  # no thread can be started, so the others take its share
             start_thread(functools.partial(self._serve, thread), "blobflow-compute")
 
     def _serve(self, thread: int) -> None:
         alarm = threading.Lock()
         while alarm.acquire():
-            _help(self.board, thread)
-            self.resting[thread] = alarm
+            _worker_loop(self.queue, thread)
+            self.sleeping[thread] = alarm
 
 
 @functools.cache
-def team() -> KernelThreadPool:
+def thread_pool() -> KernelThreadPool:
     return KernelThreadPool(thread_count())
 
 
-os.register_at_fork(after_in_child=team.cache_clear)
+os.register_at_fork(after_in_child=thread_pool.cache_clear)
 
 
 @functools.cache
-def _compiled(task: Task, plan: type) -> tuple[Any, np.dtype[Any]]:
+def _compiled(task: KernelTask, plan: type) -> tuple[Any, np.dtype[Any]]:
     fields = [(name, np.float32 if kind is float else np.int64) for name, kind in plan.__annotations__.items()]
     record = np.dtype(fields, align=True)
     function = native(task, numba.void(numba.from_dtype(record), numba.types.CPointer(_INT), _INT))
@@ -190,25 +204,28 @@ def _compiled(task: Task, plan: type) -> tuple[Any, np.dtype[Any]]:
 
 
 class KernelJob:
-    """Threads share it. `work` is in multiply-adds of a matrix product, or what takes as long."""
+    """A task with its plan and item count, which threads may share.
 
-    def __init__(self, task: Task, plan: tuple[Any, ...], items: int, work: int) -> None:
+    `work` estimates its cost in GEMM multiply-adds, and decides how many threads it gets.
+    """
+
+    def __init__(self, task: KernelTask, plan: tuple[Any, ...], items: int, work: int) -> None:
         self._function, layout = _compiled(task, type(plan))
         self._memory = np.array((self._function.address, items, tuple(plan)), layout)
         self._address = self._memory.ctypes.data
         self._shares = max(1, min(items, work // _WORK_PER_THREAD))
 
     def __call__(self, a: Array, b: Any = None, c: Any = None, d: Any = None, e: Any = None, f: Any = None) -> None:
-        """Takes contiguous arrays. The task gets their addresses, and 0 for None."""
-        helpers = team()
-        shares = min(self._shares, helpers.threads)
-        if helpers.resting:
-            helpers.wake(shares)
-        _lead(helpers.board, shares, self._address, id(None), id(a), id(b), id(c), id(d), id(e), id(f))
+        """Runs the job on contiguous arrays. The task gets their addresses, and 0 for None."""
+        pool = thread_pool()
+        shares = min(self._shares, pool.threads)
+        if pool.sleeping:
+            pool.wake(shares)
+        _run_job(pool.queue, shares, self._address, id(None), id(a), id(b), id(c), id(d), id(e), id(f))
 
 
 class OneJob(Kernel):
-    """A kernel whose job takes the inputs and then the outputs."""
+    """A kernel that is a single job, which is called with the inputs and then the outputs."""
 
     def __init__(self, job: KernelJob, gives: MemoryFormat, takes: MemoryFormat | None = None) -> None:
         self._job, self.gives, self.takes = job, gives, takes or gives

@@ -1,4 +1,4 @@
-"""What the kernels share in Python: batches of images as they lie in memory, epilogues, and scratch space."""
+"""Python helpers for the CPU kernels: image shapes, memory formats, epilogue constants and scratch memory."""
 
 import math
 from collections.abc import Sequence
@@ -13,13 +13,13 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, Epilogue, KernelRequest, MemoryFormat
 
 CHANNELS_LAST = MemoryFormat(channels_last=True)
-# In multiply-adds of a matrix product: what it takes to move a float through the caches.
+# The cost of moving one float through the caches, in GEMM multiply-adds.
 MOVE_WORK = 8
-LEAST_RUN = 16  # floats that are worth a loop of their own. Smaller planes are better transposed
+MIN_RUN = 16  # the fewest contiguous floats worth a loop; smaller planes are transposed to channels-last
 
 
 class Images(NamedTuple):
-    """A batch with the channels innermost. One with fewer than two spatial dimensions has a single row."""
+    """The NHWC shape of a batch. With fewer than two spatial dimensions, the height is 1."""
 
     batch: int
     height: int
@@ -42,13 +42,13 @@ def has_images(request: KernelRequest) -> bool:
     return x.dtype == np.float32 and len(x.shape) in (3, 4)
 
 
-def form_for(op: Ordered) -> MemoryFormat:
-    """The form in which the operator's channels are innermost."""
+def channels_last_format(op: Ordered) -> MemoryFormat:
+    """Returns the memory format that makes the operator's channels innermost. An NHWC operator's already are."""
     return PLAIN if op.channels_last else CHANNELS_LAST
 
 
 def is_planar(op: Ordered, request: KernelRequest) -> bool:
-    """Whether X arrives with its channels apart."""
+    """Whether X arrives channels-first, as one plane for each channel."""
     return not (op.channels_last or request.forms[0].channels_last)
 
 
@@ -61,21 +61,22 @@ def in_two_dimensions(window: Window) -> Window:
 
 
 def bounds(epilogue: Epilogue) -> tuple[float, float]:
+    """Returns the limits of the epilogue's clamp, infinite where it has none."""
     return -math.inf if epilogue.low is None else epilogue.low, math.inf if epilogue.high is None else epilogue.high
 
 
 def folded_bias(channels: int, given: Sequence[Array], scale: Array | None, shift: Array | None) -> Array:
-    """What is left to add once the weights are scaled. `given` holds the operator's own bias, if it has one."""
+    """Returns the bias with the epilogue's scale and shift folded in. `given` holds the operator's bias, if any."""
     bias = given[0].reshape(-1) if given else np.zeros(channels, np.float32)
     return bias.copy() if scale is None or shift is None else bias * scale + shift
 
 
-def pieces(count: int, size: int) -> int:
+def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
-    """It starts at a pair of cache lines, so that no vector straddles two."""
+    """Returns zeros aligned to 128 bytes, so that no vector straddles a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     raw = np.zeros(size + 128, np.uint8)
     aligned: Array = raw[-raw.ctypes.data % 128 :][:size].view(dtype).reshape(shape)
@@ -85,8 +86,8 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any = np.float32) -> Array:
 _spare: list[Array] = []
 
 
-def borrow(floats: int) -> Array:
-    """Scratch space, to `give_back`. It is likely to be in the cache, and costs no page faults."""
+def borrow_scratch(floats: int) -> Array:
+    """Returns scratch memory for at least `floats`. Reused memory is likely in cache, and costs no page faults."""
     try:
         space = _spare.pop()
     except IndexError:
@@ -94,6 +95,6 @@ def borrow(floats: int) -> Array:
     return space if len(space) >= floats else aligned_zeros((floats,))
 
 
-def give_back(space: Array) -> None:
-    if space.nbytes <= 1 << 27:  # a rare giant is not kept for the life of the process
+def release_scratch(space: Array) -> None:
+    if space.nbytes <= 1 << 27:  # a rare huge buffer is not kept for the life of the process
         _spare.append(space)

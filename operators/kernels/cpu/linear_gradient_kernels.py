@@ -1,4 +1,4 @@
-"""The gradients of FC."""
+"""The weight, bias and data gradients of FC."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,13 +8,13 @@ import numpy as np
 from blobflow.operators.base import elements
 from blobflow.operators.kernels.cpu.gemm_kernels import Gemm, Grid, Packing
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
-from blobflow.operators.kernels.cpu.layout import MOVE_WORK, borrow, give_back, pieces
+from blobflow.operators.kernels.cpu.layout import MOVE_WORK, borrow_scratch, ceil_div, release_scratch
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, multiply_add, splat, store
 from blobflow.operators.math.linear import FCGradient
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest
 
-_FEW = 16  # rows of X, for which moving the weights is all the work, so that packing gains nothing
+_FEW = 16  # up to this many rows of X, moving the weights dominates, so packing gains nothing
 _ROWS, _ITEM_COLUMNS, _STEPS = 4, 512, 16
 
 
@@ -29,7 +29,7 @@ class _Plan(NamedTuple):
 
 
 def _combine(plan: _Plan, arrays: Addresses, item: int) -> None:
-    """Four rows of Y. It takes a few rows of B at a time, so that the prefetcher can follow them."""
+    """Computes four rows of Y = A @ B unpacked. It reads few rows of B at a time, so the prefetcher can follow."""
     row, first = item // plan.blocks * _ROWS, item % plan.blocks * plan.block_columns
     r0, r1, r2, r3 = row, min(row + 1, plan.rows - 1), min(row + 2, plan.rows - 1), min(row + 3, plan.rows - 1)
     down, size = 4 * plan.row_stride, 4 * plan.columns
@@ -55,36 +55,36 @@ def _combine(plan: _Plan, arrays: Addresses, item: int) -> None:
             store(y + r3 * size, count, d)
 
 
-def _product(rows: int, steps: int, columns: int, strides: tuple[int, int]) -> Callable[..., None]:
-    """Y = A @ B, where A has these strides in floats. Called with A, B and Y."""
+def _matmul(rows: int, steps: int, columns: int, strides: tuple[int, int]) -> Callable[..., None]:
+    """Returns a function of (A, B, Y) that computes Y = A @ B, where A has these strides in floats."""
     if min(rows, steps) <= _FEW:
-        block = pieces(pieces(columns, pieces(columns, _ITEM_COLUMNS)), WIDTH) * WIDTH
-        plan = _Plan._make((rows, steps, columns, *strides, pieces(columns, block), block))
+        block = ceil_div(ceil_div(columns, ceil_div(columns, _ITEM_COLUMNS)), WIDTH) * WIDTH
+        plan = _Plan._make((rows, steps, columns, *strides, ceil_div(columns, block), block))
         work = columns * (rows * steps + MOVE_WORK * (rows + steps))
-        return KernelJob(_combine, plan, pieces(rows, _ROWS) * plan.blocks, work)
+        return KernelJob(_combine, plan, ceil_div(rows, _ROWS) * plan.blocks, work)
     pack = Packing(np.arange(steps) * columns, np.arange(columns)[None])
     grids = Grid(0, 0, 0, strides[0]), Grid(0, 0, 0, columns)
     multiply = Gemm((1, 1, rows), *grids, np.arange(steps)[None] * strides[1], columns, Epilogue())
 
     def run(a: Array, b: Array, y: Array) -> None:
-        panels = borrow(pack.floats)
+        panels = borrow_scratch(pack.floats)
         pack(b, panels)
         multiply(a, panels, None, y)
-        give_back(panels)
+        release_scratch(panels)
 
     return run
 
 
-class _Adjoints(Kernel):
+class _Gradients(Kernel):
     def __init__(self, rows: int, features: int, width: int, to_input: bool) -> None:
-        self._rows, self._to_weights = rows, _product(width, rows, features, (1, width))
-        self._to_input = _product(rows, width, features, (width, 1)) if to_input else None
+        self._rows, self._weight_gradient = rows, _matmul(width, rows, features, (1, width))
+        self._data_gradient = _matmul(rows, width, features, (width, 1)) if to_input else None
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         x, w, dy = inputs
-        if self._to_input:
-            self._to_input(dy, w, outputs[2])
-        self._to_weights(dy, x, outputs[0])
+        if self._data_gradient:
+            self._data_gradient(dy, w, outputs[2])
+        self._weight_gradient(dy, x, outputs[0])
         np.add.reduce(dy.reshape(self._rows, -1), axis=0, out=outputs[1])
 
 
@@ -92,4 +92,4 @@ def choose(op: FCGradient, request: KernelRequest) -> Kernel | None:
     if request.inputs[0].dtype != np.float32:
         return None
     (_, w, dy), width = map(elements, request.inputs), elements(request.outputs[1])
-    return _Adjoints(dy // width, w // width, width, len(request.outputs) == 3)
+    return _Gradients(dy // width, w // width, width, len(request.outputs) == 3)

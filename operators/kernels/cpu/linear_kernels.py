@@ -1,4 +1,4 @@
-"""FC. Besides its epilogue this keeps BLAS's threads asleep, which would otherwise spin on the cores for a while."""
+"""FC with a fused epilogue. Avoiding BLAS also keeps its threads asleep, which would spin on the cores after a call."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.cpu.gemm_kernels import Gemm, Grid, packed
+from blobflow.operators.kernels.cpu.gemm_kernels import Gemm, Grid, pack_weights
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
-from blobflow.operators.kernels.cpu.layout import MOVE_WORK, bounds, folded_bias, pieces
+from blobflow.operators.kernels.cpu.layout import MOVE_WORK, bounds, ceil_div, folded_bias
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, multiply_add, put_float, splat, total
 from blobflow.operators.math.linear import FC
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
-_FEW_ROWS = 8  # for which reading the weights is all the work, so that packing them gains nothing
+_FEW_ROWS = 8  # up to this many, reading the weights dominates, so packing them gains nothing
 _ITEM_COLUMNS = 16
 
 
@@ -28,7 +28,7 @@ class _Plan(NamedTuple):
 
 
 def _dot(plan: _Plan, arrays: Addresses, item: int) -> None:
-    """Four rows of the weights at a time: more streams from memory, and fewer loads of X."""
+    """Dot products with four rows of the unpacked weights at once: more memory streams, and fewer loads of X."""
     x, weights, factors, residual, y = arrays[0], arrays[1], arrays[2], arrays[3], arrays[4]
     size, stop = 4 * plan.features, min((item + 1) * _ITEM_COLUMNS, plan.columns)
     for first in range(item * _ITEM_COLUMNS, stop, 4):
@@ -58,7 +58,7 @@ class _FewRows(Kernel):
 
     def __init__(self, rows: int, features: int, columns: int, request: KernelRequest) -> None:
         plan = _Plan(rows, features, columns, *bounds(request.epilogue))
-        self._job = KernelJob(_dot, plan, pieces(columns, _ITEM_COLUMNS), (MOVE_WORK + rows) * features * columns)
+        self._job = KernelJob(_dot, plan, ceil_div(columns, _ITEM_COLUMNS), (MOVE_WORK + rows) * features * columns)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         bias = folded_bias(len(weights[0]), weights, scale, shift)
@@ -73,14 +73,14 @@ class _ManyRows(Kernel):
 
     def __init__(self, rows: int, features: int, columns: int, request: KernelRequest) -> None:
         grids = Grid(0, 0, 0, features), Grid(0, 0, 0, columns)
-        self._product = Gemm((1, 1, rows), *grids, np.arange(features)[None], columns, request.epilogue)
+        self._gemm = Gemm((1, 1, rows), *grids, np.arange(features)[None], columns, request.epilogue)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         w, b = weights
-        return (packed(w.reshape(1, len(b), -1), folded_bias(len(b), [b], scale, shift), scale),)
+        return (pack_weights(w.reshape(1, len(b), -1), folded_bias(len(b), [b], scale, shift), scale),)
 
     def run(self, inputs: Sequence[Any], prepared: Sequence[Array], residual: Any, outputs: Sequence[Any]) -> None:
-        self._product(inputs[0], prepared[0], residual, outputs[0])
+        self._gemm(inputs[0], prepared[0], residual, outputs[0])
 
 
 def choose(op: Operator, request: KernelRequest) -> Kernel | None:

@@ -1,7 +1,7 @@
-"""Normalising by mean and variance, and its gradient: InstanceNorm, LayerNorm and SpatialBN in training.
+"""Normalisation by mean and variance, and its gradient: InstanceNorm, LayerNorm, and SpatialBN in training.
 
-An item is some equally spaced runs of floats. Where channels lie apart, all its floats have one mean. Where they are
-innermost, a run is one cell's share of them, and each lane has its own.
+A work item is a set of equally spaced, contiguous runs of floats. With channels first, all of an item's floats share
+one mean. With channels last, a run is up to WIDTH channels of one pixel, and each lane has its own mean.
 """
 
 import math
@@ -12,7 +12,7 @@ import numpy as np
 
 from blobflow.operators.base import elements
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
-from blobflow.operators.kernels.cpu.layout import LEAST_RUN, MOVE_WORK, form_for, is_planar, pieces
+from blobflow.operators.kernels.cpu.layout import MIN_RUN, MOVE_WORK, ceil_div, channels_last_format, is_planar
 from blobflow.operators.kernels.cpu.vector_kernels import (
     WIDTH,
     float_at,
@@ -30,22 +30,22 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.decorators import inlined
 from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest
 
-_SUMMED_VECTORS = 128  # at a time, or a long sum would lose precision
+_SUMMED_VECTORS = 128  # per partial sum; one long sum would lose precision
 
 
 class _Plan(NamedTuple):
     means: int
     channels: int
     runs: int  # of an item
-    length: int  # of a run where channels lie apart, else 0
+    length: int  # of a run with channels first; 0 with channels last
     step: int  # bytes from one run to the next
-    by_feature: int  # whether a scale goes with each place in a run, and not with each channel
+    by_feature: int  # whether scale and bias are per element of a run (LayerNorm), not per channel
     epsilon: float
 
 
 @inlined
 def _locate(plan: _Plan, item: int) -> tuple[int, int, int, int]:
-    """The item's offset in X, the length of its runs, the number of its first mean, and how many it has."""
+    """Returns the item's byte offset in X, its runs' length, the index of its first mean, and its number of means."""
     if plan.length:
         return 4 * item * plan.length, plan.length, item, 1
     blocks = (plan.channels + WIDTH - 1) // WIDTH
@@ -56,12 +56,13 @@ def _locate(plan: _Plan, item: int) -> tuple[int, int, int, int]:
 
 @inlined
 def _each(plan: _Plan, address: int, count: int) -> Any:
+    """Loads a per-mean value for each lane: one broadcast float with channels first, else `count` floats."""
     return splat(float_at(address)) if plan.length else load(address, count)
 
 
 @inlined
 def _sums(plan: _Plan, length: int, a: int, less_a: Any, b: int, less_b: Any, factors: int) -> tuple[Any, Any]:
-    """Of u = (a - less_a) * factors, and of u * (b - less_b). `factors` may be 0 for none."""
+    """Returns the sums of u = (a - less_a) * factors and of u * (b - less_b). The address `factors` is 0 for none."""
     first = second = first_part = second_part = splat(0)
     vectors = 0
     for run in range(plan.runs):
@@ -81,7 +82,7 @@ def _sums(plan: _Plan, length: int, a: int, less_a: Any, b: int, less_b: Any, fa
 
 
 def _normalise(plan: _Plan, arrays: Addresses, item: int) -> None:
-    """Takes X, scale, bias, Y, and room for the means and then the variances."""
+    """The forward pass. Takes X, scale, bias, Y, and an output for the means followed by the variances."""
     start, length, number, count = _locate(plan, item)
     x, y, channel = arrays[0] + start, arrays[3] + start, 4 * (number % plan.channels)
     size, zero = splat(plan.runs * max(plan.length, 1)), splat(0)
@@ -102,7 +103,7 @@ def _normalise(plan: _Plan, arrays: Addresses, item: int) -> None:
 
 
 def _differentiate(plan: _Plan, arrays: Addresses, item: int) -> None:
-    """Takes X, scale, dY, dX, and four rows: the means, 1 / std, and room for each one's dscale and dbias."""
+    """The backward pass. Takes X, scale, dY, dX, and a table of four rows: mean, 1 / std, dscale, dbias."""
     start, length, number, count = _locate(plan, item)
     x, dy, dx, row = arrays[0] + start, arrays[2] + start, arrays[3] + start, 4 * plan.means
     table, size = arrays[4] + 4 * number, splat(plan.runs * max(plan.length, 1))
@@ -122,7 +123,7 @@ def _differentiate(plan: _Plan, arrays: Addresses, item: int) -> None:
 
 
 class _Moments(Kernel):
-    """`op` is the forward operator."""
+    """The forward kernel, and the base of the gradients. `op` is the forward operator, and `x` the position of X."""
 
     def __init__(self, op: Any, x: int, request: KernelRequest, backward: bool) -> None:
         self._op, self._size = op, elements(request.inputs[x])
@@ -134,12 +135,12 @@ class _Moments(Kernel):
             batch, channels, cells = shape[0], op.channels(shape), math.prod(op.sizes(shape))
             samples = batch if isinstance(op, InstanceNorm) else 1
             means, joined = samples * channels, batch // samples
-            if is_planar(op, request) and cells >= LEAST_RUN:
+            if is_planar(op, request) and cells >= MIN_RUN:
                 items, plan = means, _Plan(means, channels, joined, cells, 4 * channels * cells, 0, op.epsilon)
             else:
                 plan = _Plan(means, channels, joined * cells, 0, 4 * channels, 0, op.epsilon)
-                items = samples * pieces(channels, WIDTH)
-            self.takes = self.gives = PLAIN if plan.length else form_for(op)
+                items = samples * ceil_div(channels, WIDTH)
+            self.takes = self.gives = PLAIN if plan.length else channels_last_format(op)
         self._means, work = plan.means, 4 * MOVE_WORK * self._size
         self._forward = (
             None if backward and not isinstance(op, InstanceNorm) else KernelJob(_normalise, plan, items, work)
@@ -152,7 +153,7 @@ class _Moments(Kernel):
         return moments
 
     def differentiate(self, x: Array, scale: Array | None, dy: Array, dx: Array, *statistics: Array) -> Array:
-        """From the means and 1 / std, it gives dscale and dbias for each mean."""
+        """Fills `dx`, and returns dscale and dbias for each mean. `statistics` are the means and 1 / std."""
         assert self._backward
         table = np.empty((4, self._means), np.float32)
         table[0], table[1] = (statistic.reshape(-1) for statistic in statistics)
@@ -160,11 +161,11 @@ class _Moments(Kernel):
         return table[2:]
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
-        for output, result in zip(outputs[1:], self.others(outputs[0], *inputs), strict=False):
+        for output, result in zip(outputs[1:], self.compute(outputs[0], *inputs), strict=False):
             output[...] = result.reshape(output.shape)
 
-    def others(self, y: Array, *inputs: Array) -> Sequence[Array]:
-        """Fills the first output, and gives the small ones."""
+    def compute(self, y: Array, *inputs: Array) -> Sequence[Array]:
+        """Fills `y`, the first output, and returns the remaining, small outputs."""
         op, (x, *parameters) = self._op, inputs
         affine = not isinstance(op, LayerNorm) or op.elementwise_affine
         mean, variance = self.normalise(x, y, *parameters[: 2 * affine])
@@ -178,14 +179,14 @@ class _Moments(Kernel):
 class _BatchGradient(_Moments):
     formed = (0, 2)
 
-    def others(self, y: Array, *inputs: Array) -> Any:
+    def compute(self, y: Array, *inputs: Array) -> Any:
         return self.differentiate(inputs[0], inputs[1], inputs[2], y, *inputs[3:5])
 
 
 class _InstanceGradient(_Moments):
     formed = (0, 3)
 
-    def others(self, y: Array, *inputs: Array) -> Any:
+    def compute(self, y: Array, *inputs: Array) -> Any:
         x, scale, _, dy, *statistics = inputs
         if len(statistics) < 2:
             mean, variance = self.normalise(x, y)
@@ -195,7 +196,7 @@ class _InstanceGradient(_Moments):
 
 
 class _LayerGradient(_Moments):
-    def others(self, y: Array, *inputs: Array) -> Sequence[Array]:
+    def compute(self, y: Array, *inputs: Array) -> Sequence[Array]:
         dy, _, mean, std, x, *parameters = inputs
         self.differentiate(x, parameters[0] if self._op.elementwise_affine else None, dy, y, mean, 1 / std)
         if not self._op.elementwise_affine:
@@ -211,7 +212,7 @@ def choose(op: Any, request: KernelRequest) -> Kernel | None:
         return None
     if isinstance(forward, LayerNorm):
         shape: Any = request.inputs[0].shape
-        if math.prod(shape[forward.axis :]) < LEAST_RUN:
+        if math.prod(shape[forward.axis :]) < MIN_RUN:
             return None
         return (
             _LayerGradient(forward, 4, request, True)

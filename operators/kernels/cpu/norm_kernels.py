@@ -1,9 +1,9 @@
-"""LRN, with the channels innermost."""
+"""Local response normalisation (LRN), channels-last."""
 
 from typing import NamedTuple
 
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
-from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, has_images, pieces
+from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, ceil_div, channels_last_format, has_images
 from blobflow.operators.kernels.cpu.vector_kernels import (
     WIDTH,
     float_at,
@@ -18,10 +18,10 @@ from blobflow.operators.kernels.cpu.vector_kernels import (
 from blobflow.operators.nn.local_norm import LRN
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
-_MOST_CHANNELS = 1 << 12  # with the window's size
+_MAX_CHANNELS = 1 << 12  # including the window's size
 _ITEM_CELLS = 32
 
-_squares = stack_space(4 * (_MOST_CHANNELS + WIDTH))
+_squares = stack_space(4 * (_MAX_CHANNELS + WIDTH))
 
 
 class _Local(NamedTuple):
@@ -59,8 +59,8 @@ def _normalise_locally(plan: _Local, arrays: Addresses, item: int) -> None:
 
 
 def choose(op: LRN, request: KernelRequest) -> Kernel | None:
-    if not has_images(request) or (x := Images.of(op, request.inputs[0])).channels + op.size > _MOST_CHANNELS:
+    if not has_images(request) or (x := Images.of(op, request.inputs[0])).channels + op.size > _MAX_CHANNELS:
         return None
     local = _Local(x.size // x.channels, x.channels, op.size, op.alpha / op.size, op.bias, op.beta)
-    job = KernelJob(_normalise_locally, local, pieces(local.cells, _ITEM_CELLS), 4 * MOVE_WORK * x.size)
-    return OneJob(job, form_for(op))
+    job = KernelJob(_normalise_locally, local, ceil_div(local.cells, _ITEM_CELLS), 4 * MOVE_WORK * x.size)
+    return OneJob(job, channels_last_format(op))

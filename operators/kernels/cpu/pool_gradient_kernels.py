@@ -1,4 +1,4 @@
-"""Adds what each window holds back onto its cells: for the gradients of pools, and of a convolution's input."""
+"""Accumulates each window's values back onto its pixels: the gradients of pooling, and col2im for Conv's."""
 
 import math
 from typing import Any
@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
-from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, has_images, pieces
-from blobflow.operators.kernels.cpu.pool_kernels import COLUMNS, LARGEST, MEAN, Plan, method_of, plan_for, suits_numpy
+from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, ceil_div, channels_last_format, has_images
+from blobflow.operators.kernels.cpu.pool_kernels import COLUMNS, MAX, MEAN, Plan, method_of, plan_for, suits_numpy
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store, where_equal
 from blobflow.operators.nn.pool import PoolGradient
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest
 
-_FEW_CHANNELS = 4  # left over from whole vectors, which go faster one by one than under a mask
+_FEW_CHANNELS = 4  # up to this many leftover channels are faster as scalars than as a masked vector
 
 
 def _gather_line(plan: Plan, arrays: Addresses, item: int) -> None:
-    """An item is one line of dX, so that no two add to the same cell."""
+    """Computes one line of dX, so that no two work items add to the same pixel."""
     size, taps = 4 * plan.channels, plan.kernel_h * plan.kernel_w
     rest = plan.channels % WIDTH
     vectored = size - 4 * rest if rest <= _FEW_CHANNELS else size
@@ -43,7 +43,7 @@ def _gather_line(plan: Plan, arrays: Addresses, item: int) -> None:
                 covered = down * (min(left + plan.kernel_w, plan.width) - max(left, 0)) if plan.method == MEAN else taps
                 for channel in range(vectored, size, 4):
                     at, one = column * size + channel, float_at(source + channel)
-                    if plan.method == LARGEST:
+                    if plan.method == MAX:
                         one = one if float_at(x + at) == float_at(arrays[1] + window + channel) else np.float32(0)
                     elif plan.method != COLUMNS:
                         one /= np.float32(covered)
@@ -51,16 +51,19 @@ def _gather_line(plan: Plan, arrays: Addresses, item: int) -> None:
                 for channel in range(0, vectored, 4 * WIDTH):
                     count, at = (size - channel) >> 2, column * size + channel
                     value = load(source + channel, count)
-                    if plan.method == LARGEST:
+                    if plan.method == MAX:
                         value = where_equal(load(x + at, count), load(arrays[1] + window + channel, count), value)
                     elif plan.method != COLUMNS:
                         value /= splat(covered)
                     store(dx + at, count, load(dx + at, count) + value)
 
 
-def unsliding(x: Images, window: Window, method: int) -> KernelJob:
-    """Called with X, Y, dY and dX. With COLUMNS, dY has a row of channels for each tap, and X and Y are not read."""
-    work = 2 * MOVE_WORK * x.batch * math.prod(window.output + window.kernel) * pieces(x.channels, WIDTH) * WIDTH
+def window_scatter(x: Images, window: Window, method: int) -> KernelJob:
+    """Returns a job to call with X, Y, dY and dX.
+
+    With COLUMNS it is col2im: dY holds the channels of each window's taps, and X and Y are not read.
+    """
+    work = 2 * MOVE_WORK * x.batch * math.prod(window.output + window.kernel) * ceil_div(x.channels, WIDTH) * WIDTH
     return KernelJob(_gather_line, plan_for(x, window, method, Epilogue()), x.batch * x.height, work)
 
 
@@ -68,6 +71,9 @@ def choose(op: PoolGradient[Any], request: KernelRequest) -> Kernel | None:
     pool, x = op.forward, request.inputs[0]
     if not has_images(request) or suits_numpy(pool, request):
         return None
-    kernel = OneJob(unsliding(Images.of(pool, x), pool.window(pool.sizes(x.shape)), method_of(pool)), form_for(pool))
+    kernel = OneJob(
+        window_scatter(Images.of(pool, x), pool.window(pool.sizes(x.shape)), method_of(pool)),
+        channels_last_format(pool),
+    )
     kernel.formed = None
     return kernel

@@ -1,4 +1,4 @@
-"""Windows over each channel by itself: pooling, and depthwise convolution."""
+"""Pooling and depthwise convolution, channels-last: windows that slide over each channel separately."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,12 @@ from blobflow.operators.kernels.cpu.layout import (
     Images,
     aligned_zeros,
     bounds,
+    ceil_div,
+    channels_last_format,
     folded_bias,
-    form_for,
     has_images,
     in_two_dimensions,
     is_planar,
-    pieces,
 )
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, clamp, load, maximum, multiply_add, splat, store
 from blobflow.operators.nn.channels import Ordered
@@ -27,7 +27,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.decorators import inlined
 from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest, scaled
 
-LARGEST, MEAN, _MEAN_WITH_PADDING, _WEIGHTED, COLUMNS = range(5)  # only a gradient has COLUMNS
+MAX, MEAN, _MEAN_WITH_PADDING, _WEIGHTED, COLUMNS = range(5)  # COLUMNS is col2im, for gradients
 _FEW_CHANNELS, _LARGE = 4, 1 << 16
 
 
@@ -57,12 +57,12 @@ def plan_for(x: Images, window: Window, method: int, epilogue: Epilogue) -> Plan
 
 
 def method_of(pool: Pool) -> int:
-    return LARGEST if not isinstance(pool, AveragePool) else _MEAN_WITH_PADDING if pool.count_include_pad else MEAN
+    return MAX if not isinstance(pool, AveragePool) else _MEAN_WITH_PADDING if pool.count_include_pad else MEAN
 
 
 @inlined
 def _inside(start: int, kernel: int, dilation: int, size: int) -> tuple[int, int]:
-    """The taps that lie on the image."""
+    """Returns the range of taps that fall inside the image, for a window that begins at `start`."""
     first = 0 if start >= 0 else (dilation - 1 - start) // dilation
     stop = kernel if start + (kernel - 1) * dilation < size else (size - start + dilation - 1) // dilation
     return first, max(first, stop)
@@ -75,8 +75,11 @@ def _finish(plan: Plan, arrays: Addresses, y: int, count: int, result: Any) -> N
     store(arrays[1] + y, count, clamp(result, plan.low, plan.high))
 
 
-def _weigh(plan: Plan, arrays: Addresses, item: int) -> None:
-    """Four windows at a time where they lie within the image's width, since each sum waits for its last term."""
+def _depthwise_line(plan: Plan, arrays: Addresses, item: int) -> None:
+    """Depthwise convolution of one output line.
+
+    Away from the edges it computes four windows at once, to hide the latency of the multiply-adds.
+    """
     channels, step = plan.channels, 4 * plan.channels
     down, across, hop = step * plan.width * plan.dilation_h, step * plan.dilation_w, step * plan.stride_w
     top = item % plan.lines * plan.stride_h - plan.top
@@ -109,7 +112,8 @@ def _weigh(plan: Plan, arrays: Addresses, item: int) -> None:
         cell += 4 if has_four else 1
 
 
-def _slide(plan: Plan, arrays: Addresses, item: int) -> None:
+def _pool_line(plan: Plan, arrays: Addresses, item: int) -> None:
+    """Max or average pooling of one output line."""
     channels = plan.channels
     down, across = 4 * channels * plan.width * plan.dilation_h, 4 * channels * plan.dilation_w
     top = item % plan.lines * plan.stride_h - plan.top
@@ -124,7 +128,7 @@ def _slide(plan: Plan, arrays: Addresses, item: int) -> None:
                 channels - channel,
                 4 * ((item * plan.cells + cell) * channels + channel),
             )
-            if plan.method == LARGEST:
+            if plan.method == MAX:
                 result = splat(-math.inf)
                 for i in range(first_i, stop_i):
                     for j in range(first_j, stop_j):
@@ -142,24 +146,27 @@ def _slide(plan: Plan, arrays: Addresses, item: int) -> None:
 
 
 def _sliding(x: Images, window: Window, method: int, epilogue: Epilogue) -> KernelJob:
-    """Called with X, Y, the weights and the residual. For each WIDTH channels, the weights are a bias and the taps."""
+    """Returns a job to call with X, Y, the weights and the residual.
+
+    The weights hold, for each WIDTH channels, a vector of biases and then a vector for each tap.
+    """
     plan = plan_for(x, window, method, epilogue)
-    work = MOVE_WORK // 2 * x.batch * math.prod(window.output + window.kernel) * pieces(x.channels, WIDTH) * WIDTH
-    return KernelJob(_weigh if method == _WEIGHTED else _slide, plan, x.batch * plan.lines, work)
+    work = MOVE_WORK // 2 * x.batch * math.prod(window.output + window.kernel) * ceil_div(x.channels, WIDTH) * WIDTH
+    return KernelJob(_depthwise_line if method == _WEIGHTED else _pool_line, plan, x.batch * plan.lines, work)
 
 
 class Depthwise(Kernel):
-    """Its weights are the taps of each channel in turn, and perhaps a bias."""
+    """Depthwise convolution. The weights are each channel's taps, and optionally a bias."""
 
     def __init__(self, op: Ordered, request: KernelRequest, window: Window) -> None:
-        self.takes = self.gives = form_for(op)
+        self.takes = self.gives = channels_last_format(op)
         self.weights = range(1, len(request.inputs))
         self._x = Images.of(op, request.inputs[0])
         self._job = _sliding(self._x, window, _WEIGHTED, request.epilogue)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         channels = self._x.channels
-        taps, blocks = weights[0].reshape(channels, -1), pieces(channels, WIDTH)
+        taps, blocks = weights[0].reshape(channels, -1), ceil_div(channels, WIDTH)
         rows = np.zeros((blocks * WIDTH, 1 + taps.shape[1]), np.float32)
         rows[:channels, 0] = folded_bias(channels, weights[1:], scale, shift)
         rows[:channels, 1:] = taps if scale is None else scaled(taps, scale[:, None])
@@ -172,7 +179,10 @@ class Depthwise(Kernel):
 
 
 def suits_numpy(pool: Pool, request: KernelRequest) -> bool:
-    """It reduces whole planes faster than it transposes them, and a few channels would leave most lanes idle."""
+    """Whether the plain NumPy kernel is faster for this channels-first input.
+
+    It reduces whole planes faster than they can be transposed, and a few channels would leave most SIMD lanes idle.
+    """
     x = Images.of(pool, request.inputs[0])
     return is_planar(pool, request) and (pool.global_pooling or (x.channels <= _FEW_CHANNELS and x.size >= _LARGE))
 
@@ -182,5 +192,6 @@ def choose(op: Pool, request: KernelRequest) -> Kernel | None:
         return None
     x = request.inputs[0]
     return OneJob(
-        _sliding(Images.of(op, x), op.window(op.sizes(x.shape)), method_of(op), request.epilogue), form_for(op)
+        _sliding(Images.of(op, x), op.window(op.sizes(x.shape)), method_of(op), request.epilogue),
+        channels_last_format(op),
     )

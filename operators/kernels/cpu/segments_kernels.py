@@ -1,4 +1,4 @@
-"""Sums, means and maxima of segments, of rows that follow each other or that indices pick from a table."""
+"""Segment sums, means and maxima, over consecutive rows or over rows gathered from an embedding table."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import numpy as np
 
 from blobflow.operators.base import elements
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob
-from blobflow.operators.kernels.cpu.layout import MOVE_WORK, pieces
+from blobflow.operators.kernels.cpu.layout import MOVE_WORK, ceil_div
 from blobflow.operators.kernels.cpu.vector_kernels import (
     WIDENS_HALVES,
     WIDTH,
@@ -31,8 +31,8 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 _METHODS = ("sum", "mean", "max")
 _MEAN, _MAX = 1, 2
 _ITEM_SEGMENTS = 16
-_AHEAD = 16  # rows on their way from memory
-_SUMMED_ROWS = 256  # at a time, or a long segment would lose precision
+_AHEAD = 16  # the prefetch distance, in rows
+_SUMMED_ROWS = 256  # per partial sum; one long sum would lose precision
 
 
 _vector_space = stack_space(2 * WIDTH)
@@ -44,7 +44,7 @@ class _Plan(NamedTuple):
     columns: int
     index_bytes: int  # 0 without indices
     method: int
-    half_bytes: int  # of a table of float16, else 0
+    half_bytes: int  # the table's size if it is float16, else 0
 
 
 @inlined
@@ -56,7 +56,7 @@ def _row(indices: int, index_bytes: int, position: int) -> int:
 
 @inlined
 def _halves(address: int, end: int, space: int) -> Any:
-    """Lanes past the row's end are never stored, so only the table's end must not be passed."""
+    """Loads WIDTH float16 values without reading past the table's `end`. Lanes past a row's end are never stored."""
     if address + 2 * WIDTH > end:
         for i in range(end - address):
             array_at(space, 2 * WIDTH, np.uint8)[i] = array_at(address, end - address, np.uint8)[i]
@@ -99,10 +99,10 @@ class _Sums(Kernel):
         half_bytes = 2 * elements(request.inputs[0]) * (request.inputs[0].dtype == np.float16)
         columns = elements(request.outputs[0]) // segments
         plan = _Plan(segments, rows, columns, index_bytes, _METHODS.index(op.method), half_bytes)
-        self._job = KernelJob(_sum, plan, pieces(segments, _ITEM_SEGMENTS), 2 * MOVE_WORK * rows * plan.columns)
+        self._job = KernelJob(_sum, plan, ceil_div(segments, _ITEM_SEGMENTS), 2 * MOVE_WORK * rows * plan.columns)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Any]) -> None:
-        # Copies, so that no other thread can change what has been checked and is about to be trusted.
+        # The kernel trusts the indices and lengths, so it checks copies that no other thread can change.
         table, *others = inputs[0], *map(np.copy, inputs[1:])
         self._check(table, *others)
         weights, indices = (None, None, *others[:-1])[-2:]

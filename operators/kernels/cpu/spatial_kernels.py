@@ -1,10 +1,10 @@
-"""Padding, which also brings the channels of a planar image together."""
+"""Image padding, for PadImage and for convolutions. It also transposes a channels-first image to channels-last."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from blobflow.operators.kernels.cpu.job_kernels import Addresses, KernelJob, OneJob
-from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, form_for, has_images, is_planar
+from blobflow.operators.kernels.cpu.layout import MOVE_WORK, Images, channels_last_format, has_images, is_planar
 from blobflow.operators.kernels.cpu.vector_kernels import WIDTH, float_at, load, put_float, splat, store
 from blobflow.operators.nn.spatial import PadImage
 from blobflow.operators.nn.window import per_dimension
@@ -30,7 +30,7 @@ class _Plan(NamedTuple):
 
 @inlined
 def _source(position: int, size: int, mode: int) -> int:
-    """The cell of X that a position shows, or -1."""
+    """Returns the input coordinate that a padded position copies, or -1 for the constant."""
     if 0 <= position < size:
         return position
     if mode == _CONSTANT:
@@ -65,7 +65,7 @@ def _pad_line(plan: _Plan, arrays: Addresses, item: int) -> None:
 def padding(
     x: Images, y: Images, before: Sequence[int], planar: bool, mode: str = "constant", value: float = 0
 ) -> KernelJob:
-    """Called with X and Y."""
+    """Returns a job to call with X and Y. `planar` says that X is channels-first; Y is always channels-last."""
     plan = _Plan(*x[1:], before[0], before[1], y.height, y.width, planar, _MODES.index(mode), value)
     return KernelJob(_pad_line, plan, y.batch * y.height, MOVE_WORK * y.size * (4 if planar else 1))
 
@@ -76,4 +76,4 @@ def choose(op: PadImage, request: KernelRequest) -> Kernel | None:
     planar, rank = is_planar(op, request), len(request.inputs[0].shape) - 2
     x, y = Images.of(op, request.inputs[0]), Images.of(op, request.outputs[0])
     job = padding(x, y, (0, *per_dimension(op, "pad", rank, 0)[:rank])[-2:], planar, op.mode, op.value)
-    return OneJob(job, form_for(op), PLAIN if planar else None)
+    return OneJob(job, channels_last_format(op), PLAIN if planar else None)

@@ -1,7 +1,8 @@
-"""The innermost loop of a matrix product: a tile of results that stays in registers.
+"""The GEMM microkernel, written as LLVM IR: it computes a tile of Y whose sums stay in registers.
 
-Each step broadcasts one number from each of the tile's rows of X, and multiplies it with a row of packed weights. A
-table says how far from a row's start each step's number is, so a row may be any window of an image.
+Each step along K broadcasts one number from each of the tile's rows of X, and multiplies it by a row of packed
+weights. A table gives each step's offset from a row's start, so a row may be any window of an image. The epilogue
+(residual add, clamp) is applied before the tile is stored.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from blobflow.runtime.jit.numba_internals import cgutils
 class Tile(NamedTuple):
     vectors: int  # registers across
     rows: int
-    few_rows: int  # of the lower tile for the rows that are left over
+    few_rows: int  # the height of the smaller tile that takes the leftover rows
 
     @property
     def width(self) -> int:
@@ -38,13 +39,13 @@ class _Arguments(NamedTuple):
     offsets: Any  # a table of each step's offset from there, in bytes
     steps: Any
     weights: Any
-    ahead: Any  # weights for later, of which each step prefetches a line
+    ahead: Any  # weights needed later, of which each step prefetches one cache line
     start: Any  # the first row's initial sums
-    start_step: Any  # from one row's to the next
+    start_step: Any  # the stride of `start` between rows
     targets: Any  # a table of each row's address in Y
-    column: Any  # added to those
-    residual: Any  # its distance from Y, or 0
-    columns: Any  # that exist in Y
+    column: Any  # a byte offset that is added to each target
+    residual: Any  # the residual's distance from Y in bytes, or 0 for none
+    columns: Any  # how many columns are left in Y; stores are masked to them
     low: Any
     high: Any
 
@@ -53,6 +54,8 @@ _TYPES = [numba.int64] * 11 + [numba.float32] * 2
 
 
 class _Writer(Lanes):
+    """Emits the microkernel for one tile shape."""
+
     def __init__(self, function: Any, rows: int, vectors: int) -> None:
         super().__init__(ir.IRBuilder(function.append_basic_block()), LANES)
         self._given, self._rows, self._vectors = _Arguments(*function.args), range(rows), range(vectors)
@@ -60,7 +63,7 @@ class _Writer(Lanes):
 
     def write(self) -> None:
         builder, given = self.builder, self._given
-        for row, vector in self._cells:  # they have the whole loop to arrive
+        for row, vector in self._cells:  # prefetch Y and the residual, which have the whole loop to arrive
             if vector * LANES % 16 == 0:
                 target = self._vector(self._target(row), vector)
                 self._prefetch(target, 3)
@@ -122,7 +125,7 @@ class _Writer(Lanes):
 
 @instruction(numba.void(numba.int64, numba.int64, numba.types.Tuple(_TYPES)))
 def multiply_tile(lanes: Lanes, rows: Any, vectors: Any, given: Any) -> None:
-    """For one of the shapes in TILES. See _Arguments for the rest."""
+    """Dispatches to the microkernel for `rows` by `vectors`, a shape in TILES. `given` is an `_Arguments`."""
     builder, arguments = lanes.builder, cgutils.unpack_tuple(lanes.builder, given)
     kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     done = builder.append_basic_block()

@@ -1,4 +1,7 @@
-"""Vectors of float32 for Numba, as wide as the host's registers. An address is an int64, and need not be aligned."""
+"""SIMD intrinsics for Numba: a float32 vector type sized for the host, and loads and stores by raw address.
+
+An address is an int64, and need not be aligned.
+"""
 
 import functools
 import operator
@@ -13,16 +16,16 @@ from blobflow.runtime.jit.numba_internals import cgutils, cpu_features
 
 _FEATURES = cpu_features()
 IS_X86 = binding.get_process_triple().startswith("x86_64")
-LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # of one register
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # floats in one register
 WIDENS_HALVES = "+f16c" in _FEATURES
 REGISTERS = 16 if IS_X86 and LANES < 16 else 32
-WIDTH = 2 * LANES  # of a Vector. Two registers halve the share of a loop's own instructions
+WIDTH = 2 * LANES  # floats in a Vector: two registers, which halves the loop overhead
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 class Lanes:
-    """Writes LLVM's instructions for vectors of one length."""
+    """Emits LLVM instructions for float32 vectors of `count` lanes."""
 
     def __init__(self, builder: Any, count: int) -> None:
         self.builder, self.count, self.type = builder, count, ir.VectorType(F32, count)
@@ -56,12 +59,12 @@ class Lanes:
         return self.call(f"llvm.fmuladd.v{self.count}f32", self.type, a, b, c)
 
     def clamp(self, value: Any, low: Any, high: Any) -> Any:
-        """A NaN fails both comparisons, and so stays."""
+        """Clamps to [low, high]. A NaN fails both comparisons, and so stays NaN."""
         value = self.builder.select(self.builder.fcmp_ordered("<", value, low), low, value)
         return self.builder.select(self.builder.fcmp_ordered(">", value, high), high, value)
 
     def whole_or_part(self, count: Any, whole: int, write: Callable[[bool], None]) -> None:
-        """Calls `write(is_whole)` in two branches, since masks are slow on most processors."""
+        """Emits `write(True)` for `count >= whole` and `write(False)` otherwise, since masked access is slow."""
         with self.builder.if_else(self.builder.icmp_signed(">=", count, I64(whole)), likely=True) as branches:
             for branch, is_whole in zip(branches, (True, False), strict=True):
                 with branch:
@@ -78,7 +81,7 @@ _INT, _FLOAT = numba.int64, numba.float32
 
 
 def instruction(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes a function that writes instructions, given `Lanes` and its arguments' values, callable from Numba."""
+    """Decorates an IR emitter, which takes `Lanes` and LLVM values, as a Numba intrinsic with this signature."""
 
     def declare(write: Callable[..., Any]) -> Any:
         return intrinsic(functools.wraps(write)(lambda *_: (signature, _generator(write))))
@@ -111,7 +114,7 @@ def splat(lanes: Lanes, value: Any) -> Any:
 
 @instruction(_VECTOR(_INT, _INT))
 def load(lanes: Lanes, address: Any, count: Any) -> Any:
-    """The first `count` floats at the address, at most WIDTH, then zeros."""
+    """Loads the first `count` floats at the address, at most WIDTH. The other lanes are zero."""
     builder, result = lanes.builder, cgutils.alloca_once(lanes.builder, lanes.type)
     lanes.whole_or_part(
         count,
@@ -123,7 +126,7 @@ def load(lanes: Lanes, address: Any, count: Any) -> Any:
 
 @instruction(_VECTOR(_INT))
 def load_halves(lanes: Lanes, address: Any) -> Any:
-    """WIDTH numbers of float16. Without an instruction for it, LLVM would call a function that is not there."""
+    """Loads WIDTH float16 values as float32. Needs WIDENS_HALVES, or LLVM would call a missing library function."""
     if not WIDENS_HALVES:
         return lanes.type(None)
     pointer = lanes.builder.inttoptr(address, ir.VectorType(ir.HalfType(), WIDTH).as_pointer())
@@ -149,7 +152,7 @@ def clamp(lanes: Lanes, value: Any, low: Any, high: Any) -> Any:
 
 @instruction(_VECTOR(_VECTOR, _VECTOR))
 def maximum(lanes: Lanes, a: Any, b: Any) -> Any:
-    """NaN if either is."""
+    """The lane-wise maximum, which is NaN if either lane is."""
     builder = lanes.builder
     return builder.select(builder.fcmp_unordered("uno", b, b), b, builder.select(builder.fcmp_ordered(">", b, a), b, a))
 
@@ -162,7 +165,7 @@ def where_equal(lanes: Lanes, a: Any, b: Any, value: Any) -> Any:
 
 @instruction(_VECTOR(_VECTOR, _INT))
 def leading(lanes: Lanes, value: Any, count: Any) -> Any:
-    """The first `count` lanes, then zeros."""
+    """Keeps the first `count` lanes, and zeroes the rest."""
     count = lanes.builder.select(lanes.builder.icmp_signed("<", count, I64(WIDTH)), count, I64(WIDTH))
     return lanes.builder.select(lanes.mask(count), value, value.type(None))
 
@@ -174,6 +177,7 @@ def square_root(lanes: Lanes, value: Any) -> Any:
 
 @instruction(_FLOAT(_VECTOR))
 def total(lanes: Lanes, value: Any) -> Any:
+    """The horizontal sum of the lanes."""
     builder, count = lanes.builder, WIDTH
     while count := count // 2:
         halves = (ir.VectorType(I32, count)(list(range(start, start + count))) for start in (0, count))
@@ -200,7 +204,7 @@ put_float, put_int = _writer(_FLOAT), _writer(_INT)
 
 
 def stack_space(size: int) -> Callable[[], int]:
-    """A function that gives the address of this many bytes on its caller's stack."""
+    """Returns an intrinsic that reserves `size` bytes on its caller's stack, and returns their address."""
 
     def reserve(lanes: Lanes) -> Any:
         with lanes.builder.goto_entry_block():

@@ -1,1 +1,1 @@
-"""Tuned kernels for NVIDIA GPUs. Each `<family>_kernels` module has `choose(op, request)`, and is imported on use."""
+"""Tuned kernels for NVIDIA GPUs: cuDNN for convolutions, cuBLAS for GEMMs, and the CUDA C in the .cu files."""

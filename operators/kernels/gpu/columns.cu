@@ -1,5 +1,5 @@
 // Reductions over the middle axis of (outer, length, inner). Threads go along `inner` in x, and `length` in y.
-// A tile is blockDim.x neighbouring columns. All threads of a block make each turn, for the barriers in it.
+// A tile is blockDim.x neighbouring columns. Loops contain barriers, so all threads of a block run every iteration.
 
 #define EACH_COLUMN                                                                                   \
   for (unsigned across = (inner + blockDim.x - 1) / blockDim.x, tile = blockIdx.x; tile < outer * across; \
@@ -11,7 +11,7 @@
 
 #define DOWN(i) _Pragma("unroll 4") for (unsigned i = first + threadIdx.y * inner; i < stop; i += blockDim.y * inner)
 
-// Of the column of x. It leaves `peak` and `sum` behind.
+// Writes the softmax of a column of x to y, and leaves its maximum in `peak` and its denominator in `sum`.
 #define SOFTMAX_INTO(y)                      \
   float peak = -INFINITY, sum = 0;           \
   DOWN(i) peak = larger(peak, x[i]);         \
@@ -61,7 +61,7 @@ KERNEL sum_columns(const T* __restrict__ x, T* __restrict__ y, int outer, int le
   }
 }
 
-// A column is a row of classes, and `inner` is 1. Each gives its share of the loss.
+// A column holds the classes of one sample, and `inner` is 1. Each column writes its share of the loss.
 KERNEL softmax_loss(const T* __restrict__ x, const int* __restrict__ labels, T* __restrict__ p,
                     float* __restrict__ losses, float share, int outer, int length, int inner) {
   EACH_COLUMN {

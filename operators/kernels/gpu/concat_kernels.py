@@ -1,4 +1,4 @@
-"""Concat that keeps its inputs' form."""
+"""Concat that keeps its inputs' memory format."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, MemoryForma
 
 def choose(op: Concat, request: KernelRequest) -> Kernel | None:
     gpu = gpu_for(request)
-    # A kernel's outputs are all on its device, and the sizes belong on the host.
+    # The optional output of sizes belongs on the host, and a kernel's outputs are all on its device.
     return _Concat(gpu, op, request) if gpu and len(request.outputs) == 1 else None
 
 
@@ -23,12 +23,14 @@ class _Concat(Kernel):
 
     def __init__(self, gpu: Gpu, op: Concat, request: KernelRequest) -> None:
         forms, shape = request.forms, request.outputs[0].shape
-        form = PLAIN if op.stacks else MemoryFormat(any(f.channels_last for f in forms), all(f.half for f in forms))
-        self.takes = self.gives = form
-        axis = memory_shape(range(len(shape)), form).index(op.along % len(shape))
-        rows = math.prod(memory_shape(shape, form)[:axis])
+        memory_format = (
+            PLAIN if op.stacks else MemoryFormat(any(f.channels_last for f in forms), all(f.half for f in forms))
+        )
+        self.takes = self.gives = memory_format
+        axis = memory_shape(range(len(shape)), memory_format).index(op.along % len(shape))
+        rows = math.prod(memory_shape(shape, memory_format)[:axis])
         widths = [elements(spec) // rows for spec in request.inputs]
-        self._launcher = Launcher(gpu, "maps", "place", form, lanes(form, *widths))
+        self._launcher = Launcher(gpu, "maps", "place", memory_format, lanes(memory_format, *widths))
         self._widths = [width // self._launcher.lanes for width in widths]
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:

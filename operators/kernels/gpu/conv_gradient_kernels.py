@@ -1,4 +1,4 @@
-"""The gradients of convolutions: by cuDNN, or for a small layer by columns and cuBLAS."""
+"""The gradients of convolutions: by cuDNN, or for a small layer by im2col and cuBLAS."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.kernels.gpu import linear_kernels
-from blobflow.operators.kernels.gpu.conv_kernels import evened
+from blobflow.operators.kernels.gpu.conv_kernels import symmetrically_padded
 from blobflow.operators.kernels.gpu.cudnn_plans import Plan, Problem, plan_for
 from blobflow.operators.kernels.gpu.launching import (
     Launcher,
@@ -24,7 +24,7 @@ from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, MemoryFormat
 
-_MOST_COLUMN_FLOATS = 1 << 23  # these stay in the GPU's cache
+_MAX_COLUMN_FLOATS = 1 << 23  # an im2col matrix of this size stays in the GPU's cache
 
 
 def choose(op: ConvolutionGradient[Any], request: KernelRequest) -> Kernel | None:
@@ -36,34 +36,38 @@ def choose(op: ConvolutionGradient[Any], request: KernelRequest) -> Kernel | Non
     channels, filters = map(conv.channels, (y, x) if transposed else (x, y))
     floats = x[0] * channels * math.prod(window.kernel) * (math.prod(window.output) + filters)
     is_simple = not (transposed or conv.channels_last) and conv.group == 1 and len(window.image) <= 2
-    if is_simple and floats <= _MOST_COLUMN_FLOATS and (multiply := linear_kernels.multiplier(gpu, request.precision)):
-        return _ByColumns(gpu, op, request, window, multiply)
+    if is_simple and floats <= _MAX_COLUMN_FLOATS and (multiply := linear_kernels.multiplier(gpu, request.precision)):
+        return _Im2col(gpu, op, request, window, multiply)
     if min(window.before) < 0 or len(window.image) > 3:
         return None
     # Gradients stay in float32, since small ones vanish in half precision.
     exact = request.precision == "float32"
-    form = MemoryFormat(not (exact or conv.channels_last))
-    sizes = x[0], channels, filters, conv.group, evened(window)
-    problem = Problem(*sizes, False, has_channels_last(conv, form), "float32" if exact else "tf32")
+    memory_format = MemoryFormat(not (exact or conv.channels_last))
+    sizes = x[0], channels, filters, conv.group, symmetrically_padded(window)
+    problem = Problem(*sizes, False, has_channels_last(conv, memory_format), "float32" if exact else "tf32")
     to_filters = plan_for(gpu, problem._replace(to_filters=True))
     to_input = plan_for(gpu, problem._replace(transposed=not transposed)) if op.to_input else None
     return (
-        _Planned(gpu, op, request, form, to_filters, to_input) if to_filters and (to_input or not op.to_input) else None
+        _Cudnn(gpu, op, request, memory_format, to_filters, to_input)
+        if to_filters and (to_input or not op.to_input)
+        else None
     )
 
 
-class _Adjoints(Kernel):
+class _Gradients(Kernel):
     formed = None
 
-    def __init__(self, gpu: Gpu, op: ConvolutionGradient[Any], request: KernelRequest, form: MemoryFormat) -> None:
-        self.takes = self.gives = form
+    def __init__(
+        self, gpu: Gpu, op: ConvolutionGradient[Any], request: KernelRequest, memory_format: MemoryFormat
+    ) -> None:
+        self.takes = self.gives = memory_format
         self._xp, self._op, self._sum = gpu.xp, op, Launcher(gpu, "columns", "sum_columns")
-        self._planes = around_cells(op.forward, request.inputs[2].shape, form)
+        self._planes = around_cells(op.forward, request.inputs[2].shape, memory_format)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         x, w, dy = map(aligned, inputs)
         self._compute(x, w, dy, outputs[0], outputs[-1] if self._op.to_input else None)
-        if not self._op.no_bias:  # by sample first, to have work for every core
+        if not self._op.no_bias:  # summed per sample first, to occupy the whole GPU
             sums = self._xp.empty((len(dy), outputs[1].size), np.float32)
             self._sum.columns(self._planes, dy, sums)
             self._sum.columns((1, len(dy), outputs[1].size), sums, outputs[1])
@@ -72,27 +76,30 @@ class _Adjoints(Kernel):
         raise NotImplementedError
 
 
-class _Planned(_Adjoints):
+class _Cudnn(_Gradients):
     def __init__(
         self,
         gpu: Gpu,
         op: ConvolutionGradient[Any],
         request: KernelRequest,
-        form: MemoryFormat,
+        memory_format: MemoryFormat,
         to_filters: Plan,
         to_input: Plan | None,
     ) -> None:
-        super().__init__(gpu, op, request, form)
-        self._to_filters, self._to_input = to_filters, to_input
+        super().__init__(gpu, op, request, memory_format)
+        self._weight_gradient, self._data_gradient = to_filters, to_input
 
     def _compute(self, x: Array, w: Array, dy: Array, dw: Array, dx: Array | None) -> None:
-        if self._to_input:
-            self._to_input.run([dy, w, dx])
-        self._to_filters.run([dy, x, dw] if isinstance(self._op, ConvTransposeGradient) else [x, dy, dw])
+        if self._data_gradient:
+            self._data_gradient.run([dy, w, dx])
+        self._weight_gradient.run([dy, x, dw] if isinstance(self._op, ConvTransposeGradient) else [x, dy, dw])
 
 
-class _ByColumns(_Adjoints):
-    """A product for each sample. Few filters would leave most of the GPU idle in one long sum over the batch."""
+class _Im2col(_Gradients):
+    """im2col, then one GEMM for each sample.
+
+    With few filters, a single GEMM that reduces over the whole batch would leave most of the GPU idle.
+    """
 
     def __init__(
         self,

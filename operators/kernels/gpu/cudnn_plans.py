@@ -1,4 +1,4 @@
-"""Convolutions planned by cuDNN's frontend, which is optional."""
+"""Execution plans for convolutions and their gradients, from cuDNN's frontend, which is an optional dependency."""
 
 import functools
 import math
@@ -15,8 +15,8 @@ from blobflow.runtime.op.tuning import Precision
 
 _RELU, _UNBOUNDED = (0, math.inf), (-math.inf, math.inf)
 FUSED_BOUNDS = (_RELU, _UNBOUNDED)
-_MOST_WORKSPACE = 1 << 30
-# The same input must give the same result, and no worse than the precision asked for.
+_MAX_WORKSPACE = 1 << 30
+# Engines with these numerical notes are nondeterministic, or less precise than was asked for.
 _NEVER = ("NONDETERMINISTIC", "REDUCED_PRECISION_REDUCTION", "FFT", "WINOGRAD_TILE_6x6", "WINOGRAD_TILE_13x13")
 _NOT_IN_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
 # Summed over a batch, Winograd's filter gradient is off by more than 1e-5.
@@ -25,24 +25,26 @@ _CUDNN_9_11 = 91100
 
 
 class Problem(NamedTuple):
+    """The description of one convolution, and the key under which its plan is cached."""
+
     batch: int
     channels: int  # of the image
     filters: int
     group: int
     window: Window
-    transposed: bool  # from the filters' side to the image
+    transposed: bool  # the data gradient (dgrad), which is also a transposed convolution
     channels_last: bool
     precision: Precision
     # With `fused`, the plan goes on to add a residual if there is one, add a bias, and clamp.
     fused: bool = False
     residual: bool = False
     bounds: tuple[float, float] = _UNBOUNDED
-    to_filters: bool = False  # the filters' gradient, from the image and the result's gradient
+    to_filters: bool = False  # the weight gradient (wgrad), from the image and the output's gradient
 
 
 @functools.cache
 def _library(gpu: Gpu) -> tuple[Any, Any] | None:
-    """The module and a handle."""
+    """Returns the `cudnn` module and a handle, or None if cuDNN cannot be used on this GPU."""
     try:
         import cudnn
 
@@ -82,13 +84,13 @@ class Plan:
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
         graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in _barred_notes(problem)])
         graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # about a second for each plan
-        graph.deselect_workspace_greater_than(_MOST_WORKSPACE)
+        graph.deselect_workspace_greater_than(_MAX_WORKSPACE)
         graph.check_support()
         graph.build_plans()
         self._uids, self._workspace = [tensor.get_uid() for tensor in tensors], graph.get_workspace_size()
 
     def run(self, arrays: Sequence[Any]) -> None:
-        """X, the filters, the residual and the bias if it takes them, and Y, each in its order in memory."""
+        """Takes X, the filters, the residual and the bias if the plan has them, and Y, with axes in memory order."""
         workspace = self._xp.empty(self._workspace, np.uint8) if self._workspace else None
         addresses = {uid: array.data.ptr for uid, array in zip(self._uids, arrays, strict=True)}
         with self._gpu.exclusive:

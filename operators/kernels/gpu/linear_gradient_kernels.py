@@ -16,10 +16,10 @@ from blobflow.runtime.op.tuning import Kernel, KernelRequest
 def choose(op: FCGradient, request: KernelRequest) -> Kernel | None:
     if (gpu := gpu_for(request)) is None or (multiply := linear_kernels.multiplier(gpu, request.precision)) is None:
         return None
-    return _Adjoints(gpu, multiply, request)
+    return _Gradients(gpu, multiply, request)
 
 
-class _Adjoints(Kernel):
+class _Gradients(Kernel):
     def __init__(self, gpu: Gpu, multiply: Callable[..., None], request: KernelRequest) -> None:
         (_, w, dy), width = map(elements, request.inputs), elements(request.outputs[1])
         self._multiply, self._sum = multiply, Launcher(gpu, "columns", "sum_columns")

@@ -1,4 +1,4 @@
-"""FC and matrix products through nvmath's bindings of cuBLAS, which a CUDA graph can capture and CuPy's cannot."""
+"""FC, MatMul and BatchMatMul through nvmath's cuBLAS bindings, which a CUDA graph can capture, unlike CuPy's."""
 
 import functools
 import importlib
@@ -10,7 +10,7 @@ import numpy as np
 
 from blobflow.operators.base import elements
 from blobflow.operators.kernels.gpu.launching import gpu_for
-from blobflow.operators.kernels.gpu.weights import Finish, relaid, whole_bias
+from blobflow.operators.kernels.gpu.weights import EpiloguePass, folded_bias, repacked
 from blobflow.operators.math.linear import FC, BatchMatMul, MatMul
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
@@ -40,7 +40,7 @@ class _Cublas:
         self._workspace_bytes = _WORKSPACE_FROM_HOPPER if gpu.compute_capability >= _HOPPER else _WORKSPACE
 
     def multiply(self, a: Any, b: Any, y: Any, left: Matrices, right: Matrices, precision: Precision) -> None:
-        # cuBLAS reads by columns, so it is asked for Y.T = B.T @ A.T.
+        # Since cuBLAS is column-major, it is asked for Y.T = B.T @ A.T.
         rows, depth = (left.columns, left.rows) if left.transposed else (left.rows, left.columns)
         columns = right.rows if right.transposed else right.columns
         kind, workspace = _TYPES[y.itemsize], self._xp.empty(self._workspace_bytes, np.uint8)
@@ -75,7 +75,7 @@ def _cublas(gpu: Gpu) -> _Cublas | None:
 
 
 def multiplier(gpu: Gpu, precision: Precision) -> Callable[..., None] | None:
-    """Called with A, B, Y and the Matrices of A and B. None without cuBLAS."""
+    """Returns a GEMM to call with A, B, Y and the `Matrices` of A and B, or None without cuBLAS."""
     cublas = _cublas(gpu)
     return functools.partial(cublas.multiply, precision=precision) if cublas else None
 
@@ -88,13 +88,13 @@ def choose(op: Operator, request: KernelRequest) -> Kernel | None:
     if isinstance(op, FC):
         return _FC(gpu, cublas, request, _flattened(a, op.axis, False), _flattened(b, op.axis_w, True))
     if isinstance(op, MatMul) and len(request.inputs) == 2:
-        return _Product(cublas, request, _flattened(a, op.axis_a, op.trans_a), _flattened(b, op.axis_b, op.trans_b))
+        return _Gemm(cublas, request, _flattened(a, op.axis_a, op.trans_a), _flattened(b, op.axis_b, op.trans_b))
     if isinstance(op, BatchMatMul) and min(len(a), len(b)) >= 2:
         left = Matrices(math.prod(a[:-2]), a[-2], a[-1], op.trans_a)
         right = Matrices(math.prod(b[:-2]), b[-2], b[-1], op.trans_b)
         y: Any = request.outputs[0].shape
-        if {left.batch, right.batch} <= {1, math.prod(y[:-2])}:  # a batch that is stretched in part has no one stride
-            return _Product(cublas, request, left, right)
+        if {left.batch, right.batch} <= {1, math.prod(y[:-2])}:  # a partly broadcast batch has no single stride
+            return _Gemm(cublas, request, left, right)
     return None
 
 
@@ -102,7 +102,7 @@ def _flattened(shape: tuple[int, ...], axis: int, transposed: bool) -> Matrices:
     return Matrices(1, math.prod(shape[:axis]), math.prod(shape[axis:]), transposed)
 
 
-class _Product(Kernel):
+class _Gemm(Kernel):
     def __init__(self, cublas: _Cublas, request: KernelRequest, left: Matrices, right: Matrices) -> None:
         self._multiply = functools.partial(cublas.multiply, left=left, right=right, precision=request.precision)
 
@@ -110,22 +110,22 @@ class _Product(Kernel):
         self._multiply(*inputs, *outputs)
 
 
-class _FC(_Product):
+class _FC(_Gemm):
     weights = (1, 2)
 
     def __init__(self, gpu: Gpu, cublas: _Cublas, request: KernelRequest, x: Matrices, w: Matrices) -> None:
         super().__init__(cublas, request, x, w)
         self.takes = self.gives = MemoryFormat(half=request.precision == "fp16")
         self._gpu, self._width = gpu, elements(request.inputs[2])
-        self._finish = Finish(gpu, self.gives, self._width, 1, request.epilogue)
+        self._epilogue = EpiloguePass(gpu, self.gives, self._width, 1, request.epilogue)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Any, ...]:
         w = weights[0]
         if self.gives.half or not w.flags.c_contiguous:  # otherwise it is not copied, since it may be very large
-            w = relaid(self._gpu, w.reshape(1, self._width, -1), self.gives)
-        return w, scale, whole_bias(self._gpu, weights[1:], scale, shift, self._width, self.gives)
+            w = repacked(self._gpu, w.reshape(1, self._width, -1), self.gives)
+        return w, scale, folded_bias(self._gpu, weights[1:], scale, shift, self._width, self.gives)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         w, scale, bias = prepared
         self._multiply(inputs[0], w, outputs[0])
-        self._finish(outputs[0], scale, bias, residual)
+        self._epilogue(outputs[0], scale, bias, residual)

@@ -1,4 +1,4 @@
-"""SoftmaxWithLoss and its gradient in three launches, for checked labels and no weights."""
+"""SoftmaxWithLoss (two launches) and its gradient (one), for labels that are already checked, and without weights."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-// On (outer, channels, inner). `scales` may be null.
+// Local response normalisation of (outer, channels, inner). `scales` may be null.
 KERNEL lrn(const T* __restrict__ x, T* __restrict__ y, T* __restrict__ scales, int size, int channels, int inner,
            int span, float weight, float bias, float beta) {
   EACH(i, size) {

@@ -1,4 +1,4 @@
-// Kernels with a thread for each pack of the output.
+// Kernels with a thread for each pack (V elements, moved in one access) of the output.
 
 // y[n, row, column] = x[n, row, column] * scale[n], where x has any strides and y may have more columns, of zeros.
 template <typename In>

@@ -1,9 +1,9 @@
-"""LRN and InstanceNorm, in whichever form their input arrives."""
+"""LRN and InstanceNorm, in their input's memory format."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, around_channels, arriving_form, gpu_for
+from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, around_channels, gpu_for, input_format
 from blobflow.operators.nn.local_norm import LRN
 from blobflow.operators.nn.norm import InstanceNorm
 from blobflow.runtime.devices import Gpu
@@ -22,10 +22,10 @@ def choose(op: Operator, request: KernelRequest) -> Kernel | None:
 
 class _Lrn(Kernel):
     def __init__(self, gpu: Gpu, op: LRN, request: KernelRequest) -> None:
-        self.takes = self.gives = form = arriving_form(op, request)
-        self._launcher = Launcher(gpu, "lrn", "lrn", form)
-        _, channels, inner = around_channels(op, request.inputs[0].shape, form)
-        span = min(op.size, 2 * channels + 1)  # a longer one covers no more
+        self.takes = self.gives = memory_format = input_format(op, request)
+        self._launcher = Launcher(gpu, "lrn", "lrn", memory_format)
+        _, channels, inner = around_channels(op, request.inputs[0].shape, memory_format)
+        span = min(op.size, 2 * channels + 1)  # a longer window covers no more channels
         self._arguments = channels, inner, span, op.alpha / op.size, float(op.bias), float(op.beta)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
@@ -35,9 +35,9 @@ class _Lrn(Kernel):
 
 class _InstanceNorm(Kernel):
     def __init__(self, gpu: Gpu, op: InstanceNorm, request: KernelRequest) -> None:
-        self.takes = self.gives = form = arriving_form(op, request)
-        self._launcher, self._epsilon = Launcher(gpu, "columns", "instance_norm", form), float(op.epsilon)
-        self._shape = around_cells(op, request.inputs[0].shape, form)
+        self.takes = self.gives = memory_format = input_format(op, request)
+        self._launcher, self._epsilon = Launcher(gpu, "columns", "instance_norm", memory_format), float(op.epsilon)
+        self._shape = around_cells(op, request.inputs[0].shape, memory_format)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         self._launcher.columns(self._shape, *inputs, *outputs, inputs[1].size, self._epsilon)

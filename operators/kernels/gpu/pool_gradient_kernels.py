@@ -1,10 +1,10 @@
-"""The gradients of pools, in whichever form X arrives."""
+"""The gradients of max and average pooling, in X's memory format."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
-from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, arriving_form, gpu_for, window_arguments
+from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, gpu_for, input_format, window_arguments
 from blobflow.operators.nn.pool import AveragePool, MaxPool, PoolGradient
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu
@@ -23,8 +23,8 @@ class _Unpool(Kernel):
     formed = None
 
     def __init__(self, gpu: Gpu, pool: MaxPool | AveragePool, request: KernelRequest, window: Window) -> None:
-        self.takes = self.gives = form = MemoryFormat(arriving_form(pool, request).channels_last)
-        *_, depth = around_cells(pool, request.inputs[0].shape, form)
+        self.takes = self.gives = memory_format = MemoryFormat(input_format(pool, request).channels_last)
+        *_, depth = around_cells(pool, request.inputs[0].shape, memory_format)
         divisor = math.prod(window.kernel) if isinstance(pool, AveragePool) and pool.count_include_pad else 0
         self._launcher = Launcher(gpu, "windows", "unpool")
         self._arguments = *window_arguments(window), depth, isinstance(pool, MaxPool), divisor

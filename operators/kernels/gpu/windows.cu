@@ -89,7 +89,7 @@ KERNEL unpool(const T* __restrict__ x, const T* __restrict__ y, const T* __restr
   }
 }
 
-// The columns are (planes, taps, out_h, out_w), and the depth is 1.
+// The im2col columns are (planes, taps, out_h, out_w), and the depth is 1.
 KERNEL unfold(const T* __restrict__ x, T* __restrict__ columns, int size, WINDOW) {
   EACH(i, size) {
     const unsigned line = i / out_w, tap = line / out_h, row = tap / kernel_w, plane = row / kernel_h;

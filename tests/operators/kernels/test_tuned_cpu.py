@@ -25,10 +25,10 @@ EPILOGUES = st.lists(st.sampled_from(["affine", "residual", "clamp"]), unique=Tr
 @pytest.fixture(autouse=True)
 def tuned(monkeypatch):
     """Has any amount of work tuned and shared among three threads. It gives the types that each kernel has computed."""
-    ran, compute, team = [], KernelStep._compute, three_threads
+    ran, compute, thread_pool = [], KernelStep._compute, three_threads
     monkeypatch.setattr(base, "LEAST_WORK", 0)
     monkeypatch.setattr(job_kernels, "_WORK_PER_THREAD", 1)
-    monkeypatch.setattr(job_kernels, "team", lambda: team)
+    monkeypatch.setattr(job_kernels, "thread_pool", lambda: thread_pool)
     monkeypatch.setattr(
         KernelStep, "_compute", lambda step, env: (ran.append(step.label.split()[1]), compute(step, env))
     )
@@ -375,15 +375,15 @@ def test_no_bit_depends_on_the_threads(monkeypatch):
     with ThreadPoolExecutor(8) as pool:
         assert all(np.array_equal(got["y"], want) for got in pool.map(results, [LAYERS] * 32, [LAYER_FEEDS] * 32))
     alone = job_kernels.KernelThreadPool(1)
-    monkeypatch.setattr(job_kernels, "team", lambda: alone)
+    monkeypatch.setattr(job_kernels, "thread_pool", lambda: alone)
     assert np.array_equal(results(LAYERS, LAYER_FEEDS)["y"], want)
 
 
 def test_helpers_go_to_sleep():
     results(LAYERS, LAYER_FEEDS)
-    while len(three_threads.resting) < 2:  # or pytest's timeout ends it
+    while len(three_threads.sleeping) < 2:  # or pytest's timeout ends it
         time.sleep(0.01)
-    assert all(alarm.locked() for alarm in three_threads.resting.values())
+    assert all(alarm.locked() for alarm in three_threads.sleeping.values())
 
 
 @pytest.mark.parametrize(("asked", "most"), [("1", 1), ("1,4", 1), ("0", 4), ("many", 4), ("900", 4), ("3", 3)])

@@ -114,7 +114,7 @@ def test_softmax_with_loss(rows, classes, where, tuned):
 def test_no_bit_depends_on_the_threads(made, shapes, wrt, untuned, monkeypatch):
     whole, feeds, blobs = with_gradients(made, shapes, wrt)
     shared, alone = run(whole, feeds, names=blobs), job_kernels.KernelThreadPool(1)
-    monkeypatch.setattr(job_kernels, "team", lambda: alone)
+    monkeypatch.setattr(job_kernels, "thread_pool", lambda: alone)
     np.testing.assert_equal(run(whole, feeds, names=blobs), shared)
 
 

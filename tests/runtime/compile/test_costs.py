@@ -125,8 +125,8 @@ for name, shape in {"x": (8, 64), "w": (4096, 64), "b": 4096}.items():
     ws.feed(name, np.ones(shape, np.float32))
 source = net(op("FC", "x w b", "y"), op("Sqr", "y", "y"), op("Scale", "y", "y", scale=2.0))
 y = ws.run(source, iterations=3, fetch="y")["y"]
-from blobflow.operators.kernels.cpu.job_kernels import _lead
-print(np.unique(y), len(_lead.signatures), len(_lead.stats.cache_misses))
+from blobflow.operators.kernels.cpu.job_kernels import _run_job
+print(np.unique(y), len(_run_job.signatures), len(_run_job.stats.cache_misses))
 """
     (tmp_path / "file").touch()
     caches = dict.fromkeys(["BLOBFLOW_CACHE", "NUMBA_CACHE_DIR"], str(tmp_path / "file" / "cache"))
