@@ -1,6 +1,6 @@
 """Atomic replacement of a file or folder, which keeps its permissions and cleans up after killed writers.
 
-A draft is written in a private staging folder beside its target, and renamed into place when it is complete. The
+The new version is written in a private staging folder beside its target, and renamed into place when it is complete. The
 writer holds a lock on that folder, which the system releases however the process ends.
 """
 
@@ -101,7 +101,7 @@ def _locked(folder: Path) -> Iterator[bool]:
 
 
 def _remove_own(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child leaves its parent's draft alone
+    if os.getpid() == owner:  # a forked child leaves its parent's staging folder alone
         _remove(folder)
 
 
@@ -119,30 +119,30 @@ def _machine() -> str:
     return hashlib.sha256(identity).hexdigest()[:8]
 
 
-def replace(draft: Path, target: Path) -> None:
+def replace(staged: Path, target: Path) -> None:
     """Puts a complete file, or a folder of files, in the target's place and on the disk.
 
     The files in a folder get the permissions that all the earlier ones had, since their names may differ.
     """
-    is_folder = draft.is_dir()
+    is_folder = staged.is_dir()
     earlier = [file for file in target.iterdir() if file.is_file()] if is_folder and target.exists() else []
-    for file in draft.iterdir() if is_folder else ():
+    for file in staged.iterdir() if is_folder else ():
         _sync(file)
         copy_permissions(earlier, file)
-    _sync(draft)
-    copy_permissions([target], draft)
+    _sync(staged)
+    copy_permissions([target], staged)
     if is_folder and target.exists():
-        _exchange(draft, target)
+        _exchange(staged, target)
     else:
-        os.replace(draft, target)
+        os.replace(staged, target)
     with contextlib.suppress(OSError):  # the folder need not be readable
         _sync(target.parent)
 
 
-def copy_permissions(earlier: list[Path], draft: Path) -> None:
-    """Gives the draft the mode bits that the earlier files share, and the owner, group and ACL of the largest.
+def copy_permissions(earlier: list[Path], staged: Path) -> None:
+    """Gives the staged file the mode bits that the earlier files share, and the owner, group and ACL of the largest.
 
-    Where the group cannot be kept, the draft's own group gets no more than all others have.
+    Where the group cannot be kept, its own group gets no more than all others have.
     """
     statuses = {}
     for path in earlier:
@@ -151,28 +151,28 @@ def copy_permissions(earlier: list[Path], draft: Path) -> None:
     if not statuses:
         return
     model, status = max(statuses.items(), key=lambda item: item[1].st_size)
-    mode = 0o7777 if draft.is_dir() else 0o777
+    mode = 0o7777 if staged.is_dir() else 0o777
     for other in statuses.values():
         mode &= other.st_mode
     for owner in (status.st_uid, -1):
         with contextlib.suppress(OSError):
-            os.chown(draft, owner, status.st_gid)
+            os.chown(staged, owner, status.st_gid)
             break
-    if draft.stat().st_gid != status.st_gid:
+    if staged.stat().st_gid != status.st_gid:
         mode &= ~0o070 | (mode & 0o007) << 3
     for acl in _ACLS if hasattr(os, "getxattr") else ():
         with contextlib.suppress(OSError):  # it may have inherited one that the earlier file lacks
-            os.removexattr(draft, acl)
+            os.removexattr(staged, acl)
         with contextlib.suppress(OSError):
-            os.setxattr(draft, acl, os.getxattr(model, acl))
-    if stat.S_IMODE(draft.stat().st_mode) != mode:  # a file system without modes may refuse the call
-        draft.chmod(mode)
+            os.setxattr(staged, acl, os.getxattr(model, acl))
+    if stat.S_IMODE(staged.stat().st_mode) != mode:  # a file system without modes may refuse the call
+        staged.chmod(mode)
 
 
 def _sync(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
-    except PermissionError:  # a draft with the mode of a target that cannot be read
+    except PermissionError:  # a staged file with the mode of a target that cannot be read
         return
     try:
         os.fsync(descriptor)
@@ -183,18 +183,18 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _exchange(draft: Path, target: Path) -> None:
+def _exchange(staged: Path, target: Path) -> None:
     """Swaps two folders."""
-    if _exchange_at_once(draft, target):
+    if _exchange_at_once(staged, target):
         return
     # A kill between these renames leaves the earlier folder whole, under a name that says what it is.
     earlier = target.rename(target.with_name(f"{target.name}.earlier-{os.urandom(4).hex()}"))
     try:
-        draft.rename(target)
+        staged.rename(target)
     except BaseException:
         earlier.rename(target)
         raise
-    earlier.rename(draft)
+    earlier.rename(staged)
 
 
 def _exchange_at_once(a: Path, b: Path) -> bool:

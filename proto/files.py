@@ -37,7 +37,7 @@ def writing(path: PathLike) -> Iterator[None]:
 
 
 def check_writable(path: PathLike) -> None:
-    """For a file that is written after long work. This leaves no draft, which a kill would leave behind."""
+    """For a file that is written after long work. This leaves no temporary file, which a kill would leave behind."""
     target = Path(os.path.realpath(path))
     with writing(path):
         if not (target.is_char_device() or target.is_fifo()):
@@ -54,8 +54,8 @@ def write_whole(path: PathLike) -> Iterator[BinaryIO]:
                 yield file
             return
         with staging_folder(target.parent) as staging:
-            with open(draft := staging / "draft", "xb", _BUFFER_BYTES) as file:
-                copy_permissions([target], draft)
+            with open(staged := staging / "draft", "xb", _BUFFER_BYTES) as file:
+                copy_permissions([target], staged)
                 try:
                     yield file
                 finally:
@@ -63,4 +63,16 @@ def write_whole(path: PathLike) -> Iterator[BinaryIO]:
                         file.raw.close()  # type: ignore[attr-defined]
                 file.flush()
                 os.fsync(file.fileno())
-            replace(draft, target)
+            replace(staged, target)
+
+
+@contextlib.contextmanager
+def staged_folder(path: Path) -> Iterator[tuple[Path, Path]]:
+    """An empty folder to `replace` the one at `path`, and where `path` really leads. What is left of it is removed."""
+    target = Path(os.path.realpath(path))
+    with writing(path):
+        if target.exists() and not target.is_dir():
+            raise DataError(f"cannot write {path}: it is a file, and this type of database is a folder")
+        with staging_folder(target.parent) as staging:
+            (staged := staging / "draft").mkdir()
+            yield staged, target

@@ -25,7 +25,7 @@ _FEW_SHARDS = 8  # so few may each keep files open, or stay unpacked from the st
 class Location:
     """A database that has not been opened. `name` may be a glob."""
 
-    folder: PathSandbox
+    sandbox: PathSandbox
     name: str
     db_type: str = ""
     wanted: tuple[str, ...] = ()  # of a NumPy file, the arrays to open. By default, all.
@@ -34,21 +34,21 @@ class Location:
     def files(self) -> list[str]:
         if self.listed:
             try:
-                return [file for name in self.listed for file in Location(self.folder, name).files()]
+                return [file for name in self.listed for file in Location(self.sandbox, name).files()]
             except DataError as error:
                 error.hint += " " if error.hint.endswith("?") else ". " * bool(error.hint)
                 error.hint += 'If the strings are the records, give {"path": [...]}'
                 raise
-        path = self.folder.to_read(self.name)
+        path = self.sandbox.to_read(self.name)
         if os.path.exists(path):
             return [self.name]
-        if is_pattern(self.name) and (names := self.folder.matches(self.name)):
-            check_complete(self.folder, self.name, names)
+        if is_pattern(self.name) and (names := self.sandbox.matches(self.name)):
+            check_complete(self.sandbox, self.name, names)
             return names
         if self.name.startswith("~"):
             raise DataError(f"{self.name} does not exist", "only a shell replaces ~, and not in quotes: write it out")
         if is_pattern(self.name):
-            raise DataError(f"no database matches {self.name}", f"relative paths start at {self.folder.root}")
+            raise DataError(f"no database matches {self.name}", f"relative paths start at {self.sandbox.root}")
         try:
             neighbours = os.listdir(path.parent)
         except OSError:
@@ -58,7 +58,7 @@ class Location:
         )
 
     def paths(self) -> list[Path]:
-        return [self.folder.root / name for name in self.files()]
+        return [self.sandbox.root / name for name in self.files()]
 
     def open(self, limit: int | None = None) -> Store:
         """With `limit`, the store may end after that many records, and nothing is written."""
@@ -88,7 +88,7 @@ class Location:
         return FORMATS[self._type(self.files()[0])].is_columnar
 
     def _path(self, name: str) -> Path:
-        return self.folder.to_read(name)
+        return self.sandbox.to_read(name)
 
     def _type(self, name: str) -> str:
         return self.db_type.lower() or type_of(self._path(name), name)
@@ -108,7 +108,7 @@ class Location:
             found = file_type(self._path(name))
             described.append(f"{name} is {found.description if found else db_type or 'of no known format'}")
         parent = Path(next(name for db_type, name in examples.items() if db_type)).parent
-        pattern = None if self.listed else suggested_glob(self.folder.root / parent)
+        pattern = None if self.listed else suggested_glob(self.sandbox.root / parent)
         return DataError(
             f"{self.name} matches files of different types: {', '.join(described)}",
             f"narrow the glob, such as to {parent / pattern}" if pattern else "give files of one type",
@@ -122,7 +122,7 @@ class Location:
         if store.has_file_per_record and not len(store):
             raise no_images_error(self._path(name), name)
         if among_many:
-            store.shed()
+            store.release_resources()
         return store
 
     def _pictures(self, names: Sequence[str], limit: int | None) -> Store:
@@ -130,10 +130,10 @@ class Location:
         if not self.listed:
             if limit is None:
                 others = (file for file in files if not is_image(os.path.basename(file)) and not is_note(file))
-                others = (file for file in others if not os.path.isdir(self.folder.root / os.fsdecode(file)))
+                others = (file for file in others if not os.path.isdir(self.sandbox.root / os.fsdecode(file)))
                 warn_of_passed_over(self.name, PassedOver.of(others))
             files = [file for file in files if is_image(os.path.basename(file))]
-        return ImageFiles(self.folder.root, self.name, Names.of(files))
+        return ImageFiles(self.sandbox.root, self.name, Names.of(files))
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class FramedFile(MappedFile):
     def sample_digest(self, number: int, i: int) -> bytes:
         return self.index[-1][1 + number :][:1].tobytes() if self.compression else super().sample_digest(number, i)
 
-    def shed(self) -> None:
+    def release_resources(self) -> None:
         if self.compression and self._whole:
             self._data = None
 

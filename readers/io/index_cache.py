@@ -31,7 +31,7 @@ _VERSION = 4
 _DTYPES = {np.dtype(kind).str for kind in (np.int64, np.int32, np.uint32, np.uint8)}
 # File times advance in ticks, so a file younger than one could change again and keep its stamp.
 _TICK_NS, _COARSE_TICK_NS = 20_000_000, 2_000_000_000  # the latter where times are whole seconds
-_LONGEST_NAP = 0.05
+_LONGEST_DELAY = 0.05
 
 _locks: set[int] = set()  # the files that this process has open to lock
 
@@ -54,7 +54,7 @@ def cached(
     stamp: str | None,
     build: Callable[[], Index],
     is_worth_keeping: Callable[[Index], bool] | None,
-    is_sound: Callable[[Index], bool],
+    is_valid: Callable[[Index], bool],
 ) -> Index:
     """The index of `path`. Of the processes that want it at once, one builds it, and the others wait and load it.
 
@@ -63,23 +63,23 @@ def cached(
     if stamp is None:
         return build()
     target = cache_path("indexes", hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32])
-    if (index := _load(target, stamp)) and is_sound(index):
+    if (index := _load(target, stamp)) and is_valid(index):
         return index
     if is_worth_keeping is None:
         return build()
-    with _alone(target.with_suffix(".lock")):
-        if (index := _load(target, stamp)) and is_sound(index):
+    with _exclusive_lock(target.with_suffix(".lock")):
+        if (index := _load(target, stamp)) and is_valid(index):
             return index
         index = build()
         if not is_worth_keeping(index):
             return index
         _save(target, stamp, index)
         saved = _load(target, stamp)  # mapped, it takes no memory of our own, and the processes share it
-        return saved if saved and is_sound(saved) else index
+        return saved if saved and is_valid(saved) else index
 
 
 @contextlib.contextmanager
-def _alone(path: Path) -> Iterator[None]:
+def _exclusive_lock(path: Path) -> Iterator[None]:
     """The lock only saves work, so where it cannot be had, this goes on without. It ends with its process."""
     try:
         make_parent(path)
@@ -102,10 +102,10 @@ def _alone(path: Path) -> Iterator[None]:
 
 
 def _take(lock: int) -> None:
-    nap = 0.001
+    delay = 0.001
     while _is_taken(lock):
         check_cancelled()
-        time.sleep(nap := min(2 * nap, _LONGEST_NAP))
+        time.sleep(delay := min(2 * delay, _LONGEST_DELAY))
 
 
 def _is_taken(lock: int) -> bool:

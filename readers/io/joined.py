@@ -81,7 +81,7 @@ class Joined(Store):
             file.follow_links(ranges, rows, own_ids)
         if self._given is not None:
             ranges.owners.append(unpacked)
-            self._shed_finished(self._given, numbers)
+            self._release_finished(self._given, numbers)
         return ranges
 
     def _in_files_with_links(self, ids: Ids, numbers: Ids) -> Iterator[tuple[MappedFile, Ids, Ids]]:
@@ -90,7 +90,7 @@ class Joined(Store):
             rows = np.flatnonzero(numbers == number)
             yield self._files[number], rows, ids[rows] - self._firsts[number]
 
-    def _shed_finished(self, given: Ids, numbers: Ids) -> None:
+    def _release_finished(self, given: Ids, numbers: Ids) -> None:
         """So reading in order needs room for a few shards only, and no order unpacks one twice in an epoch."""
         with self._lock:
             given += np.bincount(numbers, minlength=len(given))
@@ -98,7 +98,7 @@ class Joined(Store):
             given[finished] = 0
         for number in finished.tolist():
             if not self._bases[number]:
-                self._files[number].shed()
+                self._files[number].release_resources()
 
     def size_of(self, ids: Ids) -> Array:
         if not self._files:

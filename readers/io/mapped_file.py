@@ -33,7 +33,7 @@ class MappedFile(Store):
         content = head + repr(list(self.watch.marks.values())).encode()
         stamp = None if limit else index_cache.stamp_of(type(self).__name__, [self.watch.status], content)
         self.index = index_cache.cached(
-            path, stamp, lambda: self._indexed(limit), self.is_worth_caching, self._is_sound
+            path, stamp, lambda: self._indexed(limit), self.is_worth_caching, self._is_valid
         )
         self.starts, self.sizes = self.index[:2]
         self.watch.rely_on(self.starts)
@@ -56,19 +56,19 @@ class MappedFile(Store):
         finally:
             self.check_unchanged()  # or a file that is being written would be called damaged
 
-    def _is_sound(self, index: Index) -> bool:
+    def _is_valid(self, index: Index) -> bool:
         """Kernels go by a cached index, so whatever it is, it must lead nowhere outside the data."""
         if len(index) < 2 or index[0].dtype != np.int64 or index[1].dtype not in (np.int64, np.uint32):
             return False
         size, (starts, sizes) = self.data_size(index), index[:2]
-        if len(starts) != len(sizes) or not self.has_keys(index):
+        if len(starts) != len(sizes) or not self.has_valid_extras(index):
             return False
         return all(
             _lie_within(starts[at : at + _CHECKED_AT_ONCE], sizes[at : at + _CHECKED_AT_ONCE], size)
             for at in range(0, len(starts), _CHECKED_AT_ONCE)
         )
 
-    def has_keys(self, index: Index) -> bool:
+    def has_valid_extras(self, index: Index) -> bool:
         """Whether a cached index has the further arrays that `key` reads."""
         return True
 

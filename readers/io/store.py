@@ -52,9 +52,9 @@ class Ranges:
         self.addresses[row], self.sizes[row] = held.ctypes.data, len(held)
 
     def read_ahead(self) -> None:
-        from blobflow.readers.io.advice_kernels import will_need
+        from blobflow.readers.io.file_kernels import prefetch_ranges
 
-        will_need(self.addresses, self.sizes, self.addresses.argsort())
+        prefetch_ranges(self.addresses, self.sizes, self.addresses.argsort())
 
 
 @dataclass
@@ -111,7 +111,7 @@ class Store(ABC):
     def read_ahead(self, ids: Ids) -> None:  # noqa: B027 (nor need it be read)
         """Has the disk start on these records, and does not wait for it."""
 
-    def shed(self) -> None:  # noqa: B027 (most keep neither)
+    def release_resources(self) -> None:  # noqa: B027 (most keep neither)
         """Gives up the open files or the temporary room that a data set could not keep for each of many shards."""
 
     def shards(self) -> Sequence["Store"]:

@@ -10,7 +10,7 @@ from blobflow.readers.formats.caffe2.description import has_checksums
 from blobflow.readers.formats.caffe2.encoding import checksums_of
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
 from blobflow.readers.io.store import Store
-from blobflow.tools.db.opening import Opened
+from blobflow.tools.db.opening import OpenedDataSet
 
 _AT_ONCE = 1024
 
@@ -22,7 +22,7 @@ class Problem:
     cause: str
 
 
-def checksum_problems(opened: Opened) -> Iterator[Problem]:
+def checksum_problems(opened: OpenedDataSet) -> Iterator[Problem]:
     first = 0
     for part in opened.parts:
         yield from (Problem(None, part.name, cause) for cause in part.checksum_failures())

@@ -63,8 +63,8 @@ _image_field = click.option("--image-field", metavar="NAME", help="The field tha
 _seed = click.option("--seed", type=int, metavar="N", help="For shuffling.  [default: 0]")
 
 
-def _told(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the options that say more about fields, and passes them on as `told`."""
+def _overrides(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that say more about fields, and passes them on as `overrides`."""
 
     @click.option("--ragged", multiple=True, metavar="NAME", help="This field's size varies, though not at first.")
     @click.option(
@@ -76,9 +76,9 @@ def _told(command: Callable[..., None]) -> Callable[..., None]:
     )
     @functools.wraps(command)
     def with_told(ragged: tuple[str, ...], default: dict[str, str], **arguments: Any) -> None:
-        from blobflow.tools.db.opening import Told
+        from blobflow.tools.db.opening import FieldOverrides
 
-        command(told=Told(ragged, default), **arguments)
+        command(overrides=FieldOverrides(ragged, default), **arguments)
 
     return with_told
 
@@ -99,7 +99,7 @@ def db(context: click.Context) -> None:
 @_path
 @_db_type
 @_field
-@_told
+@_overrides
 @click.option("--net", "only_net", is_flag=True, help="Print only the net, to save it in a file.")
 @json_option
 @debug_option
@@ -130,7 +130,7 @@ def head(**arguments: Any) -> None:
 @_path
 @_db_type
 @_field
-@_told
+@_overrides
 @json_option
 @debug_option
 def verify(**arguments: Any) -> None:
@@ -151,14 +151,14 @@ def verify(**arguments: Any) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace DST if it is there.")
 @_db_type
 @_field
-@_told
+@_overrides
 @click.option("--dtype", "dtypes", multiple=True, metavar="NAME=DTYPE", callback=_dtypes, help="Convert a field.")
 @click.option("--shuffle", is_flag=True, help="Write the records in a random order.")
 @_seed
 @click.option("--skip-bad", is_flag=True, help="Leave out bad records, and list them: up to 1%, or 10 if that is more.")
 @click.option(
     "--images",
-    "form",
+    "encoding",
     type=click.Choice(["raw", "jpeg", "png"]),
     help="Decode the images, and store them as HWC pixels or as new files.  [default with --resize or --size: raw]",
 )
@@ -169,7 +169,7 @@ def verify(**arguments: Any) -> None:
 @_image_field
 @debug_option
 def convert(
-    form: str | None,
+    encoding: str | None,
     resize: int | None,
     size: tuple[int, int] | None,
     color: str | None,
@@ -185,18 +185,18 @@ def convert(
     from blobflow.tools.db.convert import convert_data_set
     from blobflow.tools.db.recoding import Recoding
 
-    if quality and form != "jpeg":
+    if quality and encoding != "jpeg":
         raise click.UsageError("--quality goes with --images jpeg")
-    if color == "bgr" and form in ("jpeg", "png"):
+    if color == "bgr" and encoding in ("jpeg", "png"):
         raise click.UsageError("--color bgr goes with --images raw: a file is decoded to whichever order is asked for")
     if resize and size and resize < max(size):
         raise click.UsageError("--resize must be at least --size")
     if arguments["seed"] is not None and not arguments["shuffle"]:
         raise click.UsageError("--seed goes with --shuffle")
-    recoding = Recoding(form or "raw", resize, size, color, quality or 90, image_field)
-    if not (form or resize or size) and (color or image_field):
+    recoding = Recoding(encoding or "raw", resize, size, color, quality or 90, image_field)
+    if not (encoding or resize or size) and (color or image_field):
         raise click.UsageError("--color and --image-field go with --images, --resize or --size")
-    convert_data_set(recoding=recoding if form or resize or size else None, **arguments)
+    convert_data_set(recoding=recoding if encoding or resize or size else None, **arguments)
 
 
 @db.command()

@@ -25,7 +25,7 @@ from blobflow.streaming.nets import ROW_FIELDS, StreamOptions, prepare
 from blobflow.streaming.sources import is_net
 from blobflow.streaming.stream import Stream, stream
 from blobflow.tools.db.checksums import Problem, checksum_problems
-from blobflow.tools.db.opening import Opened, Told, bytes_at, locate, without_the_net
+from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, bytes_at, locate, without_the_net
 from blobflow.tools.db.recoding import Recoding
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.terminal import note, one_line, say, scaled
@@ -43,7 +43,7 @@ def convert_data_set(
     overwrite: bool,
     db_type: str,
     names: Sequence[str],
-    told: Told,
+    overrides: FieldOverrides,
     dtypes: Mapping[str, Any],
     shuffle: bool,
     seed: int | None,
@@ -58,7 +58,7 @@ def convert_data_set(
     start, image = time.perf_counter(), None
     with contextlib.ExitStack() as stack:
         if not db_type and is_net(source, Path()):
-            if recoding or told != Told():
+            if recoding or overrides != FieldOverrides():
                 raise click.UsageError("a net declares its own fields and treats its own images")
             batches = stack.enter_context(stream(source, "cpu", fields=names or None, shard=None, **arguments))
             check_ends(batches)
@@ -67,7 +67,7 @@ def convert_data_set(
             location = locate(source, db_type, names)
             check_apart(location, target)
             check_target(target, to, overwrite)  # before the source is scanned
-            opened = Opened(location, told, counted=False)
+            opened = OpenedDataSet(location, overrides, counted=False)
             _check_nothing_is_left(opened)
             damaged = _damaged(opened, skip_bad)
             batches, image = _stream_of(opened, arguments, recoding, damaged)
@@ -75,7 +75,7 @@ def convert_data_set(
             stack.enter_context(without_the_net(_ABOUT_BAD_RECORDS))
         check_apart(batches, target)
         fields = _changed(fields_of(batches), dtypes, source)
-        encodes = image if recoding and recoding.form != "raw" else None
+        encodes = image if recoding and recoding.encoding != "raw" else None
         fields = [Field(field.name, STRING, ()) if field.name == encodes else field for field in fields]
         pool = stack.enter_context(ThreadPoolExecutor(default_threads()))
         with Writer(target, db_type=to, fields=fields, classes=batches.classes, overwrite=overwrite) as writer:
@@ -92,7 +92,7 @@ def convert_data_set(
     say(one_line(f"{target}: {counted(len(writer), 'record')}{without}, {size}, in {seconds:.1f} s"))
 
 
-def _check_nothing_is_left(opened: Opened) -> None:
+def _check_nothing_is_left(opened: OpenedDataSet) -> None:
     """A reader passes over a field that few records have, but a copy may be all that is kept."""
     store, format = opened.store, opened.format
     if opened.location.wanted or not isinstance(format, NamedFormat) or store.has_file_per_record:
@@ -111,7 +111,7 @@ def _check_nothing_is_left(opened: Opened) -> None:
             )
 
 
-def _damaged(opened: Opened, skip: bool) -> list[Problem]:
+def _damaged(opened: OpenedDataSet, skip: bool) -> list[Problem]:
     """Readers miss some of this, such as a .npz file's checksums, and the copy's own would hide the damage."""
     problems = []
     for problem in checksum_problems(opened):
@@ -122,7 +122,7 @@ def _damaged(opened: Opened, skip: bool) -> list[Problem]:
 
 
 def _stream_of(
-    opened: Opened, arguments: Mapping[str, Any], recoding: Recoding | None, damaged: Sequence[Problem]
+    opened: OpenedDataSet, arguments: Mapping[str, Any], recoding: Recoding | None, damaged: Sequence[Problem]
 ) -> tuple[Stream, str | None]:
     """Also gives the name of the image that is recoded."""
     store, fields = opened.store, opened.fields
@@ -131,11 +131,11 @@ def _stream_of(
             raise DataError(f"{store.name} has a field named {field.name!r}", "pick the others with --field")
     rows = min(_BATCH_IMAGES if recoding else _BATCH_RECORDS, _BATCH_BYTES // store.record_size() + 1)
     keys = ["_source"] if container_of(store).has_named_records else []
-    request = StreamOptions(
+    options = StreamOptions(
         [*opened.parsed_fields, *keys], {**arguments, "batch_size": rows}, {}, None, None, None, (None, None)
     )
     workspace = Workspace("cpu")
-    prepared = replace(prepare(store, workspace, request), names=[*(field.name for field in fields), *keys])
+    prepared = replace(prepare(store, workspace, options), names=[*(field.name for field in fields), *keys])
     image = None
     if recoding:
         named = recoding.field or (opened.image_files[0] if len(opened.image_files) == 1 else None)

@@ -11,7 +11,7 @@ from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.values import Array
 from blobflow.streaming.preprocessing import LABEL_NAMES
-from blobflow.tools.db.opening import Opened, header_of, locate
+from blobflow.tools.db.opening import OpenedDataSet, header_of, locate
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import note, one_line, say, scaled
 
@@ -20,7 +20,7 @@ _SHOWN_VALUES, _SHOWN_CHARACTERS, _SHOWN_BYTES = 8, 80, 20
 
 def show_head(path: str, count: int, first: int, db_type: str, names: Sequence[str], as_json: bool) -> bool:
     """Returns whether every record could be read."""
-    opened = Opened(locate(path, db_type, names), limit=first + count)
+    opened = OpenedDataSet(locate(path, db_type, names), limit=first + count)
     store, rows = opened.store, list[dict[str, Any]]()
     if first >= len(store):
         note(f"{path} has {counted(len(store), 'record')}")

@@ -11,14 +11,16 @@ from blobflow.readers.formats.detection.db_types import type_of
 from blobflow.readers.formats.registry import container_of
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field
-from blobflow.tools.db.opening import Opened, Told, bytes_at, locate
+from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, bytes_at, locate
 from blobflow.tools.db.starter import starter_net
 from blobflow.tools.output.tables import aligned, show_json, table_lines
 from blobflow.tools.output.terminal import say, scaled
 
 
-def show_info(path: str, db_type: str, names: Sequence[str], told: Told, only_net: bool, as_json: bool) -> None:
-    opened = Opened(locate(path, db_type, names), told)
+def show_info(
+    path: str, db_type: str, names: Sequence[str], overrides: FieldOverrides, only_net: bool, as_json: bool
+) -> None:
+    opened = OpenedDataSet(locate(path, db_type, names), overrides)
     net = starter_net(opened) if len(opened.store) else ""
     if only_net and not as_json:
         if not net:
@@ -43,12 +45,12 @@ def show_info(path: str, db_type: str, names: Sequence[str], told: Told, only_ne
         say(f"\n# A net that reads it. --net prints only this.\n{net}")
 
 
-def _facts(opened: Opened) -> dict[str, Any]:
+def _facts(opened: OpenedDataSet) -> dict[str, Any]:
     store, location = opened.store, opened.location
     if store.has_file_per_record:
         db_type, files, size = container_of(store).db_type, len(store), int(store.size_of(np.arange(len(store))).sum())
     else:
-        paths = [location.folder.to_read(name) for name in location.files()]
+        paths = [location.sandbox.to_read(name) for name in location.files()]
         db_type, files, size = location.db_type or type_of(paths[0], store.name), len(paths), sum(map(bytes_at, paths))
     return {
         "path": location.name,
@@ -61,7 +63,7 @@ def _facts(opened: Opened) -> dict[str, Any]:
     }
 
 
-def _about(opened: Opened, field: Field) -> dict[str, Any]:
+def _about(opened: OpenedDataSet, field: Field) -> dict[str, Any]:
     holds = "image files" if field.name in opened.image_files else "text" if opened.format.is_text(field) else None
     return {
         "name": field.name,

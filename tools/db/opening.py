@@ -39,23 +39,27 @@ def locate(path: str, db_type: str, names: Sequence[str]) -> Location:
 
 
 @dataclass(frozen=True)
-class Told:
+class FieldOverrides:
     """What the user says about fields, which their first records do not show."""
 
     ragged: Sequence[str] = ()
     defaults: Mapping[str, str] = dataclasses.field(default_factory=dict)  # as they were typed
 
 
-class Opened:
+class OpenedDataSet:
     """With `limit`, only that many records need be there. `location.wanted` picks fields.
 
     Unless `counted`, the caller checks the count of a database that blobflow wrote.
     """
 
     def __init__(
-        self, location: Location, told: Told | None = None, limit: int | None = None, counted: bool = True
+        self,
+        location: Location,
+        overrides: FieldOverrides | None = None,
+        limit: int | None = None,
+        counted: bool = True,
     ) -> None:
-        self.location, self._told = location, told or Told()
+        self.location, self._overrides = location, overrides or FieldOverrides()
         self.raw = wants_raw(location, location.wanted)
         self.store = open_records(location, limit, self.raw, counted)
         self.parts = self.store.shards()
@@ -68,7 +72,7 @@ class Opened:
     @cached_property
     def parsed_fields(self) -> Fields:
         """What a reader declares: where fields go by position, that is all of them."""
-        wanted, ragged, defaults = self.location.wanted, self._told.ragged, self._told.defaults
+        wanted, ragged, defaults = self.location.wanted, self._overrides.ragged, self._overrides.defaults
         if not defaults:
             declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
             fields = self.format.fields_in(self.store, declared or None, not self.format.by_name, False, spread=True)
@@ -83,7 +87,7 @@ class Opened:
         if not (self.format.by_name or self.description):
             fields = self._usual()
         picked(self.store.name, [field.name for field in fields], [*wanted, *ragged, *defaults])
-        return tuple(_as_told(field, field.name in ragged, defaults.get(field.name)) for field in fields)
+        return tuple(_overridden(field, field.name in ragged, defaults.get(field.name)) for field in fields)
 
     @property
     def fields(self) -> Fields:
@@ -136,7 +140,7 @@ class Opened:
         return [name for name in strings if name in by_name or images[name] >= max(others[name], 1)]
 
 
-def _as_told(field: Field, ragged: bool, default: str | None) -> Field:
+def _overridden(field: Field, ragged: bool, default: str | None) -> Field:
     if ragged and not field.lod_level:
         field = replace(field, dims=(None,) * len(field.dims) or (None,))
     if default is None:

@@ -21,7 +21,7 @@ from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, Ragged
 from blobflow.streaming.sources import is_net
 from blobflow.streaming.stream import Stream, stream
-from blobflow.tools.db.opening import Opened, locate, without_the_net
+from blobflow.tools.db.opening import OpenedDataSet, locate, without_the_net
 from blobflow.tools.db.pictures import as_colors, caption_of, image_in, label_in, picture_of
 from blobflow.tools.db.sheet import sheet_as_png
 from blobflow.tools.db.tracing import Origin, origin_of
@@ -60,7 +60,7 @@ def write_preview(
             raise click.UsageError("give one data set, or nets; put a glob in quotes")
         else:
             source = source if root == Path() else str(root.absolute() / source)
-            opened = Opened(locate(source, db_type, ()), limit=PEEKED)
+            opened = OpenedDataSet(locate(source, db_type, ()), limit=PEEKED)
             image_field, label_field = _shown_of(opened, image_field, label_field)
             fields = [_optional(f) if f.name == label_field else f for f in opened.fields]
             if opened.format.by_name:  # what is wrong with other fields is not the preview's concern
@@ -84,7 +84,7 @@ def write_preview(
     say(one_line(f'{output}: {counted(len(pictures), "image")} from "{name}"'))
 
 
-def _shown_of(opened: Opened, image: str | None, label: str | None) -> tuple[str, str | None]:
+def _shown_of(opened: OpenedDataSet, image: str | None, label: str | None) -> tuple[str, str | None]:
     """The fields of the image and the label, by the first record that can be read."""
     store, specs = opened.store, {field.name: field.batched("N") for field in opened.fields}
     picked(store.name, specs, list(filter(None, [image, label])))

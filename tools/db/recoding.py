@@ -21,7 +21,7 @@ _LONGEST_JPEG_SIDE = 65_500
 
 @dataclass(frozen=True)
 class Recoding:
-    form: str  # raw, jpeg or png
+    encoding: str  # raw, jpeg or png
     shorter: int | None
     size: tuple[int, int] | None
     color: str | None
@@ -43,8 +43,8 @@ class Recoding:
             add("DecodeImage", color=self.color)
         elif self.color:
             raise NetError(f'--color says how to decode files, but field "{name}" holds pixels')
-        elif self.form != "raw" and spec.dtype != np.uint8:
-            raise NetError(f'field "{name}" holds {spec.dtype} pixels, and a {self.form.upper()} takes uint8')
+        elif self.encoding != "raw" and spec.dtype != np.uint8:
+            raise NetError(f'field "{name}" holds {spec.dtype} pixels, and a {self.encoding.upper()} takes uint8')
         else:
             layout = raw_layout(spec, True)
         if self.shorter or self.size:
@@ -61,9 +61,14 @@ class Recoding:
         from PIL import Image
 
         height, width, channels = pixels.shape
-        if channels not in (1, 3) or not pixels.size or self.form == "jpeg" and max(height, width) > _LONGEST_JPEG_SIDE:
-            raise DataError(f"a {self.form.upper()} cannot hold {width} x {height} pixels of {channels} channels")
-        options = {"quality": self.quality} if self.form == "jpeg" else {"compress_level": 1}  # the fastest
+        if (
+            channels not in (1, 3)
+            or not pixels.size
+            or self.encoding == "jpeg"
+            and max(height, width) > _LONGEST_JPEG_SIDE
+        ):
+            raise DataError(f"a {self.encoding.upper()} cannot hold {width} x {height} pixels of {channels} channels")
+        options = {"quality": self.quality} if self.encoding == "jpeg" else {"compress_level": 1}  # the fastest
         file = io.BytesIO()
-        Image.fromarray(pixels if channels == 3 else pixels[..., 0]).save(file, self.form, **options)
+        Image.fromarray(pixels if channels == 3 else pixels[..., 0]).save(file, self.encoding, **options)
         return file.getvalue()

@@ -11,11 +11,11 @@ from blobflow.runtime.op.declarations import field_def, is_nameable
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.nets import ROW_FIELDS
 from blobflow.streaming.preprocessing import add_preprocessing
-from blobflow.tools.db.opening import Opened
+from blobflow.tools.db.opening import OpenedDataSet
 from blobflow.workspace.pipeline import set_arguments, unused_name
 
 
-def starter_net(opened: Opened) -> str:
+def starter_net(opened: OpenedDataSet) -> str:
     """Empty if no field can be declared. Image files are made ready for a model."""
     fields = list(filter(is_nameable, opened.parsed_fields))
     if not fields:

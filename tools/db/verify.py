@@ -15,7 +15,7 @@ from blobflow.readers.io.store import Ids, NoSuchField
 from blobflow.runtime.ir.values import Ragged, Value
 from blobflow.runtime.transforms.sample_context import BadRecord, default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
-from blobflow.tools.db.opening import Opened, Told, decoded_image, locate
+from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, decoded_image, locate
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import note, one_line, say
@@ -23,10 +23,10 @@ from blobflow.tools.output.terminal import note, one_line, say
 _PIECE_BYTES, _PIECE_RECORDS, _PIECE_IMAGES = 8 << 20, 8192, 64
 
 
-def show_verdict(path: str, db_type: str, names: Sequence[str], told: Told, as_json: bool) -> bool:
+def show_verdict(path: str, db_type: str, names: Sequence[str], overrides: FieldOverrides, as_json: bool) -> bool:
     """Returns whether all is sound."""
     problems: list[Problem] = []
-    data_sets = _open(locate(path, db_type, names), told, problems)
+    data_sets = _open(locate(path, db_type, names), overrides, problems)
     records, done, images = sum(len(opened.store) for opened in data_sets), 0, 0
     with progress(records) as update:
         for opened in data_sets:
@@ -62,24 +62,24 @@ def _summary(problems: Sequence[Problem], records: int) -> str:
     return ", and ".join(parts) + "\n  hint: if a field's size is meant to vary, give its name to --ragged" * varies
 
 
-def _open(location: Location, told: Told, problems: list[Problem]) -> list[Opened]:
+def _open(location: Location, overrides: FieldOverrides, problems: list[Problem]) -> list[OpenedDataSet]:
     """A shard that cannot be opened must not hide what is wrong with the others."""
     files = location.files()
     try:
-        return [Opened(location, told, counted=False)]
+        return [OpenedDataSet(location, overrides, counted=False)]
     except (NoSuchField, UnknownRecords):
         raise
     except DataError as error:
         if len(files) == 1:
             problems.append(Problem(None, files[0], error.message.removeprefix(f"cannot read {files[0]}: ")))
             return []
-        shards = [_open(dataclasses.replace(location, name=name), told, problems) for name in files]
+        shards = [_open(dataclasses.replace(location, name=name), overrides, problems) for name in files]
         if not problems:  # each is sound, and they do not belong together
             raise
         return [opened for shard in shards for opened in shard]
 
 
-def _scan(opened: Opened) -> Iterator[tuple[int, int, list[Problem]]]:
+def _scan(opened: OpenedDataSet) -> Iterator[tuple[int, int, list[Problem]]]:
     """For each run of records: their number, the images that were decoded, and the problems."""
     store = opened.store
     if not len(store):
@@ -109,7 +109,7 @@ def _scan(opened: Opened) -> Iterator[tuple[int, int, list[Problem]]]:
                 yield count, *future.result()
 
 
-def _each_alone(opened: Opened, ids: Ids) -> list[Problem]:
+def _each_alone(opened: OpenedDataSet, ids: Ids) -> list[Problem]:
     problems = []
     for i in ids.tolist():
         try:
@@ -122,7 +122,7 @@ def _each_alone(opened: Opened, ids: Ids) -> list[Problem]:
 class _Checker:
     """It uses the parser and the decoder that readers use, so what passes here is what they accept."""
 
-    def __init__(self, opened: Opened) -> None:
+    def __init__(self, opened: OpenedDataSet) -> None:
         self._store, fields = opened.store, opened.parsed_fields
         self._parser: Parser = opened.format.parser(fields)
         self._images = {i: field.name for i, field in enumerate(fields) if field.name in opened.image_files}

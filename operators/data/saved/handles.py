@@ -70,7 +70,7 @@ def _describe(name: str, database: Database) -> DBReaderProto:
         saved = DBReaderProto(
             name=name,
             source=location.name,
-            db_type=location.db_type or type_of(location.folder.to_read(location.name), location.name),
+            db_type=location.db_type or type_of(location.sandbox.to_read(location.name), location.name),
             position=position,
             num_shards=database.num_shards,
             shard_id=database.shard_id,

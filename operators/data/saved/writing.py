@@ -13,7 +13,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensor_pb2 import PROTO_CPU, PROTO_CUDA
 from blobflow.proto.tensors import from_array
-from blobflow.readers.formats.databases.checkpoint_checksums import seal
+from blobflow.readers.formats.databases.checkpoint_checksums import with_checksums
 from blobflow.readers.formats.registry import WRITERS
 from blobflow.runtime.devices import CPU, device_of, move
 from blobflow.runtime.ir.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
@@ -35,7 +35,7 @@ def save_blobs(
 ) -> None:
     """Writes blobs to a database with checksums, atomically: it appears whole or not at all."""
     records = (record for name, value in blobs.items() for record in _records(name, value, encoding(name)))
-    WRITERS[db_type.lower()](path, seal(records))
+    WRITERS[db_type.lower()](path, with_checksums(records))
 
 
 def _records(name: str, value: Value, encoding: Encoding) -> Iterator[tuple[bytes, bytes]]:

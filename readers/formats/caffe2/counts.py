@@ -35,7 +35,7 @@ def count_problem(part: Store) -> str | None:
     while end:  # once, unless `cat` has joined several minidbs
         last = part.value(end - 1)
         notes = notes_in(last)
-        if notes.records == end or not (notes.HasField("checksum") and _is_sound(last)):
+        if notes.records == end or not (notes.HasField("checksum") and _is_valid(last)):
             break
         if not notes.records:
             return f"it is cut short: the records after the first {end:,} are missing"
@@ -45,7 +45,7 @@ def count_problem(part: Store) -> str | None:
     return None
 
 
-def _is_sound(record: bytes) -> bool:
+def _is_valid(record: bytes) -> bool:
     from blobflow.readers.formats.caffe2.encoding import checksums_of
 
     stored, computed = checksums_of(Ranges.of([record]))

@@ -6,8 +6,8 @@ import numpy as np
 
 from blobflow.readers.formats.parsing.piece_kernels import (
     FLOATS,
-    FORM,
     KIND,
+    MODE,
     OCTETS,
     RANK,
     RAW,
@@ -25,7 +25,7 @@ from blobflow.readers.formats.parsing.wire_kernels import BYTES, FIXED32, VARINT
 from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at, prefetch
 
-IMAGE, LABEL, SECOND_ARRAY = range(3)  # a field's form
+IMAGE, LABEL, SECOND_ARRAY = range(3)  # a field's mode
 _CHANNELS, _HEIGHT, _WIDTH, _DATA, _LABEL, _FLOAT_DATA, _ENCODED = range(1, 8)
 _AHEAD = 8
 
@@ -64,19 +64,19 @@ def _locate(address: int, size: int, table: Any, pieces: Any, row: int) -> bool:
     if not length and (encoded or not floats) or not 0 <= encoded <= 1:
         return False
     for column in range(len(table)):
-        if table[column, FORM] == LABEL:
+        if table[column, MODE] == LABEL:
             if not note_integer(table, pieces, row, column, label):
                 return False
-        elif table[column, FORM] == SECOND_ARRAY and length and floats:
+        elif table[column, MODE] == SECOND_ARRAY and length and floats:
             if table[column, KIND] != FLOATS or not note_list(
                 table, pieces, row, column, address + floats_at, 4 * floats, floats_encoding, floats
             ):
                 return False
-        elif table[column, FORM] == IMAGE and encoded:
+        elif table[column, MODE] == IMAGE and encoded:
             if table[column, KIND] != STRINGS or table[column, RANK]:
                 return False
             note(pieces, row, column, address + start, length, STRING, 1)
-        elif table[column, FORM] == IMAGE:
+        elif table[column, MODE] == IMAGE:
             if not (
                 table[column, KIND] == (OCTETS if length else FLOATS)
                 and table[column, RANK] == 3

@@ -63,5 +63,5 @@ class DatumFormat(OptionalListFormat):
         from blobflow.readers.formats.caffe2 import datum_kernels as kernels
         from blobflow.readers.formats.parsing.pieces import KernelParser
 
-        forms = {"image": kernels.IMAGE, "label": kernels.LABEL, "float_data": kernels.SECOND_ARRAY}
-        return KernelParser(self, fields, kernels.locate, forms=[forms.get(key, -1) for key in self.keys(fields)])
+        modes = {"image": kernels.IMAGE, "label": kernels.LABEL, "float_data": kernels.SECOND_ARRAY}
+        return KernelParser(self, fields, kernels.locate, modes=[modes.get(key, -1) for key in self.keys(fields)])

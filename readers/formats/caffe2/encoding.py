@@ -17,7 +17,7 @@ from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.transforms.sample_context import BadRecord
 
 MOST_RECORD_BYTES = (1 << 31) - (1 << 26)  # protobuf's limit, less room for the notes
-_FORMS = {"string_data": kernels.STRINGS, "int32_data": kernels.VARINTS, "int64_data": kernels.VARINTS}
+_ENCODINGS = {"string_data": kernels.STRINGS, "int32_data": kernels.VARINTS, "int64_data": kernels.VARINTS}
 
 
 class Encoder:
@@ -33,7 +33,7 @@ class Encoder:
             data_type, payload = from_array(np.empty(0, field.dtype)).data_type, payload_field(field.dtype)
             head = np.frombuffer(TensorProto(data_type=data_type).SerializeToString(), np.uint8)
             self._heads.append(head)
-            row[kernels.FORM] = _FORMS.get(payload, kernels.AS_THEY_ARE)
+            row[kernels.ENCODING] = _ENCODINGS.get(payload, kernels.RAW)
             row[kernels.TAG] = TensorProto.DESCRIPTOR.fields_by_name[payload].number << 3 | 2
             row[kernels.RANK], row[kernels.HEAD], row[kernels.HEAD_SIZE] = len(field.dims), head.ctypes.data, len(head)
 

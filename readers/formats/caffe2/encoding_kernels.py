@@ -10,8 +10,8 @@ from blobflow.runtime.jit.memory_kernels import array_at, copy, store
 
 # The columns of the table that describes the fields. HEAD is what every record's tensor says: its type and name.
 # VALUES, OFFSETS and SHAPES are addresses. The last two have a row for each record only if VARIES.
-FORM, TAG, ITEMSIZE, RANK, VARIES, HEAD, HEAD_SIZE, VALUES, OFFSETS, SHAPES = range(10)
-AS_THEY_ARE, VARINTS, STRINGS = range(3)  # the forms. A string is an address and a size.
+ENCODING, TAG, ITEMSIZE, RANK, VARIES, HEAD, HEAD_SIZE, VALUES, OFFSETS, SHAPES = range(10)
+RAW, VARINTS, STRINGS = range(3)  # the forms. A string is an address and a size.
 
 DIMS_TAG, TENSOR_TAG = 0x08, 0x0A
 CHECKSUM_TAG, CHECKSUM_BYTES = 0x06BD, 6  # RecordNotes.checksum: the tag's two bytes, and those with the value's
@@ -60,14 +60,14 @@ def _tensor(field: Any, row: int) -> tuple[Any, int, int]:
 def _sizes(field: Any, row: int) -> tuple[int, int]:
     """The bytes of a tensor, and of its values in it."""
     dims, start, end = _tensor(field, row)
-    payload = end - start if field[FORM] == AS_THEY_ARE else 0
-    if field[FORM] != AS_THEY_ARE:
+    payload = end - start if field[ENCODING] == RAW else 0
+    if field[ENCODING] != RAW:
         for item in range(start, end, field[ITEMSIZE]):
-            if field[FORM] == VARINTS:
+            if field[ENCODING] == VARINTS:
                 payload += _varint_size(_integer(item, field[ITEMSIZE]))
             else:
                 payload += 1 + _varint_size(_integer(item + 8, 8)) + _integer(item + 8, 8)
-    size = field[HEAD_SIZE] + payload + (0 if field[FORM] == STRINGS else 1 + _varint_size(payload))
+    size = field[HEAD_SIZE] + payload + (0 if field[ENCODING] == STRINGS else 1 + _varint_size(payload))
     for dim in dims:
         size += 1 + _varint_size(dim)
     return size, payload
@@ -96,14 +96,14 @@ def write(table: Any, addresses: Any) -> None:
                 at = _put_tagged(at, DIMS_TAG, dim)
             copy(at, field[HEAD], field[HEAD_SIZE])
             at += field[HEAD_SIZE]
-            if field[FORM] != STRINGS:
+            if field[ENCODING] != STRINGS:
                 at = _put_tagged(at, field[TAG], payload)
-            if field[FORM] == AS_THEY_ARE:
+            if field[ENCODING] == RAW:
                 copy(at, start, payload)
                 at += payload
                 continue
             for item in range(start, end, field[ITEMSIZE]):
-                if field[FORM] == VARINTS:
+                if field[ENCODING] == VARINTS:
                     at = _put_varint(at, _integer(item, field[ITEMSIZE]))
                 else:
                     at = _put_tagged(at, field[TAG], _integer(item + 8, 8))

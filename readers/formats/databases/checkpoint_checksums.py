@@ -19,7 +19,7 @@ _CHECKSUM_TAG = BlobProto(checksum=0).SerializeToString()[:-_CHECKSUM_BYTES]
 _VERSION_TAG = BlobProto(format_version=0).SerializeToString()[:-1]
 
 
-def seal(records: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, bytes]]:
+def with_checksums(records: Iterable[tuple[bytes, bytes]]) -> Iterator[tuple[bytes, bytes]]:
     """Adds the fields to (key, serialized BlobProto) records."""
     for number, (record, following) in enumerate(itertools.pairwise(itertools.chain(records, [None]))):
         assert record is not None
@@ -44,7 +44,7 @@ def checked_records(store: Store) -> Iterator[tuple[bytes, BlobProto, int]]:
     for i in range(len(store)):
         key, value = store.key(i), store.value(i)
         blob = parse_blob(store, i, value)
-        # Either end of a record shows that it was sealed, so damage to one cannot pass it off as Caffe2's.
+        # Either end of a record shows that it was checksummed, so damage to one cannot pass it off as Caffe2's.
         if value.startswith(_VERSION_TAG) or blob.HasField("checksum"):
             if blob.format_version > FORMAT_VERSION:
                 raise DataError(

@@ -20,8 +20,8 @@ from typing import Any
 
 from blobflow.proto.atomic import replace, staging_folder
 from blobflow.proto.errors import DataError
+from blobflow.proto.files import staged_folder
 from blobflow.readers.io import sigbus
-from blobflow.readers.io.atomic_folders import draft_folder
 from blobflow.readers.io.mapping import mapped, scratch_file
 from blobflow.readers.io.store import Ids, Ranges, Store, show_key
 from blobflow.runtime.ir.values import Array, offsets_of
@@ -131,7 +131,7 @@ class LevelDB(Store):
         except (plyvel.Error, OSError) as error:
             raise DataError(f"cannot read {name}: {_cause(error)}") from error
 
-    def shed(self) -> None:
+    def release_resources(self) -> None:
         """Moves the values to a mapped scratch file, and closes the database, which keeps several files open."""
         with scratch_file(self.name) as file:
             sizes = [file.write(self.value(i)) for i in range(len(self))]
@@ -167,7 +167,7 @@ class LevelDB(Store):
 def replace_leveldb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
     """Writes a new LevelDB, which takes the place of any earlier one once complete."""
     plyvel = _plyvel(str(path))
-    with draft_folder(path) as (draft, target):
+    with staged_folder(path) as (staged, target):
         for file in os.listdir(target) if target.exists() else ():
             if not _OWN_FILE.fullmatch(file):
                 raise DataError(
@@ -175,7 +175,7 @@ def replace_leveldb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
                     "give the database a folder of its own",
                 )
         try:
-            with plyvel.DB(str(draft), create_if_missing=True) as db:
+            with plyvel.DB(str(staged), create_if_missing=True) as db:
                 for key, value in records:
                     if db.get(key) is not None:
                         raise DataError(f"cannot write {path}: the key {show_key(key)} is there twice")
@@ -183,4 +183,4 @@ def replace_leveldb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:
                 db.compact_range()  # into tables, which readers link to instead of copying
         except plyvel.Error as error:
             raise DataError(f"cannot write {path}: {_cause(error)}") from error
-        replace(draft, target)
+        replace(staged, target)

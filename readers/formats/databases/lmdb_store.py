@@ -7,9 +7,9 @@ from pathlib import Path
 
 from blobflow.proto.atomic import replace
 from blobflow.proto.errors import DataError
+from blobflow.proto.files import staged_folder
 from blobflow.readers.formats.databases.lmdb_pages import MAGIC as MAGIC
 from blobflow.readers.formats.databases.lmdb_pages import Tree
-from blobflow.readers.io.atomic_folders import draft_folder
 from blobflow.readers.io.index_cache import Index
 from blobflow.readers.io.mapped_file import MappedFile
 from blobflow.readers.io.store import reading, show_key
@@ -34,7 +34,7 @@ class LMDB(MappedFile):
         with reading(self.name):
             return self._tree.index(limit)
 
-    def has_keys(self, index: Index) -> bool:
+    def has_valid_extras(self, index: Index) -> bool:
         return len(index) == 3 and len(index[2]) == len(index[0])
 
     def key(self, i: int) -> bytes:
@@ -65,18 +65,18 @@ def new_lmdb(path: Path, ordered: bool = False) -> Iterator[Callable[[Iterable[t
             return False
         return True
 
-    with draft_folder(path) as (draft, target):
+    with staged_folder(path) as (staged, target):
         try:
-            with lmdb.open(str(draft), map_size=_FIRST_MAP_BYTES, sync=False, lock=False) as env:
+            with lmdb.open(str(staged), map_size=_FIRST_MAP_BYTES, sync=False, lock=False) as env:
                 yield add
                 env.sync(True)
         except lmdb.Error as error:
             raise DataError(f"cannot write {path}: {error}") from error
         if target.exists():
-            replace(draft / "data.mdb", target / "data.mdb")
+            replace(staged / "data.mdb", target / "data.mdb")
             (target / "lock.mdb").unlink(missing_ok=True)  # it counts the earlier file's transactions
         else:
-            replace(draft, target)
+            replace(staged, target)
 
 
 def write_lmdb(path: Path, records: Iterable[tuple[bytes, bytes]]) -> None:

@@ -41,7 +41,7 @@ def is_numbered(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name)) and not is_image(os.fsencode(os.path.basename(name)))
 
 
-def check_complete(folder: PathSandbox, pattern: str, names: Sequence[str]) -> None:
+def check_complete(sandbox: PathSandbox, pattern: str, names: Sequence[str]) -> None:
     """Raises DataError if the matches of a pattern are numbered "-of-N", and one that it would match is missing."""
     for shards in _series(names):
         by_number = {int(shard.digits): shard for shard in shards}
@@ -50,10 +50,10 @@ def check_complete(folder: PathSandbox, pattern: str, names: Sequence[str]) -> N
             continue
         absent = [number for number in range(1, total) if number not in by_number]
         # Shards count from 0 or from 1. If neither end is there, either may be the missing one.
-        if not any(end in by_number or os.path.lexists(folder.root / sample.renumbered(end)) for end in (0, total)):
+        if not any(end in by_number or os.path.lexists(sandbox.root / sample.renumbered(end)) for end in (0, total)):
             absent += [0, total]
-        missing = folder.would_match(pattern, map(sample.renumbered, absent))
-        if not (missing := [name for name in missing if not os.path.lexists(folder.root / name)]):
+        missing = sandbox.would_match(pattern, map(sample.renumbered, absent))
+        if not (missing := [name for name in missing if not os.path.lexists(sandbox.root / name)]):
             continue
         which = " or ".join(missing) if missing == [sample.renumbered(0), sample.renumbered(total)] else missing[0]
         raise DataError(

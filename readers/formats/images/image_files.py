@@ -70,7 +70,7 @@ class ImageFileParser(Parser):
         ]
 
         def fill(first: int, stop: int) -> None:
-            while reads and (first := read(store.folder, names, targets, sizes, first, stop)) < stop:
+            while reads and (first := read(store.dir_fd, names, targets, sizes, first, stop)) < stop:
                 try:
                     images[first] = store.value(int(ids[first]))
                 except DataError as error:

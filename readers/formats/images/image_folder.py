@@ -35,10 +35,10 @@ class ImageFiles(Store):
         self.name, self.labels, self.classes = name, labels, classes
         self._files = files
         try:
-            self.folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+            self.dir_fd = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise DataError(f"cannot read {name}: {error.strerror}") from error
-        weakref.finalize(self, os.close, self.folder).atexit = False  # threads may still be reading
+        weakref.finalize(self, os.close, self.dir_fd).atexit = False  # threads may still be reading
 
     def __len__(self) -> int:
         return len(self._files)
@@ -52,7 +52,7 @@ class ImageFiles(Store):
         from blobflow.readers.io.file_kernels import measure
 
         sizes = np.empty(len(ids), np.int64)
-        measure(self.folder, self.names(ids), sizes)
+        measure(self.dir_fd, self.names(ids), sizes)
         return RecordIndices(ids, np.where((sizes < 0) | (sizes > MOST_BYTES), 0, sizes))
 
     def check_unchanged(self, ids: Ids | None = None) -> None:
@@ -60,10 +60,10 @@ class ImageFiles(Store):
             raise DataError(f"cannot read {self.name}: its index changed while it was being read", "open it again")
 
     def read_ahead(self, ids: Ids) -> None:
-        from blobflow.readers.io.file_kernels import will_need
+        from blobflow.readers.io.file_kernels import prefetch_files
 
         if hasattr(os, "posix_fadvise"):
-            will_need(self.folder, self.names(ids))
+            prefetch_files(self.dir_fd, self.names(ids))
 
     def key(self, i: int) -> bytes:
         return self._files[i]
@@ -73,12 +73,12 @@ class ImageFiles(Store):
 
     def value(self, i: int) -> bytes:
         try:
-            status = os.stat(self.key(i), dir_fd=self.folder)
+            status = os.stat(self.key(i), dir_fd=self.dir_fd)
             if not stat.S_ISREG(status.st_mode):
                 raise DataError("it is not a regular file")
             if status.st_size > MOST_BYTES:
                 raise DataError(f"the file has {status.st_size} bytes, and the limit for an image is {MOST_BYTES}")
-            with open(os.open(self.key(i), os.O_RDONLY, dir_fd=self.folder), "rb") as file:
+            with open(os.open(self.key(i), os.O_RDONLY, dir_fd=self.dir_fd), "rb") as file:
                 data = file.read()
         except OSError as error:
             raise DataError(f"cannot read the file: {error.strerror}") from error

@@ -213,7 +213,7 @@ def _cached(path: Path, key: Path, classes: bytes, build: Callable[[_Walk], List
         return len(index[1]) > _FEW and len(index[-1]) > 0
 
     def is_current(index: Index) -> bool:
-        if not _is_sound(index, has_labels=bool(classes)):
+        if not _is_valid(index, has_labels=bool(classes)):
             return False
         digest = _digest([_stamp(os.path.join(root, each)) for each in Names(*index[8:10]).all()])
         return bool(digest) and digest == index[-1].tobytes()
@@ -237,7 +237,7 @@ def _digest(stamps: list[str | None]) -> bytes:
     return b"" if None in stamps else hashlib.sha256(repr(stamps).encode()).digest()
 
 
-def _is_sound(index: Index, has_labels: bool) -> bool:
+def _is_valid(index: Index, has_labels: bool) -> bool:
     """Kernels go by a cached listing, so whatever it is, each name must end inside its text."""
     if len(index) != 13 or index[1].dtype != np.int64 or not len(index[1]):
         return False

@@ -95,7 +95,7 @@ class PythonSampleParser(Parser):
     def begin(self, records: RecordIndices, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         fetch, count, row = self._store.fetch, len(records), 0
         slots: list[_Slot] = []
-        with self._store.turn:
+        with self._store.lock:
             try:
                 for row, i in enumerate(records.ids.tolist()):
                     if not row % 8:

@@ -30,7 +30,7 @@ class Objects(Store):
         self.recount()
         classes = getattr(source, "classes", ())
         self.classes = list(classes) if isinstance(classes, list | tuple) else ()
-        self.turn: Any = contextlib.nullcontext() if concurrent else new_lock()
+        self.lock: Any = contextlib.nullcontext() if concurrent else new_lock()
         self.record_bytes = 0  # of the largest that was peeked at
 
     def recount(self) -> None:
@@ -52,11 +52,11 @@ class Objects(Store):
         return f"{self.name} at record {i}"
 
     def record(self, i: int) -> Mapping[str, Any]:
-        with self.turn:
+        with self.lock:
             return flattened(self.fetch(i))
 
     def fetch(self, i: int) -> Any:
-        """A sample as the object gives it. Hold `turn`."""
+        """A sample as the object gives it. Hold `lock`."""
         try:
             return self._source[i]
         except Exception as error:

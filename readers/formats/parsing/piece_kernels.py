@@ -19,9 +19,9 @@ ADDRESS, SIZE, ENCODING, COUNT, SHAPE = range(5)
 MISSING, RAW, INTEGER, STRING, INTEGER_LIST, STRING_LIST, TAGGED_FLOATS, STEPS = range(8)
 BYTES_LIST, FLOAT_LIST, INT64_LIST = 1, 2, 3  # the kinds of a Feature
 
-# Of a field. FORM is the format's own; LOW and HIGH bound its integers; UNIT is the product of the dims that are fixed.
+# Of a field. MODE is the format's own; LOW and HIGH bound its integers; UNIT is the product of the dims that are fixed.
 # NAME_AT and NAME_END are offsets into the names, and its dims follow from DIMS on, with -1 for one that varies.
-KIND, FORM, ITEMSIZE, LOW, HIGH, UNIT, VARYING, NAME_AT, NAME_END, RANK, DIMS = range(11)
+KIND, MODE, ITEMSIZE, LOW, HIGH, UNIT, VARYING, NAME_AT, NAME_END, RANK, DIMS = range(11)
 # Its kinds. Every integer type but uint8 is INTEGERS.
 OTHER, FLOATS, INTEGERS, OCTETS, STRINGS = range(5)
 
@@ -186,7 +186,7 @@ def gather(table: Any, pieces: Any, offsets: Any, targets: Any, places: Any, fir
     bytes are no longer what was noted.
 
     `offsets[column]` says where the rows of a field that varies go. For a column with an address in `places`,
-    it notes there where each row's values are, and leaves them in the record if they have the right form.
+    it notes there where each row's values are, and leaves them in the record if they have the right mode.
     """
     for row in range(first, stop):
         for column in range(len(table)):

@@ -31,16 +31,16 @@ def stored_as(dtype: DType) -> DType:
 
 
 class PieceParser(Parser):
-    def __init__(self, fields: Fields, forms: Sequence[int] = (), names: Sequence[bytes] = ()) -> None:
-        """`forms` and `names`, one for each field, are for a format's kernel."""
+    def __init__(self, fields: Fields, modes: Sequence[int] = (), names: Sequence[bytes] = ()) -> None:
+        """`modes` and `names`, one for each field, are for a format's kernel."""
         super().__init__(fields)
         rank = max(len(field.dims) for field in fields)
         self.width = kernels.SHAPE + rank
         self.table = np.zeros((len(fields), kernels.DIMS + rank), np.int64)
         for row, field in zip(self.table, fields, strict=True):
             _describe(row, field)
-        if forms:
-            self.table[:, kernels.FORM] = forms
+        if modes:
+            self.table[:, kernels.MODE] = modes
         if names:
             ends = offsets_of(list(map(len, names)))
             self.table[:, kernels.NAME_AT], self.table[:, kernels.NAME_END] = ends[:-1], ends[1:]
@@ -112,10 +112,10 @@ class KernelParser(PieceParser):
     """
 
     def __init__(
-        self, format: NamedFormat, fields: Fields, kernel: Callable[..., int], *more: Array, forms: Sequence[int] = ()
+        self, format: NamedFormat, fields: Fields, kernel: Callable[..., int], *more: Array, modes: Sequence[int] = ()
     ) -> None:
         names = [key.encode(errors="surrogateescape") for key in format.keys(fields)]
-        super().__init__(fields, forms, names)
+        super().__init__(fields, modes, names)
         self._format, self._kernel = format, kernel
         joined, slots = np.frombuffer(b"".join(names), np.uint8), np.full(4 << len(fields).bit_length(), -1)
         kernels.hash_names(self.table, joined, slots)

@@ -6,9 +6,9 @@ import numpy as np
 
 from blobflow.readers.formats.parsing.piece_kernels import (
     ENCODING,
-    FORM,
     ITEMSIZE,
     MISSING,
+    MODE,
     RANK,
     RAW,
     clear,
@@ -25,7 +25,7 @@ from blobflow.readers.formats.tar.member_kernels import BLOCK, LINK, OTHER, digi
 from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at, prefetch
 
-BYTES, CLS, TXT, NPY = range(4)  # a field's form
+BYTES, CLS, TXT, NPY = range(4)  # a field's mode
 COLUMN, LENGTH, LETTERS = range(3)  # of a stand-in: a member's extension, and the field that may take that member
 # A header as NumPy writes it: its version, and what comes before the dtype, before the shape and after it.
 _VERSION, _BEFORE_DTYPE, _BEFORE_SHAPE, _AFTER_SHAPE, _BYTE_ORDER_MARK = (
@@ -111,21 +111,21 @@ def _sample(address: int, size: int, table: Any, names: Any, slots: Any, dtypes:
         column = column_named(table, names, slots, data, dot + 1, name_end, True) if dot >= 0 else -1
         if column < 0:
             continue
-        form, end = table[column, FORM], start + length
+        mode, end = table[column, MODE], start + length
         if what == LINK or pieces[row, column, ENCODING] != MISSING:
             return False
-        if form != BYTES and form != NPY and has(data, start, end, _BYTE_ORDER_MARK):
+        if mode != BYTES and mode != NPY and has(data, start, end, _BYTE_ORDER_MARK):
             start += len(_BYTE_ORDER_MARK)
-        if form == CLS:
+        if mode == CLS:
             start = _after_spaces(data, start, end)
             negative = start < end and data[start] == ord("-")
             value, after = digits(data, start + negative, end, 10)
             fits = after > start + negative and _after_spaces(data, after, end) == end
             fits = fits and note_integer(table, pieces, row, column, -value if negative else value)
-        elif form == NPY:
+        elif mode == NPY:
             fits = _npy(data, address, start, end, dtypes[column], table, pieces, row, column)
         else:
-            fits = form == BYTES or _is_utf8(data, start, end)
+            fits = mode == BYTES or _is_utf8(data, start, end)
             fits = fits and note_bytes(table, pieces, row, column, address + start, end - start)
         if not fits:
             return False

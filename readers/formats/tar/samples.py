@@ -34,7 +34,7 @@ def _image_group(name: str) -> str | None:
     return name.removesuffix(suffix) if suffix in _IMAGE_TYPES else None
 
 
-def _form(field: Field) -> str:
+def _decode_mode(field: Field) -> str:
     """How a file is decoded. Declared as a string, any file but a text comes as it is."""
     suffix = field.name.rpartition(".")[2]
     if field.dtype == STRING:
@@ -110,21 +110,21 @@ class TarSampleFormat(NamedFormat):
         return [name for kind in _IMAGE_TYPES if (name := group + kind) not in self.keys(fields)]
 
     def decode(self, member: bytes | DataError, field: Field) -> Array:
-        form = _form(field)
+        mode = _decode_mode(field)
         try:
             if isinstance(member, DataError):
                 raise member
-            if form == "npy":
+            if mode == "npy":
                 array = blob_array(array_in(np.frombuffer(member, np.uint8)))
                 # A field of strings holds whole files, so that is what such a member must be learnt as.
                 return one_string(member) if array.dtype == STRING else narrowed(array, field)
-            if form:
+            if mode:
                 member = member.removeprefix(_BYTE_ORDER_MARK)
-            if form == "cls":
+            if mode == "cls":
                 if not (match := _INTEGER.fullmatch(member)):
                     raise DataError(f"{member[:40]!r} is not a whole number", "declared as a STRING, it comes as it is")
                 return shaped(narrowed(np.array([int(match[1])]), field), field)
-            if form == "txt":
+            if mode == "txt":
                 member.decode()
         except UnicodeDecodeError as error:
             raise DataError(
@@ -137,7 +137,7 @@ class TarSampleFormat(NamedFormat):
         return shaped(np.frombuffer(member, np.uint8) if as_array else one_string(member).reshape(1), field)
 
     def is_text(self, field: Field) -> bool:
-        return _form(field) == "txt"
+        return _decode_mode(field) == "txt"
 
     def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:
         from blobflow.readers.formats.tar.sample_kernels import find_named
@@ -153,7 +153,7 @@ class TarSampleFormat(NamedFormat):
         from blobflow.readers.formats.parsing.pieces import KernelParser
         from blobflow.readers.formats.tar import sample_kernels as kernels
 
-        forms = {"cls": kernels.CLS, "txt": kernels.TXT, "npy": kernels.NPY, "": kernels.BYTES}
+        modes = {"cls": kernels.CLS, "txt": kernels.TXT, "npy": kernels.NPY, "": kernels.BYTES}
         descriptions = np.frombuffer("".join(f"{field.dtype.str:3.3}" for field in fields).encode(), np.uint8)
         stand_ins = [
             (column, name.encode(errors="surrogateescape"))
@@ -171,7 +171,7 @@ class TarSampleFormat(NamedFormat):
             kernels.locate,
             descriptions.reshape(-1, 3),
             table,
-            forms=[forms[_form(field)] for field in fields],
+            modes=[modes[_decode_mode(field)] for field in fields],
         )
 
 

@@ -68,7 +68,7 @@ class Tar(FramedFile):
         count = links.offsets.searchsorted(starts[-1] + sizes[-1], "right")
         return [links.offsets[:count], links.targets[:count], links.sizes[:count]]
 
-    def has_keys(self, index: Index) -> bool:
+    def has_valid_extras(self, index: Index) -> bool:
         if len(index) < 8 or len(index[2]) != len(index[0]) or len(index[7]) != 1:
             return False
         return not any(map(len, index[4:7])) or Links(*index[4:7]).lie_within(self.data_size(index))

@@ -10,13 +10,13 @@ from blobflow.readers.formats.parsing.piece_kernels import (
     ENCODING,
     FLOAT_LIST,
     FLOATS,
-    FORM,
     INT64_LIST,
     INTEGER_LIST,
     INTEGERS,
     ITEMSIZE,
     KIND,
     MISSING,
+    MODE,
     OCTETS,
     RANK,
     RAW,
@@ -39,7 +39,7 @@ from blobflow.readers.formats.tfrecord.framing_kernels import FRAME, HEAD, verif
 from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at
 
-# The bits of a field's form: a string holds its numbers' bytes; its name may stand for a part of a feature list.
+# The bits of a field's mode: a string holds its numbers' bytes; its name may stand for a part of a feature list.
 RAW_NUMBERS, MAY_BE_PART = 1, 2
 
 
@@ -90,7 +90,7 @@ def _values(data: Any, at: int, end: int, table: Any, column: int) -> tuple[int,
         return (STRING, value, 1) if count == 1 else (STRING_LIST, start, count)
     if which == FLOAT_LIST and kind == FLOATS and not packed:
         return TAGGED_FLOATS, start + 1, count
-    raw = which == FLOAT_LIST and kind == FLOATS or which == BYTES_LIST and table[column, FORM] & RAW_NUMBERS != 0
+    raw = which == FLOAT_LIST and kind == FLOATS or which == BYTES_LIST and table[column, MODE] & RAW_NUMBERS != 0
     if raw and runs == 1 and (end - value) % itemsize == 0:
         return RAW, value, (end - value) // itemsize
     return MISSING, 0, 0
@@ -130,7 +130,7 @@ def _feature_list(
 def _feature_lists(address: int, size: int, table: Any, names: Any, slots: Any, pieces: Any, row: int) -> bool:
     """Comes after the features are located. A name that is there twice, and a part of a list, are left to Python."""
     for column in range(len(table)):
-        if table[column, FORM] & MAY_BE_PART:
+        if table[column, MODE] & MAY_BE_PART:
             return False
     data, outer = array_at(address, size, np.uint8), 0
     while 0 <= outer < size:

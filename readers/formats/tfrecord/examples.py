@@ -221,12 +221,12 @@ class ExampleFormat(OptionalListFormat):
         from blobflow.readers.formats.parsing.pieces import KernelParser
         from blobflow.readers.formats.tfrecord import example_kernels as kernels
 
-        forms = [
+        modes = [
             kernels.RAW_NUMBERS * (self._takes_raw_numbers(field) and field.dtype != bool)
             | kernels.MAY_BE_PART * field.name.endswith(_PARTS)
             for field in fields
         ]
-        return KernelParser(self, fields, kernels.locate, forms=forms)
+        return KernelParser(self, fields, kernels.locate, modes=modes)
 
 
 def _raw_numbers(strings: Collection[bytes], field: Field) -> Array:

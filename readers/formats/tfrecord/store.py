@@ -27,7 +27,7 @@ class TFRecord(FramedFile):
     def starts_like(head: bytes) -> bool:
         return TFRECORD.starts(head)
 
-    def has_keys(self, index: Index) -> bool:
+    def has_valid_extras(self, index: Index) -> bool:
         if len(index) != 5 + bool(self.compression) or len(set(map(len, index[2:5]))) > 1:
             return False
         return all(((records >= -1) & (records < len(index[0]))).all() for records in index[3:5])

@@ -18,7 +18,7 @@ from blobflow.operators.data.saved.writing import Encoding, save_blobs
 from blobflow.proto.paddle_pb2 import TensorDesc
 from blobflow.proto.saved_pb2 import BlobProto, WorkspaceProto
 from blobflow.proto.tensors import DTYPES, elements_of
-from blobflow.readers.formats.databases.checkpoint_checksums import seal
+from blobflow.readers.formats.databases.checkpoint_checksums import with_checksums
 from blobflow.runtime.ir.values import LoDTensor, TensorList
 from support import conformance
 from support.databases import declare, reading, write
@@ -138,17 +138,17 @@ def _assert_holds(ws, records):
 def _load(rng, folder):
     whole = _saved_blobs(folder, rng.randrange(24))
     records = minidb_records(whole)[0]
-    sealed = BlobProto.FromString(records[0][1]).HasField("checksum") and rng.one_in(3)
-    if sealed and rng.one_in(2):
+    checksummed = BlobProto.FromString(records[0][1]).HasField("checksum") and rng.one_in(3)
+    if checksummed and rng.one_in(2):
         data = rng.several(spoil_bytes, whole)
     else:
-        plain = records if sealed else [(key, _unsealed(value)) for key, value in records]
+        plain = records if checksummed else [(key, _unsealed(value)) for key, value in records]
         data = _file_of(rng.several(lambda rng, items: spoil_list(rng, items, _spoil_record), plain))
     written(folder / "saved.minidb", data)
     with bf.Workspace(root=folder) as ws, refusal("saved.minidb"):
         ws.run(_LOAD)
         found = minidb_records(data)[0]
-        assert not sealed or sorted(found) == sorted(records), "damage to what blobflow wrote must show"
+        assert not checksummed or sorted(found) == sorted(records), "damage to what blobflow wrote must show"
         _assert_holds(ws, found)
 
 
@@ -198,7 +198,7 @@ def _restore(rng, folder):
     state.content = rng.several(_spoil_state, state.content)
     records = [(STATE.encode(), state.SerializeToString()), *records]
     records = spoil_list(rng, records, _spoil_record) if rng.one_in(6) else records
-    path = written(folder / "saved.minidb", _file_of(seal(records)))
+    path = written(folder / "saved.minidb", _file_of(with_checksums(records)))
     with bf.Workspace(root=folder) as ws:
         if rng.one_in(3):
             ws.run(_SET_UP)

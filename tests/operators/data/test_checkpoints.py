@@ -226,13 +226,13 @@ import numpy as np
 import blobflow as bf
 from blobflow.operators.data.saved import writing
 
-def dying(records, seal=writing.seal):
-    for number, record in enumerate(seal(records)):
+def dying(records, checksummed=writing.with_checksums):
+    for number, record in enumerate(checksummed(records)):
         if number == 30:
             os.kill(os.getpid(), signal.SIGKILL)
         yield record
 
-writing.seal = dying
+writing.with_checksums = dying
 ws = bf.Workspace(root=sys.argv[1])
 ws.feed("w", np.ones(400_000, np.float32))
 ws.run(bf.load_net(os.path.join(sys.argv[1], "save.pb")))
