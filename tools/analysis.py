@@ -59,12 +59,12 @@ class Nets:
     batches: dict[str, Spec] = field(default_factory=dict)  # the shapes that `--shape` gives for readers' outputs
     is_model: bool = False
 
-    def add(self, net: NetDef, folder: PathSandbox) -> Graph:
-        graph = Graph(net, folder, net.SerializeToString())
+    def add(self, net: NetDef, sandbox: PathSandbox) -> Graph:
+        graph = Graph(net, sandbox, net.SerializeToString())
         self.results[graph] = list(net.external_output) or last_results(graph)
         return graph
 
-    def forecasts(self, device: str, lenient: bool = False) -> Iterator[tuple[Graph, Analysis]]:
+    def analyses(self, device: str, lenient: bool = False) -> Iterator[tuple[Graph, Analysis]]:
         """Yields each net with its shape analysis. With `lenient`, an undefined blob is an input, not an error."""
         specs, graphs = self.params | self.inputs, list(self.results)
         lenient |= any(graph.writes_unnamed for graph in graphs)
@@ -117,23 +117,23 @@ class Nets:
             self.inputs |= floats
 
     def _takes(self, inputs: dict[str, Spec]) -> bool:
-        forecasts = replace(self, inputs=self.inputs | inputs).forecasts("cpu", lenient=True)
-        return not any(isinstance(error, DTypeError) for _, analysis in forecasts for error in analysis.errors)
+        analyses = replace(self, inputs=self.inputs | inputs).analyses("cpu", lenient=True)
+        return not any(isinstance(error, DTypeError) for _, analysis in analyses for error in analysis.errors)
 
 
 def open_nets(files: Sequence[str], root: Path, allow_write: Sequence[Path], model: Model | None) -> Nets:
     """Loads the nets and plans in `files`, or takes the net of `model` if the files have been loaded as one."""
-    nets, folder = Nets(), PathSandbox(root.absolute(), tuple(path.absolute() for path in allow_write))
+    nets, sandbox = Nets(), PathSandbox(root.absolute(), tuple(path.absolute() for path in allow_write))
     if model:
         params = {name: input_spec(value) for name, value in model.params.items()}
         nets = Nets({}, params, dict(model.inputs), is_model=True)
-        nets.results[nets.add(model.net, folder)] = list(model.outputs)
+        nets.results[nets.add(model.net, sandbox)] = list(model.outputs)
         return nets
     for file in files:
         if isinstance(loaded := load_net_or_plan(file), PlanDef):
-            plan_graphs(loaded, lambda net: nets.add(net, folder))
+            plan_graphs(loaded, lambda net: nets.add(net, sandbox))
         else:
-            nets.add(loaded, folder)
+            nets.add(loaded, sandbox)
     return nets
 
 

@@ -18,8 +18,8 @@ from blobflow.runtime.system.sandbox import PathSandbox
 
 
 class Draft:
-    def __init__(self, net: BlobOwner, name: str, device: str | None, folder: PathSandbox) -> None:
-        self._net, self.name, self.device, self.folder = net, name, device, folder
+    def __init__(self, net: BlobOwner, name: str, device: str | None, sandbox: PathSandbox) -> None:
+        self._net, self.name, self.device, self.sandbox = net, name, device, sandbox
         self.ops: list[OpDef] = []
         self.blobs: dict[str, Blob] = {}
         self.vars: dict[str, VarDef] = {}
@@ -101,7 +101,7 @@ class Draft:
         alone.op.append(op)
         declared = (self.vars[name] for name in dict.fromkeys([*op.input, *op.output]) if name in self.vars)
         alone.var.extend(var for var in declared if var.field)  # the others are already in their blobs' specs
-        graph = Graph(alone, self.folder).checked()
+        graph = Graph(alone, self.sandbox).checked()
         (node,) = graph.nodes
         read = [self.blobs.get(graph.names[value]) for value in node.inputs]
         placement = resolve_node(graph, node, [blob.spec if blob else None for blob in read], None)
@@ -141,7 +141,7 @@ class Draft:
         whole = self._empty()
         whole.op.extend([*self.ops, op])
         whole.var.extend(self.vars.values())
-        graph = Graph(whole, self.folder)
+        graph = Graph(whole, self.sandbox)
         raise_all(analyse_shapes(graph, dict.fromkeys(graph.inputs, UNKNOWN) | self.inputs, None).errors)
 
     def copy_on(self, blob: Blob, device: str) -> Blob | None:

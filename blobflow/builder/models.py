@@ -10,7 +10,7 @@ from blobflow.builder.blob import Blob
 from blobflow.builder.draft import Builder
 from blobflow.builder.protos import set_device
 from blobflow.builder.slices import slice_of
-from blobflow.importers.parts import all_ops
+from blobflow.importers.imported_model import all_ops
 from blobflow.model.model import Model
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DTypeError, NetError, did_you_mean

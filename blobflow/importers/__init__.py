@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from blobflow.importers.finding import SingleNet, find_model, is_model
+from blobflow.importers.imported_model import ImportedModel
 from blobflow.importers.net_files import Pair, import_pair, import_single_net
-from blobflow.importers.parts import ImportedModel
 from blobflow.importers.predictor import import_predictor
 from blobflow.proto.errors import NetError
 

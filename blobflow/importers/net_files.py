@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.importers.init_net import load_own_net, read_init_net
-from blobflow.importers.init_run import run_init
-from blobflow.importers.parts import (
+from blobflow.importers.imported_model import (
     ImportedModel,
     check_operators,
     chosen_inputs,
@@ -16,6 +14,8 @@ from blobflow.importers.parts import (
     example_shape,
     outside_reads,
 )
+from blobflow.importers.init_net import load_own_net, read_init_net
+from blobflow.importers.init_run import run_init
 from blobflow.importers.placeholders import find_inputs
 from blobflow.proto import Argument, NetDef, TensorProto
 from blobflow.proto.errors import DataError, NetError
@@ -55,17 +55,17 @@ def import_pair(pair: Pair, inputs: Sequence[str] | None) -> ImportedModel:
     return ImportedModel(predict, params, examples, list(dict.fromkeys(predict.external_output)), root)
 
 
-def as_single_net(parts: ImportedModel) -> NetDef:
+def as_single_net(imported: ImportedModel) -> NetDef:
     net = NetDef()
-    for name, value in parts.params.items():
+    for name, value in imported.params.items():
         if not isinstance(value, np.ndarray):
             raise DataError(f'a net cannot hold the parameter "{name}", which is {spec_of(value)}', "save to a folder")
         given = [encode_argument("shape", value.shape), encode_argument("dtype", int(DATA_TYPES[value.dtype]))]
         net.op.add(type="GivenTensorFill", output=[name], arg=[*given, Argument(name="values", t=_tensor(value))])
-    net.MergeFrom(parts.net)
-    net.arg.add(name=_WEIGHTS, i=len(parts.params))
-    net.arg.extend(Argument(name=_EXAMPLE + name, ints=shape) for name, shape in parts.inputs.items() if shape)
-    net.external_input[:], net.external_output[:] = list(parts.inputs), parts.outputs
+    net.MergeFrom(imported.net)
+    net.arg.add(name=_WEIGHTS, i=len(imported.params))
+    net.arg.extend(Argument(name=_EXAMPLE + name, ints=shape) for name, shape in imported.inputs.items() if shape)
+    net.external_input[:], net.external_output[:] = list(imported.inputs), imported.outputs
     return net
 
 

@@ -32,7 +32,7 @@ def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], mad
     marked = {name for name, array in arrays.items() if _is_exporters_mark(array, makers.get(name))}
     candidates = [name for name, array in arrays.items() if not _is_weight(array, reads[name])]
 
-    def is_stand_in(name: str) -> bool:
+    def is_placeholder(name: str) -> bool:
         array, constant = arrays[name], makers.get(name) == "ConstantFill"
         if marked and not constant:  # mobile_exporter marks every input, so a given value is a real one
             return False
@@ -43,7 +43,7 @@ def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], mad
     def may_be_example(name: str) -> bool:
         return _meets_weights(reads[name], made) or (arrays[name].dtype.kind == "f" and arrays[name].size > 1)
 
-    inputs = {*marked, *filter(is_stand_in, candidates), *(name for name in reads if name not in made)}
+    inputs = {*marked, *filter(is_placeholder, candidates), *(name for name in reads if name not in made)}
     if not inputs:  # every model has an input, so this init net must hold real examples
         inputs = {*candidates[:1], *filter(may_be_example, candidates)}
     if not marked:  # without the exporter's marks, further inputs may have real examples too
@@ -57,8 +57,8 @@ def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], mad
             or (arrays[name].ndim > 1 and len(arrays[name]) in batches and not _is_multiplied(reads[name]))
         )
     # A blob that equals a known placeholder is a placeholder too.
-    stand_ins = [arrays[name] for name in inputs if name in arrays]
-    inputs.update(name for name in candidates if any(_are_twins(arrays[name], other) for other in stand_ins))
+    placeholders = [arrays[name] for name in inputs if name in arrays]
+    inputs.update(name for name in candidates if any(_are_equal(arrays[name], other) for other in placeholders))
     return [name for name in ordered if name in inputs]
 
 
@@ -71,7 +71,7 @@ def _is_multiplied(readers: Readers) -> bool:
     return any(op.type.endswith("MatMul") for op, _ in readers)
 
 
-def _are_twins(a: Value, b: Value) -> bool:
+def _are_equal(a: Value, b: Value) -> bool:
     return a.dtype == b.dtype and np.array_equal(a, b)
 
 

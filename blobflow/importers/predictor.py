@@ -11,8 +11,14 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from blobflow.importers.finding import META_NET_DEF, SAVED_MODEL
+from blobflow.importers.imported_model import (
+    ImportedModel,
+    check_operators,
+    chosen_inputs,
+    example_shape,
+    outside_reads,
+)
 from blobflow.importers.init_run import run_init
-from blobflow.importers.parts import ImportedModel, check_operators, chosen_inputs, example_shape, outside_reads
 from blobflow.operators.data.saved.reading import SavedBlobs
 from blobflow.operators.data.saved.writing import save_blobs
 from blobflow.proto import NetDef
@@ -52,8 +58,8 @@ def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None)
     names = [blob for blob in declared if blob in reads] if inputs is None else chosen_inputs(inputs, reads)
     names += [blob for blob in reads if blob not in made]
     parameters = lists.get(_PARAMETERS + suffix, [])
-    stand_ins = {_READER, *names, *(blob for blob in (*declared, *outputs) if blob not in (*reads, *parameters))}
-    params = {blob: value for blob, value in made.items() if blob not in stand_ins}
+    placeholders = {_READER, *names, *(blob for blob in (*declared, *outputs) if blob not in (*reads, *parameters))}
+    params = {blob: value for blob, value in made.items() if blob not in placeholders}
     return ImportedModel(predict, params, {blob: example_shape(made.get(blob)) for blob in names}, outputs, root)
 
 
@@ -83,7 +89,7 @@ def _suffix(meta: MetaNetDef, path: Path, name: str | None) -> str:
     raise DataError(f'{path} has no export named "{name}"', did_you_mean(name, suffixes, f"it has {names}"))
 
 
-def save_model(parts: ImportedModel, path: Path) -> None:
+def save_model(imported: ImportedModel, path: Path) -> None:
     """Saves a model to the file `path`, or to a file in that folder. A failure leaves no new folder behind."""
     is_file = os.path.isfile(path) or (path.suffix.lower() in _DATABASE_SUFFIXES and not os.path.isdir(path))
     file = path if is_file else path / SAVED_MODEL
@@ -95,7 +101,7 @@ def save_model(parts: ImportedModel, path: Path) -> None:
             file.parent.mkdir(parents=True, exist_ok=True)
         except (OSError, ValueError) as error:
             raise DataError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from error
-        _export(parts, file)
+        _export(imported, file)
     except BaseException:
         with contextlib.suppress(OSError, ValueError):
             for folder in new_folders:
@@ -103,20 +109,22 @@ def save_model(parts: ImportedModel, path: Path) -> None:
         raise
 
 
-def _export(parts: ImportedModel, path: Path) -> None:
+def _export(imported: ImportedModel, path: Path) -> None:
     """Writes a minidb, which Caffe2's `prepare_prediction_net` loads."""
-    load = NetDef(name="global-init", external_input=[_READER], external_output=parts.params)
-    if parts.params:
-        load.op.add(type="Load", input=[_READER], output=parts.params)
+    load = NetDef(name="global-init", external_input=[_READER], external_output=imported.params)
+    if imported.params:
+        load.op.add(type="Load", input=[_READER], output=imported.params)
     # Caffe2 builds a net only once everything that it lists as an input exists.
-    stand_ins = NetDef(name="predict-init")
-    inputs = [name for name in dict.fromkeys([*parts.inputs, *parts.net.external_input]) if name not in parts.params]
+    placeholders = NetDef(name="predict-init")
+    inputs = [
+        name for name in dict.fromkeys([*imported.inputs, *imported.net.external_input]) if name not in imported.params
+    ]
     for name in inputs:
-        shape = encode_argument("shape", parts.inputs.get(name) or (1,))
-        stand_ins.op.add(type="ConstantFill", output=[name], arg=[shape])
+        shape = encode_argument("shape", imported.inputs.get(name) or (1,))
+        placeholders.op.add(type="ConstantFill", output=[name], arg=[shape])
     meta = MetaNetDef()
-    for key, net in ((_PREDICT_INIT, stand_ins), (_GLOBAL_INIT, load), (_PREDICT, parts.net)):
+    for key, net in ((_PREDICT_INIT, placeholders), (_GLOBAL_INIT, load), (_PREDICT, imported.net)):
         meta.nets.add(key=key, value=net)
-    for key, blobs in ((_PARAMETERS, parts.params), (_INPUTS, inputs), (_OUTPUTS, parts.outputs)):
+    for key, blobs in ((_PARAMETERS, imported.params), (_INPUTS, inputs), (_OUTPUTS, imported.outputs)):
         meta.blobs.add(key=key, value=blobs)
-    save_blobs(path, "minidb", {META_NET_DEF: meta.SerializeToString(), **parts.params})
+    save_blobs(path, "minidb", {META_NET_DEF: meta.SerializeToString(), **imported.params})

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.importers.parts import ImportedModel
+from blobflow.importers.imported_model import ImportedModel
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DTypeError, Error, NetError, ShapeError, did_you_mean
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
@@ -129,18 +129,18 @@ def _as_column(name: str, result: Any, records: int) -> Any:
     return result
 
 
-def with_fed_records(parts: ImportedModel, graph: Graph, analysis: Analysis) -> ImportedModel | None:
+def with_fed_records(imported: ImportedModel, graph: Graph, analysis: Analysis) -> ImportedModel | None:
     """Rewrites a model that reads a queue to take the record's fields as feeds.
 
     The net's readers and their `Read`s are removed, and the outputs of those become inputs. Returns None if another
     operator uses a reader, or if a field's blob is already in use.
     """
     handles = {node.outputs[0] for node in graph.nodes if node.keeps_handle}
-    net, inputs, used = NetDef(), dict(parts.inputs), {*parts.inputs, *parts.params}
-    net.CopyFrom(parts.net)
+    net, inputs, used = NetDef(), dict(imported.inputs), {*imported.inputs, *imported.params}
+    net.CopyFrom(imported.net)
     del net.op[:], net.var[:]
     for node in graph.nodes:
-        op = parts.net.op[node.index]
+        op = imported.net.op[node.index]
         if node.keeps_handle:
             continue
         if handles.isdisjoint(node.inputs):
@@ -154,5 +154,5 @@ def with_fed_records(parts: ImportedModel, graph: Graph, analysis: Analysis) -> 
             return None
         used.update(op.input, op.output)
     replaced = {graph.names[value] for value in handles} | {var.name for var in net.var}
-    net.var.extend(var for var in parts.net.var if var.name not in replaced)
-    return dataclasses.replace(parts, net=net, inputs=inputs)
+    net.var.extend(var for var in imported.net.var if var.name not in replaced)
+    return dataclasses.replace(imported, net=net, inputs=inputs)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.importers import ImportedModel, import_model
-from blobflow.importers.parts import marked_gpu
+from blobflow.importers.imported_model import marked_gpu
 from blobflow.importers.predictor import save_model
 from blobflow.model.feeds import (
     as_feed,
@@ -146,23 +146,23 @@ class Model:
         inputs: Sequence[str] | None = None,
         name: str | None = None,
     ) -> None:
-        parts = _parts_of(source, inputs, name)
+        imported = _import(source, inputs, name)
         # Unresolved, since a pickled model may be loaded on another machine.
         self._device = None if device is None else str(device)
-        device = _default_device(parts.net) if device is None else device
-        self._workspace = Workspace(device, parts.root, precision=precision, sealed=True)
-        serialized = parts.net.SerializeToString()
+        device = _default_device(imported.net) if device is None else device
+        self._workspace = Workspace(device, imported.root, precision=precision, sealed=True)
+        serialized = imported.net.SerializeToString()
         self.net = NetDef.FromString(serialized)
-        self._graph = graph = Graph(parts.net, self._workspace.folder, serialized)
-        self._parts = dataclasses.replace(parts, outputs=parts.outputs or last_results(graph))
-        self._params = {name: freeze(value) for name, value in parts.params.items()}
+        self._graph = graph = Graph(imported.net, self._workspace.folder, serialized)
+        self._imported = dataclasses.replace(imported, outputs=imported.outputs or last_results(graph))
+        self._params = {name: freeze(value) for name, value in imported.params.items()}
         self._param_specs = {name: spec_of(value, with_value=True) for name, value in self._params.items()}
-        self._feedable = {*parts.inputs, *self._params, *graph.inputs, *graph.external_inputs}
+        self._feedable = {*imported.inputs, *self._params, *graph.inputs, *graph.external_inputs}
         # Feeds need no copy, unless an impure operator might keep one.
-        self._borrows = all(node.op.pure for node in graph.nodes)
+        self._borrows_feeds = all(node.op.pure for node in graph.nodes)
         self._fetches: dict[tuple[str, ...] | None, _Fetch] = {}
 
-        unknown = {name: graph.declared.get(name, UNKNOWN) for name in parts.inputs}
+        unknown = {name: graph.declared.get(name, UNKNOWN) for name in imported.inputs}
         analysis = analyse(graph, self._param_specs | unknown, self._workspace.device)
         raise_all(analysis.errors)
         for needed in {placement.device for placement in analysis.placements.values()}:
@@ -171,13 +171,13 @@ class Model:
 
         # Queues are created now, so that the caller can fill them before the first run. Every run reuses them.
         makers = [
-            parts.net.op[node.index]
+            imported.net.op[node.index]
             for node, placement in analysis.placements.items()
             if node.keeps_handle and placement.outputs[0].kind is Kind.QUEUE
         ]
-        self._queue_net = NetDef(name=graph.name, op=makers, var=parts.net.var)
+        self._queue_net = NetDef(name=graph.name, op=makers, var=imported.net.var)
         self._queues = self._make_queues(self._workspace)
-        self._fed_parts = with_fed_records(self._parts, graph, analysis) if self._queues else None
+        self._with_fed_records = with_fed_records(self._imported, graph, analysis) if self._queues else None
 
     @property
     def params(self) -> Mapping[str, Any]:
@@ -187,14 +187,14 @@ class Model:
     @cached_property
     def inputs(self) -> Mapping[str, Spec]:
         """The Spec of each blob that `run` must be fed. A dtype or shape that the files do not state is None."""
-        return input_specs(self._graph, self._param_specs, self._parts.inputs)
+        return input_specs(self._graph, self._param_specs, self._imported.inputs)
 
     @cached_property
     def outputs(self) -> Mapping[str, Spec]:
         """The Spec of each blob that `run` returns by default."""
         given = {**self._param_specs, **self.inputs}
         specs = given | blob_specs(self._graph, analyse(self._graph, given, self._workspace.device))
-        return {name: specs.get(name, UNKNOWN) for name in self._parts.outputs}
+        return {name: specs.get(name, UNKNOWN) for name in self._imported.outputs}
 
     def run(
         self,
@@ -251,17 +251,21 @@ class Model:
         names = None if fetch is None else (fetch,) if isinstance(fetch, str) else tuple(fetch)
         executor, results = self._fetches.get(names) or self._prepare(names)
         is_mapping = type(feeds) is dict or isinstance(feeds, Mapping)
-        if not (is_mapping and self._feedable.issuperset(feeds) and self._parts.inputs.keys() <= feeds.keys()):
-            if is_mapping and self._fed_parts and (feeds.keys() - self._feedable) & self._fed_parts.inputs.keys():
-                return self._fed._run(feeds, lod, names, keeps_lod)
-            raise wrong_names(feeds, self._parts.inputs, self._feedable)
+        if not (is_mapping and self._feedable.issuperset(feeds) and self._imported.inputs.keys() <= feeds.keys()):
+            if (
+                is_mapping
+                and self._with_fed_records
+                and (feeds.keys() - self._feedable) & self._with_fed_records.inputs.keys()
+            ):
+                return self._record_model._run(feeds, lod, names, keeps_lod)
+            raise wrong_names(feeds, self._imported.inputs, self._feedable)
         if lod is not None and not (isinstance(lod, Mapping) and lod.keys() <= feeds.keys()):
             raise NetError("lod must map names of feeds to their lists of offsets", 'such as {"words": [[0, 2, 5]]}')
         blobs = self._params | self._queues
         target: Device = CPU
         for name, value in feeds.items():
             plain = type(value) is np.ndarray and value.dtype in _NUMERIC and value.flags.c_contiguous
-            if plain and self._borrows and not lod:
+            if plain and self._borrows_feeds and not lod:
                 # Each run gets a new view, since it may mark the array read-only, and the GPU copy dies with the view.
                 blobs[name] = value.view()
             else:
@@ -275,7 +279,7 @@ class Model:
             for name, number, copy in results:
                 value = None if number is None else env[number]
                 value = look_up(blobs, name) if value is None else value
-                fetched[name] = _delivered(name, value, copy, target, keeps_lod)
+                fetched[name] = _fetched(name, value, copy, target, keeps_lod)
             return fetched
 
         try:
@@ -319,7 +323,7 @@ class Model:
         path : path
             The file, if it exists or its name ends in .minidb or .db. Any other path is the folder to write it in.
         """
-        save_model(self._parts, Path(path))
+        save_model(self._imported, Path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         params = {
@@ -327,19 +331,19 @@ class Model:
             for name, value in self._params.items()
         }
         return _unpickle, (
-            dataclasses.replace(self._parts, params=params),
+            dataclasses.replace(self._imported, params=params),
             self._device,
             self._workspace.settings.precision,
         )
 
     def __repr__(self) -> str:
-        inputs, outputs = ", ".join(self._parts.inputs), ", ".join(self._parts.outputs)
+        inputs, outputs = ", ".join(self._imported.inputs), ", ".join(self._imported.outputs)
         return printable(f'<Model "{self._graph.name}": {inputs} -> {outputs}>')
 
     @cached_property
-    def _fed(self) -> "Model":
-        assert self._fed_parts is not None
-        return Model(self._fed_parts, self._device, self._workspace.settings.precision)
+    def _record_model(self) -> "Model":
+        assert self._with_fed_records is not None
+        return Model(self._with_fed_records, self._device, self._workspace.settings.precision)
 
     def _make_queues(self, workspace: Workspace) -> dict[str, BlobsQueue]:
         if self._queue_net.op:
@@ -347,8 +351,8 @@ class Model:
         return {op.output[0]: workspace.queue(op.output[0]) for op in self._queue_net.op}
 
     def _prepare(self, fetch: tuple[str, ...] | None) -> _Fetch:
-        graph, names = self._graph, list(dict.fromkeys(self._parts.outputs if fetch is None else fetch))
-        known = {*graph.written, *self._parts.inputs, *self._params}
+        graph, names = self._graph, list(dict.fromkeys(self._imported.outputs if fetch is None else fetch))
+        known = {*graph.written, *self._imported.inputs, *self._params}
         for name in names:
             if name not in known and not graph.writes_unnamed:
                 role = "lists the output" if fetch is None else "is asked for"
@@ -363,9 +367,9 @@ class Model:
         return prepared
 
 
-def _parts_of(source: object, inputs: Sequence[str] | None, name: str | None) -> ImportedModel:
+def _import(source: object, inputs: Sequence[str] | None, name: str | None) -> ImportedModel:
     if isinstance(source, Model | ImportedModel) and inputs is None and name is None:
-        return source._parts if isinstance(source, Model) else source
+        return source._imported if isinstance(source, Model) else source
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise DataError(f"a model is loaded from a path, not from {source!r:.60}")
     return import_model(Path(source), inputs, name)
@@ -395,7 +399,7 @@ def last_results(graph: Graph) -> list[str]:
     ]
 
 
-def _delivered(name: str, value: Value, copy: bool, target: Device, keeps_lod: bool) -> Any:
+def _fetched(name: str, value: Value, copy: bool, target: Device, keeps_lod: bool) -> Any:
     if isinstance(value, LoDTensor) and not keeps_lod:
         value = value.data
     elif isinstance(value, Handle):
@@ -403,9 +407,9 @@ def _delivered(name: str, value: Value, copy: bool, target: Device, keeps_lod: b
     return hand_out_on(target, value, copy)
 
 
-def _unpickle(parts: ImportedModel, device: str | None, precision: Precision) -> Model:
-    folder = PathSandbox(parts.root, sealed=True)
-    for name, value in parts.params.items():
+def _unpickle(imported: ImportedModel, device: str | None, precision: Precision) -> Model:
+    sandbox = PathSandbox(imported.root, sealed=True)
+    for name, value in imported.params.items():
         if isinstance(value, BlobProto):
-            parts.params[name] = handle_from_proto(value, folder)
-    return Model(parts, device, precision)
+            imported.params[name] = handle_from_proto(value, sandbox)
+    return Model(imported, device, precision)

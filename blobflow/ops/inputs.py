@@ -62,7 +62,7 @@ class InputSignature(NamedTuple):
         return self.kind, dtype_name(self.dtype), str(self.rank), f'"{self.layout}"'
 
 
-class Intake:
+class InputConverter:
     """Converts the inputs of one instance, and refuses those that are on a device where it cannot take them."""
 
     def __init__(self, kind: type[Operator], ports: Sequence[Port], device: str) -> None:
@@ -76,21 +76,23 @@ class Intake:
         if numbers:  # numbers take the other inputs' dtype, or else their own from the first call
             dtypes = calls.dtypes_by_group(self._ports, (getattr(value, "dtype", None) for value in values))
             for i in numbers:
-                port, form = self._ports[i], fixed[i] if fixed else None
-                dtype = dtypes.get(port.like or port.name, form and form.dtype)
+                port, signature = self._ports[i], fixed[i] if fixed else None
+                dtype = dtypes.get(port.like or port.name, signature and signature.dtype)
                 is_empty = not isinstance(inputs[i], int | float) and not len(inputs[i])
-                values[i] = self._empty(port, form, dtype) if is_empty else calls.typed_numbers(inputs[i], port, dtype)
+                values[i] = (
+                    self._empty(port, signature, dtype) if is_empty else calls.typed_numbers(inputs[i], port, dtype)
+                )
         return values
 
     def _takes_lists(self, port: Port) -> bool:
         return port.ragged or issubclass(self._kind, Elementwise)
 
-    def _empty(self, port: Port, form: InputSignature | None, dtype: DType | None) -> Value:
-        if form is None or not form.rank:
+    def _empty(self, port: Port, signature: InputSignature | None, dtype: DType | None) -> Value:
+        if signature is None or not signature.rank:
             raise DataError(f"{port.name} is an empty list, which has no dtype or rank", "give an array of no rows")
-        if form.rank > 1 and self._takes_lists(port):
-            return TensorList(np.empty(0, dtype), np.empty((0, form.rank - 1), np.int64))
-        return np.empty((0,) * form.rank, dtype)
+        if signature.rank > 1 and self._takes_lists(port):
+            return TensorList(np.empty(0, dtype), np.empty((0, signature.rank - 1), np.int64))
+        return np.empty((0,) * signature.rank, dtype)
 
     def _value(self, port: Port, given: Any) -> Value:
         if isinstance(given, Handle):
@@ -117,7 +119,7 @@ class Intake:
         if gpu := gpu_holding(given):
             calls.check_input_device(self._kind, port, self._device, gpu.name, "copy it there first")
             if self._reads_only_shape(port):
-                return _stand_in(given.shape, as_dtype(given.dtype))
+                return _shape_only(given.shape, as_dtype(given.dtype))
         return snapshot(given)
 
     def _reads_only_shape(self, port: Port) -> bool:
@@ -134,7 +136,7 @@ class Intake:
                 raise DataError(f"sample {i} of {port.name} is {found}, but sample 0 is {first}")
         shapes = np.array([sample.shape for sample in samples], np.int64)
         if self._reads_only_shape(port) and samples[0].ndim:
-            return TensorList(_stand_in([sum(map(math.prod, shapes.tolist()))], samples[0].dtype), shapes)
+            return TensorList(_shape_only([sum(map(math.prod, shapes.tolist()))], samples[0].dtype), shapes)
         with device_of(samples[0]).computing():
             batch = TensorList.of(samples)
         if samples[0].ndim and self._takes_lists(port) or (shapes != shapes[0]).any():
@@ -146,6 +148,6 @@ def _traits(sample: Array) -> tuple[str, int, str]:
     return dtype_name(sample.dtype), sample.ndim, device_of(sample).name
 
 
-def _stand_in(shape: Sequence[int], dtype: DType) -> Array:
+def _shape_only(shape: Sequence[int], dtype: DType) -> Array:
     """A host array with no memory behind it, so that asking for a shape neither copies nor waits."""
     return np.broadcast_to(np.zeros((), dtype), tuple(shape))

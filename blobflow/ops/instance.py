@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from blobflow.builder import calls
-from blobflow.ops.inputs import InputSignature, Intake
+from blobflow.ops.inputs import InputConverter, InputSignature
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import Error, NetError, ShapeError, counted
 from blobflow.proto.tensors import STRING
@@ -140,15 +140,18 @@ class _Prepared:
         ports = match_ports(kind.inputs, len(inputs), "input")
         self._device = get_device(instance.device)
         self._names = calls.port_names(ports)
-        self._intake = Intake(kind, ports, instance.device)
-        self.first_values = self._intake.values(inputs, None)
-        self._layout, self._layouts = layout if isinstance(layout, str | None) else object(), self._spread(layout)
-        self._forms = list(map(InputSignature.of, self.first_values, self._layouts))
-        for name, form in zip(self._names, self._forms, strict=True):
-            form.check_layout(name)
+        self._converter = InputConverter(kind, ports, instance.device)
+        self.first_values = self._converter.values(inputs, None)
+        self._layout, self._layouts = layout if isinstance(layout, str | None) else object(), self._layouts_of(layout)
+        self._signatures = list(map(InputSignature.of, self.first_values, self._layouts))
+        for name, signature in zip(self._names, self._signatures, strict=True):
+            signature.check_layout(name)
         # Arrays of these dtypes and ranks are used without a copy. Rank -1 rules that out for strings, and for an
         # impure operator, which might keep its input.
-        self._plain = [(form.dtype, form.rank if kind.pure and form.dtype != STRING else -1) for form in self._forms]
+        self._plain = [
+            (signature.dtype, signature.rank if kind.pure and signature.dtype != STRING else -1)
+            for signature in self._signatures
+        ]
 
         self._fields = calls.field_names(kind, spec_of(self.first_values[0])) if inputs else []
         self._labels = calls.output_names(kind, instance._op, instance._count, self._fields)
@@ -167,14 +170,17 @@ class _Prepared:
 
     def _batches_among_inputs(self, op: Operator) -> list[int]:
         """Returns the positions of the dense inputs whose first dimension is the batch, unlike that of a weight."""
-        if isinstance(op, PerSample) and self._forms:
-            specs = [spec_of(x).but(layout=form.layout) for x, form in zip(self.first_values, self._forms, strict=True)]
-            return [0] if self._forms[0].rank and op.is_batch(*specs) else []
-        widest = max((form.rank or 0 for form in self._forms), default=0)
+        if isinstance(op, PerSample) and self._signatures:
+            specs = [
+                spec_of(x).but(layout=signature.layout)
+                for x, signature in zip(self.first_values, self._signatures, strict=True)
+            ]
+            return [0] if self._signatures[0].rank and op.is_batch(*specs) else []
+        widest = max((signature.rank or 0 for signature in self._signatures), default=0)
         return [
             i
-            for i, form in enumerate(self._forms)
-            if form.is_batch and (form.rank == widest if isinstance(op, Elementwise) else i == 0)
+            for i, signature in enumerate(self._signatures)
+            if signature.is_batch and (signature.rank == widest if isinstance(op, Elementwise) else i == 0)
         ]
 
     def _net(self, instance: Instance) -> NetDef:
@@ -182,12 +188,12 @@ class _Prepared:
         net.op[0].input.extend(self._names)
         # Random numbers depend on the blobs' names, so instances with different names draw different ones.
         net.op[0].output.extend(f"{instance.name or net.op[0].type}/{label}" for label in self._labels)
-        for name, form in zip(self._names, self._forms, strict=True):
-            if form.layout:
-                net.var.add(name=name, layout=form.layout)
+        for name, signature in zip(self._names, self._signatures, strict=True):
+            if signature.layout:
+                net.var.add(name=name, layout=signature.layout)
         return net
 
-    def _spread(self, layout: Layouts) -> list[str]:
+    def _layouts_of(self, layout: Layouts) -> list[str]:
         """Expands the `layout` argument to a string for each input."""
         if isinstance(layout, Mapping):
             for name in layout.keys() - set(self._names):
@@ -211,10 +217,12 @@ class _Prepared:
             if type(x) is np.ndarray and x.dtype is dtype and x.ndim == rank and x.flags.c_contiguous
         ]
         if len(values) < len(inputs) or layout != self._layout:
-            values = self._intake.values(inputs, self._forms)
-            for name, value, letters, first in zip(self._names, values, self._spread(layout), self._forms, strict=True):
-                if (form := InputSignature.of(value, letters)) != first:
-                    form.check_like(first, name)
+            values = self._converter.values(inputs, self._signatures)
+            for name, value, letters, first in zip(
+                self._names, values, self._layouts_of(layout), self._signatures, strict=True
+            ):
+                if (signature := InputSignature.of(value, letters)) != first:
+                    signature.check_like(first, name)
             self.check_batch(values, limit)
         elif limit:
             self.check_batch(values, limit)

@@ -14,7 +14,7 @@ from ray.data.block import BlockMetadata
 from blobflow.proto.errors import NetError
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
-from blobflow.ray.tasks import Recipe, Tally, block_of, read, readers_of
+from blobflow.ray.tasks import SkipCollector, StreamSpec, block_of, read, readers_of
 from blobflow.readers.batch import Skipped
 from blobflow.streaming.sources import is_net
 from blobflow.streaming.stream import Stream, stream
@@ -75,7 +75,7 @@ class Datasource(ray.data.Datasource):  # type: ignore[misc]
     @property
     def skipped(self) -> list[Skipped]:
         """The sources of the records that tasks have left out so far under `on_error="skip"`. Each has a `reason`."""
-        return ray.get(self._tally.records.remote()) if self._skips else []
+        return ray.get(self._collector.records.remote()) if self._skips else []
 
     def get_name(self) -> str:
         return "Blobflow"
@@ -99,14 +99,14 @@ class Datasource(ray.data.Datasource):  # type: ignore[misc]
 
     @cached_property
     def _shared(self) -> tuple[Any, str]:
-        recipe = Recipe(self._source, self._keywords, self._state, self._tally if self._skips else None)
-        return ray.put(recipe), recipe.key
+        spec = StreamSpec(self._source, self._keywords, self._state, self._collector if self._skips else None)
+        return ray.put(spec), spec.key
 
     @cached_property
-    def _tally(self) -> Any:
+    def _collector(self) -> Any:
         """The actor that collects skipped records. It runs on the driver's node, which the job cannot outlive."""
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        return ray.remote(Tally).options(num_cpus=0, label_selector=here).remote(self._name, self._records)
+        return ray.remote(SkipCollector).options(num_cpus=0, label_selector=here).remote(self._name, self._records)
 
 
 def _opened(source: Any, keywords: Mapping[str, Any]) -> Stream:

@@ -23,11 +23,11 @@ from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Val
 from blobflow.streaming.stream import Stream, stream
 
 # Opening takes time in proportion to the whole data set, so a worker caches its latest streams for later tasks.
-_KEPT = 2
-_idle: dict[tuple[str, int], tuple["Recipe", Stream]] = {}
+_CACHED_STREAMS = 2
+_idle: dict[tuple[str, int], tuple["StreamSpec", Stream]] = {}
 
 
-class Tally:
+class SkipCollector:
     """A Ray actor that collects the records that all tasks skip, so that the skip limit applies to their total."""
 
     def __init__(self, name: str, records: int) -> None:
@@ -41,13 +41,13 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class StreamSpec:
     """What a worker needs to reopen the driver's stream. `state` is that stream's initial state."""
 
     source: Any
     keywords: Mapping[str, Any]
     state: Mapping[str, Any]
-    tally: Any
+    collector: Any
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def open(self, cores: int) -> Stream:
@@ -78,28 +78,28 @@ def read(shared: Any, key: str, batches: range) -> Iterator[Any]:
     worker.
     """
     cores = max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
-    recipe, opened = _idle.pop((key, cores), None) or (ray.get(shared), None)
+    spec, opened = _idle.pop((key, cores), None) or (ray.get(shared), None)
     if opened is None:
-        opened = recipe.open(cores)
+        opened = spec.open(cores)
     try:
         opened.set_epoch(0)
-        for reader in readers_of(opened, recipe.state):
+        for reader in readers_of(opened, spec.state):
             reader.seek(batches.start)
         reported = len(opened.skipped)
         for batch in itertools.islice(opened, len(batches)):
             if skipped := opened.skipped[reported:]:
-                ray.get(recipe.tally.add.remote(skipped))
+                ray.get(spec.collector.add.remote(skipped))
                 reported += len(skipped)
             if len(next(iter(batch.values()))):  # with no rows, Arrow cannot tell the type of strings
                 yield block_of(batch)
     except BaseException:
         opened.close()
         raise
-    if isinstance(recipe.source, NetDef):  # a net may hold state, such as a counter, so its stream is not reused
+    if isinstance(spec.source, NetDef):  # a net may hold state, such as a counter, so its stream is not reused
         opened.close()
     else:
-        _idle[key, cores] = recipe, opened
-    while len(_idle) > _KEPT:
+        _idle[key, cores] = spec, opened
+    while len(_idle) > _CACHED_STREAMS:
         _idle.pop(next(iter(_idle)))[1].close()
 
 

@@ -17,9 +17,9 @@ from blobflow.runtime.transforms.sample_context import BadRecord
 from blobflow.runtime.workspace import Workspace
 from blobflow.workspace.pipeline import Pipeline, with_arguments
 
-_UNSAID = ("last_batch", "num_shards", "shard_id", "cache", "cache_mb", "epochs")
+_CLEARED_ARGUMENTS = ("last_batch", "num_shards", "shard_id", "cache", "cache_mb", "epochs")
 # The trial's reader is unsharded, so that all shards see the same records and agree on the fields.
-_READER = {"batch_size": ALWAYS_SKIPPABLE - 2, "on_error": "skip", "prefetch": 0, **dict.fromkeys(_UNSAID)}
+_READER = {"batch_size": ALWAYS_SKIPPABLE - 2, "on_error": "skip", "prefetch": 0, **dict.fromkeys(_CLEARED_ARGUMENTS)}
 _MOST_BATCHES = 8
 
 

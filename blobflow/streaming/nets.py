@@ -53,74 +53,74 @@ class Prepared:
     shard: object = None  # `bf.stream`'s keyword, where the net has something to shard
 
 
-def prepare(source: Any, workspace: Workspace, request: StreamOptions) -> Prepared:
-    fields: Any = request.fields
+def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> Prepared:
+    fields: Any = keywords.fields
     if fields is not None and (isinstance(fields, str | Mapping) or not hasattr(fields, "__iter__")):
         fields = [fields]
     asked = None if fields is None else list({d.name: d for d in map(declaration_of, fields)}.values())
-    if is_net(source, workspace.folder.root, request.db, request.db_type):
-        return _of_net(net_from(source), workspace, asked, request)
-    files = listed_files(source, workspace.folder, request.db_type, "image" in request.options)
-    return _of_data_set(files or source, workspace, asked, request)
+    if is_net(source, workspace.folder.root, keywords.db, keywords.db_type):
+        return _of_net(net_from(source), workspace, asked, keywords)
+    files = listed_files(source, workspace.folder, keywords.db_type, "image" in keywords.options)
+    return _of_data_set(files or source, workspace, asked, keywords)
 
 
-def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None, request: StreamOptions) -> Prepared:
-    types, arguments = [op.type for op in written.op], request.arguments
+def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions) -> Prepared:
+    types, arguments = [op.type for op in written.op], keywords.arguments
     if arguments and "CreateReader" not in types:
         raise NetError(f"{', '.join(arguments)} would go to a CreateReader, but the net has none")
-    if request.db is not None and types.count("CreateDB") != 1:
+    if keywords.db is not None and types.count("CreateDB") != 1:
         raise NetError(f"db= replaces the path of one CreateDB, but the net has {types.count('CreateDB')}")
     for field in asked or ():
         if len(field.ListFields()) > 1:
             raise NetError(f'fields= takes only names for a net: declare "{field.name}" in the var of its reader')
     # Setting db_type to None clears the net's, since the new file may have another format.
-    opening = {} if request.db is None and request.db_type is None else {"db_type": request.db_type}
+    opening = {} if keywords.db is None and keywords.db_type is None else {"db_type": keywords.db_type}
     overrides: dict[str, dict[str, Any]] = {"CreateReader": dict(arguments), "CreateDB": opening}
-    if request.db is not None:
-        overrides["CreateDB"]["db"] = request.db
-    if "CreateDB" not in types and request.shard == "auto":
+    if keywords.db is not None:
+        overrides["CreateDB"]["db"] = keywords.db
+    if "CreateDB" not in types and keywords.shard == "auto":
         raise NetError('shard="auto" splits the records of a CreateDB, but the net has none')
     net = with_arguments(written, overrides)
     texts: Sequence[str] = ()
-    if request.options:
+    if keywords.options:
         held = {name: value for name, value in workspace.blobs.items() if name in workspace}
         specs = infer(net, held, root=workspace.folder.root)
         outputs = picked(f'net "{net.name}"', specs, net.external_output, "blob") if net.external_output else []
         texts = add_preprocessing(
-            net, workspace, {name: specs[name] for name in outputs}, request.options, request.selection
+            net, workspace, {name: specs[name] for name in outputs}, keywords.options, keywords.selection
         )
     names = list(dict.fromkeys(net.external_output)) if asked is None else [field.name for field in asked]
     # A net that reads only queues has nothing to shard.
-    return Prepared(net, names, written, texts, request.shard if "CreateDB" in types else None)
+    return Prepared(net, names, written, texts, keywords.shard if "CreateDB" in types else None)
 
 
-def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None, request: StreamOptions) -> Prepared:
-    if request.db is not None:
+def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions) -> Prepared:
+    if keywords.db is not None:
         raise NetError("db= replaces the path in a net, but the source is a data set")
     if asked == []:
         raise NetError("fields= is empty, so the batches would be too")
-    arguments = request.arguments
+    arguments = keywords.arguments
     read = [field for field in asked or () if field.name not in ROW_FIELDS]
-    options, maps = dict(request.options), "map" in request.options
+    options, maps = dict(keywords.options), "map" in keywords.options
     try:
-        written = write_net(source, workspace, read, request.db_type, arguments)
+        written = write_net(source, workspace, read, keywords.db_type, arguments)
     except UnknownRecords:
         if not maps:
             raise
         raw = [FieldDef(name="key"), FieldDef(name="value")]  # the user's function decodes them
-        written, maps = write_net(source, workspace, raw, request.db_type, arguments), False
+        written, maps = write_net(source, workspace, raw, keywords.db_type, arguments), False
     except NoSuchField:
         if not maps:
             raise
         # `fields=` names results of `map`, so read every field.
-        written, maps = write_net(source, workspace, [], request.db_type, arguments), False
+        written, maps = write_net(source, workspace, [], keywords.db_type, arguments), False
     net, texts = written.net, written.texts
     if options:
         if written.texts and callable(options.get("map")):
             options["map"] = _taking_text(options["map"], written.texts)
         batch = 0 if arguments.get("batch_size") == 0 else "N"
         specs = {field.name: field.batched(batch) for field in written.fields}
-        texts = list(dict.fromkeys([*texts, *add_preprocessing(net, workspace, specs, options, request.selection)]))
+        texts = list(dict.fromkeys([*texts, *add_preprocessing(net, workspace, specs, options, keywords.selection)]))
     for name in ROW_FIELDS.keys() & net.external_output if asked is None or maps else ():
         raise NetError(
             f'a field is named "{name}", which is the stream\'s own key for its rows',
@@ -129,7 +129,7 @@ def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None
     names = list(net.external_output) if asked is None else [field.name for field in asked]
     if maps and asked:
         names = [*net.external_output, *(name for name in names if name in ROW_FIELDS)]
-    return Prepared(net, names, texts=texts, shard=request.shard)
+    return Prepared(net, names, texts=texts, shard=keywords.shard)
 
 
 def _taking_text(function: Callable[..., Any], texts: Sequence[str]) -> Callable[..., Any]:

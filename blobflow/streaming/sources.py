@@ -55,7 +55,7 @@ def is_net(source: object, root: Path, db: object = None, db_type: str | None = 
     return name.lower().endswith(_NET_SUFFIXES) and glob.escape(name) == name
 
 
-def listed_files(source: object, folder: PathSandbox, db_type: str | None, images: bool) -> Location | None:
+def listed_files(source: object, sandbox: PathSandbox, db_type: str | None, images: bool) -> Location | None:
     """Returns the Location of a list of data files, or None if `source` is not one.
 
     Any other list of strings is a data set of strings. So is a list of image files, unless `images` is set.
@@ -64,9 +64,9 @@ def listed_files(source: object, folder: PathSandbox, db_type: str | None, image
         return None
     names = tuple(map(os.fspath, source))
     are_strings = all(isinstance(x, str) for x in source)  # a Path is never a record
-    if are_strings and not db_type and not _are_paths(names, folder.root, images):
+    if are_strings and not db_type and not _are_paths(names, sandbox.root, images):
         return None
-    return Location(folder, f"the list of {counted(len(names), 'file')}", db_type or "", listed=names)
+    return Location(sandbox, f"the list of {counted(len(names), 'file')}", db_type or "", listed=names)
 
 
 def _are_paths(strings: Sequence[str], root: Path, images: bool) -> bool:

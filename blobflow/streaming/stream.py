@@ -28,7 +28,7 @@ from blobflow.workspace.pipeline import Pipeline
 STATE_VERSION = 1
 _RUNS_TO_COMPILE = 3  # a net that reads an undeclared queue is compiled again once its fields are known
 # Hints for users who pass DataLoader's keywords.
-_INSTEAD = {
+_DATALOADER_HINTS = {
     "num_workers": "leave it out, or set threads=",
     "persistent_workers": "leave it out",
     "prefetch_factor": "leave it out, or set prefetch=",
@@ -174,7 +174,7 @@ def stream(
     known = [*parameters(find("CreateReader")), *KEYWORDS]
     for name in keywords.keys() - known:
         own_keywords = inspect.signature(stream).parameters
-        hint = _INSTEAD.get(name) or did_you_mean(name, [*known, *own_keywords])
+        hint = _DATALOADER_HINTS.get(name) or did_you_mean(name, [*known, *own_keywords])
         raise NetError(f'stream() has no keyword "{name}"', hint)
     if workspace is not None and device is not None:
         raise NetError("a workspace has its own device, so give only one of the two")
@@ -184,8 +184,8 @@ def stream(
     try:
         for name, value in (feeds or {}).items():
             own.feed(name, value)
-        request = StreamOptions(fields, keywords, options, shard, db, db_type, (indices, weights))
-        return Stream(own, prepare(source, own, request), indices, weights, output, workspace is None)
+        stream_options = StreamOptions(fields, keywords, options, shard, db, db_type, (indices, weights))
+        return Stream(own, prepare(source, own, stream_options), indices, weights, output, workspace is None)
     except BaseException:
         if workspace is None:
             own.close()
@@ -241,7 +241,7 @@ class Stream:
         for reader in self._files.values():  # an earlier user of the workspace may have left a reader in mid-epoch
             reader.hold_position()
         self._loop: Callable[[], _Loop | None] = _no_loop
-        self._forked_loops, self._placed_in = ForkedLoops(), os.getpid()
+        self._forked_loops, self._positioned_in_pid = ForkedLoops(), os.getpid()
         self._closes_workspace, self._closed = closes_workspace, CancellationToken()
         if closes_workspace:
             weakref.finalize(self, workspace.close)
@@ -265,7 +265,7 @@ class Stream:
         self._builder = BatchBuilder(pipeline, names, prepared.texts, self._output)
         self._bypass: Bypass | None = None
         self._runs = 0  # the executor's runs since it last had something new to compile
-        self._may_draw = any(not (n.op.pure or n.op.takes_batches or n.op.makes_handle) for n in pipeline.graph.nodes)
+        self._uses_rng = any(not (n.op.pure or n.op.takes_batches or n.op.makes_handle) for n in pipeline.graph.nodes)
         files = {name: reader for name, reader in pipeline.readers.items() if isinstance(reader, FileReader)}
         for replaced in {*self._files.values()} - {*files.values()}:
             replaced.close()
@@ -275,7 +275,7 @@ class Stream:
                 raise NetError(f"indices= and weights= go to one reader, but the net has {len(self._files)}")
             next(iter(self._files.values())).select(*self._selection)
 
-    def _settle(self, is_reading: bool = False) -> None:
+    def _refresh(self, is_reading: bool = False) -> None:
         """Catches up with what may have changed since the stream was opened: the job's ranks, the data's length."""
         if self._closed.is_set:
             return
@@ -315,7 +315,7 @@ class Stream:
         self._has_ended = self._is_over = False
         self._loop = _no_loop
 
-    def _note_placed(self, had_moved: bool, is_over: bool = False) -> None:
+    def _note_positioned(self, had_moved: bool, is_over: bool = False) -> None:
         """Records that the user has set the position, which ends the current loop if it has delivered a batch.
 
         A loop that has delivered none stays valid, because Lightning makes its first iterator before it calls the
@@ -323,7 +323,7 @@ class Stream:
         """
         if had_moved or self._has_ended or is_over:
             self._loop = _no_loop
-        self._has_ended, self._is_over, self._placed_in = False, is_over, os.getpid()
+        self._has_ended, self._is_over, self._positioned_in_pid = False, is_over, os.getpid()
         self._forked_loops.clear()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -333,11 +333,11 @@ class Stream:
         if self._has_ended and len(self._files) < len(self.pipeline.sources):
             raise Unsupported("the stream has ended, and only a CreateReader on files has a second epoch")
         self._leave_last_loop()
-        if self._placed_in != os.getpid() and (worker := current_worker()):
-            self._placed_in, earlier_loops = os.getpid(), self._forked_loops.number(worker)
+        if self._positioned_in_pid != os.getpid() and (worker := current_worker()):
+            self._positioned_in_pid, earlier_loops = os.getpid(), self._forked_loops.number(worker)
             for reader in self._files.values() if earlier_loops else ():
                 reader.set_epoch(reader.first_epoch + earlier_loops * max(1, reader.options.epochs))
-        self._settle(is_reading=True)
+        self._refresh(is_reading=True)
         loop = _Loop(self)
         self._loop = weakref.ref(loop)
         return loop
@@ -359,7 +359,7 @@ class Stream:
             bypass.refill()
             if batch := bypass.take():
                 return batch
-        key = self.pipeline.stream_key() if self._may_draw else None
+        key = self.pipeline.stream_key() if self._uses_rng else None
         batch = self.pipeline.step_to(self._builder.batch, key)
         self._runs += 1
         return batch
@@ -387,7 +387,7 @@ class Stream:
     def __len__(self) -> int:
         """Returns the number of batches in one `for` loop."""
         if not self._is_in_loop():
-            self._settle()
+            self._refresh()
         readers = list(self._all_files("length").values())
         return min(map(len, [reader for reader in readers if reader.options.epochs] or readers))
 
@@ -426,12 +426,12 @@ class Stream:
         ...     first == [batch["x"].tolist() for batch in batches]
         True
         """
-        self._settle()
+        self._refresh()
         has_moved = self._has_moved()
         for reader in self._all_files("second epoch").values():
             if has_moved or not reader.is_in(epoch):
                 reader.set_epoch(epoch)
-        self._note_placed(has_moved)
+        self._note_positioned(has_moved)
 
     @property
     def sampler(self) -> SimpleNamespace:
@@ -453,7 +453,7 @@ class Stream:
         """Returns the position after the last batch delivered, in plain JSON types, for `load_state_dict`."""
         has_moved, at_end = self._has_moved(), self._at_end()
         if not (has_moved or at_end or self._is_in_loop()):
-            self._settle()
+            self._refresh()
         readers = {name: reader.state_dict() for name, reader in self._all_files("state").items()}
         state = {"version": STATE_VERSION, "ended": self._has_ended and at_end, "readers": readers}
         # A loop that was left after its last batch, as `islice` leaves it, resumes at the next epoch.
@@ -479,7 +479,7 @@ class Stream:
         ...     [batch["x"].tolist() for batch in resumed]
         [[2, 3], [4, 5]]
         """
-        self._settle()
+        self._refresh()
         readers = self._all_files("state")
         if (
             not isinstance(state, Mapping)
@@ -506,7 +506,7 @@ class Stream:
             raise
         for reader in readers.values() if state.get("ended") else ():
             reader.reset()
-        self._note_placed(had_moved, is_over=bool(state.get("left")))
+        self._note_positioned(had_moved, is_over=bool(state.get("left")))
 
     def close(self) -> None:
         """Ends the stream's threads and releases its files and buffers. Batches already delivered stay valid."""

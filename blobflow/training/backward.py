@@ -46,12 +46,12 @@ class BackwardPass:
         self._origins: dict[int, Node] = {}
         self._vectors: set[str] = set()  # blobs known to have one dimension
 
-    def run(self, loss: int, sources: Collection[int], insisting: Collection[int]) -> None:
+    def run(self, loss: int, sources: Collection[int], required: Collection[int]) -> None:
         """Backpropagates from `loss` to `sources`.
 
         It is an error if a value in `required` reaches the loss through an operator that has no gradient.
         """
-        wanted, needed = self._downstream(sources), self._downstream(insisting)
+        wanted, needed = self._downstream(sources), self._downstream(required)
         last = next((node for node in self.graph.nodes if loss in node.outputs), None)
         self.give(loss, self._seed(loss, last), last)
         for node in reversed(self.graph.nodes):

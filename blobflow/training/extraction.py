@@ -8,7 +8,7 @@ from typing import Any
 from blobflow.builder.models import listed
 from blobflow.builder.protos import tensor_var
 from blobflow.builder.slices import slice_of
-from blobflow.importers.parts import ImportedModel, all_ops
+from blobflow.importers.imported_model import ImportedModel, all_ops
 from blobflow.model.model import Model
 from blobflow.operators.data.saved.checkpoint import Checkpoint
 from blobflow.proto import NetDef, OpDef
@@ -68,11 +68,11 @@ def extract_model(
     if not outputs:
         raise NetError("a model needs an output")
     if isinstance(weights, Workspace):
-        blobs, folder = dict(weights.context().blobs), weights.folder
+        blobs, sandbox = dict(weights.context().blobs), weights.folder
     else:
-        blobs, folder = Checkpoint.read(weights).values, PathSandbox(Path.cwd())
+        blobs, sandbox = Checkpoint.read(weights).values, PathSandbox(Path.cwd())
     blobs = {name: value for name, value in blobs.items() if value is not Discarded}
-    training = Graph(net, folder, net.SerializeToString()).checked()
+    training = Graph(net, sandbox, net.SerializeToString()).checked()
     specs = _specs(training, blobs, inputs)
 
     # Slice the training net first, to see which outputs are used. Test mode drops the others, so that neither labels
@@ -80,7 +80,7 @@ def extract_model(
     used = slice_of(training, outputs, inputs).needed
     testing = NetDef(op=[_in_test_mode(op, node, used) for op, node in zip(net.op, training.nodes, strict=True)])
     testing.name = net.name
-    graph = Graph(testing, folder).checked()
+    graph = Graph(testing, sandbox).checked()
     part = slice_of(graph, outputs, inputs)
     for node in part.nodes:
         if node.op.takes_batches:
@@ -107,7 +107,7 @@ def extract_model(
         if spec.kind is Kind.TENSOR and spec.shape and spec.dtype is not None and not spec.ragged:
             shape = (None, *spec.shape[1:])
             predict.var.append(tensor_var(name, shape, spec.dtype, spec.layout, spec.lod_level))
-    return Model(ImportedModel(predict, params, dict.fromkeys(inputs), outputs, folder.root), device)
+    return Model(ImportedModel(predict, params, dict.fromkeys(inputs), outputs, sandbox.root), device)
 
 
 def _specs(graph: Graph, blobs: Mapping[str, Value], inputs: list[str]) -> dict[str, Spec]:

@@ -54,10 +54,10 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     if not isinstance(net, NetDef | Net):
         raise ArgumentError(f"net must be a NetDef or a Net, not {type(net).__name__}")
     proto = net.draft.as_written() if isinstance(net, Net) else net
-    inputs, folder = (
-        (dict(net.draft.inputs), net.draft.folder) if isinstance(net, Net) else ({}, PathSandbox(Path.cwd()))
+    inputs, sandbox = (
+        (dict(net.draft.inputs), net.draft.sandbox) if isinstance(net, Net) else ({}, PathSandbox(Path.cwd()))
     )
-    graph, specs = _analysed(proto, inputs, folder, strict=isinstance(net, Net))
+    graph, specs = _analysed(proto, inputs, sandbox, strict=isinstance(net, Net))
     versions: dict[str, list[int]] = defaultdict(list)
     for value, name in enumerate(graph.names):
         versions[name].append(value)
@@ -78,15 +78,15 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     names: list[Any] = list(versions) if wrt is None else list(wrt) if several else [wrt]
     # For an input, only the fed value counts, so that an in-place StopGradient freezes it.
     candidates = [values_of(name)[: 1 if name in graph.inputs else None] for name in names]
-    sources = insisting = [value for values in candidates for value in values]
+    sources = required = [value for values in candidates for value in values]
     if wrt is None:  # a reader's outputs are not trained, so operators with no gradient may follow them
-        insisting = [*graph.inputs.values(), *(v for node in graph.nodes if not node.inputs for v in node.outputs)]
+        required = [*graph.inputs.values(), *(v for node in graph.nodes if not node.inputs for v in node.outputs)]
     else:
         for values in filter(None, candidates):
             _check_float(graph, values[-1], specs[values[-1]])
 
     backward = BackwardPass(proto, graph, specs)
-    backward.run(last, sources, insisting)
+    backward.run(last, sources, required)
     reached = (next(filter(backward.reaches, values), None) for values in candidates)
     results = backward.finish(value for value in reached if value is not None)
 
@@ -95,7 +95,7 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     whole.CopyFrom(proto)
     del whole.op[:]
     whole.op.extend([*forward, *backward.ops])
-    graph, specs = _analysed(whole, inputs, folder, strict=isinstance(net, Net))
+    graph, specs = _analysed(whole, inputs, sandbox, strict=isinstance(net, Net))
     if isinstance(net, NetDef):
         net.CopyFrom(whole)
         return results
@@ -108,13 +108,13 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     }
 
 
-def _analysed(net: NetDef, inputs: Mapping[str, Spec], folder: PathSandbox, strict: bool) -> tuple[Graph, list[Spec]]:
+def _analysed(net: NetDef, inputs: Mapping[str, Spec], sandbox: PathSandbox, strict: bool) -> tuple[Graph, list[Spec]]:
     """Returns the net's graph and the Spec of each SSA value.
 
     A NetDef does not say where its paths start, so unless `strict`, data that cannot be opened from here is no error
     and its Specs stay unknown.
     """
-    graph = Graph(net, folder, net.SerializeToString()).checked()
+    graph = Graph(net, sandbox, net.SerializeToString()).checked()
     analysis = analyse_shapes(graph, inputs, None, anything_may_exist=True)
     opening = [node for node in graph.nodes if node.op.makes_handle or isinstance(node.op, Reading)]
     if strict or all(node in analysis.placements for node in opening):

@@ -13,7 +13,7 @@ import numpy as np
 from blobflow.builder import calls
 from blobflow.builder.models import listed
 from blobflow.builder.net import Net
-from blobflow.importers.parts import all_ops
+from blobflow.importers.imported_model import all_ops
 from blobflow.importers.placeholders import taken_as_data
 from blobflow.proto import DeviceOption, NetDef, OpDef
 from blobflow.proto.errors import NetError, did_you_mean

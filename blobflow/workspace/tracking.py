@@ -22,7 +22,7 @@ class BlobRoles:
     def __init__(self) -> None:
         self.computed: set[str] = set()  # blobs that nets other than init nets write
         self._updated: set[str] = set()
-        self._set_up: set[frozenset[str]] = set()  # the blobs that each init net writes
+        self._made_by_init_nets: set[frozenset[str]] = set()  # the blobs that each init net writes
         # Each weight's dtype and shape before any update, or "" if unknown. An update may change the shape.
         self._weights: dict[str, str] = {}
 
@@ -39,7 +39,7 @@ class BlobRoles:
         else:
             # Such as a counter that needs no first value.
             self.computed.update(graph.inputs.keys() & graph.written.keys())
-            self._set_up.add(frozenset(graph.written))
+            self._made_by_init_nets.add(frozenset(graph.written))
             weights = dict.fromkeys(graph.written, "")
         self.adopt(weights)
 
@@ -65,7 +65,7 @@ class BlobRoles:
         lacking = ours.keys() - {*checkpoint.values, *checkpoint.state.discarded}
         # An init net that first ran after the save has no blob in the checkpoint. If only some are missing, the
         # checkpoint is from another net.
-        half_there = any(made & lacking and (made & ours.keys()) - lacking for made in self._set_up.copy())
+        half_there = any(made & lacking and (made & ours.keys()) - lacking for made in self._made_by_init_nets.copy())
         if half_there or (theirs and ours and lacking == ours.keys()):
             raise _from_another_net(f'it has no "{min(lacking)}"')
 

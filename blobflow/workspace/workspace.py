@@ -59,7 +59,7 @@ class Workspace(workspace.Workspace):
         checkpoint = Checkpoint.read(path)
         with within(checkpoint_file(path)):
             self._roles.check_same_net(checkpoint, self.blobs)
-            self.go_back_to(checkpoint)
+            self.restore_from(checkpoint)
 
     def to_checkpoint(self) -> Checkpoint:
         """Returns an in-memory checkpoint. It copies no tensor, because tensors in blobs are immutable."""
@@ -75,7 +75,7 @@ class Workspace(workspace.Workspace):
         values = {name: value for name, value in blobs.items() if name not in handles.blobs and value is not Discarded}
         return Checkpoint(values, state)
 
-    def go_back_to(self, checkpoint: Checkpoint) -> None:
+    def restore_from(self, checkpoint: Checkpoint) -> None:
         """Restores an in-memory checkpoint, without checking that it comes from this workspace's nets."""
         state, shared = checkpoint.state, self._shared
         if not (isinstance(state.seed, str) and state.seed.isdecimal() and len(state.seed) < 1000):

@@ -31,7 +31,7 @@ from blobflow.runtime.transforms.sample_context import BadRecord
 from blobflow.streaming.nets import ROW_FIELDS
 from blobflow.streaming.sources import Asked, declaration_of
 from blobflow.write.columns import batch_column, check_names, column_of, describe_value, record_value, row_count
-from blobflow.write.waiting_records import WaitingRecords
+from blobflow.write.record_buffer import RecordBuffer
 
 DB_TYPES = ("lmdb", "minidb")
 _KEY = b"%010d"  # padded, because an LMDB is read in the byte order of its keys
@@ -91,20 +91,20 @@ class Writer:
         ).fields
         self._typed = {field.name for field in self._declared or () if field.dtype is not None}
         self.fields: Fields = ()
-        self._waiting, self._encoded = WaitingRecords(()), 0
+        self._buffer, self._encoded = RecordBuffer(()), 0
         # The latest record is held back, since the final one stores the record count.
         self._last: list[tuple[bytes, bytes]] = []
         self._lock, self._inherited = new_lock(), False
         tell_of_forks(self)
         self._closed = self._complete = self._failed = False
-        self._draft = contextlib.ExitStack()
-        self._put = self._draft.enter_context(
+        self._atomic_write = contextlib.ExitStack()
+        self._put = self._atomic_write.enter_context(
             new_lmdb(self.path, ordered=True) if self.db_type == "lmdb" else new_minidb(self.path)
         )
 
     def __len__(self) -> int:
         """Returns the number of records added so far."""
-        return self._encoded + self._waiting.count
+        return self._encoded + self._buffer.count
 
     def __bool__(self) -> bool:
         return True
@@ -119,10 +119,10 @@ class Writer:
         """
         with self._lock:
             self._check_open()
-            if not (self.fields and self._waiting.add_as_it_is(record)):
+            if not (self.fields and self._buffer.add_unconverted(record)):
                 arrays = self._checked(flattened(record))
-                self._waiting.add(arrays)
-            if self._waiting.bytes > _PIECE_BYTES or self._waiting.count >= _PIECE_RECORDS:
+                self._buffer.add(arrays)
+            if self._buffer.bytes > _PIECE_BYTES or self._buffer.count >= _PIECE_RECORDS:
                 self._flush()
 
     def add_batch(self, batch: Any) -> None:
@@ -175,12 +175,12 @@ class Writer:
                 ((key, record),) = self._last
                 self._put([(key, with_notes(record, RecordNotes(records=self._encoded)))])
                 check_target(self.path, self.db_type, self._overwrite)  # another program may have made it meanwhile
-                self._draft.close()
+                self._atomic_write.close()
             self._closed = self._complete = True
 
     def discard(self) -> None:
         """Drops the records added so far, closes the writer and leaves the path as it was."""
-        with self._lock, contextlib.suppress(_Discarded, DataError), self._draft:
+        with self._lock, contextlib.suppress(_Discarded, DataError), self._atomic_write:
             self._closed = True
             raise _Discarded
 
@@ -237,12 +237,12 @@ class Writer:
     def _start(self, fields: Fields, texts: Sequence[str]) -> None:
         stored = tuple(replace(field, default=None) for field in fields)
         self._notes = Description(stored, tuple(texts), self._classes).as_notes()
-        self.fields, self._encoder, self._waiting = fields, Encoder(fields), WaitingRecords(fields)
+        self.fields, self._encoder, self._buffer = fields, Encoder(fields), RecordBuffer(fields)
 
     def _flush(self) -> None:
-        if self._waiting.count:
+        if self._buffer.count:
             with self._writing():
-                self._write(self._waiting.take(), None)
+                self._write(self._buffer.take(), None)
 
     def _write(self, columns: Sequence[Array | TensorList], sources: Any) -> None:
         try:
@@ -276,7 +276,7 @@ class Writer:
             yield
         except BaseException:
             self._closed = self._failed = True
-            with self._draft:
+            with self._atomic_write:
                 raise
 
 

@@ -14,7 +14,7 @@ import blobflow as bf
 from blobflow.proto.tensors import string_array
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.tools.output.lines import Csv, json_lines
-from blobflow.tools.output.pace import Pace
+from blobflow.tools.output.throughput import RunTimer
 from blobflow.tools.score.class_names import read_class_names
 from blobflow.tools.score.ranking import best
 from support import command
@@ -199,11 +199,11 @@ def test_the_rate_leaves_out_compiling(monkeypatch):
 
     now = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    with Pace(True) as pace:
+    with RunTimer(True) as timer:
         with global_compiler_lock, global_compiler_lock:
             now[0] += 5
         now[0] += 0.5
-        pace.ran()
-    assert pace.summary("1 run", 100) == (
+        timer.ran()
+    assert timer.summary("1 run", 100) == (
         "1 run in 5.50 s, 100 records, 200 records/s apart from 5.00 s for compiling or loading"
     )

@@ -49,7 +49,7 @@ def check(
     errors: list[Error] = []
     copies: list[dict[str, Any]] = []
     writes_files = False
-    for graph, analysis in nets.forecasts(device):
+    for graph, analysis in nets.analyses(device):
         errors += analysis.errors
         for node in analysis.placements:
             # Preflight checks stop at the first operator that writes files, since later ones may read those files.

@@ -51,10 +51,10 @@ def convert(source: Path, name: str) -> None:
             loaded = _loaded(source)
             if to_net or not (to_database or (isinstance(loaded, NetDef) and is_single_net(loaded))):
                 return _write(loaded, name)
-    parts = import_model(source, None, None)
-    model = Model(parts, "cpu")  # building the Model checks the net
+    imported = import_model(source, None, None)
+    model = Model(imported, "cpu")  # building the Model checks the net
     if to_net:
-        return _write(as_single_net(dataclasses.replace(parts, outputs=list(model.outputs))), name)
+        return _write(as_single_net(dataclasses.replace(imported, outputs=list(model.outputs))), name)
     model.save(target)
     note(f"wrote {target}: a model of {counted(len(model.net.op), 'operator')} and its weights")
 

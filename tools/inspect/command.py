@@ -58,18 +58,18 @@ def inspect(
     device = choose_device(device)
     nets = open_nets(files, root, allow_write, model_in(files, "cpu") or _model_of_nets(files))
     nets.give(feeds, shapes)
-    accounts = _accounts(nets, device, batch_size)
+    reports = _reports(nets, device, batch_size)
     if svg or dot:
-        text = drawing.as_dot(accounts)
+        text = drawing.as_dot(reports)
         for path, make in ((dot, str.encode), (svg, drawing.as_svg)):
             if path:
                 with write_whole(path) as file:
                     file.write(make(text))
     if as_json:
-        show_json({"nets": list(map(cost_tables.as_object, accounts))})
+        show_json({"nets": list(map(cost_tables.as_object, reports))})
     else:
-        say("\n\n".join(map(cost_tables.as_text, accounts)))
-    for hint in dict.fromkeys(hint for account in accounts for hint in _hints(account)):
+        say("\n\n".join(map(cost_tables.as_text, reports)))
+    for hint in dict.fromkeys(hint for report in reports for hint in _hints(report)):
         note(f"hint: {hint}")
 
 
@@ -90,26 +90,24 @@ def _model_of_nets(files: Sequence[str]) -> Model | None:
         return None
 
 
-def _accounts(nets: Nets, device: str, batch_size: int | None) -> list[CostReport]:
+def _reports(nets: Nets, device: str, batch_size: int | None) -> list[CostReport]:
     """Returns a cost report for each net, except the init nets before the last."""
     graphs, inputs = list(nets.results), nets.open_inputs()
     batches = dict(zip(graphs, _batch_sizes(graphs), strict=True))
     for name, spec in inputs.items():
         if spec.kind is Kind.TENSOR and "N" in (spec.shape or ()):
             nets.inputs[name] = with_batch(spec, batch_size or batches[graphs[-1]])
-    forecasts = list(nets.forecasts(device, lenient=True))
-    errors: list[Error] = [error for _, analysis in forecasts for error in analysis.errors]
+    analyses = list(nets.analyses(device, lenient=True))
+    errors: list[Error] = [error for _, analysis in analyses for error in analysis.errors]
     raise_all(errors)
-    accounts, held = [], set(nets.params)
-    for graph, analysis in forecasts:
+    reports, held = [], set(nets.params)
+    for graph, analysis in analyses:
         sets_up = not (reads(graph) or graph.batch_sources())
         if graph is graphs[-1] or not sets_up:
             batch = batch_size or batches[graph]
-            accounts.append(
-                CostReport(graph, analysis, nets.results[graph], held - {*inputs}, batch, not nets.is_model)
-            )
+            reports.append(CostReport(graph, analysis, nets.results[graph], held - {*inputs}, batch, not nets.is_model))
         held.update(graph.written if sets_up else ())
-    return accounts
+    return reports
 
 
 def _batch_sizes(graphs: Sequence[Graph]) -> Iterator[int | None]:
@@ -125,12 +123,12 @@ def _batch_sizes(graphs: Sequence[Graph]) -> Iterator[int | None]:
         yield None if len(sizes) > 1 else max(sizes, default=1)
 
 
-def _hints(account: CostReport) -> Iterator[str]:
-    vague = [blob for blob in account.inputs if blob.elements is None]
+def _hints(report: CostReport) -> Iterator[str]:
+    vague = [blob for blob in report.inputs if blob.elements is None]
     if len(vague) > 4:
         yield f"{counted(len(vague), 'input')} have no shape; if they are weights, first name the net that makes them"
         return
-    batches = (blob for step in account.steps if step.node.op.takes_batches for blob in step.outputs)
+    batches = (blob for step in report.steps if step.node.op.takes_batches for blob in step.outputs)
     vague += (blob for blob in batches if blob.is_read and blob.elements is None)
     for blob in vague:
         sizes = ",".join(str(dim) if isinstance(dim, int) else "?" for dim in blob.spec.shape or ()) or "SIZES"

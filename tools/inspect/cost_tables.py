@@ -15,12 +15,12 @@ from blobflow.tools.output.terminal import scaled
 _FIGURES = ("parameters", "multiply-adds", "FLOPs", "memory")
 
 
-def as_object(account: CostReport) -> dict[str, Any]:
+def as_object(report: CostReport) -> dict[str, Any]:
     """Returns the report for `--json`. Unknown figures are null, and `at_least` sums only the known terms."""
-    totals = _totals(account)
+    totals = _totals(report)
     return {
-        "name": account.name,
-        **{key: list(map(_blob, getattr(account, key))) for key in ("inputs", "outputs", "parameters", "state")},
+        "name": report.name,
+        **{key: list(map(_blob, getattr(report, key))) for key in ("inputs", "outputs", "parameters", "state")},
         "operators": [
             {
                 "index": step.node.index,
@@ -30,28 +30,28 @@ def as_object(account: CostReport) -> dict[str, Any]:
                 "outputs": list(map(_blob, step.outputs)),
                 **{key: total.exact for key, total in _figures([step]).items()},
             }
-            for step in account.steps
+            for step in report.steps
         ],
         "totals": {key: total.exact for key, total in totals.items()},
         "at_least": {key: total.at_least for key, total in totals.items()},
     }
 
 
-def as_text(account: CostReport) -> str:
+def as_text(report: CostReport) -> str:
     """Returns the report as tables. The summary comes last, so that it stays in view on a terminal."""
     by_type = defaultdict(list)
-    for step in account.steps:
+    for step in report.steps:
         by_type[step.node.type].append(step)
     heaviest = sorted(by_type.items(), key=lambda item: -_figures(item[1])["flops"].at_least)
-    ends = [("input", blob) for blob in account.inputs] + [("output", blob) for blob in account.outputs]
+    ends = [("input", blob) for blob in report.inputs] + [("output", blob) for blob in report.outputs]
     tables: list[list[Row]] = [
-        _narrowed([row for step in account.steps for row in _step_rows(step)]),
+        _narrowed([row for step in report.steps for row in _step_rows(step)]),
         [{"type": kind, "count": len(steps), **_cells(steps)} for kind, steps in heaviest],
         [{"": role, "blob": blob.name, **_spec_cells(blob)} for role, blob in ends],
     ]
     parts = ["\n".join(table_lines(rows, _FIGURES)) for rows in tables if rows]
-    title = f'net "{account.name}": ' * bool(account.name) + counted(len(account.steps), "operator")
-    return "\n\n".join([title, *parts, "\n".join(_summary(account))])
+    title = f'net "{report.name}": ' * bool(report.name) + counted(len(report.steps), "operator")
+    return "\n\n".join([title, *parts, "\n".join(_summary(report))])
 
 
 def _narrowed(rows: list[Row]) -> list[Row]:
@@ -72,14 +72,14 @@ def _figures(steps: Sequence[OperatorCost]) -> dict[str, Total]:
     }
 
 
-def _totals(account: CostReport) -> dict[str, Total]:
+def _totals(report: CostReport) -> dict[str, Total]:
     # An input of which nothing is known may be a weight whose net was not given.
-    weights = [*account.parameters, *(blob for blob in account.inputs if blob.spec.kind is Kind.UNKNOWN)]
-    return _figures(account.steps) | {
+    weights = [*report.parameters, *(blob for blob in report.inputs if blob.spec.kind is Kind.UNKNOWN)]
+    return _figures(report.steps) | {
         "parameters": add_up(blob.elements for blob in weights),
         "parameter_bytes": add_up(blob.bytes for blob in weights),
-        "state_bytes": add_up(blob.bytes for blob in account.state),
-        "peak_bytes": account.peak,
+        "state_bytes": add_up(blob.bytes for blob in report.state),
+        "peak_bytes": report.peak,
     }
 
 
@@ -112,8 +112,8 @@ def _step_rows(step: OperatorCost) -> Iterator[Row]:
         yield (dict.fromkeys(row) if at else row) | {"output": blob.name, **_spec_cells(blob)}
 
 
-def _summary(account: CostReport) -> Iterator[str]:
-    totals = _totals(account)
+def _summary(report: CostReport) -> Iterator[str]:
+    totals = _totals(report)
 
     def stated(key: str, remark: str = "") -> str:
         number, is_whole = totals[key]
@@ -125,10 +125,10 @@ def _summary(account: CostReport) -> Iterator[str]:
     def rounded(key: str) -> str:
         return stated(key, f" ({scaled(totals[key].at_least)})" * (totals[key].at_least >= 1000))
 
-    peak = account.peak_step
+    peak = report.peak_step
     where = f" at op {peak.node.index} ({peak.node.type}), besides parameters" if peak else ""
     yield f"parameters     {stated('parameters', ', in ' + scaled(totals['parameter_bytes'].at_least, 'B'))}"
-    if account.state:
+    if report.state:
         yield f"other state    {stated('state_bytes')}"
     yield f"multiply-adds  {rounded('multiply_adds')}"
     yield f"FLOPs          {rounded('flops')}"

@@ -21,13 +21,13 @@ node [fontname="Helvetica" fontsize=11 shape=plain]
 edge [fontname="Helvetica" fontsize=9 arrowsize=0.6 color="#666666"]"""
 
 
-def as_dot(accounts: Sequence[CostReport]) -> str:
+def as_dot(reports: Sequence[CostReport]) -> str:
     """Returns the DOT source. Nodes are numbered, so that a net's names appear only in labels."""
     lines = [_HEAD]
-    for number, account in enumerate(accounts):
-        title = _text(account.name or "net")
+    for number, report in enumerate(reports):
+        title = _text(report.name or "net")
         lines += [f"subgraph cluster_{number} {{", f"label=<<b>{title}</b>> pencolor=none"]
-        lines += [*_statements(account, f"n{number}_"), "}"]
+        lines += [*_statements(report, f"n{number}_"), "}"]
     return "\n".join([*lines, "}\n"])
 
 
@@ -41,16 +41,16 @@ def as_svg(dot: str) -> bytes:
         raise Error(f"Graphviz failed: {error.stderr.decode(errors='replace').strip()[:500]}") from None
 
 
-def _statements(account: CostReport, prefix: str) -> Iterator[str]:
+def _statements(report: CostReport, prefix: str) -> Iterator[str]:
     # Without their init net, weights look like inputs. Unlike data, they have no shape and are never a first input.
-    leading = {step.inputs[0] for step in account.steps if step.inputs}
-    ends = [blob for blob in account.inputs if blob in leading or blob.spec.shape is not None]
-    inside = {*account.parameters, *account.state, *account.inputs} - {*ends}
-    readers = Counter(blob for step in account.steps for blob in set(step.inputs))
+    leading = {step.inputs[0] for step in report.steps if step.inputs}
+    ends = [blob for blob in report.inputs if blob in leading or blob.spec.shape is not None]
+    inside = {*report.parameters, *report.state, *report.inputs} - {*ends}
+    readers = Counter(blob for step in report.steps for blob in set(step.inputs))
     home = {blob: f"{prefix}in{at}" for at, blob in enumerate(ends)}
     boxes: dict[str, list[OperatorCost]] = {}
     edges: dict[tuple[str, str], str] = {}  # for each edge, the device that it copies to, or ""
-    for step in account.steps:
+    for step in report.steps:
         if step.outputs and inside.issuperset(step.outputs):
             continue  # the operator only makes a parameter
         taken = [blob for blob in dict.fromkeys(step.inputs) if blob not in inside]
@@ -70,7 +70,7 @@ def _statements(account: CostReport, prefix: str) -> Iterator[str]:
     for box, steps in boxes.items():
         colour = _HOST if steps[0].device == "cpu" else _GPU
         yield _box(box, colour, [_cell(step, inside, step is steps[-1]) for step in steps])
-    for at, blob in enumerate(blob for blob in account.outputs if blob in home):
+    for at, blob in enumerate(blob for blob in report.outputs if blob in home):
         yield _end(f"{prefix}out{at}", blob)
         edges[home[blob], f"{prefix}out{at}"] = ""
     for (tail, head), copy in edges.items():

@@ -84,9 +84,9 @@ class Npz:
         """Syncs what has been added to disk, and returns a JSON-compatible position for `resume_from`."""
         return [self._spools.mark(), {name: asdict(column) for name, column in self._columns.items()}]
 
-    def go_on_from(self, mark: Any) -> None:
+    def resume_from(self, mark: Any) -> None:
         sizes, columns = mark
-        self._spools.go_on_from(sizes)
+        self._spools.resume_from(sizes)
         self._columns = {name: _Column(**fields) for name, fields in columns.items()}
 
     def save(self) -> list[dict[str, Any]]:

@@ -32,9 +32,9 @@ class Lines:
     def mark(self) -> Any:
         return [self._spools.mark(), self._csv.shapes, self._rows]
 
-    def go_on_from(self, mark: Any) -> None:
+    def resume_from(self, mark: Any) -> None:
         sizes, self._csv.shapes, self._rows = mark
-        self._spools.go_on_from(sizes)
+        self._spools.resume_from(sizes)
 
     def save(self) -> list[dict[str, Any]]:
         with write_whole(self.output) as file:

@@ -48,7 +48,7 @@ class Spools(contextlib.ExitStack):
                 os.fsync(file.fileno())
         return dict(self.sizes)
 
-    def go_on_from(self, mark: Mapping[str, int]) -> None:
+    def resume_from(self, mark: Mapping[str, int]) -> None:
         """Reopens the spool files, and truncates them to their sizes at `mark`."""
         assert self._lasting
         self.sizes = dict(mark)

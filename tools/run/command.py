@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, get_args
 import click
 import numpy as np
 
-from blobflow.importers.parts import all_ops
+from blobflow.importers.imported_model import all_ops
 from blobflow.model.model import Model, load
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import EndOfData, NetError, counted, did_you_mean
@@ -28,7 +28,7 @@ from blobflow.tools.run import last_values
 from blobflow.tools.run.job import CheckpointedJob
 from blobflow.tools.run.loop import run_net
 from blobflow.tools.run.profile_report import reported
-from blobflow.tools.score.request import TakesLists, request_of, scoring_options
+from blobflow.tools.score.options import TakesLists, parse_scoring_options, scoring_options
 from blobflow.workspace.workspace import Workspace
 
 P = ParamSpec("P")
@@ -107,7 +107,7 @@ def run(
     root: Path,
     allow_write: Sequence[Path],
     as_json: bool,
-    **scoring: Any,
+    **scoring_values: Any,
 ) -> None:
     """Run a net, a plan or a model, or score a data set with a model.
 
@@ -117,10 +117,10 @@ def run(
     """
     if output and output.suffix.lower() not in SUFFIXES:
         raise click.BadParameter(f"the name must end in one of {', '.join(SUFFIXES)}", param_hint="--output")
-    request = request_of(scoring)
-    if request and (checkpoint or iterations is not None):
+    scoring = parse_scoring_options(scoring_values)
+    if scoring and (checkpoint or iterations is not None):
         raise click.UsageError("--data scores every record once, so it takes neither --iterations nor --checkpoint")
-    read = [*files, *feeds.values(), *filter(None, [request.data, request.classes] if request else [])]
+    read = [*files, *feeds.values(), *filter(None, [scoring.data, scoring.classes] if scoring else [])]
     check_spared(output, "--output", read)
     check_spared(trace if profile else None, "--trace", read)
     if every and not checkpoint:
@@ -128,7 +128,7 @@ def run(
     arrays = {name: load_feed(path) for name, path in feeds.items()}
     device = choose_device(device)
     model = model_in(files, device, precision)
-    if request and not model:
+    if scoring and not model:
         if len(files) > 1:
             raise click.UsageError("--data needs one model: a folder, or the predict net of a pair")
         model = load(files[0], device, precision=precision)
@@ -160,10 +160,10 @@ def run(
             _alone(workspace.run, earlier)
         times = 1 if iterations is None else iterations
         with reported(trace, as_json) if profile else contextlib.nullcontext():
-            if request and model:
+            if scoring and model:
                 from blobflow.tools.score.scoring import score  # imported late, because it is slow to import
 
-                score(model, workspace, request, arrays, fetch, results, as_json)
+                score(model, workspace, scoring, arrays, fetch, results, as_json)
                 last: dict[str, Value] = {}
             elif isinstance(main, Model):
                 last = _alone(_run_model, main, arrays, names, times)
@@ -173,7 +173,7 @@ def run(
                 last = _alone(run_net, workspace, main, names, iterations, results, job)
         if results:
             last_values.save(results, last, as_json)
-        elif not request:
+        elif not scoring:
             last_values.show(last, bool(fetch), as_json)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.importers.parts import all_ops
+from blobflow.importers.imported_model import all_ops
 from blobflow.operators.data.saved.checkpoint import FILE_NAME, Checkpoint
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.atomic import remove_abandoned
@@ -87,12 +87,12 @@ class CheckpointedJob(contextlib.ExitStack):
                 f"give --output that ending, or {_START_AGAIN}",
             )
         try:
-            workspace.go_back_to(saved)
+            workspace.restore_from(saved)
         except Error as error:
             error.place = ", ".join(filter(None, [str(self.file), error.place]))
             raise
         if results and joined:
-            results.go_on_from(earlier["mark"])
+            results.resume_from(earlier["mark"])
 
     def save(self, workspace: Workspace, runs: int, last: Mapping[str, Value], data_has_ended: bool = False) -> None:
         """Writes a checkpoint. It includes the fetched blobs in `last`, so that a finished job can show them again."""

@@ -20,10 +20,10 @@ from blobflow.runtime.ir.values import LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.transforms.reading import Reading
 from blobflow.streaming.nets import valid_in_all
 from blobflow.tools.inputs import check_spared
-from blobflow.tools.output.pace import Pace, list_skipped
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Lines, Results
 from blobflow.tools.output.terminal import note
+from blobflow.tools.output.throughput import RunTimer, list_skipped
 from blobflow.tools.run.job import CheckpointedJob
 from blobflow.workspace.pipeline import Pipeline
 from blobflow.workspace.workspace import Workspace
@@ -62,7 +62,7 @@ def run_net(
             note(f"resuming from {job.file}, after {counted(runs, 'run')}")
     earlier, ended = runs, False
     with (
-        Pace(bool(pipeline.takers)) as pace,
+        RunTimer(bool(pipeline.takers)) as timer,
         _signals_held(job is not None) as signals,
         progress(expected, earlier) as update,
     ):
@@ -78,7 +78,7 @@ def run_net(
                 _add(results, last, joined, taken if padded else ())
             if job and runs % job.every == 0:
                 job.save(workspace, runs, last)
-            pace.ran()
+            timer.ran()
             update(runs, records, last)
         if job:
             job.save(workspace, runs, last, ended)
@@ -87,7 +87,7 @@ def run_net(
     device = get_device(workspace.device or "cpu")
     if isinstance(device, Gpu):
         device.synchronize()
-    note(pace.summary(counted(runs - earlier, "run"), records if pipeline.takers else None))
+    note(timer.summary(counted(runs - earlier, "run"), records if pipeline.takers else None))
     list_skipped(pipeline)
     if results and not runs and limit != 0:
         raise DataError("the data ended before the first run did, so there is nothing to save")

@@ -12,7 +12,7 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.preprocessing import LABEL_NAMES, image_field, is_encoded
 from blobflow.streaming.sources import is_net, write_net
-from blobflow.tools.score.request import ScoringOptions
+from blobflow.tools.score.options import ScoringOptions
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import Pipeline, with_arguments
 
@@ -22,13 +22,13 @@ _UNNAMED = re.compile(r"field\d+|arr_\d+")
 class Data:
     """The data to score, as a net that reads `fields`. The caller may add operators to the net before `open`."""
 
-    def __init__(self, workspace: Workspace, request: ScoringOptions) -> None:
-        self.name, self.workspace = request.data, workspace
-        self._arguments: dict[str, object] = {"on_error": request.on_error} if request.on_error else {}
+    def __init__(self, workspace: Workspace, options: ScoringOptions) -> None:
+        self.name, self.workspace = options.data, workspace
+        self._arguments: dict[str, object] = {"on_error": options.on_error} if options.on_error else {}
         self._by_name = False
-        self.is_net = is_net(request.data, workspace.folder.root)
+        self.is_net = is_net(options.data, workspace.folder.root)
         if self.is_net:
-            self.net = net_from(request.data)
+            self.net = net_from(options.data)
             if [op.type for op in self.net.op].count("CreateReader") != 1 or not self.net.external_output:
                 raise NetError(f"{self.name} is a net, so as --data it needs one CreateReader and external_output")
             self._arguments |= {"epochs": 1, "shuffle": 0, "last_batch": "partial"}
@@ -37,7 +37,7 @@ class Data:
             self.fields = {name: specs[name] for name in picked(self.name, specs, self.net.external_output, "blob")}
         else:
             try:
-                written = write_net(request.data, workspace, [], None, self._arguments)
+                written = write_net(options.data, workspace, [], None, self._arguments)
             except Error as error:
                 self.reword(error)
                 raise
@@ -60,13 +60,13 @@ class Data:
         net.external_output[:] = names
         return Pipeline(self.workspace, net, names)
 
-    def label(self, request: ScoringOptions, fed: Collection[str] = ()) -> str | None:
+    def label(self, options: ScoringOptions, fed: Collection[str] = ()) -> str | None:
         """Returns the label's field: `--label`, or one with a usual name.
 
         Among unnamed fields it is the last, if that holds one integer and feeds no input.
         """
-        if request.label is not None:
-            return picked(self.name, self.fields, [request.label])[0]
+        if options.label is not None:
+            return picked(self.name, self.fields, [options.label])[0]
         single = [name for name, spec in self.fields.items() if _is_single(spec)]
         named = [name for usual in LABEL_NAMES for name in single if name.lower() == usual]
         last = list(self.fields)[-1]
@@ -74,22 +74,22 @@ class Data:
             return last if self.fields[last].dtype.kind in "iu" else None
         return next(iter(named), None)
 
-    def match(self, inputs: Mapping[str, Spec], request: ScoringOptions) -> dict[str, str]:
+    def match(self, inputs: Mapping[str, Spec], options: ScoringOptions) -> dict[str, str]:
         """Returns the field for each input: from `--input`, else by name, else the only one that fits."""
         chosen = {}
-        for name, field in request.inputs.items():
+        for name, field in options.inputs.items():
             if name not in inputs:
                 hint = did_you_mean(name, inputs, f"the inputs are {listed(inputs)}")
                 raise NetError(f'--input names "{name}", which is not an input that the model needs', hint)
             chosen[name] = picked(self.name, self.fields, [field])[0]
         chosen = {name: name for name in inputs if name in self.fields} | chosen
         left = [name for name in inputs if name not in chosen]
-        taken = {*chosen.values(), *request.keep, self.label(request)}
+        taken = {*chosen.values(), *options.keep, self.label(options)}
         free = {name: spec for name, spec in self.fields.items() if name not in taken}
         if left and len(free) - len(left) in (0, 1) and all(map(_UNNAMED.fullmatch, free)):
             if len(free) == len(left) or _is_single(free[list(free)[-1]]):
                 chosen |= dict(zip(left, free, strict=False))
-        elif len(left) == 1 and (field := _only_choice(free, inputs[left[0]], request)):
+        elif len(left) == 1 and (field := _only_choice(free, inputs[left[0]], options)):
             chosen[left[0]] = field
         for name in (name for name in left if name not in chosen):
             error = NetError(
@@ -105,8 +105,8 @@ def _is_single(spec: Spec) -> bool:
     return spec.is_known and not spec.ragged and not spec.lod_level and all(dim == 1 for dim in spec.shape[1:])
 
 
-def _only_choice(fields: Mapping[str, Spec], wanted: Spec, request: ScoringOptions) -> str:
-    takes_images = request.image or request.size or len(wanted.shape or "NCHW") == 4
+def _only_choice(fields: Mapping[str, Spec], wanted: Spec, options: ScoringOptions) -> str:
+    takes_images = options.image or options.size or len(wanted.shape or "NCHW") == 4
     if len(fields) > 1 and takes_images:
         with contextlib.suppress(NetError):
             return image_field(fields, None, True)

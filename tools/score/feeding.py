@@ -84,7 +84,7 @@ def dtypes_for(field: Spec, wanted: Spec) -> list[DType]:
     return [wanted.dtype if convertible else field.dtype]
 
 
-def forms_of(name: str, field: Spec, wanted: Spec) -> list[InputFormat]:
+def formats_of(name: str, field: Spec, wanted: Spec) -> list[InputFormat]:
     """Returns the InputFormats in which a field might fit an input, the likeliest first."""
     dtypes, dims = dtypes_for(field, wanted), field.shape[1:]
     if levels := wanted.lod_level:
@@ -93,13 +93,15 @@ def forms_of(name: str, field: Spec, wanted: Spec) -> list[InputFormat]:
         rows = [stated] if wanted.shape and same else [row, (*row, 1)]
         return [InputFormat(name, dtype, row, lod_level=levels) for row in rows for dtype in dtypes]
     dims = (None, *dims) if field.lod_level else dims
-    forms = [InputFormat(name, dtype, shape, None, axes) for shape, axes in _shapes(dims, wanted) for dtype in dtypes]
-    return likeliest_first(forms, wanted)
+    formats = [InputFormat(name, dtype, shape, None, axes) for shape, axes in _shapes(dims, wanted) for dtype in dtypes]
+    return likeliest_first(formats, wanted)
 
 
-def likeliest_first(forms: list[InputFormat], wanted: Spec) -> list[InputFormat]:
+def likeliest_first(formats: list[InputFormat], wanted: Spec) -> list[InputFormat]:
     """Sorts formats that conflict with the input's shape last. They stay, as that shape may be only an example."""
-    return sorted(forms, key=lambda form: bool(wanted.shape) and shapes_conflict(form.shape, wanted.shape[1:]))
+    return sorted(
+        formats, key=lambda input_format: bool(wanted.shape) and shapes_conflict(input_format.shape, wanted.shape[1:])
+    )
 
 
 def _shapes(dims: tuple[Any, ...], wanted: Spec) -> Iterator[tuple[tuple[Dim, ...], tuple[int, ...] | None]]:

@@ -33,17 +33,17 @@ class Batching:
 class Fitting:
     """Chooses an InputFormat for each of a model's inputs, then the batching. `feeds` are constant inputs."""
 
-    def __init__(self, model: Model, feeds: Mapping[str, Any], folder: PathSandbox) -> None:
-        self._model, self._graph = model, Graph(model.net, folder)
+    def __init__(self, model: Model, feeds: Mapping[str, Any], sandbox: PathSandbox) -> None:
+        self._model, self._graph = model, Graph(model.net, sandbox)
         self._inferred: dict[object, dict[str, Spec]] = {}
         self._given = {**model.inputs, **{name: input_spec(value) for name, value in {**model.params, **feeds}.items()}}
-        self.forms: dict[str, InputFormat] = {}
+        self.formats: dict[str, InputFormat] = {}
         self._stated = next(
             (s.shape[0] for n, s in model.inputs.items() if n not in feeds and _has_fixed_rows(s)), None
         )
 
-    def _infer(self, forms: Mapping[str, InputFormat], batch: Dim) -> dict[str, Spec]:
-        key = tuple((name, form.spec(batch)) for name, form in forms.items())
+    def _infer(self, formats: Mapping[str, InputFormat], batch: Dim) -> dict[str, Spec]:
+        key = tuple((name, input_format.spec(batch)) for name, input_format in formats.items())
         if key not in self._inferred:
             given = self._given | dict(key)
             analysis = analyse_shapes(self._graph, given, None)
@@ -51,24 +51,24 @@ class Fitting:
             self._inferred[key] = given | blob_specs(self._graph, analysis)
         return self._inferred[key]
 
-    def problem(self, name: str, form: InputFormat) -> Error | None:
+    def problem(self, name: str, input_format: InputFormat) -> Error | None:
         """Returns the error that the model raises for this format with those chosen so far, or None if it fits."""
         try:
-            self._infer({**self.forms, name: form}, self._stated or "N")
+            self._infer({**self.formats, name: input_format}, self._stated or "N")
         except Error as error:
             return error
         return None
 
-    def choose(self, name: str, forms: Sequence[InputFormat], hint: str) -> InputFormat:
-        for form in forms:
-            if not self.problem(name, form):
-                self.forms[name] = form
-                return form
+    def choose(self, name: str, formats: Sequence[InputFormat], hint: str) -> InputFormat:
+        for input_format in formats:
+            if not self.problem(name, input_format):
+                self.formats[name] = input_format
+                return input_format
         error = NetError(
-            f'the input "{name}" does not take field "{forms[0].field}" as {forms[0].spec("N")}',
+            f'the input "{name}" does not take field "{formats[0].field}" as {formats[0].spec("N")}',
             hint,
         )
-        error.details = [line for line in str(self.problem(name, forms[0])).splitlines() if "hint: " not in line][:6]
+        error.details = [line for line in str(self.problem(name, formats[0])).splitlines() if "hint: " not in line][:6]
         raise error
 
     def batching(self, outputs: Sequence[str], asked: bool, size: int | None, device: str) -> Batching:
@@ -76,13 +76,13 @@ class Fitting:
 
         An output that summarises a batch, such as a loss, is left out unless it is `asked` for or is the only one.
         """
-        general = self._infer(self.forms, self._stated or "N")
+        general = self._infer(self.formats, self._stated or "N")
         moving = [spec for name, spec in general.items() if name not in self._model.params and spec.kind is Kind.TENSOR]
         held = [self._stated] if self._stated else self._held_by_reshapes(general)
         fixed: list[Any] = held or [spec.shape[0] for spec in moving if _has_fixed_rows(spec) and spec.shape[1:]]
         usual = max(1, min(_MOST_RECORDS, _BLOB_BYTES[device[:3]] // self._record_bytes(moving)))
         size = size or 1 << usual.bit_length() - 1
-        if not any(form.varies for form in self.forms.values()):
+        if not any(input_format.varies for input_format in self.formats.values()):
             # Two sizes are tried, since a size that is hard-coded in the model might equal one of them.
             trials: list[tuple[int, ...]] = [] if held else [(size, size + 1)]
             trials += [(n,) for n in list(dict.fromkeys(fixed))[:_SIZES_TRIED] if n != 1]
@@ -91,7 +91,7 @@ class Fitting:
                 if all(found) and found[0] == found[-1]:
                     read = max(1, size // sizes[0]) * sizes[0]
                     return Batching(sizes[0], len(sizes) == 1, read, dict.fromkeys(found[0], True), general)
-        single = self._infer(self.forms, 1)
+        single = self._infer(self.formats, 1)
         return Batching(1, True, size, {name: self._has_rows(single[name], 1) for name in outputs}, single)
 
     def _held_by_reshapes(self, specs: Mapping[str, Spec]) -> list[Any]:
@@ -112,7 +112,7 @@ class Fitting:
         if not spec.shape or spec.lod_level or spec.ragged:
             return False
         # A LoD batch's shape does not show its number of sequences, so this is a guess, which each run checks.
-        return spec.shape[0] == batch or (spec.shape[0] is None and any(f.lod_level for f in self.forms.values()))
+        return spec.shape[0] == batch or (spec.shape[0] is None and any(f.lod_level for f in self.formats.values()))
 
     def _with_rows(self, outputs: Sequence[str], batch: int, asked: bool) -> list[str]:
         """Returns the outputs to write at this batch size.
@@ -120,7 +120,7 @@ class Fitting:
         The list is empty if the model refuses the size, or if some output needs records to run one at a time.
         """
         try:
-            specs = self._infer(self.forms, batch)
+            specs = self._infer(self.formats, batch)
         except Error:
             return []
         rows = [name for name in outputs if self._has_rows(specs[name], batch)]

@@ -16,7 +16,7 @@ from blobflow.streaming.preprocessing import add_preprocessing, is_encoded, pixe
 from blobflow.tools.score.data import Data
 from blobflow.tools.score.feeding import InputFormat, likeliest_first
 from blobflow.tools.score.fitting import Fitting
-from blobflow.tools.score.request import ScoringOptions
+from blobflow.tools.score.options import ScoringOptions
 from blobflow.workspace.pipeline import set_arguments
 
 _SIZE = 224
@@ -26,36 +26,36 @@ _CAFFE_POOLING = 3  # the legacy_pad that Caffe's translator writes
 _SCALE = "--mean and --std are for pixels from 0 to 1"
 
 
-def needs_preparing(field: Spec, wanted: Spec, request: ScoringOptions) -> bool:
+def needs_preparing(field: Spec, wanted: Spec, options: ScoringOptions) -> bool:
     """Whether a field needs preprocessing.
 
     Image files do, unless the model decodes them itself. Raw pixels do only if an option asks for a resize.
     """
     if field.dtype == STRING:
         return is_encoded(field, True) and wanted.dtype != STRING
-    asked = request.image or request.size or request.resize
+    asked = options.image or options.size or options.resize
     return bool(asked and (is_encoded(field, True) or raw_layout(field, True)))
 
 
-def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, request: ScoringOptions) -> str:
+def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, options: ScoringOptions) -> str:
     """Adds preprocessing to the data's net, chooses the input's format, and returns a description of the steps."""
     spec, wanted = data.fields[field], model.inputs[name]
     encoded = is_encoded(spec, True)
-    if request.color and not encoded:
+    if options.color and not encoded:
         raise NetError(f'--color is for image files, but field "{field}" holds pixels, which stay in their order')
-    if request.resize and request.image == "whole":
+    if options.resize and options.image == "whole":
         raise NetError("--resize goes with --image eval, since --image whole crops nothing")
-    as_bytes = _takes_bytes(model, name) and (wanted.dtype == np.uint8 or not (request.mean or request.std))
-    if as_bytes and (request.mean or request.std):
+    as_bytes = _takes_bytes(model, name) and (wanted.dtype == np.uint8 or not (options.mean or options.std))
+    if as_bytes and (options.mean or options.std):
         raise NetError(f'the input "{name}" takes uint8 pixels as they are, so --mean and --std do not apply')
     if encoded:
-        channels: list[Any] = [1] if request.color == "gray" else [3] if request.color else [3, 1]
+        channels: list[Any] = [1] if options.color == "gray" else [3] if options.color else [3, 1]
     else:
         layout = raw_layout(spec, True)
         channels = [spec.shape[1 + layout.index("C")] if "C" in layout else 1]
     dtype = np.dtype(np.uint8) if as_bytes else wanted.dtype if wanted.dtype in ("float16", "float64") else np.float32
 
-    def options(size: tuple[int, int] | None) -> dict[InputFormat, tuple[str, int, tuple[int, int]]]:
+    def formats_for(size: tuple[int, int] | None) -> dict[InputFormat, tuple[str, int, tuple[int, int]]]:
         found: dict[InputFormat, Any] = {}
         for layout, count, sides in (
             (layout, count, sides) for count in channels for layout, sides in _sizes(wanted, size)
@@ -66,25 +66,29 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, r
                 found.setdefault(InputFormat(field, np.dtype(dtype), fed), (layout, count, sides))
         return found
 
-    ways = options(request.size)
-    forms = likeliest_first(list(ways), wanted)
+    ways = formats_for(options.size)
+    formats = likeliest_first(list(ways), wanted)
     try:
-        layout, count, size = ways[fitting.choose(name, forms, "")]
+        layout, count, size = ways[fitting.choose(name, formats, "")]
     except NetError as error:
-        fit = [n for n in _USUAL_SIZES if any(not fitting.problem(name, form) for form in options((n, n)))]
+        fit = [
+            n
+            for n in _USUAL_SIZES
+            if any(not fitting.problem(name, input_format) for input_format in formats_for((n, n)))
+        ]
         error.hint = f"it takes --size {' or '.join(map(str, fit[:4]))}" if fit else "check --size and --color"
         raise
     if count == 3 and not as_bytes:
-        _check_stated(model, name, request, encoded)
-    color = (request.color or ("gray" if count == 1 else "rgb")) if encoded else None
-    if request.resize and request.resize < max(size):
-        raise NetError(f"--resize must be at least the size, {max(size)}, not {request.resize}")
-    keywords = {"image": "eval", "size": size, "resize": request.resize, "color": color, "image_field": field}
-    keywords |= _statistics(request, count, spec.dtype != np.float32)
+        _check_stated(model, name, options, encoded)
+    color = (options.color or ("gray" if count == 1 else "rgb")) if encoded else None
+    if options.resize and options.resize < max(size):
+        raise NetError(f"--resize must be at least the size, {max(size)}, not {options.resize}")
+    keywords = {"image": "eval", "size": size, "resize": options.resize, "color": color, "image_field": field}
+    keywords |= _statistics(options, count, spec.dtype != np.float32)
     add_preprocessing(data.net, data.workspace, data.fields, keywords, (None, None))
     resize, last = data.net.op[-2:]
     set_arguments(last, {"output_layout": layout} | ({"dtype": "uint8", "mean": 0, "std": 1} if as_bytes else {}))
-    if request.image == "whole":
+    if options.image == "whole":
         set_arguments(resize, {"shorter": None, "size": size})
         steps = "resized to {}x{}".format(*size)
     else:
@@ -99,27 +103,28 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, r
     return f"{steps}, {order}, {layout}, {_formula(used['mean'], used['std'], spec.dtype != np.float32)}{origin}"
 
 
-def scaled(form: InputFormat, field: Spec, name: str, request: ScoringOptions) -> tuple[InputFormat, str]:
+def scaled(input_format: InputFormat, field: Spec, name: str, options: ScoringOptions) -> tuple[InputFormat, str]:
     """Applies --mean and --std to a field that is not resized. Both are required to feed uint8 to a float input."""
-    bytes_in = field.dtype == np.uint8 and form.dtype.kind == "f"
-    if not (bytes_in or request.mean or request.std):
-        return form, ""
-    if not (request.mean and request.std):
+    bytes_in = field.dtype == np.uint8 and input_format.dtype.kind == "f"
+    if not (bytes_in or options.mean or options.std):
+        return input_format, ""
+    if not (options.mean and options.std):
         raise NetError(
-            f'to feed "{name}" ({form.dtype}) from "{form.field}" ({field.dtype}), give both --mean and --std',
+            f'to feed "{name}" ({input_format.dtype}) from "{input_format.field}" ({field.dtype}), '
+            "give both --mean and --std",
             f"{_SCALE}: --mean 0 --std 1 feeds that range, and --mean 0 --std 1/255 feeds 0 to 255",
         )
-    layout = raw_layout(field, True) if not field.lod_level and not form.lod_level else ""
+    layout = raw_layout(field, True) if not field.lod_level and not input_format.lod_level else ""
     axis = layout.find("C")
-    _statistics(request, field.shape[1 + axis] if axis >= 0 else 1, field.dtype == np.uint8)
-    dtype = form.dtype if form.dtype.kind == "f" else np.dtype(np.float32)
+    _statistics(options, field.shape[1 + axis] if axis >= 0 else 1, field.dtype == np.uint8)
+    dtype = input_format.dtype if input_format.dtype.kind == "f" else np.dtype(np.float32)
     shape = (-1, *[1] * (len(layout) - axis - 1)) if axis >= 0 else (1,)
     mean, std = (
         freeze((np.array(values) * (255 if field.dtype == np.uint8 else 1)).astype(dtype).reshape(shape).copy())
-        for values in (request.mean, request.std)
+        for values in (options.mean, options.std)
     )
-    form = dataclasses.replace(form, dtype=dtype, statistics=(mean, std))
-    return form, _formula(request.mean, request.std, field.dtype == np.uint8)
+    input_format = dataclasses.replace(input_format, dtype=dtype, statistics=(mean, std))
+    return input_format, _formula(options.mean, options.std, field.dtype == np.uint8)
 
 
 def _sizes(wanted: Spec, given: tuple[int, int] | None) -> list[tuple[str, tuple[int, int]]]:
@@ -140,8 +145,8 @@ def _takes_bytes(model: Model, name: str) -> bool:
     return bool(dtype == np.uint8) or (dtype is None and casts)
 
 
-def _statistics(request: ScoringOptions, channels: Any, of_bytes: bool) -> dict[str, Any]:
-    given = {"mean": request.mean, "std": request.std}
+def _statistics(options: ScoringOptions, channels: Any, of_bytes: bool) -> dict[str, Any]:
+    given = {"mean": options.mean, "std": options.std}
     for key, values in given.items():
         if values and len(values) not in (1, channels):
             raise NetError(f"--{key} has {len(values)} values, but needs one, or one for each of {channels} channels")
@@ -154,12 +159,12 @@ def _statistics(request: ScoringOptions, channels: Any, of_bytes: bool) -> dict[
     return given
 
 
-def _check_stated(model: Model, name: str, request: ScoringOptions, encoded: bool) -> None:
+def _check_stated(model: Model, name: str, options: ScoringOptions, encoded: bool) -> None:
     """Requires explicit --color, --mean and --std for a model that looks like Caffe's.
 
     Model files do not record their preprocessing, and for that family ImageNet's defaults give wrong scores.
     """
-    missing = [f"--{key}" for key in ("color", "mean", "std")[not encoded :] if getattr(request, key) is None]
+    missing = [f"--{key}" for key in ("color", "mean", "std")[not encoded :] if getattr(options, key) is None]
     net = model.net
     if any(a.name == "legacy_pad" and a.i == _CAFFE_POOLING for op in net.op for a in op.arg):
         sign = "was translated from Caffe"

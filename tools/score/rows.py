@@ -10,8 +10,8 @@ from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.ir.values import Array, Ragged, Value
 from blobflow.tools.score.class_names import read_class_names
+from blobflow.tools.score.options import ScoringOptions
 from blobflow.tools.score.ranking import Labels, best, looked_up
-from blobflow.tools.score.request import ScoringOptions
 from blobflow.workspace.pipeline import unused_name
 
 _TOP_K = 5
@@ -38,16 +38,16 @@ class Columns:
         self,
         outputs: Mapping[str, Value],
         softmax: Collection[str],
-        request: ScoringOptions,
+        options: ScoringOptions,
         folders: Sequence[str],
         suffix: str,
     ) -> None:
         scores = {name: count for name, value in outputs.items() if (count := _classes(value))}
         likely = {name: count for name, count in scores.items() if name in softmax}
-        usual = _TOP_K if request.classes or (likely and suffix != ".npz") else 0
-        self._k = usual if request.top_k is None else request.top_k
+        usual = _TOP_K if options.classes or (likely and suffix != ".npz") else 0
+        self._k = usual if options.top_k is None else options.top_k
         self._ranked = (likely or scores) if self._k else {}
-        if not self._ranked and (self._k or request.classes):
+        if not self._ranked and (self._k or options.classes):
             shapes = ", ".join(f'"{name}" is {_described(value)}' for name, value in outputs.items())
             raise NetError(
                 f"--top-k and --classes need an output with a score for each class, but {shapes}"
@@ -57,10 +57,10 @@ class Columns:
             )
         # With several classification heads, it is unknown which one the label and the names belong to.
         self._main = next(iter(self._ranked)) if len(self._ranked) == 1 else None
-        if request.classes and not self._main:
+        if options.classes and not self._main:
             raise NetError(f"--classes could be for any of {', '.join(self._ranked)}", "pick one with --fetch")
         count = self._ranked[self._main] if self._main else 0
-        names = read_class_names(request.classes, count) if request.classes else []
+        names = read_class_names(options.classes, count) if options.classes else []
         self._labels = Labels(folders if self._main else (), names, count)
         self._names, self._folders = string_array(list(self._labels.names)), string_array(list(folders))
         self._suffix, self._counted, self._unsound, self._begun = suffix, False, 0, False

@@ -19,21 +19,26 @@ from blobflow.workspace.pipeline import Pipeline
 
 class Runner:
     def __init__(
-        self, model: Model, forms: Mapping[str, InputFormat], batching: Batching, constants: dict[str, Any]
+        self, model: Model, formats: Mapping[str, InputFormat], batching: Batching, constants: dict[str, Any]
     ) -> None:
-        self._model, self._forms, self._batching, self._constants = model, forms, batching, constants
+        self._model, self._formats, self._batching, self._constants = model, formats, batching, constants
 
     def start(self, fields: Mapping[str, Value], rows: Rows) -> list[tuple[int, dict[str, Value]]]:
         """Launches the runs for one batch. Returns each run's record count and outputs, still on their device."""
         batching, count, runs = self._batching, len(rows.ids), []
-        for form in self._forms.values():
-            if len(fields[form.field]) != count:
-                raise DataError(f'"{form.field}" has {len(fields[form.field])} rows for {counted(count, "record")}')
+        for input_format in self._formats.values():
+            if len(fields[input_format.field]) != count:
+                raise DataError(
+                    f'"{input_format.field}" has {len(fields[input_format.field])} rows for {counted(count, "record")}'
+                )
         for first in range(0, count, batching.size):
             stop = min(first + batching.size, count)
             size = batching.size if batching.exact else stop - first
             try:
-                feeds = {name: form.feed(fields[form.field], first, stop, size) for name, form in self._forms.items()}
+                feeds = {
+                    name: input_format.feed(fields[input_format.field], first, stop, size)
+                    for name, input_format in self._formats.items()
+                }
                 outputs = self._model.run(self._constants | feeds, fetch=batching.outputs)
             except Error as error:
                 span = " to ".join(dict.fromkeys(rows.source(int(rows.ids[i])) for i in (first, stop - 1)))
@@ -53,8 +58,8 @@ class Runner:
             parts = [(count, _as_array(move(outputs[name], CPU))) for count, outputs in runs]
             batches = [array[:count] if has_rows else array[np.newaxis] for count, array in parts]
             spec = self._batching.specs[name]
-            steady = spec.shape is not None and all(isinstance(size, int) for size in spec.shape[has_rows:])
-            if steady or not self._batching.exact:
+            is_fixed = spec.shape is not None and all(isinstance(size, int) for size in spec.shape[has_rows:])
+            if is_fixed or not self._batching.exact:
                 joined[name] = batches[0] if len(batches) == 1 else np.concatenate(batches)
             else:
                 joined[name] = TensorList.of([sample for batch in batches for sample in batch])

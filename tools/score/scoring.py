@@ -14,16 +14,16 @@ from blobflow.runtime.devices import get_device, move
 from blobflow.runtime.memory.blobs import snapshot
 from blobflow.runtime.workspace import Workspace
 from blobflow.tools.inputs import check_spared
-from blobflow.tools.output.pace import Pace, list_skipped
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Results
 from blobflow.tools.output.terminal import note
+from blobflow.tools.output.throughput import RunTimer, list_skipped
 from blobflow.tools.score import pixels
 from blobflow.tools.score.data import Data
-from blobflow.tools.score.feeding import forms_of
+from blobflow.tools.score.feeding import formats_of
 from blobflow.tools.score.fitting import Fitting
+from blobflow.tools.score.options import ScoringOptions
 from blobflow.tools.score.printing import Printed
-from blobflow.tools.score.request import ScoringOptions
 from blobflow.tools.score.rows import Columns, softmax_blobs
 from blobflow.tools.score.running import Runner, scored
 
@@ -33,7 +33,7 @@ _PIXEL_OPTIONS = ("image", "size", "resize", "color")
 def score(
     model: Model,
     workspace: Workspace,
-    request: ScoringOptions,
+    options: ScoringOptions,
     feeds: Mapping[str, Any],
     fetch: Sequence[str],
     results: Results | None,
@@ -41,12 +41,12 @@ def score(
 ) -> None:
     """Scores the data set. `feeds` are constant inputs. Without `results`, the rows are printed."""
     device = workspace.device or "cpu"
-    data, fitting = Data(workspace, request), Fitting(model, feeds, workspace.folder)
-    _fit_inputs(model, data, fitting, request, feeds)
-    fed = [form.field for form in fitting.forms.values()]
-    label, kept = data.label(request, fed), picked(data.name, data.fields, request.keep) if request.keep else []
+    data, fitting = Data(workspace, options), Fitting(model, feeds, workspace.folder)
+    _fit_inputs(model, data, fitting, options, feeds)
+    fed = [input_format.field for input_format in fitting.formats.values()]
+    label, kept = data.label(options, fed), picked(data.name, data.fields, options.keep) if options.keep else []
     copied, outputs = [*kept, *([label] if label else [])], _outputs(model, fetch)
-    batching = fitting.batching(outputs, bool(fetch), request.batch_size, device)
+    batching = fitting.batching(outputs, bool(fetch), options.batch_size, device)
     if batching.exact:
         note(f"the model takes {counted(batching.size, 'record')} at a time")
     if left_out := [name for name in outputs if name not in batching.outputs]:
@@ -59,24 +59,24 @@ def score(
     if not isinstance(reader, FileReader):
         raise NetError(f"{data.name} reads a queue, which nothing here would fill")
     constants = {name: move(snapshot(value), get_device(device)) for name, value in feeds.items()}
-    runner = Runner(model, fitting.forms, batching, constants)
+    runner = Runner(model, fitting.formats, batching, constants)
     # A data set's classes name its own labels, and not those of another field that --label picks.
-    own_label = data.label(dataclasses.replace(request, label=None), fed) in (label, None)
+    own_label = data.label(dataclasses.replace(options, label=None), fed) in (label, None)
     classes = reader.store.classes or reader.format.classes if own_label else ()
     sink, columns, records = results or Printed(as_json), None, 0
     try:
-        with Pace(True) as pace, progress(len(reader)) as update:
+        with RunTimer(True) as timer, progress(len(reader)) as update:
             for runs, (rows, fields, values) in enumerate(scored(pipeline, names, runner, copied), 1):
-                columns = columns or Columns(values, softmax_blobs(model.net), request, classes, sink.suffix)
+                columns = columns or Columns(values, softmax_blobs(model.net), options, classes, sink.suffix)
                 sources = list(map(rows.source, rows.ids.tolist()))
                 sink.add_rows(
                     columns.of(sources, fields.get(label or ""), {name: fields[name] for name in kept}, values)
                 )
                 records += len(sources)
-                pace.ran()
+                timer.ran()
                 update(runs, records, {})
     except DataError as error:
-        if not request.on_error and _names_a_record(error, reader, records, batching.read):
+        if not options.on_error and _names_a_record(error, reader, records, batching.read):
             data.reword(error)
             way_on = "--data takes such a net too" if " var" in error.hint else "--on-error skip leaves it out"
             error.hint = "; ".join(filter(None, [error.hint, way_on]))
@@ -85,7 +85,7 @@ def score(
         skipped = list_skipped(pipeline)
     if columns is None:
         raise DataError(f"{data.name} has no record to score")
-    summary = pace.summary(f"scored {counted(records, 'record')}", records)
+    summary = timer.summary(f"scored {counted(records, 'record')}", records)
     if isinstance(sink, Printed):
         sink.finish()
     for line in [summary + (f"; skipped {skipped:,}" if skipped else ""), *columns.summary()]:
@@ -105,29 +105,29 @@ def _outputs(model: Model, fetch: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(fetch or model.outputs))
 
 
-def _fit_inputs(model: Model, data: Data, fitting: Fitting, request: ScoringOptions, feeds: Mapping[str, Any]) -> None:
+def _fit_inputs(model: Model, data: Data, fitting: Fitting, options: ScoringOptions, feeds: Mapping[str, Any]) -> None:
     """Chooses a field and a format for each input that `feeds` lacks, and prints the choice."""
     inputs = {name: spec for name, spec in model.inputs.items() if name not in feeds}
     if not inputs:
         raise NetError("the model has no input left for --data to feed")
-    fields = data.match(inputs, request)
-    pictures = [name for name in inputs if pixels.needs_preparing(data.fields[fields[name]], inputs[name], request)]
-    for option in () if pictures else (option for option in _PIXEL_OPTIONS if getattr(request, option)):
+    fields = data.match(inputs, options)
+    pictures = [name for name in inputs if pixels.needs_preparing(data.fields[fields[name]], inputs[name], options)]
+    for option in () if pictures else (option for option in _PIXEL_OPTIONS if getattr(options, option)):
         listed = "; ".join(f"{field}: {data.fields[field]}" for field in fields.values())
         raise NetError(f"--{option} is for image files, or for pixels that are resized, but the model reads {listed}")
     # --mean and --std are for the pictures, else for the bytes, else for the only input.
     of_bytes = [name for name in inputs if data.fields[fields[name]].dtype == np.uint8]
     scaled = [] if pictures else of_bytes or list(inputs)[: len(inputs) == 1]
-    if (request.mean or request.std) and not (pictures or scaled):
+    if (options.mean or options.std) and not (pictures or scaled):
         raise NetError("--mean and --std could be for any of the model's inputs, since none takes pixels")
     for name, field in fields.items():
         if name in pictures:
             if list(fields.values()).count(field) > 1:
                 raise NetError(f'field "{field}" holds pictures, so it can feed only one input')
-            how = pixels.prepare(data, field, model, name, fitting, request)
+            how = pixels.prepare(data, field, model, name, fitting, options)
         else:
-            forms = forms_of(field, data.fields[field], inputs[name])
-            form, how = fitting.choose(name, forms, f"--input {name}=FIELD picks another field"), ""
+            formats = formats_of(field, data.fields[field], inputs[name])
+            input_format, how = fitting.choose(name, formats, f"--input {name}=FIELD picks another field"), ""
             if name in scaled:
-                fitting.forms[name], how = pixels.scaled(form, data.fields[field], name, request)
-        note(f"input {name}, {fitting.forms[name].spec('N')}, from {field}" + (f": {how}" if how else ""))
+                fitting.formats[name], how = pixels.scaled(input_format, data.fields[field], name, options)
+        note(f"input {name}, {fitting.formats[name].spec('N')}, from {field}" + (f": {how}" if how else ""))

@@ -7,13 +7,13 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from blobflow.importers.imported_model import MOST_TYPES, ImportedModel, chosen_inputs, claimed_example, with_uses
 from blobflow.importers.paddle import arithmetic, layers, norms, reading, sequences, shapes  # noqa: F401 (the rules)
 from blobflow.importers.paddle.finding import GENERIC_STEMS, PaddleFiles, refuse_json
 from blobflow.importers.paddle.rules import RULES, NotTranslated, Rule
 from blobflow.importers.paddle.variables import is_saved, variable_spec
 from blobflow.importers.paddle.weights import read_weights
 from blobflow.importers.paddle.writer import Writer
-from blobflow.importers.parts import MOST_TYPES, ImportedModel, chosen_inputs, claimed_example, with_uses
 from blobflow.proto.errors import DataError, Error, NetError, listed, raise_all, within
 from blobflow.proto.files import read_message
 from blobflow.proto.limits import check_operator_count

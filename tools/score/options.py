@@ -123,7 +123,7 @@ def scoring_options(command: F) -> F:
     return command
 
 
-def request_of(given: dict[str, Any]) -> ScoringOptions | None:
+def parse_scoring_options(given: dict[str, Any]) -> ScoringOptions | None:
     """Builds ScoringOptions from Click's values. Returns None without --data, and then refuses the other options."""
     if given["data"] is not None:
         return ScoringOptions(**given)

@@ -107,6 +107,6 @@ def claimed_example(dims: Iterable[int]) -> tuple[int, ...] | None:
     return shape if len(shape) <= MAX_RANK and math.prod(shape) <= _LARGEST_EXAMPLE else None
 
 
-def example_shape(stand_in: Value) -> tuple[int, ...] | None:
+def example_shape(placeholder: Value) -> tuple[int, ...] | None:
     """Returns the shape of an input's placeholder, or None if it has at most one element and so tells nothing."""
-    return stand_in.shape if getattr(stand_in, "size", 0) > 1 else None
+    return placeholder.shape if getattr(placeholder, "size", 0) > 1 else None

@@ -13,7 +13,7 @@ from blobflow.runtime.ir.values import Array, TensorList
 _INTEGERS = {np.dtype(kind): np.iinfo(kind) for kind in (np.int8, np.int16, np.int32, np.int64)}
 
 
-class WaitingRecords:
+class RecordBuffer:
     def __init__(self, fields: Fields) -> None:
         self._fields = fields
         # For each field: its name, dtype and dims, and the range of Python integers that it stores unconverted.
@@ -24,7 +24,7 @@ class WaitingRecords:
         self._items: list[Any] = []  # flat: for each record and field, its bytes or list of strings, then its shape
         self.count = self.bytes = 0
 
-    def add_as_it_is(self, record: Any) -> bool:
+    def add_unconverted(self, record: Any) -> bool:
         """The fast path for a dict whose values need no conversion. Returns False, and adds nothing, for any other."""
         if type(record) is not dict or len(record) != len(self._slots):
             return False

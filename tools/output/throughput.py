@@ -10,7 +10,7 @@ from blobflow.workspace.pipeline import Pipeline
 _WORTH_SAYING = 0.1  # compile time is reported separately from this share of the total on
 
 
-class Pace(contextlib.ExitStack):
+class RunTimer(contextlib.ExitStack):
     """Times a run from its construction.
 
     With `compiles`, it imports Numba before starting the clock, as any reader would import it, and measures how long
