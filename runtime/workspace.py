@@ -17,8 +17,7 @@ from blobflow.proto.limits import check_limits
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.rewrites import REWRITES
-from blobflow.runtime.devices import Gpu, device_name, get_device
-from blobflow.runtime.devices.leases import MemoryLease
+from blobflow.runtime.devices import Gpu, MemoryLease, device_name, get_device
 from blobflow.runtime.execute.interpreter import Discarded, Interpreter, Settings, look_up
 from blobflow.runtime.execute.program import Program
 from blobflow.runtime.ir.spec import SMALL, Kind

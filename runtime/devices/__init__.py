@@ -16,7 +16,18 @@ from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
 from blobflow.runtime.system.launchers import local_rank
 from blobflow.runtime.threads.forks import install_fork_hooks, module_lock
 
-__all__ = ["CPU", "Device", "Gpu", "device_name", "device_of", "get_device", "gpu_holding", "hand_out", "move"]
+__all__ = [
+    "CPU",
+    "Device",
+    "Gpu",
+    "MemoryLease",
+    "device_name",
+    "device_of",
+    "get_device",
+    "gpu_holding",
+    "hand_out",
+    "move",
+]
 
 CPU = Cpu()
 _DLPACK_CUDA = 2
@@ -68,6 +79,29 @@ def get_device(name: str) -> Device:
 def open_gpus() -> Mapping[str, Gpu]:
     """A live view of the GPUs that this process has used, by name."""
     return _gpus
+
+
+class MemoryLease:
+    """Returns GPU memory to the driver once a workspace and its executors, which share one lease, have all gone.
+
+    An object's attributes are dropped in the order in which they were set, so each holder sets its lease last.
+    """
+
+    def __init__(self) -> None:
+        self.devices: set[str | None] = set()  # the names of the devices that the holders have used
+        self._gpus: Mapping[str, Gpu] = _gpus  # a module's globals may be gone when a finalizer runs
+
+    def cancel(self) -> None:
+        """Leaves the memory in the pool, for the next workspace."""
+        self._gpus = {}
+
+    def release(self) -> None:
+        for name, gpu in tuple(self._gpus.items()):
+            if name in self.devices:
+                gpu.release_memory()
+
+    def __del__(self) -> None:
+        self.release()
 
 
 def open_gpu(ordinal: int) -> Gpu:

@@ -27,8 +27,7 @@ from blobflow.runtime.execute.interpreter import Interpreter, Settings
 from blobflow.runtime.execute.lowering import Runnable, WeightCache, lower
 from blobflow.runtime.execute.read_step import ReadStep
 from blobflow.runtime.execute.steps import Env
-from blobflow.runtime.ir.altering import altered
-from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.spec import Spec, altered
 from blobflow.runtime.memory import gc_pause
 from blobflow.runtime.memory.blobs import freeze, signature_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache

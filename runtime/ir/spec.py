@@ -3,19 +3,29 @@
 import dataclasses
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from blobflow.proto.tensors import dtype_name
-from blobflow.runtime.ir.altering import altered
 from blobflow.runtime.ir.dims import Dim, Shape, is_concrete, product, show
 
+T = TypeVar("T")
 DType: TypeAlias = np.dtype[Any]
 # Marks what callers of `bf.infer` may find to be None, but an operator's `infer` never does.
 MaybeNone: TypeAlias = Any
 
 SMALL = 64  # the most elements that inference carries along as a value
+
+
+def altered(original: T, /, **changes: Any) -> T:
+    """A shallow copy with changes, also of a frozen dataclass. It runs no `__init__` or `__post_init__`.
+
+    Shape inference makes thousands of copies, and `dataclasses.replace` takes five times as long.
+    """
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **changes)
+    return copy
 
 
 class Kind(StrEnum):

@@ -12,9 +12,8 @@ from blobflow.proto.errors import NetError, counted
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import CPU, Device
 from blobflow.runtime.gradient import UNSTATED, Backward, Gradients
-from blobflow.runtime.ir.altering import altered
 from blobflow.runtime.ir.dims import Shape, broadcast
-from blobflow.runtime.ir.spec import DType, Kind, Spec
+from blobflow.runtime.ir.spec import DType, Kind, Spec, altered
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.op.arguments import arg, parameters
 from blobflow.runtime.op.cost import Cost, Specs
