@@ -18,13 +18,13 @@ from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.rewrites import REWRITES
 from blobflow.runtime.devices import Gpu, MemoryLease, device_name, get_device
-from blobflow.runtime.execute.interpreter import Discarded, Interpreter, Settings, look_up
+from blobflow.runtime.execute.interpreter import Interpreter, Settings, look_up
 from blobflow.runtime.execute.program import Program
 from blobflow.runtime.ir.spec import SMALL, Kind
-from blobflow.runtime.ir.values import Handle, LoDTensor, Value
+from blobflow.runtime.ir.values import BlobValue, Handle, LoDTensor, Value
 from blobflow.runtime.memory.blobs import host_copy, snapshot, spec_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache
-from blobflow.runtime.op.context import Blobs, Context, Shared
+from blobflow.runtime.op.context import Blobs, Context, Discarded, Shared
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.plan import run_plan
 from blobflow.runtime.system.sandbox import PathSandbox
@@ -281,7 +281,7 @@ def _nothing(env: list[Value]) -> None:
     pass
 
 
-def _fetched(name: str, value: Value) -> Any:
+def _fetched(name: str, value: BlobValue) -> Any:
     if isinstance(value, Handle):
         raise DTypeError(f'blob "{name}" is a {value.spec.kind}, which has no value to fetch')
     return host_copy(value.data if isinstance(value, LoDTensor) else value)

@@ -24,6 +24,7 @@ from blobflow.readers.formats.opening import wants_raw
 from blobflow.readers.formats.parsing.base import Fields, completed
 from blobflow.readers.io.store import Store, picked
 from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Value
 from blobflow.runtime.memory.coercion import as_array
 from blobflow.runtime.op.declarations import declared_spec, default_of, field_def, is_nameable
 from blobflow.runtime.system.sandbox import PathSandbox
@@ -148,7 +149,7 @@ def write_net(
         opening = {"db": source, "db_type": db_type, "raw": wants_raw(location, names) or None}
         set_arguments(net.op.add(type="CreateDB", output=[db]), opening)
         workspace.run(net)  # opens the database, and the finished net reuses the handle
-        database = workspace.blobs[db]
+        database: Value = workspace.blobs[db]
     elif isinstance(source, Location):
         db = unused_name("stream/db", workspace, names)
         location = replace(source, wanted=tuple(names))

@@ -17,13 +17,13 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.passes.resolve import analyse_shapes
-from blobflow.runtime.execute.interpreter import Discarded
 from blobflow.runtime.ir.dims import is_concrete
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.ir.values import Handle, Value
 from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import parameters
+from blobflow.runtime.op.context import Discarded
 from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.workspace import Workspace
 from blobflow.workspace.pipeline import set_arguments

@@ -17,8 +17,9 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.runtime import workspace
 from blobflow.runtime.compile.graph import Graph
-from blobflow.runtime.execute.interpreter import Discarded, Interpreter
+from blobflow.runtime.execute.interpreter import Interpreter
 from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.op.context import Discarded
 from blobflow.workspace.tracking import BlobRoles, OwnHandles
 
 

@@ -203,7 +203,8 @@ class AtomicIter(Caffe2Operator):
         with mutex.lock:
             # Another thread may have counted since this run began.
             if name not in self.site.fresh and context.blobs[name] is not iteration:
-                iteration = context.blobs[name]
+                latest: Value = context.blobs[name]
+                iteration = latest
                 _check_iteration(spec_of(iteration))
             counted: Array = freeze(_next_iteration(iteration))
             context.blobs[name] = counted

@@ -12,7 +12,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices.base import Device
 from blobflow.runtime.devices.cpu import Cpu
 from blobflow.runtime.devices.gpu import Gpu
-from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
+from blobflow.runtime.ir.values import Array, BlobValue, Handle, Ragged, Value
 from blobflow.runtime.system.launchers import local_rank
 from blobflow.runtime.threads.forks import install_fork_hooks, module_lock
 
@@ -76,11 +76,6 @@ def get_device(name: str) -> Device:
         return _gpus[name]
 
 
-def open_gpus() -> Mapping[str, Gpu]:
-    """A live view of the GPUs that this process has used, by name."""
-    return _gpus
-
-
 class MemoryLease:
     """Returns GPU memory to the driver once a workspace and its executors, which share one lease, have all gone.
 
@@ -138,7 +133,7 @@ def gpu_holding(foreign: Any) -> Gpu | None:
     return device if isinstance(device, Gpu) else None
 
 
-def move(value: Value, device: Device) -> Value:
+def move(value: BlobValue | None, device: Device) -> Value:
     """The value on a device. Strings and handles stay on the host."""
     if isinstance(value, Ragged):
         return value.holding(move(value.data, device))

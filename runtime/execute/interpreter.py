@@ -20,7 +20,7 @@ from blobflow.runtime.execute.steps import Env, Step
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Handle, Value
 from blobflow.runtime.memory.blobs import freeze, signature_of, spec_of
-from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.op.context import Blobs, Context, Discarded
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.threads.interrupts import give_back
 
@@ -30,10 +30,6 @@ class Settings:
     override: str | None = None  # the device that the user has chosen
     precision: Precision = "float32"
     without: frozenset[str] = frozenset()  # the names of the rewrites that are switched off
-
-
-class Discarded:
-    """Stands in a blob whose value the last run optimised away, so that a fetch cannot return a stale value."""
 
 
 def discarded_blob(name: str) -> NetError:

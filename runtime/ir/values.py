@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.spec import Spec
 
-Array: TypeAlias = NDArray[Any]  # or the GPU's look-alike
+Array: TypeAlias = NDArray[Any]  # or CuPy's array, on a GPU
+# A BlobValue whose kind has been checked against a Spec or a Port. mypy cannot follow that check.
 Value: TypeAlias = Any
 
 
@@ -175,3 +176,7 @@ class Handle:
 
     def close(self) -> None:
         """Releases threads and files, and wakes whoever waits on it."""
+
+
+# What a blob holds. Code that must deal with every kind of blob takes this type, so that mypy checks its cases.
+BlobValue: TypeAlias = Array | bytes | TensorList | LoDTensor | Handle

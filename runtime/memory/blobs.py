@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.runtime.devices import CPU, Gpu, device_of, gpu_holding, move
 from blobflow.runtime.ir.spec import SMALL, Kind, Spec
-from blobflow.runtime.ir.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, BlobValue, Handle, LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.memory.coercion import as_bytes, blob_array, blob_dtype
 
 
@@ -43,21 +43,21 @@ def _adopted(gpu: Gpu, foreign: Any, wait: bool) -> Array:
     return array if blob_dtype(array.dtype) == array.dtype else gpu.upload(blob_array(gpu.download(array)))
 
 
-def freeze(value: Value) -> Value:
+def freeze(value: BlobValue) -> Value:
     """Marks a host array as one that stays, which lets a GPU keep its copy of it."""
     if type(value) is np.ndarray:
         value.setflags(write=False)
     return value
 
 
-def host_copy(value: Value) -> Value:
+def host_copy(value: BlobValue) -> Value:
     """The value in host memory that nothing else refers to."""
     if isinstance(value, Ragged):
         return value.holding(host_copy(value.data))
     return value.copy() if isinstance(value, np.ndarray) else move(value, CPU)
 
 
-def spec_of(value: Value, with_value: bool = False) -> Spec:
+def spec_of(value: BlobValue, with_value: bool = False) -> Spec:
     if isinstance(value, Handle):
         return value.spec
     if isinstance(value, bytes):

@@ -12,12 +12,17 @@ from weakref import WeakSet
 import numpy as np
 
 from blobflow.proto import NetDef
-from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.ir.values import BlobValue, Handle, Value
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.interrupts import Undo
 
-Blobs: TypeAlias = MutableMapping[str, Value]
+
+class Discarded:
+    """Stands in a blob that its last run did not keep, so that nobody is given an older value."""
+
+
+Blobs: TypeAlias = MutableMapping[str, BlobValue | type[Discarded]]
 
 
 class Executor(Protocol):

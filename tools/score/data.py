@@ -9,6 +9,7 @@ from blobflow.proto.io import net_from
 from blobflow.proto.tensors import STRING
 from blobflow.readers.io.store import picked
 from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Value
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.preprocessing import LABEL_NAMES, image_field, is_encoded
 from blobflow.streaming.sources import is_net, write_net
@@ -42,7 +43,8 @@ class Data:
                 self.reword(error)
                 raise
             self.net, self.fields = written.net, {field.name: field.batched("N") for field in written.fields}
-            self._by_name = workspace.blobs[self.net.op[0].output[0]].format.by_name
+            database: Value = workspace.blobs[self.net.op[0].output[0]]
+            self._by_name = database.format.by_name
 
     def reword(self, error: Error) -> None:
         """Removes an error's place in the net, if that net was generated and so means nothing to the user."""
