@@ -1,4 +1,4 @@
-"""Plans: nets in nested steps, which loop, stop on a blob, run side by side and report."""
+"""Runs a PlanDef: nets in nested steps, which loop, stop on a blob, run concurrently and report on a timer."""
 
 import threading
 from collections import ChainMap
@@ -43,19 +43,20 @@ class PlanHost(Protocol):
 
 
 def run_plan(plan: PlanDef, workspace: PlanHost, wanted: Collection[str] | None) -> None:
+    """Runs each step in turn. `wanted` names the blobs to keep besides the nets' state; None keeps them all."""
     graphs = plan_graphs(plan, lambda net: Graph(net, workspace.folder, net.SerializeToString()))
     raise_all([error for graph in graphs.values() for _, error in graph.errors])
     if wanted is not None:  # the nets of a plan talk to each other through blobs
         stops = (step.should_stop_blob for step in all_steps(plan.execution_step))
         wanted = {*wanted, *stops, *(name for graph in graphs.values() for name in graph.inputs)}
     runner = _Runner(workspace, {name: workspace.executor_for(graph, wanted) for name, graph in graphs.items()})
-    team = _team_for(plan, graphs)
+    detector = _detector_for(plan, graphs)
     for step in plan.execution_step:
-        run_in(team, cancellation_tokens(), partial(runner.run, step, workspace.blobs))
+        run_in(detector, cancellation_tokens(), partial(runner.run, step, workspace.blobs))
 
 
-def _team_for(plan: PlanDef, graphs: dict[str, Graph]) -> DeadlockDetector:
-    """Reporters run on a timer, outside the team. A wait on a queue that one of them uses is therefore no deadlock."""
+def _detector_for(plan: PlanDef, graphs: dict[str, Graph]) -> DeadlockDetector:
+    """The plan's deadlock detector. Reporters run on a timer, outside it, so a wait on their queues is no deadlock."""
     nodes = [node for graph in graphs.values() for node in graph.nodes]
     fed = {node.op.site.inputs[0] for node in nodes if node.op.gives_entries}
     queues = {node.op.site.inputs[0] for node in nodes if node.input_ports and Kind.QUEUE in node.input_ports[0].kinds}
@@ -143,15 +144,15 @@ class _Runner:
 
         def report(seconds: float, run: Callable[[], None]) -> None:
             finished = False
-            while not finished:  # so it runs once at the end, however short the step
+            while not finished:  # a reporter runs once more at the end, however short the step
                 finished = done.wait(seconds)
                 check_cancelled()
                 run()
 
-        _side_by_side([work], [partial(report, *pair) for pair in reporters])
+        _run_concurrently([work], [partial(report, *pair) for pair in reporters])
 
     def _check_stop_blob(self, step: ExecutionStep, blobs: Blobs) -> None:
-        """A stop blob that nothing writes would mean an endless loop."""
+        """Refuses a should_stop_blob that no net writes, since the step would loop for ever."""
         name = step.should_stop_blob
         if step.HasField("should_stop_blob") and name not in blobs:
             graphs = [executor.graph for executor in self.executors.values()]
@@ -168,7 +169,7 @@ class _Runner:
         parts += [partial(self.run, substep, blobs) for substep in substeps]
         if substeps and (instances > 1 or step.concurrent_substeps and len(substeps) > 1):
             together = parts * instances
-            parts = [lambda: _side_by_side(together)]
+            parts = [lambda: _run_concurrently(together)]
         stops = step.HasField("should_stop_blob")
         passes = 1 if step.only_once else None if stops else step.num_iter if step.HasField("num_iter") else 1
         done = 0
@@ -193,40 +194,40 @@ def _is_set(name: str, blobs: Blobs) -> bool:
     return bool(host_copy(value).item())
 
 
-def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callable[[], None]] = ()) -> None:
+def _run_concurrently(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callable[[], None]] = ()) -> None:
     """Runs each job in a thread. The first failure, or Ctrl-C, cancels the others and is raised."""
-    team = current_detector()
-    if team:
-        team.resize(len(jobs) - 1)  # the last job to end leaves its place to this thread
+    detector = current_detector()
+    if detector:
+        detector.resize(len(jobs) - 1)  # the last job to end leaves its membership to this thread
     leaving = iter(range(len(jobs) - 1))
-    failed, left = CancellationToken(), Condition()
-    flags = (*cancellation_tokens(), failed)
+    failed, job_ended = CancellationToken(), Condition()
+    tokens = (*cancellation_tokens(), failed)
     errors: list[BaseException] = []
     begun: list[threading.Thread] = []
     finished: list[None] = []
 
-    def guarded(job: Callable[[], None], team: DeadlockDetector | None) -> None:
-        begun.append(threading.current_thread())  # one that is too late to be joined finds itself cancelled
+    def guarded(job: Callable[[], None], detector: DeadlockDetector | None) -> None:
+        begun.append(threading.current_thread())  # a thread that starts too late to be joined is already cancelled
         try:
-            run_in(team, flags, job)
-        except EndOfData as end:  # no failure: the others may still have records to finish
+            run_in(detector, tokens, job)
+        except EndOfData as end:  # not a failure: the other jobs may still have records to finish
             errors.append(end)
-            if team:
-                team.data_has_ended = True
+            if detector:
+                detector.data_has_ended = True
         except BaseException as error:
             errors.append(error)
             failed.is_set = True
         finally:
-            if team and next(leaving, None) is not None:
-                team.resize(-1)
+            if detector and next(leaving, None) is not None:
+                detector.resize(-1)
             finished.append(None)
-            left.notify_all()
+            job_ended.notify_all()
 
-    members = [(job, team) for job in jobs] + [(job, None) for job in reporters]
+    members = [(job, detector) for job in jobs] + [(job, None) for job in reporters]
     try:
         for member in members:
             start_thread(partial(guarded, *member), "blobflow-step")
-        wait_until(partial(left.wait, lambda: len(finished) == len(members)))
+        wait_until(partial(job_ended.wait, lambda: len(finished) == len(members)))
     finally:
         failed.is_set = True
         for thread in begun:
@@ -235,11 +236,11 @@ def _side_by_side(jobs: Sequence[Callable[[], None]], reporters: Sequence[Callab
         ended = any(isinstance(error, EndOfData) for error in errors)
         consequences = (Cancelled, EndOfData, Closed) if ended else Cancelled
         errors[:] = [min(errors, key=lambda error: (isinstance(error, consequences), not isinstance(error, EndOfData)))]
-        raise errors.pop()  # left in the list, it would be in a cycle that holds the workspace
+        raise errors.pop()  # popped, or a reference cycle would keep the workspace alive
 
 
 class ChildBlobs(ChainMap[str, Any]):
-    """New blobs stay here. Those that the parent already has are shared with it."""
+    """The blobs of a step with `create_workspace`: new ones are its own, and those of the parent are shared."""
 
     def __init__(self, parent: Blobs) -> None:
         super().__init__({}, parent)

@@ -17,6 +17,8 @@ from weakref import WeakSet
 
 
 class Inherited(Protocol):
+    """An object that must reset itself in a forked child."""
+
     def after_fork(self) -> None:
         """Runs in the child, before it has other threads."""
 

@@ -1,4 +1,8 @@
-"""Worker threads. Unlike a ThreadPoolExecutor's, they bear Ctrl-C in their user and never hold up the exit."""
+"""A thread pool that is safe under Ctrl-C and fork, and that never holds up the exit.
+
+`concurrent.futures` does not serve here. An interrupt can leave a Future's lock held (interrupts.py, rule 2). A
+ThreadPoolExecutor joins its threads at exit, however long a task blocks, and has no working threads after a fork.
+"""
 
 import atexit
 import contextlib
@@ -21,7 +25,7 @@ _EXIT_SECONDS = 1.0
 
 
 class PoolTask(Generic[T]):
-    """One thread runs it, and one waits for it."""
+    """A future with one waiter: one thread runs the work, and one other may wait for it or cancel it."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._unclaimed = [work]
@@ -42,7 +46,7 @@ class PoolTask(Generic[T]):
             del self, work  # an error's traceback holds this frame
 
     def cancel(self) -> bool:
-        """Whether that was in time."""
+        """Keeps the work from starting. Returns False if it has started already."""
         return self._claim() is not None
 
     def _claim(self) -> Callable[[], T] | None:
@@ -52,17 +56,18 @@ class PoolTask(Generic[T]):
             return None
 
     def wait(self, seconds: float = -1) -> bool:
+        """Returns False if the timeout ran out before the task finished. -1 waits without limit."""
         return self._is_done or self._running.acquire(timeout=seconds)
 
     def result(self) -> T:
-        """Once, when it is done."""
+        """Returns the work's result or raises its error. Call it once, after the task has finished."""
         if self._errors:
             raise self._errors.pop()
         return self._results.pop()
 
 
 class ThreadPool:
-    """Threads start when there is work for them. Its owner must close it, which cancels the tasks under way."""
+    """Up to `threads` daemon threads, started on demand. The owner must close the pool, which cancels its tasks."""
 
     def __init__(self, threads: int, name: str) -> None:
         self.threads, self._name = threads, name
@@ -76,7 +81,7 @@ class ThreadPool:
         tell_of_forks(self)
 
     def submit(self, work: Callable[[], T]) -> PoolTask[T]:
-        """A closed pool never runs it."""
+        """Queues the work. If the pool is closed, the returned task never runs."""
         task = PoolTask(work)
         if not self.closed.is_set:
             self._tasks.put(task)
@@ -89,15 +94,18 @@ class ThreadPool:
         return task
 
     def share(self, job: Callable[[T], None], parts: list[T], helpers: int) -> None:
-        """Does every part, helped by idle threads. It waits only for parts already begun, so a worker may call it."""
+        """Runs `job` on every part, on the calling thread and on up to `helpers` of the pool's.
+
+        It waits only for helpers that have started, so a task of the same pool may call it without deadlock.
+        """
         remaining, tasks = iter(parts), []
         with contextlib.suppress(RuntimeError):
             for _ in range(min(helpers, len(parts) - 1, self.threads - 1)):
                 tasks.append(self.submit(partial(work_through, job, remaining)))
         try:
             work_through(job, remaining)
-        except (Exception, Cancelled):  # Ctrl-C does not wait
-            deque(remaining, 0)
+        except (Exception, Cancelled):  # on Ctrl-C the helpers are not awaited
+            deque(remaining, 0)  # leaves the helpers no more parts
             _finished(tasks)
             raise
         for task in _finished(tasks):
@@ -125,7 +133,7 @@ class ThreadPool:
             task = self._tasks.get()
             self._idle.discard(me)
             if task is None:
-                return self._tasks.put(None)  # for the next thread
+                return self._tasks.put(None)  # passes the stop signal on to the next thread
             if not self.closed.is_set:
                 task.run()
             del task
@@ -138,7 +146,7 @@ def work_through(job: Callable[[T], None], remaining: Iterable[T]) -> None:
 
 
 def _finished(tasks: list[PoolTask[None]]) -> list[PoolTask[None]]:
-    """Those that have begun, once they no longer write to the caller's buffers."""
+    """Cancels the tasks that have not started, and returns the others once they have finished."""
     return [task for task in [task for task in tasks if not task.cancel()] if task.wait()]
 
 
@@ -151,7 +159,7 @@ def _register_exit_hook() -> None:
 
 
 def _stop_all() -> None:
-    """A thread that comes back from C++ while Python shuts down aborts the process, so each gets a moment to end."""
+    """Gives the threads a moment to end at exit: one that returns from C++ during shutdown aborts the process."""
     pools, deadline = list(_pools), time.monotonic() + _EXIT_SECONDS
     for pool in pools:
         pool.close()

@@ -1,4 +1,4 @@
-"""Waits that Ctrl-C, a timeout or a failed sibling can end."""
+"""Blocking waits that end on Ctrl-C, a timeout, cancellation or a deadlock."""
 
 import threading
 import time
@@ -25,53 +25,58 @@ class CancellationToken:
 
 
 class Condition:
-    """Wakes the threads that wait for a change. It needs no lock, and a ring that an interrupt cuts costs one poll."""
+    """A condition variable without a lock.
+
+    `threading.Condition` does not serve, because an interrupt can leave its lock held (interrupts.py, rule 2). Here an
+    interrupted `notify_all` only delays a waiter until its next poll.
+    """
 
     def __init__(self) -> None:
-        self._alarms: set[threading.Lock] = set()
+        self._waiters: set[threading.Lock] = set()
 
     def wait(self, ready: Callable[[], bool], seconds: float) -> bool:
-        """What `ready` says, at once if that is true, else after a ring or `seconds`."""
-        alarm = threading.Lock()
-        alarm.acquire()
+        """Returns True at once if `ready()`. Otherwise waits for a notification or `seconds`, and returns `ready()`."""
+        waiter = threading.Lock()
+        waiter.acquire()
         try:
-            self._alarms.add(alarm)
+            self._waiters.add(waiter)
             if ready():
                 return True
-            alarm.acquire(timeout=seconds)
+            waiter.acquire(timeout=seconds)
         finally:
-            self._alarms.discard(alarm)
+            self._waiters.discard(waiter)
         return ready()
 
     def notify_all(self) -> None:
-        while self._alarms:
+        while self._waiters:
             try:
-                self._alarms.pop().release()
+                self._waiters.pop().release()
             except KeyError:  # another thread was quicker
                 return
 
 
 class DeadlockDetector:
-    """The threads that run one plan. If all of them wait for what only they could bring about, none ever wakes.
+    """Detects that all the threads of one plan, its members, wait on queues that only they could act on.
 
-    A team `is_alone` if no other thread can touch any queue, as in the command, which has no user's program around it.
+    `is_alone` says that no other thread can touch any queue, as under `blobflow run`, where there is no user's program.
     """
 
     def __init__(self, fed_queues: Collection[str] = (), is_alone: bool = False) -> None:
         self.fed_queues = fed_queues  # the blobs of the queues that its nets write to
         self.is_alone = is_alone
-        self.data_has_ended = False  # for one of its steps
+        self.data_has_ended = False  # whether one of the plan's steps has reached the end of its data
         self._lock = threading.Lock()
         self._members = 1
-        self._polls: dict[int, int] = {}  # of each waiting member, since anything last happened
+        self._polls: dict[int, int] = {}  # for each waiting member, its polls since any member last made progress
 
     def resize(self, change: int) -> None:
+        """Changes the number of members, and notes progress. A change of 0 does only the latter."""
         with self._lock:
             self._members += change
             self._polls.clear()
 
     def is_stuck(self) -> bool:
-        """For a member that has just found that it must go on waiting."""
+        """Counts a failed poll of the calling member. Returns whether every member has now failed several in a row."""
         with self._lock:
             me = threading.get_ident()
             self._polls[me] = self._polls.get(me, 0) + 1
@@ -79,34 +84,35 @@ class DeadlockDetector:
 
 
 class _Local(threading.local):
-    flags: tuple[CancellationToken, ...] = ()
-    team: DeadlockDetector | None = None
+    tokens: tuple[CancellationToken, ...] = ()
+    detector: DeadlockDetector | None = None
 
 
 _local = _Local()
 
 
 def cancellation_tokens() -> tuple[CancellationToken, ...]:
-    """The flags that cancel this thread, to be passed on to the threads that it starts."""
-    return _local.flags
+    """The tokens that cancel this thread, to be passed on to the threads that it starts."""
+    return _local.tokens
 
 
 def current_detector() -> DeadlockDetector | None:
-    return _local.team
+    return _local.detector
 
 
-def run_in(team: DeadlockDetector | None, cancelled_by: tuple[CancellationToken, ...], job: Callable[[], T]) -> T:
-    earlier = _local.team, _local.flags
-    _local.team, _local.flags = team, cancelled_by
+def run_in(detector: DeadlockDetector | None, cancelled_by: tuple[CancellationToken, ...], job: Callable[[], T]) -> T:
+    """Runs `job` on this thread, as a member of the detector and subject to these cancellation tokens."""
+    earlier = _local.detector, _local.tokens
+    _local.detector, _local.tokens = detector, cancelled_by
     try:
         return job()
     finally:
-        _local.team, _local.flags = earlier
+        _local.detector, _local.tokens = earlier
 
 
 def check_cancelled() -> None:
-    for flag in _local.flags:
-        if flag.is_set:
+    for token in _local.tokens:
+        if token.is_set:
             raise Cancelled
 
 
@@ -114,39 +120,42 @@ def wait_until(
     attempt: Callable[[float], object],
     timeout: float | None = None,
     what: str = "",
-    up_to_team: Callable[[], bool] | None = None,
+    is_internal: Callable[[], bool] | None = None,
     give_up: Callable[[], None] = lambda: None,
     since: float | None = None,
 ) -> None:
     """Calls `attempt(seconds)`, which waits at most that long, until it returns something true.
 
-    A wait on a queue gives `up_to_team`, which says whether only this thread's team could end the wait. If the team
-    cannot, because a step's data has ended, `give_up` passes the end on. The timeout counts from `since`, by
-    `time.monotonic`, or from now.
+    The timeout counts from `since`, a `time.monotonic()`, or from now. `what` names the awaited thing in errors.
+    A wait on a queue passes `is_internal`, which says whether only the threads of this thread's plan could end the
+    wait. If all of those are stuck, that is a deadlock and raises, unless a step's data has ended: then `give_up` is
+    called, to pass the end of the data on.
     """
-    team, deadline = _local.team, None if timeout is None else (since or time.monotonic()) + timeout
-    if team:
-        team.resize(0)
+    detector, deadline = _local.detector, None if timeout is None else (since or time.monotonic()) + timeout
+    if detector:
+        detector.resize(0)
 
-    def poll() -> None:  # apart from the `try`, for the reason that runtime/threads/interrupts.py gives
+    def poll() -> None:  # a function of its own, by rule 3 of interrupts.py
         while not attempt(POLL_SECONDS if deadline is None else max(0, min(POLL_SECONDS, deadline - time.monotonic()))):
             check_cancelled()
             if deadline is not None and time.monotonic() >= deadline:
                 raise Timeout(f"timed out after {timeout:g} s waiting for {what}")
-            if team and up_to_team and (team.is_alone or deadline is None and up_to_team()) and team.is_stuck():
-                if not team.data_has_ended:
-                    raise _deadlock(what, team)
+            if not (detector and is_internal):
+                continue
+            if (detector.is_alone or deadline is None and is_internal()) and detector.is_stuck():
+                if not detector.data_has_ended:
+                    raise _deadlock(what, detector)
                 give_up()
 
     try:
         poll()
     finally:
-        if team:
-            team.resize(0)
+        if detector:
+            detector.resize(0)
 
 
-def _deadlock(what: str, team: DeadlockDetector) -> NetError:
-    if team.is_alone:
+def _deadlock(what: str, detector: DeadlockDetector) -> NetError:
+    if detector.is_alone:
         return NetError(
             f"it would wait for ever for {what}: no other step is left to act on the queue, and no program feeds it",
             "fill it with EnqueueBlobs and end it with CloseBlobsQueue, in an earlier file (if its capacity holds all "
