@@ -1,7 +1,7 @@
 """Atomic replacement of a file or folder, which keeps its permissions and cleans up after killed writers.
 
-The new version is written in a private staging folder beside its target, and renamed into place when it is complete. The
-writer holds a lock on that folder, which the system releases however the process ends.
+The new version is written in a private staging folder beside its target, and renamed into place when it is complete.
+The writer holds a lock on that folder, which the system releases however the process ends.
 """
 
 import contextlib

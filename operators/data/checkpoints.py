@@ -234,7 +234,7 @@ class Load(UsesFiles, Scoped):
                 locations.append(database.location)
             else:
                 stores.append(database.store)
-        return stores + [Location(at.folder, file, at.db_type).open() for at in locations for file in at.files()]
+        return stores + [Location(at.sandbox, file, at.db_type).open() for at in locations for file in at.files()]
 
     def run(self, context: Context, blobs: Blobs, *databases: Value) -> None:
         checkpoints = [SavedBlobs(store) for store in self._stores(databases)]

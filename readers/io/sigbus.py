@@ -65,7 +65,7 @@ class _Handler:
         self.action = _Action(handler=HANDLER, flags=_SA_SIGINFO)
         self.previous = _Action.from_address(_immortal(ctypes.sizeof(_Action)))
         table = ctypes.c_int64 * (3 * _SLOTS)
-        self.slots = np.frombuffer(table.from_address(_immortal(ctypes.sizeof(table))), np.int64).reshape(_SLOTS, 3)
+        self.slots = np.ctypeslib.as_array(table.from_address(_immortal(ctypes.sizeof(table)))).reshape(_SLOTS, 3)
         self.variables = {name: ctypes.c_int64.from_address(address) for name, address in VARIABLES.items()}
         self.faults = self.variables["faults"]
         self.free_slots: list[int] = []

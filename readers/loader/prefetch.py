@@ -142,7 +142,7 @@ class Prefetcher:
         end = self._order.epoch_end(number) if self._follows_user else sys.maxsize
         is_sized = self._submit(collator, options, end, 1)
         self._first_ready, first, closed = number, self._pending[0], self._workers.closed
-        if not first.wait(0):
+        if profile.active or not first.wait(0):
             with profile.span(profile.WAIT, "net, for a reader's threads"):
                 wait_until(lambda seconds: closed.is_set or first.wait(seconds))
         if closed.is_set:

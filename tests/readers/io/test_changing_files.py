@@ -20,7 +20,7 @@ import blobflow as bf
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases.minidb import MiniDB
 from blobflow.readers.formats.location import Location
-from blobflow.readers.io import compression, index_cache, mapped_file, sigbus, tripwires
+from blobflow.readers.io import compression, index_cache, joined, sigbus, tripwires
 from blobflow.runtime.system.cache_folder import cache_path
 from blobflow.runtime.system.sandbox import PathSandbox
 from support.data_sets import example, npy, rows, saved, tar
@@ -362,7 +362,7 @@ def test_an_indexed_gzip_shard_is_unpacked_on_first_use(tmp_path, monkeypatch):
 def test_gzip_shards_that_are_read_in_order_need_room_for_a_few(tmp_path, monkeypatch):
     for i in range(30):
         saved(tmp_path / f"{i:02}.tfrecord.gz", contents(tmp_path, "tfrecord.gz", texts(70)))
-    monkeypatch.setattr(mapped_file, "scratch_room", lambda: 20_000)
+    monkeypatch.setattr(joined, "scratch_room", lambda: 20_000)
     alive, counts, unpacked = [], [], compression.unpacked
 
     def counting(*given):
