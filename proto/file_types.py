@@ -10,13 +10,14 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from blobflow.proto.errors import Error
 from blobflow.proto.files import PathLike
 from blobflow.proto.wire import leading_fields
 
 E = TypeVar("E", bound=Error)
+Signature: TypeAlias = bytes | Callable[[bytes], bool]  # a regular expression or a test for a file's first bytes
 
 HEAD_BYTES = 1 << 12  # of a file, which are enough to recognise it
 GZIP_MAGIC = b"\x1f\x8b\x08"
@@ -33,7 +34,7 @@ _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
 @dataclass(frozen=True)
 class FileType:
     description: str  # completes "it looks like"
-    signature: bytes | Callable[[bytes], bool] | None = None  # a regular expression or a test for the first bytes
+    signature: Signature | None = None
     suffixes: str = ""  # in lower case, with spaces between them
     advice: str = ""  # for someone who gave such a file in the wrong place
     db_type: str = ""  # of a data set that blobflow reads
@@ -101,7 +102,8 @@ def _is_caffe_model(head: bytes) -> bool:
     return bool(old_layer.get(4) and old_layer.get(5, b"") is None or layer.get(1) and layer.get(2))
 
 
-def _data_set(db_type: str, description: str, signature: bytes | Callable[[bytes], bool], suffixes: str) -> FileType:
+def data_set_type(db_type: str, description: str, signature: Signature | None, suffixes: str) -> FileType:
+    """Returns the FileType of a data set that blobflow reads. Without a signature, it is recognised by its suffix."""
     advice = "bf.stream reads a data set, and blobflow db info describes one"
     return FileType(description, signature, suffixes, advice, db_type, is_foreign=False)
 
@@ -114,14 +116,14 @@ _IN_A_TAR = "to stream the bytes of such files, put them in a tar"
 _UNPACK = "unpack it first"
 
 # An LMDB's magic number follows a page header of either size.
-LMDB = _data_set("lmdb", "an LMDB", rb"(.{16}|.{24})\xde\xc0\xef\xbe", ".lmdb .mdb")
-NPY = _data_set("npy", "a .npy file", rb"\x93NUMPY", ".npy")
-TFRECORD = _data_set("tfrecord", "a TFRecord file", _is_tfrecord, ".tfrecord .tfrecords .tfrec")
-TAR = _data_set("tar", "a tar archive", rb".{257}ustar[\0 ]", ".tar .tgz")
-NPZ = _data_set("npz", "a .npz file", _ZIP + rb".{26}[^\0]*?\.npy", ".npz")
-MINIDB = _data_set("minidb", "a minidb", _is_minidb, ".minidb")
+LMDB = data_set_type("lmdb", "an LMDB", rb"(.{16}|.{24})\xde\xc0\xef\xbe", ".lmdb .mdb")
+NPY = data_set_type("npy", "a .npy file", rb"\x93NUMPY", ".npy")
+TFRECORD = data_set_type("tfrecord", "a TFRecord file", _is_tfrecord, ".tfrecord .tfrecords .tfrec")
+TAR = data_set_type("tar", "a tar archive", rb".{257}ustar[\0 ]", ".tar .tgz")
+NPZ = data_set_type("npz", "a .npz file", _ZIP + rb".{26}[^\0]*?\.npy", ".npz")
+MINIDB = data_set_type("minidb", "a minidb", _is_minidb, ".minidb")
 # A tensor starts with its dims or its data type. A Paddle program starts with a block whose parent is -1.
-PROTODB = _data_set("protodb", "a protodb", rb"\n" + _SIZE + rb"(?!\x08\0\x10\xff)[\x08\x10]", ".protodb")
+PROTODB = data_set_type("protodb", "a protodb", rb"\n" + _SIZE + rb"(?!\x08\0\x10\xff)[\x08\x10]", ".protodb")
 NET = FileType(
     "a net",
     _is_net,

@@ -111,7 +111,7 @@ def check_type(path: Path, name: str, db_type: str) -> None:
     if marker and os.path.isdir(path):
         path, name = path / marker, os.path.join(name, marker)
     head = head_of(path)
-    if not head or not expected or expected.starts(head):
+    if not (head and expected and expected.signature) or expected.starts(head):
         return
     found = file_type(path)
     if found and not found.db_type:
