@@ -1,6 +1,7 @@
 """The parser of the named formats: a format locates each field's values, and one kernel gathers them.
 
-Importing this module imports Numba.
+A piece is a row of integers that says where one record has one field: an address, a size, an encoding, a count of
+values and a shape (`piece_kernels.py`). Importing this module imports Numba, so a format does it inside `parser`.
 """
 
 import math
@@ -106,17 +107,33 @@ def point_at(piece: Array, array: Array, owners: list[object]) -> None:
     piece[: kernels.SHAPE + array.ndim] = held.ctypes.data, held.nbytes, kernels.RAW, array.size, *array.shape
 
 
-class KernelParser(PieceParser):
-    """For records that are bytes. A format's kernel may refuse a sound record, but accepts none that `read` reads
-    otherwise. It returns the first row that it refuses, or `stop`.
+class PlainParser(PieceParser):
+    """Parses records that are bytes one at a time, with `NamedFormat.read`. A new format can start with it."""
+
+    def __init__(
+        self, format: NamedFormat, fields: Fields, modes: Sequence[int] = (), names: Sequence[bytes] = ()
+    ) -> None:
+        super().__init__(fields, modes, names)
+        self._format = format
+
+    def locate(self, records: Ranges, pieces: Array, owners: list[object], first: int, stop: int) -> None:
+        for row in range(first, stop):
+            self.read_row(self._format, records.__getitem__, row, pieces, owners, row)
+
+
+class KernelParser(PlainParser):
+    """Parses records that are bytes with a format's Numba kernel, and falls back to `NamedFormat.read`.
+
+    The kernel returns the first row that it refuses, or `stop`. It may refuse a valid record, but for each that it
+    accepts it must give the same values as `read`.
     """
 
     def __init__(
         self, format: NamedFormat, fields: Fields, kernel: Callable[..., int], *more: Array, modes: Sequence[int] = ()
     ) -> None:
         names = [key.encode(errors="surrogateescape") for key in format.keys(fields)]
-        super().__init__(fields, modes, names)
-        self._format, self._kernel = format, kernel
+        super().__init__(format, fields, modes, names)
+        self._kernel = kernel
         joined, slots = np.frombuffer(b"".join(names), np.uint8), np.full(4 << len(fields).bit_length(), -1)
         kernels.hash_names(self.table, joined, slots)
         absent = np.full((len(fields), self.width), kernels.MISSING)
@@ -128,7 +145,7 @@ class KernelParser(PieceParser):
 
     def locate(self, records: Ranges, pieces: Array, owners: list[object], first: int, stop: int) -> None:
         while (first := self._kernel(records.addresses, records.sizes, *self._tables, pieces, first, stop)) < stop:
-            self.read_row(self._format, records.__getitem__, first, pieces, owners, first)
+            super().locate(records, pieces, owners, first, first + 1)
             first += 1
 
     def found_by(
