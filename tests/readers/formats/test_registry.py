@@ -1,6 +1,7 @@
 """A format is a store, a record format and one entry in the registry."""
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 import blobflow as bf
@@ -10,6 +11,7 @@ from blobflow.readers.formats.parsing.base import Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.io.mapped_file import MappedFile
 from blobflow.tools import cli
+from support.manual import examples
 
 MAGIC = b"INTS"
 
@@ -46,11 +48,16 @@ class IntFormat(NamedFormat):
         return IntParser(fields)
 
 
+def add_to_registry(entry, monkeypatch):
+    monkeypatch.setattr(registry, "_FORMATS", (*registry._FORMATS, entry))
+    monkeypatch.setitem(registry.FORMATS, entry.db_type, entry)
+    monkeypatch.setattr("blobflow.operators.data.reading.DATA_SETS", sorted(registry.FORMATS))
+
+
 def test_one_entry_makes_a_format_known_to_streams_and_the_command(tmp_path, monkeypatch):
     file_type = FileType("a file of integers", MAGIC, db_type="ints", is_foreign=False)
     entry = registry.ContainerFormat("ints", IntFile, lambda _: IntFormat(), registry.by_rows(IntFile), file_type)
-    monkeypatch.setattr(registry, "_FORMATS", (*registry._FORMATS, entry))
-    monkeypatch.setitem(registry.FORMATS, "ints", entry)
+    add_to_registry(entry, monkeypatch)
     for shard, numbers in enumerate(np.arange(10, dtype=np.int32).reshape(2, 5)):
         (tmp_path / f"part{shard}").write_bytes(MAGIC + numbers.tobytes())
 
@@ -58,3 +65,26 @@ def test_one_entry_makes_a_format_known_to_streams_and_the_command(tmp_path, mon
     assert batches == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     output = CliRunner().invoke(cli.command, ["db", "info", str(tmp_path / "part*")]).output
     assert "ints" in output and 'name: "number"' in output
+
+
+@pytest.fixture
+def manuals_format(monkeypatch):
+    names = {}
+    exec(*examples("docs/architecture.md", "python"), names)
+    add_to_registry(names["entry"], monkeypatch)
+
+
+@pytest.mark.usefixtures("manuals_format")
+def test_the_manuals_format_is_read_by_its_suffix_or_its_db_type(tmp_path):
+    for name, db_type in (("a.pairs", None), ("a.txt", "pairs")):
+        (tmp_path / name).write_text("x=0.5,1.5 y=2\nx=3,4 y=5\n")
+        (batch,) = bf.stream(tmp_path / name, db_type=db_type, batch_size=2)
+        assert batch["x"].tolist() == [[0.5, 1.5], [3, 4]] and batch["y"].tolist() == [2, 5]
+
+
+@pytest.mark.usefixtures("manuals_format")
+@pytest.mark.parametrize(("text", "error"), [("y=1\ny=z\n", "at key 1: .* not a list"), ("y=1\ny=2", "cut short")])
+def test_the_manuals_format_names_what_is_damaged(tmp_path, text, error):
+    (tmp_path / "a.pairs").write_text(text)
+    with pytest.raises(bf.DataError, match=error):
+        list(bf.stream(tmp_path / "a.pairs", batch_size=2))
