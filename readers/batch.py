@@ -42,16 +42,16 @@ class Rows:
     ids: Any  # the record numbers, or from a queue the keys
     real: int  # how many rows are records; the rest are padding
     source: Callable[[Any], str]  # the name, for messages, of one of `ids`
-    draw: tuple[int, Any] = (0, 0)  # the seed and the epoch of the rows' RNG key
+    seed_and_epoch: tuple[int, Any] = (0, 0)  # of the rows' RNG key
     first: int | None = None  # for a queue, whose keys may repeat: how many records it delivered before these
 
     def part(self, first: int, stop: int) -> "Rows":
         """The rows from `first` up to `stop`. Valid only if all rows share one epoch."""
         real, before = max(0, min(self.real, stop) - first), None if self.first is None else self.first + first
-        return Rows(self.ids[first:stop], real, self.source, self.draw, before)
+        return Rows(self.ids[first:stop], real, self.source, self.seed_and_epoch, before)
 
     def draws(self) -> RngKey:
-        return RngKey(*self.draw, self.ids if self.first is None else self.first + np.arange(len(self.ids)))
+        return RngKey(*self.seed_and_epoch, self.ids if self.first is None else self.first + np.arange(len(self.ids)))
 
     def sources(self) -> Array:
         return string_array([self.source(i).encode(errors="surrogateescape") for i in self.ids])

@@ -50,7 +50,7 @@ shape_option = click.option(
 
 
 @dataclass
-class Nets:
+class NetSequence:
     """A sequence of nets, each of which sees the blobs that the earlier ones leave."""
 
     results: dict[Graph, Sequence[str]] = field(default_factory=dict)  # each net, with its outputs
@@ -121,12 +121,12 @@ class Nets:
         return not any(isinstance(error, DTypeError) for _, analysis in analyses for error in analysis.errors)
 
 
-def open_nets(files: Sequence[str], root: Path, allow_write: Sequence[Path], model: Model | None) -> Nets:
+def open_nets(files: Sequence[str], root: Path, allow_write: Sequence[Path], model: Model | None) -> NetSequence:
     """Loads the nets and plans in `files`, or takes the net of `model` if the files have been loaded as one."""
-    nets, sandbox = Nets(), PathSandbox(root.absolute(), tuple(path.absolute() for path in allow_write))
+    nets, sandbox = NetSequence(), PathSandbox(root.absolute(), tuple(path.absolute() for path in allow_write))
     if model:
         params = {name: input_spec(value) for name, value in model.params.items()}
-        nets = Nets({}, params, dict(model.inputs), is_model=True)
+        nets = NetSequence({}, params, dict(model.inputs), is_model=True)
         nets.results[nets.add(model.net, sandbox)] = list(model.outputs)
         return nets
     for file in files:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from blobflow.importers.finding import SingleNet, find_model, is_model
 from blobflow.importers.imported_model import ImportedModel
-from blobflow.importers.net_files import Pair, import_pair, import_single_net
+from blobflow.importers.net_files import NetPair, import_pair, import_single_net
 from blobflow.importers.predictor import import_predictor
 from blobflow.proto.errors import NetError
 
@@ -17,9 +17,9 @@ def import_model(path: Path, inputs: Sequence[str] | None, name: str | None) -> 
     if isinstance(found, Path):
         return import_predictor(found, inputs, name)
     if name is not None:
-        kind = "a pair of nets" if isinstance(found, Pair) else "a single model"
+        kind = "a pair of nets" if isinstance(found, NetPair) else "a single model"
         raise NetError(f"name= picks an export in a predictor database, but {path} is {kind}")
-    if isinstance(found, Pair):
+    if isinstance(found, NetPair):
         return import_pair(found, inputs)
     if isinstance(found, SingleNet):
         return import_single_net(*found, inputs)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from blobflow.importers.init_net import load_own_net
-from blobflow.importers.net_files import Pair, is_single_net
+from blobflow.importers.net_files import NetPair, is_single_net
 from blobflow.importers.paddle.finding import PaddleFiles, program_at, programs_among, refuse_json
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, Error, did_you_mean
@@ -35,7 +35,7 @@ class SingleNet(NamedTuple):
     net: NetDef
 
 
-Found: TypeAlias = Pair | PaddleFiles | Path  # a bare path is a predictor database
+Found: TypeAlias = NetPair | PaddleFiles | Path  # a bare path is a predictor database
 
 
 def is_model(path: PathLike) -> bool:
@@ -120,7 +120,7 @@ def _models(files: list[Path]) -> list[Found]:
     return found or [*_pairs(nets, *_SHORT)] or [file for file in files if _is_predictor(file)]
 
 
-def _pair_of(predict: Path) -> Pair | SingleNet:
+def _pair_of(predict: Path) -> NetPair | SingleNet:
     if _USUAL[0].search(predict.stem):
         raise DataError(f"{predict} is an init net", "give the path of the predict net, or of their folder")
     nets = [predict, *(net for net in _nets(_listing(predict.parent)) if net.stem != predict.stem)]
@@ -133,21 +133,21 @@ def _pair_of(predict: Path) -> Pair | SingleNet:
             f"there is no init net beside {predict}",
             "name the two alike, such as init_net.pb and predict_net.pb; run a net without weights in a Workspace",
         )
-    return Pair(inits[0], predict)
+    return NetPair(inits[0], predict)
 
 
-def _pairs(nets: list[Path], init_words: re.Pattern[str], predict_words: re.Pattern[str]) -> list[Pair]:
+def _pairs(nets: list[Path], init_words: re.Pattern[str], predict_words: re.Pattern[str]) -> list[NetPair]:
     """Pairs nets whose names differ only in these words, such as a_init_net with a_predict_net, or with a."""
     pairs = []
     others = [net for net in nets if not init_words.search(net.stem)]
     for init in (net for net in nets if net not in others):
         rest = _without(init_words, init)
         alike = [net for net in others if _without(predict_words, net) == rest]
-        pairs += [Pair(init, net) for net in [net for net in alike if predict_words.search(net.stem)] or alike]
+        pairs += [NetPair(init, net) for net in [net for net in alike if predict_words.search(net.stem)] or alike]
     if pairs:
         return pairs
     return [  # failing that, pair nets of which one is named by the word alone
-        Pair(init, net)
+        NetPair(init, net)
         for init in nets
         for net in others
         if init_words.search(init.stem) and predict_words.search(net.stem)

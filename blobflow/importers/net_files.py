@@ -30,12 +30,12 @@ _EXAMPLE = "example_shape:"  # followed by an input's name: the argument that ho
 _MOST_LISTED = 1 << 12
 
 
-class Pair(NamedTuple):
+class NetPair(NamedTuple):
     init: Path
     predict: Path
 
 
-def import_pair(pair: Pair, inputs: Sequence[str] | None) -> ImportedModel:
+def import_pair(pair: NetPair, inputs: Sequence[str] | None) -> ImportedModel:
     predict = load_own_net(pair.predict)
     init, weights = read_init_net(pair.init)
     for path, net in zip(pair, (init, predict), strict=True):

@@ -16,7 +16,7 @@ from blobflow.readers.io.store import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.outputs import decoded
 from blobflow.streaming.preprocessing import add_preprocessing
-from blobflow.streaming.sources import Asked, declaration_of, is_net, listed_files, write_net
+from blobflow.streaming.sources import FieldLike, declaration_of, is_net, listed_files, write_net
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import with_arguments
 
@@ -35,7 +35,7 @@ def valid_in_all(taken: Sequence[Rows]) -> Any:
 class StreamOptions:
     """`bf.stream`'s keywords. `arguments` go to CreateReader, and `options` are the `image=` and `map=` keywords."""
 
-    fields: Sequence[Asked] | None
+    fields: Sequence[FieldLike] | None
     arguments: Mapping[str, Any]
     options: Mapping[str, Any]
     shard: object
@@ -45,7 +45,7 @@ class StreamOptions:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedNet:
     net: NetDef
     names: list[str]  # the keys of a batch
     written_as: NetDef | None = None  # the unmodified net, for line numbers in errors
@@ -53,7 +53,7 @@ class Prepared:
     shard: object = None  # `bf.stream`'s keyword, where the net has something to shard
 
 
-def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> Prepared:
+def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> PreparedNet:
     fields: Any = keywords.fields
     if fields is not None and (isinstance(fields, str | Mapping) or not hasattr(fields, "__iter__")):
         fields = [fields]
@@ -64,7 +64,9 @@ def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> Prepa
     return _of_data_set(files or source, workspace, asked, keywords)
 
 
-def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions) -> Prepared:
+def _of_net(
+    written: NetDef, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions
+) -> PreparedNet:
     types, arguments = [op.type for op in written.op], keywords.arguments
     if arguments and "CreateReader" not in types:
         raise NetError(f"{', '.join(arguments)} would go to a CreateReader, but the net has none")
@@ -91,10 +93,12 @@ def _of_net(written: NetDef, workspace: Workspace, asked: list[FieldDef] | None,
         )
     names = list(dict.fromkeys(net.external_output)) if asked is None else [field.name for field in asked]
     # A net that reads only queues has nothing to shard.
-    return Prepared(net, names, written, texts, keywords.shard if "CreateDB" in types else None)
+    return PreparedNet(net, names, written, texts, keywords.shard if "CreateDB" in types else None)
 
 
-def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions) -> Prepared:
+def _of_data_set(
+    source: Any, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions
+) -> PreparedNet:
     if keywords.db is not None:
         raise NetError("db= replaces the path in a net, but the source is a data set")
     if asked == []:
@@ -129,7 +133,7 @@ def _of_data_set(source: Any, workspace: Workspace, asked: list[FieldDef] | None
     names = list(net.external_output) if asked is None else [field.name for field in asked]
     if maps and asked:
         names = [*net.external_output, *(name for name in names if name in ROW_FIELDS)]
-    return Prepared(net, names, texts=texts, shard=keywords.shard)
+    return PreparedNet(net, names, texts=texts, shard=keywords.shard)
 
 
 def _taking_text(function: Callable[..., Any], texts: Sequence[str]) -> Callable[..., Any]:

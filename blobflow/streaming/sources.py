@@ -31,7 +31,7 @@ from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.workspace import Workspace
 from blobflow.workspace.pipeline import set_arguments, unused_name
 
-Asked: TypeAlias = str | Mapping[str, Any] | Field | FieldDef  # a field's name, or its declaration
+FieldLike: TypeAlias = str | Mapping[str, Any] | Field | FieldDef  # a field's name, or its declaration
 
 _NET_SUFFIXES = (".pbtxt", ".pb", ".prototxt", ".textproto", ".txtpb")
 _TRIED_PATHS = 64  # how many strings of a list are looked up on disk, to tell paths from records
@@ -92,7 +92,7 @@ def _are_paths(strings: Sequence[str], root: Path, images: bool) -> bool:
     return "/" in first or "." in first or nearest(first, [*others, *os.listdir(root)]) is not None
 
 
-def declaration_of(asked: Asked) -> FieldDef:
+def declaration_of(asked: FieldLike) -> FieldDef:
     """Converts an entry of `fields=` to a FieldDef. A dict has FieldDef's members, with a plain `default`."""
     if isinstance(asked, FieldDef):
         return asked
@@ -123,7 +123,7 @@ def _data_type(dtype: Any) -> int:
 
 
 @dataclass
-class Written:
+class GeneratedNet:
     """A generated net that ends in a Read with an output for each of `fields`. Those in `texts` hold UTF-8."""
 
     net: NetDef
@@ -133,7 +133,7 @@ class Written:
 
 def write_net(
     source: Any, workspace: Workspace, asked: Sequence[FieldDef], db_type: str | None, arguments: Mapping[str, Any]
-) -> Written:
+) -> GeneratedNet:
     """Opens a data set in the workspace, and generates the net that reads it.
 
     `arguments` are CreateReader's. Raises NoSuchField if the data lacks a requested field.
@@ -179,7 +179,7 @@ def write_net(
     net.op.add(type="Read", input=[reader], output=outputs)
     net.external_output.extend(names or outputs)
     texts = [field.name for field in fields if database.format.is_text(field)]
-    return Written(net, tuple(field for field in fields if field.name in net.external_output), texts)
+    return GeneratedNet(net, tuple(field for field in fields if field.name in net.external_output), texts)
 
 
 def _in_memory(source: Any, names: Sequence[str], concurrent: bool) -> Store:

@@ -19,10 +19,10 @@ from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.batch_builder import BatchBuilder
 from blobflow.streaming.bypass import Bypass
 from blobflow.streaming.dataloader_workers import ForkedLoops, current_worker
-from blobflow.streaming.nets import ROW_FIELDS, Prepared, StreamOptions, prepare
+from blobflow.streaming.nets import ROW_FIELDS, PreparedNet, StreamOptions, prepare
 from blobflow.streaming.preprocessing import KEYWORDS
 from blobflow.streaming.sharding import Sharding, Unstated, check_shard
-from blobflow.streaming.sources import Asked
+from blobflow.streaming.sources import FieldLike
 from blobflow.workspace.pipeline import Pipeline
 
 STATE_VERSION = 1
@@ -45,7 +45,7 @@ def stream(
     source: Any,
     device: object = None,
     *,
-    fields: Sequence[Asked] | None = None,
+    fields: Sequence[FieldLike] | None = None,
     indices: Any = None,
     weights: Any = None,
     shard: object = Unstated,
@@ -222,7 +222,7 @@ class Stream:
     def __init__(
         self,
         workspace: Workspace,
-        prepared: Prepared,
+        prepared: PreparedNet,
         indices: Any,
         weights: Any,
         output: object,

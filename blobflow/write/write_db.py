@@ -17,7 +17,7 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.objects.store import flattened
 from blobflow.runtime.ir.spec import Field, Spec
 from blobflow.runtime.ir.values import Ragged
-from blobflow.streaming.sources import Asked
+from blobflow.streaming.sources import FieldLike
 from blobflow.streaming.stream import Stream, stream
 from blobflow.write.writer import Writer
 
@@ -27,7 +27,7 @@ def write_db(
     path: PathLike,
     *,
     db_type: str | None = None,
-    fields: Sequence[Asked] | None = None,
+    fields: Sequence[FieldLike] | None = None,
     classes: Sequence[str] | None = None,
     overwrite: bool = False,
     batched: bool | None = None,

@@ -29,7 +29,7 @@ from blobflow.runtime.op.declarations import declared_spec, is_nameable
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.runtime.transforms.sample_context import BadRecord
 from blobflow.streaming.nets import ROW_FIELDS
-from blobflow.streaming.sources import Asked, declaration_of
+from blobflow.streaming.sources import FieldLike, declaration_of
 from blobflow.write.columns import batch_column, check_names, column_of, describe_value, record_value, row_count
 from blobflow.write.record_buffer import RecordBuffer
 
@@ -76,7 +76,7 @@ class Writer:
         path: PathLike,
         *,
         db_type: str | None = None,
-        fields: Sequence[Asked] | None = None,
+        fields: Sequence[FieldLike] | None = None,
         classes: Sequence[str] = (),
         overwrite: bool = False,
     ) -> None:

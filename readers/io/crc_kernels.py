@@ -49,7 +49,7 @@ START = 0xFFFFFFFF
 
 
 @inlined
-def finished(crc: int, address: int, size: int) -> int:
+def crc_finalize(crc: int, address: int, size: int) -> int:
     """A checksum with these last bytes in it, masked as a TFRecord stores it."""
     for word in array_at(address, size >> 3, np.uint64):
         crc = update(crc, word)
@@ -61,11 +61,11 @@ def finished(crc: int, address: int, size: int) -> int:
 
 @inlined
 def masked_crc(address: int, size: int) -> int:
-    return finished(START, address, size)
+    return crc_finalize(START, address, size)
 
 
 @inlined
-def begun(a: int, b: int, c: int, size: int, later: tuple[int, int, int]) -> tuple[int, int, int]:
+def crc_interleaved(a: int, b: int, c: int, size: int, later: tuple[int, int, int]) -> tuple[int, int, int]:
     """Starts three checksums, in the time of one: each step waits three cycles for the one before it.
 
     `size` is a multiple of 64. Meanwhile as many bytes start loading from each address in `later`.

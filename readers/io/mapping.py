@@ -60,7 +60,7 @@ def will_need(data: Array, start: int, size: int) -> None:
     sigbus.libc().madvise(data.ctypes.data + start & -mmap.PAGESIZE, size, mmap.MADV_WILLNEED)
 
 
-def read_only_what_is_asked(array: Array) -> None:
+def advise_random_access(array: Array) -> None:
     """For the whole file that an array lies in, if `mapped` gave it. A fault then reads no pages around its own, and
     pages that have been used get no advantage over those that were read ahead.
     """

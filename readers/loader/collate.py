@@ -13,7 +13,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.parsing.base import Parse, Parser
 from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
-from blobflow.readers.loader.sample_context import ReaderSampleContext, lend, shared
+from blobflow.readers.loader.sample_context import ReaderSampleContext, lend, parallel_for
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.transform import IDENTITY, Transform
 from blobflow.runtime import profile
@@ -24,9 +24,8 @@ from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_b
 from blobflow.runtime.threads.pool import ThreadPool
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
 
-Share: TypeAlias = Callable[
-    [Callable[[tuple[int, int]], None]], None
-]  # calls a function for each range of rows, on threads
+# Calls a function for each range of rows, possibly on several threads.
+ForEachPart: TypeAlias = Callable[[Callable[[tuple[int, int]], None]], None]
 # A column for each field, or None where only the transform reads it; and the transform's outputs, if it was applied.
 Collated: TypeAlias = tuple[list[Value], list[Value] | None]
 
@@ -56,7 +55,7 @@ class Limits(NamedTuple):
 
 
 class Collator:
-    """Collates records into host arrays. Workers share it. `depth` is how many transfers may be in flight at once."""
+    """Collates records into host arrays. Workers for_each_part it. `depth` is how many transfers may be in flight at once."""
 
     # A thread parses `part_bytes` at a time. If a fused kernel reads the parsed copy, it parses `cached_part_bytes`,
     # so that the copy is still in the processor's cache.
@@ -82,8 +81,8 @@ class Collator:
         transform = options.transform_for(parser)
         with profile.span(profile.READER, "read, parse and convert"):
             parse = parser.begin(records, self._buffers.take, transform.fused_only if self.reads_in_place else [])
-            share = self._sharing(len(records), options, copies=transform.keeps_fused_input)
-            columns, transformed = self._complete(parse, len(records), transform, share)
+            for_each_part = self._split_rows(len(records), options, copies=transform.keeps_fused_input)
+            columns, transformed = self._complete(parse, len(records), transform, for_each_part)
         if transform.has_per_sample:
             context = self._context(transform, options, rng_key())
             with profile.span(profile.READER, "per-sample operators"), context.running():
@@ -112,7 +111,7 @@ class Collator:
         def load(rows: Array) -> list[Value]:
             try:
                 parse = parser.begin(store.ranges(ids[rows]), self._buffers.take)
-                self._sharing(len(rows), options)(lambda part: parse.fill(*part))
+                self._split_rows(len(rows), options)(lambda part: parse.fill(*part))
                 parse.finish()
                 fields, decoded = transform.decode(context, parse.columns)
             except BadRecord as bad:
@@ -133,11 +132,11 @@ class Collator:
                     results = transform.run_per_sample(context, fields, decoded)
                 self._note_size(context)
             in_place = transform.fused_only if self.reads_in_place else []
-            places = {i: fields[i].addresses for i in in_place if isinstance(fields[i], Addressed)}
-            unneeded = transform.per_sample_only.union(places)
+            addresses = {i: fields[i].addresses for i in in_place if isinstance(fields[i], Addressed)}
+            unneeded = transform.per_sample_only.union(addresses)
             finished = [None if i in unneeded else context.finished(field) for i, field in enumerate(fields)]
-        parse = Parse(finished, _nothing, places=places)
-        columns, transformed = self._complete(parse, len(ids), transform, self._sharing(len(ids), options))
+        parse = Parse(finished, _nothing, addresses=addresses)
+        columns, transformed = self._complete(parse, len(ids), transform, self._split_rows(len(ids), options))
         return columns, None if transform is IDENTITY else transformed + context.lent(results)
 
     def _note_size(self, context: ReaderSampleContext) -> None:
@@ -148,24 +147,26 @@ class Collator:
         gpu = self.device if isinstance(self.device, Gpu) else transform.gpu
         return ReaderSampleContext(rng_key, self._buffers, gpu, options.workers)
 
-    def _sharing(self, rows: int, options: LoadOptions, copies: bool = False) -> Share:
+    def _split_rows(self, rows: int, options: LoadOptions, copies: bool = False) -> ForEachPart:
         step = max(1, (self.cached_part_bytes if copies else self.part_bytes) // options.record_bytes)
         step = step if copies or options.helpers else max(1, rows)
         parts = [(first, min(first + step, rows)) for first in range(0, rows, step)]
-        return lambda job: shared(options.workers, job, parts, options.helpers)
+        return lambda job: parallel_for(options.workers, job, parts, options.helpers)
 
-    def _complete(self, parse: Parse, rows: int, transform: Transform, share: Share) -> tuple[list[Value], list[Value]]:
+    def _complete(
+        self, parse: Parse, rows: int, transform: Transform, for_each_part: ForEachPart
+    ) -> tuple[list[Value], list[Value]]:
         """Finishes parsing and runs the fused kernels. Returns the columns and the kernels' outputs, on the device."""
         outputs = transform.allocate_fused(rows, self._buffers.take)
 
         def job(part: tuple[int, int]) -> None:
             parse.fill(*part)
             if outputs:
-                transform.run_fused(parse.columns, parse.places, outputs, slice(*part))
+                transform.run_fused(parse.columns, parse.addresses, outputs, slice(*part))
 
-        share(job)
+        for_each_part(job)
         parse.finish()
-        unneeded = transform.per_sample_only.union(parse.places)
+        unneeded = transform.per_sample_only.union(parse.addresses)
         return [None if i in unneeded else column for i, column in enumerate(parse.columns)], outputs
 
 
@@ -190,8 +191,10 @@ class GpuCollator(Collator):
         spare = _SPARE_PER_TRANSFER * (depth + self.ring + 1)
         return BufferPool(self._gpu.pinned, spare, max_idle_bytes=self.limits(self._gpu).budget_bytes)
 
-    def _complete(self, parse: Parse, rows: int, transform: Transform, share: Share) -> tuple[list[Value], list[Value]]:
-        share(lambda part: parse.fill(*part))
+    def _complete(
+        self, parse: Parse, rows: int, transform: Transform, for_each_part: ForEachPart
+    ) -> tuple[list[Value], list[Value]]:
+        for_each_part(lambda part: parse.fill(*part))
         parse.finish()
         gpu, pinned = self._gpu, parse.columns
         with gpu.copying():

@@ -46,8 +46,8 @@ class _Run:
     def rows(self, order: Order, source: Callable[[int], str], first: int, stop: int) -> Rows:
         """Describes the rows from `first` up to `stop`, with the RNG key of the batch in which they begin."""
         seed, epoch = order.seed_and_epoch(self.number + first // order.size)
-        draw = seed, self.epochs(epoch, slice(first, stop))
-        return Rows(self.ids[first:stop], max(0, min(self.real, stop) - first), source, draw)
+        key = seed, self.epochs(epoch, slice(first, stop))
+        return Rows(self.ids[first:stop], max(0, min(self.real, stop) - first), source, key)
 
     def epochs(self, epoch: int | Ids, rows: slice) -> int | Ids:
         """The epoch for each row's RNG key. A repeated record gets a distant epoch, and so new random numbers."""

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from blobflow.readers.io.mapping import read_only_what_is_asked
+from blobflow.readers.io.mapping import advise_random_access
 from blobflow.readers.io.store import Ids, Ranges, Store
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.memory import free_bytes
@@ -122,7 +122,7 @@ class PagePrefetcher:
         files = self._store.mappings()
         fits = sum(file.nbytes for file in files) < free_bytes() // 2
         for file in () if fits else files:
-            read_only_what_is_asked(file)
+            advise_random_access(file)
         return fits
 
     @cached_property

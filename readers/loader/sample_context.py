@@ -18,8 +18,8 @@ from blobflow.runtime.transforms.sample_context import PartFunction, RngKey, Sam
 
 
 class ReaderSampleContext(SampleContext):
-    def __init__(self, draws: RngKey, buffers: BufferPool, gpu: Gpu | None, workers: ThreadPool | None) -> None:
-        super().__init__(draws)
+    def __init__(self, rng_key: RngKey, buffers: BufferPool, gpu: Gpu | None, workers: ThreadPool | None) -> None:
+        super().__init__(rng_key)
         self._buffers, self.gpu, self._workers = buffers, gpu, workers
         self._written: Written | None = None
         self._uploading: list[Array] = []
@@ -48,7 +48,7 @@ class ReaderSampleContext(SampleContext):
 
     def _share(self, job: PartFunction, parts: list[Any]) -> None:
         # Every thread that is free helps, so that the most urgent batch is not left to a single thread.
-        shared(self._workers, job, parts, len(parts))
+        parallel_for(self._workers, job, parts, len(parts))
 
     def empty(self, device: Device, shape: tuple[int, ...], dtype: DType) -> Array:
         self.allocated_bytes += math.prod(shape) * dtype.itemsize
@@ -64,7 +64,7 @@ class ReaderSampleContext(SampleContext):
         return self.gpu.start_upload(array)
 
 
-def shared(workers: ThreadPool | None, job: PartFunction, parts: list[Any], helpers: int) -> None:
+def parallel_for(workers: ThreadPool | None, job: PartFunction, parts: list[Any], helpers: int) -> None:
     """Calls `job` on every part, with up to `helpers` of the workers. With none, it goes in order on this thread."""
     if workers and helpers:
         workers.share(job, parts, helpers)

@@ -23,7 +23,7 @@ Key: TypeAlias = int | bytes  # a record's key, or else its number
 
 
 @dataclass
-class Held:
+class BufferedRecords:
     """A dequeue buffer's contents. The queue owns them, so a new reader continues with what the last one dequeued."""
 
     incoming: deque[Entry] = field(default_factory=deque)  # not yet split into records
@@ -46,7 +46,7 @@ class DequeueBuffer:
         self, queue: BlobsQueue, value_index: int | None = None, key_index: int = -1, timeout: float | None = None
     ) -> None:
         self._value_index, self._key_index, self._timeout = value_index, key_index, timeout
-        self.held: Held = queue.backlogs.setdefault(value_index, Held())
+        self.held: BufferedRecords = queue.backlogs.setdefault(value_index, BufferedRecords())
         self.queue, self.lock = queue, self.held.lock
         self.holds_strings = value_index is not None
         self._per_entry = 0

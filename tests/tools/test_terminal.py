@@ -6,7 +6,7 @@ from PIL import Image
 
 import blobflow as bf
 from blobflow.tools.output.tables import aligned
-from blobflow.tools.score.printing import Printed
+from blobflow.tools.score.printing import PrintedResults
 from support import images
 from support.command import blobflow  # noqa: F401
 from support.nets import net, op
@@ -48,7 +48,7 @@ def test_scores_too_wide_for_a_table_get_a_line_for_each_rank(capsys, monkeypatc
             f"name_{rank}": name,
             f"score_{rank}": np.array([0.5 / rank]),
         }
-    printed = Printed(False)
+    printed = PrintedResults(False)
     printed.add_rows(columns)
     printed.finish()
     lines = [line.split()[:5] for line in capsys.readouterr().out.splitlines()]

@@ -13,7 +13,7 @@ from blobflow.runtime.compile.passes.resolve import Analysis, blob_specs
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field, Kind, Spec
 from blobflow.tools import options
-from blobflow.tools.analysis import Nets, open_nets, shape_option
+from blobflow.tools.analysis import NetSequence, open_nets, shape_option
 from blobflow.tools.inputs import choose_device, model_in
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import say
@@ -73,7 +73,7 @@ def check(
         say('copy to the host: "{blob}", for op {op} ({type}) of net "{net}"'.format_map(copy))
 
 
-def _unmade_outputs(nets: Nets, specs: Mapping[str, Spec]) -> Iterator[Error]:
+def _unmade_outputs(nets: NetSequence, specs: Mapping[str, Spec]) -> Iterator[Error]:
     """Yields an error for each output of the last net that nothing makes, since `run` would fetch it."""
     made = {*specs, *(name for graph in nets.results for name in graph.written)}
     for name in list(nets.results.values())[-1]:

@@ -7,14 +7,14 @@ from typing import Any
 import click
 
 from blobflow.importers.finding import SingleNet, find_model
-from blobflow.importers.net_files import Pair
+from blobflow.importers.net_files import NetPair
 from blobflow.model.model import Model, load
 from blobflow.proto.errors import Error, counted, raise_all
 from blobflow.proto.files import write_whole
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.tools import options
-from blobflow.tools.analysis import Nets, open_nets, reads, shape_option
+from blobflow.tools.analysis import NetSequence, open_nets, reads, shape_option
 from blobflow.tools.inputs import check_spared, choose_device, model_in
 from blobflow.tools.inspect import cost_tables, drawing
 from blobflow.tools.inspect.costs import CostReport, with_batch
@@ -80,7 +80,7 @@ def _model_of_nets(files: Sequence[str]) -> Model | None:
         found = find_model(paths[-1])
     except Error:
         return None
-    is_pair = isinstance(found, Pair) and paths in ([found.predict], list(found))
+    is_pair = isinstance(found, NetPair) and paths in ([found.predict], list(found))
     if not (is_pair or (isinstance(found, SingleNet) and len(paths) == 1)):
         return None
     try:
@@ -90,7 +90,7 @@ def _model_of_nets(files: Sequence[str]) -> Model | None:
         return None
 
 
-def _reports(nets: Nets, device: str, batch_size: int | None) -> list[CostReport]:
+def _reports(nets: NetSequence, device: str, batch_size: int | None) -> list[CostReport]:
     """Returns a cost report for each net, except the init nets before the last."""
     graphs, inputs = list(nets.results), nets.open_inputs()
     batches = dict(zip(graphs, _batch_sizes(graphs), strict=True))

@@ -8,7 +8,7 @@ from blobflow.proto.errors import counted
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Kind
-from blobflow.tools.inspect.costs import Blob, CostReport, OperatorCost, Total, add_up
+from blobflow.tools.inspect.costs import BlobInfo, CostReport, OperatorCost, Total, add_up
 from blobflow.tools.output.tables import Row, fits, table_lines
 from blobflow.tools.output.terminal import scaled
 
@@ -83,13 +83,13 @@ def _totals(report: CostReport) -> dict[str, Total]:
     }
 
 
-def _blob(blob: Blob) -> dict[str, Any]:
+def _blob(blob: BlobInfo) -> dict[str, Any]:
     spec = blob.spec
     dtype = None if spec.dtype is None else dtype_name(spec.dtype)
     return {"name": blob.name, "kind": spec.kind, "dtype": dtype, "shape": spec.shape, "bytes": blob.bytes}
 
 
-def _spec_cells(blob: Blob) -> Row:
+def _spec_cells(blob: BlobInfo) -> Row:
     if blob.spec.kind in (Kind.TENSOR, Kind.UNKNOWN):
         return {"dtype": dtype_name(blob.spec.dtype), "shape": show(blob.spec.shape)}
     return {"dtype": blob.spec.kind, "shape": ""}

@@ -33,7 +33,7 @@ def add_up(terms: Iterable[Dim]) -> Total:
 
 
 @dataclass(eq=False)
-class Blob:
+class BlobInfo:
     """One SSA value, so a blob that is written twice has two of these."""
 
     name: str
@@ -41,7 +41,7 @@ class Blob:
     role: str = ""  # "input", "parameter" or "state"
     is_result: bool = False
     is_read: bool = False
-    view_of: "Blob | None" = None
+    view_of: "BlobInfo | None" = None
 
     @property
     def elements(self) -> int | None:
@@ -64,14 +64,14 @@ class Blob:
 class OperatorCost:
     node: Node
     device: str
-    inputs: list[Blob]
-    outputs: list[Blob]
-    parameters: list[Blob]  # only those that no earlier operator reads, so that each counts once
+    inputs: list[BlobInfo]
+    outputs: list[BlobInfo]
+    parameters: list[BlobInfo]  # only those that no earlier operator reads, so that each counts once
     cost: Cost
-    copies: dict[Blob, str]  # the inputs that are first copied, with the device that they go to
+    copies: dict[BlobInfo, str]  # the inputs that are first copied, with the device that they go to
 
     @property
-    def used_outputs(self) -> list[Blob]:
+    def used_outputs(self) -> list[BlobInfo]:
         """The first output, and any others that are read or are results."""
         return [blob for at, blob in enumerate(self.outputs) if not at or blob.is_read or blob.is_result]
 
@@ -94,7 +94,7 @@ class CostReport:
     ) -> None:
         self.name = graph.name
         blobs = [
-            Blob(name, with_batch(spec or UNKNOWN, batch), is_read=bool(readers))
+            BlobInfo(name, with_batch(spec or UNKNOWN, batch), is_read=bool(readers))
             for name, spec, readers in zip(graph.names, analysis.specs, graph.readers, strict=True)
         ]
         outside = [blobs[graph.inputs[name]] for name in reads(graph)]
@@ -107,7 +107,7 @@ class CostReport:
             blob.is_result = True
 
         self.steps: list[OperatorCost] = []
-        counted: set[Blob] = set()
+        counted: set[BlobInfo] = set()
         for node in graph.nodes:
             inputs = [blobs[value] for value in node.inputs if value not in only_written]
             outputs = [blobs[value] for value in node.outputs]
@@ -133,7 +133,7 @@ class CostReport:
         A value is live from its operator to its last reader. An updated weight replaces the old one at once.
         """
         held = {blob.name for blob in (*self.parameters, *self.state)}
-        first, last = dict.fromkeys(self.inputs, 0), dict[Blob, int]()
+        first, last = dict.fromkeys(self.inputs, 0), dict[BlobInfo, int]()
         for at, step in enumerate(self.steps):
             first |= {blob: at for blob in step.outputs if not (blob.view_of or blob.role)}
             last |= {blob.view_of or blob: at for blob in (*step.inputs, *step.outputs)}
@@ -156,7 +156,7 @@ def with_batch(spec: Spec, batch: int | None) -> Spec:
     return spec if spec.shape is None or batch is None else spec.but(shape=tuple(map(sized, spec.shape)))
 
 
-def _held_role(graph: Graph, blob: Blob) -> str:
+def _held_role(graph: Graph, blob: BlobInfo) -> str:
     """Classifies a persistent blob as "parameter" or "state".
 
     State is rewritten by the net, and is either an integer counter or read only by the operators that rewrite it, like

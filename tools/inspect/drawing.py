@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from blobflow.proto.errors import Error
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Kind
-from blobflow.tools.inspect.costs import Blob, CostReport, OperatorCost
+from blobflow.tools.inspect.costs import BlobInfo, CostReport, OperatorCost
 from blobflow.tools.output.terminal import one_line, scaled
 
 _HOST, _GPU, _END, _FAINT, _COPY = "#dbe9f6", "#d9f0d3", "#fff3c4", "#555555", "#c0392b"
@@ -78,7 +78,7 @@ def _statements(report: CostReport, prefix: str) -> Iterator[str]:
         yield f"{tail} -> {head}{style}"
 
 
-def _continues(box: Sequence[OperatorCost], step: OperatorCost, blob: Blob) -> bool:
+def _continues(box: Sequence[OperatorCost], step: OperatorCost, blob: BlobInfo) -> bool:
     """Whether an operator joins the previous one's box: it must keep the Spec of that one's only result."""
     return (
         bool(box and step.outputs)
@@ -90,7 +90,7 @@ def _continues(box: Sequence[OperatorCost], step: OperatorCost, blob: Blob) -> b
     )
 
 
-def _cell(step: OperatorCost, inside: set[Blob], is_last: bool) -> list[str]:
+def _cell(step: OperatorCost, inside: set[BlobInfo], is_last: bool) -> list[str]:
     facts = [f"op {step.node.index}", step.device]
     if isinstance(flops := step.cost.flops, int) and flops:
         facts.append(scaled(flops, "FLOPs"))
@@ -103,7 +103,7 @@ def _cell(step: OperatorCost, inside: set[Blob], is_last: bool) -> list[str]:
     return [f"<b>{_text(step.node.type)}</b> &#160;{_faint(', '.join(facts))}", *_few(weights), *_few(outputs)]
 
 
-def _held(blob: Blob) -> str:
+def _held(blob: BlobInfo) -> str:
     spec = blob.spec
     if spec.kind not in (Kind.TENSOR, Kind.UNKNOWN):
         return spec.kind
@@ -115,7 +115,7 @@ def _few(lines: list[str]) -> list[str]:
     return lines if more <= 1 else [*lines[:_MOST_LINES], _faint(f"and {more} more")]
 
 
-def _end(node: str, blob: Blob) -> str:
+def _end(node: str, blob: BlobInfo) -> str:
     return _box(node, _END, [[f"<b>{_text(blob.name)}</b>", _held(blob)]])
 
 

@@ -16,7 +16,7 @@ _SHOWN_ROWS = 1000  # more rows would only scroll out of sight
 _RANKED = re.compile(r"(.*)score_(\d+)")
 
 
-class Printed:
+class PrintedResults:
     def __init__(self, as_json: bool) -> None:
         self.suffix = ".jsonl" if as_json else ".csv"
         self._lines = json_lines if as_json else Csv().lines

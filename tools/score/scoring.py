@@ -23,7 +23,7 @@ from blobflow.tools.score.data import Data
 from blobflow.tools.score.feeding import formats_of
 from blobflow.tools.score.fitting import Fitting
 from blobflow.tools.score.options import ScoringOptions
-from blobflow.tools.score.printing import Printed
+from blobflow.tools.score.printing import PrintedResults
 from blobflow.tools.score.rows import Columns, softmax_blobs
 from blobflow.tools.score.running import Runner, scored
 
@@ -63,7 +63,7 @@ def score(
     # A data set's classes name its own labels, and not those of another field that --label picks.
     own_label = data.label(dataclasses.replace(options, label=None), fed) in (label, None)
     classes = reader.store.classes or reader.format.classes if own_label else ()
-    sink, columns, records = results or Printed(as_json), None, 0
+    sink, columns, records = results or PrintedResults(as_json), None, 0
     try:
         with RunTimer(True) as timer, progress(len(reader)) as update:
             for runs, (rows, fields, values) in enumerate(scored(pipeline, names, runner, copied), 1):
@@ -86,7 +86,7 @@ def score(
     if columns is None:
         raise DataError(f"{data.name} has no record to score")
     summary = timer.summary(f"scored {counted(records, 'record')}", records)
-    if isinstance(sink, Printed):
+    if isinstance(sink, PrintedResults):
         sink.finish()
     for line in [summary + (f"; skipped {skipped:,}" if skipped else ""), *columns.summary()]:
         note(line)

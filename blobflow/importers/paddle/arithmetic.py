@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.variables import dtype_for
-from blobflow.importers.paddle.writer import Writer
+from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import DTypeError, ShapeError
 from blobflow.runtime.ir.dims import axis_in
 
@@ -16,13 +16,13 @@ _PADDLE_2 = 2_000_000
 
 def _unary(name: str, kind: str) -> None:
     @rule(name)
-    def translate(net: Writer, X: str, Out: str) -> None:
+    def translate(net: NetWriter, X: str, Out: str) -> None:
         net.op(kind, [X], Out)
 
 
 def _binary(name: str, kind: str) -> None:
     @rule(name, keeps_lod=True)
-    def translate(net: Writer, X: str, Y: str, Out: str, *, axis: int = -1) -> None:
+    def translate(net: NetWriter, X: str, Y: str, Out: str, *, axis: int = -1) -> None:
         x, y = net.spec(X).shape, net.spec(Y).shape
         if axis == -1:
             net.op(kind, [X, Y], Out)
@@ -39,7 +39,7 @@ def _fits_inside(inner: Sequence[Any], outer: Sequence[Any]) -> bool:
     return len(inner) <= len(outer) and all(isinstance(a, int) and a in (1, b) for a, b in pairs)
 
 
-def _aligned(net: Writer, name: str, rank: int, axis: int) -> str:
+def _aligned(net: NetWriter, name: str, rank: int, axis: int) -> str:
     shape = net.shape(name)
     if len(shape) in (0, rank):
         return name
@@ -65,18 +65,18 @@ _binary("elementwise_div", "Div")
 # Recent releases ignore the attributes of relu6, swish and hard_swish, and write only the defaults. Any other value
 # comes from an older release, which applied it.
 @rule()
-def relu6(net: Writer, X: str, Out: str, *, threshold: float = 6.0) -> None:
+def relu6(net: NetWriter, X: str, Out: str, *, threshold: float = 6.0) -> None:
     net.op("Clip", [X], Out, min=0.0, max=threshold)
 
 
 @rule()
-def swish(net: Writer, X: str, Out: str, *, beta: float = 1.0) -> None:
+def swish(net: NetWriter, X: str, Out: str, *, beta: float = 1.0) -> None:
     net.op("Mul", [X, net.op("Sigmoid", [X if beta == 1 else net.op("Scale", [X], scale=beta)])], Out)
 
 
 @rule()
 def hard_swish(
-    net: Writer, X: str, Out: str, *, offset: float = 3.0, threshold: float = 6.0, scale: float = 6.0
+    net: NetWriter, X: str, Out: str, *, offset: float = 3.0, threshold: float = 6.0, scale: float = 6.0
 ) -> None:
     if (offset, threshold, scale) == (3, 6, 6):
         net.op("HardSwish", [X], Out)
@@ -86,13 +86,13 @@ def hard_swish(
 
 
 @rule()
-def hard_sigmoid(net: Writer, X: str, Out: str, *, slope: float = 0.2, offset: float = 0.5) -> None:
+def hard_sigmoid(net: NetWriter, X: str, Out: str, *, slope: float = 0.2, offset: float = 0.5) -> None:
     shifted = net.op("Add", [net.op("Scale", [X], scale=slope), net.number(offset, net.dtype(X))])
     net.op("Clip", [shifted], Out, min=0.0, max=1.0)
 
 
 @rule()
-def leaky_relu(net: Writer, X: str, Out: str, *, alpha: float = 0.02) -> None:
+def leaky_relu(net: NetWriter, X: str, Out: str, *, alpha: float = 0.02) -> None:
     if alpha > 1 and 0 < net.release < _PADDLE_2:  # Paddle 1 took the larger of x and alpha * x
         net.op("Max", [X, net.op("Scale", [X], scale=alpha)], Out)
     else:
@@ -101,7 +101,7 @@ def leaky_relu(net: Writer, X: str, Out: str, *, alpha: float = 0.02) -> None:
 
 @rule()
 def prelu(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Alpha: str,
     Out: str,
@@ -117,12 +117,12 @@ def prelu(
 
 
 @rule()
-def gelu(net: Writer, X: str, Out: str, *, approximate: bool = False) -> None:
+def gelu(net: NetWriter, X: str, Out: str, *, approximate: bool = False) -> None:
     net.op("Gelu", [X], Out, fast_gelu=approximate)
 
 
 @rule(ignores="data_format", keeps_lod=True)
-def softmax(net: Writer, X: str, Out: str, *, axis: int = -1) -> None:
+def softmax(net: NetWriter, X: str, Out: str, *, axis: int = -1) -> None:
     if net.spec(X).shape == ():
         net.reshaped(net.op("Softmax", [net.reshaped(X, [1])], axis=-1), [], Out)
     elif axis == -1 or axis == net.rank(X) - 1:
@@ -135,7 +135,7 @@ def softmax(net: Writer, X: str, Out: str, *, axis: int = -1) -> None:
 
 @rule(ignores="Seed seed fix_seed")
 def dropout(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Out: str,
     *,
@@ -150,7 +150,7 @@ def dropout(
 
 @rule()
 def scale(
-    net: Writer,
+    net: NetWriter,
     X: str,
     ScaleTensor: str | None,
     Out: str,
@@ -172,7 +172,7 @@ def scale(
 
 
 @rule()
-def clip(net: Writer, X: str, Min: str | None, Max: str | None, Out: str, *, min: float, max: float) -> None:
+def clip(net: NetWriter, X: str, Min: str | None, Max: str | None, Out: str, *, min: float, max: float) -> None:
     dtype = net.dtype(X)
     if dtype.kind == "b":
         raise DTypeError(f'"{X}" is bool, but must hold numbers')
@@ -190,7 +190,7 @@ def clip(net: Writer, X: str, Min: str | None, Max: str | None, Out: str, *, min
 
 
 @rule(ignores="in_dtype")
-def cast(net: Writer, X: str, Out: str, *, out_dtype: int) -> None:
+def cast(net: NetWriter, X: str, Out: str, *, out_dtype: int) -> None:
     dtype = dtype_for(out_dtype)
     if dtype == net.dtype(X):
         net.op("Copy", [X], Out)
@@ -199,12 +199,12 @@ def cast(net: Writer, X: str, Out: str, *, out_dtype: int) -> None:
 
 
 @rule("sum")
-def add_all(net: Writer, X: list[str], Out: str) -> None:
+def add_all(net: NetWriter, X: list[str], Out: str) -> None:
     net.op("Sum", X, Out)
 
 
 @rule(keeps_lod=True)
-def mul(net: Writer, X: str, Y: str, Out: str, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> None:
+def mul(net: NetWriter, X: str, Y: str, Out: str, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> None:
     kept = range(y_num_col_dims, net.rank(Y))
     if x_num_col_dims < 1 or y_num_col_dims < 1 or not kept:
         raise ShapeError("x_num_col_dims and y_num_col_dims must each leave dimensions on both sides")
@@ -216,7 +216,7 @@ def mul(net: Writer, X: str, Y: str, Out: str, *, x_num_col_dims: int = 1, y_num
 
 
 @rule()
-def matmul_v2(net: Writer, X: str, Y: str, Out: str, *, trans_x: bool = False, trans_y: bool = False) -> None:
+def matmul_v2(net: NetWriter, X: str, Y: str, Out: str, *, trans_x: bool = False, trans_y: bool = False) -> None:
     if all(len(net.spec(name).shape or ()) == 1 for name in (X, Y)) and net.rank(X) == net.rank(Y):
         net.reshaped(net.op("BatchMatMul", [X, Y]), [], Out)
     else:
@@ -225,7 +225,7 @@ def matmul_v2(net: Writer, X: str, Y: str, Out: str, *, trans_x: bool = False, t
 
 @rule(keeps_lod=True)
 def matmul(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Y: str,
     Out: str,
@@ -246,7 +246,7 @@ def matmul(
 def _reduction(name: str, kind: str) -> None:
     @rule(name, ignores="in_dtype")
     def translate(
-        net: Writer,
+        net: NetWriter,
         X: str,
         Out: str,
         *,
@@ -266,7 +266,7 @@ _reduction("reduce_mean", "ReduceMean")
 
 @rule()
 def arg_max(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Out: str,
     *,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
-from blobflow.importers.paddle.writer import Writer
+from blobflow.importers.paddle.writer import NetWriter
 from blobflow.operators.nn.window import LegacyPad
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.dims import is_concrete
@@ -17,7 +17,7 @@ def order_of(layout: Layout) -> str:
     return "NHWC" if layout == "NHWC" else "NCHW"
 
 
-def _images(net: Writer, name: str, layout: Layout) -> tuple[Any, ...]:
+def _images(net: NetWriter, name: str, layout: Layout) -> tuple[Any, ...]:
     """Returns the height and width of a batch of images."""
     shape = net.spec(name).shape or (None,) * 4
     if len(shape) != 4:
@@ -40,20 +40,20 @@ def _pads(paddings: Sequence[int], algorithm: Padding) -> list[int]:
     return [*paddings, *paddings] if len(paddings) == 2 else [*paddings[::2], *paddings[1::2]]
 
 
-def _kernel(net: Writer, filters: str) -> tuple[int, ...]:
+def _kernel(net: NetWriter, filters: str) -> tuple[int, ...]:
     kernel = _images(net, filters, "NCHW")
     if not is_concrete(kernel):
         raise NotTranslated("a Filter whose size only running can tell")
     return kernel
 
 
-def _in_order(net: Writer, filters: str, layout: Layout) -> str:
+def _in_order(net: NetWriter, filters: str, layout: Layout) -> str:
     return net.op("NCHW2NHWC", [filters]) if layout == "NHWC" else filters
 
 
 @rule("conv2d", "depthwise_conv2d")
 def conv2d(
-    net: Writer,
+    net: NetWriter,
     Input: str,
     Filter: str,
     Output: str,
@@ -79,7 +79,7 @@ def conv2d(
 
 @rule("conv2d_transpose", "depthwise_conv2d_transpose")
 def conv2d_transpose(
-    net: Writer,
+    net: NetWriter,
     Input: str,
     Filter: str,
     Output: str,
@@ -114,7 +114,7 @@ def conv2d_transpose(
         net.op("CropSame", [spread, Input], Output, **window)
 
 
-def _dilated(net: Writer, filters: str, dilations: Sequence[int], trailing: Sequence[int]) -> str:
+def _dilated(net: NetWriter, filters: str, dilations: Sequence[int], trailing: Sequence[int]) -> str:
     """Returns the filters with zeros between the taps and after the last one.
 
     A transposed convolution with a single 1 inserts the zeros.
@@ -127,7 +127,7 @@ def _dilated(net: Writer, filters: str, dilations: Sequence[int], trailing: Sequ
 
 @rule()
 def pool2d(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Out: str,
     *,
@@ -172,7 +172,7 @@ def pool2d(
 
 @rule()
 def max_pool2d_with_index(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Out: str,
     *,
@@ -196,7 +196,7 @@ def max_pool2d_with_index(
 
 @rule("nearest_interp_v2", "bilinear_interp_v2", ignores="out_d")
 def interpolate(
-    net: Writer,
+    net: NetWriter,
     X: str,
     SizeTensor: list[str],
     OutSize: str | None,

@@ -4,11 +4,11 @@ import numpy as np
 
 from blobflow.importers.paddle.layers import Layout, order_of
 from blobflow.importers.paddle.rules import rule
-from blobflow.importers.paddle.writer import Writer
+from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import NetError, ShapeError
 
 
-def _affine(net: Writer, scale: str | None, bias: str | None, like: str | None = None) -> list[str]:
+def _affine(net: NetWriter, scale: str | None, bias: str | None, like: str | None = None) -> list[str]:
     """Returns scale and bias, with ones or zeros for a missing one, or [] if nothing gives their shape."""
     if not (like := scale or bias or like):
         return []
@@ -18,7 +18,7 @@ def _affine(net: Writer, scale: str | None, bias: str | None, like: str | None =
 
 @rule(ignores="momentum MomentumTensor")
 def batch_norm(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Scale: str | None,
     Bias: str | None,
@@ -42,7 +42,14 @@ def batch_norm(
 
 @rule()
 def layer_norm(
-    net: Writer, X: str, Scale: str | None, Bias: str | None, Y: str, *, epsilon: float = 1e-5, begin_norm_axis: int = 1
+    net: NetWriter,
+    X: str,
+    Scale: str | None,
+    Bias: str | None,
+    Y: str,
+    *,
+    epsilon: float = 1e-5,
+    begin_norm_axis: int = 1,
 ) -> None:
     affine = _affine(net, Scale, Bias)
     net.op("LayerNorm", [X, *affine], Y, axis=begin_norm_axis, epsilon=epsilon, elementwise_affine=bool(affine))
@@ -50,7 +57,9 @@ def layer_norm(
 
 # The Python layers write a momentum and a data_format, which no kernel reads: channels always come first.
 @rule(ignores="momentum data_format")
-def instance_norm(net: Writer, X: str, Scale: str | None, Bias: str | None, Y: str, *, epsilon: float = 1e-5) -> None:
+def instance_norm(
+    net: NetWriter, X: str, Scale: str | None, Bias: str | None, Y: str, *, epsilon: float = 1e-5
+) -> None:
     if affine := _affine(net, Scale, Bias):
         net.op("InstanceNorm", [X, *affine], Y, epsilon=epsilon)
     else:
@@ -59,7 +68,7 @@ def instance_norm(net: Writer, X: str, Scale: str | None, Bias: str | None, Y: s
 
 @rule()
 def group_norm(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Scale: str | None,
     Bias: str | None,

@@ -13,7 +13,7 @@ from blobflow.importers.paddle.finding import GENERIC_STEMS, PaddleFiles, refuse
 from blobflow.importers.paddle.rules import RULES, NotTranslated, Rule
 from blobflow.importers.paddle.variables import is_saved, variable_spec
 from blobflow.importers.paddle.weights import read_weights
-from blobflow.importers.paddle.writer import Writer
+from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import DataError, Error, NetError, listed, raise_all, within
 from blobflow.proto.files import read_message
 from blobflow.proto.limits import check_operator_count
@@ -91,7 +91,7 @@ class _Translation:
         block = program.blocks[0]
         name = path.absolute().parent.name if path.stem in GENERIC_STEMS else path.stem
         variables = {variable.name: variable for variable in block.vars}
-        self.net = Writer(name.encode(errors="replace").decode(), variables, _names(block), program.version.version)
+        self.net = NetWriter(name.encode(errors="replace").decode(), variables, _names(block), program.version.version)
         self._path, self._mistakes = path, list[Error]()
         self._unsupported = _Unsupported()
         self._failed: set[str] = set()  # variables that would only repeat an earlier error
@@ -169,7 +169,7 @@ class _Translation:
             return
         self.net.specs[name] = spec.but(shape=(None,) * len(spec.shape), dtype=self.net.specs[name].dtype or spec.dtype)
 
-    def _feed(self, net: Writer, Out: str, *, col: int) -> None:
+    def _feed(self, net: NetWriter, Out: str, *, col: int) -> None:
         if Out not in net.variables or Out in net.specs:
             raise NetError(f'"{Out}" is not declared, or has a value already')
         spec = variable_spec(net.variables[Out])
@@ -178,7 +178,7 @@ class _Translation:
         net.specs[Out] = spec
         self._number("feed", col, Out)
 
-    def _fetch(self, net: Writer, X: str, *, col: int) -> None:
+    def _fetch(self, net: NetWriter, X: str, *, col: int) -> None:
         net.spec(X)
         # Outputs are fetched by name after the run, so a blob that is fetched twice or overwritten needs a copy.
         if X in self._columns["fetch"].values() or self._last_write.get(X, -1) > self._index:

@@ -10,7 +10,7 @@ from typing import Any
 
 from blobflow.importers.paddle.rules import rule
 from blobflow.importers.paddle.variables import READER, dtype_for, tensor_spec
-from blobflow.importers.paddle.writer import Writer
+from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto import VarDef
 from blobflow.proto.errors import NetError, counted
 from blobflow.runtime.ir.spec import Field, Spec
@@ -34,13 +34,13 @@ class _Wrapping:
     arguments: dict[str, Any]
 
 
-def _declared_fields(net: Writer, name: str) -> list[Spec]:
+def _declared_fields(net: NetWriter, name: str) -> list[Spec]:
     if name not in net.variables or net.variables[name].type.type != READER:
         raise NetError(f'"{name}" is not declared as a READER')
     return list(map(tensor_spec, net.variables[name].type.reader.lod_tensor))
 
 
-def _described(net: Writer, name: str) -> _OnQueue | _Wrapping:
+def _described(net: NetWriter, name: str) -> _OnQueue | _Wrapping:
     """Returns a reader's description. One that another program makes, such as the startup program, gets a queue."""
     if name not in net.readers:
         fields = [(spec, False) for spec in _declared_fields(net, name)]
@@ -51,7 +51,7 @@ def _described(net: Writer, name: str) -> _OnQueue | _Wrapping:
 
 @rule(ignores="use_data_config device_index device_count")
 def create_py_reader(
-    net: Writer,
+    net: NetWriter,
     blocking_queue: str,
     Out: str,
     *,
@@ -75,34 +75,34 @@ def create_py_reader(
 
 
 @rule(ignores="place")
-def create_double_buffer_reader(net: Writer, UnderlyingReader: str, Out: str) -> None:
+def create_double_buffer_reader(net: NetWriter, UnderlyingReader: str, Out: str) -> None:
     """Passes the reader through. The producer already works ahead, and Read delivers to the net's device."""
     net.readers[Out] = _described(net, UnderlyingReader)
 
 
-def _wrap(net: Writer, source: str, name: str, kind: str, attribute: str, **arguments: int) -> None:
+def _wrap(net: NetWriter, source: str, name: str, kind: str, attribute: str, **arguments: int) -> None:
     if min(arguments.values()) < 1:
         raise NetError(f"{attribute} must be at least 1, not {min(arguments.values())}")
     net.readers[name] = _Wrapping(name, _described(net, source), kind, arguments)
 
 
 @rule()
-def create_batch_reader(net: Writer, UnderlyingReader: str, Out: str, *, batch_size: int) -> None:
+def create_batch_reader(net: NetWriter, UnderlyingReader: str, Out: str, *, batch_size: int) -> None:
     _wrap(net, UnderlyingReader, Out, "CreateJoiningReader", "batch_size", batch_size=batch_size)
 
 
 @rule()
-def create_shuffle_reader(net: Writer, UnderlyingReader: str, Out: str, *, buffer_size: int) -> None:
+def create_shuffle_reader(net: NetWriter, UnderlyingReader: str, Out: str, *, buffer_size: int) -> None:
     _wrap(net, UnderlyingReader, Out, "CreateShufflingReader", "buffer_size", buffer_size=buffer_size)
 
 
 @rule()
-def create_multi_pass_reader(net: Writer, UnderlyingReader: str, Out: str, *, pass_num: int) -> None:
+def create_multi_pass_reader(net: NetWriter, UnderlyingReader: str, Out: str, *, pass_num: int) -> None:
     _wrap(net, UnderlyingReader, Out, "CreateRepeatingReader", "pass_num", passes=pass_num)
 
 
 @rule(ignores="infer_out drop_last")
-def read(net: Writer, Reader: str, Out: list[str], *, throw_eof_exp: bool = True) -> None:
+def read(net: NetWriter, Reader: str, Out: list[str], *, throw_eof_exp: bool = True) -> None:
     chain, reader = [], _described(net, Reader)
     while isinstance(reader, _Wrapping):
         chain.append(reader)
@@ -117,7 +117,7 @@ def read(net: Writer, Reader: str, Out: list[str], *, throw_eof_exp: bool = True
     net.ops("Read", [(chain[0] if chain else reader).name], Out, throw_eof_exp=None if throw_eof_exp else False)
 
 
-def _write_reader(net: Writer, reader: _OnQueue, names: Sequence[str], joined: bool) -> None:
+def _write_reader(net: NetWriter, reader: _OnQueue, names: Sequence[str], joined: bool) -> None:
     fields = []
     for name, (spec, checked) in zip(names, reader.fields, strict=True):
         # The rows of a LoD field have one shape, and the first size of joined records is that of the whole.

@@ -1,6 +1,6 @@
 """How an operator's translation is declared, and matched with an operator of a program.
 
-A rule is a function. After the Writer, its positional parameters are the slots under Paddle's names: `str` takes one
+A rule is a function. After the NetWriter, its positional parameters are the slots under Paddle's names: `str` takes one
 variable, `str | None` at most one, and `list[str]` any number. Its keyword parameters are the attributes, with Paddle's
 defaults. Whatever else an operator carries is unsupported, unless it is known to change no result.
 """

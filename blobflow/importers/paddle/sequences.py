@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
-from blobflow.importers.paddle.writer import Writer
+from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import NetError
 
 # These attributes only say where a table is stored during training.
@@ -20,7 +20,7 @@ _CELLS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 @rule(ignores=_SPARSE_TRAINING)
-def lookup_table(net: Writer, W: str, Ids: str, Out: str, *, padding_idx: int = -1) -> None:
+def lookup_table(net: NetWriter, W: str, Ids: str, Out: str, *, padding_idx: int = -1) -> None:
     ids = net.op("Squeeze", [Ids], dims=[net.axis(Ids, -1)])
     if padding_idx == -1:
         net.op("Gather", [W, ids], Out, wrap_indices=False)
@@ -29,13 +29,13 @@ def lookup_table(net: Writer, W: str, Ids: str, Out: str, *, padding_idx: int = 
 
 
 @rule(ignores=_SPARSE_TRAINING)
-def lookup_table_v2(net: Writer, W: str, Ids: str, Out: str, *, padding_idx: int = -1) -> None:
+def lookup_table_v2(net: NetWriter, W: str, Ids: str, Out: str, *, padding_idx: int = -1) -> None:
     net.op("Embedding", [W, Ids], Out, padding=sorted({-1, padding_idx}))
 
 
 @rule(ignores="seed input_size hidden_size")
 def rnn(
-    net: Writer,
+    net: NetWriter,
     Input: str,
     PreState: list[str],
     WeightList: list[str],
@@ -76,7 +76,7 @@ def rnn(
 
 @rule()
 def sequence_pool(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Out: str,
     *,
@@ -88,7 +88,7 @@ def sequence_pool(
 
 @rule(ignores="PaddingData")
 def sequence_conv(
-    net: Writer,
+    net: NetWriter,
     X: str,
     Filter: str,
     Out: str,
@@ -102,5 +102,5 @@ def sequence_conv(
 
 
 @rule(ignores="data_format")
-def sequence_softmax(net: Writer, X: str, Out: str) -> None:
+def sequence_softmax(net: NetWriter, X: str, Out: str) -> None:
     net.op("SequenceSoftmax", [X], Out)

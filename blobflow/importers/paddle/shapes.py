@@ -7,14 +7,14 @@ import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.variables import dtype_for
-from blobflow.importers.paddle.writer import Writer, fill_value
+from blobflow.importers.paddle.writer import NetWriter, fill_value
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.dims import axis_in
 
 
 @rule(keeps_lod=True)
 def reshape2(
-    net: Writer, X: str, ShapeTensor: list[str], Shape: str | None, Out: str, *, shape: Sequence[int] = ()
+    net: NetWriter, X: str, ShapeTensor: list[str], Shape: str | None, Out: str, *, shape: Sequence[int] = ()
 ) -> None:
     if Shape and not ShapeTensor:
         net.op("Reshape", [X, Shape], Out)
@@ -23,12 +23,12 @@ def reshape2(
 
 
 @rule()
-def flatten2(net: Writer, X: str, Out: str, *, axis: int = 1) -> None:
+def flatten2(net: NetWriter, X: str, Out: str, *, axis: int = 1) -> None:
     net.op("Flatten", [X], Out, axis=axis)
 
 
 @rule()
-def flatten_contiguous_range(net: Writer, X: str, Out: str, *, start_axis: int = 1, stop_axis: int = 1) -> None:
+def flatten_contiguous_range(net: NetWriter, X: str, Out: str, *, start_axis: int = 1, stop_axis: int = 1) -> None:
     if net.spec(X).shape == ():
         net.reshaped(X, [1], Out)
         return
@@ -40,7 +40,7 @@ def flatten_contiguous_range(net: Writer, X: str, Out: str, *, start_axis: int =
 
 
 @rule()
-def squeeze2(net: Writer, X: str, Out: str, *, axes: Sequence[int] = ()) -> None:
+def squeeze2(net: NetWriter, X: str, Out: str, *, axes: Sequence[int] = ()) -> None:
     shape = net.spec(X).shape
     listed = [axis_in(axis, len(shape), "axes") for axis in axes] if shape else []
     if listed and all(shape[axis] == 1 for axis in listed):
@@ -54,7 +54,7 @@ def squeeze2(net: Writer, X: str, Out: str, *, axes: Sequence[int] = ()) -> None
 
 @rule()
 def unsqueeze2(
-    net: Writer, X: str, AxesTensor: str | None, AxesTensorList: list[str], Out: str, *, axes: Sequence[int] = ()
+    net: NetWriter, X: str, AxesTensor: str | None, AxesTensorList: list[str], Out: str, *, axes: Sequence[int] = ()
 ) -> None:
     if AxesTensorList or AxesTensor:
         axes = net.constant(AxesTensorList or [AxesTensor or ""], "AxesTensor")
@@ -69,11 +69,11 @@ def unsqueeze2(
 
 
 @rule(ignores="data_format")
-def transpose2(net: Writer, X: str, Out: str, *, axis: Sequence[int]) -> None:
+def transpose2(net: NetWriter, X: str, Out: str, *, axis: Sequence[int]) -> None:
     net.op("Transpose", [X], Out, axes=[axis_in(old, len(axis)) for old in axis])
 
 
-def _axis(net: Writer, tensor: str | None, axis: int) -> int:
+def _axis(net: NetWriter, tensor: str | None, axis: int) -> int:
     values = net.constant([tensor], "AxisTensor") if tensor else [axis]
     if len(values) != 1:
         raise ShapeError(f"AxisTensor has {counted(len(values), 'value')}, but needs 1")
@@ -81,7 +81,7 @@ def _axis(net: Writer, tensor: str | None, axis: int) -> int:
 
 
 @rule()
-def concat(net: Writer, X: list[str], AxisTensor: str | None, Out: str, *, axis: int = 0) -> None:
+def concat(net: NetWriter, X: list[str], AxisTensor: str | None, Out: str, *, axis: int = 0) -> None:
     axis = _axis(net, AxisTensor, axis)
     levels = {net.spec(name).lod_level for name in X}
     if len(levels) == 1 and levels != {0} and net.axis(X[0], axis) == 0:
@@ -91,13 +91,13 @@ def concat(net: Writer, X: list[str], AxisTensor: str | None, Out: str, *, axis:
 
 
 @rule()
-def stack(net: Writer, X: list[str], Y: str, *, axis: int = 0) -> None:
+def stack(net: NetWriter, X: list[str], Y: str, *, axis: int = 0) -> None:
     net.op("Concat", X, Y, axis=axis, add_axis=True)
 
 
 @rule()
 def split(
-    net: Writer,
+    net: NetWriter,
     X: str,
     AxisTensor: str | None,
     SectionsTensorList: list[str],
@@ -125,7 +125,7 @@ def split(
 
 @rule("slice", ignores="infer_flags")
 def cut(
-    net: Writer,
+    net: NetWriter,
     Input: str,
     StartsTensor: str | None,
     EndsTensor: str | None,
@@ -149,13 +149,13 @@ def cut(
 
 
 @rule("shape")
-def shape_of(net: Writer, Input: str, Out: str) -> None:
+def shape_of(net: NetWriter, Input: str, Out: str) -> None:
     net.op("Shape", [Input], Out, dtype=np.dtype(np.int32))
 
 
 @rule(ignores="force_cpu place_type")
 def fill_constant(
-    net: Writer,
+    net: NetWriter,
     ShapeTensor: str | None,
     ShapeTensorList: list[str],
     ValueTensor: str | None,
@@ -179,7 +179,7 @@ def fill_constant(
 
 @rule(ignores="force_cpu")
 def fill_constant_batch_size_like(
-    net: Writer,
+    net: NetWriter,
     Input: str,
     Out: str,
     *,

@@ -23,7 +23,7 @@ from blobflow.runtime.system.sandbox import PathSandbox
 _FIXED_RANK = {"MatMul", "Flatten", "FlattenToVec", "Reshape", "Shape", "Conv", "ConvTranspose", "ConstantFill"}
 
 
-class Writer:
+class NetWriter:
     def __init__(self, name: str, variables: Mapping[str, VarDesc], names: Iterable[str], release: int) -> None:
         self.release = release  # the Paddle version that saved the program: 2006002 for 2.6.2, or 0 if unknown
         self.net, self.variables = NetDef(name=name), variables

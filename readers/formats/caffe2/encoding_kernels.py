@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.readers.io.crc_kernels import begun, finished, masked_crc
+from blobflow.readers.io.crc_kernels import crc_finalize, crc_interleaved, masked_crc
 from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at, copy, store
 
@@ -121,13 +121,13 @@ def checksums(addresses: Any, sizes: Any, stored: Any, computed: Any) -> None:
         b, c = min(a + 1, last), min(a + 2, last)
         later = addresses[min(a + 3, last)], addresses[min(b + 3, last)], addresses[min(c + 3, last)]
         done = max(min(sizes[a], sizes[b], sizes[c]) - CHECKSUM_BYTES, 0) & -64
-        crcs = begun(addresses[a], addresses[b], addresses[c], done, later)
+        crcs = crc_interleaved(addresses[a], addresses[b], addresses[c], done, later)
         for row in range(a, c + 1):
             body = max(sizes[row] - CHECKSUM_BYTES, 0)
             end = addresses[row] + body
             marked = sizes[row] >= CHECKSUM_BYTES and array_at(end, 1, np.uint16)[0] == CHECKSUM_TAG
             stored[row] = array_at(end + 2, 1, np.uint32)[0] if marked else -1
-            computed[row] = finished(crcs[row - a], addresses[row] + done, body - done)
+            computed[row] = crc_finalize(crcs[row - a], addresses[row] + done, body - done)
 
 
 @jit

@@ -19,7 +19,7 @@ _MOST_COLUMNS = 32
 
 
 @dataclass(frozen=True)
-class Column:
+class EntryMap:
     """Which entry each record has. From record `firsts[n]` on, it is the record's number plus `shifts[n]`."""
 
     firsts: Array
@@ -39,7 +39,7 @@ class Column:
 class EntryColumns(Store):
     """Its records are dicts of bytes: each column's value, and as `key`, the key of the first of those."""
 
-    def __init__(self, base: Store, count: int, columns: Mapping[str, Column]) -> None:
+    def __init__(self, base: Store, count: int, columns: Mapping[str, EntryMap]) -> None:
         self.name, self.classes, self.base, self.columns, self._count = base.name, base.classes, base, columns, count
 
     @classmethod
@@ -54,12 +54,12 @@ class EntryColumns(Store):
                     np.where(table[name] < 0, -1, table[name] + first_entry) if name in table else np.full(records, -1)
                 )
             count, first_entry = count + records, first_entry + len(part)
-        return cls(base, count, {name: Column.of(np.concatenate(pieces)) for name, pieces in joined.items()})
+        return cls(base, count, {name: EntryMap.of(np.concatenate(pieces)) for name, pieces in joined.items()})
 
     @classmethod
     def of_values(cls, base: Store) -> Self:
         """Each entry is a record, with the column `value`."""
-        return cls(base, len(base), {"value": Column.of(np.zeros(1, np.int64))})
+        return cls(base, len(base), {"value": EntryMap.of(np.zeros(1, np.int64))})
 
     def __len__(self) -> int:
         return self._count

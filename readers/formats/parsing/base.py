@@ -48,7 +48,7 @@ class Parse:
     fill: Callable[[int, int], None]  # a range of rows; different ranges may be filled at once
     finish: Callable[[], None] = lambda: None  # once every row is filled
     # For the columns that were left in place, which are then not to be read: the address of each row's values.
-    places: dict[int, Array] = dataclasses.field(default_factory=dict)
+    addresses: dict[int, Array] = dataclasses.field(default_factory=dict)
 
 
 class Parser(ABC):

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.readers.io.crc_kernels import START, begun, finished, masked_crc
+from blobflow.readers.io.crc_kernels import START, crc_finalize, crc_interleaved, masked_crc
 from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at, prefetch
 
@@ -31,7 +31,7 @@ def _state(address: int, size: int, crc: int, done: int) -> int:
     length, payload = _length(address), address + HEAD
     if length != size - FRAME or length < 0:
         return BAD_LENGTH if length < 0 or length < size - FRAME else CUT
-    return SOUND if finished(crc, payload + done, length - done) == _stored_crc(payload + length) else BAD_PAYLOAD
+    return SOUND if crc_finalize(crc, payload + done, length - done) == _stored_crc(payload + length) else BAD_PAYLOAD
 
 
 @jit
@@ -45,7 +45,7 @@ def verify_some(addresses: Any, sizes: Any, row: int, stop: int) -> int:
     a, b, c, last = row, min(row + 1, stop - 1), min(row + 2, stop - 1), stop - 1
     later = addresses[min(a + 3, last)], addresses[min(b + 3, last)], addresses[min(c + 3, last)]
     done = max(min(sizes[a], sizes[b], sizes[c]) - FRAME, 0) & -64
-    for crc in begun(addresses[a] + HEAD, addresses[b] + HEAD, addresses[c] + HEAD, done, later):
+    for crc in crc_interleaved(addresses[a] + HEAD, addresses[b] + HEAD, addresses[c] + HEAD, done, later):
         if row == stop or _state(addresses[row], sizes[row], crc, done) != SOUND:
             break
         prefetch(addresses[min(row + 3, last)] + done, 256)

@@ -45,7 +45,7 @@ def assert_parser_agrees(rng, format, fields, records, read):
         except BadRecord as bad:
             assert expected[rows.pop(bad.row)] is None, f"a sound record is refused: {bad.error}"
             continue
-        for i, places in parse.places.items():
+        for i, places in parse.addresses.items():
             like = parse.columns[i]
             values = Ranges(places, np.full(len(rows), like.nbytes // len(rows)), [])
             whole = b"".join(values[at] for at in range(len(rows)))

@@ -76,7 +76,7 @@ def test_data_that_fits_is_swept_in_and_other_data_is_not_read_around(database, 
     monkeypatch.setattr(page_prefetch, "disk_reads", itertools.count().__next__)
     monkeypatch.setattr(page_prefetch, "free_bytes", lambda: free)
     note_spans, note_flags = noting(spans := []), noting(flags := [])
-    monkeypatch.setattr(page_prefetch, "read_only_what_is_asked", lambda file: note_flags([file]))
+    monkeypatch.setattr(page_prefetch, "advise_random_access", lambda file: note_flags([file]))
     monkeypatch.setattr(page_prefetch.Ranges, "read_ahead", lambda ranges: note_spans(ranges.sizes))
     list(bf.stream(database, shuffle=True, prefetch=0))
     assert (len(flags), sum(spans)) == ((1, 0) if flagged else (0, database.stat().st_size))
