@@ -2,7 +2,7 @@
 
 A container format, such as tar or LMDB, lays records out in files. Its `Store` finds them, and a `RecordFormat` turns
 them into columns. To add a format, write those two classes in a folder of their own, and add an entry to `_FORMATS`.
-Code outside that folder asks the entry for what it needs to know, and never tests the class of a store.
+Other code asks the entry or the store for what it needs to know, and never tests for one format's store class.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence

@@ -84,6 +84,11 @@ class Store(ABC):
         """How many links its records have, as those of a tar may."""
         return 0
 
+    @property
+    def is_compressed(self) -> bool:
+        """Whether reading any record means decompressing the whole file first."""
+        return False
+
     @abstractmethod
     def __len__(self) -> int: ...
 

@@ -11,7 +11,6 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.parsing.base import PEEKED, ExtraField
 from blobflow.readers.formats.parsing.named import NamedFormat, no_values
-from blobflow.readers.io.mapped_file import MappedFile
 from blobflow.readers.io.store import Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
@@ -60,7 +59,7 @@ class OptionalListFormat(NamedFormat):
     def later_records(self, store: Store) -> list[int]:
         """Some records after the first: spread over the data set, or if that would unpack shards, over the first."""
         parts = store.shards()
-        compressed = any(isinstance(part, MappedFile) and part.is_compressed for part in parts)
+        compressed = any(part.is_compressed for part in parts)
         last = len(parts[0] if compressed else store) - 1
         count = min(last + 1 - PEEKED, _SPREAD_RECORDS, _SPREAD_BYTES // store.record_size())
         ids: list[int] = np.linspace(PEEKED, last, max(count, 0)).round().astype(int).tolist()
