@@ -55,7 +55,7 @@ class Limits(NamedTuple):
 
 
 class Collator:
-    """Collates records into host arrays. Workers for_each_part it. `depth` is how many transfers may be in flight at once."""
+    """Collates records into host arrays. Workers share it. `depth` is how many transfers may be in flight at once."""
 
     # A thread parses `part_bytes` at a time. If a fused kernel reads the parsed copy, it parses `cached_part_bytes`,
     # so that the copy is still in the processor's cache.
@@ -148,6 +148,7 @@ class Collator:
         return ReaderSampleContext(rng_key, self._buffers, gpu, options.workers)
 
     def _split_rows(self, rows: int, options: LoadOptions, copies: bool = False) -> ForEachPart:
+        """Splits `rows` into ranges, and returns a function that runs a job on each range."""
         step = max(1, (self.cached_part_bytes if copies else self.part_bytes) // options.record_bytes)
         step = step if copies or options.helpers else max(1, rows)
         parts = [(first, min(first + step, rows)) for first in range(0, rows, step)]
