@@ -61,7 +61,7 @@ class Location:
         return [self.sandbox.root / name for name in self.files()]
 
     def open(self, limit: int | None = None) -> Store:
-        """With `limit`, the store may end after that many records, and nothing is written."""
+        """Opens the files as one store. With `limit`, it may end after that many records, and no index is cached."""
         names = self.files()
         picture = next((name for name in names if is_image(os.fsencode(os.path.basename(name)))), None)
         if names != [self.name] and picture and self._type(picture) == "images":
@@ -102,7 +102,7 @@ class Location:
         return [db_type or self._type(name) for name, db_type in zip(names, types, strict=True)]
 
     def _mixed(self, examples: dict[str | None, str]) -> DataError:
-        """`examples` has a file of each db_type, and under None one that is no data set."""
+        """Returns the error for files of mixed types. `examples` has one of each db_type; None is no data set."""
         described = []
         for db_type, name in examples.items():
             found = file_type(self._path(name))
@@ -138,7 +138,7 @@ class Location:
 
 @dataclass(frozen=True)
 class InMemory(Location):
-    """A store that is in no file."""
+    """The location of a store that is already open, such as a dict of arrays."""
 
     store: Store = field(kw_only=True)
 

@@ -43,7 +43,7 @@ def ranges_in_place(records: list[bytes]) -> Ranges:
 
 
 def spans_of(strings: Array) -> Array:
-    """Where the contents of an array's `bytes` are, for as long as those live."""
+    """Returns the address and size of each `bytes` in an array. They are valid while those objects live."""
     ranges = ranges_in_place(strings.reshape(-1).tolist())
     spans = np.empty(strings.size, SPAN)
     spans["address"], spans["size"] = ranges.addresses, ranges.sizes
@@ -66,7 +66,7 @@ def _make(spans: Any, items: int) -> bool:
 
 
 def strings_at(spans: Array) -> Array:
-    """Copies of the strings, in an array of the same shape."""
+    """Copies the bytes at each (address, size) span, into an array of strings of the same shape."""
     strings = np.empty(spans.shape, STRING)
     if not _make(spans.reshape(-1).view(np.int64).reshape(-1, 2), strings.ctypes.data):
         raise MemoryError(f"cannot allocate {spans['size'].sum()} bytes of strings")
@@ -74,7 +74,7 @@ def strings_at(spans: Array) -> Array:
 
 
 def blank_strings(sizes: Array) -> tuple[Array, Array]:
-    """New `bytes` of these sizes and the addresses of their contents, to be written before anyone sees them."""
+    """Allocates uninitialised `bytes` of these sizes. Returns them, and the addresses for the caller to fill."""
     spans = np.zeros(len(sizes), SPAN)
     spans["size"] = sizes
     strings = strings_at(spans)

@@ -13,7 +13,7 @@ _INPUT_BYTES = 1 << 17  # given to the decompressor at once
 
 
 def decompressed(data: Array, is_zlib: bool, name: str, most: int | None) -> tuple[Array, bool]:
-    """What the file holds, or about its first `most` bytes, and whether it is cut short."""
+    """Returns the decompressed bytes, or about the first `most`, and whether the file is cut short."""
     if is_zlib:
         return unpacked(_ZlibReader(data), name, len(data), most)
     for module in (igzip, gzip):  # the first is three times as fast, but drops what precedes a cut

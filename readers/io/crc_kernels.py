@@ -50,7 +50,7 @@ START = 0xFFFFFFFF
 
 @inlined
 def crc_finalize(crc: int, address: int, size: int) -> int:
-    """A checksum with these last bytes in it, masked as a TFRecord stores it."""
+    """Adds the last `size` bytes to a running CRC, and returns it masked as a TFRecord stores it."""
     for word in array_at(address, size >> 3, np.uint64):
         crc = update(crc, word)
     for octet in array_at(address + (size & -8), size & 7, np.uint8):
@@ -66,9 +66,9 @@ def masked_crc(address: int, size: int) -> int:
 
 @inlined
 def crc_interleaved(a: int, b: int, c: int, size: int, later: tuple[int, int, int]) -> tuple[int, int, int]:
-    """Starts three checksums, in the time of one: each step waits three cycles for the one before it.
+    """Returns the running CRCs of `size` bytes at three addresses. Interleaving hides the instruction's latency.
 
-    `size` is a multiple of 64. Meanwhile as many bytes start loading from each address in `later`.
+    `size` is a multiple of 64. As many bytes are prefetched from each address in `later`.
     """
     crc_a = crc_b = crc_c = START + 0
     for at in range(0, size, 64):

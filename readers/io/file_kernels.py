@@ -29,7 +29,7 @@ _SEEK_END = os.SEEK_END
 
 @inlined
 def _open(dir_fd: int, name: int) -> tuple[int, int]:
-    """The file and its size, or -1 for what cannot be had."""
+    """Opens a file, and returns its descriptor and size. Each is -1 on failure."""
     file = _openat(dir_fd, name, _FLAGS)
     return file, _lseek(file, 0, _SEEK_END) if file >= 0 else -1
 
@@ -73,7 +73,7 @@ def _prefetch_pages(start: int, stop: int) -> None:
 
 @jit
 def prefetch_ranges(addresses: Any, sizes: Any, order: Any) -> None:
-    """`order` sorts the addresses, so that neighbours make one request."""
+    """Prefetches the pages of byte ranges. `order` sorts them by address, so that neighbours make one request."""
     start = stop = 0
     for row in order:
         if sizes[row]:

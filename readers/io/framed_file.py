@@ -82,7 +82,7 @@ class FramedFile(MappedFile):
         return data
 
     def _unpacked(self, most: int | None) -> Array:
-        """From the mapping, which holds the file as it was opened even if it has since been replaced."""
+        """Decompresses the mapping, which holds the file as it was opened even if it has since been replaced."""
         try:
             data, self.cut = decompressed(self.watch.data, self.compression == "zlib", self.name, most)
         finally:

@@ -37,7 +37,7 @@ _locks: set[int] = set()  # the files that this process has open to lock
 
 
 def stamp_of(kind: str, statuses: Sequence[os.stat_result], content: bytes = b"") -> str | None:
-    """What must be the same for an index to hold, or None if the files are too young to tell.
+    """Returns the cache key for an index of these files, or None if one changed within the clock's last tick.
 
     No program can put a ctime back. `content` covers writers that map a file, and so delay its times.
     """
@@ -80,7 +80,7 @@ def cached(
 
 @contextlib.contextmanager
 def _exclusive_lock(path: Path) -> Iterator[None]:
-    """The lock only saves work, so where it cannot be had, this goes on without. It ends with its process."""
+    """Holds a file lock, which ends with its process. It only prevents duplicate work, so a failure is ignored."""
     try:
         make_parent(path)
         lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
@@ -117,7 +117,7 @@ def _is_taken(lock: int) -> bool:
 
 
 def _leave_locks() -> None:
-    """A forked child would hold its parent's locks for as long as it lived."""
+    """Closes the inherited locks in a forked child, which would otherwise hold them for as long as it lived."""
     while _locks:
         os.close(_locks.pop())
 

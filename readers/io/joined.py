@@ -51,7 +51,7 @@ class Joined(Store):
         return self.parts[part], i - int(self._firsts[part])
 
     def _find_all(self, ids: Ids) -> tuple[Ids, Ids]:
-        """Each record's part, and those parts once each."""
+        """Returns the shard number of each record, and the distinct shard numbers."""
         from blobflow.readers.io.shard_kernels import find
 
         numbers, touched = np.empty(len(ids), np.int64), np.empty(len(self.parts), np.int64)
@@ -85,13 +85,16 @@ class Joined(Store):
         return ranges
 
     def _in_files_with_links(self, ids: Ids, numbers: Ids) -> Iterator[tuple[MappedFile, Ids, Ids]]:
-        """Each such file, the rows of `ids` that are in it, and their numbers there."""
+        """Yields each shard that has links, the rows of `ids` that are in it, and their record numbers there."""
         for number in np.unique(numbers[self._links[numbers] > 0]).tolist() if self.links else ():
             rows = np.flatnonzero(numbers == number)
             yield self._files[number], rows, ids[rows] - self._firsts[number]
 
     def _release_finished(self, given: Ids, numbers: Ids) -> None:
-        """So reading in order needs room for a few shards only, and no order unpacks one twice in an epoch."""
+        """Frees the scratch space of each shard whose records have all been read.
+
+        Reading in order then needs room for a few shards only, and no order decompresses one twice in an epoch.
+        """
         with self._lock:
             given += np.bincount(numbers, minlength=len(given))
             finished = np.flatnonzero((given >= np.diff(self._firsts)) & (given > 0))
@@ -126,7 +129,7 @@ class Joined(Store):
         return part.source(i)
 
     def sample_digest(self, number: int, i: int) -> bytes:
-        """That of the nearest record in the part's own sample, which a compressed one knows without unpacking."""
+        """Hashes the nearest record of the shard's own sample, which a compressed shard has in its index."""
         part, i = self._find(i)
         sample = part.sample()
         number = int(sample.searchsorted(i))

@@ -18,9 +18,9 @@ _CHECKED_AT_ONCE = 1 << 16
 
 
 class MappedFile(Store):
-    """A format says how to scan a file for its index, whose first two arrays are each value's offset and size.
+    """A store of one memory-mapped file. A subclass defines `scan` and `key`, and this class caches the index.
 
-    With `limit`, only that many records need be there, and the cache is not used.
+    With `limit`, the store may end after that many records, and the cache is not used.
     """
 
     watch: Watch
@@ -42,7 +42,11 @@ class MappedFile(Store):
         """Called before the index is made or loaded, with the file's first bytes."""
 
     @abstractmethod
-    def scan(self, limit: int | None) -> Index: ...
+    def scan(self, limit: int | None) -> Index:
+        """Returns the file's index: a list of arrays that starts with each record's offset and size, as int64.
+
+        It may stop after `limit` records. Raises DataError if the file is damaged.
+        """
 
     def build(self, limit: int | None) -> Index:
         return self.scan(limit)
@@ -57,7 +61,7 @@ class MappedFile(Store):
             self.check_unchanged()  # or a file that is being written would be called damaged
 
     def _is_valid(self, index: Index) -> bool:
-        """Kernels go by a cached index, so whatever it is, it must lead nowhere outside the data."""
+        """Whether a cached index stays inside the data. Kernels follow it without checking bounds."""
         if len(index) < 2 or index[0].dtype != np.int64 or index[1].dtype not in (np.int64, np.uint32):
             return False
         size, (starts, sizes) = self.data_size(index), index[:2]
@@ -86,7 +90,7 @@ class MappedFile(Store):
 
     @property
     def is_ready(self) -> bool:
-        """Whether `data` can be had at no cost."""
+        """Whether `data` is available without decompressing the file."""
         return True
 
     def __len__(self) -> int:

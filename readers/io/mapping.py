@@ -30,7 +30,7 @@ _USUAL_MAPPINGS = 30_000  # Linux allows twice as many by default
 
 
 class _Mapping:
-    """Python's own mmap keeps the file open, and a data set may have more shards than a process may have files."""
+    """A memory map that, unlike Python's, keeps no file open: there may be more shards than file descriptors."""
 
     def __init__(self, file: int, size: int) -> None:
         count = len(sigbus.guarded) + _SPARE_MAPPINGS
@@ -50,19 +50,20 @@ def _unmap(address: int, size: int) -> None:
 
 
 def mapped(file: IO[bytes]) -> Array:
-    """If the file is cut later, this reads as zeros. So what was read from it holds only after a Watch's check."""
+    """Maps a file as an array of bytes. If it is cut later it reads as zeros, so call `Watch.check` after reading."""
     size = os.fstat(file.fileno()).st_size
     return np.asarray(_Mapping(file.fileno(), size)) if size else np.frombuffer(b"", np.uint8)
 
 
 def will_need(data: Array, start: int, size: int) -> None:
-    """Has the disk start on a few pages of a mapping. This does not wait, and reads none around them."""
+    """Prefetches a few pages of a mapping, and none around them, without waiting (MADV_WILLNEED)."""
     sigbus.libc().madvise(data.ctypes.data + start & -mmap.PAGESIZE, size, mmap.MADV_WILLNEED)
 
 
 def advise_random_access(array: Array) -> None:
-    """For the whole file that an array lies in, if `mapped` gave it. A fault then reads no pages around its own, and
-    pages that have been used get no advantage over those that were read ahead.
+    """Sets MADV_RANDOM on the whole file that an array lies in, if `mapped` gave it.
+
+    A fault then reads no pages around its own, and used pages are evicted no later than prefetched ones.
     """
     whole: Any = array
     while isinstance(whole.base, np.ndarray):
@@ -84,7 +85,7 @@ def opened(path: Path, name: str) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def scratch_file(name: str) -> Iterator[IO[bytes]]:
-    """A nameless file, for what is unpacked from `name`. It takes its room for as long as it is mapped."""
+    """Yields a temporary file for the decompressed contents of `name`. Its space is freed when it is unmapped."""
     try:
         with tempfile.TemporaryFile(prefix="blobflow-") as file:
             yield file
@@ -111,7 +112,7 @@ def check_unpacked_size(name: str, packed_bytes: int, size: int) -> None:
 
 
 def unpacked(stream: Any, name: str, packed_bytes: int, most: int | None = None) -> tuple[Array, bool]:
-    """What a compressed stream holds, or about the first `most` bytes, and whether the stream is cut short."""
+    """Decompresses a stream, or about `most` bytes of it. Returns them, and whether the stream is cut short."""
     with scratch_file(name) as file:
         cut = False
         try:

@@ -8,7 +8,7 @@ from blobflow.readers.io.store import Ids, Store
 
 
 class Released(Store):
-    """Enough for a closed stream to give its length, classes and state."""
+    """Replaces the store of a closed stream. It keeps only the length, the classes and what a saved state needs."""
 
     def __init__(self, store: Store) -> None:
         self.name, self.classes, self._count = store.name, store.classes, len(store)

@@ -1,4 +1,4 @@
-"""What a batch needs of each of many files, with no Python for each."""
+"""Kernels that locate a batch's records among many shards, and check those files, with no Python for each."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _INODE, _SIZE, _CTIME, _MTIME = 4, 5, 12, 14  # in a struct statx, as words of 8
 
 @jit
 def find(ids: Any, firsts: Any, numbers: Any, seen: Any, touched: Any) -> int:
-    """Each record's file, as `numbers`. Lists each of those files once in `touched`, and returns how many they are."""
+    """Fills `numbers` with each record's shard, and `touched` with the distinct shards. Returns how many those are."""
     count = number = 0
     for row in range(len(ids)):
         i = ids[row]
@@ -35,7 +35,10 @@ def find(ids: Any, firsts: Any, numbers: Any, seen: Any, touched: Any) -> int:
 
 @jit
 def locate(ids: Any, numbers: Any, firsts: Any, indexes: Any, bases: Any, addresses: Any, sizes: Any) -> None:
-    """A row of `indexes` has the addresses of a file's offsets and sizes, and the width of a size."""
+    """Fills in each record's address and size.
+
+    A row of `indexes` has the addresses of a shard's offsets and sizes, and the width of a size.
+    """
     for row in range(len(ids)):
         number = numbers[row]
         i, count = ids[row] - firsts[number], firsts[number + 1] - firsts[number]
@@ -48,7 +51,7 @@ def locate(ids: Any, numbers: Any, firsts: Any, indexes: Any, bases: Any, addres
 
 @jit
 def first_doubtful(table: Any, numbers: Any, first: int) -> int:
-    """The first place in `numbers`, from `first` on, whose file is not as its `Watch.row` says; or their count."""
+    """Returns the first position in `numbers`, from `first`, whose file differs from its `Watch.row`, or the end."""
     buffer = scratch()
     now = array_at(buffer, 32, np.int64)
     for at in range(first, len(numbers)):

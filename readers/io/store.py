@@ -1,4 +1,4 @@
-"""Where records' bytes are."""
+"""The interface of a store: the part of a file format that finds each record's bytes by the record's number."""
 
 import ctypes
 import hashlib
@@ -36,7 +36,10 @@ class Ranges:
 
     @classmethod
     def of_rows(cls, arrays: NDArray[np.int64], rows: Ids) -> Self:
-        """The last axis of `arrays` has an array's address, its stride and the size of a row. It owns none of them."""
+        """Returns the ranges of some rows of arrays, which the caller must keep alive.
+
+        The last axis of `arrays` has an array's address, its stride and the size of a row.
+        """
         addresses = arrays[..., 0] + rows[:, None] * arrays[..., 1]
         return cls(addresses.reshape(-1), np.broadcast_to(arrays[..., 2], addresses.shape).flatten(), [])
 
@@ -72,16 +75,16 @@ Records: TypeAlias = Ranges | RecordIndices
 
 
 class Store(ABC):
-    """Records by number. Any number of threads may read at once."""
+    """Random access to a data set's records, by number. Any number of threads may read at once."""
 
-    name: str  # as the user wrote it
+    name: str  # the path as the user wrote it, for messages
     classes: Sequence[str] = ()  # the name of each label
     has_file_per_record = False  # as in a folder of images, where a scan of all records is slow
     is_live = False  # whether it reads the user's own object, which they may change between epochs
 
     @property
     def links(self) -> int:
-        """How many links its records have, as those of a tar may."""
+        """The number of hard or symbolic links in the records. Only a tar has any."""
         return 0
 
     @property
@@ -94,30 +97,31 @@ class Store(ABC):
 
     @abstractmethod
     def ranges(self, ids: Ids) -> Records:
-        """Records as their format's parser takes them: Ranges, or something else with a length and `sizes`."""
+        """Locates records for their format's parser: as byte ranges, or as indices if they are not byte strings."""
 
     @abstractmethod
-    def key(self, i: int) -> bytes: ...
+    def key(self, i: int) -> bytes:
+        """Returns the key of record `i`, which error messages show. Its number will do, if it has no other."""
 
     def source(self, i: int) -> str:
-        """Names a record for a person."""
+        """Returns the name of record `i` for messages, such as "a.lmdb at key 7"."""
         return f"{self.name} at key {show_key(self.key(i))}"
 
     def size_of(self, ids: Ids) -> NDArray[Any]:
         return self.ranges(ids).sizes
 
     def record_size(self) -> int:
-        """About the mean, in bytes."""
+        """Estimates the mean size of a record in bytes, from a sample."""
         return int(self.size_of(self.sample()).mean()) + 1 if len(self) else 1
 
     def check_unchanged(self, ids: Ids | None = None) -> None:  # noqa: B027 (a store in memory cannot change)
-        """Raises DataError if these records, or with None any, may have changed. It follows each use of `ranges`."""
+        """Raises DataError if the files of these records (None: of any) changed. Call it after reading `ranges`."""
 
-    def read_ahead(self, ids: Ids) -> None:  # noqa: B027 (nor need it be read)
-        """Has the disk start on these records, and does not wait for it."""
+    def read_ahead(self, ids: Ids) -> None:  # noqa: B027 (a store in memory has no pages to prefetch)
+        """Asks the operating system to prefetch these records' pages, and does not wait."""
 
-    def release_resources(self) -> None:  # noqa: B027 (most keep neither)
-        """Gives up the open files or the temporary room that a data set could not keep for each of many shards."""
+    def release_resources(self) -> None:  # noqa: B027 (most stores hold none)
+        """Frees open files and scratch space, which a data set of many shards could not keep for each."""
 
     def shards(self) -> Sequence["Store"]:
         """The stores that it joins, or the store itself if it is one file."""
@@ -149,7 +153,7 @@ class Store(ABC):
         return ((self.key(i), self.value(i)) for i in range(len(self)))
 
     def sample(self) -> Ids:
-        """Some records, evenly spread."""
+        """Returns the numbers of a few evenly spaced records."""
         return np.linspace(0, len(self) - 1, min(len(self), _SAMPLED_RECORDS)).astype(np.int64)
 
     def fingerprint(self) -> str:
@@ -161,10 +165,10 @@ class Store(ABC):
         return None
 
     def recount(self) -> None:  # noqa: B027 (only a live store's length can change)
-        """Takes up the length that the data set has now."""
+        """Updates the length, after the user has grown or shrunk their data set."""
 
     def sample_digest(self, number: int, i: int) -> bytes:
-        """Eight bytes for record `i`, which has this number in the sample."""
+        """Returns an eight-byte hash of record `i`, which is at position `number` in `sample()`."""
         return hashlib.sha256(hashlib.sha256(self.key(i)).digest() + self.value(i)).digest()[:8]
 
     def digest(self, parts: Iterable[bytes]) -> str:
@@ -212,7 +216,7 @@ def show_key(key: bytes) -> str:
 
 @contextmanager
 def reading(what: str) -> Iterator[None]:
-    """Puts a name to the errors of code that knows only bytes."""
+    """Prefixes "cannot read `what`" to a DataError from code that does not know the file's name."""
     try:
         yield
     except DataError as error:
@@ -224,7 +228,7 @@ class NoSuchField(DataError):
 
 
 def picked(source: str, known: Collection[str], wanted: Sequence[str], noun: str = "field") -> list[str]:
-    """The names that are wanted, or with none, all."""
+    """Returns the `wanted` names, or all `known` ones if it is empty. Raises NoSuchField for an unknown name."""
     for name in wanted:
         if name not in known:
             raise NoSuchField(f'{source} has no {noun} "{name}"', did_you_mean(name, known, f"it has {listed(known)}"))

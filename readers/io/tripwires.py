@@ -16,7 +16,7 @@ _MOST_WATCHES = 1024  # all of a user's programs share one quota, which may be a
 
 
 class _Inotify:
-    """The process's one instance. Its events are never read."""
+    """The process's one inotify instance. Its events are never read."""
 
     def __init__(self) -> None:
         self.process = os.getpid()
@@ -26,7 +26,7 @@ class _Inotify:
             weakref.finalize(self, os.close, self.descriptor).atexit = False
 
     def wire(self, path: bytes) -> "Tripwire | None":
-        """The file's intact tripwire, which is laid if it has none. None if the system refuses."""
+        """Returns the file's active tripwire, and adds one if it has none. Returns None if the system refuses."""
         if self.descriptor < 0 or self.process != os.getpid():  # a forked child must leave its parent's watches alone
             return None
         number = libc().inotify_add_watch(self.descriptor, path, _IN_MODIFY | _IN_ONESHOT)
@@ -34,7 +34,7 @@ class _Inotify:
 
 
 class Tripwire:
-    """All the readers of a file share one."""
+    """A one-shot inotify watch, which shows whether a file has been written. All readers of the file share one."""
 
     def __init__(self, inotify: _Inotify, number: int) -> None:
         self._inotify, self._number = inotify, number
@@ -56,6 +56,6 @@ def _inotify(process: int) -> _Inotify:
 
 
 def lay_tripwire(path: bytes) -> Tripwire | None:
-    """None where there is no inotify, or the process has its share of watches."""
+    """Starts watching a file for writes. Returns None without inotify, or if the process has too many watches."""
     inotify = _inotify(os.getpid())
     return inotify.wire(path) if len(inotify.wires) < _MOST_WATCHES else None

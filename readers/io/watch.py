@@ -23,7 +23,7 @@ _FEW = 4  # files, which Python checks as quickly as a kernel
 
 
 class Watch:
-    """Maps a file as `data`. The mapping outlasts the file's being replaced or deleted, which is then no change."""
+    """Maps a file as `data`, and detects writes to it. Replacing or deleting the file leaves the mapping valid."""
 
     def __init__(self, path: Path, name: str, file: IO[bytes]) -> None:
         self.name, self.status = name, os.fstat(file.fileno())
@@ -37,11 +37,11 @@ class Watch:
         self._changed = False
 
     def mark(self, offsets: Sequence[int]) -> None:
-        """Up to two numbers in the file that every change moves. A writer that maps it may not move its times."""
+        """Also watches up to two int64 counters in the file, since a writer that maps it may not update its times."""
         self.marks = {self._addresses[0] + at: int(self.data[at : at + 8].view(np.int64)[0]) for at in offsets}
 
     def rely_on(self, array: Array) -> None:
-        """For what was made from the file, and is mapped from another."""
+        """Makes `check` also fail on a SIGBUS in this array, such as the file's mapped index or decompressed copy."""
         self._addresses.append(array.ctypes.data)
 
     def check(self) -> None:
@@ -75,7 +75,7 @@ class Watch:
         return False
 
     def _was_written(self, path: bytes) -> bool:
-        """False if another file has just taken the path, since the tripwire was then compared with that one's."""
+        """Whether the tripwire saw a write. It is ignored if another file has just taken the path."""
         return self._tripwire is not None and self._tripwire.is_tripped(path) and self._status_at(path) is not None
 
     def _status_at(self, path: bytes) -> os.stat_result | None:
@@ -86,14 +86,14 @@ class Watch:
         return status if os.path.samestat(status, self.status) else None
 
     def _follow(self, path: bytes) -> bytes:
-        """Where a file that is no longer at `path` has moved, since it may yet be changed there. Empty if deleted."""
+        """Returns the new path of a file that was moved, and may yet be written there. It is empty if deleted."""
         start, size = self._addresses[0], len(self.data) + -len(self.data) % mmap.PAGESIZE
         with contextlib.suppress(OSError):
             path = path and os.readlink(b"/proc/self/map_files/%x-%x" % (start, start + size))
         return b"" if path.endswith(b" (deleted)") else self._paths.setdefault(path, path)
 
     def row(self) -> list[int]:
-        """What `first_doubtful` compares."""
+        """Returns the file's last known status and counters, as a row of the table that `first_doubtful` checks."""
         status, where = self._seen
         path = np.frombuffer(where, np.uint8).ctypes.data if where else 0
         marks = [number for mark in self.marks.items() for number in mark] + [0] * 4

@@ -19,7 +19,7 @@ class Checksums:
         self._sound = np.zeros(len(store) // 8 + 1, np.uint8)  # a bit each. One that a race loses costs a second look.
 
     def verify(self, ids: Ids) -> None:
-        """Raises BadRecord."""
+        """Verifies the records that have not been verified yet. Raises BadRecord."""
         rows = np.empty(len(ids), np.int64)
         if not len(rows := rows[: unmarked(self._sound, ids, rows)]):
             return
@@ -39,7 +39,7 @@ class Checksums:
 
 
 def _has_checksum(record: bytes) -> bool:
-    """Another program's record, added later or in another shard, may happen to end as if it had."""
+    """Whether a record really has a checksum field. Another program's record may end in the same bytes by chance."""
     try:
         return RecordNotes.FromString(record).HasField("checksum")
     except DecodeError:

@@ -30,7 +30,7 @@ def empty_shards(parts: Sequence[Store]) -> list[Store]:
 
 
 def count_problem(part: Store) -> str | None:
-    """What is wrong with a file's number of records. None also if its last record is damaged or another program's."""
+    """Describes a wrong number of records in a file. Returns None if it is right, or the last record cannot tell."""
     end = len(part)
     while end:  # once, unless `cat` has joined several minidbs
         last = part.value(end - 1)

@@ -34,7 +34,7 @@ class Description:
 
 
 def notes_in(record: bytes) -> RecordNotes:
-    """Empty for a record that does not parse: whoever reads its tensors says so."""
+    """Returns the metadata that `bf.Writer` added to a record. It is empty if the record does not parse."""
     try:
         return RecordNotes.FromString(record)
     except DecodeError:
@@ -42,12 +42,12 @@ def notes_in(record: bytes) -> RecordNotes:
 
 
 def has_checksums(store: Store) -> bool:
-    """Either end of a database shows it, so damage to one cannot hide it."""
+    """Whether `bf.Writer` wrote the database. Both end records are tried, since one may be damaged."""
     return len(store) > 0 and any(notes_in(store.value(i)).HasField("checksum") for i in (0, len(store) - 1))
 
 
 def description_of(parts: Sequence[Store]) -> Description | None:
-    """Of one file, or of shards, which must agree. A size that differs between those varies."""
+    """Returns the description that a data set's shards share. A dimension that differs between them is ragged."""
     first = _description_in(parts[0])
     if first is None:
         return None

@@ -38,7 +38,7 @@ class Encoder:
             row[kernels.RANK], row[kernels.HEAD], row[kernels.HEAD_SIZE] = len(field.dims), head.ctypes.data, len(head)
 
     def encode(self, columns: Sequence[Array | TensorList]) -> list[bytes]:
-        """The columns have their fields' dtypes and ranks, and one length. Raises BadRecord."""
+        """Serializes columns of one length, with their fields' dtypes and ranks, as records. Raises BadRecord."""
         table, held = self._table.copy(), []
         for row, column in zip(table, columns, strict=True):
             if isinstance(column, TensorList):
@@ -60,7 +60,7 @@ class Encoder:
 
 
 def checksums_of(records: Ranges) -> tuple[Array, Array]:
-    """The one that each record holds, or -1, and the one that its bytes give."""
+    """Returns each record's stored checksum, or -1 if it has none, and the checksum computed from its bytes."""
     stored, computed = np.empty((2, len(records)), np.int64)
     kernels.checksums(records.addresses, records.sizes, stored, computed)
     return stored, computed

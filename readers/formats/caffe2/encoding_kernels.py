@@ -48,7 +48,7 @@ def _integer(address: int, itemsize: int) -> int:
 
 @inlined
 def _tensor(field: Any, row: int) -> tuple[Any, int, int]:
-    """Its dims, and the addresses at which its values start and end."""
+    """Returns the dims of one row of a field, and the addresses at which its values start and end."""
     dims = array_at(field[SHAPES] + 8 * field[RANK] * row * field[VARIES], field[RANK], np.int64)
     offsets = array_at(field[OFFSETS] + 8 * row * field[VARIES], 2, np.int64)
     size = (offsets[1] - offsets[0]) * field[ITEMSIZE]
@@ -58,7 +58,7 @@ def _tensor(field: Any, row: int) -> tuple[Any, int, int]:
 
 @inlined
 def _sizes(field: Any, row: int) -> tuple[int, int]:
-    """The bytes of a tensor, and of its values in it."""
+    """Returns the serialized size of one tensor, and that of its values alone."""
     dims, start, end = _tensor(field, row)
     payload = end - start if field[ENCODING] == RAW else 0
     if field[ENCODING] != RAW:
@@ -84,7 +84,7 @@ def measure(table: Any, sizes: Any) -> None:
 
 @jit
 def write(table: Any, addresses: Any) -> None:
-    """Each record at its address, where there is the room that `measure` gave."""
+    """Serializes each record at its address, which must have the room that `measure` computed."""
     for row, record in enumerate(addresses):
         at = record
         for column in range(len(table)):
@@ -115,7 +115,7 @@ def write(table: Any, addresses: Any) -> None:
 
 @jit
 def checksums(addresses: Any, sizes: Any, stored: Any, computed: Any) -> None:
-    """What each record ends in, or -1 if that is no checksum, and what it should end in."""
+    """Fills `stored` with each record's trailing checksum, or -1 if it has none, and `computed` with the right one."""
     last = len(sizes) - 1
     for a in range(0, len(sizes), 3):
         b, c = min(a + 1, last), min(a + 2, last)

@@ -40,7 +40,7 @@ def fitted(fields: Fields, found: Fields) -> Fields:
 
 
 def spelled_out(record: bytes, fields: Fields) -> bytes:
-    """The record with the dims and the last tensor that open fields let it leave out. Its faults stay as they are."""
+    """Returns the record with the dimension and the last tensor that OpenFields let it omit. Errors are left in."""
     if not are_open(fields):
         return record
     try:

@@ -39,7 +39,7 @@ def encode(*arrays: Array) -> bytes:
 
 
 def decode(record: bytes) -> tuple[Fields, list[Array]]:
-    """A record by the protobuf library, which is the fast parser's reference."""
+    """Decodes a record with the protobuf library, which is the reference for the kernel."""
     try:
         tensors = TensorProtos.FromString(record).protos
     except DecodeError:
@@ -150,7 +150,7 @@ class TensorProtosFormat(RecordFormat):
 
 
 def _picked(found: Fields, positions: Sequence[int] | None, tensors: int) -> Fields:
-    """Of a record's fields, those at `positions`, or with None, all. The record should have `tensors` of them."""
+    """Returns a record's fields at `positions`, or all if that is None. The record must have `tensors` fields."""
     if positions is None:
         return found
     if len(found) != tensors:

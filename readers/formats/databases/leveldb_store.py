@@ -59,7 +59,7 @@ def _manifest(path: Path) -> tuple[str, bytes]:
 
 
 def _check_whole(log: Path, data: bytes) -> None:
-    """LevelDB drops an unfinished last entry without a word, though it may stand for any number of lost ones."""
+    """Raises OSError if a log ends in an unfinished entry. LevelDB would drop it silently, and hide lost records."""
     at, kind = max(len(data) - 1, 0) & -_BLOCK, 0
     end = at + _BLOCK - _FRAGMENT.size
     while at <= min(end, len(data) - _FRAGMENT.size):

@@ -107,7 +107,7 @@ class Tree:
         return [array[~np.isin(index[2], named)] for array in index] if named else index
 
     def _read_ahead(self, leaves: Array) -> None:
-        """Or each would be waited for in turn, and bring in the values around it."""
+        """Prefetches leaf pages. Otherwise each would fault in turn, and read the values around it too."""
         runs = np.flatnonzero((np.diff(leaves, prepend=0) != 1) | (leaves * self._page % (1 << 17) == 0))
         for page, count in zip(leaves[runs].tolist(), np.diff(runs, append=len(leaves)).tolist(), strict=True):
             will_need(self._data, page * self._page, count * self._page)
@@ -149,7 +149,7 @@ class Tree:
 
 
 def _claim(pages: Array, used: Array) -> Array:
-    """No page may serve twice, or a record would be repeated, and a small file could hold an endless tree."""
+    """Marks pages as used, and refuses one that comes twice: that would repeat records, or make the tree endless."""
     ranked = np.sort(pages)
     if len(ranked) and not 2 <= ranked[0] <= ranked[-1] < len(used):
         raise _damaged("it refers to a page outside the file")

@@ -36,7 +36,7 @@ def database_format(store: Store) -> RecordFormat:
 
 
 def _refuse_foreign_records(store: Store) -> None:
-    """For a store whose first records cannot be decoded. If any may be a faulty TensorProtos, the parser says how."""
+    """Raises UnknownRecords, unless a sampled record may be a faulty TensorProtos, which the parser will explain."""
     ids = sorted({*range(min(len(store), 4 * PEEKED)), *store.sample().tolist()})
     kinds = Counter[str]()
     for i in ids:
@@ -58,7 +58,7 @@ def is_image_file(value: bytes) -> bool:
 
 
 def appearance(value: bytes) -> str | None:
-    """Completes "it looks like", or is None if nothing is recognised."""
+    """Describes an undecodable value for an error, such as "a Python pickle". Returns None if it is not recognised."""
     head = value[:HEAD_BYTES]
     if re.match(rb"\x80[\x02-\x05]", head) and value.endswith(b"."):
         return "a Python pickle"

@@ -50,7 +50,7 @@ class ImageFileFormat(NamedFormat):
 
 
 class ImageFileParser(Parser):
-    """Each file is read straight into the `bytes` that the batch holds. `tables` has the labels, and None."""
+    """Reads each file straight into the batch's `bytes`. `tables` has, by field, the labels or None for the image."""
 
     def __init__(self, store: ImageFiles, fields: Fields, tables: list[Array | None]) -> None:
         super().__init__(fields)

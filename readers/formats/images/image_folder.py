@@ -25,7 +25,7 @@ _SHOWN_SUFFIXES = 4
 
 
 class ImageFiles(Store):
-    """The files with these paths from `root`. Without `labels`, there are no classes."""
+    """A store whose records are image files, at paths relative to `root`. Without `labels`, there are no classes."""
 
     has_file_per_record = True
 
@@ -48,7 +48,7 @@ class ImageFiles(Store):
         return self._files.starts[ids] + self._files.text.ctypes.data
 
     def ranges(self, ids: Ids) -> RecordIndices:
-        """A file that cannot be read has the size 0."""
+        """Returns the records with their file sizes. A file that cannot be read has the size 0."""
         from blobflow.readers.io.file_kernels import measure
 
         sizes = np.empty(len(ids), np.int64)
@@ -90,13 +90,13 @@ class ImageFiles(Store):
         return {"image": self.value(i)} | ({} if self.labels is None else {"label": self.labels[i]})
 
     def fingerprint(self) -> str:
-        """By every name and some sizes, so that a file that cannot be read does not prevent it."""
+        """Hashes every name and some sizes. It reads no contents, so an unreadable file does not make it fail."""
         labels = b"" if self.labels is None else self.labels.tobytes()
         return self.digest([self._files.text.tobytes(), labels, self.ranges(self.sample()).sizes.tobytes()])
 
 
 def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageFiles:
-    """Each folder in it is a class, with the images below it. Order and labels are those of torchvision."""
+    """Opens a folder that has a subfolder for each class. The order and the labels are those of torchvision."""
     if not path.is_dir():
         return ImageFiles(path.parent, name, Names.of([os.fsencode(path.name)]))
     try:
@@ -140,7 +140,7 @@ def _check_splits(path: Path, name: str, classes: Sequence[str]) -> None:
 
 
 def _check_links(path: Path, name: str, dead_links: Sequence[bytes]) -> None:
-    """Without one class, all later ones would get other labels. Only a link that is named like a file cannot be one."""
+    """Refuses a broken link that may be a class folder, since leaving it out would shift all later labels."""
     for link in map(os.fsdecode, dead_links):
         if not is_note(os.fsencode(link)) and not by_suffix(link):
             raise DataError(

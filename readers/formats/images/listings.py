@@ -35,7 +35,7 @@ def is_note(name: bytes) -> bool:
 
 @dataclass(frozen=True)
 class Names:
-    """Paths end to end, each closed by a zero."""
+    """File paths in one buffer, each terminated by a zero byte, as kernels read them."""
 
     text: Array
     starts: Array
@@ -79,7 +79,7 @@ class PassedOver(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """What is in a folder, as paths from it."""
+    """The contents of a folder, as paths relative to it."""
 
     images: Names
     labels: Array  # of each image below the class folders. It is empty for the top folder
@@ -115,7 +115,7 @@ def _listing(folder: bytes) -> _Entries:
 
 
 def _in_order(names: list[bytes]) -> list[bytes]:
-    """As Python sorts them as `str`, and so torchvision. That is byte order, unless a name is not valid UTF-8."""
+    """Sorts names as `str`, as torchvision does. That is byte order, unless a name is not valid UTF-8."""
     return sorted(names, key=None if b"".join(names).isascii() else os.fsdecode)
 
 
@@ -128,7 +128,7 @@ class _Walk:
         self.stamps: list[str | None] = []
 
     def entries(self, folder: bytes) -> _Entries:
-        """Without the links that lead back to `root`, or to a folder that holds it or the link."""
+        """Lists a folder, without the links that would make the walk loop."""
         self._watch(folder)  # first, so that a change during the listing makes it stale
         found = _listing(os.path.join(self.root, folder))
         loops = set()
@@ -141,7 +141,7 @@ class _Walk:
         return found._replace(folders=[name for name in found.folders if name not in loops])
 
     def below(self, top: bytes) -> Iterator[tuple[bytes, _Entries]]:
-        """Each folder at or below `top` once, by its path without links if it has one, in the order of the paths."""
+        """Yields each folder at or below `top` once, in path order, by its path without links if it has one."""
         found: dict[bytes, _Entries] = {}
         seen = set()
         plain, linked = [top], list[bytes]()
@@ -166,7 +166,7 @@ class _Walk:
 
 
 def in_folder(path: Path, limit: int | None) -> Listing:
-    """What lies in the folder itself. Notes, such as a README, do not count as passed over."""
+    """Lists the folder's own entries. Files such as a README are not reported as passed over."""
 
     def build(walk: _Walk) -> Listing:
         images, folders, others, links = walk.entries(b"")
@@ -178,7 +178,7 @@ def in_folder(path: Path, limit: int | None) -> Listing:
 
 
 def in_classes(path: Path, classes: Sequence[bytes], limit: int | None) -> Listing:
-    """What lies in these folders of `path` at any depth, in the order of torchvision's ImageFolder."""
+    """Lists the images at any depth in these class folders, in the order of torchvision's ImageFolder."""
 
     def build(walk: _Walk) -> Listing:
         parts, others, total = [], list[bytes](), 0
@@ -199,7 +199,7 @@ def in_classes(path: Path, classes: Sequence[bytes], limit: int | None) -> Listi
 
 
 def _cached(path: Path, key: Path, classes: bytes, build: Callable[[_Walk], Listing], may_write: bool) -> Listing:
-    """Only the walk finds out which folders matter. So the index names them, and holds a digest of their stamps."""
+    """Returns a listing through the index cache. The entry names the walked folders, and hashes their times."""
     root = os.fsencode(path)
 
     def build_index() -> Index:
@@ -225,7 +225,7 @@ def _cached(path: Path, key: Path, classes: bytes, build: Callable[[_Walk], List
 
 
 def _stamp(path: bytes) -> str | None:
-    """None for a folder that changed too recently to tell a further change."""
+    """Returns a folder's cache key, or None if it changed too recently for a further change to show."""
     try:
         return index_cache.stamp_of("folder", [os.stat(path)])
     except OSError:
@@ -233,12 +233,12 @@ def _stamp(path: bytes) -> str | None:
 
 
 def _digest(stamps: list[str | None]) -> bytes:
-    """Empty if any stamp is None."""
+    """Hashes the folders' cache keys. The result is empty if any key is None."""
     return b"" if None in stamps else hashlib.sha256(repr(stamps).encode()).digest()
 
 
 def _is_valid(index: Index, has_labels: bool) -> bool:
-    """Kernels go by a cached listing, so whatever it is, each name must end inside its text."""
+    """Whether each name in a cached listing ends inside its buffer. Kernels read them without checking bounds."""
     if len(index) != 13 or index[1].dtype != np.int64 or not len(index[1]):
         return False
     text, starts = index[0], index[1][:-1]

@@ -36,7 +36,7 @@ class Column:
 
     @classmethod
     def of(cls, name: str, given: Any) -> Self:
-        """An array is not copied. A list of strings or of arrays is."""
+        """Makes a column from a user's value. An array is used in place, and a list of strings or arrays is copied."""
         if isinstance(given, TensorList):
             given = list(given)
         if isinstance(given, str | bytes | bytearray | memoryview | Mapping) or not np.iterable(given):
@@ -116,7 +116,7 @@ class Arrays(ColumnStore):
         return value
 
     def rows(self) -> Array:
-        """For `Ranges.of_rows`: the columns whose rows are each in one piece. A user's own array may be mapped too."""
+        """Returns the address, stride and row size of each column with contiguous rows, for prefetching its pages."""
         arrays = [column.values for column in self.columns.values() if isinstance(column.values, np.ndarray)]
         rows = [(a.ctypes.data, a.strides[0], a[:1].nbytes) for a in arrays if a[:1].flags.c_contiguous]
         return np.array(rows, np.int64).reshape(-1, 3)
@@ -136,7 +136,7 @@ class Arrays(ColumnStore):
                         yield f'the array "{name}" is damaged: its checksum does not match'
 
     def mappings(self) -> list[Array]:
-        """The columns, since a file may have others that are not wanted."""
+        """Returns the opened columns, not the whole file, which may hold other arrays."""
         arrays = [column.values for column in self.columns.values() if isinstance(column.values, np.ndarray)]
         return [array for array in arrays if array.flags.forc]
 
@@ -146,7 +146,7 @@ def bytes_of(array: Array) -> bytes:
 
 
 def by_field(array: Array) -> dict[str, Array]:
-    """A structured array has its own fields."""
+    """Splits a structured array into its fields. Any other array is the one field `field0`."""
     return {key: array[key] for key in array.dtype.names} if array.dtype.names else {"field0": array}
 
 
@@ -159,7 +159,7 @@ def open_npy(path: Path, name: str, limit: int | None, wanted: Sequence[str]) ->
 
 
 def _check_single_archive(archive: zipfile.ZipFile, data: Array, name: str) -> None:
-    """Of several archives that follow each other in a file, zipfile reads only the last."""
+    """Refuses a file of several concatenated archives, of which zipfile would read only the last."""
     if min((member.header_offset for member in archive.infolist()), default=0) and ZIP.starts(data[:4].tobytes()):
         raise DataError(
             f"cannot read {name}: it holds several archives, as from several calls of np.savez on one open file",
@@ -168,7 +168,7 @@ def _check_single_archive(archive: zipfile.ZipFile, data: Array, name: str) -> N
 
 
 def open_npz(path: Path, name: str, limit: int | None, wanted: Sequence[str]) -> Arrays:
-    """What is stored as it is, is read in place. What is compressed is unpacked, if it is wanted."""
+    """Opens the `wanted` arrays of a .npz file: in place if they are uncompressed, or else by decompressing them."""
     with opened(path, name) as file:
         watch = Watch(path, name, file)
         data, arrays = watch.data, {}

@@ -57,7 +57,7 @@ def array_in(data: Array) -> Array:
 
 
 def _more_than_one_array(rest: Array, array: str) -> DataError:
-    """NumPy reads the first array of such a file and says nothing, which would lose records."""
+    """Returns the error for bytes after a file's array. NumPy ignores them, which would lose records."""
     if rest[: len(MAGIC)].tobytes() == MAGIC:
         return DataError(
             f"it holds more arrays after its first, {array}, as from several calls of np.save on one open file",

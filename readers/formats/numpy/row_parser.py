@@ -70,7 +70,7 @@ class RowParser(PieceParser):
             self.read_row(self._format, self._parts[number].record, i - self._firsts[number], pieces, owners, row)
 
     def _locate_in(self, part: Arrays, ids: Ids, pieces: Array, owners: list[object]) -> bool:
-        """Whether all the rows are as the fields need them."""
+        """Fills `pieces` for some rows of one shard. Returns False if a column does not fit its field."""
         return all(
             field.name in part.columns
             and self._column(part.columns[field.name].values, ids, field, pieces[:, i], owners)
@@ -105,7 +105,7 @@ class RowParser(PieceParser):
         return True
 
     def _spans_of(self, strings: Array) -> Array:
-        """For an array that the store holds, and that is its own copy."""
+        """Caches `spans_of` for a column of strings. The store owns the array, so it never changes."""
         if id(strings) not in self._spans:
             self._spans.setdefault(id(strings), spans_of(strings))
         return self._spans[id(strings)]

@@ -15,7 +15,7 @@ from blobflow.runtime.memory.coercion import blob_array
 
 
 class RowFormat(NamedFormat):
-    """For one store, or for several that are joined end to end."""
+    """The format whose record is one row of each array, in one store or in several shards."""
 
     def __init__(self, store: Store) -> None:
         self._parts = [part for part in store.shards() if isinstance(part, Arrays)]

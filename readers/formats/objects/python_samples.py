@@ -115,7 +115,7 @@ class PythonSampleParser(Parser):
         return Parse(columns, lambda first, stop: None)
 
     def _copy(self, sample: Any, row: int, slots: list[_Slot]) -> bool:
-        """The quick way, for a flat dict or tuple whose values fit their fields. Returns whether it was one."""
+        """Copies a flat dict or tuple whose values fit their fields into one row. Returns False for any other."""
         keys = self._names if type(sample) is dict else self._positions if type(sample) is tuple else None
         if keys is None:
             return False
@@ -140,7 +140,7 @@ class PythonSampleParser(Parser):
 
 
 def _slot(field: Field, first: Array, count: int, allocate: Allocate) -> _Slot:
-    """Strings and ragged rows go in a list, and are joined at the end."""
+    """Allocates a field's column. Strings and ragged rows get a list, which is joined at the end."""
     if field.varies or field.dtype == STRING:
         return [None] * count, field, None
     return allocate((count, *first.shape), field.dtype), field, None if field.dims else _SCALARS.get(field.dtype)

@@ -78,13 +78,13 @@ class EntryParser(Parser):
 
 
 def _are_alike(blobs: Sequence[Value]) -> bool:
-    """Whether the first of one field's blobs can stand for all in a check. It runs no Python for each."""
+    """Whether a field's blobs all have one type, dtype and shape, so that checking the first is enough."""
     kinds = set(map(type, blobs))
     return kinds == {bytes} or (kinds == {np.ndarray} and len(set(map(attrgetter("shape", "dtype"), blobs))) == 1)
 
 
 def column_of(field: Field, samples: list[Array], allocate: Allocate) -> Value:
-    """Joins arrays that fit the field."""
+    """Stacks samples that fit the field into a column, which is ragged if the field varies."""
     if not field.varies:
         return _gathered(samples, (len(samples), *field.dims), field, allocate)
     shapes = np.array([sample.shape for sample in samples], np.int64).reshape(len(samples), len(field.dims))

@@ -21,7 +21,7 @@ _SAMPLED = 64
 
 
 class Objects(Store):
-    """Unless `concurrent`, one thread at a time calls `__getitem__`: few data sets are written for more."""
+    """A store over a user's indexable object. Unless `concurrent`, one thread at a time calls its `__getitem__`."""
 
     is_live = True
 
@@ -56,7 +56,7 @@ class Objects(Store):
             return flattened(self.fetch(i))
 
     def fetch(self, i: int) -> Any:
-        """A sample as the object gives it. Hold `lock`."""
+        """Returns sample `i` as the object gives it. The caller must hold `lock`."""
         try:
             return self._source[i]
         except Exception as error:
@@ -70,7 +70,7 @@ class Objects(Store):
         return b"".join(parts)
 
     def fingerprint(self) -> str:
-        """Only a plain sequence is told by its contents: any other object may transform its samples at random."""
+        """Hashes the contents of a plain sequence only, since any other object may augment its samples at random."""
         if type(self._source) in (list, tuple, range):
             return super().fingerprint()
         return self.digest([self.name.encode(), repr(self.classes).encode()])
@@ -80,7 +80,7 @@ class Objects(Store):
 
 
 def _selection_of(source: Any) -> Iterator[bytes]:
-    """Which records one of PyTorch's data sets stands for, as far as that shows without loading any."""
+    """Yields bytes that identify which records a PyTorch data set holds, without loading any."""
     kinds = {kind.__name__ for kind in type(source).__mro__ if kind.__module__.startswith(("torch.", "torchvision."))}
     yield type(source).__name__.encode()
     if "Subset" in kinds:
@@ -107,7 +107,7 @@ def _explained(error: Exception) -> str:
 
 
 def _parts(value: Any, outermost: bool) -> Mapping[Any, Any] | None:
-    """A dict's or a tuple's members. Numbers or strings in a list, or in an inner tuple, are one array instead."""
+    """Returns a dict's or tuple's members, or None for a leaf. A list or inner tuple of scalars is a leaf."""
     kind = type(value)
     if kind is np.ndarray or kind is int:
         return None

@@ -27,7 +27,7 @@ RAW_HINT = (
 
 @dataclass(frozen=True)
 class ExtraField(Field):
-    """A feature list, a feature that few records have, or a Datum's second array. A net need not give it an output."""
+    """A field that a net need not give an output: a feature list, a rare feature, or a Datum's second array."""
 
     @classmethod
     def of(cls, field: Field) -> Self:
@@ -35,45 +35,51 @@ class ExtraField(Field):
 
 
 def for_outputs(fields: Fields, count: int) -> Fields:
-    """The fields that an operator with `count` outputs takes: without the extra ones, if that leaves as many."""
+    """Returns the fields for an operator with `count` outputs. ExtraFields are dropped if that makes the count fit."""
     main = tuple(field for field in fields if not isinstance(field, ExtraField))
     return main if len(main) == count else fields
 
 
 @dataclass
 class Parse:
-    """Columns being filled: an array with a row per record, or for a field that varies, a ragged value."""
+    """A batch's columns while a parser fills them. Each has a row per record, and is ragged if its field varies."""
 
     columns: list[Value]
-    fill: Callable[[int, int], None]  # a range of rows; different ranges may be filled at once
-    finish: Callable[[], None] = lambda: None  # once every row is filled
-    # For the columns that were left in place, which are then not to be read: the address of each row's values.
+    fill: Callable[[int, int], None]  # fills rows `first` up to `stop`; threads may fill different ranges at once
+    finish: Callable[[], None] = lambda: None  # to be called once every row is filled
+    # For each field that was left in the records, the address of each row's values. Its column is not filled.
     addresses: dict[int, Array] = dataclasses.field(default_factory=dict)
 
 
 class Parser(ABC):
-    """Reads records that have certain fields. Threads share it."""
+    """Parses records into a column for each of `fields`. Threads share it."""
 
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
 
     @abstractmethod
     def begin(self, records: Any, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
-        """It and `fill` raise BadRecord. The fields `in_place` need not be copied out of the records."""
+        """Allocates the columns for some records, and returns the Parse that fills them. Both may raise BadRecord.
+
+        The fields whose indices are in `in_place` may be left in the records, with `Parse.addresses` locating them.
+        """
 
 
 class RecordFormat(ABC):
+    """How a record encodes its fields. It infers a data set's fields, and makes the parser for them."""
+
     title: str | None = None  # what `blobflow db info` calls the records, where the db_type does not say it
     by_name = False  # a declaration picks fields by name. Otherwise it lists them all, in order.
     classes: Sequence[str] = ()  # the name of each label, where the records hold those
-    has_checksums = False  # from `bf.Writer`, which its parser does not verify
+    has_checksums = False  # the records end in `bf.Writer`'s checksums, which the loader verifies
 
     @abstractmethod
     def describe(self, record: Any) -> Fields:
         """The fields that one record has. Raises DataError."""
 
     @abstractmethod
-    def parser(self, fields: Fields) -> Parser: ...
+    def parser(self, fields: Fields) -> Parser:
+        """Returns a parser for these fields. A parser that needs Numba is imported here, on first use."""
 
     def fields_for(self, declared: Fields | None, record: Any) -> Fields:
         """The declared fields, with what they leave out taken from a record."""
@@ -87,9 +93,10 @@ class RecordFormat(ABC):
     def fields_in(
         self, store: Store, declared: Fields | None, skip: bool, verify: bool, spread: bool = False
     ) -> Fields:
-        """Like `fields_for`, by the first record, or with `skip` the first good one.
+        """Infers a store's fields from its first record, or with `skip` its first good one, and completes `declared`.
 
-        With `spread`, records from all over the store may be looked at too, so its first ones may give other fields.
+        With `verify`, a complete declaration is checked against the data too. With `spread`, a format may also sample
+        records from the whole store.
         """
         failures = []
         for i in range(min(len(store), PEEKED if skip else 1)):
@@ -102,10 +109,10 @@ class RecordFormat(ABC):
         raise failures[0] if failures else DataError(f"{store.name} holds no records")
 
     def check_names(self, store: Store, fields: Fields, skip: bool) -> None:  # noqa: B027 (positions have no names)
-        """Raises NoSuchField for a name that no record has, where reading would not show it."""
+        """Raises NoSuchField for a field that no record has, if a default or `skip` would hide the mistake."""
 
     def check_end(self, store: Store) -> None:  # noqa: B027 (most stores refuse a cut file when it is opened)
-        """Raises DataError if the last record stands for a cut."""
+        """Raises DataError if the last record shows that the file is cut short."""
 
     def is_text(self, field: Field) -> bool:
         """Whether the field's strings are known to be UTF-8."""
@@ -113,7 +120,7 @@ class RecordFormat(ABC):
 
 
 def completed(declared: Fields, known: Fields | None) -> Fields:
-    """A declaration may leave out a field's dtype, or all but its name."""
+    """Fills in what declared fields leave out, which may be the dtype or all but the name, from the `known` fields."""
     by_name = {field.name: field for field in known or ()}
     if all(field.name in by_name for field in declared):
         known = tuple(by_name[field.name] for field in declared)
@@ -163,7 +170,7 @@ def _shape_hint(actual: Field, field: Field) -> str:
 
 
 def declaration(field: Field, more: str = "") -> str:
-    """The field as a net declares it."""
+    """Returns the field as the text of a net's declaration, for hints."""
     data_type: Any = DATA_TYPES[field.dtype]
     dims = f"  dims: {[-1 if dim is None else dim for dim in field.dims]}" if field.dims else ""
     return f'field {{ name: "{field.name}"  dtype: {TensorProto.DataType.Name(data_type)}{dims}{more and "  "}{more} }}'

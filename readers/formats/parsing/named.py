@@ -37,37 +37,43 @@ _SEARCHED_BYTES = 64 << 20  # for a field that is asked for by its name alone, w
 
 
 class NamedFormat(RecordFormat):
-    """`read` is the plain way to read a record: the reference for the parser, which turns to it for the unusual."""
+    """A format whose records are mappings of named members, such as a tar's files or an Example's features.
+
+    A subclass defines `members`, `decode` and `parser`. The other methods infer the fields, and have defaults.
+    """
 
     by_name = True
-    noun = "field"  # what the format calls one
-    framed = False  # a cut file has a bad last record
+    noun = "field"  # what error messages call a member
+    framed = False  # the store is a FramedFile, so a cut shows as a bad last record
 
     @abstractmethod
     def members(self, record: Any) -> Mapping[str, Any]:
-        """What a record holds, not yet decoded. Raises DataError."""
+        """Splits a record into its undecoded members, by name. Raises DataError."""
 
     @abstractmethod
     def decode(self, member: Any, field: Field) -> Array:
-        """A member as the field asks for it, where that is possible. A field with no dtype asks for nothing."""
+        """Decodes a member, to the field's dtype and shape if possible. Raises DataError.
+
+        While the fields are being inferred, `field.dtype` is None, and the member's own type is wanted.
+        """
 
     def keys(self, fields: Fields) -> list[str]:
-        """The member that each field stands for."""
+        """Returns the name of the member that each field reads."""
         return [field.name for field in fields]
 
     def layout(self, key: str, array: Array) -> str:
         return ""
 
     def absent(self, field: Field) -> Array | None:
-        """What a record that lacks the field has in its place."""
+        """Returns the field's value for a record that lacks it, or None if such a record is bad."""
         return None if field.default is None else _default(field)
 
     def unfilled(self, members: Any) -> Collection[str]:
-        """The members that a record names but leaves without a value, which are not among its `members`."""
+        """Returns the names that a record lists without a value. They are not among its `members`."""
         return ()
 
     def stand_ins(self, field: Field, fields: Fields) -> Collection[str]:
-        """The members that give the field its value in a record which lacks it, and has just one of them."""
+        """Returns the members that may replace a missing field, as `png` for `jpg`, if a record has exactly one."""
         return ()
 
     def by_field_name(self, members: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -86,6 +92,7 @@ class NamedFormat(RecordFormat):
         return found[0] if len(found) == 1 else None
 
     def read(self, record: Any, fields: Fields) -> list[Array]:
+        """Decodes one record in Python. It is the reference for a kernel, and reads the records that one refuses."""
         members, keys, arrays = self.members(record), self.keys(fields), []
         for key, field in zip(keys, fields, strict=True):
             name = self._member_for(members, key, field, fields)
@@ -122,16 +129,17 @@ class NamedFormat(RecordFormat):
                 raise named(error, store.source(last)) from None
 
     def peeked(self, store: Store) -> Iterable[int]:
+        """Returns the numbers of the records from which the fields are inferred."""
         return range(min(len(store), PEEKED))
 
     def may_have_others(self, store: Store, fields: Fields) -> Iterable[int]:
-        """Records among which each member that is none of the fields turns up. Here, all are taken to be alike."""
+        """Returns records that between them hold every member outside `fields`. By default the first few do."""
         return self.peeked(store)
 
     def may_have(self, store: Store, key: str, stop: int | None) -> Iterable[int]:
-        """Records among which a member turns up if any has it, or with `stop`, if any before that one has it.
+        """Returns the records to search for the member `key`, among the first `stop` or among all.
 
-        A format that cannot pass over records quickly leaves the search with `stop` out.
+        A format that cannot scan quickly returns none if `stop` is given.
         """
         return range(len(store)) if stop is None and not store.has_file_per_record else ()
 
@@ -170,10 +178,10 @@ class NamedFormat(RecordFormat):
                 picked(store.name, self._known, [key], self.noun)
 
     def survey(self, store: Store, keys: Collection[str] | None) -> dict[str, Field | None]:
-        """The members of some records, described if they are among `keys`; with None, those that seem to be
-        meant for every record.
+        """Infers fields from the first records. Returns a Field, or None if it is not wanted, for each member seen.
 
-        Several records are looked at, to see which sizes vary, and so that a bad one decides nothing.
+        The wanted ones are `keys`, or with None those that most records have. Several records are read, to see which
+        sizes vary, and so that a bad one decides nothing.
         """
         seen: dict[str, list[Field]] = defaultdict(list)
         failures: dict[str | None, DataError] = {}
@@ -205,7 +213,7 @@ class NamedFormat(RecordFormat):
         return {key: self.merged(seen[key]) if key in wanted else None for key in counts}
 
     def merged(self, seen: list[Field]) -> Field:
-        """One field for several records' own: the commonest dtype and rank, ragged where their sizes differ."""
+        """Merges the fields of several records: the commonest dtype and rank, ragged where their sizes differ."""
         telling = [field for field in seen if 0 not in field.dims] or seen  # an empty list may be of any type
         dtype = Counter(field.dtype for field in telling).most_common(1)[0][0]
         alike = self.alike([replace(f, dtype=dtype) for f in seen if f.dtype == dtype or 0 in f.dims])
@@ -215,7 +223,7 @@ class NamedFormat(RecordFormat):
         return replace(alike[0], dims=tuple(dims[0] if len(set(dims)) == 1 and dims[0] else None for dims in sizes))
 
     def alike(self, seen: list[Field]) -> list[Field]:
-        """Several records' fields, with their ranks made to agree where the format has a way."""
+        """Gives several records' fields one rank, if the format allows that."""
         return seen
 
     def as_optional(self, field: Field) -> Field:
@@ -225,7 +233,7 @@ class NamedFormat(RecordFormat):
     def with_optional(
         self, store: Store, found: dict[str, Field | None], keys: Collection[str] | None, spread: bool, skip: bool
     ) -> tuple[dict[str, Field | None], Collection[str]]:
-        """A survey with the optional members described too, if the format has such, and their names."""
+        """Adds the members that only some records have to a `survey`. Returns it, and those members' names."""
         return found, ()
 
     def learn(
@@ -291,7 +299,7 @@ class NamedFormat(RecordFormat):
 
 
 def image_and_label(fields: Fields) -> list[str]:
-    """Declared in full, an image and its label may go by other names."""
+    """Returns the member for each field. Two fully declared fields are `image` and `label`, whatever their names."""
     names = [field.name for field in fields]
     renamed = len(fields) == 2 and is_complete(fields) and names[0] != "label" and names[1] != "image"
     return ["image", "label"] if renamed else names
@@ -302,7 +310,7 @@ def one_string(string: bytes) -> Array:
 
 
 def shaped(values: Array, field: Field) -> Array:
-    """A flat list of values in the field's dims, of which one may vary. Undeclared, a single value is a scalar."""
+    """Reshapes flat values to the field's dims, of which one may vary. With no dtype, a single value is a scalar."""
     if field.dtype is None:
         return values.reshape(()) if len(values) == 1 else values
     unit = math.prod(dim for dim in field.dims if dim is not None)
@@ -317,7 +325,7 @@ def shaped(values: Array, field: Field) -> Array:
 
 
 def narrowed(values: Array, field: Field) -> Array:
-    """Integers as the field's own type of integer, if they fit. Anything else stays as it is."""
+    """Casts integers to the field's integer dtype, or raises DataError if they do not fit. Other values are kept."""
     if field.dtype is None or values.dtype.kind not in "iu" or field.dtype.kind not in "iub":
         return values
     result = values.astype(field.dtype)

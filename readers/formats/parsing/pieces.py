@@ -32,6 +32,8 @@ def stored_as(dtype: DType) -> DType:
 
 
 class PieceParser(Parser):
+    """Parses in two phases: a subclass's `locate` fills a table of pieces, and a kernel copies them into columns."""
+
     def __init__(self, fields: Fields, modes: Sequence[int] = (), names: Sequence[bytes] = ()) -> None:
         """`modes` and `names`, one for each field, are for a format's kernel."""
         super().__init__(fields)
@@ -50,7 +52,7 @@ class PieceParser(Parser):
 
     @abstractmethod
     def locate(self, records: Any, pieces: Array, owners: list[object], first: int, stop: int) -> None:
-        """Fills some rows of `pieces`, and adds to `owners` what they point into. Raises BadRecord."""
+        """Fills `pieces[first:stop]`, and adds the objects that they point into to `owners`. Raises BadRecord."""
 
     def read_row(
         self, format: NamedFormat, fetch: Callable[[int], Any], i: int, pieces: Array, owners: list[object], row: int
@@ -101,7 +103,7 @@ class PieceParser(Parser):
 
 
 def point_at(piece: Array, array: Array, owners: list[object]) -> None:
-    """Makes a piece of an array."""
+    """Makes `piece` describe an array's values, and keeps the array alive in `owners`."""
     held = spans_of(array) if array.dtype == STRING else np.asarray(array, order="C")
     owners += array, held
     piece[: kernels.SHAPE + array.ndim] = held.ctypes.data, held.nbytes, kernels.RAW, array.size, *array.shape
@@ -151,7 +153,7 @@ class KernelParser(PlainParser):
     def found_by(
         self, kernel: Callable[..., int], store: Store, is_field: bool, stop: int | None = None
     ) -> Iterator[int]:
-        """The records before `stop` in which a kernel may have found a member that is one of the fields, or is none."""
+        """Yields the records before `stop` that may have a member inside `fields` if `is_field`, or else outside."""
         stop = len(store) if stop is None else min(stop, len(store))
         step = min(_SCANNED_AT_ONCE, _SCANNED_BYTES // store.record_size() + 1)
         for start in range(0, stop, step):

@@ -26,7 +26,7 @@ class Links:
 
     @classmethod
     def in_archive(cls, data: Array) -> Self:
-        """A hard link names the latest member before it, and a symbolic link a path from its own folder."""
+        """Resolves an archive's links. A hard link names an earlier member, and a symbolic link a relative path."""
         members, names, named_targets = _members(data)
         kinds = members[:, 0].tolist()
         rows: dict[bytes, int] = {}  # by name; as on unpacking, a later member replaces an earlier one
@@ -53,7 +53,7 @@ class Links:
         return cls(members[links, 1], members[files, 1], members[files, 2])
 
     def lie_within(self, size: int) -> bool:
-        """Whether a kernel can safely follow them in an archive of this size."""
+        """Whether the links are in order and their targets lie inside an archive of this size, as kernels assume."""
         arrays = self.offsets, self.targets, self.sizes
         if any(array.dtype != np.int64 or len(array) != len(self.offsets) for array in arrays):
             return False
@@ -98,5 +98,5 @@ def _members(data: Array) -> tuple[Array, list[bytes], list[bytes]]:
 
 
 def _normal(path: bytes) -> bytes:
-    """tar removes the leading slash from the names of members, but not from those in symbolic links."""
+    """Normalises a member's path. tar removes the leading slash from names, but not from symbolic links' targets."""
     return posixpath.normpath(path).lstrip(b"/")

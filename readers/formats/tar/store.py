@@ -86,7 +86,7 @@ class Tar(FramedFile):
 
     @property
     def _links(self) -> Links:
-        """Those of the present index, which `build` replaces."""
+        """The links in the current index. They are read again after `build` has replaced it."""
         if self._cached_links is None or self._cached_links.offsets is not self.index[4]:
             self._cached_links = Links(*self.index[4:7])
         return self._cached_links

@@ -188,7 +188,7 @@ class ExampleFormat(OptionalListFormat):
         return field
 
     def alike(self, seen: list[Field]) -> list[Field]:
-        """A single value, of a feature or in a step, is a list of one if other records have more or fewer."""
+        """Makes a single value a list of one, if other records have more or fewer values in that feature or step."""
         rank = max(len(field.dims) for field in seen)
         return [replace(field, dims=field.dims + (1,) * (rank - len(field.dims))) for field in seen]
 

@@ -19,13 +19,13 @@ def _stored_crc(address: int) -> Any:
 
 @inlined
 def _length(address: int) -> Any:
-    """The payload's, or -1 if it fails its checksum."""
+    """Returns the payload length in a record's header, or -1 if the header fails its checksum."""
     return max(array_at(address, 1, np.int64)[0], -1) if masked_crc(address, 8) == _stored_crc(address + 8) else -1
 
 
 @inlined
 def _state(address: int, size: int, crc: int, done: int) -> int:
-    """`crc` covers the payload's first `done` bytes."""
+    """Returns SOUND, CUT, BAD_LENGTH or BAD_PAYLOAD for a record. `crc` covers the payload's first `done` bytes."""
     if size < HEAD:
         return CUT
     length, payload = _length(address), address + HEAD
@@ -55,7 +55,7 @@ def verify_some(addresses: Any, sizes: Any, row: int, stop: int) -> int:
 
 @jit
 def walk(base: int, size: int, at: int, starts: Any, count: int) -> tuple[int, int]:
-    """Notes where records start, from offset `at` and number `count` on. Returns those two as it leaves them."""
+    """Fills `starts` with record offsets, from offset `at` and record `count` on. Returns the new `at` and `count`."""
     while count < len(starts) and at < size:
         starts[count] = at
         count += 1

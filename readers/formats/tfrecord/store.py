@@ -54,7 +54,7 @@ class TFRecord(FramedFile):
         return f"{self.name} at record {i}"
 
     def items(self) -> Iterator[tuple[bytes, bytes]]:
-        """Each value is a payload alone."""
+        """Yields each key with the record's verified payload, without its framing."""
         for i, (key, record) in enumerate(super().items()):
             try:
                 yield key, payload_of(record)
