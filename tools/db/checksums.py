@@ -1,4 +1,4 @@
-"""All that fail among the checksums and counts of `bf.Writer`'s records, and the checksums of a .npz file."""
+"""Finds every failing checksum or record count in a database from `bf.Writer`, or in a .npz file."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

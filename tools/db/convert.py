@@ -93,7 +93,7 @@ def convert_data_set(
 
 
 def _check_nothing_is_left(opened: OpenedDataSet) -> None:
-    """A reader passes over a field that few records have, but a copy may be all that is kept."""
+    """Refuses to drop a field that few records have. A reader may ignore one, but a copy may be all that is kept."""
     store, format = opened.store, opened.format
     if opened.location.wanted or not isinstance(format, NamedFormat) or store.has_file_per_record:
         return

@@ -47,9 +47,10 @@ class FieldOverrides:
 
 
 class OpenedDataSet:
-    """With `limit`, only that many records need be there. `location.wanted` picks fields.
+    """A data set as `blobflow db` sees it: its store, record format and fields. `location.wanted` picks fields.
 
-    Unless `counted`, the caller checks the count of a database that blobflow wrote.
+    With `limit`, the store may end after that many records. Unless `counted`, the caller checks the count of a
+    database that blobflow wrote.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class OpenedDataSet:
 
     @cached_property
     def parsed_fields(self) -> Fields:
-        """What a reader declares: where fields go by position, that is all of them."""
+        """The fields that a reader must declare: the wanted ones, or all if the format's fields go by position."""
         wanted, ragged, defaults = self.location.wanted, self._overrides.ragged, self._overrides.defaults
         if not defaults:
             declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
@@ -95,7 +96,7 @@ class OpenedDataSet:
         return tuple(by_name[name] for name in self.location.wanted or by_name)
 
     def _usual(self) -> Fields:
-        """Of plain TensorProtos. Sizes vary if they do so in several records: a single odd one is a bad record."""
+        """Infers the fields of plain TensorProtos. A size is ragged if several records differ; one alone is bad."""
         seen = []
         for i in range(min(len(self.store), PEEKED)):
             with contextlib.suppress(DataError):
@@ -113,7 +114,7 @@ class OpenedDataSet:
         return tuple(usual)
 
     def record(self, i: int) -> dict[str, Array]:
-        """What one record holds, whatever the others do. Raises DataError."""
+        """Decodes one record by its own fields, not the data set's. Raises DataError."""
         record = self.store.record(i)
         if isinstance(self.format, TensorProtosFormat):
             fields, arrays = self.format.decode(record)
@@ -126,7 +127,7 @@ class OpenedDataSet:
 
     @cached_property
     def image_files(self) -> list[str]:
-        """The fields that hold them: by their names, or because most of the first records have one there."""
+        """The fields that hold encoded images, judged by their names or by most of the first records."""
         strings = [field.name for field in self.fields if field.dtype == STRING]
         if self.store.has_file_per_record or not strings:
             return strings
@@ -179,13 +180,13 @@ def decoded_image(file: bytes) -> Array:
 
 
 def bytes_at(path: Path) -> int:
-    """Of a file, or of a database that is a folder."""
+    """Returns the size of a file, or the total size of the files in a database's folder."""
     return sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file())
 
 
 @contextlib.contextmanager
 def without_the_net(hint: str) -> Iterator[None]:
-    """The user has not seen the net that reads a data set, so a bad record's error does not name it."""
+    """Removes the net and operator from a DataError, since the user has not seen the generated net."""
     try:
         yield
     except DataError as error:

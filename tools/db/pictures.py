@@ -20,7 +20,7 @@ _DARK = (
 
 
 def _layout(array: Array, stated: str) -> str:
-    """Empty for what cannot be drawn."""
+    """Returns an array's image layout, such as "HWC", or "" if it cannot be drawn."""
     if array.dtype == STRING or array.ndim not in (2, 3):
         return ""
     if sorted(stated := stated.removeprefix("N")) != sorted("HWC"[: array.ndim]):
@@ -34,7 +34,7 @@ def _file_in(array: Array) -> Any:
 
 
 def image_in(record: Mapping[str, Array], specs: Mapping[str, Spec], source: str) -> str:
-    """Files and colour come before a plain matrix, and then the largest."""
+    """Picks the field to draw. It prefers a usual name, then a file or colour image to a matrix, then the largest."""
     ranks = {
         name: (array.ndim != 2, array.size if array.dtype != STRING else np.inf)
         for name, array in record.items()
@@ -74,7 +74,7 @@ def caption_of(label: Array, classes: Sequence[str]) -> str:
 
 
 def as_colors(pictures: list[Array], origin: Origin, color: str | None) -> tuple[list[Array], str]:
-    """As uint8 RGB, and what had to be guessed."""
+    """Converts pictures to uint8 RGB. Also returns a note on any scaling that had to be guessed."""
     untouched = all(picture.dtype == np.uint8 for picture in pictures) and not origin.offset.any()
     exact = origin.known and all(len(origin.factor + origin.offset) in (1, p.shape[2]) for p in pictures)
     values = [p * origin.factor + origin.offset if exact else p.astype(np.float64) for p in pictures]

@@ -85,7 +85,7 @@ def write_preview(
 
 
 def _shown_of(opened: OpenedDataSet, image: str | None, label: str | None) -> tuple[str, str | None]:
-    """The fields of the image and the label, by the first record that can be read."""
+    """Picks the image and label fields, from the first record that can be read."""
     store, specs = opened.store, {field.name: field.batched("N") for field in opened.fields}
     picked(store.name, specs, list(filter(None, [image, label])))
     record: dict[str, Array] = {}
@@ -104,7 +104,7 @@ def _optional(label: Field) -> Field:
 def _take(
     batches: Stream, count: int, name: str | None, label: str | None, source: str
 ) -> tuple[list[Array], list[list[str]], str]:
-    """Small HWC pictures, the lines under each, and the blob that they come from."""
+    """Returns up to `count` small HWC pictures, the caption lines of each, and the name of their blob."""
     pictures, captions, specs = list[Array](), list[list[str]](), batches.specs
     databases = [handle for handle in batches.pipeline.sources.values() if isinstance(handle, Database)]
     classes = batches.classes or next((list(database.format.classes) for database in databases), [])
@@ -126,7 +126,7 @@ def _take(
 
 
 def _records(batches: Stream) -> Iterator[dict[str, Array]]:
-    """Blobs that have no row for each record, such as a loss, are passed over, and so is padding."""
+    """Yields each record of a stream. It leaves out padding, and blobs with no row for each record, such as a loss."""
     for batch in batches:
         rows, valid = len(batch["_source"]), batch.pop("_valid", None)
         if not is_batched(batches):

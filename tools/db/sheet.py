@@ -17,7 +17,7 @@ _FONT = ImageFont.load_default(12)
 
 
 def shrunk(picture: Array) -> Array:
-    """No larger than a sheet can show it."""
+    """Scales a picture down to the largest size that a contact sheet shows."""
     height, width = picture.shape[:2]
     return _scaled(picture, _MOST_SIDE / max(height, width)) if max(height, width) > _MOST_SIDE else picture
 
@@ -43,7 +43,7 @@ def sheet_as_png(pictures: Sequence[Array], captions: Sequence[Sequence[str]]) -
 
 
 def _scaled(picture: Array, factor: float) -> Array:
-    """One channel at a time, because Pillow has no mode for several of float32."""
+    """Resizes a picture one channel at a time, because Pillow has no mode for several channels of float32."""
     height, width = (max(1, round(side * factor)) for side in picture.shape[:2])
     resample = Image.Resampling.BOX if factor < 1 else Image.Resampling.NEAREST
     planes = [Image.fromarray(plane).resize((width, height), resample) for plane in picture.transpose(2, 0, 1)]
@@ -51,7 +51,7 @@ def _scaled(picture: Array, factor: float) -> Array:
 
 
 def _fitted(text: str, width: int, keep_end: bool) -> str:
-    """A source tells most at its end."""
+    """Shortens text to `width` pixels. `keep_end` is for a record's source, whose end says most."""
     kept, shown = min(len(text), width), text
     while kept and (len(shown) > width or _FONT.getlength(shown) > width):
         kept -= 1

@@ -16,7 +16,7 @@ from blobflow.workspace.pipeline import set_arguments, unused_name
 
 
 def starter_net(opened: OpenedDataSet) -> str:
-    """Empty if no field can be declared. Image files are made ready for a model."""
+    """Returns a net that reads the data set and decodes its images, as text. It is "" if no field can be declared."""
     fields = list(filter(is_nameable, opened.parsed_fields))
     if not fields:
         return ""
@@ -49,7 +49,7 @@ def starter_net(opened: OpenedDataSet) -> str:
 
 
 def _members(message: Message) -> str:
-    """protobuf's own printer gives a line to every number, and writes a path that is not ASCII in octal."""
+    """Prints a message on one line. protobuf's printer gives each number a line, and escapes non-ASCII paths."""
     members = []
     for member, value in message.ListFields():
         if isinstance(value, Message):
@@ -71,7 +71,7 @@ def _listed(texts: list[str]) -> str:
 
 
 def _quoted(text: str | bytes) -> str:
-    """What a terminal would not show as it is, is escaped, so that the net survives being pasted."""
+    """Quotes a string, and escapes what a terminal would not show, so that the net survives being pasted."""
     data = text.encode() if isinstance(text, str) else text
     shown: Any = data.decode(errors="surrogateescape")
     return f'"{text_encoding.CEscape(shown if shown.isprintable() else data, as_utf8=shown.isprintable())}"'

@@ -18,7 +18,10 @@ _NEUTRAL |= {"Flip", "Resize", "RandomResizedCrop"}
 
 @dataclass
 class Origin:
-    """Where `known`, `value * factor + offset` is a pixel from 0 to 255. Both have one number, or one a channel."""
+    """How to undo a net's normalisation: if `known`, `value * factor + offset` is a pixel from 0 to 255.
+
+    `factor` and `offset` have one number, or one for each channel.
+    """
 
     factor: Array = field(default_factory=lambda: np.ones(1))
     offset: Array = field(default_factory=lambda: np.zeros(1))

@@ -24,7 +24,7 @@ _PIECE_BYTES, _PIECE_RECORDS, _PIECE_IMAGES = 8 << 20, 8192, 64
 
 
 def show_verdict(path: str, db_type: str, names: Sequence[str], overrides: FieldOverrides, as_json: bool) -> bool:
-    """Returns whether all is sound."""
+    """Verifies a data set and prints the result. Returns True if it has no problems."""
     problems: list[Problem] = []
     data_sets = _open(locate(path, db_type, names), overrides, problems)
     records, done, images = sum(len(opened.store) for opened in data_sets), 0, 0
@@ -63,7 +63,7 @@ def _summary(problems: Sequence[Problem], records: int) -> str:
 
 
 def _open(location: Location, overrides: FieldOverrides, problems: list[Problem]) -> list[OpenedDataSet]:
-    """A shard that cannot be opened must not hide what is wrong with the others."""
+    """Opens a data set, or failing that each shard alone, so that one bad shard does not hide the others' problems."""
     files = location.files()
     try:
         return [OpenedDataSet(location, overrides, counted=False)]
@@ -120,7 +120,7 @@ def _each_alone(opened: OpenedDataSet, ids: Ids) -> list[Problem]:
 
 
 class _Checker:
-    """It uses the parser and the decoder that readers use, so what passes here is what they accept."""
+    """Checks records with the parser and the decoder that readers use, so what passes here is what they accept."""
 
     def __init__(self, opened: OpenedDataSet) -> None:
         self._store, fields = opened.store, opened.parsed_fields
