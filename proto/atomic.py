@@ -78,7 +78,7 @@ def _is_idle(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[bool]:
-    """Raises BlockingIOError if another holds the lock. Gives False on a file system that has no locks."""
+    """Locks a folder, and yields False if its file system has no locks. Raises BlockingIOError if it is held."""
 
     def opener(name: str, flags: int) -> int:  # follows no link, since the folder may be another user's
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

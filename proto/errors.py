@@ -14,7 +14,7 @@ _LONGEST_NAME = 200  # comparing takes the square of the length
 
 
 def printable(text: str, keep: str = "\n") -> str:
-    """Names come from users' files, and must not steer the terminal."""
+    """Escapes unprintable characters, so that a name from a user's file cannot control the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 

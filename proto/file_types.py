@@ -47,7 +47,7 @@ class FileType:
 
 
 def _is_tfrecord(head: bytes) -> bool:
-    """Checks the CRC-32C of the first length. The kernel would cost every other type of file the import of Numba."""
+    """Checks the CRC-32C of the first record's length, in Python, so that other files need not import Numba."""
     crc = 0xFFFFFFFF
     for octet in head[:8]:
         crc ^= octet
@@ -96,7 +96,7 @@ def _is_net(head: bytes) -> bool:
 
 
 def _is_caffe_model(head: bytes) -> bool:
-    """Caffe's layers parse as a net's operators (field 2) or declarations (100), but a layer's type does not fit."""
+    """Whether a file starts with a Caffe layer, which would parse as a net's operator (field 2) or var (100)."""
     fields = leading_fields(head) if head.startswith((b"\n", b"\x12", b"\x1a", b"\xa2\x06")) else {}
     old_layer, layer = (leading_fields(fields.get(number) or b"") for number in (2, 100))
     return bool(old_layer.get(4) and old_layer.get(5, b"") is None or layer.get(1) and layer.get(2))

@@ -29,7 +29,7 @@ def read_message(path: PathLike) -> bytes:
 
 @contextlib.contextmanager
 def writing(path: PathLike) -> Iterator[None]:
-    """Puts the system's errors in words that name the file."""
+    """Turns an OSError into a DataError that names the file."""
     try:
         yield
     except OSError as error:
@@ -37,7 +37,7 @@ def writing(path: PathLike) -> Iterator[None]:
 
 
 def check_writable(path: PathLike) -> None:
-    """For a file that is written after long work. This leaves no temporary file, which a kill would leave behind."""
+    """Raises DataError now if `path` could not be written after a long job. It leaves no temporary file."""
     target = Path(os.path.realpath(path))
     with writing(path):
         if not (target.is_char_device() or target.is_fifo()):
@@ -46,7 +46,7 @@ def check_writable(path: PathLike) -> None:
 
 @contextlib.contextmanager
 def write_whole(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete, so a failure leaves the earlier one."""
+    """Opens a file for an atomic write: it replaces `path` once complete, and a failure leaves the old one."""
     target, owner = Path(os.path.realpath(path)), os.getpid()
     with writing(path):
         if target.is_char_device() or target.is_fifo():  # renaming would replace /dev/null itself
@@ -68,7 +68,7 @@ def write_whole(path: PathLike) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def staged_folder(path: Path) -> Iterator[tuple[Path, Path]]:
-    """An empty folder to `replace` the one at `path`, and where `path` really leads. What is left of it is removed."""
+    """Yields an empty temporary folder, and the real path that it is to `replace`. Removes what is left of it."""
     target = Path(os.path.realpath(path))
     with writing(path):
         if target.exists() and not target.is_dir():

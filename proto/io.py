@@ -57,7 +57,7 @@ def load_net_or_plan(source: Source) -> NetDef | PlanDef:
 
 
 def as_net(net: Any) -> NetDef:
-    """A NetDef, or the one that a builder has written."""
+    """Returns a NetDef unchanged, or the NetDef of a `bf.Net`."""
     if isinstance(net, NetDef):
         return net
     if not hasattr(net, "to_proto"):
@@ -91,7 +91,7 @@ class Locator:
         self._lines: dict[tuple[str | int, ...], int] | None = None
 
     def __call__(self, *path: str | int) -> str:
-        """Such as "cifar.pbtxt, line 12", or nothing. The text is scanned on the first call, which is an error's."""
+        """Returns a message's place, such as "cifar.pbtxt, line 12", or "". The first call scans the text."""
         if self._origin is None:
             return ""
         if self._lines is None:
@@ -158,7 +158,7 @@ def _from_binary(data: bytes, kind: type[D]) -> D | None:
 
 
 def _only_names(message: NetDef | PlanDef) -> bool:
-    """Text may parse as binary too, as one long name."""
+    """Whether a message has names, all of plausible characters. Text may also parse as binary, as one long name."""
     names = [message.name, *getattr(message, "external_input", ()), *getattr(message, "external_output", ())]
     return any(names) and not _NOT_IN_A_NAME.search("".join(names))
 
@@ -199,7 +199,7 @@ def _parse(name: str, data: bytes, kind: type[D]) -> D:
 
 
 def _check_meant_as_net(name: str, data: bytes) -> None:
-    """For data that does not parse. Only what is recognisably a net is reported as a faulty one."""
+    """For data that does not parse, raises an error that says what it is, unless it looks like a net."""
     head = data[:HEAD_BYTES]
     found = looks_like(name, head)
     if found is not NET and (found or not NET.starts(CONTROL_BYTE.sub(b"", head))):  # text with a stray control byte

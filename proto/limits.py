@@ -17,7 +17,7 @@ def check_operator_count(count: int) -> None:
 
 
 def check_limits(message: NetDef | PlanDef) -> None:
-    """Level by level, since a message made in Python may be deeper than the stack."""
+    """Raises NetError if a net or plan exceeds a limit. It does not recurse, since nets may nest past the stack."""
     nets = [message] if isinstance(message, NetDef) else list(message.network)
     count = depth = 0
     while nets:
@@ -45,7 +45,7 @@ def _names(net: NetDef) -> Iterator[str | bytes]:
 
 
 def _threads(steps: Iterable[ExecutionStep], depth: int) -> Iterable[int]:
-    """The most that each step has at once."""
+    """Yields the most threads that each step uses at once."""
     for step in steps:
         if depth > MAX_NESTING:
             raise NetError(f"its steps are nested deeper than the limit of {MAX_NESTING}")

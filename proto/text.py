@@ -115,6 +115,6 @@ def message_lines(text: str) -> dict[tuple[str | int, ...], int]:
 
 
 def to_text(message: Message, as_utf8: bool = True) -> str:
-    """A long string goes on over several lines: to parse one takes a hundred times its size in memory."""
+    """Returns a message as text. Long strings are wrapped, since parsing one takes 100 times its size in memory."""
     text = text_format.MessageToString(message, as_utf8=as_utf8)
     return _LONG_STRING.sub(lambda line: line[1] + '"\n"'.join(_PIECE.findall(line[2])) + '"', text)

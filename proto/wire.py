@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
 
 def spans(data: memoryview | mmap.mmap, start: int, stop: int) -> Iterator[Span]:
-    """Raises DecodeError at a field that is not whole."""
+    """Yields the Span of each field between two offsets. Raises DecodeError at a field that is cut short."""
     while start < stop:
         tag, payload = _varint(data, start, stop)
         kind = tag & 7
