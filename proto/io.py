@@ -42,12 +42,35 @@ _origins: deque[_Origin] = deque(maxlen=16)
 
 
 def load_net(source: Source) -> NetDef:
-    """Reads a net from a path or from bytes, text or binary."""
+    """Reads a net, in protobuf's text or binary format.
+
+    Parameters
+    ----------
+    source : str, path or bytes
+        A file's path, or its contents as bytes.
+
+    Examples
+    --------
+    >>> bf.load_net(b'op { type: "Relu"  input: "x"  output: "y" }').op[0].type
+    'Relu'
+    """
     return _load(source, NetDef)
 
 
 def load_plan(source: Source) -> PlanDef:
-    """Reads a plan from a path or from bytes, text or binary."""
+    """Reads a plan, in protobuf's text or binary format.
+
+    Parameters
+    ----------
+    source : str, path or bytes
+        A file's path, or its contents as bytes.
+
+    Examples
+    --------
+    >>> plan = bf.load_plan(b'network { name: "train" }  execution_step { network: "train"  num_iter: 3 }')
+    >>> plan.execution_step[0].num_iter
+    3
+    """
     return _load(source, PlanDef)
 
 
@@ -72,7 +95,21 @@ def net_from(source: Any) -> NetDef:
 
 
 def save_net(net: Any, path: PathLike) -> None:
-    """Writes a net or plan: as text if the name ends in .pbtxt, .prototxt or .txt, else as binary."""
+    """Writes a net or a plan to a file, atomically.
+
+    Parameters
+    ----------
+    net : Net, NetDef or PlanDef
+        What to write.
+    path : str or path
+        The file is text if its name ends in .pbtxt, .prototxt or .txt, and binary otherwise.
+
+    Examples
+    --------
+    >>> bf.save_net(bf.Net("empty"), "net.pbtxt")
+    >>> bf.load_net("net.pbtxt").name
+    'empty'
+    """
     net = net if isinstance(net, PlanDef) else as_net(net)
     _within_limits(net, f"cannot write {path}")
     net = net if net.ByteSize() else type(net)(name="")  # an empty file is taken for a failed download

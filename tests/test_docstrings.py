@@ -13,6 +13,7 @@ from blobflow.runtime.op.registry import find
 from blobflow.streaming.preprocessing import KEYWORDS
 
 FUNCTIONS = ["stream", "load", "write_db", "infer", "add_gradients", "add_optimizer", "extract_model"]
+FUNCTIONS += ["load_net", "load_plan", "save_net"]
 CLASSES = ["Stream", "Model", "Workspace", "Net", "Blob", "Writer"]
 
 
