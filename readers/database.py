@@ -11,11 +11,11 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.opening import open_records
 from blobflow.readers.formats.parsing.base import PEEKED, Fields, RecordFormat, is_complete
 from blobflow.readers.formats.registry import format_of
-from blobflow.readers.io.store import NoSuchField, Store
 from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.reader import Options, Undo
 from blobflow.readers.sampling.order import Cycle
+from blobflow.readers.stores.store import NoSuchField, Store
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Kind, Spec

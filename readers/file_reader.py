@@ -10,8 +10,6 @@ from typing import Any
 from blobflow.proto.errors import DataError, EndOfData, Unsupported
 from blobflow.readers.batch import Batch, Skipped, Transfer
 from blobflow.readers.formats.parsing.base import Fields, RecordFormat
-from blobflow.readers.io.released import Released
-from blobflow.readers.io.store import Store
 from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.offers import Offer
@@ -20,6 +18,8 @@ from blobflow.readers.sampling.blocks import Blocks
 from blobflow.readers.sampling.order import Epochs
 from blobflow.readers.sampling.selection import Selection
 from blobflow.readers.skipping import SkipList
+from blobflow.readers.stores.released import Released
+from blobflow.readers.stores.store import Store
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks

@@ -13,7 +13,7 @@ from click.shell_completion import get_completion_class
 
 from blobflow import __version__
 from blobflow.proto.errors import Error, printable
-from blobflow.tools.options import debug_option
+from blobflow.tools.arguments.options import debug_option
 from blobflow.tools.output.terminal import note
 
 # Each subcommand's module and summary. The module has a function of that name, and is imported only to run it.

@@ -12,7 +12,7 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.readers.batch import Rows
 from blobflow.readers.formats.databases.recognising import UnknownRecords
-from blobflow.readers.io.store import NoSuchField, picked
+from blobflow.readers.stores.store import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.outputs import decoded
 from blobflow.streaming.preprocessing import add_preprocessing

@@ -22,7 +22,7 @@ from blobflow.readers.formats.numpy.arrays import Arrays, by_field
 from blobflow.readers.formats.objects.store import Objects
 from blobflow.readers.formats.opening import wants_raw
 from blobflow.readers.formats.parsing.base import Fields, completed
-from blobflow.readers.io.store import Store, picked
+from blobflow.readers.stores.store import Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.memory.coercion import as_array

@@ -20,8 +20,8 @@ from blobflow.readers.database import Database
 from blobflow.readers.formats.detection.db_types import folder_type
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.registry import MARKERS, WRITERS, check_db_type
-from blobflow.readers.io.joined import Joined
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.joined import Joined
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import conflict, product, show
 from blobflow.runtime.ir.spec import Kind, Spec

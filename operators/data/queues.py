@@ -8,9 +8,9 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator
 from blobflow.operators.data.reading import MakesHandle
 from blobflow.proto.errors import Closed, DataError, NetError, counted
-from blobflow.readers.queue_reader import QueueDatabase, QueueRecords
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue, Entry
+from blobflow.readers.queues.reader import QueueDatabase, QueueRecords
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.gradient import refuses, stops
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec

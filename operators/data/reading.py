@@ -15,9 +15,9 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.objects.queue_entries import EntryFormat
 from blobflow.readers.formats.parsing.base import Fields, completed, for_outputs
 from blobflow.readers.formats.registry import DATA_SETS, check_db_type
-from blobflow.readers.queue_reader import QueueReader, check_queue_options
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
+from blobflow.readers.queues.reader import QueueReader, check_queue_options
 from blobflow.readers.reader import Options, Reader
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Gpu, move

@@ -13,8 +13,8 @@ from blobflow.readers.formats.detection.shards import check_complete, no_images_
 from blobflow.readers.formats.images.image_folder import ImageFiles, warn_of_passed_over
 from blobflow.readers.formats.images.listings import Names, PassedOver, is_image, is_note
 from blobflow.readers.formats.registry import BLOB_STORES, FORMATS
-from blobflow.readers.io.joined import Joined
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.joined import Joined
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.system.sandbox import PathSandbox, is_pattern
 from blobflow.runtime.transforms.sample_context import default_threads
 

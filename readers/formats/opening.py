@@ -19,7 +19,7 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.parsing.base import PEEKED, RAW_HINT
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.registry import container_of, format_of
-from blobflow.readers.io.store import Ids, Store
+from blobflow.readers.stores.store import Ids, Store
 
 RAW_FIELDS = frozenset({"key", "value"})
 

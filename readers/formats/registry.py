@@ -31,7 +31,7 @@ from blobflow.readers.formats.tar.samples import TarSampleFormat, checked_sample
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.formats.tfrecord.examples import ExampleFormat
 from blobflow.readers.formats.tfrecord.store import TFRecord, payload_of
-from blobflow.readers.io.store import ColumnStore, Store
+from blobflow.readers.stores.store import ColumnStore, Store
 
 # Takes a path, its name for messages, how many records are enough (None: all), and the columns to open (none: all).
 Opener: TypeAlias = Callable[[Path, str, int | None, Sequence[str]], Store]

@@ -1,1 +1,1 @@
-"""Bytes in files: the Store interface, mapped and compressed files, cached indexes, and checks for changes."""
+"""Bytes, whatever their format: byte sources, mappings, decompression, cached indexes and checks for changes."""

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.tensors import STRING
-from blobflow.readers.io.store import Ids
 from blobflow.readers.loader.memory import free_bytes
+from blobflow.readers.stores.store import Ids
 from blobflow.readers.transforms.addressed import Addressed, LazySamples
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.ir.values import Array, TensorList, Value

@@ -11,9 +11,9 @@ import numpy as np
 
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.parsing.base import Parse, Parser
-from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.sample_context import ReaderSampleContext, lend, parallel_for
+from blobflow.readers.stores.store import Ids, Store
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.transform import IDENTITY, Transform
 from blobflow.runtime import profile

@@ -10,12 +10,12 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.batch import Rows, Transfer, batch_bounds, skipped
 from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat
 from blobflow.readers.io import sigbus
-from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.collate import Collated, Collator, LoadOptions
 from blobflow.readers.loader.page_prefetch import LEAST_BYTES, PagePrefetcher
 from blobflow.readers.reader import Options
 from blobflow.readers.sampling.order import Order
+from blobflow.readers.stores.store import Ids, Store
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.per_sample import raise_named

@@ -1,1 +1,1 @@
-"""The blob queue, and the records that readers have taken out of one."""
+"""The blob queue, its reader, and the records that readers have taken out of one."""

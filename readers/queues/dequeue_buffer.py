@@ -12,8 +12,8 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.readers.io.store import show_key
 from blobflow.readers.queues.queue import BlobsQueue, Entry
+from blobflow.readers.stores.store import show_key
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.threads.forks import new_lock

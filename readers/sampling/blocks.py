@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from blobflow.readers.io.store import Ids
+from blobflow.readers.stores.store import Ids
 
 BLOCK_BYTES = 1 << 20
 _GOLDEN = 0x9E3779B97F4A7C15

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from blobflow.readers.io.store import Ids
 from blobflow.readers.sampling.blocks import Blocks
 from blobflow.readers.sampling.selection import Selection
+from blobflow.readers.stores.store import Ids
 
 
 class Order(ABC):

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from blobflow.proto.errors import DataError, counted
-from blobflow.readers.io.store import Ids
+from blobflow.readers.stores.store import Ids
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.coercion import as_array
 

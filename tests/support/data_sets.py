@@ -11,7 +11,7 @@ import pytest
 from hypothesis import strategies as st
 
 import blobflow as bf
-from blobflow.readers.io.store import Ranges
+from blobflow.readers.stores.store import Ranges
 from blobflow.runtime.transforms.sample_context import BadRecord
 from support.nets import host
 

@@ -6,7 +6,7 @@ from PIL import Image
 
 import blobflow as bf
 from blobflow.tools.output.tables import aligned
-from blobflow.tools.score.printing import PrintedResults
+from blobflow.tools.run.score.printing import PrintedResults
 from support import images
 from support.command import blobflow  # noqa: F401
 from support.nets import net, op

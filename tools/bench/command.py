@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from blobflow.tools.arguments.options import debug_option
 from blobflow.tools.bench.catalog import BENCHMARKS, benchmark
-from blobflow.tools.options import debug_option
 from blobflow.tools.output.terminal import say
 
 if TYPE_CHECKING:

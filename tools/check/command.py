@@ -12,9 +12,9 @@ from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.resolve import Analysis, blob_specs
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field, Kind, Spec
-from blobflow.tools import options
-from blobflow.tools.analysis import NetSequence, open_nets, shape_option
-from blobflow.tools.inputs import choose_device, model_in
+from blobflow.tools.arguments import options
+from blobflow.tools.arguments.analysis import NetSequence, open_nets, shape_option
+from blobflow.tools.arguments.inputs import choose_device, model_in
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import say
 

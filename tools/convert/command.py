@@ -15,7 +15,7 @@ from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.io import TEXT_SUFFIXES, load_net_or_plan, save_net
 from blobflow.proto.text import to_text
 from blobflow.readers.formats.detection.db_types import folder_type, known_type
-from blobflow.tools import options
+from blobflow.tools.arguments import options
 from blobflow.tools.output.terminal import note
 
 _DATABASE_SUFFIXES = (".minidb", ".db")

@@ -9,7 +9,7 @@ from blobflow.readers.formats.caffe2.counts import EMPTY_SHARD, count_problem, e
 from blobflow.readers.formats.caffe2.description import has_checksums
 from blobflow.readers.formats.caffe2.encoding import checksums_of
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.tools.db.opening import OpenedDataSet
 
 _AT_ONCE = 1024

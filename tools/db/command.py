@@ -11,7 +11,15 @@ import click
 
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.tensors import dtype_of
-from blobflow.tools.options import PATH, color_option, debug_option, json_option, root_option, size_option, split_pairs
+from blobflow.tools.arguments.options import (
+    PATH,
+    color_option,
+    debug_option,
+    json_option,
+    root_option,
+    size_option,
+    split_pairs,
+)
 
 # Hints are written for nets and for Python. These say the same in this command's terms.
 _HINTS = {

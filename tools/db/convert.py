@@ -16,7 +16,7 @@ from blobflow.proto.errors import DataError, NetWarning, Unsupported, counted, l
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.registry import container_of
-from blobflow.readers.io.store import picked
+from blobflow.readers.stores.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.op.declarations import is_nameable
 from blobflow.runtime.transforms.sample_context import default_threads

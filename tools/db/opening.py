@@ -25,7 +25,7 @@ from blobflow.readers.formats.opening import open_records, wants_raw
 from blobflow.readers.formats.parsing.base import PEEKED, Fields
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.registry import DATA_SETS, check_db_type, container_of, format_of
-from blobflow.readers.io.store import picked
+from blobflow.readers.stores.store import picked
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array

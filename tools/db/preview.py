@@ -16,7 +16,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.batch import named
 from blobflow.readers.database import Database
 from blobflow.readers.formats.parsing.base import PEEKED
-from blobflow.readers.io.store import picked
+from blobflow.readers.stores.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, Ragged
 from blobflow.streaming.sources import is_net

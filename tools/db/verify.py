@@ -11,7 +11,7 @@ from blobflow.proto.errors import DataError, counted, listed
 from blobflow.readers.formats.databases.recognising import UnknownRecords
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.parsing.base import Parser
-from blobflow.readers.io.store import Ids, NoSuchField
+from blobflow.readers.stores.store import Ids, NoSuchField
 from blobflow.runtime.ir.values import Ragged, Value
 from blobflow.runtime.transforms.sample_context import BadRecord, default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems

@@ -13,9 +13,9 @@ from blobflow.proto.errors import Error, counted, raise_all
 from blobflow.proto.files import write_whole
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.tools import options
-from blobflow.tools.analysis import NetSequence, open_nets, reads, shape_option
-from blobflow.tools.inputs import check_spared, choose_device, model_in
+from blobflow.tools.arguments import options
+from blobflow.tools.arguments.analysis import NetSequence, open_nets, reads, shape_option
+from blobflow.tools.arguments.inputs import check_spared, choose_device, model_in
 from blobflow.tools.inspect import cost_tables, drawing
 from blobflow.tools.inspect.costs import CostReport, with_batch
 from blobflow.tools.output.tables import show_json

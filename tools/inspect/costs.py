@@ -12,7 +12,7 @@ from blobflow.runtime.ir.dims import Dim, product, quotient
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec, may_be_float
 from blobflow.runtime.op.base import Elementwise, Operator, overrides
 from blobflow.runtime.op.cost import Cost, Specs, size_of
-from blobflow.tools.analysis import reads
+from blobflow.tools.arguments.analysis import reads
 
 
 class Total(NamedTuple):

@@ -14,7 +14,7 @@ from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.op.arguments import Parameter, parameters
 from blobflow.runtime.op.base import Operator, Port
 from blobflow.runtime.op.registry import registered, unknown_operator
-from blobflow.tools import options
+from blobflow.tools.arguments import options
 from blobflow.tools.ops import schemas
 from blobflow.tools.output.tables import aligned, show_json, table_lines
 from blobflow.tools.output.terminal import say, wrapped

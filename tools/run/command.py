@@ -19,8 +19,8 @@ from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.threads.waiting import DeadlockDetector, run_in
-from blobflow.tools import options
-from blobflow.tools.inputs import check_spared, choose_device, load_feed, model_in
+from blobflow.tools.arguments import options
+from blobflow.tools.arguments.inputs import check_spared, choose_device, load_feed, model_in
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import SUFFIXES, open_results
 from blobflow.tools.output.terminal import note
@@ -28,7 +28,7 @@ from blobflow.tools.run import last_values
 from blobflow.tools.run.job import CheckpointedJob
 from blobflow.tools.run.loop import run_net
 from blobflow.tools.run.profile_report import reported
-from blobflow.tools.score.options import TakesLists, parse_scoring_options, scoring_options
+from blobflow.tools.run.score.options import TakesLists, parse_scoring_options, scoring_options
 from blobflow.workspace.workspace import Workspace
 
 P = ParamSpec("P")
@@ -161,7 +161,7 @@ def run(
         times = 1 if iterations is None else iterations
         with reported(trace, as_json) if profile else contextlib.nullcontext():
             if scoring and model:
-                from blobflow.tools.score.scoring import score  # imported late, because it is slow to import
+                from blobflow.tools.run.score.scoring import score  # imported late, because it is slow to import
 
                 score(model, workspace, scoring, arrays, fetch, results, as_json)
                 last: dict[str, Value] = {}

@@ -19,7 +19,7 @@ from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.values import LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.transforms.reading import Reading
 from blobflow.streaming.nets import valid_in_all
-from blobflow.tools.inputs import check_spared
+from blobflow.tools.arguments.inputs import check_spared
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Lines, Results
 from blobflow.tools.output.terminal import note

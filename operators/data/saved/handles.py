@@ -16,7 +16,7 @@ from blobflow.readers.formats.databases.entry_columns import EntryColumns
 from blobflow.readers.formats.detection.db_types import type_of
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.registry import MARKERS
-from blobflow.readers.io.joined import Joined
+from blobflow.readers.stores.joined import Joined
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.op.declarations import declared_spec

@@ -14,9 +14,9 @@ from blobflow.proto.limits import MAX_NESTING
 from blobflow.proto.saved_pb2 import HandleProto
 from blobflow.readers.database import Database
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.queue_reader import QueueDatabase, QueueReader
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
+from blobflow.readers.queues.reader import QueueDatabase, QueueReader
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.values import Handle, Value
 from blobflow.runtime.op import registry

@@ -13,7 +13,7 @@ from blobflow.proto.errors import DataError, Error
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import dtype_of, elements_of, shape_of, to_array
 from blobflow.readers.formats.databases.checkpoint_checksums import checked_records, parse_blob
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.system.sandbox import PathSandbox

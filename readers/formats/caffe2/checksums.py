@@ -7,7 +7,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.written_pb2 import RecordNotes
 from blobflow.readers.formats.caffe2.encoding import checksums_of
 from blobflow.readers.formats.caffe2.encoding_kernels import mark, unmarked
-from blobflow.readers.io.store import Ids, Store
+from blobflow.readers.stores.store import Ids, Store
 from blobflow.runtime.transforms.sample_context import BadRecord
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.caffe2.description import has_checksums, notes_in
-from blobflow.readers.io.store import Ranges, Store
+from blobflow.readers.stores.store import Ranges, Store
 
 EMPTY_SHARD = "it is cut short: blobflow wrote the other shards, and writes no empty one"
 _HINT = (

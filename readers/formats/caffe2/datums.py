@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.formats.parsing.base import ExtraField, Fields, Parser
 from blobflow.readers.formats.parsing.named import image_and_label, narrowed, one_string, shaped
 from blobflow.readers.formats.parsing.optional_lists import OptionalListFormat
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 

@@ -11,7 +11,7 @@ from blobflow.proto import VarDef
 from blobflow.proto.errors import DataError, NetWarning, listed
 from blobflow.proto.written_pb2 import DatasetDef, RecordNotes
 from blobflow.readers.formats.parsing.base import Fields
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.op.declarations import declared_spec, field_def
 
 VERSION = 1

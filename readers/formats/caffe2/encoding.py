@@ -11,8 +11,8 @@ from blobflow.proto.tensors import STRING, from_array, payload_field
 from blobflow.proto.written_pb2 import RecordNotes
 from blobflow.readers.formats.caffe2 import encoding_kernels as kernels
 from blobflow.readers.formats.parsing.base import Fields
-from blobflow.readers.io.bytes_kernels import blank_strings, spans_of
-from blobflow.readers.io.store import Ranges
+from blobflow.readers.stores.bytes_kernels import blank_strings, spans_of
+from blobflow.readers.stores.store import Ranges
 from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.transforms.sample_context import BadRecord
 

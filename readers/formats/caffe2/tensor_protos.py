@@ -25,7 +25,7 @@ from blobflow.readers.formats.parsing.base import (
     check_fields,
     completed,
 )
-from blobflow.readers.io.store import Ranges, Store, picked
+from blobflow.readers.stores.store import Ranges, Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList, Value
 from blobflow.runtime.transforms.sample_context import BadRecord
@@ -163,7 +163,7 @@ class TensorProtosParser(Parser):
 
     def __init__(self, fields: Fields, positions: Sequence[int] | None = None, tensors: int = 0) -> None:
         from blobflow.readers.formats.caffe2 import tensor_protos_kernels as kernels
-        from blobflow.readers.io.bytes_kernels import SPAN, strings_at
+        from blobflow.readers.stores.bytes_kernels import SPAN, strings_at
 
         super().__init__(fields)
         self._parse, self._strings_at = kernels.parse, strings_at

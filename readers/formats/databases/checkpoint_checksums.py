@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.saved_pb2 import BlobProto
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 
 FORMAT_VERSION = 1
 _CHECKSUM_BYTES = 4

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.io.store import Ids, RecordIndices, Store
+from blobflow.readers.stores.store import Ids, RecordIndices, Store
 from blobflow.runtime.ir.values import Array
 
 # Under these keys, writers of LMDBs keep the number of samples or the list of their keys.

@@ -23,7 +23,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.files import staged_folder
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.mapping import mapped, scratch_file
-from blobflow.readers.io.store import Ids, Ranges, Store, show_key
+from blobflow.readers.stores.store import Ids, Ranges, Store, show_key
 from blobflow.runtime.ir.values import Array, offsets_of
 
 _OWN_FILE = re.compile(r"CURRENT|LOCK|LOG(\.old)?|MANIFEST-\d+|\d+\.(log|ldb|sst|dbtmp)")

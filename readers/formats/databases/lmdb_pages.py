@@ -13,7 +13,7 @@ import numpy as np
 from blobflow.proto.errors import DataError, listed
 from blobflow.readers.io.index_cache import Index
 from blobflow.readers.io.mapping import will_need
-from blobflow.readers.io.store import show_key
+from blobflow.readers.stores.store import show_key
 from blobflow.runtime.ir.values import Array, offsets_of
 
 MAGIC = (0xBEEFC0DE).to_bytes(4, "little")

@@ -11,8 +11,8 @@ from blobflow.proto.files import staged_folder
 from blobflow.readers.formats.databases.lmdb_pages import MAGIC as MAGIC
 from blobflow.readers.formats.databases.lmdb_pages import Tree
 from blobflow.readers.io.index_cache import Index
-from blobflow.readers.io.mapped_file import MappedFile
-from blobflow.readers.io.store import reading, show_key
+from blobflow.readers.stores.mapped_file import MappedFile
+from blobflow.readers.stores.store import reading, show_key
 
 _RECORDS_PER_COMMIT = 1024
 _FIRST_MAP_BYTES = 1 << 24

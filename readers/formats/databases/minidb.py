@@ -11,7 +11,7 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.proto.files import PathLike, write_whole
 from blobflow.readers.io.index_cache import Index
-from blobflow.readers.io.mapped_file import MappedFile
+from blobflow.readers.stores.mapped_file import MappedFile
 
 _HEADER = struct.Struct("<ii")
 _FEW = 4096  # so few records are scanned in less time than importing Numba takes

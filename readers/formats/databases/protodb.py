@@ -10,7 +10,7 @@ from blobflow.proto import TensorProtos
 from blobflow.proto.errors import DataError
 from blobflow.proto.wire import spans
 from blobflow.readers.io.index_cache import Index
-from blobflow.readers.io.mapped_file import MappedFile
+from blobflow.readers.stores.mapped_file import MappedFile
 
 
 class ProtoDB(MappedFile):

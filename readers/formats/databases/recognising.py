@@ -14,7 +14,7 @@ from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.readers.formats.caffe2.description import description_of, has_checksums
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat, has_tensors, holds_messages
 from blobflow.readers.formats.parsing.base import PEEKED, RAW_HINT, RecordFormat
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 
 _IMAGE = by_signature("", b"\x89PNG")
 # A map with a string as its first key, or an array.

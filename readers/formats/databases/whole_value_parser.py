@@ -6,7 +6,7 @@ from blobflow.readers.formats.parsing import piece_kernels as kernels
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.parsing.pieces import PieceParser
-from blobflow.readers.io.store import Ranges, RecordIndices
+from blobflow.readers.stores.store import Ranges, RecordIndices
 from blobflow.runtime.ir.values import Array
 
 

@@ -9,7 +9,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.databases.entry_columns import EntryColumns
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.formats.parsing.named import NamedFormat, one_string, shaped
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 

@@ -10,7 +10,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.images.image_folder import ImageFiles
 from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser, check_fields
 from blobflow.readers.formats.parsing.named import NamedFormat, image_and_label, narrowed, one_string, shaped
-from blobflow.readers.io.store import RecordIndices, Store, picked
+from blobflow.readers.stores.store import RecordIndices, Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.transforms.sample_context import BadRecord
@@ -57,8 +57,8 @@ class ImageFileParser(Parser):
         self._store, self._tables = store, tables
 
     def begin(self, records: RecordIndices, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
-        from blobflow.readers.io.bytes_kernels import blank_strings
         from blobflow.readers.io.file_kernels import read
+        from blobflow.readers.stores.bytes_kernels import blank_strings
 
         store, ids, sizes = self._store, records.ids, records.sizes
         reads = any(table is None for table in self._tables)

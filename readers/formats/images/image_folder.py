@@ -16,7 +16,7 @@ from blobflow.proto.errors import DataError, NetWarning, counted, listed
 from blobflow.proto.file_types import by_suffix
 from blobflow.readers.formats.images.listings import Names, PassedOver, in_classes, in_folder, is_note
 from blobflow.readers.io import sigbus
-from blobflow.readers.io.store import Ids, RecordIndices, Store
+from blobflow.readers.stores.store import Ids, RecordIndices, Store
 from blobflow.runtime.ir.values import Array
 
 MOST_BYTES = 1 << 30  # of one file

@@ -15,8 +15,8 @@ from blobflow.proto.file_types import ZIP
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.formats.numpy.npy import array_in
 from blobflow.readers.io.mapping import check_unpacked_size, opened, unpacked
-from blobflow.readers.io.store import ColumnStore, picked, reading
 from blobflow.readers.io.watch import Watch
+from blobflow.readers.stores.store import ColumnStore, picked, reading
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.memory.coercion import as_array, blob_array, blob_dtype, in_one_dtype, is_text

@@ -13,8 +13,8 @@ from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.parsing.piece_kernels import ADDRESS, COUNT, ENCODING, RAW, SHAPE, SIZE
 from blobflow.readers.formats.parsing.pieces import PieceParser
-from blobflow.readers.io.bytes_kernels import spans_of
-from blobflow.readers.io.store import Ids, RecordIndices
+from blobflow.readers.stores.bytes_kernels import spans_of
+from blobflow.readers.stores.store import Ids, RecordIndices
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList, offsets_of
 

@@ -8,7 +8,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.formats.numpy.arrays import Arrays
 from blobflow.readers.formats.parsing.base import Fields, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.coercion import blob_array

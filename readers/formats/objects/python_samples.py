@@ -13,7 +13,7 @@ from blobflow.readers.formats.objects.queue_entries import column_of
 from blobflow.readers.formats.objects.store import Objects, flattened
 from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
-from blobflow.readers.io.store import RecordIndices, Store
+from blobflow.readers.stores.store import RecordIndices, Store
 from blobflow.runtime.ir.dims import shapes_conflict
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array

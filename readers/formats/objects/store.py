@@ -11,7 +11,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.numpy.arrays import bytes_of
-from blobflow.readers.io.store import Ids, RecordIndices, Store
+from blobflow.readers.stores.store import Ids, RecordIndices, Store
 from blobflow.runtime.memory.coercion import as_array, blob_array
 from blobflow.runtime.threads.forks import new_lock
 

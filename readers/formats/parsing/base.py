@@ -10,7 +10,7 @@ from blobflow.proto import TensorProto
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
 from blobflow.readers.batch import named
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.dims import shapes_conflict, show
 from blobflow.runtime.ir.spec import DType, Field
 from blobflow.runtime.ir.values import Array, Value

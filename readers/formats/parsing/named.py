@@ -26,7 +26,7 @@ from blobflow.readers.formats.parsing.base import (
     declaration,
     is_complete,
 )
-from blobflow.readers.io.store import NoSuchField, Store, picked
+from blobflow.readers.stores.store import NoSuchField, Store, picked
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array

@@ -11,7 +11,7 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.parsing.base import PEEKED, ExtraField
 from blobflow.readers.formats.parsing.named import NamedFormat, no_values
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.declarations import is_nameable

@@ -16,8 +16,8 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.parsing import piece_kernels as kernels
 from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat
-from blobflow.readers.io.bytes_kernels import SPAN, spans_of, strings_at
-from blobflow.readers.io.store import Ranges, Store
+from blobflow.readers.stores.bytes_kernels import SPAN, spans_of, strings_at
+from blobflow.readers.stores.store import Ranges, Store
 from blobflow.runtime.ir.spec import DType, Field
 from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
 from blobflow.runtime.threads.waiting import check_cancelled

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from blobflow.readers.io.store import Ranges
+from blobflow.readers.stores.store import Ranges
 from blobflow.runtime.ir.values import Array, offsets_of
 
 _BLOCK = 512

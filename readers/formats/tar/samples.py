@@ -15,7 +15,7 @@ from blobflow.readers.formats.images.listings import SUFFIXES
 from blobflow.readers.formats.numpy.npy import array_in
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed, one_string, shaped
-from blobflow.readers.io.store import Store, show_key
+from blobflow.readers.stores.store import Store, show_key
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.coercion import blob_array

@@ -5,9 +5,9 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import TAR
 from blobflow.readers.formats.tar.links import Links
-from blobflow.readers.io.framed_file import FramedFile, grown
 from blobflow.readers.io.index_cache import Index
-from blobflow.readers.io.store import Ids, Ranges, show_key
+from blobflow.readers.stores.framed_file import FramedFile, grown
+from blobflow.readers.stores.store import Ids, Ranges, show_key
 from blobflow.runtime.ir.values import Array
 
 # What a sample's links may add to it is the larger of these: a number of bytes, and a multiple of the archive's size.

@@ -14,7 +14,7 @@ from blobflow.readers.formats.parsing.base import RAW_HINT, ExtraField, Fields, 
 from blobflow.readers.formats.parsing.named import narrowed, no_values, shaped
 from blobflow.readers.formats.parsing.optional_lists import OptionalListFormat
 from blobflow.readers.formats.tfrecord.store import TFRecord, payload_of, records_with_other_features
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 

@@ -13,7 +13,7 @@ from blobflow.readers.formats.caffe2 import tensor_protos
 from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.readers.formats.parsing.base import check_fields
 from blobflow.readers.formats.tfrecord.examples import ExampleFormat
-from blobflow.readers.io.store import Ranges
+from blobflow.readers.stores.store import Ranges
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.transforms.sample_context import BadRecord
 from support.data_sets import assert_same, chunk, entry, framed, number, varint

@@ -9,7 +9,7 @@ from blobflow.proto.file_types import FileType
 from blobflow.readers.formats import registry
 from blobflow.readers.formats.parsing.base import Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat
-from blobflow.readers.io.mapped_file import MappedFile
+from blobflow.readers.stores.mapped_file import MappedFile
 from blobflow.tools import cli
 from support.manual import examples
 

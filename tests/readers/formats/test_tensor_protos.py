@@ -14,7 +14,7 @@ from blobflow.readers.formats.caffe2 import tensor_protos
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosParser, decode, encode
 from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.readers.formats.parsing.base import check_fields
-from blobflow.readers.io.store import Ranges
+from blobflow.readers.stores.store import Ranges
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.transforms.sample_context import BadRecord
 from support.data_sets import EDITS, assert_same, chunk, edited, number, varint

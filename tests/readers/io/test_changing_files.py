@@ -20,7 +20,8 @@ import blobflow as bf
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases.minidb import MiniDB
 from blobflow.readers.formats.location import Location
-from blobflow.readers.io import compression, index_cache, joined, sigbus, tripwires
+from blobflow.readers.io import compression, index_cache, sigbus, tripwires
+from blobflow.readers.stores import joined
 from blobflow.runtime.system.cache_folder import cache_path
 from blobflow.runtime.system.sandbox import PathSandbox
 from support.data_sets import example, npy, rows, saved, tar

@@ -10,8 +10,8 @@ import blobflow as bf
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.location import Location
 from blobflow.readers.io import sigbus
-from blobflow.readers.io.mapped_file import MappedFile
 from blobflow.readers.loader import page_prefetch
+from blobflow.readers.stores.mapped_file import MappedFile
 from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.tools.bench.harness import Skip
 from blobflow.tools.bench.loading.cold import evict

@@ -8,8 +8,8 @@ import numpy as np
 from blobflow.readers.io import index_cache, sigbus
 from blobflow.readers.io.index_cache import Index
 from blobflow.readers.io.mapping import opened
-from blobflow.readers.io.store import Ids, Ranges, Store
 from blobflow.readers.io.watch import Watch
+from blobflow.readers.stores.store import Ids, Ranges, Store
 from blobflow.runtime.ir.values import Array
 
 _HEAD_BYTES = 1 << 12

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from blobflow.readers.io import sigbus
-from blobflow.readers.io.mapped_file import MappedFile
 from blobflow.readers.io.mapping import scratch_room
-from blobflow.readers.io.store import ColumnStore, Ids, Ranges, RecordIndices, Records, Store
 from blobflow.readers.io.watch import Watches
+from blobflow.readers.stores.mapped_file import MappedFile
+from blobflow.readers.stores.store import ColumnStore, Ids, Ranges, RecordIndices, Records, Store
 from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.threads.forks import new_lock
 
@@ -52,13 +52,13 @@ class Joined(Store):
 
     def _find_all(self, ids: Ids) -> tuple[Ids, Ids]:
         """Returns the shard number of each record, and the distinct shard numbers."""
-        from blobflow.readers.io.shard_kernels import find
+        from blobflow.readers.stores.shard_kernels import find
 
         numbers, touched = np.empty(len(ids), np.int64), np.empty(len(self.parts), np.int64)
         return numbers, touched[: find(ids, self._firsts, numbers, np.zeros(len(self.parts), bool), touched)]
 
     def _located(self, ids: Ids, numbers: Ids, bases: Ids) -> Ranges:
-        from blobflow.readers.io.shard_kernels import locate
+        from blobflow.readers.stores.shard_kernels import locate
 
         ranges = Ranges(np.empty(len(ids), np.int64), np.empty(len(ids), np.int64), [self.parts])
         locate(ids, numbers, self._firsts, self._indexes, bases, ranges.addresses, ranges.sizes)

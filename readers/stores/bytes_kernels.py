@@ -6,7 +6,7 @@ import numba
 import numpy as np
 
 from blobflow.proto.tensors import STRING
-from blobflow.readers.io.store import Ranges
+from blobflow.readers.stores.store import Ranges
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.jit.decorators import jit, jit_with_gil
 from blobflow.runtime.jit.memory_kernels import array_at

@@ -9,7 +9,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import compression_of
 from blobflow.readers.io.compression import decompressed
 from blobflow.readers.io.index_cache import Index
-from blobflow.readers.io.mapped_file import MappedFile
+from blobflow.readers.stores.mapped_file import MappedFile
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.threads.forks import new_lock
 

@@ -17,8 +17,8 @@ from blobflow.runtime.compile.passes.resolve import Analysis, analyse_shapes, bl
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.plan import plan_graphs
 from blobflow.runtime.system.sandbox import PathSandbox
-from blobflow.tools import options
-from blobflow.tools.inputs import load_feed
+from blobflow.tools.arguments import options
+from blobflow.tools.arguments.inputs import load_feed
 from blobflow.workspace.inference import input_spec
 
 _LIKELY_DTYPES = tuple(map(np.dtype, ("float32", "int32", "int64", "uint8", "bool", "object")))

@@ -11,7 +11,7 @@ from blobflow.runtime.compile.passes.resolve import analyse_shapes, blob_specs
 from blobflow.runtime.ir.dims import Dim, is_concrete, product
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.system.sandbox import PathSandbox
-from blobflow.tools.score.feeding import InputFormat
+from blobflow.tools.run.score.feeding import InputFormat
 from blobflow.workspace.inference import input_spec
 
 _MOST_RECORDS = 8192  # the largest batch, at which Python's cost for each batch is already negligible

@@ -12,8 +12,8 @@ from blobflow.proto.tensors import string_array
 from blobflow.readers.batch import Rows
 from blobflow.runtime.devices import CPU, Gpu, device_of, move
 from blobflow.runtime.ir.values import Array, Ragged, TensorList, Value
-from blobflow.tools.score.feeding import InputFormat
-from blobflow.tools.score.fitting import Batching
+from blobflow.tools.run.score.feeding import InputFormat
+from blobflow.tools.run.score.fitting import Batching
 from blobflow.workspace.pipeline import Pipeline
 
 

@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from blobflow.proto.errors import Error, NetError, did_you_mean, listed
 from blobflow.proto.io import net_from
 from blobflow.proto.tensors import STRING
-from blobflow.readers.io.store import picked
+from blobflow.readers.stores.store import picked
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.preprocessing import LABEL_NAMES, image_field, is_encoded
 from blobflow.streaming.sources import is_net, write_net
-from blobflow.tools.score.options import ScoringOptions
+from blobflow.tools.run.score.options import ScoringOptions
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import Pipeline, with_arguments
 

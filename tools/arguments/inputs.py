@@ -14,7 +14,7 @@ from blobflow.proto.files import PathLike
 from blobflow.readers.formats.detection.db_types import known_type
 from blobflow.readers.formats.numpy.npy import array_in
 from blobflow.readers.io.mapping import mapped, opened
-from blobflow.readers.io.store import reading
+from blobflow.readers.stores.store import reading
 from blobflow.runtime.devices import device_name, get_device
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Precision

@@ -9,23 +9,23 @@ import numpy as np
 from blobflow.model.model import Model
 from blobflow.proto.errors import DataError, Error, NetError, counted, did_you_mean
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.io.store import picked
+from blobflow.readers.stores.store import picked
 from blobflow.runtime.devices import get_device, move
 from blobflow.runtime.memory.blobs import snapshot
 from blobflow.runtime.workspace import Workspace
-from blobflow.tools.inputs import check_spared
+from blobflow.tools.arguments.inputs import check_spared
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Results
 from blobflow.tools.output.terminal import note
 from blobflow.tools.output.throughput import RunTimer, list_skipped
-from blobflow.tools.score import pixels
-from blobflow.tools.score.data import Data
-from blobflow.tools.score.feeding import formats_of
-from blobflow.tools.score.fitting import Fitting
-from blobflow.tools.score.options import ScoringOptions
-from blobflow.tools.score.printing import PrintedResults
-from blobflow.tools.score.rows import Columns, softmax_blobs
-from blobflow.tools.score.running import Runner, scored
+from blobflow.tools.run.score import pixels
+from blobflow.tools.run.score.data import Data
+from blobflow.tools.run.score.feeding import formats_of
+from blobflow.tools.run.score.fitting import Fitting
+from blobflow.tools.run.score.options import ScoringOptions
+from blobflow.tools.run.score.printing import PrintedResults
+from blobflow.tools.run.score.rows import Columns, softmax_blobs
+from blobflow.tools.run.score.running import Runner, scored
 
 _PIXEL_OPTIONS = ("image", "size", "resize", "color")
 

@@ -9,9 +9,9 @@ from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.ir.values import Array, Ragged, Value
-from blobflow.tools.score.class_names import read_class_names
-from blobflow.tools.score.options import ScoringOptions
-from blobflow.tools.score.ranking import Labels, best, looked_up
+from blobflow.tools.run.score.class_names import read_class_names
+from blobflow.tools.run.score.options import ScoringOptions
+from blobflow.tools.run.score.ranking import Labels, best, looked_up
 from blobflow.workspace.pipeline import unused_name
 
 _TOP_K = 5

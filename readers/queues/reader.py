@@ -58,7 +58,7 @@ class QueueReader(Reader):
         self._collator: Collator | None = None
         self._pack: Callable[[list[Any]], Any] = list
         if buffer.holds_strings:
-            from blobflow.readers.io.bytes_kernels import ranges_in_place
+            from blobflow.readers.stores.bytes_kernels import ranges_in_place
 
             self._pack = ranges_in_place
 

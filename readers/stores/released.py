@@ -4,7 +4,7 @@ import contextlib
 from typing import NoReturn
 
 from blobflow.proto.errors import Closed, DataError
-from blobflow.readers.io.store import Ids, Store
+from blobflow.readers.stores.store import Ids, Store
 
 
 class Released(Store):

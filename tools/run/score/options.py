@@ -11,7 +11,7 @@ import click
 
 from blobflow.operators.data.reading import MAX_BATCH_SIZE
 from blobflow.operators.images.base import MAX_SIDE
-from blobflow.tools import options
+from blobflow.tools.arguments import options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
