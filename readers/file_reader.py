@@ -12,12 +12,10 @@ from blobflow.readers.batch import Batch, Skipped, Transfer
 from blobflow.readers.formats.parsing.base import Fields, RecordFormat
 from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.prefetch import Prefetcher
-from blobflow.readers.offers import Offer
-from blobflow.readers.reader import Options, Reader, Undo
+from blobflow.readers.reader import Offer, Options, Reader, SkipList, Undo
 from blobflow.readers.sampling.blocks import Blocks
 from blobflow.readers.sampling.order import Epochs
 from blobflow.readers.sampling.selection import Selection
-from blobflow.readers.skipping import SkipList
 from blobflow.readers.stores.released import Released
 from blobflow.readers.stores.store import Store
 from blobflow.readers.transforms.transform import Transform

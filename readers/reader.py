@@ -1,20 +1,23 @@
-"""The `Reader` interface, with what all readers share: options, fields and the list of skipped records."""
+"""The `Reader` interface, with what all readers share: options, fields, skipped records and offers."""
 
+import math
 from abc import abstractmethod
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from blobflow.proto.errors import Closed
-from blobflow.readers.batch import Batch, Skipped
+from blobflow.proto.errors import Closed, DataError
+from blobflow.readers.batch import Batch, Skipped, Transfer
 from blobflow.readers.formats.parsing.base import Fields, completed
-from blobflow.readers.offers import Offer
-from blobflow.readers.skipping import SkipList
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.threads.interrupts import Undo as Undo
+
+ALWAYS_SKIPPABLE = 10  # records; the limit is this or 1% of the data set, whichever is more
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,60 @@ class Options:
             if not self.batch_size or (self.last_batch in ("drop", "pad") and self.on_error == "raise")
             else "N"
         )
+
+
+class SkipList:
+    """The skipped records of one reader. Each counts once, however many epochs meet it."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.records: dict[int, Skipped] = {}
+
+    def add(self, records: Sequence[Skipped], out_of: int, is_sample: bool = False) -> None:
+        """Adds records, and raises DataError if too many of `out_of` are now skipped.
+
+        If `out_of` is only a sample of the data set, the limit is six standard deviations higher, so that chance alone
+        stops no job.
+        """
+        self.records.update((record.number, record) for record in records)
+        margin = 6 * math.sqrt(out_of / 100) if is_sample else 0
+        if len(self.records) > max(ALWAYS_SKIPPABLE, out_of // 100 + margin):
+            raise DataError(
+                f"{self._name} has too many bad records to skip: {len(self.records)} of {out_of} so far. "
+                f"The last is {records[-1]}: {records[-1].reason}",
+                f"on_error: skip allows 1% of the records, or {ALWAYS_SKIPPABLE} if that is more",
+            )
+
+
+class Offer:
+    """The fast path out of a reader: the batches of `transfer`, from index `first`, for one consumer to accept in turn.
+
+    The reader's position moves only when a batch is accepted. Any other use of the reader withdraws the offer, and the
+    batches that were not accepted are still the next to come.
+
+    A subclass's `accept` takes no lock. It checks the offer and moves the position in statements with no call between
+    them, which neither Ctrl-C nor another thread can divide (`runtime/threads/interrupts.py`).
+    """
+
+    def __init__(self) -> None:
+        self.transfer: Transfer | None = None
+        self.first = 0
+        self.is_open = True
+        self.batches: deque[Any] = deque()  # as the consumer has prepared them
+
+    def fill(self, batches: list[Any]) -> None:
+        """Called by the consumer with the object that it will return for each offered batch."""
+        if self.is_open:
+            self.batches += batches
+
+    def accept(self, batch: Any) -> bool:
+        """Moves the reader past this batch. Returns False if the batch is no longer on offer as the next one."""
+        raise NotImplementedError
+
+    def withdraw(self) -> None:
+        self.is_open = False
+        self.batches.clear()
+        self.transfer = None
 
 
 class Reader(Handle):

@@ -20,8 +20,7 @@ ORDER = {
     "": "tools blobflow operators readers runtime proto",
     "blobflow": "__init__ ray write ops training streaming builder model workspace importers",
     "operators": "__init__ kernels images data control train sequence nn sparse tensor math common base index",
-    "readers": "database file_reader queues regrouping loader reader sampling offers skipping formats batch "
-    "transforms stores io",
+    "readers": "database file_reader queues regrouping loader reader sampling formats batch transforms stores io",
     "runtime": "workspace plan execute compile transforms op gradient profile memory devices jit ir threads system",
 }
 LAYERS = ORDER[""].split()

@@ -18,7 +18,7 @@ from blobflow.proto.errors import DataError, ShapeError
 from blobflow.proto.tensors import STRING
 from blobflow.readers.batch import Skipped
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.skipping import SkipList
+from blobflow.readers.reader import SkipList
 from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
 from blobflow.streaming.stream import Stream, stream
 

@@ -13,8 +13,7 @@ from typing import Any, Self
 from blobflow.operators.data.reading import Read
 from blobflow.proto.errors import Error
 from blobflow.readers.batch import cut_each
-from blobflow.readers.offers import Offer
-from blobflow.readers.reader import Reader
+from blobflow.readers.reader import Offer, Reader
 from blobflow.runtime import profile
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import Loan

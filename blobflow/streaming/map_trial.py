@@ -10,7 +10,7 @@ from blobflow.operators.data.mapping import Function, describe, samples_of
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, NetError
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.skipping import ALWAYS_SKIPPABLE
+from blobflow.readers.reader import ALWAYS_SKIPPABLE
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.transforms.per_sample import raise_named
 from blobflow.runtime.transforms.sample_context import BadRecord

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.offers import Offer
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import Entry
+from blobflow.readers.reader import Offer
 from blobflow.runtime.threads.interrupts import popped
 
 _FEW_BATCHES = 8  # enough to amortise the Python overhead of one offer

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Self, TypeAlias
 
 from blobflow.proto.errors import Closed, DataError, EndOfData, Timeout, Unsupported, counted
-from blobflow.readers.offers import Offer
+from blobflow.readers.reader import Offer
 from blobflow.runtime import profile
 from blobflow.runtime.ir.spec import Field, Kind, Spec
 from blobflow.runtime.ir.values import Handle, LoDTensor, Value

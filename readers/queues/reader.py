@@ -14,10 +14,9 @@ from blobflow.readers.batch import Batch, Rows, Skipped, Transfer, batch_bounds,
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
 from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat, is_complete
 from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Collator, LoadOptions, collator_for
-from blobflow.readers.offers import Offer
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.offers import Progress, QueueOffer
-from blobflow.readers.reader import Options, Reader, Undo
+from blobflow.readers.reader import Offer, Options, Reader, Undo
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Kind, Spec
