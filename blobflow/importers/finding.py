@@ -17,6 +17,7 @@ from blobflow.proto.io import TEXT_SUFFIXES, load_net
 from blobflow.readers.formats.detection.db_types import file_type, folder_type
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.registry import BLOB_STORES
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.system.sandbox import PathSandbox
 
 META_NET_DEF = "!!META_NET_DEF"
@@ -52,7 +53,7 @@ def find_model(path: Path) -> Found | SingleNet:
     if isinstance(found, PaddleFiles):
         _check_paddle_files(found)
     elif isinstance(found, Path) and head_of(found):
-        kind = file_type(found)
+        kind = file_type(LocalFile(found))
         if not kind or kind.db_type not in BLOB_STORES:
             raise wrong_type(DataError, found, kind, "a model")
     return found
@@ -104,7 +105,11 @@ def _only_model(folder: Path) -> Found | SingleNet:
     if not os.access(folder, os.R_OK | os.X_OK):
         raise DataError(f"cannot read {folder}: Permission denied")
     largest = max(filter(os.path.isfile, files), key=os.path.getsize, default=None)
-    instead = f": its {largest.name} looks like {kind.description}" if largest and (kind := file_type(largest)) else ""
+    instead = (
+        f": its {largest.name} looks like {kind.description}"
+        if largest and (kind := file_type(LocalFile(largest)))
+        else ""
+    )
     raise DataError(
         f"{folder} holds no model{instead}",
         "a model is an init_net.pb with a predict_net.pb, a predictor database, or Paddle's .pdmodel",

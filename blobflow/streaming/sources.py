@@ -22,6 +22,8 @@ from blobflow.readers.formats.numpy.arrays import Arrays, by_field
 from blobflow.readers.formats.objects.store import Objects
 from blobflow.readers.formats.opening import wants_raw
 from blobflow.readers.formats.parsing.base import Fields, completed
+from blobflow.readers.formats.registry import UNMARKED_FOLDER
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.readers.stores.store import Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Value
@@ -50,7 +52,7 @@ def is_net(source: object, root: Path, db: object = None, db_type: str | None = 
     if os.path.isfile(name) and not os.path.exists(root / name):
         root = Path()
     if os.path.isfile(root / name):
-        return not claims_data_set(name) and known_type(root / name) is None
+        return not claims_data_set(name) and known_type(LocalFile(root / name)) is None
     if os.path.exists(root / name):
         return not os.path.isdir(root / name)  # a pipe can only be a net
     return name.lower().endswith(_NET_SUFFIXES) and glob.escape(name) == name
@@ -74,8 +76,8 @@ def _are_paths(strings: Sequence[str], root: Path, images: bool) -> bool:
     """Whether strings are meant as the files of a data set, even if some or all of them are mistyped."""
 
     def is_data_set(name: str) -> bool:
-        found = known_type(root / name) if name and os.path.exists(root / name) else None
-        return found is not None and (images or found != "images")
+        found = known_type(LocalFile(root / name)) if name and os.path.exists(root / name) else None
+        return found is not None and (images or found != UNMARKED_FOLDER)
 
     def is_named_like_one(name: str) -> bool:
         is_picture = images and is_image(os.fsencode(os.path.basename(name)))

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from blobflow.proto.errors import DataError, did_you_mean
+from blobflow.proto.errors import DataError
 from blobflow.readers.formats.detection.db_types import check_type, file_type, shard_types, type_of
 from blobflow.readers.formats.detection.shards import check_complete, no_images_error, suggested_glob
 from blobflow.readers.formats.images.image_folder import ImageFiles, warn_of_passed_over
 from blobflow.readers.formats.images.listings import Names, PassedOver, is_image, is_note
-from blobflow.readers.formats.registry import BLOB_STORES, FORMATS
+from blobflow.readers.formats.registry import BLOB_STORES, FORMATS, UNMARKED_FOLDER
+from blobflow.readers.io.byte_source import ByteSource, byte_source
 from blobflow.readers.stores.joined import Joined
 from blobflow.readers.stores.store import Store
-from blobflow.runtime.system.sandbox import PathSandbox, is_pattern
+from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.transforms.sample_context import default_threads
 
 _FEW_SHARDS = 8  # so few may each keep files open, or stay unpacked from the start
@@ -39,23 +40,10 @@ class Location:
                 error.hint += " " if error.hint.endswith("?") else ". " * bool(error.hint)
                 error.hint += 'If the strings are the records, give {"path": [...]}'
                 raise
-        path = self.sandbox.to_read(self.name)
-        if os.path.exists(path):
-            return [self.name]
-        if is_pattern(self.name) and (names := self.sandbox.matches(self.name)):
+        names = self._file(self.name).expand()
+        if names != [self.name]:
             check_complete(self.sandbox, self.name, names)
-            return names
-        if self.name.startswith("~"):
-            raise DataError(f"{self.name} does not exist", "only a shell replaces ~, and not in quotes: write it out")
-        if is_pattern(self.name):
-            raise DataError(f"no database matches {self.name}", f"relative paths start at {self.sandbox.root}")
-        try:
-            neighbours = os.listdir(path.parent)
-        except OSError:
-            neighbours = []
-        raise DataError(
-            f"database {self.name} does not exist", did_you_mean(path.name, neighbours, f"looked for {path}")
-        )
+        return names
 
     def paths(self) -> list[Path]:
         return [self.sandbox.root / name for name in self.files()]
@@ -64,7 +52,7 @@ class Location:
         """Opens the files as one store. With `limit`, it may end after that many records, and no index is cached."""
         names = self.files()
         picture = next((name for name in names if is_image(os.fsencode(os.path.basename(name)))), None)
-        if names != [self.name] and picture and self._type(picture) == "images":
+        if names != [self.name] and picture and self._type(picture) == UNMARKED_FOLDER:
             return self._pictures(names, limit)
         types = self._types(names)
         open_one = partial(self._open, limit=limit, among_many=len(names) > _FEW_SHARDS)
@@ -87,16 +75,16 @@ class Location:
     def is_columnar(self) -> bool:
         return FORMATS[self._type(self.files()[0])].is_columnar
 
-    def _path(self, name: str) -> Path:
-        return self.sandbox.to_read(name)
+    def _file(self, name: str) -> ByteSource:
+        return byte_source(name, self.sandbox)
 
     def _type(self, name: str) -> str:
-        return self.db_type.lower() or type_of(self._path(name), name)
+        return self.db_type.lower() or type_of(self._file(name))
 
     def _types(self, names: Sequence[str]) -> list[str]:
         if self.db_type or len(names) == 1:
             return list(map(self._type, names))
-        types = shard_types(list(map(self._path, names)))
+        types = shard_types(list(map(self._file, names)))
         if len(set(types)) > 1 and set(types) - set(BLOB_STORES):
             raise self._mixed({db_type: names[types.index(db_type)] for db_type in dict.fromkeys(types)})
         return [db_type or self._type(name) for name, db_type in zip(names, types, strict=True)]
@@ -105,7 +93,7 @@ class Location:
         """Returns the error for files of mixed types. `examples` has one of each db_type; None is no data set."""
         described = []
         for db_type, name in examples.items():
-            found = file_type(self._path(name))
+            found = file_type(self._file(name))
             described.append(f"{name} is {found.description if found else db_type or 'of no known format'}")
         parent = Path(next(name for db_type, name in examples.items() if db_type)).parent
         pattern = None if self.listed else suggested_glob(self.sandbox.root / parent)
@@ -115,12 +103,12 @@ class Location:
         )
 
     def _open(self, name: str, db_type: str, limit: int | None, among_many: bool) -> Store:
-        check_type(self._path(name), name, db_type)
-        open_store = FORMATS[db_type].open
+        file, open_store = self._file(name), FORMATS[db_type].open
+        check_type(file, db_type)
         assert open_store
-        store = open_store(self._path(name), name, limit, self.wanted)
+        store = open_store(file, limit, self.wanted)
         if store.has_file_per_record and not len(store):
-            raise no_images_error(self._path(name), name)
+            raise no_images_error(file.local_path(), name)
         if among_many:
             store.release_resources()
         return store

@@ -16,7 +16,7 @@ from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.readers.formats.databases.entry_columns import EntryColumns
 from blobflow.readers.formats.databases.leveldb_store import LevelDB, replace_leveldb
 from blobflow.readers.formats.databases.lmdb_store import LMDB, write_lmdb
-from blobflow.readers.formats.databases.minidb import MiniDB, write_minidb
+from blobflow.readers.formats.databases.minidb import MiniDB, may_be_minidb, write_minidb
 from blobflow.readers.formats.databases.protodb import ProtoDB
 from blobflow.readers.formats.databases.recognising import database_format
 from blobflow.readers.formats.databases.whole_values import WholeValueFormat
@@ -31,10 +31,11 @@ from blobflow.readers.formats.tar.samples import TarSampleFormat, checked_sample
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.formats.tfrecord.examples import ExampleFormat
 from blobflow.readers.formats.tfrecord.store import TFRecord, payload_of
+from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.stores.store import ColumnStore, Store
 
-# Takes a path, its name for messages, how many records are enough (None: all), and the columns to open (none: all).
-Opener: TypeAlias = Callable[[Path, str, int | None, Sequence[str]], Store]
+# Takes a file, how many records are enough (None: all), and the columns to open (none: all).
+Opener: TypeAlias = Callable[[ByteSource, int | None, Sequence[str]], Store]
 # Writes (key, value) pairs as a database, atomically.
 Writer: TypeAlias = Callable[[Path, Iterable[tuple[bytes, bytes]]], None]
 
@@ -48,6 +49,8 @@ class ContainerFormat:
     file_type: file_types.FileType | None = None  # recognises a file by its first bytes
     _: KW_ONLY
     marker: str = ""  # recognises a folder, which has a file of this name
+    # Recognises a file that no signature fits by reading on. It also gets the type that the file's name suggests.
+    probe: Callable[[ByteSource, file_types.FileType | None], bool] | None = None
     write: Writer | None = None
     payload: Callable[[bytes], bytes] | None = None  # verifies a raw value, and strips its framing
     has_raw_values: bool = True  # a record is a byte string, which fields=["key", "value"] can give undecoded
@@ -62,9 +65,9 @@ class ContainerFormat:
         return issubclass(self.store, ColumnStore)
 
 
-def by_rows(open_store: Callable[[Path, str, int | None], Store]) -> Opener:
+def by_rows(open_store: Callable[[ByteSource, int | None], Store]) -> Opener:
     """Adapts the constructor of a row-oriented store, which has no columns to choose."""
-    return lambda path, name, limit, columns: open_store(path, name, limit)
+    return lambda file, limit, columns: open_store(file, limit)
 
 
 def _database(db_type: str, store: Any, file_type: file_types.FileType | None, **traits: Any) -> ContainerFormat:
@@ -89,7 +92,7 @@ _FORMATS = (
     ),
     ContainerFormat("npy", Arrays, RowFormat, open_npy, file_types.NPY, has_raw_values=False),
     ContainerFormat("npz", Arrays, RowFormat, open_npz, file_types.NPZ, has_raw_values=False),
-    _database("minidb", MiniDB, file_types.MINIDB, is_key_value=True, write=write_minidb),
+    _database("minidb", MiniDB, file_types.MINIDB, is_key_value=True, probe=may_be_minidb, write=write_minidb),
     _database("protodb", ProtoDB, file_types.PROTODB),
     ContainerFormat("images", ImageFiles, ImageFileFormat, by_rows(open_image_folder), has_named_records=True),
     ContainerFormat("", Objects, PythonSampleFormat, has_raw_values=False),
@@ -100,6 +103,8 @@ FORMATS = {format.db_type: format for format in _FORMATS if format.db_type}
 DATA_SETS = sorted(FORMATS)
 BLOB_STORES = [db_type for db_type in DATA_SETS if FORMATS[db_type].may_hold_blobs]
 WRITERS = {db_type: write for db_type in DATA_SETS if (write := FORMATS[db_type].write)}
+# What has no mark of another format is opened as these: a folder or a picture, and any other file.
+UNMARKED_FOLDER, UNMARKED_FILE = "images", "minidb"
 MARKERS = {db_type: format.marker for db_type, format in FORMATS.items() if format.marker}
 
 

@@ -50,19 +50,19 @@ def stamp_of(kind: str, statuses: Sequence[os.stat_result], content: bytes = b""
 
 
 def cached(
-    path: Path,
+    identity: str,
     stamp: str | None,
     build: Callable[[], Index],
     is_worth_keeping: Callable[[Index], bool] | None,
     is_valid: Callable[[Index], bool],
 ) -> Index:
-    """The index of `path`. Of the processes that want it at once, one builds it, and the others wait and load it.
+    """Returns the index of the file with this `identity`. If several processes want it at once, only one builds it.
 
     Without `is_worth_keeping`, nothing is written.
     """
     if stamp is None:
         return build()
-    target = cache_path("indexes", hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32])
+    target = cache_path("indexes", hashlib.sha256(os.fsencode(identity)).hexdigest()[:32])
     if (index := _load(target, stamp)) and is_valid(index):
         return index
     if is_worth_keeping is None:

@@ -1,18 +1,17 @@
 """Stores whose records lie whole in files that are mapped into memory."""
 
 from abc import abstractmethod
-from pathlib import Path
 
 import numpy as np
 
+from blobflow.proto.file_types import HEAD_BYTES
 from blobflow.readers.io import index_cache, sigbus
+from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.io.index_cache import Index
-from blobflow.readers.io.mapping import opened
 from blobflow.readers.io.watch import Watch
 from blobflow.readers.stores.store import Ids, Ranges, Store
 from blobflow.runtime.ir.values import Array
 
-_HEAD_BYTES = 1 << 12
 _FEW = 64  # so few records are scanned faster than a cache file is read
 _CHECKED_AT_ONCE = 1 << 16
 
@@ -25,15 +24,15 @@ class MappedFile(Store):
 
     watch: Watch
 
-    def __init__(self, path: Path, name: str, limit: int | None = None) -> None:
-        self.path, self.name = path, name
-        with opened(path, name) as file:
-            self.watch, head = Watch(path, name, file), file.read(_HEAD_BYTES)
+    def __init__(self, file: ByteSource, limit: int | None = None) -> None:
+        self.name = file.name
+        with file.open() as (stream, self.watch):
+            head = stream.read(HEAD_BYTES)
         self.prepare(head)
         content = head + repr(list(self.watch.marks.values())).encode()
         stamp = None if limit else index_cache.stamp_of(type(self).__name__, [self.watch.status], content)
         self.index = index_cache.cached(
-            path, stamp, lambda: self._indexed(limit), self.is_worth_caching, self._is_valid
+            file.identity, stamp, lambda: self._indexed(limit), self.is_worth_caching, self._is_valid
         )
         self.starts, self.sizes = self.index[:2]
         self.watch.rely_on(self.starts)

@@ -18,6 +18,7 @@ from blobflow.readers.formats.databases import leveldb_store
 from blobflow.readers.formats.databases.minidb import MiniDB
 from blobflow.readers.formats.registry import WRITERS
 from blobflow.readers.io import index_cache
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.system.cache_folder import cache_path
 from blobflow.runtime.transforms.sample_context import BadRecord
@@ -220,7 +221,7 @@ def test_a_checkpoint(tmp_path):
 
 def test_a_checkpoint_of_caffe2s_cannot_tell_a_cut_between_blobs(tmp_path):
     shutil.copyfile(DATA / "data" / "save_all_types" / "saved.minidb", "blobs")
-    whole, store = loaded("blobs"), MiniDB(tmp_path / "blobs", "blobs")
+    whole, store = loaded("blobs"), MiniDB(LocalFile(tmp_path / "blobs", "blobs"))
     ends, names = (store.starts + store.sizes).tolist(), list(whole)
     expected = {end: {name: whole[name] for name in names[: i + 1]} for i, end in enumerate(ends[:-1])}
     assert outcomes(tmp_path / "blobs", lambda: loaded("blobs")) == expected
@@ -231,8 +232,10 @@ def test_a_cut_index_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setattr(index_cache, "stamp_of", lambda *_: "settled")
     monkeypatch.setattr(os, "fsync", lambda _: None)
     path = write(tmp_path / "a.minidb", [b"%d" % i for i in range(64)])
-    expected = list(MiniDB(path, "a").items())
+    expected = list(MiniDB(LocalFile(path, "a")).items())
     (file,) = cache_path().glob("indexes/*")
     whole = file.read_bytes()
-    passed = outcomes(file, lambda: (list(MiniDB(path, "a").items()), file.read_bytes()) == (expected, whole))
+    passed = outcomes(
+        file, lambda: (list(MiniDB(LocalFile(path, "a")).items()), file.read_bytes()) == (expected, whole)
+    )
     assert passed == dict.fromkeys(range(len(whole)), True)

@@ -18,6 +18,7 @@ from blobflow.readers.formats.databases.lmdb_store import LMDB, MAGIC
 from blobflow.readers.formats.images.listings import Names
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.io import index_cache
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.system.cache_folder import cache_path
 from support.data_sets import npy, rows, saved
 from support.databases import write
@@ -122,7 +123,7 @@ def test_a_structured_array_keeps_names_beyond_latin_1(tmp_path):
 
 def test_an_lmdb_whose_page_lists_a_record_twice_is_refused(tmp_path):
     path = write(tmp_path / "a.lmdb", 3) / "data.mdb"
-    data, nodes = path.read_bytes(), LMDB(path, "a").index[2].tolist()
+    data, nodes = path.read_bytes(), LMDB(LocalFile(path, "a")).index[2].tolist()
     page = nodes[0] & -mmap.PAGESIZE
     table = page + data.index(MAGIC)  # it follows a page's header, as the mark does
     saved(tmp_path / "b.mdb", data[:table] + data[table + 2 : table + 4] + data[table + 2 :])
@@ -174,10 +175,10 @@ def test_a_cached_index_without_its_keys_is_made_again(tmp_path, monkeypatch, ki
     monkeypatch.setenv("BLOBFLOW_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(index_cache, "stamp_of", lambda *_: "settled")
     path = write(tmp_path / "a.lmdb", 70) if kind is LMDB else saved(tmp_path / "a.tar", b"".join(members(70)) + END)
-    store = kind(path, "a")
+    store = kind(LocalFile(path, "a"))
     expected = list(store.items())
     index_cache._save(*cache_path().glob("indexes/*"), "settled", spoil(store.index))
-    assert list(kind(path, "a").items()) == expected
+    assert list(kind(LocalFile(path, "a")).items()) == expected
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import blobflow as bf
 from blobflow.proto import atomic
 from blobflow.proto.files import write_whole
 from blobflow.readers.formats.databases.leveldb_store import LevelDB
+from blobflow.readers.io.byte_source import LocalFile
 from support import command
 from support.consumers import small_model
 from support.nets import net, op
@@ -146,7 +147,8 @@ READING = """
 import os, sys
 from pathlib import Path
 from blobflow.readers.formats.databases.leveldb_store import LevelDB
-store = LevelDB(Path(sys.argv[1]), "db")
+from blobflow.readers.io.byte_source import LocalFile
+store = LevelDB(LocalFile(Path(sys.argv[1]), "db"))
 os.kill(os.getpid(), 9)
 """
 
@@ -156,7 +158,7 @@ def test_the_next_reader_of_a_leveldb_removes_a_killed_ones_private_folder(tmp_p
     with started(READING, tmp_path / "db", TMPDIR=str(tmp_path)) as process:
         assert process.wait() == -9 and len(drafts()) == 1
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    LevelDB(Path("db"), "db")
+    LevelDB(LocalFile(Path("db"), "db"))
     assert not drafts()
 
 

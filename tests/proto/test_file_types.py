@@ -18,6 +18,7 @@ import blobflow as bf
 from blobflow.proto.file_types import NET, by_signature
 from blobflow.readers.formats.tfrecord.store import TFRecord
 from blobflow.readers.io import index_cache
+from blobflow.readers.io.byte_source import LocalFile
 from support import command
 from support.conformance import DATA
 from support.data_sets import chunk, example, npy, number, rows, saved, tar
@@ -194,7 +195,7 @@ def test_an_index_of_a_zlib_file_as_plain_records_is_made_again(tmp_path, monkey
     with monkeypatch.context() as patch:
         patch.setattr(TFRecord, "compressions", ("gzip",))
         patch.setattr(TFRecord, "is_worth_caching", lambda *_: True)
-        assert len(TFRecord(path, "a")) == 1
+        assert len(TFRecord(LocalFile(path, "a"))) == 1
     assert rows(bf.stream(path), "i") == list(range(5))
 
 

@@ -13,6 +13,8 @@ from blobflow.proto.errors import DataError, DeviceError
 from blobflow.proto.files import PathLike
 from blobflow.readers.formats.detection.db_types import known_type
 from blobflow.readers.formats.numpy.npy import array_in
+from blobflow.readers.formats.registry import UNMARKED_FILE
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.readers.io.mapping import mapped, opened
 from blobflow.readers.stores.store import reading
 from blobflow.runtime.devices import device_name, get_device
@@ -53,7 +55,7 @@ def model_in(files: Sequence[str], device: str, precision: Precision = "float32"
 
 def _is_data(name: str) -> bool:
     """Whether a path is certainly a data set. A minidb is not, since it may hold saved blobs."""
-    return os.path.exists(name) and known_type(Path(name)) not in (None, "minidb")
+    return os.path.exists(name) and known_type(LocalFile(Path(name))) not in (None, UNMARKED_FILE)
 
 
 def load_feed(path: str) -> Array:

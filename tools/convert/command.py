@@ -15,6 +15,7 @@ from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.io import TEXT_SUFFIXES, load_net_or_plan, save_net
 from blobflow.proto.text import to_text
 from blobflow.readers.formats.detection.db_types import folder_type, known_type
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.tools.arguments import options
 from blobflow.tools.output.terminal import note
 
@@ -63,7 +64,7 @@ def _loaded(source: Path) -> NetDef | PlanDef:
     try:
         return load_net_or_plan(source)
     except NetError as error:
-        if known_type(source):
+        if known_type(LocalFile(source)):
             error.hint = _FOR_DATA
         raise
 

@@ -9,6 +9,7 @@ from blobflow.proto.errors import DataError, counted, listed
 from blobflow.proto.tensors import dtype_name
 from blobflow.readers.formats.detection.db_types import type_of
 from blobflow.readers.formats.registry import container_of
+from blobflow.readers.io.byte_source import byte_source
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field
 from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, bytes_at, locate
@@ -50,8 +51,9 @@ def _facts(opened: OpenedDataSet) -> dict[str, Any]:
     if store.has_file_per_record:
         db_type, files, size = container_of(store).db_type, len(store), int(store.size_of(np.arange(len(store))).sum())
     else:
-        paths = [location.sandbox.to_read(name) for name in location.files()]
-        db_type, files, size = location.db_type or type_of(paths[0], store.name), len(paths), sum(map(bytes_at, paths))
+        shards = [byte_source(name, location.sandbox) for name in location.files()]
+        db_type, files = location.db_type or type_of(shards[0]), len(shards)
+        size = sum(bytes_at(shard.local_path()) for shard in shards)
     return {
         "path": location.name,
         "db_type": db_type.lower(),

@@ -16,6 +16,7 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.readers.formats.databases.minidb import MiniDB
 from blobflow.readers.formats.detection.db_types import file_type
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.system.sandbox import PathSandbox
 
@@ -35,9 +36,9 @@ class Checkpoint:
         file = checkpoint_file(path)
         if not os.path.isfile(file):
             raise DataError(f"there is no checkpoint {file}")
-        if (head := head_of(file)) and not MINIDB.starts(head) and (found := file_type(file)) is not MINIDB:
+        if (head := head_of(file)) and not MINIDB.starts(head) and (found := file_type(LocalFile(file))) is not MINIDB:
             raise wrong_type(DataError, file, found, "a checkpoint")
-        saved, sandbox = SavedBlobs(MiniDB(file, str(file), None)), PathSandbox(sealed=True)
+        saved, sandbox = SavedBlobs(MiniDB(LocalFile(file))), PathSandbox(sealed=True)
         if STATE not in saved.names:
             raise DataError(
                 f"{file} holds blobs, but is not a saved workspace",

@@ -16,6 +16,7 @@ from blobflow.readers.formats.databases.entry_columns import EntryColumns
 from blobflow.readers.formats.detection.db_types import type_of
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.registry import MARKERS
+from blobflow.readers.io.byte_source import byte_source
 from blobflow.readers.stores.joined import Joined
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.values import Handle
@@ -70,7 +71,7 @@ def _describe(name: str, database: Database) -> DBReaderProto:
         saved = DBReaderProto(
             name=name,
             source=location.name,
-            db_type=location.db_type or type_of(location.sandbox.to_read(location.name), location.name),
+            db_type=location.db_type or type_of(byte_source(location.name, location.sandbox)),
             position=position,
             num_shards=database.num_shards,
             shard_id=database.shard_id,

@@ -22,6 +22,7 @@ from blobflow.proto.atomic import replace, staging_folder
 from blobflow.proto.errors import DataError
 from blobflow.proto.files import staged_folder
 from blobflow.readers.io import sigbus
+from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.io.mapping import mapped, scratch_file
 from blobflow.readers.stores.store import Ids, Ranges, Store, show_key
 from blobflow.runtime.ir.values import Array, offsets_of
@@ -111,7 +112,8 @@ def _discard(opened: contextlib.ExitStack, owner: int) -> None:
 class LevelDB(Store):
     """The records that the database held when it was opened. Only the keys are kept in memory."""
 
-    def __init__(self, path: Path, name: str, limit: int | None = None) -> None:
+    def __init__(self, folder: ByteSource, limit: int | None = None) -> None:
+        path, name = folder.local_path(), folder.name
         plyvel = _plyvel(name)
         self.name, self._error = name, plyvel.Error
         if not os.path.isfile(path / "CURRENT"):

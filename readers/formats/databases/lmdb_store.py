@@ -10,6 +10,7 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.files import staged_folder
 from blobflow.readers.formats.databases.lmdb_pages import MAGIC as MAGIC
 from blobflow.readers.formats.databases.lmdb_pages import Tree
+from blobflow.readers.io.byte_source import ByteSource, LocalFile
 from blobflow.readers.io.index_cache import Index
 from blobflow.readers.stores.mapped_file import MappedFile
 from blobflow.readers.stores.store import reading, show_key
@@ -19,10 +20,10 @@ _FIRST_MAP_BYTES = 1 << 24
 
 
 class LMDB(MappedFile):
-    def __init__(self, path: Path, name: str, limit: int | None = None) -> None:
-        if path.is_dir() and not (path / "data.mdb").exists():
-            raise DataError(f"{name} is not an LMDB: the folder has no data.mdb")
-        super().__init__(path / "data.mdb" if path.is_dir() else path, name, limit)
+    def __init__(self, file: ByteSource, limit: int | None = None) -> None:
+        if (folder := file.folder) and not (folder / "data.mdb").exists():
+            raise DataError(f"{file.name} is not an LMDB: the folder has no data.mdb")
+        super().__init__(LocalFile(folder / "data.mdb", file.name) if folder else file, limit)
 
     def prepare(self, head: bytes) -> None:
         with reading(self.name):

@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.errors import DataError
+from blobflow.proto.file_types import FileType
 from blobflow.proto.files import PathLike, write_whole
+from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.io.index_cache import Index
 from blobflow.readers.stores.mapped_file import MappedFile
 
 _HEADER = struct.Struct("<ii")
 _FEW = 4096  # so few records are scanned in less time than importing Numba takes
 _MANY = 1 << 18
+_TRIED_RECORDS = 16
 
 
 def _walk(data: Any, at: int, starts: Any, sizes: Any) -> tuple[int, int]:
@@ -70,6 +73,18 @@ class MiniDB(MappedFile):
     def key(self, i: int) -> bytes:
         header = int(self.starts[i - 1]) + int(self.sizes[i - 1]) if i else 0
         return self.checked(self.data[header + _HEADER.size : self.starts[i]].tobytes())
+
+
+def may_be_minidb(file: ByteSource, named: FileType | None) -> bool:
+    """Whether a file with no signature starts with sound records. Keys need not be text, and nothing else marks one."""
+    head = file.head()
+    if not named and len(head) <= _HEADER.size and not any(head[1:4]):  # it is cut before its first key
+        return True
+    try:
+        MiniDB(file, _TRIED_RECORDS)
+    except DataError:
+        return False
+    return True
 
 
 @contextlib.contextmanager

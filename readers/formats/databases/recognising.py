@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from blobflow.proto import CaffeDatum
 from blobflow.proto.errors import DataError
 from blobflow.proto.example_pb2 import Example, Feature
-from blobflow.proto.file_types import HEAD_BYTES, PLAIN_TEXT, by_signature, compression_of, looks_like
+from blobflow.proto.file_types import HEAD_BYTES, NPY, NPZ, PLAIN_TEXT, by_signature, compression_of, looks_like
 from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.readers.formats.caffe2.description import description_of, has_checksums
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat, has_tensors, holds_messages
@@ -67,7 +67,7 @@ def appearance(value: bytes) -> str | None:
     if _is_example(value):
         return "a tf.train.Example"
     found = looks_like("", head)
-    if found and (found.is_foreign or found is _IMAGE or found.db_type in ("npy", "npz")):
+    if found and (found.is_foreign or found in (_IMAGE, NPY, NPZ)):
         return found.description
     if compression := compression_of(head):
         return f"data compressed with {compression}"

@@ -14,7 +14,8 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import WHAT_IS_READ
 from blobflow.readers.formats.detection.db_types import file_type, known_type
 from blobflow.readers.formats.images.listings import SUFFIXES, PassedOver, is_image
-from blobflow.readers.formats.registry import FORMATS
+from blobflow.readers.formats.registry import FORMATS, UNMARKED_FOLDER
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.system.sandbox import PathSandbox, is_hidden
 
 _NUMBERED = re.compile(r"(.*\D|)(\d{1,9})([-_]of[-_](\d{1,9})(?!\d).*)", re.ASCII | re.DOTALL)
@@ -95,7 +96,7 @@ def suggested_glob(folder: Path) -> str | None:
         alike[_DIGITS.sub("0", _suffix(name) or name)].append(name)
     types: dict[str, str] = {}
     for group in sorted(alike.values(), key=len, reverse=True)[:_MOST_SAMPLED]:
-        if (db_type := known_type(folder / group[0])) and db_type != "images":
+        if (db_type := known_type(LocalFile(folder / group[0]))) and db_type != UNMARKED_FOLDER:
             types |= dict.fromkeys(group, db_type)
     if not types:
         return None
@@ -130,7 +131,7 @@ def no_images_error(path: Path, name: str) -> DataError:
     if not files:
         return DataError(message, "it is empty")
     example = os.fsdecode(PassedOver.of(map(os.fsencode, files)).examples[0])
-    if found := file_type(path / example):
+    if found := file_type(LocalFile(path / example)):
         return DataError(
             f"{name} is a folder with no images or shards: its {example} looks like {found.description}",
             ". ".join(filter(None, [found.advice, WHAT_IS_READ])),

@@ -16,6 +16,7 @@ from blobflow.proto.errors import DataError, NetWarning, counted, listed
 from blobflow.proto.file_types import by_suffix
 from blobflow.readers.formats.images.listings import Names, PassedOver, in_classes, in_folder, is_note
 from blobflow.readers.io import sigbus
+from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.stores.store import Ids, RecordIndices, Store
 from blobflow.runtime.ir.values import Array
 
@@ -95,8 +96,9 @@ class ImageFiles(Store):
         return self.digest([self._files.text.tobytes(), labels, self.ranges(self.sample()).sizes.tobytes()])
 
 
-def open_image_folder(path: Path, name: str, limit: int | None = None) -> ImageFiles:
+def open_image_folder(folder: ByteSource, limit: int | None = None) -> ImageFiles:
     """Opens a folder that has a subfolder for each class. The order and the labels are those of torchvision."""
+    path, name = folder.local_path(), folder.name
     if not path.is_dir():
         return ImageFiles(path.parent, name, Names.of([os.fsencode(path.name)]))
     try:

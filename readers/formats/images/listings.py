@@ -219,7 +219,8 @@ def _cached(path: Path, key: Path, classes: bytes, build: Callable[[_Walk], List
         return bool(digest) and digest == index[-1].tobytes()
 
     stamp = index_cache.stamp_of("listing", [], classes)
-    index = index_cache.cached(key, stamp, build_index, is_worth_keeping if may_write else None, is_current)
+    keeps = is_worth_keeping if may_write else None
+    index = index_cache.cached(os.path.realpath(key), stamp, build_index, keeps, is_current)
     images, folders, dead_links, examples = (Names(*index[at : at + 2]) for at in range(0, 8, 2))
     return Listing(images, index[10], folders, dead_links, PassedOver(examples.all(), index[11].tolist()))
 

@@ -5,7 +5,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +13,8 @@ from blobflow.proto.errors import DataError, counted
 from blobflow.proto.file_types import ZIP
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.formats.numpy.npy import array_in
-from blobflow.readers.io.mapping import check_unpacked_size, opened, unpacked
+from blobflow.readers.io.byte_source import ByteSource
+from blobflow.readers.io.mapping import check_unpacked_size, unpacked
 from blobflow.readers.io.watch import Watch
 from blobflow.readers.stores.store import ColumnStore, picked, reading
 from blobflow.runtime.ir.spec import Field
@@ -83,8 +83,10 @@ def _from_rows(rows: Any) -> tuple[Array | TensorList, bool]:
 
 
 class Arrays(ColumnStore):
-    def __init__(self, name: str, arrays: Mapping[str, Any], watch: Watch | None = None) -> None:
-        self.name, self.watch, self.is_live = name, watch, watch is None
+    def __init__(
+        self, name: str, arrays: Mapping[str, Any], watch: Watch | None = None, npz: ByteSource | None = None
+    ) -> None:
+        self.name, self.watch, self.is_live, self._npz = name, watch, watch is None, npz
         self.columns: dict[str, Column] = {}
         for key, given in arrays.items():
             with reading(f'field "{key}" of {name}'):
@@ -123,17 +125,16 @@ class Arrays(ColumnStore):
 
     def checksum_failures(self) -> Iterator[str]:
         """Verifies the CRCs of a .npz file, which reading its arrays in place does not."""
-        with open(self.name, "rb") as file:
-            if file.read(2) != b"PK":
-                return
-            with zipfile.ZipFile(file) as archive:
-                for name in self.columns:
-                    try:
-                        with archive.open(f"{name}.npy") as member:
-                            while member.read(_VERIFIED_BYTES):
-                                pass
-                    except (zipfile.BadZipFile, EOFError, zlib.error):
-                        yield f'the array "{name}" is damaged: its checksum does not match'
+        if not self._npz:
+            return
+        with zipfile.ZipFile(self._npz.local_path()) as archive:
+            for name in self.columns:
+                try:
+                    with archive.open(f"{name}.npy") as member:
+                        while member.read(_VERIFIED_BYTES):
+                            pass
+                except (zipfile.BadZipFile, EOFError, zlib.error):
+                    yield f'the array "{name}" is damaged: its checksum does not match'
 
     def mappings(self) -> list[Array]:
         """Returns the opened columns, not the whole file, which may hold other arrays."""
@@ -150,12 +151,10 @@ def by_field(array: Array) -> dict[str, Array]:
     return {key: array[key] for key in array.dtype.names} if array.dtype.names else {"field0": array}
 
 
-def open_npy(path: Path, name: str, limit: int | None, wanted: Sequence[str]) -> Arrays:
-    with opened(path, name) as file:
-        watch = Watch(path, name, file)
-    with reading(name):
+def open_npy(file: ByteSource, limit: int | None, wanted: Sequence[str]) -> Arrays:
+    with file.open() as (_, watch), reading(file.name):
         arrays = by_field(array_in(watch.data))
-    return Arrays(name, {key: arrays[key] for key in picked(name, arrays, wanted)}, watch)
+    return Arrays(file.name, {key: arrays[key] for key in picked(file.name, arrays, wanted)}, watch)
 
 
 def _check_single_archive(archive: zipfile.ZipFile, data: Array, name: str) -> None:
@@ -167,13 +166,12 @@ def _check_single_archive(archive: zipfile.ZipFile, data: Array, name: str) -> N
         )
 
 
-def open_npz(path: Path, name: str, limit: int | None, wanted: Sequence[str]) -> Arrays:
+def open_npz(file: ByteSource, limit: int | None, wanted: Sequence[str]) -> Arrays:
     """Opens the `wanted` arrays of a .npz file: in place if they are uncompressed, or else by decompressing them."""
-    with opened(path, name) as file:
-        watch = Watch(path, name, file)
-        data, arrays = watch.data, {}
+    with file.open() as (whole, watch):
+        name, data, arrays = file.name, watch.data, {}
         try:
-            with zipfile.ZipFile(file) as archive:
+            with zipfile.ZipFile(whole) as archive:
                 _check_single_archive(archive, data, name)
                 members = {
                     m.filename.removesuffix(".npy"): m for m in archive.infolist() if m.filename.endswith(".npy")
@@ -196,4 +194,4 @@ def open_npz(path: Path, name: str, limit: int | None, wanted: Sequence[str]) ->
         except (zipfile.BadZipFile, NotImplementedError, RuntimeError, ValueError, struct.error) as error:
             state = "damaged or cut short" if b"PK".startswith(data[:2].tobytes()) else "not a .npz file"
             raise DataError(f"cannot read {name}: it is {state}: {error}") from None
-        return Arrays(name, arrays, watch)
+        return Arrays(name, arrays, watch, file)

@@ -41,7 +41,7 @@ class TFRecord(FramedFile):
             starts = grown(starts)
             at, count = walk(self.data.ctypes.data, size, at, starts, count)
         starts = starts[:count].copy()
-        cut = self.cut or not self.watch.status.st_size and self.path.suffix == ".gz"  # no gzip is empty
+        cut = self.cut or not self.watch.status.st_size and self.name.endswith(".gz")  # no gzip is empty
         if cut and at == size and not (count and state(self.data.ctypes.data + starts[-1], at - starts[-1]) == CUT):
             starts = np.append(starts, size)  # cut between two records, so an empty one stands for the rest
         sizes = np.diff(starts, append=at)

@@ -14,6 +14,7 @@ from blobflow.readers.formats.numpy import npy
 from blobflow.readers.formats.numpy.arrays import open_npy
 from blobflow.readers.formats.tfrecord import store as tfrecord
 from blobflow.readers.formats.tfrecord.examples import ExampleFormat
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.ir.spec import Field
 from support import data_sets
 from support.data_sets import example, framed, masked_crc
@@ -58,7 +59,7 @@ def fuzz_minidb(rng, folder):
     sound = whole or len(expected) >= (limit or np.inf)
     # So few records would never reach the compiled walk.
     with mock.patch.multiple(minidb, _FEW=rng.choice([1, 2, 99]), _MANY=3), refusal("a.minidb") as refused:
-        found = list(minidb.MiniDB(written(folder / "a.minidb", data), "a.minidb", limit).items())
+        found = list(minidb.MiniDB(LocalFile(written(folder / "a.minidb", data), "a.minidb"), limit).items())
         assert found[:limit] == expected[:limit]
     assert bool(refused) != sound
 
@@ -109,7 +110,7 @@ def fuzz_tfrecord(rng, folder):
         data = b"".join(rng.several(lambda rng, items: spoil_list(rng, items, lie), records))
     file, data, whole = packed(rng, data)
     with refusal("a.tfrecord") as refused:
-        store = tfrecord.TFRecord(written(folder / "a.tfrecord", file), "a.tfrecord", None)
+        store = tfrecord.TFRecord(LocalFile(written(folder / "a.tfrecord", file), "a.tfrecord"), None)
         found = [store.value(i) for i in range(len(store))]
     assert bool(refused) == (data is None)
     if refused:
@@ -125,7 +126,7 @@ def fuzz_tfrecord(rng, folder):
     if moves_nothing and whole:
         assert delivered == [record for record in records if record in data], "damage loses a sound record"
     if limit := rng.choice([0, 0, 1, 3]):
-        head = tfrecord.TFRecord(folder / "a.tfrecord", "a.tfrecord", limit)
+        head = tfrecord.TFRecord(LocalFile(folder / "a.tfrecord", "a.tfrecord"), limit)
         assert [head.value(i) for i in range(len(head))][:limit] == found[:limit]
 
 
@@ -163,5 +164,5 @@ def fuzz_npy(rng, folder):
                 expected = np.load(io.BytesIO(data))
             assert (found.dtype, found.shape, found.tobytes()) == (expected.dtype, expected.shape, expected.tobytes())
     with refusal("a.npy"):
-        store = open_npy(written(folder / "a.npy", data), "a.npy", None, ())
+        store = open_npy(LocalFile(written(folder / "a.npy", data), "a.npy"), None, ())
         store.fingerprint()

@@ -16,6 +16,7 @@ from blobflow.readers.formats.images.image_folder import ImageFiles, open_image_
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.formats.tfrecord.store import TFRecord
 from blobflow.readers.io import index_cache
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.system.cache_folder import cache_path
 from support.data_sets import example, saved, tar
 
@@ -59,10 +60,10 @@ def _opener(folder, variant):
     ]
     if variant < len(files):
         kind, data = files[variant]
-        return functools.partial(kind, written(folder / f"data{variant}", data), "the data", None)
+        return functools.partial(kind, LocalFile(written(folder / f"data{variant}", data), "the data"), None)
     for i in range(6):
         saved(folder / "photos" / f"{i % 2}" / f"{i}.jpg", b"x" * (i + 1))
-    return functools.partial(open_image_folder, folder / "photos", "the data")
+    return functools.partial(open_image_folder, LocalFile(folder / "photos", "the data"))
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import numpy as np
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.tar.samples import TarSampleFormat
 from blobflow.readers.formats.tar.store import Tar
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import npy
 
@@ -141,7 +142,7 @@ def fuzz_tar(rng, folder):
         data = rng.several(rng.choice([overwrite, spoil_bytes]), sound)
     file, data, whole = packed(rng, data)
     with refusal("a.tar") as refused:
-        store = Tar(written(folder / "a.tar", file), "a.tar", None)
+        store = Tar(LocalFile(written(folder / "a.tar", file), "a.tar"), None)
     assert bool(refused) == (data is None)
     if refused:
         return
@@ -164,7 +165,7 @@ def fuzz_tar(rng, folder):
     if records:
         assert_parser_agrees(rng, sample_format, fields, records, lambda record: sample_format.read(record, fields))
     if rng.one_in(4):
-        assert len(Tar(folder / "a.tar", "a.tar", 2)) <= 2
+        assert len(Tar(LocalFile(folder / "a.tar", "a.tar"), 2)) <= 2
 
 
 def _may_pass(data, sound):

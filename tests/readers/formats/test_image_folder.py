@@ -9,6 +9,7 @@ import blobflow as bf
 from blobflow.readers.formats.images import listings
 from blobflow.readers.formats.images.image_folder import open_image_folder
 from blobflow.readers.io import index_cache
+from blobflow.readers.io.byte_source import LocalFile
 from support.data_sets import STREAMS, rows, saved
 from support.databases import reading
 
@@ -142,7 +143,7 @@ def test_a_cached_listing_follows_changes_at_any_depth_and_behind_links(tmp_path
 
 def test_the_fingerprint_of_a_folder_is_the_one_in_saved_states(tmp_path):
     folder(tmp_path, "a/1.jpg", "a/é.png", "b/2.jpg", "lost+found/x")
-    assert open_image_folder(tmp_path, "").fingerprint() == "d5f122f2aec0c9ae57d5055333d7accf"
+    assert open_image_folder(LocalFile(tmp_path, "")).fingerprint() == "d5f122f2aec0c9ae57d5055333d7accf"
 
 
 def test_hidden_files_and_notes_beside_the_classes_are_passed_over_in_silence(tmp_path):

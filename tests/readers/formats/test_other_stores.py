@@ -13,6 +13,7 @@ from blobflow.proto.tensors import from_array, to_array
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.detection.db_types import type_of
 from blobflow.readers.formats.location import Location
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.system.sandbox import PathSandbox
 from support.conformance import DATA
 from support.nets import host, net, op
@@ -72,7 +73,7 @@ def contents(folder):
 
 def test_a_leveldb_is_read_beside_its_writer_and_left_as_it_was(tmp_path, leveldb, device):
     before = contents(tmp_path / "db")
-    assert type_of(tmp_path / "db", "db") == "leveldb"
+    assert type_of(LocalFile(tmp_path / "db", "db")) == "leveldb"
     other_reader = open_store(tmp_path / "db")
     assert batches(tmp_path / "db", device) == [[0, 1, 2, 3], [4, 5]]
     assert contents(tmp_path / "db") == before

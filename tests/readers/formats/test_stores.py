@@ -11,6 +11,7 @@ import blobflow as bf
 from blobflow.readers.formats.databases.lmdb_store import LMDB
 from blobflow.readers.formats.location import Location
 from blobflow.readers.io import index_cache
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.system.cache_folder import cache_path
 from blobflow.runtime.system.sandbox import PathSandbox
 from support.databases import labels, reading, record, write
@@ -61,7 +62,7 @@ def test_a_deep_lmdb_reads_as_the_library_reads_it(tmp_path, version):
             records = list(transaction.cursor())
         assert env.stat()["depth"] >= 4 and list(open_store(tmp_path).items()) == records
     for limit in (1, 64):
-        assert list(LMDB(tmp_path, "", limit).items()) == records[:limit]
+        assert list(LMDB(LocalFile(tmp_path, ""), limit).items()) == records[:limit]
 
 
 def test_a_damaged_lmdb_is_refused_or_has_its_records_inside_the_file(tmp_path):
@@ -73,7 +74,7 @@ def test_a_damaged_lmdb_is_refused_or_has_its_records_inside_the_file(tmp_path):
             data[rng.choice([0, 1, *range(len(data) // 4096)]) * 4096 + rng.randint(-40, 150)] = rng.randrange(256)
         (path := tmp_path / str(trial)).write_bytes(data)
         try:
-            store = LMDB(path, "the file")
+            store = LMDB(LocalFile(path, "the file"))
         except bf.DataError as error:
             refused += "the file" in error.message
         else:

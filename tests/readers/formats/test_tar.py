@@ -10,6 +10,7 @@ from hypothesis.extra import numpy as arrays
 import blobflow as bf
 from blobflow.readers.formats.tar.samples import TarSampleFormat
 from blobflow.readers.formats.tar.store import Tar
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import EDITS, STREAMS, assert_agrees, assert_kernel_reads, edited, npy, rows, saved, tar
 from support.databases import reading
@@ -174,7 +175,7 @@ def test_records_lie_in_order_inside_any_file(tmp_path, changes, cut):
     for at, noise in changes:
         data[at % len(data) : at % len(data) + len(noise)] = noise
     path = saved(tmp_path / f"{hash((bytes(data), cut))}", data[: cut % len(data) or None])
-    store = Tar(path, "a")
+    store = Tar(LocalFile(path, "a"))
     bounds = np.stack([store.starts, store.starts + store.sizes], 1).ravel().tolist()
     assert bounds == sorted(bounds) and all(0 <= bound <= len(store.data) for bound in bounds)
 

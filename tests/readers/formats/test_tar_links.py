@@ -9,6 +9,7 @@ import pytest
 import blobflow as bf
 from blobflow.readers.formats.tar.samples import TarSampleFormat
 from blobflow.readers.formats.tar.store import Tar
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.ir.spec import Field
 from support.data_sets import assert_kernel_reads, rows, saved, tar
 from support.databases import reading
@@ -122,7 +123,7 @@ def test_an_image_field_takes_every_image_type(tmp_path, kinds, name):
     batches = list(bf.stream(path))
     assert list(batches[0]) == [name, "cls"] and rows(batches, name) == want
     assert rows(bf.stream(path, fields=["png"]), "png") == want
-    store = Tar(path, "a.tar")
+    store = Tar(LocalFile(path, "a.tar"))
     fields = (Field(name, np.dtype(object), ()),)
     assert_kernel_reads(TarSampleFormat(store), fields, [store.value(i) for i in range(len(store))])
 

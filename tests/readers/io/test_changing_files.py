@@ -21,6 +21,7 @@ from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases.minidb import MiniDB
 from blobflow.readers.formats.location import Location
 from blobflow.readers.io import compression, index_cache, sigbus, tripwires
+from blobflow.readers.io.byte_source import LocalFile
 from blobflow.readers.stores import joined
 from blobflow.runtime.system.cache_folder import cache_path
 from blobflow.runtime.system.sandbox import PathSandbox
@@ -195,7 +196,7 @@ def test_readers_of_one_file_share_a_tripwire_until_the_last_is_gone(tmp_path):
         return Path(f"/proc/self/fdinfo/{descriptor}").read_text().count(f" ino:{path.stat().st_ino:x} ")
 
     path = saved(tmp_path / "a", contents(tmp_path, "minidb", texts(99)))
-    first, second = MiniDB(path, "a"), MiniDB(path, "a")
+    first, second = MiniDB(LocalFile(path, "a")), MiniDB(LocalFile(path, "a"))
     del first
     path.chmod(0o600), second.check_unchanged()
     assert laid() == 1
@@ -317,7 +318,7 @@ def test_a_cached_index_that_leads_outside_the_file_is_not_used(tmp_path, monkey
     path, scan = saved(tmp_path / "a", contents(tmp_path, "minidb", texts(99))), MiniDB.scan
     with monkeypatch.context() as patch:
         patch.setattr(MiniDB, "scan", lambda *given: [scan(*given)[0] + (1 << 40), scan(*given)[1]])
-        MiniDB(path, "a")
+        MiniDB(LocalFile(path, "a"))
     assert read(path) == texts(99)
 
 
@@ -327,18 +328,18 @@ def test_a_full_disk_loses_nothing_and_leaves_nothing(tmp_path, cache):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
-        store = MiniDB(path, "a")
+        store = MiniDB(LocalFile(path, "a"))
         with pytest.raises(bf.DataError, match="cannot unpack .*a.tfrecord.gz(?s:.*)TMPDIR"):
             Location(PathSandbox(), str(packed)).open()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not any(file.stat().st_size for file in cache.iterdir())
-    assert list(store.items()) == list(MiniDB(path, "a").items()) and len(store) == 999
+    assert list(store.items()) == list(MiniDB(LocalFile(path, "a")).items()) and len(store) == 999
 
 
 def test_a_cache_that_cannot_be_written_is_still_read(tmp_path, cache, monkeypatch):
     old, new = (saved(tmp_path / name, contents(tmp_path, "minidb", texts(99))) for name in "ab")
-    MiniDB(old, "a")
+    MiniDB(LocalFile(old, "a"))
 
     def refuse(path):  # root may write to any folder, so its mode would show nothing
         raise OSError(errno.EROFS, "Read-only file system")
@@ -346,7 +347,7 @@ def test_a_cache_that_cannot_be_written_is_still_read(tmp_path, cache, monkeypat
     monkeypatch.setattr(index_cache, "make_parent", refuse)
     assert read(new) == texts(99) and len(list(cache.iterdir())) == 1
     monkeypatch.setattr(MiniDB, "scan", lambda *_: pytest.fail("scanned again"))
-    assert len(MiniDB(old, "a")) == 99
+    assert len(MiniDB(LocalFile(old, "a"))) == 99
 
 
 def test_an_indexed_gzip_shard_is_unpacked_on_first_use(tmp_path, monkeypatch):
@@ -392,6 +393,7 @@ RANK = """
 import os, sys, time
 from pathlib import Path
 from blobflow.readers.formats.databases.minidb import MiniDB
+from blobflow.readers.io.byte_source import LocalFile
 
 class Slow(MiniDB):
     def scan(self, limit):
@@ -404,7 +406,7 @@ class Slow(MiniDB):
 
 print("ready", flush=True)
 sys.stdin.readline()
-print(len(Slow(Path(sys.argv[1]), "")))
+print(len(Slow(LocalFile(Path(sys.argv[1]), ""))))
 """
 
 
