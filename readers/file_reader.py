@@ -73,7 +73,9 @@ class FileReader(Reader):
         super().__init__(store.name, options, fields)
         self.store, self.format, self._loose = store, format, loose
         self._verify = verify
-        in_blocks = options.shuffle == "blocks"
+        blocks = None
+        if options.shuffle == "blocks":
+            blocks = Blocks.of(store.record_size(), options.block_size, options.window_blocks, store.row_groups())
         self._order = Epochs(
             len(store),
             max(1, options.batch_size),
@@ -82,8 +84,8 @@ class FileReader(Reader):
             options.last_batch,
             options.num_shards,
             options.shard_id,
-            strided and not in_blocks,
-            blocks=Blocks.of(store.record_size(), options.block_size, options.window_blocks) if in_blocks else None,
+            strided and not blocks,
+            blocks=blocks,
         )
         self._per_epoch = self._batches_of(self._order)
         self._lock = new_lock()

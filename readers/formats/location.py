@@ -12,9 +12,8 @@ from blobflow.readers.formats.detection.db_types import check_type, file_type, s
 from blobflow.readers.formats.detection.shards import check_complete, no_images_error, suggested_glob
 from blobflow.readers.formats.images.image_folder import ImageFiles, warn_of_passed_over
 from blobflow.readers.formats.images.listings import Names, PassedOver, is_image, is_note
-from blobflow.readers.formats.registry import BLOB_STORES, FORMATS, UNMARKED_FOLDER
+from blobflow.readers.formats.registry import BLOB_STORES, FORMATS, UNMARKED_FOLDER, joined
 from blobflow.readers.io.byte_source import ByteSource, byte_source
-from blobflow.readers.stores.joined import Joined
 from blobflow.readers.stores.store import Store
 from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.runtime.transforms.sample_context import default_threads
@@ -70,7 +69,7 @@ class Location:
         else:
             with ThreadPoolExecutor(default_threads()) as pool:  # each is scanned, and perhaps unpacked
                 parts += pool.map(open_one, names[1:], types[1:])
-        return Joined(parts, self.name)
+        return joined(parts, self.name)
 
     def is_columnar(self) -> bool:
         return FORMATS[self._type(self.files()[0])].is_columnar

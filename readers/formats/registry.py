@@ -32,6 +32,8 @@ from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.formats.tfrecord.examples import ExampleFormat
 from blobflow.readers.formats.tfrecord.store import TFRecord, payload_of
 from blobflow.readers.io.byte_source import ByteSource
+from blobflow.readers.stores.joined import Joined, JoinedColumns, JoinedFiles
+from blobflow.readers.stores.mapped_file import MappedFile
 from blobflow.readers.stores.store import ColumnStore, Store
 
 # Takes a file, how many records are enough (None: all), and the columns to open (none: all).
@@ -111,6 +113,14 @@ MARKERS = {db_type: format.marker for db_type, format in FORMATS.items() if form
 def container_of(store: Store) -> ContainerFormat:
     """Returns the entry for a store, or for the first shard of a joined one."""
     return next(format for format in _FORMATS if isinstance(store.shards()[0], format.store))
+
+
+def joined(parts: Sequence[Any], name: str) -> Store:
+    """Returns shards as one store, of the fastest kind that suits them all."""
+    for kind, join in ((MappedFile, JoinedFiles), (ColumnStore, JoinedColumns)):
+        if all(isinstance(part, kind) for part in parts):
+            return join(parts, name)
+    return Joined(parts, name)
 
 
 def format_of(store: Store) -> RecordFormat:

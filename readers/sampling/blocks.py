@@ -19,10 +19,13 @@ _GOLDEN = 0x9E3779B97F4A7C15
 class Blocks:
     size: int  # records in a block
     window: int  # blocks that are shuffled together
+    groups: Ids | None = None  # the store's `row_groups`, if those are the blocks. `size` is then their mean.
 
     @classmethod
-    def of(cls, record_bytes: int, size: int | None, window: int) -> Self:
-        """By default a block has the greatest power of two of records that fits in BLOCK_BYTES."""
+    def of(cls, record_bytes: int, size: int | None, window: int, groups: Ids | None = None) -> Self:
+        """By default the blocks are the row groups, or else the greatest power of two of records in BLOCK_BYTES."""
+        if not size and groups is not None and groups[-1]:
+            return cls(-(-int(groups[-1]) // (len(groups) - 1)), window, groups)
         return cls(size or 1 << (BLOCK_BYTES // record_bytes >> 1).bit_length(), window)
 
     def window_at(self, shard: range, offset: int) -> range:
@@ -44,7 +47,13 @@ class Blocks:
         return positions
 
     def records(self, positions: Ids, count: int, seed: int, epoch: int) -> Ids:
-        """Maps positions to records by permuting whole blocks. Block boundaries are rotated anew in each epoch."""
+        """Maps positions to records by permuting whole blocks. Unless they are row groups, they start at new places
+        in each epoch.
+        """
+        if self.groups is not None and self.groups[-1] == count:  # or the positions are in a list of `indices`
+            order = _permute(np.arange(len(self.groups) - 1), len(self.groups) - 1, seed, epoch)
+            ends = np.diff(self.groups)[order].cumsum()
+            return np.asarray(positions + (self.groups[order + 1] - ends)[ends.searchsorted(positions, "right")])
         blocks, rows = np.divmod(positions, self.size)
         whole, turn = blocks < count // self.size, np.zeros(1, np.int64)
         blocks[whole] = _permute(blocks[whole], count // self.size, seed, epoch)

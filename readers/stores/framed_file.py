@@ -67,8 +67,12 @@ class FramedFile(MappedFile):
         return int(index[-1][:1].sum()) if self.compression else len(self.data)
 
     @property
-    def is_ready(self) -> bool:
-        return self._data is not None
+    def is_sequential(self) -> bool:
+        return bool(self.compression)
+
+    @property
+    def pending_bytes(self) -> int:
+        return max(1, self.data_size(self.index)) if self._data is None else 0
 
     @property
     def data(self) -> Array:

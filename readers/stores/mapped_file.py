@@ -83,15 +83,6 @@ class MappedFile(Store):
         """The bytes that the index points into."""
         return self.watch.data
 
-    @property
-    def is_compressed(self) -> bool:
-        return self.data_size(self.index) != len(self.watch.data)
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether `data` is available without decompressing the file."""
-        return True
-
     def __len__(self) -> int:
         return len(self.sizes)
 
@@ -131,10 +122,10 @@ class MappedFile(Store):
         self.watch.check()
 
     def mappings(self) -> list[Array]:
-        return [self.data] if self.is_ready else []
+        return [] if self.pending_bytes else [self.data]
 
     def read_ahead(self, ids: Ids) -> None:
-        if self.is_ready:
+        if not self.pending_bytes:
             self._located(ids).read_ahead()
 
 

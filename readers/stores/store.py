@@ -88,9 +88,24 @@ class Store(ABC):
         return 0
 
     @property
-    def is_compressed(self) -> bool:
-        """Whether reading any record means decompressing the whole file first."""
+    def is_sequential(self) -> bool:
+        """Whether the file can only be read from its start, as gzip can, so that its first read decodes all of it.
+
+        Such a shard is left alone until a batch needs it, and may be released once all its records have been read.
+        """
         return False
+
+    @property
+    def pending_bytes(self) -> int:
+        """The scratch space that a sequential file will take when it is next read. It is 0 while it is decoded."""
+        return 0
+
+    def row_groups(self) -> Ids | None:
+        """For a format that decodes many rows at once: the first record of each such group, and then the length.
+
+        The block shuffle takes the groups as its blocks, and `read_ahead` is told of a whole window of them at once.
+        """
+        return None
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -59,8 +59,7 @@ class OptionalListFormat(NamedFormat):
     def later_records(self, store: Store) -> list[int]:
         """Some records after the first: spread over the data set, or if that would unpack shards, over the first."""
         parts = store.shards()
-        compressed = any(part.is_compressed for part in parts)
-        last = len(parts[0] if compressed else store) - 1
+        last = len(parts[0] if any(part.is_sequential for part in parts) else store) - 1
         count = min(last + 1 - PEEKED, _SPREAD_RECORDS, _SPREAD_BYTES // store.record_size())
         ids: list[int] = np.linspace(PEEKED, last, max(count, 0)).round().astype(int).tolist()
         return ids
