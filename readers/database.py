@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from blobflow.proto.errors import Closed, DataError, EndOfData, NetError
 from blobflow.readers.batch import Batch
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.opening import open_records
 from blobflow.readers.formats.parsing.base import PEEKED, Fields, RecordFormat, is_complete
@@ -63,9 +62,9 @@ class Dataset:
         return self._fields[key]
 
     def fields(self, declared: Fields | None) -> Fields | None:
-        """The fields for operators that read directly. As in Caffe2, a Datum defaults to an image and a label."""
+        """The fields for operators that read the database directly, without a reader."""
         fields = self.reader_fields(declared)
-        return fields[:2] if fields and declared is None and isinstance(self.format, DatumFormat) else fields
+        return fields[: self.format.direct_fields] if fields and declared is None else fields
 
     def check_options(self, options: Options) -> None:
         if options.num_shards > 1 and self.num_shards > 1:

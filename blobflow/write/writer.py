@@ -17,12 +17,10 @@ from blobflow.proto.written_pb2 import RecordNotes
 from blobflow.readers.batch import cut
 from blobflow.readers.formats.caffe2.description import Description
 from blobflow.readers.formats.caffe2.encoding import Encoder, with_notes
-from blobflow.readers.formats.databases.lmdb_store import new_lmdb
-from blobflow.readers.formats.databases.minidb import new_minidb
 from blobflow.readers.formats.detection.db_types import folder_type
 from blobflow.readers.formats.objects.store import flattened
 from blobflow.readers.formats.parsing.base import Fields, completed
-from blobflow.readers.formats.registry import check_db_type
+from blobflow.readers.formats.registry import APPENDERS, FORMATS, check_db_type
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList
 from blobflow.runtime.op.declarations import declared_spec, is_nameable
@@ -33,7 +31,7 @@ from blobflow.streaming.sources import FieldLike, declaration_of
 from blobflow.write.columns import batch_column, check_names, column_of, describe_value, record_value, row_count
 from blobflow.write.record_buffer import RecordBuffer
 
-DB_TYPES = ("lmdb", "minidb")
+SUFFIXES = " or ".join(f".{db_type}" for db_type in APPENDERS)  # for messages
 _KEY = b"%010d"  # padded, because an LMDB is read in the byte order of its keys
 _MOST_KEY_BYTES = 511  # LMDB's limit
 _PIECE_BYTES, _PIECE_RECORDS = 4 << 20, 4096  # the most that is encoded at a time
@@ -98,9 +96,7 @@ class Writer:
         tell_of_forks(self)
         self._closed = self._complete = self._failed = False
         self._atomic_write = contextlib.ExitStack()
-        self._put = self._atomic_write.enter_context(
-            new_lmdb(self.path, ordered=True) if self.db_type == "lmdb" else new_minidb(self.path)
-        )
+        self._put = self._atomic_write.enter_context(APPENDERS[self.db_type](self.path))
 
     def __len__(self) -> int:
         """Returns the number of records added so far."""
@@ -283,18 +279,19 @@ class Writer:
 def check_target(path: Path, db_type: str | None, overwrite: bool) -> str:
     """Returns the type of database to write at `path`. Raises an error if none may be written there."""
     chosen = (db_type or path.suffix.removeprefix(".")).lower()
-    if not db_type and chosen not in DB_TYPES:
+    if not db_type and chosen not in APPENDERS:
         raise NetError(
             f"the name {path} does not tell which type of database to write",
-            "end it in .lmdb or .minidb, or give db_type=",
+            f"end it in {SUFFIXES}, or give db_type=",
         )
-    check_db_type(chosen, DB_TYPES)
-    is_folder = os.path.isdir(path)
+    check_db_type(chosen, APPENDERS)
+    is_folder, marker, kind = os.path.isdir(path), FORMATS[chosen].marker, FORMATS[chosen].file_type
     with writing(path):
-        if not os.path.exists(path) or is_folder and chosen == "lmdb" and not os.listdir(path):
+        if not os.path.exists(path) or is_folder and marker and not os.listdir(path):
             return chosen
-    if is_folder and (folder_type(path), chosen) != ("lmdb", "lmdb"):
-        cause = "a minidb is a file" if chosen == "minidb" else "it holds other things than an LMDB"
+    if is_folder and folder_type(path) != chosen:
+        what = kind.description if kind else chosen
+        cause = f"it holds other things than {what}" if marker else f"{what} is a file"
         raise DataError(f"cannot write {path}: it is a folder, and {cause}", "give a new name")
     if not overwrite:
         raise DataError(f"{path} is already there", "to replace it, give overwrite=True")

@@ -19,8 +19,7 @@ from blobflow.proto.saved_pb2 import BlobSerializationOptions, SerializationOpti
 from blobflow.readers.database import Database
 from blobflow.readers.formats.detection.db_types import folder_type
 from blobflow.readers.formats.location import Location
-from blobflow.readers.formats.registry import MARKERS, WRITERS, check_db_type
-from blobflow.readers.stores.joined import Joined
+from blobflow.readers.formats.registry import FORMATS, MARKERS, WRITERS, check_db_type
 from blobflow.readers.stores.store import Store
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import conflict, product, show
@@ -230,7 +229,7 @@ class Load(UsesFiles, Scoped):
         for name, database in zip(self.site.inputs, databases, strict=True):
             if not isinstance(database, Database):
                 raise DTypeError(f'"{name}" is a DB on a queue, which holds no saved blobs')
-            if isinstance(database.store, Joined):
+            if len(database.store.shards()) > 1:
                 locations.append(database.location)
             else:
                 stores.append(database.store)
@@ -284,4 +283,4 @@ class DBExists(UsesFiles):
         path, db_type = self.site.folder.to_read(self.rooted(self.db_name)), self.db_type.lower()
         if os.path.isdir(path):
             return np.array(folder_type(path) in ([db_type] if db_type else MARKERS))
-        return np.array(os.path.isfile(path) and db_type != "leveldb")
+        return np.array(os.path.isfile(path) and not (db_type and FORMATS[db_type].file_type is None))

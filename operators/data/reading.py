@@ -7,10 +7,10 @@ from typing import Any, Literal
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
+from blobflow.proto import CaffeDatum
 from blobflow.proto.errors import DataError, EndOfData, NetError, counted
 from blobflow.readers.batch import Batch, Rows, no_rows
 from blobflow.readers.database import Database, Dataset
-from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.objects.queue_entries import EntryFormat
 from blobflow.readers.formats.parsing.base import Fields, completed, for_outputs
@@ -282,7 +282,7 @@ class TensorProtosDBInput(Caffe2Operator, TakesFields):
         return self.batch_size if not self.batch_size or isinstance(source.source, Dataset) else "N"
 
     def take(self, context: Context, source: Value, transform: Transform | None) -> ReadResult:
-        if isinstance(source, Dataset) and isinstance(source.format, DatumFormat):
+        if isinstance(source, Dataset) and source.format.message is CaffeDatum:
             raise DataError(
                 f"{source.head().source(0)}: the record is a Caffe Datum, not a TensorProtos",
                 "read Datums with ImageInput and use_caffe_datum, or with CreateReader and Read",

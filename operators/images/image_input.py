@@ -12,12 +12,11 @@ from blobflow.operators.data.reading import MAX_BATCH_SIZE, TakesFields
 from blobflow.operators.images.base import MAX_SIDE
 from blobflow.operators.images.caffe2_labels import LabelType, boxes_of, labels_of, rows_of
 from blobflow.operators.images.caffe2_pixels import pixels_of, rank_of
+from blobflow.proto import CaffeDatum
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.readers.database import Dataset
-from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.readers.formats.caffe2.open_fields import OpenField
-from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import CPU
@@ -131,9 +130,9 @@ class ImageInput(Caffe2Operator, TakesFields):
         """The first record's fields with their sizes left open, or None for an undeclared queue."""
         fields, data = self._declared() or source.fields, source.source
         if isinstance(data, Dataset):
-            is_open = not fields and isinstance(data.format, TensorProtosFormat) and not data.format.description
+            is_open = not fields and not data.format.has_schema
             fields = data.fields(self._open_fields() if is_open else fields)
-            if isinstance(data.format, DatumFormat) != self.use_caffe_datum:
+            if (data.format.message is CaffeDatum) != self.use_caffe_datum:
                 hint = "leave use_caffe_datum out" if self.use_caffe_datum else "set use_caffe_datum to 1"
                 raise DataError(f"{data.head().source(0)}: the record is {'not ' * self.use_caffe_datum}a Datum", hint)
         if fields is None:

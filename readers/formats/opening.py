@@ -17,7 +17,6 @@ from blobflow.readers.formats.databases.entry_columns import (
 from blobflow.readers.formats.databases.recognising import is_image_file
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.parsing.base import PEEKED, RAW_HINT
-from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.registry import container_of, format_of
 from blobflow.readers.stores.store import Ids, Store
 
@@ -51,11 +50,7 @@ def wants_raw(location: Location, names: Collection[str]) -> bool:
         return False
     try:
         store = open_records(location, PEEKED, counted=False)
-        format = format_of(store)
-        if isinstance(format, NamedFormat):
-            own = set(format.survey(store, None))
-        else:
-            own = {field.name for field in format.fields_in(store, None, True, False)}
+        own = set(format_of(store).field_names(store))
     except DataError as error:
         return RAW_HINT in error.hint  # any other error comes again when the data set is read
     return not own or RAW_FIELDS.issubset(names) and not own & RAW_FIELDS

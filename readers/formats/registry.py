@@ -6,6 +6,7 @@ Other code asks the entry or the store for what it needs to know, and never test
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
@@ -15,8 +16,8 @@ from blobflow.proto import file_types
 from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.readers.formats.databases.entry_columns import EntryColumns
 from blobflow.readers.formats.databases.leveldb_store import LevelDB, replace_leveldb
-from blobflow.readers.formats.databases.lmdb_store import LMDB, write_lmdb
-from blobflow.readers.formats.databases.minidb import MiniDB, may_be_minidb, write_minidb
+from blobflow.readers.formats.databases.lmdb_store import LMDB, new_lmdb, write_lmdb
+from blobflow.readers.formats.databases.minidb import MiniDB, may_be_minidb, new_minidb, write_minidb
 from blobflow.readers.formats.databases.protodb import ProtoDB
 from blobflow.readers.formats.databases.recognising import database_format
 from blobflow.readers.formats.databases.whole_values import WholeValueFormat
@@ -40,6 +41,8 @@ from blobflow.readers.stores.store import ColumnStore, Store
 Opener: TypeAlias = Callable[[ByteSource, int | None, Sequence[str]], Store]
 # Writes (key, value) pairs as a database, atomically.
 Writer: TypeAlias = Callable[[Path, Iterable[tuple[bytes, bytes]]], None]
+# Starts an atomic write, and yields a function that adds pairs, whose keys must rise.
+Appender: TypeAlias = Callable[[Path], AbstractContextManager[Callable[[Iterable[tuple[bytes, bytes]]], None]]]
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ class ContainerFormat:
     marker: str = ""  # recognises a folder, which has a file of this name
     # Recognises a file that no signature fits by reading on. It also gets the type that the file's name suggests.
     probe: Callable[[ByteSource, file_types.FileType | None], bool] | None = None
-    write: Writer | None = None
+    write: Writer | None = None  # for Save
+    append: Appender | None = None  # for `bf.Writer`
     payload: Callable[[bytes], bytes] | None = None  # verifies a raw value, and strips its framing
     has_raw_values: bool = True  # a record is a byte string, which fields=["key", "value"] can give undecoded
     has_sorted_keys: bool = False
@@ -84,7 +88,9 @@ _sorted_database = partial(_database, is_key_value=True, has_sorted_keys=True)
 
 # Signatures and markers are tried in this order.
 _FORMATS = (
-    _sorted_database("lmdb", LMDB, file_types.LMDB, marker="data.mdb", write=write_lmdb),
+    _sorted_database(
+        "lmdb", LMDB, file_types.LMDB, marker="data.mdb", write=write_lmdb, append=partial(new_lmdb, ordered=True)
+    ),
     _sorted_database("leveldb", LevelDB, None, marker="CURRENT", write=replace_leveldb),
     ContainerFormat(
         "tfrecord", TFRecord, lambda _: ExampleFormat(), by_rows(TFRecord), file_types.TFRECORD, payload=payload_of
@@ -94,7 +100,15 @@ _FORMATS = (
     ),
     ContainerFormat("npy", Arrays, RowFormat, open_npy, file_types.NPY, has_raw_values=False),
     ContainerFormat("npz", Arrays, RowFormat, open_npz, file_types.NPZ, has_raw_values=False),
-    _database("minidb", MiniDB, file_types.MINIDB, is_key_value=True, probe=may_be_minidb, write=write_minidb),
+    _database(
+        "minidb",
+        MiniDB,
+        file_types.MINIDB,
+        is_key_value=True,
+        probe=may_be_minidb,
+        write=write_minidb,
+        append=new_minidb,
+    ),
     _database("protodb", ProtoDB, file_types.PROTODB),
     ContainerFormat("images", ImageFiles, ImageFileFormat, by_rows(open_image_folder), has_named_records=True),
     ContainerFormat("", Objects, PythonSampleFormat, has_raw_values=False),
@@ -105,6 +119,7 @@ FORMATS = {format.db_type: format for format in _FORMATS if format.db_type}
 DATA_SETS = sorted(FORMATS)
 BLOB_STORES = [db_type for db_type in DATA_SETS if FORMATS[db_type].may_hold_blobs]
 WRITERS = {db_type: write for db_type in DATA_SETS if (write := FORMATS[db_type].write)}
+APPENDERS = {db_type: append for db_type in DATA_SETS if (append := FORMATS[db_type].append)}
 # What has no mark of another format is opened as these: a folder or a picture, and any other file.
 UNMARKED_FOLDER, UNMARKED_FILE = "images", "minidb"
 MARKERS = {db_type: format.marker for db_type, format in FORMATS.items() if format.marker}

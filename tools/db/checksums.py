@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from blobflow.proto import TensorProtos
 from blobflow.readers.formats.caffe2.counts import EMPTY_SHARD, count_problem, empty_shards
 from blobflow.readers.formats.caffe2.description import has_checksums
 from blobflow.readers.formats.caffe2.encoding import checksums_of
-from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
 from blobflow.readers.stores.store import Store
 from blobflow.tools.db.opening import OpenedDataSet
 
@@ -26,10 +26,10 @@ def checksum_problems(opened: OpenedDataSet) -> Iterator[Problem]:
     first = 0
     for part in opened.parts:
         yield from (Problem(None, part.name, cause) for cause in part.checksum_failures())
-        if isinstance(opened.format, TensorProtosFormat) and has_checksums(part):
+        if opened.format.message is TensorProtos and has_checksums(part):
             yield from _in_records(part, first)
         first += len(part)
-    if isinstance(opened.format, TensorProtosFormat):
+    if opened.format.message is TensorProtos:
         yield from (Problem(None, part.name, EMPTY_SHARD) for part in empty_shards(opened.parts))
 
 

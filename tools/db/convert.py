@@ -14,8 +14,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, NetWarning, Unsupported, counted, listed
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.parsing.named import NamedFormat
-from blobflow.readers.formats.registry import container_of
+from blobflow.readers.formats.registry import APPENDERS, container_of
 from blobflow.readers.stores.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.op.declarations import is_nameable
@@ -30,7 +29,7 @@ from blobflow.tools.db.recoding import Recoding
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.terminal import note, one_line, say, scaled
 from blobflow.write.write_db import check_apart, check_ends, fields_of, is_batched
-from blobflow.write.writer import Writer, check_target
+from blobflow.write.writer import SUFFIXES, Writer, check_target
 
 _BATCH_BYTES, _BATCH_RECORDS, _BATCH_IMAGES = 4 << 20, 4096, 32
 _ABOUT_BAD_RECORDS = "blobflow db verify lists every bad record, and --skip-bad leaves them out"
@@ -50,8 +49,8 @@ def convert_data_set(
     skip_bad: bool,
     recoding: Recoding | None,
 ) -> None:
-    if not to and target.suffix.lower() not in (".lmdb", ".minidb"):
-        raise click.UsageError("DST must end in .lmdb or .minidb, or --to must say which it is")
+    if not to and target.suffix.lower().removeprefix(".") not in APPENDERS:
+        raise click.UsageError(f"DST must end in {SUFFIXES}, or --to must say which it is")
     arguments: dict[str, Any] = {"shuffle": True, "seed": seed or 0} if shuffle else {}
     arguments |= {"on_error": "skip"} if skip_bad else {}
     damaged: list[Problem] = []
@@ -95,20 +94,15 @@ def convert_data_set(
 def _check_nothing_is_left(opened: OpenedDataSet) -> None:
     """Refuses to drop a field that few records have. A reader may ignore one, but a copy may be all that is kept."""
     store, format = opened.store, opened.format
-    if opened.location.wanted or not isinstance(format, NamedFormat) or store.has_file_per_record:
+    if opened.location.wanted or not format.by_name or store.has_file_per_record:
         return
     with warnings.catch_warnings(action="ignore", category=NetWarning):
         fields = opened.fields
-    for i in format.may_have_others(store, fields):
-        try:
-            others = format.unread(format.members(store.record(i)), fields)
-        except DataError:  # the reader will say so
-            continue
-        if others:
-            raise DataError(
-                f"{store.source(i)} has {listed(others)}, which other records lack",
-                f"to keep it, give --default {others[0]}=VALUE; to go without, list the others with --field",
-            )
+    for i, others in format.left_unread(store, fields):
+        raise DataError(
+            f"{store.source(i)} has {listed(others)}, which other records lack",
+            f"to keep it, give --default {others[0]}=VALUE; to go without, list the others with --field",
+        )
 
 
 def _damaged(opened: OpenedDataSet, skip: bool) -> list[Problem]:

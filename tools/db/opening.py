@@ -18,12 +18,10 @@ from blobflow.operators.images.encoded import Encoded
 from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
 from blobflow.readers.formats.images.listings import is_image
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.opening import open_records, wants_raw
 from blobflow.readers.formats.parsing.base import PEEKED, Fields
-from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.registry import DATA_SETS, check_db_type, container_of, format_of
 from blobflow.readers.stores.store import picked
 from blobflow.runtime.devices import CPU
@@ -68,7 +66,6 @@ class OpenedDataSet:
             raise Unsupported(f"{location.name} holds the saved blobs of a model or a checkpoint, not a data set")
         self.format = format_of(self.store)
         self.classes = list(self.store.classes or self.format.classes)
-        self.description = self.format.description if isinstance(self.format, TensorProtosFormat) else None
 
     @cached_property
     def parsed_fields(self) -> Fields:
@@ -77,15 +74,11 @@ class OpenedDataSet:
         if not defaults:
             declared = tuple(Field(name, None, ()) for name in wanted) if self.format.by_name else ()
             fields = self.format.fields_in(self.store, declared or None, not self.format.by_name, False, spread=True)
-        elif isinstance(self.format, NamedFormat):
-            if not wanted:
-                usual = self.format.learn(self.store, None, defaults, spread=True, skip=False)
-                wanted = tuple(dict.fromkeys([*(name for name in usual if usual[name]), *defaults]))
-            found = self.format.learn(self.store, wanted, defaults, spread=True, skip=False)
-            fields = tuple(filter(None, map(found.get, wanted)))
+        elif (found := self.format.fields_with_defaults(self.store, wanted, defaults)) is not None:
+            fields = found
         else:
             raise Unsupported("--default is for records that may lack a field, and a TensorProtos has them all")
-        if not (self.format.by_name or self.description):
+        if not self.format.has_schema:
             fields = self._usual()
         picked(self.store.name, [field.name for field in fields], [*wanted, *ragged, *defaults])
         return tuple(_overridden(field, field.name in ragged, defaults.get(field.name)) for field in fields)
@@ -115,15 +108,7 @@ class OpenedDataSet:
 
     def record(self, i: int) -> dict[str, Array]:
         """Decodes one record by its own fields, not the data set's. Raises DataError."""
-        record = self.store.record(i)
-        if isinstance(self.format, TensorProtosFormat):
-            fields, arrays = self.format.decode(record)
-            return {field.name: array for field, array in zip(fields, arrays, strict=True)}
-        assert isinstance(self.format, NamedFormat)
-        members, wanted = self.format.members(record), self.location.wanted
-        return {
-            key: self.format.decode(members[key], Field(key, None, ())) for key in wanted or members if key in members
-        }
+        return self.format.decoded(self.store.record(i), self.location.wanted)
 
     @cached_property
     def image_files(self) -> list[str]:

@@ -12,12 +12,10 @@ from blobflow.proto.errors import DataError, DTypeError
 from blobflow.proto.saved_pb2 import BlobProto, DBReaderProto
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.readers.database import Database
-from blobflow.readers.formats.databases.entry_columns import EntryColumns
 from blobflow.readers.formats.detection.db_types import type_of
 from blobflow.readers.formats.location import Location
-from blobflow.readers.formats.registry import MARKERS
+from blobflow.readers.formats.registry import MARKERS, container_of
 from blobflow.readers.io.byte_source import byte_source
-from blobflow.readers.stores.joined import Joined
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.op.declarations import declared_spec
@@ -98,7 +96,8 @@ def _describe(name: str, database: Database) -> DBReaderProto:
 
 
 def _can_seek(saved: DBReaderProto, database: Database) -> bool:
-    return saved.db_type.lower() in MARKERS and not isinstance(database.store, Joined | EntryColumns)
+    store = database.store
+    return saved.db_type.lower() in MARKERS and len(store.shards()) == 1 and container_of(store).has_sorted_keys
 
 
 def _reopen(saved: DBReaderProto, sandbox: PathSandbox) -> Database:

@@ -21,6 +21,8 @@ class DatumFormat(OptionalListFormat):
     """The image is a string if it is encoded, and otherwise uint8 or float32, laid out CHW."""
 
     title = "Caffe Datums"
+    message = CaffeDatum
+    direct_fields = 2  # as in Caffe2, the image and the label
 
     def members(self, record: bytes) -> Mapping[str, Any]:
         try:

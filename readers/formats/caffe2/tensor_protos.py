@@ -98,10 +98,15 @@ class TensorProtosFormat(RecordFormat):
     """
 
     title = "TensorProtos"
+    message = TensorProtos
 
     def __init__(self, description: Description | None = None, has_checksums: bool = False) -> None:
         self.description, self.has_checksums = description, has_checksums
         self.classes = description.classes if description else ()
+
+    @property
+    def has_schema(self) -> bool:
+        return self.description is not None
 
     def fields_for(self, declared: Fields | None, record: bytes) -> Fields:
         if are_open(declared):
@@ -136,6 +141,9 @@ class TensorProtosFormat(RecordFormat):
 
     def describe(self, record: bytes) -> Fields:
         return self.decode(record)[0]
+
+    def decoded(self, record: bytes, wanted: Sequence[str]) -> dict[str, Array]:
+        return {field.name: array for field, array in zip(*self.decode(record), strict=True)}
 
     def decode(self, record: bytes) -> tuple[Fields, list[Array]]:
         fields, arrays = decode(record)

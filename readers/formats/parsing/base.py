@@ -2,9 +2,11 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeAlias
+
+from google.protobuf.message import Message
 
 from blobflow.proto import TensorProto
 from blobflow.proto.errors import DataError, counted
@@ -72,6 +74,13 @@ class RecordFormat(ABC):
     by_name = False  # a declaration picks fields by name. Otherwise it lists them all, in order.
     classes: Sequence[str] = ()  # the name of each label, where the records hold those
     has_checksums = False  # the records end in `bf.Writer`'s checksums, which the loader verifies
+    message: type[Message] | None = None  # the Caffe or Caffe2 message that each record is, which their operators need
+    direct_fields: int | None = None  # how many of the fields an operator gets that reads the database undeclared
+
+    @property
+    def has_schema(self) -> bool:
+        """Whether the data names its fields. Otherwise they are only what each record happens to hold."""
+        return self.by_name
 
     @abstractmethod
     def describe(self, record: Any) -> Fields:
@@ -80,6 +89,22 @@ class RecordFormat(ABC):
     @abstractmethod
     def parser(self, fields: Fields) -> Parser:
         """Returns a parser for these fields. A parser that needs Numba is imported here, on first use."""
+
+    def decoded(self, record: Any, wanted: Sequence[str]) -> dict[str, Array]:
+        """For `blobflow db`: decodes a record's `wanted` fields (none: all) or more, each in its own type."""
+        raise NotImplementedError
+
+    def field_names(self, store: Store) -> Collection[str]:
+        """Returns the names of the fields that the first records have."""
+        return {field.name for field in self.fields_in(store, None, True, False)}
+
+    def fields_with_defaults(self, store: Store, wanted: Sequence[str], defaulted: Collection[str]) -> Fields | None:
+        """Infers the `wanted` fields (none: the usual and the `defaulted` ones). None if no record can lack a field."""
+        return None
+
+    def left_unread(self, store: Store, fields: Fields) -> Iterator[tuple[int, list[str]]]:
+        """Yields records that have more than these fields, each with the names of what would not be read."""
+        return iter(())
 
     def fields_for(self, declared: Fields | None, record: Any) -> Fields:
         """The declared fields, with what they leave out taken from a record."""

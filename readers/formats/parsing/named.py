@@ -6,7 +6,7 @@ import math
 import warnings
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -116,6 +116,26 @@ class NamedFormat(RecordFormat):
 
     def describe(self, record: Any) -> Fields:
         return tuple(self.described(key, member) for key, member in self.members(record).items())
+
+    def decoded(self, record: Any, wanted: Sequence[str]) -> dict[str, Array]:
+        members = self.members(record)
+        return {key: self.decode(members[key], Field(key, None, ())) for key in wanted or members if key in members}
+
+    def field_names(self, store: Store) -> Collection[str]:
+        return self.survey(store, None)
+
+    def fields_with_defaults(self, store: Store, wanted: Sequence[str], defaulted: Collection[str]) -> Fields:
+        if not wanted:
+            usual = self.learn(store, None, defaulted, spread=True, skip=False)
+            wanted = tuple(dict.fromkeys([*(name for name in usual if usual[name]), *defaulted]))
+        found = self.learn(store, wanted, defaulted, spread=True, skip=False)
+        return tuple(filter(None, map(found.get, wanted)))
+
+    def left_unread(self, store: Store, fields: Fields) -> Iterator[tuple[int, list[str]]]:
+        for i in self.may_have_others(store, fields):
+            with contextlib.suppress(DataError):  # a reader reports a bad record
+                if others := self.unread(self.members(store.record(i)), fields):
+                    yield i, others
 
     def described(self, key: str, member: Any) -> Field:
         array = self.decode(member, Field(key, None, ()))
