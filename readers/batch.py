@@ -50,7 +50,7 @@ class Rows:
         real, before = max(0, min(self.real, stop) - first), None if self.first is None else self.first + first
         return Rows(self.ids[first:stop], real, self.source, self.seed_and_epoch, before)
 
-    def draws(self) -> RngKey:
+    def rng_key(self) -> RngKey:
         return RngKey(*self.seed_and_epoch, self.ids if self.first is None else self.first + np.arange(len(self.ids)))
 
     def sources(self) -> Array:

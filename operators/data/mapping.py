@@ -188,7 +188,7 @@ class Map(PerSample):
         return [f.batched(None if x.lod_level else x.shape[0]) if f.varies else Spec() for f in function.fields]
 
     def apply(self, context: SampleContext, function: RecordFunction, *columns: Value) -> tuple[Value, ...]:
-        count, fields, states = len(columns[0]), function.fields, context.draws.bits(self.salt(), 4)
+        count, fields, states = len(columns[0]), function.fields, context.rng_key.bits(self.salt(), 4)
         dense = [
             None
             if f.varies or f.dtype == STRING

@@ -57,11 +57,11 @@ class PixelArguments(NamedTuple):
 def pixels_of(image_input: Operator, context: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
     """Decodes, crops, scales, mirrors and normalises a column of images, as an ImageInput's arguments say."""
     op = PixelArguments._make(getattr(image_input, name) for name in PixelArguments._fields)
-    numbers, crop = context.draws.uniform(salt, 13), (op.crop, op.crop)
+    numbers, crop = context.rng_key.uniform(salt, 13), (op.crop, op.crop)
     views = _boxed(_sources(op, context, image), boxes)
     views.refuse_empty()
     if op.scale_jitter_type and not op.is_test:
-        windows = RandomResizedCrop(size=crop, seed=salt).windows(context.draws, views.extent)
+        windows = RandomResizedCrop(size=crop, seed=salt).windows(context.rng_key, views.extent)
         views = views.cropped(*windows).resized(context, crop, warp_table.AREA, crop)
     else:
         views = views.resized(context, _scaled(op, views.extent, numbers[:, :1]), warp_table.AREA, None)

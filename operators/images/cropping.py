@@ -49,7 +49,7 @@ class CoinFlip(Random):
         return Spec((None,) if like is None or like.lod_level else like.shape[: self.is_batch(like)])
 
     def apply(self, context: SampleContext, like: Value = None) -> Array:
-        return (context.draws.uniform(self.salt(), 1)[:, 0] < self.probability).astype(np.int32)
+        return (context.rng_key.uniform(self.salt(), 1)[:, 0] < self.probability).astype(np.int32)
 
 
 @register

@@ -106,7 +106,7 @@ class RandomResizedCrop(Resampling, Random):
     def apply(self, context: SampleContext, x: Value) -> Views:
         views, size = self.views(context, x), sides("size", self.size)
         views.refuse_empty()
-        return views.cropped(*self.windows(context.draws, views.extent)).resized(context, size, self.filter, size)
+        return views.cropped(*self.windows(context.rng_key, views.extent)).resized(context, size, self.filter, size)
 
     def windows(self, rng_key: RngKey, extents: Array) -> tuple[Array, Array]:
         """Draws a crop window for each image, and returns their top left corners and their sizes."""

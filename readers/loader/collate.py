@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.parsing.base import Parse, Parser
+from blobflow.readers.formats.parsing.base import Parse, Parser, R
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.sample_context import ReaderSampleContext, lend, parallel_for
 from blobflow.readers.stores.store import Ids, Store
@@ -42,7 +42,7 @@ class LoadOptions:
     helpers: int = 0  # how many workers may help the loading thread to parse
     record_bytes: int = 1  # the typical size of a stored record
 
-    def transform_for(self, parser: Parser) -> Transform:
+    def transform_for(self, parser: Parser[Any]) -> Transform:
         """The transform, or IDENTITY if there is none or it does not fit the parser's fields."""
         return self.transform if self.transform and self.transform.fits(parser.fields) else IDENTITY
 
@@ -76,7 +76,7 @@ class Collator:
     def _pool_for(self, depth: int) -> BufferPool:
         return BufferPool(host_bytes, _SPARE_PER_TRANSFER * (depth + 2), POOLED_BYTES, self.limits(CPU).budget_bytes)
 
-    def collate(self, parser: Parser, records: Any, options: LoadOptions, rng_key: Callable[[], RngKey]) -> Collated:
+    def collate(self, parser: Parser[R], records: R, options: LoadOptions, rng_key: Callable[[], RngKey]) -> Collated:
         """Parses and transforms records. `rng_key` is called only for per-sample operators. Raises BadRecord."""
         transform = options.transform_for(parser)
         with profile.span(profile.READER, "read, parse and convert"):
@@ -93,7 +93,7 @@ class Collator:
 
     def collate_cached(
         self,
-        parser: Parser,
+        parser: Parser[Any],
         store: Store,
         ids: Ids,
         cache: RecordCache,

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -103,7 +104,7 @@ class Loader:
             loaded.append(error)
         return loaded
 
-    def _columns(self, run: _Run, parser: Parser, collator: Collator, options: LoadOptions) -> Collated:
+    def _columns(self, run: _Run, parser: Parser[Any], collator: Collator, options: LoadOptions) -> Collated:
         ids, rng_key = run.ids, functools.partial(self._rng_key, run)
         if self._checksums:
             self._checksums.verify(ids)
@@ -129,7 +130,7 @@ class Loader:
                 self._cache = key, RecordCache(len(self._store), None if megabytes is None else megabytes << 20)
             return self._cache[1]
 
-    def _assemble(self, run: _Run, parser: Parser, collator: Collator, options: LoadOptions) -> Transfer:
+    def _assemble(self, run: _Run, parser: Parser[Any], collator: Collator, options: LoadOptions) -> Transfer:
         columns, transformed = self._columns(run, parser, collator, options)
         is_batched = self._batched or not len(run.ids)  # a skipped record leaves an unbatched reader zero rows
         bounds = batch_bounds(len(run.ids), self._order.size)

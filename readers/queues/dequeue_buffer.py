@@ -46,7 +46,7 @@ class DequeueBuffer:
         self, queue: BlobsQueue, value_index: int | None = None, key_index: int = -1, timeout: float | None = None
     ) -> None:
         self._value_index, self._key_index, self._timeout = value_index, key_index, timeout
-        self.held: BufferedRecords = queue.backlogs.setdefault(value_index, BufferedRecords())
+        self.held: BufferedRecords = queue.dequeue_buffers.setdefault(value_index, BufferedRecords())
         self.queue, self.lock = queue, self.held.lock
         self.holds_strings = value_index is not None
         self._per_entry = 0

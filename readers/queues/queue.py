@@ -52,7 +52,7 @@ class BlobsQueue(Handle):
         # The deadlock detectors of the first two plans that dequeued. None stands for a net outside any plan.
         self._readers: set[DeadlockDetector | None] = set()
         self._blob = name
-        self.backlogs: dict[int | None, Any] = {}  # the dequeue buffers' contents, by `value_index`
+        self.dequeue_buffers: dict[int | None, Any] = {}  # their contents, by `value_index`
         self._offer: weakref.ref[Offer] | None = None  # a reader's offer of the first entries
         tell_of_forks(self)
 
@@ -63,7 +63,7 @@ class BlobsQueue(Handle):
     @property
     def waiting(self) -> int:
         """The number of entries that no consumer has taken yet."""
-        return len(self.entries) + sum(len(held.incoming) for held in list(self.backlogs.values()))
+        return len(self.entries) + sum(len(held.incoming) for held in list(self.dequeue_buffers.values()))
 
     def put(self, *blobs: Any, timeout: float | None = None) -> None:
         """Adds a copy of the blobs as one entry, waiting for room.

@@ -53,7 +53,7 @@ class QueueReader(Reader):
         self._rng = np.random.default_rng(options.seed % (1 << 64))
         self._progress = Progress()
         self._record_bytes = 1  # the size of a recently parsed record
-        self._parser: Parser | None = None
+        self._parser: Parser[Any] | None = None
         self._collator: Collator | None = None
         self._pack: Callable[[list[Any]], Any] = list
         if buffer.holds_strings:
@@ -154,12 +154,12 @@ class QueueReader(Reader):
         packed, options = self._pack(records), LoadOptions(transform)
         try:
             parser = self._current_parser()
-            columns, transformed = self._collator.collate(parser, packed, options, rows.draws)
+            columns, transformed = self._collator.collate(parser, packed, options, rows.rng_key)
         except BadRecord as bad:
             if not (self._loose and bad.row == 0):
                 raise
             parser = self._parser = self._format.parser(self._described(None, records[0]))
-            columns, transformed = self._collator.collate(parser, packed, options, rows.draws)
+            columns, transformed = self._collator.collate(parser, packed, options, rows.rng_key)
         first = records[0]
         self._record_bytes = 1 + (len(first) if self._buffer.holds_strings else sum(map(_bytes_in, first)))
         bounds, is_batched = batch_bounds(len(records), self._size), self.options.batch_size > 0
@@ -177,7 +177,7 @@ class QueueReader(Reader):
     def _learn(self, declared: Fields | None, record: Any) -> None:
         super().set_fields(self._described(declared, record))
 
-    def _current_parser(self) -> Parser:
+    def _current_parser(self) -> Parser[Any]:
         assert self.fields is not None
         self._parser = self._parser or self._format.parser(self.fields)
         return self._parser

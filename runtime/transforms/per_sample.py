@@ -20,7 +20,7 @@ class PerSample(Operator):
 
     A subclass defines `apply(context: SampleContext, *inputs)` instead of `run`. Any thread may call `apply`, always
     with batches. It may return a Deferred, and raises BadRecord for a row that it cannot process. An operator that
-    takes random numbers from `context.draws` must set `pure = False`.
+    takes random numbers from `context.rng_key` must set `pure = False`.
     """
 
     contextual = True
@@ -56,7 +56,7 @@ class PerSample(Operator):
         count = len(first) if first is not None else self.rows_alone() if rows is None else len(rows.ids)
         if rows is not None and len(rows.ids) != count:  # one record that holds several samples
             rows = None
-        samples = SampleContext(self._key_without_reader(context, count) if rows is None else rows.draws())
+        samples = SampleContext(self._key_without_reader(context, count) if rows is None else rows.rng_key())
         try:
             results = self.apply(samples, *batches)
             results = [samples.finished(result) for result in (results if type(results) is tuple else (results,))]

@@ -88,8 +88,8 @@ class Deferred:
 class SampleContext:
     """The context for one batch when the net itself runs the operator. Readers use a subclass."""
 
-    def __init__(self, draws: RngKey) -> None:
-        self.draws = draws
+    def __init__(self, rng_key: RngKey) -> None:
+        self.rng_key = rng_key
 
     def stream_on(self, gpu: Gpu) -> Stream:
         """The stream on which the operator must launch its kernels."""

@@ -154,7 +154,7 @@ def test_a_queue_is_saved_only_when_it_is_empty():
     )
     step = net(op("Read", "reader", "x label"))
     ws.queue("queue").put([record(i) for i in range(4)])
-    for expected in ([0, 1], [2, 3]):  # in the queue, and then in the reader's backlog
+    for expected in ([0, 1], [2, 3]):  # in the queue, and then in the reader's dequeue buffer
         with pytest.raises(bf.Error, match='queue "queue" holds records.*cannot be saved'):
             ws.save("saved")
         assert labels(ws, step) == expected and os.listdir() == ["db"]

@@ -4,6 +4,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -124,7 +125,7 @@ class _Checker:
 
     def __init__(self, opened: OpenedDataSet) -> None:
         self._store, fields = opened.store, opened.parsed_fields
-        self._parser: Parser = opened.format.parser(fields)
+        self._parser: Parser[Any] = opened.format.parser(fields)
         self._images = {i: field.name for i, field in enumerate(fields) if field.name in opened.image_files}
 
     def check(self, ids: Ids) -> tuple[int, list[Problem]]:

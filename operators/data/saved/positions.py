@@ -107,7 +107,7 @@ def _sources(handle: Handle) -> Sequence[Handle]:
 
 def _refuse_records(handle: Handle, problem: str, hint: str) -> None:
     if isinstance(handle, BlobsQueue):
-        waiting = handle.waiting + sum(len(DequeueBuffer(handle, index)) for index in list(handle.backlogs))
+        waiting = handle.waiting + sum(len(DequeueBuffer(handle, index)) for index in list(handle.dequeue_buffers))
         if waiting:
             raise Unsupported(f"{handle.name} holds records ({waiting:,} unread), {problem}", hint)
 

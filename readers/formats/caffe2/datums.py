@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.formats.parsing.base import ExtraField, Fields, Parser
 from blobflow.readers.formats.parsing.named import image_and_label, narrowed, one_string, shaped
 from blobflow.readers.formats.parsing.optional_lists import OptionalListFormat
-from blobflow.readers.stores.store import Store
+from blobflow.readers.stores.store import Ranges, Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 
@@ -61,7 +61,7 @@ class DatumFormat(OptionalListFormat):
     def layout(self, key: str, array: Array) -> str:
         return "CHW" if array.ndim == 3 else ""
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[Ranges]:
         from blobflow.readers.formats.caffe2 import datum_kernels as kernels
         from blobflow.readers.formats.parsing.pieces import KernelParser
 

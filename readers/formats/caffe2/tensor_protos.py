@@ -151,7 +151,7 @@ class TensorProtosFormat(RecordFormat):
             fields = tuple(replace(field, name=named.name) for field, named in zip(fields, stored, strict=True))
         return fields, arrays
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[Ranges]:
         return TensorProtosParser(
             fields, self._positions(fields), len(self.description.fields if self.description else ())
         )
@@ -166,7 +166,7 @@ def _picked(found: Fields, positions: Sequence[int] | None, tensors: int) -> Fie
     return tuple(found[i] for i in positions)
 
 
-class TensorProtosParser(Parser):
+class TensorProtosParser(Parser[Ranges]):
     """The fields are a record's tensors in order, or else those at `positions` among its `tensors` tensors."""
 
     def __init__(self, fields: Fields, positions: Sequence[int] | None = None, tensors: int = 0) -> None:

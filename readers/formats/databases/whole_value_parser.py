@@ -10,7 +10,7 @@ from blobflow.readers.stores.store import Ranges, RecordIndices
 from blobflow.runtime.ir.values import Array
 
 
-class WholeValueParser(PieceParser):
+class WholeValueParser(PieceParser[RecordIndices]):
     def __init__(self, format: NamedFormat, fields: Fields, store: EntryColumns) -> None:
         super().__init__(fields)
         self._format, self._store = format, store

@@ -33,7 +33,7 @@ class ImageFileFormat(NamedFormat):
         label = {} if self._store.labels is None else {"label": Field("label", np.dtype(np.int32), ())}
         return {"image": Field("image", STRING, ()), **label}
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[RecordIndices]:
         store, known = self._store, self.survey(self._store, None)
         tables: list[Array | None] = []
         for key, field in zip(self.keys(fields), fields, strict=True):
@@ -49,7 +49,7 @@ class ImageFileFormat(NamedFormat):
         return ImageFileParser(store, fields, tables)
 
 
-class ImageFileParser(Parser):
+class ImageFileParser(Parser[RecordIndices]):
     """Reads each file straight into the batch's `bytes`. `tables` has, by field, the labels or None for the image."""
 
     def __init__(self, store: ImageFiles, fields: Fields, tables: list[Array | None]) -> None:

@@ -35,7 +35,7 @@ def _places(parts: Sequence[Arrays], fields: Fields) -> Array | None:
     return places
 
 
-class RowParser(PieceParser):
+class RowParser(PieceParser[RecordIndices]):
     def __init__(self, format: NamedFormat, fields: Fields, parts: Sequence[Arrays]) -> None:
         super().__init__(fields)
         self._format, self._parts = format, parts

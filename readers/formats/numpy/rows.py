@@ -8,7 +8,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.formats.numpy.arrays import Arrays
 from blobflow.readers.formats.parsing.base import Fields, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
-from blobflow.readers.stores.store import Store
+from blobflow.readers.stores.store import RecordIndices, Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.coercion import blob_array
@@ -52,7 +52,7 @@ class RowFormat(NamedFormat):
     def is_text(self, field: Field) -> bool:
         return all(field.name in part.columns and part.columns[field.name].text for part in self._parts)
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[RecordIndices]:
         from blobflow.readers.formats.numpy.row_parser import RowParser
 
         return RowParser(self, fields, self._parts)

@@ -78,11 +78,11 @@ class PythonSampleFormat(NamedFormat):
     def is_text(self, field: Field) -> bool:
         return field.name in self._texts
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[RecordIndices]:
         return PythonSampleParser(self, fields, self._store)
 
 
-class PythonSampleParser(Parser):
+class PythonSampleParser(Parser[RecordIndices]):
     """Each value is copied before the next sample is fetched, since a data set may fill the same buffer again."""
 
     def __init__(self, format: PythonSampleFormat, fields: Fields, store: Objects) -> None:

@@ -32,11 +32,11 @@ class EntryFormat(RecordFormat):
     def describe(self, record: Sequence[Value]) -> Fields:
         return tuple(map(_field_of, record, self._names))
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[Sequence[Sequence[Value]]]:
         return EntryParser(fields)
 
 
-class EntryParser(Parser):
+class EntryParser(Parser[Sequence[Sequence[Value]]]):
     def begin(self, records: Sequence[Sequence[Value]], allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         checked, blobs = set(), list(zip(*records, strict=True))
         for row, entry in enumerate(records[:1] if all(map(_are_alike, blobs)) else records):

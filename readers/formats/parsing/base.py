@@ -2,9 +2,9 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
@@ -19,6 +19,7 @@ from blobflow.runtime.ir.values import Array, Value
 
 Fields: TypeAlias = tuple[Field, ...]
 Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Array]
+R = TypeVar("R", bound=Sized)
 
 PEEKED = 64  # the most records that are looked at to learn the fields
 RAW_HINT = (
@@ -53,14 +54,17 @@ class Parse:
     addresses: dict[int, Array] = dataclasses.field(default_factory=dict)
 
 
-class Parser(ABC):
-    """Parses records into a column for each of `fields`. Threads share it."""
+class Parser(ABC, Generic[R]):
+    """Parses records into a column for each of `fields`. Threads share it.
+
+    `R` is how it gets a batch's records: what its store's `ranges` returns, or a queue's entries.
+    """
 
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
 
     @abstractmethod
-    def begin(self, records: Any, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
+    def begin(self, records: R, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         """Allocates the columns for some records, and returns the Parse that fills them. Both may raise BadRecord.
 
         The fields whose indices are in `in_place` may be left in the records, with `Parse.addresses` locating them.
@@ -87,7 +91,7 @@ class RecordFormat(ABC):
         """The fields that one record has. Raises DataError."""
 
     @abstractmethod
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[Any]:
         """Returns a parser for these fields. A parser that needs Numba is imported here, on first use."""
 
     def decoded(self, record: Any, wanted: Sequence[str]) -> dict[str, Array]:

@@ -7,7 +7,7 @@ values and a shape (`piece_kernels.py`). Importing this module imports Numba, so
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,11 +17,13 @@ from blobflow.readers.formats.parsing import piece_kernels as kernels
 from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.stores.bytes_kernels import SPAN, spans_of, strings_at
-from blobflow.readers.stores.store import Ranges, Store
+from blobflow.readers.stores.store import Ranges, Records, Store
 from blobflow.runtime.ir.spec import DType, Field
 from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
 from blobflow.runtime.threads.waiting import check_cancelled
 from blobflow.runtime.transforms.sample_context import BadRecord
+
+Located = TypeVar("Located", bound=Records)
 
 _SMALL_BYTES = 1 << 24
 _SCANNED_AT_ONCE, _SCANNED_BYTES = 4096, 64 << 20  # records, and their bytes
@@ -31,7 +33,7 @@ def stored_as(dtype: DType) -> DType:
     return SPAN if dtype == STRING else dtype
 
 
-class PieceParser(Parser):
+class PieceParser(Parser[Located]):
     """Parses in two phases: a subclass's `locate` fills a table of pieces, and a kernel copies them into columns."""
 
     def __init__(self, fields: Fields, modes: Sequence[int] = (), names: Sequence[bytes] = ()) -> None:
@@ -51,7 +53,7 @@ class PieceParser(Parser):
         self._row_bytes = sum(math.prod(filter(None, f.dims)) * stored_as(f.dtype).itemsize for f in fields)
 
     @abstractmethod
-    def locate(self, records: Any, pieces: Array, owners: list[object], first: int, stop: int) -> None:
+    def locate(self, records: Located, pieces: Array, owners: list[object], first: int, stop: int) -> None:
         """Fills `pieces[first:stop]`, and adds the objects that they point into to `owners`. Raises BadRecord."""
 
     def read_row(
@@ -65,7 +67,7 @@ class PieceParser(Parser):
         for piece, array in zip(pieces[row], arrays, strict=True):
             point_at(piece, array, owners)
 
-    def begin(self, records: Any, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
+    def begin(self, records: Located, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         rows, fields = len(records), self.fields
         pieces = np.empty((rows, len(fields), self.width), np.int64)
         offsets = np.zeros((len(fields), rows + 1 if self._varying else 0), np.int64)
@@ -109,7 +111,7 @@ def point_at(piece: Array, array: Array, owners: list[object]) -> None:
     piece[: kernels.SHAPE + array.ndim] = held.ctypes.data, held.nbytes, kernels.RAW, array.size, *array.shape
 
 
-class PlainParser(PieceParser):
+class PlainParser(PieceParser[Ranges]):
     """Parses records that are bytes one at a time, with `NamedFormat.read`. A new format can start with it."""
 
     def __init__(
