@@ -30,9 +30,10 @@ _LINK_PATH_IS = np.frombuffer(b"linkpath=", np.uint8)
 
 @inlined
 def _link_name(data: Any, at: int, header: int) -> tuple[int, int]:
-    """Where the name of a link's target starts and ends. Sound extended headers lie from `at` up to its own header.
+    """Returns the start and end of the path that a link points to.
 
-    The name is empty if one of those gives the link a size, which would contradict the size of its target.
+    The link's own header is at offset `header`, and its extended headers, already validated, start at `at`. The path is
+    empty if one of those gives the link a size, which would contradict the size of its target.
     """
     name = header + _LINK_NAME
     name_end = text_end(data, name, name + _LINK_NAME_BYTES)
@@ -53,10 +54,12 @@ def _link_name(data: Any, at: int, header: int) -> tuple[int, int]:
 
 @jit
 def list_members(base: int, size: int, members: Any, names: Any) -> tuple[int, int]:
-    """Fills a row of `members` for each: its type flag, where its bytes start, their number, and whether it is a
-    link in a sample. `names` gets its name and its target's, each closed by a zero.
+    """Lists every entry of the archive at address `base`, so that links can be resolved by name.
 
-    Returns the number of members and the bytes in `names`, or -1 for the latter if `names` is too short.
+    Each entry gets a row of `members`: its tar type flag, the offset and size of its contents, and whether it is a link
+    that belongs to a sample. Its name and its link target are appended to `names`, each ending in a zero byte.
+
+    Returns the number of entries, and the number of bytes used in `names`, or -1 if `names` is too short.
     """
     data, at, count, used = array_at(base, size, np.uint8), 0, 0, 0
     while True:
@@ -92,9 +95,10 @@ def _make_plain(header: Any, size: int) -> None:
 
 @jit
 def copy_with_targets(base: int, starts: Any, ends: Any, links: Any, targets: Any, sizes: Any, into: Any) -> None:
-    """Copies stretches of an archive end to end, with each link's target after its header. `into` starts as zeros.
+    """Copies the archive's ranges from `starts` to `ends` into the zeroed array `into`, with links as plain files.
 
-    `links` are the offsets at which those headers end, in order. A target has an offset and a size.
+    `base` is the archive's address. `links` has the sorted offsets at which the links' headers end, and `targets` and
+    `sizes` have the offset and size of the contents that each link leads to.
     """
     out = 0
     for row in range(len(starts)):

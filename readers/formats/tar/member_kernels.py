@@ -1,4 +1,7 @@
-"""Walks a tar's members: ustar, GNU and PAX."""
+"""Kernels that walk the entries of a tar archive (ustar, GNU or PAX), and group them into WebDataset samples.
+
+Throughout, `data` is the archive's bytes, and `at` and `end` are offsets in it.
+"""
 
 from typing import Any
 
@@ -22,6 +25,7 @@ _SLASH, _DOT = b"/."
 
 @inlined
 def has(data: Any, at: int, end: int, text: Any) -> bool:
+    """Whether the bytes from `at` up to `end` start with `text`."""
     same = 0
     while same < len(text) and at + same < end and data[at + same] == text[same]:
         same += 1
@@ -30,7 +34,7 @@ def has(data: Any, at: int, end: int, text: Any) -> bool:
 
 @inlined
 def digits(data: Any, at: int, end: int, base: int) -> tuple[int, int]:
-    """A number of up to 18 digits, and the offset after it."""
+    """Parses up to 18 digits in `base`, from `at`. Returns their value and the offset after them."""
     value, end = 0, min(end, at + 18)
     while at < end and 48 <= data[at] < 48 + base:
         value, at = value * base + np.int64(data[at]) - 48, at + 1  # type: ignore[assignment]
@@ -39,7 +43,7 @@ def digits(data: Any, at: int, end: int, base: int) -> tuple[int, int]:
 
 @inlined
 def header_number(data: Any, at: int, end: int) -> int:
-    """Octal, or after a byte of 128, binary. It is -1 for anything else."""
+    """Parses a numeric field of a tar header: octal, or binary if its first byte is 128. Returns -1 if malformed."""
     if data[at] == 0x80:
         value = 0
         for i in range(at + 1, end):
@@ -53,6 +57,7 @@ def header_number(data: Any, at: int, end: int) -> int:
 
 @inlined
 def text_end(data: Any, at: int, end: int) -> int:
+    """Returns the offset of the first zero byte from `at`, or `end` if there is none."""
     while at < end and data[at]:
         at += 1
     return at
@@ -68,8 +73,10 @@ def byte_sum(data: Any, at: int, count: int) -> Any:
 
 @inlined
 def pax_values(data: Any, line: int, end: int, name_key: Any) -> tuple[bool, int, int, int, bool]:
-    """Whether an extended header is sound; the start and end of the value after `name_key`, and the size that it
-    states, each or -1; and whether it describes a sparse file.
+    """Parses the lines of a PAX extended header, from offset `line` up to `end`.
+
+    Returns whether the header is well formed, the start and end of the value that follows `name_key`, the size that the
+    header states, and whether it describes a sparse file. Offsets and the size are -1 if they are absent.
     """
     name, name_end, size, sparse = -1, -1, -1, False
     while line < end:  # each is "<length> <key>=<value>\n"
@@ -101,8 +108,11 @@ def _is_metadata(data: Any, at: int, end: int) -> bool:
 
 @inlined
 def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
-    """What starts at an offset, and the offset after it; then for a member, where its bytes start, how many they
-    are, where its name starts and ends, and how many bytes of its header's prefix go before the name.
+    """Parses the archive's entry at offset `at`, with any extended headers before it.
+
+    Returns the entry's kind (MEMBER, LINK, CUT and so on), the offset of the next entry, the offset and size of its
+    contents, the start and end of its name, and the length of the ustar prefix that goes before the name. The last five
+    are 0 if no header could be read.
     """
     first, end, name, name_end, stated, sparse = at, len(data), -1, -1, -1, False
     while True:
@@ -154,12 +164,16 @@ def member_at(data: Any, at: int) -> tuple[int, int, int, int, int, int, int]:
 
 @jit
 def member_in(address: int, size: int, at: int) -> tuple[int, int, int, int, int, int, int]:
+    """Calls `member_at` from Python, for an archive of `size` bytes at `address`."""
     return member_at(array_at(address, size, np.uint8), at)
 
 
 @inlined
 def dot_of(data: Any, name: int, name_end: int) -> int:
-    """The first dot of a name's last part, which ends the sample's key. It is -1 for a file that is in no sample."""
+    """Returns the offset of the first dot in a path's last part, which separates a sample's key from the extension.
+
+    Returns -1 if that part has no dot or starts with one, since such a file belongs to no sample.
+    """
     dot, part = -1, name_end
     while part > name and data[part - 1] != _SLASH:
         part -= 1
@@ -169,7 +183,11 @@ def dot_of(data: Any, name: int, name_end: int) -> int:
 
 @inlined
 def copy_name(into: Any, at: int, base: int, start: int, name: int, name_end: int, prefix: int) -> int:
-    """Copies a name after the prefix in the header that ends at `start`. Returns the number of bytes."""
+    """Copies an entry's full name to `into[at:]`, and returns its length.
+
+    The name is the `prefix` bytes of the header that ends at offset `start`, a slash if there are any, and the bytes
+    from `name` up to `name_end`. `base` is the archive's address.
+    """
     if prefix:
         copy(into.ctypes.data + at, base + start - BLOCK + _PREFIX, prefix)
         into[at + prefix] = _SLASH
@@ -191,10 +209,12 @@ def _note(spans: Any, row: int, start: int, end: int, key_end: int, members: int
 
 @jit
 def walk(base: int, size: int, cut: bool, spans: Any, keys: Any) -> tuple[int, int]:
-    """Notes each sample's span. Returns how many, and -1 if that is all of them, 0 if `spans` is full or 1 if `keys`
-    is. The last one noted is whole only in the first case. With `cut`, more is known to have followed.
+    """Fills a row of `spans` for each sample in the archive at address `base`, and packs the samples' keys in `keys`.
 
-    Damage belongs to the sample around it. Between samples, it has a span with no key and no members.
+    Returns the number of rows and a status: -1 at the archive's end, 0 if `spans` is full, or 1 if `keys` is full.
+    Unless the status is -1, the last row may be incomplete. `cut` says that the archive is known to be truncated.
+
+    Damaged bytes inside a sample count as part of it. Those between samples get a row with no key and no members.
     """
     data = array_at(base, size, np.uint8)
     at = count = used = key = archive = 0

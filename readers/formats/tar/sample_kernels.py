@@ -1,4 +1,7 @@
-"""Locates the files of WebDataset samples, and what is inside those that are decoded."""
+"""Kernels that find where each field's values lie in a WebDataset sample, including inside .cls and .npy files.
+
+They fill the table of pieces that `parsing/pieces.py` describes. A sample that they refuse is read in Python.
+"""
 
 from typing import Any
 
@@ -70,6 +73,7 @@ def _is_utf8(data: Any, at: int, end: int) -> bool:
 def _npy(
     data: Any, address: int, at: int, end: int, dtype: Any, table: Any, pieces: Any, row: int, column: int
 ) -> bool:
+    """Locates the array in a .npy member. Returns False unless it fits the field and has NumPy's usual header."""
     if not (has(data, at, end, _VERSION) and has(data, at + 10, end, _BEFORE_DTYPE)):
         return False
     start = at + 10 + byte(data, at + 8) + (byte(data, at + 9) << 8)
@@ -101,6 +105,7 @@ def _npy(
 
 @inlined
 def _sample(address: int, size: int, table: Any, names: Any, slots: Any, dtypes: Any, pieces: Any, row: int) -> bool:
+    """Fills `pieces[row]` from one sample's members. Returns False if the sample is damaged or one does not fit."""
     data, at, found = array_at(address, size, np.uint8), 0, False
     while at < size:
         what, at, start, length, name, name_end, _ = member_at(data, at)
@@ -134,6 +139,7 @@ def _sample(address: int, size: int, table: Any, names: Any, slots: Any, dtypes:
 
 @inlined
 def _is_named(stand_ins: Any, i: int, data: Any, at: int, end: int) -> bool:
+    """Whether the extension from `at` up to `end` is that of row `i` of `stand_ins`, in any case."""
     if stand_ins[i, LENGTH] != end - at:
         return False
     same = 0
@@ -144,7 +150,10 @@ def _is_named(stand_ins: Any, i: int, data: Any, at: int, end: int) -> bool:
 
 @inlined
 def _fill_from_stand_ins(address: int, size: int, table: Any, stand_ins: Any, pieces: Any, row: int) -> bool:
-    """Gives each field that a sound sample lacks its stand-in. Returns False if one has several, or one unfit."""
+    """Fills each field that a sample lacks from a member that may replace it, such as `png` for `jpg`.
+
+    Returns False if a field has several such members, or if the one that it has is a link or does not fit.
+    """
     data = array_at(address, size, np.uint8)
     for column in range(len(table) if len(stand_ins) else 0):
         at = 0 if pieces[row, column, ENCODING] == MISSING else size
@@ -173,7 +182,10 @@ def locate(
     first: int,
     stop: int,
 ) -> int:
-    """`dtypes` has the three letters by which a .npy file names each field's."""
+    """Fills `pieces` for the samples from `first` up to `stop`. Returns the first row that it refuses, or `stop`.
+
+    `dtypes` has each field's dtype as a .npy header spells it, such as `<f4`.
+    """
     for row in range(first, stop):
         if row + 1 < stop:
             prefetch(addresses[row + 1], min(sizes[row + 1], _PREFETCHED_BYTES))
@@ -191,7 +203,10 @@ def locate(
 def find_named(
     addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, is_field: bool, first: int, stop: int
 ) -> int:
-    """The first row that may have a member which is a field, or which is none; or `stop`."""
+    """Returns the first sample with a member that is among the fields, if `is_field`, or else that is not among them.
+
+    A damaged sample also counts, since it may have one. Returns `stop` if no sample from `first` on does.
+    """
     for row in range(first, stop):
         data, at = array_at(addresses[row], sizes[row], np.uint8), 0
         while at < len(data):

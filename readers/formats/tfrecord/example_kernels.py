@@ -45,7 +45,7 @@ RAW_NUMBERS, MAY_BE_PART = 1, 2
 
 @inlined
 def _count_integers(data: Any, at: int, end: int, table: Any, column: int) -> int:
-    """How many a packed run has, or -1 unless the field can hold them all."""
+    """Counts the packed varints from `at` up to `end`. Returns -1 if one is malformed or overflows the field."""
     count = 0
     while at < end:
         value, at = varint(data, at, end)
@@ -57,8 +57,10 @@ def _count_integers(data: Any, at: int, end: int, table: Any, column: int) -> in
 
 @inlined
 def _values(data: Any, at: int, end: int, table: Any, column: int) -> tuple[int, int, int]:
-    """A Feature's values as the field takes them: their encoding (MISSING if it cannot), their offset and their
-    number. They reach to the feature's end.
+    """Checks the serialized Feature from `at` up to `end` against the field in `table[column]`.
+
+    Returns the encoding of its values, their offset and their number. They run on to `end`. The encoding is MISSING if
+    the Feature is malformed or the field cannot hold its values.
     """
     which, wire, start, at = field(data, at, end)
     if at != end or wire != BYTES:
@@ -106,6 +108,7 @@ def _feature(data: Any, address: int, at: int, end: int, table: Any, pieces: Any
 def _feature_list(
     data: Any, address: int, start: int, end: int, table: Any, pieces: Any, row: int, column: int
 ) -> bool:
+    """Locates a FeatureList's values. Returns False unless all its steps have one length that fits the field."""
     at, steps, width = start, 0, 0
     while at < end:
         number, wire, feature, at = field(data, at, end)
@@ -128,7 +131,11 @@ def _feature_list(
 
 @inlined
 def _feature_lists(address: int, size: int, table: Any, names: Any, slots: Any, pieces: Any, row: int) -> bool:
-    """Comes after the features are located. A name that is there twice, and a part of a list, are left to Python."""
+    """Locates a SequenceExample's feature lists, after `_example` has located its features.
+
+    Returns False to leave the record to Python: if it is malformed, if a feature has a list's name, or if a field may
+    stand for only the values or the lengths of a list.
+    """
     for column in range(len(table)):
         if table[column, MODE] & MAY_BE_PART:
             return False
@@ -151,6 +158,7 @@ def _feature_lists(address: int, size: int, table: Any, names: Any, slots: Any, 
 
 @inlined
 def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces: Any, row: int) -> bool:
+    """Fills `pieces[row]` from one serialized Example. Returns False if it is malformed or a feature does not fit."""
     data, outer, has_lists = array_at(address, size, np.uint8), 0, False
     while outer < size:
         number, wire, at, outer = field(data, outer, size)
@@ -173,6 +181,10 @@ def _example(address: int, size: int, table: Any, names: Any, slots: Any, pieces
 def locate(
     addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, absent: Any, pieces: Any, first: int, stop: int
 ) -> int:
+    """Verifies the records from `first` up to `stop`, and fills their `pieces` (see `parsing/pieces.py`).
+
+    Returns the first row that it refuses, which Python then reads or reports, or `stop`.
+    """
     verified = first
     for row in range(first, stop):
         if row == verified:
@@ -191,7 +203,11 @@ def locate(
 def find_named(
     addresses: Any, sizes: Any, table: Any, names: Any, slots: Any, is_field: bool, first: int, stop: int
 ) -> int:
-    """The first row that may have a feature or feature list which is a field, or which is none; or `stop`."""
+    """Returns the first record with a feature that is among the fields, if `is_field`, or else not among them.
+
+    Feature lists count as features, and a malformed record may have any. Returns `stop` if no record from `first` on
+    does.
+    """
     for row in range(first, stop):
         size = max(sizes[row] - FRAME, 0)
         data, outer = array_at(addresses[row] + HEAD, size, np.uint8), 0

@@ -10,8 +10,8 @@ from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at
 
 FEATURES, FEATURE_LISTS = 1, 2  # the fields of a SequenceExample
-# The columns of a census: a hash of a feature's name, and the first record that fills it, that does not, and the
-# latest one that was seen to.
+# The columns of `take_census`'s table: the hash of a feature's name, the first record that has values for it, the first
+# record that has none, and the latest examined record that has some.
 HASH, FIRST_WITH, FIRST_WITHOUT, _LATEST_WITH = range(4)
 SLOTS = 1 << 12
 _MOST_NAMES = SLOTS // 2
@@ -20,7 +20,11 @@ _BYTES_LIST_TAG = 0x0A
 
 @inlined
 def entry(data: Any, at: int, end: int) -> tuple[int, int, int, int, int]:
-    """Where a map entry's key starts and ends, the same for its feature, and the next offset or -1."""
+    """Parses the entry at offset `at` of an Example's map from names to features.
+
+    Returns the start and end of the name, the start and end of the feature, and the offset of the next entry, which is
+    -1 if this one is malformed.
+    """
     number, wire, inner, at = field(data, at, end)
     if at < 0 or number != 1 or wire != BYTES:
         return 0, 0, 0, 0, -1
@@ -38,7 +42,10 @@ def entry(data: Any, at: int, end: int) -> tuple[int, int, int, int, int]:
 
 @inlined
 def _hash_filled(data: Any, hashes: Any) -> int:
-    """Notes a hash, which is not negative, of each name that has values. Returns how many, or -1 for no Example."""
+    """Writes to `hashes` a non-negative hash of the name of each feature that has values in the Example `data`.
+
+    Returns the number of hashes, or -1 if `data` is not an Example.
+    """
     outer, count = 0, 0
     while outer < len(data):
         number, wire, at, outer = field(data, outer, len(data))
@@ -61,6 +68,7 @@ def _hash_filled(data: Any, hashes: Any) -> int:
 
 @inlined
 def _slot(census: Any, value: int) -> int:
+    """Returns the row of the hash table `census` that holds this hash, or else the free row where it belongs."""
     slot = value % (SLOTS - 3)
     while census[slot, HASH] >= 0 and census[slot, HASH] != value:
         slot = (slot + 1) % SLOTS
@@ -69,9 +77,10 @@ def _slot(census: Any, value: int) -> int:
 
 @jit
 def take_census(base: int, starts: Any, sizes: Any, census: Any, hashes: Any) -> None:
-    """Fills a hash table of `SLOTS` rows, which starts as all -1. `hashes` is scratch space.
+    """Finds, for each feature name in a TFRecord file, the first record that has values for it and the first without.
 
-    Only a record that changes the table has its checksum verified, and a damaged one is left out.
+    The results go to `census`, a hash table of `SLOTS` rows that starts as all -1. `hashes` is scratch space. Only a
+    record that would change the table has its checksum verified, and a damaged one is ignored.
     """
     first, names, universal = -1, 0, 0  # the last is the number of names that every record so far has
     for record in range(len(starts)):

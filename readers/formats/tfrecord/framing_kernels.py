@@ -36,12 +36,16 @@ def _state(address: int, size: int, crc: int, done: int) -> int:
 
 @jit
 def state(address: int, size: int) -> int:
+    """Verifies the framed record of `size` bytes at `address`. Returns SOUND, CUT, BAD_LENGTH or BAD_PAYLOAD."""
     return _state(address, size, START + 0, 0)
 
 
 @inlined
 def verify_some(addresses: Any, sizes: Any, row: int, stop: int) -> int:
-    """Verifies up to three records from `row` on. Returns the row after the sound ones."""
+    """Verifies up to three records from `row` on, with their CRCs interleaved for speed.
+
+    Returns the row of the first damaged one, or else the row after the last that it verified.
+    """
     a, b, c, last = row, min(row + 1, stop - 1), min(row + 2, stop - 1), stop - 1
     later = addresses[min(a + 3, last)], addresses[min(b + 3, last)], addresses[min(c + 3, last)]
     done = max(min(sizes[a], sizes[b], sizes[c]) - FRAME, 0) & -64
