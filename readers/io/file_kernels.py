@@ -1,4 +1,4 @@
-"""Reads many small files without the GIL, which Python's own calls would take back four times for each.
+"""Reads, prefetches and checks many files without the GIL, which Python's own calls would take back for each.
 
 A file is given by the address of its name, which ends in a zero and starts at an open dir_fd.
 """
@@ -8,8 +8,10 @@ import os
 from typing import Any
 
 import numba
+import numpy as np
 
 from blobflow.runtime.jit.decorators import inlined, jit
+from blobflow.runtime.jit.memory_kernels import array_at, scratch
 
 _INT, _LONG = numba.int32, numba.int64
 _openat = numba.types.ExternalFunction("openat", _INT(_INT, _LONG, _INT))
@@ -25,6 +27,9 @@ _GAP_BYTES = 1 << 14  # reading so much between two records costs less than a re
 _MOST_AHEAD = 1 << 26
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK  # opening a pipe would wait
 _SEEK_END = os.SEEK_END
+_statx = numba.types.ExternalFunction("statx", _INT(_INT, _LONG, _INT, _INT, _LONG))
+_AT_FDCWD, _WANTED = -100, 0x3C0  # the inode, the size and the two times
+_INODE, _SIZE, _CTIME, _MTIME = 4, 5, 12, 14  # in a struct statx, as words of 8 bytes
 
 
 @inlined
@@ -82,3 +87,24 @@ def prefetch_ranges(addresses: Any, sizes: Any, order: Any) -> None:
                 start = addresses[row]
             stop = max(stop, addresses[row] + sizes[row])
     _prefetch_pages(start, stop)
+
+
+@jit
+def first_doubtful(table: Any, numbers: Any, first: int) -> int:
+    """Returns the first position in `numbers`, from `first`, whose file differs from its `Watch.row`, or the end."""
+    buffer = scratch()
+    now = array_at(buffer, 32, np.int64)
+    for at in range(first, len(numbers)):
+        then = table[numbers[at]]
+        for mark in (5, 7):
+            if then[mark] and array_at(then[mark], 1, np.int64)[0] != then[mark + 1]:
+                return at
+        if then[0] and (
+            _statx(_AT_FDCWD, then[0], 0, _WANTED, buffer)
+            or now[_INODE] != then[1]
+            or now[_SIZE] != then[2]
+            or now[_MTIME] * 1_000_000_000 + (now[_MTIME + 1] & 0xFFFFFFFF) != then[3]
+            or now[_CTIME] * 1_000_000_000 + (now[_CTIME + 1] & 0xFFFFFFFF) != then[4]
+        ):
+            return at
+    return len(numbers)

@@ -111,7 +111,7 @@ class Watches:
 
     def check(self, numbers: Array) -> None:
         if self._compiled and len(numbers) > _FEW:
-            from blobflow.readers.stores.shard_kernels import first_doubtful
+            from blobflow.readers.io.file_kernels import first_doubtful
 
             at = 0
             while (at := first_doubtful(self._table, numbers, at)) < len(numbers):
