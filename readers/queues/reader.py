@@ -4,7 +4,7 @@ These readers do not prefetch: the producer's threads already work ahead, and a 
 batch is delivered.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -98,9 +98,8 @@ class QueueReader(Reader):
                 self._check_open()
                 offer = QueueOffer(buffer, size, most, progress)
                 if offer.records:
-                    rows = Rows(offer.keys, len(offer.keys), buffer.source, (self.options.seed, 0), progress.delivered)
                     try:
-                        transfer = self._transfer(offer.records, device, transform, rows)
+                        transfer = self._transfer(offer.records, device, transform, self._rows(offer.keys))
                     except BadRecord:
                         offer.withdraw()
                         return None
@@ -121,10 +120,7 @@ class QueueReader(Reader):
         left_out: list[Skipped] = []
         records, keys = buffer.front(size)
         while records:
-            rows, padded = (
-                Rows(keys, len(keys), buffer.source, (self.options.seed, 0), self._progress.delivered),
-                records,
-            )
+            rows, padded = self._rows(keys), records
             if self.options.last_batch == "pad":
                 padding = size - len(left_out) - len(records)
                 rows.ids, padded = [*keys, *[keys[-1]] * padding], records + records[-1:] * padding
@@ -150,7 +146,7 @@ class QueueReader(Reader):
         if self._collator is None or self._collator.device is not device:
             self._collator = collator_for(device)(device, _TRANSFERS)
         if not is_complete(self.fields):
-            self._learn(self.fields, records[0])
+            super().set_fields(self._described(self.fields, records[0]))
         packed, options = self._pack(records), LoadOptions(transform)
         try:
             parser = self._current_parser()
@@ -174,8 +170,8 @@ class QueueReader(Reader):
             raise BadRecord(0, error) from None
         return fields
 
-    def _learn(self, declared: Fields | None, record: Any) -> None:
-        super().set_fields(self._described(declared, record))
+    def _rows(self, keys: Sequence[int | bytes]) -> Rows:
+        return Rows(keys, len(keys), self._buffer.source, (self.options.seed, 0), self._progress.delivered)
 
     def _current_parser(self) -> Parser[Any]:
         assert self.fields is not None

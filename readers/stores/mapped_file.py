@@ -17,7 +17,7 @@ _CHECKED_AT_ONCE = 1 << 16
 
 
 class MappedFile(Store):
-    """A store of one memory-mapped file. A subclass defines `scan` and `key`, and this class caches the index.
+    """A store of one memory-mapped file. A subclass defines `scan`, and this class caches the index.
 
     With `limit`, the store may end after that many records, and the cache is not used.
     """

@@ -80,6 +80,7 @@ class Store(ABC):
     name: str  # the path as the user wrote it, for messages
     classes: Sequence[str] = ()  # the name of each label
     has_file_per_record = False  # as in a folder of images, where a scan of all records is slow
+    has_keys = True  # whether messages name a record by its key. Otherwise they give its number.
     is_live = False  # whether it reads the user's own object, which they may change between epochs
 
     @property
@@ -114,13 +115,13 @@ class Store(ABC):
     def ranges(self, ids: Ids) -> Records:
         """Locates records for their format's parser: as byte ranges, or as indices if they are not byte strings."""
 
-    @abstractmethod
     def key(self, i: int) -> bytes:
-        """Returns the key of record `i`, which error messages show. Its number will do, if it has no other."""
+        """Returns the key of record `i`, which error messages show. By default it is the record's number."""
+        return b"%d" % i
 
     def source(self, i: int) -> str:
         """Returns the name of record `i` for messages, such as "a.lmdb at key 7"."""
-        return f"{self.name} at key {show_key(self.key(i))}"
+        return f"{self.name} at key {show_key(self.key(i))}" if self.has_keys else f"{self.name} at record {i}"
 
     def size_of(self, ids: Ids) -> NDArray[Any]:
         return self.ranges(ids).sizes
@@ -198,6 +199,7 @@ class Store(ABC):
 class ColumnStore(Store):
     """A column-oriented store. A record is not one byte string, so the parser fetches each column's rows by index."""
 
+    has_keys = False
     record_bytes: int  # about the size of one record
     watch: Watch | None = None  # of its file, if it has one
 
@@ -205,12 +207,6 @@ class ColumnStore(Store):
         if not sigbus.CAUGHT:
             self.check_unchanged()
         return RecordIndices(ids, np.full(len(ids), self.record_bytes))
-
-    def key(self, i: int) -> bytes:
-        return b"%d" % i
-
-    def source(self, i: int) -> str:
-        return f"{self.name} at record {i}"
 
     def check_unchanged(self, ids: Ids | None = None) -> None:
         if self.watch:

@@ -1,6 +1,6 @@
 """Records that are an image file: its bytes as `image`, and its folder's number as `label`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,6 @@ from blobflow.runtime.transforms.sample_context import BadRecord
 class ImageFileFormat(NamedFormat):
     def __init__(self, store: ImageFiles) -> None:
         self._store = store
-
-    def members(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        return record
 
     def decode(self, member: Any, field: Field) -> Array:
         return one_string(member) if isinstance(member, bytes) else shaped(narrowed(np.array([member]), field), field)

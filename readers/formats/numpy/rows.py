@@ -1,7 +1,7 @@
 """Records that are a row of each of some arrays."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from blobflow.proto.errors import DataError
@@ -19,9 +19,6 @@ class RowFormat(NamedFormat):
 
     def __init__(self, store: Store) -> None:
         self._parts = [part for part in store.shards() if isinstance(part, Arrays)]
-
-    def members(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        return record
 
     def decode(self, member: Any, field: Field) -> Array:
         try:

@@ -1,7 +1,7 @@
 """Records that are what a Python object's `__getitem__` returns."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -33,9 +33,6 @@ class PythonSampleFormat(NamedFormat):
         self._store = store
         self._texts: set[str] = set()
         self._typed: set[str] = set()  # the fields that were seen to hold more than Python's own numbers
-
-    def members(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        return record
 
     def decode(self, member: Any, field: Field) -> Array:
         try:

@@ -24,6 +24,7 @@ class Objects(Store):
     """A store over a user's indexable object. Unless `concurrent`, one thread at a time calls its `__getitem__`."""
 
     is_live = True
+    has_keys = False
 
     def __init__(self, source: Any, concurrent: bool = False) -> None:
         self.name, self._source = f"the {type(source).__name__}", source
@@ -44,12 +45,6 @@ class Objects(Store):
 
     def ranges(self, ids: Ids) -> RecordIndices:
         return RecordIndices(ids, np.full(len(ids), max(self.record_bytes, _LEAST_RECORD_BYTES)))
-
-    def key(self, i: int) -> bytes:
-        return b"%d" % i
-
-    def source(self, i: int) -> str:
-        return f"{self.name} at record {i}"
 
     def record(self, i: int) -> Mapping[str, Any]:
         with self.lock:

@@ -39,16 +39,16 @@ _SEARCHED_BYTES = 64 << 20  # for a field that is asked for by its name alone, w
 class NamedFormat(RecordFormat):
     """A format whose records are mappings of named members, such as a tar's files or an Example's features.
 
-    A subclass defines `members`, `decode` and `parser`. The other methods infer the fields, and have defaults.
+    A subclass defines `decode` and `parser`, and `members` if a record is bytes. The other methods infer the fields.
     """
 
     by_name = True
     noun = "field"  # what error messages call a member
     framed = False  # the store is a FramedFile, so a cut shows as a bad last record
 
-    @abstractmethod
     def members(self, record: Any) -> Mapping[str, Any]:
-        """Splits a record into its undecoded members, by name. Raises DataError."""
+        """Splits a record into its undecoded members, by name. By default its store has done so. Raises DataError."""
+        return record  # type: ignore[no-any-return]
 
     @abstractmethod
     def decode(self, member: Any, field: Field) -> Array:

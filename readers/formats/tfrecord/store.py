@@ -22,6 +22,7 @@ class TFRecord(FramedFile):
     """
 
     compressions = ("gzip", "zlib")
+    has_keys = False
 
     @staticmethod
     def starts_like(head: bytes) -> bool:
@@ -46,12 +47,6 @@ class TFRecord(FramedFile):
             starts = np.append(starts, size)  # cut between two records, so an empty one stands for the rest
         sizes = np.diff(starts, append=at)
         return [starts, sizes, *_feature_census(self.data, starts, sizes)]
-
-    def key(self, i: int) -> bytes:
-        return b"%d" % i
-
-    def source(self, i: int) -> str:
-        return f"{self.name} at record {i}"
 
     def items(self) -> Iterator[tuple[bytes, bytes]]:
         """Yields each key with the record's verified payload, without its framing."""
