@@ -11,6 +11,7 @@ import pytest
 from hypothesis import strategies as st
 
 import blobflow as bf
+from blobflow.readers.formats import registry
 from blobflow.readers.stores.store import Ranges
 from blobflow.runtime.transforms.sample_context import BadRecord
 from support.nets import host
@@ -153,3 +154,9 @@ def assert_kernel_reads(format, fields, records):
 
 
 EDITS = st.lists(st.tuples(st.integers(0), st.integers(0, 2), st.binary(max_size=2)), max_size=2)
+
+
+def add_to_registry(entry, monkeypatch):
+    monkeypatch.setattr(registry, "_FORMATS", (*registry._FORMATS, entry))
+    monkeypatch.setitem(registry.FORMATS, entry.db_type, entry)
+    monkeypatch.setattr("blobflow.operators.data.reading.DATA_SETS", sorted(registry.FORMATS))

@@ -11,6 +11,7 @@ from blobflow.readers.formats.parsing.base import Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.stores.mapped_file import MappedFile
 from blobflow.tools import cli
+from support.data_sets import add_to_registry
 from support.manual import examples
 
 MAGIC = b"INTS"
@@ -22,9 +23,6 @@ class IntFile(MappedFile):
     def scan(self, limit):
         starts = np.arange(len(MAGIC), len(self.data), 4)[:limit]
         return [starts, np.full(len(starts), 4)]
-
-    def key(self, i):
-        return b"%d" % i
 
 
 class IntParser(Parser):
@@ -46,12 +44,6 @@ class IntFormat(NamedFormat):
 
     def parser(self, fields):
         return IntParser(fields)
-
-
-def add_to_registry(entry, monkeypatch):
-    monkeypatch.setattr(registry, "_FORMATS", (*registry._FORMATS, entry))
-    monkeypatch.setitem(registry.FORMATS, entry.db_type, entry)
-    monkeypatch.setattr("blobflow.operators.data.reading.DATA_SETS", sorted(registry.FORMATS))
 
 
 def test_one_entry_makes_a_format_known_to_streams_and_the_command(tmp_path, monkeypatch):
