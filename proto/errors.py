@@ -129,6 +129,11 @@ def within(place: object) -> Iterator[None]:
         raise
 
 
+def named(error: DataError, subject: str) -> DataError:
+    """Returns a copy of the error whose message starts with what it is about, such as a record or a field."""
+    return DataError(f"{subject}: {error.message}", error.hint)
+
+
 def raise_all(errors: Sequence[Error]) -> None:
     """Raises the errors as one, if there are any."""
     if len(errors) == 1:

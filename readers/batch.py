@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, Unsupported
+from blobflow.proto.errors import Unsupported
 from blobflow.proto.tensors import string_array
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
@@ -21,11 +21,6 @@ class Skipped(str):
 
     reason: str
     number: int  # identifies the record, since two records may have the same key
-
-
-def named(error: DataError, source: str) -> DataError:
-    """A copy of the error whose message starts with the name of its record."""
-    return DataError(f"{source}: {error.message}", error.hint)
 
 
 def skipped(bad: BadRecord, source: str, number: int) -> Skipped:

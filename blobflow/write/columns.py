@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, counted, listed
+from blobflow.proto.errors import DataError, counted, listed, named
 from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.readers.formats.numpy.arrays import Column
 from blobflow.readers.formats.objects.python_samples import PythonSampleFormat
@@ -61,7 +61,7 @@ def column_of(name: str, value: Any) -> Column:
             return replace(column, values=blob_array(column.values)) if dense else column
         data = blob_array(value.data)
     except DataError as error:
-        raise DataError(f'field "{name}": {error.message}', error.hint) from None
+        raise named(error, f'field "{name}"') from None
     return Column(replace(field, dtype=data.dtype), value.holding(data), is_text(value.data))
 
 

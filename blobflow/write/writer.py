@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from blobflow.proto import VarDef
-from blobflow.proto.errors import Closed, DataError, NetError, Unsupported
+from blobflow.proto.errors import Closed, DataError, NetError, Unsupported, named
 from blobflow.proto.files import PathLike, writing
 from blobflow.proto.tensors import MAX_RANK, STRING
 from blobflow.proto.written_pb2 import RecordNotes
@@ -260,7 +260,7 @@ class Writer:
         try:
             yield
         except DataError as error:
-            raise DataError(f"cannot write {what} {len(self)} of {self.path}: {error.message}", error.hint) from None
+            raise named(error, f"cannot write {what} {len(self)} of {self.path}") from None
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

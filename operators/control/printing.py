@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from blobflow.operators.base import Caffe2Operator
-from blobflow.proto.errors import DataError, printable
+from blobflow.proto.errors import printable
+from blobflow.proto.files import writing
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Handle, Ragged, Value
@@ -45,12 +46,10 @@ class Print(Caffe2Operator):
             print(line, file=sys.stderr)
             return
         path = self.site.folder.to_write(f"{name}.log")
-        try:
+        with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with open(path, "a" if count else "w", encoding="utf-8") as file:
                 print(line, file=file)
-        except OSError as error:
-            raise DataError(f"cannot write {path}: {error.strerror}") from error
 
     def _values(self, x: Value) -> Any:
         limit = self.limit or 1000

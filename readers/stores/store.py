@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from blobflow.proto.errors import DataError, did_you_mean, listed
+from blobflow.proto.errors import DataError, did_you_mean, listed, named
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.watch import Watch
 
@@ -231,7 +231,7 @@ def reading(what: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"cannot read {what}: {error.message}", error.hint) from None
+        raise named(error, f"cannot read {what}") from None
 
 
 class NoSuchField(DataError):

@@ -9,11 +9,10 @@ from typing import Any
 import click
 import numpy as np
 
-from blobflow.proto.errors import DataError, counted
+from blobflow.proto.errors import DataError, counted, named
 from blobflow.proto.files import write_whole
 from blobflow.proto.io import load_net
 from blobflow.proto.tensors import STRING
-from blobflow.readers.batch import named
 from blobflow.readers.database import Database
 from blobflow.readers.formats.parsing.base import PEEKED
 from blobflow.readers.stores.store import picked

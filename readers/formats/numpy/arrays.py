@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, counted
+from blobflow.proto.errors import DataError, counted, named
 from blobflow.proto.file_types import ZIP
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.formats.numpy.npy import array_in
@@ -70,7 +70,7 @@ def _from_rows(rows: Any) -> tuple[Array | TensorList, bool]:
         try:
             arrays.append(blob_array(row))
         except DataError as error:
-            raise DataError(f"at record {i}: {error.message}", error.hint) from None
+            raise named(error, f"at record {i}") from None
     first = next((i for i, array in enumerate(arrays) if array.size), 0)  # an empty list is of no type
     like = arrays[first]
     for i, array in enumerate(arrays):

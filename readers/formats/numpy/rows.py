@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, named
 from blobflow.readers.formats.numpy.arrays import Arrays
 from blobflow.readers.formats.parsing.base import Fields, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
@@ -24,7 +24,7 @@ class RowFormat(NamedFormat):
         try:
             return narrowed(blob_array(member), field)
         except DataError as error:
-            raise DataError(f'field "{field.name}": {error.message}', error.hint) from None
+            raise named(error, f'field "{field.name}"') from None
 
     def survey(self, store: Store, keys: Collection[str] | None) -> dict[str, Field | None]:
         first = self._parts[0].columns

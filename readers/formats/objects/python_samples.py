@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, named
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.objects.queue_entries import column_of
 from blobflow.readers.formats.objects.store import Objects, flattened
@@ -47,7 +47,7 @@ class PythonSampleFormat(NamedFormat):
                 rounds = field.dtype != np.float64 and field.name not in self._typed
                 return exact_cast(array.astype(np.float64) if rounds else array, field.dtype)
         except DataError as error:
-            raise DataError(f'field "{field.name}": {error.message}', error.hint) from None
+            raise named(error, f'field "{field.name}"') from None
         return narrowed(array, field)
 
     def peeked(self, store: Store) -> Iterable[int]:

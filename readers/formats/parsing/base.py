@@ -9,9 +9,8 @@ from typing import Any, Generic, Self, TypeAlias, TypeVar
 from google.protobuf.message import Message
 
 from blobflow.proto import TensorProto
-from blobflow.proto.errors import DataError, counted
+from blobflow.proto.errors import DataError, counted, named
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
-from blobflow.readers.batch import named
 from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.dims import shapes_conflict, show
 from blobflow.runtime.ir.spec import DType, Field

@@ -13,9 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, NetError, NetWarning, counted, did_you_mean, listed
+from blobflow.proto.errors import DataError, NetError, NetWarning, counted, did_you_mean, listed, named
 from blobflow.proto.tensors import STRING, dtype_name, string_array
-from blobflow.readers.batch import named
 from blobflow.readers.formats.parsing.base import (
     PEEKED,
     RAW_HINT,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, named
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.images.listings import SUFFIXES
 from blobflow.readers.formats.numpy.npy import array_in
@@ -132,7 +132,7 @@ class TarSampleFormat(NamedFormat):
                 "declared as UINT8 with dims: [-1], it comes as it is",
             ) from None
         except DataError as error:
-            raise DataError(f'member "{field.name}": {error.message}', error.hint) from None
+            raise named(error, f'member "{field.name}"') from None
         as_array = field.dtype == np.uint8
         return shaped(np.frombuffer(member, np.uint8) if as_array else one_string(member).reshape(1), field)
 

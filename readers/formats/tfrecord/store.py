@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, named
 from blobflow.proto.file_types import TFRECORD
-from blobflow.readers.batch import named
 from blobflow.readers.io.index_cache import Index
 from blobflow.readers.stores.framed_file import FramedFile, grown
 from blobflow.runtime.ir.values import Array
