@@ -39,12 +39,25 @@ _ONLY_BY_NAME = ("soak",)
     help="For n3: the repository's tests/data/caffe2/nets.",
 )
 @click.option(
-    "--paddle-python", envvar="BLOBFLOW_PADDLE_PYTHON", metavar="PYTHON", help="An interpreter that has Paddle 2."
+    "--paddle-python",
+    envvar="BLOBFLOW_PADDLE_PYTHON",
+    metavar="PYTHON",
+    help="An interpreter that has Paddle 2 and paddle2onnx, to export the models if --paddle-models is not given.",
 )
 @click.option(
     "--paddle-models",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="For n4: folders that each hold model.pdmodel, model.pdiparams and case.npz.",
+    help="For n4, n8 and n9: a folder of models, as tools/bench/peers/paddle_models.py exports them.",
+)
+@click.option("--model", "models", multiple=True, metavar="NAME", help="For n4, n8 and n9: only this. May be repeated.")
+@click.option(
+    "--batch-size",
+    "batch_sizes",
+    type=click.IntRange(1),
+    multiple=True,
+    default=(1, 16),
+    show_default=True,
+    help="For n4 and n8. May be repeated.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
 @debug_option
@@ -58,6 +71,8 @@ def bench(
     cases: Path | None,
     paddle_python: str | None,
     paddle_models: Path | None,
+    models: Sequence[str],
+    batch_sizes: Sequence[int],
     as_json: bool,
 ) -> None:
     """Measure blobflow beside the peers that are installed. By default, every benchmark but soak is run."""
@@ -74,6 +89,8 @@ def bench(
             cases and cases.absolute(),
             paddle_python,
             paddle_models and paddle_models.absolute(),
+            models,
+            batch_sizes,
             minutes=minutes,
         )
         os.environ["BLOBFLOW_CACHE"] = str(settings.folder / "cache")  # cached indexes are deleted with the data

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,7 +39,9 @@ class Settings:
     caffe2_python: str | None
     cases: Path | None  # a folder of recorded Caffe2 nets
     paddle_python: str | None = None
-    paddle_models: Path | None = None  # a folder of Paddle models, each with a recorded case
+    paddle_models: Path | None = None  # a folder of Paddle models, each with a `spec.json`
+    models: Sequence[str] = ()  # the names of the models to time; all of them if empty
+    batch_sizes: Sequence[int] = (1, 16)
     minutes: float = 30  # the length of the soak run
     rehearsal: bool = False  # the GPU benchmarks only try their code, on tiny sizes
 
@@ -80,6 +83,26 @@ def isolated(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
+class Worker:
+    """A process for one contender's calls, which spares it a start-up for each. A call after a crash restarts it."""
+
+    def __init__(self) -> None:
+        self._pool: ProcessPoolExecutor | None = None
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        self._pool = self._pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            return self._pool.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+        self._pool = None
+
+
 def on_one_thread(
     measure: Callable[[str, Settings], Iterable[Figure]], sizes: Iterable[str], settings: Settings
 ) -> Iterator[Figure]:
@@ -95,17 +118,13 @@ def _listed(measure: Callable[..., Iterable[Figure]], *arguments: Any) -> list[F
 
 
 def in_caffe2(settings: Settings, *arguments: object) -> float:
-    return in_peer("Caffe2", settings.caffe2_python, *arguments)
-
-
-def in_peer(name: str, python: str | None, *arguments: object) -> float:
-    """Runs the script of a peer that needs a Python of its own, and gives the number that it prints."""
-    if not python:
-        raise Skip(f"{name} is not installed (see --{name.lower()}-python)")
-    script = PEERS / f"{name.lower()}_peer.py"
-    done = subprocess.run([python, "-I", script, *map(str, arguments)], capture_output=True, text=True)
+    """Runs Caffe2's script in its own Python, and returns the number that it prints."""
+    if not settings.caffe2_python:
+        raise Skip("Caffe2 is not installed (see --caffe2-python)")
+    command = [settings.caffe2_python, "-I", str(PEERS / "caffe2_peer.py"), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        raise Skip(f"{name} failed: {done.stderr.strip().splitlines()[-1:]}")
+        raise Skip(f"Caffe2 failed: {done.stderr.strip().splitlines()[-1:]}")
     return float(done.stdout.split()[-1])
 
 

@@ -1,11 +1,10 @@
-"""N1 to N3: whole nets on the CPU, through `Model.run`."""
+"""N3: nets recorded from Caffe2, on the CPU, beside Caffe2 itself."""
 
-import importlib
 import json
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,20 +26,12 @@ from blobflow.tools.bench.harness import (
     in_caffe2,
     isolated,
     rate,
-    require,
 )
 from blobflow.tools.bench.nets import architectures
 
 MS = "ms"
 _THREADS = sorted({1, default_threads()})
 _CALL_MS, _OPERATOR_MS = 0.015, 0.005  # the time that a small net may take beyond Caffe2's
-_ONNX_OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
-    "SpatialBN": ("BatchNormalization", {}),
-    "Sum": ("Add", {}),
-    "AveragePool": ("GlobalAveragePool", {}),
-    "FC": ("Gemm", {"transB": 1}),
-    "Concat": ("Concat", {"axis": 1}),
-}
 
 
 @dataclass(frozen=True)
@@ -54,14 +45,6 @@ class Case:
     runs: int = 1
     rtol: float = 3e-4
     atol: float = 5e-5
-
-    @classmethod
-    def interpreted(cls, folder: Path, feeds: dict[str, Array]) -> "Case":
-        model = bf.load(folder)
-        with bf.Workspace(optimize=False) as workspace:
-            for name, value in {**model.params, **feeds}.items():
-                workspace.feed(name, value)
-            return cls(model.net, dict(model.params), feeds, workspace.run(model.net, fetch=model.outputs) or {})
 
     @classmethod
     def recorded(cls, path: Path) -> "Case":
@@ -93,14 +76,6 @@ class Case:
 def _mutexes(net: bf.NetDef) -> list[str]:
     """Returns the net's mutex blobs. They cannot be fed, so each contender creates its own."""
     return [op.input[0] for op in net.op if op.type == "AtomicIter"]
-
-
-def n1(settings: Settings) -> Iterator[Figure]:
-    yield from _full_size("N1", architectures.resnet50(settings.folder / "resnet50"), settings, 1.5)
-
-
-def n2(settings: Settings) -> Iterator[Figure]:
-    yield from _full_size("N2", architectures.squeezenet(settings.folder / "squeezenet"), settings, None)
 
 
 def n3(settings: Settings) -> Iterator[Figure]:
@@ -135,23 +110,6 @@ def n3(settings: Settings) -> Iterator[Figure]:
         yield Figure("N3", "geometric mean of the nets over 1 ms in Caffe2", mean, "x", "at least 2x", mean >= 2)
 
 
-def _full_size(target: str, folder: Path, settings: Settings, most_times_onnx: float | None) -> Iterator[Figure]:
-    case, seconds = Case.interpreted(folder, {architectures.INPUT: architectures.images(1)}), settings.seconds
-    caffe2 = _caffe2(target, "Caffe2", case, settings, seconds)
-    one_dnn = _caffe2(target, "Caffe2 on oneDNN", case, settings, seconds, ("IDEEP",))
-    trials = [(f"{n} threads", partial(isolated, _onnx_runtime, case, n, seconds)) for n in _THREADS]
-    onnx = best_of(target, "ONNX Runtime", MS, trials)
-    ours = Figure(target, "Model.run", isolated(_model, folder, case, seconds), MS)
-    yield from (caffe2, one_dnn, onnx, ours)
-    yield replace(against(ours, [caffe2], 2.5), what="  against Caffe2")
-    yield replace(against(ours, [one_dnn], None), what="  against Caffe2 on oneDNN")
-    if ours.value and onnx.value:
-        what, ratio = "  of ONNX Runtime's time", ours.value / onnx.value
-        yield (
-            at_most(target, what, ratio, "x", most_times_onnx) if most_times_onnx else Figure(target, what, ratio, "x")
-        )
-
-
 def _milliseconds(run: Callable[[], object], seconds: float) -> float:
     def once() -> int:
         run()
@@ -178,14 +136,7 @@ def _training(case: Case, seconds: float) -> float:
         return _milliseconds(partial(workspace.run, case.net, fetch=()), seconds)
 
 
-def _caffe2(
-    target: str,
-    name: str,
-    case: Case,
-    settings: Settings,
-    seconds: float,
-    ways: Sequence[str] = ("default", "dag", "EIGEN", "NNPACK"),
-) -> Figure:
+def _caffe2(target: str, name: str, case: Case, settings: Settings, seconds: float) -> Figure:
     path = settings.folder / "case.npz"
     arrays: dict[str, Any] = {f"in/{name}": value for name, value in (case.weights | case.feeds).items()}
     arrays |= {f"out/{name}": value for name, value in case.results.items()}
@@ -195,53 +146,8 @@ def _caffe2(
         best_of(
             target, name, MS, [(f"{way}, {n} threads", partial(in_caffe2, settings, "net", path, way, n, seconds / 3))]
         )
-        for way in ways
+        for way in ("default", "dag", "EIGEN", "NNPACK")
         for n in _THREADS
     ]
     # Not every engine takes every net.
     return min(figures, key=lambda figure: figure.value or math.inf)
-
-
-def _onnx_runtime(case: Case, threads: int, seconds: float) -> float:
-    require("onnxruntime", "ONNX Runtime")
-    require("onnx", "ONNX")
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(_as_onnx(case), options, ["CPUExecutionProvider"])
-    run = partial(session.run, list(case.results), case.feeds)
-    case.check(dict(zip(case.results, run(), strict=True)))
-    return _milliseconds(run, seconds)
-
-
-def _as_onnx(case: Case) -> bytes:
-    """Converts a net to ONNX. Only the operators that the nets of `architectures` use are supported."""
-    onnx = importlib.import_module("onnx")
-    helper = onnx.helper
-    nodes: list[Any] = []
-    latest: dict[str, str] = {}  # each blob's current name, since ONNX needs SSA form
-    for number, op in enumerate(case.net.op):
-        given = {argument.name: argument.i for argument in op.arg}
-        kind, attributes = _ONNX_OPERATORS.get(op.type, (op.type, {}))
-        if "kernel" in given:
-            attributes = {
-                "kernel_shape": [given["kernel"]] * 2,
-                "strides": [given["stride"]] * 2,
-                "pads": [given.get("pad", 0)] * 4,
-            }
-        inputs, output = [latest.get(name, name) for name in op.input], op.output[0]
-        if op.type == "FC":
-            nodes.append(helper.make_node("Flatten", inputs[:1], [f"rows{number}"]))
-            inputs[0] = f"rows{number}"
-        latest[output] = output if output in case.results else f"value{number}"
-        nodes.append(helper.make_node(kind, inputs, [latest[output]], **attributes))
-    feeds, results = (
-        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, value.shape) for name, value in blobs.items()]
-        for blobs in (case.feeds, case.results)
-    )
-    weights = [onnx.numpy_helper.from_array(value, name) for name, value in case.weights.items()]
-    graph = helper.make_graph(nodes, case.net.name, feeds, results, weights)
-    return bytes(
-        helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
-    )

@@ -1,1 +1,1 @@
-"""Scripts that time Caffe2 and Paddle, each run by an interpreter that has that package."""
+"""Scripts that time Caffe2 and export Paddle models, each run by an interpreter that has that package."""

@@ -68,21 +68,18 @@ def queue(count: int, batch: int, capacity: int, seconds: float) -> float:
 
 
 def net(path: str, way: str, threads: int, seconds: float) -> float:
-    """Returns the milliseconds of a run, without feed or fetch. `way` is a scheduler, convolution engine or device."""
+    """Returns the milliseconds of a run, without feed or fetch. `way` is a scheduler or a convolution engine."""
     case = dict(np.load(path))
     model = caffe2_pb2.NetDef.FromString(case["net"].tobytes())
     model.name, model.type, model.num_workers = "timed", "dag" if way == "dag" else "simple", threads
     workspace.GlobalInit(["caffe2", f"--caffe2_omp_num_threads={os.environ['OMP_NUM_THREADS']}"])
-    device = core.DeviceOption(caffe2_pb2.IDEEP if way == "IDEEP" else caffe2_pb2.CPU)
-    model.device_option.CopyFrom(device)
+    model.device_option.CopyFrom(core.DeviceOption(caffe2_pb2.CPU))
     for op in model.op:
-        op.device_option.CopyFrom(device)
+        op.device_option.CopyFrom(model.device_option)
         op.engine = way if op.type == "Conv" and way in ("EIGEN", "NNPACK") else ""
     for key, value in case.items():
         if key.startswith("in/"):
-            workspace.FeedBlob(key[3:], value, device)
-    if way == "IDEEP":
-        model.ParseFromString(workspace.C.transform_optimizeForMKLDNN(model.SerializeToString(), False))
+            workspace.FeedBlob(key[3:], value)
     for op in model.op:
         if op.type == "AtomicIter":
             workspace.RunOperatorOnce(core.CreateOperator("CreateMutex", [], op.input[:1]))

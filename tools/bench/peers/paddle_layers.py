@@ -1,4 +1,4 @@
-"""The architectures that `paddle_models.py` exports, other than those of `paddle.vision`. This module needs Paddle 2."""
+"""The architectures that `paddle_models.py` exports, other than those of `paddle.vision`. It needs Paddle 2."""
 
 import importlib
 from collections.abc import Callable

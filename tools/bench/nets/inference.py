@@ -1,0 +1,181 @@
+"""N4, N8 and N9: whole models on the CPU through `Model.run`, beside OpenVINO and ONNX Runtime."""
+
+import contextlib
+import math
+import random
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import blobflow as bf
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.transforms.sample_context import default_threads
+from blobflow.tools.bench.harness import (
+    Figure,
+    Settings,
+    Skip,
+    Worker,
+    WrongResult,
+    against,
+    at_most,
+    attempt,
+    isolated,
+)
+from blobflow.tools.bench.nets import engines, zoo
+from blobflow.tools.bench.nets.engines import BLOBFLOW, ONNX_RUNTIME, OPENVINO, Timing, Trial
+from blobflow.tools.bench.nets.peak import peak_flops
+
+_MEAN_RATIO, _WORST_RATIO, _SMALL_NET_RATIO, _SMALL_NET_MS = 1.2, 0.9, 2, 0.1
+_NEW_SHAPE_RATIO, _NEW_SHAPE_SLOWDOWN = 2, 1.25
+_FLOAT32_ERROR, _BFLOAT16_ERROR = 1e-3, 0.05  # the largest relative L2 errors that count as correct
+_ONE_THREAD_MS = 5  # a peer that takes longer than this on several threads is not tried on one
+_SHAPES_A_SECOND = 16
+
+
+def relative_error(results: Sequence[Array], reference: Sequence[Array]) -> float:
+    """Returns the largest relative L2 error of any output. It is infinite for a wrong shape or a NaN."""
+    if [result.shape for result in results] != [want.shape for want in reference]:
+        return math.inf
+    errors = [
+        float(np.linalg.norm(result - want)) / (float(np.linalg.norm(want)) or 1)
+        for result, want in zip(results, reference, strict=True)
+    ]
+    return math.inf if any(map(math.isnan, errors)) else max(errors)
+
+
+@dataclass
+class Comparison:
+    """Times the engines on one piece of work, and checks each against the first float32 result of a peer."""
+
+    target: str
+    name: str
+    measure: Callable[[Trial], Timing]
+    reference: list[Array] | None = None
+    errors: dict[str, float] = field(default_factory=dict)  # by engine
+    repeated_milliseconds: float | None = None  # of the latest trial
+
+    def peer(self, trial: Trial) -> Figure:
+        """Returns the figure of a peer's fastest thread setting. Half the threads may win with hyper-threading."""
+        cores, figures = default_threads(), list[Figure]()
+        for threads in sorted({cores, max(1, cores // 2), 1}, reverse=True):
+            if threads == 1 and any((figure.value or 0) > _ONE_THREAD_MS for figure in figures):
+                break
+            what = f"{self.name}: {trial.engine} ({threads} thread{'s' * (threads > 1)})"
+            figures.append(attempt(self.target, what, "ms", partial(self._checked, replace(trial, threads=threads))))
+            if figures[-1].value is None:
+                return replace(figures[-1], what=f"{self.name}: {trial.engine}")
+        return min(figures, key=lambda figure: figure.value or 0)
+
+    def ours(self, trial: Trial) -> Figure:
+        figure = attempt(self.target, f"{self.name}: {BLOBFLOW}", "ms", partial(self._checked, trial))
+        return replace(figure, goal="unchecked: no peer ran") if figure.value and self.reference is None else figure
+
+    def _checked(self, trial: Trial) -> float:
+        timing = self.measure(trial)
+        self.repeated_milliseconds = timing.repeated_milliseconds
+        if self.reference is None and trial.engine != BLOBFLOW and trial.precision == "float32":
+            self.reference = timing.outputs
+        if self.reference is not None:
+            error = relative_error(timing.outputs, self.reference)
+            if error >= self._tolerance(trial):
+                raise WrongResult(f"the relative error is {error:.2g}")
+            self.errors[trial.engine] = error
+        return timing.milliseconds
+
+    def _tolerance(self, trial: Trial) -> float:
+        if trial.precision == "float32":
+            return _FLOAT32_ERROR
+        # Some models amplify rounding errors, and the peer's error shows by how much.
+        return max(_BFLOAT16_ERROR, 2 * self.errors.get(OPENVINO, 0)) if trial.engine == BLOBFLOW else math.inf
+
+
+def n4(settings: Settings) -> Iterator[Figure]:
+    yield from _fixed_shapes("N4", "float32", (OPENVINO, ONNX_RUNTIME), settings)
+
+
+def n8(settings: Settings) -> Iterator[Figure]:
+    precision: Any = "bf16"
+    try:
+        bf.Workspace("cpu", precision=precision).close()
+    except bf.NetError as error:
+        raise Skip(error.message) from None
+    yield from _fixed_shapes("N8", precision, (OPENVINO,), settings)
+
+
+def n9(settings: Settings) -> Iterator[Figure]:
+    models = [(model, model.length) for model in zoo.find(settings, with_caffe2=False) if model.length]
+    if not models:
+        raise Skip("no model has a free length or width (see --paddle-models)")
+    for model, usual in models:
+        lengths = new_lengths(usual, round(_SHAPES_A_SECOND * settings.seconds))
+        measure = partial(_at_new_shapes, lengths)
+        comparison = Comparison("N9", f"{model.name}, new shapes", measure)
+        peer, ours = comparison.peer(Trial(OPENVINO, model)), comparison.ours(Trial(BLOBFLOW, model))
+        yield from (peer, ours, against(ours, [peer], _NEW_SHAPE_RATIO))
+        if ours.value and (repeated := comparison.repeated_milliseconds):
+            yield Figure("N9", f"{model.name}, the same shapes repeated: {BLOBFLOW}", repeated, "ms")
+            what = f"{model.name}: time at new shapes over repeated ones"
+            yield at_most("N9", what, ours.value / repeated, "x", _NEW_SHAPE_SLOWDOWN)
+
+
+def new_lengths(usual: int, timed: int) -> list[int]:
+    """Returns distinct lengths within half of the usual one, in random order, for the warm-up and the timed calls."""
+    lengths = range(max(1, usual // 2), usual + usual // 2 + 1)
+    return random.Random(0).sample(lengths, min(len(lengths), engines.WARM_UP_SHAPES + max(1, timed)))
+
+
+def _at_new_shapes(lengths: Sequence[int], trial: Trial) -> Timing:
+    return isolated(engines.at_new_shapes, trial, lengths)
+
+
+def _at_fixed_shape(workers: Mapping[str, Worker], batch: int, seconds: float, trial: Trial) -> Timing:
+    return workers[trial.engine].call(engines.at_fixed_shape, trial, batch, seconds)
+
+
+def _fixed_shapes(target: str, precision: str, peers: Sequence[str], settings: Settings) -> Iterator[Figure]:
+    models, threads, seconds = zoo.find(settings), default_threads(), settings.seconds / 6
+    peak = isolated(peak_flops, threads, seconds)
+    yield Figure(target, f"float32 peak of {threads} threads", peak / 1e9, "GFLOP/s")
+    ratios: dict[bool, list[Figure]] = {False: [], True: []}  # by whether the model is held out
+    with contextlib.ExitStack() as stack:
+        workers = {engine: stack.enter_context(contextlib.closing(Worker())) for engine in (*peers, BLOBFLOW)}
+        for model in models:
+            flops = 0
+            for batch in settings.batch_sizes:
+                name = f"{model.name}, batch {batch}"
+                comparison = Comparison(target, name, partial(_at_fixed_shape, workers, batch, seconds))
+                if precision != "float32":
+                    with contextlib.suppress(Skip):
+                        comparison.reference = workers[OPENVINO].call(engines.outputs, Trial(OPENVINO, model), batch)
+                others = [comparison.peer(Trial(peer, model, precision)) for peer in peers]
+                ours = comparison.ours(Trial(BLOBFLOW, model, precision))
+                is_small = any(other.value and other.value < _SMALL_NET_MS for other in others)
+                ratios[model.held_out].append(against(ours, others, _SMALL_NET_RATIO if is_small else _WORST_RATIO))
+                yield from (*others, ours, ratios[model.held_out][-1])
+                if ours.value:
+                    flops = flops or workers[BLOBFLOW].call(model.flops)
+                    share = batch * flops / (ours.value / 1000) / peak
+                    yield Figure(target, f"{name}: share of the float32 peak", 100 * share, "%")
+                if precision != "float32":
+                    for engine, error in comparison.errors.items():
+                        yield Figure(target, f"{name}: {engine}'s error", error, "rel. L2")
+    yield from summary(target, "tuned-on models", ratios[False])
+    yield from summary(target, "held-out models", ratios[True])
+
+
+def summary(target: str, group: str, ratios: Sequence[Figure]) -> Iterator[Figure]:
+    """Yields the geometric mean and the worst of the ratios. A target is met only if every ratio was measured."""
+    measured = [(ratio.value, ratio.subject.removesuffix(f": {BLOBFLOW}")) for ratio in ratios if ratio.value]
+    if not measured:
+        return
+    mean, (worst, name) = statistics.geometric_mean(value for value, _ in measured), min(measured)
+    for what, value, floor in (
+        (f"geometric mean of {len(measured)} of {len(ratios)} cases", mean, _MEAN_RATIO),
+        (f"worst, {name}", worst, _WORST_RATIO),
+    ):
+        met = value >= floor and len(measured) == len(ratios)
+        yield Figure(target, f"{group}: {what}", value, "x", f"at least {floor:g}x", met)
