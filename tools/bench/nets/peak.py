@@ -7,8 +7,9 @@ from typing import Any
 
 import numba
 from llvmlite import binding, ir
-from numba.core import cgutils
 from numba.extending import intrinsic
+
+from blobflow.runtime.jit.numba_internals import cgutils
 
 _FEATURES = binding.get_host_cpu_features()
 _LANES = 16 if _FEATURES.get("avx512f") else 8 if _FEATURES.get("avx") else 4
