@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from blobflow.tools.bench.harness import Figure, Settings
 
 _ONLY_BY_NAME = ("soak",)
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
 
 
 @click.command()
@@ -35,7 +36,7 @@ _ONLY_BY_NAME = ("soak",)
 )
 @click.option(
     "--cases",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=_FOLDER,
     help="For n3: the repository's tests/data/caffe2/nets.",
 )
 @click.option(
@@ -46,7 +47,7 @@ _ONLY_BY_NAME = ("soak",)
 )
 @click.option(
     "--paddle-models",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    type=_FOLDER,
     help="For n4, n8 and n9: a folder of models, as tools/bench/peers/paddle_models.py exports them.",
 )
 @click.option("--model", "models", multiple=True, metavar="NAME", help="For n4, n8 and n9: only this. May be repeated.")
@@ -61,38 +62,14 @@ _ONLY_BY_NAME = ("soak",)
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
 @debug_option
-def bench(
-    names: Sequence[str],
-    seconds: float,
-    minutes: float,
-    scale: float,
-    folder: str | None,
-    caffe2_python: str | None,
-    cases: Path | None,
-    paddle_python: str | None,
-    paddle_models: Path | None,
-    models: Sequence[str],
-    batch_sizes: Sequence[int],
-    as_json: bool,
-) -> None:
+def bench(names: Sequence[str], folder: str | None, as_json: bool, **options: Any) -> None:
     """Measure blobflow beside the peers that are installed. By default, every benchmark but soak is run."""
     from blobflow.tools.bench.harness import Settings
     from blobflow.tools.bench.summary import figure_line
 
     failures = 0
     with tempfile.TemporaryDirectory(prefix="blobflow-bench-", dir=folder) as data:
-        settings = Settings(
-            Path(data).absolute(),
-            scale,
-            seconds,
-            caffe2_python,
-            cases and cases.absolute(),
-            paddle_python,
-            paddle_models and paddle_models.absolute(),
-            models,
-            batch_sizes,
-            minutes=minutes,
-        )
+        settings = Settings(Path(data).absolute(), **options)
         os.environ["BLOBFLOW_CACHE"] = str(settings.folder / "cache")  # cached indexes are deleted with the data
         for name in names or [name for name in BENCHMARKS if name not in _ONLY_BY_NAME]:
             for figure in _figures(name, settings):

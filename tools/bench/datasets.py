@@ -15,6 +15,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.tools.bench.harness import WrongResult
 
 BATCH = 256
+RECORDS = "records/s"
 MEAN = np.array([125.3, 123.0, 113.9], np.float32).reshape(3, 1, 1)
 STD = np.array([63.0, 62.1, 66.7], np.float32).reshape(3, 1, 1)
 

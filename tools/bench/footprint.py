@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import numpy as np
 
 import blobflow as bf
 from blobflow.tools.bench.datasets import Images
-from blobflow.tools.bench.harness import Figure, Settings, Skip, at_most, isolated
+from blobflow.tools.bench.harness import Figure, Settings, at_most, isolated, process_status, require_proc, wall_seconds
 from blobflow.tools.bench.loading.streaming import NET, SMALL
 from blobflow.tools.bench.nets.architectures import INPUT, SAMPLE, resnet50, squeezenet
 
@@ -49,14 +48,12 @@ def startup(settings: Settings) -> Iterator[Figure]:
 
 def _process_seconds(arguments: list[str], **environment: str) -> float:
     """Returns the wall time of a new Python process, including the interpreter's start."""
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], check=True, capture_output=True, env=os.environ | environment)
-    return time.perf_counter() - start
+    command, env = [sys.executable, *arguments], os.environ | environment
+    return wall_seconds(lambda: subprocess.run(command, check=True, capture_output=True, env=env))
 
 
 def memory(settings: Settings) -> Iterator[Figure]:
-    if not Path("/proc/self/status").exists():
-        raise Skip("it needs Linux's /proc")
+    require_proc()
     images = Images.in_lmdb(settings.folder, 100_000 * settings.scale, SMALL)
     isolated(_resident, NET, images.path, 1)  # compiling takes memory of its own
     epochs = isolated(_resident, NET, images.path, 10)
@@ -76,8 +73,7 @@ def _resident(net: bytes, path: Path, epochs: int) -> list[int]:
         for _ in range(epochs):
             for _batch in stream:
                 pass
-            status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-            sizes.append(int(status["RssAnon"].split()[0]) * 1024)
+            sizes.append(process_status("RssAnon") * 1024)
     return sizes
 
 
@@ -120,15 +116,5 @@ def growth(settings: Settings) -> Iterator[Figure]:
         ("fields, opening and one epoch", epoch(20_000, 20), epoch(20_000, 200)),
         ("operators (10,000), checked, compiled and run", chain(1000), chain(10_000)),
     ]:
-        yield at_most(
-            "growth", f"10x the {what}", _least_seconds(large) / _least_seconds(small), "x", _TENFOLD_WITH_NOISE
-        )
-
-
-def _least_seconds(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return min(times)
+        longer, shorter = (min(wall_seconds(work) for _ in range(3)) for work in (large, small))
+        yield at_most("growth", f"10x the {what}", longer / shorter, "x", _TENFOLD_WITH_NOISE)

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import blobflow as bf
 from blobflow.runtime.devices import Gpu, get_device
-from blobflow.tools.bench.harness import Skip, require
+from blobflow.tools.bench.harness import Skip, imported
 
 TORCH_DEVICE = "cuda"
 _WARM_UP_CALLS = 3
@@ -34,9 +34,7 @@ def cupy_cuda() -> Any:
 
 def cuda_torch() -> Any:
     """The `torch` module, if it is installed and can use the GPU."""
-    require("torch", "PyTorch")
-    import torch
-
+    torch = imported("torch", "PyTorch")
     if not torch.cuda.is_available():
         raise Skip("this PyTorch has no CUDA")
     return torch

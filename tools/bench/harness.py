@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
@@ -77,6 +78,21 @@ def require(module: str, package: str) -> None:
         raise Skip(f"{package} is not installed")
 
 
+def imported(module: str, package: str) -> Any:
+    require(module, package)
+    return importlib.import_module(module)
+
+
+def require_proc() -> None:
+    if not Path("/proc/self/status").exists():
+        raise Skip("it needs Linux's /proc")
+
+
+def process_status(key: str) -> int:
+    """Returns a number from Linux's status of this process. Sizes are in KiB."""
+    return int(Path("/proc/self/status").read_text().split(f"\n{key}:")[1].split()[0])
+
+
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
     """Calls `function` in a new process, so that no contender meets another's threads, memory or warm caches."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -139,6 +155,27 @@ def rate(work: Callable[[], int], seconds: float) -> float:
     return statistics.median(rates)
 
 
+def warm_rate(
+    batches: Callable[[], Iterable[tuple[Any, Any]]], seconds: float, wait: Callable[[], object] | None = None
+) -> float:
+    """Returns the records/s of passes over batches of (images, labels). `wait` ends each pass on a GPU."""
+
+    def one_pass() -> int:
+        count = sum(len(labels) for _, labels in batches())
+        if wait:
+            wait()
+        return count
+
+    one_pass()  # untimed: it drains the batches that were prefetched during the caller's check
+    return rate(one_pass, seconds)
+
+
+def wall_seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
 def cpu_seconds(work: Callable[[], object], seconds: float) -> float:
     """Returns the CPU time of one warm call of `work`, over all threads, as the median of several rounds."""
     for _ in range(3):  # warm-up: fusion compiles only once a shape has repeated
@@ -183,6 +220,13 @@ def best_of(target: str, name: str, unit: str, trials: Sequence[tuple[str, Calla
         if figures[-1].value is None:
             return figures[-1] if figures[-1].failed else replace(figures[-1], what=name)
     return max(figures, key=_speed)
+
+
+def trials_of(
+    contender: Callable[..., float], data: object, counts: Iterable[int], noun: str, seconds: float
+) -> list[tuple[str, Callable[[], float]]]:
+    """For `best_of`: `contender(data, n, seconds)` in a new process, for each number of threads or workers."""
+    return [(f"{n} {noun}", partial(isolated, contender, data, n, seconds)) for n in sorted(set(counts))]
 
 
 def _speed(figure: Figure) -> float:

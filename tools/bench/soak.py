@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from blobflow.tools.bench.harness import Figure, Settings, Skip, at_most
+from blobflow.tools.bench.harness import Figure, Settings, at_most, process_status, require_proc
 from blobflow.tools.bench.soak_jobs import jobs
 
 _AT_ONCE = 3  # jobs that run concurrently
@@ -36,8 +36,7 @@ _MEASURES = [
 
 
 def soak(settings: Settings) -> Iterator[Figure]:
-    if not Path("/proc/self/status").exists():
-        raise Skip("it needs Linux's /proc")
+    require_proc()
     work, records, rounds = jobs(settings.folder, settings.scale), 0, 0
     parts: list[Usage] = []
     with ThreadPoolExecutor(_AT_ONCE) as pool:
@@ -62,11 +61,10 @@ def verdicts(parts: Sequence[Usage]) -> Iterator[Figure]:
 
 
 def usage() -> Usage:
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return Usage(
-        int(status["RssAnon"].split()[0]) * 1024 / 1e6,
+        process_status("RssAnon") * 1024 / 1e6,
         sys.getallocatedblocks(),
-        int(status["Threads"]),
+        process_status("Threads"),
         len(os.listdir("/proc/self/fd")),
         sum(" /" in line for line in Path("/proc/self/maps").read_text().splitlines()),
     )

@@ -35,9 +35,7 @@ class CupyEvent:
 
 @functools.cache
 def cuda_torch(original=gpu_access.cuda_torch):
-    gpu_access.require("torch", "PyTorch")
-    import torch
-
+    torch = gpu_access.imported("torch", "PyTorch")
     torch.set_num_threads(1)  # the sizes are tiny, and idle threads spin
     torch.cuda.synchronize = lambda device=None: None
     torch.from_dlpack = lambda array: torch.from_numpy(array.get())

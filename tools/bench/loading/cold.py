@@ -19,8 +19,8 @@ from blobflow.readers.io.mapping import mapped
 from blobflow.readers.io.sigbus import libc
 from blobflow.readers.loader.memory import free_bytes
 from blobflow.tools.bench.datasets import BATCH, Images
-from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, best_of, isolated
-from blobflow.tools.bench.loading.streaming import NET, SMALL, data_loader
+from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, best_of, isolated, trials_of
+from blobflow.tools.bench.loading.streaming import NET, SMALL, lmdb_loader
 
 RATE = "MB/s"
 _READ_BYTES = 4 << 20
@@ -42,8 +42,9 @@ def cold(settings: Settings) -> Iterator[Figure]:
     yield Figure("cold", 'bf.stream, shuffle="blocks"', blocks, RATE)
     yield Figure("cold", "  of the disk's better rate", 100 * blocks / disk, "%", "at least 70", blocks >= 0.7 * disk)
     ours = Figure("cold", "bf.stream, full shuffle", shuffled, RATE)
-    loaders = [(f"{n} workers", partial(isolated, _data_loader, images, n, seconds)) for n in (2, 8)]
-    peer = best_of("cold", "DataLoader, full shuffle", RATE, loaders)
+    peer = best_of(
+        "cold", "DataLoader, full shuffle", RATE, trials_of(_data_loader, images, (2, 8), "workers", seconds)
+    )
     yield from (ours, peer, against(ours, [peer], None))
 
 
@@ -109,7 +110,7 @@ def _stream(images: Images, shuffle: object, seconds: float) -> float:
 
 def _data_loader(images: Images, workers: int, seconds: float) -> float:
     warnings.filterwarnings("ignore", "This DataLoader will create")  # workers that wait for a disk need no core
-    loader = data_loader(images, workers, "cpu")
+    loader = lmdb_loader(images, workers)
     return _epoch(images, lambda: (labels.numpy().copy() for _, labels in loader), seconds)
 
 

@@ -1,6 +1,5 @@
 """S7's JPEGs, only decoded onto the GPU: by blobflow, which calls nvJPEG directly, and by nvImageCodec."""
 
-import importlib
 import random
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,17 @@ import blobflow as bf
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench.datasets import on_host
 from blobflow.tools.bench.gpu_access import cupy_cuda, require_gpu, wait_for_results
-from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, attempt, isolated, rate, require
+from blobflow.tools.bench.harness import (
+    Figure,
+    Settings,
+    WrongResult,
+    against,
+    attempt,
+    imported,
+    isolated,
+    rate,
+    warm_rate,
+)
 from blobflow.tools.bench.loading.images import IMAGES, s7_photos
 from blobflow.tools.bench.photos import Photos, check_tint
 
@@ -33,22 +42,14 @@ def decoders(settings: Settings) -> Iterator[Figure]:
 
 def _ours(photos: Photos, batch_size: int, seconds: float) -> float:
     with bf.stream(photos.path, "gpu", image="decode", batch_size=batch_size, shuffle=True) as stream:
-
-        def epoch() -> int:
-            count = sum(len(batch["label"]) for batch in stream)
-            wait_for_results()
-            return count
-
         for batch in stream:
             check_tint(on_host(batch["image"][0]), int(on_host(batch["label"]).flat[0]))
-        epoch()  # untimed: it drains the batches prefetched during the check
-        return rate(epoch, seconds)
+        return warm_rate(lambda: ((batch["image"], batch["label"]) for batch in stream), seconds, wait_for_results)
 
 
 def _nvimagecodec(photos: Photos, batch_size: int, count: int, hardware_share: float, seconds: float) -> float:
     """Times nvImageCodec on files already in memory, which favours it. Each epoch shuffles them into new batches."""
-    require("nvidia.nvimgcodec", "nvImageCodec")
-    nvimgcodec, cuda = importlib.import_module("nvidia.nvimgcodec"), cupy_cuda()
+    nvimgcodec, cuda = imported("nvidia.nvimgcodec", "nvImageCodec"), cupy_cuda()
     backends = [nvimgcodec.Backend(nvimgcodec.BackendKind.HW_GPU_ONLY, load_hint=hardware_share)]
     if hardware_share < 1:
         backends.append(nvimgcodec.Backend(nvimgcodec.BackendKind.CPU_ONLY))

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,9 +17,9 @@ from blobflow.proto.example_pb2 import Feature
 from blobflow.readers.formats.databases.lmdb_store import write_lmdb
 from blobflow.readers.formats.databases.minidb import write_minidb
 from blobflow.runtime.ir.values import Array
-from blobflow.tools.bench.harness import require
+from blobflow.tools.bench.harness import imported
 from blobflow.tools.bench.loading import format_peers as peers
-from blobflow.tools.bench.loading.sources import bytes_feature, int_feature, write_tfrecord
+from blobflow.tools.bench.loading.sources import as_npy, bytes_feature, int_feature, write_samples, write_tfrecord
 from blobflow.tools.bench.photos import scene
 
 
@@ -101,10 +100,7 @@ def _write(path: Path, records: Sequence[bytes]) -> None:
     keyed = [(b"%08d" % i, record) for i, record in enumerate(records)]
     if path.suffix != ".leveldb":
         return (write_lmdb if path.suffix == ".lmdb" else write_minidb)(path, keyed)
-    require("plyvel", "plyvel")
-    import plyvel
-
-    with plyvel.DB(str(path), create_if_missing=True) as db:
+    with imported("plyvel", "plyvel").DB(str(path), create_if_missing=True) as db:
         for key, record in keyed:
             db.put(key, record)
 
@@ -171,20 +167,10 @@ def _packed(path: Path, form: str) -> Path:
     return path
 
 
-def _saved(array: Array) -> bytes:
-    np.save(file := io.BytesIO(), array)
-    return file.getvalue()
-
-
 def _tar(path: Path, form: str, s: Sizes) -> Case:
     extension, rows = form[:3].lower(), _rows(s._replace(records=s.records // 2), np.float32)
-    files = _images(s, form) if form == "PNG" else [b" ".join(_words(x)) if form == "txt" else _saved(x) for x in rows]
-    with tarfile.open(path, "w") as archive:
-        for i, file in enumerate(files):
-            for name, data in ((f"{i}.cls", b"%d" % i), (f"{i}.{extension}", file)):
-                member = tarfile.TarInfo(name)
-                member.size = len(data)
-                archive.addfile(member, io.BytesIO(data))
+    files = _images(s, form) if form == "PNG" else [b" ".join(_words(x)) if form == "txt" else as_npy(x) for x in rows]
+    write_samples(path, extension, files)
     image = "decode" if form == "PNG" else None
     dali = partial(peers.dali, len(files), "webdataset", image, paths=str(path), ext=[extension, "cls"])
     others = {"tarfile": partial(peers.members, path)} if "gzip" in form else {"DALI, as bytes": dali}

@@ -15,7 +15,7 @@ from blobflow.proto import CaffeDatum
 from blobflow.proto.example_pb2 import Example, Feature
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import encode_argument
-from blobflow.tools.bench.harness import cpu_seconds, require
+from blobflow.tools.bench.harness import cpu_seconds, imported, require
 
 BATCH, CROP = 100, 56
 
@@ -84,9 +84,7 @@ def numpy(arrays: Callable[[], dict[str, Array]], seconds: float, _: object) -> 
 
 
 def loader(samples: Any, seconds: float, _: object) -> float:
-    require("torch", "PyTorch")
-    import torch
-
+    torch = imported("torch", "PyTorch")
     torch.set_num_threads(1)
     batches = torch.utils.data.DataLoader(samples, BATCH, shuffle=True)
     return cpu_seconds(lambda: sum(1 for _ in batches), seconds)
@@ -132,9 +130,7 @@ def dali_examples(count: int, path: Path, kind: str, image: str | None, seconds:
 
 
 def tf_data(path: Path, form: str, seconds: float, _: object) -> float:
-    require("tensorflow", "TensorFlow")
-    import tensorflow as tf
-
+    tf = imported("tensorflow", "TensorFlow")
     dtype = tf.float32 if "floats" in form else tf.int64 if "integers" in form else tf.string
     features = {"image": tf.io.RaggedFeature(dtype), "label": tf.io.FixedLenFeature((), tf.int64)}
     data = tf.data.TFRecordDataset(str(path), "GZIP" * ("gzip" in form)).shuffle(BATCH).batch(BATCH)

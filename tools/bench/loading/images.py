@@ -1,6 +1,5 @@
 """S6 and S7: a folder of JPEGs, shuffled, cropped at random to 224, flipped and normalised. And a `map=` function."""
 
-import importlib
 import itertools
 import math
 import os
@@ -14,6 +13,7 @@ import numpy as np
 import blobflow as bf
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench import gpu_access
+from blobflow.tools.bench.datasets import RECORDS
 from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, wait_for_results
 from blobflow.tools.bench.harness import (
     Figure,
@@ -23,11 +23,14 @@ from blobflow.tools.bench.harness import (
     at_least,
     attempt,
     best_of,
+    imported,
     isolated,
     rate,
     require,
+    trials_of,
+    warm_rate,
 )
-from blobflow.tools.bench.loading.streaming import RECORDS
+from blobflow.tools.bench.loading.streaming import data_loader
 from blobflow.tools.bench.photos import MEAN, SIZE, STD, Photos
 
 IMAGES = "images/s"
@@ -36,16 +39,9 @@ _WHOLE, _CROP = "decode, then crop", "decode the crop"  # DALI's two ways
 
 
 def s6(settings: Settings) -> Iterator[Figure]:
-    photos, seconds, cores = (
-        Photos.in_folder(settings.folder, 1024 * settings.scale),
-        settings.seconds,
-        default_threads(),
-    )
+    photos, seconds = Photos.in_folder(settings.folder, 1024 * settings.scale), settings.seconds
     dali = [(way, partial(isolated, _dali, photos, CPU_BATCH, way, None, seconds)) for way in (_WHOLE, _CROP)]
-    loaders = [
-        (f"{n} workers", partial(isolated, _data_loader, photos, CPU_BATCH, n, False, seconds))
-        for n in sorted({1, cores})
-    ]
+    loaders = trials_of(partial(_data_loader, CPU_BATCH, False), photos, (1, default_threads()), "workers", seconds)
     peers = [
         best_of("S6", "DALI", IMAGES, dali),
         best_of("S6", "tf.data", IMAGES, [("", partial(isolated, _tf_data, photos, seconds))]),
@@ -74,7 +70,8 @@ def s7(settings: Settings) -> Iterator[Figure]:
     for what, cache, floor in (("bf.stream on the GPU", 0, 15_000), ("bf.stream with cache, later epochs", 1, 150_000)):
         ours.append(at_least(attempt("S7", what, IMAGES, trial(_stream, "gpu", cache)), floor))
         yield ours[-1]
-    yield (loader := attempt("S7", f"DataLoader ({workers} workers)", IMAGES, trial(_data_loader, workers, True)))
+    measure = partial(isolated, _data_loader, batch, True, photos, workers, settings.seconds)
+    yield (loader := attempt("S7", f"DataLoader ({workers} workers)", IMAGES, measure))
     yield from (against(figure, [loader], None, f"  {figure.what}, against it") for figure in ours)
     shares = [(f"{share:.0%} in hardware", trial(_dali, _CROP, share)) for share in (0.65, 0.9)]
     yield (dali := best_of("S7", "DALI", IMAGES, shares))
@@ -84,16 +81,12 @@ def s7(settings: Settings) -> Iterator[Figure]:
 def _stream(photos: Photos, size: int, device: str, cache: int, seconds: float) -> float:
     with bf.stream(photos.path, device, image="train", size=SIZE, batch_size=size, shuffle=True, cache=cache) as stream:
 
-        def epoch() -> int:
-            count = sum(len(batch["label"]) for batch in stream)
-            if device == "gpu":
-                wait_for_results()
-            return count
+        def batches() -> Iterator[tuple[Any, Any]]:
+            return ((batch["image"], batch["label"]) for batch in stream)
 
         for _ in range(2):
-            photos.check((batch["image"], batch["label"]) for batch in stream)
-        epoch()  # untimed: it drains the batches prefetched during the check
-        return rate(epoch, seconds)
+            photos.check(batches())
+        return warm_rate(batches, seconds, wait_for_results if device == "gpu" else None)
 
 
 def _dali(photos: Photos, size: int, way: str, hardware_share: float | None, seconds: float) -> float:
@@ -119,18 +112,13 @@ def _dali(photos: Photos, size: int, way: str, hardware_share: float | None, sec
     def batches(count: int = math.ceil(photos.count / size)) -> Iterator[tuple[Any, Any]]:
         return (pipeline.run() for _ in range(count))  # each call returns once its batch is complete
 
-    def epoch() -> int:
-        return sum(len(labels) for _, labels in batches())
-
     photos.check(([np.array(image) for image in x.as_cpu()], np.array(label.as_tensor())) for x, label in batches(4))
-    epoch()
-    return rate(epoch, seconds)
+    return warm_rate(batches, seconds)
 
 
 def _tf_data(photos: Photos, seconds: float) -> float:
-    require("tensorflow", "TensorFlow")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    import tensorflow as tf
+    tf = imported("tensorflow", "TensorFlow")
 
     def load(path: Any, label: Any) -> tuple[Any, Any]:
         data = tf.io.read_file(path)
@@ -180,23 +168,13 @@ def _window(width: int, height: int) -> tuple[int, int, int, int]:
             return left, top, left + across, top + down
 
 
-def _loader(dataset: Any, size: int, workers: int, **options: Any) -> Any:
-    require("torch", "PyTorch")
-    import torch
-
-    torch.set_num_threads(1)
-    options |= {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
-    return torch.utils.data.DataLoader(dataset, size, num_workers=workers, **options)
-
-
-def _data_loader(photos: Photos, size: int, workers: int, on_gpu: bool, seconds: float) -> float:
+def _data_loader(size: int, on_gpu: bool, photos: Photos, workers: int, seconds: float) -> float:
     require("PIL", "Pillow")
-    require("torch", "PyTorch")
-    torch = cuda_torch() if on_gpu else importlib.import_module("torch")
+    torch = cuda_torch() if on_gpu else imported("torch", "PyTorch")
     device, dataset = gpu_access.TORCH_DEVICE if on_gpu else "cpu", _Pictures(photos)
     # One long epoch, as a real data set has, so that the workers are not measured while they start or drain.
     sampler = torch.utils.data.RandomSampler(dataset, num_samples=1 << 40)
-    loaded = iter(_loader(dataset, size, workers, sampler=sampler, pin_memory=on_gpu))
+    loaded = iter(data_loader(dataset, size, workers, sampler=sampler, pin_memory=on_gpu))
     mean, scale = (torch.from_numpy(array[:, None, None]).to(device) for array in (MEAN, 1 / STD))
 
     def batches() -> Iterator[tuple[Any, Any]]:
@@ -204,15 +182,8 @@ def _data_loader(photos: Photos, size: int, workers: int, on_gpu: bool, seconds:
             x = pixels.to(device, non_blocking=True).permute(0, 3, 1, 2)
             yield x.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean).mul_(scale), labels
 
-    def some() -> int:
-        count = sum(len(labels) for _, labels in batches())
-        if on_gpu:
-            torch.cuda.synchronize()
-        return count
-
     photos.check(batches())
-    some()
-    return rate(some, seconds)
+    return warm_rate(batches, seconds, torch.cuda.synchronize if on_gpu else None)
 
 
 def mapped(settings: Settings) -> Iterator[Figure]:
@@ -222,10 +193,7 @@ def mapped(settings: Settings) -> Iterator[Figure]:
         ("a large map= function", _noise, 2_048, (3, 128, 128)),
     ):
         records = _Mapped(function, max(MAPPED_BATCH, int(count * settings.scale)), shape)
-        loaders = [
-            (f"{n} workers", partial(isolated, _mapped_loader, records, n, settings.seconds))
-            for n in (0, default_threads())
-        ]
+        loaders = trials_of(_mapped_loader, records, (0, default_threads()), "workers", settings.seconds)
         peer = best_of("map", "DataLoader", RECORDS, loaders)
         ours = Figure("map", f"bf.stream, {what}", isolated(_mapped_stream, records, settings.seconds), RECORDS)
         yield from (peer, ours, against(ours, [peer], None))
@@ -273,4 +241,5 @@ def _mapped_stream(records: _Mapped, seconds: float) -> float:
 
 def _mapped_loader(records: _Mapped, workers: int, seconds: float) -> float:
     records.load()
-    return _checked_rate(_loader(records, MAPPED_BATCH, workers, shuffle=True), seconds)
+    imported("torch", "PyTorch").set_num_threads(1)
+    return _checked_rate(data_loader(records, MAPPED_BATCH, workers, shuffle=True), seconds)

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.tools.bench.datasets import BATCH, Images
+from blobflow.tools.bench.datasets import BATCH, RECORDS, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, in_caffe2, isolated, rate
 
-RECORDS = "records/s"
 CAPACITIES = (1024, 8192)  # in records
 
 OPEN = """

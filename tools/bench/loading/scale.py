@@ -16,7 +16,7 @@ import numpy as np
 from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.readers.formats.databases.lmdb_store import new_lmdb
 from blobflow.readers.formats.databases.minidb import write_minidb
-from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, at_most
+from blobflow.tools.bench.harness import Figure, Settings, WrongResult, at_most, require_proc
 from blobflow.tools.bench.loading.sources import sentences, write_tfrecord
 
 _SHARDS = 1000
@@ -45,8 +45,7 @@ print(json.dumps([records, files, memory]))
 
 
 def scale(settings: Settings) -> Iterator[Figure]:
-    if not Path("/proc/self/status").exists():
-        raise Skip("it needs Linux's /proc")
+    require_proc()
     each = max(100, int(10_000 * settings.scale))
     count, folder = each * _SHARDS, settings.folder / "scale"
     folder.mkdir(exist_ok=True)

@@ -14,9 +14,20 @@ import blobflow as bf
 from blobflow.proto.example_pb2 import Example, Feature
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.transforms.sample_context import default_threads
-from blobflow.tools.bench.datasets import BATCH, MEAN, STD, Images
-from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, isolated, rate, require
-from blobflow.tools.bench.loading.streaming import NET, RECORDS, SMALL, dali_rate
+from blobflow.tools.bench.datasets import BATCH, MEAN, RECORDS, STD, Images
+from blobflow.tools.bench.harness import (
+    Figure,
+    Settings,
+    WrongResult,
+    against,
+    best_of,
+    imported,
+    isolated,
+    rate,
+    require,
+    trials_of,
+)
+from blobflow.tools.bench.loading.streaming import NET, SMALL, dali_rate, data_loader
 
 DECLARATION = f"""
 var {{ name: "reader"  kind: READER
@@ -31,9 +42,9 @@ def s5(settings: Settings) -> Iterator[Figure]:
         images.path,
         ({"image": bytes_feature(images.pixels(i).tobytes()), "label": int_feature([i])} for i in range(images.count)),
     )
-    seconds, threads = settings.seconds, sorted({1, default_threads()})
-    dali = [(f"{n} threads, no checksums", partial(isolated, _dali, images, n, seconds)) for n in threads]
-    tf_data = [(f"{n} parallel calls", partial(isolated, _tf_data, images, n, seconds)) for n in threads]
+    seconds, threads = settings.seconds, (1, default_threads())
+    dali = trials_of(_dali, images, threads, "threads, no checksums", seconds)
+    tf_data = trials_of(_tf_data, images, threads, "parallel calls", seconds)
     peers = [best_of("S5", "DALI", RECORDS, dali), best_of("S5", "tf.data", RECORDS, tf_data)]
     ours = Figure("S5", "bf.stream on the CPU", isolated(_stream, images, seconds), RECORDS)
     yield from (*peers, ours, against(ours, peers, 10))
@@ -45,38 +56,18 @@ def sources(settings: Settings) -> Iterator[Figure]:
     text, tar = settings.folder / "text.tfrecord", settings.folder / "samples.tar"
     write_tfrecord(text, sentences(count))
     write_tar(tar, Images(tar, count, SMALL))
-    workers, threads = sorted({0, default_threads()}), sorted({1, default_threads()})
-    cases: list[tuple[str, Callable[[], Any], str, list[tuple[str, Callable[[], float]]]]] = [
-        (
-            "a TFRecord of text and ragged tokens",
-            partial(str, text),
-            "tf.data",
-            _trials(_tf_text, text, threads, "parallel calls", seconds),
-        ),
-        (
-            "a dict of arrays",
-            partial(_arrays, count),
-            "DataLoader",
-            _trials(_batched_loader, count, workers, "workers", seconds),
-        ),
-        ("a tar of npy and cls", partial(str, tar), "DALI", _trials(_dali_tar, tar, threads, "threads", seconds)),
-        (
-            "an object with __getitem__",
-            partial(Samples, count),
-            "DataLoader",
-            _trials(_loader, count, workers, "workers", seconds),
-        ),
-    ]
-    for what, source, name, trials in cases:
+    workers, threads = (0, default_threads()), (1, default_threads())
+    tf_text = trials_of(_tf_text, text, threads, "parallel calls", seconds)
+    by_batch, by_sample = (trials_of(peer, count, workers, "workers", seconds) for peer in (_batched_loader, _loader))
+    for what, source, name, trials in [
+        ("a TFRecord of text and ragged tokens", partial(str, text), "tf.data", tf_text),
+        ("a dict of arrays", partial(_arrays, count), "DataLoader", by_batch),
+        ("a tar of npy and cls", partial(str, tar), "DALI", trials_of(_dali_tar, tar, threads, "threads", seconds)),
+        ("an object with __getitem__", partial(Samples, count), "DataLoader", by_sample),
+    ]:
         peer = best_of("sources", f"{what}: {name}", RECORDS, trials)
         ours = Figure("sources", f"{what}: bf.stream", isolated(_plain, source, count, seconds), RECORDS)
         yield from (peer, ours, against(ours, [peer], None))
-
-
-def _trials(
-    peer: Callable[..., float], data: object, counts: list[int], noun: str, seconds: float
-) -> list[tuple[str, Callable[[], float]]]:
-    return [(f"{n} {noun}", partial(isolated, peer, data, n, seconds)) for n in counts]
 
 
 def bytes_feature(value: bytes) -> Feature:
@@ -114,13 +105,22 @@ def write_tfrecord(path: Path, examples: Iterable[dict[str, Feature]]) -> None:
 
 
 def write_tar(path: Path, images: Images) -> None:
+    write_samples(path, "npy", (as_npy(images.pixels(i)) for i in range(images.count)), "08")
+
+
+def write_samples(path: Path, extension: str, files: Iterable[bytes], digits: str = "") -> None:
+    """Writes a tar in which sample i is a file and the label i. `digits` is the format of i in their names."""
     with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
-        for i in range(images.count):
-            np.save(array := io.BytesIO(), images.pixels(i))
-            for extension, data in (("cls", b"%d" % i), ("npy", array.getvalue())):
-                member = tarfile.TarInfo(f"{i:08}.{extension}")
+        for i, file in enumerate(files):
+            for suffix, data in (("cls", b"%d" % i), (extension, file)):
+                member = tarfile.TarInfo(f"{i:{digits}}.{suffix}")
                 member.size = len(data)
                 archive.addfile(member, io.BytesIO(data))
+
+
+def as_npy(array: Array) -> bytes:
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
 
 
 def _arrays(count: int) -> dict[str, Array]:
@@ -190,9 +190,7 @@ def _dali_tar(path: Path, threads: int, seconds: float) -> float:
 
 def _examples(path: Path, calls: int, parse: Callable[[Any, Any], Any]) -> Any:
     """Returns a tf.data pipeline that parses a batch at a time, which is its fast path."""
-    require("tensorflow", "TensorFlow")
-    import tensorflow as tf
-
+    tf = imported("tensorflow", "TensorFlow")
     batches = tf.data.TFRecordDataset(str(path), buffer_size=1 << 22).shuffle(SHUFFLE_BUFFER, seed=0).batch(BATCH)
     return batches.map(lambda records: parse(tf, records), num_parallel_calls=calls).prefetch(4)
 
@@ -223,19 +221,15 @@ def _tf_text(path: Path, calls: int, seconds: float) -> float:
     return _checked_rate(lambda: (batch[0] for batch in data.as_numpy_iterator()), None, seconds)
 
 
-def _loader(count: int, workers: int, seconds: float, batched: bool = False) -> float:
-    require("torch", "PyTorch")
-    import torch
-
-    torch.set_num_threads(1 if workers else torch.get_num_threads())
-    options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
-    if batched:  # a TensorDataset takes a whole batch's indices at once
-        data = torch.utils.data.TensorDataset(*map(torch.from_numpy, _arrays(count).values()))
-        sampler = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(data), BATCH, drop_last=False)
-        loader = torch.utils.data.DataLoader(data, None, sampler=sampler, num_workers=workers, **options)
-    else:
-        loader = torch.utils.data.DataLoader(Samples(count), BATCH, shuffle=True, num_workers=workers, **options)
-    return _checked_rate(lambda: (batch[1 if batched else "label"] for batch in loader), count, seconds)
+def _loader(count: int, workers: int, seconds: float) -> float:
+    loader = data_loader(Samples(count), BATCH, workers, shuffle=True)
+    return _checked_rate(lambda: (batch["label"] for batch in loader), count, seconds)
 
 
-_batched_loader = partial(_loader, batched=True)
+def _batched_loader(count: int, workers: int, seconds: float) -> float:
+    """Times a TensorDataset, which takes a whole batch's indices at once."""
+    torch = imported("torch", "PyTorch")
+    data = torch.utils.data.TensorDataset(*map(torch.from_numpy, _arrays(count).values()))
+    sampler = torch.utils.data.BatchSampler(torch.utils.data.RandomSampler(data), BATCH, drop_last=False)
+    loader = data_loader(data, None, workers, sampler=sampler)
+    return _checked_rate(lambda: (labels for _, labels in loader), count, seconds)

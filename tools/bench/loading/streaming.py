@@ -13,11 +13,23 @@ import numpy as np
 import blobflow as bf
 from blobflow.runtime.transforms.sample_context import default_threads
 from blobflow.tools.bench import gpu_access
-from blobflow.tools.bench.datasets import BATCH, MEAN, STD, Images
+from blobflow.tools.bench.datasets import BATCH, MEAN, RECORDS, STD, Images
 from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, wait_for_results
-from blobflow.tools.bench.harness import Figure, Settings, against, at_least, attempt, best_of, isolated, rate, require
+from blobflow.tools.bench.harness import (
+    Figure,
+    Settings,
+    against,
+    at_least,
+    attempt,
+    best_of,
+    imported,
+    isolated,
+    rate,
+    require,
+    trials_of,
+    warm_rate,
+)
 
-RECORDS = "records/s"
 SMALL, LARGE = (3, 32, 32), (3, 224, 224)
 
 NET = f"""
@@ -44,9 +56,7 @@ def s1(settings: Settings) -> Iterator[Figure]:
         for threads in sorted({1, cores})
         for way in ("crop_mirror_normalize", "arithmetic")
     ]
-    loaders = [
-        (f"{n} workers", partial(isolated, _data_loader, images, n, "cpu", seconds)) for n in sorted({0, 1, cores})
-    ]
+    loaders = trials_of(_data_loader, images, (0, 1, cores), "workers", seconds)
     peers = [best_of("S1", "DALI", RECORDS, dali), best_of("S1", "DataLoader", RECORDS, loaders)]
     ours = Figure("S1", "bf.stream on the CPU", isolated(stream_rate, images, "cpu", False, seconds), RECORDS)
     yield from (*peers, ours, against(ours, peers, 8))
@@ -105,15 +115,8 @@ def stream_rate(images: Images, device: str, to_torch: bool, seconds: float, **k
             for batch in stream:
                 yield (convert(batch["x"]), convert(batch["label"])) if convert else (batch["x"], batch["label"])
 
-        def epoch() -> int:
-            count = sum(len(labels) for _, labels in batches())
-            if device == "gpu":
-                wait_for_results()
-            return count
-
         images.check(batches())
-        epoch()  # untimed: it drains the batches prefetched during the check
-        return rate(epoch, seconds)
+        return warm_rate(batches, seconds, wait_for_results if device == "gpu" else None)
 
 
 def _workspace(images: Images, seconds: float) -> float:
@@ -198,38 +201,32 @@ def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
     return like.new(like._typed_storage()._new_shared(math.prod(shape))).resize_(shape)
 
 
-def data_loader(images: Images, workers: int, device: str, endless: bool = False) -> Any:
-    """A DataLoader of the pixels as they are stored, and the labels. An endless one joins its epochs into one."""
-    require("torch", "PyTorch")
-    import torch
+def data_loader(dataset: Any, size: int | None, workers: int, **options: Any) -> Any:
+    """A PyTorch DataLoader whose workers, if it has any, last for all epochs and have one thread each."""
+    torch = imported("torch", "PyTorch")
+    if workers:
+        torch.set_num_threads(1)
+        options |= {"persistent_workers": True, "multiprocessing_context": "fork"}
+    return torch.utils.data.DataLoader(dataset, size, num_workers=workers, **options)
 
-    torch.set_num_threads(1 if workers else torch.get_num_threads())
-    records = _Records(images)
-    options = {"persistent_workers": True, "multiprocessing_context": "fork"} if workers else {}
-    return torch.utils.data.DataLoader(
-        records,
-        BATCH,
-        sampler=torch.utils.data.RandomSampler(records, num_samples=1 << 40 if endless else None),
-        num_workers=workers,
-        pin_memory=device == "cuda",
-        collate_fn=tuple,
-        **options,
-    )
+
+def lmdb_loader(images: Images, workers: int, pinned: bool = False, endless: bool = False) -> Any:
+    """A DataLoader of the pixels as they are stored, and the labels. An endless one joins its epochs into one."""
+    torch, records = imported("torch", "PyTorch"), _Records(images)
+    sampler = torch.utils.data.RandomSampler(records, num_samples=1 << 40 if endless else None)
+    return data_loader(records, BATCH, workers, sampler=sampler, pin_memory=pinned, collate_fn=tuple)
 
 
 def _best_loader(images: Images, worker_counts: Sequence[int], seconds: float) -> float:
     """Returns DataLoader's best rate onto the GPU. The settings share a process, since PyTorch is slow to start."""
     cuda_torch()
-    return max(_data_loader(images, workers, "cuda", seconds) for workers in worker_counts)
+    return max(_data_loader(images, workers, seconds, on_gpu=True) for workers in worker_counts)
 
 
-def _data_loader(images: Images, workers: int, device: str, seconds: float) -> float:
+def _data_loader(images: Images, workers: int, seconds: float, on_gpu: bool = False) -> float:
     """Times DataLoader over one long epoch, so that its workers are not measured while they start or drain."""
-    loaded = iter(data_loader(images, workers, device, endless=True))
-    import torch
-
-    on_gpu = device == "cuda"
-    device = gpu_access.TORCH_DEVICE if on_gpu else device
+    torch, device = imported("torch", "PyTorch"), gpu_access.TORCH_DEVICE if on_gpu else "cpu"
+    loaded = iter(lmdb_loader(images, workers, pinned=on_gpu, endless=True))
     mean, scale = torch.from_numpy(MEAN).to(device), torch.from_numpy(1 / STD).to(device)
 
     def batches() -> Iterator[tuple[Any, Any]]:
@@ -239,12 +236,5 @@ def _data_loader(images: Images, workers: int, device: str, seconds: float) -> f
                 labels.to(device, non_blocking=True),
             )
 
-    def some() -> int:
-        count = sum(len(labels) for _, labels in batches())
-        if on_gpu:
-            torch.cuda.synchronize()
-        return count
-
     images.check(batches(), exactly_once=False)
-    some()
-    return rate(some, seconds)
+    return warm_rate(batches, seconds, torch.cuda.synchronize if on_gpu else None)

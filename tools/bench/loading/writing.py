@@ -8,10 +8,8 @@ import numpy as np
 
 import blobflow as bf
 from blobflow.runtime.ir.values import Array
-from blobflow.tools.bench.datasets import BATCH, Images
+from blobflow.tools.bench.datasets import BATCH, RECORDS, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, isolated, rate
-
-RECORDS = "records/s"
 
 Write = Callable[[Path, Array, Array], None]
 
