@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from blobflow.operators.images.codecs.headers import MAX_PIXELS, Header, read_header
 from blobflow.operators.images.encoded import Encoded
@@ -21,7 +20,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.images.listings import is_image
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.opening import open_records, wants_raw
-from blobflow.readers.formats.parsing.base import PEEKED, Fields
+from blobflow.readers.formats.parsing.base import PEEKED, Fields, parsed_or_empty
 from blobflow.readers.formats.registry import DATA_SETS, check_db_type, container_of, format_of
 from blobflow.readers.stores.store import picked
 from blobflow.runtime.devices import CPU
@@ -139,11 +138,8 @@ def _overridden(field: Field, ragged: bool, default: str | None) -> Field:
 
 
 def _is_saved_blob(record: bytes) -> bool:
-    try:
-        blob = BlobProto.FromString(record)
-        return blob.type in ("Tensor", "DBReader") or str(blob.type).startswith("std::")
-    except DecodeError:
-        return False
+    blob = parsed_or_empty(BlobProto, record)
+    return blob.type in ("Tensor", "DBReader") or str(blob.type).startswith("std::")
 
 
 def header_of(string: Any) -> Header | None:

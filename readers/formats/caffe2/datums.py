@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from blobflow.proto import CaffeDatum
 from blobflow.proto.errors import DataError
-from blobflow.readers.formats.parsing.base import ExtraField, Fields, Parser
+from blobflow.readers.formats.parsing.base import ExtraField, Fields, Parser, parsed_or_empty
 from blobflow.readers.formats.parsing.named import image_and_label, narrowed, one_string, shaped
 from blobflow.readers.formats.parsing.optional_lists import OptionalListFormat
 from blobflow.readers.stores.store import Ranges, Store
@@ -25,10 +24,7 @@ class DatumFormat(OptionalListFormat):
     direct_fields = 2  # as in Caffe2, the image and the label
 
     def members(self, record: bytes) -> Mapping[str, Any]:
-        try:
-            datum = CaffeDatum.FromString(record)
-        except DecodeError:
-            datum = CaffeDatum()
+        datum = parsed_or_empty(CaffeDatum, record)
         if not (datum.data or datum.float_data):
             raise DataError(f"the record's {len(record)} bytes are not a Caffe Datum with data")
         second = {"float_data": np.array(datum.float_data, np.float32)} if datum.data and datum.float_data else {}

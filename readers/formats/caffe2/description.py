@@ -5,12 +5,10 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from google.protobuf.message import DecodeError
-
 from blobflow.proto import VarDef
 from blobflow.proto.errors import DataError, NetWarning, listed
 from blobflow.proto.written_pb2 import DatasetDef, RecordNotes
-from blobflow.readers.formats.parsing.base import Fields
+from blobflow.readers.formats.parsing.base import Fields, parsed_or_empty
 from blobflow.readers.stores.store import Store
 from blobflow.runtime.op.declarations import declared_spec, field_def
 
@@ -35,10 +33,7 @@ class Description:
 
 def notes_in(record: bytes) -> RecordNotes:
     """Returns the metadata that `bf.Writer` added to a record. It is empty if the record does not parse."""
-    try:
-        return RecordNotes.FromString(record)
-    except DecodeError:
-        return RecordNotes()
+    return parsed_or_empty(RecordNotes, record)
 
 
 def has_checksums(store: Store) -> bool:
@@ -76,10 +71,7 @@ def _description_in(store: Store) -> Description | None:
     notes = notes_in(store.value(0) if len(store) else b"")
     if not notes.HasField("dataset"):
         return None
-    try:
-        dataset = DatasetDef.FromString(notes.dataset if zlib.crc32(notes.dataset) == notes.dataset_checksum else b"")
-    except DecodeError:
-        dataset = DatasetDef()
+    dataset = parsed_or_empty(DatasetDef, notes.dataset if zlib.crc32(notes.dataset) == notes.dataset_checksum else b"")
     if dataset.version > VERSION:
         raise DataError(
             f"{store.name} has format version {dataset.version}, and this blobflow reads up to version {VERSION}",

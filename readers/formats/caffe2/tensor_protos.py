@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from google.protobuf import unknown_fields
-from google.protobuf.message import DecodeError
 
 from blobflow.proto import CaffeDatum, TensorProtos
 from blobflow.proto.errors import DataError, counted
@@ -24,6 +23,7 @@ from blobflow.readers.formats.parsing.base import (
     RecordFormat,
     check_fields,
     completed,
+    parsed_or_empty,
 )
 from blobflow.readers.stores.store import Ranges, Store, picked
 from blobflow.runtime.ir.spec import Field
@@ -40,10 +40,7 @@ def encode(*arrays: Array) -> bytes:
 
 def decode(record: bytes) -> tuple[Fields, list[Array]]:
     """Decodes a record with the protobuf library, which is the reference for the kernel."""
-    try:
-        tensors = TensorProtos.FromString(record).protos
-    except DecodeError:
-        tensors = None
+    tensors = parsed_or_empty(TensorProtos, record).protos
     if not tensors:
         if is_datum(record):
             raise DataError("the record is a Caffe Datum, not a TensorProtos")
@@ -61,19 +58,8 @@ def decode(record: bytes) -> tuple[Fields, list[Array]]:
 
 
 def is_datum(record: bytes) -> bool:
-    try:
-        datum = CaffeDatum.FromString(record)
-    except DecodeError:
-        return False
+    datum = parsed_or_empty(CaffeDatum, record)
     return bool(datum.data or datum.float_data) and not len(unknown_fields.UnknownFieldSet(datum))
-
-
-def has_tensors(record: bytes) -> bool:
-    """Whether it parses as a TensorProtos, even if the tensors are faulty."""
-    try:
-        return bool(TensorProtos.FromString(record).protos)
-    except DecodeError:
-        return False
 
 
 def holds_messages(store: Store) -> type[TensorProtos | CaffeDatum] | None:

@@ -1,19 +1,16 @@
 """Chooses the record format of a key-value database from its values, or says what undecodable values look like."""
 
-import contextlib
 import re
 from collections import Counter
 
-from google.protobuf.message import DecodeError
-
-from blobflow.proto import CaffeDatum
+from blobflow.proto import CaffeDatum, TensorProtos
 from blobflow.proto.errors import DataError
 from blobflow.proto.example_pb2 import Example, Feature
 from blobflow.proto.file_types import HEAD_BYTES, NPY, NPZ, PLAIN_TEXT, by_signature, compression_of, looks_like
 from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.readers.formats.caffe2.description import description_of, has_checksums
-from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat, has_tensors, holds_messages
-from blobflow.readers.formats.parsing.base import PEEKED, RAW_HINT, RecordFormat
+from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat, holds_messages
+from blobflow.readers.formats.parsing.base import PEEKED, RAW_HINT, RecordFormat, parsed_or_empty
 from blobflow.readers.stores.store import Store
 
 _IMAGE = by_signature("", b"\x89PNG")
@@ -41,7 +38,7 @@ def _refuse_foreign_records(store: Store) -> None:
     kinds = Counter[str]()
     for i in ids:
         value = store.value(i)
-        if not (kind := appearance(value)) and has_tensors(value):
+        if not (kind := appearance(value)) and parsed_or_empty(TensorProtos, value).protos:
             return
         kinds[kind or ""] += 1
     if ids:
@@ -75,7 +72,5 @@ def appearance(value: bytes) -> str | None:
 
 
 def _is_example(value: bytes) -> bool:
-    with contextlib.suppress(DecodeError):
-        entries = Example.FromString(value).features.entry
-        return bool(entries) and all(e.key and Feature.FromString(e.feature).WhichOneof("kind") for e in entries)
-    return False
+    entries = parsed_or_empty(Example, value).features.entry
+    return bool(entries) and all(e.key and parsed_or_empty(Feature, e.feature).WhichOneof("kind") for e in entries)

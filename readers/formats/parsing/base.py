@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Self, TypeAlias, TypeVar
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from blobflow.proto import TensorProto
 from blobflow.proto.errors import DataError, counted, named
@@ -19,6 +19,7 @@ from blobflow.runtime.ir.values import Array, Value
 Fields: TypeAlias = tuple[Field, ...]
 Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Array]
 R = TypeVar("R", bound=Sized)
+M = TypeVar("M", bound=Message)
 
 PEEKED = 64  # the most records that are looked at to learn the fields
 RAW_HINT = (
@@ -145,6 +146,14 @@ class RecordFormat(ABC):
     def is_text(self, field: Field) -> bool:
         """Whether the field's strings are known to be UTF-8."""
         return False
+
+
+def parsed_or_empty(kind: type[M], data: bytes) -> M:
+    """Parses a message, for a caller that treats one which does not parse like one that lacks what it looks for."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        return kind()
 
 
 def completed(declared: Fields, known: Fields | None) -> Fields:

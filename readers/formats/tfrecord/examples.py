@@ -10,7 +10,14 @@ from google.protobuf.message import DecodeError
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.example_pb2 import Example, Feature, FeatureList
 from blobflow.proto.tensors import STRING, dtype_name, string_array
-from blobflow.readers.formats.parsing.base import RAW_HINT, ExtraField, Fields, check_fields, declaration
+from blobflow.readers.formats.parsing.base import (
+    RAW_HINT,
+    ExtraField,
+    Fields,
+    check_fields,
+    declaration,
+    parsed_or_empty,
+)
 from blobflow.readers.formats.parsing.named import narrowed, no_values, shaped
 from blobflow.readers.formats.parsing.optional_lists import OptionalListFormat
 from blobflow.readers.formats.tfrecord.store import TFRecord, payload_of, records_with_other_features
@@ -148,10 +155,7 @@ class ExampleFormat(OptionalListFormat):
 
     def _values(self, encoded: bytes, field: Field) -> Array:
         """The flat values of a serialized Feature, in the field's dtype if it has one."""
-        try:
-            feature = Feature.FromString(encoded)
-        except DecodeError:
-            feature = Feature()
+        feature = parsed_or_empty(Feature, encoded)
         kind = feature.WhichOneof("kind")
         if kind is None:
             raise DataError(f'feature "{field.name}" is not a list of bytes, floats or integers')
