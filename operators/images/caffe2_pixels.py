@@ -1,18 +1,19 @@
 """What ImageInput does to its images, by Caffe2's rules for sizes, crops and colours."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from blobflow.operators.images.base import MAX_SIDE
 from blobflow.operators.images.codecs.headers import MAX_PIXELS
 from blobflow.operators.images.encoded import Encoded, files_of
 from blobflow.operators.images.resizing import RandomResizedCrop
 from blobflow.operators.images.views import Canvas, Views, refuse_rows, render
 from blobflow.operators.images.warp import warp_table
-from blobflow.proto.tensors import STRING
-from blobflow.runtime.ir.spec import DType
+from blobflow.proto.tensors import STRING, dtype_of
 from blobflow.runtime.ir.values import Array, TensorList, Value
-from blobflow.runtime.op.base import Operator, Site
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import Operator
 from blobflow.runtime.transforms.sample_context import SampleContext
 
 _FLOAT32 = np.dtype(np.float32)
@@ -25,38 +26,43 @@ _LIGHTING = (
 )
 
 
-class PixelArguments(NamedTuple):
-    """The attributes of ImageInput that decide its pixels. ImageInput documents each."""
+class PixelArguments(Operator):
+    """The base of ImageInput, with the arguments that decide its pixels."""
 
-    site: Site
-    channels: int
-    dtype: DType
-    crop: int
-    scale: int
-    minsize: int
-    random_scale: tuple[int, ...]
-    warp: bool
-    is_test: bool
-    mirror: bool
-    color: int
-    mean: int | float
-    std: int | float
-    mean_per_channel: tuple[float, ...]
-    std_per_channel: tuple[float, ...]
-    scale_jitter_type: int
-    color_jitter: bool
-    img_saturation: float
-    img_brightness: float
-    img_contrast: float
-    color_lighting: bool
-    color_lighting_std: float
-    use_caffe_datum: bool
-    use_gpu_transform: bool
+    crop: int = arg(ge=1, le=MAX_SIDE, doc="The side of the square that is cut out.")
+    scale: int = arg(default=-1, le=MAX_SIDE, doc="Resize the shorter side to this.")
+    minsize: int = arg(default=-1, le=MAX_SIDE, doc="In the place of `scale`: only enlarge.")
+    random_scale: tuple[int, ...] = arg(default=(-1, -1), le=MAX_SIDE, doc="[low, high]: draw the size for each image.")
+    warp: bool = arg(default=False, doc="Resize to a square.")
+    is_test: bool = arg(default=False, doc="Take the centre, and do nothing random.")
+    mirror: bool = arg(default=False, doc="Flip half of the images.")
+    color: int = arg(default=1, doc="0 gives one channel, and any other number three.")
+    mean: int | float = arg(default=0, doc="From 0 to 255.")
+    std: int | float = arg(default=1, doc="From 0 to 255.")
+    mean_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `mean`. Gray takes the first.")
+    std_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `std`. Gray takes the first.")
+    scale_jitter_type: int = arg(default=0, ge=0, le=1, doc="1 takes 8% to 100% of the area, at 3/4 to 4/3.")
+    color_jitter: bool = arg(default=False, doc="Vary saturation, brightness and contrast.")
+    img_saturation: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
+    img_brightness: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
+    img_contrast: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
+    color_lighting: bool = arg(default=False, doc="Add noise along ImageNet's principal colours.")
+    color_lighting_std: float = arg(default=0.1, doc="Of that noise.")
+    use_caffe_datum: bool = arg(default=False, doc="The records are Datums, not TensorProtos.")
+    use_gpu_transform: bool = arg(default=False, doc="Give NCHW, on any device.")
+    output_type: int | str = arg(default="float", doc="With `use_gpu_transform`: float or float16.")
+
+    @property
+    def channels(self) -> int:
+        return 3 if self.color else 1
+
+    @property
+    def dtype(self) -> Any:
+        return dtype_of(self.output_type if self.use_gpu_transform else "float")
 
 
-def pixels_of(image_input: Operator, context: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
+def pixels_of(op: PixelArguments, context: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
     """Decodes, crops, scales, mirrors and normalises a column of images, as an ImageInput's arguments say."""
-    op = PixelArguments._make(getattr(image_input, name) for name in PixelArguments._fields)
     numbers, crop = context.rng_key.uniform(salt, 13), (op.crop, op.crop)
     views = _boxed(_sources(op, context, image), boxes)
     views.refuse_empty()

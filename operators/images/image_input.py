@@ -9,12 +9,11 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
 from blobflow.operators.data.reading import MAX_BATCH_SIZE, TakesFields
-from blobflow.operators.images.base import MAX_SIDE
 from blobflow.operators.images.caffe2_labels import LabelType, boxes_of, labels_of, rows_of
-from blobflow.operators.images.caffe2_pixels import pixels_of, rank_of
+from blobflow.operators.images.caffe2_pixels import PixelArguments, pixels_of, rank_of
 from blobflow.proto import CaffeDatum
 from blobflow.proto.errors import DataError, NetError, counted
-from blobflow.proto.tensors import STRING, dtype_name, dtype_of
+from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.readers.database import Dataset
 from blobflow.readers.formats.caffe2.open_fields import OpenField
 from blobflow.readers.formats.parsing.base import Fields
@@ -36,7 +35,7 @@ _transforms: WeakKeyDictionary[Handle, tuple[object, Transform]] = WeakKeyDictio
 
 
 @register
-class ImageInput(Caffe2Operator, TakesFields):
+class ImageInput(Caffe2Operator, TakesFields, PixelArguments):
     """The next images of a database as float32 NHWC in BGR order, and their labels. On a file it wraps around."""
 
     inputs = (Port("reader", kinds=(Kind.DB,)),)
@@ -46,25 +45,6 @@ class ImageInput(Caffe2Operator, TakesFields):
     unsupported = ("db", "db_type")
 
     batch_size: int = arg(ge=1, le=MAX_BATCH_SIZE, doc="Records in a batch.")
-    crop: int = arg(ge=1, le=MAX_SIDE, doc="The side of the square that is cut out.")
-    scale: int = arg(default=-1, le=MAX_SIDE, doc="Resize the shorter side to this.")
-    minsize: int = arg(default=-1, le=MAX_SIDE, doc="In the place of `scale`: only enlarge.")
-    random_scale: tuple[int, ...] = arg(default=(-1, -1), le=MAX_SIDE, doc="[low, high]: draw the size for each image.")
-    warp: bool = arg(default=False, doc="Resize to a square.")
-    is_test: bool = arg(default=False, doc="Take the centre, and do nothing random.")
-    mirror: bool = arg(default=False, doc="Flip half of the images.")
-    color: int = arg(default=1, doc="0 gives one channel, and any other number three.")
-    mean: int | float = arg(default=0, doc="From 0 to 255.")
-    std: int | float = arg(default=1, doc="From 0 to 255.")
-    mean_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `mean`. Gray takes the first.")
-    std_per_channel: tuple[float, ...] = arg(default=(), doc="In the place of `std`. Gray takes the first.")
-    scale_jitter_type: int = arg(default=0, ge=0, le=1, doc="1 takes 8% to 100% of the area, at 3/4 to 4/3.")
-    color_jitter: bool = arg(default=False, doc="Vary saturation, brightness and contrast.")
-    img_saturation: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
-    img_brightness: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
-    img_contrast: float = arg(default=0.4, doc="The most by which its factor differs from 1.")
-    color_lighting: bool = arg(default=False, doc="Add noise along ImageNet's principal colours.")
-    color_lighting_std: float = arg(default=0.1, doc="Of that noise.")
     label_type: int = arg(
         default=0, ge=0, le=5, doc="Single, sparse, dense, weighted sparse, weighted single, embedding."
     )
@@ -74,9 +54,6 @@ class ImageInput(Caffe2Operator, TakesFields):
     bounding_xmin: int = arg(default=-1, doc="Of that box.")
     bounding_height: int = arg(default=-1, doc="Of that box.")
     bounding_width: int = arg(default=-1, doc="Of that box.")
-    use_caffe_datum: bool = arg(default=False, doc="The records are Datums, not TensorProtos.")
-    use_gpu_transform: bool = arg(default=False, doc="Give NCHW, on any device.")
-    output_type: int | str = arg(default="float", doc="With `use_gpu_transform`: float or float16.")
     no_prefetch: bool = arg(default=False, doc="Read in the calling thread, and not ahead.")
 
     def check(self) -> None:
@@ -99,14 +76,6 @@ class ImageInput(Caffe2Operator, TakesFields):
             raise NetError("a Datum has only an image and a single label")
         if self.dtype not in FLOATS[::2]:
             raise NetError(f"output_type must be float or float16, not {dtype_name(self.dtype)}")
-
-    @property
-    def channels(self) -> int:
-        return 3 if self.color else 1
-
-    @property
-    def dtype(self) -> Any:
-        return dtype_of(self.output_type if self.use_gpu_transform else "float")
 
     @property
     def extras(self) -> dict[int, int]:

@@ -54,9 +54,6 @@ class Avif(PillowRaster):
 class Bmp(PillowRaster):
     """A BMP file, or a DIB, which is a BMP without the 14-byte file header."""
 
-    def __init__(self, data: bytes) -> None:
-        super().__init__("Bmp", data)
-
     def _open(self, plugin: str, data: bytes) -> Any:
         bmp, start = pillow.module("BmpImagePlugin"), 14 if data.startswith(b"BM") else 0
         image = (bmp.BmpImageFile if start else bmp.DibImageFile)(io.BytesIO(data))
@@ -80,9 +77,6 @@ class Bmp(PillowRaster):
 
 
 class Gif(PillowRaster):
-    def __init__(self, data: bytes) -> None:
-        super().__init__("Gif", data)
-
     def _open(self, plugin: str, data: bytes) -> Any:
         return _first_frame_of_gif()(io.BytesIO(data))
 
@@ -137,9 +131,6 @@ class Jpeg2000(PillowRaster):
 
 class Pnm(PillowRaster):
     """PBM, PGM, PPM and gray PFM."""
-
-    def __init__(self, data: bytes) -> None:
-        super().__init__("Ppm", data)
 
     def decode(self) -> Any:
         (tile,) = self.image.tile
