@@ -103,9 +103,11 @@ def check_input_device(kind: type[Operator], port: Port, device: str, held_on: s
         raise DeviceError(f"{port.name} is on {held_on}, but {kind.__name__} takes it on {where}", hint)
 
 
-def op_def(kind: type[Operator], arguments: Mapping[str, Any]) -> OpDef:
-    """Returns an OpDef with these arguments and no blobs yet. A random operator also takes `seed`."""
-    op, arguments = OpDef(type=kind.__name__), dict(arguments)
+def op_def(
+    kind: type[Operator], arguments: Mapping[str, Any], inputs: Iterable[str] = (), outputs: Iterable[str] = ()
+) -> OpDef:
+    """Returns an OpDef with these arguments and blobs. A random operator also takes `seed`."""
+    op, arguments = OpDef(type=kind.__name__, input=inputs, output=outputs), dict(arguments)
     if "seed" not in parameters(kind) and not kind.pure and (seed := arguments.pop("seed", None)) is not None:
         if not isinstance(seed, int | np.integer) or not 0 <= seed < 1 << 32:
             raise ArgumentError(f"seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")

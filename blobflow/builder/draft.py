@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from blobflow.builder import calls
 from blobflow.builder.blob import Blob, BlobOwner
-from blobflow.builder.protos import DeclaredFields, handle_var, set_device
+from blobflow.builder.protos import DeclaredFields, handle_var, set_device, with_ops
 from blobflow.proto import NetDef, OpDef, VarDef
 from blobflow.proto.errors import NetError, raise_all
 from blobflow.runtime.compile.graph import Graph
@@ -161,11 +161,7 @@ class Draft:
 
     def as_written(self) -> NetDef:
         """Returns the NetDef with every operator, including the copies that `to_proto` leaves out."""
-        proto = NetDef()
-        proto.CopyFrom(self.to_proto())
-        del proto.op[:]
-        proto.op.extend(self.ops)
-        return proto
+        return with_ops(self.to_proto(), self.ops)
 
     def revise(self, ops: Sequence[OpDef], positions: Sequence[int], specs: Mapping[str, Spec]) -> None:
         """Replaces the operators with a checked list that leaves existing blobs unchanged.

@@ -50,14 +50,11 @@ def initialiser(
             raise ShapeError(f"its shape is {show(dims)}, but init has {show(array.shape)}")
         type, arguments = fill_for(calls.as_stated(array, dtype))
         kind = registry.find(type)
-    ops = [calls.op_def(kind, arguments)]
-    ops[0].output.append(name)
+    ops = [calls.op_def(kind, arguments, [], [name])]
     graph = Graph(NetDef(op=ops), PathSandbox()).checked()
     (spec,) = resolve_node(graph, graph.nodes[0], [], None).outputs
     if dtype is not None and spec.dtype != dtype:  # the random fills give only float32
-        ops.append(calls.op_def(registry.find("Cast"), {"to": dtype_name(dtype)}))
-        ops[1].input.append(name)
-        ops[1].output.append(name)
+        ops.append(calls.op_def(registry.find("Cast"), {"to": dtype_name(dtype)}, [name], [name]))
     return ops, Spec(spec.shape, spec.dtype if dtype is None else dtype)
 
 

@@ -1,10 +1,11 @@
 """Converts the builder's constants, declarations and devices to protobuf messages."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from blobflow.proto import DeviceOption, FieldDef, VarDef
+from blobflow.proto import DeviceOption, FieldDef, NetDef, OpDef, VarDef
 from blobflow.proto.errors import NetError
 from blobflow.proto.tensor_pb2 import PROTO_CPU, PROTO_CUDA
 from blobflow.proto.tensors import DATA_TYPES, dtype_name
@@ -35,6 +36,14 @@ def fill_for(array: Array) -> tuple[str, dict[str, Any]]:
         return "GivenTensorByteStringToUInt8Fill", {"shape": array.shape, "values": [array.tobytes()]}
     typed = {} if name in _FILLS else {"dtype": array.dtype}
     return _FILLS.get(name, "GivenTensorFill"), {"shape": array.shape, "values": array, **typed}
+
+
+def with_ops(net: NetDef, ops: Iterable[OpDef]) -> NetDef:
+    """Returns a copy of a net, with these operators in place of its own."""
+    changed = deepcopy(net)
+    del changed.op[:]
+    changed.op.extend(ops)
+    return changed
 
 
 def set_device(option: DeviceOption, device: str) -> None:

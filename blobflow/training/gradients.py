@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from blobflow.builder.net import Net
+from blobflow.builder.protos import with_ops
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError, did_you_mean, raise_all
 from blobflow.runtime.compile.graph import Graph
@@ -91,10 +93,7 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     results = backward.finish(value for value in reached if value is not None)
 
     forward, positions = _keeping(proto, backward)
-    whole = NetDef()
-    whole.CopyFrom(proto)
-    del whole.op[:]
-    whole.op.extend([*forward, *backward.ops])
+    whole = with_ops(proto, [*forward, *backward.ops])
     graph, specs = _analysed(whole, inputs, sandbox, strict=isinstance(net, Net))
     if isinstance(net, NetDef):
         net.CopyFrom(whole)
@@ -156,7 +155,6 @@ def _keeping(net: NetDef, backward: BackwardPass) -> tuple[list[OpDef], Sequence
                 ops.append(OpDef(type="CopyOnDeviceLike", input=[name, name], output=[backward.kept[old]]))
             latest[name] = value
         positions.append(len(ops))
-        ops.append(OpDef())
-        ops[-1].CopyFrom(op)
+        ops.append(deepcopy(op))
         ops[-1].output.extend(backward.more_outputs.get(node.index, ()))
     return ops, positions

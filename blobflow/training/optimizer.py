@@ -251,7 +251,7 @@ class _Updates:
         for name in g:
             if name not in self._taken:
                 raise NetError(f'the gradient "{name}" of "{p}" is not a blob of this net')
-        self._place_like(g[-1])
+        self._option = self._writers.get(g[-1], OpDef()).device_option  # the updates run on the gradient's device
         dtype = np.dtype(np.float32) if spec.dtype is None else spec.dtype
         if rule.weight_decay or (sparse and self._subtracts):  # both touch every row, so the gradient becomes dense
             total = [self._unused(f"{p}_total_grad")]
@@ -280,14 +280,11 @@ class _Updates:
             self.add("ScatterWeightedSum" if sparse else "WeightedSum", [p, one, *g, rate], [p])
 
     def add(self, type: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> str:
-        self.ops.append(_op(type, inputs, outputs, arguments))
-        if self._option.ListFields() and not registry.find(type).host_only:
+        kind = registry.find(type)
+        self.ops.append(calls.op_def(kind, arguments, inputs, outputs))
+        if self._option.ListFields() and not kind.host_only:
             self.ops[-1].device_option.CopyFrom(self._option)
         return outputs[0]
-
-    def _place_like(self, gradient: str) -> None:
-        """Puts the operators that are added next on the device that computes `gradient`."""
-        self._option = self._writers.get(gradient, OpDef()).device_option
 
     def _number(self, source: str, dtype: np.dtype[Any]) -> str:
         """Returns a blob with the constant 1 (`source` is "one") or the learning rate, in this dtype."""
@@ -305,10 +302,10 @@ class _Updates:
         name = self._unused(stem)
         known = spec.shape is not None and is_concrete(spec.shape)
         if spec.dtype is None:
-            self.fills.append(_op("ZerosLike", [like], [name], {}))
+            self.fills.append(calls.op_def(registry.find("ZerosLike"), {}, [like], [name]))
         else:
             arguments = {"shape": spec.shape if known else None, "dtype": DATA_TYPES[spec.dtype]}
-            self.fills.append(_op("ConstantFill", [] if known else [like], [name], arguments))
+            self.fills.append(calls.op_def(registry.find("ConstantFill"), arguments, [] if known else [like], [name]))
         self.state[name] = spec
         return name
 
@@ -317,10 +314,3 @@ class _Updates:
         name = next(name for name in itertools.chain([stem], numbered) if name not in self._taken)
         self._taken.add(name)
         return name
-
-
-def _op(type: str, inputs: Sequence[str], outputs: Sequence[str], arguments: Mapping[str, Any]) -> OpDef:
-    op = calls.op_def(registry.find(type), arguments)
-    op.input.extend(inputs)
-    op.output.extend(outputs)
-    return op
