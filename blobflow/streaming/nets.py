@@ -37,17 +37,18 @@ class StreamOptions:
 
     fields: Sequence[FieldLike] | None
     arguments: Mapping[str, Any]
-    options: Mapping[str, Any]
-    shard: object
-    db: PathLike | None
-    db_type: str | None
     selection: tuple[Any, Any]  # indices and weights
+    options: Mapping[str, Any]
+    shard: object = None
+    db: PathLike | None = None
+    db_type: str | None = None
 
 
 @dataclass(frozen=True)
 class PreparedNet:
     net: NetDef
     names: list[str]  # the keys of a batch
+    selection: tuple[Any, Any]  # the indices and weights for its reader
     written_as: NetDef | None = None  # the unmodified net, for line numbers in errors
     texts: Sequence[str] = ()  # the outputs that are given as `str`
     shard: object = None  # `bf.stream`'s keyword, where the net has something to shard
@@ -93,7 +94,7 @@ def _of_net(
         )
     names = list(dict.fromkeys(net.external_output)) if asked is None else [field.name for field in asked]
     # A net that reads only queues has nothing to shard.
-    return PreparedNet(net, names, written, texts, keywords.shard if "CreateDB" in types else None)
+    return PreparedNet(net, names, keywords.selection, written, texts, keywords.shard if "CreateDB" in types else None)
 
 
 def _of_data_set(
@@ -133,7 +134,7 @@ def _of_data_set(
     names = list(net.external_output) if asked is None else [field.name for field in asked]
     if maps and asked:
         names = [*net.external_output, *(name for name in names if name in ROW_FIELDS)]
-    return PreparedNet(net, names, texts=texts, shard=keywords.shard)
+    return PreparedNet(net, names, keywords.selection, texts=texts, shard=keywords.shard)
 
 
 def _taking_text(function: Callable[..., Any], texts: Sequence[str]) -> Callable[..., Any]:

@@ -184,8 +184,8 @@ def stream(
     try:
         for name, value in (feeds or {}).items():
             own.feed(name, value)
-        stream_options = StreamOptions(fields, keywords, options, shard, db, db_type, (indices, weights))
-        return Stream(own, prepare(source, own, stream_options), indices, weights, output, workspace is None)
+        stream_options = StreamOptions(fields, keywords, (indices, weights), options, shard, db, db_type)
+        return Stream(own, prepare(source, own, stream_options), output, workspace is None)
     except BaseException:
         if workspace is None:
             own.close()
@@ -219,16 +219,8 @@ class Stream:
 
     batch_sampler = None  # Lightning reads this of any loader that has a `sampler`
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        prepared: PreparedNet,
-        indices: Any,
-        weights: Any,
-        output: object,
-        closes_workspace: bool,
-    ) -> None:
-        self.workspace, self._prepared, self._selection, self._output = workspace, prepared, (indices, weights), output
+    def __init__(self, workspace: Workspace, prepared: PreparedNet, output: object, closes_workspace: bool) -> None:
+        self.workspace, self._prepared, self._output = workspace, prepared, output
         self._sharding = Sharding(prepared.shard, prepared.net)
         self._files: dict[str, FileReader] = {}
         self._open(self._sharding.arguments())
@@ -270,10 +262,10 @@ class Stream:
         for replaced in {*self._files.values()} - {*files.values()}:
             replaced.close()
         self._files = files
-        if any(given is not None for given in self._selection):
+        if any(given is not None for given in prepared.selection):
             if len(self._all_files("indices or weights")) > 1:
                 raise NetError(f"indices= and weights= go to one reader, but the net has {len(self._files)}")
-            next(iter(self._files.values())).select(*self._selection)
+            next(iter(self._files.values())).select(*prepared.selection)
 
     def _refresh(self, is_reading: bool = False) -> None:
         """Catches up with what may have changed since the stream was opened: the job's ranks, the data's length."""

@@ -125,17 +125,15 @@ def _stream_of(
             raise DataError(f"{store.name} has a field named {field.name!r}", "pick the others with --field")
     rows = min(_BATCH_IMAGES if recoding else _BATCH_RECORDS, _BATCH_BYTES // store.record_size() + 1)
     keys = ["_source"] if container_of(store).has_named_records else []
-    options = StreamOptions(
-        [*opened.parsed_fields, *keys], {**arguments, "batch_size": rows}, {}, None, None, None, (None, None)
-    )
+    indices = np.delete(np.arange(len(store)), [problem.record or 0 for problem in damaged]) if damaged else None
+    options = StreamOptions([*opened.parsed_fields, *keys], {**arguments, "batch_size": rows}, (indices, None), {})
     workspace = Workspace("cpu")
     prepared = replace(prepare(store, workspace, options), names=[*(field.name for field in fields), *keys])
     image = None
     if recoding:
         named = recoding.field or (opened.image_files[0] if len(opened.image_files) == 1 else None)
         image = replace(recoding, field=named).add_to(prepared.net, {f.name: f.batched("N") for f in fields})
-    indices = np.delete(np.arange(len(store)), [problem.record or 0 for problem in damaged]) if damaged else None
-    return Stream(workspace, prepared, indices, None, None, True), image
+    return Stream(workspace, prepared, None, True), image
 
 
 def _changed(fields: Sequence[Field], dtypes: Mapping[str, Any], source: str) -> list[Field]:
