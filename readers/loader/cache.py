@@ -179,7 +179,7 @@ class RecordCache:
                 else (_StringColumn if column.dtype == STRING else _ArrayColumn)(len(self._states), column, on_host)
                 for column in fresh
             ]
-            pairs = _kept_columns(self._columns, fresh)
+            pairs = [(kept, column) for kept, column in zip(self._columns, fresh, strict=True) if kept]
             if self._bytes_left is None:
                 self._bytes_left = min(map(_default_budget, {kept.device for kept, _ in pairs}))
             spent = np.cumsum(sum(kept.sizes(column) for kept, column in pairs))
@@ -201,12 +201,6 @@ class RecordCache:
         for (kept, _), copy in zip(pairs, copies, strict=True):
             kept.put(ids[:count], copy)
         return count
-
-
-def _kept_columns(
-    columns: Sequence[_ArrayColumn | _StringColumn | None], fresh: Sequence[Value]
-) -> list[tuple[_ArrayColumn | _StringColumn, Value]]:
-    return [(kept, column) for kept, column in zip(columns, fresh, strict=True) if kept]
 
 
 def _default_budget(device: Device) -> int:

@@ -135,7 +135,7 @@ class Collator:
             addresses = {i: fields[i].addresses for i in in_place if isinstance(fields[i], Addressed)}
             unneeded = transform.per_sample_only.union(addresses)
             finished = [None if i in unneeded else context.finished(field) for i, field in enumerate(fields)]
-        parse = Parse(finished, _nothing, addresses=addresses)
+        parse = Parse(finished, addresses=addresses)
         columns, transformed = self._complete(parse, len(ids), transform, self._split_rows(len(ids), options))
         return columns, None if transform is IDENTITY else transformed + context.lent(results)
 
@@ -244,10 +244,6 @@ def _is_strings(column: Value) -> bool:
 
 def _may_be_labels(column: Value) -> bool:
     return type(column) is np.ndarray and column.dtype == np.int32 and column.size == len(column)
-
-
-def _nothing(first: int, stop: int) -> None:
-    pass
 
 
 def _uploaded(gpu: Gpu, column: Value) -> Value:

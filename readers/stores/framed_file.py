@@ -1,12 +1,11 @@
 """Files of records end to end that say where they stop, compressed or not."""
 
-from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.proto.file_types import compression_of
+from blobflow.proto.file_types import FileType, compression_of
 from blobflow.readers.io.compression import decompressed
 from blobflow.readers.io.index_cache import Index
 from blobflow.readers.stores.mapped_file import MappedFile
@@ -25,17 +24,13 @@ class FramedFile(MappedFile):
     only reading its records unpacks it.
     """
 
+    file_type: FileType  # its signature tells a plain file from a compressed one
     compressions: tuple[str, ...] = ("gzip",)  # those that the format may have around it
     cut = False  # the compressed stream around the records ends early
 
-    @staticmethod
-    @abstractmethod
-    def starts_like(head: bytes) -> bool:
-        """Whether a file's first bytes are of this format."""
-
     def prepare(self, head: bytes) -> None:
         found = compression_of(head)
-        self.compression = found if found in self.compressions and not self.starts_like(head) else None
+        self.compression = found if found in self.compressions and not self.file_type.starts(head) else None
         self._data = None if self.compression else self.watch.data
         self._lock, self._whole = new_lock(), True
 

@@ -1,11 +1,10 @@
 """Reads a program's weights, from one file of them all or from a file for each."""
 
-import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -14,6 +13,7 @@ from blobflow.importers.paddle.finding import PaddleFiles
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.proto.errors import DataError, Error, counted
 from blobflow.proto.paddle_pb2 import TensorDesc
+from blobflow.readers.io.mapping import opened
 from blobflow.runtime.ir.dims import check_rank, check_size, shapes_conflict
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, LoDTensor, Value
@@ -43,7 +43,8 @@ def read_weights(files: PaddleFiles, saved: Mapping[str, Spec | None]) -> dict[s
 
 def _read_file(path: Path, saved: Mapping[str, Spec | None]) -> dict[str, Value]:
     weights = {}
-    with _opened(path) as file:
+    with opened(path, str(path)) as stream:
+        file = _Source(stream)
         for name, declared in saved.items():
             try:
                 weights[name] = _record(file)
@@ -65,7 +66,7 @@ def _check(found: Spec, declared: Spec | None) -> None:
 class _Source:
     """A bounds-checked file reader, which never reads or allocates more than the file holds."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         self._file, self.left = file, os.fstat(file.fileno()).st_size
 
     def array(self, count: int, dtype: np.dtype[np.generic] | str, what: str) -> Array:
@@ -86,15 +87,6 @@ class _Source:
     def version(self) -> None:
         if version := self.number("<u4"):
             raise DataError(f"the file is damaged or of another format: a tensor's version is {version}, not 0")
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[_Source]:
-    try:
-        with open(path, "rb") as file:
-            yield _Source(file)
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from error
 
 
 def _record(file: _Source) -> Value:

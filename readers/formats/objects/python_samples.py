@@ -109,7 +109,7 @@ class PythonSampleParser(Parser[RecordIndices]):
                 raise BadRecord(row, error) from None
         slots = slots or [([], field, None) for field in self.fields]
         columns = [column_of(field, rows, allocate) if type(rows) is list else rows for rows, field, _ in slots]
-        return Parse(columns, lambda first, stop: None)
+        return Parse(columns)
 
     def _copy(self, sample: Any, row: int, slots: list[_Slot]) -> bool:
         """Copies a flat dict or tuple whose values fit their fields into one row. Returns False for any other."""

@@ -54,7 +54,7 @@ class EntryParser(Parser[Sequence[Sequence[Value]]]):
                 except DataError as error:
                     raise BadRecord(row, error) from None
         columns = [self._column(field, column, allocate) for field, column in zip(self.fields, blobs, strict=True)]
-        return Parse(columns, lambda first, stop: None)
+        return Parse(columns)
 
     def _check(self, entry: Sequence[Value]) -> None:
         found = [_field_of(blob, f"field{i}") for i, blob in enumerate(entry)]

@@ -48,7 +48,8 @@ class Parse:
     """A batch's columns while a parser fills them. Each has a row per record, and is ragged if its field varies."""
 
     columns: list[Value]
-    fill: Callable[[int, int], None]  # fills rows `first` up to `stop`; threads may fill different ranges at once
+    # Fills rows `first` up to `stop`, unless the columns came full. Threads may fill different ranges at once.
+    fill: Callable[[int, int], None] = lambda first, stop: None
     finish: Callable[[], None] = lambda: None  # to be called once every row is filled
     # For each field that was left in the records, the address of each row's values. Its column is not filled.
     addresses: dict[int, Array] = dataclasses.field(default_factory=dict)

@@ -22,11 +22,8 @@ class Tar(FramedFile):
     and the number of links in samples.
     """
 
+    file_type = TAR
     _cached_links: Links | None = None
-
-    @staticmethod
-    def starts_like(head: bytes) -> bool:
-        return TAR.starts(head)
 
     def build(self, limit: int | None) -> Index:
         index = super().build(limit)

@@ -20,12 +20,9 @@ class TFRecord(FramedFile):
     fills: a hash of its name, the first record that fills it, and the first that does not, or -1.
     """
 
+    file_type = TFRECORD
     compressions = ("gzip", "zlib")
     has_keys = False
-
-    @staticmethod
-    def starts_like(head: bytes) -> bool:
-        return TFRECORD.starts(head)
 
     def has_valid_extras(self, index: Index) -> bool:
         if len(index) != 5 + bool(self.compression) or len(set(map(len, index[2:5]))) > 1:
