@@ -34,7 +34,6 @@ from blobflow.proto.io import load_net, load_plan, save_net
 from blobflow.runtime.ir import dims
 from blobflow.runtime.ir.spec import Field, Kind, Spec
 from blobflow.runtime.ir.values import LoDTensor, TensorList
-from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INDICES, INTEGERS, NUMBERS, Elementwise, Operator, Port
 from blobflow.runtime.op.context import Context
@@ -55,7 +54,7 @@ if TYPE_CHECKING:
     from blobflow.write.write_db import write_db
     from blobflow.write.writer import Writer
 
-registry.loaders.append(operators.load)
+operators.install()
 
 # Few programs need all of these, so each one's module is imported on first use.
 _MODULES = {

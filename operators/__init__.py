@@ -6,6 +6,8 @@ After adding, renaming or moving an operator, run `python -m blobflow.tools.oper
 import importlib
 
 from blobflow.operators.index import OPERATORS
+from blobflow.runtime.op import registry, tuning
+from blobflow.runtime.op.base import Operator
 
 
 def load(name: str | None) -> None:
@@ -13,3 +15,20 @@ def load(name: str | None) -> None:
     for module, names in OPERATORS.items():
         if name is None or name in names.split():
             importlib.import_module(f"{__name__}.{module}")
+
+
+def _load_cpu_kernels() -> None:
+    import blobflow.operators.kernels.cpu  # noqa: F401 (its modules register what they implement)
+
+
+def _gpu_kernel(op: Operator, request: tuning.KernelRequest) -> tuning.Kernel | None:
+    from blobflow.operators.kernels.gpu.selection import choose
+
+    return choose(op, request)
+
+
+def install() -> None:
+    """Tells the runtime, which lies below, where the operators and their kernels are. Each loads on first use."""
+    registry.loaders.append(load)
+    registry.cpu_kernel_loaders.append(_load_cpu_kernels)
+    tuning.choosers.append(_gpu_kernel)

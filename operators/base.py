@@ -1,26 +1,16 @@
-"""Base classes and helpers for operators: Caffe2's operators, gradient operators, and the choice of a tuned kernel."""
+"""Base classes and helpers for operators: Caffe2's operators and gradient operators."""
 
 import dataclasses
-import functools
-import importlib
 import math
 import typing
-from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.devices import CPU
 from blobflow.runtime.gradient import Backward, refuses
 from blobflow.runtime.ir.dims import conflict, product, shapes_conflict, show
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
-
-# The least work, in GEMM multiply-adds, for which the CPU uses a tuned kernel. Below it NumPy takes some tens of
-# microseconds, whereas loading Numba takes a second.
-LEAST_WORK = 1 << 20
-ELEMENT_WORK = 16  # the cost of one NumPy pass over one element, in GEMM multiply-adds
 
 
 class Caffe2Operator(Operator):
@@ -102,32 +92,8 @@ def check_one_element(spec: Spec, name: str) -> None:
 
 def elements(spec: Spec) -> int:
     shape: Any = spec.shape
-    return int(math.prod(shape))
-
-
-def tuned_kernel(family: str, op: Operator, request: KernelRequest, work: int) -> Kernel | None:
-    """Returns the optimised kernel for `op`, or None if the operator's own NumPy or CuPy `run` should be used.
-
-    The choice is made by `choose(op, request)` in kernels/cpu/<family>_kernels.py or its counterpart in kernels/gpu.
-    `work` estimates the cost in GEMM multiply-adds. On the CPU, work below LEAST_WORK is left to NumPy, unless an input
-    is in the channels-last memory format, which shows that Numba has been loaded anyway.
-    """
-    on_cpu = request.device is CPU
-    if on_cpu and work < LEAST_WORK and not any(form.channels_last for form in request.forms):
-        return None
-    choose = _chooser("cpu" if on_cpu else "gpu", family)
-    return choose(op, request) if choose else None
-
-
-@functools.cache
-def _chooser(package: str, family: str) -> Callable[[Operator, KernelRequest], Kernel | None] | None:
-    name = f"blobflow.operators.kernels.{package}.{family}_kernels"
-    try:
-        return importlib.import_module(name).choose  # type: ignore[no-any-return]
-    except ModuleNotFoundError as error:
-        if error.name not in (name, name.rpartition(".")[0]):
-            raise
-        return None
+    count: int = math.prod(shape)
+    return count
 
 
 class ForInference(Operator):

@@ -44,7 +44,7 @@ class Profile:
 
     def run(self, net: str, steps: Sequence[Any], env: Any, context: Any) -> None:
         for step in steps:
-            with self.span(STEP, f"{net} {step.label}".strip()):
+            with self.span(STEP, f"{net} {step.label}".strip()) if step.label else _NOTHING:
                 step.run(env, context)
                 if isinstance(step.device, Gpu):  # or its time would be counted for whichever step next waits
                     step.device.synchronize()

@@ -47,7 +47,7 @@ class Workspace:
         Further places where nets may write.
     seed : int, default 0
         The seed of random operators.
-    precision : {"float32", "tf32", "fp16"}, default "float32"
+    precision : {"float32", "bf16", "tf32", "fp16"}, default "float32"
         A lower precision lets a GPU trade accuracy for speed.
     optimize : bool, default True
         False runs nets in the plain interpreter, without compiling them.

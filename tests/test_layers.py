@@ -22,7 +22,7 @@ ORDER = {
     "operators": "__init__ kernels images data control train sequence nn sparse tensor math common base index",
     "readers": "database file_reader queue_reader regrouping loader reader queues sampling offers skipping formats "
     "batch transforms io",
-    "runtime": "workspace plan execute compile transforms op gradient profile memory devices jit ir threads system",
+    "runtime": "workspace plan execute compile native transforms op gradient profile memory devices jit ir threads system",
 }
 LAYERS = ORDER[""].split()
 

@@ -39,11 +39,13 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import DATA_TYPES, STRING
 from blobflow.readers.queues.queue import BlobsQueue
+from blobflow.runtime import profile
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.compile.passes.resolve import analyse, blob_specs
 from blobflow.runtime.devices import CPU, Device, device_of, get_device, hand_out_on
 from blobflow.runtime.execute.interpreter import Interpreter, look_up
+from blobflow.runtime.execute.shortcut import Shortcut
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.ir.values import Handle, LoDTensor, Ragged, Value
 from blobflow.runtime.memory.blobs import freeze, spec_of
@@ -73,7 +75,7 @@ def load(
     device : {"cpu", "gpu", "gpu:N", "auto"}, optional
         Where the model runs. By default the net's device options decide. A model that is marked for a GPU which this
         machine lacks runs as with "auto": on another GPU, or else on the CPU.
-    precision : {"float32", "tf32", "fp16"}, default "float32"
+    precision : {"float32", "bf16", "tf32", "fp16"}, default "float32"
         A lower precision lets a GPU trade accuracy for speed.
     inputs : list of str, optional
         The blobs that the caller will feed. By default they are inferred from the nets.
@@ -160,14 +162,16 @@ class Model:
         self._feedable = {*imported.inputs, *self._params, *graph.inputs, *graph.external_inputs}
         # Feeds need no copy, unless an impure operator might keep one.
         self._borrows_feeds = all(node.op.pure for node in graph.nodes)
-        self._fetches: dict[tuple[str, ...] | None, _Fetch] = {}
+        self._fetches: dict[tuple[tuple[str, ...] | None, bool], _Fetch] = {}
+        # For the last run's shapes, with the names of its results.
+        self._shortcut: tuple[Shortcut, list[str]] | None = None
 
         unknown = {name: graph.declared.get(name, UNKNOWN) for name in imported.inputs}
         analysis = analyse(graph, self._param_specs | unknown, self._workspace.device)
         raise_all(analysis.errors)
         for needed in {placement.device for placement in analysis.placements.values()}:
             get_device(needed)
-        self._prepare(None)
+        self._prepare(None, False)
 
         # Queues are created now, so that the caller can fill them before the first run. Every run reuses them.
         makers = [
@@ -220,6 +224,10 @@ class Model:
         dict
             Arrays by name, which the caller owns. They are on the GPU if any feed is.
         """
+        if self._shortcut and lod is None and fetch is None and type(feeds) is dict and not profile.active:
+            (inputs, run), names = self._shortcut
+            if len(feeds) == len(inputs) and (results := run([feeds.get(name) for name in inputs])):
+                return dict(zip(names, results, strict=False))
         return self._run(feeds, lod, fetch, False)
 
     def __call__(
@@ -249,8 +257,9 @@ class Model:
         keeps_lod: bool,
     ) -> dict[str, Any]:
         names = None if fetch is None else (fetch,) if isinstance(fetch, str) else tuple(fetch)
-        executor, results = self._fetches.get(names) or self._prepare(names)
         is_mapping = type(feeds) is dict or isinstance(feeds, Mapping)
+        key = names, is_mapping and not self._params.keys().isdisjoint(feeds)
+        executor, results = self._fetches.get(key) or self._prepare(*key)
         if not (is_mapping and self._feedable.issuperset(feeds) and self._imported.inputs.keys() <= feeds.keys()):
             if (
                 is_mapping
@@ -283,9 +292,14 @@ class Model:
             return fetched
 
         try:
-            return executor.run(self._workspace.context(blobs), deliver)  # type: ignore[no-any-return]
+            fetched: dict[str, Any] = executor.run(self._workspace.context(blobs), deliver)
         except NetError as error:
             raise mistyped(feeds, self._param_specs | dict(self.inputs)) or error from error.__cause__
+        if key == (None, False) and (
+            shortcut := Shortcut.around(executor, blobs, [None if copy else value for _, value, copy in results])
+        ):
+            self._shortcut = (shortcut, list(fetched)) if len(shortcut.inputs) == len(feeds) else None
+        return fetched
 
     def queue(self, name: str | None = None) -> BlobsQueue:
         """Returns a queue that `run` reads from, for the caller to fill.
@@ -350,7 +364,7 @@ class Model:
             workspace.run(self._queue_net)
         return {op.output[0]: workspace.queue(op.output[0]) for op in self._queue_net.op}
 
-    def _prepare(self, fetch: tuple[str, ...] | None) -> _Fetch:
+    def _prepare(self, fetch: tuple[str, ...] | None, feeds_weights: bool) -> _Fetch:
         graph, names = self._graph, list(dict.fromkeys(self._imported.outputs if fetch is None else fetch))
         known = {*graph.written, *self._imported.inputs, *self._params}
         for name in names:
@@ -358,12 +372,14 @@ class Model:
                 role = "lists the output" if fetch is None else "is asked for"
                 raise NetError(f'the model {role} "{name}", but has no such blob', did_you_mean(str(name), known))
         executor = self._workspace.executor_for(graph, names, store_wanted=False)
+        if not feeds_weights:
+            executor.fix_weights(self._params)
         values = {name: graph.written[name] for name in names if name in graph.written}
         exclusive = exclusive_values(graph, list(values.values()), (value for _, value in executor.stored))
         prepared = _Fetch(executor, [(name, values.get(name), values.get(name) not in exclusive) for name in names])
         if len(self._fetches) >= _CACHED_FETCHES:
             self._fetches = {}
-        self._fetches[fetch] = prepared
+        self._fetches[fetch, feeds_weights] = prepared
         return prepared
 
 

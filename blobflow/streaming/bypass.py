@@ -46,10 +46,10 @@ class Bypass:
     def around(cls, pipeline: Pipeline, builder: BatchBuilder) -> Self | None:
         """Called after a run of the executor. Returns a bypass if that run was a single read, else None."""
         executor = pipeline.executor
-        found = executor.sole_read(pipeline.workspace.blobs) if isinstance(executor, Program) else None
-        if found is None or len(builder.gpus) > 1:
+        found = executor.sole_step(pipeline.workspace.blobs) if isinstance(executor, Program) else None
+        if found is None or not isinstance(step := found[0], ReadStep) or len(builder.gpus) > 1:
             return None
-        step, env = found
+        env = found[1]
         reader, produced = env[step.node.inputs[0]], {*step.node.outputs, *step.transformed}
         if type(step.op) is not Read or not isinstance(reader, Reader) or not produced.issuperset(pipeline.values):
             return None

@@ -5,12 +5,16 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.native.tracing import Tensor
 
 _UNSIGNED: dict[DType, DType] = {np.dtype(np.int32): np.dtype(np.uint32), np.dtype(np.int64): np.dtype(np.uint64)}
 
 
 def check_range(values: Array, low: int, high: int, noun: str) -> None:
     """Raises DataError unless low <= value < high for all values. A GPU would silently wrap a bad index around."""
+    if isinstance(values, Tensor):
+        wide = values.astype(np.int64) if values.dtype.kind == "i" else values
+        return ((wide < low) | (wide >= high)).decline_where()
     unsigned = _UNSIGNED.get(values.dtype) if type(values) is np.ndarray and low <= 0 and high < 1 << 31 else None
     if unsigned is not None and int(np.maximum.reduce(values.view(unsigned), None, initial=0)) < high:
         return  # one pass checks both bounds, since a negative value is huge when read as unsigned
@@ -32,4 +36,4 @@ def narrowed(like: Array, *results: Array) -> tuple[Array, ...]:
 
 def per_row(values: Array, rank: int) -> Array:
     """Reshapes one value per row so that it broadcasts against an array of this rank."""
-    return values.reshape(len(values), *[1] * (rank - 1))
+    return values.reshape(values.shape[0], *[1] * (rank - 1))

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators import base
-from blobflow.operators.common.shortcuts import is_large, reduction
 from blobflow.runtime.ir.values import Array
+
+_WORTH_COMPILING = 1 << 16  # elements; loading Numba takes half a second
 
 
 def divide(a: Array, b: Array | int) -> Any:
@@ -20,12 +20,15 @@ def summed(x: Array, axes: tuple[int, ...] | None = None, keepdims: bool = False
         return x.copy()
     if x.dtype == np.float16:  # float16 is too narrow for a running sum
         return summed(x.astype(np.float32), axes, keepdims, mean).astype(np.float16)
-    y = (
-        reduction("sum", x, axes, dtype=x.dtype, keepdims=keepdims)
-        if is_large(x)
-        else x.sum(axes, x.dtype, keepdims=keepdims)
-    )
+    y = x.sum(axes, x.dtype, keepdims=keepdims)
     return divide(y, x.size // y.size) if mean and x.size else y
+
+
+def times(a: Array, b: Array) -> Any:
+    """Returns a @ b. On the host float16 goes through float32, since NumPy has no BLAS for it."""
+    if a.dtype == np.float16 and type(a) is np.ndarray:
+        return (a.astype(np.float32) @ b.astype(np.float32)).astype(a.dtype)
+    return a @ b
 
 
 def sum_to(x: Array, shape: tuple[int, ...]) -> Any:
@@ -42,7 +45,7 @@ def add_at(xp: Any, values: Array, indices: Array, size: int) -> Array:
     """
     outer, count, inner = values.shape
     sums: Array = xp.zeros(outer * size * inner, np.promote_types(values.dtype, np.float32))
-    if type(values) is np.ndarray and base.ELEMENT_WORK * values.size >= base.LEAST_WORK:
+    if type(values) is np.ndarray and values.size >= _WORTH_COMPILING:
         from blobflow.operators.common.scatter_kernels import add_rows
 
         # Clipped, since another thread may have changed the indices since they were checked.

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import ForInference, tuned_kernel
+from blobflow.operators.base import ForInference
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Elementwise, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 # erfc(z) = (1 + a1 z + ... + a6 z^6) ** -16 to within 3e-7 (Abramowitz and Stegun, 7.1.28); here z = |x| / sqrt(2).
 _ERFC = (0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638)
@@ -30,9 +29,6 @@ class HardSwish(Activation):
 
     def expression(self, x: Array) -> Any:
         return np.minimum(np.maximum(x + 3, 0), 6) * (1 / 6) * x
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("activations", self, request, 0)
 
 
 @register

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped, tuned_kernel
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.common.summing import divide, sum_to
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients, stops
@@ -16,7 +16,6 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, FLOATS, NUMBERS, Elementwise, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 class Aligning(Caffe2Operator):
@@ -147,9 +146,6 @@ class Mul(Binary):
 
     def expression(self, a: Array, b: Array) -> Any:
         return a * b
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("binary", self, request, 0) if request.forms[0].channels_last else None
 
     def gradient(self, g: Backward) -> Gradients:
         return g.twin("MulGradient", g.dy, *g.inputs, outputs=2)

@@ -3,11 +3,8 @@
 import math
 from typing import Any
 
-import numpy as np
-
-from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, elements, shaped, tuned_kernel
-from blobflow.operators.common.shortcuts import row_dots, times
-from blobflow.operators.common.summing import sum_to, summed
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.common.summing import sum_to, summed, times
 from blobflow.operators.math.variadic import one_shape
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
@@ -18,7 +15,6 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def as_matrix(x: Array, axis: int) -> Array:
@@ -62,12 +58,6 @@ class FC(Caffe2Operator):
     def channel_of(self, y: Spec) -> int:
         return len(y.shape) - 1
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        _, w, b = request.inputs
-        rows = elements(request.outputs[0]) // elements(b)
-        # reading W costs as much as two rows of X
-        return tuned_kernel("linear", self, request, (rows + 2) * elements(w))
-
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         (x, w, _), (y,) = inputs, outputs
         return Cost(product((*x.shape[: self.axis], size_of(w))), size_of(y))
@@ -99,17 +89,13 @@ class FCGradient(Gradient[FC]):
             check_gradient(y, dY=dy)
         return shaped(w), Spec(y.shape[-1:]), shaped(x)
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        rows = elements(request.inputs[2]) // elements(request.outputs[1])
-        return tuned_kernel("linear_gradient", self, request, 2 * (rows + 2) * elements(request.inputs[1]))
-
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         x, w, dy = inputs
         return Cost(product((len(outputs) - 1, *x.shape[: self.forward.axis], size_of(w))), size_of(dy))
 
     def run(self, x: Array, w: Array, dy: Array) -> tuple[Array, ...]:
         rows, weights = as_matrix(x, self.forward.axis), as_matrix(w, self.forward.axis_w)
-        dy = dy.reshape(len(rows), len(weights))
+        dy = dy.reshape(rows.shape[0], weights.shape[0])
         dw, db = times(dy.T, rows).reshape(w.shape), summed(dy, (0,))
         return (dw, db) if len(self.site.outputs) == 2 else (dw, db, times(dy, weights).reshape(x.shape))
 
@@ -119,10 +105,6 @@ class MatrixProduct(Caffe2Operator):
     allocates = True
     trans_a: bool = arg(default=False, doc="Transpose A's matrices first.")
     trans_b: bool = arg(default=False, doc="Transpose B's matrices first.")
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        work = math.isqrt(math.prod(map(elements, (*request.inputs[:2], request.outputs[0]))))
-        return tuned_kernel("linear", self, request, work)
 
     def outer_dims(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
         """Checks the inner dimensions of a product, and returns the outer one of each operand, or () for a vector."""
@@ -250,7 +232,8 @@ class BatchMatMulGradient(Gradient[BatchMatMul]):
         # A vector is one row on the left, and one column on the right.
         turn_a, turn_b = self.forward.trans_a and a.ndim > 1, self.forward.trans_b or b.ndim == 1
         left, right = (turned(x if x.ndim > 1 else x[None], turn) for x, turn in ((a, turn_a), (b, turn_b)))
-        dy = dy.reshape(*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+        batch: Any = broadcast(left.shape[:-2], right.shape[:-2])
+        dy = dy.reshape(*batch, left.shape[-2], right.shape[-1])
         da, db = sum_to(times(dy, turned(right)), left.shape), sum_to(times(turned(left), dy), right.shape)
         return turned(da, turn_a).reshape(a.shape), turned(db, turn_b).reshape(b.shape)
 
@@ -289,7 +272,7 @@ class DotProduct(RowWise):
         return Cost(size_of(inputs[0]))
 
     def run(self, a: Array, b: Array) -> Any:
-        return row_dots(as_matrix(a, 1), as_matrix(b, 1))
+        return summed(as_matrix(a * b, 1), (1,))
 
 
 @register

@@ -7,7 +7,6 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
 from blobflow.operators.common.arrays import check_range
-from blobflow.operators.common.shortcuts import chosen, is_large
 from blobflow.operators.common.summing import add_at
 from blobflow.operators.math.reduce import reduced
 from blobflow.proto.errors import DataError, NetError, ShapeError
@@ -18,6 +17,8 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INDICES, INT64, NUMBERS, Port
 from blobflow.runtime.op.registry import register
+
+_WORTH_PARTITIONING = 1 << 12
 
 
 @register
@@ -44,7 +45,7 @@ class ArgMax(Caffe2Operator):
 def _least(keys: Array, count: int) -> Array:
     """Returns the positions of the `count` smallest keys along the last axis, in order. NaN sorts last."""
     size = keys.shape[-1]
-    if not is_large(keys) or 8 * count > size:
+    if type(keys) is not np.ndarray or keys.size < _WORTH_PARTITIONING or 8 * count > size:
         return keys.argsort(axis=-1, kind="stable")[..., :count]
     rows = keys.reshape(-1, size)
     candidates = np.flatnonzero(~(rows > np.partition(rows, count - 1)[:, count - 1 : count]))
@@ -127,6 +128,6 @@ class TopKGradient(Gradient[TopK]):
         outer, count, size = shape[:-1], shape[-1], x.shape[axis]
         if not size:
             return self.xp.zeros(x.shape, dy.dtype)  # type: ignore[no-any-return]
-        given = chosen(picked >= 0, rows).reshape(math.prod(outer), count, 1)
+        given = np.where(picked >= 0, rows, 0).reshape(math.prod(outer), count, 1)
         sums = add_at(self.xp, given, np.maximum(picked, 0), size).reshape(*outer, size)
         return sums.swapaxes(axis, -1).astype(dy.dtype, order="C", copy=False)

@@ -5,8 +5,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.common.arrays import check_range
-from blobflow.operators.common.shortcuts import chosen, reduction
+from blobflow.operators.common.arrays import check_range, narrowed, widened
 from blobflow.operators.common.summing import divide, sum_to, summed
 from blobflow.operators.math.binary import Aligning
 from blobflow.operators.math.linear import as_matrix
@@ -53,7 +52,7 @@ def spread(xp: Any, dy: Array, shape: tuple[int, ...], mean: bool) -> Array:
     """The gradient of a sum or mean, from a dY that broadcasts to X's shape."""
     dx: Array = xp.empty(shape, dy.dtype)
     if dx.size:
-        dx[...] = dy * (dy.size / dx.size) if mean else dy
+        dx[...] = narrowed(dy, widened(dy) / (dx.size // dy.size))[0] if mean else dy
     return dx
 
 
@@ -108,7 +107,7 @@ class ReduceMax(OverAxes):
 
     def run(self, x: Array) -> Any:
         if x.size:
-            return reduction("max", x, self.axes or None, keepdims=self.keepdims)
+            return x.max(axis=self.axes or None, keepdims=self.keepdims)
         limits: Any = np.finfo if x.dtype.kind == "f" else np.iinfo
         return self.xp.full(self.infer(Spec(x.shape)).shape, limits(x.dtype).min, x.dtype)
 
@@ -120,7 +119,7 @@ class ReduceMaxGradient(OverAxesGradient):
     inputs = (Port("dY", FLOATS), Port("X", like="dY"), Port("Y", like="dY"))
 
     def run(self, dy: Array, x: Array, *y: Array) -> Array:
-        return chosen(x == self.with_axes(y[0], x), self.with_axes(dy, x))
+        return np.where(x == self.with_axes(y[0], x), self.with_axes(dy, x), 0)
 
 
 class OverEnd(Reduction):
@@ -151,7 +150,7 @@ class OverEnd(Reduction):
             return summed(x, self._axes(x.ndim), mean=self.mean)
         rows = as_matrix(x, 1).T if self.front else as_matrix(x, -1)
         check_range(lengths, 0, rows.shape[1] + 1, "length")
-        taken = chosen(self.xp.arange(rows.shape[1], dtype=np.int32) < lengths.reshape(len(rows), 1), rows)
+        taken = np.where(self.xp.arange(rows.shape[1], dtype=np.int32) < lengths.reshape(len(rows), 1), rows, 0)
         y = summed(taken, (1,))
         if self.mean:
             y = divide(y, np.maximum(lengths.reshape(-1), 1).astype(x.dtype))
@@ -183,7 +182,8 @@ class OverEndGradient(Gradient[E]):
         check_range(lengths, 0, size + 1, "length")
         lengths = lengths.reshape(dy.shape)
         positions = self.xp.arange(size, dtype=np.int32).reshape(size, *[1] * (dy.ndim if front else 0))
-        return chosen(positions < lengths, dy / np.maximum(lengths, 1).astype(dy.dtype) if self.forward.mean else dy)
+        shares = dy / np.maximum(lengths, 1).astype(dy.dtype) if self.forward.mean else dy
+        return np.where(positions < lengths, shares, 0)
 
 
 @register

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
-from blobflow.operators.common.shortcuts import chosen
 from blobflow.operators.common.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
@@ -75,7 +74,7 @@ class ChoiceGradient(Gradient[Choosing]):
         return tuple(map(shaped, inputs))
 
     def run(self, y: Array, dy: Array, *inputs: Array) -> tuple[Array, ...]:
-        return tuple(chosen(x == y, dy) for x in inputs)
+        return tuple(np.where(x == y, dy, 0) for x in inputs)
 
 
 @register

@@ -103,6 +103,9 @@ class OverhangingAveragePool(OverhangingPool, AveragePool):
 
     def over_windows(self, x: Array, axes: tuple[int, ...], window: Window) -> Array:
         y = pool(self.xp, widened(x), axes, window, np.add, 0)
+        if self.is_usual(window):
+            y /= self.counts(window, y.dtype)
+            return y.astype(x.dtype, copy=False)
         for dim, axis in enumerate(axes):
             margin = window.before[dim] * self.count_include_pad
             starts = self.xp.arange(window.output[dim]) * window.strides[dim] - window.before[dim]
@@ -123,12 +126,19 @@ class AdaptivePool(Spatial):
 
     def run(self, x: Array) -> Array:
         y = widened(x)
+        if max(self.output_size) == 1:  # one reduction, of all spatial dimensions together
+            axes, shape = self.spatial_axes(x.ndim), self.joined(x.shape[0], self.channels(x.shape), self.output_size)
+            cells = y.reshape(self.joined(*(shape[0], self.channels(shape)), (1, math.prod(self.sizes(x.shape)))))
+            return self.combined(cells, axes[0], None).reshape(shape).astype(x.dtype, copy=False)  # type: ignore[no-any-return]
         for axis, count in zip(self.spatial_axes(x.ndim), self.output_size, strict=True):
             size = y.shape[axis]
+            if size % count == 0:
+                y = self.combined(y.reshape(*y.shape[:axis], count, size // count, *y.shape[axis + 1 :]), axis, None)
+                continue
             edges = self.xp.arange(count + 1).reshape(-1, 1) * size
             starts, stops = edges[:-1] // count, (edges[1:] + (count - 1)) // count
-            cells = starts + self.xp.arange(-(-size // count) + bool(size % count))
-            inside = cells < stops if size % count else None
+            cells = starts + self.xp.arange(size // count + 2)
+            inside = cells < stops
             y = self.combined(y.take(np.minimum(cells, stops - 1), axis=axis), axis, inside)
         return y.astype(x.dtype, copy=False)
 

@@ -10,7 +10,7 @@ from blobflow.operators.base import (
 )
 from blobflow.operators.common.arrays import narrowed, widened
 from blobflow.operators.nn.channels import IMAGES, ChannelFactors, Ordered, ScaleShift
-from blobflow.operators.nn.norm import moments, moments_kernel
+from blobflow.operators.nn.norm import moments
 from blobflow.proto.errors import NetError, counted
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.spec import Spec
@@ -18,7 +18,6 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import Operator, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def _running_factors(scale: Array, bias: Array, mean: Array, var: Array, epsilon: float) -> tuple[Array, Array]:
@@ -72,9 +71,6 @@ class SpatialBN(Ordered):
         if not self.is_test or x.dtype == np.float16:
             return None
         return RunningFactors(order=self.order, rank=len(x.shape), epsilon=self.epsilon), ScaleShift(order=self.order)
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return moments_kernel(self, request)
 
     def run(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
         scale, bias, mean, var, *sums = (widened(parameter).reshape(-1) for parameter in parameters)
@@ -132,9 +128,6 @@ class SpatialBNGradient(Gradient[SpatialBN]):
         named = {port.name: spec for port, spec in zip(self.inputs[3:], others, strict=False)}
         check_gradient(self.forward.with_parameters(x, scale=scale, **named), dY=dy)
         return shaped(x), shaped(scale), shaped(scale)
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return moments_kernel(self, request)
 
     def run(self, x: Array, scale: Array, dy: Array, *others: Array) -> tuple[Array, ...]:
         forward, dy = self.forward, widened(dy)

@@ -1,23 +1,17 @@
 """The channel order (NCHW or NHWC), and the operators that act on each channel whatever its spatial size."""
 
 import functools
-import math
 from typing import Any, Literal
 
 import numpy as np
 
 from blobflow.operators.base import (
-    ELEMENT_WORK,
     Caffe2Operator,
     Gradient,
     as_input,
     check_gradient,
-    elements,
     shaped,
-    tuned_kernel,
 )
-from blobflow.operators.common.arrays import widened
-from blobflow.operators.common.shortcuts import chosen
 from blobflow.operators.common.summing import summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
@@ -28,7 +22,6 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Elementwise, Operator, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 IMAGES = Port("X", FLOATS, rank=2, or_more=True)
 
@@ -90,10 +83,9 @@ class Ordered(Caffe2Operator):
 
     def channel_sums(self, x: Array) -> Array:
         """The sum of each channel over the whole batch."""
-        axis = self.channel_axis(x.ndim)
-        blocks = widened(x).reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+        axes = (0, *self.spatial_axes(x.ndim))
         # NumPy sums pairwise only along the last axis. Along others, float32 drifts over a large batch.
-        sums: Array = (blocks[..., 0] if blocks.shape[2] == 1 else blocks.sum(axis=2)).sum(axis=0, dtype=np.float64)
+        sums: Array = x.sum(axis=axes, dtype=np.float64)
         return sums.astype(x.dtype)
 
     def affine(self, x: Array, scale: Array, bias: Array) -> Array:
@@ -119,13 +111,6 @@ class ScaleShift(Elementwise, Ordered):
 
     def expression(self, x: Array, scale: Array, shift: Array) -> Any:
         return x * scale + shift
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        """Uses a tuned kernel only after another one. Elsewhere this operator is fused like any other expression."""
-        return tuned_kernel("channels", self, request, 0)
-
-    def channel_of(self, y: Spec) -> int:
-        return self.channel_axis(len(y.shape))
 
 
 class ChannelFactors(Ordered):
@@ -205,9 +190,6 @@ class PRelu(Ordered):
     def infer(self, x: Spec, slope: Spec) -> Spec:
         return self.with_parameters(x, slope=slope) if conflict(product(slope.shape), 1) else x
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("channels", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
-
     def run(self, x: Array, slope: Array) -> Array:
         y: Array = np.minimum(x, 0)
         y *= self.per_channel(slope, x.ndim)
@@ -231,7 +213,7 @@ class PReluGradient(Gradient[PRelu]):
 
     def run(self, y: Array, dy: Array, x: Array, slope: Array) -> tuple[Array, Array]:
         sums = self.forward.channel_sums(dy * np.minimum(x, 0))
-        dx = chosen(x > 0, dy, dy * self.forward.per_channel(slope, x.ndim))
+        dx = np.where(x > 0, dy, dy * self.forward.per_channel(slope, x.ndim))
         return dx, (summed(sums) if slope.size == 1 else sums).reshape(slope.shape)
 
 

@@ -1,14 +1,13 @@
 """Conv, ConvTranspose and their gradients.
 
-The `run` methods are the reference implementation, by im2col and GEMM (im2col.py). For all but small inputs, `tuned`
-hands over to an optimised kernel in operators/kernels.
+The `run` methods are the reference implementation, by im2col and GEMM (im2col.py). The CPU's kernels implement that
+module's three functions, and the GPU's replace whole operators. Both are in operators/kernels.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
+from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import widened
 from blobflow.operators.nn.im2col import correlate, data_gradient, weight_gradient
 from blobflow.operators.nn.window import Window, Windowed, per_dimension, warn_if_ignored
@@ -21,7 +20,6 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 class Convolution(Windowed):
@@ -59,15 +57,6 @@ class Convolution(Windowed):
 
     def channel_of(self, y: Spec) -> int:
         return self.channel_axis(len(y.shape))
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("conv", self, request, self.work(request.inputs[0], request.inputs[1], request.outputs[0]))
-
-    def work(self, x: Spec, w: Spec, y: Spec) -> int:
-        """Estimates the cost of im2col and GEMM in multiply-adds, to decide whether to load a tuned kernel."""
-        positions = min(elements(spec) // self.channels(spec.shape) for spec in (x, y))
-        cells = self.channels(x.shape) * math.prod(self.sizes(w.shape))  # im2col copies these for each position
-        return int(positions * (elements(w) + ELEMENT_WORK * cells))
 
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         x, w, *b = inputs
@@ -111,9 +100,6 @@ class ConvolutionGradient(Gradient[C]):
         check_gradient(y, dY=dy)
         return shaped(w), *[Spec((self.forward.channels(y.shape),))] * (not self.no_bias), shaped(x)
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("conv_gradient", self, request, 2 * self.forward.work(*request.inputs))
-
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         x, w, dy = inputs
         each = self.forward.cost((x, w), (dy,)).multiply_adds
@@ -155,11 +141,8 @@ class Conv(Convolution):
 
     def run(self, x: Array, w: Array, b: Array | None = None) -> Array:
         window = self.window(self.sizes(x.shape))
-        if x.size and w.size and self.channels_last and window.is_pointwise and self.group == 1:
-            y = (widened(x).reshape(-1, x.shape[-1]) @ widened(w).reshape(len(w), -1).T).reshape(*x.shape[:-1], len(w))
-        else:
-            images, filters = self.to_channels_first(widened(x)), self.to_channels_first(widened(w))
-            y = self.from_channels_first(correlate(self.xp, images, filters, window, self.group))
+        images, filters = self.to_channels_first(widened(x)), self.to_channels_first(widened(w))
+        y = self.from_channels_first(correlate(self.xp, images, filters, window, self.group))
         return self.finished(y, b, x)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.native.tracing import primitive
 
 COLUMN_BYTES = 1 << 25  # the most im2col bytes for one chunk of a batch, unless a single sample needs more
 
@@ -26,9 +27,8 @@ def _im2col(xp: Any, x: Array, window: Window, group: int) -> Iterator[tuple[sli
     All chunks share one buffer, so each must be used before the next is taken.
     """
     channels, positions = x.shape[1], math.prod(window.output)
-    if window.is_pointwise or window.covers_few(x):
-        cells = x if window.is_pointwise else window.gathered(x, 0)
-        yield slice(None), cells.reshape(len(x), group, -1, positions)
+    if window.is_pointwise:
+        yield slice(None), x.reshape(len(x), group, -1, positions)
         return
     parts = list(_chunks(len(x), channels * math.prod(window.kernel) * positions * x.itemsize))
     # No tap writes to the padding's entries, so they stay zero from chunk to chunk.
@@ -40,6 +40,7 @@ def _im2col(xp: Any, x: Array, window: Window, group: int) -> Iterator[tuple[sli
         yield part, columns.reshape(len(columns), group, -1, positions)
 
 
+@primitive
 def correlate(xp: Any, x: Array, w: Array, window: Window, group: int) -> Array:
     """The forward convolution: multiplies each window of `x` by each of the filters `w`."""
     if not (x.size and w.size):
@@ -65,6 +66,7 @@ def _depthwise(xp: Any, x: Array, w: Array, window: Window, group: int) -> Array
     return y.reshape(len(x), len(w), *window.output)
 
 
+@primitive
 def data_gradient(xp: Any, y: Array, w: Array, window: Window, group: int) -> Array:
     """The gradient of `correlate` with respect to its input, given the output's gradient `y`: GEMM, then col2im."""
     channels, positions = w.shape[1] * group, math.prod(window.output)
@@ -75,10 +77,6 @@ def data_gradient(xp: Any, y: Array, w: Array, window: Window, group: int) -> Ar
         if window.is_pointwise:
             xp.matmul(matrices, rows, out=x.reshape(len(x), group, -1, positions))
             return x
-        if window.covers_few(x):
-            planes = x.reshape(len(x) * channels, -1)
-            planes[...] = window.scattered((matrices @ rows).reshape(len(planes), -1, positions))
-            return x
         for part in _chunks(len(y), channels * math.prod(window.kernel) * positions * x.itemsize):
             columns = (matrices @ rows[part]).reshape(-1, channels, *window.kernel, *window.output)
             for tap in window.taps():
@@ -87,6 +85,7 @@ def data_gradient(xp: Any, y: Array, w: Array, window: Window, group: int) -> Ar
     return x
 
 
+@primitive
 def weight_gradient(xp: Any, x: Array, y: Array, window: Window, group: int) -> Array:
     """The gradient of `correlate` with respect to its filters, given its input `x` and the output's gradient `y`."""
     w: Array = xp.zeros((y.shape[1], x.shape[1] // group, *window.kernel), x.dtype)

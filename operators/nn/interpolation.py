@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, elements, tuned_kernel
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.nn.adaptive_windows import Spatial
 from blobflow.operators.nn.spatial import scaled_size
@@ -17,7 +16,6 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOAT32, FLOATS, INDICES, UINT8, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 @register
@@ -64,9 +62,6 @@ class Interpolate(Spatial):
         size, _ = self.geometry(x.shape, target.dtype, target.value or (None, None))
         return self.resized(x, self.channels(x.shape), size)
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("interpolation", self, request, ELEMENT_WORK * elements(request.outputs[0]))
-
     def positions(self, xp: Any, old: int, new: int, scale: float | None) -> Array:
         """Returns each output cell's coordinate in the input. The ratio is rounded to float32, which decides ties."""
         if self.align_corners:
@@ -92,6 +87,13 @@ class Interpolate(Spatial):
         y = x if self.method == "nearest" else x.astype(np.float32) if x.dtype.kind == "u" else widened(x)
         # The width goes first, so that the larger second pass copies whole rows.
         for axis, factor in reversed(list(zip(self.spatial_axes(4), scale or (None, None), strict=True))):
+            copies = shape[axis] // x.shape[axis]
+            is_exact = (
+                copies in (1, 2, 4, 8, 16, 32) and shape[axis] == copies * x.shape[axis] and shape[axis] < 1 << 24
+            )
+            if self.method == "nearest" and is_exact and factor in (None, copies) and not self.align_corners:
+                y = y.repeat(copies, axis)  # the ratio is a power of two, and so is not rounded
+                continue
             positions = self.positions(self.xp, x.shape[axis], shape[axis], factor)
             cells = positions.astype(np.int64)
             lower = y.take(cells, axis=axis)

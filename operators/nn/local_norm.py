@@ -3,12 +3,9 @@
 import numpy as np
 
 from blobflow.operators.base import (
-    ELEMENT_WORK,
     Gradient,
     check_gradient,
-    elements,
     shaped,
-    tuned_kernel,
 )
 from blobflow.operators.common.arrays import narrowed, widened
 from blobflow.operators.nn.channels import IMAGES, Ordered
@@ -20,7 +17,6 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 @register
@@ -36,9 +32,6 @@ class LRN(Ordered):
 
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
         return x, x
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("norm", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def nearby_sums(self, x: Array, before: int) -> Array:
         """Sums `x` over a sliding window of `size` channels, which starts `before` channels before each one."""

@@ -5,29 +5,24 @@ import math
 import numpy as np
 
 from blobflow.operators.base import (
-    ELEMENT_WORK,
     Caffe2Operator,
     Gradient,
     as_input,
     check_gradient,
-    elements,
     shaped,
-    tuned_kernel,
 )
 from blobflow.operators.common.arrays import narrowed, widened
 from blobflow.operators.common.summing import summed
 from blobflow.operators.math.linear import as_matrix
 from blobflow.operators.nn.channels import IMAGES, Ordered
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.devices import CPU
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import axis_in, conflict, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import FLOATS, Operator, Port
+from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
@@ -44,10 +39,6 @@ def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     mean = average(x)
     centred = x - mean
     return centred, mean, average(centred * centred)
-
-
-def moments_kernel(op: Operator, request: KernelRequest) -> Kernel | None:
-    return tuned_kernel("moments", op, request, 8 * ELEMENT_WORK * elements(request.inputs[0]))
 
 
 def _through_moments(dy: Array, normal: Array, inv_std: Array, axes: tuple[int, ...]) -> Array:
@@ -73,15 +64,12 @@ class InstanceNorm(Ordered):
         statistic = Spec((y.shape[0], self.channels(y.shape)), lod_level=x.lod_level)
         return y, statistic, statistic
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return moments_kernel(self, request) if request.device is CPU else tuned_kernel("norm", self, request, 0)
-
     def run(self, x: Array, scale: Array, bias: Array) -> tuple[Array, ...]:
         y, mean, var = moments(x, self.spatial_axes(x.ndim))
         inv_std = 1 / np.sqrt(var + self.epsilon)
         y *= inv_std * self.per_channel(scale, x.ndim)
         y += self.per_channel(bias, x.ndim)
-        return narrowed(x, y, mean.reshape(len(x), scale.size), inv_std.reshape(len(x), scale.size))
+        return narrowed(x, y, mean.reshape(x.shape[0], scale.size), inv_std.reshape(x.shape[0], scale.size))
 
     def gradient(self, g: Backward) -> Gradients:
         return g.twin("InstanceNormGradient", *g.inputs, g.dy, outputs=3)
@@ -99,9 +87,6 @@ class InstanceNormGradient(Gradient[InstanceNorm]):
         check_gradient(y, dY=dy)
         check_gradient(statistic, **dict(zip(("mean", "inv_std"), statistics, strict=False)))
         return shaped(x), shaped(scale), shaped(bias)
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return moments_kernel(self, request)
 
     def run(self, x: Array, scale: Array, bias: Array, dy: Array, *statistics: Array) -> tuple[Array, ...]:
         forward, axes, dy = self.forward, self.forward.spatial_axes(x.ndim), widened(dy)
@@ -146,9 +131,6 @@ class LayerNorm(Caffe2Operator):
         statistic = Spec((*x.shape[:axis], 1), lod_level=x.lod_level if axis else 0)
         return x, statistic, statistic
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return moments_kernel(self, request)
-
     def run(self, x: Array, *parameters: Array) -> tuple[Array, ...]:
         outer = x.shape[: self.axis]
         y, mean, var = moments(x.reshape(*outer, math.prod(x.shape[self.axis :])), (len(outer),))
@@ -180,9 +162,6 @@ class LayerNormGradient(Gradient[LayerNorm]):
         check_gradient(x, dY=dy, Y=y)
         check_gradient(statistic, mean=mean, std=std)
         return shaped(x), *map(shaped, pair * self.forward.elementwise_affine)
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return moments_kernel(self, request)
 
     def run(self, dy: Array, y: Array, mean: Array, std: Array, x: Array, *parameters: Array) -> tuple[Array, ...]:
         inv_std = 1 / widened(std).reshape(-1, 1)

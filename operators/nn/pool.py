@@ -1,31 +1,29 @@
 """Pooling."""
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
+from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import widened
-from blobflow.operators.common.shortcuts import chosen
 from blobflow.operators.nn.window import Window, Windowed, given_values, per_dimension, warn_if_ignored
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Shape, product
 from blobflow.runtime.ir.spec import DType, Spec
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.native.tracing import primitive
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
+@primitive
 def pool(xp: Any, x: Array, axes: tuple[int, ...], window: Window, combine: np.ufunc, neutral: float) -> Array:
     """Combines the cells of each window, one axis after another: k + k passes for a k by k window."""
-    if axes == tuple(range(2, x.ndim)) and window.covers_few(x):
-        reduced: Array = combine.reduce(window.gathered(x, neutral), axis=2)
-        return reduced.reshape(*x.shape[:2], *window.output)
     for dim, axis in enumerate(axes):
         outer = (slice(None),) * axis
         y = xp.full((*x.shape[:axis], window.output[dim], *x.shape[axis + 1 :]), neutral, x.dtype)
@@ -34,6 +32,19 @@ def pool(xp: Any, x: Array, axes: tuple[int, ...], window: Window, combine: np.u
             combine(results, x[*outer, cells], out=results)
         x = y
     return x
+
+
+@primitive
+def unpool(
+    xp: Any, x: Array, y: Array, dy: Array, axes: tuple[int, ...], window: Window, passed: Callable[..., Array]
+) -> Array:
+    """The gradient of a pool: each cell of X gets `passed(x, y, dy)` from each window that covers it."""
+    dx: Array = xp.zeros(x.shape, dy.dtype)
+    for tap in window.taps():
+        cells, windows = (((slice(None),) * axes[0] + index) for index in (tap.cells, tap.windows))
+        sums = dx[cells]
+        sums += passed(x[cells], y[windows], dy[windows])
+    return dx
 
 
 class Pool(Windowed):
@@ -93,9 +104,6 @@ class Pool(Windowed):
             return self.over_all(x, axes)
         return self.over_windows(x, axes, window)
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("pool", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
-
     def over_all(self, x: Array, axes: tuple[int, ...]) -> Array:
         raise NotImplementedError
 
@@ -114,23 +122,16 @@ class PoolGradient(Gradient[P]):
         check_gradient(self.forward.infer(x), Y=y, dY=dy)
         return shaped(x)
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("pool_gradient", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
-
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         return self.forward.cost(inputs[:1], inputs[1:])
 
     def run(self, x: Array, y: Array, dy: Array) -> Array:
         window = self.forward.window(self.forward.sizes(x.shape))
-        dy, outer = self.per_cell(widened(dy), window), (slice(None),) * self.forward.spatial_axes(x.ndim)[0]
-        dx: Array = (self.xp.empty if window.is_global else self.xp.zeros)(x.shape, dy.dtype)
+        dy = self.per_cell(widened(dy), window)
         if window.is_global:
-            dx[...] = self.passed(x, y, dy)
+            dx: Array = self.xp.broadcast_to(self.passed(x, y, dy), x.shape).copy()
         else:
-            for tap in window.taps():
-                cells, windows = outer + tap.cells, outer + tap.windows
-                sums = dx[cells]
-                sums += self.passed(x[cells], y[windows], dy[windows])
+            dx = unpool(self.xp, x, y, dy, self.forward.spatial_axes(x.ndim), window, self.passed)
         return dx.astype(x.dtype, copy=False)
 
     def per_cell(self, dy: Array, window: Window) -> Array:
@@ -161,7 +162,7 @@ class MaxPoolGradient(PoolGradient[MaxPool]):
     """Each window's dY, added to its largest cell. Tied cells all get the whole of it."""
 
     def passed(self, x: Array, y: Array, dy: Array) -> Array:
-        return chosen(x == y, dy)
+        return np.where(x == y, dy, 0)
 
 
 @register
@@ -172,7 +173,7 @@ class AveragePool(Pool):
 
     def over_all(self, x: Array, axes: tuple[int, ...]) -> Array:
         y: Array = widened(x).sum(axis=axes, keepdims=True)
-        y /= float(x.size // y.size)
+        y /= x.size // y.size
         return y.astype(x.dtype, copy=False)
 
     def over_windows(self, x: Array, axes: tuple[int, ...], window: Window) -> Array:
@@ -183,7 +184,7 @@ class AveragePool(Pool):
     def counts(self, window: Window, dtype: DType) -> Any:
         """Returns the divisor of each window's sum: a number if all have the same, and otherwise an array."""
         if self.count_include_pad or not any(window.before + window.after):
-            return float(math.prod(window.kernel))
+            return math.prod(window.kernel)
         ones = self.xp.ones(self.joined(1, 1, window.image), dtype)
         # Caffe's rounding can put a last window wholly outside X.
         return np.maximum(pool(self.xp, ones, self.spatial_axes(ones.ndim), window, np.add, 0), 1)

@@ -3,16 +3,12 @@
 import numpy as np
 
 from blobflow.operators.base import (
-    ELEMENT_WORK,
     Caffe2Operator,
     Gradient,
     check_gradient,
-    elements,
     shaped,
-    tuned_kernel,
 )
-from blobflow.operators.common.arrays import widened
-from blobflow.operators.common.shortcuts import lengthwise, row_dots
+from blobflow.operators.common.summing import summed
 from blobflow.operators.math.linear import as_matrix
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import axis_in
@@ -21,12 +17,10 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 def below_peak(rows: Array) -> Array:
     """Subtracts each row's maximum, which leaves its softmax unchanged and keeps exp from overflowing."""
-    rows = lengthwise(rows, (1,))
     lowered: Array = rows - rows.max(axis=1, keepdims=True)
     return lowered
 
@@ -43,9 +37,6 @@ class Softmax(Caffe2Operator):
     def infer(self, x: Spec) -> Spec:
         axis_in(self.axis, len(x.shape))
         return x
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("softmax", self, request, 4 * ELEMENT_WORK * elements(request.inputs[0]))
 
     def run(self, x: Array) -> Array:
         if not x.size:
@@ -72,7 +63,7 @@ class SoftmaxGradient(Gradient[Softmax]):
 
     def run(self, y: Array, dy: Array) -> Array:
         rows = as_matrix(y, self.forward.axis)
-        rows, dy = (lengthwise(each.reshape(rows.shape), (1,)) for each in (y, dy))
-        dx: Array = dy - row_dots(widened(rows), widened(dy)).astype(y.dtype, copy=False).reshape(-1, 1)
+        dy = dy.reshape(rows.shape)
+        dx: Array = dy - summed(rows * dy, (1,), keepdims=True)
         dx *= rows
         return dx.astype(y.dtype, order="C", copy=False).reshape(y.shape)

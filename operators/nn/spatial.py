@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ELEMENT_WORK, Gradient, check_gradient, elements, shaped, tuned_kernel
+from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.summing import add_at
 from blobflow.operators.nn.channels import Ordered
 from blobflow.operators.nn.window import per_dimension, warn_if_ignored
@@ -19,7 +19,6 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOAT32, FLOATS, NUMBERS, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 @register
@@ -66,9 +65,6 @@ class PadImage(Ordered):
         if self.mode == "edge" and max(width) > 0 and not size:
             raise ShapeError("X has a spatial dimension of size 0, and so no edge")
         return size + sum(width)
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("spatial", self, request, ELEMENT_WORK * elements(request.outputs[0]))
 
     def run(self, x: Array) -> Array:
         options = {"constant_values": self.value} if self.mode == "constant" else {}
@@ -144,14 +140,17 @@ class ResizeNearest(Ordered):
     def run(self, x: Array, scales: Array | None = None) -> Array:
         factors = self.factors(scales)
         sizes = tuple(map(scaled_size, self.sizes(x.shape), factors))
-        shape = self.joined(len(x), self.channels(x.shape), sizes)
+        shape = self.joined(x.shape[0], self.channels(x.shape), sizes)
         check_size(shape)
         if 0 in shape:
             empty: Array = self.xp.empty(shape, x.dtype)
             return empty
         # The width goes first, so that the larger second pass copies whole rows.
         for axis, factor in reversed(list(zip(self.spatial_axes(4), factors, strict=True))):
-            x = x.take(self.cells(shape[axis], factor, x.shape[axis]), axis=axis)
+            if factor == int(factor) and shape[axis] < 1 << 20:
+                x = x.repeat(int(factor), axis)
+            else:
+                x = x.take(self.cells(shape[axis], factor, x.shape[axis]), axis=axis)
         return x
 
     def factors(self, scales: Array | None) -> Sequence[float]:
@@ -188,6 +187,8 @@ def scaled_size(size: Dim, scale: float) -> Dim:
         raise DataError(f"a scale must be positive and finite, not {scale}")
     if not isinstance(size, int):
         return product((size, int(scale))) if scale == int(scale) else None
+    if scale == int(scale) and size * int(scale) < 1 << 24:
+        return size * int(scale)
     # Caffe2 multiplies in float32, which decides how 10 * 0.7 is rounded.
     exact = size * float(np.float32(scale))
     return int(np.float32(exact) if exact < 2**63 else exact)

@@ -2,21 +2,15 @@
 
 import functools
 import itertools
-import math
 import warnings
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from blobflow.operators.nn.channels import Ordered
 from blobflow.proto.errors import NetError, NetWarning, ShapeError, counted
 from blobflow.runtime.ir.dims import Dim, Shape
-from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
-
-_FEW_CELLS = 1 << 15  # the most cells, over all windows, that are gathered with one indexing call
 
 
 class LegacyPad(IntEnum):
@@ -58,28 +52,10 @@ class Window:
         """Whether this is a 1x1 kernel with stride 1 and no padding, for which im2col changes nothing."""
         return {*self.kernel, *self.strides} == {1} and not any(self.before + self.after)
 
-    def covers_few(self, x: Array) -> bool:
-        """Whether `x` is a host array so small that one call of `gathered` is faster than a NumPy call per tap."""
-        cells = x.size // math.prod(self.image) * math.prod(self.kernel + self.output)
-        return type(x) is np.ndarray and 0 < cells <= _FEW_CELLS
-
-    def gathered(self, x: Array, padding: float) -> Array:
-        """Returns the im2col array of a channels-first batch, as (samples, channels, taps, windows)."""
-        planes = x.reshape(*x.shape[:2], -1)
-        padded = np.empty((*x.shape[:2], planes.shape[2] + 1), x.dtype)
-        padded[..., :-1], padded[..., -1] = planes, padding
-        return padded.take(_cell_numbers(self), axis=2, mode="clip")
-
     @property
     def is_global(self) -> bool:
         """Whether there is one window, which is the whole image."""
         return self.kernel == self.image and not any(self.before + self.after)
-
-    def scattered(self, cells: Array) -> Array:
-        """The transpose of `gathered` (col2im): sums (planes, taps, windows) into (planes, cells), in float64."""
-        size = math.prod(self.image) + 1
-        numbers = np.arange(0, len(cells) * size, size)[:, None] + _cell_numbers(self).reshape(-1)
-        return np.bincount(numbers.reshape(-1), cells.reshape(-1), len(cells) * size).reshape(-1, size)[:, :-1]
 
     def taps(self) -> tuple[Tap, ...]:
         """Returns the kernel positions that touch the image. Looping over them avoids a padded copy of the image."""
@@ -104,16 +80,6 @@ class Window:
 def _taps(window: Window) -> tuple[Tap, ...]:
     by_dim = map(window.taps_along, range(len(window.image)))
     return tuple(Tap(*zip(*parts, strict=True)) for parts in itertools.product(*by_dim))
-
-
-@functools.lru_cache(maxsize=128)
-def _cell_numbers(window: Window) -> Array:
-    """Returns the flat image index that each (tap, window) reads. Padding has the index after the last cell's."""
-    cells = np.arange(math.prod(window.image)).reshape(window.image)
-    numbers = np.full(window.kernel + window.output, cells.size)
-    for tap in window.taps():
-        numbers[tap.offset + tap.windows] = cells[tap.cells]
-    return numbers.reshape(math.prod(window.kernel), -1)
 
 
 def _sides(op: Ordered, name: str) -> dict[str, Any]:
@@ -201,11 +167,7 @@ class Windowed(Ordered):
 
     def window(self, sizes: tuple[int, ...]) -> Window:
         """Returns the window's geometry for an X of these spatial sizes."""
-        last: Window | None = vars(self).get("_window")  # cached, since `run` asks at every call
-        if last is None or last.image != sizes:
-            resolved = map(_Slide.resolved, self._slides(len(sizes)), sizes)
-            last = vars(self)["_window"] = Window(sizes, *zip(*resolved, strict=True))
-        return last
+        return Window(sizes, *zip(*map(_Slide.resolved, self._slides(len(sizes)), sizes), strict=True))
 
     def output_sizes(self, sizes: Shape) -> Shape:
         return tuple(map(_Slide.output, self._slides(len(sizes)), sizes))
@@ -232,7 +194,7 @@ class _Slide(NamedTuple):
         span = (kernel - 1) * dilation + 1
         if rule == LegacyPad.SAME:
             needed = (size - 1) // stride * stride + span - size
-            before = int(needed / 2)  # rounds toward zero, also when negative
+            before = needed // 2 if needed >= 0 else -(-needed // 2)  # rounded toward zero
             after = needed - before
         elif rule == LegacyPad.CAFFE:
             last = -((span - size - 2 * before) // stride) * stride

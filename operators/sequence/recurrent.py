@@ -1,6 +1,6 @@
 """One recurrent layer, in one direction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -11,6 +11,7 @@ from blobflow.proto.errors import ShapeError
 from blobflow.runtime.ir.dims import product, shapes_conflict, show, total, unify
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.native.tracing import primitive
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INDICES, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
@@ -30,6 +31,18 @@ def _ports(*states: str) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
 
 def _sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
+
+
+@primitive
+def scan(
+    xp: Any, step: Callable[..., Sequence[Array]], reverse: bool, states: Sequence[Array], *sequences: Array
+) -> tuple[Array, Sequence[Array]]:
+    """Applies `step(elements, states)` along the sequences. Returns the first state after each step, and the last."""
+    y = xp.empty((len(sequences[0]), *states[0].shape), states[0].dtype)
+    for t in reversed(range(len(y))) if reverse else range(len(y)):
+        states = step([sequence[t] for sequence in sequences], states)
+        y[t] = states[0]
+    return y, states
 
 
 class Recurrent(ForInference):
@@ -60,19 +73,19 @@ class Recurrent(ForInference):
 
     def run(self, x: Array, w: Array, u: Array, b: Array, d: Array, *others: Array) -> tuple[Array, ...]:
         states: Sequence[Array] = others[: len(self.outputs) - 1]
-        (steps, batch, features), hidden = x.shape, u.shape[1]
-        live = None
+        (steps, batch, _), hidden = x.shape, u.shape[1]
+        by_gate = batch, self.gates, hidden
+        sequences = [(x @ w.T + b).reshape(steps, *by_gate)]
         if len(others) > len(states):
             check_range(others[-1], 0, steps + 1, "length")
-            live = self.xp.arange(steps).reshape(steps, 1, 1) < others[-1].reshape(batch, 1)
-        by_gate = batch, self.gates, hidden
-        given = (x.reshape(steps * batch, features) @ w.T + b).reshape(steps, *by_gate)
-        y = self.xp.empty((steps, batch, hidden), x.dtype)
-        for t in reversed(range(steps)) if self.reverse else range(steps):
-            new = self.step(given[t], (states[0] @ u.T + d).reshape(by_gate), *states)
-            states = new if live is None else [np.where(live[t], *pair) for pair in zip(new, states, strict=True)]
-            y[t] = states[0]
-        return y if live is None else np.where(live, y, 0), *states
+            sequences.append(self.xp.arange(steps).reshape(steps, 1, 1) < others[-1].reshape(batch, 1))
+
+        def step(elements: Sequence[Array], states: Sequence[Array]) -> Sequence[Array]:
+            new = self.step(elements[0], (states[0] @ u.T + d).reshape(by_gate), *states)
+            return [np.where(elements[1], *pair) for pair in zip(new, states, strict=True)] if elements[1:] else new
+
+        y, last = scan(self.xp, step, self.reverse, states, *sequences)
+        return np.where(sequences[1], y, 0) if sequences[1:] else y, *last
 
 
 @register

@@ -5,19 +5,21 @@ and every sum has a fixed order there too.
 """
 
 import itertools
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.proto.errors import DataError
-from blobflow.runtime.devices import CPU, Device, move
+from blobflow.runtime.devices import Device, move
 from blobflow.runtime.ir.values import Array, offsets_of
-
-_FEW_ELEMENTS = 1 << 12
+from blobflow.runtime.native.tracing import Tensor, primitive
 
 
 def check_lengths(lengths: Array, count: int | None = None, noun: str = "rows") -> None:
+    if isinstance(lengths, Tensor):
+        (lengths < 0).decline_where()
+        return (lengths.sum() != count).decline_where() if count is not None else None
     if np.minimum.reduce(lengths, None, initial=0) < 0:
         raise DataError(f"length {lengths.min()} at position {lengths.argmin()} is negative")
     # In float64, huge lengths cannot wrap around to the right total.
@@ -32,16 +34,13 @@ def ranges(starts: Array | int, lengths: Array) -> Array:
     return numbers
 
 
-def _reduce_few(y: Array, rows: Array, lengths: Array, method: str, weights: Array | None) -> Array:
-    """Reduces the segments of a small input into `y` with `reduceat`, which is slow per element but is one call."""
-    rows = widened(rows) if weights is None else widened(rows) * per_row(weights, rows.ndim)
-    (filled,) = lengths.nonzero()
-    sizes = lengths[filled]
-    reduced = (np.maximum if method == "max" else np.add).reduceat(rows, np.add.accumulate(sizes) - sizes)
-    y[filled] = reduced / per_row(sizes, rows.ndim) if method == "mean" else reduced
-    return y
+@primitive
+def segment_ids(device: Device, lengths: Array, count: int) -> Any:
+    """The segment of each of `count` rows."""
+    return move(np.arange(len(lengths)).repeat(lengths), device)
 
 
+@primitive
 def reduce_segments(
     device: Device,
     x: Array,
@@ -59,8 +58,6 @@ def reduce_segments(
     count = len(x if indices is None else indices)
     if not (y.size and count):
         return y
-    if device is CPU and count * y.size <= _FEW_ELEMENTS * len(y):
-        return _reduce_few(y, x if indices is None else x.take(indices, axis=0), lengths, method, weights)
     order = np.argsort(lengths, kind="stable")
     sorted_lengths = lengths[order]
     positions = ranges(offsets_of(lengths)[order], sorted_lengths)

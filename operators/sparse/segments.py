@@ -5,19 +5,15 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from blobflow.operators.base import (
-    ELEMENT_WORK,
     Caffe2Operator,
     F,
     Gradient,
     check_gradient,
-    elements,
     shaped,
-    tuned_kernel,
 )
 from blobflow.operators.common.arrays import check_range, per_row
-from blobflow.operators.common.shortcuts import chosen
 from blobflow.operators.common.summing import summed
-from blobflow.operators.sparse.lengths import check_lengths, ranges, reduce_segments
+from blobflow.operators.sparse.lengths import check_lengths, ranges, reduce_segments, segment_ids
 from blobflow.proto.errors import DTypeError, ShapeError
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.devices import Device, move
@@ -29,7 +25,6 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INDICES, INT32, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _LENGTHS = Port("lengths", INT32, rank=1, host=True, by_value=False)
 _INDICES = Port("indices", INDICES, rank=1, host=True, by_value=False)
@@ -39,7 +34,7 @@ _TABLE = Port("table", FLOATS, rank=1, or_more=True)
 
 def _segment_ids(device: Device, lengths: Array, count: int) -> Any:
     check_lengths(lengths, count)
-    return move(np.arange(len(lengths)).repeat(lengths), device)
+    return segment_ids(device, lengths, count)
 
 
 def _per_element(dy: Spec, lengths: Spec, elements: Spec) -> Spec:
@@ -60,7 +55,7 @@ class SegmentGradient(Gradient[F]):
         device = self.site.device
         if self.mean:
             dy = dy / per_row(move(np.maximum(lengths, 1).astype(dy.dtype), device), dy.ndim)
-        return dy.take(_segment_ids(device, lengths, len(rows)), axis=0)
+        return dy.take(_segment_ids(device, lengths, rows.shape[0]), axis=0)
 
 
 class LengthsReduction(Caffe2Operator):
@@ -72,11 +67,8 @@ class LengthsReduction(Caffe2Operator):
     def infer(self, x: Spec, lengths: Spec) -> Spec:
         return Spec((lengths.shape[0], *x.shape[1:]), layout=x.layout)
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("segments", self, request, 2 * ELEMENT_WORK * elements(request.inputs[0]))
-
     def check_values(self, x: Array, lengths: Array) -> None:
-        check_lengths(lengths, len(x))
+        check_lengths(lengths, x.shape[0])
 
     def run(self, x: Array, lengths: Array) -> Array:
         self.check_values(x, lengths)
@@ -140,7 +132,7 @@ class LengthsMaxWithMainInputAndForwardOutputGradient(Gradient[LengthsMax]):
 
     def run(self, y: Array, dy: Array, lengths: Array, x: Array) -> Array:
         segments = _segment_ids(self.site.device, lengths, len(x))
-        return chosen(x == y.take(segments, axis=0), dy.take(segments, axis=0))
+        return np.where(x == y.take(segments, axis=0), dy.take(segments, axis=0), 0)
 
 
 class SparseLengthsReduction(Caffe2Operator):
@@ -158,15 +150,10 @@ class SparseLengthsReduction(Caffe2Operator):
             raise ShapeError(f"there are {indices.shape[0]} indices, but {weights[0].shape[0]} weights")
         return Spec((lengths.shape[0], *table.shape[1:]))
 
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        indices, lengths = request.inputs[-2:]
-        read = elements(indices) * elements(request.outputs[0]) // elements(lengths)
-        return tuned_kernel("segments", self, request, 2 * ELEMENT_WORK * read)
-
     def check_values(self, table: Array, *others: Array) -> None:
         indices, lengths = others[-2:]
-        check_lengths(lengths, len(indices), "indices")
-        check_range(indices, 0, len(table), "index")
+        check_lengths(lengths, indices.shape[0], "indices")
+        check_range(indices, 0, table.shape[0], "index")
 
     def cost(self, inputs: Specs, outputs: Specs) -> Cost:
         table, *weights, indices, _ = inputs

@@ -8,10 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from blobflow.operators.base import (
-    ELEMENT_WORK,
     Caffe2Operator,
-    elements,
-    tuned_kernel,
 )
 from blobflow.operators.tensor.slicing import packed, resized
 from blobflow.proto.errors import NetError, ShapeError, counted
@@ -33,7 +30,6 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import INDICES, INT32, Port
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
 class AlongAxis(Caffe2Operator):
@@ -80,9 +76,6 @@ class Concat(AlongAxis):
         sizes = tuple(shape[axis] for shape in shapes)
         whole = first.but(shape=common, layout="" if self.stacks else first.layout)
         return resized(whole, axis, total(sizes)), Spec((len(sizes),), value=sizes)
-
-    def tuned(self, request: KernelRequest) -> Kernel | None:
-        return tuned_kernel("concat", self, request, ELEMENT_WORK * elements(request.outputs[0]) // 4)
 
     def run(self, *inputs: Array) -> Any:
         axis = self.along

@@ -7,12 +7,12 @@ import numpy as np
 
 from blobflow.operators.base import ForInference
 from blobflow.operators.common.arrays import check_range
-from blobflow.operators.common.shortcuts import chosen
 from blobflow.operators.tensor.slicing import packed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.ir.dims import Dim, axis_in, conflict
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.native.tracing import span_of
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import INDICES, NUMBERS, Port
 from blobflow.runtime.op.cost import free
@@ -70,7 +70,7 @@ def _cut_size(size: Dim, cut: slice) -> Dim:
     if cut == slice(None):
         return size
     if isinstance(size, int) and not any(isinstance(at, str) for at in (cut.start, cut.stop)):
-        return len(range(size)[cut])
+        return span_of(cut, size)[1]
     return None
 
 
@@ -113,11 +113,11 @@ class Embedding(ForInference):
 
     def run(self, table: Array, ids: Array) -> Array:
         rows = ids.reshape(-1).astype(np.int64, copy=False)
-        real = self.xp.ones(len(rows), bool)
+        real = self.xp.ones(rows.shape, bool)
         for padding in self.padding:
             real &= rows != padding
         rows = rows * real
         check_range(rows, 0, len(table), "id")
         y: Array = table.take(rows, axis=0)
-        y = chosen(self.xp.broadcast_to(real.reshape(len(rows), 1), y.shape), y) if self.padding else y
+        y = np.where(real.reshape(-1, 1), y, 0) if self.padding else y
         return y.reshape(*ids.shape, table.shape[1])

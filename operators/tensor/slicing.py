@@ -49,7 +49,8 @@ def _cut(axis: int, size: int, start: int, end: int) -> slice:
 def _cut_size(axis: int, size: Dim, start: Dim, end: Dim) -> Dim:
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         cut = _cut(axis, size, start, end)
-        return int(cut.stop - cut.start)
+        count: int = cut.stop - cut.start
+        return count
     return size if start == 0 and end in (-1, size) and end is not None else None
 
 

@@ -4,8 +4,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped, tuned_kernel
-from blobflow.operators.common.shortcuts import chosen
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.common.arrays import narrowed, widened
 from blobflow.operators.common.summing import summed
 from blobflow.operators.math.linear import as_matrix, matrix_dims
 from blobflow.operators.nn.softmax import below_peak
@@ -16,6 +16,7 @@ from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import axis_in, conflict, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.native.tracing import Tensor
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INT32, Port
 from blobflow.runtime.op.registry import register
@@ -32,7 +33,9 @@ def _log(p: Array) -> Any:
 
 
 def _refuse_rows(bad: Any, rule: str) -> None:
-    if bad.any():
+    if isinstance(bad, Tensor):
+        bad.decline_where()
+    elif bad.any():
         raise DataError(f"row {int(bad.argmax())} of the labels must be probabilities {rule}")
 
 
@@ -76,7 +79,7 @@ class SoftmaxWithLoss(Labelled):
         return x, Spec(())
 
     def tuned(self, request: KernelRequest) -> Kernel | None:
-        return None if self.checks_labels else tuned_kernel("loss", self, request, 0)
+        return None if self.checks_labels else super().tuned(request)
 
     def run(self, x: Array, labels: Array, weights: Array | None = None) -> tuple[Array, Any]:
         if not x.size:
@@ -125,14 +128,14 @@ class SoftmaxWithLossGradient(Gradient[SoftmaxWithLoss], Labelled):
         return shaped(x)
 
     def tuned(self, request: KernelRequest) -> Kernel | None:
-        return None if self.checks_labels else tuned_kernel("loss", self, request, 0)
+        return None if self.checks_labels else super().tuned(request)
 
     def run(self, x: Array, labels: Array, *others: Array) -> Array:
         if not x.size:
             return x.copy()
         forward, (*weights, p, dloss) = self.forward, others
         p = as_matrix(p.reshape(x.shape), forward.axis)
-        share = dloss.reshape(1, 1) * (forward.scale / len(p))
+        share = narrowed(p, widened(dloss).reshape(1, 1) * forward.scale / p.shape[0])[0]
         if weights:
             weight = summed(weights[0], mean=True)
             share = share if forward.average_by_batch_size else np.where(weight != 0, share / weight, 0)
@@ -219,4 +222,4 @@ class CrossEntropyGradient(ProbabilitiesGradient[CrossEntropy]):
     def run(self, x: Array, labels: Array, dy: Array) -> Array:
         labels = labels.reshape(x.shape)
         quotients = -dy.reshape(-1, 1) / _floored(as_matrix(x, self.forward.class_axis(x.ndim)))
-        return chosen(labels != 0, quotients.reshape(x.shape) * labels)
+        return np.where(labels != 0, quotients.reshape(x.shape) * labels, 0)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.common.shortcuts import lengthwise, row_dots
 from blobflow.operators.common.summing import summed
 from blobflow.operators.math.linear import RowWise, RowWiseGradient, as_matrix
 from blobflow.operators.math.reduce import SumElementsGradient, spread
@@ -78,7 +77,7 @@ class SquaredL2Distance(RowWise):
 
     def run(self, a: Array, b: Array) -> Any:
         difference = as_matrix(a - b, 1)
-        return row_dots(difference, difference) * 0.5
+        return summed(difference * difference, (1,)) * 0.5
 
 
 @register
@@ -131,9 +130,8 @@ class Accuracy(Labelled):
         return Spec(())
 
     def run(self, x: Array, labels: Array) -> Any:
-        column = labels.reshape(len(x), 1)
+        column = labels.reshape(-1, 1)
         own = self.at_labels(x, labels).reshape(column.shape)
-        x = lengthwise(x, (1,))
         ahead = (x > own) | ((x == own) & (self.xp.arange(x.shape[1], dtype=np.int32) < column))
         return summed((ahead.sum(axis=1, dtype=np.int32) < self.top_k).astype(np.float32), mean=True)
 

@@ -1,6 +1,5 @@
 """Optimizers. They return new tensors, and a net updates a parameter by giving the output the input's name."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,12 +13,12 @@ from blobflow.operators.sparse.scatter import check_rows
 from blobflow.operators.sparse.tables import next_version
 from blobflow.operators.train.learning_rate import ITERATION, iteration_in
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.compile.rewrites.elementwise import WORTH_COMPILING, FusedElementwise
+from blobflow.runtime.compile.rewrites.elementwise import FusedElementwise
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.gradient import refuses
 from blobflow.runtime.ir.dims import conflict, product, show
 from blobflow.runtime.ir.formula import Formula, Tracer
-from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INDICES, Part, Port
@@ -28,6 +27,7 @@ from blobflow.runtime.op.registry import register
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 _WIDE_FLOATS = tuple(dtype for dtype in FLOATS if dtype != np.float16)  # in float16, epsilon and G ** 2 underflow
+_WORTH_COMPILING = 1 << 14  # elements of a sparse update
 _ROUND_ELEMENTS = 64  # the cost of an index in elements, since NumPy needs a pass for each repeat of one
 _P, _TABLE = Port("P", _WIDE_FLOATS), Port("P", _WIDE_FLOATS, rank=1, or_more=True)
 _G, _M, _V, _H = (Port(name, like="P") for name in "GMVH")
@@ -78,7 +78,7 @@ class Optimizer(Caffe2Operator):
         tables = [written.reshape(count, width) for _, written in versions]
         indices, rows = indices.reshape(-1), g.reshape(indices.size, width)
         extras = [self.xp.empty(rows.shape, g.dtype) for _ in self.site.outputs[len(state) :]]
-        if self.site.device is CPU and rows.size and rows.size + _ROUND_ELEMENTS * len(rows) >= WORTH_COMPILING:
+        if self.site.device is CPU and rows.size and rows.size + _ROUND_ELEMENTS * len(rows) >= _WORTH_COMPILING:
             from blobflow.operators.train.sparse_update_kernels import update_rows
 
             update_rows(rule, tables, indices, rows, extras)
@@ -102,16 +102,10 @@ def _rate(lr: Array, p: Array) -> Array:
     return lr.reshape(()).astype(p.dtype, copy=False)
 
 
-@functools.lru_cache(maxsize=64)
-def _as_arrays(numbers: tuple[float, ...], dtype: DType) -> Any:
-    """Converts scalars to arrays once: NumPy takes as long for that as to multiply a small tensor by them."""
-    return [np.array(number, dtype) for number in numbers]
-
-
 def _fused(request: KernelRequest, expression: Rule) -> Kernel | None:
-    """Returns a kernel that fuses the rule into one pass with bit-identical results, or None if not worth it."""
+    """Returns a GPU kernel that fuses the rule into one pass with bit-identical results, or None if not worth it."""
     first, size = request.inputs[0], elements(request.inputs[0])
-    if not request.hot or (request.device is CPU and size < WORTH_COMPILING):
+    if not request.hot:
         return None
     tracer = Tracer(first.dtype)
     others = [tracer.operand((i, (1, elements(x))), x.dtype) for i, x in list(enumerate(request.inputs))[1:]]
@@ -175,15 +169,12 @@ class AdamRule(Optimizer):
         return correction, adaptive
 
     def rule(self, rate: Array, correction: Array | float, adaptive: bool = True) -> Rule:
-        numbers = self.beta1, 1 - self.beta1, self.beta2, 1 - self.beta2, self.epsilon
-        beta1, rest1, beta2, rest2, epsilon = _as_arrays(numbers, rate.dtype) if type(rate) is np.ndarray else numbers
-
         def update(p: Array, m: Array, v: Array, g: Array) -> Sequence[Array]:
-            m = beta1 * m + rest1 * g
-            v = beta2 * v + rest2 * (g * g)
+            m = self.beta1 * m + (1 - self.beta1) * g
+            v = self.beta2 * v + (1 - self.beta2) * (g * g)
             step = correction * m
             if adaptive:
-                step = step / (np.sqrt(v) + epsilon)
+                step = step / (np.sqrt(v) + self.epsilon)
             return p + rate * step, m, v, step
 
         return update

@@ -137,7 +137,7 @@ def move(value: BlobValue | None, device: Device) -> Value:
     """The value on a device. Strings and handles stay on the host."""
     if isinstance(value, Ragged):
         return value.holding(move(value.data, device))
-    if value is None or isinstance(value, bytes | Handle) or value.dtype == STRING:
+    if value is None or isinstance(value, bytes | Handle) or value.dtype == STRING or device.is_symbolic:
         return value
     source = device_of(value)
     if source is device:

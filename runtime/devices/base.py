@@ -15,6 +15,7 @@ FusedKernel: TypeAlias = Callable[[Any, Sequence[Array], Sequence[Array]], None]
 class Device(ABC):
     name: str
     xp: Any  # NumPy, or a module like it
+    is_symbolic = False  # it only records what is computed
 
     @abstractmethod
     def computing(self) -> AbstractContextManager[Any]:

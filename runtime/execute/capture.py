@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import Gpu
-from blobflow.runtime.execute.lowering import Runnable
 from blobflow.runtime.execute.replay import GpuStep, InputRefs, Replay, capture, input_refs
-from blobflow.runtime.execute.steps import Env
+from blobflow.runtime.execute.steps import Env, Runnable
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.op.context import Context
 

@@ -62,8 +62,10 @@ class Interpreter:
         counts = itertools.accumulate((len(numbers.intersection(node.outputs)) for node in graph.nodes), initial=0)
         self.stored_before = dict(zip((node.op.site.key for node in graph.nodes), counts, strict=False))
         self._dropped = dict.fromkeys(written.keys() - staying.keys(), Discarded)
-        self._inputs = list(graph.inputs.items())
+        self._inputs = list(graph.inputs.items())  # those that each run takes from the blobs
+        self._has_all_weights = False
         self._rewritten = [(name, value) for name, value in self._inputs if name in written]
+        self._constants: Collection[int] = ()  # the folded ones
         self._opened: dict[Node, Handle] = {}
         self._blank: Env = [None] * len(graph.names)
         # Values whose elements determine a shape, such as Reshape's second input.
@@ -82,6 +84,14 @@ class Interpreter:
     @property
     def carries_state(self) -> bool:
         return self.graph.carries_state
+
+    def fix_weights(self, weights: Mapping[str, Value]) -> None:
+        """Says, before the first run, that these blobs never change, and that all other inputs are data."""
+        for name, value in self._inputs:
+            if name in weights and name not in self.graph.written:
+                self._blank[value] = weights[name]
+        self._inputs = [(name, value) for name, value in self._inputs if self._blank[value] is None]
+        self._has_all_weights = True
 
     def run(self, context: Context, deliver: Callable[[Env], Any] | None = None) -> Any:
         """Runs the net once, and leaves what it wrote in the context's blobs. Gives the values, or `deliver` of them.
@@ -196,7 +206,7 @@ class Interpreter:
 
     def _check(self, env: Env) -> None:
         """Analyses the graph for these inputs, and raises every error that is found before any operator runs."""
-        inputs = {name: self._spec(value, env, layout=False) for name, value in self._inputs}
+        inputs = {name: self._spec(value, env, layout=False) for name, value in self.graph.inputs.items()}
         analysis = analyse(self.graph, inputs, self.override, resolver=self._resolver)
         raise_all(analysis.errors)
         self.analysis = analysis
@@ -210,7 +220,7 @@ class Interpreter:
             return None
         # A folded constant's spec carries its elements too: they never change, and may reach a shape through other
         # operators.
-        by_value = value in self._by_value or self._blank[value] is not None
+        by_value = value in self._by_value or value in self._constants
         if type(held) is np.ndarray:
             signature, last = signature_of(held, by_value), self._specs.get(value)
             if last is None or last[0] != signature:

@@ -1,62 +1,46 @@
 """Lowering: turns the calls of a rewritten block into steps that can be run."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol, TypeAlias
-from weakref import WeakKeyDictionary
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import CPU, Device, get_device
-from blobflow.runtime.execute.steps import Env, Step, explained
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.execute.steps import Env, Runnable, Step, explained
+from blobflow.runtime.execute.weight_cache import WeightCache
+from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.tuning import PLAIN, MemoryFormat, in_net_order, memory_shape
 
-CacheEntry: TypeAlias = tuple[Sequence[Value], Sequence[Value]]  # inputs, and the outputs for them
-
-
-class WeightCache:
-    """A program's cached results of work on weights, such as packing.
-
-    All segments share it, so that feeding a new weight releases everything computed from the old one.
-    """
-
-    def __init__(self) -> None:
-        self.by_key: dict[Hashable, CacheEntry] = {}
-        self.by_segment: WeakKeyDictionary[WeightSteps, CacheEntry] = WeakKeyDictionary()
-
-
-class Runnable(Protocol):
-    """A step: it reads its inputs from the environment, writes its outputs there, and drops the values in `frees`."""
-
-    label: str  # for profiles
-    device: Device
-    frees: Sequence[int]
-
-    def run(self, env: Env, context: Context) -> None: ...
-
 
 def lower(graph: Graph, block: Block, cache: WeightCache) -> list[tuple[Call | None, Runnable]]:
     """Returns each step with its call. If any calls have cache keys, one first step, with no call, runs them all."""
-    steps: list[tuple[Call | None, Runnable]] = [(c, _step(graph, block, c)) for c in block.calls if c.key is None]
+    steps: list[tuple[Call | None, Runnable]] = [
+        (c, _step(graph, block, cache, c)) for c in block.calls if c.key is None
+    ]
     seen: set[int] = set()
     for call, step in reversed(steps):
         assert call is not None
         values = dict.fromkeys((*call.inputs, *call.outputs))
         step.frees = [value for value in values if value not in seen and value not in block.live_out]
         seen.update(values)
-    if keyed := [(call, _step(graph, block, call)) for call in block.calls if call.key is not None]:
+    if keyed := [(call, _step(graph, block, cache, call)) for call in block.calls if call.key is not None]:
         wanted = [value for call, _ in keyed for value in call.outputs if value in seen or value in block.live_out]
         steps.insert(0, (None, WeightSteps(keyed, wanted, cache)))
     return steps
 
 
-def _step(graph: Graph, block: Block, call: Call) -> Runnable:
+def _step(graph: Graph, block: Block, cache: WeightCache, call: Call) -> Runnable:
+    if call.region:
+        from blobflow.runtime.execute.native_step import NativeStep  # it loads LLVM
+
+        return NativeStep(graph.name, block, call, cache, partial(_step, graph, block, cache))
     if call.step is not None:
         return call.step  # type: ignore[no-any-return]
     if call.placement is None:
@@ -93,10 +77,7 @@ class FunctionStep:
 
 
 class KernelStep(FunctionStep):
-    """Runs a tuned kernel, and converts its inputs to the memory formats that it takes.
-
-    An output goes into the arena view that the buffer plan has put in the environment, or else into a new array.
-    """
+    """Runs a tuned kernel, and converts its inputs to the memory formats that it takes."""
 
     def __init__(self, graph: Graph, block: Block, call: Call) -> None:
         super().__init__(graph, call)
@@ -110,12 +91,7 @@ class KernelStep(FunctionStep):
             _input_getter(block, value, kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN)
             for i, value in zip(positions, inputs, strict=True)
         ]
-        self._outputs = [
-            _output_getter(
-                block, value, block.pools[call.node.index, i].take if self.device is CPU else self.device.xp.empty
-            )
-            for i, value in enumerate(call.outputs)
-        ]
+        self._outputs = [_output_getter(block, value, self.device.xp.empty) for value in call.outputs]
 
     def _compute(self, env: Env) -> None:
         outputs = [place(env) for place in self._outputs]
@@ -167,10 +143,7 @@ def _output_getter(block: Block, value: int, empty: Callable[..., Array]) -> Cal
 
 
 class WeightSteps:
-    """Runs the calls that depend only on weights, unless their results are cached.
-
-    Values are immutable, so the cache compares inputs by identity.
-    """
+    """Runs the calls that depend only on weights, unless their results are cached."""
 
     label = "weights"
     device: Device = CPU
@@ -182,7 +155,7 @@ class WeightSteps:
         self._sources = list({value: None for call, _ in steps for value in call.inputs if value not in made})
 
     def run(self, env: Env, context: Context) -> None:
-        sources, cache = [env[value] for value in self._sources], self._cache.by_segment
+        sources, cache = [env[value] for value in self._sources], self._cache.by_step
         last = cache.get(self)
         if last is None or not all(map(operator.is_, sources, last[0])):
             self._refresh(env, context)
@@ -192,11 +165,9 @@ class WeightSteps:
 
     def _refresh(self, env: Env, context: Context) -> None:
         for call, step in self._steps:
-            inputs, last = [env[value] for value in call.inputs], self._cache.by_key.get(call.key)
-            if last is None or len(inputs) != len(last[0]) or not all(map(operator.is_, inputs, last[0])):
-                if last is not None:
-                    self._cache.by_segment.clear()
+            inputs = [env[value] for value in call.inputs]
+            if (results := self._cache.get(call.key, inputs)) is None:
                 step.run(env, context)
-                last = self._cache.by_key[call.key] = inputs, [freeze(env[value]) for value in call.outputs]
-            for value, result in zip(call.outputs, last[1], strict=True):
+                self._cache.put(call.key, inputs, results := [freeze(env[value]) for value in call.outputs])
+            for value, result in zip(call.outputs, results, strict=True):
                 env[value] = result

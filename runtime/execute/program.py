@@ -4,12 +4,13 @@ The net is cut into segments. A segment ends with an operator whose output shape
 a reader, whose last batch may be short. So every shape inside a segment is known. On a new signature, `_compile`
 resolves the segment's operators into a `Block`, and `_code` rewrites it and lowers it to steps.
 
+On the CPU, the sizes that change from one signature to the next become symbolic, so that later shapes are only bound.
+
 Compilation is tiered. A segment becomes hot when its signature recurs, and is then compiled again with the costly
-optimisations: elementwise fusion and CUDA graphs.
+optimisations that change no bit: elementwise fusion and CUDA graphs.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -19,25 +20,31 @@ from blobflow.runtime import profile
 from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.passes.dataflow import constant_nodes, live_nodes
 from blobflow.runtime.compile.passes.pushdown import PushdownPass
+from blobflow.runtime.compile.passes.resolve import resolve_node
 from blobflow.runtime.compile.rewrites import rewrite
 from blobflow.runtime.compile.rewrites.block import Block, Call
-from blobflow.runtime.compile.rewrites.buffers import Arena, BufferPlan, plan_buffers
 from blobflow.runtime.execute.capture import capture_runs
 from blobflow.runtime.execute.interpreter import Interpreter, Settings
-from blobflow.runtime.execute.lowering import Runnable, WeightCache, lower
+from blobflow.runtime.execute.lowering import lower
 from blobflow.runtime.execute.read_step import ReadStep
-from blobflow.runtime.execute.steps import Env
+from blobflow.runtime.execute.shape_families import ShapeFamily, varying_axes, with_symbols
+from blobflow.runtime.execute.steps import Env, Runnable
+from blobflow.runtime.execute.weight_cache import WeightCache
 from blobflow.runtime.ir.spec import Spec, altered
+from blobflow.runtime.ir.symbolic import SizeScope, has_symbols
+from blobflow.runtime.ir.values import Value
 from blobflow.runtime.memory import gc_pause
 from blobflow.runtime.memory.blobs import freeze, signature_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache
-from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
+from blobflow.runtime.native.memory import Memory
 from blobflow.runtime.op.base import Scoped
 from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.op.registry import is_built_in
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.reading import Pushdown, Reading
 
 _SEGMENTS_PER_CURSOR = 64
+_FAMILIES_PER_CURSOR = 32
 _MAX_RUNS_UNTIL_HOT = 32
 
 
@@ -54,7 +61,15 @@ class _Cursor:
     )
     signatures: int = 0  # how many have been compiled here; the more, the longer a segment takes to become hot
 
-    def signature(self, env: Env) -> Hashable:
+    example: dict[int, Spec | None] | None = None  # the inputs of the last segment, if sizes may be symbolic in it
+    varying: dict[int, set[int]] = field(default_factory=dict)  # the axes on which inputs have been seen to differ
+    families: list[tuple[ShapeFamily, "_Segment"]] = field(default_factory=list)
+
+    def clear(self) -> None:
+        self.segments.clear()
+        self.families, self.example, self.varying = [], None, {}
+
+    def signature(self, env: Env) -> tuple[Hashable, ...]:
         return tuple(
             [
                 (held.shape, held.dtype)
@@ -67,11 +82,11 @@ class _Cursor:
 
 @dataclass
 class _Code:
-    """A segment ready to run: its steps, the length of the environment that they need, and its buffer plan."""
+    """A segment ready to run: its steps, and the length of the environment that they need."""
 
     steps: list[Runnable]
     slots: int
-    buffers: BufferPlan
+    may_improve: bool = False  # when it is compiled as hot
 
 
 @dataclass
@@ -91,20 +106,21 @@ class Program(Interpreter):
         super().__init__(graph, settings, wanted, store_wanted)
         self._repeats = not store_wanted  # a model or a stream, which is expected to run many times
         self._kept_values = set(self.kept.values())
+        state = {value for name, value in self.kept.items() if name in graph.inputs}
+        self._only_kept = self._kept_values - state if wanted is None else set()
         self._nodes: list[Node] | None = None  # the live nodes that are not constant; set by the first run
-        self._constants: list[int] = []
         self._live: set[Node] = set()
         self._last_consumer: dict[int, Node] = {}
         self._invariant = {value for name, value in graph.inputs.items() if name not in graph.written}
         self._first = _Cursor(0, frozenset(), tuple((v, v in self._by_value) for v in graph.inputs.values()))
         self._cursors: dict[tuple[int, frozenset[Node]], _Cursor] = {}
         self._transforms: dict[Hashable, ReadStep.Binding] = {}
-        self._weight_cache = WeightCache()
-        # A pool for each kernel output, which reuses an earlier run's memory. Fresh memory costs a page fault every 4
-        # KB.
-        self._pools = defaultdict[Hashable, BufferPool](partial(BufferPool, host_bytes, 1, POOLED_BYTES))
-        self._arenas: list[Arena] = []
+        self._weight_cache, self._memory = WeightCache(), Memory()
         self._compiling = new_lock()
+
+    def fix_weights(self, weights: Mapping[str, Value]) -> None:
+        super().fix_weights(weights)
+        self._first.reads = tuple((value, value in self._by_value) for _, value in self._inputs)
 
     def _execute(self, env: Env, context: Context) -> None:
         cursor: _Cursor | None = self._first
@@ -112,7 +128,7 @@ class Program(Interpreter):
             segment = cursor.segments.get(cursor.signature(env))
             if segment is None:
                 with self._compiling, gc_pause.paused_for(len(self.graph.nodes)):
-                    segment = self._compile(cursor, env, context)
+                    segment = self._bind(cursor, env) or self._compile(cursor, env, context)
             elif segment.runs_until_hot >= 0:
                 self._warm(segment)
             if self._constants and cursor is self._first:
@@ -120,32 +136,26 @@ class Program(Interpreter):
             self._run_code(segment.code, env, context)
             cursor = segment.following
 
-    def sole_read(self, blobs: Blobs) -> tuple[ReadStep, Env] | None:
-        """Returns the step and its environment if a run on `blobs` has been compiled to one read step, else None."""
+    def sole_step(self, blobs: Blobs) -> tuple[Runnable, Env] | None:
+        """Returns the step and its environment if a run on `blobs` has been compiled to one step, else None."""
         env = self._gather(blobs)
         segment = self._first.segments.get(self._first.signature(env))
         steps = segment.code.steps if segment and segment.following is None else []
-        return (steps[0], env) if len(steps) == 1 and isinstance(steps[0], ReadStep) else None
+        return (steps[0], env) if len(steps) == 1 else None
+
+    def depends_only_on(self, values: Collection[int]) -> bool:
+        """Whether the shapes and dtypes of these inputs are all that chooses the first segment."""
+        return all(value in values and not by_value for value, by_value in self._first.reads)
 
     def _run_code(self, code: _Code, env: Env, context: Context) -> None:
         named = len(self.graph.names)
         if code.slots > named:
             env[named:] = [None] * (code.slots - named)
-        arena = None
-        if code.buffers.size:
-            try:
-                arena = self._arenas.pop()
-            except IndexError:
-                arena = Arena()
-            for value, view in arena.views(code.buffers):
-                env[value] = view
         if profile.active:
             profile.active.run(self.graph.name, code.steps, env, context)
         else:
             for step in code.steps:
                 step.run(env, context)
-        if arena:
-            self._arenas.append(arena)
 
     def _warm(self, segment: _Segment) -> None:
         """Counts a run of a segment that is not hot yet, and recompiles it as hot when the count runs out."""
@@ -156,14 +166,14 @@ class Program(Interpreter):
                     segment.runs_until_hot, segment.code = -1, self._code(segment.block, hot=True)
 
     def _code(self, source: Block, hot: bool) -> _Code:
-        """Rewrites a copy of `source`, lowers it to steps, and plans its memory."""
+        """Rewrites a copy of `source`, and lowers it to steps."""
         block = replace(source, calls=list(map(altered, source.calls)), specs=dict(source.specs), hot=hot, formats={})
         with np.errstate(all="ignore"):
             rewrite(block)
         lowered = lower(self.graph, block, self._weight_cache)
         captures = hot and "graphs" not in block.without and not profile.active  # a profile times each operator
         steps = capture_runs(block, lowered) if captures else [step for _, step in lowered]
-        return _Code(steps, block.slots, plan_buffers(block))
+        return _Code(steps, block.slots, block.may_improve or any(call.device != "cpu" for call in block.calls))
 
     def _prepare(self, env: Env, context: Context) -> None:
         """Checks the whole net for new inputs. The first call also drops dead operators and folds constants."""
@@ -171,62 +181,103 @@ class Program(Interpreter):
         self._check(env)
         if self._layouts != layouts:
             for cursor in (self._first, *self._cursors.values()):
-                cursor.segments.clear()
+                cursor.clear()
         if self._nodes is None:
             live = self.graph.nodes if "dead_values" in without else live_nodes(self.graph, self._kept_values)
             constants = set() if "constants" in without else set(constant_nodes(self.graph, self.analysis))
             folded = self._blank.copy()
             self.interpret([node for node in live if node in constants], folded, context, "cpu")
             blank = [freeze(value) for value in folded]
-            numbers = [value for value, held in enumerate(folded) if held is not None]
+            numbers = [value for value, held in enumerate(folded) if held is not None and self._blank[value] is None]
             nodes = [node for node in live if node not in constants and node not in self._opened]
             self._invariant.update(numbers)
             self._live = set(nodes)
             self._last_consumer = {value: node for node in nodes for value in node.inputs}
-            self._blank, self._constants, self._nodes = blank, numbers, nodes  # together, whatever interrupts
+            self._blank, self._constants, self._nodes = (
+                blank,
+                dict.fromkeys(numbers),
+                nodes,
+            )  # together, whatever interrupts
         self._add_constants(env)
 
     def _add_constants(self, env: Env) -> None:
         """Puts the folded constants in an environment that was created before they were folded."""
-        if self._constants and env[self._constants[0]] is None:
+        if self._constants and env[next(iter(self._constants))] is None:
             for value in self._constants:
                 env[value] = self._blank[value]
+
+    def _bind(self, cursor: _Cursor, env: Env) -> _Segment | None:
+        """Returns the segment for the values in `env` if their shapes are of a family that has been compiled."""
+        signature = cursor.signature(env)
+        by_value = dict(zip((value for value, _ in cursor.reads), signature, strict=True))
+        for family, segment in cursor.families:
+            if (steps := family.bind(by_value, partial(self._spec, env=env))) is not None:
+                cursor.segments.put(signature, bound := altered(segment, code=_Code(steps, segment.code.slots)))
+                return bound
+        return None
 
     def _compile(self, cursor: _Cursor, env: Env, context: Context) -> _Segment:
         """Compiles the segment at `cursor` for the values in `env`, and caches it under their signature."""
         if cursor is self._first:
             self._prepare(env, context)
-        specs: dict[int, Spec | None] = {}
+        if cursor.example and (segment := self._compile_family(cursor, cursor.example, env)):
+            return segment
         reads = dict(cursor.reads)
+        block, following = self._block(cursor, env, {}, reads)
+        # On a GPU, the plain kernels of a large net take longer to compile than the tuned ones do to plan.
+        hot = self._repeats and not cursor.signatures and any(call.device != "cpu" for call in block.calls)
+        runs_until_hot = -1 if hot else min(1 + cursor.signatures // 4, _MAX_RUNS_UNTIL_HOT)
+        code = self._code(block, hot)
+        segment = _Segment(block, code, following, runs_until_hot if code.may_improve else -1)
+        cursor.signatures += 1
+        if len(reads) != len(cursor.reads):
+            cursor.clear()
+            cursor.reads = tuple(reads.items())
+        if "symbolic_shapes" not in block.without and all(map(_takes_any_shape, block.calls)):
+            cursor.example = {value: self._spec(value, env) for value in reads}
+        cursor.segments.put(cursor.signature(env), segment)
+        return segment
+
+    def _compile_family(self, cursor: _Cursor, example: Mapping[int, Spec | None], env: Env) -> _Segment | None:
+        """Compiles the segment with symbols for the sizes that have varied. Returns None if there are none."""
+        for value, spec in example.items():
+            if axes := varying_axes(spec, self._spec(value, env)):
+                cursor.varying[value] = cursor.varying.get(value, set()) | axes
+        scope, reads = SizeScope(), dict(cursor.reads)
+        specs = with_symbols(scope, {value: self._spec(value, env) for value in cursor.varying}, cursor.varying)
+        if not any(has_symbols(spec.shape) for spec in specs.values()):
+            return None
+        block, following = self._block(cursor, env, dict(specs), reads)
+        if len(reads) != len(cursor.reads) or not all(map(_takes_any_shape, block.calls)):
+            return None
+        segment = _Segment(block, self._code(block, hot=True), following, -1)
+        fixed = {value: known for value, known in zip(reads, cursor.signature(env), strict=True) if value not in specs}
+        family = ShapeFamily(scope, specs, fixed, segment.code.steps)
+        cursor.families = [(family, segment), *cursor.families[: _FAMILIES_PER_CURSOR - 1]]
+        return self._bind(cursor, env)
+
+    def _block(
+        self, cursor: _Cursor, env: Env, specs: dict[int, Spec | None], reads: dict[int, bool]
+    ) -> tuple[Block, _Cursor | None]:
         calls, following = self._resolve(cursor, env, specs, reads)
         inside, settings = {call.node for call in calls}, self.settings
-        live_out = {
-            v
-            for v in specs
-            if v in self._kept_values or self._last_consumer.get(v, next(iter(inside), None)) not in inside
-        }
+        read_later = {v for v in specs if self._last_consumer.get(v, next(iter(inside), None)) not in inside}
+        constants = {value: self._blank[value] for value in specs if type(self._blank[value]) is np.ndarray}
         block = Block(
             calls,
             specs,
-            live_out,
+            read_later | self._kept_values.intersection(specs),
             self._invariant,
             len(self.graph.names),
             settings.precision,
             False,
             settings.without,
-            self._pools,
+            self._memory,
+            constants,
+            constants if self._has_all_weights else self._invariant,
+            self._only_kept - read_later,
         )
-
-        # On a GPU, the plain kernels of a large net take longer to compile than the tuned ones do to plan.
-        hot = self._repeats and not cursor.signatures and any(call.device != "cpu" for call in calls)
-        runs_until_hot = -1 if hot else min(1 + cursor.signatures // 4, _MAX_RUNS_UNTIL_HOT)
-        segment = _Segment(block, self._code(block, hot), following, runs_until_hot)
-        cursor.signatures += 1
-        if len(reads) != len(cursor.reads):
-            cursor.segments.clear()
-            cursor.reads = tuple(reads.items())
-        cursor.segments.put(cursor.signature(env), segment)
-        return segment
+        return block, following
 
     def _resolve(
         self, cursor: _Cursor, env: Env, specs: dict[int, Spec | None], reads: dict[int, bool]
@@ -236,7 +287,11 @@ class Program(Interpreter):
         It fills `specs`, and adds to `reads` each value of `env` that the result depends on.
         """
         assert self._nodes is not None
-        nodes = self._nodes
+        # The memo of the resolver would compare the symbols of two scopes.
+        nodes, resolve = (
+            self._nodes,
+            partial(resolve_node, self.graph, override=self.override) if specs else self._resolver,
+        )
 
         def spec(value: int) -> Spec | None:
             if value not in specs:
@@ -260,7 +315,7 @@ class Program(Interpreter):
             if node in staged:
                 continue
             inputs = [spec(value) for value in node.inputs]
-            placement = self._resolver(node, inputs)
+            placement = resolve(node, inputs)
             specs.update(zip(node.outputs, placement.outputs, strict=True))
             calls.append(Call(node, node.inputs, node.outputs, placement.device, placement))
             if isinstance(node.op, Reading) and inputs[0]:
@@ -282,3 +337,8 @@ class Program(Interpreter):
             return calls, None
         staged = frozenset(node for node in staged if node.index > nodes[position].index)
         return calls, self._cursors.setdefault((position, staged), _Cursor(position, staged))
+
+
+def _takes_any_shape(call: Call) -> bool:
+    """Whether a call may be compiled with symbolic sizes. A GPU's plans and graphs are each made for one shape."""
+    return call.device == "cpu" and not call.opaque and is_built_in(call.node.op) and not call.node.op.takes_batches

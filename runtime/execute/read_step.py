@@ -59,7 +59,7 @@ class ReadStep(Step):
             transform = self._transform_for(env) if self._pushed else None
             fields, transformed = self._take(context, env[self.node.inputs[0]], transform)
         except Exception as error:
-            raise self.explained(error) from error.__cause__
+            raise self.explained(error, env) from error.__cause__
         for value, result in zip(self.node.outputs, fields, strict=True):
             env[value] = result
         if transformed is not None:

@@ -17,8 +17,7 @@ import numpy as np
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import CapturedGraph
-from blobflow.runtime.execute.lowering import Runnable
-from blobflow.runtime.execute.steps import Env
+from blobflow.runtime.execute.steps import Env, Runnable
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.context import Context

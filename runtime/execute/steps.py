@@ -1,7 +1,7 @@
 """Runs one resolved operator's plain kernel, with its device copies, ragged inputs, handles and error context."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -11,13 +11,28 @@ from blobflow.runtime.compile.passes.placement import Placement
 from blobflow.runtime.devices import CPU, Device, get_device, move
 from blobflow.runtime.ir.dims import broadcast
 from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.symbolic import has_symbols
 from blobflow.runtime.ir.values import Handle, LoDTensor, TensorList, Value
+from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.op.base import Elementwise, Operator, Scoped
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.transforms.reading import Reading
 
 Env: TypeAlias = list[Value]  # a run's environment, indexed by SSA value; None for a missing value
 Invoker: TypeAlias = Callable[[Context, list[Value]], Sequence[Value]]
+
+
+class Runnable(Protocol):
+    """A step: it reads its inputs from the environment, writes its outputs there, and drops the values in `frees`."""
+
+    device: Device
+    frees: Sequence[int]
+
+    @property
+    def label(self) -> str | None:
+        """Its name in a profile, or None if it times its own parts."""
+
+    def run(self, env: Env, context: Context) -> None: ...
 
 
 class Step:
@@ -56,7 +71,7 @@ class Step:
                     arguments[i] = move(arguments[i], device)
                 results = tuple(self._call(context, arguments))
         except Exception as error:
-            raise self.explained(error) from error.__cause__
+            raise self.explained(error, env) from error.__cause__
         if type(results) is np.ndarray:
             env[self._outputs[0]] = results
         else:
@@ -65,8 +80,12 @@ class Step:
         for value in self.frees:
             env[value] = None
 
-    def explained(self, error: Exception) -> Exception:
-        return explained(error, self.graph, self._as_written, self._specs, self.device)
+    def explained(self, error: Exception, env: Env) -> Exception:
+        specs = [
+            spec.but(shape=spec_of(env[value]).shape) if spec and has_symbols(spec.shape) else spec
+            for spec, value in zip(self._specs, self._inputs, strict=True)
+        ]
+        return explained(error, self.graph, self._as_written, specs, self.device)
 
     def _bind(self, outputs: Sequence[Spec]) -> Invoker:
         """Returns `op.run` inside the wrappers that these inputs, outputs and device need."""

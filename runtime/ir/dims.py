@@ -53,7 +53,9 @@ def unify(*dims: Dim) -> Dim:
 
 
 def _factors(dim: int | str) -> tuple[int, list[str]]:
-    parts = str(dim).split("*")
+    if isinstance(dim, int):
+        return dim, []
+    parts = dim.split("*")
     return math.prod(int(part) for part in parts if part.isdecimal()), [part for part in parts if not part.isdecimal()]
 
 

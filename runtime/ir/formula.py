@@ -1,5 +1,6 @@
 """Elementwise expressions, traced into a list of steps from which each device writes one kernel."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
@@ -77,8 +78,15 @@ class Untraceable(Exception):
     """The expression uses something that a fused kernel cannot do."""
 
 
+def check_dtype(dtype: DType) -> None:
+    if dtype.kind not in "biuf" or (dtype.kind, dtype.itemsize) in (("f", 2), ("u", 4), ("u", 8)):
+        raise Untraceable
+
+
 class Tracer:
     """Collects the steps of the expressions that are applied to its terms."""
+
+    primitives: Collection[str] = PRIMITIVES
 
     def __init__(self, dtype: DType) -> None:
         self.steps: list[Instruction] = []
@@ -90,8 +98,7 @@ class Tracer:
         return Term(self, 0, self.steps[0].dtype)  # kept here, it would make a cycle
 
     def add(self, name: str, dtype: DType, *arguments: int) -> "Term":
-        if dtype.kind not in "biuf" or (dtype.kind, dtype.itemsize) in (("f", 2), ("u", 4), ("u", 8)):
-            raise Untraceable
+        check_dtype(dtype)
         self.steps.append(Instruction(name, dtype, arguments))
         return Term(self, len(self.steps) - 1, dtype)
 
@@ -125,7 +132,7 @@ class Term(NDArrayOperatorsMixin):
         return self if self.dtype == dtype else self.tracer.add("cast", dtype, source.step)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> "Term":
-        if ufunc.__name__ not in PRIMITIVES or method != "__call__" or options:
+        if ufunc.__name__ not in self.tracer.primitives or method != "__call__" or options:
             raise Untraceable
         given = [np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs]
         *taken, result = ufunc.resolve_dtypes((*given, None))

@@ -9,6 +9,7 @@ import numpy as np
 
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.ir.dims import Dim, Shape, is_concrete, product, show
+from blobflow.runtime.ir.symbolic import is_symbolic
 
 T = TypeVar("T")
 DType: TypeAlias = np.dtype[Any]
@@ -144,7 +145,7 @@ def may_be_float(spec: Spec) -> bool:
 def _plain(dim: Any) -> Dim:
     if dim is None or isinstance(dim, str):
         return dim
-    return int(dim) if dim >= 0 else None
+    return None if dim < 0 else dim if is_symbolic(dim) else int(dim)
 
 
 UNKNOWN = Spec(kind=Kind.UNKNOWN)

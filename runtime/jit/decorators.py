@@ -1,10 +1,6 @@
 """Numba's decorators as blobflow uses them. Numba is slow to import, so import this module on first use only."""
 
-import functools
 import hashlib
-import os
-import sys
-import threading
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,11 +9,9 @@ from typing import Any, TypeVar, cast
 import numba
 
 from blobflow.runtime.jit import numba_internals
-from blobflow.runtime.jit.kernel_cache import KernelCache
-from blobflow.runtime.threads.forks import hold_over_forks, is_importing
-from blobflow.runtime.threads.interrupts import start_thread
-from blobflow.runtime.threads.pool import PoolTask
-from blobflow.runtime.threads.waiting import wait_until
+from blobflow.runtime.jit.kernel_cache import KernelCache, file_digest
+from blobflow.runtime.threads.forks import hold_over_forks
+from blobflow.runtime.threads.pool import shielded
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -41,26 +35,12 @@ def inlined(function: F) -> F:
     return cast(F, numba.njit(forceinline=True, **numba_internals.OPTIONS)(function))
 
 
-def native(function: Callable[..., None], signature: Any) -> Any:
-    """Compiles a C function now, cached like `jit`. It may use the helpers and intrinsics of its own folder."""
-    folder = Path(function.__code__.co_filename).parent
-    cache = _cache_for(function, *sorted(map(str, folder.glob("*.py"))))
-    return _uninterrupted(numba_internals.cached_cfunc, function, signature, cache)
-
-
 def _uninterrupted(compiler: Callable[..., Any], *arguments: Any) -> Any:
     """Compiles where no signal lands: Ctrl-C would leave Numba's locks held, and hang the next thread that compiles."""
-    holds_locks = numba_internals.is_compiling() or is_importing(sys._getframe())
-    if holds_locks or threading.get_ident() != threading.main_thread().ident:
-        return compiler(*arguments)
-    task = PoolTask(partial(compiler, *arguments))
-    thread = start_thread(task.run, "blobflow-compiler")
-    wait_until(task.wait)
-    thread.join()
-    return task.result()
+    return compiler(*arguments) if numba_internals.is_compiling() else shielded(partial(compiler, *arguments))
 
 
-def _cache_for(function: Any, *more_files: str) -> KernelCache:
+def _cache_for(function: Any) -> KernelCache:
     """Renames the function after a digest of its source, so that its symbols and cache entries are its own.
 
     The digest covers the modules of the function and its helpers, with the numbers that they hold: Numba compiles
@@ -72,7 +52,7 @@ def _cache_for(function: Any, *more_files: str) -> KernelCache:
     numbers = [[item for item in module.items() if isinstance(item[1], int | float)] for module in modules]
     closure = [numba_internals.pickled(cell.cell_contents) for cell in function.__closure__ or ()]
     code = function.__module__, function.__code__.co_firstlineno, function.__code__.co_code
-    facts = code, [*map(_file_digest, [*files, *more_files])], numbers, closure
+    facts = code, [*map(file_digest, files)], numbers, closure
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
     return KernelCache(function.__qualname__, Path(function.__code__.co_filename))
 
@@ -85,11 +65,3 @@ def _modules_used(function: Any) -> list[dict[str, Any]]:
             if not any(helper.__globals__ is known for known in modules):
                 modules.append(helper.__globals__)
     return modules
-
-
-@functools.cache
-def _file_digest(file: str) -> str:
-    try:
-        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
-    except OSError:  # the source is unknown, so no other process's entry may match
-        return os.urandom(16).hex()

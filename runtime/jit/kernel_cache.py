@@ -6,6 +6,7 @@ that check and counts as missing: the kernel is compiled again, and the entry re
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 from pathlib import Path
@@ -54,3 +55,11 @@ class KernelCache:
 
 def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + b"\0" + content).digest()
+
+
+@functools.cache
+def file_digest(file: str) -> str:
+    try:
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    except OSError:  # the source is unknown, so no other process's entry may match
+        return os.urandom(16).hex()

@@ -16,7 +16,6 @@ from numba.core import cgutils as cgutils  # for intrinsics
 from numba.core import event as event  # for timing the compiler
 from numba.core import registry, serialize, sigutils
 from numba.core.caching import NullCache
-from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.extending import _Intrinsic
@@ -70,14 +69,6 @@ def cached_dispatcher(function: Callable[..., Any], cache: KernelCache, nogil: b
     dispatcher = numba.njit(**OPTIONS | {"nogil": nogil})(function)
     dispatcher._cache = _Overloads(cache)
     return dispatcher
-
-
-def cached_cfunc(function: Callable[..., Any], signature: Any, cache: KernelCache) -> Any:
-    """`numba.cfunc(signature)(function)`, with its machine code in `cache`."""
-    compiled = CFunc(function, sigutils.normalize_signature(signature), locals={}, options=dict(OPTIONS))
-    compiled._cache = _Overloads(cache)
-    compiled.compile()
-    return compiled
 
 
 class _Overloads(NullCache):  # type: ignore[misc]

@@ -17,7 +17,7 @@ from blobflow.runtime.ir.spec import DType, Kind, Spec, altered
 from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.op.arguments import arg, parameters
 from blobflow.runtime.op.cost import Cost, Specs
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
+from blobflow.runtime.op.tuning import Kernel, KernelRequest, choosers
 from blobflow.runtime.system.sandbox import PathSandbox
 
 
@@ -170,8 +170,8 @@ class Operator(_Frozen):
         raise NotImplementedError
 
     def tuned(self, request: KernelRequest) -> Kernel | None:
-        """A kernel that is faster than `run` for these shapes, or None to use `run`. See tuning.py."""
-        return None
+        """A GPU kernel that is faster than `run` for these shapes, or None to use `run`. See tuning.py."""
+        return next(filter(None, (choose(self, request) for choose in choosers)), None)
 
     def channel_of(self, output: Spec, /) -> int:
         """The output's channel axis. An operator overrides this if its tuned kernels accept an epilogue."""

@@ -14,6 +14,8 @@ T = TypeVar("T", bound=type[Operator])
 _operators: dict[str, type[Operator]] = {}
 # Each registers the built-in operator of a name, if it has one, or with None all that it has.
 loaders: list[Callable[[str | None], None]] = []
+# Each imports modules that give the CPU backend implementations of functions that operators call.
+cpu_kernel_loaders: list[Callable[[], None]] = []
 
 
 class UnknownOperator(NetError, AttributeError):
@@ -27,7 +29,7 @@ def register(operator: T) -> T:
     missing = [method for method in ("infer", "run") if not hasattr(operator, method)]
     if missing:
         raise TypeError(f"{operator.__name__} does not define {' or '.join(missing)}")
-    if not operator.__module__.startswith("blobflow.operators."):
+    if not is_built_in(operator):
         _load(operator.__name__)  # a user's operator must not take a built-in one's place
     earlier = _operators.get(operator.__name__)
     # The same module may define it again, as a notebook does when a cell is run twice.
@@ -37,6 +39,10 @@ def register(operator: T) -> T:
         )
     _operators[operator.__name__] = operator
     return operator
+
+
+def is_built_in(operator: Operator | type[Operator]) -> bool:
+    return operator.__module__.startswith("blobflow.operators.")
 
 
 def find(name: str) -> type[Operator]:

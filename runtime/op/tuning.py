@@ -1,10 +1,7 @@
-"""The interface of tuned kernels: second, faster forms of operators, which are tested against the first.
-
-An operator offers one by defining `tuned(request) -> Kernel | None`.
-"""
+"""The interface of the GPU's tuned kernels: second, faster forms of operators, which are tested against the first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -14,7 +11,7 @@ from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 
-Precision: TypeAlias = Literal["float32", "tf32", "fp16"]
+Precision: TypeAlias = Literal["float32", "tf32", "fp16", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -67,7 +64,6 @@ class Kernel(ABC):
     weights: Sequence[int] = ()  # inputs that only `prepare` reads
     # Kernels for different shapes of one operator share what was prepared, if this is equal.
     prepared_as: Hashable = None
-    may_decline: bool = False  # whether `prepare` or `run` may raise Declined. Not on a GPU, whose graphs cannot branch
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         """New arrays for `run`, such as packed weights. Called again only when its arguments are other objects."""
@@ -80,6 +76,10 @@ class Kernel(ABC):
         """Fills the outputs, which overlap no input. The inputs in `weights` are left out."""
 
 
+# Each returns a kernel for an operator, or None. `Operator.tuned` asks them.
+choosers: list[Callable[[Any, KernelRequest], Kernel | None]] = []
+
+
 def in_net_order(array: Array, form: MemoryFormat) -> Array:
     is_moved = form.channels_last and array.ndim > 2
     return array.transpose(0, array.ndim - 1, *range(1, array.ndim - 1)) if is_moved else array
@@ -89,16 +89,8 @@ def memory_shape(shape: Sequence[Any], form: MemoryFormat) -> tuple[int, ...]:
     return (shape[0], *shape[2:], shape[1]) if form.channels_last else tuple(shape)
 
 
-def require_finite(array: Array) -> None:
-    """Raises Declined if the array holds an infinity or a NaN."""
-    if not np.isfinite(array).all():
-        raise Declined
-
-
 def scaled(weights: Array, scale: Any) -> Array:
     """weights * scale, but no product underflows to zero, which would turn an infinite input into NaN."""
     product: Array = weights * scale
-    if type(product) is np.ndarray and product.all():
-        return product
     underflows = (product == 0) & (weights != 0) & (scale != 0)
     return np.where(underflows, np.copysign(np.finfo(product.dtype).tiny, product), product)

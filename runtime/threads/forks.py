@@ -71,10 +71,13 @@ def call_in_child(callback: Callable[[], None]) -> None:
     _child_callbacks.add(callback)
 
 
-def hold_over_forks(*locks: Any) -> None:
-    """Makes every fork first acquire these locks, in order. For a library that is inconsistent while they are held."""
+def hold_over_forks(*locks: Any, outermost: bool = False) -> None:
+    """Makes every fork first acquire these locks, in order. For a library that is inconsistent while they are held.
+
+    `outermost` is for locks whose holder may go on to take those of another library.
+    """
     install_fork_hooks()
-    _library_locks.extend(locks)
+    _library_locks[:] = [*locks, *_library_locks] if outermost else [*_library_locks, *locks]
 
 
 def forks_by_this_thread() -> int:

@@ -6,6 +6,7 @@ ThreadPoolExecutor joins its threads at exit, however long a task blocks, and ha
 
 import atexit
 import contextlib
+import sys
 import threading
 import time
 from collections import deque
@@ -15,9 +16,9 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
-from blobflow.runtime.threads.forks import new_lock, tell_of_forks
+from blobflow.runtime.threads.forks import is_importing, new_lock, tell_of_forks
 from blobflow.runtime.threads.interrupts import start_thread
-from blobflow.runtime.threads.waiting import CancellationToken, Cancelled, check_cancelled, run_in
+from blobflow.runtime.threads.waiting import CancellationToken, Cancelled, check_cancelled, run_in, wait_until
 
 T = TypeVar("T")
 
@@ -165,3 +166,14 @@ def _stop_all() -> None:
         pool.close()
     for thread in [thread for pool in pools for thread in pool._members]:
         thread.join(max(0, deadline - time.monotonic()))
+
+
+def shielded(function: Callable[[], T]) -> T:
+    """Calls a compiler where no signal lands. Ctrl-C ends the wait for it, but never leaves its locks held."""
+    if threading.get_ident() != threading.main_thread().ident or is_importing(sys._getframe()):
+        return function()
+    task = PoolTask(function)
+    thread = start_thread(task.run, "blobflow-compiler")
+    wait_until(task.wait)
+    thread.join()
+    return task.result()

@@ -8,9 +8,12 @@ import numpy as np
 from blobflow.proto.errors import Error, ShapeError, counted
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.compile.graph import Node
+from blobflow.runtime.compile.tracing import trace
 from blobflow.runtime.ir.dims import check_size
+from blobflow.runtime.ir.formula import Term, Tracer, Untraceable
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.op.base import Elementwise
+from blobflow.runtime.ir.symbolic import has_symbols
+from blobflow.runtime.op.base import Elementwise, Operator
 
 
 def infer_shape(node: Node, inputs: Sequence[Spec], typed: Sequence[Spec]) -> list[Spec]:
@@ -66,13 +69,18 @@ def _with_values(node: Node, inputs: Sequence[Spec], outputs: list[Spec]) -> lis
         return unknown
     if not all(s.is_small and s.dtype != STRING for s in outputs):
         return unknown
+    sized = any(has_symbols(spec.value) for spec in inputs)
+    if sized and not op.rearranges:
+        return _computed_on_sizes(op, inputs, unknown)
     arrays = []
     for port, spec in zip(node.input_ports, inputs, strict=True):
         symbolic = any(item is None or isinstance(item, str) for item in spec.value or ())
         if symbolic and (port.host or not op.rearranges or port is not node.input_ports[0] and not port.like):
             return unknown
         shape: Any = spec.shape
-        arrays.append(np.array(spec.value, object if symbolic else spec.dtype).reshape(shape))
+        arrays.append(
+            np.array(spec.value, object if symbolic or has_symbols(spec.value) else spec.dtype).reshape(shape)
+        )
     try:
         with np.errstate(all="ignore"):
             results = op.run(*arrays)
@@ -80,3 +88,28 @@ def _with_values(node: Node, inputs: Sequence[Spec], outputs: list[Spec]) -> lis
         return unknown  # a bad value is reported when the operator runs
     results = results if isinstance(results, tuple) else (results,)
     return [s.but(value=tuple(np.asarray(r).reshape(-1).tolist())) for s, r in zip(outputs, results, strict=False)]
+
+
+def _computed_on_sizes(op: Operator, inputs: Sequence[Spec], outputs: list[Spec]) -> list[Spec]:
+    """Evaluates integer arithmetic on symbolic sizes, such as the product that a Reshape then takes."""
+    if not isinstance(op, Elementwise):
+        return outputs
+    tracer, values = Tracer(inputs[0].dtype), list[Any]([None])
+
+    def term_for(position: int, shape: tuple[int, ...]) -> Term:
+        return tracer.operand(np.array(inputs[position].value, object).reshape(shape), inputs[position].dtype)
+
+    try:
+        result = trace(op, list(enumerate(inputs)), outputs[0], term_for)
+    except Untraceable:
+        return outputs
+    for name, dtype, arguments in tracer.steps[1:]:
+        if dtype.kind != "i" or name not in ("operand", "cast", "add", "subtract", "multiply"):
+            return outputs
+        operands = (
+            [tracer.operands[arguments[0]].astype(object)] if name == "operand" else [values[i] for i in arguments]
+        )
+        values.append(np.asarray(getattr(np, name)(*operands) if len(operands) > 1 else operands[0], object))
+        if not all(np.iinfo(dtype).min <= size <= np.iinfo(dtype).max for size in values[-1].flat):
+            return outputs
+    return [outputs[0].but(value=tuple(np.broadcast_to(values[result.step], outputs[0].shape).flat))]  # type: ignore[arg-type]

@@ -1,7 +1,7 @@
 """Optimisations of one segment. `rewrite` applies them in order to a `Block`.
 
 `Workspace(without=[...])` switches off those named in REWRITES, and each is tested against the interpreter.
-`execute/program.py` itself applies `constants`, `staging`, `buffers` and `graphs`.
+`execute/program.py` itself applies `constants`, `staging`, `symbolic_shapes` and `graphs`.
 """
 
 from blobflow.runtime.compile.rewrites.block import Block
@@ -9,6 +9,7 @@ from blobflow.runtime.compile.rewrites.dead_values import drop_last_outputs, dro
 from blobflow.runtime.compile.rewrites.decompose import decompose, separate_copies, split_off_host_work
 from blobflow.runtime.compile.rewrites.elementwise import fuse_elementwise
 from blobflow.runtime.compile.rewrites.kernels import use_kernels
+from blobflow.runtime.compile.rewrites.regions import form_regions
 from blobflow.runtime.compile.rewrites.weights import fold_weights
 
 REWRITES = (
@@ -22,6 +23,8 @@ REWRITES = (
     "elementwise",
     "weights",
     "buffers",
+    "tiling",
+    "symbolic_shapes",
     "graphs",
 )
 
@@ -39,3 +42,5 @@ def rewrite(block: Block) -> None:
     if "elementwise" not in block.without:
         fuse_elementwise(block)
     fold_weights(block)
+    if "kernels" not in block.without:
+        form_regions(block)

@@ -10,16 +10,16 @@ from blobflow.runtime.compile.passes.placement import Placement
 from blobflow.runtime.compile.tracing import trace
 from blobflow.runtime.ir.formula import Term
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.memory.buffer_pool import BufferPool
+from blobflow.runtime.native.memory import Memory
 from blobflow.runtime.op.base import Elementwise, Scoped
 from blobflow.runtime.op.tuning import Kernel, MemoryFormat, Precision
 
 
 @dataclass(eq=False)
 class Call:
-    """One instruction of a block: an operator of the net, a tuned `kernel`, or a helper `function`.
+    """One instruction of a block: an operator of the net, a tuned `kernel`, a helper `function`, or a `region`.
 
-    Exactly one of `placement`, `kernel` and `function` is set.
+    Exactly one of `placement`, `kernel`, `function` and `region` is set.
     """
 
     node: Node  # the operator that errors and profiles name for this call
@@ -33,6 +33,7 @@ class Call:
     prepared: bool = False
     residual: bool = False
     function: Callable[..., Sequence[Any]] | None = None
+    region: Any = None  # of CPU operators, which run as one native launch
     is_copy: bool = False  # `function` copies a value between devices
     # The call's key in the weight cache. If it is set, the call runs only when its inputs are not the same objects as
     # at the last run of any call with that key.
@@ -73,8 +74,12 @@ class Block:
     precision: Precision
     hot: bool
     without: Collection[str]  # the rewrites that are switched off
-    pools: Mapping[Hashable, BufferPool]  # host memory for the kernel outputs that the buffer plan omits
+    memory: Memory
+    constants: Mapping[int, Any]  # the invariant values that are the same at every run
+    weights: Collection[int]  # the invariant values that are not known to be fed anew for each run
+    loose: Collection[int]  # live-out values that are only kept, so that their axes may lie in any order
     formats: dict[int, MemoryFormat] = field(default_factory=dict)
+    may_improve: bool = False  # a rewrite has left something for when the block is hot
 
     def new_value(self, spec: Spec | None) -> int:
         self.specs[self.slots] = spec

@@ -20,7 +20,7 @@ def decompose(block: Block) -> None:
         op = call.node.op
         parts = (
             op.decomposed(block.spec(call.inputs[0]))
-            if overrides(op, Operator.decomposed) and block.is_dense(call)
+            if call.device != "cpu" and overrides(op, Operator.decomposed) and block.is_dense(call)
             else None
         )
         if parts is None:

@@ -1,4 +1,4 @@
-"""Elementwise fusion: compiles a group of consecutive elementwise operators into one Numba or CUDA kernel.
+"""Elementwise fusion on a GPU: compiles a group of consecutive elementwise operators into one CUDA kernel.
 
 The kernel is generated from the operators' traced expressions, and its results are bit-identical to theirs. It views
 the data as a matrix, so that a broadcast operand is a few repeating rows or a single column.
@@ -9,16 +9,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
-from blobflow.runtime.devices import CPU, Device, get_device
+from blobflow.runtime.devices import Device, get_device
 from blobflow.runtime.ir.formula import Formula, Term, Tracer, Untraceable
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, Kernel, MemoryFormat, memory_shape
 
-WORTH_COMPILING = 1 << 14  # the fewest elements for which a fused CPU kernel is compiled
 _MAX_STEPS = 48
-_MIN_COLUMNS = 8
-# What a primitive costs unfused, in passes over memory. The default is 1, and NumPy is slow at those given 2.
-_PASSES = {"input": 0, "operand": 0, "maximum": 2, "minimum": 2, "where": 2}
 
 
 class FusedElementwise(Kernel):
@@ -68,11 +64,9 @@ def fuse_elementwise(block: Block) -> None:
 
 
 def _fusable(block: Block, call: Call) -> bool:
-    if not (call.elementwise and call.key is None and block.is_dense(call)):
+    if not (call.elementwise and call.device != "cpu" and call.key is None and block.is_dense(call)):
         return False
-    shape: Any = block.spec(call.outputs[0]).shape
-    on_device = all(block.spec(value).device == call.device for value in call.inputs)
-    return on_device and (call.device != "cpu" or math.prod(shape) >= WORTH_COMPILING)
+    return all(block.spec(value).device == call.device for value in call.inputs)
 
 
 def _trace_group(block: Block, group: Sequence[Call]) -> tuple[Tracer, dict[int, Term], int, MemoryFormat, int] | None:
@@ -113,8 +107,6 @@ def _trace_group(block: Block, group: Sequence[Call]) -> tuple[Tracer, dict[int,
     split = next((k for k in range(len(dims) + 1) if all(_is_matrix(s, dims, k) for s in shapes)), None)
     if split is None or len(tracer.steps) > _MAX_STEPS:
         return None
-    if group[0].device == "cpu" and math.prod(dims[split:]) < _MIN_COLUMNS:
-        return None
     return tracer, terms, main, memory_format, split
 
 
@@ -133,8 +125,7 @@ def _fused(block: Block, group: Sequence[Call], consumers: dict[int, list[Call]]
     outputs = [
         v for call in group for v in call.outputs if v in block.live_out or not inside.issuperset(consumers.get(v, ()))
     ]
-    operations = sum(_PASSES.get(step.name, 1) for step in tracer.steps)
-    if not outputs or (device is CPU and operations < 2):  # a single ufunc is already one pass
+    if not outputs:
         return None
     shape: Any = block.spec(main).shape
     inputs, operands, by_column = [main], list[Any](), []

@@ -1,6 +1,6 @@
 """Runs the plain operator in place of a tuned kernel, for the values on which the two would disagree.
 
-Reordering a sum or folding a scale into weights changes only the rounding while all numbers are finite. With an
+Folding a scale into weights changes only the rounding while all numbers are finite. With an
 infinity it can give NaN where the plain operator does not, or the reverse.
 """
 
@@ -29,9 +29,9 @@ def _markers(device: Device) -> tuple[Array, Array]:
 
 
 class Fallback:
-    """Wraps a tuned kernel, and runs the plain operator and its epilogue whenever the kernel raises Declined.
+    """Wraps a tuned kernel, and runs the plain operator and its epilogue where preparing its weights raises Declined.
 
-    The `prepare` argument takes the kernel's weights, then the epilogue's parameters, and may raise Declined too.
+    The `prepare` argument takes the kernel's weights, and then the epilogue's parameters.
     """
 
     def __init__(
@@ -52,21 +52,16 @@ class Fallback:
         return guarded
 
     def prepare(self, *weights: Array) -> tuple[Any, ...]:
-        """Returns (tuned marker, plain marker, raw weights in case `run` declines, *arrays for the marked path)."""
+        """Returns (tuned marker, plain marker, *arrays for the marked path)."""
         tuned, plain = _markers(self._request.device)
         try:
-            return tuned, None, weights if self._kernel.may_decline else (), *self._prepare(*weights)
+            return tuned, None, *self._prepare(*weights)
         except Declined:
-            return None, plain, (), *weights
+            return None, plain, *weights
 
     def _run(self, inputs: Sequence[Any], prepared: Any, residual: Array | None, outputs: Sequence[Array]) -> None:
-        if prepared[0] is None:
-            self._run_plain(inputs, prepared[3:], residual, outputs)
-            return
-        try:
-            self._kernel.run(inputs, prepared[3:], residual, outputs)
-        except Declined:
-            self._run_plain(inputs, prepared[2], residual, outputs)
+        run = self._run_plain if prepared[0] is None else self._kernel.run
+        run(inputs, prepared[2:], residual, outputs)
 
     def _run_plain(
         self, inputs: Sequence[Any], weights: Sequence[Array], residual: Array | None, outputs: Sequence[Array]

@@ -1,4 +1,4 @@
-"""Kernel selection: replaces operators by their tuned kernels, with fused epilogues.
+"""Kernel selection on a GPU: replaces operators by their tuned kernels, with fused epilogues.
 
 An operator is asked for one through `tuned(KernelRequest)`. This rewrite also propagates memory formats, so that
 values stay channels-last or in half precision from one tuned kernel to the next.
@@ -16,7 +16,7 @@ from blobflow.runtime.compile.rewrites.fallback import Fallback
 from blobflow.runtime.devices import Device, get_device
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.base import Operator, overrides
+from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, MemoryFormat
 
 
@@ -48,16 +48,11 @@ class _KernelSelector:
 
     def add(self, call: Call) -> None:
         block = self._block
-        if (
-            call.placement
-            and overrides(call.node.op, Operator.tuned)
-            and block.is_dense(call)
-            and self.add_tuned(call, EpilogueMatch())
-        ):
+        if call.placement and call.device != "cpu" and block.is_dense(call) and self.add_tuned(call, EpilogueMatch()):
             return
         self.calls.append(call)
         # A plain operator's result keeps its input's memory format if it is elementwise or a view.
-        if call.outputs and (call.elementwise or not call.allocates) and block.is_dense(call):
+        if call.device != "cpu" and call.outputs and (call.elementwise or not call.allocates) and block.is_dense(call):
             shape = block.spec(call.outputs[0]).shape
             if any(block.formats.get(v, PLAIN).channels_last and block.spec(v).shape == shape for v in call.inputs):
                 block.formats[call.outputs[0]] = MemoryFormat(channels_last=True)
@@ -88,7 +83,7 @@ class _KernelSelector:
             for i, value in enumerate(call.inputs)
             if i not in kernel.weights
         ]
-        if prepares := bool(kernel.weights or match.epilogue.affine or kernel.may_decline):
+        if prepares := bool(kernel.weights or match.epilogue.affine):
             kernel, prepared = self._add_preparation(call, op, request, kernel, match)
             inputs.append(prepared)
         if match.residual is not None:
@@ -135,8 +130,8 @@ class _KernelSelector:
         channels = Spec((output.shape[call.node.op.channel_of(output)],), output.dtype) if match.terms else None
         prepare: Callable[..., tuple[Any, ...]] = partial(_prepared, kernel, match.terms, channels, request.device)
         # The key holds the node's index, since a part of a decomposed operator is a new Node in every segment.
-        key = call.node.index, type(kernel), kernel.prepared_as, kernel.may_decline, call.device, match.terms, channels
-        if kernel.may_decline or match.parameters:
+        key = call.node.index, type(kernel), kernel.prepared_as, call.device, match.terms, channels
+        if match.parameters:
             fallback = Fallback(op, request, kernel, match, prepare)
             kernel, prepare = fallback.kernel(), fallback.prepare
         value = block.new_value(None)

@@ -1,0 +1,159 @@
+"""Convolution and its two gradients: channels-last, by an implicit GEMM, Winograd's algorithm or sliding windows."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blobflow.operators.kernels.cpu.gemm import contract, rounded
+from blobflow.operators.kernels.cpu.sliding import slide
+from blobflow.operators.kernels.cpu.winograd import suits_winograd, winograd
+from blobflow.operators.nn.im2col import correlate, data_gradient, weight_gradient
+from blobflow.operators.nn.window import Window
+from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.ir.symbolic import ceil_div
+from blobflow.runtime.native.composites import pad
+from blobflow.runtime.native.tracing import Tensor, implements
+
+_MAX_PHASES = 64
+_MAX_PADDED = 1024  # a padded copy may be this many times the image; beyond that the plain kernel runs
+FEW_CHANNELS = 8  # fewer are read in place from planes
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.transpose(0, *range(2, x.ndim), 1)
+
+
+def channels_first(x: Tensor) -> Tensor:
+    return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
+
+
+def padded(x: Tensor, axes: Sequence[int], before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
+    """Pads these axes. A negative width at the start takes cells off, and at the end is ignored."""
+    widths, cuts = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
+    for axis, start, end in zip(axes, before, after, strict=True):
+        widths[axis], cuts[axis] = (max(start, 0), max(end, 0)), slice(max(-start, 0), None)
+    if math.prod(size + sum(width) for size, width in zip(x.shape, widths, strict=True)) > _MAX_PADDED * x.size:
+        raise Untraceable
+    return pad(x, widths, constant_values=value)[tuple(cuts)]
+
+
+def require_finite(x: Tensor) -> None:
+    np.logical_not(np.abs(x) < math.inf).decline_where()  # type: ignore[attr-defined]
+
+
+def _im2col(x: Tensor, window: Window, group: int) -> Tensor:
+    """A view of channels-last images, of shape (group, samples, *output, *kernel, channels / group)."""
+    last, channels = x.ndim - 1, x.shape[-1] // group
+    x = padded(x if x.shape[-1] < FEW_CHANNELS else x.contiguous(1), range(1, last), window.before, window.after)
+    positions = zip(range(1, last), window.output, window.strides, strict=True)
+    taps = zip(range(1, last), window.kernel, window.dilations, strict=True)
+    return x.windows([(last, group, channels), (0, x.shape[0], 1), *positions, *taps, (last, channels, 1)])
+
+
+@implements(correlate)
+def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
+    images, filters = channels_last(x), w.shape[0]
+    if group > 1 and w.shape[1] == 1:
+        taps = w.reshape(filters, *window.kernel).transpose(*range(1, x.ndim - 1), 0)
+        return channels_first(slide(images.repeat(filters // group, -1), window, "add", 0, taps))
+    narrow = rounded(images, w, group)
+    if narrow is images and group == 1 and suits_winograd(x, w, window):
+        return channels_first(winograd(images, w, window))
+    matrices = channels_last(w).reshape(group, filters // group, -1).swapaxes(1, 2)
+    y = contract(_im2col(narrow, window, group), matrices, x.ndim - 1, rows_first=True)
+    return channels_first(y.reshape(x.shape[0], *window.output, filters))
+
+
+@implements(weight_gradient)
+def _weight_gradient(xp: Any, x: Tensor, y: Tensor, window: Window, group: int) -> Tensor:
+    rank, (channels, filters) = len(window.kernel), (x.shape[1] // group, y.shape[1])
+    columns, dy = _im2col(channels_last(x), window, group), channels_last(y)
+    positions, taps = range(1, rank + 2), range(rank + 2, 2 * rank + 2)
+    if 1 < group == x.shape[1] == filters:
+        cells = columns.transpose(*taps, *positions, 0, -1)[..., 0]
+        sums = (cells * dy).sum(axis=tuple(range(rank, 2 * rank + 1)))
+        require_finite(sums)  # the plain kernel skips the padding, where 0 times an infinity is NaN
+        return sums.transpose(-1, *range(rank))[:, None]
+    matrices = dy.reshape(-1, group, filters // group).swapaxes(0, 1)
+    sums = contract(columns.transpose(0, *taps, -1, *positions), matrices, rank + 1)
+    return channels_first(
+        sums.swapaxes(1, 2).reshape(group, -1, *window.kernel, channels).reshape(filters, *window.kernel, channels)
+    )
+
+
+class Phase(NamedTuple):
+    """Along one dimension, the cells of an image that the same taps reach: one in each stride."""
+
+    first: int
+    count: int
+    taps: list[int]  # last first
+    shifts: list[int]  # for each tap, the window in which it lies on the first cell
+
+
+def phases(window: Window) -> Iterator[tuple[Phase, ...]]:
+    """The polyphase decomposition, which turns the transpose of strided windows into windows of stride 1."""
+    if math.prod(window.strides) > _MAX_PHASES:
+        raise Untraceable
+    by_dimension = []
+    for size, kernel, stride, dilation, before in zip(
+        window.image, window.kernel, window.strides, window.dilations, window.before, strict=True
+    ):
+        by_dimension.append(found := list[Phase]())
+        for first in range(min(stride, size)):
+            taps = [tap for tap in reversed(range(kernel)) if (first + before - tap * dilation) % stride == 0]
+            shifts = [(first + before - tap * dilation) // stride for tap in taps]
+            found.append(Phase(first, ceil_div(size - first, stride), taps, shifts))
+    return itertools.product(*by_dimension)
+
+
+def interleaved(window: Window, axes: Sequence[int], parts: Sequence[tuple[Sequence[Phase], Tensor]]) -> Tensor:
+    """Assembles an image from its phases."""
+    like, indexed = parts[0][1], []
+    for phase, part in parts:
+        index = [(0, size, 1) for size in like.shape]
+        for axis, along, stride in zip(axes, phase, window.strides, strict=True):
+            index[axis] = along.first, along.count, stride
+        indexed.append((tuple(index), part))
+    sizes = dict(zip(axes, window.image, strict=True))
+    return like.tracer.assemble(tuple(sizes.get(axis, size) for axis, size in enumerate(like.shape)), indexed)
+
+
+@implements(data_gradient)
+def _data_gradient(xp: Any, y: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
+    rank, samples, channels = len(window.kernel), y.shape[0], w.shape[1] * group
+    covered = tuple(count * size for count, size in zip(window.output, window.kernel, strict=True))
+    is_dense = not any(window.before) and max(window.dilations) == 1
+    if group == 1 and window.kernel == window.strides and is_dense and covered == window.image:
+        # The windows tile the image, so one product gives all of each window's cells.
+        cells = channels_last(y).contiguous(1) @ channels_last(w).reshape(w.shape[0], -1)
+        order = itertools.chain(*zip(range(1, rank + 1), range(rank + 1, 2 * rank + 1), strict=True))
+        cells = cells.reshape(samples, *window.output, *window.kernel, channels).transpose(0, *order, -1)
+        return channels_first(cells.reshape(samples, *window.image, channels))
+    require_finite(w)  # the plain kernel multiplies no padding
+    flipped = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2).reshape(channels, -1, *window.kernel)
+    parts = []
+    for phase in phases(window):
+        counts = tuple(along.count for along in phase)
+        if not all(along.taps for along in phase):
+            parts.append((phase, xp.zeros((samples, channels, *counts), y.dtype)))
+            continue
+        taps = (
+            slice(p.taps[0], None, p.taps[1] - p.taps[0] if p.taps[1:] else -size)
+            for p, size in zip(phase, window.kernel, strict=True)
+        )
+        inner = replace(
+            window,
+            image=window.output,
+            kernel=tuple(len(p.taps) for p in phase),
+            strides=(1,) * rank,
+            dilations=tuple(p.shifts[1] - p.shifts[0] if p.taps[1:] else 1 for p in phase),
+            before=tuple(-p.shifts[0] for p in phase),
+            after=tuple(p.count + p.shifts[-1] - size for p, size in zip(phase, window.output, strict=True)),
+            output=counts,
+        )
+        parts.append((phase, _correlate(xp, y, flipped[:, :, *taps], inner, group)))
+    return interleaved(window, range(2, rank + 2), parts)

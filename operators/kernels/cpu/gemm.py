@@ -1,0 +1,323 @@
+"""The one GEMM: cache-blocked and threaded, over a strided A and a packed B, with a fused epilogue.
+
+A's rows and its reduction (K) dimension may each span several axes. So a row can be a window of an image, and a
+convolution is this GEMM on an im2col matrix that is only a view. B is packed into panels as wide as the microkernel's
+tile. Each result adds its terms in order however the work is cut, so the number of threads does not change it.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blobflow.operators.kernels.cpu.microkernel import VECTOR_BYTES, Tile, multiply_tile, panel_width, tile_for
+from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic, larger, smaller
+from blobflow.runtime.jit.emitter import (
+    FLOAT32,
+    INT32,
+    INT64,
+    Value,
+    Variable,
+    branches,
+    constant,
+    first_lanes,
+    lane_numbers,
+    load,
+    load_strided,
+    loop,
+    minimum,
+    select,
+    stack_space,
+    store,
+    vectors,
+    when,
+    while_loop,
+)
+from blobflow.runtime.jit.llvm import HAS_BFLOAT16, LANES
+from blobflow.runtime.jit.vector_math import BFLOAT16
+from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Parts, Producer
+from blobflow.runtime.native.loop_nests import transpose_tile
+from blobflow.runtime.native.nodes import KERNEL
+from blobflow.runtime.native.tasks import MOVE_WORK, Task, unravel
+from blobflow.runtime.native.thread_pool import thread_pool
+from blobflow.runtime.native.tracing import Tensor, broadcast_shape, implements
+from blobflow.runtime.native.views import Sizes, View, collapsed
+
+_MAX_ROWS = 240  # of an item
+_MAX_STEPS = 256  # of a chunk of K, whose packed panel serves all of an item's rows before the next is read
+_CACHED_BYTES = 1 << 18  # of B, for one item
+_PACKED_STEPS = 128  # of an item of packing
+_TABLE_LANES = 8
+
+
+@implements(np.matmul)
+def matmul(a: Any, b: Any) -> Tensor:
+    trace = (a if isinstance(a, Tensor) else b).tracer
+    a, b = trace.tensor(a), trace.tensor(b)
+    if a.ndim == 1 or b.ndim == 1:
+        y = matmul(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+        return y.squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
+    if b.ndim == 2:
+        rows = math.prod(a.shape[:-1])
+        if rows <= LANES // 2 and b.shape[1] >= 4 * LANES and not b.tracer.is_invariant(b):
+            # Packing B would take longer than the product, so the two change places.
+            return contract(b.T, a.reshape(rows, -1).T, 1).T.reshape(*a.shape[:-1], -1)
+        return contract(rounded(a, b), b, a.ndim - 1).reshape(*a.shape[:-1], -1)
+    batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    b = b.reshape(*[1] * (len(batch) + 2 - b.ndim), *b.shape)
+    return contract(a.broadcast_to((*batch, *a.shape[-2:])), b, 1)
+
+
+def rounded(a: Tensor, b: Tensor, group: int = 1) -> Tensor:
+    """Returns A in bfloat16 where the precision allows that and it pays. Pairs lie along its last axis."""
+    depth = a.shape[-1] // group
+    if not (a.tracer.bfloat16 and HAS_BFLOAT16 and a.dtype == b.dtype == FLOAT32) or depth % 2 or depth < 8:
+        return a
+    return a.tracer.add("to_bfloat16", BFLOAT16, a.step).contiguous(1)
+
+
+def pack(b: Tensor, in_pairs: bool = False) -> Tensor:
+    """Cuts (..., K, N) into panels, (..., panels, K, width), whose last is filled up with zeros."""
+    if b.dtype != FLOAT32:
+        raise Untraceable
+    width = panel_width(b.shape[-1])
+    shape = (*b.shape[:-2], ceil_div(b.shape[-1], width), b.shape[-2], width)
+    panels = b.tracer.node(KERNEL, (b,), _Pack(), shape, FLOAT32)
+    if in_pairs:
+        return b.tracer.add("bfloat16_pair", INT32, panels[..., ::2, :].step, panels[..., 1::2, :].step).contiguous(3)
+    return panels
+
+
+def contract(a: Tensor, b: Tensor, row_axes: int, rows_first: bool = False, is_preparation: bool = False) -> Tensor:
+    """Multiplies A, which is (*batch, *rows, *K), by B, which is (*batch, K, N) or broadcasts to that.
+
+    The result is (*batch, M, N), or (M, *batch, N) with `rows_first`.
+    """
+    if a.dtype not in (FLOAT32, BFLOAT16):
+        raise Untraceable
+    batch, panels = a.shape[: b.ndim - 2], pack(b, a.dtype == BFLOAT16)
+    rows, kernel = math.prod(a.shape[len(batch) :][:row_axes]), _Gemm(len(batch), row_axes, rows_first, is_preparation)
+    shape = (rows, *batch, b.shape[-1]) if rows_first else (*batch, rows, b.shape[-1])
+    return a.tracer.node(KERNEL, (a, panels.broadcast_to((*batch, *panels.shape[-3:]))), kernel, shape, FLOAT32)
+
+
+class _PackVariant(NamedTuple):
+    width: int
+    contiguous_axis: int | None
+
+
+@dataclass(frozen=True)
+class _Pack(Producer):
+    fuses = False
+    is_preparation = True
+
+    def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
+        (b,), (panels,) = inputs, epilogue.views
+        axis = next((axis for axis in (-1, -2) if b.strides[axis] == 1), None)
+        blocks = ceil_div(b.shape[-2], _PACKED_STEPS)
+        items, work = math.prod(panels.shape[:-2]) * blocks, MOVE_WORK * panels.size * (1 if axis == -1 else 2)
+        return Task(_pack, _PackVariant(panels.shape[-1], axis), (b, panels, blocks), items, work)
+
+    def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
+        axis = next((axis for axis, size in enumerate(shape[:-3]) if size != 1), None)
+        return None if axis is None else Parts([axis], axis)
+
+
+def _pack(frame: Value, first: Value, stop: Value, arguments: Any, variant: _PackVariant) -> None:
+    (b, panels, blocks), row_bytes = arguments, 4 * variant.width
+    for item in loop(first, stop):
+        *batch, panel, block = unravel(item, [*panels.shape[:-2], blocks])
+        top, left = block * _PACKED_STEPS, panel * variant.width
+        steps, columns = minimum(b.shape[-2] - top, _PACKED_STEPS), minimum(b.shape[-1] - left, variant.width)
+        source, target = b.at(*batch, top, left), panels.at(*batch, panel, top)
+        if variant.contiguous_axis == -2:
+            transpose_tile(source, b.strides[-1], steps, columns, target, variant.width, fills=True)
+            continue
+        for step in loop(0, steps):
+            for column in range(0, variant.width, LANES):
+                start, mask = (
+                    source + step * b.strides[-2] + column * b.strides[-1],
+                    first_lanes(columns - column, LANES),
+                )
+                if variant.contiguous_axis:
+                    values = load(start, FLOAT32, LANES, mask)
+                else:
+                    values = load_strided(start, b.strides[-1], FLOAT32, LANES, mask)
+                store(target + step * row_bytes, values, offset=4 * column)
+
+
+class _Variant(NamedTuple):
+    tile: Tile
+    batch_axes: int
+    row_axes: int
+    is_chunked: bool
+    epilogue: EpilogueVariant
+
+
+class _Arguments(NamedTuple):
+    a: Any  # (*batch, *rows, *K)
+    panels: Any
+    epilogue: Any  # its views are (*batch, M, N)
+    rows: Any
+    columns: Any
+    chunk: Any
+    item_rows: Any
+    item_panels: Any
+    row_blocks: Any
+    panel_blocks: Any
+    by_panel: Any  # whether consecutive items share their panels rather than their rows
+
+
+@dataclass(frozen=True)
+class _Gemm(Producer):
+    batch_axes: int
+    row_axes: int
+    rows_first: bool
+    is_preparation: bool
+
+    def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
+        a, batch = inputs[0], self.batch_axes
+        axes = range(batch, batch + self.row_axes) if self.rows_first else range(batch + self.row_axes)
+        axis = next((axis for axis in axes if a.shape[axis] != 1), None)
+        if axis is None:
+            return None
+        if axis < batch:
+            return Parts([axis, axis], axis, a.shape[axis])
+        is_sample = axis == batch and self.row_axes > 2
+        return Parts([axis, None], 0 if self.rows_first else batch, a.shape[axis] if is_sample else 1)
+
+    def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
+        (a, panels), batch = inputs, self.batch_axes
+        if self.rows_first:
+            order = [*range(1, batch + 1), 0, batch + 1]
+            epilogue = epilogue._replace(views=[view.transpose(order) for view in epilogue.views])
+        if a.dtype == BFLOAT16:
+            a = a.strided((*a.shape[:-1], a.shape[-1] // 2), (*a.strides[:-1], 2))
+        (a,), _ = _at_least_one(a, batch + self.row_axes, len(a.shape))
+        (a,), row_axes = _at_least_one(a, batch, batch + self.row_axes)
+        *samples, count, steps, width = panels.shape
+        rows = math.prod(a.shape[batch : batch + row_axes])
+        tile = tile_for(rows, width)
+
+        # The choices that follow only share out the work, so examples of the sizes may make them.
+        wanted = ceil_div(8 * thread_pool().threads, hint_of(math.prod(samples)))  # items that balance the load
+        by_panel = hint_of(count) * width > hint_of(rows)  # the larger operand is then read by one core only
+        item_panels = max(1, _CACHED_BYTES // (4 * width * hint_of(steps)))
+        item_panels = min(item_panels, ceil_div(hint_of(count), wanted if by_panel else 1))
+        most_rows = _MAX_ROWS if item_panels == 1 else _MAX_ROWS // 5  # fewer rows stay in L1 across the panels
+        least_blocks = ceil_div(wanted, ceil_div(hint_of(count), item_panels))
+        tiles = ceil_div(rows, tile.rows)
+        blocks = larger(ceil_div(tiles, most_rows // tile.rows), smaller(least_blocks, ceil_div(tiles, 4)))
+        item_rows = ceil_div(tiles, blocks) * tile.rows
+        is_chunked = is_symbolic(steps) or steps > _MAX_STEPS
+        arguments = _Arguments(
+            *(a, panels, epilogue.arguments, rows, epilogue.views[0].shape[-1]),
+            ceil_div(steps, ceil_div(steps, _MAX_STEPS)),
+            *(item_rows, item_panels, ceil_div(rows, item_rows), ceil_div(count, item_panels), int(by_panel)),
+        )
+        items = math.prod(samples) * arguments.row_blocks * arguments.panel_blocks
+        work = math.prod(samples) * (rows + 4) * count * width * (steps + epilogue.work)
+        return Task(_multiply, _Variant(tile, batch, row_axes, is_chunked, epilogue.variant), arguments, items, work)
+
+
+def _at_least_one(view: View, start: int, stop: int) -> tuple[list[View], int]:
+    """Merges these axes where their strides allow it, but leaves one. Returns the view, and how many there are."""
+    (merged,), kept = collapsed([view], start, stop)
+    if kept:
+        return [merged], len(kept)
+    shape, strides = (
+        (*sizes[:start], size, *sizes[start:]) for sizes, size in ((merged.shape, 1), (merged.strides, 0))
+    )
+    return [merged.strided(shape, strides)], 1
+
+
+def _fill_table(
+    table: Value, start: Value | int, first: Value, count: Value, sizes: Sequence[Value], strides: Sequence[Value]
+) -> None:
+    """Emits a table of the addresses of `count` elements from `first` on. It may write _TABLE_LANES more."""
+    done = Variable(0)
+    with while_loop(lambda: done < count):
+        coordinates = unravel(first + done, sizes)
+        run, address = minimum(sizes[-1] - coordinates[-1], count - done), start
+        for coordinate, stride in zip(coordinates, strides, strict=True):
+            address = coordinate * stride + address
+        addresses = lane_numbers(_TABLE_LANES).astype(INT64) * strides[-1] + address
+        for i in loop(0, run, _TABLE_LANES):
+            store(table + (done + i) * 8, addresses + i * strides[-1])
+        done.set(done + run)
+
+
+def _multiply(frame: Value, first: Value, stop: Value, given: _Arguments, variant: _Variant) -> None:
+    """An item is a block of rows times a block of panels. Between chunks of K, its sums wait on the stack."""
+    a, panels, tile, batch_axes = given.a, given.panels, variant.tile, variant.batch_axes
+    rows_of, depth_of = slice(batch_axes, batch_axes + variant.row_axes), slice(batch_axes + variant.row_axes, None)
+    sources, offsets = stack_space(8 * (_MAX_ROWS + 2 * _TABLE_LANES)), stack_space(8 * (_MAX_STEPS + _TABLE_LANES))
+    waiting = stack_space(tile.row_bytes * (_MAX_ROWS + tile.rows if variant.is_chunked else tile.rows))
+    has_table, tabled_step, all_steps = len(a.shape[depth_of]) > 1, Variable(-1), panels.shape[-2]
+    for item in loop(first, stop):
+        *batch, block = unravel(item, [*a.shape[:batch_axes], given.row_blocks * given.panel_blocks])
+        major, minor = divmod(block, select(given.by_panel != 0, given.row_blocks, given.panel_blocks))
+        top = select(given.by_panel != 0, minor, major) * given.item_rows
+        first_panel = select(given.by_panel != 0, major, minor) * given.item_panels
+        rows = minimum(given.rows - top, given.item_rows)
+        _fill_table(sources, a.at(*batch), top, rows, a.shape[rows_of], a.strides[rows_of])
+        store(sources + rows * 8, load(sources + rows * 8 - 8).splat(_TABLE_LANES))  # for the last tile's spare rows
+        for panel in loop(first_panel, minimum(first_panel + given.item_panels, panels.shape[-3])):
+            for step in loop(0, all_steps, given.chunk) if variant.is_chunked else [constant(0)]:
+                steps, packed = minimum(all_steps - step, given.chunk), panels.at(*batch, panel, step)
+                if has_table:
+                    with when(tabled_step != step):
+                        _fill_table(offsets, 0, step, steps, a.shape[depth_of], a.strides[depth_of])
+                        tabled_step.set(step)
+
+                def offset_of(index: Value, step: Value = step) -> Value:
+                    return load(offsets, offset=index * 8) if has_table else (step + index) * a.strides[-1]
+
+                ahead, chunk_bytes = Variable(packed + steps * tile.row_bytes), steps * tile.row_bytes
+                for row in loop(0, rows, tile.rows):
+                    held = waiting + row * tile.row_bytes if variant.is_chunked else waiting
+                    sums = [
+                        [Variable(constant(0, FLOAT32, LANES)) for _ in range(tile.vectors)] for _ in range(tile.rows)
+                    ]
+                    if variant.is_chunked:
+                        with when(step > 0):
+                            for offset, total in enumerate(total for totals in sums for total in totals):
+                                total.set(load(held, FLOAT32, LANES, offset=offset * VECTOR_BYTES))
+                    starts = [load(sources + row * 8, offset=8 * i) for i in range(tile.rows)]
+                    upcoming = select(ahead < packed + 2 * chunk_bytes, ahead, packed)
+                    multiply_tile(sums, starts, offset_of, steps, packed, panels.dtype, upcoming)
+                    ahead.set(ahead + 64 * steps)
+                    corner = (*batch, top + row, panel * (tile.vectors * LANES))
+                    _finish(frame, given, variant, sums, held, corner, step + steps == all_steps)
+
+
+def _finish(
+    frame: Value,
+    given: _Arguments,
+    variant: _Variant,
+    sums: Sequence[Sequence[Value]],
+    held: Value,
+    corner: Sequence[Value],
+    is_last: Value,
+) -> None:
+    """Emits a tile's epilogue. A short one works on a whole tile in registers, and otherwise the sums go to `held`."""
+    (*batch, top, left), tile, epilogue = corner, variant.tile, variant.epilogue
+    bottom, right = minimum(top + tile.rows, given.rows), minimum(left + tile.vectors * LANES, given.columns)
+    is_whole = is_last & (bottom == top + tile.rows) & (right == left + tile.vectors * LANES)
+    for in_registers in branches(is_whole) if epilogue.is_short else [False]:
+        if in_registers:
+            lines, columns = [top + i for i in range(tile.rows)], [left + j * LANES for j in range(tile.vectors)]
+            cells = itertools.product(range(tile.rows), range(tile.vectors))
+            epilogue.apply(given.epilogue, frame, [(sums[i][j], (*batch, lines[i], columns[j])) for i, j in cells])
+            continue
+        for offset, total in enumerate(total for totals in sums for total in totals):
+            store(held, total, offset=offset * VECTOR_BYTES)
+        with when(is_last):
+            for column, mask in vectors(left, right, LANES):
+                for row in loop(top, bottom):
+                    result = load(held + (row - top) * tile.row_bytes + (column - left) * 4, FLOAT32, LANES)
+                    epilogue.apply(given.epilogue, frame, [(result, (*batch, row, column))], mask)

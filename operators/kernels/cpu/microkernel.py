@@ -1,0 +1,68 @@
+"""The GEMM microkernel: it computes a tile of results whose sums stay in registers.
+
+Each step along K broadcasts one element from each of the tile's rows of A, and multiplies it by a row of packed B. An
+element is four bytes: a float32, or a pair of bfloat16.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic
+from blobflow.runtime.jit.emitter import FLOAT32, INT32, Value, Variable, load, loop, multiply_add, prefetch
+from blobflow.runtime.jit.llvm import LANES, REGISTERS
+from blobflow.runtime.jit.vector_math import dot_bfloat16
+
+VECTOR_BYTES = 4 * LANES
+# For each dtype of packed B, the instruction that adds products to sums.
+_DOTS: dict[DType, Callable[[Value, Value, Value], Value]] = {FLOAT32: multiply_add, INT32: dot_bfloat16}
+# The most rows for each width in vectors. Sums, one row of B and a broadcast element must fit in the registers.
+_MOST_ROWS = {4: 6, 3: 8, 2: 8, 1: 8} if REGISTERS == 32 else {2: 6, 1: 8}
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+
+    @property
+    def row_bytes(self) -> int:
+        return self.vectors * VECTOR_BYTES
+
+
+def panel_width(columns: Any) -> int:
+    """A narrower tile needs more loads for each multiply-add, which is counted as 0.3 of a vector."""
+    count = hint_of(columns)
+    return LANES * min(_MOST_ROWS, key=lambda vectors: ceil_div(count, vectors * LANES) * (vectors + 0.3))
+
+
+def tile_for(rows: Any, width: int) -> Tile:
+    """The last tile repeats the last row, so this picks the height that wastes least."""
+    most = _MOST_ROWS[width // LANES]
+    if is_symbolic(rows) or rows > 16 * most:
+        return Tile(most, width // LANES)
+    heights = (most, most - 1, 4, 2, 1)
+    return Tile(min(heights, key=lambda h: ceil_div(rows, h) * (max(h, 2) + 0.3 + h / 99)), width // LANES)
+
+
+def multiply_tile(
+    sums: Sequence[Sequence[Variable]],
+    rows: Sequence[Value],
+    offset_of: Callable[[Value], Value],
+    steps: Value,
+    packed: Value,
+    dtype: DType,
+    ahead: Value,
+) -> None:
+    """Emits the loop along K. `rows` are addresses in A, and `offset_of(step)` is the distance from them in bytes.
+
+    Each step also prefetches one cache line from `ahead` on, which is the part of B that comes next.
+    """
+    vectors, dot = len(sums[0]), _DOTS[dtype]
+    for step in loop(0, steps):
+        offset, start = offset_of(step), packed + step * (vectors * VECTOR_BYTES)
+        weights = [load(start, dtype, LANES, offset=i * VECTOR_BYTES) for i in range(vectors)]
+        prefetch(ahead, 2, step * 64)
+        for row, totals in zip(rows, sums, strict=True):
+            element = load(row, dtype, offset=offset).splat(LANES)
+            for total, weight in zip(totals, weights, strict=True):
+                total.set(dot(element, weight, total))

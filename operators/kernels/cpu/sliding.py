@@ -1,0 +1,148 @@
+"""Windows that slide over each channel by itself, channels-last: depthwise convolution and pooling."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from blobflow.operators.nn.window import Window
+from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic
+from blobflow.runtime.jit.emitter import (
+    FLOAT32,
+    Mask,
+    Value,
+    Variable,
+    branches,
+    constant,
+    load,
+    loop,
+    minimum,
+    multiply_add,
+    stack_space,
+    store,
+    vectors,
+    when,
+)
+from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.native.formulas import EMITTERS, Epilogue, EpilogueVariant, Parts, Producer
+from blobflow.runtime.native.nodes import KERNEL
+from blobflow.runtime.native.tasks import Task
+from blobflow.runtime.native.tracing import Tensor
+from blobflow.runtime.native.views import Sizes, View
+
+_WIDEST_KERNEL = 32  # its cells are unrolled
+
+
+def slide(x: Tensor, window: Window, combine: str, neutral: float, weights: Tensor | None = None) -> Tensor:
+    """Combines each window's cells by "add" or "maximum", times `weights` of shape (*kernel, channels) if given.
+
+    The images are channels-last, and have one or two spatial dimensions. Cells outside them are left out.
+    """
+    if len(window.image) > 2 or window.kernel[-1] > _WIDEST_KERNEL or x.dtype != FLOAT32:
+        raise Untraceable
+    if len(window.image) == 1:
+        sizes = (window.image, window.kernel, window.strides, window.dilations)
+        flat = Window(*((1, *size) for size in sizes), (0, *window.before), (0, *window.after), (1, *window.output))  # type: ignore[call-arg]
+        return slide(x[:, None], flat, combine, neutral, None if weights is None else weights[None])[:, 0]
+    inputs = [x.contiguous(1)] if weights is None else [x.contiguous(1), weights.contiguous(3)]
+    shape = (x.shape[0], *window.output, x.shape[-1])
+    return x.tracer.node(KERNEL, inputs, _Sliding(window, combine, neutral), shape, FLOAT32)
+
+
+class _Variant(NamedTuple):
+    kernel: int  # this and the next two are along the width
+    stride: int
+    dilation: int
+    cells: int  # windows that are computed together, and share their loads
+    combine: str
+    neutral: float
+    epilogue: EpilogueVariant
+
+
+class _Arguments(NamedTuple):
+    x: Any
+    weights: Any  # none or one
+    epilogue: Any
+    output: Any
+    before: Any
+    kernel: Any  # this and the next two are along the height
+    stride: Any
+    dilation: Any
+
+
+@dataclass(frozen=True)
+class _Sliding(Producer):
+    window: Window
+    combine: str
+    neutral: float
+
+    def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
+        return Parts([0, None][: len(inputs)], 0, shape[0])
+
+    def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
+        (x, *weights), window = inputs, self.window
+        lines, width = window.output
+        cells = 8 if is_symbolic(width) else min((8, 7, 4), key=lambda n: ceil_div(hint_of(width), n) * (n + 1))
+        across = int(window.kernel[1]), window.strides[1], window.dilations[1]
+        variant = _Variant(*across, cells, self.combine, self.neutral, epilogue.variant)
+        down = window.kernel[0], window.strides[0], window.dilations[0]
+        arguments = _Arguments(x, weights, epilogue.arguments, window.output, window.before, *down)
+        work = x.shape[0] * lines * width * x.shape[3] * (2 * math.prod(window.kernel) + epilogue.work)
+        return Task(_slide, variant, arguments, x.shape[0] * lines, work)
+
+
+def _slide(frame: Value, first: Value, stop: Value, given: _Arguments, variant: _Variant) -> None:
+    """An item is one line of the output."""
+    x, (lines, width), cells = given.x, given.output, variant.cells
+    span = (cells - 1) * variant.stride + (variant.kernel - 1) * variant.dilation + 1
+    held = stack_space(4 * LANES * cells)
+    for item in loop(first, stop):
+        sample, line = divmod(item, lines)
+        for cell in loop(0, width, cells):
+            left = cell * variant.stride - given.before[1]
+            for channel, mask in vectors(0, x.shape[3], LANES):
+                totals = [Variable(constant(variant.neutral, FLOAT32, LANES)) for _ in range(cells)]
+                # The common case, with no test of the edges, gets code of its own.
+                for is_inside in branches((left >= 0) & (left + span <= x.shape[2])) if mask is None else [False]:
+                    _accumulate(given, variant, totals, (sample, line, left, channel), mask, is_inside)
+                is_short = variant.epilogue.is_short and mask is None
+                for in_registers in branches(cell + cells <= width) if is_short else [False]:
+                    if in_registers:
+                        results = [(total, (sample, line, cell + i, channel)) for i, total in enumerate(totals)]
+                        variant.epilogue.apply(given.epilogue, frame, results)
+                        continue
+                    for i, total in enumerate(totals):
+                        store(held, total, offset=4 * LANES * i)
+                    for at in loop(cell, minimum(cell + cells, width)):
+                        result = load(held + (at - cell) * (4 * LANES), FLOAT32, LANES)
+                        variant.epilogue.apply(given.epilogue, frame, [(result, (sample, line, at, channel))], mask)
+
+
+def _accumulate(
+    given: _Arguments, variant: _Variant, totals: Sequence[Variable], at: Sequence[Value], mask: Mask, is_inside: bool
+) -> None:
+    """Emits the windows of neighbouring results. Each cell of X is loaded once, and serves all that cover it."""
+    x, (sample, line, left, channel) = given.x, at
+    users: dict[int, list[tuple[Variable, int]]] = {}
+    for i, total in enumerate(totals):
+        for tap in range(variant.kernel):
+            users.setdefault(i * variant.stride + tap * variant.dilation, []).append((total, tap))
+    for row in loop(0, given.kernel):
+        y = line * given.stride + row * given.dilation - given.before[0]
+        with when((y >= 0) & (y < x.shape[1]), likely=True):
+            taps = [
+                load(weights.at(row, tap) + 4 * channel, FLOAT32, LANES, mask)
+                for weights in given.weights
+                for tap in range(variant.kernel)
+            ]
+            address, previous = x.at(sample, y, left) + 4 * channel, 0
+            for column in sorted(users):
+                address, previous = address + (column - previous) * x.strides[2], column
+                exists = constant(1) == 1 if is_inside else (left + column).view("u8") < x.shape[2].view("u8")
+                with when(exists, likely=True):
+                    value = load(address, FLOAT32, LANES, mask)
+                    for total, tap in users[column]:
+                        total.set(
+                            multiply_add(value, taps[tap], total) if taps else EMITTERS[variant.combine](total, value)
+                        )

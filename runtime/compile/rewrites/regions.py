@@ -1,0 +1,128 @@
+"""Finds the runs of CPU operators whose plain kernels can be traced. Each becomes one native launch."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.errors import Error
+from blobflow.runtime.compile.rewrites.block import Block, Call
+from blobflow.runtime.ir.formula import Untraceable, check_dtype
+from blobflow.runtime.ir.symbolic import hint_of, is_symbolic
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.native.nodes import INPUT, KERNEL, SCAN, TRANSCENDENTAL, Node
+from blobflow.runtime.native.tracing import Tensor, Trace
+from blobflow.runtime.op.registry import is_built_in
+
+_WORTH_COMPILING = 1 << 14  # elements; NumPy is as fast on fewer, unless there are several operators
+
+
+class Region:
+    """Consecutive calls, with their trace."""
+
+    def __init__(self, block: Block) -> None:
+        self._block = block
+        self.trace = Trace(block.precision == "bf16")
+        self.calls: list[Call] = []
+        self.inputs: dict[int, Node] = {}  # every value from outside that the calls read
+        self.values: dict[int, Node | Array] = {}  # what they write; an array where shape inference knows it
+        self.owners: dict[int, Hashable] = {}  # for each value, the one that it may be a view of
+        self.rounds_differently = False  # than NumPy
+
+    def take(self, call: Call) -> bool:
+        """Traces a call into the region, if it can be."""
+        block, trace, op = self._block, self.trace, call.node.op
+        specs = [block.specs[value] for value in (*call.inputs, *call.outputs)]
+        if not (call.placement and call.device == "cpu" and call.key is None and op.pure and is_built_in(op)):
+            return False
+        if not (call.outputs and block.is_dense(call) and all(s and s.device == "cpu" for s in specs)):
+            return False
+        if any(spec and spec.dtype.kind not in "biuf" for spec in specs):
+            return False
+        trace.source, checks, nodes = call.node, len(trace.checks), len(trace.nodes)
+        inputs = {value: self._input(value) for value in call.inputs if value not in self.values}
+        try:
+            results = self._traced(call, {**inputs, **{v: self.values[v] for v in call.inputs if v in self.values}})
+        except (Untraceable, Error, TypeError):  # an operator's own error is raised when it runs
+            del trace.checks[checks:]
+            return False
+        self.calls.append(call)
+        self.inputs |= inputs
+        for value, result in zip(call.outputs, results, strict=True):
+            self.values[value] = result
+            self.owners[value] = value if op.allocates or not call.inputs else self.owner_of(call.inputs[0])
+        inexact = ("sum", KERNEL, SCAN, *TRANSCENDENTAL)
+        self.rounds_differently |= not trace.is_exact or any(node.kind in inexact for node in trace.nodes[nodes:])
+        return True
+
+    def owner_of(self, value: int) -> Hashable:
+        return self.owners.get(value, value)
+
+    def _input(self, value: int) -> Node:
+        spec: Any = self._block.spec(value)
+        node = self.trace.node(INPUT, (), value, spec.shape, spec.dtype).node
+        if value in self._block.weights and not any(map(is_symbolic, spec.shape)):
+            self.trace.invariant.add(node)
+        return node
+
+    def _traced(self, call: Call, given: dict[int, Node | Array]) -> Sequence[Node | Array]:
+        block, trace = self._block, self.trace
+        outputs = list(map(block.spec, call.outputs))
+        if all(spec.value is not None for spec in outputs):
+            return list(map(_known, outputs))
+        arguments: list[Any] = [None] * call.node.op.contextual
+        for port, value in zip(call.node.input_ports, call.inputs, strict=True):
+            spec, held = block.spec(value), given[value]
+            if spec.value is not None and (port.host and port.by_value or port.anywhere):
+                arguments.append(_known(spec))
+            elif isinstance(held, Node) and (spec.value is None or len(spec.value) > 1):
+                arguments.append(Tensor(trace, held))
+            else:
+                arguments.append(trace.tensor(_known(spec) if isinstance(held, Node) else held, spec.dtype))
+        op = call.node.op.placed(device=trace, specs=tuple(map(block.spec, call.inputs)))
+        returned = op.run(*arguments)
+        results: list[Node | Array] = []
+        for spec, result in zip(outputs, returned if type(returned) is tuple else (returned,), strict=False):
+            check_dtype(spec.dtype)
+            tensor = trace.tensor(result) if spec.value is None else None
+            if tensor is not None and (tensor.shape, tensor.dtype) != (spec.shape, spec.dtype):
+                raise Untraceable
+            results.append(_known(spec) if tensor is None else tensor.node)
+        return results
+
+    def is_worth_compiling(self) -> bool:
+        """What rounds differently is native from the first run, so that a resumed job gives the same bits."""
+        sizes = (node.shape for node in self.values.values() if isinstance(node, Node))
+        is_large = len(self.calls) > 2 or any(hint_of(math.prod(shape)) >= _WORTH_COMPILING for shape in sizes)
+        return self.rounds_differently or (self._block.hot and is_large)
+
+
+def _known(spec: Any) -> Array:
+    """The elements that shape inference has found. Symbolic sizes stay objects."""
+    return np.array(spec.value, object if any(map(is_symbolic, spec.value)) else spec.dtype).reshape(spec.shape)
+
+
+def form_regions(block: Block) -> None:
+    consumers, region = block.consumers(), Region(block)
+    calls: list[Call] = []
+
+    def close() -> None:
+        if not region.is_worth_compiling():
+            block.may_improve = True
+            return calls.extend(region.calls)
+        inside = set(region.calls)
+        outputs = tuple(v for v in region.values if v in block.live_out or not inside.issuperset(consumers.get(v, ())))
+        calls.append(Call(region.calls[0].node, tuple(region.inputs), outputs, "cpu", region=region))
+
+    for call in block.calls:
+        if region.take(call):
+            continue
+        # A pure call that is independent of the region, such as a learning rate, moves ahead and does not end it.
+        if region.calls and not (call.pure and not call.opaque and region.values.keys().isdisjoint(call.inputs)):
+            close()
+            region = Region(block)
+        calls.append(call)
+    if region.calls:
+        close()
+    block.calls = calls

@@ -1,0 +1,113 @@
+"""exp, log and tanh on float32 vectors, to within a few units in the last place, and conversion to bfloat16."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from blobflow.runtime.jit.emitter import (
+    FLOAT32,
+    INT32,
+    Value,
+    builder,
+    call_named,
+    intrinsic,
+    maximum,
+    minimum,
+    multiply_add,
+    select,
+    type_of,
+)
+from blobflow.runtime.jit.llvm import HAS_BFLOAT16
+
+BFLOAT16 = np.dtype(np.uint16)  # NumPy has no such type, so its bits are held as these
+
+_LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low bits
+_UNDERFLOW = -104.0
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Horner's rule. The first coefficient is the constant term."""
+    result = multiply_add(x, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        result = multiply_add(result, x, coefficient)
+    return result
+
+
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """Returns n and expm1(r), where x = n ln 2 + r. The Taylor series suffices, since |r| <= ln 2 / 2."""
+    rounded = multiply_add(x, 1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
+    series = _polynomial(r, [1 / math.factorial(power) for power in range(2, 8)])
+    return rounded.view(INT32) - int(np.float32(_ROUNDER).view(np.int32)), multiply_add(series, r * r, r)
+
+
+def _power_of_two(n: Value) -> Value:
+    return ((n + 127) << 23).view(FLOAT32)
+
+
+def exp(x: Value) -> Value:
+    underflows = x < _UNDERFLOW  # kept out of the arithmetic, where some processors would be very slow
+    n, rest = _reduced(select(underflows, 0, minimum(x, 89)))
+    half = _power_of_two(n >> 1)  # two factors reach both the subnormal numbers and infinity
+    return select(underflows, 0, multiply_add(rest, half, half) * _power_of_two(n - (n >> 1)))
+
+
+def _moderate_expm1(x: Value) -> Value:
+    n, rest = _reduced(x)
+    return multiply_add(rest, _power_of_two(n), _power_of_two(n) - 1)
+
+
+def expm1(x: Value) -> Value:
+    return select(x > 20, exp(x), select(x == 0, x, _moderate_expm1(minimum(maximum(x, -20), 20))))
+
+
+def tanh(x: Value) -> Value:
+    grown = _moderate_expm1(minimum(intrinsic("fabs", x), 10) * 2)
+    return intrinsic("copysign", grown / (grown + 2), x)
+
+
+def log(x: Value) -> Value:
+    """With x = m 2^n and m near 1, log m = 2 atanh((m - 1) / (m + 1))."""
+    is_subnormal = x < 2.0**-126
+    bits = select(is_subnormal, x * 2.0**23, x).view(INT32)
+    exponent = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
+    f, n = (bits - (exponent << 23)).view(FLOAT32) - 1, select(is_subnormal, exponent - 23, exponent).astype(FLOAT32)
+    s = f / (f + 2)
+    log_m = multiply_add(s, s * s * _polynomial(s * s, [2 / 3, 2 / 5, 2 / 7, 2 / 9]) - f, f)
+    result = multiply_add(n, _LN2_HIGH, multiply_add(n, _LN2_LOW, log_m))
+    return select(x < 0, math.nan, select(x == 0, -math.inf, select(x < math.inf, result, x)))
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1  # the quotient makes up for its rounding
+    return select((rounded == 1) | (x == math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+def to_bfloat16(x: Value) -> Value:
+    """Rounds to the nearest, and ties to even. Like the processor's instruction, it takes subnormals for zero."""
+    if HAS_BFLOAT16 and x.lanes == 16:
+        rounded = call_named("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), 16), x.ir)
+        return Value(builder().bitcast(rounded, type_of(BFLOAT16, 16)), BFLOAT16, 16)
+    bits = select(intrinsic("fabs", x) < 2.0**-126, x * 0, x).view(INT32)
+    return (select(x != x, bits | 1 << 22, bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).astype(BFLOAT16)
+
+
+def bfloat16_pair(first: Value, second: Value) -> Value:
+    """Two rounded numbers in each int32, as `dot_bfloat16` takes them."""
+    return to_bfloat16(first).astype(INT32) | (to_bfloat16(second).astype(INT32) << 16)
+
+
+def dot_bfloat16(a: Value, b: Value, total: Value) -> Value:
+    """Adds to each lane of `total` the two products of the bfloat16 pairs in that lane of `a` and of `b`."""
+    pairs = (builder().bitcast(x.ir, ir.VectorType(_BFloat(), 32)) for x in (a, b))
+    return total.like(call_named("llvm.x86.avx512bf16.dpbf16ps.512", type_of(FLOAT32, 16), total.ir, *pairs))

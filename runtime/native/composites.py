@@ -1,0 +1,84 @@
+"""NumPy's functions for Tensors, where they need no kernel of their own."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.native.tracing import Tensor, implements
+
+_MOST_SLICES = 64  # of a reflected or repeated border
+
+
+@implements(np.broadcast_to)
+def _broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x.broadcast_to(tuple(shape))
+
+
+@implements(np.zeros_like)
+def _zeros_like(x: Tensor) -> Any:
+    return x.tracer.xp.zeros(x.shape, x.dtype)
+
+
+@implements(np.moveaxis)
+def _moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.ndim))
+    order.insert(destination % x.ndim, order.pop(source))
+    return x.transpose(order)
+
+
+@implements(np.power)
+def _power(x: Any, exponent: Any) -> Any:
+    """Small multiples of a quarter, by square roots and products."""
+    if not (isinstance(exponent, int | float) and 0 < abs(exponent) <= 4 and (4 * exponent) % 1 == 0):
+        raise Untraceable
+    quarters = int(abs(exponent) * 4)
+    x.tracer.is_exact &= exponent in (-1, 0.5, 1, 2)
+    if quarters % 4 and exponent != 0.5:  # unlike a square root, these powers take -inf for inf, and -0 for 0
+        x = np.where(x == -math.inf, math.inf, x + 0)
+    factors = [x] * (quarters // 4) + [np.sqrt(x)] * (quarters // 2 % 2) + [np.sqrt(np.sqrt(x))] * (quarters % 2)
+    if exponent < 0:  # each reciprocal by itself, since their product may be in range where that of x is not
+        factors = [1 / factor for factor in factors]
+    return math.prod(factors[1:], start=factors[0].copy())
+
+
+def _along(shape: Sequence[int], axis: int, start: int, count: int) -> Any:
+    return tuple((start, count, 1) if at == axis else (0, size, 1) for at, size in enumerate(shape))
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+    like = next(array for array in arrays if isinstance(array, Tensor))
+    axis, tensors = normalize_axis_index(axis, like.ndim), [like.tracer.tensor(array, like.dtype) for array in arrays]
+    starts = list(itertools.accumulate((tensor.shape[axis] for tensor in tensors), initial=0))
+    shape = (*like.shape[:axis], starts.pop(), *like.shape[axis + 1 :])
+    parts = [(_along(shape, axis, start, x.shape[axis]), x) for start, x in zip(starts, tensors, strict=True)]
+    return like.tracer.assemble(shape, parts)
+
+
+@implements(np.stack)
+def _stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+    axis = normalize_axis_index(axis, arrays[0].ndim + 1)
+    return concatenate([x.reshape(*x.shape[:axis], 1, *x.shape[axis:]) for x in arrays], axis)
+
+
+@implements(np.pad)
+def pad(x: Tensor, widths: Sequence[Sequence[int]], mode: str = "constant", constant_values: Any = 0) -> Tensor:
+    """Each axis adds its borders by `concatenate`. All the results end up in one buffer, so X is copied only once."""
+    for axis, (before, after) in reversed(list(enumerate(widths))):
+        size, outer = x.shape[axis], (slice(None),) * axis
+        if mode == "constant":
+            shapes = ((*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in (before, after))
+            first, last = ([x.tracer.xp.full(s, constant_values, x.dtype)] if s[axis] else [] for s in shapes)
+        elif before + after > _MOST_SLICES:
+            raise Untraceable
+        else:
+            step = mode == "reflect"
+            cells = [i * step for i in range(before, 0, -1)], [size - 1 - i * step for i in range(1, after + 1)]
+            first, last = ([x[*outer, cell : cell + 1] for cell in side] for side in cells)
+        x = concatenate([*first, x, *last], axis)
+    return x

@@ -1,0 +1,283 @@
+"""The general kernel: a loop nest that computes a fused formula over strided views, with or without reductions.
+
+It serves elementwise operators, copies, sums and maxima, and normalisations such as softmax and layer norm. Its axes
+are the parallel ones, then the reduced ones, and last the one that is vectorised, which may be of either kind. With
+reductions it makes several passes over the reduced axes, while they are in cache.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blobflow.runtime.ir.symbolic import ceil_div, larger, smaller
+from blobflow.runtime.jit.emitter import (
+    FLOAT32,
+    FLOAT64,
+    Mask,
+    Value,
+    Variable,
+    constant,
+    first_lanes,
+    load,
+    load_strided,
+    loop,
+    minimum,
+    select,
+    stack_space,
+    store,
+    store_strided,
+    transposed,
+    vectors,
+    when,
+)
+from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.native.formulas import EMITTERS, OPERAND, SCALAR, Evaluator, Fusion
+from blobflow.runtime.native.nodes import CHECK, REDUCTIONS, TRANSCENDENTAL
+from blobflow.runtime.native.tasks import MOVE_WORK, Pointer, Task, unravel
+from blobflow.runtime.native.views import View, collapsed
+
+# How a view lies along the vectorised axis. A TRANSPOSED one is contiguous along the rows instead, and is staged.
+_BROADCAST, _CONTIGUOUS, _STRIDED, _TRANSPOSED = range(4)
+_ITEM_ELEMENTS = 1 << 12
+_TILE = 64  # the side of a staged tile
+_LONGEST_FLOAT32_SUM = 256  # terms in one lane; a longer sum would drift, and is kept in float64
+
+
+class _Variant(NamedTuple):
+    fusion: Fusion
+    lanes: int
+    reduced_axes: int  # besides the vectorised one
+    reduces_lanes: bool
+    sums_widely: bool
+    access: tuple[int, ...]  # for each view
+    is_swept: tuple[bool, ...]  # for each view, whether it varies along the reduced axes
+
+
+class _Arguments(NamedTuple):
+    views: Any
+    scalars: Any
+    item_rows: Any
+    item_columns: Any
+    row_blocks: Any
+    column_blocks: Any
+
+
+def _vector_axis(views: Sequence[View], stores: int, reduced: Sequence[bool]) -> int:
+    """Prefers an axis along which many views are contiguous, unless it would leave most lanes idle."""
+
+    def merit(axis: int) -> tuple[bool, int, int]:
+        weights = [2] * (len(views) - stores) + [1 if any(reduced) else 3] * stores
+        contiguous = sum(weight for weight, view in zip(weights, views, strict=True) if view.strides[axis] == 1)
+        return views[0].shape[axis] >= 4, contiguous, axis
+
+    return max(range(len(reduced)), key=merit)
+
+
+def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[bool], views: Sequence[View]) -> Task:
+    """The views have one shape. An output that is reduced has stride 0 along the `reduced` axes."""
+    views, kept = collapsed(views, 0, len(reduced), reduced)
+    # Two further axes of size 1 stand in where there is no parallel axis, or none at all.
+    views = [view.broadcast((1, 1, *view.shape)) for view in views]
+    reduced, shape, stores = [False, False, *(reduced[axis] for axis in kept)], views[0].shape, len(fusion.stored)
+    vector = _vector_axis(views, stores, reduced)
+    swept = [axis for axis in range(len(shape)) if reduced[axis] and axis != vector]
+    parallel = [axis for axis in range(2, len(shape)) if not reduced[axis] and axis != vector] or [0]
+    access = [_BROADCAST if (s := view.strides[vector]) == 0 else _CONTIGUOUS if s == 1 else _STRIDED for view in views]
+    if _STRIDED in access:  # the rows go along that view's contiguous axis, so that a tile uses whole cache lines
+        parallel.sort(key=lambda axis: views[access.index(_STRIDED)].strides[axis] == 1)
+    rows, columns, depth = shape[parallel[-1]], shape[vector], math.prod(shape[axis] for axis in swept)
+    for i, view in enumerate(views[: len(views) - stores]):
+        is_transposed = access[i] == _STRIDED and view.strides[parallel[-1]] == 1 and view.dtype == FLOAT32
+        if is_transposed and not any(reduced) and rows >= LANES // 2 and columns >= LANES // 2:
+            access[i] = _TRANSPOSED
+
+    cost = sum(16 if step.name in TRANSCENDENTAL else step.name not in (OPERAND, SCALAR) for step in fusion.steps)
+    lanes = 1 if columns == 1 or (_STRIDED in access and cost < 8) else LANES
+    if lanes > 1 and any(reduced) and columns >= 8 * LANES and _STRIDED not in access:
+        lanes *= 2  # to hide the latency of the additions
+    if reduced[vector]:
+        item_columns = columns
+    elif _STRIDED in access and rows > 4 or _TRANSPOSED in access:
+        item_columns = _TILE
+    else:
+        item_columns = larger(_ITEM_ELEMENTS // depth // lanes, 1) * lanes
+    item_rows = larger(_ITEM_ELEMENTS // (smaller(item_columns, columns) * depth), 1)
+    item_rows = _TILE if _TRANSPOSED in access else item_rows
+    terms = depth * (columns if reduced[vector] else lanes)
+    variant = _Variant(
+        fusion,
+        lanes,
+        len(swept),
+        reduced[vector],
+        any(reduced) and terms > _LONGEST_FLOAT32_SUM * lanes,
+        tuple(access),
+        tuple(any(is_it and s != 0 for is_it, s in zip(reduced, view.strides, strict=True)) for view in views),
+    )
+    blocks = ceil_div(rows, item_rows), ceil_div(columns, item_columns)
+    views = [view.transpose([*parallel, *swept, vector]) for view in views]
+    items = math.prod(shape[axis] for axis in parallel[:-1]) * math.prod(blocks)
+    work = math.prod(shape) * (MOVE_WORK // 2 * len(views) + cost) * (1 + 3 * (_STRIDED in access))
+    return Task(_loop_nest, variant, _Arguments(views, scalars, item_rows, item_columns, *blocks), items, work)
+
+
+def transpose_tile(
+    source: Value, stride: Value, rows: Value, columns: Value, target: Value, width: int, fills: bool = False
+) -> None:
+    """Emits a copy of floats whose columns are contiguous and `stride` apart, into contiguous rows of `width`.
+
+    Columns past the end are zeros, up to a whole vector, or with `fills` up to the width.
+    """
+    for column in loop(0, width if fills else columns, LANES):
+        for row in loop(0, rows, LANES):
+            mask, start = first_lanes(rows - row, LANES), source + column * stride + 4 * row
+            square = [load(start + i * stride, FLOAT32, LANES, mask & (column + i < columns)) for i in range(LANES)]
+            for i, vector in enumerate(transposed(square)):
+                with when(row + i < rows, likely=True):
+                    store(target + (row * width + column) * 4, vector, offset=4 * i * width)
+
+
+def _loop_nest(frame: Value, first: Value, stop: Value, given: _Arguments, variant: _Variant) -> None:
+    *outer, rows = given.views[0].shape[: -1 - variant.reduced_axes]
+    for item in loop(first, stop):
+        *coordinates, row_block, column_block = unravel(item, [*outer, given.row_blocks, given.column_blocks])
+        top, left = row_block * given.item_rows, column_block * given.item_columns
+        height, width = (
+            minimum(rows - top, given.item_rows),
+            minimum(given.views[0].shape[-1] - left, given.item_columns),
+        )
+        tiles = []
+        for view, access in zip(given.views, variant.access, strict=True):
+            start, strides = view.at(*coordinates, top) + left * view.strides[-1], view.strides[len(outer) :]
+            if access == _TRANSPOSED:
+                transpose_tile(start, strides[-1], height, width, staged := stack_space(4 * _TILE**2), _TILE)
+                start, strides = staged, [constant(4 * _TILE), constant(4)]
+            tiles.append(Pointer(start, view.dtype, view.shape[len(outer) :], strides))
+        for row in loop(0, height):
+            _Row(frame, variant, given.scalars, tiles, row).write(width)
+
+
+class _Row:
+    """Emits the work on one row of a tile: its vectors, and for each the passes over the reduced axes."""
+
+    def __init__(
+        self, frame: Value, variant: _Variant, scalars: Sequence[Value], tiles: Sequence[Pointer], row: Value
+    ) -> None:
+        self._frame, self._variant, self._scalars, self._steps = frame, variant, scalars, variant.fusion.steps
+        self._views = [Pointer(tile.at(row), tile.dtype, tile.shape[1:], tile.strides[1:]) for tile in tiles]
+        self._outputs = dict(enumerate(variant.fusion.stored, len(tiles) - len(variant.fusion.stored)))
+        # For each step: how many passes must come before it, and whether it varies within a pass and across lanes.
+        self._stage: list[int] = []
+        self._is_swept: list[bool] = []
+        self._is_wide: list[bool] = []
+        for name, _, arguments in self._steps:
+            inputs, reduces = () if name in (OPERAND, SCALAR) else arguments, name in REDUCTIONS
+            self._stage.append(max((self._stage[i] for i in inputs), default=0) + reduces)
+            is_swept, is_wide = any(self._is_swept[i] for i in inputs), any(self._is_wide[i] for i in inputs)
+            self._is_swept.append(variant.is_swept[arguments[0]] if name == OPERAND else is_swept and not reduces)
+            self._is_wide.append(variant.access[arguments[0]] != _BROADCAST if name == OPERAND else is_wide or reduces)
+
+    def write(self, width: Value) -> None:
+        evaluate = Evaluator(self._variant.fusion, self._scalars, self._reader((), None, None), {})
+        for step, is_wide in enumerate(self._is_wide):
+            if not (is_wide or self._is_swept[step]):
+                evaluate(step)
+        if self._variant.reduces_lanes:
+            return self._passes(evaluate, lambda: vectors(0, width, self._variant.lanes), None, None)
+        for column, mask in vectors(0, width, self._variant.lanes):
+            inner = evaluate.nested(self._reader((), column, mask))
+            self._passes(inner, lambda: iter([(column, mask)]), column, mask)  # noqa: B023 (it is emitted at once)
+
+    def _passes(self, evaluate: Evaluator, columns: Callable[[], Iterator[Any]], column: Any, mask: Mask) -> None:
+        is_swept, stash = self._variant.is_swept, self._stash()
+        checks = [step for step, instruction in enumerate(self._steps) if instruction.name == CHECK]
+        for stage in range(max(self._stage) + 1):
+            for step in range(len(self._steps)):
+                if self._stage[step] == stage and not self._is_swept[step]:
+                    evaluate(step)
+            reductions = [i for i, s in enumerate(self._steps) if s.name in REDUCTIONS and self._stage[i] == stage + 1]
+            outputs = {view: i for view, i in self._outputs.items() if self._stage[i] == stage}
+            swept = {view: step for view, step in outputs.items() if is_swept[view]}
+            swept_checks = [step for step in checks if self._stage[step] == stage and self._is_swept[step]]
+            for view in outputs.keys() - swept.keys():
+                self._store(view, evaluate(outputs[view]), (), column, mask)
+            for step in checks:
+                if self._stage[step] == stage and step not in swept_checks:
+                    evaluate.check(step, self._frame, mask)
+            if not (reductions or swept or swept_checks):
+                continue
+            totals = {step: Variable(self._neutral(step)) for step in reductions}
+            for at in _nested_loops(self._views[0].shape[:-1]):
+                for lane, lanes in columns():
+                    inner = evaluate.nested(read := self._reader(at, lane, lanes))
+                    if stash and self._stage[stash[0]] < stage:
+                        inner.known[stash[0]] = read(stash[1])
+                    for step, total in totals.items():
+                        term = inner(*self._steps[step].arguments).astype(total.dtype).splat(total.lanes)
+                        combined = self._combine(step)(total, term)
+                        total.set(combined if lanes is None else select(lanes, combined, total))
+                    for step in swept_checks:
+                        inner.check(step, self._frame, lanes)
+                    stashed = {stash[1]: stash[0]} if stash and self._stage[stash[0]] == stage else {}
+                    for view, value in [(view, inner(step)) for view, step in (swept | stashed).items()]:
+                        self._store(view, value, at, lane, lanes)
+            for step, total in totals.items():
+                result = total.get().reduced(self._combine(step)) if self._variant.reduces_lanes else total.get()
+                evaluate.known[step] = result.astype(self._steps[step].dtype)
+
+    def _stash(self) -> tuple[int, int] | None:
+        """Returns a costly step, and an output of the last pass in which it can wait until then, as softmax's exp."""
+        last = max(self._stage)
+        views = [v for v, step in self._outputs.items() if self._stage[step] == last and self._variant.is_swept[v]]
+        views = [view for view in views if self._views[view].dtype == FLOAT32]
+        terms = [arguments[0] for name, _, arguments in self._steps if name in REDUCTIONS]
+        costly = [step for step in terms if self._steps[step].name in TRANSCENDENTAL and self._is_swept[step]]
+        return (costly[-1], views[0]) if costly and views else None
+
+    def _combine(self, step: int) -> Callable[[Value, Value], Value]:
+        return EMITTERS[REDUCTIONS[self._steps[step].name]]
+
+    def _neutral(self, step: int) -> Value:
+        name, dtype, _ = self._steps[step]
+        if name == "sum":
+            return constant(
+                0, FLOAT64 if self._variant.sums_widely and dtype == FLOAT32 else dtype, self._variant.lanes
+            )
+        limits = (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
+        limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else limits
+        return constant(limits[name == "min"], dtype, self._variant.lanes)
+
+    def _address(self, view: int, at: Sequence[Value], column: Value | None) -> Value:
+        pointer, access = self._views[view], self._variant.access[view]
+        start = pointer.at(*at) if self._variant.is_swept[view] else pointer.address
+        if column is None or access == _BROADCAST:
+            return start
+        return start + column * (pointer.strides[-1] if access == _STRIDED else pointer.dtype.itemsize)
+
+    def _reader(self, at: Sequence[Value], column: Value | None, mask: Mask) -> Callable[[int], Value]:
+        def read(view: int) -> Value:
+            pointer, access, lanes = self._views[view], self._variant.access[view], self._variant.lanes
+            if access == _STRIDED:
+                return load_strided(self._address(view, at, column), pointer.strides[-1], pointer.dtype, lanes, mask)
+            return load(self._address(view, at, column), pointer.dtype, 1 if access == _BROADCAST else lanes, mask)
+
+        return read
+
+    def _store(self, view: int, value: Value, at: Sequence[Value], column: Value | None, mask: Mask) -> None:
+        address, access = self._address(view, at, column), self._variant.access[view]
+        if access == _STRIDED:
+            store_strided(address, self._views[view].strides[-1], value.splat(self._variant.lanes), mask)
+        elif access == _BROADCAST:
+            store(address, value)
+        else:
+            store(address, value.splat(self._variant.lanes), mask)
+
+
+def _nested_loops(sizes: Sequence[Value]) -> Iterator[tuple[Value, ...]]:
+    if not sizes:
+        yield ()
+        return
+    for index in loop(0, sizes[0]):
+        for rest in _nested_loops(sizes[1:]):
+            yield index, *rest

@@ -1,0 +1,28 @@
+"""The host memory of launches. Fresh memory costs a page fault every 4 KB, so it is used again."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from functools import partial
+
+import numpy as np
+
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
+
+
+class Memory:
+    """What the launches of one program share."""
+
+    def __init__(self) -> None:
+        self.arenas: list[Array] = []  # for intermediate values; those that no run is using
+        self.pools = defaultdict[Hashable, BufferPool](partial(BufferPool, host_bytes, 1, POOLED_BYTES))  # for results
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    """No vector of it straddles a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    aligned: Array = raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    return aligned
