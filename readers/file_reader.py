@@ -10,16 +10,14 @@ from typing import Any
 from blobflow.proto.errors import DataError, EndOfData, Unsupported
 from blobflow.readers.batch import Batch, Skipped, Transfer
 from blobflow.readers.formats.parsing.base import Fields, RecordFormat
-from blobflow.readers.io.released import Released
-from blobflow.readers.io.store import Store
 from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.prefetch import Prefetcher
-from blobflow.readers.offers import Offer
-from blobflow.readers.reader import Options, Reader, Undo
+from blobflow.readers.reader import Offer, Options, Reader, SkipList, Undo
 from blobflow.readers.sampling.blocks import Blocks
 from blobflow.readers.sampling.order import Epochs
 from blobflow.readers.sampling.selection import Selection
-from blobflow.readers.skipping import SkipList
+from blobflow.readers.stores.released import Released
+from blobflow.readers.stores.store import Store
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
@@ -75,7 +73,9 @@ class FileReader(Reader):
         super().__init__(store.name, options, fields)
         self.store, self.format, self._loose = store, format, loose
         self._verify = verify
-        in_blocks = options.shuffle == "blocks"
+        blocks = None
+        if options.shuffle == "blocks":
+            blocks = Blocks.of(store.record_size(), options.block_size, options.window_blocks, store.row_groups())
         self._order = Epochs(
             len(store),
             max(1, options.batch_size),
@@ -84,8 +84,8 @@ class FileReader(Reader):
             options.last_batch,
             options.num_shards,
             options.shard_id,
-            strided and not in_blocks,
-            blocks=Blocks.of(store.record_size(), options.block_size, options.window_blocks) if in_blocks else None,
+            strided and not blocks,
+            blocks=blocks,
         )
         self._per_epoch = self._batches_of(self._order)
         self._lock = new_lock()

@@ -20,9 +20,9 @@ ORDER = {
     "": "tools blobflow operators readers runtime proto",
     "blobflow": "__init__ ray write ops training streaming builder model workspace importers",
     "operators": "__init__ kernels images data control train sequence nn sparse tensor math common base index",
-    "readers": "database file_reader queue_reader regrouping loader reader queues sampling offers skipping formats "
-    "batch transforms io",
-    "runtime": "workspace plan execute compile native transforms op gradient profile memory devices jit ir threads system",
+    "readers": "database file_reader queues regrouping loader reader sampling formats batch transforms stores io",
+    "runtime": "workspace plan execute compile native transforms op gradient profile memory devices jit ir threads "
+    "system",
 }
 LAYERS = ORDER[""].split()
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +11,12 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.batch import Rows, Transfer, batch_bounds, skipped
 from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat
 from blobflow.readers.io import sigbus
-from blobflow.readers.io.store import Ids, Store
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.collate import Collated, Collator, LoadOptions
 from blobflow.readers.loader.page_prefetch import LEAST_BYTES, PagePrefetcher
 from blobflow.readers.reader import Options
 from blobflow.readers.sampling.order import Order
+from blobflow.readers.stores.store import Ids, Store
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.per_sample import raise_named
@@ -103,7 +104,7 @@ class Loader:
             loaded.append(error)
         return loaded
 
-    def _columns(self, run: _Run, parser: Parser, collator: Collator, options: LoadOptions) -> Collated:
+    def _columns(self, run: _Run, parser: Parser[Any], collator: Collator, options: LoadOptions) -> Collated:
         ids, rng_key = run.ids, functools.partial(self._rng_key, run)
         if self._checksums:
             self._checksums.verify(ids)
@@ -129,7 +130,7 @@ class Loader:
                 self._cache = key, RecordCache(len(self._store), None if megabytes is None else megabytes << 20)
             return self._cache[1]
 
-    def _assemble(self, run: _Run, parser: Parser, collator: Collator, options: LoadOptions) -> Transfer:
+    def _assemble(self, run: _Run, parser: Parser[Any], collator: Collator, options: LoadOptions) -> Transfer:
         columns, transformed = self._columns(run, parser, collator, options)
         is_batched = self._batched or not len(run.ids)  # a skipped record leaves an unbatched reader zero rows
         bounds = batch_bounds(len(run.ids), self._order.size)

@@ -12,8 +12,8 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.readers.io.store import show_key
 from blobflow.readers.queues.queue import BlobsQueue, Entry
+from blobflow.readers.stores.store import show_key
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.threads.forks import new_lock
@@ -46,7 +46,7 @@ class DequeueBuffer:
         self, queue: BlobsQueue, value_index: int | None = None, key_index: int = -1, timeout: float | None = None
     ) -> None:
         self._value_index, self._key_index, self._timeout = value_index, key_index, timeout
-        self.held: BufferedRecords = queue.backlogs.setdefault(value_index, BufferedRecords())
+        self.held: BufferedRecords = queue.dequeue_buffers.setdefault(value_index, BufferedRecords())
         self.queue, self.lock = queue, self.held.lock
         self.holds_strings = value_index is not None
         self._per_entry = 0

@@ -4,6 +4,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from blobflow.proto.errors import DataError, counted, listed
 from blobflow.readers.formats.databases.recognising import UnknownRecords
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.parsing.base import Parser
-from blobflow.readers.io.store import Ids, NoSuchField
+from blobflow.readers.stores.store import Ids, NoSuchField
 from blobflow.runtime.ir.values import Ragged, Value
 from blobflow.runtime.transforms.sample_context import BadRecord, default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
@@ -124,7 +125,7 @@ class _Checker:
 
     def __init__(self, opened: OpenedDataSet) -> None:
         self._store, fields = opened.store, opened.parsed_fields
-        self._parser: Parser = opened.format.parser(fields)
+        self._parser: Parser[Any] = opened.format.parser(fields)
         self._images = {i: field.name for i, field in enumerate(fields) if field.name in opened.image_files}
 
     def check(self, ids: Ids) -> tuple[int, list[Problem]]:

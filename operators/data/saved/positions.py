@@ -14,9 +14,9 @@ from blobflow.proto.limits import MAX_NESTING
 from blobflow.proto.saved_pb2 import HandleProto
 from blobflow.readers.database import Database
 from blobflow.readers.file_reader import FileReader
-from blobflow.readers.queue_reader import QueueDatabase, QueueReader
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
+from blobflow.readers.queues.reader import QueueDatabase, QueueReader
 from blobflow.runtime.ir.spec import Kind
 from blobflow.runtime.ir.values import Handle, Value
 from blobflow.runtime.op import registry
@@ -107,7 +107,7 @@ def _sources(handle: Handle) -> Sequence[Handle]:
 
 def _refuse_records(handle: Handle, problem: str, hint: str) -> None:
     if isinstance(handle, BlobsQueue):
-        waiting = handle.waiting + sum(len(DequeueBuffer(handle, index)) for index in list(handle.backlogs))
+        waiting = handle.waiting + sum(len(DequeueBuffer(handle, index)) for index in list(handle.dequeue_buffers))
         if waiting:
             raise Unsupported(f"{handle.name} holds records ({waiting:,} unread), {problem}", hint)
 

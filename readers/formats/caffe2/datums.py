@@ -12,7 +12,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.formats.parsing.base import ExtraField, Fields, Parser
 from blobflow.readers.formats.parsing.named import image_and_label, narrowed, one_string, shaped
 from blobflow.readers.formats.parsing.optional_lists import OptionalListFormat
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Ranges, Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 
@@ -21,6 +21,8 @@ class DatumFormat(OptionalListFormat):
     """The image is a string if it is encoded, and otherwise uint8 or float32, laid out CHW."""
 
     title = "Caffe Datums"
+    message = CaffeDatum
+    direct_fields = 2  # as in Caffe2, the image and the label
 
     def members(self, record: bytes) -> Mapping[str, Any]:
         try:
@@ -59,7 +61,7 @@ class DatumFormat(OptionalListFormat):
     def layout(self, key: str, array: Array) -> str:
         return "CHW" if array.ndim == 3 else ""
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[Ranges]:
         from blobflow.readers.formats.caffe2 import datum_kernels as kernels
         from blobflow.readers.formats.parsing.pieces import KernelParser
 

@@ -25,7 +25,7 @@ from blobflow.readers.formats.parsing.base import (
     check_fields,
     completed,
 )
-from blobflow.readers.io.store import Ranges, Store, picked
+from blobflow.readers.stores.store import Ranges, Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList, Value
 from blobflow.runtime.transforms.sample_context import BadRecord
@@ -98,10 +98,15 @@ class TensorProtosFormat(RecordFormat):
     """
 
     title = "TensorProtos"
+    message = TensorProtos
 
     def __init__(self, description: Description | None = None, has_checksums: bool = False) -> None:
         self.description, self.has_checksums = description, has_checksums
         self.classes = description.classes if description else ()
+
+    @property
+    def has_schema(self) -> bool:
+        return self.description is not None
 
     def fields_for(self, declared: Fields | None, record: bytes) -> Fields:
         if are_open(declared):
@@ -137,13 +142,16 @@ class TensorProtosFormat(RecordFormat):
     def describe(self, record: bytes) -> Fields:
         return self.decode(record)[0]
 
+    def decoded(self, record: bytes, wanted: Sequence[str]) -> dict[str, Array]:
+        return {field.name: array for field, array in zip(*self.decode(record), strict=True)}
+
     def decode(self, record: bytes) -> tuple[Fields, list[Array]]:
         fields, arrays = decode(record)
         if self.description and len(fields) == len(stored := self.description.fields):
             fields = tuple(replace(field, name=named.name) for field, named in zip(fields, stored, strict=True))
         return fields, arrays
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[Ranges]:
         return TensorProtosParser(
             fields, self._positions(fields), len(self.description.fields if self.description else ())
         )
@@ -158,12 +166,12 @@ def _picked(found: Fields, positions: Sequence[int] | None, tensors: int) -> Fie
     return tuple(found[i] for i in positions)
 
 
-class TensorProtosParser(Parser):
+class TensorProtosParser(Parser[Ranges]):
     """The fields are a record's tensors in order, or else those at `positions` among its `tensors` tensors."""
 
     def __init__(self, fields: Fields, positions: Sequence[int] | None = None, tensors: int = 0) -> None:
         from blobflow.readers.formats.caffe2 import tensor_protos_kernels as kernels
-        from blobflow.readers.io.bytes_kernels import SPAN, strings_at
+        from blobflow.readers.stores.bytes_kernels import SPAN, strings_at
 
         super().__init__(fields)
         self._parse, self._strings_at = kernels.parse, strings_at

@@ -6,11 +6,11 @@ from blobflow.readers.formats.parsing import piece_kernels as kernels
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.formats.parsing.pieces import PieceParser
-from blobflow.readers.io.store import Ranges, RecordIndices
+from blobflow.readers.stores.store import Ranges, RecordIndices
 from blobflow.runtime.ir.values import Array
 
 
-class WholeValueParser(PieceParser):
+class WholeValueParser(PieceParser[RecordIndices]):
     def __init__(self, format: NamedFormat, fields: Fields, store: EntryColumns) -> None:
         super().__init__(fields)
         self._format, self._store = format, store

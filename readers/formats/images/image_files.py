@@ -1,6 +1,6 @@
 """Records that are an image file: its bytes as `image`, and its folder's number as `label`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.images.image_folder import ImageFiles
 from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser, check_fields
 from blobflow.readers.formats.parsing.named import NamedFormat, image_and_label, narrowed, one_string, shaped
-from blobflow.readers.io.store import RecordIndices, Store, picked
+from blobflow.readers.stores.store import RecordIndices, Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.transforms.sample_context import BadRecord
@@ -19,9 +19,6 @@ from blobflow.runtime.transforms.sample_context import BadRecord
 class ImageFileFormat(NamedFormat):
     def __init__(self, store: ImageFiles) -> None:
         self._store = store
-
-    def members(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        return record
 
     def decode(self, member: Any, field: Field) -> Array:
         return one_string(member) if isinstance(member, bytes) else shaped(narrowed(np.array([member]), field), field)
@@ -33,7 +30,7 @@ class ImageFileFormat(NamedFormat):
         label = {} if self._store.labels is None else {"label": Field("label", np.dtype(np.int32), ())}
         return {"image": Field("image", STRING, ()), **label}
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[RecordIndices]:
         store, known = self._store, self.survey(self._store, None)
         tables: list[Array | None] = []
         for key, field in zip(self.keys(fields), fields, strict=True):
@@ -49,7 +46,7 @@ class ImageFileFormat(NamedFormat):
         return ImageFileParser(store, fields, tables)
 
 
-class ImageFileParser(Parser):
+class ImageFileParser(Parser[RecordIndices]):
     """Reads each file straight into the batch's `bytes`. `tables` has, by field, the labels or None for the image."""
 
     def __init__(self, store: ImageFiles, fields: Fields, tables: list[Array | None]) -> None:
@@ -57,8 +54,8 @@ class ImageFileParser(Parser):
         self._store, self._tables = store, tables
 
     def begin(self, records: RecordIndices, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
-        from blobflow.readers.io.bytes_kernels import blank_strings
         from blobflow.readers.io.file_kernels import read
+        from blobflow.readers.stores.bytes_kernels import blank_strings
 
         store, ids, sizes = self._store, records.ids, records.sizes
         reads = any(table is None for table in self._tables)

@@ -1,14 +1,14 @@
 """Records that are a row of each of some arrays."""
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, named
 from blobflow.readers.formats.numpy.arrays import Arrays
 from blobflow.readers.formats.parsing.base import Fields, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import RecordIndices, Store
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.coercion import blob_array
@@ -20,14 +20,11 @@ class RowFormat(NamedFormat):
     def __init__(self, store: Store) -> None:
         self._parts = [part for part in store.shards() if isinstance(part, Arrays)]
 
-    def members(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        return record
-
     def decode(self, member: Any, field: Field) -> Array:
         try:
             return narrowed(blob_array(member), field)
         except DataError as error:
-            raise DataError(f'field "{field.name}": {error.message}', error.hint) from None
+            raise named(error, f'field "{field.name}"') from None
 
     def survey(self, store: Store, keys: Collection[str] | None) -> dict[str, Field | None]:
         first = self._parts[0].columns
@@ -52,7 +49,7 @@ class RowFormat(NamedFormat):
     def is_text(self, field: Field) -> bool:
         return all(field.name in part.columns and part.columns[field.name].text for part in self._parts)
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[RecordIndices]:
         from blobflow.readers.formats.numpy.row_parser import RowParser
 
         return RowParser(self, fields, self._parts)

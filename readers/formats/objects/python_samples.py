@@ -1,19 +1,19 @@
 """Records that are what a Python object's `__getitem__` returns."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, named
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.objects.queue_entries import column_of
 from blobflow.readers.formats.objects.store import Objects, flattened
 from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
-from blobflow.readers.io.store import RecordIndices, Store
+from blobflow.readers.stores.store import RecordIndices, Store
 from blobflow.runtime.ir.dims import shapes_conflict
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
@@ -34,9 +34,6 @@ class PythonSampleFormat(NamedFormat):
         self._texts: set[str] = set()
         self._typed: set[str] = set()  # the fields that were seen to hold more than Python's own numbers
 
-    def members(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        return record
-
     def decode(self, member: Any, field: Field) -> Array:
         try:
             array = blob_array(member)
@@ -50,7 +47,7 @@ class PythonSampleFormat(NamedFormat):
                 rounds = field.dtype != np.float64 and field.name not in self._typed
                 return exact_cast(array.astype(np.float64) if rounds else array, field.dtype)
         except DataError as error:
-            raise DataError(f'field "{field.name}": {error.message}', error.hint) from None
+            raise named(error, f'field "{field.name}"') from None
         return narrowed(array, field)
 
     def peeked(self, store: Store) -> Iterable[int]:
@@ -78,11 +75,11 @@ class PythonSampleFormat(NamedFormat):
     def is_text(self, field: Field) -> bool:
         return field.name in self._texts
 
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[RecordIndices]:
         return PythonSampleParser(self, fields, self._store)
 
 
-class PythonSampleParser(Parser):
+class PythonSampleParser(Parser[RecordIndices]):
     """Each value is copied before the next sample is fetched, since a data set may fill the same buffer again."""
 
     def __init__(self, format: PythonSampleFormat, fields: Fields, store: Objects) -> None:

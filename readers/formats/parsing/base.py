@@ -2,21 +2,23 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Generic, Self, TypeAlias, TypeVar
+
+from google.protobuf.message import Message
 
 from blobflow.proto import TensorProto
-from blobflow.proto.errors import DataError, counted
+from blobflow.proto.errors import DataError, counted, named
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
-from blobflow.readers.batch import named
-from blobflow.readers.io.store import Store
+from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.dims import shapes_conflict, show
 from blobflow.runtime.ir.spec import DType, Field
 from blobflow.runtime.ir.values import Array, Value
 
 Fields: TypeAlias = tuple[Field, ...]
 Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Array]
+R = TypeVar("R", bound=Sized)
 
 PEEKED = 64  # the most records that are looked at to learn the fields
 RAW_HINT = (
@@ -51,14 +53,17 @@ class Parse:
     addresses: dict[int, Array] = dataclasses.field(default_factory=dict)
 
 
-class Parser(ABC):
-    """Parses records into a column for each of `fields`. Threads share it."""
+class Parser(ABC, Generic[R]):
+    """Parses records into a column for each of `fields`. Threads share it.
+
+    `R` is how it gets a batch's records: what its store's `ranges` returns, or a queue's entries.
+    """
 
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
 
     @abstractmethod
-    def begin(self, records: Any, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
+    def begin(self, records: R, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         """Allocates the columns for some records, and returns the Parse that fills them. Both may raise BadRecord.
 
         The fields whose indices are in `in_place` may be left in the records, with `Parse.addresses` locating them.
@@ -72,14 +77,37 @@ class RecordFormat(ABC):
     by_name = False  # a declaration picks fields by name. Otherwise it lists them all, in order.
     classes: Sequence[str] = ()  # the name of each label, where the records hold those
     has_checksums = False  # the records end in `bf.Writer`'s checksums, which the loader verifies
+    message: type[Message] | None = None  # the Caffe or Caffe2 message that each record is, which their operators need
+    direct_fields: int | None = None  # how many of the fields an operator gets that reads the database undeclared
+
+    @property
+    def has_schema(self) -> bool:
+        """Whether the data names its fields. Otherwise they are only what each record happens to hold."""
+        return self.by_name
 
     @abstractmethod
     def describe(self, record: Any) -> Fields:
         """The fields that one record has. Raises DataError."""
 
     @abstractmethod
-    def parser(self, fields: Fields) -> Parser:
+    def parser(self, fields: Fields) -> Parser[Any]:
         """Returns a parser for these fields. A parser that needs Numba is imported here, on first use."""
+
+    def decoded(self, record: Any, wanted: Sequence[str]) -> dict[str, Array]:
+        """For `blobflow db`: decodes a record's `wanted` fields (none: all) or more, each in its own type."""
+        raise NotImplementedError
+
+    def field_names(self, store: Store) -> Collection[str]:
+        """Returns the names of the fields that the first records have."""
+        return {field.name for field in self.fields_in(store, None, True, False)}
+
+    def fields_with_defaults(self, store: Store, wanted: Sequence[str], defaulted: Collection[str]) -> Fields | None:
+        """Infers the `wanted` fields (none: the usual and the `defaulted` ones). None if no record can lack a field."""
+        return None
+
+    def left_unread(self, store: Store, fields: Fields) -> Iterator[tuple[int, list[str]]]:
+        """Yields records that have more than these fields, each with the names of what would not be read."""
+        return iter(())
 
     def fields_for(self, declared: Fields | None, record: Any) -> Fields:
         """The declared fields, with what they leave out taken from a record."""

@@ -6,16 +6,15 @@ import math
 import warnings
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, NetError, NetWarning, counted, did_you_mean, listed
+from blobflow.proto.errors import DataError, NetError, NetWarning, counted, did_you_mean, listed, named
 from blobflow.proto.tensors import STRING, dtype_name, string_array
-from blobflow.readers.batch import named
 from blobflow.readers.formats.parsing.base import (
     PEEKED,
     RAW_HINT,
@@ -26,7 +25,7 @@ from blobflow.readers.formats.parsing.base import (
     declaration,
     is_complete,
 )
-from blobflow.readers.io.store import NoSuchField, Store, picked
+from blobflow.readers.stores.store import NoSuchField, Store, picked
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
@@ -39,16 +38,16 @@ _SEARCHED_BYTES = 64 << 20  # for a field that is asked for by its name alone, w
 class NamedFormat(RecordFormat):
     """A format whose records are mappings of named members, such as a tar's files or an Example's features.
 
-    A subclass defines `members`, `decode` and `parser`. The other methods infer the fields, and have defaults.
+    A subclass defines `decode` and `parser`, and `members` if a record is bytes. The other methods infer the fields.
     """
 
     by_name = True
     noun = "field"  # what error messages call a member
     framed = False  # the store is a FramedFile, so a cut shows as a bad last record
 
-    @abstractmethod
     def members(self, record: Any) -> Mapping[str, Any]:
-        """Splits a record into its undecoded members, by name. Raises DataError."""
+        """Splits a record into its undecoded members, by name. By default its store has done so. Raises DataError."""
+        return record  # type: ignore[no-any-return]
 
     @abstractmethod
     def decode(self, member: Any, field: Field) -> Array:
@@ -116,6 +115,26 @@ class NamedFormat(RecordFormat):
 
     def describe(self, record: Any) -> Fields:
         return tuple(self.described(key, member) for key, member in self.members(record).items())
+
+    def decoded(self, record: Any, wanted: Sequence[str]) -> dict[str, Array]:
+        members = self.members(record)
+        return {key: self.decode(members[key], Field(key, None, ())) for key in wanted or members if key in members}
+
+    def field_names(self, store: Store) -> Collection[str]:
+        return self.survey(store, None)
+
+    def fields_with_defaults(self, store: Store, wanted: Sequence[str], defaulted: Collection[str]) -> Fields:
+        if not wanted:
+            usual = self.learn(store, None, defaulted, spread=True, skip=False)
+            wanted = tuple(dict.fromkeys([*(name for name in usual if usual[name]), *defaulted]))
+        found = self.learn(store, wanted, defaulted, spread=True, skip=False)
+        return tuple(filter(None, map(found.get, wanted)))
+
+    def left_unread(self, store: Store, fields: Fields) -> Iterator[tuple[int, list[str]]]:
+        for i in self.may_have_others(store, fields):
+            with contextlib.suppress(DataError):  # a reader reports a bad record
+                if others := self.unread(self.members(store.record(i)), fields):
+                    yield i, others
 
     def described(self, key: str, member: Any) -> Field:
         array = self.decode(member, Field(key, None, ()))

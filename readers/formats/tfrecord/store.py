@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, named
 from blobflow.proto.file_types import TFRECORD
-from blobflow.readers.batch import named
-from blobflow.readers.io.framed_file import FramedFile, grown
 from blobflow.readers.io.index_cache import Index
+from blobflow.readers.stores.framed_file import FramedFile, grown
 from blobflow.runtime.ir.values import Array
 
 _FOLLOWING_RECORDS = 256
@@ -22,6 +21,7 @@ class TFRecord(FramedFile):
     """
 
     compressions = ("gzip", "zlib")
+    has_keys = False
 
     @staticmethod
     def starts_like(head: bytes) -> bool:
@@ -41,17 +41,11 @@ class TFRecord(FramedFile):
             starts = grown(starts)
             at, count = walk(self.data.ctypes.data, size, at, starts, count)
         starts = starts[:count].copy()
-        cut = self.cut or not self.watch.status.st_size and self.path.suffix == ".gz"  # no gzip is empty
+        cut = self.cut or not self.watch.status.st_size and self.name.endswith(".gz")  # no gzip is empty
         if cut and at == size and not (count and state(self.data.ctypes.data + starts[-1], at - starts[-1]) == CUT):
             starts = np.append(starts, size)  # cut between two records, so an empty one stands for the rest
         sizes = np.diff(starts, append=at)
         return [starts, sizes, *_feature_census(self.data, starts, sizes)]
-
-    def key(self, i: int) -> bytes:
-        return b"%d" % i
-
-    def source(self, i: int) -> str:
-        return f"{self.name} at record {i}"
 
     def items(self) -> Iterator[tuple[bytes, bytes]]:
         """Yields each key with the record's verified payload, without its framing."""

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from blobflow.proto.errors import DataError, did_you_mean, listed
+from blobflow.proto.errors import DataError, did_you_mean, listed, named
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.watch import Watch
 
@@ -80,6 +80,7 @@ class Store(ABC):
     name: str  # the path as the user wrote it, for messages
     classes: Sequence[str] = ()  # the name of each label
     has_file_per_record = False  # as in a folder of images, where a scan of all records is slow
+    has_keys = True  # whether messages name a record by its key. Otherwise they give its number.
     is_live = False  # whether it reads the user's own object, which they may change between epochs
 
     @property
@@ -88,9 +89,24 @@ class Store(ABC):
         return 0
 
     @property
-    def is_compressed(self) -> bool:
-        """Whether reading any record means decompressing the whole file first."""
+    def is_sequential(self) -> bool:
+        """Whether the file can only be read from its start, as gzip can, so that its first read decodes all of it.
+
+        Such a shard is left alone until a batch needs it, and may be released once all its records have been read.
+        """
         return False
+
+    @property
+    def pending_bytes(self) -> int:
+        """The scratch space that a sequential file will take when it is next read. It is 0 while it is decoded."""
+        return 0
+
+    def row_groups(self) -> Ids | None:
+        """For a format that decodes many rows at once: the first record of each such group, and then the length.
+
+        The block shuffle takes the groups as its blocks, and `read_ahead` is told of a whole window of them at once.
+        """
+        return None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -99,13 +115,13 @@ class Store(ABC):
     def ranges(self, ids: Ids) -> Records:
         """Locates records for their format's parser: as byte ranges, or as indices if they are not byte strings."""
 
-    @abstractmethod
     def key(self, i: int) -> bytes:
-        """Returns the key of record `i`, which error messages show. Its number will do, if it has no other."""
+        """Returns the key of record `i`, which error messages show. By default it is the record's number."""
+        return b"%d" % i
 
     def source(self, i: int) -> str:
         """Returns the name of record `i` for messages, such as "a.lmdb at key 7"."""
-        return f"{self.name} at key {show_key(self.key(i))}"
+        return f"{self.name} at key {show_key(self.key(i))}" if self.has_keys else f"{self.name} at record {i}"
 
     def size_of(self, ids: Ids) -> NDArray[Any]:
         return self.ranges(ids).sizes
@@ -183,6 +199,7 @@ class Store(ABC):
 class ColumnStore(Store):
     """A column-oriented store. A record is not one byte string, so the parser fetches each column's rows by index."""
 
+    has_keys = False
     record_bytes: int  # about the size of one record
     watch: Watch | None = None  # of its file, if it has one
 
@@ -190,12 +207,6 @@ class ColumnStore(Store):
         if not sigbus.CAUGHT:
             self.check_unchanged()
         return RecordIndices(ids, np.full(len(ids), self.record_bytes))
-
-    def key(self, i: int) -> bytes:
-        return b"%d" % i
-
-    def source(self, i: int) -> str:
-        return f"{self.name} at record {i}"
 
     def check_unchanged(self, ids: Ids | None = None) -> None:
         if self.watch:
@@ -220,7 +231,7 @@ def reading(what: str) -> Iterator[None]:
     try:
         yield
     except DataError as error:
-        raise DataError(f"cannot read {what}: {error.message}", error.hint) from None
+        raise named(error, f"cannot read {what}") from None
 
 
 class NoSuchField(DataError):

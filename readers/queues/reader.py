@@ -4,7 +4,7 @@ These readers do not prefetch: the producer's threads already work ahead, and a 
 batch is delivered.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,10 +14,9 @@ from blobflow.readers.batch import Batch, Rows, Skipped, Transfer, batch_bounds,
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat
 from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat, is_complete
 from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Collator, LoadOptions, collator_for
-from blobflow.readers.offers import Offer
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.offers import Progress, QueueOffer
-from blobflow.readers.reader import Options, Reader, Undo
+from blobflow.readers.reader import Offer, Options, Reader, Undo
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Kind, Spec
@@ -54,11 +53,11 @@ class QueueReader(Reader):
         self._rng = np.random.default_rng(options.seed % (1 << 64))
         self._progress = Progress()
         self._record_bytes = 1  # the size of a recently parsed record
-        self._parser: Parser | None = None
+        self._parser: Parser[Any] | None = None
         self._collator: Collator | None = None
         self._pack: Callable[[list[Any]], Any] = list
         if buffer.holds_strings:
-            from blobflow.readers.io.bytes_kernels import ranges_in_place
+            from blobflow.readers.stores.bytes_kernels import ranges_in_place
 
             self._pack = ranges_in_place
 
@@ -99,9 +98,8 @@ class QueueReader(Reader):
                 self._check_open()
                 offer = QueueOffer(buffer, size, most, progress)
                 if offer.records:
-                    rows = Rows(offer.keys, len(offer.keys), buffer.source, (self.options.seed, 0), progress.delivered)
                     try:
-                        transfer = self._transfer(offer.records, device, transform, rows)
+                        transfer = self._transfer(offer.records, device, transform, self._rows(offer.keys))
                     except BadRecord:
                         offer.withdraw()
                         return None
@@ -122,10 +120,7 @@ class QueueReader(Reader):
         left_out: list[Skipped] = []
         records, keys = buffer.front(size)
         while records:
-            rows, padded = (
-                Rows(keys, len(keys), buffer.source, (self.options.seed, 0), self._progress.delivered),
-                records,
-            )
+            rows, padded = self._rows(keys), records
             if self.options.last_batch == "pad":
                 padding = size - len(left_out) - len(records)
                 rows.ids, padded = [*keys, *[keys[-1]] * padding], records + records[-1:] * padding
@@ -151,16 +146,16 @@ class QueueReader(Reader):
         if self._collator is None or self._collator.device is not device:
             self._collator = collator_for(device)(device, _TRANSFERS)
         if not is_complete(self.fields):
-            self._learn(self.fields, records[0])
+            super().set_fields(self._described(self.fields, records[0]))
         packed, options = self._pack(records), LoadOptions(transform)
         try:
             parser = self._current_parser()
-            columns, transformed = self._collator.collate(parser, packed, options, rows.draws)
+            columns, transformed = self._collator.collate(parser, packed, options, rows.rng_key)
         except BadRecord as bad:
             if not (self._loose and bad.row == 0):
                 raise
             parser = self._parser = self._format.parser(self._described(None, records[0]))
-            columns, transformed = self._collator.collate(parser, packed, options, rows.draws)
+            columns, transformed = self._collator.collate(parser, packed, options, rows.rng_key)
         first = records[0]
         self._record_bytes = 1 + (len(first) if self._buffer.holds_strings else sum(map(_bytes_in, first)))
         bounds, is_batched = batch_bounds(len(records), self._size), self.options.batch_size > 0
@@ -175,10 +170,10 @@ class QueueReader(Reader):
             raise BadRecord(0, error) from None
         return fields
 
-    def _learn(self, declared: Fields | None, record: Any) -> None:
-        super().set_fields(self._described(declared, record))
+    def _rows(self, keys: Sequence[int | bytes]) -> Rows:
+        return Rows(keys, len(keys), self._buffer.source, (self.options.seed, 0), self._progress.delivered)
 
-    def _current_parser(self) -> Parser:
+    def _current_parser(self) -> Parser[Any]:
         assert self.fields is not None
         self._parser = self._parser or self._format.parser(self.fields)
         return self._parser

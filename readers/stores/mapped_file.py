@@ -1,39 +1,38 @@
 """Stores whose records lie whole in files that are mapped into memory."""
 
 from abc import abstractmethod
-from pathlib import Path
 
 import numpy as np
 
+from blobflow.proto.file_types import HEAD_BYTES
 from blobflow.readers.io import index_cache, sigbus
+from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.io.index_cache import Index
-from blobflow.readers.io.mapping import opened
-from blobflow.readers.io.store import Ids, Ranges, Store
 from blobflow.readers.io.watch import Watch
+from blobflow.readers.stores.store import Ids, Ranges, Store
 from blobflow.runtime.ir.values import Array
 
-_HEAD_BYTES = 1 << 12
 _FEW = 64  # so few records are scanned faster than a cache file is read
 _CHECKED_AT_ONCE = 1 << 16
 
 
 class MappedFile(Store):
-    """A store of one memory-mapped file. A subclass defines `scan` and `key`, and this class caches the index.
+    """A store of one memory-mapped file. A subclass defines `scan`, and this class caches the index.
 
     With `limit`, the store may end after that many records, and the cache is not used.
     """
 
     watch: Watch
 
-    def __init__(self, path: Path, name: str, limit: int | None = None) -> None:
-        self.path, self.name = path, name
-        with opened(path, name) as file:
-            self.watch, head = Watch(path, name, file), file.read(_HEAD_BYTES)
+    def __init__(self, file: ByteSource, limit: int | None = None) -> None:
+        self.name = file.name
+        with file.open() as (stream, self.watch):
+            head = stream.read(HEAD_BYTES)
         self.prepare(head)
         content = head + repr(list(self.watch.marks.values())).encode()
         stamp = None if limit else index_cache.stamp_of(type(self).__name__, [self.watch.status], content)
         self.index = index_cache.cached(
-            path, stamp, lambda: self._indexed(limit), self.is_worth_caching, self._is_valid
+            file.identity, stamp, lambda: self._indexed(limit), self.is_worth_caching, self._is_valid
         )
         self.starts, self.sizes = self.index[:2]
         self.watch.rely_on(self.starts)
@@ -84,15 +83,6 @@ class MappedFile(Store):
         """The bytes that the index points into."""
         return self.watch.data
 
-    @property
-    def is_compressed(self) -> bool:
-        return self.data_size(self.index) != len(self.watch.data)
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether `data` is available without decompressing the file."""
-        return True
-
     def __len__(self) -> int:
         return len(self.sizes)
 
@@ -132,10 +122,10 @@ class MappedFile(Store):
         self.watch.check()
 
     def mappings(self) -> list[Array]:
-        return [self.data] if self.is_ready else []
+        return [] if self.pending_bytes else [self.data]
 
     def read_ahead(self, ids: Ids) -> None:
-        if self.is_ready:
+        if not self.pending_bytes:
             self._located(ids).read_ahead()
 
 
