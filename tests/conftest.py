@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import blobflow as bf
 from blobflow.runtime import devices
-from support import stubbed
+from support import native, stubbed
 from support.simulated import SimulatedGpu
 
 settings.register_profile(
@@ -60,3 +60,9 @@ def device(request):
     if request.param == "simulated":
         request.getfixturevalue("simulated")
     return "cpu" if request.param == "cpu" else "gpu"
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Has any amount of work on the CPU compiled at its first run, and records what the launches do."""
+    return native.watch(monkeypatch)

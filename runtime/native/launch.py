@@ -21,7 +21,6 @@ from blobflow.runtime.native.thread_pool import (
     MISMATCH,
     PAUSED,
     STATE_BYTES,
-    WORK_PER_THREAD,
     pause_at,
     thread_pool,
 )
@@ -112,7 +111,7 @@ class Launch:
 
     def _settle(self, numbers: Any) -> None:
         self._arena_bytes, work, self._inputs, allocations, self._outputs = numbers
-        self._threads = min(self._pool.threads, work // WORK_PER_THREAD)
+        self._threads = min(self._pool.threads, work // self._pool.work_per_thread)
         self._allocators = [
             partial(self._allocator(key, shape, dtype), shape, dtype) for key, shape, dtype in allocations
         ]

@@ -44,7 +44,7 @@ from blobflow.runtime.transforms.sample_context import default_threads
 # What `launch` returns.
 DONE, DECLINED, MISMATCH, PAUSED = range(4)
 
-WORK_PER_THREAD = 1 << 18  # a few microseconds, about the cost of handing work to a thread
+_WORK_PER_THREAD = 1 << 18  # a few microseconds, about the cost of handing work to a thread
 _WORK_PER_CALL = 1 << 34  # about a tenth of a second, after which Python gets to handle Ctrl-C
 _SPIN_ROUNDS, _SPINS = 400, 64  # an idle worker spins this many rounds of this length, and yields after each
 
@@ -64,7 +64,7 @@ STATE_BYTES = 64
 _LINE = 128
 _OPEN, _TASK, _FRAME, _SHARES, _FROM, _COUNT, _SERIAL = range(0, 56, 8)  # _OPEN holds a serial number, or 0
 _TAKEN, _HELPING, _CALLERS = _LINE, 2 * _LINE, 3 * _LINE
-_THREADS, _DISPATCH, _ARRAY_TYPE, _PYTHON = range(4 * _LINE, 4 * _LINE + 32, 8)
+_THREADS, _LEAST_SHARE, _DISPATCH, _ARRAY_TYPE, _PYTHON = range(4 * _LINE, 4 * _LINE + 40, 8)
 _CURSORS, _ASLEEP, _ALARM, _PER_THREAD = 5 * _LINE, 6 * _LINE, 6 * _LINE + 8, 2 * _LINE
 _PYTHON_FUNCTIONS = (
     *("PyEval_SaveThread", "PyEval_RestoreThread", "PyLong_FromLong"),
@@ -116,7 +116,7 @@ def _work(pool: Value, frame: Value, thread: Value | int) -> None:
 def _dispatch(entry: Value, frame: Value, first: Value, stop: Value) -> None:
     """Runs some items of an entry: publishes them, works on them, and waits for the workers that joined."""
     pool, count = load(frame + _FRAME_POOL), stop - first
-    shares = Variable(minimum(count, load(entry + _WORK) // WORK_PER_THREAD))
+    shares = Variable(minimum(count, load(entry + _WORK) // load(pool + _LEAST_SHARE)))
     with when(shares > 1):
         shares.set(minimum(shares, _usable_threads(pool)))
     with when(shares > 1):
@@ -237,7 +237,7 @@ def _launch(module: Value, arrays: Value, count: Value) -> Value:
         store(frame + field, value)  # type: ignore[arg-type]
     with when(_inputs_match(pool, words, arrays)):
         # Getting the GIL back from another thread would take longer than a short list.
-        is_long, thread_state = load(words + _TOTAL_WORK) >= WORK_PER_THREAD, Variable(0)
+        is_long, thread_state = load(words + _TOTAL_WORK) >= load(pool + _LEAST_SHARE), Variable(0)
         with when(is_long):
             thread_state.set(_python(pool, "PyEval_SaveThread"))
             atomic("add", pool + _CALLERS, 1)
@@ -278,12 +278,12 @@ def _immortal(size: int) -> Any:
 class KernelThreadPool:
     """The workers, their work queue, and `launch`. A worker starts when a list first has a share for it."""
 
-    def __init__(self, threads: int) -> None:
-        self.threads, self.started = threads, 1
+    def __init__(self, threads: int, work_per_thread: int = _WORK_PER_THREAD) -> None:
+        self.threads, self.work_per_thread, self.started = threads, work_per_thread, 1
         self._words = words = _immortal(_CURSORS + threads * _PER_THREAD)
         self.address: int = words.ctypes.data
         functions = (ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _PYTHON_FUNCTIONS)
-        constants = threads, compiled(_dispatch, 4, _dispatch), id(np.ndarray), *functions
+        constants = threads, work_per_thread, compiled(_dispatch, 4, _dispatch), id(np.ndarray), *functions
         words[_THREADS // 8 :][: len(constants)] = constants
         definition, name = _immortal(48), b"launch"  # a PyMethodDef, and then its name
         definition[:5] = definition.ctypes.data + 32, compiled(_launch, 3, _launch), 0x80, 0, 0

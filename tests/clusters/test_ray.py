@@ -162,7 +162,7 @@ def test_scoring_gives_the_same_when_a_reader_and_a_model_are_killed(ray, Dataso
         def __call__(self, batch):
             if 70 in batch["_index"]:
                 die_once("model")
-            from blobflow.operators.kernels.cpu.job_kernels import thread_count
+            from blobflow.runtime.native.thread_pool import thread_count
 
             assert thread_count() == 1  # what Ray has granted
             return super().__call__(batch)

@@ -68,7 +68,7 @@ def test_threads_heed_the_cpu_quota(machine, files, threads):
 
 
 def test_the_kernels_threads_heed_it_too(machine, monkeypatch):
-    from blobflow.operators.kernels.cpu.job_kernels import thread_count
+    from blobflow.runtime.native.thread_pool import thread_count
 
     machine(QUOTAS["v2"][0])
     monkeypatch.setenv("OMP_NUM_THREADS", "8")

@@ -6,22 +6,22 @@ import sys
 import types
 from pathlib import Path
 
-import numba
 import numpy as np
 import pytest
 from numba.core import event
 
-from blobflow.operators.kernels.cpu.vector_kernels import IS_X86, LANES
 from blobflow.runtime.devices import cpu
+from blobflow.runtime.jit.llvm import IS_X86, LANES
 from support.processes import in_new_process
 
 KERNELS = """
-from blobflow.runtime.jit.decorators import jit, native
+from blobflow.runtime.jit.decorators import jit
 
 @jit
 def scaled(x):
     return FACTOR * x
 
+@jit
 def task(out):
     out[0] = FACTOR
 """
@@ -49,14 +49,13 @@ def compilations():
 
 
 def run(factor=3):
-    """Runs both kinds of kernel, as a new process would. Returns whether either had to be compiled."""
+    """Runs both kernels, as a new process would. Returns whether either had to be compiled."""
     module = sys.modules["cached_kernels"] = types.ModuleType("cached_kernels")
     module.__file__, module.FACTOR = str(Path("kernels.py").absolute()), factor
     exec(compile(KERNELS, module.__file__, "exec"), vars(module))
     with compilations() as passes:
         assert (module.scaled(5), module.scaled(0.5)) == (5 * factor, 0.5 * factor)
-        task = module.native(module.task, numba.void(numba.types.CPointer(numba.int64)))
-        task.ctypes(np.ctypeslib.as_ctypes(out := np.zeros(1, np.int64)))
+        module.task(out := np.zeros(1, np.int64))
     assert out[0] == factor
     return bool(passes)
 
@@ -123,14 +122,19 @@ def test_a_generated_kernel_has_one_file_and_survives_its_damage():
 @pytest.mark.skipif(not IS_X86 or LANES < 8, reason="it needs two of x86's vector widths")
 def test_two_kinds_of_cpu_share_a_cache(tmp_path):
     Path("width.py").write_text("""
-from blobflow.operators.kernels.cpu import vector_kernels
+import ctypes
+from blobflow.runtime.jit import emitter, llvm
 from blobflow.runtime.jit.decorators import jit
 
 @jit
 def lanes():
-    return vector_kernels.LANES
+    return llvm.LANES
 
-print(lanes(), len(lanes.stats.cache_misses))
+written = []
+write = lambda symbol: written.append(1) or emitter.write_function(symbol, 0, lambda: emitter.constant(llvm.LANES))
+assert ctypes.CFUNCTYPE(ctypes.c_int64)(llvm.function_address("lanes", "", write))() == lanes()
+assert len(written) == len(lanes.stats.cache_misses)
+print(lanes(), len(written))
 """)
 
     def on(name, features):

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators import base
-from blobflow.operators.kernels.cpu import conv_gradient_kernels, job_kernels
 from blobflow.runtime.execute.lowering import KernelStep
 from blobflow.training.gradients import add_gradients
 from support.differences import run, with_loss
 from support.emulated import emulate
+from support.native import use_threads
 from support.nets import net, op
 
 
@@ -28,12 +27,10 @@ def where(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def tuned(monkeypatch):
+def tuned(monkeypatch, launches):
     """Has any amount of work tuned, and cut up. It gives the types that kernels have computed."""
-    ran, compute = set(), KernelStep._compute
-    monkeypatch.setattr(base, "LEAST_WORK", 0)
-    monkeypatch.setattr(job_kernels, "_WORK_PER_THREAD", 1)
-    monkeypatch.setattr(conv_gradient_kernels, "_COLUMN_FLOATS", 1 << 12)
+    ran, compute = launches.computed, KernelStep._compute
+    use_threads(monkeypatch, 3)
     monkeypatch.setattr(KernelStep, "_compute", lambda step, env: (ran.add(step.label.split()[1]), compute(step, env)))
     return ran
 
@@ -55,7 +52,7 @@ CASES = [
     case("Conv", (2, 6, 5, 5), (40, 3, 3, 3), (40,), kernel=3, group=2, wrt=["x1", "x2"], untuned="emulated"),
     case("Conv", (2, 6, 5, 5), (6, 1, 3, 3), kernel=3, group=6, untuned="emulated"),
     case("Conv", (18, 64, 28, 28), (64, 64, 3, 3), (64,), kernel=3, pad=1, untuned="emulated"),
-    case("ConvTranspose", X, (19, 5, 3, 3), (5,), kernel=3, stride=2, pad=1, untuned="cpu emulated"),
+    case("ConvTranspose", X, (19, 5, 3, 3), (5,), kernel=3, stride=2, pad=1, untuned="emulated"),
     *(
         each
         for type in ("MaxPool", "AveragePool")
@@ -107,14 +104,14 @@ def test_softmax_with_loss(rows, classes, where, tuned):
             got = ws.run(source, fetch=names)
             for name, want in run(source, {"x": x.astype(np.float64), "labels": labels}, names=names).items():
                 np.testing.assert_allclose(got[name], want, rtol=1e-5, atol=1e-6, err_msg=name)
-    assert tuned == (set() if where == "cpu" else {"SoftmaxWithLoss", "SoftmaxWithLossGradient"})
+    assert tuned - {"LossGradient", "ConstantFill"} == {"SoftmaxWithLoss", "SoftmaxWithLossGradient"}
 
 
 @pytest.mark.parametrize(("made", "shapes", "wrt", "untuned"), CASES)
 def test_no_bit_depends_on_the_threads(made, shapes, wrt, untuned, monkeypatch):
     whole, feeds, blobs = with_gradients(made, shapes, wrt)
-    shared, alone = run(whole, feeds, names=blobs), job_kernels.KernelThreadPool(1)
-    monkeypatch.setattr(job_kernels, "thread_pool", lambda: alone)
+    shared = run(whole, feeds, names=blobs)
+    use_threads(monkeypatch, 1)
     np.testing.assert_equal(run(whole, feeds, names=blobs), shared)
 
 

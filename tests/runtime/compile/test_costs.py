@@ -1,4 +1,4 @@
-"""What compiling may cost: memory, work that grows with the net, and Numba's time and files."""
+"""What compiling may cost: memory, work that grows with the net, and the compiler's time and files."""
 
 import gc
 import sys
@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.runtime.jit import llvm
 from support.conformance import DATA, Recorded
 from support.nets import net, op
 from support.processes import in_new_process
@@ -38,8 +39,6 @@ SHAPED = {
 
 @pytest.mark.parametrize("ops", SHAPED.values(), ids=list(SHAPED))
 def test_a_thousand_shapes_leave_memory_bounded_and_compile_nothing(ops):
-    from numba.core import event
-
     source = net(*ops, op("Sigmoid", "y", "y"), op("Scale", "y", "y", scale=2.0))
     with bf.Workspace() as ws:
         ws.feed("w", np.ones((32, 32, 1, 1), np.float32))
@@ -50,11 +49,11 @@ def test_a_thousand_shapes_leave_memory_bounded_and_compile_nothing(ops):
                 ws.feed("x", np.ones((1, 32, 1, width), np.float32))
                 assert ws.run(source, fetch="y")["y"].shape == (1, 32, 1, width)
 
-        run([2100] * 3)
-        with event.install_recorder("numba:compile") as compilations:
-            run(range(2000, 1200, -1))
-            held, _ = held_after(lambda: run(range(1200, 1000, -1)))
-    assert not compilations.buffer
+        run([2100, 2100, 2099, 2098])
+        kernels = len(llvm._addresses)
+        run(range(2000, 1200, -1))
+        held, _ = held_after(lambda: run(range(1200, 1000, -1)))
+    assert len(llvm._addresses) == kernels
     assert held < 100 * 32 * 1100 * 4  # half of one activation for each of the last shapes
 
 
@@ -102,7 +101,7 @@ def test_ten_thousand_operators_take_ten_times_the_calls_of_a_thousand(ops):
     assert calls(10_000) < 10.5 * calls(1000)
 
 
-def test_an_init_net_and_one_run_of_a_long_expression_do_not_load_numba():
+def test_an_init_net_and_one_run_of_a_long_expression_load_no_compiler():
     code = """
 import sys, blobflow as bf
 from support.nets import net, op
@@ -110,7 +109,7 @@ fills = [op(kind, "", kind, shape=[512, 512]) for kind in ("XavierFill", "Gaussi
 ws = bf.Workspace()
 ws.run(net(*fills))
 ws.run(net(op("Mul", "XavierFill GaussianFill", "y"), op("Relu", "y", "y"), op("Add", "y ConstantFill", "y")))
-print(ws.fetch("y").shape, "numba" in sys.modules)
+print(ws.fetch("y").shape, "llvmlite" in sys.modules)
 """
     assert in_new_process(["-c", code]) == "(512, 512) False\n"
 
@@ -125,9 +124,8 @@ for name, shape in {"x": (8, 64), "w": (4096, 64), "b": 4096}.items():
     ws.feed(name, np.ones(shape, np.float32))
 source = net(op("FC", "x w b", "y"), op("Sqr", "y", "y"), op("Scale", "y", "y", scale=2.0))
 y = ws.run(source, iterations=3, fetch="y")["y"]
-from blobflow.operators.kernels.cpu.job_kernels import _run_job
-print(np.unique(y), len(_run_job.signatures), len(_run_job.stats.cache_misses))
+print(np.unique(y))
 """
     (tmp_path / "file").touch()
     caches = dict.fromkeys(["BLOBFLOW_CACHE", "NUMBA_CACHE_DIR"], str(tmp_path / "file" / "cache"))
-    assert in_new_process(["-c", code], **caches) == "[8450.] 1 1\n"
+    assert in_new_process(["-c", code], **caches) == "[8450.]\n"

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators import base
-from blobflow.runtime.compile.rewrites import fallback
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.devices.cuda_source import cuda_source
 from blobflow.runtime.ir.formula import Formula, Tracer
@@ -21,9 +19,7 @@ from support.nets import net, op
 CHANNELS, SIZE = 32, 10  # enough for Winograd
 
 
-@pytest.fixture(autouse=True)
-def any_work_is_tuned(monkeypatch):
-    monkeypatch.setattr(base, "LEAST_WORK", 0)
+pytestmark = pytest.mark.usefixtures("launches")
 
 
 def assert_agree(source, turns, device="cpu", fetch=("y",)):
@@ -141,11 +137,11 @@ def test_an_extreme_number_as_a_scale(head, scale):
     assert_agree(net(op("Copy", "x", "y"), *head, op("Scale", "y", "y", scale=scale)), [feeds])
 
 
-def test_finite_values_never_fall_back(monkeypatch):
-    monkeypatch.setattr(fallback.Fallback, "_run_plain", None)
+def test_finite_values_never_fall_back(launches):
     feeds = tensors(np.random.default_rng(0))
     feeds["scale"][:2], feeds["w3"][1] = (0, 1e-30), 1e-30  # as in the dead channels of a trained net
     assert_agree(net(op("Copy", "x", "y"), *HEADS[0], *TAILS[0], *HEADS[5], *TAILS[2]), [feeds])
+    assert launches.computed and not launches.declined
 
 
 @pytest.mark.parametrize("runs", [1, 2, 6])

@@ -61,6 +61,13 @@ class MixKernel(Kernel):
         outputs[0][...] = y
 
 
+@pytest.fixture
+def gpu(device):
+    if device == "cpu":
+        pytest.skip("tests/runtime/native has the CPU's fusion")
+    return device
+
+
 def weights(seed=0):
     rng = np.random.default_rng(seed)
     shapes = {
@@ -163,9 +170,9 @@ BLOCK = net(
 )
 
 
-def test_a_residual_block_is_one_kernel_whose_weights_are_prepared_once(device):
+def test_a_residual_block_is_one_kernel_whose_weights_are_prepared_once(gpu):
     MixKernel.prepared.clear()
-    with workspace(device) as ws, workspace(optimize=False) as plain:
+    with workspace(gpu) as ws, workspace(optimize=False) as plain:
         for batch in (1, 1, 1, 4, 1):
             assert_close(results(ws, BLOCK, images(batch), ["y"]), results(plain, BLOCK, images(batch), ["y"]))
         epilogue = MixKernel.epilogues[-1]
@@ -182,12 +189,12 @@ def test_adding_a_tensor_without_a_batch_dimension(device, batch):
         assert_close(results(ws, source, feeds, ["y"]), results(plain, source, feeds, ["y"]))
 
 
-def test_fusing_an_elementwise_chain_changes_no_bit_and_waits_for_a_second_run(device, monkeypatch):
+def test_fusing_an_elementwise_chain_changes_no_bit_and_waits_for_a_second_run(gpu, monkeypatch):
     made, init = [], elementwise.FusedElementwise.__init__
     monkeypatch.setattr(elementwise.FusedElementwise, "__init__", lambda *given: (made.append(1), init(*given))[1])
     source = net(*BLOCK.op[1:], op("Scale", "y", "z", scale=0.3), op("GT", "z c", "mask"))
     feeds = images(4, size=32) | {"y": images(4, 7, 32)["a"]}
-    with workspace(device) as ws:
+    with workspace(gpu) as ws:
         first = results(ws, source, feeds, ["z", "mask"])
         assert not made
         for _ in range(3):

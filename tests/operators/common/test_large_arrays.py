@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators import base
-from blobflow.operators.common import shortcuts
+from blobflow.operators.common import summing
+from blobflow.operators.math import ranking
 from blobflow.operators.sparse import tables
 from blobflow.operators.train import optimizers
 from support.nets import net, op
@@ -43,17 +43,17 @@ CASES = [
 
 
 @pytest.mark.parametrize(("operator", "inputs"), CASES, ids=[case[0].type for case in CASES])
-def test_a_shortcut_gives_the_same(operator, inputs, monkeypatch):
+def test_the_way_for_large_arrays_gives_the_same(operator, inputs, monkeypatch):
     rng, results = np.random.default_rng(0), []
     arrays = [rng.standard_normal(x, np.float32) if isinstance(x, tuple) else x for x in inputs]
     for least in (1, 1 << 40):
-        monkeypatch.setattr(shortcuts, "LEAST_SIZE", least)
-        monkeypatch.setattr(base, "LEAST_WORK", least)
-        with bf.Workspace(optimize=False) as ws:
+        monkeypatch.setattr(summing, "_WORTH_COMPILING", least)
+        monkeypatch.setattr(ranking, "_WORTH_PARTITIONING", least)
+        with bf.Workspace(optimize=least == 1) as ws:
             for name, array in zip(operator.input, arrays, strict=True):
                 ws.feed(name, array)
             results.append(ws.run(net(operator), fetch=operator.output))
-            assert ws.blobs["y"].flags.c_contiguous
+            assert ws.blobs["y"].flags.c_contiguous or least != 1
     for name in operator.output:
         np.testing.assert_allclose(results[0][name], results[1][name], rtol=1e-5, atol=1e-5, strict=True)
 
@@ -127,7 +127,7 @@ def test_the_compiled_sparse_update_changes_no_bit(update, dtype, monkeypatch):
         "iter": [2],
     }
     for least in (0, 1 << 40):
-        monkeypatch.setattr(optimizers, "WORTH_COMPILING", least)
+        monkeypatch.setattr(optimizers, "_WORTH_COMPILING", least)
         with bf.Workspace() as ws:
             for name, value in feeds.items():
                 ws.feed(name, value)

@@ -1,0 +1,136 @@
+"""Random nets against the interpreter, and what is fused into one kernel."""
+
+import os
+
+import numpy as np
+import pytest
+
+import blobflow as bf
+from support.native import assert_close, normal, results, run_in, use_threads
+from support.nets import net, op
+
+CHANNELS = 20
+WEIGHTS = normal(k1=(CHANNELS, CHANNELS, 1, 1), k3=(CHANNELS, CHANNELS, 3, 3), dw=(CHANNELS, 1, 3, 3), c=CHANNELS)
+WEIGHTS |= normal(1, m=(CHANNELS, CHANNELS), half=(CHANNELS, 2 * CHANNELS, 1, 1), up=(CHANNELS, CHANNELS, 2, 2))
+WEIGHTS = {name: value / 8 for name, value in WEIGHTS.items()} | {"ids": np.int32(np.arange(CHANNELS) * 7 % 11)}
+
+
+def random_part(rng, x, other, y):
+    """Each keeps the shape, (N, C, H, W), so any may follow any."""
+    axes = sorted(rng.choice(4, rng.integers(1, 4), replace=False).tolist())
+    order = rng.permutation(4).tolist()
+    back = np.argsort(order).tolist()
+    unary = str(rng.choice(["Relu", "Tanh", "Sigmoid", "Gelu", "Abs", "Softplus", "Elu", "HardSwish", "Copy"]))
+    parts = [
+        [op(unary, x, y)],
+        [op(str(rng.choice(["Add", "Sub", "Mul", "Max"])), f"{x} {other}", y)],
+        [op("GT", f"{x} {other}", "mask"), op("Where", f"mask {x} {other}", y)],
+        [op("Mul", f"{x} c", y, broadcast=1, axis=1)],
+        [
+            op(str(rng.choice(["ReduceMean", "ReduceMax"])), x, "t", axes=axes),
+            op(unary, "t", "t"),
+            op("Sub", f"{other} t", y),
+        ],
+        [op("Transpose", x, "t", axes=order), op(unary, "t", "t"), op("Transpose", "t", y, axes=back)],
+        [
+            op("Transpose", x, "t", axes=order),
+            op("Softmax", "t", "t", axis=axes[0]),
+            op("Transpose", "t", y, axes=back),
+        ],
+        [op("Transpose", x, "t", axes=order), op("ResizeLike", f"t {other}", y)],
+        [op("Flatten", x, "t", axis=axes[0]), op(unary, "t", "t"), op("ResizeLike", f"t {other}", y)],
+        [op("LayerNorm", x, y, axis=axes[0], epsilon=0.1)],
+        [op("InstanceNorm", f"{x} c c", y, epsilon=0.1)],
+        [op("Conv", f"{x} k1 c", y, kernel=1)],
+        [op("Conv", f"{x} k3", y, kernel=3, pad=1)],
+        [op("Conv", f"{x} dw c", y, kernel=3, pad=1, group=CHANNELS)],
+        [op("ConvTranspose", f"{x} up", "t", kernel=2, stride=2), op("MaxPool", "t", y, kernel=2, stride=2)],
+        [op("AveragePool", x, y, kernel=3, pad=1)],
+        [op("NCHW2NHWC", x, "t"), op("FC", "t m c", "t", axis=3), op("NHWC2NCHW", "t", y)],
+        [op("BatchMatMul", f"{x} {other}", "t", trans_b=1), op("Tanh", "t", "t"), op("BatchMatMul", f"t {x}", y)],
+        [op("Concat", f"{x} {other}", "t"), op("Conv", "t half", y, kernel=1)],
+        [op("Concat", f"{x} {other}", "t"), op("ChannelShuffle", "t", "t", group=2), op("Split", "t", f"rest {y}")],
+        [op("Concat", f"{x} {other}", "t", axis=axes[0]), op("Split", "t", f"{y} rest", axis=axes[0])],
+        [op("Gather", f"{x} ids", y, axis=1)],
+        [op("PadImage", x, "t", pad=1, mode="edge"), op("Slice", "t", y, starts=[0, 0, 2, 0], ends=[-1, -1, -1, -3])],
+    ]
+    return parts[rng.integers(len(parts))]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("BLOBFLOW_RANDOM_NETS", 16))))
+def test_random_nets_on_changing_shapes(seed, launches, monkeypatch):
+    rng = np.random.default_rng(seed)
+    use_threads(monkeypatch, 2)
+    ops = [op("Copy", f"in_{name}", name) for name in "abd"]
+    for _ in range(rng.integers(2, 9)):
+        ops += random_part(rng, *rng.choice(list("abd"), 3).tolist())
+    source, fetch = net(*ops), [["a", "b", "d"], None][seed % 4 == 0]
+    with bf.Workspace() as compiled, bf.Workspace(optimize=False) as plain:
+        for turn, (batch, height, width) in enumerate(
+            [(2, 5, 9), (4, 5, 18), (0, 5, 9), (6, 5, 21), (1, 1, 3), (4, 5, 19)]
+        ):
+            feeds = WEIGHTS | normal(turn, **dict.fromkeys(["in_a", "in_b", "in_d"], (batch, CHANNELS, height, width)))
+            if turn == 5:
+                feeds["in_a"].flat[rng.integers(500, size=3)] = np.inf, -np.inf, np.nan
+            try:
+                run_in(plain, source, feeds, None)
+            except bf.ShapeError:  # some operators refuse an empty batch
+                continue
+            run_in(compiled, source, feeds, fetch)
+            assert_close(*({name: ws.fetch(name) for name in "abd"} for ws in (compiled, plain)), 1e-4)
+    assert launches.computed and not launches.declined
+
+
+def written_out_layer_norm(x):
+    return [
+        op("ReduceMean", x, "mean", axes=[2]),
+        op("Sub", f"{x} mean", "centred"),
+        op("Sqr", "centred", "squares"),
+        op("ReduceMean", "squares", "variance", axes=[2]),
+        op("Sqrt", "variance", "std"),
+        op("Div", "centred std", "y"),
+    ]
+
+
+FUSED = {
+    "epilogue": [
+        op("Conv", "images k1", "y", kernel=1),
+        op("SpatialBN", "y c c c v", "y", is_test=1),
+        op("Gelu", "y", "y"),
+    ],
+    "swish": [op("FC", "rows m c", "y", axis=2), op("Sigmoid", "y", "gate"), op("Mul", "y gate", "y")],
+    "layer norm": [op("Add", "rows rows", "sum"), *written_out_layer_norm("sum")],
+    "softmax": [op("Exp", "rows", "e"), op("ReduceSum", "e", "sum", axes=[2]), op("Div", "e sum", "y")],
+    "transposes": [op("Transpose", "rows", "y", axes=[1, 0, 2]), op("FC", "y m c", "y", axis=2), op("Tanh", "y", "y")],
+}
+
+
+@pytest.mark.parametrize("ops", FUSED.values(), ids=list(FUSED))
+def test_one_kernel_computes_them_all(ops, launches):
+    feeds = WEIGHTS | normal(images=(2, CHANNELS, 1, 1), rows=(3, 5, CHANNELS)) | {"v": np.ones(CHANNELS, np.float32)}
+    assert_close(results(ops, feeds), results(ops, feeds, optimize=False))
+    assert len(launches.kernels) == 1
+
+
+def test_attention_runs_head_by_head_and_never_holds_all_its_scores(launches, monkeypatch):
+    use_threads(monkeypatch, 2)
+    ops = [op("BatchMatMul", "q k", "s", trans_b=1), op("Add", "s mask", "s"), op("Softmax", "s", "s", axis=3)]
+    ops.append(op("BatchMatMul", "s v", "y"))
+    feeds = normal(**dict.fromkeys("qkv", (1, 16, 200, 16)), mask=(200, 200))
+    feeds["mask"][np.triu_indices(200, 1)] = -np.inf
+    with bf.Workspace() as ws:
+        got = run_in(ws, net(*ops), feeds, ["y"])
+        (arena,) = ws.executor(net(*ops), ["y"])._memory.arenas
+    assert launches.kernels == ["BatchMatMul+Add+Softmax+BatchMatMul"] and arena.nbytes < 16 * 200 * 200 * 4 / 2
+    np.testing.assert_equal(got, results(ops, feeds, without=["tiling"]))
+    assert_close(got, results(ops, feeds, optimize=False))
+
+
+def test_results_share_no_memory_with_feeds_or_each_other(launches):
+    built = bf.Net()
+    x = built.input("x", (2, 3))
+    outputs = [built.Transpose(built.Transpose(x)), built.Tanh(x), built.Tanh(x), built.Flatten(x, axis=0)]
+    model, fed = bf.extract_model(built, bf.Workspace(), "x", outputs), normal(x=(2, 3))
+    for _ in range(3):
+        arrays = [fed["x"], *model.run(fed).values()]
+        assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
