@@ -118,7 +118,8 @@ def test_importing_blobflow_installs_no_fork_or_exit_hook():
     code = """import atexit, os, sys
 callers = []
 os.register_at_fork = atexit.register = lambda *_, **__: callers.append(sys._getframe(1).f_globals["__name__"])
-from blobflow import Workspace, load, registry, stream
+from blobflow import Workspace, load, stream
+from blobflow.runtime.op import registry
 registry.registered()
 print([name for name in callers if name.startswith("blobflow")])
 Workspace(), Workspace()

@@ -33,6 +33,14 @@ class _BFloat(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"
 
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    __hash__ = object.__hash__
+
+
+_BFLOAT = _BFloat()  # llvmlite lacks the type, but passes its name on
+
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule. The first coefficient is the constant term."""
@@ -96,7 +104,7 @@ def log1p(x: Value) -> Value:
 def to_bfloat16(x: Value) -> Value:
     """Rounds to the nearest, and ties to even. Like the processor's instruction, it takes subnormals for zero."""
     if HAS_BFLOAT16 and x.lanes == 16:
-        rounded = call_named("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), 16), x.ir)
+        rounded = call_named("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOAT, 16), x.ir)
         return Value(builder().bitcast(rounded, type_of(BFLOAT16, 16)), BFLOAT16, 16)
     bits = select(intrinsic("fabs", x) < 2.0**-126, x * 0, x).view(INT32)
     return (select(x != x, bits | 1 << 22, bits + ((bits >> 16) & 1) + 0x7FFF) >> 16).astype(BFLOAT16)
@@ -109,5 +117,5 @@ def bfloat16_pair(first: Value, second: Value) -> Value:
 
 def dot_bfloat16(a: Value, b: Value, total: Value) -> Value:
     """Adds to each lane of `total` the two products of the bfloat16 pairs in that lane of `a` and of `b`."""
-    pairs = (builder().bitcast(x.ir, ir.VectorType(_BFloat(), 32)) for x in (a, b))
+    pairs = (builder().bitcast(x.ir, ir.VectorType(_BFLOAT, 32)) for x in (a, b))
     return total.like(call_named("llvm.x86.avx512bf16.dpbf16ps.512", type_of(FLOAT32, 16), total.ir, *pairs))

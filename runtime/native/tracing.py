@@ -58,8 +58,8 @@ def primitive(reference: F) -> F:
     """Decorates a function on arrays that is not traced through, since a kernel `implements` it as a whole."""
 
     @functools.wraps(reference)
-    def dispatch(*arguments: Any) -> Any:
-        return (_implementation(dispatch) if Tensor in map(type, arguments) else reference)(*arguments)
+    def dispatch(*arguments: Any, **options: Any) -> Any:
+        return (_implementation(dispatch) if Tensor in map(type, arguments) else reference)(*arguments, **options)
 
     return cast(F, dispatch)
 

@@ -101,7 +101,11 @@ FUSED = {
     "swish": [op("FC", "rows m c", "y", axis=2), op("Sigmoid", "y", "gate"), op("Mul", "y gate", "y")],
     "layer norm": [op("Add", "rows rows", "sum"), *written_out_layer_norm("sum")],
     "softmax": [op("Exp", "rows", "e"), op("ReduceSum", "e", "sum", axes=[2]), op("Div", "e sum", "y")],
-    "transposes": [op("Transpose", "rows", "y", axes=[1, 0, 2]), op("FC", "y m c", "y", axis=2), op("Tanh", "y", "y")],
+    "transposes": [
+        op("Transpose", "half", "y", axes=[1, 2, 3, 0]),
+        op("FC", "y m c", "y"),
+        op("Tanh", "y", "y"),
+    ],
 }
 
 
