@@ -21,7 +21,8 @@ ORDER = {
     "blobflow": "__init__ ray write ops training streaming builder model workspace importers",
     "operators": "__init__ kernels images data control train sequence nn sparse tensor math common base index",
     "readers": "database file_reader queues regrouping loader reader sampling formats batch transforms stores io",
-    "runtime": "workspace plan execute compile transforms op gradient profile memory devices jit ir threads system",
+    "runtime": "workspace plan execute compile native transforms op gradient profile memory devices jit ir threads "
+    "system",
 }
 LAYERS = ORDER[""].split()
 
@@ -117,7 +118,8 @@ def test_importing_blobflow_installs_no_fork_or_exit_hook():
     code = """import atexit, os, sys
 callers = []
 os.register_at_fork = atexit.register = lambda *_, **__: callers.append(sys._getframe(1).f_globals["__name__"])
-from blobflow import Workspace, load, registry, stream
+from blobflow import Workspace, load, stream
+from blobflow.runtime.op import registry
 registry.registered()
 print([name for name in callers if name.startswith("blobflow")])
 Workspace(), Workspace()
