@@ -163,8 +163,8 @@ class Model:
         # Feeds need no copy, unless an impure operator might keep one.
         self._borrows_feeds = all(node.op.pure for node in graph.nodes)
         self._fetches: dict[tuple[tuple[str, ...] | None, bool], _Fetch] = {}
-        # For the last run's shapes, with the names of its results.
-        self._shortcut: tuple[Shortcut, list[str]] | None = None
+        # For the last run's shapes, with that run's `fetch` and the names of its results.
+        self._shortcut: tuple[Shortcut, object, list[str]] | None = None
 
         unknown = {name: graph.declared.get(name, UNKNOWN) for name in imported.inputs}
         analysis = analyse(graph, self._param_specs | unknown, self._workspace.device)
@@ -224,10 +224,11 @@ class Model:
         dict
             Arrays by name, which the caller owns. They are on the GPU if any feed is.
         """
-        if self._shortcut and lod is None and fetch is None and type(feeds) is dict and not profile.active:
-            (inputs, run), names = self._shortcut
-            if len(feeds) == len(inputs) and (results := run([feeds.get(name) for name in inputs])):
-                return dict(zip(names, results, strict=False))
+        if self._shortcut and lod is None and type(feeds) is dict and not profile.active:
+            (inputs, run), last_fetch, names = self._shortcut
+            is_alike = len(feeds) == len(inputs) and type(fetch) is type(last_fetch) and fetch == last_fetch
+            if is_alike and (results := run([*map(feeds.get, inputs)])):
+                return {names[0]: results[0]} if len(names) == 1 else dict(zip(names, results, strict=True))
         return self._run(feeds, lod, fetch, False)
 
     def __call__(
@@ -289,17 +290,15 @@ class Model:
                 value = None if number is None else env[number]
                 value = look_up(blobs, name) if value is None else value
                 fetched[name] = _fetched(name, value, copy, target, keeps_lod)
+            if not key[1] and (shortcut := Shortcut.around(executor, [result[1:] for result in results])):
+                last_fetch = list(fetch) if type(fetch) is list else fetch if type(fetch) is str else names
+                self._shortcut = (shortcut, last_fetch, list(fetched)) if len(shortcut.inputs) == len(feeds) else None
             return fetched
 
         try:
-            fetched: dict[str, Any] = executor.run(self._workspace.context(blobs), deliver)
+            return executor.run(self._workspace.context(blobs), deliver)  # type: ignore[no-any-return]
         except NetError as error:
             raise mistyped(feeds, self._param_specs | dict(self.inputs)) or error from error.__cause__
-        if key == (None, False) and (
-            shortcut := Shortcut.around(executor, blobs, [None if copy else value for _, value, copy in results])
-        ):
-            self._shortcut = (shortcut, list(fetched)) if len(shortcut.inputs) == len(feeds) else None
-        return fetched
 
     def queue(self, name: str | None = None) -> BlobsQueue:
         """Returns a queue that `run` reads from, for the caller to fill.

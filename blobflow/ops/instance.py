@@ -1,6 +1,6 @@
 """One operator, run as a net of its own on the arrays that it is called with."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,10 +10,12 @@ from blobflow.ops.inputs import InputConverter, InputSignature
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import Error, NetError, ShapeError, counted
 from blobflow.proto.tensors import STRING
+from blobflow.runtime import profile
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.devices import CPU, device_name, get_device, hand_out_on
-from blobflow.runtime.ir.values import Handle, Ragged, Value
+from blobflow.runtime.execute.shortcut import Shortcut
+from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.op.arguments import ArgumentError, decode_arguments, parameters
 from blobflow.runtime.op.base import Elementwise, Operator, match_ports
@@ -97,6 +99,14 @@ class Instance:
         array or Outputs
             The result, or a tuple of several. The caller owns them, and they are on the instance's device.
         """
+        prepared = self._prepared
+        if (
+            prepared
+            and prepared.shortcut
+            and (len(inputs) == prepared.count and layout is prepared.layout and not by_name and not profile.active)
+            and (results := prepared.shortcut(inputs))
+        ):
+            return results[0] if len(results) == 1 else calls.results(results, prepared.labels)
         try:
             if by_name or inputs and inputs[-1] is None:
                 inputs = tuple(calls.in_port_order(self.operator, inputs, by_name, self._keywords))
@@ -139,10 +149,11 @@ class _Prepared:
         kind = instance.operator
         ports = match_ports(kind.inputs, len(inputs), "input")
         self._device = get_device(instance.device)
-        self._names = calls.port_names(ports)
+        self._names, self.count = calls.port_names(ports), len(ports)
+        self.shortcut: Callable[[Sequence[Any]], list[Array] | None] | None = None  # for inputs like the last call's
         self._converter = InputConverter(kind, ports, instance.device)
         self.first_values = self._converter.values(inputs, None)
-        self._layout, self._layouts = layout if isinstance(layout, str | None) else object(), self._layouts_of(layout)
+        self.layout, self._layouts = layout if isinstance(layout, str | None) else object(), self._layouts_of(layout)
         self._signatures = list(map(InputSignature.of, self.first_values, self._layouts))
         for name, signature in zip(self._names, self._signatures, strict=True):
             signature.check_layout(name)
@@ -154,14 +165,15 @@ class _Prepared:
         ]
 
         self._fields = calls.field_names(kind, spec_of(self.first_values[0])) if inputs else []
-        self._labels = calls.output_names(kind, instance._op, instance._count, self._fields)
+        self.labels = calls.output_names(kind, instance._op, instance._count, self._fields)
         self._workspace = Workspace(instance.device)
         self._workspace.memory_lease.cancel()  # an instance may be made and dropped at every step of a loop
         graph = Graph(self._net(instance), self._workspace.folder).checked()
         (node,) = graph.nodes
         self._batches = self._batches_among_inputs(node.op)
         self._executor = self._workspace.executor_for(graph, list(graph.written), store_wanted=False)
-        values = node.outputs[: len(self._labels)]
+        self._executor.fix_weights({})
+        values = node.outputs[: len(self.labels)]
         exclusive = exclusive_values(graph, values, ())
         self._results = [
             (value, value not in exclusive, CPU if port.host else self._device)
@@ -187,7 +199,7 @@ class _Prepared:
         net = NetDef(name=instance._place, op=[instance._op])
         net.op[0].input.extend(self._names)
         # Random numbers depend on the blobs' names, so instances with different names draw different ones.
-        net.op[0].output.extend(f"{instance.name or net.op[0].type}/{label}" for label in self._labels)
+        net.op[0].output.extend(f"{instance.name or net.op[0].type}/{label}" for label in self.labels)
         for name, signature in zip(self._names, self._signatures, strict=True):
             if signature.layout:
                 net.var.add(name=name, layout=signature.layout)
@@ -216,7 +228,7 @@ class _Prepared:
             for x, (dtype, rank) in zip(inputs, self._plain, strict=True)
             if type(x) is np.ndarray and x.dtype is dtype and x.ndim == rank and x.flags.c_contiguous
         ]
-        if len(values) < len(inputs) or layout != self._layout:
+        if len(values) < len(inputs) or layout != self.layout:
             values = self._converter.values(inputs, self._signatures)
             for name, value, letters, first in zip(
                 self._names, values, self._layouts_of(layout), self._signatures, strict=True
@@ -239,9 +251,11 @@ class _Prepared:
     def run(self, values: Sequence[Value]) -> Any:
         env = self._executor.run(self._workspace.context(dict(zip(self._names, values, strict=True))))
         results = [_handed_out(env[value], copy, device) for value, copy, device in self._results]
+        if shortcut := Shortcut.around(self._executor, [result[:2] for result in self._results]):
+            self.shortcut = shortcut.run if shortcut.inputs == self._names else None
         if self._fields:
-            return dict(zip(self._labels, results, strict=True))
-        return results[0] if len(results) == 1 else calls.results(results, self._labels)
+            return dict(zip(self.labels, results, strict=True))
+        return results[0] if len(results) == 1 else calls.results(results, self.labels)
 
 
 def _handed_out(value: Value, copy: bool, device: Any) -> Any:

@@ -45,10 +45,10 @@ class Bypass:
     def around(cls, pipeline: Pipeline, builder: BatchBuilder) -> Self | None:
         """Called after a run of the executor. Returns a bypass if that run was a single read, else None."""
         executor = pipeline.executor
-        found = executor.sole_step(pipeline.workspace.blobs) if isinstance(executor, Program) else None
-        if found is None or not isinstance(step := found[0], ReadStep) or len(builder.gpus) > 1:
+        steps = executor.last_steps if isinstance(executor, Program) else ()
+        if len(steps) != 1 or not isinstance(step := steps[0], ReadStep) or len(builder.gpus) > 1:
             return None
-        env = found[1]
+        env = executor.gather(pipeline.workspace.blobs)
         reader, produced = env[step.node.inputs[0]], {*step.node.outputs, *step.transformed}
         if type(step.op) is not Read or not isinstance(reader, Reader) or not produced.issuperset(pipeline.values):
             return None

@@ -102,7 +102,7 @@ class Interpreter:
         come between the run's taking effect and the caller's having its results.
         """
         blobs = context.blobs
-        env = self._gather(blobs)
+        env = self.gather(blobs)
         found = {name: env[value] for name, value in self._rewritten} if self._rewritten else {}
         context.frame = self, env, found
         try:
@@ -168,7 +168,7 @@ class Interpreter:
 
         Later runs reuse those handles, and skip those operators.
         """
-        env = self._gather(context.blobs)
+        env = self.gather(context.blobs)
         self._check(env)
         for node in self.graph.nodes:
             if node.keeps_handle and all(env[value] is not None for value in node.inputs):
@@ -176,7 +176,7 @@ class Interpreter:
                 self._opened[node] = env[node.outputs[0]]
         return env
 
-    def _gather(self, blobs: Blobs) -> Env:
+    def gather(self, blobs: Blobs) -> Env:
         """Returns a new environment that holds the graph's inputs, its folded constants and its opened handles."""
         env = self._blank.copy()
         for name, value in self._inputs:

@@ -51,8 +51,8 @@ class NativeStep:
             block, region, [] if "weights" in block.without else _hoisted(region, roots), roots, cache
         )
         inputs = {region.inputs[value]: value for value in self.inputs}
-        tiles = "tiling" not in block.without and not profile.active
-        self.launch = Launch(inputs, self._weights.nodes, results, region.trace.checks, block.memory, tiles)
+        without = {*block.without, "tiling"} if profile.active else block.without  # a profile times each kernel
+        self.launch = Launch(inputs, self._weights.nodes, results, region.trace.checks, block.memory, without)
 
     def sizes(self) -> list[Any]:
         return self.launch.sizes()
@@ -60,9 +60,9 @@ class NativeStep:
     def bound(self, values: Sequence[int]) -> "NativeStep":
         return altered(self, launch=self.launch.bound(values))
 
-    def as_function(self, env: Env) -> Callable[[Sequence[Any]], list[Array] | None] | None:
-        """The launch as a function of its inputs, if it does all the step's work and its weights are constants."""
-        given = None if self._weights.sources or self._known else self._weights.arrays(env)
+    def as_function(self) -> Callable[[Sequence[Any]], list[Array] | None] | None:
+        """After a run: the launch as a function of its inputs, if it does all the work and its weights are fixed."""
+        given = None if self._known else self._weights.fixed_arrays()
         return None if given is None else partial(self.launch.run, given)
 
     def run(self, env: Env, context: Context) -> None:
@@ -128,6 +128,11 @@ class _Weights:
             last = self._cache.by_step[self] = [env[value] for value in self.sources], [*arrays, *self._constants]
         return last[1]
 
+    def fixed_arrays(self) -> Sequence[Array] | None:
+        """The arrays of the last run, if they follow from constants alone."""
+        last = self._cache.by_step.get(self)
+        return None if last is None or self.sources else last[1]
+
     def _refreshed(self, env: Env) -> list[Array] | None:
         """Returns the hoisted nodes' arrays. One launch computes those that the cache lacks."""
         sources = {node: [env[value] for value in self._leaves[node]] for node in self._hoisted}
@@ -136,7 +141,7 @@ class _Weights:
             if (last := self._last) is None or last[0] != stale:
                 values = list({value: None for node in stale for value in self._leaves[node]})
                 inputs, results = {self._inputs[v]: v for v in values}, [Result(node, None, node) for node in stale]
-                last = self._last = stale, values, Launch(inputs, (), results, (), self._memory, tiles=False)
+                last = self._last = stale, values, Launch(inputs, (), results, (), self._memory, ["tiling"])
             arrays = last[2].run((), [env[value] for value in last[1]])
             self._memory.arenas.clear()
             if arrays is None:

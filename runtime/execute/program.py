@@ -10,7 +10,7 @@ Compilation is tiered. A segment becomes hot when its signature recurs, and is t
 optimisations that change no bit: elementwise fusion and CUDA graphs.
 """
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -38,7 +38,7 @@ from blobflow.runtime.memory.blobs import freeze, signature_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache
 from blobflow.runtime.native.memory import Memory
 from blobflow.runtime.op.base import Scoped
-from blobflow.runtime.op.context import Blobs, Context
+from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.registry import is_built_in
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.reading import Pushdown, Reading
@@ -117,6 +117,7 @@ class Program(Interpreter):
         self._transforms: dict[Hashable, ReadStep.Binding] = {}
         self._weight_cache, self._memory = WeightCache(), Memory()
         self._compiling = new_lock()
+        self.last_steps: Sequence[Runnable] = ()  # those of the last run, if it had only one segment
 
     def fix_weights(self, weights: Mapping[str, Value]) -> None:
         super().fix_weights(weights)
@@ -134,14 +135,8 @@ class Program(Interpreter):
             if self._constants and cursor is self._first:
                 self._add_constants(env)
             self._run_code(segment.code, env, context)
+            self.last_steps = segment.code.steps if cursor is self._first and segment.following is None else ()
             cursor = segment.following
-
-    def sole_step(self, blobs: Blobs) -> tuple[Runnable, Env] | None:
-        """Returns the step and its environment if a run on `blobs` has been compiled to one step, else None."""
-        env = self._gather(blobs)
-        segment = self._first.segments.get(self._first.signature(env))
-        steps = segment.code.steps if segment and segment.following is None else []
-        return (steps[0], env) if len(steps) == 1 else None
 
     def depends_only_on(self, values: Collection[int]) -> bool:
         """Whether the shapes and dtypes of these inputs are all that chooses the first segment."""
@@ -276,6 +271,7 @@ class Program(Interpreter):
             constants,
             constants if self._has_all_weights else self._invariant,
             self._only_kept - read_later,
+            self._has_all_weights,
         )
         return block, following
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 from blobflow.runtime.execute.interpreter import Interpreter
 from blobflow.runtime.execute.program import Program
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.context import Blobs
 
 
 class Shortcut(NamedTuple):
@@ -18,21 +17,22 @@ class Shortcut(NamedTuple):
     run: Callable[[Sequence[Any]], list[Array] | None]  # it returns None where the executor must run instead
 
     @classmethod
-    def around(cls, executor: Interpreter, blobs: Blobs, results: Sequence[int | None]) -> Self | None:
-        """Called after a run on `blobs`. Returns a shortcut to these values for inputs like those, if there is one."""
-        if not isinstance(executor, Program) or executor.stored or not (found := executor.sole_step(blobs)):
+    def around(cls, executor: Interpreter, results: Sequence[tuple[int | None, bool]]) -> Self | None:
+        """Called after a run. Returns a shortcut for inputs like that run's, if there is one.
+
+        Each of `results` is an SSA value, and whether it may share memory with something else.
+        """
+        if not isinstance(executor, Program) or len(steps := executor.last_steps) != 1 or executor.stored:
             return None
-        step: Any = found[0]  # a NativeStep, whose module is slow to load, has no label
+        step: Any = steps[0]  # a NativeStep, whose module is slow to load, has no label
         if step.label is not None or not executor.depends_only_on(step.inputs):
             return None
-        if sorted(step.outputs) != sorted(value for value in results if value is not None) or None in results:
+        if not all(value in step.outputs for value, _ in results) or (launch := step.as_function()) is None:
             return None
-        if (function := step.as_function(found[1])) is None:
-            return None
-        order = list(map(step.outputs.index, results))
-        run = (
-            function
-            if order == sorted(order)
-            else lambda inputs: (arrays := function(inputs)) and [arrays[i] for i in order]
-        )
-        return cls([executor.graph.names[value] for value in step.inputs], run)
+        picks = [(step.outputs.index(value), is_shared) for value, is_shared in results]
+
+        def picked(inputs: Sequence[Any]) -> list[Array] | None:
+            return (arrays := launch(inputs)) and [arrays[i].copy() if shared else arrays[i] for i, shared in picks]
+
+        is_direct = step.launch.allocates_results and [value for value, _ in results] == step.outputs
+        return cls([executor.graph.names[value] for value in step.inputs], launch if is_direct else picked)

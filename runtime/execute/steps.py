@@ -80,7 +80,8 @@ class Step:
         for value in self.frees:
             env[value] = None
 
-    def explained(self, error: Exception, env: Env) -> Exception:
+    def explained(self, error: Exception, env: Sequence[Value] = ()) -> Exception:
+        """Returns the error with its place. `env` gives the actual sizes of the inputs whose specs are symbolic."""
         specs = [
             spec.but(shape=spec_of(env[value]).shape) if spec and has_symbols(spec.shape) else spec
             for spec, value in zip(self._specs, self._inputs, strict=True)

@@ -135,8 +135,8 @@ class Group:
         """Returns the job that stores these steps in these views, or None if it would have no effect."""
         if not stores and not any(step.name == CHECK for step in self.steps):
             return None
-        if self.producer and not stores:  # a kernel takes its shape from its output
-            stores = [(0, View.dense(self.shape, self.producer.dtype))]
+        if not stores and (self.producer or not self._operands):  # a kernel takes its shape from its output
+            stores = [(0, View.dense(self.shape, self.steps[0].dtype))]
         fusion = Fusion(tuple(self.steps), tuple(step for step, _ in stores))
         views = [*self._inputs, *self._operands, *(view for _, view in stores)]
         job = Job(partial(plan_loop_nest, fusion, self._scalars, self.reduced), views, len(views) - len(stores))

@@ -46,7 +46,8 @@ class _Output(NamedTuple):
 class Launch:
     """Computes `results` from `inputs`, whose values map to their owners, and from the arrays of the nodes `given`.
 
-    Its sizes may be symbolic. It then runs only once it is `bound` to their values.
+    Its sizes may be symbolic. It then runs only once it is `bound` to their values. `without` names the rewrites that
+    are switched off.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class Launch:
         results: Sequence[Result],
         checks: Collection[Node],
         memory: Memory,
-        tiles: bool,
+        without: Collection[str],
     ) -> None:
         self._memory, self._pool = memory, thread_pool()
         needed = ancestors([*(result.node for result in results), *checks], {*inputs, *given})
@@ -89,15 +90,20 @@ class Launch:
         is_direct = all(output == (len(inputs) + i, None, None) for i, output in enumerate(outputs))
         self._outputs = None if is_direct else outputs
 
-        jobs = tile(scheduler.jobs, arguments, self._pool.threads) if tiles else scheduler.jobs
+        jobs = scheduler.jobs if "tiling" in without else tile(scheduler.jobs, arguments, self._pool.threads)
         others = [*(views[node].buffer for node in (*given, *arrays)), *allocated]
-        self._list = link(jobs, [views[node] for node in inputs], others)
+        self._list = link(jobs, [views[node] for node in inputs], others, "buffers" not in without)
         self._inputs = [(node.shape, node.dtype) for node in inputs]
         self._symbolic = [i for i, word in enumerate(self._list.words) if is_symbolic(word)]
         self._words = np.array(list(map(hint_of, self._list.words)), np.int64)
         self._numbers: Any = self._list.arena_bytes, self._list.work, self._inputs, self._allocations, self._outputs
         if not any(map(is_symbolic, _leaves(self._numbers))):
             self._settle(self._numbers)
+
+    @property
+    def allocates_results(self) -> bool:
+        """Whether each result is a contiguous array of its own."""
+        return self._outputs is None
 
     def sizes(self) -> list[Any]:
         """The symbolic sizes whose values `bound` takes."""
@@ -148,9 +154,8 @@ class Launch:
         return None
 
     def _new_arena(self) -> Array:
-        arena = aligned_empty(
-            (self._arena_bytes + self._arena_bytes // 4,), np.dtype(np.uint8)
-        )  # room for a longer input
+        size = self._arena_bytes + self._arena_bytes // 4  # with room for a longer input
+        arena = aligned_empty((size,), np.dtype(np.uint8))
         arena[:STATE_BYTES] = 0
         return arena
 

@@ -31,14 +31,17 @@ class LaunchList(NamedTuple):
     entries: list[tuple[int, Sequence[Any]]]  # the word at which each entry ends, and the operators that it computes
 
 
-def link(jobs: Sequence[Job | Loop], inputs: Sequence[View], others: Sequence[Buffer]) -> LaunchList:
-    """The launch takes an array for each of `inputs`, which it checks, and then one for each of `others`."""
+def link(jobs: Sequence[Job | Loop], inputs: Sequence[View], others: Sequence[Buffer], reuses: bool) -> LaunchList:
+    """The launch takes an array for each of `inputs`, which it checks, and then one for each of `others`.
+
+    With `reuses`, intermediate values whose lives do not overlap share memory.
+    """
     pool = thread_pool()
     tasks = [[job.plan(job.views) for job in (x.jobs if isinstance(x, Loop) else [x])] for x in jobs]
     buffers = [[{v.buffer: None for v in leaves(task.arguments) if type(v) is View} for task in each] for each in tasks]
     places = {b: (slot, 0) for slot, b in enumerate([*(view.buffer for view in inputs), *others], FIRST_SLOT)}
     shared = [[b for used in each for b in used if not (b.is_local or b in places)] for each in buffers]
-    offsets, shared_bytes = _place(shared)
+    offsets, shared_bytes = _place(shared if reuses else [[buffer for used in shared for buffer in used]])
     places |= {buffer: (ARENA_SLOT, STATE_BYTES + offset) for buffer, offset in offsets.items()}
     offsets, local_bytes = _place([[b for b in used if b.is_local] for each in buffers for used in each])
     places |= {buffer: (LOCAL_SLOT, offset) for buffer, offset in offsets.items()}

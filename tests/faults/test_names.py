@@ -1,5 +1,6 @@
 """What a net says stays text: it reaches no generated code, steers no terminal, and is never unpickled."""
 
+import functools
 import pickle
 import re
 import sys
@@ -11,6 +12,8 @@ import pytest
 import blobflow as bf
 from blobflow.runtime.devices import cpu
 from blobflow.runtime.devices.cuda_source import cuda_source
+from blobflow.runtime.jit import emitter
+from blobflow.runtime.native import launch_list, tasks
 from support.command import blobflow  # noqa: F401
 from support.nets import net, op
 
@@ -32,7 +35,7 @@ def renamed(plain):
 
 @pytest.fixture
 def sources(monkeypatch):
-    """Every source that Python compiles, and both forms of every fused kernel."""
+    """Every source that Python compiles, and every form of every fused kernel."""
     seen, listening = [], [True]
 
     def audit(event, arguments):
@@ -43,7 +46,12 @@ def sources(monkeypatch):
         seen.extend([cuda_source(formula), write(formula)])
         return seen[-1]
 
+    def kernel_address(task):
+        seen.append(emitter.write_function("fused", 4, functools.partial(tasks._write_kernel, task)))
+        return tasks.kernel_address(task)
+
     sys.addaudithook(audit)
+    monkeypatch.setattr(launch_list, "kernel_address", kernel_address)
     monkeypatch.setattr(cpu, "python_source", python_source)
     yield seen
     listening.clear()
@@ -68,9 +76,9 @@ def test_names_reach_no_generated_source(sources, tmp_path):
     for written in (plain, renamed(plain)):
         start = len(sources)
         results.append([y for batch in bf.stream(written, root=tmp_path) for y in batch.values()])
-        kernels.append({source for source in sources[start:] if "__global__" in source})
+        kernels.append({source for source in sources[start:] if "__global__" in source or "define i64" in source})
     np.testing.assert_array_equal(*results)
-    assert kernels[0] == kernels[1] and len(kernels[0]) >= 2  # the staged chain, and the one after Softmax
+    assert kernels[0] == kernels[1] and len(kernels[0]) >= 2  # the staged chain, and the net's own kernels
     assert not [source for source in sources if "EVIL" in source]
 
 
@@ -89,7 +97,12 @@ def test_code_is_made_in_the_known_places_only():
     found = {
         str(file.relative_to(root)) for file in files if "bench" not in file.parts and risky.search(file.read_text())
     }
-    assert found == {"runtime/devices/cpu.py", "runtime/devices/cuda.py", "runtime/jit/numba_internals.py"}
+    assert found == {
+        "runtime/devices/cpu.py",
+        "runtime/devices/cuda.py",
+        "runtime/ir/symbolic.py",
+        "runtime/jit/numba_internals.py",
+    }
 
 
 GOOD = net(op("ConstantFill", "", "x", shape=[2]), op("Print", "x"), op("Relu", "x", "y", **{HOSTILE: 1}), outputs="y")

@@ -190,12 +190,17 @@ def cpu_seconds(work: Callable[[], object], seconds: float) -> float:
     return statistics.median(times)
 
 
-def beside(target: str, what: str, seconds: float, peers: Mapping[str, Callable[[], float]], units: int = 1) -> Figure:
-    """Returns a figure of `seconds / units` in microseconds, with the fastest peer's time and ratio in its `goal`."""
+def times_of(peers: Mapping[str, Callable[[], float]]) -> dict[str, float]:
+    """Times each peer that can run."""
     times = {}
     for name, peer in peers.items():
         with contextlib.suppress(Skip):
             times[name] = peer()
+    return times
+
+
+def beside(target: str, what: str, seconds: float, times: Mapping[str, float], units: int = 1) -> Figure:
+    """Returns a figure of `seconds / units` in microseconds, with the fastest peer's time and ratio in its `goal`."""
     best = min(times, key=times.__getitem__, default=None)
     goal = f"{best} {1e6 * times[best] / units:,.2f}: {times[best] / seconds:.2f}x" if best else "no peer ran"
     return Figure(target, what, 1e6 * seconds / units, "us", goal)

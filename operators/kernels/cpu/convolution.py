@@ -15,6 +15,7 @@ from blobflow.operators.nn.im2col import correlate, data_gradient, weight_gradie
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import ceil_div
+from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.native.composites import pad
 from blobflow.runtime.native.tracing import Tensor, implements
 
@@ -56,10 +57,11 @@ def _im2col(x: Tensor, window: Window, group: int) -> Tensor:
 
 @implements(correlate)
 def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
-    images, filters = channels_last(x), w.shape[0]
-    if group > 1 and w.shape[1] == 1:
-        taps = w.reshape(filters, *window.kernel).transpose(*range(1, x.ndim - 1), 0)
-        return channels_first(slide(images.repeat(filters // group, -1), window, "add", 0, taps))
+    images, (filters, members) = channels_last(x), w.shape[:2]
+    is_narrow = members < LANES and LANES % members == 0 and filters == x.shape[1] and x.ndim <= 4
+    if group > 1 and (members == 1 or is_narrow):
+        taps = w.transpose(*range(2, x.ndim), 1, 0)
+        return channels_first(slide(images.repeat(filters // x.shape[1], -1), window, "add", 0, taps))
     narrow = rounded(images, w, group)
     if narrow is images and group == 1 and suits_winograd(x, w, window):
         return channels_first(winograd(images, w, window))

@@ -1,4 +1,4 @@
-"""Windows that slide over each channel by itself, channels-last: depthwise convolution and pooling."""
+"""Windows that slide over vectors of channels: pooling, and convolution whose groups are narrower than a vector."""
 
 import math
 from collections.abc import Sequence
@@ -35,9 +35,10 @@ _WIDEST_KERNEL = 32  # its cells are unrolled
 
 
 def slide(x: Tensor, window: Window, combine: str, neutral: float, weights: Tensor | None = None) -> Tensor:
-    """Combines each window's cells by "add" or "maximum", times `weights` of shape (*kernel, channels) if given.
+    """Combines each window's cells by "add" or "maximum", times `weights` if given.
 
-    The images are channels-last, and have one or two spatial dimensions. Cells outside them are left out.
+    The images are channels-last, and have one or two spatial dimensions. Cells outside them are left out. The weights
+    are (*kernel, members, channels): each channel sums over the members of its group, whose number divides LANES.
     """
     if len(window.image) > 2 or window.kernel[-1] > _WIDEST_KERNEL or x.dtype != FLOAT32:
         raise Untraceable
@@ -45,7 +46,7 @@ def slide(x: Tensor, window: Window, combine: str, neutral: float, weights: Tens
         sizes = (window.image, window.kernel, window.strides, window.dilations)
         flat = Window(*((1, *size) for size in sizes), (0, *window.before), (0, *window.after), (1, *window.output))  # type: ignore[call-arg]
         return slide(x[:, None], flat, combine, neutral, None if weights is None else weights[None])[:, 0]
-    inputs = [x.contiguous(1)] if weights is None else [x.contiguous(1), weights.contiguous(3)]
+    inputs = [x.contiguous(1)] if weights is None else [x.contiguous(1), weights.contiguous(4)]
     shape = (x.shape[0], *window.output, x.shape[-1])
     return x.tracer.node(KERNEL, inputs, _Sliding(window, combine, neutral), shape, FLOAT32)
 
@@ -54,6 +55,7 @@ class _Variant(NamedTuple):
     kernel: int  # this and the next two are along the width
     stride: int
     dilation: int
+    members: int
     cells: int  # windows that are computed together, and share their loads
     combine: str
     neutral: float
@@ -85,10 +87,11 @@ class _Sliding(Producer):
         lines, width = window.output
         cells = 8 if is_symbolic(width) else min((8, 7, 4), key=lambda n: ceil_div(hint_of(width), n) * (n + 1))
         across = int(window.kernel[1]), window.strides[1], window.dilations[1]
-        variant = _Variant(*across, cells, self.combine, self.neutral, epilogue.variant)
+        members = weights[0].shape[2] if weights else 1
+        variant = _Variant(*across, members, cells, self.combine, self.neutral, epilogue.variant)
         down = window.kernel[0], window.strides[0], window.dilations[0]
         arguments = _Arguments(x, weights, epilogue.arguments, window.output, window.before, *down)
-        work = x.shape[0] * lines * width * x.shape[3] * (2 * math.prod(window.kernel) + epilogue.work)
+        work = x.shape[0] * lines * width * x.shape[3] * ((1 + members) * math.prod(window.kernel) + epilogue.work)
         return Task(_slide, variant, arguments, x.shape[0] * lines, work)
 
 
@@ -123,7 +126,7 @@ def _accumulate(
     given: _Arguments, variant: _Variant, totals: Sequence[Variable], at: Sequence[Value], mask: Mask, is_inside: bool
 ) -> None:
     """Emits the windows of neighbouring results. Each cell of X is loaded once, and serves all that cover it."""
-    x, (sample, line, left, channel) = given.x, at
+    x, (sample, line, left, channel), combine = given.x, at, EMITTERS[variant.combine]
     users: dict[int, list[tuple[Variable, int]]] = {}
     for i, total in enumerate(totals):
         for tap in range(variant.kernel):
@@ -131,18 +134,18 @@ def _accumulate(
     for row in loop(0, given.kernel):
         y = line * given.stride + row * given.dilation - given.before[0]
         with when((y >= 0) & (y < x.shape[1]), likely=True):
-            taps = [
-                load(weights.at(row, tap) + 4 * channel, FLOAT32, LANES, mask)
-                for weights in given.weights
-                for tap in range(variant.kernel)
-            ]
-            address, previous = x.at(sample, y, left) + 4 * channel, 0
-            for column in sorted(users):
-                address, previous = address + (column - previous) * x.strides[2], column
-                exists = constant(1) == 1 if is_inside else (left + column).view("u8") < x.shape[2].view("u8")
-                with when(exists, likely=True):
-                    value = load(address, FLOAT32, LANES, mask)
-                    for total, tap in users[column]:
-                        total.set(
-                            multiply_add(value, taps[tap], total) if taps else EMITTERS[variant.combine](total, value)
-                        )
+            for member in range(variant.members):
+                taps = [
+                    load(weights.at(row, tap, member) + 4 * channel, FLOAT32, LANES, mask)
+                    for weights in given.weights
+                    for tap in range(variant.kernel)
+                ]
+                lanes = [lane - lane % variant.members + member for lane in range(LANES)]
+                address, previous = x.at(sample, y, left) + 4 * channel, 0
+                for column in sorted(users):
+                    address, previous = address + (column - previous) * x.strides[2], column
+                    exists = constant(1) == 1 if is_inside else (left + column).view("u8") < x.shape[2].view("u8")
+                    with when(exists, likely=True):
+                        value = load(address, FLOAT32, LANES, mask).shuffled(lanes)
+                        for total, tap in users[column]:
+                            total.set(multiply_add(value, taps[tap], total) if taps else combine(total, value))

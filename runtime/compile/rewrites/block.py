@@ -78,6 +78,7 @@ class Block:
     constants: Mapping[int, Any]  # the invariant values that are the same at every run
     weights: Collection[int]  # the invariant values that are not known to be fed anew for each run
     loose: Collection[int]  # live-out values that are only kept, so that their axes may lie in any order
+    has_shortcut: bool  # the caller can skip the executor if the whole block is one native launch
     formats: dict[int, MemoryFormat] = field(default_factory=dict)
     may_improve: bool = False  # a rewrite has left something for when the block is hot
 

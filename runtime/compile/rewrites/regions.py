@@ -18,6 +18,13 @@ from blobflow.runtime.op.registry import is_built_in
 _WORTH_COMPILING = 1 << 14  # elements; NumPy is as fast on fewer, unless there are several operators
 
 
+class _NoContext:
+    """Stands in for a run's context, which is not there while an operator is traced."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise Untraceable
+
+
 class Region:
     """Consecutive calls, with their trace."""
 
@@ -71,7 +78,7 @@ class Region:
         outputs = list(map(block.spec, call.outputs))
         if all(spec.value is not None for spec in outputs):
             return list(map(_known, outputs))
-        arguments: list[Any] = [None] * call.node.op.contextual
+        arguments: list[Any] = [_NoContext()] * call.node.op.contextual
         for port, value in zip(call.node.input_ports, call.inputs, strict=True):
             spec, held = block.spec(value), given[value]
             if spec.value is not None and (port.host and port.by_value or port.anywhere):
@@ -95,7 +102,7 @@ class Region:
         """What rounds differently is native from the first run, so that a resumed job gives the same bits."""
         sizes = (node.shape for node in self.values.values() if isinstance(node, Node))
         is_large = len(self.calls) > 2 or any(hint_of(math.prod(shape)) >= _WORTH_COMPILING for shape in sizes)
-        return self.rounds_differently or (self._block.hot and is_large)
+        return self.rounds_differently or (self._block.hot and (is_large or self._block.has_shortcut))
 
 
 def _known(spec: Any) -> Array:

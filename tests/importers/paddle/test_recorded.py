@@ -119,15 +119,14 @@ def test_check_takes_a_program(blobflow):
 def test_shapes_made_of_constants_and_other_shapes_do_not_break_a_segment(name):
     model = bf.load(DATA / name)
     Recorded(DATA / name).run(model)
-    assert not model._fetches[None].executor._cursors
+    assert not model._fetches[None, False].executor._cursors
 
 
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="no public models")
-def test_the_classifier_is_one_segment_with_every_batch_norm_in_a_convolution():
+def test_the_classifier_is_one_segment_with_every_batch_norm_in_a_convolution(launches):
     model = bf.load(PUBLIC / "ch_ppocr_mobile_v2.0_cls")
     Recorded(PUBLIC / "ch_ppocr_mobile_v2.0_cls").run(model)
-    (segment,) = model._fetches[None].executor._first.segments.values()
-    labels = [step.label for step in segment.code.steps]
-    assert segment.following is None and sum("Conv+SpatialBN" in label for label in labels) == 35
+    (segment,) = model._fetches[None, False].executor._first.segments.values()
+    assert segment.following is None and sum("Conv+SpatialBN" in label for label in launches.kernels) == 35
     assert model.inputs["x"].shape == ("N", 3, None, None)
     assert [result.shape for result in model.run({"x": np.zeros((1, 3, 32, 100), "f")}).values()] == [(1, 2)]

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 
 import blobflow as bf
-from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, beside, cpu_seconds, on_one_thread
+from blobflow.tools.bench.harness import (
+    Figure,
+    Settings,
+    Skip,
+    WrongResult,
+    beside,
+    cpu_seconds,
+    on_one_thread,
+    times_of,
+)
 from blobflow.tools.bench.loading.format_cases import SIZES, Case, Sizes, cases
 from blobflow.tools.bench.loading.format_peers import BATCH
 from blobflow.tools.bench.nets.operators import caffe2_timer
@@ -33,7 +42,7 @@ def measure(size: str, settings: Settings, wanted: Callable[[str], Any] = bool) 
             try:
                 case = make()
                 peers = {key: partial(peer, seconds, caffe2) for key, peer in case.peers.items()}
-                yield beside("format", f"{name}, {size}", _ours(case, seconds), peers, case.records)
+                yield beside("format", f"{name}, {size}", _ours(case, seconds), times_of(peers), case.records)
             except Skip as skip:
                 yield Figure("format", f"{name}, {size}", None, goal=f"skipped: {skip}")
             shutil.rmtree(folder)
@@ -71,4 +80,4 @@ def _queue(what: str, sizes: Sizes, seconds: float) -> Figure:
         workspace.run(bf.load_net(_QUEUE))
         put = workspace.queue("queue").put
         ours = cpu_seconds(lambda: ([put(*row) for row in rows], workspace.run(read)), seconds)
-    return beside("format", what, ours, {"queue.Queue": partial(cpu_seconds, in_python, seconds)}, BATCH)
+    return beside("format", what, ours, {"queue.Queue": cpu_seconds(in_python, seconds)}, BATCH)

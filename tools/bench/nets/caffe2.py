@@ -21,7 +21,6 @@ from blobflow.tools.bench.harness import (
     Skip,
     WrongResult,
     against,
-    at_most,
     best_of,
     in_caffe2,
     isolated,
@@ -31,7 +30,6 @@ from blobflow.tools.bench.nets import architectures
 
 MS = "ms"
 _THREADS = sorted({1, default_threads()})
-_CALL_MS, _OPERATOR_MS = 0.015, 0.005  # the time that a small net may take beyond Caffe2's
 
 
 @dataclass(frozen=True)
@@ -95,19 +93,13 @@ def n3(settings: Settings) -> Iterator[Figure]:
         else:
             folder = architectures.write_pair(settings.folder / path.stem, case.net, case.weights)
             ours = Figure("N3", f"{path.stem}: Model.run", isolated(_model, folder, case, seconds), MS)
-        yield peer
-        if not (peer.value and ours.value):
-            yield ours
-        elif peer.value > 1:
+        yield from (peer, ours)
+        if peer.value and ours.value:
             ratios.append(peer.value / ours.value)
-            yield from (ours, against(ours, [peer], 1))
-        else:
-            yield at_most(
-                "N3", ours.what, ours.value, MS, round(peer.value + _CALL_MS + _OPERATOR_MS * len(case.net.op), 3)
-            )
+            yield against(ours, [peer], 1)
     if ratios:
         mean = statistics.geometric_mean(ratios)
-        yield Figure("N3", "geometric mean of the nets over 1 ms in Caffe2", mean, "x", "at least 2x", mean >= 2)
+        yield Figure("N3", f"geometric mean of {len(ratios)} nets", mean, "x", "at least 2x", mean >= 2)
 
 
 def _milliseconds(run: Callable[[], object], seconds: float) -> float:

@@ -1,10 +1,12 @@
-"""Every family of operators and its gradients through `Workspace.run`, beside the faster of Caffe2 and PyTorch.
+"""Every family of operators and its gradients, beside the faster of Caffe2 and PyTorch.
 
-Each contender has one thread, and the figures are the processor's time.
+An operator runs through `bf.ops`. Gradients, and operators that update their inputs, run through `Workspace.run`. Each
+contender has one thread, and the figures are the processor's time.
 """
 
 import contextlib
 import math
+import statistics
 import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,10 +27,12 @@ from blobflow.tools.bench.harness import (
     cpu_seconds,
     on_one_thread,
     require,
+    times_of,
 )
 from blobflow.tools.bench.nets.operator_cases import SIZES, Case, cases
 
 _SHARE = 1 / 100  # of the settings' seconds, for each of the many measurements
+_SMALL_MEAN_RATIO, _LARGE_WORST_RATIO = 1, 0.7
 _RANDOM = ("Dropout", "GaussianFill", "UniformFill")
 
 
@@ -38,6 +42,7 @@ def operators(settings: Settings) -> Iterator[Figure]:
 
 def measure(size: str, settings: Settings, wanted: Callable[[str], Any] = bool) -> Iterator[Figure]:
     seconds, pool = settings.seconds * _SHARE, np.random.default_rng(0).standard_normal(5 << 20, np.float32)
+    eager_ratios, ratios = [], []  # to PyTorch through `bf.ops`, and to the faster peer with the row's name
     with caffe2_timer(settings) as caffe2:
         for case in (case for case in cases(SIZES[size]) if wanted(case.name)):
             inputs = [x if isinstance(x, np.ndarray) else _drawn(pool[997 * i :], x) for i, x in enumerate(case.inputs)]
@@ -48,7 +53,25 @@ def measure(size: str, settings: Settings, wanted: Callable[[str], Any] = bool) 
                     "Caffe2": partial(caffe2, net, feeds, checked, fetched, seconds),
                     "PyTorch": partial(_torch, case, inputs, feeds.get("dy"), checked, seconds),
                 }
-                yield beside("op", f"{what}, {size}", _ours(net, feeds, fetched, seconds), peers)
+                is_eager = what == case.name and feeds.keys().isdisjoint(net.op[0].output)
+                ours = _eager(case, inputs, seconds) if is_eager else _ours(net, feeds, fetched, seconds)
+                yield beside("op", f"{what}, {size}", ours, times := times_of(peers))
+                eager_ratios += [times["PyTorch"] / ours] if is_eager and "PyTorch" in times else []
+                ratios += [(min(times.values()) / ours, what)] if times else []
+    if size == "small" and eager_ratios:
+        what, mean = (
+            f"small, bf.ops over PyTorch: geometric mean of {len(eager_ratios)}",
+            statistics.geometric_mean(eager_ratios),
+        )
+        yield Figure("op", what, mean, "x", f"at least {_SMALL_MEAN_RATIO}x", mean >= _SMALL_MEAN_RATIO)
+    if size == "large" and ratios:
+        yield Figure(
+            "op", f"large: geometric mean of {len(ratios)}", statistics.geometric_mean(r for r, _ in ratios), "x"
+        )
+        worst, what = min(ratios)
+        yield Figure(
+            "op", f"large: worst, {what}", worst, "x", f"at least {_LARGE_WORST_RATIO}x", worst >= _LARGE_WORST_RATIO
+        )
 
 
 def _drawn(pool: Array, shape: tuple[int, ...]) -> Array:
@@ -87,6 +110,10 @@ def _fed(feeds: dict[str, Array]) -> Iterator[bf.Workspace]:
 def _run(net: bf.NetDef, feeds: dict[str, Array], names: list[str]) -> dict[str, Array]:
     with _fed(feeds) as workspace:
         return workspace.run(net, fetch=names) or {}
+
+
+def _eager(case: Case, inputs: list[Array], seconds: float) -> float:
+    return cpu_seconds(partial(getattr(bf.ops, case.name.split()[0])(**case.arguments), *inputs), seconds)
 
 
 def _ours(net: bf.NetDef, feeds: dict[str, Array], fetched: str, seconds: float) -> float:
