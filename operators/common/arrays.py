@@ -10,6 +10,14 @@ from blobflow.runtime.native.tracing import Tensor
 _UNSIGNED: dict[DType, DType] = {np.dtype(np.int32): np.dtype(np.uint32), np.dtype(np.int64): np.dtype(np.uint64)}
 
 
+def occurs(fault: Array) -> bool:
+    """Whether any element is true. While tracing it is False, and the launch declines where it would be true."""
+    if isinstance(fault, Tensor):
+        fault.decline_where()
+        return False
+    return bool(fault.any())
+
+
 def check_range(values: Array, low: int, high: int, noun: str) -> None:
     """Raises DataError unless low <= value < high for all values. A GPU would silently wrap a bad index around."""
     if isinstance(values, Tensor):
@@ -37,3 +45,11 @@ def narrowed(like: Array, *results: Array) -> tuple[Array, ...]:
 def per_row(values: Array, rank: int) -> Array:
     """Reshapes one value per row so that it broadcasts against an array of this rank."""
     return values.reshape(values.shape[0], *[1] * (rank - 1))
+
+
+def put_rows(table: Array, positions: Array, rows: Array) -> None:
+    """`table[positions] = rows`, for a contiguous table that is not empty."""
+    if type(rows) is np.ndarray and rows.flags.c_contiguous and not rows.dtype.hasobject:
+        row = np.dtype((np.void, table.nbytes // len(table)))  # as one element, NumPy copies a row at once
+        table, rows = table.reshape(-1).view(row), rows.reshape(-1).view(row)
+    table[positions] = rows

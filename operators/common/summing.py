@@ -5,13 +5,23 @@ from typing import Any
 import numpy as np
 
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.native.tracing import Tensor, primitive
 
 _WORTH_COMPILING = 1 << 16  # elements; loading Numba takes half a second
 
 
 def divide(a: Array, b: Array | int) -> Any:
     """Returns a / b in the dtype of `a`, so integers are truncated toward zero."""
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    if a.dtype.kind == "f":
+        return a / b
+    if a.dtype.itemsize <= 4:  # float64 rounds no quotient of these up to a whole number, and divides faster
+        return (a.astype(np.float64) / b).astype(np.int64).astype(a.dtype)
+    return (a - np.fmod(a, b)) // b
+
+
+def long_sum_type(x: Array) -> Any:
+    """The dtype for a sum over a batch. NumPy sums pairwise only along the last axis, and otherwise float32 drifts."""
+    return x.dtype if isinstance(x, Tensor) else np.float64  # the native kernels add in blocks by themselves
 
 
 def summed(x: Array, axes: tuple[int, ...] | None = None, keepdims: bool = False, mean: bool = False) -> Any:
@@ -38,25 +48,31 @@ def sum_to(x: Array, shape: tuple[int, ...]) -> Any:
     return (summed(x, axes) if axes else x).reshape(shape)
 
 
+@primitive
 def add_at(xp: Any, values: Array, indices: Array, size: int) -> Array:
     """Scatter-adds (outer, count, inner) values into zeros of (outer, size, inner): the gradient of a `take`.
 
     The indices have the shape (count,) or (outer, count), and values from 0 to size - 1.
     """
-    outer, count, inner = values.shape
-    sums: Array = xp.zeros(outer * size * inner, np.promote_types(values.dtype, np.float32))
+    outer, _, inner = values.shape
+    sums: Array = xp.zeros((outer, size, inner), np.promote_types(values.dtype, np.float32))
+    add_into(xp, sums, values, indices)
+    return sums.astype(values.dtype, copy=False)
+
+
+def add_into(xp: Any, sums: Array, values: Array, indices: Array) -> None:
+    """As `add_at`, but in place, on contiguous sums of at least float32."""
+    (outer, count, inner), size = values.shape, sums.shape[1]
     if type(values) is np.ndarray and values.size >= _WORTH_COMPILING:
         from blobflow.operators.common.scatter_kernels import add_rows
 
         # Clipped, since another thread may have changed the indices since they were checked.
-        places, rows = (
-            np.ascontiguousarray(indices, np.int64).clip(0, size - 1),
-            np.ascontiguousarray(values, sums.dtype).view(),
-        )
+        places = np.ascontiguousarray(indices, np.int64).clip(0, size - 1)
+        rows = np.ascontiguousarray(values, sums.dtype).view()
         rows.flags.writeable = False  # always read-only, so that Numba compiles one version and not two
-        add_rows(sums.reshape(outer, size, inner), places.reshape(-1, count), rows)
+        add_rows(sums, places.reshape(-1, count), rows)
     elif values.size:
         rows = xp.arange(outer).reshape(outer, 1) * size + indices.reshape(-1, count)
         cells = rows.reshape(-1, 1) * inner + xp.arange(inner)
-        xp.add.at(sums, cells.reshape(-1), values.reshape(-1).astype(sums.dtype, copy=False))  # fastest when flat
-    return sums.reshape(outer, size, inner).astype(values.dtype, copy=False)
+        flat = values.reshape(-1).astype(sums.dtype, copy=False)
+        xp.add.at(sums.reshape(-1), cells.reshape(-1), flat)  # fastest when flat

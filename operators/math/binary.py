@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.common.arrays import occurs
 from blobflow.operators.common.summing import divide, sum_to
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients, stops
@@ -164,7 +165,7 @@ class Div(Binary):
     """C = A / B. Integers are truncated toward zero, and dividing one by zero is an error."""
 
     def expression(self, a: Array, b: Array) -> Any:
-        if a.dtype.kind != "f" and not b.all():
+        if a.dtype.kind != "f" and occurs(b == 0):
             raise DataError("integer division by zero")
         return divide(a, b)
 

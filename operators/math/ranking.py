@@ -48,7 +48,9 @@ def _least(keys: Array, count: int) -> Array:
     if type(keys) is not np.ndarray or keys.size < _WORTH_PARTITIONING or 8 * count > size:
         return keys.argsort(axis=-1, kind="stable")[..., :count]
     rows = keys.reshape(-1, size)
-    candidates = np.flatnonzero(~(rows > np.partition(rows, count - 1)[:, count - 1 : count]))
+    # The least keys of disjoint sets give a bound that `count` keys are within, and few more.
+    leaders = np.minimum.reduce(rows[:, : size - size % (8 * count)].reshape(len(rows), -1, 8 * count), axis=1)
+    candidates = np.flatnonzero(~(rows > np.sort(leaders)[:, count - 1 : count]))
     row, position = np.divmod(candidates, size)
     order = np.lexsort((rows[row, position], row))
     firsts = row.searchsorted(np.arange(len(rows)))

@@ -12,7 +12,7 @@ from blobflow.operators.base import (
     check_gradient,
     shaped,
 )
-from blobflow.operators.common.summing import summed
+from blobflow.operators.common.summing import long_sum_type, summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Dim, Shape, conflict, product, unify
@@ -84,8 +84,7 @@ class Ordered(Caffe2Operator):
     def channel_sums(self, x: Array) -> Array:
         """The sum of each channel over the whole batch."""
         axes = (0, *self.spatial_axes(x.ndim))
-        # NumPy sums pairwise only along the last axis. Along others, float32 drifts over a large batch.
-        sums: Array = x.sum(axis=axes, dtype=np.float64)
+        sums: Array = x.sum(axis=axes, dtype=long_sum_type(x))
         return sums.astype(x.dtype)
 
     def affine(self, x: Array, scale: Array, bias: Array) -> Array:

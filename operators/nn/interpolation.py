@@ -67,7 +67,9 @@ class Interpolate(Spatial):
         if self.align_corners:
             ratio = (old - 1) / max(new - 1, 1)
         else:
-            ratio = 0.0 if new == 1 else 1 / scale if scale and 0 < scale < math.inf else old / new
+            if not (scale and 0 < scale < math.inf):
+                scale = new // old if new % old == 0 else None  # a number even where the sizes are symbolic
+            ratio = 0.0 if new == 1 else 1 / scale if scale else old / new
         cells, ratio = xp.arange(new, dtype=np.float32), float(np.float32(ratio))
         if self.method == "nearest":
             cells = (cells * ratio).astype(np.float64) + 0.5 * self.align_corners

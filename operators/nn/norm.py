@@ -12,7 +12,7 @@ from blobflow.operators.base import (
     shaped,
 )
 from blobflow.operators.common.arrays import narrowed, widened
-from blobflow.operators.common.summing import summed
+from blobflow.operators.common.summing import long_sum_type, summed
 from blobflow.operators.math.linear import as_matrix
 from blobflow.operators.nn.channels import IMAGES, Ordered
 from blobflow.proto.errors import NetError, ShapeError
@@ -29,8 +29,7 @@ def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     """Returns x - mean, the mean and the biased variance, in at least float32. Over no elements, both are 0."""
     x = widened(x)
     count = max(1, math.prod(x.shape[axis] for axis in axes))
-    # NumPy sums pairwise only along the last axis. Along others, float32 drifts over a large batch.
-    accumulator = x.dtype if x.ndim - 1 in axes else np.float64
+    accumulator = x.dtype if x.ndim - 1 in axes else long_sum_type(x)
 
     def average(values: Array) -> Array:
         mean: Array = values.sum(axis=axes, dtype=accumulator, keepdims=True) / count

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.common.arrays import put_rows
 from blobflow.operators.sparse.lengths import check_lengths, ranges
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.proto.tensors import STRING
@@ -35,7 +36,7 @@ def _placed(device: Device, rows: Array, positions: Array, count: int, padding: 
     y: Array = device.xp.empty((count, *rows.shape[1:]), rows.dtype)
     y.fill(padding)
     if y.size and rows.size:
-        y[move(positions, device)] = rows
+        put_rows(y, move(positions, device), rows)
     return y
 
 

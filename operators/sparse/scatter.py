@@ -4,7 +4,7 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, check_one_element
 from blobflow.operators.common.arrays import check_range, per_row
-from blobflow.operators.common.summing import add_at
+from blobflow.operators.common.summing import add_at, add_into
 from blobflow.operators.sparse.lengths import reduce_segments
 from blobflow.operators.sparse.tables import next_version
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
@@ -124,6 +124,9 @@ class ScatterWeightedSum(Caffe2Operator):
             return y
         weight, *factors = (w.reshape(1).astype(p.dtype) for w in (weight, *terms[1::2]))
         first, *others = (g.reshape(indices.size, *p.shape[1:]) * w for g, w in zip(terms[::2], factors, strict=True))
+        if device is CPU and p.dtype.kind == "f" and p.itemsize >= 4 and weight == 1:  # as in SGD; it needs no sort
+            add_into(np, written.reshape(1, len(p), -1), sum(others, first).reshape(1, indices.size, -1), indices)
+            return y
         distinct, counts, sums = merge_rows(device, indices.reshape(-1), sum(others, first))
         rows = move(distinct, device)
         written[rows] = p.take(rows, axis=0) * per_row(weight ** move(counts.astype(p.dtype), device), p.ndim) + sums

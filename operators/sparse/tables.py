@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.operators.common.arrays import put_rows
 from blobflow.runtime.ir.values import Array
 
 _LEAST_BYTES = 1 << 18
-_MOST_SHARE = 1 / 4  # if more of the rows change, copying the whole table is as fast
+_LEAST_ROWS_FOR_EACH_CHANGED = 4  # if more of the rows change, copying the whole table is as fast
 
 
 class _Version:
@@ -26,12 +27,16 @@ class _Version:
         self.earlier: tuple[Any, list[Array], Array] | None = None
 
 
+def is_copied_whole(table_bytes: int, rows: int, changed: int) -> bool:
+    return table_bytes < _LEAST_BYTES or changed * _LEAST_ROWS_FOR_EACH_CHANGED > rows
+
+
 def next_version(table: Array, rows: Array) -> tuple[Array, Array]:
     """Returns a copy of the table, and a writable view of that copy.
 
     The caller must write through the view at once, and only to `rows`, which are on the host.
     """
-    if type(table) is not np.ndarray or table.nbytes < _LEAST_BYTES or rows.size > _MOST_SHARE * len(table):
+    if type(table) is not np.ndarray or is_copied_whole(table.nbytes, len(table), rows.size):
         copy = table.copy()
         return copy, copy
     last = table.base if isinstance(table.base, _Version) else None
@@ -46,7 +51,7 @@ def _caught_up(last: _Version | None, table: Array) -> Array:
         try:
             if reference() is None:
                 memory = unclaimed.pop()
-                memory[stale] = table.take(stale, axis=0)
+                put_rows(memory, stale, table.take(stale, axis=0))
                 return memory
         except IndexError:  # another update has claimed the memory
             pass

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import check_range
 from blobflow.operators.common.summing import add_at
@@ -109,4 +111,5 @@ class BatchGatherGradient(Gradient[Gather]):
         outer, size, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
         check_range(indices, -size if self.forward.counts_from_end() else 0, size, "index")
         count = math.prod(indices.shape[axis if self.forward.match_outer else 0 :])
-        return add_at(self.xp, dy.reshape(outer, count, inner), indices % max(size, 1), size).reshape(x.shape)
+        places = np.where(indices < 0, indices + size, indices)
+        return add_at(self.xp, dy.reshape(outer, count, inner), places, size).reshape(x.shape)

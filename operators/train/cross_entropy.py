@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.common.arrays import narrowed, widened
+from blobflow.operators.common.arrays import narrowed, occurs, widened
 from blobflow.operators.common.summing import summed
 from blobflow.operators.math.linear import as_matrix, matrix_dims
 from blobflow.operators.nn.softmax import below_peak
@@ -16,7 +16,6 @@ from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import axis_in, conflict, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.native.tracing import Tensor
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INT32, Port
 from blobflow.runtime.op.registry import register
@@ -33,9 +32,7 @@ def _log(p: Array) -> Any:
 
 
 def _refuse_rows(bad: Any, rule: str) -> None:
-    if isinstance(bad, Tensor):
-        bad.decline_where()
-    elif bad.any():
+    if occurs(bad):
         raise DataError(f"row {int(bad.argmax())} of the labels must be probabilities {rule}")
 
 

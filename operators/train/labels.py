@@ -18,6 +18,7 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import INT32, Operator, Part, Port
 
 LABEL_HINT = "give each row its class as one int32"
+_FEW_CLASSES = 64  # a masked sum over this many is as fast as a gather, and fuses with its neighbours
 
 
 def fit_labels(labels: Spec, rows: Dim, width: Dim, axis: int = 1, hint: str = "") -> Dim:
@@ -64,6 +65,8 @@ class Labelled(Caffe2Operator):
     def at_labels(self, rows: Array, labels: Array) -> Any:
         """Each row's element at its label."""
         where = self._labelled(rows, labels)
+        if self.site.device.is_symbolic and rows.shape[1] > _FEW_CLASSES:
+            return rows.reshape(-1).take(self.xp.arange(rows.shape[0]) * rows.shape[1] + labels.reshape(-1), 0)
         return rows[where] if self.site.device is CPU else np.where(where, rows, 0).sum(axis=1)
 
     def plus_at_labels(self, rows: Array, labels: Array, values: Array) -> Array:

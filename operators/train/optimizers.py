@@ -14,12 +14,13 @@ from blobflow.operators.sparse.tables import next_version
 from blobflow.operators.train.learning_rate import ITERATION, iteration_in
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.compile.rewrites.elementwise import FusedElementwise
-from blobflow.runtime.devices import CPU, move
+from blobflow.runtime.devices import CPU, Device, move
 from blobflow.runtime.gradient import refuses
 from blobflow.runtime.ir.dims import conflict, product, show
 from blobflow.runtime.ir.formula import Formula, Tracer
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
+from blobflow.runtime.native.tracing import primitive
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, INDICES, Part, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
@@ -35,8 +36,8 @@ _NEW_P = Port("P", like="P")
 _LR = Port("lr", FLOATS)
 _INDICES = Port("indices", INDICES, host=True, by_value=False)
 
-# An update rule takes the state tensors and then the gradient, all of one shape. It returns the new state, and then any
-# further outputs.
+# An update rule takes some scalars, such as the rate, and then the state tensors and the gradient, all of one shape. It
+# returns the new state, and then any further outputs.
 Rule = Callable[..., Sequence[Array]]
 
 
@@ -56,46 +57,55 @@ class Optimizer(Caffe2Operator):
         """Counts one operation for each element of G, which in a sparse update is far smaller than P."""
         return Cost(others=size_of(inputs[[port.name for port in self.inputs].index("G")]))
 
-    def dense(self, rule: Rule, state: Sequence[Array], g: Array) -> tuple[Array, ...]:
-        if (
-            g.ndim and state[0].shape == state[1].shape == state[-1].shape == g.shape
-        ):  # for a small tensor, reshaping is half the time
-            return tuple(rule(*state, g))
-        results = rule(*(array.reshape(-1) for array in (*state, g)))
+    def dense(self, rule: Rule, scalars: Sequence[Any], state: Sequence[Array], g: Array) -> tuple[Array, ...]:
+        # For a small tensor, reshaping is half the time.
+        if g.ndim and state[0].shape == state[1].shape == state[-1].shape == g.shape:
+            return tuple(rule(*scalars, *state, g))
+        results = rule(*scalars, *(array.reshape(-1) for array in (*state, g)))
         return tuple(result.reshape(like.shape) for result, like in zip(results, (*state, g, g), strict=False))
 
-    def sparse(self, rule: Rule, state: Sequence[Array], indices: Array, g: Array) -> tuple[Array, ...]:
-        """Applies the rule to the rows at `indices`. Repeats of an index apply one after another.
-
-        Without the compiled kernel this takes several rounds, of which round r updates the r-th occurrence of every
-        index.
-        """
-        count, width = len(state[0]), math.prod(state[0].shape[1:])
+    def sparse(
+        self, rule: Rule, scalars: Sequence[Any], state: Sequence[Array], indices: Array, g: Array
+    ) -> tuple[Array, ...]:
         indices = indices.astype(np.int64)  # a copy, so that no other thread can change the indices after the check
-        check_range(indices, 0, count, "index")
-        # State with another first dimension than P is copied whole, since `next_version` tracks changes by row.
-        versions = [next_version(x, indices) if x.shape[:1] == (count,) else (x.copy(),) * 2 for x in state]
-        tables = [written.reshape(count, width) for _, written in versions]
-        indices, rows = indices.reshape(-1), g.reshape(indices.size, width)
-        extras = [self.xp.empty(rows.shape, g.dtype) for _ in self.site.outputs[len(state) :]]
-        if self.site.device is CPU and rows.size and rows.size + _ROUND_ELEMENTS * len(rows) >= _WORTH_COMPILING:
-            from blobflow.operators.train.sparse_update_kernels import update_rows
+        check_range(indices, 0, state[0].shape[0], "index")
+        extras = len(self.site.outputs[len(state) :])
+        return tuple(updated_rows(self.site.device, rule, state, indices, g, scalars, extras))
 
-            update_rows(rule, tables, indices, rows, extras)
-        elif rows.size:
-            order = indices.argsort(kind="stable")
-            ordered = indices[order]
-            rounds = np.arange(len(order)) - ordered.searchsorted(ordered)
-            order = order[rounds.argsort(kind="stable")]
-            positions, targets = move(order, self.site.device), move(indices[order], self.site.device)
-            for start, stop in itertools.pairwise(itertools.accumulate(np.bincount(rounds).tolist(), initial=0)):
-                here, there = positions[start:stop], targets[start:stop]
-                results = rule(*(table.take(there, axis=0) for table in tables), rows.take(here, axis=0))
-                for table, result in zip(tables, results, strict=False):
-                    table[there] = result
-                for extra, result in zip(extras, results[len(tables) :], strict=False):
-                    extra[here] = result
-        return *(value for value, _ in versions), *(extra.reshape(g.shape) for extra in extras)
+
+@primitive
+def updated_rows(
+    device: Device, rule: Rule, state: Sequence[Array], indices: Array, g: Array, scalars: Sequence[Any], extras: int
+) -> Sequence[Array]:
+    """Applies the rule to the rows at `indices`, and returns the new state and `extras` further outputs.
+
+    Repeats of an index apply one after another. Without a compiled kernel this takes several rounds, of which round r
+    updates the r-th occurrence of every index.
+    """
+    count, width = len(state[0]), math.prod(state[0].shape[1:])
+    # State with another first dimension than P is copied whole, since `next_version` tracks changes by row.
+    versions = [next_version(x, indices) if x.shape[:1] == (count,) else (x.copy(),) * 2 for x in state]
+    tables = [written.reshape(count, width) for _, written in versions]
+    indices, rows = indices.reshape(-1), g.reshape(indices.size, width)
+    further = [device.xp.empty(rows.shape, g.dtype) for _ in range(extras)]
+    if device is CPU and rows.size and rows.size + _ROUND_ELEMENTS * len(rows) >= _WORTH_COMPILING:
+        from blobflow.operators.train.sparse_update_kernels import update_rows
+
+        update_rows(rule, scalars, tables, indices, rows, further)
+    elif rows.size:
+        order = indices.argsort(kind="stable")
+        ordered = indices[order]
+        rounds = np.arange(len(order)) - ordered.searchsorted(ordered)
+        order = order[rounds.argsort(kind="stable")]
+        positions, targets = move(order, device), move(indices[order], device)
+        for start, stop in itertools.pairwise(itertools.accumulate(np.bincount(rounds).tolist(), initial=0)):
+            here, there = positions[start:stop], targets[start:stop]
+            results = rule(*scalars, *(table.take(there, axis=0) for table in tables), rows.take(here, axis=0))
+            for table, result in zip(tables, results, strict=False):
+                table[there] = result
+            for extra, result in zip(further, results[len(tables) :], strict=False):
+                extra[here] = result
+    return *(value for value, _ in versions), *(extra.reshape(g.shape) for extra in further)
 
 
 def _rate(lr: Array, p: Array) -> Array:
@@ -139,8 +149,7 @@ class MomentumSGDUpdate(Optimizer):
         return _fused(request, self.expression)
 
     def run(self, g: Array, m: Array, lr: Array, p: Array) -> tuple[Array, ...]:
-        rate = _rate(lr, p)
-        return self.dense(lambda p, m, g: self.expression(g, m, rate, p)[::-1], (p, m), g)[::-1]
+        return self.dense(lambda rate, p, m, g: self.expression(g, m, rate, p)[::-1], [_rate(lr, p)], (p, m), g)[::-1]
 
 
 class AdamRule(Optimizer):
@@ -168,16 +177,28 @@ class AdamRule(Optimizer):
             correction *= math.sqrt(1 - self.beta2**t)
         return correction, adaptive
 
-    def rule(self, rate: Array, correction: Array | float, adaptive: bool = True) -> Rule:
-        def update(p: Array, m: Array, v: Array, g: Array) -> Sequence[Array]:
-            m = self.beta1 * m + (1 - self.beta1) * g
-            v = self.beta2 * v + (1 - self.beta2) * (g * g)
-            step = correction * m
-            if adaptive:
-                step = step / (np.sqrt(v) + self.epsilon)
-            return p + rate * step, m, v, step
+    def rule(self, rate: Array, correction: Any, p: Array, m: Array, v: Array, g: Array) -> Sequence[Array]:
+        m, v = self._moments(m, v, g)
+        step = correction * m / (np.sqrt(v) + self.epsilon)
+        return p + rate * step, m, v, step
 
-        return update
+    def early_rule(self, rate: Array, correction: Any, p: Array, m: Array, v: Array, g: Array) -> Sequence[Array]:
+        """Rectified Adam's first steps, which do without V."""
+        m, v = self._moments(m, v, g)
+        step = correction * m
+        return p + rate * step, m, v, step
+
+    def _moments(self, m: Array, v: Array, g: Array) -> tuple[Array, Array]:
+        return self.beta1 * m + (1 - self.beta1) * g, self.beta2 * v + (1 - self.beta2) * (g * g)
+
+    def corrected_parts(self, kind: type["AdamRule"]) -> Sequence[Part]:
+        """Splits off the bias correction, which needs the iteration, the last input, on the host."""
+        arguments: dict[str, Any] = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon}
+        count = len(self.inputs)
+        return (
+            Part(AdamCorrection(**arguments), [count - 1], ["correction"]),
+            Part(kind(**arguments), [*range(count - 1), "correction"], range(count, count + len(self.site.outputs))),
+        )
 
 
 @register
@@ -195,14 +216,10 @@ class Adam(AdamRule):
         return p, m, v, g
 
     def run(self, p: Array, m: Array, v: Array, g: Array, lr: Array, iteration: Array) -> tuple[Array, ...]:
-        return self.dense(self.rule(_rate(lr, p), *self.correction(iteration)), (p, m, v), g)
+        return self.dense(self.rule, (_rate(lr, p), self.correction(iteration)[0]), (p, m, v), g)
 
     def parts(self, *inputs: Spec) -> Sequence[Part]:
-        arguments: dict[str, Any] = {"beta1": self.beta1, "beta2": self.beta2, "epsilon": self.epsilon}
-        return (
-            Part(AdamCorrection(**arguments), [5], ["correction"]),
-            Part(CorrectedAdam(**arguments), [*range(5), "correction"], range(6, 6 + len(self.site.outputs))),
-        )
+        return self.corrected_parts(CorrectedAdam)
 
 
 class AdamCorrection(AdamRule):
@@ -227,10 +244,10 @@ class CorrectedAdam(AdamRule):
         return inputs[:4]
 
     def tuned(self, request: KernelRequest) -> Kernel | None:
-        return _fused(request, lambda p, m, v, g, rate, correction: self.rule(rate, correction)(p, m, v, g))
+        return _fused(request, lambda p, m, v, g, rate, correction: self.rule(rate, correction, p, m, v, g))
 
     def run(self, p: Array, m: Array, v: Array, g: Array, lr: Array, correction: Array) -> tuple[Array, ...]:
-        return self.dense(self.rule(_rate(lr, p), _rate(correction, p)), (p, m, v), g)
+        return self.dense(self.rule, (_rate(lr, p), _rate(correction, p)), (p, m, v), g)
 
 
 @register
@@ -249,9 +266,26 @@ class SparseAdam(AdamRule):
     def run(
         self, p: Array, m: Array, v: Array, indices: Array, g: Array, lr: Array, iteration: Array
     ) -> tuple[Array, ...]:
+        correction, adaptive = self.correction(iteration, self.enableRAdam)
         return self.sparse(
-            self.rule(_rate(lr, p), *self.correction(iteration, self.enableRAdam)), (p, m, v), indices, g
+            self.rule if adaptive else self.early_rule, (_rate(lr, p), correction), (p, m, v), indices, g
         )
+
+    def parts(self, *inputs: Spec) -> Sequence[Part] | None:
+        is_usual = self.site.device is CPU and not self.enableRAdam and len(self.site.outputs) == 3
+        return self.corrected_parts(CorrectedSparseAdam) if is_usual else None
+
+
+class CorrectedSparseAdam(AdamRule):
+    """The part of SparseAdam that updates the rows, and so can be part of a native launch."""
+
+    inputs, outputs = (*SparseAdam.inputs[:-1], *AdamCorrection.outputs), (_NEW_P, _M, _V)
+
+    def infer(self, p: Spec, m: Spec, v: Spec, indices: Spec, g: Spec, *scalars: Spec) -> tuple[Spec, ...]:
+        return p, m, v
+
+    def run(self, p: Array, m: Array, v: Array, indices: Array, g: Array, *scalars: Array) -> tuple[Array, ...]:
+        return self.sparse(self.rule, [_rate(scalar, p) for scalar in scalars], (p, m, v), indices, g)
 
 
 class AdagradRule(Optimizer):
@@ -259,16 +293,13 @@ class AdagradRule(Optimizer):
     decay: float = arg(default=1.0, doc="The share of H that is kept.")
     weight_decay: float = arg(default=0.0, doc="This multiple of P is first added to G.")
 
-    def rule(self, rate: Array) -> Rule:
-        def update(p: Array, h: Array, g: Array) -> Sequence[Array]:
-            if self.weight_decay:
-                g = g + self.weight_decay * p
-            h = g * g + (h if self.decay == 1 else self.decay * h)
-            rates = rate / (np.sqrt(h) + self.epsilon)
-            step = rates * g
-            return p + step, h, rates, step
-
-        return update
+    def rule(self, rate: Array, p: Array, h: Array, g: Array) -> Sequence[Array]:
+        if self.weight_decay:
+            g = g + self.weight_decay * p
+        h = g * g + (h if self.decay == 1 else self.decay * h)
+        rates = rate / (np.sqrt(h) + self.epsilon)
+        step = rates * g
+        return p + step, h, rates, step
 
 
 @register
@@ -283,10 +314,10 @@ class Adagrad(AdagradRule):
         return p, h, g, g
 
     def run(self, p: Array, h: Array, g: Array, lr: Array) -> tuple[Array, ...]:
-        return self.dense(self.rule(_rate(lr, p)), (p, h), g)
+        return self.dense(self.rule, [_rate(lr, p)], (p, h), g)
 
     def tuned(self, request: KernelRequest) -> Kernel | None:
-        return _fused(request, lambda p, h, g, rate: self.rule(rate)(p, h, g))
+        return _fused(request, lambda p, h, g, rate: self.rule(rate, p, h, g))
 
 
 @register
@@ -303,4 +334,4 @@ class SparseAdagrad(AdagradRule):
         return p, h
 
     def run(self, p: Array, h: Array, indices: Array, g: Array, lr: Array) -> tuple[Array, ...]:
-        return self.sparse(self.rule(_rate(lr, p)), (p, h), indices, g)
+        return self.sparse(self.rule, [_rate(lr, p)], (p, h), indices, g)

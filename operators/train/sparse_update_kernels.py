@@ -5,7 +5,7 @@ a small table thousands of times.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,16 +32,23 @@ def fused(indices, numbers, g, {parameters}):
 
 
 def update_rows(
-    rule: Callable[..., Any], tables: Sequence[Array], indices: Array, g: Array, extras: Sequence[Array]
+    rule: Any, scalars: Sequence[Any], tables: Sequence[Array], indices: Array, g: Array, extras: Sequence[Array]
 ) -> None:
-    """Updates the tables' rows at `indices` in place, and fills `extras`, which like `g` have a row for each index."""
-    tracer = Tracer(g.dtype)
-    results = rule(*[tracer.operand(None, g.dtype) for _ in tables], tracer.input)
-    outputs = tuple(term.step for term in results[: len(tables) + len(extras)])
-    kernel = _kernel(Formula(tuple(tracer.steps), tuple(operand is None for operand in tracer.operands), outputs))
+    """Updates the tables' rows at `indices` in place, and fills `extras`, which like `g` have a row for each index.
+
+    `rule` is a method of the operator, which keeps the kernel.
+    """
+    traced, key = vars(rule.__self__).setdefault("_row_kernels", {}), (rule.__name__, g.dtype)
+    if key not in traced:
+        tracer = Tracer(g.dtype)
+        rows, given = ([tracer.operand(kind, g.dtype) for _ in items] for kind, items in ((None, tables), (0, scalars)))
+        outputs = tuple(term.step for term in rule(*given, *rows, tracer.input)[: len(tables) + len(extras)])
+        formula = Formula(tuple(tracer.steps), tuple(operand is None for operand in tracer.operands), outputs)
+        traced[key] = _kernel(formula), tracer.operands[len(tables) + len(scalars) :]
+    kernel, numbers = traced[key]
     g = np.ascontiguousarray(g).view()
-    g.flags.writeable = False  # always read-only, so that Numba compiles one version and not two
-    kernel(indices, np.array(tracer.operands[len(tables) :], g.dtype), g, *tables, *extras)
+    g.setflags(False)  # always read-only, so that Numba compiles one version and not two
+    kernel(indices, np.array([*scalars, *numbers], g.dtype), g, *tables, *extras)
 
 
 @functools.lru_cache(maxsize=64)

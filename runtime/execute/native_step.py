@@ -44,7 +44,7 @@ class NativeStep:
             region.trace.source = call.node
             node = held if isinstance(held, Node) else region.trace.tensor(held, block.spec(value).dtype).node
             results.append(Result(node, value, region.owner_of(value), value not in block.loose or value in consumed))
-        self.outputs = [result.key for result in results]
+        self.outputs: list[Any] = [result.key for result in results]
         self.inputs = [value for value in region.inputs if value not in block.constants]
         roots = [*(result.node for result in results), *region.trace.checks]
         self._weights = _Weights(
@@ -67,7 +67,7 @@ class NativeStep:
 
     def run(self, env: Env, context: Context) -> None:
         try:
-            given, inputs = self._weights.arrays(env), [env[value] for value in self.inputs]
+            given, inputs = self._weights.arrays(env), [*map(env.__getitem__, self.inputs)]
             results = None if given is None else self.launch.run(given, inputs, self._net if profile.active else None)
         except MemoryError:  # the operator that needs the memory reports it
             results = None
@@ -75,8 +75,10 @@ class NativeStep:
             for call in self._calls:
                 self._plain(call).run(env, context)
         else:
-            for value, result in (*zip(self.outputs, results, strict=True), *self._known):
-                env[value] = result  # type: ignore[call-overload]
+            for value, result in zip(self.outputs, results):  # noqa: B905 (the keyword is slow)
+                env[value] = result
+            for value, result in self._known:
+                env[value] = result
         for value in self.frees:
             env[value] = None
 

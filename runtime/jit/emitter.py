@@ -116,9 +116,10 @@ class Value:
 
     def shuffled(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
         """The vector of these lanes, where those of `other` are numbered after its own."""
+        if len(lanes) == 1:
+            return Value(builder().extract_element(self.ir, _I32(lanes[0])), self.dtype)
         numbers, second = ir.VectorType(_I32, len(lanes))(list(lanes)), self if other is None else other
-        result = builder().shuffle_vector(self.ir, second.ir, numbers)
-        return Value(result if len(lanes) > 1 else builder().extract_element(result, _I32(0)), self.dtype, len(lanes))
+        return Value(builder().shuffle_vector(self.ir, second.ir, numbers), self.dtype, len(lanes))
 
     def view(self, dtype: Any) -> "Value":
         """The same bits as another dtype."""
@@ -331,6 +332,35 @@ def store_strided(address: Value, stride: Value, value: Value, mask: Mask) -> No
     for lane in map(constant, range(value.lanes)) if mask is None else loop(0, _lane_count(mask, value.lanes)):
         element = Value(builder().extract_element(value.ir, lane.ir), value.dtype) if value.lanes > 1 else value
         store(address + lane * stride, element)
+
+
+def _spaced_mask(step: int, lanes: int, mask: Mask) -> Value:
+    """For `lanes * step` neighbouring elements, whether each is one of the lanes."""
+    is_lane = Value(type_of(BOOL, lanes * step)([int(i % step == 0) for i in range(lanes * step)]), BOOL, lanes * step)
+    return is_lane if mask is None else is_lane & mask.shuffled([i // step for i in range(lanes * step)])
+
+
+def load_spaced(address: Value, step: int, dtype: DType, lanes: int, mask: Mask) -> Value:
+    """Loads every `step`-th element, by whole vectors and a shuffle. That pays for small steps."""
+    if step == 1 or lanes == 1:
+        return load(address, dtype, lanes, mask)
+    return load(address, dtype, lanes * step, _spaced_mask(step, lanes, mask)).shuffled(range(0, lanes * step, step))
+
+
+def store_spaced(address: Value, step: int, value: Value, mask: Mask) -> None:
+    if step > 1 and value.lanes > 1:
+        mask = _spaced_mask(step, value.lanes, mask)
+        value = value.shuffled([i // step for i in range(mask.lanes)])
+    store(address, value, mask)
+
+
+def gather(addresses: Value, dtype: DType) -> Value:
+    """Loads one element from each address of a vector."""
+    vector = Variable(constant(0, dtype, addresses.lanes))
+    for lane in range(addresses.lanes):
+        element = load(addresses.shuffled([lane]), dtype)
+        vector.set(vector.like(builder().insert_element(vector.ir, element.ir, _I32(lane))))
+    return vector.get()
 
 
 def transposed(rows: Sequence[Value]) -> list[Value]:

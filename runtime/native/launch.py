@@ -1,8 +1,8 @@
 """A compiled part of a trace: its launch list, the arrays that it takes and gives, and how it is run."""
 
 import math
+import operator
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,9 +118,8 @@ class Launch:
     def _settle(self, numbers: Any) -> None:
         self._arena_bytes, work, self._inputs, allocations, self._outputs = numbers
         self._threads = min(self._pool.threads, work // self._pool.work_per_thread)
-        self._allocators = [
-            partial(self._allocator(key, shape, dtype), shape, dtype) for key, shape, dtype in allocations
-        ]
+        self._shapes, self._dtypes = ([allocation[i] for allocation in allocations] for i in (1, 2))
+        self._allocators = [self._allocator(*allocation) for allocation in allocations]
 
     def _allocator(self, key: Hashable, shape: Sizes, dtype: DType) -> Any:
         if key is None:
@@ -132,7 +131,8 @@ class Launch:
 
         With `net`, the active profile gets the time of each kernel.
         """
-        pool, arenas, results = self._pool, self._memory.arenas, [allocate() for allocate in self._allocators]
+        pool, arenas = self._pool, self._memory.arenas
+        results = [*map(operator.call, self._allocators, self._shapes, self._dtypes)]
         if pool.started < self._threads:
             pool.start(self._threads)
         try:

@@ -16,17 +16,20 @@ from blobflow.runtime.jit.emitter import (
     FLOAT32,
     FLOAT64,
     Mask,
+    Operand,
     Value,
     Variable,
     constant,
     first_lanes,
     load,
+    load_spaced,
     load_strided,
     loop,
     minimum,
     select,
     stack_space,
     store,
+    store_spaced,
     store_strided,
     transposed,
     vectors,
@@ -38,11 +41,12 @@ from blobflow.runtime.native.nodes import CHECK, REDUCTIONS, TRANSCENDENTAL
 from blobflow.runtime.native.tasks import MOVE_WORK, Pointer, Task, unravel
 from blobflow.runtime.native.views import View, collapsed
 
-# How a view lies along the vectorised axis. A TRANSPOSED one is contiguous along the rows instead, and is staged.
-_BROADCAST, _CONTIGUOUS, _STRIDED, _TRANSPOSED = range(4)
+# How a view lies along the vectorised axis: its stride if that is small, or else one of the last two. A TRANSPOSED view
+# is contiguous along the rows instead, and is staged.
+_BROADCAST, _CONTIGUOUS, _STRIDED, _TRANSPOSED = 0, 1, 5, 6
 _ITEM_ELEMENTS = 1 << 12
 _TILE = 64  # the side of a staged tile
-_LONGEST_FLOAT32_SUM = 256  # terms in one lane; a longer sum would drift, and is kept in float64
+_LONGEST_FLOAT32_SUM = 128  # terms in one lane; a longer sum would drift, so such blocks are added in float64
 
 
 class _Variant(NamedTuple):
@@ -64,15 +68,29 @@ class _Arguments(NamedTuple):
     column_blocks: Any
 
 
+def _is_swept(view: View, reduced: Sequence[bool]) -> bool:
+    return any(is_it and stride != 0 for is_it, stride in zip(reduced, view.strides, strict=True))
+
+
 def _vector_axis(views: Sequence[View], stores: int, reduced: Sequence[bool]) -> int:
     """Prefers an axis along which many views are contiguous, unless it would leave most lanes idle."""
 
+    weights = [2] * (len(views) - stores) + [1 if any(reduced) else 3] * stores
+    # A view that the reduced axes do not move, such as a channel's scale, is read too seldom to count.
+    weights = [
+        weight * (_is_swept(view, reduced) or not any(reduced)) for weight, view in zip(weights, views, strict=True)
+    ]
+
     def merit(axis: int) -> tuple[bool, int, int]:
-        weights = [2] * (len(views) - stores) + [1 if any(reduced) else 3] * stores
         contiguous = sum(weight for weight, view in zip(weights, views, strict=True) if view.strides[axis] == 1)
         return views[0].shape[axis] >= 4, contiguous, axis
 
     return max(range(len(reduced)), key=merit)
+
+
+def _access(view: View, axis: int) -> int:
+    stride = view.strides[axis]
+    return int(stride) if 0 <= stride < (_STRIDED if view.dtype.itemsize >= 4 else 2) else _STRIDED
 
 
 def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[bool], views: Sequence[View]) -> Task:
@@ -84,7 +102,7 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
     vector = _vector_axis(views, stores, reduced)
     swept = [axis for axis in range(len(shape)) if reduced[axis] and axis != vector]
     parallel = [axis for axis in range(2, len(shape)) if not reduced[axis] and axis != vector] or [0]
-    access = [_BROADCAST if (s := view.strides[vector]) == 0 else _CONTIGUOUS if s == 1 else _STRIDED for view in views]
+    access = [_access(view, vector) for view in views]
     if _STRIDED in access:  # the rows go along that view's contiguous axis, so that a tile uses whole cache lines
         parallel.sort(key=lambda axis: views[access.index(_STRIDED)].strides[axis] == 1)
     rows, columns, depth = shape[parallel[-1]], shape[vector], math.prod(shape[axis] for axis in swept)
@@ -94,9 +112,11 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
             access[i] = _TRANSPOSED
 
     cost = sum(16 if step.name in TRANSCENDENTAL else step.name not in (OPERAND, SCALAR) for step in fusion.steps)
-    lanes = 1 if columns == 1 or (_STRIDED in access and cost < 8) else LANES
-    if lanes > 1 and any(reduced) and columns >= 8 * LANES and _STRIDED not in access:
-        lanes *= 2  # to hide the latency of the additions
+    is_swept = tuple(_is_swept(view, reduced) for view in views)
+    busy = [kind for kind, is_it in zip(access, is_swept, strict=True) if is_it or not any(reduced)]
+    lanes = 1 if columns == 1 or (_STRIDED in busy and cost < 8) else LANES
+    if lanes > 1 and any(reduced) and columns >= 8 * LANES and max(access) <= _CONTIGUOUS:
+        lanes *= 4 if cost <= 2 and columns >= 32 * LANES else 2  # to hide the latency of the additions
     if reduced[vector]:
         item_columns = columns
     elif _STRIDED in access and rows > 4 or _TRANSPOSED in access:
@@ -111,14 +131,14 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
         lanes,
         len(swept),
         reduced[vector],
-        any(reduced) and terms > _LONGEST_FLOAT32_SUM * lanes,
+        any(step.name == "sum" for step in fusion.steps) and terms > _LONGEST_FLOAT32_SUM * lanes,
         tuple(access),
-        tuple(any(is_it and s != 0 for is_it, s in zip(reduced, view.strides, strict=True)) for view in views),
+        is_swept,
     )
     blocks = ceil_div(rows, item_rows), ceil_div(columns, item_columns)
     views = [view.transpose([*parallel, *swept, vector]) for view in views]
     items = math.prod(shape[axis] for axis in parallel[:-1]) * math.prod(blocks)
-    work = math.prod(shape) * (MOVE_WORK // 2 * len(views) + cost) * (1 + 3 * (_STRIDED in access))
+    work = math.prod(shape) * (MOVE_WORK // 2 * len(views) + cost) * (1 + 3 * (_STRIDED in busy))
     return Task(_loop_nest, variant, _Arguments(views, scalars, item_rows, item_columns, *blocks), items, work)
 
 
@@ -184,12 +204,11 @@ class _Row:
             if not (is_wide or self._is_swept[step]):
                 evaluate(step)
         if self._variant.reduces_lanes:
-            return self._passes(evaluate, lambda: vectors(0, width, self._variant.lanes), None, None)
+            return self._passes(evaluate, width, None, None)
         for column, mask in vectors(0, width, self._variant.lanes):
-            inner = evaluate.nested(self._reader((), column, mask))
-            self._passes(inner, lambda: iter([(column, mask)]), column, mask)  # noqa: B023 (it is emitted at once)
+            self._passes(evaluate.nested(self._reader((), column, mask)), width, column, mask)
 
-    def _passes(self, evaluate: Evaluator, columns: Callable[[], Iterator[Any]], column: Any, mask: Mask) -> None:
+    def _passes(self, evaluate: Evaluator, width: Value, column: Any, mask: Mask) -> None:
         is_swept, stash = self._variant.is_swept, self._stash()
         checks = [step for step, instruction in enumerate(self._steps) if instruction.name == CHECK]
         for stage in range(max(self._stage) + 1):
@@ -207,24 +226,51 @@ class _Row:
                     evaluate.check(step, self._frame, mask)
             if not (reductions or swept or swept_checks):
                 continue
-            totals = {step: Variable(self._neutral(step)) for step in reductions}
-            for at in _nested_loops(self._views[0].shape[:-1]):
-                for lane, lanes in columns():
+            totals = {step: Variable(self._neutral(step, self._variant.sums_widely)) for step in reductions}
+            for block in self._blocks(width, column, mask):
+                parts = {
+                    step: total if total.dtype == self._steps[step].dtype else Variable(self._neutral(step, False))
+                    for step, total in totals.items()
+                }
+                for at, lane, lanes in block:
                     inner = evaluate.nested(read := self._reader(at, lane, lanes))
                     if stash and self._stage[stash[0]] < stage:
                         inner.known[stash[0]] = read(stash[1])
-                    for step, total in totals.items():
-                        term = inner(*self._steps[step].arguments).astype(total.dtype).splat(total.lanes)
-                        combined = self._combine(step)(total, term)
-                        total.set(combined if lanes is None else select(lanes, combined, total))
+                    for step, part in parts.items():
+                        combined = self._combine(step)(part, inner(*self._steps[step].arguments).splat(part.lanes))
+                        part.set(combined if lanes is None else select(lanes, combined, part))
                     for step in swept_checks:
                         inner.check(step, self._frame, lanes)
                     stashed = {stash[1]: stash[0]} if stash and self._stage[stash[0]] == stage else {}
                     for view, value in [(view, inner(step)) for view, step in (swept | stashed).items()]:
                         self._store(view, value, at, lane, lanes)
+                for step, total in totals.items():
+                    if total is not parts[step]:
+                        total.set(total + parts[step].astype(FLOAT64))
             for step, total in totals.items():
                 result = total.get().reduced(self._combine(step)) if self._variant.reduces_lanes else total.get()
                 evaluate.known[step] = result.astype(self._steps[step].dtype)
+
+    def _blocks(self, width: Value, column: Any, mask: Mask) -> Iterator[Iterator[tuple[Sequence[Value], Any, Mask]]]:
+        """Emits one pass over the reduced axes, in blocks that are short enough to be summed in float32.
+
+        A block yields the coordinates of each of its vectors along the reduced axes, its first column, and its mask.
+        """
+        variant, sizes = self._variant, list(self._views[0].shape[:-1])
+        length = width if variant.reduces_lanes else sizes.pop() if sizes else None
+        longest = _LONGEST_FLOAT32_SUM * (variant.lanes if variant.reduces_lanes else 1)
+
+        def block(at: Sequence[Value], start: Operand, stop: Any) -> Iterator[tuple[Sequence[Value], Any, Mask]]:
+            if variant.reduces_lanes:
+                yield from ((at, *vector) for vector in vectors(start, stop, variant.lanes))
+            else:
+                yield from (((*at, i), column, mask) for i in loop(start, stop))
+
+        if length is None:
+            yield iter([((), column, mask)])
+        for at in _nested_loops(sizes) if length is not None else ():
+            for start in loop(0, length, longest) if variant.sums_widely else [0]:
+                yield block(at, start, minimum(length, start + longest) if variant.sums_widely else length)
 
     def _stash(self) -> tuple[int, int] | None:
         """Returns a costly step, and an output of the last pass in which it can wait until then, as softmax's exp."""
@@ -238,12 +284,10 @@ class _Row:
     def _combine(self, step: int) -> Callable[[Value, Value], Value]:
         return EMITTERS[REDUCTIONS[self._steps[step].name]]
 
-    def _neutral(self, step: int) -> Value:
+    def _neutral(self, step: int, is_wide: bool) -> Value:
         name, dtype, _ = self._steps[step]
         if name == "sum":
-            return constant(
-                0, FLOAT64 if self._variant.sums_widely and dtype == FLOAT32 else dtype, self._variant.lanes
-            )
+            return constant(0, FLOAT64 if is_wide and dtype == FLOAT32 else dtype, self._variant.lanes)
         limits = (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
         limits = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype.kind in "iu" else limits
         return constant(limits[name == "min"], dtype, self._variant.lanes)
@@ -253,14 +297,15 @@ class _Row:
         start = pointer.at(*at) if self._variant.is_swept[view] else pointer.address
         if column is None or access == _BROADCAST:
             return start
-        return start + column * (pointer.strides[-1] if access == _STRIDED else pointer.dtype.itemsize)
+        return start + column * (pointer.strides[-1] if access == _STRIDED else _step(access) * pointer.dtype.itemsize)
 
     def _reader(self, at: Sequence[Value], column: Value | None, mask: Mask) -> Callable[[int], Value]:
         def read(view: int) -> Value:
             pointer, access, lanes = self._views[view], self._variant.access[view], self._variant.lanes
             if access == _STRIDED:
                 return load_strided(self._address(view, at, column), pointer.strides[-1], pointer.dtype, lanes, mask)
-            return load(self._address(view, at, column), pointer.dtype, 1 if access == _BROADCAST else lanes, mask)
+            address = self._address(view, at, column)
+            return load_spaced(address, _step(access), pointer.dtype, 1 if access == _BROADCAST else lanes, mask)
 
         return read
 
@@ -271,7 +316,11 @@ class _Row:
         elif access == _BROADCAST:
             store(address, value)
         else:
-            store(address, value.splat(self._variant.lanes), mask)
+            store_spaced(address, _step(access), value.splat(self._variant.lanes), mask)
+
+
+def _step(access: int) -> int:
+    return 1 if access == _TRANSPOSED else access
 
 
 def _nested_loops(sizes: Sequence[Value]) -> Iterator[tuple[Value, ...]]:

@@ -178,7 +178,12 @@ class Scheduler:
         """Starts a group for a deferred node."""
         shape, layout = node.inputs[0].shape, next(filter(None, map(self._layout_of, node.inputs)), None)
         position = position_in(shape, layout.order() if layout else None)
-        if not self._extend(Group(position.transpose(position.order()).shape), node, position, False):
+        space, latest = position.transpose(position.order()).shape, next(reversed(self._groups), None)
+        # Neighbouring reductions of one space, as in a normalisation's gradient, share their passes.
+        is_sibling = node.kind in REDUCTIONS and latest is not None and any(latest.reduced) and latest.shape == space
+        if latest and is_sibling and self._extend(latest, node, position, False):
+            return
+        if not self._extend(Group(space), node, position, False):
             for source in node.inputs:  # the expression has too many operands for one kernel
                 if source.kind != FILL:
                     self.view_of(source)

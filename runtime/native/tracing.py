@@ -179,6 +179,11 @@ class _Namespace:
 
     empty = zeros
 
+    def arange(self, count: int, dtype: Any = np.int64) -> Any:
+        if not is_symbolic(count):
+            return np.arange(count, dtype=dtype)
+        return _implementation(np.arange)(self._trace, count).astype(dtype)
+
     def __getattr__(self, name: str) -> Any:
         return getattr(np, name)
 
@@ -371,6 +376,13 @@ class Tensor(Term):
 
     def min(self, axis: Any = None, keepdims: bool = False) -> "Tensor":
         return self._reduced("min", axis, keepdims)
+
+    def argmax(self, axis: int, keepdims: bool = False) -> "Tensor":
+        """The first largest element, or the first NaN, as in NumPy."""
+        size, after = self.shape[axis], self.ndim - 1 - axis % self.ndim
+        numbers = self.tracer.xp.arange(size, np.int32 if size < 1 << 31 else np.int64).reshape(-1, *[1] * after)
+        first: Any = np.where((self == self.max(axis, True)) | (self != self), numbers, np.iinfo(numbers.dtype).max)
+        return cast(Tensor, first.min(axis, keepdims).astype(np.int64))
 
     def any(self, axis: Any = None) -> "Tensor":
         return self.astype(bool).max(axis)

@@ -77,7 +77,7 @@ def _weight_gradient(xp: Any, x: Tensor, y: Tensor, window: Window, group: int) 
     positions, taps = range(1, rank + 2), range(rank + 2, 2 * rank + 2)
     if 1 < group == x.shape[1] == filters:
         cells = columns.transpose(*taps, *positions, 0, -1)[..., 0]
-        sums = (cells * dy).sum(axis=tuple(range(rank, 2 * rank + 1)))
+        sums = (cells * dy.contiguous(1)).sum(axis=tuple(range(rank, 2 * rank + 1)))
         require_finite(sums)  # the plain kernel skips the padding, where 0 times an infinity is NaN
         return sums.transpose(-1, *range(rank))[:, None]
     matrices = dy.reshape(-1, group, filters // group).swapaxes(0, 1)

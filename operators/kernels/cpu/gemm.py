@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -64,7 +64,9 @@ def matmul(a: Any, b: Any) -> Tensor:
     if b.ndim == 2:
         rows = math.prod(a.shape[:-1])
         if rows <= LANES // 2 and b.shape[1] >= 4 * LANES and not b.tracer.is_invariant(b):
-            # Packing B would take longer than the product, so the two change places.
+            # Packing B would take longer than the product. One row needs no GEMM, and else the two change places.
+            if rows == 1 and a.dtype == b.dtype == FLOAT32:
+                return cast(Tensor, (a.reshape(-1, 1) * b).sum(0).reshape(*a.shape[:-1], -1))
             return contract(b.T, a.reshape(rows, -1).T, 1).T.reshape(*a.shape[:-1], -1)
         return contract(rounded(a, b), b, a.ndim - 1).reshape(*a.shape[:-1], -1)
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])

@@ -21,6 +21,9 @@ from blobflow.runtime.jit.emitter import (
     Value,
     Variable,
     constant,
+    first_lanes,
+    gather,
+    lane_numbers,
     load,
     loop,
     maximum,
@@ -34,17 +37,44 @@ from blobflow.runtime.jit.llvm import HAS_FLOAT16, LANES
 from blobflow.runtime.native.formulas import EMITTERS, Epilogue, EpilogueVariant, Producer
 from blobflow.runtime.native.nodes import KERNEL
 from blobflow.runtime.native.tasks import MOVE_WORK, Pointer, Task
-from blobflow.runtime.native.tracing import Tensor, implements
+from blobflow.runtime.native.tracing import Tensor, Trace, implements
 from blobflow.runtime.native.views import View
 
 _ITEM_ELEMENTS = 1 << 11
 _AHEAD = 8  # rows that are prefetched, since a large table misses the cache at each
 
 
-def _index(indices: Pointer, position: Value, size: Value) -> Value:
+def _clamped(index: Value, size: Value) -> Value:
     """A negative index counts from the end."""
-    index = load(indices.at(minimum(position, indices.shape[0] - 1)), indices.dtype).astype(INT64)
-    return minimum(maximum(select(index < 0, index + size, index), 0), size - 1)
+    index = index.astype(INT64)
+    return minimum(select(index < 0, index + size, index).view("u8"), (size - 1).view("u8")).view(INT64)
+
+
+def row_index(indices: Pointer, position: Value, size: Value) -> Value:
+    return _clamped(load(indices.address + position * indices.dtype.itemsize, indices.dtype), size)
+
+
+def _later_index(indices: Pointer, position: Value) -> Value:
+    """For prefetching, which any index is safe for."""
+    later = minimum(position + _AHEAD, indices.shape[0] - 1)
+    return load(indices.address + later * indices.dtype.itemsize, indices.dtype).astype(INT64)
+
+
+@implements(np.arange)
+def _arange(trace: Trace, count: int) -> Tensor:
+    return trace.node(KERNEL, (), _Range(), (count,), INT64)
+
+
+@dataclass(frozen=True)
+class _Range(Producer):
+    def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
+        (count,) = epilogue.views[0].shape
+        return Task(_count, epilogue.variant, (epilogue.arguments, count), 1, count * epilogue.work)
+
+
+def _count(frame: Value, first: Value, stop: Value, arguments: Any, epilogue: EpilogueVariant) -> None:
+    for start, mask in vectors(0, arguments[1], LANES):
+        epilogue.apply(arguments[0], frame, [(lane_numbers(LANES).astype(INT64) + start, (start,))], mask)
 
 
 @implements(np.take)
@@ -55,33 +85,45 @@ def _take(x: Tensor, indices: Any, axis: int) -> Tensor:
         return channels_first(_take(channels_last(x), picked, axis - 1))
     outer, inner = x.shape[:axis], x.shape[axis + 1 :]
     table = x.reshape(math.prod(outer), x.shape[axis], math.prod(inner)).contiguous(1)
-    shape = (table.shape[0], picked.size, table.shape[2])
-    rows = x.tracer.node(KERNEL, (table, picked.reshape(-1)), _Gather(), shape, x.dtype)
+    shape = (table.shape[0], picked.size, *table.shape[2:] * (table.shape[2] != 1))
+    rows = x.tracer.node(KERNEL, (table, picked.reshape(-1).contiguous(1)), _Gather(), shape, x.dtype)
     return rows.reshape(*outer, *picked.shape, *inner)
 
 
 @dataclass(frozen=True)
 class _Gather(Producer):
+    """Where a row is one element, the result has no axis for it, and vectors lie along the indices."""
+
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         table, indices = inputs
         item_rows = larger(_ITEM_ELEMENTS // table.shape[2], 1)
-        blocks, lanes = ceil_div(indices.size, item_rows), 1 if table.shape[2] == 1 else LANES
+        blocks, kernel = ceil_div(indices.size, item_rows), _gather_elements if table.shape[2] == 1 else _gather_rows
         work = table.shape[0] * indices.size * (table.shape[2] + 4) * (MOVE_WORK + epilogue.work)
         arguments = table, indices, epilogue.arguments, item_rows, blocks
-        return Task(_gather, (lanes, epilogue.variant), arguments, table.shape[0] * blocks, work)
+        return Task(kernel, epilogue.variant, arguments, table.shape[0] * blocks, work)
 
 
-def _gather(frame: Value, first: Value, stop: Value, arguments: Any, variant: tuple[int, EpilogueVariant]) -> None:
-    (table, indices, results, item_rows, blocks), (lanes, epilogue) = arguments, variant
+def _gather_rows(frame: Value, first: Value, stop: Value, arguments: Any, epilogue: EpilogueVariant) -> None:
+    table, indices, results, item_rows, blocks = arguments
     for item in loop(first, stop):
         outer, block = divmod(item, blocks)
         for row in loop(block * item_rows, minimum((block + 1) * item_rows, indices.shape[0])):
-            source, later = (table.at(outer, _index(indices, row + i, table.shape[1])) for i in (0, _AHEAD))
-            for column, mask in vectors(0, table.shape[2], lanes):
-                if lanes > 1:
-                    prefetch(later + column * table.dtype.itemsize)
-                values = load(source + column * table.dtype.itemsize, table.dtype, lanes, mask)
+            source = table.at(outer, row_index(indices, row, table.shape[1]))
+            later = table.at(outer, _later_index(indices, row))
+            for column, mask in vectors(0, table.shape[2], LANES):
+                prefetch(later + column * table.dtype.itemsize)
+                values = load(source + column * table.dtype.itemsize, table.dtype, LANES, mask)
                 epilogue.apply(results, frame, [(values, (outer, row, column))], mask)
+
+
+def _gather_elements(frame: Value, first: Value, stop: Value, arguments: Any, epilogue: EpilogueVariant) -> None:
+    table, indices, results, item_rows, blocks = arguments
+    for item in loop(first, stop):
+        outer, block = divmod(item, blocks)
+        for row, mask in vectors(block * item_rows, minimum((block + 1) * item_rows, indices.shape[0]), LANES):
+            picked = _clamped(load(indices.at(row), indices.dtype, LANES, mask), table.shape[1])
+            values = gather(picked * table.strides[1] + table.at(outer), table.dtype)
+            epilogue.apply(results, frame, [(values, (outer, row))], mask)
 
 
 def _offsets(lengths: Tensor, count: int) -> Tensor:
@@ -136,7 +178,7 @@ def _reduce_segments(
     x = device.tensor(x)
     if x.dtype != FLOAT32 and not (x.dtype == np.float16 and HAS_FLOAT16 and x.node.kind == "input"):
         raise Untraceable
-    given = [device.tensor(array) for array in (indices, weights) if array is not None]
+    given = [device.tensor(array).contiguous(1) for array in (indices, weights) if array is not None]
     offsets = _offsets(device.tensor(lengths), (given[0] if given else x).shape[0])
     rows, shape = x.reshape(x.shape[0], -1).contiguous(1), (lengths.size, math.prod(x.shape[1:]))
     y = x.tracer.node(KERNEL, (rows, offsets, *given), _Segments(method), shape, FLOAT32)
@@ -149,26 +191,32 @@ class _Segments(Producer):
 
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         rows, offsets, *given = inputs
-        lanes = LANES * next(count for count in (4, 2, 1) if count == 1 or rows.shape[1] >= count * LANES)
+        count = next(count for count in (4, 3, 2, 1) if rows.shape[1] > (count - 1) * LANES)  # of vectors in a pass
         work = 2 * MOVE_WORK * ((given[0] if given else rows).shape[0] + offsets.size) * (rows.shape[1] + 4)
         arguments = rows, offsets, given, epilogue.arguments
-        return Task(_reduce, (self.method, lanes, epilogue.variant), arguments, offsets.size - 1, work)
+        return Task(_reduce, (self.method, count, epilogue.variant), arguments, offsets.size - 1, work)
 
 
 def _reduce(frame: Value, first: Value, stop: Value, arguments: Any, variant: tuple[str, int, EpilogueVariant]) -> None:
     """An item is a segment. An empty one gives 0."""
-    (rows, offsets, given, results), (method, lanes, epilogue) = arguments, variant
+    (rows, offsets, given, results), (method, count, epilogue) = arguments, variant
+    width = LANES * rows.dtype.itemsize
     for segment in loop(first, stop):
         start, end = load(offsets.at(segment)), load(offsets.at(segment + 1))
-        for column, mask in vectors(0, rows.shape[1], lanes):
-            total = Variable(constant(-math.inf if method == "max" else 0, FLOAT32, lanes))
+        for left in loop(0, rows.shape[1], count * LANES):
+            masks = [first_lanes(rows.shape[1] - left - i * LANES, LANES) for i in range(count)]
+            totals = [Variable(constant(-math.inf if method == "max" else 0, FLOAT32, LANES)) for _ in masks]
+            corner = rows.address + left * rows.dtype.itemsize
             for position in loop(start, end):
-                row, later = (_index(given[0], position + i, rows.shape[0]) if given else position for i in (0, _AHEAD))
-                for line in range(0, lanes * rows.dtype.itemsize, 64):
-                    prefetch(rows.at(later) + column * rows.dtype.itemsize, offset=line)
-                values = load(rows.at(row) + column * rows.dtype.itemsize, rows.dtype, lanes, mask).astype(FLOAT32)
-                for weights in given[1:]:
-                    values *= load(weights.at(position), weights.dtype).astype(FLOAT32)
-                total.set(EMITTERS["maximum" if method == "max" else "add"](total, values))
-            result = total / (end - start).astype(FLOAT32) if method == "mean" else total
-            epilogue.apply(results, frame, [(select(start < end, result, 0), (segment, column))], mask)
+                row = corner + rows.strides[0] * (row_index(given[0], position, rows.shape[0]) if given else position)
+                if given:
+                    later = corner + rows.strides[0] * _later_index(given[0], position)
+                    for line in range(0, count * width, 64):
+                        prefetch(later, offset=line)
+                factors = [load(weights.at(position), weights.dtype).astype(FLOAT32) for weights in given[1:]]
+                for i, (total, mask) in enumerate(zip(totals, masks, strict=True)):
+                    values = math.prod(factors, start=load(row, rows.dtype, LANES, mask, i * width).astype(FLOAT32))
+                    total.set(EMITTERS["maximum" if method == "max" else "add"](total, values))
+            for i, (total, mask) in enumerate(zip(totals, masks, strict=True)):
+                result = total / (end - start).astype(FLOAT32) if method == "mean" else total
+                epilogue.apply(results, frame, [(select(start < end, result, 0), (segment, left + i * LANES))], mask)

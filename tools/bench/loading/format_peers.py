@@ -95,7 +95,7 @@ def caffe2(count: int, path: Path, seconds: float, time: Callable[..., float]) -
     opening = [encode_argument("db", str(path)), encode_argument("db_type", "minidb")]
     net = bf.NetDef(op=[bf.OpDef(type="CreateDB", output=["db"], arg=opening)])
     net.op.add(type="TensorProtosDBInput", input=["db"], output=["x", "y"], arg=[encode_argument("batch_size", BATCH)])
-    return time(net, {}, {}, "", seconds) * count / BATCH
+    return time(net, {}, {}, seconds) * count / BATCH
 
 
 def dali(count: int, reader: str, *rest: Any, **arguments: Any) -> float:

@@ -30,11 +30,11 @@ class Case:
     arguments: dict[str, Any] = field(default_factory=dict)
     outputs: str = "y"  # the inputs are x0, x1 and so on
     learns: int = 1  # how many inputs get gradients; the backward pass has its own row
-    fetched: bool = False  # its result may be a view, which costs nothing until it is read
+    gives_views: bool = False  # in PyTorch, whose results are then made contiguous, as those of the others are
 
 
 def _case(name: str, inputs: Sequence[Any], torch: Callable[..., Any] | None = None, **arguments: Any) -> Case:
-    own = {key: arguments.pop(key) for key in ("outputs", "learns", "fetched") if key in arguments}
+    own = {key: arguments.pop(key) for key in ("outputs", "learns", "gives_views") if key in arguments}
     return Case(name, inputs, torch, arguments, **own)
 
 
@@ -164,8 +164,8 @@ def _batch_norm(t: Any, x: Any, scale: Any, bias: Any, mean: Any, var: Any) -> A
 
 def _reductions(s: Sizes) -> Iterator[Case]:
     m, x, narrow = (s.rows, s.columns), (s.batch, s.channels, s.side, s.side), (s.rows * s.columns // 3, 3)
-    yield _case("ReduceSum", [x], _torch("sum", (0, 2), True), axes=[0, 2], fetched=True)
-    yield _case("ReduceMean", [x], _torch("mean", (2, 3), True), axes=[2, 3], fetched=True)
+    yield _case("ReduceSum", [x], _torch("sum", (0, 2), True), axes=[0, 2], gives_views=True)
+    yield _case("ReduceMean", [x], _torch("mean", (2, 3), True), axes=[2, 3], gives_views=True)
     yield _case("ReduceMax", [m], _torch("amax", 1, True), axes=[1])
     yield _case("ReduceMax narrow", [narrow], _torch("amax", 1, True), axes=[1], learns=0)
     yield _case("ReduceFrontSum", [m], _torch("sum", 0), learns=0)
@@ -180,15 +180,15 @@ def _reductions(s: Sizes) -> Iterator[Case]:
 
 def _moves(s: Sizes) -> Iterator[Case]:
     m, x, narrow = (s.rows, s.columns), (s.batch, s.channels, s.side, s.side), (s.rows * s.columns // 8, 2)
-    yield _case("Concat", [x, x], lambda t, *parts: t.cat(parts, 1), outputs="y sizes", fetched=True, learns=2)
+    yield _case("Concat", [x, x], lambda t, *parts: t.cat(parts, 1), outputs="y sizes", gives_views=True, learns=2)
     yield _case("Concat narrow", [narrow] * 4, lambda t, *parts: t.cat(parts, 1), outputs="y sizes", learns=0)
-    yield _case("Slice", [m], starts=[0, 3], ends=[-1, -3], fetched=True)
+    yield _case("Slice", [m], starts=[0, 3], ends=[-1, -3], gives_views=True)
     yield _case("Tile", [(s.rows, 5)], lambda t, x: x.repeat(1, s.side), tiles=s.side, axis=1)
-    yield _case("Transpose", [m], fetched=True, learns=0)
-    yield _case("NHWC2NCHW", [(s.batch * 9, s.side, s.side, 3)], fetched=True, learns=0)
-    yield _case("NCHW2NHWC", [x], fetched=True, learns=0)
+    yield _case("Transpose", [m], gives_views=True, learns=0)
+    yield _case("NHWC2NCHW", [(s.batch * 9, s.side, s.side, 3)], gives_views=True, learns=0)
+    yield _case("NCHW2NHWC", [x], gives_views=True, learns=0)
     yield _case("ChannelShuffle", [x], _torch("channel_shuffle", 2), group=2, kernel=1)
-    yield _case("ConstantFill", [m], _torch("full_like", 2.0), value=2.0, fetched=True, learns=0)
+    yield _case("ConstantFill", [m], _torch("full_like", 2.0), value=2.0, gives_views=True, learns=0)
 
 
 def _sparse(s: Sizes) -> Iterator[Case]:

@@ -47,14 +47,13 @@ def measure(size: str, settings: Settings, wanted: Callable[[str], Any] = bool) 
         for case in (case for case in cases(SIZES[size]) if wanted(case.name)):
             inputs = [x if isinstance(x, np.ndarray) else _drawn(pool[997 * i :], x) for i, x in enumerate(case.inputs)]
             for what, net, feeds, results in _nets(case, inputs, pool):
-                fetched = next(iter(results)) if case.fetched else ""
                 checked = {} if case.name in _RANDOM else results
                 peers = {
-                    "Caffe2": partial(caffe2, net, feeds, checked, fetched, seconds),
+                    "Caffe2": partial(caffe2, net, feeds, checked, seconds),
                     "PyTorch": partial(_torch, case, inputs, feeds.get("dy"), checked, seconds),
                 }
                 is_eager = what == case.name and feeds.keys().isdisjoint(net.op[0].output)
-                ours = _eager(case, inputs, seconds) if is_eager else _ours(net, feeds, fetched, seconds)
+                ours = _eager(case, inputs, seconds) if is_eager else _ours(net, feeds, seconds)
                 yield beside("op", f"{what}, {size}", ours, times := times_of(peers))
                 eager_ratios += [times["PyTorch"] / ours] if is_eager and "PyTorch" in times else []
                 ratios += [(min(times.values()) / ours, what)] if times else []
@@ -116,9 +115,9 @@ def _eager(case: Case, inputs: list[Array], seconds: float) -> float:
     return cpu_seconds(partial(getattr(bf.ops, case.name.split()[0])(**case.arguments), *inputs), seconds)
 
 
-def _ours(net: bf.NetDef, feeds: dict[str, Array], fetched: str, seconds: float) -> float:
+def _ours(net: bf.NetDef, feeds: dict[str, Array], seconds: float) -> float:
     with _fed(feeds) as workspace:
-        return cpu_seconds(lambda: (workspace.run(net), fetched and workspace.fetch(fetched)), seconds)
+        return cpu_seconds(partial(workspace.run, net), seconds)
 
 
 def _torch(case: Case, inputs: list[Array], dy: Array | None, results: dict[str, Array], seconds: float) -> float:
@@ -135,7 +134,9 @@ def _torch(case: Case, inputs: list[Array], dy: Array | None, results: dict[str,
     for want, got in zip(results.values(), [run()] if dy is None else run(), strict=False):
         if not np.allclose(got, want, 1e-3, 1e-3 * np.abs(want).max()):
             raise WrongResult(f"{case.name} differs from PyTorch's")
-    return cpu_seconds((lambda: (run() if dy is None else run()[0]).numpy().copy()) if case.fetched else run, seconds)
+    if case.gives_views:
+        return cpu_seconds(lambda: [result.contiguous() for result in ([run()] if dy is None else run())], seconds)
+    return cpu_seconds(run, seconds)
 
 
 @contextlib.contextmanager
@@ -147,12 +148,12 @@ def caffe2_timer(settings: Settings) -> Iterator[Callable[..., float]]:
             subprocess.Popen([settings.caffe2_python, "-I", script, "operators", path], **_PIPES)
         )
 
-        def time(net: bf.NetDef, feeds: Any, results: Any, fetched: str, seconds: float) -> float:
+        def time(net: bf.NetDef, feeds: Any, results: Any, seconds: float) -> float:
             if not peer:
                 raise Skip("Caffe2 is not installed")
             arrays = {f"in/{k}": v for k, v in feeds.items()} | {f"out/{k}": v for k, v in results.items()}
             np.savez(path, net=np.frombuffer(net.SerializeToString(), np.uint8), **arrays)
-            print(seconds, fetched, file=peer.stdin, flush=True)
+            print(seconds, file=peer.stdin, flush=True)
             answer = peer.stdout.readline().strip()
             if answer == "wrong":
                 raise WrongResult(f"{net.op[0].type} differs from Caffe2's")

@@ -91,7 +91,7 @@ def net(path: str, way: str, threads: int, seconds: float) -> float:
     return 1000 * median_seconds(partial(workspace.C.run_net, model.name, 1, False), seconds)
 
 
-def operator(path: str, seconds: str, fetched: str = "") -> object:
+def operator(path: str, seconds: str) -> object:
     """Returns the CPU seconds of one run of the net at `path`, or the reason why it could not run."""
     case = dict(np.load(path))
     model = caffe2_pb2.NetDef.FromString(case["net"].tobytes())
@@ -114,15 +114,13 @@ def operator(path: str, seconds: str, fetched: str = "") -> object:
         for _ in range(1 + calls // 4):  # reading the clock takes longer than a small net
             workspace.C.run_net("timed", 1, False)
             calls += 1
-            if fetched:
-                workspace.C.fetch_blob(fetched)
     return (time.process_time() - start) / calls
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "operators":
         for line in sys.stdin:
-            print(operator(sys.argv[2], *line.split()), flush=True)
+            print(operator(sys.argv[2], line), flush=True)
     elif sys.argv[1] == "net":
         print(net(sys.argv[2], sys.argv[3], int(sys.argv[4]), float(sys.argv[5])), flush=True)
     else:
