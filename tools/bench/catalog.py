@@ -29,6 +29,7 @@ BENCHMARKS = {
     "n5": "nets.gpu_nets",
     "n6": "nets.gpu_nets",
     "n7": "nets.training",
+    "n11": "nets.gpu_nets",
     "decoders": "loading.decoders",
     "transfers": "loading.transfers",
     "resnet": "nets.gpu_nets",

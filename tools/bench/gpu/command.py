@@ -30,6 +30,7 @@ LIMITS = {
     "n7": 50,
     "decoders": 60,
     "transfers": 70,
+    "n11": 200,
     "resnet": 150,
 }
 _ONLY_BY_NAME = ("resnet",)

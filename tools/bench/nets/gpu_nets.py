@@ -1,7 +1,9 @@
-"""N5 and N6: ResNet-50 on the GPU in TF32, with its input already there."""
+"""N5, N6 and N11: models on the GPU, with their input already there."""
 
 import contextlib
+import itertools
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -18,36 +20,42 @@ from blobflow.runtime.op.tuning import Precision
 from blobflow.tools.bench import gpu_access
 from blobflow.tools.bench.gpu_access import cuda_torch, require_gpu, torch_graph, wait_for_results
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, at_most, attempt, isolated, rate
-from blobflow.tools.bench.nets.architectures import INPUT, OUTPUTS, RESNET50_STAGES, SAMPLE, Stages, images, resnet50
+from blobflow.tools.bench.nets import architectures, torch_architectures
+from blobflow.tools.bench.nets.architectures import INPUT, MOBILENET_STAGES, OUTPUTS, RESNET50_STAGES, SAMPLE
 
 EAGER, CAPTURED, COMPILED = "eager", "captured by hand", "torch.compile"
 _CHECKED = 2  # samples whose logits are compared with the CPU's
 _TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "fp16": 1e-2}  # relative to the largest logit
+# For each model: the function that writes it, and the one that builds it in PyTorch from the same sizes.
+_MODELS: dict[str, tuple[Callable[..., Path], Callable[..., Any]]] = {
+    "resnet50": (architectures.resnet50, torch_architectures.resnet50),
+    "mobilenet": (architectures.mobilenet, torch_architectures.mobilenet),
+    "encoder": (architectures.encoder, torch_architectures.encoder),
+}
 
 
 @dataclass(frozen=True)
 class _Case:
-    """A model and a batch size, with the logits that the CPU gives for the first samples."""
+    """A model and an input shape, with the logits that the CPU gives for the first samples."""
 
     target: str
     folder: Path
-    stages: Stages
-    batch: int
-    side: int  # of the images
+    torch_network: Callable[[], Any]
+    shape: tuple[int, ...]
     want: Array
     calls: int  # between waits for the GPU
     seconds: float
 
 
 def n5(settings: Settings) -> Iterator[Figure]:
-    case = _case("N5", settings, 1)
+    case = _resnet_case("N5", settings, 1)
     ours, ready = _our_figures(case, "tf32")
     yield from (ours, *ready)
     yield from _beside_pytorch(case, ours, CAPTURED, 2)
 
 
 def n6(settings: Settings) -> Iterator[Figure]:
-    case = _case("N6", settings, settings.sized(64, 2))
+    case = _resnet_case("N6", settings, settings.sized(64, 2))
     ours, ready = _our_figures(case, "tf32")
     yield from (ours, *(at_most("N6", figure.what, figure.value or 0, "s", 3) for figure in ready))
     yield from _beside_pytorch(case, ours, CAPTURED, None)
@@ -58,20 +66,50 @@ def resnet(settings: Settings) -> Iterator[Figure]:
     """N5 and N6 in each precision, beside eager PyTorch in TF32. These figures have no targets."""
     precisions: tuple[Precision, ...] = "float32", "fp16"
     for target, batch in settings.sized({"N5": 1, "N6": 64}, {"N5": 1}).items():
-        case = _case(target, settings, batch)
+        case = _resnet_case(target, settings, batch)
         yield (ours := _our_figures(case, "tf32")[0])
         yield from _beside_pytorch(case, ours, EAGER, None)
         yield from (_our_figures(case, precision)[0] for precision in precisions)
 
 
-def _case(target: str, settings: Settings, batch: int) -> _Case:
-    require_gpu()
-    folder = settings.folder / "resnet50"
+def n11(settings: Settings) -> Iterator[Figure]:
+    """A MobileNetV2 and a transformer encoder at batch 16, beside the faster of PyTorch's two ways."""
+    stages = settings.sized(MOBILENET_STAGES, ((4, 1, 1), (8, 2, 2)))
+    (layers, length, width), side = settings.sized((4, 128, 512), (1, 8, 64)), settings.sized(SAMPLE[-1], 16)
+    batch, ratios = settings.sized(16, 2), list[float | None]()
+    precisions: tuple[Precision, ...] = "fp16", "tf32"
+    cases = [
+        _case("N11", settings, "encoder", (layers, width), (batch, length, width)),
+        _case("N11", settings, "mobilenet", (stages,), (batch, SAMPLE[0], side, side)),
+    ]
+    for case, precision in itertools.product(cases, precisions):
+        what = f"{case.folder.name}, batch {batch}, {precision}"
+        yield (ours := _figures(case, f"Model.run, {what}", _ours, precision)[0])
+        peer = partial(_pytorch, precision=precision)
+        yield from (peers := [_figures(case, f"PyTorch, {way}, {what}", peer, way)[0] for way in (CAPTURED, COMPILED)])
+        yield (ratio := against(ours, peers, None, f"  against the faster, {what}"))
+        ratios.append(ratio.value)
+    if all(ratios):
+        mean = statistics.geometric_mean(filter(None, ratios))
+        yield Figure("N11", "geometric mean against the faster", mean, "x", "at least 1.2x", mean >= 1.2)
+
+
+def _resnet_case(target: str, settings: Settings, batch: int) -> _Case:
     stages, side = settings.sized(RESNET50_STAGES, ((4, 2, 1), (8, 1, 2))), settings.sized(SAMPLE[-1], 16)
+    return _case(target, settings, "resnet50", (stages,), (batch, SAMPLE[0], side, side))
+
+
+def _case(target: str, settings: Settings, name: str, sizes: tuple[Any, ...], shape: tuple[int, ...]) -> _Case:
+    require_gpu()
+    folder, (write, network) = settings.folder / name, _MODELS[name]
     if not (folder / "predict_net.pb").exists():  # the last file to be written
-        resnet50(folder, stages)
-    want = bf.load(folder, "cpu").run({INPUT: images(min(batch, _CHECKED), side)})[OUTPUTS[0]]
-    return _Case(target, folder, stages, batch, side, want, settings.sized(40, 1), settings.seconds)
+        write(folder, *sizes)
+    want = bf.load(folder, "cpu").run({INPUT: _data(shape)[:_CHECKED]})[OUTPUTS[0]]
+    return _Case(target, folder, partial(network, *sizes), shape, want, settings.sized(40, 1), settings.seconds)
+
+
+def _data(shape: tuple[int, ...]) -> Array:
+    return np.random.default_rng(1).standard_normal(shape, np.float32)
 
 
 def _figures(case: _Case, what: str, contender: Callable[..., tuple[float, float]], way: str) -> list[Figure]:
@@ -87,7 +125,7 @@ def _figures(case: _Case, what: str, contender: Callable[..., tuple[float, float
 
 
 def _our_figures(case: _Case, precision: Precision) -> tuple[Figure, list[Figure]]:
-    ours, *ready = _figures(case, f"Model.run, batch {case.batch}, {precision}", _ours, precision)
+    ours, *ready = _figures(case, f"Model.run, batch {case.shape[0]}, {precision}", _ours, precision)
     return ours, ready
 
 
@@ -108,56 +146,27 @@ def _ours(case: _Case, precision: Precision) -> tuple[float, float]:
     with contextlib.suppress(ImportError):
         import cudnn  # noqa: F401
     model, gpu = bf.load(case.folder, "gpu", precision=precision), require_gpu()
-    feeds = {INPUT: gpu.upload(images(case.batch, case.side))}
+    feeds = {INPUT: gpu.upload(_data(case.shape))}
     gpu.synchronize()
     return _measured(case, lambda: lambda: model.run(feeds)[OUTPUTS[0]], wait_for_results, precision)
 
 
-def _pytorch(case: _Case, way: str) -> tuple[float, float]:
+def _pytorch(case: _Case, way: str, precision: Precision = "tf32") -> tuple[float, float]:
     _with_cold_caches(case.folder)
     torch, device = cuda_torch(), gpu_access.TORCH_DEVICE
     torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
     torch.set_grad_enabled(False)
-    network = _torch_resnet(case).eval().to(device, memory_format=torch.channels_last)
-    x = torch.from_numpy(images(case.batch, case.side)).to(device).contiguous(memory_format=torch.channels_last)
+    dtype = torch.float16 if precision == "fp16" else torch.float32
+    memory_format = torch.channels_last if len(case.shape) == 4 else torch.preserve_format
+    network = torch_architectures.with_weights(case.torch_network(), case.folder).eval()
+    network = network.to(device, dtype, memory_format=memory_format)
+    x = torch.from_numpy(_data(case.shape)).to(device, dtype, memory_format=memory_format)
 
     def start() -> Callable[[], Any]:
         call = partial(torch.compile(network, mode="reduce-overhead") if way == COMPILED else network, x)
         return torch_graph(call) if way == CAPTURED else call
 
-    return _measured(case, start, torch.cuda.synchronize, "tf32")
-
-
-def _torch_resnet(case: _Case) -> Any:
-    """Builds torchvision's layers with the case's weights, which are stored in the same order. It returns logits."""
-    import torch
-    from torch import nn
-
-    def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[Any]:
-        return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)]
-
-    class Bottleneck(nn.Module):  # type: ignore[misc]
-        def __init__(self, inputs: int, width: int, stride: int, projects: bool) -> None:
-            super().__init__()
-            narrow = *conv(inputs, width, 1), nn.ReLU(True), *conv(width, width, 3, stride), nn.ReLU(True)
-            self.residual = nn.Sequential(*narrow, *conv(width, 4 * width, 1))
-            self.shortcut = nn.Sequential(*conv(inputs, 4 * width, 1, stride)) if projects else nn.Identity()
-
-        def forward(self, x: Any) -> Any:
-            return self.residual(x).add_(self.shortcut(x)).relu_()
-
-    layers, channels = [*conv(SAMPLE[0], 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
-    for width, blocks, stride in case.stages:
-        for block in range(blocks):
-            layers.append(Bottleneck(channels, width, 1 if block else stride, projects=not block))
-            channels = 4 * width
-    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))
-    model = bf.load(case.folder, "cpu")
-    ours = (model.params[name] for name in model.net.external_input if name != INPUT)
-    theirs = (tensor for tensor in network.state_dict().values() if tensor.ndim)
-    for tensor, array in zip(theirs, ours, strict=True):
-        tensor.copy_(torch.tensor(array))
-    return network
+    return _measured(case, start, torch.cuda.synchronize, precision)
 
 
 def _measured(
