@@ -4,6 +4,7 @@ After adding, renaming or moving an operator, run `python -m blobflow.tools.oper
 """
 
 import importlib
+from typing import Any
 
 from blobflow.operators.index import OPERATORS
 from blobflow.runtime.op import registry, tuning
@@ -27,8 +28,15 @@ def _gpu_kernel(op: Operator, request: tuning.KernelRequest) -> tuning.Kernel | 
     return choose(op, request)
 
 
+def _gpu_subgraph_kernel(subgraph: Any, request: tuning.KernelRequest) -> tuning.Kernel | None:
+    from blobflow.operators.kernels.gpu.selection import choose_for_subgraph
+
+    return choose_for_subgraph(subgraph, request)
+
+
 def install() -> None:
     """Tells the runtime, which lies below, where the operators and their kernels are. Each loads on first use."""
     registry.loaders.append(load)
     registry.cpu_kernel_loaders.append(_load_cpu_kernels)
     tuning.choosers.append(_gpu_kernel)
+    tuning.subgraph_choosers.append(_gpu_subgraph_kernel)

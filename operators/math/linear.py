@@ -102,9 +102,12 @@ class FCGradient(Gradient[FC]):
 
 class MatrixProduct(Caffe2Operator):
     outputs = (Port("Y", like="A"),)
-    allocates = True
+    allocates = fusable = True
     trans_a: bool = arg(default=False, doc="Transpose A's matrices first.")
     trans_b: bool = arg(default=False, doc="Transpose B's matrices first.")
+
+    def channel_of(self, y: Spec) -> int:
+        return len(y.shape) - 1
 
     def outer_dims(self, a: Shape, b: Shape) -> tuple[Shape, Shape]:
         """Checks the inner dimensions of a product, and returns the outer one of each operand, or () for a vector."""

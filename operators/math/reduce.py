@@ -34,6 +34,7 @@ class Reduction(Caffe2Operator):
 
 
 class OverAxes(Reduction):
+    fusable = True
     ignored = ("allow_broadcast_fastpath",)
     axes: tuple[int, ...] = arg(default=(), doc="The axes to reduce. By default, all.")
     keepdims: bool = arg(default=True, doc="Keep the reduced axes, with size 1.")

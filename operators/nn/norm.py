@@ -114,7 +114,7 @@ class LayerNorm(Caffe2Operator):
         Port("bias", like="X", optional=True),
     )
     outputs = (Port("Y", like="X"), Port("mean", like="X", optional=True), Port("std", like="X", optional=True))
-    allocates = True
+    allocates = fusable = True
     axis: int = arg(default=1, doc="First dimension of those that are normalised together.")
     epsilon: float = arg(default=1e-5, ge=0, doc="Added to the variance.")
     elementwise_affine: bool = arg(default=False, doc="Apply scale and bias, which have a value per feature.")

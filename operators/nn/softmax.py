@@ -31,7 +31,7 @@ class Softmax(Caffe2Operator):
 
     inputs = (Port("X", FLOATS, rank=1, or_more=True),)
     outputs = (Port("Y", like="X"),)
-    allocates = True
+    allocates = fusable = True
     axis: int = arg(default=1, doc="First dimension of those that are normalised together.")
 
     def infer(self, x: Spec) -> Spec:

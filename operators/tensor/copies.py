@@ -20,7 +20,7 @@ class Copy(Caffe2Operator):
 
     inputs = (Port("X", ragged=True),)
     outputs = (Port("Y", like="X"),)
-    rearranges = True
+    rearranges = fusable = True
 
     def infer(self, x: Spec) -> Spec:
         return x

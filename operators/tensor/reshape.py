@@ -21,7 +21,7 @@ from blobflow.runtime.op.registry import register
 class Reshaping(Caffe2Operator):
     inputs: ClassVar[tuple[Port, ...]] = (Port("X"),)
     outputs: ClassVar[tuple[Port, ...]] = (Port("Y", like="X"),)
-    rearranges = True
+    rearranges = fusable = True
 
     def gradient(self, g: Backward) -> Gradients:
         return g.add("ResizeLike", g.dy, g.x)

@@ -6,11 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import CPU, Device, get_device
+from blobflow.runtime.devices.storage import converted
 from blobflow.runtime.execute.steps import Env, Runnable, Step, explained
 from blobflow.runtime.execute.weight_cache import WeightCache
 from blobflow.runtime.ir.values import Array
@@ -84,11 +83,11 @@ class KernelStep(FunctionStep):
         assert call.kernel is not None
         self._kernel = kernel = call.kernel
         inputs = list(call.inputs)
-        self._residual = _input_getter(block, inputs.pop(), kernel.takes) if call.residual else None
+        self._residual = _input_getter(block, inputs.pop(), kernel.takes, self.device) if call.residual else None
         self._prepared = inputs.pop() if call.prepared else None
         positions = [i for i in range(len(inputs) + len(kernel.weights)) if i not in kernel.weights]
         self._inputs = [
-            _input_getter(block, value, kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN)
+            _input_getter(block, value, kernel.takes if kernel.is_formed(i) else PLAIN, self.device)
             for i, value in zip(positions, inputs, strict=True)
         ]
         self._outputs = [_output_getter(block, value, self.device.xp.empty) for value in call.outputs]
@@ -113,14 +112,15 @@ def _memory_axes(block: Block, value: int, memory_format: MemoryFormat) -> tuple
     return memory_shape(range(rank), memory_format) if memory_format.channels_last and rank > 2 else None
 
 
-def _input_getter(block: Block, value: int, memory_format: MemoryFormat) -> Callable[[Env], Array]:
+def _input_getter(block: Block, value: int, memory_format: MemoryFormat, device: Device) -> Callable[[Env], Array]:
     """Returns a function that gets `value` from an environment as a contiguous array in `memory_format`."""
-    axes, half = _memory_axes(block, value, memory_format), memory_format.half
+    axes, storage = _memory_axes(block, value, memory_format), memory_format.storage
+    is_narrow, dtype = memory_format.is_narrow, storage.dtype
 
     def read(env: Env) -> Array:
         array: Array = env[value].transpose(axes) if axes else env[value]
-        if half and array.dtype != np.float16:
-            return array.astype(np.float16, order="C")
+        if is_narrow and array.dtype != dtype:
+            return converted(device, array, storage)
         return array if array.flags.c_contiguous else array.copy(order="C")
 
     return read

@@ -44,6 +44,9 @@ PRIMITIVES = {
     "where": Primitive("{1} if {0} else {2}", "{0} ? {1} : {2}"),
     "cast": Primitive("{0}", "{0}"),
 }
+# Math libraries round these differently, so a kernel that fuses one may differ from NumPy or CuPy in the last bits.
+INEXACT = {name: Primitive(f"np.{name}({{0}})", f"{name}({{0}})") for name in ("exp", "expm1", "log", "log1p", "tanh")}
+ALL_PRIMITIVES = PRIMITIVES | INEXACT
 
 
 class Instruction(NamedTuple):
@@ -53,7 +56,7 @@ class Instruction(NamedTuple):
 
     @property
     def primitive(self) -> Primitive:
-        return PRIMITIVES[self.name]
+        return ALL_PRIMITIVES[self.name]
 
     @property
     def wraps(self) -> bool:
@@ -116,6 +119,16 @@ class Tracer:
             return self.operand(np.array(value, dtype), dtype).step
         except OverflowError:  # NumPy compares an array with an integer that its dtype cannot hold
             raise Untraceable from None
+
+
+class InexactTracer(Tracer):
+    """Also takes the inexact primitives."""
+
+    primitives = ALL_PRIMITIVES
+
+    @property
+    def is_exact(self) -> bool:
+        return not any(step.name in INEXACT for step in self.steps)
 
 
 class Term(NDArrayOperatorsMixin):

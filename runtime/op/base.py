@@ -122,6 +122,7 @@ class Operator(_Frozen):
     default_device: ClassVar[str] = "cpu"  # where it runs if neither the user nor the net says
     allocates: ClassVar[bool] = False  # its outputs never share memory with an input or with each other
     rearranges: ClassVar[bool] = False  # only moves elements about, so it can carry dimensions' names as values
+    fusable: ClassVar[bool] = False  # `run` is ufuncs, views and reductions, which a GPU may fuse with its neighbours'
     spares_last: ClassVar[bool] = False  # without its last output it does less, and gives the others as they were
     makes_handle: ClassVar[bool] = False  # kept across runs if this net takes batches from it
     # Asks `context.rows(self)` which records the rows of its first input are; with no input, those of the net's Read.
@@ -225,6 +226,8 @@ class Part:
 
 class Elementwise(Operator):
     """One expression of NumPy ufuncs, from which the plain kernel and the fused CPU and CUDA kernels derive."""
+
+    fusable = True
 
     if TYPE_CHECKING:
         expression: ClassVar[Callable[..., Any]]

@@ -1,17 +1,31 @@
 """The interface of the GPU's tuned kernels: second, faster forms of operators, which are tested against the first."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from blobflow.runtime.devices import Device
+from blobflow.runtime.devices import Device, Gpu
+from blobflow.runtime.devices.storage import Storage
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 
 Precision: TypeAlias = Literal["float32", "tf32", "fp16", "bf16"]
+
+_AMPERE = 80  # the first compute capability with bfloat16 products
+
+
+def precision_on(device: Device, precision: Precision) -> Precision:
+    """Returns the precision in which a GPU computes when it is asked for this one."""
+    has_bfloat16 = isinstance(device, Gpu) and device.compute_capability >= _AMPERE
+    return "float32" if precision == "bf16" and not has_bfloat16 else precision
+
+
+def storage_for(precision: Precision) -> Storage:
+    """Returns the storage type of the operands and results of products."""
+    return {"fp16": Storage.FLOAT16, "bf16": Storage.BFLOAT16}.get(precision, Storage.FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -19,7 +33,11 @@ class MemoryFormat:
     """How a tensor lies in memory. Its shape and dtype, as the net sees them, stay what they are."""
 
     channels_last: bool = False  # axis 1 is the innermost
-    half: bool = False  # float32 held as float16
+    storage: Storage = Storage.FLOAT32  # in which a float32 tensor is held
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.storage is not Storage.FLOAT32
 
 
 PLAIN = MemoryFormat()
@@ -48,6 +66,7 @@ class KernelRequest:
     # from the plain one's in the last bits must not depend on it: a resumed job's first run must equal a later one.
     hot: bool
     epilogue: Epilogue = Epilogue()  # only for an operator that defines `channel_of(output: Spec) -> int`
+    invariant: Collection[int] = ()  # the positions of the inputs that may be the same objects at the next run
 
 
 class Declined(Exception):
@@ -60,10 +79,14 @@ class Kernel(ABC):
     takes: MemoryFormat = PLAIN  # for the inputs in `formed`, and the residual. Others are plain
     gives: MemoryFormat = PLAIN
     formed: Sequence[int] | None = (0,)  # None: all
+    widens = False  # it reads the inputs in `formed` in whichever storage type they have
     plain_outputs: Sequence[int] = ()  # those that stay channels first, such as a filter's gradient
     weights: Sequence[int] = ()  # inputs that only `prepare` reads
     # Kernels for different shapes of one operator share what was prepared, if this is equal.
     prepared_as: Hashable = None
+
+    def is_formed(self, position: int) -> bool:
+        return self.formed is None or position in self.formed
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         """New arrays for `run`, such as packed weights. Called again only when its arguments are other objects."""
@@ -78,6 +101,8 @@ class Kernel(ABC):
 
 # Each returns a kernel for an operator, or None. `Operator.tuned` asks them.
 choosers: list[Callable[[Any, KernelRequest], Kernel | None]] = []
+# The same for a `Subgraph` of compile/rewrites/subgraphs.py.
+subgraph_choosers: list[Callable[[Any, KernelRequest], Kernel | None]] = []
 
 
 def in_net_order(array: Array, form: MemoryFormat) -> Array:

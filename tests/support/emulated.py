@@ -16,6 +16,7 @@ from support.simulated import SimulatedArray, SimulatedGpu
 
 _PRELUDE = """
 #include <math.h>
+#include <string.h>
 #define __global__
 #define __device__
 #define __shared__ static
@@ -41,6 +42,7 @@ def _argument(value):
 
 class EmulatedGpu(SimulatedGpu):
     runs_cuda = True
+    compute_capability = 90
 
     def cuda_kernel(self, source, name):
         def launch(grid, block, arguments):
@@ -51,6 +53,34 @@ class EmulatedGpu(SimulatedGpu):
             self.enqueue(self.current, lambda: (function(*converted), held))
 
         return launch
+
+
+def widened(memory):
+    """A host array of any storage type as float32."""
+    return (memory.astype(np.uint32) << 16).view(np.float32) if memory.dtype == np.uint16 else memory.astype(np.float32)
+
+
+def store(memory, values):
+    """Rounds values into a host array of any storage type."""
+    if memory.dtype == np.uint16:
+        bits = np.ascontiguousarray(values, np.float32).view(np.uint32)
+        values = np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    memory[...] = values.reshape(memory.shape)
+
+
+class EmulatedCublas:
+    def __init__(self):
+        self.dtypes = set()  # of the operands and results so far
+
+    def multiply(self, a, b, y, left, right, precision):
+        gpu, (a, b, y) = y._gpu, (x.memory for x in (a, b, y))
+        self.dtypes |= {a.dtype, b.dtype, y.dtype}
+
+        def work():
+            p, q = (widened(x).reshape(*each[:3]) for x, each in ((a, left), (b, right)))
+            store(y, (p.swapaxes(1, 2) if left.transposed else p) @ (q.swapaxes(1, 2) if right.transposed else q))
+
+        gpu.enqueue(gpu.current, work)
 
 
 def emulate(monkeypatch, cublas=None):

@@ -75,7 +75,7 @@ _EVERY = 1000
     "--precision",
     type=click.Choice(get_args(Precision)),
     default="float32",
-    help="On a GPU, tf32 and fp16 are faster and less exact.",
+    help="On a GPU, tf32, fp16 and bf16 are faster and less exact.",
 )
 @click.option(
     "--profile", is_flag=True, help="Report the time of each operator, reader stage and wait, and write a trace."

@@ -1,20 +1,13 @@
-// Precedes every other source here, after these macros: T, the type in memory, and V, how many go in one access.
+// Precedes every other source here, after the storage types and two macros: T, the type in memory, and V, how many
+// go in one access.
 // Arithmetic is in float. Every loop strides over the grid, so each kernel also works as one thread of plain C++.
 
 #ifdef __CUDACC__
-struct Half {  // cuda_fp16.h takes longer to compile than all the kernels do
-  unsigned short bits;
-  Half() = default;
-  __device__ Half(float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); }
-  __device__ operator float() const {
-    float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
-    return x;
-  }
-};
 #define INFINITY __int_as_float(0x7f800000)
+// It is never contracted with a sum, so it rounds alike wherever it is repeated.
+__device__ inline float product(float a, float b) { return __fmul_rn(a, b); }
 #else
-typedef _Float16 Half;
+inline float product(float a, float b) { return a * b; }
 #endif
 
 #define KERNEL extern "C" __global__ void

@@ -23,9 +23,8 @@ class _Concat(Kernel):
 
     def __init__(self, gpu: Gpu, op: Concat, request: KernelRequest) -> None:
         forms, shape = request.forms, request.outputs[0].shape
-        memory_format = (
-            PLAIN if op.stacks else MemoryFormat(any(f.channels_last for f in forms), all(f.half for f in forms))
-        )
+        storage = forms[0].storage if all(form.is_narrow for form in forms) else PLAIN.storage
+        memory_format = PLAIN if op.stacks else MemoryFormat(any(form.channels_last for form in forms), storage)
         self.takes = self.gives = memory_format
         axis = memory_shape(range(len(shape)), memory_format).index(op.along % len(shape))
         rows = math.prod(memory_shape(shape, memory_format)[:axis])

@@ -21,7 +21,7 @@ from blobflow.operators.nn.conv import Conv, ConvTranspose
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat
+from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat, storage_for
 
 
 def choose(op: Conv | ConvTranspose, request: KernelRequest) -> Kernel | None:
@@ -31,7 +31,9 @@ def choose(op: Conv | ConvTranspose, request: KernelRequest) -> Kernel | None:
     y = request.outputs[0].shape
     window, transposed = op.window(op.sizes(x)), isinstance(op, ConvTranspose)
     # Tensor cores need channels-last. In float32, which does not use them, cuDNN is faster channels-first.
-    memory_format = MemoryFormat(request.precision != "float32" and not op.channels_last, request.precision == "fp16")
+    memory_format = MemoryFormat(
+        request.precision != "float32" and not op.channels_last, storage_for(request.precision)
+    )
     channels, filters = (op.channels(y), op.channels(x)) if transposed else (op.channels(x), op.channels(y))
     if not transposed and op.group == channels == filters > 1 and len(window.image) <= 2:
         return _Depthwise(gpu, op, request, memory_format, window)
@@ -103,7 +105,7 @@ class _Cudnn(_Convolution):
         self._padded = problem.channels if pads else 0
         if pads and not request.epilogue.residual:  # the copy that pads X also converts its memory format
             self.takes = MemoryFormat(
-                memory_format.channels_last and request.forms[0].channels_last, request.forms[0].half
+                memory_format.channels_last and request.forms[0].channels_last, request.forms[0].storage
             )
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Execution plans for convolutions and their gradients, from cuDNN's frontend, which is an optional dependency."""
+"""Execution plans for convolutions, their gradients and attention, from cuDNN's optional frontend."""
 
 import functools
 import math
@@ -11,7 +11,8 @@ import numpy as np
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import LEAST_FOR_NEW_LIBRARIES
-from blobflow.runtime.op.tuning import Precision
+from blobflow.runtime.devices.storage import Storage
+from blobflow.runtime.op.tuning import Precision, storage_for
 
 _RELU, _UNBOUNDED = (0, math.inf), (-math.inf, math.inf)
 FUSED_BOUNDS = (_RELU, _UNBOUNDED)
@@ -22,6 +23,7 @@ _NOT_IN_FLOAT32 = ("TENSOR_CORE", "DOWN_CONVERT_INPUTS")
 # Summed over a batch, Winograd's filter gradient is off by more than 1e-5.
 _NOT_IN_FLOAT32_FILTER_GRADIENT = ("WINOGRAD", "WINOGRAD_TILE_4x4")
 _CUDNN_9_11 = 91100
+_TYPES = {Storage.FLOAT32: "FLOAT", Storage.FLOAT16: "HALF", Storage.BFLOAT16: "BFLOAT16"}
 
 
 class Problem(NamedTuple):
@@ -40,6 +42,20 @@ class Problem(NamedTuple):
     residual: bool = False
     bounds: tuple[float, float] = _UNBOUNDED
     to_filters: bool = False  # the weight gradient (wgrad), from the image and the output's gradient
+
+
+class Strided(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+
+
+class Attention(NamedTuple):
+    """The description of one scaled dot-product attention, and the key under which its plan is cached."""
+
+    tensors: tuple[Strided, ...]  # Q, K, V and the output, each as (batch, heads, sequence, features)
+    bias: Strided | None
+    scale: float
+    storage: Storage
 
 
 @functools.cache
@@ -68,10 +84,15 @@ def _barred_notes(problem: Problem) -> tuple[str, ...]:
 
 
 class Plan:
-    def __init__(self, gpu: Gpu, library: tuple[Any, Any], problem: Problem) -> None:
+    """A built cuDNN graph. A subclass describes its operations."""
+
+    def __init__(
+        self, gpu: Gpu, library: tuple[Any, Any], storage: Storage, barred_notes: Sequence[str], compiles: bool
+    ) -> None:
+        """`compiles` allows the engines that are compiled at run time, which takes about a second for each plan."""
         self._gpu, self._xp, (self._cudnn, self._handle) = gpu, gpu.xp, library
-        self._problem, cudnn = problem, self._cudnn
-        self._type = cudnn.data_type.HALF if problem.precision == "fp16" else cudnn.data_type.FLOAT
+        cudnn = self._cudnn
+        self._type = getattr(cudnn.data_type, _TYPES[storage])
         self._graph = graph = cudnn.pygraph(
             handle=self._handle,
             io_data_type=self._type,
@@ -82,15 +103,16 @@ class Plan:
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
-        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in _barred_notes(problem)])
-        graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])  # about a second for each plan
+        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred_notes])
+        if not compiles:
+            graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
         graph.deselect_workspace_greater_than(_MAX_WORKSPACE)
         graph.check_support()
         graph.build_plans()
         self._uids, self._workspace = [tensor.get_uid() for tensor in tensors], graph.get_workspace_size()
 
     def run(self, arrays: Sequence[Any]) -> None:
-        """Takes X, the filters, the residual and the bias if the plan has them, and Y, with axes in memory order."""
+        """Takes an array for each tensor that `_describe` returns, with its axes in memory order."""
         workspace = self._xp.empty(self._workspace, np.uint8) if self._workspace else None
         addresses = {uid: array.data.ptr for uid, array in zip(self._uids, arrays, strict=True)}
         with self._gpu.exclusive:
@@ -98,6 +120,37 @@ class Plan:
             self._graph.execute(addresses, 0 if workspace is None else workspace.data.ptr, handle=self._handle)
 
     def _describe(self) -> list[Any]:
+        raise NotImplementedError
+
+
+class _AttentionPlan(Plan):
+    def __init__(self, gpu: Gpu, library: tuple[Any, Any], problem: Attention) -> None:
+        self._problem = problem
+        super().__init__(gpu, library, problem.storage, ("NONDETERMINISTIC",), compiles=True)
+
+    def _describe(self) -> list[Any]:
+        """Returns Q, K, V, the bias if there is one, and the output."""
+        (*operands, result), bias = self._problem.tensors, self._problem.bias
+        inputs = [
+            self._graph.tensor(dim=list(x.shape), stride=list(x.strides), data_type=self._type)
+            for x in (*operands, bias)
+            if x
+        ]
+        q, k, v = inputs[:3]
+        y, _ = self._graph.sdpa(
+            q=q, k=k, v=v, generate_stats=False, attn_scale=self._problem.scale, bias=inputs[3] if bias else None
+        )
+        y.set_output(True).set_data_type(self._type).set_dim(list(result.shape)).set_stride(list(result.strides))
+        return [*inputs, y]
+
+
+class _ConvolutionPlan(Plan):
+    def __init__(self, gpu: Gpu, library: tuple[Any, Any], problem: Problem) -> None:
+        self._problem = problem
+        super().__init__(gpu, library, storage_for(problem.precision), _barred_notes(problem), compiles=False)
+
+    def _describe(self) -> list[Any]:
+        """Returns X, the filters, the residual and the bias if the plan has them, and Y."""
         graph, problem, window = self._graph, self._problem, self._problem.window
         extra = max(0, 2 - len(window.image))  # cuDNN has no convolution of one dimension
 
@@ -143,11 +196,13 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan_for(gpu: Gpu, problem: Problem) -> Plan | None:
+def plan_for(gpu: Gpu, problem: Problem | Attention) -> Plan | None:
     with gpu.computing(), gpu.exclusive:
         if (library := _library(gpu)) is None:
             return None
         try:
-            return Plan(gpu, library, problem)
+            if isinstance(problem, Attention):
+                return _AttentionPlan(gpu, library, problem)
+            return _ConvolutionPlan(gpu, library, problem)
         except (library[0].cudnnGraphNotSupportedError, RuntimeError, ValueError):
             return None

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,13 +12,13 @@ from blobflow.operators.base import elements
 from blobflow.operators.nn.channels import Ordered
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu
+from blobflow.runtime.devices.storage import STORAGE_TYPES, Storage
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, KernelRequest, MemoryFormat
 
 ALIGNMENT = 16  # bytes, of the widest access
 _THREADS, _MAX_THREADS, _MAX_BLOCKS = 256, 1024, 1 << 20
 _MAX_ELEMENTS = 1 << 30  # the kernels count in 32 bits
-_TYPES = {2: "Half", 4: "float"}
 
 
 def gpu_for(request: KernelRequest) -> Gpu | None:
@@ -33,7 +33,7 @@ def gpu_for(request: KernelRequest) -> Gpu | None:
 def input_format(op: Ordered, request: KernelRequest) -> MemoryFormat:
     """Returns X's own memory format, for a kernel that is as fast in any. An NHWC operator needs no permutation."""
     memory_format = request.forms[0]
-    return MemoryFormat(memory_format.channels_last and not op.channels_last, memory_format.half)
+    return MemoryFormat(memory_format.channels_last and not op.channels_last, memory_format.storage)
 
 
 def has_channels_last(op: Ordered, memory_format: MemoryFormat) -> bool:
@@ -61,7 +61,7 @@ def window_arguments(window: Window) -> tuple[int, ...]:
 
 def lanes(memory_format: MemoryFormat, *counts: int) -> int:
     """Returns the elements per vector access: the widest that divides all `counts`, or else 1."""
-    widest = ALIGNMENT // (2 if memory_format.half else 4)
+    widest = ALIGNMENT // memory_format.storage.dtype.itemsize
     return widest if math.gcd(*counts) % widest == 0 else 1
 
 
@@ -71,19 +71,34 @@ def aligned(array: Any) -> Any:
 
 
 @functools.cache
-def source(file: str, itemsize: int, lanes: int) -> str:
-    texts = [Path(__file__).with_name(name).read_text() for name in ("common.cu", f"{file}.cu")]
-    return "\n".join([f"#define T {_TYPES[itemsize]}", f"#define V {lanes}", *texts])
+def _text(file: str) -> str:
+    return Path(__file__).with_name(f"{file}.cu").read_text()
+
+
+def with_prelude(text: str, storage: Storage = Storage.FLOAT32, lanes: int = 1) -> str:
+    return "\n".join([STORAGE_TYPES, f"#define T {storage.c_type}", f"#define V {lanes}", _text("common"), text])
+
+
+@functools.cache
+def source(file: str, storage: Storage, lanes: int) -> str:
+    return with_prelude(_text(file), storage, lanes)
 
 
 class Launcher:
-    """One CUDA kernel, compiled for a dtype and a vector width.
+    """One CUDA kernel, compiled for a storage type and a vector width.
 
     Python numbers are passed in 32 bits, and None as a null pointer.
     """
 
     def __init__(self, gpu: Gpu, file: str, name: str, memory_format: MemoryFormat = PLAIN, lanes: int = 1) -> None:
-        self._kernel, self.lanes = gpu.cuda_kernel(source(file, 2 if memory_format.half else 4, lanes), name), lanes
+        self._kernel, self.lanes = gpu.cuda_kernel(source(file, memory_format.storage, lanes), name), lanes
+
+    @classmethod
+    def generated(cls, gpu: Gpu, text: str, name: str) -> Self:
+        """Returns the launcher of a kernel whose source is in no file."""
+        launcher = object.__new__(cls)
+        launcher._kernel, launcher.lanes = gpu.cuda_kernel(text, name), 1
+        return launcher
 
     def each(self, threads: int, *arguments: Array | float | None) -> None:
         """Launches a grid-stride kernel over `threads` elements."""

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.base import elements
 from blobflow.operators.kernels.gpu.launching import gpu_for
 from blobflow.operators.kernels.gpu.weights import EpiloguePass, folded_bias, repacked
 from blobflow.operators.math.linear import FC, BatchMatMul, MatMul
 from blobflow.runtime.devices import Gpu
+from blobflow.runtime.devices.storage import Storage
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat, Precision
+from blobflow.runtime.op.tuning import Epilogue, Kernel, KernelRequest, MemoryFormat, Precision, storage_for
 
-# The values of cudaDataType_t by item size, cublasComputeType_t and cublasGemmAlgo_t.
-_TYPES, _IN_FLOAT32, _IN_TF32, _ANY_ALGORITHM = {4: 0, 2: 2}, 68, 77, -1
+# The values of cudaDataType_t by the dtype of each storage type, cublasComputeType_t and cublasGemmAlgo_t.
+_TYPES = {Storage.FLOAT32.dtype: 0, Storage.FLOAT16.dtype: 2, Storage.BFLOAT16.dtype: 14}
+_IN_FLOAT32, _IN_TF32, _ANY_ALGORITHM = 68, 77, -1
 _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 # The workspace sizes that cuBLAS's guide recommends. Without a workspace, cuBLAS puts an allocation in the graph.
 _WORKSPACE, _WORKSPACE_FROM_HOPPER, _HOPPER = 4 << 20, 32 << 20, 90
@@ -43,7 +44,7 @@ class _Cublas:
         # Since cuBLAS is column-major, it is asked for Y.T = B.T @ A.T.
         rows, depth = (left.columns, left.rows) if left.transposed else (left.rows, left.columns)
         columns = right.rows if right.transposed else right.columns
-        kind, workspace = _TYPES[y.itemsize], self._xp.empty(self._workspace_bytes, np.uint8)
+        kind, workspace = _TYPES[y.dtype], self._xp.empty(self._workspace_bytes, np.uint8)
         operands = [
             argument
             for array, each in ((b, right), (a, left))
@@ -86,16 +87,32 @@ def choose(op: Operator, request: KernelRequest) -> Kernel | None:
     a: Any = request.inputs[0].shape
     b: Any = request.inputs[1].shape
     if isinstance(op, FC):
-        return _FC(gpu, cublas, request, _flattened(a, op.axis, False), _flattened(b, op.axis_w, True))
+        return _Linear(gpu, cublas, request, _flattened(a, op.axis, False), _flattened(b, op.axis_w, True))
     if isinstance(op, MatMul) and len(request.inputs) == 2:
-        return _Gemm(cublas, request, _flattened(a, op.axis_a, op.trans_a), _flattened(b, op.axis_b, op.trans_b))
+        return _product(
+            gpu, cublas, request, _flattened(a, op.axis_a, op.trans_a), _flattened(b, op.axis_b, op.trans_b)
+        )
     if isinstance(op, BatchMatMul) and min(len(a), len(b)) >= 2:
         left = Matrices(math.prod(a[:-2]), a[-2], a[-1], op.trans_a)
         right = Matrices(math.prod(b[:-2]), b[-2], b[-1], op.trans_b)
         y: Any = request.outputs[0].shape
         if {left.batch, right.batch} <= {1, math.prod(y[:-2])}:  # a partly broadcast batch has no single stride
-            return _Gemm(cublas, request, left, right)
+            return _product(gpu, cublas, request, left, right)
     return None
+
+
+def _product(gpu: Gpu, cublas: _Cublas, request: KernelRequest, left: Matrices, right: Matrices) -> Kernel | None:
+    """A product with one invariant matrix is a linear layer. Any other stays in float32, and takes no epilogue."""
+    has_epilogue = request.epilogue != Epilogue()
+    if right.batch == 1 and not left.transposed:  # one tall product is faster than a batch of them
+        left = Matrices(1, left.batch * left.rows, left.columns, False)
+    if (
+        right.batch == 1
+        and 1 in request.invariant
+        and (has_epilogue or storage_for(request.precision) is not Storage.FLOAT32)
+    ):
+        return _Linear(gpu, cublas, request, left, right)
+    return None if has_epilogue else _Gemm(cublas, request, left, right)
 
 
 def _flattened(shape: tuple[int, ...], axis: int, transposed: bool) -> Matrices:
@@ -110,22 +127,25 @@ class _Gemm(Kernel):
         self._multiply(*inputs, *outputs)
 
 
-class _FC(_Gemm):
-    weights = (1, 2)
+class _Linear(_Gemm):
+    """A product with weights in the precision's storage type, and then any bias and epilogue."""
 
     def __init__(self, gpu: Gpu, cublas: _Cublas, request: KernelRequest, x: Matrices, w: Matrices) -> None:
         super().__init__(cublas, request, x, w)
-        self.takes = self.gives = MemoryFormat(half=request.precision == "fp16")
-        self._gpu, self._width = gpu, elements(request.inputs[2])
-        self._epilogue = EpiloguePass(gpu, self.gives, self._width, 1, request.epilogue)
+        self.weights = range(1, len(request.inputs))
+        self.takes = self.gives = MemoryFormat(storage=storage_for(request.precision))
+        self._gpu, self._rows, self._width = gpu, w.rows, w.rows if w.transposed else w.columns
+        is_bare = len(request.inputs) == 2 and request.epilogue == Epilogue()
+        self._epilogue = None if is_bare else EpiloguePass(gpu, self.gives, self._width, 1, request.epilogue)
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Any, ...]:
         w = weights[0]
-        if self.gives.half or not w.flags.c_contiguous:  # otherwise it is not copied, since it may be very large
-            w = repacked(self._gpu, w.reshape(1, self._width, -1), self.gives)
+        if self.gives.is_narrow or not w.flags.c_contiguous:  # otherwise it is not copied, since it may be very large
+            w = repacked(self._gpu, w.reshape(1, self._rows, -1), self.gives)
         return w, scale, folded_bias(self._gpu, weights[1:], scale, shift, self._width, self.gives)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         w, scale, bias = prepared
         self._multiply(inputs[0], w, outputs[0])
-        self._epilogue(outputs[0], scale, bias, residual)
+        if self._epilogue:
+            self._epilogue(outputs[0], scale, bias, residual)

@@ -14,10 +14,11 @@ __device__ inline void relay_from(const In* x, const float* scale, Pack* y, int 
   }
 }
 
-KERNEL relay(const void* __restrict__ x, int is_half, const float* __restrict__ scale, Pack* __restrict__ y, int size,
+// x holds T if `is_narrow`, and otherwise float.
+KERNEL relay(const void* __restrict__ x, int is_narrow, const float* __restrict__ scale, Pack* __restrict__ y, int size,
              int rows, int packs, int columns, int n_stride, int row_stride, int column_stride) {
-  if (is_half) {
-    relay_from((const Half*)x, scale, y, size, rows, packs, columns, n_stride, row_stride, column_stride);
+  if (is_narrow) {
+    relay_from((const T*)x, scale, y, size, rows, packs, columns, n_stride, row_stride, column_stride);
   } else {
     relay_from((const float*)x, scale, y, size, rows, packs, columns, n_stride, row_stride, column_stride);
   }
@@ -42,4 +43,15 @@ KERNEL finish(Pack* __restrict__ y, const float* __restrict__ scale, const T* __
 // Rows of `width` packs go into rows of `whole` packs, from `start` on.
 KERNEL place(const Pack* __restrict__ x, Pack* __restrict__ y, int size, int width, int whole, int start) {
   EACH(i, size) y[i / width * whole + start + i % width] = x[i];
+}
+
+// A bias of (batch, heads, queries, keys) from a mask with any strides. Finite numbers are clamped, and so stay finite.
+KERNEL attention_bias(const float* __restrict__ x, T* __restrict__ y, int size, int heads, int queries, int keys,
+                      int batch_stride, int head_stride, int query_stride, int key_stride, float largest) {
+  EACH(i, size) {
+    const unsigned row = i / keys, plane = row / queries;
+    const float* matrix = x + plane / heads * batch_stride + plane % heads * head_stride;
+    const float value = matrix[row % queries * query_stride + i % keys * key_stride];
+    y[i] = fabsf(value) == INFINITY ? value : clamped(value, -largest, largest);
+  }
 }

@@ -1,5 +1,6 @@
-"""Which module has the tuned GPU kernel of each operator."""
+"""Which module has the tuned GPU kernel of each operator, and of each subgraph."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,9 @@ from blobflow.operators.kernels.gpu import (
     segments_kernels,
     softmax_kernels,
 )
+from blobflow.operators.kernels.gpu.launching import gpu_for
+from blobflow.operators.kernels.gpu.subgraphs.attention_kernels import attention
+from blobflow.operators.kernels.gpu.subgraphs.row_kernels import RowKernel
 from blobflow.operators.math.linear import FC, FCGradient, MatrixProduct
 from blobflow.operators.nn.conv import Convolution, ConvolutionGradient
 from blobflow.operators.nn.local_norm import LRN
@@ -25,8 +29,11 @@ from blobflow.operators.nn.softmax import Softmax
 from blobflow.operators.sparse.segments import LengthsReduction, SparseLengthsReduction
 from blobflow.operators.tensor.joining import Concat
 from blobflow.operators.train.cross_entropy import SoftmaxWithLoss, SoftmaxWithLossGradient
+from blobflow.runtime.compile.rewrites.subgraphs import Subgraph
+from blobflow.runtime.devices.storage import Storage
+from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
+from blobflow.runtime.op.tuning import Kernel, KernelRequest, storage_for
 
 _CHOOSERS: dict[Any, Callable[[Any, KernelRequest], Kernel | None]] = {
     Concat: concat_kernels.choose,
@@ -45,3 +52,14 @@ _CHOOSERS: dict[Any, Callable[[Any, KernelRequest], Kernel | None]] = {
 
 def choose(op: Operator, request: KernelRequest) -> Kernel | None:
     return next((chooser(op, request) for kind, chooser in _CHOOSERS.items() if isinstance(op, kind)), None)
+
+
+def choose_for_subgraph(subgraph: Subgraph, request: KernelRequest) -> Kernel | None:
+    (first, *others), gpu, storage = subgraph.operators, gpu_for(request), storage_for(request.precision)
+    if gpu is None or (not others and isinstance(first, tuple(_CHOOSERS))):  # such an operator has a kernel of its own
+        return None
+    with contextlib.suppress(Untraceable):
+        return RowKernel(gpu, subgraph.result, len(request.inputs))
+    with contextlib.suppress(Untraceable):
+        return None if storage is Storage.FLOAT32 else attention(gpu, subgraph.result, storage)
+    return None

@@ -1,4 +1,4 @@
-"""What convolutions and FC share: repacking weights, and the epilogue where cuDNN or cuBLAS does not fuse it."""
+"""What convolutions and linear layers share: repacking weights, and the epilogue where the library does not fuse it."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def repacked(gpu: Gpu, x: Array, memory_format: MemoryFormat, columns: int = 0, 
     """Returns a contiguous copy of a 3-D view in the format's dtype, zero-padded to `columns`, scaled along axis 0."""
     if min(x.strides) < 0:
         x = x.copy()
-    y: Array = gpu.xp.empty((*x.shape[:2], columns or x.shape[2]), np.float16 if memory_format.half else np.float32)
+    y: Array = gpu.xp.empty((*x.shape[:2], columns or x.shape[2]), memory_format.storage.dtype)
     relay = Launcher(gpu, "maps", "relay", memory_format, lanes(memory_format, y.shape[2]))
     size, strides = y.size // relay.lanes, [stride // x.itemsize for stride in x.strides]
     relay.each(size, x, x.itemsize == 2, scale, y, size, y.shape[1], y.shape[2] // relay.lanes, x.shape[2], *strides)

@@ -10,6 +10,7 @@ from blobflow.runtime.compile.rewrites.decompose import decompose, separate_copi
 from blobflow.runtime.compile.rewrites.elementwise import fuse_elementwise
 from blobflow.runtime.compile.rewrites.kernels import use_kernels
 from blobflow.runtime.compile.rewrites.regions import form_regions
+from blobflow.runtime.compile.rewrites.subgraphs import fuse_subgraphs
 from blobflow.runtime.compile.rewrites.weights import fold_weights
 
 REWRITES = (
@@ -18,6 +19,7 @@ REWRITES = (
     "staging",
     "decompose",
     "kernels",
+    "subgraphs",
     "epilogues",
     "channels_last",
     "elementwise",
@@ -37,6 +39,8 @@ def rewrite(block: Block) -> None:
         split_off_host_work(block)
     separate_copies(block)
     if "kernels" not in block.without:
+        if "subgraphs" not in block.without:
+            fuse_subgraphs(block)
         use_kernels(block)
     drop_unused_functions(block)
     if "elementwise" not in block.without:

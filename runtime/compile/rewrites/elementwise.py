@@ -1,7 +1,10 @@
 """Elementwise fusion on a GPU: compiles a group of consecutive elementwise operators into one CUDA kernel.
 
-The kernel is generated from the operators' traced expressions, and its results are bit-identical to theirs. It views
-the data as a matrix, so that a broadcast operand is a few repeating rows or a single column.
+The kernel is generated from the operators' traced expressions. It views the data as a matrix, so that a broadcast
+operand is a few repeating rows or a single column.
+
+A group of exact primitives gives the operators' own bits, so it is compiled only once the block is hot. A group with
+exp, log or tanh may round differently, so it is compiled from the first run, and a resumed job gives the same bits.
 """
 
 import math
@@ -10,7 +13,7 @@ from typing import Any
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import Device, get_device
-from blobflow.runtime.ir.formula import Formula, Term, Tracer, Untraceable
+from blobflow.runtime.ir.formula import Formula, InexactTracer, Term, Untraceable
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, Kernel, MemoryFormat, memory_shape
 
@@ -33,7 +36,10 @@ class FusedElementwise(Kernel):
 
 
 def fuse_elementwise(block: Block) -> None:
-    if not block.hot:
+    alone = {
+        call: traced[0] for call in block.calls if _fusable(block, call) and (traced := _trace_group(block, [call]))
+    }
+    if not block.hot and all(tracer.is_exact for tracer in alone.values()):
         return
     consumers = block.consumers()
     calls: list[Call] = []
@@ -47,7 +53,7 @@ def fuse_elementwise(block: Block) -> None:
         made.clear()
 
     for call in block.calls:
-        if _fusable(block, call) and _trace_group(block, [call]):
+        if call in alone:
             joins = group and not made.isdisjoint(call.inputs) and call.device == group[0].device
             if not (joins and _trace_group(block, [*group, call])):
                 end_group()
@@ -69,7 +75,9 @@ def _fusable(block: Block, call: Call) -> bool:
     return all(block.spec(value).device == call.device for value in call.inputs)
 
 
-def _trace_group(block: Block, group: Sequence[Call]) -> tuple[Tracer, dict[int, Term], int, MemoryFormat, int] | None:
+def _trace_group(
+    block: Block, group: Sequence[Call]
+) -> tuple[InexactTracer, dict[int, Term], int, MemoryFormat, int] | None:
     """Traces a fusion group, or returns None if one kernel cannot compute it.
 
     Returns the tracer, each value's term, the full-size input that the kernel maps, the memory format, and the axis
@@ -82,7 +90,7 @@ def _trace_group(block: Block, group: Sequence[Call]) -> tuple[Tracer, dict[int,
     main = max(whole, key=lambda value: block.formats.get(value, PLAIN).channels_last)
     memory_format = MemoryFormat(block.formats.get(main, PLAIN).channels_last)
     try:
-        tracer = Tracer(block.spec(main).dtype)
+        tracer = InexactTracer(block.spec(main).dtype)
         terms = {main: tracer.input}
 
         def term_for(value: int, aligned: tuple[int, ...]) -> Term:
@@ -125,7 +133,8 @@ def _fused(block: Block, group: Sequence[Call], consumers: dict[int, list[Call]]
     outputs = [
         v for call in group for v in call.outputs if v in block.live_out or not inside.issuperset(consumers.get(v, ()))
     ]
-    if not outputs:
+    block.formats.update(dict.fromkeys(outputs, memory_format))  # hot or not, so that the later groups are the same
+    if not outputs or (tracer.is_exact and not block.hot):
         return None
     shape: Any = block.spec(main).shape
     inputs, operands, by_column = [main], list[Any](), []
@@ -140,6 +149,5 @@ def _fused(block: Block, group: Sequence[Call], consumers: dict[int, list[Call]]
     kernel = FusedElementwise(formula, operands, math.prod(memory_shape(shape, memory_format)[split:]), device)
     kernel.takes = kernel.gives = memory_format
     kernel.formed = [i for i, value in enumerate(inputs) if block.spec(value).shape == shape]
-    block.formats.update(dict.fromkeys(outputs, memory_format))
     merged = tuple(call.node for call in group[1:])
     return Call(group[0].node, tuple(inputs), tuple(outputs), group[0].device, kernel=kernel, merged=merged)

@@ -13,9 +13,10 @@ import numpy as np
 
 from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, apply_epilogue
 from blobflow.runtime.devices import Device
+from blobflow.runtime.devices.storage import Storage, converted
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, in_net_order
+from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, MemoryFormat, in_net_order
 
 
 @functools.cache
@@ -68,15 +69,20 @@ class Fallback:
     ) -> None:
         kernel, others, held = self._kernel, iter(inputs), dict(zip(self._kernel.weights, weights, strict=False))
         arguments = []
-        for i, spec in enumerate(self._request.inputs):
-            memory_format = kernel.takes if kernel.formed is None or i in kernel.formed else PLAIN
-            array = held[i] if i in held else in_net_order(next(others), memory_format)
-            arguments.append(array.astype(spec.dtype, copy=False))
+        for i in range(len(self._request.inputs)):
+            memory_format = kernel.takes if kernel.is_formed(i) else PLAIN
+            arguments.append(held[i] if i in held else self._as_in_net(next(others), memory_format))
         results = self._op.run(*arguments)
         first, *rest = results if type(results) is tuple else (results,)
         if self._match.calls:
             axis = self._op.channel_of(self._request.outputs[0])
-            residual = None if residual is None else in_net_order(residual, kernel.takes)
+            residual = None if residual is None else self._as_in_net(residual, kernel.takes)
             first = apply_epilogue(self._match, first, axis, weights[len(held) :], residual)
         for i, (output, result) in enumerate(zip(outputs, (first, *rest), strict=False)):
+            if kernel.gives.is_narrow:
+                result = converted(self._request.device, result, kernel.gives.storage)
             in_net_order(output, PLAIN if i in kernel.plain_outputs else kernel.gives)[...] = result
+
+    def _as_in_net(self, array: Array, memory_format: MemoryFormat) -> Array:
+        wide = converted(self._request.device, array, Storage.FLOAT32) if memory_format.is_narrow else array
+        return in_net_order(wide, memory_format)

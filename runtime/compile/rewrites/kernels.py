@@ -1,23 +1,32 @@
 """Kernel selection on a GPU: replaces operators by their tuned kernels, with fused epilogues.
 
 An operator is asked for one through `tuned(KernelRequest)`. This rewrite also propagates memory formats, so that
-values stay channels-last or in half precision from one tuned kernel to the next.
+values stay channels-last or in a 16-bit storage type from one tuned kernel to the next.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import numpy as np
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, Terms, find_epilogues, scale_and_shift
 from blobflow.runtime.compile.rewrites.fallback import Fallback
 from blobflow.runtime.devices import Device, get_device
+from blobflow.runtime.devices.storage import Storage, converted
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, MemoryFormat
+from blobflow.runtime.op.tuning import (
+    PLAIN,
+    Declined,
+    Kernel,
+    KernelRequest,
+    MemoryFormat,
+    in_net_order,
+    memory_shape,
+    precision_on,
+)
 
 
 def use_kernels(block: Block) -> None:
@@ -42,12 +51,15 @@ class _KernelSelector:
 
     def __init__(self, block: Block) -> None:
         self._block = block
-        self._halves: dict[int, int] = {}  # for a float32 value of the net, the float16 one that a kernel wrote
+        self._narrow: dict[int, int] = {}  # for a float32 value of the net, the 16-bit one that a kernel wrote
         self._needed = {*block.live_out, *block.consumers()}
+        self._invariant = block.from_invariants()
         self.calls: list[Call] = []
 
     def add(self, call: Call) -> None:
         block = self._block
+        if call.kernel:  # of a subgraph
+            return self._append(replace(call, inputs=self._as_taken(call.kernel, call.inputs)), call.kernel)
         if call.placement and call.device != "cpu" and block.is_dense(call) and self.add_tuned(call, EpilogueMatch()):
             return
         self.calls.append(call)
@@ -64,58 +76,48 @@ class _KernelSelector:
         outputs = match.calls[-1].outputs if match.calls else call.outputs
         if len(outputs) > 1 and call.node.output_ports[-1].host and outputs[-1] not in self._needed:
             outputs = outputs[:-1]  # an unread output of sizes, which Caffe2's nets must name
-        formats = [block.formats.get(self._halves.get(value, value), PLAIN) for value in call.inputs]
+        formats = [block.formats.get(self._narrow.get(value, value), PLAIN) for value in call.inputs]
+        invariant = [i for i, value in enumerate(call.inputs) if value in self._invariant]
+        precision = precision_on(device, block.precision)
         request = KernelRequest(
-            specs, list(map(block.spec, outputs)), formats, device, block.precision, block.hot, match.epilogue
+            specs, list(map(block.spec, outputs)), formats, device, precision, block.hot, match.epilogue, invariant
         )
         op = call.node.op.placed(device=device, specs=tuple(specs))
         kernel: Kernel | None = op.tuned(request)
         if kernel is None or ("channels_last" in block.without and kernel.gives.channels_last):
             return False
 
-        takes_half = kernel.takes.half
-
-        def as_taken(value: int, formed: bool) -> int:
-            return self._halves.get(value, value) if formed and takes_half else value
-
-        inputs = [
-            as_taken(value, kernel.formed is None or i in kernel.formed)
-            for i, value in enumerate(call.inputs)
-            if i not in kernel.weights
-        ]
+        inputs = [value for i, value in enumerate(self._as_taken(kernel, call.inputs)) if i not in kernel.weights]
         if prepares := bool(kernel.weights or match.epilogue.affine):
             kernel, prepared = self._add_preparation(call, op, request, kernel, match)
             inputs.append(prepared)
         if match.residual is not None:
-            inputs.append(as_taken(match.residual, True))
-        written = tuple(
-            block.new_value(block.spec(v).but(dtype=np.float16)) if kernel.gives.half else v for v in outputs
-        )
-        merged = tuple(part.node for part in match.calls)
-        self.calls.append(
-            Call(
-                call.node,
-                tuple(inputs),
-                written,
-                call.device,
-                kernel=kernel,
-                prepared=prepares,
-                residual=match.residual is not None,
-                merged=merged,
+            inputs.append(
+                self._narrow.get(match.residual, match.residual) if kernel.takes.is_narrow else match.residual
             )
-        )
-        plain = kernel.plain_outputs
-        for i, (value, real) in enumerate(zip(outputs, written, strict=True)):
-            memory_format = (
-                kernel.gives
-                if len(block.spec(value).shape) > 2 and i not in plain
-                else MemoryFormat(half=kernel.gives.half)
-            )
-            block.formats[value], block.formats[real] = MemoryFormat(memory_format.channels_last), memory_format
-            if real != value:  # the cast to float32 is dropped later if all consumers take float16
-                self._halves[value] = real
-                self.calls.append(Call(call.node, (real,), (value,), call.device, function=_widened))
+        merged, residual = tuple(part.node for part in match.calls), match.residual is not None
+        tuned = Call(call.node, tuple(inputs), outputs, call.device, kernel=kernel, merged=merged)
+        self._append(replace(tuned, prepared=prepares, residual=residual), kernel)
         return True
+
+    def _as_taken(self, kernel: Kernel, inputs: Sequence[int]) -> tuple[int, ...]:
+        """Returns the inputs, with their 16-bit forms where an earlier kernel wrote one and this kernel reads it."""
+        narrow = self._narrow if kernel.takes.is_narrow or kernel.widens else {}
+        return tuple(narrow.get(value, value) if kernel.is_formed(i) else value for i, value in enumerate(inputs))
+
+    def _append(self, call: Call, kernel: Kernel) -> None:
+        """Adds a kernel's call and records the formats of its outputs. A call after it widens each 16-bit one."""
+        block, gives, outputs = self._block, kernel.gives, call.outputs
+        if gives.is_narrow:
+            call.outputs = tuple(block.new_value(block.spec(v).but(dtype=gives.storage.dtype)) for v in outputs)
+        self.calls.append(call)
+        for i, (value, real) in enumerate(zip(outputs, call.outputs, strict=True)):
+            is_moved = gives.channels_last and len(block.spec(value).shape) > 2 and i not in kernel.plain_outputs
+            block.formats[value], block.formats[real] = MemoryFormat(is_moved), MemoryFormat(is_moved, gives.storage)
+            if real != value:  # the conversion is dropped later if all consumers take the 16-bit form
+                self._narrow[value] = real
+                widen = partial(_widened, get_device(call.device), block.formats[value])
+                self.calls.append(Call(call.node, (real,), (value,), call.device, function=widen))
 
     def _add_preparation(
         self, call: Call, op: Operator, request: KernelRequest, kernel: Kernel, match: EpilogueMatch
@@ -141,8 +143,9 @@ class _KernelSelector:
         return kernel, value
 
 
-def _widened(half: Array) -> tuple[Array]:
-    return (half.astype(np.float32),)
+def _widened(device: Device, memory_format: MemoryFormat, narrow: Array) -> tuple[Array]:
+    in_memory_order = narrow.transpose(memory_shape(range(narrow.ndim), memory_format))
+    return (in_net_order(converted(device, in_memory_order, Storage.FLOAT32), memory_format),)
 
 
 def _prepared(kernel: Kernel, terms: Terms, channels: Spec | None, device: Device, *inputs: Array) -> tuple[Any, ...]:

@@ -8,19 +8,20 @@ import pytest
 import blobflow as bf
 from blobflow.operators.kernels import gpu as tuned_gpu
 from blobflow.operators.kernels.gpu import cudnn_plans, launching, linear_kernels
+from blobflow.runtime.devices.storage import Storage, conversion_source, converted
 from blobflow.runtime.execute.lowering import KernelStep
-from support.emulated import emulate
+from support.emulated import EmulatedCublas, EmulatedGpu, emulate
 from support.nets import net, op
 
-# Of the largest element. TF32 and half both round to 11 bits, here a few times over.
-TOLERANCES = {"float32": 1e-5, "tf32": 3e-3, "fp16": 3e-3}
+# Of the largest element. TF32 and half both round to 11 bits, here a few times over. bfloat16 rounds to 8.
+TOLERANCES = {"float32": 1e-5, "tf32": 3e-3, "fp16": 3e-3, "bf16": 8 * 3e-3}
 RUNS = 4  # plain, tuned, captured and replayed
 
 
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
 def gpu(request, monkeypatch):
     if request.param == "emulated":
-        emulate(monkeypatch)
+        emulate(monkeypatch, EmulatedCublas())
     return request.param
 
 
@@ -155,6 +156,10 @@ BY_CUBLAS = {
         op("FC", "x w b", "c", axis=2), (2, 3, 7), axis=2, last=CLIP, x=(2, 3, 9), w=(7, 9), b=(7,)
     ),
     "FC of images": after_depthwise(op("FC", "d w b", "y"), 8, 3, 3, w=(5, 72), b=(5,)),
+    "linear layer": with_epilogue(op("BatchMatMul", "x w", "c", broadcast=1), (2, 3, 8), axis=2, x=(2, 3, 9), w=(9, 8)),
+    "linear layer transposed": with_epilogue(
+        op("MatMul", "x w", "c", trans_a=1, trans_b=1), (5, 3), x=(7, 5), w=(3, 7)
+    ),
     "product": alone(op("MatMul", "x b", "y"), x=(5, 7), b=(7, 3)),
     "product transposed": alone(op("MatMul", "x b", "y", trans_a=1, trans_b=1), x=(7, 5), b=(3, 7)),
     "batch product": alone(op("BatchMatMul", "x b", "y", trans_b=1), x=(2, 3, 5, 7), b=(2, 3, 4, 7)),
@@ -181,6 +186,42 @@ def test_library_kernels(tuned, case, precision):
     ops, shapes = (BY_CUDNN | BY_CUBLAS)[case]
     compare(ops, shapes, precision)
     assert tuned == everything_in(ops)
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("case", BY_CUBLAS)
+def test_products_on_an_emulated_cublas(tuned, monkeypatch, case, precision):
+    emulate(monkeypatch, cublas := EmulatedCublas())
+    compare(*BY_CUBLAS[case], precision)
+    assert tuned == everything_in(BY_CUBLAS[case][0])
+    narrow = {"fp16": np.float16, "bf16": np.uint16}.get(precision, np.float32)
+    assert cublas.dtypes == {np.dtype(np.float32 if case.startswith("batch") else narrow)}
+
+
+def test_bf16_is_float32_before_ampere(monkeypatch):
+    emulate(monkeypatch, cublas := EmulatedCublas())
+    monkeypatch.setattr(EmulatedGpu, "compute_capability", 75)
+    monkeypatch.setitem(TOLERANCES, "bf16", TOLERANCES["float32"])
+    compare(*BY_CUBLAS["FC"], "bf16")
+    assert cublas.dtypes == {np.dtype(np.float32)}
+
+
+def test_bfloat16_rounds_to_nearest_even_and_keeps_what_is_not_finite(gpu):
+    x = np.array([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, -np.inf, 2.0**127, 0], np.float32)
+    x.view(np.uint32)[-1] = 0x7FFFFFFF  # the NaN that a GPU makes
+    device = bf.runtime.devices.get_device("gpu:0")
+    with device.computing():
+        y = converted(device, converted(device, device.upload(x), Storage.BFLOAT16), Storage.FLOAT32)
+    np.testing.assert_array_equal(device.download(y), [1, 1 + 2**-6, 1 + 2**-7, -np.inf, 2.0**127, np.nan])
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("case", ["depthwise", "linear layer"])
+def test_a_scale_that_cannot_be_folded_runs_the_plain_operator(gpu, case, precision):
+    ops, shapes = (OWN | BY_CUBLAS)[case]
+    scale = np.ones(shapes["scale"], np.float32)
+    scale[0] = np.nan
+    compare(ops, shapes | {"scale": scale}, precision)
 
 
 @pytest.mark.parametrize("case", ["conv", "FC"])
@@ -227,9 +268,18 @@ def test_a_bad_index_is_still_an_error(gpu, tuned):
 SOURCES = sorted(path.stem for path in Path(tuned_gpu.__file__).parent.glob("*.cu") if path.stem != "common")
 
 
-@pytest.mark.parametrize("itemsize, lanes", [(4, 1), (4, 4), (2, 1), (2, 8)])
+@pytest.mark.parametrize(
+    "storage, lanes", [(storage, n) for storage in Storage for n in (1, 16 // storage.dtype.itemsize)]
+)
 @pytest.mark.parametrize("file", SOURCES)
-def test_the_sources_compile_with_nvrtc(file, itemsize, lanes):
+def test_the_sources_compile_with_nvrtc(file, storage, lanes):
     core = pytest.importorskip("cuda.core")
-    program = core.Program(launching.source(file, itemsize, lanes), "c++", core.ProgramOptions(arch="sm_90"))
+    program = core.Program(launching.source(file, storage, lanes), "c++", core.ProgramOptions(arch="sm_90"))
     assert b".text." in program.compile("cubin").code
+
+
+@pytest.mark.parametrize("types", [(Storage.FLOAT32, Storage.BFLOAT16), (Storage.BFLOAT16, Storage.FLOAT32)])
+def test_the_conversions_compile_with_nvrtc(types):
+    core = pytest.importorskip("cuda.core")
+    program = core.Program(conversion_source(*types), "c++", core.ProgramOptions(arch="sm_80"))
+    assert b".text.convert" in program.compile("cubin").code

@@ -7,16 +7,9 @@ import blobflow as bf
 from blobflow.runtime.execute.lowering import KernelStep
 from blobflow.training.gradients import add_gradients
 from support.differences import run, with_loss
-from support.emulated import emulate
+from support.emulated import EmulatedCublas, emulate
 from support.native import use_threads
 from support.nets import net, op
-
-
-class EmulatedCublas:
-    def multiply(self, a, b, y, left, right, precision):
-        a, b = (x.reshape(*each[:3]) for x, each in ((a, left), (b, right)))
-        product = (a.swapaxes(1, 2) if left.transposed else a) @ (b.swapaxes(1, 2) if right.transposed else b)
-        y[...] = product.reshape(y.shape)
 
 
 @pytest.fixture(params=["cpu", "emulated", pytest.param("real", marks=pytest.mark.gpu)])

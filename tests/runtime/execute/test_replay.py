@@ -163,7 +163,7 @@ def test_a_step_that_needs_the_host_splits_the_graph(gpu, log, splitter):
     middle = SPLITTERS[splitter]
     source = net(op("Tanh", "x", "a"), op("Exp", "a", "b"), *middle, op("Tanh", "m", "n"), op("Exp", "n", "y"))
     CALLS.clear()
-    with bf.Workspace("gpu") as ws, bf.Workspace(optimize=False) as plain:
+    with bf.Workspace("gpu", without=["elementwise"]) as ws, bf.Workspace(optimize=False) as plain:
         for turn in range(6):
             rng = np.random.default_rng(turn)
             feeds = {"x": numbers(99, 3, seed=turn), "indices": rng.integers(99, size=70)}
@@ -179,7 +179,7 @@ def test_a_step_that_needs_the_host_splits_the_graph(gpu, log, splitter):
 
 def test_a_bad_value_is_still_an_error_between_graphs(gpu, log):
     source = net(op("Tanh", "x", "a"), op("Exp", "a", "b"), op("Gather", "b indices", "y"))
-    with bf.Workspace("gpu") as ws:
+    with bf.Workspace("gpu", without=["elementwise"]) as ws:
         ws.feed("x", numbers(9, 3))
         ws.feed("indices", np.zeros(70, int))
         ws.run(source, 4)
@@ -297,7 +297,12 @@ def test_a_transfer_or_a_wait_is_never_captured(gpu, work):
 def test_a_readers_batches_go_through_a_graph(gpu, log, tmp_path):
     shape = (270_000,)
     path = write(tmp_path / "db", [record(i, shape) for i in range(30)])
-    ops = op("Cast", "x", "f", to="float"), op("Tanh", "f", "s"), op("Exp", "s", "y")
+    ops = (
+        op("Cast", "x", "f", to="float"),
+        op("Tanh", "f", "s"),
+        op("Transpose", "s", "t", axes=[0, 1]),
+        op("Exp", "t", "y"),
+    )
     batches = list(bf.stream(reading(path, *ops, outputs="y", batch_size=1, prefetch=2, threads=2), "gpu"))
     assert len(log.replayed) >= 27
     for i, batch in enumerate(batches):

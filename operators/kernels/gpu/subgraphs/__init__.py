@@ -1,0 +1,1 @@
+"""Kernels for several operators at once, which are chosen by what the operators compute."""
