@@ -16,7 +16,7 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.jit import vector_math
 from blobflow.runtime.jit.emitter import BOOL, Mask, Value, intrinsic, load, select, store, when
 from blobflow.runtime.native.nodes import CHECK, TRANSCENDENTAL
-from blobflow.runtime.native.tasks import Pointer, Task, decline
+from blobflow.runtime.native.tasks import Banding, Pointer, Task, decline
 from blobflow.runtime.native.views import Sizes, View
 
 # Besides the primitives, a step may be one of these. Its one argument is then a number, and not a step.
@@ -130,10 +130,8 @@ class EpilogueVariant(NamedTuple):
         steps = [step.name for step in self.fusion.steps if step.name not in (RESULT, OPERAND, SCALAR)]
         return len(steps) <= _SHORT and TRANSCENDENTAL.isdisjoint(steps)
 
-    def apply(
-        self, arguments: Any, frame: Value, results: Sequence[tuple[Value, Sequence[Value]]], mask: Mask = None
-    ) -> None:
-        """Emits the epilogue for some vectors of results, each with the coordinates of its first lane."""
+    def apply(self, arguments: Any, frame: Value, results: Sequence[tuple[Value, Sequence[Value], Mask]]) -> None:
+        """Emits the epilogue for some vectors of results, each with the coordinates of its first lane and its mask."""
         pointers: Sequence[Pointer] = arguments[0]
         starts: dict[tuple[int, ...], Value] = {}  # what the vectors have in common is emitted once
         loaded: dict[tuple[int, ...], Value] = {}
@@ -147,15 +145,15 @@ class EpilogueVariant(NamedTuple):
                 starts[row] = pointer.at(*(at[axis] if varies[axis] else None for axis in range(len(at) - 1)))
             return starts[row] + at[-1] * pointer.dtype.itemsize if varies[-1] else starts[row]
 
-        def read(at: Sequence[Value], lanes: int, view: int) -> Value:
+        def read(at: Sequence[Value], lanes: int, mask: Mask, view: int) -> Value:
             if (place := key(view, at)) not in loaded:
                 loaded[place] = load(
                     address(view, at), pointers[view].dtype, lanes if self.varies[view][-1] else 1, mask
                 )
             return loaded[place]
 
-        for result, at in results:
-            evaluate = Evaluator(self.fusion, arguments[1], partial(read, at, result.lanes), {0: result})
+        for result, at, mask in results:
+            evaluate = Evaluator(self.fusion, arguments[1], partial(read, at, result.lanes, mask), {0: result})
             values = [evaluate(number).splat(result.lanes) for number in self.fusion.stored]
             for view, value in enumerate(values, len(pointers) - len(values)):
                 store(address(view, at), value, mask)
@@ -182,4 +180,8 @@ class Producer(ABC):
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task: ...
 
     def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
+        return None
+
+    def banding(self, inputs: Sequence[View], shape: Sizes) -> Banding | None:
+        """Its `plan` takes what this class's does."""
         return None

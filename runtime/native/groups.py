@@ -1,7 +1,7 @@
 """A fusion group: the nodes that one kernel computes, as a formula over one iteration space."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -143,10 +143,13 @@ class Group:
         job.sources = list(self.sources)
         if self.producer:
             kernel: Producer = self.producer.attribute
-            job.plan = partial(_plan_producer, kernel, len(self._inputs), fusion, self._scalars)
+            job.plan = partial(_plan_producer, kernel.plan, len(self._inputs), fusion, self._scalars)
             if parts := kernel.parts(self._inputs, self.shape):
                 job.axes = [*parts.input_axes, *[parts.output_axis] * (len(views) - len(self._inputs))]
                 job.samples = parts.samples
+            if banding := kernel.banding(self._inputs, self.shape):
+                plan = partial(_plan_producer, banding.plan, len(self._inputs), fusion, self._scalars)
+                job.banding = banding._replace(plan=plan)
         elif math.prod(self.shape) != 1:
             axis = next(axis for axis, size in enumerate(self.shape) if size != 1)
             job.axes = None if self.reduced[axis] else [axis] * len(views)
@@ -154,6 +157,6 @@ class Group:
 
 
 def _plan_producer(
-    kernel: Producer, inputs: int, fusion: Fusion, scalars: Sequence[int], views: Sequence[View]
+    plan: Callable[..., Task], inputs: int, fusion: Fusion, scalars: Sequence[int], views: Sequence[View]
 ) -> Task:
-    return kernel.plan(views[:inputs], Epilogue(fusion, views[inputs:], scalars))
+    return plan(views[:inputs], Epilogue(fusion, views[inputs:], scalars))

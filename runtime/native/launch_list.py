@@ -12,6 +12,7 @@ from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic, larger
 from blobflow.runtime.native.tasks import LOCAL_SLOT, Job, Loop, Task, kernel_address, leaves, words_of
 from blobflow.runtime.native.thread_pool import (
     ARENA_SLOT,
+    ENTRY_WORDS,
     FIRST_SLOT,
     HEADER_WORDS,
     STATE_BYTES,
@@ -51,11 +52,13 @@ def link(jobs: Sequence[Job | Loop], inputs: Sequence[View], others: Sequence[Bu
         words += id(np.dtype(view.dtype.name)), len(view.shape), *view.shape
     first, entries, works = len(words), [], []
     for job, each in zip(jobs, tasks, strict=True):
-        inner = [word for task in each for word in _entry(task, places.__getitem__)]
-        works.append(sum(task.work for task in each) * (job.count if isinstance(job, Loop) else 1))
+        bands = [inner.band for inner in job.jobs] if isinstance(job, Loop) else [None]
+        inner = [word for pair in zip(each, bands, strict=True) for word in _entry(*pair, places.__getitem__)]
+        repeats = job.count if isinstance(job, Loop) and not any(bands) else 1
+        works.append(repeats * sum(task.work for task in each))
         if isinstance(job, Loop):
             work = works[-1] if job.is_parallel else -works[-1]
-            words += loop_address(job.is_parallel), job.count, work, 8 * (4 + len(inner))
+            words += loop_address(job.is_parallel), job.count, work, 8 * (ENTRY_WORDS + len(inner)), 0, 0, 0
         words += inner
         entries.append((len(words), job.sources))
     local_start, total = STATE_BYTES + shared_bytes, sum(works)
@@ -63,9 +66,16 @@ def link(jobs: Sequence[Job | Loop], inputs: Sequence[View], others: Sequence[Bu
     return LaunchList(words, local_start + pool.threads * local_bytes, total, entries)
 
 
-def _entry(task: Task, place: Callable[[Buffer], tuple[int, int]]) -> list[int]:
+def _entry(task: Task, band: Sequence[int] | None, place: Callable[[Buffer], tuple[int, int]]) -> list[int]:
     words = words_of(task.arguments, place)
-    return [kernel_address(task), task.items, task.work, 8 * (4 + len(words)), *words]
+    return [
+        kernel_address(task),
+        task.items,
+        task.work,
+        8 * (ENTRY_WORDS + len(words)),
+        *(band or (0, 0, task.items)),
+        *words,
+    ]
 
 
 def _place(uses: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:

@@ -45,6 +45,16 @@ class Task(NamedTuple):
     work: int
 
 
+class Banding(NamedTuple):
+    """How a kernel computes some lines of its outputs: `plan` gives a Task with an item for each line."""
+
+    plan: Callable[..., Task]
+    lines: int
+    depth: int  # the multiply-adds of one result
+    # The stride, padding and span with which lines read those of the first input. Without it, line i reads line i.
+    window: tuple[int, int, int] | None = None
+
+
 @dataclass(eq=False)
 class Job:
     """A kernel with its operands, before it is planned: `plan(views)` gives its Task.
@@ -59,6 +69,9 @@ class Job:
     axes: Sequence[int | None] | None = None
     samples: int = 1  # how many parts the job has by its nature, if they are samples or heads and not mere rows
     sources: Sequence[Any] = ()  # the operators that it computes
+    banding: Banding | None = None
+    # In a Loop, iteration i computes only `count` items from `start + i * step` on: (start, step, count).
+    band: tuple[int, int, int] | None = None
 
 
 @dataclass(eq=False)

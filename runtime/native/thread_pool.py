@@ -52,8 +52,9 @@ _SPIN_ROUNDS, _SPINS = 400, 64  # an idle worker spins this many rounds of this 
 # id, a rank and a shape, and then its entries.
 _POOL, _TOTAL_WORK, _LOCAL_START, _LOCAL_BYTES, _CHECKS, _FIRST, _END = range(0, 56, 8)
 HEADER_WORDS = 7
-# An entry starts with these, and goes on with its kernel's words.
-_FUNCTION, _ITEMS, _WORK, _LENGTH, _WORDS = range(0, 40, 8)
+# An entry starts with these, and goes on with its kernel's words. The last three are a Job's band.
+_FUNCTION, _ITEMS, _WORK, _LENGTH, _BAND_START, _BAND_STEP, _BAND_COUNT, _WORDS = range(0, 64, 8)
+ENTRY_WORDS = 7
 # A launch's first argument is its list, and the second its arena, which starts with the state of a paused launch.
 LIST_SLOT, ARENA_SLOT, FIRST_SLOT = range(3)
 _STATUS, _ENTRY, _ITEM, _LAST = range(0, 32, 8)  # _LAST, unless 0, is where to pause next
@@ -176,7 +177,9 @@ def _iterate(words: Value, frame: Value, first: Value, stop: Value, is_parallel:
         entry = Variable(words)
         with while_loop(lambda: entry < end):  # noqa: B023
             if is_parallel:
-                call(load(entry + _FUNCTION), entry + _WORDS, inner, 0, load(entry + _ITEMS))
+                start = load(entry + _BAND_START) + iteration * load(entry + _BAND_STEP)
+                items = maximum(start, 0), minimum(start + load(entry + _BAND_COUNT), load(entry + _ITEMS))
+                call(load(entry + _FUNCTION), entry + _WORDS, inner, *items)
             else:
                 call(load(load(frame + _FRAME_POOL) + _DISPATCH), entry, inner, 0, load(entry + _ITEMS))
             entry.set(entry + load(entry + _LENGTH))

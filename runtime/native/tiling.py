@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from blobflow.runtime.ir.symbolic import hint_of
+from blobflow.runtime.ir.symbolic import ceil_div, hint_of
+from blobflow.runtime.native.bands import CACHED_BYTES, banded
 from blobflow.runtime.native.tasks import Job, Loop
 from blobflow.runtime.native.views import Buffer, View
 
-_CACHED_BYTES = 1 << 19  # what is expected to stay in a core's L2 cache
-_SHARED_RATIO = 4  # larger weights are read again for each part only if they are at most this many times its size
+# Weights are read again for each part only if they are at most this many times its size: those in cache, and others.
+_CACHED_RATIO, _SHARED_RATIO = 32, 4
 _LEAST_PART_BYTES = 1 << 14  # of a job; a smaller part is not worth a call
 _MOST_PART_BYTES = 1 << 27  # an iteration cannot be interrupted
 
@@ -27,7 +28,7 @@ def tile(jobs: Sequence[Job | Loop], kept: Collection[Buffer], threads: int) -> 
     while position < len(jobs):
         job, run = jobs[position], None
         count = job.samples if isinstance(job, Job) else 1
-        if count != 1 and (hint_of(count) % threads == 0 or hint_of(count) >= 4 * threads):
+        if isinstance(job, Job) and count != 1 and _keeps_busy(job, threads):
             run = _Run(count)
             run = run if run.take(job) else None
         position += 1
@@ -39,7 +40,13 @@ def tile(jobs: Sequence[Job | Loop], kept: Collection[Buffer], threads: int) -> 
         while position < len(jobs) and run.take(jobs[position]):
             position += 1
         result.append(run.loop(users, kept) if len(run.jobs) > 1 else job)
-    return result
+    return banded(result, users, kept, threads)
+
+
+def _keeps_busy(job: Job, threads: int) -> bool:
+    """Whether whole parts leave the threads idle too little to matter. Attention, with no weights, gains the most."""
+    count = hint_of(job.samples)
+    return count >= (0.8 if None in (job.axes or ()) else 0.7) * ceil_div(count, threads) * threads
 
 
 def views_of(job: Job | Loop) -> Sequence[View]:
@@ -79,7 +86,7 @@ class _Run:
             return False
         views = [view if axis is None else view.part(axis, self.count) for view, axis in pairs]
         own, shared = (sum(_bytes(v) for v in views if (hint_of(v.advance) == 0) == is_it) for is_it in (False, True))
-        if shared > max(_CACHED_BYTES, _SHARED_RATIO * own) or own > _MOST_PART_BYTES:
+        if shared > (_CACHED_RATIO if shared <= CACHED_BYTES else _SHARED_RATIO) * own or own > _MOST_PART_BYTES:
             return False
         if own < _LEAST_PART_BYTES and not self.jobs:
             return False

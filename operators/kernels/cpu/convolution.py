@@ -62,7 +62,7 @@ def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Ten
     if group > 1 and (members == 1 or is_narrow):
         taps = w.transpose(*range(2, x.ndim), 1, 0)
         return channels_first(slide(images.repeat(filters // x.shape[1], -1), window, "add", 0, taps))
-    narrow = rounded(images, w, group)
+    narrow = rounded(images, x.shape[0] * math.prod(window.output), w.size // filters, filters, group)
     if narrow is images and group == 1 and suits_winograd(x, w, window):
         return channels_first(winograd(images, w, window))
     matrices = channels_last(w).reshape(group, filters // group, -1).swapaxes(1, 2)

@@ -7,8 +7,9 @@ tile. Each result adds its terms in order however the work is cut, so the number
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -41,8 +42,8 @@ from blobflow.runtime.jit.llvm import HAS_BFLOAT16, LANES
 from blobflow.runtime.jit.vector_math import BFLOAT16
 from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Parts, Producer
 from blobflow.runtime.native.loop_nests import transpose_tile
-from blobflow.runtime.native.nodes import KERNEL
-from blobflow.runtime.native.tasks import MOVE_WORK, Task, unravel
+from blobflow.runtime.native.nodes import KERNEL, PLACEHOLDER
+from blobflow.runtime.native.tasks import MOVE_WORK, Banding, Task, unravel
 from blobflow.runtime.native.thread_pool import thread_pool
 from blobflow.runtime.native.tracing import Tensor, broadcast_shape, implements
 from blobflow.runtime.native.views import Sizes, View, collapsed
@@ -52,6 +53,11 @@ _MAX_STEPS = 256  # of a chunk of K, whose packed panel serves all of an item's 
 _CACHED_BYTES = 1 << 18  # of B, for one item
 _PACKED_STEPS = 128  # of an item of packing
 _TABLE_LANES = 8
+_TRANSFER_COST = float(
+    __import__("os").environ.get("TC", 4)
+)  # of reading what another core has written, in reads of a weight
+# At bfloat16, these products stay in float32. They would gain little speed, and add as much error as any other.
+_LONGEST_SHALLOW, _MOST_FEW_ROWS, _MOST_FEW_WEIGHTS = 32, 4, 1 << 18
 
 
 @implements(np.matmul)
@@ -68,16 +74,18 @@ def matmul(a: Any, b: Any) -> Tensor:
             if rows == 1 and a.dtype == b.dtype == FLOAT32:
                 return cast(Tensor, (a.reshape(-1, 1) * b).sum(0).reshape(*a.shape[:-1], -1))
             return contract(b.T, a.reshape(rows, -1).T, 1).T.reshape(*a.shape[:-1], -1)
-        return contract(rounded(a, b), b, a.ndim - 1).reshape(*a.shape[:-1], -1)
+        return contract(rounded(a, rows, *b.shape), b, a.ndim - 1).reshape(*a.shape[:-1], -1)
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     b = b.reshape(*[1] * (len(batch) + 2 - b.ndim), *b.shape)
     return contract(a.broadcast_to((*batch, *a.shape[-2:])), b, 1)
 
 
-def rounded(a: Tensor, b: Tensor, group: int = 1) -> Tensor:
+def rounded(a: Tensor, rows: int, depth: int, columns: int, group: int = 1) -> Tensor:
     """Returns A in bfloat16 where the precision allows that and it pays. Pairs lie along its last axis."""
-    depth = a.shape[-1] // group
-    if not (a.tracer.bfloat16 and HAS_BFLOAT16 and a.dtype == b.dtype == FLOAT32) or depth % 2 or depth < 8:
+    channels, is_recurrent = a.shape[-1] // group, a.node.kind == PLACEHOLDER
+    if not (a.tracer.bfloat16 and HAS_BFLOAT16 and a.dtype == FLOAT32) or channels % 2 or depth <= _LONGEST_SHALLOW:
+        return a
+    if channels < 8 or (depth * columns <= _MOST_FEW_WEIGHTS and not is_recurrent and rows <= _MOST_FEW_ROWS):
         return a
     return a.tracer.add("to_bfloat16", BFLOAT16, a.step).contiguous(1)
 
@@ -157,6 +165,8 @@ class _Variant(NamedTuple):
     batch_axes: int
     row_axes: int
     is_chunked: bool
+    is_banded: bool
+    is_masked: bool  # whether a tile that is cut off at the right is finished in registers too
     epilogue: EpilogueVariant
 
 
@@ -167,7 +177,7 @@ class _Arguments(NamedTuple):
     rows: Any
     columns: Any
     chunk: Any
-    item_rows: Any
+    item_rows: Any  # if banded
     item_panels: Any
     row_blocks: Any
     panel_blocks: Any
@@ -192,8 +202,17 @@ class _Gemm(Producer):
         is_sample = axis == batch and self.row_axes > 2
         return Parts([axis, None], 0 if self.rows_first else batch, a.shape[axis] if is_sample else 1)
 
-    def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
-        (a, panels), batch = inputs, self.batch_axes
+    def banding(self, inputs: Sequence[View], shape: Sizes) -> Banding | None:
+        a, panels = inputs
+        is_one_product = math.prod(a.shape[: self.batch_axes]) == 1
+        return (
+            Banding(partial(self.plan, is_banded=True), math.prod(shape[:-1]), panels.shape[-2])
+            if is_one_product
+            else None
+        )
+
+    def plan(self, inputs: Sequence[View], epilogue: Epilogue, is_banded: bool = False) -> Task:
+        (a, panels), batch, threads = inputs, self.batch_axes, thread_pool().threads
         if self.rows_first:
             order = [*range(1, batch + 1), 0, batch + 1]
             epilogue = epilogue._replace(views=[view.transpose(order) for view in epilogue.views])
@@ -206,24 +225,29 @@ class _Gemm(Producer):
         tile = tile_for(rows, width)
 
         # The choices that follow only share out the work, so examples of the sizes may make them.
-        wanted = ceil_div(8 * thread_pool().threads, hint_of(math.prod(samples)))  # items that balance the load
-        by_panel = hint_of(count) * width > hint_of(rows)  # the larger operand is then read by one core only
+        wanted = ceil_div(8 * threads, hint_of(math.prod(samples)))  # items that balance the load
+        # Split by rows, every core reads all of B. Split by panels, they read each other's parts of A and the result.
+        columns = epilogue.views[0].shape[-1]
+        exchanged = hint_of(rows) * (hint_of(a.shape[-1]) + hint_of(columns) // threads)
+        by_panel = hint_of(steps) * hint_of(columns) > _TRANSFER_COST * exchanged or hint_of(rows) < 12 * threads
         item_panels = max(1, _CACHED_BYTES // (4 * width * hint_of(steps)))
         item_panels = min(item_panels, ceil_div(hint_of(count), wanted if by_panel else 1))
-        most_rows = _MAX_ROWS if item_panels == 1 else _MAX_ROWS // 5  # fewer rows stay in L1 across the panels
-        least_blocks = ceil_div(wanted, ceil_div(hint_of(count), item_panels))
-        tiles = ceil_div(rows, tile.rows)
-        blocks = larger(ceil_div(tiles, most_rows // tile.rows), smaller(least_blocks, ceil_div(tiles, 4)))
-        item_rows = ceil_div(tiles, blocks) * tile.rows
-        is_chunked = is_symbolic(steps) or steps > _MAX_STEPS
+        # Fewer rows stay in L1 across the panels.
+        most_tiles = (_MAX_ROWS if min(item_panels, hint_of(count)) == 1 else _MAX_ROWS // 5) // tile.rows
+        least_blocks, tiles = ceil_div(wanted, ceil_div(hint_of(count), item_panels)), ceil_div(rows, tile.rows)
+        blocks = larger(ceil_div(tiles, most_tiles), smaller(least_blocks, ceil_div(tiles, 4)))
+        if not (by_panel and hint_of(count) >= threads):
+            blocks = smaller(ceil_div(blocks, threads) * threads, tiles)
         arguments = _Arguments(
-            *(a, panels, epilogue.arguments, rows, epilogue.views[0].shape[-1]),
-            ceil_div(steps, ceil_div(steps, _MAX_STEPS)),
-            *(item_rows, item_panels, ceil_div(rows, item_rows), ceil_div(count, item_panels), int(by_panel)),
+            *(a, panels, epilogue.arguments, rows, columns, ceil_div(steps, ceil_div(steps, _MAX_STEPS))),
+            *(most_tiles * tile.rows, item_panels, blocks, ceil_div(count, item_panels), int(by_panel)),
         )
-        items = math.prod(samples) * arguments.row_blocks * arguments.panel_blocks
+        is_chunked = is_symbolic(steps) or steps > _MAX_STEPS
+        is_masked = LANES == 16 and (is_symbolic(columns) or columns % width != 0)  # masks are slow before AVX-512
+        variant = _Variant(tile, batch, row_axes, is_chunked, is_banded, is_masked, epilogue.variant)
+        items = rows if is_banded else math.prod(samples) * blocks * arguments.panel_blocks
         work = math.prod(samples) * (rows + 4) * count * width * (steps + epilogue.work)
-        return Task(_multiply, _Variant(tile, batch, row_axes, is_chunked, epilogue.variant), arguments, items, work)
+        return Task(_multiply, variant, arguments, items, work)
 
 
 def _at_least_one(view: View, start: int, stop: int) -> tuple[list[View], int]:
@@ -253,6 +277,24 @@ def _fill_table(
         done.set(done + run)
 
 
+def _blocks(first: Value, stop: Value, given: _Arguments, variant: _Variant) -> Iterator[tuple[Any, ...]]:
+    """Emits the loop over items. Yields each one's batch coordinates, its range of rows and its range of panels."""
+    batch_sizes, count, height = given.a.shape[: variant.batch_axes], given.panels.shape[-3], variant.tile.rows
+    if variant.is_banded:  # an item is one row
+        for top in loop(first, stop, given.item_rows):
+            yield [constant(0)] * len(batch_sizes), top, minimum(top + given.item_rows, stop), 0, count
+        return
+    for item in loop(first, stop):
+        *batch, block = unravel(item, [*batch_sizes, given.row_blocks * given.panel_blocks])
+        major, minor = divmod(block, select(given.by_panel != 0, given.row_blocks, given.panel_blocks))
+        down, left = (
+            select(given.by_panel != 0, minor, major),
+            select(given.by_panel != 0, major, minor) * given.item_panels,
+        )
+        top, bottom = (i * ((given.rows + height - 1) // height) // given.row_blocks * height for i in (down, down + 1))
+        yield batch, top, minimum(bottom, given.rows), left, minimum(left + given.item_panels, count)
+
+
 def _multiply(frame: Value, first: Value, stop: Value, given: _Arguments, variant: _Variant) -> None:
     """An item is a block of rows times a block of panels. Between chunks of K, its sums wait on the stack."""
     a, panels, tile, batch_axes = given.a, given.panels, variant.tile, variant.batch_axes
@@ -260,15 +302,11 @@ def _multiply(frame: Value, first: Value, stop: Value, given: _Arguments, varian
     sources, offsets = stack_space(8 * (_MAX_ROWS + 2 * _TABLE_LANES)), stack_space(8 * (_MAX_STEPS + _TABLE_LANES))
     waiting = stack_space(tile.row_bytes * (_MAX_ROWS + tile.rows if variant.is_chunked else tile.rows))
     has_table, tabled_step, all_steps = len(a.shape[depth_of]) > 1, Variable(-1), panels.shape[-2]
-    for item in loop(first, stop):
-        *batch, block = unravel(item, [*a.shape[:batch_axes], given.row_blocks * given.panel_blocks])
-        major, minor = divmod(block, select(given.by_panel != 0, given.row_blocks, given.panel_blocks))
-        top = select(given.by_panel != 0, minor, major) * given.item_rows
-        first_panel = select(given.by_panel != 0, major, minor) * given.item_panels
-        rows = minimum(given.rows - top, given.item_rows)
+    for batch, top, bottom, first_panel, stop_panel in _blocks(first, stop, given, variant):
+        rows = bottom - top
         _fill_table(sources, a.at(*batch), top, rows, a.shape[rows_of], a.strides[rows_of])
         store(sources + rows * 8, load(sources + rows * 8 - 8).splat(_TABLE_LANES))  # for the last tile's spare rows
-        for panel in loop(first_panel, minimum(first_panel + given.item_panels, panels.shape[-3])):
+        for panel in loop(first_panel, stop_panel):
             for step in loop(0, all_steps, given.chunk) if variant.is_chunked else [constant(0)]:
                 steps, packed = minimum(all_steps - step, given.chunk), panels.at(*batch, panel, step)
                 if has_table:
@@ -294,7 +332,7 @@ def _multiply(frame: Value, first: Value, stop: Value, given: _Arguments, varian
                     multiply_tile(sums, starts, offset_of, steps, packed, panels.dtype, upcoming)
                     ahead.set(ahead + 64 * steps)
                     corner = (*batch, top + row, panel * (tile.vectors * LANES))
-                    _finish(frame, given, variant, sums, held, corner, step + steps == all_steps)
+                    _finish(frame, given, variant, sums, held, corner, bottom, step + steps == all_steps)
 
 
 def _finish(
@@ -304,17 +342,21 @@ def _finish(
     sums: Sequence[Sequence[Value]],
     held: Value,
     corner: Sequence[Value],
+    end: Value,
     is_last: Value,
 ) -> None:
     """Emits a tile's epilogue. A short one works on a whole tile in registers, and otherwise the sums go to `held`."""
     (*batch, top, left), tile, epilogue = corner, variant.tile, variant.epilogue
-    bottom, right = minimum(top + tile.rows, given.rows), minimum(left + tile.vectors * LANES, given.columns)
-    is_whole = is_last & (bottom == top + tile.rows) & (right == left + tile.vectors * LANES)
+    bottom, right = minimum(top + tile.rows, end), minimum(left + tile.vectors * LANES, given.columns)
+    is_whole = is_last & (bottom == top + tile.rows)
+    is_whole = is_whole if variant.is_masked else is_whole & (right == left + tile.vectors * LANES)
     for in_registers in branches(is_whole) if epilogue.is_short else [False]:
         if in_registers:
             lines, columns = [top + i for i in range(tile.rows)], [left + j * LANES for j in range(tile.vectors)]
+            masks = [first_lanes(right - column, LANES) if variant.is_masked else None for column in columns]
             cells = itertools.product(range(tile.rows), range(tile.vectors))
-            epilogue.apply(given.epilogue, frame, [(sums[i][j], (*batch, lines[i], columns[j])) for i, j in cells])
+            results = [(sums[i][j], (*batch, lines[i], columns[j]), masks[j]) for i, j in cells]
+            epilogue.apply(given.epilogue, frame, results)
             continue
         for offset, total in enumerate(total for totals in sums for total in totals):
             store(held, total, offset=offset * VECTOR_BYTES)
@@ -322,4 +364,4 @@ def _finish(
             for column, mask in vectors(left, right, LANES):
                 for row in loop(top, bottom):
                     result = load(held + (row - top) * tile.row_bytes + (column - left) * 4, FLOAT32, LANES)
-                    epilogue.apply(given.epilogue, frame, [(result, (*batch, row, column))], mask)
+                    epilogue.apply(given.epilogue, frame, [(result, (*batch, row, column), mask)])

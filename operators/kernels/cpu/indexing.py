@@ -74,7 +74,7 @@ class _Range(Producer):
 
 def _count(frame: Value, first: Value, stop: Value, arguments: Any, epilogue: EpilogueVariant) -> None:
     for start, mask in vectors(0, arguments[1], LANES):
-        epilogue.apply(arguments[0], frame, [(lane_numbers(LANES).astype(INT64) + start, (start,))], mask)
+        epilogue.apply(arguments[0], frame, [(lane_numbers(LANES).astype(INT64) + start, (start,), mask)])
 
 
 @implements(np.take)
@@ -113,7 +113,7 @@ def _gather_rows(frame: Value, first: Value, stop: Value, arguments: Any, epilog
             for column, mask in vectors(0, table.shape[2], LANES):
                 prefetch(later + column * table.dtype.itemsize)
                 values = load(source + column * table.dtype.itemsize, table.dtype, LANES, mask)
-                epilogue.apply(results, frame, [(values, (outer, row, column))], mask)
+                epilogue.apply(results, frame, [(values, (outer, row, column), mask)])
 
 
 def _gather_elements(frame: Value, first: Value, stop: Value, arguments: Any, epilogue: EpilogueVariant) -> None:
@@ -123,7 +123,7 @@ def _gather_elements(frame: Value, first: Value, stop: Value, arguments: Any, ep
         for row, mask in vectors(block * item_rows, minimum((block + 1) * item_rows, indices.shape[0]), LANES):
             picked = _clamped(load(indices.at(row), indices.dtype, LANES, mask), table.shape[1])
             values = gather(picked * table.strides[1] + table.at(outer), table.dtype)
-            epilogue.apply(results, frame, [(values, (outer, row))], mask)
+            epilogue.apply(results, frame, [(values, (outer, row), mask)])
 
 
 def _offsets(lengths: Tensor, count: int) -> Tensor:
@@ -219,4 +219,4 @@ def _reduce(frame: Value, first: Value, stop: Value, arguments: Any, variant: tu
                     total.set(EMITTERS["maximum" if method == "max" else "add"](total, values))
             for i, (total, mask) in enumerate(zip(totals, masks, strict=True)):
                 result = total / (end - start).astype(FLOAT32) if method == "mean" else total
-                epilogue.apply(results, frame, [(select(start < end, result, 0), (segment, left + i * LANES))], mask)
+                epilogue.apply(results, frame, [(select(start < end, result, 0), (segment, left + i * LANES), mask)])

@@ -18,6 +18,7 @@ VECTOR_BYTES = 4 * LANES
 _DOTS: dict[DType, Callable[[Value, Value, Value], Value]] = {FLOAT32: multiply_add, INT32: dot_bfloat16}
 # The most rows for each width in vectors. Sums, one row of B and a broadcast element must fit in the registers.
 _MOST_ROWS = {4: 6, 3: 8, 2: 8, 1: 8} if REGISTERS == 32 else {2: 6, 1: 8}
+_SUMS_IN_FLIGHT = 8  # with fewer, each multiply-add waits for the one before
 
 
 class Tile(NamedTuple):
@@ -40,8 +41,8 @@ def tile_for(rows: Any, width: int) -> Tile:
     most = _MOST_ROWS[width // LANES]
     if is_symbolic(rows) or rows > 16 * most:
         return Tile(most, width // LANES)
-    heights = (most, most - 1, 4, 2, 1)
-    return Tile(min(heights, key=lambda h: ceil_div(rows, h) * (max(h, 2) + 0.3 + h / 99)), width // LANES)
+    heights, least = (most, most - 1, 4, 2, 1), _SUMS_IN_FLIGHT * LANES / width
+    return Tile(min(heights, key=lambda h: ceil_div(rows, h) * (max(h, least) + 0.3 + h / 99)), width // LANES)
 
 
 def multiply_tile(

@@ -27,7 +27,7 @@ from blobflow.runtime.jit.emitter import (
 from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.native.formulas import EMITTERS, Epilogue, EpilogueVariant, Parts, Producer
 from blobflow.runtime.native.nodes import KERNEL
-from blobflow.runtime.native.tasks import Task
+from blobflow.runtime.native.tasks import Banding, Task
 from blobflow.runtime.native.tracing import Tensor
 from blobflow.runtime.native.views import Sizes, View
 
@@ -82,6 +82,14 @@ class _Sliding(Producer):
     def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
         return Parts([0, None][: len(inputs)], 0, shape[0])
 
+    def banding(self, inputs: Sequence[View], shape: Sizes) -> Banding | None:
+        window = self.window
+        span = (window.kernel[0] - 1) * window.dilations[0] + 1
+        # The lines of a batch are numbered through, so a window must move evenly from one sample to the next.
+        if shape[0] != 1 and window.image[0] != window.strides[0] * shape[1]:
+            return None
+        return Banding(self.plan, shape[0] * shape[1], 0, (window.strides[0], window.before[0], span))
+
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         (x, *weights), window = inputs, self.window
         lines, width = window.output
@@ -109,17 +117,17 @@ def _slide(frame: Value, first: Value, stop: Value, given: _Arguments, variant: 
                 # The common case, with no test of the edges, gets code of its own.
                 for is_inside in branches((left >= 0) & (left + span <= x.shape[2])) if mask is None else [False]:
                     _accumulate(given, variant, totals, (sample, line, left, channel), mask, is_inside)
-                is_short = variant.epilogue.is_short and mask is None
+                is_short = variant.epilogue.is_short and (mask is None or LANES == 16)
                 for in_registers in branches(cell + cells <= width) if is_short else [False]:
                     if in_registers:
-                        results = [(total, (sample, line, cell + i, channel)) for i, total in enumerate(totals)]
+                        results = [(total, (sample, line, cell + i, channel), mask) for i, total in enumerate(totals)]
                         variant.epilogue.apply(given.epilogue, frame, results)
                         continue
                     for i, total in enumerate(totals):
                         store(held, total, offset=4 * LANES * i)
                     for at in loop(cell, minimum(cell + cells, width)):
                         result = load(held + (at - cell) * (4 * LANES), FLOAT32, LANES)
-                        variant.epilogue.apply(given.epilogue, frame, [(result, (sample, line, at, channel))], mask)
+                        variant.epilogue.apply(given.epilogue, frame, [(result, (sample, line, at, channel), mask)])
 
 
 def _accumulate(

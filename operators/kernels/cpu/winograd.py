@@ -188,4 +188,4 @@ def _transform_output(
             for i, result in enumerate(_backward(*column)):
                 line, cell = down * 2 + i, across * 2 + j
                 with when((line < height) & (cell < width), likely=True):
-                    variant.epilogue.apply(given.epilogue, frame, [(result, (sample, line, cell, channel))], mask)
+                    variant.epilogue.apply(given.epilogue, frame, [(result, (sample, line, cell, channel), mask)])
