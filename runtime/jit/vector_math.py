@@ -19,7 +19,7 @@ from blobflow.runtime.jit.emitter import (
     select,
     type_of,
 )
-from blobflow.runtime.jit.llvm import HAS_BFLOAT16
+from blobflow.runtime.jit.llvm import HAS_BFLOAT16, LANES
 
 BFLOAT16 = np.dtype(np.uint16)  # NumPy has no such type, so its bits are held as these
 
@@ -66,8 +66,20 @@ def _power_of_two(n: Value) -> Value:
 def exp(x: Value) -> Value:
     underflows = x < _UNDERFLOW  # kept out of the arithmetic, where some processors would be very slow
     n, rest = _reduced(select(underflows, 0, minimum(x, 89)))
-    half = _power_of_two(n >> 1)  # two factors reach both the subnormal numbers and infinity
-    return select(underflows, 0, multiply_add(rest, half, half) * _power_of_two(n - (n >> 1)))
+    return select(underflows, 0, _scaled(rest + 1, n))
+
+
+def _scaled(x: Value, n: Value) -> Value:
+    """x 2^n, for x near 1."""
+    if LANES == 16 and x.lanes > 16:
+        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+        first, second = (_scaled(x.shuffled(half), n.shuffled(half)) for half in halves)
+        return first.shuffled(range(x.lanes), second)
+    if LANES == x.lanes == 16:
+        all_lanes, usual_rounding = ir.IntType(16)(-1), ir.IntType(32)(4)
+        arguments = x.ir, n.astype(FLOAT32).ir, x.ir, all_lanes, usual_rounding
+        return x.like(call_named("llvm.x86.avx512.mask.scalef.ps.512", type_of(FLOAT32, 16), *arguments))
+    return x * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))  # two factors reach subnormals and infinity
 
 
 def _moderate_expm1(x: Value) -> Value:

@@ -151,8 +151,12 @@ def transpose_tile(
     """
     for column in loop(0, width if fills else columns, LANES):
         for row in loop(0, rows, LANES):
-            mask, start = first_lanes(rows - row, LANES), source + column * stride + 4 * row
-            square = [load(start + i * stride, FLOAT32, LANES, mask & (column + i < columns)) for i in range(LANES)]
+            # Even a masked load is very slow on an unmapped page, so columns past the end take the last one's address.
+            mask, starts = first_lanes(rows - row, LANES), (minimum(column + i, columns - 1) for i in range(LANES))
+            square = [
+                load(source + 4 * row + start * stride, FLOAT32, LANES, mask & (column + i < columns))
+                for i, start in enumerate(starts)
+            ]
             for i, vector in enumerate(transposed(square)):
                 with when(row + i < rows, likely=True):
                     store(target + (row * width + column) * 4, vector, offset=4 * i * width)

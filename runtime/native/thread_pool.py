@@ -29,6 +29,7 @@ from blobflow.runtime.jit.emitter import (
     loop,
     maximum,
     minimum,
+    prefetch,
     select,
     stack_space,
     store,
@@ -153,6 +154,8 @@ def _serve(pool: Value, thread: Value) -> None:
         with when((serial != 0) & (serial != done)):
             # The caller closes the task and then counts the workers. This worker registers and then checks that the
             # task is open. So either the caller waits for it, or it sees the task closed.
+            prefetch(load(pool + _FRAME))  # so that these cache misses overlap
+            prefetch(own + _CURSORS)
             atomic("add", pool + _HELPING, 1)
             done.set(atomic_load(pool + _OPEN))
             with when(done != 0), when(thread < load(pool + _SHARES)):

@@ -17,6 +17,7 @@ from blobflow.runtime.native.views import Buffer, View
 # Weights are read again for each part only if they are at most this many times its size: those in cache, and others.
 _CACHED_RATIO, _SHARED_RATIO = 32, 4
 _LEAST_PART_BYTES = 1 << 14  # of a job; a smaller part is not worth a call
+_LEAST_ROWS, _FEW_ROWS = 8, 32  # for each thread, of a GEMM that starts a run
 _MOST_PART_BYTES = 1 << 27  # an iteration cannot be interrupted
 
 
@@ -26,11 +27,8 @@ def tile(jobs: Sequence[Job | Loop], kept: Collection[Buffer], threads: int) -> 
     result: list[Job | Loop] = []
     position = 0
     while position < len(jobs):
-        job, run = jobs[position], None
-        count = job.samples if isinstance(job, Job) else 1
-        if isinstance(job, Job) and count != 1 and _keeps_busy(job, threads):
-            run = _Run(count)
-            run = run if run.take(job) else None
+        job = jobs[position]
+        run = _started(job, threads) if isinstance(job, Job) else None
         position += 1
         if run is None:
             result.append(job)
@@ -41,6 +39,20 @@ def tile(jobs: Sequence[Job | Loop], kept: Collection[Buffer], threads: int) -> 
             position += 1
         result.append(run.loop(users, kept) if len(run.jobs) > 1 else job)
     return banded(result, users, kept, threads)
+
+
+def _started(job: Job, threads: int) -> "_Run | None":
+    """Returns a run that starts with this job, if it has parts that are worth running apart."""
+    if job.samples != 1:
+        run = _Run(job.samples) if _keeps_busy(job, threads) else None
+    elif job.banding and not job.banding.window and hint_of(job.banding.lines) <= _FEW_ROWS * threads:
+        # Each layer of a small net takes less time than cores need to exchange its results, so each keeps its rows.
+        run = (
+            _Run(threads, of_rows=True) if threads > 1 and hint_of(job.banding.lines) >= _LEAST_ROWS * threads else None
+        )
+    else:
+        run = None
+    return run if run and run.take(job) else None
 
 
 def _keeps_busy(job: Job, threads: int) -> bool:
@@ -71,8 +83,8 @@ def _stays_in_part(view: View, period: int) -> bool:
 class _Run:
     """Consecutive jobs, each cut into `count` parts, of which none reads what another part writes."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self, count: int, of_rows: bool = False) -> None:
+        self.count, self._of_rows = count, of_rows
         self.jobs: list[Job] = []
         self._views: dict[Buffer, list[View]] = {}
         self._written: set[Buffer] = set()
@@ -86,9 +98,12 @@ class _Run:
             return False
         views = [view if axis is None else view.part(axis, self.count) for view, axis in pairs]
         own, shared = (sum(_bytes(v) for v in views if (hint_of(v.advance) == 0) == is_it) for is_it in (False, True))
-        if shared > (_CACHED_RATIO if shared <= CACHED_BYTES else _SHARED_RATIO) * own or own > _MOST_PART_BYTES:
-            return False
-        if own < _LEAST_PART_BYTES and not self.jobs:
+        if self._of_rows:
+            pays = shared <= 2 * CACHED_BYTES and own <= CACHED_BYTES // 4
+        else:
+            pays = shared <= (_CACHED_RATIO if shared <= CACHED_BYTES else _SHARED_RATIO) * own
+            pays &= own <= _MOST_PART_BYTES and (own >= _LEAST_PART_BYTES or bool(self.jobs))
+        if not pays:
             return False
         written = self._written | {view.buffer for view in views[job.reads :]}
         for buffer in written.intersection(view.buffer for view in views):

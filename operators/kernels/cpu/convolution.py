@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.gemm import contract, rounded
+from blobflow.operators.kernels.cpu.gemm import contract, contract_in_place, rounded
+from blobflow.operators.kernels.cpu.microkernel import WIDEST_PANEL
 from blobflow.operators.kernels.cpu.sliding import slide
 from blobflow.operators.kernels.cpu.winograd import suits_winograd, winograd
 from blobflow.operators.nn.im2col import correlate, data_gradient, weight_gradient
@@ -55,6 +56,25 @@ def _im2col(x: Tensor, window: Window, group: int) -> Tensor:
     return x.windows([(last, group, channels), (0, x.shape[0], 1), *positions, *taps, (last, channels, 1)])
 
 
+def _along_lines(x: Tensor, w: Tensor, window: Window) -> Tensor:
+    """For filters too few to fill a vector: vectors lie along the flattened planes, where each tap is only a shift.
+
+    The windows that wrap around from one line to the next are computed too, and dropped.
+    """
+    sizes = [
+        count + (size - 1) * step
+        for count, size, step in zip(window.output, window.kernel, window.dilations, strict=True)
+    ]
+    sizes[0] += ceil_div(WIDEST_PANEL, math.prod(sizes[1:])) + 1  # room for the last panel
+    after = [size - given - before for size, given, before in zip(sizes, window.image, window.before, strict=True)]
+    planes = padded(x.contiguous(1), range(2, x.ndim), window.before, after)
+    sizes = list(planes.shape[2:])
+    taps = [(2, size, window.dilations[i] * math.prod(sizes[i + 1 :])) for i, size in enumerate(window.kernel)]
+    flat, shape = planes.reshape(*x.shape[:2], -1), (window.output[0], *sizes[1:])
+    y = contract_in_place(w.reshape(len(w), -1), flat, [(1, x.shape[1], 1), *taps], math.prod(shape))
+    return y.reshape(x.shape[0], len(w), *shape)[:, :, *map(slice, window.output)]
+
+
 @implements(correlate)
 def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
     images, (filters, members) = channels_last(x), w.shape[:2]
@@ -62,6 +82,8 @@ def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Ten
     if group > 1 and (members == 1 or is_narrow):
         taps = w.transpose(*range(2, x.ndim), 1, 0)
         return channels_first(slide(images.repeat(filters // x.shape[1], -1), window, "add", 0, taps))
+    if group == 1 and filters < FEW_CHANNELS and max(window.strides) == 1 and max(window.kernel) > 1:
+        return _along_lines(x, w, window)
     narrow = rounded(images, x.shape[0] * math.prod(window.output), w.size // filters, filters, group)
     if narrow is images and group == 1 and suits_winograd(x, w, window):
         return channels_first(winograd(images, w, window))

@@ -14,7 +14,14 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.microkernel import VECTOR_BYTES, Tile, multiply_tile, panel_width, tile_for
+from blobflow.operators.kernels.cpu.microkernel import (
+    VECTOR_BYTES,
+    WIDEST_PANEL,
+    Tile,
+    multiply_tile,
+    panel_width,
+    tile_for,
+)
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic, larger, smaller
 from blobflow.runtime.jit.emitter import (
@@ -53,9 +60,7 @@ _MAX_STEPS = 256  # of a chunk of K, whose packed panel serves all of an item's 
 _CACHED_BYTES = 1 << 18  # of B, for one item
 _PACKED_STEPS = 128  # of an item of packing
 _TABLE_LANES = 8
-_TRANSFER_COST = float(
-    __import__("os").environ.get("TC", 4)
-)  # of reading what another core has written, in reads of a weight
+_TRANSFER_COST = 8  # of reading what another core has written, in reads of a weight
 # At bfloat16, these products stay in float32. They would gain little speed, and add as much error as any other.
 _LONGEST_SHALLOW, _MOST_FEW_ROWS, _MOST_FEW_WEIGHTS = 32, 4, 1 << 18
 
@@ -115,6 +120,22 @@ def contract(a: Tensor, b: Tensor, row_axes: int, rows_first: bool = False, is_p
     return a.tracer.node(KERNEL, (a, panels.broadcast_to((*batch, *panels.shape[-3:]))), kernel, shape, FLOAT32)
 
 
+def contract_in_place(a: Tensor, b: Tensor, depth: Sequence[tuple[int, int, int]], columns: int) -> Tensor:
+    """Multiplies A, which is (M, K), by overlapping windows of each sample of B, which are not packed.
+
+    The `depth` axes of those make up K, as `Tensor.windows` takes them. The columns lie along B's last axis, which must
+    have room for WIDEST_PANEL more. The result is (samples, M, columns).
+    """
+    if a.dtype != FLOAT32:
+        raise Untraceable
+    samples, last = b.shape[0], b.ndim - 1
+    panels = b.contiguous(1).windows(
+        [(0, samples, 1), (last, ceil_div(columns, WIDEST_PANEL), WIDEST_PANEL), *depth, (last, WIDEST_PANEL, 1)]
+    )
+    inputs = a.broadcast_to((samples, *a.shape)), panels
+    return a.tracer.node(KERNEL, inputs, _Gemm(1, 1, False, False), (samples, a.shape[0], columns), FLOAT32)
+
+
 class _PackVariant(NamedTuple):
     width: int
     contiguous_axis: int | None
@@ -172,7 +193,7 @@ class _Variant(NamedTuple):
 
 class _Arguments(NamedTuple):
     a: Any  # (*batch, *rows, *K)
-    panels: Any
+    panels: Any  # (*batch, panels, *K, width); with several axes of K, they are a view, and A has only one
     epilogue: Any  # its views are (*batch, M, N)
     rows: Any
     columns: Any
@@ -204,7 +225,7 @@ class _Gemm(Producer):
 
     def banding(self, inputs: Sequence[View], shape: Sizes) -> Banding | None:
         a, panels = inputs
-        is_one_product = math.prod(a.shape[: self.batch_axes]) == 1
+        is_one_product = math.prod(a.shape[: self.batch_axes]) == 1 and len(panels.shape) == self.batch_axes + 3
         return (
             Banding(partial(self.plan, is_banded=True), math.prod(shape[:-1]), panels.shape[-2])
             if is_one_product
@@ -220,7 +241,8 @@ class _Gemm(Producer):
             a = a.strided((*a.shape[:-1], a.shape[-1] // 2), (*a.strides[:-1], 2))
         (a,), _ = _at_least_one(a, batch + self.row_axes, len(a.shape))
         (a,), row_axes = _at_least_one(a, batch, batch + self.row_axes)
-        *samples, count, steps, width = panels.shape
+        samples, (count, *depth, width) = panels.shape[:batch], panels.shape[batch:]
+        steps = math.prod(depth)
         rows = math.prod(a.shape[batch : batch + row_axes])
         tile = tile_for(rows, width)
 
@@ -279,7 +301,11 @@ def _fill_table(
 
 def _blocks(first: Value, stop: Value, given: _Arguments, variant: _Variant) -> Iterator[tuple[Any, ...]]:
     """Emits the loop over items. Yields each one's batch coordinates, its range of rows and its range of panels."""
-    batch_sizes, count, height = given.a.shape[: variant.batch_axes], given.panels.shape[-3], variant.tile.rows
+    batch_sizes, count, height = (
+        given.a.shape[: variant.batch_axes],
+        given.panels.shape[variant.batch_axes],
+        variant.tile.rows,
+    )
     if variant.is_banded:  # an item is one row
         for top in loop(first, stop, given.item_rows):
             yield [constant(0)] * len(batch_sizes), top, minimum(top + given.item_rows, stop), 0, count
@@ -301,21 +327,32 @@ def _multiply(frame: Value, first: Value, stop: Value, given: _Arguments, varian
     rows_of, depth_of = slice(batch_axes, batch_axes + variant.row_axes), slice(batch_axes + variant.row_axes, None)
     sources, offsets = stack_space(8 * (_MAX_ROWS + 2 * _TABLE_LANES)), stack_space(8 * (_MAX_STEPS + _TABLE_LANES))
     waiting = stack_space(tile.row_bytes * (_MAX_ROWS + tile.rows if variant.is_chunked else tile.rows))
-    has_table, tabled_step, all_steps = len(a.shape[depth_of]) > 1, Variable(-1), panels.shape[-2]
+    # Where K has several axes, in A or in B, a table holds each step's offset.
+    is_packed = len(panels.shape) == batch_axes + 3
+    tabled, axes = (a, depth_of) if is_packed else (panels, slice(batch_axes + 1, -1))
+    has_table, tabled_step = len(tabled.shape[axes]) > 1, Variable(-1)
+    all_steps = math.prod(panels.shape[batch_axes + 2 : -1], start=panels.shape[batch_axes + 1])
+
+    def look_up(index: Value) -> Value:
+        return load(offsets, offset=index * 8)
+
     for batch, top, bottom, first_panel, stop_panel in _blocks(first, stop, given, variant):
         rows = bottom - top
         _fill_table(sources, a.at(*batch), top, rows, a.shape[rows_of], a.strides[rows_of])
         store(sources + rows * 8, load(sources + rows * 8 - 8).splat(_TABLE_LANES))  # for the last tile's spare rows
         for panel in loop(first_panel, stop_panel):
             for step in loop(0, all_steps, given.chunk) if variant.is_chunked else [constant(0)]:
-                steps, packed = minimum(all_steps - step, given.chunk), panels.at(*batch, panel, step)
+                steps, packed = (
+                    minimum(all_steps - step, given.chunk),
+                    panels.at(*batch, panel, step if is_packed else None),
+                )
                 if has_table:
                     with when(tabled_step != step):
-                        _fill_table(offsets, 0, step, steps, a.shape[depth_of], a.strides[depth_of])
+                        _fill_table(offsets, 0, step, steps, tabled.shape[axes], tabled.strides[axes])
                         tabled_step.set(step)
 
                 def offset_of(index: Value, step: Value = step) -> Value:
-                    return load(offsets, offset=index * 8) if has_table else (step + index) * a.strides[-1]
+                    return look_up(index) if has_table and is_packed else (step + index) * a.strides[-1]
 
                 ahead, chunk_bytes = Variable(packed + steps * tile.row_bytes), steps * tile.row_bytes
                 for row in loop(0, rows, tile.rows):
@@ -329,7 +366,8 @@ def _multiply(frame: Value, first: Value, stop: Value, given: _Arguments, varian
                                 total.set(load(held, FLOAT32, LANES, offset=offset * VECTOR_BYTES))
                     starts = [load(sources + row * 8, offset=8 * i) for i in range(tile.rows)]
                     upcoming = select(ahead < packed + 2 * chunk_bytes, ahead, packed)
-                    multiply_tile(sums, starts, offset_of, steps, packed, panels.dtype, upcoming)
+                    reach = (upcoming, None) if is_packed else (None, look_up)
+                    multiply_tile(sums, starts, offset_of, steps, packed, panels.dtype, *reach)
                     ahead.set(ahead + 64 * steps)
                     corner = (*batch, top + row, panel * (tile.vectors * LANES))
                     _finish(frame, given, variant, sums, held, corner, bottom, step + steps == all_steps)

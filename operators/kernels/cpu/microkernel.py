@@ -18,6 +18,7 @@ VECTOR_BYTES = 4 * LANES
 _DOTS: dict[DType, Callable[[Value, Value, Value], Value]] = {FLOAT32: multiply_add, INT32: dot_bfloat16}
 # The most rows for each width in vectors. Sums, one row of B and a broadcast element must fit in the registers.
 _MOST_ROWS = {4: 6, 3: 8, 2: 8, 1: 8} if REGISTERS == 32 else {2: 6, 1: 8}
+WIDEST_PANEL = LANES * max(_MOST_ROWS)
 _SUMS_IN_FLIGHT = 8  # with fewer, each multiply-add waits for the one before
 
 
@@ -52,17 +53,20 @@ def multiply_tile(
     steps: Value,
     packed: Value,
     dtype: DType,
-    ahead: Value,
+    ahead: Value | None,
+    row_of_b: Callable[[Value], Value] | None = None,
 ) -> None:
     """Emits the loop along K. `rows` are addresses in A, and `offset_of(step)` is the distance from them in bytes.
 
-    Each step also prefetches one cache line from `ahead` on, which is the part of B that comes next.
+    Each step also prefetches one cache line from `ahead` on, which is the part of B that comes next. Where B is not
+    packed, `row_of_b(step)` is the distance from `packed`.
     """
     vectors, dot = len(sums[0]), _DOTS[dtype]
     for step in loop(0, steps):
-        offset, start = offset_of(step), packed + step * (vectors * VECTOR_BYTES)
+        offset, start = offset_of(step), packed + (row_of_b(step) if row_of_b else step * (vectors * VECTOR_BYTES))
         weights = [load(start, dtype, LANES, offset=i * VECTOR_BYTES) for i in range(vectors)]
-        prefetch(ahead, 2, step * 64)
+        if ahead is not None:
+            prefetch(ahead, 2, step * 64)
         for row, totals in zip(rows, sums, strict=True):
             element = load(row, dtype, offset=offset).splat(LANES)
             for total, weight in zip(totals, weights, strict=True):
