@@ -47,7 +47,7 @@ def update_rows(
         traced[key] = _kernel(formula), tracer.operands[len(tables) + len(scalars) :]
     kernel, numbers = traced[key]
     g = np.ascontiguousarray(g).view()
-    g.setflags(False)  # always read-only, so that Numba compiles one version and not two
+    g.flags.writeable = False  # always read-only, so that Numba compiles one version and not two
     kernel(indices, np.array([*scalars, *numbers], g.dtype), g, *tables, *extras)
 
 

@@ -130,8 +130,8 @@ class Interpreter:
         written: dict[str, Value] = self._dropped.copy()
         for name, value in self.stored:
             # Writing an unchanged value back would undo a write that another thread has made since.
-            if env[value] is not None and env[value] is not found.get(name):
-                written[name] = freeze(env[value])
+            if (held := env[value]) is not None and held is not found.get(name):
+                written[name] = freeze(held)
         return written
 
     def _after_failure(self, error: BaseException, env: Env, found: Blobs, context: Context) -> None:

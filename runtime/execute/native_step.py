@@ -57,7 +57,7 @@ class NativeStep:
     def sizes(self) -> list[Any]:
         return self.launch.sizes()
 
-    def bound(self, values: Sequence[int]) -> "NativeStep":
+    def bound(self, values: Array) -> "NativeStep":
         return altered(self, launch=self.launch.bound(values))
 
     def as_function(self) -> Callable[[Sequence[Any]], list[Array] | None] | None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 from blobflow.runtime.execute.steps import Runnable
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.symbolic import SizeScope, hint_of, is_symbolic
+from blobflow.runtime.ir.values import Array
 
 
 @runtime_checkable
@@ -14,7 +15,7 @@ class Bindable(Protocol):
 
     def sizes(self) -> list[Any]: ...
 
-    def bound(self, values: Sequence[int]) -> Runnable: ...
+    def bound(self, values: Array) -> Runnable: ...
 
 
 def varying_axes(old: Spec | None, new: Spec | None) -> set[int]:
@@ -65,7 +66,7 @@ class ShapeFamily:
             return None
         symbols: dict[int, int] = {}
         for value, (shapeless, pattern) in self._patterns.items():
-            spec = spec_of(value)
+            spec: Any = spec_of(value)
             if spec is None or len(spec.shape or ()) != len(pattern) or spec.but(shape=()) != shapeless:
                 return None
             for size, (symbol, number) in zip(spec.shape, pattern, strict=True):

@@ -11,9 +11,11 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import numpy as np
+
 # A sum of terms: for each product of atoms (their numbers, sorted), its coefficient.
 Polynomial: TypeAlias = dict[tuple[int, ...], int]
-Evaluator: TypeAlias = Callable[..., list[int] | None]
+Evaluator: TypeAlias = Callable[..., Any]
 
 
 class SizeScope:
@@ -57,10 +59,12 @@ class SizeScope:
         return sum(factor * math.prod(self._least[a] for a in atoms) for atoms, factor in terms.items()) > 0
 
     def evaluator(self, sizes: Iterable[Any]) -> Evaluator:
-        """Returns a function from the symbols' values to those of `sizes`, which gives None if a guard fails.
+        """Returns a function from the symbols' values to an array of the sizes, or to None if a guard fails.
 
         Its source holds only numbers and this module's own templates.
         """
+        sources = [source_of(terms_of(size)) for size in sizes]
+        distinct = {source: number for number, source in enumerate(dict.fromkeys(sources))}
         lines = [
             "def evaluate(*given):",
             "    try:",
@@ -68,9 +72,12 @@ class SizeScope:
             "    except ZeroDivisionError:",
             "        return None",
             *(f"    if not {guard}: return None" for guard in self._guards),
-            f"    return [{', '.join(map(source_of, map(terms_of, sizes)))}]",
+            f"    return array([{', '.join(distinct)}], 'i8')[places]",
         ]
-        namespace: dict[str, Any] = {}
+        namespace: dict[str, Any] = {
+            "array": np.array,
+            "places": np.array([distinct[source] for source in sources], np.intp),
+        }
         exec(compile("\n".join(lines), "<sizes>", "exec"), namespace)
         return namespace["evaluate"]  # type: ignore[no-any-return]
 
@@ -85,7 +92,7 @@ def has_symbols(tree: object) -> bool:
 
 def hint_of(size: Any) -> int:
     """The example value, with no guard. It may steer only choices that change no result, such as a tile's height."""
-    return size.hint if type(size) is Size else size  # type: ignore[no-any-return]
+    return size.hint if type(size) is Size else size
 
 
 def terms_of(size: Any) -> Polynomial:
@@ -212,7 +219,7 @@ class Size:
     """
 
     __slots__ = ("hint", "scope", "terms")
-    __class__ = property(lambda self: int)  # type: ignore[assignment]
+    __class__ = property(lambda self: int)
     __array_priority__ = 1  # NumPy then defers to the reflected operators
 
     def __init__(self, scope: SizeScope, terms: Polynomial, hint: int) -> None:

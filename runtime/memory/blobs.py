@@ -46,7 +46,7 @@ def _adopted(gpu: Gpu, foreign: Any, wait: bool) -> Array:
 def freeze(value: BlobValue) -> Value:
     """Marks a host array as one that stays, which lets a GPU keep its copy of it."""
     if type(value) is np.ndarray:
-        value.setflags(False)  # not writable; the keyword would take as long again
+        value.setflags(False)  # type: ignore[call-arg]  # `write=False` takes twice as long
     return value
 
 

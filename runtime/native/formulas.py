@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.runtime.ir.formula import Instruction
+from blobflow.runtime.ir.formula import INEXACT, Instruction
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.jit import vector_math
 from blobflow.runtime.jit.emitter import BOOL, Mask, Value, intrinsic, load, select, store, when
-from blobflow.runtime.native.nodes import CHECK, TRANSCENDENTAL
+from blobflow.runtime.native.nodes import CHECK
 from blobflow.runtime.native.tasks import Banding, Pointer, Task, decline
 from blobflow.runtime.native.views import Sizes, View
 
@@ -61,7 +61,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "at_least": lambda a, b: select(a <= b, b, a),
     "at_most": lambda a, b: select(a >= b, b, a),
     "where": select,
-    **{name: getattr(vector_math, name) for name in (*TRANSCENDENTAL, "to_bfloat16", "bfloat16_pair")},
+    **{name: getattr(vector_math, name) for name in (*INEXACT, "to_bfloat16", "bfloat16_pair")},
 }
 
 
@@ -128,7 +128,7 @@ class EpilogueVariant(NamedTuple):
     @property
     def is_short(self) -> bool:
         steps = [step.name for step in self.fusion.steps if step.name not in (RESULT, OPERAND, SCALAR)]
-        return len(steps) <= _SHORT and TRANSCENDENTAL.isdisjoint(steps)
+        return len(steps) <= _SHORT and INEXACT.keys().isdisjoint(steps)
 
     def apply(self, arguments: Any, frame: Value, results: Sequence[tuple[Value, Sequence[Value], Mask]]) -> None:
         """Emits the epilogue for some vectors of results, each with the coordinates of its first lane and its mask."""

@@ -94,7 +94,7 @@ class Launch:
         others = [*(views[node].buffer for node in (*given, *arrays)), *allocated]
         self._list = link(jobs, [views[node] for node in inputs], others, "buffers" not in without)
         self._inputs = [(node.shape, node.dtype) for node in inputs]
-        self._symbolic = [i for i, word in enumerate(self._list.words) if is_symbolic(word)]
+        self._symbolic = np.flatnonzero(list(map(is_symbolic, self._list.words)))
         self._words = np.array(list(map(hint_of, self._list.words)), np.int64)
         self._numbers: Any = self._list.arena_bytes, self._list.work, self._inputs, self._allocations, self._outputs
         if not any(map(is_symbolic, _leaves(self._numbers))):
@@ -109,10 +109,10 @@ class Launch:
         """The symbolic sizes whose values `bound` takes."""
         return [self._list.words[i] for i in self._symbolic] + list(filter(is_symbolic, _leaves(self._numbers)))
 
-    def bound(self, values: Sequence[int]) -> "Launch":
+    def bound(self, values: Array) -> "Launch":
         bound = altered(self, _words=self._words.copy())
         bound._words[self._symbolic] = values[: len(self._symbolic)]
-        bound._settle(_substituted(self._numbers, iter(values[len(self._symbolic) :])))
+        bound._settle(_substituted(self._numbers, iter(values[len(self._symbolic) :].tolist())))
         return bound
 
     def _settle(self, numbers: Any) -> None:

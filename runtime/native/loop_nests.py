@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blobflow.runtime.ir.formula import INEXACT
 from blobflow.runtime.ir.symbolic import ceil_div, larger, smaller
 from blobflow.runtime.jit.emitter import (
     FLOAT32,
@@ -37,7 +38,7 @@ from blobflow.runtime.jit.emitter import (
 )
 from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.native.formulas import EMITTERS, OPERAND, SCALAR, Evaluator, Fusion
-from blobflow.runtime.native.nodes import CHECK, REDUCTIONS, TRANSCENDENTAL
+from blobflow.runtime.native.nodes import CHECK, REDUCTIONS
 from blobflow.runtime.native.tasks import MOVE_WORK, Pointer, Task, unravel
 from blobflow.runtime.native.views import View, collapsed
 
@@ -111,7 +112,7 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
         if is_transposed and not any(reduced) and rows >= LANES // 2 and columns >= LANES // 2:
             access[i] = _TRANSPOSED
 
-    cost = sum(16 if step.name in TRANSCENDENTAL else step.name not in (OPERAND, SCALAR) for step in fusion.steps)
+    cost = sum(16 if step.name in INEXACT else step.name not in (OPERAND, SCALAR) for step in fusion.steps)
     is_swept = tuple(_is_swept(view, reduced) for view in views)
     busy = [kind for kind, is_it in zip(access, is_swept, strict=True) if is_it or not any(reduced)]
     lanes = 1 if columns == 1 or (_STRIDED in busy and cost < 8) else LANES
@@ -272,7 +273,8 @@ class _Row:
 
         if length is None:
             yield iter([((), column, mask)])
-        for at in _nested_loops(sizes) if length is not None else ():
+            return
+        for at in _nested_loops(sizes):
             for start in loop(0, length, longest) if variant.sums_widely else [0]:
                 yield block(at, start, minimum(length, start + longest) if variant.sums_widely else length)
 
@@ -282,7 +284,7 @@ class _Row:
         views = [v for v, step in self._outputs.items() if self._stage[step] == last and self._variant.is_swept[v]]
         views = [view for view in views if self._views[view].dtype == FLOAT32]
         terms = [arguments[0] for name, _, arguments in self._steps if name in REDUCTIONS]
-        costly = [step for step in terms if self._steps[step].name in TRANSCENDENTAL and self._is_swept[step]]
+        costly = [step for step in terms if self._steps[step].name in INEXACT and self._is_swept[step]]
         return (costly[-1], views[0]) if costly and views else None
 
     def _combine(self, step: int) -> Callable[[Value, Value], Value]:

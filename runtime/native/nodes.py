@@ -20,7 +20,6 @@ PLACEHOLDER = "placeholder"  # an input of a recurrence's step
 CHECK = "check"  # pointwise: declines the launch where its input is true
 
 STRUCTURAL = frozenset({INPUT, ARRAY, FILL, ASSEMBLE, KERNEL, SCAN, PLACEHOLDER, *VIEWS, *REDUCTIONS})
-TRANSCENDENTAL = frozenset({"exp", "expm1", "log", "log1p", "tanh"})
 
 
 @dataclass(eq=False, repr=False, slots=True)

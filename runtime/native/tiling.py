@@ -58,7 +58,8 @@ def _started(job: Job, threads: int) -> "_Run | None":
 def _keeps_busy(job: Job, threads: int) -> bool:
     """Whether whole parts leave the threads idle too little to matter. Attention, with no weights, gains the most."""
     count = hint_of(job.samples)
-    return count >= (0.8 if None in (job.axes or ()) else 0.7) * ceil_div(count, threads) * threads
+    least_share = 0.8 if None in (job.axes or ()) else 0.7
+    return bool(count >= least_share * ceil_div(count, threads) * threads)
 
 
 def views_of(job: Job | Loop) -> Sequence[View]:

@@ -7,7 +7,7 @@ then runs in NumPy.
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -16,7 +16,15 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from blobflow.runtime.devices.base import Device, FusedKernel
-from blobflow.runtime.ir.formula import PRIMITIVES, Formula, Term, Tracer, Untraceable, check_dtype
+from blobflow.runtime.ir.formula import (
+    ALL_PRIMITIVES,
+    INEXACT,
+    Formula,
+    Term,
+    Tracer,
+    Untraceable,
+    check_dtype,
+)
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.symbolic import has_symbols, is_symbolic
 from blobflow.runtime.ir.values import Array
@@ -30,7 +38,6 @@ from blobflow.runtime.native.nodes import (
     PLACEHOLDER,
     REDUCTIONS,
     SCAN,
-    TRANSCENDENTAL,
     Node,
 )
 from blobflow.runtime.native.views import Index, Sizes
@@ -39,7 +46,7 @@ from blobflow.runtime.op.registry import cpu_kernel_loaders
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ON_BOOLS = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or, np.invert: np.logical_not}
-_ON_BOOLS |= {np.add: np.logical_or, np.multiply: np.logical_and}  # type: ignore[dict-item]
+_ON_BOOLS |= {np.add: np.logical_or, np.multiply: np.logical_and}
 
 _implementations: dict[Callable[..., Any], Callable[..., Any]] = {}
 
@@ -77,7 +84,7 @@ class Trace(Tracer, Device):
     """Collects nodes. It is also the device of the operators that it traces, so `op.xp.zeros` gives a Tensor."""
 
     name, is_symbolic = "cpu", True
-    primitives = PRIMITIVES.keys() | TRANSCENDENTAL
+    primitives: Collection[str] = ALL_PRIMITIVES
 
     def __init__(self, bfloat16: bool = False) -> None:
         self.bfloat16 = bfloat16  # whether GEMMs may round their operands to that
@@ -108,7 +115,7 @@ class Trace(Tracer, Device):
         inputs = [Tensor(self, self.nodes[number]) for number in arguments]
         for kind in (dtype, *(tensor.dtype for tensor in inputs)):
             check_dtype(kind)
-        if name in TRANSCENDENTAL and dtype != np.float32:
+        if name in INEXACT and dtype != np.float32:
             raise Untraceable
         shape = broadcast_shape(tensor.shape for tensor in inputs)
         return self.node(name, [tensor.broadcast_to(shape) for tensor in inputs], None, shape, dtype)
@@ -137,7 +144,7 @@ class Trace(Tracer, Device):
         indices, tensors = zip(*parts, strict=True)
         check_dtype(tensors[0].dtype)
         if tensors[-1].shape == shape and all(step == 1 for _, _, step in indices[-1]):
-            return tensors[-1].copy()
+            return tensors[-1].copy()  # type: ignore[no-any-return]
         return self.node(ASSEMBLE, tensors, (indices, disjoint), shape, tensors[0].dtype)
 
     def computing(self) -> AbstractContextManager[Any]:
@@ -399,7 +406,7 @@ class Tensor(Term):
             return target._assign(self.__array_ufunc__(ufunc, method, *inputs, **options))
         inputs = tuple(self.tracer.tensor(x, self.dtype) if is_symbolic(x) else x for x in inputs)
         if ufunc in _ON_BOOLS and all(getattr(x, "dtype", type(x)) == np.dtype(bool) for x in inputs):
-            ufunc = _ON_BOOLS[ufunc]  # type: ignore[index]
+            ufunc = _ON_BOOLS[ufunc]
         if ufunc.__name__ not in self.tracer.primitives and method == "__call__" and not options:
             return cast(Tensor, _implementation(ufunc)(*inputs))
         return cast(Tensor, super().__array_ufunc__(ufunc, method, *inputs, **options))

@@ -87,8 +87,11 @@ def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Ten
     narrow = rounded(images, x.shape[0] * math.prod(window.output), w.size // filters, filters, group)
     if narrow is images and group == 1 and suits_winograd(x, w, window):
         return channels_first(winograd(images, w, window))
-    matrices = channels_last(w).reshape(group, filters // group, -1).swapaxes(1, 2)
-    y = contract(_im2col(narrow, window, group), matrices, x.ndim - 1, rows_first=True)
+    columns, taps = _im2col(narrow, window, group), channels_last(w)
+    if x.shape[1] < FEW_CHANNELS:  # K then goes plane by plane
+        columns, taps = columns.transpose(*range(x.ndim), -1, *range(x.ndim, columns.ndim - 1)), w
+    matrices = taps.reshape(group, filters // group, -1).swapaxes(1, 2)
+    y = contract(columns, matrices, x.ndim - 1, rows_first=True)
     return channels_first(y.reshape(x.shape[0], *window.output, filters))
 
 
@@ -101,7 +104,7 @@ def _weight_gradient(xp: Any, x: Tensor, y: Tensor, window: Window, group: int) 
         cells = columns.transpose(*taps, *positions, 0, -1)[..., 0]
         sums = (cells * dy.contiguous(1)).sum(axis=tuple(range(rank, 2 * rank + 1)))
         require_finite(sums)  # the plain kernel skips the padding, where 0 times an infinity is NaN
-        return sums.transpose(-1, *range(rank))[:, None]
+        return sums.transpose(-1, *range(rank))[:, None]  # type: ignore[no-any-return]
     matrices = dy.reshape(-1, group, filters // group).swapaxes(0, 1)
     sums = contract(columns.transpose(0, *taps, -1, *positions), matrices, rank + 1)
     return channels_first(
@@ -113,7 +116,7 @@ class Phase(NamedTuple):
     """Along one dimension, the cells of an image that the same taps reach: one in each stride."""
 
     first: int
-    count: int
+    cells: int
     taps: list[int]  # last first
     shifts: list[int]  # for each tap, the window in which it lies on the first cell
 
@@ -140,7 +143,7 @@ def interleaved(window: Window, axes: Sequence[int], parts: Sequence[tuple[Seque
     for phase, part in parts:
         index = [(0, size, 1) for size in like.shape]
         for axis, along, stride in zip(axes, phase, window.strides, strict=True):
-            index[axis] = along.first, along.count, stride
+            index[axis] = along.first, along.cells, stride
         indexed.append((tuple(index), part))
     sizes = dict(zip(axes, window.image, strict=True))
     return like.tracer.assemble(tuple(sizes.get(axis, size) for axis, size in enumerate(like.shape)), indexed)
@@ -161,7 +164,7 @@ def _data_gradient(xp: Any, y: Tensor, w: Tensor, window: Window, group: int) ->
     flipped = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2).reshape(channels, -1, *window.kernel)
     parts = []
     for phase in phases(window):
-        counts = tuple(along.count for along in phase)
+        counts = tuple(along.cells for along in phase)
         if not all(along.taps for along in phase):
             parts.append((phase, xp.zeros((samples, channels, *counts), y.dtype)))
             continue
@@ -176,7 +179,7 @@ def _data_gradient(xp: Any, y: Tensor, w: Tensor, window: Window, group: int) ->
             strides=(1,) * rank,
             dilations=tuple(p.shifts[1] - p.shifts[0] if p.taps[1:] else 1 for p in phase),
             before=tuple(-p.shifts[0] for p in phase),
-            after=tuple(p.count + p.shifts[-1] - size for p, size in zip(phase, window.output, strict=True)),
+            after=tuple(p.cells + p.shifts[-1] - size for p, size in zip(phase, window.output, strict=True)),
             output=counts,
         )
         parts.append((phase, _correlate(xp, y, flipped[:, :, *taps], inner, group)))

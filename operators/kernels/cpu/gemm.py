@@ -56,8 +56,9 @@ from blobflow.runtime.native.tracing import Tensor, broadcast_shape, implements
 from blobflow.runtime.native.views import Sizes, View, collapsed
 
 _MAX_ROWS = 240  # of an item
+_ROWS_IN_L1 = 48  # of an item that has several panels
 _MAX_STEPS = 256  # of a chunk of K, whose packed panel serves all of an item's rows before the next is read
-_CACHED_BYTES = 1 << 18  # of B, for one item
+_CACHED_BYTES = 1 << 17  # of B, for one item
 _PACKED_STEPS = 128  # of an item of packing
 _TABLE_LANES = 8
 _TRANSFER_COST = 8  # of reading what another core has written, in reads of a weight
@@ -78,7 +79,7 @@ def matmul(a: Any, b: Any) -> Tensor:
             # Packing B would take longer than the product. One row needs no GEMM, and else the two change places.
             if rows == 1 and a.dtype == b.dtype == FLOAT32:
                 return cast(Tensor, (a.reshape(-1, 1) * b).sum(0).reshape(*a.shape[:-1], -1))
-            return contract(b.T, a.reshape(rows, -1).T, 1).T.reshape(*a.shape[:-1], -1)
+            return contract(b.T, a.reshape(rows, -1).T, 1).T.reshape(*a.shape[:-1], -1)  # type: ignore[no-any-return]
         return contract(rounded(a, rows, *b.shape), b, a.ndim - 1).reshape(*a.shape[:-1], -1)
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     b = b.reshape(*[1] * (len(batch) + 2 - b.ndim), *b.shape)
@@ -244,7 +245,7 @@ class _Gemm(Producer):
         samples, (count, *depth, width) = panels.shape[:batch], panels.shape[batch:]
         steps = math.prod(depth)
         rows = math.prod(a.shape[batch : batch + row_axes])
-        tile = tile_for(rows, width)
+        tile = tile_for(rows, width, has_table=len(a.shape) > batch + row_axes + 1)
 
         # The choices that follow only share out the work, so examples of the sizes may make them.
         wanted = ceil_div(8 * threads, hint_of(math.prod(samples)))  # items that balance the load
@@ -254,8 +255,7 @@ class _Gemm(Producer):
         by_panel = hint_of(steps) * hint_of(columns) > _TRANSFER_COST * exchanged or hint_of(rows) < 12 * threads
         item_panels = max(1, _CACHED_BYTES // (4 * width * hint_of(steps)))
         item_panels = min(item_panels, ceil_div(hint_of(count), wanted if by_panel else 1))
-        # Fewer rows stay in L1 across the panels.
-        most_tiles = (_MAX_ROWS if min(item_panels, hint_of(count)) == 1 else _MAX_ROWS // 5) // tile.rows
+        most_tiles = (_MAX_ROWS if min(item_panels, hint_of(count)) == 1 else _ROWS_IN_L1) // tile.rows
         least_blocks, tiles = ceil_div(wanted, ceil_div(hint_of(count), item_panels)), ceil_div(rows, tile.rows)
         blocks = larger(ceil_div(tiles, most_tiles), smaller(least_blocks, ceil_div(tiles, 4)))
         if not (by_panel and hint_of(count) >= threads):

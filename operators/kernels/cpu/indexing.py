@@ -182,7 +182,7 @@ def _reduce_segments(
     offsets = _offsets(device.tensor(lengths), (given[0] if given else x).shape[0])
     rows, shape = x.reshape(x.shape[0], -1).contiguous(1), (lengths.size, math.prod(x.shape[1:]))
     y = x.tracer.node(KERNEL, (rows, offsets, *given), _Segments(method), shape, FLOAT32)
-    return y.reshape(-1, *x.shape[1:])
+    return y.reshape(-1, *x.shape[1:])  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,10 @@ def panel_width(columns: Any) -> int:
     return LANES * min(_MOST_ROWS, key=lambda vectors: ceil_div(count, vectors * LANES) * (vectors + 0.3))
 
 
-def tile_for(rows: Any, width: int) -> Tile:
+def tile_for(rows: Any, width: int, has_table: bool = False) -> Tile:
     """The last tile repeats the last row, so this picks the height that wastes least."""
     most = _MOST_ROWS[width // LANES]
+    most -= has_table and width == 3 * LANES  # with a table of offsets, the tallest tile of that width is slower
     if is_symbolic(rows) or rows > 16 * most:
         return Tile(most, width // LANES)
     heights, least = (most, most - 1, 4, 2, 1), _SUMS_IN_FLIGHT * LANES / width

@@ -42,7 +42,7 @@ def _unpool(
 ) -> Tensor:
     """Each cell gathers from the windows that cover it. Those outside the output have a gradient of 0."""
     every = list(phases(window))
-    shifts = [[(shift, p.count) for p in along for shift in p.shifts] for along in zip(*every, strict=True)]
+    shifts = [[(shift, p.cells) for p in along for shift in p.shifts] for along in zip(*every, strict=True)]
     if not all(shifts) or any(math.prod(len(p.taps) for p in phase) > _MAX_TERMS for phase in every):
         raise Untraceable
     before = [max(0, *(-shift for shift, _ in along)) for along in shifts]
@@ -56,7 +56,7 @@ def _unpool(
         terms = []
         for chosen in itertools.product(*(p.shifts[::-1] for p in phase)):
             starts = map(sum, zip(chosen, before, strict=True))
-            windows = (*outer, *(slice(start, start + p.count) for start, p in zip(starts, phase, strict=True)))
+            windows = (*outer, *(slice(start, start + p.cells) for start, p in zip(starts, phase, strict=True)))
             terms.append(passed(cells, y[windows], dy[windows]))
         parts.append((phase, sum(terms, xp.zeros(cells.shape, dy.dtype))))
     return interleaved(window, axes, parts)

@@ -8,10 +8,10 @@ import numpy as np
 
 from blobflow.proto.errors import Error
 from blobflow.runtime.compile.rewrites.block import Block, Call
-from blobflow.runtime.ir.formula import Untraceable, check_dtype
+from blobflow.runtime.ir.formula import INEXACT, Untraceable, check_dtype
 from blobflow.runtime.ir.symbolic import hint_of, is_symbolic
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.native.nodes import INPUT, KERNEL, SCAN, TRANSCENDENTAL, Node
+from blobflow.runtime.native.nodes import INPUT, KERNEL, SCAN, Node
 from blobflow.runtime.native.tracing import Tensor, Trace
 from blobflow.runtime.op.registry import is_built_in
 
@@ -59,7 +59,7 @@ class Region:
         for value, result in zip(call.outputs, results, strict=True):
             self.values[value] = result
             self.owners[value] = value if op.allocates or not call.inputs else self.owner_of(call.inputs[0])
-        inexact = ("sum", KERNEL, SCAN, *TRANSCENDENTAL)
+        inexact = ("sum", KERNEL, SCAN, *INEXACT)
         self.rounds_differently |= not trace.is_exact or any(node.kind in inexact for node in trace.nodes[nodes:])
         return True
 

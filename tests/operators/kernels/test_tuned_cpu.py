@@ -84,7 +84,8 @@ def windows(draw, **extra):
 @given(
     window=windows(dilations=(1, 2)),
     batch=st.integers(1, 3),
-    blocks=st.tuples(st.sampled_from([1, 1, 2, 3]), CHANNELS, CHANNELS) | st.tuples(CHANNELS, st.just(1), st.just(1)),
+    blocks=st.tuples(st.sampled_from([1, 1, 2, 3]), CHANNELS, CHANNELS)
+    | st.builds(lambda group, size: (group, size, size), CHANNELS, st.sampled_from([1, 1, 2, 4, 8])),
     has_bias=st.booleans(),
     is_planar=st.booleans(),
     epilogue=EPILOGUES,
@@ -401,6 +402,29 @@ def test_narrower_vectors(cpu, features):
     assert in_new_process(["-c", code], NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features) == (
         "8\n" if features else "4\n"
     )
+
+
+FOR_ARM = """
+from llvmlite import binding
+binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+binding.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
+from blobflow.runtime.jit import llvm
+from blobflow.runtime.native.launch import Launch
+assembly = dict[str, str]()
+
+def function_address(name, identity, write):
+    assembly[name] = llvm._machine().emit_assembly(llvm.optimized(write(name), llvm._machine()))
+    return 1
+
+llvm.function_address, Launch.run = function_address, lambda *arguments: None  # so the plain operators run
+"""
+
+
+def test_kernels_compile_to_neon_vectors():
+    code = FOR_ARM + run_case("mobilenet_v2")
+    code += "print(sorted(name for name, text in assembly.items() if 'fmla\\tv' in text and '.4s' in text))"
+    found = in_new_process(["-c", code], NUMBA_CPU_NAME="neoverse-n1", NUMBA_CPU_FEATURES="+neon")
+    assert "'multiply'" in found and "'slide'" in found
 
 
 def test_lrn_with_an_exponent_that_is_left_to_numpy():

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.runtime.native import bands
 from support.native import assert_close, normal, results, run_in, use_threads
 from support.nets import net, op
 
 CHANNELS = 20
 WEIGHTS = normal(k1=(CHANNELS, CHANNELS, 1, 1), k3=(CHANNELS, CHANNELS, 3, 3), dw=(CHANNELS, 1, 3, 3), c=CHANNELS)
 WEIGHTS |= normal(1, m=(CHANNELS, CHANNELS), half=(CHANNELS, 2 * CHANNELS, 1, 1), up=(CHANNELS, CHANNELS, 2, 2))
+WEIGHTS |= normal(2, fours=(CHANNELS, 4, 3, 3), few=(3, CHANNELS, 3, 3), back=(CHANNELS, 3, 3, 3))
 WEIGHTS = {name: value / 8 for name, value in WEIGHTS.items()} | {"ids": np.int32(np.arange(CHANNELS) * 7 % 11)}
 
 
@@ -44,6 +46,8 @@ def random_part(rng, x, other, y):
         [op("Conv", f"{x} k1 c", y, kernel=1)],
         [op("Conv", f"{x} k3", y, kernel=3, pad=1)],
         [op("Conv", f"{x} dw c", y, kernel=3, pad=1, group=CHANNELS)],
+        [op("Conv", f"{x} fours", y, kernel=3, pad=1, group=CHANNELS // 4)],
+        [op("Conv", f"{x} few", "t", kernel=3, pad=1), op("Conv", "t back c", y, kernel=3, pad=1)],
         [op("ConvTranspose", f"{x} up", "t", kernel=2, stride=2), op("MaxPool", "t", y, kernel=2, stride=2)],
         [op("AveragePool", x, y, kernel=3, pad=1)],
         [op("NCHW2NHWC", x, "t"), op("FC", "t m c", "t", axis=3), op("NHWC2NCHW", "t", y)],
@@ -138,3 +142,32 @@ def test_results_share_no_memory_with_feeds_or_each_other(launches):
     for _ in range(3):
         arrays = [fed["x"], *model.run(fed).values()]
         assert not any(np.shares_memory(a, b) for i, a in enumerate(arrays) for b in arrays[:i])
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (5, 1), (2, 3)])
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_bands_change_no_bit(kernel, stride, precision, launches, monkeypatch):
+    use_threads(monkeypatch, 2)
+    monkeypatch.setattr(bands, "CACHED_BYTES", 1 << 15)
+    ops = [
+        op("Conv", "x wide", "y", kernel=1),
+        op("Relu", "y", "y"),
+        op("Conv", "y dw", "y", kernel=kernel, stride=stride, pad=kernel // 2, group=40),
+        op("Conv", "y narrow", "y", kernel=1),
+    ]
+    weights = normal(wide=(40, 3, 1, 1), dw=(40, 1, kernel, kernel), narrow=(9, 40, 1, 1))
+    with bf.Workspace(precision=precision) as ws:
+        for size in [(37, 21), (41, 23), (58, 22), (33, 19)]:
+            feeds = weights | normal(x=(1, 3, *size))
+            got = run_in(ws, net(*ops), feeds, ["y"])
+            assert "Conv+Relu+Conv+Conv" in launches.kernels
+            np.testing.assert_equal(got, results(ops, feeds, precision=precision, without=["tiling"]))
+
+
+def test_each_thread_takes_its_rows_through_a_small_net(launches, monkeypatch):
+    use_threads(monkeypatch, 2)
+    ops = [op("FC", "x m c", "y"), op("LayerNorm", "y", "y"), op("FC", "y m c", "y")]
+    feeds = WEIGHTS | normal(x=(18, CHANNELS))
+    got = results(ops, feeds)
+    assert launches.kernels == ["FC+LayerNorm+FC"]
+    np.testing.assert_equal(got, results(ops, feeds, without=["tiling"]))

@@ -135,10 +135,16 @@ def in_bfloat16(x):
     [
         (op("FC", "x w b", "y"), {"x": (30, 600), "w": (70, 600)}),
         (op("Conv", "x w b", "y", kernel=3, pad=1), {"x": (2, 64, 9, 11), "w": (70, 64, 3, 3)}),
-        (op("Conv", "x w b", "y", kernel=1, stride=2, group=2), {"x": (2, 36, 9, 11), "w": (70, 18, 1, 1)}),
+        (op("Conv", "x w b", "y", kernel=1, stride=2, group=2), {"x": (2, 76, 9, 11), "w": (70, 38, 1, 1)}),
     ],
 )
 def test_bf16_rounds_the_operands_of_products_and_sums_in_float32(head, shapes):
     feeds = normal(**shapes, b=70)
     rounded = {name: in_bfloat16(feeds[name]) for name in "xw" if llvm.HAS_BFLOAT16}
     assert_close(results([head], feeds, precision="bf16"), results([head], feeds | rounded, optimize=False))
+
+
+@pytest.mark.parametrize("shapes", [{"x": (30, 32), "w": (70, 32)}, {"x": (4, 600), "w": (70, 600)}])
+def test_bf16_leaves_shallow_and_small_products_in_float32(shapes):
+    ops, feeds = [op("FC", "x w b", "y")], normal(**shapes, b=70)
+    np.testing.assert_equal(results(ops, feeds, precision="bf16"), results(ops, feeds))

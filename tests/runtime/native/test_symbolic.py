@@ -35,8 +35,8 @@ def test_sizes_that_pass_the_guards_give_what_integers_do(program, hints, others
         evaluate = scope.evaluator(computed(program, list(map(scope.symbol, hints))))
     except ZeroDivisionError:
         return
-    assert evaluate(*hints) == computed(program, hints)
-    assert evaluate(*others) is None or evaluate(*others) == computed(program, others)
+    assert evaluate(*hints).tolist() == computed(program, hints)
+    assert evaluate(*others) is None or evaluate(*others).tolist() == computed(program, others)
 
 
 def test_numpy_gets_a_size_only_under_a_guard():
