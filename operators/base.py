@@ -6,11 +6,11 @@ import typing
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.gradient import Backward, refuses
+from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.ir.dims import conflict, product, shapes_conflict, show
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.op.arguments import parameters
-from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.base import Operator, match_ports
 
 
 class Caffe2Operator(Operator):
@@ -96,8 +96,23 @@ def elements(spec: Spec) -> int:
     return count
 
 
+def derived(operator: Operator, g: Backward) -> Gradients:
+    """`gradient = derived`: the gradient follows from differentiating `run` (see operators/autodiff).
+
+    Host inputs, which hold sizes and the like, get none.
+    """
+    ports = match_ports(operator.inputs, len(g.inputs), "input")
+    wanted = [at for at, port in enumerate(ports) if g.wants(at) and not port.host]
+    given = [at for at in range(len(operator.site.outputs)) if g.has_grad(at)]
+    blobs = [*g.inputs, *map(g.grad, given)]
+    if not wanted:
+        return ()
+    found = g.add_many("DerivedGradient", len(wanted), *blobs, forward=g.alone(), given=given, wanted=wanted)
+    return [found[wanted.index(at)] if at in wanted else None for at in range(len(ports))]
+
+
 class ForInference(Operator):
-    """An operator that Caffe2 lacks and that has no gradient. List it as the first base to override a gradient."""
+    """An operator that Caffe2 lacks, and whose gradient is derived. List it as the first base to override one."""
 
     from_caffe2 = False
-    gradient = refuses("it is implemented for inference only")
+    gradient = derived

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from blobflow.proto import NetDef
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.spec import Spec
 
@@ -60,6 +61,9 @@ class Backward(Protocol):
 
     def twin(self, type: str, /, *inputs: str, outputs: int = 1, **arguments: Any) -> list[str]:
         """Adds an operator that has this one's arguments, besides those given here."""
+
+    def alone(self) -> NetDef:
+        """A net that holds only this operator, with no device and with numbered blobs."""
 
     def zeros(self, like: str) -> str:
         """Zeros in a blob's shape and dtype."""

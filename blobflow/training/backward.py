@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+from blobflow.operators.base import derived
 from blobflow.proto import Argument, NetDef, OpDef
 from blobflow.proto.errors import Error, NetError
 from blobflow.runtime.compile.graph import Graph, Node
@@ -18,6 +19,8 @@ from blobflow.runtime.transforms.per_sample import PerSample
 
 def stated_policy(kind: type[Operator]) -> Callable[..., Any] | None:
     """Returns an operator's `gradient` method, or the Refusal that its traits imply, or None if it has neither."""
+    if kind.gradient is derived and (kind.host_only or kind.contextual or not kind.pure):
+        return refuses("it is implemented for inference only")
     if kind.gradient is not UNSTATED:
         return kind.gradient
     if kind.makes_handle:
@@ -246,6 +249,11 @@ class OperatorBackward:
     def twin(self, type: str, /, *inputs: str, outputs: int = 1, **arguments: Any) -> list[str]:
         inherited = self._whole.net.op[self._node.index].arg
         return self._whole.add(self._node, type, inputs, outputs, inherited, **arguments)
+
+    def alone(self) -> NetDef:
+        op = self._whole.net.op[self._node.index]
+        inputs, outputs = ([f"{stem}{i}" for i in range(len(blobs))] for stem, blobs in (("x", op.input), ("y", op.output)))
+        return NetDef(op=[OpDef(type=op.type, input=inputs, output=outputs, arg=op.arg)])
 
     def zeros(self, like: str) -> str:
         return self.add("ZerosLike", like)

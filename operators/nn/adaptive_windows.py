@@ -8,11 +8,12 @@ import numpy as np
 from blobflow.operators.base import ForInference
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.nn.channels import Ordered
-from blobflow.operators.nn.pool import AveragePool, MaxPool, Pool, pool
+from blobflow.operators.nn.pool import AveragePool, AveragePoolGradient, MaxPool, MaxPoolGradient, Pool, PoolGradient, pool
 from blobflow.operators.nn.window import LegacyPad, Window, per_dimension
 from blobflow.proto.errors import NetError, ShapeError, counted
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Dim, Shape
-from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.spec import DType, Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
@@ -41,12 +42,13 @@ class Spatial(ForInference, Ordered):
     outputs = (Port("Y", like="X"),)
 
 
-class OverhangingPool(ForInference, Pool):
+class OverhangingPool(Pool):
     """A pool whose windows may reach past the padding.
 
     Each dimension has (size + padding - kernel) / stride + 1 windows, with the division rounding toward zero.
     """
 
+    from_caffe2 = False
     legacy_pad: int = arg(default=0, ge=0, le=2, doc="1: no padding. 2: the least that gives a window at every stride.")
     ceil_mode: bool = arg(default=False, doc="Round the number of windows up, even if the last holds no cell of X.")
 
@@ -88,6 +90,14 @@ class OverhangingMaxPool(OverhangingPool, MaxPool):
         lowest = -math.inf if self.is_usual(window) else float(np.finfo(x.dtype).min)
         return pool(self.xp, x, axes, window, np.maximum, lowest)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("OverhangingMaxPoolGradient", g.x, g.y, g.dy)
+
+
+@register
+class OverhangingMaxPoolGradient(MaxPoolGradient, PoolGradient[OverhangingMaxPool]):  # type: ignore[misc]
+    """MaxPoolGradient for the windows of OverhangingMaxPool."""
+
 
 @register
 class OverhangingAveragePool(OverhangingPool, AveragePool):
@@ -101,17 +111,24 @@ class OverhangingAveragePool(OverhangingPool, AveragePool):
         overhangs = any(after > before for before, after in zip(window.before, window.after, strict=True))
         return super().is_usual(window) and not (overhangs and self.count_include_pad)
 
-    def over_windows(self, x: Array, axes: tuple[int, ...], window: Window) -> Array:
-        y = pool(self.xp, widened(x), axes, window, np.add, 0)
+    def counts(self, window: Window, dtype: DType) -> Any:
         if self.is_usual(window):
-            y /= self.counts(window, y.dtype)
-            return y.astype(x.dtype, copy=False)
-        for dim, axis in enumerate(axes):
+            return super().counts(window, dtype)
+        rank, total = len(window.image) + 2, 1
+        for dim, axis in enumerate(self.spatial_axes(rank)):
             margin = window.before[dim] * self.count_include_pad
             starts = self.xp.arange(window.output[dim]) * window.strides[dim] - window.before[dim]
             counts = np.minimum(starts + window.kernel[dim], window.image[dim] + margin) - np.maximum(starts, -margin)
-            y /= per_row(counts.astype(y.dtype), y.ndim - axis)
-        return y.astype(x.dtype, copy=False)
+            total = per_row(counts.astype(dtype), rank - axis) * total
+        return total
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("OverhangingAveragePoolGradient", g.x, g.y, g.dy)
+
+
+@register
+class OverhangingAveragePoolGradient(AveragePoolGradient, PoolGradient[OverhangingAveragePool]):  # type: ignore[misc]
+    """AveragePoolGradient for the windows of OverhangingAveragePool."""
 
 
 class AdaptivePool(Spatial):

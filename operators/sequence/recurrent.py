@@ -1,19 +1,21 @@
 """One recurrent layer, in one direction."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.autodiff.functions import vjp
+from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import check_range
 from blobflow.proto.errors import ShapeError
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import product, shapes_conflict, show, total, unify
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.native.tracing import primitive
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import FLOATS, INDICES, Port
+from blobflow.runtime.op.base import FLOATS, INDICES, Operator, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
 
@@ -29,23 +31,36 @@ def _ports(*states: str) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
     return inputs, (Port("Y", like="X"), *(Port(f"last_{name}", like="X", optional=True) for name in states))
 
 
-def _sigmoid(x: Array) -> Any:
+def sigmoid(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
 @primitive
 def scan(
     xp: Any, step: Callable[..., Sequence[Array]], reverse: bool, states: Sequence[Array], *sequences: Array
-) -> tuple[Array, Sequence[Array]]:
-    """Applies `step(elements, states)` along the sequences. Returns the first state after each step, and the last."""
-    y = xp.empty((len(sequences[0]), *states[0].shape), states[0].dtype)
-    for t in reversed(range(len(y))) if reverse else range(len(y)):
-        states = step([sequence[t] for sequence in sequences], states)
-        y[t] = states[0]
-    return y, states
+) -> Array:
+    """Applies `step(elements, states)` along the sequences. The states all have one shape and dtype.
+
+    Returns their history, as (states, steps + 1, ...). Step t lies between its rows t and t + 1, in either direction.
+    """
+    steps = len(sequences[0])
+    history: Array = xp.empty((len(states), steps + 1, *states[0].shape), states[0].dtype)
+    for row in reversed(range(steps + 1)) if reverse else range(steps + 1):
+        if row != steps * reverse:
+            states = step([sequence[row if reverse else row - 1] for sequence in sequences], states)
+        for i, state in enumerate(states):
+            history[i, row] = state
+    return history
 
 
-class Recurrent(ForInference):
+def _parts(history: Array, reverse: bool) -> tuple[Array, Array, Array]:
+    """Returns the states of a scan before each step, after each step, and at the end."""
+    steps = history.shape[1] - 1
+    earlier, later = history[:, :steps], history[:, 1:]
+    return (later, earlier, history[:, 0]) if reverse else (earlier, later, history[:, steps])
+
+
+class Recurrent(Operator):
     gates: ClassVar[int]
     reverse: bool = arg(default=False, doc="Go from the last step to the first.")
 
@@ -71,21 +86,83 @@ class Recurrent(ForInference):
         rows = product(x.shape[:2])
         return Cost(product((rows, total(map(size_of, (w, u))))), product((rows, size_of(b))))
 
-    def run(self, x: Array, w: Array, u: Array, b: Array, d: Array, *others: Array) -> tuple[Array, ...]:
-        states: Sequence[Array] = others[: len(self.outputs) - 1]
-        (steps, batch, _), hidden = x.shape, u.shape[1]
-        by_gate = batch, self.gates, hidden
-        sequences = [(x @ w.T + b).reshape(steps, *by_gate)]
+    def advance(self, given: Array, recurring: Array, states: Sequence[Array], *active: Array) -> Sequence[Array]:
+        """`step` on terms of shape (rows, gates * hidden). Rows that are not `active` keep their states."""
+        by_gate = given.shape[0], self.gates, states[0].shape[1]
+        new = self.step(given.reshape(by_gate), recurring.reshape(by_gate), *states)
+        return [np.where(active[0], *pair) for pair in zip(new, states, strict=True)] if active else new
+
+    def unrolled(self, x: Array, w: Array, u: Array, b: Array, d: Array, *others: Array) -> tuple[Array, ...]:
+        """Returns the states' history, the input's terms, and, given lengths, whether each row of each step counts."""
+        states, (steps, batch, _) = others[: len(self.outputs) - 1], x.shape
+        sequences = [x @ w.T + b]
         if len(others) > len(states):
             check_range(others[-1], 0, steps + 1, "length")
             sequences.append(self.xp.arange(steps).reshape(steps, 1, 1) < others[-1].reshape(batch, 1))
 
         def step(elements: Sequence[Array], states: Sequence[Array]) -> Sequence[Array]:
-            new = self.step(elements[0], (states[0] @ u.T + d).reshape(by_gate), *states)
-            return [np.where(elements[1], *pair) for pair in zip(new, states, strict=True)] if elements[1:] else new
+            return self.advance(elements[0], states[0] @ u.T + d, states, *elements[1:])
 
-        y, last = scan(self.xp, step, self.reverse, states, *sequences)
-        return np.where(sequences[1], y, 0) if sequences[1:] else y, *last
+        return scan(self.xp, step, self.reverse, states, *sequences), *sequences
+
+    def run(self, *inputs: Array) -> tuple[Array, ...]:
+        history, _, *active = self.unrolled(*inputs)
+        _, after, last = _parts(history, self.reverse)
+        return np.where(active[0], after[0], 0) if active else after[0], *(state.copy() for state in last)
+
+    def gradient(self, g: Backward) -> Gradients:
+        states = range(1, len(self.outputs))
+        last = [g.grad(i) if i < len(self.site.outputs) else g.zeros(g.inputs[4 + i]) for i in states]
+        return g.twin(f"{type(self).__name__}Gradient", g.dy, *last, *g.inputs, outputs=5 + len(states))
+
+
+R = TypeVar("R", bound=Recurrent)
+
+
+def _gradient_ports(kind: type[Recurrent]) -> tuple[tuple[Port, ...], tuple[Port, ...]]:
+    given = (Port(f"d{port.name}", like="X", rank=3 if port.name == "Y" else 2) for port in kind.outputs)
+    return (*given, *kind.inputs), tuple(Port(f"d{port.name}", like="X") for port in kind.inputs[:-1])
+
+
+class RecurrentGradient(Gradient[R]):
+    """Backpropagation through time. Only the states' gradients need a scan, and all else is done for all steps at once."""
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        taken = inputs[len(self.forward.outputs) :]
+        for port, y, dy in zip(self.inputs, self.forward.infer(*taken), inputs, strict=False):
+            check_gradient(y, **{port.name: dy})
+        return tuple(map(shaped, taken[: len(self.outputs)]))
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        x, w, u = inputs[len(self.forward.outputs) :][:3]
+        return Cost(product((*x.shape[:2], total(map(size_of, (w, w, w, u, u, u, u))))))
+
+    def run(self, dy: Array, *inputs: Array) -> tuple[Array, ...]:
+        layer, count = self.forward, len(self.forward.outputs) - 1
+        x, w, u, _, d = inputs[count : count + 5]
+        history, given, *active = layer.unrolled(*inputs[count:])
+        before = _parts(history, layer.reverse)[0]
+        sequences = [np.where(active[0], dy, 0) if active else dy, given, before[0] @ u.T + d, *before, *active]
+
+        def pulled(elements: Sequence[Array], later: Sequence[Array]) -> list[Array]:
+            """The gradients of a step's two terms and of its states, apart from what h gets through its term."""
+
+            def advance(given: Array, recurring: Array, *states: Array) -> Sequence[Array]:
+                return layer.advance(given, recurring, states, *elements[3 + count :])
+
+            return vjp(self.xp, advance, elements[1 : 3 + count], [later[0] + elements[0], *later[1:]])
+
+        def step(elements: Sequence[Array], later: Sequence[Array]) -> Sequence[Array]:
+            _, recurring, h, *others = pulled(elements, later)
+            return h + recurring @ u, *others
+
+        def rows(array: Array) -> Array:
+            return array.reshape(x.shape[0] * x.shape[1], array.shape[2])
+
+        later, _, first = _parts(scan(self.xp, step, not layer.reverse, inputs[:count], *sequences), not layer.reverse)
+        given, recurring, *_ = pulled(list(map(rows, sequences)), list(map(rows, later)))
+        weights = given.T @ rows(x), recurring.T @ rows(before[0]), given.sum(axis=0), recurring.sum(axis=0)
+        return (given @ w).reshape(x.shape), *weights, *(state.copy() for state in first)
 
 
 @register
@@ -100,7 +177,7 @@ class LSTM(Recurrent):
 
     def step(self, given: Array, recurring: Array, *states: Array) -> tuple[Array, ...]:
         terms = given + recurring
-        gates = _sigmoid(terms)
+        gates = sigmoid(terms)
         cell = gates[:, 1] * states[1] + gates[:, 0] * np.tanh(terms[:, 2])
         return gates[:, 3] * np.tanh(cell), cell
 
@@ -116,7 +193,7 @@ class GRU(Recurrent):
     gates = 3
 
     def step(self, given: Array, recurring: Array, *states: Array) -> tuple[Array, ...]:
-        gates = _sigmoid(given[:, :2] + recurring[:, :2])
+        gates = sigmoid(given[:, :2] + recurring[:, :2])
         candidate = np.tanh(given[:, 2] + gates[:, 0] * recurring[:, 2])
         return (candidate + gates[:, 1] * (states[0] - candidate),)
 
@@ -135,3 +212,24 @@ class RNN(Recurrent):
     def step(self, given: Array, recurring: Array, *states: Array) -> tuple[Array, ...]:
         total = given[:, 0] + recurring[:, 0]
         return (np.tanh(total) if self.activation == "tanh" else np.maximum(total, 0),)
+
+
+@register
+class LSTMGradient(RecurrentGradient[LSTM]):
+    """The gradients of LSTM's float inputs. It takes those of the outputs first, and computes the states again."""
+
+    inputs, outputs = _gradient_ports(LSTM)
+
+
+@register
+class GRUGradient(RecurrentGradient[GRU]):
+    """The gradients of GRU's float inputs. It takes those of the outputs first, and computes the states again."""
+
+    inputs, outputs = _gradient_ports(GRU)
+
+
+@register
+class RNNGradient(RecurrentGradient[RNN]):
+    """The gradients of RNN's float inputs. It takes those of the outputs first, and computes the states again."""
+
+    inputs, outputs = _gradient_ports(RNN)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.operators.base import derived
 from blobflow.runtime.gradient import Refusal, stops
 from blobflow.runtime.op.registry import registered
 from blobflow.training.backward import stated_policy
@@ -181,6 +182,24 @@ CASES = [
     case("UnpackSegments", LENGTHS, (3, 4, 2)),
     case("UnpackSegments", LENGTHS, (3, 2, 2), max_length=2),
     case("SparseToDense", IDS, (5, 2)),
+    case("HardSwish", positive(*M) * 12 - 7),
+    *(case("Gelu", M, fast_gelu=fast) for fast in (0, 1)),
+    case("OverhangingMaxPool", IMAGES, kernel=2, stride=2, ceil_mode=1),
+    case("OverhangingAveragePool", LAST, kernel=3, stride=2, legacy_pad=2, order="NHWC"),
+    case("OverhangingAveragePool", IMAGES, kernel=3, stride=2, pad=1, ceil_mode=1, count_include_pad=1),
+    *(case(f"Adaptive{how}Pool", IMAGES, output_size=size) for how in ("Average", "Max") for size in ([3, 3], [1, 1])),
+    case("PadSame", IMAGES, kernels=[2, 3], strides=[1, 1]),
+    case("CropSame", IMAGES, IMAGES, kernels=[2, 3], strides=[1, 1]),
+    case("Interpolate", IMAGES, scale=[2.0, 1.5], method="nearest"),
+    case("Interpolate", LAST, ints(7, 4), half_pixel=1, order="NHWC"),
+    case("SliceAxes", (2, 3, 4), axes=[1, 2], starts=[-1, 1], ends=[0, 9], drop=[1]),
+    case("SliceAxes", M, ints(1), ints(3), axes=[1]),
+    case("SqueezeOnes", (1, 3, 1)),
+    case("Embedding", (5, 2), IDS, padding=[1]),
+    case("LSTM", (4, 3, 5), (8, 5), (8, 2), (8,), (8,), (3, 2), (3, 2), outputs=3, used=(0, 2)),
+    case("LSTM", (4, 3, 5), (8, 5), (8, 2), (8,), (8,), (3, 2), (3, 2), LENGTHS, reverse=1),
+    case("GRU", (4, 3, 5), (6, 5), (6, 2), (6,), (6,), (3, 2), LENGTHS, outputs=2, used=(0, 1)),
+    case("RNN", (4, 3, 5), (2, 5), (2, 2), (2,), (2,), (3, 2), outputs=2, used=(1,), reverse=1, activation="relu"),
 ]
 
 
@@ -200,7 +219,7 @@ def test_every_operator_states_a_policy():
 
 def test_every_gradient_has_a_case():
     policies = {name: stated_policy(kind) for name, kind in BUILT_IN.items()}
-    methods = {name for name, rule in policies.items() if rule not in (None, stops) and not isinstance(rule, Refusal)}
+    methods = {name for name, rule in policies.items() if rule not in (None, stops, derived) and not isinstance(rule, Refusal)}
     assert methods - {each.id for each in CASES} == set()
 
 

@@ -11,7 +11,7 @@ from blobflow.runtime.native.tracing import Tensor, implements
 @implements(scan)
 def _scan(
     xp: Any, step: Callable[..., Sequence[Tensor]], reverse: bool, states: Sequence[Tensor], *sequences: Tensor
-) -> tuple[Tensor, Sequence[Tensor]]:
+) -> Tensor:
     trace, steps = states[0].tracer, sequences[0].shape[0]
     old = [trace.node(PLACEHOLDER, (), object(), x.shape, x.dtype) for x in states]
     elements = [trace.node(PLACEHOLDER, (), object(), x.shape[1:], x.dtype) for x in sequences]
@@ -23,6 +23,4 @@ def _scan(
             outside |= {source: None for source in node.inputs if source not in inside}
     inputs = [*states, *sequences, *(Tensor(trace, node) for node in outside)]
     shape = (len(states), steps + 1, *states[0].shape)
-    history = trace.node(SCAN, inputs, Recurrence(before, given, after, reverse), shape, states[0].dtype)
-    last = [history[i, 0 if reverse else steps] for i in range(len(states))]
-    return history[0, :steps] if reverse else history[0, 1:], last
+    return trace.node(SCAN, inputs, Recurrence(before, given, after, reverse), shape, states[0].dtype)

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation of plain kernels, for operators that have no gradient operator of their own."""
