@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from blobflow.importers.imported_model import MOST_TYPES, ImportedModel, chosen_inputs, claimed_example, with_uses
-from blobflow.importers.paddle import arithmetic, layers, norms, reading, sequences, shapes  # noqa: F401 (the rules)
+from blobflow.importers.paddle import reading, translations  # noqa: F401 (the rules)
 from blobflow.importers.paddle.finding import GENERIC_STEMS, PaddleFiles, refuse_json
 from blobflow.importers.paddle.rules import RULES, NotTranslated, Rule
 from blobflow.importers.paddle.variables import is_saved, variable_spec

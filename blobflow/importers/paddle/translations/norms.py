@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from blobflow.importers.paddle.layers import Layout, order_of
 from blobflow.importers.paddle.rules import rule
+from blobflow.importers.paddle.translations.layers import Layout, order_of
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import NetError, ShapeError
 

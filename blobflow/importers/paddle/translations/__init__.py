@@ -1,0 +1,3 @@
+"""The rules that translate Paddle's operators. Importing a module registers its rules."""
+
+from blobflow.importers.paddle.translations import arithmetic, layers, norms, sequences, shapes  # noqa: F401
