@@ -252,7 +252,9 @@ class OperatorBackward:
 
     def alone(self) -> NetDef:
         op = self._whole.net.op[self._node.index]
-        inputs, outputs = ([f"{stem}{i}" for i in range(len(blobs))] for stem, blobs in (("x", op.input), ("y", op.output)))
+        inputs, outputs = (
+            [f"{stem}{i}" for i in range(len(blobs))] for stem, blobs in (("x", op.input), ("y", op.output))
+        )
         return NetDef(op=[OpDef(type=op.type, input=inputs, output=outputs, arg=op.arg)])
 
     def zeros(self, like: str) -> str:

@@ -46,6 +46,8 @@ class Record:
 class Variable(NDArrayOperatorsMixin):
     """Stands in for a float array. Assigning to it gives it a new record, and using its other views is then refused."""
 
+    flags = Tensor.flags  # its layout changes no gradient
+
     def __init__(self, xp: Any, value: Any, record: Record, writes: list[int] | None = None) -> None:
         self.xp, self._value, self.record, self.shape, self.dtype = xp, value, record, value.shape, value.dtype
         self.writes = writes or [0]  # counts the assignments to it and to its views

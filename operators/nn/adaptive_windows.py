@@ -8,7 +8,15 @@ import numpy as np
 from blobflow.operators.base import ForInference
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.nn.channels import Ordered
-from blobflow.operators.nn.pool import AveragePool, AveragePoolGradient, MaxPool, MaxPoolGradient, Pool, PoolGradient, pool
+from blobflow.operators.nn.pool import (
+    AveragePool,
+    AveragePoolGradient,
+    MaxPool,
+    MaxPoolGradient,
+    Pool,
+    PoolGradient,
+    pool,
+)
 from blobflow.operators.nn.window import LegacyPad, Window, per_dimension
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.gradient import Backward, Gradients

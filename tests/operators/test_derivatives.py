@@ -219,7 +219,9 @@ def test_every_operator_states_a_policy():
 
 def test_every_gradient_has_a_case():
     policies = {name: stated_policy(kind) for name, kind in BUILT_IN.items()}
-    methods = {name for name, rule in policies.items() if rule not in (None, stops, derived) and not isinstance(rule, Refusal)}
+    methods = {
+        name for name, rule in policies.items() if rule not in (None, stops, derived) and not isinstance(rule, Refusal)
+    }
     assert methods - {each.id for each in CASES} == set()
 
 

@@ -18,6 +18,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
+from blobflow.operators.autodiff.variables import Variable
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.devices.gpu import Gpu
 
@@ -50,10 +51,12 @@ class SimulatedArray(np.lib.mixins.NDArrayOperatorsMixin):
         raise TypeError("a GPU array was used as a host array")
 
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
+        if any(isinstance(x, Variable) for x in inputs):  # CuPy leaves a call to any type that it does not know
+            return NotImplemented
         return self._gpu.launch(getattr(ufunc, method), inputs, options)
 
     def __array_function__(self, function, types, inputs, options):
-        return self._gpu.launch(function, inputs, options)
+        return NotImplemented if Variable in types else self._gpu.launch(function, inputs, options)
 
     def __getattr__(self, name):
         if name.startswith("_") or not callable(getattr(np.ndarray, name, None)):
