@@ -28,7 +28,7 @@ def _gpu_kernel(op: Operator, request: tuning.KernelRequest) -> tuning.Kernel | 
     return choose(op, request)
 
 
-def _gpu_subgraph_kernel(subgraph: Any, request: tuning.KernelRequest) -> tuning.Kernel | None:
+def _gpu_subgraph_kernel(subgraph: Any, request: tuning.KernelRequest) -> tuning.KernelRecipe | None:
     from blobflow.operators.kernels.gpu.selection import choose_for_subgraph
 
     return choose_for_subgraph(subgraph, request)

@@ -3,15 +3,19 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any, Self
 
-from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import CPU, Device, get_device
 from blobflow.runtime.devices.storage import converted
+from blobflow.runtime.execute.binding import Bindables
 from blobflow.runtime.execute.steps import Env, Runnable, Step, explained
 from blobflow.runtime.execute.weight_cache import WeightCache
+from blobflow.runtime.ir.spec import Spec, altered
+from blobflow.runtime.ir.symbolic import is_symbolic
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.context import Context
@@ -45,7 +49,28 @@ def _step(graph: Graph, block: Block, cache: WeightCache, call: Call) -> Runnabl
     if call.placement is None:
         return KernelStep(graph, block, call) if call.kernel else FunctionStep(graph, call)
     node = call.node if call.inputs == call.node.inputs else replace(call.node, inputs=call.inputs)
-    return Step(graph, node, [block.specs[value] for value in call.inputs], call.placement, call.node)
+    specs = [block.specs[value] for value in call.inputs]
+    if call.choice:
+        return _SizedStep(graph, node, specs, call)
+    return Step(graph, node, specs, call.placement, call.node)
+
+
+class _SizedStep(Step):
+    """Stands in for the step of an operator that has symbolic sizes among its arguments, until they are bound."""
+
+    def __init__(self, graph: Graph, node: Node, specs: Sequence[Spec | None], call: Call) -> None:
+        assert call.placement and call.choice
+        super().__init__(graph, node, specs, call.placement, call.node)
+        self._placement, self._choice = call.placement, call.choice
+
+    def sizes(self) -> list[Any]:
+        return self._choice.sizes()
+
+    def bound(self, values: Array) -> Step:
+        node = altered(self.node, op=self._choice.bound(values))
+        step = Step(self.graph, node, self._specs, self._placement, self._as_written)
+        step.frees = self.frees
+        return step
 
 
 class FunctionStep:
@@ -56,6 +81,13 @@ class FunctionStep:
         self.frees: Sequence[int] = ()
         self.label = f"{call.node.index} {'+'.join(dict.fromkeys(node.type for node in (call.node, *call.merged)))}"
         self.label += " (copy)" if call.is_copy else ""
+
+    def sizes(self) -> list[Any]:
+        return self._call.choice.sizes() if self._call.choice else []
+
+    def bound(self, values: Array) -> Self:
+        call = self._call
+        return altered(self, _call=altered(call, function=call.choice.bound(values))) if call.choice else self
 
     def run(self, env: Env, context: Context) -> None:
         try:
@@ -91,9 +123,20 @@ class KernelStep(FunctionStep):
             for i, value in zip(positions, inputs, strict=True)
         ]
         self._outputs = [_output_getter(block, value, self.device.xp.empty) for value in call.outputs]
+        self._shapes = [memory_shape(block.spec(value).shape, block.formats[value]) for value in call.outputs]
+
+    def sizes(self) -> list[Any]:
+        sizes = [*(size for shape in self._shapes for size in shape), *super().sizes()]
+        return sizes if any(map(is_symbolic, sizes)) else []
+
+    def bound(self, values: Array) -> Self:
+        sizes, choice = iter(values.tolist()), self._call.choice
+        shapes = [tuple(islice(sizes, len(shape))) for shape in self._shapes]
+        kernel = choice.bound(values[sum(map(len, shapes)) :]) if choice else self._kernel
+        return altered(self, _shapes=shapes, _kernel=kernel)
 
     def _compute(self, env: Env) -> None:
-        outputs = [place(env) for place in self._outputs]
+        outputs = [place(env, shape) for place, shape in zip(self._outputs, self._shapes)]  # noqa: B905 (it is slow)
         try:
             self._kernel.run(
                 [read(env) for read in self._inputs],
@@ -126,12 +169,12 @@ def _input_getter(block: Block, value: int, memory_format: MemoryFormat, device:
     return read
 
 
-def _output_getter(block: Block, value: int, empty: Callable[..., Array]) -> Callable[[Env], Array]:
+def _output_getter(block: Block, value: int, empty: Callable[..., Array]) -> Callable[[Env, tuple[int, ...]], Array]:
     """Returns a function that gets or allocates the array for the output `value`, with its axes in memory order."""
     spec, memory_format = block.spec(value), block.formats[value]
-    axes, shape = _memory_axes(block, value, memory_format), memory_shape(spec.shape, memory_format)
+    axes = _memory_axes(block, value, memory_format)
 
-    def place(env: Env) -> Array:
+    def place(env: Env, shape: tuple[int, ...]) -> Array:
         array: Array | None = env[value]
         if array is not None:
             return array.transpose(axes) if axes else array
@@ -153,6 +196,18 @@ class WeightSteps:
         self._steps, self._wanted, self._cache = steps, wanted, cache
         made = {value for call, _ in steps for value in call.outputs}
         self._sources = list({value: None for call, _ in steps for value in call.inputs if value not in made})
+
+    @cached_property
+    def _bindables(self) -> Bindables:
+        return Bindables([step for _, step in self._steps])
+
+    def sizes(self) -> list[Any]:
+        return self._bindables.sizes
+
+    def bound(self, values: Array) -> Self:
+        return altered(
+            self, _steps=list(zip((call for call, _ in self._steps), self._bindables.bound(values), strict=True))
+        )
 
     def run(self, env: Env, context: Context) -> None:
         sources, cache = [env[value] for value in self._sources], self._cache.by_step

@@ -4,13 +4,14 @@ The net is cut into segments. A segment ends with an operator whose output shape
 a reader, whose last batch may be short. So every shape inside a segment is known. On a new signature, `_compile`
 resolves the segment's operators into a `Block`, and `_code` rewrites it and lowers it to steps.
 
-On the CPU, the sizes that change from one signature to the next become symbolic, so that later shapes are only bound.
+The sizes that change from one signature to the next become symbolic, so that later shapes are only bound.
 
 Compilation is tiered. A segment becomes hot when its signature recurs, and is then compiled again with the costly
-optimisations that change no bit: elementwise fusion and CUDA graphs.
+optimisations that change no bit: elementwise fusion and CUDA graphs. A family of shapes is fused from the start, so
+its segments only gain their CUDA graphs.
 """
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -46,6 +47,7 @@ from blobflow.runtime.transforms.reading import Pushdown, Reading
 _SEGMENTS_PER_CURSOR = 64
 _FAMILIES_PER_CURSOR = 32
 _MAX_RUNS_UNTIL_HOT = 32
+_FREE_MISSES = 8
 
 
 @dataclass(eq=False)
@@ -63,11 +65,22 @@ class _Cursor:
 
     example: dict[int, Spec | None] | None = None  # the inputs of the last segment, if sizes may be symbolic in it
     varying: dict[int, set[int]] = field(default_factory=dict)  # the axes on which inputs have been seen to differ
-    families: list[tuple[ShapeFamily, "_Segment"]] = field(default_factory=list)
+    families: list[tuple[ShapeFamily, "_Segment"]] = field(default_factory=list)  # each with a segment to copy
+    misses: int = 0  # new signatures since the last one that a family already served
 
     def clear(self) -> None:
         self.segments.clear()
         self.families, self.example, self.varying = [], None, {}
+
+    def runs_until_hot(self) -> int:
+        """Counts a new signature, and returns how often it must recur."""
+        self.signatures += 1
+        return min(1 + (self.signatures - 1) // 4, _MAX_RUNS_UNTIL_HOT)
+
+    def may_compile_family(self) -> bool:
+        """Counts a miss. Where guards tie each family to one shape, a symbolic compilation only costs more."""
+        self.misses += 1
+        return self.misses <= _FREE_MISSES or self.misses.bit_count() == 1
 
     def signature(self, env: Env) -> tuple[Hashable, ...]:
         return tuple(
@@ -95,6 +108,7 @@ class _Segment:
     code: _Code
     following: _Cursor | None
     runs_until_hot: int  # -1 once the segment has been compiled as hot
+    captured: Callable[[], list[Runnable]] | None = None  # makes the hot steps, if it was bound from a family
 
 
 class Program(Interpreter):
@@ -129,7 +143,10 @@ class Program(Interpreter):
             segment = cursor.segments.get(cursor.signature(env))
             if segment is None:
                 with self._compiling, gc_pause.paused_for(len(self.graph.nodes)):
-                    segment = self._bind(cursor, env) or self._compile(cursor, env, context)
+                    if segment := self._bind(cursor, env):
+                        cursor.misses = 0
+                    else:
+                        segment = self._compile(cursor, env, context)
             elif segment.runs_until_hot >= 0:
                 self._warm(segment)
             if self._constants and cursor is self._first:
@@ -158,17 +175,28 @@ class Program(Interpreter):
             segment.runs_until_hot -= 1
             if segment.runs_until_hot == 0:
                 with gc_pause.paused_for(len(segment.block.calls)):
-                    segment.runs_until_hot, segment.code = -1, self._code(segment.block, hot=True)
+                    segment.runs_until_hot, segment.code = -1, self._hot_code(segment)
+
+    def _hot_code(self, segment: _Segment) -> _Code:
+        if segment.captured is None:
+            return self._code(segment.block, hot=True)
+        return _Code(segment.captured(), segment.code.slots) if self._captures() else segment.code
+
+    def _captures(self) -> bool:
+        return "graphs" not in self.settings.without and not profile.active  # a profile times each operator
 
     def _code(self, source: Block, hot: bool) -> _Code:
+        block, lowered = self._lowered(source, hot)
+        steps = capture_runs(block, lowered) if hot and self._captures() else [step for _, step in lowered]
+        return _Code(steps, block.slots, block.may_improve or block.uses_gpu)
+
+    def _lowered(self, source: Block, hot: bool) -> tuple[Block, list[tuple[Call | None, Runnable]]]:
         """Rewrites a copy of `source`, and lowers it to steps."""
-        block = replace(source, calls=list(map(altered, source.calls)), specs=dict(source.specs), hot=hot, formats={})
+        calls = list(map(altered, source.calls))
+        block = replace(source, calls=calls, specs=dict(source.specs), hot=hot, formats={}, refusals=[])
         with np.errstate(all="ignore"):
             rewrite(block)
-        lowered = lower(self.graph, block, self._weight_cache)
-        captures = hot and "graphs" not in block.without and not profile.active  # a profile times each operator
-        steps = capture_runs(block, lowered) if captures else [step for _, step in lowered]
-        return _Code(steps, block.slots, block.may_improve or any(call.device != "cpu" for call in block.calls))
+        return block, lower(self.graph, block, self._weight_cache)
 
     def _prepare(self, env: Env, context: Context) -> None:
         """Checks the whole net for new inputs. The first call also drops dead operators and folds constants."""
@@ -206,8 +234,11 @@ class Program(Interpreter):
         signature = cursor.signature(env)
         by_value = dict(zip((value for value, _ in cursor.reads), signature, strict=True))
         for family, segment in cursor.families:
-            if (steps := family.bind(by_value, partial(self._spec, env=env))) is not None:
-                cursor.segments.put(signature, bound := altered(segment, code=_Code(steps, segment.code.slots)))
+            if binding := family.bind(by_value, partial(self._spec, env=env)):
+                bound = altered(segment, code=_Code(binding.steps, segment.code.slots))
+                if segment.code.may_improve:
+                    bound.runs_until_hot, bound.captured = cursor.runs_until_hot(), binding.captured
+                cursor.segments.put(signature, bound)
                 return bound
         return None
 
@@ -215,16 +246,18 @@ class Program(Interpreter):
         """Compiles the segment at `cursor` for the values in `env`, and caches it under their signature."""
         if cursor is self._first:
             self._prepare(env, context)
-        if cursor.example and (segment := self._compile_family(cursor, cursor.example, env)):
+        if (
+            cursor.example
+            and cursor.may_compile_family()
+            and (segment := self._compile_family(cursor, cursor.example, env))
+        ):
             return segment
         reads = dict(cursor.reads)
         block, following = self._block(cursor, env, {}, reads)
         # On a GPU, the plain kernels of a large net take longer to compile than the tuned ones do to plan.
-        hot = self._repeats and not cursor.signatures and any(call.device != "cpu" for call in block.calls)
-        runs_until_hot = -1 if hot else min(1 + cursor.signatures // 4, _MAX_RUNS_UNTIL_HOT)
-        code = self._code(block, hot)
-        segment = _Segment(block, code, following, runs_until_hot if code.may_improve else -1)
-        cursor.signatures += 1
+        hot = self._repeats and not cursor.signatures and block.uses_gpu
+        code, runs_until_hot = self._code(block, hot), cursor.runs_until_hot()
+        segment = _Segment(block, code, following, runs_until_hot if code.may_improve and not hot else -1)
         if len(reads) != len(cursor.reads):
             cursor.clear()
             cursor.reads = tuple(reads.items())
@@ -245,9 +278,10 @@ class Program(Interpreter):
         block, following = self._block(cursor, env, dict(specs), reads)
         if len(reads) != len(cursor.reads) or not all(map(_takes_any_shape, block.calls)):
             return None
-        segment = _Segment(block, self._code(block, hot=True), following, -1)
+        rewritten, lowered = self._lowered(replace(block, is_symbolic=True), hot=True)
+        segment = _Segment(block, _Code([], rewritten.slots, rewritten.uses_gpu), following, -1)
         fixed = {value: known for value, known in zip(reads, cursor.signature(env), strict=True) if value not in specs}
-        family = ShapeFamily(scope, specs, fixed, segment.code.steps)
+        family = ShapeFamily(scope, specs, fixed, rewritten, lowered)
         cursor.families = [(family, segment), *cursor.families[: _FAMILIES_PER_CURSOR - 1]]
         return self._bind(cursor, env)
 
@@ -336,5 +370,5 @@ class Program(Interpreter):
 
 
 def _takes_any_shape(call: Call) -> bool:
-    """Whether a call may be compiled with symbolic sizes. A GPU's plans and graphs are each made for one shape."""
-    return call.device == "cpu" and not call.opaque and is_built_in(call.node.op) and not call.node.op.takes_batches
+    """Whether a call may be compiled with symbolic sizes."""
+    return not call.opaque and is_built_in(call.node.op) and not call.node.op.takes_batches

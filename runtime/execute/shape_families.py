@@ -1,21 +1,25 @@
 """Compile once, bind often: a segment that is compiled over symbolic sizes serves a whole family of shapes."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from functools import partial
+from typing import Any, NamedTuple
 
+from blobflow.runtime.compile.rewrites.block import Block, Call
+from blobflow.runtime.compile.rewrites.choices import ChoiceChanged
+from blobflow.runtime.execute.binding import Bindables
+from blobflow.runtime.execute.capture import capture_runs
 from blobflow.runtime.execute.steps import Runnable
-from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.spec import Spec, altered
 from blobflow.runtime.ir.symbolic import SizeScope, hint_of, is_symbolic
+from blobflow.runtime.ir.templates import Template
 from blobflow.runtime.ir.values import Array
 
 
-@runtime_checkable
-class Bindable(Protocol):
-    """A step that needs the values of symbolic sizes. Other steps work on arrays of any shape."""
+class Binding(NamedTuple):
+    """A family's steps for one shape."""
 
-    def sizes(self) -> list[Any]: ...
-
-    def bound(self, values: Array) -> Runnable: ...
+    steps: list[Runnable]
+    captured: Callable[[], list[Runnable]]  # returns them grouped into CUDA graphs, for when the shape has recurred
 
 
 def varying_axes(old: Spec | None, new: Spec | None) -> set[int]:
@@ -41,12 +45,17 @@ def with_symbols(scope: SizeScope, specs: Mapping[int, Any], varying: Mapping[in
 
 
 class ShapeFamily:
-    """Steps that were compiled for the symbolic `specs`, where the other inputs have the signatures in `fixed`."""
+    """A rewritten block and its steps, for the symbolic `specs`. The other inputs have the signatures in `fixed`."""
 
     def __init__(
-        self, scope: SizeScope, specs: Mapping[int, Spec], fixed: Mapping[int, Hashable], steps: Sequence[Runnable]
+        self,
+        scope: SizeScope,
+        specs: Mapping[int, Spec],
+        fixed: Mapping[int, Hashable],
+        block: Block,
+        lowered: Sequence[tuple[Call | None, Runnable]],
     ) -> None:
-        self._fixed, self._steps = fixed, steps
+        self._fixed, self._block, self._calls = fixed, block, [call for call, _ in lowered]
         # Symbols are numbered in the order in which they first appear, as `with_symbols` made them.
         hints = [*{hint_of(size): None for spec in specs.values() for size in spec.shape if is_symbolic(size)}]
         self._patterns = {
@@ -56,11 +65,11 @@ class ShapeFamily:
             )
             for value, spec in specs.items()
         }
-        sizes = [step.sizes() if isinstance(step, Bindable) else None for step in steps]
-        self._counts = [None if own is None else len(own) for own in sizes]
-        self._evaluate = scope.evaluator(size for own in sizes for size in own or ())
+        self._bindables = Bindables([*block.refusals, *(step for _, step in lowered)])
+        self._block_specs = Template(list(block.specs.items()) if block.uses_gpu else [])  # a capture needs them
+        self._evaluate = scope.evaluator([*self._block_specs.sizes, *self._bindables.sizes])
 
-    def bind(self, signatures: Mapping[int, Hashable], spec_of: Callable[[int], Spec | None]) -> list[Runnable] | None:
+    def bind(self, signatures: Mapping[int, Hashable], spec_of: Callable[[int], Spec | None]) -> Binding | None:
         """Returns the steps for these inputs, or None if they are not of the family."""
         if not self._fixed.items() <= signatures.items():
             return None
@@ -74,8 +83,12 @@ class ShapeFamily:
                     return None
         if (values := self._evaluate(*symbols.values())) is None:
             return None
-        steps, start = list[Any](self._steps), 0
-        for i, count in enumerate(self._counts):
-            if count is not None:
-                steps[i], start = steps[i].bound(values[start : start + count]), start + count
-        return steps
+        try:
+            steps = self._bindables.bound(values[len(self._block_specs.sizes) :])[len(self._block.refusals) :]
+        except ChoiceChanged:
+            return None
+        return Binding(steps, partial(self._captured, steps, values))
+
+    def _captured(self, steps: Sequence[Runnable], values: Array) -> list[Runnable]:
+        block = altered(self._block, specs=dict(self._block_specs.filled(values.tolist())))
+        return capture_runs(block, list(zip(self._calls, steps, strict=True)))

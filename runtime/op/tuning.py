@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -55,7 +56,7 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class KernelRequest:
-    """Every shape in it is concrete, and no tensor is empty, ragged or has a LoD."""
+    """No tensor in it is empty, ragged or has a LoD. For an operator, every size is a number."""
 
     inputs: Sequence[Spec]
     outputs: Sequence[Spec]
@@ -88,6 +89,11 @@ class Kernel(ABC):
     def is_formed(self, position: int) -> bool:
         return self.formed is None or position in self.formed
 
+    def interface(self) -> tuple[Any, ...]:
+        """Returns all that the rewrites rely on. A kernel for another shape may replace this one if that is equal."""
+        formats = self.takes, self.gives, self.formed, self.widens, self.plain_outputs
+        return type(self), formats, self.weights, self.prepared_as
+
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Array, ...]:
         """New arrays for `run`, such as packed weights. Called again only when its arguments are other objects."""
         return ()
@@ -99,10 +105,13 @@ class Kernel(ABC):
         """Fills the outputs, which overlap no input. The inputs in `weights` are left out."""
 
 
+# Makes a kernel, or declines. Its positional arguments may hold symbolic sizes, and it is called with numbers for them.
+KernelRecipe: TypeAlias = partial[Kernel | None]
+
 # Each returns a kernel for an operator, or None. `Operator.tuned` asks them.
 choosers: list[Callable[[Any, KernelRequest], Kernel | None]] = []
-# The same for a `Subgraph` of compile/rewrites/subgraphs.py.
-subgraph_choosers: list[Callable[[Any, KernelRequest], Kernel | None]] = []
+# The same for a `Subgraph` of compile/rewrites/subgraphs.py, but they return a recipe, since its sizes may be symbolic.
+subgraph_choosers: list[Callable[[Any, KernelRequest], KernelRecipe | None]] = []
 
 
 def in_net_order(array: Array, form: MemoryFormat) -> Array:

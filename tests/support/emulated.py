@@ -5,7 +5,9 @@ import functools
 import shutil
 import subprocess
 import tempfile
+import types
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -83,6 +85,42 @@ class EmulatedCublas:
         gpu.enqueue(gpu.current, work)
 
 
+class AttentionGraph(mock.MagicMock):
+    """A cuDNN graph of one attention, which it computes from the addresses, sizes and strides that it is given."""
+
+    def tensor(self, dim, stride, data_type):
+        tensor = types.SimpleNamespace(dim=dim, stride=stride, data_type=data_type)
+        tensor.get_uid = lambda: id(tensor)
+        for name in ("output", "data_type", "dim", "stride"):
+            setattr(tensor, f"set_{name}", lambda value, name=name: (setattr(tensor, name, value), tensor)[1])
+        return tensor
+
+    def sdpa(self, q, k, v, generate_stats, attn_scale, bias):
+        if q.dim[3] % 8:
+            raise ValueError("hidden_dim should be multiple of 8")
+        self.parts = q, k, v, bias, self.tensor(None, None, None), attn_scale
+        assert q.stride[3] == k.stride[3] == v.stride[3] == 1 and (not bias or bias.dim[2:] == [q.dim[2], k.dim[2]])
+        return self.parts[4], None
+
+    def get_workspace_size(self):
+        return 0
+
+    def execute(self, addresses, workspace, handle):
+        def array(x):
+            size = 1 + sum((count - 1) * stride for count, stride in zip(x.dim, x.stride, strict=True))
+            flat = np.frombuffer((ctypes.c_uint16 * size).from_address(addresses[id(x)]), x.data_type)
+            return np.lib.stride_tricks.as_strided(flat, x.dim, [2 * stride for stride in x.stride])
+
+        def work():
+            q, k, v, bias = (widened(array(x)) if x else 0 for x in self.parts[:4])
+            scores = q @ k.swapaxes(2, 3) * self.parts[5] + bias
+            weights = np.exp(scores - scores.max(3, keepdims=True))
+            store(array(self.parts[4]), weights / weights.sum(3, keepdims=True) @ v)
+
+        gpu = devices.get_device("gpu:0")
+        gpu.enqueue(gpu.current, work)
+
+
 def emulate(monkeypatch, cublas=None):
     """Makes each GPU an emulated one, without cuDNN."""
     if not shutil.which("g++"):
@@ -91,3 +129,11 @@ def emulate(monkeypatch, cublas=None):
     monkeypatch.setattr(devices, "open_gpu", EmulatedGpu)
     monkeypatch.setattr(cudnn_plans, "_library", lambda gpu: None)
     monkeypatch.setattr(linear_kernels, "_cublas", lambda gpu: cublas)
+
+
+def emulate_attention(monkeypatch):
+    """Gives the emulated GPU a cuDNN that has only attention."""
+    types_ = types.SimpleNamespace(FLOAT=np.float32, HALF=np.float16, BFLOAT16=np.uint16)
+    cudnn = mock.Mock(pygraph=lambda **_: AttentionGraph(), data_type=types_, cudnnGraphNotSupportedError=KeyError)
+    monkeypatch.setattr(cudnn_plans, "_library", lambda gpu: (cudnn, None))
+    vars(devices.get_device("gpu:0").xp)["cuda"] = mock.Mock()

@@ -19,7 +19,7 @@ from blobflow.operators.kernels.gpu import (
 )
 from blobflow.operators.kernels.gpu.launching import gpu_for
 from blobflow.operators.kernels.gpu.subgraphs.attention_kernels import attention
-from blobflow.operators.kernels.gpu.subgraphs.row_kernels import RowKernel
+from blobflow.operators.kernels.gpu.subgraphs.row_kernels import normalisation
 from blobflow.operators.math.linear import FC, FCGradient, MatrixProduct
 from blobflow.operators.nn.conv import Convolution, ConvolutionGradient
 from blobflow.operators.nn.local_norm import LRN
@@ -33,7 +33,7 @@ from blobflow.runtime.compile.rewrites.subgraphs import Subgraph
 from blobflow.runtime.devices.storage import Storage
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.tuning import Kernel, KernelRequest, storage_for
+from blobflow.runtime.op.tuning import Kernel, KernelRecipe, KernelRequest, storage_for
 
 _CHOOSERS: dict[Any, Callable[[Any, KernelRequest], Kernel | None]] = {
     Concat: concat_kernels.choose,
@@ -54,12 +54,12 @@ def choose(op: Operator, request: KernelRequest) -> Kernel | None:
     return next((chooser(op, request) for kind, chooser in _CHOOSERS.items() if isinstance(op, kind)), None)
 
 
-def choose_for_subgraph(subgraph: Subgraph, request: KernelRequest) -> Kernel | None:
+def choose_for_subgraph(subgraph: Subgraph, request: KernelRequest) -> KernelRecipe | None:
     (first, *others), gpu, storage = subgraph.operators, gpu_for(request), storage_for(request.precision)
     if gpu is None or (not others and isinstance(first, tuple(_CHOOSERS))):  # such an operator has a kernel of its own
         return None
     with contextlib.suppress(Untraceable):
-        return RowKernel(gpu, subgraph.result, len(request.inputs))
+        return normalisation(gpu, subgraph.result, len(request.inputs))
     with contextlib.suppress(Untraceable):
         return None if storage is Storage.FLOAT32 else attention(gpu, subgraph.result, storage)
     return None

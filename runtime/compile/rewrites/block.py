@@ -3,16 +3,20 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from blobflow.runtime.compile.graph import Node
 from blobflow.runtime.compile.passes.placement import Placement
+from blobflow.runtime.compile.rewrites.choices import Choice
 from blobflow.runtime.compile.tracing import trace
 from blobflow.runtime.ir.formula import Term
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.native.memory import Memory
 from blobflow.runtime.op.base import Elementwise, Scoped
 from blobflow.runtime.op.tuning import Kernel, MemoryFormat, Precision
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -39,6 +43,9 @@ class Call:
     # at the last run of any call with that key.
     key: Hashable = None
     merged: tuple[Node, ...] = ()  # further operators that were fused into this call
+    choice: Choice[Any] | None = (
+        None  # gives the kernel, the function or the operator, if that depends on symbolic sizes
+    )
 
     @property
     def pure(self) -> bool:
@@ -81,6 +88,21 @@ class Block:
     has_shortcut: bool  # the caller can skip the executor if the whole block is one native launch
     formats: dict[int, MemoryFormat] = field(default_factory=dict)
     may_improve: bool = False  # a rewrite has left something for when the block is hot
+    is_symbolic: bool = False  # some sizes are
+    refusals: list[Choice[Any]] = field(default_factory=list)  # choices that gave None, and must for other shapes too
+
+    def choose(self, question: partial[T]) -> tuple[T, Choice[T] | None]:
+        """Returns the answer, and the choice to make again for each shape if the question holds symbolic sizes."""
+        if not self.is_symbolic:
+            return question(), None
+        choice = Choice(question)
+        if choice.sizes() and choice.answer is None:
+            self.refusals.append(choice)
+        return choice.answer, choice if choice.sizes() else None
+
+    @property
+    def uses_gpu(self) -> bool:
+        return any(call.device != "cpu" for call in self.calls)
 
     def new_value(self, spec: Spec | None) -> int:
         self.specs[self.slots] = spec

@@ -1,5 +1,6 @@
 """Splits operators into simpler calls, which later rewrites can fuse, cache or capture in a CUDA graph."""
 
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ from blobflow.runtime.compile.passes.placement import place
 from blobflow.runtime.compile.passes.var_type import var_type
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import Device, get_device, move
+from blobflow.runtime.ir.templates import Template
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.op.base import Operator, match_ports, overrides
 
@@ -42,14 +44,15 @@ def _call_of(block: Block, whole: Call, op: Operator, inputs: tuple[int, ...], o
     specs = [block.spec(value) for value in inputs]
     placement = place(node, specs, infer_shape(node, specs, var_type(node, specs)), whole.device)
     block.specs.update(zip(outputs, placement.outputs, strict=True))
-    return Call(node, inputs, node.outputs, placement.device, placement)
+    _, choice = block.choose(partial(copy, op))  # a part may take a size as an argument
+    return Call(node, inputs, node.outputs, placement.device, placement, choice=choice)
 
 
 def split_off_host_work(block: Block) -> None:
     """Replaces an operator by its `parts`, so that the part that needs the host does not keep the rest unfused."""
     first: list[Call] = []  # parts without inputs: they go first, where they interrupt no CUDA graph
     calls: list[Call] = []
-    done: dict[tuple[str, tuple[int, ...]], tuple[int, ...]] = {}
+    done: dict[tuple[object, ...], tuple[int, ...]] = {}
     for call in block.calls:
         op = call.node.op
         splits = overrides(op, Operator.parts) and block.is_dense(call)
@@ -59,7 +62,7 @@ def split_off_host_work(block: Block) -> None:
         values: dict[int | str, int] = dict(enumerate((*call.inputs, *call.outputs)))
         for part in parts:
             inputs = tuple(values[name] for name in part.inputs)
-            key = repr(part.op), inputs
+            key = repr(part.op), inputs, *(Template(part.op).sizes if block.is_symbolic else ())
             # Common-subexpression elimination: a shared part, such as the check of a batch's labels, runs once.
             if not (part.op.pure and key in done and values.keys().isdisjoint(part.outputs)):
                 outputs = [values[name] if name in values else block.new_value(None) for name in part.outputs]
@@ -84,9 +87,9 @@ def separate_copies(block: Block) -> None:
                 if target:
                     source = inputs[i]
                     if (source, target) not in copied:
-                        copy = copied[source, target] = block.new_value(block.spec(source).but(device=target))
+                        moved = copied[source, target] = block.new_value(block.spec(source).but(device=target))
                         function = partial(_moved, get_device(target))
-                        calls.append(Call(call.node, (source,), (copy,), "cpu", function=function, is_copy=True))
+                        calls.append(Call(call.node, (source,), (moved,), "cpu", function=function, is_copy=True))
                     inputs[i] = copied[source, target]
             call.inputs, call.placement = tuple(inputs), replace(call.placement, copies=())
         calls.append(call)

@@ -9,13 +9,15 @@ exp, log or tanh may round differently, so it is compiled from the first run, an
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import Device, get_device
 from blobflow.runtime.ir.formula import Formula, InexactTracer, Term, Untraceable
+from blobflow.runtime.ir.spec import altered
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import PLAIN, Kernel, MemoryFormat, memory_shape
+from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRecipe, MemoryFormat, memory_shape
 
 _MAX_STEPS = 48
 
@@ -29,6 +31,13 @@ class FusedElementwise(Kernel):
         self._operands: list[Any] = [
             item if isinstance(item, tuple) else device.upload(item.reshape(1, 1)) for item in operands
         ]
+
+    def recipe(self) -> KernelRecipe:
+        """Returns the recipe of this kernel for other shapes, which share its compiled code and its constants."""
+        return partial(self._resized, self._operands, self._columns)
+
+    def _resized(self, operands: Sequence[Any], columns: int) -> Kernel:
+        return altered(self, _operands=operands, _columns=columns)
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         operands = [inputs[item[0]].reshape(item[1]) if type(item) is tuple else item for item in self._operands]
@@ -150,4 +159,7 @@ def _fused(block: Block, group: Sequence[Call], consumers: dict[int, list[Call]]
     kernel.takes = kernel.gives = memory_format
     kernel.formed = [i for i, value in enumerate(inputs) if block.spec(value).shape == shape]
     merged = tuple(call.node for call in group[1:])
-    return Call(group[0].node, tuple(inputs), tuple(outputs), group[0].device, kernel=kernel, merged=merged)
+    sized, choice = block.choose(kernel.recipe())
+    return Call(
+        group[0].node, tuple(inputs), tuple(outputs), group[0].device, kernel=sized, merged=merged, choice=choice
+    )

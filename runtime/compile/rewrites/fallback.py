@@ -4,7 +4,6 @@ Folding a scale into weights changes only the rounding while all numbers are fin
 infinity it can give NaN where the plain operator does not, or the reverse.
 """
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, apply_epilogue
 from blobflow.runtime.devices import Device
 from blobflow.runtime.devices.storage import Storage, converted
+from blobflow.runtime.ir.spec import altered
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.tuning import PLAIN, Declined, Kernel, KernelRequest, MemoryFormat, in_net_order
@@ -29,36 +29,28 @@ def _markers(device: Device) -> tuple[Array, Array]:
     return device.xp.empty(1, np.uint8), device.xp.empty(1, np.uint8)
 
 
-class Fallback:
-    """Wraps a tuned kernel, and runs the plain operator and its epilogue where preparing its weights raises Declined.
+def prepared_or_plain(device: Device, prepare: Callable[..., tuple[Any, ...]], *weights: Array) -> tuple[Any, ...]:
+    """Returns (tuned marker, plain marker, *arrays for the marked path).
 
-    The `prepare` argument takes the kernel's weights, and then the epilogue's parameters.
+    `weights` are the kernel's own, and then the epilogue's parameters.
     """
+    tuned, plain = _markers(device)
+    try:
+        return tuned, None, *prepare(*weights)
+    except Declined:
+        return None, plain, *weights
 
-    def __init__(
-        self,
-        op: Operator,
-        request: KernelRequest,
-        kernel: Kernel,
-        match: EpilogueMatch,
-        prepare: Callable[..., tuple[Any, ...]],
-    ) -> None:
+
+class Fallback:
+    """Wraps a tuned kernel, and runs the plain operator and its epilogue if preparing its weights raises Declined."""
+
+    def __init__(self, op: Operator, request: KernelRequest, kernel: Kernel, match: EpilogueMatch) -> None:
         self._op: Any = op
-        self._request, self._kernel, self._match, self._prepare = request, kernel, match, prepare
+        self._request, self._kernel, self._match = request, kernel, match
 
     def kernel(self) -> Kernel:
-        """Returns a copy of the tuned kernel whose `run` is guarded, and takes the result of `Fallback.prepare`."""
-        guarded = copy.copy(self._kernel)
-        vars(guarded)["run"] = self._run
-        return guarded
-
-    def prepare(self, *weights: Array) -> tuple[Any, ...]:
-        """Returns (tuned marker, plain marker, *arrays for the marked path)."""
-        tuned, plain = _markers(self._request.device)
-        try:
-            return tuned, None, *self._prepare(*weights)
-        except Declined:
-            return None, plain, *weights
+        """Returns a copy of the tuned kernel whose `run` is guarded, and takes the result of `prepared_or_plain`."""
+        return altered(self._kernel, run=self._run)
 
     def _run(self, inputs: Sequence[Any], prepared: Any, residual: Array | None, outputs: Sequence[Array]) -> None:
         run = self._run_plain if prepared[0] is None else self._kernel.run

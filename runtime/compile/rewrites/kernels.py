@@ -11,10 +11,11 @@ from typing import Any
 
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.compile.rewrites.epilogues import EpilogueMatch, Terms, find_epilogues, scale_and_shift
-from blobflow.runtime.compile.rewrites.fallback import Fallback
+from blobflow.runtime.compile.rewrites.fallback import Fallback, prepared_or_plain
 from blobflow.runtime.devices import Device, get_device
 from blobflow.runtime.devices.storage import Storage, converted
 from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.symbolic import has_symbols
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.tuning import (
@@ -82,21 +83,22 @@ class _KernelSelector:
         request = KernelRequest(
             specs, list(map(block.spec, outputs)), formats, device, precision, block.hot, match.epilogue, invariant
         )
-        op = call.node.op.placed(device=device, specs=tuple(specs))
-        kernel: Kernel | None = op.tuned(request)
-        if kernel is None or ("channels_last" in block.without and kernel.gives.channels_last):
+        channels_last = "channels_last" not in block.without
+        kernel, choice = block.choose(
+            partial(_kernel_for, call.node.op, request, match=match, channels_last=channels_last)
+        )
+        if kernel is None:
             return False
 
         inputs = [value for i, value in enumerate(self._as_taken(kernel, call.inputs)) if i not in kernel.weights]
         if prepares := bool(kernel.weights or match.epilogue.affine):
-            kernel, prepared = self._add_preparation(call, op, request, kernel, match)
-            inputs.append(prepared)
+            inputs.append(self._add_preparation(call, request, kernel, match))
         if match.residual is not None:
             inputs.append(
                 self._narrow.get(match.residual, match.residual) if kernel.takes.is_narrow else match.residual
             )
         merged, residual = tuple(part.node for part in match.calls), match.residual is not None
-        tuned = Call(call.node, tuple(inputs), outputs, call.device, kernel=kernel, merged=merged)
+        tuned = Call(call.node, tuple(inputs), outputs, call.device, kernel=kernel, merged=merged, choice=choice)
         self._append(replace(tuned, prepared=prepares, residual=residual), kernel)
         return True
 
@@ -119,28 +121,48 @@ class _KernelSelector:
                 widen = partial(_widened, get_device(call.device), block.formats[value])
                 self.calls.append(Call(call.node, (real,), (value,), call.device, function=widen))
 
-    def _add_preparation(
-        self, call: Call, op: Operator, request: KernelRequest, kernel: Kernel, match: EpilogueMatch
-    ) -> tuple[Kernel, int]:
-        """Adds the cacheable call that prepares (packs and scales) the weights.
-
-        Returns the kernel to run, which may be wrapped in a `Fallback`, and the value that holds the prepared weights.
-        """
-        block = self._block
+    def _add_preparation(self, call: Call, request: KernelRequest, kernel: Kernel, match: EpilogueMatch) -> int:
+        """Adds the cacheable call that prepares (packs and scales) the weights, and returns its output."""
+        block, op = self._block, call.node.op
         inputs = (*(call.inputs[i] for i in kernel.weights), *match.parameters)
-        output = block.spec(call.outputs[0])
-        channels = Spec((output.shape[call.node.op.channel_of(output)],), output.dtype) if match.terms else None
-        prepare: Callable[..., tuple[Any, ...]] = partial(_prepared, kernel, match.terms, channels, request.device)
+        function: Callable[..., Any] | None = _preparation(op, request, kernel, match)
+        choice = None
+        if block.is_symbolic and any(has_symbols(block.spec(value).shape) for value in inputs):  # they are data
+            function, choice = block.choose(partial(_preparation_for, op, request, match=match))
         # The key holds the node's index, since a part of a decomposed operator is a new Node in every segment.
-        key = call.node.index, type(kernel), kernel.prepared_as, call.device, match.terms, channels
-        if match.parameters:
-            fallback = Fallback(op, request, kernel, match, prepare)
-            kernel, prepare = fallback.kernel(), fallback.prepare
+        key = call.node.index, type(kernel), kernel.prepared_as, call.device, match.terms, _channels(op, request, match)
         value = block.new_value(None)
-        self.calls.append(
-            Call(call.node, inputs, (value,), call.device, function=lambda *weights: (prepare(*weights),), key=key)
-        )
-        return kernel, value
+        self.calls.append(Call(call.node, inputs, (value,), call.device, function=function, key=key, choice=choice))
+        return value
+
+
+def _kernel_for(
+    op: Operator, request: KernelRequest, match: EpilogueMatch, channels_last: bool = True
+) -> Kernel | None:
+    """Returns the operator's tuned kernel, which is wrapped in a `Fallback` if parameters are folded into it."""
+    op = op.placed(device=request.device, specs=tuple(request.inputs))
+    kernel = op.tuned(request)
+    if kernel is None or (kernel.gives.channels_last and not channels_last):
+        return None
+    return Fallback(op, request, kernel, match).kernel() if match.parameters else kernel
+
+
+def _channels(op: Operator, request: KernelRequest, match: EpilogueMatch) -> Spec | None:
+    """Returns the spec of the epilogue's scale and shift, if it has them."""
+    output = request.outputs[0]
+    return Spec((output.shape[op.channel_of(output)],), output.dtype) if match.terms else None
+
+
+def _preparation(op: Operator, request: KernelRequest, kernel: Kernel, match: EpilogueMatch) -> Callable[..., Any]:
+    """Returns the function of the call that prepares the kernel's weights."""
+    prepare = partial(_prepared, kernel, match.terms, _channels(op, request, match), request.device)
+    guarded = partial(prepared_or_plain, request.device, prepare) if match.parameters else prepare
+    return lambda *weights: (guarded(*weights),)
+
+
+def _preparation_for(op: Operator, request: KernelRequest, match: EpilogueMatch) -> Callable[..., Any] | None:
+    kernel = _kernel_for(op, request, match)
+    return kernel and _preparation(op, request, kernel, match)
 
 
 def _widened(device: Device, memory_format: MemoryFormat, narrow: Array) -> tuple[Array]:

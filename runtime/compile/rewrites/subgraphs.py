@@ -5,7 +5,7 @@ looks the same whichever operators spell it. Such kernels round differently, so 
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,15 @@ from blobflow.proto.errors import Error
 from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import Gpu, get_device
 from blobflow.runtime.ir.formula import Untraceable
-from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.ir.symbolic import has_symbols, is_symbolic
+from blobflow.runtime.ir.templates import Template
 from blobflow.runtime.memory.bounded_cache import BoundedCache
-from blobflow.runtime.native.nodes import INPUT, REDUCTIONS, VIEWS, Node
+from blobflow.runtime.native.nodes import FILL, INPUT, REDUCTIONS, VIEWS, Node
 from blobflow.runtime.native.tracing import Tensor, Trace, broadcast_shape
-from blobflow.runtime.op.base import Operator
+from blobflow.runtime.op.base import Operator, Port
 from blobflow.runtime.op.registry import is_built_in
-from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, precision_on, subgraph_choosers
+from blobflow.runtime.op.tuning import PLAIN, KernelRequest, precision_on, subgraph_choosers
 from blobflow.runtime.threads.forks import module_lock
 
 MATMUL = "matmul"  # the kind of a node whose two inputs are batches of matrices, with its own batch axes
@@ -32,7 +34,10 @@ _caching = module_lock()
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Operators with one result. The attribute of an INPUT node is its position among the request's inputs."""
+    """Operators with one result. The attribute of an INPUT node is its position among the request's inputs.
+
+    Sizes may be symbolic, in shapes and as the attribute of a FILL node.
+    """
 
     operators: Sequence[Operator]
     result: Node
@@ -42,6 +47,12 @@ class _UfuncTrace(Trace):
     """Records every ufunc as a node, where the CPU's trace would lower some of them to its own kernels."""
 
     primitives = {member.__name__ for member in vars(np).values() if isinstance(member, np.ufunc)}
+
+    def tensor(self, value: Any, dtype: Any = None) -> Tensor:
+        """A size in float32, such as a mean's divisor, is one node whether it is symbolic or a number."""
+        if is_symbolic(value) and dtype == np.float32:
+            return self.node(FILL, (), value, (), np.dtype(dtype))
+        return super().tensor(value, dtype)
 
     def add(self, name: str, dtype: DType, *arguments: int) -> Tensor:
         if name != MATMUL:
@@ -85,7 +96,7 @@ class _Search:
         self._positions = {call: position for position, call in enumerate(self.candidates)}
         self._known_kinds: dict[Call, set[str] | None] = {}
         self._descriptions: dict[Call, Hashable] = {}
-        self._kernels: dict[Hashable, tuple[Kernel, list[int]] | None] = {}
+        self._fused: dict[Hashable, tuple[Call, list[int]] | None] = {}  # each with the numbers of its inputs
         self._after_reductions = self._dependent_on(REDUCTIONS, self.candidates)  # no other call can end a group
 
     def around_products(self, root: Call) -> Iterator[list[Call]]:
@@ -167,7 +178,7 @@ class _Search:
                 *((s.dtype, s.device, s.value is None, *[n == 1 for n in s.shape]) for s in specs),
             )
             if (known := _kinds_by_operator.get(key)) is None:
-                traced = _traced(self._block, [call])
+                traced = _traced(lambda value: Template(self._block.spec(value)).with_hints(), [call])
                 nodes = traced[0].tracer.nodes if traced else []
                 known = ({node.kind for node in nodes if node.inputs} - {"reshape", "broadcast"} if traced else None,)
                 with _caching:
@@ -185,26 +196,35 @@ class _Search:
         numbers: dict[int, int] = {}
         wiring = [numbers.setdefault(v, len(numbers)) for call in group for v in (*call.inputs, *call.outputs)]
         values = list(numbers)
-        specs = ((spec.shape, spec.dtype, spec.device, repr(spec.value)) for spec in map(self._block.spec, values))
-        if (key := (*map(self._description, group), *wiring, *specs)) not in self._kernels:
-            found = _kernel_for(self._block, group)
-            self._kernels[key] = found and (found[0], [numbers[value] for value in found[1]])
-        if (known := self._kernels[key]) is None:
+        if (
+            key := (*map(self._description, group), *wiring, *map(_key_of, map(self._block.spec, values)))
+        ) not in self._fused:
+            found = _fused(self._block, group)
+            self._fused[key] = found and (found, [numbers[value] for value in found.inputs])
+        if (known := self._fused[key]) is None:
             return None
         inputs, merged = tuple(values[number] for number in known[1]), tuple(call.node for call in group[1:])
-        return Call(group[0].node, inputs, group[-1].outputs[:1], group[-1].device, kernel=known[0], merged=merged)
+        return replace(known[0], node=group[0].node, inputs=inputs, outputs=group[-1].outputs[:1], merged=merged)
 
 
-def _traced(block: Block, group: Sequence[Call]) -> tuple[Tensor, list[int]] | None:
+def _key_of(spec: Spec) -> Hashable:
+    """The text of its elements tells 0.0 from -0.0, and the elements themselves tell a symbol from its hint."""
+    return spec.shape, spec.dtype, spec.device, repr(spec.value), *filter(is_symbolic, spec.value or ())
+
+
+def _traced(spec_of: Callable[[int], Spec], group: Sequence[Call]) -> tuple[Tensor, list[int]] | None:
     """Returns the group's result and the values that it reads, or None if it cannot be traced."""
     trace, nodes, inputs = _UfuncTrace(), dict[int, Node](), list[int]()
 
-    def argument(value: int, on_host: bool) -> Any:
-        spec: Any = block.spec(value)
+    def argument(value: int, port: Port) -> Any:
+        spec: Any = spec_of(value)
         is_known = spec.value is not None and all(isinstance(x, int | float) for x in spec.value)
-        if is_known and (on_host or len(spec.value) == 1):
-            known = np.array(spec.value, spec.dtype).reshape(spec.shape)
-            return known if on_host else trace.tensor(known)
+        if is_known and port.host:
+            return np.array(spec.value, object if port.by_value and has_symbols(spec.value) else spec.dtype).reshape(
+                spec.shape
+            )
+        if is_known and len(spec.value) == 1:
+            return trace.tensor(spec.value[0], spec.dtype).reshape(spec.shape)
         if value not in nodes:
             if spec.device != group[0].device:
                 raise Untraceable
@@ -214,8 +234,14 @@ def _traced(block: Block, group: Sequence[Call]) -> tuple[Tensor, list[int]] | N
 
     try:
         for call in group:
-            op = call.node.op.placed(device=trace, specs=tuple(map(block.spec, call.inputs)))
-            given = [argument(value, port.host) for port, value in zip(call.node.input_ports, call.inputs, strict=True)]
+            op = call.node.op.placed(device=trace, specs=tuple(map(spec_of, call.inputs)))
+            if (
+                len(call.outputs) > 1
+                and call.node.output_ports[-1].host
+                and spec_of(call.outputs[-1]).value is not None
+            ):
+                op = op.placed(outputs=op.site.outputs[:-1])  # an array of sizes would specialise them
+            given = [argument(value, port) for port, value in zip(call.node.input_ports, call.inputs, strict=True)]
             with np.errstate(all="ignore"):
                 results = op.run(*given)
             for value, result in zip(call.outputs, results if type(results) is tuple else (results,), strict=False):
@@ -225,13 +251,14 @@ def _traced(block: Block, group: Sequence[Call]) -> tuple[Tensor, list[int]] | N
     return Tensor(trace, nodes[group[-1].outputs[0]]), inputs
 
 
-def _kernel_for(block: Block, group: Sequence[Call]) -> tuple[Kernel, list[int]] | None:
-    """Returns a kernel for the group, and the values that it reads."""
-    if (traced := _traced(block, group)) is None:
+def _fused(block: Block, group: Sequence[Call]) -> Call | None:
+    """Returns the call of a kernel for the group, if there is one."""
+    if (traced := _traced(block.spec, group)) is None:
         return None
-    (result, inputs), output, device = traced, block.spec(group[-1].outputs[0]), get_device(group[-1].device)
+    (result, inputs), outputs, device = traced, group[-1].outputs[:1], get_device(group[-1].device)
     specs, precision = list(map(block.spec, inputs)), precision_on(device, block.precision)
-    request = KernelRequest(specs, [output], [PLAIN] * len(inputs), device, precision, block.hot)
+    request = KernelRequest(specs, [block.spec(outputs[0])], [PLAIN] * len(inputs), device, precision, block.hot)
     subgraph = Subgraph([call.node.op for call in group], result.node)
-    kernel = next(filter(None, (choose(subgraph, request) for choose in subgraph_choosers)), None)
-    return (kernel, inputs) if kernel else None
+    recipe = next(filter(None, (choose(subgraph, request) for choose in subgraph_choosers)), None)
+    kernel, choice = block.choose(recipe) if recipe else (None, None)
+    return kernel and Call(group[0].node, tuple(inputs), outputs, group[-1].device, kernel=kernel, choice=choice)

@@ -1,58 +1,19 @@
 """A GPU's kernels for several operators at once, against the interpreter."""
 
-import ctypes
-import types
-from unittest import mock
-
 import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators.kernels.gpu import cudnn_plans, linear_kernels
+from blobflow.operators.kernels.gpu import linear_kernels
 from blobflow.runtime.devices import get_device
 from blobflow.runtime.devices.cuda_source import cuda_source
 from blobflow.runtime.devices.storage import Storage
 from blobflow.runtime.execute.lowering import KernelStep
-from support.emulated import EmulatedCublas, EmulatedGpu, emulate, store, widened
+from support.emulated import EmulatedCublas, EmulatedGpu, emulate, emulate_attention
+from support.layers import LAYER_NORM, encoder, spelled_norm
 from support.nets import net, op
 
 TOLERANCES = {"float32": 1e-5, "fp16": 3e-3, "bf16": 8 * 3e-3}  # of the largest element
-
-
-class AttentionGraph(mock.MagicMock):
-    """A cuDNN graph of one attention, which it computes from the addresses, sizes and strides that it is given."""
-
-    def tensor(self, dim, stride, data_type):
-        tensor = types.SimpleNamespace(dim=dim, stride=stride, data_type=data_type)
-        tensor.get_uid = lambda: id(tensor)
-        for name in ("output", "data_type", "dim", "stride"):
-            setattr(tensor, f"set_{name}", lambda value, name=name: (setattr(tensor, name, value), tensor)[1])
-        return tensor
-
-    def sdpa(self, q, k, v, generate_stats, attn_scale, bias):
-        if q.dim[3] % 8:
-            raise ValueError("hidden_dim should be multiple of 8")
-        self.parts = q, k, v, bias, self.tensor(None, None, None), attn_scale
-        assert q.stride[3] == k.stride[3] == v.stride[3] == 1 and (not bias or bias.dim[2:] == [q.dim[2], k.dim[2]])
-        return self.parts[4], None
-
-    def get_workspace_size(self):
-        return 0
-
-    def execute(self, addresses, workspace, handle):
-        def array(x):
-            size = 1 + sum((count - 1) * stride for count, stride in zip(x.dim, x.stride, strict=True))
-            flat = np.frombuffer((ctypes.c_uint16 * size).from_address(addresses[id(x)]), x.data_type)
-            return np.lib.stride_tricks.as_strided(flat, x.dim, [2 * stride for stride in x.stride])
-
-        def work():
-            q, k, v, bias = (widened(array(x)) if x else 0 for x in self.parts[:4])
-            scores = q @ k.swapaxes(2, 3) * self.parts[5] + bias
-            weights = np.exp(scores - scores.max(3, keepdims=True))
-            store(array(self.parts[4]), weights / weights.sum(3, keepdims=True) @ v)
-
-        gpu = get_device("gpu:0")
-        gpu.enqueue(gpu.current, work)
 
 
 @pytest.fixture(params=["emulated", pytest.param("real", marks=pytest.mark.gpu)])
@@ -60,10 +21,7 @@ def kernels(request, monkeypatch):
     """The kernels that are lowered to steps, each with the number of operators that it computes."""
     if request.param == "emulated":
         emulate(monkeypatch, EmulatedCublas())
-        types_ = types.SimpleNamespace(FLOAT=np.float32, HALF=np.float16, BFLOAT16=np.uint16)
-        cudnn = mock.Mock(pygraph=lambda **_: AttentionGraph(), data_type=types_, cudnnGraphNotSupportedError=KeyError)
-        monkeypatch.setattr(cudnn_plans, "_library", lambda gpu: (cudnn, None))
-        vars(get_device("gpu:0").xp)["cuda"] = mock.Mock()
+        emulate_attention(monkeypatch)
     found, init = {}, KernelStep.__init__
 
     def noting(step, graph, block, call):
@@ -113,20 +71,7 @@ def test_inexact_functions_are_fused_from_the_first_run(device, monkeypatch):
     assert compiles(cuda_source(cold))
 
 
-def spelled_norm(axes):
-    return [
-        op("ReduceMean", "x", "mean", axes=axes),
-        op("Sub", "x mean", "centred"),
-        op("Pow", "centred", "squares", exponent=2.0),
-        op("ReduceMean", "squares", "variance", axes=axes),
-        op("Sqrt", "variance", "std"),
-        op("Div", "centred std", "normal"),
-        op("Mul", "normal scale", "y"),
-    ]
-
-
 EXTREMES = np.array([[1, 2, 4], [np.inf, 0, 1], [-np.inf, 0, 1], [np.nan, 0, 1], [-np.inf] * 3], np.float32)
-LAYER_NORM = op("LayerNorm", "sum scale bias", "y mean std", axis=2, elementwise_affine=1)
 SWAP = {"axes": [0, 3, 2, 1]}
 ROWS = {
     "layer norm": ([op("LayerNorm", "x", "y")], {"x": (3, 5, 700)}),
@@ -156,7 +101,7 @@ def test_a_normalisation_is_one_kernel(kernels, case):
     ops, shapes = ROWS[case]
     compare(ops, shapes)
     assert named(kernels) == {("RowKernel", len(ops))}
-    assert compiles(next(iter(kernels)).source([Storage.BFLOAT16] * len(shapes)))
+    assert compiles(next(iter(kernels)).program.source([Storage.BFLOAT16] * len(shapes)))
 
 
 def test_a_value_that_is_fetched_ends_the_subgraph(kernels):
@@ -174,31 +119,6 @@ def test_layers_share_a_kernel_only_if_they_compute_the_same(kernels):
 def test_a_reduction_that_is_read_across_the_rows_is_not_fused(kernels):
     compare([op("ReduceSum", "x", "sums", axes=[1], keepdims=0), op("Sub", "x sums", "y")], {"x": (4, 4)})
     assert "RowKernel" not in dict(named(kernels))
-
-
-def encoder(batch=2, length=16, features=8, masked=True, softmax_axis=-1):
-    """Self-attention of two heads as Paddle spells it, with the projections, the residual and the norm around it."""
-    ops, rng = [], np.random.default_rng(1)
-    for name in "qkv":
-        ops += [
-            op("BatchMatMul", f"x w{name}", f"{name}0", broadcast=1),
-            op("Add", f"{name}0 bias", f"{name}1"),
-            op("Reshape", f"{name}1", f"{name}2 {name}_shape", shape=[0, 0, 2, features]),
-            op("Transpose", f"{name}2", name, axes=[0, 2, 1, 3]),
-        ]
-    ops += [op("Scale", "q", "scaled", scale=features**-0.5), op("BatchMatMul", "scaled k", "scores", trans_b=1)]
-    ops += [op("Add", "scores mask", "scores")] * masked
-    ops += [
-        op("Softmax", "scores", "p", axis=softmax_axis),
-        op("Copy", "p", "kept"),
-        op("BatchMatMul", "kept v", "heads"),
-    ]
-    ops += [op("Transpose", "heads", "t", axes=[0, 2, 1, 3]), op("Reshape", "t", "joined old", shape=[0, 0, -1])]
-    ops += [op("Add", "joined x", "sum"), LAYER_NORM]
-    width, mask = 2 * features, np.zeros((batch, 1, 1, length), np.float32)
-    mask[-1, ..., -3:] = -1e9, -np.inf, -1e4
-    shapes = {f"w{name}": rng.standard_normal((width, width), np.float32) / width**0.5 for name in "qkv"}
-    return ops, shapes | {"x": (batch, length, width), "bias": (width,), "scale": (width,), "mask": mask}
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

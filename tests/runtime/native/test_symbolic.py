@@ -48,8 +48,8 @@ def test_numpy_gets_a_size_only_under_a_guard():
 
 @pytest.fixture
 def compilations(monkeypatch):
-    counts, code = [], Program._code
-    monkeypatch.setattr(Program, "_code", lambda *given, **named: counts.append(1) or code(*given, **named))
+    counts, code = [], Program._lowered
+    monkeypatch.setattr(Program, "_lowered", lambda *given, **named: counts.append(1) or code(*given, **named))
     return counts
 
 

@@ -2,24 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from blobflow.operators.kernels.gpu.cudnn_plans import Attention, Plan, Strided, plan_for
 from blobflow.operators.kernels.gpu.launching import Launcher, aligned
-from blobflow.operators.kernels.gpu.subgraphs.layouts import VIEWS, Views, inverse_of, layout_of, stride_of, view_of
+from blobflow.operators.kernels.gpu.subgraphs.layouts import (
+    VIEWS,
+    Views,
+    inverse_of,
+    layout_of,
+    number_in,
+    stride_of,
+    view_of,
+)
 from blobflow.runtime.compile.rewrites.subgraphs import MATMUL
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.storage import Storage
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.native.nodes import FILL, INPUT, Node
-from blobflow.runtime.op.tuning import Kernel, MemoryFormat
+from blobflow.runtime.op.tuning import Kernel, KernelRecipe, MemoryFormat
 
 
-def attention(gpu: Gpu, result: Node, storage: Storage) -> Kernel | None:
-    """Returns None if cuDNN declines. Raises Untraceable if the node is no attention."""
+def attention(gpu: Gpu, result: Node, storage: Storage) -> KernelRecipe:
+    """The recipe gives None if cuDNN declines. Raises Untraceable if the node is no attention."""
     to_product: Views = ()
     product = result
     while product.kind in VIEWS:
@@ -40,32 +49,47 @@ def attention(gpu: Gpu, result: Node, storage: Storage) -> Kernel | None:
         source, views, factor = _operand(bias)
         if factor != 1 or source.attribute in positions:
             raise Untraceable
-        mask = _Bias(gpu, source, (*views, ("reshape", _four_axes(scores.shape))), _four_axes(scores.shape), storage)
+        mask = _mask(source, views, _four_axes(scores.shape))
     tensors = (_strided(x, views) for x, views in ((q, q_views), (k, k_views), (v, v_views), (result, to_product)))
-    plan = plan_for(gpu, Attention(tuple(tensors), mask.tensor if mask else None, scale, storage))
-    return _Attention(plan, positions, mask, storage) if plan else None
+    problem = Attention(tuple(tensors), mask.bias if mask else None, scale, storage)
+    return partial(_planned, gpu, problem, positions, mask)
+
+
+class _Mask(NamedTuple):
+    """The input that is added to the scores."""
+
+    position: int
+    strides: Sequence[int]  # with which it is broadcast to (batch, heads, queries, keys)
+    bias: Strided  # the contiguous tensor that cuDNN takes in its place
+
+
+def _mask(source: Node, views: Views, scores: tuple[int, ...]) -> _Mask:
+    strides = list(map(stride_of, layout_of(source.shape, (*views, ("reshape", scores)))))
+    shape = (*(size if stride else 1 for size, stride in zip(scores[:2], strides, strict=False)), *scores[2:])
+    if math.prod(shape) > 1 << 30:
+        raise Untraceable
+    return _Mask(source.attribute, strides, Strided(shape, tuple(math.prod(shape[i + 1 :]) for i in range(4))))
+
+
+def _planned(gpu: Gpu, problem: Attention, positions: Sequence[int], mask: _Mask | None) -> Kernel | None:
+    if (plan := plan_for(gpu, problem)) is None:
+        return None
+    return _Attention(plan, positions, _Bias(gpu, mask, problem.storage) if mask else None, problem.storage)
 
 
 class _Bias:
     """Writes the bias out for each query and key, in the storage type, as cuDNN takes it."""
 
-    def __init__(self, gpu: Gpu, source: Node, views: Views, scores: tuple[int, ...], storage: Storage) -> None:
-        strides = list(map(stride_of, layout_of(source.shape, views)))
-        shape = (*(size if stride else 1 for size, stride in zip(scores[:2], strides, strict=False)), *scores[2:])
-        if math.prod(shape) > 1 << 30:
-            raise Untraceable
-        self.position, self.tensor = (
-            source.attribute,
-            Strided(shape, tuple(math.prod(shape[i + 1 :]) for i in range(4))),
-        )
+    def __init__(self, gpu: Gpu, mask: _Mask, storage: Storage) -> None:
+        self.position, self._shape = mask.position, mask.bias.shape
         self._xp, self._dtype = gpu.xp, storage.dtype
         self._launcher = Launcher(gpu, "maps", "attention_bias", MemoryFormat(storage=storage))
         # A mask's large finite numbers, such as -1e9, must not become infinite: a row of those alone would give NaN.
         largest = float(np.finfo(np.float16).max) if storage is Storage.FLOAT16 else 2.0**126
-        self._arguments = *shape[1:], *strides, largest
+        self._arguments = *self._shape[1:], *mask.strides, largest
 
     def __call__(self, mask: Array) -> Any:
-        bias = self._xp.empty(self.tensor.shape, self._dtype)
+        bias = self._xp.empty(self._shape, self._dtype)
         self._launcher.each(bias.size, mask, bias, bias.size, *self._arguments)
         return bias
 
@@ -137,7 +161,7 @@ def _without_factor(node: Node) -> tuple[Node, float]:
     node = _unshaped(node)
     if node.kind == "multiply" or (node.kind == "divide" and node.inputs[1].kind == FILL):
         x, number = sorted(node.inputs, key=lambda source: source.kind == FILL)
-        if number.kind == FILL and (value := float(np.frombuffer(number.attribute, number.dtype)[0])):
+        if number.kind == FILL and (value := float(np.float32(number_in(number)))):
             x, factor = _without_factor(x)
             return x, factor * value if node.kind == "multiply" else factor / value
     return node, 1.0

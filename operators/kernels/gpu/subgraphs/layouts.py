@@ -4,7 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.ir.symbolic import is_symbolic
 from blobflow.runtime.native.nodes import Node
 
 # One axis as (size, stride) pairs, outermost first. It has several where a reshape has joined axes that lie apart.
@@ -34,6 +37,11 @@ def stride_of(axis: Axis) -> int:
     if len(axis) > 1:
         raise Untraceable
     return axis[0][1] if axis else 0
+
+
+def number_in(fill: Node) -> Any:
+    """Returns the one number of a FILL node: a float, or a symbolic size."""
+    return fill.attribute if is_symbolic(fill.attribute) else float(np.frombuffer(fill.attribute, fill.dtype)[0])
 
 
 def view_of(node: Node) -> Views:

@@ -6,6 +6,7 @@ arguments, so only this module's templates enter the source, and a new shape rar
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from blobflow.operators.kernels.gpu.subgraphs.layouts import (
     Views,
     inverse_of,
     layout_of,
+    number_in,
     stride_of,
     view_of,
 )
@@ -24,9 +26,10 @@ from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.cuda_source import C_TYPES
 from blobflow.runtime.devices.storage import Storage
 from blobflow.runtime.ir.formula import ALL_PRIMITIVES, Untraceable
+from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.native.nodes import FILL, INPUT, REDUCTIONS, Node, ancestors
-from blobflow.runtime.op.tuning import Kernel
+from blobflow.runtime.op.tuning import Kernel, KernelRecipe
 
 _MAX_ARGUMENTS = 256  # a launch's arguments may take 4 KiB
 _EXPRESSIONS = {name: primitive.c for name, primitive in ALL_PRIMITIVES.items()} | {
@@ -39,10 +42,11 @@ _REDUCTIONS = {
     "max": ("-INFINITY", "larger({0}, {1})", "down_block({0}, true)"),
 }
 # The loop contains barriers, so threads past the last row run it too, on no elements.
+# Without the launch bounds, a long body may take more registers than a block of the most threads can have.
 _SOURCE = """
 #define ALONG_ROW _Pragma("unroll 4") for (unsigned k = threadIdx.y; k < stop; k += blockDim.y)
 
-KERNEL rows({parameters}, int outer, int length, int inner) {{
+KERNEL __launch_bounds__(1024) rows({parameters}, int outer, int length, int inner) {{
   for (unsigned first = blockIdx.x * blockDim.x; first < outer * inner; first += gridDim.x * blockDim.x) {{
     const unsigned row = first + threadIdx.x, stop = row < outer * inner ? length : 0;
     {body}
@@ -51,15 +55,32 @@ KERNEL rows({parameters}, int outer, int length, int inner) {{
 """
 
 
-class RowKernel(Kernel):
+def normalisation(gpu: Gpu, result: Node, inputs: int) -> KernelRecipe:
     """Raises Untraceable unless the result has as many elements as the rows that are reduced."""
+    program = RowProgram(gpu, result, inputs)
+    return partial(RowKernel, program, program.shape, program.integers, program.floats)
 
+
+class RowKernel(Kernel):
     formed = None
     widens = True
 
+    def __init__(
+        self, program: "RowProgram", shape: tuple[int, int, int], integers: Sequence[int], floats: Sequence[float]
+    ) -> None:
+        self.program, self._shape, self._numbers = program, shape, (*integers, *map(float, floats))
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        self.program.launcher(tuple(x.dtype for x in inputs)).columns(self._shape, *inputs, *outputs, *self._numbers)
+
+
+class RowProgram:
+    """The generated code, which kernels for different shapes share. Its arguments may be symbolic sizes."""
+
     def __init__(self, gpu: Gpu, result: Node, inputs: int) -> None:
-        self._gpu, self._launchers = gpu, dict[tuple[Any, ...], Launcher]()
-        self._numbers: list[int | float] = []
+        self._gpu, self._launchers = gpu, dict[tuple[DType, ...], Launcher]()
+        self.integers: list[int] = []
+        self.floats: list[float] = []
         self._body: list[str] = []
         self._reduced: dict[Node, str] = {}
         views, reduction = _path_to_reduction(result)
@@ -69,38 +90,40 @@ class RowKernel(Kernel):
         layout = layout_of(result.shape, views)
         statements, name = self._pass(result, views)
         self._body.append(f"ALONG_ROW {{ {statements} y[{self._index(layout)}] = {name}; }}")
-        if len(self._numbers) + inputs > _MAX_ARGUMENTS:
+        if len(self.integers) + len(self.floats) + inputs > _MAX_ARGUMENTS:
             raise Untraceable
         # Neighbouring threads take neighbouring addresses: along one row, or else across several.
-        self._shape = (self._rows, self._length, 1) if stride_of(layout[1]) == 1 else (1, self._length, self._rows)
+        self.shape = (self._rows, self._length, 1) if stride_of(layout[1]) == 1 else (1, self._length, self._rows)
 
     def source(self, storages: Sequence[Storage]) -> str:
         parameters = [f"const {storage.c_type}* __restrict__ x{i}" for i, storage in enumerate(storages)]
         parameters.append("float* __restrict__ y")
-        parameters += [f"{'float' if type(n) is float else 'unsigned'} n{i}" for i, n in enumerate(self._numbers)]
+        parameters += [f"unsigned n{i}" for i in range(len(self.integers))]
+        parameters += [f"float f{i}" for i in range(len(self.floats))]
         return with_prelude(_SOURCE.format(parameters=", ".join(parameters), body="\n    ".join(self._body)))
 
-    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
-        if (dtypes := tuple(x.dtype for x in inputs)) not in self._launchers:
+    def launcher(self, dtypes: tuple[DType, ...]) -> Launcher:
+        """Returns the code compiled for inputs of these storage types."""
+        if dtypes not in self._launchers:
             self._launchers[dtypes] = Launcher.generated(self._gpu, self.source(list(map(Storage, dtypes))), "rows")
-        self._launchers[dtypes].columns(self._shape, *inputs, *outputs, *self._numbers)
+        return self._launchers[dtypes]
 
-    def _number(self, number: int | float) -> str:
-        self._numbers.append(number)
-        return f"n{len(self._numbers) - 1}"
+    def _integer(self, number: int) -> str:
+        self.integers.append(number)
+        return f"n{len(self.integers) - 1}"
 
     def _index(self, layout: Layout) -> str:
         """Returns the index of element `k` of the row. The row's start is computed once, ahead of the pass."""
         terms, rest = [], "row"
         for position, (size, stride) in reversed(list(enumerate(layout[0]))):
             if position:
-                terms.append(f"{rest} % {(count := self._number(size))} * {self._number(stride)}")
+                terms.append(f"{rest} % {(count := self._integer(size))} * {self._integer(stride)}")
                 rest = f"{rest} / {count}"
             else:
-                terms.append(f"{rest} * {self._number(stride)}")
+                terms.append(f"{rest} * {self._integer(stride)}")
         start = f"start{len(self._body)}"
-        self._body.append(f"const unsigned {start} = {' + '.join(terms) or f'row * {self._number(0)}'};")
-        return f"{start} + k * {self._number(stride_of(layout[1]))}"
+        self._body.append(f"const unsigned {start} = {' + '.join(terms) or f'row * {self._integer(0)}'};")
+        return f"{start} + k * {self._integer(stride_of(layout[1]))}"
 
     def _pass(self, result: Node, views: Views) -> tuple[str, str]:
         """Returns statements that compute element `k` of a node's row, and the variable that they leave it in."""
@@ -113,7 +136,8 @@ class RowKernel(Kernel):
             if node.kind in VIEWS:
                 return name_of(node.inputs[0], view_of(node) + views)
             if node.kind == FILL:
-                return self._number(float(np.frombuffer(node.attribute, node.dtype)[0]))
+                self.floats.append(number_in(node))
+                return f"f{len(self.floats) - 1}"
             if (key := (node, layout := layout_of(node.shape, views))) not in names:
                 if node.kind == INPUT:
                     text = f"(float)x{node.attribute:d}[{self._index(layout)}]"
