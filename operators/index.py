@@ -33,6 +33,8 @@ OPERATORS = {
     "nn.softmax": "Softmax SoftmaxGradient",
     "nn.spatial": "PadImage PadImageGradient ResizeNearest ResizeNearestGradient",
     "nn.stylizer": "PackedInt8BGRANHWCToNCHWCStylizerPreprocess BRGNCHWCToPackedInt8BGRAStylizerDeprocess",
+    "quantized.linear": "QuantizeLinear DequantizeLinear",
+    "quantized.products": "MatMulInteger",
     "sequence.recurrent": "LSTM GRU RNN",
     "sequence.sequences": "SequencePool SequenceSoftmax SequenceWindows CopyLoD",
     "sparse.packing": "PackSegments PackSegmentsGradient UnpackSegments UnpackSegmentsGradient",

@@ -16,6 +16,7 @@ from blobflow.importers.imported_model import (
 )
 from blobflow.importers.init_net import load_own_net, read_init_net
 from blobflow.importers.init_run import run_init
+from blobflow.importers.int8 import translate_int8
 from blobflow.importers.placeholders import find_inputs
 from blobflow.proto import Argument, NetDef, TensorProto
 from blobflow.proto.errors import DataError, NetError
@@ -41,6 +42,7 @@ def import_pair(pair: NetPair, inputs: Sequence[str] | None) -> ImportedModel:
     for path, net in zip(pair, (init, predict), strict=True):
         if not net.op and (net is predict or not path.stat().st_size):
             raise NetError(f"{path} has no operators: it is empty or cut short")
+    translate_int8(init, predict)
     check_operators(pair.predict.parent, (init, predict))
     root = pair.predict.parent.absolute()
     made: dict[str, Value] = dict(weights)

@@ -61,6 +61,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "at_least": lambda a, b: select(a <= b, b, a),
     "at_most": lambda a, b: select(a >= b, b, a),
     "where": select,
+    "bits": lambda x: x.view(np.int32),
     **{name: getattr(vector_math, name) for name in (*INEXACT, "to_bfloat16", "bfloat16_pair")},
 }
 

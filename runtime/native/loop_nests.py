@@ -91,7 +91,7 @@ def _vector_axis(views: Sequence[View], stores: int, reduced: Sequence[bool]) ->
 
 def _access(view: View, axis: int) -> int:
     stride = view.strides[axis]
-    return int(stride) if 0 <= stride < (_STRIDED if view.dtype.itemsize >= 4 else 2) else _STRIDED
+    return int(stride) if 0 <= stride < (_STRIDED if view.dtype.itemsize >= 4 or LANES == 16 else 2) else _STRIDED
 
 
 def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[bool], views: Sequence[View]) -> Task:

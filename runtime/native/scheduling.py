@@ -47,6 +47,7 @@ class Scheduler:
         self._groups: dict[Group, None] = {}
         # Pointwise nodes that are in no group yet, since none of their inputs was, with the size of their expression.
         self._deferred: dict[Node, int] = {}
+        self._widened: set[Node] = set()  # those that were deferred although their input may be in a group
         self._part_of: dict[Node, tuple[Node, Index]] = {}
         self._assembled: dict[Node, View] = {}
         # For each node, the consumers of it or its views that have not found it in their own group.
@@ -105,10 +106,20 @@ class Scheduler:
             self._memory[node] = whole
         elif node.kind == SCAN:
             self._visit_scan(node)
+        elif self._widens(node):
+            self._widened.add(node)
+            self._deferred[node] = 1 + self._deferred.get(node.inputs[0], 1)
         elif node.kind != FILL and not self._join(node):
             self._deferred[node] = size = 1 + sum(self._deferred.get(source, 1) for source in node.inputs)
             if node.kind in REDUCTIONS or node.kind == CHECK or size > 2 * _MAX_DEFERRED:
                 self._open(node)
+
+    def _widens(self, node: Node) -> bool:
+        """Whether a node is part of dequantizing bytes. That waits for its consumer, so that the bytes are stored."""
+        if node.kind == "cast":
+            return node.inputs[0].dtype.kind in "iu" and node.inputs[0].dtype.itemsize == 1 < node.dtype.itemsize
+        is_scaling = node.kind in ("subtract", "multiply") and node.inputs[1].kind in (FILL, "broadcast")
+        return is_scaling and node.inputs[0] in self._widened and self._deferred.get(node.inputs[0], 4) < 4
 
     def _visit_view(self, node: Node) -> None:
         (source,) = node.inputs
@@ -153,7 +164,7 @@ class Scheduler:
 
     def _join(self, node: Node) -> bool:
         """Adds a pointwise node or a reduction to the open group of an input, the latest first, if one can take it."""
-        members = [self._members[source] for source in node.inputs if source in self._members]
+        members = [self._members[source] for source in map(self._unwidened, node.inputs) if source in self._members]
         for member in sorted(members, key=lambda member: -member.root.number):
             group, shape = member.group, node.inputs[0].shape
             if member.position.is_broadcast:  # perhaps it is a row's statistic, and the node has the shape of the rows
@@ -167,6 +178,9 @@ class Scheduler:
                 return True
         return False
 
+    def _unwidened(self, node: Node) -> Node:
+        return self._unwidened(node.inputs[0]) if node in self._widened and node in self._deferred else node
+
     def _frames_of_operands(self, node: Node, group: Group) -> list[View]:
         """Positions that the node would have if it filled the group's space in the order of an input in memory."""
         layouts = [
@@ -176,6 +190,8 @@ class Scheduler:
 
     def _open(self, node: Node) -> None:
         """Starts a group for a deferred node."""
+        if node in self._widened and self._join(node):
+            return
         shape, layout = node.inputs[0].shape, next(filter(None, map(self._layout_of, node.inputs)), None)
         position = position_in(shape, layout.order() if layout else None)
         space, latest = position.transpose(position.order()).shape, next(reversed(self._groups), None)

@@ -48,6 +48,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ON_BOOLS = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or, np.invert: np.logical_not}
 _ON_BOOLS |= {np.add: np.logical_or, np.multiply: np.logical_and}
 
+_FOLDED = ("add", "subtract", "multiply", "divide", "cast")  # on numbers, while tracing
+
 _implementations: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
@@ -92,6 +94,8 @@ class Trace(Tracer, Device):
         self.checks: list[Node] = []
         # Nodes that follow cheaply from constants, and from inputs that may be the same objects at the next run.
         self.invariant: set[Node] = set()
+        self.constants: dict[Node, Array | None] = {}  # nodes that never change, with the values of such inputs
+        self.notes: dict[Node, Any] = {}  # what a primitive's implementation has learnt, for those of later ones
         self.is_exact = True  # False once a function has been replaced by one that rounds differently
         self.source: Any = None  # the operator that is being traced
         self._known: dict[Hashable, Node] = {}
@@ -104,9 +108,27 @@ class Trace(Tracer, Device):
                 raise Untraceable
             node = self._known[key] = Node(*key, len(self.nodes), self.source)
             self.nodes.append(node)
-            if self.invariant.issuperset(node.inputs) and _is_preparation(node):
-                self.invariant.add(node)
+            if self.invariant.issuperset(node.inputs):
+                self._classify(node)
         return Tensor(self, node)
+
+    def _classify(self, node: Node) -> None:
+        """Marks a node of invariant inputs. Those may be data, so unless they are constants, it must be light work."""
+        if node.kind in (INPUT, PLACEHOLDER, SCAN, CHECK) or has_symbols((node.shape, node.attribute)):
+            return
+        if node.kind == KERNEL and not node.attribute.is_preparation:
+            return
+        if is_constant := all(source in self.constants for source in node.inputs):
+            self.constants[node] = None
+        if is_constant or node.kind not in REDUCTIONS:
+            self.invariant.add(node)
+
+    def value_of(self, tensor: "Tensor") -> Array | None:
+        """The array of a number, a literal or a constant input."""
+        node = tensor.node
+        if node.kind in (FILL, ARRAY) and not is_symbolic(node.attribute):
+            return np.frombuffer(node.attribute, node.dtype).reshape(node.shape if node.kind == ARRAY else ())
+        return self.constants.get(node)
 
     def is_invariant(self, tensor: "Tensor") -> bool:
         return tensor.node in self.invariant
@@ -118,6 +140,11 @@ class Trace(Tracer, Device):
         if name in INEXACT and dtype != np.float32:
             raise Untraceable
         shape = broadcast_shape(tensor.shape for tensor in inputs)
+        if name in _FOLDED and all(x.node.kind == FILL and not is_symbolic(x.node.attribute) for x in inputs):
+            numbers: Any = [self.value_of(tensor) for tensor in inputs]
+            return self.tensor(
+                getattr(np, name)(*numbers) if name != "cast" else numbers[0].astype(dtype)
+            ).broadcast_to(shape)
         return self.node(name, [tensor.broadcast_to(shape) for tensor in inputs], None, shape, dtype)
 
     def step_of(self, value: Any, dtype: DType) -> int:
@@ -160,13 +187,6 @@ class Trace(Tracer, Device):
 
     def fuse(self, formula: Formula) -> FusedKernel:
         raise Untraceable
-
-
-def _is_preparation(node: Node) -> bool:
-    """Whether a node is the kind of work that is done on weights, and is the same for every shape of a family."""
-    if node.kind in (INPUT, PLACEHOLDER, SCAN, CHECK, *REDUCTIONS) or has_symbols((node.shape, node.attribute)):
-        return False
-    return node.kind != KERNEL or bool(node.attribute.is_preparation)
 
 
 class _Namespace:
@@ -273,6 +293,10 @@ class Tensor(Term):
         else:
             view = self.tracer.node(kind, (self,), attribute, shape, self.dtype)
         return Tensor(self.tracer, view.node, self._writes)
+
+    def viewed_as(self, view: Node) -> "Tensor":
+        """Applies a view of another tensor of this shape."""
+        return self._view(view.kind, view.attribute, view.shape)
 
     def reshape(self, *shape: Any) -> "Tensor":
         sizes = _as_shape(shape)

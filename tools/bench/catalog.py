@@ -25,6 +25,7 @@ BENCHMARKS = {
     "n4": "nets.inference",
     "n8": "nets.inference",
     "n9": "nets.inference",
+    "n10": "nets.inference",
     "operators": "nets.operators",
     "n5": "nets.gpu_nets",
     "n6": "nets.gpu_nets",

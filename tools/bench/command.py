@@ -48,9 +48,9 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
 @click.option(
     "--paddle-models",
     type=_FOLDER,
-    help="For n4, n8 and n9: a folder of models, as tools/bench/peers/paddle_models.py exports them.",
+    help="For n4 and n8 to n10: a folder of models, as tools/bench/peers/paddle_models.py exports them.",
 )
-@click.option("--model", "models", multiple=True, metavar="NAME", help="For n4, n8 and n9: only this. May be repeated.")
+@click.option("--model", "models", multiple=True, metavar="NAME", help="For n4 and n8 to n10: only this. May be repeated.")
 @click.option(
     "--batch-size",
     "batch_sizes",
@@ -58,7 +58,7 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
     multiple=True,
     default=(1, 16),
     show_default=True,
-    help="For n4 and n8. May be repeated.",
+    help="For n4, n8 and n10. May be repeated.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
 @debug_option

@@ -3,7 +3,7 @@
 Each module `implements` functions that operators' plain kernels call. See runtime/native/tracing.py.
 """
 
-from blobflow.operators.kernels.cpu import convolution, gemm, indexing, pooling, recurrence, scatter
+from blobflow.operators.kernels.cpu import convolution, indexing, pooling, products, recurrence, scatter
 from blobflow.runtime.native import composites
 
-__all__ = ["composites", "convolution", "gemm", "indexing", "pooling", "recurrence", "scatter"]
+__all__ = ["composites", "convolution", "indexing", "pooling", "products", "recurrence", "scatter"]

@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.cpu.gemm import contract, contract_in_place, rounded
+from blobflow.operators.kernels.cpu.gemm import contract, contract_in_place
 from blobflow.operators.kernels.cpu.microkernel import WIDEST_PANEL
+from blobflow.operators.kernels.cpu.products import in_quads, rounded
+from blobflow.operators.kernels.cpu.quantized import QUAD, Quantized, integer_sums, quantized_form
 from blobflow.operators.kernels.cpu.sliding import slide
 from blobflow.operators.kernels.cpu.winograd import suits_winograd, winograd
 from blobflow.operators.nn.im2col import correlate, data_gradient, weight_gradient
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import ceil_div
+from blobflow.runtime.jit.emitter import FLOAT32, INT32
 from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.native.composites import pad
 from blobflow.runtime.native.tracing import Tensor, implements
@@ -33,7 +36,7 @@ def channels_first(x: Tensor) -> Tensor:
     return x.transpose(0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
-def padded(x: Tensor, axes: Sequence[int], before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
+def padded(x: Tensor, axes: Sequence[int], before: Sequence[int], after: Sequence[int], value: Any = 0) -> Tensor:
     """Pads these axes. A negative width at the start takes cells off, and at the end is ignored."""
     widths, cuts = [(0, 0)] * x.ndim, [slice(None)] * x.ndim
     for axis, start, end in zip(axes, before, after, strict=True):
@@ -47,10 +50,11 @@ def require_finite(x: Tensor) -> None:
     np.logical_not(np.abs(x) < math.inf).decline_where()  # type: ignore[attr-defined]
 
 
-def _im2col(x: Tensor, window: Window, group: int) -> Tensor:
+def _im2col(x: Tensor, window: Window, group: int, fill: Any = 0) -> Tensor:
     """A view of channels-last images, of shape (group, samples, *output, *kernel, channels / group)."""
     last, channels = x.ndim - 1, x.shape[-1] // group
-    x = padded(x if x.shape[-1] < FEW_CHANNELS else x.contiguous(1), range(1, last), window.before, window.after)
+    x = x if x.shape[-1] < FEW_CHANNELS and x.dtype == FLOAT32 else x.contiguous(1)
+    x = padded(x, range(1, last), window.before, window.after, fill)
     positions = zip(range(1, last), window.output, window.strides, strict=True)
     taps = zip(range(1, last), window.kernel, window.dilations, strict=True)
     return x.windows([(last, group, channels), (0, x.shape[0], 1), *positions, *taps, (last, channels, 1)])
@@ -79,20 +83,52 @@ def _along_lines(x: Tensor, w: Tensor, window: Window) -> Tensor:
 def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
     images, (filters, members) = channels_last(x), w.shape[:2]
     is_narrow = members < LANES and LANES % members == 0 and filters == x.shape[1] and x.ndim <= 4
+    integers = quantized_form(images)
+    weights = integers and quantized_form(w, 0)
     if group > 1 and (members == 1 or is_narrow):
-        taps = w.transpose(*range(2, x.ndim), 1, 0)
-        return channels_first(slide(images.repeat(filters // x.shape[1], -1), window, "add", 0, taps))
+        order, copies = (*range(2, x.ndim), 1, 0), filters // x.shape[1]
+        if integers and weights:  # sums of so few whole numbers are exact in float32
+            taps = weights.values.transpose(order).astype(FLOAT32)
+            taps = taps if weights.zero is None else taps - weights.zero.astype(FLOAT32)
+            y = slide(integers.values.repeat(copies, -1), window, "add", 0, taps, integers.zero)
+            return channels_first(y * (integers.scale * weights.scale))
+        return channels_first(slide(images.repeat(copies, -1), window, "add", 0, w.transpose(order)))
+    if integers and weights and (group == 1 or members % QUAD == 0):
+        sums = _integer_sums(integers, weights, window, group)
+        return channels_first(sums.astype(FLOAT32) * (integers.scale * weights.scale))
     if group == 1 and filters < FEW_CHANNELS and max(window.strides) == 1 and max(window.kernel) > 1:
         return _along_lines(x, w, window)
     narrow = rounded(images, x.shape[0] * math.prod(window.output), w.size // filters, filters, group)
     if narrow is images and group == 1 and suits_winograd(x, w, window):
         return channels_first(winograd(images, w, window))
-    columns, taps = _im2col(narrow, window, group), channels_last(w)
-    if x.shape[1] < FEW_CHANNELS:  # K then goes plane by plane
-        columns, taps = columns.transpose(*range(x.ndim), -1, *range(x.ndim, columns.ndim - 1)), w
-    matrices = taps.reshape(group, filters // group, -1).swapaxes(1, 2)
-    y = contract(columns, matrices, x.ndim - 1, rows_first=True)
-    return channels_first(y.reshape(x.shape[0], *window.output, filters))
+    return channels_first(_multiplied(narrow, w, window, group))
+
+
+def _multiplied(images: Tensor, w: Tensor, window: Window, group: int, fill: Any = 0) -> Tensor:
+    """The implicit GEMM, from and to channels-last. The padding has the value `fill`."""
+    columns, taps, rank = _im2col(images, window, group, fill), channels_last(w), images.ndim
+    if images.shape[-1] < FEW_CHANNELS and images.dtype == FLOAT32:  # K then goes plane by plane
+        columns, taps = columns.transpose(*range(rank), -1, *range(rank, columns.ndim - 1)), w
+    matrices = taps.reshape(group, len(w) // group, -1).swapaxes(1, 2)
+    return contract(columns, matrices, rank - 1, rows_first=True).reshape(images.shape[0], *window.output, len(w))
+
+
+def _integer_sums(images: Quantized, w: Quantized, window: Window, group: int) -> Tensor:
+    rank, filters = images.values.ndim, len(w.values)
+
+    def multiply(x: Tensor, zero: Any, taps: Tensor) -> Tensor:
+        return _multiplied(
+            in_quads(x.contiguous(1)), channels_first(in_quads(channels_last(taps))), window, group, zero
+        )
+
+    def row_sums(x: Any, zero: Any) -> Any:
+        pixels = x.reshape(*x.shape[:-1], group, -1).sum(-1, INT32) - zero * (x.shape[-1] // group)
+        if max(*window.kernel, *window.strides) > 1 or any((*window.before, *window.after)):
+            cells = _im2col(pixels, window, group)[..., 0]
+            pixels = np.moveaxis(cells.sum(tuple(range(rank, cells.ndim)), INT32), 0, -1)
+        return pixels if group == 1 else pixels.repeat(filters // group, -1)
+
+    return integer_sums(images, w, tuple(range(1, rank)), multiply, row_sums)
 
 
 @implements(weight_gradient)

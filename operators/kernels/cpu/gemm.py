@@ -10,11 +10,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from blobflow.operators.kernels.cpu.microkernel import (
+    STORAGES,
     VECTOR_BYTES,
     WIDEST_PANEL,
     Tile,
@@ -23,6 +24,7 @@ from blobflow.operators.kernels.cpu.microkernel import (
     tile_for,
 )
 from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic, larger, smaller
 from blobflow.runtime.jit.emitter import (
     FLOAT32,
@@ -45,14 +47,14 @@ from blobflow.runtime.jit.emitter import (
     when,
     while_loop,
 )
-from blobflow.runtime.jit.llvm import HAS_BFLOAT16, LANES
+from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.jit.vector_math import BFLOAT16
 from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Parts, Producer
 from blobflow.runtime.native.loop_nests import transpose_tile
-from blobflow.runtime.native.nodes import KERNEL, PLACEHOLDER
+from blobflow.runtime.native.nodes import KERNEL
 from blobflow.runtime.native.tasks import MOVE_WORK, Banding, Task, unravel
 from blobflow.runtime.native.thread_pool import thread_pool
-from blobflow.runtime.native.tracing import Tensor, broadcast_shape, implements
+from blobflow.runtime.native.tracing import Tensor
 from blobflow.runtime.native.views import Sizes, View, collapsed
 
 _MAX_ROWS = 240  # of an item
@@ -62,49 +64,25 @@ _CACHED_BYTES = 1 << 17  # of B, for one item
 _PACKED_STEPS = 128  # of an item of packing
 _TABLE_LANES = 8
 _TRANSFER_COST = 8  # of reading what another core has written, in reads of a weight
-# At bfloat16, these products stay in float32. They would gain little speed, and add as much error as any other.
-_LONGEST_SHALLOW, _MOST_FEW_ROWS, _MOST_FEW_WEIGHTS = 32, 4, 1 << 18
 
 
-@implements(np.matmul)
-def matmul(a: Any, b: Any) -> Tensor:
-    trace = (a if isinstance(a, Tensor) else b).tracer
-    a, b = trace.tensor(a), trace.tensor(b)
-    if a.ndim == 1 or b.ndim == 1:
-        y = matmul(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
-        return y.squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
-    if b.ndim == 2:
-        rows = math.prod(a.shape[:-1])
-        if rows <= LANES // 2 and b.shape[1] >= 4 * LANES and not b.tracer.is_invariant(b):
-            # Packing B would take longer than the product. One row needs no GEMM, and else the two change places.
-            if rows == 1 and a.dtype == b.dtype == FLOAT32:
-                return cast(Tensor, (a.reshape(-1, 1) * b).sum(0).reshape(*a.shape[:-1], -1))
-            return contract(b.T, a.reshape(rows, -1).T, 1).T.reshape(*a.shape[:-1], -1)  # type: ignore[no-any-return]
-        return contract(rounded(a, rows, *b.shape), b, a.ndim - 1).reshape(*a.shape[:-1], -1)
-    batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
-    b = b.reshape(*[1] * (len(batch) + 2 - b.ndim), *b.shape)
-    return contract(a.broadcast_to((*batch, *a.shape[-2:])), b, 1)
+def pack(b: Tensor, storage: DType = FLOAT32) -> Tensor:
+    """Cuts (..., K, N) into panels, (..., panels, K, width), whose last is filled up with zeros.
 
-
-def rounded(a: Tensor, rows: int, depth: int, columns: int, group: int = 1) -> Tensor:
-    """Returns A in bfloat16 where the precision allows that and it pays. Pairs lie along its last axis."""
-    channels, is_recurrent = a.shape[-1] // group, a.node.kind == PLACEHOLDER
-    if not (a.tracer.bfloat16 and HAS_BFLOAT16 and a.dtype == FLOAT32) or channels % 2 or depth <= _LONGEST_SHALLOW:
-        return a
-    if channels < 8 or (depth * columns <= _MOST_FEW_WEIGHTS and not is_recurrent and rows <= _MOST_FEW_ROWS):
-        return a
-    return a.tracer.add("to_bfloat16", BFLOAT16, a.step).contiguous(1)
-
-
-def pack(b: Tensor, in_pairs: bool = False) -> Tensor:
-    """Cuts (..., K, N) into panels, (..., panels, K, width), whose last is filled up with zeros."""
+    For A of a narrower `storage` type, neighbours along K share an element.
+    """
     if b.dtype != FLOAT32:
         raise Untraceable
     width = panel_width(b.shape[-1])
     shape = (*b.shape[:-2], ceil_div(b.shape[-1], width), b.shape[-2], width)
     panels = b.tracer.node(KERNEL, (b,), _Pack(), shape, FLOAT32)
-    if in_pairs:
+    if storage == BFLOAT16:
         return b.tracer.add("bfloat16_pair", INT32, panels[..., ::2, :].step, panels[..., 1::2, :].step).contiguous(3)
+    if storage == np.uint8:
+        *lower, quads = (panels[..., i::4, :].astype(INT32) for i in range(4))
+        for byte in reversed(lower):
+            quads = quads * 256 + byte.astype(np.uint8)
+        return quads.contiguous(3)  # type: ignore[no-any-return]
     return panels
 
 
@@ -113,12 +91,13 @@ def contract(a: Tensor, b: Tensor, row_axes: int, rows_first: bool = False, is_p
 
     The result is (*batch, M, N), or (M, *batch, N) with `rows_first`.
     """
-    if a.dtype not in (FLOAT32, BFLOAT16):
+    if a.dtype not in STORAGES:
         raise Untraceable
-    batch, panels = a.shape[: b.ndim - 2], pack(b, a.dtype == BFLOAT16)
+    batch, panels = a.shape[: b.ndim - 2], pack(b, a.dtype)
     rows, kernel = math.prod(a.shape[len(batch) :][:row_axes]), _Gemm(len(batch), row_axes, rows_first, is_preparation)
     shape = (rows, *batch, b.shape[-1]) if rows_first else (*batch, rows, b.shape[-1])
-    return a.tracer.node(KERNEL, (a, panels.broadcast_to((*batch, *panels.shape[-3:]))), kernel, shape, FLOAT32)
+    inputs = a, panels.broadcast_to((*batch, *panels.shape[-3:]))
+    return a.tracer.node(KERNEL, inputs, kernel, shape, STORAGES[a.dtype].sums)
 
 
 def contract_in_place(a: Tensor, b: Tensor, depth: Sequence[tuple[int, int, int]], columns: int) -> Tensor:
@@ -238,8 +217,8 @@ class _Gemm(Producer):
         if self.rows_first:
             order = [*range(1, batch + 1), 0, batch + 1]
             epilogue = epilogue._replace(views=[view.transpose(order) for view in epilogue.views])
-        if a.dtype == BFLOAT16:
-            a = a.strided((*a.shape[:-1], a.shape[-1] // 2), (*a.strides[:-1], 2))
+        if (together := 4 // a.dtype.itemsize) > 1:
+            a = a.strided((*a.shape[:-1], a.shape[-1] // together), (*a.strides[:-1], together))
         (a,), _ = _at_least_one(a, batch + self.row_axes, len(a.shape))
         (a,), row_axes = _at_least_one(a, batch, batch + self.row_axes)
         samples, (count, *depth, width) = panels.shape[:batch], panels.shape[batch:]
@@ -330,6 +309,7 @@ def _multiply(frame: Value, first: Value, stop: Value, given: _Arguments, varian
     # Where K has several axes, in A or in B, a table holds each step's offset.
     is_packed = len(panels.shape) == batch_axes + 3
     tabled, axes = (a, depth_of) if is_packed else (panels, slice(batch_axes + 1, -1))
+    storage = STORAGES[a.dtype]
     has_table, tabled_step = len(tabled.shape[axes]) > 1, Variable(-1)
     all_steps = math.prod(panels.shape[batch_axes + 2 : -1], start=panels.shape[batch_axes + 1])
 
@@ -358,16 +338,17 @@ def _multiply(frame: Value, first: Value, stop: Value, given: _Arguments, varian
                 for row in loop(0, rows, tile.rows):
                     held = waiting + row * tile.row_bytes if variant.is_chunked else waiting
                     sums = [
-                        [Variable(constant(0, FLOAT32, LANES)) for _ in range(tile.vectors)] for _ in range(tile.rows)
+                        [Variable(constant(0, storage.sums, LANES)) for _ in range(tile.vectors)]
+                        for _ in range(tile.rows)
                     ]
                     if variant.is_chunked:
                         with when(step > 0):
                             for offset, total in enumerate(total for totals in sums for total in totals):
-                                total.set(load(held, FLOAT32, LANES, offset=offset * VECTOR_BYTES))
+                                total.set(load(held, storage.sums, LANES, offset=offset * VECTOR_BYTES))
                     starts = [load(sources + row * 8, offset=8 * i) for i in range(tile.rows)]
                     upcoming = select(ahead < packed + 2 * chunk_bytes, ahead, packed)
                     reach = (upcoming, None) if is_packed else (None, look_up)
-                    multiply_tile(sums, starts, offset_of, steps, packed, panels.dtype, *reach)
+                    multiply_tile(sums, starts, offset_of, steps, packed, storage, *reach)
                     ahead.set(ahead + 64 * steps)
                     corner = (*batch, top + row, panel * (tile.vectors * LANES))
                     _finish(frame, given, variant, sums, held, corner, bottom, step + steps == all_steps)
@@ -401,5 +382,5 @@ def _finish(
         with when(is_last):
             for column, mask in vectors(left, right, LANES):
                 for row in loop(top, bottom):
-                    result = load(held + (row - top) * tile.row_bytes + (column - left) * 4, FLOAT32, LANES)
+                    result = load(held + (row - top) * tile.row_bytes + (column - left) * 4, sums[0][0].dtype, LANES)
                     epilogue.apply(given.epilogue, frame, [(result, (*batch, row, column), mask)])

@@ -1,25 +1,63 @@
 """The GEMM microkernel: it computes a tile of results whose sums stay in registers.
 
 Each step along K broadcasts one element from each of the tile's rows of A, and multiplies it by a row of packed B. An
-element is four bytes: a float32, or a pair of bfloat16.
+element is four bytes: a float32, a pair of bfloat16, or four 8-bit integers.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic
-from blobflow.runtime.jit.emitter import FLOAT32, INT32, Value, Variable, load, loop, multiply_add, prefetch
-from blobflow.runtime.jit.llvm import LANES, REGISTERS
-from blobflow.runtime.jit.vector_math import dot_bfloat16
+from blobflow.runtime.jit.emitter import (
+    FLOAT32,
+    INT32,
+    Value,
+    Variable,
+    call_named,
+    load,
+    loop,
+    multiply_add,
+    prefetch,
+    type_of,
+)
+from blobflow.runtime.jit.llvm import LANES, REGISTERS, has_feature
+from blobflow.runtime.jit.vector_math import BFLOAT16, dot_bfloat16
 
 VECTOR_BYTES = 4 * LANES
-# For each dtype of packed B, the instruction that adds products to sums.
-_DOTS: dict[DType, Callable[[Value, Value, Value], Value]] = {FLOAT32: multiply_add, INT32: dot_bfloat16}
 # The most rows for each width in vectors. Sums, one row of B and a broadcast element must fit in the registers.
 _MOST_ROWS = {4: 6, 3: 8, 2: 8, 1: 8} if REGISTERS == 32 else {2: 6, 1: 8}
 WIDEST_PANEL = LANES * max(_MOST_ROWS)
 _SUMS_IN_FLIGHT = 8  # with fewer, each multiply-add waits for the one before
+
+
+def _dot_bytes(a: Value, b: Value, total: Value) -> Value:
+    """Adds to each lane the four products of the unsigned bytes of `a` and the signed bytes of `b`, exactly."""
+    if has_feature("avx512vnni") or (has_feature("avxvnni") and LANES == 8):
+        name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+        return total.like(call_named(name, type_of(INT32, LANES), total.ir, a.ir, b.ir))
+    left, right = a.view("i2"), b.view("i2")
+    for x, y in ((left & 255, right << 8 >> 8), ((left >> 8) & 255, right >> 8)):
+        products = x.astype(INT32) * y.astype(INT32)  # LLVM makes one instruction of this and the next line
+        total = total + (products.shuffled(range(0, 2 * LANES, 2)) + products.shuffled(range(1, 2 * LANES, 2)))
+    return total
+
+
+class Storage(NamedTuple):
+    """How the GEMM multiplies A of one dtype."""
+
+    element: DType  # of four bytes, as which A and packed B are loaded
+    sums: DType
+    dot: Callable[[Value, Value, Value], Value]
+
+
+STORAGES = {
+    FLOAT32: Storage(FLOAT32, FLOAT32, multiply_add),
+    BFLOAT16: Storage(INT32, FLOAT32, dot_bfloat16),
+    np.dtype(np.uint8): Storage(INT32, INT32, _dot_bytes),
+}
 
 
 class Tile(NamedTuple):
@@ -53,7 +91,7 @@ def multiply_tile(
     offset_of: Callable[[Value], Value],
     steps: Value,
     packed: Value,
-    dtype: DType,
+    storage: Storage,
     ahead: Value | None,
     row_of_b: Callable[[Value], Value] | None = None,
 ) -> None:
@@ -62,7 +100,7 @@ def multiply_tile(
     Each step also prefetches one cache line from `ahead` on, which is the part of B that comes next. Where B is not
     packed, `row_of_b(step)` is the distance from `packed`.
     """
-    vectors, dot = len(sums[0]), _DOTS[dtype]
+    vectors, (dtype, _, dot) = len(sums[0]), storage
     for step in loop(0, steps):
         offset, start = offset_of(step), packed + (row_of_b(step) if row_of_b else step * (vectors * VECTOR_BYTES))
         weights = [load(start, dtype, LANES, offset=i * VECTOR_BYTES) for i in range(vectors)]

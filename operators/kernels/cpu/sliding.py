@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from blobflow.operators.kernels.cpu.quantized import quantized_form
 from blobflow.operators.nn.window import Window
+from blobflow.operators.quantized.linear import BYTES
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic
 from blobflow.runtime.jit.emitter import (
@@ -34,19 +36,25 @@ from blobflow.runtime.native.views import Sizes, View
 _WIDEST_KERNEL = 32  # its cells are unrolled
 
 
-def slide(x: Tensor, window: Window, combine: str, neutral: float, weights: Tensor | None = None) -> Tensor:
+def slide(
+    x: Tensor, window: Window, combine: str, neutral: float, weights: Tensor | None = None, zero: Tensor | None = None
+) -> Any:
     """Combines each window's cells by "add" or "maximum", times `weights` if given.
 
     The images are channels-last, and have one or two spatial dimensions. Cells outside them are left out. The weights
     are (*kernel, members, channels): each channel sums over the members of its group, whose number divides LANES.
+    Images of bytes are converted to floats, less their `zero` point.
     """
-    if len(window.image) > 2 or window.kernel[-1] > _WIDEST_KERNEL or x.dtype != FLOAT32:
+    if len(window.image) > 2 or window.kernel[-1] > _WIDEST_KERNEL or x.dtype not in (FLOAT32, *BYTES):
         raise Untraceable
+    if weights is None and (integers := quantized_form(x)) and (x.tracer.value_of(integers.scale) or 0) > 0:
+        return slide(integers.values, window, combine, neutral, None, integers.zero) * integers.scale
     if len(window.image) == 1:
         sizes = (window.image, window.kernel, window.strides, window.dilations)
         flat = Window(*((1, *size) for size in sizes), (0, *window.before), (0, *window.after), (1, *window.output))  # type: ignore[call-arg]
-        return slide(x[:, None], flat, combine, neutral, None if weights is None else weights[None])[:, 0]
+        return slide(x[:, None], flat, combine, neutral, None if weights is None else weights[None], zero)[:, 0]
     inputs = [x.contiguous(1)] if weights is None else [x.contiguous(1), weights.contiguous(4)]
+    inputs += [] if zero is None else [zero.astype(FLOAT32)]
     shape = (x.shape[0], *window.output, x.shape[-1])
     return x.tracer.node(KERNEL, inputs, _Sliding(window, combine, neutral), shape, FLOAT32)
 
@@ -65,6 +73,7 @@ class _Variant(NamedTuple):
 class _Arguments(NamedTuple):
     x: Any
     weights: Any  # none or one
+    zero: Any  # none or one
     epilogue: Any
     output: Any
     before: Any
@@ -80,7 +89,7 @@ class _Sliding(Producer):
     neutral: float
 
     def parts(self, inputs: Sequence[View], shape: Sizes) -> Parts | None:
-        return Parts([0, None][: len(inputs)], 0, shape[0])
+        return Parts([0, None, None][: len(inputs)], 0, shape[0])
 
     def banding(self, inputs: Sequence[View], shape: Sizes) -> Banding | None:
         window = self.window
@@ -91,14 +100,15 @@ class _Sliding(Producer):
         return Banding(self.plan, shape[0] * shape[1], 0, (window.strides[0], window.before[0], span))
 
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
-        (x, *weights), window = inputs, self.window
+        (x, *others), window = inputs, self.window
+        weights, zero = ([view for view in others if bool(view.shape) == is_it] for is_it in (True, False))
         lines, width = window.output
         cells = 8 if is_symbolic(width) else min((8, 7, 4), key=lambda n: ceil_div(hint_of(width), n) * (n + 1))
         across = int(window.kernel[1]), window.strides[1], window.dilations[1]
         members = weights[0].shape[2] if weights else 1
         variant = _Variant(*across, members, cells, self.combine, self.neutral, epilogue.variant)
         down = window.kernel[0], window.strides[0], window.dilations[0]
-        arguments = _Arguments(x, weights, epilogue.arguments, window.output, window.before, *down)
+        arguments = _Arguments(x, weights, zero, epilogue.arguments, window.output, window.before, *down)
         work = x.shape[0] * lines * width * x.shape[3] * ((1 + members) * math.prod(window.kernel) + epilogue.work)
         return Task(_slide, variant, arguments, x.shape[0] * lines, work)
 
@@ -135,6 +145,7 @@ def _accumulate(
 ) -> None:
     """Emits the windows of neighbouring results. Each cell of X is loaded once, and serves all that cover it."""
     x, (sample, line, left, channel), combine = given.x, at, EMITTERS[variant.combine]
+    zero = [load(number.address, FLOAT32) for number in given.zero]
     users: dict[int, list[tuple[Variable, int]]] = {}
     for i, total in enumerate(totals):
         for tap in range(variant.kernel):
@@ -149,11 +160,12 @@ def _accumulate(
                     for tap in range(variant.kernel)
                 ]
                 lanes = [lane - lane % variant.members + member for lane in range(LANES)]
-                address, previous = x.at(sample, y, left) + 4 * channel, 0
+                address, previous = x.at(sample, y, left) + x.dtype.itemsize * channel, 0
                 for column in sorted(users):
                     address, previous = address + (column - previous) * x.strides[2], column
                     exists = constant(1) == 1 if is_inside else (left + column).view("u8") < x.shape[2].view("u8")
                     with when(exists, likely=True):
-                        value = load(address, FLOAT32, LANES, mask).shuffled(lanes)
+                        value = load(address, x.dtype, LANES, mask).astype(FLOAT32).shuffled(lanes)
+                        value = value - zero[0] if zero else value
                         for total, tap in users[column]:
                             total.set(multiply_add(value, taps[tap], total) if taps else combine(total, value))

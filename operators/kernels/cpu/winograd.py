@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blobflow.operators.kernels.cpu.gemm import contract, pack
-from blobflow.operators.kernels.cpu.microkernel import VECTOR_BYTES, Tile, multiply_tile, tile_for
+from blobflow.operators.kernels.cpu.microkernel import STORAGES, VECTOR_BYTES, Tile, multiply_tile, tile_for
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.symbolic import ceil_div, hint_of, larger, smaller
 from blobflow.runtime.jit.emitter import (
@@ -140,7 +140,7 @@ def _convolve(frame: Value, first: Value, stop: Value, given: _Arguments, varian
                     ]
                     rows = [given.transformed.at(minimum(row + i, count - 1), position) for i in range(tile.rows)]
                     upcoming = select(ahead < following + channels * tile.row_bytes, ahead, packed)
-                    multiply_tile(sums, rows, lambda step: step * 4, channels, packed, FLOAT32, upcoming)
+                    multiply_tile(sums, rows, lambda step: step * 4, channels, packed, STORAGES[FLOAT32], upcoming)
                     ahead.set(ahead + 64 * channels)
                     for i, totals in enumerate(sums):
                         for j, total in enumerate(totals):

@@ -71,6 +71,8 @@ class Region:
         node = self.trace.node(INPUT, (), value, spec.shape, spec.dtype).node
         if value in self._block.weights and not any(map(is_symbolic, spec.shape)):
             self.trace.invariant.add(node)
+        if value in self._block.constants:
+            self.trace.constants[node] = self._block.constants[value]
         return node
 
     def _traced(self, call: Call, given: dict[int, Node | Array]) -> Sequence[Node | Array]:
@@ -83,6 +85,8 @@ class Region:
             spec, held = block.spec(value), given[value]
             if spec.value is not None and (port.host and port.by_value or port.anywhere):
                 arguments.append(_known(spec))
+            elif value in block.constants and block.constants[value].size == 1:
+                arguments.append(trace.tensor(block.constants[value]))
             elif isinstance(held, Node) and (spec.value is None or len(spec.value) > 1):
                 arguments.append(Tensor(trace, held))
             else:

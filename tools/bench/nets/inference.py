@@ -1,6 +1,7 @@
-"""N4, N8 and N9: whole models on the CPU through `Model.run`, beside OpenVINO and ONNX Runtime."""
+"""N4 and N8 to N10: whole models on the CPU through `Model.run`, beside OpenVINO and ONNX Runtime."""
 
 import contextlib
+import itertools
 import math
 import random
 import statistics
@@ -31,6 +32,7 @@ from blobflow.tools.bench.nets.peak import peak_flops
 
 _MEAN_RATIO, _WORST_RATIO, _SMALL_NET_RATIO, _SMALL_NET_MS = 1.2, 0.9, 2, 0.1
 _NEW_SHAPE_RATIO, _NEW_SHAPE_SLOWDOWN = 2, 1.25
+_INT8_SPEED_UPS = {"resnet50": 2.5, "mobilenet_v2": 1.5}
 _FLOAT32_ERROR, _BFLOAT16_ERROR = 1e-3, 0.05  # the largest relative L2 errors that count as correct
 _ONE_THREAD_MS = 5  # a peer that takes longer than this on several threads is not tried on one
 _SHAPES_A_SECOND = 16
@@ -87,10 +89,10 @@ class Comparison:
         return timing.milliseconds
 
     def _tolerance(self, trial: Trial) -> float:
-        if trial.precision == "float32":
+        if trial.precision == "float32" and not trial.model.quantizes:
             return _FLOAT32_ERROR
         # Some models amplify rounding errors, and the peer's error shows by how much.
-        return max(_BFLOAT16_ERROR, 2 * self.errors.get(OPENVINO, 0)) if trial.engine == BLOBFLOW else math.inf
+        return max(_BFLOAT16_ERROR, 2 * max(self.errors.values(), default=0)) if trial.engine == BLOBFLOW else math.inf
 
 
 def n4(settings: Settings) -> Iterator[Figure]:
@@ -122,6 +124,28 @@ def n9(settings: Settings) -> Iterator[Figure]:
             yield at_most("N9", what, ours.value / repeated, "x", _NEW_SHAPE_SLOWDOWN)
 
 
+def n10(settings: Settings) -> Iterator[Figure]:
+    """Each runtime's int8 results are checked against the float32 model's, and may differ as much as the peer's do."""
+    if not (models := [model for model in zoo.find(settings, with_caffe2=False) if model.quantizes]):
+        raise Skip("no model is quantized (see --paddle-models)")
+    with contextlib.ExitStack() as stack:
+        workers = {engine: stack.enter_context(contextlib.closing(Worker())) for engine in (ONNX_RUNTIME, BLOBFLOW)}
+        for model, batch in itertools.product(models, settings.batch_sizes):
+            name, measure = (
+                f"{model.name}, batch {batch}",
+                partial(_at_fixed_shape, workers, batch, settings.seconds / 6),
+            )
+            original = measure(Trial(BLOBFLOW, zoo.Benchmarked.read(model.folder.with_name(model.quantizes))))
+            comparison = Comparison("N10", name, measure, original.outputs)
+            peer, ours = comparison.peer(Trial(ONNX_RUNTIME, model)), comparison.ours(Trial(BLOBFLOW, model))
+            floats = Figure("N10", f"{name}: float32", original.milliseconds, "ms")
+            yield from (peer, ours, against(ours, [peer], 1))
+            yield from (floats, against(ours, [floats], _INT8_SPEED_UPS.get(model.quantizes, 1)))
+            yield from (
+                Figure("N10", f"{name}: {engine}'s error", e, "rel. L2") for engine, e in comparison.errors.items()
+            )
+
+
 def new_lengths(usual: int, timed: int) -> list[int]:
     """Returns distinct lengths within half of the usual one, in random order, for the warm-up and the timed calls."""
     lengths = range(max(1, usual // 2), usual + usual // 2 + 1)
@@ -137,7 +161,8 @@ def _at_fixed_shape(workers: Mapping[str, Worker], batch: int, seconds: float, t
 
 
 def _fixed_shapes(target: str, precision: str, peers: Sequence[str], settings: Settings) -> Iterator[Figure]:
-    models, threads, seconds = zoo.find(settings), default_threads(), settings.seconds / 6
+    models = [model for model in zoo.find(settings) if not model.quantizes]
+    threads, seconds = default_threads(), settings.seconds / 6
     peak = isolated(peak_flops, threads, seconds)
     yield Figure(target, f"float32 peak of {threads} threads", peak / 1e9, "GFLOP/s")
     ratios: dict[bool, list[Figure]] = {False: [], True: []}  # by whether the model is held out

@@ -49,11 +49,14 @@ class Benchmarked:
     folder: Path
     inputs: Sequence[Input]
     held_out: bool = False  # kernels are not tuned on it, so it shows how well the tuning generalises
+    quantizes: str = ""  # the float32 model of which it is the int8 form
 
     @classmethod
     def read(cls, folder: Path) -> "Benchmarked":
         spec = json.loads((folder / "spec.json").read_text())
-        return cls(folder, [Input(**entry) for entry in spec["inputs"]], spec.get("held_out", False))
+        return cls(
+            folder, [Input(**entry) for entry in spec["inputs"]], spec.get("held_out", False), spec.get("quantizes", "")
+        )
 
     @property
     def name(self) -> str:

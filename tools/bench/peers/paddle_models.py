@@ -1,4 +1,4 @@
-"""Exports the models of the N4, N8 and N9 benchmarks. Run it with a Python that has Paddle 2.6 and paddle2onnx.
+"""Exports the models of the N4 and N8 to N10 benchmarks. Run it with a Python that has Paddle 2.6 and paddle2onnx.
 
 Each model gets a folder with `model.pdmodel`, `model.pdiparams`, `model.onnx` if it converts, and `spec.json`, which
 describes its inputs. Weights are random, from a fixed seed.
@@ -33,6 +33,7 @@ NAMED = {
     "resnet50",
     "shufflenet_v2",
 }
+QUANTIZED = ("mobilenet_v2", "resnet50")
 _CONVERT = "import sys, paddle2onnx; paddle2onnx.export(*sys.argv[1:], opset_version=17, verbose=False)"
 
 
@@ -161,6 +162,33 @@ class _Exported(nn.Layer):  # type: ignore[misc,name-defined]
         return self.model(*(x for x in inputs if x is not None))
 
 
+def quantize(source: Path, folder: Path) -> None:
+    """Adds a model's int8 form, by Paddle's post-training quantization on random images."""
+    inputs = json.loads((source / "spec.json").read_text())["inputs"]
+    images = np.random.default_rng(0).standard_normal((4, *inputs[0]["shape"][1:]), "f")
+    paddle.enable_static()
+    calibration = importlib.import_module("paddle.static.quantization").PostTrainingQuantization(
+        paddle.static.Executor(paddle.CPUPlace()),
+        str(source),
+        model_filename="model.pdmodel",
+        params_filename="model.pdiparams",
+        data_loader=paddle.io.DataLoader(
+            [[image] for image in images], [_feed(inputs[0])], return_list=False, batch_size=4
+        ),
+        algo="abs_max",
+        onnx_format=True,
+    )
+    calibration.quantize()
+    calibration.save_quantized_model(str(folder), "model.pdmodel", "model.pdiparams")
+    paddle.disable_static()
+    finish(folder, inputs, False, quantizes=source.name)
+
+
+def _feed(spec: Input) -> Any:
+    with paddle.static.program_guard(paddle.static.Program()):
+        return paddle.static.data(spec["name"], [None, *spec["shape"][1:]], spec["dtype"])
+
+
 def link(source: Path, sample: Sequence[int], folder: Path) -> None:
     """Adds an existing model, whose one input is an image named `x`, by symbolic links.
 
@@ -173,12 +201,14 @@ def link(source: Path, sample: Sequence[int], folder: Path) -> None:
     finish(folder, [floats(*sample)], False)
 
 
-def finish(folder: Path, inputs: Sequence[Input], is_held_out: bool) -> None:
+def finish(folder: Path, inputs: Sequence[Input], is_held_out: bool, quantizes: str = "") -> None:
     """Writes the ONNX file and the spec. The converter has its own process, since it aborts on what it lacks."""
     files = [folder / f"model.{suffix}" for suffix in ("pdmodel", "pdiparams", "onnx")]
     files[-1].unlink(missing_ok=True)
     done = subprocess.run([sys.executable, "-c", _CONVERT, *files], capture_output=True, text=True)
-    (folder / "spec.json").write_text(json.dumps({"held_out": is_held_out, "inputs": inputs}) + "\n")
+    (folder / "spec.json").write_text(
+        json.dumps({"held_out": is_held_out, "inputs": inputs, "quantizes": quantizes}) + "\n"
+    )
     problem = "" if files[-1].exists() else f": no ONNX file: {(done.stdout + done.stderr).strip()[-300:]}"
     print(f"{folder.name}{' (held out)' * is_held_out}{problem}", flush=True)
 
@@ -193,6 +223,8 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.only:
         export(name, options.folder / name)
+        if name in QUANTIZED:
+            quantize(options.folder / name, options.folder / f"{name}_int8")
     for source, sample in options.link:
         link(Path(source), [int(size) for size in sample.split("x")], options.folder / Path(source).name)
 

@@ -1,3 +1,3 @@
 """The rules that translate Paddle's operators. Importing a module registers its rules."""
 
-from blobflow.importers.paddle.translations import arithmetic, layers, norms, sequences, shapes  # noqa: F401
+from blobflow.importers.paddle.translations import arithmetic, layers, norms, quantization, sequences, shapes  # noqa: F401

@@ -1,0 +1,81 @@
+"""Matrix products: chooses the storage type, and how the GEMM is used."""
+
+import math
+from typing import Any, cast
+
+import numpy as np
+
+from blobflow.operators.kernels.cpu.gemm import contract
+from blobflow.operators.kernels.cpu.quantized import QUAD, Quantized, integer_sums, quantized_form, without_zero
+from blobflow.operators.quantized.products import integer_matmul
+from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.jit.emitter import FLOAT32, INT32
+from blobflow.runtime.jit.llvm import HAS_BFLOAT16, LANES
+from blobflow.runtime.jit.vector_math import BFLOAT16
+from blobflow.runtime.native.composites import pad
+from blobflow.runtime.native.nodes import PLACEHOLDER
+from blobflow.runtime.native.tracing import Tensor, broadcast_shape, implements
+
+# At bfloat16, these products stay in float32. They would gain little speed, and add as much error as any other.
+_LONGEST_SHALLOW, _MOST_FEW_ROWS, _MOST_FEW_WEIGHTS = 32, 4, 1 << 18
+
+
+@implements(np.matmul)
+def matmul(a: Any, b: Any) -> Tensor:
+    trace = (a if isinstance(a, Tensor) else b).tracer
+    a, b = trace.tensor(a), trace.tensor(b)
+    if a.ndim == 1 or b.ndim == 1:
+        y = matmul(a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b)
+        return y.squeeze([-2] * (a.ndim == 1) + [-1] * (b.ndim == 1))
+    if b.ndim == 2 and (left := quantized_form(a)) and (right := quantized_form(b, 1)):
+        return cast(Tensor, _sums(left, right).astype(FLOAT32) * (left.scale * right.scale))
+    if b.ndim == 2:
+        rows = math.prod(a.shape[:-1])
+        if rows <= LANES // 2 and b.shape[1] >= 4 * LANES and not b.tracer.is_invariant(b):
+            # Packing B would take longer than the product. One row needs no GEMM, and else the two change places.
+            if rows == 1 and a.dtype == b.dtype == FLOAT32:
+                return cast(Tensor, (a.reshape(-1, 1) * b).sum(0).reshape(*a.shape[:-1], -1))
+            return contract(b.T, a.reshape(rows, -1).T, 1).T.reshape(*a.shape[:-1], -1)  # type: ignore[no-any-return]
+        return contract(rounded(a, rows, *b.shape), b, a.ndim - 1).reshape(*a.shape[:-1], -1)
+    batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
+    b = b.reshape(*[1] * (len(batch) + 2 - b.ndim), *b.shape)
+    return contract(a.broadcast_to((*batch, *a.shape[-2:])), b, 1)
+
+
+def rounded(a: Tensor, rows: int, depth: int, columns: int, group: int = 1) -> Tensor:
+    """Returns A in bfloat16 where the precision allows that and it pays. Pairs lie along its last axis."""
+    channels, is_recurrent = a.shape[-1] // group, a.node.kind == PLACEHOLDER
+    if not (a.tracer.bfloat16 and HAS_BFLOAT16 and a.dtype == FLOAT32) or channels % 2 or depth <= _LONGEST_SHALLOW:
+        return a
+    if channels < 8 or (depth * columns <= _MOST_FEW_WEIGHTS and not is_recurrent and rows <= _MOST_FEW_ROWS):
+        return a
+    return a.tracer.add("to_bfloat16", BFLOAT16, a.step).contiguous(1)
+
+
+@implements(integer_matmul)
+def _integer_matmul(a: Any, a_zero: Any, b: Any, b_zero: Any) -> Tensor:
+    trace = next(x for x in (a, a_zero, b, b_zero) if isinstance(x, Tensor)).tracer
+    if b.ndim != 2:
+        raise Untraceable
+    zeros = (None if zero is None else without_zero(trace.tensor(zero)) for zero in (a_zero, b_zero))
+    left, right = (
+        Quantized(trace.tensor(x), None, None if zero is None else zero.astype(INT32))
+        for x, zero in zip((a, b), zeros, strict=True)
+    )
+    return _sums(left, right)
+
+
+def _sums(a: Quantized, b: Quantized) -> Tensor:
+    def multiply(rows: Tensor, zero: Any, columns: Tensor) -> Tensor:
+        sums = contract(in_quads(rows.contiguous(1)).contiguous(1), in_quads(columns.T).T, rows.ndim - 1)
+        return sums.reshape(*rows.shape[:-1], -1)
+
+    def row_sums(rows: Tensor, zero: Any) -> Any:
+        return rows.sum(-1, INT32, keepdims=True) - zero * rows.shape[-1]
+
+    return integer_sums(a, b, (0,), multiply, row_sums)
+
+
+def in_quads(x: Tensor) -> Tensor:
+    """Fills the last axis up with zeros to whole elements of the GEMM."""
+    return pad(x, [*[(0, 0)] * (x.ndim - 1), (0, -x.shape[-1] % QUAD)])
