@@ -86,8 +86,8 @@ class NativeStep:
 def _hoisted(region: Region, roots: Sequence[Node]) -> list[Node]:
     """Returns the invariant nodes that are worth keeping from run to run: packed weights, and per-channel factors.
 
-    The net does not mark its weights, and an invariant input may be data that is fed anew for each run. So a node is
-    kept only if a kernel reads it, or it is broadcast.
+    The net does not mark its weights, and an invariant input may be data that is fed anew for each run. So unless it
+    follows from constants, a node is kept only if a kernel reads it, or it is broadcast.
     """
     invariant, hoisted = region.trace.invariant, dict[Node, None]()
     for node in ancestors(roots):
@@ -95,7 +95,11 @@ def _hoisted(region: Region, roots: Sequence[Node]) -> list[Node]:
             is_weight = node.kind in (KERNEL, SCAN) and position > 0
             while source in invariant and source.kind in VIEWS and source.kind != "contiguous":
                 is_weight, source = is_weight or source.kind == "broadcast", source.inputs[0]
-            if is_weight and source in invariant and source.kind not in (INPUT, ARRAY, FILL):
+            if (
+                (is_weight or source in region.trace.constants)
+                and source in invariant
+                and source.kind not in (INPUT, ARRAY, FILL)
+            ):
                 hoisted[source] = None
     return list(hoisted)
 

@@ -21,7 +21,7 @@ from blobflow.runtime.native.views import Sizes, View
 
 # Besides the primitives, a step may be one of these. Its one argument is then a number, and not a step.
 RESULT, OPERAND, SCALAR = "result", "operand", "scalar"
-_SHORT = 10  # steps of an epilogue that is worth unrolling over a whole tile
+_SHORT = 20  # steps of an epilogue that is worth unrolling over a whole tile
 
 
 class Fusion(NamedTuple):

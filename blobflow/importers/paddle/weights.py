@@ -47,7 +47,7 @@ def _read_file(path: Path, saved: Mapping[str, Spec | None]) -> dict[str, Value]
         file = _Source(stream)
         for name, declared in saved.items():
             try:
-                weights[name] = _record(file)
+                weights[name] = _as_declared(name, _record(file), declared)
                 _check(spec_of(weights[name]), declared)
             except Error as error:
                 raise DataError(f'{path}, variable "{name}": {error.message}') from None
@@ -55,6 +55,20 @@ def _read_file(path: Path, saved: Mapping[str, Spec | None]) -> dict[str, Value]
             after = f'after its last variable, "{max(saved, key=str.encode)}"' if saved else "but there is no weight"
             raise DataError(f"{path} has {counted(file.left, 'byte')} {after}", "it may belong to another program")
     return weights
+
+
+def _as_declared(name: str, weight: Value, declared: Spec | None) -> Value:
+    """Paddle's quantizers save int8 weights that the program declares as floats, and scales of another rank."""
+    if declared is None or not isinstance(weight, np.ndarray):
+        return weight
+    if (
+        "scale" in name
+        and declared.is_concrete
+        and len(declared.shape) <= 1
+        and weight.size == math.prod(declared.shape)
+    ):
+        weight = weight.reshape(declared.shape)
+    return weight.astype(np.float32) if (weight.dtype, declared.dtype) == (np.int8, np.float32) else weight
 
 
 def _check(found: Spec, declared: Spec | None) -> None:
