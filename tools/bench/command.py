@@ -50,7 +50,9 @@ _FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=
     type=_FOLDER,
     help="For n4 and n8 to n10: a folder of models, as tools/bench/peers/paddle_models.py exports them.",
 )
-@click.option("--model", "models", multiple=True, metavar="NAME", help="For n4 and n8 to n10: only this. May be repeated.")
+@click.option(
+    "--model", "models", multiple=True, metavar="NAME", help="For n4 and n8 to n10: only this. May be repeated."
+)
 @click.option(
     "--batch-size",
     "batch_sizes",
