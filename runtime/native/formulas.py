@@ -21,7 +21,7 @@ from blobflow.runtime.native.views import Sizes, View
 
 # Besides the primitives, a step may be one of these. Its one argument is then a number, and not a step.
 RESULT, OPERAND, SCALAR = "result", "operand", "scalar"
-_SHORT = 10  # steps of an epilogue that is worth unrolling over a whole tile
+_SHORT = 20  # steps of an epilogue that is worth unrolling over a whole tile
 
 
 class Fusion(NamedTuple):
@@ -61,6 +61,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "at_least": lambda a, b: select(a <= b, b, a),
     "at_most": lambda a, b: select(a >= b, b, a),
     "where": select,
+    "bits": lambda x: x.view(np.int32),
     **{name: getattr(vector_math, name) for name in (*INEXACT, "to_bfloat16", "bfloat16_pair")},
 }
 
