@@ -2,6 +2,7 @@
 """The operators that each module registers, so that a net imports only the modules that it uses."""
 
 OPERATORS = {
+    "autodiff.derived": "DerivedGradient",
     "control.control_flow": "If While",
     "control.counters": "CreateMutex CreateCounter CountUp CountDown ResetCounter CheckCounterDone RetrieveCount Iter AtomicIter",
     "control.printing": "Print",
@@ -21,7 +22,7 @@ OPERATORS = {
     "math.reduce": "ReduceSum ReduceSumGradient ReduceMean ReduceMeanGradient ReduceMax ReduceMaxGradient ReduceFrontSum ReduceFrontSumGradient ReduceFrontMean ReduceFrontMeanGradient ReduceBackSum ReduceBackSumGradient ReduceBackMean ReduceBackMeanGradient SumElements SumElementsGradient SumReduceLike",
     "math.unary": "Relu ReluGradient LeakyRelu LeakyReluGradient Elu EluGradient Sigmoid SigmoidGradient Tanh TanhGradient Softplus SoftplusGradient Exp Log Sqrt Sqr Abs AbsGradient Negative Not Clip ClipGradient Scale Cast CastGradient",
     "math.variadic": "Sum Max MaxGradient Min MinGradient WeightedSum WeightedSumGradient Where",
-    "nn.adaptive_windows": "OverhangingMaxPool OverhangingAveragePool AdaptiveAveragePool AdaptiveMaxPool PadSame CropSame",
+    "nn.adaptive_windows": "OverhangingMaxPool OverhangingMaxPoolGradient OverhangingAveragePool OverhangingAveragePoolGradient AdaptiveAveragePool AdaptiveMaxPool PadSame CropSame",
     "nn.batch_norm": "SpatialBN SpatialBNGradient",
     "nn.channels": "AffineChannel AffineChannelGradient PRelu PReluGradient ChannelShuffle ChannelShuffleGradient",
     "nn.conv": "Conv ConvGradient Conv1D Conv1DGradient Conv2D Conv2DGradient Conv3D Conv3DGradient ConvTranspose ConvTransposeGradient",
@@ -35,7 +36,7 @@ OPERATORS = {
     "nn.stylizer": "PackedInt8BGRANHWCToNCHWCStylizerPreprocess BRGNCHWCToPackedInt8BGRAStylizerDeprocess",
     "quantized.linear": "QuantizeLinear DequantizeLinear",
     "quantized.products": "MatMulInteger",
-    "sequence.recurrent": "LSTM GRU RNN",
+    "sequence.recurrent": "LSTM GRU RNN LSTMGradient GRUGradient RNNGradient",
     "sequence.sequences": "SequencePool SequenceSoftmax SequenceWindows CopyLoD",
     "sparse.packing": "PackSegments PackSegmentsGradient UnpackSegments UnpackSegmentsGradient",
     "sparse.scatter": "SparseToDense ScatterWeightedSum",
