@@ -208,7 +208,7 @@ def _cumsum(x: Variable, axis: int, dtype: Any = None) -> Any:
 def _concatenate(arrays: Sequence[Any], axis: int = 0) -> Any:
     xp, outer = next(x.xp for x in arrays if isinstance(x, Variable)), (slice(None),) * (axis % arrays[0].ndim)
     edges = itertools.pairwise(itertools.accumulate((x.shape[axis] for x in arrays), initial=0))
-    pullbacks = [lambda g, cut=slice(*edge): g[*outer, cut] for edge in edges]  # noqa: B008
+    pullbacks = [lambda g, cut=slice(*edge): g[*outer, cut] for edge in edges]
     return result_of(xp.concatenate(values(*arrays), axis), *zip(arrays, pullbacks, strict=True))
 
 
@@ -240,7 +240,7 @@ def _repeat(x: Variable, repeats: Any, axis: int) -> Any:
 
 
 def _moved(x: Variable, move: Callable[[Any], Any], is_view: bool = False) -> Any:
-    """Applies a function that only copies elements and adds zeros. Applied to their numbers, it tells where each went."""
+    """Applies a function that only copies elements and adds zeros. On their numbers, it tells where each went."""
 
     def pullback(g: Any) -> Any:
         numbers = move((x.xp.arange(x.size) + 1).reshape(x.shape)).reshape(g.size)

@@ -125,7 +125,7 @@ def _gradient_ports(kind: type[Recurrent]) -> tuple[tuple[Port, ...], tuple[Port
 
 
 class RecurrentGradient(Gradient[R]):
-    """Backpropagation through time. Only the states' gradients need a scan, and all else is done for all steps at once."""
+    """Backpropagation through time. Only the states' gradients need a scan; the rest takes all steps at once."""
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         taken = inputs[len(self.forward.outputs) :]
