@@ -12,7 +12,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from blobflow.operators.kernels.gpu import cudnn_plans, linear_kernels
+from blobflow.operators.kernels.gpu import cudnn_plans
+from blobflow.operators.kernels.gpu.forward import linear_kernels
 from blobflow.runtime import devices
 from support.simulated import SimulatedArray, SimulatedGpu
 

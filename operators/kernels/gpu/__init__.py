@@ -1,1 +1,1 @@
-"""Tuned kernels for NVIDIA GPUs: cuDNN for convolutions, cuBLAS for GEMMs, and the CUDA C in the .cu files."""
+"""Tuned kernels for NVIDIA GPUs: cuDNN for convolutions, cuBLAS for GEMMs, and the CUDA C in sources/."""

@@ -1,4 +1,4 @@
-"""Compiles and launches the kernels in this folder's .cu files. Shapes are arguments, so new ones compile nothing."""
+"""Compiles and launches the kernels in sources/. Shapes are arguments, so new ones compile nothing."""
 
 import functools
 import math
@@ -16,6 +16,7 @@ from blobflow.runtime.devices.storage import STORAGE_TYPES, Storage
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, KernelRequest, MemoryFormat
 
+SOURCES = Path(__file__).with_name("sources")
 ALIGNMENT = 16  # bytes, of the widest access
 _THREADS, _MAX_THREADS, _MAX_BLOCKS = 256, 1024, 1 << 20
 _MAX_ELEMENTS = 1 << 30  # the kernels count in 32 bits
@@ -72,7 +73,7 @@ def aligned(array: Any) -> Any:
 
 @functools.cache
 def _text(file: str) -> str:
-    return Path(__file__).with_name(f"{file}.cu").read_text()
+    return (SOURCES / f"{file}.cu").read_text()
 
 
 def with_prelude(text: str, storage: Storage = Storage.FLOAT32, lanes: int = 1) -> str:

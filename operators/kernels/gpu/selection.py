@@ -4,15 +4,11 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from blobflow.operators.kernels.gpu import (
+from blobflow.operators.kernels.gpu.forward import (
     concat_kernels,
-    conv_gradient_kernels,
     conv_kernels,
-    linear_gradient_kernels,
     linear_kernels,
-    loss_kernels,
     norm_kernels,
-    pool_gradient_kernels,
     pool_kernels,
     segments_kernels,
     softmax_kernels,
@@ -20,6 +16,12 @@ from blobflow.operators.kernels.gpu import (
 from blobflow.operators.kernels.gpu.launching import gpu_for
 from blobflow.operators.kernels.gpu.subgraphs.attention_kernels import attention
 from blobflow.operators.kernels.gpu.subgraphs.row_kernels import normalisation
+from blobflow.operators.kernels.gpu.training import (
+    conv_gradient_kernels,
+    linear_gradient_kernels,
+    loss_kernels,
+    pool_gradient_kernels,
+)
 from blobflow.operators.math.linear import FC, FCGradient, MatrixProduct
 from blobflow.operators.nn.conv import Convolution, ConvolutionGradient
 from blobflow.operators.nn.local_norm import LRN

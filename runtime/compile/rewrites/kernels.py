@@ -162,7 +162,7 @@ def _preparation(op: Operator, request: KernelRequest, kernel: Kernel, match: Ep
 
 def _preparation_for(op: Operator, request: KernelRequest, match: EpilogueMatch) -> Callable[..., Any] | None:
     kernel = _kernel_for(op, request, match)
-    return kernel and _preparation(op, request, kernel, match)
+    return _preparation(op, request, kernel, match) if kernel else None
 
 
 def _widened(device: Device, memory_format: MemoryFormat, narrow: Array) -> tuple[Array]:

@@ -200,7 +200,7 @@ class _Search:
             key := (*map(self._description, group), *wiring, *map(_key_of, map(self._block.spec, values)))
         ) not in self._fused:
             found = _fused(self._block, group)
-            self._fused[key] = found and (found, [numbers[value] for value in found.inputs])
+            self._fused[key] = (found, [numbers[value] for value in found.inputs]) if found else None
         if (known := self._fused[key]) is None:
             return None
         inputs, merged = tuple(values[number] for number in known[1]), tuple(call.node for call in group[1:])
@@ -261,4 +261,6 @@ def _fused(block: Block, group: Sequence[Call]) -> Call | None:
     subgraph = Subgraph([call.node.op for call in group], result.node)
     recipe = next(filter(None, (choose(subgraph, request) for choose in subgraph_choosers)), None)
     kernel, choice = block.choose(recipe) if recipe else (None, None)
-    return kernel and Call(group[0].node, tuple(inputs), outputs, group[-1].device, kernel=kernel, choice=choice)
+    if kernel is None:
+        return None
+    return Call(group[0].node, tuple(inputs), outputs, group[-1].device, kernel=kernel, choice=choice)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators.kernels.gpu import linear_kernels
+from blobflow.operators.kernels.gpu.forward import linear_kernels
 from blobflow.runtime.devices import get_device
 from blobflow.runtime.devices.cuda_source import cuda_source
 from blobflow.runtime.devices.storage import Storage
@@ -144,6 +144,14 @@ def test_attention_with_a_scale_after_the_product_and_a_spelled_softmax(kernels)
 def test_what_cudnn_cannot_take_runs_as_separate_kernels(kernels, precision, options):
     compare(*encoder(**options), precision)
     assert "_Attention" not in dict(named(kernels)) and "_Gemm" in dict(named(kernels))
+
+
+def test_a_batch_that_exceeds_cudnns_grid_runs_as_separate_kernels(kernels):
+    ops = [op("BatchMatMul", "q q", "s", trans_b=1), op("Softmax", "s", "p", axis=2), op("BatchMatMul", "p q", "y")]
+    compare(ops, {"q": (1 << 16, 2, 8)}, "fp16")
+    assert "_Attention" not in dict(named(kernels))
+    compare(ops, {"q": (3, 2, 8)}, "fp16")
+    assert "_Attention" in dict(named(kernels))
 
 
 def test_a_new_shape_needs_no_new_source_and_prepares_no_weights(monkeypatch):

@@ -1,13 +1,12 @@
 """Each tuned GPU kernel against the plain one: on a real GPU, and as plain C++ where it needs no library."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import blobflow as bf
 from blobflow.operators.kernels import gpu as tuned_gpu
-from blobflow.operators.kernels.gpu import cudnn_plans, launching, linear_kernels
+from blobflow.operators.kernels.gpu import cudnn_plans, launching
+from blobflow.operators.kernels.gpu.forward import linear_kernels
 from blobflow.runtime.devices.storage import Storage, conversion_source, converted
 from blobflow.runtime.execute.lowering import KernelStep
 from support.emulated import EmulatedCublas, EmulatedGpu, emulate
@@ -265,7 +264,7 @@ def test_a_bad_index_is_still_an_error(gpu, tuned):
     assert tuned == {"y"}
 
 
-SOURCES = sorted(path.stem for path in Path(tuned_gpu.__file__).parent.glob("*.cu") if path.stem != "common")
+SOURCES = sorted(path.stem for path in launching.SOURCES.glob("*.cu") if path.stem != "common")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from blobflow.runtime.devices import get_device
 from blobflow.runtime.execute import replay
 from blobflow.runtime.execute.program import Program
 from blobflow.runtime.execute.shape_families import ShapeFamily
+from blobflow.training.gradients import add_gradients
 from support.emulated import EmulatedCublas, emulate, emulate_attention
 from support.layers import encoder, spelled_norm
 from support.native import assert_close, normal, results, run_in
@@ -121,6 +122,19 @@ def test_a_library_may_decline_some_shapes(with_attention, compilations, monkeyp
 
     monkeypatch.setattr(attention_kernels, "plan_for", plan_for)
     assert check_shapes(*encoders(1), [sentences(first + n) for n in range(6)], compilations, "fp16") == 3
+
+
+def test_gradients_are_only_bound(gpu, compilations):
+    source = net(
+        op("Conv", "x filters bias", "c", kernel=3),
+        op("MaxPool", "c", "m", kernel=6),
+        op("FC", "m w bias", "f"),
+        op("SoftmaxWithLoss", "f labels", "p loss"),
+    )
+    fetch = ["loss", *add_gradients(source, "loss", ["filters", "w"]).values()]
+    feeds = [normal(n, x=(n, 2, 8, 8)) | {"labels": np.arange(n, dtype=np.int32) % CHANNELS} for n in range(70, 75)]
+    weights = WEIGHTS | {"filters": normal(x=(CHANNELS, 2, 3, 3))["x"] / 4}
+    assert check_shapes(source.op, weights, feeds, compilations, fetch=fetch) == 2
 
 
 def test_data_in_the_place_of_weights(gpu, compilations):

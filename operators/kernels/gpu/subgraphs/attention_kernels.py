@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +25,8 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.native.nodes import FILL, INPUT, Node
 from blobflow.runtime.op.tuning import Kernel, KernelRecipe, MemoryFormat
 
+_MAX_GRID_AXIS = 65535  # cuDNN's kernels put the batch and the heads on the y and z axes of their grid
+
 
 def attention(gpu: Gpu, result: Node, storage: Storage) -> KernelRecipe:
     """The recipe gives None if cuDNN declines. Raises Untraceable if the node is no attention."""
@@ -38,6 +39,8 @@ def attention(gpu: Gpu, result: Node, storage: Storage) -> KernelRecipe:
     scores, scale = _without_factor(scores)
     queries, keys = _inputs(scores, MATMUL)
     if scores.shape != weights.shape or (rank := len(scores.shape)) > 4:
+        raise Untraceable
+    if any(size > _MAX_GRID_AXIS for size in scores.shape[:-2]):
         raise Untraceable
     (q, q_views, q_factor), (k, k_views, k_factor), (v, v_views, v_factor) = map(_operand, (queries, keys, values))
     k_views += (("transpose", (*range(rank - 2), rank - 1, rank - 2)),)
@@ -52,7 +55,7 @@ def attention(gpu: Gpu, result: Node, storage: Storage) -> KernelRecipe:
         mask = _mask(source, views, _four_axes(scores.shape))
     tensors = (_strided(x, views) for x, views in ((q, q_views), (k, k_views), (v, v_views), (result, to_product)))
     problem = Attention(tuple(tensors), mask.bias if mask else None, scale, storage)
-    return partial(_planned, gpu, problem, positions, mask)
+    return KernelRecipe(_planned, gpu, problem, positions, mask)
 
 
 class _Mask(NamedTuple):

@@ -6,7 +6,6 @@ arguments, so only this module's templates enter the source, and a new shape rar
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,7 +45,7 @@ _REDUCTIONS = {
 _SOURCE = """
 #define ALONG_ROW _Pragma("unroll 4") for (unsigned k = threadIdx.y; k < stop; k += blockDim.y)
 
-KERNEL __launch_bounds__(1024) rows({parameters}, int outer, int length, int inner) {{
+KERNEL __launch_bounds__(1024, 1) rows({parameters}, int outer, int length, int inner) {{
   for (unsigned first = blockIdx.x * blockDim.x; first < outer * inner; first += gridDim.x * blockDim.x) {{
     const unsigned row = first + threadIdx.x, stop = row < outer * inner ? length : 0;
     {body}
@@ -58,7 +57,7 @@ KERNEL __launch_bounds__(1024) rows({parameters}, int outer, int length, int inn
 def normalisation(gpu: Gpu, result: Node, inputs: int) -> KernelRecipe:
     """Raises Untraceable unless the result has as many elements as the rows that are reduced."""
     program = RowProgram(gpu, result, inputs)
-    return partial(RowKernel, program, program.shape, program.integers, program.floats)
+    return KernelRecipe(RowKernel, program, program.shape, program.integers, program.floats)
 
 
 class RowKernel(Kernel):

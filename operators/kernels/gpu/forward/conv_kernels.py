@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from blobflow.operators.kernels.gpu.cudnn_plans import FUSED_BOUNDS, Plan, Problem, plan_for
+from blobflow.operators.kernels.gpu.forward.weights import EpiloguePass, bounds, folded_bias, repacked
 from blobflow.operators.kernels.gpu.launching import (
     Launcher,
     aligned,
@@ -16,7 +17,6 @@ from blobflow.operators.kernels.gpu.launching import (
     lanes,
     window_arguments,
 )
-from blobflow.operators.kernels.gpu.weights import EpiloguePass, bounds, folded_bias, repacked
 from blobflow.operators.nn.conv import Conv, ConvTranspose
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.kernels.gpu import linear_kernels
-from blobflow.operators.kernels.gpu.conv_kernels import symmetrically_padded
 from blobflow.operators.kernels.gpu.cudnn_plans import Plan, Problem, plan_for
+from blobflow.operators.kernels.gpu.forward import linear_kernels
+from blobflow.operators.kernels.gpu.forward.conv_kernels import symmetrically_padded
+from blobflow.operators.kernels.gpu.forward.linear_kernels import Matrices
 from blobflow.operators.kernels.gpu.launching import (
     Launcher,
     aligned,
@@ -17,7 +18,6 @@ from blobflow.operators.kernels.gpu.launching import (
     has_channels_last,
     window_arguments,
 )
-from blobflow.operators.kernels.gpu.linear_kernels import Matrices
 from blobflow.operators.nn.conv import ConvolutionGradient, ConvTransposeGradient
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.devices import Gpu

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blobflow.operators.kernels.gpu.forward.weights import EpiloguePass, folded_bias, repacked
 from blobflow.operators.kernels.gpu.launching import gpu_for
-from blobflow.operators.kernels.gpu.weights import EpiloguePass, folded_bias, repacked
 from blobflow.operators.math.linear import FC, BatchMatMul, MatMul
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.storage import Storage

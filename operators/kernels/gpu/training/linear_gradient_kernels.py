@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.gpu import linear_kernels
+from blobflow.operators.kernels.gpu.forward import linear_kernels
+from blobflow.operators.kernels.gpu.forward.linear_kernels import Matrices
 from blobflow.operators.kernels.gpu.launching import Launcher, gpu_for
-from blobflow.operators.kernels.gpu.linear_kernels import Matrices
 from blobflow.operators.math.linear import FCGradient
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array

@@ -7,7 +7,7 @@
 // It is never contracted with a sum, so it rounds alike wherever it is repeated.
 __device__ inline float product(float a, float b) { return __fmul_rn(a, b); }
 #else
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 inline float product(float a, float b) { return a * b; }
 #endif
 
