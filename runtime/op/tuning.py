@@ -105,8 +105,8 @@ class Kernel(ABC):
         """Fills the outputs, which overlap no input. The inputs in `weights` are left out."""
 
 
-# Makes a kernel, or declines. Its positional arguments may hold symbolic sizes, and it is called with numbers for them.
-KernelRecipe: TypeAlias = partial[Kernel | None]
+# Returns a Kernel or None. Its positional arguments may hold symbolic sizes, and it is called with numbers for them.
+KernelRecipe: TypeAlias = partial[Any]
 
 # Each returns a kernel for an operator, or None. `Operator.tuned` asks them.
 choosers: list[Callable[[Any, KernelRequest], Kernel | None]] = []

@@ -34,7 +34,7 @@ class FusedElementwise(Kernel):
 
     def recipe(self) -> KernelRecipe:
         """Returns the recipe of this kernel for other shapes, which share its compiled code and its constants."""
-        return KernelRecipe(self._resized, self._operands, self._columns)
+        return partial(self._resized, self._operands, self._columns)
 
     def _resized(self, operands: Sequence[Any], columns: int) -> Kernel:
         return altered(self, _operands=operands, _columns=columns)

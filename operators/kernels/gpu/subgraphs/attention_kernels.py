@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def attention(gpu: Gpu, result: Node, storage: Storage) -> KernelRecipe:
         mask = _mask(source, views, _four_axes(scores.shape))
     tensors = (_strided(x, views) for x, views in ((q, q_views), (k, k_views), (v, v_views), (result, to_product)))
     problem = Attention(tuple(tensors), mask.bias if mask else None, scale, storage)
-    return KernelRecipe(_planned, gpu, problem, positions, mask)
+    return partial(_planned, gpu, problem, positions, mask)
 
 
 class _Mask(NamedTuple):

@@ -6,6 +6,7 @@ arguments, so only this module's templates enter the source, and a new shape rar
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,7 @@ KERNEL __launch_bounds__(1024, 1) rows({parameters}, int outer, int length, int 
 def normalisation(gpu: Gpu, result: Node, inputs: int) -> KernelRecipe:
     """Raises Untraceable unless the result has as many elements as the rows that are reduced."""
     program = RowProgram(gpu, result, inputs)
-    return KernelRecipe(RowKernel, program, program.shape, program.integers, program.floats)
+    return partial(RowKernel, program, program.shape, program.integers, program.floats)
 
 
 class RowKernel(Kernel):
