@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.gradient import Backward, refuses
-from blobflow.runtime.ir.dims import conflict, product, shapes_conflict, show
+from blobflow.runtime.ir.dims import check_rank, conflict, product, shapes_conflict, show
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.base import Operator
@@ -88,6 +88,14 @@ def check_gradient(y: Spec, **given: Spec) -> None:
 def check_one_element(spec: Spec, name: str) -> None:
     if any(conflict(dim, 1) for dim in spec.shape):
         raise ShapeError(f"{name} has shape {show(spec.shape)}, but must hold one element")
+
+
+def elements_of(vector: Spec) -> tuple[Any, ...] | None:
+    """Returns a vector that has an element for each axis, with None for unknown ones, or None if its length is open."""
+    if not isinstance(count := vector.shape[0], int):
+        return None
+    check_rank(count)
+    return vector.value or (None,) * count
 
 
 def elements(spec: Spec) -> int:

@@ -76,3 +76,18 @@ def add_into(xp: Any, sums: Array, values: Array, indices: Array) -> None:
         cells = rows.reshape(-1, 1) * inner + xp.arange(inner)
         flat = values.reshape(-1).astype(sums.dtype, copy=False)
         xp.add.at(sums.reshape(-1), cells.reshape(-1), flat)  # fastest when flat
+
+
+@primitive
+def put_at(xp: Any, table: Array, indices: Array, rows: Array, adds: bool = False) -> Array:
+    """Returns a matrix with the rows written to it, or added, at their indices. The last of a repeated index wins."""
+    y = table.astype(np.float32 if adds and table.dtype == np.float16 else table.dtype, order="C")
+    if adds:
+        xp.add.at(y, indices, rows.astype(y.dtype, copy=False))
+    elif type(y) is np.ndarray:
+        y[indices] = rows
+    elif rows.size:  # a GPU's threads would race for a repeated index
+        last = xp.zeros((table.shape[0],), np.int32)
+        xp.maximum.at(last, indices, xp.arange(indices.size, dtype=np.int32))
+        y[indices] = rows.take(last.take(indices), axis=0)
+    return y.astype(table.dtype, copy=False)

@@ -1,7 +1,7 @@
-"""ArgMax and TopK. Ties go to the lower index."""
+"""The positions of extremes, and sorting. Ties go to the lower index."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from blobflow.runtime.ir.dims import axis_in, check_size, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import FLOATS, INDICES, INT64, NUMBERS, Port
+from blobflow.runtime.op.base import FLOATS, INDICES, INT64, NUMBERS, Operator, Port
 from blobflow.runtime.op.registry import register
 
 _WORTH_PARTITIONING = 1 << 12
@@ -29,17 +29,60 @@ class ArgMax(Caffe2Operator):
     outputs = (Port("indices", INT64),)
     allocates = True
     gradient = stops
+    extreme: ClassVar[str] = "largest"
     axis: int = arg(default=-1, doc="The axis to search.")
     keepdims: bool = arg(default=True, doc="Keep that axis, with size 1.")
 
     def infer(self, x: Spec) -> Spec:
         axis = axis_in(self.axis, len(x.shape))
         if x.shape[axis] == 0:
-            raise ShapeError(f"X is empty along axis={self.axis}, so it has no largest element")
+            raise ShapeError(f"X is empty along axis={self.axis}, so it has no {self.extreme} element")
         return reduced(x, (axis,), self.keepdims)
 
     def run(self, x: Array) -> Any:
         return x.argmax(axis=self.axis, keepdims=self.keepdims).astype(np.int64, copy=False)
+
+
+def _reversed_order(x: Array) -> Array:
+    """Returns keys that sort the other way. Unlike -x, ~x does so for all integers, the lowest included."""
+    return -x if x.dtype.kind == "f" else ~x
+
+
+@register
+class ArgMin(ArgMax):
+    """The index of the first smallest element along `axis`."""
+
+    extreme = "smallest"
+
+    def run(self, x: Array) -> Any:
+        return super().run(_reversed_order(x))
+
+
+@register
+class Sort(Operator):
+    """X sorted along `axis`, and the indices that sort it. NaN counts as the largest."""
+
+    inputs = (Port("X", NUMBERS, rank=1, or_more=True),)
+    outputs = (Port("values", like="X"), Port("indices", INT64, optional=True))
+    allocates = True
+    axis: int = arg(default=-1, doc="The axis to sort along.")
+    descending: bool = arg(default=False, doc="Put the largest first.")
+
+    def infer(self, x: Spec) -> tuple[Spec, Spec]:
+        y = x.but(lod_level=x.lod_level if axis_in(self.axis, len(x.shape)) else 0)
+        return y, y
+
+    def run(self, x: Array) -> tuple[Array, Array]:
+        keys = x.swapaxes(self.axis, -1)
+        if self.descending:  # reversed before and after, so that ties stay in order
+            order = keys.shape[-1] - 1 - keys[..., ::-1].argsort(axis=-1, kind="stable")[..., ::-1]
+        else:
+            order = keys.argsort(axis=-1, kind="stable")
+        indices = order.swapaxes(self.axis, -1).astype(np.int64, order="C")
+        return self.xp.take_along_axis(x, indices, self.axis), indices
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("TopKGradient", g.dy, g.output(1), g.x, axis=self.axis)
 
 
 def _least(keys: Array, count: int) -> Array:
@@ -72,6 +115,7 @@ class TopK(Caffe2Operator):
     allocates = True
     k: int | None = arg(default=None, ge=1, doc="How many to take. Without it, the second input says.")
     axis: int = arg(default=-1, doc="The axis to search.")
+    largest: bool = arg(default=True, doc="If false, the k smallest in rising order.")
 
     def check(self) -> None:
         if self.k is None and len(self.site.inputs) == 1:
@@ -90,8 +134,7 @@ class TopK(Caffe2Operator):
         axis, count = self.axis % x.ndim, self.k or k.item()
         if count < 1:
             raise DataError(f"k must be at least 1, not {count}")
-        # Unlike -x, ~x reverses the order of all integers, unsigned ones and the lowest included.
-        keys = (-x if x.dtype.kind == "f" else ~x).swapaxes(axis, -1)
+        keys = (_reversed_order(x) if self.largest else x).swapaxes(axis, -1)
         indices = _least(keys, count).swapaxes(axis, -1).astype(np.int64, order="C")
         results = [self.xp.take_along_axis(x, indices, axis), indices]
         if len(self.site.outputs) > 2:

@@ -1,10 +1,10 @@
-"""Sums, means and maxima over axes."""
+"""Sums, means, extremes, products and norms over axes."""
 
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.base import Caffe2Operator, ForInference, Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import check_range, narrowed, widened
 from blobflow.operators.common.summing import divide, sum_to, summed
 from blobflow.operators.math.binary import Aligning
@@ -102,15 +102,21 @@ class ReduceMeanGradient(OverAxesGradient):
     mean = True
 
 
-@register
-class ReduceMax(OverAxes):
-    """The largest element of X over `axes`, or the dtype's lowest finite number if they are empty."""
+class Extreme(OverAxes):
+    largest: ClassVar[bool]
 
     def run(self, x: Array) -> Any:
         if x.size:
-            return x.max(axis=self.axes or None, keepdims=self.keepdims)
-        limits: Any = np.finfo if x.dtype.kind == "f" else np.iinfo
-        return self.xp.full(self.infer(Spec(x.shape)).shape, limits(x.dtype).min, x.dtype)
+            return (x.max if self.largest else x.min)(axis=self.axes or None, keepdims=self.keepdims)
+        limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
+        return self.xp.full(self.infer(Spec(x.shape)).shape, limits.min if self.largest else limits.max, x.dtype)
+
+
+@register
+class ReduceMax(Extreme):
+    """The largest element of X over `axes`, or the dtype's lowest finite number if they are empty."""
+
+    largest = True
 
 
 @register
@@ -121,6 +127,84 @@ class ReduceMaxGradient(OverAxesGradient):
 
     def run(self, dy: Array, x: Array, *y: Array) -> Array:
         return np.where(x == self.with_axes(y[0], x), self.with_axes(dy, x), 0)
+
+
+@register
+class ReduceMin(Extreme):
+    """The smallest element of X over `axes`, or the dtype's highest finite number if they are empty."""
+
+    largest = False
+
+
+@register
+class ReduceMinGradient(ReduceMaxGradient):
+    """dY at the smallest elements of X, and 0 elsewhere. Tied elements all get the whole of it."""
+
+
+@register
+class ReduceProd(ForInference, OverAxes):
+    """The product of X over `axes`."""
+
+    def run(self, x: Array) -> Any:
+        return x.prod(self.axes or None, x.dtype, keepdims=self.keepdims)
+
+
+@register
+class ReduceL1(OverAxes):
+    """The sum of |X| over `axes`."""
+
+    def run(self, x: Array) -> Any:
+        return summed(np.abs(x), self.axes or None, self.keepdims)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("AbsGradient", g.x, *g.twin("ReduceSumGradient", g.dy, g.x))
+
+
+@register
+class ReduceL2(OverAxes):
+    """The root of the sum of X * X over `axes`."""
+
+    inputs = (Port("X", FLOATS),)
+
+    def run(self, x: Array) -> Any:
+        wide = widened(x)
+        return narrowed(x, np.sqrt(summed(wide * wide, self.axes or None, self.keepdims)))[0]
+
+
+@register
+class ReduceL2Gradient(ReduceMaxGradient):
+    """dX = dY * X / Y, or 0 where Y is 0."""
+
+    def run(self, dy: Array, x: Array, *y: Array) -> Array:
+        norms = self.with_axes(y[0], x)
+        dx: Array = x * np.where(norms == 0, 0, self.with_axes(dy, x) / norms)
+        return dx
+
+
+@register
+class CumSum(Reduction):
+    """The running sums of X along `axis`."""
+
+    from_caffe2 = False
+    axis: int = arg(default=-1, doc="The axis to sum along.")
+    exclusive: bool = arg(default=False, doc="Each sum leaves out its own element.")
+    reverse: bool = arg(default=False, doc="Sum from the end.")
+
+    def infer(self, x: Spec) -> Spec:
+        axis_in(self.axis, len(x.shape))
+        return x
+
+    def run(self, x: Array) -> Any:
+        axis, wide = self.axis % x.ndim, widened(x)
+        ordered: Any = (*[slice(None)] * axis, slice(None, None, -1 if self.reverse else 1))
+        sums = self.xp.cumsum(wide[ordered], axis, wide.dtype)
+        if self.exclusive and x.size:
+            zeros = self.xp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), wide.dtype)
+            sums = self.xp.concatenate([zeros, sums[(*ordered[:-1], slice(-1))]], axis)
+        return sums[ordered].astype(x.dtype, order="C", copy=False)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("CumSum", g.dy, reverse=not self.reverse)
 
 
 class OverEnd(Reduction):

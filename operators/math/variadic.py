@@ -1,4 +1,4 @@
-"""Elementwise operators of several tensors of one shape."""
+"""Elementwise operators of several tensors, which by default must have one shape."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
-from blobflow.operators.common.summing import summed
+from blobflow.operators.common.summing import sum_to, summed
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Shape, shapes_conflict, show, unify
@@ -60,7 +60,27 @@ class Sum(Folding):
         return [g.dy] * len(g.inputs)
 
 
+@register
+class Mean(Sum):
+    """Y = (X0 + X1 + ...) / their number, for inputs of one shape."""
+
+    inputs = (Port("X0", FLOATS), Folding.inputs[1])
+
+    def expression(self, *inputs: Array) -> Any:
+        return functools.reduce(self.combine, inputs) / len(inputs)
+
+    run = expression
+
+    def gradient(self, g: Backward) -> Gradients:
+        return [g.add("Scale", g.dy, scale=1 / len(g.inputs))] * len(g.inputs)
+
+
 class Choosing(Folding):
+    broadcast: bool = arg(default=False, doc="Allow shapes that differ, with NumPy's broadcasting.")
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return Elementwise.infer(self, *inputs) if self.broadcast else super().infer(*inputs)
+
     def gradient(self, g: Backward) -> Gradients:
         return g.twin(f"{type(self).__name__}Gradient", g.y, g.dy, *g.inputs, outputs=len(g.inputs))
 
@@ -70,11 +90,11 @@ class ChoiceGradient(Gradient[Choosing]):
     outputs = (Port("dX", like="Y", variadic=True),)
 
     def infer(self, y: Spec, dy: Spec, *inputs: Spec) -> tuple[Spec, ...]:
-        check_gradient(Spec(one_shape(*inputs)), Y=y, dY=dy)
+        check_gradient(self.forward.infer(*inputs), Y=y, dY=dy)
         return tuple(map(shaped, inputs))
 
     def run(self, y: Array, dy: Array, *inputs: Array) -> tuple[Array, ...]:
-        return tuple(np.where(x == y, dy, 0) for x in inputs)
+        return tuple(sum_to(np.where(x == y, dy, 0), x.shape) for x in inputs)
 
 
 @register
@@ -164,12 +184,15 @@ class Where(Caffe2Operator, Elementwise):
     outputs = (Port("Y", like="A"),)
     allocates = True
     broadcast_on_rows: bool = arg(default=False, doc="The condition is a vector, with an element for each row.")
+    broadcast: bool = arg(default=False, doc="Allow shapes that differ, with NumPy's broadcasting.")
 
     def align(self, *shapes: Shape) -> Sequence[Shape]:
         condition, a, b = shapes
-        return condition + (1,) * (len(a) - len(condition)), a, b
+        return shapes if self.broadcast else (condition + (1,) * (len(a) - len(condition)), a, b)
 
     def infer(self, *inputs: Spec) -> Spec:
+        if self.broadcast:
+            return super().infer(*inputs)
         condition, a, b = inputs
         shape = one_shape(a, b)
         wanted = shape[:1] if self.broadcast_on_rows else shape
@@ -186,4 +209,14 @@ class Where(Caffe2Operator, Elementwise):
 
     def gradient(self, g: Backward) -> Gradients:
         zeros = g.zeros(g.dy)
-        return None, *g.twin("Where", g.x, g.dy, zeros), *g.twin("Where", g.x, zeros, g.dy)
+        parts = [g.twin(type(self).__name__, g.x, *pair)[0] for pair in ((g.dy, zeros), (zeros, g.dy))]
+        if self.broadcast:
+            return None, *(g.add("ExpandGradient", part, x) for part, x in zip(parts, g.inputs[1:], strict=True))
+        return None, *parts
+
+
+@register
+class Conditional(Where):
+    """The rows of A for which the condition, a vector, holds, and else those of B."""
+
+    broadcast_on_rows: bool = arg(default=True, doc="If false, the condition has an element for each of A's.")

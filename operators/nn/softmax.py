@@ -1,4 +1,4 @@
-"""Softmax."""
+"""Softmax and its logarithm."""
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from blobflow.operators.base import (
     check_gradient,
     shaped,
 )
+from blobflow.operators.common.arrays import narrowed, widened
 from blobflow.operators.common.summing import summed
 from blobflow.operators.math.linear import as_matrix
 from blobflow.runtime.gradient import Backward, Gradients
@@ -15,7 +16,7 @@ from blobflow.runtime.ir.dims import axis_in
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import FLOATS, Port
+from blobflow.runtime.op.base import FLOATS, Operator, Port
 from blobflow.runtime.op.registry import register
 
 
@@ -67,3 +68,26 @@ class SoftmaxGradient(Gradient[Softmax]):
         dx: Array = dy - summed(rows * dy, (1,), keepdims=True)
         dx *= rows
         return dx.astype(y.dtype, order="C", copy=False).reshape(y.shape)
+
+
+@register
+class LogSoftmax(Operator):
+    """Y = X - log(sum(exp(X))), with the sum along `axis` alone."""
+
+    inputs, outputs = Softmax.inputs, Softmax.outputs
+    allocates = fusable = True
+    axis: int = arg(default=-1, doc="The axis to normalise along.")
+
+    def infer(self, x: Spec) -> Spec:
+        axis_in(self.axis, len(x.shape))
+        return x
+
+    def run(self, x: Array) -> Array:
+        if not x.size:
+            return x.copy()
+        wide = widened(x)
+        lowered = wide - wide.max(axis=self.axis, keepdims=True)
+        return narrowed(x, lowered - np.log(np.exp(lowered).sum(axis=self.axis, keepdims=True)))[0]
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Sub", g.dy, g.add("Mul", g.add("Exp", g.y), g.add("ReduceSum", g.dy, axes=[self.axis])))

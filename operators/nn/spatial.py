@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -16,9 +16,12 @@ from blobflow.runtime.ir.dims import Dim, check_size, conflict, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import FLOAT32, FLOATS, NUMBERS, Port
+from blobflow.runtime.op.base import FLOAT32, FLOATS, INDICES, NUMBERS, Operator, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
+
+PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
+_MODES = "New cells hold `value`, mirror X about its last cell, repeat that cell, or continue from the other end."
 
 
 @register
@@ -37,9 +40,7 @@ class PadImage(Ordered):
     pad_b: int | None = arg(default=None, doc="Rows to add at the bottom.")
     pad_r: int | None = arg(default=None, doc="Columns to add on the right.")
     pads: tuple[int, ...] = arg(default=(), doc="Cells to add at the start of each dimension, then at each end.")
-    mode: Literal["constant", "reflect", "edge"] = arg(
-        default="constant", doc="New cells hold `value`, mirror the image about its last cell, or repeat that cell."
-    )
+    mode: PadMode = arg(default="constant", doc=_MODES)
     value: float = arg(default=0.0, doc="What constant padding holds.")
 
     def check(self) -> None:
@@ -62,6 +63,8 @@ class PadImage(Ordered):
             raise ShapeError(f"padding of {width[0]} and {width[1]} takes off more than the {size} cells of X")
         if self.mode == "reflect" and max(width) >= max(size, 1):
             raise ShapeError(f"reflecting {max(width)} cells needs more than that many, but X has {size}")
+        if self.mode == "wrap" and max(width) > size:
+            raise ShapeError(f"wrapping {max(width)} cells needs at least that many, but X has {size}")
         if self.mode == "edge" and max(width) > 0 and not size:
             raise ShapeError("X has a spatial dimension of size 0, and so no edge")
         return size + sum(width)
@@ -115,9 +118,60 @@ class PadImageGradient(Gradient[PadImage]):
         for axis, (before, after) in zip(forward.spatial_axes(dy.ndim), widths, strict=True):
             last = dy.shape[axis] - before - after - 1
             cells = self.xp.arange(dy.shape[axis]) - before
-            cells = cells.clip(0, last) if forward.mode == "edge" else last - np.abs(last - np.abs(cells))
+            if forward.mode == "reflect":
+                cells = last - np.abs(last - np.abs(cells))
+            else:
+                cells = cells.clip(0, last) if forward.mode == "edge" else cells % (last + 1)
             dy = _added_along(self.xp, dy, axis, cells, last + 1)
         return dy
+
+
+@register
+class Pad(Operator):
+    """PadImage on all the axes of X. `pads` has the cells to add at the start of each axis, and then at each end."""
+
+    inputs = (Port("X", NUMBERS, rank=1, or_more=True), Port("pads", INDICES, rank=1, host=True))
+    outputs = (Port("Y", like="X"),)
+    allocates = True
+    cost = free
+    mode: PadMode = arg(default="constant", doc=_MODES)
+    value: float = arg(default=0.0, doc="What constant padding holds.")
+
+    def on_images(self, pads: Sequence[int]) -> PadImage:
+        """Returns the operator that pads a batch of one image of one channel, which is X."""
+        return PadImage(pads=tuple(pads), mode=self.mode, value=self.value).placed(device=self.site.device)
+
+    def infer(self, x: Spec, pads: Spec) -> Spec:
+        rank = len(x.shape)
+        if conflict(pads.shape[0], 2 * rank):
+            raise ShapeError(f"pads has {pads.shape[0]} values, but needs two for each of X's {rank} axes")
+        widths = pads.value or (None,) * 2 * rank
+        known = [all(isinstance(width, int) for width in widths[axis::rank]) for axis in range(rank)]
+        image = Spec((1, 1, *(size if is_known else None for size, is_known in zip(x.shape, known, strict=True))), x.dtype)
+        return Spec(self.on_images([width if isinstance(width, int) else 0 for width in widths]).infer(image).shape[2:])
+
+    def run(self, x: Array, pads: Array) -> Array:
+        y: Array = self.on_images(pads.tolist()).run(x.reshape(1, 1, *x.shape))
+        return y.reshape(y.shape[2:])
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("PadGradient", g.dy, *g.inputs)
+
+
+@register
+class PadGradient(Gradient[Pad]):
+    """PadImageGradient on all the axes of dY."""
+
+    inputs = (Port("dY", FLOATS), Port("X", anywhere=True), Pad.inputs[1])
+    outputs = (Port("dX", like="dY"),)
+
+    def infer(self, dy: Spec, x: Spec, pads: Spec) -> Spec:
+        check_gradient(self.forward.infer(x, pads), dY=dy)
+        return shaped(x)
+
+    def run(self, dy: Array, x: Array, pads: Array) -> Array:
+        on_images = PadImageGradient(pads=tuple(pads.tolist()), mode=self.forward.mode)  # type: ignore[call-arg]
+        return on_images.placed(device=self.site.device).run(dy.reshape(1, 1, *dy.shape)).reshape(x.shape)
 
 
 @register

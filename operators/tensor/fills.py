@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, check_one_element, shaped
+from blobflow.operators.base import Caffe2Operator, check_one_element, elements, shaped
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError
 from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import MAX_ELEMENTS, check_rank, check_size, conflict, product, show
-from blobflow.runtime.ir.spec import DType, Spec
+from blobflow.runtime.ir.spec import SMALL, DType, Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.arguments import arg
@@ -95,7 +95,13 @@ class ConstantFill(Fill):
                     f"value is {dtype_name(value.dtype)}, but Y is {dtype_name(self.filled_dtype())}",
                     "set the dtype argument",
                 )
-        return super().infer(x)
+        y = super().infer(x)
+        # Constant propagation leaves an operator alone that reads only an input's shape.
+        if x is None or self.filled_dtype().kind not in "iu" or y.shape is None or {*map(type, y.shape)} - {int}:
+            return y
+        (number,) = (np.array(self.value or 0).astype(self.filled_dtype()).item(),) if value is None else value.value or (None,)
+        count = elements(y)
+        return y.but(value=(number,) * count) if count <= SMALL and number is not None else y
 
     def run(self, x: Array | None = None, value: Array | None = None) -> Any:
         if value is not None:
@@ -270,4 +276,4 @@ def _count(start: Any, stop: Any, step: Any, dtype: DType) -> int:
         steps = -((start - stop) // step)
     if not steps <= MAX_ELEMENTS:
         raise DataError(f"cannot count from {start} to {stop} in steps of {step}")
-    return int(max(steps, 0))
+    return max(steps, 0) if isinstance(steps, int) else int(max(steps, 0))  # an int may be symbolic

@@ -1,6 +1,7 @@
 """Operators that give a tensor's shape or its records' origin. The results are on the host and never wait for a GPU."""
 
 import contextlib
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -9,11 +10,11 @@ from blobflow.operators.base import Caffe2Operator
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import DTYPES, STRING, dtype_name, dtype_of, string_array
 from blobflow.runtime.gradient import stops
-from blobflow.runtime.ir.dims import axis_in
+from blobflow.runtime.ir.dims import axis_in, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import FLOATS, INDICES, Operator, Port
+from blobflow.runtime.op.base import FLOATS, INDICES, INT64, Operator, Port
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.registry import register
 
@@ -59,6 +60,22 @@ class Shape(Caffe2Operator):
             return x.shapes[:, self._chosen(x.shapes.shape[1])].astype(dtype_of(self.dtype))
         shape = (x.data if isinstance(x, LoDTensor) else x).shape
         return np.array([shape[axis] for axis in self._chosen(len(shape))], dtype_of(self.dtype))
+
+
+@register
+class Size(Caffe2Operator):
+    """The number of elements of X, as a 0-d tensor."""
+
+    inputs = (Port("X", anywhere=True),)
+    outputs = (Port("size", INT64),)
+    host_only = allocates = True
+    gradient = stops
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec((), value=(product(x.shape),))
+
+    def run(self, x: Array) -> Array:
+        return np.array(math.prod(x.shape), np.int64)
 
 
 class Property(Operator):

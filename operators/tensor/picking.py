@@ -5,77 +5,148 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import elements_of
 from blobflow.operators.common.arrays import check_range
 from blobflow.operators.tensor.slicing import packed
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.ir.dims import Dim, axis_in, conflict
+from blobflow.runtime.gradient import Backward, Gradients, Sparse
+from blobflow.runtime.ir.dims import Dim, axis_in, conflict, show
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.native.tracing import span_of
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import INDICES, NUMBERS, Port
+from blobflow.runtime.op.base import INDICES, NUMBERS, Operator, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
 
 
-@register
-class SliceAxes(ForInference):
-    """X[start:end] on each of `axes`, as in Python: a negative position counts from the end, and both are clamped."""
+_BOUNDS = tuple(Port(name, INDICES, rank=1, optional=True, host=True) for name in ("starts", "ends", "steps"))
 
-    inputs = (
-        Port("X", rank=1, or_more=True),
-        Port("starts", INDICES, rank=1, optional=True, host=True),
-        Port("ends", INDICES, rank=1, optional=True, host=True),
-    )
+
+class Slicing(Operator):
+    """The base of operators on X[start:end:step] along each of `axes`."""
+
     outputs = (Port("Y", like="X"),)
-    rearranges = True
     axes: tuple[int, ...] = arg(doc="The axes to cut.")
     starts: tuple[int, ...] = arg(default=(), doc="Where each starts, unless that is an input.")
     ends: tuple[int, ...] = arg(default=(), doc="Where each ends, unless that is an input.")
-    drop: tuple[int, ...] = arg(default=(), doc="Axes that Y lacks, being cut to one cell. On these, -1:0 is the last.")
+    steps: tuple[int, ...] = arg(default=(), doc="The step along each, unless that is an input. By default, 1.")
+    drop: tuple[int, ...] = arg(default=(), doc="Axes that the slice lacks, being cut to one cell. On these, -1:0 is the last.")
 
     def check(self) -> None:
-        if len(self.site.inputs) == 2:
+        if len(self.site.inputs) == len(self.inputs) - 2:
             raise NetError("it has starts as an input, but not ends")
 
-    def _cuts(self, rank: int, starts: Sequence[Any], ends: Sequence[Any]) -> tuple[list[slice], set[int]]:
+    def cuts(self, rank: int, given: Sequence[Sequence[Any]]) -> tuple[tuple[slice, ...], set[int]]:
+        """Returns the slice of each axis, and the axes to drop. `given` holds the bounds that are inputs."""
         cuts, dropped = [slice(None)] * rank, {axis_in(axis, rank, "drop") for axis in self.drop}
-        for axis, start, end in zip((axis_in(axis, rank, "axes") for axis in self.axes), starts, ends, strict=True):
-            cuts[axis] = slice(start, None if axis in dropped and (start, end) == (-1, 0) else end)
-        return cuts, dropped
+        bounds = [*given, *(self.starts, self.ends, self.steps or [1] * len(self.axes))[len(given) :]]
+        if any(len(bound) != len(self.axes) for bound in bounds):
+            raise ShapeError("there are {} axes, but {} starts, {} ends and {} steps".format(*map(len, (self.axes, *bounds))))
+        for axis, start, end, step in zip((axis_in(axis, rank, "axes") for axis in self.axes), *bounds, strict=True):
+            if step == 0:
+                raise ShapeError(f"the step along axis {axis} is 0")
+            cuts[axis] = slice(start, None if axis in dropped and (start, end) == (-1, 0) else end, None if step == 1 else step)
+        return tuple(cuts), dropped
 
-    def infer(self, x: Spec, *bounds: Spec) -> Spec:
-        count = len(self.axes)
-        given = [bound.shape[0] for bound in bounds] or [len(self.starts), len(self.ends)]
-        if any(conflict(count, other) for other in given):
-            raise ShapeError(f"there are {count} axes, but {given[0]} starts and {given[1]} ends")
-        values = [["?" if at is None else at for at in bound.value or "?" * count] for bound in bounds]
-        cuts, dropped = self._cuts(len(x.shape), *(values or (self.starts, self.ends)))
+    def sliced(self, x: Spec, bounds: Sequence[Spec]) -> Spec:
+        values = [elements_of(bound) or [None] * len(self.axes) * (bound.shape[0] != 0) for bound in bounds]
+        cuts, dropped = self.cuts(len(x.shape), [["?" if at is None else at for at in value] for value in values])
         sizes = list(map(_cut_size, x.shape, cuts))
         for axis in dropped:
             if conflict(sizes[axis], 1):
                 raise ShapeError(f"axis {axis} is cut to {sizes[axis]} cells, but needs 1 to be dropped")
         shape = [size for axis, size in enumerate(sizes) if axis not in dropped]
-        same_rows = cuts[0] == slice(None) and 0 not in dropped
+        same_rows = cuts[:1] == (slice(None),) and 0 not in dropped
         return Spec(shape, layout="" if dropped else x.layout, lod_level=x.lod_level if same_rows else 0)
-
-    def run(self, x: Array, *bounds: Array) -> Array:
-        cuts, dropped = self._cuts(x.ndim, *([bound.tolist() for bound in bounds] or (self.starts, self.ends)))
-        y = packed(x[tuple(cuts)])
-        return y.reshape([size for axis, size in enumerate(y.shape) if axis not in dropped])
 
 
 def _cut_size(size: Dim, cut: slice) -> Dim:
     if cut == slice(None):
         return size
-    if isinstance(size, int) and not any(isinstance(at, str) for at in (cut.start, cut.stop)):
+    if isinstance(size, int) and not any(isinstance(at, str) for at in (cut.start, cut.stop, cut.step)):
         return span_of(cut, size)[1]
     return None
 
 
 @register
-class SqueezeOnes(ForInference):
+class SliceAxes(Slicing):
+    """X[start:end:step] on each of `axes`, as in Python: a negative position counts from the end, and both are
+    clamped."""
+
+    inputs = (Port("X", rank=1, or_more=True), *_BOUNDS)
+    rearranges = True
+
+    def infer(self, x: Spec, *bounds: Spec) -> Spec:
+        return self.sliced(x, bounds)
+
+    def run(self, x: Array, *bounds: Array) -> Array:
+        cuts, dropped = self.cuts(x.ndim, [bound.tolist() for bound in bounds])
+        y = packed(x[cuts])
+        return y.reshape([size for axis, size in enumerate(y.shape) if axis not in dropped])
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("SliceAssign", g.zeros(g.x), g.dy, *g.inputs[1:])
+
+
+@register
+class SliceAssign(Slicing):
+    """X with the slice that SliceAxes would give replaced by `value`, which is broadcast to the slice's shape."""
+
+    inputs = (Port("X"), Port("value", like="X"), *_BOUNDS)
+    allocates = True
+    cost = free
+
+    def infer(self, x: Spec, value: Spec, *bounds: Spec) -> Spec:
+        shape = self.sliced(x, bounds).shape
+        pairs = zip(value.shape[::-1], (*shape[::-1], *[1] * len(value.shape)), strict=False)
+        if any(ours != 1 and conflict(ours, theirs) for ours, theirs in pairs):
+            raise ShapeError(f"value has shape {show(value.shape)}, which does not broadcast to the slice's {show(shape)}")
+        return x
+
+    def run(self, x: Array, value: Array, *bounds: Array) -> Array:
+        cuts, dropped = self.cuts(x.ndim, [bound.tolist() for bound in bounds])
+        sizes = list(value.shape)
+        shape = [1 if axis in dropped or not sizes else sizes.pop() for axis in reversed(range(x.ndim))]
+        y = x.copy()
+        y[(*cuts, ...)] = value.reshape(shape[::-1])
+        return y
+
+    def gradient(self, g: Backward) -> Gradients:
+        value, bounds = g.inputs[1], g.inputs[2:]
+        (dx,), (inside,) = g.twin("SliceAssign", g.dy, g.zeros(value), *bounds), g.twin("SliceAxes", g.dy, *bounds)
+        return dx, g.add("ExpandGradient", inside, value)
+
+
+@register
+class Roll(Operator):
+    """X with its elements moved along each of `axes`. Those that pass the end come back at the start."""
+
+    inputs = (Port("X", rank=1, or_more=True), Port("shifts", INDICES, rank=1, host=True))
+    outputs = (Port("Y", like="X"),)
+    allocates = rearranges = True
+    axes: tuple[int, ...] = arg(doc="The axis of each shift.")
+
+    def infer(self, x: Spec, shifts: Spec) -> Spec:
+        if conflict(shifts.shape[0], len(self.axes)):
+            raise ShapeError(f"there are {len(self.axes)} axes, but {shifts.shape[0]} shifts")
+        moved = [axis_in(axis, len(x.shape), "axes") for axis in self.axes]
+        return x.but(lod_level=0 if 0 in moved else x.lod_level)
+
+    def run(self, x: Array, shifts: Array) -> Array:
+        y = x
+        for axis, shift in zip(self.axes, shifts.tolist(), strict=True):
+            if x.size and (cut := -shift % x.shape[axis]):
+                outer: Any = (slice(None),) * (axis % x.ndim)
+                y = self.xp.concatenate([y[*outer, cut:], y[*outer, :cut]], axis)
+        return x.copy() if y is x else y
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.twin("Roll", g.dy, g.add("Negative", g.inputs[1]))
+
+
+@register
+class SqueezeOnes(Operator):
     """X without those of `axes` that have size 1. While one of their sizes is unknown, so may be the rank of Y."""
 
     inputs = (Port("X"),)
@@ -97,9 +168,12 @@ class SqueezeOnes(ForInference):
         shape: Any = self.infer(Spec(x.shape)).shape
         return x.reshape(shape)
 
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("ResizeLike", g.dy, g.x)
+
 
 @register
-class Embedding(ForInference):
+class Embedding(Operator):
     """The rows of the table that the ids name. An id that is neither a row nor padding is an error."""
 
     inputs = (Port("table", NUMBERS, rank=2), Port("ids", INDICES))
@@ -117,7 +191,17 @@ class Embedding(ForInference):
         for padding in self.padding:
             real &= rows != padding
         rows = rows * real
-        check_range(rows, 0, len(table), "id")
+        check_range(rows, 0, table.shape[0], "id")
         y: Array = table.take(rows, axis=0)
         y = np.where(real.reshape(-1, 1), y, 0) if self.padding else y
         return y.reshape(*ids.shape, table.shape[1])
+
+    def gradient(self, g: Backward) -> Gradients:
+        if not self.padding:
+            return [Sparse(g.inputs[1], g.dy)]
+        ids = g.add("Cast", g.add("FlattenToVec", g.inputs[1]), to="int64")
+        rows = g.add("Reshape", g.dy, g.add("Concat", g.add("Shape", ids), g.add("Shape", g.x, axes=[1]), axis=0))
+        for padding in self.padding:  # it adds zeros to row 0
+            real = g.add("NE", ids, g.add("ConstantFill", value=padding))
+            ids, rows = (g.add("Conditional", real, x, g.zeros(x)) for x in (ids, rows))
+        return [Sparse(ids, rows)]

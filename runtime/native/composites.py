@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.ir.formula import Untraceable, polynomial
 from blobflow.runtime.native.tracing import Tensor, implements
 
 _MOST_SLICES = 64  # of a reflected or repeated border
+_EXACT_INTEGERS = 1 << 52  # float64 rounds no quotient of smaller integers up to a whole number
+_LARGEST_ANGLE = 1e8  # float64 reduces a smaller one to well within float32's precision
+_SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(8)]
 
 
 @implements(np.broadcast_to)
@@ -46,6 +49,55 @@ def _power(x: Any, exponent: Any) -> Any:
     return math.prod(factors[1:], start=factors[0].copy())
 
 
+def _quotient(a: Any, b: Any, rounded: np.ufunc) -> Any:
+    """Divides integers in float64. The launch declines for those that are too large for that."""
+    like = a if isinstance(a, Tensor) else b
+    if like.dtype.kind not in "iu":
+        raise Untraceable
+    top, bottom = (like.tracer.tensor(x, np.float64) for x in (a, b))
+    if like.dtype.itemsize == 8:
+        (np.maximum(abs(top), abs(bottom)) >= _EXACT_INTEGERS).decline_where()
+    return rounded(top / bottom).astype(np.int64).astype(like.dtype)
+
+
+@implements(np.floor_divide)
+def _floor_divide(a: Any, b: Any) -> Any:
+    return _quotient(a, b, np.floor)
+
+
+@implements(np.remainder)
+def _remainder(a: Any, b: Any) -> Any:
+    return a - _quotient(a, b, np.floor) * b
+
+
+@implements(np.fmod)
+def _fmod(a: Any, b: Any) -> Any:
+    return a - _quotient(a, b, np.trunc) * b
+
+
+def _sine(x: Any, shift: float) -> Any:
+    """Returns sin(x + shift pi), by a Taylor series in float64 about the nearest multiple of pi."""
+    if x.dtype != np.float32:
+        raise Untraceable
+    x.tracer.is_exact = False
+    (abs(x) > _LARGEST_ANGLE).decline_where()
+    wide = x.astype(np.float64)
+    half_turns = np.rint(wide * (1 / math.pi) + shift)
+    rest = wide - (half_turns - shift) * math.pi
+    y = rest * polynomial(rest * rest, _SINE)
+    return np.where(np.floor(half_turns * 0.5) * 2 == half_turns, y, -y).astype(np.float32)
+
+
+@implements(np.sin)
+def _sin(x: Tensor) -> Any:
+    return _sine(x, 0)
+
+
+@implements(np.cos)
+def _cos(x: Tensor) -> Any:
+    return _sine(x, 0.5)
+
+
 def _along(shape: Sequence[int], axis: int, start: int, count: int) -> Any:
     return tuple((start, count, 1) if at == axis else (0, size, 1) for at, size in enumerate(shape))
 
@@ -74,6 +126,8 @@ def pad(x: Tensor, widths: Sequence[Sequence[int]], mode: str = "constant", cons
         if mode == "constant":
             shapes = ((*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in (before, after))
             first, last = ([x.tracer.xp.full(s, constant_values, x.dtype)] if s[axis] else [] for s in shapes)
+        elif mode == "wrap":
+            first, last = [x[*outer, size - before :]] if before else [], [x[*outer, :after]] if after else []
         elif before + after > _MOST_SLICES:
             raise Untraceable
         else:

@@ -54,7 +54,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     **{"logical_and": operator.and_, "logical_or": operator.or_, "logical_not": operator.invert},
     "negative": operator.neg,
     "absolute": lambda x: intrinsic("fabs", x) if x.dtype.kind == "f" else x,  # signed integers are traced as a `where`
-    "sqrt": lambda x: intrinsic("sqrt", x),
+    **{name: partial(intrinsic, name) for name in ("sqrt", "floor", "ceil", "trunc", "rint")},
     "maximum": _extreme(operator.gt),
     "minimum": _extreme(operator.lt),
     # The same where the second operand is known not to be NaN.

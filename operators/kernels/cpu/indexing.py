@@ -1,4 +1,4 @@
-"""Gathering rows by index, and reducing segments of them.
+"""Counting and running sums, gathering rows by index, and reducing segments of them.
 
 A check elsewhere in the launch refuses a bad index or length. These kernels clamp them, so that they stay within
 their buffers even if another thread changes a feed.
@@ -75,6 +75,33 @@ class _Range(Producer):
 def _count(frame: Value, first: Value, stop: Value, arguments: Any, epilogue: EpilogueVariant) -> None:
     for start, mask in vectors(0, arguments[1], LANES):
         epilogue.apply(arguments[0], frame, [(lane_numbers(LANES).astype(INT64) + start, (start,), mask)])
+
+
+@implements(np.cumsum)
+def _cumsum(x: Tensor, axis: int, dtype: Any) -> Tensor:
+    check_dtype(x.dtype)
+    lines = x.astype(dtype).reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+    return x.tracer.node(KERNEL, (lines,), _RunningSums(), lines.shape, lines.dtype).reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class _RunningSums(Producer):
+    """Sums along the middle one of three axes."""
+
+    fuses = False
+
+    def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
+        return Task(_run_sums, None, (*inputs, *epilogue.views), inputs[0].shape[0], 4 * MOVE_WORK * inputs[0].size)
+
+
+def _run_sums(frame: Value, first: Value, stop: Value, arguments: Any, variant: None) -> None:
+    x, y = arguments
+    for outer in loop(first, stop):
+        for inner in loop(0, x.shape[2]):
+            total = Variable(constant(0, x.dtype))
+            for step in loop(0, x.shape[1]):
+                total.set(total + load(x.at(outer, step, inner), x.dtype))
+                store(y.at(outer, step, inner), total)
 
 
 @implements(np.take)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from blobflow.operators.common.summing import add_at
+from blobflow.operators.common.summing import add_at, put_at
 from blobflow.operators.kernels.cpu.indexing import row_index
 from blobflow.operators.sparse.tables import is_copied_whole
 from blobflow.operators.train.optimizers import updated_rows
@@ -26,6 +26,16 @@ def _add_at(xp: Any, values: Any, indices: Any, size: int) -> Tensor:
         raise Untraceable
     places = trace.tensor(indices).reshape(-1, count).contiguous(1).broadcast_to((outer, count))
     return _scatter(lambda total, value: [total + value], (), 1, size, places, values, ())[0]
+
+
+@implements(put_at)
+def _put_at(xp: Any, table: Any, indices: Any, rows: Any, adds: bool = False) -> Tensor:
+    trace = next(x for x in (table, indices, rows) if isinstance(x, Tensor)).tracer
+    if table.dtype.kind == "b":
+        raise Untraceable
+    tables, places = [trace.tensor(table)[None].contiguous(2)], trace.tensor(indices)[None].contiguous(1)
+    rule = (lambda old, new: [old + new]) if adds else (lambda old, new: [new])
+    return _scatter(rule, tables, 1, table.shape[0], places, trace.tensor(rows)[None], ())[0, 0]
 
 
 @implements(updated_rows)

@@ -1,4 +1,4 @@
-"""Rules for elementwise operators, products and reductions."""
+"""Rules for arithmetic, the common activations and matrix products."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -14,23 +14,23 @@ from blobflow.runtime.ir.dims import axis_in
 _PADDLE_2 = 2_000_000
 
 
-def _unary(name: str, kind: str) -> None:
-    @rule(name)
+def unary(name: str, kind: str, ignores: str = "") -> None:
+    @rule(name, ignores=ignores)
     def translate(net: NetWriter, X: str, Out: str) -> None:
         net.op(kind, [X], Out)
 
 
-def _binary(name: str, kind: str) -> None:
-    @rule(name, keeps_lod=True)
+def binary(name: str, kind: str, **arguments: Any) -> None:
+    @rule(name, ignores="force_cpu", keeps_lod=True)
     def translate(net: NetWriter, X: str, Y: str, Out: str, *, axis: int = -1) -> None:
         x, y = net.spec(X).shape, net.spec(Y).shape
         if axis == -1:
-            net.op(kind, [X, Y], Out)
-        elif x and y and len(y) < len(x) and _fits_inside(y, x[axis:]) and axis >= 0:
+            net.op(kind, [X, Y], Out, **arguments)
+        elif x and y and len(y) < len(x) and _fits_inside(y, x[axis:]) and axis >= 0 and not arguments:
             net.op(kind, [X, Y], Out, broadcast=True, axis=axis)
         else:
             rank = max(net.rank(X), net.rank(Y))
-            net.op(kind, [_aligned(net, X, rank, axis), _aligned(net, Y, rank, axis)], Out)
+            net.op(kind, [_aligned(net, X, rank, axis), _aligned(net, Y, rank, axis)], Out, **arguments)
 
 
 def _fits_inside(inner: Sequence[Any], outer: Sequence[Any]) -> bool:
@@ -51,15 +51,15 @@ def _aligned(net: NetWriter, name: str, rank: int, axis: int) -> str:
     return net.op("ExpandDims", [name], dims=range(len(shape), rank - axis)) if excess else name
 
 
-_unary("relu", "Relu")
-_unary("sigmoid", "Sigmoid")
-_unary("tanh", "Tanh")
-_unary("sqrt", "Sqrt")
-_unary("assign", "Copy")
-_binary("elementwise_add", "Add")
-_binary("elementwise_sub", "Sub")
-_binary("elementwise_mul", "Mul")
-_binary("elementwise_div", "Div")
+unary("relu", "Relu")
+unary("sigmoid", "Sigmoid")
+unary("tanh", "Tanh")
+unary("sqrt", "Sqrt")
+unary("assign", "Copy")
+binary("elementwise_add", "Add")
+binary("elementwise_sub", "Sub")
+binary("elementwise_mul", "Mul")
+binary("elementwise_div", "Div")
 
 
 # Recent releases ignore the attributes of relu6, swish and hard_swish, and write only the defaults. Any other value
@@ -241,45 +241,3 @@ def matmul(
     matmul_v2(net, X, Y, product, trans_x=transpose_X, trans_y=transpose_Y)
     if alpha != 1:
         net.op("Scale", [product], Out, scale=alpha)
-
-
-def _reduction(name: str, kind: str) -> None:
-    @rule(name, ignores="in_dtype")
-    def translate(
-        net: NetWriter,
-        X: str,
-        Out: str,
-        *,
-        dim: Sequence[int] = (0,),
-        keep_dim: bool = False,
-        reduce_all: bool = False,
-        out_dtype: int = -1,
-    ) -> None:
-        widens = kind == "ReduceSum" and net.dtype(X) in (np.bool_, np.int32)
-        X = net.cast(X, dtype_for(out_dtype) if out_dtype >= 0 else np.int64 if widens else net.dtype(X))
-        net.op(kind, [X], Out, axes=None if reduce_all or net.spec(X).shape == () else dim, keepdims=keep_dim)
-
-
-_reduction("reduce_sum", "ReduceSum")
-_reduction("reduce_mean", "ReduceMean")
-
-
-@rule()
-def arg_max(
-    net: NetWriter,
-    X: str,
-    Out: str,
-    *,
-    axis: int,
-    keepdims: bool = False,
-    flatten: bool = False,
-    dtype: Literal[-1, 2, 3] = 3,
-) -> None:
-    indices = net.fresh() if dtype == 2 else Out
-    if flatten or net.spec(X).shape == ():
-        index = net.op("ArgMax", [net.op("FlattenToVec", [X])])
-        net.reshaped(index, [1] * (net.rank(X) if flatten else 1) if keepdims else [], indices)
-    else:
-        net.op("ArgMax", [X], indices, axis=axis, keepdims=keepdims)
-    if dtype == 2:
-        net.op("Cast", [indices], Out, to=np.dtype(np.int32))

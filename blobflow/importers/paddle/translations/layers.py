@@ -9,49 +9,55 @@ from blobflow.operators.nn.window import LegacyPad
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.dims import is_concrete
 
-Layout: TypeAlias = Literal["NCHW", "NHWC", "AnyLayout"]
+Layout: TypeAlias = Literal["NCHW", "NHWC", "NCDHW", "NDHWC", "AnyLayout"]
 Padding: TypeAlias = Literal["EXPLICIT", "VALID", "SAME"]
+_NUMBERS = {2: "two", 3: "three", 4: "four", 6: "six"}
+
+
+def _rank(*attributes: Sequence[int]) -> int:
+    """Returns the number of spatial dimensions, from attributes that have a value for each."""
+    return 3 if all(len(values) == 3 for values in attributes) else 2
 
 
 def order_of(layout: Layout) -> str:
-    return "NHWC" if layout == "NHWC" else "NCHW"
+    return "NHWC" if layout in ("NHWC", "NDHWC") else "NCHW"
 
 
-def _images(net: NetWriter, name: str, layout: Layout) -> tuple[Any, ...]:
-    """Returns the height and width of a batch of images."""
-    shape = net.spec(name).shape or (None,) * 4
-    if len(shape) != 4:
-        raise ShapeError(f'"{name}" has {counted(len(shape), "dimension")}, but needs 4')
-    return tuple(shape[1:3] if layout == "NHWC" else shape[2:])
+def _images(net: NetWriter, name: str, layout: Layout, rank: int) -> tuple[Any, ...]:
+    """Returns the sizes of a batch of images in their `rank` spatial dimensions."""
+    shape = net.spec(name).shape or (None,) * (rank + 2)
+    if len(shape) != rank + 2:
+        raise ShapeError(f'"{name}" has {counted(len(shape), "dimension")}, but needs {rank + 2}')
+    return tuple(shape[1:-1] if order_of(layout) == "NHWC" else shape[2:])
 
 
-def _pairs(least: int, **attributes: Sequence[int]) -> None:
+def _check_each(rank: int, least: int, **attributes: Sequence[int]) -> None:
     for name, values in attributes.items():
-        if len(values) != 2 or min(values) < least:
-            raise NetError(f"{name} is {list(values)}, but needs two values of at least {least}")
+        if len(values) != rank or min(values) < least:
+            raise NetError(f"{name} is {list(values)}, but needs {_NUMBERS[rank]} values of at least {least}")
 
 
-def _pads(paddings: Sequence[int], algorithm: Padding) -> list[int]:
-    """Converts Paddle's paddings to [top, left, bottom, right]."""
+def _pads(paddings: Sequence[int], algorithm: Padding, rank: int) -> list[int]:
+    """Converts Paddle's paddings to those at the start of each dimension, and then at each end."""
     if algorithm != "EXPLICIT":
-        return [0] * 4
-    if len(paddings) not in (2, 4):
-        raise NetError(f"paddings is {list(paddings)}, but needs two values or four")
-    return [*paddings, *paddings] if len(paddings) == 2 else [*paddings[::2], *paddings[1::2]]
+        return [0] * 2 * rank
+    if len(paddings) not in (rank, 2 * rank):
+        raise NetError(f"paddings is {list(paddings)}, but needs {_NUMBERS[rank]} values or {_NUMBERS[2 * rank]}")
+    return [*paddings, *paddings] if len(paddings) == rank else [*paddings[::2], *paddings[1::2]]
 
 
-def _kernel(net: NetWriter, filters: str) -> tuple[int, ...]:
-    kernel = _images(net, filters, "NCHW")
+def _kernel(net: NetWriter, filters: str, rank: int) -> tuple[int, ...]:
+    kernel = _images(net, filters, "NCHW", rank)
     if not is_concrete(kernel):
         raise NotTranslated("a Filter whose size only running can tell")
     return kernel
 
 
 def _in_order(net: NetWriter, filters: str, layout: Layout) -> str:
-    return net.op("NCHW2NHWC", [filters]) if layout == "NHWC" else filters
+    return net.op("NCHW2NHWC", [filters]) if order_of(layout) == "NHWC" else filters
 
 
-@rule("conv2d", "depthwise_conv2d")
+@rule("conv2d", "depthwise_conv2d", "conv3d")
 def conv2d(
     net: NetWriter,
     Input: str,
@@ -65,11 +71,12 @@ def conv2d(
     groups: int = 1,
     data_format: Layout = "NCHW",
 ) -> None:
-    _pairs(1, strides=strides, dilations=dilations)
-    kernel = _kernel(net, Filter)
+    rank = _rank(strides, dilations)
+    _check_each(rank, 1, strides=strides, dilations=dilations)
+    kernel = _kernel(net, Filter, rank)
     window: dict[str, Any] = {"kernels": kernel, "strides": strides, "order": order_of(data_format)}
     if padding_algorithm != "SAME":
-        window |= {"pads": _pads(paddings, padding_algorithm), "dilations": dilations}
+        window |= {"pads": _pads(paddings, padding_algorithm, rank), "dilations": dilations}
     elif all(stride <= size + 1 for size, stride in zip(kernel, strides, strict=True)):
         window["legacy_pad"] = LegacyPad.SAME
     else:  # Caffe2's SAME would skip the first cells
@@ -77,7 +84,7 @@ def conv2d(
     net.op("Conv", [Input, _in_order(net, Filter, data_format)], Output, group=groups, **window)
 
 
-@rule("conv2d_transpose", "depthwise_conv2d_transpose")
+@rule("conv2d_transpose", "depthwise_conv2d_transpose", "conv3d_transpose")
 def conv2d_transpose(
     net: NetWriter,
     Input: str,
@@ -93,21 +100,22 @@ def conv2d_transpose(
     groups: int = 1,
     data_format: Layout = "NCHW",
 ) -> None:
-    same, pads, extra = padding_algorithm == "SAME", _pads(paddings, padding_algorithm), output_padding or (0, 0)
-    _pairs(1, strides=strides, dilations=dilations)
-    kernel, dilations = _kernel(net, Filter), (1, 1) if same else dilations
+    rank = _rank(strides, dilations)
+    same, pads, extra = padding_algorithm == "SAME", _pads(paddings, padding_algorithm, rank), output_padding or (0,) * rank
+    _check_each(rank, 1, strides=strides, dilations=dilations)
+    kernel, dilations = _kernel(net, Filter, rank), (1,) * rank if same else dilations
     if output_size:
-        _pairs(1, output_size=output_size)
-        sizes = _images(net, Input, data_format)
+        _check_each(rank, 1, output_size=output_size)
+        sizes = _images(net, Input, data_format, rank)
         if same or not is_concrete(sizes):
             raise NotTranslated("output_size with SAME padding, or for an input whose size only running can tell")
-        reach = [(sizes[i] - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1 - sum(pads[i::2]) for i in (0, 1)]
+        reach = [(sizes[i] - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1 - sum(pads[i::rank]) for i in range(rank)]
         extra = [wanted - size for wanted, size in zip(output_size, reach, strict=True)]
-    _pairs(0, output_padding=extra)
+    _check_each(rank, 0, output_padding=extra)
     adjs = list(map(min, extra, strides))
     if max(dilations) > 1:
         Filter = _dilated(net, Filter, dilations, [more - adj for more, adj in zip(extra, adjs, strict=True)])
-    window: dict[str, Any] = {"kernels": _kernel(net, Filter), "strides": strides, "order": order_of(data_format)}
+    window: dict[str, Any] = {"kernels": _kernel(net, Filter, rank), "strides": strides, "order": order_of(data_format)}
     inputs, adjs = [Input, _in_order(net, Filter, data_format)], adjs if max(dilations) > 1 else list(extra)
     spread = net.op("ConvTranspose", inputs, None if same else Output, group=groups, pads=pads, adjs=adjs, **window)
     if same:
@@ -119,13 +127,13 @@ def _dilated(net: NetWriter, filters: str, dilations: Sequence[int], trailing: S
 
     A transposed convolution with a single 1 inserts the zeros.
     """
-    planes = net.reshaped(filters, [-1, 1, *_kernel(net, filters)])
-    one = net.op("ConstantFill", [], shape=[1] * 4, value=1.0, dtype=net.dtype(filters))
+    planes = net.reshaped(filters, [-1, 1, *_kernel(net, filters, len(dilations))])
+    one = net.op("ConstantFill", [], shape=[1] * net.rank(planes), value=1.0, dtype=net.dtype(filters))
     planes = net.op("ConvTranspose", [planes, one], kernel=1, strides=dilations, adjs=trailing)
-    return net.reshaped(planes, [*net.sizes(filters, (0, 1)), *_kernel(net, planes)])
+    return net.reshaped(planes, [*net.sizes(filters, (0, 1)), *_kernel(net, planes, len(dilations))])
 
 
-@rule()
+@rule("pool2d", "pool3d")
 def pool2d(
     net: NetWriter,
     X: str,
@@ -143,18 +151,20 @@ def pool2d(
     data_format: Layout = "NCHW",
 ) -> None:
     kind, order = "MaxPool" if pooling_type == "max" else "AveragePool", order_of(data_format)
-    sizes = _images(net, X, data_format)
+    rank = _rank(ksize or strides)
+    sizes = _images(net, X, data_format, rank)
     if adaptive and pooling_type == "max" and not global_pooling:
         # Paddle's kernel then takes ksize for the window too. Its adaptive layers use max_pool2d_with_index.
         raise NotTranslated('adaptive=True with pooling_type="max"')
-    if global_pooling or (adaptive and list(ksize) == [1, 1]):
+    if global_pooling or (adaptive and set(ksize) == {1}):
         net.op(kind, [X], Out, global_pooling=True, order=order)
         return
-    _pairs(1, ksize=ksize, strides=strides)
+    _check_each(rank, 1, ksize=ksize)
     if adaptive:
         net.op("AdaptiveAveragePool", [X], Out, output_size=ksize, order=order)
         return
-    pads, counts_padding = _pads(paddings, padding_algorithm), pooling_type == "avg" and not exclusive
+    _check_each(rank, 1, strides=strides)
+    pads, counts_padding = _pads(paddings, padding_algorithm, rank), pooling_type == "avg" and not exclusive
     window: dict[str, Any] = {"kernels": ksize, "strides": strides, "order": order}
     window |= {"legacy_pad": LegacyPad.SAME} if padding_algorithm == "SAME" else {"pads": pads}
     window |= {"count_include_pad": True} if counts_padding else {}
@@ -164,13 +174,13 @@ def pool2d(
         exact = stride == 1 or (room >= 0 and not (ceil_mode and (room % stride or not isinstance(size, int))))
         return exact and max(before, after) < kernel and not (counts_padding and after > before)
 
-    if padding_algorithm != "SAME" and all(map(is_like_caffe2, sizes, ksize, strides, pads[:2], pads[2:])):
+    if padding_algorithm != "SAME" and all(map(is_like_caffe2, sizes, ksize, strides, pads[:rank], pads[rank:])):
         net.op(kind, [X], Out, **window)
     else:
         net.op(f"Overhanging{kind}", [X], Out, ceil_mode=ceil_mode, **window)
 
 
-@rule()
+@rule("max_pool2d_with_index", "max_pool3d_with_index")
 def max_pool2d_with_index(
     net: NetWriter,
     X: str,
@@ -184,13 +194,13 @@ def max_pool2d_with_index(
     ceil_mode: bool = False,
     dilations: Sequence[Literal[1]] = (1, 1),
 ) -> None:
-    whole = global_pooling or (adaptive and list(ksize) == [1, 1])
+    whole = global_pooling or (adaptive and set(ksize) == {1})
     if whole or not adaptive:
         window: dict[str, Any] = {"ksize": ksize, "strides": strides, "paddings": paddings, "ceil_mode": ceil_mode}
         pool2d(net, X, Out, pooling_type="max", global_pooling=whole, **window)
     else:
-        _images(net, X, "NCHW")
-        _pairs(1, ksize=ksize)
+        _images(net, X, "NCHW", _rank(ksize))
+        _check_each(_rank(ksize), 1, ksize=ksize)
         net.op("AdaptiveMaxPool", [X], Out, output_size=ksize)
 
 

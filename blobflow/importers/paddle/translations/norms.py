@@ -1,9 +1,12 @@
-"""Rules for batch, layer, instance and group normalisation. Each may lack its Scale, its Bias or both."""
+"""Rules for normalisation. Most operators may lack their Scale, their Bias or both."""
+
+from typing import Literal
 
 import numpy as np
 
 from blobflow.importers.paddle.rules import rule
 from blobflow.importers.paddle.translations.layers import Layout, order_of
+from blobflow.importers.paddle.translations.operands import with_number
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import NetError, ShapeError
 
@@ -16,7 +19,7 @@ def _affine(net: NetWriter, scale: str | None, bias: str | None, like: str | Non
     return [given or net.op("ConstantFill", [like], value=neutral, dtype=net.dtype(like)) for given, neutral in pairs]
 
 
-@rule(ignores="momentum MomentumTensor")
+@rule("batch_norm", "sync_batch_norm", ignores="momentum MomentumTensor")
 def batch_norm(
     net: NetWriter,
     X: str,
@@ -92,3 +95,60 @@ def group_norm(
         result = net.op("AffineChannel", [result, *affine], None if last else Y)
     if last:
         net.op("Transpose", [result], Y, axes=[0, *range(2, rank), 1])
+
+
+@rule()
+def affine_channel(net: NetWriter, X: str, Scale: str, Bias: str, Out: str, *, data_layout: Layout = "AnyLayout") -> None:
+    net.op("AffineChannel", [X, Scale, Bias], Out, order="NCHW" if data_layout == "NCHW" else "NHWC", is_learnable=True)
+
+
+@rule(ignores="MidOut")
+def lrn(
+    net: NetWriter,
+    X: str,
+    Out: str,
+    *,
+    n: int = 5,
+    k: float = 2.0,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    data_format: Layout = "NCHW",
+) -> None:
+    net.op("LRN", [X], Out, size=n, alpha=alpha * n, beta=beta, bias=k, order=order_of(data_format))
+
+
+@rule(ignores="epsilon summary_decay_rate sync_stats data_layout")
+def data_norm(
+    net: NetWriter,
+    X: str,
+    BatchSize: str,
+    BatchSum: str,
+    BatchSquareSum: str,
+    Y: str,
+    Means: str | None,
+    Scales: str | None,
+    *,
+    slot_dim: Literal[-1] = -1,
+    enable_scale_and_shift: Literal[False] = False,
+) -> None:
+    centred = net.op("Sub", [X, net.op("Div", [BatchSum, BatchSize], Means)])
+    net.op("Mul", [centred, net.op("Sqrt", [net.op("Div", [BatchSize, BatchSquareSum])], Scales)], Y)
+
+
+@rule()
+def spectral_norm(
+    net: NetWriter, Weight: str, U: str, V: str, Out: str, *, dim: int = 0, power_iters: int = 1, eps: float = 1e-12
+) -> None:
+    if not 0 <= power_iters <= 100:
+        raise NetError(f"power_iters is {power_iters}, but must be from 0 to 100")
+    axes = [dim, *(axis for axis in range(net.rank(Weight)) if axis != dim)]
+    matrix = net.op("Flatten", [net.op("Transpose", [Weight], axes=axes)])
+    u, v = (net.reshaped(vector, [-1, 1]) for vector in (U, V))
+
+    def unit(vector: str) -> str:
+        return net.op("Div", [vector, with_number(net, "Add", net.op("ReduceL2", [vector]), eps)])
+
+    for _ in range(power_iters):
+        v = unit(net.op("MatMul", [matrix, u], trans_a=True))
+        u = unit(net.op("MatMul", [matrix, v]))
+    net.op("Div", [Weight, net.op("SumElements", [net.op("Mul", [u, net.op("MatMul", [matrix, v])])])], Out)

@@ -1,4 +1,4 @@
-"""Rules for the operators that make, reshape, join and cut tensors."""
+"""Rules for the operators that reshape, join, cut and repeat tensors."""
 
 import contextlib
 from collections.abc import Sequence
@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
+from blobflow.importers.paddle.translations.operands import integers, with_number
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.importers.paddle.writer import NetWriter, fill_value
 from blobflow.proto.errors import NetError, ShapeError, counted
-from blobflow.runtime.ir.dims import axis_in
+from blobflow.runtime.ir.dims import axis_in, check_rank
 
 
-@rule(keeps_lod=True)
+@rule("reshape2", "reshape", ignores="inplace", keeps_lod=True)
 def reshape2(
     net: NetWriter, X: str, ShapeTensor: list[str], Shape: str | None, Out: str, *, shape: Sequence[int] = ()
 ) -> None:
@@ -22,7 +23,7 @@ def reshape2(
         net.reshaped(X, ShapeTensor or shape, Out)
 
 
-@rule()
+@rule("flatten2", "flatten")
 def flatten2(net: NetWriter, X: str, Out: str, *, axis: int = 1) -> None:
     net.op("Flatten", [X], Out, axis=axis)
 
@@ -39,7 +40,7 @@ def flatten_contiguous_range(net: NetWriter, X: str, Out: str, *, start_axis: in
     net.reshaped(X, [*[0] * start, -1, *net.sizes(X, range(stop + 1, rank))], Out)
 
 
-@rule()
+@rule("squeeze2", "squeeze")
 def squeeze2(net: NetWriter, X: str, Out: str, *, axes: Sequence[int] = ()) -> None:
     shape = net.spec(X).shape
     listed = [axis_in(axis, len(shape), "axes") for axis in axes] if shape else []
@@ -52,7 +53,7 @@ def squeeze2(net: NetWriter, X: str, Out: str, *, axes: Sequence[int] = ()) -> N
         net.op("SqueezeOnes", [X], Out, axes=axes, expected=expected or None)
 
 
-@rule()
+@rule("unsqueeze2", "unsqueeze")
 def unsqueeze2(
     net: NetWriter, X: str, AxesTensor: str | None, AxesTensorList: list[str], Out: str, *, axes: Sequence[int] = ()
 ) -> None:
@@ -68,12 +69,12 @@ def unsqueeze2(
         net.op("Copy", [X], Out)
 
 
-@rule(ignores="data_format")
+@rule("transpose2", "transpose", ignores="data_format")
 def transpose2(net: NetWriter, X: str, Out: str, *, axis: Sequence[int]) -> None:
     net.op("Transpose", [X], Out, axes=[axis_in(old, len(axis)) for old in axis])
 
 
-def _axis(net: NetWriter, tensor: str | None, axis: int) -> int:
+def axis_of(net: NetWriter, tensor: str | None, axis: int) -> int:
     values = net.constant([tensor], "AxisTensor") if tensor else [axis]
     if len(values) != 1:
         raise ShapeError(f"AxisTensor has {counted(len(values), 'value')}, but needs 1")
@@ -82,7 +83,7 @@ def _axis(net: NetWriter, tensor: str | None, axis: int) -> int:
 
 @rule()
 def concat(net: NetWriter, X: list[str], AxisTensor: str | None, Out: str, *, axis: int = 0) -> None:
-    axis = _axis(net, AxisTensor, axis)
+    axis = axis_of(net, AxisTensor, axis)
     levels = {net.spec(name).lod_level for name in X}
     if len(levels) == 1 and levels != {0} and net.axis(X[0], axis) == 0:
         net.op("CopyLoD", [net.op("Concat", X, axis=0), *X], Out)
@@ -107,7 +108,7 @@ def split(
     num: int = 0,
     sections: Sequence[int] = (),
 ) -> None:
-    axis = _axis(net, AxisTensor, axis)
+    axis = axis_of(net, AxisTensor, axis)
     sizes = net.constant(SectionsTensorList, "SectionsTensorList") or list(sections)
     if (len(sizes) or num) != len(Out):
         raise NetError(f"it has {counted(len(Out), 'output')}, but num and sections make {len(sizes) or num} parts")
@@ -153,55 +154,87 @@ def shape_of(net: NetWriter, Input: str, Out: str) -> None:
     net.op("Shape", [Input], Out, dtype=np.dtype(np.int32))
 
 
-@rule(ignores="force_cpu place_type")
-def fill_constant(
+@rule("size")
+def size_of(net: NetWriter, Input: str, Out: str) -> None:
+    net.op("Size", [Input], Out)
+
+
+@rule()
+def is_empty(net: NetWriter, X: str, Out: str) -> None:
+    with_number(net, "EQ", net.op("Size", [X]), 0, Out)
+
+
+@rule()
+def unstack(net: NetWriter, X: str, Y: list[str], *, axis: int = 0, num: int = 0) -> None:
+    net.ops("Split", [X], Y, axis=axis, add_axis=True)
+
+
+@rule()
+def unbind(net: NetWriter, X: str, Out: list[str], *, axis: int = 0) -> None:
+    unstack(net, X, Out, axis=axis)
+
+
+@rule()
+def expand_v2(
+    net: NetWriter, X: str, Shape: str | None, expand_shapes_tensor: list[str], Out: str, *, shape: Sequence[int] = ()
+) -> None:
+    net.op("Expand", [X, integers(net, Shape, expand_shapes_tensor, shape)], Out)
+
+
+@rule()
+def expand_as_v2(
+    net: NetWriter, X: str, Y: str | None, target_tensor: str | None, Out: str, *, target_shape: Sequence[int] = ()
+) -> None:
+    like = Y or target_tensor
+    net.op("Expand", [X, net.op("Shape", [like]) if like else net.vector(target_shape)], Out)
+
+
+@rule()
+def tile(
     net: NetWriter,
-    ShapeTensor: str | None,
-    ShapeTensorList: list[str],
-    ValueTensor: str | None,
+    X: str,
+    RepeatTimes: str | None,
+    repeat_times_tensor: list[str],
     Out: str,
     *,
-    shape: Sequence[int] = (),
-    dtype: int = 5,
-    value: float = 0.0,
-    str_value: str = "",
+    repeat_times: Sequence[int] = (),
 ) -> None:
-    elements, value = dtype_for(dtype), _parsed(str_value) if str_value else value
-    sizes = ShapeTensor or (net.vector(ShapeTensorList) if ShapeTensorList else None)
-    if ValueTensor or elements == np.float64:
-        tensor = net.cast(ValueTensor, elements) if ValueTensor else net.number(value, elements)
-        net.op("ConstantFill", [sizes or net.vector(shape), tensor], Out, input_as_shape=True, dtype=elements)
-    elif sizes:
-        net.op("ConstantFill", [sizes], Out, input_as_shape=True, value=fill_value(value, elements), dtype=elements)
-    else:
-        net.op("ConstantFill", [], Out, shape=shape, value=fill_value(value, elements), dtype=elements)
+    repeats = integers(net, RepeatTimes, repeat_times_tensor, repeat_times)
+    if not isinstance(count := net.shape(repeats)[0], int):
+        raise NotTranslated("a RepeatTimes whose length only running can tell")
+    check_rank(count)
+    if count > net.rank(X):
+        X = net.op("ExpandDims", [X], dims=range(count - net.rank(X)))
+    elif count < net.rank(X):
+        repeats = net.op("Concat", [net.vector([1] * (net.rank(X) - count)), net.cast(repeats, np.int64)], axis=0)
+    net.op("NumpyTile", [X, repeats], Out)
 
 
-@rule(ignores="force_cpu")
-def fill_constant_batch_size_like(
+@rule()
+def expand(
     net: NetWriter,
-    Input: str,
+    X: str,
+    ExpandTimes: str | None,
+    expand_times_tensor: list[str],
     Out: str,
     *,
-    shape: Sequence[int],
-    input_dim_idx: int = 0,
-    output_dim_idx: int = 0,
-    dtype: int = 5,
-    value: float = 0.0,
-    str_value: str = "",
+    expand_times: Sequence[int] = (),
 ) -> None:
-    if net.spec(Input).lod_level and input_dim_idx == 0:
-        raise NotTranslated("an Input that has a LoD")
-    sizes: list[int | str] = list(shape)
-    sizes[axis_in(output_dim_idx, len(sizes), "output_dim_idx")] = net.op("Shape", [Input], axes=[input_dim_idx])
-    fill_constant(net, net.vector(sizes), [], None, Out, dtype=dtype, value=value, str_value=str_value)
+    tile(net, X, ExpandTimes, expand_times_tensor, Out, repeat_times=expand_times)
 
 
-def _parsed(text: str) -> float:
-    if len(text) < 20:  # an int64, which a float would round
-        with contextlib.suppress(ValueError):
-            return int(text)
-    try:
-        return float(text)
-    except ValueError:
-        raise NetError(f"str_value {text!r:.40} is not a number") from None
+@rule()
+def expand_as(net: NetWriter, X: str, target_tensor: str, Out: str) -> None:
+    net.op("NumpyTile", [X, net.op("FloorDiv", [net.op("Shape", [target_tensor]), net.op("Shape", [X])])], Out)
+
+
+def _partial(name: str, kind: str, **arguments: int) -> None:
+    @rule(name)
+    def translate(net: NetWriter, X: list[str], Out: str, *, start_index: int = 0, length: int = -1) -> None:
+        tails = [net.op("SliceAxes", [x], axes=[1], starts=[start_index], ends=[2**62]) for x in X]
+        parts = tails if length < 0 else [net.op("SliceAxes", [x], axes=[1], starts=[0], ends=[length]) for x in tails]
+        net.op(kind, parts, Out, **arguments)
+
+
+_partial("partial_concat", "Concat", axis=1)
+_partial("partial_sum", "Sum")

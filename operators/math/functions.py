@@ -1,0 +1,247 @@
+"""Elementwise mathematical functions: roots, rounding, trigonometry and the error function."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.base import ForInference
+from blobflow.operators.math.binary import Binary
+from blobflow.operators.math.unary import Unary
+from blobflow.runtime.gradient import Backward, Gradients, refuses, stops
+from blobflow.runtime.ir.formula import polynomial
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, FLOATS, NUMBERS, Port
+from blobflow.runtime.op.registry import register
+
+# erfc(z) = (1 + a1 z + ... + a6 z^6) ** -16 to within 3e-7, for z >= 0 (Abramowitz and Stegun, 7.1.28).
+_ERFC = (1.0, 0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638)
+_ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(11))
+_NO_TAIL = 8.0  # past this erfc is nil, and the 16th power would soon overflow
+
+
+@register
+class Reciprocal(Unary):
+    """Y = 1 / X."""
+
+    def expression(self, x: Array) -> Any:
+        return 1 / x
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Negative", g.add("Mul", g.dy, g.add("Sqr", g.y)))
+
+
+@register
+class Rsqrt(Unary):
+    """Y = 1 / sqrt(X)."""
+
+    def expression(self, x: Array) -> Any:
+        return 1 / np.sqrt(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Scale", g.add("Mul", g.dy, g.add("Div", g.y, g.x)), scale=-0.5)
+
+
+@register
+class Log1p(Unary):
+    """Y = log(1 + X), which stays accurate for a small X."""
+
+    def expression(self, x: Array) -> Any:
+        return np.log1p(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Div", g.dy, g.add("Exp", g.y))
+
+
+@register
+class Expm1(Unary):
+    """Y = exp(X) - 1, which stays accurate for a small X."""
+
+    from_caffe2 = False
+
+    def expression(self, x: Array) -> Any:
+        return np.expm1(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Mul", g.dy, g.add("Exp", g.x))
+
+
+@register
+class Erf(Unary):
+    """Y = the error function of X, to within 1e-6."""
+
+    def expression(self, x: Array) -> Any:
+        if x.dtype == np.float16:
+            return self.expression(x.astype(np.float32)).astype(np.float16)
+        size = np.minimum(np.abs(x), _NO_TAIL)
+        power = polynomial(size, _ERFC)
+        for _ in range(4):
+            power = power * power
+        near_zero = np.minimum(size, 1)
+        y = np.where(size < 1, near_zero * polynomial(near_zero * near_zero, _ERF_SERIES), 1 - 1 / power)
+        return np.where(x < 0, -y, y)
+
+    def gradient(self, g: Backward) -> Gradients:
+        bell = g.add("Exp", g.add("Negative", g.add("Sqr", g.x)))
+        return g.add("Scale", g.add("Mul", g.dy, bell), scale=2 / math.sqrt(math.pi))
+
+
+class Stepwise(Unary):
+    """The base of piecewise constant functions."""
+
+    gradient = stops
+
+
+@register
+class Floor(Stepwise):
+    """Y = X rounded down."""
+
+    def expression(self, x: Array) -> Any:
+        return np.floor(x)
+
+
+@register
+class Ceil(Stepwise):
+    """Y = X rounded up."""
+
+    def expression(self, x: Array) -> Any:
+        return np.ceil(x)
+
+
+@register
+class Round(Stepwise):
+    """Y = the integer nearest to X. A tie goes to the even one."""
+
+    from_caffe2 = False
+    half_away: bool = arg(default=False, doc="A tie goes away from zero instead.")
+
+    def expression(self, x: Array) -> Any:
+        if not self.half_away:
+            return np.rint(x)
+        whole = np.trunc(x)
+        return np.where(np.abs(x - whole) == 0.5, x + (x - whole), np.rint(x))
+
+
+@register
+class Sign(Stepwise):
+    """Y = 1 where X is positive, -1 where it is negative, and else 0."""
+
+    inputs = (Port("X", NUMBERS),)
+
+    def expression(self, x: Array) -> Any:
+        return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
+
+@register
+class IsNaN(Stepwise):
+    """Y = whether X is NaN, as bool."""
+
+    outputs = (Port("Y", BOOL),)
+
+    def expression(self, x: Array) -> Any:
+        return x != x
+
+
+@register
+class Sin(Unary):
+    """Y = sin(X)."""
+
+    def expression(self, x: Array) -> Any:
+        return np.sin(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Mul", g.dy, g.add("Cos", g.x))
+
+
+@register
+class Cos(Unary):
+    """Y = cos(X)."""
+
+    def expression(self, x: Array) -> Any:
+        return np.cos(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Negative", g.add("Mul", g.dy, g.add("Sin", g.x)))
+
+
+@register
+class Tan(Unary):
+    """Y = tan(X)."""
+
+    def expression(self, x: Array) -> Any:
+        return np.tan(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Div", g.dy, g.add("Sqr", g.add("Cos", g.x)))
+
+
+@register
+class Sinh(Unary):
+    """Y = sinh(X)."""
+
+    def expression(self, x: Array) -> Any:
+        return np.sinh(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Mul", g.dy, g.add("Cosh", g.x))
+
+
+@register
+class Cosh(Unary):
+    """Y = cosh(X)."""
+
+    def expression(self, x: Array) -> Any:
+        return np.cosh(x)
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("Mul", g.dy, g.add("Sinh", g.x))
+
+
+class Inverse(Unary):
+    """The base of the inverse trigonometric and hyperbolic functions."""
+
+    gradient = refuses("it is implemented for inference only")
+
+    def expression(self, x: Array) -> Any:
+        return getattr(np, "arc" + type(self).__name__[1:])(x)
+
+
+@register
+class Asin(Inverse):
+    """Y = the angle from -pi / 2 to pi / 2 whose sine is X."""
+
+
+@register
+class Acos(Inverse):
+    """Y = the angle from 0 to pi whose cosine is X."""
+
+
+@register
+class Atan(Inverse):
+    """Y = the angle from -pi / 2 to pi / 2 whose tangent is X."""
+
+
+@register
+class Asinh(ForInference, Inverse):
+    """Y = the number whose hyperbolic sine is X."""
+
+
+@register
+class Acosh(ForInference, Inverse):
+    """Y = the number from 0 up whose hyperbolic cosine is X."""
+
+
+@register
+class Atanh(ForInference, Inverse):
+    """Y = the number whose hyperbolic tangent is X."""
+
+
+@register
+class Atan2(ForInference, Binary):
+    """C = the angle of the point (B, A), from -pi to pi."""
+
+    inputs = (Port("A", FLOATS), Port("B", like="A"))
+
+    def expression(self, a: Array, b: Array) -> Any:
+        return np.arctan2(a, b)
