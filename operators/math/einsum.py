@@ -123,7 +123,9 @@ def _contracted(a: Array, of_a: Labels, b: Array, of_b: Labels, needed: set[str 
 
     def matrices(x: Array, labels: Labels, *groups: Labels) -> Array:
         ordered = x.transpose([labels.index(label) for group in (batch, *groups) for label in group])
-        return ordered.reshape([*(sizes[label] for label in batch), *(math.prod(map(sizes.__getitem__, g)) for g in groups)])
+        return ordered.reshape(
+            [*(sizes[label] for label in batch), *(math.prod(map(sizes.__getitem__, g)) for g in groups)]
+        )
 
     labels = batch + rows + columns
     check_size(shape := [sizes[label] for label in labels])

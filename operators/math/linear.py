@@ -7,7 +7,7 @@ from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, sh
 from blobflow.operators.common.summing import sum_to, summed, times
 from blobflow.operators.math.variadic import one_shape
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.ir.dims import Dim, Shape, axis_in, broadcast, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
@@ -70,6 +70,30 @@ class FC(Caffe2Operator):
     def gradient(self, g: Backward) -> Gradients:
         dw, db, *dx = g.twin("FCGradient", *g.inputs[:2], g.dy, outputs=2 + g.wants(0))
         return dx[0] if dx else None, dw, db
+
+
+@register
+class FCTransposed(Caffe2Operator):
+    """Y = X @ W + b: FC with a W of (features, outputs)."""
+
+    inputs, outputs = FC.inputs, FC.outputs
+    allocates = True
+    gradient = refuses("it is implemented for inference only")
+    axis: int = arg(default=1, doc="First dimension of X that holds features.")
+    axis_w: int = arg(default=1, doc="First dimension of W that holds outputs.")
+
+    def infer(self, x: Spec, w: Spec, b: Spec) -> Spec:
+        split = axis_in(self.axis_w, len(w.shape), "axis_w")
+        features, taken = product(x.shape[axis_in(self.axis, len(x.shape)) :]), product(w.shape[:split])
+        if conflict(features, taken):
+            raise ShapeError(f"X has {features} features from axis={self.axis} on, but W takes {taken}")
+        return FC(axis=self.axis).infer(x, Spec((product(w.shape[split:]), taken)), b)
+
+    def cost(self, inputs: Specs, outputs: Specs) -> Cost:
+        return FC(axis=self.axis).cost(inputs, outputs)
+
+    def run(self, x: Array, w: Array, b: Array) -> Array:
+        return FC(axis=self.axis).run(x, as_matrix(w, self.axis_w).T, b)
 
 
 @register

@@ -10,7 +10,7 @@ from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import widened
 from blobflow.operators.nn.window import Window, Windowed, given_values, per_dimension, warn_if_ignored
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.ir.dims import Shape, product
 from blobflow.runtime.ir.spec import DType, Spec
 from blobflow.runtime.ir.values import Array
@@ -260,3 +260,21 @@ class AveragePool3D(AveragePool):
 @register
 class AveragePool3DGradient(AveragePoolGradient):
     """Another name for AveragePoolGradient."""
+
+
+@register
+class LpPool(Pool):
+    """The p-norm of each window."""
+
+    gradient = refuses("it is implemented for inference only")
+    p: float | int = arg(default=2.0, doc="The exponent.")
+
+    def check(self) -> None:
+        super().check()
+        if not self.p > 0:
+            raise NetError(f"p must be positive, not {self.p}")
+
+    def run(self, x: Array) -> Array:
+        window, axes = self.window(self.sizes(x.shape)), self.spatial_axes(x.ndim)
+        y: Array = pool(self.xp, np.abs(widened(x)) ** self.p, axes, window, np.add, 0) ** (1 / self.p)
+        return y.astype(x.dtype, copy=False)

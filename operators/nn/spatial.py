@@ -147,7 +147,9 @@ class Pad(Operator):
             raise ShapeError(f"pads has {pads.shape[0]} values, but needs two for each of X's {rank} axes")
         widths = pads.value or (None,) * 2 * rank
         known = [all(isinstance(width, int) for width in widths[axis::rank]) for axis in range(rank)]
-        image = Spec((1, 1, *(size if is_known else None for size, is_known in zip(x.shape, known, strict=True))), x.dtype)
+        image = Spec(
+            (1, 1, *(size if is_known else None for size, is_known in zip(x.shape, known, strict=True))), x.dtype
+        )
         return Spec(self.on_images([width if isinstance(width, int) else 0 for width in widths]).infer(image).shape[2:])
 
     def run(self, x: Array, pads: Array) -> Array:

@@ -32,9 +32,9 @@ def _best_path(emissions: Array, into: Array, ends: Array) -> tuple[list[int], A
 class ViterbiDecode(Operator):
     """For each sequence, the tags with the highest sum of emission and transition scores, and that sum.
 
-    The emissions are (sequences, steps, tags) with `lengths`, and the path is then 0 past each length. Otherwise they are
-    (rows, tags) with a LoD, and the path is a column. `transitions[i, j]` scores tag j after tag i, and the two rows of
-    `ends` score the first tag and the last.
+    The emissions are (sequences, steps, tags) with `lengths`, and the path is then 0 past each length. Otherwise they
+    are (rows, tags) with a LoD, and the path is a column. `transitions[i, j]` scores tag j after tag i, and the two
+    rows of `ends` score the first tag and the last.
     """
 
     inputs = (

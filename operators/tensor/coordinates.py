@@ -173,5 +173,7 @@ class ScatterAssign(Caffe2Operator):
     def run(self, x: Array, indices: Array, rows: Array) -> Array:
         check_range(indices, 0, x.shape[0], "index")
         width = math.prod(x.shape[1:])
-        y = put_at(self.xp, x.reshape(x.shape[0], width), indices.reshape(indices.size), rows.reshape(indices.size, width))
+        y = put_at(
+            self.xp, x.reshape(x.shape[0], width), indices.reshape(indices.size), rows.reshape(indices.size, width)
+        )
         return y.reshape(x.shape)

@@ -99,7 +99,9 @@ class ConstantFill(Fill):
         # Constant propagation leaves an operator alone that reads only an input's shape.
         if x is None or self.filled_dtype().kind not in "iu" or y.shape is None or {*map(type, y.shape)} - {int}:
             return y
-        (number,) = (np.array(self.value or 0).astype(self.filled_dtype()).item(),) if value is None else value.value or (None,)
+        (number,) = (
+            (np.array(self.value or 0).astype(self.filled_dtype()).item(),) if value is None else value.value or (None,)
+        )
         count = elements(y)
         return y.but(value=(number,) * count) if count <= SMALL and number is not None else y
 

@@ -1,14 +1,14 @@
 """Operators that make masks, or select elements by their values."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, ForInference, check_one_element
 from blobflow.operators.common.arrays import check_range
-from blobflow.proto.errors import ShapeError
-from blobflow.runtime.gradient import Backward, Gradients, stops
-from blobflow.runtime.ir.dims import check_size, conflict, product
+from blobflow.proto.errors import NetError, ShapeError, counted
+from blobflow.runtime.gradient import Backward, Gradients, refuses, stops
+from blobflow.runtime.ir.dims import broadcast, check_size, conflict, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
@@ -76,6 +76,31 @@ class NonZero(Operator):
 
     def run(self, x: Array) -> Array:
         return np.argwhere(x).T.astype(np.int64, order="C")
+
+
+@register
+class ATen(Caffe2Operator):
+    """The functions of PyTorch that Caffe2's ONNX backend calls: a broadcasting Where, and NonZero transposed."""
+
+    inputs = (Port("X", NUMBERS + BOOL), Port("A", optional=True), Port("B", like="A", optional=True))
+    outputs = (Port("Y"),)
+    allocates = True
+    gradient = refuses("it is implemented for inference only")
+    operator: Literal["where", "nonzero"] = arg(doc="The function.")
+
+    def check(self) -> None:
+        if len(self.site.inputs) not in (0, count := 3 if self.operator == "where" else 1):
+            raise NetError(f"{self.operator} takes {counted(count, 'input')}, not {len(self.site.inputs)}")
+        self.set_trait("host_only", self.operator == "nonzero")
+
+    def var_type(self, x: Spec, *options: Spec) -> tuple[Spec]:
+        return (Spec(dtype=options[0].dtype if options else np.int64),)
+
+    def infer(self, x: Spec, *options: Spec) -> Spec:
+        return Spec(broadcast(x.shape, *(option.shape for option in options)) if options else (None, len(x.shape)))
+
+    def run(self, x: Array, *options: Array) -> Any:
+        return np.where(x.astype(bool), *options) if options else NonZero().run(x).T.copy()
 
 
 @register

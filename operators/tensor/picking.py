@@ -19,7 +19,6 @@ from blobflow.runtime.op.base import INDICES, NUMBERS, Operator, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
 
-
 _BOUNDS = tuple(Port(name, INDICES, rank=1, optional=True, host=True) for name in ("starts", "ends", "steps"))
 
 
@@ -31,7 +30,9 @@ class Slicing(Operator):
     starts: tuple[int, ...] = arg(default=(), doc="Where each starts, unless that is an input.")
     ends: tuple[int, ...] = arg(default=(), doc="Where each ends, unless that is an input.")
     steps: tuple[int, ...] = arg(default=(), doc="The step along each, unless that is an input. By default, 1.")
-    drop: tuple[int, ...] = arg(default=(), doc="Axes that the slice lacks, being cut to one cell. On these, -1:0 is the last.")
+    drop: tuple[int, ...] = arg(
+        default=(), doc="Axes that the slice lacks, being cut to one cell. On these, -1:0 is the last."
+    )
 
     def check(self) -> None:
         if len(self.site.inputs) == len(self.inputs) - 2:
@@ -42,11 +43,15 @@ class Slicing(Operator):
         cuts, dropped = [slice(None)] * rank, {axis_in(axis, rank, "drop") for axis in self.drop}
         bounds = [*given, *(self.starts, self.ends, self.steps or [1] * len(self.axes))[len(given) :]]
         if any(len(bound) != len(self.axes) for bound in bounds):
-            raise ShapeError("there are {} axes, but {} starts, {} ends and {} steps".format(*map(len, (self.axes, *bounds))))
+            raise ShapeError(
+                "there are {} axes, but {} starts, {} ends and {} steps".format(*map(len, (self.axes, *bounds)))
+            )
         for axis, start, end, step in zip((axis_in(axis, rank, "axes") for axis in self.axes), *bounds, strict=True):
             if step == 0:
                 raise ShapeError(f"the step along axis {axis} is 0")
-            cuts[axis] = slice(start, None if axis in dropped and (start, end) == (-1, 0) else end, None if step == 1 else step)
+            cuts[axis] = slice(
+                start, None if axis in dropped and (start, end) == (-1, 0) else end, None if step == 1 else step
+            )
         return tuple(cuts), dropped
 
     def sliced(self, x: Spec, bounds: Sequence[Spec]) -> Spec:
@@ -101,7 +106,9 @@ class SliceAssign(Slicing):
         shape = self.sliced(x, bounds).shape
         pairs = zip(value.shape[::-1], (*shape[::-1], *[1] * len(value.shape)), strict=False)
         if any(ours != 1 and conflict(ours, theirs) for ours, theirs in pairs):
-            raise ShapeError(f"value has shape {show(value.shape)}, which does not broadcast to the slice's {show(shape)}")
+            raise ShapeError(
+                f"value has shape {show(value.shape)}, which does not broadcast to the slice's {show(shape)}"
+            )
         return x
 
     def run(self, x: Array, value: Array, *bounds: Array) -> Array:

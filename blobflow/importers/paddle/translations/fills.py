@@ -21,7 +21,9 @@ def given_tensor(
     """Adds a constant with these elements."""
     stored = np.dtype(np.float32) if dtype == np.float16 else dtype
     elements = np.array([fill_value(value, dtype) for value in values], stored if dtype.kind == "f" else np.int64)
-    made = net.op("GivenTensorFill", [], output if stored == dtype else None, shape=shape, values=elements, dtype=stored)
+    made = net.op(
+        "GivenTensorFill", [], output if stored == dtype else None, shape=shape, values=elements, dtype=stored
+    )
     return made if stored == dtype else net.op("Cast", [made], output, to=dtype)
 
 
@@ -55,7 +57,13 @@ def fill_any_like(net: NetWriter, X: str, Out: str, *, value: int | float = 0, d
 
 @rule()
 def empty(
-    net: NetWriter, ShapeTensor: str | None, ShapeTensorList: list[str], Out: str, *, shape: Sequence[int] = (), dtype: int = 5
+    net: NetWriter,
+    ShapeTensor: str | None,
+    ShapeTensorList: list[str],
+    Out: str,
+    *,
+    shape: Sequence[int] = (),
+    dtype: int = 5,
 ) -> None:
     fill_constant(net, ShapeTensor, ShapeTensorList, None, Out, shape=shape, dtype=dtype)
 
@@ -91,7 +99,9 @@ def eye(net: NetWriter, Out: str, *, num_rows: int, num_columns: int = -1, dtype
 
 
 @rule()
-def sequence_mask(net: NetWriter, X: str, MaxLenTensor: str | None, Y: str, *, out_dtype: int, maxlen: int = -1) -> None:
+def sequence_mask(
+    net: NetWriter, X: str, MaxLenTensor: str | None, Y: str, *, out_dtype: int, maxlen: int = -1
+) -> None:
     lengths = net.cast(X, np.int64)
     width = MaxLenTensor or (maxlen if maxlen >= 0 else net.op("ReduceMax", [lengths]))
     columns = net.op("ExpandDims", [lengths], dims=[net.rank(X)])

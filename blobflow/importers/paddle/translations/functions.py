@@ -1,5 +1,6 @@
 """Rules for elementwise functions and the rarer activations."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Literal
@@ -8,11 +9,12 @@ import numpy as np
 
 from blobflow.importers.paddle.rules import rule
 from blobflow.importers.paddle.translations.arithmetic import binary, unary
-from blobflow.importers.paddle.translations.operands import choose, converted, with_number
+from blobflow.importers.paddle.translations.operands import PADDLE_3, choose, converted, with_number
 from blobflow.importers.paddle.writer import NetWriter
 
-_PADDLE_3 = 3_000_000
-_SAME_NAME = "Abs Exp Expm1 Log Log1p Reciprocal Rsqrt Erf Floor Ceil Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh"
+_SAME_NAME = (
+    "Abs Exp Expm1 Log Log1p Reciprocal Rsqrt Erf Floor Ceil Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh"
+)
 
 for _kind in _SAME_NAME.split():
     unary(_kind.lower(), _kind)
@@ -112,7 +114,7 @@ def where(net: NetWriter, Condition: str, X: str, Y: str, Out: str) -> None:
 
 @rule("round")
 def nearest_integer(net: NetWriter, X: str, Out: str, *, decimals: Literal[0] = 0) -> None:
-    net.op("Round", [X], Out, half_away=net.release < _PADDLE_3)
+    net.op("Round", [X], Out, half_away=net.release < PADDLE_3)
 
 
 @rule("pow")
@@ -175,7 +177,13 @@ def selu(net: NetWriter, X: str, Out: str, *, scale: float = 1.050701, alpha: fl
 def softplus(net: NetWriter, X: str, Out: str, *, beta: float = 1.0, threshold: float = 20.0) -> None:
     steep = X if beta == 1 else net.op("Scale", [X], scale=beta)
     soft = net.op("Softplus", [steep])
-    choose(net, with_number(net, "GT", steep, threshold), X, with_number(net, "Div", soft, beta) if beta != 1 else soft, Out)
+    choose(
+        net,
+        with_number(net, "GT", steep, threshold),
+        X,
+        with_number(net, "Div", soft, beta) if beta != 1 else soft,
+        Out,
+    )
 
 
 @rule()
@@ -199,9 +207,22 @@ def hard_shrink(net: NetWriter, X: str, Out: str, *, threshold: float = 0.5) -> 
     choose(net, _magnitude(net, "GT", X, threshold), X, 0, Out)
 
 
+class _Lambda(inspect.Parameter):
+    """A parameter for the attribute `lambda`, whose name Python reserves."""
+
+    name = "lambda"
+
+
 @rule()
-def softshrink(net: NetWriter, X: str, Out: str, *, lambda_: float = 0.5) -> None:
-    net.op("Sub", [X, net.op("Clip", [X], min=-lambda_, max=lambda_)], Out)
+def softshrink(net: NetWriter, X: str, Out: str, **attributes: float) -> None:
+    bound = attributes.get("lambda", 0.5)
+    net.op("Sub", [X, net.op("Clip", [X], min=-bound, max=bound)], Out)
+
+
+*_slots, _ = inspect.signature(softshrink).parameters.values()
+vars(softshrink)["__signature__"] = inspect.Signature(
+    [*_slots, _Lambda("bound", _Lambda.KEYWORD_ONLY, default=0.5, annotation=float)]
+)
 
 
 @rule()
@@ -210,5 +231,7 @@ def thresholded_relu(net: NetWriter, X: str, Out: str, *, threshold: float = 1.0
 
 
 @rule(ignores="Noise")
-def rrelu(net: NetWriter, X: str, Out: str, *, is_test: Literal[True], lower: float = 1 / 8, upper: float = 1 / 3) -> None:
+def rrelu(
+    net: NetWriter, X: str, Out: str, *, is_test: Literal[True], lower: float = 1 / 8, upper: float = 1 / 3
+) -> None:
     net.op("LeakyRelu", [X], Out, alpha=(lower + upper) / 2)

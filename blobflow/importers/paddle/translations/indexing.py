@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.translations.fills import given_tensor
-from blobflow.importers.paddle.translations.operands import choose, constants, integers, with_number
+from blobflow.importers.paddle.translations.operands import PADDLE_3, choose, constants, integers, with_number
 from blobflow.importers.paddle.translations.shapes import axis_of
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.importers.paddle.writer import NetWriter
@@ -126,6 +126,12 @@ def masked_select(net: NetWriter, X: str, Mask: str, Y: str) -> None:
     net.op("BooleanMask", [net.op("FlattenToVec", [name]) for name in broadcast_together(net, [X, Mask])], Y)
 
 
+def _open_ended(net: NetWriter, ends: str, steps: str, otherwise: str) -> str:
+    """Converts the ends of a slice. In Paddle 2 an end of -1 lies before the start if the step is negative."""
+    is_open = net.op("And", [with_number(net, "LT", steps, 0), with_number(net, "EQ", ends, -1)])
+    return choose(net, is_open, _PAST_THE_START, net.cast(otherwise, np.int64))
+
+
 @rule(ignores="infer_flags")
 def strided_slice(
     net: NetWriter,
@@ -147,10 +153,10 @@ def strided_slice(
     steps = constants(net, StridesTensor, StridesTensorList, strides, "StridesTensor")
     first = integers(net, None if StartsTensorList else StartsTensor, StartsTensorList, starts)
     last = integers(net, None if EndsTensorList else EndsTensor, EndsTensorList, ends)
-    if min(steps, default=0) < 0 and net.release < 3_000_000:  # going backwards, an end of -1 lies before the start
-        backwards = with_number(net, "LT", net.vector(steps), 0)
-        is_open = net.op("And", [backwards, with_number(net, "EQ", last, -1)])
-        last = choose(net, is_open, _PAST_THE_START, net.cast(last, np.int64))
+    if min(steps, default=0) < 0 and net.release < PADDLE_3:  # any other end stops short of the first cell
+        lowest = net.op("Negative", [net.op("Shape", [Input], axes=axes)])
+        last = net.cast(last, np.int64)
+        last = _open_ended(net, last, net.vector(steps), net.op("Max", [last, lowest]))
     net.op("SliceAxes", [Input, first, last], Out, axes=axes, steps=steps, drop=decrease_axis or None)
 
 
@@ -181,7 +187,9 @@ def set_value(
     int64_values: Sequence[int] = (),
 ) -> None:
     numbers: Any = values or bool_values or fp16_values or fp32_values or fp64_values or int32_values or int64_values
-    value = net.cast(ValueTensor, net.dtype(Input)) if ValueTensor else given_tensor(net, numbers, shape, net.dtype(Input))
+    value = (
+        net.cast(ValueTensor, net.dtype(Input)) if ValueTensor else given_tensor(net, numbers, shape, net.dtype(Input))
+    )
     if none_axes:  # they count among the slice's axes before any is dropped
         kept = iter(range(net.rank(Input)))
         layout = [None if at in none_axes else next(kept, None) for at in range(net.rank(Input) + len(none_axes))]
@@ -191,6 +199,8 @@ def set_value(
             value = net.op("Squeeze", [value], dims=ones)
     given = (StartsTensorList, starts), (EndsTensorList, ends), (StepsTensorList, steps or [1] * len(axes))
     bounds = [net.vector(tensors or numbers) for tensors, numbers in given]
+    if (StepsTensorList or min(steps, default=0) < 0) and net.release < PADDLE_3:
+        bounds[1] = _open_ended(net, bounds[1], bounds[2], bounds[1])
     net.op("SliceAssign", [Input, value, *bounds], Out, axes=axes, drop=decrease_axes or None)
 
 
@@ -229,7 +239,9 @@ def crop_tensor(
 ) -> None:
     axes = range(net.rank(X))
     sizes = net.cast(integers(net, None if ShapeTensor else Shape, ShapeTensor, shape), np.int64)
-    first = net.cast(integers(net, None if OffsetsTensor else Offsets, OffsetsTensor, offsets or [0] * len(axes)), np.int64)
+    first = net.cast(
+        integers(net, None if OffsetsTensor else Offsets, OffsetsTensor, offsets or [0] * len(axes)), np.int64
+    )
     last = choose(net, with_number(net, "EQ", sizes, -1), -_PAST_THE_START, net.op("Add", [first, sizes]))
     net.op("SliceAxes", [X, first, last], Out, axes=axes)
 

@@ -101,7 +101,11 @@ def conv2d_transpose(
     data_format: Layout = "NCHW",
 ) -> None:
     rank = _rank(strides, dilations)
-    same, pads, extra = padding_algorithm == "SAME", _pads(paddings, padding_algorithm, rank), output_padding or (0,) * rank
+    same, pads, extra = (
+        padding_algorithm == "SAME",
+        _pads(paddings, padding_algorithm, rank),
+        output_padding or (0,) * rank,
+    )
     _check_each(rank, 1, strides=strides, dilations=dilations)
     kernel, dilations = _kernel(net, Filter, rank), (1,) * rank if same else dilations
     if output_size:
@@ -109,7 +113,9 @@ def conv2d_transpose(
         sizes = _images(net, Input, data_format, rank)
         if same or not is_concrete(sizes):
             raise NotTranslated("output_size with SAME padding, or for an input whose size only running can tell")
-        reach = [(sizes[i] - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1 - sum(pads[i::rank]) for i in range(rank)]
+        reach = [
+            (sizes[i] - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1 - sum(pads[i::rank]) for i in range(rank)
+        ]
         extra = [wanted - size for wanted, size in zip(output_size, reach, strict=True)]
     _check_each(rank, 0, output_padding=extra)
     adjs = list(map(min, extra, strides))

@@ -98,7 +98,9 @@ def group_norm(
 
 
 @rule()
-def affine_channel(net: NetWriter, X: str, Scale: str, Bias: str, Out: str, *, data_layout: Layout = "AnyLayout") -> None:
+def affine_channel(
+    net: NetWriter, X: str, Scale: str, Bias: str, Out: str, *, data_layout: Layout = "AnyLayout"
+) -> None:
     net.op("AffineChannel", [X, Scale, Bias], Out, order="NCHW" if data_layout == "NCHW" else "NHWC", is_learnable=True)
 
 

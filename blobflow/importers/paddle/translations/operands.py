@@ -7,6 +7,8 @@ import numpy as np
 
 from blobflow.importers.paddle.writer import NetWriter
 
+PADDLE_3 = 3_000_000  # as a release
+
 
 def integers(net: NetWriter, tensor: str | None, tensors: Sequence[str], numbers: Sequence[int]) -> str:
     """Returns a vector of integers from the first of the three forms that is given."""
@@ -15,7 +17,9 @@ def integers(net: NetWriter, tensor: str | None, tensors: Sequence[str], numbers
     return net.vector(tensors or numbers)
 
 
-def constants(net: NetWriter, tensor: str | None, tensors: Sequence[str], numbers: Sequence[Any], slot: str) -> list[Any]:
+def constants(
+    net: NetWriter, tensor: str | None, tensors: Sequence[str], numbers: Sequence[Any], slot: str
+) -> list[Any]:
     """As `integers`, for values that the translation itself needs."""
     return net.constant([tensor] if tensor else tensors, slot) if tensor or tensors else list(numbers)
 

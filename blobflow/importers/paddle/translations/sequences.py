@@ -108,7 +108,14 @@ def sequence_softmax(net: NetWriter, X: str, Out: str) -> None:
 
 @rule()
 def viterbi_decode(
-    net: NetWriter, Input: str, Transition: str, Length: str, Scores: str, Path: str, *, include_bos_eos_tag: bool = True
+    net: NetWriter,
+    Input: str,
+    Transition: str,
+    Length: str,
+    Scores: str,
+    Path: str,
+    *,
+    include_bos_eos_tag: bool = True,
 ) -> None:
     if include_bos_eos_tag:  # the last tag starts a sequence, and the one before it ends one
         ends = net.op("Gather", [Transition, net.vector([-1, -2])])
@@ -120,4 +127,6 @@ def viterbi_decode(
 @rule()
 def crf_decoding(net: NetWriter, Emission: str, Transition: str, Length: str | None, ViterbiPath: str) -> None:
     ends, moves = (net.op("Slice", [Transition], starts=[start], ends=[end]) for start, end in ((0, 2), (2, -1)))
-    net.op("ViterbiDecode", [Emission, moves, ends, *([net.op("FlattenToVec", [Length])] if Length else [])], ViterbiPath)
+    net.op(
+        "ViterbiDecode", [Emission, moves, ends, *([net.op("FlattenToVec", [Length])] if Length else [])], ViterbiPath
+    )

@@ -1,14 +1,12 @@
 """Rules for the operators that reshape, join, cut and repeat tensors."""
 
-import contextlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.translations.operands import integers, with_number
-from blobflow.importers.paddle.variables import dtype_for
-from blobflow.importers.paddle.writer import NetWriter, fill_value
+from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.dims import axis_in, check_rank
 

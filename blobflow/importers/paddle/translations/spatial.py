@@ -81,7 +81,9 @@ def pixel_shuffle(net: NetWriter, X: str, Out: str, *, upscale_factor: int = 1, 
 
 
 @rule()
-def pixel_unshuffle(net: NetWriter, X: str, Out: str, *, downscale_factor: int = 1, data_format: Layout = "NCHW") -> None:
+def pixel_unshuffle(
+    net: NetWriter, X: str, Out: str, *, downscale_factor: int = 1, data_format: Layout = "NCHW"
+) -> None:
     r = downscale_factor
     channels, *sizes = _image_sizes(net, X, data_format, r)
     more, (height, width) = size_op(net, "Mul", channels, r * r), (size_op(net, "FloorDiv", n, r) for n in sizes)
@@ -127,8 +129,15 @@ def maxout(net: NetWriter, X: str, Out: str, *, groups: int, axis: int = 1) -> N
     net.op("ReduceMax", [grouped], Out, axes=[axis + 1], keepdims=False)
 
 
-def _window(kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int]) -> dict[str, Any]:
-    return {"kernels": kernel, "strides": strides, "pads": pads if len(pads) != 2 else [*pads] * 2, "dilations": dilations}
+def _window(
+    kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int], dilations: Sequence[int]
+) -> dict[str, Any]:
+    return {
+        "kernels": kernel,
+        "strides": strides,
+        "pads": pads if len(pads) != 2 else [*pads] * 2,
+        "dilations": dilations,
+    }
 
 
 @rule()
