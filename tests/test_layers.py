@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 ORDER = {
     "": "tools blobflow operators readers runtime proto",
     "blobflow": "__init__ ray write ops training streaming builder model workspace importers",
-    "operators": "__init__ kernels images data control quantized train sequence nn sparse tensor math "
+    "operators": "__init__ kernels images data control quantized detection train sequence nn sparse tensor math "
     "common base index",
     "readers": "database file_reader queues regrouping loader reader sampling formats batch transforms stores io",
     "runtime": "workspace plan execute compile native transforms op gradient profile memory devices jit ir threads "

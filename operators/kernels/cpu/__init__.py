@@ -3,7 +3,7 @@
 Each module `implements` functions that operators' plain kernels call. See runtime/native/tracing.py.
 """
 
-from blobflow.operators.kernels.cpu import convolution, indexing, pooling, products, recurrence, scatter
+from blobflow.operators.kernels.cpu import convolution, indexing, pooling, products, recurrence, regions, scatter
 from blobflow.runtime.native import composites
 
-__all__ = ["composites", "convolution", "indexing", "pooling", "products", "recurrence", "scatter"]
+__all__ = ["composites", "convolution", "indexing", "pooling", "products", "recurrence", "regions", "scatter"]

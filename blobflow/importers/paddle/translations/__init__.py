@@ -1,3 +1,12 @@
 """The rules that translate Paddle's operators. Importing a module registers its rules."""
 
-from blobflow.importers.paddle.translations import arithmetic, layers, norms, quantization, sequences, shapes  # noqa: F401
+from blobflow.importers.paddle.translations import (  # noqa: F401
+    arithmetic,
+    boxes,
+    detection,
+    layers,
+    norms,
+    quantization,
+    sequences,
+    shapes,
+)

@@ -1,0 +1,200 @@
+"""The quadratic loops of non-maximum suppression, in machine code.
+
+NMS gives a result of unknown size, so it cannot be part of a launch, and these functions are called by themselves.
+They take contiguous arrays and then integers. `columns` is a float32 table with a row for each of x1, y1, x2, y2 and
+the area, so that a vector holds one of them for several boxes.
+"""
+
+import ctypes
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from blobflow.runtime.jit import vector_math
+from blobflow.runtime.jit.emitter import (
+    FLOAT32,
+    Mask,
+    Value,
+    Variable,
+    constant,
+    first_lanes,
+    load,
+    loop,
+    maximum,
+    minimum,
+    select,
+    store,
+    vectors,
+    when,
+    while_loop,
+)
+from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.native.tasks import ARRAY_DATA, compiled
+
+COLUMNS = 5
+
+
+@functools.cache
+def native(write: Callable[..., Any], arrays: int, *variant: Any) -> Callable[..., int]:
+    """Compiles `write(*variant, *arrays, *integers)`, and returns a function of the arrays and integers."""
+    count = len(inspect.signature(write).parameters) - len(variant)
+
+    def body(*words: Value) -> Any:
+        return write(*variant, *(load(array + ARRAY_DATA) for array in words[:arrays]), *words[arrays:])
+
+    kind = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.py_object] * arrays, *[ctypes.c_int64] * (count - arrays))
+    return kind(compiled(write, count, body, variant))
+
+
+def _box(convention: str, plus: int, boxes: Value, row: Value) -> list[Value]:
+    """Loads a row of an (n, 4) table, and appends its area."""
+    x1, y1, x2, y2 = (load(boxes + row * 16, FLOAT32, offset=4 * i) for i in range(4))
+    area = (x2 - x1 + plus) * (y2 - y1 + plus)
+    return [x1, y1, x2, y2, select((x2 < x1) | (y2 < y1), 0, area) if convention == "paddle" else area]
+
+
+def _read(columns: Value, size: Value, at: Value, lanes: int = 1, mask: Mask = None) -> list[Value]:
+    return [load(columns + (size * i + at) * 4, FLOAT32, lanes, mask) for i in range(COLUMNS)]
+
+
+def _write(columns: Value, size: Value, at: Value, box: Sequence[Value]) -> None:
+    for i, value in enumerate(box):
+        store(columns + (size * i + at) * 4, value)
+
+
+def _overlap(convention: str, plus: int, many: Sequence[Value], one: Sequence[Value]) -> Value:
+    """The intersection over the union."""
+    width, height = (minimum(many[i + 2], one[i + 2]) - maximum(many[i], one[i]) for i in (0, 1))
+    width, height = (size + plus if convention == "paddle" else maximum(size + plus, 0) for size in (width, height))
+    shared = width * height
+    ratio = shared / (one[4] + many[4] - shared)
+    if convention == "paddle":
+        return select((many[0] > one[2]) | (many[2] < one[0]) | (many[1] > one[3]) | (many[3] < one[1]), 0, ratio)
+    return select(shared > 0, ratio, 0) if convention == "standard" else ratio
+
+
+def _masked(values: Value, mask: Mask, neutral: float) -> Value:
+    return values if mask is None else select(mask, values, neutral)
+
+
+def greedy(
+    convention: str,
+    plus: int,
+    boxes: Value,
+    labels: Value,
+    classes: Value,
+    thresholds: Value,
+    columns: Value,
+    chosen: Value,
+    size: Value,
+    most_tried: Value,
+    most_kept: Value,
+    limit: Value,
+) -> Value:
+    """Goes through boxes in order, and writes the positions of those that it keeps to `chosen`. Returns their count.
+
+    A row of `classes` holds where the class's kept boxes start in `columns`, and how many it has kept and tried.
+    `thresholds` holds the factor by which a threshold adapts, and then each class's threshold.
+    """
+    position, count = Variable(0), Variable(0)
+    with while_loop(lambda: (position < size) & (count < limit)):
+        label = load(labels + position * 8)
+        state, own_threshold = classes + label * 24, thresholds + label * 4 + 4
+        start, kept, tried = (load(state, offset=8 * i) for i in range(3))
+        with when((tried < most_tried) & (kept < most_kept)):
+            store(state + 16, tried + 1)
+            box, threshold = _box(convention, plus, boxes, position), load(own_threshold, FLOAT32)
+            other, is_free = Variable(0), Variable(constant(0) == 0)
+            with while_loop(lambda: (other < kept) & is_free):
+                mask = first_lanes(kept - other, LANES)
+                overlaps = _overlap(convention, plus, _read(columns, size, start + other, LANES, mask), box)
+                is_free.set(~(~(overlaps <= threshold) & mask).any())
+                other.set(other + LANES)
+            with when(is_free):
+                _write(columns, size, start + kept, box)
+                store(state + 8, kept + 1)
+                store(own_threshold, select(threshold > 0.5, threshold * load(thresholds, FLOAT32), threshold))
+                store(chosen + count * 8, position)
+                count.set(count + 1)
+        position.set(position + 1)
+    return count.get()
+
+
+def soft(
+    convention: str,
+    plus: int,
+    is_gaussian: bool,
+    boxes: Value,
+    offsets: Value,
+    settings: Value,
+    columns: Value,
+    scores: Value,
+    results: Value,
+    size: Value,
+    classes: Value,
+) -> None:
+    """Moves each class's best score to `results` and lowers the others, until all are -inf, which marks a box as gone.
+
+    `settings` holds the overlap threshold or sigma, and the least score.
+    """
+    parameter, least = load(settings, FLOAT32), load(settings + 4, FLOAT32)
+    for label in loop(0, classes):
+        start, stop = load(offsets + label * 8), load(offsets + label * 8 + 8)
+        best = Variable(constant(-math.inf, FLOAT32))
+        for row in loop(start, stop):
+            _write(columns, size, row, _box(convention, plus, boxes, row))
+            best.set(maximum(best.get(), load(scores + row * 4, FLOAT32)))
+        with while_loop(lambda best=best: best > -math.inf):  # type: ignore[misc]
+            row = Variable(start)
+            with while_loop(lambda row=row, best=best: load(scores + row * 4, FLOAT32) != best):  # type: ignore[misc]
+                row.set(row + 1)
+            store(results + row * 4, best)
+            store(scores + row * 4, constant(-math.inf, FLOAT32))
+            box, highest = _read(columns, size, row), Variable(constant(-math.inf, FLOAT32, LANES))
+            for at, mask in vectors(start, stop, LANES):
+                overlaps = _overlap(convention, plus, _read(columns, size, at, LANES, mask), box)
+                if is_gaussian:
+                    weights = vector_math.exp(-(overlaps * overlaps) / parameter)
+                else:
+                    weights = select(overlaps > parameter, 1 - overlaps, 1)
+                old = load(scores + at * 4, FLOAT32, LANES, mask)
+                new = select((old > -math.inf) & (old * weights >= least), old * weights, -math.inf)
+                store(scores + at * 4, new, mask)
+                highest.set(maximum(highest.get(), _masked(new, mask, -math.inf)))
+            best.set(highest.get().reduced(maximum))
+
+
+def matrix(
+    convention: str,
+    plus: int,
+    is_gaussian: bool,
+    boxes: Value,
+    offsets: Value,
+    sigma: Value,
+    columns: Value,
+    worst: Value,
+    decays: Value,
+    size: Value,
+    classes: Value,
+) -> None:
+    """Writes each box's decay, or its logarithm if Gaussian. `worst` gets its largest overlap with an earlier box."""
+    neutral = 0 if is_gaussian else 1
+    for label in loop(0, classes):
+        start = load(offsets + label * 8)
+        for row in loop(start, load(offsets + label * 8 + 8)):
+            box = _box(convention, plus, boxes, row)
+            _write(columns, size, row, box)
+            largest, least = (Variable(constant(first, FLOAT32, LANES)) for first in (0, neutral))
+            for at, mask in vectors(start, row, LANES):
+                overlaps = _overlap(convention, plus, _read(columns, size, at, LANES, mask), box)
+                theirs = load(worst + at * 4, FLOAT32, LANES, mask)
+                if is_gaussian:
+                    decay = (theirs * theirs - overlaps * overlaps) * load(sigma, FLOAT32)
+                else:
+                    decay = (1 - overlaps) / (1 - theirs)
+                largest.set(maximum(largest.get(), _masked(overlaps, mask, 0)))
+                least.set(minimum(least.get(), _masked(decay, mask, neutral)))
+            store(worst + row * 4, largest.get().reduced(maximum))
+            store(decays + row * 4, least.get().reduced(minimum))
