@@ -2,6 +2,8 @@
 
 from blobflow.importers.paddle.translations import (  # noqa: F401
     arithmetic,
+    boxes,
+    detection,
     fills,
     functions,
     indexing,
