@@ -1,6 +1,6 @@
 """Symbolic sizes with guards, so that one compilation serves many shapes.
 
-A `Size` stands in for an int while a segment is compiled. It has an example value, the hint, and arithmetic on it
+A `SymbolicSize` stands in for an int while a segment is compiled. It has an example value, the hint. Arithmetic on it
 builds a polynomial. Whenever the compiler branches on one, the outcome is recorded as a guard. The compiled code is
 right for every shape that passes the guards, so shape rules and kernels' plans need no symbolic version. Any other
 use, such as `range(size)`, records that the size equals its hint.
@@ -39,13 +39,13 @@ class SizeScope:
         if source not in self._atoms:
             self._atoms[source] = len(self._hints)
             self._hints.append(hint)
-        return Size(self, {(self._atoms[source],): 1}, hint)
+        return SymbolicSize(self, {(self._atoms[source],): 1}, hint)
 
     def size(self, terms: Polynomial, hint: int) -> Any:
         terms = {atoms: factor for atoms, factor in terms.items() if factor}
-        return hint if terms.keys() <= {()} else Size(self, terms, hint)
+        return hint if terms.keys() <= {()} else SymbolicSize(self, terms, hint)
 
-    def guard(self, size: "Size", relation: str) -> None:
+    def guard(self, size: "SymbolicSize", relation: str) -> None:
         """Records that `size` compares with 0 by `relation`, unless the known bounds imply it."""
         sign = 1 if size.hint > 0 else -1
         if size.hint and self._is_positive({atoms: factor * sign for atoms, factor in size.terms.items()}):
@@ -83,20 +83,20 @@ class SizeScope:
 
 
 def is_symbolic(value: object) -> bool:
-    return type(value) is Size
+    return type(value) is SymbolicSize
 
 
 def has_symbols(tree: object) -> bool:
-    return any(map(has_symbols, tree)) if type(tree) is tuple else type(tree) is Size
+    return any(map(has_symbols, tree)) if type(tree) is tuple else type(tree) is SymbolicSize
 
 
 def hint_of(size: Any) -> int:
     """The example value, with no guard. It may steer only choices that change no result, such as a tile's height."""
-    return size.hint if type(size) is Size else size
+    return size.hint if type(size) is SymbolicSize else size
 
 
 def terms_of(size: Any) -> Polynomial:
-    return size.terms if type(size) is Size else {(): int(size)} if size else {}
+    return size.terms if type(size) is SymbolicSize else {(): int(size)} if size else {}
 
 
 def source_of(terms: Polynomial) -> str:
@@ -118,24 +118,26 @@ def larger(a: Any, b: Any) -> Any:
 
 def _extreme(choose: Callable[[int, int], int], a: Any, b: Any) -> Any:
     hint = choose(hint_of(a), hint_of(b))
-    if type(a - b) is not Size:
+    if type(a - b) is not SymbolicSize:
         return a if hint_of(a) == hint else b
-    scope = (a if type(a) is Size else b).scope
+    scope = (a if type(a) is SymbolicSize else b).scope
     return scope.atom(f"{choose.__name__}({source_of(terms_of(a))}, {source_of(terms_of(b))})", hint)
 
 
 def ceil_div(count: Any, size: Any) -> Any:
-    return (count - 1) // size + 1 if type(size) is Size else (count + (size - 1)) // size
+    return (count - 1) // size + 1 if type(size) is SymbolicSize else (count + (size - 1)) // size
 
 
 def _binary(function: Callable[[Any, Any], Any], symbolic: Callable[..., Any] | None, reflected: bool = False) -> Any:
     """Makes an operator method, which is symbolic between integers and specialises the size otherwise."""
 
-    def method(self: "Size", other: Any) -> Any:
+    def method(self: "SymbolicSize", other: Any) -> Any:
         if hasattr(type(other), "takes_sizes"):
             return NotImplemented
         is_symbolic = symbolic and (isinstance(other, int) or getattr(other, "shape", None) == () and _is_index(other))
-        ours, other = (self, other if type(other) is Size else int(other)) if is_symbolic else (int(self), other)
+        ours, other = (
+            (self, other if type(other) is SymbolicSize else int(other)) if is_symbolic else (int(self), other)
+        )
         a, b = (other, ours) if reflected else (ours, other)
         return symbolic(self.scope, a, b) if symbolic and is_symbolic else function(a, b)
 
@@ -168,9 +170,9 @@ def _multiply(scope: SizeScope, a: Any, b: Any) -> Any:
 
 def _floor_divide(scope: SizeScope, a: Any, b: Any) -> Any:
     hint, top, bottom = hint_of(a) // hint_of(b), terms_of(a), terms_of(b)
-    if type(b) is not Size and not any(factor % b for atoms, factor in top.items() if atoms):
+    if type(b) is not SymbolicSize and not any(factor % b for atoms, factor in top.items() if atoms):
         return scope.size({atoms: factor // b for atoms, factor in top.items()}, hint)
-    if type(b) is Size and b != 0 and (exact := _exact_quotient(top, bottom)) is not None:
+    if type(b) is SymbolicSize and b != 0 and (exact := _exact_quotient(top, bottom)) is not None:
         return scope.size(exact, hint)
     return scope.atom(f"({source_of(top)}) // ({source_of(bottom)})", hint)
 
@@ -204,7 +206,7 @@ def _modulo(scope: SizeScope, a: Any, b: Any) -> Any:
 def _comparison(function: Callable[[Any, Any], bool], holds: str, fails: str) -> Any:
     def compare(scope: SizeScope, a: Any, b: Any) -> bool:
         result = function(hint_of(a), hint_of(b))
-        if a is not b and type(difference := _subtract(scope, a, b)) is Size:
+        if a is not b and type(difference := _subtract(scope, a, b)) is SymbolicSize:
             scope.guard(difference, holds if result else fails)
         return result
 
@@ -212,7 +214,7 @@ def _comparison(function: Callable[[Any, Any], bool], holds: str, fails: str) ->
     return lambda self, other: NotImplemented if other is None or type(other) is str else method(self, other)
 
 
-class Size:
+class SymbolicSize:
     """An integer that depends on the shapes of a segment's inputs.
 
     It passes `isinstance(size, int)`, but is no subclass of int, so C code can get its value only through `__index__`.

@@ -91,16 +91,18 @@ class Region:
                 arguments.append(Tensor(trace, held))
             else:
                 arguments.append(trace.tensor(_known(spec) if isinstance(held, Node) else held, spec.dtype))
-        op = call.node.op.placed(device=trace, specs=tuple(map(block.spec, call.inputs)))
-        returned = op.run(*arguments)
+        # A last output of known sizes, such as Reshape's old shape, is not asked for: it would specialise them.
+        count = len(outputs) - (outputs[-1].value is not None and call.node.output_ports[-1].host)
+        op, specs = call.node.op, tuple(map(block.spec, call.inputs))
+        returned = op.placed(device=trace, specs=specs, outputs=op.site.outputs[:count]).run(*arguments)
         results: list[Node | Array] = []
-        for spec, result in zip(outputs, returned if type(returned) is tuple else (returned,), strict=False):
+        for spec, result in zip(outputs[:count], returned if type(returned) is tuple else (returned,), strict=False):
             check_dtype(spec.dtype)
             tensor = trace.tensor(result) if spec.value is None else None
             if tensor is not None and (tensor.shape, tensor.dtype) != (spec.shape, spec.dtype):
                 raise Untraceable
             results.append(_known(spec) if tensor is None else tensor.node)
-        return results
+        return [*results, *map(_known, outputs[count:])]
 
     def is_worth_compiling(self) -> bool:
         """What rounds differently is native from the first run, so that a resumed job gives the same bits."""

@@ -70,7 +70,7 @@ ATTENTION = [
     op("Softmax", "scores", "scores", axis=3),
     op("BatchMatMul", "scores v", "y"),
     op("Transpose", "y", "y", axes=[0, 2, 1, 3]),
-    op("Reshape", "y", "y", shape=[0, 0, -1]),
+    op("Reshape", "y", "y old_shape", shape=[0, 0, -1]),
     op("Add", "x y", "y"),
     op("LayerNorm", "y", "y", axis=2),
 ]
