@@ -10,16 +10,14 @@ import numpy as np
 from blobflow.operators.autodiff.functions import vjp
 from blobflow.operators.autodiff.variables import Namespace
 from blobflow.operators.base import Gradient, check_gradient, derived
+from blobflow.operators.common.nesting import as_taken
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DTypeError, NetError, ShapeError
 from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.passes.infer_shape import infer_shape
 from blobflow.runtime.compile.passes.var_type import var_type
-from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.ir.spec import Spec, may_be_float
-from blobflow.runtime.ir.symbolic import has_symbols
 from blobflow.runtime.ir.values import LoDTensor
-from blobflow.runtime.native.tracing import Tensor
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import Operator, Port
 from blobflow.runtime.op.registry import register
@@ -95,12 +93,5 @@ class DerivedGradient(Operator):
     def _as_taken(self, at: int, value: Any) -> Any:
         """Returns an input as the forward operator's port takes it."""
         port = self._node.input_ports[at]
-        value = value if port.ragged else _rows(value)
-        if not port.host:
-            return value
-        if not isinstance(value, Tensor):
-            return move(value, CPU)
-        spec: Any = self.site.specs[at]
-        if spec.value is None or not port.by_value:
-            return value
-        return np.array(spec.value, object if has_symbols(spec.value) else spec.dtype).reshape(spec.shape)
+        value, specs = value if port.ragged else _rows(value), self.site.specs
+        return as_taken(port, value, specs[at] if specs else None, self.site.device) if port.host else value

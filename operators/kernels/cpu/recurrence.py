@@ -12,7 +12,8 @@ from blobflow.runtime.native.tracing import Tensor, implements
 def _scan(
     xp: Any, step: Callable[..., Sequence[Tensor]], reverse: bool, states: Sequence[Tensor], *sequences: Tensor
 ) -> Tensor:
-    trace, steps = states[0].tracer, sequences[0].shape[0]
+    trace, steps = next(x.tracer for x in sequences if isinstance(x, Tensor)), sequences[0].shape[0]
+    states, sequences = list(map(trace.tensor, states)), tuple(map(trace.tensor, sequences))
     old = [trace.node(PLACEHOLDER, (), object(), x.shape, x.dtype) for x in states]
     elements = [trace.node(PLACEHOLDER, (), object(), x.shape[1:], x.dtype) for x in sequences]
     before, given, after = (tuple(x.node for x in tensors) for tensors in (old, elements, step(elements, old)))
