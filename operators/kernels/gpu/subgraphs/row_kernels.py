@@ -46,7 +46,7 @@ _REDUCTIONS = {
 _SOURCE = """
 #define ALONG_ROW _Pragma("unroll 4") for (unsigned k = threadIdx.y; k < stop; k += blockDim.y)
 
-KERNEL __launch_bounds__(1024) rows({parameters}, int outer, int length, int inner) {{
+KERNEL __launch_bounds__(1024, 1) rows({parameters}, int outer, int length, int inner) {{
   for (unsigned first = blockIdx.x * blockDim.x; first < outer * inner; first += gridDim.x * blockDim.x) {{
     const unsigned row = first + threadIdx.x, stop = row < outer * inner ? length : 0;
     {body}
