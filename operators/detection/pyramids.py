@@ -1,7 +1,7 @@
 """Feature pyramids (FPN, arXiv:1612.03144): merging the levels' proposals, and dealing them out to levels by size."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
@@ -33,7 +33,8 @@ def _check_scores(rois: Spec, scores: Spec) -> None:
 def _levels_of(areas: Array, scale: float, level: int, lowest: int, highest: int) -> Array:
     """Each box's level, counted from the lowest. A box whose area is the square of `scale` belongs to `level`."""
     exact = np.log2(np.sqrt(areas) / scale + 1e-6) + level
-    return (np.fmin(np.fmax(np.floor(exact), lowest), highest) - lowest).astype(np.int64)
+    levels: Array = np.fmin(np.fmax(np.floor(exact), lowest), highest) - lowest
+    return levels.astype(np.int64)
 
 
 def _dealt_out(rois: Array, levels: Array, count: int) -> tuple[list[Array], Array]:
@@ -104,7 +105,7 @@ class DistributeRegions(DetectionOperator):
 
 
 class _Collecting(DetectronOperator):
-    inputs: Any = (Port("rois_and_scores", FLOAT32, rank=1, or_more=True, variadic=True),)
+    inputs: ClassVar[tuple[Port, ...]] = (Port("rois_and_scores", FLOAT32, rank=1, or_more=True, variadic=True),)
     rpn_min_level: int = arg(default=2, doc="The level of the first input.")
     rpn_max_level: int = arg(default=6, doc="The level of the last input.")
     rpn_post_nms_topN: int = arg(default=2000, doc="The most RoIs to keep, if positive.")
@@ -127,7 +128,7 @@ class _Collecting(DetectronOperator):
 
 
 class _Distributing(DetectronOperator):
-    outputs: Any = (_LEVELS, Port("places", INT32))
+    outputs: ClassVar[tuple[Port, ...]] = (_LEVELS, Port("places", INT32))
     roi_min_level: int = arg(default=2, ge=-_MOST_LEVELS, le=_MOST_LEVELS, doc="The first level to deal to.")
     roi_max_level: int = arg(default=5, ge=-_MOST_LEVELS, le=_MOST_LEVELS, doc="The last one.")
     roi_canonical_level: int = arg(

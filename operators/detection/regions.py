@@ -5,7 +5,7 @@ channels-last images, and operators/kernels/cpu/regions.py implements them.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -75,7 +75,7 @@ class _RegionPooling(Ordered):
     """A RoI is (image, x1, y1, x2, y2), or a box whose image is in `images` or else is the first."""
 
     inputs = (Port("X", FLOAT32, rank=4), Port("rois", FLOAT32, rank=2), Port("images", INDICES, rank=1, optional=True))
-    outputs: Any = (Port("Y", FLOAT32),)
+    outputs: ClassVar[tuple[Port, ...]] = (Port("Y", FLOAT32),)
     host_only = True
     gradient = refuses("it is implemented for inference only")
     spatial_scale: float = arg(default=1.0, doc="The cells of X for each unit of a RoI.")
@@ -130,7 +130,7 @@ class RoIAlign(_RegionPooling):
     empty_value: float = arg(default=np.nan, doc="What a RoI without samples gives.")
 
     def run(self, x: Array, rois: Array, images: Array | None = None) -> Array:
-        box, grid = [corner - 0.5 * self.aligned for corner in self.in_cells(rois[:, -4:])], []
+        box, grid = [corner - 0.5 * self.aligned for corner in self.in_cells(rois[:, -4:])], list[Any]()
         sizes = [size if self.aligned else np.maximum(size, 1) for size in sizes_of(box, False)]
         for i, count in ((1, self.pooled_h), (0, self.pooled_w)):
             step = sizes[i] / count

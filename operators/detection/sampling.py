@@ -118,9 +118,10 @@ class AffineGrid(ForInference):
     align_corners: bool = arg(default=False, doc="-1 and 1 are the centers of the outer cells, and not their edges.")
 
     def infer(self, theta: Spec, shape: Spec) -> Spec:
-        axes = theta.shape[1] if isinstance(theta.shape[1], int) else shape.shape[0] and shape.shape[0] - 2
+        (rank,) = shape.shape
+        axes: Any = rank - 2 if isinstance(rank, int) else theta.shape[1]
         if axes not in (2, 3):
-            raise ShapeError("theta must be (N, 2, 3) or (N, 3, 4)")
+            raise ShapeError("shape needs 4 values with a theta of (N, 2, 3), or 5 with one of (N, 3, 4)")
         check_shape("theta", theta, None, axes, axes + 1)
         check_shape("shape", shape, axes + 2)
         return Spec((theta.shape[0], *(shape.value or [None] * (axes + 2))[2:], axes))

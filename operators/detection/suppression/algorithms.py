@@ -65,7 +65,7 @@ def _loop(name: str, overlap: Overlap, size: int, *variant: bool) -> tuple[Any, 
     from blobflow.operators.detection.suppression import overlap_kernels as kernels  # it loads LLVM
 
     write = {"greedy": kernels.greedy, "soft": kernels.soft, "matrix": kernels.matrix}[name]
-    function = kernels.native(write, 6, overlap.convention, int(overlap.plus_one), *variant)  # type: ignore[arg-type]
+    function = kernels.native(write, 6, overlap.convention, int(overlap.plus_one), *variant)
     return function, np.empty((kernels.COLUMNS, size), np.float32)
 
 

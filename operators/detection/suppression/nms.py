@@ -1,7 +1,7 @@
 """The operators that pick a batch's detections from scored boxes. They run on the host."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -75,7 +75,7 @@ class NonMaxSuppression(DetectionOperator):
 class _Multiclass(DetectionOperator):
     """The ports and arguments that the kinds of multi-class NMS share."""
 
-    inputs: Any = (Port("boxes", FLOAT32, rank=3), Port("scores", FLOAT32, rank=3))
+    inputs: ClassVar[tuple[Port, ...]] = (Port("boxes", FLOAT32, rank=3), Port("scores", FLOAT32, rank=3))
     outputs = (Port("detections", FLOAT32), Port("index", INT32, optional=True), Port("counts", INT32, optional=True))
     score_threshold: float = arg(default=0.0, doc="Only boxes with a higher score are tried.")
     tried_per_class: int | None = arg(default=None, ge=0, doc="The most boxes to try for an image and class.")

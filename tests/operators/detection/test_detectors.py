@@ -50,7 +50,7 @@ def test_an_operator_runs_natively_as_it_does_in_numpy(kind, launches, monkeypat
 
 
 def test_a_new_number_of_detections_compiles_nothing(launches, monkeypatch):
-    """The numbers 0 and 1 are compiled once each, and all others together."""
+    """A few small numbers choose other kernels, and are compiled once each."""
     compiled, lower = [], Program._lowered
     monkeypatch.setattr(Program, "_lowered", lambda *given, **hot: compiled.append(1) or lower(*given, **hot))
     source = net(
@@ -69,7 +69,7 @@ def test_a_new_number_of_detections_compiles_nothing(launches, monkeypatch):
             assert got["y"].shape == (count, 3)
             native.assert_close(got, want)
 
-        for count in (5, 9, 0, 1) * 2:
+        for count in [*range(10)] * 2:
             run(count)
         before = len(compiled)
         for count in np.random.default_rng(0).permutation(120) % 60:
@@ -131,7 +131,7 @@ def test_the_example_finds_the_drawn_shapes(tmp_path):
     for line in lines:
         assert len(line["objects"]) == len(truth[line["photo"]])
         for kind, *box in truth[line["photo"]]:
-            nearest = min(line["objects"], key=lambda found: abs(np.subtract(found["box"], box)).max())  # noqa: B023
+            nearest = min(line["objects"], key=lambda found: abs(np.subtract(found["box"], box)).max())
             assert nearest["label"] == ("circle", "square", "triangle")[kind]
             np.testing.assert_allclose(nearest["box"], box, atol=8)
     with Image.open(tmp_path / "result.png") as picture:
