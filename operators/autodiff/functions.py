@@ -68,6 +68,10 @@ _UFUNCS: dict[str, Sequence[Callable[..., Any]]] = {
     "arcsin": (lambda g, y, x: g / np.sqrt(1 - x * x),),
     "arccos": (lambda g, y, x: -g / np.sqrt(1 - x * x),),
     "arctan": (lambda g, y, x: g / (1 + x * x),),
+    "arcsinh": (lambda g, y, x: g / np.sqrt(x * x + 1),),
+    "arccosh": (lambda g, y, x: g / np.sqrt(x * x - 1),),
+    "arctanh": (lambda g, y, x: g / (1 - x * x),),
+    "arctan2": (lambda g, y, a, b: g * b / (a * a + b * b), lambda g, y, a, b: -g * a / (a * a + b * b)),
 }
 # These give no floats, or are constant wherever they have a derivative.
 _CONSTANT = (
@@ -181,6 +185,19 @@ def _sum(x: Variable, axis: Any = None, dtype: Any = None, keepdims: bool = Fals
 @_rule("mean")
 def _mean(x: Variable, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
     return _sum(x, axis, dtype, keepdims) / math.prod(x.shape[at] for at in axes_of(x, axis))
+
+
+@_rule("prod")
+def _prod(x: Variable, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+    value = x.value
+
+    def pullback(g: Any) -> Any:
+        """Each element gets the product of the others, which is 0 if one of them is."""
+        is_zero, factors = value == 0, np.where(value == 0, 1, value)
+        others = factors.prod(axis, keepdims=True) / factors
+        return np.where(is_zero.sum(axis, keepdims=True) > is_zero, 0, g * others)
+
+    return _reduced(x, axis, keepdims, value.prod(axis, dtype, keepdims=True), pullback)
 
 
 def _extreme(name: str, x: Variable, axis: Any = None, keepdims: bool = False) -> Any:

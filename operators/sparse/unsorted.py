@@ -54,6 +54,6 @@ class UnsortedSegmentMean(UnsortedSegmentSum):
         return means
 
     def gradient(self, g: Backward) -> Gradients:
-        ones = g.add("ConstantFill", g.x, value=1.0, dtype=g.specs[0].dtype)
-        counts = g.twin("UnsortedSegmentSum", ones, g.inputs[1])[0]
-        return g.add("Div", g.add("Gather", g.dy, g.inputs[1]), g.add("Gather", counts, g.inputs[1]))
+        ones = g.add("Exp", g.zeros(g.x))  # in X's dtype, which may be unknown here
+        shares = g.add("Div", g.dy, *g.twin("UnsortedSegmentSum", ones, g.inputs[1]))
+        return g.add("Gather", shares, g.inputs[1])
