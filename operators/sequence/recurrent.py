@@ -53,11 +53,12 @@ def scan(
     return history
 
 
-def _parts(history: Array, reverse: bool) -> tuple[Array, Array, Array]:
+def _parts(history: Array, reverse: bool) -> tuple[list[Array], ...]:
     """Returns the states of a scan before each step, after each step, and at the end."""
     steps = history.shape[1] - 1
     earlier, later = history[:, :steps], history[:, 1:]
-    return (later, earlier, history[:, 0]) if reverse else (earlier, later, history[:, steps])
+    parts = (later, earlier, history[:, 0]) if reverse else (earlier, later, history[:, steps])
+    return tuple([part[i] for i in range(len(history))] for part in parts)
 
 
 class Recurrent(Operator):
