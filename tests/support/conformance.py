@@ -13,6 +13,11 @@ DATA = Path(__file__).parent.parent / "data" / "caffe2"
 PUBLIC = Path(__file__).parent.parent.parent.parent / "shared" / "public" / "caffe2"
 
 
+def unpacked(dtype, shape, data):
+    """An array that was recorded in hexadecimal."""
+    return np.frombuffer(bytes.fromhex(data), dtype).reshape(shape)
+
+
 @dataclass
 class Recorded:
     net: bf.NetDef

@@ -7,14 +7,11 @@ import pytest
 
 import blobflow as bf
 from support.cases import Case, assert_describes, check
+from support.conformance import unpacked
 from support.nets import net, op
 from support.paddle import DATA, Program
 
 CASES = json.loads(lzma.decompress(DATA.with_name("paddle_operators.json.xz").read_bytes()))
-
-
-def array(dtype, shape, data):
-    return np.frombuffer(bytes.fromhex(data), dtype).reshape(shape)
 
 
 @pytest.mark.parametrize("kind", sorted({case["type"] for case in CASES}))
@@ -24,11 +21,11 @@ def test_an_operator_gives_paddles_results(kind, device, tmp_path):
         model = bf.load(tmp_path)
         with bf.Workspace(device) as ws:
             for name, value in case["feeds"].items():
-                ws.feed(name, array(*value), case["lod"].get(name))
+                ws.feed(name, unpacked(*value), case["lod"].get(name))
             for _ in range(3):
                 results = ws.run(model.net, fetch=model.outputs)
                 for (name, got), (want, lod) in zip(results.items(), case["results"], strict=True):
-                    np.testing.assert_allclose(got, array(*want), 1e-4, 5e-5, err_msg=f"case {number}", strict=True)
+                    np.testing.assert_allclose(got, unpacked(*want), 1e-4, 5e-5, err_msg=f"case {number}", strict=True)
                     assert ws.lod(name) == lod and model.outputs[name].lod_level == len(lod)
                     if model.outputs[name].shape is not None:
                         assert_describes(model.outputs[name], got)
