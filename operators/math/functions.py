@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
 from blobflow.operators.math.binary import Binary
 from blobflow.operators.math.unary import Unary
 from blobflow.runtime.gradient import Backward, Gradients, refuses, stops
 from blobflow.runtime.ir.formula import polynomial
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import BOOL, FLOATS, NUMBERS, Port
+from blobflow.runtime.op.base import FLOATS, NUMBERS, UINT8, Port
 from blobflow.runtime.op.registry import register
 
 # erfc(z) = (1 + a1 z + ... + a6 z^6) ** -16 to within 3e-7, for z >= 0 (Abramowitz and Stegun, 7.1.28).
@@ -135,12 +134,12 @@ class Sign(Stepwise):
 
 @register
 class IsNaN(Stepwise):
-    """Y = whether X is NaN, as bool."""
+    """Y = 1 where X is NaN and else 0, as uint8."""
 
-    outputs = (Port("Y", BOOL),)
+    outputs = (Port("Y", UINT8),)
 
     def expression(self, x: Array) -> Any:
-        return x != x
+        return (x != x).astype(np.uint8)
 
 
 @register
@@ -223,25 +222,32 @@ class Atan(Inverse):
 
 
 @register
-class Asinh(ForInference, Inverse):
+class Asinh(Inverse):
     """Y = the number whose hyperbolic sine is X."""
 
+    from_caffe2 = False
+
 
 @register
-class Acosh(ForInference, Inverse):
+class Acosh(Inverse):
     """Y = the number from 0 up whose hyperbolic cosine is X."""
 
+    from_caffe2 = False
+
 
 @register
-class Atanh(ForInference, Inverse):
+class Atanh(Inverse):
     """Y = the number whose hyperbolic tangent is X."""
 
+    from_caffe2 = False
+
 
 @register
-class Atan2(ForInference, Binary):
+class Atan2(Binary):
     """C = the angle of the point (B, A), from -pi to pi."""
 
     inputs = (Port("A", FLOATS), Port("B", like="A"))
+    from_caffe2, gradient = False, Inverse.gradient
 
     def expression(self, a: Array, b: Array) -> Any:
         return np.arctan2(a, b)

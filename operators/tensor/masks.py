@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, ForInference, check_one_element
+from blobflow.operators.base import Caffe2Operator, check_one_element
 from blobflow.operators.common.arrays import check_range
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.gradient import Backward, Gradients, refuses, stops
@@ -104,12 +104,12 @@ class ATen(Caffe2Operator):
 
 
 @register
-class BooleanMask(ForInference):
+class BooleanMask(Caffe2Operator):
     """The rows of X for which the mask is true, and their numbers."""
 
     inputs = (Port("X", rank=1, or_more=True), Port("mask", BOOL, rank=1))
     outputs = (Port("Y", like="X"), Port("indices", INT64, optional=True))
-    from_caffe2 = host_only = allocates = True
+    host_only = allocates = True
 
     def infer(self, x: Spec, mask: Spec) -> tuple[Spec, Spec]:
         if conflict(x.shape[0], mask.shape[0]):
@@ -119,6 +119,9 @@ class BooleanMask(ForInference):
     def run(self, x: Array, mask: Array) -> tuple[Array, Array]:
         indices = np.flatnonzero(mask).astype(np.int64, copy=False)
         return x.take(indices, axis=0), indices
+
+    def gradient(self, g: Backward) -> Gradients:
+        return g.add("BatchGatherGradient", g.x, g.output(1), g.dy, axis=0)
 
 
 @register

@@ -1,5 +1,6 @@
 """Records paddle_functions.json.xz. Run it with PaddlePaddle 2.6.2."""
 
+import functools
 import json
 import lzma
 import sys
@@ -194,6 +195,9 @@ case(raw("reverse", "X", axis=[1]), M)
 case(lambda x: [P.crop(x, [2, -1], [1, 1]), P.repeat_interleave(x, 2, 0), P.repeat_interleave(x, 3)], M)
 case(lambda x, n: P.repeat_interleave(x, n, 0), M, ints(2, 0, 1))
 case(lambda x: [P.tril(x), P.triu(x, 1), P.tril(x, -1)], CUBE)
+case(lambda x, i, v: P.index_add(x, i, 1, v), CUBE, ints(2, 2), (2, 2, 4))
+case(lambda x: [P.diagonal(x), P.diagonal(x, 1, 1, 2), P.diagonal(x, -1, 2, 0), P.diag(x[0], -1)], CUBE)
+case(lambda x: [P.diag(x), P.diag(x, 1, 7), P.diag(x, -2)], (3,))
 case(lambda x: F.one_hot(x, 5), drawn(5, 2, 3))
 case(raw("one_hot_v2", "X depth_tensor"), ints(2, 0), ints(3, dtype="i"))
 
@@ -262,6 +266,26 @@ case(lambda x, w: F.conv3d_transpose(x, w, dilation=2, data_format="NDHWC"), (1,
 case(lambda x: [F.max_pool3d(x, 2), F.max_pool3d(x, 3, 2, 1, ceil_mode=True), F.avg_pool3d(x, 2, 2, "SAME")], VOLUMES)
 case(lambda x: [F.avg_pool3d(x, 3, 2, 1, exclusive=e, data_format="NDHWC") for e in (False, True)], VOLUMES)
 case(lambda x: [f(x, size) for f in (F.adaptive_avg_pool3d, F.adaptive_max_pool3d) for size in (1, [3, 2, 2])], VOLUMES)
+
+for mode, shape, order in (
+    ("linear", (1, 2, 5), "NCW"),
+    ("linear", (1, 5, 2), "NWC"),
+    ("bicubic", (1, 1, 4, 5), "NCHW"),
+    ("bicubic", (1, 3, 2, 2), "NHWC"),
+    ("trilinear", (1, 1, 2, 3, 3), "NCDHW"),
+    ("nearest", (1, 2, 3, 3, 1), "NDHWC"),
+):
+    SIZE = [4, 7, 2][: len(shape) - 2]
+    for corners, align in [(False, 0)] + [(False, 1), (True, 1)] * (mode != "nearest"):
+        resize = functools.partial(F.interpolate, mode=mode, align_corners=corners, align_mode=align, data_format=order)
+        case(lambda x, n, f=resize, size=SIZE: [f(x, size), f(x, n), f(x, None, 1.7)], shape, ints(*SIZE, dtype="i"))
+for method in ("nearest", "bilinear", "bicubic"):
+    for corners in (False, True):
+        options = {"interp_method": method, "align_corners": corners, "align_mode": 0}
+        case(raw(f"{method}_interp", "X", scale=1.7, **options), (1, 1, 4, 5))
+    case(raw(f"{method}_interp", "X", out_h=3, out_w=7, interp_method=method), (1, 1, 4, 5))
+    case(raw(f"{method}_interp", "X OutSize", scale=2.0, interp_method=method), (1, 1, 4, 5), ints(5, 3, dtype="i"))
+    case(raw(f"{method}_interp", "X Scale", **options | {"align_corners": False}), (1, 1, 4, 5), np.array([1.5], "f"))
 
 for tagged in (False, True):
     case(lambda x, t, n, e=tagged: P.text.viterbi_decode(x, t, n, e), (4, 6, 5), (5, 5), ints(5, 1, 3, 2))

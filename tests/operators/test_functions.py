@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.runtime.native.launch import Launch
+from blobflow.runtime.ir.symbolic import SizeScope
 from support.cases import Case, check, check_inference
 from support.conformance import DATA, unpacked
 from support.native import assert_close, normal, results, run_in
@@ -123,10 +123,11 @@ def test_windows_masks_and_indices_are_one_launch_for_every_batch(launches, monk
         op("Gather", "paired numbers", "y"),
     ]
     source, compiled = net(*ops), []
-    monkeypatch.setattr(Launch, "__init__", lambda *given, init=Launch.__init__: compiled.append(init(*given)))
+    evaluator = SizeScope.evaluator
+    monkeypatch.setattr(SizeScope, "evaluator", lambda *given: compiled.append(given) or evaluator(*given))
     with bf.Workspace() as ws:
         for batch in (132, 134, 136, 138):
             feeds = normal(batch, x=(batch, 3, 3), v=(2,), u=(1, 4)) | {"i": ints([1, -1])}
             assert_close(run_in(ws, source, feeds, ["y"]), results(ops, feeds, optimize=False))
     assert launches.computed >= {made.type for made in ops[3:]} and not launches.declined
-    assert len(compiled) == 2  # for the first batch, and for all others
+    assert len(compiled) == 1  # one compilation over symbolic sizes serves all batches after the first

@@ -27,7 +27,7 @@ def check(case, folder, device, declared):
             ws.feed(name, unpacked(*value), case["lod"].get(name))
         for (name, got), want in zip(ws.run(model.net, fetch=model.outputs).items(), case["results"], strict=True):
             np.testing.assert_allclose(got, unpacked(*want), 1e-5, 1e-5, err_msg=str(case["types"]), strict=True)
-            if declared:
+            if declared and all(shape for _, shape, _ in case["feeds"].values()):  # no net can declare a 0-d feed
                 assert_describes(model.outputs[name], got, case["types"])
 
 

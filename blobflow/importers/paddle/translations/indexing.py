@@ -283,3 +283,36 @@ def _one_hot(name: str, drops_last: bool) -> None:
 
 _one_hot("one_hot", True)
 _one_hot("one_hot_v2", False)
+
+
+@rule()
+def index_add(net: NetWriter, X: str, Index: str, AddValue: str, Out: str, *, axis: int = 0) -> None:
+    order = list(range(net.rank(X)))
+    order[0], order[axis] = axis_in(axis, len(order)), 0
+    rows, values = (net.op("Transpose", [name], axes=order) for name in (X, AddValue))
+    added = net.op("ScatterND", [rows, net.op("ExpandDims", [Index], dims=[1]), values], reduction="add")
+    net.op("Transpose", [added], Out, axes=order)
+
+
+@rule()
+def diagonal(net: NetWriter, Input: str, Out: str, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> None:
+    pair = [axis_in(axis, net.rank(Input)) for axis in (axis1, axis2)]
+    matrices = net.op("Transpose", [Input], axes=[*(axis for axis in range(net.rank(Input)) if axis not in pair), *pair])
+    starts = [max(-offset, 0), max(offset, 0)]
+    corner = net.op("SliceAxes", [matrices], axes=[-2, -1], starts=starts, ends=[-_PAST_THE_START] * 2)
+    side = net.op("Expand", [net.op("ReduceMin", [net.op("Shape", [corner], axes=[-2, -1])]), net.vector([2])])
+    square = net.op("SliceAxes", [corner, net.vector([0, 0]), side], axes=[-2, -1])
+    step = with_number(net, "Add", net.op("Shape", [square], axes=[-1]), 1)
+    flat = net.reshaped(square, [*[0] * (net.rank(Input) - 2), -1])
+    net.op("SliceAxes", [flat, net.vector([0]), net.vector([-_PAST_THE_START]), step], Out, axes=[-1])
+
+
+@rule()
+def diag_v2(net: NetWriter, X: str, Out: str, *, offset: int = 0, padding_value: float = 0.0) -> None:
+    if net.rank(X) == 2:
+        diagonal(net, X, Out, offset=offset)
+        return
+    columns = net.op("Pad", [X, net.vector([max(offset, 0), max(-offset, 0)])])
+    numbers = net.op("Range", [net.op("Size", [columns])])
+    on_diagonal = net.op("EQ", [with_number(net, "Add", net.op("ExpandDims", [numbers], dims=[1]), offset), numbers])
+    choose(net, on_diagonal, columns, padding_value, Out)

@@ -210,37 +210,53 @@ def max_pool2d_with_index(
         net.op("AdaptiveMaxPool", [X], Out, output_size=ksize)
 
 
-@rule("nearest_interp_v2", "bilinear_interp_v2", ignores="out_d")
-def interpolate(
-    net: NetWriter,
-    X: str,
-    SizeTensor: list[str],
-    OutSize: str | None,
-    Scale: str | None,
-    Out: str,
-    *,
-    interp_method: Literal["nearest", "bilinear"] = "bilinear",
-    scale: Sequence[float] = (),
-    out_h: int = 0,
-    out_w: int = 0,
-    align_corners: bool = True,
-    align_mode: Literal[0, 1] = 1,
-    data_layout: Layout = "NCHW",
-) -> None:
-    target = net.vector(SizeTensor) if SizeTensor else OutSize or Scale
-    if Scale and OutSize and not SizeTensor:  # the size comes from OutSize, and the ratio from Scale
-        scale = (net.constant([Scale], "Scale beside OutSize") * 2)[:2]
-    has_scale = len(scale) > 1 and not SizeTensor
-    if has_scale and not min(scale[:2]) > 0:
-        raise NetError(f"scale is {list(scale)}, but must be positive")
-    net.op(
-        "Interpolate",
-        [X, target] if target else [X],
-        Out,
-        method=interp_method,
-        size=None if target or has_scale else [out_h, out_w],
-        scale=scale[:2] if has_scale else None,
-        align_corners=align_corners,
-        half_pixel=align_mode == 0,
-        order=order_of(data_layout),
-    )
+def _interpolation(names: Sequence[str], is_v2: bool) -> None:
+    """In the first version a scale is one number that gives only the size, and OutSize wins over it."""
+
+    @rule(*names)
+    def interpolate(
+        net: NetWriter,
+        X: str,
+        SizeTensor: list[str],
+        OutSize: str | None,
+        Scale: str | None,
+        Out: str,
+        *,
+        interp_method: Literal["nearest", "linear", "bilinear", "trilinear", "bicubic"] = "bilinear",
+        scale: Sequence[float] = (),
+        out_d: int = 0,
+        out_h: int = 0,
+        out_w: int = 0,
+        align_corners: bool = True,
+        align_mode: Literal[0, 1] = 1,
+        data_layout: Layout = "NCHW",
+    ) -> None:
+        rank = {"linear": 1, "trilinear": 3}.get(interp_method, 2)
+        if interp_method == "nearest" and len(net.spec(X).shape or ()) == 5:
+            rank = 3
+        _images(net, X, data_layout, rank)
+        target = net.vector(SizeTensor) if SizeTensor else OutSize or Scale
+        if not is_v2:
+            scale = [*scale] * rank if max(scale, default=0) > 0 and not target else ()
+        elif Scale and OutSize and not SizeTensor:  # the size comes from OutSize, and the ratio from Scale
+            scale = (net.constant([Scale], "Scale beside OutSize") * rank)[:rank]
+        has_scale = len(scale) >= rank and not SizeTensor
+        if has_scale and not min(scale[:rank]) > 0:
+            raise NetError(f"scale is {list(scale)}, but must be positive")
+        net.op(
+            "Interpolate",
+            [X, target] if target else [X],
+            Out,
+            method="bilinear" if interp_method.endswith("linear") else interp_method,
+            size=None if target or has_scale else [out_d, out_h, out_w][-rank:],
+            scale=scale[:rank] if has_scale else None,
+            align_corners=align_corners,
+            half_pixel=align_mode == 0 or interp_method == "bicubic",
+            recompute_scale=not is_v2 or None,
+            order=order_of(data_layout),
+        )
+
+
+_RESIZING = [f"{method}_interp" for method in ("nearest", "linear", "bilinear", "trilinear", "bicubic")]
+_interpolation(_RESIZING, False)
+_interpolation([f"{name}_v2" for name in _RESIZING], True)
