@@ -3,16 +3,18 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.common.summing import sum_to, summed, times
 from blobflow.operators.math.variadic import one_shape
-from blobflow.proto.errors import ShapeError
+from blobflow.proto.errors import DataError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.ir.dims import Dim, Shape, axis_in, broadcast, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import FLOATS, Port
+from blobflow.runtime.op.base import FLOATS, Operator, Port
 from blobflow.runtime.op.cost import Cost, Specs, size_of
 from blobflow.runtime.op.registry import register
 
@@ -308,3 +310,27 @@ class DotProductGradient(RowWiseGradient):
 
     def run(self, a: Array, b: Array, dy: Array) -> tuple[Any, Any]:
         return b * self.by_row(dy, a), a * self.by_row(dy, a)
+
+
+@register
+class MatrixInverse(Operator):
+    """The inverse of each square matrix in X. A singular one is an error."""
+
+    inputs = (Port("X", FLOATS[:2], rank=2, or_more=True),)
+    outputs = (Port("Y", like="X"),)
+    host_only = allocates = True
+
+    def infer(self, x: Spec) -> Spec:
+        if conflict(*x.shape[-2:]):
+            raise ShapeError(f"X has matrices of shape {show(x.shape[-2:])}, which is not square")
+        return x
+
+    def run(self, x: Array) -> Array:
+        try:
+            return np.linalg.inv(x)
+        except np.linalg.LinAlgError:
+            raise DataError("X has a singular matrix") from None
+
+    def gradient(self, g: Backward) -> Gradients:
+        left = g.add("BatchMatMul", g.y, g.dy, trans_a=True)
+        return g.add("Negative", g.add("BatchMatMul", left, g.y, trans_b=True))

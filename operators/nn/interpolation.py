@@ -39,7 +39,10 @@ class Interpolate(Spatial):
     The ratio r is 1 / scale where a scale is given, else n / m. An image that keeps its size is copied.
     """
 
-    inputs = (Port("X", FLOATS + UINT8, rank=3, or_more=True), Port("target", INDICES + FLOAT32, optional=True, host=True))
+    inputs = (
+        Port("X", FLOATS + UINT8, rank=3, or_more=True),
+        Port("target", INDICES + FLOAT32, optional=True, host=True),
+    )
     method: Literal["nearest", "bilinear", "bicubic"] = arg(
         default="bilinear", doc="In each dimension, take the cell at or before it, blend two, or blend four."
     )

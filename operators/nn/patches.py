@@ -92,9 +92,9 @@ class Col2Im(OnPatches):
         by_cell = x.reshape(*tap_shape[:axis], math.prod(window.kernel), *tap_shape[axis:])
         sizes = tuple(map(sum, zip(window.image, window.before, window.after, strict=True)))
         padded = self.xp.zeros(self.joined(x.shape[0], channels, sizes), x.dtype)
-        for number, cells in enumerate(self.taps(window)):
-            padded[cells] = padded[cells] + by_cell[(*[slice(None)] * axis, number)]
         whole: Any = slice(None)
+        for number, cells in enumerate(self.taps(window)):
+            padded[cells] = padded[cells] + by_cell[*[whole] * axis, number]
         inside: Any = tuple(slice(start, start + n) for start, n in zip(window.before, window.image, strict=True))
         return padded[self.joined(whole, whole, inside)].copy()
 

@@ -1,10 +1,11 @@
-"""Decoding of the best sequence of tags under a linear-chain conditional random field."""
+"""Decoding of sequences: the best tags under a conditional random field, and the results of a beam search."""
 
 from typing import Any
 
 import numpy as np
 
 from blobflow.operators.common.arrays import check_range
+from blobflow.operators.math.variadic import one_shape
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import shapes_conflict, show
@@ -76,3 +77,24 @@ class ViterbiDecode(Operator):
         if isinstance(x, LoDTensor):
             return x.holding(path.reshape(-1, 1)), scores
         return path.reshape(x.shape[:2])[:, : lengths.max(initial=0) if self.trim else None].copy(), scores
+
+
+@register
+class GatherTree(Operator):
+    """The whole sequences that a beam search ends with. Both inputs are (steps, batch, beams), and a parent is the beam
+    of the step before that an id continues."""
+
+    inputs = (Port("ids", INDICES, rank=3), Port("parents", like="ids", rank=3))
+    outputs = (Port("Y", like="ids"),)
+    host_only = allocates = True
+    gradient = stops
+
+    def infer(self, ids: Spec, parents: Spec) -> Spec:
+        return Spec(one_shape(ids, parents))
+
+    def run(self, ids: Array, parents: Array) -> Array:
+        check_range(parents[1:], 0, ids.shape[2], "parent")
+        y, beams = np.empty_like(ids), np.broadcast_to(np.arange(ids.shape[2]), ids.shape[1:])
+        for step in reversed(range(len(ids))):
+            y[step], beams = (np.take_along_axis(x[step], beams, 1) for x in (ids, parents))
+        return y

@@ -111,12 +111,12 @@ class SliceAssign(Slicing):
             )
         return x
 
-    def run(self, x: Array, value: Array, *bounds: Array) -> Array:
+    def run(self, x: Array, value: Array, *bounds: Array) -> Any:
         cuts, dropped = self.cuts(x.ndim, [bound.tolist() for bound in bounds])
         sizes = list(value.shape)
         shape = [1 if axis in dropped or not sizes else sizes.pop() for axis in reversed(range(x.ndim))]
-        y = x.copy()
-        y[(*cuts, ...)] = value.reshape(shape[::-1])
+        y: Any = x.copy()
+        y[*cuts, ...] = value.reshape(shape[::-1])
         return y
 
     def gradient(self, g: Backward) -> Gradients:

@@ -36,9 +36,26 @@ M, CUBE, IMAGES = (3, 4), (2, 3, 4), (1, 2, 5, 6)
 EDGES = np.array([-30, -2.5, -1, -0.5, 0, 1e-4, 0.5, 1, 1.5, 2.5, 30], "f")
 TOP, MASK = ints(7, -7, 0, 6), np.array([True, False, True])
 
-for kind in "Floor Ceil Sign Sin Cos Tan Sinh Cosh Atan Erf HardSigmoid Selu Softsign ThresholdedRelu Swish Mish".split():
+for kind in [
+    "Floor",
+    "Ceil",
+    "Sign",
+    "Sin",
+    "Cos",
+    "Tan",
+    "Sinh",
+    "Cosh",
+    "Atan",
+    "Erf",
+    "HardSigmoid",
+    "Selu",
+    "Softsign",
+    "ThresholdedRelu",
+    "Swish",
+    "Mish",
+]:
     case(kind, EDGES)
-for kind in "Asin Acos Reciprocal Rsqrt Log1p".split():
+for kind in ["Asin", "Acos", "Reciprocal", "Rsqrt", "Log1p"]:
     case(kind, RNG.uniform(0.05, 0.95, 5).astype("f"))
 case("IsNaN", np.array([np.nan, np.inf, 0], "f"))
 case("HardSigmoid", EDGES, alpha=1 / 6, beta=0.25)

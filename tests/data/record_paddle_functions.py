@@ -287,6 +287,30 @@ for method in ("nearest", "bilinear", "bicubic"):
     case(raw(f"{method}_interp", "X OutSize", scale=2.0, interp_method=method), (1, 1, 4, 5), ints(5, 3, dtype="i"))
     case(raw(f"{method}_interp", "X Scale", **options | {"align_corners": False}), (1, 1, 4, 5), np.array([1.5], "f"))
 
+case(lambda x: F.max_pool2d(x, 3, 2, 1, return_mask=True), (2, 2, 5, 4))
+case(
+    lambda x: [F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2, output_size=n) for n in (None, [5, 4])],
+    (1, 2, 5, 4),
+)
+case(P.inverse, normal(2, 3, 3) + 4 * np.eye(3, dtype="f"))
+case(F.gather_tree, drawn(9, 4, 2, 3), drawn(3, 4, 2, 3))
+case(lambda a, b: [P.fmax(a, b), P.fmin(a, b)], ODD, ODD[::-1].copy())
+case(P.multiply, normal(6) > 0, normal(6) > 0)
+case(lambda x: [*P.kthvalue(x, 2), *P.kthvalue(x, 1, 0, True), x ** P.full([1], 3.0)], M)
+case(
+    lambda s, x: [P.searchsorted(s, x), P.searchsorted(s, x, True, True)],
+    EDGES,
+    np.array([[1, -40], [np.nan, 0.7]], "f"),
+)
+case(P.searchsorted, np.sort(normal(2, 4)), (2, 3))
+for backwards in (False, True):
+    options = {"use_peepholes": backwards, "is_reverse": backwards, "is_test": True}
+    options |= {"candidate_activation": "relu", "cell_activation": "sigmoid"} if backwards else {}
+    cell = raw("lstm", "Input Weight Bias", "Hidden Cell BatchGate BatchCellPreAct", **options)
+    case(cell, (6, 8), (2, 8), (1, 14 if backwards else 8), lod=[0, 2, 5, 6])
+    options = {"origin_mode": backwards, "is_reverse": backwards, "activation": "relu" if backwards else "tanh"}
+    cell = raw("gru", "Input Weight Bias", "Hidden BatchGate BatchResetHiddenPrev BatchHidden", **options)
+    case(cell, (6, 6), (2, 6), (1, 6), lod=[0, 2, 5, 6])
 for tagged in (False, True):
     case(lambda x, t, n, e=tagged: P.text.viterbi_decode(x, t, n, e), (4, 6, 5), (5, 5), ints(5, 1, 3, 2))
 case(raw("crf_decoding", "Emission Transition Length", "ViterbiPath"), (3, 5, 4), (6, 4), ints([4], [1], [3]))

@@ -46,10 +46,14 @@ CASES = {
     "empty expansion": Case(op("Expand", "x s", "y"), [(1, 2), ints(0, 2)], lambda *_: np.empty((0, 2))),
     "empty sums": Case(op("CumSum", "x", "y", exclusive=1), [(2, 0)], lambda x: x),
     "empty sort": Case(op("Sort", "x", "y i", descending=1), [(2, 0)], lambda x: (x, x.astype(int))),
-    "ties stay in order": Case(op("Sort", "x", "y i", descending=1), [ints(1, 2, 1, 2)], lambda x: ([2, 2, 1, 1], [1, 3, 0, 2])),
+    "ties stay in order": Case(
+        op("Sort", "x", "y i", descending=1), [ints(1, 2, 1, 2)], lambda x: ([2, 2, 1, 1], [1, 3, 0, 2])
+    ),
     "no tuples": Case(op("GatherND", "x i", "y"), [M, np.zeros((0, 1), "i")], lambda x, i: x[:0]),
     "from the end": Case(op("GatherND", "x i", "y"), [M, ints([-1, -4])], lambda x, i: x[2, :1]),
-    "outside the row": Case(op("OneHot", "i n", "y", allow_out_of_range=1), [ints(-1, 1), ints(2)], lambda *_: [[0, 0], [0, 1]]),
+    "outside the row": Case(
+        op("OneHot", "i n", "y", allow_out_of_range=1), [ints(-1, 1), ints(2)], lambda *_: [[0, 0], [0, 1]]
+    ),
     "stretched axis": Case(op("Einsum", "a b", "y", equation="ij,ij->i"), [(3, 1), M], lambda a, b: (a * b).sum(1)),
     "cropping": Case(op("Pad", "x p", "y"), [M, ints(-1, 1, 0, -2)], lambda x, p: np.pad(x[1:, :2], [(0, 0), (1, 0)])),
     "by zero": refused("FloorDiv", [ints(1), ints(0)], "division by zero"),
@@ -93,7 +97,9 @@ def test_functions_are_native(launches):
     got, want = results(ops, feeds, names), results(ops, feeds, names, optimize=False)
     assert launches.computed == {made.type for made in ops} and not launches.declined
     for name in names:
-        np.testing.assert_allclose(got[name], want[name], 3e-7 * (name in ("Sin", "Cos", "power")), strict=True, err_msg=name)
+        np.testing.assert_allclose(
+            got[name], want[name], 3e-7 * (name in ("Sin", "Cos", "power")), strict=True, err_msg=name
+        )
 
 
 def test_a_launch_leaves_integers_past_float64_to_numpy(launches):
@@ -107,7 +113,10 @@ def test_windows_masks_and_indices_are_one_launch_for_every_batch(launches, monk
         return op("GivenTensorInt64Fill", "", name, shape=[len(values)], values=values)
 
     ops = [
-        *(constant(name, *values) for name, values in (("two", [2]), ("rest", [2, 4, 4]), ("pads", [0, 1, 0, 0, 0, 1]))),
+        *(
+            constant(name, *values)
+            for name, values in (("two", [2]), ("rest", [2, 4, 4]), ("pads", [0, 1, 0, 0, 0, 1]))
+        ),
         op("Pad", "x pads", "padded", mode="wrap"),
         op("Roll", "padded two", "rolled", axes=[1]),
         op("SliceAssign", "rolled v", "assigned", axes=[2], starts=[-1], ends=[-9], steps=[-2]),

@@ -13,7 +13,7 @@ from support.conformance import unpacked
 from support.paddle import DATA, Program
 
 CASES = json.loads(lzma.decompress(DATA.with_name("paddle_functions.json.xz").read_bytes()))
-NEED_SIZES = {"tile", "temporal_shift", "conv3d", "conv3d_transpose"}
+NEED_SIZES = {"tile", "temporal_shift", "conv3d", "conv3d_transpose", "lstm", "gru"}
 
 
 def check(case, folder, device, declared):

@@ -12,6 +12,7 @@ from blobflow.proto.errors import DTypeError, ShapeError
 from blobflow.runtime.ir.dims import axis_in
 
 _PADDLE_2 = 2_000_000
+_ON_BOOLS = {"Add": "Or", "Mul": "And"}
 
 
 def unary(name: str, kind: str, ignores: str = "") -> None:
@@ -24,7 +25,9 @@ def binary(name: str, kind: str, **arguments: Any) -> None:
     @rule(name, ignores="force_cpu", keeps_lod=True)
     def translate(net: NetWriter, X: str, Y: str, Out: str, *, axis: int = -1) -> None:
         x, y = net.spec(X).shape, net.spec(Y).shape
-        if axis == -1:
+        if kind in _ON_BOOLS and net.dtype(X) == net.dtype(Y) == np.bool_ and axis == -1:
+            net.op(_ON_BOOLS[kind], [X, Y], Out)
+        elif axis == -1:
             net.op(kind, [X, Y], Out, **arguments)
         elif x and y and len(y) < len(x) and _fits_inside(y, x[axis:]) and axis >= 0 and not arguments:
             net.op(kind, [X, Y], Out, broadcast=True, axis=axis)

@@ -129,7 +129,11 @@ def power(net: NetWriter, X: str, FactorTensor: str | None, Out: str, *, factor:
 
 @rule(keeps_lod=True)
 def elementwise_pow(net: NetWriter, X: str, Y: str, Out: str, *, axis: Literal[-1] = -1) -> None:
-    if net.dtype(X).kind == "f":
+    known, rank = net.spec(Y).value or (), len(net.spec(Y).shape or ())
+    is_number = len(known) == 1 and isinstance(known[0], int | float) and rank <= len(net.spec(X).shape or ())
+    if net.dtype(X) == np.float32 and is_number:  # small exponents then become products
+        net.op("Pow", [X], Out, exponent=known[0])
+    elif net.dtype(X).kind == "f":
         net.op("Pow", [X, net.cast(Y, net.dtype(X))], Out)
     else:
         result = net.op("Pow", [net.cast(X, np.float64), net.cast(Y, np.float64)])
@@ -235,3 +239,13 @@ def rrelu(
     net: NetWriter, X: str, Out: str, *, is_test: Literal[True], lower: float = 1 / 8, upper: float = 1 / 3
 ) -> None:
     net.op("LeakyRelu", [X], Out, alpha=(lower + upper) / 2)
+
+
+def _skipping_nan(name: str, kind: str) -> None:
+    @rule(name)
+    def translate(net: NetWriter, X: str, Y: str, Out: str, *, axis: Literal[-1] = -1) -> None:
+        choose(net, net.op("Or", [net.op(kind, [X, Y]), net.op("NE", [Y, Y])]), X, Y, Out)
+
+
+_skipping_nan("elementwise_fmax", "GE")
+_skipping_nan("elementwise_fmin", "LE")

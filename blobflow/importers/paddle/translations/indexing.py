@@ -297,7 +297,9 @@ def index_add(net: NetWriter, X: str, Index: str, AddValue: str, Out: str, *, ax
 @rule()
 def diagonal(net: NetWriter, Input: str, Out: str, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> None:
     pair = [axis_in(axis, net.rank(Input)) for axis in (axis1, axis2)]
-    matrices = net.op("Transpose", [Input], axes=[*(axis for axis in range(net.rank(Input)) if axis not in pair), *pair])
+    matrices = net.op(
+        "Transpose", [Input], axes=[*(axis for axis in range(net.rank(Input)) if axis not in pair), *pair]
+    )
     starts = [max(-offset, 0), max(offset, 0)]
     corner = net.op("SliceAxes", [matrices], axes=[-2, -1], starts=starts, ends=[-_PAST_THE_START] * 2)
     side = net.op("Expand", [net.op("ReduceMin", [net.op("Shape", [corner], axes=[-2, -1])]), net.vector([2])])

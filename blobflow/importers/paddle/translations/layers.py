@@ -1,7 +1,10 @@
 """Rules for convolutions, pooling and resizing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.writer import NetWriter
@@ -186,11 +189,54 @@ def pool2d(
         net.op(f"Overhanging{kind}", [X], Out, ceil_mode=ceil_mode, **window)
 
 
+def _positions_of_maxima(
+    net: NetWriter, images: str, output: str, kernel: Sequence[int], strides: Sequence[int], pads: Sequence[int]
+) -> None:
+    """Writes where in its flattened plane the first largest cell of each window lies."""
+    _images(net, images, "NCHW", 2)
+    sizes = net.sizes(images, (2, 3))
+    numbers = net.cast(net.op("Range", [net.op("ReduceProd", [net.vector(sizes)])]), np.float64)
+    padded = (
+        net.op("PadImage", [net.reshaped(x, [-1, 1, *sizes])], pads=pads, value=-math.inf) for x in (images, numbers)
+    )
+    cells, places = (net.op("Im2Col", [x], kernels=kernel, strides=strides) for x in padded)
+    best = net.op("ArgMax", [cells], axis=1)
+    found = net.op("GatherElements", [net.op("Expand", [places, net.op("Shape", [best])]), best], axis=1)
+    net.reshaped(net.cast(found, np.int32), [*net.sizes(images, (0, 1)), *net.sizes(best, (2, 3))], output)
+
+
+@rule()
+def unpool(
+    net: NetWriter,
+    X: str,
+    Indices: str,
+    Out: str,
+    *,
+    ksize: Sequence[int],
+    strides: Sequence[int] = (1, 1),
+    paddings: Sequence[int] = (0, 0),
+    output_size: Sequence[int] = (),
+    unpooling_type: Literal["max"] = "max",
+    data_format: Literal["NCHW"] = "NCHW",
+) -> None:
+    _check_each(2, 0, ksize=ksize, strides=strides, paddings=paddings)
+    _images(net, X, "NCHW", 2)
+    size = net.vector(output_size) if min(output_size, default=0) > 0 else None
+    if size is None:
+        margins = net.vector([k - stride - 2 * pad for k, stride, pad in zip(ksize, strides, paddings, strict=True)])
+        size = net.op("Add", [net.op("Mul", [net.op("Shape", [X], axes=[2, 3]), net.vector(strides)]), margins])
+    shape = net.op("Concat", [net.op("Shape", [X], axes=[0, 1]), size], axis=0)
+    zeros = net.op("Expand", [net.number(0, net.dtype(X)), shape])
+    planes = [net.op("Flatten", [name], axis=2) for name in (zeros, Indices, X)]
+    net.op("ResizeLike", [net.op("Scatter", planes, axis=1), zeros], Out)
+
+
 @rule("max_pool2d_with_index", "max_pool3d_with_index")
 def max_pool2d_with_index(
     net: NetWriter,
     X: str,
     Out: str,
+    Mask: str | None,
     *,
     ksize: Sequence[int],
     strides: Sequence[int] = (1, 1),
@@ -200,6 +246,9 @@ def max_pool2d_with_index(
     ceil_mode: bool = False,
     dilations: Sequence[Literal[1]] = (1, 1),
 ) -> None:
+    # Paddle's adaptive layers have a Mask whether or not it is wanted, and the others only if it is.
+    if Mask and len(ksize) == 2 and not (adaptive or global_pooling or ceil_mode):
+        _positions_of_maxima(net, X, Mask, ksize, strides, _pads(paddings, "EXPLICIT", 2))
     whole = global_pooling or (adaptive and set(ksize) == {1})
     if whole or not adaptive:
         window: dict[str, Any] = {"ksize": ksize, "strides": strides, "paddings": paddings, "ceil_mode": ceil_mode}

@@ -54,3 +54,8 @@ def bilinear_tensor_product(net: NetWriter, X: str, Y: str, Weight: str, Bias: s
     product = net.op("Einsum", [X, Weight, Y], None if Bias else Out, equation="ni,oij,nj->no")
     if Bias:
         net.op("Add", [product, Bias], Out)
+
+
+@rule()
+def inverse(net: NetWriter, Input: str, Output: str) -> None:
+    net.op("MatrixInverse", [Input], Output)

@@ -64,7 +64,7 @@ def logsumexp(
     net: NetWriter, X: str, Out: str, *, axis: Sequence[int] = (0,), keepdim: bool = False, reduce_all: bool = False
 ) -> None:
     over = _over(net, X, axis, keepdim, reduce_all)
-    peak = net.op("StopGradient", [net.op("ReduceMax", [X], **over | {"keepdims": True})])
+    peak = net.op("StopGradient", [net.op("ReduceMax", [X], axes=over["axes"])])
     total = net.op("ReduceSum", [net.op("Exp", [net.op("Sub", [X, peak])])], **over)
     net.op("Add", [net.op("Log", [total]), net.op("ResizeLike", [peak, total])], Out)
 
@@ -225,3 +225,28 @@ def softmax_with_cross_entropy(
         counts = with_number(net, "NE", Label, ignore_index)
         picked = net.op("GatherElements", [logs, choose(net, counts, Label, 0)], axis=axis)
         choose(net, counts, net.op("Negative", [picked]), 0, Loss)
+
+
+@rule()
+def kthvalue(
+    net: NetWriter, X: str, Out: str, Indices: str, *, k: int = 1, axis: int = -1, keepdim: bool = False
+) -> None:
+    if k < 1:
+        raise ShapeError(f"k is {k}, but must be at least 1")
+    for ordered, output in zip(
+        net.ops("Sort", [X], [net.fresh(), net.fresh()], axis=axis), (Out, Indices), strict=True
+    ):
+        picked = net.vector([k - 1])
+        net.op("Gather", [ordered, picked if keepdim else net.reshaped(picked, [])], output, axis=axis)
+
+
+@rule()
+def searchsorted(
+    net: NetWriter, SortedSequence: str, Values: str, Out: str, *, out_int32: bool = False, right: bool = False
+) -> None:
+    bounds = net.op("ExpandDims", [SortedSequence], dims=[net.axis(SortedSequence, -1)])
+    values = net.op("ExpandDims", [net.cast(Values, net.dtype(bounds))], dims=[net.rank(Values)])
+    passed = net.cast(
+        net.op("Not", [net.op("GT" if right else "GE", [bounds, values])]), np.int32 if out_int32 else np.int64
+    )
+    net.op("ResizeLike", [net.op("ReduceSum", [passed], axes=[-1]), Values], Out)

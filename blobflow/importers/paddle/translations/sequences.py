@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.writer import NetWriter
+from blobflow.operators.sequence.ragged_cells import Squashing
 from blobflow.proto.errors import NetError
 
 # These attributes only say where a table is stored during training.
@@ -130,3 +131,63 @@ def crf_decoding(net: NetWriter, Emission: str, Transition: str, Length: str | N
     net.op(
         "ViterbiDecode", [Emission, moves, ends, *([net.op("FlattenToVec", [Length])] if Length else [])], ViterbiPath
     )
+
+
+def _hidden_size(net: NetWriter, weight: str) -> int:
+    if net.rank(weight) != 2 or not isinstance(size := net.shape(weight)[0], int):
+        raise NotTranslated("a Weight that is no matrix of a known size")
+    return size
+
+
+def _part(net: NetWriter, name: str, start: int, rows: int, columns: int) -> str:
+    """Returns the matrix that some consecutive elements of a tensor make."""
+    cut = net.op("Slice", [net.op("FlattenToVec", [name])], starts=[start], ends=[start + rows * columns])
+    return net.reshaped(cut, [rows, columns])
+
+
+@rule(ignores="BatchGate BatchCellPreAct")
+def lstm(
+    net: NetWriter,
+    Input: str,
+    Weight: str,
+    Bias: str,
+    Hidden: str,
+    Cell: str,
+    *,
+    use_peepholes: bool = True,
+    is_reverse: bool = False,
+    gate_activation: Squashing = "sigmoid",
+    cell_activation: Squashing = "tanh",
+    candidate_activation: Squashing = "tanh",
+) -> None:
+    size = _hidden_size(net, Weight)
+    terms = net.op("Add", [Input, _part(net, Bias, 0, 1, 4 * size)])
+    inputs = [terms, Weight, *([_part(net, Bias, 4 * size, 3, size)] if use_peepholes else [])]
+    functions = {"gate_activation": gate_activation, "cell_activation": cell_activation}
+    net.ops("SequenceLSTM", inputs, [Hidden, Cell], reverse=is_reverse, activation=candidate_activation, **functions)
+
+
+@rule(ignores="BatchGate BatchResetHiddenPrev BatchHidden")
+def gru(
+    net: NetWriter,
+    Input: str,
+    Weight: str,
+    Bias: str | None,
+    Hidden: str,
+    *,
+    is_reverse: bool = False,
+    origin_mode: bool = False,
+    gate_activation: Squashing = "sigmoid",
+    activation: Squashing = "tanh",
+) -> None:
+    size = _hidden_size(net, Weight)
+    # Whatever its shape says, Weight holds the gates' matrix and then the candidate's.
+    parts = _part(net, Weight, 0, size, 2 * size), _part(net, Weight, 2 * size * size, size, size)
+    inputs = net.op("Add", [Input, Bias]) if Bias else Input, net.op("Concat", parts, axis=1)
+    functions = {"gate_activation": gate_activation, "activation": activation}
+    net.op("SequenceGRU", inputs, Hidden, reverse=is_reverse, update_keeps=origin_mode, **functions)
+
+
+@rule()
+def gather_tree(net: NetWriter, Ids: str, Parents: str, Out: str) -> None:
+    net.op("GatherTree", [Ids, Parents], Out)
