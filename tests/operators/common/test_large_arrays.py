@@ -9,7 +9,7 @@ import blobflow as bf
 from blobflow.operators.common import summing
 from blobflow.operators.math import ranking
 from blobflow.operators.sparse import tables
-from blobflow.operators.train import optimizers
+from blobflow.operators.train.optimizers import base as optimizers
 from support.nets import net, op
 
 RNG = np.random.default_rng(0)
