@@ -36,7 +36,7 @@ CASES = {
     "pad takes off too much": Case(pad(pad=-2), [X], raises="more than the 3 cells"),
     "pad without an edge": Case(pad(pad=1, mode="edge"), [(1, 1, 0, 2)], raises="no edge"),
     "pad bytes with 300": Case(pad(pad=1, value=300.0), [np.zeros(X, np.uint8)], raises="does not fit in uint8"),
-    "pad unknown mode": Case(pad(mode="wrap"), [X], raises="mode must be one of"),
+    "pad unknown mode": Case(pad(mode="mirror"), [X], raises="mode must be one of"),
     "resize": Case(resize(height_scale=1.5, width_scale=0.5), [X], cells([0, 0, 1, 2], [0, 2])),
     "resize NHWC": Case(
         resize(height_scale=2.0, width_scale=3.0, order="NHWC"), [X], lambda x: x.repeat(2, 1).repeat(3, 2)
