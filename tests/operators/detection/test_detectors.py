@@ -136,3 +136,22 @@ def test_the_example_finds_the_drawn_shapes(tmp_path):
             np.testing.assert_allclose(nearest["box"], box, atol=8)
     with Image.open(tmp_path / "result.png") as picture:
         assert picture.size == (300 + 240 + 320 + 8, 240)
+
+
+EMPTY = {
+    "GridSample": ([(0, 2, 3, 3), (0, 4, 5, 2)], (0, 2, 4, 5)),
+    "DeformableConv": ([(0, 2, 3, 3), (5, 2, 2, 2), (0, 8, 2, 2)], (0, 5, 2, 2)),
+    "RoIPool": ([(1, 2, 3, 3), (0, 5)], (0, 2, 1, 1)),
+    "PSRoIAveragePool": ([(1, 2, 3, 3), (0, 4)], (0, 2, 1, 1)),
+    "DecodeBoxes": ([(0, 3, 4), (0, 1, 4)], (0, 3, 4)),
+    "ClipBoxes": ([(0, 3, 4), (0, 3)], (0, 3, 4)),
+    "BoxOverlaps": ([(3, 4), (0, 4)], (3, 0)),
+    "CollectRegions": ([(0, 4), (0, 1), np.zeros((3, 2), "i")], (0, 4)),
+}
+
+
+@pytest.mark.parametrize("kind", EMPTY)
+def test_no_rows(kind, device):
+    (inputs, shape), arguments = EMPTY[kind], {"limit": 5} if kind == "CollectRegions" else {}
+    names = " ".join(f"x{i}" for i in range(len(inputs)))
+    check(Case(op(kind, names, "y", **arguments), inputs, lambda *_: np.empty(shape)), device)
