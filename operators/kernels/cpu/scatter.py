@@ -7,7 +7,7 @@ from typing import Any
 from blobflow.operators.common.summing import add_at, put_at
 from blobflow.operators.kernels.cpu.indexing import row_index
 from blobflow.operators.sparse.tables import is_copied_whole
-from blobflow.operators.train.optimizers import updated_rows
+from blobflow.operators.train.optimizers.base import updated_rows
 from blobflow.runtime.ir.formula import Instruction, Tracer, Untraceable
 from blobflow.runtime.jit.emitter import Mask, Value, constant, load, loop, store, vectors
 from blobflow.runtime.jit.llvm import LANES
