@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from blobflow import ops
     from blobflow.builder import Blob, Net
     from blobflow.builder.calls import Outputs
+    from blobflow.importers.paddle.rules import paddle_rule
     from blobflow.model.model import Model, load
     from blobflow.runtime.op.cost import Cost
     from blobflow.streaming.stream import Stream, stream
@@ -68,6 +69,7 @@ _MODULES = {
     "Model": "model.model",
     "load": "model.model",
     "ops": "ops",
+    "paddle_rule": "importers.paddle.rules",
     "add_optimizer": "training.optimizer",
     "Stream": "streaming.stream",
     "stream": "streaming.stream",
@@ -139,6 +141,7 @@ __all__ = [
     "load_plan",
     "operators",
     "ops",
+    "paddle_rule",
     "register",
     "save_net",
     "stream",

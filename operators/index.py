@@ -3,9 +3,11 @@
 
 OPERATORS = {
     "autodiff.derived": "DerivedGradient",
-    "control.control_flow": "If While",
+    "control.control_flow": "If While Assert",
     "control.counters": "CreateMutex CreateCounter CountUp CountDown ResetCounter CheckCounterDone RetrieveCount Iter AtomicIter",
     "control.printing": "Print",
+    "control.subnets": "Cond Loop",
+    "control.tensor_arrays": "CreateArray ArrayWrite ArrayRead ArrayLength ArraySlice ArrayErase ArrayConcat",
     "data.checkpoints": "Save Checkpoint Snapshot Load DBExists",
     "data.mapping": "Map",
     "data.queues": "CreateBlobsQueue CreateBlobsQueueDB EnqueueBlobs SafeEnqueueBlobs DequeueBlobs SafeDequeueBlobs CloseBlobsQueue",

@@ -9,6 +9,7 @@ from blobflow.proto.net_pb2 import ExecutionStep, NetDef, PlanDef
 MAX_OPERATORS = 200_000
 MAX_NESTING = 24  # a net in a net is three messages deep, and protobuf parses 100
 MAX_PLAN_THREADS = 4096
+MAX_ITERATIONS = 100_000  # of all the loops in one run of a loaded model
 
 
 def check_operator_count(count: int) -> None:

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, get_args
@@ -94,7 +95,7 @@ class Workspace:
         self._executors = BoundedCache[tuple[bytes, frozenset[str] | None], Interpreter](_CACHED_NETS)
         self._lock = new_lock()
         this = weakref.proxy(self)  # without a cycle, dropping the workspace ends its readers' threads at once
-        self._shared = Shared(lambda net: this.executor(net), seed)
+        self._shared = Shared(lambda net: this.executor(net), lambda *args: this._subnet_executor(*args), seed)
         self.memory_lease = MemoryLease()
         self.memory_lease.devices.add(self.device)
 
@@ -253,7 +254,13 @@ class Workspace:
 
     def executor_for(self, graph: Graph, wanted: Collection[str] | None, store_wanted: bool = True) -> Interpreter:
         """Builds an uncached executor. Unless `store_wanted`, the wanted values are computed but not put in blobs."""
-        executor = self._executor_type(graph, self.settings, wanted, store_wanted)
+        return self._leased(self._executor_type(graph, self.settings, wanted, store_wanted))
+
+    def _subnet_executor(self, graph: Graph, results: Collection[str]) -> Interpreter:
+        return self._leased(self._executor_type(graph, replace(self.settings, by_value=False), results, False))
+
+    def _leased(self, executor: Interpreter) -> Interpreter:
+        graph = executor.graph
         self.memory_lease.devices.update(self.device or node.device or node.op.default_device for node in graph.nodes)
         executor.memory_lease = self.memory_lease
         return executor

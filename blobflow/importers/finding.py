@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from blobflow.importers.init_net import load_own_net
 from blobflow.importers.net_files import NetPair, is_single_net
-from blobflow.importers.paddle.finding import PaddleFiles, program_at, programs_among, refuse_json
+from blobflow.importers.paddle.finding import PaddleFiles, is_json_program, program_at, programs_among
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, Error, did_you_mean
 from blobflow.proto.file_types import head_of, looks_like, wrong_type
@@ -61,10 +61,9 @@ def find_model(path: Path) -> Found | SingleNet:
 
 def _check_paddle_files(files: PaddleFiles) -> None:
     """Refuses a file of another format under a Paddle name, such as a Git LFS pointer."""
-    refuse_json(files.program)
     for file in filter(None, [files.program, files.weights]):
         kind = looks_like("", head_of(file))  # some exports give their weights the suffix of another format
-        if kind and kind.is_foreign:
+        if kind and kind.is_foreign and not is_json_program(file):
             raise wrong_type(DataError, file, kind, "a model")
 
 
@@ -101,7 +100,7 @@ def _only_model(folder: Path) -> Found | SingleNet:
                     "name the two alike, such as init_net.pb and predict_net.pb",
                 )
     for weights in (file for file in files if file.suffix == ".pdiparams"):
-        raise DataError(f"{folder} holds {weights.name}, but no {weights.stem}.pdmodel to go with it")
+        raise DataError(f"{folder} holds {weights.name}, but no {weights.stem}.pdmodel or .json to go with it")
     if not os.access(folder, os.R_OK | os.X_OK):
         raise DataError(f"cannot read {folder}: Permission denied")
     largest = max(filter(os.path.isfile, files), key=os.path.getsize, default=None)
@@ -112,7 +111,7 @@ def _only_model(folder: Path) -> Found | SingleNet:
     )
     raise DataError(
         f"{folder} holds no model{instead}",
-        "a model is an init_net.pb with a predict_net.pb, a predictor database, or Paddle's .pdmodel",
+        "a model is an init_net.pb with a predict_net.pb, a predictor database, or Paddle's .pdmodel or .json",
     )
 
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blobflow.proto import NetDef, OpDef
-from blobflow.proto.errors import NetError, counted, did_you_mean, listed
+from blobflow.proto.errors import DataError, NetError, counted, did_you_mean, listed
 from blobflow.proto.tensor_pb2 import PROTO_CUDA, PROTO_HIP
 from blobflow.proto.tensors import MAX_RANK
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.op import registry
+from blobflow.runtime.op.base import Operator, Scoped
 
 MOST_TYPES = 40  # the most unsupported operator types that an error lists
 # In elements. It is limited because saving a model writes a placeholder fill of each example's size.
@@ -27,6 +28,12 @@ class ImportedModel:
     root: Path  # the only folder that the net may read
 
 
+class MissingWeights(DataError):
+    """Raised for a program whose weights are not there. `model` has no params, but its net declares them."""
+
+    model: ImportedModel
+
+
 def nested_nets(op: OpDef) -> Iterator[tuple[str, NetDef]]:
     for argument in op.arg:
         for net in [argument.n] if argument.HasField("n") else argument.nets:
@@ -40,19 +47,26 @@ def all_ops(net: NetDef) -> Iterator[OpDef]:
             yield from all_ops(nested)
 
 
+def _operator(op_type: str) -> type[Operator] | None:
+    try:
+        return registry.find(op_type)
+    except NetError:
+        return None
+
+
+def unknown_types(nets: Iterable[NetDef]) -> dict[str, int]:
+    """Returns how often the nets use each operator type that blobflow lacks."""
+    uses = Counter(str(op.type) for net in nets for op in all_ops(net))
+    return {name: count for name, count in sorted(uses.items()) if _operator(name) is None}
+
+
 def check_operators(model: Path, nets: Iterable[NetDef]) -> None:
     """Raises one error that lists every operator type that the nets use and blobflow lacks."""
-    missing = []
-    for name, uses in sorted(Counter(str(op.type) for net in nets for op in all_ops(net)).items()):
-        try:
-            registry.find(name)
-        except NetError:
-            missing.append(with_uses(name, uses))
-    if missing:
+    if missing := [with_uses(name, uses) for name, uses in unknown_types(nets).items()]:
         registry.registered()  # raises if a plugin fails to load, which explains the problem better
         raise NetError(
             f"{model} needs {counted(len(missing), 'operator')} that blobflow lacks: {listed(missing, MOST_TYPES)}",
-            "add your own with bf.register",
+            "add your own with bf.register, or load the model only up to a blob, with outputs= or --fetch",
         )
 
 
@@ -82,6 +96,8 @@ def outside_reads(net: NetDef, written: set[str] | None = None) -> dict[str, lis
                 reads.setdefault(name, []).append((op, position))
         # A loop's condition runs before its body. Other nested nets are alternatives.
         nets = sorted(nested_nets(op), key=lambda pair: pair[0] != "cond_net")
+        if nets and not issubclass(_operator(op.type) or Scoped, Scoped):  # its nets see only its own inputs
+            nets = []
         before = set(written if nets else ())
         for role, nested in nets:
             inside = before if role == "cond_net" else set(before)

@@ -18,6 +18,7 @@ from blobflow.importers.init_net import load_own_net, read_init_net
 from blobflow.importers.init_run import run_init
 from blobflow.importers.int8 import translate_int8
 from blobflow.importers.placeholders import find_inputs
+from blobflow.importers.pruning import pruned, pruned_init
 from blobflow.proto import Argument, NetDef, TensorProto
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import DATA_TYPES, STRING, from_array
@@ -36,13 +37,15 @@ class NetPair(NamedTuple):
     predict: Path
 
 
-def import_pair(pair: NetPair, inputs: Sequence[str] | None) -> ImportedModel:
+def import_pair(pair: NetPair, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> ImportedModel:
     predict = load_own_net(pair.predict)
     init, weights = read_init_net(pair.init)
     for path, net in zip(pair, (init, predict), strict=True):
         if not net.op and (net is predict or not path.stat().st_size):
             raise NetError(f"{path} has no operators: it is empty or cut short")
     translate_int8(init, predict)
+    predict = pruned(predict, outputs)
+    init = pruned_init(init, predict, outputs)
     check_operators(pair.predict.parent, (init, predict))
     root = pair.predict.parent.absolute()
     made: dict[str, Value] = dict(weights)
@@ -82,15 +85,19 @@ def is_single_net(net: NetDef) -> bool:
     return any(argument.name == _WEIGHTS for argument in net.arg)
 
 
-def import_single_net(path: Path, net: NetDef, inputs: Sequence[str] | None) -> ImportedModel:
+def import_single_net(
+    path: Path, net: NetDef, inputs: Sequence[str] | None, outputs: Sequence[str] | None
+) -> ImportedModel:
     at = next(at for at, argument in enumerate(net.arg) if argument.name == _WEIGHTS)
     count, root = net.arg.pop(at).i, path.parent.absolute()
     if not 0 <= count <= len(net.op):
         raise DataError(f"{path} has {len(net.op)} operators, but {_WEIGHTS} is {count}")
-    check_operators(path, [net])
-    made: dict[str, Value] = {}
-    run_init(NetDef(name=net.name, op=net.op[:count]), made, root, path)
+    init = NetDef(name=net.name, op=net.op[:count])
     del net.op[:count]
+    net = pruned(net, outputs)
+    check_operators(path, [init, net])
+    made: dict[str, Value] = {}
+    run_init(init, made, root, path)
     reads = outside_reads(net)
     names = list(net.external_input) if inputs is None else chosen_inputs(inputs, reads)
     names += [name for name in reads if name not in made]

@@ -19,6 +19,7 @@ from blobflow.importers.imported_model import (
     outside_reads,
 )
 from blobflow.importers.init_run import run_init
+from blobflow.importers.pruning import pruned, pruned_init
 from blobflow.operators.data.saved.reading import SavedBlobs
 from blobflow.operators.data.saved.writing import save_blobs
 from blobflow.proto import NetDef
@@ -36,7 +37,9 @@ _GLOBAL_INIT, _PREDICT_INIT, _PREDICT = "GLOBAL_INIT_NET_TYPE", "PREDICT_INIT_NE
 _PARAMETERS, _INPUTS, _OUTPUTS = "PARAMETERS_BLOB_TYPE", "INPUTS_BLOB_TYPE", "OUTPUTS_BLOB_TYPE"
 
 
-def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None) -> ImportedModel:
+def import_predictor(
+    path: Path, inputs: Sequence[str] | None, name: str | None, wanted: Sequence[str] | None
+) -> ImportedModel:
     root = (path if path.is_dir() else path.parent).absolute()
     database = Database(Location(PathSandbox(), str(path)), 1, 0, None)
     meta = _description(SavedBlobs(database.store), root)
@@ -44,7 +47,8 @@ def import_predictor(path: Path, inputs: Sequence[str] | None, name: str | None)
     nets = {entry.key: entry.value for entry in reversed(meta.nets)}  # reversed, so that the first entry of a key wins
     lists = {entry.key: list(entry.value) for entry in reversed(meta.blobs)}
     inits = [nets[key + suffix] for key in (_GLOBAL_INIT, _PREDICT_INIT) if key + suffix in nets]
-    predict = nets[_PREDICT + suffix]
+    predict = pruned(nets[_PREDICT + suffix], wanted)
+    inits[-1:] = [pruned_init(init, predict, wanted) for init in inits[-1:]]
     check_operators(path, (*inits, predict))
     made: dict[str, Value] = {_READER: database}
     for init in inits:

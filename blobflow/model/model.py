@@ -13,6 +13,7 @@ import numpy as np
 from blobflow.importers import ImportedModel, import_model
 from blobflow.importers.imported_model import marked_gpu
 from blobflow.importers.predictor import save_model
+from blobflow.importers.pruning import with_outputs
 from blobflow.model.feeds import (
     as_feed,
     held_feed,
@@ -63,6 +64,7 @@ def load(
     *,
     precision: Precision = "float32",
     inputs: Sequence[str] | None = None,
+    outputs: Sequence[str] | None = None,
     name: str | None = None,
 ) -> "Model":
     """Loads a trained model with its weights.
@@ -79,6 +81,9 @@ def load(
         A lower precision lets a GPU trade accuracy for speed.
     inputs : list of str, optional
         The blobs that the caller will feed. By default they are inferred from the nets.
+    outputs : list of str, optional
+        The blobs to return in place of the model's own outputs. The model then ends there: only the operators that
+        they need must be supported, and only the inputs that they need must be fed.
     name : str, optional
         The export to load, for a predictor database that holds several.
 
@@ -95,7 +100,7 @@ def load(
     >>> model.run({"x": np.float32([[-1, 2]])})
     {'y': array([[0., 2.]], dtype=float32)}
     """
-    return Model(path, device, precision, inputs=inputs, name=name)
+    return Model(path, device, precision, inputs=inputs, outputs=outputs, name=name)
 
 
 class _Fetch(NamedTuple):
@@ -116,7 +121,7 @@ class Model:
     ----------
     source : path or Model
         The model's files, or a model to set up again, for example on another device.
-    device, precision, inputs, name
+    device, precision, inputs, outputs, name
         As for `bf.load`.
 
     Attributes
@@ -146,9 +151,10 @@ class Model:
         precision: Precision = "float32",
         *,
         inputs: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
         name: str | None = None,
     ) -> None:
-        imported = _import(source, inputs, name)
+        imported = _import(source, inputs, name, None if outputs is None else _output_names(outputs))
         # Unresolved, since a pickled model may be loaded on another machine.
         self._device = None if device is None else str(device)
         device = _default_device(imported.net) if device is None else device
@@ -382,12 +388,20 @@ class Model:
         return prepared
 
 
-def _import(source: object, inputs: Sequence[str] | None, name: str | None) -> ImportedModel:
+def _output_names(given: object) -> list[str]:
+    names = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise NetError(f"outputs= must list the names of one or more blobs, not {given!r:.60}")
+    return list(dict.fromkeys(map(str, names)))
+
+
+def _import(source: object, inputs: Sequence[str] | None, name: str | None, outputs: list[str] | None) -> ImportedModel:
     if isinstance(source, Model | ImportedModel) and inputs is None and name is None:
-        return source._imported if isinstance(source, Model) else source
+        imported = source._imported if isinstance(source, Model) else source
+        return imported if outputs is None else with_outputs(imported, outputs)
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise DataError(f"a model is loaded from a path, not from {source!r:.60}")
-    return import_model(Path(source), inputs, name)
+    return import_model(Path(source), inputs, name, outputs)
 
 
 def _default_device(net: NetDef) -> str | None:

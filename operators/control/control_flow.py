@@ -1,57 +1,29 @@
-"""If and While. Their nets run on the blobs of the net around them."""
+"""If and While, whose nets run on the blobs of the net around them, and Assert."""
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 
 from blobflow.operators.base import Caffe2Operator
+from blobflow.operators.control.subnets import MOST_LOOPS_DEEP, MOST_ROUNDS, check_condition, either, holds
 from blobflow.proto import NetDef
-from blobflow.proto.errors import DTypeError, raise_all
+from blobflow.proto.errors import DataError, raise_all
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.resolve import analyse
-from blobflow.runtime.gradient import refuses
-from blobflow.runtime.ir.dims import conflict, product, unify
-from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.ir.values import Value
-from blobflow.runtime.memory.blobs import host_copy, spec_of
+from blobflow.runtime.gradient import refuses, stops
+from blobflow.runtime.ir.spec import UNKNOWN, Spec
+from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import Port, Scoped
+from blobflow.runtime.op.base import BOOL, INDICES, Port, Scoped
 from blobflow.runtime.op.context import Blobs, Context
 from blobflow.runtime.op.cost import uncounted
 from blobflow.runtime.op.registry import register
-from blobflow.runtime.threads.waiting import check_cancelled
-
-# Limits on the fixed-point shape analysis of loops, whose cost is the rounds to the power of the nesting depth. Past
-# them, the shapes that a loop writes are unknown until it runs.
-_MOST_ROUNDS = 6
-_MOST_LOOPS_DEEP = 2
-
-
-def _check_condition(spec: Spec) -> None:
-    if spec.is_known and (spec.kind is not Kind.TENSOR or spec.dtype != bool or conflict(product(spec.shape), 1)):
-        raise DTypeError(f"the condition must be one bool, but is {spec}")
-
-
-def _holds(condition: Value) -> bool:
-    _check_condition(spec_of(condition))
-    return bool(host_copy(condition).item())
-
-
-def _either(a: Spec, b: Spec) -> Spec:
-    """Returns the most specific spec that describes both `a` and `b`."""
-    if a == b:
-        return a
-    if not (a.kind is b.kind is Kind.TENSOR and a.is_known and b.is_known and a.dtype == b.dtype):
-        return UNKNOWN
-    if len(a.shape) != len(b.shape) or (a.ragged, a.lod_level) != (b.ragged, b.lod_level):
-        return Spec(dtype=a.dtype)
-    return a.but(shape=[unify(x) if x == y else None for x, y in zip(a.shape, b.shape, strict=True)], value=None)
 
 
 def _merge(blobs: dict[str, Spec], *outcomes: dict[str, Spec]) -> None:
     merged: dict[str, Spec] = {}
     for outcome in outcomes:
         for name, spec in outcome.items():
-            merged[name] = _either(merged.get(name, spec), spec)
+            merged[name] = either(merged.get(name, spec), spec)
     blobs.update(merged)
 
 
@@ -131,11 +103,11 @@ class If(ControlFlow):
         return self.then_net, self.else_net
 
     def infer(self, blobs: dict[str, Spec], condition: Spec, *others: Spec) -> None:
-        _check_condition(condition)
+        check_condition(condition)
         _merge(blobs, *(self._after(which, blobs, certain=False) for which in (0, 1)))
 
     def run_nets(self, context: Context, condition: Value) -> None:
-        context.run_net(self._nets[0 if _holds(condition) else 1])
+        context.run_net(self._nets[0 if holds(condition) else 1])
 
 
 @register
@@ -150,9 +122,9 @@ class While(ControlFlow):
 
     def infer(self, blobs: dict[str, Spec], condition: Spec, *others: Spec) -> None:
         blobs.update(self._after(0, blobs, certain=True))
-        _check_condition(blobs[self.site.inputs[0]])
+        check_condition(blobs[self.site.inputs[0]])
         # each round can only make specs less specific
-        for _ in range(_MOST_ROUNDS if self.loops_deep <= _MOST_LOOPS_DEEP else 0):
+        for _ in range(MOST_ROUNDS if self.loops_deep <= MOST_LOOPS_DEEP else 0):
             earlier = dict(blobs)
             _merge(blobs, earlier, self._after(0, self._after(1, earlier, certain=False), certain=False))
             if blobs == earlier:
@@ -163,7 +135,25 @@ class While(ControlFlow):
         test, body = self._nets
         while True:
             context.run_net(test)
-            if not _holds(context.blobs[self.site.inputs[0]]):
+            if not holds(context.blobs[self.site.inputs[0]]):
                 return
+            context.count_iteration(self)
             context.run_net(body)
-            check_cancelled()
+
+
+@register
+class Assert(Caffe2Operator):
+    """Fails unless every element of X is true, or not zero."""
+
+    inputs = (Port("X", BOOL + INDICES),)
+    pure = False
+    host_only = True
+    gradient = stops
+    error_msg: str = arg(default="", doc="What the error says.")
+
+    def infer(self, x: Spec) -> None:
+        pass
+
+    def run(self, x: Array) -> None:
+        if not x.all():
+            raise DataError(f"assertion failed: {self.error_msg or 'an element of X is false'}")

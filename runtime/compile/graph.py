@@ -37,6 +37,7 @@ NET_TYPES = (
 )
 # A Load without outputs writes every blob of its net, so the limit on operators does not bound the number of values.
 MAX_VALUES = 2_000_000
+TRANSLATED_FROM = "translated from "  # how an importer starts an operator's debug_info, before the source's type
 
 
 class Broken(Operator):
@@ -57,6 +58,7 @@ class Node:
     input_ports: tuple[Port, ...] = ()
     output_ports: tuple[Port, ...] = ()
     device: str | None = None  # the device that the NetDef asks for, if any
+    origin: str = ""  # for a translated model: the type of its own operator that this one stands for
     keeps_handle: bool = False
     last_handle: object = None  # the handle that this node last made, in case another net has overwritten its blob
     rows_from: "Node | None" = None  # for an operator with `needs_rows`: the node that read those rows
@@ -90,6 +92,8 @@ class Graph:
         unknown_types: set[str] = set()
         for index, op in enumerate(net.op):
             node = Node(index, op.type, Broken())
+            if isinstance(note := op.debug_info, str) and note.startswith(TRANSLATED_FROM):
+                node.origin = note.removeprefix(TRANSLATED_FROM)
             try:
                 if op.type not in unknown_types and len(self.errors) < MAX_MISTAKES:  # report an unknown type once
                     unknown_types.add(op.type)
@@ -114,6 +118,10 @@ class Graph:
         """Raises the mistakes that the constructor collected. For callers that run no pass."""
         raise_all([error for _, error in self.errors])
         return self
+
+    def mark_varying(self, names: Iterable[str]) -> None:
+        """Counts these inputs as written, so that the compiler takes them for new data at every run, never weights."""
+        self.written = {name: self.inputs[name] for name in names if name in self.inputs} | self.written
 
     def _declare(self, net: NetDef) -> None:
         if net.type and net.type not in NET_TYPES:
@@ -234,7 +242,8 @@ class Graph:
     def located(self, error: Error, node: Node, inputs: Sequence[Spec | None] = ()) -> Error:
         """Adds the node's position in the net, and the names and specs of its inputs, to `error`, and returns it."""
         error.while_taking = node.op.takes_batches
-        place = self._place("op", node.index, f"op {node.index} ({node.type})")
+        kind = f"{node.origin}, as {node.type}" if node.origin else node.type
+        place = self._place("op", node.index, f"op {node.index} ({kind})")
         if error.place or isinstance(error, Mistakes):  # from a nested net
             error.details = [*error.details, f"inside {place}"]
             return error

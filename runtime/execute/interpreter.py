@@ -30,6 +30,8 @@ class Settings:
     override: str | None = None  # the device that the user has chosen
     precision: Precision = "float32"
     without: frozenset[str] = frozenset()  # the names of the rewrites that are switched off
+    # Whether a segment is compiled for the elements of inputs that determine shapes. In a loop they keep changing.
+    by_value: bool = True
 
 
 def discarded_blob(name: str) -> NetError:
@@ -73,7 +75,7 @@ class Interpreter:
             value
             for node in graph.nodes
             for port, value in zip(node.input_ports, node.inputs, strict=False)
-            if port.host and port.by_value and node.op.pure
+            if port.host and port.by_value and node.op.pure and settings.by_value
         }
         self._execute_quietly = np.errstate(all="ignore")(type(self)._execute)
         self._resolver = Resolver(graph, self.override)
@@ -124,6 +126,12 @@ class Interpreter:
             context.frame = None
         blobs |= written  # type: ignore[operator]  # not `update`: after a call, an interrupt could be raised
         return result
+
+    def call(self, context: Context, results: Iterable[str]) -> list[Value]:
+        """Runs the net as a function of the context's blobs, inside another run. It stores nothing."""
+        blobs, written = context.blobs, self.graph.written
+        self._execute(env := self.gather(blobs), context)
+        return [env[written[name]] if name in written else blobs[name] for name in results]
 
     def _written(self, env: Env, found: Blobs) -> dict[str, Value]:
         """Returns the blobs that a successful run stores. `found` holds the state blobs as the run found them."""

@@ -32,6 +32,7 @@ def altered(original: T, /, **changes: Any) -> T:
 class Kind(StrEnum):
     TENSOR = "TENSOR"
     BYTES = "BYTES"  # one plain string
+    ARRAY = "ARRAY"  # a list of tensors. Its spec has their dtype and shape, and a `batch` of 0 if it is surely empty
     READER = "READER"
     DB = "DB"
     QUEUE = "QUEUE"
@@ -116,7 +117,7 @@ class Spec:
         """Whether running can add nothing to it."""
         if self.kind is Kind.TENSOR:
             return self.is_known and is_concrete(self.shape[:1] if self.ragged else self.shape)
-        return self.kind in (Kind.BYTES, Kind.COUNTER, Kind.MUTEX)
+        return self.kind in (Kind.BYTES, Kind.ARRAY, Kind.COUNTER, Kind.MUTEX)
 
     @property
     def is_small(self) -> bool:

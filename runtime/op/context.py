@@ -4,7 +4,7 @@ import hashlib
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 from weakref import WeakSet
@@ -12,10 +12,13 @@ from weakref import WeakSet
 import numpy as np
 
 from blobflow.proto import NetDef
+from blobflow.proto.errors import DataError
+from blobflow.proto.limits import MAX_ITERATIONS
 from blobflow.runtime.ir.values import BlobValue, Handle, Value
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.interrupts import Undo
+from blobflow.runtime.threads.waiting import check_cancelled
 
 
 class Discarded:
@@ -35,6 +38,8 @@ class Executor(Protocol):
 
     def run(self, context: "Context") -> object: ...
 
+    def call(self, context: "Context", results: Iterable[str]) -> list[Value]: ...
+
     def commit(
         self, env: list[Value], found: Blobs, blobs: Blobs, instead: Mapping[str, Value], part: slice, /
     ) -> None: ...
@@ -50,6 +55,7 @@ class Shared:
     """The part of a workspace that outlives a run, besides its blobs."""
 
     executor: Callable[[NetDef], Executor]
+    compile_subnet: Callable[[Any, Collection[str]], Executor]  # from a Graph, and the blobs that it returns
     seed: int = 0
     run_counts: Counter[str] = field(default_factory=Counter)
     handles: WeakSet[Handle] = field(default_factory=WeakSet)  # all that close() must close
@@ -72,7 +78,7 @@ class StreamKey(NamedTuple):
 
 
 class Context:
-    __slots__ = ("blobs", "ended", "frame", "settled", "shared", "stored", "stream_key", "taken", "undo")
+    __slots__ = ("blobs", "ended", "frame", "iterations", "settled", "shared", "stored", "stream_key", "taken", "undo")
 
     def __init__(self, shared: Shared, blobs: Blobs) -> None:
         self.shared = shared
@@ -85,6 +91,7 @@ class Context:
         self.frame: Frame | None = None  # set by the executor while the net runs
         self.taken: dict[object, Any] = {}  # the rows of each batch that this run has read, by its operator's key
         self.stream_key: StreamKey | None = None
+        self.iterations = [0]  # of the loops in this run, in a cell that the runs of its nested nets share
 
     def settle(self) -> None:
         """Says that records taken so far have left the run, so that giving them back would repeat them."""
@@ -120,9 +127,23 @@ class Context:
 
     def run_net(self, net: NetDef) -> None:
         """Runs a nested net on the workspace's blobs. It succeeds or fails as a run of its own."""
-        nested = Context(self.shared, self.blobs)
-        nested.taken, nested.stream_key = self.taken, self.stream_key
-        self.shared.executor(net).run(nested)
+        self.shared.executor(net).run(self.nested(self.blobs))
+
+    def nested(self, blobs: Blobs) -> "Context":
+        """Returns the context for a run of a nested net on `blobs`."""
+        nested = Context(self.shared, blobs)
+        nested.taken, nested.stream_key, nested.iterations = self.taken, self.stream_key, self.iterations
+        return nested
+
+    def count_iteration(self, loop: Operator) -> None:
+        """Raises if the run has been cancelled, or if it is a loaded model's and its loops have reached the limit."""
+        check_cancelled()
+        self.iterations[0] += 1
+        if self.iterations[0] > MAX_ITERATIONS and loop.site.folder.sealed:
+            raise DataError(
+                f"the model's loops have not ended within the limit of {MAX_ITERATIONS:,} iterations in one run",
+                "a Workspace runs its net without that limit: see Model.feed_into",
+            )
 
     def count_run(self, op: Operator) -> int:
         """How often this operator has run before. Operators are told apart by their type and blobs."""

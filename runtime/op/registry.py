@@ -61,7 +61,7 @@ def unknown_operator(name: str) -> UnknownOperator:
 
 def registered() -> dict[str, type[Operator]]:
     _load(None)
-    _load_plugins()
+    load_plugins()
     return dict(sorted(_operators.items()))
 
 
@@ -71,7 +71,7 @@ def _load(name: str | None) -> None:
 
 
 @functools.cache
-def _load_plugins() -> None:
+def load_plugins() -> None:
     """An entry point names a module that registers its operators when imported, or one operator's class."""
     from importlib import metadata  # slow to import, and needed only for a type that is not built in
 

@@ -76,4 +76,4 @@ def test_the_guards_catch_a_stray_read_and_leave_the_usual_cache_alone(tmp_path)
 
 def test_no_target_finds_a_fault():
     said = in_new_process(["-m", "faults.fuzz", "--inputs", "600"])
-    assert said.count("600 inputs") == 12
+    assert said.count("600 inputs") == 13

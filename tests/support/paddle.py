@@ -1,6 +1,9 @@
 """Paddle programs: the recorded ones, and small ones written here."""
 
+import contextlib
+import functools
 import json
+import lzma
 import struct
 
 import numpy as np
@@ -19,6 +22,19 @@ RECORDED = [
         for name in ("ch_ppocr_mobile_v2.0_cls", "ch_PP-OCRv3_det")
     ),
 ]
+
+
+@functools.cache
+def recorded_programs(release):
+    """Returns the cases that data/record_paddle_programs.py wrote under Paddle 2 or 3, by name."""
+    cases = json.loads(lzma.decompress(DATA.with_name(f"paddle{release}_programs.json.xz").read_bytes()))
+    return {case["name"]: case for case in cases}
+
+
+def unpacked(release, name, folder):
+    for file, text in recorded_programs(release)[name]["files"].items():
+        (folder / file).write_bytes(text.encode("latin-1"))
+    return folder
 
 
 class Recorded:
@@ -74,6 +90,15 @@ class Program:
             for slot, _, names in (part.partition("=") for part in text.split()):
                 slots.add(parameter=slot, arguments=names.split(","))
         return self
+
+    @contextlib.contextmanager
+    def nested(self, type, inputs, outputs, /, **attributes):
+        """Adds an operator, whose block takes the operators that are added inside."""
+        index, outer = len(self.desc.blocks), self.block
+        self.op(type, inputs, outputs, sub_block=OpDesc.Attr(name="sub_block", type=8, block_idx=index), **attributes)
+        self.block = self.desc.blocks.add(idx=index, parent_idx=outer.idx)
+        yield
+        self.block = outer
 
     def var(self, name, dims, dtype="float32", lod_level=0, **flags):
         self.block.vars.append(

@@ -1,13 +1,15 @@
 """Shape analysis of the nets on a command line, for `blobflow check` and `blobflow inspect`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import click
 import numpy as np
 
+from blobflow.importers.imported_model import ImportedModel, MissingWeights
 from blobflow.model.model import Model, last_results
+from blobflow.model.specs import input_specs
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import DTypeError, Error, NetError, did_you_mean, listed
 from blobflow.proto.io import load_net_or_plan
@@ -18,7 +20,8 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.plan import plan_graphs
 from blobflow.runtime.system.sandbox import PathSandbox
 from blobflow.tools.arguments import options
-from blobflow.tools.arguments.inputs import load_feed
+from blobflow.tools.arguments.inputs import load_feed, model_in
+from blobflow.tools.output.terminal import note
 from blobflow.workspace.inference import input_spec
 
 _LIKELY_DTYPES = tuple(map(np.dtype, ("float32", "int32", "int64", "uint8", "bool", "object")))
@@ -121,9 +124,19 @@ class NetSequence:
         return not any(isinstance(error, DTypeError) for _, analysis in analyses for error in analysis.errors)
 
 
-def open_nets(files: Sequence[str], root: Path, allow_write: Sequence[Path], model: Model | None) -> NetSequence:
-    """Loads the nets and plans in `files`, or takes the net of `model` if the files have been loaded as one."""
+def open_nets(
+    files: Sequence[str],
+    root: Path,
+    allow_write: Sequence[Path],
+    fallback: Callable[[Sequence[str]], Model | None] | None = None,
+) -> NetSequence:
+    """Loads the model, or the nets and plans, in `files`. `fallback` may find a model where `model_in` finds none."""
     nets, sandbox = NetSequence(), PathSandbox(root.absolute(), tuple(path.absolute() for path in allow_write))
+    try:
+        model = model_in(files, "cpu") or (fallback(files) if fallback else None)
+    except MissingWeights as error:
+        note(f"warning: {files[0]} has no weights beside it, so they are described as the program declares them")
+        return _without_weights(error.model, sandbox)
     if model:
         params = {name: input_spec(value) for name, value in model.params.items()}
         nets = NetSequence({}, params, dict(model.inputs), is_model=True)
@@ -134,6 +147,14 @@ def open_nets(files: Sequence[str], root: Path, allow_write: Sequence[Path], mod
             plan_graphs(loaded, lambda net: nets.add(net, sandbox))
         else:
             nets.add(loaded, sandbox)
+    return nets
+
+
+def _without_weights(model: ImportedModel, sandbox: PathSandbox) -> NetSequence:
+    nets = NetSequence(is_model=True)
+    graph = nets.add(model.net, sandbox).checked()
+    nets.params = {name: graph.declared[name] for name in graph.external_inputs if name not in model.inputs}
+    nets.inputs = input_specs(graph, nets.params, model.inputs)
     return nets
 
 

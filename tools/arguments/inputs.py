@@ -9,7 +9,7 @@ import click
 
 from blobflow.importers import is_model
 from blobflow.model.model import Model, load
-from blobflow.proto.errors import DataError, DeviceError
+from blobflow.proto.errors import DataError, DeviceError, NetError
 from blobflow.proto.files import PathLike
 from blobflow.readers.formats.detection.db_types import known_type
 from blobflow.readers.formats.numpy.npy import array_in
@@ -37,7 +37,9 @@ def choose_device(device: str) -> str:
     return chosen
 
 
-def model_in(files: Sequence[str], device: str, precision: Precision = "float32") -> Model | None:
+def model_in(
+    files: Sequence[str], device: str, precision: Precision = "float32", fetch: Sequence[str] = ()
+) -> Model | None:
     """The model that the arguments name, if they name one."""
     if not any(is_model(Path(file)) or os.path.isdir(file) for file in files):
         for file in filter(_is_data, files):
@@ -50,7 +52,17 @@ def model_in(files: Sequence[str], device: str, precision: Precision = "float32"
         )
     if not is_model(Path(files[0])) and _is_data(files[0]):
         raise DataError(f"{files[0]} is not a net or a model", _FOR_DATA)
-    return load(files[0], device, precision=precision)
+    return load_for(fetch, files[0], device, precision)
+
+
+def load_for(fetch: Sequence[str], path: str, device: str, precision: Precision) -> Model:
+    """Loads a model whole, so that it keeps all its effects, or failing that only as far as `fetch` needs it."""
+    try:
+        return load(path, device, precision=precision)
+    except NetError:
+        if not fetch:
+            raise
+    return load(path, device, precision=precision, outputs=fetch)
 
 
 def _is_data(name: str) -> bool:

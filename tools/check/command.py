@@ -14,7 +14,7 @@ from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field, Kind, Spec
 from blobflow.tools.arguments import options
 from blobflow.tools.arguments.analysis import NetSequence, open_nets, shape_option
-from blobflow.tools.arguments.inputs import choose_device, model_in
+from blobflow.tools.arguments.inputs import choose_device
 from blobflow.tools.output.tables import aligned, show_json
 from blobflow.tools.output.terminal import say
 
@@ -43,7 +43,7 @@ def check(
     Several nets are checked in turn, each with the blobs that the earlier ones leave.
     """
     device = choose_device(device)
-    nets = open_nets(files, root, allow_write, model_in(files, "cpu"))
+    nets = open_nets(files, root, allow_write)
     nets.give(feeds, shapes)
     specs = nets.params | nets.inputs
     errors: list[Error] = []

@@ -15,7 +15,7 @@ from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.tools.arguments import options
 from blobflow.tools.arguments.analysis import NetSequence, open_nets, reads, shape_option
-from blobflow.tools.arguments.inputs import check_spared, choose_device, model_in
+from blobflow.tools.arguments.inputs import check_spared, choose_device
 from blobflow.tools.inspect import cost_tables, drawing
 from blobflow.tools.inspect.costs import CostReport, with_batch
 from blobflow.tools.output.tables import show_json
@@ -56,7 +56,7 @@ def inspect(
     for path, option in ((svg, "--svg"), (dot, "--dot")):
         check_spared(path, option, [*files, *feeds.values()])
     device = choose_device(device)
-    nets = open_nets(files, root, allow_write, model_in(files, "cpu") or _model_of_nets(files))
+    nets = open_nets(files, root, allow_write, _model_of_nets)
     nets.give(feeds, shapes)
     reports = _reports(nets, device, batch_size)
     if svg or dot:

@@ -10,8 +10,9 @@ from typing import Any, ParamSpec, TypeVar, get_args
 import click
 import numpy as np
 
-from blobflow.importers.imported_model import all_ops
-from blobflow.model.model import Model, load
+from blobflow.importers.imported_model import all_ops, unknown_types
+from blobflow.importers.pruning import pruned, pruned_init
+from blobflow.model.model import Model
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.errors import EndOfData, NetError, counted, did_you_mean
 from blobflow.proto.io import load_net_or_plan
@@ -20,7 +21,7 @@ from blobflow.runtime.ir.values import Value
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.threads.waiting import DeadlockDetector, run_in
 from blobflow.tools.arguments import options
-from blobflow.tools.arguments.inputs import check_spared, choose_device, load_feed, model_in
+from blobflow.tools.arguments.inputs import check_spared, choose_device, load_feed, load_for, model_in
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import SUFFIXES, open_results
 from blobflow.tools.output.terminal import note
@@ -127,12 +128,13 @@ def run(
         raise click.UsageError("--every needs --checkpoint")
     arrays = {name: load_feed(path) for name, path in feeds.items()}
     device = choose_device(device)
-    model = model_in(files, device, precision)
+    model = model_in(files, device, precision, fetch)
     if scoring and not model:
         if len(files) > 1:
             raise click.UsageError("--data needs one model: a folder, or the predict net of a pair")
-        model = load(files[0], device, precision=precision)
+        model = load_for(fetch, files[0], device, precision)
     setup = [] if model else [load_net_or_plan(file) for file in files]
+    setup = _supported_part(setup, fetch)
     main = model or setup.pop()
     listed = main.outputs if isinstance(main, Model) else main.external_output if isinstance(main, NetDef) else ()
     names = list(dict.fromkeys(fetch or listed))
@@ -180,6 +182,14 @@ def run(
 def _alone(job: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
     """Runs `job` with deadlock detection. No outside thread can feed a queue, so a wait on one may be a deadlock."""
     return run_in(DeadlockDetector(is_alone=True), (), partial(job, *arguments, **keywords))
+
+
+def _supported_part(nets: list[Any], fetch: Sequence[str]) -> list[Any]:
+    """Cuts nets that have an unknown operator down to what `fetch` needs."""
+    if not (fetch and nets and all(isinstance(net, NetDef) for net in nets) and unknown_types(nets)):
+        return nets
+    main = pruned(nets[-1], fetch)
+    return [*nets[:-2], *(pruned_init(init, main, fetch) for init in nets[-2:-1]), main]
 
 
 def _check_files(files: Sequence[str], loaded: Sequence[Any], feeds: Collection[str], fetch: Sequence[str]) -> None:

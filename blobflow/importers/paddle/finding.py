@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import PADDLE_PROGRAM, head_of
 
 _OLD_PROGRAM = "__model__"
@@ -37,14 +36,14 @@ def programs_among(files: list[Path]) -> list[PaddleFiles]:
     programs = (
         [file for file in files if _is_program(file)]
         or [file for file in files if "model" in file.name and _starts_as_program(file)]
-        or [file for file in files if _is_json_program(file)]
+        or [file for file in files if is_json_program(file)]
     )
     return list(map(PaddleFiles, programs))
 
 
 def program_at(path: Path) -> PaddleFiles | None:
     """Finds a model from the path of its program, of its weights, or their shared stem, as Paddle names models."""
-    if _is_program(path) or _starts_as_program(path) or _is_json_program(path):
+    if _is_program(path) or _starts_as_program(path) or is_json_program(path):
         return PaddleFiles(path)
     if path.suffix == ".pdiparams" or not os.path.exists(path):
         stem = str(path).removesuffix(".pdiparams")
@@ -55,14 +54,6 @@ def program_at(path: Path) -> PaddleFiles | None:
     return next((files for files in programs_among(list(map(path.with_name, names))) if files.weights == path), None)
 
 
-def refuse_json(path: Path) -> None:
-    if _is_json_program(path):
-        raise DataError(
-            f"{path} is a Paddle 3 JSON program, which blobflow does not read",
-            "export the model as a .pdmodel: with Paddle 2, or with FLAGS_enable_pir_api=0 in Paddle 3",
-        )
-
-
 def _is_program(path: Path) -> bool:
     return (path.suffix == ".pdmodel" or path.name == _OLD_PROGRAM) and os.path.isfile(path)
 
@@ -71,7 +62,7 @@ def _starts_as_program(path: Path) -> bool:
     return PADDLE_PROGRAM.starts(head_of(path))
 
 
-def _is_json_program(path: Path) -> bool:
+def is_json_program(path: Path) -> bool:
     if not (_is_program(path) or path.suffix == ".json"):
         return False
     head = head_of(path)

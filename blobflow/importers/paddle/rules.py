@@ -10,19 +10,32 @@ import inspect
 import re
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from blobflow.importers.paddle.attributes import value_of, variables_of
+from blobflow.importers.writing.writer import NotTranslated
 from blobflow.proto.errors import NetError, counted
 from blobflow.proto.paddle_pb2 import OpDesc
+from blobflow.runtime.op import registry
 
 F = TypeVar("F", bound=Callable[..., None])
+Constant = Callable[[Sequence[str], str], list[Any]]
 
-# The field that holds an attribute's value, by its type. The others name blocks and variables.
-_FIELDS = {0: "i", 1: "f", 2: "s", 3: "ints", 4: "floats", 5: "strings", 6: "b", 7: "bools", 9: "l", 11: "longs"}
-_FIELDS |= {12: "float64s", 15: "float64", 16: "scalar", 17: "scalars"}
-_SCALAR_FIELDS = {1: "b", 2: "i", 3: "r"}
+__all__ = [
+    "ARRAY_RULES",
+    "OWN_TYPE",
+    "RULES",
+    "USER_RULES",
+    "NotTranslated",
+    "Rule",
+    "find_rule",
+    "paddle_rule",
+    "rule",
+]
+
+OWN_TYPE = "op_own_type"  # the attribute that keeps the type of an operator that was converted from Paddle 3
 
 # Attributes that change no result at any value: the choice of a library, notes for tools, and the parameters of
 # fusions, which apply only once one of the _SWITCHES is on.
@@ -48,26 +61,29 @@ _FOR_TRAINING = {
 }  # fmt: skip
 
 
-class NotTranslated(NetError):
-    """Raised for a valid program that uses an unsupported feature, which the message names."""
-
-
 @dataclass(frozen=True)
 class Rule:
     function: Callable[..., None]
     ignores: frozenset[str]  # attributes and slots that change no result
-    keeps_lod: bool  # Paddle gives the output the LoD of X
+    keeps_lod: bool = False  # Paddle gives the output the LoD of X
 
     @functools.cached_property
     def _parameters(self) -> tuple[dict[str, inspect.Parameter], dict[str, inspect.Parameter]]:
-        parameters = list(inspect.signature(self.function).parameters.values())[1:]
+        parameters = list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
         slots = {p.name: p for p in parameters if p.kind is not p.KEYWORD_ONLY}
         return slots, {p.name: p for p in parameters if p.name not in slots}
 
-    def bind(self, op: OpDesc) -> tuple[dict[str, Any], list[str]]:
-        """Returns the rule function's keywords, and the unsupported features. Raises NetError for a malformed op."""
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return tuple(self._parameters[0])
+
+    def bind(self, op: OpDesc, constant: Constant) -> tuple[dict[str, Any], list[str]]:
+        """Returns the rule function's keywords, and the unsupported features. Raises NetError for a malformed op.
+
+        `constant` gives the elements of the variables that stand for an attribute.
+        """
         keywords: dict[str, Any] = {}
-        unsupported = [*self._bind_attributes(op, keywords), *self._bind_slots(op, keywords)]
+        unsupported = [*self._bind_attributes(op, keywords, constant), *self._bind_slots(op, keywords)]
         for name, parameter in self._parameters[1].items():
             if name not in keywords and parameter.default is parameter.empty and not unsupported:
                 raise NetError(f'it lacks the attribute "{name}"')
@@ -85,16 +101,19 @@ class Rule:
             names = given.get(name, [])
             if parameter.annotation == list[str]:
                 keywords[name] = names
-            elif len(names) > 1 or (not names and parameter.annotation is str):
+            elif len(names) > 1 or (not names and parameter.annotation in (str, parameter.empty)):
                 raise NetError(f"its slot {name} has {counted(len(names), 'variable')}, but needs 1")
             else:
                 keywords[name] = names[0] if names else None
 
-    def _bind_attributes(self, op: OpDesc, keywords: dict[str, Any]) -> Iterator[str]:
+    def _bind_attributes(self, op: OpDesc, keywords: dict[str, Any], constant: Constant) -> Iterator[str]:
         attributes = self._parameters[1]
         for attribute in op.attrs:
-            name, value = attribute.name, _value(attribute)
+            name, value = attribute.name, value_of(attribute)
             if name in attributes:
+                if variables := variables_of(attribute):
+                    value = constant(variables, f"value of {name}")
+                    value = value[0] if len(value) == 1 else value
                 keywords[name] = fitted = _fitted(value, attributes[name].annotation)
                 if fitted is None:
                     yield _shown(name, value)
@@ -103,16 +122,56 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
+ARRAY_RULES: dict[str, Rule] = {}  # for an operator that is given a tensor array where it mostly takes tensors
+USER_RULES: dict[str, Rule] = {}
 
 
-def rule(*names: str, ignores: str = "", keeps_lod: bool = False) -> Callable[[F], F]:
-    """Registers the translation of these operators; by default, of the one that the function is named after."""
-
+def _registering(table: dict[str, Rule], names: Sequence[str], ignores: str, keeps_lod: bool) -> Callable[[F], F]:
     def register(function: F) -> F:
-        RULES.update(dict.fromkeys(names or [function.__name__], Rule(function, frozenset(ignores.split()), keeps_lod)))
+        table.update(dict.fromkeys(names or [function.__name__], Rule(function, frozenset(ignores.split()), keeps_lod)))
         return function
 
     return register
+
+
+def rule(*names: str, ignores: str = "", keeps_lod: bool = False, on_arrays: bool = False) -> Callable[[F], F]:
+    """Registers the translation of these operators; by default, of the one that the function is named after."""
+    return _registering(ARRAY_RULES if on_arrays else RULES, names, ignores, keeps_lod)
+
+
+def paddle_rule(*names: str, ignores: str = "") -> Callable[[F], F]:
+    """Registers a function that translates a Paddle operator. It takes the place of any built-in rule.
+
+    The function's first parameter is the net being written. `net.op(type, inputs, output=None, **arguments)` adds one
+    of blobflow's operators, or one from `bf.register`, and returns its output's name. `net.ops` takes a list of
+    outputs, `net.number(value, dtype)` adds a constant, and `net.spec(name)` gives a blob's Spec.
+
+    Its other positional parameters are the operator's inputs and then its outputs, named as Paddle 2's slots and in
+    Paddle 3's order. Each receives a blob's name, or if it is annotated `list[str]` or `str | None`, that. Its
+    keyword-only parameters are the attributes. A program that has any other attribute or slot is refused.
+
+    Parameters
+    ----------
+    *names : str
+        The operator's types in Paddle. By default, the function's name.
+    ignores : str, optional
+        The attributes and slots that change no result, with spaces between them.
+
+    Examples
+    --------
+    >>> @bf.paddle_rule("scaled_tanh")
+    ... def scaled_tanh(net, X, Out, *, gain=1.0):
+    ...     net.op("Scale", [net.op("Tanh", [X])], Out, scale=gain)
+    """
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError('paddle_rule takes the names of operators, as in @bf.paddle_rule("my_op")')
+    return _registering(USER_RULES, names, ignores, False)
+
+
+def find_rule(op_type: str) -> Rule | None:
+    if op_type not in RULES and op_type not in USER_RULES:
+        registry.load_plugins()
+    return USER_RULES.get(op_type) or RULES.get(op_type)
 
 
 def _changes_nothing(name: str, value: Any) -> bool:
@@ -123,21 +182,10 @@ def _changes_nothing(name: str, value: Any) -> bool:
     return is_off or name in _WITHOUT_EFFECT or bool(_NOTES.fullmatch(name))
 
 
-def _value(attribute: OpDesc.Attr) -> Any:
-    """Returns an attribute's value, or None unless it is a number, a string or a list of them."""
-    field = _FIELDS.get(attribute.type)
-    if field is None:
-        return None
-    value = getattr(attribute, field)
-    if field.startswith("scalar"):
-        scalars = [value] if field == "scalar" else value
-        items = [getattr(item, _SCALAR_FIELDS[item.type]) if item.type in _SCALAR_FIELDS else None for item in scalars]
-        return items[0] if field == "scalar" else items
-    return value if isinstance(value, int | float | str | bytes) else list(value)
-
-
 def _fitted(value: Any, annotation: Any) -> Any:
     """Converts a value to the annotated type, or returns None if it has another type."""
+    if annotation is inspect.Parameter.empty:
+        return value
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Literal:
         return value if value in inner else None
@@ -151,4 +199,4 @@ def _fitted(value: Any, annotation: Any) -> Any:
 
 
 def _shown(name: str, value: Any) -> str:
-    return f"{name} as a variable, block or complex number" if value is None else f"{name}={value!r:.60}"
+    return f"{name} as a variable or a complex number" if value is None else f"{name}={value!r:.60}"

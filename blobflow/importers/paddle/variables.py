@@ -7,7 +7,7 @@ from blobflow.proto.paddle_pb2 import LoDTensorDesc, VarDesc
 from blobflow.proto.tensors import MAX_RANK
 from blobflow.runtime.ir.spec import DType, Spec
 
-LOD_TENSOR, FEED_MINIBATCH, FETCH_LIST, READER, RAW = 7, 9, 10, 15, 17
+LOD_TENSOR, FEED_MINIBATCH, FETCH_LIST, TENSOR_ARRAY, READER, RAW = 7, 9, 10, 13, 15, 17
 _DTYPES = dict(enumerate(("bool", "int16", "int32", "int64", "float16", "float32", "float64")))
 _DTYPES |= {20: "uint8", 21: "int8"}
 _OTHER_TYPES = {19: "SIZE_T", 22: "BF16", 23: "COMPLEX64", 24: "COMPLEX128"}

@@ -9,6 +9,7 @@ from typing import IO
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from blobflow.importers.imported_model import MissingWeights
 from blobflow.importers.paddle.finding import PaddleFiles
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.proto.errors import DataError, Error, counted
@@ -32,9 +33,9 @@ def read_weights(files: PaddleFiles, saved: Mapping[str, Spec | None]) -> dict[s
         path = folder.to_read(name)
         if not os.path.isfile(path):
             combined = files.program.name.replace("model", "params")
-            if files.program.suffix == ".pdmodel" or combined == files.program.name:
+            if files.program.suffix in (".pdmodel", ".json") or combined == files.program.name:
                 combined = files.program.with_suffix(".pdiparams").name
-            raise DataError(
+            raise MissingWeights(
                 f'{files.program} needs the variable "{name}", but neither {combined} nor a file of that name is there'
             )
         weights |= _read_file(path, {name: saved[name]})

@@ -25,6 +25,7 @@ TARGETS = {
     "tar": "tars",
     "index_cache": "indexes",
     "pdiparams": "saved",
+    "paddle_json": "programs",
     "checkpoint": "saved",
     "lmdb": "indexes",
     "npy": "files",

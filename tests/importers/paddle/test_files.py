@@ -128,7 +128,7 @@ def test_a_variables_file_must_be_in_the_folder(tmp_path, name):
 @pytest.mark.parametrize(("file", "path"), [("inference.json", ""), ("a.json", "a.json"), ("a.pdmodel", "")])
 def test_a_json_program_is_recognised(tmp_path, file, path):
     (tmp_path / file).write_text(json.dumps({"base_code": {"magic": "pir", "version": 1}, "program": {}}))
-    with pytest.raises(bf.DataError, match=f"{file} is a Paddle 3 JSON program"):
+    with pytest.raises(bf.DataError, match=f"{file}: .* not a Paddle 3 program"):
         bf.load(tmp_path / path)
 
 
@@ -151,16 +151,19 @@ def test_a_damaged_program_loads_or_is_a_plain_error(tmp_path):
 
 def test_all_that_is_unsupported_is_in_one_error(tmp_path):
     program = Program().feed("x", [1, 2, 4, 4]).var("a", [1, 2, 4, 4])
-    program.op("one_hot_v2", "X=x", "Out=a").op("while", "X=a", "Out=b")
+    program.op("novelty", "X=x", "Out=a")
+    with program.nested("recurrent", "X=a", "Out=b"):
+        program.op("oddity", "X=a", "Out=b").op("relu", "X=b", "Out=b")
     program.op("pool2d", "X=a", "Out=c", pooling_type="max", adaptive=True, ksize=[2, 2])
     program.op("conv2d", "Input=b Filter=x Bias=x", "Output=d", fuse_relu=True, padding_algorithm="FULL", novel=0)
-    program.op("dropout", "X=x", "Out=e").op("concat", "X=x", "Out=f", axis=OpDesc.Attr(name="axis", type=13))
-    program.desc.blocks.add().ops.add(type="less_than")
+    program.op("dropout", "X=x", "Out=e").op(
+        "concat", "X=x", "Out=f", axis=OpDesc.Attr(name="axis", type=13, var_name="x")
+    )
     with pytest.raises(bf.NetError, match="model.pdmodel uses") as caught:
         bf.load(program.save(tmp_path, "d"))
     assert caught.value.details == [
-        "less_than, one_hot_v2, while",
-        "concat with axis as a variable, block or complex number",
+        "novelty, oddity, recurrent",
+        "concat with a value of axis that only running can tell",
         "conv2d with fuse_relu=True, padding_algorithm='FULL', novel=0, the input Bias",
         "dropout with is_test=False",
         'pool2d with adaptive=True with pooling_type="max"',

@@ -1,0 +1,111 @@
+"""Cond, Loop and tensor arrays, in nets written by hand."""
+
+import numpy as np
+import pytest
+
+import blobflow as bf
+from blobflow.runtime.op.arguments import encode_argument
+from support.native import results
+from support.nets import host, net, op
+
+
+def function(parameters, *ops, returns):
+    body = net(*ops, outputs=returns)
+    body.external_input.extend(parameters.split())
+    return body
+
+
+def index(name, value):
+    return op("ConstantFill", "", name, value=value, dtype=int(bf.TensorProto.INT64))
+
+
+POWERS = function(
+    "p seen n x",
+    op("ArrayWrite", "seen p", "seen"),
+    op("Mul", "p x", "next"),
+    op("ArrayLength", "seen", "count"),
+    op("LT", "count n", "more"),
+    returns="more next seen",
+)
+X, TRUE = np.float32([2, 3]), np.array(True)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_loop_carries_tensors_and_arrays(optimize, device):
+    ops = (
+        op("CreateArray", "", "a"),
+        op("Loop", "go x a n x", "last a", body=POWERS),
+        op("ArrayConcat", "a", "y", add_axis=1),
+    )
+    got = results(ops, {"go": TRUE, "x": X, "n": np.array(4)}, ["y", "last"], device=device, optimize=optimize)
+    np.testing.assert_array_equal(host(got["y"]), X ** np.arange(1, 5)[:, None])
+    np.testing.assert_array_equal(host(got["last"]), X**5)
+
+
+@pytest.mark.parametrize("condition", [False, True])
+def test_a_cond_runs_one_net(condition, device):
+    nets = {
+        "then_net": function("a", op("Concat", "a a", "b", axis=0), returns="b"),
+        "else_net": function("c", returns="c"),
+    }
+    cond = op("Cond", "go x", "y", **nets)
+    got = results([cond], {"go": np.array(condition), "x": X}, device=device)
+    assert host(got["y"]).tolist() == [2, 3] * (1 + condition)
+    assert bf.infer(net(cond), {"go": TRUE, "x": X})["y"].shape == (None,)
+
+
+def test_writing_leaves_the_earlier_array_as_it_was():
+    ops = [op("CreateArray", "", "a"), op("ArrayWrite", "a x", "a"), op("Negative", "x", "minus"), index("zero", 0)]
+    ops += [op("ArrayWrite", "a x", "b"), op("ArrayWrite", "a minus", "c"), op("ArrayWrite", "b minus zero", "d")]
+    ops += [op("ArraySlice", "c", "e", step=-1), op("ArrayErase", "c zero", "f")]
+    got = results([*ops, *(op("ArrayConcat", name, name.upper()) for name in "abcdef")], {"x": X[:1]}, list("ABCDEF"))
+    assert [value.tolist() for value in got.values()] == [[2], [2, 2], [2, -2], [-2, 2], [-2, 2], [-2]]
+
+
+ONE = [op("CreateArray", "", "a"), op("ArrayWrite", "a x", "a")]
+MISTAKES = {
+    "index 1 is out of range for an array of 1 tensor": [*ONE, index("i", 1), op("ArrayRead", "a i", "y")],
+    "element 1 of the array has not been": [
+        *ONE,
+        index("i", 2),
+        op("ArrayWrite", "a x i", "a"),
+        op("ArrayConcat", "a", "y"),
+    ],
+    "past the limit of 1,000,000": [
+        *ONE,
+        index("i", 2**40),
+        op("ArrayWrite", "a x i", "a"),
+        op("ArrayLength", "a", "y"),
+    ],
+    "X is bool, but the array holds float32": [*ONE, op("ArrayWrite", "a go", "a"), op("ArrayLength", "a", "y")],
+    "the array is empty": [ONE[0], op("ArrayConcat", "a", "y")],
+    "cannot be joined": [
+        *ONE,
+        op("Concat", "x x", "z", axis=0),
+        op("ArrayWrite", "a z", "a"),
+        op("ArrayConcat", "a", "y", add_axis=1),
+    ],
+    "the condition must be one bool": [op("Loop", "x x", "y", body=function("a", returns="a a"))],
+    'uses "go", which is neither': [op("Loop", "go x", "y", body=function("a", returns="go a"))],
+    "has 1 in external_output, but needs 2": [op("Loop", "go x", "y", body=function("a", returns="a"))],
+    "a distinct external_input for each of 2": [op("Loop", "go x x", "y", body=function("a a", returns="a a"))],
+    "assertion failed: never": [op("Not", "go", "y"), op("Assert", "y", "", error_msg="never")],
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes(message):
+    with pytest.raises(bf.Error, match=message):
+        results(MISTAKES[message], {"x": X, "go": TRUE})
+
+
+def test_only_a_loaded_models_while_is_limited(tmp_path, monkeypatch):
+    monkeypatch.setattr("blobflow.runtime.op.context.MAX_ITERATIONS", 3)
+    counting = op("While", "go", "", cond_net=net(op("LT", "x end", "go")), loop_net=net(op("Add", "x x", "x")))
+    feeds = {"x": np.float32([1]), "end": np.float32([30]), "go": TRUE}
+    assert results([counting], feeds, ["x"])["x"] == 32
+    single = net(counting, outputs="x")
+    single.arg.append(encode_argument("weight_ops", 0))
+    bf.save_net(single, tmp_path / "model.pb")
+    with pytest.raises(bf.DataError, match="limit of 3 iterations"):
+        bf.load(tmp_path / "model.pb").run(feeds)
