@@ -15,7 +15,7 @@ from blobflow.importers.paddle.variables import dtype_for
 from blobflow.proto.errors import DataError, Error, counted
 from blobflow.proto.paddle_pb2 import TensorDesc
 from blobflow.readers.io.mapping import opened
-from blobflow.runtime.ir.dims import check_rank, check_size, shapes_conflict
+from blobflow.runtime.ir.dims import check_rank, check_size, product, shapes_conflict
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, LoDTensor, Value
 from blobflow.runtime.memory.blobs import spec_of
@@ -66,7 +66,7 @@ def _as_declared(name: str, weight: Value, declared: Spec | None) -> Value:
         "scale" in name
         and declared.is_concrete
         and len(declared.shape) <= 1
-        and weight.size == math.prod(declared.shape)
+        and weight.size == product(declared.shape)
     ):
         weight = weight.reshape(declared.shape)
     return weight.astype(np.float32) if (weight.dtype, declared.dtype) == (np.int8, np.float32) else weight

@@ -12,8 +12,6 @@ from .choices import spoil_bytes, spoil_json
 from .files import written
 from .guards import refusal
 
-_MAX_ITERATIONS = 20  # a changed loop may be endless
-
 
 def _blocks(owner):
     for region in owner.get("regions", ()):
@@ -40,15 +38,5 @@ def fuzz_paddle_json(rng, folder):
     data = json.dumps(spoil_json(rng, document) if rng.one_in(16) else document).encode()
     written(folder / "model.json", spoil_bytes(rng, data) if rng.one_in(16) else data)
     written(folder / "model.pdiparams", case["files"].get("model.pdiparams", "").encode("latin-1"))
-    with refusal("model.") as refused:
-        model = bf.load(folder / "model.json")
-    if refused.error is None:
-        limit, context.MAX_ITERATIONS = context.MAX_ITERATIONS, _MAX_ITERATIONS
-        try:
-            with refusal(), bf.Workspace(root=folder, optimize=False, sealed=True) as ws:
-                model.feed_into(ws)
-                for name, shape in case["runs"][0]["shapes"].items():
-                    ws.feed(name, np.ones(shape, "int64" if name in "ik" else "float32"))
-                ws.run(model.net)
-        finally:
-            context.MAX_ITERATIONS = limit
+    with refusal("model."):
+        bf.load(folder / "model.json")

@@ -10,8 +10,9 @@ from blobflow.runtime.execute.program import Program as Executor
 from support.paddle import Program, recorded_programs, unpacked
 
 CASES = [(release, name) for release in (2, 3) for name in recorded_programs(release)]
-UNSUPPORTED = ("fmax(", "heaviside(", "isclose(", "cross(", "trace(", "diag", "cumprod(", "searchsorted(", "kthvalue(", "[n, 6 - n]", "strided_slice(", "index_add(", "bicubic")
-    "fmax heaviside isclose cross trace diag cumprod searchsorted kthvalue split strided index_add interpolate"
+UNSUPPORTED = (
+    *("fmax(", "heaviside(", "isclose(", "cross(", "trace(", "diag", "cumprod(", "searchsorted(", "kthvalue("),
+    *("[n, 6 - n]", "strided_slice(", "index_add(", "bicubic"),
 )
 
 

@@ -293,7 +293,7 @@ class _Conversion:
         """Returns a tensor of one element for each number in a value."""
         value, names = self._value(number), self._read(number)
         count = math.prod(value.type.dims)
-        if value.type.kind == "vector" or not 1 < count <= 2 * MAX_RANK:
+        if len(names) != 1 or not 1 < count <= 2 * MAX_RANK:
             return names
         parts = [self._variable(names[0], Type("tensor", value.type.element, (1,))) for _ in range(count)]
         self._desc.ops.append(self._op("split", {"X": names}, {"Out": parts}, num=count))

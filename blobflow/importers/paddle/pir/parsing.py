@@ -145,7 +145,8 @@ def _type(given: Any, is_member: bool = False) -> Type:
         return Type("vector", members=tuple(_type(member, True) for member in _get(given, "D", list)))
     if kind not in ("t_dtensor", "t_dense_tensor_array"):
         return Type()
-    element, dims, _, lod, *_ = *_get(given, "D", list), None, None, None, None
+    parts: list[Any] = [*_get(given, "D", list), None, None, None, None]
+    element, dims, _, lod = parts[:4]
     if len(_integers(dims, "a shape")) > MAX_RANK:
         raise DataError(f"it has a tensor of {len(dims)} dimensions, which is past the limit of {MAX_RANK}")
     number = ELEMENTS.get(_without_dialect(_get(element, "#", str)).removeprefix("t_"), _UNKNOWN_ELEMENT)

@@ -1,6 +1,5 @@
 """Rules for what goes with blocks: selecting their results, tensor arrays, counters and assertions."""
 
-import functools
 from collections.abc import Sequence
 from typing import Literal
 
@@ -28,7 +27,7 @@ def select_input(net: NetWriter, X: list[str], Mask: str, Out: str) -> None:
             return
         middle = (first + stop) // 2
         is_before = net.op("LT", [Mask, net.number(middle, net.dtype(Mask))])
-        branch(net, is_before, *(functools.partial(select, *half) for half in ((first, middle), (middle, stop))), [Out])
+        branch(net, is_before, lambda: select(first, middle), lambda: select(middle, stop), [Out])
 
     select(0, len(X))
 
