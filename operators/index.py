@@ -12,7 +12,7 @@ OPERATORS = {
     "data.reading": "CreateDB CreateReader Read TensorProtosDBInput",
     "data.regrouping": "CreateJoiningReader CreateShufflingReader CreateRepeatingReader",
     "detection.anchors": "AnchorGrid",
-    "detection.batches": "LoDToCounts CountsToLoD CountsToImages",
+    "detection.batches": "IsEmpty LoDToCounts CountsToLoD CountsToImages",
     "detection.boxes": "DecodeBoxes EncodeBoxes ClipBoxes BoxOverlaps BBoxTransform YoloBoxes",
     "detection.keypoints": "HeatmapMaxKeypoint",
     "detection.proposals": "GenerateProposals GenerateProposalsCPP ProposeRegions RetinaNetDetections",

@@ -267,6 +267,7 @@ def caffe2_cases():
     for count in (1, 2):
         yield "RoIPool", [x, rois], count, dict(bins, is_test=count == 1)
     for count in (0, 5):
+        yield "IsEmpty", [np.zeros((2, count), "f")], 1, {}
         yield "BatchPermutation", [normal(count, 2, 3), rng.permutation(count).astype("i")], 1, {}
         for size in (2, 5):
             inputs = [normal(count, 3, size, size), boxes(count)]
