@@ -1,5 +1,6 @@
 """Records paddle_functions.json.xz. Run it with PaddlePaddle 2.6.2."""
 
+import functools
 import json
 import lzma
 import sys
@@ -194,6 +195,9 @@ case(raw("reverse", "X", axis=[1]), M)
 case(lambda x: [P.crop(x, [2, -1], [1, 1]), P.repeat_interleave(x, 2, 0), P.repeat_interleave(x, 3)], M)
 case(lambda x, n: P.repeat_interleave(x, n, 0), M, ints(2, 0, 1))
 case(lambda x: [P.tril(x), P.triu(x, 1), P.tril(x, -1)], CUBE)
+case(lambda x, i, v: P.index_add(x, i, 1, v), CUBE, ints(2, 2), (2, 2, 4))
+case(lambda x: [P.diagonal(x), P.diagonal(x, 1, 1, 2), P.diagonal(x, -1, 2, 0), P.diag(x[0], -1)], CUBE)
+case(lambda x: [P.diag(x), P.diag(x, 1, 7), P.diag(x, -2)], (3,))
 case(lambda x: F.one_hot(x, 5), drawn(5, 2, 3))
 case(raw("one_hot_v2", "X depth_tensor"), ints(2, 0), ints(3, dtype="i"))
 
@@ -263,6 +267,50 @@ case(lambda x: [F.max_pool3d(x, 2), F.max_pool3d(x, 3, 2, 1, ceil_mode=True), F.
 case(lambda x: [F.avg_pool3d(x, 3, 2, 1, exclusive=e, data_format="NDHWC") for e in (False, True)], VOLUMES)
 case(lambda x: [f(x, size) for f in (F.adaptive_avg_pool3d, F.adaptive_max_pool3d) for size in (1, [3, 2, 2])], VOLUMES)
 
+for mode, shape, order in (
+    ("linear", (1, 2, 5), "NCW"),
+    ("linear", (1, 5, 2), "NWC"),
+    ("bicubic", (1, 1, 4, 5), "NCHW"),
+    ("bicubic", (1, 3, 2, 2), "NHWC"),
+    ("trilinear", (1, 1, 2, 3, 3), "NCDHW"),
+    ("nearest", (1, 2, 3, 3, 1), "NDHWC"),
+):
+    SIZE = [4, 7, 2][: len(shape) - 2]
+    for corners, align in [(False, 0)] + [(False, 1), (True, 1)] * (mode != "nearest"):
+        resize = functools.partial(F.interpolate, mode=mode, align_corners=corners, align_mode=align, data_format=order)
+        case(lambda x, n, f=resize, size=SIZE: [f(x, size), f(x, n), f(x, None, 1.7)], shape, ints(*SIZE, dtype="i"))
+for method in ("nearest", "bilinear", "bicubic"):
+    for corners in (False, True):
+        options = {"interp_method": method, "align_corners": corners, "align_mode": 0}
+        case(raw(f"{method}_interp", "X", scale=1.7, **options), (1, 1, 4, 5))
+    case(raw(f"{method}_interp", "X", out_h=3, out_w=7, interp_method=method), (1, 1, 4, 5))
+    case(raw(f"{method}_interp", "X OutSize", scale=2.0, interp_method=method), (1, 1, 4, 5), ints(5, 3, dtype="i"))
+    case(raw(f"{method}_interp", "X Scale", **options | {"align_corners": False}), (1, 1, 4, 5), np.array([1.5], "f"))
+
+case(lambda x: F.max_pool2d(x, 3, 2, 1, return_mask=True), (2, 2, 5, 4))
+case(
+    lambda x: [F.max_unpool2d(*F.max_pool2d(x, 2, return_mask=True), 2, output_size=n) for n in (None, [5, 4])],
+    (1, 2, 5, 4),
+)
+case(P.inverse, normal(2, 3, 3) + 4 * np.eye(3, dtype="f"))
+case(F.gather_tree, drawn(9, 4, 2, 3), drawn(3, 4, 2, 3))
+case(lambda a, b: [P.fmax(a, b), P.fmin(a, b)], ODD, ODD[::-1].copy())
+case(P.multiply, normal(6) > 0, normal(6) > 0)
+case(lambda x: [*P.kthvalue(x, 2), *P.kthvalue(x, 1, 0, True), x ** P.full([1], 3.0)], M)
+case(
+    lambda s, x: [P.searchsorted(s, x), P.searchsorted(s, x, True, True)],
+    EDGES,
+    np.array([[1, -40], [np.nan, 0.7]], "f"),
+)
+case(P.searchsorted, np.sort(normal(2, 4)), (2, 3))
+for backwards in (False, True):
+    options = {"use_peepholes": backwards, "is_reverse": backwards, "is_test": True}
+    options |= {"candidate_activation": "relu", "cell_activation": "sigmoid"} if backwards else {}
+    cell = raw("lstm", "Input Weight Bias", "Hidden Cell BatchGate BatchCellPreAct", **options)
+    case(cell, (6, 8), (2, 8), (1, 14 if backwards else 8), lod=[0, 2, 5, 6])
+    options = {"origin_mode": backwards, "is_reverse": backwards, "activation": "relu" if backwards else "tanh"}
+    cell = raw("gru", "Input Weight Bias", "Hidden BatchGate BatchResetHiddenPrev BatchHidden", **options)
+    case(cell, (6, 6), (2, 6), (1, 6), lod=[0, 2, 5, 6])
 for tagged in (False, True):
     case(lambda x, t, n, e=tagged: P.text.viterbi_decode(x, t, n, e), (4, 6, 5), (5, 5), ints(5, 1, 3, 2))
 case(raw("crf_decoding", "Emission Transition Length", "ViterbiPath"), (3, 5, 4), (6, 4), ints([4], [1], [3]))
