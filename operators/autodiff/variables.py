@@ -106,7 +106,7 @@ class Variable(NDArrayOperatorsMixin):
     __bool__ = __float__ = __int__ = __array__
 
 
-class _TracedVariable(Variable, Tensor):  # type: ignore[misc]
+class _TracedVariable(Variable, Tensor):
     """NumPy offers a call to a subclass first, so this one gets `np.where(tensor, variable, 0)` and not the Tensor."""
 
     def __getattribute__(self, name: str) -> Any:

@@ -188,8 +188,8 @@ class RecurrentNetwork(Caffe2Operator):
         first = [inputs[at] for at in self.initial_recurrent_state_ids]
         # The states lie side by side in one matrix, since a scan's states must all have one shape.
         spans = [slice(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(x.shape[-1] for x in first)])]
-        known = self.site.specs or [None] * len(inputs)
-        specs = [Spec(x.shape, x.dtype, value=spec and spec.value) for x, spec in zip(inputs, known, strict=True)]
+        known = [spec or UNKNOWN for spec in self.site.specs] or [UNKNOWN] * len(inputs)
+        specs = [Spec(x.shape, x.dtype, value=spec.value) for x, spec in zip(inputs, known, strict=True)]
         evaluate = self._evaluator(self._step_specs(specs))
 
         def step(elements: Sequence[Array], packed: Sequence[Array]) -> Sequence[Array]:

@@ -24,7 +24,8 @@ def _pool(xp: Any, x: Tensor, axes: tuple[int, ...], window: Window, combine: np
     is_image = len(others) == 2 and len(axes) <= 2 and x.dtype == np.float32
     if is_image and (x.shape[others[1]] >= FEW_CHANNELS or math.prod(window.kernel) > _MAX_TERMS // 4):
         order = [0, *axes, others[1]]
-        return slide(x.transpose(order), window, combine.__name__, neutral).transpose(np.argsort(order))
+        pooled: Tensor = slide(x.transpose(order), window, combine.__name__, neutral).transpose(np.argsort(order))
+        return pooled
     # With few channels, or along them as in LRN, a loop nest reduces a view of the windows.
     x = padded(x, axes, window.before, window.after, neutral)
     view = [(axis, size, 1) for axis, size in enumerate(x.shape)]

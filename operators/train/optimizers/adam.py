@@ -170,7 +170,7 @@ class CorrectedSparseAdam(AdamRule):
         return p, m, v
 
     def run(self, p: Array, m: Array, v: Array, indices: Array, g: Array, *scalars: Array) -> tuple[Array, ...]:
-        return self.sparse(self.rule, [scalar(scalar, p) for scalar in scalars], (p, m, v), indices, g)
+        return self.sparse(self.rule, [scalar(number, p) for number in scalars], (p, m, v), indices, g)
 
 
 @register
