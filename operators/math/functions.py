@@ -66,6 +66,17 @@ class Expm1(Unary):
         return g.add("Mul", g.dy, g.add("Exp", g.x))
 
 
+def reciprocal_erfc(x: Array, factor: float = 1.0) -> Any:
+    """Returns 1 / erfc(factor * x), for a product from 0 to about 10.
+
+    NumPy has no erf. This approximation uses only correctly rounded operations, so it can be fused.
+    """
+    power = polynomial(x, [a * factor**n for n, a in enumerate(_ERFC)])
+    for _ in range(4):
+        power = power * power
+    return power
+
+
 @register
 class Erf(Unary):
     """Y = the error function of X, to within 1e-6."""
@@ -74,11 +85,10 @@ class Erf(Unary):
         if x.dtype == np.float16:
             return self.expression(x.astype(np.float32)).astype(np.float16)
         size = np.minimum(np.abs(x), _NO_TAIL)
-        power = polynomial(size, _ERFC)
-        for _ in range(4):
-            power = power * power
         near_zero = np.minimum(size, 1)
-        y = np.where(size < 1, near_zero * polynomial(near_zero * near_zero, _ERF_SERIES), 1 - 1 / power)
+        y = np.where(
+            size < 1, near_zero * polynomial(near_zero * near_zero, _ERF_SERIES), 1 - 1 / reciprocal_erfc(size)
+        )
         return np.where(x < 0, -y, y)
 
     def gradient(self, g: Backward) -> Gradients:
@@ -197,7 +207,7 @@ class Cosh(Unary):
         return g.add("Mul", g.dy, g.add("Sinh", g.x))
 
 
-class Inverse(Unary):
+class InverseFunction(Unary):
     """The base of the inverse trigonometric and hyperbolic functions."""
 
     gradient = refuses("it is implemented for inference only")
@@ -207,36 +217,36 @@ class Inverse(Unary):
 
 
 @register
-class Asin(Inverse):
+class Asin(InverseFunction):
     """Y = the angle from -pi / 2 to pi / 2 whose sine is X."""
 
 
 @register
-class Acos(Inverse):
+class Acos(InverseFunction):
     """Y = the angle from 0 to pi whose cosine is X."""
 
 
 @register
-class Atan(Inverse):
+class Atan(InverseFunction):
     """Y = the angle from -pi / 2 to pi / 2 whose tangent is X."""
 
 
 @register
-class Asinh(Inverse):
+class Asinh(InverseFunction):
     """Y = the number whose hyperbolic sine is X."""
 
     from_caffe2 = False
 
 
 @register
-class Acosh(Inverse):
+class Acosh(InverseFunction):
     """Y = the number from 0 up whose hyperbolic cosine is X."""
 
     from_caffe2 = False
 
 
 @register
-class Atanh(Inverse):
+class Atanh(InverseFunction):
     """Y = the number whose hyperbolic tangent is X."""
 
     from_caffe2 = False
@@ -247,7 +257,7 @@ class Atan2(Binary):
     """C = the angle of the point (B, A), from -pi to pi."""
 
     inputs = (Port("A", FLOATS), Port("B", like="A"))
-    from_caffe2, gradient = False, Inverse.gradient
+    from_caffe2, gradient = False, InverseFunction.gradient
 
     def expression(self, a: Array, b: Array) -> Any:
         return np.arctan2(a, b)

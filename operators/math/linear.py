@@ -8,8 +8,8 @@ import numpy as np
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
 from blobflow.operators.common.summing import sum_to, summed, times
 from blobflow.operators.math.variadic import one_shape
-from blobflow.proto.errors import DataError, ShapeError
-from blobflow.runtime.gradient import Backward, Gradients, refuses
+from blobflow.proto.errors import DataError, NetError, ShapeError
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Dim, Shape, axis_in, broadcast, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
@@ -80,7 +80,6 @@ class FCTransposed(Caffe2Operator):
 
     inputs, outputs = FC.inputs, FC.outputs
     allocates = True
-    gradient = refuses("it is implemented for inference only")
     axis: int = arg(default=1, doc="First dimension of X that holds features.")
     axis_w: int = arg(default=1, doc="First dimension of W that holds outputs.")
 
@@ -96,6 +95,13 @@ class FCTransposed(Caffe2Operator):
 
     def run(self, x: Array, w: Array, b: Array) -> Array:
         return FC(axis=self.axis).run(x, as_matrix(w, self.axis_w).T, b)
+
+    def gradient(self, g: Backward) -> Gradients:
+        if self.axis_w != 1:
+            raise NetError("it has no gradient unless axis_w is 1")
+        turned = g.add("Transpose", g.add("Flatten", g.inputs[1]))
+        dw, db, dx = g.add_many("FCGradient", 3, g.x, turned, g.dy, axis=self.axis)
+        return dx, g.add("ResizeLike", g.add("Transpose", dw), g.inputs[1]), db
 
 
 @register

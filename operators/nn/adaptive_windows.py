@@ -103,7 +103,7 @@ class OverhangingMaxPool(OverhangingPool, MaxPool):
 
 
 @register
-class OverhangingMaxPoolGradient(MaxPoolGradient, PoolGradient[OverhangingMaxPool]):  # type: ignore[misc]
+class OverhangingMaxPoolGradient(MaxPoolGradient, PoolGradient[OverhangingMaxPool]):
     """MaxPoolGradient for the windows of OverhangingMaxPool."""
 
 
@@ -122,7 +122,8 @@ class OverhangingAveragePool(OverhangingPool, AveragePool):
     def counts(self, window: Window, dtype: DType) -> Any:
         if self.is_usual(window):
             return super().counts(window, dtype)
-        rank, total = len(window.image) + 2, 1
+        rank = len(window.image) + 2
+        total: Any = 1
         for dim, axis in enumerate(self.spatial_axes(rank)):
             margin = window.before[dim] * self.count_include_pad
             starts = self.xp.arange(window.output[dim]) * window.strides[dim] - window.before[dim]
@@ -135,7 +136,7 @@ class OverhangingAveragePool(OverhangingPool, AveragePool):
 
 
 @register
-class OverhangingAveragePoolGradient(AveragePoolGradient, PoolGradient[OverhangingAveragePool]):  # type: ignore[misc]
+class OverhangingAveragePoolGradient(AveragePoolGradient, PoolGradient[OverhangingAveragePool]):
     """AveragePoolGradient for the windows of OverhangingAveragePool."""
 
 

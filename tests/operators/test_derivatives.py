@@ -87,6 +87,7 @@ CASES = [
     *(case(type, (2, 3, 2), axes=[1], keepdims=0) for type in ("ReduceMin", "ReduceL1", "ReduceL2")),
     case("CumSum", M, axis=0, exclusive=1),
     case("Mean", M, M),
+    case("FCTransposed", (2, 3, 4), (4, 2), (2,), axis=2),
     case("MatrixInverse", positive(3, 3) + 2 * np.eye(3)),
     case("BooleanMask", M, np.array([True, False, True])),
     case("Max", (3, 1), (4,), broadcast=1),
