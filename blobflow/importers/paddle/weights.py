@@ -62,12 +62,7 @@ def _as_declared(name: str, weight: Value, declared: Spec | None) -> Value:
     """Paddle's quantizers save int8 weights that the program declares as floats, and scales of another rank."""
     if declared is None or not isinstance(weight, np.ndarray):
         return weight
-    if (
-        "scale" in name
-        and declared.is_concrete
-        and len(declared.shape) <= 1
-        and weight.size == product(declared.shape)
-    ):
+    if "scale" in name and declared.is_concrete and len(declared.shape) <= 1 and weight.size == product(declared.shape):
         weight = weight.reshape(declared.shape)
     return weight.astype(np.float32) if (weight.dtype, declared.dtype) == (np.int8, np.float32) else weight
 

@@ -2,10 +2,7 @@
 
 import json
 
-import numpy as np
-
 import blobflow as bf
-from blobflow.runtime.op import context
 from support.paddle import recorded_programs
 
 from .choices import spoil_bytes, spoil_json
