@@ -154,6 +154,50 @@ class Buffered(P.nn.Layer):
         return y
 
 
+class Doubling(P.autograd.PyLayer):
+    @staticmethod
+    def forward(context, x):
+        return P.tanh(x) * 2
+
+    @staticmethod
+    def backward(context, dy):
+        return dy * 2
+
+
+def own_gradient(x):
+    return Doubling.apply(x) + x
+
+
+class BeamSearch(P.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.cell, self.out = P.nn.Embedding(6, 4), P.nn.GRUCell(4, 4), P.nn.Linear(4, 6)
+        self.decoder = P.nn.BeamSearchDecoder(self.cell, 0, 1, 2, self.embed, self.out)
+
+    def forward(self, x):
+        return P.nn.dynamic_decode(self.decoder, x, max_step_num=5)[0]
+
+
+class Decoding(P.nn.Layer):
+    """Greedy decoding with a cache that grows, until every row has given a 3."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.attend, self.out = P.nn.Embedding(5, 4), P.nn.MultiHeadAttention(4, 2), P.nn.Linear(4, 5)
+
+    def forward(self, x):
+        seen, count = x.unsqueeze(1), P.shape(x)[0]
+        ids, scores = P.zeros([count, 7], "int32"), P.zeros([count, 6, 5])
+        for i in range(P.to_tensor(6)):
+            step = self.out(self.attend(seen[:, -1:], seen, seen))[:, 0]
+            scores[:, i] = step
+            ids[:, i + 1] = step.argmax(1, dtype="int32")
+            seen = P.concat([seen, self.embed(ids[:, i + 1]).unsqueeze(1)], 1)
+            if (ids[:, 1:] == 3).any(-1).all():
+                break
+        return ids, F.softmax(scores[:, : i + 1])
+
+
 def in_place(x):
     y = x * 1
     y.add_(x).scale_(2.0)
@@ -166,6 +210,7 @@ def in_place(x):
 CONTROL = [
     *(counts_up, grows, swaps, never_runs, branches, one_armed, known_branch, breaks, returns_early, nested_loops),
     *(collects, stacks_some, pops, slices_a_list, asserts, fills_rows, switches, Buffered, in_place),
+    *(own_gradient, BeamSearch, Decoding),
 ]
 
 # Expressions of x and y (N, 4, 6, 6), m (N, 4), the integers i (N, 4) and k (3,), and n, the tensor that holds N.

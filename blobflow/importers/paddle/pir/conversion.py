@@ -180,6 +180,8 @@ class _Conversion:
             self._regroup(op)
         elif op.type in ("if", "while") and op.blocks and op.operands:
             (self._if if op.type == "if" else self._while)(op)
+        elif op.type == "pylayer" and op.blocks:
+            self._inline(op)
         elif op.type.rstrip("_") in ("full", "full_int_array", "assign_value"):
             self._constant(op)
         else:
@@ -308,21 +310,24 @@ class _Conversion:
         self._desc.ops.append(self._op("join_numbers", {"X": names}, {"Out": joined}))
         return joined
 
+    def _body(self, block: Block, targets: Sequence[str]) -> None:
+        owner, has_yield = self._own_type, bool(block.ops) and block.ops[-1].type == "yield"
+        for op in block.ops[: len(block.ops) - has_yield]:
+            self._convert(op)
+        self._own_type = owner
+        self._assign(list(map(self._one, block.ops[-1].operands if has_yield else ())), targets)
+
     def _block(self, name: str, block: Block, parameters: Sequence[_Value], targets: Sequence[str]) -> OpDesc.Attr:
         """Converts a nested block that assigns what it yields to `targets`, and returns the attribute that names it."""
-        outer = self._desc, self._values, self._own_type
+        outer = self._desc, self._values
         if len(block.parameters) != len(parameters):
-            raise malformed(f"a block of {outer[2]} has {counted(len(block.parameters), 'argument')}")
+            raise malformed(f"a block of {self._own_type} has {counted(len(block.parameters), 'argument')}")
         self._desc = self.program.blocks.add(idx=len(self.program.blocks), parent_idx=self._desc.idx)
         self._values, index = self._values.new_child(), self._desc.idx
         for (number, _), value in zip(block.parameters, parameters, strict=True):
             self._define(number, value)
-        has_yield = bool(block.ops) and block.ops[-1].type == "yield"
-        for op in block.ops[: len(block.ops) - has_yield]:
-            self._convert(op)
-        self._own_type = outer[2]
-        self._assign(list(map(self._one, block.ops[-1].operands if has_yield else ())), targets)
-        self._desc, self._values, self._own_type = outer
+        self._body(block, targets)
+        self._desc, self._values = outer
         return OpDesc.Attr(name=name, type=BLOCK, block_idx=index)
 
     def _if(self, op: Operation) -> None:
@@ -332,6 +337,13 @@ class _Conversion:
         blocks = {role: self._block(role, block, (), names) for role, block in roles}
         slots = {"Cond": [condition]}, {"Out": names}
         self._desc.ops.append(self._op("conditional_block", *slots, is_scalar_condition=True, **blocks))
+
+    def _inline(self, op: Operation) -> None:
+        """Converts a layer with its own gradient, whose forward block is all that runs."""
+        block = op.blocks[0]
+        for (number, _), operand in zip(block.parameters, op.operands, strict=False):
+            self._define(number, self._value(operand))
+        self._body(block, [name for value in self._outputs(op) for name in value.names])
 
     def _while(self, op: Operation) -> None:
         results = list(self._outputs(op))

@@ -124,8 +124,8 @@ split_with_num>split: X @axis -> Out
 expand>expand_v2: X @shape:Shape:expand_shapes_tensor -> Out
 expand_as>expand_as_v2: X Y -> Out
 tile: X @repeat_times:RepeatTimes:repeat_times_tensor -> Out
-repeat_interleave: X -> Out; repeats>Repeats axis>dim
-repeat_interleave_with_tensor_index>repeat_interleave: X RepeatsTensor -> Out; axis>dim
+repeat_interleave: X -> Out; repeats>Repeats axis>dim output_size>
+repeat_interleave_with_tensor_index>repeat_interleave: X RepeatsTensor -> Out; axis>dim output_size>
 roll: X @shifts:ShiftsTensor -> Out
 reverse: X @axis -> Out
 pad: X @pad_value -> Out
@@ -192,6 +192,10 @@ crf_decoding: Emission Transition Label Length -> ViterbiPath
 ctc_align: Input InputLength -> Output OutputLength
 row_conv: X Filter -> Out
 stft: X Window -> Out
+sequence_conv: X PaddingData Filter -> Out; context_length>contextLength context_start>contextStart \
+context_stride>contextStride padding_trainable>paddingTrainable
+lstm: Input H0 C0 Weight Bias -> Hidden Cell
+gru: Input H0 Weight Bias -> _ _ _ Hidden
 
 yolo_box: X ImgSize -> Boxes Scores
 prior_box: Input Image -> Boxes Variances
