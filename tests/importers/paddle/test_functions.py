@@ -50,8 +50,19 @@ def test_pad2d_lists_the_top_and_bottom_first(tmp_path):
     np.testing.assert_array_equal(bf.load(program.save(tmp_path, "y")).run({"x": x})["y"], want)
 
 
-@pytest.mark.parametrize(("release", "want"), [(2006002, [1, 3]), (3001001, [0, 2])])
-def test_ties_round_as_in_the_release_that_saved_the_program(tmp_path, release, want):
-    program = Program().feed("x", [2]).op("round", "X=x", "Out=y")
-    program.desc.version.version = release
-    assert bf.load(program.save(tmp_path, "y")).run({"x": np.array([0.5, 2.5], "f")})["y"].tolist() == want
+BACKWARDS = {"axes": [0], "starts": [1], "strides": [-1]}
+BY_RELEASE = [  # with the results of 2.6.2 and of 3.1.1
+    ("round", "X=x", {}, [0, 3], [0, 2]),
+    ("equal", "X=x Y=zeros", {}, [True, False], [False, False]),
+    ("strided_slice", "Input=x", BACKWARDS | {"ends": [-1]}, [2.5, 1e-9], []),
+    ("strided_slice", "Input=x", BACKWARDS | {"ends": [-9]}, [2.5], [2.5, 1e-9]),
+]
+
+
+@pytest.mark.parametrize(("kind", "inputs", "attributes", "old", "new"), BY_RELEASE)
+def test_an_operator_follows_the_release_that_saved_the_program(tmp_path, kind, inputs, attributes, old, new):
+    for release, want in ((2006002, old), (3001001, new)):
+        program = Program().feed("x", [2]).op("fill_zeros_like", "X=x", "Out=zeros")
+        program.op(kind, inputs, "Out=y", **attributes).desc.version.version = release
+        got = bf.load(program.save(tmp_path, "y")).run({"x": np.array([1e-9, 2.5], "f")})["y"]
+        np.testing.assert_array_equal(got, np.array(want, got.dtype), strict=True)

@@ -93,10 +93,10 @@ binary("greater_equal", "GE")
 def _equality(name: str, is_equal: bool) -> None:
     @rule(name, ignores="force_cpu", keeps_lod=True)
     def translate(net: NetWriter, X: str, Y: str, Out: str, *, axis: Literal[-1] = -1) -> None:
-        if net.dtype(X).kind != "f":
+        if net.dtype(X).kind != "f" or net.release >= PADDLE_3:
             net.op("EQ" if is_equal else "NE", [X, Y], Out)
             return
-        # Paddle takes floats that are less than 1e-8 apart for equal.
+        # Paddle 2 takes floats that are less than 1e-8 apart for equal.
         near = _magnitude(net, "LE", net.op("Sub", [X, Y]), 1e-8)
         equal = net.op("Or", [net.op("EQ", [X, Y]), near], Out if is_equal else None)
         if not is_equal:
