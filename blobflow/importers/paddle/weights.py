@@ -9,12 +9,13 @@ from typing import IO
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from blobflow.importers.imported_model import MissingWeights
 from blobflow.importers.paddle.finding import PaddleFiles
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.proto.errors import DataError, Error, counted
 from blobflow.proto.paddle_pb2 import TensorDesc
 from blobflow.readers.io.mapping import opened
-from blobflow.runtime.ir.dims import check_rank, check_size, shapes_conflict
+from blobflow.runtime.ir.dims import check_rank, check_size, product, shapes_conflict
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, LoDTensor, Value
 from blobflow.runtime.memory.blobs import spec_of
@@ -32,9 +33,9 @@ def read_weights(files: PaddleFiles, saved: Mapping[str, Spec | None]) -> dict[s
         path = folder.to_read(name)
         if not os.path.isfile(path):
             combined = files.program.name.replace("model", "params")
-            if files.program.suffix == ".pdmodel" or combined == files.program.name:
+            if files.program.suffix in (".pdmodel", ".json") or combined == files.program.name:
                 combined = files.program.with_suffix(".pdiparams").name
-            raise DataError(
+            raise MissingWeights(
                 f'{files.program} needs the variable "{name}", but neither {combined} nor a file of that name is there'
             )
         weights |= _read_file(path, {name: saved[name]})
@@ -61,12 +62,7 @@ def _as_declared(name: str, weight: Value, declared: Spec | None) -> Value:
     """Paddle's quantizers save int8 weights that the program declares as floats, and scales of another rank."""
     if declared is None or not isinstance(weight, np.ndarray):
         return weight
-    if (
-        "scale" in name
-        and declared.is_concrete
-        and len(declared.shape) <= 1
-        and weight.size == math.prod(declared.shape)
-    ):
+    if "scale" in name and declared.is_concrete and len(declared.shape) <= 1 and weight.size == product(declared.shape):
         weight = weight.reshape(declared.shape)
     return weight.astype(np.float32) if (weight.dtype, declared.dtype) == (np.int8, np.float32) else weight
 
