@@ -175,7 +175,7 @@ class BeamSearch(P.nn.Layer):
         self.decoder = P.nn.BeamSearchDecoder(self.cell, 0, 1, 2, self.embed, self.out)
 
     def forward(self, x):
-        return P.nn.dynamic_decode(self.decoder, x, max_step_num=5)[0]
+        return P.nn.dynamic_decode(self.decoder, x[:3].reshape([3, 4]), max_step_num=5)[0]
 
 
 class Decoding(P.nn.Layer):

@@ -10,15 +10,10 @@ import blobflow as bf
 from support import conformance
 
 ZOO = conformance.PUBLIC.with_name("zoo")
-PENDING = """caffe2_mask_rcnn_2go caffe2_onnx_gru caffe2_onnx_lraspp caffe2_tool_lstm
-paddle_bert paddle_lac paddle_levit paddle_mobilevit paddle_picodet paddle_ppliteseg
-paddle_ssdlite paddle_swin paddle_yolox"""
 
 
 @pytest.mark.parametrize("path", sorted(ZOO.glob("*.npz")), ids=lambda path: path.stem)
-def test_a_model_gives_its_runtimes_results(path, tmp_path, request):
-    if path.stem in PENDING.split():
-        request.applymarker(pytest.mark.xfail(raises=bf.NetError, reason="some of its operators are missing"))
+def test_a_model_gives_its_runtimes_results(path, tmp_path):
     with np.load(path) as case:
         runpy.run_path(ZOO.parent.with_name("zoo.py"))["unpack"](case, tmp_path)
         feeds = {key.removeprefix("in/"): case[key] for key in case if key.startswith("in/")}

@@ -5,10 +5,10 @@ from typing import Any
 
 from blobflow.proto.paddle_pb2 import OpDesc
 
-BLOCK, VAR, VARS = 8, 13, 14
-# The field that holds an attribute's value, by its type. The others name blocks and variables.
+BLOCK, BLOCKS, VAR, VARS = 8, 10, 13, 14
+# The field that holds an attribute's value, by its type. The others name variables.
 _FIELDS = {0: "i", 1: "f", 2: "s", 3: "ints", 4: "floats", 5: "strings", 6: "b", 7: "bools", 9: "l", 11: "longs"}
-_FIELDS |= {12: "float64s", 15: "float64", 16: "scalar", 17: "scalars", BLOCK: "block_idx"}
+_FIELDS |= {12: "float64s", 15: "float64", 16: "scalar", 17: "scalars", BLOCK: "block_idx", BLOCKS: "blocks_idx"}
 _TYPES = {field: number for number, field in _FIELDS.items()}
 _SCALAR_FIELDS = {1: "b", 2: "i", 3: "r"}
 _WIDEST = {bool: ("b", "bools"), int: ("l", "longs"), float: ("float64", "float64s"), str: ("s", "strings")}

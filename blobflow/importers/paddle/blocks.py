@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from blobflow.importers.paddle.attributes import BLOCK
+from blobflow.importers.paddle.attributes import BLOCK, BLOCKS
 from blobflow.importers.pruning import Access
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.limits import MAX_NESTING
@@ -22,7 +22,9 @@ def names_in(program: ProgramDesc) -> Iterator[str]:
 
 
 def blocks_of(op: OpDesc) -> list[int]:
-    return [attribute.block_idx for attribute in op.attrs if attribute.type == BLOCK]
+    """Returns the blocks that an operator runs. Of a list, the first is the forward pass."""
+    listed = [index for attribute in op.attrs if attribute.type == BLOCKS for index in attribute.blocks_idx[:1]]
+    return [attribute.block_idx for attribute in op.attrs if attribute.type == BLOCK] + listed
 
 
 def check_blocks(program: ProgramDesc) -> None:

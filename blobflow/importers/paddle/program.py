@@ -38,7 +38,7 @@ def import_paddle(files: PaddleFiles, inputs: Sequence[str] | None, outputs: Seq
 def _read_program(path: Path) -> ProgramDesc:
     if is_json_program(path):
         with within(path), gc_pause.paused_for(path.stat().st_size):
-            program = as_program_desc(parse_program(path))
+            program = as_program_desc(*parse_program(path))
     else:
         try:
             program = ProgramDesc.FromString(read_message(path))

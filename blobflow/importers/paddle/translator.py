@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from blobflow.importers.imported_model import MOST_TYPES, claimed_example, with_uses
 from blobflow.importers.paddle import translations  # noqa: F401 (the rules)
+from blobflow.importers.paddle.attributes import BLOCK, BLOCKS
 from blobflow.importers.paddle.blocks import access, names_in, ops_within, variables_in
 from blobflow.importers.paddle.finding import GENERIC_STEMS
 from blobflow.importers.paddle.rules import ARRAY_RULES, OWN_TYPE, NotTranslated, Rule, find_rule
@@ -77,6 +78,7 @@ class Translator:
         scopes = frozenset(["Scope", "StepScopes", "skip_eager_deletion_vars"])
         self._control = dict.fromkeys(("conditional_block", "conditional_block_infer"), Rule(self._branch, scopes))
         self._control["while"] = Rule(self._loop, scopes)
+        self._control["pylayer"] = Rule(self._forward, scopes | {"Input", "Out"})
         for index in range(len(ops)) if outputs is None else self._needed(outputs):
             self._index, op, is_first = index, ops[index], not self._failures
             self._add(op, f"op {index}", self._ends.get(op.type))
@@ -134,6 +136,8 @@ class Translator:
     def _translate(self, rule: Rule, op: OpDesc) -> bool:
         net = self.net
         keywords, unsupported = rule.bind(op, net.constant)
+        if op.type in self._control and not all(a.type in (BLOCK, BLOCKS) for a in op.attrs if "block" in a.name):
+            raise NetError("its block is not given as one")  # so `check_blocks` has not seen it
         if unsupported:
             self._unsupported.add(_own_type(op), unsupported)
             return False
@@ -171,8 +175,6 @@ class Translator:
         """Returns a function that translates a block. The arrays that it shares with its parent are made now."""
         for name in filter(self.net.is_array, shared):
             self.net.spec(name)
-        if index is not None and index not in range(1, len(self._program.blocks)):
-            raise NetError(f"block {index} does not exist")
         return (lambda: None) if index is None else functools.partial(self._block, index)
 
     def _branch(
@@ -190,6 +192,11 @@ class Translator:
 
     def _loop(self, net: NetWriter, Condition: str, X: list[str], Out: list[str], *, sub_block: int) -> None:
         loop(net, Condition, self._emitter(sub_block, [*X, *Out]), dict.fromkeys(Out))
+
+    def _forward(self, net: NetWriter, *, blocks: Sequence[int]) -> None:
+        """Translates a layer with its own gradient."""
+        for index in blocks[:1]:
+            self._emitter(index, ())()
 
     def _keeping_lod(self, rule: Rule, keywords: dict[str, Any]) -> None:
         net, source, output = self.net, keywords["X"], keywords["Out"]

@@ -97,3 +97,10 @@ def test_a_users_rule_takes_paddle_3s_operands_in_order(tmp_path, monkeypatch):
 
     ones = np.ones((1, 4, 6, 6), "f")
     assert (bf.load(path).run({"x": ones, "y": 3 * ones})["fetch_name_0"] == 2).all()
+
+
+@pytest.mark.parametrize(("version", "rounded"), [(1, [-2, -1, 1, 2]), (2, [-2, 0, 0, 2])])
+def test_rounding_follows_the_release(version, rounded, tmp_path):
+    path = unpacked(3, "P.round(i.astype('float32') - 1.5)", tmp_path) / "model.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_code": {"magic": "pir", "version": version}}))
+    assert bf.load(path).run({"i": np.arange(4)[None]})["fetch_name_0"].tolist() == [rounded]

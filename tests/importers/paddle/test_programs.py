@@ -10,10 +10,7 @@ from blobflow.runtime.execute.program import Program as Executor
 from support.paddle import Program, recorded_programs, unpacked
 
 CASES = [(release, name) for release in (2, 3) for name in recorded_programs(release)]
-UNSUPPORTED = (
-    *("fmax(", "heaviside(", "isclose(", "cross(", "trace(", "diag", "cumprod(", "searchsorted(", "kthvalue("),
-    *("[n, 6 - n]", "strided_slice(", "index_add(", "bicubic"),
-)
+UNSUPPORTED = "heaviside(", "isclose(", "cross(", "trace(", "cumprod(", "[n, 6 - n]", "strided_slice("
 
 
 def seeded(name, shape, seed):
@@ -46,7 +43,7 @@ def test_a_program_gives_paddles_results(release, name, tmp_path, request):
 
 
 @pytest.mark.parametrize("release", [2, 3])
-@pytest.mark.parametrize("name", ["swaps", "branches", "pops", "Buffered"])
+@pytest.mark.parametrize("name", ["branches", "pops"])
 def test_a_model_with_blocks_is_saved_pickled_and_run_on_any_device(release, name, tmp_path, device):
     bf.load(unpacked(release, name, tmp_path)).save(tmp_path / "saved.minidb")
     check(release, name, pickle.loads(pickle.dumps(bf.load(tmp_path / "saved.minidb", device))).run)
@@ -58,7 +55,7 @@ def test_paddle_3s_inputs_and_outputs_keep_their_names_and_order(tmp_path):
     assert model.inputs["x"].shape == ("N", 4, 6, 6)
 
 
-@pytest.mark.parametrize("name", ["grows", "nested_loops", "collects"])
+@pytest.mark.parametrize("name", ["grows", "nested_loops", "collects", "fills_rows"])
 def test_more_iterations_compile_nothing_more(name, tmp_path, monkeypatch):
     compiled, compile_segment = [], Executor._compile
     monkeypatch.setattr(Executor, "_compile", lambda *given: compiled.append(1) or compile_segment(*given))

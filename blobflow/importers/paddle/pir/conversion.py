@@ -38,9 +38,9 @@ class _Value:
     block: BlockDesc | None = None  # where that belongs
 
 
-def as_program_desc(block: Block) -> ProgramDesc:
+def as_program_desc(block: Block, version: int) -> ProgramDesc:
     try:
-        return _Conversion(block).program
+        return _Conversion(block, version).program
     except UnicodeError:
         raise malformed("it has a name that is not UTF-8") from None
 
@@ -79,7 +79,8 @@ def _whole(value: Any) -> Any:
 
 
 class _Conversion:
-    def __init__(self, top: Block) -> None:
+    def __init__(self, top: Block, version: int) -> None:
+        self._signatures = signatures(version)
         self.program = ProgramDesc(version={"version": _RELEASE})
         ops = list(_all_ops(top))
         self._taken = {"feed", "fetch", *filter(None, map(_given_name, ops))}
@@ -260,7 +261,7 @@ class _Conversion:
 
     def _signature(self, op: Operation) -> Signature:
         name = op.type.removesuffix("_")
-        listed = signatures().get(name)
+        listed = self._signatures.get(name)
         rule = None if listed and listed.type == name else find_rule(name)
         if rule and name in USER_RULES:  # its slots are taken in order
             return Signature(name, rule.slots[: len(op.operands)], rule.slots[len(op.operands) :])

@@ -63,7 +63,8 @@ def malformed(problem: str) -> DataError:
     return DataError(f"it is damaged or not a Paddle 3 program: {problem}")
 
 
-def parse_program(path: Path) -> Block:
+def parse_program(path: Path) -> tuple[Block, int]:
+    """Returns the top-level block, and the version of the format."""
     if os.path.getsize(path) > MAX_JSON_BYTES:
         raise DataError(f"it is larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON program")
     try:
@@ -75,7 +76,7 @@ def parse_program(path: Path) -> Block:
         raise malformed("its JSON is nested too deeply") from None
     except ValueError as error:
         raise DataError(f"it is cut short, damaged or not JSON: {error}") from None
-    return block
+    return block, _get(document["base_code"], "version", int, 1)
 
 
 def _get(parent: Any, key: str, kind: type[T], default: T | None = None) -> T:
