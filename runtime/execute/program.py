@@ -57,9 +57,9 @@ class _Cursor:
     start: int
     staged: frozenset[Node]  # later operators that a reader has already computed
     reads: tuple[tuple[int, bool], ...] = ()  # (value, whether its elements count too) for each value in the signature
-    # By signature. Those that have not recurred often enough to become hot are evicted first.
+    # By signature. Those that are cheap to make again are evicted first: not yet hot, or only bound.
     segments: BoundedCache[Hashable, "_Segment"] = field(
-        default_factory=lambda: BoundedCache(_SEGMENTS_PER_CURSOR, lambda segment: segment.runs_until_hot >= 0)
+        default_factory=lambda: BoundedCache(_SEGMENTS_PER_CURSOR, lambda s: s.runs_until_hot >= 0 or s.is_bound)
     )
     signatures: int = 0  # how many have been compiled here; the more, the longer a segment takes to become hot
 
@@ -109,6 +109,7 @@ class _Segment:
     following: _Cursor | None
     runs_until_hot: int  # -1 once the segment has been compiled as hot
     captured: Callable[[], list[Runnable]] | None = None  # makes the hot steps, if it was bound from a family
+    is_bound: bool = False  # from a family, and never to be captured
 
 
 class Program(Interpreter):
@@ -235,7 +236,9 @@ class Program(Interpreter):
         by_value = dict(zip((value for value, _ in cursor.reads), signature, strict=True))
         for family, segment in cursor.families:
             if binding := family.bind(by_value, partial(self._spec, env=env)):
-                bound = altered(segment, code=_Code(binding.steps, segment.code.slots))
+                bound = altered(
+                    segment, code=_Code(binding.steps, segment.code.slots), is_bound=not segment.code.may_improve
+                )
                 if segment.code.may_improve:
                     bound.runs_until_hot, bound.captured = cursor.runs_until_hot(), binding.captured
                 cursor.segments.put(signature, bound)
