@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.runtime.native import launch
 from support import command
 from support.cases import assert_describes
 from support.nets import net, op
@@ -123,7 +124,8 @@ def test_shapes_made_of_constants_and_other_shapes_do_not_break_a_segment(name):
 
 
 @pytest.mark.skipif(not PUBLIC.is_dir(), reason="no public models")
-def test_the_classifier_is_one_segment_with_every_batch_norm_in_a_convolution(launches):
+def test_the_classifier_is_one_segment_with_every_batch_norm_in_a_convolution(launches, monkeypatch):
+    monkeypatch.setattr(launch, "tile", lambda jobs, *_: jobs)  # so that each kernel is an entry
     model = bf.load(PUBLIC / "ch_ppocr_mobile_v2.0_cls")
     Recorded(PUBLIC / "ch_ppocr_mobile_v2.0_cls").run(model)
     (segment,) = model._fetches[None, False].executor._first.segments.values()

@@ -72,7 +72,7 @@ def test_a_new_number_of_detections_compiles_nothing(launches, monkeypatch):
         for count in [*range(10)] * 2:
             run(count)
         before = len(compiled)
-        for count in np.random.default_rng(0).permutation(120) % 60:
+        for count in np.random.default_rng(0).permutation(160) % 80:
             run(count)
     assert len(compiled) == before and {"RoIAlign", "FC"} <= launches.computed
 
