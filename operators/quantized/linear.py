@@ -13,6 +13,7 @@ from blobflow.operators.base import ForInference
 from blobflow.operators.common.arrays import widened
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.proto.tensors import dtype_of
+from blobflow.runtime.gradient import refuses
 from blobflow.runtime.ir.dims import Shape, axis_in, conflict, product, show
 from blobflow.runtime.ir.spec import DType, Spec
 from blobflow.runtime.ir.values import Array
@@ -46,6 +47,7 @@ class Quantization(ForInference, Elementwise):
     """The scale and the zero point are each one number, a vector along `axis`, or a tensor of X's rank."""
 
     allocates = True
+    gradient = refuses("a quantized model cannot be trained")
     axis: int = arg(default=1, doc="The axis of X along which a vector of scales or zero points lies.")
 
     def align(self, x: Shape, *parameters: Shape) -> Sequence[Shape]:  # type: ignore[override]

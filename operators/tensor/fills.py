@@ -71,6 +71,7 @@ class ConstantFill(Fill):
 
     inputs = (*Fill.inputs, Port("value", optional=True))
     allocates = True
+    unsupported = ("values",)  # Caffe2's RmsProp builder writes values=0.0, which Caffe2 ignores
     value: float | int | bytes = arg(default=0.0, doc="The value.")
     dtype: int | None = arg(
         default=None, doc="A TensorProto.DataType. By default float, or int64 for an integer value."

@@ -11,9 +11,6 @@ OPTIMIZERS, RECURRENT = (sorted((DATA / folder).glob("*.npz")) for folder in ("o
 
 
 def check(case, *device, **options):
-    for fill in case.init_net.op if case.init_net else ():
-        if fill.type == "ConstantFill" and fill.arg[0].name == "values":  # the RmsProp builder's misspelling
-            fill.arg[0].name = "value"
     with bf.Workspace(*device, **options) as ws:
         for name, value in case.inputs.items():  # before the init net, which takes the weights' shapes
             ws.feed(name, value)

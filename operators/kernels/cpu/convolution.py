@@ -125,7 +125,7 @@ def _integer_sums(images: Quantized, w: Quantized, window: Window, group: int) -
         pixels = x.reshape(*x.shape[:-1], group, -1).sum(-1, INT32) - zero * (x.shape[-1] // group)
         if max(*window.kernel, *window.strides) > 1 or any((*window.before, *window.after)):
             cells = _im2col(pixels, window, group)[..., 0]
-            pixels = np.moveaxis(cells.sum(tuple(range(rank, cells.ndim)), INT32), 0, -1)
+            pixels = cells.sum(tuple(range(rank, cells.ndim)), INT32).transpose(*range(1, rank), 0)
         return pixels if group == 1 else pixels.repeat(filters // group, -1)
 
     return integer_sums(images, w, tuple(range(1, rank)), multiply, row_sums)

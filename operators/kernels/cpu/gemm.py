@@ -82,7 +82,7 @@ def pack(b: Tensor, storage: DType = FLOAT32) -> Tensor:
         *lower, quads = (panels[..., i::4, :].astype(INT32) for i in range(4))
         for byte in reversed(lower):
             quads = quads * 256 + byte.astype(np.uint8)
-        return quads.contiguous(3)  # type: ignore[no-any-return]
+        return quads.contiguous(3)
     return panels
 
 

@@ -29,8 +29,8 @@ def _quantize(
 ) -> None:
     """Writes whole numbers to `y`, or with `restores` the values that they stand for."""
     step, dtype = _step(net, scale, largest), "int8" if largest < 128 else "int16"
-    bounds = {"min": -largest - (round_type == 0), "max": largest}
-    integers = net.op("QuantizeLinear", [x, step], axis=axis, to=dtype, ties=("even", "away")[round_type], **bounds)
+    least, ties = (-largest, "away") if round_type else (-largest - 1, "even")
+    integers = net.op("QuantizeLinear", [x, step], axis=axis, to=dtype, ties=ties, min=least, max=largest)
     net.op("DequantizeLinear", [integers, step if restores else net.number(1, net.dtype(x))], y, axis=axis)
 
 
