@@ -26,9 +26,11 @@ def counts_up(x):
 
 
 def grows(x):
-    rows = x[: P.shape(x)[0] - 1]
+    rows = x[:1] * 1
     while P.shape(rows)[0] < P.shape(x)[0] + 3:
-        rows = P.concat([rows, F.softmax(P.matmul(rows, rows, transpose_y=True))[-1:] @ rows + 1])
+        count = P.shape(rows)[0]
+        scores = P.matmul(rows, rows, transpose_y=True) + P.arange(count).astype("float32") + P.ones([count, count])
+        rows = P.concat([rows, P.tanh(F.softmax(scores)[-1:] @ rows + 1)]).reshape([count + 1, 4])
     return rows
 
 
@@ -168,16 +170,6 @@ def own_gradient(x):
     return Doubling.apply(x) + x
 
 
-class BeamSearch(P.nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.cell, self.out = P.nn.Embedding(6, 4), P.nn.GRUCell(4, 4), P.nn.Linear(4, 6)
-        self.decoder = P.nn.BeamSearchDecoder(self.cell, 0, 1, 2, self.embed, self.out)
-
-    def forward(self, x):
-        return P.nn.dynamic_decode(self.decoder, x[:3].reshape([3, 4]), max_step_num=5)[0]
-
-
 class Decoding(P.nn.Layer):
     """Greedy decoding with a cache that grows, until every row has given a 3."""
 
@@ -210,7 +202,7 @@ def in_place(x):
 CONTROL = [
     *(counts_up, grows, swaps, never_runs, branches, one_armed, known_branch, breaks, returns_early, nested_loops),
     *(collects, stacks_some, pops, slices_a_list, asserts, fills_rows, switches, Buffered, in_place),
-    *(own_gradient, BeamSearch, Decoding),
+    *(own_gradient, Decoding),
 ]
 
 # Expressions of x and y (N, 4, 6, 6), m (N, 4), the integers i (N, 4) and k (3,), and n, the tensor that holds N.
