@@ -251,7 +251,8 @@ class _Prepared:
     def run(self, values: Sequence[Value]) -> Any:
         env = self._executor.run(self._workspace.context(dict(zip(self._names, values, strict=True))))
         results = [_handed_out(env[value], copy, device) for value, copy, device in self._results]
-        if shortcut := Shortcut.around(self._executor, [result[:2] for result in self._results]):
+        # A launch leaves its results on the host, and a GPU instance may run there too, as it does for small integers.
+        if self._device is CPU and (shortcut := Shortcut.around(self._executor, [r[:2] for r in self._results])):
             self.shortcut = shortcut.run if shortcut.inputs == self._names else None
         if self._fields:
             return dict(zip(self.labels, results, strict=True))

@@ -1,7 +1,7 @@
 """The step that runs a region of CPU operators as one native launch."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.compile.rewrites.regions import Region
 from blobflow.runtime.devices import CPU, Device
 from blobflow.runtime.execute.steps import Env, Runnable
-from blobflow.runtime.execute.weight_cache import WeightCache
+from blobflow.runtime.execute.weight_cache import WeakKey, WeightCache
 from blobflow.runtime.ir.spec import altered
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.memory.blobs import freeze
@@ -23,10 +23,13 @@ from blobflow.runtime.op.context import Context
 
 
 class NativeStep:
-    """Where the launch declines, the plain operators run instead. They raise any error, under their own names."""
+    """Runs a region as one launch.
+
+    Where the launch declines, the plain operators run instead. They raise any error, under their own names.
+    """
 
     device: Device = CPU
-    label = None  # it times its kernels itself
+    label = None  # a profile has no line for the step, since the launch times each of its kernels
     frees: Sequence[int] = ()
 
     def __init__(
@@ -114,12 +117,12 @@ class _Weights:
         constants = [n for n in ancestors(roots, set(hoisted)) if n.kind == INPUT and n.attribute in block.constants]
         self.nodes = [*hoisted, *constants]
         self._constants = [np.asarray(block.constants[node.attribute], order="C") for node in constants]
-        # Nodes are numbered by their structure, so that the segments for other shapes find the same results.
-        self._keys: dict[Node, Hashable] = {}
+        # A node's key follows from its structure, so that the segments for other shapes find the same results.
+        self._keys: dict[Node, WeakKey] = {}
         self._leaves: dict[Node, tuple[int, ...]] = {}
         for node in ancestors(hoisted):
-            structure = node.kind, node.attribute, node.shape, node.dtype, *(self._keys[x] for x in node.inputs)
-            self._keys[node] = cache.numbers.setdefault(structure, len(cache.numbers))
+            structure = node.kind, node.attribute, node.shape, node.dtype, *(self._keys[x].number for x in node.inputs)
+            self._keys[node] = cache.weak_key(structure)
             leaves = (value for source in node.inputs for value in self._leaves[source])
             self._leaves[node] = (node.attribute,) if node.kind == INPUT else tuple(dict.fromkeys(leaves))
         self._inputs = region.inputs

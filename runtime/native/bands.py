@@ -22,7 +22,10 @@ _SPILL_WORK = 20  # multiply-adds that take as long as writing a number past tha
 def banded(
     jobs: Sequence[Job | Loop], users: Counter[Buffer], kept: Collection[Buffer], threads: int
 ) -> list[Job | Loop]:
-    """Returns the jobs with some as Loops over bands. `users` counts each buffer's views, and those `kept` last."""
+    """Returns the jobs with some as Loops over bands.
+
+    `users` counts each buffer's views. The buffers in `kept` are read after the launch.
+    """
     result, position = list(jobs), 0
 
     def feeds(first: int) -> bool:

@@ -153,7 +153,7 @@ def pad(x: Tensor, widths: Sequence[Sequence[int]], mode: str = "constant", cons
             first, last = ([x.tracer.xp.full(s, constant_values, x.dtype)] if s[axis] else [] for s in shapes)
         elif mode == "wrap":
             first, last = [x[*outer, size - before :]] if before else [], [x[*outer, :after]] if after else []
-        elif before + after > _MOST_SLICES:
+        elif mode not in ("reflect", "edge") or before + after > _MOST_SLICES:
             raise Untraceable
         else:
             step = mode == "reflect"

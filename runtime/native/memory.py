@@ -21,7 +21,7 @@ class Memory:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    """No vector of it straddles a cache line."""
+    """Returns an uninitialised array that starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
     aligned: Array = raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

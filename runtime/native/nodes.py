@@ -10,7 +10,7 @@ from blobflow.runtime.native.views import Sizes
 # A node's kind is one of these or the name of a pointwise primitive, whose inputs all have its shape.
 INPUT = "input"  # its attribute is an SSA value of the net
 ARRAY = "array"  # a constant: its attribute is the bytes
-FILL = "fill"  # one number throughout: its attribute is the bytes or a symbolic size
+FILL = "fill"  # one number throughout: its attribute is that number's bytes or a symbolic size
 VIEWS = frozenset({"transpose", "reshape", "broadcast", "slice", "windows", "contiguous"})  # methods of View
 REDUCTIONS = {"sum": "add", "max": "maximum", "min": "minimum"}  # over the attribute's axes, which stay with size 1
 ASSEMBLE = "assemble"  # its attribute is an Index for each input, and whether those are disjoint

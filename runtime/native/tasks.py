@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.symbolic import has_symbols
 from blobflow.runtime.jit import emitter, llvm
 from blobflow.runtime.jit.emitter import Operand, Value, load, select, store
 from blobflow.runtime.jit.kernel_cache import file_digest
@@ -35,7 +36,8 @@ class Task(NamedTuple):
     """One call of a kernel.
 
     `write(frame, first, stop, arguments, variant)` emits the kernel, once for each `variant`. `arguments` is a tree of
-    tuples whose leaves are ints and Views. `write` gets the same tree with Values and Pointers.
+    tuples whose leaves are ints and Views. `write` gets the same tree with Values and Pointers. Only `arguments` may
+    hold symbolic sizes. The kernel's `items` are its independent pieces, and `work` is their cost in multiply-adds.
     """
 
     write: Callable[..., None]
@@ -46,7 +48,10 @@ class Task(NamedTuple):
 
 
 class Banding(NamedTuple):
-    """How a kernel computes some lines of its outputs: `plan` gives a Task with an item for each line."""
+    """How a kernel computes a band of its outputs (bands.py): `plan` gives a Task with an item for each line.
+
+    A line is a row of an image for sliding windows, and a row of the result, which is one pixel, for a GEMM.
+    """
 
     plan: Callable[..., Task]
     lines: int
@@ -160,6 +165,8 @@ _kernels: dict[Hashable, int] = {}
 def kernel_address(task: Task) -> int:
     key = task.write, task.variant, _structure(task.arguments)
     if key not in _kernels:
+        # Cached code is not emitted again, so nothing would record that it holds only for the size's present value.
+        assert not has_symbols(tuple(leaves(task.variant))), "a kernel's variant must hold no symbolic size"
         _kernels[key] = compiled(task.write, 4, functools.partial(_write_kernel, task), key[1:])
     return _kernels[key]
 

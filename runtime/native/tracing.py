@@ -428,7 +428,10 @@ class Tensor(Term):
             if not isinstance(target, Tensor):
                 raise Untraceable
             return target._assign(self.__array_ufunc__(ufunc, method, *inputs, **options))
-        inputs = tuple(self.tracer.tensor(x, self.dtype) if is_symbolic(x) else x for x in inputs)
+        is_narrow = self.itemsize < 4  # a size might not fit, so it is specialised, and NumPy's rules for an int apply
+        inputs = tuple(
+            x if not is_symbolic(x) else int(x) if is_narrow else self.tracer.tensor(x, self.dtype) for x in inputs
+        )
         if ufunc in _ON_BOOLS and all(getattr(x, "dtype", type(x)) == np.dtype(bool) for x in inputs):
             ufunc = _ON_BOOLS[ufunc]
         if ufunc.__name__ not in self.tracer.primitives and method == "__call__" and not options:

@@ -4,6 +4,7 @@ The GEMM multiplies unsigned bytes by signed ones, and sums exactly in int32. Ze
 sum((a - za) (b - zb)) = sum(a b) - za sum(b) - zb sum(a - za). For weights, the middle term is computed once.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from blobflow.runtime.native.tracing import Tensor, implements
 from blobflow.runtime.native.views import View
 
 QUAD = 4  # bytes that one lane of the GEMM multiplies at a time
+_MOST_TERMS = (1 << 31) // 255**2  # a longer sum of products of bytes could overflow int32
 
 
 class Quantized(NamedTuple):
@@ -55,39 +57,43 @@ def without_zero(x: Tensor | None) -> Tensor | None:
     return None if value is not None and not value.any() else x
 
 
+def _views(x: Tensor) -> list[Node]:
+    """Returns the views that lead from X's base to X, in that order."""
+    views, node = [], x.node
+    while node.kind in VIEWS:
+        views.append(node)
+        node = node.inputs[0]
+    return views[::-1]
+
+
 def _base(x: Tensor) -> Tensor:
     """What the tensor is a view of."""
-    node = x.node
-    while node.kind in VIEWS:
-        node = node.inputs[0]
-    return Tensor(x.tracer, node)
+    return Tensor(x.tracer, views[0].inputs[0] if (views := _views(x)) else x.node)
 
 
 def _found(x: Tensor) -> Quantized | None:
     """Returns three tensors of X's shape. Paddle stores quantized weights as floats, so whole constants count too."""
-    trace, node = x.tracer, x.node
-    if node in trace.notes or x.dtype != FLOAT32:
-        return trace.notes.get(node)
-    if node.kind in VIEWS:
-        inner = _found(Tensor(trace, node.inputs[0]))
-        return inner and Quantized(*(part if part is None else part.viewed_as(node) for part in inner))
-    value = trace.value_of(x)
-    if value is None or not np.array_equal(value.astype(np.int8), value):
-        return None
-    return Quantized(x.astype(np.int8), trace.tensor(1, FLOAT32).broadcast_to(x.shape), None)
+    trace, base = x.tracer, _base(x)
+    if (found := trace.notes.get(base.node)) is None:
+        value = trace.value_of(base) if x.dtype == FLOAT32 else None
+        if value is None or not np.array_equal(value.astype(np.int8), value):
+            return None
+        found = Quantized(base.astype(np.int8), trace.tensor(1, FLOAT32).broadcast_to(base.shape), None)
+    return Quantized(*(part if part is None else functools.reduce(Tensor.viewed_as, _views(x), part) for part in found))
 
 
-def _layout(node: Node) -> View | None:
-    """The node as a view of its base, which shows along which axes it is constant."""
-    if node.kind not in VIEWS:
-        return View.dense(() if node.kind == FILL else node.shape, node.dtype).broadcast(node.shape)
-    inner = _layout(node.inputs[0])
-    return inner and getattr(inner, node.kind)(node.attribute)
+def _layout(x: Tensor) -> View | None:
+    """X as a view of its base, which shows along which axes it is constant. Returns None if a reshape copies."""
+    base = _base(x)
+    layout: View | None = View.dense(base.shape, base.dtype)
+    for view in _views(x):
+        layout = layout and getattr(layout, view.kind)(view.attribute)
+    return layout
 
 
 def _along(x: Tensor, axis: int | None) -> Tensor | None:
     """Returns a scalar or a vector, or None if the tensor varies along another axis than this one."""
-    base, layout = _base(x), _layout(x.node)
+    base, layout = _base(x), _layout(x)
     if base.node.kind == FILL:
         return x.tracer.node(FILL, (), base.node.attribute, (), x.dtype)
     if base.size == 1:
@@ -98,8 +104,11 @@ def _along(x: Tensor, axis: int | None) -> Tensor | None:
 
 
 def quantized_form(x: Tensor, axis: int | None = None) -> Quantized | None:
-    """Returns X's integers, if it has one scale and zero point, or a vector of each along `axis`."""
-    if (found := _found(x)) is None:
+    """Returns X's integers, if it has one scale and zero point, or a vector of each along `axis`.
+
+    Weights give that axis. A product sums over their others, which must be short enough for int32.
+    """
+    if (found := _found(x)) is None or (axis is not None and x.size // x.shape[axis] > _MOST_TERMS):
         return None
     scale, zero = _along(found.scale, axis), None if found.zero is None else _along(found.zero, axis)
     return None if scale is None or (zero is None) != (found.zero is None) else Quantized(found.values, scale, zero)

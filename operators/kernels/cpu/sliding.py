@@ -9,7 +9,7 @@ from blobflow.operators.kernels.cpu.quantized import quantized_form
 from blobflow.operators.nn.window import Window
 from blobflow.operators.quantized.linear import BYTES
 from blobflow.runtime.ir.formula import Untraceable
-from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic
+from blobflow.runtime.ir.symbolic import ceil_div, is_symbolic
 from blobflow.runtime.jit.emitter import (
     FLOAT32,
     Mask,
@@ -103,9 +103,9 @@ class _Sliding(Producer):
         (x, *others), window = inputs, self.window
         weights, zero = ([view for view in others if bool(view.shape) == is_it] for is_it in (True, False))
         lines, width = window.output
-        cells = 8 if is_symbolic(width) else min((8, 7, 4), key=lambda n: ceil_div(hint_of(width), n) * (n + 1))
-        across = int(window.kernel[1]), window.strides[1], window.dilations[1]
-        members = weights[0].shape[2] if weights else 1
+        cells = 8 if is_symbolic(width) else min((8, 7, 4), key=lambda n: ceil_div(width, n) * (n + 1))
+        across = int(window.kernel[1]), int(window.strides[1]), int(window.dilations[1])
+        members = int(weights[0].shape[2]) if weights else 1
         variant = _Variant(*across, members, cells, self.combine, self.neutral, epilogue.variant)
         down = window.kernel[0], window.strides[0], window.dilations[0]
         arguments = _Arguments(x, weights, zero, epilogue.arguments, window.output, window.before, *down)

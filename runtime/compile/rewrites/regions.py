@@ -26,7 +26,7 @@ class _NoContext:
 
 
 class Region:
-    """Consecutive calls, with their trace."""
+    """Consecutive calls that are traced together, and become one launch."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
@@ -35,7 +35,7 @@ class Region:
         self.inputs: dict[int, Node] = {}  # every value from outside that the calls read
         self.values: dict[int, Node | Array] = {}  # what they write; an array where shape inference knows it
         self.owners: dict[int, Hashable] = {}  # for each value, the one that it may be a view of
-        self.rounds_differently = False  # than NumPy
+        self.rounds_differently = False  # whether a result may differ from NumPy's in its last bits
 
     def take(self, call: Call) -> bool:
         """Traces a call into the region, if it can be."""
@@ -117,6 +117,7 @@ def _known(spec: Any) -> Array:
 
 
 def form_regions(block: Block) -> None:
+    """Replaces each run of traceable calls that is worth compiling by one call, which carries their Region."""
     consumers, region = block.consumers(), Region(block)
     calls: list[Call] = []
 

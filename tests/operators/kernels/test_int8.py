@@ -109,3 +109,22 @@ def test_case(case, is_native, device, request):
     if is_native:
         request.getfixturevalue("launches")
     check(case, device)
+
+
+@pytest.mark.parametrize(
+    ("head", "left", "right"),
+    [(op("MatMul", "x w", "y"), (2, 40000), (40000, 3)), (op("Conv", "x w", "y", kernel=3), *[(8, 4096, 3, 3)] * 2)],
+)
+def test_a_sum_too_long_for_int32_is_taken_in_floats(head, left, right):
+    feeds = {"a": np.full(left, 255, np.uint8), "b": np.full(right, 255, np.uint8), "scale": np.float32(1 / 255)}
+    got = results([op("DequantizeLinear", "a scale", "x"), op("DequantizeLinear", "b scale", "w"), head], feeds)["y"]
+    np.testing.assert_allclose(got, np.prod(left[1:]), 1e-5)
+
+
+def test_integers_are_found_behind_a_long_chain_of_views():
+    rng = np.random.default_rng(0)
+    feeds = {"a": drawn(rng, np.uint8, 4, 6), "b": drawn(rng, np.int8, 6, 3), "scale": np.float32(0.5)}
+    ops = [op("DequantizeLinear", "a scale", "x"), op("DequantizeLinear", "b scale", "w")]
+    ops += [op("Transpose", "x", "x"), op("Reshape", "x", "x old_shape", shape=[4, 6])] * 520
+    ops.append(op("MatMul", "x w", "y"))
+    np.testing.assert_equal(results(ops, feeds), results(ops, feeds, optimize=False))

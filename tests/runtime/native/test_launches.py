@@ -148,3 +148,8 @@ def test_bf16_rounds_the_operands_of_products_and_sums_in_float32(head, shapes):
 def test_bf16_leaves_shallow_and_small_products_in_float32(shapes):
     ops, feeds = [op("FC", "x w b", "y")], normal(**shapes, b=70)
     np.testing.assert_equal(results(ops, feeds, precision="bf16"), results(ops, feeds))
+
+
+def test_a_gpu_instance_that_computes_on_the_host_still_returns_gpu_arrays(simulated):
+    add, small = bf.ops.Add(device="gpu"), np.int64([1, 2])
+    assert not any(isinstance(add(small, small), np.ndarray) for _ in range(4))

@@ -1,6 +1,8 @@
 """Symbolic sizes, and nets whose shapes change from run to run."""
 
+import gc
 import operator
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +11,10 @@ from hypothesis import strategies as st
 
 import blobflow as bf
 from blobflow.runtime.execute.program import Program
+from blobflow.runtime.execute.weight_cache import WeightCache
+from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import SizeScope, ceil_div, larger, smaller
+from blobflow.runtime.native.tracing import Trace
 from support.native import assert_close, normal, results, run_in
 from support.nets import net, op
 
@@ -117,3 +122,32 @@ def test_a_shape_that_does_not_fit_is_reported_with_its_own_sizes():
             run_in(ws, source, normal(a=(7, 2), b=(7, 2)) | {"ids": np.int32([9])}, ["y"])
         with pytest.raises(bf.ShapeError, match=r"op 1 \(Add\): shapes \(5, 2\) and \(6, 2\)"):
             run_in(ws, source, normal(a=(5, 2), b=(6, 2)), ["y"])
+
+
+def test_a_kernel_from_the_cache_is_not_bound_to_sizes_that_it_has_unrolled():
+    ops = [op("Conv", "x w", "y", kernel=3, pad=1, group=5)]
+    feeds = {members: normal(x=(1, 5 * members, 9, 9), w=(5 * members, members, 3, 3)) for members in (2, 4, 8)}
+    results(ops, feeds[4])
+    with bf.Workspace() as ws:
+        for fed in feeds.values():
+            assert_close(run_in(ws, net(*ops), fed, ["y"]), results(ops, fed, optimize=False))
+
+
+def test_a_size_is_not_cut_to_the_dtype_of_a_narrow_tensor():
+    trace, scope = Trace(), SizeScope()
+    size = scope.symbol(200)
+    assert (trace.tensor([True, False]) * size).dtype == np.int64
+    with pytest.raises(Untraceable):
+        trace.tensor([1, 2], np.int8) < size  # noqa: B015
+
+
+def test_constants_that_were_computed_for_one_shape_go_with_its_segment(monkeypatch):
+    monkeypatch.setattr("blobflow.runtime.execute.program._SEGMENTS_PER_CURSOR", 2)
+    cached, put = [], WeightCache.put
+    monkeypatch.setattr(WeightCache, "put", lambda *given: cached.append(weakref.ref(given[3][0])) or put(*given))
+    ops = [op("ConstantFill", "x", "ones", value=1.0), op("MatMul", "x ones", "y", trans_b=1)]
+    with bf.Workspace(without=["symbolic_shapes"]) as ws:
+        for rows in range(20, 30):
+            run_in(ws, net(*ops), normal(x=(rows, 3)), ["y"])
+        gc.collect()
+        assert len(cached) == 10 and sum(array() is not None for array in cached) <= 2
