@@ -42,6 +42,7 @@ from blobflow.runtime.op.base import Scoped
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.registry import is_built_in
 from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.transforms.per_sample import PerSample
 from blobflow.runtime.transforms.reading import Pushdown, Reading
 
 _SEGMENTS_PER_CURSOR = 64
@@ -374,4 +375,7 @@ class Program(Interpreter):
 
 def _takes_any_shape(call: Call) -> bool:
     """Whether a call may be compiled with symbolic sizes."""
-    return not call.opaque and is_built_in(call.node.op) and not call.node.op.takes_batches
+    op = call.node.op
+    if isinstance(op, PerSample) and call.placement and any(0 in (s.shape or ()) for s in call.placement.outputs):
+        return False  # with no sample to look at, it takes sizes from its specs when it runs, and those are not bound
+    return not call.opaque and is_built_in(op) and not op.takes_batches

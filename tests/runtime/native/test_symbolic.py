@@ -151,3 +151,10 @@ def test_constants_that_were_computed_for_one_shape_go_with_its_segment(monkeypa
             run_in(ws, net(*ops), normal(x=(rows, 3)), ["y"])
         gc.collect()
         assert len(cached) == 10 and sum(array() is not None for array in cached) <= 2
+
+
+def test_an_empty_batch_of_images_keeps_its_own_channels():
+    with bf.Workspace() as ws:
+        for channels in (3, 4, 5):
+            x = np.zeros((0, 6, 8, channels), np.uint8)
+            assert run_in(ws, net(op("Flip", "x", "y")), {"x": x}, ["y"])["y"].shape == x.shape
