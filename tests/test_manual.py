@@ -45,6 +45,7 @@ def files(tmp_path_factory):
     for name, recorded in PADDLE.items():
         shutil.copytree(ROOT / "tests/data/paddle" / recorded, folder / name)
     shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("*.lmdb", "checkpoint"))
+    shutil.copytree(ROOT / "tests/data/detection/shapes", folder / "shapes")
     shutil.copy(ROOT / "examples/cifar.pbtxt", folder)
     pixels, labels = np.zeros((16, 3, 32, 32), np.uint8), np.arange(16, dtype=np.int32) % 2
     bf.write_db({"field0": pixels, "field1": labels}, folder / "train.lmdb")
