@@ -36,7 +36,6 @@ _DATALOADER_HINTS = {
     "drop_last": 'write last_batch="drop"',
     "sampler": 'use indices=, weights= or shard="auto"',
     "generator": "use seed=",
-    "transform": "use image= or map=",
     "collate_fn": "samples of different sizes come as a ragged batch, and map= changes each record",
 }
 
@@ -132,6 +131,10 @@ def stream(
     image : {"train", "eval", "decode"}, optional
         "train" takes a random resized crop, flips it at random and normalises it. "eval" resizes the shorter side,
         crops the centre and normalises. Both give float32 NCHW. "decode" gives a ragged batch of HWC images.
+    transform : callable, or list or dict of callables, optional
+        In place of `image`: a torchvision or timm transform, applied to the image field as if to a PIL image. Steps of
+        known types become operators, and any other runs as Python. Several transforms give several views of each
+        image, under the dict's keys, or as `image0`, `image1`, ...
     size : int or (height, width), default 224
         The size of the images that "train" and "eval" give.
     resize : int, optional
@@ -140,16 +143,26 @@ def stream(
         The normalisation of each channel, for pixels from 0 to 1. The defaults are ImageNet's.
     color : {"rgb", "bgr", "gray", "unchanged"}, default "rgb"
         The channels to decode to. "unchanged" keeps the file's own, and needs `image="decode"`.
-    dtype : {"uint8", "uint16", "float32"}, default "uint8"
-        For "decode": the dtype of the pixels.
+    interpolation : {"nearest", "bilinear", "bicubic"}, default "bilinear"
+        How "train" and "eval" resize.
+    dtype : {"float32", "float16", "bfloat16", "uint8", "uint16"}, optional
+        The dtype of the pixels. "train" and "eval" give float32 by default, and do not normalise uint8. "decode" gives
+        uint8 by default, and takes uint16 and float32.
+    layout : {"CHW", "HWC"}, default "CHW"
+        The order of the axes of the images that "train" and "eval" give.
     image_field : str, optional
         The field that holds the images. By default it is the one named "image", "jpg" or the like, or else the only
         one that could hold images.
+    mask_field : str, optional
+        A field of masks, which follow the image's crop, resize and flip by nearest neighbour.
+    box_field : str, optional
+        A field of boxes, as rows of x1, y1, x2, y2 in pixels, which follow the image too. They are clipped to it, and
+        keep their rows.
     max_pixels : int, default 134217728
         An image file that claims more pixels is a bad record.
     map : callable, optional
-        `map(sample, rng)` is called for each record, after `image`, with a dict of its fields and a NumPy random
-        generator. It returns the dict to use in the record's place.
+        `map(sample, rng)` is called for each record, after `image` or `transform`, with a dict of its fields and a
+        NumPy random generator. It returns the dict to use in the record's place.
 
     Examples
     --------
