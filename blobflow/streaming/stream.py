@@ -158,6 +158,8 @@ def stream(
     box_field : str, optional
         A field of boxes, as rows of x1, y1, x2, y2 in pixels, which follow the image too. They are clipped to it, and
         keep their rows.
+    adjust_orientation : bool, default True
+        Turns each image file as its EXIF says, which torchvision's ImageFolder does not.
     max_pixels : int, default 134217728
         An image file that claims more pixels is a bad record.
     map : callable, optional
