@@ -15,7 +15,7 @@ from blobflow.readers.formats.databases.recognising import UnknownRecords
 from blobflow.readers.stores.store import NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.outputs import decoded
-from blobflow.streaming.preprocessing import add_preprocessing
+from blobflow.streaming.preprocessing import Preprocessed, add_preprocessing
 from blobflow.streaming.sources import FieldLike, declaration_of, is_net, listed_files, write_net
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import with_arguments
@@ -33,7 +33,7 @@ def valid_in_all(taken: Sequence[Rows]) -> Any:
 
 @dataclass(frozen=True)
 class StreamOptions:
-    """`bf.stream`'s keywords. `arguments` go to CreateReader, and `options` are the `image=` and `map=` keywords."""
+    """`bf.stream`'s keywords. `arguments` go to CreateReader, and `options` to `add_preprocessing`."""
 
     fields: Sequence[FieldLike] | None
     arguments: Mapping[str, Any]
@@ -52,6 +52,8 @@ class PreparedNet:
     written_as: NetDef | None = None  # the unmodified net, for line numbers in errors
     texts: Sequence[str] = ()  # the outputs that are given as `str`
     shard: object = None  # `bf.stream`'s keyword, where the net has something to shard
+    bfloat16: Sequence[str] = ()  # the float32 outputs that are given as bfloat16
+    structure: type | None = None  # list, tuple or dict, if `transform=` gives several views
 
 
 def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> PreparedNet:
@@ -61,7 +63,8 @@ def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> Prepa
     asked = None if fields is None else list({d.name: d for d in map(declaration_of, fields)}.values())
     if is_net(source, workspace.folder.root, keywords.db, keywords.db_type):
         return _of_net(net_from(source), workspace, asked, keywords)
-    files = listed_files(source, workspace.folder, keywords.db_type, "image" in keywords.options)
+    has_images = "image" in keywords.options or "transform" in keywords.options
+    files = listed_files(source, workspace.folder, keywords.db_type, has_images)
     return _of_data_set(files or source, workspace, asked, keywords)
 
 
@@ -84,17 +87,18 @@ def _of_net(
     if "CreateDB" not in types and keywords.shard == "auto":
         raise NetError('shard="auto" splits the records of a CreateDB, but the net has none')
     net = with_arguments(written, overrides)
-    texts: Sequence[str] = ()
+    added = Preprocessed()
     if keywords.options:
         held = {name: value for name, value in workspace.blobs.items() if name in workspace}
         specs = infer(net, held, root=workspace.folder.root)
         outputs = picked(f'net "{net.name}"', specs, net.external_output, "blob") if net.external_output else []
-        texts = add_preprocessing(
+        added = add_preprocessing(
             net, workspace, {name: specs[name] for name in outputs}, keywords.options, keywords.selection
         )
     names = list(dict.fromkeys(net.external_output)) if asked is None else [field.name for field in asked]
     # A net that reads only queues has nothing to shard.
-    return PreparedNet(net, names, keywords.selection, written, texts, keywords.shard if "CreateDB" in types else None)
+    shard = keywords.shard if "CreateDB" in types else None
+    return PreparedNet(net, names, keywords.selection, written, added.texts, shard, added.bfloat16, added.structure)
 
 
 def _of_data_set(
@@ -106,26 +110,27 @@ def _of_data_set(
         raise NetError("fields= is empty, so the batches would be too")
     arguments = keywords.arguments
     read = [field for field in asked or () if field.name not in ROW_FIELDS]
-    options, maps = dict(keywords.options), "map" in keywords.options
+    options = dict(keywords.options)
+    maps = "map" in options or "transform" in options  # so the outputs may have other names than the fields
     try:
         written = write_net(source, workspace, read, keywords.db_type, arguments)
     except UnknownRecords:
-        if not maps:
+        if "map" not in options:
             raise
         raw = [FieldDef(name="key"), FieldDef(name="value")]  # the user's function decodes them
         written, maps = write_net(source, workspace, raw, keywords.db_type, arguments), False
     except NoSuchField:
         if not maps:
             raise
-        # `fields=` names results of `map`, so read every field.
+        # `fields=` names results of `map` or `transform`, so read every field.
         written, maps = write_net(source, workspace, [], keywords.db_type, arguments), False
-    net, texts = written.net, written.texts
+    net, added = written.net, Preprocessed()
     if options:
         if written.texts and callable(options.get("map")):
             options["map"] = _taking_text(options["map"], written.texts)
         batch = 0 if arguments.get("batch_size") == 0 else "N"
         specs = {field.name: field.batched(batch) for field in written.fields}
-        texts = list(dict.fromkeys([*texts, *add_preprocessing(net, workspace, specs, options, keywords.selection)]))
+        added = add_preprocessing(net, workspace, specs, options, keywords.selection)
     for name in ROW_FIELDS.keys() & net.external_output if asked is None or maps else ():
         raise NetError(
             f'a field is named "{name}", which is the stream\'s own key for its rows',
@@ -134,7 +139,8 @@ def _of_data_set(
     names = list(net.external_output) if asked is None else [field.name for field in asked]
     if maps and asked:
         names = [*net.external_output, *(name for name in names if name in ROW_FIELDS)]
-    return PreparedNet(net, names, keywords.selection, texts=texts, shard=keywords.shard)
+    texts = list(dict.fromkeys([*written.texts, *added.texts]))
+    return PreparedNet(net, names, keywords.selection, None, texts, keywords.shard, added.bfloat16, added.structure)
 
 
 def _taking_text(function: Callable[..., Any], texts: Sequence[str]) -> Callable[..., Any]:

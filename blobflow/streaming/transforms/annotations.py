@@ -1,0 +1,59 @@
+"""Checks the fields that `mask_field=` and `box_field=` name, and writes the operators that decode a mask."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from blobflow.operators.images.codecs.headers import read_header
+from blobflow.proto.errors import NetError
+from blobflow.proto.tensors import STRING
+from blobflow.runtime.ir.dims import conflict
+from blobflow.runtime.ir.spec import Spec
+from blobflow.streaming.transforms.image_writer import Annotations, Pixels
+from blobflow.streaming.transforms.net_writer import NetWriter
+
+_PNG_DEPTH_AT = 24  # the offset of the bit depth in a PNG file
+
+
+def is_encoded(spec: Spec, batched: bool) -> bool:
+    """Whether a field could hold image files: a string, or a row of bytes, for each record."""
+    dims = spec.shape[batched:]
+    return all(dim == 1 for dim in dims) if spec.dtype == STRING else spec.dtype == np.uint8 and dims == (None,)
+
+
+def add_annotations(net: NetWriter, fields: Mapping[str, Spec], image: Pixels, given: Mapping[str, Any]) -> Annotations:
+    """Returns the image's annotations. A mask is decoded, and checked against the image's size."""
+    mask, boxes = given.get("mask_field"), given.get("box_field")
+    if boxes:
+        spec = fields[boxes]
+        dims = spec.shape[net.batched :]
+        if spec.dtype.kind not in "iuf" or len(dims) != 2 or conflict(dims[1], 4):
+            raise NetError(f'box_field= needs rows of x1, y1, x2, y2 for each record, but "{boxes}" is {spec}')
+    layout = _add_mask(net, mask, fields[mask], image, given) if mask else "HW"
+    return Annotations(mask, layout, boxes=boxes, labels="labels" if boxes and "labels" in fields else None)
+
+
+def _add_mask(net: NetWriter, name: str, spec: Spec, image: Pixels, given: Mapping[str, Any]) -> str:
+    """Returns the layout that the mask's blob then has."""
+    dims, squeeze = spec.shape[net.batched :], False
+    if is_encoded(spec, net.batched):
+        formats = net.try_out([name], lambda sample, rng: _format_of(sample[name]))
+        dtype = "uint16" if any(found["is_deep"] for found in formats) else None
+        limits = {keyword: given.get(keyword) for keyword in ("max_pixels", "adjust_orientation")}
+        net.add("DecodeImage", [name], [name], color="unchanged", dtype=dtype, **limits)
+        layout, squeeze = "HWC", formats[0]["channels"] == 1
+    elif spec.dtype != STRING and len(dims) in (2, 3):  # a stack of masks, one for each object, has them first
+        layout = spec.layout or ("HW" if len(dims) == 2 else "HWC" if dims[2] in (1, 3) else "CHW")
+    else:
+        raise NetError(f'mask_field= needs image files, or arrays of two or three dimensions, but "{name}" is {spec}')
+    arguments = {"input_layout": layout, "image_layout": image.layout, "squeeze": squeeze or None}
+    net.add("MatchMask", [name, image.blob], [name], **arguments)
+    return "HW" if squeeze else layout
+
+
+def _format_of(file: Any) -> dict[str, int]:
+    array = np.asarray(file, object if isinstance(file, bytes) else None)
+    data = array.item() if array.dtype == STRING else array.tobytes()
+    header = read_header(data, None)
+    return {"channels": header.channels, "is_deep": header.format == "PNG" and data[_PNG_DEPTH_AT] == 16}
