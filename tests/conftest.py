@@ -1,4 +1,5 @@
 import functools
+import gc
 import signal
 
 import pytest
@@ -23,6 +24,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BLOBFLOW_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Hides what earlier modules have imported and cached from the garbage collector, which many tests call."""
+    gc.collect()
+    gc.freeze()
 
 
 @functools.cache

@@ -74,6 +74,7 @@ def test_the_guards_catch_a_stray_read_and_leave_the_usual_cache_alone(tmp_path)
     assert unchecked and usual_cache() == unchecked and list(tmp_path.glob("apart/*/*.nbc"))
 
 
+@pytest.mark.slow
 def test_no_target_finds_a_fault():
     said = in_new_process(["-m", "faults.fuzz", "--inputs", "600"])
     assert said.count("600 inputs") == 13

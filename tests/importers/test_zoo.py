@@ -12,6 +12,7 @@ from support import conformance
 ZOO = conformance.PUBLIC.with_name("zoo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ZOO.glob("*.npz")), ids=lambda path: path.stem)
 def test_a_model_gives_its_runtimes_results(path, tmp_path):
     with np.load(path) as case:

@@ -6,7 +6,8 @@ from blobflow.tools.bench.nets import operator_cases, operators
 
 
 def test_every_row_of_the_operators_runs(tmp_path):
-    figures = list(operators.measure("small", Settings(tmp_path, 1, 0, None, None)))
+    measured = operators.measure("small", Settings(tmp_path, 1, 0, None, None))
+    figures = [figure for figure in measured if figure.unit == "us"]
     cases = list(operator_cases.cases(operator_cases.SIZES["small"]))
     assert len(figures) == sum(1 + bool(case.learns) for case in cases)
 
