@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from blobflow.operators.base import derived
 from blobflow.operators.math.binary import Binary
 from blobflow.operators.math.unary import Unary
-from blobflow.runtime.gradient import Backward, Gradients, refuses, stops
+from blobflow.runtime.gradient import Backward, Gradients, stops
 from blobflow.runtime.ir.formula import polynomial
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
@@ -210,7 +211,7 @@ class Cosh(Unary):
 class InverseFunction(Unary):
     """The base of the inverse trigonometric and hyperbolic functions."""
 
-    gradient = refuses("it is implemented for inference only")
+    gradient = derived
 
     def expression(self, x: Array) -> Any:
         return getattr(np, "arc" + type(self).__name__[1:])(x)

@@ -4,13 +4,13 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
+from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, derived, shaped
 from blobflow.operators.common.arrays import check_range, narrowed, widened
 from blobflow.operators.common.summing import divide, sum_to, summed
 from blobflow.operators.math.binary import Aligning
 from blobflow.operators.math.linear import as_matrix
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.gradient import Backward, Gradients, refuses
+from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import axis_in, conflict, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
@@ -146,7 +146,7 @@ class ReduceProd(OverAxes):
     """The product of X over `axes`."""
 
     from_caffe2 = False
-    gradient = refuses("it is implemented for inference only")
+    gradient = derived
 
     def run(self, x: Array) -> Any:
         return x.prod(self.axes or None, x.dtype, keepdims=self.keepdims)

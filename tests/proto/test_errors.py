@@ -58,6 +58,6 @@ def test_what_a_paddle_model_lacks_is_grouped_by_type(tmp_path):
         program.op(f"novel_{i}", "X=x", f"Out=c{i}").op("tanh", "X=x", f"Out=d{i}", **{f"novel_{i}": 1})
     with pytest.raises(bf.NetError) as raised:
         bf.load(program.save(tmp_path, "b0"))
-    _, missing, relu, tanh = on_a_screen(raised.value).splitlines()
+    _, missing, relu, tanh, _ = on_a_screen(raised.value).splitlines()
     assert missing.startswith("  conjugate_linear (300 times), novel_0, ") and missing.endswith(" and 261 more")
     assert relu == "  relu (300 times) with Scale_out=2.0" and tanh.endswith("novel_3=1 and 296 more")
