@@ -25,6 +25,7 @@ OPERATORS = {
     "images.cropping": "CoinFlip Flip CropMirrorNormalize",
     "images.decoding": "DecodeImage PeekImageShape",
     "images.image_input": "ImageInput",
+    "images.masks": "MatchMask",
     "images.resizing": "Resize RandomResizedCrop",
     "math.activations": "HardSwish Gelu HardSigmoid HardSigmoidGradient Selu SeluGradient ThresholdedRelu ThresholdedReluGradient Softsign SoftsignGradient Swish Mish",
     "math.binary": "Add AddGradient Sub SubGradient Mul MulGradient Div DivGradient Pow PowGradient EQ NE LT LE GT GE And Or",

@@ -35,7 +35,11 @@ class NetWriter:
 
     def try_out(self, inputs: Sequence[str], function: Function) -> list[Mapping[str, Any]]:
         """Runs the net so far on its first records, and returns the function's results for those blobs."""
-        return try_out(self.net, self.workspace, list(inputs), function, *self.selection)
+        results = try_out(self.net, self.workspace, list(inputs), function, *self.selection)
+        for op in self.net.op:
+            if op.type == "CreateReader":  # the trial has closed its reader, which the next trial would reuse
+                self.workspace.blobs.pop(op.output[0], None)
+        return results
 
     def add_function(self, inputs: Sequence[str], function: Function, fields: Sequence[Field]) -> OpDef:
         """Appends a Map, whose outputs are named as `fields`."""

@@ -121,13 +121,17 @@ class PythonSteps:
         if isinstance(image, Mapping):
             return dict(image)
         name = self.names["image"]
-        return {f"{name}{i}": view for i, view in enumerate(image)} if isinstance(image, list | tuple) else {name: image}
+        return (
+            {f"{name}{i}": view for i, view in enumerate(image)} if isinstance(image, list | tuple) else {name: image}
+        )
 
     def fields_of(self, image: Any, target: Mapping[str, Any]) -> dict[str, Any]:
         fields = {name: _array_of(view) for name, view in self.views_of(image).items()}
         for role in self.annotations.blobs:
             array = _array_of(target[role])
-            fields[self.names[role]] = np.moveaxis(array, 0, 2) if role == "masks" and self._has_mask_channels else array
+            fields[self.names[role]] = (
+                np.moveaxis(array, 0, 2) if role == "masks" and self._has_mask_channels else array
+            )
         return fields
 
 

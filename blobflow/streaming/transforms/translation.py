@@ -8,6 +8,7 @@ from blobflow.operators.data.mapping import RecordFunction, describe
 from blobflow.proto import OpDef
 from blobflow.proto.errors import NetError, Unsupported
 from blobflow.runtime.op.arguments import decode_arguments
+from blobflow.runtime.op.base import Site
 from blobflow.runtime.op.registry import find
 from blobflow.runtime.transforms.sample_context import BadRecord
 
@@ -74,7 +75,7 @@ def _write_operators(writer: ImageWriter, step: Any) -> None:
         translate(writer, step)
         for op in operators[first:]:
             operator = find(op.type)
-            operator(**decode_arguments(operator, op.arg))
+            operator(site=Site(inputs=tuple(op.input), outputs=tuple(op.output)), **decode_arguments(operator, op.arg))
     except NetError:
         raise Untranslatable from None
 
