@@ -38,7 +38,7 @@ class NetWriter:
         results = try_out(self.net, self.workspace, list(inputs), function, *self.selection)
         for op in self.net.op:
             if op.type == "CreateReader":  # the trial has closed its reader, which the next trial would reuse
-                self.workspace.blobs.pop(op.output[0], None)
+                self.workspace.blobs[op.output[0]].origin = None
         return results
 
     def add_function(self, inputs: Sequence[str], function: Function, fields: Sequence[Field]) -> OpDef:
