@@ -5,6 +5,7 @@ record is as likely to be next as any other, so eviction would cost time and gai
 """
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -179,7 +180,7 @@ class RecordCache:
                 else (_StringColumn if column.dtype == STRING else _ArrayColumn)(len(self._states), column, on_host)
                 for column in fresh
             ]
-            pairs = [(kept, column) for kept, column in zip(self._columns, fresh, strict=True) if kept]
+            pairs: list[Any] = list(filter(itemgetter(0), zip(self._columns, fresh, strict=True)))
             if self._bytes_left is None:
                 self._bytes_left = min(map(_default_budget, {kept.device for kept, _ in pairs}))
             spent = np.cumsum(sum(kept.sizes(column) for kept, column in pairs))

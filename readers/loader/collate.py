@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import filterfalse
 from typing import Any, NamedTuple, TypeAlias
@@ -131,8 +131,7 @@ class Collator:
                 with self._launching if is_quick else NO_CHANGE:
                     results = transform.run_per_sample(context, fields, decoded)
                 self._note_size(context)
-            in_place = transform.fused_only if self.reads_in_place else []
-            addresses = {i: fields[i].addresses for i in in_place if isinstance(fields[i], Addressed)}
+            addresses = _addresses(fields, transform.fused_only if self.reads_in_place else ())
             unneeded = transform.per_sample_only.union(addresses)
             finished = [None if i in unneeded else context.finished(field) for i, field in enumerate(fields)]
         parse = Parse(finished, addresses=addresses)
@@ -251,3 +250,7 @@ def _uploaded(gpu: Gpu, column: Value) -> Value:
     if isinstance(column, Ragged):
         return column.holding(_uploaded(gpu, column.data))
     return gpu.start_upload(column) if isinstance(column, np.ndarray) and column.dtype != STRING else column
+
+
+def _addresses(fields: Sequence[Value], positions: Iterable[int]) -> dict[int, Any]:
+    return {i: fields[i].addresses for i in positions if isinstance(fields[i], Addressed)}

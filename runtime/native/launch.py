@@ -173,6 +173,12 @@ class Launch:
             results.append(array.transpose(axes) if axes else array)
         return results
 
+    def _run_until(self, end: int, arguments: Sequence[Any]) -> int:
+        status = PAUSED
+        while status == PAUSED and pause_at(arguments[1], end) < end:
+            status = self._pool.launch(*arguments)
+        return status
+
     def _profile(self, net: str, arguments: Sequence[Any]) -> int:
         """Runs the list in pieces, each with the entries of one group of fused operators."""
         ends: dict[int, str] = {}
@@ -185,8 +191,7 @@ class Launch:
         status = PAUSED
         for end, label in ends.items():
             with profile.span(profile.STEP, label):
-                while status == PAUSED and pause_at(arguments[1], end) < end:
-                    status = self._pool.launch(*arguments)
+                status = self._run_until(end, arguments) if status == PAUSED else status
         pause_at(arguments[1], 0)
         return status
 

@@ -8,8 +8,8 @@ import pytest
 
 from support.processes import ROOT
 
-# Their handlers only suppress or convert an ordinary error, or run where no signal lands.
-HARMLESS = {"as_array", "_untangled", "_produce"}
+# Their handlers only suppress or convert an ordinary error, or run where no signal lands, or in a copied context.
+HARMLESS = {"as_array", "_without_cycles", "_produce", "_with_step"}
 
 
 def functions(code):

@@ -32,6 +32,7 @@ def rounds(request, record_property):
     record_property("interrupts", storm.count)
     for thread in set(threading.enumerate()) - before:
         if thread.name != "blobflow-compute":
+            thread._started.wait(60)  # an interrupted call may have left it about to start
             thread.join(60)
             assert not thread.is_alive(), thread
 

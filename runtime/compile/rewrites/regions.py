@@ -49,8 +49,9 @@ class Region:
             return False
         trace.source, checks, nodes = call.node, len(trace.checks), len(trace.nodes)
         inputs = {value: self._input(value) for value in call.inputs if value not in self.values}
+        given = {**inputs, **{value: self.values[value] for value in call.inputs if value in self.values}}
         try:
-            results = self._traced(call, {**inputs, **{v: self.values[v] for v in call.inputs if v in self.values}})
+            results = self._traced(call, given)
         except (Untraceable, Error, TypeError):  # an operator's own error is raised when it runs
             del trace.checks[checks:]
             return False
