@@ -1,6 +1,7 @@
 """The base classes of image operators, and helpers for layouts and for arguments that may differ by sample."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -19,7 +20,13 @@ Numbers: TypeAlias = int | float | tuple[int, ...] | tuple[float, ...]
 
 LAYOUTS = ("HWC", "CHW", "HW")
 MAX_SIDE = 1 << 15
+FLOAT64 = (np.dtype(np.float64),)
 PIXELS = Port("images", UINT8 + FLOAT32, ragged=True)
+ANY_PIXELS = Port("images", NUMBERS + BOOL, ragged=True)
+LIKE = Port("like", optional=True, anywhere=True, ragged=True)
+# How an operator moved each image: the 3x3 matrix from the input's points (x, y, 1) to the result's, and then the
+# result's height and width.
+GEOMETRY, GEOMETRY_COLUMNS = Port("geometry", FLOAT64, optional=True, host=True), 11
 
 
 def by_sample(name: str) -> Port:
@@ -57,6 +64,23 @@ class Random(PerSample):
 
     def salt(self) -> int:
         return super().salt() if self.seed is None else zlib.crc32(f"{type(self).__name__} {self.seed}".encode())
+
+
+class Drawing(Random):
+    """The base of operators that draw for each sample of `like`, or with no input, for each record of the Read."""
+
+    inputs = (LIKE,)
+    host_only = takes_deferred = True
+    batch_size: int = arg(default=1, ge=0, doc="How many to give with no input and no Read.")
+
+    def rows_alone(self) -> int:
+        return self.batch_size
+
+    def is_batch(self, *inputs: Spec) -> bool:
+        return all(len(like.shape) > len(like.layout.removeprefix("N")) for like in inputs[:1])
+
+    def infer(self, like: Spec | None = None) -> Spec:
+        return Spec((None,) if like is None or like.lod_level else like.shape[: self.is_batch(like)])
 
 
 class OnImages(PerSample):
@@ -98,6 +122,37 @@ class OnImages(PerSample):
         spec: Any = self.site.specs[0]
         channels = self.dims_of(spec)["C"]
         return Views.of(context, x, self.layout_of(spec), channels if isinstance(channels, int) else 3)
+
+
+class Moving(OnImages):
+    """The base of operators that move pixels. A second output says how, so that MoveBoxes can follow."""
+
+    outputs = (Port("result", like="images"), GEOMETRY)  # type: ignore[assignment]
+
+    def geometry_spec(self, x: Spec) -> Spec:
+        return Spec((*x.shape[: self.is_batch(x)], GEOMETRY_COLUMNS))
+
+    def with_geometry(self, result: Value, geometry: Callable[[], Array]) -> Value:
+        """What `apply` returns. The geometry is computed only if the net asks for it."""
+        return (result, geometry()) if len(self.site.outputs) > 1 else result
+
+
+def geometry_of(scale: Any, shift: Any, extent: Array, flips: Any = False) -> Array:
+    """The geometry of scaling, then shifting, and then flipping inside the result. A pair is (vertical, horizontal)."""
+    geometry = np.zeros((len(extent), GEOMETRY_COLUMNS))
+    geometry[:, [4, 0]] = np.where(flips, np.negative(scale), scale)
+    geometry[:, [5, 2]] = np.where(flips, extent - shift, shift)
+    geometry[:, 8], geometry[:, 9:] = 1, extent
+    return geometry
+
+
+def check_blendable(x: Spec, interp_type: str) -> None:
+    """Raises ShapeError if the interpolation would blend pixels of a dtype that can only be moved."""
+    if not interp_type.startswith("nearest") and x.dtype not in PIXELS.dtypes:
+        raise ShapeError(
+            f"images is {x.dtype}, but interp_type {interp_type} takes uint8 or float32",
+            "set interp_type to nearest, which suits masks",
+        )
 
 
 def rounded(numbers: Any, rounding: str = "round") -> Array:

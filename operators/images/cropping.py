@@ -5,76 +5,76 @@ from typing import Any, Literal
 import numpy as np
 
 from blobflow.operators.images.base import (
+    ANY_PIXELS,
+    GEOMETRY,
     MAX_SIDE,
     PIXELS,
+    Drawing,
+    Moving,
     Numbers,
-    OnImages,
-    Random,
     by_sample,
+    geometry_of,
     given,
     rounded,
     sides,
 )
-from blobflow.operators.images.views import Canvas, Views, refuse_rows, render
+from blobflow.operators.images.views import Canvas, Rendering, Views, refuse_rows
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.proto.tensors import dtype_name, dtype_of
 from blobflow.runtime.ir.dims import conflict
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Ragged, Value
+from blobflow.runtime.ir.values import Array, Value
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import BOOL, FLOAT32, INT32, NUMBERS, UINT8, Port
+from blobflow.runtime.op.base import FLOAT32, INT32, UINT8, Port
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import SampleContext
 
 _HALF = np.dtype(np.float16)
 
 
+def _pairs(views: Views, vertical: Any, horizontal: Any) -> Array:
+    """Whether each image is flipped along each axis."""
+    flips = np.empty(views.extent.shape, bool)
+    flips[:, 0], flips[:, 1] = vertical, horizontal
+    return flips
+
+
 @register
-class CoinFlip(Random):
+class CoinFlip(Drawing):
     """A 0 or 1 for each sample of `like`, or with no input, for each record of the net's Read."""
 
-    inputs = (Port("like", optional=True, anywhere=True, ragged=True),)
     outputs = (Port("coins", INT32),)
-    host_only = takes_deferred = True
     probability: int | float = arg(default=0.5, ge=0, le=1, doc="Of a 1.")
-    batch_size: int = arg(default=1, ge=0, doc="How many to give with no input and no Read.")
-
-    def rows_alone(self) -> int:
-        return self.batch_size
-
-    def is_batch(self, *inputs: Spec) -> bool:
-        return all(len(like.shape) > len(like.layout.removeprefix("N")) for like in inputs)
-
-    def infer(self, like: Spec | None = None) -> Spec:
-        return Spec((None,) if like is None or like.lod_level else like.shape[: self.is_batch(like)])
 
     def apply(self, context: SampleContext, like: Value = None) -> Array:
         return (context.rng_key.uniform(self.salt(), 1)[:, 0] < self.probability).astype(np.int32)
 
 
 @register
-class Flip(OnImages):
+class Flip(Moving):
     """Mirrors images from left to right, from top to bottom, or both."""
 
-    inputs = (Port("images", NUMBERS + BOOL, ragged=True), by_sample("horizontal"), by_sample("vertical"))
+    inputs = (ANY_PIXELS, by_sample("horizontal"), by_sample("vertical"))
     horizontal: bool = arg(default=True, doc="Swap left and right.")
     vertical: bool = arg(default=False, doc="Swap top and bottom.")
 
-    def infer(self, x: Spec, *by_sample: Spec) -> Spec:
-        return self.shaped(x, *by_sample).but(shape=x.shape)
+    def infer(self, x: Spec, *by_sample: Spec) -> tuple[Spec, Spec]:
+        return self.shaped(x, *by_sample).but(shape=x.shape), self.geometry_spec(x)
 
     def apply(
         self, context: SampleContext, x: Value, horizontal: Array | None = None, vertical: Array | None = None
-    ) -> Views:
-        return self.views(context, x).flipped(given(vertical, self.vertical), given(horizontal, self.horizontal))
+    ) -> Value:
+        views = self.views(context, x)
+        flips = _pairs(views, given(vertical, self.vertical), given(horizontal, self.horizontal))
+        return self.with_geometry(views.flipped(*flips.T), lambda: geometry_of(1, 0, views.extent, flips))
 
 
 @register
-class CropMirrorNormalize(OnImages):
+class CropMirrorNormalize(Moving):
     """Crops, mirrors, and gives `scale * (x - mean) / std + shift`, by default as float32 CHW."""
 
     inputs = (PIXELS, by_sample("mirror"), by_sample("crop_pos_x"), by_sample("crop_pos_y"))
-    outputs = (Port("result"),)
+    outputs = (Port("result"), GEOMETRY)
     crop: Numbers | None = arg(default=None, ge=1, le=MAX_SIDE, doc="[H, W], or one number. By default, the whole.")
     crop_h: int | float | None = arg(default=None, ge=1, le=MAX_SIDE, doc="With `crop_w`, in the place of `crop`.")
     crop_w: int | float | None = arg(default=None, ge=1, le=MAX_SIDE, doc="With `crop_h`, in the place of `crop`.")
@@ -122,10 +122,10 @@ class CropMirrorNormalize(OnImages):
     def _padded(self, channels: Any) -> Any:
         return 1 << (channels - 1).bit_length() if self.pad_output and isinstance(channels, int) else channels
 
-    def var_type(self, *inputs: Spec) -> tuple[Spec]:
-        return (Spec(dtype=dtype_of(self.dtype)),)
+    def var_type(self, *inputs: Spec) -> tuple[Spec, Spec]:
+        return Spec(dtype=dtype_of(self.dtype)), Spec(dtype=GEOMETRY.dtypes[0])
 
-    def infer(self, x: Spec, *by_sample: Spec) -> Spec:
+    def infer(self, x: Spec, *by_sample: Spec) -> tuple[Spec, Spec]:
         dims: dict[str, Any] = self.dims_of(x)
         if conflict(dims["C"], self._channels):
             raise ShapeError(self._wrong_channels(dims["C"]), "if the channels come first, set input_layout to CHW")
@@ -136,7 +136,7 @@ class CropMirrorNormalize(OnImages):
             trims = self.out_of_bounds_policy == "trim_to_shape"
             dims[letter] = side if not trims else min(side, dims[letter]) if known else None
         dims["C"] = self._padded(self._channels or dims["C"])
-        return self.shaped(x, *by_sample, layout=self.output_layout, **dims)
+        return self.shaped(x, *by_sample, layout=self.output_layout, **dims), self.geometry_spec(x)
 
     def apply(
         self, context: SampleContext, x: Value, mirror: Any = None, pos_x: Any = None, pos_y: Any = None
@@ -146,8 +146,9 @@ class CropMirrorNormalize(OnImages):
             refuse_rows(views.channels != self._channels, lambda row: self._wrong_channels(views.channels[row]))
         mirrored = given(mirror, self.mirror)
         placing: dict[str, Any] = {}
+        start: Any = 0
         if self._crop():
-            views, placing = self._cropped(
+            views, start, placing = self._cropped(
                 views, given(pos_y, self.crop_pos_y), given(pos_x, self.crop_pos_x), mirrored
             )
         norms = np.stack(np.broadcast_arrays(self.mean, np.divide(self.scale, self.std), [self.shift]), axis=1)
@@ -157,15 +158,14 @@ class CropMirrorNormalize(OnImages):
             placing["channels"] = self._padded(int(views.channels.max() if len(views) else views.usual_channels))
             placing["fill"] = np.pad(placing["fill"], (0, placing["channels"] - len(placing["fill"])), "edge")
         layout, computed = self.output_layout or views.layout, FLOAT32[0] if dtype == _HALF else dtype
-        result = render(
-            context, views.flipped(0, mirrored), Canvas(layout, computed, norms.astype(np.float32), **placing)
+        result = Rendering(
+            views.flipped(0, mirrored), Canvas(layout, computed, norms.astype(np.float32), **placing), dtype
         )
-        if dtype != _HALF:
-            return result
-        return result.holding(result.data.astype(dtype)) if isinstance(result, Ragged) else result.astype(dtype)
+        extent = placing.get("extent", views.extent)
+        return self.with_geometry(result, lambda: geometry_of(1, -start, extent, _pairs(views, 0, mirrored)))
 
-    def _cropped(self, views: Views, pos_y: Any, pos_x: Any, mirrored: Any) -> tuple[Views, dict[str, Any]]:
-        """Returns the cropped views, and the Canvas arguments that place them if any image needs padding."""
+    def _cropped(self, views: Views, pos_y: Any, pos_x: Any, mirrored: Any) -> tuple[Views, Array, dict[str, Any]]:
+        """Returns the cropped views, the crops' corners, and the Canvas arguments that place any that need padding."""
         crop: Any = self._crop()
         # float32 like the arguments, so that 0.7 * 5 is exactly 3.5
         position = np.empty(views.extent.shape, np.float32)
@@ -187,10 +187,10 @@ class CropMirrorNormalize(OnImages):
             crop = views.dense and tuple(map(min, views.dense, crop))
         views = views.cropped(np.maximum(start, 0), extent, crop)
         if policy != "pad" or not small.any():
-            return views, {}
+            return views, np.maximum(start, 0), {}
         margin = np.maximum(-start, 0)
         margin[:, 1] = np.where(mirrored, crop[1] - extent[:, 1] - margin[:, 1], margin[:, 1])
-        return views, {"extent": np.broadcast_to(crop, extent.shape), "start": margin}
+        return views, start, {"extent": np.broadcast_to(crop, extent.shape), "start": margin}
 
 
 _TOO_SMALL = "resize it first, or set out_of_bounds_policy to pad"

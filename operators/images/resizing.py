@@ -4,8 +4,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.images.base import MAX_SIDE, PIXELS, Numbers, OnImages, Random, pair, rounded, sides
-from blobflow.operators.images.views import Views
+from blobflow.operators.images.base import (
+    ANY_PIXELS,
+    MAX_SIDE,
+    Moving,
+    Numbers,
+    Random,
+    check_blendable,
+    geometry_of,
+    pair,
+    rounded,
+    sides,
+)
 from blobflow.operators.images.warp import warp_table
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.spec import Spec
@@ -14,16 +24,33 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import RngKey, SampleContext
 
+_FILTERS = {
+    "area": warp_table.AREA,
+    "cubic": warp_table.CUBIC,
+    "nearest": warp_table.NEAREST,
+    "nearest_floor": warp_table.FLOOR,
+}
 
-class Resampling(OnImages):
-    inputs = (PIXELS,)
-    interp_type: Literal["linear", "area", "nearest"] = arg(default="linear", doc="`nearest` suits label masks.")
+
+class Resampling(Moving):
+    inputs = (ANY_PIXELS,)
+    interp_type: Literal["linear", "cubic", "area", "nearest", "nearest_floor", "random"] = arg(
+        default="linear",
+        doc="`nearest` suits masks of any dtype, and `nearest_floor` is PyTorch's. `random` is linear or cubic.",
+    )
     antialias: bool = arg(default=True, doc="Widen the linear filter when shrinking, as Pillow does.")
+
+    def check(self) -> None:
+        if self.interp_type in ("cubic", "random") and not self.antialias:
+            raise NetError("the cubic filter is always antialiased, so antialias cannot be turned off")
 
     @property
     def filter(self) -> int:
-        linear = warp_table.ANTIALIASED if self.antialias else warp_table.LINEAR
-        return {"area": warp_table.AREA, "nearest": warp_table.NEAREST}.get(self.interp_type, linear)
+        return _FILTERS.get(self.interp_type, warp_table.ANTIALIASED if self.antialias else warp_table.LINEAR)
+
+    def resized_specs(self, x: Spec, height: int | None, width: int | None) -> tuple[Spec, Spec]:
+        check_blendable(x, self.interp_type)
+        return self.shaped(x, H=height, W=width), self.geometry_spec(x)
 
 
 @register
@@ -40,6 +67,9 @@ class Resize(Resampling):
     rounding: Literal["round", "truncate"] = arg(default="round", doc="Of the other side. torchvision truncates.")
 
     def check(self) -> None:
+        super().check()
+        if self.interp_type == "random":
+            raise NetError("Resize draws no random numbers, so interp_type cannot be random")
         ways = self.size, self.shorter, self.resize_shorter, self.resize_longer, self.resize_y or self.resize_x
         if sum(way is not None for way in ways) != 1:
             raise NetError(
@@ -71,16 +101,16 @@ class Resize(Resampling):
         known = isinstance(height, int) and isinstance(width, int)
         return tuple(self._sizes(np.array([[height, width]]))[0].tolist()) if known else self._fixed()
 
-    def infer(self, x: Spec) -> Spec:
+    def infer(self, x: Spec) -> tuple[Spec, Spec]:
         dims = self.dims_of(x)
         height, width = self._size_for(dims["H"], dims["W"]) or (None, None)
-        return self.shaped(x, H=height, W=width)
+        return self.resized_specs(x, height, width)
 
-    def apply(self, context: SampleContext, x: Value) -> Views:
+    def apply(self, context: SampleContext, x: Value) -> Value:
         views = self.views(context, x)
-        return views.resized(
-            context, self._sizes(views.extent), self.filter, self._size_for(*views.dense or (None, None))
-        )
+        sizes = self._sizes(views.extent)
+        result = views.resized(context, sizes, self.filter, self._size_for(*views.dense or (None, None)))
+        return self.with_geometry(result, lambda: geometry_of(sizes / views.extent, 0, sizes))
 
 
 @register
@@ -91,22 +121,33 @@ class RandomResizedCrop(Resampling, Random):
     random_area: Numbers = arg(default=(0.08, 1.0), ge=0, le=1, doc="The range of its share of the image.")
     random_aspect_ratio: Numbers = arg(default=(3 / 4, 4 / 3), ge=1e-4, le=1e4, doc="The range of width over height.")
     num_attempts: int = arg(default=10, ge=1, le=1000, doc="Then it takes the largest window of an allowed ratio.")
+    style: Literal["dali", "torchvision"] = arg(
+        default="dali", doc="torchvision and timm centre that window, and let rounding take a ratio out of its range."
+    )
 
     def check(self) -> None:
+        super().check()
         sides("size", self.size)
         for name in ("random_area", "random_aspect_ratio"):
             low, high = pair(name, getattr(self, name))
             if low > high:
                 raise NetError(f"{name} must be [low, high], not [{low:g}, {high:g}]")
 
-    def infer(self, x: Spec) -> Spec:
+    def infer(self, x: Spec) -> tuple[Spec, Spec]:
         height, width = sides("size", self.size)
-        return self.shaped(x, H=height, W=width)
+        return self.resized_specs(x, height, width)
 
-    def apply(self, context: SampleContext, x: Value) -> Views:
+    def apply(self, context: SampleContext, x: Value) -> Value:
         views, size = self.views(context, x), sides("size", self.size)
         views.refuse_empty()
-        return views.cropped(*self.windows(context.rng_key, views.extent)).resized(context, size, self.filter, size)
+        corners, windows = self.windows(context.rng_key, views.extent)
+        filter: int | Array = self.filter
+        if self.interp_type == "random":
+            filter = np.where(context.rng_key.uniform(self.salt() + (1 << 32), 1)[:, 0] < 0.5, filter, warp_table.CUBIC)
+        result = views.cropped(corners, windows).resized(context, size, filter, size)
+        return self.with_geometry(
+            result, lambda: geometry_of(size / windows, -corners * (size / windows), result.extent)
+        )
 
     def windows(self, rng_key: RngKey, extents: Array) -> tuple[Array, Array]:
         """Draws a crop window for each image, and returns their top left corners and their sizes."""
@@ -117,12 +158,16 @@ class RandomResizedCrop(Resampling, Random):
         area = height * width * (least + (most - least) * numbers[:, 2::2])
         ratio = low * (high / low) ** numbers[:, 3::2]
         # After the attempts comes the fallback, which always fits.
-        heights = np.hstack([np.rint(np.sqrt(area / ratio)), np.clip(width / low + 1e-4, 1, height)]).astype(np.int64)
-        widths = np.hstack([np.rint(np.sqrt(area * ratio)), np.clip(height * high + 1e-4, 1, width)]).astype(np.int64)
+        nudge = 1e-4 if self.style == "dali" else 0.5
+        heights = np.hstack([np.rint(np.sqrt(area / ratio)), np.clip(width / low + nudge, 1, height)]).astype(np.int64)
+        widths = np.hstack([np.rint(np.sqrt(area * ratio)), np.clip(height * high + nudge, 1, width)]).astype(np.int64)
         fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
-        if low < high:  # rounding must not leave the range, but whole pixels can seldom have one exact ratio
+        # Rounding must not leave the range, but whole pixels can seldom have one exact ratio.
+        if low < high and self.style == "dali":
             fits &= (widths >= heights * low - 1e-4) & (widths <= heights * high + 1e-4)
         fits[:, -1] = True
         chosen = np.arange(len(extents)), fits.argmax(axis=1)
         sizes = np.stack([heights[chosen], widths[chosen]], axis=1)
-        return (numbers[:, :2] * (extents - sizes + 1)).astype(np.int64), sizes
+        corners = (numbers[:, :2] * (extents - sizes + 1)).astype(np.int64)
+        is_centred = (chosen[1] == attempts) & (self.style == "torchvision")
+        return np.where(is_centred[:, None], (extents - sizes) // 2, corners), sizes

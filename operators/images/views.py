@@ -52,7 +52,7 @@ class Views(Deferred):
     start: Array
     extent: Array
     dense: tuple[int, ...] | None  # the height and width of all results, or None if the result is ragged
-    filter: int | None = None  # one of warp_table's filters, or None if there is no resize
+    filter: int | Array | None = None  # one of warp_table's filters, or one for each image. None: there is no resize.
     flips: Array | None = None
 
     @classmethod
@@ -60,7 +60,7 @@ class Views(Deferred):
         if isinstance(batch, cls) and batch.layout == layout:
             return batch
         usable = isinstance(batch, Addressed) and (batch.lazy is None or layout == "HWC")  # files decode to HWC
-        source = Addressed.of(batch if usable else context.finished(batch))
+        source = Addressed.of(batch.scattered(context) if isinstance(batch, Deferred) and not usable else batch)
         axes = [layout.index("H"), layout.index("W")]
         full = source.shapes[:, axes]
         channels = source.shapes[:, layout.index("C")] if "C" in layout else np.ones(len(full), np.int64)
@@ -89,7 +89,7 @@ class Views(Deferred):
         flips[:, 0], flips[:, 1] = vertical, horizontal
         return replace(self, flips=flips if self.flips is None else flips ^ self.flips)
 
-    def resized(self, context: SampleContext, size: Any, filter: int, dense: tuple[int, ...] | None) -> Self:
+    def resized(self, context: SampleContext, size: Any, filter: int | Array, dense: tuple[int, ...] | None) -> Self:
         self.refuse_empty()
         # The kernel resizes once, before it flips, so an earlier resize or flip has to be rendered first.
         plain = self
@@ -120,11 +120,21 @@ class Views(Deferred):
     def show(self, row: int) -> str:
         return "{} high and {} wide".format(*self.extent[row])
 
+    @property
+    def _is_untouched(self) -> bool:
+        return self.filter is None and self.flips is None and self.extent is self.full
+
+    def in_memory(self, context: SampleContext) -> Addressed:
+        """The images' pixels, which are computed only if they do not exist yet."""
+        return self.source if self._is_untouched and self.source.lazy is None else Addressed.of(self.finish(context))
+
+    def scattered(self, context: SampleContext) -> Value:
+        return self.in_memory(context)
+
     def finish(self, context: SampleContext) -> Value:
-        untouched = self.filter is None and self.flips is None and self.extent is self.full
-        return (
-            self.source.finish(context) if untouched else render(context, self, Canvas(self.layout, self.source.dtype))
-        )
+        if self._is_untouched:
+            return self.source.finish(context)
+        return render(context, self, Canvas(self.layout, self.source.dtype))
 
 
 @dataclass(frozen=True)
@@ -141,6 +151,25 @@ class Canvas:
     fill: Array | None = None
 
 
+@dataclass(frozen=True)
+class Rendering(Deferred):
+    """A pending `render`. The operator that finishes it owns the result, and may change it in place."""
+
+    views: Views
+    canvas: Canvas
+    dtype: DType  # of the result, to which the canvas's is converted
+
+    @property
+    def device(self) -> Any:  # type: ignore[override]
+        return self.views.device
+
+    def finish(self, context: SampleContext) -> Value:
+        result, dtype = render(context, self.views, self.canvas), self.dtype
+        if dtype == self.canvas.dtype:
+            return result
+        return result.holding(result.data.astype(dtype)) if isinstance(result, TensorList) else result.astype(dtype)
+
+
 def render(context: SampleContext, views: Views, canvas: Canvas) -> Value:
     """Computes the views' pixels in the canvas's format, as a dense batch or as a TensorList."""
     extent = views.extent if canvas.extent is None else canvas.extent
@@ -155,7 +184,7 @@ def render(context: SampleContext, views: Views, canvas: Canvas) -> Value:
         data = context.empty(views.device, (int(offsets[-1]),), canvas.dtype)
         result: Value = TensorList(data, shapes)
     else:
-        dense = dict(zip("HWC", (*views.dense, canvas.channels or _common_channels(views)), strict=True))
+        dense = dict(zip("HWC", (*views.dense, canvas.channels or common_channels(views)), strict=True))
         result = data = context.empty(views.device, (len(views), *map(dense.__getitem__, canvas.layout)), canvas.dtype)
     if canvas.fill is not None:
         fill = canvas.fill.astype(canvas.dtype).reshape(-1, *[1] * (len(canvas.layout) - 1 - canvas.layout.find("C")))
@@ -167,7 +196,8 @@ def render(context: SampleContext, views: Views, canvas: Canvas) -> Value:
     return result
 
 
-def _common_channels(views: Views) -> int:
+def common_channels(views: Views) -> int:
+    """The number of channels that all images have. Raises BadRecord if they differ."""
     channels = views.channels
     if not len(views):
         return views.usual_channels
@@ -182,10 +212,10 @@ def _run_warp(
 ) -> None:
     """Runs the warp kernel, which writes each image to its address in `targets`. Those lie inside `data`."""
     source, device = views.source, views.device
-    # Without a resize or normalisation the kernel only copies, so it treats pixels of any dtype as bytes.
-    copies = views.filter is None and canvas.norms is None
+    # Unless it blends or normalises, the kernel only copies, so it treats pixels of any dtype as bytes.
+    copies = canvas.norms is None and (views.filter is None or np.min(views.filter) >= warp_table.NEAREST)
     dtypes = (_UINT8, _UINT8) if copies else (source.dtype, canvas.dtype)
-    kind, norms = views.filter or 0, _UNCHANGED if canvas.norms is None else canvas.norms
+    norms = _UNCHANGED if canvas.norms is None else np.ascontiguousarray(canvas.norms, np.float32)
     table = _table(views, canvas, targets, dims, source.dtype.itemsize if copies else 1)
     files, in_memory, encoded = source.lazy, table, np.arange(0)
     assert files is None or isinstance(files, Encoded)
@@ -197,7 +227,7 @@ def _run_warp(
 
         def launch_warp(part: Array, on_gpu: Array) -> None:
             threads = _pixels(part).max() // 4
-            launch(device, WARP_SOURCE, name, len(part), threads, on_gpu, kind, norms_on_gpu, len(norms))
+            launch(device, WARP_SOURCE, name, len(part), threads, on_gpu, norms_on_gpu, len(norms))
 
         def table_for(rows: Array, origins: Array, widths: Array) -> Array:
             part, corners = table[rows], views.corner[rows]
@@ -214,12 +244,11 @@ def _run_warp(
             decode_in_chunks(context, files, encoded, PixelKernel(views.boxes, table_for, launch_warp, data))
         return
 
-    from blobflow.operators.images.warp.warp_kernels import scratch_size, warp
+    from blobflow.operators.images.warp.warp_kernels import warp
 
-    like_source, like_target, floats = np.empty(0, dtypes[0]), np.empty(0, dtypes[1]), scratch_size(table)
-
-    def resample(part: Array) -> None:
-        warp(part, kind, norms, like_source, like_target, np.empty(floats, np.float32))
+    # holds `data`, since after Ctrl-C the task may outlive the caller
+    def resample(part: Array, owner: object = data) -> None:
+        warp(part, norms, *dtypes)
 
     if len(in_memory):
         context.each(lambda rows: resample(in_memory[rows.start : rows.stop]), runs(_pixels(in_memory), PART_PIXELS))
@@ -254,6 +283,7 @@ def _table(views: Views, canvas: Canvas, targets: Array, dims: dict[str, Array],
     corner = views.corner[:, 0] * views.full[:, 1] + views.corner[:, 1]
     table[:, warp_table.SOURCE] = views.source.addresses + corner * depth * itemsize
     table[:, warp_table.PITCH], table[:, warp_table.CHANNELS] = views.full[:, 1] * depth * width, depth * width
+    table[:, warp_table.FILTER] = 0 if views.filter is None else views.filter
     flips: Any = 0 if views.flips is None else views.flips
     for column, pairs in {
         warp_table.WINDOW: views.window,

@@ -46,12 +46,15 @@ def left_to_host(device: Device) -> bool:
     return True
 
 
-def launch(gpu: Device, source: Path, name: str, jobs: int, threads: int, *arguments: Array | int) -> None:
-    """Queues `name(jobs, *arguments)` on the current stream, with a job along y and about `threads` along x."""
+def launch(gpu: Device, source: Path | str, name: str, jobs: int, threads: int, *arguments: Array | int) -> None:
+    """Queues `name(jobs, *arguments)` on the current stream, with a job along y and about `threads` along x.
+
+    `source` is a file of CUDA C, or such text.
+    """
     assert isinstance(gpu, Gpu)
     grid = min(int(threads) // _THREADS + 1, _MOST_ACROSS), min(jobs, _MOST_JOBS)
     typed = tuple(np.int64(item) if isinstance(item, int) else item for item in (jobs, *arguments))
-    gpu.cuda_kernel(_text(source), name)(grid, (_THREADS,), typed)
+    gpu.cuda_kernel(_text(source) if isinstance(source, Path) else source, name)(grid, (_THREADS,), typed)
 
 
 @functools.cache

@@ -81,8 +81,12 @@ class Deferred:
     device: Device
 
     def finish(self, context: "SampleContext") -> Value:
-        """Computes the batch."""
+        """Computes the batch, into memory that nothing else refers to."""
         raise NotImplementedError
+
+    def scattered(self, context: "SampleContext") -> Value:
+        """Like `finish`, for a caller that takes samples by address, so that unchanged ones need not be copied."""
+        return self.finish(context)
 
 
 class SampleContext:

@@ -3,64 +3,91 @@
 
 enum {
   SOURCE = 0, PITCH = 1, CHANNELS = 2, WINDOW = 3, SIZE = 5, START = 7, EXTENT = 9, FLIP = 11,
-  TARGET = 13, ROW_STEP = 14, PIXEL_STEP = 15, CHANNEL_STEP = 16, FIRST_CHANNEL = 17, COLUMNS = 18
+  TARGET = 13, ROW_STEP = 14, PIXEL_STEP = 15, CHANNEL_STEP = 16, FIRST_CHANNEL = 17, FILTER = 18, COLUMNS = 19
 };
-enum { ANTIALIASED, LINEAR, AREA, NEAREST };
+enum { ANTIALIASED, LINEAR, AREA, CUBIC, NEAREST, FLOOR };
 enum { LANES = 3 };  // channels that share one walk over the taps
+
+// The one source position that stands for output position i.
+__device__ int picked(int window, int size, int i, int kind) {
+  if (window == size) return i;
+  if (kind == FLOOR) return fminf(floorf(i * ((float)window / size)), window - 1);
+  const long long twice = (2LL * i + 1) * window;
+  if (twice % (2LL * size) || ((long long)window << 20) % size == 0) return twice / (2LL * size);
+  const double scale = (double)window / size;  // a tie, which Pillow decides by the rounding of this sum
+  double at = scale / 2;
+  while (i--) at += scale;
+  return at;
+}
 
 // The source positions that make up one output position along an axis.
 struct Taps {
   int first, stop;
-  float centre, radius, most;
+  float centre, radius, most, total;  // the centre is counted from `first`, which keeps it precise
+  bool cubic;
 
-  __device__ Taps(const long long* job, int axis, int i, int kind) {
-    const int window = job[WINDOW + axis], size = job[SIZE + axis];
+  __device__ Taps(const long long* job, int axis, int i) {
+    const int window = job[WINDOW + axis], size = job[SIZE + axis], kind = job[FILTER];
     i = job[START + axis] + (job[FLIP + axis] ? job[EXTENT + axis] - 1 - i : i);
-    if (kind == NEAREST || window == size) {
-      first = window == size ? i : (2LL * i + 1) * window / (2LL * size);
-      stop = first + 1, centre = first + 0.5f, radius = most = 1;
+    cubic = false, total = 1;
+    if (kind >= NEAREST || window == size) {
+      first = picked(window, size, i, kind);
+      stop = first + 1, centre = 0.5f, radius = most = 1;
       return;
     }
-    const float scale = (float)window / size;
-    centre = (i + 0.5f) * scale;
-    radius = kind == AREA ? scale / 2 + 0.5f : kind == ANTIALIASED ? fmaxf(scale, 1) : 1;
-    most = kind == AREA ? fminf(scale, 1) : radius;
-    first = fmaxf(0, floorf(centre - radius + 0.5f));
-    stop = ceilf(centre + radius - 0.5f);
-    stop = stop < window ? stop : window;
+    const float scale = (float)window / size, middle = (i + 0.5f) * scale;
+    cubic = kind == CUBIC;
+    radius = kind == AREA ? scale / 2 + 0.5f : kind == LINEAR ? 1 : fmaxf(scale, 1) * (cubic ? 2 : 1);
+    most = kind == AREA ? fminf(scale, 1) : cubic ? 2 / radius : radius;
+    first = fmaxf(0, floorf(middle - radius + 0.5f));
+    stop = fminf(ceilf(middle + radius - 0.5f), window);
+    centre = (float)((2LL * i + 1) * window - 2LL * size * first) / (2 * size);
+    total = 0;
+    for (int at = first; at < stop; at++) total += weight(at);
   }
 
-  __device__ float weight(int at) const { return fminf(fmaxf(0, radius - fabsf(at + 0.5f - centre)), most); }
+  // For the cubic filter, `most` scales a distance to the filter's own unit.
+  __device__ float weight(int at) const {
+    const float distance = fabsf(at - first + 0.5f - centre), x = distance * most;
+    if (!cubic) return fminf(fmaxf(0, radius - distance), most);
+    return x < 1 ? (1.5f * x - 2.5f) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5f : 0;
+  }
 };
 
+// Like Pillow, it rounds and clips uint8 after each axis.
+template <typename Source>
+__device__ float finished(float sum, float total) {
+  return sizeof(Source) == 1 ? fminf(fmaxf(floorf(sum / total + 0.5f), 0), 255) : sum / total;
+}
+
 template <typename Source, typename Target>
-__device__ void warp(long long jobs, const long long* table, int kind, const float* norms, int norm_rows) {
+__device__ void warp(long long jobs, const long long* table, const float* norms, int norm_rows) {
   for (long long row = blockIdx.y; row < jobs; row += gridDim.y) {
     const long long* job = table + COLUMNS * row;
     const int channels = job[CHANNELS];
     const unsigned width = job[EXTENT + 1], pixels = job[EXTENT] * width;
     for (unsigned i = blockIdx.x * blockDim.x + threadIdx.x; i < pixels; i += gridDim.x * blockDim.x) {
       const int y = i / width, x = i % width;
-      const Taps down(job, 0, y, kind), across(job, 1, x, kind);
+      const Taps down(job, 0, y), across(job, 1, x);
       Target* target = (Target*)job[TARGET] + y * job[ROW_STEP] + x * job[PIXEL_STEP];
       for (int c = 0; c < channels; c += LANES) {
-        float sums[LANES] = {}, total = 0;
+        float sums[LANES] = {};
         for (int v = down.first; v < down.stop; v++) {
           const Source* pixel = (const Source*)job[SOURCE] + v * job[PITCH] + (long long)across.first * channels + c;
-          const float vertical = down.weight(v);
+          float line[LANES] = {};
           for (int u = across.first; u < across.stop; u++, pixel += channels) {
-            const float weight = vertical * across.weight(u);
-            total += weight;
+            const float weight = across.weight(u);
             for (int lane = 0; lane < LANES; lane++)
-              if (c + lane < channels) sums[lane] = fmaf(weight, pixel[lane], sums[lane]);
+              if (c + lane < channels) line[lane] = fmaf(weight, pixel[lane], line[lane]);
           }
+          const float weight = down.weight(v);
+          for (int lane = 0; lane < LANES; lane++)
+            sums[lane] = fmaf(weight, finished<Source>(line[lane], across.total), sums[lane]);
         }
         for (int lane = 0; lane < LANES; lane++) {
           if (c + lane >= channels) break;
           const float* norm = norms + (norm_rows == 1 ? 0 : 3 * (job[FIRST_CHANNEL] + c + lane));
-          float value = sums[lane] / total;
-          if (sizeof(Source) == 1) value = floorf(value + 0.5f);
-          value = (value - norm[0]) * norm[1] + norm[2];
+          float value = (finished<Source>(sums[lane], down.total) - norm[0]) * norm[1] + norm[2];
           if (sizeof(Target) == 1) value = fminf(fmaxf(value, 0), 255) + 0.5f;
           target[(c + lane) * job[CHANNEL_STEP]] = (Target)value;
         }
@@ -70,9 +97,9 @@ __device__ void warp(long long jobs, const long long* table, int kind, const flo
 }
 
 #define WARP(name, Source, Target)                                                                     \
-  extern "C" __global__ void name(long long jobs, const long long* __restrict__ table, long long kind, \
+  extern "C" __global__ void name(long long jobs, const long long* __restrict__ table,                 \
                                   const float* __restrict__ norms, long long norm_rows) {              \
-    warp<Source, Target>(jobs, table, kind, norms, norm_rows);                                         \
+    warp<Source, Target>(jobs, table, norms, norm_rows);                                               \
   }
 
 WARP(warp_uint8_uint8, unsigned char, unsigned char)

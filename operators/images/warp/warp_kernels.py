@@ -1,193 +1,215 @@
-"""Crop, resize, flip and normalise in one pass over an image, on the host. warp.cu is the same for a GPU.
+"""Crop, resize, flip and normalise an image in one call, on the host. warp.cu is the same for a GPU.
 
-Each output row is first blended from whole source rows, which vectorises, and then along itself, with the
-channels of a pixel in the lanes of a vector.
+Like Pillow, it filters along rows and then along columns, and for uint8 rounds after each, in fixed point. To filter
+along rows it transposes a block of them, so that the lanes of a vector hold one element of each.
 """
 
-import math
-from collections.abc import Callable
-from typing import Any
-
-import numba
-import numpy as np
-from llvmlite import ir
+import functools
+from collections.abc import Iterator
 
 from blobflow.operators.images.warp import warp_table
-from blobflow.runtime.jit.decorators import inlined, jit
-from blobflow.runtime.jit.memory_kernels import array_at
-from blobflow.runtime.jit.numba_internals import cgutils
+from blobflow.operators.images.warp.taps import FRACTION_BITS, Taps
+from blobflow.readers.transforms.host_kernels import HostKernel, allocated, copy_bytes
+from blobflow.readers.transforms.launch import address_of
+from blobflow.runtime.ir.spec import DType
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.jit.emitter import (
+    FLOAT32,
+    INT32,
+    Mask,
+    Operand,
+    Value,
+    Variable,
+    branches,
+    constant,
+    load,
+    loop,
+    maximum,
+    minimum,
+    select,
+    store,
+    transposed,
+    vectors,
+    when,
+)
+from blobflow.runtime.jit.llvm import LANES
 
-LANES = 4
-
-
-def scratch_size(table: Any) -> int:
-    """Returns the float32 elements of scratch memory that `warp` needs for any row of this table."""
-    height, width, extent, channels = table[
-        :, [warp_table.WINDOW, warp_table.WINDOW + 1, warp_table.EXTENT + 1, warp_table.CHANNELS]
-    ].max(0)
-    return int((3 * width + extent + 8) * channels + 2 * (height + width) + 6 * extent + 16 * LANES)
-
-
-def _blend(typing: Any, target: Any, source: Any, step: Any, weights: Any, taps: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        target, source, step, weights, taps = arguments
-        vector, zeros = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)(None)
-        total = cgutils.alloca_once_value(builder, vector(None))
-        with cgutils.for_range(builder, taps) as loop:
-            pixel = builder.inttoptr(builder.add(source, builder.mul(loop.index, step)), vector.as_pointer())
-            weight = builder.load(builder.gep(builder.inttoptr(weights, ir.FloatType().as_pointer()), [loop.index]))
-            spread = builder.shuffle_vector(
-                builder.insert_element(vector(None), weight, loop.index.type(0)), vector(None), zeros
-            )
-            builder.store(builder.fadd(builder.load(total), builder.fmul(builder.load(pixel, align=4), spread)), total)
-        builder.store(builder.load(total), builder.inttoptr(target, vector.as_pointer()), align=4)
-        return context.get_dummy_value()
-
-    return numba.void(*[numba.int64] * 5), generate
+_VECTOR = 4 * LANES  # in bytes
+_GROUP = 3  # the vectors that share one walk over the taps
 
 
-# Writes to `target` the weighted sum of `taps` vectors that lie `step` bytes apart.
-blend: Callable[[int, int, int, int, int], None] = numba.extending.intrinsic(_blend)
+def warp(table: Array, norms: Array, source: DType, target: DType) -> None:
+    """Renders each row of `table` (see warp_table.py). Both arrays are contiguous.
 
-
-@inlined
-def _most_taps(window: int, size: int, kind: int) -> int:
-    if kind == warp_table.NEAREST or window == size:
-        return 1
-    if kind == warp_table.AREA:
-        return -(-window // size) + 1
-    return max(2, -(-2 * window // size)) if kind == warp_table.ANTIALIASED else 2
-
-
-@inlined
-def _weigh(weights: Any, job: Any, axis: int, i: int, kind: int) -> int:
-    """Fills in the filter weights of output position `i`, and returns the source position of the first tap."""
-    window, size = job[warp_table.WINDOW + axis], job[warp_table.SIZE + axis]
-    i = job[warp_table.START + axis] + (job[warp_table.EXTENT + axis] - 1 - i if job[warp_table.FLIP + axis] else i)
-    if len(weights) == 1:
-        weights[0] = 1
-        return int(i if window == size else (2 * i + 1) * window // (2 * size))
-    scale = window / size
-    centre = (i + 0.5) * scale
-    radius = scale / 2 + 0.5 if kind == warp_table.AREA else max(scale, 1.0) if kind == warp_table.ANTIALIASED else 1.0
-    first, total = max(0, math.floor(centre - radius + 0.5)), 0.0
-    for tap in range(len(weights)):
-        weight = max(0.0, radius - abs(first + tap + 0.5 - centre)) if first + tap < window else 0.0
-        weight = min(weight, scale, 1.0) if kind == warp_table.AREA else weight
-        weights[tap] = weight
-        total += weight
-    for tap in range(len(weights)):  # normalising gives the taps inside an edge more weight, as in Pillow
-        weights[tap] *= np.float32(1 / total)
-    return first
-
-
-@inlined
-def _blend_rows(row: Any, address: int, pitch: int, weights: Any, like: Any) -> None:
-    taps = len(weights)
-    while weights[taps - 1] == 0:  # a row with no weight may lie outside the image
-        taps -= 1
-    for tap in range(0, taps, 2):
-        other = min(tap + 1, taps - 1)
-        a = array_at(address + tap * pitch, len(row), like.dtype.type)
-        b = array_at(address + other * pitch, len(row), like.dtype.type)
-        wa, wb = weights[tap], weights[other] if other > tap else np.float32(0)
-        if tap:
-            for i in range(len(row)):
-                row[i] += np.float32(a[i]) * wa + np.float32(b[i]) * wb
-        elif other:
-            for i in range(len(row)):
-                row[i] = np.float32(a[i]) * wa + np.float32(b[i]) * wb
-        else:
-            for i in range(len(row)):
-                row[i] = np.float32(a[i])
-
-
-@inlined
-def _blend_columns(line: Any, row: Any, firsts: Any, weights: Any, taps: int, channels: int) -> None:
-    for x in range(len(firsts)):
-        for lane in range(0, channels, LANES):  # lanes past the last channel are overwritten by the next pixel
-            blend(
-                line + 4 * (x * channels + lane),
-                row + 4 * (firsts[x] * channels + lane),
-                4 * channels,
-                weights + 4 * x * taps,
-                taps,
-            )
-
-
-@inlined
-def _write(target: Any, step: int, line: Any, channels: int, count: int, norm: Any, whole: bool) -> None:
-    mean, scale, shift = norm[0], norm[1], norm[2]
-    for x in range(count):
-        value = line[np.uint64(x * channels)]
-        value = ((np.floor(value + np.float32(0.5)) if whole else value) - mean) * scale + shift
-        if target.itemsize == 1:
-            target[np.uint64(x * step)] = np.int32(min(max(value, np.float32(0)), np.float32(255)) + np.float32(0.5))
-        else:
-            target[np.uint64(x * step)] = value
-
-
-@jit
-def warp(table: Any, kind: int, norms: Any, like_source: Any, like_target: Any, scratch: Any) -> None:
-    """Renders each row of `table` (see warp_table.py) with the filter `kind`.
-
-    `norms` has a mean, a scale and a shift for each channel, or one row for all. The `like` arrays only give dtypes.
+    `norms` has a mean, a scale and a shift for each channel, or one row for all.
     """
-    whole = like_source.itemsize == 1  # resized uint8 pixels are rounded before they are normalised
-    for j in range(len(table)):
-        job = table[j]
-        height, width, channels = job[warp_table.EXTENT], job[warp_table.EXTENT + 1], job[warp_table.CHANNELS]
-        if not (height and width and channels):
-            continue
-        taps = _most_taps(job[warp_table.WINDOW + 1], job[warp_table.SIZE + 1], kind)
-        down = scratch[: _most_taps(job[warp_table.WINDOW], job[warp_table.SIZE], kind)]
-        rest = scratch[len(down) :]
-        firsts, rest = array_at(int(np.int64(rest.ctypes.data)), width, np.int32), rest[width:]
-        across, rest = rest[: width * taps], rest[width * taps :]
-        line, rest = rest[: width * channels + LANES], rest[width * channels + LANES :]
-        for x in range(width):
-            firsts[x] = _weigh(across[x * taps : (x + 1) * taps], job, 1, x, kind)
-        left, right = min(firsts[0], firsts[width - 1]), max(firsts[0], firsts[width - 1]) + taps
-        rest[: (right - left) * channels + LANES] = 0  # taps past the edge have weight 0, but must not read NaN
-        row = rest[: (min(right, job[warp_table.WINDOW + 1]) - left) * channels]
-        line_at, across_at = np.int64(line.ctypes.data), np.int64(across.ctypes.data)
-        row_at = np.int64(row.ctypes.data) - 4 * left * channels
-        source, pitch = (
-            job[warp_table.SOURCE] + left * channels * like_source.itemsize,
-            job[warp_table.PITCH] * like_source.itemsize,
-        )
-        step, unchanged = (
-            job[warp_table.PIXEL_STEP],
-            job[warp_table.WINDOW + 1] == job[warp_table.SIZE + 1] and not job[warp_table.FLIP + 1],
-        )
-        pixels = row if unchanged else line
-        for y in range(height):
-            _blend_rows(row, source + _weigh(down, job, 0, y, kind) * pitch, pitch, down, like_source)
-            # The common cases are spelt out, so that the compiler can unroll and vectorise them.
-            if unchanged:
-                pass
-            elif channels == 3 and taps == 2:
-                _blend_columns(line_at, row_at, firsts, across_at, 2, 3)
-            elif channels == 3 and taps == 3:
-                _blend_columns(line_at, row_at, firsts, across_at, 3, 3)
-            elif channels == 3 and taps == 4:
-                _blend_columns(line_at, row_at, firsts, across_at, 4, 3)
-            elif channels == 1 and taps == 1:
-                for x in range(width):
-                    line[x] = row[np.uint64(firsts[x] - left)]
-            else:
-                _blend_columns(line_at, row_at, firsts, across_at, taps, channels)
-            interleaved = step == channels and job[warp_table.CHANNEL_STEP] == 1 and len(norms) == 1
-            for c in range(1 if interleaved else channels):
-                at = (
-                    job[warp_table.TARGET]
-                    + (y * job[warp_table.ROW_STEP] + c * job[warp_table.CHANNEL_STEP]) * like_target.itemsize
-                )
-                target = array_at(at, (width - 1) * step + (channels if interleaved else 1), like_target.dtype.type)
-                norm = norms[min(job[warp_table.FIRST_CHANNEL] + c, len(norms) - 1)]
-                if interleaved or channels == step == 1:
-                    _write(target, 1, pixels, 1, width * channels, norm, whole)
-                elif channels == 3 and step == 1:
-                    _write(target, 1, pixels[c:], 3, width, norm, whole)
+    _kernel(source, target)(address_of(table), len(table), address_of(norms), len(norms))
+
+
+@functools.cache
+def _kernel(source: DType, target: DType) -> HostKernel:
+    def warp(table: Value, count: Value, norms: Value, norm_rows: Value) -> None:
+        step = 8 * warp_table.COLUMNS
+        for address in loop(table, table + count * step, step):
+            job = [load(address, offset=8 * column) for column in range(warp_table.COLUMNS)]
+            with when(job[warp_table.EXTENT] * job[warp_table.EXTENT + 1] * job[warp_table.CHANNELS] > 0):
+                _Warp(job, source, target, norms, norm_rows).emit()
+
+    return HostKernel(warp, (source, target))
+
+
+def _padded(size: Value) -> Value:
+    """A size in bytes as whole vectors, with room for a group of vectors to run past its end."""
+    return (size // _VECTOR + _GROUP + 1) * _VECTOR
+
+
+class _Warp:
+    """Emits the code for one row of the table."""
+
+    def __init__(self, job: list[Value], source: DType, target: DType, norms: Value, norm_rows: Value) -> None:
+        self.job, self.source, self.target, self.norms, self.norm_rows = job, source, target, norms, norm_rows
+        self.is_fixed, self.packing = source.itemsize == 1, 4 // source.itemsize
+        self.summed = INT32 if self.is_fixed else FLOAT32
+        self.channels, self.width = job[warp_table.CHANNELS], job[warp_table.EXTENT + 1]
+        self.elements = self.width * self.channels
+
+    def emit(self) -> None:
+        job, size = self.job, self.source.itemsize
+        down, across = (Taps(job, axis, self.summed) for axis in (0, 1))
+        line_bytes = _padded(self.elements * size)
+        with allocated(down.bytes, across.bytes, line_bytes, 12 * self.elements + _VECTOR) as spaces:
+            down.fill(spaces[0])
+            across.fill(spaces[1])
+            line, element_norms = spaces[2:]
+            pitch, rows = job[warp_table.PITCH] * size, down.stop - down.start
+            corner = job[warp_table.SOURCE] + down.start * pitch + across.start * self.channels * size
+            filters = (job[warp_table.WINDOW + 1] != job[warp_table.SIZE + 1]) | (job[warp_table.FLIP + 1] != 0)
+            read_bytes = _padded((across.stop - across.start + across.most) * self.channels * size)
+            widening = _VECTOR // size  # an element becomes a vector
+            sizes = LANES * read_bytes, widening * read_bytes, widening * line_bytes, (rows + LANES) * line_bytes
+            with allocated(*(select(filters, each, 0) for each in sizes)) as (staged, columns, results, middle):
+                with when(filters):
+                    for first in loop(0, rows, LANES):
+                        count = (across.stop - across.start) * self.channels * size
+                        for row in loop(0, minimum(rows - first, LANES)):
+                            copy_bytes(staged + row * read_bytes, corner + (first + row) * pitch, count)
+                        self._to_columns(columns, staged, read_bytes, count)
+                        self._filter_rows(results, columns, across)
+                        self._to_rows(middle + first * line_bytes, line_bytes, results)
+                image, pitch = select(filters, middle, corner), select(filters, line_bytes, pitch)
+                self._write_rows(line, element_norms, image, pitch, down)
+
+    def _to_columns(self, columns: Value, staged: Value, pitch: Value, count: Value) -> None:
+        """Turns `count` bytes of LANES rows into a vector for each element."""
+        for at in loop(0, count, _VECTOR):
+            words = transposed([load(staged + row * pitch + at, INT32, LANES) for row in range(LANES)])
+            target = columns + at * (LANES * self.packing)
+            for i, word in enumerate(words):
+                for j in range(self.packing):
+                    store(
+                        target, (word >> 8 * j) & 255 if self.is_fixed else word, None, (i * self.packing + j) * _VECTOR
+                    )
+
+    def _to_rows(self, rows: Value, pitch: Value, results: Value) -> None:
+        """The inverse of `_to_columns`. Each result already fits its element."""
+        for at in loop(0, self.elements * self.source.itemsize, _VECTOR):
+            source = results + at * (LANES * self.packing)
+            parts = [load(source, INT32, LANES, None, i * _VECTOR) for i in range(LANES * self.packing)]
+            words = [
+                functools.reduce(Value.__or__, (parts[i + j] << 8 * j for j in range(self.packing)))
+                for i in range(0, len(parts), self.packing)
+            ]
+            for row, vector in enumerate(transposed(words)):
+                store(rows + row * pitch + at, vector)
+
+    def _sums(self, count: int) -> list[Variable]:
+        half = 1 << FRACTION_BITS - 1 if self.is_fixed else 0
+        return [Variable(constant(half, self.summed, LANES)) for _ in range(count)]
+
+    def _finished(self, total: Variable) -> Value:
+        return minimum(maximum(total >> FRACTION_BITS, 0), 255) if self.is_fixed else total.get()
+
+    def _filter_rows(self, results: Value, columns: Value, across: Taps) -> None:
+        step = self.channels * _VECTOR
+        for x in loop(0, self.width):
+            first, count, weights = across.of(x)
+            for channel in loop(0, self.channels, _GROUP):  # the next pixel overwrites what lies past the last channel
+                sums, source = self._sums(_GROUP), columns + first * step + channel * _VECTOR
+                # A constant count is predicted better, but a weight of 0 would not hide a float that is not finite.
+                for tap in loop(0, across.most if self.is_fixed else count):
+                    weight = load(weights + 4 * tap, self.summed)
+                    for i, total in enumerate(sums):
+                        total.set(total + load(source + tap * step, self.summed, LANES, None, i * _VECTOR) * weight)
+                for i, total in enumerate(sums):
+                    store(results + x * step + channel * _VECTOR, self._finished(total), None, i * _VECTOR)
+
+    def _filter_columns(self, line: Value, source: Value, pitch: Value, count: Value, weights: Value) -> None:
+        def filter_at(at: Value, vector_count: int, mask: Mask) -> None:
+            sums, size = self._sums(vector_count), self.source.itemsize
+            for tap in loop(0, count):
+                weight, row = load(weights + 4 * tap, self.summed), source + tap * pitch + at * size
+                for i, total in enumerate(sums):
+                    total.set(
+                        total + load(row, self.source, LANES, mask, i * LANES * size).astype(self.summed) * weight
+                    )
+            for i, total in enumerate(sums):
+                store(line + at * size, self._finished(total).astype(self.source), None, i * LANES * size)
+
+        grouped = self.elements - self.elements % (_GROUP * LANES)
+        for at in loop(0, grouped, _GROUP * LANES):
+            filter_at(at, _GROUP, None)
+        for at, mask in vectors(grouped, self.elements, LANES):
+            filter_at(at, 1, mask)
+
+    def _norm(self, channel: Operand) -> list[Value]:
+        row = minimum(self.job[warp_table.FIRST_CHANNEL] + channel, self.norm_rows - 1)
+        return [load(self.norms + 12 * row, FLOAT32, offset=4 * i) for i in range(3)]
+
+    def _normalized(self, value: Value, mean: Value, scale: Value, shift: Value) -> Value:
+        value = (value.astype(FLOAT32) - mean) * scale + shift
+        if self.target == FLOAT32:
+            return value
+        return (minimum(select(value > 0, value, 0), 255) + 0.5).astype(INT32).astype(self.target)
+
+    def _lines(self, line: Value, image: Value, pitch: Value, down: Taps) -> Iterator[Value]:
+        """Emits the loop over output rows. It leaves each row's pixels in `line`, and yields the row's address."""
+        for y in loop(0, self.job[warp_table.EXTENT]):
+            first, count, weights = down.of(y)
+            for is_copy in branches(count == 1):
+                if is_copy:
+                    copy_bytes(line, image + first * pitch, self.elements * self.source.itemsize)
                 else:
-                    _write(target, step, pixels[c:], channels, width, norm, whole)
+                    self._filter_columns(line, image + first * pitch, pitch, count, weights)
+            yield self.job[warp_table.TARGET] + y * self.job[warp_table.ROW_STEP] * self.target.itemsize
+
+    def _write_rows(self, line: Value, element_norms: Value, image: Value, pitch: Value, down: Taps) -> None:
+        step, channel_step = self.job[warp_table.PIXEL_STEP], self.job[warp_table.CHANNEL_STEP]
+        size, out_size, channels = self.source.itemsize, self.target.itemsize, self.channels
+        keeps_order = (step == channels) & ((channel_step == 1) | (channels == 1))
+        to_planes = (step == 1) & (channels == 3)
+        with when(keeps_order):
+            for c in loop(0, channels):
+                norm = self._norm(c)
+                for element in loop(c, self.elements, channels):
+                    for i, number in enumerate(norm):
+                        store(element_norms + 4 * (i * self.elements + element), number)
+        for row in self._lines(line, image, pitch, down):
+            with when(keeps_order):
+                for at, mask in vectors(0, self.elements, LANES):
+                    norm = [load(element_norms + 4 * (i * self.elements + at), FLOAT32, LANES) for i in range(3)]
+                    store(
+                        row + at * out_size, self._normalized(load(line + at * size, self.source, LANES), *norm), mask
+                    )
+            with when(to_planes):
+                norms = [self._norm(c) for c in range(3)]
+                for x, mask in vectors(0, self.width, LANES):
+                    pixels = load(line + x * (3 * size), self.source, 3 * LANES)
+                    for i, norm in enumerate(norms):
+                        value = self._normalized(pixels.shuffled(range(i, 3 * LANES, 3)), *norm)
+                        store(row + (x + i * channel_step) * out_size, value, mask)
+            with when(~(keeps_order | to_planes)):
+                for c in loop(0, channels):
+                    norm = self._norm(c)
+                    for x in loop(0, self.width):
+                        value = self._normalized(load(line + (x * channels + c) * size, self.source), *norm)
+                        store(row + (x * step + c * channel_step) * out_size, value)

@@ -9,6 +9,8 @@ SOURCE, PITCH, CHANNELS = 0, 1, 2  # the window's address, the elements in a sou
 WINDOW, SIZE, START, EXTENT, FLIP = 3, 5, 7, 9, 11
 TARGET, ROW_STEP, PIXEL_STEP, CHANNEL_STEP = 13, 14, 15, 16  # an address, and strides in elements
 FIRST_CHANNEL = 17  # the row of `norms` for the first channel
-COLUMNS = 18
+FILTER = 18  # one of the filters below
+COLUMNS = 19
 
-ANTIALIASED, LINEAR, AREA, NEAREST = range(4)
+# The last two pick one pixel: the nearest to the output's centre as Pillow does, or to its corner as PyTorch does.
+ANTIALIASED, LINEAR, AREA, CUBIC, NEAREST, FLOOR = range(6)

@@ -118,7 +118,7 @@ class PushdownPass:
             if not (isinstance(node.op, PerSample) and node.index > read.index and node in self.live):
                 continue
             from_read = any(v in specs for v in node.inputs) if node.inputs else batched and node.rows_from is read
-            if not from_read or (inputs := self._call_inputs(node, specs)) is None:
+            if not from_read or node.op.mixes_samples or (inputs := self._call_inputs(node, specs)) is None:
                 continue
             placed = resolve_node(self.graph, node, inputs, self.override)
             op = node.op.placed(device=get_device(placed.device), specs=tuple(inputs))

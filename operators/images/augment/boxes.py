@@ -1,0 +1,59 @@
+"""Bounding boxes that follow their image's crops, resizes, flips and warps."""
+
+import numpy as np
+
+from blobflow.operators.images.base import FLOAT64, GEOMETRY_COLUMNS
+from blobflow.operators.images.views import refuse_rows
+from blobflow.proto.errors import ShapeError
+from blobflow.runtime.ir.dims import conflict, show
+from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.op.base import FLOAT32, NUMBERS, Port
+from blobflow.runtime.op.registry import register
+from blobflow.runtime.transforms.per_sample import PerSample, as_batch
+from blobflow.runtime.transforms.sample_context import SampleContext
+
+
+@register
+class MoveBoxes(PerSample):
+    """Moves boxes (x1, y1, x2, y2 in pixels) as image operators moved their image, given by their `geometry` outputs.
+
+    After each step a box becomes the bounds of its four corners, clipped to the image. Every box keeps its row, so one
+    that has left the image has no area.
+    """
+
+    inputs = (Port("boxes", NUMBERS, ragged=True), Port("geometry", FLOAT64, variadic=True))
+    outputs = (Port("result", FLOAT32),)
+    host_only = True
+
+    def is_batch(self, *inputs: Spec) -> bool:
+        return len(inputs[1].shape) > 1
+
+    def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
+        return tuple(map(as_batch, (x, *more)))
+
+    def infer(self, boxes: Spec, *geometries: Spec) -> Spec:
+        batched = self.is_batch(boxes, *geometries)
+        if boxes.lod_level or len(boxes.shape) <= batched or boxes.shape[-1] != 0 and conflict(boxes.shape[-1], 4):
+            raise ShapeError(f"boxes has the shape {show(boxes.shape)}, but needs rows of 4 numbers for each image")
+        for spec in geometries:
+            wanted = (*boxes.shape[:batched], GEOMETRY_COLUMNS)
+            if len(spec.shape) != len(wanted) or any(map(conflict, spec.shape, wanted)):
+                raise ShapeError(f"geometry has the shape {show(spec.shape)}, but these boxes need {show(wanted)}")
+        return Spec(boxes.shape, ragged=boxes.ragged)
+
+    def apply(self, context: SampleContext, boxes: Value, *geometries: Array) -> Value:
+        if isinstance(boxes, TensorList):
+            data, sizes, widths = boxes.data, np.diff(boxes.offsets), boxes.shapes[:, -1]
+            refuse_rows((sizes > 0) & (widths != 4), lambda row: f"a box has {widths[row]} numbers, not 4")
+        else:
+            data, sizes = boxes, np.full(len(boxes), boxes[:1].size)
+        rows, moved = np.arange(len(sizes)).repeat(sizes // 4), data.reshape(-1, 4).astype(float)
+        for geometry in geometries:
+            matrices, limits = geometry[rows, :9].reshape(-1, 3, 3, 1), geometry[rows][:, [10, 9, 10, 9]]
+            x, y = moved[:, None, [0, 2, 0, 2]], moved[:, None, [1, 1, 3, 3]]
+            corners = matrices[:, :, 0] * x + matrices[:, :, 1] * y + matrices[:, :, 2]
+            corners = corners[:, :2] / corners[:, 2:]
+            moved = np.hstack([corners.min(axis=2), corners.max(axis=2)]).clip(0, limits)
+        result = moved.astype(np.float32).reshape(data.shape)
+        return boxes.holding(result) if isinstance(boxes, TensorList) else result
