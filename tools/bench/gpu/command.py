@@ -23,6 +23,7 @@ from blobflow.tools.output.terminal import say
 LIMITS = {
     "tests": 180,
     "s7": 80,
+    "s9": 60,
     "s2": 50,
     "s3": 60,
     "n6": 120,

@@ -49,7 +49,7 @@ def s6(settings: Settings) -> Iterator[Figure]:
     ]
     yield from peers
     for what, cache, times in (("bf.stream on the CPU", 0, 1.8), ("bf.stream with cache, later epochs", 1, 10)):
-        ours = Figure("S6", what, isolated(_stream, photos, CPU_BATCH, "cpu", cache, seconds), IMAGES)
+        ours = Figure("S6", what, isolated(stream_rate, photos, CPU_BATCH, "cpu", cache, seconds), IMAGES)
         yield from (ours, against(ours, peers, times))
 
 
@@ -68,7 +68,7 @@ def s7(settings: Settings) -> Iterator[Figure]:
 
     ours = []
     for what, cache, floor in (("bf.stream on the GPU", 0, 15_000), ("bf.stream with cache, later epochs", 1, 150_000)):
-        ours.append(at_least(attempt("S7", what, IMAGES, trial(_stream, "gpu", cache)), floor))
+        ours.append(at_least(attempt("S7", what, IMAGES, trial(stream_rate, "gpu", cache)), floor))
         yield ours[-1]
     measure = partial(isolated, _data_loader, batch, True, photos, workers, settings.seconds)
     yield (loader := attempt("S7", f"DataLoader ({workers} workers)", IMAGES, measure))
@@ -78,7 +78,7 @@ def s7(settings: Settings) -> Iterator[Figure]:
     yield against(ours[0], [dali], None, f"  {ours[0].what}, against it")
 
 
-def _stream(photos: Photos, size: int, device: str, cache: int, seconds: float) -> float:
+def stream_rate(photos: Photos, size: int, device: str, cache: int, seconds: float) -> float:
     with bf.stream(photos.path, device, image="train", size=SIZE, batch_size=size, shuffle=True, cache=cache) as stream:
 
         def batches() -> Iterator[tuple[Any, Any]]:
