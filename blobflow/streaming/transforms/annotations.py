@@ -31,7 +31,8 @@ def add_annotations(net: NetWriter, fields: Mapping[str, Spec], image: Pixels, g
         if spec.dtype.kind not in "iuf" or len(dims) != 2 or conflict(dims[1], 4):
             raise NetError(f'box_field= needs rows of x1, y1, x2, y2 for each record, but "{boxes}" is {spec}')
     layout = _add_mask(net, mask, fields[mask], image, given) if mask else "HW"
-    return Annotations(mask, layout, boxes=boxes, labels="labels" if boxes and "labels" in fields else None)
+    has_labels = boxes and "labels" in fields.keys() - {mask, boxes} and fields["labels"].dtype != STRING
+    return Annotations(mask, layout, boxes=boxes, labels="labels" if has_labels else None)
 
 
 def _add_mask(net: NetWriter, name: str, spec: Spec, image: Pixels, given: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from blobflow.operators.data.mapping import Function, RecordFunction
 from blobflow.proto import NetDef, OpDef
 from blobflow.runtime.ir.spec import Field
+from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.map_trial import try_out
 from blobflow.workspace.pipeline import set_arguments, unused_name
@@ -36,9 +37,9 @@ class NetWriter:
     def try_out(self, inputs: Sequence[str], function: Function) -> list[Mapping[str, Any]]:
         """Runs the net so far on its first records, and returns the function's results for those blobs."""
         results = try_out(self.net, self.workspace, list(inputs), function, *self.selection)
-        for op in self.net.op:
-            if op.type == "CreateReader":  # the trial has closed its reader, which the next trial would reuse
-                self.workspace.blobs[op.output[0]].origin = None
+        for name in (op.output[0] for op in self.net.op if op.type == "CreateReader"):
+            if isinstance(reader := self.workspace.blobs.get(name), Handle):
+                reader.origin = None  # the trial has closed it, and the next trial must not reuse it
         return results
 
     def add_function(self, inputs: Sequence[str], function: Function, fields: Sequence[Field]) -> OpDef:

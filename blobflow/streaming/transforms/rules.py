@@ -1,11 +1,10 @@
 """The table of translation rules, and the checks of arguments that the rules of several libraries share."""
 
+import math
 import numbers
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
 
 from blobflow.streaming.transforms.image_writer import ImageWriter, Untranslatable
 
@@ -97,7 +96,7 @@ def numbers_of(values: Any, *counts: int) -> list[float]:
     """Returns one number or a sequence as a list, which must have one of those lengths."""
     items = values.reshape(-1).tolist() if hasattr(values, "reshape") else values
     items = list(items) if isinstance(items, list | tuple) else [items]
-    require(len(items) in counts and all(isinstance(item, numbers.Real) and np.isfinite(item) for item in items))
+    require(len(items) in counts and all(isinstance(item, numbers.Real) and math.isfinite(item) for item in items))
     return list(map(float, items))
 
 

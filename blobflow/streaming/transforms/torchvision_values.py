@@ -119,7 +119,9 @@ def _color_jitter(writer: ImageWriter, step: Any) -> None:
 
 
 def _set_channels(writer: ImageWriter, count: int) -> None:
-    require(count in (1, 3) and writer.pixels.layout != "HW")
+    require(count in (1, 3) and writer.pixels.dtype == "uint8")
+    if writer.pixels.layout == "HW":
+        writer.compute()  # it has no axis for the channels
     _recolor(writer, "Grayscale", None, num_output_channels=count)
     writer.pixels = replace(writer.pixels, channels=count)
 

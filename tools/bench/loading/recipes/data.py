@@ -1,6 +1,7 @@
 """The records that every contender of a recipe reads, and the check of what it makes of them."""
 
 import io
+import tarfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ _CHECKED = 64  # records. Fewer, as in a rehearsal, say too little about random 
 
 
 class LargePhotos(Photos):
-    """Photos of 12 megapixels and about 4 MB, as a phone takes them."""
+    """Photos of 12 megapixels and about 5 MB, as a phone takes them."""
 
     def _write(self) -> None:
         import simplejpeg  # type: ignore[import-untyped]
@@ -33,7 +34,8 @@ class LargePhotos(Photos):
 
 
 def _tinted(pixels: Array, label: int) -> Array:
-    return (pixels + TINTS[label].astype(np.int16)).clip(0, 255).astype(np.uint8)
+    tinted: Array = (pixels + TINTS[label].astype(np.int16)).clip(0, 255).astype(np.uint8)
+    return tinted
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,6 @@ class Records:
             return {"image": self.small_images(), "label": self.labels}
         if not self.has_masks:
             return self.photos.path
-        import tarfile
-
         with tarfile.open(archive := self._mask_folder.with_suffix(".tar"), "w") as tar:
             for i, paths in enumerate(zip(self.paths, self.mask_paths, strict=True)):
                 members = [Path(path).read_bytes() for path in paths] + [b"%d" % (i % len(TINTS))]

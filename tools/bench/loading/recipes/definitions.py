@@ -153,8 +153,8 @@ def _multi_crop_dali(fn: Any, files: Any) -> list[Any]:
     for side, area, blur, solarize in _VIEWS:
         x = fn.random_resized_crop(images, size=[side, side], random_area=area, interp_type=types.INTERP_CUBIC)
         if draws(0.8):
-            factors = dict(zip(("brightness", "contrast", "saturation"), [around(1, w) for w in _JITTER], strict=False))
-            x = fn.color_twist(x, hue=around(0, 360 * _JITTER[3]), **factors)
+            b, c, s = [around(1, width) for width in _JITTER[:3]]
+            x = fn.color_twist(x, brightness=b, contrast=c, saturation=s, hue=around(0, 360 * _JITTER[3]))
         if draws(0.2):
             x = fn.saturation(x, saturation=0)
         if draws(blur):
