@@ -1,9 +1,11 @@
 """Runs the steps of a transform that have no operator, on the PIL images and tensors that they expect."""
 
+import json
+import numbers
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,7 +13,9 @@ from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.values import Array
 from blobflow.streaming.transforms.image_writer import Annotations, Pixels, PythonType
 
+STRUCTURES: dict[str, type] = {"list": list, "tuple": tuple, "dict": dict}  # of a result with several views
 _TV_TENSORS = "torchvision.tv_tensors"
+_TYPE_FIELD = "_result_type"
 
 
 class PythonStep(NamedTuple):
@@ -23,6 +27,20 @@ class ImageType(NamedTuple):
     python_type: PythonType
     dtype: str
     channels: int
+
+
+class ResultType(NamedTuple):
+    """What a result's arrays do not tell. A trial may run in another process, so it returns this as one more field."""
+
+    image: ImageType | None
+    views: list[str]
+    bfloat16: list[str]  # some of the views
+    structure: str  # a key of STRUCTURES, or ""
+
+    @classmethod
+    def taken_from(cls, fields: dict[str, Any]) -> Self:
+        image, *others = json.loads(fields.pop(_TYPE_FIELD))
+        return cls(image and ImageType(*image), *others)
 
 
 def image_type(image: Any) -> ImageType | None:
@@ -65,6 +83,21 @@ class PythonSteps:
                 "give the same type, mode and dtype for every record",
             )
         return self.fields_of(image, target)
+
+    def probe(self, is_last: bool, sample: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        """Gives a record's fields and their ResultType. Only the last steps of a transform must give arrays."""
+        image, target = self.apply(sample)
+        views, kind = self.views_of(image), image_type(image)
+        structure = next((name for name, type in STRUCTURES.items() if isinstance(image, type)), "")
+        bfloat16 = [name for name, view in views.items() if _is_bfloat16(view)]
+        fields = self.fields_of(image, target) if kind or is_last else {}
+        if not all(isinstance(fields[name], np.ndarray | numbers.Number) for name in views if fields):
+            raise DataError(f"{self.description} must give an image, a tensor, or several, not {image!r:.80}")
+        return fields | {_TYPE_FIELD: json.dumps(ResultType(kind, list(views), bfloat16, structure))}
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.pixels.blob, *self.annotations.blobs.values()]
 
     @property
     def description(self) -> str:
@@ -118,7 +151,7 @@ class PythonSteps:
 
     def views_of(self, image: Any) -> dict[str, Any]:
         """Names the result of the steps. A list, tuple or dict holds several views."""
-        if isinstance(image, Mapping):
+        if isinstance(image, dict):
             return dict(image)
         name = self.names["image"]
         return (
@@ -139,11 +172,11 @@ def _array_of(value: Any) -> Any:
     if _is_instance(value, "PIL.Image", "Image"):
         return np.atleast_3d(np.asarray(value))
     if _is_instance(value, "torch", "Tensor"):
-        return (value.float() if is_bfloat16(value) else value).numpy(force=True)
+        return (value.float() if _is_bfloat16(value) else value).numpy(force=True)
     return value
 
 
-def is_bfloat16(value: Any) -> bool:
+def _is_bfloat16(value: Any) -> bool:
     return dtype_name_of(getattr(value, "dtype", "")) == "bfloat16"
 
 

@@ -35,7 +35,6 @@ def _random_erasing(writer: ImageWriter, step: Any) -> None:
     erase(
         writer,
         step.probability,
-        style="timm",
         random_area=[float(step.min_area), float(step.max_area)],
         random_aspect_ratio=list(map(math.exp, step.log_aspect_ratio)),
         mode="pixel" if step.per_pixel else "rand" if step.rand_color else "const",

@@ -208,7 +208,6 @@ def _random_erasing(writer: ImageWriter, step: Any) -> None:
     erase(
         writer,
         step.p,
-        style="torchvision",
         random_area=numbers_of(step.scale, 2),
         random_aspect_ratio=numbers_of(step.ratio, 2),
         mode="pixel" if is_noise else "const",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from blobflow.operators.data.mapping import RecordFunction, describe
@@ -10,7 +11,6 @@ from blobflow.proto.errors import NetError, Unsupported
 from blobflow.runtime.op.arguments import decode_arguments
 from blobflow.runtime.op.base import Site
 from blobflow.runtime.op.registry import find
-from blobflow.runtime.transforms.sample_context import BadRecord
 
 # Importing a library's module registers its rules.
 from blobflow.streaming.transforms import (  # noqa: F401
@@ -20,7 +20,7 @@ from blobflow.streaming.transforms import (  # noqa: F401
     torchvision_values,
 )
 from blobflow.streaming.transforms.image_writer import ImageWriter, Pixels, Untranslatable
-from blobflow.streaming.transforms.python_steps import PythonStep, PythonSteps, image_type, is_bfloat16, name_of
+from blobflow.streaming.transforms.python_steps import STRUCTURES, PythonStep, PythonSteps, ResultType, name_of
 from blobflow.streaming.transforms.rules import is_v2, parts_of, require, rule_for, translate
 
 
@@ -91,41 +91,31 @@ def _python_step(writer: ImageWriter, step: Any, is_in_v2: bool) -> PythonStep:
     return PythonStep(step, takes_target)
 
 
-def _try_steps(writer: ImageWriter, steps: Sequence[PythonStep]) -> tuple[PythonSteps, list[tuple[Any, Any]]]:
-    """Returns the steps as a function of the writer's blobs, and its raw results for the first records."""
+def _try_steps(
+    writer: ImageWriter, steps: Sequence[PythonStep], is_last: bool
+) -> tuple[PythonSteps, list[Mapping[str, Any]], list[ResultType]]:
+    """Returns the steps as a function of the writer's blobs, its fields for the first records, and their types."""
     writer.compute()
     writer.update_annotations()
-    function, results = PythonSteps(tuple(steps), writer.pixels, writer.annotations, writer.names), []
-
-    def record_result(sample: dict[str, Any], rng: object) -> dict[str, int]:
-        results.append(function.apply(sample))
-        return {"count": len(results)}
-
-    writer.net.try_out(_inputs_of(function), record_result)
-    return function, results
+    function = PythonSteps(tuple(steps), writer.pixels, writer.annotations, writer.names)
+    results = [dict(result) for result in writer.net.try_out(function.inputs, partial(function.probe, is_last))]
+    return function, [*results], [ResultType.taken_from(result) for result in results]
 
 
-def _inputs_of(function: PythonSteps) -> list[str]:
-    return [function.pixels.blob, *function.annotations.blobs.values()]
-
-
-def _add_map(writer: ImageWriter, function: PythonSteps, results: Sequence[tuple[Any, Any]]) -> OpDef:
-    try:
-        fields = describe([function.fields_of(*result) for result in results])
-    except BadRecord as bad:
-        raise NetError(f"{function.description} must give an image, a tensor, or several: {bad.reason}") from None
+def _add_map(writer: ImageWriter, function: PythonSteps, results: Sequence[Mapping[str, Any]]) -> OpDef:
+    fields = describe(results)
     if any(step.takes_target for step in function.steps):  # such a step may drop boxes from any record
         by_box = [writer.names[role] for role in function.annotations.blobs if role != "masks"]
         fields = [replace(f, dims=(None, *f.dims[1:])) if f.name in by_box and f.dims else f for f in fields]
-    op = writer.net.add_function(_inputs_of(function), function, fields)
+    op = writer.net.add_function(function.inputs, function, fields)
     op.name = function.description
     return op
 
 
 def _return_from_python(writer: ImageWriter, steps: Sequence[PythonStep]) -> OpDef:
     """Appends the steps' Map, and points the writer at its results. They must be images that operators take."""
-    function, results = _try_steps(writer, steps)
-    kind, *others = {image_type(image) for image, _ in results}
+    function, results, types = _try_steps(writer, steps, is_last=False)
+    kind, *others = {found.image for found in types}
     if others or kind is None:
         raise Untranslatable
     op, names = _add_map(writer, replace(function, expected=kind), results), writer.names
@@ -158,10 +148,6 @@ def _allow_any_size(writer: ImageWriter, op: OpDef) -> None:
 
 
 def _end_in_python(writer: ImageWriter, steps: Sequence[PythonStep]) -> Translated:
-    function, results = _try_steps(writer, steps)
+    function, results, (first, *_) = _try_steps(writer, steps, is_last=True)
     _add_map(writer, function, results)
-    first = results[0][0]
-    views = function.views_of(first)
-    structure = next((kind for kind in (list, tuple) if isinstance(first, kind)), None)
-    bfloat16 = [name for name, view in views.items() if is_bfloat16(view)]
-    return Translated(list(views), bfloat16, dict if isinstance(first, Mapping) else structure)
+    return Translated(first.views, first.bfloat16, STRUCTURES.get(first.structure))

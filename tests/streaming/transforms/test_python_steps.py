@@ -125,5 +125,5 @@ def test_orientation_can_be_ignored():
     ],
 )
 def test_refusals(keywords, message):
-    with pytest.raises(bf.NetError, match=message):
+    with pytest.raises(bf.Error, match=message):
         bf.stream({"image": FILES, "y": np.arange(3)}, **keywords)

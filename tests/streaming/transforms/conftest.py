@@ -1,0 +1,1 @@
+from support.images import cuda_as_plain_cpp as cuda_as_plain_cpp
