@@ -15,8 +15,12 @@ def streamed(images, transform, device="cpu", **keywords):
     with bf.stream(data, device, transform=transform, **keywords) as stream:
         batches = list(stream)
         operators = [op.type for op in stream.net.op]
-    samples = {name: [host(sample) for batch in batches for sample in batch[name]] for name in batches[0]}
+    samples = {name: [sample for batch in batches for sample in _on_host(batch[name])] for name in batches[0]}
     return samples, operators[operators.index("Read") + 1 :]
+
+
+def _on_host(column):
+    return column.holding(host(column.data)) if isinstance(column, bf.TensorList) else host(column)
 
 
 def natively(images, transform, device="cpu", **keywords):
