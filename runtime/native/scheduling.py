@@ -25,6 +25,7 @@ from blobflow.runtime.native.nodes import (
 from blobflow.runtime.native.tasks import Job, Loop
 from blobflow.runtime.native.views import Index, View, matching_axes
 
+_LEAST_RUN = 8  # a reduction does not keep a layout whose innermost axis is shorter
 _MAX_DEFERRED = 12  # inputs of an expression that waits for its consumer, so that any group can start with it
 
 
@@ -192,8 +193,9 @@ class Scheduler:
         """Starts a group for a deferred node."""
         if node in self._widened and self._join(node):
             return
-        shape, layout = node.inputs[0].shape, next(filter(None, map(self._layout_of, node.inputs)), None)
-        position = position_in(shape, layout.order() if layout else None)
+        shape, layout = node.inputs[0].shape, self._layout_of_inputs(node)
+        is_narrow = layout and node.kind in REDUCTIONS and layout.run_length < _LEAST_RUN <= shape[-1]
+        position = position_in(shape, layout.order() if layout and not is_narrow else None)
         space, latest = position.transpose(position.order()).shape, next(reversed(self._groups), None)
         # Neighbouring reductions of one space, as in a normalisation's gradient, share their passes.
         is_sibling = node.kind in REDUCTIONS and latest is not None and any(latest.reduced) and latest.shape == space
@@ -205,10 +207,14 @@ class Scheduler:
                     self.view_of(source)
             self._open(node)
 
+    def _layout_of_inputs(self, node: Node) -> View | None:
+        """That of the latest input, which in a residual sum is the layer's own result."""
+        return next(filter(None, map(self._layout_of, sorted(node.inputs, key=lambda x: -x.number))), None)
+
     def _layout_of(self, node: Node) -> View | None:
         """A view in whose order the node is, or will naturally be, in memory."""
         if node in self._deferred:
-            return next(filter(None, map(self._layout_of, node.inputs)), None)
+            return self._layout_of_inputs(node)
         if node.kind in VIEWS and node not in self._members and node not in self._memory:
             self._place_view(node)
         view = self._members[node].position if node in self._members else self._memory.get(node)

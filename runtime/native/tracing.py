@@ -221,6 +221,10 @@ def _as_shape(arguments: Sequence[Any]) -> Sizes:
     return tuple(size if isinstance(size, int) else int(size) for size in sizes)
 
 
+def _is_transposed(node: Node) -> bool:
+    return (node.inputs[0] if node.kind == "reshape" else node).kind == "transpose"
+
+
 def broadcast_shape(shapes: Iterable[Sizes]) -> Sizes:
     result: Sizes = ()
     for shape in shapes:
@@ -333,7 +337,8 @@ class Tensor(Term):
             raise Untraceable
         if self.size == math.prod(shape):
             return self.reshape(shape)
-        return self._view("broadcast", shape, shape)
+        is_permuted = self.node in self.tracer.constants and _is_transposed(self.node)
+        return (self.contiguous(self.ndim) if is_permuted else self)._view("broadcast", shape, shape)
 
     def windows(self, axes: Sequence[tuple[int, int, int]]) -> "Tensor":
         """A view whose axes may overlap. Each is given as an axis of this tensor, a count and a step along it."""

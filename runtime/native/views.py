@@ -53,6 +53,11 @@ class View(NamedTuple):
     def is_contiguous(self) -> bool:
         return self.strides == View.dense(self.shape, self.dtype).strides
 
+    @property
+    def run_length(self) -> int:
+        """The size of the axis that is innermost in memory."""
+        return next((self.shape[axis] for axis in reversed(self.order()) if self.strides[axis] != 0), 1)
+
     def order(self) -> list[int]:
         """The axes from the outermost in memory. Those of stride 0 keep their places."""
         moving = [axis for axis, stride in enumerate(self.strides) if stride != 0]

@@ -121,6 +121,8 @@ def _take(x: Tensor, indices: Any, axis: int) -> Tensor:
 class _Gather(Producer):
     """Where a row is one element, the result has no axis for it, and vectors lie along the indices."""
 
+    is_preparation = True  # as for a table of position biases
+
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         table, indices = inputs
         item_rows = larger(_ITEM_ELEMENTS // table.shape[2], 1)
