@@ -1,0 +1,105 @@
+"""RoI pooling, sampling and keypoints."""
+
+from typing import Any
+
+import numpy as np
+
+from blobflow.exporters.onnx.registry import aligned, rule, traced
+from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
+from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
+from blobflow.exporters.onnx.tracing.graph import Type, emit
+from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
+from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
+from blobflow.exporters.onnx.translation import spec_of, translate
+from blobflow.operators.common.arrays import per_row
+from blobflow.runtime.ir.formula import Untraceable
+import math
+import functools
+import string
+from collections.abc import Callable, Sequence
+from blobflow.exporters.onnx.rules.layers import back, first
+from blobflow.operators.detection import keypoints, regions, sampling
+from blobflow.operators.detection.boxes import images_of
+from blobflow.operators.detection.geometry import rounded, sizes_of, unpacked
+
+
+@rule(regions.RoIAlign)
+def _align(op: Any, x: Operand, rois: Operand, images: Operand = None) -> Any:
+    y = node(
+        "RoiAlign",
+        first(op, x),
+        rois[:, -4:],
+        images_of(op.xp, rois, x.shape[0], images),
+        coordinate_transformation_mode="half_pixel" if op.aligned else "output_half_pixel",
+        output_height=op.pooled_h,
+        output_width=op.pooled_w,
+        sampling_ratio=max(op.sampling_ratio, 0),
+        spatial_scale=op.spatial_scale,
+    )
+    if op.aligned and op.sampling_ratio <= 0:
+        is_empty = np.minimum(*sizes_of(unpacked(rois[:, -4:]), False)) <= 0
+        y = np.where(per_row(is_empty, 4), op.empty_value, y)
+    return back(op, y)
+
+
+@rule(regions.RoIPool)
+def _max_pool(op: Any, x: Operand, rois: Operand, images: Operand = None) -> Any:
+    rows = concatenate([images_of(op.xp, rois, x.shape[0], images).astype(rois.dtype)[:, None], rois[:, -4:]], 1)
+    sizes = [op.pooled_h, op.pooled_w]
+    return back(op, node("MaxRoiPool", first(op, x), rows, pooled_shape=sizes, spatial_scale=op.spatial_scale))
+
+
+@rule(regions.PSRoIAveragePool)
+def _position_sensitive_pool(op: Any, x: Operand, rois: Operand, images: Operand = None) -> Any:
+    box = op.in_cells(rounded(rois[:, -4:]) + np.array([0, 0, 1, 1], np.float32))
+    x, images = op.operands(x, rois, images)
+    bins = op.bins(x, box, [np.maximum(size, 0.1) for size in sizes_of(box, False)], moves_last=False)
+    shares = []
+    for spans, size in zip(bins, x.shape[1:3], strict=True):
+        inside = ((arange(size) >= spans[..., :1]) & (arange(size) < spans[..., 1:])).astype(x.dtype)
+        shares.append(inside / np.maximum(inside.sum(2, keepdims=True), 1))
+    depth = x.shape[3] // (op.pooled_h * op.pooled_w)
+    maps = x.reshape(*x.shape[:3], depth, op.pooled_h, op.pooled_w)
+
+    def pooled(roi: Operand) -> list[Operand]:
+        return [node("Einsum", maps[images[roi]], shares[0][roi], shares[1][roi], equation="hwcij,ih,jw->ijc")]
+
+    (y,) = loop(rois.shape[0], None, [], pooled)
+    return op.in_order(y.reshape(rois.shape[0], op.pooled_h, op.pooled_w, depth))
+
+
+@rule(sampling.GridSample)
+def _sample(op: Any, x: Operand, grid: Operand) -> Any:
+    if op.method != "nearest_away":
+        return node("GridSample", x, grid, mode=op.method, padding_mode=op.padding, align_corners=int(op.align_corners))
+    if is_static(*x.shape[2:]):
+        return NotImplemented
+    if op.padding == "reflection":
+        raise Untraceable("it rounds away from zero and reflects, on images whose size the model leaves free")
+    sizes = [symbol(size, grid.dtype) for size in x.shape[:1:-1]]
+    centers = [(op.position(at, size) + 0.5) * 2 / size - 1 for at, size in zip(unpacked(grid), sizes, strict=True)]
+    return node("GridSample", x, stack(centers, -1), mode="nearest")
+
+
+@rule(sampling.AffineGrid)
+def _affine_grid(op: Any, theta: Operand, shape: Operand) -> Any:
+    sizes = shape.tolist()
+    if is_static(*sizes[2:]):
+        return op.run(theta, symbol([1, 1, *sizes[2:]]))
+    return node("AffineGrid", theta, [theta.shape[0], *sizes[1:]], align_corners=int(op.align_corners))
+
+
+@rule(keypoints.HeatmapMaxKeypoint)
+def _keypoints(op: Any, heatmaps: Operand, boxes: Operand) -> Any:
+    count, points, size, _ = heatmaps.shape
+    maps = heatmaps.reshape(count * points, size * size)
+    row, column = maps.argmax(1) // size, maps.argmax(1) % size
+    rows, columns = (size - 1 - abs(size - 1 - abs(at + np.arange(-1, 2)[:, None])) for at in (row, column))
+    cells = maps.ravel().take(arange(count * points) * (size * size) + rows[:, None] * size + columns, 0)
+    *steps, values = keypoints._peak_near(cells)
+    results = []
+    for i, (at, step) in enumerate(zip((column, row), steps, strict=True)):
+        extent = np.maximum(boxes[:, i + 2, None] - boxes[:, i, None], 1)
+        results.append(boxes[:, i, None] + (at.astype(np.float32) + 0.5 + step).reshape(count, points) * extent / size)
+    shares = 1 / np.exp(maps - cells[1, 1][:, None]).sum(1) if op.should_output_softmax else np.zeros_like(values)
+    return stack([*results, values.reshape(count, points), shares.reshape(count, points)], 1)
