@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blobflow.exporters import save_onnx
 from blobflow.importers import ImportedModel, import_model
 from blobflow.importers.imported_model import marked_gpu
 from blobflow.importers.predictor import save_model
@@ -23,7 +24,7 @@ from blobflow.model.feeds import (
     with_results,
     wrong_names,
 )
-from blobflow.model.specs import input_specs
+from blobflow.model.specs import input_specs, with_stated
 from blobflow.operators.data.saved.handles import handle_from_proto, handle_to_proto
 from blobflow.proto import NetDef
 from blobflow.proto.errors import (
@@ -334,15 +335,24 @@ class Model:
             workspace.feed(name, value)
         return self._make_queues(workspace)
 
-    def save(self, path: PathLike) -> None:
-        """Writes the model atomically to one file, which `bf.load` and Caffe2's predictor_exporter can load.
+    def save(self, path: PathLike, inputs: Mapping[str, Any] | None = None) -> None:
+        """Writes the model atomically to one file, which `bf.load` can load.
 
         Parameters
         ----------
         path : path
-            The file, if it exists or its name ends in .minidb or .db. Any other path is the folder to write it in.
+            A name that ends in .onnx gives standard ONNX. Otherwise the file is one that Caffe2's predictor_exporter
+            loads, if it exists or its name ends in .minidb or .db. Any other path is the folder to write that in.
+        inputs : dict, optional
+            For ONNX, which states every input's dtype and rank: a Spec or an example array for inputs whose files do
+            not. An example's sizes stay free. By default, the most usual dtype and rank that the net accepts are taken.
         """
-        save_model(self._imported, Path(path))
+        if Path(path).suffix.lower() != ".onnx":
+            if inputs:
+                raise NetError(f"inputs= applies only to ONNX, and {path} does not end in .onnx")
+            return save_model(self._imported, Path(path))
+        model = self._record_model if self._with_fed_records else self
+        save_onnx(model._imported, with_stated(model.inputs, inputs or {}), Path(path))
 
     def __reduce__(self) -> tuple[Any, ...]:
         params = {

@@ -4,8 +4,11 @@ import heapq
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
-from blobflow.proto.errors import Error
+import numpy as np
+
+from blobflow.proto.errors import Error, NetError, did_you_mean
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.resolve import analyse, resolve_node
@@ -41,6 +44,22 @@ def input_specs(
             specs[name] = _only_fit(batch, example, partial(fitting, name))
         for value, spec in (_consequences(graph, known, name, specs[name]) or {}).items():
             known[value] = spec
+    return specs
+
+
+def with_stated(specs: Mapping[str, Spec], stated: Mapping[str, Any]) -> dict[str, Spec]:
+    """Returns the inputs' Specs with what the user has stated, as a Spec or as an example whose sizes stay free."""
+    specs = dict(specs)
+    for name, given in stated.items():
+        if name not in specs:
+            raise NetError(f'the model has no input "{name}"', did_you_mean(str(name), specs))
+        known = specs[name]
+        if not isinstance(given, Spec):
+            example = np.asarray(given)
+            is_ranked = known.shape is not None and len(known.shape) == example.ndim
+            given = Spec(known.shape if is_ranked else (None,) * example.ndim, example.dtype)
+        shape, dtype = (known.shape if given.shape is None else given.shape), given.dtype or known.dtype
+        specs[name] = known.but(shape=shape, dtype=dtype, lod_level=given.lod_level or known.lod_level)
     return specs
 
 

@@ -36,7 +36,9 @@ def write_model(model: onnx.ModelProto, weights: Mapping[str, Array], path: Path
         for name, array in weights.items()
         if is_large and array.nbytes >= _LEAST_EXTERNAL_BYTES and not array.dtype.hasobject
     }
-    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items() if name not in external)
+    model.graph.initializer.extend(
+        numpy_helper.from_array(x, name) for name, x in weights.items() if name not in external
+    )
     if external:
         _write_weights(model, external, data)
     try:

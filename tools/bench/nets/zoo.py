@@ -4,14 +4,12 @@ A model's folder holds files that `bf.load` reads, `spec.json`, and usually `mod
 """
 
 import contextlib
-import importlib
 import io
 import json
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -22,13 +20,6 @@ from blobflow.tools.bench.nets import architectures
 from blobflow.tools.inspect.command import inspect
 
 _CAFFE2 = {"caffe2_resnet50": architectures.resnet50, "caffe2_squeezenet": architectures.squeezenet}
-_ONNX_OPERATORS: dict[str, tuple[str, dict[str, Any]]] = {
-    "SpatialBN": ("BatchNormalization", {}),
-    "Sum": ("Add", {}),
-    "AveragePool": ("GlobalAveragePool", {}),
-    "FC": ("Gemm", {"transB": 1}),
-    "Concat": ("Concat", {"axis": 1}),
-}
 
 
 @dataclass(frozen=True)
@@ -120,35 +111,5 @@ def _write_caffe2(folder: Path) -> None:
     entry = {"name": architectures.INPUT, "dtype": "float32", "shape": [1, *architectures.SAMPLE]}
     (folder / "spec.json").write_text(json.dumps({"inputs": [entry]}))
     with contextlib.suppress(Skip):  # the peers then report that the file is missing
-        (folder / "model.onnx").write_bytes(_as_onnx(model))
-
-
-def _as_onnx(model: bf.Model) -> bytes:
-    """Converts a model of `architectures` to ONNX. Other operators than theirs are not supported."""
-    require("onnx", "ONNX")
-    onnx = importlib.import_module("onnx")
-    helper, net = onnx.helper, model.net
-    nodes: list[Any] = []
-    latest: dict[str, str] = {}  # each blob's current name, since ONNX needs SSA form
-    for number, op in enumerate(net.op):
-        given = {argument.name: argument.i for argument in op.arg}
-        kind, attributes = _ONNX_OPERATORS.get(op.type, (op.type, {}))
-        if "kernel" in given:
-            attributes = {
-                "kernel_shape": [given["kernel"]] * 2,
-                "strides": [given["stride"]] * 2,
-                "pads": [given.get("pad", 0)] * 4,
-            }
-        inputs, output = [latest.get(name, name) for name in op.input], op.output[0]
-        if op.type == "FC":
-            nodes.append(helper.make_node("Flatten", inputs[:1], [f"rows{number}"]))
-            inputs[0] = f"rows{number}"
-        latest[output] = output if output in architectures.OUTPUTS else f"value{number}"
-        nodes.append(helper.make_node(kind, inputs, [latest[output]], **attributes))
-    feed = helper.make_tensor_value_info(architectures.INPUT, onnx.TensorProto.FLOAT, ["N", *architectures.SAMPLE])
-    results = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in architectures.OUTPUTS]
-    weights = [onnx.numpy_helper.from_array(value, name) for name, value in model.params.items()]
-    graph = helper.make_graph(nodes, net.name, [feed], results, weights)
-    return bytes(
-        helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]).SerializeToString()
-    )
+        require("onnx", "ONNX")
+        model.save(folder / "model.onnx", {architectures.INPUT: bf.Spec(("N", *architectures.SAMPLE), np.float32)})

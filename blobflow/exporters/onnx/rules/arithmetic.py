@@ -1,22 +1,16 @@
 """Activations, products, reductions, ranking and quantization."""
 
+import string
 from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
-from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
+from blobflow.exporters.onnx.registry import aligned, rule
+from blobflow.exporters.onnx.tracing.functions import pad
+from blobflow.exporters.onnx.tracing.sizes import is_extent, larger, same, smaller
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, symbol, widest, zeros
+from blobflow.exporters.onnx.translation import spec_of
 from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
 from blobflow.operators.math import activations, binary, einsum, functions, linear, ranking, reduce, unary
 from blobflow.operators.quantized.linear import DequantizeLinear, QuantizeLinear
 from blobflow.operators.quantized.products import MatMulInteger
@@ -90,7 +84,7 @@ def _einsum(op: Any, *inputs: Operand) -> Any:
     return node("Einsum", *inputs, equation=f"{','.join(given)}->{wanted}")
 
 
-@rule(*(getattr(reduce, f"Reduce{name}") for name in "Sum Mean Max Min Prod L1 L2".split()))
+@rule(*(getattr(reduce, f"Reduce{name}") for name in ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2"]))
 def _reduce(op: Any, x: Operand) -> Any:
     return x.reduced(type(op).__name__, op.axes or None, op.keepdims)
 
@@ -163,7 +157,9 @@ def _quantization(op: Any, x: Operand, *parameters: Operand) -> tuple[list[Opera
 @rule(DequantizeLinear)
 def _dequantize(op: Any, x: Operand, *parameters: Operand) -> Any:
     found = _quantization(op, x, *parameters)
-    if found is None or not _has_kernels(parameters[0]) or (x.dtype.itemsize > 2 and len(parameters) > 1):
+    if found is None or not _has_kernels(parameters[0]) or x.dtype.kind == "f":
+        return NotImplemented
+    if x.dtype.itemsize > 2 and (len(parameters) > 1 or x.dtype != np.int32):
         return NotImplemented
     return node("DequantizeLinear", x, *found[0], axis=found[1])
 

@@ -1,24 +1,20 @@
 """Conditionals, loops and tensor arrays."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
+from blobflow.exporters.onnx.registry import rule
+from blobflow.exporters.onnx.tracing.control import TensorSequence, cond, joined, loop
+from blobflow.exporters.onnx.tracing.functions import concatenate, stack
 from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
-from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
+from blobflow.exporters.onnx.tracing.sizes import is_static
+from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, symbol
+from blobflow.exporters.onnx.translation import translate
 from blobflow.operators.control import control_flow, printing, subnets, tensor_arrays
-from blobflow.runtime.op.registry import find
+from blobflow.runtime.ir.formula import Untraceable
 
 
 def _called(subnet: Any, operands: Sequence[Any]) -> list[Any]:

@@ -1,25 +1,32 @@
 """Convolutions, pools and normalisations. ONNX has them only with the channels first."""
 
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
-from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
+from blobflow.exporters.onnx.registry import rule
+from blobflow.exporters.onnx.tracing.functions import pad
+from blobflow.exporters.onnx.tracing.sizes import is_static, larger, same
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, full, node, zeros
 from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
-from blobflow.operators.nn import adaptive_windows, batch_norm, channels, conv, dropout, local_norm, norm, patches, pool
-from blobflow.operators.nn import softmax, stylizer
+from blobflow.operators.nn import (
+    adaptive_windows,
+    batch_norm,
+    channels,
+    conv,
+    dropout,
+    local_norm,
+    norm,
+    patches,
+    pool,
+    softmax,
+    stylizer,
+)
 from blobflow.operators.nn.window import LegacyPad, per_dimension
+from blobflow.runtime.ir.formula import Untraceable
 
 
 def first(op: Any, x: Operand) -> Operand:

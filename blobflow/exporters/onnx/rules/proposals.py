@@ -1,25 +1,18 @@
 """Region proposals and feature pyramids."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
-from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
-from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
+from blobflow.exporters.onnx.registry import rule
 from blobflow.exporters.onnx.rules.arithmetic import top
+from blobflow.exporters.onnx.rules.regions import with_images
 from blobflow.exporters.onnx.rules.segments import occurrences, segment_ids
 from blobflow.exporters.onnx.rules.suppression import count_of, detection_rows, divided, greedy, stable_order
+from blobflow.exporters.onnx.tracing.control import concatenated
+from blobflow.exporters.onnx.tracing.functions import concatenate, flatnonzero, pad, stack
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange
 from blobflow.operators.detection import proposals, pyramids
 from blobflow.operators.detection.geometry import MAX_LOG_SCALE, clipped, decoded, original_size, sizes_of, unpacked
 from blobflow.operators.detection.suppression.algorithms import Greedy, Overlap
@@ -129,10 +122,12 @@ def _collect_levels(op: Any, *inputs: Operand) -> Any:
 
 @rule(pyramids.DistributeFpnProposals)
 def _distribute_levels(op: Any, rois: Operand) -> Any:
-    rois = pad(rois, [(0, 0), (5 - rois.shape[1], 0)])
+    rois = with_images(rois)
     areas = np.multiply(*sizes_of([rois[:, i] for i in range(1, 5)], op.legacy_plus_one))
     canonical = op.roi_canonical_scale, op.roi_canonical_level
-    parts, places = _dealt_out(rois, pyramids._levels_of(areas, *canonical, op.roi_min_level, op.roi_max_level), op.levels)
+    parts, places = _dealt_out(
+        rois, pyramids._levels_of(areas, *canonical, op.roi_min_level, op.roi_max_level), op.levels
+    )
     return *parts, places
 
 

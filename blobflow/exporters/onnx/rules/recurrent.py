@@ -4,20 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
-from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
-from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
+from blobflow.exporters.onnx.registry import rule
 from blobflow.exporters.onnx.rules.segments import lengths_of, packed, unpacked
+from blobflow.exporters.onnx.tracing.control import Sequences, loop
+from blobflow.exporters.onnx.tracing.functions import concatenate
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, zeros
+from blobflow.exporters.onnx.translation import translate
 from blobflow.operators.sequence import decoding, ragged_cells, recurrent, step_nets
 
 _GATES = {"LSTM": [0, 3, 1, 2], "GRU": [1, 0, 2], "RNN": [0]}  # ours, in ONNX's order

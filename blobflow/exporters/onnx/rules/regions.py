@@ -4,27 +4,32 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
-from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
-from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
+from blobflow.exporters.onnx.registry import rule
 from blobflow.exporters.onnx.rules.layers import back, first
+from blobflow.exporters.onnx.tracing.control import loop
+from blobflow.exporters.onnx.tracing.functions import concatenate, pad, stack
+from blobflow.exporters.onnx.tracing.sizes import is_static
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, symbol
+from blobflow.operators.common.arrays import per_row
 from blobflow.operators.detection import keypoints, regions, sampling
-from blobflow.operators.detection.boxes import images_of
+from blobflow.operators.detection.boxes import BBoxTransform, images_of
 from blobflow.operators.detection.geometry import rounded, sizes_of, unpacked
+from blobflow.runtime.ir.formula import Untraceable
+
+
+def with_images(rois: Operand) -> Operand:
+    """Returns RoIs as five columns. Those that lack the first, their image, belong to image 0."""
+    return pad(rois, [(0, 0), (5 - rois.shape[1], 0)]).reshape(rois.shape[0], 5)
+
+
+@rule(BBoxTransform)
+def _transform(op: Any, rois: Operand, deltas: Operand, im_info: Operand) -> Any:
+    return op.run(with_images(rois), deltas, im_info.reshape(im_info.shape[0], 3))
 
 
 @rule(regions.RoIAlign)
 def _align(op: Any, x: Operand, rois: Operand, images: Operand = None) -> Any:
+    rois = with_images(rois)
     y = node(
         "RoiAlign",
         first(op, x),
@@ -44,6 +49,7 @@ def _align(op: Any, x: Operand, rois: Operand, images: Operand = None) -> Any:
 
 @rule(regions.RoIPool)
 def _max_pool(op: Any, x: Operand, rois: Operand, images: Operand = None) -> Any:
+    rois = with_images(rois)
     rows = concatenate([images_of(op.xp, rois, x.shape[0], images).astype(rois.dtype)[:, None], rois[:, -4:]], 1)
     sizes = [op.pooled_h, op.pooled_w]
     return back(op, node("MaxRoiPool", first(op, x), rows, pooled_shape=sizes, spatial_scale=op.spatial_scale))
@@ -51,6 +57,7 @@ def _max_pool(op: Any, x: Operand, rois: Operand, images: Operand = None) -> Any
 
 @rule(regions.PSRoIAveragePool)
 def _position_sensitive_pool(op: Any, x: Operand, rois: Operand, images: Operand = None) -> Any:
+    rois = with_images(rois)
     box = op.in_cells(rounded(rois[:, -4:]) + np.array([0, 0, 1, 1], np.float32))
     x, images = op.operands(x, rois, images)
     bins = op.bins(x, box, [np.maximum(size, 0.1) for size in sizes_of(box, False)], moves_last=False)

@@ -4,20 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
-from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
-from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
+from blobflow.exporters.onnx.registry import rule
 from blobflow.exporters.onnx.rules.layers import back, first
+from blobflow.exporters.onnx.tracing.functions import concatenate, pad
+from blobflow.exporters.onnx.tracing.sizes import dim_of, is_static, larger, same, size_of
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, symbol
 from blobflow.operators.nn import interpolation, spatial
 
 
@@ -87,5 +78,7 @@ def _interpolate(op: Any, x: Operand, target: Operand = None) -> Any:
         geometry = (None, concatenate([np.ones(2, np.float32), factors]), None)
     kind = "cubic" if op.method == "bicubic" else "linear"
     shape = (*y.shape[:2], *new)
-    resized = node("Resize", y.astype(np.float32), *geometry, mode=kind, coordinate_transformation_mode=mode, shape=shape)
+    resized = node(
+        "Resize", y.astype(np.float32), *geometry, mode=kind, coordinate_transformation_mode=mode, shape=shape
+    )
     return back(op, resized)

@@ -1,22 +1,15 @@
 """Operators on segments of rows, which lengths, ids or a LoD delimit."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
-from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
+from blobflow.exporters.onnx.registry import rule
+from blobflow.exporters.onnx.tracing.control import Sequences
+from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, full, node, symbol, zeros
 from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
 from blobflow.operators.detection import batches
 from blobflow.operators.sequence import sequences
 from blobflow.operators.sparse import packing, scatter, segments, unsorted

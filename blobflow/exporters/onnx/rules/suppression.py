@@ -1,24 +1,18 @@
 """Non-maximum suppression, one image at a time. Scores, boxes and candidates are as in its plain algorithms."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
-from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
-from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
+from blobflow.exporters.onnx.registry import rule
 from blobflow.exporters.onnx.rules.arithmetic import top
-from blobflow.exporters.onnx.rules.segments import occurrences, offsets_of, scattered
+from blobflow.exporters.onnx.rules.segments import occurrences, offsets_of
+from blobflow.exporters.onnx.tracing.control import concatenated, cond, loop
+from blobflow.exporters.onnx.tracing.functions import concatenate, flatnonzero, pad
+from blobflow.exporters.onnx.tracing.sizes import is_static, larger, same
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, full, node, symbol
 from blobflow.operators.detection.geometry import sizes_of, unpacked
 from blobflow.operators.detection.suppression import nms
 from blobflow.operators.detection.suppression.algorithms import Greedy, Overlap
@@ -54,7 +48,9 @@ def detection_rows(labels: Operand, scores: Operand, boxes: Operand) -> Operand:
 def _above(scores: Operand, threshold: float, background: int = -1) -> Operand:
     """The scores, with -inf for those that are not candidates."""
     passes = scores > threshold
-    return np.where(passes & (arange(scores.shape[0])[:, None] != background) if background >= 0 else passes, scores, -math.inf)
+    return np.where(
+        passes & (arange(scores.shape[0])[:, None] != background) if background >= 0 else passes, scores, -math.inf
+    )
 
 
 def _overlaps(overlap: Overlap, a: Operand, b: Operand) -> Operand:
@@ -100,7 +96,7 @@ def _selected(boxes: Operand, scores: Operand, threshold: float, most: int | Non
 
 def greedy(settings: Greedy, boxes: Operand, scores: Operand) -> Operand:
     """Returns the candidates that are kept, best first. A score of -inf marks what is no candidate."""
-    overlap, size = settings.overlap, scores.shape[1]
+    overlap, size, boxes = settings.overlap, scores.shape[1], boxes.reshape(*boxes.shape[:2], 4)
     if settings.tried_per_class is not None and not (is_static(size) and size <= settings.tried_per_class):
         values, rows = top(scores, settings.tried_per_class)
         scores = node("ScatterElements", np.full_like(scores, -math.inf), rows, values, axis=1)
@@ -110,14 +106,25 @@ def greedy(settings: Greedy, boxes: Operand, scores: Operand) -> Operand:
         threshold = np.where(is_same & (threshold > 0.5), threshold * min(settings.eta, 1), threshold)
         return np.where(is_same & ~(worst <= threshold), -math.inf, values), worst, threshold
 
+    def stepwise() -> list[Operand]:
+        return [_one_by_one(boxes, scores, overlap, settings.limit, lowered, -math.inf, settings.threshold)[0]]
+
     # ONNX's operator has a fixed threshold, and cannot count the extra pixel only for boxes that touch, as Paddle does.
     if settings.eta < 1 or overlap == Overlap("paddle", True) or not 0 <= settings.threshold <= 1:
-        return _one_by_one(boxes, scores, overlap, settings.limit, lowered, -math.inf, settings.threshold)[0]
-    boxes = boxes + np.array([0, 0, 1, 1], np.float32) if overlap.plus_one else boxes
-    by_image = scores[None] if same(boxes.shape[0], 1) else scores[:, None]
-    selected = _selected(boxes, by_image, settings.threshold, settings.limit)
-    kept = (selected[:, 0] + selected[:, 1]) * size + selected[:, 2]
-    return kept.take(top(scores.ravel().take(kept, 0), settings.limit)[1], 0)
+        return stepwise()[0]
+    grown = boxes + np.array([0, 0, 1, 1], np.float32) if overlap.plus_one else boxes
+
+    def at_once() -> list[Operand]:
+        by_image = scores[None] if same(boxes.shape[0], 1) else scores[:, None]
+        selected = _selected(grown, by_image, settings.threshold, settings.limit)
+        kept = (selected[:, 0] + selected[:, 1]) * size + selected[:, 2]
+        return [kept.take(top(scores.ravel().take(kept, 0), settings.limit)[1], 0)]
+
+    if overlap.convention == "standard":
+        return at_once()[0]
+    # Each framework has its own way with a box of no area.
+    is_empty = np.minimum(*sizes_of(unpacked(grown), False)) <= 0
+    return cond((is_empty & (scores > -math.inf)).any(), stepwise, at_once)[0]
 
 
 @rule(nms.NonMaxSuppression)
@@ -162,6 +169,7 @@ def _multiclass(op: Any, boxes: Operand, scores: Operand, counts: Operand = None
 @rule(nms.MatrixNMS)
 def _matrix(op: Any, boxes: Operand, scores: Operand) -> Any:
     overlap, (images, classes, size) = Overlap(op.overlap, op.plus_one), scores.shape
+    boxes = boxes.reshape(images, size, 4)
 
     def detections(image: Operand) -> list[Operand]:
         passing = _above(scores[image], op.score_threshold, op.background)
@@ -184,7 +192,11 @@ def _matrix(op: Any, boxes: Operand, scores: Operand) -> Any:
         passed = flatnonzero(values > op.post_threshold)
         values, order = top(values.take(passed, 0), op.max_per_image)
         labels, rows = divided(candidates.take(passed.take(order, 0), 0), size)
-        return [detection_rows(labels, values, boxes[image].take(rows, 0)), (image * size + rows)[:, None], count_of(rows)]
+        return [
+            detection_rows(labels, values, boxes[image].take(rows, 0)),
+            (image * size + rows)[:, None],
+            count_of(rows),
+        ]
 
     return concatenated(images, detections)
 

@@ -1,24 +1,31 @@
 """Fills, shapes, indexing and slicing."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from blobflow.exporters.onnx.registry import aligned, rule, traced
-from blobflow.exporters.onnx.tracing.control import Missing, Sequences, TensorSequence, concatenated, cond, joined, loop
-from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad, stack
-from blobflow.exporters.onnx.tracing.graph import Type, emit
-from blobflow.exporters.onnx.tracing.sizes import dim_of, is_extent, is_static, larger, same, size_of, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, arange, full, node, symbol, widest, zeros
-from blobflow.exporters.onnx.translation import spec_of, translate
-from blobflow.operators.common.arrays import per_row
-from blobflow.runtime.ir.formula import Untraceable
-import math
-import functools
-import string
-from collections.abc import Callable, Sequence
-from blobflow.operators.tensor import broadcasting, coordinates, copies, fills, indexing, joining, masks, metadata
-from blobflow.operators.tensor import picking, random_fills, reshape, slicing
+from blobflow.exporters.onnx.registry import rule
+from blobflow.exporters.onnx.tracing.control import Sequences
+from blobflow.exporters.onnx.tracing.functions import concatenate, stack
+from blobflow.exporters.onnx.tracing.sizes import is_extent, is_static, larger, same, size_of
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, symbol, widest, zeros
+from blobflow.exporters.onnx.translation import spec_of
+from blobflow.operators.tensor import (
+    broadcasting,
+    coordinates,
+    copies,
+    fills,
+    indexing,
+    joining,
+    masks,
+    metadata,
+    picking,
+    random_fills,
+    reshape,
+    slicing,
+)
 
 _LAST = np.iinfo(np.int64).max
 
@@ -104,7 +111,7 @@ def _tile_axes(op: Any, x: Operand, repeats: Operand) -> Any:
 @rule(slicing.Tile)
 def _tile(op: Any, x: Operand, *settings: Operand) -> Any:
     tiles, axis = op.settings([setting.item() for setting in settings])
-    return node("Tile", x, [tiles if at == int(axis) % x.ndim else 1 for at in range(x.ndim)])
+    return node("Tile", x, np.where(arange(x.ndim) == axis % x.ndim, tiles, 1))
 
 
 @rule(joining.Concat)

@@ -12,8 +12,41 @@ from blobflow.runtime.ir.formula import Untraceable
 
 _LAST, _FIRST = np.iinfo(np.int64).max, np.iinfo(np.int64).min
 _POINTWISE = frozenset(
-    "Add Sub Mul Div Max Min Neg Abs Exp Log Sqrt Cast Clip Relu LeakyRelu Elu Selu Gelu Mish Sigmoid HardSigmoid "
-    "HardSwish Tanh Softplus Where Equal Less Greater Round Floor Sign QuantizeLinear DequantizeLinear".split()
+    [
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Max",
+        "Min",
+        "Neg",
+        "Abs",
+        "Exp",
+        "Log",
+        "Sqrt",
+        "Cast",
+        "Clip",
+        "Relu",
+        "LeakyRelu",
+        "Elu",
+        "Selu",
+        "Gelu",
+        "Mish",
+        "Sigmoid",
+        "HardSigmoid",
+        "HardSwish",
+        "Tanh",
+        "Softplus",
+        "Where",
+        "Equal",
+        "Less",
+        "Greater",
+        "Round",
+        "Floor",
+        "Sign",
+        "QuantizeLinear",
+        "DequantizeLinear",
+    ]
 )
 
 

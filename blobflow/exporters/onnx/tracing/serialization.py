@@ -116,5 +116,7 @@ class Serializer:
                 return dim
             return None if scope.parent else self._size_names.setdefault(dim, f"{name}_dim{axis}")
 
-        dims = None if type.dims is None or type.is_sequence else tuple(itertools.starmap(declared, enumerate(type.dims)))
+        dims = (
+            None if type.dims is None or type.is_sequence else tuple(itertools.starmap(declared, enumerate(type.dims)))
+        )
         return helper.make_value_info(name, type._replace(dims=dims).proto())

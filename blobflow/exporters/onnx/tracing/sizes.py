@@ -33,7 +33,8 @@ def _arithmetic(function: Callable[[Any, Any], Any], reflected: bool = False) ->
 
 def _add(a: Any, b: Any) -> Any:
     is_positive = all(isinstance(x, Size) or x >= 0 for x in (a, b))
-    return size_of(total(map(dim_of, (a, b))) if is_positive else None) or _computed("Add", a, b)
+    dim = total(map(dim_of, (a, b))) if is_positive else None
+    return _computed("Add", a, b) if dim is None else size_of(dim)
 
 
 def _subtract(a: Any, b: Any) -> Any:
@@ -62,7 +63,7 @@ class Size:
     """Stands in for an int. It is a product of a number and of sizes that the graph has named."""
 
     dim: str
-    __array_ufunc__ = None  # a NumPy scalar then defers to the reflected operators
+    __array_priority__ = 1  # a NumPy scalar then defers to the reflected operators
 
     __add__ = __radd__ = _arithmetic(_add)
     __mul__ = __rmul__ = _arithmetic(_multiply)
@@ -85,7 +86,9 @@ class Size:
     def __bool__(self) -> bool:
         return self != 0
 
-    def _unknown(self, *_: object) -> Any:
+    def _unknown(self, other: object = None) -> Any:
+        if hasattr(type(other), "takes_sizes"):
+            return NotImplemented
         raise Untraceable(_DEPENDS)
 
     __lt__ = __le__ = __gt__ = __ge__ = __index__ = __float__ = _unknown
