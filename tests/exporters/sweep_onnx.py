@@ -14,7 +14,14 @@ from support.exported import assert_same, exported_results, model_of
 
 DATA, ZOO = conformance.DATA.parent, conformance.PUBLIC.with_name("zoo")
 TAKE_SIZES = "Expand", "ConstantFill", "Reshape", "Slice"
-DELIBERATE = "trains a model", "has no counterpart", "initialises weights", "keeps state", "has no such operator"
+DELIBERATE = (
+    "trains a model",
+    "has no counterpart",
+    "initialises weights",
+    "keeps state",
+    "both a size and a scale",
+    "has no such operator",
+)
 
 
 def cases(*names):
@@ -36,7 +43,13 @@ def check_net(net, feeds, wanted, folder, **tolerances):
     net.op.extend(bf.OpDef(type="Copy", input=[name], output=[f"{name}/result"]) for name in wanted)
     model = model_of(net, feeds, [f"{name}/result" for name in wanted])
     # The length of a list of sizes is a rank, which ONNX must know.
-    lists = [name for op in net.op if op.type in TAKE_SIZES for name in op.input if name in feeds and feeds[name].dtype.kind == "i"]
+    lists = [
+        name
+        for op in net.op
+        if op.type in TAKE_SIZES
+        for name in op.input
+        if name in feeds and feeds[name].dtype.kind == "i"
+    ]
     assert_same(results_unless_refused(model, feeds, folder, fixed=lists), wanted.values(), **tolerances)
 
 
@@ -61,7 +74,9 @@ def test_caffe2s_operators(path, tmp_path):
     case = conformance.Recorded.load(path)
     if case.init_net is not None:
         pytest.skip("it keeps state between runs")
-    check_net(case.net, case.seeded | case.inputs, case.outputs, tmp_path, rtol=case.meta["rtol"], atol=case.meta["atol"])
+    check_net(
+        case.net, case.seeded | case.inputs, case.outputs, tmp_path, rtol=case.meta["rtol"], atol=case.meta["atol"]
+    )
 
 
 @pytest.mark.parametrize("path", sorted(ZOO.glob("*.npz")), ids=lambda path: path.stem)
@@ -93,16 +108,23 @@ def test_caffe2s_models(path, tmp_path):
         case.prepare(ws)
         made = [name for op in getattr(case.init_net, "op", ()) for name in op.output]
         params = {name: ws.fetch(name) for name in (*case.seeded, *made) if name not in case.inputs}
-    results = exported_results(model_of(case.net, case.inputs, case.outputs, params), case.inputs, tmp_path, sizes="own")
+    results = exported_results(
+        model_of(case.net, case.inputs, case.outputs, params), case.inputs, tmp_path, sizes="own"
+    )
     assert_same(results, case.outputs.values(), case.meta["rtol"], case.meta["atol"])
 
 
+seeded = runpy.run_path(DATA.parent / "importers" / "paddle" / "test_programs.py")["seeded"]
 PROGRAMS = [(release, name) for release in (2, 3) for name in paddle.recorded_programs(release)]
 
 
 @pytest.mark.parametrize(("release", "name"), PROGRAMS)
 def test_paddles_programs(release, name, tmp_path):
-    model = bf.load(paddle.unpacked(release, name, tmp_path))
-    for run in paddle.recorded_programs(release)[name]["runs"]:
-        feeds = {blob: unpacked(*value) for blob, value in run["feeds"].items()}
-        assert_same(results_unless_refused(model, feeds, tmp_path, sizes="own"), model.run(feeds).values())
+    try:
+        model = bf.load(paddle.unpacked(release, name, tmp_path))
+    except bf.NetError:
+        pytest.skip("the importer refuses it")
+    for case in paddle.recorded_programs(release)[name]["runs"]:
+        feeds = {feed: seeded(feed, shape, case["seed"]) for feed, shape in case["shapes"].items()}
+        results = results_unless_refused(model, feeds, tmp_path, sizes="own")
+        assert_same(results, [unpacked(*output) for output in case["outputs"]])

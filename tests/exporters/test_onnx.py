@@ -11,7 +11,14 @@ from support.exported import assert_same, exported_results, model_of, onnx, run_
 from support.nets import net, op
 
 # Besides the Elementwise operators, these need no rule: their plain kernels are traced.
-TRACED = """@@"""
+TRACED = """
+Accuracy AffineChannel Alias AnchorGrid AveragedLoss BatchMatMul BatchPermutation BooleanMask BoxOverlaps
+ChannelShuffle ClipBoxes Copy CopyCPUToGPU CopyFromCPUInput CopyGPUToCPU CrossEntropy DecodeBoxes DeformableConv
+DotProduct ElementwiseLinear EncodeBoxes EnsureCPUOutput ExpandDims Flatten FlattenToVec GRUUnit LSTMUnit
+LabelCrossEntropy MakeTwoClass MatMul NCHW2NHWC NHWC2NCHW OneHot PadImage ResizeLike ReversePackedSegs SequenceMask
+SigmoidCrossEntropyWithLogits SoftmaxWithLoss SquaredL2Distance Squeeze StopGradient Transpose
+VariableLengthSequencePadding YoloBoxes ZerosLike
+"""
 
 
 def normal(*shape):
@@ -39,7 +46,9 @@ def test_every_operator_is_exported_or_deliberately_not():
     from blobflow.exporters.onnx.registry import refusal, rule_for
 
     kinds = {name: kind for name, kind in registered().items() if is_built_in(kind)}
-    rest = [name for name, kind in kinds.items() if not (issubclass(kind, Elementwise) or rule_for(kind) or refusal(kind))]
+    rest = [
+        name for name, kind in kinds.items() if not (issubclass(kind, Elementwise) or rule_for(kind) or refusal(kind))
+    ]
     assert rest == sorted(TRACED.split())
 
 

@@ -22,14 +22,20 @@ def run_file(path, feeds, lod=None):
     onnx.checker.check_model(path, full_check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    offsets = {f"{name}_lod{at}": np.int64(x) for name, levels in (lod or {}).items() for at, x in enumerate(levels or ())}
+    offsets = {
+        f"{name}_lod{at}": np.int64(x) for name, levels in (lod or {}).items() for at, x in enumerate(levels or ())
+    }
     session = onnxruntime.InferenceSession(path, options)
     return session.run(None, {given.name: (feeds | offsets)[given.name] for given in session.get_inputs()})
 
 
 def exported_results(model, feeds, folder, lod=None, sizes="free", fixed=()):
     """`sizes` is "free", but for the inputs in `fixed`, or "own" to leave the inputs as the model has them."""
-    stated = {name: x if sizes == "free" and name not in fixed else Spec(x.shape, x.dtype) for name, x in feeds.items() if name in model.inputs}
+    stated = {
+        name: x if sizes == "free" and name not in fixed else Spec(x.shape, x.dtype)
+        for name, x in feeds.items()
+        if name in model.inputs
+    }
     model.save(folder / "exported.onnx", None if sizes == "own" else stated)
     return run_file(folder / "exported.onnx", feeds, lod)
 

@@ -19,6 +19,7 @@ from blobflow.importers.imported_model import MOST_TYPES, ImportedModel, with_us
 from blobflow.proto.errors import NetError, listed
 from blobflow.proto.files import check_writable
 from blobflow.runtime.compile.graph import Graph
+from blobflow.runtime.ir.dims import Shape
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.system.sandbox import PathSandbox
@@ -85,9 +86,19 @@ class _Inputs:
         return Symbol(value)
 
 
+def _declared_dims(value: Value) -> Shape | None:
+    """A detector's branch for finding nothing may give an empty tensor of a lower rank. The other's is declared."""
+    if value.type.dims is not None or value.node is None or value.node.op_type != "If":
+        return value.type.dims
+    branches = [scope.outputs[value.node.outputs.index(value)] for scope in value.node.attributes.values()]
+    usual = [dims for dims in map(_declared_dims, branches) if dims is None or 0 not in dims]
+    return (None,) * len(usual[0]) if len(usual) == 1 and usual[0] is not None else None
+
+
 def _output(path: Path, name: str, result: Any) -> Value:
     result = result.data if isinstance(result, Sequences) else result
-    if isinstance(result, Symbol) and result.value.type.dims is not None:
+    if isinstance(result, Symbol) and (dims := _declared_dims(result.value)) is not None:
+        result.value.type = result.value.type._replace(dims=dims)
         return result.value
     if isinstance(result, Missing | TensorSequence | None):
         reason = getattr(result, "reason", "it is not a tensor")

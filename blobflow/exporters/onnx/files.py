@@ -29,7 +29,7 @@ def write_model(model: onnx.ModelProto, weights: Mapping[str, Array], path: Path
     with writing(path):
         earlier = _weight_files_of(target)
     names = (f"{target.name}{f'.{number}' if number else ''}.data" for number in itertools.count())
-    data = next(file for name in names if not os.path.lexists(file := target.with_name(name)))
+    data = next(itertools.filterfalse(os.path.lexists, map(target.with_name, names)))
     is_large = model.ByteSize() + sum(array.nbytes for array in weights.values()) > MOST_BYTES
     external = {
         name: array

@@ -11,7 +11,7 @@ from blobflow.runtime.compile.passes.resolve import analyse
 from blobflow.runtime.ir.spec import Kind, Spec
 
 # In order of preference. Where the net accepts several, the first is taken.
-_DTYPES = ("float32", "int32", "int64", "bool", "uint8", "float64", "float16", "int8", "int16", "uint16")
+_DTYPES = ("float32", "int64", "int32", "bool", "uint8", "float64", "float16", "int8", "int16", "uint16")
 _FLOAT_RANKS, _INTEGER_RANKS, _STATE_RANKS = (2, 3, 4, 5, 1, 0, 6), (1, 2, 3, 4, 0, 5, 6), (3, 2, 1)
 
 
@@ -39,11 +39,22 @@ def completed(graph: Graph, params: Mapping[str, Spec], inputs: Mapping[str, Spe
 
 def _options(graph: Graph, name: str, spec: Spec) -> list[Spec]:
     options, is_state = [], _is_initial_state(graph, name)
-    for dtype in map(np.dtype, _DTYPES if spec.dtype is None else [spec.dtype]):
+    dtypes = ("float32", "int32", *_DTYPES) if _holds_counts(graph, name) else _DTYPES
+    for dtype in map(np.dtype, dict.fromkeys(dtypes) if spec.dtype is None else [spec.dtype]):
         ranks = _STATE_RANKS if is_state else _FLOAT_RANKS if dtype.kind == "f" else _INTEGER_RANKS
         shapes = [(None,) * rank for rank in ranks] if spec.shape is None else [spec.shape]
         options += [spec.but(kind=Kind.TENSOR, dtype=dtype, shape=shape) for shape in shapes]
     return options
+
+
+def _holds_counts(graph: Graph, name: str) -> bool:
+    """Caffe2 takes lengths and labels only as int32, while its indices are usually int64."""
+    return any(
+        port.name in ("lengths", "labels") or node.type == "RecurrentNetwork"
+        for node in (graph.readers[graph.inputs[name]] if name in graph.inputs else ())
+        for port, value in zip(node.input_ports, node.inputs, strict=False)
+        if value == graph.inputs[name]
+    )
 
 
 def _is_initial_state(graph: Graph, name: str) -> bool:

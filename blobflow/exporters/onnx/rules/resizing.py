@@ -1,5 +1,6 @@
 """Padding and resizing."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from blobflow.exporters.onnx.rules.layers import back, first
 from blobflow.exporters.onnx.tracing.functions import concatenate, pad
 from blobflow.exporters.onnx.tracing.sizes import dim_of, is_static, larger, same, size_of
 from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, symbol
+from blobflow.operators.common.arrays import per_row
 from blobflow.operators.nn import interpolation, spatial
+from blobflow.runtime.ir.formula import Untraceable
 
 
 @rule(spatial.Pad)
@@ -49,9 +52,23 @@ def _nearest_cells(op: Any, old: Any, new: Any, scale: Operand) -> Operand:
     return np.minimum(cells.astype(np.int64), old - 1)
 
 
+def _by_gathering(op: Any, x: Operand, *geometry: Sequence[Any]) -> Operand:
+    """Interpolates each axis at the plain kernel's own positions, which needs constant sizes."""
+    y = x if x.dtype == np.float64 else x.astype(np.float32)
+    for axis, (old, new, scale) in reversed(list(enumerate(zip(*geometry, strict=True), 2))):
+        at = op.positions(np, old, new, None if scale is None else scale.item())
+        if op.method == "bicubic":
+            y = interpolation._cubic(y, axis, at)
+        else:
+            cells, share = at.astype(np.int64), per_row((at % 1).astype(y.dtype), x.ndim - axis)
+            y = y.take(cells, axis) * (1 - share) + y.take(np.minimum(cells + 1, old - 1), axis) * share
+    return y
+
+
 @rule(interpolation.Interpolate)
 def _interpolate(op: Any, x: Operand, target: Operand = None) -> Any:
-    y, size, factors = first(op, x), list(op.size), symbol(op.scale, np.float32) if op.scale else None
+    y, size = first(op, x), list(op.size)
+    factors: Operand = symbol(op.scale, np.float32) if op.scale else None
     old = y.shape[2:]
     if target is not None and target.dtype.kind == "f":
         factors = target.reshape(-1).astype(np.float32).broadcast_to([len(old)])
@@ -69,8 +86,11 @@ def _interpolate(op: Any, x: Operand, target: Operand = None) -> Any:
             y = y.take(_nearest_cells(op, *geometry), axis)
         return back(op, y)
     is_odd = x.dtype != np.float32 or op.method == "bicubic" and (len(old) != 2 or any(same(n, 1) for n in new))
-    if (is_odd and is_static(*old, *new)) or (size and factors is not None and not op.align_corners):
-        return NotImplemented
+    has_both = size and factors is not None and not op.align_corners
+    if (is_odd or has_both) and is_static(*old, *new):
+        return back(op, _by_gathering(op, y, old, new, scales))
+    if has_both:
+        raise Untraceable("it has both a size and a scale, on images whose size the model leaves free")
     mode = "align_corners" if op.align_corners else "pytorch_half_pixel" if op.half_pixel else "asymmetric"
     if factors is None or size:
         geometry = (None, None, [*y.shape[:2], *new])

@@ -25,7 +25,7 @@ def lengths_of(x: Sequences) -> Operand:
 
 def scattered(table: Operand, ids: Operand, rows: Operand, reduction: str = "add") -> Operand:
     """Combines each row into the table's row of its id. Unlike ScatterND, runtimes do this safely for equal ids."""
-    cells = per_row(ids, rows.ndim).broadcast_to(rows.shape)
+    cells = np.broadcast_to(per_row(ids, rows.ndim), rows.shape)
     return node("ScatterElements", table, cells, rows, reduction=reduction, shape=table.shape)
 
 

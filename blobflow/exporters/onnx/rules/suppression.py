@@ -17,7 +17,7 @@ from blobflow.operators.detection.geometry import sizes_of, unpacked
 from blobflow.operators.detection.suppression import nms
 from blobflow.operators.detection.suppression.algorithms import Greedy, Overlap
 
-_LOWEST = np.finfo(np.float32).min
+_LOWEST = float(np.finfo(np.float32).min)
 _UNLIMITED = np.iinfo(np.int32).max
 
 

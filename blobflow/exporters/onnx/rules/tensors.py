@@ -142,7 +142,7 @@ def _slice(op: Any, x: Operand, *bounds: Operand) -> Any:
 
 def _cuts(op: Any, rank: int, bounds: Sequence[Operand]) -> tuple[tuple[slice, ...], set[int]]:
     given = [bound.tolist() for bound in bounds]
-    starts, ends, steps = *given, *(op.starts, op.ends, op.steps or [1] * len(op.axes))[len(given) :]
+    starts, ends, steps = given + [op.starts, op.ends, op.steps or [1] * len(op.axes)][len(given) :]
     cuts, dropped = [slice(None)] * rank, {axis % rank for axis in op.drop}
     for axis, start, end, step in zip(op.axes, starts, ends, steps, strict=True):
         if axis % rank in dropped and not is_extent(start):  # the last cell is given as -1:0

@@ -9,7 +9,7 @@ from onnx import helper
 
 from blobflow.exporters.onnx.tracing.functions import concatenate
 from blobflow.exporters.onnx.tracing.graph import Scope, Type, Value, current_scope, emit
-from blobflow.exporters.onnx.tracing.sizes import INT64, dim_of, same
+from blobflow.exporters.onnx.tracing.sizes import INT64, dim_of, same, size_of
 from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, symbol, zeros
 from blobflow.runtime.ir.formula import Untraceable
 
@@ -181,7 +181,10 @@ def loop(count: Any, condition: Any, states: Sequence[Any], body: Callable[..., 
     steps = dim_of(count) if condition is None else None
     grown = _without_names([x.value.type for x in stacked])
     grown = [type._replace(dims=None if type.dims is None else (steps, *type.dims)) for type in grown]
-    bounds = [None if count is None else symbol(count).value, symbol(True if condition is None else condition)]
+    bounds: list[Any] = [
+        None if count is None else symbol(count).value,
+        symbol(True if condition is None else condition),
+    ]
     outputs = emit(
         "Loop",
         [bounds[0], bounds[1].reshape(()).value, *first],
@@ -201,7 +204,7 @@ def concatenated(count: Any, function: Callable[[Operand], Sequence[Operand]]) -
         return list(function(symbol(0)))
     with _nested() as trial:
         like = [x.value.type for x in function(Symbol(trial.add_input(Type(INT64, ()))))]
-    nothing = [zeros([0, *(type.dims or ())[1:]], type.dtype) for type in like]
+    nothing = [zeros([0, *map(size_of, (type.dims or ())[1:])], type.dtype) for type in like]
 
     def body(step: Operand, *earlier: Operand) -> list[Operand]:
         return [concatenate(pair) for pair in zip(earlier, function(step), strict=True)]

@@ -172,7 +172,7 @@ FUNCTIONS |= {
 class Recorder(Device):
     """The device of an operator that is being exported. Its `xp` is NumPy, except that new arrays are Symbols."""
 
-    name, is_symbolic = "cpu", True
+    name = "cpu"
 
     def __init__(self) -> None:
         creating = {"arange": arange, "full": full, "zeros": zeros, "empty": zeros}

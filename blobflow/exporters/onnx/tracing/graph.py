@@ -1,7 +1,7 @@
 """The ONNX graph that is being recorded: its values, its nodes and their scopes.
 
-ONNX's own shape inference types each node as it is added. A node of constants is evaluated instead, and one that repeats
-an earlier node gives the earlier one's outputs.
+ONNX's own shape inference types each node as it is added. A node of constants is evaluated instead, and one that
+repeats an earlier node gives the earlier one's outputs.
 """
 
 import math

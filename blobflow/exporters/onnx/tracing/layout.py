@@ -65,7 +65,7 @@ def _made_by(x: Value, *op_types: str) -> Any:
 
 
 def reshaped(x: Value, shape: Sequence[Any]) -> Value:
-    """One size may be -1. The node gets a constant shape wherever ONNX's 0 and -1 can express it for empty tensors too."""
+    """One size may be -1. The node's shape is constant where ONNX's 0 and -1 express it for empty tensors too."""
     shape = [int(size) if is_static(size) else size for size in shape]
     rest = next((axis for axis, size in enumerate(shape) if same(size, -1)), None)
     if x.type.dims is None:

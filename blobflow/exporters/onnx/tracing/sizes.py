@@ -47,9 +47,8 @@ def _multiply(a: Any, b: Any) -> Any:
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
-    if (isinstance(b, Size) or b > 0) and not (isinstance(a, int) and a < 0):
-        if (exact := quotient(dim_of(a), dim_of(b))) is not None:
-            return size_of(exact)
+    if (exact := quotient(dim_of(a), dim_of(b))) is not None and not any(is_static(x) and x < 0 for x in (a, b)):
+        return size_of(exact)
     # ONNX's Div rounds towards zero.
     return _computed("Div", a if is_extent(a) and is_extent(b) else a - a % b, b)
 
@@ -153,8 +152,9 @@ def vector(sizes: Sequence[Any]) -> Value:
     if is_static(*sizes):
         return constant(np.array(sizes, INT64))
     parts: list[Value] = []
-    for are_numbers, run in itertools.groupby(sizes, is_static):
-        parts += [vector(list(run))] if are_numbers else map(_product, run)
+    for are_numbers, group in itertools.groupby(sizes, is_static):
+        run = list(group)
+        parts += [vector(run)] if are_numbers else map(_product, run)
     result = parts[0] if len(parts) == 1 else emit("Concat", parts, {"axis": 0}, [Type(INT64, (len(sizes),))])[0]
     result.elements = np.array(sizes, object)
     return result
