@@ -284,6 +284,8 @@ def _table(views: Views, canvas: Canvas, targets: Array, dims: dict[str, Array],
     table[:, warp_table.SOURCE] = views.source.addresses + corner * depth * itemsize
     table[:, warp_table.PITCH], table[:, warp_table.CHANNELS] = views.full[:, 1] * depth * width, depth * width
     table[:, warp_table.FILTER] = 0 if views.filter is None else views.filter
+    lost = views.window - views.size
+    table[:, warp_table.VERTICAL_FIRST] = lost[:, 0] > np.maximum(2 * lost[:, 1], 0)  # as Pillow 13 decides
     flips: Any = 0 if views.flips is None else views.flips
     for column, pairs in {
         warp_table.WINDOW: views.window,

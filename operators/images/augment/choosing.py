@@ -39,7 +39,9 @@ class RandomChoice(Drawing):
 
     inputs = (LIKE, ENABLED)  # type: ignore[assignment]
     outputs = (Port("chosen", INT32, variadic=True),)
-    weights: tuple[float, ...] = arg(ge=0, le=1e30, doc="Of the alternatives. Their sum need not be 1.")
+    weights: tuple[int, ...] | tuple[float, ...] = arg(
+        ge=0, le=1e30, doc="Of the alternatives. Their sum need not be 1."
+    )
 
     def check(self) -> None:
         if not any(self.weights) or len(self.weights) < len(self.site.outputs):

@@ -172,7 +172,7 @@ class RandAugment(StyledPolicy):
     magnitude: int | float = arg(default=9, ge=0, le=1e6, doc="A bin for torchvision, and from 0 to 10 for timm.")
     num_magnitude_bins: int = arg(default=31, ge=2, doc="torchvision: how many magnitudes there are.")
     operations: tuple[str, ...] = arg(default=(), doc="By the library's names. By default its usual or increasing set.")
-    weights: tuple[float, ...] = arg(
+    weights: tuple[int, ...] | tuple[float, ...] = arg(
         default=(), ge=0, le=1e30, doc="Of the operations. With them, none is drawn twice."
     )
     op_probability: int | float | None = arg(

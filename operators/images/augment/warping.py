@@ -81,7 +81,9 @@ class Warping(Moving, Augmentation, Filling):
 class WarpAffine(Warping):
     """Warps images by a matrix that maps the output's points to the input's, as Pillow's `Image.transform` does."""
 
-    matrix: tuple[float, ...] = arg(doc="Two rows of three numbers. Two more numbers make it a perspective.")
+    matrix: tuple[int, ...] | tuple[float, ...] = arg(
+        doc="Two rows of three numbers. Two more numbers make it a perspective."
+    )
 
     @property
     def _row(self) -> Array:

@@ -3,7 +3,8 @@
 
 enum {
   SOURCE = 0, PITCH = 1, CHANNELS = 2, WINDOW = 3, SIZE = 5, START = 7, EXTENT = 9, FLIP = 11,
-  TARGET = 13, ROW_STEP = 14, PIXEL_STEP = 15, CHANNEL_STEP = 16, FIRST_CHANNEL = 17, FILTER = 18, COLUMNS = 19
+  TARGET = 13, ROW_STEP = 14, PIXEL_STEP = 15, CHANNEL_STEP = 16, FIRST_CHANNEL = 17, FILTER = 18,
+  VERTICAL_FIRST = 19, COLUMNS = 20
 };
 enum { ANTIALIASED, LINEAR, AREA, CUBIC, NEAREST, FLOOR };
 enum { LANES = 3 };  // channels that share one walk over the taps
@@ -64,30 +65,31 @@ template <typename Source, typename Target>
 __device__ void warp(long long jobs, const long long* table, const float* norms, int norm_rows) {
   for (long long row = blockIdx.y; row < jobs; row += gridDim.y) {
     const long long* job = table + COLUMNS * row;
-    const int channels = job[CHANNELS];
+    const int channels = job[CHANNELS], axis = !job[VERTICAL_FIRST];  // the axis that is filtered first
+    const long long inner_step = axis ? channels : job[PITCH], outer_step = axis ? job[PITCH] : channels;
     const unsigned width = job[EXTENT + 1], pixels = job[EXTENT] * width;
     for (unsigned i = blockIdx.x * blockDim.x + threadIdx.x; i < pixels; i += gridDim.x * blockDim.x) {
       const int y = i / width, x = i % width;
-      const Taps down(job, 0, y), across(job, 1, x);
+      const Taps inner(job, axis, axis ? x : y), outer(job, !axis, axis ? y : x);
       Target* target = (Target*)job[TARGET] + y * job[ROW_STEP] + x * job[PIXEL_STEP];
       for (int c = 0; c < channels; c += LANES) {
         float sums[LANES] = {};
-        for (int v = down.first; v < down.stop; v++) {
-          const Source* pixel = (const Source*)job[SOURCE] + v * job[PITCH] + (long long)across.first * channels + c;
+        for (int v = outer.first; v < outer.stop; v++) {
+          const Source* pixel = (const Source*)job[SOURCE] + v * outer_step + inner.first * inner_step + c;
           float line[LANES] = {};
-          for (int u = across.first; u < across.stop; u++, pixel += channels) {
-            const float weight = across.weight(u);
+          for (int u = inner.first; u < inner.stop; u++, pixel += inner_step) {
+            const float weight = inner.weight(u);
             for (int lane = 0; lane < LANES; lane++)
               if (c + lane < channels) line[lane] = fmaf(weight, pixel[lane], line[lane]);
           }
-          const float weight = down.weight(v);
+          const float weight = outer.weight(v);
           for (int lane = 0; lane < LANES; lane++)
-            sums[lane] = fmaf(weight, finished<Source>(line[lane], across.total), sums[lane]);
+            sums[lane] = fmaf(weight, finished<Source>(line[lane], inner.total), sums[lane]);
         }
         for (int lane = 0; lane < LANES; lane++) {
           if (c + lane >= channels) break;
           const float* norm = norms + (norm_rows == 1 ? 0 : 3 * (job[FIRST_CHANNEL] + c + lane));
-          float value = (finished<Source>(sums[lane], down.total) - norm[0]) * norm[1] + norm[2];
+          float value = (finished<Source>(sums[lane], outer.total) - norm[0]) * norm[1] + norm[2];
           if (sizeof(Target) == 1) value = fminf(fmaxf(value, 0), 255) + 0.5f;
           target[(c + lane) * job[CHANNEL_STEP]] = (Target)value;
         }

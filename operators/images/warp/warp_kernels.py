@@ -1,6 +1,6 @@
 """Crop, resize, flip and normalise an image in one call, on the host. warp.cu is the same for a GPU.
 
-Like Pillow, it filters along rows and then along columns, and for uint8 rounds after each, in fixed point. To filter
+Like Pillow, it filters along one axis and then the other, and for uint8 rounds after each, in fixed point. To filter
 along rows it transposes a block of them, so that the lanes of a vector hold one element of each.
 """
 
@@ -80,24 +80,36 @@ class _Warp:
         with allocated(down.bytes, across.bytes, line_bytes, 12 * self.elements + _VECTOR) as spaces:
             down.fill(spaces[0])
             across.fill(spaces[1])
-            line, element_norms = spaces[2:]
-            pitch, rows = job[warp_table.PITCH] * size, down.stop - down.start
+            pitch, read = job[warp_table.PITCH] * size, (across.stop - across.start) * self.channels
             corner = job[warp_table.SOURCE] + down.start * pitch + across.start * self.channels * size
             filters = (job[warp_table.WINDOW + 1] != job[warp_table.SIZE + 1]) | (job[warp_table.FLIP + 1] != 0)
-            read_bytes = _padded((across.stop - across.start + across.most) * self.channels * size)
+            down_first = filters & (job[warp_table.VERTICAL_FIRST] != 0)
+            rows = select(down_first, job[warp_table.EXTENT], down.stop - down.start)
+            read_bytes = _padded((read + across.most * self.channels) * size)
             widening = _VECTOR // size  # an element becomes a vector
             sizes = LANES * read_bytes, widening * read_bytes, widening * line_bytes, (rows + LANES) * line_bytes
             with allocated(*(select(filters, each, 0) for each in sizes)) as (staged, columns, results, middle):
-                with when(filters):
-                    for first in loop(0, rows, LANES):
-                        count = (across.stop - across.start) * self.channels * size
-                        for row in loop(0, minimum(rows - first, LANES)):
-                            copy_bytes(staged + row * read_bytes, corner + (first + row) * pitch, count)
-                        self._to_columns(columns, staged, read_bytes, count)
-                        self._filter_rows(results, columns, across)
-                        self._to_rows(middle + first * line_bytes, line_bytes, results)
+                for first in loop(0, select(filters, rows, 0), LANES):
+                    for y in loop(first, minimum(first + LANES, rows)):
+                        self._make_row(staged + (y - first) * read_bytes, read, corner, pitch, y, down, down_first)
+                    self._to_columns(columns, staged, read_bytes, read * size)
+                    self._filter_rows(results, columns, across)
+                    self._to_rows(middle + first * line_bytes, line_bytes, results)
                 image, pitch = select(filters, middle, corner), select(filters, line_bytes, pitch)
-                self._write_rows(line, element_norms, image, pitch, down)
+                for y in self._written_rows(*spaces[2:]):
+                    self._make_row(spaces[2], self.elements, image, pitch, y, down, ~down_first)
+
+    def _make_row(
+        self, target: Value, elements: Value, image: Value, pitch: Value, y: Value, down: Taps, filters: Value
+    ) -> None:
+        """Copies row `y` of an image, or if `filters`, computes that row of the image filtered along its columns."""
+        first, count, weights = down.of(select(filters, y, 0))
+        source = image + select(filters, first, y) * pitch
+        for is_copy in branches(~filters | (count == 1)):
+            if is_copy:
+                copy_bytes(target, source, elements * self.source.itemsize)
+            else:
+                self._filter_columns(target, elements, source, pitch, count, weights)
 
     def _to_columns(self, columns: Value, staged: Value, pitch: Value, count: Value) -> None:
         """Turns `count` bytes of LANES rows into a vector for each element."""
@@ -143,7 +155,9 @@ class _Warp:
                 for i, total in enumerate(sums):
                     store(results + x * step + channel * _VECTOR, self._finished(total), None, i * _VECTOR)
 
-    def _filter_columns(self, line: Value, source: Value, pitch: Value, count: Value, weights: Value) -> None:
+    def _filter_columns(
+        self, line: Value, elements: Value, source: Value, pitch: Value, count: Value, weights: Value
+    ) -> None:
         def filter_at(at: Value, vector_count: int, mask: Mask) -> None:
             sums, size = self._sums(vector_count), self.source.itemsize
             for tap in loop(0, count):
@@ -155,10 +169,10 @@ class _Warp:
             for i, total in enumerate(sums):
                 store(line + at * size, self._finished(total).astype(self.source), None, i * LANES * size)
 
-        grouped = self.elements - self.elements % (_GROUP * LANES)
+        grouped = elements - elements % (_GROUP * LANES)
         for at in loop(0, grouped, _GROUP * LANES):
             filter_at(at, _GROUP, None)
-        for at, mask in vectors(grouped, self.elements, LANES):
+        for at, mask in vectors(grouped, elements, LANES):
             filter_at(at, 1, mask)
 
     def _norm(self, channel: Operand) -> list[Value]:
@@ -171,18 +185,8 @@ class _Warp:
             return value
         return (minimum(select(value > 0, value, 0), 255) + 0.5).astype(INT32).astype(self.target)
 
-    def _lines(self, line: Value, image: Value, pitch: Value, down: Taps) -> Iterator[Value]:
-        """Emits the loop over output rows. It leaves each row's pixels in `line`, and yields the row's address."""
-        for y in loop(0, self.job[warp_table.EXTENT]):
-            first, count, weights = down.of(y)
-            for is_copy in branches(count == 1):
-                if is_copy:
-                    copy_bytes(line, image + first * pitch, self.elements * self.source.itemsize)
-                else:
-                    self._filter_columns(line, image + first * pitch, pitch, count, weights)
-            yield self.job[warp_table.TARGET] + y * self.job[warp_table.ROW_STEP] * self.target.itemsize
-
-    def _write_rows(self, line: Value, element_norms: Value, image: Value, pitch: Value, down: Taps) -> None:
+    def _written_rows(self, line: Value, element_norms: Value) -> Iterator[Value]:
+        """Emits the loop over output rows. It yields y, and then writes what the caller has left in `line`."""
         step, channel_step = self.job[warp_table.PIXEL_STEP], self.job[warp_table.CHANNEL_STEP]
         size, out_size, channels = self.source.itemsize, self.target.itemsize, self.channels
         keeps_order = (step == channels) & ((channel_step == 1) | (channels == 1))
@@ -193,7 +197,9 @@ class _Warp:
                 for element in loop(c, self.elements, channels):
                     for i, number in enumerate(norm):
                         store(element_norms + 4 * (i * self.elements + element), number)
-        for row in self._lines(line, image, pitch, down):
+        for y in loop(0, self.job[warp_table.EXTENT]):
+            yield y
+            row = self.job[warp_table.TARGET] + y * self.job[warp_table.ROW_STEP] * out_size
             with when(keeps_order):
                 for at, mask in vectors(0, self.elements, LANES):
                     norm = [load(element_norms + 4 * (i * self.elements + at), FLOAT32, LANES) for i in range(3)]

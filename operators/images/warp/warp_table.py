@@ -10,7 +10,8 @@ WINDOW, SIZE, START, EXTENT, FLIP = 3, 5, 7, 9, 11
 TARGET, ROW_STEP, PIXEL_STEP, CHANNEL_STEP = 13, 14, 15, 16  # an address, and strides in elements
 FIRST_CHANNEL = 17  # the row of `norms` for the first channel
 FILTER = 18  # one of the filters below
-COLUMNS = 19
+VERTICAL_FIRST = 19  # whether to filter along columns before rows, which decides how uint8 rounds and clips
+COLUMNS = 20
 
 # The last two pick one pixel: the nearest to the output's centre as Pillow does, or to its corner as PyTorch does.
 ANTIALIASED, LINEAR, AREA, CUBIC, NEAREST, FLOOR = range(6)

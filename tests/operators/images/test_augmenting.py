@@ -8,7 +8,7 @@ import blobflow as bf
 from blobflow.operators.images.edits import cuda_code
 from blobflow.operators.images.edits.jobs import PixelFormat
 from support.cases import Case, check
-from support.images import levels, picture, resized, run
+from support.images import levels, picture, run
 from support.nets import net, op
 
 NOISE = np.random.default_rng(0).integers(0, 256, (37, 50, 3), np.uint8)
@@ -27,6 +27,14 @@ def hue_shifted(image, shift):
     return Image.merge("HSV", [hue.point(lambda level: (level + shift) % 256), *rest]).convert("RGB")
 
 
+def pillows_resize(image, height, width, filter):
+    """One axis at a time, in the order that Pillow has had since its version 13."""
+    is_vertical_first = image.height - height > max(2 * (image.width - width), 0)
+    return image.resize((image.width, height) if is_vertical_first else (width, image.height), filter).resize(
+        (width, height), filter
+    )
+
+
 def warps(name, filter):
     ours, theirs, most = (
         {"interp_type": name, "fill_values": FILL},
@@ -35,11 +43,23 @@ def warps(name, filter):
     )
     affine, perspective = (0.9, 0.3, -4.0, -0.2, 1.1, 3.5), (1.0, 0.125, -3.0, 0.0, 1.25, 1.0, 2**-8, 2**-7)
     return {
-        f"affine {name}": (step("WarpAffine", matrix=affine, **ours), lambda x: x.transform(x.size, Image.AFFINE, affine, **theirs), most),
-        f"perspective {name}": (step("WarpAffine", matrix=perspective, **ours), lambda x: x.transform(x.size, Image.PERSPECTIVE, perspective, **theirs), most),
+        f"affine {name}": (
+            step("WarpAffine", matrix=affine, **ours),
+            lambda x: x.transform(x.size, Image.AFFINE, affine, **theirs),
+            most,
+        ),
+        f"perspective {name}": (
+            step("WarpAffine", matrix=perspective, **ours),
+            lambda x: x.transform(x.size, Image.PERSPECTIVE, perspective, **theirs),
+            most,
+        ),
         f"turn {name}": (step("RandomAffine", degrees=-27.5, **ours), lambda x: x.rotate(27.5, **theirs), most),
-        f"expand {name}": (step("RandomAffine", degrees=50, expand=1, **ours), lambda x: x.rotate(-50, expand=True, **theirs), most),
-    }  # fmt: skip
+        f"expand {name}": (
+            step("RandomAffine", degrees=50, expand=1, **ours),
+            lambda x: x.rotate(-50, expand=True, **theirs),
+            most,
+        ),
+    }
 
 
 # An operator, what Pillow does for it, and by how many levels they may differ.
@@ -57,11 +77,23 @@ RULES = {
     "sharpness": (step("Sharpness", factor=1.9), lambda x: ImageEnhance.Sharpness(x).enhance(1.9), 0),
     "blur": (step("GaussianBlur", sigma=1.7), lambda x: x.filter(ImageFilter.GaussianBlur(1.7)), 1),
     "right angle": (step("RandomAffine", degrees=90, expand=1), lambda x: x.rotate(-90, expand=True), 0),
-    "border": (step("PadBorder", padding=[1, 2, 3, 20], fill_values=FILL), lambda x: ImageOps.expand(x, (1, 2, 3, 20), FILL), 0),
-    "cubic resize": (step("Resize", size=[29, 64], interp_type="cubic"), lambda x: x.resize((64, 29), Image.BICUBIC), 1),
-    "nearest resize": (step("Resize", size=[21, 49], interp_type="nearest"), lambda x: x.resize((49, 21), Image.NEAREST), 0),
+    "border": (
+        step("PadBorder", padding=[1, 2, 3, 20], fill_values=FILL),
+        lambda x: ImageOps.expand(x, (1, 2, 3, 20), FILL),
+        0,
+    ),
+    "cubic resize": (
+        step("Resize", size=[29, 64], interp_type="cubic"),
+        lambda x: pillows_resize(x, 29, 64, Image.BICUBIC),
+        1,
+    ),
+    "nearest resize": (
+        step("Resize", size=[21, 49], interp_type="nearest"),
+        lambda x: x.resize((49, 21), Image.NEAREST),
+        0,
+    ),
     **{key: rule for name, filter in FILTERS.items() for key, rule in warps(name, filter).items()},
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("ours, theirs, most", RULES.values(), ids=list(RULES))
@@ -73,7 +105,7 @@ def test_a_rule_gives_what_pillow_does(device, ours, theirs, most):
 def test_resizing_on_the_host_has_pillows_bits():
     for name, size in [("linear", (11, 130)), ("cubic", (90, 7)), ("cubic", (37, 31))]:
         got = run("cpu", [step("Resize", size=size, interp_type=name)], "x", x=IMAGES)
-        assert np.array_equal(got, [resized(image, *size, FILTERS[name]) for image in IMAGES])
+        assert np.array_equal(got, [pillows_resize(Image.fromarray(x), *size, FILTERS[name]) for x in IMAGES])
 
 
 def test_chains_give_the_bits_of_their_steps_in_turn(device):
@@ -150,7 +182,7 @@ CASES = {
     "huge": Case(one("PadBorder", padding=32768), [BATCH], raises="too large to edit"),
     "range": Case(one("ColorJitter", contrast=[2, 1]), [BATCH], raises="contrast must be .*low, high"),
     "even kernel": Case(one("GaussianBlur", kernel_size=4), [BATCH], raises="must be odd"),
-    "flat matrix": Case(one("WarpAffine", matrix=[1.0, 1, 0, 1, 1, 0]), [BATCH], raises="invertible"),
+    "flat matrix": Case(one("WarpAffine", matrix=[1, 1, 0, 1, 1, 0]), [BATCH], raises="invertible"),
     "operation": Case(one("RandAugment", operations=["Rotat"]), [BATCH], raises='no operation "Rotat"'),
     "bin": Case(one("RandAugment", magnitude=31), [BATCH], raises="whole number below 31"),
     "policy": Case(one("AutoAugment", policy=["Rotate 2 9"]), [BATCH], raises="not a name, a probability"),

@@ -134,13 +134,16 @@ MOVES = [
     ("Resize", {"size": [50, 44], "interp_type": "nearest"}),
     ("RandomResizedCrop", {"size": 48, "random_area": [0.5, 1], "interp_type": "nearest", "style": "torchvision"}),
     ("Flip", {"vertical": 1}),
-    ("CropMirrorNormalize", {"crop": [50, 44], "mirror": 1, "out_of_bounds_policy": "pad", "output_layout": "", "dtype": "uint8"}),
+    (
+        "CropMirrorNormalize",
+        {"crop": [50, 44], "mirror": 1, "out_of_bounds_policy": "pad", "output_layout": "", "dtype": "uint8"},
+    ),
     ("CenterCrop", {"size": [30, 70]}),
     ("PadBorder", {"padding": [1, 2, 3, 4]}),
     ("RandomCrop", {"size": [44, 40], "padding": 1, "pad_if_needed": 1}),
     ("RandomAffine", {"degrees": [-20, 20], "translate": 0.05, "scale": [0.8, 1], "shear_x": [-9, 9]}),
     ("RandomPerspective", {"distortion_scale": 0.3, "probability": 0.7}),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("type, arguments", MOVES, ids=[type for type, _ in MOVES])

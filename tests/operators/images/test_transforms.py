@@ -213,4 +213,4 @@ def test_the_cuda_sources_compile_with_nvrtc(source, kernel):
 
 def test_both_kernels_read_the_same_columns():
     columns = re.findall(r"\b([A-Z_]+) = (\d+)", WARP_SOURCE.read_text().split("};")[0])
-    assert len(columns) == 15 and all(getattr(warp_table, name) == int(number) for name, number in columns)
+    assert len(columns) == 16 and all(getattr(warp_table, name) == int(number) for name, number in columns)
