@@ -87,11 +87,11 @@ class _Inputs:
 
 
 def _declared_dims(value: Value) -> Shape | None:
-    """A detector's branch for finding nothing may give an empty tensor of a lower rank. The other's is declared."""
+    """A detector's branch for finding nothing may give a constant of another rank. The other branch's is declared."""
     if value.type.dims is not None or value.node is None or value.node.op_type != "If":
         return value.type.dims
     branches = [scope.outputs[value.node.outputs.index(value)] for scope in value.node.attributes.values()]
-    usual = [dims for dims in map(_declared_dims, branches) if dims is None or 0 not in dims]
+    usual = [_declared_dims(x) for x in branches if x.constant is None and 0 not in (x.type.dims or ())]
     return (None,) * len(usual[0]) if len(usual) == 1 and usual[0] is not None else None
 
 

@@ -48,9 +48,9 @@ def _options(graph: Graph, name: str, spec: Spec) -> list[Spec]:
 
 
 def _holds_counts(graph: Graph, name: str) -> bool:
-    """Caffe2 takes lengths and labels only as int32, while its indices are usually int64."""
+    """Caffe2 takes lengths and labels only as int32, and ids usually as int64."""
     return any(
-        port.name in ("lengths", "labels") or node.type == "RecurrentNetwork"
+        port.name in ("lengths", "labels") or node.type in ("RecurrentNetwork", "BatchGather")
         for node in (graph.readers[graph.inputs[name]] if name in graph.inputs else ())
         for port, value in zip(node.input_ports, node.inputs, strict=False)
         if value == graph.inputs[name]

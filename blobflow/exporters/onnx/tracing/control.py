@@ -1,5 +1,6 @@
 """Conditionals and loops over Symbols, and the values other than tensors that they carry."""
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from onnx import helper
 
 from blobflow.exporters.onnx.tracing.functions import concatenate
 from blobflow.exporters.onnx.tracing.graph import Scope, Type, Value, current_scope, emit
+from blobflow.exporters.onnx.tracing.serialization import read_for
 from blobflow.exporters.onnx.tracing.sizes import INT64, dim_of, same, size_of
 from blobflow.exporters.onnx.tracing.tensor import Operand, Symbol, symbol, zeros
 from blobflow.runtime.ir.formula import Untraceable
@@ -168,6 +170,9 @@ def loop(count: Any, condition: Any, states: Sequence[Any], body: Callable[..., 
             results = list(body(step, *given))
             going = going if condition is None else results.pop(0).reshape(())
             later, stacked = results[: len(states)], results[len(states) :]
+            if (retyped := _retyped(scope, states, given, later, going)) is not None:
+                states, types = retyped, list(map(_types, retyped))
+                continue
             wider = [_either(own, _types(x)) for own, x in zip(types, later, strict=True)]
             if list(map(repr, wider)) == list(map(repr, types)):  # NumPy takes the dtype None to equal float64
                 scope.outputs = [going.value, *_flat(later, types), *(x.value for x in stacked)]
@@ -192,6 +197,23 @@ def loop(count: Any, condition: Any, states: Sequence[Any], body: Callable[..., 
         [*(type for own in types for type in own), *grown],
     )
     return [*_gathered(outputs[: len(first)], types), *map(Symbol, outputs[len(first) :])]
+
+
+def _retyped(scope: Scope, states: Sequence[Any], given: Sequence[Any], later: Sequence[Any], going: Operand) -> Any:
+    """Returns the first states with their placeholders in the body's types, or None if there are no such placeholders.
+
+    Paddle starts a variable that only a loop's body defines as one arbitrary number, which the body never reads.
+    """
+    outputs = [going.value, *(x.value for x in later if isinstance(x, Symbol))]
+    outputs += [value for added in scope.nodes for value in added.outputs if value.type.is_sequence]
+    read, retyped = read_for(scope, outputs), list(states)
+    for at, (first, parameter, x) in enumerate(zip(states, given, later, strict=True)):
+        if isinstance(first, Symbol) and isinstance(x, Symbol) and x.value.type.dims is not None:
+            is_placeholder = first.value.type.dims in ((), (1,)) and parameter.value not in read
+            if is_placeholder and (first.dtype, first.ndim) != (x.dtype, x.ndim):
+                number = 0 if first.constant is None else np.nan_to_num(first.constant)
+                retyped[at] = symbol(number).astype(x.dtype).reshape([1] * x.ndim)
+    return None if all(map(operator.is_, retyped, states)) else retyped
 
 
 def _without_names(types: Sequence[Type]) -> list[Type]:

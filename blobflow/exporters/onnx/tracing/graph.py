@@ -47,6 +47,7 @@ class Value:
     node: "Node | None" = None
     constant: Array | None = None
     elements: Array | None = None  # of a few integers that are computed from sizes: an array of those sizes
+    scope: "Scope | None" = None  # what a nested scope learns of the value may hold only there, so it is not kept
     name: str = ""  # the name that the file should give it, if that is free
 
 
@@ -101,7 +102,7 @@ def name_size(value: Value, axis: int | None) -> str:
 
 
 def new_value(type: Type, node: Node | None = None) -> Value:
-    value = Value(Type(type.dtype, None, type.is_sequence), node)
+    value = Value(Type(type.dtype, None, type.is_sequence), node, scope=current_scope())
     refine(value, type.dims)
     return value
 
@@ -109,7 +110,7 @@ def new_value(type: Type, node: Node | None = None) -> Value:
 def refine(value: Value, dims: Shape | None) -> None:
     """Takes over what `dims` adds to the knowledge of a value's shape, and names every dimension that stays unknown."""
     ours, sizes = value.type.dims, current_scope().sizes
-    if dims is None or (ours is not None and len(ours) != len(dims)):
+    if dims is None or value.scope is not current_scope() or (ours is not None and len(ours) != len(dims)):
         return
     if value.type.is_sequence:
         value.type = value.type._replace(dims=dims)

@@ -37,12 +37,13 @@ def _keep_outputs(node: Node, nested: Sequence[Scope], keep: Sequence[bool]) -> 
         scope.outputs = list(itertools.compress(scope.outputs, [True] * leading + list(keep)))
 
 
-def _read_for(scope: Scope, outputs: Sequence[Value]) -> set[Value]:
+def read_for(scope: Scope, outputs: Sequence[Value]) -> set[Value]:
+    """The values from which a scope computes some of its outputs."""
     read = set(outputs)
     for node in reversed(scope.nodes):
         if not read.isdisjoint(node.outputs):
             read.update(filter(None, node.inputs))
-            read.update(*(_read_for(x, x.outputs) for x in node.attributes.values() if isinstance(x, Scope)))
+            read.update(*(read_for(x, x.outputs) for x in node.attributes.values() if isinstance(x, Scope)))
     return read
 
 
@@ -50,7 +51,7 @@ def _drop_dead_states(node: Node, body: Scope, needed: set[Value]) -> None:
     """A state is dead if neither what follows the loop, nor its condition, nor a live state reads it."""
     states, keep = body.inputs[2:], [value in needed for value in node.outputs]
     while True:
-        read = _read_for(body, list(itertools.compress(body.outputs, [True, *keep])))
+        read = read_for(body, list(itertools.compress(body.outputs, [True, *keep])))
         revived = [at for at, state in enumerate(states) if state in read and not keep[at]]
         if not revived:
             break

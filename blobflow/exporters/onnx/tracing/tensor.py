@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from onnx import helper
 
 from blobflow.exporters.onnx.tracing import layout
-from blobflow.exporters.onnx.tracing.graph import Type, Value, constant, emit, refine
+from blobflow.exporters.onnx.tracing.graph import Type, Value, constant, current_scope, emit, refine
 from blobflow.exporters.onnx.tracing.sizes import INT64, Size, dim_of, is_static, named, same, vector
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.spec import SMALL
@@ -137,12 +137,13 @@ class Symbol(Tensor):  # type: ignore[misc]
         if keeps_sizes and dtype == INT64:
             return symbol(self.elements)
         result = node("Cast", self, to=helper.np_dtype_to_tensor_dtype(dtype))
-        result.value.elements = self.elements if keeps_sizes else None
+        if keeps_sizes and result.value.scope is current_scope():
+            result.value.elements = self.elements
         return result
 
     def reshape(self, *shape: Any) -> Operand:
         result = layout.reshaped(self.value, as_shape(shape))
-        if self.value.elements is not None and is_static(*layout.shape_of(result)):
+        if self.value.elements is not None and result.scope is current_scope():
             result.elements = self.value.elements.reshape(layout.shape_of(result))
         return Symbol(result, self._writes)
 
