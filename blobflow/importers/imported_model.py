@@ -35,9 +35,11 @@ class MissingWeights(DataError):
 
 
 def nested_nets(op: OpDef) -> Iterator[tuple[str, NetDef]]:
+    """Yields the nets among an operator's arguments, except those that it ignores."""
     for argument in op.arg:
         for net in [argument.n] if argument.HasField("n") else argument.nets:
-            yield argument.name, net
+            if argument.name not in getattr(_operator(op.type), "ignored", ()):
+                yield argument.name, net
 
 
 def all_ops(net: NetDef) -> Iterator[OpDef]:

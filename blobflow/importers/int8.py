@@ -13,6 +13,7 @@ import numpy as np
 from blobflow.proto import Argument, NetDef, OpDef
 from blobflow.proto.errors import NetError, printable, within
 from blobflow.proto.tensors import DATA_TYPES
+from blobflow.runtime.compile.graph import TRANSLATED_FROM
 from blobflow.runtime.op.arguments import encode_argument
 
 _PREFIX = "Int8"
@@ -58,6 +59,8 @@ class _Translator:
                 self._quantized.pop(name, None)
             if result:
                 self._quantized[op.output[0]] = result
+            for added in self._ops[start:]:
+                added.debug_info = TRANSLATED_FROM + op.type
             if len(self._ops) == start:
                 self._ops.append(op)
         translated = NetDef(op=self._ops)

@@ -1,35 +1,20 @@
-"""Batches of boxes: whether there are any, and which image each belongs to, as a LoD, as counts or as indices."""
+"""Batches of boxes: which image each belongs to, as a LoD, as counts or as indices."""
 
 from typing import Any
 
 import numpy as np
 
 from blobflow.operators.common.arrays import occurs
-from blobflow.operators.detection.base import DetectionOperator, DetectronOperator, bad_counts, parts_of
+from blobflow.operators.detection.base import DetectionOperator, bad_counts, parts_of
 from blobflow.operators.sparse.lengths import segment_ids
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, LoDTensor, offsets_of
-from blobflow.runtime.op.base import BOOL, INDICES, INT32, INT64, Port
+from blobflow.runtime.op.base import INDICES, INT32, INT64, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
 
 _COUNTS = Port("counts", INDICES, rank=1)
-
-
-@register
-class IsEmpty(DetectronOperator):
-    """Whether X has no elements. Detectors use it to skip a head when no box is left."""
-
-    inputs = (Port("X", anywhere=True),)
-    outputs = (Port("is_empty", BOOL),)
-    cost = free
-
-    def infer(self, x: Spec) -> Spec:
-        return Spec((), value=(0 in x.shape,) if x.is_concrete else None)
-
-    def run(self, x: Array) -> Array:
-        return np.array(0 in x.shape)
 
 
 @register

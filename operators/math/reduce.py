@@ -210,6 +210,23 @@ class CumSum(Reduction):
         return g.twin("CumSum", g.dy, reverse=not self.reverse)
 
 
+@register
+class CumProd(Reduction):
+    """The running products of X along `axis`."""
+
+    from_caffe2 = False
+    gradient = refuses("it is implemented for inference only")
+    axis: int = arg(default=-1, doc="The axis to multiply along.")
+
+    def infer(self, x: Spec) -> Spec:
+        axis_in(self.axis, len(x.shape))
+        return x
+
+    def run(self, x: Array) -> Any:
+        wide = widened(x)
+        return self.xp.cumprod(wide, self.axis, wide.dtype).astype(x.dtype, order="C", copy=False)
+
+
 class OverEnd(Reduction):
     """The base of reductions over the first or last dimensions. `lengths` limits how many numbers each result takes."""
 

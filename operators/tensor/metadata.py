@@ -14,8 +14,9 @@ from blobflow.runtime.ir.dims import axis_in, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import FLOATS, INDICES, INT64, Operator, Port
+from blobflow.runtime.op.base import BOOL, FLOATS, INDICES, INT64, Operator, Port
 from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
 
 
@@ -76,6 +77,23 @@ class Size(Caffe2Operator):
 
     def run(self, x: Array) -> Array:
         return np.array(math.prod(x.shape), np.int64)
+
+
+@register
+class IsEmpty(Caffe2Operator):
+    """Whether X has no elements. Detectors use it to skip a head when no box is left."""
+
+    inputs = (Port("X", anywhere=True),)
+    outputs = (Port("is_empty", BOOL),)
+    host_only = allocates = True
+    cost = free
+    gradient = stops
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec((), value=(0 in x.shape,) if x.is_concrete else None)
+
+    def run(self, x: Array) -> Array:
+        return np.array(0 in x.shape)
 
 
 class Property(Operator):

@@ -8,7 +8,7 @@ import numpy as np
 from blobflow.operators.base import elements_of
 from blobflow.operators.common.arrays import check_range
 from blobflow.operators.tensor.slicing import packed
-from blobflow.proto.errors import NetError, ShapeError
+from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients, Sparse
 from blobflow.runtime.ir.dims import Dim, axis_in, conflict, show
 from blobflow.runtime.ir.spec import Spec
@@ -54,6 +54,16 @@ class Slicing(Operator):
             )
         return tuple(cuts), dropped
 
+    def cuts_of(self, x: Array, bounds: Sequence[Array]) -> tuple[tuple[slice, ...], set[int]]:
+        """As `cuts`, when the net runs. Only then may it show that an index is out of range."""
+        cuts, dropped = self.cuts(x.ndim, [bound.tolist() for bound in bounds])
+        for axis in dropped:
+            if (cells := span_of(cut := cuts[axis], x.shape[axis])[1]) != 1:
+                raise DataError(
+                    f"{cut.start}:{cut.stop} takes {cells} of the {x.shape[axis]} cells of axis {axis}, but needs 1"
+                )
+        return cuts, dropped
+
     def sliced(self, x: Spec, bounds: Sequence[Spec]) -> Spec:
         values = [elements_of(bound) or [None] * len(self.axes) * (bound.shape[0] != 0) for bound in bounds]
         cuts, dropped = self.cuts(len(x.shape), [["?" if at is None else at for at in value] for value in values])
@@ -86,7 +96,7 @@ class SliceAxes(Slicing):
         return self.sliced(x, bounds)
 
     def run(self, x: Array, *bounds: Array) -> Array:
-        cuts, dropped = self.cuts(x.ndim, [bound.tolist() for bound in bounds])
+        cuts, dropped = self.cuts_of(x, bounds)
         y = packed(x[cuts])
         return y.reshape([size for axis, size in enumerate(y.shape) if axis not in dropped])
 
@@ -112,9 +122,12 @@ class SliceAssign(Slicing):
         return x
 
     def run(self, x: Array, value: Array, *bounds: Array) -> Any:
-        cuts, dropped = self.cuts(x.ndim, [bound.tolist() for bound in bounds])
+        cuts, dropped = self.cuts_of(x, bounds)
         sizes = list(value.shape)
         shape = [1 if axis in dropped or not sizes else sizes.pop() for axis in reversed(range(x.ndim))]
+        part = [span_of(cut, size)[1] for cut, size in zip(cuts, x.shape, strict=True)]
+        if any(ours != theirs and ours != 1 for ours, theirs in zip(shape[::-1], part, strict=True)):
+            raise DataError(f"value has shape {value.shape}, which does not broadcast to the slice's {tuple(part)}")
         y: Any = x.copy()
         y[*cuts, ...] = value.reshape(shape[::-1])
         return y

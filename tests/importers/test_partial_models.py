@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.importers.imported_model import unknown_types
 from blobflow.importers.paddle.rules import USER_RULES
 from support.command import blobflow  # noqa: F401
 from support.nets import net, op
@@ -105,3 +106,9 @@ def test_a_program_is_described_without_its_weights(release, command, tmp_path, 
         assert all(blob in json.loads(whole)["blobs"] for blob in json.loads(bare)["blobs"])
     with pytest.raises(bf.DataError, match="neither model.pdiparams nor"):
         bf.load(tmp_path)
+
+
+def test_a_net_that_an_operator_ignores_may_use_any_operator():
+    nets = {name: net(op(f"In_{name}", "x", "y")) for name in ("step_net", "backward_step_net")}
+    recurrent = bf.OpDef(type="RecurrentNetwork", arg=[{"name": name, "n": inner} for name, inner in nets.items()])
+    assert unknown_types([net(recurrent)]) == {"In_step_net": 1}

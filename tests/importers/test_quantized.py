@@ -169,3 +169,8 @@ if __name__ == "__main__":
             subprocess.run([python, "-E", "-c", code, *folders], cwd=root, check=True)
             results |= {name: np.load(folder / "y.npy") for name, folder in zip(cases, folders, strict=True)}
     np.savez_compressed(RECORDED, **results)
+
+
+def test_an_error_names_the_int8_operator(tmp_path):
+    with pytest.raises(bf.ShapeError, match=r"\(Int8Conv, as Conv\)"):
+        bf.load(write_caffe2("Int8Conv", tmp_path)).run({"x": X[..., :1]})

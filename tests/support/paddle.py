@@ -31,6 +31,12 @@ def recorded_programs(release):
     return {case["name"]: case for case in cases}
 
 
+def seeded(name, shape, seed):
+    """Returns the input that record_paddle_programs.py gave a feed."""
+    random = np.random.RandomState([seed, ord(name)])
+    return random.randint(0, 4, shape).astype("int64") if name in "ik" else random.randn(*shape).astype("float32")
+
+
 def unpacked(release, name, folder):
     for file, text in recorded_programs(release)[name]["files"].items():
         (folder / file).write_bytes(text.encode("latin-1"))

@@ -25,7 +25,7 @@ def test_ops_lists_every_operator(blobflow):
     status, out, _ = blobflow("ops")
     assert status == 0 and sorted(re.findall(r"^  (\w+)", out, re.M)) == list(registered())
     assert [each["type"] for each in json.loads(blobflow("ops", "--json")[1])] == list(registered())
-    assert re.findall(r"^  (\w+)", blobflow("ops", "adagr")[1], re.M) == ["Adagrad", "SparseAdagrad"]
+    assert re.findall(r"^  (\w+)", blobflow("ops", "sparseadagr")[1], re.M) == ["RowWiseSparseAdagrad", "SparseAdagrad"]
 
 
 def test_ops_describes_one(blobflow):
@@ -47,7 +47,7 @@ def test_ops_has_those_of_installed_packages(tmp_path):
     (metadata := tmp_path / "mine-1.0.dist-info").mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: mine\nVersion: 1.0\n")
     (metadata / "entry_points.txt").write_text("[blobflow.operators]\ntwice = mine:Twice\n")
-    done = subprocess.run([*COMMAND, "ops", "Twi"], cwd=tmp_path, env=os.environ | ENVIRONMENT, capture_output=True)
+    done = subprocess.run([*COMMAND, "ops", "Twic"], cwd=tmp_path, env=os.environ | ENVIRONMENT, capture_output=True)
     assert done.stdout == b"mine:\n  Twice\n", done.stderr
 
 

@@ -7,6 +7,7 @@ defaults. Whatever else an operator carries is unsupported, unless it is known t
 
 import functools
 import inspect
+import keyword
 import re
 import types
 import typing
@@ -15,13 +16,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from blobflow.importers.paddle.attributes import value_of, variables_of
+from blobflow.importers.paddle.writer import NetWriter
 from blobflow.importers.writing.writer import NotTranslated
 from blobflow.proto.errors import NetError, counted
 from blobflow.proto.paddle_pb2 import OpDesc
 from blobflow.runtime.op import registry
 
 F = TypeVar("F", bound=Callable[..., None])
-Constant = Callable[[Sequence[str], str], list[Any]]
+Sizes = Sequence[int | str]  # for an attribute whose numbers may be computed: each is an integer or a blob
 
 __all__ = [
     "ARRAY_RULES",
@@ -30,6 +32,7 @@ __all__ = [
     "USER_RULES",
     "NotTranslated",
     "Rule",
+    "Sizes",
     "find_rule",
     "paddle_rule",
     "rule",
@@ -71,21 +74,18 @@ class Rule:
     def _parameters(self) -> tuple[dict[str, inspect.Parameter], dict[str, inspect.Parameter]]:
         parameters = list(inspect.signature(self.function, eval_str=True).parameters.values())[1:]
         slots = {p.name: p for p in parameters if p.kind is not p.KEYWORD_ONLY}
-        return slots, {p.name: p for p in parameters if p.name not in slots}
+        return slots, {_attribute_name(p.name): p for p in parameters if p.name not in slots}
 
     @property
     def slots(self) -> tuple[str, ...]:
         return tuple(self._parameters[0])
 
-    def bind(self, op: OpDesc, constant: Constant) -> tuple[dict[str, Any], list[str]]:
-        """Returns the rule function's keywords, and the unsupported features. Raises NetError for a malformed op.
-
-        `constant` gives the elements of the variables that stand for an attribute.
-        """
+    def bind(self, op: OpDesc, net: NetWriter) -> tuple[dict[str, Any], list[str]]:
+        """Returns the rule function's keywords, and the unsupported features. Raises NetError for a malformed op."""
         keywords: dict[str, Any] = {}
-        unsupported = [*self._bind_attributes(op, keywords, constant), *self._bind_slots(op, keywords)]
+        unsupported = [*self._bind_attributes(op, keywords, net), *self._bind_slots(op, keywords)]
         for name, parameter in self._parameters[1].items():
-            if name not in keywords and parameter.default is parameter.empty and not unsupported:
+            if parameter.name not in keywords and parameter.default is parameter.empty and not unsupported:
                 raise NetError(f'it lacks the attribute "{name}"')
         return keywords, unsupported
 
@@ -106,15 +106,16 @@ class Rule:
             else:
                 keywords[name] = names[0] if names else None
 
-    def _bind_attributes(self, op: OpDesc, keywords: dict[str, Any], constant: Constant) -> Iterator[str]:
+    def _bind_attributes(self, op: OpDesc, keywords: dict[str, Any], net: NetWriter) -> Iterator[str]:
         attributes = self._parameters[1]
         for attribute in op.attrs:
             name, value = attribute.name, value_of(attribute)
             if name in attributes:
                 if variables := variables_of(attribute):
-                    value = constant(variables, f"value of {name}")
+                    may_vary = attributes[name].annotation == Sizes
+                    value = net.elements(variables) if may_vary else net.constant(variables, f"value of {name}")
                     value = value[0] if len(value) == 1 else value
-                keywords[name] = fitted = _fitted(value, attributes[name].annotation)
+                keywords[attributes[name].name] = fitted = _fitted(value, attributes[name].annotation)
                 if fitted is None:
                     yield _shown(name, value)
             elif not (name in self.ignores or _changes_nothing(name, value)):
@@ -148,7 +149,8 @@ def paddle_rule(*names: str, ignores: str = "") -> Callable[[F], F]:
 
     Its other positional parameters are the operator's inputs and then its outputs, named as Paddle 2's slots and in
     Paddle 3's order. Each receives a blob's name, or if it is annotated `list[str]` or `str | None`, that. Its
-    keyword-only parameters are the attributes. A program that has any other attribute or slot is refused.
+    keyword-only parameters are the attributes, with `lambda_` for `lambda`. A program that has any other attribute or
+    slot is refused.
 
     Parameters
     ----------
@@ -172,6 +174,11 @@ def find_rule(op_type: str) -> Rule | None:
     if op_type not in RULES and op_type not in USER_RULES:
         registry.load_plugins()
     return USER_RULES.get(op_type) or RULES.get(op_type)
+
+
+def _attribute_name(parameter: str) -> str:
+    """A name that Python reserves, such as `lambda`, is spelt with an underscore after it."""
+    return parameter[:-1] if parameter.endswith("_") and keyword.iskeyword(parameter[:-1]) else parameter
 
 
 def _changes_nothing(name: str, value: Any) -> bool:

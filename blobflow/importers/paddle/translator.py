@@ -135,7 +135,7 @@ class Translator:
 
     def _translate(self, rule: Rule, op: OpDesc) -> bool:
         net = self.net
-        keywords, unsupported = rule.bind(op, net.constant)
+        keywords, unsupported = rule.bind(op, net)
         if op.type in self._control and not all(a.type in (BLOCK, BLOCKS) for a in op.attrs if "block" in a.name):
             raise NetError("its block is not given as one")  # so `check_blocks` has not seen it
         if unsupported:

@@ -1,12 +1,14 @@
 """The writer that Paddle's rules emit their operators with."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from blobflow.importers.paddle.variables import TENSOR_ARRAY, is_saved, variable_spec
-from blobflow.importers.writing.writer import GraphWriter, fill_value
+from blobflow.importers.writing.writer import GraphWriter, NotTranslated, fill_value
 from blobflow.proto.errors import NetError
 from blobflow.proto.paddle_pb2 import VarDesc
+from blobflow.proto.tensors import MAX_RANK
+from blobflow.runtime.ir.dims import product
 from blobflow.runtime.ir.spec import Spec
 
 __all__ = ["NetWriter", "fill_value"]
@@ -23,6 +25,18 @@ class NetWriter(GraphWriter):
 
     def is_array(self, name: str) -> bool:
         return name in self.variables and self.variables[name].type.type == TENSOR_ARRAY
+
+    def elements(self, names: Sequence[str]) -> list[int | str]:
+        """Returns the integers in small tensors: each as a number if it is known, and else as a blob."""
+        items: list[int | str] = []
+        for name in names:
+            if not isinstance(count := product(self.shape(name)), int) or count > MAX_RANK:
+                raise NotTranslated(f"sizes whose number is unknown or above {MAX_RANK}")
+            for at, value in enumerate(self.spec(name).value or [None] * count):
+                if not isinstance(value, int):
+                    value = name if count == 1 else self.op("SliceAxes", [name], axes=[0], starts=[at], ends=[at + 1])
+                items.append(value)
+        return items
 
     def has(self, name: str) -> bool:
         return super().has(name) or (name in self.variables and is_saved(self.variables[name]))

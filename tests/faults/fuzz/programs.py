@@ -1,13 +1,16 @@
 """Paddle 3's JSON programs: recorded ones, with changes to their structure or their bytes."""
 
 import json
+from unittest import mock
 
 import blobflow as bf
-from support.paddle import recorded_programs
+from support.paddle import recorded_programs, seeded
 
 from .choices import spoil_bytes, spoil_json
 from .files import written
 from .guards import refusal
+
+_ITERATIONS = "blobflow.runtime.op.context.MAX_ITERATIONS"  # a change may make a loop endless
 
 
 def _blocks(owner):
@@ -35,5 +38,12 @@ def fuzz_paddle_json(rng, folder):
     data = json.dumps(spoil_json(rng, document) if rng.one_in(16) else document).encode()
     written(folder / "model.json", spoil_bytes(rng, data) if rng.one_in(16) else data)
     written(folder / "model.pdiparams", case["files"].get("model.pdiparams", "").encode("latin-1"))
-    with refusal("model."):
-        bf.load(folder / "model.json")
+    with refusal("model.") as refused:
+        model = bf.load(folder / "model.json")
+    if refused.error is None:
+        run = rng.choice(case["runs"])
+        with refusal(), bf.Workspace(optimize=False) as ws, mock.patch(_ITERATIONS, 50):
+            model.feed_into(ws)
+            for feed, shape in run["shapes"].items():
+                ws.feed(feed, seeded(feed, shape, run["seed"]))
+            ws.run(model.net, fetch=list(model.outputs))

@@ -61,7 +61,7 @@ BY_RELEASE = [  # with the results of 2.6.2 and of 3.1.1
 
 @pytest.mark.parametrize(("kind", "inputs", "attributes", "old", "new"), BY_RELEASE)
 def test_an_operator_follows_the_release_that_saved_the_program(tmp_path, kind, inputs, attributes, old, new):
-    for release, want in ((2006002, old), (3001001, new)):
+    for release, want in ((2006002, old), (3000000, old if kind == "round" else new), (3001001, new)):
         program = Program().feed("x", [2]).op("fill_zeros_like", "X=x", "Out=zeros")
         program.op(kind, inputs, "Out=y", **attributes).desc.version.version = release
         got = bf.load(program.save(tmp_path, "y")).run({"x": np.array([1e-9, 2.5], "f")})["y"]

@@ -7,15 +7,11 @@ import pytest
 
 import blobflow as bf
 from blobflow.runtime.execute.program import Program as Executor
-from support.paddle import Program, recorded_programs, unpacked
+from support.native import results
+from support.nets import op
+from support.paddle import Program, recorded_programs, seeded, unpacked
 
 CASES = [(release, name) for release in (2, 3) for name in recorded_programs(release)]
-UNSUPPORTED = "heaviside(", "isclose(", "cross(", "trace(", "cumprod(", "[n, 6 - n]", "strided_slice("
-
-
-def seeded(name, shape, seed):
-    random = np.random.RandomState([seed, ord(name)])
-    return random.randint(0, 4, shape).astype("int64") if name in "ik" else random.randn(*shape).astype("float32")
 
 
 def check(release, name, run):
@@ -27,9 +23,7 @@ def check(release, name, run):
 
 
 @pytest.mark.parametrize(("release", "name"), CASES)
-def test_a_program_gives_paddles_results(release, name, tmp_path, request):
-    if any(part in name for part in UNSUPPORTED):
-        request.applymarker(pytest.mark.xfail(raises=bf.NetError, reason="it is refused"))
+def test_a_program_gives_paddles_results(release, name, tmp_path):
     model = bf.load(unpacked(release, name, tmp_path))
     with bf.Workspace(without=["kernels", "elementwise"]) as ws:
 
@@ -107,3 +101,26 @@ def test_a_mistake_in_a_block_is_reported_once_with_its_place(tmp_path):
         program.op("relu", "X=x", "Out=y").op("mul", "X=y Y=y", "Out=x")
     with pytest.raises(bf.ShapeError, match=r"block 1, op 1 \(mul\)"):
         bf.load(program.save(tmp_path, "x"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "message"),
+    [
+        ("SliceAxes", "x starts ends", "7:8 takes 0 of the 3 cells of axis 0"),
+        ("SliceAssign", "x row starts ends", "7:8 takes 0 of the 3 cells of axis 0"),
+        (
+            "SliceAssign",
+            "x x starts ends",
+            r"\(3, 2\), which does not broadcast to the slice's \(0, 2\)",
+        ),
+    ],
+)
+def test_a_computed_bound_that_is_out_of_range_is_a_data_error(kind, inputs, message):
+    x, drop = np.zeros((3, 2), "f"), {"drop": [0]} if "takes" in message else {}
+    ops = op("ArgMax", "at", "starts", axis=0), op("Add", "starts one", "ends"), op(kind, inputs, "y", axes=[0], **drop)
+    with pytest.raises(bf.DataError, match=message):
+        results(
+            ops,
+            {"x": x, "row": x[0], "at": np.arange(8.0), "one": np.ones(1, np.int64)},
+            without=["kernels", "elementwise"],
+        )

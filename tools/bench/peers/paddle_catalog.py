@@ -1,4 +1,4 @@
-"""The models that paddle_suites.py exports: small variants from PaddleClas, PaddleSeg, PaddleDetection and PaddleNLP."""
+"""The models that paddle_suites.py exports: small ones from PaddleClas, PaddleSeg, PaddleDetection and PaddleNLP."""
 
 import importlib
 import importlib.machinery
@@ -17,14 +17,14 @@ paddle: Any = importlib.import_module("paddle")
 # The suites import these for data, training and downloads. No model needs them.
 _UNUSED = """cv2 sklearn skimage pycocotools tqdm requests filelock visualdl prettytable colorama colorlog jieba
     sentencepiece datasets huggingface_hub aistudio_sdk safetensors terminaltables shapely matplotlib lap motmetrics
-    numba pyclipper typeguard multiprocess dill seqeval pandas easydict faiss ujson regex rich mpl_toolkits""".split()
+    numba pyclipper typeguard multiprocess dill seqeval pandas easydict faiss ujson regex rich mpl_toolkits"""
 
 
 class _StandIns:
     """An import hook that supplies an empty module for each of _UNUSED that is not installed."""
 
     def find_spec(self, name: str, *_: Any) -> Any:
-        if name.partition(".")[0] in _UNUSED:
+        if name.partition(".")[0] in _UNUSED.split():
             return importlib.machinery.ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 
@@ -41,6 +41,16 @@ for _name in ("paddleclas", "paddlenlp", "ppdet"):  # whose own __init__ imports
     sys.modules[_name] = importlib.util.module_from_spec(importlib.util.find_spec(_name))  # type: ignore[arg-type]
 sys.path.append(sys.modules["paddleclas"].__path__[0])
 vars(sys.modules["paddlenlp"]).update(__version__="2.6.1")
+
+
+@paddle.jit.not_to_static  # type: ignore[untyped-decorator]
+def _concat(x: Sequence[Any], axis: int = 0, concat: Any = paddle.concat) -> Any:
+    """Stands in for paddle.concat. The suites expect an element of a vector to be a vector."""
+    return concat([part if part.shape else part.reshape([1]) for part in x], axis)
+
+
+paddle.concat = _concat
+paddle.Tensor.__int__ = lambda tensor: int(tensor.item())  # NumPy 2 converts only 0-d arrays
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,7 @@ def language(family: str, head: str, releases: str, segments: bool = False, leng
     return Entry("paddlenlp.transformers", make, releases, (length,), inputs=inputs)
 
 
+@paddle.jit.not_to_static  # type: ignore[untyped-decorator]
 def _multiclass_nms(bboxes: Any, scores: Any, **given: Any) -> Any:
     """Stands in for PaddleDetection 2.6's function, which cannot emit into a Paddle 3 program."""
     limits = (given[name] for name in ("score_threshold", "nms_top_k", "keep_top_k", "nms_threshold", "normalized"))
@@ -137,35 +148,37 @@ def detector(name: str, releases: str, size: int = 96, **options: Any) -> Entry:
 
 
 FIXED: dict[str, Any] = {"size": (224, 224), "free": False}
+_POINTREND: dict[str, Any] = {"fpn_inplanes": [64, 128, 256, 512], "point_subdivision_num_points": 64}
+_BART: dict[str, Any] = {"d_model": 48, "encoder_layers": 1, "decoder_layers": 1}
 CLASSES = "ForSequenceClassification"
 MODELS = {
     "pp_lcnet_v2": classifier("PPLCNetV2_small", "2"),
     "pp_hgnet_v2": classifier("PPHGNetV2_B0", "3"),
     "ghostnet": classifier("GhostNet_x0_5", "3"),
     "mixnet": classifier("MixNet_S", "2", **FIXED),
-    "micronet": classifier("MicroNet_M0", "3"),
+    "mobilenet_v4": classifier("MobileNetV4_conv_small", "3"),
     "rednet": classifier("RedNet26", "2", (64, 64), False),
     "resnest": classifier("ResNeSt50_fast_1s1x64d", "2"),
     "fasternet": classifier("FasterNet_T0", "3"),
-    "starnet": classifier("StarNet_S1", "2"),
+    "peleenet": classifier("PeleeNet", "2"),
     "van": classifier("VAN_B0", "3", free=False),
     "pvt_v2": classifier("PVT_V2_B0", "23", **FIXED),
     "mobilevit_v2": classifier("MobileViTV2_x0_5", "2", free=False),
     "svtr": classifier("SVTR_tiny", "3", (32, 100), False),
-    "tnt": classifier("tnt.TNT", "2", (64, 64), False, img_size=64, embed_dim=96, in_dim=6, in_num_head=2, depth=2, num_heads=4),
+    "tnt": classifier("tnt.TNT", "2", free=False, img_size=64, embed_dim=96, in_dim=6, in_num_head=2, depth=2),
     "cswin": classifier("cswin_transformer.CSwinTransformer", "3", **FIXED, embed_dim=32, depths=[1, 1, 2, 1]),
     "twins": classifier("alt_gvt_small", "2", **FIXED),
     "bisenet_v2": segmenter("BiSeNetV2", "2"),
     "fast_scnn": segmenter("FastSCNN", "3", size=192),
-    "enet": segmenter("ENet", "2"),
-    "segnet": segmenter("SegNet", "3"),
+    "enet": segmenter("ENet", "23"),
+    "segnet": segmenter("SegNet", "3", free=False),
     "deeplab_v3p": segmenter("DeepLabV3P", "2", "ResNet18_vd"),
     "ocrnet": segmenter("OCRNet", "3", "ResNet18_vd", backbone_indices=(2, 3), ocr_mid_channels=64),
-    "isanet": segmenter("ISANet", "2", "ResNet18_vd", enable_auxiliary_loss=False),
-    "emanet": segmenter("EMANet", "3", "ResNet18_vd"),
+    "dnlnet": segmenter("DNLNet", "2", "ResNet18_vd", enable_auxiliary_loss=False),
+    "emanet": segmenter("EMANet", "3", "ResNet18_vd", enable_auxiliary_loss=False),
     "ccnet": segmenter("CCNet", "2", "ResNet18_vd"),
-    "sfnet": segmenter("SFNet", "3", "ResNet18_vd", backbone_indices=(0, 1, 2, 3)),
-    "pointrend": segmenter("PointRend", "2", "ResNet18_vd", backbone_indices=(0, 1, 2, 3), subdivision_num_points=64),
+    "sfnet": segmenter("SFNet", "2", "ResNet18_vd", backbone_indices=(0, 1, 2, 3)),
+    "pointrend": segmenter("PointRend", "2", "ResNet18_vd", backbone_indices=(0, 1, 2, 3), **_POINTREND),
     "segformer": segmenter("SegFormer", "23", "MixVisionTransformer_B0", embedding_dim=64),
     "topformer": segmenter("TopFormer", "2", "TopTransformer_Tiny", 128),
     "pp_humanseg": segmenter("PPHumanSegLite", "3"),
@@ -178,14 +191,14 @@ MODELS = {
     "mpnet": language("MPNet", CLASSES, "2"),
     "convbert": language("ConvBert", CLASSES, "2", True, embedding_size=64),
     "xlnet": language("XLNet", CLASSES, "2", True, d_model=64, n_layer=2, n_head=4, d_head=16, d_inner=128),
-    "gpt": language("GPT", "LMHeadModel", "23"),
-    "llama": language("Llama", "Model", "23"),
+    "gpt": language("GPT", "LMHeadModel", "2"),
+    "llama": language("Llama", "Model", "2"),
     "bloom": language("Bloom", "Model", "2", n_layer=2, n_head=4),
-    "bart": language("Bart", "Model", "23", d_model=64, encoder_layers=1, decoder_layers=1),
+    "bart": language("Bart", "Model", "23", **_BART),
     "t5": language("T5", "EncoderModel", "23", d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4),
-    "ppyoloe": detector("ppyoloe", "23"),
+    "ppyoloe": detector("ppyoloe", "23", 192, inputs=("image", "scale_factor")),
     "ppyolo": detector("ppyolo", "23"),
-    "fcos": detector("fcos", "23"),
+    "fcos": detector("fcos", "23", inputs=("image", "scale_factor")),
     "retinanet": detector("retinanet", "2", batches=False),
     "ttfnet": detector("ttfnet", "2", batches=False),
     "centernet": detector("centernet", "23", batches=False),
@@ -193,10 +206,10 @@ MODELS = {
     "faster_rcnn": detector("faster_rcnn", "23"),
     "mask_rcnn": detector("mask_rcnn", "23"),
     "cascade_rcnn": detector("cascade_rcnn", "2"),
-    "solov2": detector("solov2", "2", batches=False),
+    "solov2": detector("solov2", "2", 192, batches=False),
     "detr": detector("detr", "23"),
     "deformable_detr": detector("deformable_detr", "2"),
-    "dino": detector("dino", "23"),
+    "dino": detector("dino", "2"),
     "tinypose": detector("tinypose", "2", 64, free=False, inputs=("image",)),
 }  # fmt: skip
 _NANO = {"vocab_size": 40000, "hidden_size": 312, "num_hidden_layers": 4, "num_attention_heads": 12}

@@ -53,6 +53,7 @@ retinanet:
   ResNet: *r18
   FPN: *pyramid
   RetinaHead:
+    bbox_assigner: {name: MaxIoUAssigner, positive_overlap: 0.5, negative_overlap: 0.4}
     conv_feat: {name: RetinaFeat, feat_in: 32, feat_out: 32, num_convs: 1, norm_type: null}
     nms: *nms
 
@@ -92,7 +93,7 @@ faster_rcnn: &rcnn
   ResNet: {depth: 18}
   FPN: {out_channel: 32}
   RPNHead: {anchor_generator: *anchors, test_proposal: {pre_nms_top_n: 100, post_nms_top_n: 30, nms_thresh: 0.7}}
-  BBoxHead: {head: TwoFCHead, roi_extractor: *pooler}
+  BBoxHead: {head: TwoFCHead, bbox_assigner: BBoxAssigner, roi_extractor: *pooler}
   TwoFCHead: {out_channel: 64}
   BBoxPostProcess: {decode: RCNNBox, nms: *nms}
 faster_rcnn_r18:
@@ -112,7 +113,7 @@ cascade_rcnn:
   <<: *rcnn
   architecture: CascadeRCNN
   CascadeRCNN: {<<: *stages, bbox_head: CascadeHead}
-  CascadeHead: {head: CascadeTwoFCHead, roi_extractor: *pooler}
+  CascadeHead: {head: CascadeTwoFCHead, bbox_assigner: BBoxAssigner, roi_extractor: *pooler}
   CascadeTwoFCHead: {out_channel: 64}
 
 solov2:
@@ -121,8 +122,13 @@ solov2:
   ResNet: {depth: 18}
   FPN: {out_channel: 32}
   SOLOv2Head:
-    {seg_feat_channels: 32, stacked_convs: 1, kernel_out_channels: 32, num_grids: [8, 6, 4, 3, 2], mask_nms: MaskMatrixNMS}
-  SOLOv2MaskHead: {mid_channels: 32, out_channels: 32}
+    in_channels: 32
+    seg_feat_channels: 32
+    stacked_convs: 1
+    kernel_out_channels: 32
+    num_grids: [8, 6, 4, 3, 2]
+    mask_nms: MaskMatrixNMS
+  SOLOv2MaskHead: {in_channels: 32, mid_channels: 32, out_channels: 32}
   MaskMatrixNMS: {pre_nms_top_n: 50, post_nms_top_n: 10}
 
 detr: &detr

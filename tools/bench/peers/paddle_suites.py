@@ -66,6 +66,10 @@ def export(name: str, entry: Any, folder: Path, is_benchmark: bool) -> None:
     predictor = paddle.inference.create_predictor(config)
     records = [_record(predictor, feeds) for feeds in cases[: 1 if is_benchmark else RUNS]]
     for run, record in enumerate(records):
+        nudged = {feed: np.nextafter(x, 2 * x) if x.ndim == 4 else x for feed, x in cases[run].items()}
+        for key, result in _record(predictor, nudged).items():
+            _check(result, record[key], "Paddle's own result changes with the last bit of its input")
+    for run, record in enumerate(records):
         np.savez(folder / f"case{run or ''}.npz", **record)
     if is_benchmark:
         inputs = [
@@ -94,7 +98,8 @@ def export_all(folder: Path, only: list[str], is_benchmark: bool) -> None:
             entry.imported()
             target = folder / (name if release == "2" else f"paddle3_{name}")
             child = multiprocessing.get_context("fork").Process(
-                target=_reported, args=(target.name, lambda: export(name, entry, target, is_benchmark))  # noqa: B023
+                target=_reported,
+                args=(target.name, lambda: export(name, entry, target, is_benchmark)),  # noqa: B023
             )
             child.start()
             child.join()

@@ -15,13 +15,13 @@ from blobflow.importers.paddle.attributes import BLOCK, VARS, as_attribute
 from blobflow.importers.paddle.pir.parsing import ELEMENTS, NO_VALUE, Block, Operation, Type, malformed
 from blobflow.importers.paddle.pir.signatures import Signature, overwritten_operand, signatures
 from blobflow.importers.paddle.rules import OWN_TYPE, USER_RULES, find_rule
+from blobflow.importers.paddle.translations.operands import PADDLE_3, PADDLE_3_1
 from blobflow.importers.paddle.variables import LOD_TENSOR, RAW, TENSOR_ARRAY
 from blobflow.proto.errors import NetError, counted
 from blobflow.proto.limits import MAX_OPERATORS, check_operator_count
 from blobflow.proto.paddle_pb2 import BlockDesc, OpDesc, ProgramDesc
 from blobflow.proto.tensors import MAX_RANK
 
-_RELEASE = 3_000_000
 _MAX_OPERANDS = 10 * MAX_OPERATORS  # in all. A short file could use one long vector many times
 _WITHOUT_EFFECT = ("place", "struct_name", "stop_gradient", "chunk_id")
 _MARKERS = ("shadow_output", "set_parameter", "share_var", "nop")  # they name values, and compute nothing
@@ -80,8 +80,9 @@ def _whole(value: Any) -> Any:
 
 class _Conversion:
     def __init__(self, top: Block, version: int) -> None:
-        self._signatures = signatures(version)
-        self.program = ProgramDesc(version={"version": _RELEASE})
+        self._signatures = signatures()
+        release = PADDLE_3 if version < 2 else PADDLE_3_1  # the first that wrote this version of the format
+        self.program = ProgramDesc(version={"version": release})
         ops = list(_all_ops(top))
         self._taken = {"feed", "fetch", *filter(None, map(_given_name, ops))}
         self._named: dict[str, _Value] = {}

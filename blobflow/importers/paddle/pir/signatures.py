@@ -220,7 +220,6 @@ fake_dequantize_max_abs dequantize_abs_max: X Scale -> Out
 fake_channel_wise_dequantize_max_abs: X Scales -> Out
 moving_average_abs_max_scale: X InAccum InState -> Out OutScale OutState OutAccum
 """
-_VERSION_1 = "round>round_half_away: X -> Out; decimals?0"  # what Paddle 3.0 does differently
 
 # An operator whose name ends in an underscore writes its first result to its first operand, except for these. Each has
 # the operand that it overwrites, or None if that is only state for training.
@@ -250,11 +249,11 @@ class Signature:
         return {name: value for name, value in attributes.items() if name}
 
 
-@functools.lru_cache(4)
-def signatures(version: int) -> dict[str, Signature]:
-    """Returns the table for a version of the format."""
+@functools.cache
+def signatures() -> dict[str, Signature]:
+    """Returns the table, by Paddle 3's names."""
     table = {}
-    for line in filter(None, (_TABLE + _VERSION_1 * (version < 2)).splitlines()):
+    for line in filter(None, _TABLE.splitlines()):
         names, _, rest = line.partition(": ")
         slots, _, changes = rest.partition(";")
         operands, results = (tuple(side.split()) for side in slots.split("->"))

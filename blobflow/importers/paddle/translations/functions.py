@@ -1,6 +1,5 @@
 """Rules for elementwise functions and the rarer activations."""
 
-import inspect
 import math
 from collections.abc import Callable
 from typing import Literal
@@ -9,8 +8,9 @@ import numpy as np
 
 from blobflow.importers.paddle.rules import rule
 from blobflow.importers.paddle.translations.arithmetic import binary, unary
-from blobflow.importers.paddle.translations.operands import PADDLE_3, choose, converted, with_number
+from blobflow.importers.paddle.translations.operands import PADDLE_3, PADDLE_3_1, choose, converted, with_number
 from blobflow.importers.paddle.writer import NetWriter
+from blobflow.proto.errors import NetError
 
 _SAME_NAME = (
     "Abs Exp Expm1 Log Log1p Reciprocal Rsqrt Erf Floor Ceil Sin Cos Tan Sinh Cosh Asin Acos Atan Asinh Acosh Atanh"
@@ -108,13 +108,46 @@ _equality("not_equal", False)
 
 
 @rule()
+def isclose(
+    net: NetWriter,
+    Input: str,
+    Other: str,
+    Rtol: str | None,
+    Atol: str | None,
+    Out: str,
+    *,
+    rtol: float | str = 1e-5,
+    atol: float | str = 1e-8,
+    equal_nan: bool = False,
+) -> None:
+    try:
+        relative, absolute = (
+            net.cast(tensor, net.dtype(Other)) if tensor else net.number(float(number), net.dtype(Other))
+            for tensor, number in ((Rtol, rtol), (Atol, atol))
+        )
+    except ValueError:
+        raise NetError(f"rtol={rtol!r:.40} or atol={atol!r:.40} is not a number") from None
+    bound = net.op("Add", [net.op("Mul", [net.op("Abs", [Other]), relative]), absolute])
+    is_near = net.op("LE", [net.op("Abs", [net.op("Sub", [Input, Other])]), bound])
+    is_same = net.op("EQ", [Input, Other])
+    if equal_nan:
+        is_same = net.op("Or", [is_same, net.op("And", [net.op("NE", [x, x]) for x in (Input, Other)])])
+    net.op("Or", [is_same, is_near], Out)
+
+
+@rule()
+def elementwise_heaviside(net: NetWriter, X: str, Y: str, Out: str, *, axis: Literal[-1] = -1) -> None:
+    choose(net, with_number(net, "EQ", X, 0), Y, net.cast(with_number(net, "GT", X, 0), net.dtype(X)), Out)
+
+
+@rule()
 def where(net: NetWriter, Condition: str, X: str, Y: str, Out: str) -> None:
     choose(net, Condition, X, Y, Out)
 
 
 @rule("round")
 def nearest_integer(net: NetWriter, X: str, Out: str, *, decimals: Literal[0] = 0) -> None:
-    net.op("Round", [X], Out, half_away=net.release < PADDLE_3)
+    net.op("Round", [X], Out, half_away=net.release < PADDLE_3_1)
 
 
 @rule("pow")
@@ -211,22 +244,9 @@ def hard_shrink(net: NetWriter, X: str, Out: str, *, threshold: float = 0.5) -> 
     choose(net, _magnitude(net, "GT", X, threshold), X, 0, Out)
 
 
-class _Lambda(inspect.Parameter):
-    """A parameter for the attribute `lambda`, whose name Python reserves."""
-
-    name = "lambda"
-
-
 @rule()
-def softshrink(net: NetWriter, X: str, Out: str, **attributes: float) -> None:
-    bound = attributes.get("lambda", 0.5)
-    net.op("Sub", [X, net.op("Clip", [X], min=-bound, max=bound)], Out)
-
-
-*_slots, _ = inspect.signature(softshrink).parameters.values()
-vars(softshrink)["__signature__"] = inspect.Signature(
-    [*_slots, _Lambda("bound", _Lambda.KEYWORD_ONLY, default=0.5, annotation=float)]
-)
+def softshrink(net: NetWriter, X: str, Out: str, *, lambda_: float = 0.5) -> None:
+    net.op("Sub", [X, net.op("Clip", [X], min=-lambda_, max=lambda_)], Out)
 
 
 @rule()

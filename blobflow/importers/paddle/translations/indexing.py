@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.translations.fills import given_tensor
-from blobflow.importers.paddle.translations.operands import PADDLE_3, choose, constants, integers, with_number
+from blobflow.importers.paddle.translations.operands import PADDLE_3, choose, integers, with_number
 from blobflow.importers.paddle.translations.shapes import axis_of
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.importers.paddle.writer import NetWriter
@@ -150,14 +150,15 @@ def strided_slice(
     strides: Sequence[int] = (),
     decrease_axis: Sequence[int] = (),
 ) -> None:
-    steps = constants(net, StridesTensor, StridesTensorList, strides, "StridesTensor")
     first = integers(net, None if StartsTensorList else StartsTensor, StartsTensorList, starts)
     last = integers(net, None if EndsTensorList else EndsTensor, EndsTensorList, ends)
-    if min(steps, default=0) < 0 and net.release < PADDLE_3:  # any other end stops short of the first cell
+    steps = integers(net, None if StridesTensorList else StridesTensor, StridesTensorList, strides)
+    is_forward = all(isinstance(step, int) and step > 0 for step in net.spec(steps).value or [None])
+    if not is_forward and net.release < PADDLE_3:  # any other end stops short of the first cell
         lowest = net.op("Negative", [net.op("Shape", [Input], axes=axes)])
         last = net.cast(last, np.int64)
-        last = _open_ended(net, last, net.vector(steps), net.op("Max", [last, lowest]))
-    net.op("SliceAxes", [Input, first, last], Out, axes=axes, steps=steps, drop=decrease_axis or None)
+        last = _open_ended(net, last, steps, net.op("Max", [last, lowest]))
+    net.op("SliceAxes", [Input, first, last, steps], Out, axes=axes, drop=decrease_axis or None)
 
 
 @rule()
@@ -307,6 +308,12 @@ def diagonal(net: NetWriter, Input: str, Out: str, *, offset: int = 0, axis1: in
     step = with_number(net, "Add", net.op("Shape", [square], axes=[-1]), 1)
     flat = net.reshaped(square, [*[0] * (net.rank(Input) - 2), -1])
     net.op("SliceAxes", [flat, net.vector([0]), net.vector([-_PAST_THE_START]), step], Out, axes=[-1])
+
+
+@rule()
+def trace(net: NetWriter, Input: str, Out: str, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> None:
+    diagonal(net, Input, elements := net.fresh(), offset=offset, axis1=axis1, axis2=axis2)
+    net.op("ReduceSum", [elements], Out, axes=[-1], keepdims=False)
 
 
 @rule()

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from blobflow.importers.paddle.rules import NotTranslated, rule
+from blobflow.importers.paddle.rules import NotTranslated, Sizes, rule
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.operators.nn.window import LegacyPad
 from blobflow.proto.errors import NetError, ShapeError, counted
@@ -98,7 +98,7 @@ def conv2d_transpose(
     paddings: Sequence[int] = (0, 0),
     padding_algorithm: Padding = "EXPLICIT",
     output_padding: Sequence[int] = (),
-    output_size: Sequence[int] = (),
+    output_size: Sizes = (),
     dilations: Sequence[int] = (1, 1),
     groups: int = 1,
     data_format: Layout = "NCHW",
@@ -111,24 +111,31 @@ def conv2d_transpose(
     )
     _check_each(rank, 1, strides=strides, dilations=dilations)
     kernel, dilations = _kernel(net, Filter, rank), (1,) * rank if same else dilations
+    is_cut = False
     if output_size:
-        _check_each(rank, 1, output_size=output_size)
-        sizes = _images(net, Input, data_format, rank)
-        if same or not is_concrete(sizes):
-            raise NotTranslated("output_size with SAME padding, or for an input whose size only running can tell")
-        reach = [
-            (sizes[i] - 1) * strides[i] + (kernel[i] - 1) * dilations[i] + 1 - sum(pads[i::rank]) for i in range(rank)
+        if same:
+            raise NotTranslated("output_size with SAME padding")
+        _check_each(rank, 1, output_size=[size if isinstance(size, int) else 1 for size in output_size])
+        sizes: Any = (*_images(net, Input, data_format, rank), *output_size)
+        is_cut = not all(isinstance(size, int) for size in sizes)  # from the largest output that Paddle allows
+        spans = [(kernel[i] - 1) * dilations[i] + 1 - sum(pads[i::rank]) for i in range(rank)]
+        extra = [
+            stride - 1 if is_cut else sizes[rank + i] - (sizes[i] - 1) * stride - spans[i]
+            for i, stride in enumerate(strides)
         ]
-        extra = [wanted - size for wanted, size in zip(output_size, reach, strict=True)]
     _check_each(rank, 0, output_padding=extra)
     adjs = list(map(min, extra, strides))
     if max(dilations) > 1:
         Filter = _dilated(net, Filter, dilations, [more - adj for more, adj in zip(extra, adjs, strict=True)])
     window: dict[str, Any] = {"kernels": _kernel(net, Filter, rank), "strides": strides, "order": order_of(data_format)}
     inputs, adjs = [Input, _in_order(net, Filter, data_format)], adjs if max(dilations) > 1 else list(extra)
-    spread = net.op("ConvTranspose", inputs, None if same else Output, group=groups, pads=pads, adjs=adjs, **window)
+    target = None if same or is_cut else Output
+    spread = net.op("ConvTranspose", inputs, target, group=groups, pads=pads, adjs=adjs, **window)
     if same:
         net.op("CropSame", [spread, Input], Output, **window)
+    elif is_cut:
+        axes = range(2, 2 + rank) if window["order"] == "NCHW" else range(1, 1 + rank)
+        net.op("SliceAxes", [spread, net.vector([0] * rank), net.vector(output_size)], Output, axes=axes)
 
 
 def _dilated(net: NetWriter, filters: str, dilations: Sequence[int], trailing: Sequence[int]) -> str:
@@ -215,14 +222,15 @@ def unpool(
     ksize: Sequence[int],
     strides: Sequence[int] = (1, 1),
     paddings: Sequence[int] = (0, 0),
-    output_size: Sequence[int] = (),
+    output_size: Sizes = (),
     unpooling_type: Literal["max"] = "max",
     data_format: Literal["NCHW"] = "NCHW",
 ) -> None:
     _check_each(2, 0, ksize=ksize, strides=strides, paddings=paddings)
     _images(net, X, "NCHW", 2)
-    size = net.vector(output_size) if min(output_size, default=0) > 0 else None
-    if size is None:
+    if output_size and all(isinstance(length, str) or length > 0 for length in output_size):
+        size = net.cast(net.vector(output_size), np.int64)
+    else:
         margins = net.vector([k - stride - 2 * pad for k, stride, pad in zip(ksize, strides, paddings, strict=True)])
         size = net.op("Add", [net.op("Mul", [net.op("Shape", [X], axes=[2, 3]), net.vector(strides)]), margins])
     shape = net.op("Concat", [net.op("Shape", [X], axes=[0, 1]), size], axis=0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow.importers.paddle.writer import NetWriter
 
-PADDLE_3 = 3_000_000  # as a release
+PADDLE_3, PADDLE_3_1 = 3_000_000, 3_001_000  # as releases
 
 
 def integers(net: NetWriter, tensor: str | None, tensors: Sequence[str], numbers: Sequence[int]) -> str:
@@ -45,7 +45,7 @@ def converted(net: NetWriter, name: str, dtype: Any, output: str) -> None:
 
 
 def size_op(net: NetWriter, kind: str, a: int | str, b: int | str) -> int | str:
-    """Multiplies or divides sizes, each a number or a blob of one element. `kind` is Mul or FloorDiv."""
+    """Combines two sizes, each a number or a blob of one element. `kind` is Sub, Mul or FloorDiv."""
     if isinstance(a, int) and isinstance(b, int):
-        return a * b if kind == "Mul" else a // b
-    return net.op(kind, [size if isinstance(size, str) else net.vector([size]) for size in (a, b)])
+        return a - b if kind == "Sub" else a * b if kind == "Mul" else a // b
+    return net.op(kind, [net.cast(size, np.int64) if isinstance(size, str) else net.vector([size]) for size in (a, b)])

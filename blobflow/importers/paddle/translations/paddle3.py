@@ -48,8 +48,3 @@ def copysign(net: NetWriter, X: str, Y: str, Out: str) -> None:
     is_negative = net.op("Or", [with_number(net, "LT", value, 0) for value in (Y, inverse)])
     magnitude = net.op("Abs", [X])
     choose(net, is_negative, net.op("Negative", [magnitude]), magnitude, Out)
-
-
-@rule()
-def round_half_away(net: NetWriter, X: str, Out: str) -> None:
-    net.op("Round", [X], Out, half_away=True)

@@ -2,9 +2,11 @@
 
 from typing import Literal
 
-from blobflow.importers.paddle.rules import rule
+from blobflow.importers.paddle.rules import NotTranslated, rule
 from blobflow.importers.paddle.translations.arithmetic import matmul_v2, mul
 from blobflow.importers.paddle.writer import NetWriter
+
+_FIRST_OF_THREE = 9  # as the axis of `cross`: the first whose size is 3
 
 
 @rule()
@@ -59,3 +61,14 @@ def bilinear_tensor_product(net: NetWriter, X: str, Y: str, Weight: str, Bias: s
 @rule()
 def inverse(net: NetWriter, Input: str, Output: str) -> None:
     net.op("MatrixInverse", [Input], Output)
+
+
+@rule()
+def cross(net: NetWriter, X: str, Y: str, Out: str, *, dim: int = _FIRST_OF_THREE) -> None:
+    if dim == _FIRST_OF_THREE:
+        dim = next((axis for axis, size in enumerate(net.shape(X)) if size == 3 or not isinstance(size, int)), 0)
+        if not isinstance(net.shape(X)[dim], int):
+            raise NotTranslated("an axis that only running can tell")
+    x, y = (net.ops("Split", [name], [net.fresh() for _ in range(3)], axis=dim, split=[1, 1, 1]) for name in (X, Y))
+    products = ([net.op("Mul", [x[i], y[j]]), net.op("Mul", [x[j], y[i]])] for i, j in ((1, 2), (2, 0), (0, 1)))
+    net.op("Concat", [net.op("Sub", pair) for pair in products], Out, axis=dim)

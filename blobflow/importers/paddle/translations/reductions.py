@@ -250,3 +250,8 @@ def searchsorted(
         net.op("Not", [net.op("GT" if right else "GE", [bounds, values])]), np.int32 if out_int32 else np.int64
     )
     net.op("ResizeLike", [net.op("ReduceSum", [passed], axes=[-1]), Values], Out)
+
+
+@rule()
+def cumprod(net: NetWriter, X: str, Out: str, *, dim: int) -> None:
+    net.op("CumProd", [X], Out, axis=dim)

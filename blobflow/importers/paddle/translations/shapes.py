@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
-from blobflow.importers.paddle.translations.operands import integers, with_number
+from blobflow.importers.paddle.translations.operands import integers, size_op
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.dims import axis_in, check_rank
@@ -107,14 +107,13 @@ def split(
     sections: Sequence[int] = (),
 ) -> None:
     axis = axis_of(net, AxisTensor, axis)
-    sizes = net.constant(SectionsTensorList, "SectionsTensorList") or list(sections)
+    sizes = net.elements(SectionsTensorList) or list(sections)
     if (len(sizes) or num) != len(Out):
         raise NetError(f"it has {counted(len(Out), 'output')}, but num and sections make {len(sizes) or num} parts")
     if sizes.count(-1) == 1:
-        (whole,), others = net.sizes(X, [axis_in(axis, net.rank(X))]), sum(sizes) + 1
-        rest = (
-            whole - others if isinstance(whole, int) else net.op("Sub", [whole, net.number(others, net.dtype(whole))])
-        )
+        (rest,) = net.sizes(X, [axis_in(axis, net.rank(X))])
+        for size in sizes:
+            rest = rest if size == -1 else size_op(net, "Sub", rest, size)
         sizes[sizes.index(-1)] = rest
     if all(isinstance(size, int) for size in sizes):
         net.ops("Split", [X], Out, axis=axis, split=sizes or None)
@@ -138,10 +137,7 @@ def cut(
     decrease_axis: Sequence[int] = (),
 ) -> None:
     if StartsTensor or EndsTensor or StartsTensorList or EndsTensorList:
-        bounds = (
-            StartsTensor or net.vector(StartsTensorList or starts),
-            EndsTensor or net.vector(EndsTensorList or ends),
-        )
+        bounds = integers(net, StartsTensor, StartsTensorList, starts), integers(net, EndsTensor, EndsTensorList, ends)
         net.op("SliceAxes", [Input, *bounds], Out, axes=axes, drop=decrease_axis or None)
     else:
         net.op("SliceAxes", [Input], Out, axes=axes, starts=starts, ends=ends, drop=decrease_axis or None)
@@ -159,7 +155,7 @@ def size_of(net: NetWriter, Input: str, Out: str) -> None:
 
 @rule()
 def is_empty(net: NetWriter, X: str, Out: str) -> None:
-    with_number(net, "EQ", net.op("Size", [X]), 0, Out)
+    net.op("IsEmpty", [X], Out)
 
 
 @rule()
