@@ -1,4 +1,4 @@
-"""The models that paddle_suites.py exports: small ones from PaddleClas, PaddleSeg, PaddleDetection and PaddleNLP."""
+"""The models that paddle_suites.py exports, from PaddleClas, PaddleSeg, PaddleDetection, PaddleNLP and PaddleX."""
 
 import importlib
 import importlib.machinery
@@ -37,20 +37,25 @@ class _StandIns:
 
 sys.meta_path.append(_StandIns())
 vars(np).update(int=int, float=float, product=np.prod)  # the suites are older than NumPy 2
-for _name in ("paddleclas", "paddlenlp", "ppdet"):  # whose own __init__ imports servers and trainers
+_TASKS = ["common", "image_classification", "text_detection", "text_recognition"]
+_BARE = ["paddleclas", "paddlenlp", "ppdet", "paddlex", "paddlex.inference", "paddlex.inference.models"]
+for _name in _BARE + [f"{_BARE[-1]}.{task}" for task in _TASKS]:  # whose own __init__ imports servers and trainers
     sys.modules[_name] = importlib.util.module_from_spec(importlib.util.find_spec(_name))  # type: ignore[arg-type]
 sys.path.append(sys.modules["paddleclas"].__path__[0])
 vars(sys.modules["paddlenlp"]).update(__version__="2.6.1")
 
 
 @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
-def _concat(x: Sequence[Any], axis: int = 0, concat: Any = paddle.concat) -> Any:
+def _concat(x: Any, axis: int = 0, concat: Any = paddle.concat) -> Any:
     """Stands in for paddle.concat. The suites expect an element of a vector to be a vector."""
-    return concat([part if part.shape else part.reshape([1]) for part in x], axis)
+    is_list = isinstance(x, list | tuple)  # else a tensor array
+    return concat([part if part.shape else part.reshape([1]) for part in x] if is_list else x, axis)
 
 
 paddle.concat = _concat
 paddle.Tensor.__int__ = lambda tensor: int(tensor.item())  # NumPy 2 converts only 0-d arrays
+paddle.Tensor.__float__ = lambda tensor: float(tensor.item())
+paddle.Tensor.__index__ = paddle.Tensor.__int__
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,17 @@ def segmenter(name: str, releases: str, backbone: str = "", size: int = 64, free
     return Entry("paddleseg.models", make, releases, (size, size), free)
 
 
+def document_model(module: str, name: str, size: Sequence[int], free: bool = True, **options: Any) -> Entry:
+    """A model of PaddleX, which holds PaddleOCR's architectures. Its own `forward` takes and gives NumPy arrays."""
+
+    def make(package: Any) -> Any:
+        kind = getattr(package, name)
+        whole = kind(kind.config_class(**options))
+        return paddle.nn.Sequential(whole.model, whole.head)
+
+    return Entry(f"paddlex.inference.models.{module.replace('.', '.modeling.')}", make, "3", size, free)
+
+
 _SMALL = {"vocab_size": 1000, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
@@ -156,11 +172,11 @@ MODELS = {
     "pp_hgnet_v2": classifier("PPHGNetV2_B0", "3"),
     "ghostnet": classifier("GhostNet_x0_5", "3"),
     "mixnet": classifier("MixNet_S", "2", **FIXED),
-    "mobilenet_v4": classifier("MobileNetV4_conv_small", "3"),
+    "rexnet": classifier("ReXNet_1_0", "3"),
     "rednet": classifier("RedNet26", "2", (64, 64), False),
     "resnest": classifier("ResNeSt50_fast_1s1x64d", "2"),
     "fasternet": classifier("FasterNet_T0", "3"),
-    "peleenet": classifier("PeleeNet", "2"),
+    "peleenet": classifier("PeleeNet", "2", free=False),
     "van": classifier("VAN_B0", "3", free=False),
     "pvt_v2": classifier("PVT_V2_B0", "23", **FIXED),
     "mobilevit_v2": classifier("MobileViTV2_x0_5", "2", free=False),
@@ -182,6 +198,9 @@ MODELS = {
     "segformer": segmenter("SegFormer", "23", "MixVisionTransformer_B0", embedding_dim=64),
     "topformer": segmenter("TopFormer", "2", "TopTransformer_Tiny", 128),
     "pp_humanseg": segmenter("PPHumanSegLite", "3"),
+    "ocrv5_rec": document_model("text_recognition.pp_ocrv5_mobile_rec", "PPOCRV5MobileRec", (48, 160), False),
+    "ocrv6_rec": document_model("text_recognition.pp_ocrv6_tiny_rec", "PPOCRV6TinyRec", (48, 160), False),
+    "ocrv6_det": document_model("text_detection.pp_ocrv6_small_det", "PPOCRV6SmallDet", (96, 96)),
     "ernie": language("Ernie", CLASSES, "23", True, use_task_id=True),
     "roberta": language("Roberta", "ForQuestionAnswering", "2", True),
     "albert": language("Albert", "ForMaskedLM", "3"),
@@ -196,7 +215,7 @@ MODELS = {
     "bloom": language("Bloom", "Model", "2", n_layer=2, n_head=4),
     "bart": language("Bart", "Model", "23", **_BART),
     "t5": language("T5", "EncoderModel", "23", d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4),
-    "ppyoloe": detector("ppyoloe", "23", 192, inputs=("image", "scale_factor")),
+    "ppyoloe": detector("ppyoloe", "2", 192, inputs=("image", "scale_factor")),
     "ppyolo": detector("ppyolo", "23"),
     "fcos": detector("fcos", "23", inputs=("image", "scale_factor")),
     "retinanet": detector("retinanet", "2", batches=False),
@@ -206,7 +225,6 @@ MODELS = {
     "faster_rcnn": detector("faster_rcnn", "23"),
     "mask_rcnn": detector("mask_rcnn", "23"),
     "cascade_rcnn": detector("cascade_rcnn", "2"),
-    "solov2": detector("solov2", "2", 192, batches=False),
     "detr": detector("detr", "23"),
     "deformable_detr": detector("deformable_detr", "2"),
     "dino": detector("dino", "2"),

@@ -1,7 +1,7 @@
 """Exports models of Paddle's own suites with seeded weights, and compares blobflow's results with Paddle's.
 
     pip install --no-deps --target suites pyyaml scipy six packaging \\
-        paddleclas==2.6.0 paddledet==2.6.0 paddleseg==2.8.0 paddlenlp==2.6.1
+        paddleclas==2.6.0 paddledet==2.6.0 paddleseg==2.8.0 paddlenlp==2.6.1 paddlex==3.8.0
     PYTHONPATH=suites paddle2/bin/python paddle_suites.py export models/
     PYTHONPATH=suites paddle3/bin/python paddle_suites.py export models/
     python paddle_suites.py compare models/
@@ -25,6 +25,7 @@ from unittest import mock
 import numpy as np
 
 RUNS = 2
+EXPORT_SECONDS = 90
 TOLERANCE = 1e-4  # relative to an element, plus as much of the output's largest element
 
 
@@ -102,7 +103,8 @@ def export_all(folder: Path, only: list[str], is_benchmark: bool) -> None:
                 args=(target.name, lambda: export(name, entry, target, is_benchmark)),  # noqa: B023
             )
             child.start()
-            child.join()
+            child.join(EXPORT_SECONDS)
+            child.kill()
 
 
 def _reported(name: str, work: Callable[[], str | None]) -> bool:
