@@ -10,7 +10,7 @@ from blobflow.operators.common.summing import divide, sum_to, summed
 from blobflow.operators.math.binary import Aligning
 from blobflow.operators.math.linear import as_matrix
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.ir.dims import axis_in, conflict, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array

@@ -48,8 +48,9 @@ vars(sys.modules["paddlenlp"]).update(__version__="2.6.1")
 @paddle.jit.not_to_static  # type: ignore[untyped-decorator]
 def _concat(x: Any, axis: int = 0, concat: Any = paddle.concat) -> Any:
     """Stands in for paddle.concat. The suites expect an element of a vector to be a vector."""
-    is_list = isinstance(x, list | tuple)  # else a tensor array
-    return concat([part if part.shape else part.reshape([1]) for part in x] if is_list else x, axis)
+    if isinstance(x, list | tuple):
+        return concat([part if part.shape else part.reshape([1]) for part in x], axis)
+    return concat(x, axis)  # of a tensor array
 
 
 paddle.concat = _concat
@@ -91,7 +92,7 @@ class Entry:
             feeds = {name: rng.integers(ends[name] // 200, ends[name], (batch, *size)) for name in self.inputs}
             feeds["input_ids"][1:, -5:] = 0  # padding
             return feeds
-        others = {"im_shape": np.float32([size] * batch), "scale_factor": np.full((batch, 2), 0.5, "f")}
+        others = {"im_shape": np.array([size] * batch, "f"), "scale_factor": np.full((batch, 2), 0.5, "f")}
         return {name: others.get(name, rng.standard_normal((batch, 3, *size), "f")) for name in self.inputs}
 
 

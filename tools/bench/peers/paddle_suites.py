@@ -2,6 +2,7 @@
 
     pip install --no-deps --target suites pyyaml scipy six packaging \\
         paddleclas==2.6.0 paddledet==2.6.0 paddleseg==2.8.0 paddlenlp==2.6.1 paddlex==3.8.0
+    sed -i 's/shape(topk_rois).0./shape(topk_rois)[:1]/' suites/ppdet/modeling/proposal_generator/rpn_head.py
     PYTHONPATH=suites paddle2/bin/python paddle_suites.py export models/
     PYTHONPATH=suites paddle3/bin/python paddle_suites.py export models/
     python paddle_suites.py compare models/
