@@ -3,10 +3,12 @@
     pip install --no-deps --target suites pyyaml scipy six packaging \\
         paddleclas==2.6.0 paddledet==2.6.0 paddleseg==2.8.0 paddlenlp==2.6.1 paddlex==3.8.0
     sed -i 's/shape(topk_rois).0./shape(topk_rois)[:1]/' suites/ppdet/modeling/proposal_generator/rpn_head.py
+    sed -i 's/_i = bbox_num.i./_i = bbox_num[i:i + 1]/' suites/ppdet/modeling/post_process.py
     PYTHONPATH=suites paddle2/bin/python paddle_suites.py export models/
     PYTHONPATH=suites paddle3/bin/python paddle_suites.py export models/
     python paddle_suites.py compare models/
 
+The two edits let R-CNNs, which were written before Paddle had 0-d tensors, be exported.
 `export` records two runs of each model, at different sizes where it has free axes. With `--benchmark`, it writes the
 folders that the speed benchmarks read instead. The models are listed in paddle_catalog.py.
 """
@@ -15,6 +17,7 @@ import argparse
 import importlib
 import json
 import multiprocessing
+import shutil
 import time
 import traceback
 from collections import Counter
@@ -80,6 +83,8 @@ def export(name: str, entry: Any, folder: Path, is_benchmark: bool) -> None:
             if feed in predictor.get_input_names()
         ]
         benchmarks.finish(folder, inputs, False)
+        if (converted := folder.with_name(name) / "model.onnx").exists() and folder.name != name:
+            shutil.copy(converted, folder)  # of Paddle 2's export, since paddle2onnx 1.3 reads no JSON
 
 
 def _record(predictor: Any, feeds: dict[str, Any]) -> dict[str, Any]:
