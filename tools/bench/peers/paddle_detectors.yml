@@ -95,7 +95,7 @@ faster_rcnn: &rcnn
   RPNHead: {anchor_generator: *anchors, test_proposal: {pre_nms_top_n: 100, post_nms_top_n: 30, nms_thresh: 0.7}}
   BBoxHead: {head: TwoFCHead, bbox_assigner: BBoxAssigner, roi_extractor: *pooler}
   TwoFCHead: {out_channel: 64}
-  BBoxPostProcess: {decode: RCNNBox, nms: *nms}
+  BBoxPostProcess: {decode: RCNNBox, nms: {<<: *nms, keep_top_k: 5}}
 faster_rcnn_r18:
   <<: *rcnn
   num_classes: 80

@@ -70,7 +70,7 @@ def export(name: str, entry: Any, folder: Path, is_benchmark: bool) -> None:
     config.disable_glog_info()
     predictor = paddle.inference.create_predictor(config)
     records = [_record(predictor, feeds) for feeds in cases[: 1 if is_benchmark else RUNS]]
-    for run, record in enumerate(records):
+    for run, record in enumerate([] if is_benchmark else records):
         nudged = {feed: np.nextafter(x, 2 * x) if x.ndim == 4 else x for feed, x in cases[run].items()}
         for key, result in _record(predictor, nudged).items():
             _check(result, record[key], "Paddle's own result changes with the last bit of its input")
