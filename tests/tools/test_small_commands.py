@@ -64,7 +64,7 @@ def test_check_as_json(blobflow, tmp_path):
     "source, target, status, cause",
     [
         ("a.pbtxt", "./a.pbtxt", 2, "are the same"),
-        ("a.pbtxt", "a.onnx", 2, "cannot write .onnx"),
+        ("a.pbtxt", "a.tflite", 2, "cannot write .tflite"),
         ("a.pbtxt", "a.minidb", 1, "no init net"),
         ("a.lmdb", "a.pb", 1, "blobflow db convert"),
         ("b.minidb", "a.pb", 1, "blobflow db convert"),

@@ -8,7 +8,7 @@ import numpy as np
 from blobflow.exporters.onnx.registry import rule
 from blobflow.exporters.onnx.tracing.control import Sequences
 from blobflow.exporters.onnx.tracing.functions import concatenate, cumsum, flatnonzero, pad
-from blobflow.exporters.onnx.tracing.tensor import Operand, arange, full, node, symbol, zeros
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, full, node, zeros
 from blobflow.operators.common.arrays import per_row
 from blobflow.operators.detection import batches
 from blobflow.operators.sequence import sequences
@@ -169,8 +169,3 @@ def _with_lod(op: Any, x: Operand, counts: Operand) -> Any:
 @rule(batches.CountsToImages)
 def _images(op: Any, x: Operand, counts: Operand) -> Any:
     return segment_ids(counts, x.shape[0])
-
-
-@rule(batches.IsEmpty)
-def _is_empty(op: Any, x: Operand) -> Any:
-    return symbol(x.size) == 0

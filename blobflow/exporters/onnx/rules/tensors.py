@@ -234,3 +234,8 @@ def _unique(op: Any, x: Operand) -> Any:
     flat = x.reshape(-1).astype(np.int64 if x.dtype.kind in "iu" else x.dtype)
     values, firsts, places, counts = node("Unique", flat, outputs=4)
     return values, places, firsts, counts
+
+
+@rule(metadata.IsEmpty)
+def _is_empty(op: Any, x: Operand) -> Any:
+    return symbol(x.size) == 0
