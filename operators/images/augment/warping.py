@@ -49,7 +49,7 @@ def for_nearest(matrices: Array) -> Array:
     rows[..., 2] += rows[..., :2].sum(axis=2) / 2
     rows = np.floor(rows * _FIXED_ONE + 0.5) / _FIXED_ONE
     rows[..., 2] -= rows[..., :2].sum(axis=2) / 2
-    is_fixed = matrices[:, [1, 3]].any(axis=1) & ~matrices[:, 6:].any(axis=1)
+    is_fixed: Any = matrices[:, [1, 3]].any(axis=1) & ~matrices[:, 6:].any(axis=1)
     return np.where(is_fixed[:, None], np.hstack([rows.reshape(-1, 6), matrices[:, 6:]]), matrices)
 
 
@@ -161,7 +161,7 @@ class RandomPerspective(Warping):
         corners = is_far * (sizes - 1.0)
         moved = corners + moves * (1 - 2 * is_far)
         # Each corner gives two equations for the matrix that maps the moved corner back.
-        equations = np.zeros((len(edits), 4, 2, 8))
+        equations: Array = np.zeros((len(edits), 4, 2, 8))
         equations[:, :, 0, :2] = equations[:, :, 1, 3:5] = moved
         equations[:, :, 0, 2] = equations[:, :, 1, 5] = 1
         equations[..., 6:] = -corners[..., None] * moved[:, :, None]

@@ -47,6 +47,10 @@ class Code(ABC):
     def where(self, condition: Term, a: Term, b: Term) -> Term: ...
 
     @abstractmethod
+    def any(self, condition: Term) -> Term:
+        """Whether it holds for any of the pixels that are computed together. The result may steer `when`."""
+
+    @abstractmethod
     def floor(self, x: Term) -> Term: ...
 
     @abstractmethod

@@ -116,6 +116,9 @@ class CudaCode(Code):
         dtype = (a if isinstance(a, Name) else b).dtype
         return self.named(f"{condition.text} ? {_text(a, dtype)} : {_text(b, dtype)}", dtype)
 
+    def any(self, condition: Term) -> Term:
+        return condition
+
     def floor(self, x: Term) -> Term:
         return self.named(f"{'floorf' if x.dtype.itemsize == 4 else 'floor'}({x.text})", x.dtype)
 

@@ -1,11 +1,11 @@
 """Pixel rules as machine code for the host, with neighbouring pixels of a row in the lanes of a vector."""
 
 import functools
+import operator
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import numpy as np
-from llvmlite import ir
 
 from blobflow.operators.images.edits import colors, jobs, loops
 from blobflow.operators.images.edits.code import FLOAT64, INT32, INT64, Code, Job, Pixel, Raster, Term
@@ -23,11 +23,7 @@ _UINT8 = np.dtype(np.uint8)
 
 def _gather(address: Value, index: Value, dtype: DType, unit: DType) -> Value:
     """Loads a `dtype` for each lane, from `index` times the size of `unit` past the address."""
-    kind, name = emitter.type_of(dtype, LANES), f"v{LANES}{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
-    addresses = index.astype(INT64) * unit.itemsize + address
-    pointers = emitter.builder().inttoptr(addresses.ir, ir.VectorType(kind.element.as_pointer(), LANES))
-    arguments = pointers, emitter.constant(1, INT32).ir, emitter.constant(1, emitter.BOOL, LANES).ir, kind(None)
-    return Value(emitter.call_named(f"llvm.masked.gather.{name}.v{LANES}p0", kind, *arguments), dtype, LANES)
+    return emitter.gather(index.astype(INT64) * unit.itemsize + address, dtype)
 
 
 class HostCode(Code):
@@ -43,6 +39,9 @@ class HostCode(Code):
 
     def where(self, condition: Term, a: Term, b: Term) -> Term:
         return emitter.select(condition, a, b)
+
+    def any(self, condition: Term) -> Term:
+        return condition.any()
 
     def floor(self, x: Term) -> Term:
         return emitter.intrinsic("floor", x)
@@ -122,7 +121,7 @@ class HostCode(Code):
             is_whole = self._count == LANES
             target = emitter.select(is_whole, address, self._spare)
             if dtype == _UINT8 and depth <= 4:
-                packed = functools.reduce(Value.__or__, (value << 8 * c for c, value in enumerate(values))).view(dtype)
+                packed = functools.reduce(operator.or_, (value << 8 * c for c, value in enumerate(values))).view(dtype)
                 emitter.store(target, packed.shuffled([j // depth * 4 + j % depth for j in range(LANES * depth)]))
             else:
                 emitter.store(target, _interleaved([value.astype(dtype) for value in values]))

@@ -11,10 +11,10 @@ def _copy(code: Code, job: Job, y: Term, x: Term) -> Pixel:
     return code.read(job.source, y, x)
 
 
-def _folded(code: Code, at: Term, length: Term, border: Term) -> Term:
+def _folded(code: Code, at: Term, length: Term, border: Term, by_pixel: bool) -> Term:
     """The position inside an axis that stands for `at`. A mirror image repeats as often as is needed."""
-    result = code.variable(at)
-    with code.when(border >= BORDERS.index("reflect")):
+    result = code.variable(at, by_pixel)
+    with code.when(code.any((at < 0) | (at >= length)) & (border >= BORDERS.index("reflect"))):
         repeats = (border == BORDERS.index("symmetric")).astype(INT32)  # whether the edge is part of the mirror image
         period = code.maximum(2 * (length - 1 + repeats), 1)
         cycles = code.floor((at.astype(FLOAT32) + 0.5) * (1 / period.astype(FLOAT32))).astype(INT32)
@@ -27,7 +27,9 @@ def _pad(code: Code, job: Job, y: Term, x: Term) -> Pixel:
     """The parameters are the source position of the output's top left corner, and the border."""
     top, left, border = (number.astype(INT32) for number in job.parameters[:3])
     y, x = y + top, x + left
-    pixel = code.read(job.source, _folded(code, y, job.height, border), _folded(code, x, job.width, border))
+    pixel = code.read(
+        job.source, _folded(code, y, job.height, border, False), _folded(code, x, job.width, border, True)
+    )
     is_source = (y >= 0) & (y < job.height) & (x >= 0) & (x < job.width) | (border != BORDERS.index("constant"))
     return _filled(code, job, is_source, pixel)
 
@@ -102,15 +104,21 @@ def _sharpen(code: Code, job: Job, y: Term, x: Term) -> Pixel:
 def _filter(code: Code, job: Job, y: Term, x: Term) -> Pixel:
     """Filters along one axis. The parameters are the axis, the radius and the border. The data is half the weights."""
     axis, radius, border = (number.astype(INT32) for number in job.parameters[:3])
-    sums = [code.variable(code.constant(0, FLOAT32)) for _ in job.fill]
+    centre = code.load(job.data, FLOAT32)
+    sums = [code.variable(centre * value.astype(FLOAT32)) for value in code.read(job.source, y, x)]
+
+    def neighbour(step: Term, is_vertical: bool) -> Pixel:
+        if is_vertical:
+            return code.read(job.source, _folded(code, y + step, job.height, border, False), x)
+        return code.read(job.source, y, _folded(code, x + step, job.width, border, True))
+
     for is_vertical in (True, False):
         with code.when(axis == int(not is_vertical)):
-            for step in code.loop(0 - radius, radius + 1):
-                weight = code.load(job.data, FLOAT32, code.maximum(step, 0 - step))
-                row = _folded(code, y + step, job.height, border) if is_vertical else y
-                column = x if is_vertical else _folded(code, x + step, job.width, border)
-                for total, value in zip(sums, code.read(job.source, row, column), strict=True):
-                    total.set(total + weight * value.astype(FLOAT32))
+            for step in code.loop(1, radius + 1):
+                pairs = zip(neighbour(0 - step, is_vertical), neighbour(step, is_vertical), strict=True)
+                weight = code.load(job.data, FLOAT32, step)
+                for total, (before, after) in zip(sums, pairs, strict=True):
+                    total.set(total + weight * (before + after).astype(FLOAT32))
     return [code.rounded(total.get()) for total in sums]
 
 

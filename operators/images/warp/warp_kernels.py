@@ -5,6 +5,7 @@ along rows it transposes a block of them, so that the lanes of a vector hold one
 """
 
 import functools
+import operator
 from collections.abc import Iterator
 
 from blobflow.operators.images.warp import warp_table
@@ -128,7 +129,7 @@ class _Warp:
             source = results + at * (LANES * self.packing)
             parts = [load(source, INT32, LANES, None, i * _VECTOR) for i in range(LANES * self.packing)]
             words = [
-                functools.reduce(Value.__or__, (parts[i + j] << 8 * j for j in range(self.packing)))
+                functools.reduce(operator.or_, (parts[i + j] << 8 * j for j in range(self.packing)))
                 for i in range(0, len(parts), self.packing)
             ]
             for row, vector in enumerate(transposed(words)):
