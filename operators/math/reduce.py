@@ -10,7 +10,7 @@ from blobflow.operators.common.summing import divide, sum_to, summed
 from blobflow.operators.math.binary import Aligning
 from blobflow.operators.math.linear import as_matrix
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.ir.dims import axis_in, conflict, product
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
@@ -208,6 +208,23 @@ class CumSum(Reduction):
 
     def gradient(self, g: Backward) -> Gradients:
         return g.twin("CumSum", g.dy, reverse=not self.reverse)
+
+
+@register
+class CumProd(Reduction):
+    """The running products of X along `axis`."""
+
+    from_caffe2 = False
+    gradient = refuses("it is implemented for inference only")
+    axis: int = arg(default=-1, doc="The axis to multiply along.")
+
+    def infer(self, x: Spec) -> Spec:
+        axis_in(self.axis, len(x.shape))
+        return x
+
+    def run(self, x: Array) -> Any:
+        wide = widened(x)
+        return self.xp.cumprod(wide, self.axis, wide.dtype).astype(x.dtype, order="C", copy=False)
 
 
 class OverEnd(Reduction):
