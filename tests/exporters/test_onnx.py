@@ -91,6 +91,12 @@ def test_caffe2s_loops_and_conditionals(tmp_path):
         assert_same(exported_results(model, feeds, tmp_path), model.run(feeds).values())
 
 
+@pytest.mark.parametrize("axis", [0, -1])
+def test_running_products(axis, tmp_path):
+    model, x = model_of(net(op("CumProd", "x", "y", axis=axis)), ["x"], ["y"]), normal(2, 3, 4)
+    assert_same(exported_results(model, {"x": x}, tmp_path), [x.cumprod(axis)])
+
+
 def test_one_error_lists_all_that_has_no_translation(tmp_path):
     layers = net(op("MatrixInverse", "x", "a"), op("MatrixInverse", "a", "b"), op("Dropout", "b", "y m", is_test=0))
     with pytest.raises(bf.NetError, match=r"(?s)Dropout: .*trains.*MatrixInverse \(2 times\)"):

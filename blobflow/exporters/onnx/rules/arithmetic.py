@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from blobflow.exporters.onnx.registry import aligned, rule
+from blobflow.exporters.onnx.tracing.control import loop
 from blobflow.exporters.onnx.tracing.functions import pad
 from blobflow.exporters.onnx.tracing.sizes import is_extent, larger, same, smaller
-from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, symbol, widest, zeros
+from blobflow.exporters.onnx.tracing.tensor import Operand, arange, full, node, symbol, widest, zeros
 from blobflow.exporters.onnx.translation import spec_of
 from blobflow.operators.common.arrays import per_row
 from blobflow.operators.math import activations, binary, einsum, functions, linear, ranking, reduce, unary
@@ -113,6 +114,14 @@ def _sum_like(op: Any, a: Operand, b: Operand) -> Any:
 @rule(reduce.CumSum)
 def _cumulative_sum(op: Any, x: Operand) -> Any:
     return node("CumSum", x, symbol(op.axis), exclusive=int(op.exclusive), reverse=int(op.reverse))
+
+
+@rule(reduce.CumProd)
+def _cumulative_product(op: Any, x: Operand) -> Any:
+    """The opset has no such operator, so a loop multiplies one slice after another."""
+    rows = np.moveaxis(x, op.axis, 0)
+    products = loop(rows.shape[0], None, [full(rows.shape[1:], 1, x.dtype)], lambda at, y: [y * rows[at]] * 2)[1]
+    return np.moveaxis(products.reshape(rows.shape), 0, op.axis)
 
 
 @rule(ranking.ArgMax, ranking.ArgMin)
