@@ -33,6 +33,7 @@ _inherited: WeakSet[Inherited] = WeakSet()
 _child_callbacks: set[Callable[[], None]] = set()
 _this_thread = threading.local()
 _hooks_installed = False
+_forks = 0
 
 
 def install_fork_hooks() -> None:
@@ -85,6 +86,11 @@ def forks_by_this_thread() -> int:
     return getattr(_this_thread, "forks", 0)
 
 
+def fork_count() -> int:
+    """How often any thread of this process has forked since the hooks were installed."""
+    return _forks
+
+
 def is_importing(frame: FrameType | None) -> bool:
     """Whether this call stack is importing a module that blobflow has asked for, and so holds its import lock."""
     importing = False
@@ -97,7 +103,9 @@ def is_importing(frame: FrameType | None) -> bool:
 
 
 def _before_fork() -> None:
+    global _forks
     _forking.acquire()
+    _forks += 1
     _this_thread.forks = forks_by_this_thread() + 1
     me, deadline = threading.get_ident(), time.monotonic() + _IMPORT_SECONDS
     while True:

@@ -1,0 +1,1 @@
+"""Worker processes for the user's Python, which return their results in shared memory."""
