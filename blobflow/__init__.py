@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from blobflow.model.model import Model, load
     from blobflow.runtime.op.cost import Cost
     from blobflow.streaming.stream import Stream, stream
+    from blobflow.torch.loader import DataLoader as DataLoader
     from blobflow.training.extraction import extract_model
     from blobflow.training.gradients import add_gradients
     from blobflow.training.optimizer import add_optimizer
@@ -63,6 +64,7 @@ _MODULES = {
     "Net": "builder",
     "Outputs": "builder.calls",
     "Cost": "runtime.op.cost",
+    "DataLoader": "torch.loader",  # not in __all__, so that `import *` and `help` work without PyTorch
     "extract_model": "training.extraction",
     "add_gradients": "training.gradients",
     "infer": "workspace.inference",

@@ -1,4 +1,4 @@
-"""Streams in the worker processes of PyTorch's DataLoader."""
+"""Streams and worker processes: a stream's own pool, and a stream inside the workers of a DataLoader."""
 
 import contextlib
 import fcntl
@@ -6,14 +6,31 @@ import mmap
 import os
 import sys
 from collections.abc import Iterator
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from blobflow.proto.errors import NetError
+from blobflow.readers.processes.pool import HANG_SECONDS, ProcessPool
 from blobflow.runtime.threads.forks import forks_by_this_thread
 
+_MOST_PROCESSES = 1024
 _REMEMBERED_LOOPS = 160
 _LOOP = np.dtype([("parent", np.int64), ("key", np.int64), ("number", np.int64)])
+
+
+def pool_for(processes: Any, timeout: Any, reader_arguments: dict[str, Any]) -> ProcessPool | None:
+    """Checks `processes=` and `timeout=`, and returns the pool that they ask for."""
+    if timeout is not None and not (processes and isinstance(timeout, Real) and float(timeout) > 0):
+        raise NetError(f"timeout= must be a positive number of seconds and goes with processes=, but is {timeout!r}")
+    if processes is None:
+        return None
+    if isinstance(processes, bool) or not isinstance(processes, Integral) or not 0 <= int(processes) <= _MOST_PROCESSES:
+        raise NetError(f"processes= must be a whole number from 0 to {_MOST_PROCESSES}, not {processes!r}")
+    if not processes:  # the generators are global, so no other thread may run the user's code
+        reader_arguments["prefetch"] = 0
+    return ProcessPool(int(processes), timeout or HANG_SECONDS)
 
 
 def current_worker() -> Any:
@@ -48,8 +65,8 @@ class ForkedLoops:
     def number(self, worker: Any) -> int:
         """Returns the number of loops before this worker's. All workers of one loop get the same number."""
         # A loop forks its workers consecutively, so the fork count identifies it. Its seed alone would repeat if the
-        # user seeds PyTorch before each loop.
-        key = hash((worker.seed - worker.id, forks_by_this_thread() - worker.id))
+        # user seeds PyTorch before each loop. blobflow's own DataLoader numbers its loops.
+        key = hash((worker.seed - worker.id, getattr(worker, "loop", forks_by_this_thread() - worker.id)))
         loops, parent = self._loops, os.getppid()
         with self._locked():
             earlier = loops[loops["parent"] == parent]

@@ -7,7 +7,7 @@ import numpy as np
 
 from blobflow.proto.errors import NetError
 from blobflow.proto.tensors import STRING, string_array
-from blobflow.runtime.ir.values import Ragged, Value
+from blobflow.runtime.ir.values import Ragged, TensorList, Value
 
 _LABELS = ("label", "labels", "target", "targets")
 
@@ -49,13 +49,24 @@ def converter(output: object, batched: bool) -> Callable[[str, list[Value]], lis
             return values
         data = tensors([value.data for value in values] if isinstance(first, Ragged) else values)
         # PyTorch's losses take int64 labels only. An unbatched reader's values may each have their own shape.
-        if first.dtype.kind in "iu" and (name in _LABELS or (batched and _one_each(first, batched))):
+        if first.dtype.kind in "iu" and (name in _LABELS or (batched and _one_each(first, batched)) or _is_tokens(name, first, batched)):
             data = [tensor.long() for tensor in data]
         elif first.dtype.kind in "iu" and not batched:
             data = [x.long() if _one_each(value, batched) else x for x, value in zip(data, values, strict=True)]
         return [v.holding(x) for x, v in zip(data, values, strict=True)] if isinstance(first, Ragged) else data
 
     return convert
+
+
+def _is_tokens(name: str, value: Value, batched: bool) -> bool:
+    """Whether unsigned integers, which `Embedding` refuses, are tokens: by their name, or as a sequence of uint16."""
+    if value.dtype.kind != "u":
+        return False
+    if isinstance(value, Ragged):
+        rank = value.shapes.shape[1] if isinstance(value, TensorList) else value.data.ndim
+    else:
+        rank = value.ndim - batched
+    return name.endswith(("tokens", "_ids")) or name == "ids" or (value.dtype == np.uint16 and rank == 1)
 
 
 def _one_each(value: Value, batched: bool) -> bool:

@@ -11,6 +11,7 @@ from blobflow.proto.errors import Closed, DataError, EndOfData, Error, NetError,
 from blobflow.proto.files import PathLike
 from blobflow.readers.batch import Skipped
 from blobflow.readers.file_reader import FileReader
+from blobflow.readers.processes.pool import ProcessPool, opening_pool
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.registry import find
@@ -18,7 +19,8 @@ from blobflow.runtime.threads.waiting import CancellationToken, Cancelled, cance
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.batch_builder import BatchBuilder
 from blobflow.streaming.bypass import Bypass
-from blobflow.streaming.dataloader_workers import ForkedLoops, current_worker
+from blobflow.streaming.dataloader_workers import ForkedLoops, current_worker, pool_for
+from blobflow.streaming.map_trial import declare_results
 from blobflow.streaming.nets import ROW_FIELDS, PreparedNet, StreamOptions, prepare
 from blobflow.streaming.preprocessing import KEYWORDS
 from blobflow.streaming.sharding import Sharding, Unstated, check_shard
@@ -29,7 +31,7 @@ STATE_VERSION = 1
 _RUNS_TO_COMPILE = 3  # a net that reads an undeclared queue is compiled again once its fields are known
 # Hints for users who pass DataLoader's keywords.
 _DATALOADER_HINTS = {
-    "num_workers": "leave it out, or set threads=",
+    "num_workers": "leave it out, or set processes= for your own Python",
     "persistent_workers": "leave it out",
     "prefetch_factor": "leave it out, or set prefetch=",
     "pin_memory": 'give device="gpu", and batches arrive there',
@@ -54,6 +56,8 @@ def stream(
     feeds: Mapping[str, Any] | None = None,
     root: PathLike = ".",
     workspace: Workspace | None = None,
+    processes: int | None = None,
+    timeout: float | None = None,
     **keywords: Any,
 ) -> "Stream":
     """Opens a data set or a net as an iterable of batches, each a dict of arrays by name.
@@ -90,6 +94,11 @@ def stream(
         The folder where the data set's and the net's relative paths start.
     workspace : Workspace, optional
         Runs the net in this workspace, on its device. By default the stream makes one, and closes it at the end.
+    processes : int, optional
+        Runs your Python (`__getitem__`, `map`, unknown transforms) in so many processes, or with 0 in the caller.
+        The global generators of `random`, NumPy and PyTorch are then seeded for each record.
+    timeout : float, default 600
+        With `processes`: the seconds after which a record counts as hung, and is an error.
     **keywords
         The reader and image keywords below. Reader keywords override the arguments of a net's CreateReader.
 
@@ -195,16 +204,25 @@ def stream(
         raise NetError("a workspace has its own device, so give only one of the two")
     check_shard(shard, keywords)
     options = {name: value for name in KEYWORDS if (value := keywords.pop(name, None)) is not None}
+    pool = pool_for(processes, timeout, keywords)
     own = workspace or Workspace(device, root)
+    earlier_pool = opening_pool.set(pool)
     try:
         for name, value in (feeds or {}).items():
             own.feed(name, value)
         stream_options = StreamOptions(fields, keywords, (indices, weights), options, shard, db, db_type)
-        return Stream(own, prepare(source, own, stream_options), output, workspace is None)
+        prepared = prepare(source, own, stream_options)
+        if "map" in options and isinstance(fields, list | tuple):
+            declare_results(prepared.net, own, fields)
+        return Stream(own, prepared, output, workspace is None, pool)
     except BaseException:
         if workspace is None:
             own.close()
+        if pool:
+            pool.close()
         raise
+    finally:
+        opening_pool.reset(earlier_pool)
 
 
 class Stream:
@@ -234,7 +252,7 @@ class Stream:
 
     batch_sampler = None  # Lightning reads this of any loader that has a `sampler`
 
-    def __init__(self, workspace: Workspace, prepared: PreparedNet, output: object, closes_workspace: bool) -> None:
+    def __init__(self, workspace: Workspace, prepared: PreparedNet, output: object, closes_workspace: bool, pool: ProcessPool | None = None) -> None:
         self.workspace, self._prepared, self._output = workspace, prepared, output
         self._sharding = Sharding(prepared.shard, prepared.net)
         self._files: dict[str, FileReader] = {}
@@ -252,6 +270,9 @@ class Stream:
         self._closes_workspace, self._closed = closes_workspace, CancellationToken()
         if closes_workspace:
             weakref.finalize(self, workspace.close)
+        self._pool = pool
+        if pool:
+            weakref.finalize(self, pool.close)
 
     def _open(self, shard_arguments: dict[str, Any]) -> None:
         """Builds the pipeline and its readers for one shard. Databases that are already open are reused."""
@@ -345,6 +366,8 @@ class Stream:
             for reader in self._files.values() if earlier_loops else ():
                 reader.set_epoch(reader.first_epoch + earlier_loops * max(1, reader.options.epochs))
         self._refresh(is_reading=True)
+        if self._pool:  # the user may have changed their data set or function since the workers were forked
+            self._pool.restart()
         loop = _Loop(self)
         self._loop = weakref.ref(loop)
         return loop
@@ -521,6 +544,8 @@ class Stream:
         if self._closes_workspace:
             self.workspace.close()
             self.pipeline.release()
+        if self._pool:
+            self._pool.close()
 
     def __enter__(self) -> Self:
         return self

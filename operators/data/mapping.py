@@ -6,6 +6,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,10 @@ import numpy as np
 from blobflow.proto.errors import DataError, DTypeError
 from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.readers.batch import no_rows
+from blobflow.readers.formats.objects.python_samples import shaped_if_empty
+from blobflow.readers.processes.pool import name_row, opening_pool, results_by_row
+from blobflow.readers.processes.seeding import record_seeds
+from blobflow.readers.processes.worker import JobContext
 from blobflow.runtime.devices import CPU, gpu_holding
 from blobflow.runtime.ir.spec import UNKNOWN, Field, Kind, Spec
 from blobflow.runtime.ir.values import Array, Handle, Ragged, TensorList, Value
@@ -26,6 +31,7 @@ from blobflow.runtime.transforms.per_sample import PerSample, as_batch
 from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext
 
 Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
+Columns: TypeAlias = Sequence[Value]
 
 _PART_ROWS, _PART_BYTES = 64, 1 << 19  # the most that a thread processes at a time
 _QUICK_SECONDS = 10e-6  # per record; below this, threads lose more to GIL contention than they gain
@@ -39,12 +45,23 @@ class RecordFunction(Handle):
         self.function, self.fields = function, tuple(fields)
         self._names, self._threads = dict.fromkeys(field.name for field in fields).keys(), threading.local()
         self.is_quick = False  # whether the latest calls took less than _QUICK_SECONDS each
+        self.pool = opening_pool.get()  # if the stream has one, only its processes call the function
+        self.job = self.pool.add(self._columns_in_worker) if self.pool else 0
 
     @property
     def spec(self) -> Spec:
         return Spec(kind=Kind.UNKNOWN, fields=self.fields, source=self)
 
-    def results(self, samples: list[dict[str, Any]], states: Array) -> list[Any]:
+    def _columns_in_worker(self, request: tuple[Any, ...], context: JobContext) -> list[Value]:
+        names, columns, states, seeds = request
+        samples = samples_of(names, columns)
+        results = self.results(samples, states, lambda row: context.begin(row, seeds[row]))
+        dense = _dense_columns(self.fields, len(results), context.allocate)
+        return [_collate(field, results, out) for field, out in zip(self.fields, dense, strict=True)]
+
+    def results(
+        self, samples: list[dict[str, Any]], states: Array, begin: Callable[[int], None] | None = None
+    ) -> list[Any]:
         """Calls the function on each sample, with an RNG set to the sample's row of `states`. Raises BadRecord."""
         # Making a generator takes longer than most functions do, so each thread has one, and sets it anew.
         if not hasattr(self._threads, "rng"):
@@ -55,6 +72,8 @@ class RecordFunction(Handle):
         for row, (sample, words) in enumerate(zip(samples, states, strict=True)):
             if not self.is_quick:
                 check_cancelled()
+            if begin:
+                begin(row)
             state["state"]["state"] = words
             bits.state = state
             try:
@@ -63,12 +82,12 @@ class RecordFunction(Handle):
                 raise BadRecord(row, error) from None
             if type(result) is not dict or result.keys() != self._names:
                 _checked(result, row, self._names)
-            results.append({name: _detached(value) for name, value in result.items()})
+            results.append({name: detached(value) for name, value in result.items()})
         self.is_quick = time.thread_time() - start < _QUICK_SECONDS * len(samples)
         return results
 
 
-def _detached(value: Any) -> Any:
+def detached(value: Any) -> Any:
     """Copies a result, since the function may reuse the same array, list or tensor for the next record."""
     if type(value) is np.ndarray or type(value) is list:
         return value.copy()
@@ -93,10 +112,11 @@ def describe(results: Sequence[Any]) -> list[Field]:
     for name in first:
         arrays = [_array(result[name], name, 0) for result in results if isinstance(result, Mapping) and name in result]
         telling = [array for array in arrays if array.size] or arrays  # an empty list is of any type
-        alike = [array for array in arrays if array.ndim == telling[0].ndim]
-        dims = tuple(
-            sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*(a.shape for a in alike), strict=True)
-        )
+        rank = max(array.ndim for array in arrays) if telling is arrays else telling[0].ndim
+        shapes = [array.shape for array in arrays if array.ndim == rank]
+        if rank > 1 and any(array.shape == (0,) for array in arrays):  # such as an image without boxes
+            shapes.append((0, *shapes[0][1:]))
+        dims = tuple(sizes[0] or None if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
         dtype = np.result_type(*(a.dtype for a in telling if (a.dtype == STRING) == (telling[0].dtype == STRING)))
         fields.append(Field(name, dtype, dims))
     return fields
@@ -120,25 +140,44 @@ def _array(value: Any, name: str, row: int) -> Array:
         raise BadRecord(row, DataError(f'field "{name}" from map: {error.message}', error.hint)) from None
 
 
-def _collate(field: Field, values: list[Any], out: Array | None) -> Array | list[Array]:
-    """Stacks the values into `out` if they match its shape and dtype. Otherwise returns an array for each."""
-    if out is not None:
+def _dense_columns(fields: Sequence[Field], rows: int, empty: Callable[[Any, Any], Array]) -> list[Array | None]:
+    """Allocates a column for each field of numbers that has one shape, and gives None for any other."""
+    return [None if f.varies or f.dtype == STRING else empty((rows, *f.dims), f.dtype) for f in fields]
+
+
+def _collate(field: Field, results: list[Any], out: Array | None) -> Array | list[Array]:
+    """Stacks a field of the results into `out`. Without one, it returns an array for each result."""
+    values = [result[field.name] for result in results]
+    if out is not None and not (out.ndim > 1 and type(values[0]) is np.ndarray):
         with contextlib.suppress(DataError):  # the slow way finds the row and the cause
             column = as_array(values)
             if (column.shape, column.dtype) == (out.shape, out.dtype):
                 out[...] = column
                 return out
-    return [_as_field(field, _array(value, field.name, row), row) for row, value in enumerate(values)]
+    arrays = [_fitted(field, value, row) for row, value in enumerate(values)]
+    return arrays if out is None else np.stack(arrays, out=out)
 
 
-def _joined(field: Field, parts: list[Any], dense: Array | None) -> Value:
-    """Joins the parts into a column: dense if all samples have one shape and the field is not ragged."""
-    if dense is not None and not any(isinstance(part, list) for part in parts):
-        return dense
-    samples = [np.asarray(sample) for part in parts for sample in part]
+def _joined(field: Field, parts: list[Any]) -> Value:
+    """Joins the parts of a ragged or string field into a column."""
+    samples = [sample for part in parts for sample in part]
     if not samples:
         return no_rows(field, True)
-    return TensorList.of(samples) if field.varies or len({s.shape for s in samples}) > 1 else np.stack(samples)
+    return TensorList.of(samples) if field.varies else np.stack(samples)
+
+
+def _fitted(field: Field, value: Any, row: int) -> Array:
+    """Returns a result as an array of the field's type. A dense field stays dense, so its shape is checked."""
+    is_typed = type(value) is np.ndarray and value.dtype == field.dtype != STRING
+    array = _as_field(field, shaped_if_empty(value if is_typed else _array(value, field.name, row), field), row)
+    if field.varies or array.shape == field.dims:
+        return array
+    dims = [size if size == dim else -1 for size, dim in zip(array.shape, field.dims, strict=True)]
+    error = DataError(
+        f'field "{field.name}" from map has shape {array.shape}, but in the records that were tried {field.dims}',
+        f'if its size varies, declare it ragged in fields=: {{"name": "{field.name}", "dims": {dims}}}',
+    )
+    raise BadRecord(row, error)
 
 
 def _as_field(field: Field, array: Array, row: int) -> Array:
@@ -182,22 +221,29 @@ class Map(PerSample):
         return [Spec(dtype=f.dtype) for f in function.fields] if function.fields else [UNKNOWN] * len(self.site.outputs)
 
     def infer(self, function: Spec, x: Spec, *more: Spec) -> list[Spec]:
-        """Leaves a dense result's shape unknown, since only running shows whether all records agree on it."""
         if not (function.fields and self.batched):
             return self.var_type(function)
-        return [f.batched(None if x.lod_level else x.shape[0]) if f.varies else Spec() for f in function.fields]
+        return [field.batched(None if x.lod_level else x.shape[0]) for field in function.fields]
 
     def apply(self, context: SampleContext, function: RecordFunction, *columns: Value) -> tuple[Value, ...]:
-        count, fields, states = len(columns[0]), function.fields, context.rng_key.bits(self.salt(), 4)
-        dense = [
-            None
-            if f.varies or f.dtype == STRING
-            else context.empty(CPU, (count, *(dim or 0 for dim in f.dims)), f.dtype)
-            for f in fields
+        states = context.rng_key.bits(self.salt(), 4)
+        dense = _dense_columns(function.fields, len(columns[0]), partial(context.empty, CPU))
+        run = self._in_processes if function.pool else self._in_threads
+        parts = run(context, function, columns, states, dense)
+        made = [
+            _joined(field, [part[i] for part in parts]) if dense[i] is None else dense[i]
+            for i, field in enumerate(function.fields)
         ]
+        return tuple(context.on(self.site.device, column) for column in made)
+
+    def _in_threads(
+        self, context: SampleContext, function: RecordFunction, columns: Columns, states: Array, dense: Columns
+    ) -> list[Columns]:
+        """Fills the `dense` columns, and returns the results for each part of the rows, by field."""
+        count = len(states)
         step = max(1, min(_PART_ROWS, _PART_BYTES * count // max(1, sum(d.nbytes for d in dense if d is not None))))
         step = max(1, count) if function.is_quick else step
-        parts: dict[int, list[Any]] = {}
+        parts: dict[int, Columns] = {}
 
         def job(first: int) -> None:
             """Maps and collates a few rows together, while they are in the processor's cache."""
@@ -205,15 +251,31 @@ class Map(PerSample):
             try:
                 results = function.results(samples_of(self.site.inputs[1:], columns, rows), states[rows])
                 parts[first] = [
-                    _collate(field, [result[field.name] for result in results], None if out is None else out[rows])
-                    for field, out in zip(fields, dense, strict=True)
+                    _collate(field, results, None if out is None else out[rows])
+                    for field, out in zip(function.fields, dense, strict=True)
                 ]
             except BadRecord as bad:
                 bad.row += first
                 raise
 
         context.each(job, range(0, count, step))
-        made = [
-            _joined(field, [parts[first][i] for first in sorted(parts)], dense[i]) for i, field in enumerate(fields)
-        ]
-        return tuple(context.on(self.site.device, column) for column in made)
+        return [parts[first] for first in sorted(parts)]
+
+    def _in_processes(
+        self, context: SampleContext, function: RecordFunction, columns: Columns, states: Array, dense: Columns
+    ) -> list[Columns]:
+        """Like `_in_threads`, with a part of the rows for each process of the function's pool."""
+        pool, count, key = function.pool, len(states), context.rng_key
+        assert pool
+        seeds, step = record_seeds(key, self.salt()), max(1, -(-count // max(1, pool.count)))
+        tasks = {}
+        for first in range(0, count, step):
+            stop = min(first + step, count)
+            rows = [column.part(first, stop) if hasattr(column, "part") else column[first:stop] for column in columns]
+            request = list(self.site.inputs[1:]), rows, states[first:stop], seeds[first:stop]
+            tasks[first] = pool.submit(function.job, request, partial(name_row, "map", key.records[first:stop]))
+        parts = results_by_row(tasks)
+        for out, pieces in zip(dense, zip(*parts, strict=True), strict=False):
+            if out is not None:
+                np.concatenate(pieces, out=out)
+        return parts

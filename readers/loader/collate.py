@@ -13,6 +13,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.parsing.base import Parse, Parser, R
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.sample_context import ReaderSampleContext, lend, parallel_for
+from blobflow.readers.processes.seeding import record_seeds
 from blobflow.readers.stores.store import Ids, Store
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.transform import IDENTITY, Transform
@@ -109,8 +110,9 @@ class Collator:
         context = self._context(transform, options, rng_key)
 
         def load(rows: Array) -> list[Value]:
+            seeds = np.array(record_seeds(rng_key), np.uint64)[rows].tolist() if store.is_seeded else None
             try:
-                parse = parser.begin(store.ranges(ids[rows]), self._buffers.take)
+                parse = parser.begin(store.for_batches(ids[rows], 1, seeds), self._buffers.take)
                 self._split_rows(len(rows), options)(lambda part: parse.fill(*part))
                 parse.finish()
                 fields, decoded = transform.decode(context, parse.columns)

@@ -14,6 +14,7 @@ from blobflow.readers.io import sigbus
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.collate import Collated, Collator, LoadOptions
 from blobflow.readers.loader.page_prefetch import LEAST_BYTES, PagePrefetcher
+from blobflow.readers.processes.seeding import record_seeds
 from blobflow.readers.reader import Options
 from blobflow.readers.sampling.order import Order
 from blobflow.readers.stores.store import Ids, Store
@@ -70,6 +71,7 @@ class Loader:
         self._options, self._cache_lock = options, new_lock()
         self._cache: tuple[object, RecordCache] | None = None
         self.record_bytes, self.is_live = store.record_size(), store.is_live
+        self.record_seconds = store.record_seconds
         large = self.record_bytes * len(store) >= LEAST_BYTES
         self._page_prefetcher = PagePrefetcher(store, order, self.record_bytes) if large else None
         self._checksums = None
@@ -111,8 +113,9 @@ class Loader:
         if self._options.cache and parser.fields == self._fields:
             cache, on_host = self._cache_for(collator, options.transform_for(parser)), self._options.cache == "cpu"
             return collator.collate_cached(parser, self._store, ids, cache, on_host, options, rng_key())
+        seeds = record_seeds(rng_key()) if self._store.is_seeded else None
         try:
-            return collator.collate(parser, self._store.ranges(ids), options, rng_key)
+            return collator.collate(parser, self._store.for_batches(ids, self._order.size, seeds), options, rng_key)
         finally:
             self._store.check_unchanged(ids)
 

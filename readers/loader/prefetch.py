@@ -24,6 +24,7 @@ from blobflow.runtime.threads.waiting import wait_until
 from blobflow.runtime.transforms.sample_context import default_threads
 
 _MOST_TRANSFERS = 6
+_TRANSFER_SECONDS = 0.02  # the most that grouping batches may delay the first of them
 _LONGEST_BACK_OFF = 1024
 # Stands in for the next batch's number while the queues are being changed. If an interrupt leaves it there, the next
 # call discards what was prefetched and restarts.
@@ -183,6 +184,8 @@ class Prefetcher:
         self._batches_per_transfer = max(
             1, min(transfer_bytes // (record_bytes * self._order.size), MOST_BATCHES_PER_TRANSFER)
         )
+        if seconds := self._loader.record_seconds * self._order.size:  # no batch of a transfer comes before its last
+            self._batches_per_transfer = max(1, min(self._batches_per_transfer, int(_TRANSFER_SECONDS / seconds)))
         if transform and transform.has_per_sample:  # its results may be far larger than the records
             most = 4 * transfer_bytes // max(1, transform.record_bytes * self._order.size)
             self._batches_per_transfer = 1 if transform.is_slow else max(1, min(self._batches_per_transfer, most))

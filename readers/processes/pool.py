@@ -14,7 +14,8 @@ import socket
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -69,21 +70,42 @@ class Task:
         return result
 
 
+def results_by_row(tasks: Mapping[int, Task]) -> list[Any]:
+    """Waits for the parts of a batch, each under its first row. A BadRecord counts its row from the batch's first."""
+    results = []
+    for first, task in tasks.items():
+        try:
+            results.append(task.result())
+        except BadRecord as bad:
+            raise BadRecord(first + max(0, bad.row), bad.error) from None
+    return results
+
+
+def name_row(source: str, records: Any, row: int) -> str:
+    """Names one of a request's records for a message, or all of them for WHOLE_REQUEST."""
+    if row != WHOLE_REQUEST or len(records) == 1:
+        return f"{source} at record {records[max(0, row)]}"
+    return f"{source} at one of the records {', '.join(map(str, records))}"
+
+
 class _InlineTask(Task):
     """Runs its job on the thread that asks for the result."""
 
-    def __init__(self, job: Job, request: Any) -> None:
-        self._job, self._request = job, request
+    def __init__(self, job: Job, request: Any, name_of: Callable[[int], str]) -> None:
+        super().__init__(0, request, name_of)
+        self._job = job
 
     def result(self) -> Any:
-        context = JobContext()
-        with globals_preserved():
-            try:
-                return self._job(self._request, context)
-            except BadRecord:
-                raise
-            except Exception as error:
-                raise BadRecord(context.row, error) from None
+        if not self.is_done:
+            context = JobContext()
+            with globals_preserved():
+                try:
+                    self.finish((self._job(self.message[1], context), None))
+                except BadRecord as bad:
+                    self.finish(partial(BadRecord, bad.row, bad.error))
+                except Exception as error:
+                    self.finish(partial(BadRecord, context.row, error))
+        return super().result()
 
 
 class _Worker:
@@ -277,7 +299,7 @@ class ProcessPool:
     def submit(self, job: int, request: Any, name_of: Callable[[int], str], worker: int | None = None) -> Task:
         """Queues a request with the given worker, or the least busy one. A worker that has failed is replaced."""
         if not self.count:
-            return _InlineTask(self._jobs[job], request)
+            return _InlineTask(self._jobs[job], request, name_of)
         task = Task(job, request, name_of)
         with self._lock:
             number = min(range(self.count), key=self._load) if worker is None else worker
@@ -314,6 +336,10 @@ class ProcessPool:
     def after_fork(self) -> None:
         self._workers = {}
         self._all.clear()
+
+
+# The pool of the stream that is being opened. Whatever holds the user's Python takes it from here when it is made.
+opening_pool: ContextVar[ProcessPool | None] = ContextVar("opening_pool", default=None)
 
 
 def _process(context: Any, jobs: Sequence[Job], start: Any, connection: socket.socket) -> Any:

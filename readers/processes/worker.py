@@ -33,6 +33,7 @@ class JobContext:
 
     def __init__(self, progress: Any = None, channel: Channel | None = None) -> None:
         self._progress, self.channel = progress or [WHOLE_REQUEST, 0], channel
+        self.may_share = False  # set by a job while what it makes goes straight into its result
 
     @property
     def row(self) -> int:

@@ -66,6 +66,8 @@ class RecordIndices:
 
     ids: Ids
     sizes: NDArray[np.int64]
+    seeds: list[int] | None = None  # for the user's code, if the store `is_seeded`
+    batch_size: int = 1  # so many consecutive records make a batch
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -82,6 +84,8 @@ class Store(ABC):
     has_file_per_record = False  # as in a folder of images, where a scan of all records is slow
     has_keys = True  # whether messages name a record by its key. Otherwise they give its number.
     is_live = False  # whether it reads the user's own object, which they may change between epochs
+    is_seeded = False  # whether the user's code that makes a record gets a seed for it
+    record_seconds = 0.0  # how long a record takes to fetch, where its size does not tell
 
     @property
     def links(self) -> int:
@@ -114,6 +118,13 @@ class Store(ABC):
     @abstractmethod
     def ranges(self, ids: Ids) -> Records:
         """Locates records for their format's parser: as byte ranges, or as indices if they are not byte strings."""
+
+    def for_batches(self, ids: Ids, batch_size: int, seeds: list[int] | None) -> Records:
+        """Like `ranges`, with what the user's own code needs to make consecutive batches of these records."""
+        records = self.ranges(ids)
+        if isinstance(records, RecordIndices):
+            records.batch_size, records.seeds = batch_size, seeds
+        return records
 
     def key(self, i: int) -> bytes:
         """Returns the key of record `i`, which error messages show. By default it is the record's number."""

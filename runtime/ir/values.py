@@ -1,5 +1,6 @@
 """What a blob can hold besides a dense array or `bytes`: ragged batches and handles."""
 
+import importlib
 import itertools
 import weakref
 from abc import abstractmethod
@@ -30,6 +31,15 @@ class Ragged:
     @abstractmethod
     def holding(self, data: Array) -> Self:
         """Other data, divided the same way."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Returns the batch with its data as a PyTorch tensor that `Tensor.to` has moved or converted. Strings stay."""
+        data: Any = self.data
+        if not hasattr(data, "to"):
+            if data.dtype.hasobject:
+                return self
+            data = importlib.import_module("torch").from_dlpack(data)
+        return self.holding(data.to(*args, **kwargs))
 
     @abstractmethod
     def __len__(self) -> int: ...

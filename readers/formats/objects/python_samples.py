@@ -1,8 +1,9 @@
 """Records that are what a Python object's `__getitem__` returns."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,10 +14,12 @@ from blobflow.readers.formats.objects.queue_entries import column_of
 from blobflow.readers.formats.objects.store import Objects, flattened
 from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
 from blobflow.readers.formats.parsing.named import NamedFormat, narrowed
+from blobflow.readers.processes.pool import name_row, results_by_row
+from blobflow.readers.processes.worker import WHOLE_REQUEST, JobContext
 from blobflow.readers.stores.store import RecordIndices, Store
 from blobflow.runtime.ir.dims import shapes_conflict
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Array
+from blobflow.runtime.ir.values import Array, TensorList, Value
 from blobflow.runtime.memory.coercion import as_array, blob_array, exact_cast, is_text
 from blobflow.runtime.threads.waiting import check_cancelled
 from blobflow.runtime.transforms.sample_context import BadRecord
@@ -33,10 +36,15 @@ class PythonSampleFormat(NamedFormat):
         self._store = store
         self._texts: set[str] = set()
         self._typed: set[str] = set()  # the fields that were seen to hold more than Python's own numbers
+        self.parse_job = store.pool.add(self._parse_in_worker) if store.pool else 0
+
+    def _parse_in_worker(self, request: tuple[Fields, RecordIndices], context: JobContext) -> list[Value]:
+        fields, records = request
+        return PythonSampleParser(self, fields, self._store).columns(records, context.allocate, context)
 
     def decode(self, member: Any, field: Field) -> Array:
         try:
-            array = blob_array(member)
+            array = shaped_if_empty(blob_array(member), field)
             if field.dtype is None or array.dtype == field.dtype:
                 return array
             # Python's own numbers, and its empty lists, have no dtype to keep.
@@ -65,6 +73,11 @@ class PythonSampleFormat(NamedFormat):
         is_picture = hasattr(member, "getbands")  # a PIL image
         return replace(field, layout="HWC"[: len(field.dims)]) if is_picture else field
 
+    def alike(self, seen: list[Field]) -> list[Field]:
+        """An empty list has the rank of the other samples, as when an image has no boxes."""
+        dims = next((field.dims for field in seen if field.dims != (0,)), ())
+        return [replace(field, dims=(0, *dims[1:])) if dims and field.dims == (0,) else field for field in seen]
+
     def merged(self, seen: list[Field]) -> Field:
         field = super().merged(seen)
         fractions = any(other.dtype == np.float64 and 0 not in other.dims for other in seen)
@@ -90,14 +103,49 @@ class PythonSampleParser(Parser[RecordIndices]):
         self._positions = [int(number[1]) for number in numbers if number] if all(numbers) else None
 
     def begin(self, records: RecordIndices, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
-        fetch, count, row = self._store.fetch, len(records), 0
+        if self._store.pool and len(records):
+            return Parse(self._parse_in_pool(records, allocate))
+        return Parse(self.columns(records, allocate, JobContext()))
+
+    def _parse_in_pool(self, records: RecordIndices, allocate: Allocate) -> list[Value]:
+        """Shares the records among the processes. A call of `__getitems__` gets a whole batch, however many there are."""
+        store, pool = self._store, self._store.pool
+        assert pool and records.seeds
+        unit = records.batch_size if store.fetches_batches else 1
+        step = unit * -(-len(records) // (unit * max(1, pool.count)))
+        tasks = {}
+        for first in range(0, len(records), step):
+            rows = slice(first, first + step)
+            part = RecordIndices(records.ids[rows], records.sizes[rows], records.seeds[rows], records.batch_size)
+            name_of = partial(name_row, store.name, part.ids)
+            tasks[first] = pool.submit(self._format.parse_job, (self.fields, part), name_of)
+        parts = results_by_row(tasks)
+        return [_joined(pieces, allocate) for pieces in zip(*parts, strict=True)]
+
+    def _samples(self, records: RecordIndices, context: JobContext) -> Iterator[Any]:
+        store, ids = self._store, records.ids.tolist()
+        seeds: list[Any] = records.seeds or [None] * len(ids)
+        step = records.batch_size if store.fetches_batches else 8
+        for first in range(0, len(ids), step):
+            check_cancelled()
+            if store.fetches_batches:
+                context.begin(WHOLE_REQUEST, seeds[first])
+                if samples := store.fetch_batch(ids[first : first + step]):
+                    yield from samples
+                    continue
+            for row in range(first, min(first + step, len(ids))):
+                if records.seeds:
+                    context.begin(row, seeds[row])
+                yield store.fetch(ids[row])
+
+    def columns(self, records: RecordIndices, allocate: Allocate, context: JobContext) -> list[Value]:
+        """Fetches the records in this process, and returns a column for each field. Raises BadRecord."""
+        samples, count, row = self._samples(records, context), len(records), 0
         slots: list[_Slot] = []
         with self._store.lock:
             try:
-                for row, i in enumerate(records.ids.tolist()):
-                    if not row % 8:
-                        check_cancelled()
-                    sample = fetch(i)
+                for row in range(count):
+                    sample = next(samples)
                     if slots and self._copy(sample, row, slots):
                         continue
                     arrays = self._format.read(flattened(sample), self.fields)
@@ -108,8 +156,7 @@ class PythonSampleParser(Parser[RecordIndices]):
             except DataError as error:
                 raise BadRecord(row, error) from None
         slots = slots or [([], field, None) for field in self.fields]
-        columns = [column_of(field, rows, allocate) if type(rows) is list else rows for rows, field, _ in slots]
-        return Parse(columns)
+        return [column_of(field, rows, allocate) if type(rows) is list else rows for rows, field, _ in slots]
 
     def _copy(self, sample: Any, row: int, slots: list[_Slot]) -> bool:
         """Copies a flat dict or tuple whose values fit their fields into one row. Returns False for any other."""
@@ -134,6 +181,23 @@ class PythonSampleParser(Parser[RecordIndices]):
         except (LookupError, OverflowError, DataError):
             return False
         return True
+
+
+def shaped_if_empty(array: Array, field: Field) -> Array:
+    """Gives an empty list, which has one dimension, the rank of a field whose rows vary in number."""
+    if array.shape == (0,) and len(field.dims) > 1 and not field.dims[0]:
+        return array.reshape([dim or 0 for dim in field.dims])
+    return array
+
+
+def _joined(pieces: Sequence[Value], allocate: Allocate) -> Value:
+    """Copies the parts of a column out of shared memory, into memory from `allocate`, which for a GPU is pinned."""
+    first = pieces[0]
+    if isinstance(first, TensorList):
+        shapes = np.concatenate([piece.shapes for piece in pieces])
+        return TensorList(_joined([piece.data for piece in pieces], allocate), shapes)
+    shape = (sum(map(len, pieces)), *first.shape[1:])
+    return np.concatenate(pieces, out=None if first.dtype == STRING else allocate(shape, first.dtype))
 
 
 def _slot(field: Field, first: Array, count: int, allocate: Allocate) -> _Slot:

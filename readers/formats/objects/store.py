@@ -3,25 +3,33 @@
 import contextlib
 import numbers
 import os
+import time
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, NetError
 from blobflow.readers.formats.numpy.arrays import bytes_of
+from blobflow.readers.processes.pool import WorkerFailed, opening_pool
+from blobflow.readers.processes.worker import JobContext
 from blobflow.readers.stores.store import Ids, RecordIndices, Store
 from blobflow.runtime.memory.coercion import as_array, blob_array
 from blobflow.runtime.threads.forks import new_lock
+from blobflow.runtime.transforms.sample_context import BadRecord
 
 # Python's time, not the bytes, is what a record costs, so a small one counts as this large when transfers are sized.
 _LEAST_RECORD_BYTES = 1 << 14
 _SAMPLED = 64
+_PLAIN_SEQUENCES = (list, tuple, range)
 
 
 class Objects(Store):
-    """A store over a user's indexable object. Unless `concurrent`, one thread at a time calls its `__getitem__`."""
+    """A store over a user's indexable object. Unless `concurrent`, one thread at a time calls its `__getitem__`.
+
+    If the stream has a pool of processes, only those call it.
+    """
 
     is_live = True
     has_keys = False
@@ -33,6 +41,11 @@ class Objects(Store):
         self.classes = list(classes) if isinstance(classes, list | tuple) else ()
         self.lock: Any = contextlib.nullcontext() if concurrent else new_lock()
         self.record_bytes = 0  # of the largest that was peeked at
+        self.fetches_batches = _fetches_batches(source)
+        self._peek_seconds: list[float] = []
+        self.pool = None if type(source) in _PLAIN_SEQUENCES else opening_pool.get()
+        if self.pool:
+            self.is_seeded, self._peek_job = True, self.pool.add(self._peek)
 
     def recount(self) -> None:
         try:
@@ -47,8 +60,38 @@ class Objects(Store):
         return RecordIndices(ids, np.full(len(ids), max(self.record_bytes, _LEAST_RECORD_BYTES)))
 
     def record(self, i: int) -> Mapping[str, Any]:
+        start = time.perf_counter()
+        sample = self._peek(i, None) if self.pool is None else self._peek_in_pool(i)
+        if len(self._peek_seconds) < _SAMPLED:
+            self._peek_seconds.append(time.perf_counter() - start)
+            self.record_seconds = float(np.median(self._peek_seconds))
+        return sample
+
+    def _peek(self, i: int, context: JobContext | None) -> Mapping[str, Any]:
+        if context:
+            context.begin(0, seed=i)
         with self.lock:
             return flattened(self.fetch(i))
+
+    def _peek_in_pool(self, i: int) -> Mapping[str, Any]:
+        assert self.pool
+        try:
+            return self.pool.submit(self._peek_job, i, lambda row: self.source(i)).result()  # type: ignore[no-any-return]
+        except BadRecord as bad:
+            raise DataError(bad.reason) from bad.error.__cause__
+        except WorkerFailed as failure:  # the record is not known to be bad, so this must not pass for a DataError
+            raise NetError(failure.message) from None
+
+    def fetch_batch(self, ids: list[int]) -> list[Any] | None:
+        """Returns the samples that `__getitems__` gives, or None if it fails or gives something else.
+
+        The caller then fetches them one by one, which finds the record at fault.
+        """
+        try:
+            samples = self._source.__getitems__(ids)
+        except Exception:
+            return None
+        return samples if type(samples) is list and len(samples) == len(ids) else None
 
     def fetch(self, i: int) -> Any:
         """Returns sample `i` as the object gives it. The caller must hold `lock`."""
@@ -66,12 +109,23 @@ class Objects(Store):
 
     def fingerprint(self) -> str:
         """Hashes the contents of a plain sequence only, since any other object may augment its samples at random."""
-        if type(self._source) in (list, tuple, range):
+        if type(self._source) in _PLAIN_SEQUENCES:
             return super().fingerprint()
         return self.digest([self.name.encode(), repr(self.classes).encode()])
 
     def structure(self) -> str:
         return self.digest(_selection_of(self._source))
+
+
+def _fetches_batches(source: Any) -> bool:
+    """Whether the object has a `__getitems__` that is worth calling, and that no subclass's `__getitem__` outdates."""
+    for kind in type(source).__mro__:
+        if "__getitems__" in vars(kind):
+            is_subset = kind.__name__ == "Subset" and kind.__module__.startswith("torch.")
+            return _fetches_batches(source.dataset) if is_subset else callable(source.__getitems__)
+        if "__getitem__" in vars(kind):
+            break
+    return False
 
 
 def _selection_of(source: Any) -> Iterator[bytes]:
