@@ -20,7 +20,14 @@ class BatchBuilder:
     to `str`.
     """
 
-    def __init__(self, pipeline: Pipeline, names: Sequence[str], texts: Sequence[str], output: object) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        names: Sequence[str],
+        texts: Sequence[str],
+        output: object,
+        bfloat16: Sequence[str] = (),
+    ) -> None:
         readers = pipeline.readers.values()
         is_padded = any(reader.options.last_batch == "pad" for reader in readers)
         self._names = list(dict.fromkeys([*names, "_valid"])) if is_padded else names
@@ -33,7 +40,7 @@ class BatchBuilder:
         ]
         self.gpus = list({device: None for _, _, device in self._outputs if isinstance(device, Gpu)})
         self._texts = [name for name in texts if name in self.blobs]
-        self.convert = converter(output, all(reader.options.batch_size for reader in readers))
+        self.convert = converter(output, all(reader.options.batch_size for reader in readers), bfloat16)
 
     def batch(self, values: list[Value], taken: list[Rows]) -> dict[str, Any]:
         batch = self.handed_out(values, taken)

@@ -1,6 +1,6 @@
 """Converts a batch's values to the types that the user asked for: `str` for text, and PyTorch tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -24,12 +24,17 @@ def decoded(value: Value) -> Value:
     return string_array(texts).reshape(value.shape)
 
 
-def converter(output: object, batched: bool) -> Callable[[str, list[Value]], list[Any]] | None:
+def converter(
+    output: object, batched: bool, bfloat16: Collection[str] = ()
+) -> Callable[[str, list[Value]], list[Any]] | None:
     """Returns the function that applies `output=`, or None if no conversion is needed.
 
-    The function takes a field's name, and its values in several batches that were cut from one column.
+    The function takes a field's name, and its values in several batches that were cut from one column. The fields in
+    `bfloat16` are converted to that.
     """
     if output is None or output == "numpy":
+        if bfloat16:
+            raise NetError('dtype="bfloat16" needs output="torch"', "NumPy and CuPy have no such type")
         return None
     if output != "torch":
         raise NetError(f'output= must be "torch" or "numpy", not {output!r}')
@@ -48,8 +53,12 @@ def converter(output: object, batched: bool) -> Callable[[str, list[Value]], lis
         if isinstance(first, bytes) or first.dtype == STRING:
             return values
         data = tensors([value.data for value in values] if isinstance(first, Ragged) else values)
+        if name in bfloat16:
+            data = [tensor.bfloat16() for tensor in data]
         # PyTorch's losses take int64 labels only. An unbatched reader's values may each have their own shape.
-        if first.dtype.kind in "iu" and (name in _LABELS or (batched and _one_each(first, batched)) or _is_tokens(name, first, batched)):
+        if first.dtype.kind in "iu" and (
+            name in _LABELS or (batched and _one_each(first, batched)) or _is_tokens(name, first, batched)
+        ):
             data = [tensor.long() for tensor in data]
         elif first.dtype.kind in "iu" and not batched:
             data = [x.long() if _one_each(value, batched) else x for x, value in zip(data, values, strict=True)]

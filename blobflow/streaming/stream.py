@@ -252,7 +252,14 @@ class Stream:
 
     batch_sampler = None  # Lightning reads this of any loader that has a `sampler`
 
-    def __init__(self, workspace: Workspace, prepared: PreparedNet, output: object, closes_workspace: bool, pool: ProcessPool | None = None) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        prepared: PreparedNet,
+        output: object,
+        closes_workspace: bool,
+        pool: ProcessPool | None = None,
+    ) -> None:
         self.workspace, self._prepared, self._output = workspace, prepared, output
         self._sharding = Sharding(prepared.shard, prepared.net)
         self._files: dict[str, FileReader] = {}
@@ -290,7 +297,7 @@ class Stream:
             raise NetError(
                 f'net "{net.name}" reads nothing, so there is nothing to stream', "run it with Workspace.run"
             )
-        self._builder = BatchBuilder(pipeline, names, prepared.texts, self._output)
+        self._builder = BatchBuilder(pipeline, names, prepared.texts, self._output, prepared.bfloat16)
         self._bypass: Bypass | None = None
         self._runs = 0  # the executor's runs since it last had something new to compile
         self._uses_rng = any(not (n.op.pure or n.op.takes_batches or n.op.makes_handle) for n in pipeline.graph.nodes)

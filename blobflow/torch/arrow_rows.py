@@ -33,7 +33,9 @@ class _Column:
 
     def rows(self, ids: Array) -> list[Any]:
         numbers = self._starts.searchsorted(ids, "right") - 1
-        places = zip(map(self._chunks.__getitem__, numbers.tolist()), (ids - self._starts[numbers]).tolist(), strict=True)
+        places = zip(
+            map(self._chunks.__getitem__, numbers.tolist()), (ids - self._starts[numbers]).tolist(), strict=True
+        )
         return [values[i] if ends is None else values[ends[i] : ends[i + 1]] for (values, ends), i in places]
 
 

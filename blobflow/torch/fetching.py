@@ -23,14 +23,14 @@ def start_worker(info: SimpleNamespace, init: Callable[[int], None] | None, numb
     # In a worker, PyTorch's own function would stack into /dev/shm, which is often small.
     if _utils.collate.default_collate_fn_map.get(torch.Tensor) is _utils.collate.collate_tensor_fn:
         _utils.collate.default_collate_fn_map[torch.Tensor] = partial(_stack, context)
-    seed_globals(_spread(mine.seed, 0))
-    torch.default_generator.manual_seed(mine.seed)
+    _seed_pass(mine.seed)
     if init:
         init(number)
 
 
-def _spread(seed: int, number: int) -> int:
-    return record_seeds(RngKey(seed, 0, np.array([number])))[0]
+def _seed_pass(seed: int) -> None:
+    seed_globals(record_seeds(RngKey(seed, 0, np.zeros(1, np.int64)))[0])
+    torch.default_generator.manual_seed(seed)  # `torch.initial_seed()` is the worker's seed, as in PyTorch
 
 
 def _stack(context: JobContext, batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
@@ -101,7 +101,8 @@ class IndexedFetcher:
 class IterableFetcher:
     """Makes the next batch of an IterableDataset, as a list of one, or an empty list at its end.
 
-    A request is a number that identifies the pass, and the first worker's seed. `batch_size` is None for no batching.
+    A request is a number that identifies the pass, the first worker's seed, and whether the workers are persistent.
+    `batch_size` is None for no batching.
     """
 
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Any], batch_size: int | None, drop_last: bool) -> None:
@@ -111,7 +112,7 @@ class IterableFetcher:
         self._samples: Iterator[Any] = iter(())
         self._states: tuple[Any, ...] | None = None  # of the global generators, where they are the caller's too
 
-    def __call__(self, request: tuple[int, int], context: JobContext) -> list[Any]:
+    def __call__(self, request: tuple[int, int, bool], context: JobContext) -> list[Any]:
         if request[0] != self._pass:
             self._begin(*request, context)
         elif self._states:
@@ -130,11 +131,12 @@ class IterableFetcher:
         self._states = None if context.channel else global_states()
         return [batch]
 
-    def _begin(self, number: int, seed: int, context: JobContext) -> None:
+    def _begin(self, number: int, seed: int, is_persistent: bool, context: JobContext) -> None:
+        """Seeds a pass, except in a worker for this pass alone, where `worker_init_fn` has the last word."""
         info: Any = _utils.worker.get_worker_info() if context.channel else None
         if info is None:
-            seed_globals(_spread(seed, 0))
-        elif self._pass is not None:  # a new worker was seeded before `worker_init_fn`, which has the last word
+            _seed_pass(seed)
+        elif is_persistent:
             info.seed = seed + info.id
-            seed_globals(_spread(info.seed, 0))
+            _seed_pass(info.seed)
         self._pass, self._samples = number, iter(self._dataset)

@@ -30,7 +30,13 @@ class _Progress:
     """What a loader's state needs of its latest loop, which it must not keep alive."""
 
     def __init__(self, loop: "_Loop", epoch: int, start: dict[str, Any], position: _Position) -> None:
-        self.loop, self.epoch, self.start, self.position, self.has_ended = weakref.ref(loop), epoch, start, position, False
+        self.loop, self.epoch, self.start, self.position, self.has_ended = (
+            weakref.ref(loop),
+            epoch,
+            start,
+            position,
+            False,
+        )
 
 
 class DataLoader(data.DataLoader[Any]):
@@ -95,6 +101,7 @@ class DataLoader(data.DataLoader[Any]):
         self.device, self._device = device, _torch_device(device)
         self._randomness = Randomness(self)
         self._epoch = 0  # of the next loop
+        self._skipped = 0  # the batches that the next loop leaves out
         self._loaded: dict[str, Any] | None = None  # a state that no loop has used yet
         self._progress: _Progress | None = None
         self._pool: ProcessPool | None = None  # of the persistent workers
@@ -114,12 +121,25 @@ class DataLoader(data.DataLoader[Any]):
             if hasattr(told, "set_epoch"):
                 told.set_epoch(epoch)
 
+    def skip(self, batches: int) -> Self:
+        """Makes the next loop start after so many batches, which are not loaded, and returns the loader.
+
+        It is for a trainer that knows its step but keeps no loader's state, as Hugging Face's does.
+        """
+        if not isinstance(batches, int) or batches < 0:
+            raise DataError(f"the batches to skip must be a whole number, not {batches!r}")
+        self._skipped = batches
+        return self
+
     def _identity(self) -> dict[str, Any]:
         is_sized = isinstance(self.dataset, Sized)
         identity = {"records": len(self.dataset) if is_sized else None, "batch_size": self.batch_size}  # type: ignore[arg-type]
         if isinstance(self.dataset, data.IterableDataset):
             return identity | {"num_workers": max(1, self.num_workers)}
-        return identity | {"batch_size": getattr(self.batch_sampler, "batch_size", None), "num_replicas": self._replicas()}
+        return identity | {
+            "batch_size": getattr(self.batch_sampler, "batch_size", None),
+            "num_replicas": self._replicas(),
+        }
 
     def _replicas(self) -> int | None:
         return next((s.num_replicas for s in self._randomness.samplers if hasattr(s, "num_replicas")), None)
@@ -141,7 +161,7 @@ class DataLoader(data.DataLoader[Any]):
         self._randomness.detach()
         progress, latest = self._progress, self._randomness.snapshot()
         state = {"version": STATE_VERSION, **self._identity(), "rank": _rank(), "latest": latest}
-        if not progress or progress.has_ended or not progress.loop() and self._is_complete(progress.position.batch):
+        if not progress or progress.has_ended or progress.loop() is None and self._is_complete(progress.position.batch):
             return state | {"epoch": self._epoch, "start": latest, **_Position()._asdict()}
         return state | {"epoch": progress.epoch, "start": progress.start, **progress.position._asdict()}
 
@@ -176,14 +196,14 @@ class DataLoader(data.DataLoader[Any]):
     def _begin(self, loop: "_Loop") -> tuple[_Progress, EpochOrder, int]:
         """Starts an epoch, or resumes the loaded one. Returns its progress, its order and the seed of its records."""
         randomness, state, sampler = self._randomness, self._loaded, self._randomness.epoch_sampler
-        epoch, position, checksum = self._epoch, _Position(), None
+        epoch, position, checksum = self._epoch, _Position(self._skipped), None
         if state and state["batch"] and self._has_moved_on(state):
             told = None if sampler is None else sampler.epoch
             randomness.restore(state["latest"] | {"epoch": told})
             if sampler is not None:
                 sampler.set_epoch(told)
             epoch += epoch == state["epoch"]
-        elif state:
+        elif state and state["batch"]:
             position = _Position(state["batch"], state["checksum"])
             checksum = position.checksum if state.get("rank") == _rank() else None
         randomness.detach()
@@ -194,7 +214,7 @@ class DataLoader(data.DataLoader[Any]):
         except BaseException:
             randomness.restore(start)
             raise
-        self._progress, self._epoch, self._loaded = progress, epoch + 1, None
+        self._progress, self._epoch, self._loaded, self._skipped = progress, epoch + 1, None, 0
         return progress, order, self._seed(order, epoch)
 
     def _seed(self, order: EpochOrder, epoch: int) -> int:
@@ -267,7 +287,9 @@ class _Loop:
             progress, order, seed = self._begun
             if progress.has_ended:
                 raise StopIteration
-            self._source = self._source or source_for(self._loader, order, seed)
+            if self._source is None:
+                self._source = source_for(self._loader, order, seed)
+                weakref.finalize(self, self._source.close)
             progress.position, self._failed = self._failed or progress.position, None
             number = progress.position.batch
             drawn = order.get(number)

@@ -1,5 +1,6 @@
 """Reads the data sets whose exact type is known without calling their Python. A subclass may behave otherwise."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from blobflow.proto.errors import DeviceError
 from blobflow.readers.formats.images.image_folder import ImageFiles
 from blobflow.readers.formats.images.listings import Names
+from blobflow.readers.processes.seeding import globals_preserved
 from blobflow.runtime.ir.values import Array, Ragged, offsets_of
 from blobflow.streaming.stream import Stream, stream
 from blobflow.torch.arrow_rows import ArrowRows
@@ -42,7 +44,7 @@ def _flattened(dataset: Any) -> tuple[list[Any], Array | None]:
 
 
 def _in_range(ids: Array, count: int) -> bool:
-    return bool(len(ids)) and 0 <= ids.min() and ids.max() < count
+    return bool(len(ids)) and ids.min() >= 0 and ids.max() < count
 
 
 def gatherer(dataset: Any) -> Callable[[Array], Any] | None:
@@ -119,7 +121,7 @@ class Images:
 
     def _source(self) -> Any:
         if hasattr(self._leaves[0], "samples"):
-            files = [os.fspath(path) for leaf in self._leaves for path, _ in leaf.samples]
+            files = [os.fsencode(path) for leaf in self._leaves for path, _ in leaf.samples]
             return ImageFiles(Path(), os.fspath(self._leaves[0].root), Names.of(files))
         parts = [np.asarray(leaf.data) for leaf in self._leaves]
         return {"image": parts[0] if len(parts) == 1 else np.concatenate(parts)}
@@ -136,11 +138,25 @@ class Images:
         keywords |= {"shard": None, "output": "torch"}
         if not isinstance(source, dict):
             keywords["adjust_orientation"] = False
-        try:
-            opened = stream(source, f"gpu:{device.index}" if device and device.type == "cuda" else None, **keywords)
-        except DeviceError:  # PyTorch has a GPU, but blobflow lacks its extra
-            opened = stream(source, **keywords)
+        opened = _stream_on(device, source, keywords)
+        if "processes" not in keywords and any(op.type == "Map" for op in opened.net.op):  # its steps need seeds
+            opened.close()
+            opened = _stream_on(device, source, keywords | {"processes": 0})
         return ImageBatches(opened, torch.from_numpy(labels[rows]).split(size))
+
+
+def _stream_on(device: torch.device | None, source: Any, keywords: dict[str, Any]) -> Stream:
+    if device and device.type == "cuda":
+        with contextlib.suppress(DeviceError):  # PyTorch has a GPU, but blobflow lacks its extra
+            return stream(source, f"gpu:{device.index}", **keywords)
+    return stream(source, **keywords)
+
+
+def gives_tensors(dataset: Any) -> bool:
+    """Whether a sample's image is a plain tensor, as a stream's is. A collate function might tell any other from it."""
+    with globals_preserved(), contextlib.suppress(Exception):
+        return type(dataset[0][0]) is torch.Tensor
+    return False
 
 
 class ImageBatches:
@@ -150,11 +166,13 @@ class ImageBatches:
         self.stream, self._labels = images, labels
 
     def starting_at(self, first: int) -> Iterator[tuple[Any, torch.Tensor]]:
+        if first >= len(self._labels):
+            return
         state = self.stream.state_dict() | {"ended": False, "left": False}
         for reader in state["readers"].values():
             reader.update(first_epoch=0, epoch=0, batch=first)
         self.stream.load_state_dict(state)
-        structure = getattr(self.stream._prepared, "structure", None)
+        structure = self.stream._prepared.structure
         for batch, labels in zip(self.stream, self._labels[first:], strict=True):
             views = batch if structure is dict else list(batch.values()) if structure else batch["image"]
             yield views, labels.clone()

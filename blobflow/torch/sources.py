@@ -140,7 +140,7 @@ class _Iterated(_Pooled):
         loader = self._loader
         job = partial(IterableFetcher, loader.dataset, loader.collate_fn, loader.batch_size, loader.drop_last)
         self._pool = pool = _pool_for(loader, self._seed, job, None)  # it may rightly wait for its data
-        request, workers = (next(_passes), self._seed), max(1, loader.num_workers)
+        request, workers = (next(_passes), self._seed, loader.persistent_workers), max(1, loader.num_workers)
         counts = [itertools.count() for _ in range(workers)]
 
         def submit(worker: int) -> tuple[int, Task]:
@@ -190,7 +190,7 @@ class _Streamed:
     @classmethod
     def of(cls, loader: Any, images: native.Images, order: EpochOrder, seed: int) -> "_Streamed | None":
         batches = order.whole_epoch()
-        if not batches:
+        if not batches or loader.collate_fn is not default_collate and not native.gives_tensors(loader.dataset):
             return None
         device = loader._device if loader.collate_fn is default_collate else None
         keywords = {"processes": loader.num_workers, "timeout": loader.timeout or None} if loader.num_workers else {}

@@ -15,6 +15,7 @@ BENCHMARKS = {
     "s4": "loading.queues",
     "s5": "loading.sources",
     "sources": "loading.sources",
+    "s10": "loading.python_data_sets",
     "formats": "loading.formats",
     "writing": "loading.writing",
     "s6": "loading.images",

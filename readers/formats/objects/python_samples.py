@@ -108,7 +108,7 @@ class PythonSampleParser(Parser[RecordIndices]):
         return Parse(self.columns(records, allocate, JobContext()))
 
     def _parse_in_pool(self, records: RecordIndices, allocate: Allocate) -> list[Value]:
-        """Shares the records among the processes. A call of `__getitems__` gets a whole batch, however many there are."""
+        """Shares the records among the processes. A call of `__getitems__` always gets a whole batch."""
         store, pool = self._store, self._store.pool
         assert pool and records.seeds
         unit = records.batch_size if store.fetches_batches else 1
