@@ -4,6 +4,7 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sized
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -68,6 +69,12 @@ class DataLoader(data.DataLoader[Any]):
     [[2, 3], [4, 5]]
     """
 
+    _epoch: int  # of the next loop
+    _skipped: int  # the batches that the next loop leaves out
+    _loaded: dict[str, Any] | None  # a state that no loop has used yet
+    _progress: _Progress | None
+    _pool: ProcessPool | None  # of the persistent workers
+
     def __init__(
         self,
         dataset: Any,
@@ -90,21 +97,32 @@ class DataLoader(data.DataLoader[Any]):
         has_sampler = sampler is not None or batch_sampler is not None or isinstance(dataset, data.IterableDataset)
         if shuffle and generator is None and not has_sampler:
             shuffle, sampler = None, ShuffleSampler(dataset)
-        # Lightning records the arguments of the outermost call only, and builds the loader again from those.
+        # To change the sampler, Lightning repeats this call, which must be by keyword, and the assignments after it.
+        # The position must not be among those.
+        vars(self).update(_epoch=0, _skipped=0, _loaded=None, _progress=None, _pool=None)
         super().__init__(
-            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last),
-            *(timeout, worker_init_fn, multiprocessing_context, generator),
+            dataset=dataset,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            num_workers=num_workers,
+            collate_fn=collate_fn,
+            pin_memory=pin_memory,
+            drop_last=drop_last,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
             **keywords,
         )
         if batch_sampler is None:
             forward_epochs(self.batch_sampler)
         self.device, self._device = device, _torch_device(device)
-        self._randomness = Randomness(self)
-        self._epoch = 0  # of the next loop
-        self._skipped = 0  # the batches that the next loop leaves out
-        self._loaded: dict[str, Any] | None = None  # a state that no loop has used yet
-        self._progress: _Progress | None = None
-        self._pool: ProcessPool | None = None  # of the persistent workers
+
+    @cached_property
+    def _randomness(self) -> Randomness:
+        return Randomness(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_progress": None, "_pool": None}
