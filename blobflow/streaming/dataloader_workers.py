@@ -30,7 +30,7 @@ def pool_for(processes: Any, timeout: Any, reader_arguments: dict[str, Any]) -> 
         raise NetError(f"processes= must be a whole number from 0 to {_MOST_PROCESSES}, not {processes!r}")
     if not processes:  # the generators are global, so no other thread may run the user's code
         reader_arguments["prefetch"] = 0
-    return ProcessPool(int(processes), timeout or HANG_SECONDS)
+    return ProcessPool(int(processes), float(timeout or HANG_SECONDS))
 
 
 def current_worker() -> Any:

@@ -40,7 +40,7 @@ class _Progress:
         )
 
 
-class DataLoader(data.DataLoader[Any]):
+class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
     """PyTorch's DataLoader, with its arguments and its batches, which can also resume in mid-epoch.
 
     `ImageFolder`, `CIFAR10`, `MNIST`, `TensorDataset`, and `Subset` or `ConcatDataset` of them are read without
@@ -99,7 +99,7 @@ class DataLoader(data.DataLoader[Any]):
             shuffle, sampler = None, ShuffleSampler(dataset)
         # To change the sampler, Lightning repeats this call, which must be by keyword, and the assignments after it.
         # The position must not be among those.
-        vars(self).update(_epoch=0, _skipped=0, _loaded=None, _progress=None, _pool=None)
+        self.__dict__.update(_epoch=0, _skipped=0, _loaded=None, _progress=None, _pool=None)
         super().__init__(
             dataset=dataset,
             batch_size=batch_size,
@@ -151,7 +151,7 @@ class DataLoader(data.DataLoader[Any]):
 
     def _identity(self) -> dict[str, Any]:
         is_sized = isinstance(self.dataset, Sized)
-        identity = {"records": len(self.dataset) if is_sized else None, "batch_size": self.batch_size}  # type: ignore[arg-type]
+        identity = {"records": len(self.dataset) if is_sized else None, "batch_size": self.batch_size}
         if isinstance(self.dataset, data.IterableDataset):
             return identity | {"num_workers": max(1, self.num_workers)}
         return identity | {
@@ -233,15 +233,19 @@ class DataLoader(data.DataLoader[Any]):
             randomness.restore(start)
             raise
         self._progress, self._epoch, self._loaded, self._skipped = progress, epoch + 1, None, 0
-        return progress, order, self._seed(order, epoch)
+        return progress, order, self._seed(order)
 
-    def _seed(self, order: EpochOrder, epoch: int) -> int:
-        """Returns the seed of an epoch's records. It follows a sampler's seed if it can, which all ranks share."""
+    def _seed(self, order: EpochOrder) -> int:
+        """Returns the seed of an epoch's records.
+
+        It follows the sampler's seed and epoch if it can: all ranks share those, and between two epochs they are all
+        that Lightning restores.
+        """
         sampler, seed = self._randomness.epoch_sampler, order.base_seed
         if isinstance(sampler, ShuffleSampler):
             seed = hash((sampler.seed, order.start["epoch"]))
         elif isinstance(sampler, data.DistributedSampler):
-            seed = hash((sampler.seed, order.start["epoch"], epoch, sampler.rank))
+            seed = hash((sampler.seed, *self._randomness.passes, sampler.rank))
         return seed % (1 << 62)
 
     def _placed(self, batch: Any) -> Any:

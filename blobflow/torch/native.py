@@ -168,7 +168,7 @@ class ImageBatches:
     def starting_at(self, first: int) -> Iterator[tuple[Any, torch.Tensor]]:
         if first >= len(self._labels):
             return
-        state = self.stream.state_dict() | {"ended": False, "left": False}
+        state: dict[str, Any] = self.stream.state_dict() | {"ended": False, "left": False}
         for reader in state["readers"].values():
             reader.update(first_epoch=0, epoch=0, batch=first)
         self.stream.load_state_dict(state)

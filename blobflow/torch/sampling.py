@@ -24,7 +24,7 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
-class ShuffleSampler(RandomSampler):
+class ShuffleSampler(RandomSampler):  # type: ignore[misc, unused-ignore]
     """The sampler for `shuffle=True`: its order depends only on its seed and the epoch.
 
     The order is the sampler's and not the loader's, because trainers build other loaders around it. The seed comes from
@@ -86,6 +86,11 @@ class Randomness:
         told = (s for s in self.samplers if hasattr(s, "set_epoch") and isinstance(getattr(s, "epoch", None), int))
         self.epoch_sampler: Any = next(told, None)  # the one that shows which epoch it was told
         self._globals: tuple[Any, ...] | None = None
+        self.passes: list[Any] = [None, 0]  # that sampler's epoch at its latest pass, and how many it has made in it
+
+    def count_pass(self) -> None:
+        epoch = None if self.epoch_sampler is None else self.epoch_sampler.epoch
+        self.passes = [epoch, 1 + self.passes[1] * (self.passes[0] == epoch)]
 
     def snapshot(self) -> dict[str, Any]:
         """Returns the present state in JSON types, apart from what a sampler's own `state_dict` gives."""
@@ -95,6 +100,7 @@ class Randomness:
             "globals": [[python[0], list(python[1]), python[2]], _plain(numpy), _text(pytorch)],
             "generators": [_text(generator.get_state()) for generator in self._generators],
             "samplers": samplers,
+            "passes": self.passes,
             "epoch": self.epoch_sampler.epoch if self.epoch_sampler is not None else None,
         }
 
@@ -105,7 +111,7 @@ class Randomness:
         states = (version, tuple(words), gauss), numpy, _tensor(pytorch)
         with globals_preserved():
             set_global_states(states)  # raises if they are damaged
-        self._globals = states
+        self._globals, self.passes = states, list(snapshot["passes"])
         for generator, state in zip(self._generators, snapshot["generators"], strict=True):
             generator.set_state(_tensor(state))
         if self.epoch_sampler is not None and snapshot["epoch"] is not None:
@@ -174,6 +180,7 @@ class EpochOrder:
 
     def _begin(self) -> None:
         self._is_torn, self._count, self._checksum = True, 0, 0
+        self._randomness.count_pass()
         with self._randomness.private():
             self.base_seed = draw_seed(self._generator)
             self._iterator = iter(self._sampler)

@@ -198,7 +198,7 @@ class _Streamed:
             opened = images.open(batches, device, seed=seed, **keywords)
         except Error:  # the data set's own code then gives its batches, or its error
             return None
-        return opened and cls(opened, loader.collate_fn, seed)
+        return cls(opened, loader.collate_fn, seed) if opened else None
 
     def get(self, number: int) -> Any:
         batches, self._batches = self._batches, None

@@ -243,9 +243,9 @@ def test_a_repeated_record_draws_alike_in_the_interpreter_and_at_first_as_if_alo
     assert draws([7, 3, 7])[:2] == draws([3, 7])[::-1]
 
 
-def test_a_shape_that_first_varies_late_makes_its_batch_ragged():
+def test_a_shape_that_first_varies_late_makes_every_batch_ragged():
     batches = bf.stream(NUMBERS, map=lambda sample, rng: {"x": np.zeros(2 + (sample["i"] == 30))}, batch_size=20)
-    assert [type(batch["x"]) for batch in batches] == [np.ndarray, bf.TensorList]
+    assert [type(batch["x"]) for batch in batches] == [bf.TensorList, bf.TensorList]
 
 
 def test_map_may_return_the_same_array_each_time():
