@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, _utils
 
+from blobflow.proto.errors import Error
 from blobflow.readers.processes.seeding import global_states, record_seeds, seed_globals, set_global_states
 from blobflow.readers.processes.worker import WHOLE_REQUEST, JobContext
 from blobflow.runtime.transforms.sample_context import RngKey
@@ -113,6 +114,8 @@ class IterableFetcher:
         self._states: tuple[Any, ...] | None = None  # of the global generators, where they are the caller's too
 
     def __call__(self, request: tuple[int, int, bool], context: JobContext) -> list[Any]:
+        if self._pass is not None and request[0] < self._pass:
+            raise Error("this loop was ended by a newer one, which has taken over the persistent workers")
         if request[0] != self._pass:
             self._begin(*request, context)
         elif self._states:

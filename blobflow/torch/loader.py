@@ -211,8 +211,8 @@ class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
         has_lightning = "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules
         return sampler is None and has_lightning and self._is_complete(state["batch"])
 
-    def _begin(self, loop: "_Loop") -> tuple[_Progress, EpochOrder, int]:
-        """Starts an epoch, or resumes the loaded one. Returns its progress, its order and the seed of its records."""
+    def _begin(self, loop: "_Loop") -> None:
+        """Starts an epoch, or resumes the loaded one. Gives the loop its progress, order and records' seed."""
         randomness, state, sampler = self._randomness, self._loaded, self._randomness.epoch_sampler
         epoch, position, checksum = self._epoch, _Position(self._skipped), None
         if state and state["batch"] and self._has_moved_on(state):
@@ -228,12 +228,13 @@ class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
         start = randomness.snapshot()
         try:
             order = EpochOrder(self, randomness, start, position.batch, checksum)
-            progress = _Progress(loop, epoch, start, position)
+            progress, seed = _Progress(loop, epoch, start, position), self._seed(order)
         except BaseException:
             randomness.restore(start)
             raise
-        self._progress, self._epoch, self._loaded, self._skipped = progress, epoch + 1, None, 0
-        return progress, order, self._seed(order)
+        # With no call among these, Ctrl-C cannot use up the epoch. PyTorch's `__setattr__` would be one.
+        members, loop.begun = self.__dict__, (progress, order, seed)
+        members |= {"_progress": progress, "_epoch": epoch + 1, "_loaded": None, "_skipped": 0}
 
     def _seed(self, order: EpochOrder) -> int:
         """Returns the seed of an epoch's records.
@@ -293,7 +294,7 @@ class _Loop:
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader, self._lock = loader, new_lock()
-        self._begun: tuple[_Progress, EpochOrder, int] | None = None
+        self.begun: tuple[_Progress, EpochOrder, int] | None = None
         self._source: Source | None = None
         self._failed: _Position | None = None  # the position after a batch that raised
 
@@ -305,8 +306,10 @@ class _Loop:
 
     def __next__(self) -> Any:
         with self._lock:
-            self._begun = self._begun or self._loader._begin(self)
-            progress, order, seed = self._begun
+            if self.begun is None:
+                self._loader._begin(self)
+            assert self.begun
+            progress, order, seed = self.begun
             if progress.has_ended:
                 raise StopIteration
             if self._source is None:
@@ -321,7 +324,7 @@ class _Loop:
             except WorkerFailed:
                 raise
             except Exception:
-                self._failed = following
+                self._failed = None if order.is_torn else following  # a sampler's error is not this batch's
                 raise
             if batch is END:
                 progress.has_ended = True

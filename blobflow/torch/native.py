@@ -27,7 +27,7 @@ def _flattened(dataset: Any) -> tuple[list[Any], Array | None]:
 
     The rows are None where they are all of them, in order.
     """
-    if type(dataset) is Subset:
+    if type(dataset) is Subset and hasattr(dataset.dataset, "__len__"):
         leaves, rows = _flattened(dataset.dataset)
         chosen = np.asarray(dataset.indices)
         if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or not _in_range(chosen, len(dataset.dataset)):
@@ -107,6 +107,7 @@ class Images:
                 return None
             if type(leaf) is vision.ImageFolder:
                 is_pillow = sys.modules["torchvision"].get_image_backend() == "PIL"
+                is_pillow &= not getattr(sys.modules.get("PIL.ImageFile"), "LOAD_TRUNCATED_IMAGES", False)
                 if not (is_pillow and leaf.loader in (vision.folder.default_loader, vision.folder.pil_loader)):
                     return None
             elif np.asarray(leaf.data).dtype != np.uint8:

@@ -179,13 +179,13 @@ class EpochOrder:
         self._begin()
 
     def _begin(self) -> None:
-        self._is_torn, self._count, self._checksum = True, 0, 0
+        self.is_torn, self._count, self._checksum = True, 0, 0
         self._randomness.count_pass()
         with self._randomness.private():
             self.base_seed = draw_seed(self._generator)
             self._iterator = iter(self._sampler)
             self._draw()
-        self._is_torn = False
+        self.is_torn = False
 
     def _draw(self) -> None:
         for keys in itertools.islice(self._iterator, 1):
@@ -202,15 +202,15 @@ class EpochOrder:
 
     def get(self, number: int) -> Drawn | None:
         """Returns a batch's indices, or None past the end. If the sampler was interrupted, it is run again."""
-        if self._is_torn:
+        if self.is_torn:
             self._randomness.restore(self.start)
             self._begin()
         if self._count <= number:
-            self._is_torn = True
+            self.is_torn = True
             with self._randomness.private() if self._draws_later else contextlib.nullcontext():
                 for _ in range(number + 1 - self._count):
                     self._draw()
-            self._is_torn = False
+            self.is_torn = False
             self._known = max(self._known, (self._count, self._checksum), key=itemgetter(0))
         return self._window.get(number)
 

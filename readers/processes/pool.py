@@ -49,7 +49,7 @@ class Task:
         self.message: Any = (job, request)
         self.name_of, self.is_done = name_of, False
         self._outcome: Any = None
-        self._done = Condition()
+        self._done, self._pid = Condition(), os.getpid()
 
     def finish(self, outcome: Any) -> None:
         """Stores a worker's reply, or a function that makes the error to raise."""
@@ -58,6 +58,8 @@ class Task:
 
     def result(self) -> Any:
         """Waits for the result, and may be called again. Raises BadRecord if the job raised, or WorkerFailed."""
+        if not self.is_done and self._pid != os.getpid():
+            raise WorkerFailed(f"{self.name_of(WHOLE_REQUEST)} was asked of a worker before this process was forked")
         if not self.is_done:
             wait_until(partial(self._done.wait, lambda: self.is_done))
         if callable(self._outcome):

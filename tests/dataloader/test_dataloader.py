@@ -254,6 +254,25 @@ def test_workers_leave_dev_shm_alone(monkeypatch):
         assert len(list(bf.DataLoader(Nested(), 8, num_workers=1, collate_fn=collate_fn))) == 2
 
 
+@pytest.mark.slow  # the worker imports PyTorch
+def test_spawned_workers_give_the_same_batches():
+    loader = bf.DataLoader(TENSORS, 5, num_workers=1, collate_fn=list, multiprocessing_context="spawn")
+    assert plain(list(loader)) == plain(list(data.DataLoader(TENSORS, 5, collate_fn=list)))
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_workers():
+    loop = iter(bf.DataLoader(Noisy(lambda: time.sleep(0.3)), 4, num_workers=1))
+    next(loop)
+    if not (child := os.fork()):
+        try:
+            with pytest.raises(bf.DataError, match="forked"):
+                next(loop)
+            os._exit(next(loop)[0].tolist() != [4, 5, 6, 7])
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0 and len(list(loop)) == 2
+
+
 def test_an_unknown_device_is_refused():
     with pytest.raises(bf.DeviceError, match="unknown device"):
         bf.DataLoader(TENSORS, device="gpus")
