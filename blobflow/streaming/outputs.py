@@ -1,13 +1,13 @@
 """Converts a batch's values to the types that the user asked for: `str` for text, and PyTorch tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from blobflow.proto.errors import NetError
 from blobflow.proto.tensors import STRING, string_array
-from blobflow.runtime.ir.values import Ragged, Value
+from blobflow.runtime.ir.values import Ragged, TensorList, Value
 
 _LABELS = ("label", "labels", "target", "targets")
 
@@ -24,12 +24,17 @@ def decoded(value: Value) -> Value:
     return string_array(texts).reshape(value.shape)
 
 
-def converter(output: object, batched: bool) -> Callable[[str, list[Value]], list[Any]] | None:
+def converter(
+    output: object, batched: bool, bfloat16: Collection[str] = ()
+) -> Callable[[str, list[Value]], list[Any]] | None:
     """Returns the function that applies `output=`, or None if no conversion is needed.
 
-    The function takes a field's name, and its values in several batches that were cut from one column.
+    The function takes a field's name, and its values in several batches that were cut from one column. The fields in
+    `bfloat16` are converted to that.
     """
     if output is None or output == "numpy":
+        if bfloat16:
+            raise NetError('dtype="bfloat16" needs output="torch"', "NumPy and CuPy have no such type")
         return None
     if output != "torch":
         raise NetError(f'output= must be "torch" or "numpy", not {output!r}')
@@ -48,14 +53,29 @@ def converter(output: object, batched: bool) -> Callable[[str, list[Value]], lis
         if isinstance(first, bytes) or first.dtype == STRING:
             return values
         data = tensors([value.data for value in values] if isinstance(first, Ragged) else values)
+        if name in bfloat16:
+            data = [tensor.bfloat16() for tensor in data]
         # PyTorch's losses take int64 labels only. An unbatched reader's values may each have their own shape.
-        if first.dtype.kind in "iu" and (name in _LABELS or (batched and _one_each(first, batched))):
+        if first.dtype.kind in "iu" and (
+            name in _LABELS or (batched and _one_each(first, batched)) or _is_tokens(name, first, batched)
+        ):
             data = [tensor.long() for tensor in data]
         elif first.dtype.kind in "iu" and not batched:
             data = [x.long() if _one_each(value, batched) else x for x, value in zip(data, values, strict=True)]
         return [v.holding(x) for x, v in zip(data, values, strict=True)] if isinstance(first, Ragged) else data
 
     return convert
+
+
+def _is_tokens(name: str, value: Value, batched: bool) -> bool:
+    """Whether unsigned integers, which `Embedding` refuses, are tokens: by their name, or as a sequence of uint16."""
+    if value.dtype.kind != "u":
+        return False
+    if isinstance(value, Ragged):
+        rank = value.shapes.shape[1] if isinstance(value, TensorList) else value.data.ndim
+    else:
+        rank = value.ndim - batched
+    return name.endswith(("tokens", "_ids")) or name == "ids" or (value.dtype == np.uint16 and rank == 1)
 
 
 def _one_each(value: Value, batched: bool) -> bool:
