@@ -30,7 +30,12 @@ class Windowing(Moving, Editing, Filling):
         if not edits.steps and (start >= 0).all() and (start + extent <= edits.extent).all():
             result: Value = edits.views.cropped(start, extent, dense)
         else:
-            parameters = np.column_stack([start, np.full(len(start), BORDERS.index(border))])
+            corner: Any = 0
+            is_costly = edits.views.source.lazy is not None or edits.views.filter is not None
+            if is_costly and not edits.steps and border in ("constant", "edge"):  # compute only what the window shows
+                corner = start.clip(0, edits.extent - 1)
+                edits = Edits.of(edits.views.cropped(corner, (start + extent).clip(corner + 1, edits.extent) - corner))
+            parameters = np.column_stack([start - corner, np.full(len(start), BORDERS.index(border))])
             result = edits.then(Step(np.full(len(start), Edit.PAD), parameters, fill, extent=extent), dense)
         return self.with_geometry(result, lambda: geometry_of(1, -start, extent))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from blobflow.operators.images.augment.base import COLORS, ENABLED, Augmentation, Filling, as_written
 from blobflow.operators.images.augment.blurring import box_blurred
+from blobflow.operators.images.augment.learned_policies import LEARNED_POLICIES
 from blobflow.operators.images.augment.operations import (
     USUAL_OPERATIONS,
     Draw,
@@ -207,26 +208,31 @@ class RandAugment(StyledPolicy):
 class AutoAugment(StyledPolicy):
     """Gives each image the operations of one sub-policy, chosen at random."""
 
-    policy: tuple[str, ...] = arg(
-        doc='The sub-policies. Each lists a name, a probability and a magnitude, as in "Posterize 0.4 8, Rotate 0.6 9".'
+    policy: str | tuple[str, ...] = arg(
+        doc="torchvision's imagenet, cifar10 or svhn; timm's original, originalr, v0, v0r or 3a; or a list of "
+        'sub-policies, each with names, probabilities and magnitudes, as in "Posterize 0.4 8, Rotate 0.6 9".'
     )
 
     @property
     def names(self) -> Sequence[str]:
-        return _parsed(self.policy)[0]
+        return _parsed(self.policy, self.style)[0]
 
     def check(self) -> None:
-        self.check_operations(_parsed(self.policy)[1][..., 1])
+        self.check_operations(_parsed(self.policy, self.style)[1][..., 1])
 
     def layers(self, context: SampleContext) -> list[Layer]:
-        table = _parsed(self.policy)[1]
+        table = _parsed(self.policy, self.style)[1]
         drawn = table[(self.choices(context, 1)[:, 0] * len(table)).astype(np.int64)]
         return [Layer(index.astype(np.int64), *rest) for index, *rest in drawn.transpose(1, 2, 0)]
 
 
 @functools.lru_cache(maxsize=64)
-def _parsed(policy: tuple[str, ...]) -> tuple[list[str], Array]:
+def _parsed(policy: str | tuple[str, ...], style: str) -> tuple[list[str], Array]:
     """The names in a policy, and for each step of each sub-policy its name's index, magnitude and probability."""
+    if isinstance(policy, str):
+        if policy not in (known := LEARNED_POLICIES[style]):
+            raise NetError(f'{style} has no policy "{policy:.80}"', f"give one of {', '.join(known)}, or a list")
+        policy = tuple(known[policy].split(";"))
     steps = [list(_steps_of(text)) for text in policy]
     if not steps or max(map(len, steps)) > _MOST_LAYERS:
         raise NetError(f"policy needs at least one sub-policy, and each may have up to {_MOST_LAYERS} operations")

@@ -48,7 +48,7 @@ def _projected(code: Code, job: Job, y: Term, x: Term) -> tuple[Term, Term, Term
         down.set(down / depth)
         across.set(across / depth)
     inside = (down >= 0) & (down < job.height.astype(a.dtype)) & (across >= 0) & (across < job.width.astype(a.dtype))
-    return code.where(inside, down, 0), code.where(inside, across, 0), inside
+    return code.where(inside, down, 0.5), code.where(inside, across, 0.5), inside
 
 
 def _nearest(code: Code, job: Job, y: Term, x: Term) -> Pixel:
@@ -65,13 +65,24 @@ def _interpolating(taps: int, curve: Callable[..., Term]) -> Callable[[Code, Job
         return [code.clip(first + tap, 0, length - 1) for tap in range(taps)], (at - 0.5 - before).astype(FLOAT32)
 
     def between(fraction: Term, pixels: list[Pixel]) -> Pixel:
-        return [curve(fraction, *(value.astype(FLOAT32) for value in values)) for values in zip(*pixels, strict=True)]
+        floats = [[value.astype(FLOAT32) for value in pixel] for pixel in pixels]
+        return floats[0] if len(floats) == 1 else [curve(fraction, *values) for values in zip(*floats, strict=True)]
 
     def rule(code: Code, job: Job, y: Term, x: Term) -> Pixel:
         y, x, inside = _projected(code, job, y, x)
-        (rows, down), (columns, across) = neighbours(code, y, job.height), neighbours(code, x, job.width)
-        lines = [between(across, [code.read(job.source, row, column) for column in columns]) for row in rows]
-        return _filled(code, job, inside, [code.truncated(value) for value in between(down, lines)])
+        result = [code.variable(fill) for fill in job.fill]
+        with code.when(code.any(inside)):
+            (rows, down), (columns, across) = neighbours(code, y, job.height), neighbours(code, x, job.width)
+            # A shift or a shear lands on whole pixels along one axis, where the other neighbours have no weight.
+            axes = 2 * code.any(down != 0).astype(INT32) + code.any(across != 0).astype(INT32)
+            row, column = [rows[taps // 2 - 1]], [columns[taps // 2 - 1]]
+            for holds, ys, xs in ((axes < 2, row, columns), (axes == 2, rows, column), (axes == 3, rows, columns)):
+                with code.when(holds):
+                    lines = [between(across, [code.read(job.source, v, u) for u in xs]) for v in ys]
+                    pixel = _filled(code, job, inside, [code.truncated(value) for value in between(down, lines)])
+                    for channel, value in zip(result, pixel, strict=True):
+                        channel.set(value)
+        return [channel.get() for channel in result]
 
     return rule
 

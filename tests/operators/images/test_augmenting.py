@@ -7,7 +7,9 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 import blobflow as bf
 from blobflow.operators.images.edits import cuda_code
 from blobflow.operators.images.edits.jobs import PixelFormat
+from blobflow.readers.formats.caffe2.tensor_protos import encode
 from support.cases import Case, check
+from support.databases import reading, write
 from support.images import levels, picture, run
 from support.nets import net, op
 
@@ -53,6 +55,14 @@ def warps(name, filter):
             lambda x: x.transform(x.size, Image.PERSPECTIVE, perspective, **theirs),
             most,
         ),
+        **{
+            f"{axis} shear {name}": (
+                step("WarpAffine", matrix=shear, **ours),
+                lambda x, shear=shear: x.transform(x.size, Image.AFFINE, shear, **theirs),
+                most,
+            )
+            for axis, shear in {"x": (1, 0.25, -9.75, 0, 1, 0), "y": (1, 0, 2, -0.25, 1, 0)}.items()
+        },
         f"turn {name}": (step("RandomAffine", degrees=-27.5, **ours), lambda x: x.rotate(27.5, **theirs), most),
         f"expand {name}": (
             step("RandomAffine", degrees=50, expand=1, **ours),
@@ -186,6 +196,7 @@ CASES = {
     "operation": Case(one("RandAugment", operations=["Rotat"]), [BATCH], raises='no operation "Rotat"'),
     "bin": Case(one("RandAugment", magnitude=31), [BATCH], raises="whole number below 31"),
     "policy": Case(one("AutoAugment", policy=["Rotate 2 9"]), [BATCH], raises="not a name, a probability"),
+    "named policy": Case(one("AutoAugment", policy="v0"), [BATCH], raises='torchvision has no policy "v0"'),
     "label": Case(
         op("MixUp", "x l", "y m", num_classes=2), [BATCH, np.arange(3)], raises="sample 2: the label is 2, but"
     ),
@@ -195,6 +206,17 @@ CASES = {
 @pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
 def test_case(case, device):
     check(case, device)
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect"])
+def test_a_crop_of_a_pending_resize_is_that_of_its_result(tmp_path, mode):
+    ops = [
+        op("Resize", "x", "x", shorter=9),
+        op("RandomCrop", "x", "y", size=[4, 16], padding=5, padding_mode=mode, seed=1),
+    ]
+    path = write(tmp_path / "db", [encode(NOISE, np.int32(i)) for i in range(50)])
+    (lazy,), (both,) = (bf.stream(reading(path, *ops, outputs=names)) for names in ("y", "x y"))
+    assert np.array_equal(lazy["y"], both["y"])
 
 
 def test_an_expanded_batch_is_ragged():

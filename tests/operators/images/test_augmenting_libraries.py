@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from blobflow.operators.images.augment.learned_policies import LEARNED_POLICIES
 from support.images import levels, picture, run
 from support.nets import op
 
@@ -56,6 +57,18 @@ def test_each_of_torchvisions_operations(name):
     for magnitude, wanted in enumerate(torchvisions_results(transforms.RandAugment(), name, 31, IMAGE.shape[:2])):
         got = ours("RandAugment", 12, operations=[name], num_ops=1, magnitude=magnitude, fill_values=FILL)
         assert_same_images(got, wanted)  # a factor's last bit may differ from torch.linspace's
+
+
+@pytest.mark.parametrize("style, name", [(style, name) for style, names in LEARNED_POLICIES.items() for name in names])
+def test_a_named_policy_is_the_librarys(style, name):
+    if style == "timm":
+        steps = [
+            [(each.name, each.prob, each.magnitude) for each in sub] for sub in auto_augment.auto_augment_policy(name)
+        ]
+    else:
+        steps = transforms.AutoAugment(transforms.AutoAugmentPolicy(name)).policies
+    listed = [", ".join(f"{kind} {probability} {level or 0}" for kind, probability, level in sub) for sub in steps]
+    assert np.array_equal(*(ours("AutoAugment", 300, style=style, policy=policy) for policy in (name, listed)))
 
 
 def test_trivial_augment_gives_torchvisions_images():
