@@ -56,7 +56,7 @@ def cifar(settings: Settings) -> Iterator[Figure]:
 
 def multicrop(settings: Settings) -> Iterator[Figure]:
     records = _records_of(Photos.in_folder(settings.folder, 256 * settings.scale))
-    return _compare("multi-crop", MULTI_CROP, records, settings.seconds)
+    return _compare("views", MULTI_CROP, records, settings.seconds)
 
 
 def segmentation(settings: Settings) -> Iterator[Figure]:
