@@ -107,7 +107,7 @@ def test_a_function_may_return_views():
 def test_orientation_can_be_ignored():
     exif = Image.Exif()
     exif[0x112] = 6
-    files = [encoded(PICTURES[0], exif=exif)]
+    files = [encoded(PICTURES[0], "PNG", exif=exif)]
     shapes = [streamed(files, ImageOps.flip, adjust_orientation=turn)[0]["image"][0].shape for turn in (True, False)]
     assert shapes == [(30, 20, 3), (20, 30, 3)]
 

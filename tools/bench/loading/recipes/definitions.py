@@ -75,7 +75,7 @@ def timm_net(path: Any, batch_size: int) -> bf.Net:
     x = net.RandAugment(x, style="timm", magnitude_std=0.5, interp_type="cubic", fill_values=MEAN.round().tolist())
     x = net.CropMirrorNormalize(x, mean=MEAN.tolist(), std=STD.tolist())
     x = net.RandomErasing(x, probability=0.25, mode="pixel", random_area=[0.02, 1 / 3])
-    net.output(image=x, label=labels)
+    net.output(pixels=x, label=labels)
     return net
 
 
