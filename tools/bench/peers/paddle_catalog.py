@@ -225,7 +225,6 @@ MODELS = {
     "blazeface": detector("blazeface", "2"),
     "faster_rcnn": detector("faster_rcnn", "2", 128),
     "mask_rcnn": detector("mask_rcnn", "2", 128),
-    "cascade_rcnn": detector("cascade_rcnn", "2", 128),
     "detr": detector("detr", "23"),
     "deformable_detr": detector("deformable_detr", "2"),
     "dino": detector("dino", "2"),

@@ -109,12 +109,6 @@ mask_rcnn:
   MaskRCNN: {<<: *stages, mask_head: MaskHead, mask_post_process: MaskPostProcess}
   MaskHead: {head: MaskFeat, roi_extractor: {<<: *pooler, resolution: 14}}
   MaskFeat: {num_convs: 1, out_channel: 32}
-cascade_rcnn:
-  <<: *rcnn
-  architecture: CascadeRCNN
-  CascadeRCNN: {<<: *stages, bbox_head: CascadeHead}
-  CascadeHead: {head: CascadeTwoFCHead, bbox_assigner: BBoxAssigner, roi_extractor: *pooler}
-  CascadeTwoFCHead: {out_channel: 64}
 
 detr: &detr
   architecture: DETR
