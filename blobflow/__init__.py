@@ -63,11 +63,13 @@ _MODULES = {
     "Blob": "builder",
     "Net": "builder",
     "Outputs": "builder.calls",
+    "connect": "network.client",
     "Cost": "runtime.op.cost",
     "DataLoader": "torch.loader",  # not in __all__, so that `import *` and `help` work without PyTorch
     "extract_model": "training.extraction",
     "add_gradients": "training.gradients",
     "infer": "workspace.inference",
+    "mix": "streaming.mixing",
     "Model": "model.model",
     "load": "model.model",
     "ops": "ops",

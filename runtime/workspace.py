@@ -46,6 +46,8 @@ class Workspace:
         The folder where a net's relative paths start. Nets may write only there and in `allow_write`.
     allow_write : path or list of paths, optional
         Further places where nets may write.
+    allow_urls : str or list of str, optional
+        The prefixes of the URLs that nets may read, such as "s3://bucket/".
     seed : int, default 0
         The seed of random operators.
     precision : {"float32", "bf16", "tf32", "fp16"}, default "float32"
@@ -74,6 +76,7 @@ class Workspace:
         root: PathLike = ".",
         *,
         allow_write: PathLike | Iterable[PathLike] = (),
+        allow_urls: str | Iterable[str] = (),
         seed: int = 0,
         precision: Precision = "float32",
         optimize: bool = True,
@@ -84,7 +87,9 @@ class Workspace:
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise NetError(f"seed must be a whole number from 0, not {seed!r}")
         allow_write = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
-        self.folder = PathSandbox(Path(root).absolute(), tuple(Path(path).absolute() for path in allow_write), sealed)
+        writable = tuple(Path(path).absolute() for path in allow_write)
+        urls = (allow_urls,) if isinstance(allow_urls, str) else tuple(allow_urls)
+        self.folder = PathSandbox(Path(root).absolute(), writable, sealed, urls)
         self.settings = Settings(self.device, precision, frozenset([without] if isinstance(without, str) else without))
         if precision not in get_args(Precision):
             raise NetError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 # A folder's entries, from the top down. Each may import only those after it.
 ORDER = {
     "": "tools blobflow operators readers runtime proto",
-    "blobflow": "__init__ torch ray write ops training streaming builder model workspace exporters importers",
+    "blobflow": "__init__ torch ray write ops training streaming builder model workspace network exporters importers",
     "operators": "__init__ kernels images data control quantized detection train sequence nn sparse tensor math "
     "autodiff common base index",
     "readers": "database file_reader queues regrouping loader reader sampling formats batch transforms stores "

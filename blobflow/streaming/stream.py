@@ -15,6 +15,7 @@ from blobflow.readers.processes.pool import ProcessPool, opening_pool
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.registry import find
+from blobflow.runtime.system.urls import urls_in
 from blobflow.runtime.threads.waiting import CancellationToken, Cancelled, cancellation_tokens, current_detector, run_in
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.batch_builder import BatchBuilder
@@ -55,6 +56,7 @@ def stream(
     db_type: str | None = None,
     feeds: Mapping[str, Any] | None = None,
     root: PathLike = ".",
+    allow_urls: str | Sequence[str] = (),
     workspace: Workspace | None = None,
     processes: int | None = None,
     timeout: float | None = None,
@@ -92,6 +94,8 @@ def stream(
         Values for blobs that the net reads but does not compute.
     root : path, default "."
         The folder where the data set's and the net's relative paths start.
+    allow_urls : str or list of str, optional
+        The prefixes of the URLs that a net may read, such as "s3://bucket/". A URL in `source` or `db` needs none.
     workspace : Workspace, optional
         Runs the net in this workspace, on its device. By default the stream makes one, and closes it at the end.
     processes : int, optional
@@ -205,7 +209,7 @@ def stream(
     check_shard(shard, keywords)
     options = {name: value for name in KEYWORDS if (value := keywords.pop(name, None)) is not None}
     pool = pool_for(processes, timeout, keywords)
-    own = workspace or Workspace(device, root)
+    own = workspace or Workspace(device, root, allow_urls=urls_in(allow_urls, source, db))
     earlier_pool = opening_pool.set(pool)
     try:
         for name, value in (feeds or {}).items():

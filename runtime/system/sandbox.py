@@ -27,6 +27,7 @@ class PathSandbox:
     root: Path = Path()
     writable: tuple[Path, ...] | None = None  # besides the root. None for a net that is only written or looked at
     sealed: bool = False  # for a loaded model: it reads only below the root, and writes nothing
+    urls: tuple[str, ...] = ()  # the prefixes of the URLs that may be read
 
     def to_read(self, name: str) -> Path:
         path = self._joined(name)

@@ -79,3 +79,9 @@ allow_write_option = click.option(
     type=click.Path(path_type=Path),
     help="A folder besides the root that nets may write in.",
 )
+allow_url_option = click.option(
+    "--allow-url",
+    multiple=True,
+    metavar="PREFIX",
+    help="Let nets read the URLs that start with this, such as s3://bucket/.",
+)

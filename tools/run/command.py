@@ -19,6 +19,7 @@ from blobflow.proto.io import load_net_or_plan
 from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.op.tuning import Precision
+from blobflow.runtime.system.urls import urls_in
 from blobflow.runtime.threads.waiting import DeadlockDetector, run_in
 from blobflow.tools.arguments import options
 from blobflow.tools.arguments.inputs import check_spared, choose_device, load_feed, load_for, model_in
@@ -90,6 +91,7 @@ _EVERY = 1000
 )
 @options.root_option
 @options.allow_write_option
+@options.allow_url_option
 @options.json_option
 @options.debug_option
 def run(
@@ -107,6 +109,7 @@ def run(
     trace: Path,
     root: Path,
     allow_write: Sequence[Path],
+    allow_url: Sequence[str],
     as_json: bool,
     **scoring_values: Any,
 ) -> None:
@@ -150,8 +153,9 @@ def run(
         job = None
         if checkpoint and isinstance(main, NetDef):
             job = stack.enter_context(CheckpointedJob(checkpoint, every or _EVERY, [*setup, main], arrays, seed))
+        urls = [*allow_url, *urls_in(scoring and scoring.data)]
         workspace = stack.enter_context(
-            Workspace(device, root, allow_write=allow_write, seed=seed, precision=precision)
+            Workspace(device, root, allow_write=allow_write, allow_urls=urls, seed=seed, precision=precision)
         )
         results = stack.enter_context(open_results(output, job.output_folder if job else None)) if output else None
         for earlier in [] if model else [*setup, None]:
