@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 MAX_MISTAKES = 100  # that one check reports
@@ -11,6 +12,14 @@ SCREEN_LINES, SCREEN_CHARACTERS = 23, 1900
 _LINE_CHARACTERS = 500  # in a text that does not fit. Three such lines always do
 _CANDIDATES = 400  # names that a misspelt one is compared with
 _LONGEST_NAME = 200  # comparing takes the square of the length
+# A URL's user and password, also one with a slash that should have been encoded; and a web address's query.
+_USERINFO = re.compile(r"(?<=://)(?:[^/\s]{0,4096}|[^/\s:@]{0,256}:(?!\d{1,5}/)[^@\s]{0,4096})@")
+_QUERY = re.compile(r"""(https?://[^\s?]{0,16384})\?[^\s"]*[^\s"'),.:;]""", re.IGNORECASE)
+
+
+def without_secrets(text: str) -> str:
+    """Takes the user, password and query out of every URL in a text."""
+    return _QUERY.sub(r"\1", _USERINFO.sub("", text)) if "://" in text else text
 
 
 def printable(text: str, keep: str = "\n") -> str:
@@ -38,7 +47,7 @@ def _shortened(line: str) -> str:
 
 def _on_one_screen(text: str) -> str:
     """Makes a text printable, and cuts it to a screen. The first lines stay, and the last, which has any hint."""
-    lines = printable(text).split("\n")
+    lines = printable(without_secrets(text)).split("\n")
     if not _fits(lines):
         lines = list(map(_shortened, lines))
     shown, kept = lines, min(len(lines) - 1, SCREEN_LINES)
@@ -57,9 +66,8 @@ class Error(Exception):
     while_taking = False  # raised by an operator that takes records, which makes the run one that can be repeated
 
     def __init__(self, message: str, hint: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.hint = hint
+        self.message, self.hint = without_secrets(str(message)), without_secrets(hint)
+        super().__init__(self.message)
         self.place = ""
         self.details: list[str] = []
 
@@ -67,7 +75,8 @@ class Error(Exception):
         lines = [f"{self.place}: {self.message}" if self.place else self.message, *self.details]
         text = "\n  ".join([*lines, f"hint: {self.hint}"] if self.hint else lines)
         # PyTorch's DataLoader raises a worker's error again with its traceback as the message, the cause last.
-        return printable(text) if "Traceback (most recent call last):\n" in text else _on_one_screen(text)
+        is_traceback = "Traceback (most recent call last):\n" in text
+        return printable(without_secrets(text)) if is_traceback else _on_one_screen(text)
 
 
 class NetError(Error):

@@ -29,6 +29,7 @@ from blobflow.runtime.op.context import Blobs, Context, Discarded, Shared
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.plan import run_plan
 from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.runtime.system.urls import Url
 from blobflow.runtime.threads.forks import new_lock
 
 _CACHED_NETS = 128
@@ -90,6 +91,8 @@ class Workspace:
         writable = tuple(Path(path).absolute() for path in allow_write)
         urls = (allow_urls,) if isinstance(allow_urls, str) else tuple(allow_urls)
         self.folder = PathSandbox(Path(root).absolute(), writable, sealed, urls)
+        for url in urls:
+            Url.of(url)  # refuses a mistyped prefix now
         self.settings = Settings(self.device, precision, frozenset([without] if isinstance(without, str) else without))
         if precision not in get_args(Precision):
             raise NetError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")

@@ -4,23 +4,33 @@ To read from another place, such as an object store, subclass `ByteSource` and a
 """
 
 import contextlib
+import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, Any
 
 from blobflow.proto.errors import DataError, did_you_mean
 from blobflow.proto.file_types import head_of
 from blobflow.readers.io.mapping import opened
 from blobflow.readers.io.watch import Watch
 from blobflow.runtime.system.sandbox import PathSandbox, is_pattern
+from blobflow.runtime.system.urls import URL_SCHEMES, is_url
+from blobflow.runtime.threads.pool import in_parallel
+
+REQUESTS = 32  # small requests that are in flight at once
+
+
+class Unreachable(DataError):
+    """A remote file could not be fetched whole and unchanged. That says nothing of its records, so none is skipped."""
 
 
 class ByteSource(ABC):
     """A named file, which need not exist. Making one reads nothing."""
 
-    name: str  # as the user wrote it, for messages
+    name: str  # as the user wrote it but without secrets, for messages
+    is_remote = False
 
     @property
     def file_name(self) -> str:
@@ -56,6 +66,61 @@ class ByteSource(ABC):
         with opened(path, self.name) as file:
             yield file, Watch(path, self.name, file)
 
+    @property
+    def size(self) -> int:
+        return self._status().st_size
+
+    @property
+    def version(self) -> str:
+        """A text that changes when the contents do."""
+        return str(self._status().st_mtime_ns)
+
+    def _status(self) -> os.stat_result:
+        with opened(self.local_path(), self.name) as file:
+            return os.fstat(file.fileno())
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        """Returns the bytes from `start` up to `stop` or the file's end. Any thread may call it. Raises DataError."""
+        with opened(self.local_path(), self.name) as file:
+            file.seek(start)
+            return file.read(max(0, min(stop, os.fstat(file.fileno()).st_size) - start))
+
+    def prefetch(self, ranges: Iterable[tuple[int, int]]) -> None:  # noqa: B027 (a local file needs no download)
+        """Starts to download these ranges for `read_range`, and does not wait."""
+
+    def random_access(self) -> IO[bytes]:
+        """Returns a seekable file that fetches only the ranges that are read. It is for one thread."""
+        return _RangeReader(self)  # type: ignore[return-value]
+
+    def beside(self, name: str) -> "ByteSource":
+        """Returns the file at a path that starts at this file's folder."""
+        raise DataError(f"{self.name} is not in a folder, so it cannot name the file {name}")
+
+
+class _RangeReader(io.RawIOBase):
+    def __init__(self, file: ByteSource) -> None:
+        self._file, self._size, self._at = file, file.size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read_range(self._at, self._size if size < 0 else self._at + size)
+        self._at += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
 
 class LocalFile(ByteSource):
     """A file or folder on this machine. `sandbox` is where `name` is matched if it is a pattern."""
@@ -77,6 +142,10 @@ class LocalFile(ByteSource):
             return [name]
         if is_pattern(name) and (names := self._sandbox.matches(name)):
             return names
+        if name.lower().startswith(tuple(f"{scheme}:/" for scheme in URL_SCHEMES)):
+            raise DataError(f"{name.replace(':/', '://', 1)} was given as a path", "give a URL as a str, not a Path")
+        if "://" in name:
+            raise DataError(f"cannot read {name}", f"a URL must start with one of {'://, '.join(URL_SCHEMES)}://")
         if name.startswith("~"):
             raise DataError(f"{name} does not exist", "only a shell replaces ~, and not in quotes: write it out")
         if is_pattern(name):
@@ -93,6 +162,9 @@ class LocalFile(ByteSource):
     def local_path(self) -> Path:
         return self._path
 
+    def beside(self, name: str) -> ByteSource:
+        return byte_source(name if is_url(name) else os.path.join(os.path.dirname(self.name), name), self._sandbox)
+
 
 # The byte source for each URL scheme. It must refuse a name that the sandbox does not allow.
 SCHEMES: dict[str, Callable[[str, PathSandbox], ByteSource]] = {
@@ -102,5 +174,19 @@ SCHEMES: dict[str, Callable[[str, PathSandbox], ByteSource]] = {
 
 def byte_source(name: str, sandbox: PathSandbox) -> ByteSource:
     """Returns the byte source for a name. One that does not start with a known scheme and "://" is a local path."""
-    scheme, is_url, _ = name.partition("://")
-    return SCHEMES[scheme if is_url and scheme in SCHEMES else ""](name, sandbox)
+    scheme, has_scheme, _ = name.partition("://")
+    return SCHEMES[scheme.lower() if has_scheme and scheme.lower() in SCHEMES else ""](name, sandbox)
+
+
+def read_files(files: Sequence[ByteSource]) -> list[bytes | DataError]:
+    """Returns each file's contents, or why it has none. Remote ones are fetched in parallel. Raises Unreachable."""
+
+    def read(file: ByteSource) -> bytes | DataError:
+        try:
+            return file.read_range(0, file.size)
+        except Unreachable:
+            raise
+        except DataError as error:
+            return error
+
+    return in_parallel(read, files, REQUESTS) if any(file.is_remote for file in files) else list(map(read, files))

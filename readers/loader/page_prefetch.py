@@ -1,7 +1,7 @@
 """Prefetches the pages of later batches from disk, so that workers do not wait for one page fault at a time.
 
 A request costs a system call for each record. So prefetching stops once reads no longer reach the disk, and starts
-again when one does.
+again when one does. For a remote store the requests are downloads, and they never stop.
 """
 
 import mmap
@@ -45,7 +45,7 @@ class PagePrefetcher:
         self._in_progress: set[range] = set()  # the runs of batches whose requests are in progress
         # Prefetching stops after `_left` more loads. A load that reads from disk resets that to `_patience`.
         self._patience = self._left = _FIRST_PATIENCE
-        self._cold = False  # some load has read from disk
+        self._cold = store.is_remote  # some load has read from disk
         self._swept = 0
         tell_of_forks(self)
 
@@ -60,7 +60,7 @@ class PagePrefetcher:
         return reads
 
     def after(self, reads: int) -> None:
-        if disk_reads() == reads:
+        if disk_reads() == reads and not self._store.is_remote:
             self._left -= 1
             return
         if self._left <= 0:  # prefetching had stopped too soon
@@ -71,6 +71,8 @@ class PagePrefetcher:
         order = self._order
         needed = range(order.needs(first).start, order.needs(first + batches - 1).stop)
         horizon = first + max(len(needed), batches) + max(2 * batches, _HORIZON_BYTES // self._batch_bytes)
+        if self._store.is_remote:  # the next epoch may never be read, and has other records for this shard
+            horizon = min(horizon, order.epoch_end(first))
         with self._lock:
             if first < self._latest - 32 * batches:  # the position has gone back, and the pages may have gone since
                 self._requested = 0

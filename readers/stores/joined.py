@@ -22,7 +22,7 @@ class Joined(Store, Generic[Part]):
 
     def __init__(self, parts: Sequence[Part], name: str, watches: Sequence[Watch | None] = ()) -> None:
         """Without a watch for each part, the parts must check themselves as they are read."""
-        self.name, self.parts = name, parts
+        self.name, self.parts, self.is_remote = name, parts, any(part.is_remote for part in parts)
         self._firsts = offsets_of([len(part) for part in parts])
         self._pending = np.array([part.pending_bytes for part in parts], np.int64)
         # If the sequential ones would crowd the scratch folder: how many records each has given since it was decoded.

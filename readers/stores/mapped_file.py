@@ -30,7 +30,8 @@ class MappedFile(Store):
             head = stream.read(HEAD_BYTES)
         self.prepare(head)
         content = head + repr(list(self.watch.marks.values())).encode()
-        stamp = None if limit else index_cache.stamp_of(type(self).__name__, [self.watch.status], content)
+        is_cached = not (limit or file.is_remote)  # an index must not outlast its download
+        stamp = index_cache.stamp_of(type(self).__name__, [self.watch.status], content) if is_cached else None
         self.index = index_cache.cached(
             file.identity, stamp, lambda: self._indexed(limit), self.is_worth_caching, self._is_valid
         )

@@ -85,6 +85,8 @@ class Store(ABC):
     has_keys = True  # whether messages name a record by its key. Otherwise they give its number.
     is_live = False  # whether it reads the user's own object, which they may change between epochs
     is_seeded = False  # whether the user's code that makes a record gets a seed for it
+    reads_ranges = False  # whether the format opens a remote file by ranges of it, and so never needs all of it
+    is_remote = False  # whether `read_ahead` starts downloads
     record_seconds = 0.0  # how long a record takes to fetch, where its size does not tell
 
     @property
@@ -133,6 +135,10 @@ class Store(ABC):
     def source(self, i: int) -> str:
         """Returns the name of record `i` for messages, such as "a.lmdb at key 7"."""
         return f"{self.name} at key {show_key(self.key(i))}" if self.has_keys else f"{self.name} at record {i}"
+
+    def record_numbers(self, ids: Ids) -> Ids:
+        """Returns each record's place in the data set. It is its id, unless the shards are counted as they come."""
+        return ids
 
     def size_of(self, ids: Ids) -> NDArray[Any]:
         return self.ranges(ids).sizes

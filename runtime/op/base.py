@@ -19,6 +19,7 @@ from blobflow.runtime.op.arguments import arg, parameters
 from blobflow.runtime.op.cost import Cost, Specs
 from blobflow.runtime.op.tuning import Kernel, KernelRequest, choosers
 from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.runtime.system.urls import public_url
 
 
 def _dtypes(*names: str) -> tuple[DType, ...]:
@@ -202,8 +203,9 @@ class Operator(_Frozen):
         return altered(self, site=altered(self.site, **site))
 
     def origin(self, inputs: Sequence[Value], declared: Spec | None) -> tuple[Any, ...]:
-        """Equal for two runs that would make the same handle."""
-        return type(self), [getattr(self, name) for name in parameters(type(self))], declared, list(inputs)
+        """Equal for two runs that would make the same handle. Checkpoints hold it, so its URLs have no secrets."""
+        values = [getattr(self, name) for name in parameters(type(self))]
+        return type(self), [public_url(v) if isinstance(v, str) else v for v in values], declared, list(inputs)
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={getattr(self, name)!r}" for name in parameters(type(self)))

@@ -7,13 +7,14 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from blobflow.proto.errors import DataError, NetError
+from blobflow.runtime.system.urls import Url, UrlPolicy, expand_braces, is_url
 
 _LONGEST_PATH = 4096
-_MOST_NAMES = 100_000  # that braces stand for
 # What operating systems, file servers and tools leave among a user's files, in lower case.
 _SYSTEM_NAMES = {
     *("@eadir", "@recycle", "@recently-snapshot", "@tmp", "#recycle", "#snapshot", "~snapshot", "lost+found"),
@@ -27,7 +28,18 @@ class PathSandbox:
     root: Path = Path()
     writable: tuple[Path, ...] | None = None  # besides the root. None for a net that is only written or looked at
     sealed: bool = False  # for a loaded model: it reads only below the root, and writes nothing
-    urls: tuple[str, ...] = ()  # the prefixes of the URLs that may be read
+    urls: tuple[str, ...] = field(default=(), repr=False)  # the prefixes of the URLs that may be read
+    secrets: tuple[str, ...] = field(default=(), repr=False)  # whole URLs, of which only the public form is passed on
+
+    @cached_property
+    def url_policy(self) -> UrlPolicy:
+        return UrlPolicy(self.urls, self.secrets)
+
+    def to_fetch(self, name: str) -> Url:
+        """Returns a URL that may be read, with its secrets."""
+        if self.sealed:
+            raise NetError(f"a model may not read URLs, but this one reads {name}")
+        return self.url_policy.resolve(name)
 
     def to_read(self, name: str) -> Path:
         path = self._joined(name)
@@ -60,7 +72,9 @@ class PathSandbox:
 
     def check_read(self, name: str) -> None:
         """Refuses before anything runs what `to_read` would, of a path or of a glob's matches."""
-        if not os.path.exists(self.to_read(name)) and self.sealed:
+        if is_url(name):
+            self.to_fetch(name)
+        elif not os.path.exists(self.to_read(name)) and self.sealed:
             self.matches(name)
 
     def check_write(self, name: str) -> None:
@@ -75,7 +89,7 @@ class PathSandbox:
             return plain
         names: list[str] = []
         start, rest = self._split_at_existing(pattern)
-        for each in (listed := _without_braces(rest)):
+        for each in (listed := expand_braces(rest)):
             found = [name for name in self._matches(start + each) if os.path.lexists(self.root / name)]
             named = start + _split_at_wildcard(each)[0]
             if not found and len(listed) > 1 and not os.path.exists(self.root / named):
@@ -89,7 +103,7 @@ class PathSandbox:
             return []
         start, rest = self._split_at_existing(pattern)
         # A name that braces list in full is reported by `matches`.
-        globs = {each for each in _without_braces(rest) if glob.escape(each) != each}
+        globs = {each for each in expand_braces(rest) if glob.escape(each) != each}
         globs = {each.replace("**/", folders) for each in globs for folders in ("", "*/")}
         globs |= {_with_literal_brackets(each) for each in globs}
         expression = "|".join(fnmatch.translate(os.path.normpath(glob.escape(start) + each)) for each in globs)
@@ -156,6 +170,10 @@ class PathSandbox:
     def _joined(self, name: str) -> Path:
         if not name or "\0" in name:
             raise NetError(f"{name!r} is not a path")
+        if is_url(name):
+            raise NetError(
+                f"{name} is a URL, but this must be a path", "only data sets and saved blobs are read from URLs"
+            )
         if len(name) > _LONGEST_PATH:
             raise NetError(f"{name[:60]!r}... is not a path: it has more than {_LONGEST_PATH} characters")
         return self.root / name
@@ -185,15 +203,6 @@ def _split_at_wildcard(pattern: str) -> tuple[str, list[str]]:
 
 def _with_literal_brackets(pattern: str) -> str:
     return pattern.replace("[", "[[]")
-
-
-def _without_braces(pattern: str) -> list[str]:
-    import bracex
-
-    try:
-        return bracex.expand(pattern, keep_escapes=True, limit=_MOST_NAMES)
-    except (bracex.ExpansionLimitException, RecursionError):
-        raise NetError(f"the braces in {pattern[:200]} are past the limit of {_MOST_NAMES:,} names") from None
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -21,6 +21,7 @@ from blobflow.runtime.threads.interrupts import start_thread
 from blobflow.runtime.threads.waiting import CancellationToken, Cancelled, check_cancelled, run_in, wait_until
 
 T = TypeVar("T")
+P = TypeVar("P")
 
 _EXIT_SECONDS = 1.0
 
@@ -138,6 +139,25 @@ class ThreadPool:
             if not self.closed.is_set:
                 task.run()
             del task
+
+
+def in_parallel(job: Callable[[P], T], parts: Sequence[P], threads: int) -> list[T]:
+    """Maps a job that blocks, such as a download, over threads of its own. Raises the error of the first failed part.
+
+    The main thread only waits, so Ctrl-C ends the call at once. Jobs that are still running are then cancelled.
+    """
+    if not parts or len(parts) == 1 and threading.get_ident() != threading.main_thread().ident:
+        return list(map(job, parts))
+    pool = ThreadPool(threads, "blobflow-fetch")
+    try:
+        return list(map(_awaited, [pool.submit(partial(job, part)) for part in parts]))
+    finally:
+        pool.close()
+
+
+def _awaited(task: PoolTask[T]) -> T:
+    wait_until(task.wait)
+    return task.result()
 
 
 def work_through(job: Callable[[T], None], remaining: Iterable[T]) -> None:
