@@ -10,6 +10,7 @@ OPERATORS = {
     "control.tensor_arrays": "CreateArray ArrayWrite ArrayRead ArrayLength ArraySlice ArrayErase ArrayConcat",
     "data.checkpoints": "Save Checkpoint Snapshot Load DBExists",
     "data.mapping": "Map",
+    "data.padding": "PadBatch",
     "data.queues": "CreateBlobsQueue CreateBlobsQueueDB EnqueueBlobs SafeEnqueueBlobs DequeueBlobs SafeDequeueBlobs CloseBlobsQueue",
     "data.reading": "CreateDB CreateReader Read TensorProtosDBInput",
     "data.regrouping": "CreateJoiningReader CreateShufflingReader CreateRepeatingReader",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Any
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -12,8 +12,10 @@ from blobflow.proto.tensors import string_array
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value, offsets_of
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
+
+Bounds: TypeAlias = Sequence[tuple[int, int]]  # each batch's first row, and the row after its last
 
 
 class Skipped(str):
@@ -81,7 +83,7 @@ class Transfer:
     transformed: Sequence[Value] | None  # the outputs of `transform`, or None if it was not applied
     transform: Transform | None
     device: Device
-    bounds: Sequence[tuple[int, int]]  # each batch's first row, and the row after its last
+    bounds: Bounds
     is_batched: bool
     rows: Callable[[int, int], Rows]  # describes a range of rows
     skipped: Sequence[Skipped] = ()  # only a transfer of one batch has any
@@ -101,6 +103,35 @@ class Transfer:
         )
 
 
+class DenseBatches(Ragged):
+    """A transfer's column of dense batches that each have their own shape. Only `cut` and `cut_each` look inside."""
+
+    def __init__(self, data: Array, places: dict[tuple[int, int], tuple[slice, list[int]]]) -> None:
+        self.data, self._places = data, places
+
+    @classmethod
+    def of(cls, data: Array, bounds: Bounds, shapes: Array) -> Value:
+        """Takes the batches' elements in one flat array, and a row of `shapes` for each. One batch stays an array."""
+        if len(bounds) == 1:
+            return data.reshape(shapes[0].tolist())
+        ends = offsets_of(shapes.prod(axis=1)).tolist()
+        return cls(data, dict(zip(bounds, zip(map(slice, ends, ends[1:]), shapes.tolist(), strict=True), strict=True)))
+
+    def holding(self, data: Array) -> Self:
+        return type(self)(data, self._places)
+
+    def part(self, first: int, stop: int) -> Array:
+        elements, shape = self._places[first, stop]
+        return self.data[elements].reshape(shape)
+
+    def __len__(self) -> int:
+        return max(self._places)[1]
+
+    def _sample(self, i: int) -> Any:
+        first, stop = next(bounds for bounds in self._places if i < bounds[1])
+        return self.part(first, stop)[i - first]
+
+
 def batch_bounds(rows: int, size: int) -> list[tuple[int, int]]:
     """The first row of each batch and the row after its last. Zero rows give one empty batch."""
     return [(first, first + size if first + size < rows else rows) for first in range(0, max(1, rows), size)]
@@ -110,6 +141,8 @@ def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool
     """A view of a column's rows from `first` up to `stop`. Unless `batched`, one record without a batch dimension."""
     if column is None or isinstance(column, LoDTensor):  # a LoDTensor column always holds exactly one batch
         return column
+    if isinstance(column, DenseBatches):
+        return column.part(first, stop)
     if not isinstance(column, TensorList):
         return column[first:stop] if batched else column[first:stop].reshape(column.shape[1:])
     samples = column.part(first, stop)
@@ -118,10 +151,10 @@ def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool
     return samples if batched else samples[0]
 
 
-def cut_each(column: Value, field: Field | None, bounds: Sequence[tuple[int, int]], batched: bool) -> list[Value]:
+def cut_each(column: Value, field: Field | None, bounds: Bounds, batched: bool) -> list[Value]:
     """Applies `cut` for each pair of bounds, with no Python call per batch for a dense column."""
-    if isinstance(column, TensorList) and batched and not (field and field.lod_level):
-        return [column.part(first, stop) for first, stop in bounds]
+    if isinstance(column, TensorList | DenseBatches) and batched and not (field and field.lod_level):
+        return list(starmap(column.part, bounds))
     if isinstance(column, Ragged):
         return [cut(column, field, first, stop, batched) for first, stop in bounds]
     if batched:

@@ -27,6 +27,7 @@ class BatchBuilder:
         texts: Sequence[str],
         output: object,
         bfloat16: Sequence[str] = (),
+        padded: Sequence[str] = (),
     ) -> None:
         readers = pipeline.readers.values()
         is_padded = any(reader.options.last_batch == "pad" for reader in readers)
@@ -40,7 +41,7 @@ class BatchBuilder:
         ]
         self.gpus = list({device: None for _, _, device in self._outputs if isinstance(device, Gpu)})
         self._texts = [name for name in texts if name in self.blobs]
-        self.convert = converter(output, all(reader.options.batch_size for reader in readers), bfloat16)
+        self.convert = converter(output, all(reader.options.batch_size for reader in readers), bfloat16, padded)
 
     def batch(self, values: list[Value], taken: list[Rows]) -> dict[str, Any]:
         batch = self.handed_out(values, taken)

@@ -1,7 +1,7 @@
 """Prepares the net that a stream runs: the user's, or one generated for a data set, with the keywords applied."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.readers.batch import Rows
 from blobflow.readers.formats.databases.recognising import UnknownRecords
-from blobflow.readers.stores.store import NoSuchField, picked
+from blobflow.readers.stores.store import ColumnStore, NoSuchField, picked
 from blobflow.runtime.workspace import Workspace
+from blobflow.streaming.map_trial import declare_results
 from blobflow.streaming.outputs import decoded
+from blobflow.streaming.padding import add_padding, allow_any_length, allow_any_length_from_map, mask_of, with_masks
 from blobflow.streaming.preprocessing import Preprocessed, add_preprocessing
 from blobflow.streaming.sources import FieldLike, declaration_of, is_net, listed_files, write_net
 from blobflow.workspace.inference import infer
@@ -39,6 +41,7 @@ class StreamOptions:
     arguments: Mapping[str, Any]
     selection: tuple[Any, Any]  # indices and weights
     options: Mapping[str, Any]
+    pad: Mapping[str, Any]
     shard: object = None
     db: PathLike | None = None
     db_type: str | None = None
@@ -54,6 +57,7 @@ class PreparedNet:
     shard: object = None  # `bf.stream`'s keyword, where the net has something to shard
     bfloat16: Sequence[str] = ()  # the float32 outputs that are given as bfloat16
     structure: type | None = None  # list, tuple or dict, if `transform=` gives several views
+    padded: Sequence[str] = ()  # the outputs that `pad=` has made dense
 
 
 def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> PreparedNet:
@@ -61,6 +65,17 @@ def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> Prepa
     if fields is not None and (isinstance(fields, str | Mapping) or not hasattr(fields, "__iter__")):
         fields = [fields]
     asked = None if fields is None else list({d.name: d for d in map(declaration_of, fields)}.values())
+    prepared = _unpadded(source, workspace, asked, keywords)
+    if "map" in keywords.options:
+        declare_results(prepared.net, workspace, asked or ())
+        allow_any_length_from_map(prepared.net, workspace, keywords.pad)
+    if not keywords.pad:
+        return prepared
+    add_padding(prepared.net, workspace, keywords.pad, {})
+    return replace(prepared, names=with_masks(prepared.names, keywords.pad), padded=list(keywords.pad))
+
+
+def _unpadded(source: Any, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions) -> PreparedNet:
     if is_net(source, workspace.folder.root, keywords.db, keywords.db_type):
         return _of_net(net_from(source), workspace, asked, keywords)
     has_images = "image" in keywords.options or "transform" in keywords.options
@@ -109,7 +124,7 @@ def _of_data_set(
     if asked == []:
         raise NetError("fields= is empty, so the batches would be too")
     arguments = keywords.arguments
-    read = [field for field in asked or () if field.name not in ROW_FIELDS]
+    read = [field for field in asked or () if field.name not in (*ROW_FIELDS, *map(mask_of, keywords.pad))]
     options = dict(keywords.options)
     maps = "map" in options or "transform" in options  # so the outputs may have other names than the fields
     try:
@@ -125,6 +140,9 @@ def _of_data_set(
         # `fields=` names results of `map` or `transform`, so read every field.
         written, maps = write_net(source, workspace, [], keywords.db_type, arguments), False
     net, added = written.net, Preprocessed()
+    (database,) = (workspace.blobs[op.input[0]] for op in net.op if op.type == "CreateReader")
+    if not isinstance(database.store.shards()[0], ColumnStore):  # whose dims are those of all its records
+        allow_any_length(net, keywords.pad)
     if options:
         if written.texts and callable(options.get("map")):
             options["map"] = _taking_text(options["map"], written.texts)

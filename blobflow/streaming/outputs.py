@@ -25,12 +25,12 @@ def decoded(value: Value) -> Value:
 
 
 def converter(
-    output: object, batched: bool, bfloat16: Collection[str] = ()
+    output: object, batched: bool, bfloat16: Collection[str] = (), padded: Collection[str] = ()
 ) -> Callable[[str, list[Value]], list[Any]] | None:
     """Returns the function that applies `output=`, or None if no conversion is needed.
 
     The function takes a field's name, and its values in several batches that were cut from one column. The fields in
-    `bfloat16` are converted to that.
+    `bfloat16` are converted to that. Those in `padded` are sequences, even in a batch where they have one element.
     """
     if output is None or output == "numpy":
         if bfloat16:
@@ -57,7 +57,9 @@ def converter(
             data = [tensor.bfloat16() for tensor in data]
         # PyTorch's losses take int64 labels only. An unbatched reader's values may each have their own shape.
         if first.dtype.kind in "iu" and (
-            name in _LABELS or (batched and _one_each(first, batched)) or _is_tokens(name, first, batched)
+            name in _LABELS
+            or (batched and name not in padded and _one_each(first, batched))
+            or _is_tokens(name, first, batched)
         ):
             data = [tensor.long() for tensor in data]
         elif first.dtype.kind in "iu" and not batched:

@@ -21,8 +21,8 @@ from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.batch_builder import BatchBuilder
 from blobflow.streaming.bypass import Bypass
 from blobflow.streaming.dataloader_workers import ForkedLoops, current_worker, pool_for
-from blobflow.streaming.map_trial import declare_results
 from blobflow.streaming.nets import ROW_FIELDS, PreparedNet, StreamOptions, prepare
+from blobflow.streaming.padding import pad_values
 from blobflow.streaming.preprocessing import KEYWORDS
 from blobflow.streaming.sharding import Sharding, Unstated, check_shard
 from blobflow.streaming.sources import FieldLike
@@ -39,7 +39,7 @@ _DATALOADER_HINTS = {
     "drop_last": 'write last_batch="drop"',
     "sampler": 'use indices=, weights= or shard="auto"',
     "generator": "use seed=",
-    "collate_fn": "samples of different sizes come as a ragged batch, and map= changes each record",
+    "collate_fn": "pad= makes samples of different sizes dense, and map= changes each record",
 }
 
 
@@ -50,6 +50,7 @@ def stream(
     fields: Sequence[FieldLike] | None = None,
     indices: Any = None,
     weights: Any = None,
+    pad: Mapping[str, Any] | Sequence[str] | None = None,
     shard: object = Unstated,
     output: str | None = None,
     db: PathLike | None = None,
@@ -81,6 +82,9 @@ def stream(
         The records of an epoch, as numbers, which may repeat, or as a mask.
     weights : array of float, optional
         A sampling weight for each record, or for each entry of `indices`. Records are drawn with replacement.
+    pad : dict, optional
+        A value for each ragged field to make dense, as in `{"ids": 0}`. Samples are padded at their end to the batch's
+        longest, and a bool `ids_mask` is True where they have values.
     shard : "auto" or None, optional
         "auto" gives each process of a distributed job, and each DataLoader worker, its own part of the data. With
         None each reads all of it. In such a job, leaving the choice out is an error.
@@ -214,10 +218,10 @@ def stream(
     try:
         for name, value in (feeds or {}).items():
             own.feed(name, value)
-        stream_options = StreamOptions(fields, keywords, (indices, weights), options, shard, db, db_type)
+        stream_options = StreamOptions(
+            fields, keywords, (indices, weights), options, pad_values(pad), shard, db, db_type
+        )
         prepared = prepare(source, own, stream_options)
-        if "map" in options and isinstance(fields, list | tuple):
-            declare_results(prepared.net, own, fields)
         return Stream(own, prepared, output, workspace is None, pool)
     except BaseException:
         if workspace is None:
@@ -301,7 +305,7 @@ class Stream:
             raise NetError(
                 f'net "{net.name}" reads nothing, so there is nothing to stream', "run it with Workspace.run"
             )
-        self._builder = BatchBuilder(pipeline, names, prepared.texts, self._output, prepared.bfloat16)
+        self._builder = BatchBuilder(pipeline, names, prepared.texts, self._output, prepared.bfloat16, prepared.padded)
         self._bypass: Bypass | None = None
         self._runs = 0  # the executor's runs since it last had something new to compile
         self._uses_rng = any(not (n.op.pure or n.op.takes_batches or n.op.makes_handle) for n in pipeline.graph.nodes)

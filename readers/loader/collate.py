@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from blobflow.proto.tensors import STRING
+from blobflow.readers.batch import Bounds
 from blobflow.readers.formats.parsing.base import Parse, Parser, R
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.sample_context import ReaderSampleContext, lend, parallel_for
@@ -42,6 +43,7 @@ class LoadOptions:
     workers: ThreadPool | None = None
     helpers: int = 0  # how many workers may help the loading thread to parse
     record_bytes: int = 1  # the typical size of a stored record
+    bounds: Bounds = ()  # of the records' batches, if there are several
 
     def transform_for(self, parser: Parser[Any]) -> Transform:
         """The transform, or IDENTITY if there is none or it does not fit the parser's fields."""
@@ -146,7 +148,7 @@ class Collator:
 
     def _context(self, transform: Transform, options: LoadOptions, rng_key: RngKey) -> ReaderSampleContext:
         gpu = self.device if isinstance(self.device, Gpu) else transform.gpu
-        return ReaderSampleContext(rng_key, self._buffers, gpu, options.workers)
+        return ReaderSampleContext(rng_key, self._buffers, gpu, options.workers, options.bounds)
 
     def _split_rows(self, rows: int, options: LoadOptions, copies: bool = False) -> ForEachPart:
         """Splits `rows` into ranges, and returns a function that runs a job on each range."""

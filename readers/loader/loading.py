@@ -134,9 +134,9 @@ class Loader:
             return self._cache[1]
 
     def _assemble(self, run: _Run, parser: Parser[Any], collator: Collator, options: LoadOptions) -> Transfer:
-        columns, transformed = self._columns(run, parser, collator, options)
-        is_batched = self._batched or not len(run.ids)  # a skipped record leaves an unbatched reader zero rows
         bounds = batch_bounds(len(run.ids), self._order.size)
+        columns, transformed = self._columns(run, parser, collator, replace(options, bounds=bounds))
+        is_batched = self._batched or not len(run.ids)  # a skipped record leaves an unbatched reader zero rows
         rows = functools.partial(run.rows, self._order, self._store.source)
         return Transfer(
             columns, parser.fields, transformed, options.transform, collator.device, bounds, is_batched, rows

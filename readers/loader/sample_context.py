@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.proto.tensors import STRING
+from blobflow.readers.batch import Bounds
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.gpu import Stream, Written
 from blobflow.runtime.ir.spec import DType
@@ -18,8 +19,11 @@ from blobflow.runtime.transforms.sample_context import PartFunction, RngKey, Sam
 
 
 class ReaderSampleContext(SampleContext):
-    def __init__(self, rng_key: RngKey, buffers: BufferPool, gpu: Gpu | None, workers: ThreadPool | None) -> None:
+    def __init__(
+        self, rng_key: RngKey, buffers: BufferPool, gpu: Gpu | None, workers: ThreadPool | None, bounds: Bounds = ()
+    ) -> None:
         super().__init__(rng_key)
+        self.bounds = bounds
         self._buffers, self.gpu, self._workers = buffers, gpu, workers
         self._written: Written | None = None
         self._uploading: list[Array] = []

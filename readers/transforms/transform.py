@@ -40,7 +40,9 @@ class Transform:
         fused_bytes = sum(math.prod(k.dims) * dtype.itemsize for k in self._kernels for dtype in k.output_dtypes)
         self.record_bytes = fused_bytes + pushdown.call_bytes  # of the outputs, as far as their shapes are known
         self.gpu = next((c.op.site.device for c in calls if isinstance(c.op.site.device, Gpu)), None)
-        self.is_slow = any(call.op.slow for call in calls)
+        # Operators take one batch at a time of a column whose batches differ in shape.
+        by_batch = {value for call in calls if call.op.needs_bounds for value in call.outputs}
+        self.is_slow = any(call.op.slow or by_batch.intersection(call.inputs) for call in calls)
         self.runs_user_code = any(call.op.runs_user_code for call in calls)
 
         field_of = {value: field for field, value in pushdown.field_values.items()}

@@ -31,6 +31,7 @@ class PerSample(Operator):
     slow: ClassVar[bool] = False  # call overhead is negligible, so a transfer holds only one batch
     runs_user_code: ClassVar[bool] = False  # that code may change between epochs, so prefetch stops there
     mixes_samples: ClassVar[bool] = False  # a result also depends on other rows, so it runs in the net, batch by batch
+    needs_bounds: ClassVar[bool] = False  # it works batch by batch, on the rows that `context.bounds` gives
     repeat: ClassVar[int] = 0  # how many earlier operators of its net have the same type and blobs
 
     if TYPE_CHECKING:

@@ -92,6 +92,8 @@ class Deferred:
 class SampleContext:
     """The context for one batch when the net itself runs the operator. Readers use a subclass."""
 
+    bounds: Sequence[tuple[int, int]] = ()  # each batch's first row and the row after its last, if there are several
+
     def __init__(self, rng_key: RngKey) -> None:
         self.rng_key = rng_key
 
