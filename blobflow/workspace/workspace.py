@@ -1,8 +1,9 @@
-"""`bf.Workspace`: the runtime's workspace, which can also be saved and restored."""
+"""`bf.Workspace`: the runtime's workspace, which can also be saved, restored and fed by other processes."""
 
-from collections.abc import Collection, Sequence
+import weakref
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from blobflow.operators.data.saved.checkpoint import Checkpoint, checkpoint_file
 from blobflow.operators.data.saved.positions import (
@@ -12,7 +13,7 @@ from blobflow.operators.data.saved.positions import (
     is_python_object,
     restore_handles,
 )
-from blobflow.proto.errors import DataError, within
+from blobflow.proto.errors import DataError, NetError, within
 from blobflow.proto.files import PathLike
 from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.runtime import workspace
@@ -22,9 +23,86 @@ from blobflow.runtime.ir.values import Handle, Value
 from blobflow.runtime.op.context import Discarded
 from blobflow.workspace.tracking import BlobRoles, OwnHandles
 
+if TYPE_CHECKING:
+    from blobflow.network.listener import Listener
+
 
 class Workspace(workspace.Workspace):
     __doc__ = workspace.Workspace.__doc__
+
+    _listener: "Listener | None" = None
+
+    def listen(
+        self,
+        address: str,
+        *,
+        producers: int | None = None,
+        queues: Iterable[str] | None = None,
+        reconnect_timeout: float = 5.0,
+        token: str | None = None,
+        certificate: PathLike | None = None,
+        key: PathLike | None = None,
+    ) -> "Listener":
+        """Serves the queues over gRPC until the workspace is closed, so that `bf.connect` can put entries in them.
+
+        A queue's data ends when all its producers have closed it. One that dies is an error after its entries.
+
+        Parameters
+        ----------
+        address : str
+            "unix:PATH", which is private to this user, or "HOST:PORT". Port 0 takes a free one. Any address but a
+            Unix socket or loopback needs `certificate`, `key` and a token.
+        producers : int, optional
+            How many producers each queue waits for. By default, those that come while another is still there, or
+            within 2 seconds of the first.
+        queues : list of str, optional
+            The queues to serve, which nets may make later. By default, all.
+        reconnect_timeout : float, default 5
+            The seconds after which a producer whose connection has broken counts as dead.
+        token : str, optional
+            The secret that producers must give. By default it is `$BLOBFLOW_TOKEN`.
+        certificate, key : path, optional
+            The PEM files for TLS.
+
+        Returns
+        -------
+        Listener
+            It has the `address`, and `close()` and `with` to stop it earlier.
+
+        Examples
+        --------
+        >>> net = bf.Net()
+        >>> _ = net.CreateBlobsQueue(capacity=4, name="queue")
+        >>> with bf.Workspace() as ws:
+        ...     ws.run(net)
+        ...     address = ws.listen("localhost:0").address
+        ...     bf.connect(address).queue("queue").put(b"record")  # usually in another process
+        ...     ws.queue("queue").get()
+        (b'record',)
+        """
+        from blobflow.network.listener import Listener
+        from blobflow.network.service import Service
+        from blobflow.network.transport import ServerEndpoint, check_seconds
+
+        self._check_open()
+        if producers is not None and (not isinstance(producers, int) or producers < 1):
+            raise NetError(f"producers must be a whole number from 1, not {producers!r:.60}")
+        check_seconds("reconnect_timeout", reconnect_timeout)
+        endpoint = ServerEndpoint(address, token, certificate, key)
+        if self._listener and not self._listener.is_closed:  # each would end the data without the other's producers
+            raise NetError(f"the workspace is listening at {self._listener.address} already", "close that listener")
+        names = None if queues is None else {queues} if isinstance(queues, str) else set(queues)
+        self._listener = listener = Listener(
+            endpoint, Service(endpoint, self.blobs, names, producers, reconnect_timeout)
+        )
+        self._stop_listening = weakref.finalize(self, listener.close)  # also when the workspace is dropped, or at exit
+        return listener
+
+    def close(self) -> None:
+        """Closes every queue, reader and listener, which wakes whoever waits on them, and frees the blobs."""
+        super().close()
+        if self._listener:
+            self._stop_listening()
 
     def save(self, path: PathLike) -> None:
         """Atomically writes a checkpoint of every blob, the random state and the readers' positions.

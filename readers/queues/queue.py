@@ -42,6 +42,8 @@ class BlobsQueue(Handle):
         self.entries: deque[Entry] = deque()
         self._closed = self._inherited = False
         self._failure: Callable[[], Exception] | None = None
+        # Set by a server. It returns the error for a producer that it has lost, which a plain `close` must not hide.
+        self.failure_at_close: Callable[[], Exception | None] | None = None
         self._lock = new_lock()
         self._arrived, self._room = Condition(), Condition()
         # Waking the consumer for each entry would waste time in thread switches. So the entries that it waits for are
@@ -65,6 +67,15 @@ class BlobsQueue(Handle):
         """The number of entries that no consumer has taken yet."""
         return len(self.entries) + sum(len(held.incoming) for held in list(self.dequeue_buffers.values()))
 
+    @property
+    def room(self) -> int:
+        """The number of entries that could be put now without waiting."""
+        return max(0, self._limit - len(self.entries))
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
     def put(self, *blobs: Any, timeout: float | None = None) -> None:
         """Adds a copy of the blobs as one entry, waiting for room.
 
@@ -74,7 +85,7 @@ class BlobsQueue(Handle):
             self.enqueue(blobs, timeout, False)
         else:
             self.check_width(len(blobs))
-            self.enqueue(tuple(map(_copied, blobs)), timeout)
+            self.enqueue(tuple(map(copied, blobs)), timeout)
 
     def fill(self, entries: Iterable[Any]) -> threading.Thread:
         """Starts a thread that puts each entry and then closes the queue, with the exception if one is raised.
@@ -99,6 +110,8 @@ class BlobsQueue(Handle):
         """Ends the data. With an error, consumers get what is left, and then that error instead of EndOfData."""
         if not isinstance(error, Exception | None):
             raise DataError(f"a queue is closed with an exception or with nothing, not with {error!r:.60}")
+        if error is None and (failure_at_close := self.failure_at_close) and not self._closed:
+            error = failure_at_close()
         with self._lock:
             if error is not None and not self._closed:
                 self._failure = _as_first_raised(error)
@@ -165,6 +178,14 @@ class BlobsQueue(Handle):
                     wait_until(attempt, timeout, f"room in {self.name}", self._only_this_plan_reads, self.close, since)
             finally:
                 self.blocked_writers -= 1
+
+    def wait_for_room(self, seconds: float) -> None:
+        """Sleeps until there is room or the queue is closed, but at most that long."""
+        self.blocked_writers += 1
+        try:
+            self._room.wait(self._has_room, seconds)
+        finally:
+            self.blocked_writers -= 1
 
     def _only_this_plan_reads(self) -> bool:
         detector = current_detector()
@@ -295,7 +316,7 @@ def _try_put(queue: BlobsQueue | None, entry: Any) -> bool:
     return True
 
 
-def _copied(blob: Any) -> Value:
+def copied(blob: Any) -> Value:
     """A private copy of a blob. A LoDTensor is validated, since the user may have made it."""
     lod: Any = blob.lod if isinstance(blob, LoDTensor) else None
     return snapshot(blob if lod is None else blob.data, lod)

@@ -158,8 +158,9 @@ def _deadlock(what: str, detector: DeadlockDetector) -> NetError:
     if detector.is_alone:
         return NetError(
             f"it would wait for ever for {what}: no other step is left to act on the queue, and no program feeds it",
-            "fill it with EnqueueBlobs and end it with CloseBlobsQueue, in an earlier file (if its capacity holds all "
-            "the entries) or in a concurrent step of a plan; or run the net from Python, and use ws.queue(name)",
+            "give --listen unix:PATH, and feed it from other processes with bf.connect; or fill it with EnqueueBlobs "
+            "and end it with CloseBlobsQueue, in an earlier file (if its capacity holds all the entries) or in a "
+            "concurrent step of a plan",
         )
     return NetError(
         f"it would wait for ever for {what}: every other step of the plan has ended, or is waiting too",

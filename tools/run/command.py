@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, get_args
@@ -28,6 +29,7 @@ from blobflow.tools.output.results import SUFFIXES, open_results
 from blobflow.tools.output.terminal import note
 from blobflow.tools.run import last_values
 from blobflow.tools.run.job import CheckpointedJob
+from blobflow.tools.run.listening import listening_options, take_listening_options
 from blobflow.tools.run.loop import run_net
 from blobflow.tools.run.profile_report import reported
 from blobflow.tools.run.score.options import TakesLists, parse_scoring_options, scoring_options
@@ -63,6 +65,7 @@ _EVERY = 1000
     help="Save the results as .csv, .jsonl or .npz, with the batches joined.",
 )
 @scoring_options
+@listening_options
 @click.option(
     "--checkpoint",
     type=click.Path(file_okay=False, path_type=Path),
@@ -111,17 +114,23 @@ def run(
     allow_write: Sequence[Path],
     allow_url: Sequence[str],
     as_json: bool,
-    **scoring_values: Any,
+    **other_options: Any,
 ) -> None:
     """Run a net, a plan or a model, or score a data set with a model.
 
     \b
     blobflow run squeezenet/ --data photos/ --image eval --size 224 --top-k 5 -o out.csv
     blobflow run init.pbtxt train.pbtxt -n 100    (all but the last run once, to set up)
+    blobflow run net.pbtxt --listen unix:feed.sock    (other processes feed its queues)
     """
     if output and output.suffix.lower() not in SUFFIXES:
         raise click.BadParameter(f"the name must end in one of {', '.join(SUFFIXES)}", param_hint="--output")
-    scoring = parse_scoring_options(scoring_values)
+    listening = take_listening_options(other_options)
+    scoring = parse_scoring_options(other_options)
+    if listening and scoring:
+        raise click.UsageError("--data and --listen are two sources of records: give one")
+    if listening and checkpoint:
+        raise click.UsageError("--checkpoint cannot go with --listen: a resumed job could not get the same records")
     if scoring and (checkpoint or iterations is not None):
         raise click.UsageError("--data scores every record once, so it takes neither --iterations nor --checkpoint")
     read = [*files, *feeds.values(), *filter(None, [scoring.data, scoring.classes] if scoring else [])]
@@ -154,16 +163,25 @@ def run(
         if checkpoint and isinstance(main, NetDef):
             job = stack.enter_context(CheckpointedJob(checkpoint, every or _EVERY, [*setup, main], arrays, seed))
         urls = [*allow_url, *urls_in(scoring and scoring.data)]
-        workspace = stack.enter_context(
-            Workspace(device, root, allow_write=allow_write, allow_urls=urls, seed=seed, precision=precision)
-        )
+        if listening and model:  # its net runs until the data ends like any other, but confined as a model is
+            folder = Path(files[0]) if Path(files[0]).is_dir() else Path(files[0]).parent
+            workspace = stack.enter_context(Workspace(device, folder, seed=seed, precision=precision, sealed=True))
+            model.feed_into(workspace)
+            main, model = model.net, None
+        else:
+            workspace = stack.enter_context(
+                Workspace(device, root, allow_write=allow_write, allow_urls=urls, seed=seed, precision=precision)
+            )
         results = stack.enter_context(open_results(output, job.output_folder if job else None)) if output else None
+        if listening:
+            listening.start(workspace, _nets_in([*setup, main]), files[-1])
+        watched = _Watched(is_alone=not listening)
         for earlier in [] if model else [*setup, None]:
             for name, array in arrays.items():  # fed again after each init net, which may have written a placeholder
                 workspace.feed(name, array)
             if earlier is None:
                 break
-            _alone(workspace.run, earlier)
+            watched(workspace.run, earlier)
         times = 1 if iterations is None else iterations
         with reported(trace, as_json) if profile else contextlib.nullcontext():
             if scoring and model:
@@ -172,20 +190,29 @@ def run(
                 score(model, workspace, scoring, arrays, fetch, results, as_json)
                 last: dict[str, Value] = {}
             elif isinstance(main, Model):
-                last = _alone(_run_model, main, arrays, names, times)
+                last = watched(_run_model, main, arrays, names, times)
             elif isinstance(main, PlanDef):
-                last = _alone(_run_plan, workspace, main, names, times)
+                last = watched(_run_plan, workspace, main, names, times)
             else:
-                last = _alone(run_net, workspace, main, names, iterations, results, job)
+                last = watched(run_net, workspace, main, names, iterations, results, job)
         if results:
             last_values.save(results, last, as_json)
         elif not scoring:
             last_values.show(last, bool(fetch), as_json)
 
 
-def _alone(job: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-    """Runs `job` with deadlock detection. No outside thread can feed a queue, so a wait on one may be a deadlock."""
-    return run_in(DeadlockDetector(is_alone=True), (), partial(job, *arguments, **keywords))
+@dataclass(frozen=True)
+class _Watched:
+    """Runs a job with deadlock detection. Without --listen, only the job's own threads can end a wait on a queue."""
+
+    is_alone: bool
+
+    def __call__(self, job: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        return run_in(DeadlockDetector(is_alone=self.is_alone), (), partial(job, *arguments, **keywords))
+
+
+def _nets_in(loaded: Sequence[Any]) -> list[NetDef]:
+    return [net for item in loaded for net in (item.network if isinstance(item, PlanDef) else [item])]
 
 
 def _supported_part(nets: list[Any], fetch: Sequence[str]) -> list[Any]:
@@ -197,7 +224,7 @@ def _supported_part(nets: list[Any], fetch: Sequence[str]) -> list[Any]:
 
 
 def _check_files(files: Sequence[str], loaded: Sequence[Any], feeds: Collection[str], fetch: Sequence[str]) -> None:
-    nets = [net for item in loaded for net in (item.network if isinstance(item, PlanDef) else [item])]
+    nets = _nets_in(loaded)
     if not any(net.op for net in nets):
         raise NetError(f"{files[-1]} has no operators")
     named = {*fetch, *(name for net in nets for op in all_ops(net) for name in (*op.input, *op.output))}

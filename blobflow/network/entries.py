@@ -1,0 +1,160 @@
+"""A queue's entries to and from the requests of `proto/queues.proto`, and the limits on those."""
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from blobflow.proto.errors import DataError, named
+from blobflow.proto.queues_pb2 import Blob, ProduceRequest
+from blobflow.proto.queues_pb2 import Entry as EntryProto
+from blobflow.proto.tensors import DATA_TYPES, DTYPES, STRING, shape_of, string_array
+from blobflow.proto.wire import spans
+from blobflow.readers.queues.queue import Entry, copied
+from blobflow.runtime.devices import CPU, move
+from blobflow.runtime.ir.values import LoDTensor, TensorList, Value
+from blobflow.runtime.memory.blobs import freeze
+
+MAX_MESSAGE_BYTES = 64 << 20
+# Of everything but the blobs' data. Parsing makes an object of every two such bytes, so they are counted before it.
+MAX_DESCRIPTION_BYTES = 1 << 20
+
+# The buffers that, joined, are a serialized request with one entry; and their total size. Several serialized requests,
+# joined, are one with all their entries. So records are copied only once on their way to gRPC.
+Encoded: TypeAlias = tuple[list[Any], int]
+
+_ENTRIES, _BLOBS, _DATA = ProduceRequest.ENTRIES_FIELD_NUMBER, EntryProto.BLOBS_FIELD_NUMBER, Blob.DATA_FIELD_NUMBER
+_DTYPES = {number: DTYPES[number] for number in Blob.Type.values() if number != Blob.BYTES}
+_SMALLER = "put fewer records in an entry"
+
+
+def encode_entry(blobs: Sequence[Any]) -> Encoded:
+    """Converts blobs as `BlobsQueue.put` does. Later changes to them do not reach the result."""
+    buffers: list[Any] = [b""]
+    described = data = 0
+    for blob in blobs:
+        if type(blob) is bytes:
+            head, parts, size = _plain_head(Blob.BYTES, (), len(blob)), [blob], len(blob)
+        else:
+            head, parts, size = _encode_blob(copied(blob))
+        buffers.append(head)
+        buffers += parts
+        described, data = described + len(head), data + size
+    buffers[0] = _field_start(_ENTRIES, described + data)
+    described += len(buffers[0])
+    if described + data > MAX_MESSAGE_BYTES:
+        raise DataError(
+            f"the entry has {described + data:,} bytes, and the limit of a message is {MAX_MESSAGE_BYTES >> 20} MiB",
+            _SMALLER,
+        )
+    if described > MAX_DESCRIPTION_BYTES:
+        raise _overlong_description()
+    return buffers, described + data
+
+
+def _encode_blob(value: Value) -> tuple[bytes, list[Any], int]:
+    """Returns a blob's serialized form up to its data, the buffers of the data, and their size."""
+    if isinstance(value, bytes):
+        return _plain_head(Blob.BYTES, (), len(value)), [value], len(value)
+    if isinstance(value, TensorList):
+        raise DataError("a TensorList cannot be sent to another process", "put each of its samples as an entry")
+    lod, array = (value.lod, value.data) if isinstance(value, LoDTensor) else ((), value)
+    array = array if type(array) is np.ndarray else np.ascontiguousarray(move(array, CPU)).reshape(array.shape)
+    kind: Any = DATA_TYPES[array.dtype]
+    if kind != Blob.STRING and not lod:
+        return _plain_head(kind, array.shape, array.nbytes), [array], array.nbytes
+    parts = array.reshape(-1).tolist() if kind == Blob.STRING else [array]
+    lengths = list(map(len, parts)) if kind == Blob.STRING else []
+    size = sum(lengths) if kind == Blob.STRING else array.nbytes
+    if size > MAX_MESSAGE_BYTES:  # `encode_entry` refuses it, and a length may not fit its field
+        return b"", parts, size
+    levels = [Blob.Offsets(offsets=level.tolist()) for level in lod]
+    return _head(Blob(type=kind, dims=array.shape, lengths=lengths, lod=levels), size), parts, size
+
+
+def _head(description: Blob, size: int) -> bytes:
+    inner = description.SerializeToString() + _field_start(_DATA, size)
+    return _field_start(_BLOBS, len(inner) + size) + inner
+
+
+@lru_cache(1024)
+def _plain_head(kind: Any, shape: tuple[int, ...], size: int) -> bytes:
+    return _head(Blob(type=kind, dims=shape), size)
+
+
+@lru_cache(1024)
+def _field_start(number: int, size: int) -> bytes:
+    """The tag and the length that precede a string or a message of `size` bytes."""
+    start = [number << 3 | 2]
+    while size >= 0x80:
+        start.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*start, size])
+
+
+def parse_request(message: bytes) -> ProduceRequest:
+    try:
+        if len(message) > MAX_DESCRIPTION_BYTES:
+            sizes = _description_sizes(memoryview(message), 0, len(message), (_ENTRIES, _BLOBS, _DATA))
+            if any(total > MAX_DESCRIPTION_BYTES for total in accumulate(sizes)):
+                raise _overlong_description()
+        return ProduceRequest.FromString(message)
+    except DecodeError:
+        raise DataError("the message is not a ProduceRequest") from None
+
+
+def _description_sizes(message: memoryview, start: int, stop: int, path: Sequence[int]) -> Iterator[int]:
+    """Yields the size of each part of a message, but for the data, to which the field numbers in `path` lead."""
+    for span in spans(message, start, stop):
+        if span.sized and span.number == path[0]:
+            yield span.payload - span.start
+            if path[1:]:
+                yield from _description_sizes(message, span.payload, span.stop, path[1:])
+        else:
+            yield span.stop - span.start
+
+
+def _overlong_description() -> DataError:
+    return DataError(
+        f"the shapes, lengths and offsets in a message have a limit of {MAX_DESCRIPTION_BYTES >> 20} MiB", _SMALLER
+    )
+
+
+def decode_entries(request: ProduceRequest) -> list[Entry]:
+    entries: list[Entry] = []
+    try:
+        for entry in request.entries:
+            entries.append(tuple(map(_decode_blob, entry.blobs)))
+    except DataError as error:
+        raise named(error, f"a blob of the request's entry {len(entries)}") from None
+    return entries
+
+
+def _decode_blob(blob: Any) -> Value:
+    kind, data = blob.type, blob.data
+    if not kind:
+        if blob.dims or blob.lengths or blob.lod:
+            raise DataError("it has dims, lengths or a lod, so its type cannot be BYTES")
+        return data
+    if kind not in _DTYPES:
+        raise DataError(f"its type {kind} is unknown")
+    dtype, shape = _DTYPES[kind], shape_of(blob)
+    if dtype is STRING:
+        lengths = blob.lengths[:]
+        if len(lengths) != math.prod(shape):
+            raise DataError(f"its dims {list(shape)} call for {math.prod(shape)} lengths, but it has {len(lengths)}")
+        if sum(lengths) != len(data):
+            raise DataError(f"its lengths add up to {sum(lengths)} bytes, but it holds {len(data)}")
+        array = freeze(string_array(list(map(io.BytesIO(data).read, lengths))).reshape(shape))
+    elif (size := math.prod(shape) * dtype.itemsize) != len(data):
+        raise DataError(f"its dims {list(shape)} call for {size} bytes of {dtype.name}, but it holds {len(data)}")
+    elif kind == Blob.BOOL:
+        array = freeze(np.ndarray(shape, np.uint8, data).astype(dtype))  # any byte but 0 is true
+    else:
+        array = np.ndarray(shape, dtype, data)
+    return LoDTensor.checked(array, [level.offsets[:] for level in blob.lod]) if blob.lod else array
