@@ -1,21 +1,24 @@
 """Opens or writes a database by its path and type."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.detection.db_types import check_type, file_type, shard_types, type_of
-from blobflow.readers.formats.detection.shards import check_complete, no_images_error, suggested_glob
+from blobflow.readers.formats.detection.shards import check_complete, is_table_folder, no_images_error, suggested_glob
 from blobflow.readers.formats.images.image_folder import ImageFiles, warn_of_passed_over
 from blobflow.readers.formats.images.listings import Names, PassedOver, is_image, is_note
 from blobflow.readers.formats.registry import BLOB_STORES, FORMATS, UNMARKED_FOLDER, joined
+from blobflow.readers.formats.remote.file_set import RemoteSet
 from blobflow.readers.io.byte_source import ByteSource, byte_source
 from blobflow.readers.stores.store import Store
 from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.runtime.system.urls import is_url, public_url
 from blobflow.runtime.transforms.sample_context import default_threads
 
 _FEW_SHARDS = 8  # so few may each keep files open, or stay unpacked from the start
@@ -23,7 +26,7 @@ _FEW_SHARDS = 8  # so few may each keep files open, or stay unpacked from the st
 
 @dataclass(frozen=True)
 class Location:
-    """A database that has not been opened. `name` may be a glob."""
+    """A database that has not been opened. `name` may be a glob or a URL, whose secrets move to the sandbox."""
 
     sandbox: PathSandbox
     name: str
@@ -31,7 +34,32 @@ class Location:
     wanted: tuple[str, ...] = ()  # of a NumPy file, the arrays to open. By default, all.
     listed: tuple[str, ...] = ()  # its files, if `name` only describes them
 
+    def __post_init__(self) -> None:
+        if secrets := tuple(name for name in (self.name, *self.listed) if public_url(name) != name):
+            object.__setattr__(self, "sandbox", replace(self.sandbox, secrets=(*self.sandbox.secrets, *secrets)))
+            object.__setattr__(self, "name", public_url(self.name))
+            object.__setattr__(self, "listed", tuple(map(public_url, self.listed)))
+
+    @property
+    def remote(self) -> RemoteSet | None:
+        """Its files, if URLs name them."""
+        return self._remote if any(map(is_url, self.listed or [self.name])) else None
+
+    @cached_property
+    def _remote(self) -> RemoteSet:
+        return RemoteSet.find(self.sandbox, self.name, self.listed or [self.name], self.db_type.lower(), self.wanted)
+
+    def first_shard(self) -> "Location":
+        """Of shards that must be downloaded to be counted, the first that has records. Otherwise all of the data."""
+        if not (self.remote and self.remote.is_streamed):
+            return self
+        first = replace(self)
+        vars(first)["_remote"] = self.remote.only(self.remote.first_with_records())
+        return first
+
     def files(self) -> list[str]:
+        if self.remote:
+            return [self.name] if self.remote.db_type == UNMARKED_FOLDER else [file.name for file in self.remote.files]
         if self.listed:
             try:
                 return [file for name in self.listed for file in Location(self.sandbox, name).files()]
@@ -39,16 +67,19 @@ class Location:
                 error.hint += " " if error.hint.endswith("?") else ". " * bool(error.hint)
                 error.hint += 'If the strings are the records, give {"path": [...]}'
                 raise
-        names = self._file(self.name).expand()
+        file = self._file(self.name)
+        names = _table_parts(file) or file.expand()
         if names != [self.name]:
             check_complete(self.sandbox, self.name, names)
         return names
 
     def paths(self) -> list[Path]:
-        return [self.sandbox.root / name for name in self.files()]
+        return [self.sandbox.root / name for name in self.files() if not is_url(name)]
 
     def open(self, limit: int | None = None) -> Store:
         """Opens the files as one store. With `limit`, it may end after that many records, and no index is cached."""
+        if self.remote:
+            return self.remote.open(limit)
         names = self.files()
         picture = next((name for name in names if is_image(os.fsencode(os.path.basename(name)))), None)
         if names != [self.name] and picture and self._type(picture) == UNMARKED_FOLDER:
@@ -72,7 +103,7 @@ class Location:
         return joined(parts, self.name)
 
     def is_columnar(self) -> bool:
-        return FORMATS[self._type(self.files()[0])].is_columnar
+        return FORMATS[self.remote.db_type if self.remote else self._type(self.files()[0])].is_columnar
 
     def _file(self, name: str) -> ByteSource:
         return byte_source(name, self.sandbox)
@@ -121,6 +152,15 @@ class Location:
                 warn_of_passed_over(self.name, PassedOver.of(others))
             files = [file for file in files if is_image(os.path.basename(file))]
         return ImageFiles(self.sandbox.root, self.name, Names.of(files))
+
+
+def _table_parts(file: ByteSource) -> list[str]:
+    """Returns the Parquet files in a folder that holds nothing else."""
+    if folder := file.folder:
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            if is_table_folder(entry.name for entry in entries):
+                return [os.path.join(file.name, name) for name in sorted(os.listdir(folder)) if name[0] not in "._"]
+    return []
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Byte sources: where a data set's files are kept. A format reads any of them, and knows nothing else of its files.
 
-To read from another place, such as an object store, subclass `ByteSource` and add its URL scheme to `SCHEMES`.
+To read from another place than a disk or the URLs of `remote/`, subclass `ByteSource` and add its URL scheme to `SCHEMES`.
 """
 
 import contextlib
@@ -92,6 +92,11 @@ class ByteSource(ABC):
         """Returns a seekable file that fetches only the ranges that are read. It is for one thread."""
         return _RangeReader(self)  # type: ignore[return-value]
 
+    @property
+    def open_folder(self) -> Path | None:
+        """The local folder that holds the file, if any path from there may be read without asking `beside`."""
+        return None
+
     def beside(self, name: str) -> "ByteSource":
         """Returns the file at a path that starts at this file's folder."""
         raise DataError(f"{self.name} is not in a folder, so it cannot name the file {name}")
@@ -161,6 +166,10 @@ class LocalFile(ByteSource):
 
     def local_path(self) -> Path:
         return self._path
+
+    @property
+    def open_folder(self) -> Path | None:
+        return None if self._sandbox.sealed else self._path.parent
 
     def beside(self, name: str) -> ByteSource:
         return byte_source(name if is_url(name) else os.path.join(os.path.dirname(self.name), name), self._sandbox)

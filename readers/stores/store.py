@@ -136,6 +136,11 @@ class Store(ABC):
         """Returns the name of record `i` for messages, such as "a.lmdb at key 7"."""
         return f"{self.name} at key {show_key(self.key(i))}" if self.has_keys else f"{self.name} at record {i}"
 
+    @property
+    def records_at_hand(self) -> int:
+        """How many of the first records a trial may read without waiting for the whole data set."""
+        return len(self)
+
     def record_numbers(self, ids: Ids) -> Ids:
         """Returns each record's place in the data set. It is its id, unless the shards are counted as they come."""
         return ids

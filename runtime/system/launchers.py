@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from blobflow.proto.errors import NetError
 
@@ -111,3 +111,10 @@ def local_processes() -> int:
 def _leading_number(variables: tuple[str, ...]) -> int:
     matches = (re.match(r"[0-9]{1,4}", os.environ.get(name, "")) for name in variables)
     return next((int(match[0]) for match in matches if match), 0)
+
+
+def job_store() -> Any:
+    """Returns a new connection to the key-value store of torch.distributed's job, or None outside such a job."""
+    if not _process_group():
+        return None
+    return sys.modules["torch.distributed"].distributed_c10d._get_default_store().clone()

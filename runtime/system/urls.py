@@ -176,11 +176,11 @@ class UrlPolicy:
             url = Url.of(name)
             self._by_public[str(url)] = url
             for each in url.without_braces():
-                self._prefixes[each.scheme, each.host, each.path.rstrip("/")] = each
+                self._prefixes[each.scheme, each.host, each.path.rstrip("/")] = self._by_public[str(each)] = each
                 if isinstance(name, GivenUrl):
                     self._given.add((each.scheme, each.host, each.path))
                     self._globs += [each] * each.is_glob
-        self._by_public |= {str(url): url for url in map(Url.of, secrets)}
+        self._by_public |= {str(each): each for url in map(Url.of, secrets) for each in (url, *url.without_braces())}
 
     def resolve(self, name: str) -> Url:
         """Returns the URL with its secrets. Raises NetError unless all that its braces stand for is allowed."""

@@ -42,6 +42,12 @@ def is_numbered(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name)) and not is_image(os.fsencode(os.path.basename(name)))
 
 
+def is_table_folder(names: Iterable[str]) -> bool:
+    """Whether these are a folder's files as Spark and pandas write one table: Parquet parts, and marks such as _SUCCESS."""
+    parts = (name for name in names if not name.startswith((".", "_")))
+    return all("/" not in name and name.endswith(".parquet") for name in itertools.chain([next(parts, "")], parts))
+
+
 def check_complete(sandbox: PathSandbox, pattern: str, names: Sequence[str]) -> None:
     """Raises DataError if the matches of a pattern are numbered "-of-N", and one that it would match is missing."""
     for shards in _series(names):

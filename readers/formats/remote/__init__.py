@@ -1,0 +1,1 @@
+"""Finds and opens the files that a URL stands for."""
