@@ -1,6 +1,6 @@
 """Byte sources: where a data set's files are kept. A format reads any of them, and knows nothing else of its files.
 
-To read from another place than a disk or the URLs of `remote/`, subclass `ByteSource` and add its URL scheme to `SCHEMES`.
+To read from another place than a disk or a URL, subclass `ByteSource` and add its URL scheme to `SCHEMES`.
 """
 
 import contextlib

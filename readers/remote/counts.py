@@ -26,7 +26,7 @@ def _entry(shard: int, count: int) -> bytes:
 
 
 class Counts:
-    """`known` has -1 for a shard that is not counted yet. `key` names these versions of the shards. Threads share it."""
+    """`known` has -1 for a shard that is not counted. `key` names these versions of the shards. Threads share it."""
 
     def __init__(self, shards: int, key: str) -> None:
         self.known = np.full(shards, -1, np.int64)

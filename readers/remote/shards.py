@@ -188,7 +188,7 @@ class RemoteShards(Store):
         self._wait(numbers, lambda number: bool(self.counts.known[number] >= 0), only_to_count=True)
 
     def count_another(self, candidates: Iterable[int], is_patient: bool) -> None:
-        """Learns some missing count: from another process if it can, and otherwise by downloading the first candidates."""
+        """Learns some missing count: from another process if it can, or else by downloading the first candidates."""
         counts, missing = self.counts, self.counts.missing
         deadline = time.monotonic() + _PATIENCE_SECONDS * (is_patient and not self._peers_are_silent)
         while True:

@@ -43,7 +43,7 @@ def is_numbered(name: str) -> bool:
 
 
 def is_table_folder(names: Iterable[str]) -> bool:
-    """Whether these are a folder's files as Spark and pandas write one table: Parquet parts, and marks such as _SUCCESS."""
+    """Whether a folder's files are one table as Spark writes it: Parquet parts, and marks such as _SUCCESS."""
     parts = (name for name in names if not name.startswith((".", "_")))
     return all("/" not in name and name.endswith(".parquet") for name in itertools.chain([next(parts, "")], parts))
 

@@ -19,7 +19,7 @@ from blobflow.runtime.threads.pool import in_parallel
 
 
 class RemoteImages(ImageFiles):
-    """The parser reads the cache's folder as it would a folder of images, and calls `value` for a file that has gone."""
+    """The parser reads the cache's folder like a folder of images, and calls `value` for a file that has gone."""
 
     is_remote = True
 
