@@ -25,7 +25,7 @@ GZIP_MAGIC = b"\x1f\x8b\x08"
 CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 WHAT_IS_READ = (
     "blobflow reads Caffe2's nets and models, Paddle's .pdmodel, and data sets as image folders, TFRecord, tar, "
-    ".npy, .npz, LMDB, LevelDB or minidb"
+    "Parquet, Arrow, CSV, JSON Lines, COCO, HDF5, .npy, .npz, LMDB, LevelDB or minidb"
 )
 _SHORTEST_TEXT = 8  # fewer bytes may be printable by chance
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
@@ -39,6 +39,7 @@ class FileType:
     advice: str = ""  # for someone who gave such a file in the wrong place
     db_type: str = ""  # of a data set that blobflow reads
     is_foreign: bool = True  # no part of blobflow reads it
+    is_text: bool = False  # text has no magic number, so its signature is only a hint
 
     def starts(self, head: bytes) -> bool:
         if isinstance(self.signature, bytes):
@@ -102,15 +103,17 @@ def _is_caffe_model(head: bytes) -> bool:
     return bool(old_layer.get(4) and old_layer.get(5, b"") is None or layer.get(1) and layer.get(2))
 
 
-def data_set_type(db_type: str, description: str, signature: Signature | None, suffixes: str) -> FileType:
+def data_set_type(
+    db_type: str, description: str, signature: Signature | None, suffixes: str, is_text: bool = False
+) -> FileType:
     """Returns the FileType of a data set that blobflow reads. Without a signature, it is recognised by its suffix."""
     advice = "bf.stream reads a data set, and blobflow db info describes one"
-    return FileType(description, signature, suffixes, advice, db_type, is_foreign=False)
+    return FileType(description, signature, suffixes, advice, db_type, is_foreign=False, is_text=is_text)
 
 
 _SIZE = rb"[\x80-\xff]{0,4}[\x00-\x7f]"  # of a protobuf field
 _ZIP, _PICKLE = rb"PK\x03\x04", rb"\x80[\x02-\x05][\x95\x8a(\]}cX]"
-_AS_COLUMNS = "load it with pandas, and give bf.stream a dict of its columns, such as dict(frame)"
+_AS_COLUMNS = "load it with pandas, and give bf.stream the DataFrame"
 _AS_ARRAYS = "load its arrays yourself, and give bf.stream a dict of them"
 _IN_A_TAR = "to stream the bytes of such files, put them in a tar"
 _UNPACK = "unpack it first"
@@ -139,7 +142,40 @@ PADDLE_PROGRAM = FileType(
     is_foreign=False,
 )
 ZIP = FileType("a zip archive", _ZIP, ".zip", _UNPACK)
-JSON = FileType("JSON", _text(rb'\A\s*(\{\s*["}]|\[\s*[\[\]{"\d-])'), ".json .jsonl .ndjson")
+ZSTD = FileType("a file compressed with zstd", rb"\x28\xb5\x2f\xfd", ".zst", _UNPACK)
+PARQUET = data_set_type("parquet", "a Parquet table", rb"PAR[1E][\x00-\x1f]", ".parquet .pq")
+ARROW = data_set_type("arrow", "an Arrow table", rb"ARROW1|FEA1|\xff{4}...\0\x10\0\0\0", ".arrow .arrows .feather")
+HDF5 = data_set_type("hdf5", "an HDF5 file", rb"\x89HDF\r\n", ".h5 .hdf5")
+CSV = data_set_type("csv", "a CSV table", None, ".csv .tsv", is_text=True)
+JSON_LINES = data_set_type("jsonl", "JSON Lines", _text(rb"\A\s*\{.*\}[ \t\r]*\n\s*\{"), ".jsonl .ndjson", is_text=True)
+JSON_ARRAY = data_set_type("json", "a JSON array of objects", _text(rb"\A\s*\[\s*\{"), "", is_text=True)
+COCO = data_set_type(
+    "coco",
+    "COCO's JSON",
+    _text(rb'\A\s*\{[\s\S]*"(images|annotations|categories|licenses)"\s*:\s*\[\s*[{\]]'),
+    "",
+    is_text=True,
+)
+JSON = FileType(
+    "JSON",
+    _text(rb'\A\s*(\{\s*["}]|\[\s*[\[\]{"\d-])'),
+    ".json",
+    'if it has an object on each line, or is in COCO\'s format, set db_type to "jsonl" or "coco"',
+    is_text=True,
+)
+# What a download leaves in a file's place.
+_PLACEHOLDERS = (
+    FileType(
+        "a Git LFS pointer", rb"version https://git-lfs", advice="fetch the file that it stands for with git lfs pull"
+    ),
+    FileType(
+        "an HTML page",
+        _text(rb"(?i)\A\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body)\b"),
+        ".html .htm",
+        "if it was downloaded, the server sent a page in the file's place: download it again",
+    ),
+    FileType("XML", _text(rb"\A\s*<(\?xml|Error>)"), ".xml"),
+)
 PLAIN_TEXT = FileType("plain text")
 
 # The first signature that fits decides. Among foreign types, a later one wins if it also has the file's suffix.
@@ -151,19 +187,14 @@ _TYPES = (
     NPZ,
     MINIDB,
     PROTODB,
-    # What a download leaves in a file's place.
-    FileType(
-        "a Git LFS pointer",
-        rb"version https://git-lfs",
-        advice="fetch the file that it stands for with git lfs pull",
-    ),
-    FileType(
-        "an HTML page",
-        _text(rb"(?i)\A\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head|body)\b"),
-        ".html .htm",
-        "if it was downloaded, the server sent a page in the file's place: download it again",
-    ),
-    FileType("XML", _text(rb"\A\s*<(\?xml|Error>)"), ".xml"),
+    PARQUET,
+    ARROW,
+    HDF5,
+    CSV,
+    *_PLACEHOLDERS,
+    JSON_LINES,
+    JSON_ARRAY,
+    COCO,
     JSON,
     # Nets and models.
     FileType("a net of Caffe, the predecessor of Caffe2", _text(rb"^[ \t]*layers?\s*:?\s*\{")),
@@ -196,14 +227,10 @@ _TYPES = (
         "export the model as a .pdmodel with paddle.jit.save, in Paddle 3 with FLAGS_enable_pir_api=0",
     ),
     # Tables and arrays.
-    FileType("a Parquet table", rb"PAR1", ".parquet", _AS_COLUMNS),
-    FileType("an Arrow table", rb"ARROW1|FEA1|\xff{4}..\0\0\x10\0\0\0", ".arrow .feather", _AS_ARRAYS),
-    FileType("a CSV table", None, ".csv .tsv", _AS_COLUMNS),
     FileType("a spreadsheet", _ZIP, ".xlsx .xls .ods", _AS_COLUMNS),
     FileType("an SQLite database", rb"SQLite format 3\0", ".sqlite .sqlite3", _AS_COLUMNS),
     FileType("an Avro file", rb"Obj\x01", ".avro", _AS_ARRAYS),
     FileType("a MATLAB file", rb"MATLAB \d", ".mat", _AS_ARRAYS),
-    FileType("an HDF5 file", rb"\x89HDF\r\n", ".h5 .hdf5 .hdf"),
     FileType("a NetCDF file", rb"CDF[\x01\x02\x05]", ".nc", _AS_ARRAYS),
     FileType("an IDX array (MNIST's format)", rb"\0\0[\x08-\x0e][\x01-\x04]\0", "-ubyte", _AS_ARRAYS),
     FileType("an MXNet RecordIO file", rb"\n#\xd7\xce", ".rec"),
@@ -230,7 +257,7 @@ _TYPES = (
     # Compression other than gzip and zlib.
     FileType("a file compressed with bzip2", rb"BZh[1-9]1AY", ".bz2", _UNPACK),
     FileType("a file compressed with xz", rb"\xfd7zXZ\0", ".xz", _UNPACK),
-    FileType("a file compressed with zstd", rb"\x28\xb5\x2f\xfd", ".zst", _UNPACK),
+    ZSTD,
     FileType("a file compressed with LZ4", rb"\x04\x22\x4d\x18", ".lz4", _UNPACK),
     FileType("a 7z archive", rb"7z\xbc\xaf", ".7z", _UNPACK),
     FileType("a RAR archive", rb"Rar!\x1a", ".rar", _UNPACK),
@@ -248,7 +275,11 @@ def by_suffix(name: str) -> FileType | None:
 def by_signature(name: str, head: bytes) -> FileType | None:
     """The type that a file's first bytes show. Its name only chooses among types that start alike."""
     named = by_suffix(name)
-    types = [TFRECORD] if head.startswith(GZIP_MAGIC) else _TYPES  # only a record's length can start like gzip
+    if ZSTD.starts(head) and (packed := by_suffix(name.lower().removesuffix(".zst"))) in (CSV, JSON_LINES, JSON):
+        return JSON_LINES if packed is JSON else packed
+    types = (TFRECORD,) if head.startswith(GZIP_MAGIC) else _TYPES  # only a record's length can start like gzip
+    if named in (CSV, JSON_LINES) and not CONTROL_BYTE.search(head):  # its cells may hold any other text
+        types = (*_PLACEHOLDERS, JSON_ARRAY, *([JSON_LINES, JSON] if named is CSV else []))
     found = next((file_type for file_type in types if file_type.starts(head)), None)
     if found:
         return named if named and named.is_foreign and found.is_foreign and named.starts(head) else found
@@ -264,8 +295,10 @@ def by_signature(name: str, head: bytes) -> FileType | None:
     if compression == "zlib" or compression_of(contents):
         return None
     inner = looks_like(name, contents)
-    if inner is None or inner in (TAR, TFRECORD):
+    if inner is None or inner in (TAR, TFRECORD) or (compression == "gzip" and inner in (CSV, JSON_LINES)):
         return inner
+    if inner is JSON and contents.lstrip().startswith(b'{"') and len(contents) == HEAD_BYTES and b"\n" not in contents:
+        return JSON_LINES  # whose first line is long
     return FileType(f"{inner.description} inside gzip", advice=inner.advice if inner.is_foreign else _UNPACK)
 
 
@@ -274,7 +307,7 @@ def looks_like(name: str, head: bytes) -> FileType | None:
     found, named = by_signature(name, head), by_suffix(name)
     if found and not (found is NET and named and named.is_foreign):  # Python code or YAML may resemble a net
         return found
-    may_be_text = named and (named.is_foreign or named is NET)
+    may_be_text = named and (named.is_foreign or named.is_text or named is NET)
     return PLAIN_TEXT if not may_be_text and len(head) >= _SHORTEST_TEXT and _is_text(head) else named
 
 

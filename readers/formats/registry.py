@@ -24,10 +24,14 @@ from blobflow.readers.formats.databases.whole_values import WholeValueFormat
 from blobflow.readers.formats.images.image_files import ImageFileFormat
 from blobflow.readers.formats.images.image_folder import ImageFiles, open_image_folder
 from blobflow.readers.formats.numpy.arrays import Arrays, open_npy, open_npz
+from blobflow.readers.formats.numpy.raw import RawFile, RawFormat
 from blobflow.readers.formats.numpy.rows import RowFormat
 from blobflow.readers.formats.objects.python_samples import PythonSampleFormat
 from blobflow.readers.formats.objects.store import Objects
 from blobflow.readers.formats.parsing.base import RecordFormat
+from blobflow.readers.formats.tables import opening as tables
+from blobflow.readers.formats.tables.format import TableFormat
+from blobflow.readers.formats.tables.table import JoinedTables, RangedTable, Table
 from blobflow.readers.formats.tar.samples import TarSampleFormat, checked_sample
 from blobflow.readers.formats.tar.store import Tar
 from blobflow.readers.formats.tfrecord.examples import ExampleFormat
@@ -80,6 +84,10 @@ def _database(db_type: str, store: Any, file_type: file_types.FileType | None, *
     return ContainerFormat(db_type, store, database_format, by_rows(store), file_type, may_hold_blobs=True, **traits)
 
 
+def _table(file_type: file_types.FileType, open_table: Opener, store: type[Store] = Table) -> ContainerFormat:
+    return ContainerFormat(file_type.db_type, store, TableFormat, open_table, file_type, has_raw_values=False)
+
+
 def _whole_values(view: EntryColumns) -> RecordFormat:
     return WholeValueFormat(view, container_of(view.base).payload)
 
@@ -100,6 +108,14 @@ _FORMATS = (
     ),
     ContainerFormat("npy", Arrays, RowFormat, open_npy, file_types.NPY, has_raw_values=False),
     ContainerFormat("npz", Arrays, RowFormat, open_npz, file_types.NPZ, has_raw_values=False),
+    ContainerFormat("raw", RawFile, RawFormat, RawFile, has_raw_values=False),
+    _table(file_types.PARQUET, tables.open_parquet, RangedTable),
+    _table(file_types.ARROW, tables.open_arrow),
+    _table(file_types.CSV, tables.open_csv),
+    _table(file_types.JSON_LINES, tables.open_json_lines),
+    _table(file_types.JSON_ARRAY, tables.open_json_array),
+    _table(file_types.COCO, tables.open_coco),
+    _table(file_types.HDF5, tables.open_hdf5),
     _database(
         "minidb",
         MiniDB,
@@ -132,7 +148,7 @@ def container_of(store: Store) -> ContainerFormat:
 
 def joined(parts: Sequence[Any], name: str) -> Store:
     """Returns shards as one store, of the fastest kind that suits them all."""
-    for kind, join in ((MappedFile, JoinedFiles), (ColumnStore, JoinedColumns)):
+    for kind, join in ((MappedFile, JoinedFiles), (Table, JoinedTables), (ColumnStore, JoinedColumns)):
         if all(isinstance(part, kind) for part in parts):
             return join(parts, name)
     return Joined(parts, name)

@@ -6,7 +6,18 @@ from collections import Counter
 from blobflow.proto import CaffeDatum, TensorProtos
 from blobflow.proto.errors import DataError
 from blobflow.proto.example_pb2 import Example, Feature
-from blobflow.proto.file_types import HEAD_BYTES, NPY, NPZ, PLAIN_TEXT, by_signature, compression_of, looks_like
+from blobflow.proto.file_types import (
+    ARROW,
+    HDF5,
+    HEAD_BYTES,
+    NPY,
+    NPZ,
+    PARQUET,
+    PLAIN_TEXT,
+    by_signature,
+    compression_of,
+    looks_like,
+)
 from blobflow.readers.formats.caffe2.datums import DatumFormat
 from blobflow.readers.formats.caffe2.description import description_of, has_checksums
 from blobflow.readers.formats.caffe2.tensor_protos import TensorProtosFormat, holds_messages
@@ -64,7 +75,7 @@ def appearance(value: bytes) -> str | None:
     if _is_example(value):
         return "a tf.train.Example"
     found = looks_like("", head)
-    if found and (found.is_foreign or found in (_IMAGE, NPY, NPZ)):
+    if found and (found.is_foreign or found.is_text or found in (_IMAGE, NPY, NPZ, PARQUET, ARROW, HDF5)):
         return found.description
     if compression := compression_of(head):
         return f"data compressed with {compression}"

@@ -8,8 +8,10 @@ from pathlib import Path
 from blobflow.proto.errors import DataError
 from blobflow.proto.file_types import (
     GZIP_MAGIC,
+    NET,
     NPZ,
     ZIP,
+    ZSTD,
     FileType,
     by_signature,
     by_suffix,
@@ -30,7 +32,7 @@ def _registered_type(name: str, head: bytes) -> FileType | None:
     """Returns the first format's type whose signature fits. A type with no signature goes by the file's suffix."""
     if head.startswith(GZIP_MAGIC):  # `looks_like` looks inside
         return None
-    types = (format.file_type for format in FORMATS.values() if format.file_type)
+    types = (format.file_type for format in FORMATS.values() if format.file_type and not format.file_type.is_text)
     return next(
         (t for t in types if (t.starts(head) if t.signature else name.lower().endswith(tuple(t.suffixes.split())))),
         None,
@@ -103,9 +105,13 @@ def check_type(file: ByteSource, db_type: str) -> None:
     if marker and (folder := file.folder):
         file = LocalFile(folder / marker, os.path.join(file.name, marker))
     head = file.head()
-    if not (head and expected and expected.signature) or expected.starts(head):
+    if not (head and expected and (expected.signature or expected.is_text)) or expected.starts(head):
         return
-    found = file_type(file)
+    found = by_signature(file.file_name, head) if expected.is_text else file_type(file)
+    if expected.is_text and (
+        found is None or found.is_text or found is NET or head.startswith(GZIP_MAGIC) or found is ZSTD
+    ):
+        return
     if found and not found.db_type:
         raise wrong_type(DataError, file.name, found, "a data set")
     if found and found is not expected and by_signature(file.file_name, head):  # a name does not overrule db_type

@@ -95,6 +95,13 @@ class RecordFormat(ABC):
     def parser(self, fields: Fields) -> Parser[Any]:
         """Returns a parser for these fields. A parser that needs Numba is imported here, on first use."""
 
+    def for_reader(self, store: Store, fields: Fields, budget_bytes: int) -> tuple[Store, "RecordFormat"]:
+        """Returns the store and the format for one reader of these fields, which may keep `budget_bytes` decoded.
+
+        Most formats return themselves. The store's length may depend on the fields, as that of raw records does.
+        """
+        return store, self
+
     def decoded(self, record: Any, wanted: Sequence[str]) -> dict[str, Array]:
         """For `blobflow db`: decodes a record's `wanted` fields (none: all) or more, each in its own type."""
         raise NotImplementedError

@@ -65,7 +65,7 @@ class NamedFormat(RecordFormat):
 
     def absent(self, field: Field) -> Array | None:
         """Returns the field's value for a record that lacks it, or None if such a record is bad."""
-        return None if field.default is None else _default(field)
+        return default_value(field)
 
     def unfilled(self, members: Any) -> Collection[str]:
         """Returns the names that a record lists without a value. They are not among its `members`."""
@@ -353,8 +353,10 @@ def narrowed(values: Array, field: Field) -> Array:
     return result
 
 
-def _default(field: Field) -> Array:
-    given = field.default or ()
+def default_value(field: Field) -> Array | None:
+    """Returns a field's default as a record's value, if it has one. Raises NetError if that does not fit the field."""
+    if (given := field.default) is None:
+        return None
     kinds = {"O": (bytes,), "f": (float, int)}.get(field.dtype.kind, (int,))
     try:
         if not all(isinstance(value, kinds) for value in given):

@@ -1,0 +1,79 @@
+"""Scratch files for the decoded rows that do not fit in memory."""
+
+import itertools
+import mmap
+import os
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.readers.io import sigbus
+from blobflow.readers.io.mapping import mapped, scratch_file
+from blobflow.runtime.ir.values import Array
+from blobflow.runtime.threads.forks import new_lock, tell_of_forks
+
+_SEGMENT_BYTES = 32 << 20
+_ALIGNMENT = 64
+
+
+def drop_pages(data: Array) -> None:
+    """Takes a mapped file's pages out of this process's resident memory. They stay in the page cache."""
+    if len(data):
+        sigbus.libc().madvise(data.ctypes.data, len(data), mmap.MADV_DONTNEED)
+
+
+class _Segment:
+    """A sparse temporary file that is filled from its start. Its space is freed with the last view of `data`."""
+
+    def __init__(self, name: str, size: int) -> None:
+        with scratch_file(name) as file:
+            file.truncate(size)
+            self.data, self.descriptor, self.used = mapped(file), os.dup(file.fileno()), 0
+        weakref.finalize(self, os.close, self.descriptor).atexit = False  # threads may still be writing
+
+
+class Scratch:
+    """Copies arrays into mapped files. Many share a file, since a process may have only so many mappings."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._lock = name, new_lock()
+        self._filling: _Segment | None = None
+        self._mappings: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+        tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        self._filling = None  # the parent goes on filling it
+
+    def copies(self, arrays: Sequence[Array]) -> list[Array]:
+        """Returns read-only copies of flat, contiguous arrays."""
+        starts = [0, *itertools.accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
+        with self._lock:
+            segment = self._filling
+            if segment is None or segment.used + starts[-1] > len(segment.data):
+                segment = self._filling = _Segment(self._name, max(_SEGMENT_BYTES, starts[-1]))
+                self._mappings[segment.data.ctypes.data] = segment.data
+            first = segment.used
+            segment.used += starts[-1]
+        for array, start in zip(arrays, starts, strict=False):
+            self._write(segment, array.view(np.uint8), first + start)
+        return [segment.data[first + at :][: a.nbytes].view(a.dtype) for a, at in zip(arrays, starts, strict=False)]
+
+    def _write(self, segment: _Segment, data: Array, at: int) -> None:
+        if not len(data):
+            return
+        try:
+            written = os.pwrite(segment.descriptor, data.data, at)
+        except OSError as error:
+            raise DataError(
+                f"cannot keep the decoded rows of {self._name} in a temporary file: {error.strerror}",
+                "set TMPDIR to a folder with room for them, or raise buffer_mb",
+            ) from error
+        self._write(segment, data[written:], at + written)
+
+    def drop_pages(self) -> None:
+        with self._lock:
+            mappings = list(self._mappings.values())
+        for data in mappings:
+            drop_pages(data)
