@@ -40,6 +40,17 @@ def spans(data: memoryview | mmap.mmap, start: int, stop: int) -> Iterator[Span]
         start = end
 
 
+def sized_field(number: int, payload: bytes) -> bytes:
+    """Serializes a string or message field."""
+    header = bytearray()
+    for value in (number << 3 | _SIZED, len(payload)):
+        while value >= 0x80:
+            header.append(value & 0x7F | 0x80)
+            value >>= 7
+        header.append(value)
+    return bytes(header) + payload
+
+
 def _varint(data: memoryview | mmap.mmap, start: int, stop: int) -> tuple[int, int]:
     value = 0
     for at in range(start, min(stop, start + 10)):

@@ -1,14 +1,15 @@
 """Imports a model's files, in any supported format, as an ImportedModel."""
 
+import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 
-from blobflow.importers.finding import SingleNet, find_model, is_model
+from blobflow.importers.finding import OnnxFile, SingleNet, find_model, is_model
 from blobflow.importers.imported_model import ImportedModel
 from blobflow.importers.net_files import NetPair, import_pair, import_single_net
 from blobflow.importers.predictor import import_predictor
 from blobflow.importers.pruning import with_outputs
-from blobflow.proto.errors import NetError
+from blobflow.proto.errors import DataError, NetError
 
 __all__ = ["ImportedModel", "import_model", "is_model"]
 
@@ -34,7 +35,15 @@ def _import_format(
         return import_pair(found, inputs, outputs)
     if isinstance(found, SingleNet):
         return import_single_net(*found, inputs, outputs)
-    # Imported late, because its rules and protobuf messages are slow to import.
+    # These are imported late, because their rules and protobuf messages are slow to import.
+    if isinstance(found, OnnxFile):
+        if importlib.util.find_spec("onnx") is None:
+            raise DataError(
+                f"cannot read {path}: the onnx package is missing", 'install blobflow with its "onnx" extra'
+            )
+        from blobflow.importers.onnx.model import import_onnx
+
+        return import_onnx(found.path, inputs, outputs)
     from blobflow.importers.paddle.program import import_paddle
 
     return import_paddle(found, inputs, outputs)

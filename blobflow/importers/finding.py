@@ -11,7 +11,7 @@ from blobflow.importers.net_files import NetPair, is_single_net
 from blobflow.importers.paddle.finding import PaddleFiles, is_json_program, program_at, programs_among
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, Error, did_you_mean
-from blobflow.proto.file_types import head_of, looks_like, wrong_type
+from blobflow.proto.file_types import by_suffix, head_of, looks_like, wrong_type
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import TEXT_SUFFIXES, load_net
 from blobflow.readers.formats.detection.db_types import file_type, folder_type
@@ -36,13 +36,17 @@ class SingleNet(NamedTuple):
     net: NetDef
 
 
-Found: TypeAlias = NetPair | PaddleFiles | Path  # a bare path is a predictor database
+class OnnxFile(NamedTuple):
+    path: Path
+
+
+Found: TypeAlias = NetPair | PaddleFiles | OnnxFile | Path  # a bare path is a predictor database
 
 
 def is_model(path: PathLike) -> bool:
-    """Whether a path is a predictor database, a Paddle program or a folder with any model file. Never raises."""
+    """Whether a path is a predictor database, a Paddle or ONNX file, or a folder with a model. Never raises."""
     path = Path(path)
-    if _is_predictor(path) or program_at(path):
+    if _is_onnx(path) or _is_predictor(path) or program_at(path):
         return True
     files = _listing(path)
     return bool(_models(files)) or any(words.search(net.stem) for net in _nets(files) for words in _USUAL)
@@ -68,6 +72,8 @@ def _check_paddle_files(files: PaddleFiles) -> None:
 
 
 def _find(path: Path) -> Found | SingleNet:
+    if _is_onnx(path):
+        return OnnxFile(path)
     if program := program_at(path):
         return program
     if not os.path.exists(path):
@@ -111,7 +117,7 @@ def _only_model(folder: Path) -> Found | SingleNet:
     )
     raise DataError(
         f"{folder} holds no model{instead}",
-        "a model is an init_net.pb with a predict_net.pb, a predictor database, or Paddle's .pdmodel or .json",
+        "a model is an init_net.pb with a predict_net.pb, a predictor database, a .onnx, or Paddle's .pdmodel or .json",
     )
 
 
@@ -121,7 +127,8 @@ def _models(files: list[Path]) -> list[Found]:
     nets = _nets(files)
     databases = [file for file in files if os.path.isfile(file) and _is_predictor(file)]
     found: list[Found] = [*_pairs(nets, *_USUAL), *databases, *programs_among(files)]
-    return found or [*_pairs(nets, *_SHORT)] or [file for file in files if _is_predictor(file)]
+    found = found or [*_pairs(nets, *_SHORT)] or [file for file in files if _is_predictor(file)]
+    return found or [OnnxFile(file) for file in files if _is_onnx(file)]  # beside another model, it is its export
 
 
 def _pair_of(predict: Path) -> NetPair | SingleNet:
@@ -178,6 +185,13 @@ def _listing(folder: Path) -> list[Path]:
         return sorted(file for file in folder.iterdir() if not file.name.startswith("."))
     except (OSError, ValueError):
         return []
+
+
+def _is_onnx(path: Path) -> bool:
+    """Old model zoos call their ONNX files model.pb, or give them no suffix."""
+    return os.path.isfile(path) and (
+        path.suffix.lower() == ".onnx" or looks_like("", head_of(path)) is by_suffix(".onnx")
+    )
 
 
 def _is_predictor(path: Path) -> bool:

@@ -15,8 +15,9 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, NUMBERS, UINT8, Port
 from blobflow.runtime.op.registry import register
 
-# erfc(z) = (1 + a1 z + ... + a6 z^6) ** -16 to within 3e-7, for z >= 0 (Abramowitz and Stegun, 7.1.28).
-_ERFC = (1.0, 0.0705230784, 0.0422820123, 0.0092705272, 0.0001520143, 0.0002765672, 0.0000430638)
+# erfc(z) = (1 + a1 z + ... + a7 z^7) ** -16 to within 2e-7, for z >= 0. The form is that of Abramowitz and Stegun,
+# 7.1.28. The coefficients are a minimax fit with more weight on the tail, which GELU multiplies by z.
+_ERFC = (1.0, 0.0705242977, 0.0422655807, 0.00934112378, 1.84800646e-05, 0.000399016836, -9.9964441e-06, 8.65345734e-06)
 _ERF_SERIES = tuple(2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(11))
 _NO_TAIL = 8.0  # past this erfc is nil, and the 16th power would soon overflow
 

@@ -6,12 +6,13 @@ import numpy as np
 
 from blobflow.operators.common.arrays import occurs
 from blobflow.operators.math.binary import Binary
-from blobflow.proto.errors import DataError, NetError
+from blobflow.proto.errors import DataError, DTypeError, NetError
+from blobflow.proto.tensors import dtype_name, dtype_of
 from blobflow.runtime.gradient import refuses, stops
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import BOOL, INTEGERS, NUMBERS, Port
+from blobflow.runtime.op.base import BOOL, INTEGERS, NUMBERS, Operator, Port
 from blobflow.runtime.op.registry import register
 
 
@@ -94,3 +95,45 @@ class Xor(BitwiseXor):
     """C = A or B, but not both."""
 
     inputs = (Port("A", BOOL), Port("B", like="A"))
+
+
+@register
+class BitShift(Binary):
+    """C = A shifted by B bits. If B is negative or too large, every bit is shifted out."""
+
+    inputs = (Port("A", INTEGERS), Port("B", like="A"))
+    from_caffe2 = False
+    gradient = stops
+    left: bool = arg(default=False, doc="Shift to the left. A shift to the right keeps the sign.")
+
+    def expression(self, a: Array, b: Array) -> Any:
+        last = a.dtype.type(8 * a.dtype.itemsize - 1)
+        is_within = np.logical_and(b >= 0, b <= last)
+        bits = np.where(is_within, b, last)
+        if self.left:
+            return np.where(is_within, np.left_shift(a, bits), 0)
+        y = np.right_shift(a, bits)
+        return y if a.dtype.kind == "i" else np.where(is_within, y, 0)
+
+
+@register
+class BitCast(Operator):
+    """The bits of X, read as another dtype of the same width."""
+
+    inputs, outputs = (Port("X", NUMBERS + BOOL),), (Port("Y"),)
+    host_only = allocates = True
+    gradient = stops
+    to: int | str = arg(doc="A TensorProto.DataType, by number or name.")
+
+    def var_type(self, x: Spec) -> tuple[Spec]:
+        dtype = dtype_of(self.to)
+        if dtype.hasobject or (x.dtype is not None and x.dtype.itemsize != dtype.itemsize):
+            raise DTypeError(f"X is {dtype_name(x.dtype)}, and {dtype_name(dtype)} has another width")
+        return (Spec(dtype=dtype),)
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.shape)
+
+    def run(self, x: Array) -> Array:
+        dtype = dtype_of(self.to)
+        return np.array(x).view(np.uint8 if dtype.kind == "b" else dtype).astype(dtype, copy=False)

@@ -9,7 +9,7 @@ from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, sh
 from blobflow.operators.common.summing import sum_to, summed, times
 from blobflow.operators.math.variadic import one_shape
 from blobflow.proto.errors import DataError, NetError, ShapeError
-from blobflow.runtime.gradient import Backward, Gradients
+from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.ir.dims import Dim, Shape, axis_in, broadcast, conflict, product, shapes_conflict, show, unify
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
@@ -340,3 +340,18 @@ class MatrixInverse(Operator):
     def gradient(self, g: Backward) -> Gradients:
         left = g.add("BatchMatMul", g.y, g.dy, trans_a=True)
         return g.add("Negative", g.add("BatchMatMul", left, g.y, trans_b=True))
+
+
+@register
+class Determinant(Operator):
+    """The determinant of each square matrix in X."""
+
+    inputs, outputs = MatrixInverse.inputs, MatrixInverse.outputs
+    host_only = allocates = True
+    gradient = refuses("it is implemented for inference only")
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(MatrixInverse().infer(x).shape[:-2])
+
+    def run(self, x: Array) -> Array:
+        return np.asarray(np.linalg.det(x))

@@ -104,12 +104,14 @@ class ReduceMeanGradient(OverAxesGradient):
 
 class Extreme(OverAxes):
     largest: ClassVar[bool]
+    infinite: bool = arg(default=False, doc="For floats, empty axes give an infinity instead.")
 
     def run(self, x: Array) -> Any:
         if x.size:
             return (x.max if self.largest else x.min)(axis=self.axes or None, keepdims=self.keepdims)
         limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
-        return self.xp.full(self.infer(Spec(x.shape)).shape, limits.min if self.largest else limits.max, x.dtype)
+        low, high = (-np.inf, np.inf) if self.infinite and x.dtype.kind == "f" else (limits.min, limits.max)
+        return self.xp.full(self.infer(Spec(x.shape)).shape, low if self.largest else high, x.dtype)
 
 
 @register
@@ -184,14 +186,15 @@ class ReduceL2Gradient(ReduceMaxGradient):
         return dx
 
 
-@register
-class CumSum(Reduction):
-    """The running sums of X along `axis`."""
+class Running(Reduction):
+    """The base of running sums and products."""
 
     from_caffe2 = False
-    axis: int = arg(default=-1, doc="The axis to sum along.")
-    exclusive: bool = arg(default=False, doc="Each sum leaves out its own element.")
-    reverse: bool = arg(default=False, doc="Sum from the end.")
+    function: ClassVar[str]
+    neutral: ClassVar[int]
+    axis: int = arg(default=-1, doc="The axis to run along.")
+    exclusive: bool = arg(default=False, doc="Each result leaves out its own element.")
+    reverse: bool = arg(default=False, doc="Run from the end.")
 
     def infer(self, x: Spec) -> Spec:
         axis_in(self.axis, len(x.shape))
@@ -200,31 +203,29 @@ class CumSum(Reduction):
     def run(self, x: Array) -> Any:
         axis, wide = self.axis % x.ndim, widened(x)
         ordered: Any = (*[slice(None)] * axis, slice(None, None, -1 if self.reverse else 1))
-        sums = self.xp.cumsum(wide[ordered], axis, wide.dtype)
+        y = getattr(self.xp, self.function)(wide[ordered], axis, wide.dtype)
         if self.exclusive and x.size:
-            zeros = self.xp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), wide.dtype)
-            sums = self.xp.concatenate([zeros, sums[(*ordered[:-1], slice(-1))]], axis)
-        return sums[ordered].astype(x.dtype, order="C", copy=False)
+            first = self.xp.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), self.neutral, wide.dtype)
+            y = self.xp.concatenate([first, y[(*ordered[:-1], slice(-1))]], axis)
+        return y[ordered].astype(x.dtype, order="C", copy=False)
+
+
+@register
+class CumSum(Running):
+    """The running sums of X along `axis`."""
+
+    function, neutral = "cumsum", 0
 
     def gradient(self, g: Backward) -> Gradients:
         return g.twin("CumSum", g.dy, reverse=not self.reverse)
 
 
 @register
-class CumProd(Reduction):
+class CumProd(Running):
     """The running products of X along `axis`."""
 
-    from_caffe2 = False
+    function, neutral = "cumprod", 1
     gradient = refuses("it is implemented for inference only")
-    axis: int = arg(default=-1, doc="The axis to multiply along.")
-
-    def infer(self, x: Spec) -> Spec:
-        axis_in(self.axis, len(x.shape))
-        return x
-
-    def run(self, x: Array) -> Any:
-        wide = widened(x)
-        return self.xp.cumprod(wide, self.axis, wide.dtype).astype(x.dtype, order="C", copy=False)
 
 
 class OverEnd(Reduction):

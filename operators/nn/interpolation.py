@@ -21,12 +21,17 @@ from blobflow.runtime.op.registry import register
 _CUBIC = -0.75  # the parameter of Keys' kernel, as in OpenCV and PyTorch
 
 
+def cubic_weights(a: float) -> tuple[list[float], list[float]]:
+    """Keys' kernel, as the coefficients of a polynomial for distances up to 1, and of one for those from 1 to 2."""
+    return [1, 0, -a - 3, a + 2], [-4 * a, 8 * a, -5 * a, a]
+
+
 def _cubic(x: Array, axis: int, positions: Array) -> Any:
     """Blends the four cells around each position along an axis. Those past an edge repeat it."""
     below = np.floor(positions)
     rest, cells, terms = per_row((positions - below).astype(x.dtype), x.ndim - axis), below.astype(np.int64), []
     for offset in (-1, 0, 1, 2):
-        coefficients = (1, 0, -_CUBIC - 3, _CUBIC + 2) if offset in (0, 1) else [_CUBIC * c for c in (-4, 8, -5, 1)]
+        coefficients = cubic_weights(_CUBIC)[offset not in (0, 1)]
         inside = np.minimum(np.maximum(cells + offset, 0), x.shape[axis] - 1)
         terms.append(x.take(inside, axis=axis) * polynomial(np.abs(rest - offset), coefficients))
     return sum(terms[1:], terms[0])

@@ -87,7 +87,11 @@ class LogSoftmax(Operator):
             return x.copy()
         wide = widened(x)
         lowered = wide - wide.max(axis=self.axis, keepdims=True)
-        return narrowed(x, lowered - np.log(np.exp(lowered).sum(axis=self.axis, keepdims=True)))[0]
+        # The sum leaves out a largest element's 1, beside which the others' share could be lost.
+        is_peak = lowered == 0
+        rest = np.where(is_peak, 0, np.exp(lowered)).sum(axis=self.axis, keepdims=True)
+        ties = is_peak.astype(wide.dtype).sum(axis=self.axis, keepdims=True) - 1
+        return narrowed(x, lowered - np.log1p(rest + ties))[0]
 
     def gradient(self, g: Backward) -> Gradients:
         return g.add("Sub", g.dy, g.add("Mul", g.add("Exp", g.y), g.add("ReduceSum", g.dy, axes=[self.axis])))

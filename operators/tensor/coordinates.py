@@ -23,6 +23,7 @@ from blobflow.runtime.op.registry import register
 
 _X = Port("X", NUMBERS + BOOL, rank=1, or_more=True)
 _INDICES = Port("indices", INDICES, rank=1, or_more=True)
+_ON_HOST: dict[str, np.ufunc] = {"mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def _from_front(indices: Array, size: int) -> Array:
@@ -105,9 +106,12 @@ class Reading(Addressing):
 
 class Writing(Addressing):
     inputs = (_X, _INDICES, Port("updates", like="X"))
-    reduction: Literal["none", "add"] = arg(
-        default="none", doc="Replace the values of X, where the last of a repeated index wins, or add to them."
+    reduction: Literal["none", "add", "mul", "max", "min"] = arg(
+        default="none", doc="Replace the values of X, where the last of a repeated index wins, or combine with them."
     )
+
+    def check(self) -> None:
+        self.set_trait("host_only", self.reduction in _ON_HOST)
 
     def infer(self, x: Spec, indices: Spec, updates: Spec) -> Spec:
         needed = self.picked_shape(x.shape, indices.shape)
@@ -118,6 +122,10 @@ class Writing(Addressing):
     def run(self, x: Array, indices: Array, updates: Array) -> Array:
         matrix, rows = self.rows(x, indices)
         values = updates.reshape(rows.size, matrix.shape[1])
+        if self.reduction in _ON_HOST:
+            y = np.array(matrix)
+            _ON_HOST[self.reduction].at(y, rows, values)
+            return y.reshape(x.shape)
         return put_at(self.xp, matrix, rows, values, self.reduction == "add").reshape(x.shape)
 
     def gradient(self, g: Backward) -> Gradients:

@@ -33,11 +33,11 @@ def _reshaped(x: Spec, shape: Shape, same_rows: bool) -> Spec:
 
 
 @functools.lru_cache(maxsize=1024)  # cached, since `run` asks at every call
-def _resolved(old: Shape, wanted: Shape) -> Any:
-    """Returns the shape `wanted`, with each 0 copied from `old` and the -1 inferred."""
+def _resolved(old: Shape, wanted: Shape, allow_zero: bool) -> Any:
+    """Returns the shape `wanted` with its -1 inferred. Unless `allow_zero`, each 0 is copied from `old`."""
     if wanted.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in wanted):
         raise ShapeError(f"shape {show(wanted)} may have one -1, and no other negative size")
-    copied = {axis for axis, dim in enumerate(wanted[: len(old)]) if dim == 0}
+    copied = {axis for axis, dim in enumerate(wanted[: len(old)]) if dim == 0 and not allow_zero}
     # Copied dimensions cancel, so the rest is known even where they are unknown or 0.
     have = product(dim for axis, dim in enumerate(old) if axis not in copied)
     need = product(dim for axis, dim in enumerate(wanted) if axis not in copied and dim != -1)
@@ -63,6 +63,7 @@ class Reshape(Reshaping):
     inputs = (Port("X"), Port("shape", INDICES, rank=1, optional=True, host=True))
     outputs = (Port("Y", like="X"), Port("old_shape", optional=True, host=True))
     shape: tuple[int, ...] | None = arg(default=None, doc="The new shape. 0 copies a size, and -1 takes what is left.")
+    allow_zero: bool = arg(default=False, doc="A 0 in the shape is a size, and copies none.")
 
     def check(self) -> None:
         if self.site.inputs and (self.shape is None) == (len(self.site.inputs) == 1):
@@ -79,13 +80,13 @@ class Reshape(Reshaping):
                 return Spec(), old
             check_rank(shape.shape[0])
             wanted = shape.value or (None,) * shape.shape[0]
-        new = _resolved(x.shape, wanted)
+        new = _resolved(x.shape, wanted, self.allow_zero)
         row = product(x.shape[1:])
         same_rows = wanted[:1] == (0,) or (wanted[:1] == (-1,) and row is not None and row == product(new[1:]))
         return _reshaped(x, new, same_rows), old
 
     def run(self, x: Array, shape: Array | None = None) -> Any:
-        y = x.reshape(_resolved(x.shape, self.shape if shape is None else tuple(shape.tolist())))
+        y = x.reshape(_resolved(x.shape, self.shape if shape is None else tuple(shape.tolist()), self.allow_zero))
         if len(self.site.outputs) == 1:
             return y
         return y, np.array(x.shape, np.int64 if shape is None else shape.dtype)

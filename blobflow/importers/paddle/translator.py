@@ -1,12 +1,11 @@
 """Translates a program, block by block, into a net with declarations."""
 
 import functools
-from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from blobflow.importers.imported_model import MOST_TYPES, claimed_example, with_uses
+from blobflow.importers.imported_model import claimed_example
 from blobflow.importers.paddle import translations  # noqa: F401 (the rules)
 from blobflow.importers.paddle.attributes import BLOCK, BLOCKS
 from blobflow.importers.paddle.blocks import access, names_in, ops_within, variables_in
@@ -16,40 +15,12 @@ from blobflow.importers.paddle.variables import variable_spec
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.importers.pruning import check_outputs, needed_by
 from blobflow.importers.writing.control_flow import branch, loop
-from blobflow.proto.errors import MAX_MISTAKES, Error, NetError, listed, raise_all
-from blobflow.proto.limits import MAX_OPERATORS
+from blobflow.importers.writing.failures import Abandoned, Failures
+from blobflow.proto.errors import Error, NetError
 from blobflow.proto.paddle_pb2 import OpDesc, ProgramDesc
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.ir.dims import is_concrete
 from blobflow.runtime.ir.spec import UNKNOWN, Kind
-
-# A loop's body is translated more than once, and so nested loops multiply the work. This bounds it.
-_VISITS_PER_OPERATOR = 32
-
-
-class _Abandoned(Exception):
-    """Ends the translation of an operator whose block has a failure that is already recorded."""
-
-
-class _Unsupported:
-    """What a program uses and blobflow lacks, grouped by the operators' type."""
-
-    def __init__(self) -> None:
-        self._uses = Counter[str]()
-        self._features: dict[str, dict[str, str]] = defaultdict(dict)
-
-    def add(self, kind: str, features: Sequence[str] = ()) -> None:
-        """Records an unsupported operator. Without `features`, such as "fuse_relu=True", its whole type is."""
-        self._uses[kind] += 1
-        for feature in features:  # an attribute is shown with the first of its values
-            self._features[kind].setdefault(feature.partition("=")[0], feature)
-
-    def lines(self) -> list[str]:
-        """One line for the types that have no rule, and one for each type whose rule falls short."""
-        names = {kind: with_uses(kind, uses) for kind, uses in sorted(self._uses.items())}
-        missing = [name for kind, name in names.items() if kind not in self._features]
-        partial = [f"{names[kind]} with {listed(self._features[kind].values(), 4)}" for kind in sorted(self._features)]
-        return [listed(missing, MOST_TYPES), *partial] if missing else partial
 
 
 def _own_type(op: OpDesc) -> str:
@@ -66,12 +37,10 @@ class Translator:
         self.net = NetWriter(
             name.encode(errors="replace").decode(), variables, names_in(program), program.version.version
         )
-        self._path, self._program, self._mistakes = path, program, list[Error]()
-        self._unsupported = _Unsupported()
+        self._program, self._found = program, Failures(path, sum(len(block.ops) for block in program.blocks))
         self._failed: set[str] = set()  # variables that would only repeat an earlier error
         self._failures = 0
         self._last_good: list[str] = []  # what the first operator that failed reads
-        self._visits_left = min(_VISITS_PER_OPERATOR * sum(len(b.ops) for b in program.blocks), 2 * MAX_OPERATORS)
         self._columns: dict[str, dict[int, str]] = {"feed": {}, "fetch": {}}
         self._last_write = {name: index for index, op in enumerate(ops) for name in variables_in(op.outputs)}
         self._ends = {"feed": Rule(self._feed, frozenset("X")), "fetch": Rule(self._fetch, frozenset(["Out"]))}
@@ -85,7 +54,7 @@ class Translator:
             if is_first and self._failures:
                 computed = (name for name in variables_in(op.inputs) if name in self.net.specs)
                 self._last_good = [name for name in computed if self.net.specs[name].value is None]
-        self._raise_errors()
+        self._found.raise_any(self._last_good, "add a rule with bf.paddle_rule")
         feeds, fetches = ([names[col] for col in sorted(names)] for names in self._columns.values())
         for name in outputs or ():
             self.net.spec(name)
@@ -116,17 +85,16 @@ class Translator:
         try:
             if rule is None:
                 for lacking in [op, *(inner for inner in ops_within(self._program, op) if not self._rule_for(inner))]:
-                    self._unsupported.add(_own_type(lacking))
+                    self._found.unsupported(_own_type(lacking))
             elif self._translate(rule, op):
                 return
-        except _Abandoned:
+        except Abandoned:
             pass
         except NotTranslated as error:
-            self._unsupported.add(kind, [error.message])
+            self._found.unsupported(kind, [error.message])
         except Error as error:
-            error.place = f"{self._path}, {place} ({kind})"
-            if self._failed.isdisjoint(variables_in(op.inputs)) and len(self._mistakes) < MAX_MISTAKES:
-                self._mistakes.append(error)
+            if self._failed.isdisjoint(variables_in(op.inputs)):
+                self._found.mistake(error, f"{place} ({kind})")
         self._failures += 1
         self._failed.update(outputs)
         for name in outputs:  # declared Specs let the translation continue with later operators
@@ -139,7 +107,7 @@ class Translator:
         if op.type in self._control and not all(a.type in (BLOCK, BLOCKS) for a in op.attrs if "block" in a.name):
             raise NetError("its block is not given as one")  # so `check_blocks` has not seen it
         if unsupported:
-            self._unsupported.add(_own_type(op), unsupported)
+            self._found.unsupported(_own_type(op), unsupported)
             return False
         inputs = [name for slot in op.inputs if slot.parameter in keywords for name in slot.arguments]
         if not self._failed.isdisjoint(inputs):
@@ -163,13 +131,11 @@ class Translator:
 
     def _block(self, index: int) -> None:
         ops, failures = self._program.blocks[index].ops, self._failures
-        self._visits_left -= len(ops) + 1
-        if self._visits_left < 0:
-            raise NetError("its loops are nested too deeply to tell the shapes of their variables")
+        self._found.visit(len(ops))
         for at, op in enumerate(ops):
             self._add(op, f"block {index}, op {at}")
         if self._failures > failures:
-            raise _Abandoned
+            raise Abandoned
 
     def _emitter(self, index: int | None, shared: Sequence[str]) -> Callable[[], None]:
         """Returns a function that translates a block. The arrays that it shares with its parent are made now."""
@@ -247,14 +213,3 @@ class Translator:
             lod_level=spec.lod_level or None,
         )
         return None if checked else claimed_example(variable.type.lod_tensor.tensor.dims)
-
-    def _hint(self) -> str:
-        stop = f"outputs={self._last_good[:1]}" if self._last_good else "outputs="
-        return f"add a rule with bf.paddle_rule, or load the model only up to a blob, with {stop} or --fetch"
-
-    def _raise_errors(self) -> None:
-        if lines := self._unsupported.lines():
-            error = NetError(f"{self._path} uses operators or attributes that blobflow does not support:", self._hint())
-            error.details = lines
-            self._mistakes.insert(0, error)
-        raise_all(self._mistakes)

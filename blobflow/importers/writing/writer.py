@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,21 +106,29 @@ class GraphWriter:
         return self.ops(kind, inputs, [output or self.fresh()], **arguments)[0]
 
     def ops(self, kind: str, inputs: Sequence[str], outputs: Sequence[str], **arguments: Any) -> list[str]:
-        op = OpDef(type=kind, input=inputs, output=outputs, arg=encode_arguments(registry.find(kind), arguments))
-        declared = [var for var in self.net.var if var.name in outputs and var.field]
+        op = op_def(kind, inputs, outputs, arguments)
+        self.add(op, self.resolved(op, {name: self.spec(name) for name in inputs}))
+        return list(outputs)
+
+    def resolved(self, op: OpDef, inputs: Mapping[str, Spec]) -> Sequence[Spec]:
+        """Checks an operator on inputs of these specs, and returns those of its outputs."""
+        declared = [var for var in self.net.var if var.field and var.name in op.output]
         graph = Graph(NetDef(op=[op], var=declared), PathSandbox())
-        analysis = analyse(graph, {name: self.spec(name) for name in inputs}, "cpu")
+        analysis = analyse(graph, inputs, "cpu")
         if analysis.errors:
             error: Error = analysis.errors[0]
             error.place = ""
             raise error
+        return analysis.placements[graph.nodes[0]].outputs
+
+    def add(self, op: OpDef, outputs: Sequence[Spec]) -> None:
         if self.origin:
             op.debug_info = TRANSLATED_FROM + self.origin
         self.net.op.append(op)
-        feeds = frozenset[str]().union(*(self.unchecked.get(name, ()) for name in inputs if kind not in _FIXED_RANK))
-        for name, spec in zip(outputs, analysis.placements[graph.nodes[0]].outputs, strict=True):
+        sources = () if op.type in _FIXED_RANK else op.input
+        feeds = frozenset[str]().union(*(self.unchecked.get(name, ()) for name in sources))
+        for name, spec in zip(op.output, outputs, strict=True):
             self.specs[name], self.unchecked[name] = spec, feeds
-        return list(outputs)
 
     def copy(self, name: str, output: str | None = None) -> str:
         """Gives a tensor or an array another name. No data is moved when the net runs."""
@@ -155,6 +163,10 @@ class GraphWriter:
         """Returns the sizes of some axes: each as a number if it is known, and else as a blob."""
         shape = self.shape(name)
         return [shape[axis] if isinstance(shape[axis], int) else self.op("Shape", [name], axes=[axis]) for axis in axes]
+
+
+def op_def(kind: str, inputs: Sequence[str], outputs: Sequence[str], arguments: Mapping[str, Any]) -> OpDef:
+    return OpDef(type=kind, input=inputs, output=outputs, arg=encode_arguments(registry.find(kind), arguments))
 
 
 def fill_value(value: float, dtype: DType) -> float:

@@ -119,9 +119,15 @@ def _cumulative_sum(op: Any, x: Operand) -> Any:
 @rule(reduce.CumProd)
 def _cumulative_product(op: Any, x: Operand) -> Any:
     """The opset has no such operator, so a loop multiplies one slice after another."""
-    rows = np.moveaxis(x, op.axis, 0)
-    products = loop(rows.shape[0], None, [full(rows.shape[1:], 1, x.dtype)], lambda at, y: [y * rows[at]] * 2)[1]
-    return np.moveaxis(products.reshape(rows.shape), 0, op.axis)
+    order = slice(None, None, -1 if op.reverse else None)
+    rows = np.moveaxis(x, op.axis, 0)[order]
+
+    def step(at: Operand, before: Operand) -> list[Operand]:
+        after = before * rows[at]
+        return [after, before if op.exclusive else after]
+
+    products = loop(rows.shape[0], None, [full(rows.shape[1:], 1, x.dtype)], step)[1]
+    return np.moveaxis(products.reshape(rows.shape)[order], 0, op.axis)
 
 
 @rule(ranking.ArgMax, ranking.ArgMin)

@@ -84,8 +84,10 @@ def _size(op: Any, x: Operand) -> Any:
 def _reshape(op: Any, x: Operand, shape: Operand = None) -> Any:
     wanted = op.shape if shape is None else shape.elements
     if wanted is None or x.value.type.dims is None or not all(is_static(n) or is_extent(n) for n in wanted):
-        return node("Reshape", x, list(op.shape) if shape is None else shape.astype(np.int64)), node("Shape", x)
-    sizes = [x.shape[axis] if same(size, 0) and axis < x.ndim else size for axis, size in enumerate(wanted)]
+        target = list(op.shape) if shape is None else shape.astype(np.int64)
+        return node("Reshape", x, target, allowzero=int(op.allow_zero)), node("Shape", x)
+    copied = 0 if op.allow_zero else x.ndim
+    sizes = [x.shape[axis] if same(size, 0) and axis < copied else size for axis, size in enumerate(wanted)]
     return x.reshape(sizes), symbol(np.array(x.shape, object))
 
 

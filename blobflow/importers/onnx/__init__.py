@@ -1,0 +1,1 @@
+"""Imports ONNX models. This is the only package that needs the `onnx` extra to load a model."""
