@@ -8,7 +8,6 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.symbolic import larger, smaller
 
 
 class Primitive(NamedTuple):
@@ -49,9 +48,6 @@ PRIMITIVES = {
 # Math libraries round these differently, so a kernel that fuses one may differ from NumPy or CuPy in the last bits.
 INEXACT = {name: Primitive(f"np.{name}({{0}})", f"{name}({{0}})") for name in ("exp", "expm1", "log", "log1p", "tanh")}
 ALL_PRIMITIVES = PRIMITIVES | INEXACT
-# Integer functions that are evaluated as they are traced where their operands are sizes, which may be symbolic.
-_ON_SIZES: dict[np.ufunc, Any] = {ufunc: ufunc for ufunc in (np.floor_divide, np.remainder)}
-_ON_SIZES |= {np.maximum: np.frompyfunc(larger, 2, 1), np.minimum: np.frompyfunc(smaller, 2, 1)}
 
 
 def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
@@ -123,13 +119,6 @@ class Tracer:
         self.operands.append(operand)
         return term
 
-    def sizes(self, value: Any) -> Any:
-        """Returns the sizes that a term stands for, as an array of objects, or None if it is anything else."""
-        if type(value) is not Term or (step := self.steps[value.step]).name != "operand" or step.dtype.kind != "i":
-            return None
-        operand = self.operands[step.arguments[0]]
-        return operand if type(operand) is np.ndarray and operand.dtype == object else None
-
     def step_of(self, value: Any, dtype: DType) -> int:
         if isinstance(value, Term):
             return value.astype(dtype).step
@@ -165,12 +154,6 @@ class Term(NDArrayOperatorsMixin):
         return self if self.dtype == dtype else self.tracer.add("cast", dtype, source.step)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> "Term":
-        if ufunc in _ON_SIZES and all(self.tracer.sizes(x) is not None for x in inputs):
-            try:
-                sizes = _ON_SIZES[ufunc](*map(self.tracer.sizes, inputs))
-            except ZeroDivisionError:
-                raise Untraceable from None
-            return self.tracer.operand(np.array(sizes, object), self.dtype)
         if ufunc.__name__ not in self.tracer.primitives or method != "__call__" or options:
             raise Untraceable
         given = [np.dtype(bool) if type(x) is bool else getattr(x, "dtype", type(x)) for x in inputs]

@@ -9,7 +9,7 @@ use, such as `range(size)`, records that the size equals its hint.
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -269,3 +269,25 @@ class SymbolicSize:
     __eq__, __ne__ = _comparison(operator.eq, "==", "!="), _comparison(operator.ne, "!=", "==")
     __lt__, __ge__ = _comparison(operator.lt, "<", ">="), _comparison(operator.ge, ">=", "<")
     __gt__, __le__ = _comparison(operator.gt, ">", "<="), _comparison(operator.le, "<=", ">")
+
+
+def _truncated_remainder(a: Any, b: Any) -> Any:
+    return -(-a % abs(b)) if a < 0 else a % abs(b)
+
+
+class SizeArray(np.ndarray[Any, Any]):
+    """An array of sizes as objects, on which an integer operator's plain kernel runs without fixing their values."""
+
+    _FUNCTIONS: ClassVar[dict[np.ufunc, np.ufunc]] = {
+        ufunc: np.frompyfunc(function, 2, 1)
+        for ufunc, function in ((np.maximum, larger), (np.minimum, smaller), (np.fmod, _truncated_remainder))
+    }
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, /, *inputs: Any, **options: Any) -> Any:
+        result = getattr(self._FUNCTIONS.get(ufunc, ufunc), method)(*(np.asarray(x, object) for x in inputs), **options)
+        return (
+            result if getattr(result, "dtype", None) == np.dtype(bool) else np.asarray(result, object).view(SizeArray)
+        )
+
+    def astype(self, dtype: Any, *others: Any, **options: Any) -> Any:  # type: ignore[override]
+        return self if np.dtype(dtype).kind == "i" else np.asarray(self).astype(dtype, *others, **options)

@@ -87,8 +87,7 @@ def test_third_party_models(path, tmp_path):
         wanted = [case[f"out/{column}"] for column in range(sum(key.startswith("out/") for key in case))]
         meta = json.loads(case["meta"].tobytes())
     results = exported_results(bf.load(tmp_path), feeds, tmp_path, sizes="own")
-    for got, want, atol in zip(results, wanted, meta["atol"], strict=True):
-        assert_same([got], [want], meta["rtol"], atol)
+    assert_same(results, wanted, meta["rtol"], meta["atol"])
 
 
 @pytest.mark.parametrize("folder", paddle.RECORDED)

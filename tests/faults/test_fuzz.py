@@ -77,4 +77,4 @@ def test_the_guards_catch_a_stray_read_and_leave_the_usual_cache_alone(tmp_path)
 @pytest.mark.slow
 def test_no_target_finds_a_fault():
     said = in_new_process(["-m", "faults.fuzz", "--inputs", "600"])
-    assert said.count("600 inputs") == 13
+    assert said.count("600 inputs") == 14

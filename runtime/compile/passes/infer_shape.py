@@ -8,11 +8,9 @@ import numpy as np
 from blobflow.proto.errors import Error, ShapeError, counted
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.compile.graph import Node
-from blobflow.runtime.compile.tracing import trace
 from blobflow.runtime.ir.dims import check_size
-from blobflow.runtime.ir.formula import Term, Tracer, Untraceable
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.ir.symbolic import has_symbols
+from blobflow.runtime.ir.symbolic import SizeArray, has_symbols
 from blobflow.runtime.op.base import Elementwise, Operator
 
 
@@ -92,24 +90,17 @@ def _with_values(node: Node, inputs: Sequence[Spec], outputs: list[Spec]) -> lis
 
 def _computed_on_sizes(op: Operator, inputs: Sequence[Spec], outputs: list[Spec]) -> list[Spec]:
     """Evaluates integer arithmetic on symbolic sizes, such as the product that a Reshape then takes."""
-    if not isinstance(op, Elementwise):
+    if not isinstance(op, Elementwise) or any(spec.dtype.kind not in "bi" for spec in (*inputs, *outputs)):
         return outputs
-    tracer, values = Tracer(inputs[0].dtype), list[Any]([None])
-
-    def term_for(position: int, shape: tuple[int, ...]) -> Term:
-        return tracer.operand(np.array(inputs[position].value, object).reshape(shape), inputs[position].dtype)
-
+    if any(item is None or isinstance(item, str) for spec in inputs for item in spec.value or ()):
+        return outputs
+    arrays: list[Any] = [np.array(x.value, bool if x.dtype == bool else object).reshape(x.shape) for x in inputs]
     try:
-        result = trace(op, list(enumerate(inputs)), outputs[0], term_for)
-    except Untraceable:
+        result = op.run(*(array if array.dtype == bool else array.view(SizeArray) for array in arrays))
+    except (Error, TypeError):
         return outputs
-    for name, dtype, arguments in tracer.steps[1:]:
-        if dtype.kind != "i" or name not in ("operand", "cast", "add", "subtract", "multiply"):
-            return outputs
-        operands = (
-            [tracer.operands[arguments[0]].astype(object)] if name == "operand" else [values[i] for i in arguments]
-        )
-        values.append(np.asarray(getattr(np, name)(*operands) if len(operands) > 1 else operands[0], object))
-        if not all(np.iinfo(dtype).min <= size <= np.iinfo(dtype).max for size in values[-1].flat):
-            return outputs
-    return [outputs[0].but(value=tuple(np.broadcast_to(values[result.step], outputs[0].shape).flat))]  # type: ignore[arg-type]
+    (y,), sizes = outputs, np.broadcast_to(np.asarray(result, object), outputs[0].shape).reshape(-1).tolist()
+    if y.dtype == bool:
+        return [y.but(value=tuple(map(bool, sizes)))]
+    fits = all(np.iinfo(y.dtype).min <= size <= np.iinfo(y.dtype).max for size in sizes)
+    return [y.but(value=tuple(sizes))] if fits else outputs

@@ -26,6 +26,7 @@ TARGETS = {
     "index_cache": "indexes",
     "pdiparams": "saved",
     "paddle_json": "programs",
+    "onnx": "programs",
     "checkpoint": "saved",
     "lmdb": "indexes",
     "npy": "files",

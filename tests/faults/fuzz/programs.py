@@ -1,12 +1,14 @@
-"""Paddle 3's JSON programs: recorded ones, with changes to their structure or their bytes."""
+"""Paddle 3's JSON programs and ONNX models: sound ones, with changes to their structure or their bytes."""
 
+import functools
 import json
 from unittest import mock
 
 import blobflow as bf
+from blobflow.importers import import_model
 from support.paddle import recorded_programs, seeded
 
-from .choices import spoil_bytes, spoil_json
+from .choices import spoil_bytes, spoil_json, spoil_message
 from .files import written
 from .guards import refusal
 
@@ -47,3 +49,42 @@ def fuzz_paddle_json(rng, folder):
             for feed, shape in run["shapes"].items():
                 ws.feed(feed, seeded(feed, shape, run["seed"]))
             ws.run(model.net, fetch=list(model.outputs))
+
+
+def fuzz_onnx(rng, folder):
+    from support.onnx_models import FREE, feeds_for, onnx, parsed
+
+    text, opset, weights = rng.choice(list(FREE.values()))
+    model = parsed(text, opset, **weights)
+    for _ in range(rng.randint(0, 2)):  # well-formed changes, which reach the rules
+        node, names = rng.choice(model.graph.node), ["", "x", *weights, *(n.output[0] for n in model.graph.node)]
+        schema = onnx.defs.get_schema(rng.choice(_onnx_operators()))
+        if rng.one_in(2):
+            node.op_type, model.opset_import[0].version = schema.name, schema.since_version
+            node.input[:] = [rng.choice(names) for _ in range(rng.randint(schema.min_input, min(schema.max_input, 9)))]
+            del node.attribute[:]
+        for name, declared in onnx.defs.get_schema(node.op_type).attributes.items() if not node.domain else ():
+            numbers = [rng.choice([0, 1, 2, 3, -1, -5, 1 << 40]) for _ in range(rng.choice([1, 2, 2, 4]))]
+            value = {"INT": numbers[0], "INTS": numbers, "FLOAT": float(numbers[0]), "STRING": "VALID"}
+            if declared.type.name in value and (declared.required or rng.one_in(4)):
+                node.attribute.append(onnx.helper.make_attribute(name, value[declared.type.name]))
+    data = model.SerializeToString()
+    written(folder / "model.onnx", spoil_message(rng, data) if rng.one_in(3) else data)
+    with refusal("model.onnx") as refused:
+        imported = import_model(folder / "model.onnx", None, None)
+    if refused.error is None:
+        with refusal(), bf.Workspace(optimize=False) as ws, mock.patch(_ITERATIONS, 50):
+            bf.Model(imported).feed_into(ws)
+            ws.feed("x", feeds_for(text, 0)["x"])
+            given = {name: ws.fetch(name) for name in imported.net.external_input if name in ws}
+            if all(
+                spec.has_at_most(1 << 20) or not spec.is_concrete for spec in bf.infer(imported.net, given).values()
+            ):
+                ws.run(imported.net, fetch=imported.outputs)
+
+
+@functools.cache
+def _onnx_operators():
+    from onnx import defs
+
+    return sorted(schema.name for schema in defs.get_all_schemas() if not schema.domain)

@@ -12,7 +12,7 @@ from blobflow.exporters.onnx.tracing.sizes import is_extent, larger, same, small
 from blobflow.exporters.onnx.tracing.tensor import Operand, arange, full, node, symbol, widest, zeros
 from blobflow.exporters.onnx.translation import spec_of
 from blobflow.operators.common.arrays import per_row
-from blobflow.operators.math import activations, binary, einsum, functions, linear, ranking, reduce, unary
+from blobflow.operators.math import activations, binary, einsum, fourier, functions, linear, ranking, reduce, unary
 from blobflow.operators.quantized.linear import DequantizeLinear, QuantizeLinear
 from blobflow.operators.quantized.products import MatMulInteger
 from blobflow.proto.tensors import dtype_of
@@ -204,3 +204,14 @@ def _integer_product(op: Any, a: Operand, b: Operand, *zero_points: Operand) -> 
         return node("MatMulInteger", a, b, *(z.reshape(() if same(z.size, 1) else -1) for z in zero_points))
     right = b.astype(np.int32) - (zero_points[1].reshape(-1) if zero_points[1:] else 0)
     return (a.astype(np.int32) - zero_points[0].reshape(-1, 1)) @ right
+
+
+@rule(linear.Determinant)
+def _determinant(op: Any, x: Operand) -> Any:
+    return node("Det", x)
+
+
+@rule(fourier.FFT)
+def _fourier(op: Any, x: Operand) -> Any:
+    length = symbol(op.length) if op.length else None
+    return node("DFT", x, length, symbol(op.axis), inverse=int(op.inverse), onesided=int(op.onesided))

@@ -11,7 +11,7 @@ from blobflow.exporters.onnx.tracing.functions import concatenate, pad
 from blobflow.exporters.onnx.tracing.sizes import dim_of, is_static, larger, same, size_of
 from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, symbol
 from blobflow.operators.common.arrays import per_row
-from blobflow.operators.nn import interpolation, spatial
+from blobflow.operators.nn import interpolation, resampling, spatial
 from blobflow.runtime.ir.formula import Untraceable
 
 
@@ -102,3 +102,23 @@ def _interpolate(op: Any, x: Operand, target: Operand = None) -> Any:
         "Resize", y.astype(np.float32), *geometry, mode=kind, coordinate_transformation_mode=mode, shape=shape
     )
     return back(op, resized)
+
+
+@rule(resampling.Resample)
+def _resample(op: Any, x: Operand, target: Operand, region: Operand = None) -> Any:
+    geometry = (target, None) if target.dtype.kind == "f" else (None, target.astype(np.int64))
+    return node(
+        "Resize",
+        x,
+        region,
+        *geometry,
+        mode=op.method,
+        coordinate_transformation_mode=op.coordinates,
+        nearest_mode=op.rounding,
+        cubic_coeff_a=op.cubic_coefficient,
+        antialias=int(op.antialias),
+        exclude_outside=int(op.exclude_outside),
+        extrapolation_value=op.outside_value,
+        keep_aspect_ratio_policy=op.aspect,
+        **({"axes": list(op.axes)} if op.axes else {}),
+    )

@@ -136,7 +136,7 @@ def where(net: OnnxWriter, condition: Value, a: Value, b: Value) -> Value:
 
 @rule("BitwiseNot")
 def bitwise_not(net: OnnxWriter, x: Value) -> Value:
-    return x.apply("BitwiseXor", ~np.zeros((), x.dtype))
+    return x.apply("BitwiseXor", np.array(-1).astype(x.dtype))
 
 
 @rule("BitShift")
