@@ -163,7 +163,7 @@ class Launch:
         """Makes the inputs contiguous, with NumPy's own dtype objects, if that is all that is wrong with them."""
         pairs = list(zip(inputs, self._inputs, strict=True))
         if all(type(x) is np.ndarray and (x.shape, x.dtype) == expected for x, expected in pairs):
-            return [np.asarray(x, order="C").view(dtype.name) for x, (_, dtype) in pairs]
+            return [np.asarray(x, order="C").view(dtype.type) for x, (_, dtype) in pairs]
         return None
 
     def _viewed(self, arrays: Sequence[Array]) -> list[Array]:

@@ -17,7 +17,7 @@ from blobflow.operators.kernels.cpu.winograd import suits_winograd, winograd
 from blobflow.operators.nn.im2col import correlate, data_gradient, weight_gradient
 from blobflow.operators.nn.window import Window
 from blobflow.runtime.ir.formula import Untraceable
-from blobflow.runtime.ir.symbolic import ceil_div
+from blobflow.runtime.ir.symbolic import ceil_div, has_symbols
 from blobflow.runtime.jit.emitter import FLOAT32, INT32
 from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.native.composites import pad
@@ -79,8 +79,25 @@ def _along_lines(x: Tensor, w: Tensor, window: Window) -> Tensor:
     return y.reshape(x.shape[0], len(w), *shape)[:, :, *map(slice, window.output)]
 
 
+def _without_idle_taps(w: Tensor, window: Window) -> tuple[Tensor, Window]:
+    """Drops the kernel's outer cells where they read only padding, as under a dilation that is wider than the image."""
+    if has_symbols(window.image):
+        return w, window
+    offsets = [[tap[0] for tap in window.taps_along(dim)] or [0] for dim in range(len(window.kernel))]
+    kept = [slice(each[0], each[-1] + 1) for each in offsets]
+    sizes = list(zip(kept, window.kernel, window.dilations, window.before, window.after, strict=True))
+    return w[:, :, *kept], replace(
+        window,
+        kernel=tuple(cut.stop - cut.start for cut in kept),
+        before=tuple(before - cut.start * step for cut, _, step, before, _ in sizes),
+        after=tuple(after - (size - cut.stop) * step for cut, size, step, _, after in sizes),
+    )
+
+
 @implements(correlate)
 def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
+    if max(window.dilations) > 1:
+        w, window = _without_idle_taps(w, window)
     images, (filters, members) = channels_last(x), w.shape[:2]
     is_narrow = members < LANES and LANES % members == 0 and filters == x.shape[1] and x.ndim <= 4
     integers = quantized_form(images)
