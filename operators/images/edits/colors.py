@@ -13,11 +13,11 @@ def luma(pixel: Pixel) -> Term:
 
 def blend(code: Code, base: Term, level: Term, factor: Term) -> Term:
     """Moves from `base` towards `level`, or beyond it if the factor is above 1."""
-    return code.truncated(base.astype(FLOAT32) + factor * (level - base).astype(FLOAT32))
+    return code.rounded(base.astype(FLOAT32) + factor * (level - base).astype(FLOAT32))
 
 
 def _brightness(code: Code, job: Job, pixel: Pixel, factor: Term) -> Pixel:
-    return [code.truncated(level.astype(FLOAT32) * factor) for level in pixel]
+    return [code.rounded(level.astype(FLOAT32) * factor) for level in pixel]
 
 
 def _saturation(code: Code, job: Job, pixel: Pixel, factor: Term) -> Pixel:
