@@ -1,7 +1,6 @@
 """`bf.DataLoader`: PyTorch's DataLoader, with blobflow's workers and readers, and a position that can be saved."""
 
 import contextlib
-import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sized
 from functools import cached_property
@@ -14,6 +13,7 @@ from blobflow.proto.errors import DataError, DeviceError, Unsupported
 from blobflow.readers.processes.pool import ProcessPool, WorkerFailed
 from blobflow.runtime.system.launchers import current_job, local_rank
 from blobflow.runtime.threads.forks import new_lock
+from blobflow.torch import lightning
 from blobflow.torch.sampling import EpochOrder, Randomness, ShuffleSampler, forward_epochs
 from blobflow.torch.sources import END, Source, source_for
 
@@ -31,13 +31,14 @@ class _Progress:
     """What a loader's state needs of its latest loop, which it must not keep alive."""
 
     def __init__(self, loop: "_Loop", epoch: int, start: dict[str, Any], position: _Position) -> None:
-        self.loop, self.epoch, self.start, self.position, self.has_ended = (
-            weakref.ref(loop),
-            epoch,
-            start,
-            position,
-            False,
-        )
+        self.loop, self.epoch, self.start, self.has_ended = weakref.ref(loop), epoch, start, False
+        self.first = self.previous = self.position = position
+        self.trainer_epoch, self.is_one_ahead = lightning.trainer_epoch(), lightning.takes_one_ahead()
+
+    @property
+    def used(self) -> _Position:
+        """The position after the last batch that the caller has trained on."""
+        return self.previous if self.is_one_ahead else self.position
 
 
 class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
@@ -71,6 +72,7 @@ class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
 
     _epoch: int  # of the next loop
     _skipped: int  # the batches that the next loop leaves out
+    _is_told: bool  # `set_epoch` has named the next loop's epoch
     _loaded: dict[str, Any] | None  # a state that no loop has used yet
     _progress: _Progress | None
     _pool: ProcessPool | None  # of the persistent workers
@@ -99,7 +101,7 @@ class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
             shuffle, sampler = None, ShuffleSampler(dataset)
         # To change the sampler, Lightning repeats this call, which must be by keyword, and the assignments after it.
         # The position must not be among those.
-        self.__dict__.update(_epoch=0, _skipped=0, _loaded=None, _progress=None, _pool=None)
+        self.__dict__.update(_epoch=0, _skipped=0, _is_told=False, _loaded=None, _progress=None, _pool=None)
         super().__init__(
             dataset=dataset,
             batch_size=batch_size,
@@ -130,11 +132,19 @@ class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
     def __iter__(self) -> Any:
         if isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe):  # PyTorch shards and seeds their graphs
             return (self._placed(batch) for batch in super().__iter__())
+        if (progress := self._progress) and progress.is_one_ahead and progress.used == progress.first:
+            self.load_state_dict(self.state_dict())  # Lightning has only peeked at the last loop
+        elif not progress and (state := lightning.unloaded_state(self)):
+            with contextlib.suppress(DataError):  # between epochs, a job may go on with another loader
+                self.load_state_dict(state)
         return _Loop(self)
 
     def set_epoch(self, epoch: int) -> None:
-        """Tells the samplers and the data set which epoch the next loop is. A state loaded within it is kept."""
-        self._epoch = epoch
+        """Says which epoch the next loop is. Its order and random numbers then follow from that and PyTorch's seed.
+
+        The samplers and the data set are told too. A state that was loaded within this epoch is kept.
+        """
+        self._epoch, self._is_told = epoch, True
         for told in (*self._randomness.samplers, self.dataset):
             if hasattr(told, "set_epoch"):
                 told.set_epoch(epoch)
@@ -181,7 +191,8 @@ class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
         state = {"version": STATE_VERSION, **self._identity(), "rank": _rank(), "latest": latest}
         if not progress or progress.has_ended or progress.loop() is None and self._is_complete(progress.position.batch):
             return state | {"epoch": self._epoch, "start": latest, **_Position()._asdict()}
-        return state | {"epoch": progress.epoch, "start": progress.start, **progress.position._asdict()}
+        state |= {"trainer_epoch": progress.trainer_epoch, "is_complete": self._is_complete(progress.used.batch)}
+        return state | {"epoch": progress.epoch, "start": progress.start, **progress.used._asdict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop go on from a saved position, with the same order and the same random numbers.
@@ -192,6 +203,8 @@ class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
             raise DataError(f"this is not a DataLoader's state of version {STATE_VERSION}")
         for name, ours in self._identity().items():
             if state.get(name) != ours:
+                if lightning.trainer_epoch() is not None and (state.get("is_complete") or not state.get("batch")):
+                    return  # between epochs, a job may go on with other data, batches or ranks
                 raise DataError(f"the state is for another loader: its {name} is {state.get(name)}, not {ours}")
         if not all(type(state.get(name)) is int and state[name] >= 0 for name in ("epoch", "batch", "checksum")):
             raise DataError("the loader's state is damaged: its epoch, batch and checksum must be whole numbers")
@@ -207,23 +220,25 @@ class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
         sampler = self._randomness.epoch_sampler
         if self._epoch != state["epoch"] or sampler is not None and sampler.epoch != state["start"]["epoch"]:
             return True
-        # Lightning can tell only a sampler of a new epoch, and would take an empty loop for the whole of it.
-        has_lightning = "lightning.pytorch" in sys.modules or "pytorch_lightning" in sys.modules
-        return sampler is None and has_lightning and self._is_complete(state["batch"])
+        saved, now = state.get("trainer_epoch"), lightning.trainer_epoch()
+        return None not in (saved, now) and saved != now
 
     def _begin(self, loop: "_Loop") -> None:
         """Starts an epoch, or resumes the loaded one. Gives the loop its progress, order and records' seed."""
         randomness, state, sampler = self._randomness, self._loaded, self._randomness.epoch_sampler
         epoch, position, checksum = self._epoch, _Position(self._skipped), None
-        if state and state["batch"] and self._has_moved_on(state):
+        is_resumed = state and state["batch"] and not self._has_moved_on(state)
+        if state and is_resumed:
+            position = _Position(state["batch"], state["checksum"])
+            checksum = position.checksum if state.get("rank") == _rank() else None
+        elif state and state["batch"]:
             told = None if sampler is None else sampler.epoch
             randomness.restore(state["latest"] | {"epoch": told})
             if sampler is not None:
                 sampler.set_epoch(told)
             epoch += epoch == state["epoch"]
-        elif state and state["batch"]:
-            position = _Position(state["batch"], state["checksum"])
-            checksum = position.checksum if state.get("rank") == _rank() else None
+        if self._is_told and not is_resumed:
+            randomness.follow(epoch)
         randomness.detach()
         start = randomness.snapshot()
         try:
@@ -234,13 +249,12 @@ class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
             raise
         # With no call among these, Ctrl-C cannot use up the epoch. PyTorch's `__setattr__` would be one.
         members, loop.begun = self.__dict__, (progress, order, seed)
-        members |= {"_progress": progress, "_epoch": epoch + 1, "_loaded": None, "_skipped": 0}
+        members |= {"_progress": progress, "_epoch": epoch + 1, "_loaded": None, "_skipped": 0, "_is_told": False}
 
     def _seed(self, order: EpochOrder) -> int:
         """Returns the seed of an epoch's records.
 
-        It follows the sampler's seed and epoch if it can: all ranks share those, and between two epochs they are all
-        that Lightning restores.
+        It follows the sampler's seed and epoch if it can, since those are all that some trainers restore.
         """
         sampler, seed = self._randomness.epoch_sampler, order.base_seed
         if isinstance(sampler, ShuffleSampler):
@@ -332,5 +346,6 @@ class _Loop:
                 raise StopIteration
             batch = self._loader._placed(batch)
             order.forget_before(number)
-        progress.position = following  # no call between this and the return; see runtime/threads/interrupts.py
+        # There is no call between this and the return; see runtime/threads/interrupts.py.
+        progress.previous, progress.position = progress.position, following
         return batch

@@ -1,6 +1,7 @@
 """Reads the data sets whose exact type is known without calling their Python. A subclass may behave otherwise."""
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from blobflow.proto.errors import DeviceError
@@ -114,36 +116,41 @@ class Images:
                 return None
         return cls(leaves, rows)
 
-    def _labels(self) -> Array:
-        """ImageFolder takes its labels from `samples`, whatever `targets` says."""
-        if hasattr(self._leaves[0], "samples"):
-            return np.array([label for leaf in self._leaves for _, label in leaf.samples])
-        return np.concatenate([np.asarray(leaf.targets) for leaf in self._leaves])
+    def _records(self, rows: Array) -> tuple[Any, Array, Array]:
+        """Returns a source for a stream, where these rows are in it, and their labels."""
+        if not hasattr(self._leaves[0], "samples"):
+            parts = [np.asarray(leaf.data) for leaf in self._leaves]
+            labels = np.concatenate([np.asarray(leaf.targets) for leaf in self._leaves])
+            return {"image": parts[0] if len(parts) == 1 else np.concatenate(parts)}, rows, labels[rows]
+        samples = list(itertools.chain.from_iterable(leaf.samples for leaf in self._leaves))
+        distinct, places = np.unique(rows, return_inverse=True)
+        paths, targets = zip(*map(samples.__getitem__, distinct.tolist()), strict=True)  # it ignores its `targets`
+        files = ImageFiles(Path(), os.fspath(self._leaves[0].root), Names.of(list(map(os.fsencode, paths))))
+        return files, places, np.array(targets)[places]
 
-    def _source(self) -> Any:
-        if hasattr(self._leaves[0], "samples"):
-            files = [os.fsencode(path) for leaf in self._leaves for path, _ in leaf.samples]
-            return ImageFiles(Path(), os.fspath(self._leaves[0].root), Names.of(files))
-        parts = [np.asarray(leaf.data) for leaf in self._leaves]
-        return {"image": parts[0] if len(parts) == 1 else np.concatenate(parts)}
-
-    def open(self, batches: list[Array], device: torch.device | None, **keywords: Any) -> "ImageBatches | None":
+    def open(self, batches: list[Any], device: torch.device | None, **keywords: Any) -> "ImageBatches | None":
         """Opens a stream of these batches of records. Returns None if a stream cannot give exactly those."""
-        ids, labels, size = np.concatenate(batches), self._labels(), len(batches[0])
-        is_regular = all(len(batch) == size for batch in batches[:-1]) and 0 < len(batches[-1]) <= size
-        count = len(labels if self._rows is None else self._rows)
-        if not (is_regular and _in_range(ids, count) and labels.ndim == 1 and labels.dtype == np.int64):
+        if not all(np.ndim(batch) == 1 for batch in batches):
             return None
-        rows, source = ids if self._rows is None else self._rows[ids], self._source()
-        keywords |= {"transform": self._leaves[0].transform, "indices": rows, "batch_size": size}
+        ids, size = np.concatenate(batches), len(batches[0])
+        is_regular = all(len(batch) == size for batch in batches[:-1]) and 0 < len(batches[-1]) <= size
+        if not (is_regular and _in_range(ids, len(self._leaves[0] if self._rows is None else self._rows))):
+            return None
+        source, indices, labels = self._records(ids if self._rows is None else self._rows[ids])
+        if labels.ndim != 1 or labels.dtype != np.int64:
+            return None
+        keywords |= {"transform": self._leaves[0].transform, "indices": indices, "batch_size": size}
         keywords |= {"shard": None, "output": "torch"}
         if not isinstance(source, dict):
             keywords["adjust_orientation"] = False
         opened = _stream_on(device, source, keywords)
+        if opened._prepared.structure is object:
+            opened.close()
+            return None
         if "processes" not in keywords and any(op.type == "Map" for op in opened.net.op):  # its steps need seeds
             opened.close()
             opened = _stream_on(device, source, keywords | {"processes": 0})
-        return ImageBatches(opened, torch.from_numpy(labels[rows]).split(size))
+        return ImageBatches(opened, torch.from_numpy(labels).split(size))
 
 
 def _stream_on(device: torch.device | None, source: Any, keywords: dict[str, Any]) -> Stream:
@@ -153,11 +160,13 @@ def _stream_on(device: torch.device | None, source: Any, keywords: dict[str, Any
     return stream(source, **keywords)
 
 
-def gives_tensors(dataset: Any) -> bool:
-    """Whether a sample's image is a plain tensor, as a stream's is. A collate function might tell any other from it."""
+def sample_image(dataset: Any) -> Any:
+    """Returns the first record's image or views, or None unless `unbatched` can make others of the same types."""
+    kinds = torch.Tensor, getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
     with globals_preserved(), contextlib.suppress(Exception):
-        return type(dataset[0][0]) is torch.Tensor
-    return False
+        image = dataset[0][0]
+        return image if all(type(view) in kinds for view in _pytree.tree_leaves(image)) else None
+    return None
 
 
 class ImageBatches:
@@ -167,8 +176,6 @@ class ImageBatches:
         self.stream, self._labels = images, labels
 
     def starting_at(self, first: int) -> Iterator[tuple[Any, torch.Tensor]]:
-        if first >= len(self._labels):
-            return
         state: dict[str, Any] = self.stream.state_dict() | {"ended": False, "left": False}
         for reader in state["readers"].values():
             reader.update(first_epoch=0, epoch=0, batch=first)
@@ -179,16 +186,21 @@ class ImageBatches:
             yield views, labels.clone()
 
 
+def _listed(views: Any) -> list[Any]:
+    return list(views.values()) if isinstance(views, dict) else views if isinstance(views, list) else [views]
+
+
 def is_stacked(views: Any) -> bool:
     """Whether every view is a dense tensor, as `default_collate` would have made it."""
-    values = views.values() if isinstance(views, dict) else views if isinstance(views, list) else [views]
-    return not any(isinstance(value, Ragged) for value in values)
+    return not any(isinstance(view, Ragged) for view in _listed(views))
 
 
-def unbatched(views: Any, labels: torch.Tensor) -> list[tuple[Any, int]]:
-    """Returns the samples that the data set would have given, for a collate function."""
-    if isinstance(views, dict):
-        views = [dict(zip(views, sample, strict=True)) for sample in zip(*views.values(), strict=True)]
-    elif isinstance(views, list):
-        views = map(list, zip(*views, strict=True))
-    return list(zip(views, labels.tolist(), strict=True))
+def unbatched(views: Any, labels: torch.Tensor, like: Any) -> list[tuple[Any, int]]:
+    """Returns the samples that the data set would have given, whose images have the types of `like`."""
+    examples, structure = _pytree.tree_flatten(like)
+    kinds = [type(example) if isinstance(example, torch.Tensor) else torch.Tensor for example in examples]
+    columns = [
+        view if kind is torch.Tensor else [image.as_subclass(kind) for image in view]
+        for view, kind in zip(_listed(views), kinds, strict=True)
+    ]
+    return list(zip(map(structure.unflatten, zip(*columns, strict=True)), labels.tolist(), strict=True))

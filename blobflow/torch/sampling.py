@@ -15,13 +15,17 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.processes.seeding import global_states, globals_preserved, set_global_states
+from blobflow.readers.processes.seeding import global_states, globals_preserved, seed_globals, set_global_states
 
 _EPOCH_STRIDE = 0x9E3779B1  # PyTorch uses 32 bits of a seed, and neighbouring seeds should not share their epochs
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+def _seed_for(seed: int, epoch: int) -> int:
+    return (seed + epoch * _EPOCH_STRIDE) % (1 << 64)
 
 
 class ShuffleSampler(RandomSampler):  # type: ignore[misc, unused-ignore]
@@ -57,7 +61,7 @@ class ShuffleSampler(RandomSampler):  # type: ignore[misc, unused-ignore]
     def __iter__(self) -> Iterator[int]:
         self.settle()
         seed = self.generator.initial_seed() if self.generator else self.seed  # accelerate gives all ranks one
-        generator = torch.Generator().manual_seed((seed + self.epoch * _EPOCH_STRIDE) % (1 << 64))
+        generator = torch.Generator().manual_seed(_seed_for(seed, self.epoch))
         self.epoch += 1
         order = torch.randperm(len(self.data_source), generator=generator, device="cpu")
         return itertools.chain.from_iterable(part.tolist() for part in order.split(1 << 16))
@@ -70,6 +74,29 @@ class ShuffleSampler(RandomSampler):  # type: ignore[misc, unused-ignore]
         self.seed, self.epoch, self._is_settled = int(state["seed"]), int(state["epoch"]), True
 
 
+class _EpochSeeder:
+    """Stands in for the `set_epoch` of a sampler that would draw from PyTorch's global generator.
+
+    A trainer that resumes calls it, and then runs the sampler in a loader of its own.
+    """
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler, self.generator = sampler, torch.Generator()
+
+    def __call__(self, epoch: int, seed: int | None = None) -> None:
+        if self._sampler.generator in (None, self.generator):  # accelerate may have given all ranks one since
+            seed = torch.initial_seed() if seed is None else seed
+            self._sampler.generator = self.generator.manual_seed(_seed_for(seed, epoch))
+
+
+def _samplers_in(sampler: Any) -> Iterator[Any]:
+    """Yields a sampler and those that it wraps. Lightning keeps the one that it distributes in a data set."""
+    if sampler is not None:
+        yield sampler
+        yield from _samplers_in(getattr(sampler, "sampler", None))
+        yield from _samplers_in(getattr(getattr(sampler, "dataset", None), "_sampler", None))
+
+
 class Randomness:
     """All that a loader's order depends on: its samplers' states, their generators, and the global generators.
 
@@ -78,10 +105,13 @@ class Randomness:
     """
 
     def __init__(self, loader: Any) -> None:
-        found = [loader.sampler, getattr(loader.batch_sampler, "sampler", None), loader.batch_sampler]
-        self.samplers = list({id(sampler): sampler for sampler in found if sampler is not None}.values())
-        generators = [getattr(owner, "generator", None) for owner in (loader, *self.samplers)]
-        self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
+        found = [*_samplers_in(loader.sampler), *_samplers_in(loader.batch_sampler)]
+        self.samplers = list({id(sampler): sampler for sampler in found}.values())
+        seeder = getattr(loader.batch_sampler, "set_epoch", None)
+        self._seeder = seeder if isinstance(seeder, _EpochSeeder) else None
+        generators = [getattr(owner, "generator", None) for owner in (loader, *self.samplers, self._seeder)]
+        self._generators = list(dict.fromkeys(each for each in generators if isinstance(each, torch.Generator)))
+        self._seeds: list[int] = []  # of PyTorch's global generator and of the others, before the first epoch
         self._stateful = [s for s in self.samplers if hasattr(s, "state_dict") and hasattr(s, "load_state_dict")]
         told = (s for s in self.samplers if hasattr(s, "set_epoch") and isinstance(getattr(s, "epoch", None), int))
         self.epoch_sampler: Any = next(told, None)  # the one that shows which epoch it was told
@@ -99,6 +129,7 @@ class Randomness:
         return {
             "globals": [[python[0], list(python[1]), python[2]], _plain(numpy), _text(pytorch)],
             "generators": [_text(generator.get_state()) for generator in self._generators],
+            "seeds": self._seeds,
             "samplers": samplers,
             "passes": self.passes,
             "epoch": self.epoch_sampler.epoch if self.epoch_sampler is not None else None,
@@ -111,7 +142,7 @@ class Randomness:
         states = (version, tuple(words), gauss), numpy, _tensor(pytorch)
         with globals_preserved():
             set_global_states(states)  # raises if they are damaged
-        self._globals, self.passes = states, list(snapshot["passes"])
+        self._globals, self.passes, self._seeds = states, list(snapshot["passes"]), list(map(int, snapshot["seeds"]))
         for generator, state in zip(self._generators, snapshot["generators"], strict=True):
             generator.set_state(_tensor(state))
         if self.epoch_sampler is not None and snapshot["epoch"] is not None:
@@ -124,8 +155,19 @@ class Randomness:
         if self._globals is None:
             for sampler in self._stateful:
                 sampler.state_dict()  # a ShuffleSampler draws its seed first
+            self._seeds = [each.initial_seed() for each in (torch.default_generator, *self._generators)]
             self._globals = global_states()
             random.random(), np.random.random(), draw_seed(), draw_seed()
+
+    def follow(self, epoch: int) -> None:
+        """Seeds every generator for an epoch, so that a job which has saved only that number can draw it again."""
+        self.detach()
+        for generator, seed in zip(self._generators, self._seeds[1:], strict=True):
+            generator.manual_seed(_seed_for(seed, epoch))
+        if self._seeder:
+            self._seeder(epoch, self._seeds[0])
+        with self.private():
+            seed_globals(hash((self._seeds[0], epoch)) % (1 << 64))
 
     @contextlib.contextmanager
     def private(self) -> Iterator[None]:
@@ -191,7 +233,7 @@ class EpochOrder:
         for keys in itertools.islice(self._iterator, 1):
             ids = _as_ids(keys)
             self._checksum = self._checksum if ids is None else zlib.crc32(ids.data, self._checksum)
-            if self._count >= self._first or not self._count:  # the first is drawn before `whole_epoch` is called
+            if self._count >= self._first or not self._count:  # the first is drawn before `span` is called
                 self._window[self._count] = Drawn(keys.copy() if type(keys) is list else keys, ids, self._checksum)
             self._count += 1
             if self._count == self._known[0] and self._known[1] not in (None, self._checksum):
@@ -220,16 +262,21 @@ class EpochOrder:
             self._window.pop(earlier, None)
         self._first = number
 
-    def whole_epoch(self) -> list[Any] | None:
-        """Returns the indices of every batch, delivered ones too, if the epoch is finite and they are all numbers."""
-        try:
-            count = len(self._sampler)
-        except (TypeError, NotImplementedError):  # it has no length
-            return None
-        self._first = 0
-        self.get(count)
-        batches = [drawn.ids for drawn in self._window.values()]
-        return batches if self._count == count and all(np.ndim(ids) == 1 for ids in batches) else None
+    @property
+    def first(self) -> int:
+        """The earliest batch that may still be asked for."""
+        return self._first
+
+    @property
+    def leading(self) -> Drawn | None:
+        """The epoch's first batch, until one has been delivered."""
+        return self._window.get(0)
+
+    def span(self, start: int, stop: int) -> list[Any]:
+        """Returns the `ids` of these batches, as far as the epoch goes. Call it before `get` reaches `start`."""
+        self._first = min(self._first, start)
+        self.get(stop - 1)
+        return [self._window[number].ids for number in range(start, min(stop, self._count))]
 
 
 def _as_ids(keys: Any) -> Any:
@@ -241,6 +288,9 @@ def _as_ids(keys: Any) -> Any:
 
 
 def forward_epochs(batch_sampler: Any) -> None:
-    """Gives a plain BatchSampler its sampler's `set_epoch`. Hugging Face's Trainer calls it there when it resumes."""
-    if type(batch_sampler) is BatchSampler and hasattr(batch_sampler.sampler, "set_epoch"):
-        vars(batch_sampler)["set_epoch"] = batch_sampler.sampler.set_epoch
+    """Gives a plain BatchSampler a `set_epoch`. Hugging Face's Trainer calls it there when it resumes."""
+    if type(batch_sampler) is BatchSampler:
+        if hasattr(sampler := batch_sampler.sampler, "set_epoch"):
+            vars(batch_sampler)["set_epoch"] = sampler.set_epoch
+        elif getattr(sampler, "generator", True) is None:
+            vars(batch_sampler)["set_epoch"] = _EpochSeeder(sampler)

@@ -1,15 +1,17 @@
 """Where one loop's batches come from: a pool of processes, a gather from tensors, or a stream of images."""
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
+import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
-from blobflow.proto.errors import Error
+from blobflow.proto.errors import DataError, Error
 from blobflow.readers.processes.pool import HANG_SECONDS, ProcessPool, Task, WorkerFailed, name_row
 from blobflow.readers.processes.seeding import globals_preserved, seed_globals
 from blobflow.readers.processes.worker import WHOLE_REQUEST
@@ -20,6 +22,7 @@ from blobflow.torch.fetching import IndexedFetcher, IterableFetcher, start_worke
 from blobflow.torch.sampling import EpochOrder
 
 END = object()  # in place of a batch past the last
+_SPAN_RECORDS = 1 << 18  # enough to hide the time that opening a stream takes
 _passes = itertools.count()
 
 
@@ -40,8 +43,10 @@ def source_for(loader: Any, order: EpochOrder, seed: int) -> Source:
         return python
     if loader.collate_fn is default_collate and (gather := native.gatherer(loader.dataset)):
         return _Gathered(gather, order, python)
-    if (images := native.Images.of(loader.dataset)) and (streamed := _Streamed.of(loader, images, order, seed)):
-        return streamed
+    if images := native.Images.of(loader.dataset):
+        like = None if loader.collate_fn is default_collate else native.sample_image(loader.dataset)
+        if like is not None or loader.collate_fn is default_collate:
+            return _Streamed(loader, images, order, seed, like)
     return python
 
 
@@ -82,9 +87,9 @@ def _result(task: Task) -> Any:
 class _Indexed(_Pooled):
     """Batches of a map-style data set, dealt out to the workers in turn."""
 
-    def __init__(self, loader: Any, order: EpochOrder, seed: int) -> None:
+    def __init__(self, loader: Any, order: EpochOrder, seed: int, reads_ahead: bool = True) -> None:
         super().__init__(loader, seed)
-        self._order = order
+        self._order, self._ahead = order, self._ahead * reads_ahead
         self._tasks: dict[int, Task] = {}
 
     def get(self, number: int) -> Any:
@@ -179,37 +184,66 @@ class _Gathered:
 
 
 class _Streamed:
-    """Batches of images that a stream decodes and transforms. A collate function runs in the caller."""
+    """Batches of images that a stream decodes and transforms. A collate function runs in the caller.
 
-    def __init__(self, batches: native.ImageBatches, collate_fn: Any, seed: int) -> None:
-        self._images, self._collate_fn, self._seed = batches, collate_fn, seed
+    A stream is given its records in advance, so each reads only a span of a long or endless epoch. The data set's own
+    code makes what a stream cannot, such as batches of uneven sizes, or an image in a format that blobflow lacks.
+    """
+
+    def __init__(self, loader: Any, images: native.Images, order: EpochOrder, seed: int, like: Any) -> None:
+        self._loader, self._images, self._order, self._seed, self._like = loader, images, order, seed, like
+        self._python = _Indexed(loader, order, seed)
+        self._span_batches = max(1, _SPAN_RECORDS // max(1, np.size(order.leading and order.leading.ids)))
+        self._span, self._opened = -1, cast(native.ImageBatches | None, None)
         self._batches: Iterator[Any] | None = None
         self._next = 0
-        self.close = batches.stream.close
+        self._enter(order.first // self._span_batches)
 
-    @classmethod
-    def of(cls, loader: Any, images: native.Images, order: EpochOrder, seed: int) -> "_Streamed | None":
-        batches = order.whole_epoch()
-        if not batches or loader.collate_fn is not default_collate and not native.gives_tensors(loader.dataset):
-            return None
+    def _enter(self, span: int) -> None:
+        loader, start = self._loader, span * self._span_batches
+        self._close_stream()
         device = loader._device if loader.collate_fn is default_collate else None
         keywords = {"processes": loader.num_workers, "timeout": loader.timeout or None} if loader.num_workers else {}
-        try:
-            opened = images.open(batches, device, seed=seed, **keywords)
-        except Error:  # the data set's own code then gives its batches, or its error
-            return None
-        return cls(opened, loader.collate_fn, seed) if opened else None
+        if batches := self._order.span(start, start + self._span_batches):
+            with contextlib.suppress(Error):
+                self._opened = self._images.open(batches, device, seed=self._seed + span, **keywords)
+        self._span = span
 
     def get(self, number: int) -> Any:
+        if self._order.get(number) is None:
+            return END
+        span, place = divmod(number, self._span_batches)
+        if span != self._span:
+            self._enter(span)
+        if self._opened is None:
+            return self._python.get(number)
         batches, self._batches = self._batches, None
         if batches is None or number != self._next:
-            batches = self._images.starting_at(number)
-        found = next(batches, None)
+            batches = self._opened.starting_at(place)
+        try:
+            views, labels = next(batches)
+        except DataError as error:
+            return self._by_python(number, error)
         self._batches, self._next = batches, number + 1
-        if found is None:
-            return END
-        if self._collate_fn is default_collate and native.is_stacked(found[0]):
-            return list(found)
+        if self._loader.collate_fn is default_collate and native.is_stacked(views):
+            return [views, labels]
         with globals_preserved():
             seed_globals(hash((self._seed, number)) % (1 << 64))
-            return self._collate_fn(native.unbatched(*found))
+            return self._loader.collate_fn(native.unbatched(views, labels, views if self._like is None else self._like))
+
+    def _by_python(self, number: int, error: DataError) -> Any:
+        """Makes a batch that the stream has refused. If that fails too, raises the error that names the file."""
+        if not isinstance(error, WorkerFailed):
+            python = _Indexed(self._loader, self._order, self._seed, reads_ahead=False)
+            with contextlib.closing(python), contextlib.suppress(Exception):
+                return python.get(number)
+        raise error
+
+    def _close_stream(self) -> None:
+        opened, self._opened, self._batches, self._span = self._opened, None, None, -1
+        if opened:
+            opened.stream.close()
+
+    def close(self) -> None:
+        self._close_stream()
+        self._python.close()

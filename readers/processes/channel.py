@@ -72,6 +72,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
+        if isinstance(value, getattr(sys.modules.get("torchvision.tv_tensors"), "TVTensor", ())):
+            return _tv_tensor, (value.as_subclass(sys.modules["torch"].Tensor), type(value), value.__dict__)
         if torch is None or type(value) is not torch.Tensor:
             return NotImplemented
         is_plain = value.is_cpu and value.layout == torch.strided and not (value.is_quantized or value.is_nested)
@@ -83,6 +85,12 @@ class _Pickler(pickle.Pickler):
 
 def _tensor(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     return sys.modules["torch"].frombuffer(data, dtype=dtype).view(shape)
+
+
+def _tv_tensor(tensor: Any, kind: type, attributes: dict[str, Any]) -> Any:
+    result = tensor.as_subclass(kind)
+    result.__dict__.update(attributes)
+    return result
 
 
 def pickled(value: Any) -> list[Array]:

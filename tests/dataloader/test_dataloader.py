@@ -276,3 +276,29 @@ def test_a_forked_child_does_not_wait_for_its_parents_workers():
 def test_an_unknown_device_is_refused():
     with pytest.raises(bf.DeviceError, match="unknown device"):
         bf.DataLoader(TENSORS, device="gpus")
+
+
+@pytest.mark.parametrize("order", ["sampler", "generator", "lazy sampler", "none"])
+def test_an_epochs_number_is_enough_to_resume(order):
+    def made():
+        torch.manual_seed(3)
+        keywords = {
+            "sampler": {"sampler": data.RandomSampler(range(10))},
+            "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+            "lazy sampler": {"sampler": LazySampler()},
+        }
+        return bf.DataLoader(Noisy(), 4, **keywords.get(order, {}))
+
+    def epoch(loader, number):
+        loader.set_epoch(number)
+        return plain(list(loader))
+
+    loader = made()
+    epochs = [epoch(loader, number) for number in range(3)]
+    assert epochs[0] != epochs[1] != epochs[2] and epoch(made().skip(1), 2)[1:] == epochs[2][2:]
+    loader.set_epoch(1)
+    next(loop := iter(loader))
+    resumed = made()
+    torch.manual_seed(4)
+    resumed.load_state_dict(loader.state_dict())
+    assert [epoch(resumed, 1)[1:], epoch(resumed, 2)] == [plain(list(loop))[1:], epochs[2]]

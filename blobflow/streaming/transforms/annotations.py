@@ -1,13 +1,17 @@
 """Checks the fields that `mask_field=` and `box_field=` name, and writes the operators that decode a mask."""
 
+import contextlib
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from blobflow.operators.images.codecs.headers import read_header
-from blobflow.proto.errors import NetError
+from blobflow.proto.errors import DataError, NetError, Unsupported
 from blobflow.proto.tensors import STRING
+from blobflow.readers.database import Database
+from blobflow.readers.formats.objects.store import Objects
 from blobflow.runtime.ir.dims import conflict
 from blobflow.runtime.ir.spec import Spec
 from blobflow.streaming.transforms.image_writer import Annotations, Pixels
@@ -24,15 +28,44 @@ def is_encoded(spec: Spec, batched: bool) -> bool:
 
 def add_annotations(net: NetWriter, fields: Mapping[str, Spec], image: Pixels, given: Mapping[str, Any]) -> Annotations:
     """Returns the image's annotations. A mask is decoded, and checked against the image's size."""
-    mask, boxes = given.get("mask_field"), given.get("box_field")
+    typed = _tv_tensors(net, fields)
+    mask, boxes = (
+        given.get(keyword) or _field_of_type(kind, keyword, typed if "transform" in given else {})
+        for keyword, kind in (("mask_field", "Mask"), ("box_field", "BoundingBoxes"))
+    )
+    if boxes in typed and (form := getattr(typed[boxes], "format", None)) and form.name != "XYXY":
+        raise Unsupported(f'the boxes in "{boxes}" are {form.name}', 'convert them to "XYXY" in the data set')
     if boxes:
         spec = fields[boxes]
         dims = spec.shape[net.batched :]
         if spec.dtype.kind not in "iuf" or len(dims) != 2 or conflict(dims[1], 4):
             raise NetError(f'box_field= needs rows of x1, y1, x2, y2 for each record, but "{boxes}" is {spec}')
     layout = _add_mask(net, mask, fields[mask], image, given) if mask else "HW"
-    has_labels = boxes and "labels" in fields.keys() - {mask, boxes} and fields["labels"].dtype != STRING
-    return Annotations(mask, layout, boxes=boxes, labels="labels" if has_labels else None)
+    labels = (boxes or "")[: (boxes or "").rfind(".") + 1] + "labels"  # beside the boxes, in a nested sample too
+    has_labels = boxes and labels in fields.keys() - {mask, boxes} and fields[labels].dtype != STRING
+    return Annotations(mask, layout, boxes=boxes, labels=labels if has_labels else None)
+
+
+def _tv_tensors(net: NetWriter, fields: Mapping[str, Spec]) -> dict[str, Any]:
+    """Returns the first record's values that have one of torchvision's types, if the source is a Python data set."""
+    types, blobs = sys.modules.get("torchvision.tv_tensors"), net.workspace.blobs
+    for database in map(blobs.get, net.net.external_input if types else ()):
+        if types and isinstance(database, Database) and isinstance(database.store, Objects) and len(database.store):
+            with contextlib.suppress(DataError):  # the stream reports a bad record when it reaches it
+                record = database.store.record(0)
+                return {name: record[name] for name in fields if isinstance(record.get(name), types.TVTensor)}
+    return {}
+
+
+def _field_of_type(kind: str, keyword: str, typed: Mapping[str, Any]) -> str | None:
+    """A transform of torchvision's moves masks and boxes that have its types, so those need not be named."""
+    names = [name for name, value in typed.items() if type(value).__name__ == kind]
+    if len(names) > 1:
+        raise Unsupported(
+            f"only one {kind} can follow the image, but {', '.join(names)} are all of that type",
+            f"name one with {keyword}=, or apply the transform in the data set",
+        )
+    return names[0] if names else None
 
 
 def _add_mask(net: NetWriter, name: str, spec: Spec, image: Pixels, given: Mapping[str, Any]) -> str:

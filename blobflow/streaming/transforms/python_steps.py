@@ -13,7 +13,8 @@ from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.values import Array
 from blobflow.streaming.transforms.image_writer import Annotations, Pixels, PythonType
 
-STRUCTURES: dict[str, type] = {"list": list, "tuple": tuple, "dict": dict}  # of a result with several views
+# Of a result with several views. `object` stands for any subclass of the others, such as a named tuple.
+STRUCTURES: dict[str, type] = {"list": list, "tuple": tuple, "dict": dict, "other": object}
 _TV_TENSORS = "torchvision.tv_tensors"
 _TYPE_FIELD = "_result_type"
 
@@ -88,7 +89,8 @@ class PythonSteps:
         """Gives a record's fields and their ResultType. Only the last steps of a transform must give arrays."""
         image, target = self.apply(sample)
         views, kind = self.views_of(image), image_type(image)
-        structure = next((name for name, type in STRUCTURES.items() if isinstance(image, type)), "")
+        other = "other" if isinstance(image, list | tuple | dict) else ""
+        structure = next((name for name, known in STRUCTURES.items() if type(image) is known), other)
         bfloat16 = [name for name, view in views.items() if _is_bfloat16(view)]
         fields = self.fields_of(image, target) if kind or is_last else {}
         if not all(isinstance(fields[name], np.ndarray | numbers.Number) for name in views if fields):

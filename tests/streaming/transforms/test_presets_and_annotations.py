@@ -160,3 +160,21 @@ def test_each_view_has_its_own_mask():
 def test_refusals(keywords, message):
     with pytest.raises(bf.Error, match=message):
         bf.stream(annotated() | {"y": np.arange(6)}, **keywords)
+
+
+def test_torchvisions_masks_and_boxes_follow_without_being_named():
+    torch, v2 = pytest.importorskip("torch"), pytest.importorskip("torchvision.transforms.v2")
+    from torchvision import tv_tensors
+
+    def sample(pixels, form="XYXY"):
+        boxes = tv_tensors.BoundingBoxes([[0.0, 0, 2, 2], [15, 15, 25, 30]], format=form, canvas_size=pixels.shape[:2])
+        target = {"boxes": boxes, "masks": tv_tensors.Mask(pixels[..., 0]), "labels": torch.tensor([7, 8])}
+        return {"image": Image.fromarray(pixels), "target": target}
+
+    transform = v2.Compose([v2.RandomHorizontalFlip(1), v2.CenterCrop(24), v2.SanitizeBoundingBoxes()])
+    (batch,) = bf.stream(list(map(sample, PICTURES[:3])), transform=transform)
+    for i, pixels in enumerate(PICTURES[:3]):
+        _, target = transform(*sample(pixels).values())
+        assert all(np.array_equal(batch[f"target.{name}"][i], value) for name, value in target.items())
+    with pytest.raises(bf.Unsupported, match='"target.boxes" are XYWH'):
+        bf.stream([sample(PICTURES[0], "XYWH")], transform=transform)
