@@ -83,6 +83,10 @@ class _EpochSeeder:
     def __init__(self, sampler: Any) -> None:
         self._sampler, self.generator = sampler, torch.Generator()
 
+    @property
+    def is_active(self) -> bool:
+        return self._sampler.generator is self.generator
+
     def __call__(self, epoch: int, seed: int | None = None) -> None:
         if self._sampler.generator in (None, self.generator):  # accelerate may have given all ranks one since
             seed = torch.initial_seed() if seed is None else seed
@@ -130,6 +134,7 @@ class Randomness:
             "globals": [[python[0], list(python[1]), python[2]], _plain(numpy), _text(pytorch)],
             "generators": [_text(generator.get_state()) for generator in self._generators],
             "seeds": self._seeds,
+            "is_seeded": bool(self._seeder and self._seeder.is_active),
             "samplers": samplers,
             "passes": self.passes,
             "epoch": self.epoch_sampler.epoch if self.epoch_sampler is not None else None,
@@ -143,6 +148,8 @@ class Randomness:
         with globals_preserved():
             set_global_states(states)  # raises if they are damaged
         self._globals, self.passes, self._seeds = states, list(snapshot["passes"]), list(map(int, snapshot["seeds"]))
+        if self._seeder and snapshot["is_seeded"]:
+            self._seeder(0)
         for generator, state in zip(self._generators, snapshot["generators"], strict=True):
             generator.set_state(_tensor(state))
         if self.epoch_sampler is not None and snapshot["epoch"] is not None:
