@@ -24,7 +24,7 @@ GZIP_MAGIC = b"\x1f\x8b\x08"
 # Text has none of these. The tag of an operator or a step is one, so a binary net or plan that does anything has some.
 CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 WHAT_IS_READ = (
-    "blobflow reads Caffe2's nets and models, Paddle's .pdmodel, and data sets as image folders, TFRecord, tar, "
+    "blobflow reads Caffe2's nets and models, Paddle's and ONNX's models, and data sets as image folders, TFRecord, tar, "
     "Parquet, Arrow, CSV, JSON Lines, COCO, HDF5, .npy, .npz, LMDB, LevelDB or minidb"
 )
 _SHORTEST_TEXT = 8  # fewer bytes may be printable by chance
@@ -141,6 +141,9 @@ PADDLE_PROGRAM = FileType(
     "bf.load opens a model",
     is_foreign=False,
 )
+ONNX = FileType(
+    "an ONNX model", rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", ".onnx", "bf.load opens it", is_foreign=False
+)
 ZIP = FileType("a zip archive", _ZIP, ".zip", _UNPACK)
 ZSTD = FileType("a file compressed with zstd", rb"\x28\xb5\x2f\xfd", ".zst", _UNPACK)
 PARQUET = data_set_type("parquet", "a Parquet table", rb"PAR[1E][\x00-\x1f]", ".parquet .pq")
@@ -211,7 +214,7 @@ _TYPES = (
     FileType("a Caffe model", _is_caffe_model, ".caffemodel .solverstate"),
     FileType("a TensorFlow graph", rb"\n" + _SIZE + rb"\n" + _SIZE + rb"[ -~]+\x12[\x01-\x40][A-Z_]"),
     FileType("a TensorFlow SavedModel", rb"\x08\x01\x12" + _SIZE + rb"\n", "saved_model.pb"),
-    FileType("an ONNX model", rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]", ".onnx"),
+    ONNX,
     FileType("a TensorFlow Lite model", rb".\0\0\0TFL3", ".tflite"),
     FileType("a GGUF model", rb"GGUF.\0", ".gguf"),
     FileType("a safetensors file", rb'.{4}\0{4}\{\s*"', ".safetensors"),
@@ -224,7 +227,7 @@ _TYPES = (
         "the parameters of a Paddle model in training",
         _PICKLE,
         ".pdparams .pdopt",
-        "export the model as a .pdmodel with paddle.jit.save, in Paddle 3 with FLAGS_enable_pir_api=0",
+        "export the model with paddle.jit.save",
     ),
     # Tables and arrays.
     FileType("a spreadsheet", _ZIP, ".xlsx .xls .ods", _AS_COLUMNS),

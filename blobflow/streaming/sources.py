@@ -23,7 +23,8 @@ from blobflow.readers.formats.objects.store import Objects
 from blobflow.readers.formats.opening import wants_raw
 from blobflow.readers.formats.parsing.base import Fields, completed
 from blobflow.readers.formats.registry import UNMARKED_FOLDER
-from blobflow.readers.io.byte_source import LocalFile
+from blobflow.readers.formats.tables.opening import table_in_memory
+from blobflow.readers.io.byte_source import LocalFile, byte_source
 from blobflow.readers.stores.store import Store, picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Value
@@ -131,14 +132,28 @@ class GeneratedNet:
     net: NetDef
     fields: Fields
     texts: list[str]
+    paths: dict[str, str]  # for each field that may hold paths, the field that has those files' bytes
+
+    def read_files(self, name: str | None) -> None:
+        """Makes an output that holds paths hold the files at them instead. Any other is left as it is."""
+        for field in self.net.var[-1].field:
+            if field.name == name and name in self.paths:
+                field.name = self.paths[name]
+                self.texts = [text for text in self.texts if text != name]
 
 
 def write_net(
-    source: Any, workspace: Workspace, asked: Sequence[FieldDef], db_type: str | None, arguments: Mapping[str, Any]
+    source: Any,
+    workspace: Workspace,
+    asked: Sequence[FieldDef],
+    db_type: str | None,
+    arguments: Mapping[str, Any],
+    images: bool = False,
 ) -> GeneratedNet:
     """Opens a data set in the workspace, and generates the net that reads it.
 
-    `arguments` are CreateReader's. Raises NoSuchField if the data lacks a requested field.
+    `arguments` are CreateReader's, and `images` says that the net will decode images.
+    Raises NoSuchField if the data lacks a requested field.
     """
     declared = declared_spec(VarDef(name="fields", kind=VarDef.READER, field=asked)).fields
     names = [field.name for field in asked]
@@ -158,7 +173,10 @@ def write_net(
         database = workspace.blobs[db] = Database(location, 1, 0, None, wants_raw(location, names))
         net.external_input.append(db)
     else:
-        store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
+        beside = byte_source("table", workspace.folder)  # so the paths in a table start at the root
+        store = table_in_memory(source, names, beside, images)
+        if store is None:
+            store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
         db = unused_name("stream/db", workspace, names)  # no operator recreates this blob, so no field may overwrite it
         database = workspace.blobs[db] = Database(InMemory(workspace.folder, store.name, store=store), 1, 0, None)
         net.external_input.append(db)
@@ -181,7 +199,8 @@ def write_net(
     net.op.add(type="Read", input=[reader], output=outputs)
     net.external_output.extend(names or outputs)
     texts = [field.name for field in fields if database.format.is_text(field)]
-    return GeneratedNet(net, tuple(field for field in fields if field.name in net.external_output), texts)
+    paths = {field.name: name for field in fields if (name := database.format.files_named_by(field))}
+    return GeneratedNet(net, tuple(field for field in fields if field.name in net.external_output), texts, paths)
 
 
 def _in_memory(source: Any, names: Sequence[str], concurrent: bool) -> Store:

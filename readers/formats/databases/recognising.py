@@ -12,6 +12,7 @@ from blobflow.proto.file_types import (
     HEAD_BYTES,
     NPY,
     NPZ,
+    ONNX,
     PARQUET,
     PLAIN_TEXT,
     by_signature,
@@ -75,7 +76,7 @@ def appearance(value: bytes) -> str | None:
     if _is_example(value):
         return "a tf.train.Example"
     found = looks_like("", head)
-    if found and (found.is_foreign or found.is_text or found in (_IMAGE, NPY, NPZ, PARQUET, ARROW, HDF5)):
+    if found and (found.is_foreign or found.is_text or found in (_IMAGE, NPY, NPZ, ONNX, PARQUET, ARROW, HDF5)):
         return found.description
     if compression := compression_of(head):
         return f"data compressed with {compression}"

@@ -102,6 +102,10 @@ class RecordFormat(ABC):
         """
         return store, self
 
+    def files_named_by(self, field: Field) -> str | None:
+        """If a field's strings can be read as paths, returns the name of the field that has those files' bytes."""
+        return None
+
     def decoded(self, record: Any, wanted: Sequence[str]) -> dict[str, Array]:
         """For `blobflow db`: decodes a record's `wanted` fields (none: all) or more, each in its own type."""
         raise NotImplementedError

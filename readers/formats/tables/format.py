@@ -1,6 +1,5 @@
 """The record format of tables: which fields their columns give, and whether declarations and shards agree."""
 
-import copy
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.readers.formats.parsing.base import PEEKED, Fields, Parser, RecordFormat, completed
 from blobflow.readers.formats.parsing.named import default_value
 from blobflow.readers.formats.tables.cells import NullValue
-from blobflow.readers.formats.tables.table import Leaf, Table, Tabular
+from blobflow.readers.formats.tables.table import FILE_SUFFIX, Leaf, Table, Tabular
 from blobflow.readers.stores.store import NoSuchField, RecordIndices, Store
 from blobflow.runtime.ir.dims import shapes_conflict, show
 from blobflow.runtime.ir.spec import DType, Field
@@ -33,9 +32,7 @@ class TableFormat(RecordFormat):
         self._peeking: dict[str, tuple[Table, Parser[RecordIndices]]] = {}
 
     def for_reader(self, store: Store, fields: Fields, budget_bytes: int) -> tuple[Store, RecordFormat]:
-        own = copy.copy(self._store)
-        vars(own).pop("decoded_row_bytes", None)
-        own.wanted, own.budget_bytes = [field.name for field in fields], budget_bytes
+        own = self._store.for_reader([field.name for field in fields], budget_bytes)
         return own, TableFormat(own)
 
     @cached_property
@@ -163,6 +160,10 @@ class TableFormat(RecordFormat):
         is_text = all((table.is_untyped and not leaf.role) or leaf.is_text for table, leaf in leaves)
         return field.dtype == STRING and is_text
 
+    def files_named_by(self, field: Field) -> str | None:
+        leaves = self._having(name := field.name + FILE_SUFFIX)
+        return name if field.dtype == STRING and any(leaf.role == "file" for _, leaf in leaves) else None
+
     def describe(self, record: Any) -> Fields:
         return tuple(Field(name, array.dtype, array.shape) for name, array in self.decoded(record, ()).items())
 
@@ -186,8 +187,7 @@ class TableFormat(RecordFormat):
 
         known = self._peeking.get(name)
         if known is None or known[0] is not table:
-            field, own = self._typed(name), copy.copy(table)
-            own.budget_bytes, own.is_shuffled, own.working_rows, own.spills = _PEEKING_BYTES, False, None, False
+            field, own = self._typed(name), table.for_reader([name], _PEEKING_BYTES)
             known = self._peeking[name] = table, TableParser(own, (field,), [self._reads_files(field)], PEEKED)
         return known[1]
 

@@ -1,12 +1,13 @@
 """The store of a table: a row is a record, a column is a field, and rows are decoded a row group at a time."""
 
+import copy
 import hashlib
 import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -60,6 +61,14 @@ class Tabular(Store):
     # If the order is done with a row group before this many other rows have been decoded, older rows are dropped.
     working_rows: int | None = None
     spills = False  # those rows are far more than the budget, so all go to scratch files
+
+    def for_reader(self, names: Sequence[str], budget_bytes: int) -> Self:
+        """Returns a copy for a reader of these fields, which reads in order until it says otherwise."""
+        own = copy.copy(self)
+        vars(own).pop("decoded_row_bytes", None)
+        own.wanted, own.budget_bytes = names, budget_bytes
+        own.is_shuffled, own.working_rows, own.spills = False, None, False
+        return own
 
     @property
     def tables(self) -> list["Table"]:

@@ -1,0 +1,89 @@
+"""Files of bare records, and arrays that are read only when they are sliced."""
+
+import numpy as np
+import pytest
+
+import blobflow as bf
+from support import command
+from support.data_sets import rows, saved
+
+blobflow = command.blobflow
+TOKENS = [{"name": "tokens", "dtype": "uint16", "dims": [4]}]
+
+
+def test_raw_records_are_laid_out_as_the_fields_declare(tmp_path, device):
+    data = np.random.default_rng(0).integers(0, 256, (5, 13), np.uint8)
+    saved(tmp_path / "0.bin", data[:2].tobytes())
+    saved(tmp_path / "1.bin", data[2:].tobytes())
+    fields = [{"name": "label", "dtype": "uint8"}, {"name": "x", "dtype": "int16", "dims": [3, 2]}]
+    stream = bf.stream("*.bin", device, root=tmp_path, db_type="raw", fields=fields, batch_size=2)
+    assert len(stream) == 3 and rows(stream, "label") == data[:, 0].tolist()
+    assert rows(stream, "x") == data[:, 1:].copy().view("<i2").reshape(5, 3, 2).tolist()
+
+
+def test_raw_records_in_a_net_and_in_a_mix(tmp_path):
+    path = saved(tmp_path / "tokens.bin", np.arange(8, dtype="<u2").tobytes())
+    net = bf.stream(path, db_type="raw", fields=TOKENS).net
+    assert rows(bf.stream(net), "tokens") == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert len(rows(bf.stream(bf.mix([path, path]), db_type="raw", fields=TOKENS), "tokens")) == 4
+
+
+@pytest.mark.parametrize(
+    "fields, cause",
+    [
+        (TOKENS, "cut short, or has other fields: it has 1 record of 8 bytes, and 2 bytes more"),
+        (None, "only a declaration can tell their fields"),
+        (["tokens"], "needs a dtype of numbers and a fixed size"),
+        ([{"name": "tokens", "dtype": "uint8", "dims": [-1]}], "needs a dtype of numbers and a fixed size"),
+    ],
+)
+def test_raw_records_need_a_layout_that_fits(tmp_path, fields, cause):
+    with pytest.raises(bf.DataError, match=cause):
+        bf.stream(saved(tmp_path / "a.bin", bytes(10)), db_type="raw", fields=fields)
+
+
+def test_the_commands_cannot_guess_a_raw_layout(tmp_path, blobflow):
+    for command_name in ("info", "head", "verify"):
+        status, out, errors = blobflow("db", command_name, saved(tmp_path / "a.bin", bytes(8)), "--db-type", "raw")
+        assert status == 1 and "only a declaration can tell" in out + errors
+
+
+class Lazy:
+    """Like a Zarr array of a terabyte, whose row i is full of i."""
+
+    shape, dtype, chunks = (1 << 25, 4096), np.dtype(np.int64), (16, 4096)
+
+    def __init__(self):
+        self.rows_read = 0
+
+    def __array__(self, dtype=None, copy=None):
+        pytest.fail("the whole array was loaded")
+
+    def __getitem__(self, rows):
+        numbers = np.arange(*rows.indices(self.shape[0]))
+        self.rows_read += len(numbers)
+        return numbers[:, None].repeat(self.shape[1], 1)
+
+
+def test_a_lazy_array_is_never_loaded_whole():
+    with bf.stream({"x": (lazy := Lazy())}, fields=["x", "_index"], shuffle=True, buffer_mb=32, prefetch=0) as stream:
+        batch = next(iter(stream))
+    assert (batch["x"] == batch["_index"][:, None]).all() and np.ptp(batch["_index"]) > 1 << 24
+    assert lazy.rows_read < 2000
+
+
+def test_hdf5_has_a_field_for_each_array(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    pixels = np.random.default_rng(0).integers(0, 256, (10, 4, 4, 3), np.uint8)
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("train/image", data=pixels, chunks=(3, 4, 4, 3), compression="gzip")
+        file["train/about"] = np.array([(i, i / 2) for i in range(10)], [("label", ">i4"), ("weight", "f4")])
+        file["test/image"], file["version"] = pixels[:2], 3
+    with pytest.raises(bf.DataError, match="(?s)differ in length: test/image has 2 rows.*fields="):
+        bf.stream(path)
+    stream = bf.stream(path, fields=["train/image", "train/about.label"])
+    assert rows(stream, "train/image") == pixels.tolist() and rows(stream, "train/about.label") == list(range(10))
+    with h5py.File(path) as file:
+        assert rows(bf.stream(file["train"]), "about.weight") == [i / 2 for i in range(10)]
+        stream = bf.stream({"x": file["test/image"], "y": ["a", "b"]})
+        assert rows(stream, "x") == pixels[:2].tolist() and rows(stream, "y") == ["a", "b"]
