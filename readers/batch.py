@@ -41,11 +41,12 @@ class Rows:
     source: Callable[[Any], str]  # the name, for messages, of one of `ids`
     seed_and_epoch: tuple[int, Any] = (0, 0)  # of the rows' RNG key
     first: int | None = None  # for a queue, whose keys may repeat: how many records it delivered before these
+    numbered: Callable[[Any], Array] | None = None  # the store's `record_numbers`
 
     def part(self, first: int, stop: int) -> "Rows":
         """The rows from `first` up to `stop`. Valid only if all rows share one epoch."""
         real, before = max(0, min(self.real, stop) - first), None if self.first is None else self.first + first
-        return Rows(self.ids[first:stop], real, self.source, self.seed_and_epoch, before)
+        return Rows(self.ids[first:stop], real, self.source, self.seed_and_epoch, before, self.numbered)
 
     def rng_key(self) -> RngKey:
         return RngKey(*self.seed_and_epoch, self.ids if self.first is None else self.first + np.arange(len(self.ids)))
@@ -56,7 +57,7 @@ class Rows:
     def numbers(self) -> Array:
         if len(self.ids) and isinstance(self.ids[0], bytes):
             raise Unsupported("the records of a queue with keys have no index", "use their source, which holds the key")
-        return np.array(self.ids, np.int64)
+        return np.array(self.numbered(self.ids) if self.numbered else self.ids, np.int64)
 
     def valid(self) -> Array:
         return np.arange(len(self.ids)) < self.real

@@ -7,32 +7,26 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-from blobflow.proto.errors import DataError, EndOfData, Unsupported
+from blobflow.proto.errors import DataError, EndOfData, Unsupported, named
 from blobflow.readers.batch import Batch, Skipped, Transfer
+from blobflow.readers.formats.mixture.sources import Mixture
 from blobflow.readers.formats.parsing.base import Fields, RecordFormat
+from blobflow.readers.loader.lengths import bucket_field, measure, stored_column
 from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.reader import Offer, Options, Reader, SkipList, Undo
 from blobflow.readers.sampling.blocks import Blocks
-from blobflow.readers.sampling.order import Epochs
+from blobflow.readers.sampling.buckets import Buckets, Lengths
+from blobflow.readers.sampling.order import ByEpoch, EndOfEpoch, Epochs
+from blobflow.readers.sampling.resharding import History, Resharded, Stint
 from blobflow.readers.sampling.selection import Selection
+from blobflow.readers.sampling.shares import Shares
+from blobflow.readers.sampling.states import STATE_VERSION, Position, check_identity
 from blobflow.readers.stores.released import Released
 from blobflow.readers.stores.store import Store
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
-
-STATE_VERSION = 1
-# The entries of a saved state that decide which records a batch number stands for, and so must match on loading.
-# `shard_id` is not among them, so that all shards can resume from one state.
-_OF_THE_DATA = ("records", "fingerprint", "structure")  # states from release 0.1.0 have no structure
-_OF_THE_ORDER = ("batch_size", "num_shards", "shuffle", "last_batch", "strided")
-_OF_BLOCKS = ("block_size", "window_blocks")
-_OLDER_LISTING = (
-    "blobflow 0.1.0 saved it. If the files are the same, their records now differ: class folders are read to any "
-    "depth, with more image types and without system folders, and a tar's links are samples. "
-    "Start the epoch again with set_epoch"
-)
 
 
 class _FileOffer(Offer):
@@ -53,8 +47,27 @@ class _FileOffer(Offer):
         return True
 
 
+def _blocks_for(store: Store, options: Options) -> Blocks | None:
+    if options.shuffle != "blocks":
+        return None
+    return Blocks.of(store.record_size(), options.block_size, options.window_blocks, store.row_groups())
+
+
+def _epochs_of(store: Store, options: Options, strided: bool) -> Epochs:
+    size, sharding = max(1, options.batch_size), (options.last_batch, options.num_shards, options.shard_id)
+    if isinstance(store, Mixture):
+        sources = [
+            Epochs(len(part), 1, bool(options.shuffle), blocks=_blocks_for(part, options)) for part in store.parts
+        ]
+        return Epochs(len(store), size, False, options.seed, *sharding, selection=Shares.between(sources, store.shares))
+    blocks = _blocks_for(store, options)
+    return Epochs(
+        len(store), size, bool(options.shuffle), options.seed, *sharding, strided and not blocks, None, blocks
+    )
+
+
 class FileReader(Reader):
-    """Reads a store in the order of an `Epochs` sampler. Its position is the number of the next batch.
+    """Reads a store epoch by epoch. Its position is the number of the next batch in its order.
 
     `strided` shards round-robin, as Caffe2 does. With `loose`, each batch takes its fields from its first record.
     `verify` raises if newly declared fields do not fit the data. Any thread may call a reader.
@@ -73,58 +86,98 @@ class FileReader(Reader):
         super().__init__(store.name, options, fields)
         self.store, self.format, self._loose = store, format, loose
         self._verify = verify
-        blocks = None
-        if options.shuffle == "blocks":
-            blocks = Blocks.of(store.record_size(), options.block_size, options.window_blocks, store.row_groups())
-        self._order = Epochs(
-            len(store),
-            max(1, options.batch_size),
-            bool(options.shuffle),
-            options.seed,
-            options.last_batch,
-            options.num_shards,
-            options.shard_id,
-            strided and not blocks,
-            blocks=blocks,
-        )
-        self._per_epoch = self._batches_of(self._order)
+        self._epochs = self._checked(_epochs_of(store, options, strided))
+        self._history: History | None = None  # of an epoch that other shards began
+        self._built: ByEpoch | None = None  # from those two, when it is first needed
+        self.lengths: Lengths | None = None  # for buckets. They are read when first needed, unless they are set before.
         self._lock = new_lock()
         self._prefetcher: Prefetcher | None = None
         self.first_epoch = 0  # the epoch at which the current `epochs` passes began
-        self._position = 0  # the number of the next batch
+        self.was_rewound = False  # the last state loaded had finished an epoch that others of its shards had not
+        self._position = 0  # the number of the next batch, or of the gap before it
         self._placed_at = 0  # the position that was last set explicitly, as by loading a state
         self._returned: list[int] = []  # batches put back after another thread had taken a later one
         self._skipped_in_epoch: tuple[int, SkipList] | None = None
         self._offer: weakref.ref[_FileOffer] | None = None
         tell_of_forks(self)
 
-    def _batches_of(self, order: Epochs) -> int:
-        if not (order.batches or self.options.epochs):
-            raise DataError(f"{self.name} has too few records for one batch, so an endless reader would never give one")
-        return order.batches
+    def _checked(self, epochs: Epochs) -> Epochs:
+        if not (epochs.batches or self.options.epochs or self.options.has_buckets):
+            raise self._never_a_batch()
+        return epochs
 
-    def select(self, indices: Any = None, weights: Any = None) -> None:
-        """Restricts epochs to `indices`, or samples them by `weights`, and restarts from the first epoch."""
-        if weights is not None and self._order.blocks:
+    def _never_a_batch(self) -> DataError:
+        return DataError(f"{self.name} has too few records for one batch, so an endless reader would never give one")
+
+    @property
+    def _order(self) -> ByEpoch:
+        if (order := self._built) is None:
+            with self._lock:
+                order = self._built = self._built or self._build_order()
+        return order
+
+    def _build_order(self) -> ByEpoch:
+        if self.options.has_buckets:
+            self.lengths = lengths = self.lengths or self._measured()
+            for record in lengths.too_long if self.options.on_error == "raise" else ():
+                raise named(lengths.refusal(record), self.store.source(record))
+            return Buckets(self._epochs, lengths, bool(self.options.shuffle), self._history)
+        return Resharded(self._epochs, self._history) if self._history and self._history.stints else self._epochs
+
+    def _measured(self) -> Lengths:
+        assert self.fields is not None
+        store, field = self.store, bucket_field(self.fields, self.options.bucket)
+        read = stored_column(store, self.format, self.fields, field, self.options)
+        shapes = measure(read, store, self._epochs.selection, field.name, store.is_live)
+        return Lengths.of(field.name, shapes, self.options.max_tokens)
+
+    def _reorder(self, epochs: Epochs, history: History | None) -> None:
+        """Changes the order. The caller then sets the position, since batches may be numbered differently."""
+        if epochs is not self._epochs or history != self._history:
+            self._epochs, self._history, self._built = self._checked(epochs), history, None
+            self._stop()
+
+    def select(self, indices: Any = None, weights: Any = None, lengths: Lengths | None = None) -> None:
+        """Restricts epochs to `indices`, or samples them by `weights`, and restarts from the first epoch.
+
+        `lengths` are for buckets, if those of the selected records are known.
+        """
+        if weights is not None and self.options.shuffle == "blocks":
             raise Unsupported(
                 "weights draw each record on its own, so there are no blocks to shuffle", "use shuffle=True"
             )
-        selection = Selection.of(len(self.store), indices, weights)
+        epochs = self._epochs
+        if not isinstance(epochs.selection, Shares) or indices is not None or weights is not None:
+            selection = Selection.of(len(self.store), indices, weights)
+            epochs = replace(epochs, count=selection.count, selection=selection, shuffle=bool(self.options.shuffle))
         with self._lock:
-            order = replace(self._order, count=selection.count, selection=selection)
-            self._per_epoch, self._order = self._batches_of(order), order
-            self._stop()
+            self._reorder(epochs, None)
+            self.lengths = lengths
             self.set_epoch(self.first_epoch)
 
     def __len__(self) -> int:
         """The number of batches from one reset to the next."""
-        if not self.options.epochs:
+        if not (passes := self.options.epochs):
             raise Unsupported(f"the reader of {self.name} is endless (epochs: 0), so it has no length")
-        return self._per_epoch * self.options.epochs
+        first = self.first_epoch + passes * self.at_end
+        return self._order.length(range(first, first + passes))
+
+    def _locate(self, number: int) -> tuple[int, int]:
+        return self._order.locate(number) if self._order.stride else (self.first_epoch, 0)
+
+    def _next_number(self) -> int:
+        if self._returned or not self._order.has_gaps:
+            return self._returned[-1] if self._returned else self._position
+        epoch, batch = self._order.locate(self._position)
+        return epoch * self._order.stride + batch
+
+    def _is_past_end(self, number: int) -> bool:
+        passes, order = self.options.epochs, self._order
+        return bool(passes) and (not order.stride or order.locate(number)[0] >= self.first_epoch + passes)
 
     @property
     def at_end(self) -> bool:
-        return bool(self.options.epochs) and self._position >= self.first_epoch * self._per_epoch + len(self)
+        return self._is_past_end(self._position)
 
     @property
     def has_moved(self) -> bool:
@@ -136,58 +189,69 @@ class FileReader(Reader):
         self._placed_at = self._position
 
     @property
+    def is_mid_epoch(self) -> bool:
+        """Whether this reader, or the shards whose state it has loaded, have begun the epoch that it is in."""
+        epoch, batch = self._locate(self._position)
+        return bool(batch or self._history and self._history.stints and self._history.epoch == epoch)
+
+    @property
     def random_key(self) -> tuple[int, ...]:
         """The RNG key of a stream's random operators for the next batch: the seed, the shard and the position."""
-        return self._order.seed, self._order.shard_id, self._returned[-1] if self._returned else self._position
+        return self._epochs.seed, self._epochs.shard_id, self._order.step(self._next_number())
 
     def follow_length(self) -> None:
         """Between epochs, adopts the new length of a data set that the user has grown or shrunk."""
         with self._lock:
-            epoch, batch = self._epoch_and_batch()
-            if batch or self._returned or self._order.selection:
+            if self.is_mid_epoch or self._returned or self._epochs.selection:
                 return
             self.store.recount()
-            if len(self.store) != self._order.count:
-                order, moved = replace(self._order, count=len(self.store)), self.has_moved
-                self._per_epoch, self._order = self._batches_of(order), order
-                self._position = epoch * self._per_epoch
+            if len(self.store) != self._epochs.count:
+                epoch, moved = self._locate(self._position)[0], self.has_moved
+                self._reorder(replace(self._epochs, count=len(self.store)), None)
+                self.lengths = None
+                self._position = epoch * self._order.stride
                 self._placed_at = -1 if moved else self._position
-                self._stop()
-
-    def _epoch_and_batch(self) -> tuple[int, int]:
-        return divmod(self._position, self._per_epoch) if self._per_epoch else (self.first_epoch, 0)
 
     def is_in(self, epoch: int) -> bool:
         """Whether the current passes began with this epoch, or are in it now."""
-        return epoch == self.first_epoch or (not self.at_end and epoch == self._position // self._per_epoch)
+        return epoch == self.first_epoch or (not self.at_end and epoch == self._locate(self._position)[0])
 
     def take(self, device: Device, transform: Transform | None, undo: Undo) -> Batch:
         with self._lock:
             self._withdraw_offer()
             while True:
                 self._check_open()
-                number = self._returned[-1] if self._returned else self._position
-                epochs = self.options.epochs
-                if epochs and number >= (self.first_epoch + epochs) * self._per_epoch:
+                number = self._next_number()
+                if self._is_past_end(number) or number >= self._order.epoch_end(number):  # or all epochs are empty
+                    if not self.options.epochs:
+                        raise self._never_a_batch()
                     raise EndOfData(f"{self.name} has no more records", "reset the reader for another pass")
-                batch = (self._prefetcher or self._start()).get(number, device, transform)
+                try:
+                    batch = self._prefetcher_for(number).get(number, device, transform)
+                except EndOfEpoch:
+                    self._end_epoch(number)
+                    continue
                 if batch.skipped:
-                    self._skipped.add(batch.skipped, len(self.store))
-                    self._check_share(batch.skipped, number // self._per_epoch)
+                    self._note_skipped(batch.skipped, number // self._order.stride)
                 undo += (partial(self._give_back, [number]),)  # no call between this and the move
                 if self._returned:
                     del self._returned[-1]
                 else:
-                    self._position += 1
+                    self._position = number + 1
                 if self.options.batch_size or len(batch.rows.ids):
                     return batch
+
+    def _end_epoch(self, number: int) -> None:
+        """Moves to the next epoch, once the order has found that this one has no batch `number`."""
+        self._position = self._order.epoch_end(number)
 
     def offer(self, device: Device, transform: Transform | None) -> Offer | None:
         with self._lock:
             self._withdraw_offer()
-            if self._closed or self._returned or self.at_end:
+            number = self._position
+            if self._closed or self._returned or self.at_end or number >= self._order.epoch_end(number):
                 return None
-            taken = (self._prefetcher or self._start()).take_transfer(self._position, device, transform)
+            taken = self._prefetcher_for(number).take_transfer(number, device, transform)
             if taken is None or not (self.options.batch_size or taken[0].bounds[0][1]):  # unbatched, and no record
                 return None
             offer = _FileOffer(self, *taken)
@@ -208,8 +272,9 @@ class FileReader(Reader):
             offer.is_open, self._abandoned = False, (offer.transfer, offer.batches)  # these may be on the parent's GPU
         self._offer = None
 
-    def _check_share(self, records: Sequence[Skipped], epoch: int) -> None:
-        """Applies the skip limit to this shard's part of an epoch, as one shard may never see 1% of all records."""
+    def _note_skipped(self, records: Sequence[Skipped], epoch: int) -> None:
+        """Applies the skip limit, also to this shard's part of an epoch, as it may never see 1% of all records."""
+        self._skipped.add(records, len(self.store))
         if self._skipped_in_epoch is None or self._skipped_in_epoch[0] != epoch:
             self._skipped_in_epoch = epoch, SkipList(f"shard {self.options.shard_id} of {self.name}")
         self._skipped_in_epoch[1].add(records, len(self.store) // self.options.num_shards, is_sample=True)
@@ -225,11 +290,14 @@ class FileReader(Reader):
                 elif number < self._position and number not in self._returned:
                     self._returned.append(number)
 
-    def _start(self) -> Prefetcher:
+    def _prefetcher_for(self, number: int) -> Prefetcher:
+        return self._prefetcher or self._start(self.store, self.format, self._order)
+
+    def _start(self, store: Store, format: RecordFormat, order: ByEpoch) -> Prefetcher:
         assert self.fields is not None
         options = self.options
-        loader = Loader(self.store, self.format, self.fields, self._order, options, self._loose)
-        self._prefetcher = prefetcher = Prefetcher(loader, self._order, options.prefetch, options.threads)
+        loader = Loader(store, format, self.fields, order, options, self._loose)
+        self._prefetcher = prefetcher = Prefetcher(loader, order, options.prefetch, options.threads)
         if self._closed:  # closed by another thread during this call
             self._stop()
         return prefetcher
@@ -251,19 +319,24 @@ class FileReader(Reader):
         """Abandons the rest of the current epoch, and makes `epochs` more passes, each with a new shuffle."""
         with self._lock:
             self._withdraw_offer()
-            self.set_epoch(-(-self._position // self._per_epoch) if self._per_epoch else self.first_epoch)
+            self.set_epoch(self._locate(self._position)[0] + self.is_mid_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Restarts at the beginning of this epoch."""
         if not (isinstance(epoch, Integral) and 0 <= int(epoch) < 1 << 40):
             raise DataError(f"there is no epoch {epoch}")
         with self._lock:
-            self._place(int(epoch), int(epoch) * self._per_epoch, [])
+            if self._history and epoch <= self._history.epoch:  # otherwise the record cache is worth keeping
+                self._reorder(self._epochs, None)
+            self._place(int(epoch), int(epoch) * self._order.stride, [])
 
     def seek(self, batch: int) -> None:
         """Moves to this batch, counted from the start of the current passes."""
         with self._lock:
-            self._place(self.first_epoch, self.first_epoch * self._per_epoch + batch, [])
+            order, epoch = self._order, self.first_epoch
+            while order.has_gaps and 0 < order.batches_in(epoch) <= batch:
+                epoch, batch = epoch + 1, batch - order.batches_in(epoch)
+            self._place(self.first_epoch, epoch * order.stride + batch, [])
 
     def _place(self, first_epoch: int, position: int, returned: list[int]) -> None:
         self._withdraw_offer()
@@ -271,79 +344,84 @@ class FileReader(Reader):
         if self._prefetcher:
             self._prefetcher.drop_stale()
 
+    @property
+    def _keeps_batches(self) -> bool:
+        """Whether the shards are dealt whole batches, which are the same for any number of shards."""
+        return self.options.has_buckets
+
     def _identity(self) -> dict[str, Any]:
-        options, blocks = self.options, self._order.blocks
-        return {
+        options, epochs, blocks = self.options, self._epochs, self._epochs.blocks
+        identity = {
             "records": len(self.store),
             "fingerprint": self.store.fingerprint(),
             "structure": self.store.structure(),
             "batch_size": options.batch_size,
             "num_shards": options.num_shards,
-            "shuffle": "blocks" if blocks else self._order.shuffle,
+            "shuffle": "blocks" if blocks else bool(options.shuffle),
             **({"block_size": blocks.size, "window_blocks": blocks.window} if blocks else {}),
-            "last_batch": self._order.rule,
-            "strided": self._order.strided and options.num_shards > 1,
-            "selection": self._order.selection and self._order.selection.fingerprint,
+            "last_batch": epochs.rule,
+            "strided": epochs.strided and options.num_shards > 1,
+            "selection": epochs.selection and epochs.selection.fingerprint,
         }
+        if isinstance(self._order, Buckets) and (lengths := self.lengths):
+            identity |= {"bucket": lengths.field, "max_tokens": lengths.max_tokens, "lengths": lengths.fingerprint}
+            identity |= {"last_batch": self._layout().last_batch, "strided": False}
+        return identity
+
+    def _layout(self) -> Stint:
+        options = self.options
+        if options.has_buckets:
+            last_batch = "even" if options.last_batch == "partial" else options.last_batch
+            return Stint(options.num_shards, options.batch_size, last_batch, False, 0)
+        strided = self._epochs.strided and options.num_shards > 1
+        return Stint(options.num_shards, options.batch_size, options.last_batch, strided, 0)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, in plain JSON types."""
         with self._lock:
-            epoch, batch = self._epoch_and_batch()
-            position = {"first_epoch": self.first_epoch, "epoch": epoch, "batch": batch, "batches": self._per_epoch}
-            returned = [list(divmod(number, self._per_epoch)) for number in self._returned]
-            return {
+            (epoch, batch), history = self._locate(self._position), self._history
+            state = {
                 "version": STATE_VERSION,
                 **self._identity(),
-                "seed": self._order.seed,
-                **position,
-                "returned": returned,
+                "seed": self._epochs.seed,
+                "first_epoch": self.first_epoch,
+                "epoch": epoch,
+                "batch": batch,
+                "batches": None if self._keeps_batches else self._epochs.batches,
+                "returned": [list(divmod(number, self._order.stride)) for number in self._returned],
             }
+            if history and history.epoch >= self.first_epoch:
+                state["resharded"] = {
+                    "epoch": history.epoch,
+                    "stints": list(map(list, history.stints)),
+                    "last_batch": self._layout().last_batch,
+                    "batches": None if self._keeps_batches else self._order.batches_in(history.epoch),
+                }
+            return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resumes at a saved position, with the saved seed. Raises DataError if the state is for other data."""
+        """Resumes at a saved position, with the saved seed. Raises DataError if the state is for other data.
+
+        If the state is from another number of shards, the records that they had left are dealt out anew.
+        """
         if not isinstance(state, Mapping) or state.get("version") != STATE_VERSION:
             raise DataError(f"this is not a reader's state of version {STATE_VERSION}")
         self.follow_length()
-        ours = self._identity()
-        for name in _OF_THE_DATA if "structure" in state else _OF_THE_DATA[:-1]:
-            if state.get(name) != ours[name]:
-                raise DataError(
-                    f"the state is for another data set: its {name} is {state.get(name)}, "
-                    f"and that of {self.name} is {ours[name]}",
-                    "" if "structure" in state else _OLDER_LISTING,
-                )
-        for name in _OF_THE_ORDER + _OF_BLOCKS * bool(self._order.blocks):
-            if state.get(name) != ours[name]:
-                raise DataError(
-                    f"the state is for another {name}: its {name} is {state.get(name)}, "
-                    f"and that of {self.name} is {ours[name]}"
-                )
-        if state.get("selection") != ours["selection"]:
-            raise DataError(f"the state is for other indices or weights than those of this reader of {self.name}")
-        try:
-            seed, first_epoch = state["seed"], state["first_epoch"]
-            places = [(state["epoch"], state["batch"]), *map(tuple, state["returned"])]
-            sound = type(seed) is int and -(1 << 63) <= seed < 1 << 63
-            sound &= all(type(n) is int and 0 <= n < 1 << 40 for place in [*places, (first_epoch,)] for n in place)
-            position, *returned = [epoch * self._per_epoch + min(batch, self._per_epoch) for epoch, batch in places]
-        except (KeyError, TypeError, ValueError):
-            sound = False
-        if not sound:
-            raise DataError("the reader's state is damaged: its seed, epochs and batch must be whole numbers")
-        if places[0][0] < first_epoch or len(set(places)) < len(places) or max(places) != places[0]:
-            raise DataError("the reader's state is damaged: no reader can be at its position")
-        if state.get("batches") != self._per_epoch and state["epoch"] != first_epoch:
-            raise DataError(
-                f"the state is from a shard with {state.get('batches')} batches an epoch, and this one has "
-                f"{self._per_epoch}, so past the end of an epoch it does not say where this one was",
-                'save a state for each shard, or use last_batch "even", "pad" or "drop"',
-            )
+        ours, layout = self._identity(), self._layout()
+        check_identity(state, ours, self.name, self._keeps_batches)
+        found = saved = Position.of(state)
+        epochs = self._epochs if saved.seed == self._epochs.seed else replace(self._epochs, seed=saved.seed)
+        if saved.stint.num_shards != layout.num_shards or saved.history and saved.stint[:-1] != layout[:-1]:
+            found = saved if self._keeps_batches else saved.of_all_shards(epochs, self.options.epochs)
+            found = found.dealt_as(layout, ours["last_batch"])
+        elif not self._keeps_batches:
+            saved.check_in_step(epochs)
         with self._lock:
-            if seed != self._order.seed:
-                self._order = replace(self._order, seed=seed)
-                self._stop()
-            self._place(first_epoch, position, returned)
+            self._reorder(epochs, found.history)
+            order, places = self._order, [(found.epoch, found.stint.batches), *found.returned]
+            position, *returned = [e * order.stride + min(batch, order.batches_in(e)) for e, batch in places]
+            self._place(found.first_epoch, position, returned)
+            self.was_rewound = found.epoch < saved.epoch
 
     def close(self) -> None:
         super().close()

@@ -39,15 +39,18 @@ class Options:
     window_blocks: int = 256
     cache: int | str = 0
     cache_mb: int | None = None
+    bucket: str = ""
+    max_tokens: int | None = None
+
+    @property
+    def has_buckets(self) -> bool:
+        return bool(self.bucket or self.max_tokens)
 
     @property
     def batch_dim(self) -> Dim:
         """The batch size if every batch has it, "N" if batches may be shorter, or 0 for unbatched records."""
-        return (
-            self.batch_size
-            if not self.batch_size or (self.last_batch in ("drop", "pad") and self.on_error == "raise")
-            else "N"
-        )
+        is_full = self.last_batch in ("drop", "pad") and self.on_error == "raise" and not self.max_tokens
+        return self.batch_size if is_full or not self.batch_size else "N"
 
 
 class SkipList:

@@ -25,9 +25,11 @@ from blobflow.workspace.pipeline import Pipeline, with_arguments
 _Call: TypeAlias = Callable[[int, dict[str, Any], str], Any]  # of a number for the seed, a sample and its name
 
 _BATCH_SIZE, _SPREAD = ALWAYS_SKIPPABLE - 2, 24
-_CLEARED_ARGUMENTS = ("last_batch", "num_shards", "shard_id", "cache", "cache_mb", "epochs")
-# The trial's reader is unsharded, so that all shards see the same records and agree on the fields.
-_READER = {"batch_size": _BATCH_SIZE, "on_error": "skip", "prefetch": 0, **dict.fromkeys(_CLEARED_ARGUMENTS)}
+# The arguments to clear for a reader that gives the same records on every shard.
+UNSHARDED = dict.fromkeys(
+    ("last_batch", "num_shards", "shard_id", "cache", "cache_mb", "epochs", "bucket", "max_tokens")
+)
+_READER = {**UNSHARDED, "batch_size": _BATCH_SIZE, "on_error": "skip", "prefetch": 0}
 _MOST_BATCHES = 8
 
 

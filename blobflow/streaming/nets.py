@@ -12,13 +12,20 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.readers.batch import Rows
 from blobflow.readers.formats.databases.recognising import UnknownRecords
+from blobflow.readers.formats.mixture.sources import Source
+from blobflow.readers.formats.objects.iterables import IterableSource, is_iterable_source
+from blobflow.readers.iterables import IterableDatabase
+from blobflow.readers.sampling.buckets import Lengths
 from blobflow.readers.stores.store import ColumnStore, NoSuchField, picked
+from blobflow.runtime.op.declarations import declared_spec
 from blobflow.runtime.workspace import Workspace
+from blobflow.streaming.lengths import bucket_arguments, computed_lengths, is_computed
 from blobflow.streaming.map_trial import declare_results
+from blobflow.streaming.mixing import Mix, MixedDatabase
 from blobflow.streaming.outputs import decoded
 from blobflow.streaming.padding import add_padding, allow_any_length, allow_any_length_from_map, mask_of, with_masks
 from blobflow.streaming.preprocessing import Preprocessed, add_preprocessing
-from blobflow.streaming.sources import FieldLike, declaration_of, is_net, listed_files, write_net
+from blobflow.streaming.sources import FieldLike, GeneratedNet, declaration_of, is_net, listed_files, write_net
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import with_arguments
 
@@ -58,6 +65,7 @@ class PreparedNet:
     bfloat16: Sequence[str] = ()  # the float32 outputs that are given as bfloat16
     structure: type | None = None  # list, tuple or dict, if `transform=` gives several views
     padded: Sequence[str] = ()  # the outputs that `pad=` has made dense
+    lengths: Lengths | None = None  # for `bucket=`, if the net computes the field
 
 
 def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> PreparedNet:
@@ -65,22 +73,85 @@ def prepare(source: Any, workspace: Workspace, keywords: StreamOptions) -> Prepa
     if fields is not None and (isinstance(fields, str | Mapping) or not hasattr(fields, "__iter__")):
         fields = [fields]
     asked = None if fields is None else list({d.name: d for d in map(declaration_of, fields)}.values())
-    prepared = _unpadded(source, workspace, asked, keywords)
-    if "map" in keywords.options:
-        declare_results(prepared.net, workspace, asked or ())
-        allow_any_length_from_map(prepared.net, workspace, keywords.pad)
-    if not keywords.pad:
-        return prepared
-    add_padding(prepared.net, workspace, keywords.pad, {})
-    return replace(prepared, names=with_masks(prepared.names, keywords.pad), padded=list(keywords.pad))
-
-
-def _unpadded(source: Any, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions) -> PreparedNet:
+    if keywords.arguments.get("max_tokens") and len(keywords.pad) == 1:
+        keywords = replace(
+            keywords, arguments={**keywords.arguments, "bucket": _bucket(keywords) or [*keywords.pad][0]}
+        )
     if is_net(source, workspace.folder.root, keywords.db, keywords.db_type):
-        return _of_net(net_from(source), workspace, asked, keywords)
+        return _batched(_of_net(net_from(source), workspace, asked, keywords), workspace, asked, keywords, True)
+    if is_iterable_source(source):
+        return _of_iterable(source, workspace, asked, keywords)
+    if isinstance(source, Mix) and any(given is not None for given in keywords.selection):
+        raise NetError(
+            "a mix sets its records' shares itself, so it takes no indices= or weights=", "give weights= to bf.mix"
+        )
+    return _batched(_of_data_set(source, workspace, asked, keywords), workspace, asked, keywords, True)
+
+
+def _bucket(keywords: StreamOptions) -> Any:
+    return keywords.arguments.get("bucket")
+
+
+def _sequences(keywords: StreamOptions) -> list[str]:
+    """The fields whose length the user expects to vary."""
+    return [*keywords.pad, *[_bucket(keywords)] * isinstance(_bucket(keywords), str)]
+
+
+def _batched(
+    prepared: PreparedNet, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions, measures: bool
+) -> PreparedNet:
+    """Applies `pad=`, and with `measures` finds the lengths for a `bucket=` that the reader cannot find itself."""
+    net = prepared.net
+    if "map" in keywords.options:
+        declare_results(net, workspace, asked or ())
+        allow_any_length_from_map(net, workspace, _sequences(keywords))
+    if keywords.pad:
+        bucket, max_tokens = bucket_arguments(net)
+        add_padding(net, workspace, keywords.pad, {bucket: max_tokens})
+        prepared = replace(prepared, names=with_masks(prepared.names, keywords.pad), padded=list(keywords.pad))
+    if measures and is_computed(net):
+        return replace(prepared, lengths=computed_lengths(net, workspace, keywords.selection[0]))
+    return prepared
+
+
+def _of_iterable(
+    source: Any, workspace: Workspace, asked: list[FieldDef] | None, keywords: StreamOptions
+) -> PreparedNet:
+    """Writes the net for the iterable's first records, on which `map=` is tried too, and then gives it all of them."""
+    iterable = IterableSource(source, in_caller=keywords.arguments.get("prefetch") == 0)
+    on_head = replace(keywords, selection=(None, None))
+    prepared = _batched(_of_data_set(iterable.head, workspace, asked, on_head), workspace, asked, keywords, False)
+    bucket, _ = bucket_arguments(net := prepared.net)
+    if is_computed(net) and not any(bucket in op.output for op in net.op if op.type == "Read"):
+        raise NetError(
+            f'bucket names "{bucket}", but the records of {iterable.name} are put in batches before map= computes it',
+            "compute it in the generator",
+        )
+    blob = _database_blob(net)
+    workspace.blobs[blob] = IterableDatabase(iterable, workspace.blobs[blob])
+    return replace(prepared, selection=keywords.selection)
+
+
+def _database_blob(net: NetDef) -> str:
+    return next(op.input[0] for op in net.op if op.type == "CreateReader")
+
+
+def _write_net(source: Any, workspace: Workspace, read: Sequence[FieldDef], keywords: StreamOptions) -> GeneratedNet:
+    """Opens a data set, or each of a mix, and generates the net that reads these fields, or all."""
+
+    def open_source(part: Any) -> Source:
+        if is_net(part, workspace.folder.root, None, keywords.db_type):
+            raise NetError("a mix takes data sets, and not nets")
+        written = _write_net(part, workspace, read, keywords)
+        database = workspace.blobs[_database_blob(written.net)]
+        fields = declared_spec(written.net.var[-1]).fields or ()
+        return Source(database.store, database.format, fields, tuple(written.net.external_output))
+
+    if isinstance(source, Mix):
+        source = MixedDatabase(source, workspace.folder, open_source)
     has_images = "image" in keywords.options or "transform" in keywords.options
     files = listed_files(source, workspace.folder, keywords.db_type, has_images)
-    return _of_data_set(files or source, workspace, asked, keywords)
+    return write_net(files or source, workspace, read, keywords.db_type, keywords.arguments)
 
 
 def _of_net(
@@ -125,24 +196,30 @@ def _of_data_set(
         raise NetError("fields= is empty, so the batches would be too")
     arguments = keywords.arguments
     read = [field for field in asked or () if field.name not in (*ROW_FIELDS, *map(mask_of, keywords.pad))]
+    if read:  # a field that decides the batches is read even if they leave it out
+        read += [
+            FieldDef(name=name)
+            for name in dict.fromkeys(_sequences(keywords))
+            if name and name not in [f.name for f in read]
+        ]
     options = dict(keywords.options)
     maps = "map" in options or "transform" in options  # so the outputs may have other names than the fields
     try:
-        written = write_net(source, workspace, read, keywords.db_type, arguments)
+        written = _write_net(source, workspace, read, keywords)
     except UnknownRecords:
         if "map" not in options:
             raise
         raw = [FieldDef(name="key"), FieldDef(name="value")]  # the user's function decodes them
-        written, maps = write_net(source, workspace, raw, keywords.db_type, arguments), False
+        written, maps = _write_net(source, workspace, raw, keywords), False
     except NoSuchField:
         if not maps:
             raise
         # `fields=` names results of `map` or `transform`, so read every field.
-        written, maps = write_net(source, workspace, [], keywords.db_type, arguments), False
+        written, maps = _write_net(source, workspace, [], keywords), False
     net, added = written.net, Preprocessed()
-    (database,) = (workspace.blobs[op.input[0]] for op in net.op if op.type == "CreateReader")
-    if not isinstance(database.store.shards()[0], ColumnStore):  # whose dims are those of all its records
-        allow_any_length(net, keywords.pad)
+    # A column store's dims are those of all its records.
+    if not isinstance(workspace.blobs[_database_blob(net)].head().shards()[0], ColumnStore):
+        allow_any_length(net, _sequences(keywords))
     if options:
         if written.texts and callable(options.get("map")):
             options["map"] = _taking_text(options["map"], written.texts)

@@ -59,7 +59,7 @@ def allow_any_length_from_map(net: NetDef, workspace: Workspace, names: Collecti
             )
 
 
-def add_padding(net: NetDef, workspace: Workspace, values: Mapping[str, Any], limits: Mapping[str, int]) -> None:
+def add_padding(net: NetDef, workspace: Workspace, values: Mapping[str, Any], limits: Mapping[str, int | None]) -> None:
     """Appends a PadBatch for each blob in `values`, and adds the masks to the outputs. `limits` has `max_tokens`."""
     writer = NetWriter(net, workspace, (None, None))
     if not writer.batched:

@@ -152,6 +152,10 @@ def write_net(
         set_arguments(net.op.add(type="CreateDB", output=[db]), opening)
         workspace.run(net)  # opens the database, and the finished net reuses the handle
         database: Value = workspace.blobs[db]
+    elif isinstance(source, Database):
+        db = unused_name("stream/db", workspace, names)
+        database = workspace.blobs[db] = source
+        net.external_input.append(db)
     elif isinstance(source, Location):
         db = unused_name("stream/db", workspace, names)
         location = replace(source, wanted=tuple(names))
@@ -202,7 +206,7 @@ def _in_memory(source: Any, names: Sequence[str], concurrent: bool) -> Store:
         return Objects(source, concurrent)
     raise NetError(
         f"cannot stream a {kind}: give a net, a path, a dict of arrays, or an object with __len__ and __getitem__",
-        "put what an iterator gives in a queue (CreateBlobsQueue), and stream a net that reads it"
+        "each loop starts again, so give the generator function and not what it returns. Or put the records in a queue"
         if np.iterable(source)
         else "",
     )

@@ -15,9 +15,10 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.objects.queue_entries import EntryFormat
 from blobflow.readers.formats.parsing.base import Fields, completed, for_outputs
 from blobflow.readers.formats.registry import DATA_SETS, check_db_type
+from blobflow.readers.loader.lengths import bucket_field
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
-from blobflow.readers.queues.reader import QueueReader, check_queue_options
+from blobflow.readers.queues.reader import QueueReader, QueueRecords, check_queue_options
 from blobflow.readers.reader import Options, Reader
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Gpu, move
@@ -88,11 +89,11 @@ class CreateReader(MakesHandle):
 
     inputs = (Port("source", kinds=(Kind.DB, Kind.QUEUE)),)
     outputs = (Port("reader", kinds=(Kind.READER,)),)
-    batch_size: int = arg(
-        default=Options.batch_size,
+    batch_size: int | None = arg(
+        default=None,
         ge=0,
         le=MAX_BATCH_SIZE,
-        doc="Records in a batch. 0 gives one, unbatched.",
+        doc="Records in a batch: by default 64, or as many as `max_tokens` allows. 0 gives one, unbatched.",
     )
     shuffle: Literal[0, 1, "blocks"] = arg(
         default=0, doc="A new order in every epoch. Blocks suit data larger than memory."
@@ -109,7 +110,9 @@ class CreateReader(MakesHandle):
         default=None, ge=0, le=1 << 16, doc="The most batches to read ahead. By default, set by their size."
     )
     threads: int | None = arg(default=None, ge=1, le=1024, doc="Worker threads. By default one a core, up to 16.")
-    buffer_size: int = arg(default=Options.buffer_size, ge=1, doc="For a queue: how many records a shuffle draws from.")
+    buffer_size: int = arg(
+        default=Options.buffer_size, ge=1, doc="For a queue or a generator: how many records a shuffle draws from."
+    )
     block_size: int | None = arg(
         default=None, ge=1, le=1 << 40, doc="Records in a shuffle's block. By default, up to 1 MiB of them."
     )
@@ -120,8 +123,16 @@ class CreateReader(MakesHandle):
     cache_mb: int | None = arg(
         default=None, ge=0, doc="The cache's budget in MiB. By default, half of the free memory."
     )
+    bucket: str = arg(default="", doc="A field. Each batch then has records in which it is of like length.")
+    max_tokens: int | None = arg(
+        default=None, ge=1, le=1 << 40, doc="The most elements of that field in a batch, once it is padded."
+    )
 
     def check(self) -> None:
+        if self.batch_size is None:
+            self.set_trait("batch_size", min(self.max_tokens or Options.batch_size, MAX_BATCH_SIZE))
+        if not self.batch_size and (self.bucket or self.max_tokens):
+            raise NetError("bucket and max_tokens make batches, so they need a batch_size above 0")
         _check_shard(self.num_shards, self.shard_id)
         if self.shuffle == 1 and (self.block_size or self.window_blocks != Options.window_blocks):
             raise NetError("block_size and window_blocks belong to a block shuffle", 'set shuffle to "blocks"')
@@ -133,6 +144,8 @@ class CreateReader(MakesHandle):
 
     def _fields(self, source: Spec, verify: bool = False) -> Fields | None:
         fields = self.declared() or source.fields
+        if (self.bucket or self.max_tokens) and (source.kind is Kind.QUEUE or isinstance(source.source, QueueRecords)):
+            raise NetError("a queue's records cannot be put in buckets", "group them by length before they are put")
         if source.kind is Kind.QUEUE:
             check_queue_options(self._options())
             if fields and source.source and len(fields) != source.source.num_blobs:
@@ -147,7 +160,8 @@ class CreateReader(MakesHandle):
         return Spec(kind=Kind.READER, fields=self._fields(source), batch=self._options().batch_dim)
 
     def preflight(self, source: Spec) -> None:
-        self._fields(source, verify=True)
+        if (fields := self._fields(source, verify=True)) and (self.bucket or self.max_tokens):
+            bucket_field(fields, self.bucket)
 
     def run(self, source: Any) -> Any:
         declared = self.declared() or source.declared

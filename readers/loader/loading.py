@@ -1,14 +1,14 @@
 """Loads a run of consecutive batches from a store to a device. Each call is one task of a prefetch worker."""
 
 import functools
-from collections.abc import Callable
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from blobflow.proto.errors import DataError
-from blobflow.readers.batch import Rows, Transfer, batch_bounds, skipped
+from blobflow.readers.batch import Bounds, Rows, Transfer, skipped
 from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat
 from blobflow.readers.io import sigbus
 from blobflow.readers.loader.cache import RecordCache
@@ -34,10 +34,12 @@ class _Run:
     ids: Ids
     real: int
     repeats: Ids | None  # tells apart the occurrences of a record within an epoch; see `Order.repeats`
+    bounds: Bounds
 
     def only(self, rows: Ids, number: int) -> "_Run":
+        """These rows as one batch."""
         repeats = None if self.repeats is None else self.repeats[rows]
-        return _Run(number, self.ids[rows], int(np.count_nonzero(rows < self.real)), repeats)
+        return _Run(number, self.ids[rows], int(np.count_nonzero(rows < self.real)), repeats, [(0, len(rows))])
 
     def without(self, record: int) -> "_Run":
         """This single batch without a bad record. Its padding then repeats the last good record, if any."""
@@ -45,11 +47,13 @@ class _Run:
         rows = np.concatenate([good, good[-1:].repeat(len(self.ids) - self.real)])
         return replace(self.only(rows, self.number), real=len(good))
 
-    def rows(self, order: Order, source: Callable[[int], str], first: int, stop: int) -> Rows:
+    def rows(self, order: Order, store: Store, first: int, stop: int) -> Rows:
         """Describes the rows from `first` up to `stop`, with the RNG key of the batch in which they begin."""
-        seed, epoch = order.seed_and_epoch(self.number + first // order.size)
+        seed, epoch = order.seed_and_epoch(self.number + min(bisect_left(self.bounds, (first,)), len(self.bounds) - 1))
         key = seed, self.epochs(epoch, slice(first, stop))
-        return Rows(self.ids[first:stop], max(0, min(self.real, stop) - first), source, key)
+        return Rows(
+            self.ids[first:stop], max(0, min(self.real, stop) - first), store.source, key, None, store.record_numbers
+        )
 
     def epochs(self, epoch: int | Ids, rows: slice) -> int | Ids:
         """The epoch for each row's RNG key. A repeated record gets a distant epoch, and so new random numbers."""
@@ -71,7 +75,7 @@ class Loader:
         self._options, self._cache_lock = options, new_lock()
         self._cache: tuple[object, RecordCache] | None = None
         self.record_bytes, self.is_live = store.record_size(), store.is_live
-        self.record_seconds = store.record_seconds
+        self.record_seconds, self.is_seeded = store.record_seconds, store.is_seeded
         large = self.record_bytes * len(store) >= LEAST_BYTES
         self._page_prefetcher = PagePrefetcher(store, order, self.record_bytes) if large else None
         self._checksums = None
@@ -94,13 +98,14 @@ class Loader:
         loaded: list[Transfer | Exception] = []
         try:
             ids, real = self._order.records(first, batches)
-            run = _Run(first, ids, real, self._order.repeats(first, batches))
+            run = _Run(
+                first, ids, real, self._order.repeats(first, batches), self._order.bounds(first, batches, len(ids))
+            )
             try:
                 return [self._assemble(run, self._parser_for(self._fields), collator, options)]
             except BadRecord:
-                size = self._order.size
-                for number, start in enumerate(range(0, len(ids), size), first):
-                    batch = run.only(np.arange(start, min(start + size, len(ids))), number)
+                for number, (start, stop) in enumerate(run.bounds, first):
+                    batch = run.only(np.arange(start, stop), number)
                     loaded.append(self._load_with_bad_records(batch, collator, options))
         except Exception as error:
             loaded.append(error)
@@ -108,21 +113,23 @@ class Loader:
 
     def _columns(self, run: _Run, parser: Parser[Any], collator: Collator, options: LoadOptions) -> Collated:
         ids, rng_key = run.ids, functools.partial(self._rng_key, run)
+        self._order.check(ids)
         if self._checksums:
             self._checksums.verify(ids)
         if self._options.cache and parser.fields == self._fields:
             cache, on_host = self._cache_for(collator, options.transform_for(parser)), self._options.cache == "cpu"
             return collator.collate_cached(parser, self._store, ids, cache, on_host, options, rng_key())
         seeds = record_seeds(rng_key()) if self._store.is_seeded else None
+        size = self._order.size if len(run.bounds) > 1 else max(1, len(ids))
         try:
-            return collator.collate(parser, self._store.for_batches(ids, self._order.size, seeds), options, rng_key)
+            return collator.collate(parser, self._store.for_batches(ids, size, seeds), options, rng_key)
         finally:
             self._store.check_unchanged(ids)
 
     def _rng_key(self, run: _Run) -> RngKey:
         order, number, ids = self._order, run.number, run.ids
-        epochs = [order.seed_and_epoch(number + batch)[1] for batch in range(-(-len(ids) // order.size))]
-        by_row = np.array(epochs, np.int64).repeat(order.size)[: len(ids)]
+        epochs = [order.seed_and_epoch(number + batch)[1] for batch in range(len(run.bounds))]
+        by_row = np.array(epochs, np.int64).repeat([stop - first for first, stop in run.bounds])
         return RngKey(order.seed_and_epoch(number)[0], run.epochs(by_row, slice(None)), ids)
 
     def _cache_for(self, collator: Collator, transform: Transform) -> RecordCache:
@@ -134,12 +141,11 @@ class Loader:
             return self._cache[1]
 
     def _assemble(self, run: _Run, parser: Parser[Any], collator: Collator, options: LoadOptions) -> Transfer:
-        bounds = batch_bounds(len(run.ids), self._order.size)
-        columns, transformed = self._columns(run, parser, collator, replace(options, bounds=bounds))
+        columns, transformed = self._columns(run, parser, collator, replace(options, bounds=run.bounds))
         is_batched = self._batched or not len(run.ids)  # a skipped record leaves an unbatched reader zero rows
-        rows = functools.partial(run.rows, self._order, self._store.source)
+        rows = functools.partial(run.rows, self._order, self._store)
         return Transfer(
-            columns, parser.fields, transformed, options.transform, collator.device, bounds, is_batched, rows
+            columns, parser.fields, transformed, options.transform, collator.device, run.bounds, is_batched, rows
         )
 
     def _load_with_bad_records(self, run: _Run, collator: Collator, options: LoadOptions) -> Transfer:

@@ -140,7 +140,7 @@ class Prefetcher:
         options = LoadOptions(transform, self._workers, helpers, self._loader.record_bytes)
         # The user may change their data or their function between epochs, so prefetching stops at an epoch's end.
         self._follows_user = self._loader.is_live or bool(transform and transform.runs_user_code)
-        end = self._order.epoch_end(number) if self._follows_user else sys.maxsize
+        end = self._order.epoch_end(number) if self._follows_user or self._order.has_gaps else sys.maxsize
         is_sized = self._submit(collator, options, end, 1)
         self._first_ready, first, closed = number, self._pending[0], self._workers.closed
         if profile.active or not first.wait(0):
@@ -189,6 +189,8 @@ class Prefetcher:
         if transform and transform.has_per_sample:  # its results may be far larger than the records
             most = 4 * transfer_bytes // max(1, transform.record_bytes * self._order.size)
             self._batches_per_transfer = 1 if transform.is_slow else max(1, min(self._batches_per_transfer, most))
+        if self._loader.is_seeded and self._order.has_gaps:  # the user's code gets whole batches, which may be uneven
+            self._batches_per_transfer = 1
         if self._prefetch is None:
             transfer = (
                 (record_bytes + (transform.record_bytes if transform else 0))

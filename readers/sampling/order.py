@@ -7,15 +7,23 @@ from functools import cached_property
 
 import numpy as np
 
+from blobflow.readers.batch import Bounds, batch_bounds
 from blobflow.readers.sampling.blocks import Blocks
 from blobflow.readers.sampling.selection import Selection
 from blobflow.readers.stores.store import Ids
+
+GAPPED_STRIDE = 1 << 40  # more batches than any epoch has
+
+
+class EndOfEpoch(Exception):
+    """Raised in place of a batch by an order that learns where an epoch ends only when it gets there."""
 
 
 class Order(ABC):
     """A sampler: maps batch numbers to record numbers. A run is consecutive batches that are loaded together."""
 
-    size: int  # rows in a full batch
+    size: int  # rows in a full batch, or in a typical one if `bounds` cuts them unevenly
+    has_gaps = False  # batch numbers jump at the end of an epoch, so prefetching stops there
 
     @property
     def scatters(self) -> bool:
@@ -36,11 +44,18 @@ class Order(ABC):
 
     @abstractmethod
     def run_length(self, first: int, most: int) -> int:
-        """How many batches from `first`, up to `most`, can form a run: all but the last must be full."""
+        """How many batches from `first`, up to `most`, can form a run. Only the last may have padding."""
 
     @abstractmethod
     def records(self, first: int, batches: int) -> tuple[Ids, int]:
         """The record numbers of a run, and how many of them are real. The rest are padding."""
+
+    def bounds(self, first: int, batches: int, rows: int) -> Bounds:
+        """Cuts the rows of a run into its batches. By default all but the last are full."""
+        return batch_bounds(rows, self.size)
+
+    def check(self, ids: Ids) -> None:  # noqa: B027 (most orders can place any record)
+        """Raises BadRecord for a record that fits in no batch."""
 
     def repeats(self, first: int, batches: int) -> Ids | None:
         """For each row of a run, a number that tells its record's occurrences in an epoch apart. None means all 0."""
@@ -55,8 +70,45 @@ class Order(ABC):
         return range(number, number + 1)
 
 
+class ByEpoch(Order):
+    """An order whose batch `b` of epoch `e` has the number `e * stride + b`.
+
+    If epochs can differ in their number of batches, the stride is larger than any, and each ends in a gap.
+    """
+
+    seed: int
+    has_gaps = True
+
+    @property
+    def stride(self) -> int:
+        return GAPPED_STRIDE
+
+    def batches_in(self, epoch: int) -> int:
+        return self.stride
+
+    def length(self, epochs: range) -> int:
+        """The number of batches in these epochs, when each is read from its start."""
+        return self.stride * len(epochs)
+
+    def locate(self, number: int) -> tuple[int, int]:
+        """The epoch and batch that have this number, or that follow the gap which it is in."""
+        epoch, batch = divmod(number, self.stride)
+        return (epoch, batch) if batch < self.batches_in(epoch) else (epoch + 1, 0)
+
+    def step(self, number: int) -> int:
+        """The batch's part of the RNG key for the random operators of a net."""
+        return number
+
+    def epoch_end(self, number: int) -> int:
+        epoch = number // self.stride
+        return epoch * self.stride + self.batches_in(epoch)
+
+    def seed_and_epoch(self, number: int) -> tuple[int, int]:
+        return self.seed, number // self.stride
+
+
 @dataclass(frozen=True)
-class Epochs(Order):
+class Epochs(ByEpoch):
     """Each epoch has one permutation, which the shards cut into consecutive parts.
 
     With `strided`, shards take its positions round-robin instead, which is how Caffe2 shards a database.
@@ -73,31 +125,42 @@ class Epochs(Order):
     selection: Selection | None = None  # if given, `count` is the selection's
     blocks: Blocks | None = None  # for a block shuffle, which is never `strided`
 
+    has_gaps = False
+
     @property
     def scatters(self) -> bool:
-        return not self.blocks and (self.shuffle or self.selection is not None)
+        return not self.blocks and (self.shuffle or bool(self.selection and self.selection.scatters))
 
     def covers(self, records: int) -> bool:
         return 2 * self.count >= records
 
+    @property
+    def dealt(self) -> int:
+        """How many positions the shards share."""
+        return self.count
+
     @cached_property
     def positions(self) -> range:
         if self.strided:
-            return range(self.shard_id, self.count, self.num_shards)
-        return range(self.count * self.shard_id // self.num_shards, self.count * (self.shard_id + 1) // self.num_shards)
+            return range(self.shard_id, self.dealt, self.num_shards)
+        return range(self.dealt * self.shard_id // self.num_shards, self.dealt * (self.shard_id + 1) // self.num_shards)
 
     @cached_property
     def batches(self) -> int:
         """The batches in one epoch. With `drop` the smallest shard sets it, with `pad` or `even` the largest."""
         if self.last_batch == "drop":
-            return self.count // self.num_shards // self.size
-        rows = -(-self.count // self.num_shards) if self.last_batch != "partial" else len(self.positions)
+            return self.dealt // self.num_shards // self.size
+        rows = -(-self.dealt // self.num_shards) if self.last_batch != "partial" else len(self.positions)
         return -(-rows // self.size)
+
+    @property
+    def stride(self) -> int:
+        return self.batches
 
     @property
     def rule(self) -> str:
         """`last_batch`, but "partial" where `even` comes to the same for every shard."""
-        even_anyway = self.count % self.num_shards == 0 or self.count // self.num_shards % self.size
+        even_anyway = self.dealt % self.num_shards == 0 or self.dealt // self.num_shards % self.size
         return "partial" if self.last_batch == "even" and even_anyway else self.last_batch
 
     @cached_property
@@ -110,11 +173,16 @@ class Epochs(Order):
         second_half = batch == self.batches - 1 and batch > 0 and self._halves
         return batch * self.size - (self.size // 2 if second_half else 0)
 
-    def epoch_end(self, number: int) -> int:
-        return (number // self.batches + 1) * self.batches
+    def offsets_from(self, batch: int) -> range:
+        """The offsets in `positions` that are left after so many batches, those that `drop` leaves out included."""
+        return range(len(self.positions))[self._start(min(batch, self.batches)) :]
 
-    def seed_and_epoch(self, number: int) -> tuple[int, int]:
-        return self.seed, number // self.batches
+    def placed(self, offsets: range, epoch: int, mixed: bool) -> Ids:
+        """Maps this shard's offsets to positions in the epoch. Unless `mixed`, blocks stay whole."""
+        if self.blocks and mixed:
+            return self.blocks.mixed(self.positions, offsets, self.seed, epoch)
+        taken = self.positions[offsets.start : offsets.stop]
+        return np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
 
     def run_length(self, first: int, most: int) -> int:
         left = self.batches - first % self.batches
@@ -144,12 +212,8 @@ class Epochs(Order):
     def _entries(self, first: int, batches: int, mixed: bool = True) -> tuple[Ids, int]:
         """Like `records`, but with a selection these are places in it. Unless `mixed`, blocks stay whole."""
         epoch, batch = divmod(first, self.batches)
-        cut = slice(self._start(batch), self._start(batch + batches))
-        taken = self.positions[cut]
-        if self.blocks and mixed:
-            ids = self.blocks.mixed(self.positions, range(len(self.positions))[cut], self.seed, epoch)
-        else:
-            ids = np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
+        offsets = range(len(self.positions))[self._start(batch) : self._start(batch + batches)]
+        ids = self.placed(offsets, epoch, mixed)
         if self.last_batch == "pad" and len(ids) < batches * self.size:
             last = ids[-1] if len(ids) else self.positions[-1] if self.positions else self.count - 1
             ids = np.concatenate([ids, np.full(batches * self.size - len(ids), last)])
@@ -159,7 +223,62 @@ class Epochs(Order):
             from blobflow.readers.sampling.order_kernels import permute
 
             permute(ids, np.empty_like(ids), self.count, self.seed, epoch)
-        return ids, len(taken)
+        return ids, len(offsets)
+
+
+class Planned(ByEpoch):
+    """An order that has a plan for each epoch: another order, of which it uses only that epoch.
+
+    `whole` is the order that the plans are made from. Any thread may call it.
+    """
+
+    def __init__(self, whole: Epochs) -> None:
+        self._whole, self.size, self.seed = whole, whole.size, whole.seed
+
+    @abstractmethod
+    def plan(self, epoch: int) -> ByEpoch:
+        """Returns an order without gaps. It is called for every batch, so a slow one must be cached."""
+
+    def _inner(self, number: int) -> tuple[ByEpoch, int, int]:
+        """Returns a batch's plan, its number there, and the batches left in its epoch. In a gap there are none."""
+        epoch, batch = divmod(number, self.stride)
+        plan = self.plan(epoch)
+        return plan, epoch * plan.stride + batch, max(0, plan.stride - batch)
+
+    @property
+    def scatters(self) -> bool:
+        return self._whole.scatters
+
+    def covers(self, records: int) -> bool:
+        return self._whole.covers(records)
+
+    def batches_in(self, epoch: int) -> int:
+        return self.plan(epoch).stride
+
+    def run_length(self, first: int, most: int) -> int:
+        plan, number, left = self._inner(first)
+        return plan.run_length(number, most) if left else most
+
+    def records(self, first: int, batches: int) -> tuple[Ids, int]:
+        plan, number, _ = self._inner(first)
+        return plan.records(number, batches)
+
+    def bounds(self, first: int, batches: int, rows: int) -> Bounds:
+        plan, number, _ = self._inner(first)
+        return plan.bounds(number, batches, rows)
+
+    def repeats(self, first: int, batches: int) -> Ids | None:
+        plan, number, _ = self._inner(first)
+        return plan.repeats(number, batches)
+
+    def upcoming(self, first: int, batches: int) -> Ids:
+        plan, number, left = self._inner(first)
+        return plan.upcoming(number, batches) if left else np.empty(0, np.int64)
+
+    def needs(self, number: int) -> range:
+        plan, inner, _ = self._inner(number)
+        needed = plan.needs(inner)
+        return range(needed.start - inner + number, needed.stop - inner + number)
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,13 @@ def permute(positions: Any, scratch: Any, count: int, seed: int, epoch: int) -> 
 
 
 @jit
+def permute_each(positions: Any, scratch: Any, counts: Any, seed: int, keys: Any) -> None:
+    """Like `permute`, where each position has its own count, and its own key in place of the epoch."""
+    for k in range(len(positions)):
+        permute(positions[k : k + 1], scratch, counts[k], seed, keys[k])
+
+
+@jit
 def uniform(positions: Any, shares: Any, seed: int, epoch: int) -> None:
     """Fills `shares` with a uniform random number in [0, 1) for each position."""
     key = _mix(_mix(_mix(np.uint64(seed)) + np.uint64(epoch)))

@@ -27,6 +27,16 @@ class Selection:
         count = records if ids is None else len(ids)
         return cls(count, ids, None if weights is None else _cumulative(weights, count, ids is not None))
 
+    @property
+    def scatters(self) -> bool:
+        """Whether consecutive positions give distant records."""
+        return True
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether every epoch has the same records."""
+        return self.cumulative is None
+
     @cached_property
     def fingerprint(self) -> str:
         parts = [
@@ -78,14 +88,31 @@ def _indices(given: Any, records: int) -> Ids:
     return array.astype(np.int64)
 
 
-def _cumulative(given: Any, count: int, of_indices: bool) -> Array:
+def checked_weights(given: Any, count: int, what: str) -> Array:
+    """Returns weights as floats, of which the largest is 1. There must be one for each `what`."""
     weights = _listed(given, "weights must be a list of numbers", "iubf").astype(np.float64)
     if len(weights) != count:
-        what = "entry of indices" if of_indices else "record"
         raise DataError(f"weights needs one for each {what}, which is {count}, but has {len(weights)}")
     if (wrong := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
         raise DataError(f"weights must be finite and at least 0, but number {wrong[0]} is {weights[wrong[0]]}")
     if not weights.any():
         raise DataError("weights has none above 0, so there is nothing to draw")
-    cumulative: Array = (weights / weights.max()).cumsum()
+    return weights / weights.max()  # type: ignore[no-any-return]
+
+
+def _cumulative(given: Any, count: int, of_indices: bool) -> Array:
+    cumulative = checked_weights(given, count, "entry of indices" if of_indices else "record").cumsum()
     return cumulative / cumulative[-1]  # type: ignore[no-any-return]
+
+
+def permutation(count: int, seed: int, key: int, stream: int) -> Ids:
+    """A random order of `count` things that, unlike NumPy's, is the same in every version. `stream` picks a seed."""
+    from blobflow.readers.sampling.order_kernels import permute
+
+    order = np.arange(count, dtype=np.int64)
+    permute(order, np.empty_like(order), count, derived_seed(seed, stream), key)
+    return order
+
+
+def derived_seed(seed: int, stream: int) -> int:
+    return (seed + (stream + 1) * 0xD1B54A32D192ED03) % (1 << 63)

@@ -97,15 +97,15 @@ def test_a_job_that_starts_after_the_stream_was_opened(monkeypatch, tmp_path, so
         iter(unstated)
 
 
-def test_a_late_job_does_not_drop_a_position_that_it_cannot_take(monkeypatch):
+def test_a_late_job_deals_out_what_a_loaded_state_has_left(monkeypatch):
     next(running := iter(first := shuffled()))
-    second = resumed(shuffled(shard="auto"), first.state_dict())
-    with monkeypatch.context() as patch, pytest.raises(bf.DataError, match="another num_shards"):
-        patch.setenv("WORLD_SIZE", "2")
-        patch.setenv("RANK", "0")
-        iter(second)
-    monkeypatch.setattr(second._sharding, "_job", None)
-    assert loop(second) == loop(running)
+    ranks = [resumed(shuffled(shard="auto"), first.state_dict()) for _ in range(2)]
+    left, seen = sum(loop(running), []), []
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank, stream in enumerate(ranks):
+        monkeypatch.setenv("RANK", str(rank))
+        seen += sum(loop(stream), [])
+    assert seen == left
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,11 @@
 """Records that are what a Python object's `__getitem__` returns."""
 
+import copy
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -37,6 +38,12 @@ class PythonSampleFormat(NamedFormat):
         self._texts: set[str] = set()
         self._typed: set[str] = set()  # the fields that were seen to hold more than Python's own numbers
         self.parse_job = store.pool.add(self._parse_in_worker) if store.pool else 0
+
+    def reading(self, store: Objects) -> Self:
+        """Returns this format, with what it has learnt of the fields, for more samples of the same kind."""
+        format = copy.copy(self)
+        format._store = store
+        return format
 
     def _parse_in_worker(self, request: tuple[Fields, RecordIndices], context: JobContext) -> list[Value]:
         fields, records = request

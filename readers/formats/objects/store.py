@@ -51,7 +51,7 @@ class Objects(Store):
         try:
             self._count = len(self._source)
         except Exception as error:
-            raise DataError(f"{self.name} has no length: {_explained(error)}") from error
+            raise DataError(f"{self.name} has no length: {explained(error)}") from error
 
     def __len__(self) -> int:
         return self._count
@@ -98,7 +98,7 @@ class Objects(Store):
         try:
             return self._source[i]
         except Exception as error:
-            raise DataError(f"__getitem__ raised {_explained(error)}") from error
+            raise DataError(f"__getitem__ raised {explained(error)}") from error
 
     def value(self, i: int) -> bytes:
         parts = []
@@ -150,7 +150,7 @@ def _spread(items: Any) -> Any:
     return items[:: max(1, len(items) // _SAMPLED)]
 
 
-def _explained(error: Exception) -> str:
+def explained(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)[1:]
     return f"{type(error).__name__}: {error}" + "".join(f" ({f.filename}, line {f.lineno})" for f in frames[-1:])
 

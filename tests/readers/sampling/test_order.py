@@ -159,7 +159,7 @@ def test_a_state_is_refused_where_it_would_mean_other_records(database, tmp_path
             "another data set",
         ),
         (reading(database(10), batch_size=3), "another batch_size"),
-        (reading(database(10), num_shards=2), "another num_shards"),
+        (reading(database(10), shuffle=1, num_shards=2), "another shuffle"),
     ]:
         with pytest.raises(bf.DataError, match=cause):
             bf.stream(source).load_state_dict(state)

@@ -1,0 +1,1 @@
+"""A mix of several data sets, as one."""

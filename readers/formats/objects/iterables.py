@@ -1,0 +1,196 @@
+"""A generator function or an IterableDataset: samples that come only in order, and whose number is unknown."""
+
+import contextlib
+import itertools
+import sys
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from types import GeneratorType
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from blobflow.proto.errors import DataError
+from blobflow.readers.formats.numpy.arrays import bytes_of
+from blobflow.readers.formats.objects.store import Objects, explained, flattened
+from blobflow.runtime.memory.coercion import blob_array
+from blobflow.runtime.threads.forks import tell_of_forks
+from blobflow.runtime.threads.pool import ThreadPool
+from blobflow.runtime.threads.waiting import check_cancelled, wait_until
+
+T = TypeVar("T")
+Sample: TypeAlias = dict[str, Any]
+
+_HEAD = 32  # the samples that show the fields, and identify the order
+_IMMUTABLE = frozenset({int, float, bool, str, bytes})
+
+
+def is_iterable_source(source: object) -> bool:
+    """Whether `source` can be gone through again and again, in one order, but cannot be indexed."""
+    kind, torch_data = type(source), sys.modules.get("torch.utils.data")
+    if torch_data and isinstance(source, torch_data.IterableDataset):
+        return True
+    if isinstance(source, Iterator | Mapping | Set | type) or hasattr(kind, "__len__") and hasattr(kind, "__getitem__"):
+        return False
+    return isinstance(source, Iterable) or callable(source)
+
+
+class Drawn(Objects):
+    """Samples that an iterable has given, by their number in its order. Its length is how many it has given."""
+
+    def __init__(self, name: str, samples: Any, like: "Drawn | None" = None) -> None:
+        super().__init__([], concurrent=True)
+        self.name, self._source, self._like = name, samples, like
+        if like:
+            self.classes, self.record_bytes, self.record_seconds = like.classes, like.record_bytes, like.record_seconds
+        self.set_count(len(samples))
+
+    def set_count(self, count: int) -> None:
+        self._count = count
+
+    def recount(self) -> None:
+        pass
+
+    def record_size(self) -> int:
+        return self._like.record_size() if self._like else super().record_size()
+
+    def fingerprint(self) -> str:
+        return ""
+
+    def structure(self) -> str:
+        return ""
+
+
+@dataclass
+class Iteration:
+    """One pass over the user's iterable. Its first samples are read at once, and an error among them is kept."""
+
+    rest: Generator[Sample, None, None]
+    head: list[Sample] = field(default_factory=list)
+    failure: DataError | None = None
+    seconds: float = 0.0  # for each sample of the head
+
+    def __post_init__(self) -> None:
+        start = time.perf_counter()
+        try:
+            self.head += itertools.islice(self.rest, _HEAD)
+        except DataError as error:
+            self.failure = error
+        self.seconds = (time.perf_counter() - start) / max(1, len(self.head))
+
+    def __iter__(self) -> Iterator[Sample]:
+        yield from self.head
+        if self.failure:
+            raise self.failure
+        yield from self.rest
+
+    @cached_property
+    def checksums(self) -> dict[str, int]:
+        """For each field, a checksum of its values in the head."""
+        sums: dict[str, int] = {}
+        for name, value in (item for sample in self.head for item in sample.items()):
+            with contextlib.suppress(DataError):
+                sums[name] = zlib.crc32(bytes_of(blob_array(value)), sums.get(name, 0))
+        return sums
+
+
+class IterableSource:
+    """Runs the user's iterable, always on one thread, since what it opens may belong to a thread, as SQLite's does.
+
+    With `in_caller` that is the calling thread. The pass that showed the fields is the first to be read, so that a
+    generator that drains a queue or a pipe loses nothing.
+    """
+
+    def __init__(self, source: Any, in_caller: bool) -> None:
+        self._source = source
+        is_function = not isinstance(source, Iterable)
+        function = getattr(source, "func", source)  # a partial has no name of its own
+        self.name = (
+            f"the generator {getattr(function, '__name__', '')}".strip()
+            if is_function
+            else f"the {type(source).__name__}"
+        )
+        self._start: Callable[[], Any] = source if is_function else lambda: source
+        self._thread = None if in_caller else ThreadPool(1, "blobflow-generator")
+        self._open: list[Iteration] = []  # the latest pass, which only the thread touches
+        self._last: Callable[[], object] = lambda: None  # a weak reference to that pass's generator
+        self._inherited: list[object] = []
+        self.close = weakref.finalize(self, _close, self._thread, self._open)
+        self.close.atexit = False
+        tell_of_forks(self)
+        first = self.call(self._restart)
+        if not first.head:
+            raise first.failure or DataError(f"{self.name} gives no records")
+        self.head = Drawn(self.name, first.head)
+        self.head.classes = list(classes) if isinstance(classes := getattr(source, "classes", ()), list | tuple) else ()
+        self.record_seconds = first.seconds
+        self._is_fresh = not hasattr(source, "set_epoch")  # or the user may yet change its order
+
+    def call(self, work: Callable[[], T]) -> T:
+        if self._thread is None:
+            return work()
+        wait_until((task := self._thread.submit(work)).wait)
+        return task.result()
+
+    def iteration(self) -> Iteration:
+        """Begins a pass, and ends the one before. Call it through `call`."""
+        is_fresh, self._is_fresh = self._is_fresh, False
+        return self._open[0] if is_fresh else self._restart()
+
+    def _restart(self) -> Iteration:
+        _end(self._open)
+        try:
+            iterator = iter(self._start())
+        except Exception as error:
+            raise DataError(f"cannot start {self.name}: {explained(error)}", _HOW) from error
+        if iterator is self._last():
+            raise DataError(f"{self.name} gives the same iterator again, which has been used up", _HOW)
+        self._last = weakref.ref(iterator) if type(iterator) is GeneratorType else lambda: None
+        self._open.append(Iteration(_samples(iterator, self.name)))
+        return self._open[0]
+
+    def after_fork(self) -> None:
+        self._inherited += self._open  # closing it would run the generator's cleanup, which is the parent's to run
+        self._open.clear()
+        self._is_fresh = False
+
+
+_HOW = "give a function without arguments that yields the records anew at each call"
+
+
+def _samples(iterator: Iterator[Any], name: str) -> Generator[Sample, None, None]:
+    """Yields copies of the samples, since an iterable may fill the same buffer again."""
+    count = 0
+    try:
+        for sample in iterator:
+            yield {
+                key: value if type(value) in _IMMUTABLE else _copy(value) for key, value in flattened(sample).items()
+            }
+            count += 1
+            check_cancelled()
+    except Exception as error:
+        raise DataError(f"{name} at record {count}: it raised {explained(error)}") from error
+
+
+def _copy(value: Any) -> Any:
+    if type(value) is np.ndarray or hasattr(value, "copy"):
+        return value.copy()
+    return value.clone() if hasattr(value, "clone") else value
+
+
+def _end(iterations: list[Iteration]) -> None:
+    while iterations:
+        iterations.pop().rest.close()
+
+
+def _close(thread: ThreadPool | None, iterations: list[Iteration]) -> None:
+    """Ends the open pass on its own thread, and then the thread."""
+    if thread is None:
+        iterations.clear()
+    else:
+        thread.submit(partial(_end, iterations))
+        thread.submit(thread.close)
