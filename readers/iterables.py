@@ -237,23 +237,21 @@ class IterableReader(FileReader):
         )
 
     def _prefetcher_for(self, number: int) -> Prefetcher:
-        if not (self._pass and self._pass.serves(number)):
+        if not ((current := self._pass) and current.serves(number)):
             self._end_pass()
-            self._pass = self._pass_from(number)
-        self._most_drawn = max(self._most_drawn, len(self._pass.store))
-        return self._prefetcher or self._start(self._pass.store, self.format.reading(self._pass.store), self._pass)
+            current = self._pass = self._pass_from(number)
+        return self._prefetcher or self._start(current.store, self.format.reading(current.store), current)
 
     def _end_pass(self) -> None:
         self._stop()
         ended, self._pass = self._pass, None
         if ended:
-            ended.is_abandoned = True
+            ended.is_abandoned, self._most_drawn = True, max(self._most_drawn, len(ended.store))
 
     def _end_epoch(self, number: int) -> None:
-        assert self._pass
         if not (self.options.epochs or number % self._order.stride or self.is_mid_epoch):
             raise self._never_a_batch()
-        self._is_uneven |= self._pass.is_uneven
+        self._is_uneven |= bool(self._pass and self._pass.is_uneven)
         self._position = self._order.epoch_end(number)
         self._end_pass()
 

@@ -134,7 +134,8 @@ class Stream:
             for name, reader in self._files.items():
                 state = states[name]
                 place = {key: state[key] for key in ("seed", "first_epoch", "epoch")}
-                is_fresh = name not in begun and state["epoch"] == state["first_epoch"]
+                is_alike = state["epoch"] == state["first_epoch"] or state["num_shards"] == reader.options.num_shards
+                is_fresh = is_alike and name not in begun
                 reader.load_state_dict(reader.state_dict() | place if is_fresh else state)
         except Error:
             self._open(earlier)

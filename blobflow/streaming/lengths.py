@@ -30,7 +30,7 @@ def bucket_arguments(net: NetDef) -> tuple[str, int | None]:
 
 
 def is_computed(net: NetDef) -> bool:
-    """Whether the net must run to tell the lengths. Without `max_tokens`, a stored field of that name is near enough."""
+    """Whether the net must run to tell the lengths. Without `max_tokens`, a stored field of that name will do."""
     bucket, max_tokens = bucket_arguments(net)
     writers = {op.type for op in net.op if bucket in op.output}
     return bool(writers - {"Read", "PadBatch"}) and (bool(max_tokens) or "Read" not in writers)
