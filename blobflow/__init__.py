@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from blobflow.importers.paddle.rules import paddle_rule
     from blobflow.model.model import Model, load
     from blobflow.runtime.op.cost import Cost
+    from blobflow.streaming.mixing import mix
     from blobflow.streaming.stream import Stream, stream
     from blobflow.torch.loader import DataLoader as DataLoader
     from blobflow.training.extraction import extract_model
@@ -143,6 +144,7 @@ __all__ = [
     "load",
     "load_net",
     "load_plan",
+    "mix",
     "operators",
     "ops",
     "paddle_rule",

@@ -163,7 +163,11 @@ class FileReader(Reader):
         return self._order.length(range(first, first + passes))
 
     def _locate(self, number: int) -> tuple[int, int]:
-        return self._order.locate(number) if self._order.stride else (self.first_epoch, 0)
+        if not (stride := self._order.stride):
+            return self.first_epoch, 0
+        if self.options.epochs and number == (self.first_epoch + self.options.epochs) * stride:
+            return number // stride, 0  # the passes end here, even if the following epoch has no batch
+        return self._order.locate(number)
 
     def _next_number(self) -> int:
         if self._returned or not self._order.has_gaps:
