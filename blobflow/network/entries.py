@@ -2,6 +2,8 @@
 
 import io
 import math
+import operator
+import struct
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -13,7 +15,7 @@ from google.protobuf.message import DecodeError
 from blobflow.proto.errors import DataError, named
 from blobflow.proto.queues_pb2 import Blob, ProduceRequest
 from blobflow.proto.queues_pb2 import Entry as EntryProto
-from blobflow.proto.tensors import DATA_TYPES, DTYPES, STRING, shape_of, string_array
+from blobflow.proto.tensors import DATA_TYPES, DTYPES, STRING, shape_of
 from blobflow.proto.wire import spans
 from blobflow.readers.queues.queue import Entry, copied
 from blobflow.runtime.devices import CPU, move
@@ -27,8 +29,11 @@ MAX_DESCRIPTION_BYTES = 1 << 20
 # The buffers that, joined, are a serialized request with one entry; and their total size. Several serialized requests,
 # joined, are one with all their entries. So records are copied only once on their way to gRPC.
 Encoded: TypeAlias = tuple[list[Any], int]
+# A blob's serialized form up to its data, the buffers of the data, and their size.
+_EncodedBlob: TypeAlias = tuple[bytes, Sequence[Any], int]
 
 _ENTRIES, _BLOBS, _DATA = ProduceRequest.ENTRIES_FIELD_NUMBER, EntryProto.BLOBS_FIELD_NUMBER, Blob.DATA_FIELD_NUMBER
+_LENGTHS = Blob.LENGTHS_FIELD_NUMBER
 _DTYPES = {number: DTYPES[number] for number in Blob.Type.values() if number != Blob.BYTES}
 _SMALLER = "put fewer records in an entry"
 
@@ -36,10 +41,13 @@ _SMALLER = "put fewer records in an entry"
 def encode_entry(blobs: Sequence[Any]) -> Encoded:
     """Converts blobs as `BlobsQueue.put` does. Later changes to them do not reach the result."""
     buffers: list[Any] = [b""]
+    parts: Sequence[Any]
     described = data = 0
     for blob in blobs:
         if type(blob) is bytes:
             head, parts, size = _plain_head(Blob.BYTES, (), len(blob)), [blob], len(blob)
+        elif type(blob) is list and blob and operator.countOf(map(type, blob), bytes) == len(blob):
+            head, parts, size = _encode_strings(_description(Blob.STRING, (len(blob),)), blob)
         else:
             head, parts, size = _encode_blob(copied(blob))
         buffers.append(head)
@@ -57,34 +65,44 @@ def encode_entry(blobs: Sequence[Any]) -> Encoded:
     return buffers, described + data
 
 
-def _encode_blob(value: Value) -> tuple[bytes, list[Any], int]:
-    """Returns a blob's serialized form up to its data, the buffers of the data, and their size."""
+def _encode_blob(value: Value) -> _EncodedBlob:
     if isinstance(value, bytes):
         return _plain_head(Blob.BYTES, (), len(value)), [value], len(value)
     if isinstance(value, TensorList):
         raise DataError("a TensorList cannot be sent to another process", "put each of its samples as an entry")
     lod, array = (value.lod, value.data) if isinstance(value, LoDTensor) else ((), value)
-    array = array if type(array) is np.ndarray else np.ascontiguousarray(move(array, CPU)).reshape(array.shape)
+    array = array if type(array) is np.ndarray else np.asarray(move(array, CPU), order="C")
     kind: Any = DATA_TYPES[array.dtype]
     if kind != Blob.STRING and not lod:
         return _plain_head(kind, array.shape, array.nbytes), [array], array.nbytes
-    parts = array.reshape(-1).tolist() if kind == Blob.STRING else [array]
-    lengths = list(map(len, parts)) if kind == Blob.STRING else []
-    size = sum(lengths) if kind == Blob.STRING else array.nbytes
-    if size > MAX_MESSAGE_BYTES:  # `encode_entry` refuses it, and a length may not fit its field
-        return b"", parts, size
     levels = [Blob.Offsets(offsets=level.tolist()) for level in lod]
-    return _head(Blob(type=kind, dims=array.shape, lengths=lengths, lod=levels), size), parts, size
+    description = Blob(type=kind, dims=array.shape, lod=levels).SerializeToString()
+    if kind == Blob.STRING:
+        return _encode_strings(description, array.reshape(-1).tolist())
+    return _head(description, array.nbytes), [array], array.nbytes
 
 
-def _head(description: Blob, size: int) -> bytes:
-    inner = description.SerializeToString() + _field_start(_DATA, size)
+def _encode_strings(description: bytes, strings: Sequence[bytes]) -> _EncodedBlob:
+    lengths = list(map(len, strings))
+    size = sum(lengths)
+    if size <= MAX_MESSAGE_BYTES:  # or `encode_entry` refuses it, and a length may not fit its field
+        description += _field_start(_LENGTHS, 4 * len(lengths)) + struct.pack(f"<{len(lengths)}I", *lengths)
+    return _head(description, size), strings, size
+
+
+def _head(description: bytes, size: int) -> bytes:
+    inner = description + _field_start(_DATA, size)
     return _field_start(_BLOBS, len(inner) + size) + inner
 
 
 @lru_cache(1024)
+def _description(kind: Any, shape: tuple[int, ...]) -> bytes:
+    return Blob(type=kind, dims=shape).SerializeToString()
+
+
+@lru_cache(1024)
 def _plain_head(kind: Any, shape: tuple[int, ...], size: int) -> bytes:
-    return _head(Blob(type=kind, dims=shape), size)
+    return _head(_description(kind, shape), size)
 
 
 @lru_cache(1024)
@@ -150,7 +168,7 @@ def _decode_blob(blob: Any) -> Value:
             raise DataError(f"its dims {list(shape)} call for {math.prod(shape)} lengths, but it has {len(lengths)}")
         if sum(lengths) != len(data):
             raise DataError(f"its lengths add up to {sum(lengths)} bytes, but it holds {len(data)}")
-        array = freeze(string_array(list(map(io.BytesIO(data).read, lengths))).reshape(shape))
+        array = freeze(np.fromiter(map(io.BytesIO(data).read, lengths), STRING, len(lengths)).reshape(shape))
     elif (size := math.prod(shape) * dtype.itemsize) != len(data):
         raise DataError(f"its dims {list(shape)} call for {size} bytes of {dtype.name}, but it holds {len(data)}")
     elif kind == Blob.BOOL:
