@@ -196,4 +196,4 @@ def _leave(sender: Sender, process: int, uncaught_before: BaseException | None) 
     crashed = not threading.main_thread().is_alive() and _uncaught() is not uncaught_before
     sender.finish(Close(error=_described(_uncaught())) if crashed else Close(leave_open=True))
     if not threading.current_thread().daemon:  # garbage collection may run on a thread that the sender needs
-        sender.join()
+        sender.join_quietly()

@@ -1,9 +1,9 @@
 """A queue's entries to and from the requests of `proto/queues.proto`, and the limits on those."""
 
-import io
 import math
 import operator
 import struct
+from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
@@ -17,6 +17,7 @@ from blobflow.proto.queues_pb2 import Blob, ProduceRequest
 from blobflow.proto.queues_pb2 import Entry as EntryProto
 from blobflow.proto.tensors import DATA_TYPES, DTYPES, STRING, shape_of
 from blobflow.proto.wire import spans
+from blobflow.readers.queues.packed import PackedStrings
 from blobflow.readers.queues.queue import Entry, copied
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.ir.values import LoDTensor, TensorList, Value
@@ -26,15 +27,16 @@ MAX_MESSAGE_BYTES = 64 << 20
 # Of everything but the blobs' data. Parsing makes an object of every two such bytes, so they are counted before it.
 MAX_DESCRIPTION_BYTES = 1 << 20
 
-# The buffers that, joined, are a serialized request with one entry; and their total size. Several serialized requests,
-# joined, are one with all their entries. So records are copied only once on their way to gRPC.
-Encoded: TypeAlias = tuple[list[Any], int]
+# The buffers that, joined, are a serialized request with one entry; their total size; and how much of that is not
+# data. Serialized requests, joined, are one with all their entries, so records are copied once on their way to gRPC.
+Encoded: TypeAlias = tuple[list[Any], int, int]
 # A blob's serialized form up to its data, the buffers of the data, and their size.
 _EncodedBlob: TypeAlias = tuple[bytes, Sequence[Any], int]
 
 _ENTRIES, _BLOBS, _DATA = ProduceRequest.ENTRIES_FIELD_NUMBER, EntryProto.BLOBS_FIELD_NUMBER, Blob.DATA_FIELD_NUMBER
 _LENGTHS = Blob.LENGTHS_FIELD_NUMBER
 _DTYPES = {number: DTYPES[number] for number in Blob.Type.values() if number != Blob.BYTES}
+_REQUEST_BYTES, _FEW_PARTS_BYTES = 3 << 20, 32 << 10  # how large requests are made, if entries are waiting
 _SMALLER = "put fewer records in an entry"
 
 
@@ -62,7 +64,7 @@ def encode_entry(blobs: Sequence[Any]) -> Encoded:
         )
     if described > MAX_DESCRIPTION_BYTES:
         raise _overlong_description()
-    return buffers, described + data
+    return buffers, described + data, described
 
 
 def _encode_blob(value: Value) -> _EncodedBlob:
@@ -115,6 +117,20 @@ def _field_start(number: int, size: int) -> bytes:
     return bytes([*start, size])
 
 
+def take_request(unsent: deque[Encoded], sent: deque[Encoded]) -> list[Any]:
+    """Moves the entries of the next request from one queue to the other, and returns their buffers."""
+    buffers: list[Any] = []
+    size = described = 0
+    while unsent:
+        size, described = size + unsent[0][1], described + unsent[0][2]
+        # Up to that limit, the server need not measure a request's parts, which takes long if there are many.
+        if buffers and size > (_REQUEST_BYTES if described < _FEW_PARTS_BYTES else MAX_DESCRIPTION_BYTES):
+            break
+        sent.append(unsent.popleft())
+        buffers += sent[-1][0]
+    return buffers
+
+
 def parse_request(message: bytes) -> ProduceRequest:
     try:
         if len(message) > MAX_DESCRIPTION_BYTES:
@@ -164,11 +180,14 @@ def _decode_blob(blob: Any) -> Value:
     dtype, shape = _DTYPES[kind], shape_of(blob)
     if dtype is STRING:
         lengths = blob.lengths[:]
-        if len(lengths) != math.prod(shape):
-            raise DataError(f"its dims {list(shape)} call for {math.prod(shape)} lengths, but it has {len(lengths)}")
+        sizes = np.fromiter(lengths, np.int64, len(lengths))
+        if len(sizes) != math.prod(shape):
+            raise DataError(f"its dims {list(shape)} call for {math.prod(shape)} lengths, but it has {len(sizes)}")
         if sum(lengths) != len(data):
             raise DataError(f"its lengths add up to {sum(lengths)} bytes, but it holds {len(data)}")
-        array = freeze(np.fromiter(map(io.BytesIO(data).read, lengths), STRING, len(lengths)).reshape(shape))
+        if len(shape) == 1 and not blob.lod:
+            return PackedStrings(data, sizes)
+        array = PackedStrings(data, sizes).array().reshape(shape)
     elif (size := math.prod(shape) * dtype.itemsize) != len(data):
         raise DataError(f"its dims {list(shape)} call for {size} bytes of {dtype.name}, but it holds {len(data)}")
     elif kind == Blob.BOOL:

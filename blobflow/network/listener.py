@@ -13,7 +13,8 @@ from blobflow.runtime.threads.interrupts import start_thread
 from blobflow.runtime.threads.waiting import POLL_SECONDS
 
 MAX_CALLS = 1024
-_LAST_REPLY_SECONDS, _STOP_SECONDS = 0.2, 2.0
+_LARGE_BLOCK_BYTES = 30 << 20
+_CANCELLATIONS, _STOP_SECONDS = 10, 1.0
 
 
 class Listener:
@@ -21,6 +22,9 @@ class Listener:
 
     def __init__(self, endpoint: ServerEndpoint, service: Service) -> None:
         self._service, self._process = service, os.getpid()
+        # glibc keeps freed memory up to twice the largest block that it has seen freed. Otherwise it would give each
+        # message's pages back to the system, and fault them in again for the next.
+        bytes(_LARGE_BLOCK_BYTES)
         self._file = SocketFile(endpoint.address.path) if endpoint.address.path else None
         self._server = import_grpc().server(
             _ThreadPerCall(), [service], options=list(SERVER_OPTIONS.items()), maximum_concurrent_rpcs=MAX_CALLS
@@ -49,10 +53,12 @@ class Listener:
         self._service.stop()
         if self._file:
             self._file.remove()
-        stopped = self._server.stop(_STOP_SECONDS)
-        if not stopped.wait(_LAST_REPLY_SECONDS):
-            self._service.cancel_idle_calls()
-            stopped.wait(2 * _STOP_SECONDS)
+        # Before gRPC's own stop, after which a cancelled call looks like a broken connection.
+        for _ in range(_CANCELLATIONS):
+            if self._service.calls:
+                time.sleep(POLL_SECONDS)  # for the last replies, which cancelling would discard
+                self._service.cancel_idle_calls()
+        self._server.stop(_STOP_SECONDS).wait(2 * _STOP_SECONDS)
 
     def __enter__(self) -> Self:
         return self

@@ -43,6 +43,7 @@ class ProducerGroup:
         self._first_joined_at = self._last_finished_at = 0.0
         self._failure = ""  # why this group closed the queue, for the other producers
         self._lock = threading.RLock()
+        queue.exposed = queue.may_hold_packed = True
         queue.failure_at_close = self._missing_producer
 
     def join(self, request: Open, call: object) -> Producer:

@@ -1,5 +1,6 @@
 """A producer's side of the Produce call: sends entries, keeps them until they are accepted, and reconnects."""
 
+import contextlib
 import os
 import re
 import socket
@@ -12,15 +13,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from blobflow.network.entries import MAX_DESCRIPTION_BYTES, Encoded
+from blobflow.network.entries import Encoded, take_request
 from blobflow.network.transport import PING, PRODUCE, ClientEndpoint, import_grpc
 from blobflow.proto.errors import Closed, DataError, Error, NetError, Timeout
 from blobflow.proto.queues_pb2 import Close, Open, ProduceReply, ProduceRequest
 from blobflow.runtime.threads.interrupts import start_thread
 from blobflow.runtime.threads.waiting import POLL_SECONDS, Condition, wait_until
 
-WINDOW_BYTES = 8 << 20  # the most that is put but not yet accepted, unless one entry is larger
-_REQUEST_BYTES = MAX_DESCRIPTION_BYTES  # so that joining entries never passes that limit
+WINDOW_BYTES = 12 << 20  # the most that is put but not yet accepted, unless one entry is larger
 _ATTEMPT_SECONDS = 2.0  # the least time that a server gets to answer, however short the timeout
 _STOPPED_SECONDS = 0.5  # how long to go on trying after a server has said that it stops
 _FINAL = {
@@ -89,7 +89,7 @@ class Sender:
         self._limit = 0  # the count up to which the queue has room
         self._close: Close | None = None
         self._failure: Error | None = None
-        self._is_done = self._server_refused = False
+        self._is_done = self._server_refused = self._has_raised = False
         self._cancel: Callable[[], object] = lambda: None
         self._lock = threading.Lock()
         self._work, self._progress = Condition(), Condition()
@@ -103,8 +103,7 @@ class Sender:
             if not self._open.resume:
                 raise self._error()
         except BaseException:
-            self._is_done = True
-            self._cancel()
+            self._abandon()
             raise
 
     def put(self, entry: Encoded, timeout: float | None) -> int:
@@ -150,7 +149,20 @@ class Sender:
         if self._failure and (self.accepted < self.count or not self._server_refused):
             raise self._error()
 
+    def join_quietly(self) -> None:
+        """Like `join`, but it waits long only for entries, and raises only a loss that nobody has been told of."""
+        if self.accepted < self.count and not self._has_raised:
+            self.wait_for(self.count, None)
+        with contextlib.suppress(Timeout):
+            wait_until(partial(self._progress.wait, lambda: self._is_done), _ATTEMPT_SECONDS)
+        self._abandon()
+
+    def _abandon(self) -> None:
+        self._is_done = True
+        self._cancel()
+
     def _error(self) -> Error:
+        self._has_raised = self._failure is not None
         if not self._failure:
             return Closed(f"{self.name} is closed, and takes no more entries")
         error = type(self._failure)(self._failure.message, self._failure.hint)
@@ -232,15 +244,10 @@ class Sender:
         yield ProduceRequest(open=self._open).SerializeToString()
         while True:
             wait_until(partial(self._work.wait, partial(self._has_work_now, call)))
-            buffers: list[Any] = []
             with self._lock:
                 if call.is_over:
                     return
-                size, close = 0, self._close
-                while self._unsent and (not size or size + self._unsent[0][1] <= _REQUEST_BYTES):
-                    self._sent.append(entry := self._unsent.popleft())
-                    buffers += entry[0]
-                    size += entry[1]
+                buffers, close = take_request(self._unsent, self._sent), self._close
                 call.requests += 1
             if close is not None and not buffers:
                 yield ProduceRequest(close=close).SerializeToString()

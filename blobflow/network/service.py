@@ -38,7 +38,8 @@ class Service:
         self._endpoint, self._blobs, self._names = endpoint, blobs, names
         self._expected, self._patience = expected, patience
         self._groups: dict[BlobsQueue, ProducerGroup] = {}
-        self._idle_calls: set[Any] = set()  # the contexts of calls that wait for a request
+        self.calls: set[Any] = set()  # the contexts of the producers' calls
+        self._idle_calls: set[Any] = set()  # those that wait for a request
         self._lock = threading.Lock()
         self.is_stopped = False
         self._grpc = grpc = import_grpc()
@@ -84,6 +85,7 @@ class Service:
         except Error as error:
             self._abort(context, error)
         refusal = ""
+        self.calls.add(context)
         try:
             for request in chain([first], requests):
                 if request is not first and request.HasField("open"):
@@ -100,6 +102,7 @@ class Service:
             self._abort(context, error)
         finally:
             group.disconnect(producer, context, refusal)
+            self.calls.discard(context)
 
     def _requests(self, messages: Iterator[bytes], context: Any) -> Iterator[ProduceRequest]:
         while True:
@@ -134,7 +137,6 @@ class Service:
                 raise Closed("the server has stopped")
             queue = self._find(name)
             if queue not in self._groups:
-                queue.exposed = True
                 self._groups[queue] = ProducerGroup(queue, self._expected, self._patience)
             return self._groups[queue]
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
+from blobflow.readers.queues.packed import PackedRecords, PackedStrings, unpacked
 from blobflow.readers.queues.queue import BlobsQueue, Entry
 from blobflow.readers.stores.store import show_key
 from blobflow.runtime.ir.values import Value
@@ -99,12 +100,17 @@ class DequeueBuffer:
             self._append(records, keys)
             del incoming[0]
 
-    def records_of(self, entries: list[Entry]) -> tuple[list[Any], list[bytes] | None, list[int] | None]:
-        """The entries' records; their keys, if they have any; and how many each holds, or None if each holds one."""
+    def records_of(
+        self, entries: list[Entry], in_place: bool = False
+    ) -> tuple[Any, list[bytes] | None, list[int] | None]:
+        """The entries' records; their keys, if they have any; and how many each holds, or None if each holds one.
+
+        The records are a list, or with `in_place` they may be PackedRecords.
+        """
         if self._value_index is None or not entries:
             self._per_entry = self._per_entry or len(entries[:1])
-            return entries, None, None
-        records, counts = self._strings(entries, self._value_index)
+            return list(map(unpacked, entries)) if self.queue.may_hold_packed else entries, None, None
+        records, counts = self._strings(entries, self._value_index, in_place)
         keys = None
         if self._key_index not in (-1, self._value_index):
             keys, key_counts = self._strings(entries, self._key_index)
@@ -114,12 +120,14 @@ class DequeueBuffer:
         self._per_entry = counts[-1] if counts else 1
         return records, keys, counts
 
-    def _strings(self, entries: list[Entry], index: int) -> tuple[list[bytes], list[int] | None]:
+    def _strings(self, entries: list[Entry], index: int, in_place: bool = False) -> tuple[Any, list[int] | None]:
         """The strings in one blob of each entry, with no Python for each entry where they are of one type."""
         blobs = list(map(itemgetter(index), entries))
         kinds = set(map(type, blobs))
         if kinds == {bytes}:
             return blobs, None
+        if in_place and kinds == {PackedStrings}:
+            return PackedRecords.of(blobs), [len(blob.sizes) for blob in blobs]
         if kinds == {np.ndarray} and set(map(attrgetter("dtype"), blobs)) == {STRING}:
             lists = list(map(np.ndarray.tolist, map(np.ndarray.ravel, blobs)))
         else:
@@ -129,6 +137,8 @@ class DequeueBuffer:
     def _strings_in(self, blob: Value, index: int) -> list[bytes]:
         if isinstance(blob, bytes):
             return [blob]
+        if isinstance(blob, PackedStrings):
+            return blob.tolist()
         if isinstance(blob, np.ndarray) and (blob.dtype == STRING or not blob.size):
             return blob.reshape(-1).tolist()
         raise DataError(

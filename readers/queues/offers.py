@@ -33,7 +33,7 @@ class QueueOffer(Offer):
         self._queue, self._held, self._size, self._progress = buffer.queue, buffer.held, size, progress
         # For each batch: how many entries leave the queue, an iterator that pops them, and the buffer afterwards.
         self._moves: deque[tuple[int, Iterator[Entry], list[Any], Any, int]] = deque()
-        self.records: list[Any] = []
+        self.records: Any = []  # a list, or PackedRecords
         self.keys: Sequence[int | bytes] = ()
         # With half of the queue, writers can refill the other half while these are parsed.
         count = max(self._queue.capacity // 2, buffer.entries_for(size * _FEW_BATCHES))
@@ -46,7 +46,7 @@ class QueueOffer(Offer):
         """Works out what accepting each batch does to the queue and to the buffer."""
         size, popleft, seen = self._size, self._queue.entries.popleft, self._held.seen
         earlier, earlier_keys = buffer.front(size * most)
-        later, later_keys, counts = buffer.records_of(entries if len(earlier) < size * most else [])
+        later, later_keys, counts = buffer.records_of(entries if len(earlier) < size * most else [], in_place=True)
         records, keys = earlier + later if earlier else later, buffer.joined_keys(earlier_keys, later_keys, len(later))
         ends: Sequence[int] = (  # how many records there are after none, one, two... of the entries
             range(len(earlier), len(records) + 1)
@@ -58,10 +58,9 @@ class QueueOffer(Offer):
             needed = bisect_left(ends, first + size)
             rest = slice(first + size, ends[needed]) if needed > used else slice(0)
             taken = popped(popleft, needed - used)
-            self._moves.append((needed - used, taken, records[rest], keys[rest], seen + ends[needed] - ends[0]))
+            self._moves.append((needed - used, taken, list(records[rest]), keys[rest], seen + ends[needed] - ends[0]))
             used = needed
-        del records[stop:]
-        self.records, self.keys = records, keys[:stop]
+        self.records, self.keys = records[:stop] if stop < len(records) else records, keys[:stop]
 
     def accept(self, batch: Any) -> bool:
         batches, moves, held = self.batches, self._moves, self._held

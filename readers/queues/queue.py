@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Self, TypeAlias
 
 from blobflow.proto.errors import Closed, DataError, EndOfData, Timeout, Unsupported, counted
+from blobflow.readers.queues.packed import unpacked
 from blobflow.readers.reader import Offer
 from blobflow.runtime import profile
 from blobflow.runtime.ir.spec import Field, Kind, Spec
@@ -42,6 +43,7 @@ class BlobsQueue(Handle):
         self.entries: deque[Entry] = deque()
         self._closed = self._inherited = False
         self._failure: Callable[[], Exception] | None = None
+        self.may_hold_packed = False  # whether entries may have PackedStrings, which only a DequeueBuffer takes
         # Set by a server. It returns the error for a producer that it has lost, which a plain `close` must not hide.
         self.failure_at_close: Callable[[], Exception | None] | None = None
         self._lock = new_lock()
@@ -214,7 +216,7 @@ class BlobsQueue(Handle):
                     undo.append(partial(self._give_back, taken))
                     taken += popped(entries.popleft, min(count, len(entries)))
                     self._room.notify_all()
-                    return taken[:]
+                    return list(map(unpacked, taken)) if self.may_hold_packed else taken[:]
             since = since or time.monotonic()
             self.wait_for(count, timeout, since)
 

@@ -16,6 +16,7 @@ from blobflow.readers.formats.parsing.base import Fields, Parser, RecordFormat, 
 from blobflow.readers.loader.collate import MOST_BATCHES_PER_TRANSFER, Collator, LoadOptions, collator_for
 from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.offers import Progress, QueueOffer
+from blobflow.readers.queues.packed import PackedRecords
 from blobflow.readers.reader import Offer, Options, Reader, Undo
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
@@ -142,12 +143,15 @@ class QueueReader(Reader):
                 return batch
         return None
 
-    def _transfer(self, records: list[Any], device: Device, transform: Transform | None, rows: Rows) -> Transfer:
+    def _transfer(
+        self, records: list[Any] | PackedRecords, device: Device, transform: Transform | None, rows: Rows
+    ) -> Transfer:
         if self._collator is None or self._collator.device is not device:
             self._collator = collator_for(device)(device, _TRANSFERS)
         if not is_complete(self.fields):
             super().set_fields(self._described(self.fields, records[0]))
-        packed, options = self._pack(records), LoadOptions(transform)
+        packed = records.ranges() if isinstance(records, PackedRecords) else self._pack(records)
+        options = LoadOptions(transform)
         try:
             parser = self._current_parser()
             columns, transformed = self._collator.collate(parser, packed, options, rows.rng_key)

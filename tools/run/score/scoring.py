@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.model.model import Model
-from blobflow.proto.errors import DataError, Error, NetError, counted, did_you_mean
+from blobflow.proto.errors import DataError, Error, NetError, Unsupported, counted, did_you_mean
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.stores.store import picked
 from blobflow.runtime.devices import get_device, move
@@ -65,7 +65,7 @@ def score(
     classes = reader.store.classes or reader.format.classes if own_label else ()
     sink, columns, records = results or PrintedResults(as_json), None, 0
     try:
-        with RunTimer(True) as timer, progress(len(reader)) as update:
+        with RunTimer(True) as timer, progress(_length(reader)) as update:
             for runs, (rows, fields, values) in enumerate(scored(pipeline, names, runner, copied), 1):
                 columns = columns or Columns(values, softmax_blobs(model.net), options, classes, sink.suffix)
                 sources = list(map(rows.source, rows.ids.tolist()))
@@ -92,7 +92,16 @@ def score(
         note(line)
 
 
+def _length(reader: FileReader) -> int | None:
+    try:
+        return len(reader)
+    except Unsupported:  # as for shards at a URL that have not been fetched yet
+        return None
+
+
 def _names_a_record(error: Error, reader: FileReader, done: int, batch: int) -> bool:
+    if reader.store.is_remote:  # its records are not numbered consecutively
+        return False
     upcoming = range(done, min(len(reader.store), done + 2 * batch))
     return error.message.startswith(tuple(f"{reader.store.source(i)}: " for i in upcoming))
 

@@ -1,0 +1,78 @@
+"""Records that arrive end to end in one buffer, as from another process, and are parsed where they lie.
+
+Making and freeing a `bytes` for each would take longer than parsing it.
+"""
+
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from blobflow.proto.tensors import string_array
+from blobflow.readers.stores.store import Ranges
+from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.memory.blobs import freeze
+
+
+@dataclass(frozen=True, slots=True)
+class PackedStrings:
+    """Stands for a 1-D array of strings while that is in a queue. The sizes must add up to the length of the data."""
+
+    data: bytes
+    sizes: Array  # int64
+
+    def tolist(self) -> list[bytes]:
+        return list(map(io.BytesIO(self.data).read, self.sizes.tolist()))
+
+    def array(self) -> Value:
+        return freeze(string_array(self.tolist()))
+
+
+def unpacked(entry: tuple[Value, ...]) -> tuple[Value, ...]:
+    return tuple([blob.array() if type(blob) is PackedStrings else blob for blob in entry])
+
+
+class PackedRecords:
+    """The strings of several PackedStrings. It reads like a list of `bytes`, but makes those only on demand."""
+
+    def __init__(self, addresses: Array, sizes: Array, owners: list[Any]) -> None:
+        self._addresses, self._sizes, self._owners = addresses, sizes, owners
+
+    @classmethod
+    def of(cls, blobs: Sequence[PackedStrings]) -> "PackedRecords":
+        from blobflow.readers.stores.bytes_kernels import ranges_in_place
+
+        buffers = ranges_in_place([blob.data for blob in blobs])
+        sizes = np.concatenate([blob.sizes for blob in blobs])
+        shifts = buffers.addresses - (buffers.sizes.cumsum() - buffers.sizes)
+        addresses = sizes.cumsum() - sizes + shifts.repeat([len(blob.sizes) for blob in blobs])
+        return cls(addresses, sizes, [buffers])
+
+    def ranges(self) -> Ranges:
+        return Ranges(self._addresses, self._sizes, self._owners)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return PackedRecords(self._addresses[index], self._sizes[index], self._owners)
+        return self.ranges()[index]
+
+    def __iter__(self) -> Iterator[bytes]:
+        if not len(self._sizes):
+            return iter(())
+        from blobflow.readers.stores.bytes_kernels import SPAN, strings_at
+
+        spans = np.empty(len(self), SPAN)
+        spans["address"], spans["size"] = self._addresses, self._sizes
+        return iter(strings_at(spans).tolist())
+
+    def __radd__(self, earlier: list[bytes]) -> "PackedRecords":
+        from blobflow.readers.stores.bytes_kernels import ranges_in_place
+
+        first = ranges_in_place(earlier)
+        addresses, sizes = np.append(first.addresses, self._addresses), np.append(first.sizes, self._sizes)
+        return PackedRecords(addresses, sizes, [first, *self._owners])
