@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from blobflow.builder.calls import Outputs
     from blobflow.importers.paddle.rules import paddle_rule
     from blobflow.model.model import Model, load
+    from blobflow.network.client import connect
     from blobflow.runtime.op.cost import Cost
     from blobflow.streaming.stream import Stream, stream
     from blobflow.torch.loader import DataLoader as DataLoader
@@ -137,6 +138,7 @@ __all__ = [
     "add_gradients",
     "add_optimizer",
     "arg",
+    "connect",
     "dims",
     "extract_model",
     "infer",

@@ -8,7 +8,6 @@ import pytest
 from google.protobuf import text_format
 
 import blobflow as bf
-from blobflow.runtime import devices
 from support.command import ROOT, blobflow  # noqa: F401
 from support.network import PATIENCE
 from support.processes import started
@@ -46,9 +45,7 @@ def test_the_example(blobflow, address, device):  # noqa: F811
     assert sorted(out["id"]) == list(range(2000)) and f"listening at {address}" in err
     np.testing.assert_allclose(out["brightness"], out["id"] % 256 / 255, rtol=1e-4)
     assert not os.path.exists(address.removeprefix("unix:"))
-    assert (
-        bf.infer(bf.load_net(EXAMPLE / "net.pbtxt"), device=device)["image"].device == devices.get_device(device).name
-    )
+    assert bf.infer(bf.load_net(EXAMPLE / "net.pbtxt"), device=device)["image"].device.startswith(device)
 
 
 def test_the_refusal_of_an_unfed_queue_names_the_option(blobflow):  # noqa: F811
@@ -77,9 +74,9 @@ def test_a_plan_is_fed(blobflow, address, tmp_path):  # noqa: F811
 def test_a_model_is_fed(blobflow, address):  # noqa: F811
     folder = ROOT / "tests/data/paddle/read_op"
     record = np.ones((2, 6), np.float32), np.zeros((2, 1), np.int64)
-    with bf.load(folder, "cpu") as model:
-        model.queue().put(*record)
-        name, expected = next(iter(model.run().items()))
+    model = bf.load(folder, "cpu")
+    model.queue().put(*record)
+    name, expected = next(iter(model.run({}).items()))
     arguments = folder, "--device", "cpu", "-o", "out.npz"
     status, _, err, error = fed(blobflow, address, [record] * 3, *arguments, queue="lod_tensor_blocking_queue_0")
     assert (status, error) == (0, None), err

@@ -135,7 +135,7 @@ def test_lists_of_records_are_batched_once_each(address, pipelined, seed, stream
 
 def test_a_reader_on_the_queue_gets_lists_of_bytes_as_a_field(address):
     net = bf.Net()
-    net.output(net.Read(net.CreateReader(net.CreateBlobsQueue(capacity=9, name="q"), batch_size=2), name="words"))
+    net.output(net.Read(net.CreateReader(net.CreateBlobsQueue(capacity=9, name="q"), batch_size=2), outputs=["words"]))
     with bf.Workspace() as ws:
         ws.run(net, iterations=0)
         with bf.connect(ws.listen(address, producers=1).address) as connection:
