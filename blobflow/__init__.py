@@ -45,7 +45,9 @@ if TYPE_CHECKING:
     from blobflow.builder.calls import Outputs
     from blobflow.importers.paddle.rules import paddle_rule
     from blobflow.model.model import Model, load
+    from blobflow.network.client import connect
     from blobflow.runtime.op.cost import Cost
+    from blobflow.streaming.mixing import mix
     from blobflow.streaming.stream import Stream, stream
     from blobflow.torch.loader import DataLoader as DataLoader
     from blobflow.training.extraction import extract_model
@@ -137,12 +139,14 @@ __all__ = [
     "add_gradients",
     "add_optimizer",
     "arg",
+    "connect",
     "dims",
     "extract_model",
     "infer",
     "load",
     "load_net",
     "load_plan",
+    "mix",
     "operators",
     "ops",
     "paddle_rule",
