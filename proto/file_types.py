@@ -155,12 +155,12 @@ JSON_ARRAY = data_set_type("json", "a JSON array of objects", _text(rb"\A\s*\[\s
 COCO = data_set_type(
     "coco",
     "COCO's JSON",
-    _text(rb'\A\s*\{[\s\S]*"(images|annotations|categories|licenses)"\s*:\s*\[\s*[{\]]'),
+    _text(rb'\A\s*\{(\s*"info"\s*:\s*\{|[\s\S]*"(images|annotations|categories|licenses)"\s*:\s*\[\s*[{\]])'),
     "",
     is_text=True,
 )
 JSON = FileType(
-    "JSON",
+    "JSON of an unknown layout",
     _text(rb'\A\s*(\{\s*["}]|\[\s*[\[\]{"\d-])'),
     ".json",
     'if it has an object on each line, or is in COCO\'s format, set db_type to "jsonl" or "coco"',

@@ -102,7 +102,8 @@ class Database(Dataset, Handle):
             options = replace(options, num_shards=self.num_shards, shard_id=self.shard_id)
         loose = declared is None and not options.batch_size and not self.format.by_name
         verify = partial(self.reader_fields, skip=options.on_error == "skip", verify=True)
-        return FileReader(self.store, self.format, options, fields, self.num_shards > 1, loose, verify)
+        store, format = self.format.for_reader(self.store, fields, options.buffer_mb << 20)
+        return FileReader(store, format, options, fields, self.num_shards > 1, loose, verify)
 
     def take(
         self,

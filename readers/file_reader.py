@@ -15,12 +15,12 @@ from blobflow.readers.loader.lengths import bucket_field, measure, stored_column
 from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.reader import Offer, Options, Reader, SkipList, Undo
-from blobflow.readers.sampling.blocks import Blocks
+from blobflow.readers.sampling.blocks import Blocks, allow_reordering, blocks_for
 from blobflow.readers.sampling.buckets import Buckets, Lengths
 from blobflow.readers.sampling.order import ByEpoch, EndOfEpoch, Epochs
 from blobflow.readers.sampling.resharding import History, Resharded, Stint
 from blobflow.readers.sampling.selection import Selection
-from blobflow.readers.sampling.shares import Shares
+from blobflow.readers.sampling.shares import LOCAL_DRAWS, Shares
 from blobflow.readers.sampling.states import STATE_VERSION, Position, check_identity
 from blobflow.readers.stores.released import Released
 from blobflow.readers.stores.store import Store
@@ -47,10 +47,8 @@ class _FileOffer(Offer):
         return True
 
 
-def _blocks_for(store: Store, options: Options) -> Blocks | None:
-    if options.shuffle != "blocks":
-        return None
-    return Blocks.of(store.record_size(), options.block_size, options.window_blocks, store.row_groups())
+def _blocks_for(store: Store, options: Options, selection: Selection | None = None) -> Blocks | None:
+    return blocks_for(store, options.shuffle, options.block_size, options.window_blocks, selection)
 
 
 def _epochs_of(store: Store, options: Options, strided: bool) -> Epochs:
@@ -150,6 +148,7 @@ class FileReader(Reader):
         if not isinstance(epochs.selection, Shares) or indices is not None or weights is not None:
             selection = Selection.of(len(self.store), indices, weights)
             epochs = replace(epochs, count=selection.count, selection=selection, shuffle=bool(self.options.shuffle))
+            epochs = replace(epochs, blocks=_blocks_for(self.store, self.options, selection))
         with self._lock:
             self._reorder(epochs, None)
             self.lengths = lengths
@@ -301,6 +300,9 @@ class FileReader(Reader):
         assert self.fields is not None
         options = self.options
         loader = Loader(store, format, self.fields, order, options, self._loose)
+        pooled = order.pooled_rows if isinstance(order, Buckets) else 0
+        for part in store.parts if isinstance(store, Mixture) else [store]:
+            allow_reordering(part, pooled + LOCAL_DRAWS * (part is not store))
         self._prefetcher = prefetcher = Prefetcher(loader, order, options.prefetch, options.threads)
         if self._closed:  # closed by another thread during this call
             self._stop()
@@ -362,7 +364,7 @@ class FileReader(Reader):
             "batch_size": options.batch_size,
             "num_shards": options.num_shards,
             "shuffle": "blocks" if blocks else bool(options.shuffle),
-            **({"block_size": blocks.size, "window_blocks": blocks.window} if blocks else {}),
+            **(blocks.identity() if blocks else {}),
             "last_batch": epochs.rule,
             "strided": epochs.strided and options.num_shards > 1,
             "selection": epochs.selection and epochs.selection.fingerprint,

@@ -37,6 +37,7 @@ class Options:
     buffer_size: int = 4096
     block_size: int | None = None
     window_blocks: int = 256
+    buffer_mb: int = 256
     cache: int | str = 0
     cache_mb: int | None = None
     bucket: str = ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from blobflow.readers.formats.databases.recognising import UnknownRecords
 from blobflow.readers.formats.mixture.sources import Source
 from blobflow.readers.formats.objects.iterables import IterableSource, is_iterable_source
 from blobflow.readers.iterables import IterableDatabase
+from blobflow.readers.reader import Options
 from blobflow.readers.sampling.buckets import Lengths
 from blobflow.readers.stores.store import ColumnStore, NoSuchField, picked
 from blobflow.runtime.op.declarations import declared_spec
@@ -24,7 +26,7 @@ from blobflow.streaming.map_trial import declare_results
 from blobflow.streaming.mixing import Mix, MixedDatabase
 from blobflow.streaming.outputs import decoded
 from blobflow.streaming.padding import add_padding, allow_any_length, allow_any_length_from_map, mask_of, with_masks
-from blobflow.streaming.preprocessing import Preprocessed, add_preprocessing
+from blobflow.streaming.preprocessing import Preprocessed, add_preprocessing, picture_fields
 from blobflow.streaming.sources import FieldLike, GeneratedNet, declaration_of, is_net, listed_files, write_net
 from blobflow.workspace.inference import infer
 from blobflow.workspace.pipeline import with_arguments
@@ -145,13 +147,26 @@ def _write_net(source: Any, workspace: Workspace, read: Sequence[FieldDef], keyw
         written = _write_net(part, workspace, read, keywords)
         database = workspace.blobs[_database_blob(written.net)]
         fields = declared_spec(written.net.var[-1]).fields or ()
-        return Source(database.store, database.format, fields, tuple(written.net.external_output))
+        store, format = database.format.for_reader(database.store, fields, budget_bytes)
+        named = (replace(field, name=name) for field, name in zip(fields, written.net.op[-1].output, strict=True))
+        return Source(store, format, tuple(named), tuple(written.net.external_output))
 
     if isinstance(source, Mix):
+        budget_bytes = (_buffer_mb(keywords) << 20) // len(list(source.data_sets()))
         source = MixedDatabase(source, workspace.folder, open_source)
     has_images = "image" in keywords.options or "transform" in keywords.options
     files = listed_files(source, workspace.folder, keywords.db_type, has_images)
-    return write_net(files or source, workspace, read, keywords.db_type, keywords.arguments)
+    written = write_net(files or source, workspace, read, keywords.db_type, keywords.arguments, has_images)
+    if has_images and written.paths:
+        for name in picture_fields({field.name: field.batched("N") for field in written.fields}, keywords.options):
+            written.read_files(name)
+    return written
+
+
+def _buffer_mb(keywords: StreamOptions) -> int:
+    """CreateReader refuses a bad value later."""
+    given = keywords.arguments.get("buffer_mb")
+    return int(given) if isinstance(given, Integral) else Options.buffer_mb
 
 
 def _of_net(

@@ -94,15 +94,20 @@ def _check_field(keyword: str, name: object, fields: Mapping[str, Spec]) -> None
         raise NetError(f'there is no field "{name}"', did_you_mean(name, fields, f"the fields are {', '.join(fields)}"))
 
 
-def _add_images(net: NetWriter, fields: Mapping[str, Spec], given: Mapping[str, Any]) -> tuple[list[str], Preprocessed]:
-    """Appends the operators of `image=` or `transform=`. Returns the outputs, where views replace their field."""
+def picture_fields(fields: Mapping[str, Spec], given: Mapping[str, Any], batched: bool = True) -> list[str]:
+    """Returns the field that `image=` or `transform=` applies to, and then any field of masks."""
     for keyword in _FIELD_KEYWORDS:
         _check_field(keyword, given.get(keyword), fields)
     named = [given[keyword] for keyword in _FIELD_KEYWORDS if keyword in given]
     if len(set(named)) < len(named):
         raise NetError("image_field=, mask_field= and box_field= must name different fields")
     others = {key: spec for key, spec in fields.items() if key not in (given.get("mask_field"), given.get("box_field"))}
-    name = image_field(others, given.get("image_field"), net.batched)
+    return [image_field(others, given.get("image_field"), batched), *filter(None, [given.get("mask_field")])]
+
+
+def _add_images(net: NetWriter, fields: Mapping[str, Spec], given: Mapping[str, Any]) -> tuple[list[str], Preprocessed]:
+    """Appends the operators of `image=` or `transform=`. Returns the outputs, where views replace their field."""
+    name = picture_fields(fields, given, net.batched)[0]
     pixels = _add_decoder(net, name, fields[name], given)
     annotations = add_annotations(net, fields, pixels, given)
     if "transform" in given:

@@ -134,7 +134,7 @@ class GeneratedNet:
     texts: list[str]
     paths: dict[str, str]  # for each field that may hold paths, the field that has those files' bytes
 
-    def read_files(self, name: str | None) -> None:
+    def read_files(self, name: str) -> None:
         """Makes an output that holds paths hold the files at them instead. Any other is left as it is."""
         for field in self.net.var[-1].field:
             if field.name == name and name in self.paths:

@@ -59,9 +59,9 @@ def stream(
     ----------
     source : path, list of paths, dict, data set object, Net or NetDef
         A data set: the path, glob or list of its files, a folder of images, a dict of arrays with a row for each
-        record, an object with `__len__` and `__getitem__`, a generator function, an IterableDataset, or a `bf.mix`.
-        Batches then hold its fields. Or a net that reads data, or the path of one. Batches then hold the net's
-        `external_output`.
+        record, a pandas, Arrow or Hugging Face table, an object with `__len__` and `__getitem__`, a generator
+        function, an IterableDataset, or a `bf.mix`. Batches then hold its fields. Or a net that reads data, or the path
+        of one. Batches then hold the net's `external_output`.
     device : {"cpu", "gpu", "gpu:N", "auto"}, optional
         Where batches arrive: as NumPy arrays on the CPU, and CuPy arrays on a GPU. "auto" takes a GPU if there is
         one. By default the net's device options decide, and a data set stays on the CPU.
@@ -136,6 +136,8 @@ def stream(
         For `shuffle="blocks"`: the records in a block (up to 1 MiB of them), and the blocks shuffled together (256).
     buffer_size : int, default 4096
         For a generator or a queue: the records that a shuffle draws from, and that are sorted into buckets together.
+    buffer_mb : int, default 256
+        For a table: the MiB of decoded rows to keep in memory. A larger table is shuffled by row groups.
     bucket : str, optional
         A field. Each batch then has records in which it is of like length, so that little is padding.
     max_tokens : int, optional
@@ -165,7 +167,7 @@ def stream(
         The order of the axes of the images that "train" and "eval" give.
     image_field : str, optional
         The field that holds the images. By default it is the one named "image", "jpg" or the like, or else the only
-        one that could hold images.
+        one that could hold images. A table's column of text holds their paths, which start at the table's folder.
     mask_field : str, optional
         A field of masks, which follow the image's crop, resize and flip by nearest neighbour.
     box_field : str, optional

@@ -54,7 +54,7 @@ def _check_shard(num_shards: int, shard_id: int) -> None:
 
 @register
 class CreateDB(Caffe2Operator, MakesHandle):
-    """Opens a database, a folder of images, or TFRecord, tar or NumPy files."""
+    """Opens a database, a folder of images, a table, or TFRecord, tar, NumPy, HDF5 or raw files."""
 
     outputs = (Port("db", kinds=(Kind.DB,)),)
     db: str = arg(doc="A path, or a glob whose matches are read in name order. Braces list shards, as in a shell.")
@@ -118,6 +118,9 @@ class CreateReader(MakesHandle):
     )
     window_blocks: int = arg(
         default=Options.window_blocks, ge=1, le=1 << 40, doc="How many blocks are shuffled together."
+    )
+    buffer_mb: int = arg(
+        default=Options.buffer_mb, ge=1, le=1 << 30, doc="For a table: the MiB of decoded rows to keep in memory."
     )
     cache: Literal[0, 1, "cpu", "gpu"] = arg(default=0, doc="Keep parsed or decoded records: 1 where they are used.")
     cache_mb: int | None = arg(

@@ -85,6 +85,7 @@ def measure(read: ReadColumn, store: Store, selection: Selection | None, name: s
 def stored_column(store: Store, format: RecordFormat, fields: Fields, field: Field, options: Options) -> ReadColumn:
     """Returns a function that reads one field of a reader's records, in their stored order."""
     parsed = (field,) if format.by_name else fields
+    store, format = format.for_reader(store, parsed, options.buffer_mb << 20)  # the reader's own may be shuffled
     rows = max(1, min(_BATCH_BYTES // store.record_size(), _MOST_ROWS))
 
     def read(ids: Ids | None) -> Iterator[tuple[Ids, Value]]:

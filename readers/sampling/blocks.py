@@ -148,6 +148,12 @@ def blocks_for(
     return Blocks.of(store.record_size(), size, window, groups) if shuffle == "blocks" else None
 
 
+def allow_reordering(store: Store, rows: int) -> None:
+    """Tells a table that a later step shuffles stretches of so many rows of its order."""
+    if isinstance(store, Tabular):
+        store.reordered_rows = rows
+
+
 def _table_blocks(store: Tabular, groups: Ids, window_groups: int | None, selection: Selection | None) -> Blocks | None:
     """Sizes windows by the table's budget, unless the user has said how many row groups to mix."""
     groups, places = np.unique(groups), None

@@ -234,6 +234,10 @@ class Buckets(Planned):
         is_fixed = whole.selection is None or whole.selection.is_fixed
         self._is_steady = not lengths.max_tokens or is_fixed and (len(self._pools.edges) <= 2 or not shuffle)
 
+    @property
+    def pooled_rows(self) -> int:
+        return int(np.diff(self._pools.edges).max(initial=0))
+
     def _cut(self, epoch: int) -> Spans:
         """Returns the batches of all shards."""
         pools = [spans_of([])]

@@ -179,8 +179,8 @@ class Epochs(ByEpoch):
 
     def placed(self, offsets: range, epoch: int, mixed: bool) -> Ids:
         """Maps this shard's offsets to positions in the epoch. Unless `mixed`, blocks stay whole."""
-        if self.blocks and mixed:
-            return self.blocks.mixed(self.positions, offsets, self.seed, epoch)
+        if self.blocks:
+            return (self.blocks.mixed if mixed else self.blocks.unmixed)(self.positions, offsets, self.seed, epoch)
         taken = self.positions[offsets.start : offsets.stop]
         return np.arange(taken.start, taken.stop, taken.step, dtype=np.int64)
 

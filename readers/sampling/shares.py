@@ -17,7 +17,7 @@ from blobflow.readers.stores.store import Ids
 from blobflow.runtime.ir.values import Array, offsets_of
 
 _CHUNK = 1024  # positions, among which each source has its exact share
-_LOCAL_DRAWS = 4096  # of a source that is read by blocks, so many consecutive draws are shuffled together
+LOCAL_DRAWS = 4096  # of a source that is read by blocks, so many consecutive draws are shuffled together
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,8 +102,8 @@ class Shares(Selection):
         wrap, ends = count - origin, np.minimum(count, quota - turns * count)
         starts, stops = np.where(places < wrap, 0, wrap), np.where(places < wrap, np.minimum(wrap, ends), ends)
         if source.blocks:
-            local = places - places % _LOCAL_DRAWS
-            starts, stops = np.maximum(starts, local), np.minimum(stops, local + _LOCAL_DRAWS)
+            local = places - places % LOCAL_DRAWS
+            starts, stops = np.maximum(starts, local), np.minimum(stops, local + LOCAL_DRAWS)
         places -= starts
         permute_each(places, np.empty(1, np.int64), stops - starts, derived_seed(seed, epoch), turns * count + starts)
         places = (places + starts + origin) % count
@@ -113,8 +113,8 @@ class Shares(Selection):
         # A source that is gone through a whole number of times needs no fixed cycle, so its blocks move too.
         cycles = turns + epoch * (quota // count) if quota % count == 0 else np.zeros_like(turns)
         order = Epochs(count, 1, True, seed, blocks=source.blocks)
-        stretches = cycles * count + places - places % _LOCAL_DRAWS
+        stretches = cycles * count + places - places % LOCAL_DRAWS
         for first in np.unique(stretches).tolist():
             own = stretches == first
-            places[own] = order.records(first, order.run_length(first, _LOCAL_DRAWS))[0][places[own] % _LOCAL_DRAWS]
+            places[own] = order.records(first, order.run_length(first, LOCAL_DRAWS))[0][places[own] % LOCAL_DRAWS]
         return places

@@ -78,13 +78,14 @@ class ChunkCache:
         """Learns how the rows are being read. Returns how many rows' chunks a request may hold at once, if not all."""
         store = self._store
         self._largest_request = max(self._largest_request, len(ids))
-        if not self._is_scattered and np.count_nonzero(ids[1:] < ids[:-1]) > 1 + len(ids) // 8:
-            self._is_scattered = True
+        if not self._is_scattered:
+            is_pooled = store.reordered_rows > 0 and len(ids) > 1 and np.ptp(ids) >= 2 * len(ids)
+            self._is_scattered = bool(is_pooled or np.count_nonzero(ids[1:] < ids[:-1]) > 1 + len(ids) // 8)
         self._rows_since_drop += len(ids)
-        if store.spills and self._rows_since_drop * self._row_bytes > store.budget_bytes // 8:
+        if self._rows_since_drop * self._row_bytes > store.budget_bytes // 8:
             self._rows_since_drop = 0
             self._scratch.drop_pages()
-        return store.working_rows if self._is_scattered else 2 * (len(ids) + self._chunk_rows)
+        return store.kept_rows if self._is_scattered else 2 * (len(ids) + self._chunk_rows)
 
     def fetch(self, numbers: list[int]) -> list[Chunk]:
         """Returns chunks by number. They stay valid while the caller holds them, even if the cache drops them."""
@@ -185,7 +186,7 @@ class ChunkCache:
         store, in_flight = self._store, _REQUESTS_IN_FLIGHT * self._largest_request
         most_rows = most_bytes = float("inf")
         if self._is_scattered:
-            most_rows = most_rows if store.working_rows is None else store.working_rows + in_flight
+            most_rows = most_rows if (kept := store.kept_rows) is None else kept + in_flight
         elif self.bounds[-1] * self._row_bytes <= store.budget_bytes:
             most_bytes = store.budget_bytes  # all of it is kept for the next epoch
         else:

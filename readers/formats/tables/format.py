@@ -151,7 +151,13 @@ class TableFormat(RecordFormat):
     def check_names(self, store: Store, fields: Fields, skip: bool) -> None:
         self.fields_in(store, fields, skip, True)
 
+    def _as_read(self, field: Field) -> Field:
+        """A mix knows the files at a column's paths by the name of that column, as its other sources do."""
+        wanted, files = self._store.wanted, field.name + FILE_SUFFIX
+        return replace(field, name=files) if files in wanted and field.name not in wanted else field
+
     def is_text(self, field: Field) -> bool:
+        field = self._as_read(field)
         leaves = [
             (table, leaf)
             for table, leaf in self._having(field.name)
@@ -194,6 +200,7 @@ class TableFormat(RecordFormat):
     def parser(self, fields: Fields) -> Parser[RecordIndices]:
         from blobflow.readers.formats.tables.parser import TableParser
 
+        fields = tuple(map(self._as_read, fields))
         self.check_names(self._store, fields, False)
         return TableParser(self._store, fields, list(map(self._reads_files, fields)))
 

@@ -60,6 +60,7 @@ class Tabular(Store):
     is_shuffled = False
     # If the order is done with a row group before this many other rows have been decoded, older rows are dropped.
     working_rows: int | None = None
+    reordered_rows = 0  # buckets or a mix may move a row so far from its place in that order
     spills = False  # those rows are far more than the budget, so all go to scratch files
 
     def for_reader(self, names: Sequence[str], budget_bytes: int) -> Self:
@@ -67,12 +68,19 @@ class Tabular(Store):
         own = copy.copy(self)
         vars(own).pop("decoded_row_bytes", None)
         own.wanted, own.budget_bytes = names, budget_bytes
-        own.is_shuffled, own.working_rows, own.spills = False, None, False
+        own.is_shuffled, own.working_rows, own.reordered_rows, own.spills = False, None, 0, False
         return own
 
     @property
     def tables(self) -> list["Table"]:
         return [part for part in self.shards() if isinstance(part, Table)]
+
+    @property
+    def kept_rows(self) -> int | None:
+        """How many decoded rows a reader that is not in order may come back to, or None if it may to any."""
+        if self.working_rows is None and (self.is_shuffled or not self.reordered_rows):
+            return None
+        return (self.working_rows or 0) + 2 * self.reordered_rows
 
     def bytes_for(self, names: Sequence[str]) -> int:
         """Estimates the decoded size of a row with these fields (none: the listed ones), from a few shards."""

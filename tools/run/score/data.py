@@ -26,7 +26,7 @@ class Data:
     def __init__(self, workspace: Workspace, options: ScoringOptions) -> None:
         self.name, self.workspace = options.data, workspace
         self._arguments: dict[str, object] = {"on_error": options.on_error} if options.on_error else {}
-        self._by_name = False
+        self._by_name, self._written = False, None
         self.is_net = is_net(options.data, workspace.folder.root)
         if self.is_net:
             self.net = net_from(options.data)
@@ -42,9 +42,15 @@ class Data:
             except Error as error:
                 self.reword(error)
                 raise
+            self._written = written
             self.net, self.fields = written.net, {field.name: field.batched("N") for field in written.fields}
             database: Value = workspace.blobs[self.net.op[0].output[0]]
             self._by_name = database.format.by_name
+
+    def read_files(self, name: str) -> None:
+        """If a field is a table's column of paths, makes it hold the files at them."""
+        if self._written:
+            self._written.read_files(name)
 
     def reword(self, error: Error) -> None:
         """Removes an error's place in the net, if that net was generated and so means nothing to the user."""
@@ -57,7 +63,7 @@ class Data:
             read = next(op for op in net.op if op.type == "Read")
             declared = next(var for var in net.var if var.name == read.input[0]).field
             for i in reversed(range(len(declared))):
-                if declared[i].name not in names:
+                if read.output[i] not in names:
                     del declared[i], read.output[i]
         net.external_output[:] = names
         return Pipeline(self.workspace, net, names)

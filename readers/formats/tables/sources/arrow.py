@@ -24,7 +24,7 @@ from blobflow.runtime.ir.values import Array, offsets_of
 ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeDecodeError)  # what Arrow raises for damage
 _GROUP_ROWS = 1 << 16  # of a table in place, which are converted together
 _SAMPLED_ROWS = 64
-_END_OF_STREAM = bytes(4)
+_END_OF_STREAM = b"\xff" * 4 + bytes(4)
 
 
 def cause_of(error: BaseException) -> str:
@@ -176,7 +176,7 @@ def open_arrow(file: ByteSource) -> Table:
         else:
             table = CompressedBatches(file, source, reader.schema, is_stream)
             table.digest_of_rows = digest_of_file(data)
-        if is_stream and data[-4:].tobytes() != _END_OF_STREAM:
+        if is_stream and data[-8:].tobytes() != _END_OF_STREAM:
             raise DataError(f"cannot read {file.name}: it is cut short, or its writer was not closed")
     except ARROW_ERRORS as error:
         raise DataError(f"cannot read {file.name}: it is damaged or cut short: {cause_of(error)}") from None

@@ -49,9 +49,9 @@ def test_the_commands_cannot_guess_a_raw_layout(tmp_path, blobflow):
 
 
 class Lazy:
-    """Like a Zarr array of a terabyte, whose row i is full of i."""
+    """Like a Zarr array of 32 GB, whose row i is full of i."""
 
-    shape, dtype, chunks = (1 << 25, 4096), np.dtype(np.int64), (16, 4096)
+    shape, dtype, chunks = (1 << 20, 4096), np.dtype(np.int64), (16, 4096)
 
     def __init__(self):
         self.rows_read = 0
@@ -68,7 +68,7 @@ class Lazy:
 def test_a_lazy_array_is_never_loaded_whole():
     with bf.stream({"x": (lazy := Lazy())}, fields=["x", "_index"], shuffle=True, buffer_mb=32, prefetch=0) as stream:
         batch = next(iter(stream))
-    assert (batch["x"] == batch["_index"][:, None]).all() and np.ptp(batch["_index"]) > 1 << 24
+    assert (batch["x"] == batch["_index"][:, None]).all() and np.ptp(batch["_index"]) > 1 << 19
     assert lazy.rows_read < 2000
 
 

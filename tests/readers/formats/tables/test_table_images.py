@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from support import command
 from support.data_sets import rows, saved
 from support.images import encoded, picture
 from support.tables import pa, parquet, records
 
+blobflow = command.blobflow
 PIXELS = [picture(i, 8 + i, 12) for i in range(3)]
 FILES = [encoded(pixels, "PNG") for pixels in PIXELS]
 EXPECTED = [pixels.tolist() for pixels in PIXELS]
@@ -63,6 +65,18 @@ def test_a_missing_file_is_a_bad_record(folder):
     assert rows(bf.stream(path, image="decode", on_error="skip"), "label") == [0]
 
 
+def test_a_model_is_scored_on_a_table_of_paths(folder, blobflow):
+    net = bf.Net()
+    means = net.AveragePool(net.input("data", (None, 3, 4, 4)), global_pooling=1)
+    with bf.Workspace() as ws:
+        bf.extract_model(net, ws, inputs="data", outputs=means).save("model")
+    saved(folder / "a.csv", b"file,label\nimages/0.png,0\nimages/1.png,1\nimages/2.png,1\n")
+    for data, output in [(folder / "a.csv", "table.npz"), (folder / "images", "folder.npz")]:
+        status, _, errors = blobflow("run", "model", "--data", data, "--image", "eval", "-o", output)
+        assert status == 0, errors
+    assert np.array_equal(np.load("table.npz")[str(means)], np.load("folder.npz")[str(means)])
+
+
 def test_hugging_faces_images_are_decoded_by_blobflow(folder):
     datasets = pytest.importorskip("datasets")
     data = datasets.Dataset.from_dict({"image": [str(folder / f"images/{i}.png") for i in range(3)]})
@@ -93,8 +107,8 @@ def test_coco_gives_images_boxes_and_labels(folder):
     ]
     assert stream.classes == ["", "cat", "", "dog"]
     assert rows(bf.stream(path, fields=["iscrowd"]), "iscrowd") == [[1], [], [0, 0]]
-    (batch,) = bf.stream(path, image="eval", size=(16, 24), resize=16, box_field="boxes", indices=[0])
-    assert batch["boxes"][0].tolist() == [[0, 0, 12, 9]]
+    (batch,) = bf.stream(path, image="eval", size=16, resize=16, box_field="boxes", indices=[0])
+    assert batch["boxes"][0].tolist() == [[0, 0, 8, 9]]
 
 
 def test_coco_with_a_long_preamble_is_recognised(folder):

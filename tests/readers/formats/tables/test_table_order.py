@@ -115,7 +115,8 @@ def decoded(monkeypatch):
 def sorted_by_label(path, group_rows, count=80_000):
     """About ten times a budget of 1 MiB."""
     wide = pa.FixedShapeTensorArray.from_numpy_ndarray(np.zeros((count, 16)))
-    return parquet(path, {"label": np.arange(count) * 10 // count, "wide": wide}, group_rows)
+    columns = {"label": np.arange(count) * 10 // count, "kind": np.arange(count) % 7, "wide": wide}
+    return parquet(path, columns, group_rows)
 
 
 @pytest.mark.parametrize("group_rows", [50, 1000, 8000, 80_000])
@@ -129,11 +130,19 @@ def test_a_file_sorted_by_label_mixes_well_and_is_decoded_once(group_rows, tmp_p
     assert decoded.total() <= 1.05 * len(decoded)
 
 
-@pytest.mark.parametrize("keywords", [{}, {"shuffle": True, "bucket": "label"}, {"shuffle": True, "epochs": 2}])
+@pytest.mark.parametrize(
+    "keywords", [{}, {"bucket": "kind"}, {"shuffle": True, "bucket": "kind"}, {"shuffle": True, "epochs": 2}]
+)
 def test_other_orders_decode_a_row_group_once_in_each_pass(keywords, tmp_path, decoded):
     path = sorted_by_label(tmp_path / "a.parquet", 200)
     assert len(rows(bf.stream(path, buffer_mb=1, prefetch=0, **keywords), "label")) == 80_000 * keywords.get("epochs", 1)
-    assert decoded.total() <= 1.05 * 400 * (2 if keywords else 1)
+    assert decoded.total() <= 1.05 * 400 * (2 if keywords else 1)  # buckets take a pass for the lengths
+
+
+def test_a_mix_decodes_a_row_group_about_once(tmp_path, decoded):
+    source = bf.mix([sorted_by_label(tmp_path / f"{name}.parquet", 100, 20_000) for name in "ab"])
+    assert len(rows(bf.stream(source, shuffle=True, buffer_mb=1, batch_size=256, prefetch=0), "label")) == 40_000
+    assert decoded.total() <= 1.05 * 400
 
 
 def test_a_shard_decodes_only_its_own_share(tmp_path, decoded):
@@ -158,7 +167,7 @@ def test_weights_draw_from_a_table_over_its_budget(tmp_path):
 MEASURED = """
 import sys, blobflow as bf
 def resident():
-    return int(open("/proc/self/status").read().split("VmRSS:")[1].split()[0]) >> 10
+    return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
 options = dict(shuffle=sys.argv[2] == "True", buffer_mb=32, batch_size=256, threads=2, prefetch=4)
 list(bf.stream(sys.argv[1] + "/warm.parquet", **options))
 before, stream = resident(), bf.stream(sys.argv[1] + "/large.parquet", **options)

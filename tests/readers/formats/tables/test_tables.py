@@ -23,7 +23,7 @@ def test_every_form_gives_the_same_records(kind, tmp_path):
     source = source_of(kind, table := numbered(40), tmp_path)
     assert records(bf.stream(source, batch_size=9)) == table.to_pylist()
     assert records(bf.stream(source, fields=["text"], indices=[31, 2])) == [{"text": "é 31"}, {"text": "é 2"}]
-    (batch,) = bf.stream(source, fields=[{"name": "ids", "dtype": "int16"}])
+    (batch,) = bf.stream(source, fields=[{"name": "ids", "dtype": "int16", "dims": [-1]}])
     assert isinstance(batch["ids"], bf.TensorList) and batch["ids"].data.dtype == np.int16
     with pytest.raises(bf.DataError, match='(?s)no field "txet".*"text"'):
         bf.stream(source, fields=["txet"])
