@@ -1,6 +1,7 @@
 """A batch of image files whose headers have been read, and whose pixels are decoded when they are needed."""
 
 import copy
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, Self
 
@@ -83,17 +84,19 @@ class Encoded(LazySamples):
         placed.on_host = np.zeros(len(shapes), np.int64) if on_host is None else on_host
         return placed
 
-    def decode(self, row: int, memory: Array, bottom: int) -> None:
-        """Decodes one image into the start of `memory`, a flat host array. Rows from `bottom` on may be skipped."""
+    def decode(self, row: int, memory: Array, window: Sequence[int] | None = None) -> None:
+        """Decodes one image into the start of `memory`, a flat host array.
+
+        Pixels outside the window (top, left, height, width) may be skipped.
+        """
         height, width, channels = self.shapes[row].tolist()
         target = memory[: height * width * channels]
         if self.on_host[row]:
             target[:] = host_array_at(int(self.on_host[row]), len(target), self.dtype)
             return
         try:
-            _codecs().decode(
-                self.files[row], self.headers[row], self.color, target.reshape(height, width, channels), bottom
-            )
+            image, window = target.reshape(height, width, channels), window or (0, 0, height, width)
+            _codecs().decode(self.files[row], self.headers[row], self.color, image, window)
         except DataError as error:
             raise BadRecord(row, error) from None
 
@@ -103,7 +106,7 @@ class Encoded(LazySamples):
             # holds `owner`, since after Ctrl-C the task may outlive the caller
             def job(part: range, owner: object = owner) -> None:
                 for row in rows[part.start : part.stop].tolist():
-                    self.decode(row, host_array_at(int(targets[row]), int(sizes[row]), self.dtype), int(shapes[row, 0]))
+                    self.decode(row, host_array_at(int(targets[row]), int(sizes[row]), self.dtype))
 
             context.each(job, runs(shapes[rows, :2].prod(axis=1), PART_PIXELS))
             return

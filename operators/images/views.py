@@ -254,8 +254,7 @@ def _run_warp(
         context.each(lambda rows: resample(in_memory[rows.start : rows.stop]), runs(_pixels(in_memory), PART_PIXELS))
     if files is None:
         return
-    boxes, sizes = views.boxes, source.shapes.prod(axis=1)
-    bottoms = (boxes[:, 0] + boxes[:, 2]).tolist()
+    windows, sizes = views.boxes.tolist(), source.shapes.prod(axis=1)
 
     def from_files(part: range) -> None:
         """Decodes and resamples one image after another, so that each is resampled while in the CPU's cache."""
@@ -263,7 +262,7 @@ def _run_warp(
         pixels = np.empty(sizes[rows].max(), source.dtype)
         table[rows, warp_table.SOURCE] += address_of(pixels)
         for row in rows.tolist():
-            files.decode(row, pixels, bottoms[row])
+            files.decode(row, pixels, windows[row])
             resample(table[row : row + 1])
 
     context.each(from_files, runs(views.full[encoded].prod(axis=1), PART_PIXELS))

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from faults.fuzz.__main__ import TARGETS
 
 from support.processes import in_new_process
 
@@ -77,4 +78,4 @@ def test_the_guards_catch_a_stray_read_and_leave_the_usual_cache_alone(tmp_path)
 @pytest.mark.slow
 def test_no_target_finds_a_fault():
     said = in_new_process(["-m", "faults.fuzz", "--inputs", "600"])
-    assert said.count("600 inputs") == 14
+    assert said.count("600 inputs") == len(TARGETS)

@@ -1,15 +1,18 @@
 """Decodes one image on the host. The codecs release the GIL.
 
-Ordinary JPEGs go to libjpeg-turbo through simplejpeg, which writes straight to the caller's memory.
-Pillow decodes everything else.
+jpeg/ decodes ordinary JPEGs, and libjpeg-turbo the others, through simplejpeg. Both write straight to the caller's
+memory. Pillow decodes everything else.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 import simplejpeg  # type: ignore[import-untyped]
 
 from blobflow.operators.images.codecs import pillow
-from blobflow.operators.images.codecs.exif import upright
+from blobflow.operators.images.codecs.exif import stored_window, upright
 from blobflow.operators.images.codecs.headers import FORMATS, Header, stripped_jpeg
+from blobflow.operators.images.codecs.jpeg import decoder
 from blobflow.operators.images.codecs.samples import converted, widened
 from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.spec import DType
@@ -19,23 +22,27 @@ _SENTINEL = b"\x5b\xff\x5b\xfd\x02\xa7\x11\xe9\xfc\x03\x80\x3d"
 _CONTEXT_ROWS = 4  # chroma upsampling reads this many rows below the last one that is wanted
 
 
-def decode(data: bytes, header: Header, color: str, target: Array, rows: int) -> None:
+def decode(data: bytes, header: Header, color: str, target: Array, window: Sequence[int]) -> None:
     """Decodes a file into `target`, which has the upright image's shape. Raises DataError for a bad file.
 
-    Only the first `rows` rows are sure to be filled.
+    Only the window (top, left, height, width) is sure to be filled.
     """
-    pixels = None
+    pixels, (top, left, height, width) = None, window
     if header.format == "JPEG" and header.channels in (1, 3):
         space = color.upper() if color != "unchanged" else "RGB" if header.channels == 3 else "GRAY"
-        if header.orientation == 1 and target.dtype == np.uint8:
-            if header.height_at and rows + _CONTEXT_ROWS < header.height:
-                header = header._replace(height=rows + _CONTEXT_ROWS)
-                data, target = _with_height(data, header), target[: header.height]
-            pixels = _by_simplejpeg(data, space, target)
+        is_direct = header.orientation == 1 and target.dtype == np.uint8
+        stored = target if is_direct else np.empty((header.height, header.width, target.shape[2]), np.uint8)
+        is_worthwhile = space != "GRAY" and len(data) >= decoder.LEAST_BYTES
+        wanted = stored_window(window, header.orientation, header.height, header.width)
+        if is_worthwhile and decoder.decode_window(data, header, space == "BGR", stored, wanted):
+            pixels = stored
         else:
-            pixels = _by_simplejpeg(data, space, np.empty((header.height, header.width, target.shape[2]), np.uint8))
-            if pixels is not None and color != "unchanged":
-                pixels = widened(pixels, target.dtype)
+            if is_direct and header.height_at and top + height + _CONTEXT_ROWS < header.height:
+                header = header._replace(height=top + height + _CONTEXT_ROWS)
+                data, target = _with_height(data, header), target[: header.height]
+            pixels = _by_simplejpeg(data, space, stored[: header.height])
+        if pixels is not None and color != "unchanged" and not is_direct:
+            pixels = widened(pixels, target.dtype)
     elif header.format == "JPEG" and header.channels == 4:
         pixels = _decode_cmyk(data, header, color, target.dtype)
     if pixels is None:
@@ -43,11 +50,14 @@ def decode(data: bytes, header: Header, color: str, target: Array, rows: int) ->
     pixels = upright(pixels, header.orientation)
     if pixels.shape != target.shape:
         raise DataError(f"the {header.format} is damaged: it does not have the size that its header claims")
-    if not pixels.flags.c_contiguous:  # NumPy is slow when its innermost loop is only a pixel long
-        for channel in range(target.shape[2]):
-            target[..., channel] = pixels[..., channel]
-    elif not np.may_share_memory(pixels, target):
-        target[...] = pixels
+    if np.may_share_memory(pixels, target):
+        return
+    if pixels.flags.c_contiguous:
+        target[top : top + height] = pixels[top : top + height]
+        return
+    for channel in range(target.shape[2]):  # NumPy is slow when its innermost loop is only a pixel long
+        part = np.s_[top : top + height, left : left + width, channel]
+        target[part] = pixels[part]
 
 
 def _with_height(data: bytes, header: Header) -> bytes:

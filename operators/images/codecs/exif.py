@@ -1,6 +1,7 @@
 """The orientation in an EXIF block, and how to undo it."""
 
 import struct
+from collections.abc import Sequence
 
 from blobflow.runtime.ir.values import Array
 
@@ -35,3 +36,15 @@ def upright(pixels: Array, orientation: int) -> Array:
         return pixels
     swap, down, across = _TURNS[orientation]
     return (pixels.swapaxes(0, 1) if swap else pixels)[::down, ::across]
+
+
+def stored_window(window: Sequence[int], orientation: int, height: int, width: int) -> Sequence[int]:
+    """Returns where a window (top, left, height, width) of the upright image lies in a stored image of this size."""
+    if orientation == 1:
+        return window
+    (swap, down, across), (top, left, rows, columns) = _TURNS[orientation], window
+    if down < 0:
+        top = (width if swap else height) - top - rows
+    if across < 0:
+        left = (height if swap else width) - left - columns
+    return (left, top, columns, rows) if swap else (top, left, rows, columns)

@@ -8,13 +8,13 @@ from blobflow.runtime.jit.decorators import inlined, jit
 from blobflow.runtime.jit.memory_kernels import array_at
 
 # The columns of the table that `read_jpegs` fills. `Header` in headers.py explains most of them.
-OUTCOME, HEIGHT, WIDTH, COMPONENTS, BITS, HEIGHT_AT, SAMPLING, TABLES_SIZE, EXIF_START, EXIF_END = range(10)
-COLUMNS = 10
+OUTCOME, HEIGHT, WIDTH, COMPONENTS, BITS, HEIGHT_AT, SAMPLING, TABLES_SIZE, SCAN_AT, EXIF_START, EXIF_END = range(11)
+COLUMNS = 11
 READ, NOT_A_JPEG, UNREADABLE, NO_END_MARKER = range(4)
 MOST_TABLES_SIZE = 2048  # bytes: enough for every table that a baseline JPEG can use, unless it repeats them
 
 BASELINE, SCAN, APP0, ADOBE = 0xC0, 0xDA, 0xE0, 0xEE  # the markers SOF0, SOS, APP0 and APP14
-_EXIF, _END = 0xE1, 0xD9
+_EXIF, _LAST_APP, _COMMENT, _END = 0xE1, 0xEF, 0xFE, 0xD9
 _EXIF_NAME, _ADOBE_NAME, _ONE_PIXEL = tuple(b"Exif\0\0"), tuple(b"Adobe"), (0, 1, 0, 1)
 
 
@@ -71,7 +71,7 @@ def _read(data: Any, row: Any, tables: Any) -> int:
             size = _append(tables, size, data[start : start + 5])
             size = _append(tables, size, _ONE_PIXEL)
             size = _append(tables, size, data[start + 9 : end])
-        elif marker < APP0:
+        elif marker < APP0 or _LAST_APP < marker < _COMMENT:  # a reserved marker makes the tables irregular
             size = _append(tables, size, data[start:end])
         elif marker == _EXIF and not row[EXIF_START] and _has(data, start + 4, _EXIF_NAME):
             row[EXIF_START], row[EXIF_END] = start + 10, end
@@ -93,7 +93,7 @@ def _read(data: Any, row: Any, tables: Any) -> int:
     row[HEIGHT], row[WIDTH] = _uint16(data, frame + 5), _uint16(data, frame + 7)
     row[HEIGHT_AT] = frame + 5 if data[frame + 1] == BASELINE else 0
     if _is_usual(data, frame) and not is_rgb and data[start + 4] == 3 and size <= len(tables):
-        row[SAMPLING], row[TABLES_SIZE] = data[frame + 11], size
+        row[SAMPLING], row[TABLES_SIZE], row[SCAN_AT] = data[frame + 11], size, end
     return READ
 
 

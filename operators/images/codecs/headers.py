@@ -56,10 +56,11 @@ class Header(NamedTuple):
     orientation: int = 1  # as in EXIF
     channels: int = 3  # as stored: a palette image has one
     height_at: int = 0  # the offset of a baseline JPEG's height field, and 0 for other files
-    # Set only for a JPEG that a GPU can decode, with one scan of YCbCr in 4:4:4, 4:2:2 or 4:2:0: its frame, table and
-    # scan headers, rewritten for an image of one pixel, and the sampling factors of its luminance.
+    # Set only for an ordinary JPEG, with one scan of YCbCr in 4:4:4, 4:2:2 or 4:2:0: its frame, table and scan headers,
+    # rewritten for an image of one pixel, the sampling factors of its luminance, and the offset of its coded data.
     tables: bytes = b""
     sampling: int = 0
+    scan_at: int = 0
 
     @property
     def size(self) -> tuple[int, int]:
@@ -79,7 +80,7 @@ def read_headers(files: Sequence[bytes], max_pixels: int | None) -> Iterator[Hea
         jpegs = _jpeg_headers(some) if any(map(_JPEG_START.match, some)) else itertools.repeat(None)
         for data, jpeg in zip(some, jpegs, strict=False):
             header = jpeg or _other_header(data)
-            name, height, width, _, channels, height_at, _, _ = header
+            name, height, width, _, channels, height_at, _, _, _ = header
             # Most files are so far within the limits that the call can be saved.
             if max_pixels is not None and (not jpeg or height * width * (channels or 1) > max_pixels):
                 _check_limits(header, max_pixels)
@@ -129,11 +130,11 @@ def _jpeg_headers(files: Sequence[bytes]) -> Iterator[Header | None]:
     kernels.read_jpegs(*locate_strings(files), table, all_tables)
     flat = all_tables.reshape(-1).data
     for data, row, at in zip(files, table.tolist(), range(0, len(flat), room), strict=True):
-        outcome, height, width, components, bits, height_at, sampling, tables_size, exif_start, exif_end = row
+        outcome, height, width, components, bits, height_at, sampling, tables_size, scan_at, exif_start, exif_end = row
         if outcome == kernels.READ and bits == 8:
             orientation = orientation_in(data[exif_start:exif_end]) if exif_start else 1
             tables = flat[at : at + tables_size].tobytes()
-            yield Header("JPEG", height, width, orientation, components, height_at, tables, sampling)
+            yield Header("JPEG", height, width, orientation, components, height_at, tables, sampling, scan_at)
         elif outcome == kernels.NOT_A_JPEG:
             yield None
         elif outcome == kernels.UNREADABLE:

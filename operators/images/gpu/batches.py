@@ -51,7 +51,7 @@ class ImageBatch(Protocol):
     shapes: Array
     on_host: Array
 
-    def decode(self, row: int, memory: Array, bottom: int) -> None:
+    def decode(self, row: int, memory: Array, window: list[int]) -> None:
         """Decodes one image on the host."""
 
 
@@ -154,9 +154,8 @@ class _Batch:
         offsets = offsets_of(self._sizes[rows] // images.dtype.itemsize)
         # Sizes are powers of two, so that the pool can reuse its buffers. The pages past the images are never touched.
         scratch = self._decoders.scratch.take((1 << int(offsets[-1]).bit_length(),), images.dtype)
-        bottoms = boxes[:, 0] + boxes[:, 2]
-        for row, start, bottom in zip(rows.tolist(), offsets.tolist(), bottoms.tolist(), strict=False):
-            images.decode(row, scratch[start:], bottom)
+        for row, start, window in zip(rows.tolist(), offsets.tolist(), boxes.tolist(), strict=False):
+            images.decode(row, scratch[start:], window)
         self._upload(rows, address_of(scratch) + offsets[:-1] * images.dtype.itemsize)
 
     def _upload(self, rows: Array, sources: Array) -> None:

@@ -31,6 +31,7 @@ TARGETS = {
     "lmdb": "indexes",
     "npy": "files",
     "image_header": "pictures",
+    "jpeg": "pictures",
 }
 _INPUT_BYTES = 256
 _HANG_SECONDS = 120

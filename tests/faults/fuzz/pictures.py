@@ -1,18 +1,23 @@
-"""The target for images' headers, and for the checks of a file that are made before it is decoded."""
+"""The targets for images' headers, the checks of a file before it is decoded, and the JPEG decoder."""
 
 import contextlib
+import ctypes
 import functools
 import io
+import itertools
 import os
 import tempfile
 import zlib
 
+import numpy as np
+import simplejpeg
 from PIL import Image
 
 from blobflow.operators.images.codecs import headers
 from blobflow.operators.images.codecs.codec_kernels import decode
+from blobflow.operators.images.codecs.jpeg import decoder
 from blobflow.operators.images.codecs.png import png_chunks
-from support.images import picture
+from support.images import encoded, picture
 
 from .choices import little, overwrite, spoil_bytes, spoil_list
 from .guards import GUARDED, refusal
@@ -78,5 +83,33 @@ def fuzz_image_header(rng, folder):
         header = headers.read_header(data, _MOST_PIXELS)
         assert 0 < header.height * header.width <= _MOST_PIXELS
         # The decoder reads the size for itself, and is refused if it finds another.
-        decode(data, header, "rgb", GUARDED.empty((*header.size, 3), "u1"), rng.choice([header.size[0], 1]))
+        window = 0, 0, rng.choice([header.size[0], 1]), header.size[1]
+        decode(data, header, "rgb", GUARDED.empty((*header.size, 3), "u1"), window)
     assert not (refused and data == whole)
+
+
+@functools.cache
+def _jpegs():
+    noise = np.random.default_rng(0).integers(0, 256, (35, 53, 3), np.uint8)
+    forms = itertools.product([noise, picture(0, 40, 17)], [0, 1, 2], [20, 100], [0, 2], [False, True])
+    return [
+        encoded(pixels, "JPEG", subsampling=sampling, quality=quality, restart_marker_blocks=blocks, optimize=optimize)
+        for pixels, sampling, quality, blocks, optimize in forms
+    ]
+
+
+def fuzz_jpeg(rng, folder):
+    """blobflow's own decoder declines a file, or gives libjpeg-turbo's pixels."""
+    whole = rng.choice(_jpegs())
+    data = rng.several(rng.choice([_spoil_head, overwrite]), whole)
+    with refusal():
+        header = headers.read_header(data, _MOST_PIXELS)
+        top, left = rng.randrange(header.height), rng.randrange(header.width)
+        window = top, left, rng.randint(1, header.height - top), rng.randint(1, header.width - left)
+        image, guarded = GUARDED.empty((header.height, header.width, 3), "u1"), GUARDED.holding(data)
+        source = (ctypes.c_char * len(data)).from_address(guarded.ctypes.data)
+        if decoder.decode_window(source, header, False, image, window):
+            part = np.s_[top : top + window[2], left : left + window[3]]
+            assert np.array_equal(image[part], simplejpeg.decode_jpeg(headers.stripped_jpeg(data), strict=False)[part])
+        else:
+            assert data != whole
