@@ -13,6 +13,7 @@ from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.ir.dims import conflict, product
 from blobflow.runtime.ir.formula import polynomial
 from blobflow.runtime.ir.spec import Spec
+from blobflow.runtime.ir.symbolic import is_symbolic, larger
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOAT32, FLOATS, INDICES, UINT8, Port
@@ -24,6 +25,11 @@ _CUBIC = -0.75  # the parameter of Keys' kernel, as in OpenCV and PyTorch
 def cubic_weights(a: float) -> tuple[list[float], list[float]]:
     """Keys' kernel, as the coefficients of a polynomial for distances up to 1, and of one for those from 1 to 2."""
     return [1, 0, -a - 3, a + 2], [-4 * a, 8 * a, -5 * a, a]
+
+
+def size_as_float(xp: Any, size: int) -> Any:
+    """Returns a size for use in float64 arithmetic. A symbolic size becomes a tensor, so that it stays symbolic."""
+    return xp.full((), size, np.float64) if is_symbolic(size) else np.float64(size)
 
 
 def _cubic(x: Array, axis: int, positions: Array) -> Any:
@@ -91,19 +97,22 @@ class Interpolate(Spatial):
     def positions(self, xp: Any, old: int, new: int, scale: float | None) -> Array:
         """Returns each output cell's coordinate in the input. The ratio is rounded to float32, which decides ties."""
         if self.align_corners:
-            ratio = (old - 1) / max(new - 1, 1)
+            ratio = size_as_float(xp, old - 1) / size_as_float(xp, larger(new - 1, 1))
+        elif new == 1:
+            ratio = np.float64(0)
+        elif scale and 0 < scale < math.inf:
+            ratio = np.float64(1 / scale)
         else:
-            if not (scale and 0 < scale < math.inf):
-                scale = new // old if new % old == 0 else None  # a number even where the sizes are symbolic
-            ratio = 0.0 if new == 1 else 1 / scale if scale else old / new
-        cells, ratio = xp.arange(new, dtype=np.float32), float(np.float32(ratio))
+            ratio = size_as_float(xp, old) / size_as_float(xp, new)
+        cells, ratio = xp.arange(new, dtype=np.float32), ratio.astype(np.float32)
         if self.method == "nearest":
             cells = (cells * ratio).astype(np.float64) + 0.5 * self.align_corners
         elif self.half_pixel and not self.align_corners:
             cells = (cells + 0.5) * ratio - 0.5
         else:
             cells = cells * ratio
-        inside: Array = cells if self.method == "bicubic" else np.minimum(np.maximum(cells, 0), old - 1)
+        last = size_as_float(xp, old - 1).astype(cells.dtype)
+        inside: Array = cells if self.method == "bicubic" else np.minimum(np.maximum(cells, 0), last)
         return inside
 
     def run(self, x: Array, target: Array | None = None) -> Array:
@@ -115,11 +124,9 @@ class Interpolate(Spatial):
         y = x if self.method == "nearest" else x.astype(np.float32) if x.dtype.kind == "u" else widened(x)
         # The width goes first, so that the larger second pass copies whole rows.
         for axis, factor in reversed(list(zip(self.spatial_axes(x.ndim), scale or (None,) * len(size), strict=True))):
-            copies = shape[axis] // x.shape[axis]
-            is_exact = (
-                copies in (1, 2, 4, 8, 16, 32) and shape[axis] == copies * x.shape[axis] and shape[axis] < 1 << 24
-            )
-            if self.method == "nearest" and is_exact and factor in (None, copies) and not self.align_corners:
+            copies = shape[axis] // x.shape[axis] if self.method == "nearest" and not self.align_corners else 0
+            is_whole = copies in (1, 2, 4, 8, 16, 32) and shape[axis] == copies * x.shape[axis]
+            if is_whole and shape[axis] < 1 << 24 and factor in (None, copies):
                 y = y.repeat(copies, axis)  # the ratio is a power of two, and so is not rounded
                 continue
             positions = self.positions(self.xp, x.shape[axis], shape[axis], factor)

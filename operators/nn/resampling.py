@@ -8,7 +8,7 @@ import numpy as np
 
 from blobflow.operators.base import ForInference
 from blobflow.operators.common.arrays import per_row, widened
-from blobflow.operators.nn.interpolation import cubic_weights
+from blobflow.operators.nn.interpolation import cubic_weights, size_as_float
 from blobflow.operators.nn.spatial import scaled_size
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.ir.dims import Shape, axis_in, check_size, conflict
@@ -87,42 +87,48 @@ class Resample(ForInference):
         return Spec([new.get(axis, size) for axis, size in enumerate(x.shape)])
 
     def _positions(self, old: int, new: int, factor: float | None, span: Sequence[float]) -> Array:
-        cells, mode = np.arange(new, dtype=np.float64), self.coordinates
+        cells, mode, is_single = self.xp.arange(new, dtype=np.float64), self.coordinates, new == 1
+        n, m = size_as_float(self.xp, old), size_as_float(self.xp, new)
         if mode in ("align_corners", "tf_crop_and_resize"):
             start, end = span if mode == "tf_crop_and_resize" else (0, 1)
-            if new == 1:
-                return cells + (start + end) / 2 * (old - 1) * (mode == "tf_crop_and_resize")
-            return start * (old - 1) + cells * (end - start) * (old - 1) / (new - 1)
-        if mode == "pytorch_half_pixel" and new == 1:
+            if is_single:
+                return cells + (start + end) / 2 * (n - 1) * (mode == "tf_crop_and_resize")
+            return start * (n - 1) + cells * (end - start) * (n - 1) / (m - 1)
+        if mode == "pytorch_half_pixel" and is_single:
             return cells
         centres = cells if mode == "asymmetric" else cells + 0.5
-        positions: Array = centres * old / new if factor is None else centres / factor
+        positions: Array = centres * n / m if factor is None else centres / factor
         if mode == "half_pixel_symmetric" and factor is not None:
-            positions += old / 2 * (1 - new / (factor * old))
+            positions = positions + n / 2 * (1 - m / (factor * n))
         return positions if mode in ("asymmetric", "tf_half_pixel_for_nn") else positions - 0.5
 
-    def _taps(self, positions: Array, old: int, factor: float) -> tuple[Array, Array | None]:
-        """Returns the cells that each position reads, as (taps, positions), and their weights."""
+    def _taps(self, positions: Array, old: int, narrowing: float) -> tuple[list[Array], list[Array]]:
+        """Returns, for each tap of the filter, the cell that each position reads and its weight. Nearest has none."""
+        last = size_as_float(self.xp, old - 1)
+
+        def inside(cells: Array) -> Any:
+            return np.where(cells > 0, np.minimum(cells, last), 0).astype(np.int64)  # also for NaN
+
         if self.method == "nearest":
             rounded = np.floor if self.rounding in ("floor", "round_prefer_ceil") else np.ceil
             shift = {"round_prefer_ceil": 0.5, "round_prefer_floor": -0.5}.get(self.rounding, 0)
-            return rounded(positions + shift).clip(0, old - 1).astype(np.int64)[None], None
-        narrowing = min(factor, 1) if self.antialias else 1
+            return [inside(rounded(positions + shift))], []
         reach = math.ceil((1 if self.method == "linear" else 2) / narrowing)
-        check_size((2 * reach, len(positions)))
-        cells = np.floor(positions) + np.arange(1 - reach, reach + 1)[:, None]
-        distances = abs(cells - positions) * narrowing
-        if self.method == "linear":
-            weights = np.maximum(1 - distances, 0)
-        else:
-            near, far = (polynomial(distances, terms) for terms in cubic_weights(self.cubic_coefficient))
-            weights = np.where(distances < 1, near, np.where(distances < 2, far, 0))
-        if self.exclude_outside:
-            weights = weights * ((cells >= 0) & (cells < old))
-        return cells.clip(0, old - 1).astype(np.int64), weights / weights.sum(0)
+        check_size((2 * reach, *positions.shape))
+        taps, weights = [np.floor(positions) + offset for offset in range(1 - reach, reach + 1)], []
+        for cells in taps:
+            distances = np.abs(cells - positions) * narrowing
+            if self.method == "linear":
+                weight = np.maximum(1 - distances, 0)
+            else:
+                near, far = (polynomial(distances, terms) for terms in cubic_weights(self.cubic_coefficient))
+                weight = np.where(distances < 1, near, np.where(distances < 2, far, 0))
+            weights.append(np.where((cells >= 0) & (cells <= last), weight, 0) if self.exclude_outside else weight)
+        total = sum(weights[1:], weights[0])
+        return list(map(inside, taps)), [weight / total for weight in weights]
 
     def _repeats(self, old: int, new: int, factor: float | None) -> bool:
-        """Whether each cell is only repeated. That needs no table, so it holds for symbolic sizes too."""
+        """Whether each cell is only repeated, which needs no gather."""
         if self.coordinates == "tf_crop_and_resize":
             return False
         if new == old and factor in (None, 1):
@@ -147,24 +153,17 @@ class Resample(ForInference):
             if self._repeats(old, new, factor):
                 y = y if new == old else y.repeat(new // old, axis)
                 continue
-            old, new = int(old), int(new)
             positions = self._positions(old, new, factor, () if region is None else region.tolist()[at :: len(axes)])
-            cells, weights = self._taps(np.nan_to_num(positions), old, factor or new / old)
-            terms = [y.take(self._placed(row), axis=axis) for row in cells]
-            if weights is not None:
-                terms = [
-                    t * per_row(self._placed(w.astype(y.dtype)), x.ndim - axis)
-                    for t, w in zip(terms, weights, strict=True)
-                ]
+            cells, weights = self._taps(positions, old, min(factor or new / old, 1) if self.antialias else 1)
+            terms = [y.take(row, axis=axis) for row in cells]
+            if weights:
+                terms = [t * per_row(w.astype(y.dtype), x.ndim - axis) for t, w in zip(terms, weights, strict=True)]
             y = sum(terms[1:], terms[0])
             if self.coordinates == "tf_crop_and_resize":
-                outside.append(per_row(self._placed((positions < 0) | (positions > old - 1)), x.ndim - axis))
+                outside.append(per_row((positions < 0) | (positions > old - 1), x.ndim - axis))
         if y.dtype != x.dtype and x.dtype.kind != "f":
             y = np.minimum(np.maximum(np.rint(y), np.iinfo(x.dtype).min), np.iinfo(x.dtype).max)
         y = y.astype(x.dtype, order="C")
         for mask in outside:
             y = np.where(mask, np.array(self.outside_value).astype(x.dtype)[()], y)
         return y
-
-    def _placed(self, table: Array) -> Any:
-        return self.site.device.upload(table)
