@@ -24,8 +24,8 @@ GZIP_MAGIC = b"\x1f\x8b\x08"
 # Text has none of these. The tag of an operator or a step is one, so a binary net or plan that does anything has some.
 CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 WHAT_IS_READ = (
-    "blobflow reads Caffe2's nets and models, Paddle's and ONNX's models, and data sets as image folders, TFRecord, tar, "
-    "Parquet, Arrow, CSV, JSON Lines, COCO, HDF5, .npy, .npz, LMDB, LevelDB or minidb"
+    "blobflow reads Caffe2's nets and models, Paddle's and ONNX's models, and data sets as image folders, TFRecord, "
+    "tar, Parquet, Arrow, CSV, JSON Lines, COCO, HDF5, .npy, .npz, LMDB, LevelDB or minidb"
 )
 _SHORTEST_TEXT = 8  # fewer bytes may be printable by chance
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
@@ -182,7 +182,7 @@ _PLACEHOLDERS = (
 PLAIN_TEXT = FileType("plain text")
 
 # The first signature that fits decides. Among foreign types, a later one wins if it also has the file's suffix.
-_TYPES = (
+_TYPES: tuple[FileType, ...] = (
     LMDB,
     TFRECORD,
     TAR,

@@ -11,7 +11,7 @@ from blobflow.importers.net_files import NetPair, is_single_net
 from blobflow.importers.paddle.finding import PaddleFiles, is_json_program, program_at, programs_among
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, Error, did_you_mean
-from blobflow.proto.file_types import ONNX, by_suffix, head_of, looks_like, wrong_type
+from blobflow.proto.file_types import ONNX, head_of, looks_like, wrong_type
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import TEXT_SUFFIXES, load_net
 from blobflow.readers.formats.detection.db_types import file_type, folder_type
@@ -189,9 +189,7 @@ def _listing(folder: Path) -> list[Path]:
 
 def _is_onnx(path: Path) -> bool:
     """Old model zoos call their ONNX files model.pb, or give them no suffix."""
-    return os.path.isfile(path) and (
-        path.suffix.lower() == ".onnx" or looks_like("", head_of(path)) is ONNX
-    )
+    return os.path.isfile(path) and (path.suffix.lower() == ".onnx" or looks_like("", head_of(path)) is ONNX)
 
 
 def _is_predictor(path: Path) -> bool:

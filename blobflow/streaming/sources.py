@@ -178,7 +178,7 @@ def write_net(
         net.external_input.append(db)
     else:
         beside = byte_source("table", workspace.folder)  # so the paths in a table start at the root
-        store = table_in_memory(source, names, beside, images)
+        store: Store | None = table_in_memory(source, names, beside, images)
         if store is None:
             store = _in_memory(source, names, concurrent=(arguments.get("threads") or 1) != 1)
         db = unused_name("stream/db", workspace, names)  # no operator recreates this blob, so no field may overwrite it

@@ -84,7 +84,7 @@ def _database(db_type: str, store: Any, file_type: file_types.FileType | None, *
     return ContainerFormat(db_type, store, database_format, by_rows(store), file_type, may_hold_blobs=True, **traits)
 
 
-def _table(file_type: file_types.FileType, open_table: Opener, store: type[Store] = Table) -> ContainerFormat:
+def _table(file_type: file_types.FileType, open_table: Opener, store: Any = Table) -> ContainerFormat:
     return ContainerFormat(file_type.db_type, store, TableFormat, open_table, file_type, has_raw_values=False)
 
 

@@ -111,7 +111,7 @@ class TableBlocks(Blocks):
             numbers = np.arange(count)
             reach = min(self.span / 2, count) * (2 * _uniform(numbers + shard.start, seed + _GOLDEN, epoch) - 1)
             places = count - abs(count - abs(numbers + 0.5 + reach))  # reflected at the ends, which so mix as well
-            return np.append(places.argsort(kind="stable") - numbers, 0) * self.size
+            return np.append((places.argsort(kind="stable") - numbers) * self.size, 0)
 
         return np.asarray(positions + self._table((shard, seed, epoch), shifts)[(positions - shard.start) // self.size])
 

@@ -50,7 +50,6 @@ def sqlite():
 NODE = chunk(1, chunk(1, b"input") + chunk(2, b"Placeholder"))
 # Each is known by its first bytes, whatever its name.
 MARKED = [
-    ("a.onnx", number(1, 8) + chunk(2, b"pytorch") + chunk(7, NOISE), "ONNX"),
     ("a.caffemodel", chunk(1, b"LeNet") + chunk(100, chunk(1, b"ip") + chunk(2, b"InnerProduct")), "Caffe model"),
     ("old.caffemodel", chunk(1, b"VGG") + chunk(2, chunk(2, b"x") + chunk(4, b"conv") + number(5, 4)), "Caffe model"),
     ("deploy.prototxt", b'name: "LeNet"\nlayer {\n  name: "data"\n}', "net of Caffe"),
@@ -61,12 +60,7 @@ MARKED = [
     ("a.pt", zipped("archive/data.pkl", "archive/data/0"), "PyTorch"),
     ("a.safetensors", struct.pack("<Q", 8) + b'{"w":{}}' + NOISE, "safetensors"),
     ("a.pkl", pickle.dumps({"w": 1}), "pickle"),
-    ("a.parquet", b"PAR1\x15\x04" + NOISE, "Parquet"),
-    ("a.arrow", b"ARROW1\0\0" + NOISE, "Arrow"),
-    ("a.h5", b"\x89HDF\r\n\x1a\n" + NOISE, "HDF5"),
     ("a.db", sqlite(), "SQLite"),
-    ("a.jsonl", b'{"a": 1}\n{"a": 2}\n', "JSON"),
-    ("a.jsonl.gz", gzip.compress(b'{"a": 1}\n'), "JSON inside gzip"),
     ("a.npy.gz", gzip.compress(npy(np.arange(3))), "npy file inside gzip"),
     ("a.tar.bz2", bz2.compress(tar([("a.cls", b"1")])), "bzip2"),
     ("a.zip", zipped("cat/a.jpg"), "zip"),
@@ -77,16 +71,24 @@ MARKED = [
     ("download", HTML, "HTML"),
 ]
 NAMED = [
+    ("a.json", b'{"layers": 3}', "JSON of an unknown layout"),
     ("a.pdparams", pickle.dumps({"w": 1}), "parameters of a Paddle model"),
-    ("a.csv", "id;café\n1;2\n".encode("latin-1"), "CSV"),
-    ("b.csv", "id,name\n1,2\n".encode("utf-16"), "CSV"),
-    ("a.csv.gz", gzip.compress(b"id,name\n"), "CSV table inside gzip"),
     ("a.yaml", b"name: model\nlayers: 3\n", "YAML"),
     ("train.py", b"NET = b'op { }'\n", "Python code"),
     ("labels.txt", b"tench\ngoldfish\n", "plain text"),
     ("tokens.bin", np.arange(464, 4000, dtype="<u4").tobytes(), "no format that blobflow knows"),
     ("noise.pb", NOISE, "no format that blobflow knows"),
     ("noise.gz", gzip.compress(NOISE), "no format that blobflow knows"),
+]
+
+ONNX = number(1, 8) + chunk(2, b"pytorch") + chunk(7, NOISE)
+READ = [
+    ("a.onnx", ONNX, "an ONNX model", "bf.load opens it"),
+    ("a.parquet", b"PAR1\x15\x04" + NOISE, "a Parquet table", "bf.stream reads"),
+    ("a.arrow", b"ARROW1\0\0" + NOISE, "an Arrow table", "bf.stream reads"),
+    ("a.h5", b"\x89HDF\r\n\x1a\n" + NOISE, "an HDF5 file", "bf.stream reads"),
+    ("a.jsonl.gz", gzip.compress(b'{"a": 1}\n'), "JSON Lines", "bf.stream reads"),
+    ("a.csv", b"id,name\n1,2\n", "a CSV table", "bf.stream reads"),
 ]
 
 
@@ -119,7 +121,7 @@ def test_neither_a_misleading_name_nor_a_db_type_makes_it_damaged(tmp_path, data
 
 @pytest.mark.parametrize("words", ["run", "check", "inspect", "convert {} b.pb", "db info", "db head", "db verify"])
 def test_every_command_says_so(blobflow, tmp_path, words):
-    for name, data, description in (MARKED[0], MARKED[11], NAMED[1]):
+    for name, data, description in (MARKED[0], MARKED[10], NAMED[1]):
         saved(tmp_path / name, data)
         status, out, err = blobflow(*(words if "{}" in words else words + " {}").format(name).split())
         assert status == 1 and description in out + err and not BLAME.search(out + err)
@@ -146,19 +148,27 @@ def test_a_pointer_among_shards_is_not_skipped_as_one_record(tmp_path):
 def test_one_of_blobflows_own_formats_in_the_wrong_place(tmp_path):
     np.save("a.npy", [1])
     saved(tmp_path / "net", bf.load_net(b'op { type: "Relu" input: "x" }').SerializeToString())
-    saved(tmp_path / "folder" / "model.onnx", MARKED[0][1])
+    saved(tmp_path / "folder" / "model.caffemodel", MARKED[0][1])
     assert "a.npy is not a model: it looks like a .npy file" in refusal(bf.load, "a.npy")
     assert "a.npy is not a net: it looks like a .npy file" in refusal(bf.load_net, "a.npy")
     assert 'set it to "npy"' in refusal(bf.stream, "a.npy", db_type="tar")
     assert "net is not a data set: it looks like a net" in refusal(bf.infer, reading("net"))
-    assert "holds no model: its model.onnx looks like an ONNX model" in refusal(bf.load, "folder")
+    assert "holds no model: its model.caffemodel looks like a Caffe model" in refusal(bf.load, "folder")
+
+
+@pytest.mark.parametrize("name, data, description, advice", READ, ids=[case[0] for case in READ])
+def test_a_model_or_a_table_in_the_wrong_place_is_told_what_opens_it(tmp_path, name, data, description, advice):
+    saved(tmp_path / name, data)
+    for call in (bf.load_net, bf.Workspace().restore, bf.stream if data is ONNX else bf.load):
+        message = refusal(call, name)
+        assert f"it looks like {description}" in message and advice in message and "does not read" not in message
 
 
 def test_a_foreign_file_too_large_for_a_net_is_still_named(tmp_path):
-    with open("a.parquet", "wb") as file:
-        file.write(b"PAR1")
+    with open("a.avro", "wb") as file:
+        file.write(b"Obj\x01")
         file.truncate(3 << 30)
-    assert "Parquet" in refusal(bf.stream, "a.parquet")
+    assert "Avro" in refusal(bf.stream, "a.avro")
 
 
 def test_caffe2s_own_nets_and_plans_are_recognised_without_their_names():

@@ -1,9 +1,8 @@
 """Files of records of one size with nothing around them, such as token files. A reader's fields give the layout."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
-
-import numpy as np
 
 from blobflow.proto.errors import DataError, counted
 from blobflow.proto.tensors import STRING
@@ -36,7 +35,7 @@ class RawFile(ColumnStore):
         return self._data[i].tobytes()  # type: ignore[no-any-return]
 
     def laid_out(self, fields: Fields) -> Arrays:
-        sizes = [field.dtype.itemsize * int(np.prod(field.dims, dtype=object)) for field in fields]
+        sizes = [field.dtype.itemsize * math.prod(filter(None, field.dims)) for field in fields]
         count, rest = divmod(len(self._data), sum(sizes))
         if rest:
             raise DataError(
@@ -68,7 +67,8 @@ class RawFormat(RecordFormat):
         for field in declared:
             if field.dtype is None or field.dtype == STRING or field.varies or 0 in field.dims:
                 raise DataError(
-                    f'field "{field.name}" of the raw records of {self._name} needs a dtype of numbers and a fixed size',
+                    f'field "{field.name}" of the raw records of {self._name} '
+                    "needs a dtype of numbers and a fixed size",
                     _HOW,
                 )
         return declared

@@ -122,7 +122,8 @@ class ChunkCache:
 
     def _cursor(self, group: int) -> _Cursor:
         with self._lock:
-            cursor = self._cursors[group] = self._cursors.pop(group, None) or _Cursor()
+            cursor = self._cursors[group] = self._cursors.get(group) or _Cursor()
+            self._cursors.move_to_end(group)
             self._close_idle_cursors()
             return cursor
 

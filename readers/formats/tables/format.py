@@ -76,7 +76,8 @@ class TableFormat(RecordFormat):
             may_be_text = table.is_untyped and first_table.is_untyped
             if (are_mixed and not may_be_text) or len(other.dims) != len(field.dims) or leaf.unit != first.unit:
                 raise DataError(
-                    f'column "{name}" is {_described(first)} in {first_table.name}, but {_described(leaf)} in {table.name}',
+                    f'column "{name}" is {_described(first)} in {first_table.name}, '
+                    f"but {_described(leaf)} in {table.name}",
                     "write the shards again with one schema, or pick the other columns with fields=",
                 )
             dims = tuple(a if a == b else None for a, b in zip(field.dims, other.dims, strict=True))

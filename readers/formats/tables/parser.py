@@ -112,7 +112,7 @@ class TableParser(Parser[RecordIndices]):
     def _with_files(self, contents: Array, paths: Array, ids: Ids, field: Field) -> Array:
         rows = np.flatnonzero(paths != b"")
         numbers = self._firsts.searchsorted(ids[rows], "right") - 1
-        errors = {}
+        errors: dict[int, DataError] = {}
         for number in np.unique(numbers).tolist():
             own = rows[numbers == number]
             contents[own], failed = contents_of(self._tables[number], paths[own])

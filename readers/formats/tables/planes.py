@@ -111,12 +111,14 @@ def _with_paths(cells: Cells, field: Field) -> tuple[list[Plane], list[Fault]]:
 
 def _row_of(default: Array, field: Field) -> list[Array]:
     """Returns the bytes of one row in each of the field's planes."""
+    rows: list[Array]
     if field.dtype == STRING:
         strings = default.reshape(-1).tolist()
         rows = [np.frombuffer(b"".join(strings), np.uint8), np.array(list(map(len, strings)), np.int64)]
     else:
         rows = [np.ascontiguousarray(default)]
-    return rows[: 1 + has_lengths(field)] + [np.array(default.shape, np.int64)] * has_shapes(field)
+    shapes: list[Array] = [np.array(default.shape, np.int64)] if has_shapes(field) else []
+    return rows[: 1 + has_lengths(field)] + shapes
 
 
 def _null_fault(rows: Ids, message: str, field: Field) -> Fault:

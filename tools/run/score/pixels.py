@@ -85,7 +85,7 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, o
         raise NetError(f"--resize must be at least the size, {max(size)}, not {options.resize}")
     keywords = {"image": "eval", "size": size, "resize": options.resize, "color": color, "image_field": field}
     keywords |= _statistics(options, count, spec.dtype != np.float32)
-    data.read_files(keywords["image_field"])
+    data.read_files(field)
     add_preprocessing(data.net, data.workspace, data.fields, keywords, (None, None))
     resize, last = data.net.op[-2:]
     set_arguments(last, {"output_layout": layout} | ({"dtype": "uint8", "mean": 0, "std": 1} if as_bytes else {}))

@@ -236,7 +236,7 @@ def _items(array: Any) -> tuple[Any, int | Ids]:
 
 
 def cells_of(batch: Any, leaf: Leaf | None) -> Cells:
-    """Returns a leaf's cells in a record batch. Without a leaf, all are null. Raises ArrowException if it is damaged."""
+    """Returns a leaf's cells in a record batch. Without a leaf, all are null. Raises ArrowException for damage."""
     if leaf is None:
         return Cells.missing(len(batch))
     if leaf.role in ("file", "embedded"):

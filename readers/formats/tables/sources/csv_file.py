@@ -99,7 +99,9 @@ class CsvFile(TextTable[Array]):
                     use_threads=False, block_size=len(text) + 1, column_names=list(map(str, range(about["width"])))
                 ),
                 csv.ParseOptions(
-                    delimiter=about["delimiter"], quote_char='"' if about["has_quotes"] else False, newlines_in_values=True
+                    delimiter=about["delimiter"],
+                    quote_char='"' if about["has_quotes"] else False,
+                    newlines_in_values=True,
                 ),
                 csv.ConvertOptions(column_types=dict.fromkeys(names, pa.binary()), include_columns=names),
             )

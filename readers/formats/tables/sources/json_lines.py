@@ -55,7 +55,8 @@ class JsonLines(TextTable[Kinds]):
             kinds.update(tally)
             if len(kinds) > MOST_MEMBERS:
                 raise DataError(
-                    f"cannot read {self.name}: its objects have more than the limit of {MOST_MEMBERS:,} different members",
+                    f"cannot read {self.name}: "
+                    f"its objects have more than the limit of {MOST_MEMBERS:,} different members",
                     "write data that is used as keys as a list instead",
                 )
         by_path: dict[Path, Counter[str]] = defaultdict(Counter)

@@ -30,7 +30,7 @@ from blobflow.readers.io.mapping import check_unpacked_size
 from blobflow.readers.stores.store import Ids, reading
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, offsets_of
-from blobflow.runtime.threads.pool import ThreadPool
+from blobflow.runtime.threads.pool import in_parallel
 from blobflow.runtime.threads.waiting import check_cancelled
 from blobflow.runtime.transforms.sample_context import default_threads
 
@@ -135,30 +135,21 @@ class TextTable(Table, Generic[Tally]):
         stream.read(start)
         head = _filled(stream, 4 * PIECE_BYTES)
         skipped, lines = self.skip_header(head, len(head) < 4 * PIECE_BYTES)
-        places, pool = [(start + skipped, 0, lines + 1)], ThreadPool(default_threads(), "blobflow-scan")
+        places, threads = [(start + skipped, 0, lines + 1)], default_threads()
 
         def tallies() -> Iterator[Tally]:
             pieces = self._pieces(stream, head[skipped:], lines + 1)
-            while some := list(itertools.islice(pieces, 2 * pool.threads)):
+            while some := list(itertools.islice(pieces, 4 * threads)):
                 for piece in some:
                     offset, row, line = places[-1]
                     places.append(
                         (offset + len(piece.data), row + len(piece.rows), line + int(piece.records[:, LINES].sum()))
                     )
                 check_unpacked_size(self.name, len(self._data), places[-1][0])
-                found: dict[int, Tally] = {}
-                pool.share(
-                    lambda i, some=some, found=found: found.update({i: self.tally(some[i])}),
-                    list(range(len(some))),
-                    pool.threads,
-                )  # type: ignore[misc]
+                yield from in_parallel(self.tally, some, threads)
                 drop_pages(self._data)
-                yield from map(found.__getitem__, range(len(some)))
 
-        try:
-            self.conclude(tallies())
-        finally:
-            pool.close()
+        self.conclude(tallies())
         return [*np.array(places, np.int64).T.copy(), np.frombuffer(json.dumps(self.about).encode(), np.uint8)]
 
     def _pieces(self, stream: Any, pending: Array, line: int) -> Iterator[Piece]:
@@ -173,7 +164,8 @@ class TextTable(Table, Generic[Tally]):
             if not len(records):
                 if size >= MOST_RECORD_BYTES:
                     raise DataError(
-                        f"cannot read {self.name}: the record on line {line} is longer than the limit of {MOST_RECORD_BYTES >> 20} MiB",
+                        f"cannot read {self.name}: the record on line {line} "
+                        f"is longer than the limit of {MOST_RECORD_BYTES >> 20} MiB",
                         "perhaps a quote is not closed there",
                     )
                 size *= 2

@@ -154,7 +154,7 @@ def classify(data: Any, ends: Any, words: Any, kinds: Any) -> None:
         at, end = _trimmed(data, ends[i], ends[i + 1])
         kind = EMPTY if at == end else _number_kind(data, at, end)
         if kind == TEXT and end - at <= 8:
-            word = 0
+            word = np.int64(0)
             for k in range(at, end):
                 word = word << 8 | (np.int64(data[k]) | 32 if 65 <= data[k] <= 90 else np.int64(data[k]))
             for k in range(len(words)):

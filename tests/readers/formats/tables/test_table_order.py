@@ -36,7 +36,9 @@ def drawn_case(rng, kind, folder):
     if kind == "raw":
         keywords |= {"db_type": "raw", "fields": [{"name": "i", "dtype": "int64"}, "_valid"]}
         return saved(folder / "a.bin", np.arange(count).tobytes()), keywords, epoch
-    keywords |= {"pad": {"ids": 0}} | rng.choice([{}, {}, {"bucket": "ids"}, {"max_tokens": 17 * keywords["batch_size"]}])
+    keywords |= {"pad": {"ids": 0}} | rng.choice(
+        [{}, {}, {"bucket": "ids"}, {"max_tokens": 17 * keywords["batch_size"]}]
+    )
     if not is_large:
         return source_of(kind, table, folder, rng.randint(1, 20)), keywords, epoch
     table = table.append_column("wide", pa.FixedShapeTensorArray.from_numpy_ndarray(np.zeros((count, 256))))
@@ -108,7 +110,9 @@ def test_many_more_cases(kind, tmp_path):
 def decoded(monkeypatch):
     """Counts how often each row group of a Parquet file is decoded."""
     counts, read = Counter(), ParquetFile.read
-    monkeypatch.setattr(ParquetFile, "read", lambda self, group, *rest: counts.update([group]) or read(self, group, *rest))
+    monkeypatch.setattr(
+        ParquetFile, "read", lambda self, group, *rest: counts.update([group]) or read(self, group, *rest)
+    )
     return counts
 
 
@@ -135,7 +139,9 @@ def test_a_file_sorted_by_label_mixes_well_and_is_decoded_once(group_rows, tmp_p
 )
 def test_other_orders_decode_a_row_group_once_in_each_pass(keywords, tmp_path, decoded):
     path = sorted_by_label(tmp_path / "a.parquet", 200)
-    assert len(rows(bf.stream(path, buffer_mb=1, prefetch=0, **keywords), "label")) == 80_000 * keywords.get("epochs", 1)
+    assert len(rows(bf.stream(path, buffer_mb=1, prefetch=0, **keywords), "label")) == 80_000 * keywords.get(
+        "epochs", 1
+    )
     assert decoded.total() <= 1.05 * 400 * (2 if keywords else 1)  # buckets take a pass for the lengths
 
 
