@@ -52,6 +52,8 @@ def sized_field(number: int, payload: bytes) -> bytes:
 
 
 def _varint(data: memoryview | mmap.mmap, start: int, stop: int) -> tuple[int, int]:
+    if start < stop and (value := data[start]) < 0x80:
+        return value, start + 1
     value = 0
     for at in range(start, min(stop, start + 10)):
         value |= (data[at] & 0x7F) << 7 * (at - start)

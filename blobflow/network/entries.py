@@ -4,13 +4,13 @@ import math
 import operator
 import struct
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import accumulate
-from typing import Any, TypeAlias
+from itertools import repeat
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from blobflow.proto.errors import DataError, named
 from blobflow.proto.queues_pb2 import Blob, ProduceRequest
@@ -37,6 +37,7 @@ _ENTRIES, _BLOBS, _DATA = ProduceRequest.ENTRIES_FIELD_NUMBER, EntryProto.BLOBS_
 _LENGTHS = Blob.LENGTHS_FIELD_NUMBER
 _DTYPES = {number: DTYPES[number] for number in Blob.Type.values() if number != Blob.BYTES}
 _REQUEST_BYTES, _FEW_PARTS_BYTES = 3 << 20, 32 << 10  # how large requests are made, if entries are waiting
+_LARGE_ENTRY_BYTES = 64 << 10  # from here on, copying the data takes longer than finding it
 _SMALLER = "put fewer records in an entry"
 
 
@@ -131,26 +132,55 @@ def take_request(unsent: deque[Encoded], sent: deque[Encoded]) -> list[Any]:
     return buffers
 
 
-def parse_request(message: bytes) -> ProduceRequest:
+class Request(NamedTuple):
+    """A parsed request. If `data` is not None, it has each blob's data in order, and `fields` has none."""
+
+    fields: ProduceRequest
+    data: list[bytes | memoryview] | None = None
+
+
+def parse_request(message: bytes) -> Request:
+    view = memoryview(message)
     try:
-        if len(message) > MAX_DESCRIPTION_BYTES:
-            sizes = _description_sizes(memoryview(message), 0, len(message), (_ENTRIES, _BLOBS, _DATA))
-            if any(total > MAX_DESCRIPTION_BYTES for total in accumulate(sizes)):
-                raise _overlong_description()
-        return ProduceRequest.FromString(message)
+        if len(message) <= MAX_DESCRIPTION_BYTES:
+            first = next(spans(view, 0, len(view)), None)
+            if first is None or first.stop < _LARGE_ENTRY_BYTES:
+                return Request(ProduceRequest.FromString(message))
+        return _Splitter(view).request()
     except DecodeError:
         raise DataError("the message is not a ProduceRequest") from None
 
 
-def _description_sizes(message: memoryview, start: int, stop: int, path: Sequence[int]) -> Iterator[int]:
-    """Yields the size of each part of a message, but for the data, to which the field numbers in `path` lead."""
-    for span in spans(message, start, stop):
-        if span.sized and span.number == path[0]:
-            yield span.payload - span.start
-            if path[1:]:
-                yield from _description_sizes(message, span.payload, span.stop, path[1:])
-        else:
-            yield span.stop - span.start
+class _Splitter:
+    """Parses all of a request but its data, which protobuf would copy twice. It counts the rest before parsing it."""
+
+    def __init__(self, message: memoryview) -> None:
+        self._message, self._described = message, 0
+
+    def request(self) -> Request:
+        request, data = ProduceRequest(), list[bytes | memoryview]()
+        for entry_span in self._parse_except(_ENTRIES, request, 0, len(self._message)):
+            entry = request.entries.add()
+            for blob_span in self._parse_except(_BLOBS, entry, *entry_span):
+                found = self._parse_except(_DATA, entry.blobs.add(), *blob_span)
+                data.append(self._message[slice(*found[-1])] if found else b"")  # in protobuf, the last value counts
+        return Request(request, data)
+
+    def _parse_except(self, number: int, into: Message, start: int, stop: int) -> list[tuple[int, int]]:
+        """Parses the message between two offsets, but for one field. Returns the offsets of that field's values."""
+        values, others = [], []
+        for span in spans(self._message, start, stop):
+            if span.sized and span.number == number:
+                values.append((span.payload, span.stop))
+                self._described += span.payload - span.start
+            else:
+                others.append(self._message[span.start : span.stop])
+                self._described += span.stop - span.start
+            if self._described > MAX_DESCRIPTION_BYTES:
+                raise _overlong_description()
+        if others:
+            into.MergeFromString(b"".join(others))
+        return values
 
 
 def _overlong_description() -> DataError:
@@ -159,32 +189,32 @@ def _overlong_description() -> DataError:
     )
 
 
-def decode_entries(request: ProduceRequest) -> list[Entry]:
+def decode_entries(request: Request) -> list[Entry]:
     entries: list[Entry] = []
+    data = repeat(None) if request.data is None else iter(request.data)
     try:
-        for entry in request.entries:
-            entries.append(tuple(map(_decode_blob, entry.blobs)))
+        for entry in request.fields.entries:
+            entries.append(tuple(map(_decode_blob, entry.blobs, data)))
     except DataError as error:
         raise named(error, f"a blob of the request's entry {len(entries)}") from None
     return entries
 
 
-def _decode_blob(blob: Any) -> Value:
-    kind, data = blob.type, blob.data
+def _decode_blob(blob: Any, data: bytes | memoryview | None) -> Value:
+    kind, data = blob.type, blob.data if data is None else data
     if not kind:
         if blob.dims or blob.lengths or blob.lod:
             raise DataError("it has dims, lengths or a lod, so its type cannot be BYTES")
-        return data
+        return bytes(data)
     if kind not in _DTYPES:
         raise DataError(f"its type {kind} is unknown")
     dtype, shape = _DTYPES[kind], shape_of(blob)
     if dtype is STRING:
-        lengths = blob.lengths[:]
-        sizes = np.fromiter(lengths, np.int64, len(lengths))
+        sizes = np.array(blob.lengths, np.int64)
         if len(sizes) != math.prod(shape):
             raise DataError(f"its dims {list(shape)} call for {math.prod(shape)} lengths, but it has {len(sizes)}")
-        if sum(lengths) != len(data):
-            raise DataError(f"its lengths add up to {sum(lengths)} bytes, but it holds {len(data)}")
+        if (size := int(sizes.sum())) != len(data):
+            raise DataError(f"its lengths add up to {size} bytes, but it holds {len(data)}")
         if len(shape) == 1 and not blob.lod:
             return PackedStrings(data, sizes)
         array = PackedStrings(data, sizes).array().reshape(shape)
@@ -193,5 +223,5 @@ def _decode_blob(blob: Any) -> Value:
     elif kind == Blob.BOOL:
         array = freeze(np.ndarray(shape, np.uint8, data).astype(dtype))  # any byte but 0 is true
     else:
-        array = np.ndarray(shape, dtype, data)
+        array = np.ndarray(shape, dtype, bytes(data))  # a part of the message would not be aligned
     return LoDTensor.checked(array, [level.offsets[:] for level in blob.lod]) if blob.lod else array

@@ -7,13 +7,12 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from blobflow.network.service import Service
-from blobflow.network.transport import SERVER_OPTIONS, ServerEndpoint, import_grpc
+from blobflow.network.transport import SERVER_OPTIONS, ServerEndpoint, import_grpc, keep_freed_pages
 from blobflow.network.unix_sockets import SocketFile
 from blobflow.runtime.threads.interrupts import start_thread
 from blobflow.runtime.threads.waiting import POLL_SECONDS
 
 MAX_CALLS = 1024
-_LARGE_BLOCK_BYTES = 30 << 20
 _CANCELLATIONS, _STOP_SECONDS = 10, 1.0
 
 
@@ -22,9 +21,7 @@ class Listener:
 
     def __init__(self, endpoint: ServerEndpoint, service: Service) -> None:
         self._service, self._process = service, os.getpid()
-        # glibc keeps freed memory up to twice the largest block that it has seen freed. Otherwise it would give each
-        # message's pages back to the system, and fault them in again for the next.
-        bytes(_LARGE_BLOCK_BYTES)
+        keep_freed_pages()
         self._file = SocketFile(endpoint.address.path) if endpoint.address.path else None
         self._server = import_grpc().server(
             _ThreadPerCall(), [service], options=list(SERVER_OPTIONS.items()), maximum_concurrent_rpcs=MAX_CALLS

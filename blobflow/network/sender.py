@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from blobflow.network.entries import Encoded, take_request
-from blobflow.network.transport import PING, PRODUCE, ClientEndpoint, import_grpc
+from blobflow.network.transport import PING, PRODUCE, ClientEndpoint, import_grpc, keep_freed_pages
 from blobflow.proto.errors import Closed, DataError, Error, NetError, Timeout
 from blobflow.proto.queues_pb2 import Close, Open, ProduceReply, ProduceRequest
 from blobflow.runtime.threads.interrupts import start_thread
@@ -96,6 +96,7 @@ class Sender:
 
     def start(self) -> None:
         """Returns once the server knows the producer."""
+        keep_freed_pages()
         try:
             start_thread(self._run, "blobflow-sender")
             opened = partial(self._progress.wait, lambda: self._open.resume or self._is_done)

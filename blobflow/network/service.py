@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 from typing import Any, NoReturn
 
-from blobflow.network.entries import decode_entries, parse_request
+from blobflow.network.entries import Request, decode_entries, parse_request
 from blobflow.network.producers import Producer, ProducerGroup, Superseded
 from blobflow.network.transport import PING, PRODUCE, ServerEndpoint, import_grpc
 from blobflow.proto.errors import Closed, DataError, Error, NetError, Timeout, did_you_mean, listed
-from blobflow.proto.queues_pb2 import ProduceReply, ProduceRequest
+from blobflow.proto.queues_pb2 import ProduceReply
 from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.threads.waiting import POLL_SECONDS
@@ -76,23 +76,24 @@ class Service:
         requests = self._requests(messages, context)
         try:
             first = next(requests)
-            if not first.HasField("open"):
+            opening = first.fields.open
+            if not first.fields.HasField("open"):
                 raise DataError("the first request of a call must have `open`")
-            if first.open.resume and first.entries:
+            if opening.resume and first.fields.entries:
                 raise DataError("a producer that resumes sends `open` alone, and learns where to go on from the reply")
-            group = self._group(first.open.queue)
-            producer = group.join(first.open, context)
+            group = self._group(opening.queue)
+            producer = group.join(opening, context)
         except Error as error:
             self._abort(context, error)
         refusal = ""
         self.calls.add(context)
         try:
             for request in chain([first], requests):
-                if request is not first and request.HasField("open"):
+                if request is not first and request.fields.HasField("open"):
                     raise DataError("only the first request of a call may have `open`")
                 self._apply(request, group, producer, context)
                 yield _reply(group.queue, producer)
-                if request.HasField("close"):
+                if request.fields.HasField("close"):
                     return
         except Closed as error:
             yield _reply(group.queue, producer)  # some of the last request's entries may have been accepted
@@ -104,7 +105,7 @@ class Service:
             group.disconnect(producer, context, refusal)
             self.calls.discard(context)
 
-    def _requests(self, messages: Iterator[bytes], context: Any) -> Iterator[ProduceRequest]:
+    def _requests(self, messages: Iterator[bytes], context: Any) -> Iterator[Request]:
         while True:
             self._idle_calls.add(context)
             try:
@@ -117,7 +118,7 @@ class Service:
                 raise _Unfinished("the call ended without `close`")
             yield parse_request(message)
 
-    def _apply(self, request: ProduceRequest, group: ProducerGroup, producer: Producer, context: Any) -> None:
+    def _apply(self, request: Request, group: ProducerGroup, producer: Producer, context: Any) -> None:
         queue, entries = group.queue, decode_entries(request)
         for width in set(map(len, entries)):
             queue.check_width(width)
@@ -125,9 +126,9 @@ class Service:
         done = 0
         while entries and (done := group.put(producer, context, entries, done)) < len(entries):
             queue.wait_for_room(POLL_SECONDS)
-        if request.HasField("close"):
-            group.finish(producer, context, request.close)
-        elif not entries and not request.HasField("open"):
+        if request.fields.HasField("close"):
+            group.finish(producer, context, request.fields.close)
+        elif not entries and not request.fields.HasField("open"):
             queue.wait_for_room(POLL_SECONDS)
             group.check_open()
 

@@ -56,6 +56,14 @@ def import_grpc() -> Any:
     return grpc
 
 
+def keep_freed_pages() -> None:
+    """Keeps glibc from giving each message's pages back to the system, and faulting them in again for the next.
+
+    It holds on to freed memory up to twice the largest block that it has seen freed. This one is never touched.
+    """
+    bytes(30 << 20)
+
+
 def check_seconds(name: str, seconds: object) -> None:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
         raise NetError(f"{name} must be a number of seconds from 0, not {seconds!r:.60}")

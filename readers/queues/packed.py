@@ -20,7 +20,7 @@ from blobflow.runtime.memory.blobs import freeze
 class PackedStrings:
     """Stands for a 1-D array of strings while that is in a queue. The sizes must add up to the length of the data."""
 
-    data: bytes
+    data: bytes | memoryview
     sizes: Array  # int64
 
     def tolist(self) -> list[bytes]:
@@ -42,13 +42,13 @@ class PackedRecords:
 
     @classmethod
     def of(cls, blobs: Sequence[PackedStrings]) -> "PackedRecords":
-        from blobflow.readers.stores.bytes_kernels import ranges_in_place
-
-        buffers = ranges_in_place([blob.data for blob in blobs])
         sizes = np.concatenate([blob.sizes for blob in blobs])
-        shifts = buffers.addresses - (buffers.sizes.cumsum() - buffers.sizes)
-        addresses = sizes.cumsum() - sizes + shifts.repeat([len(blob.sizes) for blob in blobs])
-        return cls(addresses, sizes, [buffers])
+        shifts, end = [], 0  # from a record's offset among all the data to its address
+        for blob in blobs:
+            shifts.append(np.frombuffer(blob.data, np.uint8).__array_interface__["data"][0] - end)
+            end += len(blob.data)
+        addresses = sizes.cumsum() - sizes + np.repeat(shifts, [len(blob.sizes) for blob in blobs])
+        return cls(addresses, sizes, [blobs])
 
     def ranges(self) -> Ranges:
         return Ranges(self._addresses, self._sizes, self._owners)
@@ -68,7 +68,8 @@ class PackedRecords:
 
         spans = np.empty(len(self), SPAN)
         spans["address"], spans["size"] = self._addresses, self._sizes
-        return iter(strings_at(spans).tolist())
+        strings: list[bytes] = strings_at(spans).tolist()
+        return iter(strings)
 
     def __radd__(self, earlier: list[bytes]) -> "PackedRecords":
         from blobflow.readers.stores.bytes_kernels import ranges_in_place

@@ -139,7 +139,7 @@ class BlobsQueue(Handle):
             raise Unsupported(
                 f"{self.name} was made before this process was forked: "
                 "what is put here would never reach the parent, and what is taken here it would get again",
-                "make the queue in the process that uses it, and pass records between processes with multiprocessing",
+                "to feed it from here, call ws.listen(address) in the parent, and bf.connect(address) in this process",
             )
 
     def ended(self) -> Exception:

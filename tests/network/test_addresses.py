@@ -1,6 +1,7 @@
 """Who can reach a server: socket files, loopback, TLS and tokens. Nothing here leaves the machine."""
 
 import os
+import shlex
 import shutil
 import socket
 import stat
@@ -37,18 +38,7 @@ def tls(tmp_path_factory):
         pytest.skip("it needs the openssl command")
     folder = tmp_path_factory.mktemp("tls")
     pairs = [{"certificate": folder / f"{i}.crt", "key": folder / f"{i}.key"} for i in range(2)]
-    request = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:P-256",
-        "-nodes",
-        "-subj",
-        "/CN=localhost",
-    ]
+    request = shlex.split("openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost")
     for pair in pairs:
         files = ["-addext", "subjectAltName=DNS:localhost", "-keyout", pair["key"], "-out", pair["certificate"]]
         subprocess.run([*request, *files], check=True, capture_output=True)

@@ -14,7 +14,7 @@ import pytest
 import blobflow as bf
 from blobflow.network import client, producers
 from blobflow.readers.formats.caffe2.tensor_protos import encode
-from support.network import PATIENCE, Proxy, drained, with_queue
+from support.network import PATIENCE, Proxy, described, drained, with_queue
 from support.processes import in_new_process, started
 
 
@@ -29,28 +29,9 @@ def pipelined(monkeypatch):
     monkeypatch.setattr(client, "LOCKSTEP_ENTRIES", 0)
 
 
-def described(blob):
-    if isinstance(blob, bf.LoDTensor):
-        return described(blob.data), [level.tolist() for level in blob.lod]
-    return blob if isinstance(blob, bytes) else (blob.dtype, blob.shape, blob.tolist())
-
-
 def test_an_entry_arrives_as_from_a_thread(ws, address):
     numbers = np.arange(-6, 6).reshape(3, 4)
-    dtypes = [
-        "bool",
-        "uint8",
-        "int8",
-        "uint16",
-        "int16",
-        "int32",
-        "int64",
-        "float16",
-        "float32",
-        "float64",
-        ">f4",
-        "uint32",
-    ]
+    dtypes = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "i8", "f2", "f4", "f8", ">f4"]
     blobs = [b"", b"a\0\0", "é", bytearray(b"x"), [b"a\0", b"", b"ccc"], (b"",), ["a", "é"], [[b"a"], [b"bc"]], [], 7]
     blobs += [numbers.T, numbers[:0], np.float32(1.5), np.array(b"one", object), np.ones(1 << 19, np.int32)]
     blobs += [bf.LoDTensor(numbers, [[0, 2], [0, 1, 3]]), bf.LoDTensor(np.array([b"a", b"b"], object), [[0, 2]])]
@@ -102,12 +83,12 @@ def test_a_full_queue_holds_the_producer_back(address, monkeypatch, lockstep):
 @pytest.mark.parametrize("streams", [True, False])
 @pytest.mark.parametrize("seed", range(3))
 def test_lists_of_records_are_batched_once_each(address, pipelined, seed, streams):
-    rng = random.Random(seed)
+    rng, width = random.Random(seed), 5 if seed else 2500  # large entries are parsed where they arrive
     net = bf.Net()
     db = net.CreateBlobsQueueDB(net.CreateBlobsQueue(capacity=40, name="q"))
     reader = net.CreateReader(db, batch_size=(size := rng.choice([3, 8, 50])), on_error="skip")
     net.output(*net.Read(reader, outputs=["x", "id"]))
-    records = [encode(np.full(5, i, np.float32), np.array(i, np.int32)) for i in range(2000)]
+    records = [encode(np.full(width, i, np.float32), np.array(i, np.int32)) for i in range(2000)]
     records[1234] = b"damaged"
 
     def produce():

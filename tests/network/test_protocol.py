@@ -9,7 +9,8 @@ import pytest
 import blobflow as bf
 from blobflow.network.entries import decode_entries, parse_request
 from blobflow.proto.queues_pb2 import Blob, Close, Entry, Open, ProduceReply, ProduceRequest
-from support.network import PATIENCE, drained, with_queue
+from blobflow.readers.queues.packed import unpacked
+from support.network import PATIENCE, described, drained, with_queue
 
 grpc = pytest.importorskip("grpc")
 
@@ -136,16 +137,23 @@ def test_a_bad_request_is_refused_whole(served):
     assert blobs == [b"good"] and isinstance(end, bf.DataError) and "sent a bad request" in str(end)
 
 
-def test_damaged_requests_give_entries_or_an_error():
+def test_damaged_requests_give_an_error_or_the_entries_that_protobuf_finds(monkeypatch):
     rng, refused = random.Random(0), 0
     array = Blob(type=Blob.FLOAT, dims=[2, 1], data=bytes(8), lod=[{"offsets": [0, 1]}, {"offsets": [0, 2]}])
     sound = entries(b"x", array, Blob(type=Blob.STRING, dims=[2], lengths=[1, 2], data=b"abc")).SerializeToString()
-    for _ in range(5000):
+
+    def decoded(message, large):
+        monkeypatch.setattr("blobflow.network.entries._LARGE_ENTRY_BYTES", large)
+        try:
+            return [list(map(described, unpacked(entry))) for entry in decode_entries(parse_request(bytes(message)))]
+        except bf.DataError:
+            return None
+
+    for _ in range(3000):
         message = bytearray(sound)
         for _ in range(rng.randint(1, 3)):
-            message[rng.randrange(len(message))] = rng.choice([0, 1, 2, 4, 255, rng.randrange(256)])
-        try:
-            decode_entries(parse_request(bytes(message)))
-        except bf.DataError:
-            refused += 1
-    assert 1000 < refused < 5000
+            message[rng.randrange(len(message))] = rng.choice([0, 1, 2, 4, 42, 255, rng.randrange(256)])
+        in_place, by_protobuf = decoded(message, 0), decoded(message, 1 << 20)
+        assert in_place is None or repr(in_place) == repr(by_protobuf)  # as text, for NaN
+        refused += in_place is None
+    assert 600 < refused < 2900

@@ -16,6 +16,12 @@ def with_queue(capacity=100, num_blobs=1, name="q"):
     return ws
 
 
+def described(blob):
+    if isinstance(blob, bf.LoDTensor):
+        return described(blob.data), [level.tolist() for level in blob.lod]
+    return blob if isinstance(blob, bytes) else (blob.dtype, blob.shape, blob.tolist())
+
+
 def drained(queue):
     """The first blob of each entry up to the end, and the exception that ended them."""
     blobs = []
