@@ -1,10 +1,13 @@
 """The reader of a generator function or an IterableDataset. It resumes by going through the records again."""
 
+import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -26,16 +29,24 @@ from blobflow.readers.sampling.sequential import by_length, in_lists, rounds, sh
 from blobflow.readers.sampling.states import ONE_STATE_EACH
 from blobflow.readers.stores.store import Ids
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.memory.coercion import as_array
 from blobflow.runtime.threads.waiting import Cancelled
 from blobflow.runtime.transforms.sample_context import BadRecord
 
-Record: TypeAlias = tuple[int, Sample]  # with its number in the iterable's own order
+# A sample's number in the iterable's own order. A pair with the sample would be work for the garbage collector.
+Record: TypeAlias = int
 
 _KEPT = 4  # delivered batches, which a failed run may give back
 _TYPICAL_ROWS = 64  # under `max_tokens`. It only sizes the transfers.
 _SAME_ORDER = "it must give the same records each time, so seed what it draws. Or start the epoch again with set_epoch"
+
+
+def _shapes_of(samples: list[Sample], field: Field) -> Array:
+    with contextlib.suppress(LookupError, TypeError):
+        if len(field.dims) == 1:
+            return np.fromiter(map(len, map(itemgetter(field.name), samples)), np.int64)[:, None]
+    return np.array([_shape_of(sample, field) for sample in samples], np.int64)
 
 
 def _shape_of(sample: Sample, field: Field) -> Sequence[int]:
@@ -72,6 +83,7 @@ class _Pass(ByEpoch):
         self._samples: dict[int, Sample] = {}
         self.store = Drawn(source.name, self._samples, source.head)
         self.store.record_seconds = source.record_seconds * options.num_shards
+        self.store.set_count(first % self.stride * self.size * options.num_shards)  # about what a resumption skips
         self._batches: dict[int, tuple[list[int], int]] = {}  # each one's records, and how many are not padding
         self._too_long: dict[int, DataError] = {}
         self._first = self._next = first
@@ -86,10 +98,11 @@ class _Pass(ByEpoch):
             return False
         while self._first < number - _KEPT:
             self._first += 1
-            ids, _ = self._batches.pop(self._first - 1)
-            for i in ids:
-                self._samples.pop(i, None)
+            self._forget(self._batches.pop(self._first - 1)[0])
         return True
+
+    def _forget(self, records: Iterable[Record]) -> None:
+        deque(map(self._samples.pop, records, itertools.repeat(None)), maxlen=0)  # no Python for each record
 
     def _records(self) -> Iterator[Record]:
         iteration = self._source.iteration()
@@ -102,17 +115,17 @@ class _Pass(ByEpoch):
         ):
             raise DataError(f"{self._source.name} begins with other records than when the state was saved", _SAME_ORDER)
         self.checksums = self.checksums or iteration.checksums
-        for record in enumerate(iteration):
+        for record, sample in enumerate(iteration):
             if self.is_abandoned:
                 raise Cancelled
-            self.store.set_count(record[0] + 1)
+            self._samples[record] = sample
             yield record
 
     def _lengths(self, pool: list[Record]) -> Lengths:
         assert self._bucket
-        shapes = np.array([_shape_of(sample, self._bucket) for _, sample in pool], np.int64)
+        shapes = _shapes_of(list(map(self._samples.__getitem__, pool)), self._bucket)
         lengths = Lengths.of(self._bucket.name, shapes, self._options.max_tokens)
-        self._too_long.update({pool[row][0]: lengths.refusal(row) for row in lengths.too_long})
+        self._too_long.update({pool[row]: lengths.refusal(row) for row in lengths.too_long})
         return lengths
 
     def _all_batches(self) -> Iterator[list[Record]]:
@@ -132,8 +145,10 @@ class _Pass(ByEpoch):
         """Deals batches out to shards, and skips the rounds that have been delivered."""
         halves = rule == "even" or rule != "drop" and bool(self._options.max_tokens or self._bucket and rule != "pad")
         dealt = rounds(batches, shards, halves)
-        if sum(1 for _ in itertools.islice(dealt, done)) < done:
-            raise DataError(f"{self._source.name} ends before the state's position", _SAME_ORDER)
+        for _ in range(done):
+            if (delivered := next(dealt, None)) is None:
+                raise DataError(f"{self._source.name} ends before the state's position", _SAME_ORDER)
+            self._forget(itertools.chain.from_iterable(delivered))
         return dealt
 
     def _begin(self) -> Iterator[list[list[Record]]]:
@@ -167,8 +182,10 @@ class _Pass(ByEpoch):
         if options.last_batch == "pad":
             filler = batch[-1:] or next(filter(None, dealt))[:1]
             batch = batch + filler * ((1 if options.max_tokens else options.batch_size) - real)
-        self._samples.update(batch)
-        self._batches[self._next] = [i for i, _ in batch], real
+        self.store.set_count(len(self.store) + sum(map(len, dealt)))
+        if options.num_shards > 1:
+            self._forget(set(itertools.chain.from_iterable(dealt)).difference(batch))
+        self._batches[self._next] = batch, real
         self._next += 1
 
     def _run(self, first: int, batches: int) -> list[tuple[list[int], int]]:
@@ -184,7 +201,8 @@ class _Pass(ByEpoch):
 
     def records(self, first: int, batches: int) -> tuple[Ids, int]:
         run = self._run(first, batches)
-        return np.array([i for ids, _ in run for i in ids], np.int64), sum(real for _, real in run)
+        ids = np.fromiter(itertools.chain.from_iterable(ids for ids, _ in run), np.int64)
+        return ids, sum(real for _, real in run)
 
     def bounds(self, first: int, batches: int, rows: int) -> Bounds:
         return list(itertools.pairwise(offsets_of([len(ids) for ids, _ in self._run(first, batches)]).tolist()))

@@ -17,7 +17,7 @@ import numpy as np
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.numpy.arrays import bytes_of
 from blobflow.readers.formats.objects.store import Objects, explained, flattened
-from blobflow.runtime.memory.coercion import blob_array
+from blobflow.runtime.memory.coercion import as_array, blob_array
 from blobflow.runtime.threads.forks import tell_of_forks
 from blobflow.runtime.threads.pool import ThreadPool
 from blobflow.runtime.threads.waiting import check_cancelled, wait_until
@@ -27,6 +27,7 @@ Sample: TypeAlias = dict[str, Any]
 
 _HEAD = 32  # the samples that show the fields, and identify the order
 _IMMUTABLE = frozenset({int, float, bool, str, bytes})
+_POSITIONS = [f"field{i}" for i in range(16)]
 
 
 def is_iterable_source(source: object) -> bool:
@@ -83,10 +84,7 @@ class Iteration:
         self.seconds = (time.perf_counter() - start) / max(1, len(self.head))
 
     def __iter__(self) -> Iterator[Sample]:
-        yield from self.head
-        if self.failure:
-            raise self.failure
-        yield from self.rest
+        return itertools.chain(self.head, iter(partial(_fail, self.failure), None) if self.failure else self.rest)
 
     @cached_property
     def checksums(self) -> dict[str, int]:
@@ -167,19 +165,47 @@ def _samples(iterator: Iterator[Any], name: str) -> Generator[Sample, None, None
     count = 0
     try:
         for sample in iterator:
-            yield {
-                key: value if type(value) in _IMMUTABLE else _copy(value) for key, value in flattened(sample).items()
-            }
+            yield _copy_if_flat(sample) or {key: _copy(value) for key, value in flattened(sample).items()}
             count += 1
             check_cancelled()
     except Exception as error:
         raise DataError(f"{name} at record {count}: it raised {explained(error)}") from error
 
 
+def _copy_if_flat(sample: Any) -> Sample | None:
+    """The fast path for a dict or a short tuple of the usual values."""
+    if type(sample) is dict:
+        copy = sample.copy()
+    elif type(sample) is tuple and len(sample) <= len(_POSITIONS):
+        copy = dict(zip(_POSITIONS, sample, strict=False))
+    else:
+        return None
+    for key, value in copy.items():
+        kind = type(value)
+        if type(key) is not str:
+            return None
+        if kind is np.ndarray or kind is list:
+            copy[key] = value.copy()
+        elif kind not in _IMMUTABLE:
+            if not (hasattr(kind, "detach") or issubclass(kind, np.generic)):
+                return None
+            copy[key] = _copy(value)
+    return copy
+
+
 def _copy(value: Any) -> Any:
-    if type(value) is np.ndarray or hasattr(value, "copy"):
-        return value.copy()
-    return value.clone() if hasattr(value, "clone") else value
+    if isinstance(value, np.number | np.bool_):
+        return value
+    if hasattr(value, "detach"):  # a PyTorch tensor, which would otherwise keep its graph or its GPU memory
+        try:
+            return as_array(value).copy()
+        except DataError:  # the parser names the field, if it is read
+            return value
+    return value.copy() if hasattr(value, "copy") else value
+
+
+def _fail(error: DataError) -> Sample:
+    raise error
 
 
 def _end(iterations: list[Iteration]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError, named
 from blobflow.proto.tensors import STRING
+from blobflow.readers.formats.objects.held_samples import SCALARS, collated
 from blobflow.readers.formats.objects.queue_entries import column_of
 from blobflow.readers.formats.objects.store import Objects, flattened
 from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
@@ -26,7 +27,6 @@ from blobflow.runtime.threads.waiting import check_cancelled
 from blobflow.runtime.transforms.sample_context import BadRecord
 
 _PEEKED = 16  # each may take as long as a decode
-_SCALARS: dict[Any, type] = {np.dtype(kind): kind for kind in (bool, int, float)}
 _UNTYPED = (int, float, list, tuple)
 # Where a field's rows go, the field, and the Python type that can go there unchecked.
 _Slot: TypeAlias = tuple[Any, Field, type | None]
@@ -112,7 +112,14 @@ class PythonSampleParser(Parser[RecordIndices]):
     def begin(self, records: RecordIndices, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         if self._store.pool and len(records):
             return Parse(self._parse_in_pool(records, allocate))
-        return Parse(self.columns(records, allocate, JobContext()))
+        held = self._store.held(records.ids.tolist())
+        keys = self._keys_of(type(held[0])) if held and len(set(map(type, held))) == 1 else None
+        columns = keys and collated(held, keys, self.fields, self._format.decode, allocate)
+        return Parse(columns or self.columns(records, allocate, JobContext()))
+
+    def _keys_of(self, kind: type) -> Sequence[Any] | None:
+        """Where a flat sample of this type has each field's value."""
+        return self._names if kind is dict else self._positions if kind is tuple else None
 
     def _parse_in_pool(self, records: RecordIndices, allocate: Allocate) -> list[Value]:
         """Shares the records among the processes. A call of `__getitems__` always gets a whole batch."""
@@ -167,7 +174,7 @@ class PythonSampleParser(Parser[RecordIndices]):
 
     def _copy(self, sample: Any, row: int, slots: list[_Slot]) -> bool:
         """Copies a flat dict or tuple whose values fit their fields into one row. Returns False for any other."""
-        keys = self._names if type(sample) is dict else self._positions if type(sample) is tuple else None
+        keys = self._keys_of(type(sample))
         if keys is None:
             return False
         try:
@@ -211,4 +218,4 @@ def _slot(field: Field, first: Array, count: int, allocate: Allocate) -> _Slot:
     """Allocates a field's column. Strings and ragged rows get a list, which is joined at the end."""
     if field.varies or field.dtype == STRING:
         return [None] * count, field, None
-    return allocate((count, *first.shape), field.dtype), field, None if field.dims else _SCALARS.get(field.dtype)
+    return allocate((count, *first.shape), field.dtype), field, None if field.dims else SCALARS.get(field.dtype)

@@ -73,7 +73,7 @@ class EntryParser(Parser[Sequence[Sequence[Value]]]):
         if any(isinstance(sample, LoDTensor) for sample in samples):
             parts = [s if isinstance(s, LoDTensor) else TensorList.of([s]).as_lod(field.lod_level) for s in samples]
             joined = LoDTensor.join(parts)
-            return joined.holding(_gathered([joined.data], joined.data.shape, field, allocate))
+            return joined.holding(gathered([joined.data], joined.data.shape, field, allocate))
         return column_of(field, samples, allocate)
 
 
@@ -86,17 +86,18 @@ def _are_alike(blobs: Sequence[Value]) -> bool:
 def column_of(field: Field, samples: list[Array], allocate: Allocate) -> Value:
     """Stacks samples that fit the field into a column, which is ragged if the field varies."""
     if not field.varies:
-        return _gathered(samples, (len(samples), *field.dims), field, allocate)
+        return gathered(samples, (len(samples), *field.dims), field, allocate)
     shapes = np.array([sample.shape for sample in samples], np.int64).reshape(len(samples), len(field.dims))
-    return TensorList(_gathered(samples, (sum(sample.size for sample in samples),), field, allocate), shapes)
+    return TensorList(gathered(samples, (sum(sample.size for sample in samples),), field, allocate), shapes)
 
 
 def _on_host(blob: Value) -> Value:
     return string_array([blob]).reshape(()) if isinstance(blob, bytes) else move(blob, CPU)
 
 
-def _gathered(samples: list[Array], shape: Any, field: Field, allocate: Allocate) -> Array:
+def gathered(samples: list[Array], shape: Any, field: Field, allocate: Allocate) -> Array:
+    """Copies the elements of arrays of one rank, in order, into a new array of this shape."""
     column = np.empty(shape, STRING) if field.dtype == STRING else allocate(shape, field.dtype)
     if samples:
-        np.concatenate(samples, axis=None, out=column.reshape(-1))
+        np.concatenate(samples, axis=0 if samples[0].ndim == 1 else None, out=column.reshape(-1))
     return column

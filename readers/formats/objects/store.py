@@ -21,6 +21,7 @@ from blobflow.runtime.transforms.sample_context import BadRecord
 
 # Python's time, not the bytes, is what a record costs, so a small one counts as this large when transfers are sized.
 _LEAST_RECORD_BYTES = 1 << 14
+_LEAST_HELD_BYTES = 1 << 12  # the same for samples that are in memory already
 _SAMPLED = 64
 _PLAIN_SEQUENCES = (list, tuple, range)
 
@@ -43,7 +44,8 @@ class Objects(Store):
         self.record_bytes = 0  # of the largest that was peeked at
         self.fetches_batches = _fetches_batches(source)
         self._peek_seconds: list[float] = []
-        self.pool = None if type(source) in _PLAIN_SEQUENCES else opening_pool.get()
+        self._is_plain = type(source) in _PLAIN_SEQUENCES
+        self.pool = None if self._is_plain else opening_pool.get()
         if self.pool:
             self.is_seeded, self._peek_job = True, self.pool.add(self._peek)
 
@@ -57,7 +59,8 @@ class Objects(Store):
         return self._count
 
     def ranges(self, ids: Ids) -> RecordIndices:
-        return RecordIndices(ids, np.full(len(ids), max(self.record_bytes, _LEAST_RECORD_BYTES)))
+        least = _LEAST_HELD_BYTES if self._is_plain else _LEAST_RECORD_BYTES
+        return RecordIndices(ids, np.full(len(ids), max(self.record_bytes, least)))
 
     def record(self, i: int) -> Mapping[str, Any]:
         start = time.perf_counter()
@@ -93,6 +96,13 @@ class Objects(Store):
             return None
         return samples if type(samples) is list and len(samples) == len(ids) else None
 
+    def held(self, ids: list[int]) -> list[Any]:
+        """Returns these samples if fetching runs no code of the user's, so that none can change another. Else []."""
+        with contextlib.suppress(LookupError):  # `fetch` names the record
+            if self._is_plain:
+                return list(map(self._source.__getitem__, ids))
+        return []
+
     def fetch(self, i: int) -> Any:
         """Returns sample `i` as the object gives it. The caller must hold `lock`."""
         try:
@@ -109,7 +119,7 @@ class Objects(Store):
 
     def fingerprint(self) -> str:
         """Hashes the contents of a plain sequence only, since any other object may augment its samples at random."""
-        if type(self._source) in _PLAIN_SEQUENCES:
+        if self._is_plain:
             return super().fingerprint()
         return self.digest([self.name.encode(), repr(self.classes).encode()])
 
