@@ -22,7 +22,7 @@ from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.waiting import check_cancelled
 
 _CHUNK_BYTES = 4 << 20
-_CHUNKS_IN_BUDGET = 64  # at least
+_CHUNKS_IN_BUDGET = 16  # at least
 _REQUESTS_IN_FLIGHT = 8  # by the workers of one reader, which may overtake each other
 _MOST_CURSORS = 8  # row groups that are left half decoded, each with buffers for its columns' pages
 

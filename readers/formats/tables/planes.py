@@ -168,7 +168,8 @@ def _cast(cells: Cells, field: Field, faults: list[Fault]) -> Array:
 def _checked_shapes(cells: Cells, counts: int | Ids, field: Field, faults: list[Fault]) -> Array:
     """Returns each row's shape in the field's rank. A flat list fills any dims of which one at most varies."""
     rank, unit = len(field.dims), fixed_size(field)
-    if cells.offsets is None and tuple(map(_number, cells.shape)) == field.dims and not field.varies:
+    is_as_stored = cells.offsets is None and tuple(map(_number, cells.shape)) == field.dims and not field.varies
+    if is_as_stored or (field.dims == (None,) and len(cells.shape) == 1):  # no row can be wrong, or needs its shape
         return np.empty((0, rank), np.int64)
     stored = np.empty((cells.rows, len(cells.shape)), np.int64)
     for axis, size in enumerate(cells.shape):
