@@ -8,7 +8,7 @@ OPERATORS = {
     "control.late_arguments": "WithArguments",
     "control.printing": "Print",
     "control.subnets": "Cond Loop",
-    "control.tensor_arrays": "CreateArray ArrayWrite ArrayRead ArrayLength ArraySlice ArrayErase ArrayConcat",
+    "control.tensor_arrays": "CreateArray ArrayWrite ArrayInsert ArrayRead ArrayLength ArraySlice ArrayErase ArrayConcat",
     "data.checkpoints": "Save Checkpoint Snapshot Load DBExists",
     "data.mapping": "Map",
     "data.padding": "PadBatch",

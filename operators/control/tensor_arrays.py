@@ -67,6 +67,10 @@ class TensorArray(Handle):
     def picked(self, positions: Sequence[int]) -> "TensorArray":
         return TensorArray([self._items[at] for at in positions], len(positions), self._spec)
 
+    def inserted(self, index: int, item: Array) -> "TensorArray":
+        at = index if index == self.length else self.position(index)
+        return self.written(self.length, item).picked([*range(at), self.length, *range(at, self.length)])
+
     def written(self, index: int, item: Array) -> "TensorArray":
         spec, items = self._spec, self._items
         if index >= MAX_LENGTH:
@@ -126,6 +130,14 @@ class ArrayWrite(_OnArrays):
 
     def run(self, array: TensorArray, x: Array, index: Array | None = None) -> TensorArray:
         return array.written(array.length if index is None else index.item(), x)
+
+
+@register
+class ArrayInsert(ArrayWrite):
+    """The array with X put before its tensor at `index`, or by default after the last."""
+
+    def run(self, array: TensorArray, x: Array, index: Array | None = None) -> TensorArray:
+        return array.inserted(array.length if index is None else index.item(), x)
 
 
 @register

@@ -48,6 +48,12 @@ def _reversed_order(x: Array) -> Array:
     return -x if x.dtype.kind == "f" else ~x
 
 
+def _descending(x: Array) -> Array:
+    """Returns the positions that sort the last axis in falling order, with NaN first and ties in their own order."""
+    order: Array = x.shape[-1] - 1 - x[..., ::-1].argsort(axis=-1, kind="stable")[..., ::-1]
+    return order
+
+
 @register
 class ArgMin(ArgMax):
     """The index of the first smallest element along `axis`."""
@@ -74,10 +80,7 @@ class Sort(Operator):
 
     def run(self, x: Array) -> tuple[Array, Array]:
         keys = x.swapaxes(self.axis, -1)
-        if self.descending:  # reversed before and after, so that ties stay in order
-            order = keys.shape[-1] - 1 - keys[..., ::-1].argsort(axis=-1, kind="stable")[..., ::-1]
-        else:
-            order = keys.argsort(axis=-1, kind="stable")
+        order = _descending(keys) if self.descending else keys.argsort(axis=-1, kind="stable")
         indices = order.swapaxes(self.axis, -1).astype(np.int64, order="C")
         return self.xp.take_along_axis(x, indices, self.axis), indices
 
@@ -116,6 +119,7 @@ class TopK(Caffe2Operator):
     k: int | None = arg(default=None, ge=1, doc="How many to take. Without it, the second input says.")
     axis: int = arg(default=-1, doc="The axis to search.")
     largest: bool = arg(default=True, doc="If false, the k smallest in rising order.")
+    nan_largest: bool = arg(default=False, doc="NaN counts as the largest, instead of coming last in either order.")
 
     def check(self) -> None:
         if self.k is None and len(self.site.inputs) == 1:
@@ -134,8 +138,12 @@ class TopK(Caffe2Operator):
         axis, count = self.axis % x.ndim, self.k or k.item()
         if count < 1:
             raise DataError(f"k must be at least 1, not {count}")
-        keys = (_reversed_order(x) if self.largest else x).swapaxes(axis, -1)
-        indices = _least(keys, count).swapaxes(axis, -1).astype(np.int64, order="C")
+        keys = x.swapaxes(axis, -1)
+        if self.largest and self.nan_largest and (type(x) is not np.ndarray or np.isnan(x).any()):
+            order = _descending(keys)[..., :count]
+        else:
+            order = _least(_reversed_order(keys) if self.largest else keys, count)
+        indices = order.swapaxes(axis, -1).astype(np.int64, order="C")
         results = [self.xp.take_along_axis(x, indices, axis), indices]
         if len(self.site.outputs) > 2:
             results.append(self.xp.take_along_axis(self.xp.arange(x.size).reshape(x.shape), indices, axis))

@@ -33,6 +33,8 @@ def results_unless_refused(*arguments, **options):
     try:
         return exported_results(*arguments, **options)
     except bf.NetError as error:
+        if "the window spans" in str(error):
+            pytest.xfail("Paddle and ONNX Runtime pool an image that is smaller than the window, and ONNX does not")
         if not any(reason in str(error) for reason in DELIBERATE):
             raise
         pytest.skip("deliberately not exported")

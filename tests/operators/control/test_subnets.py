@@ -57,9 +57,13 @@ def test_a_cond_runs_one_net(condition, device):
 def test_writing_leaves_the_earlier_array_as_it_was():
     ops = [op("CreateArray", "", "a"), op("ArrayWrite", "a x", "a"), op("Negative", "x", "minus"), index("zero", 0)]
     ops += [op("ArrayWrite", "a x", "b"), op("ArrayWrite", "a minus", "c"), op("ArrayWrite", "b minus zero", "d")]
-    ops += [op("ArraySlice", "c", "e", step=-1), op("ArrayErase", "c zero", "f")]
-    got = results([*ops, *(op("ArrayConcat", name, name.upper()) for name in "abcdef")], {"x": X[:1]}, list("ABCDEF"))
-    assert [value.tolist() for value in got.values()] == [[2], [2, 2], [2, -2], [-2, 2], [-2, 2], [-2]]
+    ops += [
+        op("ArraySlice", "c", "e", step=-1),
+        op("ArrayErase", "c zero", "f"),
+        op("ArrayInsert", "c minus zero", "g"),
+    ]
+    got = results([*ops, *(op("ArrayConcat", name, name.upper()) for name in "abcdefg")], {"x": X[:1]}, list("ABCDEFG"))
+    assert [value.tolist() for value in got.values()] == [[2], [2, 2], [2, -2], [-2, 2], [-2, 2], [-2], [-2, 2, -2]]
 
 
 ONE = [op("CreateArray", "", "a"), op("ArrayWrite", "a x", "a")]

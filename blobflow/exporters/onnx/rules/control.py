@@ -80,6 +80,11 @@ def _inserted(array: TensorSequence, x: Operand, *index: Operand) -> TensorSeque
     return TensorSequence(None, emit("SequenceInsert", inputs, {}, [type])[0])
 
 
+@rule(tensor_arrays.ArrayInsert)
+def _insert(op: Any, array: TensorSequence, x: Operand, *index: Operand) -> TensorSequence:
+    return _inserted(array, x, *index)
+
+
 @rule(tensor_arrays.ArrayErase)
 def _erased(op: Any, array: TensorSequence, index: Operand) -> TensorSequence:
     return TensorSequence(None, emit("SequenceErase", [array.as_value(), _position(index)], {}, [array.type])[0])

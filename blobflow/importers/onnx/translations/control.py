@@ -173,7 +173,7 @@ def insert(net: OnnxWriter, x: Value, tensor: Value, position: Value | None) -> 
     if x.items is not None and (at := _position(x.items, position, 1) if position else len(x.items)) is not None:
         return net.sequence([*x.items[:at], tensor, *x.items[at:]])
     if position:
-        raise NotTranslated("a position in a sequence that only running can tell")
+        return x.apply("ArrayInsert", tensor, position)
     return x.apply("ArrayWrite", tensor)
 
 

@@ -92,7 +92,7 @@ rules({"ArgMax": "ArgMax", "ArgMin": "ArgMin"}, _position)
 def top(net: OnnxWriter, x: Value, k: Value, *, axis: int, largest: int = 1) -> Any:
     """The operator takes at least 1, and pads a short axis. ONNX takes 0, and a short axis fails the gather."""
     count, size = k.reshape(1), x.shape[x.axis(axis)]
-    results = net.apply_many("TopK", 2, x, count.maximum(1), axis=axis, largest=bool(largest))
+    results = net.apply_many("TopK", 2, x, count.maximum(1), axis=axis, largest=bool(largest), nan_largest=True)
     if isinstance(size, int) and count.constant is not None and 0 < count.constant[0] <= size:
         return results
     return [y.take(net.arange(x.size(axis)).take(net.arange(count), 0), axis) for y in results]
