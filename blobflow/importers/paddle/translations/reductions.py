@@ -171,7 +171,7 @@ def top_k(
     if known and isinstance(known[0], int) and known[0] > 0:
         if isinstance(size, int) and known[0] > size:
             raise ShapeError(f'k is {known[0]}, but "{X}" has {size} along axis {axis}')
-        net.ops("TopK", [X], [Out, Indices], k=known[0], axis=axis, largest=largest)
+        net.ops("TopK", [X], [Out, Indices], k=known[0], axis=axis, largest=largest, nan_largest=True)
         return
     bounds = net.vector([0]), net.vector([K or k])
     everything = net.ops("Sort", [X], [net.fresh(), net.fresh()], axis=axis, descending=largest)
