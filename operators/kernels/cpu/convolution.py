@@ -14,8 +14,8 @@ from blobflow.operators.kernels.cpu.products import in_quads, rounded
 from blobflow.operators.kernels.cpu.quantized import QUAD, Quantized, integer_sums, quantized_form
 from blobflow.operators.kernels.cpu.sliding import slide
 from blobflow.operators.kernels.cpu.winograd import suits_winograd, winograd
-from blobflow.operators.nn.im2col import correlate, data_gradient, weight_gradient
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.im2col import correlate, data_gradient, weight_gradient
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import ceil_div, has_symbols
 from blobflow.runtime.jit.emitter import FLOAT32, INT32

@@ -10,8 +10,8 @@ import numpy as np
 
 from blobflow.operators.kernels.cpu.convolution import FEW_CHANNELS, interleaved, padded, phases
 from blobflow.operators.kernels.cpu.sliding import slide
-from blobflow.operators.nn.pool import pool, unpool
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.pool import pool, unpool
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.native.tracing import Tensor, implements
 

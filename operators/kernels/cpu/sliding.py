@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from blobflow.operators.kernels.cpu.quantized import quantized_form
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.window import Window
 from blobflow.operators.quantized.linear import BYTES
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import ceil_div, is_symbolic

@@ -14,7 +14,7 @@ import numpy as np
 
 from blobflow.operators.kernels.cpu.gemm import contract, pack
 from blobflow.operators.kernels.cpu.microkernel import STORAGES, VECTOR_BYTES, Tile, multiply_tile, tile_for
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.ir.symbolic import ceil_div, hint_of, larger, smaller
 from blobflow.runtime.jit.emitter import (
     FLOAT32,

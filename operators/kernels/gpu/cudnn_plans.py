@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import LEAST_FOR_NEW_LIBRARIES
 from blobflow.runtime.devices.storage import Storage

@@ -10,7 +10,7 @@ import numpy as np
 
 from blobflow.operators.base import elements
 from blobflow.operators.nn.channels import Ordered
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.storage import STORAGE_TYPES, Storage
 from blobflow.runtime.ir.values import Array

@@ -23,11 +23,11 @@ from blobflow.operators.kernels.gpu.training import (
     pool_gradient_kernels,
 )
 from blobflow.operators.math.linear import FC, FCGradient, MatrixProduct
-from blobflow.operators.nn.conv import Convolution, ConvolutionGradient
-from blobflow.operators.nn.local_norm import LRN
-from blobflow.operators.nn.norm import InstanceNorm
-from blobflow.operators.nn.pool import Pool, PoolGradient
+from blobflow.operators.nn.norms.local_norm import LRN
+from blobflow.operators.nn.norms.norm import InstanceNorm
 from blobflow.operators.nn.softmax import Softmax
+from blobflow.operators.nn.windows.conv import Convolution, ConvolutionGradient
+from blobflow.operators.nn.windows.pool import Pool, PoolGradient
 from blobflow.operators.sparse.segments import LengthsReduction, SparseLengthsReduction
 from blobflow.operators.tensor.joining import Concat
 from blobflow.operators.train.cross_entropy import SoftmaxWithLoss, SoftmaxWithLossGradient

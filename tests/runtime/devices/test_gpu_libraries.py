@@ -11,7 +11,7 @@ import blobflow as bf
 from blobflow.operators.kernels.gpu import cudnn_plans
 from blobflow.operators.kernels.gpu.forward import linear_kernels
 from blobflow.operators.kernels.gpu.forward.linear_kernels import Matrices
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import device_name, get_device
 from support import stubbed
 from support.nets import net, op

@@ -12,20 +12,10 @@ from blobflow.exporters.onnx.tracing.functions import pad
 from blobflow.exporters.onnx.tracing.sizes import is_static, larger, same
 from blobflow.exporters.onnx.tracing.tensor import Operand, arange, full, node, zeros
 from blobflow.operators.common.arrays import per_row
-from blobflow.operators.nn import (
-    adaptive_windows,
-    batch_norm,
-    channels,
-    conv,
-    dropout,
-    local_norm,
-    norm,
-    patches,
-    pool,
-    softmax,
-    stylizer,
-)
-from blobflow.operators.nn.window import LegacyPad, per_dimension
+from blobflow.operators.nn import channels, dropout, softmax, stylizer
+from blobflow.operators.nn.norms import batch_norm, local_norm, norm
+from blobflow.operators.nn.windows import adaptive_windows, conv, patches, pool
+from blobflow.operators.nn.windows.window import LegacyPad, per_dimension
 from blobflow.runtime.ir.formula import Untraceable
 
 

@@ -11,7 +11,7 @@ from blobflow.exporters.onnx.tracing.functions import concatenate, pad
 from blobflow.exporters.onnx.tracing.sizes import dim_of, is_static, larger, same, size_of
 from blobflow.exporters.onnx.tracing.tensor import Operand, arange, node, symbol
 from blobflow.operators.common.arrays import per_row
-from blobflow.operators.nn import interpolation, resampling, spatial
+from blobflow.operators.nn.resizing import interpolation, resampling, spatial
 from blobflow.runtime.ir.formula import Untraceable
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, Sizes, rule
 from blobflow.importers.paddle.writer import NetWriter
-from blobflow.operators.nn.window import LegacyPad
+from blobflow.operators.nn.windows.window import LegacyPad
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.dims import is_concrete
 

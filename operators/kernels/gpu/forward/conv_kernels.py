@@ -17,8 +17,8 @@ from blobflow.operators.kernels.gpu.launching import (
     lanes,
     window_arguments,
 )
-from blobflow.operators.nn.conv import Conv, ConvTranspose
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.conv import Conv, ConvTranspose
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat, storage_for

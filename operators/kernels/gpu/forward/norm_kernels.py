@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, around_channels, gpu_for, input_format
-from blobflow.operators.nn.local_norm import LRN
-from blobflow.operators.nn.norm import InstanceNorm
+from blobflow.operators.nn.norms.local_norm import LRN
+from blobflow.operators.nn.norms.norm import InstanceNorm
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.base import Operator

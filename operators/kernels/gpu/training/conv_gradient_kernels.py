@@ -18,8 +18,8 @@ from blobflow.operators.kernels.gpu.launching import (
     has_channels_last,
     window_arguments,
 )
-from blobflow.operators.nn.conv import ConvolutionGradient, ConvTransposeGradient
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.conv import ConvolutionGradient, ConvTransposeGradient
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, MemoryFormat

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, gpu_for, input_format, window_arguments
-from blobflow.operators.nn.pool import AveragePool, MaxPool, PoolGradient
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.pool import AveragePool, MaxPool, PoolGradient
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.native.tracing import primitive
 

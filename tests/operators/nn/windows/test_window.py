@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators.nn.conv import Conv, ConvTranspose
-from blobflow.operators.nn.pool import MaxPool
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.conv import Conv, ConvTranspose
+from blobflow.operators.nn.windows.pool import MaxPool
+from blobflow.operators.nn.windows.window import Window
 from blobflow.proto.errors import NetWarning
 from blobflow.runtime.ir.spec import Spec
 from support.nets import net, op

@@ -8,7 +8,7 @@ import numpy as np
 
 from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import widened
-from blobflow.operators.nn.window import Window, Windowed, given_values, per_dimension, warn_if_ignored
+from blobflow.operators.nn.windows.window import Window, Windowed, given_values, per_dimension, warn_if_ignored
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients, refuses
 from blobflow.runtime.ir.dims import Shape, product

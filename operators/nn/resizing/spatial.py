@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.summing import add_at
 from blobflow.operators.nn.channels import Ordered
-from blobflow.operators.nn.window import per_dimension, warn_if_ignored
+from blobflow.operators.nn.windows.window import per_dimension, warn_if_ignored
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Dim, check_size, conflict, product

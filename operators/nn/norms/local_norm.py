@@ -9,8 +9,8 @@ from blobflow.operators.base import (
 )
 from blobflow.operators.common.arrays import narrowed, widened
 from blobflow.operators.nn.channels import IMAGES, Ordered
-from blobflow.operators.nn.pool import pool
-from blobflow.operators.nn.window import Window
+from blobflow.operators.nn.windows.pool import pool
+from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array

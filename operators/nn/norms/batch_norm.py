@@ -10,7 +10,7 @@ from blobflow.operators.base import (
 )
 from blobflow.operators.common.arrays import narrowed, widened
 from blobflow.operators.nn.channels import IMAGES, ChannelFactors, Ordered, ScaleShift
-from blobflow.operators.nn.norm import moments
+from blobflow.operators.nn.norms.norm import moments
 from blobflow.proto.errors import NetError, counted
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.spec import Spec

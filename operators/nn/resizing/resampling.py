@@ -8,8 +8,8 @@ import numpy as np
 
 from blobflow.operators.base import ForInference
 from blobflow.operators.common.arrays import per_row, widened
-from blobflow.operators.nn.interpolation import cubic_weights, size_as_float
-from blobflow.operators.nn.spatial import scaled_size
+from blobflow.operators.nn.resizing.interpolation import cubic_weights, size_as_float
+from blobflow.operators.nn.resizing.spatial import scaled_size
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.ir.dims import Shape, axis_in, check_size, conflict
 from blobflow.runtime.ir.formula import polynomial

@@ -8,7 +8,7 @@ import numpy as np
 from blobflow.operators.base import ForInference
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.nn.channels import Ordered
-from blobflow.operators.nn.pool import (
+from blobflow.operators.nn.windows.pool import (
     AveragePool,
     AveragePoolGradient,
     MaxPool,
@@ -17,7 +17,7 @@ from blobflow.operators.nn.pool import (
     PoolGradient,
     pool,
 )
-from blobflow.operators.nn.window import LegacyPad, Window, per_dimension
+from blobflow.operators.nn.windows.window import LegacyPad, Window, per_dimension
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Dim, Shape

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, TypeVar
 
 from blobflow.operators.base import Gradient, check_gradient, shaped
 from blobflow.operators.common.arrays import widened
-from blobflow.operators.nn.im2col import correlate, data_gradient, weight_gradient
-from blobflow.operators.nn.window import Window, Windowed, per_dimension, warn_if_ignored
+from blobflow.operators.nn.windows.im2col import correlate, data_gradient, weight_gradient
+from blobflow.operators.nn.windows.window import Window, Windowed, per_dimension, warn_if_ignored
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import Dim, Shape, conflict, product, shapes_conflict, show, unify

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from blobflow.operators.common.arrays import per_row, widened
-from blobflow.operators.nn.adaptive_windows import Spatial, check_spatial
-from blobflow.operators.nn.spatial import scaled_size
+from blobflow.operators.nn.resizing.spatial import scaled_size
+from blobflow.operators.nn.windows.adaptive_windows import Spatial, check_spatial
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.ir.dims import conflict, product
 from blobflow.runtime.ir.formula import polynomial

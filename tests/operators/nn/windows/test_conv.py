@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from blobflow.operators.nn import im2col
+from blobflow.operators.nn.windows import im2col
 from support.cases import Case, check
 from support.nets import op
 

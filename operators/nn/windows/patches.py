@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from blobflow.operators.base import shaped
-from blobflow.operators.nn.window import Window, Windowed, per_dimension
+from blobflow.operators.nn.windows.window import Window, Windowed, per_dimension
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.gradient import Backward, Gradients
 from blobflow.runtime.ir.dims import conflict, product, show

@@ -1,0 +1,1 @@
+"""Normalisation of samples, batches and neighbouring channels."""

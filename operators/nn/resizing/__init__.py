@@ -1,0 +1,1 @@
+"""Padding, resizing and resampling of feature maps."""
