@@ -105,14 +105,8 @@ class _Pass(ByEpoch):
         deque(map(self._samples.pop, records, itertools.repeat(None)), maxlen=0)  # no Python for each record
 
     def _records(self) -> Iterator[Record]:
-        iteration = self._source.iteration()
-        shared = (self.checksums or {}).keys() & iteration.checksums.keys()
-        # One field is enough, since the others may be augmented at random.
-        if (
-            self.checksums
-            and not iteration.failure
-            and not any(self.checksums[n] == iteration.checksums[n] for n in shared)
-        ):
+        iteration = self._source.iteration(self._options.num_shards > 1)
+        if not iteration.begins_like(self.checksums or {}):
             raise DataError(f"{self._source.name} begins with other records than when the state was saved", _SAME_ORDER)
         self.checksums = self.checksums or iteration.checksums
         for record, sample in enumerate(iteration):

@@ -69,12 +69,12 @@ def mix(sources: Sequence[Any], weights: Any = None) -> Mix:
     """
     if not isinstance(sources, list | tuple) or not sources:
         given = "an empty one" if isinstance(sources, list | tuple) else f"a {type(sources).__name__}"
-        raise NetError(f"mix() needs a list of sources, not {given}")
+        raise NetError(f"mix() needs a list of sources, not {given}", "write bf.mix([a, b], weights=[3, 1])")
     for number, source in enumerate(sources):
-        if is_iterable_source(source):
+        if isinstance(source, Iterator) or is_iterable_source(source):
             raise NetError(
-                f"source {number} of the mix has no length, so it has no share of an epoch",
-                "write its records to a file with bf.write_db, or interleave the sources in one generator",
+                f"source {number} of the mix is a {type(source).__name__}, whose records have no numbers",
+                "give a path or a data set with a length. bf.write_db stores a generator's records",
             )
     return Mix(tuple(sources), None if weights is None else checked_weights(weights, len(sources), "source"))
 

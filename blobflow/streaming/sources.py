@@ -224,7 +224,8 @@ def _in_memory(source: Any, names: Sequence[str], concurrent: bool) -> Store:
     if hasattr(type(source), "__len__") and hasattr(type(source), "__getitem__"):
         return Objects(source, concurrent)
     raise NetError(
-        f"cannot stream a {kind}: give a net, a path, a dict of arrays, or an object with __len__ and __getitem__",
+        f"cannot stream a {kind}: give a net, a path, a dict of arrays, a table, a generator function, "
+        "or an object with __len__ and __getitem__",
         "each loop starts again, so give the generator function and not what it returns. Or put the records in a queue"
         if np.iterable(source)
         else "",

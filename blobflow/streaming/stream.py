@@ -208,6 +208,8 @@ def stream(
         raise NetError(f'stream() has no keyword "{name}"', hint)
     if workspace is not None and device is not None:
         raise NetError("a workspace has its own device, so give only one of the two")
+    if not isinstance(bucket := keywords.get("bucket"), str | None):
+        raise NetError(f"bucket= takes the name of one field, not {bucket!r}", 'write bucket="ids"')
     check_shard(shard, keywords)
     options = {name: value for name in KEYWORDS if (value := keywords.pop(name, None)) is not None}
     pool = pool_for(processes, timeout, keywords)

@@ -17,6 +17,7 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.objects.store import flattened
 from blobflow.runtime.ir.spec import Field, Spec
 from blobflow.runtime.ir.values import Ragged
+from blobflow.streaming.mixing import Mix
 from blobflow.streaming.sources import FieldLike
 from blobflow.streaming.stream import Stream, stream
 from blobflow.write.writer import Writer
@@ -110,7 +111,9 @@ def _is_data_set(source: Any) -> bool:
             f"the items of the {type(source).__name__} could be records or batches",
             "give batched=False or batched=True",
         )
-    if isinstance(source, str | bytes | os.PathLike | NetDef | Mapping) or hasattr(source, "to_proto"):
+    if isinstance(source, str | bytes | os.PathLike | NetDef | Mapping | Mix) or hasattr(source, "to_proto"):
+        return True
+    if callable(source) and not isinstance(source, Iterable):  # a generator function
         return True
     return hasattr(type(source), "__len__") and hasattr(type(source), "__getitem__")
 

@@ -38,6 +38,9 @@ class Shares(Selection):
         exact = weights / weights.sum() * count
         quotas = np.floor(exact).astype(np.int64)
         quotas[np.argsort(quotas - exact, kind="stable")[: count - quotas.sum()]] += 1  # the largest remainders
+        for source in np.flatnonzero((quotas == 0) & (weights > 0)):  # or no epoch would ever have a record of it
+            quotas[quotas.argmax()] -= 1
+            quotas[source] = 1
         return cls(count, None, None, tuple(sources), tuple(quotas.tolist()))
 
     @property

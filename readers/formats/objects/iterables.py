@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, NetError
 from blobflow.readers.formats.numpy.arrays import bytes_of
 from blobflow.readers.formats.objects.store import Objects, explained, flattened
 from blobflow.runtime.memory.coercion import as_array, blob_array
@@ -95,6 +95,10 @@ class Iteration:
                 sums[name] = zlib.crc32(bytes_of(blob_array(value)), sums.get(name, 0))
         return sums
 
+    def begins_like(self, checksums: Mapping[str, int]) -> bool:
+        """One equal field is enough, since the others may be augmented at random. A failure is reported instead."""
+        return bool(not checksums or self.failure) or any(checksums.get(n) == own for n, own in self.checksums.items())
+
 
 class IterableSource:
     """Runs the user's iterable, always on one thread, since what it opens may belong to a thread, as SQLite's does.
@@ -104,6 +108,8 @@ class IterableSource:
     """
 
     def __init__(self, source: Any, in_caller: bool) -> None:
+        if getattr(source, "batch_sampler", None) is not None:  # each of its batches would pass for one record
+            raise NetError(f"cannot stream a {type(source).__name__}, which gives batches", "give its dataset")
         self._source = source
         is_function = not isinstance(source, Iterable)
         function = getattr(source, "func", source)  # a partial has no name of its own
@@ -126,6 +132,7 @@ class IterableSource:
         self.head = Drawn(self.name, first.head)
         self.head.classes = list(classes) if isinstance(classes := getattr(source, "classes", ()), list | tuple) else ()
         self.record_seconds = first.seconds
+        self._repeats_itself = False
         self._is_fresh = not hasattr(source, "set_epoch")  # or the user may yet change its order
 
     def call(self, work: Callable[[], T]) -> T:
@@ -134,10 +141,19 @@ class IterableSource:
         wait_until((task := self._thread.submit(work)).wait)
         return task.result()
 
-    def iteration(self) -> Iteration:
-        """Begins a pass, and ends the one before. Call it through `call`."""
+    def iteration(self, is_shared: bool) -> Iteration:
+        """Begins a pass, and ends the one before. Call it through `call`.
+
+        If shards share the records, each must meet the same ones, so the first such pass is begun twice to compare.
+        """
         is_fresh, self._is_fresh = self._is_fresh, False
-        return self._open[0] if is_fresh else self._restart()
+        iteration = self._open[0] if is_fresh else self._restart()
+        if is_shared and not self._repeats_itself:
+            earlier, iteration = iteration.checksums, self._restart()
+            if not iteration.begins_like(earlier):
+                raise DataError(f"{self.name} gives other records each time, so shards cannot share them", _SEED_IT)
+            self._repeats_itself = True
+        return iteration
 
     def _restart(self) -> Iteration:
         _end(self._open)
@@ -158,6 +174,8 @@ class IterableSource:
 
 
 _HOW = "give a function without arguments that yields the records anew at each call"
+_SEED_IT = "seed what it draws, or leave that to shuffle=True. If each rank makes its own records, give shard=None"
+_IN_CALLER = "with prefetch=0 it runs on your own thread"
 
 
 def _samples(iterator: Iterator[Any], name: str) -> Generator[Sample, None, None]:
@@ -169,7 +187,8 @@ def _samples(iterator: Iterator[Any], name: str) -> Generator[Sample, None, None
             count += 1
             check_cancelled()
     except Exception as error:
-        raise DataError(f"{name} at record {count}: it raised {explained(error)}") from error
+        hint = _IN_CALLER if "thread" in str(error) else ""
+        raise DataError(f"{name} at record {count}: it raised {explained(error)}", hint) from error
 
 
 def _copy_if_flat(sample: Any) -> Sample | None:
