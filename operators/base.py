@@ -119,7 +119,7 @@ def derived(operator: Operator, g: Backward) -> Gradients:
     return [found[wanted.index(at)] if at in wanted else None for at in range(len(ports))]
 
 
-class ForInference(Operator):
+class ExtensionOperator(Operator):
     """An operator that Caffe2 lacks, and whose gradient is derived. List it as the first base to override one."""
 
     from_caffe2 = False

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.runtime.compile.graph import Graph, Node
@@ -22,7 +22,7 @@ from blobflow.runtime.op.registry import register
 
 
 @register
-class WithArguments(ForInference):
+class WithArguments(ExtensionOperator):
     """Runs one operator, with the numbers in `values` in place of some of its arguments.
 
     The nested operator holds an example of each, which gives its type and length. They must not change any rank.

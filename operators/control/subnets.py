@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.control.tensor_arrays import join_arrays
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DTypeError, NetError, counted, raise_all
@@ -104,7 +104,7 @@ class Subnet:
         return compiled[1].call(context.nested(dict(zip(self._parameters, operands, strict=True))), self._results)
 
 
-class _Calling(ForInference):
+class _Calling(ExtensionOperator):
     inputs = (
         Port("condition", anywhere=True),
         Port("operands", kinds=(), optional=True, variadic=True, anywhere=True, ragged=True),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import ForInference, check_one_element
+from blobflow.operators.base import ExtensionOperator, check_one_element
 from blobflow.proto.errors import DataError, DTypeError, NetError, ShapeError, counted
 from blobflow.proto.limits import MAX_ITERATIONS
 from blobflow.proto.tensors import dtype_name
@@ -99,7 +99,7 @@ def _index(name: str, optional: bool = False) -> Port:
 _ARRAY, _RESULT = Port("array", kinds=(Kind.ARRAY,)), Port("result", kinds=(Kind.ARRAY,))
 
 
-class _OnArrays(ForInference):
+class _OnArrays(ExtensionOperator):
     cost = uncounted
 
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.detection.base import check_shape
 from blobflow.operators.detection.geometry import floor, packed, unpacked
 from blobflow.proto.errors import NetError
@@ -16,7 +16,7 @@ from blobflow.runtime.op.registry import register
 
 
 @register
-class AnchorGrid(ForInference):
+class AnchorGrid(ExtensionOperator):
     """Shifts the A boxes of `base` to each cell of `features`, and repeats the four variances. Both are (H, W, A, 4).
 
     With `image`, the boxes are fractions of its size. Only the shapes of these two NCHW inputs are read. `subcells`

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, ForInference
+from blobflow.operators.base import Caffe2Operator, ExtensionOperator
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import Dim, shapes_conflict, show
@@ -16,7 +16,7 @@ from blobflow.runtime.ir.values import Array, offsets_of
 ROTATION = ("angle_bound_on", "angle_bound_lo", "angle_bound_hi", "clip_angle_thresh", "correct_transform_coords")
 
 
-class DetectionOperator(ForInference):
+class DetectionOperator(ExtensionOperator):
     """A host operator that Caffe2 lacks."""
 
     host_only = allocates = True

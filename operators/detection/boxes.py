@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import Caffe2Operator, ForInference
+from blobflow.operators.base import Caffe2Operator, ExtensionOperator
 from blobflow.operators.common.arrays import check_range, per_row
 from blobflow.operators.detection.base import ROTATION, check_shape
 from blobflow.operators.detection.geometry import (
@@ -33,7 +33,7 @@ def check_boxes(**specs: Spec | None) -> None:
             check_shape(name, spec, *spec.shape[:-1], 4)
 
 
-class _OnBoxes(ForInference):
+class _OnBoxes(ExtensionOperator):
     allocates = True
     plus_one: bool = arg(default=False, doc="A box's width is x2 - x1 + 1.")
 
@@ -169,7 +169,7 @@ def images_of(xp: Any, rois: Array, count: int, given: Array | None = None) -> A
 
 
 @register
-class YoloBoxes(ForInference):
+class YoloBoxes(ExtensionOperator):
     """Decodes a YOLOv3 head into boxes (N, A H W, 4) in pixels, and scores (N, A H W, classes).
 
     For each of A anchors, X has the channels x, y, width, height, objectness, and one for each class. `sizes` holds

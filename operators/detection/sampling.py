@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.detection.base import check_shape
 from blobflow.operators.detection.geometry import floor, packed, rounded, unpacked
@@ -60,7 +60,7 @@ def sampled(
 
 
 @register
-class GridSample(ForInference):
+class GridSample(ExtensionOperator):
     """Reads X, which is (N, C, ...), at the points of `grid`, which is (N, ..., axes).
 
     A point has its coordinates from the last axis to the first, and each runs from -1 to 1 across the image.
@@ -106,7 +106,7 @@ class GridSample(ForInference):
 
 
 @register
-class AffineGrid(ForInference):
+class AffineGrid(ExtensionOperator):
     """The grid with which GridSample applies the affine maps `theta`, (N, 2, 3) or (N, 3, 4).
 
     `shape` is that of the sampled images, (N, C, ...).
@@ -140,7 +140,7 @@ class AffineGrid(ForInference):
 
 
 @register
-class DeformableConv(ForInference):
+class DeformableConv(ExtensionOperator):
     """A 2-D convolution whose taps each move by an offset, and are weighted by `mask` (arXiv:1811.11168).
 
     For each offset group and tap, `offsets` has a channel for the rows and one for the columns, and `mask` has one.

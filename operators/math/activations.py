@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.math.functions import reciprocal_erfc
 from blobflow.operators.math.unary import FromOutput, Unary, UnaryGradient, softplus
 from blobflow.runtime.gradient import Backward, Gradients
@@ -17,7 +17,7 @@ from blobflow.runtime.op.registry import register
 _NO_TAIL = 12.0  # past this |x| the Gaussian tail is nil
 
 
-class Activation(ForInference, Elementwise):
+class Activation(ExtensionOperator, Elementwise):
     inputs = (Port("X", FLOATS),)
     outputs = (Port("Y", like="X"),)
     allocates = True

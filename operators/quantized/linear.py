@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.common.arrays import widened
 from blobflow.proto.errors import DataError, NetError, ShapeError
 from blobflow.proto.tensors import dtype_of
@@ -43,7 +43,7 @@ def dequantized(x: Array, scale: Array, zero_point: Array | None) -> Any:
     return (values if zero_point is None else values - zero_point.astype(scale.dtype)) * scale
 
 
-class Quantization(ForInference, Elementwise):
+class Quantization(ExtensionOperator, Elementwise):
     """The scale and the zero point are each one number, a vector along `axis`, or a tensor of X's rank."""
 
     allocates = True

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.math.linear import BatchMatMul
 from blobflow.operators.quantized.linear import BYTES
 from blobflow.proto.errors import ShapeError
@@ -25,7 +25,7 @@ def integer_matmul(a: Array, a_zero: Array | None, b: Array, b_zero: Array | Non
 
 
 @register
-class MatMulInteger(ForInference):
+class MatMulInteger(ExtensionOperator):
     """Y = (A - a_zero_point) @ (B - b_zero_point), over the last two dimensions, in int32.
 
     A zero point is one number, or one for each row of A or each column of B.

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.sparse.lengths import reduce_segments
 from blobflow.proto.errors import DataError, ShapeError
@@ -18,7 +18,7 @@ from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
 
 
-class OnSequences(ForInference):
+class OnSequences(ExtensionOperator):
     inputs = (Port("X", FLOATS, rank=1, or_more=True, ragged=True),)
     outputs = (Port("Y", like="X"),)
     allocates = True
@@ -111,7 +111,7 @@ class SequenceWindows(OnSequences):
 
 
 @register
-class CopyLoD(ForInference):
+class CopyLoD(ExtensionOperator):
     """X with the LoD of `like`, or with their LoDs appended. The offsets need not end at X's last row."""
 
     inputs = (Port("X", ragged=True), Port("like", anywhere=True, ragged=True, variadic=True))

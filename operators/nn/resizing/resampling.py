@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.nn.resizing.interpolation import cubic_weights, size_as_float
 from blobflow.operators.nn.resizing.spatial import scaled_size
@@ -31,7 +31,7 @@ Coordinates = Literal[
 
 
 @register
-class Resample(ForInference):
+class Resample(ExtensionOperator):
     """Resizes X along `axes`, to the sizes in `target` or by its factors if it holds floats.
 
     `region` has the start on each axis and then each end, as fractions. Only tf_crop_and_resize reads it.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.common.arrays import per_row, widened
 from blobflow.operators.nn.channels import Ordered
 from blobflow.operators.nn.windows.pool import (
@@ -46,7 +46,7 @@ def check_spatial(name: str, count: int, x: Spec) -> None:
         )
 
 
-class Spatial(ForInference, Ordered):
+class Spatial(ExtensionOperator, Ordered):
     outputs = (Port("Y", like="X"),)
 
 
