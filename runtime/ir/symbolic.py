@@ -283,11 +283,11 @@ class SizeArray(np.ndarray[Any, Any]):
         for ufunc, function in ((np.maximum, larger), (np.minimum, smaller), (np.fmod, _truncated_remainder))
     }
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, /, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
         result = getattr(self._FUNCTIONS.get(ufunc, ufunc), method)(*(np.asarray(x, object) for x in inputs), **options)
         return (
             result if getattr(result, "dtype", None) == np.dtype(bool) else np.asarray(result, object).view(SizeArray)
         )
 
-    def astype(self, dtype: Any, *others: Any, **options: Any) -> Any:  # type: ignore[override]
+    def astype(self, dtype: Any, *others: Any, **options: Any) -> Any:
         return self if np.dtype(dtype).kind == "i" else np.asarray(self).astype(dtype, *others, **options)

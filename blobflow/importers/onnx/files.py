@@ -46,7 +46,8 @@ def dtype_for(data_type: int) -> DType:
 
 
 def _stored_dtype(data_type: int) -> DType:
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(data_type))
+    dtype: DType = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(data_type))
+    return dtype
 
 
 def held_dtype(data_type: int) -> DType:
@@ -153,7 +154,8 @@ class Tensors:
             if length > most:
                 raise ValueError
             if (data := self._read.get((path, offset, length))) is None:
-                self._bytes_read[real] = self._bytes_read.get(real := path.resolve(), 0) + length
+                real = path.resolve()
+                self._bytes_read[real] = self._bytes_read.get(real, 0) + length
                 if self._bytes_read[real] > size:
                     raise DataError(f"it overlaps other tensors in {path}")
                 data = self._read[path, offset, length] = np.empty(length, np.uint8)

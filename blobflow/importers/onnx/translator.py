@@ -202,7 +202,7 @@ class Translator:
                 if x and x.stored_as and node.op_type not in _TAKE_STORED_TYPES:
                     raise NotTranslated(f"the type {x.stored_as}")
             self._net.opset, self._net.wanted = schema.since_version, list(map(bool, node.output))
-            return rule(self._net, inputs, values)
+            return list(rule(self._net, inputs, values))
         version, function = _body(schema, node, attributes, self._look_up(node.input, scope), scope.opsets[""])
         return self._inline(function, node, scope, Scope({"": version}, attributes=attributes, is_standard=True))
 

@@ -71,7 +71,7 @@ class Value:
     def dtype(self) -> DType:
         if (dtype := self.spec.dtype) is None:
             raise NotTranslated("an input whose type only running can tell")
-        return dtype  # type: ignore[no-any-return]
+        return dtype
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -179,7 +179,8 @@ Size: TypeAlias = int | Value  # a Value of one int64, for a size that only runn
 def _known(spec: Spec) -> Array | None:
     if spec.value is None or not all(isinstance(item, int | float) for item in spec.value):
         return None
-    return np.array(spec.value, spec.dtype).reshape(spec.shape)
+    shape: Any = spec.shape
+    return np.array(spec.value, spec.dtype).reshape(shape)
 
 
 class OnnxWriter(GraphWriter):
@@ -240,8 +241,8 @@ class OnnxWriter(GraphWriter):
         operands = [x if isinstance(x, Value) else self.value(x, like and like.dtype) for x in inputs]
         arguments = {name: value for name, value in arguments.items() if value is not None}
         if late := self._settle(kind, arguments):
-            names = [[f"{side}{at}" for at in range(count)] for side, count in (("x", len(inputs)), ("y", outputs))]
-            body = NetDef(op=[op_def(kind, *names, arguments)], external_input=names[0])  # type: ignore[call-arg]
+            reads, writes = [f"x{at}" for at in range(len(inputs))], [f"y{at}" for at in range(outputs)]
+            body = NetDef(op=[op_def(kind, reads, writes, arguments)], external_input=reads)
             values = self.concat([x.astype(np.float64).reshape(x.count) for x in late.values()])
             return self.apply_many("WithArguments", outputs, values, *operands, body=body, names=list(late))
         if any(x.items is not None for x in operands):

@@ -86,7 +86,7 @@ class Resample(ExtensionOperator):
         new = dict(zip(axes, self._geometry(old, target.value or [None] * len(axes), target.dtype)[0], strict=True))
         return Spec([new.get(axis, size) for axis, size in enumerate(x.shape)])
 
-    def _positions(self, old: int, new: int, factor: float | None, span: Sequence[float]) -> Array:
+    def _positions(self, old: int, new: int, factor: float | None, span: Sequence[float]) -> Any:
         cells, mode, is_single = self.xp.arange(new, dtype=np.float64), self.coordinates, new == 1
         n, m = size_as_float(self.xp, old), size_as_float(self.xp, new)
         if mode in ("align_corners", "tf_crop_and_resize"):

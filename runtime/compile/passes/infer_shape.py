@@ -99,7 +99,8 @@ def _computed_on_sizes(op: Operator, inputs: Sequence[Spec], outputs: list[Spec]
         result = op.run(*(array if array.dtype == bool else array.view(SizeArray) for array in arrays))
     except (Error, TypeError):
         return outputs
-    (y,), sizes = outputs, np.broadcast_to(np.asarray(result, object), outputs[0].shape).reshape(-1).tolist()
+    y: Any = outputs[0]
+    sizes = np.broadcast_to(np.asarray(result, object), y.shape).reshape(-1).tolist()
     if y.dtype == bool:
         return [y.but(value=tuple(map(bool, sizes)))]
     fits = all(np.iinfo(y.dtype).min <= size <= np.iinfo(y.dtype).max for size in sizes)

@@ -57,7 +57,12 @@ def pretrained(name: str) -> Any:
     return importlib.import_module("transformers").AutoModel.from_pretrained(name)
 
 
-_SMALL = {"hidden_size": 384, "num_hidden_layers": 4, "num_attention_heads": 6, "intermediate_size": 1024}
+_SMALL: dict[str, Any] = {
+    "hidden_size": 384,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "intermediate_size": 1024,
+}
 _TEXT = {**_SMALL, "vocab_size": 8000}
 _DECODER = {**_TEXT, "num_key_value_heads": 2}
 _SPEECH = [{"name": "x", "dtype": "float32", "shape": [1, 16000], "free_axes": [0]}]
@@ -188,7 +193,7 @@ def error(folder: Path, device: str = "cpu") -> float:
     ):
         (got,) = model.run(case).values()
         errors.append(np.linalg.norm(got - wanted) / np.linalg.norm(wanted) if got.shape == wanted.shape else np.inf)
-    return float(np.max(errors))
+    return float(np.array(errors).max())
 
 
 def main() -> None:

@@ -120,5 +120,5 @@ def _resample(op: Any, x: Operand, target: Operand, region: Operand = None) -> A
         exclude_outside=int(op.exclude_outside),
         extrapolation_value=op.outside_value,
         keep_aspect_ratio_policy=op.aspect,
-        **({"axes": list(op.axes)} if op.axes else {}),
+        axes=list(op.axes) or None,
     )

@@ -159,7 +159,7 @@ def _position(items: Sequence[Value] | None, position: Value | None, end: int = 
     index = None if position is None else position.constant
     if items is None or index is None or index.size != 1 or not -len(items) <= index.item() < len(items) + end:
         return None
-    return int(index.item()) + len(items) * (index.item() < 0)
+    return int(index.item() + len(items) * (index.item() < 0))
 
 
 @rule("SequenceAt")

@@ -141,7 +141,7 @@ def _exact_parts(w: Value, zero: Value | None) -> int:
     filters, zeros = w.constant, zero.constant if zero else np.zeros(1)
     if filters is None or zeros is None or filters.ndim < 3 or not filters.size or zeros.size not in (1, len(filters)):
         return 0
-    largest = abs(filters.reshape(*filters.shape[:2], -1).astype(np.int32) - zeros.reshape(-1, 1, 1)).sum(2) * 255
+    largest = np.abs(filters.reshape(*filters.shape[:2], -1).astype(np.int32) - zeros.reshape(-1, 1, 1)).sum(2) * 255
     for parts in (1, 2, 4, 8, 16):
         starts = np.arange(0, filters.shape[1], -(-filters.shape[1] // parts))
         if np.add.reduceat(largest, starts, axis=1).max() <= _EXACT_IN_FLOAT32:

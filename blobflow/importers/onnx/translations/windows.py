@@ -43,9 +43,8 @@ def slides_of(
     if not all(isinstance(size, int) for size in kernels):
         raise NotTranslated("a kernel whose size only running can tell")
     rank = len(kernels)
-    steps = [
-        _listed(*pair, rank, 1) for pair in (("the kernel", kernels), ("strides", strides), ("dilations", dilations))
-    ]
+    given = {"the kernel": kernels, "strides": strides, "dilations": dilations}
+    steps = [_listed(name, values, rank, 1) for name, values in given.items()]
     margins = _listed("pads", pads, 2 * rank, 0)
     return list(map(Slide, *steps, margins[:rank], margins[rank:]))
 
@@ -285,7 +284,7 @@ def fold(
     """Adds each element at its place in the flattened, padded image."""
     rank = image_shape.count
     slides = slides_of([1] * rank, strides, dilations, pads)
-    places, sizes, channels = net.value(0, np.int64), [], net.value(x.size(1), np.int64)
+    places, sizes, channels = net.value(0, np.int64), list[Value](), net.value(x.size(1), np.int64)
     for at, slide in enumerate(slides):
         kernel, size = block_shape.pick(0, at), image_shape.pick(0, at) + (slide.before + slide.after)
         starts = net.arange((size - (kernel - 1) * slide.dilation - 1) // slide.stride + 1) * slide.stride
