@@ -159,7 +159,7 @@ def _position(items: Sequence[Value] | None, position: Value | None, end: int = 
     index = None if position is None else position.constant
     if items is None or index is None or index.size != 1 or not -len(items) <= index.item() < len(items) + end:
         return None
-    return int(index.item()) + len(items) * (index.item() < 0)
+    return int(index.item() + len(items) * (index.item() < 0))
 
 
 @rule("SequenceAt")
@@ -173,7 +173,7 @@ def insert(net: OnnxWriter, x: Value, tensor: Value, position: Value | None) -> 
     if x.items is not None and (at := _position(x.items, position, 1) if position else len(x.items)) is not None:
         return net.sequence([*x.items[:at], tensor, *x.items[at:]])
     if position:
-        raise NotTranslated("a position in a sequence that only running can tell")
+        return x.apply("ArrayInsert", tensor, position)
     return x.apply("ArrayWrite", tensor)
 
 

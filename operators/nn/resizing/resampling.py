@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from blobflow.operators.base import ForInference
+from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.common.arrays import per_row, widened
-from blobflow.operators.nn.interpolation import cubic_weights, size_as_float
-from blobflow.operators.nn.spatial import scaled_size
+from blobflow.operators.nn.resizing.interpolation import cubic_weights, size_as_float
+from blobflow.operators.nn.resizing.spatial import scaled_size
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.ir.dims import Shape, axis_in, check_size, conflict
 from blobflow.runtime.ir.formula import polynomial
@@ -31,7 +31,7 @@ Coordinates = Literal[
 
 
 @register
-class Resample(ForInference):
+class Resample(ExtensionOperator):
     """Resizes X along `axes`, to the sizes in `target` or by its factors if it holds floats.
 
     `region` has the start on each axis and then each end, as fractions. Only tf_crop_and_resize reads it.
@@ -86,7 +86,7 @@ class Resample(ForInference):
         new = dict(zip(axes, self._geometry(old, target.value or [None] * len(axes), target.dtype)[0], strict=True))
         return Spec([new.get(axis, size) for axis, size in enumerate(x.shape)])
 
-    def _positions(self, old: int, new: int, factor: float | None, span: Sequence[float]) -> Array:
+    def _positions(self, old: int, new: int, factor: float | None, span: Sequence[float]) -> Any:
         cells, mode, is_single = self.xp.arange(new, dtype=np.float64), self.coordinates, new == 1
         n, m = size_as_float(self.xp, old), size_as_float(self.xp, new)
         if mode in ("align_corners", "tf_crop_and_resize"):
