@@ -35,7 +35,7 @@ from blobflow.readers.formats.tables.sources.text_kernels import (
     TRUE,
     USED,
     WIDTH,
-)  # fmt: skip
+)
 from blobflow.readers.formats.tables.table import Leaf
 from blobflow.readers.io.index_cache import Index
 from blobflow.readers.stores.bytes_kernels import SPAN, strings_at
@@ -52,7 +52,9 @@ _SPELLINGS = {
 _WORDS = np.array(
     [(int.from_bytes(word.encode()), kind) for kind, words in _SPELLINGS.items() for word in words.split()]
 )
-_MOST_STRAY = 0.1  # a column of numbers may have this share of other cells, which are bad records
+_UNCLEAR = {".": (COMMA, GROUPED_COMMA), ",": (GROUPED_POINT,), "": (GROUPED_POINT, GROUPED_COMMA)}  # by decimal mark
+# A column of numbers may have this share of other cells, or one among so many. They are bad records.
+_MOST_STRAY, _FEWEST_WITH_STRAY = 0.1, 5
 _SHOWN_BYTES = 60
 _AS_TEXT = 'to get the column as text, declare it with "dtype": "string"'
 
@@ -118,10 +120,11 @@ class CsvFile(TextTable[Array]):
 
     def conclude(self, tallies: Iterator[Array]) -> None:
         counts = sum(tallies, np.zeros((len(self.about["names"]), KINDS), np.int64))
-        self.about["types"] = types = list(map(_type_of, counts))
-        # Spreadsheets separate cells with semicolons where the decimal mark is a comma.
-        has_commas = any(column[COMMA] and kind == "float64" for column, kind in zip(counts, types, strict=True))
-        self.about["has_decimal_commas"] = has_commas and self.about["delimiter"] == ";"
+        self.about["types"] = list(map(_type_of, counts))
+        # Spreadsheets separate cells with semicolons where the decimal mark is a comma, so there a number must tell.
+        commas, points = counts[:, COMMA].sum(), counts[:, POINT].sum()
+        is_point = self.about["delimiter"] != ";" or points > commas
+        self.about["decimal_mark"] = "." if is_point else "," if commas else ""
 
     def schema(self) -> Any:
         # A column with no name is usually pandas' index, or a spreadsheet's margin.
@@ -142,7 +145,7 @@ class CsvFile(TextTable[Array]):
             elif field.dtype == STRING:
                 columns.append(_as_text(self._trimmed(next(strings)), field))
             else:
-                columns.append(_as_numbers(next(strings), field, self.about["has_decimal_commas"]))
+                columns.append(_as_numbers(next(strings), field, self.about["decimal_mark"]))
         return Decoded(columns, self._faults(piece.rows, is_good), piece.lines())
 
     def _trimmed(self, cells: Cells) -> Cells:
@@ -176,9 +179,10 @@ def _type_of(counts: Array) -> str:
     truths, numbers, fractions = counts[FALSE] + counts[TRUE], counts[INTEGER:].sum(), counts[POINT:].sum()
     if not present:
         return "null"
-    if truths >= (1 - _MOST_STRAY) * present:
+    least = present - max(_MOST_STRAY * present, present >= _FEWEST_WITH_STRAY)
+    if truths >= least:
         return "bool"
-    if numbers < (1 - _MOST_STRAY) * present or (counts[PADDED] + counts[HUGE] > fractions):
+    if numbers < least or (counts[PADDED] + counts[HUGE] > fractions):
         return "string"
     return "float64" if fractions else "int64"
 
@@ -214,9 +218,9 @@ def _as_text(cells: Cells, field: Field) -> Cells:
     return cells
 
 
-def _as_numbers(cells: Cells, field: Field, has_decimal_commas: bool) -> Cells:
+def _as_numbers(cells: Cells, field: Field, decimal_mark: str) -> Cells:
     kinds = _kinds(cells)
-    is_unclear = kinds == GROUPED_POINT if has_decimal_commas else (kinds == COMMA) | (kinds == GROUPED_COMMA)
+    is_unclear = np.isin(kinds, _UNCLEAR[decimal_mark])
     is_whole = (kinds == INTEGER) | (kinds == PADDED)
     is_fraction = (kinds >= HUGE) & ~is_unclear
     faults = {

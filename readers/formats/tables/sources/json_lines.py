@@ -29,6 +29,8 @@ Kinds: TypeAlias = Counter[tuple[Path, str]]
 
 MOST_MEMBERS = 10_000
 _KINDS = {dict: "struct", list: "list", str: "string", bool: "bool", int: "int64", float: "float64", type(None): "null"}
+_NON_FINITE = re.compile(rb"[:,\[] ?-?(NaN|Infinity) ?[,\]}]")
+_NOT_JSON = "NaN and Infinity are not JSON: write null in their place, and declare a default"
 _ARROW_ROW = re.compile(r"^JSON parse error: | in row \d+$")
 
 
@@ -95,12 +97,13 @@ class JsonLines(TextTable[Kinds]):
         rejected = np.flatnonzero(is_good)[list(causes)]
         is_good[rejected] = False
         batch = with_gaps(pa.concat_tables(tables) if tables else schema.empty_table(), is_good)
+        details = np.array(list(causes.values()), object)
         faults = [
             Fault(
                 np.flatnonzero(widths == NOT_AN_OBJECT), "it is not one whole JSON object", "each line must hold one"
             ),
             Fault(np.flatnonzero(widths == TOO_DEEP), f"it nests deeper than the limit of {MAX_RANK}"),
-            Fault(rejected, "", details=np.array(list(causes.values()), object)),
+            Fault(rejected, "", _NOT_JSON if causes and _NON_FINITE.search(piece.data.data) else "", details),
         ]
         return Decoded([cells_of(batch, leaf) for leaf in leaves], [f for f in faults if len(f.rows)], piece.lines())
 

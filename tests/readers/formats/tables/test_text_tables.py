@@ -58,6 +58,9 @@ REFUSED = {
     "stray word": (NUMBERS + "3,four\n", 'line 22: field "y" is "four", which is not a number'),
     "empty number": (NUMBERS + "3,\n", 'line 22: field "y" is null'),
     "thousands": (NUMBERS + '3,"1,234"\n', '"1,234", whose mark could be a decimal one or divide thousands'),
+    "thousands or decimals": ("x;y\n1;1.200\n2;3\n", '"1.200", whose mark could be'),
+    "points among decimal commas": ("x;y\n0,5;1.200\n", '"1.200", whose mark could be'),
+    "one word among few numbers": ("x\n1\n2\n#DIV/0!\n4\n5\n", 'line 4: field "x" is "#DIV/0!"'),
     "same name": ("x,x\n1,2\n", "two columns have that name|no column that"),
     "Latin-1": ("x,y\n1,caf\udce9\n", 'line 2: field "y" is .*, which is not UTF-8'),
 }
