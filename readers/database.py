@@ -13,6 +13,8 @@ from blobflow.readers.formats.registry import format_of
 from blobflow.readers.loader.loading import Loader
 from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.reader import Options, Undo
+from blobflow.readers.remote.reader import RemoteReader
+from blobflow.readers.remote.shards import RemoteShards
 from blobflow.readers.sampling.order import Cycle
 from blobflow.readers.stores.store import NoSuchField, Store
 from blobflow.readers.transforms.transform import Transform
@@ -32,13 +34,13 @@ class Dataset:
         self._fields: dict[tuple[Fields | None, bool, bool], Fields] = {}
 
     def head(self) -> Store:
-        """A store with at least the first few records."""
+        """A store with at least the first few records, or with those of the first of some remote shards."""
         if self._head is None:
-            self._head = open_records(self.location, PEEKED, self.raw)
+            self._head = open_records(self.location.first_shard(), PEEKED, self.raw)
         return self._head
 
     def _open_whole(self) -> Store:
-        self._head, self._is_whole = open_records(self.location, None, self.raw), True
+        self._head, self._is_whole = open_records(self.location.first_shard(), None, self.raw), True
         vars(self).pop("format", None)
         return self._head
 
@@ -79,14 +81,32 @@ class Database(Dataset, Handle):
     ) -> None:
         Dataset.__init__(self, location, num_shards, shard_id, raw)
         Handle.__init__(self)
-        self.store = self._open_whole()
+        head, remote = self._open_whole(), location.remote
+        self._streamed = (remote, head, self.format) if remote and remote.is_streamed else None
+        self._store = None if self._streamed else head
         self.declared = declared
-        self.rows = range(shard_id, len(self.store), num_shards)
         self.position = 0
         self.returned: list[tuple[int, int]] = []  # (start, rows) put back after another thread took later rows
         self._lock = new_lock()
         self._cursor: tuple[tuple[object, ...], Cycle, Prefetcher] | None = None
         self._closed = False
+
+    @property
+    def store(self) -> Store:
+        """All of the records. For remote shards that state no counts this downloads everything, so prefer `head`."""
+        if self._store is None:
+            whole = open_records(self.location, None, self.raw)
+            if self.location.is_columnar():  # such a format is bound to its store
+                self._head, self.format = whole, format_of(whole)
+            self._store = whole
+        return self._store
+
+    @property
+    def rows(self) -> range:
+        return range(self.shard_id, len(self.store), self.num_shards)
+
+    def fingerprint(self) -> str:
+        return self._streamed[0].fingerprint() if self._streamed else self.store.fingerprint()
 
     @property
     def spec(self) -> Spec:
@@ -95,14 +115,20 @@ class Database(Dataset, Handle):
     def reader(self, options: Options, declared: Fields | None) -> FileReader:
         fields = self.reader_fields(declared, options.on_error == "skip")
         assert fields is not None
-        self.format.check_names(self.store, fields, options.on_error == "skip")
+        streamed = None if options.cache or options.has_buckets else self._streamed  # those need records by number
+        store = self.head() if streamed else self.store
+        self.format.check_names(store, fields, options.on_error == "skip")
         if options.last_batch == "drop" and options.on_error != "skip":  # it might never get there
-            self.format.check_end(self.store)
+            self.format.check_end(store)
         if self.num_shards > 1:
             options = replace(options, num_shards=self.num_shards, shard_id=self.shard_id)
         loose = declared is None and not options.batch_size and not self.format.by_name
         verify = partial(self.reader_fields, skip=options.on_error == "skip", verify=True)
-        return FileReader(self.store, self.format, options, fields, self.num_shards > 1, loose, verify)
+        if streamed:
+            files, head, format = streamed
+            shards = RemoteShards(files, self.raw, head, format)
+            return RemoteReader(shards, format, options, fields, loose, verify, lambda: (self.store, self.format))
+        return FileReader(store, self.format, options, fields, self.num_shards > 1, loose, verify)
 
     def take(
         self,
@@ -117,7 +143,7 @@ class Database(Dataset, Handle):
         """Takes the next batch in file order. With `wrap`, the first record follows the last, without end."""
         with self._lock:
             if self._closed:
-                raise Closed(f"{self.store.name} is closed")
+                raise Closed(f"{self.head().name} is closed")
             size = max(1, batch_size)
             start = next((start for start, rows in self.returned if rows == size), self.position)
             if not wrap and start >= len(self.rows):

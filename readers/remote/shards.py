@@ -102,6 +102,10 @@ class RemoteShards(Store):
         self._pool.close()
         self._open, self._views, self._wanted = {}, [], set()
 
+    def release_resources(self) -> None:
+        """Lets go of the first shard too, once it is closed. Its counts stay, for a reader's length and state."""
+        vars(self).update(head=None, _format=None)
+
     def expect(self, windows: Iterable[Sequence[int]]) -> None:
         """Is told the shards to come, in the groups that are read together. Starts downloads, and lets the others go.
 

@@ -1,0 +1,135 @@
+"""A web server on loopback that can misbehave. It also stands in for Google Cloud Storage, and in front of S3."""
+
+import hashlib
+import http.client
+import http.server
+import re
+import threading
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+from xml.sax.saxutils import escape
+
+CHANGED_AT = "Mon, 01 Jan 2024 00:00:00 GMT"
+
+
+class Server(http.server.ThreadingHTTPServer):
+    """Serves `files` by path, or passes requests on to the port `upstream`.
+
+    `fault(request)` may return a status to reply with, "cut", "stall", or a URL to redirect to.
+    """
+
+    request_queue_size = 128
+
+    def __init__(self, upstream=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream, self.url = upstream, f"http://127.0.0.1:{self.server_port}"
+        self.files, self.requests, self.sent = {}, [], []
+        self.fault = lambda request: None
+        self.has_ranges = self.has_tags = self.has_lengths = True
+        self.closing = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, address):
+        """A client may hang up at any time."""
+
+    def fetched(self):
+        """The path of each reply with some of a file."""
+        return [path for path, _ in self.sent]
+
+    def fail(self, *faults, path=""):
+        """Gives the next downloads of paths that end so these faults, one each."""
+        left = list(faults)
+
+        def fault(request):
+            if request.command == "GET" and request.key.endswith(path) and "list-type" not in request.path and left:
+                return left.pop(0)
+
+        self.fault = fault
+        return left
+
+
+def _tag(data):
+    return f'"{hashlib.md5(data).hexdigest()}"'
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        server, self.key = self.server, unquote(urlsplit(self.path).path)[1:]
+        server.requests.append((self.command, self.path, self.headers))
+        fault = server.fault(self)
+        if isinstance(fault, int):
+            status, headers, body = fault, {}, b""
+        elif fault and "/" in fault:
+            status, headers, body = 302, {"Location": fault}, b""
+        else:
+            status, headers, body = self._upstream() if server.upstream else self._own()
+        self.send_response(status)
+        is_chunked = status == 200 and not server.has_lengths
+        length = {"Transfer-Encoding": "chunked"} if is_chunked else {"Content-Length": len(body)}
+        for name, value in (length | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "HEAD":
+            return
+        if status in (200, 206) and "ETag" in headers or self.key in server.files and status == 200:
+            server.sent.append((self.key, len(body)))
+        body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body) if is_chunked else body
+        self.close_connection = fault in ("cut", "stall")
+        self.wfile.write(body[: len(body) // 2] if self.close_connection else body)
+        if fault == "stall":
+            server.closing.wait(60)
+
+    do_HEAD = do_GET
+
+    def _upstream(self):
+        connection = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
+        try:
+            connection.request(self.command, self.path, headers=dict(self.headers))
+            reply = connection.getresponse()
+            kept = ("Content-Length", "Content-Range", "Content-Type", "ETag", "Last-Modified")
+            return reply.status, {name: reply.headers[name] for name in kept if name in reply.headers}, reply.read()
+        finally:
+            connection.close()
+
+    def _own(self):
+        server, query = self.server, parse_qs(urlsplit(self.path).query)
+        if "list-type" in query:
+            return 200, {}, self._bucket_listing(query.get("prefix", [""])[0], "delimiter" in query)
+        if (data := server.files.get(self.key + "".join(query.get("id", [])))) is None:
+            return self._folder_page()
+        headers = {"ETag": _tag(data), "Last-Modified": CHANGED_AT} if server.has_tags else {}
+        if not server.has_ranges:
+            return 200, headers, data
+        if not (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            return 200, headers | {"Accept-Ranges": "bytes"}, data
+        if not (part := data[int(span[1]) : int(span[2]) + 1]):
+            return 416, {}, b""
+        return 206, headers | {"Content-Range": f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(data)}"}, part
+
+    def _folder_page(self):
+        below = (key.removeprefix(self.key) for key in self.server.files if key.startswith(self.key))
+        names = {"".join(key.partition("/")[:2]) for key in below}
+        if not names or self.key and not self.key.endswith("/"):
+            return 404, {}, b""
+        links = "".join(f'<a href="{quote(name)}">.</a>' for name in ["../", *names])
+        return 200, {"Content-Type": "text/html"}, f"<html><title>Index of /</title>{links}</html>".encode()
+
+    def _bucket_listing(self, prefix, is_flat):
+        start = self.key.rstrip("/") + "/"
+        entries = (
+            f"<Contents><Key>{escape(key.removeprefix(start))}</Key><Size>{len(data)}</Size><ETag>{_tag(data)}</ETag>"
+            "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
+            for key, data in self.server.files.items()
+            if key.startswith(start + prefix) and not (is_flat and "/" in key.removeprefix(start + prefix))
+        )
+        return f"<ListBucketResult>{''.join(entries)}</ListBucketResult>".encode()
