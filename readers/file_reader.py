@@ -137,6 +137,9 @@ class FileReader(Reader):
             self._epochs, self._history, self._built = self._checked(epochs), history, None
             self._stop()
 
+    def open_all(self) -> None:
+        """Makes `store` have every record by its number, which that of a reader of remote shards does not."""
+
     def select(self, indices: Any = None, weights: Any = None, lengths: Lengths | None = None) -> None:
         """Restricts epochs to `indices`, or samples them by `weights`, and restarts from the first epoch.
 

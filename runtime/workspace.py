@@ -29,7 +29,7 @@ from blobflow.runtime.op.context import Blobs, Context, Discarded, Shared
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.plan import run_plan
 from blobflow.runtime.system.sandbox import PathSandbox
-from blobflow.runtime.system.urls import Url
+from blobflow.runtime.system.urls import given_urls
 from blobflow.runtime.threads.forks import new_lock
 
 _CACHED_NETS = 128
@@ -89,10 +89,7 @@ class Workspace:
             raise NetError(f"seed must be a whole number from 0, not {seed!r}")
         allow_write = [allow_write] if isinstance(allow_write, str | os.PathLike) else allow_write
         writable = tuple(Path(path).absolute() for path in allow_write)
-        urls = (allow_urls,) if isinstance(allow_urls, str) else tuple(allow_urls)
-        self.folder = PathSandbox(Path(root).absolute(), writable, sealed, urls)
-        for url in urls:
-            Url.of(url)  # refuses a mistyped prefix now
+        self.folder = PathSandbox(Path(root).absolute(), writable, sealed).allowing(allow_urls)
         self.settings = Settings(self.device, precision, frozenset([without] if isinstance(without, str) else without))
         if precision not in get_args(Precision):
             raise NetError(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")
@@ -172,6 +169,8 @@ class Workspace:
             for _ in range(iterations):
                 run_plan(net_or_plan, self, names)
         else:
+            if urls := given_urls(net_or_plan):
+                self.folder = self.folder.allowing(urls)
             executor = self.executor(as_net(net_or_plan), names)
             for name in names or ():
                 if name not in executor.graph.written and not executor.graph.writes_unnamed:

@@ -21,7 +21,7 @@ ORDER = {
     "blobflow": "__init__ torch ray write ops training streaming builder model workspace network exporters importers",
     "operators": "__init__ kernels images data control quantized detection train sequence nn sparse tensor math "
     "autodiff common base index",
-    "readers": "database remote_reader file_reader queues regrouping loader reader sampling formats batch transforms "
+    "readers": "database remote file_reader queues regrouping loader reader sampling formats batch transforms "
     "stores processes io",
     "runtime": "workspace plan execute compile native transforms op gradient profile memory devices jit ir threads "
     "system",

@@ -27,6 +27,7 @@ from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import ArgumentError, as_dtype, parameters
 from blobflow.runtime.op.declarations import declared_spec
 from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.runtime.system.urls import urls_to_open
 
 
 class Net:
@@ -61,6 +62,10 @@ class Net:
     def __init__(self, name: str = "net", device: object = None, *, root: PathLike = ".") -> None:
         usual = None if device is None else device_name(device)
         self.draft = Draft(self, name, usual, PathSandbox(Path(root).absolute()))  # internal
+
+    @property
+    def _given_urls(self) -> tuple[str, ...]:
+        return self.draft.sandbox.urls
 
     @property
     def name(self) -> str:
@@ -332,6 +337,7 @@ class Net:
         (4,)
         """
         with self.draft.change(f"op {len(self.draft.ops)} ({type})"):
+            self.draft.sandbox = self.draft.sandbox.allowing(urls_to_open(arguments))
             return add_call(self, type, inputs, name, outputs, device, arguments)
 
     def append(self, op: OpDef) -> list[Blob]:

@@ -19,6 +19,7 @@ from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.op.arguments import ArgumentError, decode_arguments, parameters
 from blobflow.runtime.op.base import Elementwise, Operator, match_ports
+from blobflow.runtime.system.urls import urls_to_open
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.per_sample import PerSample
 from blobflow.runtime.workspace import Workspace
@@ -166,7 +167,7 @@ class _Prepared:
 
         self._fields = calls.field_names(kind, spec_of(self.first_values[0])) if inputs else []
         self.labels = calls.output_names(kind, instance._op, instance._count, self._fields)
-        self._workspace = Workspace(instance.device)
+        self._workspace = Workspace(instance.device, allow_urls=urls_to_open(instance._keywords))
         self._workspace.memory_lease.cancel()  # an instance may be made and dropped at every step of a loop
         graph = Graph(self._net(instance), self._workspace.folder).checked()
         (node,) = graph.nodes

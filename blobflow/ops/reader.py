@@ -61,7 +61,7 @@ class ReaderInstance(Instance):
             if not self._chain:
                 raise NetError("it has no data of its own", "give it db=, or call it on a reader or a database")
             if self._stream is None:
-                self._stream = stream(self._net().to_proto(), self.device, fields=self._picked, **self._sharding())
+                self._stream = stream(self._net(), self.device, fields=self._picked, **self._sharding())
             return self._stream
 
     def _sharding(self) -> dict[str, Any]:

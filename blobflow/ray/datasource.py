@@ -16,6 +16,7 @@ from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.ray.tasks import SkipCollector, StreamSpec, block_of, read, readers_of
 from blobflow.readers.batch import Skipped
+from blobflow.runtime.system.urls import given_urls
 from blobflow.streaming.sources import is_net
 from blobflow.streaming.stream import Stream, stream
 
@@ -57,6 +58,8 @@ class Datasource(ray.data.Datasource):  # type: ignore[misc]
         keywords |= {**_ONE_PASS, "root": Path(root).absolute()}  # a worker has another working folder
         self._rows = None  # Ray answers `count()` from this without reading, so it is set only where it is certain
         if is_net(source, keywords["root"], keywords.get("db"), keywords.get("db_type")):
+            if urls := given_urls(source):
+                keywords.setdefault("allow_urls", urls)
             source = net_from(source)
         else:
             source = dict(source) if isinstance(source, NpzFile) else source  # an open file cannot be pickled

@@ -56,6 +56,7 @@ def computed_lengths(net: NetDef, workspace: Workspace, indices: Any) -> Lengths
                 yield rows.ids, column
 
     with contextlib.closing(reader):
+        reader.open_all()
         selection = None if indices is None else Selection.of(len(reader.store), indices, None)
         shapes = measure(read, reader.store, selection, bucket, True)
     reader.origin = ()  # or a net with the same arguments would reuse the closed reader

@@ -50,7 +50,7 @@ def try_out(
     with contextlib.closing(reader):
         reader.select(indices, weights)
         results = next(filter(None, _batches(trial, reader, names, call, failures)), [])
-        selection = Selection.of(len(reader.store), indices, weights)
+        selection = Selection.of(reader.store.records_at_hand, indices, weights)
         if results and selection.count > _BATCH_SIZE and any(field.dims for field in describe(results)):
             # A stride would miss a pattern with its period, such as every other record.
             shares = (np.arange(_SPREAD) + np.random.default_rng(0).random(_SPREAD)) / _SPREAD

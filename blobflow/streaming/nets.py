@@ -176,7 +176,7 @@ def _of_net(
     added = Preprocessed()
     if keywords.options:
         held = {name: value for name, value in workspace.blobs.items() if name in workspace}
-        specs = infer(net, held, root=workspace.folder.root)
+        specs = infer(net, held, root=workspace.folder.root, allow_urls=workspace.folder.urls)
         outputs = picked(f'net "{net.name}"', specs, net.external_output, "blob") if net.external_output else []
         added = add_preprocessing(
             net, workspace, {name: specs[name] for name in outputs}, keywords.options, keywords.selection

@@ -169,16 +169,16 @@ def write_net(
 
     skip = arguments.get("on_error") == "skip"
     if database.format.by_name:
-        fields = database.format.fields_in(database.store, declared, skip, False, spread=True)
+        fields = database.format.fields_in(database.head(), declared, skip, False, spread=True)
     else:  # the format is positional, so every field is read
         fields = database.reader_fields(None, skip)
-        picked(database.store.name, [field.name for field in fields], names)
+        picked(database.head().name, [field.name for field in fields], names)
         changed = {field.name: field for field in completed(declared or (), fields)}
         fields = tuple(changed.get(field.name, field) for field in fields)
     outputs = [field.name for field in fields]
     for field in fields:
         if not is_nameable(field):
-            raise DataError(f"{database.store.name} has a field named {field.name!r}", "pick the others with fields=")
+            raise DataError(f"{database.head().name} has a field named {field.name!r}", "pick the others with fields=")
     reader = unused_name("reader", workspace, outputs)
     net.var.add(name=reader, kind=VarDef.READER, field=map(field_def, fields))
     set_arguments(net.op.add(type="CreateReader", input=[db], output=[reader]), arguments)

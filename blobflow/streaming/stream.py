@@ -9,7 +9,7 @@ from blobflow.proto.files import PathLike
 from blobflow.readers.processes.pool import opening_pool
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.registry import find
-from blobflow.runtime.system.urls import urls_in
+from blobflow.runtime.system.urls import given_urls, urls_in
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.dataloader_workers import pool_for
 from blobflow.streaming.iteration import Stream as Stream
@@ -209,11 +209,11 @@ def stream(
     check_shard(shard, keywords)
     options = {name: value for name in KEYWORDS if (value := keywords.pop(name, None)) is not None}
     pool = pool_for(processes, timeout, keywords)
-    prefixes = [allow_urls] if isinstance(allow_urls, str) else allow_urls
-    given_urls = urls_in(*source.data_sets() if isinstance(source, Mix) else [source], db)
-    own = workspace or Workspace(device, root, allow_urls=[*prefixes, *given_urls])
+    own = workspace or Workspace(device, root)
     earlier_pool = opening_pool.set(pool)
     try:
+        named = urls_in(*source.data_sets() if isinstance(source, Mix) else [source], db)
+        own.folder = own.folder.allowing(allow_urls).allowing([*named, *given_urls(source)])
         for name, value in (feeds or {}).items():
             own.feed(name, value)
         stream_options = StreamOptions(

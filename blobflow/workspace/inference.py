@@ -1,6 +1,6 @@
 """`bf.infer`: shape and dtype inference for a whole net."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,16 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.memory.blobs import snapshot, spec_of
 from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.runtime.system.urls import given_urls
 
 
 def infer(
-    net: NetDef | Source, inputs: Mapping[str, Any] | None = None, *, device: object = None, root: PathLike = "."
+    net: NetDef | Source,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    device: object = None,
+    root: PathLike = ".",
+    allow_urls: str | Iterable[str] = (),
 ) -> dict[str, Spec]:
     """Checks a net and infers the dtype and shape of each blob, without running it.
 
@@ -37,6 +43,8 @@ def infer(
         Overrides the net's device options.
     root : path, default "."
         The folder where the net's relative paths start.
+    allow_urls : str or list of str, optional
+        The prefixes of the URLs at which it may peek, such as "s3://bucket/". Those given to a `bf.Net` need none.
 
     Returns
     -------
@@ -55,10 +63,11 @@ def infer(
     >>> bf.infer(net, {"x": np.zeros((8, 3), np.float32)})["y"].shape
     (3, 8)
     """
+    sandbox = PathSandbox(Path(root).absolute()).allowing(allow_urls).allowing(given_urls(net))
     net = net_from(net)
     if not isinstance(inputs, Mapping | None):
         raise NetError(f"inputs must be a dict by name, not {type(inputs).__name__}")
-    graph = Graph(net, PathSandbox(Path(root).absolute()), net.SerializeToString())
+    graph = Graph(net, sandbox, net.SerializeToString())
     given = {name: input_spec(value) for name, value in (inputs or {}).items()}
     analysis = analyse_shapes(graph, given, None if device is None else device_name(device))
     raise_all(analysis.errors)

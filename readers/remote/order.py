@@ -17,7 +17,7 @@ _KEPT_DEALS = 4
 
 
 class FileWindows(ByEpoch):
-    """Only `records` and `length` wait for counts. By the time that an epoch's last batch is loaded, its end is known."""
+    """Only `records` and `length` wait for counts. An epoch's end is known once its last batch is loaded."""
 
     def __init__(self, shards: RemoteShards, files: Files, layout: Stint, rank: int, history: History | None) -> None:
         self._shards, self._files, self._layout, self._rank, self._history = shards, files, layout, rank, history

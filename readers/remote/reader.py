@@ -70,6 +70,9 @@ class RemoteReader(FileReader):
             self.store, self.format, self._is_streaming = store, format, False
             super().select(indices, weights, lengths)
 
+    def open_all(self) -> None:
+        self.select(range(len(self._open_whole()[0])))
+
     def follow_length(self) -> None:
         """Remote files stay as they were first seen."""
 

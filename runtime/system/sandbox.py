@@ -7,12 +7,12 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from blobflow.proto.errors import DataError, NetError
-from blobflow.runtime.system.urls import Url, UrlPolicy, expand_braces, is_url
+from blobflow.runtime.system.urls import GivenUrl, Url, UrlPolicy, expand_braces, is_url
 
 _LONGEST_PATH = 4096
 # What operating systems, file servers and tools leave among a user's files, in lower case.
@@ -34,6 +34,14 @@ class PathSandbox:
     @cached_property
     def url_policy(self) -> UrlPolicy:
         return UrlPolicy(self.urls, self.secrets)
+
+    def allowing(self, urls: str | Iterable[str]) -> "PathSandbox":
+        """Returns a sandbox that may also read these URLs, and those below them."""
+        allowed = {(type(url), url) for url in self.urls}
+        new = [url for url in ([urls] if isinstance(urls, str) else urls) if (type(url), url) not in allowed]
+        for prefix in (url for url in new if not isinstance(url, GivenUrl)):
+            Url.of(prefix)  # refuses a mistyped one now
+        return replace(self, urls=(*self.urls, *new)) if new else self
 
     def to_fetch(self, name: str) -> Url:
         """Returns a URL that may be read, with its secrets."""
@@ -73,7 +81,8 @@ class PathSandbox:
     def check_read(self, name: str) -> None:
         """Refuses before anything runs what `to_read` would, of a path or of a glob's matches."""
         if is_url(name):
-            self.to_fetch(name)
+            if self.sealed or self.writable is not None:  # for a net that is only looked at, opening the URL decides
+                self.to_fetch(name)
         elif not os.path.exists(self.to_read(name)) and self.sealed:
             self.matches(name)
 

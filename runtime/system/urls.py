@@ -4,7 +4,7 @@ import fnmatch
 import glob
 import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Self, TypeAlias
 from urllib.parse import unquote
@@ -39,6 +39,16 @@ def urls_in(*given: object) -> list[str]:
     """Returns the URLs among names, or lists of names, that the user has given as their data."""
     lists = (each if isinstance(each, list | tuple) else [each] for each in given)
     return [GivenUrl(name) for names in lists for name in names if is_url(name)]
+
+
+def urls_to_open(arguments: Mapping[str, object]) -> list[str]:
+    """Returns the URLs of the databases among the arguments that the user has given to an operator."""
+    return urls_in(arguments.get("db"), arguments.get("dbs"))
+
+
+def given_urls(net: object) -> tuple[str, ...]:
+    """Returns the URLs that the user's own code has given to a `bf.Net`. A NetDef may be anybody's, and has none."""
+    return getattr(net, "_given_urls", ())
 
 
 @dataclass(frozen=True, repr=False)

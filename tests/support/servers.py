@@ -4,9 +4,17 @@ import hashlib
 import http.client
 import http.server
 import re
+import tarfile
 import threading
+from collections.abc import Callable
+from dataclasses import dataclass
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 from xml.sax.saxutils import escape
+
+import numpy as np
+
+from support.data_sets import example, npy, tar
+from support.nets import host
 
 CHANGED_AT = "Mon, 01 Jan 2024 00:00:00 GMT"
 
@@ -50,6 +58,48 @@ class Server(http.server.ThreadingHTTPServer):
 
         self.fault = fault
         return left
+
+
+@dataclass
+class Place:
+    """A folder at a URL. `put(key, data)` stores a file in it, and `server` sees the requests for them."""
+
+    server: Server
+    url: str
+    put: Callable
+
+    def shards(self, counts, suffix="tfrecord", size=8):
+        """Stores shards of so many records, each with its number as `i`, and returns their glob."""
+        first = 0
+        for number, count in enumerate(counts):
+            self.put(f"part-{number:02}.{suffix}", shard(range(first, first := first + count), suffix, size))
+        return f"{self.url}/part-*.{suffix}"
+
+    def shards_fetched(self):
+        return {int(found[1]) for path in self.server.fetched() if (found := re.search(r"part-(\d+)", path))}
+
+
+def payload(i, size):
+    return bytes([i % 251]) * size
+
+
+def shard(numbers, suffix="tfrecord", size=8):
+    if suffix == "tar":
+        members = [[(f"{i}.i.npy", npy(np.int64(i))), (f"{i}.bin", payload(i, size))] for i in numbers]
+        return tar([member for pair in members for member in pair], tarfile.USTAR_FORMAT)
+    return b"".join(example(i=i, bin=payload(i, size)) for i in numbers)
+
+
+def numbers_in(batch):
+    """The real records of a batch from `shard`, whose payloads it checks."""
+    numbers = np.ravel(host(batch["i"] if "i" in batch else batch["i.npy"])).tolist()
+    for i, data in zip(numbers, np.ravel(batch["bin"]), strict=True):
+        assert data and data == payload(i, len(data))
+    return np.array(numbers, int)[host(batch["_valid"])].tolist() if "_valid" in batch else numbers
+
+
+def all_numbers(batches):
+    return [i for batch in batches for i in numbers_in(batch)]
 
 
 def _tag(data):

@@ -26,6 +26,7 @@ from blobflow.tools.output.terminal import say
 @options.feed_option
 @options.root_option
 @options.allow_write_option
+@options.allow_url_option
 @options.json_option
 @options.debug_option
 def check(
@@ -35,6 +36,7 @@ def check(
     feeds: dict[str, str],
     root: Path,
     allow_write: Sequence[Path],
+    allow_url: Sequence[str],
     as_json: bool,
 ) -> None:
     """Show every blob's kind, dtype, shape and device, or the mistakes.
@@ -43,7 +45,7 @@ def check(
     Several nets are checked in turn, each with the blobs that the earlier ones leave.
     """
     device = choose_device(device)
-    nets = open_nets(files, root, allow_write)
+    nets = open_nets(files, root, allow_write, allow_url)
     nets.give(feeds, shapes)
     specs = nets.params | nets.inputs
     errors: list[Error] = []

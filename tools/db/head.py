@@ -23,7 +23,7 @@ def show_head(path: str, count: int, first: int, db_type: str, names: Sequence[s
     opened = OpenedDataSet(locate(path, db_type, names), limit=first + count)
     store, rows = opened.store, list[dict[str, Any]]()
     if first >= len(store):
-        note(f"{path} has {counted(len(store), 'record')}")
+        note(f"{opened.location.name} has {counted(len(store), 'record')}")
     for i in range(first, min(first + count, len(store))):
         try:
             rows.append({"record": i, "source": store.source(i), "fields": opened.record(i)})

@@ -27,12 +27,13 @@ from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.system.sandbox import PathSandbox
+from blobflow.runtime.system.urls import urls_in
 from blobflow.runtime.transforms.sample_context import BadRecord
 
 
 def locate(path: str, db_type: str, names: Sequence[str]) -> Location:
     check_db_type(db_type, DATA_SETS)
-    return Location(PathSandbox(), path, db_type, tuple(dict.fromkeys(names)))
+    return Location(PathSandbox().allowing(urls_in(path)), path, db_type, tuple(dict.fromkeys(names)))
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from blobflow.readers.formats.parsing.base import PEEKED
 from blobflow.readers.stores.store import picked
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, Ragged
+from blobflow.runtime.system.urls import is_url
 from blobflow.streaming.sources import is_net
 from blobflow.streaming.stream import Stream, stream
 from blobflow.tools.db.opening import OpenedDataSet, locate, without_the_net
@@ -58,7 +59,7 @@ def write_preview(
         elif first:
             raise click.UsageError("give one data set, or nets; put a glob in quotes")
         else:
-            source = source if root == Path() else str(root.absolute() / source)
+            source = source if root == Path() or is_url(source) else str(root.absolute() / source)
             opened = OpenedDataSet(locate(source, db_type, ()), limit=PEEKED)
             image_field, label_field = _shown_of(opened, image_field, label_field)
             fields = [_optional(f) if f.name == label_field else f for f in opened.fields]

@@ -12,6 +12,7 @@ from blobflow.proto.errors import DataError, counted, listed
 from blobflow.readers.formats.databases.recognising import UnknownRecords
 from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.parsing.base import Parser
+from blobflow.readers.io.byte_source import Unreachable
 from blobflow.readers.stores.store import Ids, NoSuchField
 from blobflow.runtime.ir.values import Ragged, Value
 from blobflow.runtime.transforms.sample_context import BadRecord, default_threads
@@ -27,7 +28,8 @@ _PIECE_BYTES, _PIECE_RECORDS, _PIECE_IMAGES = 8 << 20, 8192, 64
 def show_verdict(path: str, db_type: str, names: Sequence[str], overrides: FieldOverrides, as_json: bool) -> bool:
     """Verifies a data set and prints the result. Returns True if it has no problems."""
     problems: list[Problem] = []
-    data_sets = _open(locate(path, db_type, names), overrides, problems)
+    location = locate(path, db_type, names)
+    path, data_sets = location.name, _open(location, overrides, problems)
     records, done, images = sum(len(opened.store) for opened in data_sets), 0, 0
     with progress(records) as update:
         for opened in data_sets:
@@ -68,7 +70,7 @@ def _open(location: Location, overrides: FieldOverrides, problems: list[Problem]
     files = location.files()
     try:
         return [OpenedDataSet(location, overrides, counted=False)]
-    except (NoSuchField, UnknownRecords):
+    except (NoSuchField, UnknownRecords, Unreachable):
         raise
     except DataError as error:
         if len(files) == 1:

@@ -34,6 +34,7 @@ from blobflow.tools.output.terminal import note, say
 @options.device_option
 @options.root_option
 @options.allow_write_option
+@options.allow_url_option
 @options.json_option
 @options.debug_option
 def inspect(
@@ -46,6 +47,7 @@ def inspect(
     device: str,
     root: Path,
     allow_write: Sequence[Path],
+    allow_url: Sequence[str],
     as_json: bool,
 ) -> None:
     """Show the inputs and outputs, and each operator's parameters, FLOPs and memory.
@@ -56,7 +58,7 @@ def inspect(
     for path, option in ((svg, "--svg"), (dot, "--dot")):
         check_spared(path, option, [*files, *feeds.values()])
     device = choose_device(device)
-    nets = open_nets(files, root, allow_write, _model_of_nets)
+    nets = open_nets(files, root, allow_write, allow_url, _model_of_nets)
     nets.give(feeds, shapes)
     reports = _reports(nets, device, batch_size)
     if svg or dot:

@@ -18,6 +18,7 @@ from blobflow.proto.atomic import remove_abandoned
 from blobflow.proto.errors import DataError, Error
 from blobflow.proto.saved_pb2 import JobProto
 from blobflow.runtime.ir.values import Value
+from blobflow.runtime.system.urls import public_net
 from blobflow.tools.output.results import Results
 from blobflow.workspace.workspace import Workspace
 
@@ -157,7 +158,7 @@ def _digest(files: Sequence[NetDef | PlanDef], feeds: Mapping[str, Any], also_fr
             add(step.SerializeToString())
         for net in file.network if isinstance(file, PlanDef) else [file]:
             add(b"net")
-            for op in all_ops(net):
+            for op in all_ops(public_net(net)):  # a URL may have been signed anew
                 free = (*_FREE_ARGUMENTS[op.type], *also_free) if op.type in _FREE_ARGUMENTS else ()
                 seeds = op.device_option.random_seed, net.device_option.random_seed
                 add(json.dumps([op.type, list(op.input), list(op.output), seeds], default=repr).encode())

@@ -50,7 +50,7 @@ def _tv_tensors(net: NetWriter, fields: Mapping[str, Spec]) -> dict[str, Any]:
     """Returns the first record's values that have one of torchvision's types, if the source is a Python data set."""
     types, blobs = sys.modules.get("torchvision.tv_tensors"), net.workspace.blobs
     for database in map(blobs.get, net.net.external_input if types else ()):
-        if types and isinstance(database, Database) and isinstance(database.store, Objects) and len(database.store):
+        if types and isinstance(database, Database) and isinstance(database.head(), Objects) and len(database.store):
             with contextlib.suppress(DataError):  # the stream reports a bad record when it reaches it
                 record = database.store.record(0)
                 return {name: record[name] for name in fields if isinstance(record.get(name), types.TVTensor)}

@@ -64,22 +64,22 @@ def handle_from_proto(blob: BlobProto, sandbox: PathSandbox) -> Handle:
 
 
 def _describe(name: str, database: Database) -> DBReaderProto:
-    location, store, position = database.location, database.store, database.position
+    location, position = database.location, database.position
     try:
         saved = DBReaderProto(
             name=name,
             source=location.name,
-            db_type=location.db_type or type_of(byte_source(location.name, location.sandbox)),
+            db_type=location.db_type or _type_at(location),
             position=position,
             num_shards=database.num_shards,
             shard_id=database.shard_id,
-            fingerprint=store.fingerprint(),
+            fingerprint=database.fingerprint(),
             given_db_type=location.db_type,
         )
     except ValueError:
         raise DataError(f'blob "{name}" cannot be saved: the path {location.name!r} is not UTF-8') from None
-    if database.rows and _can_seek(saved, database):  # Caffe2 refuses a key for a database that cannot seek
-        key = store.key(database.rows[position % len(database.rows)])
+    if _can_seek(saved, database) and database.rows:  # Caffe2 refuses a key for a database that cannot seek
+        key = database.store.key(database.rows[position % len(database.rows)])
         if key.isascii():
             saved.key = key.decode()
     if database.raw:
@@ -95,7 +95,13 @@ def _describe(name: str, database: Database) -> DBReaderProto:
     return saved
 
 
+def _type_at(location: Location) -> str:
+    return location.remote.db_type if location.remote else type_of(byte_source(location.name, location.sandbox))
+
+
 def _can_seek(saved: DBReaderProto, database: Database) -> bool:
+    if database.location.remote:  # Caffe2 reads no URL
+        return False
     store = database.store
     return saved.db_type.lower() in MARKERS and len(store.shards()) == 1 and container_of(store).has_sorted_keys
 
@@ -110,9 +116,8 @@ def _reopen(saved: DBReaderProto, sandbox: PathSandbox) -> Database:
     declared = declared_spec(saved.declared) if saved.HasField("declared") else None
     location = Location(sandbox, maker.db, maker.db_type)
     database = Database(location, maker.num_shards, maker.shard_id, declared.fields if declared else None, maker.raw)
-    store = database.store
     if saved.HasField("position"):
-        if saved.fingerprint != store.fingerprint():
+        if saved.fingerprint != database.fingerprint():
             raise DataError(
                 f"{saved.source} no longer holds the records that it did when the position was saved",
                 "load the other blobs by name, and open the database anew with CreateDB",
@@ -120,7 +125,7 @@ def _reopen(saved: DBReaderProto, sandbox: PathSandbox) -> Database:
         database.position = saved.position
     elif saved.key and _can_seek(saved, database):
         key = saved.key.encode() if isinstance(saved.key, str) else saved.key
-        database.position = bisect.bisect_left(range(len(store)), key, key=store.key)
+        database.position = bisect.bisect_left(range(len(database.store)), key, key=database.store.key)
     # With this origin, a net that opens the same database reuses this handle, and so resumes at its position.
     database.origin = maker.origin((), declared)
     return database

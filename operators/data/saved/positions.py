@@ -117,7 +117,7 @@ def _position(handle: FileReader | Database) -> dict[str, Any]:
         return handle.state_dict()
     shard = [handle.shard_id, handle.num_shards]
     return {
-        "fingerprint": handle.store.fingerprint(),
+        "fingerprint": handle.fingerprint(),
         "shard": shard,
         "rows": handle.position,
         "returned": handle.returned,
@@ -137,9 +137,9 @@ def _move_to(handle: FileReader | Database, position: Any) -> None:
         raise DataError("its position is damaged")
     ours = _position(handle)
     if position.get("fingerprint") != ours["fingerprint"]:
-        raise DataError(f"the state is for another data set than {handle.store.name}")
+        raise DataError(f"the state is for another data set than {handle.head().name}")
     if rows and position.get("shard") != ours["shard"]:
-        raise DataError(f"the state is for another shard of {handle.store.name}")
+        raise DataError(f"the state is for another shard of {handle.head().name}")
     handle.position, handle.returned = rows, returned
 
 

@@ -70,12 +70,10 @@ class RemoteFile(ByteSource):
 
     @classmethod
     def of(cls, name: str, sandbox: PathSandbox) -> Self:
-        sandbox.check_read(name)
-        return cls.allowed_by(name, sandbox.url_policy)
+        return cls._connected(sandbox.to_fetch(name), sandbox.url_policy)
 
     @classmethod
-    def allowed_by(cls, name: str, policy: UrlPolicy) -> Self:
-        url = policy.resolve(name)
+    def _connected(cls, url: Url, policy: UrlPolicy) -> Self:
         return cls(url, policy, Web(policy) if url.is_web else Bucket(url))
 
     def at(self, path: str, stat: Stat | None = None) -> "RemoteFile":
@@ -146,7 +144,7 @@ class RemoteFile(ByteSource):
     def beside(self, name: str) -> "RemoteFile":
         """A file below this one's folder need not be allowed itself, if the user has named this one as their data."""
         if is_url(name):
-            return RemoteFile.allowed_by(name, self._policy)
+            return self._connected(self._policy.resolve(name), self._policy)
         folder = posixpath.dirname(self.url.path)
         path = posixpath.normpath(posixpath.join(folder, quote(name) if self.url.is_web else name))
         url = replace(self.url, path=Url.of(replace(self.url, path=path).plain).path)

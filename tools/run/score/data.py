@@ -10,6 +10,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.store import picked
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Value
+from blobflow.runtime.system.urls import public_url
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.preprocessing import LABEL_NAMES, image_field, is_encoded
 from blobflow.streaming.sources import is_net, write_net
@@ -24,7 +25,7 @@ class Data:
     """The data to score, as a net that reads `fields`. The caller may add operators to the net before `open`."""
 
     def __init__(self, workspace: Workspace, options: ScoringOptions) -> None:
-        self.name, self.workspace = options.data, workspace
+        self.name, self.workspace = public_url(options.data), workspace
         self._arguments: dict[str, object] = {"on_error": options.on_error} if options.on_error else {}
         self._by_name = False
         self.is_net = is_net(options.data, workspace.folder.root)
@@ -34,7 +35,7 @@ class Data:
                 raise NetError(f"{self.name} is a net, so as --data it needs one CreateReader and external_output")
             self._arguments |= {"epochs": 1, "shuffle": 0, "last_batch": "partial"}
             self.net = with_arguments(self.net, {"CreateReader": {**self._arguments, "batch_size": 1}})
-            specs = infer(self.net, root=workspace.folder.root)
+            specs = infer(self.net, root=workspace.folder.root, allow_urls=workspace.folder.urls)
             self.fields = {name: specs[name] for name in picked(self.name, specs, self.net.external_output, "blob")}
         else:
             try:
