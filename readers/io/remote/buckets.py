@@ -105,7 +105,7 @@ class Bucket(Client):
                 raise
             if kind in ("FileNotFoundError", "NotFoundError") or "NoSuchBucket" in cause:
                 raise Missing(f"{url} does not exist") from None
-            if kind == "PreconditionError":
+            if kind == "PreconditionError" or "precondition failure" in cause:  # the latter after a cut
                 raise changed(url) from None
             if "body" in cause and "retries" not in cause:  # a cut reply, which the library does not always retry
                 raise Transient(cause) from None

@@ -1,0 +1,187 @@
+"""Errors, stalls, cuts and changes on the way never become data, and the cache stays within its bound."""
+
+import itertools
+import os
+import sys
+import threading
+from collections import Counter
+
+import pytest
+
+import blobflow as bf
+from support.processes import started
+from support.servers import all_numbers, numbers_in, shard
+
+
+def read(url, **keywords):
+    with bf.stream(url, **{"batch_size": 5} | keywords) as stream:
+        return all_numbers(stream)
+
+
+def entries(cache):
+    return [path for path in (cache / "remote").iterdir() if path.name != "usage"]
+
+
+@pytest.mark.parametrize("fault", [500, 503, 429, "cut", "stall"])
+def test_a_failed_download_is_tried_again(place, fault, monkeypatch):
+    if fault == "stall":
+        monkeypatch.setenv("BLOBFLOW_REMOTE_TIMEOUT", "0.5")
+    url, left = place.shards([10] * 3), place.server.fail(fault, path="01.tfrecord")
+    assert read(url) == list(range(30)) and not left
+
+
+@pytest.mark.parametrize("lacking", ["has_ranges", "has_tags", "has_lengths"])
+def test_a_plainer_server_works_too(web, lacking):
+    setattr(web.server, lacking, False)
+    url, left = web.shards([10] * 3), web.server.fail("cut", "cut", path="01.tfrecord")
+    assert read(url) == list(range(30)) and not left
+
+
+def test_a_large_file_comes_in_parts_and_a_cut_one_goes_on_where_it_ended(place, monkeypatch):
+    monkeypatch.setattr("blobflow.readers.io.remote.file._PART_BYTES", 30_000)
+    place.put("all.tar", data := shard(range(20), "tar", 3000))
+    left = place.server.fail("cut", 503, "cut")
+    assert read(f"{place.url}/all.tar") == list(range(20)) and not left
+    sizes = [size for _, size in place.server.sent]
+    assert max(sizes) == 30_000 and sum(sizes) <= len(data) + 30_000
+
+
+@pytest.mark.parametrize("fault", [403, "cut"])
+def test_a_lasting_failure_comes_after_the_good_batches_and_is_never_skipped(web, fault, only_loopback):
+    url, web.server.has_ranges, seen = web.shards([10] * 3), False, []
+    left = web.server.fail(*[fault] * 1000, path="02.tfrecord")
+    with bf.stream(url, batch_size=5, on_error="skip") as stream:
+        loop = iter(stream)
+        with pytest.raises(
+            bf.DataError, match=r"cannot fetch .*part-02.tfrecord: the (server replied 403|reply was cut)"
+        ):
+            for batch in loop:
+                seen += numbers_in(batch)
+        assert seen == list(range(len(seen))) and len(seen) >= 15 and not stream.skipped
+        left.clear()
+        assert seen + all_numbers(loop) == list(range(30))
+    assert not [path for path in entries(only_loopback) if path.suffix]
+
+
+def test_an_object_that_changes_after_the_listing_is_an_error(place):
+    url = place.shards([10] * 30)
+    with bf.stream(url, batch_size=5) as stream:
+        place.put("part-29.tfrecord", shard(range(300, 310)))  # of the same size
+        with pytest.raises(bf.DataError, match="part-29.tfrecord changed while it was being read"):
+            all_numbers(stream)
+
+
+def test_the_halves_of_two_versions_are_never_joined(place):
+    place.put("all.tfrecord", shard(range(10)))
+    downloads = itertools.count()
+
+    def fault(request):
+        if request.command == "GET" and next(downloads) == 0:
+            return "cut"
+        if request.command == "GET":
+            place.put("all.tfrecord", shard(range(10, 20)))
+
+    place.server.fault = fault
+    with pytest.raises(bf.DataError, match="changed while it was being read"):
+        read(f"{place.url}/all.tfrecord")
+    assert read(f"{place.url}/all.tfrecord") == list(range(10, 20))
+
+
+def test_a_download_is_reused_until_its_object_changes(place):
+    url = place.shards([10] * 3)
+    with bf.stream(url, batch_size=5) as stream:
+        state = stream.state_dict()
+        assert all_numbers(stream) == read(url) == list(range(30))
+    assert len(place.server.sent) == 3
+    place.put("part-01.tfrecord", shard(range(50, 60)))
+    assert read(url) == [*range(10), *range(50, 60), *range(20, 30)] and len(place.server.sent) == 4
+    with bf.stream(url, batch_size=5) as stream, pytest.raises(bf.DataError, match="another data set"):
+        stream.load_state_dict(state)
+
+
+def test_what_is_missing_is_named(place):
+    place.shards([1] * 2)
+    for name, message in {
+        "part-{00..02}.tfrecord": "part-02.tfrecord does not exist",
+        "other.tar": "other.tar does not exist",
+        "*.tar": "no database matches",
+    }.items():
+        with pytest.raises(bf.DataError, match=message):
+            read(f"{place.url}/{name}")
+
+
+def test_a_server_that_lists_nothing_needs_braces(web):
+    url = web.shards([2] * 3)
+    web.server.fault = lambda request: None if request.key else 403
+    with pytest.raises(bf.DataError, match="(?s)does not list.*braces"):
+        read(url)
+    assert read(url.replace("*", "{00..02}")) == list(range(6))
+
+
+def test_the_cache_stays_within_its_bound(web, only_loopback, monkeypatch):
+    monkeypatch.setenv("BLOBFLOW_CACHE_MB", "1")
+    url, seen, most = web.shards([10] * 60, "tar", 5000), [], 0  # 5 MB
+    with bf.stream(url, batch_size=10, shuffle="blocks", window_blocks=2, prefetch=2, epochs=2) as stream:
+        for batch in stream:
+            seen += numbers_in(batch)
+            sizes = [os.path.getsize(path) for path in entries(only_loopback) if not path.suffix and path.exists()]
+            most = max(most, sum(sizes))
+    assert Counter(seen) == Counter([*range(600)] * 2) and 0 < most <= 1 << 20
+    with pytest.raises(bf.DataError, match="(?s)needs all of .* at once.*BLOBFLOW_CACHE_MB"):
+        read(url, indices=[599])
+
+
+def test_a_cut_entry_of_the_cache_is_fetched_again(web, only_loopback):
+    url = web.shards([10] * 2)
+    read(url)
+    for path in entries(only_loopback):
+        os.truncate(path, 0)
+    assert read(url) == list(range(20))
+
+
+_READ = """import sys, blobflow as bf
+print(sum(len(batch["bin"]) for batch in bf.stream(sys.argv[1], shuffle=True)))"""
+
+
+@pytest.mark.slow
+def test_processes_share_downloads_and_outlive_one_that_is_killed(web):
+    url, is_downloading = web.shards([10] * 8), threading.Event()
+
+    def fault(request):
+        if request.command == "GET" and "part-05" in request.key and not is_downloading.is_set():
+            is_downloading.set()
+            return "stall"
+
+    web.server.fault = fault
+    with started(_READ, url):
+        assert is_downloading.wait(120)
+    web.server.sent.clear()
+    with started(_READ, url) as first, started(_READ, url) as second:
+        assert first.communicate() == second.communicate() == ("80\n", "")
+    assert set(Counter(web.server.fetched()).values()) == {1}
+
+
+def test_closing_a_stream_does_not_wait_for_a_stalled_server(web):
+    url, is_stalled = web.shards([10] * 2), threading.Event()
+    web.server.fault = lambda request: (
+        request.command == "GET" and "01" in request.key and (is_stalled.set() or "stall") or None
+    )
+    stream = bf.stream(url, batch_size=20)
+    threading.Thread(target=lambda: is_stalled.wait(60) and stream.close()).start()
+    with pytest.raises(bf.Closed):
+        next(iter(stream))
+
+
+def test_wrong_credentials_say_where_they_come_from(s3, monkeypatch):
+    url = s3.shards([1] * 2)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
+    with pytest.raises(bf.DataError, match="(?s)403.*AWS_SECRET_ACCESS_KEY") as error:
+        read(url)
+    assert "hunter2" not in str(error.value)
+
+
+def test_a_missing_library_names_the_extra(gs, monkeypatch):
+    monkeypatch.setattr("blobflow.readers.io.remote.buckets._libraries", {})
+    monkeypatch.setitem(sys.modules, "obstore", None)
+    with pytest.raises(bf.Unsupported, match=r"blobflow\[remote\]"):
+        read(f"{gs.url}/a.tar")

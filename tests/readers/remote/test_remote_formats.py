@@ -1,0 +1,168 @@
+"""A URL works wherever a path does: for each format, each option of a stream, and the command."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import blobflow as bf
+from support import images
+from support.command import blobflow  # noqa: F401
+from support.data_sets import example, rows, saved, tar
+from support.servers import all_numbers, shard
+
+
+def write_tfrecords():
+    for n in range(3):
+        saved(Path(f"set/{n}.tfrecord.gz"), gzip.compress(shard(range(4 * n, 4 * n + 4))))
+    return "set/*.tfrecord.gz"
+
+
+def write_tars():
+    for n in range(3):
+        saved(Path(f"set/{n}/a b.tar"), shard(range(4 * n, 4 * n + 4), "tar"))
+    return "set/{0..2}/a b.tar"
+
+
+def write_lmdb():
+    bf.write_db({"x": np.arange(24.0).reshape(12, 2)}, "set/a.lmdb")
+    return "set/a.lmdb"
+
+
+def write_written_shards():
+    for n in range(3):
+        bf.write_db({"x": np.arange(4) + 4 * n}, f"set/{n}.minidb")
+    return "set/*.minidb"
+
+
+def write_arrays():
+    for n in range(3):
+        np.savez(f"set/{n}.npz", x=np.arange(4) + 4 * n, y=np.full((4, 3), n, np.float32))
+    return "set/*.npz"
+
+
+def write_images():
+    images.folder(Path("set/photos"), 9)
+    return "set/photos/"
+
+
+def upload(place):
+    for file in filter(Path.is_file, Path("set").rglob("*")):
+        place.put(str(file), file.read_bytes())
+
+
+def columns(source, **keywords):
+    with bf.stream(source, batch_size=5, **keywords) as stream:
+        batches = list(stream)
+        return len(stream), stream.classes, {name: rows(batches, name) for name in batches[0]}
+
+
+@pytest.mark.parametrize(
+    "write", [write_tfrecords, write_tars, write_lmdb, write_written_shards, write_arrays, write_images]
+)
+def test_a_format_reads_as_from_a_disk(place, write):
+    os.mkdir("set")
+    name = write()
+    upload(place)
+    assert columns(f"{place.url}/{name}") == columns(name)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"indices": [11, 0, 5]},
+        {"weights": range(12)},
+        {"cache": 1, "shuffle": True},
+        {"bucket": "ids", "pad": {"ids": 0}},
+        {"pad": {"ids": 0}},
+        {"fields": ["i"]},
+        {"map": lambda sample, rng: {"n": np.ones(int(sample["i"].item()) + 1)}, "max_tokens": 30, "pad": {"n": 0}},
+        {"map": lambda sample, rng: {"n": sample["i"] + 1}, "processes": 1},
+    ],
+    ids=lambda keywords: "-".join(keywords),
+)
+def test_an_option_works_as_on_a_disk(web, keywords):
+    for n, numbers in enumerate([range(6), range(6, 7), range(7, 12)]):
+        saved(Path(f"set/{n}.tfrecord"), b"".join(example(i=i, ids=[i] * (2 + i % 3)) for i in numbers))
+    upload(web)
+    assert columns(f"{web.url}/set/*.tfrecord", **keywords) == columns("set/*.tfrecord", **keywords)
+
+
+def test_a_map_and_a_checkpoint_download_no_more_than_the_stream(web):
+    with bf.stream(web.shards([10] * 40), batch_size=5, map=lambda sample, rng: sample) as stream:
+        next(iter(stream))
+        stream.workspace.save_checkpoint("checkpoint")
+    assert 39 not in web.shards_fetched()
+
+
+def test_lists_and_mixes_take_urls_beside_paths(web):
+    url, local = web.shards([3, 3]), saved(Path("local.tfrecord"), shard(range(6, 9)))
+    assert all_numbers(bf.stream([url, str(local)])) == list(range(9))
+    assert sorted(all_numbers(bf.stream(bf.mix([url, local])))) == list(range(9))
+
+
+def test_other_urls_in_a_list_stay_records(web):
+    urls = [f"{web.url}/page", f"{web.url}/../other"]
+    assert [len(*batch.values()) for batch in bf.stream(urls)] == [2] and not web.server.requests
+
+
+def test_a_bad_record_is_named_by_its_url_and_can_be_skipped(web):
+    url = web.shards([4] * 3)
+    web.put("part-01.tfrecord", shard([4, 5]) + example(i=1.5, bin=b"x") + shard([7]))
+    with pytest.raises(bf.DataError, match=f"{web.url}/part-01.tfrecord"):
+        list(bf.stream(url, shuffle=True))
+    with bf.stream(url, on_error="skip", shuffle=True) as stream:
+        assert sorted(all_numbers(stream)) == [*range(6), *range(7, 12)] and len(stream.skipped) == 1
+
+
+def test_the_length_of_a_large_set_is_known_after_an_epoch(web, monkeypatch):
+    monkeypatch.setattr("blobflow.readers.remote.order.COUNTED_BYTES", 100)
+    url = web.shards([10] * 30)
+    with bf.stream(url, batch_size=10) as stream:
+        with pytest.raises(TypeError, match="not known until"):
+            len(stream)
+        assert len(list(stream)) == 30
+    assert len(bf.stream(url, batch_size=10)) == 30
+
+
+def test_a_forked_process_reads_a_bucket(s3):
+    data = pytest.importorskip("torch.utils.data")
+    stream = bf.stream(s3.shards([5] * 8), batch_size=5, shard="auto", fields=["i"])
+
+    class Batches(data.IterableDataset):
+        def __iter__(self):
+            return iter(stream)
+
+    loader = data.DataLoader(Batches(), batch_size=None, num_workers=2, multiprocessing_context="fork")
+    assert sorted(i for batch in loader for i in batch["i"].ravel().tolist()) == list(range(40))
+
+
+def test_the_command_reads_urls(place, blobflow, monkeypatch):  # noqa: F811
+    url = place.shards([4] * 5, "tar")
+    status, out, errors = blobflow("db", "info", url, "--json")
+    assert status == 0 and json.loads(out).items() >= {"records": 20, "files": 5, "db_type": "tar"}.items(), errors
+    assert "is sound: 20 records" in blobflow("db", "verify", url)[1]
+    assert "part-00.tar" in blobflow("db", "head", url)[1]
+    assert blobflow("db", "convert", url, "copy.lmdb")[0] == 0
+    assert all_numbers(bf.stream("copy.lmdb")) == list(range(20))
+
+
+def test_info_estimates_the_records_of_a_large_set(web, blobflow, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("blobflow.readers.formats.remote.file_set.COUNTED_BYTES", 100)
+    assert "about 20" in blobflow("db", "info", web.shards([4] * 5, "tar"))[1] and web.shards_fetched() == {0}
+
+
+def test_a_model_scores_remote_images(web, blobflow, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("blobflow.readers.remote.order.COUNTED_BYTES", 100)
+    for n in range(3):
+        web.put(f"{n}.tar", tar([(f"{n}-{i}.jpg", images.encoded(images.picture(i))) for i in range(2)]))
+    net = bf.Net()
+    scores = net.AveragePool(net.input("data", (None, 3, 8, 8)), global_pooling=1, name="scores")
+    with bf.Workspace() as ws:
+        bf.extract_model(net, ws, inputs="data", outputs=scores).save("model")
+    status, _, errors = blobflow("run", "model", "--data", f"{web.url}/*.tar", "--image", "eval", "--device", "cpu")
+    assert status == 0 and "scored 6 records" in errors, errors
+    assert blobflow("db", "preview", f"{web.url}/*.tar", "--output", "sheet.png")[0] == 0
