@@ -169,6 +169,10 @@ class InMemory(Location):
 
     store: Store = field(kw_only=True)
 
+    @property
+    def remote(self) -> None:
+        return None
+
     def paths(self) -> list[Path]:
         return []
 

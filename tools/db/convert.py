@@ -126,7 +126,7 @@ def _stream_of(
     rows = min(_BATCH_IMAGES if recoding else _BATCH_RECORDS, _BATCH_BYTES // store.record_size() + 1)
     keys = ["_source"] if container_of(store).has_named_records else []
     indices = np.delete(np.arange(len(store)), [problem.record or 0 for problem in damaged]) if damaged else None
-    options = StreamOptions([*opened.parsed_fields, *keys], {**arguments, "batch_size": rows}, (indices, None), {})
+    options = StreamOptions([*opened.parsed_fields, *keys], {**arguments, "batch_size": rows}, (indices, None), {}, {})
     workspace = Workspace("cpu")
     prepared = replace(prepare(store, workspace, options), names=[*(field.name for field in fields), *keys])
     image = None

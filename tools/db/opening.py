@@ -155,7 +155,7 @@ def decoded_image(file: bytes) -> Array:
     try:
         encoded = Encoded([file], "rgb", MAX_PIXELS, CPU)
         pixels = np.empty(encoded.shapes[0], np.uint8)
-        encoded.decode(0, pixels.reshape(-1), len(pixels))
+        encoded.decode(0, pixels.reshape(-1))
     except BadRecord as bad:
         raise bad.error from None
     return pixels

@@ -124,7 +124,7 @@ class RemoteFile(ByteSource):
         folders = {posixpath.dirname(url.path) for url in urls}
         if len(urls) > _MANY_NAMES and len(folders) == 1 and not (self.url.is_web or self.url.is_glob):
             with contextlib.suppress(DataError):  # the credentials may not allow a listing
-                known = self.at(*folders).listing(deep=False)
+                known = self.at(folders.pop()).listing(deep=False)
         named = [RemoteFile(url, self._policy, self._client, known.get(url.path)) for url in urls]
         files = {file.name: file for each in named for file in (each._globbed() if each.url.is_glob else [each])}
         if not files:

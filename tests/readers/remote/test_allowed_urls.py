@@ -100,10 +100,10 @@ def test_a_redirect_must_be_allowed_too_and_gets_no_password(web):
 def test_secrets_reach_the_server_and_nothing_that_is_kept(web, only_loopback):
     web.shards([4, 4])
     url = f"{web.url}/part-{{00..01}}.tfrecord"
-    with bf.stream(signed(url), batch_size=2, fields=["i", "bin", "_source"]) as stream:
+    with bf.stream(signed(url), batch_size=2, fields=["i", "bin", "_source"], workspace=bf.Workspace()) as stream:
         loop = iter(stream)
         shown = [next(loop)["_source"], state := stream.state_dict(), stream.net, stream.workspace.folder]
-        stream.workspace.save_checkpoint("checkpoint")
+        stream.workspace.save("checkpoint")
         assert all_numbers(loop) == list(range(2, 8))
     _, path, headers = web.server.requests[-1]
     assert path.endswith(SECRET) and base64.b64decode(headers["Authorization"].split()[1]) == f"me:{SECRET}".encode()
@@ -115,9 +115,9 @@ def test_secrets_reach_the_server_and_nothing_that_is_kept(web, only_loopback):
         resumed.load_state_dict(json.loads(json.dumps(state)))
         assert all_numbers(resumed) == list(range(2, 8)) and not web.server.sent
     with bf.Workspace() as ws, pytest.raises(bf.NetError, match="may not read"):
-        ws.load_checkpoint("checkpoint")
+        ws.restore("checkpoint")
     with bf.Workspace(allow_urls=signed(url, "renewed")) as ws:
-        ws.load_checkpoint("checkpoint")
+        ws.restore("checkpoint")
         assert ws.reader("reader").state_dict() == state["readers"]["reader"]
         assert web.server.requests[-1][1].endswith("renewed")
 
@@ -131,7 +131,7 @@ def test_a_query_that_names_the_object_is_part_of_its_identity(web):
 
 @pytest.mark.parametrize("fault", [403, 404, 500, "cut", "damaged"])
 def test_no_error_shows_a_secret(web, fault, blobflow):  # noqa: F811
-    web.put("a.tfrecord", shard(range(9))[:-1])
+    web.put("a.tfrecord", shard([0])[:-1])
     web.server.has_ranges, web.server.fault = False, lambda request: None if fault == "damaged" else fault
     url = signed(f"{web.url}/a.tfrecord")
     with pytest.raises(bf.DataError, match="a.tfrecord") as error:

@@ -92,9 +92,11 @@ def test_an_option_works_as_on_a_disk(web, keywords):
 
 
 def test_a_map_and_a_checkpoint_download_no_more_than_the_stream(web):
-    with bf.stream(web.shards([10] * 40), batch_size=5, map=lambda sample, rng: sample) as stream:
+    with bf.stream(
+        web.shards([10] * 40), batch_size=5, map=lambda sample, rng: sample, workspace=bf.Workspace()
+    ) as stream:
         next(iter(stream))
-        stream.workspace.save_checkpoint("checkpoint")
+        stream.workspace.save("checkpoint")
     assert 39 not in web.shards_fetched()
 
 
@@ -146,7 +148,8 @@ def test_the_command_reads_urls(place, blobflow, monkeypatch):  # noqa: F811
     assert status == 0 and json.loads(out).items() >= {"records": 20, "files": 5, "db_type": "tar"}.items(), errors
     assert "is sound: 20 records" in blobflow("db", "verify", url)[1]
     assert "part-00.tar" in blobflow("db", "head", url)[1]
-    assert blobflow("db", "convert", url, "copy.lmdb")[0] == 0
+    status, _, errors = blobflow("db", "convert", url, "copy.lmdb")
+    assert status == 0, errors
     assert all_numbers(bf.stream("copy.lmdb")) == list(range(20))
 
 
