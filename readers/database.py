@@ -124,11 +124,17 @@ class Database(Dataset, Handle):
             options = replace(options, num_shards=self.num_shards, shard_id=self.shard_id)
         loose = declared is None and not options.batch_size and not self.format.by_name
         verify = partial(self.reader_fields, skip=options.on_error == "skip", verify=True)
+        budget = options.buffer_mb << 20
+
+        def open_whole() -> tuple[Store, RecordFormat]:
+            whole = self.store  # which may replace the format
+            return self.format.for_reader(whole, fields, budget)
+
         if streamed:
             files, head, format = streamed
-            shards = RemoteShards(files, self.raw, head, format)
-            return RemoteReader(shards, format, options, fields, loose, verify, lambda: (self.store, self.format))
-        return FileReader(store, self.format, options, fields, self.num_shards > 1, loose, verify)
+            shards = RemoteShards(files, self.raw, head, format, fields, budget)
+            return RemoteReader(shards, options, fields, loose, verify, open_whole)
+        return FileReader(*open_whole(), options, fields, self.num_shards > 1, loose, verify)
 
     def take(
         self,

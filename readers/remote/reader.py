@@ -34,7 +34,6 @@ class RemoteReader(FileReader):
     def __init__(
         self,
         shards: RemoteShards,
-        format: RecordFormat,
         options: Options,
         fields: Fields,
         loose: bool,
@@ -42,8 +41,8 @@ class RemoteReader(FileReader):
         open_whole: Callable[[], tuple[Store, RecordFormat]],
     ) -> None:
         self._shards, self._is_streaming = shards, True
-        self._head_format, self._open_whole = format, open_whole
-        super().__init__(shards, ShardsFormat(format), options, fields, False, loose, verify)
+        self._open_whole = open_whole
+        super().__init__(shards, ShardsFormat(shards.format), options, fields, False, loose, verify)
         self._epochs = replace(self._epochs, count=0, blocks=None)  # it only holds the seed and the rank
         is_chosen = options.window_blocks != Options.window_blocks
         self._window = options.window_blocks if is_chosen and options.shuffle else 0
@@ -64,7 +63,7 @@ class RemoteReader(FileReader):
             return self.set_epoch(self.first_epoch)
         head = self._shards.head
         is_enough = weights is None and indices is not None and _are_within(indices, len(head))
-        store, format = (head, self._head_format) if is_enough else self._open_whole()
+        store, format = (head, self._shards.format) if is_enough else self._open_whole()
         Selection.of(len(store), indices, weights)  # a refusal must leave the reader as it was
         with self._lock:
             self.store, self.format, self._is_streaming = store, format, False
@@ -146,7 +145,7 @@ class RemoteReader(FileReader):
 
     def release(self) -> None:
         super().release()
-        vars(self).update(_head_format=None, _open_whole=None)
+        vars(self).update(_open_whole=None)
         self._shards.release_resources()
 
 

@@ -41,22 +41,18 @@ _PATIENCE_SECONDS = 5.0  # for the job's other processes to count their own shar
 class _View:
     """Some open shards, joined, with their records as a reader gives them."""
 
-    def __init__(self, name: str, parts: dict[int, "_Shard"], raw: bool) -> None:
+    def __init__(self, name: str, parts: dict[int, "_Shard"], records_of: Callable[[Store], Store]) -> None:
         self.parts, self.numbers = parts, np.array(list(parts), np.int64)
         stores = [part.base for part in parts.values()]
-        self.store = next(iter(parts.values())).records if len(parts) == 1 else _records_of(joined(stores, name), raw)
+        self.store = next(iter(parts.values())).records if len(parts) == 1 else records_of(joined(stores, name))
         self.firsts = offsets_of([len(part.records) for part in parts.values()])
         self.parsers: dict[Fields, Parser[Any]] = {}
 
 
 class _Shard:
-    def __init__(self, base: Store, raw: bool) -> None:
-        self.base, self.records = base, _records_of(base, raw)
+    def __init__(self, base: Store, records: Store) -> None:
+        self.base, self.records = base, records
         self.checksums: Any = None
-
-
-def _records_of(store: Store, raw: bool) -> Store:
-    return open_records(InMemory(PathSandbox(), store.name, store=store), raw=raw)
 
 
 @dataclass
@@ -73,15 +69,20 @@ class RemoteShards(Store):
 
     is_remote = True
 
-    def __init__(self, files: RemoteSet, raw: bool, head: Store, format: RecordFormat) -> None:
-        self.name, self.files, self.head, self._raw = files.name, files, head, raw
-        self.classes, self.has_keys, self._format = head.classes, head.has_keys, format
+    def __init__(
+        self, files: RemoteSet, raw: bool, head: Store, format: RecordFormat, fields: Fields, budget_bytes: int
+    ) -> None:
+        self.name, self.files, self._raw = files.name, files, raw
+        self.head, self.format = format.for_reader(head, fields, budget_bytes)
+        self._for_reader = None if self.head is head else (fields, budget_bytes // 2)  # two windows may be open
+        self.classes, self.has_keys = head.classes, head.has_keys
         self.sizes = np.array(files.sizes, np.int64)
-        versions = [files.db_type, raw, *((file.identity, file.version, file.size) for file in files.files)]
+        # The first shard's count is in the key, since that of raw records depends on the fields.
+        versions = [files.db_type, raw, len(self.head), *(file.identity for file in files.files)]
         self.counts = Counts(len(self.sizes), hashlib.sha256(repr(versions).encode()).hexdigest()[:32])
         self.counts.refresh()
         self.first = files.first_with_records()
-        self.counts.add(self.first, len(head))
+        self.counts.add(self.first, len(self.head))
         self._fingerprint = files.fingerprint()
         self._open: dict[int, _Shard] = {}
         self._opening: set[int] = set()
@@ -104,7 +105,7 @@ class RemoteShards(Store):
 
     def release_resources(self) -> None:
         """Lets go of the first shard too, once it is closed. Its counts stay, for a reader's length and state."""
-        vars(self).update(head=None, _format=None)
+        vars(self).update(head=None, format=None)
 
     def expect(self, windows: Iterable[Sequence[int]]) -> None:
         """Is told the shards to come, in the groups that are read together. Starts downloads, and lets the others go.
@@ -146,9 +147,13 @@ class RemoteShards(Store):
             self._opening.discard(number)
             self._changed.notify_all()
 
+    def _records_of(self, base: Store) -> Store:
+        records = open_records(InMemory(PathSandbox(), base.name, store=base), raw=self._raw)
+        return format_of(records).for_reader(records, *self._for_reader)[0] if self._for_reader else records
+
     def _opened(self, number: int) -> _Shard:
-        shard = _Shard(self.files.open_file(number), self._raw)
-        if self._format.has_checksums:
+        shard = _Shard(base := self.files.open_file(number), self._records_of(base))
+        if self.format.has_checksums:
             from blobflow.readers.formats.caffe2.checksums import Checksums
 
             check_counts([self.head, shard.base])  # refuses an empty shard among written ones
@@ -220,7 +225,7 @@ class RemoteShards(Store):
             return number in held
 
         self._wait(numbers, is_held, only_to_count=False)
-        view = _View(self.name, {number: held[number] for number in numbers}, self._raw)
+        view = _View(self.name, {number: held[number] for number in numbers}, self._records_of)
         self._views = [view, *self._views[: _KEPT_VIEWS - 1]]
         return view
 
@@ -229,7 +234,7 @@ class RemoteShards(Store):
         low = int(numbers.min()) if len(ids) else self.first
         touched: list[int] = (np.flatnonzero(np.bincount(numbers - low, minlength=1)) + low).tolist() or [low]
         view = self._view_of(touched)
-        for number in touched if self._format.has_checksums else ():
+        for number in touched if self.format.has_checksums else ():
             own = np.flatnonzero(numbers == number)
             try:
                 view.parts[number].checksums.verify(rows[own])

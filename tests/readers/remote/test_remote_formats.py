@@ -49,6 +49,47 @@ def write_images():
     return "set/photos/"
 
 
+def tables():
+    """Three shards of a table, whose text and lists differ in length."""
+    pa = pytest.importorskip("pyarrow")
+    for n, numbers in enumerate([range(5), range(5, 7), range(7, 12)]):
+        yield n, pa.Table.from_pylist([{"i": i, "text": "a" * (i + 1), "ids": [i] * (1 + i % 3)} for i in numbers])
+
+
+def write_parquet():
+    for n, table in tables():
+        pytest.importorskip("pyarrow.parquet").write_table(table, f"set/{n}.parquet", row_group_size=2)
+    return "set"
+
+
+def write_arrow():
+    for n, table in tables():
+        pytest.importorskip("pyarrow.feather").write_feather(table, f"set/{n}.arrow")
+    return "set/*.arrow"
+
+
+def write_csv():
+    for n, table in tables():
+        pytest.importorskip("pyarrow.csv").write_csv(table.drop(["ids"]), f"set/{n}.csv")
+    return "set/*.csv"
+
+
+def write_json_lines():
+    for n, table in tables():
+        Path(f"set/{n}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in table.to_pylist()))
+    return "set/*.jsonl"
+
+
+def write_hdf5():
+    for n in range(3):
+        with pytest.importorskip("h5py").File(f"set/{n}.h5", "w") as file:
+            file["x"] = np.arange(4) + 4 * n
+    return "set/*.h5"
+
+
+WRITERS = [function for name, function in globals().items() if name.startswith("write_")]
+
+
 def upload(place):
     for file in filter(Path.is_file, Path("set").rglob("*")):
         place.put(str(file), file.read_bytes())
@@ -60,14 +101,62 @@ def columns(source, **keywords):
         return len(stream), stream.classes, {name: rows(batches, name) for name in batches[0]}
 
 
-@pytest.mark.parametrize(
-    "write", [write_tfrecords, write_tars, write_lmdb, write_written_shards, write_arrays, write_images]
-)
+@pytest.mark.parametrize("write", WRITERS)
 def test_a_format_reads_as_from_a_disk(place, write):
     os.mkdir("set")
     name = write()
     upload(place)
-    assert columns(f"{place.url}/{name}") == columns(name)
+    url, expected = f"{place.url}/{name}", columns(name)
+    assert columns(url) == expected
+    ranks = [columns(url, shuffle=True, last_batch="even", num_shards=2, shard_id=rank)[2] for rank in range(2)]
+    assert sorted(map(str, records(*ranks))) == sorted(map(str, records(expected[2])))
+
+
+def records(*tables):
+    return [record for table in tables for record in zip(*table.values(), strict=True)]
+
+
+def test_raw_records_are_counted_as_they_are_declared(web):
+    for n in range(3):
+        web.put(f"{n}.bin", np.arange(12 * n, 12 * n + 12, dtype=np.uint16).tobytes())
+    for width in (4, 6):
+        fields = [{"name": "ids", "dtype": "uint16", "dims": [width]}]
+        read = columns(f"{web.url}/*.bin", db_type="raw", fields=fields, shuffle=True)[2]
+        assert sorted(read["ids"]) == np.arange(36).reshape(-1, width).tolist()
+
+
+def test_a_later_shard_of_another_type_is_not_misread(web):
+    pytest.importorskip("pyarrow")
+    web.put("0.csv", b"x,y\n1,2\n")
+    web.put("1.csv", b"x,y\n1.5,2\n")
+    with pytest.raises(bf.DataError, match="1.csv"):
+        columns(f"{web.url}/*.csv")
+    assert columns(f"{web.url}/*.csv", fields=[{"name": "x", "dtype": "float32"}])[2] == {"x": [1, 1.5]}
+
+
+def test_only_the_asked_columns_of_a_ranks_row_groups_are_fetched(place):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    noise = [np.random.default_rng(i).bytes(4000) for i in range(2000)]
+    parquet.write_table(pa.table({"i": range(2000), "noise": noise}), "a.parquet", row_group_size=250)
+    place.put("a.parquet", data := Path("a.parquet").read_bytes())
+    place.server.fail("cut", 503)
+    assert columns(f"{place.url}/a.parquet", fields=["i"])[2] == {"i": list(range(2000))}
+    assert sum(size for _, size in place.server.sent) < len(data) / 4
+    read = columns(f"{place.url}/a.parquet", num_shards=4, shard_id=1, shuffle=True)[2]
+    assert read["noise"] == [noise[i] for i in read["i"]] and len(set(read["i"])) == 500
+    assert sum(size for _, size in place.server.sent) < len(data) * 0.6
+
+
+def test_a_tables_paths_start_at_its_url_and_stay_below_it(place):
+    pytest.importorskip("pyarrow")
+    for key in ("set/photos/a b.png", "private.png"):
+        place.put(key, images.encoded(images.picture(0)))
+    place.put("set/good.csv", b"image,label\nphotos/a b.png,1\n")
+    place.put("set/bad.csv", b"image,label\n../private.png,1\n")
+    (batch,) = bf.stream(f"{place.url}/set/good.csv", image="eval", size=8)
+    assert batch["image"].shape == (1, 3, 8, 8)
+    with pytest.raises(bf.DataError, match="may not be read"):
+        list(bf.stream(f"{place.url}/set/bad.csv", image="eval", size=8))
 
 
 @pytest.mark.parametrize(
