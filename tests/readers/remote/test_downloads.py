@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -185,3 +186,12 @@ def test_a_missing_library_names_the_extra(gs, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(bf.Unsupported, match=r"blobflow\[remote\]"):
         read(f"{gs.url}/a.tar")
+
+
+def test_a_row_group_that_cannot_be_fetched_is_never_skipped(web):
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pa.table({"i": range(100_000)}), "a.parquet", row_group_size=500)
+    web.put("a.parquet", Path("a.parquet").read_bytes())
+    web.server.fault = lambda request: 403 if request.headers.get("Range", "").startswith("bytes=262144-") else None
+    with pytest.raises(bf.DataError, match="cannot fetch .*403"):
+        list(bf.stream(f"{web.url}/a.parquet", on_error="skip", batch_size=100))
