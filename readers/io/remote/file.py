@@ -70,12 +70,10 @@ class RemoteFile(ByteSource):
 
     @classmethod
     def of(cls, name: str, sandbox: PathSandbox) -> Self:
-        sandbox.check_read(name)
-        return cls.allowed_by(name, sandbox.url_policy)
+        return cls._connected(sandbox.to_fetch(name), sandbox.url_policy)
 
     @classmethod
-    def allowed_by(cls, name: str, policy: UrlPolicy) -> Self:
-        url = policy.resolve(name)
+    def _connected(cls, url: Url, policy: UrlPolicy) -> Self:
         return cls(url, policy, Web(policy) if url.is_web else Bucket(url))
 
     def at(self, path: str, stat: Stat | None = None) -> "RemoteFile":
@@ -126,7 +124,7 @@ class RemoteFile(ByteSource):
         folders = {posixpath.dirname(url.path) for url in urls}
         if len(urls) > _MANY_NAMES and len(folders) == 1 and not (self.url.is_web or self.url.is_glob):
             with contextlib.suppress(DataError):  # the credentials may not allow a listing
-                known = self.at(*folders).listing(deep=False)
+                known = self.at(folders.pop()).listing(deep=False)
         named = [RemoteFile(url, self._policy, self._client, known.get(url.path)) for url in urls]
         files = {file.name: file for each in named for file in (each._globbed() if each.url.is_glob else [each])}
         if not files:
@@ -146,7 +144,7 @@ class RemoteFile(ByteSource):
     def beside(self, name: str) -> "RemoteFile":
         """A file below this one's folder need not be allowed itself, if the user has named this one as their data."""
         if is_url(name):
-            return RemoteFile.allowed_by(name, self._policy)
+            return self._connected(self._policy.resolve(name), self._policy)
         folder = posixpath.dirname(self.url.path)
         path = posixpath.normpath(posixpath.join(folder, quote(name) if self.url.is_web else name))
         url = replace(self.url, path=Url.of(replace(self.url, path=path).plain).path)
