@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -10,11 +10,12 @@ from pathlib import Path
 
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.detection.db_types import check_type, file_type, shard_types, type_of
-from blobflow.readers.formats.detection.shards import check_complete, is_table_folder, no_images_error, suggested_glob
+from blobflow.readers.formats.detection.shards import check_complete, no_images_error, suggested_glob, table_parts
 from blobflow.readers.formats.images.image_folder import ImageFiles, warn_of_passed_over
 from blobflow.readers.formats.images.listings import Names, PassedOver, is_image, is_note
 from blobflow.readers.formats.registry import BLOB_STORES, FORMATS, UNMARKED_FOLDER, joined
 from blobflow.readers.formats.remote.file_set import RemoteSet
+from blobflow.readers.formats.tables.partitions import PARTITION
 from blobflow.readers.io.byte_source import ByteSource, byte_source
 from blobflow.readers.stores.store import Store
 from blobflow.runtime.system.sandbox import PathSandbox
@@ -157,10 +158,19 @@ class Location:
 def _table_parts(file: ByteSource) -> list[str]:
     """Returns the Parquet files in a folder that holds nothing else."""
     if folder := file.folder:
-        with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            if is_table_folder(entry.name for entry in entries):
-                return [os.path.join(file.name, name) for name in sorted(os.listdir(folder)) if name[0] not in "._"]
+        with contextlib.suppress(OSError):
+            return [os.path.join(file.name, name) for name in table_parts(_through_partitions(folder))]
     return []
+
+
+def _through_partitions(folder: Path) -> Iterator[str]:
+    """Yields the names in a folder, with the paths below a partition's folder in its place."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if PARTITION.fullmatch(entry.name) and entry.is_dir():
+                yield from (f"{entry.name}/{name}" for name in _through_partitions(folder / entry.name))
+            else:
+                yield entry.name
 
 
 @dataclass(frozen=True)

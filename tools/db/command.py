@@ -97,8 +97,8 @@ def _overrides(command: Callable[..., None]) -> Callable[..., None]:
 def db(context: click.Context) -> None:
     """Look into a data set, check it, or convert it.
 
-    A data set is an LMDB, minidb or LevelDB, a folder of images, a TFRecord, a tar, a NumPy file, or a glob of
-    shards in quotes.
+    A data set is an LMDB, minidb or LevelDB, a folder of images, a TFRecord, a tar, a NumPy or HDF5 file, a table
+    (Parquet, Arrow, CSV, JSON Lines or COCO), or a glob of shards in quotes.
     """
     context.with_resource(_hints_for_the_command())
 

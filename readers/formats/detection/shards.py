@@ -15,6 +15,7 @@ from blobflow.proto.file_types import WHAT_IS_READ
 from blobflow.readers.formats.detection.db_types import file_type, known_type
 from blobflow.readers.formats.images.listings import SUFFIXES, PassedOver, is_image
 from blobflow.readers.formats.registry import FORMATS, UNMARKED_FOLDER
+from blobflow.readers.formats.tables.partitions import PARTITION
 from blobflow.readers.io.byte_source import LocalFile
 from blobflow.runtime.system.sandbox import PathSandbox, is_hidden
 
@@ -42,10 +43,20 @@ def is_numbered(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name)) and not is_image(os.fsencode(os.path.basename(name)))
 
 
-def is_table_folder(names: Iterable[str]) -> bool:
-    """Whether a folder's files are one table as Spark writes it: Parquet parts, and marks such as _SUCCESS."""
-    parts = (name for name in names if not name.startswith((".", "_")))
-    return all("/" not in name and name.endswith(".parquet") for name in itertools.chain([next(parts, "")], parts))
+def table_parts(names: Iterable[str]) -> list[str]:
+    """Returns the Parquet parts among the paths below a folder, if it is one table as Spark writes it, or else none.
+
+    Beside its parts such a folder has only marks such as _SUCCESS, and folders of partitions such as year=2024.
+    """
+    parts = []
+    for name in names:
+        *folders, last = name.split("/")
+        folders = list(itertools.dropwhile(PARTITION.fullmatch, folders))
+        if not (folders[0] if folders else last).startswith((".", "_")):
+            if folders or not last.endswith(".parquet"):
+                return []
+            parts.append(name)
+    return sorted(parts)
 
 
 def check_complete(sandbox: PathSandbox, pattern: str, names: Sequence[str]) -> None:

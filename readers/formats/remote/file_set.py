@@ -16,7 +16,7 @@ import numpy as np
 from blobflow.proto.errors import DataError, NetWarning, counted
 from blobflow.proto.file_types import WHAT_IS_READ, by_suffix
 from blobflow.readers.formats.detection.db_types import check_type, claims_data_set, known_type, type_of
-from blobflow.readers.formats.detection.shards import check_complete, is_table_folder
+from blobflow.readers.formats.detection.shards import check_complete, table_parts
 from blobflow.readers.formats.images.image_folder import warn_of_passed_over
 from blobflow.readers.formats.images.listings import PassedOver, is_image, is_note
 from blobflow.readers.formats.registry import FORMATS, MARKERS, UNMARKED_FOLDER, joined
@@ -83,8 +83,7 @@ class RemoteSet:
         files = {folder.decoded(path[len(start) :]): folder.at(path, stat) for path, stat in listed.items()}
         if not files:
             raise DataError(f"database {folder.name} does not exist")
-        if is_table_folder(files):
-            parts = [file for key, file in files.items() if not key.startswith("_")]
+        if parts := [files[key] for key in table_parts(files)]:
             return cls(folder.name, parts, db_type or _type_of_all(folder.name, parts), wanted)
         keys = [key for key, file in files.items() if _is_picture(file)]
         if not keys:

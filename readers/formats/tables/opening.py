@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from blobflow.proto.errors import DataError
+from blobflow.proto.errors import DataError, listed
 from blobflow.readers.formats.tables.sources.lazy_arrays import Hdf5File, LazyArrays, flattened, is_lazy
 from blobflow.readers.formats.tables.table import Table
 from blobflow.readers.io.byte_source import ByteSource
@@ -90,17 +90,16 @@ def table_in_memory(source: Any, names: Sequence[str], beside: ByteSource, decod
         table = LazyArrays(name, {"": source}, names, beside)
         table.known_by_type = True
         return table
+    if _is_a(source, "zarr", "Group"):
+        source = dict(sorted(source.arrays()))
     # A mapping of another type may load each value that is looked at, as an open .npz does.
     if type(source) is dict or hasattr(source, "visititems"):
         arrays = flattened(source)
-        is_wanted = any(
-            is_lazy(array) for key, array in arrays.items() if not names or key in names or "." in "".join(names)
-        )
-        return (
-            LazyArrays(name, arrays, names, beside)
-            if is_wanted and all(isinstance(key, str) for key in arrays)
-            else None
-        )
+        wanted = (array for key, array in arrays.items() if _is_source_of(key, names))
+        are_lazy = all(isinstance(key, str) for key in arrays) and any(map(is_lazy, wanted))
+        return LazyArrays(name, arrays, names, beside) if are_lazy else None
+    if _is_a(source, "datasets", "DatasetDict") or _is_a(source, "datasets", "IterableDatasetDict"):
+        raise DataError(f"{name} holds splits of a data set: {listed(list(source))}", "give one of them")
     if _is_a(source, "datasets", "Dataset"):
         if not _has_plain_rows(source, names, decodes_images):
             return None
@@ -110,6 +109,11 @@ def table_in_memory(source: Any, names: Sequence[str], beside: ByteSource, decod
     from blobflow.readers.formats.tables.sources.frames import table_of
 
     return table_of(source, names, beside)
+
+
+def _is_source_of(column: str, names: Sequence[str]) -> bool:
+    """Whether a column gives any of these fields. With no names, all are read."""
+    return not names or any(name == column or name.startswith(f"{column}.") for name in names)
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
@@ -129,11 +133,7 @@ def _has_plain_rows(dataset: Any, names: Sequence[str], decodes_images: bool) ->
     is_own_type = type(dataset).__getitem__ is sys.modules["datasets"].Dataset.__getitem__
     if not is_own_type or format["type"] not in (None, "numpy", "torch") or format["format_kwargs"]:
         return False
-    wanted = [
-        f
-        for column, f in dataset.features.items()
-        if not names or any(n.partition(".")[0] == column or n == column for n in names)
-    ]
+    wanted = [feature for column, feature in dataset.features.items() if _is_source_of(column, names)]
     images = [f for f in wanted if type(f).__name__ == "Image" and f.decode and decodes_images]
     return len(images) <= 1 and all(_is_plain(feature) for feature in wanted if feature not in images)
 

@@ -19,6 +19,7 @@ _DELIMITERS = "\t;,|"  # where two fit equally well, the earlier is less likely 
 _STATED = re.compile(rb'"?sep=([^\r\n])"?[^\S\r\n]*(\r\n|\r|\n)')  # Excel's own first line
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?")
 _SAMPLED_RECORDS = 200
+_LEAST_REGULAR = 0.8  # the share of the rows below a title that must be as wide as the header
 
 
 class Header(NamedTuple):
@@ -87,8 +88,16 @@ def header_in(data: Array, is_last: bool, has_quotes: bool, name: str) -> Header
             f"cannot read {name}: its header, on line {line}, has a quote that is not closed or not doubled"
         )
     _check_names(names, f"cannot read {name}: line {line}")
-    width = _commonest(records[[later for later in filled if later > number] or [number], WIDTH])[0]
+    below = records[[later for later in filled if later > number], WIDTH]
+    width, count = _commonest(below)
     is_spaced = len(raw) > 1 and all(cell.startswith(" ") for cell in raw[1:])
+    # One column of sentences with no quotes around them looks like a title above a ragged table.
+    is_ragged = is_spaced or width != records[number, WIDTH] or count < _LEAST_REGULAR * len(below)
+    if is_ragged and number == filled[0] + 1 and records[filled[0], WIDTH] == 1:
+        raise DataError(
+            f"cannot read {name}: the line above line {line} has one cell, so it could be a title or the header",
+            f"remove the title, or put quotes around the cells that hold {delimiter!r}",
+        )
     lines = line - 1 + int(records[number, LINES])
     return Header(delimiter, names, max(width, len(names)), is_spaced, skipped + int(records[number, END]), lines)
 

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.tables.cells import Decoded
+from blobflow.readers.formats.tables.partitions import partitions_of
 from blobflow.readers.formats.tables.scratch import drop_pages
 from blobflow.readers.formats.tables.sources.arrow import ARROW_ERRORS, cause_of
 from blobflow.readers.formats.tables.sources.arrow_types import (
@@ -56,14 +57,22 @@ class ParquetFile(RangedTable):
             opened = pq.ParquetFile(pa.BufferReader(b"PAR1" + footer))
             self._metadata, self._schema = opened.metadata, opened.schema_arrow
             sizes = [self._metadata.row_group(i).num_rows for i in range(self._metadata.num_row_groups)]
+            self._constants = {
+                key: pa.scalar(value)
+                for key, value in partitions_of(self.name).items()
+                if key not in self._schema.names
+            }
+            columns = [*self._schema, *(pa.field(key, value.type) for key, value in self._constants.items())]
             with reading(self.name):
-                self.leaves, self.classes = leaves_of(self._schema), classes_in(self._schema)
+                self.leaves, self.classes = leaves_of(columns), classes_in(self._schema)
         except ARROW_ERRORS as error:
             raise DataError(f"cannot read {self.name}: its footer is damaged: {cause_of(error)}") from None
         if min(sizes, default=0) < 0 or not sum(sizes) == self._metadata.num_rows <= size * _MOST_ROWS_A_BYTE:
             raise DataError(f"cannot read {self.name}: its footer is damaged: its numbers of rows do not add up")
         self.groups = offsets_of(sizes)
-        self.digest_of_rows = hashlib.sha256(file.head() + footer).digest()
+        self.digest_of_rows = hashlib.sha256(
+            file.head() + footer + str(list(map(str, self._constants.values()))).encode()
+        ).digest()
         self._sampled: dict[str, int] = {}
 
     def _bytes(self, start: int, stop: int) -> bytes:
@@ -76,7 +85,7 @@ class ParquetFile(RangedTable):
         return {leaf.path: number for number, leaf in enumerate(stored_leaves(pa.struct(self._schema)))}
 
     def _columns(self, leaves: Sequence[Leaf | None]) -> list[int]:
-        paths = {path for leaf in leaves if leaf for path in paths_of(leaf)}
+        paths = {path for leaf in leaves if leaf for path in paths_of(leaf)} & self._numbers.keys()
         # A map is decoded only with both its keys and its values.
         paths |= {(*p[:i], "key") for p in paths for i, name in enumerate(p) if name == "value"} & self._numbers.keys()
         return sorted(map(self._numbers.__getitem__, paths))
@@ -110,6 +119,8 @@ class ParquetFile(RangedTable):
         for batch in batches:
             if self.watch:
                 drop_pages(self.watch.data)
+            for key, value in self._constants.items():
+                batch = batch.append_column(key, pa.repeat(value, len(batch)))
             yield Decoded([cells_of(batch, leaf) for leaf in leaves])
 
     def row_bytes(self, leaves: Sequence[Leaf]) -> int:
@@ -119,7 +130,7 @@ class ParquetFile(RangedTable):
         return sum(self._leaf_bytes(leaf, groups, rows) for leaf in leaves)
 
     def _leaf_bytes(self, leaf: Leaf, groups: Sequence[Any], rows: int) -> int:
-        chunks = [group.column(self._numbers[path]) for group in groups for path in paths_of(leaf)]
+        chunks = [group.column(number) for group in groups for number in self._columns([leaf])]
         dtype = leaf.field.dtype
         if dtype is None or dtype != STRING:
             varies = dtype is not None and leaf.field.varies

@@ -120,6 +120,20 @@ def test_shards_may_widen_a_column_or_lack_one_with_a_default(tmp_path):
         bf.stream(tmp_path, fields=["x"])
 
 
+def test_folders_of_partitions_give_fields(tmp_path):
+    table = pa.table({"x": [1, 2, 3], "year": [2023, 2024, 2024], "city": ["a/b", "c d", None]})
+    pq.write_to_dataset(table, tmp_path, partition_cols=["year", "city"])
+    saved(tmp_path / "_temporary" / "0" / "part.parquet", b"")
+    fields = ["x", "year", {"name": "city", "default": "?"}]
+    assert sorted(tuple(record.values()) for record in records(bf.stream(tmp_path, fields=fields))) == [
+        (1, 2023, "a/b"),
+        (2, 2024, "c d"),
+        (3, 2024, "?"),
+    ]
+    assert rows(bf.stream(tmp_path, fields=["year"]), "year") == [2023, 2024, 2024]
+    assert records(bf.stream(tmp_path / "year=2023")) == table[:1].to_pylist()
+
+
 def test_damage_in_a_column_that_is_not_asked_for_is_never_read(tmp_path):
     path = parquet(tmp_path / "a.parquet", numbered(2000), 10, write_page_checksum=True)
     chunk, data = pq.read_metadata(path).row_group(3).column(2), bytearray(path.read_bytes())
@@ -170,5 +184,7 @@ def test_a_hugging_face_data_set_keeps_its_classes_format_and_transform(tmp_path
     assert bf.stream(data).classes == ["cat", "dog"]
     (batch,) = bf.stream(data.with_format("numpy", columns=["x"]))
     assert list(batch) == ["x"] and batch["x"].dtype == np.float32 and batch["x"].tolist() == [[0.5, 1], [2, 3]]
+    with pytest.raises(bf.DataError, match="holds splits of a data set: train"):
+        bf.stream(datasets.DatasetDict(train=data))
     doubled = data.with_transform(lambda columns: {"y": [2 * label for label in columns["label"]]})
     assert rows(bf.stream(doubled), "y") == [2, 0]

@@ -61,6 +61,7 @@ REFUSED = {
     "thousands or decimals": ("x;y\n1;1.200\n2;3\n", '"1.200", whose mark could be'),
     "points among decimal commas": ("x;y\n0,5;1.200\n", '"1.200", whose mark could be'),
     "one word among few numbers": ("x\n1\n2\n#DIV/0!\n4\n5\n", 'line 4: field "x" is "#DIV/0!"'),
+    "sentences": ("text\nhello, world\nwell, well\n", "line 2 has one cell, so it could be a title or the header"),
     "same name": ("x,x\n1,2\n", "two columns have that name|no column that"),
     "Latin-1": ("x,y\n1,caf\udce9\n", 'line 2: field "y" is .*, which is not UTF-8'),
 }
