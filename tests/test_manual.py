@@ -114,8 +114,9 @@ def run_net(code):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
 def test_a_pages_examples_run(page, files, tmp_path, blobflow, own_registry, monkeypatch):  # noqa: F811
-    if any("torch" in code for code in examples(page, "python")):
-        pytest.importorskip("torch")
+    for package in ("torch", "torchvision", "timm"):
+        if any(package in code for code in examples(page, "python")):
+            pytest.importorskip(package)
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     if page == "docs/training.md":
         shutil.rmtree("train.lmdb")

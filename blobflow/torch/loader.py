@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Iterable, Mapping, Sized
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch.utils import _pytree, data
@@ -18,6 +18,7 @@ from blobflow.torch.sampling import EpochOrder, Randomness, ShuffleSampler, forw
 from blobflow.torch.sources import END, Source, source_for
 
 STATE_VERSION = 1
+_Sample = TypeVar("_Sample", covariant=True)
 
 
 class _Position(NamedTuple):
@@ -41,7 +42,7 @@ class _Progress:
         return self.previous if self.is_one_ahead else self.position
 
 
-class DataLoader(data.DataLoader[Any]):  # type: ignore[misc, unused-ignore]
+class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc, unused-ignore]
     """PyTorch's DataLoader, with its arguments and its batches, which can also resume in mid-epoch.
 
     `ImageFolder`, `CIFAR10`, `MNIST`, `TensorDataset`, and `Subset` or `ConcatDataset` of them are read without

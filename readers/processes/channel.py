@@ -79,6 +79,8 @@ class _Pickler(pickle.Pickler):
         is_plain = value.is_cpu and value.layout == torch.strided and not (value.is_quantized or value.is_nested)
         if not is_plain or value.requires_grad or value.__dict__ or not value.numel():
             return NotImplemented
+        if not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last):
+            return torch.permute, (value.permute(0, 2, 3, 1), (0, 3, 1, 2))
         flat = value.resolve_conj().resolve_neg().contiguous().as_strided((value.numel(),), (1,))
         return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy()), value.dtype, tuple(value.shape))
 

@@ -302,3 +302,17 @@ def test_an_epochs_number_is_enough_to_resume(order):
     torch.manual_seed(4)
     resumed.load_state_dict(loader.state_dict())
     assert [epoch(resumed, 1)[1:], epoch(resumed, 2)] == [plain(list(loop))[1:], epochs[2]]
+
+
+def test_it_takes_a_type_argument_as_pytorchs_does():
+    assert [batch.tolist() for batch in bf.DataLoader[int](range(3), 2)] == [[0, 1], [2]]
+
+
+def test_a_batch_keeps_its_channels_last():
+    images = torch.rand(4, 3, 40, 40)
+
+    def collate(samples):
+        return torch.stack(samples).contiguous(memory_format=torch.channels_last)
+
+    (batch,) = bf.DataLoader(list(images), 4, num_workers=1, collate_fn=collate)
+    assert torch.equal(batch, images) and batch.is_contiguous(memory_format=torch.channels_last)

@@ -11,9 +11,10 @@ from blobflow.streaming.transforms.image_writer import ImageWriter, Untranslatab
 Translate: TypeAlias = Callable[[ImageWriter, Any], None]
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
+PRESETS = f"{V1}._presets"  # what `weights.transforms()` returns
 _COMPOSITIONS = (f"{V1}.Compose", f"{V2}.Compose", "torch.nn.Sequential")
 # The modules through which classes are named. A rule's key is one of them and a class's name.
-_MODULES = (V1, V2, "torch.nn", "timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing")
+_MODULES = (V1, V2, PRESETS, "torch.nn", "timm.data.transforms", "timm.data.auto_augment", "timm.data.random_erasing")
 FILTERS = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}
 _PILLOW_FILTERS = {0: "nearest", 2: "bilinear", 3: "bicubic"}
 

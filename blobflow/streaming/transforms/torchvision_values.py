@@ -7,6 +7,8 @@ from typing import Any
 from blobflow.streaming.transforms.image_writer import ImageWriter
 from blobflow.streaming.transforms.python_steps import dtype_name_of
 from blobflow.streaming.transforms.rules import (
+    PRESETS,
+    V1,
     V2,
     filter_of,
     is_v2,
@@ -16,6 +18,7 @@ from blobflow.streaming.transforms.rules import (
     require_pil,
     require_policy_input,
     rule,
+    translate,
     whole_numbers,
 )
 
@@ -104,6 +107,22 @@ def _normalize(writer: ImageWriter, step: Any) -> None:
     mean, std = (numbers_of(values, 1, writer.pixels.channels or 1) for values in (step.mean, step.std))
     require(min(std) > 0)
     writer.normalize(mean, std)
+
+
+@rule(f"{PRESETS}.ImageClassification", moves_pixels=True)
+def _classification_preset(writer: ImageWriter, step: Any) -> None:
+    v1 = sys.modules[V1]
+    translate(writer, v1.Resize(step.resize_size, step.interpolation, antialias=step.antialias))
+    translate(writer, v1.CenterCrop(step.crop_size))
+    _detection_preset(writer, step)
+    _normalize(writer, step)
+
+
+@rule(f"{PRESETS}.ObjectDetection")
+def _detection_preset(writer: ImageWriter, step: Any) -> None:
+    if writer.pixels.python_type == "pil":
+        pil_to_tensor(writer, step)
+    convert(writer, "float32", scale=True)
 
 
 def _recolor(writer: ImageWriter, type: str, step: Any, **arguments: Any) -> None:

@@ -114,10 +114,9 @@ def tabulate(code: Code, job: Job, channel: Term) -> None:
         step = (count - code.load(table, INT32, high)) // 255
         equalizes = job.first_color == Edit.EQUALIZE
         below = code.variable(step // 2, by_pixel=False)
-        scale = 255 / code.maximum(high - low, 1).astype(FLOAT64)
         for level in code.loop(0, LEVELS):
             equalized = code.where(step > 0, below // code.maximum(step, 1), level)
-            stretched = (level.astype(FLOAT64) * scale - low.astype(FLOAT64) * scale).astype(INT32)
+            stretched = code.maximum(level - low, 0) * 255 // code.maximum(high - low, 1)
             below.set(below + code.load(table, INT32, level))
             result = code.where(equalizes, equalized, code.where(high > low, stretched, level))
             code.store(table, level, code.clip(result, 0, 255))

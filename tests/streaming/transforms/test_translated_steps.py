@@ -103,6 +103,19 @@ def test_timms_validation_transform(device):
     assert_within(natively(FILES, transform, device), in_python(PICTURES, transform), 2 * LEVEL)
 
 
+def test_the_transforms_of_torchvisions_weights():
+    from torchvision.models import EfficientNet_B0_Weights, ResNet50_Weights
+    from torchvision.models.detection import FCOS_ResNet50_FPN_Weights
+
+    sizes = {"crop_size": 16, "resize_size": 19}
+    for transform in (
+        ResNet50_Weights.DEFAULT.transforms(**sizes),
+        v1.Compose([v1.PILToTensor(), EfficientNet_B0_Weights.DEFAULT.transforms(**sizes)]),
+        FCOS_ResNet50_FPN_Weights.DEFAULT.transforms(),
+    ):
+        assert_within(natively(FILES, transform), in_python(PICTURES, transform), 2 * LEVEL)
+
+
 def timm_policy(text, **settings):
     settings = {"translate_const": 7, "img_mean": (120, 110, 100), "interpolation": 3, **settings}
     make = timm.rand_augment_transform if text.startswith("rand") else timm.auto_augment_transform

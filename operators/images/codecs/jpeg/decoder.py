@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,10 +30,11 @@ from blobflow.runtime.jit.emitter import (
     when,
     while_loop,
 )
-from blobflow.runtime.jit.llvm import LANES
+from blobflow.runtime.jit.llvm import LANES, has_feature
 from blobflow.runtime.native.tasks import compiled
 
-LEAST_BYTES = 8192  # below this, building the lookup tables takes longer than they save
+# For a smaller file, building the lookup tables takes longer than they save. Without AVX2, libjpeg-turbo is faster.
+LEAST_BYTES = 8192 if has_feature("avx2") else math.inf
 
 _LEAST_WIDTH = 5  # libjpeg does not interpolate the chroma of a narrower image
 _RING_ROWS = 32  # of each component's levels: two rows of MCUs
