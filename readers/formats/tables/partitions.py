@@ -11,6 +11,7 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 def partitions_of(path: str) -> dict[str, int | str | None]:
     """Returns the values that the folders right above a file give. Whole numbers like 07 stay text."""
+    path = unquote(path) if path.lower().startswith(("http://", "https://")) else path
     matches = itertools.takewhile(bool, map(PARTITION.fullmatch, reversed(path.split("/")[:-1])))
     texts = {match[1]: unquote(match[2]) for match in reversed(list(matches)) if match}
     return {

@@ -16,6 +16,7 @@ from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 
 _SEGMENT_BYTES = 32 << 20
 _ALIGNMENT = 64
+_WRITE_BYTES = 1 << 19  # a larger write makes huge pages, of which reading one row would map the whole
 
 
 def drop_pages(data: Array) -> None:
@@ -61,16 +62,15 @@ class Scratch:
         return [segment.data[first + at :][: a.nbytes].view(a.dtype) for a, at in zip(arrays, starts, strict=False)]
 
     def _write(self, segment: _Segment, data: Array, at: int) -> None:
-        if not len(data):
-            return
         try:
-            written = os.pwrite(segment.descriptor, data.data, at)
+            done = 0
+            while done < len(data):
+                done += os.pwrite(segment.descriptor, data[done : done + _WRITE_BYTES].data, at + done)
         except OSError as error:
             raise DataError(
                 f"cannot keep the decoded rows of {self._name} in a temporary file: {error.strerror}",
                 "set TMPDIR to a folder with room for them, or raise buffer_mb",
             ) from error
-        self._write(segment, data[written:], at + written)
 
     def drop_pages(self) -> None:
         with self._lock:

@@ -17,7 +17,7 @@ from blobflow.readers.formats.tables.planes import Plane
 from blobflow.readers.formats.tables.sources import text_kernels as kernels
 from blobflow.readers.formats.tables.sources.arrow_types import cells_of, numbers_of
 from blobflow.readers.formats.tables.sources.csv_header import header_in
-from blobflow.readers.formats.tables.sources.text import Piece, TextTable, record_table, with_gaps
+from blobflow.readers.formats.tables.sources.text import PIECE_BYTES, Piece, TextTable, record_table, with_gaps
 from blobflow.readers.formats.tables.sources.text_kernels import (
     BAD_QUOTES,
     COMMA,
@@ -56,6 +56,7 @@ _UNCLEAR = {".": (COMMA, GROUPED_COMMA), ",": (GROUPED_POINT,), "": (GROUPED_POI
 # A column of numbers may have this share of other cells, or one among so many. They are bad records.
 _MOST_STRAY, _FEWEST_WITH_STRAY = 0.1, 5
 _SHOWN_BYTES = 60
+_COLUMN_BYTES, _MOST_PIECE_BYTES = 16 << 10, 8 << 20  # Python runs for each column of a piece, so wide ones are larger
 _AS_TEXT = 'to get the column as text, declare it with "dtype": "string"'
 
 
@@ -76,6 +77,7 @@ class CsvFile(TextTable[Array]):
     def skip_header(self, data: Array, is_last: bool) -> tuple[int, int]:
         header = header_in(data, is_last, self._has_quotes, self.name)
         self.about = header._asdict() | {"has_quotes": self._has_quotes}
+        self.piece_bytes = min(max(PIECE_BYTES, header.width * _COLUMN_BYTES), _MOST_PIECE_BYTES)
         return header.size, header.lines
 
     def records_in(self, data: Array, is_last: bool) -> Array:

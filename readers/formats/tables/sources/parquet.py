@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,12 @@ _SAMPLED_GROUPS, _SAMPLED_ROWS = 4, 64
 _REMOTE_BUFFER_BYTES = 1 << 20  # for each column
 
 
+@lru_cache(16)
+def _column_numbers(columns: Any) -> dict[tuple[str, ...], int]:
+    """The number of each stored column, by its path. Shards with one schema share the result."""
+    return {leaf.path: number for number, leaf in enumerate(stored_leaves(columns))}
+
+
 class ParquetFile(RangedTable):
     def __init__(self, file: ByteSource) -> None:
         self.name, self.file, self.is_remote = file.name, file, file.is_remote
@@ -65,6 +71,7 @@ class ParquetFile(RangedTable):
             columns = [*self._schema, *(pa.field(key, value.type) for key, value in self._constants.items())]
             with reading(self.name):
                 self.leaves, self.classes = leaves_of(columns), classes_in(self._schema)
+                self._numbers = _column_numbers(pa.struct(self._schema))
         except ARROW_ERRORS as error:
             raise DataError(f"cannot read {self.name}: its footer is damaged: {cause_of(error)}") from None
         if min(sizes, default=0) < 0 or not sum(sizes) == self._metadata.num_rows <= size * _MOST_ROWS_A_BYTE:
@@ -78,11 +85,6 @@ class ParquetFile(RangedTable):
     def _bytes(self, start: int, stop: int) -> bytes:
         assert self.file
         return self.watch.data[start:stop].tobytes() if self.watch else self.file.read_range(start, stop)
-
-    @cached_property
-    def _numbers(self) -> dict[tuple[str, ...], int]:
-        """The number of each stored column, by its path."""
-        return {leaf.path: number for number, leaf in enumerate(stored_leaves(pa.struct(self._schema)))}
 
     def _columns(self, leaves: Sequence[Leaf | None]) -> list[int]:
         paths = {path for leaf in leaves if leaf for path in paths_of(leaf)} & self._numbers.keys()

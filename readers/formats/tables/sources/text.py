@@ -76,6 +76,7 @@ class TextTable(Table, Generic[Tally]):
     """`about` is what a subclass has learnt of the file, in JSON's types."""
 
     about: dict[str, Any]
+    piece_bytes = PIECE_BYTES  # `skip_header` may raise it
 
     def __init__(self, file: ByteSource) -> None:
         self.name, self.file = file.name, file
@@ -139,7 +140,7 @@ class TextTable(Table, Generic[Tally]):
 
         def tallies() -> Iterator[Tally]:
             pieces = self._pieces(stream, head[skipped:], lines + 1)
-            while some := list(itertools.islice(pieces, 4 * threads)):
+            while some := list(itertools.islice(pieces, max(2, 4 * threads * PIECE_BYTES // self.piece_bytes))):
                 for piece in some:
                     offset, row, line = places[-1]
                     places.append(
@@ -153,7 +154,7 @@ class TextTable(Table, Generic[Tally]):
         return [*np.array(places, np.int64).T.copy(), np.frombuffer(json.dumps(self.about).encode(), np.uint8)]
 
     def _pieces(self, stream: Any, pending: Array, line: int) -> Iterator[Piece]:
-        size = PIECE_BYTES
+        size = self.piece_bytes
         while True:
             check_cancelled()
             if len(pending) <= size:
@@ -171,7 +172,7 @@ class TextTable(Table, Generic[Tally]):
                 size *= 2
                 continue
             yield Piece(pending[: records[-1, END]], records, line)
-            pending, line, size = pending[records[-1, END] :], line + int(records[:, LINES].sum()), PIECE_BYTES
+            pending, line, size = pending[records[-1, END] :], line + int(records[:, LINES].sum()), self.piece_bytes
 
     def cuts(self, rows: int) -> Ids:
         return self._firsts[:-1][np.diff(self._firsts) > 0]

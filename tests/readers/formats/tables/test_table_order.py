@@ -1,9 +1,6 @@
 """Shuffling by row groups: each record once, exact resumption, good mixing, and memory within the budget."""
 
-import itertools
-import json
 import os
-import random
 import subprocess
 import sys
 from collections import Counter
@@ -14,96 +11,23 @@ import pytest
 import blobflow as bf
 from blobflow.readers.formats.tables.sources.parquet import ParquetFile
 from support.command import ENVIRONMENT
-from support.data_sets import rows, saved
-from support.tables import FILES, IN_MEMORY, ids_of, numbered, pa, parquet, source_of
+from support.data_sets import rows
+from support.tables import FILES, IN_MEMORY, check_orders, pa, parquet
 
 KINDS = [*FILES, *IN_MEMORY, "csv", "raw", "over budget", "huge row groups", "mix"]
-
-
-def drawn_case(rng, kind, folder):
-    """Returns a source, the stream's keywords, and the records of an epoch."""
-    is_large = kind in ("over budget", "huge row groups", "mix")
-    count = rng.randrange(1500, 2500) if is_large else rng.randrange(4, 90)
-    keywords = {"batch_size": rng.randint(1, 7) * (23 if is_large else 1), "seed": rng.randrange(99)}
-    keywords |= {"shuffle": rng.choice([is_large, True, "blocks"]), "prefetch": rng.choice([None, 0, 3])}
-    keywords |= {"last_batch": rng.choice(["partial", "even", "pad"])}
-    keywords |= {"window_blocks": rng.randint(1, 4)} if keywords["shuffle"] == "blocks" else {}
-    table, epoch = numbered(count), list(range(count))
-    if kind != "mix" and rng.random() < 0.3:
-        epoch = keywords["indices"] = rng.choices(epoch, k=count // 2)
-    if kind == "csv":
-        return saved(folder / "a.csv", "\n".join(["i", *map(str, range(count))]).encode()), keywords, epoch
-    if kind == "raw":
-        keywords |= {"db_type": "raw", "fields": [{"name": "i", "dtype": "int64"}, "_valid"]}
-        return saved(folder / "a.bin", np.arange(count).tobytes()), keywords, epoch
-    keywords |= {"pad": {"ids": 0}} | rng.choice(
-        [{}, {}, {"bucket": "ids"}, {"max_tokens": 17 * keywords["batch_size"]}]
-    )
-    if not is_large:
-        return source_of(kind, table, folder, rng.randint(1, 20)), keywords, epoch
-    table = table.append_column("wide", pa.FixedShapeTensorArray.from_numpy_ndarray(np.zeros((count, 256))))
-    keywords["buffer_mb"], group_rows = 1, 700 if kind == "huge row groups" else rng.randint(3, 30)
-    if kind == "mix":
-        return bf.mix([parquet(folder / "a.parquet", table[:1000], group_rows), table[1000:]]), keywords, epoch
-    return parquet(folder / "a.parquet", table, group_rows), keywords, epoch
-
-
-def read(batches):
-    seen = []
-    for batch in batches:
-        if "ids" in batch:
-            assert batch["ids_mask"].sum(1).tolist() == [len(ids_of(i)) for i in batch["i"].tolist()]
-            assert np.array_equal(batch["ids"], batch["ids_mask"] * (batch["i"][:, None] + 1))
-        seen.append(batch["i"][batch.get("_valid", ...)].tolist())
-    return seen
-
-
-def counted(batches):
-    return Counter(itertools.chain.from_iterable(batches))
-
-
-def check(kind, number, folder):
-    rng = random.Random(f"{kind} {number}")
-    (folder := folder / str(number)).mkdir()
-    source, keywords, epoch = drawn_case(rng, kind, folder)
-    print(len(epoch), keywords | {"indices": "indices" in keywords})
-
-    def opened(shards, shard, state=None):
-        stream = bf.stream(source, num_shards=shards, shard_id=shard, **keywords)
-        if state:
-            stream.load_state_dict(json.loads(json.dumps(state)))
-        return stream
-
-    shards, epochs = rng.randint(1, 3), []
-    for shard in range(shards):
-        with opened(shards, shard) as stream:
-            steps = [(read([batch])[0], stream.state_dict()) for batch in stream]
-            epochs.append(([batch for batch, _ in steps], read(stream)))
-        for taken in rng.sample(range(len(steps)), min(1, len(steps))):
-            with opened(shards, shard, steps[taken][1]) as resumed:
-                assert (read(resumed), read(resumed)) == (epochs[-1][0][taken + 1 :], epochs[-1][1])
-    for number in range(2):
-        assert counted(batch for own in epochs for batch in own[number]) == Counter(epoch)
-    if (fewest := min(len(first) for first, _ in epochs)) > 1:
-        taken, others = rng.randrange(1, fewest), shards + rng.randint(1, 2)
-        seen = [batch for first, _ in epochs for batch in first[:taken]]
-        for shard in range(others):
-            with opened(others, shard, steps[taken - 1][1]) as resumed:
-                seen += read(resumed)
-        assert counted(seen) == Counter(epoch)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_record_comes_once_and_a_state_resumes_on_any_shards(kind, tmp_path):
     for number in range(2):
-        check(kind, number, tmp_path)
+        check_orders(kind, number, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_more_cases(kind, tmp_path):
     for number in range(2, 9):
-        check(kind, number, tmp_path)
+        check_orders(kind, number, tmp_path)
 
 
 @pytest.fixture
@@ -173,7 +97,7 @@ def test_weights_draw_from_a_table_over_its_budget(tmp_path):
 MEASURED = """
 import sys, blobflow as bf
 def resident():
-    return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
+    return int(open("/proc/self/status").read().split("VmRSS:")[1].split()[0]) >> 10
 options = dict(shuffle=sys.argv[2] == "True", buffer_mb=32, batch_size=256, threads=2, prefetch=4)
 list(bf.stream(sys.argv[1] + "/warm.parquet", **options))
 before, stream = resident(), bf.stream(sys.argv[1] + "/large.parquet", **options)
