@@ -20,6 +20,7 @@ from blobflow.readers.formats.objects.iterables import Drawn, IterableSource, Sa
 from blobflow.readers.formats.objects.python_samples import PythonSampleFormat
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.loader.lengths import bucket_field
+from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.loader.prefetch import Prefetcher
 from blobflow.readers.reader import Options
 from blobflow.readers.sampling.buckets import Lengths
@@ -31,6 +32,7 @@ from blobflow.readers.stores.store import Ids
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.memory.coercion import as_array
+from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.waiting import Cancelled
 from blobflow.runtime.transforms.sample_context import BadRecord
 
@@ -38,6 +40,7 @@ from blobflow.runtime.transforms.sample_context import BadRecord
 Record: TypeAlias = int
 
 _KEPT = 4  # delivered batches, which a failed run may give back
+_SMALL_BUFFER = 1 << 26  # bytes
 _TYPICAL_ROWS = 64  # under `max_tokens`. It only sizes the transfers.
 _SAME_ORDER = "it must give the same records each time, so seed what it draws. Or start the epoch again with set_epoch"
 
@@ -109,11 +112,25 @@ class _Pass(ByEpoch):
         if not iteration.begins_like(self.checksums or {}):
             raise DataError(f"{self._source.name} begins with other records than when the state was saved", _SAME_ORDER)
         self.checksums = self.checksums or iteration.checksums
+        most = self._most_buffered()
         for record, sample in enumerate(iteration):
             if self.is_abandoned:
                 raise Cancelled
+            if record == most:
+                raise DataError(
+                    f"a buffer of {self._options.buffer_size:,} records of {self._source.name} does not fit in memory",
+                    f"set buffer_size= to at most {max(1, most // 2)}, or yield images and the like still encoded",
+                )
             self._samples[record] = sample
             yield record
+
+    def _most_buffered(self) -> int:
+        """How many records fit in memory, or -1 if the buffers do. Shrinking those would put shards out of step."""
+        buffers = bool(self._options.shuffle) + bool(self._bucket)
+        wanted = buffers * self._options.buffer_size * self._source.mean_bytes
+        if wanted < _SMALL_BUFFER or wanted <= (free := free_bytes() // local_processes()):
+            return -1
+        return free // 2 // self._source.mean_bytes
 
     def _lengths(self, pool: list[Record]) -> Lengths:
         assert self._bucket

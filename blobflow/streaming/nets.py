@@ -130,7 +130,8 @@ def _of_iterable(
             "compute it in the generator",
         )
     blob = _database_blob(net)
-    workspace.blobs[blob] = IterableDatabase(iterable, workspace.blobs[blob])
+    workspace.blobs[blob] = database = IterableDatabase(iterable, workspace.blobs[blob])
+    workspace.context().shared.adopt(database)  # so closing the workspace ends the generator
     return replace(prepared, selection=keywords.selection)
 
 

@@ -44,7 +44,7 @@ def on_a_queue(ws, kind="db", capacity=10_000, **arguments):
     return ws.queue("q"), step
 
 
-@pytest.mark.parametrize("source", ["net", "many fields", "ragged", "torch"])
+@pytest.mark.parametrize("source", ["net", "many fields", "ragged", "torch", "buckets", "mix"])
 def test_a_batch_of_a_file_costs_few_functions(tmp_path, device, source):
     if source == "torch" and (device != "cpu" or not pytest.importorskip("torch")):
         pytest.skip("on a GPU, PyTorch's own import of each tensor counts")
@@ -53,6 +53,8 @@ def test_a_batch_of_a_file_costs_few_functions(tmp_path, device, source):
         "net": (step, {"feeds": {"scale": np.float32(2)}}),
         "many fields": ({f"f{i}": np.arange(2000) for i in range(12)}, {"batch_size": 2, "last_batch": "pad"}),
         "ragged": ({"t": [np.arange(i % 3) for i in range(2000)], "s": ["a"] * 2000}, {"batch_size": 2}),
+        "buckets": ({"t": [np.arange(1 + i % 3) for i in range(4000)]}, {"max_tokens": 6, "pad": {"t": 0}}),
+        "mix": (bf.mix([{"x": np.arange(1000)}] * 2, [1, 3]), {"batch_size": 2}),
         "torch": (step, {"feeds": {"scale": np.float32(2)}, "output": "torch"}),
     }
     batches = iter(bf.stream(sources[source][0], device, **sources[source][1]))

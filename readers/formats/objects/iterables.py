@@ -90,10 +90,17 @@ class Iteration:
     def checksums(self) -> dict[str, int]:
         """For each field, a checksum of its values in the head."""
         sums: dict[str, int] = {}
+        for name, data in self._head_bytes():
+            sums[name] = zlib.crc32(data, sums.get(name, 0))
+        return sums
+
+    def mean_bytes(self) -> int:
+        return 1 + sum(len(data) for _, data in self._head_bytes()) // max(1, len(self.head))
+
+    def _head_bytes(self) -> Iterator[tuple[str, bytes]]:
         for name, value in (item for sample in self.head for item in sample.items()):
             with contextlib.suppress(DataError):
-                sums[name] = zlib.crc32(bytes_of(blob_array(value)), sums.get(name, 0))
-        return sums
+                yield name, bytes_of(blob_array(value))
 
     def begins_like(self, checksums: Mapping[str, int]) -> bool:
         """One equal field is enough, since the others may be augmented at random. A failure is reported instead."""
@@ -131,7 +138,7 @@ class IterableSource:
             raise first.failure or DataError(f"{self.name} gives no records")
         self.head = Drawn(self.name, first.head)
         self.head.classes = list(classes) if isinstance(classes := getattr(source, "classes", ()), list | tuple) else ()
-        self.record_seconds = first.seconds
+        self.record_seconds, self.mean_bytes = first.seconds, first.mean_bytes()
         self._repeats_itself = False
         self._is_fresh = not hasattr(source, "set_epoch")  # or the user may yet change its order
 
@@ -189,6 +196,9 @@ def _samples(iterator: Iterator[Any], name: str) -> Generator[Sample, None, None
     except Exception as error:
         hint = _IN_CALLER if "thread" in str(error) else ""
         raise DataError(f"{name} at record {count}: it raised {explained(error)}", hint) from error
+    finally:
+        if type(iterator) is GeneratorType:  # a traceback could keep it, and its open files, alive
+            iterator.close()
 
 
 def _copy_if_flat(sample: Any) -> Sample | None:
