@@ -19,6 +19,7 @@ BENCHMARKS = {
     "s11": "loading.tables",
     "s12": "loading.remote",
     "s13": "loading.producers",
+    "batching": "loading.batching",
     "formats": "loading.formats",
     "writing": "loading.writing",
     "s6": "loading.images",

@@ -8,6 +8,7 @@ import pytest
 import blobflow as bf
 
 DATA = {"x": np.arange(101)}
+ROWS = [{"x": i} for i in range(101)]
 
 
 def shards(count, state=None, source=DATA, **keywords):
@@ -46,10 +47,27 @@ def test_shards_that_have_drifted_apart_are_refused():
         shards(3, first.state_dict(), batch_size=10, epochs=2)
 
 
-@pytest.mark.parametrize("stint", [[0, 4, "even", False, 1], [2, 4, "odd", False, 1], [1 << 30, 4, "even", False, 1], 3])
+@pytest.mark.parametrize(
+    "stint", [[0, 4, "even", False, 1], [2, 4, "odd", False, 1], [1 << 30, 4, "even", False, 1], 3]
+)
 def test_a_damaged_history_is_refused(stint):
     read(four := shards(4, batch_size=4), 3)
     state = shards(2, four[0].state_dict(), batch_size=4)[0].state_dict()
     state["readers"]["reader"]["resharded"]["stints"] = [stint]
     with pytest.raises(bf.DataError, match="damaged|limit"):
         shards(2, state, batch_size=4)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("source, keywords", [(DATA, {}), (DATA, {"bucket": "x"}), (lambda: iter(ROWS), {})])
+def test_a_state_may_be_loaded_before_the_job_starts(monkeypatch, ranks, source, keywords):
+    keywords = keywords | {"batch_size": 4}
+    seen = read(three := shards(3, None, source, last_batch="even", **keywords), 2)
+    streams = [bf.stream(source, shuffle=True, shard="auto", **keywords) for _ in range(ranks)]
+    for stream in streams:
+        stream.load_state_dict(three[0].state_dict())
+    monkeypatch.setenv("WORLD_SIZE", str(ranks))
+    for rank, stream in enumerate(streams):
+        monkeypatch.setenv("RANK", str(rank))
+        seen += read([stream])
+    assert sorted(seen) == list(range(101))
