@@ -16,9 +16,11 @@ from google.protobuf import text_format
 import blobflow as bf
 from blobflow.tools.bench.chart import chart
 from blobflow.tools.bench.harness import Figure, against
+from blobflow.tools.bench.loading.local_s3 import environment
 from support import data_sets, images
 from support.command import ROOT, blobflow  # noqa: F401
 from support.manual import PAGES, blocks, examples, own_registry  # noqa: F401
+from support.servers import Server
 
 # These take minutes or install packages. CI's own script runs the first two, and the others have tests of their own.
 ELSEWHERE = ("./run ", "pip install ", "PYTHONPATH=tests python -m ", "python -m blobflow.tools.bench.chart ")
@@ -63,6 +65,16 @@ def files(tmp_path_factory):
     plan = bf.PlanDef(network=[net.init], execution_step=[{"network": [net.init.name]}])
     (folder / "plan.pbtxt").write_text(text_format.MessageToString(plan))
     return folder
+
+
+@pytest.fixture
+def my_bucket(files, monkeypatch):
+    pytest.importorskip("obstore")
+    with Server() as server:
+        server.files |= {f"my-bucket/train/{n}.tfrecord": (files / "train-0.tfrecord").read_bytes() for n in range(3)}
+        for name, value in environment(server.server_port).items():
+            monkeypatch.setenv(name, value)
+        yield
 
 
 def given():
@@ -113,13 +125,15 @@ def run_net(code):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_a_pages_examples_run(page, files, tmp_path, blobflow, own_registry, monkeypatch):  # noqa: F811
+def test_a_pages_examples_run(page, files, tmp_path, blobflow, own_registry, monkeypatch, request):  # noqa: F811
     if any("torch" in code for code in examples(page, "python")):
         pytest.importorskip("torch")
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     if page == "docs/training.md":
         shutil.rmtree("train.lmdb")
         runpy.run_path("examples/digits/make_databases.py")
+    if page == "docs/remote.md":
+        request.getfixturevalue("my_bucket")
     names = given()
     for language, code in blocks(page):
         assert language in ("python", "sh", "protobuf", "toml", "text")  # test_user_operators.py tries the toml

@@ -58,7 +58,7 @@ def stream(
     Parameters
     ----------
     source : path, list of paths, dict, data set object, Net or NetDef
-        A data set: the path, glob or list of its files, a folder of images, a dict of arrays with a row for each
+        A data set: the path, URL, glob or list of its files, a folder of images, a dict of arrays with a row for each
         record, a pandas, Arrow or Hugging Face table, an object with `__len__` and `__getitem__`, a generator
         function, an IterableDataset, or a `bf.mix`. Batches then hold its fields. Or a net that reads data, or the path
         of one. Batches then hold the net's `external_output`.

@@ -57,7 +57,7 @@ class CreateDB(Caffe2Operator, MakesHandle):
     """Opens a database, a folder of images, a table, or TFRecord, tar, NumPy, HDF5 or raw files."""
 
     outputs = (Port("db", kinds=(Kind.DB,)),)
-    db: str = arg(doc="A path, or a glob whose matches are read in name order. Braces list shards, as in a shell.")
+    db: str = arg(doc="A path or URL, or a glob whose matches are read in name order. Braces list shards.")
     db_type: str = arg(default="", doc=f"One of {', '.join(DATA_SETS)}. By default it is told from the path.")
     num_shards: int = arg(default=1, ge=1, doc="Deal the records out to this many shards, one at a time.")
     shard_id: int = arg(default=0, ge=0, doc="The shard to read.")

@@ -82,13 +82,16 @@ class FileWindows(ByEpoch):
             return (window for share, start, stop in spans for window in share.windows_of(start, stop))
         return iter(()) if deal.earlier else deal.share(self._rank).windows_of(offset, None)
 
+    def _join_job(self, deal: Deal) -> None:
+        if deal.is_pooled and not (counts := self._files.counts).uses_job:
+            counts.uses_job = True
+            counts.refresh()  # the other ranks may need what this machine has counted in earlier runs
+
     def read_ahead(self, number: int) -> None:
         """Tells the shards which files come from this batch on. The reader calls it as its position moves."""
         epoch, batch = divmod(number, self.stride)
         deal, counts = self.deal(epoch), self._files.counts
-        if deal.is_pooled and not counts.uses_job:
-            counts.uses_job = True
-            counts.refresh()  # the other ranks may need what this machine has counted in earlier runs
+        self._join_job(deal)
         windows = self._windows_from(deal, batch * self.size)
         current = next(windows, None)
         if current and (place := (epoch, current, not counts.missing)) != self._announced:
@@ -105,6 +108,7 @@ class FileWindows(ByEpoch):
         """Counts the files on which it depends, if they are small. Otherwise raises Unsupported."""
         is_constant = self._layout.num_shards == 1 or self._layout.last_batch != "partial"
         deals = [Deal(self._files, epoch, self._layout) for epoch in epochs[: 1 if is_constant else None]]
+        self._join_job(deals[0])
         self._files.counts.refresh()
         lists = (deal.in_turn() if deal.is_pooled else deal.share(self._rank).uncounted() for deal in deals)
         lacking = [file for file in dict.fromkeys(itertools.chain(*lists)) if self._files.counts.known[file] < 0]
@@ -113,7 +117,11 @@ class FileWindows(ByEpoch):
                 f"the length of {self._shards.name} is not known until {size >> 20:,} MiB more of it have been read",
                 "its shards do not say how many records they have. The counts are kept, so later runs know it",
             )
-        if lacking:
+        if lacking and self._files.counts.job is not None:  # the other ranks probably ask too, and count their own
+            self._shards.count(deals[0].share(self._rank).uncounted())
+            while (self._files.counts.known[lacking] < 0).any():
+                self._shards.count_another(lacking, is_patient=True)
+        elif lacking:
             self._shards.count(lacking)
         batches = sum(batching.batches for deal in deals if (batching := deal.batching(self._rank)))
         return batches * len(epochs) if is_constant else batches

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from blobflow.proto.errors import Unsupported
+from blobflow.proto.errors import Error, Unsupported
 from blobflow.readers.io.byte_source import Unreachable
+from blobflow.readers.io.remote.aws_profiles import s3_options
 from blobflow.readers.io.remote.client import (
     CHUNK_BYTES,
     INSTALL_HINT,
@@ -28,11 +29,10 @@ from blobflow.runtime.system.urls import Url
 from blobflow.runtime.threads.forks import module_lock
 
 _HINTS = {
-    "s3": "check AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL. "
+    "s3": "check AWS_PROFILE or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and AWS_REGION and AWS_ENDPOINT_URL. "
     "For a public bucket, set AWS_SKIP_SIGNATURE=true",
     "gs": "check GOOGLE_APPLICATION_CREDENTIALS. For a public bucket, set GOOGLE_SKIP_SIGNATURE=true",
 }
-_AWS_CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS_")
 _STALLS = 6  # the library retries a request for as long as so many stalls take
 
 # Both are keyed by process. A forked child keeps its parent's entries, since freeing them would touch shared sockets.
@@ -89,10 +89,7 @@ class Bucket(Client):
         }
         if self._scheme == "gs":
             return stores.GCSStore(self._name, **options)
-        has_credentials = any(name.startswith(_AWS_CREDENTIALS) for name in os.environ)
-        if not has_credentials and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
-            options["skip_signature"] = True  # or the library would ask the metadata service all the same
-        return stores.S3Store(self._name, **options)
+        return stores.S3Store(self._name, **options, **s3_options())
 
     @contextlib.contextmanager
     def _requesting(self, url: Url) -> Iterator[tuple[Any, Any]]:
@@ -101,7 +98,11 @@ class Bucket(Client):
             yield self._connected()
         except Exception as error:
             kind, cause = type(error).__name__, _cause(error)
-            if not isinstance(error, OSError | ValueError) and "obstore" not in type(error).__module__:
+            if (
+                isinstance(error, Error)
+                or not isinstance(error, OSError | ValueError)
+                and "obstore" not in type(error).__module__
+            ):
                 raise
             if kind in ("FileNotFoundError", "NotFoundError") or "NoSuchBucket" in cause:
                 raise Missing(f"{url} does not exist") from None

@@ -17,6 +17,8 @@ def only_loopback(tmp_path, monkeypatch):
         if name.startswith(("AWS_", "GOOGLE_")) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name, file in {"AWS_CONFIG_FILE": "config", "AWS_SHARED_CREDENTIALS_FILE": "credentials"}.items():
+        monkeypatch.setenv(name, str(tmp_path / file))
     monkeypatch.setattr(client, "_FIRST_DELAY", 0.001)
     monkeypatch.chdir(tmp_path)
     # Compiled kernels stay in the session's cache.

@@ -1,7 +1,9 @@
 """Errors, stalls, cuts and changes on the way never become data, and the cache stays within its bound."""
 
 import itertools
+import json
 import os
+import subprocess
 import sys
 import threading
 from collections import Counter
@@ -10,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import blobflow as bf
-from support.processes import started
+from support.processes import ROOT, started
 from support.servers import all_numbers, numbers_in, shard
 
 
@@ -179,6 +181,53 @@ def test_wrong_credentials_say_where_they_come_from(s3, monkeypatch):
     with pytest.raises(bf.DataError, match="(?s)403.*AWS_SECRET_ACCESS_KEY") as error:
         read(url)
     assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("has_keys", [True, False])
+def test_credentials_may_come_from_a_profile(s3, has_keys, monkeypatch):
+    url = s3.shards([2] * 2)
+    key, secret = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(f"AWS_{name}")
+    with pytest.raises(bf.DataError, match="403"):
+        read(url)
+    monkeypatch.setenv("AWS_PROFILE", "work")
+    with pytest.raises(bf.DataError, match="no such profile"):
+        read(url)
+    Path("credentials").write_text(f"aws_secret_access_key = {secret}")
+    with pytest.raises(bf.DataError, match="not a file of AWS profiles") as error:
+        read(url)
+    assert secret not in str(error.value)
+    if has_keys:
+        Path("credentials").write_text(f"[work]\naws_access_key_id = {key}\naws_secret_access_key = {secret}")
+    else:
+        pytest.importorskip("boto3")
+        Path("credentials").write_text(json.dumps({"Version": 1, "AccessKeyId": key, "SecretAccessKey": secret}))
+        Path("config").write_text(f"[profile work]\ncredential_process = cat {Path('credentials').rename('keys')}")
+    assert read(url) == [0, 1, 2, 3]
+
+
+_RANK = """import os, sys, torch.distributed as job, blobflow as bf
+from support.servers import all_numbers
+os.environ["BLOBFLOW_CACHE"] = f"machine{os.environ['RANK']}"
+job.init_process_group("gloo")
+batches = list(bf.stream(sys.argv[1], batch_size=8, shuffle=True, shard="auto"))
+with open(f"rank{job.get_rank()}", "w") as file:
+    print([len(batches), all_numbers(batches)], file=file)
+job.barrier()
+job.destroy_process_group()"""
+
+
+@pytest.mark.slow
+def test_ranks_on_two_machines_take_equal_steps_and_fetch_about_their_shares(web):
+    pytest.importorskip("torch")
+    url = web.shards(counts := [5 + n * 7 % 11 for n in range(40)])
+    Path("rank.py").write_text(_RANK)
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    subprocess.run([sys.executable, "-m", "support.loopback_torchrun", "rank.py", url], env=environment, check=True)
+    (steps, first), (other_steps, second) = (json.loads(Path(f"rank{rank}").read_text()) for rank in range(2))
+    assert steps == other_steps and sorted(first + second) == list(range(sum(counts)))
+    assert len(web.server.sent) <= 40 * 1.4
 
 
 def test_a_missing_library_names_the_extra(gs, monkeypatch):

@@ -37,7 +37,7 @@ from blobflow.tools.bench.loading.local_s3 import BUCKET, bucket_at, environment
 
 RATE = "MB/s"
 _LATENCY_SECONDS, _BATCH, _ROUNDS = 0.03, 64, 3
-_SHARDS, _PER_SHARD, _RECORD_BYTES = 64, 160, 100_000  # a record is as large as one of ImageNet's files
+_SHARDS, _PER_SHARD, _RECORD_BYTES = 32, 160, 100_000  # a record is as large as one of ImageNet's files
 
 
 @dataclass(frozen=True)
@@ -106,11 +106,11 @@ def _write_litdata(shards: Shards) -> float:
 
 
 def _rate(shards: Shards, epoch: Callable[..., Iterable[Any]], workers: int) -> float:
-    """Returns the median rate of some epochs, each with an empty cache. A first one loads libraries and kernels."""
+    """Returns the median rate of some epochs, each with an empty cache. The slow first one loads the libraries."""
     os.environ.update(environment(shards.port))
     warnings.filterwarnings("ignore", "This DataLoader will create")  # workers that wait for a server need no core
     rates = []
-    for _ in range(1 + _ROUNDS):
+    for _ in range(_ROUNDS):
         with tempfile.TemporaryDirectory(dir=shards.folder) as cache:
             start, seen = time.perf_counter(), []
             for payloads, labels in epoch(shards, workers, cache):
@@ -121,7 +121,7 @@ def _rate(shards: Shards, epoch: Callable[..., Iterable[Any]], workers: int) -> 
                 raise WrongResult("the epoch did not have each record once")
             if any(payload != _payload(label) for label, payload, _ in seen):
                 raise WrongResult("a record has other bytes than were written")
-    return statistics.median(rates[1:])
+    return statistics.median(rates)
 
 
 def _download(shards: Shards, threads: int, cache: str) -> Iterable[Any]:
@@ -162,6 +162,7 @@ def _webdataset(shards: Shards, workers: int, cache: str) -> Iterable[Any]:
 
 def _litdata(shards: Shards, workers: int, cache: str) -> Iterable[Any]:
     litdata = imported("litdata", "litdata")
+    os.environ["AWS_ALLOW_HTTP"] = "true"
     multiprocessing.set_start_method("fork", force=True)
     samples = litdata.StreamingDataset(f"s3://{BUCKET}/litdata", cache_dir=cache, shuffle=True, max_pre_download=4)
     return _loader(samples, workers, litdata.StreamingDataLoader)
