@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 import weakref
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from blobflow.network.entries import encode_entry
 from blobflow.network.sender import Sender, wait_for_server
@@ -21,6 +21,7 @@ from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 # a short one has little time to gain, and would lose all its entries if it were killed at once.
 LOCKSTEP_ENTRIES, LOCKSTEP_BYTES = 1000, 4 << 20
 _ERROR_CHARACTERS = 2000
+_IN_EACH = "call bf.connect in each process"
 
 
 def connect(
@@ -100,6 +101,9 @@ class Connection:
     def after_fork(self) -> None:
         self._queues = {}
 
+    def __reduce__(self) -> NoReturn:
+        raise Unsupported("a connection cannot be sent to another process", _IN_EACH)
+
 
 class RemoteQueue:
     """One producer of a queue in another process. Threads may share it.
@@ -162,6 +166,9 @@ class RemoteQueue:
     def after_fork(self) -> None:
         self._is_inherited = True
 
+    def __reduce__(self) -> NoReturn:
+        raise Unsupported(f"a producer of {self._sender.name} cannot be sent to another process", _IN_EACH)
+
     def _close(self, error: BaseException | None) -> None:
         if self._is_closed or self._is_inherited:
             return
@@ -175,9 +182,7 @@ class RemoteQueue:
         self._is_closed = True
 
     def _refuse_inherited(self) -> None:
-        raise Unsupported(
-            f"{self._sender.name} was opened before this process was forked", "call bf.connect in each process"
-        )
+        raise Unsupported(f"{self._sender.name} was opened before this process was forked", _IN_EACH)
 
 
 def _described(error: BaseException | None) -> str:

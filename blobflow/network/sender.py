@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+from blobflow.network.calls import CallError
 from blobflow.network.entries import Encoded, take_request
-from blobflow.network.transport import PING, PRODUCE, ClientEndpoint, import_grpc, keep_freed_pages
+from blobflow.network.transport import PING, PRODUCE, ClientEndpoint, keep_freed_pages
 from blobflow.proto.errors import Closed, DataError, Error, NetError, Timeout
 from blobflow.proto.queues_pb2 import Close, Open, ProduceReply, ProduceRequest
 from blobflow.runtime.threads.interrupts import start_thread
@@ -33,34 +33,44 @@ _FINAL = {
 }
 # gRPC gives a certificate that it refuses the same status as a server that is down.
 _UNTRUSTED = re.compile("CERTIFICATE_VERIFY_FAILED|erification (check )?failed|not in peer certificate")
+_BEFORE_CAUSE = re.compile(r"^.*last error: (.* error: )?")
+_START = "start one with `blobflow run NET --listen ADDRESS` or `ws.listen(address)`"
+_HINTS = {
+    "No such file": _START,
+    "Connection refused": _START,
+    "Socket closed": "if the server has a certificate, give it as ca=",
+    "WRONG_VERSION_NUMBER": "the server may have no certificate; leave out ca=",
+}
 
 
 def wait_for_server(endpoint: ClientEndpoint, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while True:
-        with endpoint.open_channel() as channel:
-            try:
-                seconds = min(max(deadline - time.monotonic(), _ATTEMPT_SECONDS), 60)
-                channel.unary_unary(PING)(b"", seconds, endpoint.metadata)
-                return
-            except import_grpc().RpcError as error:
-                cause = _passing_cause(error, endpoint)
+        seconds = min(max(deadline - time.monotonic(), _ATTEMPT_SECONDS), 60)
+        try:
+            with contextlib.closing(endpoint.call(PING, iter([b""]), seconds)) as replies:
+                list(replies)
+            return
+        except CallError as error:
+            cause = _passing_cause(error, endpoint)
         if time.monotonic() >= deadline:
-            raise Timeout(f"timed out after {timeout:g} s waiting for a server at {endpoint.address}: {cause}")
+            hint = next((hint for symptom, hint in _HINTS.items() if symptom in cause), "")
+            raise Timeout(f"timed out after {timeout:g} s waiting for a server at {endpoint.address}: {cause}", hint)
         time.sleep(POLL_SECONDS)
 
 
-def _passing_cause(error: Any, endpoint: ClientEndpoint) -> str:
+def _passing_cause(error: CallError, endpoint: ClientEndpoint) -> str:
     """Returns why a call failed, if another attempt may succeed. Otherwise it raises."""
-    details = (error.details() or error.code().name).rpartition("last error: ")[2]
-    if kind := _FINAL.get(error.code().name):
+    details = error.details or error.status
+    if kind := _FINAL.get(error.status):
         raise kind(f"{endpoint.address}: {details}") from None
-    if _UNTRUSTED.search(details):
+    details = _BEFORE_CAUSE.sub("", details)
+    if _UNTRUSTED.search(error.details):
         raise NetError(
             f"the certificate of {endpoint.address} is not trusted: {details}",
             "give the certificate, or that of its issuer, as ca=, and use a host name that is in it",
         ) from None
-    return str(details)
+    return details
 
 
 @dataclass
@@ -73,8 +83,8 @@ class _Call:
 class Sender:
     """One producer of one queue.
 
-    Any thread may `put` and `finish`. The sender's own thread makes the calls and reads the replies, and a thread of
-    gRPC's takes each call's requests from `_requests`. `_lock` guards the entries and their counts.
+    Any thread may `put` and `finish`. The sender's own thread makes the calls and reads the replies, and another
+    thread takes each call's requests from `_requests`. `_lock` guards the entries and their counts.
     """
 
     def __init__(self, endpoint: ClientEndpoint, queue: str, timeout: float) -> None:
@@ -192,11 +202,11 @@ class Sender:
             call = _Call()
             try:
                 return self._make_call(call)
-            except import_grpc().RpcError as error:
-                self._server_refused = error.code().name == "FAILED_PRECONDITION" and call.replies > 0
+            except CallError as error:
+                self._server_refused = error.status == "FAILED_PRECONDITION" and call.replies > 0
                 cause = _passing_cause(error, self._endpoint)
                 if call.replies:
-                    has_stopped = error.code().name == "CANCELLED"
+                    has_stopped = error.status == "CANCELLED"
                     deadline = time.monotonic() + (_STOPPED_SECONDS if has_stopped else self._timeout)
             if not call.replies and time.monotonic() >= deadline:
                 if not self._open.resume:
@@ -208,13 +218,11 @@ class Sender:
             time.sleep(POLL_SECONDS / 10 if call.replies else POLL_SECONDS)
 
     def _make_call(self, call: _Call) -> None:
-        with self._endpoint.open_channel() as channel:
-            produce = channel.stream_stream(PRODUCE, None, ProduceReply.FromString)
-            replies = produce(self._requests(call), metadata=self._endpoint.metadata)
+        with contextlib.closing(self._endpoint.call(PRODUCE, self._requests(call))) as replies:
             self._cancel = replies.cancel
             try:
                 for reply in replies:
-                    self._note(call, reply)
+                    self._note(call, ProduceReply.FromString(reply))
             finally:
                 call.is_over = True
                 self._work.notify_all()

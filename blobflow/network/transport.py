@@ -3,18 +3,20 @@
 import hmac
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import quote
 
 from blobflow.network.addresses import Address, parse_address
+from blobflow.network.calls import CallOptions, DirectCall, Relay, RelayedCall
 from blobflow.network.entries import MAX_MESSAGE_BYTES
 from blobflow.network.unix_sockets import check_length, check_owner, fits
 from blobflow.proto.errors import NetError, Unsupported
 from blobflow.proto.files import PathLike
 from blobflow.proto.queues_pb2 import DESCRIPTOR
+from blobflow.runtime.threads.forks import install_fork_hooks, module_lock
 
 _SERVICE = DESCRIPTOR.services_by_name["Queues"].full_name
 PING, PRODUCE = f"/{_SERVICE}/Ping", f"/{_SERVICE}/Produce"
@@ -47,8 +49,15 @@ SERVER_OPTIONS = _OPTIONS | {
     "grpc.http2.lookahead_bytes": 8 << 20,
 }
 
+_first_user = 0  # the process that first used gRPC. Its forked children need a relay
+_relays: dict[int, Relay] = {}  # by the process that each serves
+_relay_lock = module_lock()
+
 
 def import_grpc() -> Any:
+    global _first_user
+    install_fork_hooks()
+    _first_user = _first_user or os.getpid()
     try:
         import grpc
     except ImportError:
@@ -103,29 +112,38 @@ class ClientEndpoint:
     """Where a producer connects, with its token and the certificates that it trusts."""
 
     def __init__(self, address: str, token: str | None, ca: PathLike | None) -> None:
-        self.address, authorization = parse_address(address), _authorization(token)
-        if not self.address.is_local and not authorization:
+        self.address, self._authorization = parse_address(address), _authorization(token)
+        if not self.address.is_local and not self._authorization:
             _refuse(self.address, "set $BLOBFLOW_TOKEN or give token=, and ca= if the certificate is your own")
         if not self.address.path and not self.address.port:
             raise NetError(f"{self.address} has no port", "the listener's `address` has the port that it got")
-        self.metadata = (("authorization", authorization),) if authorization else ()
-        self._roots = None if ca is None else _certificates(ca)
+        self._roots = None if ca is None else _certificates(ca).decode(errors="replace")
         if path := self.address.path:
             check_length(path)
             absolute = os.path.join(os.getcwd(), path)  # a reconnection may come after a change of folder
             self._path = absolute if fits(absolute) else path
 
-    def open_channel(self) -> Any:
-        grpc, address = import_grpc(), self.address
-        options: dict[str, object] = {**_CLIENT_OPTIONS, "grpc.enable_http_proxy": int(not address.is_local)}
+    def call(self, method: str, requests: Iterator[bytes], timeout: float | None = None) -> DirectCall | RelayedCall:
+        """Starts a call on a connection of its own. The caller closes it."""
+        import_grpc()
+        address, is_secure = self.address, bool(self._roots) or not self.address.is_local
+        settings: dict[str, Any] = {**_CLIENT_OPTIONS, "grpc.enable_http_proxy": int(not address.is_local)}
         if address.path:
             check_owner(self._path)
-            target, options["grpc.default_authority"] = _unix_target(self._path), "localhost"
+            target, settings["grpc.default_authority"] = _unix_target(self._path), "localhost"
         else:
-            target, options["grpc.default_authority"] = f"dns:///{address.numeric_host}:{address.port}", str(address)
-        if address.is_local and not self._roots:
-            return grpc.insecure_channel(target, list(options.items()))
-        return grpc.secure_channel(target, grpc.ssl_channel_credentials(self._roots), list(options.items()))
+            target, settings["grpc.default_authority"] = f"dns:///{address.numeric_host}:{address.port}", str(address)
+        options = CallOptions(target, settings, is_secure, self._roots, self._authorization, method, timeout)
+        if _first_user == os.getpid():
+            return DirectCall(options, requests)
+        return RelayedCall(options, requests, _own_relay())
+
+
+def _own_relay() -> Relay:
+    with _relay_lock:
+        if os.getpid() not in _relays or _relays[os.getpid()].process.poll() is not None:
+            _relays[os.getpid()] = Relay()
+        return _relays[os.getpid()]
 
 
 def _refuse(address: Address, hint: str) -> NoReturn:

@@ -96,7 +96,7 @@ def is_importing(frame: FrameType | None) -> bool:
     importing = False
     while frame:
         module = str(frame.f_globals.get("__name__"))
-        if importing and module.startswith("blobflow."):
+        if importing and module.partition(".")[0] == "blobflow":
             return True
         importing, frame = importing or frame.f_code.co_name == "_find_and_load", frame.f_back
     return False

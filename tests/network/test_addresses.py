@@ -8,6 +8,7 @@ import stat
 import subprocess
 import traceback
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -132,8 +133,9 @@ def test_any_other_address_needs_tls_and_a_token(ws, tls, monkeypatch, host):
             ws.listen(f"{host}:7000", **keywords)
     with pytest.raises(bf.NetError, match="needs TLS and a token"):
         bf.connect(f"{host}:7000", ca=tls[0]["certificate"])
-    monkeypatch.setattr(grpc, "secure_channel", lambda *_: "secure")
-    assert transport.ClientEndpoint(f"{host}:7000", TOKEN, None).open_channel() == "secure"
+    monkeypatch.setattr(grpc, "secure_channel", Mock(side_effect=LookupError("it would use TLS")))
+    with pytest.raises(LookupError, match="it would use TLS"):
+        bf.connect(f"{host}:7000", token=TOKEN)
 
 
 def test_tls_with_a_token(ws, tls, monkeypatch, capfd):
@@ -145,7 +147,7 @@ def test_tls_with_a_token(ws, tls, monkeypatch, capfd):
         (address, {"ca": ca, "token": f"{TOKEN}\n{TOKEN}"}, "printable ASCII"),
         (address, {"ca": tls[1]["certificate"], "token": TOKEN}, "not trusted"),
         (address.replace("localhost", "127.0.0.1"), {"ca": ca, "token": TOKEN}, "not trusted"),
-        (address, {"token": TOKEN}, "timed out"),
+        (address, {"token": TOKEN}, "(?s)timed out.*give it as ca="),
         (f"me:{TOKEN}@{address}", {}, "no user or secret"),
     ]:
         with pytest.raises(bf.Error, match=cause) as raised:

@@ -64,6 +64,17 @@ def test_a_command_that_has_enough_stops_its_producer(blobflow, address):  # noq
     assert (status, out.split()[-1]) == (0, "4") and isinstance(error, bf.Closed)
 
 
+def test_sigterm_stops_the_server_in_order(address, tmp_path):
+    bf.save_net(net(QUEUE, TAKE), path := tmp_path / "net.pbtxt")
+    with started("from blobflow.tools.cli import main; main()", "run", str(path), "--listen", address) as server:
+        queue = bf.connect(address, PATIENCE).queue("q")
+        queue.put(1)
+        server.terminate()
+        assert server.wait(PATIENCE) == 143 and not os.path.exists(address.removeprefix("unix:"))
+        with pytest.raises(bf.Closed, match="is closed"):
+            queue.put(2)
+
+
 def test_a_plan_is_fed(blobflow, address, tmp_path):  # noqa: F811
     plan = bf.PlanDef(network=[net('name: "n"', QUEUE, TAKE)], execution_step=[{"network": ["n"], "num_iter": 99}])
     (tmp_path / "plan.pbtxt").write_text(text_format.MessageToString(plan))

@@ -1,8 +1,11 @@
 """`bf.connect` and `ws.listen`: entries, back-pressure, several producers, and the end of the data."""
 
 import gc
+import os
+import pickle
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +17,7 @@ import pytest
 import blobflow as bf
 from blobflow.network import client, producers
 from blobflow.readers.formats.caffe2.tensor_protos import encode
+from support.command import ENVIRONMENT
 from support.network import PATIENCE, Proxy, described, drained, with_queue
 from support.processes import in_new_process, started
 
@@ -206,7 +210,7 @@ def test_producers_learn_that_the_server_has_stopped(address, what):
 
 
 def test_connect_waits_for_the_server_and_queue_for_the_net(address):
-    with pytest.raises(bf.Timeout, match="waiting for a server at unix:"):
+    with pytest.raises(bf.Timeout, match="(?s)waiting for a server at unix:.*feed: No such file.*--listen"):
         bf.connect(address, timeout=0)
     net = bf.Net()
     net.CreateBlobsQueue(name="records")
@@ -331,6 +335,44 @@ print(sorted(blobs) == list(range(4500)), type(end).__name__)
 
 def test_forked_children_of_the_server_produce(address):
     assert in_new_process(["-c", FORKING, address]) == "True EndOfData\n"
+
+
+FORKED_AND_KILLED = """
+import os, signal, sys, time, blobflow as bf
+from blobflow.network import transport
+bf.connect(sys.argv[1])
+if not os.fork():
+    queue = bf.connect(sys.argv[1]).queue("q")
+    queue.put(b"first")
+    transport._own_relay().process.kill()  # which is a broken connection
+    queue.put(bytes(3 << 20))
+    try:
+        bf.connect(sys.argv[1]).queue("other")
+    except bf.NetError as error:
+        queue.put(str(error).encode())
+    if os.fork():
+        os.kill(os.getpid(), signal.SIGKILL)
+    sys.stdin.read()  # the orphan has the producer's sockets
+"""
+
+
+def test_a_forked_producer_reconnects_and_is_missed_when_killed(ws, address, monkeypatch):
+    ws.listen(address, reconnect_timeout=PATIENCE)
+    command = [sys.executable, "-c", FORKED_AND_KILLED, address]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | ENVIRONMENT):
+        queue = ws.queue("q")
+        assert [queue.get(PATIENCE)[0] for _ in range(2)] == [b"first", bytes(3 << 20)]
+        (group,) = ws._listener._service._groups.values()
+        monkeypatch.setattr(group, "_patience", 0)
+        (refusal,), end = drained(queue)
+    assert b'no queue "other"' in refusal and isinstance(end, bf.DataError) and "after 3 of its entries" in str(end)
+
+
+def test_a_connection_is_not_pickled(ws, address):
+    with bf.connect(ws.listen(address).address) as connection:
+        for handle in (connection, connection.queue("q")):
+            with pytest.raises(bf.Unsupported, match="call bf.connect in each process"):
+                pickle.dumps(handle)
 
 
 def test_a_dropped_workspace_stops_its_server_and_threads(address):

@@ -29,7 +29,7 @@ from blobflow.tools.output.results import SUFFIXES, open_results
 from blobflow.tools.output.terminal import note
 from blobflow.tools.run import last_values
 from blobflow.tools.run.job import CheckpointedJob
-from blobflow.tools.run.listening import listening_options, take_listening_options
+from blobflow.tools.run.listening import exiting_on_sigterm, listening_options, take_listening_options
 from blobflow.tools.run.loop import run_net
 from blobflow.tools.run.profile_report import reported
 from blobflow.tools.run.score.options import TakesLists, parse_scoring_options, scoring_options
@@ -160,6 +160,8 @@ def run(
         )
     with contextlib.ExitStack() as stack:
         job = None
+        if listening:
+            stack.enter_context(exiting_on_sigterm())
         if checkpoint and isinstance(main, NetDef):
             job = stack.enter_context(CheckpointedJob(checkpoint, every or _EVERY, [*setup, main], arrays, seed))
         urls = [*allow_url, *urls_in(scoring and scoring.data)]

@@ -1,6 +1,10 @@
 """`blobflow run --listen`: serves the nets' queues to producers in other processes."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -59,6 +63,19 @@ class Listening:
             raise NetError(f"--listen serves queues, but {last_file} has none", "make one with CreateBlobsQueue")
         listener = workspace.listen(self.address, queues=queues, **self.keywords)
         note(f"listening at {listener.address} for producers of " + listed(f'"{name}"' for name in queues))
+
+
+@contextlib.contextmanager
+def exiting_on_sigterm() -> Iterator[None]:
+    """Turns SIGTERM into SystemExit, so that producers learn that the server has stopped, and its socket is removed."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def take_listening_options(values: dict[str, Any]) -> Listening | None:
