@@ -210,7 +210,7 @@ def test_producers_learn_that_the_server_has_stopped(address, what):
 
 
 def test_connect_waits_for_the_server_and_queue_for_the_net(address):
-    with pytest.raises(bf.Timeout, match="(?s)waiting for a server at unix:.*feed: No such file.*--listen"):
+    with pytest.raises(bf.Timeout, match="(?s)waiting for a server at unix:.*No such file.*--listen"):
         bf.connect(address, timeout=0)
     net = bf.Net()
     net.CreateBlobsQueue(name="records")

@@ -16,7 +16,7 @@ from blobflow.tools.bench.datasets import BATCH, RECORDS, Images
 from blobflow.tools.bench.harness import Figure, Settings, WrongResult, against, best_of, isolated, rate, require
 from blobflow.tools.bench.loading.queues import OPEN, STEP
 
-CAPACITIES = (2048, 16384, 65536)  # in records
+CAPACITIES = (2048, 8192, 16384)  # in records
 SHAPE = (1, 28, 28)
 
 
