@@ -162,7 +162,8 @@ def _webdataset(shards: Shards, workers: int, cache: str) -> Iterable[Any]:
 
 def _litdata(shards: Shards, workers: int, cache: str) -> Iterable[Any]:
     litdata = imported("litdata", "litdata")
-    os.environ["AWS_ALLOW_HTTP"] = "true"
+    downloader = imported("litdata.streaming.downloader", "litdata")
+    getattr(downloader, "_OBSTORE_CLIENT_OPTIONS", {})["allow_http"] = True  # it has no setting for a plain endpoint
     multiprocessing.set_start_method("fork", force=True)
     samples = litdata.StreamingDataset(f"s3://{BUCKET}/litdata", cache_dir=cache, shuffle=True, max_pre_download=4)
     return _loader(samples, workers, litdata.StreamingDataLoader)
