@@ -230,6 +230,7 @@ class DataLoader(data.DataLoader[_Sample]):  # type: ignore[misc, unused-ignore]
         epoch, position, checksum = self._epoch, _Position(self._skipped), None
         is_resumed = state and state["batch"] and not self._has_moved_on(state)
         if state and is_resumed:
+            randomness.restore(state["start"])  # `set_epoch` may have seeded a generator again since it was loaded
             position = _Position(state["batch"], state["checksum"])
             checksum = position.checksum if state.get("rank") == _rank() else None
         elif state and state["batch"]:
