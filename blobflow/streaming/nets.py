@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from blobflow.proto.errors import NetError
 from blobflow.proto.files import PathLike
 from blobflow.proto.io import net_from
 from blobflow.readers.batch import Rows
+from blobflow.readers.database import Database
 from blobflow.readers.formats.databases.recognising import UnknownRecords
 from blobflow.readers.formats.mixture.sources import Source
 from blobflow.readers.formats.objects.iterables import IterableSource, is_iterable_source
@@ -129,14 +130,17 @@ def _of_iterable(
             f'bucket names "{bucket}", but the records of {iterable.name} are put in batches before map= computes it',
             "compute it in the generator",
         )
-    blob = _database_blob(net)
-    workspace.blobs[blob] = database = IterableDatabase(iterable, workspace.blobs[blob])
+    workspace.blobs[_database_blob(net)] = database = IterableDatabase(iterable, _database_of(net, workspace))
     workspace.context().shared.adopt(database)  # so closing the workspace ends the generator
     return replace(prepared, selection=keywords.selection)
 
 
 def _database_blob(net: NetDef) -> str:
     return next(op.input[0] for op in net.op if op.type == "CreateReader")
+
+
+def _database_of(net: NetDef, workspace: Workspace) -> Database:
+    return cast(Database, workspace.blobs[_database_blob(net)])
 
 
 def _write_net(source: Any, workspace: Workspace, read: Sequence[FieldDef], keywords: StreamOptions) -> GeneratedNet:
@@ -146,7 +150,7 @@ def _write_net(source: Any, workspace: Workspace, read: Sequence[FieldDef], keyw
         if is_net(part, workspace.folder.root, None, keywords.db_type):
             raise NetError("a mix takes data sets, and not nets")
         written = _write_net(part, workspace, read, keywords)
-        database = workspace.blobs[_database_blob(written.net)]
+        database = _database_of(written.net, workspace)
         fields = declared_spec(written.net.var[-1]).fields or ()
         store, format = database.format.for_reader(database.store, fields, budget_bytes)
         named = (replace(field, name=name) for field, name in zip(fields, written.net.op[-1].output, strict=True))
@@ -234,7 +238,7 @@ def _of_data_set(
         written, maps = _write_net(source, workspace, [], keywords), False
     net, added = written.net, Preprocessed()
     # A column store's dims are those of all its records.
-    if not isinstance(workspace.blobs[_database_blob(net)].head().shards()[0], ColumnStore):
+    if not isinstance(_database_of(net, workspace).head().shards()[0], ColumnStore):
         allow_any_length(net, _sequences(keywords))
     if options:
         if written.texts and callable(options.get("map")):
