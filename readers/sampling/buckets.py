@@ -90,7 +90,8 @@ class Lengths:
         def room(shape: Sequence[int]) -> int:
             return min(most, max(1, limit // max(1, math.prod(shape))))
 
-        counts, sizes, held, padded = np.bincount(classes), [], 0, []
+        counts, sizes, held = np.bincount(classes), [], 0
+        padded: list[int] = []
         present = np.flatnonzero(counts)
         for count, shape in zip(counts[present].tolist(), self.shapes[present].tolist(), strict=True):
             if held:  # the records left over from shorter classes begin a batch

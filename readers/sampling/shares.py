@@ -109,15 +109,15 @@ class Shares(Selection):
             starts, stops = np.maximum(starts, local), np.minimum(stops, local + LOCAL_DRAWS)
         places -= starts
         permute_each(places, np.empty(1, np.int64), stops - starts, derived_seed(seed, epoch), turns * count + starts)
-        places = (places + starts + origin) % count
+        ids: Ids = (places + starts + origin) % count
         if not source.blocks:
-            permute(places, np.empty_like(places), count, seed, 0)
-            return places
+            permute(ids, np.empty_like(ids), count, seed, 0)
+            return ids
         # A source that is gone through a whole number of times needs no fixed cycle, so its blocks move too.
         cycles = turns + epoch * (quota // count) if quota % count == 0 else np.zeros_like(turns)
         order = Epochs(count, 1, True, seed, blocks=source.blocks)
-        stretches = cycles * count + places - places % LOCAL_DRAWS
+        stretches = cycles * count + ids - ids % LOCAL_DRAWS
         for first in np.unique(stretches).tolist():
             own = stretches == first
-            places[own] = order.records(first, order.run_length(first, LOCAL_DRAWS))[0][places[own] % LOCAL_DRAWS]
-        return places
+            ids[own] = order.records(first, order.run_length(first, LOCAL_DRAWS))[0][ids[own] % LOCAL_DRAWS]
+        return ids

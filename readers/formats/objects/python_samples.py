@@ -114,7 +114,7 @@ class PythonSampleParser(Parser[RecordIndices]):
             return Parse(self._parse_in_pool(records, allocate))
         held = self._store.held(records.ids.tolist())
         keys = self._keys_of(type(held[0])) if held and len(set(map(type, held))) == 1 else None
-        columns = keys and collated(held, keys, self.fields, self._format.decode, allocate)
+        columns = collated(held, keys, self.fields, self._format.decode, allocate) if keys else None
         return Parse(columns or self.columns(records, allocate, JobContext()))
 
     def _keys_of(self, kind: type) -> Sequence[Any] | None:
