@@ -70,7 +70,7 @@ class ChunkCache:
         self._chunks: OrderedDict[int, Chunk] = OrderedDict()  # the least recently used first
         self._cursors: OrderedDict[int, _Cursor] = OrderedDict()
         self._rows = self._memory_bytes = 0  # of `_chunks`
-        self._scratch = Scratch(store.name)
+        self._scratch = Scratch(store.name, store.budget_bytes)
         self._is_scattered = store.is_shuffled
         self._largest_request = self._rows_since_drop = 0
 

@@ -16,7 +16,9 @@ from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 
 _SEGMENT_BYTES = 32 << 20
 _ALIGNMENT = 64
-_WRITE_BYTES = 1 << 19  # a larger write makes huge pages, of which reading one row would map the whole
+# The kernel caches a write as one large page, and reading any row of it maps the whole. A shuffle reads from hundreds
+# of places at once, so writes are a small part of the budget.
+_WRITES_IN_BUDGET, _LEAST_WRITE_BYTES = 512, 1 << 16
 
 
 def drop_pages(data: Array) -> None:
@@ -38,8 +40,9 @@ class _Segment:
 class Scratch:
     """Copies arrays into mapped files. Many share a file, since a process may have only so many mappings."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, budget_bytes: int) -> None:
         self._name, self._lock = name, new_lock()
+        self._write_bytes = max(_LEAST_WRITE_BYTES, budget_bytes // _WRITES_IN_BUDGET)
         self._filling: _Segment | None = None
         self._mappings: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         tell_of_forks(self)
@@ -65,7 +68,7 @@ class Scratch:
         try:
             done = 0
             while done < len(data):
-                done += os.pwrite(segment.descriptor, data[done : done + _WRITE_BYTES].data, at + done)
+                done += os.pwrite(segment.descriptor, data[done : done + self._write_bytes].data, at + done)
         except OSError as error:
             raise DataError(
                 f"cannot keep the decoded rows of {self._name} in a temporary file: {error.strerror}",
