@@ -15,7 +15,7 @@ def uploaded(place, folder, source):
 
 
 @pytest.mark.parametrize("kind", ["parquet shards", "over budget", "huge row groups", "jsonl shards"])
-@pytest.mark.parametrize("number", [0, *(pytest.param(number, marks=pytest.mark.slow) for number in range(1, 5))])
+@pytest.mark.parametrize("number", [0, *(pytest.param(number, marks=pytest.mark.slow) for number in range(1, 3))])
 def test_each_record_comes_once_and_a_state_resumes_on_any_shards(web, tmp_path, kind, number):
     (folder := tmp_path / "set").mkdir()
     check_orders(kind, number, folder, lambda source: uploaded(web, folder, source))

@@ -9,6 +9,7 @@ import blobflow as bf
 from support import command
 from support.data_sets import rows, saved
 from support.images import encoded, picture
+from support.servers import Server
 from support.tables import pa, parquet, records
 
 blobflow = command.blobflow
@@ -63,6 +64,17 @@ def test_a_missing_file_is_a_bad_record(folder):
     with pytest.raises(bf.DataError, match="a.csv at row 1: .*images/9.png"):
         list(bf.stream(path, image="decode"))
     assert rows(bf.stream(path, image="decode", on_error="skip"), "label") == [0]
+
+
+def test_a_tables_paths_are_held_to_what_its_net_may_read(folder):
+    saved(folder.parent / "private.png", FILES[0])
+    with Server() as server:
+        saved(folder / "a.csv", f"image\nimages/1.png\n../private.png\n{server.url}/a.png\n".encode())
+        for sealed, expected in [(False, [FILES[1], FILES[0]]), (True, FILES[1:2])]:
+            with bf.Workspace(root=folder, sealed=sealed) as ws:
+                stream = bf.stream("a.csv", workspace=ws, fields=["image.bytes"], on_error="skip")
+                assert rows(stream, "image.bytes") == expected
+        assert not server.requests
 
 
 def test_a_model_is_scored_on_a_table_of_paths(folder, blobflow):

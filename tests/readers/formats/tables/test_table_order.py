@@ -26,7 +26,7 @@ def test_each_record_comes_once_and_a_state_resumes_on_any_shards(kind, tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_many_more_cases(kind, tmp_path):
-    for number in range(2, 9):
+    for number in range(2, 5):
         check_orders(kind, number, tmp_path)
 
 

@@ -153,6 +153,22 @@ def test_a_cut_file_is_an_error(kind, tmp_path):
             list(bf.stream(saved(tmp_path / str(size) / path.name, whole[:size]), prefetch=0))
 
 
+@pytest.mark.filterwarnings("ignore:.*left out column")
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "arrow stream", "feather", "jsonl", "json"])
+def test_a_changed_byte_gives_records_or_an_error_that_names_the_file(kind, tmp_path):
+    whole, rng = (path := source_of(kind, numbered(12), tmp_path)).read_bytes(), random.Random(0)
+    refused = 0
+    for number in range(25):
+        data = bytearray(whole)
+        data[rng.randrange(len(data))] ^= rng.randrange(1, 256)
+        try:
+            assert len(records(bf.stream(saved(tmp_path / f"{number}{path.name}", data), prefetch=0))) == 12
+        except bf.Error as error:
+            assert path.name in str(error)
+            refused += 1
+    assert refused
+
+
 def test_a_state_is_refused_by_another_table(tmp_path):
     state = bf.stream(parquet(tmp_path / "a.parquet", numbered(9))).state_dict()
     with pytest.raises(bf.DataError, match="another data set"):
