@@ -1,5 +1,6 @@
 """The sample context, which gives a per-sample operator threads, memory, device copies and random numbers."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -57,13 +58,20 @@ class RngKey:
 
     def bits(self, salt: int, count: int) -> Array:
         """`count` uint64 for each row. `salt` tells operators apart."""
-        key = _mix(_mix(np.array([self.seed % (1 << 64)], np.uint64)) + np.uint64(salt))
-        key = _mix(_mix(key + np.asarray(self.epoch, np.uint64)) + np.asarray(self.records, np.uint64))
+        key = _mix(
+            _mix(_operator_key(self.seed, salt) + np.asarray(self.epoch, np.uint64))
+            + np.asarray(self.records, np.uint64)
+        )
         return _mix(key[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
 
     def uniform(self, salt: int, count: int) -> Array:
         """`count` numbers in [0, 1) for each row."""
         return (self.bits(salt, count) >> np.uint64(11)) * 2.0**-53
+
+
+@functools.lru_cache(maxsize=1024)
+def _operator_key(seed: int, salt: int) -> Array:
+    return _mix(_mix(np.array([seed % (1 << 64)], np.uint64)) + np.uint64(salt))
 
 
 def _mix(x: Array) -> Array:

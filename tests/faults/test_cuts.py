@@ -162,7 +162,7 @@ def test_a_long_entry_of_a_leveldb_cut_at_a_block(tmp_path, size):
 def test_an_image(whole, capfd):
     def pixels(data):
         images = Encoded([data], "rgb", 1 << 20, CPU)
-        images.decode(0, memory := np.zeros(images.shapes.prod(), np.uint8), 99)
+        images.decode(0, memory := np.zeros(images.shapes.prod(), np.uint8))
         return images.shapes.tolist(), memory.tobytes()
 
     for size in range(len(whole)):

@@ -116,21 +116,25 @@ class Edits(Deferred):
         table[..., jobs.SAMPLING] = Edit.COPY
         counts, colors = np.zeros(len(self), np.int64), np.full(len(self), jobs.MOST_COLORS)
         extent = self.views.extent
+        # NumPy is slow to compare with an enum, which it first asks for several attributes.
+        first_measured, first_joining = int(Edit.CONTRAST), int(Edit.BRIGHTNESS)
         table[:, 0, jobs.HEIGHT : jobs.WIDTH + 1] = table[:, 0, jobs.ROWS : jobs.COLUMNS + 1] = extent
         for step, array in zip(self.steps, arrays, strict=True):
             kinds, after = step.kinds, extent if step.extent is None else step.extent
-            rows = np.flatnonzero((kinds != Edit.NONE) & ((kinds < Edit.BRIGHTNESS) | (colors == jobs.MOST_COLORS)))
-            table[rows, counts[rows], jobs.HEIGHT : jobs.WIDTH + 1] = extent[rows]
-            table[rows, counts[rows], jobs.ROWS : jobs.COLUMNS + 1] = after[rows]
-            counts[rows] += 1
-            colors[rows], extent = 0, after
-            if len(rows := np.flatnonzero((kinds != Edit.NONE) & (kinds < Edit.CONTRAST))):
+            is_edited = kinds.astype(bool)
+            if len(rows := (is_edited & ((kinds < first_joining) | (colors == jobs.MOST_COLORS))).nonzero()[0]):
+                new = counts[rows]
+                table[rows, new, jobs.HEIGHT : jobs.WIDTH + 1] = extent[rows]
+                table[rows, new, jobs.ROWS : jobs.COLUMNS + 1] = after[rows]
+                counts[rows], colors[rows] = new + 1, 0
+            extent = after
+            if len(rows := (is_edited & (kinds < first_measured)).nonzero()[0]):
                 part = table[rows, counts[rows] - 1]
                 set_sampling(part, kinds[rows], step.parameters[rows], step.fill, self.views.source.dtype)
                 if array is not None:
                     part[:, jobs.DATA] = address_of(array) + rows % len(array) * (array.nbytes // len(array))
                 table[rows, counts[rows] - 1] = part
-            if len(rows := np.flatnonzero(kinds >= Edit.CONTRAST)):
+            if len(rows := (kinds >= first_measured).nonzero()[0]):
                 last, column = counts[rows] - 1, jobs.COLORS + 2 * colors[rows]
                 table[rows, last, column], table[rows, last, column + 1] = kinds[rows], step.parameters[rows, 0]
                 colors[rows] += 1

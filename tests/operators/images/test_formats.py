@@ -29,7 +29,7 @@ def decode(data, color="rgb", dtype=np.uint8):
     """As DecodeImage does, without the cost of a net for each file."""
     try:
         image = Encoded([data], color, 1 << 20, CPU, dtype=np.dtype(dtype))
-        image.decode(0, (pixels := np.empty(image.shapes[0], dtype)).reshape(-1), len(pixels))
+        image.decode(0, (pixels := np.empty(image.shapes[0], dtype)).reshape(-1))
     except BadRecord as bad:
         raise bad.error from None
     return pixels
