@@ -69,7 +69,8 @@ def as_single_net(imported: ImportedModel) -> NetDef:
         net.op.add(type="GivenTensorFill", output=[name], arg=[*given, Argument(name="values", t=_tensor(value))])
     net.MergeFrom(imported.net)
     net.arg.add(name=_WEIGHTS, i=len(imported.params))
-    net.arg.extend(Argument(name=_EXAMPLE + name, ints=shape) for name, shape in imported.inputs.items() if shape)
+    examples = {name: shape for name, shape in imported.inputs.items() if shape is not None}
+    net.arg.extend(Argument(name=_EXAMPLE + name, ints=shape) for name, shape in examples.items())
     net.external_input[:], net.external_output[:] = list(imported.inputs), imported.outputs
     return net
 

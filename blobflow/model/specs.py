@@ -102,6 +102,8 @@ def _with_needed_sizes(
 
     A size is taken as required if the net accepts it, and refuses one that is larger by 1.
     """
+    if example == () and declared.shape is None and fitting([scalar := declared.but(shape=())]):
+        return scalar
     if not example or any(isinstance(size, int) for size in declared.shape or ()):
         return declared
     shape = list(declared.shape or (None if declared.lod_level else "N", *[None] * (len(example) - 1)))

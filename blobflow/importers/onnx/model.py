@@ -53,7 +53,9 @@ def import_onnx(path: Path, inputs: Sequence[str] | None, outputs: Sequence[str]
     for name, spec in (feeds | weights).items():  # with these, the net can be checked without its weights
         _declare(result, name, spec)
     result.external_output.extend(wanted)
-    imported = ImportedModel(result, {}, dict.fromkeys(feeds), wanted, path.parent.absolute())
+    # A net's declarations cannot tell a scalar from a tensor of any rank, but an example can.
+    examples = {name: () if spec.shape == () else None for name, spec in feeds.items()}
+    imported = ImportedModel(result, {}, {**examples}, wanted, path.parent.absolute())
     try:
         with within(path):
             imported.params = {name: net.loaders[name]() for name in weights}

@@ -12,6 +12,7 @@ import onnx
 
 from blobflow.importers.onnx import translations  # noqa: F401 (the rules)
 from blobflow.importers.onnx.files import Tensors, dtype_for, held_dtype, type_name
+from blobflow.importers.onnx.float16 import in_float32
 from blobflow.importers.onnx.graphs import expanded_size, function_key, needed, nodes_within, reads
 from blobflow.importers.onnx.rules import NEWEST_OPSET, RULES, check_node
 from blobflow.importers.onnx.values import OnnxWriter, Value
@@ -67,6 +68,8 @@ class Subgraph:
         inputs = [info.name for info in graph.input if info.name not in scope.values.maps[0]]
         if len(inputs) != len(arguments):
             raise NetError(f"its graph takes {counted(len(inputs), 'input')}, but is given {len(arguments)}")
+        if not all(info.name for info in graph.output):
+            raise NetError("its graph has an output without a name")
         scope.values.update(zip(inputs, arguments, strict=True))
         if not scope.is_standard:
             translator.failures.visit(len(graph.node))
@@ -202,7 +205,7 @@ class Translator:
                 if x and x.stored_as and node.op_type not in _TAKE_STORED_TYPES:
                     raise NotTranslated(f"the type {x.stored_as}")
             self._net.opset, self._net.wanted = schema.since_version, list(map(bool, node.output))
-            return list(rule(self._net, inputs, values))
+            return in_float32(lambda given: rule(self._net, given, values), schema, inputs)
         version, function = _body(schema, node, attributes, self._look_up(node.input, scope), scope.opsets[""])
         return self._inline(function, node, scope, Scope({"": version}, attributes=attributes, is_standard=True))
 

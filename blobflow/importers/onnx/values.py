@@ -7,6 +7,7 @@ arithmetic on shapes that exporters write leaves nothing behind where the sizes 
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -41,6 +42,8 @@ class Value:
     load: Callable[[], Array] | None = None  # of a weight
     items: Sequence[Value] | None = None  # of a sequence whose length is known
     logarithm: Callable[[], Value] | None = None  # of exponentials or their sum: emits it in a stable form
+    quotient_of: tuple[Value, Value] | None = None  # of a division: its operands
+    unrounded: Value | None = None  # of a float16 tensor: the float32 one that it is rounded from
     stored_as = ""  # the type of a weight that is held in a wider dtype
 
     def __init__(self, net: OnnxWriter, name: str, spec: Spec | None = None) -> None:
@@ -84,6 +87,18 @@ class Value:
         return len(self.shape)
 
     @property
+    def ndim(self) -> Size:
+        """The rank, even if only running can tell it, as after a Squeeze of a free dimension."""
+        return self.dims().apply("Shape").reshape() if self.spec.shape is None else self.rank
+
+    def dims(self, axes: Sequence[int] = ()) -> Value:
+        """Returns the sizes of these axes or of all. They are a vector, even if nothing is known of the tensor."""
+        sizes = self.apply("Shape", axes=axes or None)
+        if sizes.spec.shape is None:
+            self.net.specs[sizes.name] = Spec((len(axes) or None,), np.int64)
+        return sizes
+
+    @property
     def count(self) -> int:
         """The number of elements of a list of sizes or axes."""
         if not isinstance(count := product(self.shape), int) or count > 2 * MAX_RANK:
@@ -107,8 +122,8 @@ class Value:
         return axis_in(axis, self.rank)
 
     def size(self, axis: int) -> Size:
-        size = self.shape[self.axis(axis)]
-        return size if isinstance(size, int) else self.apply("Shape", axes=[axis])
+        size = None if self.spec.shape is None else self.shape[self.axis(axis)]
+        return size if isinstance(size, int) else self.dims([axis])
 
     @property
     def sizes(self) -> list[Size]:
@@ -118,7 +133,24 @@ class Value:
         return self.net.apply(kind, self, *others, **arguments)
 
     def astype(self, dtype: Any) -> Value:
-        return self if self.spec.dtype is not None and self.dtype == dtype else self.apply("Cast", to=np.dtype(dtype))
+        if self.spec.dtype is not None and self.dtype == dtype:
+            return self
+        return (self.unrounded if self.unrounded and dtype == np.float32 else None) or self.apply(
+            "Cast", to=np.dtype(dtype)
+        )
+
+    def widened(self) -> Value:
+        """Returns a float16 tensor in float32. A weight is converted when it is loaded."""
+        if self.load and not self.unrounded:
+            load, spec = inspect.unwrap(self.load), self.spec.but(dtype=np.dtype(np.float32))
+            self.unrounded = self.net.weight(spec, lambda: load().astype(np.float32), self.net.fresh(self.name))
+        return self.net.value(self.array, np.float32) if self.array is not None else self.astype(np.float32)
+
+    def narrowed(self) -> Value:
+        """Returns a float32 tensor in float16. The Cast is pruned if all that read it widen it again."""
+        y = self.astype(np.float16)
+        y.unrounded = self
+        return y
 
     def reshape(self, *sizes: Size) -> Value:
         if all(isinstance(size, int) for size in sizes):

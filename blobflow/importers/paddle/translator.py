@@ -212,4 +212,4 @@ class Translator:
             dims=dims if checked or name in self.net.relied_on else (),
             lod_level=spec.lod_level or None,
         )
-        return None if checked else claimed_example(variable.type.lod_tensor.tensor.dims)
+        return None if checked else claimed_example(variable.type.lod_tensor.tensor.dims) or None

@@ -98,6 +98,8 @@ class Resample(ExtensionOperator):
             return cells
         centres = cells if mode == "asymmetric" else cells + 0.5
         positions: Array = centres * n / m if factor is None else centres / factor
+        if self.method == "nearest" and factor is not None:  # 1 / float32(1 / 3) must be 3, and not fall into cell 2
+            positions = positions.astype(np.float32).astype(np.float64)
         if mode == "half_pixel_symmetric" and factor is not None:
             positions = positions + n / 2 * (1 - m / (factor * n))
         return positions if mode in ("asymmetric", "tf_half_pixel_for_nn") else positions - 0.5

@@ -161,6 +161,10 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         ("y = Concat(x)", 'lacks the attribute "axis"'),
         ("a = Relu(y)  y = Relu(a)", "computed from itself"),
         ("y = Relu(x)  y = Abs(x)", 'two nodes give "y"'),
+        (
+            'top = ReduceMax(x)  c = IsNaN(top)  y = If(c) <then_branch = t () => ("") {}, else_branch = e () => ("") {}>',
+            "output without a name",
+        ),
         ("s = Constant <value_ints = [1000000, 1000000, 1000000]> ()  y = ConstantOfShape(s)", "too large"),
     ],
 )

@@ -57,3 +57,71 @@ def test_an_imported_model_can_be_fine_tuned(tmp_path):
         ws.feed("x", normal(8, 3))
         losses = [ws.run(net) or float(ws.fetch("loss")) for _ in range(5)]
     assert losses == sorted(losses, reverse=True) and losses[0] > losses[-1]
+
+
+def matches_onnx_runtime(path, feeds, device="cpu"):
+    assert_same(bf.load(path, device).run(feeds).values(), in_onnx_runtime(path, feeds))
+
+
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel"])
+@pytest.mark.parametrize("factor", [1 / 3, 1.7])
+def test_nearest_cells_at_a_factor_that_float32_rounds_up(factor, coordinates, device, tmp_path):
+    options = f'nearest_mode = "floor", coordinate_transformation_mode = "{coordinates}"'
+    text = f"g (float[N, W] x) => (float[] y) {{ y = Resize <{options}> (x, , scales) }}"
+    path = saved(tmp_path / "m.onnx", text, scales=np.float32([1, factor]))
+    matches_onnx_runtime(path, {"x": normal(2, 30)}, device)
+
+
+def test_a_signal_needs_no_axis_for_its_imaginary_part(tmp_path):
+    text = "g (float[N, T] x) => (float[] y) { y = STFT(x, step, window) }"
+    matches_onnx_runtime(saved(tmp_path / "m.onnx", text, step=np.int64(5), window=normal(20)), {"x": normal(2, 50)})
+
+
+def test_the_angle_of_the_origin_is_zero(device, tmp_path):
+    path = saved(tmp_path / "m.onnx", "g (float[N] a, float[N] b) => (float[] y) { q = Div(a, b)  y = Atan(q) }")
+    a, b = np.float32([[0, 0, -1, 2, np.nan], [0, 3, 0, 1, 0]])
+    assert_same(bf.load(path, device).run({"a": a, "b": b}).values(), [np.arctan2(a, b)])
+
+
+def test_a_body_ends_a_loop_that_has_no_condition(tmp_path):
+    text = """g (float[N] x) => (float[] y) { y = Loop(five, , x)
+        <body = b (int64 i, bool c, float[] p) => (bool d, float[] q) { d = Less(i, two)  q = Add(p, p) }> }"""
+    matches_onnx_runtime(saved(tmp_path / "m.onnx", text, five=np.int64(5), two=np.int64(2)), {"x": normal(3)})
+
+
+@pytest.mark.parametrize(
+    "node, opset",
+    [
+        ("y = Softmax <axis = 0> (u)", 21),
+        ("y = Softmax <axis = 0> (u)", 12),
+        ("y = Unsqueeze(u, last)", 21),
+        ("v = Unsqueeze(u, last)  y = Squeeze(v, last)", 21),
+        ("y = Flatten <axis = -1> (u)", 21),
+        ("y, places = TopK(u, two)", 21),
+        ("y, rest = Split <axis = -1, num_outputs = 2> (u)", 21),
+        ("sizes = Shape <start = -1> (u)  y = Expand(u, sizes)", 21),
+    ],
+)
+def test_the_rank_may_depend_on_the_batch_size(node, opset, device, tmp_path):
+    text = f"g (float[N, 5, 1] x) => (float[] y) {{ u = Squeeze(x)  {node} }}"
+    model = bf.load(path := saved(tmp_path / "m.onnx", text, opset, last=np.int64([-1]), two=np.int64([2])), device)
+    for feeds in ({"x": normal(batch, 5, 1)} for batch in (3, 1)):
+        assert_same(model.run(feeds).values(), in_onnx_runtime(path, feeds))
+
+
+def test_a_scalar_input_stays_one(tmp_path):
+    model = bf.load(saved(tmp_path / "m.onnx", "g (float[N] x, float gain) => (float[] y) { y = Mul(x, gain) }"))
+    feeds = {"x": normal(3), "gain": np.array(2, np.float32)}
+    assert model.inputs["gain"].shape == ()
+    assert_same(exported_results(model, feeds, tmp_path, sizes="own"), [2 * feeds["x"]])
+
+
+def test_float16_is_computed_in_float32_and_rounded_once(device, tmp_path):
+    text = """g (float16[N, 4, H, W] x) => (float16[] y, float16[] z) {
+        c = Conv(x, w)  large = Mul(c, most)  y = Div(large, most)  u = Squeeze(y)  z = Relu(u) }"""
+    x, w = normal(2, 4, 5, 5).astype(np.float16), normal(3, 4, 3, 3).astype(np.float16)
+    model = bf.load(saved(tmp_path / "m.onnx", text, w=w, most=np.float16(60_000)), device)
+    wide = saved(tmp_path / "wide.onnx", text.replace("float16", "float"), w=w.astype("f"), most=np.float32(60_000))
+    wanted = [y.astype(np.float16) for y in in_onnx_runtime(wide, {"x": x.astype("f")})]
+    assert [op.type for op in model.net.op].count("Cast") == 3
+    assert_same(model.run({"x": x}).values(), wanted, rtol=1e-3)

@@ -12,7 +12,7 @@ from blobflow.importers.onnx.rules import one_of, rule, rules
 from blobflow.importers.onnx.values import OnnxWriter, Value
 from blobflow.importers.writing.writer import NotTranslated
 
-_ALIKE = """Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Erf Expm1
+_ALIKE = """Abs Acos Acosh Add And Asin Asinh Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Erf Expm1
 Floor HardSwish Log1p Mish Mul Not Or Reciprocal Round Sigmoid Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh Xor"""
 _RENAMED = {
     "Neg": "Negative",
@@ -51,6 +51,22 @@ def exp(net: OnnxWriter, x: Value) -> Value:
 @rule("Log")
 def log(net: OnnxWriter, x: Value) -> Value:
     return x.logarithm() if x.logarithm else x.apply("Log")
+
+
+@rule("Div")
+def divide(net: OnnxWriter, a: Value, b: Value) -> Value:
+    y = a / b
+    y.quotient_of = a, b
+    return y
+
+
+@rule("Atan")
+def arctangent(net: OnnxWriter, x: Value) -> Value:
+    """ONNX has no atan2, so exporters write Atan(Div(a, b)). That is NaN at the origin, where atan2 is 0."""
+    if x.quotient_of is None:
+        return x.apply("Atan")
+    a, b = x.quotient_of
+    return (a.equals(0) & b.equals(0)).where(0, x.apply("Atan"))
 
 
 @rule("Mean")
@@ -162,4 +178,6 @@ def cast_like(net: OnnxWriter, x: Value, like: Value) -> Value:
 def _cast(x: Value, dtype: np.dtype[Any]) -> Value:
     if dtype.hasobject != (x.spec.dtype is not None and x.dtype.hasobject):
         raise NotTranslated("strings")
+    if x.load and (x.dtype, dtype) == (np.float16, np.float32):
+        return x.widened()
     return x.apply("Cast", to=dtype) if x.stored_as else x.astype(dtype)

@@ -91,7 +91,9 @@ def conditional(net: OnnxWriter, condition: Value, *, then_branch: Graph, else_b
 def general_loop(net: OnnxWriter, count: Value | None, condition: Value | None, *states: Value, body: Graph) -> Any:
     def step(number: Value, given: Sequence[Value]) -> Any:
         wish, *results = body(number, net.value(True), *given)
-        return wish if condition else None, results[: len(states)], results[len(states) :]
+        # The body may end even a loop that was given no condition. The standard says not, but ONNX Runtime lets it.
+        never_ends_it = wish.array is not None and wish.array.all()
+        return None if never_ends_it else wish, results[: len(states)], results[len(states) :]
 
     if body.outputs <= len(states):
         raise NetError("its graph must give a condition, and then each variable")

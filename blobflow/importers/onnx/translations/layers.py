@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.importers.onnx.rules import one_of, rule, rules
+from blobflow.importers.onnx.translations.shapes import flatten
 from blobflow.importers.onnx.values import OnnxWriter, Value
 from blobflow.importers.writing.writer import NotTranslated
 from blobflow.proto.errors import ShapeError
@@ -51,12 +52,14 @@ def _widened(x: Value) -> Value:
 
 def _on_rows(function: Callable[[Value, int], Value], net: OnnxWriter, x: Value, *, axis: int) -> Value:
     """Before opset 13, all dimensions from `axis` on count as one."""
-    if net.opset >= 13 or axis == -1 or x.axis(axis) == x.rank - 1:
+    if net.opset >= 13 or axis == -1 or axis == len(x.spec.shape or ()) - 1:
         return function(x, axis)
-    return function(x.apply("Flatten", axis=x.axis(axis)), 1).apply("ResizeLike", x)
+    return function(flatten(net, x, axis=axis), 1).apply("ResizeLike", x)
 
 
 def _softmax(x: Value, axis: int) -> Value:
+    if axis != -1 and x.spec.shape is None:
+        return x.apply("LogSoftmax", axis=axis).apply("Exp")
     if axis == -1 or x.axis(axis) == x.rank - 1:
         return x.apply("Softmax", axis=-1)
     return x.moveaxis(axis, -1).apply("Softmax", axis=-1).moveaxis(-1, axis)

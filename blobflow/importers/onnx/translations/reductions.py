@@ -91,11 +91,11 @@ rules({"ArgMax": "ArgMax", "ArgMin": "ArgMin"}, _position)
 @rule("TopK", ignores="sorted")
 def top(net: OnnxWriter, x: Value, k: Value, *, axis: int, largest: int = 1) -> Any:
     """The operator takes at least 1, and pads a short axis. ONNX takes 0, and a short axis fails the gather."""
-    count, size = k.reshape(1), x.shape[x.axis(axis)]
+    count, size = k.reshape(1), x.size(axis)
     results = net.apply_many("TopK", 2, x, count.maximum(1), axis=axis, largest=bool(largest), nan_largest=True)
     if isinstance(size, int) and count.constant is not None and 0 < count.constant[0] <= size:
         return results
-    return [y.take(net.arange(x.size(axis)).take(net.arange(count), 0), axis) for y in results]
+    return [y.take(net.arange(size).take(net.arange(count), 0), axis) for y in results]
 
 
 def _running(kind: str, net: OnnxWriter, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
@@ -116,6 +116,8 @@ def fourier(
 def short_time_fourier(
     net: OnnxWriter, x: Value, step: Value, window: Value | None, length: Value | None, *, onesided: int
 ) -> Value:
+    if len(x.spec.shape or ()) == 2:  # a real signal as PyTorch writes it, without the axis that the standard asks for
+        x = x.apply("ExpandDims", dims=[2])
     size = length.astype(np.int64) if length else (window.size(0) if window else x.size(1))
     step = step.astype(np.int64)
     starts = net.arange((x.size(1) - net.value(size, np.int64)) // step + 1) * step

@@ -1,12 +1,12 @@
 """Operators that give a tensor another shape, or join and split tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from blobflow.importers.onnx.rules import one_of, rule
-from blobflow.importers.onnx.values import OnnxWriter, Size, Value
+from blobflow.importers.onnx.values import END, OnnxWriter, Size, Value
 from blobflow.importers.writing.writer import NotTranslated
 from blobflow.proto.errors import NetError, ShapeError, counted
 
@@ -26,9 +26,11 @@ def has_element(net: OnnxWriter, x: Value | None) -> Value:
 @rule("Shape")
 def shape_of(net: OnnxWriter, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     if start == 0 and end is None:
-        return x.apply("Shape")
+        return x.dims()
+    if x.spec.shape is None:
+        return x.dims().cut(0, start, END if end is None else end)
     axes = range(x.rank)[start:end]
-    return x.apply("Shape", axes=axes) if axes else net.value([], np.int64)
+    return x.dims(axes) if axes else net.value([], np.int64)
 
 
 @rule("Size")
@@ -45,24 +47,24 @@ def reshape(net: OnnxWriter, x: Value, shape: Value, *, allowzero: int = 0) -> V
 
 @rule("Flatten")
 def flatten(net: OnnxWriter, x: Value, *, axis: int) -> Value:
-    return x.apply("Flatten", axis=axis if axis >= 0 else x.axis(axis))
+    return x.apply("Flatten", axis=axis if axis >= 0 else x.ndim + axis)
 
 
-def _from_front(axes: Value, rank: Callable[[], int]) -> Value:
+def _from_front(axes: Value, x: Value, added: int = 0) -> Value:
     known = axes.constant
-    return axes if known is not None and (known >= 0).all() else (axes < 0).where(axes + rank(), axes)
+    return axes if known is not None and (known >= 0).all() else (axes < 0).where(axes + (x.ndim + added), axes)
 
 
 @rule("Squeeze")
 def squeeze(net: OnnxWriter, x: Value, axes: Value | None) -> Value:
     if axes is None or not axes.count:
         return x.apply("SqueezeOnes")
-    return x.apply("Squeeze", dims=_from_front(axes, lambda: x.rank))
+    return x.apply("Squeeze", dims=_from_front(axes, x))
 
 
 @rule("Unsqueeze")
 def unsqueeze(net: OnnxWriter, x: Value, axes: Value) -> Value:
-    return x.apply("ExpandDims", dims=_from_front(axes, lambda: x.rank + axes.count)) if axes.count else x
+    return x.apply("ExpandDims", dims=_from_front(axes, x, axes.count)) if axes.count else x
 
 
 @rule("Transpose")
@@ -106,7 +108,7 @@ def on_all_axes(x: Value, axes: Value | None, values: Value, default: int) -> Va
 
 def padded(x: Value, pads: Value, filler: Any = 0, mode: str = "constant") -> Value:
     """`pads` has the cells to add before each axis, and then after each. Negative ones take cells off."""
-    if (widths := pads.constant) is not None and not widths.any() and widths.shape == (2 * x.rank,):
+    if (widths := pads.constant) is not None and not widths.any() and widths.size == 2 * len(x.spec.shape or ()):
         return x
     if x.dtype.kind == "b":
         return padded(x.astype(np.uint8), pads, x.net.value(filler, bool).astype(np.uint8), mode).astype(bool)
