@@ -64,7 +64,8 @@ class Remainder(Epochs):
 
 def remainder(order: Epochs, stints: Sequence[Stint]) -> Epochs:
     """Returns `order` for what these stints have left of an epoch."""
-    dealt = order
+    dealt, own = order, {member.name: getattr(order, member.name) for member in fields(Epochs)}
+    own["strided"] = False
     for stint in stints:
         layout = {"num_shards": stint.num_shards, "size": max(1, stint.batch_size), "last_batch": stint.last_batch}
         spans: list[tuple[Epochs, range]] = []
@@ -72,10 +73,8 @@ def remainder(order: Epochs, stints: Sequence[Stint]) -> Epochs:
             shard = replace(dealt, shard_id=shard_id, strided=stint.strided and dealt is order, **layout)  # type: ignore[arg-type]
             if left := shard.offsets_from(stint.batches):
                 spans += shard.spans_at(left) if isinstance(shard, Remainder) else [(shard, left)]
-        own = {member.name: getattr(order, member.name) for member in fields(Epochs)} | {"strided": False}
-        dealt = Remainder(
-            **own, spans=tuple(spans), ends=tuple(accumulate((len(span) for _, span in spans), initial=0))
-        )
+        ends = tuple(accumulate((len(span) for _, span in spans), initial=0))
+        dealt = Remainder(**own, spans=tuple(spans), ends=ends)
     return dealt
 
 

@@ -22,7 +22,7 @@ from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.waiting import check_cancelled
 
 _CHUNK_BYTES = 4 << 20
-_CHUNKS_IN_BUDGET = 64  # at least
+_CHUNKS_IN_BUDGET = 16  # at least
 _REQUESTS_IN_FLIGHT = 8  # by the workers of one reader, which may overtake each other
 _MOST_CURSORS = 8  # row groups that are left half decoded, each with buffers for its columns' pages
 
@@ -70,7 +70,7 @@ class ChunkCache:
         self._chunks: OrderedDict[int, Chunk] = OrderedDict()  # the least recently used first
         self._cursors: OrderedDict[int, _Cursor] = OrderedDict()
         self._rows = self._memory_bytes = 0  # of `_chunks`
-        self._scratch = Scratch(store.name)
+        self._scratch = Scratch(store.name, store.budget_bytes)
         self._is_scattered = store.is_shuffled
         self._largest_request = self._rows_since_drop = 0
 
