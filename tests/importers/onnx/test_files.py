@@ -162,7 +162,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         ("a = Relu(y)  y = Relu(a)", "computed from itself"),
         ("y = Relu(x)  y = Abs(x)", 'two nodes give "y"'),
         (
-            'top = ReduceMax(x)  c = IsNaN(top)  y = If(c) <then_branch = t () => ("") {}, else_branch = e () => ("") {}>',
+            'm = ReduceMax(x)  c = IsNaN(m)  y = If(c) <then_branch = t () => ("") {}, else_branch = e () => ("") {}>',
             "output without a name",
         ),
         ("s = Constant <value_ints = [1000000, 1000000, 1000000]> ()  y = ConstantOfShape(s)", "too large"),

@@ -178,6 +178,6 @@ def cast_like(net: OnnxWriter, x: Value, like: Value) -> Value:
 def _cast(x: Value, dtype: np.dtype[Any]) -> Value:
     if dtype.hasobject != (x.spec.dtype is not None and x.dtype.hasobject):
         raise NotTranslated("strings")
-    if x.load and (x.dtype, dtype) == (np.float16, np.float32):
+    if x.load and x.dtype == np.float16 and dtype == np.float32:
         return x.widened()
     return x.apply("Cast", to=dtype) if x.stored_as else x.astype(dtype)
