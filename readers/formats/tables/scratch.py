@@ -16,6 +16,9 @@ from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 
 _SEGMENT_BYTES = 32 << 20
 _ALIGNMENT = 64
+# The kernel caches a write as one large page, and reading any row of it maps the whole. A shuffle reads from hundreds
+# of places at once, so writes are a small part of the budget.
+_WRITES_IN_BUDGET, _LEAST_WRITE_BYTES = 512, 1 << 16
 
 
 def drop_pages(data: Array) -> None:
@@ -37,8 +40,9 @@ class _Segment:
 class Scratch:
     """Copies arrays into mapped files. Many share a file, since a process may have only so many mappings."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, budget_bytes: int) -> None:
         self._name, self._lock = name, new_lock()
+        self._write_bytes = max(_LEAST_WRITE_BYTES, budget_bytes // _WRITES_IN_BUDGET)
         self._filling: _Segment | None = None
         self._mappings: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         tell_of_forks(self)
@@ -61,16 +65,15 @@ class Scratch:
         return [segment.data[first + at :][: a.nbytes].view(a.dtype) for a, at in zip(arrays, starts, strict=False)]
 
     def _write(self, segment: _Segment, data: Array, at: int) -> None:
-        if not len(data):
-            return
         try:
-            written = os.pwrite(segment.descriptor, data.data, at)
+            done = 0
+            while done < len(data):
+                done += os.pwrite(segment.descriptor, data[done : done + self._write_bytes].data, at + done)
         except OSError as error:
             raise DataError(
                 f"cannot keep the decoded rows of {self._name} in a temporary file: {error.strerror}",
                 "set TMPDIR to a folder with room for them, or raise buffer_mb",
             ) from error
-        self._write(segment, data[written:], at + written)
 
     def drop_pages(self) -> None:
         with self._lock:
