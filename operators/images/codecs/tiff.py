@@ -164,6 +164,9 @@ def _unturned_tiff() -> Any:
             self.tag_v2.pop(ORIENTATION, None)
             super()._setup()
 
+        def getexif(self) -> Any:
+            return {}  # Pillow 13 looks for the orientation here, and earlier ones in `tag_v2`
+
         def load_end(self) -> None:
             pass
 

@@ -72,19 +72,20 @@ def warps(name, filter):
     }
 
 
+OLD = int(Image.__version__.startswith("12."))  # it rounds blends down, and stretches contrast in floats
 # An operator, what Pillow does for it, and by how many levels they may differ.
 RULES = {
     "invert": (step("Invert"), ImageOps.invert, 0),
     "solarize": (step("Solarize", threshold=99.5), lambda x: ImageOps.solarize(x, 99.5), 0),
     "posterize": (step("Posterize", bits=3), lambda x: ImageOps.posterize(x, 3), 0),
     "equalize": (step("Equalize"), ImageOps.equalize, 0),
-    "autocontrast": (step("AutoContrast"), ImageOps.autocontrast, 0),
+    "autocontrast": (step("AutoContrast"), ImageOps.autocontrast, OLD),
     "gray": (step("Grayscale"), lambda x: x.convert("L").convert("RGB"), 0),
-    "brightness": (step("ColorJitter", brightness=1.3), lambda x: ImageEnhance.Brightness(x).enhance(1.3), 0),
-    "contrast": (step("ColorJitter", contrast=0.6), lambda x: ImageEnhance.Contrast(x).enhance(0.6), 0),
-    "saturation": (step("ColorJitter", saturation=1.8), lambda x: ImageEnhance.Color(x).enhance(1.8), 0),
+    "brightness": (step("ColorJitter", brightness=1.3), lambda x: ImageEnhance.Brightness(x).enhance(1.3), OLD),
+    "contrast": (step("ColorJitter", contrast=0.6), lambda x: ImageEnhance.Contrast(x).enhance(0.6), OLD),
+    "saturation": (step("ColorJitter", saturation=1.8), lambda x: ImageEnhance.Color(x).enhance(1.8), OLD),
     "hue": (step("ColorJitter", hue=-0.2), lambda x: hue_shifted(x, -51), 1),
-    "sharpness": (step("Sharpness", factor=1.9), lambda x: ImageEnhance.Sharpness(x).enhance(1.9), 0),
+    "sharpness": (step("Sharpness", factor=1.9), lambda x: ImageEnhance.Sharpness(x).enhance(1.9), OLD),
     "blur": (step("GaussianBlur", sigma=1.7), lambda x: x.filter(ImageFilter.GaussianBlur(1.7)), 1),
     "right angle": (step("RandomAffine", degrees=90, expand=1), lambda x: x.rotate(-90, expand=True), 0),
     "border": (

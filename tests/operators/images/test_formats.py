@@ -105,11 +105,13 @@ WRITTEN = [
 def test_whatever_pillow_writes(format, modes, options, capfd):
     for mode, option in itertools.product(modes.split(), [{}, *options]):
         data, case = written(in_mode(mode), format, **option), f"{mode} {option}"
-        if data.startswith(b"MM\0+"):  # Pillow writes a big-endian BigTIFF's offsets wrongly, and cannot read it
-            with pytest.raises(bf.DataError, match="does not say where"):
-                decode(data)
-            continue
         data_for_pillow = data
+        if data.startswith(b"MM\0+"):  # a big-endian BigTIFF, whose offsets Pillow 12 writes wrongly
+            if Image.__version__.startswith("12."):
+                with pytest.raises(bf.DataError, match="does not say where"):
+                    decode(data)
+                continue
+            data_for_pillow = written(in_mode(mode), format)
         if (format, mode) == ("TIFF", "YCbCr") and "compression" not in option:  # which it reads only through libtiff
             data_for_pillow = written(in_mode(mode), format, **option, compression="packbits")
         want = ImageOps.exif_transpose(Image.open(io.BytesIO(data_for_pillow)))
