@@ -14,6 +14,7 @@ from blobflow.proto.errors import DataError, EndOfData, Unsupported, counted
 from blobflow.proto.tensors import string_array
 from blobflow.readers.batch import Rows
 from blobflow.readers.file_reader import FileReader
+from blobflow.readers.remote.reader import RemoteReader
 from blobflow.runtime.devices import CPU, Gpu, get_device, move
 from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.values import LoDTensor, Ragged, TensorList, Value
@@ -161,7 +162,8 @@ def _signals_held(hold: bool) -> Iterator[list[int]]:
 
 def _expected_runs(pipeline: Pipeline, limit: int | None) -> int | None:
     counts = [] if limit is None else [limit]
-    for reader in pipeline.readers.values():
+    # A progress bar is not worth downloading shards to count them.
+    for reader in (each for each in pipeline.readers.values() if not isinstance(each, RemoteReader)):
         with contextlib.suppress(Unsupported):
             counts += [len(reader)] if isinstance(reader, FileReader) else []
     return min(counts, default=None)

@@ -242,6 +242,13 @@ def test_the_command_reads_urls(place, blobflow, monkeypatch):  # noqa: F811
     assert all_numbers(bf.stream("copy.lmdb")) == list(range(20))
 
 
+def test_a_short_run_fetches_little(web, blobflow):  # noqa: F811
+    Path("net.pbtxt").write_text(blobflow("db", "info", web.shards([100], "tar"), "--net")[1])
+    web.shards([100] * 20, "tar")
+    assert blobflow("run", "net.pbtxt", "-n", 1, "--allow-url", web.url, "--device", "cpu")[0] == 0
+    assert len(web.shards_fetched()) < 20
+
+
 def test_info_estimates_the_records_of_a_large_set(web, blobflow, monkeypatch):  # noqa: F811
     monkeypatch.setattr("blobflow.readers.formats.remote.file_set.COUNTED_BYTES", 100)
     assert "about 20" in blobflow("db", "info", web.shards([4] * 5, "tar"))[1] and web.shards_fetched() == {0}
