@@ -4,7 +4,6 @@ A writer that puts the mtime back leaves the same status as a chmod does. On Lin
 them apart: the kernel removes it at the first write, and asking for it again then gives a new number.
 """
 
-import contextlib
 import functools
 import os
 import weakref
@@ -44,10 +43,12 @@ class Tripwire:
         return self._inotify.wire(path) not in (self, None)
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # at exit, modules may be gone
+        try:
             inotify = self._inotify
             if inotify.process == os.getpid() and inotify.wires.get(self._number, self) is self:
                 libc().inotify_rm_watch(inotify.descriptor, self._number)
+        except Exception:  # at exit modules may be gone, contextlib too
+            pass
 
 
 @functools.cache

@@ -162,10 +162,11 @@ class Table(Tabular, ColumnStore):
         return self, i
 
     def fingerprint(self) -> str:
-        return self.digest([self.name.encode(), b"()"] if self.known_by_type else [self.digest_of_rows])
+        return self.digest([self.name.encode(), b"[]"] if self.known_by_type else [self.digest_of_rows])
 
     def structure(self) -> str | None:
-        return self.digest([self.name.removeprefix("the ").encode()]) if self.known_by_type else None
+        selected = [] if self.row_map is None else [self.row_map.tobytes()]
+        return self.digest([self.name.removeprefix("the ").encode(), *selected]) if self.known_by_type else None
 
     def sample_digest(self, number: int, i: int) -> bytes:
         return self.digest_of_rows[:8]

@@ -192,6 +192,17 @@ def test_a_data_frame_is_read_by_position_with_its_named_index():
     ]
 
 
+def test_a_hugging_face_data_set_takes_the_state_that_it_had_as_an_object():
+    data = pytest.importorskip("datasets").Dataset(numbered(20))
+    as_object = type("Dataset", (), {"__len__": data.__len__, "__getitem__": staticmethod(data.__getitem__)})()
+    batches = iter(stream := bf.stream(as_object, shuffle=True, batch_size=4))
+    next(batches)
+    (resumed := bf.stream(data, shuffle=True, batch_size=4)).load_state_dict(stream.state_dict())
+    assert records(resumed) == records(batches)
+    with pytest.raises(bf.DataError, match="another data set"):
+        bf.stream(data.shuffle(seed=0), shuffle=True, batch_size=4).load_state_dict(stream.state_dict())
+
+
 def test_a_hugging_face_data_set_keeps_its_classes_format_and_transform(tmp_path):
     datasets = pytest.importorskip("datasets")
     data = datasets.Dataset.from_dict({"x": [[0.5, 1], [2, 3]], "label": [1, 0]})
