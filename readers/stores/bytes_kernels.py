@@ -1,5 +1,6 @@
 """`bytes` objects in bulk: finds their contents where they lie, and makes them with no Python for each."""
 
+import functools
 from typing import Any
 
 import numba
@@ -12,6 +13,9 @@ from blobflow.runtime.jit.decorators import jit, jit_with_gil
 from blobflow.runtime.jit.memory_kernels import array_at
 
 SPAN = np.dtype([("address", np.int64), ("size", np.int64)])  # a string that is not yet an object
+
+_LARGE_STRING_BYTES = 16 << 10
+_LARGEST_ADAPTIVE_BYTES = 31 << 20  # glibc's thresholds follow freed blocks of under 32 MiB
 
 # CPython's layout, as it reports it: an object's header ends with its type, and a sized one goes on with its size.
 _TYPE_AT, _SIZE_AT, _CONTENT_AT = object.__basicsize__ - 8, object.__basicsize__, bytes.__basicsize__ - 1
@@ -65,9 +69,20 @@ def _make(spans: Any, items: int) -> bool:
     return made
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Frees one large, untouched block. glibc then keeps up to twice that of freed memory, as after any large array.
+
+    Otherwise it returns each batch's strings to the system, and the next batch's page faults cost more than the copy.
+    """
+    np.empty(_LARGEST_ADAPTIVE_BYTES, np.uint8)
+
+
 def strings_at(spans: Array) -> Array:
     """Copies the bytes at each (address, size) span, into an array of strings of the same shape."""
     strings = np.empty(spans.shape, STRING)
+    if spans.size and spans.flat[0]["size"] >= _LARGE_STRING_BYTES:
+        _keep_freed_memory()
     if not _make(spans.reshape(-1).view(np.int64).reshape(-1, 2), strings.ctypes.data):
         raise MemoryError(f"cannot allocate {spans['size'].sum()} bytes of strings")
     return strings
