@@ -172,14 +172,23 @@ class FileReader(Reader):
         return self._order.locate(number)
 
     def _next_number(self) -> int:
-        if self._returned or not self._order.has_gaps:
-            return self._returned[-1] if self._returned else self._position
-        epoch, batch = self._order.locate(self._position)
-        return epoch * self._order.stride + batch
+        if self._returned:
+            return self._returned[-1]
+        if not (order := self._built or self._order).has_gaps:
+            return self._position
+        epoch, batch = order.locate(self._position)
+        return epoch * order.stride + batch
 
     def _is_past_end(self, number: int) -> bool:
-        passes, order = self.options.epochs, self._order
+        passes, order = self.options.epochs, self._built or self._order
         return bool(passes) and (not order.stride or order.locate(number)[0] >= self.first_epoch + passes)
+
+    def _has_batch(self, number: int) -> bool:
+        """Whether these passes have this batch. This runs for every batch, so the usual order costs no calls."""
+        passes, order = self.options.epochs, self._built or self._order
+        if order.has_gaps:
+            return not self._is_past_end(number) and number < order.epoch_end(number)
+        return number < (self.first_epoch + passes) * order.stride if passes else order.stride > 0
 
     @property
     def at_end(self) -> bool:
@@ -228,7 +237,7 @@ class FileReader(Reader):
             while True:
                 self._check_open()
                 number = self._next_number()
-                if self._is_past_end(number) or number >= self._order.epoch_end(number):  # or all epochs are empty
+                if not self._has_batch(number):
                     if not self.options.epochs:
                         raise self._never_a_batch()
                     raise EndOfData(f"{self.name} has no more records", "reset the reader for another pass")
@@ -255,7 +264,7 @@ class FileReader(Reader):
         with self._lock:
             self._withdraw_offer()
             number = self._position
-            if self._closed or self._returned or self.at_end or number >= self._order.epoch_end(number):
+            if self._closed or self._returned or not self._has_batch(number):
                 return None
             taken = self._prefetcher_for(number).take_transfer(number, device, transform)
             if taken is None or not (self.options.batch_size or taken[0].bounds[0][1]):  # unbatched, and no record

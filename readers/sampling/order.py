@@ -153,9 +153,12 @@ class Epochs(ByEpoch):
         rows = -(-self.dealt // self.num_shards) if self.last_batch != "partial" else len(self.positions)
         return -(-rows // self.size)
 
-    @property
+    @cached_property
     def stride(self) -> int:
         return self.batches
+
+    def locate(self, number: int) -> tuple[int, int]:
+        return divmod(number, self.batches)
 
     @property
     def rule(self) -> str:

@@ -39,7 +39,7 @@ class NetWriter:
         results = try_out(self.net, self.workspace, list(inputs), function, *self.selection)
         for name in (op.output[0] for op in self.net.op if op.type == "CreateReader"):
             if isinstance(reader := self.workspace.blobs.get(name), Handle):
-                reader.origin = None  # the trial has closed it, and the next trial must not reuse it
+                reader.origin = ()  # the trial has closed it, and the next trial must not reuse it
         return results
 
     def add_function(self, inputs: Sequence[str], function: Function, fields: Sequence[Field]) -> OpDef:

@@ -27,7 +27,7 @@ _CASES = {"pad": "padded", "max_tokens": "by tokens", "mix": "a mix", "generator
 
 
 def batching(settings: Settings) -> Iterator[Figure]:
-    count, seconds = max(4 * _BATCH, int(20_000 * settings.scale)), settings.seconds
+    count, seconds = max(4 * _BATCH, int(20_000 * settings.scale)), settings.seconds / 2
     for case, what in _CASES.items():
         workers = (0,) if case == "generator" else (0, default_threads())  # each worker would run the whole generator
         trials = trials_of(_pytorch, (case, count), workers, "workers", seconds)
