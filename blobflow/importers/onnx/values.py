@@ -91,6 +91,12 @@ class Value:
         """The rank, even if only running can tell it, as after a Squeeze of a free dimension."""
         return self.dims().apply("Shape").reshape() if self.spec.shape is None else self.rank
 
+    def with_rank(self, rank: int) -> Value:
+        """Records the only rank that an operator takes or gives, where inference cannot tell it."""
+        if self.spec.shape is None:
+            self.net.specs[self.name] = Spec((None,) * rank, self.spec.dtype)
+        return self
+
     def dims(self, axes: Sequence[int] = ()) -> Value:
         """Returns the sizes of these axes or of all. They are a vector, even if nothing is known of the tensor."""
         sizes = self.apply("Shape", axes=axes or None)

@@ -125,3 +125,17 @@ def test_float16_is_computed_in_float32_and_rounded_once(device, tmp_path):
     wanted = [y.astype(np.float16) for y in in_onnx_runtime(wide, {"x": x.astype("f")})]
     assert [op.type for op in model.net.op].count("Cast") == 3
     assert_same(model.run({"x": x}).values(), wanted, rtol=1e-3)
+
+
+@pytest.mark.parametrize("node", ["y = GRU <hidden_size = 2> (u, w, r)", "y = Transpose <perm = [2, 0, 1]> (u)"])
+def test_an_operator_of_one_rank_settles_it(node, tmp_path):
+    text = f"g (float[T, 1, N, 4] x) => (float[] z) {{ u = Squeeze(x)  {node}  z = Hardmax <axis = 0> (y) }}"
+    path = saved(tmp_path / "m.onnx", text, w=normal(1, 6, 4), r=normal(1, 6, 2))
+    matches_onnx_runtime(path, {"x": normal(3, 1, 2, 4)})
+
+
+@pytest.mark.parametrize("upper", [0, 1])
+def test_a_triangle_with_a_computed_diagonal_exports(upper, tmp_path):
+    text = f"g (float[N, H, W] x, int64 k) => (float[] y) {{ y = Trilu <upper = {upper}> (x, k) }}"
+    path, feeds = saved(tmp_path / "m.onnx", text), {"x": normal(2, 3, 5), "k": np.array(1, np.int64)}
+    assert_same(exported_results(bf.load(path), feeds, tmp_path, sizes="own"), in_onnx_runtime(path, feeds))

@@ -86,7 +86,11 @@ def nonzero(net: OnnxWriter, x: Value) -> Value:
 
 @rule("Trilu")
 def triangle(net: OnnxWriter, x: Value, k: Value | None, *, upper: int) -> Value:
-    return x.apply("Trilu", upper=bool(upper), k=k)
+    if k is None or k.constant is not None:
+        return x.apply("Trilu", upper=bool(upper), k=k)
+    # A causal mask after a cache of keys. As a comparison it compiles once for every k, and can be exported.
+    diagonals, k = net.arange(x.size(-1)) - net.arange(x.size(-2)).along(0, 2), k.reshape()
+    return (diagonals >= k if upper else diagonals <= k).where(x, 0)
 
 
 @rule("ReverseSequence")

@@ -69,7 +69,8 @@ def _layer(
     one_of("input_forget", input_forget, 0)
     one_of("direction", direction, "forward", "reverse", "bidirectional")
     reverses = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    cell, x = _CELLS[kind], x.moveaxis(0, 1) if layout else x
+    cell, x = _CELLS[kind], x.with_rank(3).moveaxis(layout, 0)
+    h, c = (state and state.with_rank(3) for state in (h, c))
     gates, hidden, count = len(cell.gates), hidden_size or r.size(-1), len(cell.activations)
     names = [name.lower() for name in activations] or [*cell.activations] * 2
     if len(names) < count * len(reverses):

@@ -69,6 +69,7 @@ def unsqueeze(net: OnnxWriter, x: Value, axes: Value) -> Value:
 
 @rule("Transpose")
 def transpose(net: OnnxWriter, x: Value, *, perm: Sequence[int] = ()) -> Value:
+    x = x.with_rank(len(perm)) if perm else x
     return x.apply("Transpose", axes=[axis if axis >= 0 else x.axis(axis) for axis in perm] or None)
 
 

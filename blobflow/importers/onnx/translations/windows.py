@@ -106,6 +106,7 @@ def convolve(
     pads: Sequence[int] | None = None,
 ) -> Value:
     slides = with_auto_pad(x, slides_of(kernel_shape or w.shape[2:], strides, dilations, pads), auto_pad)
+    x = x.with_rank(2 + len(slides))
     if not _is_fixed(slides):
         x, slides = _padded(x, slides)
     return x.apply(
@@ -130,6 +131,7 @@ def convolve_transposed(
     output_shape: Sequence[int] | None = None,
 ) -> Value:
     slides = slides_of(kernel_shape or w.shape[2:], strides, dilations, None if auto_pad == "VALID" else pads)
+    x = x.with_rank(2 + len(slides))
     extras = _listed("output_padding", output_padding, len(slides), 0)
     is_same = "SAME" in one_of("auto_pad", auto_pad or "NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
     sizes = _listed("output_shape", output_shape and output_shape[-len(slides) :], len(slides), 0)
@@ -235,6 +237,7 @@ def _pool(
     count_include_pad: int = 0,
     p: int = 2,
 ) -> Any:
+    x = x.with_rank(2 + len(kernel_shape))
     stated = with_auto_pad(x, slides_of(kernel_shape, strides, dilations, pads), auto_pad)
     slides = _rounded_up(stated) if ceil_mode and "SAME" not in auto_pad else stated
     if kind == "max":
