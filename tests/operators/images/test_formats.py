@@ -29,7 +29,7 @@ def decode(data, color="rgb", dtype=np.uint8):
     """As DecodeImage does, without the cost of a net for each file."""
     try:
         image = Encoded([data], color, 1 << 20, CPU, dtype=np.dtype(dtype))
-        image.decode(0, (pixels := np.empty(image.shapes[0], dtype)).reshape(-1), len(pixels))
+        image.decode(0, (pixels := np.empty(image.shapes[0], dtype)).reshape(-1))
     except BadRecord as bad:
         raise bad.error from None
     return pixels
@@ -105,11 +105,13 @@ WRITTEN = [
 def test_whatever_pillow_writes(format, modes, options, capfd):
     for mode, option in itertools.product(modes.split(), [{}, *options]):
         data, case = written(in_mode(mode), format, **option), f"{mode} {option}"
-        if data.startswith(b"MM\0+"):  # Pillow writes a big-endian BigTIFF's offsets wrongly, and cannot read it
-            with pytest.raises(bf.DataError, match="does not say where"):
-                decode(data)
-            continue
         data_for_pillow = data
+        if data.startswith(b"MM\0+"):  # a big-endian BigTIFF, whose offsets Pillow 12 writes wrongly
+            if Image.__version__.startswith("12."):
+                with pytest.raises(bf.DataError, match="does not say where"):
+                    decode(data)
+                continue
+            data_for_pillow = written(in_mode(mode), format)
         if (format, mode) == ("TIFF", "YCbCr") and "compression" not in option:  # which it reads only through libtiff
             data_for_pillow = written(in_mode(mode), format, **option, compression="packbits")
         want = ImageOps.exif_transpose(Image.open(io.BytesIO(data_for_pillow)))
