@@ -3,7 +3,7 @@
 import itertools
 import multiprocessing
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -66,9 +66,9 @@ class Tokens:
 
 
 def s11(settings: Settings) -> Iterator[Figure]:
-    """blobflow and pyarrow open and decode the file in every epoch.
+    """The peers read the file's first rows from a copy in their own formats, and so decode no Parquet.
 
-    The peers read its first rows from a copy in their own formats, which spares them that.
+    blobflow's later epochs are as free of it. In the other figures, and in pyarrow's, each epoch opens and decodes it.
     """
     data, cores = Tokens(settings.folder, max(_GROUP_ROWS, int(_ROWS * settings.scale))), default_threads()
     if (written := attempt("S11", "Parquet", RECORDS, partial(isolated, _write, data))).value is None:
@@ -81,8 +81,10 @@ def s11(settings: Settings) -> Iterator[Figure]:
         for name, peer in [("Hugging Face datasets with DataLoader", _hugging_face), ("LitData", _litdata)]
     ]
     yield from peers
+    later = attempt("S11", "bf.stream, later epochs", RECORDS, partial(isolated, _later, data, settings.seconds))
+    yield from (later, against(later, peers, 5))
     megabytes = int(data.offsets[-1]) * 4 >> 20
-    for what, buffer_mb in [("bf.stream", None), ("bf.stream, with a tenth as its budget", max(1, megabytes // 10))]:
+    for what, buffer_mb in [("bf.stream, first epoch", None), ("with a tenth as the budget", max(1, megabytes // 10))]:
         ours = attempt("S11", what, RECORDS, partial(isolated, _blobflow, data, buffer_mb, settings.seconds))
         yield from (ours, against(ours, peers, 5), against(ours, [limit], 0.5, "  against pyarrow"))
 
@@ -110,11 +112,24 @@ def _pyarrow(data: Tokens, threads: int, seconds: float) -> float:
     return rate(epoch, seconds)
 
 
+def _stream(data: Tokens, buffer_mb: int | None) -> Any:
+    return bf.stream(data.path, batch_size=BATCH, shuffle=True, pad={"ids": 0}, buffer_mb=buffer_mb)
+
+
+def _later(data: Tokens, seconds: float) -> float:
+    with _stream(data, None) as stream:
+        return _checked_rate(data, lambda: stream, seconds)
+
+
 def _blobflow(data: Tokens, buffer_mb: int | None, seconds: float) -> float:
     def batches() -> Iterator[Any]:
-        with bf.stream(data.path, batch_size=BATCH, shuffle=True, pad={"ids": 0}, buffer_mb=buffer_mb) as stream:
+        with _stream(data, buffer_mb) as stream:
             yield from stream
 
+    return _checked_rate(data, batches, seconds)
+
+
+def _checked_rate(data: Tokens, batches: Callable[[], Iterable[Any]], seconds: float) -> float:
     labels = []
     for number, batch in enumerate(batches()):
         labels.append(batch["label"].copy())
