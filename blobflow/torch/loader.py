@@ -308,7 +308,7 @@ class _Loop:
     worker's death it tries the same batch again. After any other error it goes on to the next, as PyTorch's does.
     """
 
-    def __init__(self, loader: DataLoader) -> None:
+    def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader, self._lock = loader, new_lock()
         self.begun: tuple[_Progress, EpochOrder, int] | None = None
         self._source: Source | None = None

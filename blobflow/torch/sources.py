@@ -193,7 +193,7 @@ class _Streamed:
     def __init__(self, loader: Any, images: native.Images, order: EpochOrder, seed: int, like: Any) -> None:
         self._loader, self._images, self._order, self._seed, self._like = loader, images, order, seed, like
         self._python = _Indexed(loader, order, seed)
-        self._span_batches = max(1, _SPAN_RECORDS // max(1, np.size(order.leading and order.leading.ids)))
+        self._span_batches = max(1, _SPAN_RECORDS // max(1, np.size(order.leading.ids if order.leading else 0)))
         self._span, self._opened = -1, cast(native.ImageBatches | None, None)
         self._batches: Iterator[Any] | None = None
         self._next = 0

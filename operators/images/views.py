@@ -3,6 +3,7 @@
 Rendering takes one pass over each image on the host, and one kernel launch for each chunk of images on a GPU.
 """
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -254,12 +255,14 @@ def _run_warp(
         context.each(lambda rows: resample(in_memory[rows.start : rows.stop]), runs(_pixels(in_memory), PART_PIXELS))
     if files is None:
         return
-    windows, sizes = views.boxes.tolist(), source.shapes.prod(axis=1)
+    windows, largest = views.boxes.tolist(), int(source.shapes[encoded].prod(axis=1).max(initial=0))
+    by_thread: dict[int, Array] = {}  # memory to decode into. If it were fresh for each photo, every page would fault.
 
     def from_files(part: range) -> None:
         """Decodes and resamples one image after another, so that each is resampled while in the CPU's cache."""
         rows = encoded[part.start : part.stop]
-        pixels = np.empty(sizes[rows].max(), source.dtype)
+        if (pixels := by_thread.get(thread := threading.get_ident())) is None:
+            pixels = by_thread[thread] = np.empty(largest, source.dtype)
         table[rows, warp_table.SOURCE] += address_of(pixels)
         for row in rows.tolist():
             files.decode(row, pixels, windows[row])

@@ -72,7 +72,8 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         torch = sys.modules.get("torch")
-        if isinstance(value, getattr(sys.modules.get("torchvision.tv_tensors"), "TVTensor", ())):
+        is_tv_tensor = isinstance(value, getattr(sys.modules.get("torchvision.tv_tensors"), "TVTensor", ()))
+        if is_tv_tensor:
             return _tv_tensor, (value.as_subclass(sys.modules["torch"].Tensor), type(value), value.__dict__)
         if torch is None or type(value) is not torch.Tensor:
             return NotImplemented

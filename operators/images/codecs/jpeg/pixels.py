@@ -1,6 +1,7 @@
 """Emits the stages from coefficients to pixels, in the integer arithmetic that libjpeg uses by default."""
 
 import functools
+import operator
 
 from blobflow.operators.images.codecs.jpeg.huffman import INT16, UINT8
 from blobflow.readers.transforms.host_kernels import copy_bytes
@@ -64,9 +65,8 @@ def write_block(block: Value, quantizers: Value, target: Value, pitch: Value) ->
     columns = transposed(rows)
     for y, row in enumerate(transposed(_inverse_dct(columns, _DCT_BITS + _EXTRA_BITS + 3, 128))):
         store(target + y * pitch, _clipped(row).astype(UINT8))
-    return (
-        functools.reduce(Value.__or__, [row + _MOST_BETWEEN_PASSES for row in rows]) & -2 * _MOST_BETWEEN_PASSES != 0
-    ).any()
+    any_bits: Value = functools.reduce(operator.or_, [row + _MOST_BETWEEN_PASSES for row in rows])
+    return (any_bits & -2 * _MOST_BETWEEN_PASSES != 0).any()
 
 
 def levels_at(address: Value) -> Value:

@@ -19,7 +19,7 @@ class Tables(NamedTuple):
 @functools.lru_cache(maxsize=64)
 def tables_of(segments: bytes) -> Tables | None:
     """Reads a header's `tables`. Returns None unless they are regular, and both chroma components share their codes."""
-    codes, quantizers, frames, scan, interval, at = {}, {}, [], b"", 0, 0
+    codes, quantizers, frames, scan, interval, at = {}, dict[int, bytes](), [], b"", 0, 0
     while at < len(segments):
         marker, end = segments[at + 1], at + 2 + int.from_bytes(segments[at + 2 : at + 4])
         body = segments[at + 4 : end]
