@@ -82,6 +82,19 @@ def _from_rows(rows: Any) -> tuple[Array | TensorList, bool]:
     return np.stack(alike) if len({array.shape for array in alike}) == 1 else TensorList.of(alike), text
 
 
+def common_length(name: str, lengths: Mapping[str, int]) -> int:
+    """Returns the number of rows that all of a data set's arrays have, or raises DataError."""
+    if not lengths:
+        raise DataError(f"{name} holds no arrays")
+    if len(set(lengths.values())) > 1:
+        raise DataError(
+            f"the arrays of {name} differ in length: "
+            + ", ".join(f"{key} has {counted(length, 'row')}" for key, length in lengths.items()),
+            "each needs a row for every record; pick those that belong together with fields=",
+        )
+    return int(next(iter(lengths.values())))
+
+
 class Arrays(ColumnStore):
     def __init__(
         self, name: str, arrays: Mapping[str, Any], watch: Watch | None = None, npz: ByteSource | None = None
@@ -91,16 +104,7 @@ class Arrays(ColumnStore):
         for key, given in arrays.items():
             with reading(f'field "{key}" of {name}'):
                 self.columns[key] = Column.of(key, given)
-        lengths = {key: len(column.values) for key, column in self.columns.items()}
-        if not lengths:
-            raise DataError(f"{name} holds no arrays")
-        if len(set(lengths.values())) > 1:
-            raise DataError(
-                f"the arrays of {name} differ in length: "
-                + ", ".join(f"{key} has {counted(length, 'row')}" for key, length in lengths.items()),
-                "each needs a row for every record; pick those that belong together with fields=",
-            )
-        self._count = next(iter(lengths.values()))
+        self._count = common_length(name, {key: len(column.values) for key, column in self.columns.items()})
         self.record_bytes = sum(column.row_bytes for column in self.columns.values())
 
     def __len__(self) -> int:

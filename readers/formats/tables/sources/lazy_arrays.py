@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.proto.errors import DataError, counted
+from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.numpy.arrays import Column, by_field, bytes_of
+from blobflow.readers.formats.numpy.arrays import Column, by_field, bytes_of, common_length
 from blobflow.readers.formats.tables.cells import Cells, Decoded
 from blobflow.readers.formats.tables.scratch import drop_pages
 from blobflow.readers.formats.tables.table import FILE_SUFFIX, Damaged, Leaf, Table, digest_of_file
@@ -69,7 +69,8 @@ class LazyArrays(Table):
             if leaf.is_text and not leaf.field.dims:
                 derived = Field(field + FILE_SUFFIX, STRING, ())
                 leaves.setdefault(derived.name, Leaf(derived, leaf.path, is_listed=False, role="file"))
-        self.leaves, count = leaves, self._count()
+        lengths = {key: array.shape[0] if is_lazy(array) else len(array) for key, array in self._arrays.items()}
+        self.leaves, count = leaves, common_length(name, lengths)
         self.groups = np.append(np.arange(0, count, self._group_rows()), count)
 
     def _added(self, name: str, key: str, member: str, array: Any) -> Leaf:
@@ -94,18 +95,6 @@ class LazyArrays(Table):
             self._bytes[name] += (0 if cells.values is None else cells.values.nbytes) // cells.rows
             leaf = Leaf(field, leaf.path, leaf.is_text or is_text(sample))
         return leaf
-
-    def _count(self) -> int:
-        lengths = {key: array.shape[0] if is_lazy(array) else len(array) for key, array in self._arrays.items()}
-        if not lengths:
-            raise DataError(f"{self.name} holds no arrays")
-        if len(set(lengths.values())) > 1:
-            raise DataError(
-                f"the arrays of {self.name} differ in length: "
-                + ", ".join(f"{key} has {counted(length, 'row')}" for key, length in lengths.items()),
-                "each needs a row for every record; pick those that belong together with fields=",
-            )
-        return int(next(iter(lengths.values())))
 
     def _group_rows(self) -> int:
         """A row group is whole chunks of the widest array, so that each of those is unpacked once."""

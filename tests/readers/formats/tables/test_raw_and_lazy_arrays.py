@@ -87,3 +87,10 @@ def test_hdf5_has_a_field_for_each_array(tmp_path):
         assert rows(bf.stream(file["train"]), "about.weight") == [i / 2 for i in range(10)]
         stream = bf.stream({"x": file["test/image"], "y": ["a", "b"]})
         assert rows(stream, "x") == pixels[:2].tolist() and rows(stream, "y") == ["a", "b"]
+
+
+def test_a_zarr_group_has_a_field_for_each_array(tmp_path):
+    group = pytest.importorskip("zarr").open_group(tmp_path / "a.zarr", mode="w")
+    group["x"], group["y"] = np.arange(6.0).reshape(3, 2), np.arange(3)
+    stream = bf.stream(group)
+    assert rows(stream, "x") == [[0, 1], [2, 3], [4, 5]] and rows(stream, "y") == [0, 1, 2]
