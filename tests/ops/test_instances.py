@@ -233,7 +233,7 @@ def test_random_numbers_follow_the_name_the_seed_and_the_call(device):
 
 def test_threads_share_one_set_up(monkeypatch):
     made, start = [], threading.Barrier(4)
-    monkeypatch.setattr(instance, "Workspace", lambda device: made.append(device) or bf.Workspace(device))
+    monkeypatch.setattr(instance, "Workspace", lambda device, **options: made.append(device) or bf.Workspace(device))
     scale = bf.ops.Scale(scale=3)
     assert not made
 
