@@ -14,6 +14,7 @@ _OF_THE_SHARDS = ("num_shards", "batch_size", "last_batch", "strided")
 _OPTIONAL = ("bucket", "max_tokens")  # a reader's identity has these only where they are set
 _OF_THE_SHUFFLE = ("shuffle", "block_size", "window_blocks", "span_blocks")
 _OF_A_TABLE = "a large table's shuffle follows from buffer_mb and the fields that are read, so keep those as they were"
+_OF_AN_OLDER_TABLE = "blobflow 0.1.0 shuffled all rows together. To go on in that order, set buffer_mb above their size"
 _RULES = ("partial", "even", "drop", "pad")
 _MOST_SHARDS = 1 << 20  # in all the stints of one epoch
 _OLDER_LISTING = (
@@ -47,9 +48,10 @@ def check_identity(state: Mapping[str, Any], ours: Mapping[str, Any], name: str,
             )
     for key in (*_OPTIONAL, *ours):
         if key not in free and state.get(key) != ours.get(key):
+            hint = _OF_A_TABLE if "structure" in state else _OF_AN_OLDER_TABLE
             raise DataError(
                 f"the state is for another {key}: its {key} is {state.get(key)}, and that of {name} is {ours.get(key)}",
-                _OF_A_TABLE if key in _OF_THE_SHUFFLE and "span_blocks" in {*state, *ours} else "",
+                hint if key in _OF_THE_SHUFFLE and "span_blocks" in {*state, *ours} else "",
             )
     if state.get("selection") != ours["selection"]:
         raise DataError(f"the state is for other indices or weights than those of this reader of {name}")
