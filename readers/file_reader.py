@@ -238,6 +238,8 @@ class FileReader(Reader):
                 self._check_open()
                 number = self._next_number()
                 if not self._has_batch(number):
+                    if number != self._next_number():  # another thread has just found where the epoch ends
+                        continue
                     if not self.options.epochs:
                         raise self._never_a_batch()
                     raise EndOfData(f"{self.name} has no more records", "reset the reader for another pass")
@@ -351,10 +353,7 @@ class FileReader(Reader):
     def seek(self, batch: int) -> None:
         """Moves to this batch, counted from the start of the current passes."""
         with self._lock:
-            order, epoch = self._order, self.first_epoch
-            while order.has_gaps and 0 < order.batches_in(epoch) <= batch:
-                epoch, batch = epoch + 1, batch - order.batches_in(epoch)
-            self._place(self.first_epoch, epoch * order.stride + batch, [])
+            self._place(self.first_epoch, self._order.number_of(self.first_epoch, batch), [])
 
     def _place(self, first_epoch: int, position: int, returned: list[int]) -> None:
         self._withdraw_offer()

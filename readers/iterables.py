@@ -169,17 +169,20 @@ class _Pass(ByEpoch):
             batches = filter(None, itertools.chain.from_iterable(left))
         return self._after(batches, options.num_shards, options.last_batch, self._next % self.stride)
 
-    def _draw(self, stop: int) -> None:
+    def _deal_until(self, stop: int) -> None:
         options = self._options
+        while self._next < stop and not self._end:
+            self._rounds = self._rounds or self._begin()
+            dealt = next(self._rounds, [])
+            self.is_uneven |= options.last_batch == "partial" and 0 < len(dealt) < options.num_shards
+            needed = {"drop": options.num_shards, "pad": 1}.get(options.last_batch, options.shard_id + 1)
+            if len(dealt) < needed:
+                raise EndOfEpoch
+            self._keep(dealt[options.shard_id] if options.shard_id < len(dealt) else [], dealt)
+
+    def _draw(self, stop: int) -> None:
         try:
-            while self._next < stop and not self._end:
-                self._rounds = self._rounds or self._begin()
-                dealt = next(self._rounds, [])
-                self.is_uneven |= options.last_batch == "partial" and 0 < len(dealt) < options.num_shards
-                needed = {"drop": options.num_shards, "pad": 1}.get(options.last_batch, options.shard_id + 1)
-                if len(dealt) < needed:
-                    raise EndOfEpoch
-                self._keep(dealt[options.shard_id] if options.shard_id < len(dealt) else [], dealt)
+            self._deal_until(stop)
         except Exception as error:
             self._end = error.with_traceback(None)
         except BaseException:  # it has ended the generators, which would then look exhausted

@@ -141,7 +141,8 @@ class Prefetcher:
         # The user may change their data or their function between epochs, so prefetching stops at an epoch's end.
         self._follows_user = self._loader.is_live or bool(transform and transform.runs_user_code)
         end = self._order.epoch_end(number) if self._follows_user or self._order.has_gaps else sys.maxsize
-        is_sized = self._submit(collator, options, end, 1)
+        # Another thread may just have found that the epoch ends before this batch. Loading it then says so.
+        is_sized = self._submit(collator, options, max(end, number + 1), 1)
         self._first_ready, first, closed = number, self._pending[0], self._workers.closed
         if profile.active or not first.wait(0):
             with profile.span(profile.WAIT, "net, for a reader's threads"):

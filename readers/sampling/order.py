@@ -95,6 +95,12 @@ class ByEpoch(Order):
         epoch, batch = divmod(number, self.stride)
         return (epoch, batch) if batch < self.batches_in(epoch) else (epoch + 1, 0)
 
+    def number_of(self, epoch: int, batch: int) -> int:
+        """The number of the batch that comes `batch` batches after the start of this epoch."""
+        while self.has_gaps and 0 < self.batches_in(epoch) <= batch:
+            epoch, batch = epoch + 1, batch - self.batches_in(epoch)
+        return epoch * self.stride + batch
+
     def step(self, number: int) -> int:
         """The batch's part of the RNG key for the random operators of a net."""
         return number

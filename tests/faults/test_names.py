@@ -86,6 +86,7 @@ def test_code_is_made_in_the_known_places_only():
     """So that a new generator comes under the test above. The GPU's other kernels are files of the package.
 
     `numba_internals.py` unpickles only the kernel cache's own checksummed entries, as Numba's cache does.
+    `readers/processes` unpickles only what passes between a process and its own workers.
     """
     root = Path(__file__).parents[2]
     risky = re.compile(r"(?<![\w.])(exec|eval|compile)\(|\b(Raw|Elementwise|Reduction)(Kernel|Module)\(|pickle\.load")
@@ -98,6 +99,8 @@ def test_code_is_made_in_the_known_places_only():
         str(file.relative_to(root)) for file in files if "bench" not in file.parts and risky.search(file.read_text())
     }
     assert found == {
+        "readers/processes/channel.py",
+        "readers/processes/worker.py",
         "runtime/devices/cpu.py",
         "runtime/devices/cuda.py",
         "runtime/ir/symbolic.py",

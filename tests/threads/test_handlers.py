@@ -42,7 +42,7 @@ def test_every_loop_under_a_handler_is_covered_by_it():
     files = [
         *ROOT.glob("runtime/**/*.py"),
         *(file for folder in (".", "loader", "queues", "sampling") for file in ROOT.glob(f"readers/{folder}/*.py")),
-        ROOT / "blobflow/streaming/stream.py",
+        *(ROOT / f"blobflow/streaming/{name}.py" for name in ("stream", "iteration")),
     ]
     found = {str(file.relative_to(ROOT)): unguarded(file.read_text()) - HARMLESS for file in files}
     assert {file: names for file, names in found.items() if names} == {}

@@ -1,5 +1,6 @@
 """Errors, stalls, cuts and changes on the way never become data, and the cache stays within its bound."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -127,8 +128,8 @@ def test_the_cache_stays_within_its_bound(web, only_loopback, monkeypatch):
     with bf.stream(url, batch_size=10, shuffle="blocks", window_blocks=2, prefetch=2, epochs=2) as stream:
         for batch in stream:
             seen += numbers_in(batch)
-            sizes = [os.path.getsize(path) for path in entries(only_loopback) if not path.suffix and path.exists()]
-            most = max(most, sum(sizes))
+            with contextlib.suppress(FileNotFoundError):  # an entry was evicted meanwhile
+                most = max(most, sum(os.path.getsize(path) for path in entries(only_loopback) if not path.suffix))
     assert Counter(seen) == Counter([*range(600)] * 2) and 0 < most <= 1 << 20
     with pytest.raises(bf.DataError, match="(?s)needs all of .* at once.*BLOBFLOW_CACHE_MB"):
         read(url, indices=[599])
