@@ -6,8 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import numba
-
 from blobflow.runtime.jit import numba_internals
 from blobflow.runtime.jit.kernel_cache import KernelCache, file_digest
 from blobflow.runtime.threads.forks import hold_over_forks
@@ -31,8 +29,8 @@ def jit_with_gil(function: F) -> F:
 
 
 def inlined(function: F) -> F:
-    """For the small helpers of a `jit` function."""
-    return cast(F, numba.njit(forceinline=True, **numba_internals.OPTIONS)(function))
+    """For the small helpers of a `jit` function. Python cannot call them."""
+    return cast(F, numba_internals.Helper(function))
 
 
 def _uninterrupted(compiler: Callable[..., Any], *arguments: Any) -> Any:

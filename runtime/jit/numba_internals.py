@@ -14,11 +14,12 @@ import numpy as np
 from llvmlite.binding import ffi
 from numba.core import cgutils as cgutils  # for intrinsics
 from numba.core import event as event  # for timing the compiler
-from numba.core import registry, serialize, sigutils
+from numba.core import registry, serialize, sigutils, types
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.extending import _Intrinsic
+from numba.core.runtime import rtsys
 
 from blobflow.runtime.jit.kernel_cache import KernelCache
 
@@ -71,6 +72,23 @@ def cached_dispatcher(function: Callable[..., Any], cache: KernelCache, nogil: b
     return dispatcher
 
 
+class Helper(registry.CPUDispatcher):  # type: ignore[misc]
+    """A function that only kernels call, and that LLVM inlines. It compiles much sooner than one from `numba.njit`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        unwrapped = {"nopython": True, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        super().__init__(function, targetoptions=OPTIONS | unwrapped)
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise TypeError(f"only a kernel can call {self.py_func.__name__}")
+
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        """Numba would compile the function again for each constant among its arguments."""
+        constants = types.IntegerLiteral, types.BooleanLiteral
+        plain = [types.unliteral(kind) if isinstance(kind, constants) else kind for kind in arguments]
+        return super().get_call_template(plain, keywords)
+
+
 class _Overloads(NullCache):  # type: ignore[misc]
     """Takes the place of Numba's cache, which has no checksums and numbers its files through a shared index.
 
@@ -82,7 +100,7 @@ class _Overloads(NullCache):  # type: ignore[misc]
         self._cache = cache
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        rtsys.initialize(context)  # `context.refresh()` would import every implementation, and SciPy with them
         content = self._cache.load(_key(signature))
         return None if content is None else CompileResult._rebuild(context, *pickle.loads(content))
 

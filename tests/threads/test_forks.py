@@ -121,7 +121,7 @@ def test_while_another_thread_compiles():
 
     threading.Thread(target=hold).start()
     holding.wait()
-    in_child(lambda: np.testing.assert_equal(blobflow.runtime.jit.decorators.inlined(lambda x: x + 1)(1), 2))
+    in_child(lambda: np.testing.assert_equal(blobflow.runtime.jit.decorators.jit(lambda x: x + 1)(1), 2))
 
 
 def test_while_a_worker_imports(tmp_path, monkeypatch):

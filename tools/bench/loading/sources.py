@@ -91,10 +91,14 @@ def sentences(count: int) -> Iterator[dict[str, Feature]]:
 
 def write_tfrecord(path: Path, examples: Iterable[dict[str, Feature]]) -> None:
     """Writes a TFRecord of Examples, and beside it the index file that DALI needs."""
+    import numba
+
     from blobflow.readers.io.crc_kernels import masked_crc
 
+    crc = numba.njit(lambda address, size: masked_crc(address, size))
+
     def checked(data: bytes) -> bytes:
-        return data + struct.pack("<I", masked_crc(np.frombuffer(data, np.uint8).ctypes.data, len(data)))
+        return data + struct.pack("<I", crc(np.frombuffer(data, np.uint8).ctypes.data, len(data)))
 
     with open(path, "wb") as file, open(path.with_suffix(".idx"), "w") as index:
         for features in examples:
