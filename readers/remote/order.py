@@ -14,6 +14,7 @@ from blobflow.readers.sampling.resharding import History, Stint
 from blobflow.readers.stores.store import Ids
 
 _KEPT_DEALS = 4
+_FIRST_BATCHES = 2  # a loop that goes past these is taken for more than a look at the data
 
 
 class FileWindows(ByEpoch):
@@ -93,9 +94,9 @@ class FileWindows(ByEpoch):
         deal, counts = self.deal(epoch), self._files.counts
         self._join_job(deal)
         windows = self._windows_from(deal, batch * self.size)
-        current = next(windows, None)
-        if current and (place := (epoch, current, not counts.missing)) != self._announced:
-            self._shards.expect(itertools.chain([current], windows))
+        current, is_under_way = next(windows, None), batch >= _FIRST_BATCHES
+        if current and (place := (epoch, current, not counts.missing, is_under_way)) != self._announced:
+            self._shards.expect(itertools.chain([current], windows), is_under_way)
             self._announced = place
 
     def counts_before(self, epoch: int, batch: int) -> list[list[int]]:

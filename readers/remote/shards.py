@@ -107,10 +107,10 @@ class RemoteShards(Store):
         """Lets go of the first shard too, once it is closed. Its counts stay, for a reader's length and state."""
         vars(self).update(head=None, format=None)
 
-    def expect(self, windows: Iterable[Sequence[int]]) -> None:
+    def expect(self, windows: Iterable[Sequence[int]], is_under_way: bool) -> None:
         """Is told the shards to come, in the groups that are read together. Starts downloads, and lets the others go.
 
-        It looks further ahead as shards go by, so that a short look at the data downloads little of it.
+        It looks further ahead after the first batches and as shards go by, so that a short look downloads little.
         """
         groups = iter(windows)
         current = list(next(groups, ()))
@@ -122,7 +122,7 @@ class RemoteShards(Store):
             self._views = list(filter(lambda view: wanted.issuperset(view.parts), self._views))
         room = min(cache.limit_bytes() // 2 // local_processes() - self.sizes[current].sum(), _MOST_BYTES_AHEAD)
         fitting = int(self.sizes[later].cumsum().searchsorted(room, "right"))
-        ahead = min(max(1, fitting), max(2, len(current)) + 4 * self._passed, _MOST_AHEAD)
+        ahead = min(max(1, fitting), (4 if is_under_way else 2) * len(current) + 4 * self._passed, _MOST_AHEAD)
         for number in [*current, *later[:ahead]]:
             self._start(number, only_to_count=False)
 
