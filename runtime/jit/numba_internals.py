@@ -14,14 +14,14 @@ import numpy as np
 from llvmlite.binding import ffi
 from numba.core import cgutils as cgutils  # for intrinsics
 from numba.core import event as event  # for timing the compiler
-from numba.core import registry, serialize, sigutils, types
+from numba.core import registry, serialize, sigutils
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.extending import _Intrinsic
 from numba.core.runtime import rtsys
 
-from blobflow.runtime.jit.kernel_cache import KernelCache
+from blobflow.runtime.jit.kernel_cache import KernelCache, file_digest
 
 # Without Numba's reference counting (`_nrt`), passing an array to a helper costs no atomic operations.
 # In return a kernel cannot allocate: its caller passes in every array.
@@ -73,7 +73,7 @@ def cached_dispatcher(function: Callable[..., Any], cache: KernelCache, nogil: b
 
 
 class Helper(registry.CPUDispatcher):  # type: ignore[misc]
-    """A function that only kernels call, and that LLVM inlines. It compiles much sooner than one from `numba.njit`."""
+    """A function that only kernels call, and that LLVM inlines. Without Python's wrappers it compiles sooner."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         unwrapped = {"nopython": True, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -81,12 +81,6 @@ class Helper(registry.CPUDispatcher):  # type: ignore[misc]
 
     def __call__(self, *arguments: Any) -> Any:
         raise TypeError(f"only a kernel can call {self.py_func.__name__}")
-
-    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
-        """Numba would compile the function again for each constant among its arguments."""
-        constants = types.IntegerLiteral, types.BooleanLiteral
-        plain = [types.unliteral(kind) if isinstance(kind, constants) else kind for kind in arguments]
-        return super().get_call_template(plain, keywords)
 
 
 class _Overloads(NullCache):  # type: ignore[misc]
@@ -114,4 +108,4 @@ def _key(signature: Any) -> str:
     arguments, result = sigutils.normalize_signature(signature)
     versions = sys.implementation.cache_tag, sys.abiflags, numba.__version__, llvmlite.__version__, np.__version__
     settings = [getattr(numba.config, name, None) for name in _SETTINGS]
-    return repr(([*map(str, arguments)], str(result), _target(), versions, settings, OPTIONS))
+    return repr(([*map(str, arguments)], str(result), _target(), versions, settings, file_digest(__file__)))
