@@ -433,6 +433,10 @@ class FileReader(Reader):
             found = found.dealt_as(layout, ours["last_batch"])
         elif not self._keeps_batches:
             saved.check_in_step(epochs)
+        self._resume(epochs, saved, found)
+
+    def _resume(self, epochs: Epochs, saved: Position, found: Position) -> None:
+        """Takes on a state's order, and moves to `found`, which is what its `saved` position means for this shard."""
         with self._lock:
             self._reorder(epochs, found.history)
             order, places = self._order, [(found.epoch, found.stint.batches), *found.returned]

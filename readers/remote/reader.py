@@ -133,11 +133,7 @@ class RemoteReader(FileReader):
         with self._lock:
             self._shards.counts.assume(counts)
             is_same = saved.seed == self._epochs.seed
-            self._reorder(self._epochs if is_same else replace(self._epochs, seed=saved.seed), found.history)
-            order, places = self._order, [(found.epoch, found.stint.batches), *found.returned]
-            position, *returned = [e * order.stride + min(batch, order.batches_in(e)) for e, batch in places]
-            self._place(found.first_epoch, position, returned)
-            self.was_rewound = found.epoch < saved.epoch
+            self._resume(self._epochs if is_same else replace(self._epochs, seed=saved.seed), saved, found)
 
     def close(self) -> None:
         super().close()
