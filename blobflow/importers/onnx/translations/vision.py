@@ -63,7 +63,7 @@ def resize(
 
 
 def _interpolated(x: Value, target: Value, coordinates: str) -> Value | None:
-    """Returns a bilinear resize as an Interpolate, which needs no table of positions and so suits every size."""
+    """Returns a bilinear resize as an Interpolate, or None if only Resample has its geometry."""
     if x.dtype.kind != "f" or x.spec.shape is None or x.rank < 3 or target.spec.shape != (x.rank,):
         return None
     if target.dtype.kind == "f":
