@@ -1,22 +1,14 @@
 """The rules that translate Paddle's operators. Importing a module registers its rules."""
 
 from blobflow.importers.paddle.translations import (  # noqa: F401
-    arithmetic,
     boxes,
     control,
     detection,
-    fills,
-    functions,
-    indexing,
-    layers,
-    norms,
-    operands,
     paddle3,
-    products,
     quantization,
     reading,
-    reductions,
     sequences,
-    shapes,
-    spatial,
 )
+from blobflow.importers.paddle.translations.math import arithmetic, functions, products, reductions  # noqa: F401
+from blobflow.importers.paddle.translations.nn import layers, norms, spatial  # noqa: F401
+from blobflow.importers.paddle.translations.tensor import fills, indexing, shapes  # noqa: F401

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
-from blobflow.importers.paddle.translations.layers import Layout, order_of
+from blobflow.importers.paddle.translations.nn.layers import Layout, order_of
 from blobflow.importers.paddle.translations.operands import integers, size_op
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import NetError, ShapeError, counted

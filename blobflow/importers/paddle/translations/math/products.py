@@ -3,7 +3,7 @@
 from typing import Literal
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
-from blobflow.importers.paddle.translations.arithmetic import matmul_v2, mul
+from blobflow.importers.paddle.translations.math.arithmetic import matmul_v2, mul
 from blobflow.importers.paddle.writer import NetWriter
 
 _FIRST_OF_THREE = 9  # as the axis of `cross`: the first whose size is 3

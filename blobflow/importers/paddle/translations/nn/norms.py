@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from blobflow.importers.paddle.rules import rule
-from blobflow.importers.paddle.translations.layers import Layout, order_of
+from blobflow.importers.paddle.translations.nn.layers import Layout, order_of
 from blobflow.importers.paddle.translations.operands import with_number
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import NetError, ShapeError

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 from blobflow.importers.paddle.rules import NotTranslated, rule
-from blobflow.importers.paddle.translations.fills import given_tensor
 from blobflow.importers.paddle.translations.operands import PADDLE_3, choose, integers, with_number
-from blobflow.importers.paddle.translations.shapes import axis_of
+from blobflow.importers.paddle.translations.tensor.fills import given_tensor
+from blobflow.importers.paddle.translations.tensor.shapes import axis_of
 from blobflow.importers.paddle.variables import dtype_for
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import ShapeError

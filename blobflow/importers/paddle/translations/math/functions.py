@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from blobflow.importers.paddle.rules import rule
-from blobflow.importers.paddle.translations.arithmetic import binary, unary
+from blobflow.importers.paddle.translations.math.arithmetic import binary, unary
 from blobflow.importers.paddle.translations.operands import PADDLE_3, PADDLE_3_1, choose, converted, with_number
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.proto.errors import NetError

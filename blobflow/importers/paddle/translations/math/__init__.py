@@ -1,0 +1,1 @@
+"""Rules for arithmetic, elementwise functions, matrix products and reductions."""

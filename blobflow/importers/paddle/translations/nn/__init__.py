@@ -1,0 +1,1 @@
+"""Rules for the layers that work on feature maps."""

@@ -1,0 +1,1 @@
+"""Rules for the operators that make, index and reshape tensors."""
