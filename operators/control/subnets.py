@@ -4,9 +4,11 @@ A nested net's `external_input` names the operands in order, and its `external_o
 for each family of shapes, and only what it returns is kept, so its operators fuse like those of any model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.control.tensor_arrays import join_arrays
@@ -40,6 +42,8 @@ def check_condition(spec: Spec) -> None:
 
 
 def holds(condition: Value) -> bool:
+    if type(condition) is np.ndarray and condition.size == 1 and isinstance(held := condition.item(), bool):
+        return held
     if getattr(condition, "size", 0) != 1 or condition.dtype != bool:
         check_condition(spec_of(condition))
     return bool(move(condition, CPU).item())
@@ -84,7 +88,8 @@ class Subnet:
         for node in graph.nodes:
             if node.op.takes_batches or node.op.makes_handle or isinstance(node.op, Scoped):
                 raise NetError(f"{role} has a {node.type}, which needs a workspace", "use If or While around it")
-        graph.mark_varying(self._parameters[:varying])
+        self._varying = self._parameters[:varying]
+        graph.mark_varying(self._varying)
         self._analyses = BoundedCache[str, list[Spec]](_CACHED_ANALYSES)
         self._compiled: tuple[object, Executor] | None = None
 
@@ -97,11 +102,13 @@ class Subnet:
             self._analyses.put(key, results)
         return results
 
-    def __call__(self, context: Context, operands: Sequence[Value]) -> list[Value]:
+    def function(self, context: Context, operands: Sequence[Value]) -> Callable[[Sequence[Value]], list[Value]]:
+        """Returns the net as a function of its varying operands. The others stay as they are in `operands`."""
         compiled, compiler = self._compiled, context.shared.compile_subnet
         if compiled is None or compiled[0] is not compiler:
             compiled = self._compiled = compiler, compiler(self.graph, self._results)
-        return compiled[1].call(context.nested(dict(zip(self._parameters, operands, strict=True))), self._results)
+        nested = context.nested(dict(zip(self._parameters, operands, strict=True)))
+        return compiled[1].function(nested, self._varying, self._results)
 
 
 class _Calling(ExtensionOperator):
@@ -152,7 +159,7 @@ class Cond(_Calling):
         return list(map(either, *(subnet.result_specs(given) for subnet in self.subnets)))
 
     def run(self, context: Context, condition: Value, *operands: Value) -> Any:
-        return self._delivered(self.subnets[holds(condition)](context, operands))
+        return self._delivered(self.subnets[holds(condition)].function(context, operands)(operands))
 
 
 @register
@@ -184,8 +191,8 @@ class Loop(_Calling):
         return [UNKNOWN] * count
 
     def run(self, context: Context, condition: Value, *operands: Value) -> Any:
-        (body,), count, values = self.subnets, len(self.site.outputs), list(operands)
+        body, values = self.subnets[0].function(context, operands), list(operands[: len(self.site.outputs)])
         while holds(condition):
             context.count_iteration(self)
-            condition, *values[:count] = body(context, values)
-        return self._delivered(values[:count])
+            condition, *values = body(values)
+        return self._delivered(values)

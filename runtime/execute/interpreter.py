@@ -5,9 +5,10 @@ or committing a run that fails.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -127,11 +128,33 @@ class Interpreter:
         blobs |= written  # type: ignore[operator]  # not `update`: after a call, an interrupt could be raised
         return result
 
-    def call(self, context: Context, results: Iterable[str]) -> list[Value]:
-        """Runs the net as a function of the context's blobs, inside another run. It stores nothing."""
-        blobs, written = context.blobs, self.graph.written
-        self._execute(env := self.gather(blobs), context)
-        return [env[written[name]] if name in written else blobs[name] for name in results]
+    def function(
+        self, context: Context, varying: Sequence[str], results: Sequence[str]
+    ) -> Callable[[Sequence[Value]], list[Value]]:
+        """Returns the net as a function from the blobs `varying` to the blobs `results`, for use inside another run.
+
+        Its other inputs are the context's blobs. The function stores nothing, and serves one thread.
+        """
+        fixed, inputs, written = self.gather(context.blobs), self.graph.inputs, self.graph.written
+        places = [(at, inputs[name]) for at, name in enumerate(varying) if name in inputs]
+        execute = self._repeater(fixed, [value for _, value in places], context)
+        outputs = [written[name] for name in results if name in written]
+
+        def call(operands: Sequence[Value]) -> list[Value]:
+            env = fixed.copy()
+            for at, value in places:
+                env[value] = operands[at]
+            execute(env)
+            if len(outputs) == len(results):
+                return [*map(env.__getitem__, outputs)]
+            given = {**context.blobs, **dict(zip(varying, operands, strict=False))}  # some pass through untouched
+            return [env[written[name]] if name in written else given[name] for name in results]
+
+        return call
+
+    def _repeater(self, fixed: Env, varying: Sequence[int], context: Context) -> Callable[[Env], None]:
+        """Returns `_execute` for copies of `fixed` that differ in the values `varying`. It may add to `fixed`."""
+        return partial(self._execute, context=context)
 
     def _written(self, env: Env, found: Blobs) -> dict[str, Value]:
         """Returns the blobs that a successful run stores. `found` holds the state blobs as the run found them."""

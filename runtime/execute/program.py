@@ -9,6 +9,8 @@ The sizes that change from one signature to the next become symbolic, so that la
 Compilation is tiered. A segment becomes hot when its signature recurs, and is then compiled again with the costly
 optimisations that change no bit: elementwise fusion and CUDA graphs. A family of shapes is fused from the start, so
 its segments only gain their CUDA graphs.
+
+In the body of a loop, the products that are the same in every iteration move to segments that only the first one runs.
 """
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -19,7 +21,7 @@ import numpy as np
 
 from blobflow.runtime import profile
 from blobflow.runtime.compile.graph import Graph, Node
-from blobflow.runtime.compile.passes.dataflow import constant_nodes, live_nodes
+from blobflow.runtime.compile.passes.dataflow import constant_nodes, invariant_products, live_nodes
 from blobflow.runtime.compile.passes.pushdown import PushdownPass
 from blobflow.runtime.compile.passes.resolve import resolve_node
 from blobflow.runtime.compile.rewrites import rewrite
@@ -84,14 +86,18 @@ class _Cursor:
         return self.misses <= _FREE_MISSES or self.misses.bit_count() == 1
 
     def signature(self, env: Env) -> tuple[Hashable, ...]:
-        return tuple(
-            [
-                (held.shape, held.dtype)
-                if type(held := env[value]) is np.ndarray and not by_value
-                else signature_of(held, by_value)
-                for value, by_value in self.reads
-            ]
-        )
+        return _signature(self.reads, env)
+
+
+def _signature(reads: Sequence[tuple[int, bool]], env: Env) -> tuple[Hashable, ...]:
+    return tuple(
+        [
+            (held.shape, held.dtype)
+            if type(held := env[value]) is np.ndarray and not by_value
+            else signature_of(held, by_value)
+            for value, by_value in reads
+        ]
+    )
 
 
 @dataclass
@@ -125,6 +131,7 @@ class Program(Interpreter):
         state = {value for name, value in self.kept.items() if name in graph.inputs}
         self._only_kept = self._kept_values - state if wanted is None else set()
         self._nodes: list[Node] | None = None  # the live nodes that are not constant; set by the first run
+        self._hoisted = 0  # how many of those come first because they are the same in every iteration of a loop
         self._live: set[Node] = set()
         self._last_consumer: dict[int, Node] = {}
         self._invariant = {value for name, value in graph.inputs.items() if name not in graph.written}
@@ -142,20 +149,49 @@ class Program(Interpreter):
     def _execute(self, env: Env, context: Context) -> None:
         cursor: _Cursor | None = self._first
         while cursor is not None:
-            segment = cursor.segments.get(cursor.signature(env))
-            if segment is None:
-                with self._compiling, gc_pause.paused_for(len(self.graph.nodes)):
-                    if segment := self._bind(cursor, env):
-                        cursor.misses = 0
-                    else:
-                        segment = self._compile(cursor, env, context)
-            elif segment.runs_until_hot >= 0:
-                self._warm(segment)
-            if self._constants and cursor is self._first:
-                self._add_constants(env)
-            self._run_code(segment.code, env, context)
+            segment = self._run_segment(cursor, env, context)
             self.last_steps = segment.code.steps if cursor is self._first and segment.following is None else ()
             cursor = segment.following
+
+    def _run_segment(self, cursor: _Cursor, env: Env, context: Context) -> _Segment:
+        segment = cursor.segments.get(cursor.signature(env))
+        if segment is None:
+            with self._compiling, gc_pause.paused_for(len(self.graph.nodes)):
+                if segment := self._bind(cursor, env):
+                    cursor.misses = 0
+                else:
+                    segment = self._compile(cursor, env, context)
+        elif segment.runs_until_hot >= 0:
+            self._warm(segment)
+        if self._constants and cursor is self._first:
+            self._add_constants(env)
+        self._run_code(segment.code, env, context)
+        return segment
+
+    def _repeater(self, fixed: Env, varying: Sequence[int], context: Context) -> Callable[[Env], None]:
+        """Later calls skip the hoisted nodes, and while shapes repeat, they go straight to the steps of the last."""
+        signature_in = partial(_signature, [(value, value in self._by_value) for value in varying])
+        start, known, steps = self._first, None, list[Runnable]()
+
+        def execute(env: Env) -> None:
+            nonlocal start, known, steps
+            if (signature := signature_in(env)) == known and not profile.active:
+                for step in steps:
+                    step.run(env, context)
+                return
+            cursor: _Cursor | None = start
+            while cursor is not None:
+                segment = self._run_segment(cursor, env, context)
+                if segment.following and segment.following.start == self._hoisted:
+                    start, fixed[:] = segment.following, env
+                elif cursor is start and not segment.following and segment.runs_until_hot < 0:
+                    code = segment.code
+                    self._add_constants(fixed)
+                    fixed.extend([None] * (code.slots - len(fixed)))
+                    known, steps = signature, code.steps
+                cursor = segment.following
+
+        return execute
 
     def depends_only_on(self, values: Collection[int]) -> bool:
         """Whether the shapes and dtypes of these inputs are all that chooses the first segment."""
@@ -216,6 +252,10 @@ class Program(Interpreter):
             numbers = [value for value, held in enumerate(folded) if held is not None and self._blank[value] is None]
             nodes = [node for node in live if node not in constants and node not in self._opened]
             self._invariant.update(numbers)
+            if not self.settings.by_value and "weights" not in without:
+                hoisted = invariant_products(nodes, self._invariant, self.analysis)
+                self._invariant.update(value for node in hoisted for value in node.outputs)
+                self._hoisted, nodes = len(hoisted), list(dict.fromkeys([*hoisted, *nodes]))
             self._live = set(nodes)
             self._last_consumer = {value: node for node in nodes for value in node.inputs}
             self._blank, self._constants, self._nodes = (
@@ -361,6 +401,7 @@ class Program(Interpreter):
             if (
                 node.op.takes_batches
                 or isinstance(node.op, Scoped)
+                or position == self._hoisted
                 or not all(s.is_concrete for s in placement.outputs)
             ):
                 break

@@ -4,7 +4,7 @@ import hashlib
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 from weakref import WeakSet
@@ -38,7 +38,9 @@ class Executor(Protocol):
 
     def run(self, context: "Context") -> object: ...
 
-    def call(self, context: "Context", results: Iterable[str]) -> list[Value]: ...
+    def function(
+        self, context: "Context", varying: Sequence[str], results: Sequence[str]
+    ) -> Callable[[Sequence[Value]], list[Value]]: ...
 
     def commit(
         self, env: list[Value], found: Blobs, blobs: Blobs, instead: Mapping[str, Value], part: slice, /

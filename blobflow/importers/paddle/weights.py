@@ -113,5 +113,6 @@ def _record(file: _Source) -> Value:
     if min(dims, default=0) < 0 or any(len(level) % 8 for level in lod):
         raise DataError(f"the file is damaged: the dims {dims} or the LoD cannot be a tensor's")
     check_size(dims)
-    array = file.array(math.prod(dims), dtype.newbyteorder("<"), "data").astype(dtype, copy=False).reshape(dims)
+    array = file.array(math.prod(dims), dtype.newbyteorder("<"), "data").astype(dtype, copy=False)
+    array = array.view(dtype.type).reshape(dims)  # a launch takes only NumPy's own dtype objects as they are
     return LoDTensor.checked(array, [level.view("<i8").tolist() for level in lod]) if lod else array

@@ -1,11 +1,12 @@
-"""Dataflow analyses over a whole graph: constants, liveness and aliasing."""
+"""Dataflow analyses over a whole graph: constants, liveness, loop invariants and aliasing."""
 
 from collections.abc import Collection, Iterable, Sequence
 
 from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.passes.resolve import Analysis
 from blobflow.runtime.ir.dims import product
-from blobflow.runtime.ir.spec import SMALL
+from blobflow.runtime.ir.spec import SMALL, UNKNOWN
+from blobflow.runtime.op.base import Operator, overrides
 
 # A program keeps its constants alive, so large ones, such as a weight's initial value, are not folded.
 MAX_ELEMENTS = 1 << 20
@@ -35,6 +36,32 @@ def live_nodes(graph: Graph, kept: Collection[int]) -> list[Node]:
             needed.update(node.inputs)
             live.append(node)
     return live[::-1]
+
+
+def invariant_products(nodes: Sequence[Node], invariant: Collection[int], analysis: Analysis) -> list[Node]:
+    """Loop-invariant code motion: returns the products and convolutions of `invariant` values, with what they need.
+
+    Lighter work stays in the loop, where it fuses with its consumers.
+    """
+    same, candidates = set(invariant), []
+    for node in nodes:
+        if node.op.pure and same.issuperset(node.inputs):
+            same.update(node.outputs)
+            candidates.append(node)
+    needed: set[int] = set()
+    hoisted = []
+    for node in reversed(candidates):
+        if not needed.isdisjoint(node.outputs) or _multiplies(node, analysis):
+            needed.update(node.inputs)
+            hoisted.append(node)
+    return hoisted[::-1]
+
+
+def _multiplies(node: Node, analysis: Analysis) -> bool:
+    inputs, outputs = ([analysis.specs[value] or UNKNOWN for value in side] for side in (node.inputs, node.outputs))
+    if not (overrides(node.op, Operator.cost) and all(spec.is_known for spec in (*inputs, *outputs))):
+        return False
+    return bool(node.op.cost(inputs, outputs).multiply_adds)
 
 
 def exclusive_values(graph: Graph, results: Sequence[int], state: Iterable[int]) -> set[int]:

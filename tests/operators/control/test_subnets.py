@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.operators.math.linear import BatchMatMul
 from blobflow.runtime.op.arguments import encode_argument
 from support.native import results
 from support.nets import host, net, op
@@ -113,3 +114,29 @@ def test_only_a_loaded_models_while_is_limited(tmp_path, monkeypatch):
     bf.save_net(single, tmp_path / "model.pb")
     with pytest.raises(bf.DataError, match="limit of 3 iterations"):
         bf.load(tmp_path / "model.pb").run(feeds)
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_a_loop_computes_an_invariant_product_once_a_run(grows, device, monkeypatch):
+    counted, run = [], BatchMatMul.run
+    monkeypatch.setattr(BatchMatMul, "run", lambda self, *inputs: counted.append(1) or run(self, *inputs))
+    body = function(
+        "s i spare x w n",
+        op("Negative", "x", "minus"),
+        op("BatchMatMul", "minus w", "keys"),
+        op("Concat", "s keys", "s", axis=0) if grows else op("Add", "s keys", "s"),
+        index("one", 1),
+        op("Add", "i one", "i"),
+        op("LT", "i n", "more"),
+        returns="more s i spare",
+    )
+    looping, w = net(op("Loop", "go x i x x w n", "y last same", body=body)), np.float32([[1, 2], [3, 4]])
+    with bf.Workspace(device, without=["kernels"]) as ws:
+        for x in (X[None], X[None] + 1, np.stack([X, -X])):
+            counted.clear()
+            for name, value in {"go": TRUE, "x": x, "w": w, "i": np.array(0), "n": np.array(6)}.items():
+                ws.feed(name, value)
+            y, same = map(host, ws.run(looping, fetch=["y", "same"]).values())
+            np.testing.assert_array_equal(y, np.concatenate([x, *[-x @ w] * 6]) if grows else x - 6 * x @ w)
+            np.testing.assert_array_equal(same, x)
+            assert len(counted) == 1 or (device != "cpu" and len(counted) <= 2)  # a capture runs it again
