@@ -12,7 +12,7 @@ from blobflow.proto.tensors import string_array
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, Ragged, TensorList, offsets_of
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
 
 Bounds: TypeAlias = Sequence[tuple[int, int]]  # each batch's first row, and the row after its last
@@ -67,8 +67,8 @@ class Rows:
 class Batch:
     """One batch: a value for each field, and the outputs of the transform that it was loaded with."""
 
-    fields: Sequence[Value]  # None for a field that only `transform` reads
-    transformed: Sequence[Value] | None  # the outputs of `transform`, or None if it was not applied
+    fields: Sequence[Checked]  # None for a field that only `transform` reads
+    transformed: Sequence[Checked] | None  # the outputs of `transform`, or None if it was not applied
     transform: Transform | None
     device: Device
     rows: Rows
@@ -79,9 +79,9 @@ class Batch:
 class Transfer:
     """Consecutive batches that one worker parsed and sent to the device together. Each batch is a view of its rows."""
 
-    columns: Sequence[Value]  # None for a field that only `transform` reads
+    columns: Sequence[Checked]  # None for a field that only `transform` reads
     fields: Sequence[Field]
-    transformed: Sequence[Value] | None  # the outputs of `transform`, or None if it was not applied
+    transformed: Sequence[Checked] | None  # the outputs of `transform`, or None if it was not applied
     transform: Transform | None
     device: Device
     bounds: Bounds
@@ -111,7 +111,7 @@ class DenseBatches(Ragged):
         self.data, self._places = data, places
 
     @classmethod
-    def of(cls, data: Array, bounds: Bounds, shapes: Array) -> Value:
+    def of(cls, data: Array, bounds: Bounds, shapes: Array) -> Checked:
         """Takes the batches' elements in one flat array, and a row of `shapes` for each. One batch stays an array."""
         if len(bounds) == 1:
             return data.reshape(shapes[0].tolist())
@@ -138,7 +138,7 @@ def batch_bounds(rows: int, size: int) -> list[tuple[int, int]]:
     return [(first, first + size if first + size < rows else rows) for first in range(0, max(1, rows), size)]
 
 
-def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool) -> Value:
+def cut(column: Checked, field: Field | None, first: int, stop: int, batched: bool) -> Checked:
     """A view of a column's rows from `first` up to `stop`. Unless `batched`, one record without a batch dimension."""
     if column is None or isinstance(column, LoDTensor):  # a LoDTensor column always holds exactly one batch
         return column
@@ -152,7 +152,7 @@ def cut(column: Value, field: Field | None, first: int, stop: int, batched: bool
     return samples if batched else samples[0]
 
 
-def cut_each(column: Value, field: Field | None, bounds: Bounds, batched: bool) -> list[Value]:
+def cut_each(column: Checked, field: Field | None, bounds: Bounds, batched: bool) -> list[Checked]:
     """Applies `cut` for each pair of bounds, with no Python call per batch for a dense column."""
     if isinstance(column, TensorList | DenseBatches) and batched and not (field and field.lod_level):
         return list(starmap(column.part, bounds))
@@ -163,7 +163,7 @@ def cut_each(column: Value, field: Field | None, bounds: Bounds, batched: bool) 
     return [column[first:stop].reshape(column.shape[1:]) for first, stop in bounds]
 
 
-def no_rows(field: Field, batched: bool) -> Value:
+def no_rows(field: Field, batched: bool) -> Checked:
     """An empty batch of a field."""
     dims = [dim or 0 for dim in field.dims]
     dtype = np.float32 if field.dtype is None else field.dtype

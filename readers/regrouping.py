@@ -19,7 +19,7 @@ from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.reader import Options, Reader, Undo
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import CPU, Device
-from blobflow.runtime.ir.values import LoDTensor, Value
+from blobflow.runtime.ir.values import Checked, LoDTensor, Value
 from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.interrupts import give_back, popped
@@ -147,7 +147,7 @@ class Joining(Regrouping):
             self._gathered = []
             raise
 
-    def _joined(self, number: int, parts: Sequence[Value]) -> Value:
+    def _joined(self, number: int, parts: Sequence[Checked]) -> Checked:
         first, *others = map(spec_of, parts)
         for other in others or [first]:
             if not other.shape or other.but(shape=other.shape[1:]) != first.but(shape=first.shape[1:]):

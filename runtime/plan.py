@@ -12,6 +12,7 @@ from blobflow.proto.errors import Closed, EndOfData, NetError, did_you_mean, rai
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.execute.interpreter import Interpreter, look_up
 from blobflow.runtime.ir.spec import Kind
+from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.runtime.op.context import Blobs, Context
 from blobflow.runtime.system.sandbox import PathSandbox
@@ -188,7 +189,7 @@ class _Runner:
 def _is_set(name: str, blobs: Blobs) -> bool:
     if name not in blobs:
         return False
-    value = look_up(blobs, name)
+    value: Checked = look_up(blobs, name)
     if getattr(value, "size", 0) != 1 or value.dtype != bool:
         raise NetError(f'should_stop_blob "{name}" must be one bool, but is {spec_of(value)}')
     return bool(host_copy(value).item())

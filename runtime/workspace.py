@@ -22,10 +22,10 @@ from blobflow.runtime.devices import Gpu, MemoryLease, device_name, get_device
 from blobflow.runtime.execute.interpreter import Interpreter, Settings, look_up
 from blobflow.runtime.execute.program import Program
 from blobflow.runtime.ir.spec import SMALL, Kind
-from blobflow.runtime.ir.values import BlobValue, Handle, LoDTensor, Value
+from blobflow.runtime.ir.values import Handle, LoDTensor, Value
 from blobflow.runtime.memory.blobs import host_copy, snapshot, spec_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache
-from blobflow.runtime.op.context import Blobs, Context, Discarded, Shared
+from blobflow.runtime.op.context import Blobs, Context, Discarded, Env, Shared
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.plan import run_plan
 from blobflow.runtime.system.sandbox import PathSandbox
@@ -185,7 +185,7 @@ class Workspace:
                 return executor.run(self.context(), deliver)  # type: ignore[no-any-return]
         return None if names is None else {name: self.fetch(name) for name in names}
 
-    def _results(self, executor: Interpreter, names: list[str], env: list[Value]) -> dict[str, Any]:
+    def _results(self, executor: Interpreter, names: list[str], env: Env) -> dict[str, Any]:
         return dict(zip(names, map(_fetched, names, executor.results(env, self.blobs, names)), strict=True))
 
     def fetch(self, name: str) -> Any:
@@ -291,11 +291,11 @@ class Workspace:
             raise Closed("the workspace is closed")
 
 
-def _nothing(env: list[Value]) -> None:
+def _nothing(env: Env) -> None:
     pass
 
 
-def _fetched(name: str, value: BlobValue) -> Any:
+def _fetched(name: str, value: Value) -> Any:
     if isinstance(value, Handle):
         raise DTypeError(f'blob "{name}" is a {value.spec.kind}, which has no value to fetch')
     return host_copy(value.data if isinstance(value, LoDTensor) else value)

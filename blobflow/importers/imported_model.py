@@ -10,7 +10,7 @@ from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DataError, NetError, counted, did_you_mean, listed
 from blobflow.proto.tensor_pb2 import PROTO_CUDA, PROTO_HIP
 from blobflow.proto.tensors import MAX_RANK
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.base import Operator, Scoped
 
@@ -22,7 +22,7 @@ _LARGEST_EXAMPLE = 1 << 24
 @dataclass
 class ImportedModel:
     net: NetDef
-    params: dict[str, Value]  # on the host
+    params: dict[str, Checked]  # on the host
     inputs: dict[str, tuple[int, ...] | None]  # each with the shape of an example, if the files give one
     outputs: list[str]  # if empty, the outputs are the blobs that the net writes and never reads
     root: Path  # the only folder that the net may read
@@ -125,6 +125,6 @@ def claimed_example(dims: Iterable[int]) -> tuple[int, ...] | None:
     return shape if len(shape) <= MAX_RANK and math.prod(shape) <= _LARGEST_EXAMPLE else None
 
 
-def example_shape(placeholder: Value) -> tuple[int, ...] | None:
+def example_shape(placeholder: Checked) -> tuple[int, ...] | None:
     """Returns the shape of an input's placeholder, or None if it has at most one element and so tells nothing."""
     return placeholder.shape if getattr(placeholder, "size", 0) > 1 else None

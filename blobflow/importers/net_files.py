@@ -22,7 +22,7 @@ from blobflow.importers.pruning import pruned, pruned_init
 from blobflow.proto import Argument, NetDef, TensorProto
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import DATA_TYPES, STRING, from_array
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.op.arguments import encode_argument
 
@@ -48,7 +48,7 @@ def import_pair(pair: NetPair, inputs: Sequence[str] | None, outputs: Sequence[s
     init = pruned_init(init, predict, outputs)
     check_operators(pair.predict.parent, (init, predict))
     root = pair.predict.parent.absolute()
-    made: dict[str, Value] = dict(weights)
+    made: dict[str, Checked] = dict(weights)
     run_init(init, made, root, pair.init)
     reads = outside_reads(predict)
     if inputs is None:
@@ -97,7 +97,7 @@ def import_single_net(
     del net.op[:count]
     net = pruned(net, outputs)
     check_operators(path, [init, net])
-    made: dict[str, Value] = {}
+    made: dict[str, Checked] = {}
     run_init(init, made, root, path)
     reads = outside_reads(net)
     names = list(net.external_input) if inputs is None else chosen_inputs(inputs, reads)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from blobflow.proto import NetDef, OpDef
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked, Value
 
 Readers = Sequence[tuple[OpDef, int]]
 
@@ -21,7 +21,7 @@ _RANDOM_FILLS = ("GaussianFill", "UniformFill", "UniformIntFill")
 _LOOKUPS = ("Gather", "SparseLengths", "SparseSortedSegment", "SparseUnsortedSegment")
 
 
-def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], made: Mapping[str, Value]) -> list[str]:
+def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], made: Mapping[str, Checked]) -> list[str]:
     """Returns the predict net's inputs, in the order of `external_input` and then of first use.
 
     `made` holds the blobs that the init net made.
@@ -62,7 +62,7 @@ def find_inputs(init: NetDef, predict: NetDef, reads: Mapping[str, Readers], mad
     return [name for name in ordered if name in inputs]
 
 
-def _counts_up(array: Value) -> bool:
+def _counts_up(array: Checked) -> bool:
     """Whether the array is 0, 1, 2, ..., like the stored position ids of a sequence model."""
     return array.size > 1 and array.dtype.kind in "iu" and np.array_equal(array.reshape(-1), np.arange(array.size))
 
@@ -71,11 +71,11 @@ def _is_multiplied(readers: Readers) -> bool:
     return any(op.type.endswith("MatMul") for op, _ in readers)
 
 
-def _are_equal(a: Value, b: Value) -> bool:
+def _are_equal(a: Checked, b: Checked) -> bool:
     return a.dtype == b.dtype and np.array_equal(a, b)
 
 
-def _is_exporters_mark(array: Value, maker: str | None) -> bool:
+def _is_exporters_mark(array: Checked, maker: str | None) -> bool:
     return maker == "GivenTensorFill" and array.shape == (1, 1) and array.dtype == np.float32 and not array.any()
 
 
@@ -89,7 +89,7 @@ def taken_as_data(net: NetDef) -> set[str]:
     return {name for op in layers for name in op.input[:1]} - {name for op in layers for name in op.input[1:]}
 
 
-def _is_weight(array: Value, readers: Readers) -> bool:
+def _is_weight(array: Checked, readers: Readers) -> bool:
     """Whether some operator takes the array at a weight's position."""
     for op, position in readers:
         layer = _layer(op)

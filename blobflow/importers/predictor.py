@@ -27,7 +27,7 @@ from blobflow.proto.errors import DataError, did_you_mean, listed
 from blobflow.proto.saved_pb2 import MetaNetDef
 from blobflow.readers.database import Database
 from blobflow.readers.formats.location import Location
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.op.arguments import encode_argument
 from blobflow.runtime.system.sandbox import PathSandbox
 
@@ -50,7 +50,7 @@ def import_predictor(
     predict = pruned(nets[_PREDICT + suffix], wanted)
     inits[-1:] = [pruned_init(init, predict, wanted) for init in inits[-1:]]
     check_operators(path, (*inits, predict))
-    made: dict[str, Value] = {_READER: database}
+    made: dict[str, Checked] = {_READER: database}
     for init in inits:
         # A model without parameters has a Load with no outputs, which is dropped.
         idle = [i for i, op in enumerate(init.op) if op.type == "Load" and not op.output and not op.arg]

@@ -13,11 +13,11 @@ from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.resolve import Analysis
 from blobflow.runtime.ir.spec import UNKNOWN, Spec
-from blobflow.runtime.ir.values import LoDTensor, Ragged, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Checked, LoDTensor, Ragged, TensorList, offsets_of
 from blobflow.runtime.memory.blobs import snapshot, spec_of
 
 
-def held_feed(name: str, value: Any, lod: Sequence[Sequence[int]] | None) -> Value:
+def held_feed(name: str, value: Any, lod: Sequence[Sequence[int]] | None) -> Checked:
     try:
         return snapshot(value, lod, wait=False)
     except Error as error:

@@ -49,7 +49,7 @@ from blobflow.runtime.devices import CPU, Device, device_of, get_device, hand_ou
 from blobflow.runtime.execute.interpreter import Interpreter, look_up
 from blobflow.runtime.execute.shortcut import Shortcut
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.ir.values import Handle, LoDTensor, Ragged, Value
+from blobflow.runtime.ir.values import Checked, Handle, LoDTensor, Ragged, Value
 from blobflow.runtime.memory.blobs import freeze, spec_of
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.system.sandbox import PathSandbox
@@ -291,7 +291,7 @@ class Model:
                     target = device_of(held.data if isinstance(held, Ragged) else held)
 
         # The annotations are quoted so that they are not evaluated in every run.
-        def deliver(env: "list[Value]") -> "dict[str, Any]":
+        def deliver(env: "list[Checked]") -> "dict[str, Any]":
             fetched = {}
             for name, number, copy in results:
                 value = None if number is None else env[number]

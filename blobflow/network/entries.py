@@ -20,7 +20,7 @@ from blobflow.proto.wire import spans
 from blobflow.readers.queues.packed import PackedStrings
 from blobflow.readers.queues.queue import Entry, copied
 from blobflow.runtime.devices import CPU, move
-from blobflow.runtime.ir.values import LoDTensor, TensorList, Value
+from blobflow.runtime.ir.values import Checked, LoDTensor, TensorList, Value
 from blobflow.runtime.memory.blobs import freeze
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -200,7 +200,7 @@ def decode_entries(request: Request) -> list[Entry]:
     return entries
 
 
-def _decode_blob(blob: Any, data: bytes | memoryview | None) -> Value:
+def _decode_blob(blob: Any, data: bytes | memoryview | None) -> Checked:
     kind, data = blob.type, blob.data if data is None else data
     if not kind:
         if blob.dims or blob.lengths or blob.lod:

@@ -30,7 +30,7 @@ class Service:
     def __init__(
         self,
         endpoint: ServerEndpoint,
-        blobs: Mapping[str, Value],
+        blobs: Mapping[str, object],
         names: Collection[str] | None,
         expected: int | None,
         patience: float,

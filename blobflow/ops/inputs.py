@@ -11,7 +11,7 @@ from blobflow.proto.errors import DataError, DTypeError, ShapeError, counted
 from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name, string_array
 from blobflow.runtime.devices import device_of, gpu_holding
 from blobflow.runtime.ir.spec import DType, Kind
-from blobflow.runtime.ir.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.memory.blobs import snapshot
 from blobflow.runtime.op.arguments import as_dtype
 from blobflow.runtime.op.base import Elementwise, Operator, Port
@@ -68,7 +68,7 @@ class InputConverter:
     def __init__(self, kind: type[Operator], ports: Sequence[Port], device: str) -> None:
         self._kind, self._ports, self._device = kind, ports, device
 
-    def values(self, inputs: Sequence[Any], fixed: Sequence[InputSignature] | None) -> list[Value]:
+    def values(self, inputs: Sequence[Any], fixed: Sequence[InputSignature] | None) -> list[Checked]:
         values = list(inputs)
         numbers = [i for i, given in enumerate(inputs) if calls.is_python_numbers(given)]
         for i, (port, given) in enumerate(zip(self._ports, inputs, strict=True)):
@@ -94,7 +94,7 @@ class InputConverter:
             return TensorList(np.empty(0, dtype), np.empty((0, signature.rank - 1), np.int64))
         return np.empty((0,) * signature.rank, dtype)
 
-    def _value(self, port: Port, given: Any) -> Value:
+    def _value(self, port: Port, given: Any) -> Checked:
         if isinstance(given, Handle):
             given.exposed = True
             return given
@@ -113,7 +113,7 @@ class InputConverter:
             return strings
         return self._batch(port, [np.frombuffer(string, np.uint8) for string in strings])
 
-    def _array(self, port: Port, given: Any) -> Value:
+    def _array(self, port: Port, given: Any) -> Checked:
         if type(given) is np.ndarray and given.dtype in _NUMERIC and given.flags.c_contiguous and self._kind.pure:
             return given.view()  # a new view, since the run may mark it read-only
         if gpu := gpu_holding(given):
@@ -125,7 +125,7 @@ class InputConverter:
     def _reads_only_shape(self, port: Port) -> bool:
         return port.anywhere and self._kind.describes_input
 
-    def _batch(self, port: Port, given: Sequence[Any]) -> Value:
+    def _batch(self, port: Port, given: Sequence[Any]) -> Checked:
         """Converts a list of samples to a batch: ragged if the port takes that or the shapes differ, else stacked."""
         samples = [self._array(port, sample) for sample in given]
         for i, sample in enumerate(samples):

@@ -15,7 +15,7 @@ from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.devices import CPU, device_name, get_device, hand_out_on
 from blobflow.runtime.execute.shortcut import Shortcut
-from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, Ragged, Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.op.arguments import ArgumentError, decode_arguments, parameters
 from blobflow.runtime.op.base import Elementwise, Operator, match_ports
@@ -218,7 +218,7 @@ class _Prepared:
             raise ArgumentError(f"layout must be at most one str for each of the inputs, not {layout!r:.60}")
         return [str(item or "") for item in given] + [""] * (len(self._names) - len(given))
 
-    def accept(self, inputs: Sequence[Any], layout: Layouts, limit: int | None) -> list[Value]:
+    def accept(self, inputs: Sequence[Any], layout: Layouts, limit: int | None) -> list[Checked]:
         """Converts the inputs of a later call, and checks them against the first call's signatures."""
         if len(inputs) != len(self._names):
             raise NetError(
@@ -242,7 +242,7 @@ class _Prepared:
             self.check_batch(values, limit)
         return values
 
-    def check_batch(self, values: Sequence[Value], limit: int | None) -> None:
+    def check_batch(self, values: Sequence[Checked], limit: int | None) -> None:
         for i, value in enumerate(values if limit else ()):
             if limit and (i in self._batches or isinstance(value, Ragged)) and len(value) > limit:
                 raise ShapeError(

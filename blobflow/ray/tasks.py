@@ -19,7 +19,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.batch import Skipped
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.reader import SkipList
-from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, Ragged, TensorList, Value
 from blobflow.streaming.stream import Stream, stream
 
 # Opening takes time in proportion to the whole data set, so a worker caches its latest streams for later tasks.
@@ -103,7 +103,7 @@ def read(shared: Any, key: str, batches: range) -> Iterator[Any]:
         _idle.pop(next(iter(_idle)))[1].close()
 
 
-def block_of(batch: Mapping[str, Value]) -> Any:
+def block_of(batch: Mapping[str, Checked]) -> Any:
     rows = {name: len(value) if isinstance(value, Ragged) or np.ndim(value) else None for name, value in batch.items()}
     if None in rows.values() or len(set(rows.values())) > 1:
         found = ", ".join(f'"{name}" has {count or "none"}' for name, count in rows.items())
@@ -117,7 +117,7 @@ def _is_plain(value: Value) -> bool:
     return isinstance(value, np.ndarray) and (value.dtype != STRING or value.ndim == 1)
 
 
-def _column(value: Value) -> Any:
+def _column(value: Checked) -> Any:
     """Converts a ragged or string value to an Arrow column.
 
     Ray's own conversion goes row by row, and gives a type that depends on whether the rows happen to differ in shape.

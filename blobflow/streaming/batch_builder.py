@@ -7,7 +7,7 @@ from blobflow.proto.errors import Unsupported
 from blobflow.readers.batch import Rows
 from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.devices import CPU, Gpu, get_device, hand_out, hand_out_on
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked, Value
 from blobflow.streaming.nets import ROW_FIELDS, valid_in_all
 from blobflow.streaming.outputs import converter, decoded
 from blobflow.workspace.pipeline import Pipeline
@@ -47,7 +47,7 @@ class BatchBuilder:
         batch = self.handed_out(values, taken)
         return self.converted([batch])[0] if self.convert else batch
 
-    def handed_out(self, values: list[Value], taken: list[Rows]) -> dict[str, Any]:
+    def handed_out(self, values: list[Checked], taken: list[Rows]) -> dict[str, Any]:
         """Returns the values by name, as arrays that the user owns. Each may span several batches."""
         batch = {}
         for (name, copy, device), value in zip(self._outputs, values, strict=True):

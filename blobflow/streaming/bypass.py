@@ -20,7 +20,7 @@ from blobflow.runtime.devices.gpu import Loan
 from blobflow.runtime.execute.program import Program
 from blobflow.runtime.execute.read_step import ReadStep
 from blobflow.runtime.execute.steps import Env
-from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, Ragged
 from blobflow.streaming.batch_builder import BatchBuilder
 from blobflow.workspace.pipeline import Pipeline
 
@@ -110,5 +110,5 @@ class Bypass:
         self._current = offer, list(filter(None, loans)), set()
 
 
-def _arrays_on(gpu: Gpu, values: Iterable[Value]) -> list[Array]:
+def _arrays_on(gpu: Gpu, values: Iterable[Checked]) -> list[Array]:
     return list(filter(gpu.owns, [value.data if isinstance(value, Ragged) else value for value in values]))

@@ -7,12 +7,12 @@ import numpy as np
 
 from blobflow.proto.errors import NetError
 from blobflow.proto.tensors import STRING, string_array
-from blobflow.runtime.ir.values import Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Checked, Ragged, TensorList
 
 _LABELS = ("label", "labels", "target", "targets")
 
 
-def decoded(value: Value) -> Value:
+def decoded(value: Checked) -> Checked:
     """Decodes UTF-8 byte strings to `str`, and returns any other value unchanged."""
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
@@ -26,7 +26,7 @@ def decoded(value: Value) -> Value:
 
 def converter(
     output: object, batched: bool, bfloat16: Collection[str] = (), padded: Collection[str] = ()
-) -> Callable[[str, list[Value]], list[Any]] | None:
+) -> Callable[[str, list[Checked]], list[Any]] | None:
     """Returns the function that applies `output=`, or None if no conversion is needed.
 
     The function takes a field's name, and its values in several batches that were cut from one column. The fields in
@@ -48,7 +48,7 @@ def converter(
             return list(map(torch.from_dlpack, arrays))
         return list(map(torch.from_numpy, arrays))
 
-    def convert(name: str, values: list[Value]) -> list[Any]:
+    def convert(name: str, values: list[Checked]) -> list[Any]:
         first = values[0]
         if isinstance(first, bytes) or first.dtype == STRING:
             return values
@@ -69,7 +69,7 @@ def converter(
     return convert
 
 
-def _is_tokens(name: str, value: Value, batched: bool) -> bool:
+def _is_tokens(name: str, value: Checked, batched: bool) -> bool:
     """Whether unsigned integers, which `Embedding` refuses, are tokens: by their name, or as a sequence of uint16."""
     if value.dtype.kind != "u":
         return False
@@ -80,5 +80,5 @@ def _is_tokens(name: str, value: Value, batched: bool) -> bool:
     return name.endswith(("tokens", "_ids")) or name == "ids" or (value.dtype == np.uint16 and rank == 1)
 
 
-def _one_each(value: Value, batched: bool) -> bool:
+def _one_each(value: Checked, batched: bool) -> bool:
     return not isinstance(value, Ragged) and value.shape[batched:] in ((), (1,))

@@ -27,7 +27,7 @@ from blobflow.readers.formats.tables.opening import table_in_memory
 from blobflow.readers.io.byte_source import LocalFile, byte_source
 from blobflow.readers.stores.store import Store, picked
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.memory.coercion import as_array
 from blobflow.runtime.op.declarations import declared_spec, default_of, field_def, is_nameable
 from blobflow.runtime.system.sandbox import PathSandbox
@@ -166,7 +166,7 @@ def write_net(
         opening = {"db": source, "db_type": db_type, "raw": wants_raw(location, names) or None}
         set_arguments(net.op.add(type="CreateDB", output=[db]), opening)
         workspace.run(net)  # opens the database, and the finished net reuses the handle
-        database: Value = workspace.blobs[db]
+        database: Checked = workspace.blobs[db]
     elif isinstance(source, Database):
         db = unused_name("stream/db", workspace, names)
         database = workspace.blobs[db] = source

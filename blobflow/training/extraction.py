@@ -19,7 +19,7 @@ from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.passes.resolve import analyse_shapes
 from blobflow.runtime.ir.dims import is_concrete
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.ir.values import Checked, Handle, Value
 from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import parameters
@@ -68,10 +68,10 @@ def extract_model(
     if not outputs:
         raise NetError("a model needs an output")
     if isinstance(weights, Workspace):
-        blobs, sandbox = dict(weights.context().blobs), weights.folder
+        held, sandbox = dict(weights.context().blobs), weights.folder
+        blobs = {name: value for name, value in held.items() if value is not Discarded}
     else:
         blobs, sandbox = Checkpoint.read(weights).values, PathSandbox(Path.cwd())
-    blobs = {name: value for name, value in blobs.items() if value is not Discarded}
     training = Graph(net, sandbox, net.SerializeToString()).checked()
     specs = _specs(training, blobs, inputs)
 
@@ -134,7 +134,7 @@ def _in_test_mode(written: OpDef, node: Node, used: set[int]) -> OpDef:
     return holder.op[0]
 
 
-def _weight(name: str, blobs: Mapping[str, Value]) -> Value:
+def _weight(name: str, blobs: Mapping[str, Checked]) -> Checked:
     if name not in blobs:
         raise NetError(
             f'the outputs need "{name}", which is neither among the inputs nor among the weights',

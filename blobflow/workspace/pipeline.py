@@ -70,7 +70,7 @@ class Pipeline:
                 look_up(workspace.blobs, name, graph.written)
         self.values = [graph.value_of(name) for name in outputs]
         self.executor = workspace.executor_for(graph, outputs, store_wanted=False)
-        env = self.executor.open_handles(workspace.context())
+        env: list[Checked] = self.executor.open_handles(workspace.context())
         self.specs: list[Spec] = [self.executor.analysis.specs[value] or UNKNOWN for value in self.values]
         for name, spec in zip(outputs, self.specs, strict=True):
             if spec.kind not in (Kind.TENSOR, Kind.BYTES, Kind.UNKNOWN):
@@ -117,7 +117,7 @@ class Pipeline:
         context.stream_key = key
 
         # The annotations are quoted so that they are not evaluated for every batch.
-        def finish(env: "list[Value]") -> "T | None":
+        def finish(env: "list[Value | None]") -> "T | None":
             if context.ended and self._to_the_end:
                 return None
             values = executor.results(env, context.blobs, self._outputs)

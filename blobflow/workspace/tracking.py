@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 from blobflow.operators.data.saved.checkpoint import Checkpoint
 from blobflow.proto.errors import DataError
 from blobflow.runtime.compile.graph import Graph, Node
-from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.memory.blobs import spec_of
+from blobflow.runtime.op.context import Held
 from blobflow.runtime.threads.forks import new_lock
 
 
@@ -26,7 +27,7 @@ class BlobRoles:
         # Each weight's dtype and shape before any update, or "" if unknown. An update may change the shape.
         self._weights: dict[str, str] = {}
 
-    def note(self, graph: Graph, blobs: Mapping[str, Value]) -> None:
+    def note(self, graph: Graph, blobs: Mapping[str, Held]) -> None:
         """Classifies the blobs of a net that is about to run for the first time."""
         if graph.errors:
             return
@@ -43,7 +44,7 @@ class BlobRoles:
             weights = dict.fromkeys(graph.written, "")
         self.adopt(weights)
 
-    def note_feed(self, name: str, earlier: Value) -> None:
+    def note_feed(self, name: str, earlier: Held | None) -> None:
         """Remembers the shape of a blob before it is first fed, since an init net may have made a placeholder."""
         if self._weights.get(name) == "":
             self._weights[name] = _described(earlier)
@@ -51,12 +52,12 @@ class BlobRoles:
     def adopt(self, weights: Mapping[str, str]) -> None:
         self._weights.update({name: self._weights.get(name) or first for name, first in weights.items()})
 
-    def weights_in(self, blobs: Mapping[str, Value]) -> dict[str, str]:
+    def weights_in(self, blobs: Mapping[str, Held]) -> dict[str, str]:
         results = self.computed - self._updated  # an init net may have made placeholders for results too
         known = self._weights.copy()
         return {name: known[name] for name in known.keys() - results if _described(blobs.get(name))}
 
-    def check_same_net(self, checkpoint: Checkpoint, blobs: Mapping[str, Value]) -> None:
+    def check_same_net(self, checkpoint: Checkpoint, blobs: Mapping[str, Held]) -> None:
         theirs, ours = checkpoint.state.weights, self.weights_in(blobs)
         for name in sorted(theirs.keys() & checkpoint.values.keys()):
             saved, held = _described(checkpoint.values[name]), _described(blobs.get(name))
@@ -70,7 +71,7 @@ class BlobRoles:
             raise _from_another_net(f'it has no "{min(lacking)}"')
 
 
-def _described(value: Value) -> str:
+def _described(value: Held | None) -> str:
     """Describes a tensor's or string's dtype and shape. Returns "" for any other value."""
     return "" if isinstance(value, Handle | type | None) else str(spec_of(value))
 

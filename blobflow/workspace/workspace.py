@@ -19,8 +19,8 @@ from blobflow.proto.saved_pb2 import WorkspaceProto
 from blobflow.runtime import workspace
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.execute.interpreter import Interpreter
-from blobflow.runtime.ir.values import Handle, Value
-from blobflow.runtime.op.context import Discarded
+from blobflow.runtime.ir.values import Handle
+from blobflow.runtime.op.context import Blobs, Discarded
 from blobflow.workspace.tracking import BlobRoles, OwnHandles
 
 if TYPE_CHECKING:
@@ -182,7 +182,7 @@ class Workspace(workspace.Workspace):
         self._own_handles.note(graph)
         return super().executor_for(graph, wanted, store_wanted)
 
-    def _handles(self, blobs: dict[str, Value]) -> Handles:
+    def _handles(self, blobs: Blobs) -> Handles:
         held = {name: value for name, value in blobs.items() if isinstance(value, Handle)}
         return Handles(held, dict(self._shared.kept_handles), self._own_handles.in_use())
 

@@ -11,7 +11,7 @@ from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.resolve import analyse
 from blobflow.runtime.gradient import refuses, stops
 from blobflow.runtime.ir.spec import UNKNOWN, Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked, Value
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, INDICES, Port, Scoped
 from blobflow.runtime.op.context import Blobs, Context
@@ -131,7 +131,7 @@ class While(ControlFlow):
                 return
         blobs.update((name, UNKNOWN) for graph in self._graphs for name in graph.written)
 
-    def run_nets(self, context: Context, condition: Value) -> None:
+    def run_nets(self, context: Context, condition: Checked) -> None:
         test, body = self._nets
         while True:
             context.run_net(test)

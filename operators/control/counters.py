@@ -11,7 +11,7 @@ from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.gradient import refuses, stops
 from blobflow.runtime.ir.dims import conflict, product
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.ir.values import Array, Handle, Value
+from blobflow.runtime.ir.values import Array, Handle, Checked
 from blobflow.runtime.memory.blobs import freeze, spec_of
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, INT64, Port, Scoped
@@ -158,7 +158,7 @@ def _check_iteration(spec: Spec) -> Spec:
     return Spec(spec.shape, np.int64)
 
 
-def _next_iteration(iteration: Value) -> Array:
+def _next_iteration(iteration: Checked) -> Array:
     return np.ones(1, np.int64) if iteration is None else np.asarray(move(iteration, CPU) + 1)
 
 
@@ -203,7 +203,7 @@ class AtomicIter(Caffe2Operator):
         with mutex.lock:
             # Another thread may have counted since this run began.
             if name not in self.site.fresh and context.blobs[name] is not iteration:
-                latest: Value = context.blobs[name]
+                latest: Checked = context.blobs[name]
                 iteration = latest
                 _check_iteration(spec_of(iteration))
             counted: Array = freeze(_next_iteration(iteration))

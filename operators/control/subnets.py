@@ -18,7 +18,7 @@ from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.ir.dims import conflict, product, unify
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.ir.symbolic import is_symbolic
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked, Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache
 from blobflow.runtime.op.arguments import arg
@@ -39,7 +39,7 @@ def check_condition(spec: Spec) -> None:
         raise DTypeError(f"the condition must be one bool, but is {spec}")
 
 
-def holds(condition: Value) -> bool:
+def holds(condition: Checked) -> bool:
     if getattr(condition, "size", 0) != 1 or condition.dtype != bool:
         check_condition(spec_of(condition))
     return bool(move(condition, CPU).item())

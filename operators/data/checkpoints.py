@@ -24,7 +24,7 @@ from blobflow.readers.stores.store import Store
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import conflict, product, show
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.ir.values import Array, Handle, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, Value
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, INT64, Port, Scoped
 from blobflow.runtime.op.context import Blobs, Context
@@ -160,7 +160,7 @@ class Checkpoint(Save):
             raise ShapeError(f"iter has shape {show(blobs[0].shape)}, but must hold one element")
         super().infer(*blobs)
 
-    def run(self, context: Context, *blobs: Value) -> None:
+    def run(self, context: Context, *blobs: Checked) -> None:
         iteration = blobs[0].item()
         if iteration % self.every == 0:
             self.write(context, self._path(iteration), blobs)

@@ -20,7 +20,7 @@ from blobflow.readers.processes.seeding import record_seeds
 from blobflow.readers.processes.worker import JobContext
 from blobflow.runtime.devices import CPU, gpu_holding
 from blobflow.runtime.ir.spec import UNKNOWN, Field, Kind, Spec
-from blobflow.runtime.ir.values import Array, Handle, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, Ragged, TensorList
 from blobflow.runtime.memory.coercion import as_array, blob_array, exact_cast
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import Port
@@ -31,7 +31,7 @@ from blobflow.runtime.transforms.per_sample import PerSample, as_batch
 from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext
 
 Function: TypeAlias = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any]]
-Columns: TypeAlias = Sequence[Value]
+Columns: TypeAlias = Sequence[Checked]
 
 _PART_ROWS, _PART_BYTES = 64, 1 << 19  # the most that a thread processes at a time
 _QUICK_SECONDS = 10e-6  # per record; below this, threads lose more to GIL contention than they gain
@@ -52,7 +52,7 @@ class RecordFunction(Handle):
     def spec(self) -> Spec:
         return Spec(kind=Kind.UNKNOWN, fields=self.fields, source=self)
 
-    def _columns_in_worker(self, request: tuple[Any, ...], context: JobContext) -> list[Value]:
+    def _columns_in_worker(self, request: tuple[Any, ...], context: JobContext) -> list[Checked]:
         names, columns, states, seeds = request
         samples = samples_of(names, columns)
         results = self.results(samples, states, lambda row: context.begin(row, seeds[row]))
@@ -94,7 +94,7 @@ def detached(value: Any) -> Any:
     return value.clone() if hasattr(value, "clone") else value
 
 
-def samples_of(names: Sequence[str], columns: Sequence[Value], rows: slice = slice(None)) -> list[dict[str, Any]]:
+def samples_of(names: Sequence[str], columns: Sequence[Checked], rows: slice = slice(None)) -> list[dict[str, Any]]:
     """A dict for each row. The arrays in it are copies, so the function may change them."""
     copies = [
         [copy.deepcopy(column[row]) for row in range(len(column))[rows]]
@@ -158,7 +158,7 @@ def _collate(field: Field, results: list[Any], out: Array | None) -> Array | lis
     return arrays if out is None else np.stack(arrays, out=out)
 
 
-def _joined(field: Field, parts: list[Any]) -> Value:
+def _joined(field: Field, parts: list[Any]) -> Checked:
     """Joins the parts of a ragged or string field into a column."""
     samples = [sample for part in parts for sample in part]
     if not samples:
@@ -212,7 +212,7 @@ class Map(PerSample):
     def is_batch(self, *inputs: Spec) -> bool:
         return self.batched
 
-    def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
+    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
         return x, *map(as_batch, more)
 
     def var_type(self, function: Spec, *fields: Spec) -> list[Spec]:
@@ -225,7 +225,7 @@ class Map(PerSample):
             return self.var_type(function)
         return [field.batched(None if x.lod_level else x.shape[0]) for field in function.fields]
 
-    def apply(self, context: SampleContext, function: RecordFunction, *columns: Value) -> tuple[Value, ...]:
+    def apply(self, context: SampleContext, function: RecordFunction, *columns: Checked) -> tuple[Checked, ...]:
         states = context.rng_key.bits(self.salt(), 4)
         dense = _dense_columns(function.fields, len(columns[0]), partial(context.empty, CPU))
         run = self._in_processes if function.pool else self._in_threads

@@ -11,7 +11,7 @@ from blobflow.readers.batch import Bounds, DenseBatches
 from blobflow.runtime.devices import CPU, device_of
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.spec import DType, Spec
-from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, TensorList, offsets_of
 from blobflow.runtime.memory.coercion import exact_cast
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, Port
@@ -60,7 +60,7 @@ class PadBatch(PerSample):
             raise ShapeError(f"axes has {self.axes[-1]}, but a sample has {counted(len(dims), 'dimension')}")
         return Spec((rows, *dims), layout=x.layout), Spec((rows, *(dims[axis] for axis in self.axes)))
 
-    def apply(self, context: SampleContext, x: Value) -> tuple[Value, Value]:
+    def apply(self, context: SampleContext, x: Checked) -> tuple[Checked, Checked]:
         device, samples = self.site.device, _as_list(context.finished(x))
         if device_of(samples.data) is not device:
             samples = context.on(CPU, samples)
@@ -127,7 +127,7 @@ class PadBatch(PerSample):
         return data, np.concatenate(masks)
 
 
-def _as_list(x: Value) -> TensorList:
+def _as_list(x: Checked) -> TensorList:
     if isinstance(x, TensorList):
         return x
     if isinstance(x, LoDTensor):

@@ -14,7 +14,7 @@ from blobflow.readers.queues.reader import QueueDatabase, QueueRecords
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.gradient import refuses, stops
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.ir.values import Handle, Ragged, Value
+from blobflow.runtime.ir.values import Checked, Handle, Ragged, Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, Port, Scoped
@@ -172,7 +172,7 @@ class SafeDequeueBlobs(Caffe2Operator, Scoped):
         context.ended |= not entries
 
 
-def _joined(parts: Sequence[Value], name: str) -> Any:
+def _joined(parts: Sequence[Checked], name: str) -> Any:
     for part in parts:
         if isinstance(part, bytes | Handle | Ragged) or not part.ndim:
             raise DataError(f'num_records joins tensors along their first dimension, but "{name}" is {spec_of(part)}')

@@ -24,7 +24,7 @@ from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Gpu, move
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.spec import UNKNOWN, Field, Kind, Spec
-from blobflow.runtime.ir.values import Ragged, Value
+from blobflow.runtime.ir.values import Checked, Ragged, Value
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import Operator, Port
 from blobflow.runtime.op.context import Context
@@ -266,7 +266,7 @@ class Read(TakesFields):
             return 0
         return source.batch if self.throw_eof_exp else "N"
 
-    def take(self, context: Context, source: Value, transform: Transform | None) -> ReadResult:
+    def take(self, context: Context, source: Checked, transform: Transform | None) -> ReadResult:
         device = self.site.device
         try:
             if not isinstance(source, Reader):

@@ -10,7 +10,7 @@ from blobflow.operators.images.views import Views
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.dims import Dim, conflict, product, show
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, FLOAT32, NUMBERS, UINT8, Port
 from blobflow.runtime.transforms.per_sample import PerSample
@@ -118,7 +118,7 @@ class OnImages(PerSample):
         ragged = x.ragged and None in (dims["H"], dims["W"])
         return Spec((*batch, *map(dims.__getitem__, layout)), layout=layout, ragged=ragged)
 
-    def views(self, context: SampleContext, x: Value) -> Views:
+    def views(self, context: SampleContext, x: Checked) -> Views:
         spec: Any = self.site.specs[0]
         channels = self.dims_of(spec)["C"]
         return Views.of(context, x, self.layout_of(spec), channels if isinstance(channels, int) else 3)
@@ -132,7 +132,7 @@ class Moving(OnImages):
     def geometry_spec(self, x: Spec) -> Spec:
         return Spec((*x.shape[: self.is_batch(x)], GEOMETRY_COLUMNS))
 
-    def with_geometry(self, result: Value, geometry: Callable[[], Array]) -> Value:
+    def with_geometry(self, result: Checked, geometry: Callable[[], Array]) -> Checked:
         """What `apply` returns. The geometry is computed only if the net asks for it."""
         return (result, geometry()) if len(self.site.outputs) > 1 else result
 

@@ -5,7 +5,7 @@ from enum import IntEnum
 import numpy as np
 
 from blobflow.operators.images.views import refuse_rows
-from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, TensorList
 
 
 class LabelType(IntEnum):
@@ -20,20 +20,20 @@ class LabelType(IntEnum):
         return self in (LabelType.WEIGHTED_SPARSE, LabelType.WEIGHTED_SINGLE)
 
 
-def _flat(column: Value) -> tuple[Array, Array]:
+def _flat(column: Checked) -> tuple[Array, Array]:
     """Returns a column's values as one flat array, and the number of values in each row."""
     if isinstance(column, TensorList):
         return column.data, np.diff(column.offsets)
     return column.reshape(-1), np.full(len(column), column[:1].size)
 
 
-def rows_of(column: Value, width: int, what: str) -> Array:
+def rows_of(column: Checked, width: int, what: str) -> Array:
     values, counts = _flat(column)
     refuse_rows(counts != width, lambda row: f"{what} has {counts[row]} values, not {width}")
     return values.reshape(-1, width)
 
 
-def boxes_of(column: Value, default: tuple[int, int, int, int]) -> Array:
+def boxes_of(column: Checked, default: tuple[int, int, int, int]) -> Array:
     """A row of top, left, height and width for each record. One that has no box gets the default."""
     values, counts = _flat(column)
     refuse_rows((counts != 0) & (counts != 4), lambda row: f"the box has {counts[row]} values, not 4")
@@ -42,7 +42,7 @@ def boxes_of(column: Value, default: tuple[int, int, int, int]) -> Array:
     return boxes
 
 
-def labels_of(kind: LabelType, width: int, labels: Value, weights: Value = None) -> Array:
+def labels_of(kind: LabelType, width: int, labels: Checked, weights: Checked = None) -> Array:
     if kind.is_single:
         return rows_of(labels, 1, "the label").reshape(-1)
     if kind in (LabelType.DENSE, LabelType.EMBEDDING):

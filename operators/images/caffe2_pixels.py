@@ -11,7 +11,7 @@ from blobflow.operators.images.resizing import RandomResizedCrop
 from blobflow.operators.images.views import Canvas, Views, refuse_rows, render
 from blobflow.operators.images.warp import warp_table
 from blobflow.proto.tensors import STRING, dtype_of
-from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, TensorList
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.transforms.sample_context import SampleContext
@@ -61,7 +61,7 @@ class PixelArguments(Operator):
         return dtype_of(self.output_type if self.use_gpu_transform else "float")
 
 
-def pixels_of(op: PixelArguments, context: SampleContext, salt: int, image: Value, boxes: Array) -> Array:
+def pixels_of(op: PixelArguments, context: SampleContext, salt: int, image: Checked, boxes: Array) -> Array:
     """Decodes, crops, scales, mirrors and normalises a column of images, as an ImageInput's arguments say."""
     numbers, crop = context.rng_key.uniform(salt, 13), (op.crop, op.crop)
     views = _boxed(_sources(op, context, image), boxes)
@@ -90,12 +90,12 @@ def pixels_of(op: PixelArguments, context: SampleContext, salt: int, image: Valu
     return result
 
 
-def rank_of(column: Value) -> int:
+def rank_of(column: Checked) -> int:
     """The number of dimensions that each record has."""
     return int(column.shapes.shape[1] if isinstance(column, TensorList) else column.ndim - 1)
 
 
-def _sources(op: PixelArguments, context: SampleContext, image: Value) -> Views:
+def _sources(op: PixelArguments, context: SampleContext, image: Checked) -> Views:
     device = op.site.device
     if image.dtype == STRING:
         files = Encoded(files_of(image), "bgr" if op.color else "gray", MAX_PIXELS, device)

@@ -23,7 +23,7 @@ from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.proto.tensors import dtype_name, dtype_of
 from blobflow.runtime.ir.dims import conflict
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOAT32, INT32, UINT8, Port
 from blobflow.runtime.op.registry import register
@@ -46,7 +46,7 @@ class CoinFlip(Drawing):
     outputs = (Port("coins", INT32),)
     probability: int | float = arg(default=0.5, ge=0, le=1, doc="Of a 1.")
 
-    def apply(self, context: SampleContext, like: Value = None) -> Array:
+    def apply(self, context: SampleContext, like: Checked = None) -> Array:
         return (context.rng_key.uniform(self.salt(), 1)[:, 0] < self.probability).astype(np.int32)
 
 
@@ -62,8 +62,8 @@ class Flip(Moving):
         return self.shaped(x, *by_sample).but(shape=x.shape), self.geometry_spec(x)
 
     def apply(
-        self, context: SampleContext, x: Value, horizontal: Array | None = None, vertical: Array | None = None
-    ) -> Value:
+        self, context: SampleContext, x: Checked, horizontal: Array | None = None, vertical: Array | None = None
+    ) -> Checked:
         views = self.views(context, x)
         flips = _pairs(views, given(vertical, self.vertical), given(horizontal, self.horizontal))
         return self.with_geometry(views.flipped(*flips.T), lambda: geometry_of(1, 0, views.extent, flips))
@@ -139,8 +139,8 @@ class CropMirrorNormalize(Moving):
         return self.shaped(x, *by_sample, layout=self.output_layout, **dims), self.geometry_spec(x)
 
     def apply(
-        self, context: SampleContext, x: Value, mirror: Any = None, pos_x: Any = None, pos_y: Any = None
-    ) -> Value:
+        self, context: SampleContext, x: Checked, mirror: Any = None, pos_x: Any = None, pos_y: Any = None
+    ) -> Checked:
         views, dtype = self.views(context, x), dtype_of(self.dtype)
         if self._channels:
             refuse_rows(views.channels != self._channels, lambda row: self._wrong_channels(views.channels[row]))

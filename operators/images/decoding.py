@@ -10,7 +10,7 @@ from blobflow.proto.tensors import STRING, dtype_name, dtype_of
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.runtime.ir.dims import conflict, product, show
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import INT64, STRINGS, UINT8, Port
 from blobflow.runtime.op.registry import register
@@ -67,7 +67,7 @@ class DecodeImage(TakesFiles):
     def infer(self, x: Spec) -> Spec:
         return Spec((*self._batch(x), None, None, CHANNELS[self.color]), layout="HWC", ragged=self.is_batch(x))
 
-    def apply(self, context: SampleContext, x: Value) -> Addressed:
+    def apply(self, context: SampleContext, x: Checked) -> Addressed:
         device, dtype = self.site.device, dtype_of(self.dtype)
         return Encoded(files_of(x), self.color, self.max_pixels, device, self.adjust_orientation, dtype).as_batch()
 
@@ -82,5 +82,5 @@ class PeekImageShape(TakesFiles):
     def infer(self, x: Spec) -> Spec:
         return Spec((*self._batch(x), 3))
 
-    def apply(self, context: SampleContext, x: Value) -> Array:
+    def apply(self, context: SampleContext, x: Checked) -> Array:
         return shapes_of(headers_of(files_of(x), None, self.adjust_orientation), self.color)

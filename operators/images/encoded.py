@@ -15,7 +15,7 @@ from blobflow.readers.transforms.addressed import Addressed, LazySamples, launch
 from blobflow.readers.transforms.launch import host_array_at, left_to_host
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, TensorList
 from blobflow.runtime.transforms.sample_context import BadRecord, SampleContext, runs
 
 PART_PIXELS = 1 << 19  # the pixels that a worker thread takes as one task
@@ -23,7 +23,7 @@ CHANNELS = {"rgb": 3, "bgr": 3, "gray": 1, "unchanged": None}  # for each `color
 _UINT8 = np.dtype(np.uint8)
 
 
-def files_of(batch: Value) -> list[bytes]:
+def files_of(batch: Checked) -> list[bytes]:
     """Returns the bytes of each file in a batch of strings, or of rows of uint8."""
     if batch.dtype != STRING:
         return [row.tobytes() for row in batch]

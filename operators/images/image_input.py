@@ -21,7 +21,7 @@ from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.ir.values import Checked, Handle
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOAT32, FLOATS, INT32, UINT8, Port
 from blobflow.runtime.op.context import Context
@@ -136,7 +136,7 @@ class ImageInput(Caffe2Operator, TakesFields, PixelArguments):
         label = Spec((rows,) if LabelType(self.label_type).is_single else (rows, self.num_labels))
         return [data, label, *(Spec((rows, size)) for size in self.extras.values())]
 
-    def take(self, context: Context, source: Value, transform: Transform | None) -> tuple[Sequence[Value], None]:
+    def take(self, context: Context, source: Checked, transform: Transform | None) -> tuple[Sequence[Checked], None]:
         fields, device = self._fields(source.spec), self.site.device
         own = self._transform_for(source, fields) if fields else None
         declared, target = fields or self._open_fields(), device if own else CPU
@@ -176,7 +176,7 @@ class _Preprocess(PerSample):
     slow = True
     reading: ImageInput
 
-    def apply(self, context: SampleContext, image: Value, *more: Value) -> tuple[Value, ...]:
+    def apply(self, context: SampleContext, image: Checked, *more: Checked) -> tuple[Checked, ...]:
         op, fields = self.reading, (image, *more)
         results = [labels_of(LabelType(op.label_type), op.num_labels, *more[:2])]
         results += [rows_of(fields[i], size, f"tensor {i}") for i, size in op.extras.items()]

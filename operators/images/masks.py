@@ -7,7 +7,7 @@ from blobflow.operators.images.views import Views, refuse_rows
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.ir.dims import conflict
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import TensorList, Value
+from blobflow.runtime.ir.values import Checked, TensorList
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, NUMBERS, Port
 from blobflow.runtime.op.registry import register
@@ -28,7 +28,7 @@ class MatchMask(OnImages):
     image_layout: Literal["HWC", "CHW", "HW"] = arg(default="HWC", doc="The layout of `images`.")
     squeeze: bool = arg(default=False, doc="The masks have one channel, and the result is HW.")
 
-    def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
+    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
         return tuple(map(as_batch, (x, *more)))
 
     def infer(self, masks: Spec, images: Spec) -> Spec:
@@ -37,7 +37,7 @@ class MatchMask(OnImages):
             raise ShapeError(f"squeeze needs masks of one channel, but they have {channels}")
         return self.shaped(masks, layout="HW" if self.squeeze else "")
 
-    def apply(self, context: SampleContext, masks: Value, images: Value) -> Value:
+    def apply(self, context: SampleContext, masks: Checked, images: Checked) -> Checked:
         ours, theirs = self.views(context, masks), Views.of(context, images, self.image_layout)
         if len(ours) != len(theirs):
             raise ShapeError(f"there are {len(ours)} masks for {len(theirs)} images")

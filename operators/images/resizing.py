@@ -19,7 +19,7 @@ from blobflow.operators.images.base import (
 from blobflow.operators.images.warp import warp_table
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import RngKey, SampleContext
@@ -106,7 +106,7 @@ class Resize(Resampling):
         height, width = self._size_for(dims["H"], dims["W"]) or (None, None)
         return self.resized_specs(x, height, width)
 
-    def apply(self, context: SampleContext, x: Value) -> Value:
+    def apply(self, context: SampleContext, x: Checked) -> Checked:
         views = self.views(context, x)
         sizes = self._sizes(views.extent)
         result = views.resized(context, sizes, self.filter, self._size_for(*views.dense or (None, None)))
@@ -137,7 +137,7 @@ class RandomResizedCrop(Resampling, Random):
         height, width = sides("size", self.size)
         return self.resized_specs(x, height, width)
 
-    def apply(self, context: SampleContext, x: Value) -> Value:
+    def apply(self, context: SampleContext, x: Checked) -> Checked:
         views, size = self.views(context, x), sides("size", self.size)
         views.refuse_empty()
         corners, windows = self.windows(context.rng_key, views.extent)

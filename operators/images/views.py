@@ -18,7 +18,7 @@ from blobflow.proto.errors import DataError
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.launch import address_of, launch, left_to_host
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, Checked, TensorList, offsets_of
 from blobflow.runtime.transforms.sample_context import BadRecord, Deferred, SampleContext, runs
 
 WARP_SOURCE = Path(__file__).parent / "warp" / "warp.cu"
@@ -57,7 +57,7 @@ class Views(Deferred):
     flips: Array | None = None
 
     @classmethod
-    def of(cls, context: SampleContext, batch: Value, layout: str, usual_channels: int = 3) -> Self:
+    def of(cls, context: SampleContext, batch: Checked, layout: str, usual_channels: int = 3) -> Self:
         if isinstance(batch, cls) and batch.layout == layout:
             return batch
         usable = isinstance(batch, Addressed) and (batch.lazy is None or layout == "HWC")  # files decode to HWC
@@ -129,10 +129,10 @@ class Views(Deferred):
         """The images' pixels, which are computed only if they do not exist yet."""
         return self.source if self._is_untouched and self.source.lazy is None else Addressed.of(self.finish(context))
 
-    def scattered(self, context: SampleContext) -> Value:
+    def scattered(self, context: SampleContext) -> Checked:
         return self.in_memory(context)
 
-    def finish(self, context: SampleContext) -> Value:
+    def finish(self, context: SampleContext) -> Checked:
         if self._is_untouched:
             return self.source.finish(context)
         return render(context, self, Canvas(self.layout, self.source.dtype))
@@ -164,14 +164,14 @@ class Rendering(Deferred):
     def device(self) -> Any:  # type: ignore[override]
         return self.views.device
 
-    def finish(self, context: SampleContext) -> Value:
+    def finish(self, context: SampleContext) -> Checked:
         result, dtype = render(context, self.views, self.canvas), self.dtype
         if dtype == self.canvas.dtype:
             return result
         return result.holding(result.data.astype(dtype)) if isinstance(result, TensorList) else result.astype(dtype)
 
 
-def render(context: SampleContext, views: Views, canvas: Canvas) -> Value:
+def render(context: SampleContext, views: Views, canvas: Canvas) -> Checked:
     """Computes the views' pixels in the canvas's format, as a dense batch or as a TensorList."""
     extent = views.extent if canvas.extent is None else canvas.extent
     refuse_rows(
@@ -183,7 +183,7 @@ def render(context: SampleContext, views: Views, canvas: Canvas) -> Value:
     offsets = offsets_of(shapes.prod(axis=1))
     if views.dense is None:
         data = context.empty(views.device, (int(offsets[-1]),), canvas.dtype)
-        result: Value = TensorList(data, shapes)
+        result: Checked = TensorList(data, shapes)
     else:
         dense = dict(zip("HWC", (*views.dense, canvas.channels or common_channels(views)), strict=True))
         result = data = context.empty(views.device, (len(views), *map(dense.__getitem__, canvas.layout)), canvas.dtype)

@@ -11,7 +11,7 @@ from blobflow.proto.errors import DataError, ShapeError
 from blobflow.runtime.devices import move
 from blobflow.runtime.ir.dims import conflict, product
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, LoDTensor, Value, appended_lod
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, Value, appended_lod
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import FLOATS, Port
 from blobflow.runtime.op.cost import free
@@ -125,6 +125,6 @@ class CopyLoD(ExtensionOperator):
             raise ShapeError("LoDs of different depths cannot be appended")
         return x.but(lod_level=like[0].lod_level if x.shape else 0)
 
-    def run(self, x: Value, *like: Value) -> Value:
+    def run(self, x: Checked, *like: Checked) -> Checked:
         rows = x.data if isinstance(x, LoDTensor) else x
         return LoDTensor(rows, appended_lod(like)) if isinstance(like[0], LoDTensor) and rows.ndim else rows

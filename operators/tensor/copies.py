@@ -9,7 +9,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import device_of, move
 from blobflow.runtime.gradient import Backward, Gradients, stops
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked, Value
 from blobflow.runtime.op.base import Port
 from blobflow.runtime.op.registry import register
 
@@ -79,7 +79,7 @@ class CopyOnDeviceLike(Caffe2Operator):
     def infer(self, x: Spec, like: Spec) -> Spec:
         return x if x.dtype == STRING else x.but(device=like.device)
 
-    def run(self, x: Value, like: Array) -> Value:
+    def run(self, x: Checked, like: Array) -> Checked:
         return move(x, device_of(like))
 
     def gradient(self, g: Backward) -> Gradients:

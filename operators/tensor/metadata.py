@@ -12,7 +12,7 @@ from blobflow.proto.tensors import DTYPES, STRING, dtype_name, dtype_of, string_
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import axis_in, product
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, TensorList
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, FLOATS, INDICES, INT64, Operator, Port
 from blobflow.runtime.op.context import Context
@@ -56,7 +56,7 @@ class Shape(Caffe2Operator):
         dims: tuple[Any, ...] = tuple(x.shape[axis] for axis in self._chosen(len(x.shape)))
         return Spec((len(dims),), value=dims)
 
-    def run(self, x: Value) -> Array:
+    def run(self, x: Checked) -> Array:
         if isinstance(x, TensorList):
             return x.shapes[:, self._chosen(x.shapes.shape[1])].astype(dtype_of(self.dtype))
         shape = (x.data if isinstance(x, LoDTensor) else x).shape
@@ -118,7 +118,7 @@ class Property(Operator):
         first = x.shape[0] if x.shape else None
         return Spec((first if isinstance(first, str) else None,))
 
-    def run(self, context: Context, x: Value) -> Any:
+    def run(self, context: Context, x: Checked) -> Any:
         rows = context.rows(self)
         if self.asked() != "layout":
             return {"source_info": rows.sources, "index": rows.numbers, "valid": rows.valid}[self.asked()]()

@@ -15,7 +15,7 @@ from blobflow.readers.loader.memory import free_bytes
 from blobflow.readers.stores.store import Ids
 from blobflow.readers.transforms.addressed import Addressed, LazySamples
 from blobflow.runtime.devices import CPU, Device, Gpu
-from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, TensorList
 from blobflow.runtime.system.launchers import local_processes
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.waiting import Condition, wait_until
@@ -33,7 +33,7 @@ class _ArrayColumn:
     large photos never lies in memory whole.
     """
 
-    def __init__(self, records: int, like: Value, on_host: bool) -> None:
+    def __init__(self, records: int, like: Checked, on_host: bool) -> None:
         first = Addressed.of(like)
         self.device, self._dims, self._dtype = CPU if on_host else first.device, first.dims, first.dtype
         self._addresses = np.zeros(records, np.int64)
@@ -45,12 +45,12 @@ class _ArrayColumn:
         if first.lazy and self.device is not first.device:
             self._uploader = first.lazy.placed(np.arange(0), first.shapes[:0])
 
-    def sizes(self, column: Value) -> Array:
+    def sizes(self, column: Checked) -> Array:
         entry = 8 if self._shapes is None else 8 + 8 * self._shapes.shape[1]
         sizes: Array = Addressed.of(column).sizes + entry
         return sizes
 
-    def copies(self, context: SampleContext, column: Value, rows: Array) -> list[Addressed]:
+    def copies(self, context: SampleContext, column: Checked, rows: Array) -> list[Addressed]:
         """Copies the column's first `len(rows)` samples. `rows` are their rows in the batch, for a BadRecord."""
         if not isinstance(column, Addressed):
             part = column.part(0, len(rows)) if isinstance(column, TensorList) else column[: len(rows)]
@@ -68,7 +68,7 @@ class _ArrayColumn:
         if self._shapes is not None:
             self._shapes[ids] = np.concatenate([block.shapes for block in blocks])
 
-    def get(self, ids: Ids, missing: Array, fresh: Value, admitted: int) -> Value:
+    def get(self, ids: Ids, missing: Array, fresh: Checked, admitted: int) -> Checked:
         """The column for `ids`. Rows in `missing` come from `fresh`, except the first `admitted`, now cached."""
         addresses, loaded = self._addresses[ids], None
         shapes = np.tile(np.array(self._dims, np.int64), (len(ids), 1)) if self._shapes is None else self._shapes[ids]
@@ -89,27 +89,27 @@ class _StringColumn:
 
     device = CPU
 
-    def __init__(self, records: int, like: Value, on_host: bool) -> None:
+    def __init__(self, records: int, like: Checked, on_host: bool) -> None:
         self._ragged = isinstance(like, TensorList)
         self._rows = np.empty(records if self._ragged else (records, *like.shape[1:]), STRING)
 
-    def sizes(self, column: Value) -> Array:
+    def sizes(self, column: Checked) -> Array:
         rows = column if self._ragged else column.reshape(len(column), -1)
         return np.array([sum(map(len, row.flat)) + row.size * _OBJECT_BYTES for row in rows], np.int64)
 
-    def copies(self, context: SampleContext, column: Value, rows: Array) -> Array:
+    def copies(self, context: SampleContext, column: Checked, rows: Array) -> Array:
         return self._as_rows(column)[: len(rows)]
 
     def put(self, ids: Ids, rows: Array) -> None:
         self._rows[ids] = rows
 
-    def get(self, ids: Ids, missing: Array, fresh: Value, admitted: int) -> Value:
+    def get(self, ids: Ids, missing: Array, fresh: Checked, admitted: int) -> Checked:
         rows = self._rows[ids]
         if len(missing):
             rows[missing] = self._as_rows(fresh)
         return TensorList.of(list(rows)) if self._ragged else rows
 
-    def _as_rows(self, column: Value) -> Array:
+    def _as_rows(self, column: Checked) -> Array:
         rows: Array = np.fromiter((row.copy() for row in column), STRING, len(column)) if self._ragged else column
         return rows
 
@@ -131,8 +131,8 @@ class RecordCache:
         return lacking
 
     def fetch(
-        self, context: SampleContext, ids: Ids, load: Callable[[Array], Sequence[Value]], on_host: bool
-    ) -> list[Value]:
+        self, context: SampleContext, ids: Ids, load: Callable[[Array], Sequence[Checked]], on_host: bool
+    ) -> list[Checked]:
         """Returns the columns of these records, possibly deferred. Calls `load(rows)` for the rows not cached.
 
         With `on_host`, lazy samples are kept on the host whichever device decodes them. Raises BadRecord.
@@ -171,7 +171,7 @@ class RecordCache:
             for kept, column in zip(self._columns, fresh, strict=True)
         ]
 
-    def _admit(self, context: SampleContext, ids: Ids, rows: Array, fresh: Sequence[Value], on_host: bool) -> int:
+    def _admit(self, context: SampleContext, ids: Ids, rows: Array, fresh: Sequence[Checked], on_host: bool) -> int:
         """Caches as many of `ids` as the budget allows, and returns that count. `rows` are their rows in the batch."""
         with self._lock:
             self._columns = self._columns or [

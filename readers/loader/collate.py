@@ -21,7 +21,7 @@ from blobflow.readers.transforms.transform import IDENTITY, Transform
 from blobflow.runtime import profile
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.gpu import NO_CHANGE, Event, Written
-from blobflow.runtime.ir.values import Array, Ragged, Value
+from blobflow.runtime.ir.values import Array, Checked, Ragged
 from blobflow.runtime.memory.buffer_pool import POOLED_BYTES, BufferPool, host_bytes
 from blobflow.runtime.threads.pool import ThreadPool
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
@@ -29,7 +29,7 @@ from blobflow.runtime.transforms.sample_context import BadRecord, RngKey
 # Calls a function for each range of rows, possibly on several threads.
 ForEachPart: TypeAlias = Callable[[Callable[[tuple[int, int]], None]], None]
 # A column for each field, or None where only the transform reads it; and the transform's outputs, if it was applied.
-Collated: TypeAlias = tuple[list[Value], list[Value] | None]
+Collated: TypeAlias = tuple[list[Checked], list[Checked] | None]
 
 MOST_BATCHES_PER_TRANSFER = 64
 _SPARE_PER_TRANSFER = 8  # idle buffers kept for a transfer's columns and transform outputs
@@ -111,7 +111,7 @@ class Collator:
         transform = options.transform_for(parser)
         context = self._context(transform, options, rng_key)
 
-        def load(rows: Array) -> list[Value]:
+        def load(rows: Array) -> list[Checked]:
             seeds = np.array(record_seeds(rng_key), np.uint64)[rows].tolist() if store.is_seeded else None
             try:
                 parse = parser.begin(store.for_batches(ids[rows], 1, seeds), self._buffers.take)
@@ -159,7 +159,7 @@ class Collator:
 
     def _complete(
         self, parse: Parse, rows: int, transform: Transform, for_each_part: ForEachPart
-    ) -> tuple[list[Value], list[Value]]:
+    ) -> tuple[list[Checked], list[Checked]]:
         """Finishes parsing and runs the fused kernels. Returns the columns and the kernels' outputs, on the device."""
         outputs = transform.allocate_fused(rows, self._buffers.take)
 
@@ -188,7 +188,7 @@ class GpuCollator(Collator):
     def __init__(self, device: Gpu, depth: int) -> None:
         self._gpu = device
         super().__init__(device, depth)
-        self._in_flight: deque[tuple[Event, list[Value]]] = deque()
+        self._in_flight: deque[tuple[Event, list[Checked]]] = deque()
         self._lock = threading.Lock()
 
     def _pool_for(self, depth: int) -> BufferPool:
@@ -197,13 +197,13 @@ class GpuCollator(Collator):
 
     def _complete(
         self, parse: Parse, rows: int, transform: Transform, for_each_part: ForEachPart
-    ) -> tuple[list[Value], list[Value]]:
+    ) -> tuple[list[Checked], list[Checked]]:
         for_each_part(lambda part: parse.fill(*part))
         parse.finish()
         gpu, pinned = self._gpu, parse.columns
         with gpu.copying():
             try:
-                columns: list[Value] = [
+                columns: list[Checked] = [
                     None if i in transform.per_sample_only else _uploaded(gpu, column)
                     for i, column in enumerate(pinned)
                 ]
@@ -220,7 +220,7 @@ class GpuCollator(Collator):
                 loan.on_host = source.flatten()  # lets a loss check the labels' range without a download
         return lent[: len(columns)], lent[len(columns) :]
 
-    def _hold(self, done: Event, sources: list[Value]) -> None:
+    def _hold(self, done: Event, sources: list[Checked]) -> None:
         """Keeps `sources` alive until the copy stream has read them. Blocks while more than `ring` are in flight."""
         with self._lock:
             self._in_flight.append((done, sources))
@@ -241,20 +241,20 @@ def collator_for(device: Device) -> type[Collator]:
     return GpuCollator if isinstance(device, Gpu) else Collator
 
 
-def _is_strings(column: Value) -> bool:
+def _is_strings(column: Checked) -> bool:
     return column is not None and bool(column.dtype == STRING)
 
 
-def _may_be_labels(column: Value) -> bool:
+def _may_be_labels(column: Checked) -> bool:
     return type(column) is np.ndarray and column.dtype == np.int32 and column.size == len(column)
 
 
-def _uploaded(gpu: Gpu, column: Value) -> Value:
+def _uploaded(gpu: Gpu, column: Checked) -> Checked:
     """Starts a column's upload. Strings stay on the host, and a cached column may be on the GPU already."""
     if isinstance(column, Ragged):
         return column.holding(_uploaded(gpu, column.data))
     return gpu.start_upload(column) if isinstance(column, np.ndarray) and column.dtype != STRING else column
 
 
-def _addresses(fields: Sequence[Value], positions: Iterable[int]) -> dict[int, Any]:
+def _addresses(fields: Sequence[Checked], positions: Iterable[int]) -> dict[int, Any]:
     return {i: fields[i].addresses for i in positions if isinstance(fields[i], Addressed)}

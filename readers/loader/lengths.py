@@ -16,7 +16,7 @@ from blobflow.readers.sampling.selection import Selection
 from blobflow.readers.stores.store import Ids, Store
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, TensorList, Value
 
 # Yields record numbers with their column, for the records given, or for all.
 ReadColumn: TypeAlias = Callable[[Ids | None], Iterator[tuple[Ids, Value]]]
@@ -45,7 +45,7 @@ def bucket_field(fields: Fields, name: str) -> Field:
     return field
 
 
-def shapes_in(column: Value) -> Array:
+def shapes_in(column: Checked) -> Array:
     """Returns the shape of each record of a batch. A string counts its bytes, and a whole number is a length."""
     if isinstance(column, TensorList):
         return column.shapes

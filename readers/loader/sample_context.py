@@ -12,7 +12,7 @@ from blobflow.readers.batch import Bounds
 from blobflow.runtime.devices import CPU, Device, Gpu
 from blobflow.runtime.devices.gpu import Stream, Written
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.values import Array, Ragged, Value
+from blobflow.runtime.ir.values import Array, Checked, Ragged, Value
 from blobflow.runtime.memory.buffer_pool import BufferPool
 from blobflow.runtime.threads.pool import ThreadPool, work_through
 from blobflow.runtime.transforms.sample_context import PartFunction, RngKey, SampleContext
@@ -76,7 +76,7 @@ def parallel_for(workers: ThreadPool | None, job: PartFunction, parts: list[Any]
         work_through(job, parts)
 
 
-def lend(gpu: Gpu, written: Written, value: Value) -> Value:
+def lend(gpu: Gpu, written: Written, value: Checked) -> Checked:
     """Wraps a value that the copy stream wrote, so that other streams can use it. A host value is unchanged."""
     if isinstance(value, Ragged):
         return value.holding(lend(gpu, written, value.data)) if value.dtype != STRING else value

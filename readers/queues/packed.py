@@ -12,7 +12,7 @@ import numpy as np
 
 from blobflow.proto.tensors import string_array
 from blobflow.readers.stores.store import Ranges
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.memory.blobs import freeze
 
 
@@ -26,11 +26,11 @@ class PackedStrings:
     def tolist(self) -> list[bytes]:
         return list(map(io.BytesIO(self.data).read, self.sizes.tolist()))
 
-    def array(self) -> Value:
+    def array(self) -> Checked:
         return freeze(string_array(self.tolist()))
 
 
-def unpacked(entry: tuple[Value, ...]) -> tuple[Value, ...]:
+def unpacked(entry: tuple[Checked, ...]) -> tuple[Checked, ...]:
     return tuple([blob.array() if type(blob) is PackedStrings else blob for blob in entry])
 
 

@@ -16,7 +16,7 @@ from blobflow.readers.queues.packed import unpacked
 from blobflow.readers.reader import Offer
 from blobflow.runtime import profile
 from blobflow.runtime.ir.spec import Field, Kind, Spec
-from blobflow.runtime.ir.values import Handle, LoDTensor, Value
+from blobflow.runtime.ir.values import Checked, Handle, LoDTensor, Value
 from blobflow.runtime.memory.blobs import host_copy, snapshot
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.runtime.threads.interrupts import Undo, give_back, popped, start_thread
@@ -318,7 +318,7 @@ def _try_put(queue: BlobsQueue | None, entry: Any) -> bool:
     return True
 
 
-def copied(blob: Any) -> Value:
+def copied(blob: Any) -> Checked:
     """A private copy of a blob. A LoDTensor is validated, since the user may have made it."""
     lod: Any = blob.lod if isinstance(blob, LoDTensor) else None
     return snapshot(blob if lod is None else blob.data, lod)

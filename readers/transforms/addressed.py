@@ -11,7 +11,7 @@ import numpy as np
 from blobflow.readers.transforms.launch import address_of, launch, left_to_host
 from blobflow.runtime.devices import Device, device_of
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, Checked, TensorList, offsets_of
 from blobflow.runtime.transforms.sample_context import Deferred, SampleContext, runs
 
 GATHER_SOURCE = Path(__file__).with_name("gather.cu")
@@ -49,7 +49,7 @@ class Addressed(Deferred):
     lazy: LazySamples | None = None
 
     @classmethod
-    def of(cls, batch: Value) -> Self:
+    def of(cls, batch: Checked) -> Self:
         if isinstance(batch, cls):
             return batch
         data = batch.data if isinstance(batch, TensorList) else batch
@@ -75,10 +75,10 @@ class Addressed(Deferred):
         absent = (self.addresses == 0) & (self.lazy is not None)
         return np.flatnonzero(~absent), np.flatnonzero(absent)
 
-    def finish(self, context: SampleContext) -> Value:
+    def finish(self, context: SampleContext) -> Checked:
         return self.gathered(context, np.arange(len(self)))
 
-    def gathered(self, context: SampleContext, rows: Array) -> Value:
+    def gathered(self, context: SampleContext, rows: Array) -> Checked:
         """A new batch with a copy of each of these rows, which are distinct."""
         sizes = self.sizes
         offsets = offsets_of(sizes[rows])

@@ -8,7 +8,7 @@ from blobflow.readers.transforms.fused import FusedKernel
 from blobflow.runtime.devices import CPU, Device, Gpu, move
 from blobflow.runtime.devices.cpu import Scattered
 from blobflow.runtime.ir.spec import DType, Field
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked, Value
 from blobflow.runtime.transforms.reading import Pushdown, SampleCall
 from blobflow.runtime.transforms.sample_context import SampleContext
 
@@ -75,7 +75,7 @@ class Transform:
         return [empty((rows, *kernel.dims), dtype) for kernel in self._kernels for dtype in kernel.output_dtypes]
 
     def run_fused(
-        self, columns: Sequence[Value], addresses: Mapping[int, Array], outputs: Sequence[Array], rows: slice | None
+        self, columns: Sequence[Checked], addresses: Mapping[int, Array], outputs: Sequence[Array], rows: slice | None
     ) -> None:
         """Computes some rows of `outputs`, or all if `rows` is None.
 
@@ -89,7 +89,7 @@ class Transform:
             kernel.apply(Scattered(records) if in_place else records, outputs[first:stop])
             first = stop
 
-    def decode(self, context: SampleContext, columns: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+    def decode(self, context: SampleContext, columns: Sequence[Checked]) -> tuple[list[Checked], list[Checked]]:
         """Runs only the decoders, and returns what a record cache keeps.
 
         That is the columns, with None for each that only a decoder reads, and the decoders' results, which may be lazy.

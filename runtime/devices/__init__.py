@@ -12,7 +12,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices.base import Device
 from blobflow.runtime.devices.cpu import Cpu
 from blobflow.runtime.devices.gpu import Gpu
-from blobflow.runtime.ir.values import Array, BlobValue, Handle, Ragged, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, Ragged, Value
 from blobflow.runtime.system.launchers import local_rank
 from blobflow.runtime.threads.forks import install_fork_hooks, module_lock
 
@@ -133,7 +133,7 @@ def gpu_holding(foreign: Any) -> Gpu | None:
     return device if isinstance(device, Gpu) else None
 
 
-def move(value: BlobValue | None, device: Device) -> Value:
+def move(value: Value | None, device: Device) -> Checked:
     """The value on a device. Strings and handles stay on the host."""
     if isinstance(value, Ragged):
         return value.holding(move(value.data, device))
@@ -146,7 +146,7 @@ def move(value: BlobValue | None, device: Device) -> Value:
     return device.replica(host) if isinstance(device, Gpu) else host
 
 
-def hand_out_on(device: Device, value: Value, copy: bool) -> Value:
+def hand_out_on(device: Device, value: Checked, copy: bool) -> Checked:
     """`hand_out`, on this device."""
     if device is CPU and type(value) is np.ndarray:
         return hand_out(value, copy)
@@ -157,7 +157,7 @@ def hand_out_on(device: Device, value: Value, copy: bool) -> Value:
     return hand_out(moved, copy if moved is value else type(value) is np.ndarray and not value.flags.writeable)
 
 
-def hand_out(value: Value, copy: bool) -> Value:
+def hand_out(value: Array | Ragged | bytes, copy: bool) -> Checked:
     """The value for a user to keep, on the device where it is. Copy one that anything else refers to."""
     if isinstance(value, np.ndarray):
         return value.copy() if copy or not (value.flags.writeable and value.flags.c_contiguous) else value

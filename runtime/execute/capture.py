@@ -8,6 +8,7 @@ from blobflow.runtime.devices import Gpu
 from blobflow.runtime.execute.replay import GpuStep, InputRefs, Replay, capture, input_refs
 from blobflow.runtime.execute.steps import Env, Runnable
 from blobflow.runtime.ir.spec import Kind, Spec
+from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.op.context import Context
 
 
@@ -78,7 +79,7 @@ class _GpuRun:
             for piece in self._pieces:
                 piece(env, context)
 
-    def _trial_run(self, env: Env, context: Context) -> list[Callable[[Env, Context], None]]:
+    def _trial_run(self, env: list[Checked], context: Context) -> list[Callable[[Env, Context], None]]:
         seen: InputRefs = {}
         refused = set[Call]()
         for part in self._parts:

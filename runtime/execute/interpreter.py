@@ -18,9 +18,9 @@ from blobflow.runtime.compile.graph import Graph, Node
 from blobflow.runtime.compile.passes.resolve import Analysis, Resolver, analyse, missing_blob, resolve_node
 from blobflow.runtime.execute.steps import Env, Step
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.ir.values import Checked, Handle, Value
 from blobflow.runtime.memory.blobs import freeze, signature_of, spec_of
-from blobflow.runtime.op.context import Blobs, Context, Discarded
+from blobflow.runtime.op.context import Blobs, Context, Discarded, Held
 from blobflow.runtime.op.tuning import Precision
 from blobflow.runtime.threads.interrupts import give_back
 
@@ -63,12 +63,12 @@ class Interpreter:
         numbers = {value for _, value in self.stored}
         counts = itertools.accumulate((len(numbers.intersection(node.outputs)) for node in graph.nodes), initial=0)
         self.stored_before = dict(zip((node.op.site.key for node in graph.nodes), counts, strict=False))
-        self._dropped = dict.fromkeys(written.keys() - staying.keys(), Discarded)
+        self._dropped: dict[str, Held] = dict.fromkeys(written.keys() - staying.keys(), Discarded)
         self._inputs = list(graph.inputs.items())  # those that each run takes from the blobs
         self._has_all_weights = False
         self._rewritten = [(name, value) for name, value in self._inputs if name in written]
         self._constants: Collection[int] = ()  # the folded ones
-        self._opened: dict[Node, Handle] = {}
+        self._opened: dict[Node, Value | None] = {}
         self._blank: Env = [None] * len(graph.names)
         # Values whose elements determine a shape, such as Reshape's second input.
         self._by_value = {
@@ -105,7 +105,7 @@ class Interpreter:
         """
         blobs = context.blobs
         env = self.gather(blobs)
-        found = {name: env[value] for name, value in self._rewritten} if self._rewritten else {}
+        found: dict[str, Checked] = {name: env[value] for name, value in self._rewritten} if self._rewritten else {}
         context.frame = self, env, found
         try:
             try:
@@ -127,15 +127,15 @@ class Interpreter:
         blobs |= written  # type: ignore[operator]  # not `update`: after a call, an interrupt could be raised
         return result
 
-    def call(self, context: Context, results: Iterable[str]) -> list[Value]:
+    def call(self, context: Context, results: Iterable[str]) -> list[Checked]:
         """Runs the net as a function of the context's blobs, inside another run. It stores nothing."""
         blobs, written = context.blobs, self.graph.written
         self._execute(env := self.gather(blobs), context)
         return [env[written[name]] if name in written else blobs[name] for name in results]
 
-    def _written(self, env: Env, found: Blobs) -> dict[str, Value]:
+    def _written(self, env: Env, found: Blobs) -> dict[str, Held]:
         """Returns the blobs that a successful run stores. `found` holds the state blobs as the run found them."""
-        written: dict[str, Value] = self._dropped.copy()
+        written = self._dropped.copy()
         for name, value in self.stored:
             # Writing an unchanged value back would undo a write that another thread has made since.
             if (held := env[value]) is not None and held is not found.get(name):
@@ -149,9 +149,7 @@ class Interpreter:
         context.blobs.update(self._dropped)
         self.commit(env, found, context.blobs, {} if context.is_settled else found)
 
-    def commit(
-        self, env: Env, found: Blobs, blobs: Blobs, instead: Mapping[str, Value], part: slice = slice(None)
-    ) -> None:
+    def commit(self, env: Env, found: Blobs, blobs: Blobs, instead: Blobs, part: slice = slice(None)) -> None:
         """Stores in `blobs` what the run has computed so far, of `self.stored[part]`. `instead` overrides values."""
         computed = {name: env[value] for name, value in self.stored[part]} | dict(instead)
         written = {
@@ -223,7 +221,7 @@ class Interpreter:
         self._layouts = {value: spec.layout for value, spec in known if spec and spec.layout}
 
     def _spec(self, value: int, env: Env, layout: bool = True) -> Spec | None:
-        held: Value = env[value]
+        held = env[value]
         if held is None:
             return None
         # A folded constant's spec carries its elements too: they never change, and may reach a shape through other

@@ -16,7 +16,7 @@ from blobflow.runtime.execute.steps import Env, Runnable, Step, explained
 from blobflow.runtime.execute.weight_cache import WeightCache
 from blobflow.runtime.ir.spec import Spec, altered
 from blobflow.runtime.ir.symbolic import is_symbolic
-from blobflow.runtime.ir.values import Array
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.tuning import PLAIN, MemoryFormat, in_net_order, memory_shape
@@ -135,7 +135,7 @@ class KernelStep(FunctionStep):
         kernel = choice.bound(values[sum(map(len, shapes)) :]) if choice else self._kernel
         return altered(self, _shapes=shapes, _kernel=kernel)
 
-    def _compute(self, env: Env) -> None:
+    def _compute(self, env: list[Checked]) -> None:
         outputs = [place(env, shape) for place, shape in zip(self._outputs, self._shapes)]  # noqa: B905 (it is slow)
         try:
             self._kernel.run(
@@ -160,7 +160,7 @@ def _input_getter(block: Block, value: int, memory_format: MemoryFormat, device:
     axes, storage = _memory_axes(block, value, memory_format), memory_format.storage
     is_narrow, dtype = memory_format.is_narrow, storage.dtype
 
-    def read(env: Env) -> Array:
+    def read(env: list[Checked]) -> Array:
         array: Array = env[value].transpose(axes) if axes else env[value]
         if is_narrow and array.dtype != dtype:
             return converted(device, array, storage)
@@ -174,7 +174,7 @@ def _output_getter(block: Block, value: int, empty: Callable[..., Array]) -> Cal
     spec, memory_format = block.spec(value), block.formats[value]
     axes = _memory_axes(block, value, memory_format)
 
-    def place(env: Env, shape: tuple[int, ...]) -> Array:
+    def place(env: list[Checked], shape: tuple[int, ...]) -> Array:
         array: Array | None = env[value]
         if array is not None:
             return array.transpose(axes) if axes else array
@@ -209,7 +209,7 @@ class WeightSteps:
             self, _steps=list(zip((call for call, _ in self._steps), self._bindables.bound(values), strict=True))
         )
 
-    def run(self, env: Env, context: Context) -> None:
+    def run(self, env: list[Checked], context: Context) -> None:
         sources, cache = [env[value] for value in self._sources], self._cache.by_step
         last = cache.get(self)
         if last is None or not all(map(operator.is_, sources, last[0])):
@@ -218,7 +218,7 @@ class WeightSteps:
         for value, result in zip(self._wanted, last[1], strict=True):
             env[value] = result
 
-    def _refresh(self, env: Env, context: Context) -> None:
+    def _refresh(self, env: list[Checked], context: Context) -> None:
         for call, step in self._steps:
             inputs = [env[value] for value in call.inputs]
             if (results := self._cache.get(call.key, inputs)) is None:

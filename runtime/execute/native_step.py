@@ -14,7 +14,7 @@ from blobflow.runtime.devices import CPU, Device
 from blobflow.runtime.execute.steps import Env, Runnable
 from blobflow.runtime.execute.weight_cache import WeakKey, WeightCache
 from blobflow.runtime.ir.spec import altered
-from blobflow.runtime.ir.values import Array
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.native.launch import Launch, Result
 from blobflow.runtime.native.memory import Memory
@@ -129,7 +129,7 @@ class _Weights:
         self.sources = list({v: None for node in hoisted for v in self._leaves[node] if v not in block.constants})
         self._last: tuple[list[Node], list[int], Launch] | None = None
 
-    def arrays(self, env: Env) -> Sequence[Array] | None:
+    def arrays(self, env: list[Checked]) -> Sequence[Array] | None:
         last = self._cache.by_step.get(self)
         if last is None or (self.sources and not all(map(operator.is_, map(env.__getitem__, self.sources), last[0]))):
             if (arrays := self._refreshed(env)) is None:
@@ -142,7 +142,7 @@ class _Weights:
         last = self._cache.by_step.get(self)
         return None if last is None or self.sources else last[1]
 
-    def _refreshed(self, env: Env) -> list[Array] | None:
+    def _refreshed(self, env: list[Checked]) -> list[Array] | None:
         """Returns the hoisted nodes' arrays. One launch computes those that the cache lacks."""
         sources = {node: [env[value] for value in self._leaves[node]] for node in self._hoisted}
         found: dict[Node, Any] = {node: self._cache.get(self._keys[node], sources[node]) for node in self._hoisted}

@@ -33,7 +33,7 @@ from blobflow.runtime.execute.steps import Env, Runnable
 from blobflow.runtime.execute.weight_cache import WeightCache
 from blobflow.runtime.ir.spec import Spec, altered
 from blobflow.runtime.ir.symbolic import SizeScope, has_symbols
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked, Value
 from blobflow.runtime.memory import gc_pause
 from blobflow.runtime.memory.blobs import freeze, signature_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache
@@ -200,7 +200,7 @@ class Program(Interpreter):
             rewrite(block)
         return block, lower(self.graph, block, self._weight_cache)
 
-    def _prepare(self, env: Env, context: Context) -> None:
+    def _prepare(self, env: list[Checked], context: Context) -> None:
         """Checks the whole net for new inputs. The first call also drops dead operators and folds constants."""
         layouts, without = self._layouts, self.settings.without
         self._check(env)

@@ -11,7 +11,7 @@ from blobflow.runtime.compile.passes.placement import Placement
 from blobflow.runtime.execute.interpreter import Interpreter
 from blobflow.runtime.execute.steps import Env, Step
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked, Value
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.transforms.reading import Operand, Pushdown, Reading
 
@@ -54,7 +54,7 @@ class ReadStep(Step):
         calls = [spec and spec.but(shape=None) for call in pushdown.calls for spec in call.op.site.specs]
         self._binding = bindings.setdefault((node, *pushed, *groups, *calls), self.Binding())
 
-    def run(self, env: Env, context: Context) -> None:
+    def run(self, env: list[Checked], context: Context) -> None:
         try:
             transform = self._transform_for(env) if self._pushed else None
             fields, transformed = self._take(context, env[self.node.inputs[0]], transform)
@@ -75,7 +75,7 @@ class ReadStep(Step):
         operands, transform = self._binding.latest or ((), None)
         return transform if all(map(operator.is_, [env[v] for v in self._pushdown.operands], operands)) else None
 
-    def _transform_for(self, env: Env) -> Any:
+    def _transform_for(self, env: list[Checked]) -> Any:
         """The transform for this run's operands, or None while an operand keeps changing."""
         operands, latest = [env[value] for value in self._pushdown.operands], self._binding.latest
         # A transform is not worth making for an operand that changes at every run, so wait until it stays for two.

@@ -18,7 +18,7 @@ from blobflow.runtime.compile.rewrites.block import Block, Call
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.gpu import CapturedGraph
 from blobflow.runtime.execute.steps import Env, Runnable
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked, Value
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.threads.forks import module_lock, new_lock
@@ -88,7 +88,7 @@ class _Buffer:
         return copy.transpose(self._back) if self._back else copy
 
 
-def _result(gpu: Gpu, held: Value) -> Callable[[Copies], Value]:
+def _result(gpu: Gpu, held: Checked) -> Callable[[Copies], Checked]:
     """Returns a function that copies a result out of the graph's memory. Host results are constant, and shared."""
     if type(held) is tuple:
         items = [_result(gpu, item) for item in held]
@@ -99,7 +99,7 @@ def _result(gpu: Gpu, held: Value) -> Callable[[Copies], Value]:
 class _Recording:
     """One captured CUDA graph, with its input and output buffers. Create and replay it inside `gpu.computing()`."""
 
-    def __init__(self, replay: "Replay", changing: Collection[Place], env: Env, context: Context) -> None:
+    def __init__(self, replay: "Replay", changing: Collection[Place], env: list[Checked], context: Context) -> None:
         self.gpu = gpu = replay.device
         self.owner, self.replays, self.last_used = weakref.ref(replay), 0, time.monotonic()
         self._fixed, self._changing = [], []
@@ -116,11 +116,11 @@ class _Recording:
         self._results = [(value, _result(gpu, left[value])) for value in replay.outputs]
         self.nbytes = self._graph.nbytes + sum(buffer.array.nbytes for *_, buffer in self._changing)
 
-    def fits(self, env: Env) -> bool:
+    def fits(self, env: list[Checked]) -> bool:
         """Whether each input that the graph reads in place is still the array that it was captured with."""
         return all((env[value] if at is None else env[value][at]) is seen() for value, at, seen in self._fixed)
 
-    def replay(self, env: Env) -> None:
+    def replay(self, env: list[Checked]) -> None:
         copies: Copies = []
         for value, at, buffer in self._changing:
             buffer.load(env[value] if at is None else env[value][at], copies)

@@ -12,14 +12,15 @@ from blobflow.runtime.devices import CPU, Device, get_device, move
 from blobflow.runtime.ir.dims import broadcast
 from blobflow.runtime.ir.spec import Kind, Spec
 from blobflow.runtime.ir.symbolic import has_symbols
-from blobflow.runtime.ir.values import Handle, LoDTensor, TensorList, Value
+from blobflow.runtime.ir.values import Checked, Handle, LoDTensor, TensorList, Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.op.base import Elementwise, Operator, Scoped
-from blobflow.runtime.op.context import Context
+from blobflow.runtime.op.context import Context, Env
 from blobflow.runtime.transforms.reading import Reading
 
-Env: TypeAlias = list[Value]  # a run's environment, indexed by SSA value; None for a missing value
-Invoker: TypeAlias = Callable[[Context, list[Value]], Sequence[Value]]
+__all__ = ["Env", "Runnable", "Step", "explained"]
+
+Invoker: TypeAlias = Callable[[Context, list[Checked]], Sequence[Checked]]  # a kernel, on the kinds that its specs say
 
 
 class Runnable(Protocol):
@@ -80,7 +81,7 @@ class Step:
         for value in self.frees:
             env[value] = None
 
-    def explained(self, error: Exception, env: Sequence[Value] = ()) -> Exception:
+    def explained(self, error: Exception, env: Sequence[Checked] = ()) -> Exception:
         """Returns the error with its place. `env` gives the actual sizes of the inputs whose specs are symbolic."""
         specs = [
             spec.but(shape=spec_of(env[value]).shape) if spec and has_symbols(spec.shape) else spec
@@ -121,7 +122,7 @@ def explained(error: Exception, graph: Graph, node: Node, inputs: Sequence[Spec 
 def _plain(op: Operator) -> Invoker:
     run, contextual = op.run, op.contextual
 
-    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+    def call(context: Context, arguments: list[Checked]) -> Sequence[Value | None]:
         results = run(context, *arguments) if contextual else run(*arguments)
         return results if type(results) is tuple else (results,)
 
@@ -129,7 +130,7 @@ def _plain(op: Operator) -> Invoker:
 
 
 def _on_device(inner: Invoker, device: Device) -> Invoker:
-    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+    def call(context: Context, arguments: list[Checked]) -> Sequence[Value | None]:
         with device.computing():
             return inner(context, arguments)
 
@@ -139,7 +140,7 @@ def _on_device(inner: Invoker, device: Device) -> Invoker:
 def _on_rows(inner: Invoker, node: Node, outputs: Sequence[Spec]) -> Invoker:
     """Passes the kernel each LoD tensor's rows. Outputs with a LoD level inherit the first LoD input's offsets."""
 
-    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+    def call(context: Context, arguments: list[Checked]) -> Sequence[Value | None]:
         first = next(argument for argument in arguments if isinstance(argument, LoDTensor))
         rows = [
             argument.data if isinstance(argument, LoDTensor) and not port.ragged else argument
@@ -156,7 +157,7 @@ def _on_rows(inner: Invoker, node: Node, outputs: Sequence[Spec]) -> Invoker:
 def _by_sample(op: Elementwise) -> Invoker:
     """Applies an elementwise operator to ragged batches: to the flat data if shapes allow, else sample by sample."""
 
-    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+    def call(context: Context, arguments: list[Checked]) -> Sequence[Value | None]:
         lists = [argument for argument in arguments if isinstance(argument, TensorList)]
         first = lists[0]
         shapes: Sequence[Any] = op.align(
@@ -196,7 +197,7 @@ def _making_handle(inner: Invoker, node: Node) -> Invoker:
     names = op.site.outputs
     recipe = op.origin((), op.site.declared.get(names[0]))[:-1]
 
-    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+    def call(context: Context, arguments: list[Checked]) -> Sequence[Value | None]:
         kept, key, origin = context.shared.kept_handles, (node.type, names[0]), (*recipe, arguments)
         if node.keeps_handle:
             for handle in (context.blobs.get(names[0]), kept.get(key), node.last_handle):
@@ -229,7 +230,7 @@ def _scoped(op: Scoped, node: Node, names: Sequence[str]) -> Invoker:
     written = [names[value] for value in node.outputs]
     expected = set(reached)
 
-    def call(context: Context, arguments: list[Value]) -> Sequence[Value]:
+    def call(context: Context, arguments: list[Checked]) -> Sequence[Value | None]:
         blobs = {name: value for name, value in zip(reached, arguments[listed:], strict=True) if value is not None}
         op.run(context, blobs, *arguments[:listed])
         context.blobs.update((name, value) for name, value in blobs.items() if name not in expected)

@@ -6,9 +6,9 @@ from collections.abc import Hashable, MutableMapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked
 
-Entry: TypeAlias = tuple[Sequence[Value], Sequence[Value]]  # inputs, and the outputs for them
+Entry: TypeAlias = tuple[Sequence[Checked], Sequence[Checked]]  # inputs, and the outputs for them
 
 _numbers = itertools.count()
 
@@ -36,7 +36,7 @@ class WeightCache:
         """Returns the key for work that may be needed for only one shape, and so must go with that shape's steps."""
         return self._weak_keys.setdefault(description, WeakKey())
 
-    def get(self, key: Hashable, inputs: Sequence[Value]) -> Sequence[Value] | None:
+    def get(self, key: Hashable, inputs: Sequence[Checked]) -> Sequence[Checked] | None:
         last = self._entries(key).get(key)
         if last is None or (len(inputs) == len(last[0]) and all(map(operator.is_, inputs, last[0]))):
             return last and last[1]
@@ -44,7 +44,7 @@ class WeightCache:
         self.by_step.clear()
         return None
 
-    def put(self, key: Hashable, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
+    def put(self, key: Hashable, inputs: Sequence[Checked], outputs: Sequence[Checked]) -> None:
         self._entries(key)[key] = inputs, outputs
 
     def _entries(self, key: Hashable) -> MutableMapping[Any, Entry]:

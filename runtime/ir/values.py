@@ -14,8 +14,6 @@ from blobflow.proto.errors import DataError
 from blobflow.runtime.ir.spec import Spec
 
 Array: TypeAlias = NDArray[Any]  # or CuPy's array, on a GPU
-# A BlobValue whose kind has been checked against a Spec or a Port. mypy cannot follow that check.
-Value: TypeAlias = Any
 
 
 # Neither this nor Handle derives from ABC, whose isinstance is several times slower.
@@ -188,5 +186,8 @@ class Handle:
         """Releases threads and files, and wakes whoever waits on it."""
 
 
-# What a blob holds. Code that must deal with every kind of blob takes this type, so that mypy checks its cases.
-BlobValue: TypeAlias = Array | bytes | TensorList | LoDTensor | Handle
+# What a blob holds. The workspace, the context and the steps take this type, so that mypy checks their cases.
+Value: TypeAlias = Array | bytes | TensorList | LoDTensor | Handle
+# A value whose kind follows from a Spec, a Port or a Field that was checked earlier, which mypy cannot see. In a
+# reader's workers it may also be a lazy form of a column, such as a crop that has not been computed yet.
+Checked: TypeAlias = Any

@@ -12,11 +12,11 @@ from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING, string_array
 from blobflow.runtime.devices import CPU, Gpu, device_of, gpu_holding, move
 from blobflow.runtime.ir.spec import SMALL, Kind, Spec
-from blobflow.runtime.ir.values import Array, BlobValue, Handle, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.memory.coercion import as_bytes, blob_array, blob_dtype
 
 
-def snapshot(value: Any, lod: Sequence[Sequence[int]] | None = None, wait: bool = True) -> Value:
+def snapshot(value: Any, lod: Sequence[Sequence[int]] | None = None, wait: bool = True) -> Checked:
     """A blob's value for what a user gives, which later changes to the original do not reach.
 
     Without `wait`, that holds for a GPU array's changes on the caller's current stream; see `Gpu.adopt`.
@@ -43,21 +43,21 @@ def _adopted(gpu: Gpu, foreign: Any, wait: bool) -> Array:
     return array if blob_dtype(array.dtype) == array.dtype else gpu.upload(blob_array(gpu.download(array)))
 
 
-def freeze(value: BlobValue) -> Value:
+def freeze(value: object) -> Checked:
     """Marks a host array as one that stays, which lets a GPU keep its copy of it."""
     if type(value) is np.ndarray:
         value.setflags(False)  # type: ignore[call-arg]  # `write=False` takes twice as long
     return value
 
 
-def host_copy(value: BlobValue) -> Value:
+def host_copy(value: Value) -> Checked:
     """The value in host memory that nothing else refers to."""
     if isinstance(value, Ragged):
         return value.holding(host_copy(value.data))
     return value.copy() if isinstance(value, np.ndarray) else move(value, CPU)
 
 
-def spec_of(value: BlobValue, with_value: bool = False) -> Spec:
+def spec_of(value: Value, with_value: bool = False) -> Spec:
     if isinstance(value, Handle):
         return value.spec
     if isinstance(value, bytes):
@@ -71,7 +71,7 @@ def spec_of(value: BlobValue, with_value: bool = False) -> Spec:
     return Spec(value.shape, value.dtype, device=device_of(value).name, value=elements)
 
 
-def signature_of(value: Value, with_value: bool = False) -> Hashable:
+def signature_of(value: Checked, with_value: bool = False) -> Hashable:
     """Equal for two values exactly when `spec_of` is, and much cheaper."""
     if type(value) is np.ndarray:
         if with_value and _is_small_on_host(value):

@@ -4,9 +4,9 @@ import hashlib
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, final
 from weakref import WeakSet
 
 import numpy as np
@@ -14,18 +14,21 @@ import numpy as np
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError
 from blobflow.proto.limits import MAX_ITERATIONS
-from blobflow.runtime.ir.values import BlobValue, Handle, Value
+from blobflow.runtime.ir.values import Checked, Handle, Value
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.interrupts import Undo
 from blobflow.runtime.threads.waiting import check_cancelled
 
 
+@final
 class Discarded:
     """Stands in a blob that its last run did not keep, so that nobody is given an older value."""
 
 
-Blobs: TypeAlias = MutableMapping[str, BlobValue | type[Discarded]]
+Held: TypeAlias = Value | type[Discarded]
+Blobs: TypeAlias = MutableMapping[str, Held]
+Env: TypeAlias = list[Value | None]  # a run's environment, indexed by SSA value; None for a missing value
 
 
 class Executor(Protocol):
@@ -38,16 +41,14 @@ class Executor(Protocol):
 
     def run(self, context: "Context") -> object: ...
 
-    def call(self, context: "Context", results: Iterable[str]) -> list[Value]: ...
+    def call(self, context: "Context", results: Iterable[str]) -> list[Checked]: ...
 
-    def commit(
-        self, env: list[Value], found: Blobs, blobs: Blobs, instead: Mapping[str, Value], part: slice, /
-    ) -> None: ...
+    def commit(self, env: Env, found: Blobs, blobs: Blobs, instead: Blobs, part: slice, /) -> None: ...
 
 
 # A run in progress: its executor, its values by SSA number, and the blobs that it overwrites as it found them.
 # It is a plain tuple because every run makes one.
-Frame: TypeAlias = tuple[Executor, list[Value], Blobs]
+Frame: TypeAlias = tuple[Executor, Env, Blobs]
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 from blobflow.proto.errors import DataError, EndOfData, Error
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Handle, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, TensorList
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.transforms.sample_context import BadRecord, RngKey, SampleContext
@@ -50,7 +50,7 @@ class PerSample(Operator):
         """The batch size to produce when there is neither an input nor a reader to take it from."""
         return 1
 
-    def run(self, context: Context, *inputs: Value) -> tuple[Value, ...]:
+    def run(self, context: Context, *inputs: Checked) -> tuple[Checked, ...]:
         specs: Any = self.site.specs
         batched, rows = self.is_batch(*specs), context.rows(self)
         batches = inputs if batched else self.as_batches(*inputs)
@@ -66,7 +66,7 @@ class PerSample(Operator):
             raise_named(bad.error, f"sample {bad.row}" if rows is None else rows.source(rows.ids[bad.row]))
         return tuple(results if batched else map(_only_sample, results))
 
-    def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
+    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
         """Turns inputs that are one sample into batches of one."""
         return as_batch(x), *more
 
@@ -79,7 +79,7 @@ def as_batch(sample: Array | bytes) -> Array:
     return string_array([sample]) if isinstance(sample, bytes) else sample.reshape(1, *sample.shape)
 
 
-def _only_sample(batch: Value) -> Value:
+def _only_sample(batch: Checked) -> Checked:
     return batch[0] if isinstance(batch, TensorList) else batch.reshape(batch.shape[1:])
 
 

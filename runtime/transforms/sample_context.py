@@ -14,7 +14,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import CPU, Device, Gpu, device_of, move
 from blobflow.runtime.devices.gpu import Stream
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, Ragged
 from blobflow.runtime.system.cgroups import cpu_quota
 from blobflow.runtime.threads.pool import ThreadPool
 
@@ -88,11 +88,11 @@ class Deferred:
 
     device: Device
 
-    def finish(self, context: "SampleContext") -> Value:
+    def finish(self, context: "SampleContext") -> Checked:
         """Computes the batch, into memory that nothing else refers to."""
         raise NotImplementedError
 
-    def scattered(self, context: "SampleContext") -> Value:
+    def scattered(self, context: "SampleContext") -> Checked:
         """Like `finish`, for a caller that takes samples by address, so that unchanged ones need not be copied."""
         return self.finish(context)
 
@@ -140,7 +140,7 @@ class SampleContext:
         array: Array = device.xp.empty(shape, dtype)
         return array
 
-    def on(self, device: Device, value: Value) -> Value:
+    def on(self, device: Device, value: Checked) -> Checked:
         """Copies a value to a device. A Deferred that is already on that device stays deferred."""
         if isinstance(value, Deferred):
             return value if value.device is device else self.on(device, value.finish(self))
@@ -154,7 +154,7 @@ class SampleContext:
     def _copy(self, array: Array, device: Device) -> Array:
         return device.upload(move(array, CPU))
 
-    def finished(self, value: Value) -> Value:
+    def finished(self, value: Checked) -> Checked:
         return value.finish(self) if isinstance(value, Deferred) else value
 
 

@@ -12,7 +12,7 @@ from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError
 from blobflow.proto.tensors import string_array
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.streaming.preprocessing import image_field, is_encoded, raw_layout
 from blobflow.workspace.pipeline import set_arguments
 
@@ -54,7 +54,7 @@ class Recoding:
             add("CropMirrorNormalize", crop=self.size, dtype=dtype, input_layout=layout, output_layout="HWC")
         return name
 
-    def encoded(self, images: Value, pool: Executor) -> Array:
+    def encoded(self, images: Checked, pool: Executor) -> Array:
         return string_array(list(pool.map(self._file, images)))
 
     def _file(self, pixels: Array) -> bytes:

@@ -14,7 +14,7 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.parsing.base import Parser
 from blobflow.readers.io.byte_source import Unreachable
 from blobflow.readers.stores.store import Ids, NoSuchField
-from blobflow.runtime.ir.values import Ragged, Value
+from blobflow.runtime.ir.values import Ragged, Checked
 from blobflow.runtime.transforms.sample_context import BadRecord, default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
 from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, decoded_image, locate
@@ -159,7 +159,7 @@ class _Checker:
                         causes.setdefault(i, f'field "{name}": ' * (len(self._images) > 1) + error.message)
         return images, [Problem(i, self._store.source(i), cause) for i, cause in causes.items()]
 
-    def _parse(self, ids: Ids) -> list[Value]:
+    def _parse(self, ids: Ids) -> list[Checked]:
         try:
             records = self._store.ranges(ids)
             parse = self._parser.begin(records, np.empty)

@@ -13,7 +13,7 @@ import orjson
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.runtime.ir.values import Array, Ragged, Value
+from blobflow.runtime.ir.values import Array, Checked, Ragged
 
 MOST_COLUMNS = 16_384  # the limit of common spreadsheets
 
@@ -31,7 +31,7 @@ class Csv:
     def __init__(self) -> None:
         self.shapes: dict[str, Sequence[int]] = {}  # each column's sample shape, set when the header is written
 
-    def lines(self, columns: Mapping[str, Value]) -> bytes:
+    def lines(self, columns: Mapping[str, Checked]) -> bytes:
         shapes = {name: () if isinstance(value, Ragged) else value.shape[1:] for name, value in columns.items()}
         header = b"" if self.shapes else b",".join(_csv_texts(headings(shapes))) + b"\n"
         self.shapes = self.shapes or dict(shapes)
@@ -63,7 +63,7 @@ def headings(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
     return names
 
 
-def json_lines(columns: Mapping[str, Value]) -> bytes:
+def json_lines(columns: Mapping[str, Checked]) -> bytes:
     """Formats a batch as a JSON object for each row. JSON has no NaN or infinity, so those become null."""
     count = len(next(iter(columns.values())))
     if not count:
@@ -81,7 +81,7 @@ def valid_text(text: str | bytes) -> str:
     return raw.decode(errors="backslashreplace")
 
 
-def plain(value: Value) -> Any:
+def plain(value: Checked) -> Any:
     """Converts a sample to types that orjson can serialize."""
     if isinstance(value, Ragged):
         return list(map(plain, value))
@@ -96,7 +96,7 @@ def _dumps(value: Any) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _csv_cells(value: Value) -> Iterable[list[bytes]]:
+def _csv_cells(value: Checked) -> Iterable[list[bytes]]:
     """Formats a column as lists with an item for each row. An item may hold several comma-separated cells."""
     if isinstance(value, Ragged):
         return [[b'"%b"' % _dumps(plain(sample)).replace(b'"', b'""') for sample in value]]
@@ -141,7 +141,7 @@ def _csv_text(given: str | bytes) -> bytes:
     return text.encode()
 
 
-def _json_cells(value: Value) -> tuple[bytes, list[bytes], bytes]:
+def _json_cells(value: Checked) -> tuple[bytes, list[bytes], bytes]:
     """Formats a column as JSON. Returns a prefix for every cell, a cell for each row, and a suffix for every cell."""
     if not isinstance(value, Ragged):
         shape = value.shape

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from blobflow.proto.files import check_writable, write_whole
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked
 from blobflow.tools.output.lines import Csv, json_lines
 from blobflow.tools.output.npz import Npz
 from blobflow.tools.output.spools import Spools
@@ -25,7 +25,7 @@ class Lines:
     def begun(self) -> bool:
         return bool(self._spools.sizes)
 
-    def add_rows(self, columns: Mapping[str, Value]) -> None:
+    def add_rows(self, columns: Mapping[str, Checked]) -> None:
         self._spools.append("text", self._csv.lines(columns) if self.suffix == ".csv" else json_lines(columns))
         self._rows += len(next(iter(columns.values())))
 

@@ -17,7 +17,7 @@ from blobflow.readers.file_reader import FileReader
 from blobflow.readers.remote.reader import RemoteReader
 from blobflow.runtime.devices import CPU, Gpu, get_device, move
 from blobflow.runtime.execute.interpreter import look_up
-from blobflow.runtime.ir.values import LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Checked, LoDTensor, Ragged, TensorList, Value
 from blobflow.runtime.transforms.reading import Reading
 from blobflow.streaming.nets import valid_in_all
 from blobflow.tools.arguments.inputs import check_spared
@@ -118,7 +118,7 @@ def as_rows(values: Mapping[str, Value], one_row: bool, real: int | None = None)
     return columns if real is None else {name: _first(value, real) for name, value in columns.items()}
 
 
-def _first(value: Value, count: int) -> Value:
+def _first(value: Checked, count: int) -> Checked:
     return value.part(0, min(count, len(value))) if isinstance(value, LoDTensor | TensorList) else value[:count]
 
 

@@ -17,7 +17,7 @@ from blobflow.proto.paddle_pb2 import TensorDesc
 from blobflow.readers.io.mapping import opened
 from blobflow.runtime.ir.dims import check_rank, check_size, product, shapes_conflict
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, LoDTensor, Value
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.system.sandbox import PathSandbox
 
@@ -58,7 +58,7 @@ def _read_file(path: Path, saved: Mapping[str, Spec | None]) -> dict[str, Value]
     return weights
 
 
-def _as_declared(name: str, weight: Value, declared: Spec | None) -> Value:
+def _as_declared(name: str, weight: Checked, declared: Spec | None) -> Checked:
     """Paddle's quantizers save int8 weights that the program declares as floats, and scales of another rank."""
     if declared is None or not isinstance(weight, np.ndarray):
         return weight

@@ -48,12 +48,12 @@ class Handles(NamedTuple):
         return [handle for handle in held if handle is not None]
 
 
-def is_python_object(value: Value) -> bool:
+def is_python_object(value: object) -> bool:
     """Whether a value is a Python object, such as a stream's function. Checkpoints neither save nor remove those."""
     return isinstance(value, Handle) and value.spec.kind is Kind.UNKNOWN
 
 
-def is_on_queue(value: Value) -> bool:
+def is_on_queue(value: object) -> bool:
     return isinstance(value, _ON_QUEUES)
 
 

@@ -14,7 +14,7 @@ from blobflow.proto.saved_pb2 import BlobProto
 from blobflow.proto.tensors import dtype_of, elements_of, shape_of, to_array
 from blobflow.readers.formats.databases.checkpoint_checksums import checked_records, parse_blob
 from blobflow.readers.stores.store import Store
-from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, TensorList
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.runtime.system.sandbox import PathSandbox
 
@@ -46,7 +46,7 @@ class SavedBlobs:
     def names(self) -> list[str]:
         return list(self._records)
 
-    def load(self, name: str, sandbox: PathSandbox) -> Value:
+    def load(self, name: str, sandbox: PathSandbox) -> Checked:
         """Returns a blob's value on the host. A saved database's path is resolved in the sandbox."""
         records = self._records[name]
         try:
@@ -62,7 +62,7 @@ class SavedBlobs:
     def _blob(self, record: _Record) -> BlobProto:
         return parse_blob(self.store, record.number, self.store.value(record.number))
 
-    def _tensor(self, records: list[_Record]) -> Value:
+    def _tensor(self, records: list[_Record]) -> Checked:
         header = records[0].header
         assert header is not None
         if any(record.header != header for record in records):
@@ -70,7 +70,7 @@ class SavedBlobs:
         shape = shape_of(header)
         chunks = _in_order(records, math.prod(shape))
         array = np.empty(shape, dtype_of(header.data_type))
-        value: Value = array
+        value: Checked = array
         for begin, end, record in chunks:
             blob = self._blob(record)
             elements = elements_of(blob.tensor)

@@ -16,7 +16,7 @@ from blobflow.proto.tensors import from_array
 from blobflow.readers.formats.databases.checkpoint_checksums import with_checksums
 from blobflow.readers.formats.registry import WRITERS
 from blobflow.runtime.devices import CPU, device_of, move
-from blobflow.runtime.ir.values import Array, Handle, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, LoDTensor, Ragged, TensorList, Value
 
 TENSOR = "Tensor"
 STRING = "std::string"
@@ -52,7 +52,7 @@ def _records(name: str, value: Value, encoding: Encoding) -> Iterator[tuple[byte
         raise DataError(f'blob "{name}" needs a record of more than 2 GB', "set a smaller chunk_size") from None
 
 
-def _chunks(name: str, value: Value, encoding: Encoding) -> Iterator[BlobProto]:
+def _chunks(name: str, value: Checked, encoding: Encoding) -> Iterator[BlobProto]:
     array = value.data if isinstance(value, Ragged) else value
     _, _, ordinal = device_of(array).name.partition(":")
     flat = move(array, CPU).reshape(-1)

@@ -10,7 +10,7 @@ from blobflow.operators.images.edits.batch import Edits
 from blobflow.operators.images.views import refuse_rows
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import UINT8, Port
 from blobflow.runtime.transforms.sample_context import SampleContext
@@ -45,7 +45,7 @@ class Editing(OnImages):
 
     needs_colors: ClassVar[bool] = False  # it takes only gray or RGB
 
-    def edits(self, context: SampleContext, x: Value) -> Edits:
+    def edits(self, context: SampleContext, x: Checked) -> Edits:
         is_pending = isinstance(x, Edits) and x.views.layout == self.layout_of(self.site.specs[0])  # type: ignore[arg-type]
         edits: Edits = x if is_pending else Edits.of(self.views(context, x))
         channels = edits.views.channels

@@ -7,7 +7,7 @@ from blobflow.operators.images.base import PIXELS, Numbers, sides
 from blobflow.operators.images.edits.batch import Edits, Step
 from blobflow.operators.images.edits.jobs import BORDERS, Edit
 from blobflow.proto.errors import NetError
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import SampleContext
@@ -54,7 +54,7 @@ class GaussianBlur(Augmentation):
         if self.kernel_size is not None and not all(side % 2 for side in sides("kernel_size", self.kernel_size)):
             raise NetError(f"kernel_size must be odd, not {self.kernel_size}")
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Edits:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Edits:
         edits, (chosen, numbers) = self.edits(context, x), self.draw(context, enabled, 2)
         sigmas = within(self.sigma, numbers[:, [0, int(not self.same_sigma)]])
         if self.kernel_size is None:

@@ -7,7 +7,7 @@ from blobflow.operators.images.views import refuse_rows
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.ir.dims import conflict, show
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, TensorList
 from blobflow.runtime.op.base import FLOAT32, NUMBERS, Port
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.per_sample import PerSample, as_batch
@@ -29,7 +29,7 @@ class MoveBoxes(PerSample):
     def is_batch(self, *inputs: Spec) -> bool:
         return len(inputs[1].shape) > 1
 
-    def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
+    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
         return tuple(map(as_batch, (x, *more)))
 
     def infer(self, boxes: Spec, *geometries: Spec) -> Spec:
@@ -42,7 +42,7 @@ class MoveBoxes(PerSample):
                 raise ShapeError(f"geometry has the shape {show(spec.shape)}, but these boxes need {show(wanted)}")
         return Spec(boxes.shape, ragged=boxes.ragged)
 
-    def apply(self, context: SampleContext, boxes: Value, *geometries: Array) -> Value:
+    def apply(self, context: SampleContext, boxes: Checked, *geometries: Array) -> Checked:
         if isinstance(boxes, TensorList):
             data, sizes, widths = boxes.data, np.diff(boxes.offsets), boxes.shapes[:, -1]
             refuse_rows((sizes > 0) & (widths != 4), lambda row: f"a box has {widths[row]} numbers, not 4")

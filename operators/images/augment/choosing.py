@@ -8,7 +8,7 @@ from blobflow.proto.errors import NetError, ShapeError
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.runtime.ir.dims import conflict, show
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, FLOAT32, INT32, NUMBERS, Port
 from blobflow.runtime.op.registry import register
@@ -26,7 +26,7 @@ class Uniform(Drawing):
     def check(self) -> None:
         check_ranges(self, "range")
 
-    def apply(self, context: SampleContext, like: Value = None) -> Array:
+    def apply(self, context: SampleContext, like: Checked = None) -> Array:
         return within(self.range, context.rng_key.uniform(self.salt(), 1)[:, 0]).astype(np.float32)
 
 
@@ -56,7 +56,7 @@ class RandomChoice(Drawing):
                 raise ShapeError(f"enabled has the shape {show(each.shape)}, but needs one value for each sample")
         return [spec] * len(self.site.outputs)
 
-    def apply(self, context: SampleContext, like: Value = None, enabled: Array | None = None) -> tuple[Array, ...]:
+    def apply(self, context: SampleContext, like: Checked = None, enabled: Array | None = None) -> tuple[Array, ...]:
         bounds = np.cumsum(self.weights)
         chosen = np.searchsorted(bounds, context.rng_key.uniform(self.salt(), 1)[:, 0] * bounds[-1], "right")
         return tuple(((chosen == i) & (given(enabled, 1) != 0)).astype(np.int32) for i in range(len(self.site.outputs)))
@@ -76,7 +76,7 @@ class SelectSamples(PerSample):
     def is_batch(self, *inputs: Spec) -> bool:
         return bool(inputs[0].shape)
 
-    def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
+    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
         return tuple(map(as_batch, (x, *more)))
 
     def infer(self, chosen: Spec, a: Spec, b: Spec) -> Spec:
@@ -94,7 +94,7 @@ class SelectSamples(PerSample):
         ragged = bool(batched) and (a.ragged or b.ragged or None in dims)
         return Spec((*a.shape[:batched], *dims), layout=a.layout or b.layout, ragged=ragged)
 
-    def apply(self, context: SampleContext, chosen: Array, *batches: Value) -> Addressed:
+    def apply(self, context: SampleContext, chosen: Array, *batches: Checked) -> Addressed:
         (a, b), takes_a = map(Addressed.of, batches), chosen != 0
         addresses, shapes = np.where(takes_a, a.addresses, b.addresses), np.where(takes_a[:, None], a.shapes, b.shapes)
         return Addressed(addresses, shapes, a.dims if a.dims == b.dims else None, a.dtype, a.device, (a, b))

@@ -10,7 +10,7 @@ from blobflow.operators.images.edits.batch import Edits, Step
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import SampleContext
@@ -28,7 +28,7 @@ class Recoloring(Augmentation):
         """A number, or a range to draw it from."""
         return 0
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Any:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Any:
         chosen, numbers = self.draw(context, enabled, 1)
         return self.edits(context, x).then(Step(chosen * self.edit, within(self.parameter, numbers)))
 
@@ -110,7 +110,7 @@ class Grayscale(Recoloring):
             raise ShapeError("images has the layout HW, which has no room for 3 channels")
         return self.shaped(x, C=self.num_output_channels) if self.num_output_channels else spec
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Any:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Any:
         edits = self.edits(context, x)
         if self.num_output_channels in (None, edits.channels):
             return super().apply(context, edits, enabled)
@@ -134,7 +134,7 @@ class ColorJitter(Augmentation):
     def check(self) -> None:
         check_ranges(self, "brightness", "contrast", "saturation", "hue")
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Edits:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Edits:
         ranges = {
             Edit.BRIGHTNESS: self.brightness,
             Edit.CONTRAST: self.contrast,

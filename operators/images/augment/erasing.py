@@ -14,7 +14,7 @@ from blobflow.operators.images.edits.jobs import Edit
 from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.launch import address_of
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import Deferred, SampleContext
@@ -45,7 +45,7 @@ class RandomErasing(Augmentation, Filling):
     def check(self) -> None:
         check_ranges(self, "random_area", "random_aspect_ratio", "count")
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Value:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Checked:
         result = (x if isinstance(x, Deferred) else Addressed.of(x)).finish(context)  # new memory, so it may be changed
         views = self.views(context, result)
         source, format = views.source, pixel_format(views)

@@ -11,7 +11,7 @@ from blobflow.operators.images.edits.jobs import BORDERS, Edit
 from blobflow.operators.images.views import refuse_rows
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import SampleContext
@@ -28,7 +28,7 @@ class Windowing(Moving, Editing, Filling):
         extent = np.broadcast_to(extent, start.shape)
         fill = self.fill_for(edits.views.channels, edits.views.source.dtype)
         if not edits.steps and (start >= 0).all() and (start + extent <= edits.extent).all():
-            result: Value = edits.views.cropped(start, extent, dense)
+            result: Checked = edits.views.cropped(start, extent, dense)
         else:
             corner: Any = 0
             is_costly = edits.views.source.lazy is not None or edits.views.filter is not None
@@ -69,7 +69,7 @@ class PadBorder(Padding):
         )
         return self.shaped(x, H=height, W=width), self.geometry_spec(x)
 
-    def apply(self, context: SampleContext, x: Value) -> Any:
+    def apply(self, context: SampleContext, x: Checked) -> Any:
         edits, (before, added) = self.edits(context, x), self.margins
         start, dense = (
             np.broadcast_to(-before, edits.extent.shape),
@@ -94,7 +94,7 @@ class Cropping(Windowing):
 class CenterCrop(Cropping):
     """Cuts out the middle of each image, and pads one that is too small."""
 
-    def apply(self, context: SampleContext, x: Value) -> Any:
+    def apply(self, context: SampleContext, x: Checked) -> Any:
         edits, size = self.edits(context, x), sides("size", self.size)
         slack = edits.extent - size
         return self.window(context, edits, np.where(slack < 0, -(-slack // 2), rounded(slack / 2, "even")), size, size)
@@ -106,7 +106,7 @@ class RandomCrop(Cropping, Padding, Random):
 
     pad_if_needed: bool = arg(default=False, doc="Also pad both sides of a small image by what it lacks.")
 
-    def apply(self, context: SampleContext, x: Value) -> Any:
+    def apply(self, context: SampleContext, x: Checked) -> Any:
         edits, size, (before, added) = self.edits(context, x), sides("size", self.size), self.margins
         slack = edits.extent + added - size
         if not self.pad_if_needed:

@@ -22,7 +22,7 @@ from blobflow.operators.images.edits import jobs
 from blobflow.operators.images.edits.batch import Edits, Step
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.proto.errors import NetError, did_you_mean
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import SampleContext
@@ -70,7 +70,7 @@ class Policy(Augmentation, Filling):
         """Uniform numbers for `layers`, which are independent of those of `draw`."""
         return context.rng_key.uniform(self.salt() + (1 << 32), count)
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Edits:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Edits:
         edits, layers = self.edits(context, x), self.layers(context)
         chosen, numbers = self.draw(context, enabled, _NUMBERS_PER_LAYER * len(layers))
         fill = self.fill_for(edits.views.channels, edits.views.source.dtype)

@@ -21,7 +21,7 @@ from blobflow.operators.images.edits.batch import Edits, Step
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import SampleContext
@@ -95,7 +95,7 @@ class WarpAffine(Warping):
         if not np.isfinite(self._row).all() or not np.linalg.det(_square(self._row)[0]):
             raise NetError(f"matrix must be finite and invertible, not {list(self.matrix)}")
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Any:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Any:
         edits = self.edits(context, x)
         return self.warped(edits, self.draw(context, enabled)[0], self._row.repeat(len(edits), axis=0))
 
@@ -126,7 +126,7 @@ class RandomAffine(Warping):
         result, geometry = super().infer(x, *enabled)
         return self.shaped(x, H=None, W=None).but(ragged=self.is_batch(x)) if self.expand else result, geometry
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Any:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Any:
         edits, (chosen, numbers) = self.edits(context, x), self.draw(context, enabled, 6)
         sizes = edits.extent[:, ::-1]
         matrices = affine_matrices(
@@ -154,7 +154,7 @@ class RandomPerspective(Warping):
 
     distortion_scale: int | float = arg(default=0.5, ge=0, le=1, doc="The most, as a share of half of each side.")
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Any:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Any:
         edits, (chosen, numbers) = self.edits(context, x), self.draw(context, enabled, 8)
         sizes, is_far = edits.extent[:, None, ::-1], np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
         moves = np.floor(numbers.reshape(-1, 4, 2) * (np.floor(as_written(self.distortion_scale) * (sizes // 2)) + 1))

@@ -13,7 +13,7 @@ from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.launch import address_of, launch, left_to_host
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, Checked, TensorList, offsets_of
 from blobflow.runtime.transforms.sample_context import Deferred, SampleContext, runs
 
 MOST_CHANNELS = 16  # a kernel holds all channels of a pixel in registers
@@ -63,15 +63,15 @@ class Edits(Deferred):
             return replace(self, steps=(*self.steps, step))
         return replace(self, steps=(*self.steps, step), extent=step.extent, dense=dense)
 
-    def as_gray(self, context: SampleContext, channels: int) -> Value:
+    def as_gray(self, context: SampleContext, channels: int) -> Checked:
         """Computes the batch, and converts it to this many equal channels."""
         gray = self.of(Views.of(context, self, self.views.layout, self.channels))
         return replace(gray, out_channels=channels).finish(context)
 
-    def scattered(self, context: SampleContext) -> Value:
+    def scattered(self, context: SampleContext) -> Checked:
         return self._computed(context, copies_unchanged=False)[0] if self.steps else self.views.scattered(context)
 
-    def finish(self, context: SampleContext) -> Value:
+    def finish(self, context: SampleContext) -> Checked:
         if not self.steps and not self.out_channels:
             return self.views.finish(context)
         batch, data = self._computed(context, copies_unchanged=True)

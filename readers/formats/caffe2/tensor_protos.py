@@ -27,7 +27,7 @@ from blobflow.readers.formats.parsing.base import (
 )
 from blobflow.readers.stores.store import Ranges, Store, picked
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, TensorList
 from blobflow.runtime.transforms.sample_context import BadRecord
 
 _NONE, _NO_OFFSETS, _NO_SHAPES = (np.empty((0,) * rank, np.int64) for rank in (1, 2, 3))
@@ -195,7 +195,7 @@ class TensorProtosParser(Parser[Ranges]):
             np.array([buffer.ctypes.data for buffer in buffers], np.int64),
             np.array([places[i].ctypes.data if i in places else 0 for i in range(len(buffers))], np.int64),
         )
-        columns: list[Value] = list(buffers)
+        columns: list[Checked] = list(buffers)
 
         def finish() -> None:
             for i in self._strings:

@@ -12,7 +12,7 @@ from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parse
 from blobflow.readers.stores.store import ColumnStore, Ids, RecordIndices, Store, picked
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, Checked, TensorList, Value, offsets_of
 from blobflow.runtime.transforms.sample_context import BadRecord
 
 _LABEL = "label"  # the field whose numbers stand for `classes`
@@ -204,7 +204,7 @@ class _MixedParser(Parser[RecordIndices]):
             [_merged(field, len(records), own, allocate) for field, own in zip(self.fields, pieces, strict=True)]
         )
 
-    def _relabelled(self, number: int, field: Field, column: Value) -> Value:
+    def _relabelled(self, number: int, field: Field, column: Checked) -> Checked:
         if not (self._labels and field.name == _LABEL):
             return column
         labels = self._labels[number]
@@ -221,7 +221,7 @@ def _split(firsts: Ids, ids: Ids) -> Iterator[tuple[int, Ids, Ids]]:
         yield number, rows, ids[rows] - firsts[number]
 
 
-def _merged(field: Field, count: int, pieces: Sequence[tuple[Ids, Value]], allocate: Allocate) -> Value:
+def _merged(field: Field, count: int, pieces: Sequence[tuple[Ids, Checked]], allocate: Allocate) -> Checked:
     """Makes one column from pieces, each of which has some rows and their values."""
     empty: Allocate = np.empty if field.dtype == STRING else allocate
     if not field.varies:

@@ -21,7 +21,7 @@ from blobflow.readers.processes.worker import WHOLE_REQUEST, JobContext
 from blobflow.readers.stores.store import RecordIndices, Store
 from blobflow.runtime.ir.dims import shapes_conflict
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Array, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, TensorList, Value
 from blobflow.runtime.memory.coercion import as_array, blob_array, exact_cast, is_text
 from blobflow.runtime.threads.waiting import check_cancelled
 from blobflow.runtime.transforms.sample_context import BadRecord
@@ -204,7 +204,7 @@ def shaped_if_empty(array: Array, field: Field) -> Array:
     return array
 
 
-def _joined(pieces: Sequence[Value], allocate: Allocate) -> Value:
+def _joined(pieces: Sequence[Checked], allocate: Allocate) -> Checked:
     """Copies the parts of a column out of shared memory, into memory from `allocate`, which for a GPU is pinned."""
     first = pieces[0]
     if isinstance(first, TensorList):

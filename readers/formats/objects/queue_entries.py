@@ -11,11 +11,11 @@ from blobflow.proto.tensors import STRING, string_array
 from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser, RecordFormat, check_fields
 from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import Array, Handle, LoDTensor, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, LoDTensor, TensorList
 from blobflow.runtime.transforms.sample_context import BadRecord
 
 
-def _field_of(blob: Value, name: str) -> Field:
+def _field_of(blob: Checked, name: str) -> Field:
     if isinstance(blob, bytes):
         return Field(name, STRING, ())
     if isinstance(blob, LoDTensor):
@@ -29,15 +29,15 @@ class EntryFormat(RecordFormat):
     def __init__(self, names: Sequence[str]) -> None:
         self._names = names
 
-    def describe(self, record: Sequence[Value]) -> Fields:
+    def describe(self, record: Sequence[Checked]) -> Fields:
         return tuple(map(_field_of, record, self._names))
 
-    def parser(self, fields: Fields) -> Parser[Sequence[Sequence[Value]]]:
+    def parser(self, fields: Fields) -> Parser[Sequence[Sequence[Checked]]]:
         return EntryParser(fields)
 
 
-class EntryParser(Parser[Sequence[Sequence[Value]]]):
-    def begin(self, records: Sequence[Sequence[Value]], allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
+class EntryParser(Parser[Sequence[Sequence[Checked]]]):
+    def begin(self, records: Sequence[Sequence[Checked]], allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         checked, blobs = set(), list(zip(*records, strict=True))
         for row, entry in enumerate(records[:1] if all(map(_are_alike, blobs)) else records):
             # Most entries are alike, so only the first of each kind is looked at closely.
@@ -56,14 +56,14 @@ class EntryParser(Parser[Sequence[Sequence[Value]]]):
         columns = [self._column(field, column, allocate) for field, column in zip(self.fields, blobs, strict=True)]
         return Parse(columns)
 
-    def _check(self, entry: Sequence[Value]) -> None:
+    def _check(self, entry: Sequence[Checked]) -> None:
         found = [_field_of(blob, f"field{i}") for i, blob in enumerate(entry)]
         check_fields(found, self.fields)
         for actual, field in zip(found, self.fields, strict=True):
             if actual.lod_level not in (0, field.lod_level):
                 raise DataError(f'field "{field.name}" has lod_level {actual.lod_level}, not {field.lod_level}')
 
-    def _column(self, field: Field, blobs: Sequence[Value], allocate: Allocate) -> Value:
+    def _column(self, field: Field, blobs: Sequence[Checked], allocate: Allocate) -> Checked:
         kinds = set(map(type, blobs))
         if kinds == {np.ndarray}:
             return column_of(field, list(blobs), allocate)
@@ -77,13 +77,13 @@ class EntryParser(Parser[Sequence[Sequence[Value]]]):
         return column_of(field, samples, allocate)
 
 
-def _are_alike(blobs: Sequence[Value]) -> bool:
+def _are_alike(blobs: Sequence[Checked]) -> bool:
     """Whether a field's blobs all have one type, dtype and shape, so that checking the first is enough."""
     kinds = set(map(type, blobs))
     return kinds == {bytes} or (kinds == {np.ndarray} and len(set(map(attrgetter("shape", "dtype"), blobs))) == 1)
 
 
-def column_of(field: Field, samples: list[Array], allocate: Allocate) -> Value:
+def column_of(field: Field, samples: list[Array], allocate: Allocate) -> Checked:
     """Stacks samples that fit the field into a column, which is ragged if the field varies."""
     if not field.varies:
         return gathered(samples, (len(samples), *field.dims), field, allocate)
@@ -91,7 +91,7 @@ def column_of(field: Field, samples: list[Array], allocate: Allocate) -> Value:
     return TensorList(gathered(samples, (sum(sample.size for sample in samples),), field, allocate), shapes)
 
 
-def _on_host(blob: Value) -> Value:
+def _on_host(blob: Checked) -> Checked:
     return string_array([blob]).reshape(()) if isinstance(blob, bytes) else move(blob, CPU)
 
 

@@ -14,7 +14,7 @@ from blobflow.proto.tensors import DATA_TYPES, STRING, dtype_name
 from blobflow.readers.stores.store import Store
 from blobflow.runtime.ir.dims import shapes_conflict, show
 from blobflow.runtime.ir.spec import DType, Field
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 
 Fields: TypeAlias = tuple[Field, ...]
 Allocate: TypeAlias = Callable[[tuple[int, ...], DType], Array]
@@ -47,7 +47,7 @@ def for_outputs(fields: Fields, count: int) -> Fields:
 class Parse:
     """A batch's columns while a parser fills them. Each has a row per record, and is ragged if its field varies."""
 
-    columns: list[Value]
+    columns: list[Checked]
     # Fills rows `first` up to `stop`, unless the columns came full. Threads may fill different ranges at once.
     fill: Callable[[int, int], None] = lambda first, stop: None
     finish: Callable[[], None] = lambda: None  # to be called once every row is filled

@@ -19,7 +19,7 @@ from blobflow.readers.formats.parsing.named import NamedFormat
 from blobflow.readers.stores.bytes_kernels import SPAN, spans_of, strings_at
 from blobflow.readers.stores.store import Ranges, Records, Store
 from blobflow.runtime.ir.spec import DType, Field
-from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, Checked, TensorList, offsets_of
 from blobflow.runtime.threads.waiting import check_cancelled
 from blobflow.runtime.transforms.sample_context import BadRecord
 
@@ -86,7 +86,7 @@ class PieceParser(Parser[Located]):
         places = {i: np.empty(rows, np.int64) for i in in_place}
         targets = np.array([buffer.ctypes.data for buffer in buffers], np.int64)
         noted_at = np.array([places[i].ctypes.data if i in places else 0 for i in range(len(fields))], np.int64)
-        columns: list[Value] = list(buffers)
+        columns: list[Checked] = list(buffers)
 
         def fill(first: int, stop: int) -> None:
             if not located:
@@ -96,7 +96,7 @@ class PieceParser(Parser[Located]):
 
         def finish() -> None:
             for i, field in enumerate(fields):
-                column: Value = strings_at(buffers[i]) if field.dtype == STRING else buffers[i]
+                column: Checked = strings_at(buffers[i]) if field.dtype == STRING else buffers[i]
                 if field.varies:
                     column = TensorList(column, pieces[:, i, kernels.SHAPE : kernels.SHAPE + len(field.dims)].copy())
                 columns[i] = column

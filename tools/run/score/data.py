@@ -9,7 +9,7 @@ from blobflow.proto.io import net_from
 from blobflow.proto.tensors import STRING
 from blobflow.readers.stores.store import picked
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.system.urls import public_url
 from blobflow.runtime.workspace import Workspace
 from blobflow.streaming.preprocessing import LABEL_NAMES, image_field, is_encoded
@@ -45,7 +45,7 @@ class Data:
                 raise
             self._written = written
             self.net, self.fields = written.net, {field.name: field.batched("N") for field in written.fields}
-            database: Value = workspace.blobs[self.net.op[0].output[0]]
+            database: Checked = workspace.blobs[self.net.op[0].output[0]]
             self._by_name = database.format.by_name
 
     def read_files(self, name: str) -> None:

@@ -11,7 +11,7 @@ from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import device_of, move
 from blobflow.runtime.ir.dims import Dim, is_concrete, product, shapes_conflict
 from blobflow.runtime.ir.spec import DType, Spec
-from blobflow.runtime.ir.values import Array, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, Ragged, TensorList
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class InputFormat:
     def spec(self, batch: Dim) -> Spec:
         return Spec((None if self.lod_level else batch, *self.shape), self.dtype, lod_level=self.lod_level)
 
-    def feed(self, value: Value, first: int, stop: int, padded: int) -> Value:
+    def feed(self, value: Checked, first: int, stop: int, padded: int) -> Checked:
         """Converts records `first` to `stop`, repeating the last one to make `padded` records."""
         data = value.data if isinstance(value, Ragged) else value
         device = device_of(data)
@@ -64,7 +64,7 @@ class InputFormat:
         return array
 
 
-def _sequences(value: Value, first: int, stop: int, levels: int) -> LoDTensor:
+def _sequences(value: Checked, first: int, stop: int, levels: int) -> LoDTensor:
     if isinstance(value, LoDTensor):
         return value.part(first, stop)
     if not isinstance(value, TensorList):

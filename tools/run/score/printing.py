@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from blobflow.runtime.ir.values import Ragged, Value
+from blobflow.runtime.ir.values import Checked, Ragged
 from blobflow.tools.output.lines import Csv, json_lines, valid_text
 from blobflow.tools.output.tables import aligned, fits, table_lines
 from blobflow.tools.output.terminal import note, one_line, say, wrapped
@@ -24,7 +24,7 @@ class PrintedResults:
         self._rows: list[dict[str, Any]] = []
         self._count = 0
 
-    def add_rows(self, columns: Mapping[str, Value]) -> None:
+    def add_rows(self, columns: Mapping[str, Checked]) -> None:
         count = len(columns["source"])
         if self._as_table:
             for i in range(min(count, _SHOWN_ROWS - len(self._rows))):

@@ -8,7 +8,7 @@ import numpy as np
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import string_array
-from blobflow.runtime.ir.values import Array, Ragged, Value
+from blobflow.runtime.ir.values import Array, Checked, Ragged, Value
 from blobflow.tools.run.score.class_names import read_class_names
 from blobflow.tools.run.score.options import ScoringOptions
 from blobflow.tools.run.score.ranking import Labels, best, looked_up
@@ -66,9 +66,9 @@ class Columns:
         self._suffix, self._counted, self._unsound, self._begun = suffix, False, 0, False
 
     def of(
-        self, sources: list[str], label: Value, kept: Mapping[str, Value], outputs: Mapping[str, Value]
-    ) -> dict[str, Value]:
-        columns: dict[str, Value] = {"source": string_array(sources)}
+        self, sources: list[str], label: Checked, kept: Mapping[str, Checked], outputs: Mapping[str, Checked]
+    ) -> dict[str, Checked]:
+        columns: dict[str, Checked] = {"source": string_array(sources)}
         numbers = None
         if label is not None:
             single = not isinstance(label, Ragged) and label.size == len(label)
@@ -90,7 +90,7 @@ class Columns:
             columns[unused_name(name, columns)] = value  # an output may be named "label"
         return columns
 
-    def _ranks(self, name: str, value: Value, labels: Array | None) -> dict[str, Value]:
+    def _ranks(self, name: str, value: Checked, labels: Array | None) -> dict[str, Checked]:
         if _classes(value) != self._ranked[name]:
             raise DataError(f'"{name}" had {self._ranked[name]} scores for each record, and is now {_described(value)}')
         matrix = (value.data if isinstance(value, Ragged) else value).reshape(len(value), -1)
@@ -115,7 +115,7 @@ class Columns:
         return lines + ([self._labels.summary(self._k)] if self._counted else [])
 
 
-def _classes(value: Value) -> int:
+def _classes(value: Checked) -> int:
     """Returns the number of classes of an output shaped like (N, C) or (N, C, 1, 1), or 0 for any other."""
     shapes = set(map(tuple, value.shapes.tolist())) if isinstance(value, Ragged) else {value.shape[1:]}  # type: ignore[attr-defined]
     shape = shapes.pop()
@@ -123,5 +123,5 @@ def _classes(value: Value) -> int:
     return math.prod(shape) if one_list else 0
 
 
-def _described(value: Value) -> str:
+def _described(value: Checked) -> str:
     return f"{value.dtype} and ragged" if isinstance(value, Ragged) else f"{value.dtype} {value.shape[1:]} for a record"

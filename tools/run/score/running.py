@@ -11,7 +11,7 @@ from blobflow.proto.errors import DataError, EndOfData, Error, counted
 from blobflow.proto.tensors import string_array
 from blobflow.readers.batch import Rows
 from blobflow.runtime.devices import CPU, Gpu, device_of, move
-from blobflow.runtime.ir.values import Array, Ragged, TensorList, Value
+from blobflow.runtime.ir.values import Array, Checked, Ragged, TensorList, Value
 from blobflow.tools.run.score.feeding import InputFormat
 from blobflow.tools.run.score.fitting import Batching
 from blobflow.workspace.pipeline import Pipeline
@@ -23,7 +23,7 @@ class Runner:
     ) -> None:
         self._model, self._formats, self._batching, self._constants = model, formats, batching, constants
 
-    def start(self, fields: Mapping[str, Value], rows: Rows) -> list[tuple[int, dict[str, Value]]]:
+    def start(self, fields: Mapping[str, Checked], rows: Rows) -> list[tuple[int, dict[str, Checked]]]:
         """Launches the runs for one batch. Returns each run's record count and outputs, still on their device."""
         batching, count, runs = self._batching, len(rows.ids), []
         for input_format in self._formats.values():
@@ -85,7 +85,7 @@ def scored(
                 done = rows, {name: _peeked(fields[name]) for name in copied}, runner.collect(runs)
 
 
-def _as_array(value: Value) -> Array:
+def _as_array(value: Checked) -> Array:
     """Converts an output to an array. A ragged value or a plain string comes only from a run on one record."""
     if isinstance(value, bytes):
         return string_array([value]).reshape(())
@@ -93,7 +93,7 @@ def _as_array(value: Value) -> Array:
     return array
 
 
-def _peeked(value: Value) -> Value:
+def _peeked(value: Checked) -> Checked:
     if isinstance(value, Ragged):
         return value.holding(_peeked(value.data))
     device = device_of(value)
