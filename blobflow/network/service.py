@@ -11,7 +11,6 @@ from blobflow.network.transport import PING, PRODUCE, ServerEndpoint, import_grp
 from blobflow.proto.errors import Closed, DataError, Error, NetError, Timeout, did_you_mean, listed
 from blobflow.proto.queues_pb2 import ProduceReply
 from blobflow.readers.queues.queue import BlobsQueue
-from blobflow.runtime.ir.values import Value
 from blobflow.runtime.threads.waiting import POLL_SECONDS
 
 _STATUS = {

@@ -14,7 +14,7 @@ from blobflow.readers.reader import Reader
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.ir.values import Checked, Handle, Value
 from blobflow.runtime.op.arguments import encode_argument
 from blobflow.runtime.op.context import StreamKey
 from blobflow.runtime.workspace import Workspace

@@ -11,7 +11,7 @@ from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.gradient import refuses, stops
 from blobflow.runtime.ir.dims import conflict, product
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.ir.values import Array, Handle, Checked
+from blobflow.runtime.ir.values import Array, Checked, Handle
 from blobflow.runtime.memory.blobs import freeze, spec_of
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, INT64, Port, Scoped

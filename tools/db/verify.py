@@ -14,7 +14,7 @@ from blobflow.readers.formats.location import Location
 from blobflow.readers.formats.parsing.base import Parser
 from blobflow.readers.io.byte_source import Unreachable
 from blobflow.readers.stores.store import Ids, NoSuchField
-from blobflow.runtime.ir.values import Ragged, Checked
+from blobflow.runtime.ir.values import Checked, Ragged
 from blobflow.runtime.transforms.sample_context import BadRecord, default_threads
 from blobflow.tools.db.checksums import Problem, checksum_problems
 from blobflow.tools.db.opening import FieldOverrides, OpenedDataSet, decoded_image, locate

@@ -18,7 +18,7 @@ from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.readers.queues.reader import QueueDatabase, QueueReader
 from blobflow.runtime.ir.spec import Kind
-from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import decode_arguments, encode_arguments, parameters
 from blobflow.runtime.op.base import Site, match_ports
