@@ -20,7 +20,7 @@ from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.ir.dims import conflict, product, unify
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.ir.symbolic import is_symbolic
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache
 from blobflow.runtime.op.arguments import arg
@@ -41,7 +41,7 @@ def check_condition(spec: Spec) -> None:
         raise DTypeError(f"the condition must be one bool, but is {spec}")
 
 
-def holds(condition: Value) -> bool:
+def holds(condition: Checked) -> bool:
     if type(condition) is np.ndarray and condition.size == 1 and isinstance(held := condition.item(), bool):
         return held
     if getattr(condition, "size", 0) != 1 or condition.dtype != bool:
@@ -102,7 +102,7 @@ class Subnet:
             self._analyses.put(key, results)
         return results
 
-    def function(self, context: Context, operands: Sequence[Value]) -> Callable[[Sequence[Value]], list[Value]]:
+    def function(self, context: Context, operands: Sequence[Checked]) -> Callable[[Sequence[Checked]], list[Checked]]:
         """Returns the net as a function of its varying operands. The others stay as they are in `operands`."""
         compiled, compiler = self._compiled, context.shared.compile_subnet
         if compiled is None or compiled[0] is not compiler:
@@ -134,7 +134,7 @@ class _Calling(ExtensionOperator):
         if self.site.inputs:
             raise_all([error for subnet in self.subnets for _, error in subnet.graph.errors])
 
-    def _delivered(self, results: Sequence[Value]) -> tuple[Value, ...]:
+    def _delivered(self, results: Sequence[Checked]) -> tuple[Checked, ...]:
         return tuple([move(result, self.site.device) for result in results])
 
 
@@ -158,7 +158,7 @@ class Cond(_Calling):
         given = list(map(_plain, operands))
         return list(map(either, *(subnet.result_specs(given) for subnet in self.subnets)))
 
-    def run(self, context: Context, condition: Value, *operands: Value) -> Any:
+    def run(self, context: Context, condition: Checked, *operands: Checked) -> Any:
         return self._delivered(self.subnets[holds(condition)].function(context, operands)(operands))
 
 
@@ -190,7 +190,7 @@ class Loop(_Calling):
                 return carried
         return [UNKNOWN] * count
 
-    def run(self, context: Context, condition: Value, *operands: Value) -> Any:
+    def run(self, context: Context, condition: Checked, *operands: Checked) -> Any:
         body, values = self.subnets[0].function(context, operands), list(operands[: len(self.site.outputs)])
         while holds(condition):
             context.count_iteration(self)
