@@ -34,13 +34,13 @@ from blobflow.runtime.execute.weight_cache import WeightCache
 from blobflow.runtime.ir.spec import Spec, altered
 from blobflow.runtime.ir.symbolic import SizeScope, has_symbols
 from blobflow.runtime.ir.values import Value
-from blobflow.runtime.memory import gc_pause
 from blobflow.runtime.memory.blobs import freeze, signature_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache
 from blobflow.runtime.native.memory import Memory
 from blobflow.runtime.op.base import Scoped
 from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.registry import is_built_in
+from blobflow.runtime.threads import gc_pause
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.transforms.per_sample import PerSample
 from blobflow.runtime.transforms.reading import Pushdown, Reading

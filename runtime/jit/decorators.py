@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from blobflow.runtime.jit import numba_internals
 from blobflow.runtime.jit.kernel_cache import KernelCache, file_digest
+from blobflow.runtime.threads import gc_pause
 from blobflow.runtime.threads.forks import hold_over_forks
 from blobflow.runtime.threads.pool import shielded
 
@@ -18,7 +19,7 @@ hold_over_forks(*numba_internals.COMPILER_LOCKS)
 
 def jit(function: F, nogil: bool = True) -> F:
     """Compiles on first call, releases the GIL, and keeps the machine code on disk where there is a place for it."""
-    compiled = numba_internals.cached_dispatcher(function, _cache_for(function), nogil)
+    compiled = numba_internals.Kernel(function, _cache_for(function), nogil)
     compiled.compile = partial(_uninterrupted, compiled.compile)
     return cast(F, compiled)
 
@@ -35,7 +36,10 @@ def inlined(function: F) -> F:
 
 def _uninterrupted(compiler: Callable[..., Any], *arguments: Any) -> Any:
     """Compiles where no signal lands: Ctrl-C would leave Numba's locks held, and hang the next thread that compiles."""
-    return compiler(*arguments) if numba_internals.is_compiling() else shielded(partial(compiler, *arguments))
+    if numba_internals.is_compiling():
+        return compiler(*arguments)
+    with gc_pause.paused():
+        return shielded(partial(compiler, *arguments))
 
 
 def _cache_for(function: Any) -> KernelCache:

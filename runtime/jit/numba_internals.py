@@ -14,9 +14,10 @@ import numpy as np
 from llvmlite.binding import ffi
 from numba.core import cgutils as cgutils  # for intrinsics
 from numba.core import event as event  # for timing the compiler
-from numba.core import registry, serialize, sigutils
+from numba.core import registry, serialize, sigutils, types
 from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler, CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.extending import _Intrinsic
 from numba.core.runtime import rtsys
@@ -25,7 +26,7 @@ from blobflow.runtime.jit.kernel_cache import KernelCache, file_digest
 
 # Without Numba's reference counting (`_nrt`), passing an array to a helper costs no atomic operations.
 # In return a kernel cannot allocate: its caller passes in every array.
-OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
+OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "nopython": True, "no_cfunc_wrapper": True}
 
 COMPILER_LOCKS = global_compiler_lock._lock, ffi.lib._lock._lock  # held while a kernel is compiled or loaded
 
@@ -65,22 +66,71 @@ def pickled(value: object) -> bytes:
     return bytes(serialize.dumps(value))
 
 
-def cached_dispatcher(function: Callable[..., Any], cache: KernelCache, nogil: bool) -> Any:
-    """`numba.njit(function)`, with its machine code in `cache`."""
-    dispatcher = numba.njit(**OPTIONS | {"nogil": nogil})(function)
-    dispatcher._cache = _Overloads(cache)
-    return dispatcher
+class Kernel(registry.CPUDispatcher):  # type: ignore[misc]
+    """`numba.njit(function)`, with its machine code in `cache`. Another kernel that calls it inlines it as a Helper."""
+
+    def __init__(self, function: Callable[..., Any], cache: KernelCache, nogil: bool) -> None:
+        self._helper = Helper(function)
+        super().__init__(function, targetoptions=OPTIONS | {"nogil": nogil}, pipeline_class=_Compiler)
+        self._cache = _Overloads(cache)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return self._helper._numba_type_
 
 
 class Helper(registry.CPUDispatcher):  # type: ignore[misc]
-    """A function that only kernels call, and that LLVM inlines. Without Python's wrappers it compiles sooner."""
+    """A function that only kernels call, and that LLVM inlines. It is compiled to LLVM IR, and never to machine code.
+
+    That saves time, and it is needed for right results. Numba links a callee's module as code generation has left it,
+    and code generation rewrites the address `a + b` as an offset from the pointer `b`. If inlining then shows that `b`
+    is 0, LLVM takes the access for one through a null pointer, and drops it.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        unwrapped = {"nopython": True, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-        super().__init__(function, targetoptions=OPTIONS | unwrapped)
+        unwrapped = {"forceinline": True, "no_cpython_wrapper": True}
+        super().__init__(function, targetoptions=OPTIONS | unwrapped, pipeline_class=_Compiler)
 
     def __call__(self, *arguments: Any) -> Any:
         raise TypeError(f"only a kernel can call {self.py_func.__name__}")
+
+    def get_call_template(self, arguments: Any, keywords: Any) -> Any:
+        """Passes constants as plain values. Numba would compile the function again for each constant."""
+        constants = types.IntegerLiteral, types.BooleanLiteral
+        plain = [types.unliteral(kind) if isinstance(kind, constants) else kind for kind in arguments]
+        return super().get_call_template(plain, keywords)
+
+    def add_overload(self, result: Any) -> None:
+        """Registers the IR for callers to link. Numba looks it up by its entry point, for which any object serves."""
+        result = result._replace(entry_point=object())
+        self.targetctx.insert_user_function(result.entry_point, result.fndesc, [result.library])
+        self.overloads[tuple(result.signature.args)] = result
+
+
+class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_functions(self, module: Any) -> None:
+        """Leaves out Numba's first round of optimization, which the round over the whole module repeats."""
+        module.data_layout = self._codegen._data_layout
+
+
+class _HelperLibrary(_KernelLibrary):
+    """Holds a helper's IR, which is optimized as a part of each kernel that links it."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _Compiler(Compiler):  # type: ignore[misc]
+    def define_pipelines(self) -> Any:
+        state = self.state
+        state.flags.no_compile = state.flags.forceinline
+        library = _HelperLibrary if state.flags.forceinline else _KernelLibrary
+        state.library = library(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.library.enable_object_caching()
+        return super().define_pipelines()
 
 
 class _Overloads(NullCache):  # type: ignore[misc]

@@ -19,7 +19,7 @@ from blobflow.proto.errors import DataError, NetError, within
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.ir.dims import check_size
 from blobflow.runtime.ir.spec import Kind, Spec
-from blobflow.runtime.memory import gc_pause
+from blobflow.runtime.threads import gc_pause
 
 OLDEST_OPSET = 7  # the first with NumPy's broadcasting. An older model is converted to it
 

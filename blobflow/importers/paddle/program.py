@@ -17,7 +17,7 @@ from blobflow.proto.errors import DataError, within
 from blobflow.proto.files import read_message
 from blobflow.proto.limits import check_operator_count
 from blobflow.proto.paddle_pb2 import ProgramDesc
-from blobflow.runtime.memory import gc_pause
+from blobflow.runtime.threads import gc_pause
 
 
 def import_paddle(files: PaddleFiles, inputs: Sequence[str] | None, outputs: Sequence[str] | None) -> ImportedModel:

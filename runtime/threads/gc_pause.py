@@ -1,4 +1,4 @@
-"""Keeps the garbage collector from walking a large net again and again while it is compiled."""
+"""Keeps the garbage collector from walking a compiler's many objects again and again while it runs."""
 
 import contextlib
 import gc
@@ -11,10 +11,14 @@ _LEAST_OPERATORS = 1000
 _pauses: set[object] = set()
 
 
+def paused_for(operators: int) -> contextlib.AbstractContextManager[None]:
+    """Pauses the collector for a net of this many operators. That affects the whole process, so small nets don't."""
+    return paused() if operators >= _LEAST_OPERATORS else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def paused_for(operators: int) -> Iterator[None]:
-    """Disables the collector for a net of this many operators. That affects the whole process, so small nets don't."""
-    if operators < _LEAST_OPERATORS or not gc.isenabled():
+def paused() -> Iterator[None]:
+    if not gc.isenabled():
         yield
         return
     call_in_child(_in_child)
