@@ -3,7 +3,7 @@
 
 OPERATORS = {
     "autodiff.derived": "DerivedGradient",
-    "control.control_flow": "If While Assert",
+    "control.control_flow": "If While ONNXWhile Assert",
     "control.counters": "CreateMutex CreateCounter CountUp CountDown ResetCounter CheckCounterDone RetrieveCount Iter AtomicIter",
     "control.late_arguments": "WithArguments",
     "control.printing": "Print",
@@ -21,7 +21,7 @@ OPERATORS = {
     "detection.keypoints": "HeatmapMaxKeypoint",
     "detection.proposals": "GenerateProposals GenerateProposalsCPP ProposeRegions RetinaNetDetections",
     "detection.pyramids": "CollectRegions DistributeRegions CollectRpnProposals DistributeFpnProposals CollectAndDistributeFpnRpnProposals BatchPermutation",
-    "detection.regions": "RoIAlign RoIPool PSRoIAveragePool",
+    "detection.regions": "RoIAlign RoIAlignRotated RoIPool PSRoIAveragePool",
     "detection.sampling": "GridSample AffineGrid DeformableConv",
     "detection.suppression.nms": "NonMaxSuppression MulticlassNMS MatrixNMS BoxWithNMSLimit",
     "images.augment.blurring": "GaussianBlur",

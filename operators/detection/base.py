@@ -12,8 +12,7 @@ from blobflow.runtime.ir.dims import Dim, shapes_conflict, show
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, offsets_of
 
-# Caffe2's arguments that apply only to rotated boxes, and one that it no longer reads.
-ROTATION = ("angle_bound_on", "angle_bound_lo", "angle_bound_hi", "clip_angle_thresh", "correct_transform_coords")
+ROTATED = "A box is (center x, center y, width, height, degrees counterclockwise)."  # as an argument's doc
 
 
 class DetectionOperator(ExtensionOperator):

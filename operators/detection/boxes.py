@@ -6,9 +6,10 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, ExtensionOperator
 from blobflow.operators.common.arrays import check_range, per_row
-from blobflow.operators.detection.base import ROTATION, check_shape
+from blobflow.operators.detection.base import ROTATED, check_shape
 from blobflow.operators.detection.geometry import (
     MAX_LOG_SCALE,
+    Coordinates,
     around,
     clipped,
     decoded,
@@ -111,8 +112,38 @@ class BoxOverlaps(_OnBoxes):
         return shared / (ours + theirs - shared + 1e-10)
 
 
+class DetectronDecoding(Caffe2Operator):
+    """The base of Caffe2's operators that apply deltas to upright or rotated boxes."""
+
+    allocates = True
+    gradient = stops
+    ignored = ("correct_transform_coords",)
+    legacy_plus_one: bool = arg(default=True, doc="A box's width is x2 - x1 + 1.")
+    angle_bound_on: bool = arg(default=True, doc="Move an angle that is out of bounds by their distance, once.")
+    angle_bound_lo: int = arg(default=-90, doc="The lower bound, in degrees.")
+    angle_bound_hi: int = arg(default=90, doc="The upper bound.")
+    clip_angle_thresh: float = arg(default=1.0, doc="A rotated box is clipped only up to this angle, as if upright.")
+
+    def check_angles(self) -> None:
+        if self.angle_bound_on and ((period := self.angle_bound_hi - self.angle_bound_lo) <= 0 or period % 180):
+            raise NetError(f"the angle's bounds are {period} degrees apart, but need a positive multiple of 180")
+
+    def moved(self, prior: Coordinates, deltas: Coordinates, width: Any, height: Any) -> Coordinates:
+        """Decodes boxes, and clips them to an image of this size."""
+        plus_one = self.legacy_plus_one
+        box = decoded(prior, deltas, plus_one, MAX_LOG_SCALE)
+        if len(box) == 4:
+            return clipped(box, width, height, plus_one)
+        angle, low, high = box[4], self.angle_bound_lo, self.angle_bound_hi
+        if self.angle_bound_on:
+            angle = np.where(angle < low, angle + (high - low), np.where(angle > high, angle - (high - low), angle))
+        corners = clipped(around(box[:2], [size - int(plus_one) for size in box[2:4]]), width, height, plus_one)
+        inside = *((corners[i] + corners[i + 2]) * 0.5 for i in (0, 1)), *sizes_of(corners, plus_one)
+        return [*(np.where(abs(angle) <= self.clip_angle_thresh, inside[i], box[i]) for i in range(4)), angle]
+
+
 @register
-class BBoxTransform(Caffe2Operator):
+class BBoxTransform(DetectronDecoding):
     """Applies each class's deltas to each RoI, and clips the results to the RoI's image.
 
     A RoI is (image, x1, y1, x2, y2), or a box if there is one image. `im_info` has each image's (height, width, scale).
@@ -120,49 +151,45 @@ class BBoxTransform(Caffe2Operator):
 
     inputs = tuple(Port(name, FLOAT32, rank=2) for name in ("rois", "deltas", "im_info"))
     outputs = (Port("boxes", FLOAT32), Port("batch_splits", FLOAT32, optional=True))
-    allocates = True
-    gradient = stops
-    ignored = ROTATION
-    unsupported = ("rotated",)
     weights: tuple[float, ...] = arg(default=(1.0, 1.0, 1.0, 1.0), doc="The divisors of the four deltas.")
     apply_scale: bool = arg(default=True, doc="Give boxes in the scaled image, and not in the original.")
-    legacy_plus_one: bool = arg(default=True, doc="A box's width is x2 - x1 + 1.")
+    rotated: bool = arg(default=False, doc=ROTATED)
 
     def check(self) -> None:
+        if self.rotated:
+            self.check_angles()
         if len(self.weights) != 4:
             raise NetError(f"weights has {len(self.weights)} values, but needs 4")
 
     def infer(self, rois: Spec, deltas: Spec, im_info: Spec) -> tuple[Spec, Spec]:
-        check_rois(rois)
+        check_rois(rois, columns := 4 + self.rotated)
         check_shape("deltas", deltas, rois.shape[0], None)
-        check_shape("im_info", im_info, 1 if rois.shape[1] == 4 else None, 3)
-        if isinstance(deltas.shape[1], int) and deltas.shape[1] % 4:
-            raise ShapeError(f"deltas has {deltas.shape[1]} columns, but needs 4 for each class")
+        check_shape("im_info", im_info, 1 if rois.shape[1] == columns else None, 3)
+        if isinstance(deltas.shape[1], int) and deltas.shape[1] % columns:
+            raise ShapeError(f"deltas has {deltas.shape[1]} columns, but needs {columns} for each class")
         return Spec(deltas.shape), Spec(im_info.shape[:1])
 
     def run(self, rois: Array, deltas: Array, im_info: Array) -> tuple[Array, Array]:
-        images = images_of(self.xp, rois, im_info.shape[0])
-        info = unpacked(im_info.take(images, axis=0)[:, None])
-        steps = unpacked(deltas.reshape(deltas.shape[0], deltas.shape[1] // 4, 4))
-        steps = [step / weight for step, weight in zip(steps, self.weights, strict=True)]
-        box = decoded([x / info[2] for x in unpacked(rois[:, None, -4:])], steps, self.legacy_plus_one, MAX_LOG_SCALE)
-        width, height = original_size(info)
-        box = clipped(box, width, height, self.legacy_plus_one)
-        boxes = packed([x * info[2] for x in box] if self.apply_scale else box).reshape(deltas.shape)
+        columns = 4 + self.rotated
+        images = images_of(self.xp, rois, im_info.shape[0], columns=columns)
+        info, prior = unpacked(im_info.take(images, axis=0)[:, None]), unpacked(rois[:, None, -columns:])
+        steps = unpacked(deltas.reshape(deltas.shape[0], deltas.shape[1] // columns, columns))
+        steps = [*(step / weight for step, weight in zip(steps, self.weights, strict=False)), *steps[4:]]
+        box = self.moved([*(x / info[2] for x in prior[:4]), *prior[4:]], steps, *original_size(info))
+        boxes = packed([*(x * info[2] for x in box[:4]), *box[4:]] if self.apply_scale else box).reshape(deltas.shape)
         return boxes, (images[:, None] == self.xp.arange(im_info.shape[0])).astype(np.float32).sum(0)
 
 
-def check_rois(rois: Spec) -> None:
-    if conflict(rois.shape[1], 4) and conflict(rois.shape[1], 5):
-        raise ShapeError(
-            f"rois has shape {show(rois.shape)}, but needs 4 or 5 columns", "rotated boxes are not supported"
-        )
+def check_rois(rois: Spec, columns: int = 4) -> None:
+    """Raises unless each row is a box of this many columns, perhaps after its image's number."""
+    if conflict(rois.shape[1], columns) and conflict(rois.shape[1], columns + 1):
+        raise ShapeError(f"rois has shape {show(rois.shape)}, but needs {columns} or {columns + 1} columns")
 
 
-def images_of(xp: Any, rois: Array, count: int, given: Array | None = None) -> Array:
-    """Each RoI's image: as given, else from the first of five columns, else 0."""
+def images_of(xp: Any, rois: Array, count: int, given: Array | None = None, columns: int = 4) -> Array:
+    """Each RoI's image: as given, else from the column before the box's, else 0."""
     if given is None:
-        given = rois[:, 0] if rois.shape[1] == 5 else xp.zeros(rois.shape[0], np.int64)
+        given = rois[:, 0] if rois.shape[1] > columns else xp.zeros(rois.shape[0], np.int64)
     images: Array = given.astype(np.int64)
     check_range(images, 0, count, "image")
     return images

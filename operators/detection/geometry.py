@@ -1,4 +1,7 @@
-"""Arithmetic on boxes, which can be traced. It takes and gives the four coordinates as separate arrays."""
+"""Arithmetic on boxes, which can be traced. It takes and gives the coordinates as separate arrays.
+
+A box is (x1, y1, x2, y2). A rotated box is its center's x and y, its width and height, and degrees counterclockwise.
+"""
 
 import math
 from collections.abc import Sequence
@@ -30,16 +33,28 @@ def around(centers: Coordinates, sizes: Coordinates, plus_one: bool = False) -> 
 
 
 def decoded(prior: Coordinates, deltas: Coordinates, plus_one: bool, max_log_scale: float | None = None) -> Coordinates:
-    """Applies R-CNN's deltas: two shifts of the center in units of the size, and the logarithms of two factors."""
-    sizes = sizes_of(prior, plus_one)
-    centers = [deltas[i] * sizes[i] + (prior[i] + sizes[i] * 0.5) for i in (0, 1)]
-    logs = deltas[2:] if max_log_scale is None else [np.minimum(delta, max_log_scale) for delta in deltas[2:]]
-    return around(centers, [np.exp(log) * size for log, size in zip(logs, sizes, strict=True)], plus_one)
+    """Applies R-CNN's deltas: two shifts of the center in units of the size, and the logarithms of two factors.
+
+    A rotated box has a fifth, in radians.
+    """
+    is_rotated = len(prior) == 5
+    sizes = prior[2:4] if is_rotated else sizes_of(prior, plus_one)
+    centers = [deltas[i] * sizes[i] + (prior[i] if is_rotated else prior[i] + sizes[i] * 0.5) for i in (0, 1)]
+    logs = deltas[2:4] if max_log_scale is None else [np.minimum(delta, max_log_scale) for delta in deltas[2:4]]
+    sizes = [np.exp(log) * size for log, size in zip(logs, sizes, strict=True)]
+    return (
+        [*centers, *sizes, deltas[4] * (180 / math.pi) + prior[4]] if is_rotated else around(centers, sizes, plus_one)
+    )
 
 
 def clipped(box: Coordinates, width: Any, height: Any, plus_one: bool) -> Coordinates:
     limits = [width - int(plus_one), height - int(plus_one)] * 2
     return [np.maximum(np.minimum(x, limit), 0) for x, limit in zip(box, limits, strict=True)]
+
+
+def direction(degrees: Any) -> Coordinates:
+    """The cosine and sine."""
+    return [function(degrees * (math.pi / 180)) for function in (np.cos, np.sin)]
 
 
 def floor(x: Any) -> Any:

@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.detection.base import (
-    ROTATION,
     DetectionOperator,
-    DetectronOperator,
     check_shape,
     counts_of,
     joined,
 )
+from blobflow.operators.detection.boxes import DetectronDecoding
 from blobflow.operators.detection.geometry import (
     MAX_LOG_SCALE,
     Coordinates,
@@ -25,7 +24,7 @@ from blobflow.operators.detection.geometry import (
 from blobflow.operators.detection.suppression.algorithms import Greedy, Overlap, best_first, by_class
 from blobflow.operators.detection.suppression.nms import detection_rows
 from blobflow.proto.errors import NetError, ShapeError
-from blobflow.runtime.ir.dims import conflict, product, show
+from blobflow.runtime.ir.dims import Dim, conflict, product, show, total
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
@@ -35,61 +34,67 @@ from blobflow.runtime.op.registry import register
 _HEAD = (Port("scores", FLOAT32, rank=4), Port("deltas", FLOAT32, rank=4), Port("im_info", FLOAT32, rank=2))
 
 
-def _check_head(scores: Spec, deltas: Spec, im_info: Spec, columns: int | None) -> None:
+def _check_head(scores: Spec, deltas: Spec, im_info: Spec, columns: int, coordinates: Dim = 4) -> None:
     batch, anchors, *sizes = scores.shape
-    check_shape("deltas", deltas, batch, product((anchors, 4)), *sizes)
+    check_shape("deltas", deltas, batch, product((anchors, coordinates)), *sizes)
     check_shape("im_info", im_info, batch, columns)
 
 
-def _best_anchors(scores: Array, deltas: Array, limit: int | None) -> tuple[Array, tuple[Array, ...], Coordinates]:
-    """For one image's best anchors, in order: their scores, their (anchor, row, column), and their deltas."""
+def _best_anchors(
+    scores: Array, deltas: Array, limit: int | None, count: int = 4
+) -> tuple[Array, tuple[Array, ...], Coordinates]:
+    """For one image's best anchors, in order: their scores, their (anchor, row, column), and their `count` deltas."""
     best = best_first(scores.reshape(-1), limit)
     anchors, rows, columns = places = np.unravel_index(best, scores.shape)
-    return scores[places], places, [deltas[4 * anchors + i, rows, columns] for i in range(4)]
+    return scores[places], places, [deltas[count * anchors + i, rows, columns] for i in range(count)]
 
 
 @register
-class GenerateProposals(DetectronOperator):
+class GenerateProposals(DetectronDecoding):
     """A region proposal network's best boxes after NMS, as rows of (image, x1, y1, x2, y2), and their scores.
 
     `scores` is (N, A, H, W), `deltas` is (N, 4 A, H, W), and `im_info` has each image's (height, width, scale). The A
-    anchors are repeated at each cell.
+    anchors are repeated at each cell. If they have 5 columns, all boxes are rotated ones, as in BBoxTransform.
     """
 
     inputs = (*_HEAD, Port("anchors", FLOAT32, rank=2))
     outputs = (Port("rois", FLOAT32), Port("roi_scores", FLOAT32))
-    ignored = ROTATION
+    host_only = True
     spatial_scale: float = arg(default=1 / 16, ge=1e-30, doc="The cells for each pixel.")
     pre_nms_topN: int = arg(default=6000, doc="How many of an image's best anchors to try, if positive.")
     post_nms_topN: int = arg(default=300, doc="The most proposals to keep for an image, if positive.")
     nms_thresh: float = arg(default=0.7, doc="A box that overlaps a better one by more than this is dropped.")
     min_size: float = arg(default=16.0, doc="The least width and height, in pixels of the image before scaling.")
-    legacy_plus_one: bool = arg(default=True, doc="A box's width is x2 - x1 + 1.")
 
     def infer(self, scores: Spec, deltas: Spec, im_info: Spec, anchors: Spec) -> tuple[Spec, Spec]:
-        if anchors.shape[1] == 5:
-            raise ShapeError("anchors has 5 columns, but rotated boxes are not supported")
-        _check_head(scores, deltas, im_info, 3)
-        check_shape("anchors", anchors, scores.shape[1], 4)
-        return Spec((None, 5)), Spec((None,))
+        if (columns := anchors.shape[1]) == 5:
+            self.check_angles()
+        elif isinstance(columns, int):
+            columns = 4
+        check_shape("anchors", anchors, scores.shape[1], columns)
+        _check_head(scores, deltas, im_info, 3, columns)
+        return Spec((None, total((columns, 1)))), Spec((None,))
 
     def run(self, scores: Array, deltas: Array, im_info: Array, anchors: Array) -> tuple[Array, Array]:
         tried, limit = (n if n > 0 else None for n in (self.pre_nms_topN, self.post_nms_topN))
         plus_one, stride = self.legacy_plus_one, np.float32(1 / self.spatial_scale)
-        greedy, rois, kept_scores = Greedy(self.nms_thresh, Overlap("caffe2", plus_one), limit), [], []
+        is_rotated, rois, kept_scores = (columns := anchors.shape[1]) == 5, [], []
+        greedy = Greedy(self.nms_thresh, Overlap("rotated" if is_rotated else "caffe2", plus_one), limit)
         for image, (height, width, scale) in enumerate(im_info):
-            values, (kinds, *cell), steps = _best_anchors(scores[image], deltas[image], tried)
-            shifts = [place.astype(np.float32) * stride for place in cell[::-1]] * 2
+            values, (kinds, *cell), steps = _best_anchors(scores[image], deltas[image], tried, columns)
+            shifts: list[Any] = [place.astype(np.float32) * stride for place in cell[::-1]]
+            shifts += [0, 0, 0] if is_rotated else shifts
             prior = [corner.take(kinds) + shift for corner, shift in zip(unpacked(anchors), shifts, strict=True)]
-            box = clipped(decoded(prior, steps, plus_one, MAX_LOG_SCALE), np.trunc(width), np.trunc(height), plus_one)
-            w, h = sizes_of(box, plus_one)
-            is_inside = (box[0] + w / 2 < width) & (box[1] + h / 2 < height)
+            box = self.moved(prior, steps, np.trunc(width), np.trunc(height))
+            w, h = box[2:4] if is_rotated else sizes_of(box, plus_one)
+            x, y = box[:2] if is_rotated else (box[0] + w / 2, box[1] + h / 2)
+            is_inside = (x < width) & (y < height)
             table = packed([np.full_like(w, image), *box])
             candidates = np.flatnonzero(is_inside & (np.minimum(w, h) >= self.min_size * scale))
             kept = greedy.in_order(table[None, :, 1:], 1, candidates)
             rois.append(table[kept])
             kept_scores.append(values[kept])
-        return joined(rois, (5,)), joined(kept_scores, ())
+        return joined(rois, (columns + 1,)), joined(kept_scores, ())
 
 
 @register

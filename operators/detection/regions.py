@@ -4,7 +4,8 @@ The operators work out each RoI's bins with arithmetic that can be traced. The t
 channels-last images, and operators/kernels/cpu/regions.py implements them.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from blobflow.operators.common.arrays import occurs, per_row
 from blobflow.operators.detection.base import check_shape
 from blobflow.operators.detection.boxes import check_rois, images_of
-from blobflow.operators.detection.geometry import Coordinates, floor, packed, rounded, sizes_of, unpacked
+from blobflow.operators.detection.geometry import Coordinates, direction, floor, packed, rounded, sizes_of, unpacked
+from blobflow.operators.detection.sampling import blended_rows, cell_table, taps_of
 from blobflow.operators.nn.channels import Ordered
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.runtime.gradient import refuses
@@ -24,7 +26,7 @@ from blobflow.runtime.op.base import FLOAT32, INDICES, INT32, Port
 from blobflow.runtime.op.registry import register
 
 MAX_COORDINATE = 1 << 15  # in cells. It bounds the samples of a RoI
-_MOST_BINS = 1 << 12  # along one axis
+_MOST_BINS, _MOST_SAMPLES = 1 << 12, 256  # of a RoI and of a bin, along one axis
 
 
 def _sample_weights(start: Any, step: Any, samples: Any, bins: int, size: int) -> tuple[slice, Array]:
@@ -77,13 +79,14 @@ class _RegionPooling(Ordered):
     inputs = (Port("X", FLOAT32, rank=4), Port("rois", FLOAT32, rank=2), Port("images", INDICES, rank=1, optional=True))
     outputs: ClassVar[tuple[Port, ...]] = (Port("Y", FLOAT32),)
     host_only = True
+    columns: ClassVar[int] = 4  # of a box
     gradient = refuses("it is implemented for inference only")
     spatial_scale: float = arg(default=1.0, doc="The cells of X for each unit of a RoI.")
     pooled_h: int = arg(default=1, ge=1, le=_MOST_BINS, doc="The rows of bins.")
     pooled_w: int = arg(default=1, ge=1, le=_MOST_BINS, doc="The columns of bins.")
 
     def infer(self, x: Spec, rois: Spec, images: Spec | None = None) -> Any:
-        check_rois(rois)
+        check_rois(rois, self.columns)
         if images is not None:
             check_shape("images", images, rois.shape[0])
         if 0 in self.sizes(x.shape):
@@ -102,7 +105,8 @@ class _RegionPooling(Ordered):
 
     def operands(self, x: Array, rois: Array, images: Array | None) -> tuple[Array, Array]:
         """X with its channels last, and each RoI's image."""
-        return x if self.channels_last else x.transpose(0, 2, 3, 1), images_of(self.xp, rois, x.shape[0], images)
+        x = x if self.channels_last else x.transpose(0, 2, 3, 1)
+        return x, images_of(self.xp, rois, x.shape[0], images, self.columns)
 
     def in_order(self, y: Array) -> Array:
         return y if self.channels_last else y.transpose(0, 3, 1, 2).copy()
@@ -125,7 +129,9 @@ class RoIAlign(_RegionPooling):
     A RoI is (image, x1, y1, x2, y2), or a box whose image is in `images` or else is the first.
     """
 
-    sampling_ratio: int = arg(default=-1, le=256, doc="A bin's samples along each axis. Below 1, its size rounded up.")
+    sampling_ratio: int = arg(
+        default=-1, le=_MOST_SAMPLES, doc="A bin's samples along each axis. Below 1, its size rounded up."
+    )
     aligned: bool = arg(default=False, doc="Cells have their centers at halves, and a RoI may be smaller than one.")
     empty_value: float = arg(default=np.nan, doc="What a RoI without samples gives.")
 
@@ -141,6 +147,44 @@ class RoIAlign(_RegionPooling):
         is_empty = samples == 0
         factor, filler = np.where(is_empty, 0, 1 / samples), np.where(is_empty, self.empty_value, samples * 0)
         return self.in_order(sums * per_row(factor, 4) + per_row(filler, 4))
+
+
+@register
+class RoIAlignRotated(RoIAlign):
+    """RoIAlign whose boxes are (center x, center y, width, height, degrees counterclockwise)."""
+
+    columns = 5
+
+    def means(self, x: Array, table: Array, images: Array, box: Coordinates, counts: Sequence[int]) -> Array:
+        """Pools RoIs whose bins all have `counts` samples, down and across."""
+        offsets = []  # from a RoI's center, as (RoIs, rows, columns, samples down, samples across)
+        for i, (bins, count) in enumerate(zip((self.pooled_h, self.pooled_w), counts, strict=True)):
+            shares = (np.arange(bins * count, dtype=np.float32) + 0.5) / (bins * count) - 0.5
+            shape = (bins, 1, count, 1) if i == 0 else (bins, 1, count)
+            offsets.append(per_row(box[3 - i], 5) * shares.reshape(shape))
+        (down, across), (cos, sin) = offsets, (per_row(value, 5) for value in direction(box[4]))
+        positions = down * cos - across * sin + per_row(box[1], 5), across * cos + down * sin + per_row(box[0], 5)
+        pairs = list(zip(positions, x.shape[1:3], strict=True))
+        is_inside = np.logical_and(*((at >= -1) & (at <= size) for at, size in pairs))
+        nearest = [np.minimum(np.maximum(at, 0), size - 1) for at, size in pairs]
+        taps = taps_of(x, per_row(images, 5), nearest, True, is_inside.astype(np.float32) / math.prod(counts))
+        y = blended_rows(table, *(tap.reshape(math.prod(tap.shape[:3]), math.prod(tap.shape[3:])) for tap in taps))
+        return y.reshape(images.shape[0], self.pooled_h, self.pooled_w, x.shape[3])  # type: ignore[no-any-return]
+
+    def run(self, x: Array, rois: Array, images: Array | None = None) -> Array:
+        cells, (x, images) = self.in_cells(rois[:, -5:-1]), self.operands(x, rois, images)
+        sizes = [size if self.aligned else np.maximum(size, 1) for size in cells[2:]]
+        box, table = [*(at - 0.5 * self.aligned for at in cells[:2]), *sizes, rois[:, -1]], cell_table(self.xp, x)
+        if self.sampling_ratio > 0:
+            return self.in_order(self.means(x, table, images, box, [self.sampling_ratio] * 2))
+        counts = np.ceil(np.asarray(packed([sizes[1] / self.pooled_h, sizes[0] / self.pooled_w]))).astype(np.int64)
+        if counts.max(initial=0) > _MOST_SAMPLES:
+            raise DataError(f"RoI {counts.max(1).argmax()} has bins past the limit of {_MOST_SAMPLES} cells")
+        y = np.full((len(rois), self.pooled_h, self.pooled_w, x.shape[3]), self.empty_value, np.float32)
+        for pair in np.unique(counts[counts.min(1) > 0], axis=0).tolist():
+            alike = (counts == pair).all(1)
+            y[alike] = self.means(x, table, images[alike], [value[alike] for value in box], pair)
+        return self.in_order(y)
 
 
 @register

@@ -37,6 +37,11 @@ def _taps(at: Any, size: int, is_linear: bool) -> list[tuple[Any, Any, Any]]:
     return [(cell.astype(np.int64), (cell >= 0) & (cell < size), weight) for cell, weight in taps]
 
 
+def cell_table(xp: Any, x: Array) -> Any:
+    """A row for each cell of channels-last images, and then a row of zeros."""
+    return np.concatenate([x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), xp.zeros((1, x.shape[-1]), x.dtype)])
+
+
 def sampled(
     xp: Any, x: Array, images: Any, positions: Sequence[Array], is_linear: bool = True, factors: Array | None = None
 ) -> Any:
@@ -45,9 +50,15 @@ def sampled(
     There is an array of positions for each spatial axis, and `images` broadcasts against them. Unless `is_linear`, they
     are whole numbers.
     """
-    *sizes, channels = x.shape[1:]
-    outside, shape = x.shape[0] * math.prod(sizes), positions[0].shape
-    table = np.concatenate([x.reshape(outside, channels), xp.zeros((1, channels), x.dtype)])
+    table, shape = cell_table(xp, x), positions[0].shape
+    rows, weights = taps_of(x, images, positions, is_linear, factors)
+    taps = math.prod(shape), rows.shape[-1]
+    return blended_rows(table, rows.reshape(taps), weights.reshape(taps)).reshape(*shape, x.shape[-1])
+
+
+def taps_of(x: Array, images: Any, positions: Sequence[Array], is_linear: bool, factors: Any) -> tuple[Any, Any]:
+    """The rows of `cell_table` that each position reads, and their weights, along a new last axis."""
+    sizes, outside = x.shape[1:-1], math.prod(x.shape[:-1])
     rows, weights = [], []
     for corner in itertools.product(*(_taps(at, size, is_linear) for at, size in zip(positions, sizes, strict=True))):
         row, is_inside, weight = images, True, 1 if factors is None else factors
@@ -55,8 +66,7 @@ def sampled(
             row, is_inside, weight = cell + row * size, is_within & is_inside, share * weight
         rows.append(np.where(is_inside, row - outside, 0) + outside)
         weights.append(weight)
-    taps = math.prod(shape), len(rows)
-    return blended_rows(table, packed(rows).reshape(taps), packed(weights).reshape(taps)).reshape(*shape, channels)
+    return packed(rows), packed(weights)
 
 
 @register

@@ -96,4 +96,34 @@ for order, image, patches in (("NCHW", IMAGES, (1, 8, 3, 3)), ("NHWC", (1, 5, 6,
     case("Im2Col", image, **window)
     case("Col2Im", patches, image, **window)
 
+
+def loop_body(inputs, outputs, *ops):
+    body = core.Net("body").Proto()
+    body.external_input.extend(inputs.split())
+    body.external_output.extend(outputs.split())
+    for kind, reads, writes, arguments in ops:
+        body.op.extend([core.CreateOperator(kind, reads.split(), writes.split(), **arguments)])
+        body.op[-1].ClearField("debug_info")
+    return body
+
+
+FIBONACCI = [
+    ("Add", "a b", "sum", {}),
+    ("Copy", "b", "old", {}),
+    ("ConstantFill", "", "end", {"shape": [1], "value": 20.0}),
+    ("LT", "sum end", "more", {}),
+    ("ExpandDims", "i", "numbers", {"dims": [0]}),
+    ("ExpandDims", "sum", "sums", {"dims": [0]}),
+]
+for trips, go, counts, tests in [(4, True, 1, 1), (9, True, 1, 0), (0, True, 0, 1), (3, False, 1, 1), (0, True, 1, 1)]:
+    has_rows = go and (trips or not counts)  # a loop that never runs gives int32 rows, whatever its body
+    body = loop_body("i go a b", "more old sum" + " numbers sums" * bool(has_rows), *FIBONACCI)
+    given = np.array(trips), np.array(go), np.zeros(1, "f"), np.ones(1, "f")
+    case(
+        "ONNXWhile", *given, outputs="y z n s" if has_rows else "y z", body=body, has_trip_count=counts, has_cond=tests
+    )
+body = loop_body("i go h x3", "more next", ("MatMul", "h x3", "next", {}), ("Copy", "go", "more", {}))
+as_emitted = {"has_trip_count": 1, "has_cond": 1, "disable_scopes": 1, "num_loop_carried_deps": 1}
+case("ONNXWhile", np.array(3), np.array(True), M, (4, 4), body=body, **as_emitted)
+
 Path(__file__).with_name("caffe2_functions.json.xz").write_bytes(lzma.compress(json.dumps(RECORDS).encode()))

@@ -15,6 +15,7 @@ from support.native import assert_close, normal, results, run_in
 from support.nets import net, op
 
 RECORDS = json.loads(lzma.decompress(DATA.with_name("caffe2_functions.json.xz").read_bytes()))
+BY_VALUE = "ATen", "Unique", "BooleanMask", "ONNXWhile"  # the sizes of their results
 M, CUBE = (3, 4), (2, 3, 4)
 
 
@@ -30,7 +31,7 @@ def test_operators_give_caffe2s_results(device):
             got = run_in(ws, net(made), feeds, list(made.output))
         for result, want in zip(got.values(), record["results"], strict=True):
             np.testing.assert_allclose(result, unpacked(*want), 1e-5, 1e-6, strict=True, err_msg=made.type)
-        check_inference(net(made), feeds, got, complete=made.type not in ("ATen", "Unique", "BooleanMask"))
+        check_inference(net(made), feeds, got, complete=made.type not in BY_VALUE)
 
 
 def refused(kind, inputs, message, **arguments):

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from blobflow.operators.detection.geometry import direction
 from blobflow.runtime.ir.values import Array, offsets_of
 
 Convention: TypeAlias = Literal["standard", "caffe2", "paddle"]
@@ -21,10 +22,11 @@ class Overlap(NamedTuple):
     """How the intersection over the union is computed.
 
     In Caffe2 and Paddle, two boxes without area have an overlap of NaN, which suppresses. In Paddle, boxes that do not
-    touch have none, even with `plus_one`, and an inverted box has no area.
+    touch have none, even with `plus_one`, and an inverted box has no area. "rotated" is Caffe2's rule for boxes of five
+    columns, to which `plus_one` does not apply.
     """
 
-    convention: Convention = "standard"
+    convention: Convention | Literal["rotated"] = "standard"
     plus_one: bool = False  # a box includes its last row and column of pixels
 
 
@@ -60,13 +62,19 @@ def boxes_of(boxes: Array, candidates: Array) -> Array:
     return boxes[0].take(rows, axis=0) if len(boxes) == 1 else np.ascontiguousarray(boxes[labels, rows])
 
 
+def _table(boxes: Array, candidates: Array) -> Array:
+    """The candidates' boxes as the native loops take them, with a cosine and a sine in the place of an angle."""
+    rows = boxes_of(boxes, candidates)
+    return rows if rows.shape[1] == 4 else np.column_stack([rows[:, :4], *direction(rows[:, 4])]).copy("C")
+
+
 def _loop(name: str, overlap: Overlap, size: int, *variant: bool) -> tuple[Any, Array]:
     """Returns a native loop, and its table of columns for this many boxes."""
     from blobflow.operators.detection.suppression import overlap_kernels as kernels  # it loads LLVM
 
     write = {"greedy": kernels.greedy, "soft": kernels.soft, "matrix": kernels.matrix}[name]
     function = kernels.native(write, 6, overlap.convention, int(overlap.plus_one), *variant)
-    return function, np.empty((kernels.COLUMNS, size), np.float32)
+    return function, np.empty((kernels.fields(overlap.convention) + 1, size), np.float32)
 
 
 def _class_offsets(labels: Array, classes: int) -> Array:
@@ -101,7 +109,7 @@ class Greedy(NamedTuple):
         thresholds[0] = min(self.eta, 1)
         limits = (_UNLIMITED if n is None else n for n in (self.tried_per_class, self.kept_per_class, self.limit))
         greedy, columns = _loop("greedy", self.overlap, size)
-        count = greedy(boxes_of(boxes, candidates), labels, state, thresholds, columns, chosen, size, *limits)
+        count = greedy(_table(boxes, candidates), labels, state, thresholds, columns, chosen, size, *limits)
         return candidates.take(chosen[:count])
 
 
@@ -112,7 +120,7 @@ def soft_nms(
     size, offsets = len(candidates), _class_offsets(candidates // max(scores.shape[1], 1), len(scores))
     settings, results = np.array([parameter, least], np.float32), np.full(size, -np.inf, np.float32)
     soft, columns = _loop("soft", overlap, size, is_gaussian)
-    soft(boxes_of(boxes, candidates), offsets, settings, columns, scores.take(candidates), results, size, len(scores))
+    soft(_table(boxes, candidates), offsets, settings, columns, scores.take(candidates), results, size, len(scores))
     return _above_after_decay(candidates, results, -np.inf)
 
 
@@ -134,7 +142,7 @@ def matrix_nms(
     size, factor = len(candidates), np.array([sigma or 0], np.float32)
     worst, decays = np.empty((2, size), np.float32)
     matrix, columns = _loop("matrix", overlap, size, sigma is not None)
-    matrix(boxes_of(boxes, candidates), offsets, factor, columns, worst, decays, size, len(parts))
+    matrix(_table(boxes, candidates), offsets, factor, columns, worst, decays, size, len(parts))
     return _above_after_decay(candidates, flat.take(candidates) * (decays if sigma is None else np.exp(decays)), least)
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from blobflow.operators.detection.base import (
-    ROTATION,
+    ROTATED,
     DetectionOperator,
     DetectronOperator,
     check_shape,
@@ -34,8 +34,8 @@ from blobflow.runtime.op.registry import register
 
 
 def detection_rows(labels: Array, scores: Array, boxes: Array) -> Array:
-    """Rows of (class, score, x1, y1, x2, y2)."""
-    rows = np.empty((len(scores), 6), np.float32)
+    """Rows of a class, a score and a box."""
+    rows = np.empty((len(scores), 2 + boxes.shape[1]), np.float32)
     rows[:, 0], rows[:, 1], rows[:, 2:] = labels, scores, boxes
     return rows
 
@@ -180,8 +180,6 @@ class BoxWithNMSLimit(DetectronOperator):
         Port("kept_splits", FLOAT32, optional=True),
         *(Port(name, INT32, optional=True) for name in ("keeps", "keeps_size")),
     )
-    ignored = ROTATION
-    unsupported = ("rotated",)
     score_thresh: float = arg(default=0.05, doc="Only boxes with a higher score are tried.")
     nms: float = arg(default=0.3, doc="The overlap above which a box is dropped, or its score lowered linearly.")
     detections_per_im: int = arg(default=100, doc="The most detections to keep for an image, if positive.")
@@ -195,6 +193,11 @@ class BoxWithNMSLimit(DetectronOperator):
     )
     output_classes_include_bg_cls: bool = arg(default=True, doc="The other classes count from 1, and not from 0.")
     legacy_plus_one: bool = arg(default=True, doc="A box's width is x2 - x1 + 1.")
+    rotated: bool = arg(default=False, doc=ROTATED)
+
+    @property
+    def columns(self) -> int:
+        return 4 + self.rotated
 
     def boxes_per_row(self, classes: Any) -> Any:
         if self.cls_agnostic_bbox_reg:
@@ -207,13 +210,14 @@ class BoxWithNMSLimit(DetectronOperator):
             raise ShapeError("scores has no column for the background")
         for name, spec, width in (("scores", scores, classes), ("boxes", boxes, self.boxes_per_row(classes))):
             ones = [1] * (len(spec.shape) - 2)
-            check_shape(name, spec, rows, product((width, 4 if name == "boxes" else 1)), *ones)
+            check_shape(name, spec, rows, product((width, self.columns if name == "boxes" else 1)), *ones)
         each = Spec((None,))
-        return each, Spec((None, 4)), each, Spec((images,)), each, Spec((images, classes))
+        return each, Spec((None, self.columns)), each, Spec((images,)), each, Spec((images, classes))
 
     def suppressed(self, boxes: Array, scores: Array) -> tuple[Array, Array]:
         """Returns one image's kept candidates and their scores, best first."""
-        overlap, candidates = Overlap("caffe2", self.legacy_plus_one), above(scores, self.score_thresh)
+        overlap = Overlap("rotated" if self.rotated else "caffe2", self.legacy_plus_one)
+        candidates = above(scores, self.score_thresh)
         limit = self.detections_per_im if self.detections_per_im > 0 else None
         if not self.soft_nms_enabled:
             kept = Greedy(self.nms, overlap, limit)(boxes, scores, candidates)
@@ -226,7 +230,8 @@ class BoxWithNMSLimit(DetectronOperator):
     def run(self, scores: Array, boxes: Array, splits: Array | None = None) -> tuple[Array, ...]:
         (count, classes), first = scores.shape[:2], int(self.input_boxes_include_bg_cls)
         scores = scores.reshape(count, classes)[:, first : first + classes - 1]
-        boxes = boxes.reshape(count, self.boxes_per_row(classes), 4)[:, 0 if self.cls_agnostic_bbox_reg else first :]
+        boxes = boxes.reshape(count, self.boxes_per_row(classes), self.columns)
+        boxes = boxes[:, 0 if self.cls_agnostic_bbox_reg else first :]
         detections, keeps, sizes = [], [], []
         for part in parts_of(np.array([count]) if splits is None else splits, count):
             own_boxes, size = boxes[part].swapaxes(0, 1), part.stop - part.start
@@ -236,6 +241,6 @@ class BoxWithNMSLimit(DetectronOperator):
             detections.append(detection_rows(labels, values[order], boxes_of(own_boxes, kept[order])))
             keeps.append(rows)
             sizes.append(np.bincount(labels + 1, minlength=classes)[None])
-        table, kept_splits = joined(detections, (6,)), counts_of(detections).astype(np.float32)
+        table, kept_splits = joined(detections, (2 + self.columns,)), counts_of(detections).astype(np.float32)
         found = table[:, 1].copy(), table[:, 2:].copy(), table[:, 0] + self.output_classes_include_bg_cls
         return *found, kept_splits, joined(keeps, (), np.int32), joined(sizes, (classes,), np.int32)

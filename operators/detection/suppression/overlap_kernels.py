@@ -1,13 +1,14 @@
 """The quadratic loops of non-maximum suppression, in machine code.
 
 NMS gives a result of unknown size, so it cannot be part of a launch, and these functions are called by themselves.
-They take contiguous arrays and then integers. `columns` is a float32 table with a row for each of x1, y1, x2, y2 and
-the area, so that a vector holds one of them for several boxes.
+They take contiguous arrays and then integers. `columns` is a float32 table with a row for each of a box's numbers and
+one for its area, so that a vector holds one of them for several boxes.
 """
 
 import ctypes
 import functools
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -33,8 +34,6 @@ from blobflow.runtime.jit.emitter import (
 from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.native.tasks import ARRAY_DATA, compiled
 
-COLUMNS = 5
-
 
 @functools.cache
 def native(write: Callable[..., Any], arrays: int, *variant: Any) -> Callable[..., int]:
@@ -48,15 +47,23 @@ def native(write: Callable[..., Any], arrays: int, *variant: Any) -> Callable[..
     return kind(compiled(write, count, body, variant))
 
 
+def fields(convention: str) -> int:
+    """A box is x1, y1, x2 and y2. A rotated one is its center, its width and height, and its cosine and sine."""
+    return 6 if convention == "rotated" else 4
+
+
 def _box(convention: str, plus: int, boxes: Value, row: Value) -> list[Value]:
-    """Loads a row of an (n, 4) table, and appends its area."""
-    x1, y1, x2, y2 = (load(boxes + row * 16, FLOAT32, offset=4 * i) for i in range(4))
+    """Loads a row of a table, and appends its area."""
+    box = [load(boxes + row * (4 * fields(convention)), FLOAT32, offset=4 * i) for i in range(fields(convention))]
+    if convention == "rotated":
+        return [*box, box[2] * box[3]]
+    x1, y1, x2, y2 = box
     area = (x2 - x1 + plus) * (y2 - y1 + plus)
     return [x1, y1, x2, y2, select((x2 < x1) | (y2 < y1), 0, area) if convention == "paddle" else area]
 
 
-def _read(columns: Value, size: Value, at: Value, lanes: int = 1, mask: Mask = None) -> list[Value]:
-    return [load(columns + (size * i + at) * 4, FLOAT32, lanes, mask) for i in range(COLUMNS)]
+def _read(convention: str, columns: Value, size: Value, at: Value, lanes: int = 1, mask: Mask = None) -> list[Value]:
+    return [load(columns + (size * i + at) * 4, FLOAT32, lanes, mask) for i in range(fields(convention) + 1)]
 
 
 def _write(columns: Value, size: Value, at: Value, box: Sequence[Value]) -> None:
@@ -66,6 +73,9 @@ def _write(columns: Value, size: Value, at: Value, box: Sequence[Value]) -> None
 
 def _overlap(convention: str, plus: int, many: Sequence[Value], one: Sequence[Value]) -> Value:
     """The intersection over the union."""
+    if convention == "rotated":
+        shared = _rotated_intersection(many, one)
+        return shared / (one[6] + many[6] - shared)
     width, height = (minimum(many[i + 2], one[i + 2]) - maximum(many[i], one[i]) for i in (0, 1))
     width, height = (size + plus if convention == "paddle" else maximum(size + plus, 0) for size in (width, height))
     shared = width * height
@@ -73,6 +83,36 @@ def _overlap(convention: str, plus: int, many: Sequence[Value], one: Sequence[Va
     if convention == "paddle":
         return select((many[0] > one[2]) | (many[2] < one[0]) | (many[1] > one[3]) | (many[3] < one[1]), 0, ratio)
     return select(shared > 0, ratio, 0) if convention == "standard" else ratio
+
+
+def _rotated_intersection(many: Sequence[Value], one: Sequence[Value]) -> Value:
+    """The shared area, by Green's theorem in the frame of `one`.
+
+    It is the integral of x dy around the other box, with x and y clamped to `one`. Unlike the clipping of polygons,
+    this needs no branch, and has no special case for edges that are parallel or that coincide.
+    """
+    (cos, sin), (a, b) = one[4:6], (size * 0.5 for size in one[2:4])
+    right, down = many[0] - one[0], many[1] - one[1]
+    center = right * cos - down * sin, right * sin + down * cos
+    half_cos, half_sin = (many[4] * cos + many[5] * sin) * 0.5, (many[5] * cos - many[4] * sin) * 0.5
+    along, across = (many[2] * half_cos, -many[2] * half_sin), (many[3] * half_sin, many[3] * half_cos)
+    signs = (-1, -1), (1, -1), (1, 1), (-1, 1)
+    corners = [[center[i] + along[i] * u + across[i] * v for i in (0, 1)] for u, v in signs]
+    parts = []
+    for (x0, y0), (x1, y1) in itertools.pairwise([*corners, corners[0]]):
+        ends = [maximum(minimum(y, b), -b) for y in (y0, y1)]
+        first, last = (x0 + (x1 - x0) * ((y - y0) / (y1 - y0)) for y in ends)
+        mean = _clamped_mean(minimum(first, last), maximum(first, last), a)
+        parts.append(select(ends[0] != ends[1], mean * (ends[1] - ends[0]), 0))
+    return maximum(parts[0] + parts[1] + parts[2] + parts[3], 0)
+
+
+def _clamped_mean(low: Value, high: Value, bound: Value) -> Value:
+    """The mean over x from `low` to `high` of x clamped to [-bound, bound]."""
+    start, stop = (maximum(minimum(x, bound), -bound) for x in (low, high))
+    below, above = minimum(high, -bound) - minimum(low, -bound), maximum(high, bound) - maximum(low, bound)
+    length = below + (stop - start) + above
+    return select(length > 0, ((above - below) * bound + (stop - start) * (start + stop) * 0.5) / length, start)
 
 
 def _masked(values: Value, mask: Mask, neutral: float) -> Value:
@@ -109,7 +149,7 @@ def greedy(
             other, is_free = Variable(0), Variable(constant(0) == 0)
             with while_loop(lambda: (other < kept) & is_free):
                 mask = first_lanes(kept - other, LANES)
-                overlaps = _overlap(convention, plus, _read(columns, size, start + other, LANES, mask), box)
+                overlaps = _overlap(convention, plus, _read(convention, columns, size, start + other, LANES, mask), box)
                 is_free.set(~(~(overlaps <= threshold) & mask).any())
                 other.set(other + LANES)
             with when(is_free):
@@ -152,9 +192,9 @@ def soft(
                 row.set(row + 1)
             store(results + row * 4, best)
             store(scores + row * 4, constant(-math.inf, FLOAT32))
-            box, highest = _read(columns, size, row), Variable(constant(-math.inf, FLOAT32, LANES))
+            box, highest = _read(convention, columns, size, row), Variable(constant(-math.inf, FLOAT32, LANES))
             for at, mask in vectors(start, stop, LANES):
-                overlaps = _overlap(convention, plus, _read(columns, size, at, LANES, mask), box)
+                overlaps = _overlap(convention, plus, _read(convention, columns, size, at, LANES, mask), box)
                 if is_gaussian:
                     weights = vector_math.exp(-(overlaps * overlaps) / parameter)
                 else:
@@ -188,7 +228,7 @@ def matrix(
             _write(columns, size, row, box)
             largest, least = (Variable(constant(first, FLOAT32, LANES)) for first in (0, neutral))
             for at, mask in vectors(start, row, LANES):
-                overlaps = _overlap(convention, plus, _read(columns, size, at, LANES, mask), box)
+                overlaps = _overlap(convention, plus, _read(convention, columns, size, at, LANES, mask), box)
                 theirs = load(worst + at * 4, FLOAT32, LANES, mask)
                 if is_gaussian:
                     decay = (theirs * theirs - overlaps * overlaps) * load(sigma, FLOAT32)

@@ -274,6 +274,44 @@ def caffe2_cases():
             yield "HeatmapMaxKeypoint", inputs, 1, {"should_output_softmax": size == 5}
 
 
+def rotated_boxes(*shape):
+    """Some are upright or nearly so, and the first three are two equal ones and the same turned by a right angle."""
+    corners = boxes(*shape)
+    angles = np.round(rng.uniform(-100, 100, (*shape, 1))) * rng.choice([0, 1 / 128, 1, 1], (*shape, 1))
+    result = np.concatenate([corners[..., :2] + 4, (corners[..., 2:] - corners[..., :2]) + 3, angles], -1).astype("f")
+    result[1:3] = result[0]
+    result[2, ..., 4] += 90
+    return result
+
+
+def caffe2_rotated_cases():
+    head = [scores(2, 4, 4, 5), normal(2, 20, 4, 5, scale=0.3), IM_INFO, rotated_boxes(4)]
+    head[1][:, 4] = head[1][:, 19] = 0
+    angles = [{}, {"angle_bound_on": False, "clip_angle_thresh": -1.0}]
+    angles.append({"angle_bound_lo": -180, "angle_bound_hi": 180, "clip_angle_thresh": 30.0})
+    for i, angle in enumerate(angles):
+        common = dict(angle, legacy_plus_one=i != 1)
+        limits = {"pre_nms_topN": 60, "post_nms_topN": 12 if i else -1, "min_size": 4.0, "nms_thresh": 0.2}
+        yield "GenerateProposals", head, 2, dict(common, spatial_scale=0.125, **limits)
+        for rois, info in ((with_images(rotated_boxes(9), [5, 4]), IM_INFO), (rotated_boxes(9), IM_INFO[:1])):
+            deltas = normal(9, 15, scale=2)
+            deltas[:, 4] = 0
+            arguments = dict(common, rotated=True, weights=[10.0, 10.0, 5.0, 2.0], apply_scale=i != 2)
+            yield "BBoxTransform", [rois, deltas, info], 2, arguments
+    inputs = [scores(60, 3), rotated_boxes(60, 3).reshape(60, 15), np.array([40, 0, 20], "f")]
+    for method, limit in itertools.product((None, "linear", "gaussian"), (10, -1)):
+        soft = {"soft_nms_enabled": True, "soft_nms_method": method, "soft_nms_min_score_thres": 0.1} if method else {}
+        yield "BoxWithNMSLimit", inputs, 6, dict(soft, rotated=True, detections_per_im=limit, nms=0.2)
+    x, rois = normal(2, 18, 6, 7), with_images(rotated_boxes(8) * [1, 1, 1.5, 1.5, 1], [3, 5])
+    rois[-1, 3] = 0
+    bins = {"pooled_h": 2, "pooled_w": 3, "spatial_scale": 0.25}
+    for choice in options(sampling_ratio=(0, 2), aligned=(False, True), order=("NCHW", "NHWC")):
+        yield "RoIAlignRotated", [x, rois], 1, dict(bins, **choice)
+    for ratio in (0, 1):
+        yield "RoIAlignRotated", [x[:1], rois[:, 1:]], 1, dict(bins, sampling_ratio=ratio)
+        yield "RoIAlignRotated", [x, rois[:0]], 1, dict(bins, sampling_ratio=ratio)
+
+
 def run_caffe2(kind, inputs, outputs, arguments):
     from caffe2.python import core, workspace
 
@@ -295,6 +333,6 @@ if __name__ == "__main__":
         families = paddle_suppression, paddle_proposals, paddle_regions, paddle_boxes, paddle_sampling
         recorded = [run_paddle(*case) for family in families for case in family()]
     else:
-        recorded = [run_caffe2(*case) for case in caffe2_cases()]
+        recorded = [run_caffe2(*case) for family in (caffe2_cases, caffe2_rotated_cases) for case in family()]
     Path(__file__).with_name(sys.argv[1] + ".json.xz").write_bytes(lzma.compress(json.dumps(recorded).encode()))
     print(len(recorded), "cases")

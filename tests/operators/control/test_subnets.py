@@ -94,6 +94,14 @@ MISTAKES = {
     'uses "go", which is neither': [op("Loop", "go x", "y", body=function("a", returns="go a"))],
     "has 1 in external_output, but needs 2": [op("Loop", "go x", "y", body=function("a", returns="a"))],
     "a distinct external_input for each of 2": [op("Loop", "go x x", "y", body=function("a a", returns="a a"))],
+    "too few inputs or outputs to carry 1 value": [
+        index("n", 2),
+        op("ONNXWhile", "n go x", "y", body=function("i c", returns="c i")),
+    ],
+    r"from shape \(4,\) to \(8,\)": [
+        index("n", 2),
+        op("ONNXWhile", "n go x", "z y", body=function("i c a", op("Concat", "a a", "b", axis=0), returns="c b b")),
+    ],
     "assertion failed: never": [op("Not", "go", "y"), op("Assert", "y", "", error_msg="never")],
 }
 
@@ -102,6 +110,17 @@ MISTAKES = {
 def test_mistakes(message):
     with pytest.raises(bf.Error, match=message):
         results(MISTAKES[message], {"x": X, "go": TRUE})
+
+
+@pytest.mark.parametrize("disable_scopes", [0, 1])
+def test_an_onnx_while_reads_the_blobs_around_it(disable_scopes, device):
+    step = op("If", "early", "b", then_net=net(op("Mul", "a x", "b")), else_net=net(op("Add", "a x", "b")))
+    body = function("i c a x two", op("LT", "i two", "early"), step, op("Copy", "b", "own"), returns="c b")
+    looping = op("ONNXWhile", "n go x", "y", body=body, has_trip_count=1, disable_scopes=disable_scopes)
+    feeds = {"n": np.array(3), "two": np.array(2), "go": TRUE, "x": X, "own": -X}
+    got = results([looping, op("Copy", "own", "z")], feeds, ["y", "z"], device=device)
+    np.testing.assert_array_equal(host(got["y"]), X**3 + X)
+    np.testing.assert_array_equal(host(got["z"]), X**3 + X if disable_scopes else -X)
 
 
 def test_only_a_loaded_models_while_is_limited(tmp_path, monkeypatch):

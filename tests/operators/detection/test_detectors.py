@@ -84,11 +84,14 @@ REFUSED = {
     ),
     "huge RoI": Case(op("RoIAlign", "x r", "y"), [X, FAR], raises="RoI 0 .* past the limit"),
     "RoI of NaN": Case(op("RoIPool", "x r", "y"), [X, np.array([[0, np.nan, 1, 0, 1]], "f")], raises="not finite"),
-    "rotated RoIs": Case(op("RoIAlign", "x r", "y"), [X, (3, 6)], raises="rotated boxes are not supported"),
-    "rotated": Case(op("BoxWithNMSLimit", "s b", "x y z", rotated=1), [(3, 2), (3, 10)], raises="rotated"),
-    "rotated anchors": Case(
-        op("GenerateProposals", "s d i a", "y z"), [X, (2, 15, 4, 4), (2, 3), (3, 5)], raises="rotated boxes"
+    "rotated RoIs": Case(op("RoIAlign", "x r", "y"), [X, (3, 6)], raises="needs 4 or 5 columns"),
+    "upright boxes": Case(op("BoxWithNMSLimit", "s b", "x y z", rotated=1), [(3, 2), (3, 8)], raises=r"needs \(3, 10"),
+    "angles": Case(
+        op("GenerateProposals", "s d i a", "y z", angle_bound_hi=0),
+        [X, (2, 15, 4, 4), (2, 3), (3, 5)],
+        raises="90 degrees apart",
     ),
+    "huge bins": Case(op("RoIAlignRotated", "x r", "y"), [X, np.float32([[0, 0, 300, 1, 0]])], raises="limit of 256"),
     "splits": Case(
         op("BoxWithNMSLimit", "s b n", "x y z"), [(3, 2), (3, 8), np.array([4, -1], "f")], raises="add up to the 3 rows"
     ),

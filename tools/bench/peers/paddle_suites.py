@@ -29,7 +29,7 @@ from unittest import mock
 import numpy as np
 
 RUNS = 2
-EXPORT_SECONDS = 90
+EXPORT_SECONDS = 240
 TOLERANCE = 1e-4  # relative to an element, plus as much of the output's largest element
 
 
@@ -110,6 +110,8 @@ def export_all(folder: Path, only: list[str], is_benchmark: bool) -> None:
             )
             child.start()
             child.join(EXPORT_SECONDS)
+            if child.exitcode != 0:
+                print(f"{target.name}: FAILED: Paddle {'timed out' if child.is_alive() else 'aborted'}", flush=True)
             child.kill()
 
 
@@ -146,12 +148,14 @@ def compare(folder: Path) -> str:
 
 
 def _check(got: Any, want: Any, place: str) -> None:
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        raise AssertionError(f"{place}: the result is {got.dtype} {got.shape}, not {want.dtype} {want.shape}")
     if want.dtype.kind != "f":
-        np.testing.assert_array_equal(got, want, strict=True, err_msg=place)
+        np.testing.assert_array_equal(got, want, err_msg=place)
     elif not (np.isfinite(want).all() and want.any()):
         raise AssertionError(f"{place}: Paddle's result is empty, zero or not finite, so it shows nothing")
     else:
-        np.testing.assert_allclose(got, want, TOLERANCE, TOLERANCE * np.abs(want).max(), strict=True, err_msg=place)
+        np.testing.assert_allclose(got, want, TOLERANCE, TOLERANCE * np.abs(want).max(), err_msg=place)
 
 
 def main() -> None:
