@@ -32,14 +32,17 @@ class Backward(Protocol):
     @property
     def x(self) -> str:
         """The first input."""
+        return self.inputs[0]
 
     @property
     def y(self) -> str:
         """The first output."""
+        return self.output(0)
 
     @property
     def dy(self) -> str:
         """The gradient of the first output."""
+        return self.grad(0)
 
     def output(self, index: int) -> str:
         """An output. If it is optional and the net leaves it out, the operator is given it."""
@@ -55,6 +58,7 @@ class Backward(Protocol):
 
     def add(self, type: str, /, *inputs: str, **arguments: Any) -> str:
         """Adds an operator, and gives its output."""
+        return self.add_many(type, 1, *inputs, **arguments)[0]
 
     def add_many(self, type: str, outputs: int, /, *inputs: str, **arguments: Any) -> list[str]:
         """Adds an operator with this many outputs."""

@@ -92,13 +92,6 @@ def main() -> None:
         elif isinstance(error, Error):
             note(f"error: {error}")
         else:
-            note(
-                "\n  ".join(
-                    [
-                        f"error: {type(error).__name__}: {error}",
-                        *getattr(error, "__notes__", ()),
-                        "hint: --debug shows the traceback",
-                    ]
-                )
-            )
+            details = [*getattr(error, "__notes__", ()), "hint: --debug shows the traceback"]
+            note("\n  ".join([f"error: {type(error).__name__}: {error}", *details]))
         sys.exit(1)

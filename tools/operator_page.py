@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from blobflow.runtime.op.arguments import Parameter, parameters
 from blobflow.runtime.op.base import Operator
-from blobflow.runtime.op.registry import registered
-from blobflow.tools.ops.schemas import argument_facts, description, family, is_built_in, signature
+from blobflow.runtime.op.registry import is_built_in, registered
+from blobflow.tools.ops.schemas import argument_facts, description, family, signature
 
 _HEAD = """# Operators
 

@@ -69,10 +69,8 @@ class InputConverter:
         self._kind, self._ports, self._device = kind, ports, device
 
     def values(self, inputs: Sequence[Any], fixed: Sequence[InputSignature] | None) -> list[Checked]:
-        values = list(inputs)
         numbers = [i for i, given in enumerate(inputs) if calls.is_python_numbers(given)]
-        for i, (port, given) in enumerate(zip(self._ports, inputs, strict=True)):
-            values[i] = None if i in numbers else self._value(port, given)
+        values = [None if i in numbers else self._value(port, inputs[i]) for i, port in enumerate(self._ports)]
         if numbers:  # numbers take the other inputs' dtype, or else their own from the first call
             dtypes = calls.dtypes_by_group(self._ports, (getattr(value, "dtype", None) for value in values))
             for i in numbers:

@@ -1,6 +1,7 @@
 """One operator, run as a net of its own on the arrays that it is called with."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -131,16 +132,12 @@ class Instance:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only the constructor's arguments, so a copy has no input signatures yet."""
         keywords = {**self._keywords, "max_batch_size": self.max_batch_size, "name": self.name}
-        return _rebuilt, (type(self), keywords)
+        return partial(type(self), **keywords), ()
 
     def __repr__(self) -> str:
         keywords = {"max_batch_size": self.max_batch_size, "name": self.name, **self._keywords, "device": self.device}
         listed = ", ".join(f"{name}={value!r:.60}" for name, value in keywords.items() if value is not None)
         return f"{type(self).__name__}({listed})"
-
-
-def _rebuilt(cls: type[Instance], keywords: Mapping[str, Any]) -> Instance:
-    return cls(**keywords)
 
 
 class _Prepared:
@@ -237,8 +234,7 @@ class _Prepared:
             ):
                 if (signature := InputSignature.of(value, letters)) != first:
                     signature.check_like(first, name)
-            self.check_batch(values, limit)
-        elif limit:
+        if limit:
             self.check_batch(values, limit)
         return values
 

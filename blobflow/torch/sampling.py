@@ -218,7 +218,7 @@ class EpochOrder:
         self, loader: Any, randomness: Randomness, start: dict[str, Any], first: int, checksum: int | None
     ) -> None:
         self._sampler, self._generator, self._randomness = loader._index_sampler, loader.generator, randomness
-        self.start, self._first = start, first
+        self.start, self.first = start, first  # `first` is the earliest batch that may still be asked for
         self._known = first, checksum  # a count of batches, and the checksum that they must have
         # PyTorch's own samplers use the global generators only for their first index.
         self._draws_later = not all(
@@ -240,7 +240,7 @@ class EpochOrder:
         for keys in itertools.islice(self._iterator, 1):
             ids = _as_ids(keys)
             self._checksum = self._checksum if ids is None else zlib.crc32(ids.data, self._checksum)
-            if self._count >= self._first or not self._count:  # the first is drawn before `span` is called
+            if self._count >= self.first or not self._count:  # the first is drawn before `span` is called
                 self._window[self._count] = Drawn(keys.copy() if type(keys) is list else keys, ids, self._checksum)
             self._count += 1
             if self._count == self._known[0] and self._known[1] not in (None, self._checksum):
@@ -265,14 +265,9 @@ class EpochOrder:
 
     def forget_before(self, number: int) -> None:
         """Notes that no batch before this one will be asked for again."""
-        for earlier in range(self._first, number):
+        for earlier in range(self.first, number):
             self._window.pop(earlier, None)
-        self._first = number
-
-    @property
-    def first(self) -> int:
-        """The earliest batch that may still be asked for."""
-        return self._first
+        self.first = number
 
     @property
     def leading(self) -> Drawn | None:
@@ -281,7 +276,7 @@ class EpochOrder:
 
     def span(self, start: int, stop: int) -> list[Any]:
         """Returns the `ids` of these batches, as far as the epoch goes. Call it before `get` reaches `start`."""
-        self._first = min(self._first, start)
+        self.first = min(self.first, start)
         self.get(stop - 1)
         return [self._window[number].ids for number in range(start, min(stop, self._count))]
 

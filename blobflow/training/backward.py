@@ -9,7 +9,7 @@ from blobflow.operators.base import derived
 from blobflow.proto import Argument, NetDef, OpDef
 from blobflow.proto.errors import Error, NetError
 from blobflow.runtime.compile.graph import Graph, Node
-from blobflow.runtime.gradient import UNSTATED, Refusal, Sparse, refuses, stops
+from blobflow.runtime.gradient import UNSTATED, Backward, Refusal, Sparse, refuses, stops
 from blobflow.runtime.ir.spec import Spec, may_be_float
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import encode_arguments
@@ -184,7 +184,7 @@ class BackwardPass:
         return results
 
 
-class OperatorBackward:
+class OperatorBackward(Backward):
     """The implementation of Backward that one operator's `gradient` method receives."""
 
     def __init__(self, whole: BackwardPass, node: Node, wanted: Collection[int]) -> None:
@@ -205,18 +205,6 @@ class OperatorBackward:
         for value, part in zip(node.inputs, [found] if isinstance(found, str) else found, strict=False):
             if part is not None and value in self._wanted:
                 self._whole.give(value, part, node)
-
-    @property
-    def x(self) -> str:
-        return self.inputs[0]
-
-    @property
-    def y(self) -> str:
-        return self.output(0)
-
-    @property
-    def dy(self) -> str:
-        return self.grad(0)
 
     def output(self, index: int) -> str:
         whole, node = self._whole, self._node
@@ -239,9 +227,6 @@ class OperatorBackward:
 
     def wants(self, index: int) -> bool:
         return self._node.inputs[index] in self._wanted
-
-    def add(self, type: str, /, *inputs: str, **arguments: Any) -> str:
-        return self.add_many(type, 1, *inputs, **arguments)[0]
 
     def add_many(self, type: str, outputs: int, /, *inputs: str, **arguments: Any) -> list[str]:
         return self._whole.add(self._node, type, inputs, outputs, **arguments)

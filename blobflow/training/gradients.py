@@ -1,7 +1,7 @@
 """`bf.add_gradients`: appends the backward pass to a net."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -56,10 +56,7 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     if not isinstance(net, NetDef | Net):
         raise ArgumentError(f"net must be a NetDef or a Net, not {type(net).__name__}")
     proto = net.draft.as_written() if isinstance(net, Net) else net
-    inputs, sandbox = (
-        (dict(net.draft.inputs), net.draft.sandbox) if isinstance(net, Net) else ({}, PathSandbox(Path.cwd()))
-    )
-    graph, specs = _analysed(proto, inputs, sandbox, strict=isinstance(net, Net))
+    graph, specs = _analysed(proto, net)
     versions: dict[str, list[int]] = defaultdict(list)
     for value, name in enumerate(graph.names):
         versions[name].append(value)
@@ -94,7 +91,7 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
 
     forward, positions = _keeping(proto, backward)
     whole = with_ops(proto, [*forward, *backward.ops])
-    graph, specs = _analysed(whole, inputs, sandbox, strict=isinstance(net, Net))
+    graph, specs = _analysed(whole, net)
     if isinstance(net, NetDef):
         net.CopyFrom(whole)
         return results
@@ -107,16 +104,17 @@ def add_gradients(net: NetDef | Net, loss: str, wrt: str | Iterable[str] | None 
     }
 
 
-def _analysed(net: NetDef, inputs: Mapping[str, Spec], sandbox: PathSandbox, strict: bool) -> tuple[Graph, list[Spec]]:
+def _analysed(net: NetDef, given: NetDef | Net) -> tuple[Graph, list[Spec]]:
     """Returns the net's graph and the Spec of each SSA value.
 
-    A NetDef does not say where its paths start, so unless `strict`, data that cannot be opened from here is no error
-    and its Specs stay unknown.
+    A NetDef does not say where its paths start, so if the user has `given` one, data that cannot be opened from here
+    is no error and its Specs stay unknown.
     """
-    graph = Graph(net, sandbox, net.SerializeToString()).checked()
-    analysis = analyse_shapes(graph, inputs, None, anything_may_exist=True)
+    draft = given.draft if isinstance(given, Net) else None
+    graph = Graph(net, draft.sandbox if draft else PathSandbox(Path.cwd()), net.SerializeToString()).checked()
+    analysis = analyse_shapes(graph, draft.inputs if draft else {}, None, anything_may_exist=True)
     opening = [node for node in graph.nodes if node.op.makes_handle or isinstance(node.op, Reading)]
-    if strict or all(node in analysis.placements for node in opening):
+    if draft or all(node in analysis.placements for node in opening):
         raise_all(analysis.errors)
     return graph, [spec or UNKNOWN for spec in analysis.specs]
 

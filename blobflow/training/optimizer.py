@@ -17,6 +17,7 @@ from blobflow.importers.imported_model import all_ops
 from blobflow.importers.placeholders import taken_as_data
 from blobflow.proto import DeviceOption, NetDef, OpDef
 from blobflow.proto.errors import NetError, did_you_mean
+from blobflow.proto.io import as_net
 from blobflow.proto.tensors import DATA_TYPES
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.resolve import analyse_shapes, blob_specs
@@ -172,8 +173,7 @@ def _updates(net: NetDef | Net, loss: Any, rule: _Rule, params: Any, init: NetDe
     else:
         specs = _made_by(init)
         made = _floats(specs)
-    proto = net.to_proto() if isinstance(net, Net) else net
-    graph = Graph(proto, PathSandbox())
+    graph = Graph(as_net(net), PathSandbox())
     specs = graph.declared | specs
     if params is None:  # what the net itself updates, such as a running mean, is no parameter
         names = [name for name in made if name in graph.inputs and name not in graph.written]
@@ -181,7 +181,7 @@ def _updates(net: NetDef | Net, loss: Any, rule: _Rule, params: Any, init: NetDe
             hint = "make them with net.param" if isinstance(net, Net) else "give the net that makes them as init="
             raise NetError(f'net "{graph.name}" has no weights to train', f"{hint}, or name them in params=")
         if isinstance(net, NetDef) or init is not net.init:
-            for name in filter(taken_as_data(proto).__contains__, names):
+            for name in filter(taken_as_data(as_net(net)).__contains__, names):
                 raise NetError(
                     f'"{name}" is the data of a layer, so what init makes may be only a stand-in for a feed',
                     "name the weights to train in params=",
@@ -198,14 +198,12 @@ def _updates(net: NetDef | Net, loss: Any, rule: _Rule, params: Any, init: NetDe
     if unreached == names or (unreached and params is not None):
         raise NetError(f'no gradient of the loss reaches "{unreached[0]}"' if names else "params is empty")
 
-    proto = net.to_proto() if isinstance(net, Net) else net
-    updates = _Updates(proto, init, rule)
+    updates = _Updates(as_net(net), init, rule)
     for name in names:
         if name in gradients:
             updates.add_update(name, specs.get(name, UNKNOWN), gradients[name])
     updates.add("Iter", [updates.iteration], [updates.iteration])  # last, so that the first step is number 0
-    graph = Graph(NetDef(name=proto.name, op=updates.ops), PathSandbox())
-    for _, error in graph.errors:
+    for _, error in Graph(NetDef(name=net.name, op=updates.ops), PathSandbox()).errors:
         raise calls.placed_at(rule.method, error)
     return updates
 

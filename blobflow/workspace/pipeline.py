@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,8 +32,7 @@ def set_arguments(op: OpDef, arguments: Mapping[str, Any]) -> None:
 
 def with_arguments(net: NetDef, by_type: Mapping[str, Mapping[str, Any]]) -> NetDef:
     """A copy of the net, with these arguments set on every operator of each type."""
-    changed = NetDef()
-    changed.CopyFrom(net)
+    changed = deepcopy(net)
     for op in changed.op:
         if by_type.get(op.type):
             set_arguments(op, by_type[op.type])

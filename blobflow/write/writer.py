@@ -146,7 +146,7 @@ class Writer:
                 if sources and (sources.field.dtype != STRING or sources.field.dims):
                     raise DataError("_source must have one string for each row")
             if not self.fields:
-                self._start(description, list(filter(lambda name: given[name].text, given)))
+                self._start(description, [name for name in given if given[name].text])
             self._flush()
             step = min(_PIECE_RECORDS, _PIECE_BYTES // (1 + sum(column.row_bytes for column in given.values())) + 1)
             real = np.asarray(valid.values) if valid else np.ones(rows, bool)

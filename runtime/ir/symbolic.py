@@ -74,10 +74,8 @@ class SizeScope:
             *(f"    if not {guard}: return None" for guard in self._guards),
             f"    return array([{', '.join(distinct)}], 'i8')[places]",
         ]
-        namespace: dict[str, Any] = {
-            "array": np.array,
-            "places": np.array([distinct[source] for source in sources], np.intp),
-        }
+        places = np.array([distinct[source] for source in sources], np.intp)
+        namespace: dict[str, Any] = {"array": np.array, "places": places}
         exec(compile("\n".join(lines), "<sizes>", "exec"), namespace)
         return namespace["evaluate"]  # type: ignore[no-any-return]
 

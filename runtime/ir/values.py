@@ -73,11 +73,8 @@ class TensorList(Ragged):
 
     def part(self, first: int, stop: int) -> Self:
         part, offsets = object.__new__(type(self)), self.offsets[first : stop + 1]  # which are not summed again
-        part.data, part.shapes, part.offsets = (
-            self.data[offsets[0] : offsets[-1]],
-            self.shapes[first:stop],
-            offsets - offsets[0],
-        )
+        part.data, part.shapes = self.data[offsets[0] : offsets[-1]], self.shapes[first:stop]
+        part.offsets = offsets - offsets[0]
         return part
 
     def as_lod(self, levels: int, row_dims: Sequence[Any] | None = None) -> "LoDTensor":

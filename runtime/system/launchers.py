@@ -58,9 +58,8 @@ def _launched_job() -> DistributedJob | None:
 
 def _slurm_job() -> DistributedJob | None:
     job = _job_in("SLURM_STEP_NUM_TASKS", "SLURM_PROCID")
-    if (
-        job is None and os.environ.get("ENVIRONMENT") != "BATCH"
-    ):  # sbatch's script is one process, whatever it may start
+    # sbatch's script is one process, whatever it may start.
+    if job is None and os.environ.get("ENVIRONMENT") != "BATCH":
         job = _job_in("SLURM_NTASKS", "SLURM_PROCID")
     return None if job and job.rank == 0 and _is_in_interactive_shell() else job
 
@@ -75,9 +74,8 @@ def _is_in_interactive_shell() -> bool:
         return False
     with contextlib.suppress(OSError, KeyError):
         task = f"/proc/{os.environ['SLURM_TASK_PID']}"
-        return os.readlink(f"{task}/fd/0").startswith("/dev/pts/") and not os.path.samefile(
-            f"{task}/exe", "/proc/self/exe"
-        )
+        has_terminal = os.readlink(f"{task}/fd/0").startswith("/dev/pts/")
+        return has_terminal and not os.path.samefile(f"{task}/exe", "/proc/self/exe")
     return True
 
 

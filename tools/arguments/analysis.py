@@ -128,12 +128,12 @@ def open_nets(
     files: Sequence[str],
     root: Path,
     allow_write: Sequence[Path],
-    allow_urls: Sequence[str],
+    allow_url: Sequence[str],
     fallback: Callable[[Sequence[str]], Model | None] | None = None,
 ) -> NetSequence:
     """Loads the model, or the nets and plans, in `files`. `fallback` may find a model where `model_in` finds none."""
     nets, sandbox = NetSequence(), PathSandbox(root.absolute(), tuple(path.absolute() for path in allow_write))
-    sandbox = sandbox.allowing(allow_urls)
+    sandbox = sandbox.allowing(allow_url)
     try:
         model = model_in(files, "cpu") or (fallback(files) if fallback else None)
     except MissingWeights as error:

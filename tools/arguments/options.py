@@ -1,13 +1,16 @@
 """The options that several commands have."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import click
 
 from blobflow.proto.errors import DeviceError
 from blobflow.runtime.devices import device_name
+
+Command: TypeAlias = Callable[..., Any]
 
 
 def _check_device(context: click.Context, parameter: click.Parameter, device: str) -> str:
@@ -43,6 +46,11 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
     return sides[0], sides[-1]
 
 
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Returns one decorator for these options, which the help lists in this order."""
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
+
+
 FILE = click.Path(dir_okay=False, path_type=Path)
 PATH = click.Path(readable=False)  # unchecked, but a shell completes it
 
@@ -67,21 +75,22 @@ feed_option = click.option(
     callback=split_pairs,
     help="Put an array in a blob. May be repeated.",
 )
-root_option = click.option(
+_root_option = click.option(
     "--root",
     default=".",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="Where the nets' relative paths start.",
 )
-allow_write_option = click.option(
+_allow_write_option = click.option(
     "--allow-write",
     multiple=True,
     type=click.Path(path_type=Path),
     help="A folder besides the root that nets may write in.",
 )
-allow_url_option = click.option(
+_allow_url_option = click.option(
     "--allow-url",
     multiple=True,
     metavar="PREFIX",
     help="Let nets read the URLs that start with this, such as s3://bucket/.",
 )
+net_options = together(_root_option, _allow_write_option, _allow_url_option, json_option, debug_option)

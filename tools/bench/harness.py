@@ -95,8 +95,8 @@ def process_status(key: str) -> int:
 
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
     """Calls `function` in a new process, so that no contender meets another's threads, memory or warm caches."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    with contextlib.closing(Worker()) as worker:
+        return worker.call(function, *arguments)
 
 
 class Worker:

@@ -1,7 +1,6 @@
 """`blobflow check`: runs shape analysis on nets, and prints each blob's Spec or the errors."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
@@ -24,28 +23,15 @@ from blobflow.tools.output.terminal import say
 @options.device_option
 @shape_option
 @options.feed_option
-@options.root_option
-@options.allow_write_option
-@options.allow_url_option
-@options.json_option
-@options.debug_option
-def check(
-    files: Sequence[str],
-    device: str,
-    shapes: dict[str, Spec],
-    feeds: dict[str, str],
-    root: Path,
-    allow_write: Sequence[Path],
-    allow_url: Sequence[str],
-    as_json: bool,
-) -> None:
+@options.net_options
+def check(device: str, shapes: dict[str, Spec], feeds: dict[str, str], as_json: bool, **opening: Any) -> None:
     """Show every blob's kind, dtype, shape and device, or the mistakes.
 
     NET is a net, a plan or a model. Nothing is written, and no record is used up.
     Several nets are checked in turn, each with the blobs that the earlier ones leave.
     """
     device = choose_device(device)
-    nets = open_nets(files, root, allow_write, allow_url)
+    nets = open_nets(**opening)
     nets.give(feeds, shapes)
     specs = nets.params | nets.inputs
     errors: list[Error] = []

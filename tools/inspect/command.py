@@ -32,11 +32,7 @@ from blobflow.tools.output.terminal import note, say
 @click.option("--svg", type=options.FILE, help="Draw the graph, with shapes and devices. Needs Graphviz.")
 @click.option("--dot", type=options.FILE, help="Write that drawing as DOT, which needs no Graphviz.")
 @options.device_option
-@options.root_option
-@options.allow_write_option
-@options.allow_url_option
-@options.json_option
-@options.debug_option
+@options.net_options
 def inspect(
     files: Sequence[str],
     shapes: dict[str, Spec],
@@ -45,10 +41,8 @@ def inspect(
     svg: Path | None,
     dot: Path | None,
     device: str,
-    root: Path,
-    allow_write: Sequence[Path],
-    allow_url: Sequence[str],
     as_json: bool,
+    **opening: Any,
 ) -> None:
     """Show the inputs and outputs, and each operator's parameters, FLOPs and memory.
 
@@ -58,7 +52,7 @@ def inspect(
     for path, option in ((svg, "--svg"), (dot, "--dot")):
         check_spared(path, option, [*files, *feeds.values()])
     device = choose_device(device)
-    nets = open_nets(files, root, allow_write, allow_url, _model_of_nets)
+    nets = open_nets(files, fallback=_model_of_nets, **opening)
     nets.give(feeds, shapes)
     reports = _reports(nets, device, batch_size)
     if svg or dot:

@@ -15,10 +15,6 @@ def family(operator: type[Operator]) -> str:
     return operator.__module__.removeprefix(_BUILT_IN).split(".")[0]
 
 
-def is_built_in(operator: type[Operator]) -> bool:
-    return operator.__module__.startswith(_BUILT_IN)
-
-
 def signature(operator: type[Operator]) -> str:
     results = f" -> {_ports(operator.outputs)}" if operator.outputs else ""
     return f"{operator.__name__}({_ports(operator.inputs)}){results}"

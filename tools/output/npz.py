@@ -156,12 +156,8 @@ class Npz:
             yield name, np.dtype(f"<U{width}"), shape, self._padded_texts(column, width)
         elif column.dtype == STRING:  # as a string array, NumPy would pickle them or drop their trailing zeros
             extras["lengths"] = self._integers(column, "lengths").reshape(shape)
-            yield (
-                name,
-                np.dtype(np.uint8),
-                (self._spools.sizes.get(f"{column.number}.data", 0),),
-                self._chunks(column, "data"),
-            )
+            size = self._spools.sizes.get(f"{column.number}.data", 0)
+            yield name, np.dtype(np.uint8), (size,), self._chunks(column, "data")
         else:
             yield name, np.dtype(column.dtype), shape, self._chunks(column, "data")
         for suffix, array in extras.items():

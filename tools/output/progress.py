@@ -39,11 +39,8 @@ def progress(total: int | None, earlier: int = 0) -> Iterator[Callable[[int, int
             nonlocal shown
             if (now := time.perf_counter()) - shown > _REFRESH_SECONDS:
                 shown = now
-                rate = (
-                    f"{records / (now - start):,.0f} records/s"
-                    if records
-                    else f"{(iterations - earlier) / (now - start):,.0f} runs/s"
-                )
+                count, unit = (records, "records") if records else (iterations - earlier, "runs")
+                rate = f"{count / (now - start):,.0f} {unit}/s"
                 bar.update(task, completed=iterations, description="  ".join([*_scalars(results), rate]))
 
         yield update

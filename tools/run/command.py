@@ -3,10 +3,9 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import click
 import numpy as np
@@ -35,7 +34,6 @@ from blobflow.tools.run.profile_report import reported
 from blobflow.tools.run.score.options import TakesLists, parse_scoring_options, scoring_options
 from blobflow.workspace.workspace import Workspace
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 _EVERY = 1000
@@ -92,11 +90,7 @@ _EVERY = 1000
     show_default=True,
     help="Where --profile writes its Chrome trace.",
 )
-@options.root_option
-@options.allow_write_option
-@options.allow_url_option
-@options.json_option
-@options.debug_option
+@options.net_options
 def run(
     files: Sequence[str],
     device: str,
@@ -177,7 +171,7 @@ def run(
         results = stack.enter_context(open_results(output, job.output_folder if job else None)) if output else None
         if listening:
             listening.start(workspace, _nets_in([*setup, main]), files[-1])
-        watched = _Watched(is_alone=not listening)
+        watched = partial(_watched, not listening)
         for earlier in [] if model else [*setup, None]:
             for name, array in arrays.items():  # fed again after each init net, which may have written a placeholder
                 workspace.feed(name, array)
@@ -203,14 +197,9 @@ def run(
             last_values.show(last, bool(fetch), as_json)
 
 
-@dataclass(frozen=True)
-class _Watched:
+def _watched(is_alone: bool, job: Callable[..., T], *arguments: Any) -> T:
     """Runs a job with deadlock detection. Without --listen, only the job's own threads can end a wait on a queue."""
-
-    is_alone: bool
-
-    def __call__(self, job: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-        return run_in(DeadlockDetector(is_alone=self.is_alone), (), partial(job, *arguments, **keywords))
+    return run_in(DeadlockDetector(is_alone=is_alone), (), partial(job, *arguments))
 
 
 def _nets_in(loaded: Sequence[Any]) -> list[NetDef]:

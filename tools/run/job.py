@@ -15,7 +15,7 @@ from blobflow.importers.imported_model import all_ops
 from blobflow.operators.data.saved.checkpoint import FILE_NAME, Checkpoint
 from blobflow.proto import NetDef, PlanDef
 from blobflow.proto.atomic import remove_abandoned
-from blobflow.proto.errors import DataError, Error
+from blobflow.proto.errors import DataError, within
 from blobflow.proto.saved_pb2 import JobProto
 from blobflow.runtime.ir.values import Value
 from blobflow.runtime.system.urls import public_net
@@ -87,11 +87,8 @@ class CheckpointedJob(contextlib.ExitStack):
                 f"the {self.runs:,} runs in {self.file} kept their batches for a {earlier.get('suffix')} file",
                 f"give --output that ending, or {_START_AGAIN}",
             )
-        try:
+        with within(self.file):
             workspace.restore_from(saved)
-        except Error as error:
-            error.place = ", ".join(filter(None, [str(self.file), error.place]))
-            raise
         if results and joined:
             results.resume_from(earlier["mark"])
 

@@ -4,10 +4,10 @@ import contextlib
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -18,8 +18,6 @@ from blobflow.proto.errors import NetError, listed
 from blobflow.tools.arguments import options
 from blobflow.tools.output.terminal import note
 from blobflow.workspace.workspace import Workspace
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 _OPTIONS = {
     "listen": click.option(
@@ -45,10 +43,7 @@ _OPTIONS = {
 }
 
 
-def listening_options(command: Command) -> Command:
-    for option in reversed(_OPTIONS.values()):
-        command = option(command)
-    return command
+listening_options = options.together(*_OPTIONS.values())
 
 
 @dataclass(frozen=True)

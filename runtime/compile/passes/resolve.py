@@ -141,12 +141,8 @@ def analyse_shapes(
     batches: Mapping[str, Spec] | None = None,
 ) -> Analysis:
     """`analyse` without a workspace: an input that the net declares or lists as external need not be given."""
-    assumed = (
-        dict.fromkeys(graph.inputs if anything_may_exist else graph.external_inputs, UNKNOWN)
-        | graph.declared
-        | dict(inputs)
-    )
-    return analyse(graph, assumed, override, batches)
+    assumed = dict.fromkeys(graph.inputs if anything_may_exist else graph.external_inputs, UNKNOWN)
+    return analyse(graph, {**assumed, **graph.declared, **inputs}, override, batches)
 
 
 def blob_specs(graph: Graph, analysis: Analysis) -> dict[str, Spec]:

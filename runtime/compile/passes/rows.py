@@ -4,6 +4,7 @@ Shapes are inferred once more, with a distinct symbol for each read's batch dime
 dimension is still that symbol has the read's rows, so no operator needs a rule for this.
 """
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -42,9 +43,7 @@ def trace_rows(graph: Graph, known: Sequence[Spec | None]) -> list[tuple[int, Er
                 origin[value] = node
                 specs[value] = specs[value] if node in unbatched else _named(specs[value], node)
             continue
-        sources = {origin[value] for value in node.inputs if value in origin} | (
-            {node.rows_from} if node.rows_from else set()
-        )
+        sources = set(filter(None, [node.rows_from, *map(origin.get, node.inputs)]))
         culprit = node if sources else next((lost_in[value] for value in node.inputs if value in lost_in), None)
         if culprit is None:
             continue
@@ -92,11 +91,9 @@ def _has_rows(spec: Spec, read: Node, node: Node) -> bool:
 
 def _inferred(node: Node, specs: Sequence[Spec]) -> Sequence[Spec]:
     inputs = [specs[value] for value in node.inputs]
-    try:
+    with contextlib.suppress(Error):  # the main shape analysis has reported it
         if not isinstance(node.op, Broken | Scoped):
             return infer_shape(node, inputs, var_type(node, inputs))
-    except Error:
-        pass  # the main shape analysis has reported it
     return [UNKNOWN] * len(node.outputs)
 
 

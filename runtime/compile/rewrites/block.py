@@ -43,9 +43,8 @@ class Call:
     # at the last run of any call with that key.
     key: Hashable = None
     merged: tuple[Node, ...] = ()  # further operators that were fused into this call
-    choice: Choice[Any] | None = (
-        None  # gives the kernel, the function or the operator, if that depends on symbolic sizes
-    )
+    # Gives the kernel, the function or the operator, if that depends on symbolic sizes.
+    choice: Choice[Any] | None = None
 
     @property
     def pure(self) -> bool:
@@ -131,6 +130,11 @@ class Block:
             for value in call.inputs:
                 consumers[value].append(call)
         return consumers
+
+    def escaping(self, group: Sequence[Call], consumers: Mapping[int, Sequence[Call]]) -> list[int]:
+        """Returns the outputs of a group of calls that are live-out, or that other calls read."""
+        inside, made = set(group), (value for call in group for value in call.outputs)
+        return [value for value in made if value in self.live_out or not inside.issuperset(consumers.get(value, ()))]
 
     def from_invariants(self) -> set[int]:
         """Returns the invariant values that the block reads, and those that it computes from them alone."""

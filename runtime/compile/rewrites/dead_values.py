@@ -7,18 +7,12 @@ from blobflow.runtime.compile.rewrites.block import Block
 
 def drop_last_outputs(block: Block) -> None:
     """Removes an operator's optional last output if nothing reads it, such as the gradient of a net's data."""
-    consumers = block.consumers()
+    needed = {*block.live_out, *block.consumers()}
     for call in block.calls:
         node, op = call.node, call.node.op
-        if (
-            op.spares_last
-            and call.placement
-            and not (call.outputs[-1] in block.live_out or call.outputs[-1] in consumers)
-        ):
-            call.outputs, call.placement = (
-                call.outputs[:-1],
-                replace(call.placement, outputs=call.placement.outputs[:-1]),
-            )
+        if op.spares_last and call.placement and call.outputs[-1] not in needed:
+            call.outputs = call.outputs[:-1]
+            call.placement = replace(call.placement, outputs=call.placement.outputs[:-1])
             op = op.placed(outputs=op.site.outputs[:-1])
             call.node = replace(node, op=op, outputs=call.outputs, output_ports=node.output_ports[:-1])
 

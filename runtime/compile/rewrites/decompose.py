@@ -20,18 +20,13 @@ def decompose(block: Block) -> None:
     calls = []
     for call in block.calls:
         op = call.node.op
-        parts = (
-            op.decomposed(block.spec(call.inputs[0]))
-            if call.device != "cpu" and overrides(op, Operator.decomposed) and block.is_dense(call)
-            else None
-        )
-        if parts is None:
+        may_split = call.device != "cpu" and overrides(op, Operator.decomposed) and block.is_dense(call)
+        if not (may_split and (parts := op.decomposed(block.spec(call.inputs[0])))):
             calls.append(call)
             continue
         on_parameters, rest = parts
-        first = _call_of(
-            block, call, on_parameters, call.inputs[1:], [block.new_value(None) for _ in on_parameters.outputs]
-        )
+        prepared = [block.new_value(None) for _ in on_parameters.outputs]
+        first = _call_of(block, call, on_parameters, call.inputs[1:], prepared)
         first.key = call.node, "parameters", call.device, len(block.spec(call.inputs[0]).shape)
         calls += [first, _call_of(block, call, rest, (call.inputs[0], *first.outputs), list(call.outputs))]
     block.calls = calls

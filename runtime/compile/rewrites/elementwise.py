@@ -138,10 +138,7 @@ def _fused(block: Block, group: Sequence[Call], consumers: dict[int, list[Call]]
     found = _trace_group(block, group)
     assert found is not None
     tracer, terms, main, memory_format, split = found
-    inside, device = set(group), get_device(group[0].device)
-    outputs = [
-        v for call in group for v in call.outputs if v in block.live_out or not inside.issuperset(consumers.get(v, ()))
-    ]
+    outputs, device = block.escaping(group, consumers), get_device(group[0].device)
     block.formats.update(dict.fromkeys(outputs, memory_format))  # hot or not, so that the later groups are the same
     if not outputs or (tracer.is_exact and not block.hot):
         return None

@@ -47,13 +47,8 @@ def find_epilogues(block: Block) -> dict[Call, EpilogueMatch]:
     consumers, invariant = block.consumers(), block.from_invariants()
     matches, taken = {}, set[Call]()
     for call in block.calls:
-        is_head = (
-            call.placement
-            and call.device != "cpu"
-            and overrides(call.node.op, Operator.channel_of)
-            and call not in taken
-        )
-        if is_head and len(call.outputs) == 1 and block.is_dense(call):
+        is_head = call.placement and call.device != "cpu" and overrides(call.node.op, Operator.channel_of)
+        if is_head and call not in taken and len(call.outputs) == 1 and block.is_dense(call):
             # Preparing the weights checks that the parameters are safe to fold, which synchronises with a GPU. So
             # parameters are folded only into invariant weights, not into those that every training step changes.
             foldable = invariant if invariant.issuperset(call.inputs[1:]) else ()

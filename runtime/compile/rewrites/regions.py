@@ -126,8 +126,7 @@ def form_regions(block: Block) -> None:
         if not region.is_worth_compiling():
             block.may_improve = True
             return calls.extend(region.calls)
-        inside = set(region.calls)
-        outputs = tuple(v for v in region.values if v in block.live_out or not inside.issuperset(consumers.get(v, ())))
+        outputs = tuple(block.escaping(region.calls, consumers))
         calls.append(Call(region.calls[0].node, tuple(region.inputs), outputs, "cpu", region=region))
 
     for call in block.calls:

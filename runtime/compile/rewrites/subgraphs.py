@@ -173,10 +173,8 @@ class _Search:
         """
         if call not in self._known_kinds:
             specs: list[Any] = list(map(self._block.spec, call.inputs))
-            key = (
-                self._description(call),
-                *((s.dtype, s.device, s.value is None, *[n == 1 for n in s.shape]) for s in specs),
-            )
+            traits = ((s.dtype, s.device, s.value is None, *[n == 1 for n in s.shape]) for s in specs)
+            key = self._description(call), *traits
             if (known := _kinds_by_operator.get(key)) is None:
                 traced = _traced(lambda value: Template(self._block.spec(value)).with_hints(), [call])
                 nodes = traced[0].tracer.nodes if traced else []
@@ -196,9 +194,8 @@ class _Search:
         numbers: dict[int, int] = {}
         wiring = [numbers.setdefault(v, len(numbers)) for call in group for v in (*call.inputs, *call.outputs)]
         values = list(numbers)
-        if (
-            key := (*map(self._description, group), *wiring, *map(_key_of, map(self._block.spec, values)))
-        ) not in self._fused:
+        key = *map(self._description, group), *wiring, *map(_key_of, map(self._block.spec, values))
+        if key not in self._fused:
             found = _fused(self._block, group)
             self._fused[key] = (found, [numbers[value] for value in found.inputs]) if found else None
         if (known := self._fused[key]) is None:
@@ -220,9 +217,8 @@ def _traced(spec_of: Callable[[int], Spec], group: Sequence[Call]) -> tuple[Tens
         spec: Any = spec_of(value)
         is_known = spec.value is not None and all(isinstance(x, int | float) for x in spec.value)
         if is_known and port.host:
-            return np.array(spec.value, object if port.by_value and has_symbols(spec.value) else spec.dtype).reshape(
-                spec.shape
-            )
+            dtype = object if port.by_value and has_symbols(spec.value) else spec.dtype
+            return np.array(spec.value, dtype).reshape(spec.shape)
         if is_known and len(spec.value) == 1:
             return trace.tensor(spec.value[0], spec.dtype).reshape(spec.shape)
         if value not in nodes:
@@ -235,11 +231,8 @@ def _traced(spec_of: Callable[[int], Spec], group: Sequence[Call]) -> tuple[Tens
     try:
         for call in group:
             op = call.node.op.placed(device=trace, specs=tuple(map(spec_of, call.inputs)))
-            if (
-                len(call.outputs) > 1
-                and call.node.output_ports[-1].host
-                and spec_of(call.outputs[-1]).value is not None
-            ):
+            ends_in_sizes = len(call.outputs) > 1 and call.node.output_ports[-1].host
+            if ends_in_sizes and spec_of(call.outputs[-1]).value is not None:
                 op = op.placed(outputs=op.site.outputs[:-1])  # an array of sizes would specialise them
             given = [argument(value, port) for port, value in zip(call.node.input_ports, call.inputs, strict=True)]
             with np.errstate(all="ignore"):

@@ -1,5 +1,6 @@
 """N3: nets recorded from Caffe2, on the CPU, beside Caffe2 itself."""
 
+import itertools
 import json
 import math
 import statistics
@@ -134,12 +135,10 @@ def _caffe2(target: str, name: str, case: Case, settings: Settings, seconds: flo
     arrays |= {f"out/{name}": value for name, value in case.results.items()}
     net = np.frombuffer(case.net.SerializeToString(), np.uint8)
     np.savez(path, net=net, runs=case.runs, rtol=case.rtol, atol=case.atol, **arrays)
+    run = partial(in_caffe2, settings, "net", path)
+    ways = itertools.product(("default", "dag", "EIGEN", "NNPACK"), _THREADS)
     figures = [
-        best_of(
-            target, name, MS, [(f"{way}, {n} threads", partial(in_caffe2, settings, "net", path, way, n, seconds / 3))]
-        )
-        for way in ("default", "dag", "EIGEN", "NNPACK")
-        for n in _THREADS
+        best_of(target, name, MS, [(f"{way}, {n} threads", partial(run, way, n, seconds / 3))]) for way, n in ways
     ]
     # Not every engine takes every net.
     return min(figures, key=lambda figure: figure.value or math.inf)

@@ -4,7 +4,6 @@ import contextlib
 import csv
 import io
 import json
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 
 import blobflow as bf
 from blobflow.runtime.ir.values import Array
-from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, isolated, require
+from blobflow.tools.bench.harness import Figure, Settings, Skip, WrongResult, against, isolated, require, wall_seconds
 from blobflow.tools.bench.nets.architectures import images, squeezenet, write_pair
 from blobflow.tools.bench.photos import MEAN, SIZE, STD, Photos
 from blobflow.tools.run.command import run
@@ -70,9 +69,7 @@ def _figure(what: str, count: int, job: Callable[..., None], *arguments: Any) ->
 
 def _seconds(job: Callable[..., None], *arguments: Any) -> float:
     job(*arguments)
-    start = time.perf_counter()
-    job(*arguments)
-    return time.perf_counter() - start
+    return wall_seconds(lambda: job(*arguments))
 
 
 def _command(model: Path, data: Path, out: Path, *more: str) -> None:

@@ -38,9 +38,8 @@ class Fitting:
         self._inferred: dict[object, dict[str, Spec]] = {}
         self._given = {**model.inputs, **{name: input_spec(value) for name, value in {**model.params, **feeds}.items()}}
         self.formats: dict[str, InputFormat] = {}
-        self._stated = next(
-            (s.shape[0] for n, s in model.inputs.items() if n not in feeds and _has_fixed_rows(s)), None
-        )
+        fixed = (spec for name, spec in model.inputs.items() if name not in feeds and _has_fixed_rows(spec))
+        self._stated = next((spec.shape[0] for spec in fixed), None)
 
     def _infer(self, formats: Mapping[str, InputFormat], batch: Dim) -> dict[str, Spec]:
         key = tuple((name, input_format.spec(batch)) for name, input_format in formats.items())

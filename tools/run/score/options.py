@@ -3,17 +3,15 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from blobflow.operators.data.reading import MAX_BATCH_SIZE
 from blobflow.operators.images.base import MAX_SIDE
 from blobflow.tools.arguments import options
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _LISTS = ("--mean", "--std", "--size")
 _NUMBER = re.compile(r"[\[(]?-?[0-9.][0-9./eE-]*[,\])]?")
@@ -63,7 +61,7 @@ def _statistic(context: click.Context, parameter: click.Parameter, text: str | N
     return values
 
 
-_OPTIONS = (
+scoring_options = options.together(
     click.option(
         "--data", metavar="PATH", type=options.PATH, help="Score this data set with the model: a row for each record."
     ),
@@ -115,12 +113,6 @@ _OPTIONS = (
         "--on-error", type=click.Choice(["raise", "skip"]), help="skip leaves out unreadable records, and lists them."
     ),
 )
-
-
-def scoring_options(command: F) -> F:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 def parse_scoring_options(given: dict[str, Any]) -> ScoringOptions | None:

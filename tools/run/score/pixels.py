@@ -1,6 +1,7 @@
 """Preprocesses images for a model as `bf.stream` does, and describes the steps to the user."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -57,9 +58,7 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, o
 
     def formats_for(size: tuple[int, int] | None) -> dict[InputFormat, tuple[str, int, tuple[int, int]]]:
         found: dict[InputFormat, Any] = {}
-        for layout, count, sides in (
-            (layout, count, sides) for count in channels for layout, sides in _sizes(wanted, size)
-        ):
+        for count, (layout, sides) in itertools.product(channels, _sizes(wanted, size)):
             shape = (count, *sides) if layout == "CHW" else (*sides, count)
             # A one-channel image may also be fed without a channel axis, or flattened.
             for fed in [shape, *([sides, (sides[0] * sides[1],)] if count == 1 else [])]:
@@ -71,11 +70,7 @@ def prepare(data: Data, field: str, model: Model, name: str, fitting: Fitting, o
     try:
         layout, count, size = ways[fitting.choose(name, formats, "")]
     except NetError as error:
-        fit = [
-            n
-            for n in _USUAL_SIZES
-            if any(not fitting.problem(name, input_format) for input_format in formats_for((n, n)))
-        ]
+        fit = [n for n in _USUAL_SIZES if not all(fitting.problem(name, way) for way in formats_for((n, n)))]
         error.hint = f"it takes --size {' or '.join(map(str, fit[:4]))}" if fit else "check --size and --color"
         raise
     if count == 3 and not as_bytes:
