@@ -22,8 +22,7 @@ from blobflow.readers.sampling.resharding import History, Resharded, Stint
 from blobflow.readers.sampling.selection import Selection
 from blobflow.readers.sampling.shares import LOCAL_DRAWS, Shares
 from blobflow.readers.sampling.states import STATE_VERSION, Position, check_identity
-from blobflow.readers.stores.released import Released
-from blobflow.readers.stores.store import Store
+from blobflow.readers.stores.store import Released, Store
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Device
 from blobflow.runtime.threads.forks import new_lock, tell_of_forks

@@ -12,8 +12,7 @@ from blobflow.builder.adding import OutputNames, add_call
 from blobflow.builder.blob import Blob
 from blobflow.builder.draft import Draft
 from blobflow.builder.models import add_model
-from blobflow.builder.parameters import initialiser
-from blobflow.builder.protos import DeclaredFields, fill_for, handle_var, tensor_var
+from blobflow.builder.protos import DeclaredFields, fill_for, handle_var, initialiser, tensor_var
 from blobflow.model.model import Model
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import DeviceError, DTypeError, NetError, Unsupported, did_you_mean

@@ -28,8 +28,15 @@ from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 from blobflow.runtime.transforms.sample_context import BadRecord
 from blobflow.streaming.nets import ROW_FIELDS
 from blobflow.streaming.sources import FieldLike, declaration_of
-from blobflow.write.columns import batch_column, check_names, column_of, describe_value, record_value, row_count
-from blobflow.write.record_buffer import RecordBuffer
+from blobflow.write.columns import (
+    RecordBuffer,
+    batch_column,
+    check_names,
+    column_of,
+    describe_value,
+    record_value,
+    row_count,
+)
 
 SUFFIXES = " or ".join(f".{db_type}" for db_type in APPENDERS)  # for messages
 _KEY = b"%010d"  # padded, because an LMDB is read in the byte order of its keys

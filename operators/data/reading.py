@@ -1,8 +1,8 @@
-"""Databases, readers, and the operators that take batches from them."""
+"""Databases, readers, readers that regroup the records of another, and the operators that take batches from them."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -20,8 +20,10 @@ from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.readers.queues.reader import QueueReader, QueueRecords, check_queue_options
 from blobflow.readers.reader import Options, Reader
+from blobflow.readers.regrouping import Joining, Regrouping, Repeating, Shuffling, joined_fields
 from blobflow.readers.transforms.transform import Transform
 from blobflow.runtime.devices import Gpu, move
+from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.dims import Dim
 from blobflow.runtime.ir.spec import UNKNOWN, Field, Kind, Spec
 from blobflow.runtime.ir.values import Checked, Ragged, Value
@@ -306,3 +308,51 @@ class TensorProtosDBInput(Caffe2Operator, TakesFields):
             )
         batch = self._take_from_db(context, source, self.batch_size, not self.no_prefetch, transform)
         return self._delivered(context, batch, transform)
+
+
+class Regroups(MakesHandle):
+    inputs: ClassVar[tuple[Port, ...]] = (Port("source", kinds=(Kind.READER,)),)
+    outputs = (Port("reader", kinds=(Kind.READER,)),)
+    gradient = stops
+
+    def fields(self, given: Fields | None) -> Fields | None:
+        return given
+
+    def infer(self, source: Spec) -> Spec:
+        if source.batch != 0:
+            raise NetError("the source gives batches, but must give single records", "make it with batch_size 0")
+        return Spec(kind=Kind.READER, fields=self.fields(source.fields), batch=0)
+
+
+@register
+class CreateJoiningReader(Regroups):
+    """Joins records along their first dimension, adding none, and appends their LoDs. The last may hold fewer."""
+
+    batch_size: int = arg(ge=1, le=MAX_BATCH_SIZE, doc="Records to join into one.")
+
+    def fields(self, given: Fields | None) -> Fields | None:
+        return joined_fields(given)
+
+    def run(self, source: Reader) -> Regrouping:
+        return Joining(source, self.batch_size)
+
+
+@register
+class CreateShufflingReader(Regroups):
+    """Takes a chunk of records, and gives them all in a new order before it takes the next."""
+
+    buffer_size: int = arg(ge=1, doc="Records in a chunk.")
+    seed: int = arg(default=0, ge=0, doc="Decides the orders.")
+
+    def run(self, source: Reader) -> Regrouping:
+        return Shuffling(source, self.buffer_size, self.seed)
+
+
+@register
+class CreateRepeatingReader(Regroups):
+    """Goes over its source several times. A queue gives its records once, so those of the first pass are kept."""
+
+    passes: int = arg(ge=1, doc="Passes until the end.")
+
+    def run(self, source: Reader) -> Regrouping:
+        return Repeating(source, self.passes)

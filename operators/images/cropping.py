@@ -174,10 +174,8 @@ class CropMirrorNormalize(Moving):
         refuse_rows(
             outside, lambda row: "crop_pos_y and crop_pos_x must be from 0 to 1, not {} and {}".format(*position[row])
         )
-        start, extent = (
-            rounded(position * (views.extent - crop).astype(np.float32), self.rounding),
-            np.minimum(views.extent, crop),
-        )
+        start = rounded(position * (views.extent - crop).astype(np.float32), self.rounding)
+        extent = np.minimum(views.extent, crop)
         small, policy = (extent < crop).any(axis=1), self.out_of_bounds_policy
         if policy == "error":
             refuse_rows(

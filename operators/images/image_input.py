@@ -9,8 +9,15 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator
 from blobflow.operators.data.reading import MAX_BATCH_SIZE, TakesFields
-from blobflow.operators.images.caffe2_labels import LabelType, boxes_of, labels_of, rows_of
-from blobflow.operators.images.caffe2_pixels import PixelArguments, pixels_of, rank_of
+from blobflow.operators.images.caffe2_records import (
+    LabelType,
+    PixelArguments,
+    boxes_of,
+    labels_of,
+    pixels_of,
+    rank_of,
+    rows_of,
+)
 from blobflow.proto import CaffeDatum
 from blobflow.proto.errors import DataError, NetError, counted
 from blobflow.proto.tensors import STRING, dtype_name

@@ -1,17 +1,18 @@
 """The interface of a store: the part of a file format that finds each record's bytes by the record's number."""
 
+import contextlib
 import ctypes
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from blobflow.proto.errors import DataError, did_you_mean, listed, named
+from blobflow.proto.errors import Closed, DataError, did_you_mean, listed, named
 from blobflow.readers.io import sigbus
 from blobflow.readers.io.watch import Watch
 
@@ -266,3 +267,35 @@ def picked(source: str, known: Collection[str], wanted: Sequence[str], noun: str
         if name not in known:
             raise NoSuchField(f'{source} has no {noun} "{name}"', did_you_mean(name, known, f"it has {listed(known)}"))
     return list(wanted or known)
+
+
+class Released(Store):
+    """Replaces the store of a closed stream. It keeps only the length, the classes and what a saved state needs."""
+
+    def __init__(self, store: Store) -> None:
+        self.name, self.classes, self._count = store.name, store.classes, len(store)
+        self._fingerprint: str | None = None
+        self._structure = store.structure()
+        with contextlib.suppress(DataError):
+            store.check_unchanged()
+            self._fingerprint = store.fingerprint()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def fingerprint(self) -> str:
+        if self._fingerprint is None:
+            raise self._closed()
+        return self._fingerprint
+
+    def structure(self) -> str | None:
+        return self._structure
+
+    def ranges(self, ids: Ids) -> NoReturn:
+        raise self._closed()
+
+    def key(self, i: int) -> NoReturn:
+        raise self._closed()
+
+    def _closed(self) -> Closed:
+        return Closed(f"{self.name} is closed")

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from blobflow.operators.kernels.gpu import cudnn_plans
-from blobflow.operators.kernels.gpu.forward import linear_kernels
+from blobflow.operators.kernels.gpu.per_operator import linear_kernels
 from blobflow.runtime import devices
 from support.simulated import SimulatedArray, SimulatedGpu
 

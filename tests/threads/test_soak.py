@@ -1,5 +1,4 @@
-from blobflow.tools.bench.soak import Usage, verdicts
-from blobflow.tools.bench.soak_jobs import jobs
+from blobflow.tools.bench.soak import Usage, jobs, verdicts
 
 
 def test_each_job_checks_its_records(tmp_path):

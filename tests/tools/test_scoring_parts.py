@@ -16,7 +16,7 @@ from blobflow.readers.formats.caffe2.tensor_protos import encode
 from blobflow.tools.output.lines import Csv, json_lines
 from blobflow.tools.output.throughput import RunTimer
 from blobflow.tools.run.score.class_names import read_class_names
-from blobflow.tools.run.score.ranking import best
+from blobflow.tools.run.score.rows import best
 from support import command
 from support.databases import declare, reading, write
 from support.nets import net, op

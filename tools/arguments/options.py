@@ -75,22 +75,22 @@ feed_option = click.option(
     callback=split_pairs,
     help="Put an array in a blob. May be repeated.",
 )
-_root_option = click.option(
+root_option = click.option(
     "--root",
     default=".",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
     help="Where the nets' relative paths start.",
 )
-_allow_write_option = click.option(
+allow_write_option = click.option(
     "--allow-write",
     multiple=True,
     type=click.Path(path_type=Path),
     help="A folder besides the root that nets may write in.",
 )
-_allow_url_option = click.option(
+allow_url_option = click.option(
     "--allow-url",
     multiple=True,
     metavar="PREFIX",
     help="Let nets read the URLs that start with this, such as s3://bucket/.",
 )
-net_options = together(_root_option, _allow_write_option, _allow_url_option, json_option, debug_option)
+net_options = together(root_option, allow_write_option, allow_url_option, json_option, debug_option)

@@ -15,6 +15,8 @@ from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import SampleContext
 
+_JITTERS = ("brightness", "contrast", "saturation", "hue")  # ColorJitter's arguments, which are named like their edits
+
 
 class Recoloring(Augmentation):
     """The base of operators that are one edit with one parameter."""
@@ -23,14 +25,11 @@ class Recoloring(Augmentation):
     needs_colors = True
     edit: ClassVar[Edit]
 
-    @property
-    def parameter(self) -> Numbers:
-        """A number, or a range to draw it from."""
-        return 0
+    parameter: ClassVar[str] = ""  # the argument with the edit's number, or a range to draw it from. By default it is 0
 
     def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Any:
         chosen, numbers = self.draw(context, enabled, 1)
-        return self.edits(context, x).then(Step(chosen * self.edit, within(self.parameter, numbers)))
+        return self.edits(context, x).then(Step(chosen * self.edit, within(getattr(self, self.parameter, 0), numbers)))
 
 
 @register
@@ -47,9 +46,7 @@ class Solarize(Recoloring):
     edit = Edit.SOLARIZE
     threshold: int | float = arg(default=128, ge=0, le=256, doc="The lowest level that is inverted.")
 
-    @property
-    def parameter(self) -> Numbers:
-        return self.threshold
+    parameter = "threshold"
 
 
 @register
@@ -59,9 +56,7 @@ class Posterize(Recoloring):
     edit = Edit.POSTERIZE
     bits: int = arg(ge=0, le=8, doc="How many to keep.")
 
-    @property
-    def parameter(self) -> Numbers:
-        return self.bits
+    parameter = "bits"
 
 
 @register
@@ -85,12 +80,10 @@ class Sharpness(Recoloring):
     edit = Edit.SHARPEN
     factor: Numbers = arg(ge=0, doc="0 gives the smoothed copy, and 1 the image. One number, or a range to draw from.")
 
+    parameter = "factor"
+
     def check(self) -> None:
         check_ranges(self, "factor")
-
-    @property
-    def parameter(self) -> Numbers:
-        return self.factor
 
 
 @register
@@ -132,22 +125,15 @@ class ColorJitter(Augmentation):
     hue: Numbers | None = arg(default=None, ge=-0.5, le=0.5, doc="A shift, as a share of the colour circle.")
 
     def check(self) -> None:
-        check_ranges(self, "brightness", "contrast", "saturation", "hue")
+        check_ranges(self, *_JITTERS)
 
     def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Edits:
-        ranges = {
-            Edit.BRIGHTNESS: self.brightness,
-            Edit.CONTRAST: self.contrast,
-            Edit.SATURATION: self.saturation,
-            Edit.HUE: self.hue,
-        }
-        used = {kind: numbers for kind, numbers in ranges.items() if numbers is not None}
+        used = {Edit[name.upper()]: getattr(self, name) for name in _JITTERS if getattr(self, name) is not None}
         edits, (chosen, numbers) = self.edits(context, x), self.draw(context, enabled, 2 * len(used))
         amounts, kinds = numbers[:, : len(used)], np.array(list(used), np.int64)
         for i, (kind, limits) in enumerate(used.items()):
-            amounts[:, i] = (
-                np.trunc(255 * within(limits, amounts[:, i])) if kind == Edit.HUE else within(limits, amounts[:, i])
-            )
+            drawn = within(limits, amounts[:, i])
+            amounts[:, i] = np.trunc(255 * drawn) if kind == Edit.HUE else drawn
         for order in numbers[:, len(used) :].argsort(axis=1).T:
             edits = edits.then(Step(chosen * kinds[order], np.take_along_axis(amounts, order[:, None], 1)))
         return edits

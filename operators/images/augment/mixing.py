@@ -10,7 +10,7 @@ from blobflow.operators.images.edits.batch import Edits, Step
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.operators.images.views import refuse_rows
 from blobflow.proto.errors import ShapeError
-from blobflow.runtime.ir.dims import conflict, show
+from blobflow.runtime.ir.dims import conflict, shapes_conflict, show
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.arguments import arg
@@ -44,13 +44,8 @@ class Mixing(Editing, Random):
         if not self.is_batch(x):
             raise ShapeError(f"images has the shape {show(x.shape)}, which is one image and not a batch")
         rows, *width = labels.shape or (-1,)
-        if (
-            conflict(rows, x.shape[0])
-            or len(width) > 1
-            or width
-            and width != [1]
-            and conflict(width[0], self.num_classes)
-        ):
+        is_label = width in ([], [1]) or not shapes_conflict(tuple(width), (self.num_classes,))
+        if conflict(rows, x.shape[0]) or not is_label:
             raise ShapeError(
                 f"labels has the shape {show(labels.shape)}, but needs a number or {self.num_classes} for each image"
             )
@@ -73,10 +68,8 @@ class Mixing(Editing, Random):
         generator = np.random.default_rng(context.rng_key.bits(self.salt(), 1)[:, 0].tolist() or 0)
         cuts, alpha = self.cuts(generator, count)
         shares = (1 - generator.beta(alpha, alpha, count)) * (generator.random(count) < self.probability)
-        centres, sizes = (
-            generator.integers(np.maximum(sides, 1), size=(count, 2)),
-            np.sqrt(shares * cuts)[:, None] * sides,
-        )
+        centres = generator.integers(np.maximum(sides, 1), size=(count, 2))
+        sizes = np.sqrt(shares * cuts)[:, None] * sides
         sizes = sizes.astype(np.int64) if self.style == "timm" else (sizes / 2).astype(np.int64) * 2
         return shares * ~cuts, np.hstack(
             [(centres - sizes // 2).clip(0), np.minimum(centres + (sizes + 1) // 2, sides)]

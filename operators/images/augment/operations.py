@@ -34,17 +34,12 @@ def _rotation(draw: Draw, degrees: Array) -> tuple[Edit, Array]:
 
 
 def _enhancements(suffix: str, factor: Callable[[Draw], Array]) -> dict[str, Operation]:
-    kinds = {
-        "Brightness": Edit.BRIGHTNESS,
-        "Color": Edit.SATURATION,
-        "Contrast": Edit.CONTRAST,
-        "Sharpness": Edit.SHARPEN,
+    return {
+        f"Brightness{suffix}": lambda draw: (Edit.BRIGHTNESS, factor(draw)),
+        f"Color{suffix}": lambda draw: (Edit.SATURATION, factor(draw)),
+        f"Contrast{suffix}": lambda draw: (Edit.CONTRAST, factor(draw)),
+        f"Sharpness{suffix}": lambda draw: (Edit.SHARPEN, factor(draw)),
     }
-
-    def enhancement(kind: Edit) -> Operation:
-        return lambda draw: (kind, factor(draw))
-
-    return {name + suffix: enhancement(kind) for name, kind in kinds.items()}
 
 
 _FIXED: dict[str, Operation] = {

@@ -71,10 +71,8 @@ class PadBorder(Padding):
 
     def apply(self, context: SampleContext, x: Checked) -> Any:
         edits, (before, added) = self.edits(context, x), self.margins
-        start, dense = (
-            np.broadcast_to(-before, edits.extent.shape),
-            edits.dense and tuple((added + edits.dense).tolist()),
-        )
+        start = np.broadcast_to(-before, edits.extent.shape)
+        dense = edits.dense and tuple((added + edits.dense).tolist())
         return self.window(context, edits, start, edits.extent + added, dense, self.padding_mode)
 
 

@@ -2,10 +2,13 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from blobflow.operators.kernels.gpu.forward import (
+from blobflow.operators.kernels.gpu.launching import gpu_for
+from blobflow.operators.kernels.gpu.per_operator import (
     concat_kernels,
+    conv_gradient_kernels,
     conv_kernels,
     linear_kernels,
     norm_kernels,
@@ -13,15 +16,8 @@ from blobflow.operators.kernels.gpu.forward import (
     segments_kernels,
     softmax_kernels,
 )
-from blobflow.operators.kernels.gpu.launching import gpu_for
 from blobflow.operators.kernels.gpu.subgraphs.attention_kernels import attention
 from blobflow.operators.kernels.gpu.subgraphs.row_kernels import normalisation
-from blobflow.operators.kernels.gpu.training import (
-    conv_gradient_kernels,
-    linear_gradient_kernels,
-    loss_kernels,
-    pool_gradient_kernels,
-)
 from blobflow.operators.math.linear import FC, FCGradient, MatrixProduct
 from blobflow.operators.nn.norms.local_norm import LRN
 from blobflow.operators.nn.norms.norm import InstanceNorm
@@ -32,28 +28,32 @@ from blobflow.operators.sparse.segments import LengthsReduction, SparseLengthsRe
 from blobflow.operators.tensor.joining import Concat
 from blobflow.operators.train.cross_entropy import SoftmaxWithLoss, SoftmaxWithLossGradient
 from blobflow.runtime.compile.rewrites.subgraphs import Subgraph
+from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.storage import Storage
 from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.tuning import Kernel, KernelRecipe, KernelRequest, storage_for
 
-_CHOOSERS: dict[Any, Callable[[Any, KernelRequest], Kernel | None]] = {
+_CHOOSERS: dict[Any, Callable[[Gpu, Any, KernelRequest], Kernel | None]] = {
     Concat: concat_kernels.choose,
     Convolution: conv_kernels.choose,
     ConvolutionGradient: conv_gradient_kernels.choose,
     FC | MatrixProduct: linear_kernels.choose,
-    FCGradient: linear_gradient_kernels.choose,
-    SoftmaxWithLoss | SoftmaxWithLossGradient: loss_kernels.choose,
+    FCGradient: linear_kernels.choose_gradient,
+    SoftmaxWithLoss | SoftmaxWithLossGradient: softmax_kernels.choose_loss,
     LRN | InstanceNorm: norm_kernels.choose,
     Pool: pool_kernels.choose,
-    PoolGradient: pool_gradient_kernels.choose,
-    LengthsReduction | SparseLengthsReduction: segments_kernels.choose,
-    Softmax: softmax_kernels.choose,
+    PoolGradient: pool_kernels.choose_gradient,
+    LengthsReduction | SparseLengthsReduction: segments_kernels.Segments,
+    Softmax: softmax_kernels.RowSoftmax,
 }
 
 
 def choose(op: Operator, request: KernelRequest) -> Kernel | None:
-    return next((chooser(op, request) for kind, chooser in _CHOOSERS.items() if isinstance(op, kind)), None)
+    chooser = next((chooser for kind, chooser in _CHOOSERS.items() if isinstance(op, kind)), None)
+    has_labels = chooser is softmax_kernels.choose_loss  # which need not be float32
+    gpu = chooser and gpu_for(replace(request, inputs=request.inputs[:1]) if has_labels else request)
+    return chooser(gpu, op, request) if chooser and gpu else None
 
 
 def choose_for_subgraph(subgraph: Subgraph, request: KernelRequest) -> KernelRecipe | None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.operators.kernels.gpu.forward import linear_kernels
+from blobflow.operators.kernels.gpu.per_operator import linear_kernels
 from blobflow.runtime.devices import get_device
 from blobflow.runtime.devices.cuda_source import cuda_source
 from blobflow.runtime.devices.storage import Storage

@@ -6,7 +6,7 @@ import pytest
 import blobflow as bf
 from blobflow.operators.kernels import gpu as tuned_gpu
 from blobflow.operators.kernels.gpu import cudnn_plans, launching
-from blobflow.operators.kernels.gpu.forward import linear_kernels
+from blobflow.operators.kernels.gpu.per_operator import linear_kernels
 from blobflow.runtime.devices.storage import Storage, conversion_source, converted
 from blobflow.runtime.execute.lowering import KernelStep
 from support.emulated import EmulatedCublas, EmulatedGpu, emulate

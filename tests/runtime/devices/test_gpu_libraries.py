@@ -9,8 +9,8 @@ import pytest
 
 import blobflow as bf
 from blobflow.operators.kernels.gpu import cudnn_plans
-from blobflow.operators.kernels.gpu.forward import linear_kernels
-from blobflow.operators.kernels.gpu.forward.linear_kernels import Matrices
+from blobflow.operators.kernels.gpu.per_operator import linear_kernels
+from blobflow.operators.kernels.gpu.per_operator.linear_kernels import Matrices
 from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import device_name, get_device
 from support import stubbed

@@ -15,8 +15,7 @@ from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.memory.blobs import freeze
 from blobflow.streaming.preprocessing import add_preprocessing, is_encoded, pixel_statistics, raw_layout
 from blobflow.tools.run.score.data import Data
-from blobflow.tools.run.score.feeding import InputFormat, likeliest_first
-from blobflow.tools.run.score.fitting import Fitting
+from blobflow.tools.run.score.fitting import Fitting, InputFormat, likeliest_first
 from blobflow.tools.run.score.options import ScoringOptions
 from blobflow.workspace.pipeline import set_arguments
 

@@ -12,8 +12,7 @@ from blobflow.proto.tensors import string_array
 from blobflow.readers.batch import Rows
 from blobflow.runtime.devices import CPU, Gpu, device_of, move
 from blobflow.runtime.ir.values import Array, Checked, Ragged, TensorList, Value
-from blobflow.tools.run.score.feeding import InputFormat
-from blobflow.tools.run.score.fitting import Batching
+from blobflow.tools.run.score.fitting import Batching, InputFormat
 from blobflow.workspace.pipeline import Pipeline
 
 

@@ -20,8 +20,7 @@ from blobflow.tools.output.terminal import note
 from blobflow.tools.output.throughput import RunTimer, list_skipped
 from blobflow.tools.run.score import pixels
 from blobflow.tools.run.score.data import Data
-from blobflow.tools.run.score.feeding import formats_of
-from blobflow.tools.run.score.fitting import Fitting
+from blobflow.tools.run.score.fitting import Fitting, formats_of
 from blobflow.tools.run.score.options import ScoringOptions
 from blobflow.tools.run.score.printing import PrintedResults
 from blobflow.tools.run.score.rows import Columns, softmax_blobs

@@ -1,27 +1,39 @@
-"""SoftmaxWithLoss (two launches) and its gradient (one), for labels that are already checked, and without weights."""
+"""Softmax, and SoftmaxWithLoss with its gradient."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.gpu.launching import Launcher, gpu_for
+from blobflow.operators.kernels.gpu.launching import Launcher
+from blobflow.operators.nn.softmax import Softmax
 from blobflow.operators.train.cross_entropy import SoftmaxWithLoss, SoftmaxWithLossGradient
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-def choose(op: SoftmaxWithLoss | SoftmaxWithLossGradient, request: KernelRequest) -> Kernel | None:
+class RowSoftmax(Kernel):
+    """Its result is float32 at every precision, since half cannot hold small probabilities."""
+
+    def __init__(self, gpu: Gpu, op: Softmax, request: KernelRequest) -> None:
+        shape: Any = request.inputs[0].shape
+        self._launcher = Launcher(gpu, "columns", "softmax")
+        self._shape = math.prod(shape[: op.axis]), math.prod(shape[op.axis :]), 1
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        self._launcher.columns(self._shape, *inputs, *outputs)
+
+
+def choose_loss(gpu: Gpu, op: SoftmaxWithLoss | SoftmaxWithLossGradient, request: KernelRequest) -> Kernel | None:
+    """The loss takes two launches and its gradient one, for labels that are already checked, and without weights."""
     x, labels, *others = request.inputs
-    if (gpu := gpu_for(replace(request, inputs=[x]))) is None:
-        return None
     rows, classes = elements(labels), elements(x) // elements(labels)
     if isinstance(op, SoftmaxWithLoss):
         return None if others else _Loss(gpu, rows, classes, op.scale / rows)
-    return _Gradient(gpu, classes, op.forward.scale / rows) if len(others) == 2 else None
+    return _LossGradient(gpu, classes, op.forward.scale / rows) if len(others) == 2 else None
 
 
 class _Loss(Kernel):
@@ -35,7 +47,7 @@ class _Loss(Kernel):
         self._sum.columns((1, self._rows, 1), losses, outputs[1])
 
 
-class _Gradient(Kernel):
+class _LossGradient(Kernel):
     def __init__(self, gpu: Gpu, classes: int, share: float) -> None:
         self._launcher, self._arguments = Launcher(gpu, "columns", "softmax_loss_gradient"), (classes, share)
 

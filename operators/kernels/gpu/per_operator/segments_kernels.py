@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.common.arrays import check_range
-from blobflow.operators.kernels.gpu.launching import Launcher, gpu_for
+from blobflow.operators.kernels.gpu.launching import Launcher
 from blobflow.operators.sparse.lengths import check_lengths
 from blobflow.operators.sparse.segments import LengthsReduction, SparseLengthsReduction
 from blobflow.runtime.devices import Gpu
@@ -14,15 +14,10 @@ from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-def choose(op: LengthsReduction | SparseLengthsReduction, request: KernelRequest) -> Kernel | None:
-    gpu = gpu_for(request)
-    return _Segments(gpu, op.method) if gpu else None
-
-
-class _Segments(Kernel):
-    def __init__(self, gpu: Gpu, method: str) -> None:
+class Segments(Kernel):
+    def __init__(self, gpu: Gpu, op: LengthsReduction | SparseLengthsReduction, request: KernelRequest) -> None:
         self._gpu, self._launcher = gpu, Launcher(gpu, "segments", "reduce_segments")
-        self._method = method == "mean", method == "max"
+        self._method = op.method == "mean", op.method == "max"
 
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         (x, *middle, lengths), (y,) = inputs, outputs

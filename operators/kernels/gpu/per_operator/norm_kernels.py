@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, around_channels, gpu_for, input_format
+from blobflow.operators.kernels.gpu.launching import Launcher, around_cells, around_channels, input_format
 from blobflow.operators.nn.norms.local_norm import LRN
 from blobflow.operators.nn.norms.norm import InstanceNorm
 from blobflow.runtime.devices import Gpu
@@ -12,9 +12,7 @@ from blobflow.runtime.op.base import Operator
 from blobflow.runtime.op.tuning import Kernel, KernelRequest
 
 
-def choose(op: Operator, request: KernelRequest) -> Kernel | None:
-    if (gpu := gpu_for(request)) is None:
-        return None
+def choose(gpu: Gpu, op: Operator, request: KernelRequest) -> Kernel | None:
     if isinstance(op, LRN):
         return _Lrn(gpu, op, request)
     return _InstanceNorm(gpu, op, request) if isinstance(op, InstanceNorm) and len(request.outputs) == 1 else None

@@ -7,17 +7,16 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.kernels.gpu.cudnn_plans import Plan, Problem, plan_for
-from blobflow.operators.kernels.gpu.forward import linear_kernels
-from blobflow.operators.kernels.gpu.forward.conv_kernels import symmetrically_padded
-from blobflow.operators.kernels.gpu.forward.linear_kernels import Matrices
 from blobflow.operators.kernels.gpu.launching import (
     Launcher,
     aligned,
     around_cells,
-    gpu_for,
     has_channels_last,
     window_arguments,
 )
+from blobflow.operators.kernels.gpu.per_operator import linear_kernels
+from blobflow.operators.kernels.gpu.per_operator.conv_kernels import symmetrically_padded
+from blobflow.operators.kernels.gpu.per_operator.linear_kernels import Matrices
 from blobflow.operators.nn.windows.conv import ConvolutionGradient, ConvTransposeGradient
 from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import Gpu
@@ -27,9 +26,7 @@ from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, MemoryForma
 _MAX_COLUMN_FLOATS = 1 << 23  # an im2col matrix of this size stays in the GPU's cache
 
 
-def choose(op: ConvolutionGradient[Any], request: KernelRequest) -> Kernel | None:
-    if (gpu := gpu_for(request)) is None:
-        return None
+def choose(gpu: Gpu, op: ConvolutionGradient[Any], request: KernelRequest) -> Kernel | None:
     conv, transposed = op.forward, isinstance(op, ConvTransposeGradient)
     x: Any = request.inputs[0].shape
     window, y = conv.window(conv.sizes(x)), request.inputs[2].shape
@@ -111,11 +108,8 @@ class _Im2col(_Gradients):
     ) -> None:
         super().__init__(gpu, op, request, PLAIN)
         self._unfold, self._fold = (Launcher(gpu, "windows", name) for name in ("unfold", "fold"))
-        self._multiply, self._window, self._positions = (
-            multiply,
-            (*window_arguments(window), 1),
-            math.prod(window.output),
-        )
+        self._multiply, self._window = multiply, (*window_arguments(window), 1)
+        self._positions = math.prod(window.output)
 
     def _compute(self, x: Array, w: Array, dy: Array, dw: Array, dx: Array | None) -> None:
         batch, filters, cells, positions = len(x), len(w), w.size // len(w), self._positions

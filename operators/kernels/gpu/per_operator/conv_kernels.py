@@ -6,17 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from blobflow.operators.kernels.gpu.cudnn_plans import FUSED_BOUNDS, Plan, Problem, plan_for
-from blobflow.operators.kernels.gpu.forward.weights import EpiloguePass, bounds, folded_bias, repacked
 from blobflow.operators.kernels.gpu.launching import (
     Launcher,
     aligned,
     around_cells,
     around_channels,
-    gpu_for,
     has_channels_last,
     lanes,
     window_arguments,
 )
+from blobflow.operators.kernels.gpu.per_operator.weights import EpiloguePass, bounds, folded_bias, repacked
 from blobflow.operators.nn.windows.conv import Conv, ConvTranspose
 from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import Gpu
@@ -24,9 +23,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat, storage_for
 
 
-def choose(op: Conv | ConvTranspose, request: KernelRequest) -> Kernel | None:
-    if (gpu := gpu_for(request)) is None:
-        return None
+def choose(gpu: Gpu, op: Conv | ConvTranspose, request: KernelRequest) -> Kernel | None:
     x: Any = request.inputs[0].shape
     y = request.outputs[0].shape
     window, transposed = op.window(op.sizes(x)), isinstance(op, ConvTranspose)

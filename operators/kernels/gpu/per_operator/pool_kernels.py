@@ -1,4 +1,4 @@
-"""Max and average pooling, in the input's memory format."""
+"""Max and average pooling and their gradients, in the input's memory format."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,19 @@ from blobflow.operators.kernels.gpu.launching import (
     Launcher,
     aligned,
     around_cells,
-    gpu_for,
     input_format,
     lanes,
     window_arguments,
 )
-from blobflow.operators.nn.windows.pool import AveragePool, MaxPool, Pool
+from blobflow.operators.nn.windows.pool import AveragePool, MaxPool, Pool, PoolGradient
 from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
-from blobflow.runtime.op.tuning import Kernel, KernelRequest
+from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat
 
 
-def choose(op: Pool, request: KernelRequest) -> Kernel | None:
-    if (gpu := gpu_for(request)) is None or not isinstance(op, MaxPool | AveragePool):
+def choose(gpu: Gpu, op: Pool, request: KernelRequest) -> Kernel | None:
+    if not isinstance(op, MaxPool | AveragePool):
         return None
     window = op.window(op.sizes(request.inputs[0].shape))
     if window.kernel == window.image and not any(window.before + window.after):
@@ -51,3 +50,24 @@ class _WindowPool(Kernel):
     def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
         size = outputs[0].size // self._launcher.lanes
         self._launcher.each(size, aligned(inputs[0]), *outputs, size, *self._arguments)
+
+
+def choose_gradient(gpu: Gpu, op: PoolGradient[Any], request: KernelRequest) -> Kernel | None:
+    window = op.forward.window(op.forward.sizes(request.inputs[0].shape))
+    if len(window.image) > 2 or window.is_global:
+        return None
+    return _Unpool(gpu, op.forward, request, window)
+
+
+class _Unpool(Kernel):
+    formed = None
+
+    def __init__(self, gpu: Gpu, pool: MaxPool | AveragePool, request: KernelRequest, window: Window) -> None:
+        self.takes = self.gives = memory_format = MemoryFormat(input_format(pool, request).channels_last)
+        *_, depth = around_cells(pool, request.inputs[0].shape, memory_format)
+        divisor = math.prod(window.kernel) if isinstance(pool, AveragePool) and pool.count_include_pad else 0
+        self._launcher = Launcher(gpu, "windows", "unpool")
+        self._arguments = *window_arguments(window), depth, isinstance(pool, MaxPool), divisor
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        self._launcher.each(outputs[0].size, *inputs, *outputs, outputs[0].size, *self._arguments)

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.gpu.launching import Launcher, aligned, gpu_for, lanes
+from blobflow.operators.kernels.gpu.launching import Launcher, aligned, lanes
 from blobflow.operators.tensor.joining import Concat
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, MemoryFormat, memory_shape
 
 
-def choose(op: Concat, request: KernelRequest) -> Kernel | None:
-    gpu = gpu_for(request)
+def choose(gpu: Gpu, op: Concat, request: KernelRequest) -> Kernel | None:
     # The optional output of sizes belongs on the host, and a kernel's outputs are all on its device.
-    return _Concat(gpu, op, request) if gpu and len(request.outputs) == 1 else None
+    return _Concat(gpu, op, request) if len(request.outputs) == 1 else None
 
 
 class _Concat(Kernel):

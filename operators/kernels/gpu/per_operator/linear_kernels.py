@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.operators.kernels.gpu.forward.weights import EpiloguePass, folded_bias, repacked
-from blobflow.operators.kernels.gpu.launching import gpu_for
-from blobflow.operators.math.linear import FC, BatchMatMul, MatMul
+from blobflow.operators.base import elements
+from blobflow.operators.kernels.gpu.launching import Launcher
+from blobflow.operators.kernels.gpu.per_operator.weights import EpiloguePass, folded_bias, repacked
+from blobflow.operators.math.linear import FC, BatchMatMul, FCGradient, MatMul
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.devices.storage import Storage
 from blobflow.runtime.ir.values import Array
@@ -81,8 +82,8 @@ def multiplier(gpu: Gpu, precision: Precision) -> Callable[..., None] | None:
     return functools.partial(cublas.multiply, precision=precision) if cublas else None
 
 
-def choose(op: Operator, request: KernelRequest) -> Kernel | None:
-    if (gpu := gpu_for(request)) is None or (cublas := _cublas(gpu)) is None:
+def choose(gpu: Gpu, op: Operator, request: KernelRequest) -> Kernel | None:
+    if (cublas := _cublas(gpu)) is None:
         return None
     a: Any = request.inputs[0].shape
     b: Any = request.inputs[1].shape
@@ -149,3 +150,23 @@ class _Linear(_Gemm):
         self._multiply(inputs[0], w, outputs[0])
         if self._epilogue:
             self._epilogue(outputs[0], scale, bias, residual)
+
+
+def choose_gradient(gpu: Gpu, op: FCGradient, request: KernelRequest) -> Kernel | None:
+    if (multiply := multiplier(gpu, request.precision)) is None:
+        return None
+    return _FCGradients(gpu, multiply, request)
+
+
+class _FCGradients(Kernel):
+    def __init__(self, gpu: Gpu, multiply: Callable[..., None], request: KernelRequest) -> None:
+        (_, w, dy), width = map(elements, request.inputs), elements(request.outputs[1])
+        self._multiply, self._sum = multiply, Launcher(gpu, "columns", "sum_columns")
+        self._sizes = dy // width, w // width, width
+
+    def run(self, inputs: Sequence[Any], prepared: Any, residual: Any, outputs: Sequence[Array]) -> None:
+        (x, w, dy), (dw, db, *dx), (rows, features, width) = inputs, outputs, self._sizes
+        if dx:
+            self._multiply(dy, w, *dx, Matrices(1, rows, width, False), Matrices(1, width, features, False))
+        self._multiply(dy, x, dw, Matrices(1, rows, width, True), Matrices(1, rows, features, False))
+        self._sum.columns((1, rows, width), dy, db)

@@ -1,1 +1,0 @@
-"""Tuned kernels of losses and gradients."""
