@@ -4,7 +4,7 @@ import hashlib
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, MutableMapping
+from collections.abc import Callable, Collection, Iterable, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias, final
 from weakref import WeakSet
@@ -41,7 +41,9 @@ class Executor(Protocol):
 
     def run(self, context: "Context") -> object: ...
 
-    def call(self, context: "Context", results: Iterable[str]) -> list[Checked]: ...
+    def function(
+        self, context: "Context", varying: Sequence[str], results: Sequence[str]
+    ) -> Callable[[Sequence[Checked]], list[Checked]]: ...
 
     def commit(self, env: Env, found: Blobs, blobs: Blobs, instead: Blobs, part: slice, /) -> None: ...
 
