@@ -1,13 +1,16 @@
 """The options that several commands have."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import click
 
 from blobflow.proto.errors import DeviceError
 from blobflow.runtime.devices import device_name
+
+Command: TypeAlias = Callable[..., Any]
 
 
 def _check_device(context: click.Context, parameter: click.Parameter, device: str) -> str:
@@ -41,6 +44,11 @@ def _size(context: click.Context, parameter: click.Parameter, text: str | None) 
         raise click.BadParameter(f"{text!r} is not a number of pixels, or HEIGHTxWIDTH")
     sides = [click.IntRange(1, MAX_SIDE)(word, parameter, context) for word in words]
     return sides[0], sides[-1]
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """Returns one decorator for these options, which the help lists in this order."""
+    return lambda command: functools.reduce(lambda inner, option: option(inner), reversed(options), command)
 
 
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -85,3 +93,4 @@ allow_url_option = click.option(
     metavar="PREFIX",
     help="Let nets read the URLs that start with this, such as s3://bucket/.",
 )
+net_options = together(root_option, allow_write_option, allow_url_option, json_option, debug_option)
