@@ -196,8 +196,9 @@ class ONNXWhile(ControlFlow):
         return [name for name in self._graphs[0].written if self.disable_scopes and name not in self._parameters]
 
     def infer(self, blobs: dict[str, Spec], trip_count: Spec, condition: Spec, *others: Spec) -> None:
-        check_one_element(trip_count, "trip_count")
-        check_one_element(condition, "condition")
+        for name, spec in (("trip_count", trip_count), ("condition", condition)):
+            if spec.is_known:
+                check_one_element(spec, name)
         carried, given = (
             [spec.but(value=None) for spec in others[: self.carried]],
             (Spec((), np.int64), Spec((1,), condition.dtype)),

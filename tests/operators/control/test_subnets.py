@@ -121,6 +121,8 @@ def test_an_onnx_while_reads_the_blobs_around_it(disable_scopes, device):
     got = results([looping, op("Copy", "own", "z")], feeds, ["y", "z"], device=device)
     np.testing.assert_array_equal(host(got["y"]), X**3 + X)
     np.testing.assert_array_equal(host(got["z"]), X**3 + X if disable_scopes else -X)
+    assert bf.infer(net(looping), feeds)["y"].shape == (2,)
+    assert not bf.infer(net(looping), dict.fromkeys(feeds, bf.Spec()))["y"].is_known
 
 
 def test_only_a_loaded_models_while_is_limited(tmp_path, monkeypatch):
