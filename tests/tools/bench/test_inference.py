@@ -95,6 +95,17 @@ def test_a_wrong_shape_is_an_infinite_error():
     assert inference.relative_error([np.ones((1, 4))], ONES) == inference.relative_error([], ONES) == math.inf
 
 
+def test_detections_are_compared_in_any_order():
+    rows = np.random.default_rng(0).uniform(1, 2, (101, 6)).astype("f") * np.float32([1, 0.1, 99, 99, 99, 99])
+    assert inference.relative_error([rows[:0:-1]], [rows[:100]], detects=True) == 0
+    for wrong in (rows[:80], rows[:0], rows * np.float32([1, 1.01, 1, 1, 1, 1]), rows * math.nan):
+        assert inference.relative_error([wrong], [rows], detects=True) > 1e-3
+
+
+def test_new_lengths_keep_to_the_models_multiple():
+    assert sorted(inference.new_lengths(128, 1000, 32)) == [64, 96, 128, 160, 192]
+
+
 def test_a_peer_gets_its_fastest_thread_setting(model, monkeypatch):
     monkeypatch.setattr(inference, "default_threads", lambda: 8)
     comparison = inference.Comparison("N4", "net", lambda trial: Timing({8: 3, 4: 1, 1: 2}[trial.threads], ONES))

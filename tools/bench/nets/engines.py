@@ -39,7 +39,7 @@ class Trial:
         if self.engine == OPENVINO:
             return _openvino(self, fixed)
         if self.engine == ONNX_RUNTIME:
-            return _onnx_runtime(self)
+            return _onnx_runtime(self, fixed)
         return bf.load(self.model.folder, "cpu", precision=self.precision).run
 
 
@@ -99,7 +99,9 @@ def _openvino(trial: Trial, fixed: Feeds | None) -> Run:
     return lambda feeds: request.infer(feeds, share_inputs=True)
 
 
-def _onnx_runtime(trial: Trial) -> Run:
+def _onnx_runtime(trial: Trial, fixed: Feeds | None) -> Run:
+    if trial.model.detects and any(len(value) > 1 for value in (fixed or {}).values()):
+        raise Skip("paddle2onnx converts NMS for one image only")
     runtime = import_onnx_runtime()
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = trial.threads, 3

@@ -36,17 +36,37 @@ _INT8_SPEED_UPS = {"resnet50": 2.5, "mobilenet_v2": 1.5}
 _FLOAT32_ERROR, _BFLOAT16_ERROR = 1e-3, 0.05  # the largest relative L2 errors that count as correct
 _ONE_THREAD_MS = 5  # a peer that takes longer than this on several threads is not tried on one
 _SHAPES_A_SECOND = 16
+_MATCHED_BOXES = 0.95
 
 
-def relative_error(results: Sequence[Array], reference: Sequence[Array]) -> float:
+def relative_error(results: Sequence[Array], reference: Sequence[Array], detects: bool = False) -> float:
     """Returns the largest relative L2 error of any output. It is infinite for a wrong shape or a NaN."""
-    if [result.shape for result in results] != [want.shape for want in reference]:
+    if len(results) != len(reference):
         return math.inf
     errors = [
-        float(np.linalg.norm(result - want)) / (float(np.linalg.norm(want)) or 1)
+        (_error_of_boxes if detects and want.ndim == 2 else _error_of_array)(result, want)
         for result, want in zip(results, reference, strict=True)
     ]
     return math.inf if any(map(math.isnan, errors)) else max(errors)
+
+
+def _error_of_array(result: Array, want: Array) -> float:
+    if result.shape != want.shape:
+        return math.inf
+    return float(np.linalg.norm(result - want)) / (float(np.linalg.norm(want)) or 1)
+
+
+def _error_of_boxes(result: Array, want: Array) -> float:
+    """Returns the relative distance within which most rows of each table have one in the other.
+
+    Engines order their detections differently, and rounding decides which of two nearly equal scores passes NMS.
+    """
+    if result.shape[1:] != want.shape[1:] or not (len(result) and len(want)):
+        return _error_of_array(result, want)
+    units = np.sqrt(np.square(want).mean(0) * want.shape[1]).clip(1e-6)
+    tables = result / units, want / units
+    distances = [np.linalg.norm(other - row, axis=1).min() for own, other in (tables, tables[::-1]) for row in own]
+    return float(np.quantile(distances, _MATCHED_BOXES))
 
 
 @dataclass
@@ -82,7 +102,7 @@ class Comparison:
         if self.reference is None and trial.engine != BLOBFLOW and trial.precision == "float32":
             self.reference = timing.outputs
         if self.reference is not None:
-            error = relative_error(timing.outputs, self.reference)
+            error = relative_error(timing.outputs, self.reference, trial.model.detects)
             if error >= self._tolerance(trial):
                 raise WrongResult(f"the relative error is {error:.2g}")
             self.errors[trial.engine] = error
@@ -113,7 +133,7 @@ def n9(settings: Settings) -> Iterator[Figure]:
     if not models:
         raise Skip("no model has a free length or width (see --paddle-models)")
     for model, usual in models:
-        lengths = new_lengths(usual, round(_SHAPES_A_SECOND * settings.seconds))
+        lengths = new_lengths(usual, round(_SHAPES_A_SECOND * settings.seconds), model.multiple)
         measure = partial(_at_new_shapes, lengths)
         comparison = Comparison("N9", f"{model.name}, new shapes", measure)
         peer, ours = comparison.peer(Trial(OPENVINO, model)), comparison.ours(Trial(BLOBFLOW, model))
@@ -146,9 +166,9 @@ def n10(settings: Settings) -> Iterator[Figure]:
             )
 
 
-def new_lengths(usual: int, timed: int) -> list[int]:
+def new_lengths(usual: int, timed: int, multiple: int = 1) -> list[int]:
     """Returns distinct lengths within half of the usual one, in random order, for the warm-up and the timed calls."""
-    lengths = range(max(1, usual // 2), usual + usual // 2 + 1)
+    lengths = [n for n in range(max(1, usual // 2), usual + usual // 2 + 1) if n % multiple == 0]
     return random.Random(0).sample(lengths, min(len(lengths), engines.WARM_UP_SHAPES + max(1, timed)))
 
 

@@ -31,6 +31,7 @@ class Input:
     shape: Sequence[int]  # at batch 1
     free_axes: Sequence[int] = (0,)
     range: Sequence[int] | None = None  # of integers, without the upper end; floats are standard normal
+    multiple: int = 1  # the size of a free axis other than the batch must be a multiple of this
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,15 @@ class Benchmarked:
     def length(self) -> int | None:
         """The usual size of the free axis other than the batch, or None if there is no such axis."""
         return next((entry.shape[axis] for entry in self.inputs for axis in entry.free_axes if axis), None)
+
+    @property
+    def multiple(self) -> int:
+        return max(entry.multiple for entry in self.inputs)
+
+    @property
+    def detects(self) -> bool:
+        """Whether it is an export of PaddleDetection's, which gives a row for each box that passes NMS."""
+        return any(entry.name == "scale_factor" for entry in self.inputs)
 
     def feeds(self, batch: int, length: int | None = None) -> dict[str, Array]:
         """Returns seeded inputs. An input that the folder's `case.npz` records is tiled from that record."""

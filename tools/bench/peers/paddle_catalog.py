@@ -71,6 +71,7 @@ class Entry:
     batches: bool = True
     inputs: Sequence[str] = ("x",)
     takes_dict: bool = False
+    converts: bool = True  # to an ONNX file with the same results, by paddle2onnx
 
     def build(self) -> Any:
         return self.make(self.imported())
@@ -145,7 +146,7 @@ def _multiclass_nms(bboxes: Any, scores: Any, **given: Any) -> Any:
     return rows, counts, None
 
 
-def detector(name: str, releases: str, size: int = 96, **options: Any) -> Entry:
+def detector(name: str, releases: str, size: int = 96, fused: bool = False, **options: Any) -> Entry:
     """Builds a section of paddle_detectors.yml, as PaddleDetection builds one of its configuration files."""
 
     def make(package: Any) -> Any:
@@ -158,6 +159,9 @@ def detector(name: str, releases: str, size: int = 96, **options: Any) -> Entry:
         workspace.merge_config({"num_classes": 5, **config})
         model = workspace.create(config["architecture"])
         model.deploy = True
+        for layer in model.sublayers() * fused:  # as PaddleDetection's exporter merges parallel convolutions
+            if hasattr(layer, "convert_to_deploy"):
+                layer.convert_to_deploy()
         return model
 
     inputs = ("image", "im_shape", "scale_factor")
@@ -169,75 +173,112 @@ _POINTREND: dict[str, Any] = {"fpn_inplanes": [64, 128, 256, 512], "point_subdiv
 _BART: dict[str, Any] = {"d_model": 48, "encoder_layers": 1, "decoder_layers": 1}
 CLASSES = "ForSequenceClassification"
 MODELS = {
-    "pp_lcnet_v2": classifier("PPLCNetV2_small", "2"),
-    "pp_hgnet_v2": classifier("PPHGNetV2_B0", "3"),
-    "ghostnet": classifier("GhostNet_x0_5", "3"),
-    "mixnet": classifier("MixNet_S", "2", **FIXED),
-    "rexnet": classifier("ReXNet_1_0", "3"),
-    "rednet": classifier("RedNet26", "2", (64, 64), False),
-    "resnest": classifier("ResNeSt50_fast_1s1x64d", "2"),
-    "fasternet": classifier("FasterNet_T0", "3"),
-    "peleenet": classifier("PeleeNet", "2", free=False),
-    "van": classifier("VAN_B0", "3", free=False),
+    "pp_lcnet_v2": classifier("PPLCNetV2_small", "23"),
+    "pp_hgnet_v2": classifier("PPHGNetV2_B0", "23"),
+    "ghostnet": classifier("GhostNet_x0_5", "23"),
+    "mixnet": classifier("MixNet_S", "23", **FIXED),
+    "rexnet": classifier("ReXNet_1_0", "23"),
+    "rednet": classifier("RedNet26", "23", (64, 64), False),
+    "resnest": classifier("ResNeSt50_fast_1s1x64d", "23"),
+    "fasternet": classifier("FasterNet_T0", "23"),
+    "peleenet": classifier("PeleeNet", "23", free=False),
+    "van": classifier("VAN_B0", "23", free=False),
     "pvt_v2": classifier("PVT_V2_B0", "23", **FIXED),
     "mobilevit_v2": classifier("MobileViTV2_x0_5", "2", free=False),
-    "svtr": classifier("SVTR_tiny", "3", (32, 100), False),
-    "tnt": classifier("tnt.TNT", "2", free=False, img_size=64, embed_dim=96, in_dim=6, in_num_head=2, depth=2),
-    "cswin": classifier("cswin_transformer.CSwinTransformer", "3", **FIXED, embed_dim=32, depths=[1, 1, 2, 1]),
-    "twins": classifier("alt_gvt_small", "2", **FIXED),
-    "bisenet_v2": segmenter("BiSeNetV2", "2"),
-    "fast_scnn": segmenter("FastSCNN", "3", size=192),
+    "svtr": classifier("SVTR_tiny", "23", (32, 100), False),
+    "tnt": classifier("tnt.TNT", "23", free=False, img_size=64, embed_dim=96, in_dim=6, in_num_head=2, depth=2),
+    "cswin": classifier("cswin_transformer.CSwinTransformer", "23", **FIXED, embed_dim=32, depths=[1, 1, 2, 1]),
+    "twins": classifier("alt_gvt_small", "23", **FIXED),
+    "hrnet": classifier("HRNet_W18_C", "23"),
+    "dpn": classifier("DPN68", "23"),
+    "res2net": classifier("Res2Net50_26w_4s", "23"),
+    "efficientnet": classifier("EfficientNetB0_small", "23", **FIXED),
+    "xception": classifier("Xception41_deeplab", "23"),
+    "hardnet": classifier("HarDNet39_ds", "23"),
+    "esnet": classifier("ESNet_x0_25", "23", **FIXED),
+    "micronet": classifier("MicroNet_M0", "23", **FIXED),
+    "nextvit": classifier("NextViT_small_224", "23", **FIXED),
+    "uniformer": classifier("UniFormer_small", "23", **FIXED),
+    "cvt": classifier("CvT_13_224", "23", **FIXED),
+    "starnet": classifier("StarNet_S1", "23"),
+    "dsnet": classifier("DSNet_tiny", "23", **FIXED),
+    "bisenet_v2": segmenter("BiSeNetV2", "23"),
+    "u2net": segmenter("U2Netp", "23"),
+    "pspnet": segmenter("PSPNet", "23", "ResNet18_vd"),
+    "danet": segmenter("DANet", "23", "ResNet18_vd", backbone_indices=(2, 3)),
+    "isanet": segmenter("ISANet", "23", "ResNet18_vd"),
+    "ann": segmenter("ANN", "23", "ResNet18_vd"),
+    "encnet": segmenter("ENCNet", "23", "ResNet18_vd"),
+    "espnet_v2": segmenter("ESPNetV2", "23", size=128),
+    "ddrnet": segmenter("DDRNet_23", "23", size=128, free=False),
+    "rtformer": segmenter("RTFormer", "23", size=128, free=False, base_channels=32),
+    "dmnet": segmenter("DMNet", "23", "ResNet18_vd"),
+    "fast_scnn": segmenter("FastSCNN", "23", size=192),
     "enet": segmenter("ENet", "23"),
     "segnet": segmenter("SegNet", "3", free=False),
-    "deeplab_v3p": segmenter("DeepLabV3P", "2", "ResNet18_vd"),
-    "ocrnet": segmenter("OCRNet", "3", "ResNet18_vd", backbone_indices=(2, 3), ocr_mid_channels=64),
-    "dnlnet": segmenter("DNLNet", "2", "ResNet18_vd", enable_auxiliary_loss=False),
-    "emanet": segmenter("EMANet", "3", "ResNet18_vd", enable_auxiliary_loss=False),
-    "ccnet": segmenter("CCNet", "2", "ResNet18_vd"),
+    "deeplab_v3p": segmenter("DeepLabV3P", "23", "ResNet18_vd"),
+    "ocrnet": segmenter("OCRNet", "23", "ResNet18_vd", backbone_indices=(2, 3), ocr_mid_channels=64),
+    "dnlnet": segmenter("DNLNet", "23", "ResNet18_vd", enable_auxiliary_loss=False),
+    "emanet": segmenter("EMANet", "23", "ResNet18_vd", enable_auxiliary_loss=False),
+    "ccnet": segmenter("CCNet", "23", "ResNet18_vd"),
     "sfnet": segmenter("SFNet", "2", "ResNet18_vd", backbone_indices=(0, 1, 2, 3)),
     "pointrend": segmenter("PointRend", "2", "ResNet18_vd", backbone_indices=(0, 1, 2, 3), **_POINTREND),
     "segformer": segmenter("SegFormer", "23", "MixVisionTransformer_B0", embedding_dim=64),
-    "topformer": segmenter("TopFormer", "2", "TopTransformer_Tiny", 128),
-    "pp_humanseg": segmenter("PPHumanSegLite", "3"),
+    "topformer": segmenter("TopFormer", "23", "TopTransformer_Tiny", 128),
+    "pp_humanseg": segmenter("PPHumanSegLite", "23"),
     "ocrv5_rec": document_model("text_recognition.pp_ocrv5_mobile_rec", "PPOCRV5MobileRec", (48, 160), False),
     "ocrv6_rec": document_model("text_recognition.pp_ocrv6_tiny_rec", "PPOCRV6TinyRec", (48, 160), False),
     "ocrv6_det": document_model("text_detection.pp_ocrv6_small_det", "PPOCRV6SmallDet", (96, 96)),
     "ernie": language("Ernie", CLASSES, "23", True, use_task_id=True),
-    "roberta": language("Roberta", "ForQuestionAnswering", "2", True),
-    "albert": language("Albert", "ForMaskedLM", "3"),
-    "electra": language("Electra", "ForTokenClassification", "2", True),
-    "ernie_m": language("ErnieM", CLASSES, "3"),
+    "roberta": language("Roberta", "ForQuestionAnswering", "23", True),
+    "albert": language("Albert", "ForMaskedLM", "23"),
+    "electra": language("Electra", "ForTokenClassification", "23", True),
+    "ernie_m": language("ErnieM", CLASSES, "23"),
     "roformer": language("RoFormer", CLASSES, "23", True, embedding_size=64),
-    "mpnet": language("MPNet", CLASSES, "2"),
-    "convbert": language("ConvBert", CLASSES, "2", True, embedding_size=64),
-    "xlnet": language("XLNet", CLASSES, "2", True, d_model=64, n_layer=2, n_head=4, d_head=16, d_inner=128),
+    "mpnet": language("MPNet", CLASSES, "23"),
+    "convbert": language("ConvBert", CLASSES, "23", True, embedding_size=64),
+    "xlnet": language("XLNet", CLASSES, "23", True, d_model=64, n_layer=2, n_head=4, d_head=16, d_inner=128),
     "gpt": language("GPT", "LMHeadModel", "2"),
     "llama": language("Llama", "Model", "2"),
     "bloom": language("Bloom", "Model", "2", n_layer=2, n_head=4),
     "bart": language("Bart", "Model", "23", **_BART),
     "t5": language("T5", "EncoderModel", "23", d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4),
+    "mobilebert": language("MobileBert", CLASSES, "23", True, embedding_size=32, intra_bottleneck_size=32),
+    "nezha": language("NeZha", CLASSES, "23", True),
+    "fnet": language("FNet", CLASSES, "23", True),
+    "nystromformer": language("Nystromformer", CLASSES, "23", True),
+    "squeezebert": language("SqueezeBert", CLASSES, "23", True, embedding_size=64),
+    "gau_alpha": language("GAUAlpha", CLASSES, "23", True),
+    "xlm": language("XLM", CLASSES, "23"),
+    "opt": language("OPT", "Model", "23", word_embed_proj_dim=64),
+    "codegen": language("CodeGen", "Model", "23", n_embd=64, n_layer=2, n_head=4, rotary_dim=8),
+    "pegasus": language("Pegasus", "Model", "23", **_BART),
+    "ctrl": language("CTRL", "Model", "23"),
     "ppyoloe": detector("ppyoloe", "2", 192, inputs=("image", "scale_factor")),
     "ppyolo": detector("ppyolo", "23"),
     "fcos": detector("fcos", "23", inputs=("image", "scale_factor")),
-    "retinanet": detector("retinanet", "2", batches=False),
-    "ttfnet": detector("ttfnet", "2", batches=False),
+    "retinanet": detector("retinanet", "23", batches=False),
+    "ttfnet": detector("ttfnet", "23", batches=False),
     "centernet": detector("centernet", "23", batches=False),
     "blazeface": detector("blazeface", "2"),
-    "faster_rcnn": detector("faster_rcnn", "2", 128),
-    "mask_rcnn": detector("mask_rcnn", "2", 128),
+    "faster_rcnn": detector("faster_rcnn", "23", 128),
+    "mask_rcnn": detector("mask_rcnn", "23", 128),
     "detr": detector("detr", "23"),
     "deformable_detr": detector("deformable_detr", "2"),
     "dino": detector("dino", "2"),
-    "tinypose": detector("tinypose", "2", 64, free=False, inputs=("image",)),
+    "gfl": detector("gfl", "23", batches=False),
+    "tood": detector("tood", "23", inputs=("image", "scale_factor")),
+    "solo_v2": detector("solo_v2", "23", batches=False),
+    "cascade_rcnn": detector("cascade_rcnn", "23", 128),
+    "tinypose": detector("tinypose", "23", 64, free=False, inputs=("image",)),
 }  # fmt: skip
 _NANO = {"vocab_size": 40000, "hidden_size": 312, "num_hidden_layers": 4, "num_attention_heads": 12}
 BENCHMARKS = {
     "ernie_nano": language("Ernie", CLASSES, "2", True, 128, **_NANO, intermediate_size=1248, use_task_id=True),
-    "ppyoloe_s": detector("ppyoloe_s", "2", 640, free=False),
-    "ppyolo_r18": detector("ppyolo_r18", "2", 320, free=False),
-    "faster_rcnn_r18": detector("faster_rcnn_r18", "2", 512, free=False),
+    "ppyoloe_s": detector("ppyoloe_s", "2", 640, fused=True, free=False),
+    "ppyolo_r18": detector("ppyolo_r18", "2", 416, converts=False),
     "bisenet_v2": segmenter("BiSeNetV2", "2", size=512, free=False),
     "pvt_v2_b0": classifier("PVT_V2_B0", "2", **FIXED),
     "deit_tiny": classifier("DeiT_tiny_patch16_224", "2", **FIXED),
-    "pp_hgnet_v2_b0": classifier("PPHGNetV2_B0", "23", **FIXED),
+    "pp_hgnet_v2_b0": classifier("PPHGNetV2_B0", "3", **FIXED),
 }

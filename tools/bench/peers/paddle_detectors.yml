@@ -96,19 +96,41 @@ faster_rcnn: &rcnn
   BBoxHead: {head: TwoFCHead, bbox_assigner: BBoxAssigner, roi_extractor: *pooler}
   TwoFCHead: {out_channel: 64}
   BBoxPostProcess: {decode: RCNNBox, nms: {<<: *nms, keep_top_k: 5}}
-faster_rcnn_r18:
-  <<: *rcnn
-  num_classes: 80
-  FPN: {out_channel: 128}
-  RPNHead: {anchor_generator: *anchors, test_proposal: {pre_nms_top_n: 1000, post_nms_top_n: 300, nms_thresh: 0.7}}
-  TwoFCHead: {out_channel: 1024}
-  BBoxPostProcess: {decode: RCNNBox, nms: {<<: *nms, keep_top_k: 100}}
 mask_rcnn:
   <<: *rcnn
   architecture: MaskRCNN
   MaskRCNN: {<<: *stages, mask_head: MaskHead, mask_post_process: MaskPostProcess}
   MaskHead: {head: MaskFeat, roi_extractor: {<<: *pooler, resolution: 14}}
   MaskFeat: {num_convs: 1, out_channel: 32}
+cascade_rcnn:
+  <<: *rcnn
+  architecture: CascadeRCNN
+  CascadeRCNN: {<<: *stages, bbox_head: CascadeHead}
+  CascadeHead: {head: CascadeTwoFCHead, bbox_assigner: BBoxAssigner, roi_extractor: *pooler}
+  CascadeTwoFCHead: {out_channel: 64}
+
+gfl:
+  architecture: GFL
+  GFL: {backbone: ResNet, neck: FPN, head: GFLHead}
+  ResNet: *r18
+  FPN: *pyramid
+  GFLHead: {conv_feat: {name: FCOSFeat, feat_in: 32, feat_out: 32, num_convs: 1, norm_type: gn}, feat_in_chan: 32, nms: *nms}
+
+tood:
+  architecture: TOOD
+  TOOD: {backbone: ResNet, neck: FPN, head: TOODHead}
+  ResNet: *r18
+  FPN: *pyramid
+  TOODHead: {feat_channels: 32, stacked_convs: 2, nms: *nms}
+
+solo_v2:
+  architecture: SOLOv2
+  SOLOv2: {backbone: ResNet, neck: FPN, solov2_head: SOLOv2Head, mask_head: SOLOv2MaskHead}
+  ResNet: {depth: 18}
+  FPN: {out_channel: 32}
+  SOLOv2Head: {in_channels: 32, seg_feat_channels: 32, stacked_convs: 1, kernel_out_channels: 32, num_grids: [8, 6, 4, 3, 2], mask_nms: MaskMatrixNMS}
+  SOLOv2MaskHead: {in_channels: 32, mid_channels: 32, out_channels: 32}
+  MaskMatrixNMS: {pre_nms_top_n: 50, post_nms_top_n: 10}
 
 detr: &detr
   architecture: DETR

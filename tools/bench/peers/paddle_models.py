@@ -189,21 +189,31 @@ def _feed(spec: Input) -> Any:
         return paddle.static.data(spec["name"], [None, *spec["shape"][1:]], spec["dtype"])
 
 
-def link(source: Path, sample: Sequence[int], folder: Path) -> None:
-    """Adds an existing model, whose one input is an image named `x`, by symbolic links.
+def link(source: Path, sample: str, folder: Path) -> None:
+    """Adds an existing model of images by symbolic links. A `sample` of 3x64x96/32 has a free width in steps of 32.
 
-    A trained model may answer noise with zeros, so the benchmark tiles the input in `case.npz`, if there is one.
+    A trained model may answer noise with zeros, so the benchmark tiles the inputs in `case.npz`. Without that file,
+    the model's one input must be named `x`.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    for name in ("model.pdmodel", "model.pdiparams", *["case.npz"] * (source / "case.npz").exists()):
+    case = source / "case.npz"
+    for name in (program_in(source).name, "model.pdiparams", *[case.name] * case.exists()):
         (folder / name).unlink(missing_ok=True)
         (folder / name).symlink_to((source / name).resolve(strict=True))
-    finish(folder, [floats(*sample)], False)
+    sizes, _, multiple = sample.partition("/")
+    image = floats(*map(int, sizes.split("x")), free=[3] * bool(multiple)) | {"multiple": int(multiple or 1)}
+    recorded = {key[3:]: x for key, x in (np.load(case) if case.exists() else {}).items() if key.startswith("in/")}
+    inputs = [(image if x.ndim == 4 else floats(*x.shape[1:])) | {"name": name} for name, x in recorded.items()]
+    finish(folder, inputs or [image], False)
+
+
+def program_in(folder: Path) -> Path:
+    return folder / ("model.json" if (folder / "model.json").exists() else "model.pdmodel")
 
 
 def finish(folder: Path, inputs: Sequence[Input], is_held_out: bool, quantizes: str = "") -> None:
     """Writes the ONNX file and the spec. The converter has its own process, since it aborts on what it lacks."""
-    files = [folder / f"model.{suffix}" for suffix in ("pdmodel", "pdiparams", "onnx")]
+    files = [program_in(folder), folder / "model.pdiparams", folder / "model.onnx"]
     files[-1].unlink(missing_ok=True)
     done = subprocess.run([sys.executable, "-c", _CONVERT, *files], capture_output=True, text=True)
     (folder / "spec.json").write_text(
@@ -218,7 +228,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the models go")
     parser.add_argument("--only", nargs="*", choices=MODELS, default=list(MODELS), metavar="NAME")
     parser.add_argument(
-        "--link", nargs=2, action="append", default=[], metavar=("FOLDER", "CxHxW"), help="add an existing model"
+        "--link", nargs=2, action="append", default=[], metavar=("FOLDER", "CxHxW[/STEP]"), help="add an existing model"
     )
     options = parser.parse_args()
     for name in options.only:
@@ -226,7 +236,7 @@ def main() -> None:
         if name in QUANTIZED:
             quantize(options.folder / name, options.folder / f"{name}_int8")
     for source, sample in options.link:
-        link(Path(source), [int(size) for size in sample.split("x")], options.folder / Path(source).name)
+        link(Path(source), sample, options.folder / Path(source).name)
 
 
 if __name__ == "__main__":

@@ -10,14 +10,14 @@
 
 The two edits let R-CNNs, which were written before Paddle had 0-d tensors, be exported.
 `export` records two runs of each model, at different sizes where it has free axes. With `--benchmark`, it writes the
-folders that the speed benchmarks read instead. The models are listed in paddle_catalog.py.
+folders that the speed benchmarks read instead, for which each Python needs its paddle2onnx.
+The models are listed in paddle_catalog.py.
 """
 
 import argparse
 import importlib
 import json
 import multiprocessing
-import shutil
 import time
 import traceback
 from collections import Counter
@@ -33,7 +33,7 @@ EXPORT_SECONDS = 240
 TOLERANCE = 1e-4  # relative to an element, plus as much of the output's largest element
 
 
-def export(name: str, entry: Any, folder: Path, is_benchmark: bool) -> None:
+def export(entry: Any, folder: Path, is_benchmark: bool) -> None:
     paddle, benchmarks = importlib.import_module("paddle"), importlib.import_module("paddle_models")
     paddle.seed(0)
     np.random.seed(0)
@@ -63,8 +63,7 @@ def export(name: str, entry: Any, folder: Path, is_benchmark: bool) -> None:
         used = [feed for feed in specs if any(feed in op.input_arg_names for op in ops)]
     paddle.jit.save(static, str(folder / "model"), arguments(specs), input_names_after_prune=used)
     (folder / "model.pdiparams.info").unlink(missing_ok=True)
-    program = next(path for path in (folder / "model.json", folder / "model.pdmodel") if path.exists())
-    config = paddle.inference.Config(str(program), str(folder / "model.pdiparams"))
+    config = paddle.inference.Config(str(benchmarks.program_in(folder)), str(folder / "model.pdiparams"))
     config.switch_ir_optim(False)
     config.disable_mkldnn()
     config.disable_glog_info()
@@ -79,12 +78,13 @@ def export(name: str, entry: Any, folder: Path, is_benchmark: bool) -> None:
     if is_benchmark:
         inputs = [
             {"name": feed, "dtype": array.dtype.name, "shape": array.shape, "free_axes": entry.free_axes(feed)}
+            | {"multiple": 32 if array.ndim == 4 else 1}
             for feed, array in cases[0].items()
             if feed in predictor.get_input_names()
         ]
         benchmarks.finish(folder, inputs, False)
-        if (converted := folder.with_name(name) / "model.onnx").exists() and folder.name != name:
-            shutil.copy(converted, folder)  # of Paddle 2's export, since paddle2onnx 1.3 reads no JSON
+        if not entry.converts:
+            (folder / "model.onnx").unlink(missing_ok=True)
 
 
 def _record(predictor: Any, feeds: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def export_all(folder: Path, only: list[str], is_benchmark: bool) -> None:
             target = folder / (name if release == "2" else f"paddle3_{name}")
             child = multiprocessing.get_context("fork").Process(
                 target=_reported,
-                args=(target.name, lambda: export(name, entry, target, is_benchmark)),  # noqa: B023
+                args=(target.name, lambda: export(entry, target, is_benchmark)),  # noqa: B023
             )
             child.start()
             child.join(EXPORT_SECONDS)
