@@ -315,6 +315,13 @@ for tagged in (False, True):
     case(lambda x, t, n, e=tagged: P.text.viterbi_decode(x, t, n, e), (4, 6, 5), (5, 5), ints(5, 1, 3, 2))
 case(raw("crf_decoding", "Emission Transition Length", "ViterbiPath"), (3, 5, 4), (6, 4), ints([4], [1], [3]))
 case(raw("crf_decoding", "Emission Transition", "ViterbiPath"), (7, 4), (6, 4), lod=[0, 3, 4, 7])
+for norm in ("backward", "ortho", "forward"):
+    case(lambda x, norm=norm: P.real(P.fft.fftn(x, axes=(1, 2), norm=norm)), CUBE)
+    case(lambda x, norm=norm: P.imag(P.fft.ifft(x, axis=0, norm=norm)), M)
+    case(lambda x, norm=norm: P.as_real(P.fft.ifft2(P.fft.rfft2(x, norm=norm), norm=norm)), CUBE)
+    case(lambda x, norm=norm: P.fft.irfft2(P.as_complex(x), norm=norm), (2, 3, 4, 2))
+case(lambda x: P.abs(P.fft.rfft(x).transpose([2, 0, 1])), CUBE)
+case(lambda x: P.fft.irfft(P.fft.rfft(x), 5), (2, 5))
 
 
 def packed(array):

@@ -27,6 +27,7 @@ Sizes = Sequence[int | str]  # for an attribute whose numbers may be computed: e
 
 __all__ = [
     "ARRAY_RULES",
+    "COMPLEX_RULES",
     "OWN_TYPE",
     "RULES",
     "USER_RULES",
@@ -124,6 +125,7 @@ class Rule:
 
 RULES: dict[str, Rule] = {}
 ARRAY_RULES: dict[str, Rule] = {}  # for an operator that is given a tensor array where it mostly takes tensors
+COMPLEX_RULES: dict[str, Rule] = {}  # for an operator that is given complex numbers. Any other refuses them
 USER_RULES: dict[str, Rule] = {}
 
 
@@ -135,9 +137,11 @@ def _registering(table: dict[str, Rule], names: Sequence[str], ignores: str, kee
     return register
 
 
-def rule(*names: str, ignores: str = "", keeps_lod: bool = False, on_arrays: bool = False) -> Callable[[F], F]:
+def rule(
+    *names: str, ignores: str = "", keeps_lod: bool = False, on_arrays: bool = False, on_complex: bool = False
+) -> Callable[[F], F]:
     """Registers the translation of these operators; by default, of the one that the function is named after."""
-    return _registering(ARRAY_RULES if on_arrays else RULES, names, ignores, keeps_lod)
+    return _registering(ARRAY_RULES if on_arrays else COMPLEX_RULES if on_complex else RULES, names, ignores, keeps_lod)
 
 
 def paddle_rule(*names: str, ignores: str = "") -> Callable[[F], F]:

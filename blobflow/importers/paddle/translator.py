@@ -10,7 +10,7 @@ from blobflow.importers.paddle import translations  # noqa: F401 (the rules)
 from blobflow.importers.paddle.attributes import BLOCK, BLOCKS
 from blobflow.importers.paddle.blocks import access, names_in, ops_within, variables_in
 from blobflow.importers.paddle.finding import GENERIC_STEMS
-from blobflow.importers.paddle.rules import ARRAY_RULES, OWN_TYPE, NotTranslated, Rule, find_rule
+from blobflow.importers.paddle.rules import ARRAY_RULES, COMPLEX_RULES, OWN_TYPE, NotTranslated, Rule, find_rule
 from blobflow.importers.paddle.variables import variable_spec
 from blobflow.importers.paddle.writer import NetWriter
 from blobflow.importers.pruning import check_outputs, needed_by
@@ -83,6 +83,11 @@ class Translator:
         net, outputs, kind = self.net, variables_in(op.outputs), _own_type(op)
         net.stem, net.origin, rule = next(iter(outputs), op.type), kind, rule or self._rule_for(op)
         try:
+            if net.complex and not net.complex.isdisjoint(variables_in(op.inputs)):
+                if (rule := COMPLEX_RULES.get(op.type)) is None:
+                    raise NotTranslated("complex numbers")
+            else:
+                net.complex.difference_update(outputs)
             if rule is None:
                 for lacking in [op, *(inner for inner in ops_within(self._program, op) if not self._rule_for(inner))]:
                     self._found.unsupported(_own_type(lacking))

@@ -21,6 +21,7 @@ class NetWriter(GraphWriter):
         super().__init__(name, names)
         self.variables = variables
         self.release = release  # the Paddle version that saved the program: 2006002 for 2.6.2, or 0 if unknown
+        self.complex: set[str] = set()  # the variables whose blobs hold complex numbers along a further axis
         self.readers: dict[str, Any] = {}  # readers' descriptions, which are emitted only when an operator reads them
 
     def is_array(self, name: str) -> bool:

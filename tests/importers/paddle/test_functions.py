@@ -50,6 +50,21 @@ def test_pad2d_lists_the_top_and_bottom_first(tmp_path):
     np.testing.assert_array_equal(bf.load(program.save(tmp_path, "y")).run({"x": x})["y"], want)
 
 
+@pytest.mark.parametrize(
+    ("last", "message"), [("exp", "exp with complex"), ("abs", None), (None, "fetch with complex")]
+)
+def test_complex_numbers_reach_only_the_rules_that_expect_them(last, message, tmp_path):
+    options = {"axes": [0], "normalization": "backward", "forward": True, "onesided": True}
+    program = Program().feed("x", [2]).op("fft_r2c", "X=x", "Out=y", **options)
+    if last:
+        program.op(last, "X=y", "Out=y")
+    if message:
+        with pytest.raises(bf.NetError, match=message):
+            bf.load(program.save(tmp_path, "y"))
+    else:
+        assert bf.load(program.save(tmp_path, "y")).run({"x": np.float32([1, 3])})["y"].tolist() == [4, 2]
+
+
 BACKWARDS = {"axes": [0], "starts": [1], "strides": [-1]}
 BY_RELEASE = [  # with the results of 2.6.2 and of 3.1.1
     ("round", "X=x", {}, [0, 3], [0, 2]),

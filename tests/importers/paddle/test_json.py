@@ -85,6 +85,15 @@ def test_errors_use_paddle_3s_names(tmp_path):
         model.run({"x": np.ones((2, 4, 6, 6), "f"), "y": np.ones((3, 4, 6, 6), "f")})
 
 
+def test_an_unknown_operator_of_several_results_is_one_mistake(tmp_path):
+    def edit(ops):
+        of_type(ops, "topk")["#"] = "1.novel"
+
+    with pytest.raises(bf.NetError, match="novel") as raised:
+        bf.load(edited(tmp_path, "P.topk(m, 2)", edit))
+    assert "no result" not in str(raised.value)
+
+
 def test_a_users_rule_takes_paddle_3s_operands_in_order(tmp_path, monkeypatch):
     path = edited(tmp_path, "x + y", lambda ops: of_type(ops, "add").update({"#": "custom_op.reversed_sub"}))
     with pytest.raises(bf.NetError, match="reversed_sub\n  hint: add a rule with bf.paddle_rule"):

@@ -99,6 +99,7 @@ class Entry:
 
 def classifier(name: str, releases: str, size: Sequence[int] = (64, 64), free: bool = True, **options: Any) -> Entry:
     def make(package: Any) -> Any:
+        importlib.import_module("ppcls.utils.logger").init_logger()
         *module, attribute = name.split(".")
         return getattr(getattr(package.model_zoo, module[0]) if module else package, attribute)(**options)
 
@@ -196,23 +197,18 @@ MODELS = {
     "xception": classifier("Xception41_deeplab", "23"),
     "hardnet": classifier("HarDNet39_ds", "23"),
     "esnet": classifier("ESNet_x0_25", "23", **FIXED),
-    "micronet": classifier("MicroNet_M0", "23", **FIXED),
     "nextvit": classifier("NextViT_small_224", "23", **FIXED),
     "uniformer": classifier("UniFormer_small", "23", **FIXED),
     "cvt": classifier("CvT_13_224", "23", **FIXED),
-    "starnet": classifier("StarNet_S1", "23"),
     "dsnet": classifier("DSNet_tiny", "23", **FIXED),
     "bisenet_v2": segmenter("BiSeNetV2", "23"),
     "u2net": segmenter("U2Netp", "23"),
     "pspnet": segmenter("PSPNet", "23", "ResNet18_vd"),
     "danet": segmenter("DANet", "23", "ResNet18_vd", backbone_indices=(2, 3)),
-    "isanet": segmenter("ISANet", "23", "ResNet18_vd"),
     "ann": segmenter("ANN", "23", "ResNet18_vd"),
     "encnet": segmenter("ENCNet", "23", "ResNet18_vd"),
     "espnet_v2": segmenter("ESPNetV2", "23", size=128),
     "ddrnet": segmenter("DDRNet_23", "23", size=128, free=False),
-    "rtformer": segmenter("RTFormer", "23", size=128, free=False, base_channels=32),
-    "dmnet": segmenter("DMNet", "23", "ResNet18_vd"),
     "fast_scnn": segmenter("FastSCNN", "23", size=192),
     "enet": segmenter("ENet", "23"),
     "segnet": segmenter("SegNet", "3", free=False),
@@ -244,16 +240,14 @@ MODELS = {
     "bart": language("Bart", "Model", "23", **_BART),
     "t5": language("T5", "EncoderModel", "23", d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4),
     "mobilebert": language("MobileBert", CLASSES, "23", True, embedding_size=32, intra_bottleneck_size=32),
-    "nezha": language("NeZha", CLASSES, "23", True),
+    "nezha": language("NeZha", CLASSES, "23", True, use_relative_position=True),
     "fnet": language("FNet", CLASSES, "23", True),
     "nystromformer": language("Nystromformer", CLASSES, "23", True),
     "squeezebert": language("SqueezeBert", CLASSES, "23", True, embedding_size=64),
     "gau_alpha": language("GAUAlpha", CLASSES, "23", True),
     "xlm": language("XLM", CLASSES, "23"),
     "opt": language("OPT", "Model", "23", word_embed_proj_dim=64),
-    "codegen": language("CodeGen", "Model", "23", n_embd=64, n_layer=2, n_head=4, rotary_dim=8),
-    "pegasus": language("Pegasus", "Model", "23", **_BART),
-    "ctrl": language("CTRL", "Model", "23"),
+    "pegasus": language("Pegasus", "Model", "23", **_BART, encoder_attention_heads=4, decoder_attention_heads=4),
     "ppyoloe": detector("ppyoloe", "2", 192, inputs=("image", "scale_factor")),
     "ppyolo": detector("ppyolo", "23"),
     "fcos": detector("fcos", "23", inputs=("image", "scale_factor")),
@@ -267,8 +261,7 @@ MODELS = {
     "deformable_detr": detector("deformable_detr", "2"),
     "dino": detector("dino", "2"),
     "gfl": detector("gfl", "23", batches=False),
-    "tood": detector("tood", "23", inputs=("image", "scale_factor")),
-    "solo_v2": detector("solo_v2", "23", batches=False),
+    "tood": detector("tood", "23"),
     "cascade_rcnn": detector("cascade_rcnn", "23", 128),
     "tinypose": detector("tinypose", "23", 64, free=False, inputs=("image",)),
 }  # fmt: skip

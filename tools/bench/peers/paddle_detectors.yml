@@ -123,15 +123,6 @@ tood:
   FPN: *pyramid
   TOODHead: {feat_channels: 32, stacked_convs: 2, nms: *nms}
 
-solo_v2:
-  architecture: SOLOv2
-  SOLOv2: {backbone: ResNet, neck: FPN, solov2_head: SOLOv2Head, mask_head: SOLOv2MaskHead}
-  ResNet: {depth: 18}
-  FPN: {out_channel: 32}
-  SOLOv2Head: {in_channels: 32, seg_feat_channels: 32, stacked_convs: 1, kernel_out_channels: 32, num_grids: [8, 6, 4, 3, 2], mask_nms: MaskMatrixNMS}
-  SOLOv2MaskHead: {in_channels: 32, mid_channels: 32, out_channels: 32}
-  MaskMatrixNMS: {pre_nms_top_n: 50, post_nms_top_n: 10}
-
 detr: &detr
   architecture: DETR
   hidden_dim: 64

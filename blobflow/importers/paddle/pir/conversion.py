@@ -266,7 +266,9 @@ class _Conversion:
         rule = None if listed and listed.type == name else find_rule(name)
         if rule and name in USER_RULES:  # its slots are taken in order
             return Signature(name, rule.slots[: len(op.operands)], rule.slots[len(op.operands) :])
-        return listed or Signature(name, ("X", "Y"), ("Out",))
+        # An unsupported operator keeps all its results, so that their readers report nothing further.
+        others = [] if rule else [f"#{at}" for at in range(1, len(op.results))]
+        return listed or Signature(name, ("X", "Y"), ("Out", *others))
 
     def _plain(self, op: Operation) -> None:
         signature, attributes, inputs = self._signature(op), dict(op.attributes), dict[str, Sequence[str]]()

@@ -1,1 +1,1 @@
-"""Rules for arithmetic, elementwise functions, matrix products and reductions."""
+"""Rules for arithmetic, elementwise functions, matrix products, reductions and Fourier transforms."""
