@@ -1,7 +1,8 @@
 """exp, log and tanh on float32 vectors, to within a few units in the last place, and conversion to bfloat16."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 from llvmlite import ir
@@ -27,6 +28,7 @@ _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low bits
 _UNDERFLOW = -104.0
+_ROUGH_EXP2 = 1, 0.69511711, 0.22764354, 0.07706837  # a minimax fit of 2^f from 0 to 1, within 1e-4
 
 
 class _BFloat(ir.Type):  # type: ignore[misc]
@@ -69,16 +71,39 @@ def exp(x: Value) -> Value:
     return select(underflows, 0, _scaled(rest + 1, n))
 
 
+def rough_exp(x: Value) -> Value:
+    """For x <= 0, to within a twentieth of bfloat16's precision. It needs AVX-512, as products in bfloat16 do."""
+    exponent = maximum(x, -87) * (1 / math.log(2))
+    n = intrinsic("floor", exponent)
+    return select(x < -87, 0, _times_power_of_two(_polynomial(exponent - n, _ROUGH_EXP2), n))
+
+
+def _by_registers(function: Callable[..., Value], *vectors: Value) -> Value:
+    """Applies a function that needs one instruction's width to vectors that fill several registers."""
+    result = None
+    for start in range(0, vectors[0].lanes, LANES):
+        part = function(*(vector.shuffled(range(start, start + LANES)) for vector in vectors))
+        widened = part.shuffled([lane % LANES for lane in range(vectors[0].lanes)])
+        lanes = [lane + widened.lanes * (lane >= start) for lane in range(widened.lanes)]
+        result = widened if result is None else result.shuffled(lanes, widened)
+    return cast(Value, result)
+
+
+def _times_power_of_two(x: Value, n: Value) -> Value:
+    """x 2^n by AVX-512's instruction, where n is a whole float32."""
+    if x.lanes < 16:
+        return _scaled(x, n.astype(INT32))
+    if x.lanes > 16:
+        return _by_registers(_times_power_of_two, x, n)
+    all_lanes, usual_rounding = ir.IntType(16)(-1), ir.IntType(32)(4)
+    arguments = x.ir, n.ir, x.ir, all_lanes, usual_rounding
+    return x.like(call_named("llvm.x86.avx512.mask.scalef.ps.512", type_of(FLOAT32, 16), *arguments))
+
+
 def _scaled(x: Value, n: Value) -> Value:
     """x 2^n, for x near 1."""
-    if LANES == 16 and x.lanes > 16:
-        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
-        first, second = (_scaled(x.shuffled(half), n.shuffled(half)) for half in halves)
-        return first.shuffled(range(x.lanes), second)
-    if LANES == x.lanes == 16:
-        all_lanes, usual_rounding = ir.IntType(16)(-1), ir.IntType(32)(4)
-        arguments = x.ir, n.astype(FLOAT32).ir, x.ir, all_lanes, usual_rounding
-        return x.like(call_named("llvm.x86.avx512.mask.scalef.ps.512", type_of(FLOAT32, 16), *arguments))
+    if LANES == 16 <= x.lanes:
+        return _times_power_of_two(x, n.astype(FLOAT32))
     return x * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))  # two factors reach subnormals and infinity
 
 
@@ -115,6 +140,8 @@ def log1p(x: Value) -> Value:
 
 def to_bfloat16(x: Value) -> Value:
     """Rounds to the nearest, and ties to even. Like the processor's instruction, it takes subnormals for zero."""
+    if HAS_BFLOAT16 and x.lanes > 16:
+        return _by_registers(to_bfloat16, x)
     if HAS_BFLOAT16 and x.lanes == 16:
         rounded = call_named("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFLOAT, 16), x.ir)
         return Value(builder().bitcast(rounded, type_of(BFLOAT16, 16)), BFLOAT16, 16)

@@ -44,7 +44,12 @@ def _cast(x: Value, dtype: DType) -> Value:
 
 def _extreme(beats: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     """A NaN wins. Of two zeros the second does, as in NumPy."""
-    return lambda a, b: select(beats(a, b) | (a != a) if a.dtype.kind == "f" else beats(a, b), a, b)
+
+    def extreme(a: Value, b: Value) -> Value:
+        winner = select(beats(a, b), a, b)  # one instruction, which LLVM keeps only if `a` is not selected again
+        return select(a != a, a + b, winner) if a.dtype.kind == "f" else winner
+
+    return extreme
 
 
 EMITTERS: dict[str, Callable[..., Value]] = {
@@ -62,7 +67,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "at_most": lambda a, b: select(a >= b, b, a),
     "where": select,
     "bits": lambda x: x.view(np.int32),
-    **{name: getattr(vector_math, name) for name in (*INEXACT, "to_bfloat16", "bfloat16_pair")},
+    **{name: getattr(vector_math, name) for name in (*INEXACT, "to_bfloat16")},
 }
 
 

@@ -242,7 +242,7 @@ class _Row:
                     if stash and self._stage[stash[0]] < stage:
                         inner.known[stash[0]] = read(stash[1])
                     for step, part in parts.items():
-                        combined = self._combine(step)(part, inner(*self._steps[step].arguments).splat(part.lanes))
+                        combined = self._combine(step)(inner(*self._steps[step].arguments).splat(part.lanes), part)
                         part.set(combined if lanes is None else select(lanes, combined, part))
                     for step in swept_checks:
                         inner.check(step, self._frame, lanes)

@@ -35,8 +35,15 @@ def tile(jobs: Sequence[Job | Loop], kept: Collection[Buffer], threads: int) -> 
             continue
         while result and run.take(result[-1], first=True):
             result.pop()
-        while position < len(jobs) and run.take(jobs[position]):
-            position += 1
+        while position < len(jobs):
+            following = jobs[position + 1 : position + 2]
+            if run.may_follow(jobs[position]) and any(map(run.take, following)):
+                result.append(jobs[position])  # such as the projection of attention's values
+                position += 2
+            elif run.take(jobs[position]):
+                position += 1
+            else:
+                break
         result.append(run.loop(users, kept) if len(run.jobs) > 1 else job)
     return banded(result, users, kept, threads)
 
@@ -116,6 +123,12 @@ class _Run:
         self._written = written
         self.jobs.insert(0 if first else len(self.jobs), replace(job, views=views))
         return True
+
+    def may_follow(self, job: Job | Loop) -> bool:
+        """Whether the job has no samples of its own, and may as well run before these."""
+        if not isinstance(job, Job) or job.samples != 1 or any(view.buffer in self._written for view in job.views):
+            return False
+        return not any(view.buffer in self._views for view in job.views[job.reads :])
 
     def loop(self, users: Counter[Buffer], kept: Collection[Buffer]) -> Loop:
         local = {

@@ -10,10 +10,10 @@ import numpy as np
 
 from blobflow.operators.kernels.cpu.gemm import contract, contract_in_place
 from blobflow.operators.kernels.cpu.microkernel import WIDEST_PANEL
-from blobflow.operators.kernels.cpu.products import in_quads, rounded
+from blobflow.operators.kernels.cpu.products import in_bfloat16, in_quads, is_worth_rounding
 from blobflow.operators.kernels.cpu.quantized import QUAD, Quantized, integer_sums, quantized_form
 from blobflow.operators.kernels.cpu.sliding import slide
-from blobflow.operators.kernels.cpu.winograd import suits_winograd, winograd
+from blobflow.operators.kernels.cpu.winograd import block_side, winograd
 from blobflow.operators.nn.windows.im2col import correlate, data_gradient, weight_gradient
 from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.ir.formula import Untraceable
@@ -115,10 +115,13 @@ def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Ten
         return channels_first(sums.astype(FLOAT32) * (integers.scale * weights.scale))
     if group == 1 and filters < FEW_CHANNELS and max(window.strides) == 1 and max(window.kernel) > 1:
         return _along_lines(x, w, window)
-    narrow = rounded(images, x.shape[0] * math.prod(window.output), w.size // filters, filters, group)
-    if narrow is images and group == 1 and suits_winograd(x, w, window):
-        return channels_first(winograd(images, w, window))
-    return channels_first(_multiplied(narrow, w, window, group))
+    rounds = is_worth_rounding(x, x.shape[0] * math.prod(window.output), w.size // filters, filters)
+    if rounds and group == 1 and members < FEW_CHANNELS and window.dilations[-1] == 1 < window.kernel[-1]:
+        return channels_first(_in_pairs_of_cells(x, w, window))
+    rounds = rounds and members >= FEW_CHANNELS and members % 2 == 0
+    if group == 1 and (side := block_side(x, w, window, rivals_bfloat16=rounds)):
+        return channels_first(winograd(images, w, window, side))
+    return channels_first(_multiplied(in_bfloat16(images) if rounds else images, w, window, group))
 
 
 def _multiplied(images: Tensor, w: Tensor, window: Window, group: int, fill: Any = 0) -> Tensor:
@@ -128,6 +131,18 @@ def _multiplied(images: Tensor, w: Tensor, window: Window, group: int, fill: Any
         columns, taps = columns.transpose(*range(rank), -1, *range(rank, columns.ndim - 1)), w
     matrices = taps.reshape(group, len(w) // group, -1).swapaxes(1, 2)
     return contract(columns, matrices, rank - 1, rows_first=True).reshape(images.shape[0], *window.output, len(w))
+
+
+def _in_pairs_of_cells(x: Tensor, w: Tensor, window: Window) -> Tensor:
+    """The bfloat16 GEMM for images of few channels, which stay planes. Neighbours in a line make up the pairs."""
+    if odd := window.kernel[-1] % 2:
+        require_finite(x)  # since a further tap of 0 completes the last pair
+        w = padded(w, [w.ndim - 1], [0], [1])
+    planes = padded(in_bfloat16(x), range(2, x.ndim), window.before, (*window.after[:-1], window.after[-1] + odd))
+    positions = zip(range(2, x.ndim), window.output, window.strides, strict=True)
+    taps = zip(range(2, x.ndim), w.shape[2:], window.dilations, strict=True)
+    columns = planes.contiguous(1).windows([(0, x.shape[0], 1), *positions, (1, x.shape[1], 1), *taps])
+    return contract(columns, w.reshape(len(w), -1).T, x.ndim - 1).reshape(x.shape[0], *window.output, len(w))
 
 
 def _integer_sums(images: Quantized, w: Quantized, window: Window, group: int) -> Tensor:

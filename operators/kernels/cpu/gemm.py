@@ -48,7 +48,7 @@ from blobflow.runtime.jit.emitter import (
     while_loop,
 )
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.jit.vector_math import BFLOAT16
+from blobflow.runtime.jit.vector_math import BFLOAT16, bfloat16_pair
 from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Parts, Producer
 from blobflow.runtime.native.loop_nests import transpose_tile
 from blobflow.runtime.native.nodes import KERNEL
@@ -69,15 +69,14 @@ _TRANSFER_COST = 8  # of reading what another core has written, in reads of a we
 def pack(b: Tensor, storage: DType = FLOAT32) -> Tensor:
     """Cuts (..., K, N) into panels, (..., panels, K, width), whose last is filled up with zeros.
 
-    For A of a narrower `storage` type, neighbours along K share an element.
+    For A of a narrower `storage` type, neighbours along K share an element. A last pair is filled up with zero.
     """
     if b.dtype != FLOAT32:
         raise Untraceable
     width = panel_width(b.shape[-1])
-    shape = (*b.shape[:-2], ceil_div(b.shape[-1], width), b.shape[-2], width)
-    panels = b.tracer.node(KERNEL, (b,), _Pack(), shape, FLOAT32)
-    if storage == BFLOAT16:
-        return b.tracer.add("bfloat16_pair", INT32, panels[..., ::2, :].step, panels[..., 1::2, :].step).contiguous(3)
+    is_paired = storage == BFLOAT16
+    shape = (*b.shape[:-2], ceil_div(b.shape[-1], width), ceil_div(b.shape[-2], 1 + is_paired), width)
+    panels = b.tracer.node(KERNEL, (b,), _Pack(), shape, INT32 if is_paired else FLOAT32)
     if storage == np.uint8:
         *lower, quads = (panels[..., i::4, :].astype(INT32) for i in range(4))
         for byte in reversed(lower):
@@ -140,25 +139,36 @@ class _Pack(Producer):
 
 def _pack(frame: Value, first: Value, stop: Value, arguments: Any, variant: _PackVariant) -> None:
     (b, panels, blocks), row_bytes = arguments, 4 * variant.width
+    together = 1 if panels.dtype == FLOAT32 else 2
     for item in loop(first, stop):
         *batch, panel, block = unravel(item, [*panels.shape[:-2], blocks])
         top, left = block * _PACKED_STEPS, panel * variant.width
         steps, columns = minimum(b.shape[-2] - top, _PACKED_STEPS), minimum(b.shape[-1] - left, variant.width)
-        source, target = b.at(*batch, top, left), panels.at(*batch, panel, top)
+        source, target, (down, across) = (
+            b.at(*batch, top, left),
+            panels.at(*batch, panel, top // together),
+            b.strides[-2:],
+        )
         if variant.contiguous_axis == -2:
-            transpose_tile(source, b.strides[-1], steps, columns, target, variant.width, fills=True)
-            continue
-        for step in loop(0, steps):
+            staged = target if together == 1 else stack_space(_PACKED_STEPS * row_bytes)
+            transpose_tile(source, across, steps, columns, staged, variant.width, fills=True)
+            if together == 1:
+                continue
+            source, down, across = staged, row_bytes, 4
+        for step in loop(0, steps, together):
             for column in range(0, variant.width, LANES):
-                start, mask = (
-                    source + step * b.strides[-2] + column * b.strides[-1],
-                    first_lanes(columns - column, LANES),
-                )
-                if variant.contiguous_axis:
-                    values = load(start, FLOAT32, LANES, mask)
-                else:
-                    values = load_strided(start, b.strides[-1], FLOAT32, LANES, mask)
-                store(target + step * row_bytes, values, offset=4 * column)
+                rows = []
+                for i in range(together):
+                    start = source + minimum(step + i, steps - 1) * down + column * across
+                    mask = first_lanes(columns - column, LANES) & (step + i < steps)
+                    is_dense = variant.contiguous_axis is not None
+                    rows.append(
+                        load(start, FLOAT32, LANES, mask)
+                        if is_dense
+                        else load_strided(start, across, FLOAT32, LANES, mask)
+                    )
+                values = rows[0] if together == 1 else bfloat16_pair(*rows)
+                store(target + step // together * row_bytes, values, offset=4 * column)
 
 
 class _Variant(NamedTuple):
@@ -380,7 +390,9 @@ def _finish(
         for offset, total in enumerate(total for totals in sums for total in totals):
             store(held, total, offset=offset * VECTOR_BYTES)
         with when(is_last):
-            for column, mask in vectors(left, right, LANES):
+            # A long formula on one vector would wait for its own results, so it takes a row of the tile at once.
+            lanes = LANES * (tile.vectors if LANES == 16 and not epilogue.is_short else 1)
+            for column, mask in vectors(left, right, lanes):
                 for row in loop(top, bottom):
-                    result = load(held + (row - top) * tile.row_bytes + (column - left) * 4, sums[0][0].dtype, LANES)
+                    result = load(held + (row - top) * tile.row_bytes + (column - left) * 4, sums[0][0].dtype, lanes)
                     epilogue.apply(given.epilogue, frame, [(result, (*batch, row, column), mask)])

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from blobflow.operators.kernels.cpu.attention import unnormalized
 from blobflow.operators.kernels.cpu.gemm import contract
 from blobflow.operators.kernels.cpu.quantized import QUAD, Quantized, integer_sums, quantized_form, without_zero
 from blobflow.operators.quantized.products import integer_matmul
@@ -17,7 +18,7 @@ from blobflow.runtime.native.nodes import PLACEHOLDER
 from blobflow.runtime.native.tracing import Tensor, broadcast_shape, implements
 
 # At bfloat16, these products stay in float32. They would gain little speed, and add as much error as any other.
-_LONGEST_SHALLOW, _MOST_FEW_ROWS, _MOST_FEW_WEIGHTS = 32, 4, 1 << 18
+_LONGEST_SHALLOW, _MOST_FEW_ROWS, _MOST_FEW_WEIGHTS = 16, 4, 1 << 18
 
 
 @implements(np.matmul)
@@ -36,19 +37,25 @@ def matmul(a: Any, b: Any) -> Tensor:
             if rows == 1 and a.dtype == b.dtype == FLOAT32:
                 return cast(Tensor, (a.reshape(-1, 1) * b).sum(0).reshape(*a.shape[:-1], -1))
             return contract(b.T, a.reshape(rows, -1).T, 1).T.reshape(*a.shape[:-1], -1)  # type: ignore[no-any-return]
-        return contract(rounded(a, rows, *b.shape), b, a.ndim - 1).reshape(*a.shape[:-1], -1)
+        rounds = is_worth_rounding(a, rows, *b.shape)
+        return contract(in_pairs(a) if rounds else a, b, a.ndim - 1).reshape(*a.shape[:-1], -1)
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     b = b.reshape(*[1] * (len(batch) + 2 - b.ndim), *b.shape)
-    return contract(a.broadcast_to((*batch, *a.shape[-2:])), b, 1)
+    rounds = is_worth_rounding(a, *a.shape[-2:], b.shape[-1])
+    a, sums = unnormalized(a, rounds)
+    a = in_pairs(a) if rounds else a
+    y = contract(a.broadcast_to((*batch, *a.shape[-2:])), b, 1)
+    return y if sums is None else y / sums
 
 
-def rounded(a: Tensor, rows: int, depth: int, columns: int, group: int = 1) -> Tensor:
-    """Returns A in bfloat16 where the precision allows that and it pays. Pairs lie along its last axis."""
-    channels, is_recurrent = a.shape[-1] // group, a.node.kind == PLACEHOLDER
-    if not (a.tracer.bfloat16 and HAS_BFLOAT16 and a.dtype == FLOAT32) or channels % 2 or depth <= _LONGEST_SHALLOW:
-        return a
-    if channels < 8 or (depth * columns <= _MOST_FEW_WEIGHTS and not is_recurrent and rows <= _MOST_FEW_ROWS):
-        return a
+def is_worth_rounding(a: Tensor, rows: int, depth: int, columns: int) -> bool:
+    """Whether the precision allows a product in bfloat16, and that pays."""
+    if not (a.tracer.bfloat16 and HAS_BFLOAT16 and a.dtype == FLOAT32) or depth <= _LONGEST_SHALLOW:
+        return False
+    return depth * columns > _MOST_FEW_WEIGHTS or a.node.kind == PLACEHOLDER or rows > _MOST_FEW_ROWS
+
+
+def in_bfloat16(a: Tensor) -> Tensor:
     return a.tracer.add("to_bfloat16", BFLOAT16, a.step).contiguous(1)
 
 
@@ -74,6 +81,11 @@ def _sums(a: Quantized, b: Quantized) -> Tensor:
         return rows.sum(-1, INT32, keepdims=True) - zero * rows.shape[-1]
 
     return integer_sums(a, b, (0,), multiply, row_sums)
+
+
+def in_pairs(a: Tensor) -> Tensor:
+    """Rounds to bfloat16, and fills the last axis up with a zero to whole elements of the GEMM."""
+    return pad(in_bfloat16(a), [*[(0, 0)] * (a.ndim - 1), (0, a.shape[-1] % 2)]).contiguous(1)
 
 
 def in_quads(x: Tensor) -> Tensor:

@@ -1,8 +1,11 @@
-"""Winograd's F(2x2, 3x3): a 2x2 block of results from 16 multiplications for each pair of channels, in place of 36.
+"""Winograd's convolution by 3x3 filters, which takes fewer multiplications for each pair of channels.
+
+F(2x2, 3x3) gives a 2x2 block of results from 16 in place of 36. F(4x4, 3x3) takes 36 in place of 144, but loses a digit
+of float32's precision. So it serves only where bfloat16 is allowed, and is then both faster and more exact than that.
 
 An item transforms some blocks of the input, multiplies them by the transformed filters, and transforms the products
-back, all within one core's cache. Larger blocks would save more, but lose a digit of precision. The transforms subtract
-sums from each other, which turns an infinity into NaN, so a result that is not finite declines the launch.
+back, all within one core's cache. The transforms subtract sums from each other, which turns an infinity into NaN, so a
+result that is not finite declines the launch.
 """
 
 import math
@@ -24,6 +27,7 @@ from blobflow.runtime.jit.emitter import (
     load,
     loop,
     minimum,
+    multiply_add,
     select,
     store,
     vectors,
@@ -37,40 +41,51 @@ from blobflow.runtime.native.thread_pool import thread_pool
 from blobflow.runtime.native.tracing import Tensor
 from blobflow.runtime.native.views import Buffer, Sizes, View
 
-_FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
+# The transform of a filter's line, by the side of a block.
+_FILTER = {
+    2: np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2,
+    4: np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24,
+}
+_LEAST_OUTPUT = {2: 4, 4: 7}  # along a side; in less, too much of the blocks lies outside the image
+_LEAST_DEPTH = {2: 16, 4: 10}  # multiply-adds for each number that is transformed
 _CACHED_BYTES = 1 << 18  # of an item's transformed input
 _LEAST_BLOCKS = 54  # of an item; with fewer, reading large filters again would dominate
 
 
-def suits_winograd(x: Tensor, w: Tensor, window: Window) -> bool:
-    """Whether it applies, and saves enough multiplications to pay for its transforms and larger weights."""
-    if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)) or min(window.output) <= 3:
-        return False
+def block_side(x: Tensor, w: Tensor, window: Window, rivals_bfloat16: bool) -> int | None:
+    """Returns the side of the blocks that save enough multiplications to pay for transforms and larger weights."""
+    if (window.kernel, window.strides, window.dilations) != ((3, 3), (1, 1), (1, 1)):
+        return None
     filters, channels = w.shape[:2]
-    blocks = x.shape[0] * math.prod(ceil_div(size, 2) for size in window.output)
-    return channels * filters >= 16 * (channels + filters) and blocks >= (24 if w.tracer.is_invariant(w) else 128)
+    side = 4 if rivals_bfloat16 else 2
+    if min(window.output) < _LEAST_OUTPUT[side] or channels * filters < _LEAST_DEPTH[side] * (channels + filters):
+        return None
+    blocks = x.shape[0] * math.prod(ceil_div(size, side) for size in window.output)
+    return side if blocks >= (24 if w.tracer.is_invariant(w) else 128) else None
 
 
-def winograd(x: Tensor, w: Tensor, window: Window) -> Tensor:
+def winograd(x: Tensor, w: Tensor, window: Window, side: int) -> Tensor:
     """Convolves channels-last images with filters of shape (outputs, channels, 3, 3)."""
-    taps, transform = w.transpose(2, 3, 1, 0).reshape(9, -1), x.tracer.tensor(np.kron(_FILTER, _FILTER))
-    filters = contract(transform, taps, 1, is_preparation=True).reshape(16, w.shape[1], w.shape[0])
+    taps, transform = w.transpose(2, 3, 1, 0).reshape(9, -1), np.kron(_FILTER[side], _FILTER[side])
+    filters = contract(x.tracer.tensor(transform, FLOAT32), taps, 1, is_preparation=True)
+    inputs = x.contiguous(1), pack(filters.reshape(-1, w.shape[1], w.shape[0]))
     shape = (x.shape[0], *window.output, w.shape[0])
-    y = x.tracer.node(KERNEL, (x.contiguous(1), pack(filters)), _Winograd(window.before, window.output), shape, FLOAT32)
+    y = x.tracer.node(KERNEL, inputs, _Winograd(side, window.before, window.output), shape, FLOAT32)
     np.logical_not(np.abs(y) < math.inf).decline_where()  # type: ignore[attr-defined]
     return y
 
 
 class _Variant(NamedTuple):
+    side: int
     tile: Tile
     epilogue: EpilogueVariant
 
 
 class _Arguments(NamedTuple):
     x: Any
-    panels: Any  # (16, panels, channels, width)
-    transformed: Any  # (blocks, 16, channels)
-    products: Any  # (blocks, 16, width)
+    panels: Any  # (positions in a transformed block, panels, channels, width)
+    transformed: Any  # (blocks, positions, channels)
+    products: Any  # (blocks, positions, width)
     epilogue: Any
     before: Any
     output: Any  # its height, width and channels
@@ -81,16 +96,16 @@ class _Arguments(NamedTuple):
     panel_groups: Any
 
 
-def _scratch(blocks: int, columns: int) -> View:
+def _scratch(blocks: int, positions: int, columns: int) -> View:
     """With a cache line between blocks, the rows of a tile do not all fall in one set of the cache."""
     row = ceil_div(columns, LANES) * LANES
-    return View(
-        Buffer(4 * blocks * (16 * row + 16), is_local=True), FLOAT32, (blocks, 16, row), (16 * row + 16, row, 1)
-    )
+    block = positions * row + 16
+    return View(Buffer(4 * blocks * block, is_local=True), FLOAT32, (blocks, positions, row), (block, row, 1))
 
 
 @dataclass(frozen=True)
 class _Winograd(Producer):
+    side: int
     before: Sizes
     output: Sizes
 
@@ -99,12 +114,14 @@ class _Winograd(Producer):
 
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         x, panels = inputs
-        _, count, channels, width = panels.shape
-        grid = (x.shape[0], *(ceil_div(size, 2) for size in self.output))
+        positions, count, channels, width = panels.shape
+        grid = (x.shape[0], *(ceil_div(size, self.side) for size in self.output))
         blocks, threads = math.prod(grid), thread_pool().threads
         tile = tile_for(blocks, width)
         large_filters = 4 * panels.size > 2 * _CACHED_BYTES
-        most = max(_LEAST_BLOCKS if large_filters else 0, min(_LEAST_BLOCKS, _CACHED_BYTES // (64 * channels)), 24)
+        most = max(
+            _LEAST_BLOCKS if large_filters else 0, min(_LEAST_BLOCKS, _CACHED_BYTES // (4 * positions * channels)), 24
+        )
         tiles = ceil_div(blocks, tile.rows)
         groups = ceil_div(tiles, ceil_div(most, tile.rows))
         if not large_filters or count == 1:
@@ -113,26 +130,27 @@ class _Winograd(Producer):
         # Where there are few blocks, each thread transforms them all, and takes some of the filters.
         item_panels = count if hint_of(groups) >= 2 * threads else ceil_div(count, threads)
         arguments = _Arguments(
-            *(x, panels, _scratch(item_blocks, channels), _scratch(item_blocks, width), epilogue.arguments),
+            *(x, panels, *(_scratch(item_blocks, positions, size) for size in (channels, width)), epilogue.arguments),
             *(self.before, (*self.output, epilogue.views[0].shape[-1]), grid),
             *(blocks, item_blocks, item_panels, ceil_div(count, item_panels)),
         )
         items = ceil_div(blocks, item_blocks) * arguments.panel_groups
-        return Task(_convolve, _Variant(tile, epilogue.variant), arguments, items, blocks * panels.size)
+        return Task(_convolve, _Variant(self.side, tile, epilogue.variant), arguments, items, blocks * panels.size)
 
 
 def _convolve(frame: Value, first: Value, stop: Value, given: _Arguments, variant: _Variant) -> None:
     panels, tile = given.panels, variant.tile
-    channels = panels.shape[2]
+    channels, positions = panels.shape[2], (variant.side + 2) ** 2
     for item in loop(first, stop):
         group, panel_group = divmod(item, given.panel_groups)
         start, first_panel = group * given.item_blocks, panel_group * given.item_panels
         count = minimum(given.blocks - start, given.item_blocks)
         for block in loop(0, count):
-            _transform_input(given, unravel(start + block, given.grid), given.transformed.at(block))
+            _transform_input(given, variant.side, unravel(start + block, given.grid), given.transformed.at(block))
         for panel in loop(first_panel, minimum(first_panel + given.item_panels, panels.shape[1])):
-            for position in loop(0, 16):
-                packed, following = panels.at(position, panel), panels.at((position + 1) % 16, panel + position // 15)
+            for position in loop(0, positions):
+                packed = panels.at(position, panel)
+                following = panels.at((position + 1) % positions, panel + (position + 1) // positions)
                 ahead = Variable(following)
                 for row in loop(0, count, tile.rows):
                     sums = [
@@ -149,11 +167,11 @@ def _convolve(frame: Value, first: Value, stop: Value, given: _Arguments, varian
                 _transform_output(frame, given, variant, unravel(start + block, given.grid), block, panel)
 
 
-def _transform_input(given: _Arguments, block: Sequence[Value], target: Value) -> None:
-    x, (sample, down, across) = given.x, block
-    top, left = down * 2 - given.before[0], across * 2 - given.before[1]
-    lines = [(top + i >= 0) & (top + i < x.shape[1]) for i in range(4)]
-    cells = [(left + j >= 0) & (left + j < x.shape[2]) for j in range(4)]
+def _transform_input(given: _Arguments, side: int, block: Sequence[Value], target: Value) -> None:
+    x, (sample, down, across), span = given.x, block, side + 2
+    top, left = down * side - given.before[0], across * side - given.before[1]
+    lines = [(top + i >= 0) & (top + i < x.shape[1]) for i in range(span)]
+    cells = [(left + j >= 0) & (left + j < x.shape[2]) for j in range(span)]
     for channel, mask in vectors(0, x.shape[3], LANES):
         corner = x.at(sample, top, left) + 4 * channel
         rows = []
@@ -162,30 +180,56 @@ def _transform_input(given: _Arguments, block: Sequence[Value], target: Value) -
             for j, (cell, value) in enumerate(zip(cells, values, strict=True)):
                 with when(line & cell, likely=True):
                     value.set(load(corner + i * x.strides[1] + j * x.strides[2], FLOAT32, LANES, mask))
-            rows.append(_forward(*values))
+            rows.append(_forward(values))
         for j, column in enumerate(zip(*rows, strict=True)):
-            for i, result in enumerate(_forward(*column)):
-                store(target + 4 * channel + (4 * i + j) * given.transformed.strides[1], result)
+            for i, result in enumerate(_forward(column)):
+                store(target + 4 * channel + (span * i + j) * given.transformed.strides[1], result)
 
 
-def _forward(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, ...]:
-    return a - c, b + c, c - b, b - d
+def _forward(line: Sequence[Value]) -> list[Value]:
+    """Transforms a line of the input. The interpolation points are 0, 1, -1, for the longer line 2 and -2, and inf."""
+    if len(line) == 4:
+        a, b, c, d = line
+        return [a - c, b + c, c - b, b - d]
+    a, b, c, d, e, f = line
+    even, odd, far_even, far_odd = multiply_add(c, -4, e), multiply_add(b, -4, d), e - c, d - b
+    first, last = multiply_add(a - c, 4, far_even), multiply_add(far_odd, -4, f - d)
+    return [
+        first,
+        even + odd,
+        even - odd,
+        multiply_add(far_odd, 2, far_even),
+        multiply_add(far_odd, -2, far_even),
+        last,
+    ]
 
 
-def _backward(a: Value, b: Value, c: Value, d: Value) -> tuple[Value, ...]:
-    return a + b + c, b - c - d
+def _backward(line: Sequence[Value]) -> list[Value]:
+    """Transforms a line of products into a line of results."""
+    if len(line) == 4:
+        a, b, c, d = line
+        return [a + b + c, b - c - d]
+    a, b, c, d, e, f = line
+    even, odd, far_even, far_odd = b + c, b - c, d + e, d - e
+    inner = multiply_add(far_odd, 2, odd), multiply_add(far_even, 4, even)
+    return [a + even + far_even, *inner, multiply_add(far_odd, 8, odd) + f]
 
 
 def _transform_output(
     frame: Value, given: _Arguments, variant: _Variant, block: Sequence[Value], row: Value, panel: Value
 ) -> None:
-    (sample, down, across), (height, width, filters), tile = block, given.output, variant.tile
-    left = panel * (tile.vectors * LANES)
+    (sample, down, across), (height, width, filters), (side, tile, epilogue) = block, given.output, variant
+    left, span = panel * (tile.vectors * LANES), side + 2
     for channel, mask in vectors(left, minimum(left + tile.vectors * LANES, filters), LANES):
         start = given.products.at(row) + 4 * (channel - left)
-        products = [load(start, FLOAT32, LANES, offset=position * tile.row_bytes) for position in range(16)]
-        for j, column in enumerate(zip(*(_backward(*products[i : i + 4]) for i in range(0, 16, 4)), strict=True)):
-            for i, result in enumerate(_backward(*column)):
-                line, cell = down * 2 + i, across * 2 + j
-                with when((line < height) & (cell < width), likely=True):
-                    variant.epilogue.apply(given.epilogue, frame, [(result, (sample, line, cell, channel), mask)])
+        for j in range(span):  # in place, since there are more products than registers
+            column = [start + (i * span + j) * tile.row_bytes for i in range(span)]
+            results = _backward([load(address, FLOAT32, LANES) for address in column])
+            for address, result in zip(column, results, strict=False):
+                store(address, result)
+        for i in loop(0, minimum(height - down * side, side)):
+            line = start + i * (span * tile.row_bytes)
+            results = _backward([load(line, FLOAT32, LANES, offset=j * tile.row_bytes) for j in range(span)])
+            for j, result in enumerate(results):
+                with when((cell := across * side + j) < width, likely=True):
+                    epilogue.apply(given.epilogue, frame, [(result, (sample, down * side + i, cell, channel), mask)])
