@@ -7,6 +7,7 @@ import numpy as np
 
 from blobflow.builder import calls
 from blobflow.ops.inputs import InputConverter, InputSignature
+from blobflow.ops.shortcut import step_shortcut
 from blobflow.proto import NetDef, OpDef
 from blobflow.proto.errors import Error, NetError, ShapeError, counted
 from blobflow.proto.tensors import STRING
@@ -254,8 +255,11 @@ class _Prepared:
         env = self._executor.run(self._workspace.context(dict(zip(self._names, values, strict=True))))
         results = [_handed_out(env[value], copy, device) for value, copy, device in self._results]
         # A launch leaves its results on the host, and a GPU instance may run there too, as it does for small integers.
-        if self._device is CPU and (shortcut := Shortcut.around(self._executor, [r[:2] for r in self._results])):
+        shared = [result[:2] for result in self._results]
+        if self._device is CPU and (shortcut := Shortcut.around(self._executor, shared)):
             self.shortcut = shortcut.run if shortcut.inputs == self._names else None
+        elif self._device is CPU:
+            self.shortcut = step_shortcut(self._executor, values, shared) or self.shortcut
         if self._fields:
             return dict(zip(self.labels, results, strict=True))
         return results[0] if len(results) == 1 else calls.results(results, self.labels)

@@ -7,6 +7,7 @@ from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.native.tracing import Tensor
 
+_REPAYS_AT_ONCE = 1 << 24  # elements
 _UNSIGNED: dict[DType, DType] = {np.dtype(np.int32): np.dtype(np.uint32), np.dtype(np.int64): np.dtype(np.uint64)}
 
 
@@ -53,3 +54,14 @@ def put_rows(table: Array, positions: Array, rows: Array) -> None:
         row = np.dtype((np.void, table.nbytes // len(table)))  # as one element, NumPy copies a row at once
         table, rows = table.reshape(-1).view(row), rows.reshape(-1).view(row)
     table[positions] = rows
+
+
+def is_hot(op: object, elements: int, least: int) -> bool:
+    """Whether an operator is to compile a kernel that gives the same bits as NumPy, for a run on so many elements.
+
+    Its first run with at least `least` of them stays in NumPy, unless that alone would take longer than compiling.
+    """
+    if elements < least:
+        return False
+    has_run, vars(op)["_has_run"] = "_has_run" in vars(op), True
+    return has_run or elements >= _REPAYS_AT_ONCE

@@ -7,7 +7,7 @@ import numpy as np
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.native.tracing import Tensor, primitive
 
-_WORTH_COMPILING = 1 << 16  # elements; loading Numba takes half a second
+_WORTH_COMPILING = 1 << 16  # elements
 
 
 def divide(a: Array, b: Array | int) -> Any:
@@ -66,11 +66,7 @@ def add_into(xp: Any, sums: Array, values: Array, indices: Array) -> None:
     if type(values) is np.ndarray and values.size >= _WORTH_COMPILING:
         from blobflow.operators.common.scatter_kernels import add_rows
 
-        # Clipped, since another thread may have changed the indices since they were checked.
-        places = np.ascontiguousarray(indices, np.int64).clip(0, size - 1)
-        rows = np.ascontiguousarray(values, sums.dtype).view()
-        rows.flags.writeable = False  # always read-only, so that Numba compiles one version and not two
-        add_rows(sums, places.reshape(-1, count), rows)
+        add_rows(sums, np.ascontiguousarray(indices).reshape(-1, count), np.ascontiguousarray(values, sums.dtype))
     elif values.size:
         rows = xp.arange(outer).reshape(outer, 1) * size + indices.reshape(-1, count)
         cells = rows.reshape(-1, 1) * inner + xp.arange(inner)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, check_one_element, shaped
-from blobflow.operators.common.arrays import check_range
+from blobflow.operators.common.arrays import check_range, is_hot
 from blobflow.operators.common.summing import add_at
 from blobflow.operators.math.reduce import reduced
 from blobflow.proto.errors import DataError, NetError, ShapeError
@@ -19,6 +19,7 @@ from blobflow.runtime.op.base import FLOATS, INDICES, INT64, NUMBERS, Operator, 
 from blobflow.runtime.op.registry import register
 
 _WORTH_PARTITIONING = 1 << 12
+_MOST_INSERTED = 32  # results in a row, for the compiled kernel
 
 
 @register
@@ -141,6 +142,11 @@ class TopK(Caffe2Operator):
         keys = x.swapaxes(axis, -1)
         if self.largest and self.nan_largest and (type(x) is not np.ndarray or np.isnan(x).any()):
             order = _descending(keys)[..., :count]
+        elif self._is_compiled(keys, count):
+            from blobflow.operators.math.ranking_kernels import top_positions  # it loads LLVM
+
+            rows = np.ascontiguousarray(keys).reshape(-1, keys.shape[-1])
+            order = top_positions(rows, count, self.largest).reshape(*keys.shape[:-1], count)
         else:
             order = _least(_reversed_order(keys) if self.largest else keys, count)
         indices = order.swapaxes(axis, -1).astype(np.int64, order="C")
@@ -155,6 +161,12 @@ class TopK(Caffe2Operator):
                 for y, filler in zip(results, (0, -1, -1), strict=False)
             ]
         return (*results[:2], *(y.reshape(-1) for y in results[2:]))
+
+    def _is_compiled(self, keys: Array, count: int) -> bool:
+        is_plain = type(keys) is np.ndarray and keys.dtype == np.float32
+        return (
+            is_plain and count <= min(_MOST_INSERTED, keys.shape[-1]) and is_hot(self, keys.size, _WORTH_PARTITIONING)
+        )
 
     def gradient(self, g: Backward) -> Gradients:
         return g.twin("TopKGradient", g.dy, g.output(1), g.x)

@@ -4,6 +4,7 @@ Lengths and indices stay on the host, where they are checked and turned into a p
 and every sum has a fixed order there too.
 """
 
+import functools
 import itertools
 from typing import Any, Literal
 
@@ -14,6 +15,15 @@ from blobflow.proto.errors import DataError
 from blobflow.runtime.devices import Device, move
 from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.native.tracing import Tensor, primitive
+
+MANY_SEGMENTS = 64  # for fewer, NumPy is as fast as a compiled kernel
+
+
+@functools.cache
+def run_kernels() -> Any:
+    from blobflow.operators.sparse import run_kernels  # it loads LLVM
+
+    return run_kernels
 
 
 def check_lengths(lengths: Array, count: int | None = None, noun: str = "rows") -> None:

@@ -1,13 +1,14 @@
 """Packs segments of rows into a padded block, and unpacks them. The lengths stay on the host."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, Gradient, check_gradient, shaped
-from blobflow.operators.common.arrays import put_rows
-from blobflow.operators.sparse.lengths import check_lengths, ranges
+from blobflow.operators.common.arrays import is_hot, put_rows
+from blobflow.operators.sparse.lengths import MANY_SEGMENTS, check_lengths, ranges, run_kernels
 from blobflow.proto.errors import DataError, ShapeError
 from blobflow.proto.tensors import STRING
 from blobflow.runtime.devices import Device, move
@@ -16,7 +17,7 @@ from blobflow.runtime.ir.dims import conflict, unify
 from blobflow.runtime.ir.spec import Spec
 from blobflow.runtime.ir.values import Array, offsets_of
 from blobflow.runtime.op.arguments import arg
-from blobflow.runtime.op.base import BOOL, FLOATS, INDICES, Port
+from blobflow.runtime.op.base import BOOL, FLOATS, INDICES, Operator, Port
 from blobflow.runtime.op.cost import free
 from blobflow.runtime.op.registry import register
 
@@ -32,6 +33,10 @@ def _kept_rows(lengths: Array, width: int) -> Array:
     return ranges(offsets_of(lengths)[:-1], np.minimum(lengths.astype(np.int64), width))
 
 
+def _kept_count(lengths: Array, width: int) -> int:
+    return int(np.minimum(lengths.astype(np.int64), width).sum())
+
+
 def _placed(device: Device, rows: Array, positions: Array, count: int, padding: Any = 0) -> Array:
     y: Array = device.xp.empty((count, *rows.shape[1:]), rows.dtype)
     y.fill(padding)
@@ -40,9 +45,33 @@ def _placed(device: Device, rows: Array, positions: Array, count: int, padding: 
     return y
 
 
-def _unpacked(device: Device, lengths: Array, block: Array) -> Any:
+def _is_compiled(op: Operator, lengths: Array, x: Array) -> bool:
+    is_plain = type(x) is np.ndarray and x.size > 0 and not x.dtype.hasobject
+    return is_plain and is_hot(op, len(lengths), MANY_SEGMENTS)
+
+
+def _move(kernel: Callable[..., int], lengths: Array, rows: Array, block: Array) -> None:
+    """The one of `rows` and `block` that the kernel writes is contiguous."""
+    size = math.prod(rows.shape[1:])
+    kernel(*map(np.ascontiguousarray, (lengths, rows.reshape(len(rows), size), block.reshape(*block.shape[:2], size))))
+
+
+def _packed(op: Operator, lengths: Array, rows: Array, width: int, padding: Any = 0) -> Array:
+    """Pads the segments to `width`. `rows` holds only what is left of them once they are cut to that."""
+    if not padding and _is_compiled(op, lengths, rows):
+        _move(run_kernels().pack, lengths, rows, block := np.empty((len(lengths), width, *rows.shape[1:]), rows.dtype))
+        return block
+    y = _placed(op.site.device, rows, _cells(lengths, width), len(lengths) * width, padding)
+    return y.reshape(len(lengths), width, *rows.shape[1:])
+
+
+def _unpacked(op: Operator, lengths: Array, block: Array) -> Any:
     count, width = block.shape[:2]
-    return block.reshape(count * width, *block.shape[2:]).take(move(_cells(lengths, width), device), axis=0)
+    if _is_compiled(op, lengths, block):
+        rows = np.empty((_kept_count(lengths, width), *block.shape[2:]), block.dtype)
+        _move(run_kernels().unpack, lengths, rows, block)
+        return rows
+    return block.reshape(count * width, *block.shape[2:]).take(move(_cells(lengths, width), op.site.device), axis=0)
 
 
 @register
@@ -64,10 +93,10 @@ class PackSegments(Caffe2Operator):
     def run(self, lengths: Array, x: Array) -> tuple[Array, ...]:
         check_lengths(lengths, len(x))
         width = int(lengths.max(initial=0)) if self.max_length < 0 else self.max_length
-        cells, device = _cells(lengths, width), self.site.device
+        device, is_cut = self.site.device, self.max_length >= 0 and _kept_count(lengths, width) < len(x)
         padding: Any = b"" if x.dtype == STRING else -math.inf if self.pad_minf and x.dtype.kind == "f" else 0
-        rows = x if len(cells) == len(x) else x.take(move(_kept_rows(lengths, width), device), axis=0)
-        y = _placed(device, rows, cells, len(lengths) * width, padding).reshape(len(lengths), width, *x.shape[1:])
+        rows = x.take(move(_kept_rows(lengths, width), device), axis=0) if is_cut else x
+        y = _packed(self, lengths, rows, width, padding)
         return (y, move(np.arange(width) < lengths[:, None], device)) if len(self.site.outputs) > 1 else (y,)
 
     def gradient(self, g: Backward) -> Gradients:
@@ -88,8 +117,10 @@ class PackSegmentsGradient(Gradient[PackSegments]):
 
     def run(self, lengths: Array, x: Array, dy: Array) -> Array:
         check_lengths(lengths, len(x))
-        device = self.site.device
-        return _placed(device, _unpacked(device, lengths, dy), _kept_rows(lengths, dy.shape[1]), len(x))
+        rows: Array = _unpacked(self, lengths, dy)
+        return (
+            rows if len(rows) == len(x) else _placed(self.site.device, rows, _kept_rows(lengths, dy.shape[1]), len(x))
+        )
 
 
 @register
@@ -117,7 +148,7 @@ class UnpackSegments(Caffe2Operator):
                 f"length {longest} at position {lengths.argmax()} is more than the {x.shape[1]} that X is packed to",
                 "if PackSegments cut the segments, give the same max_length here",
             )
-        return _unpacked(self.site.device, lengths, x)
+        return _unpacked(self, lengths, x)
 
     def gradient(self, g: Backward) -> Gradients:
         return None, *g.twin("UnpackSegmentsGradient", *g.inputs, g.dy)
@@ -137,4 +168,4 @@ class UnpackSegmentsGradient(Gradient[UnpackSegments]):
 
     def run(self, lengths: Array, x: Array, dy: Array) -> Any:
         check_lengths(np.minimum(lengths.astype(np.int64), x.shape[1]), len(dy))
-        return _placed(self.site.device, dy, _cells(lengths, x.shape[1]), len(x) * x.shape[1]).reshape(x.shape)
+        return _packed(self, lengths, dy, x.shape[1]).reshape(x.shape)

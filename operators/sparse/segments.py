@@ -11,9 +11,16 @@ from blobflow.operators.base import (
     check_gradient,
     shaped,
 )
-from blobflow.operators.common.arrays import check_range, per_row
+from blobflow.operators.common.arrays import check_range, is_hot, per_row
 from blobflow.operators.common.summing import summed
-from blobflow.operators.sparse.lengths import check_lengths, ranges, reduce_segments, segment_ids
+from blobflow.operators.sparse.lengths import (
+    MANY_SEGMENTS,
+    check_lengths,
+    ranges,
+    reduce_segments,
+    run_kernels,
+    segment_ids,
+)
 from blobflow.proto.errors import DTypeError, ShapeError
 from blobflow.proto.tensors import dtype_name
 from blobflow.runtime.devices import Device, move
@@ -285,5 +292,10 @@ class LengthsRangeFill(PerElement):
     """The position of each element in its segment: lengths [2, 0, 1] give [0, 1, 0]."""
 
     def run(self, lengths: Array) -> Array:
+        if is_hot(self, len(lengths), MANY_SEGMENTS):
+            kernels, lengths = run_kernels(), np.ascontiguousarray(lengths)
+            if (total := kernels.total_length(lengths)) >= 0:
+                kernels.fill_positions(lengths, y := np.empty(total, np.int32))
+                return y
         check_lengths(lengths)
         return ranges(0, lengths).astype(np.int32)

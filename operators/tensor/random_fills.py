@@ -8,6 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from blobflow.operators.base import check_one_element
+from blobflow.operators.common.arrays import is_hot
 from blobflow.operators.tensor.fills import Fill
 from blobflow.proto.errors import NetError, ShapeError, counted
 from blobflow.runtime.devices import move
@@ -19,6 +20,7 @@ from blobflow.runtime.op.context import Context
 from blobflow.runtime.op.registry import register
 
 _INT32 = np.iinfo(np.int32)
+_WORTH_COMPILING = 1 << 14  # elements
 
 
 def _uniform(rng: Generator, shape: tuple[int, ...], low: float, high: float) -> Array:
@@ -28,7 +30,12 @@ def _uniform(rng: Generator, shape: tuple[int, ...], low: float, high: float) ->
     return y
 
 
-def _normal(rng: Generator, shape: tuple[int, ...], mean: float, std: float) -> Array:
+def _normal(op: Fill, rng: Generator, shape: tuple[int, ...], mean: float, std: float) -> Array:
+    if is_hot(op, math.prod(shape), _WORTH_COMPILING):
+        from blobflow.operators.tensor import normal_kernels  # it loads LLVM
+
+        if normal_kernels.agrees_with_numpy():
+            return normal_kernels.normal(rng, shape, mean, std)
     y = rng.standard_normal(shape, np.float32)
     y *= std
     y += mean
@@ -55,7 +62,7 @@ class GaussianFill(RandomFill):
     std: float = arg(default=1.0, ge=0, doc="The standard deviation.")
 
     def draw(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        return _normal(rng, shape, self.mean, self.std)
+        return _normal(self, rng, shape, self.mean, self.std)
 
 
 class WeightFill(RandomFill):
@@ -94,7 +101,7 @@ class MSRAFill(WeightFill):
         return 1
 
     def draw(self, rng: Generator, shape: tuple[int, ...]) -> Array:
-        return _normal(rng, shape, 0, math.sqrt(2 / self.fan(shape)))
+        return _normal(self, rng, shape, 0, math.sqrt(2 / self.fan(shape)))
 
 
 def _bound_ports(dtypes: tuple[DType, ...]) -> tuple[Port, ...]:

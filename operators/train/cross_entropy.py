@@ -192,7 +192,7 @@ class LabelCrossEntropyGradient(ProbabilitiesGradient[LabelCrossEntropy], Labell
     def run(self, x: Array, labels: Array, dy: Array) -> Array:
         rows = as_matrix(x, self.forward.class_axis(x.ndim))
         quotients = -dy.reshape(-1) / _floored(self.at_labels(rows, labels))
-        return self.plus_at_labels(self.xp.zeros(rows.shape, x.dtype), labels, quotients).reshape(x.shape)
+        return self.only_at_labels(rows, labels, quotients).reshape(x.shape)
 
 
 @register

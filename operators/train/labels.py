@@ -8,6 +8,7 @@ import numpy as np
 
 from blobflow.operators.base import Caffe2Operator, elements
 from blobflow.operators.common.arrays import check_range
+from blobflow.operators.common.summing import add_at
 from blobflow.operators.math.linear import matrix_dims
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.devices import CPU, Gpu, device_of
@@ -76,6 +77,13 @@ class Labelled(Caffe2Operator):
             return np.where(where, rows + values.reshape(-1, 1), rows)
         rows[where] += values.reshape(-1)
         return rows
+
+    def only_at_labels(self, rows: Array, labels: Array, values: Array) -> Array:
+        """Zeros in the shape of `rows`, with a value in each row at its label."""
+        if self.site.device.is_symbolic and rows.shape[1] > _FEW_CLASSES:
+            check_range(labels, 0, rows.shape[1], "label")
+            return add_at(self.xp, values.reshape(-1, 1, 1), labels, rows.shape[1]).reshape(rows.shape)
+        return self.plus_at_labels(self.xp.zeros(rows.shape, rows.dtype), labels, values)
 
     def parts(self, *inputs: Spec) -> Sequence[Part] | None:
         x, labels = inputs[:2]

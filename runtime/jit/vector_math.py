@@ -1,4 +1,4 @@
-"""exp, log and tanh on float32 vectors, to within a few units in the last place, and conversion to bfloat16."""
+"""exp, log, tanh and power on float32 vectors, to within a few units in the last place, and conversion to bfloat16."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,9 @@ from llvmlite import ir
 
 from blobflow.runtime.jit.emitter import (
     FLOAT32,
+    FLOAT64,
     INT32,
+    INT64,
     Value,
     builder,
     call_named,
@@ -26,6 +28,8 @@ BFLOAT16 = np.dtype(np.uint16)  # NumPy has no such type, so its bits are held a
 _LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low bits
+_WIDE_ROUNDER = 1.5 * 2**52  # the same for float64
+_WIDE_ROUNDER_BITS = int(np.float64(_WIDE_ROUNDER).view(np.int64))
 _UNDERFLOW = -104.0
 
 
@@ -111,6 +115,36 @@ def log(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     rounded = x + 1  # the quotient makes up for its rounding
     return select((rounded == 1) | (x == math.inf), x, log(rounded) * (x / (rounded - 1)))
+
+
+def _wide_log2(x: Value) -> Value:
+    """Of a positive, finite float64, to within 1e-10 of itself, by the series that `log` uses."""
+    exponent = (x.view(INT64) - int(np.float64(math.sqrt(0.5)).view(np.int64))) >> 52
+    m = (x.view(INT64) - (exponent << 52)).view(FLOAT64)
+    s = (m - 1) / (m + 1)
+    series = _polynomial(s * s, [2 / (2 * n + 1) / math.log(2) for n in range(6)])
+    return multiply_add(s, series, (exponent + _WIDE_ROUNDER_BITS).view(FLOAT64) - _WIDE_ROUNDER)
+
+
+def _wide_exp2(x: Value) -> Value:
+    """Of a float64, to within 1e-8, wherever float32 can hold the result."""
+    x = minimum(maximum(x, -200), 200)
+    rounded = x + _WIDE_ROUNDER
+    series = _polynomial(x - (rounded - _WIDE_ROUNDER), [math.log(2) ** n / math.factorial(n) for n in range(8)])
+    return series * ((rounded.view(INT64) + 1023) << 52).view(FLOAT64)
+
+
+def power(x: Value, y: Value) -> Value:
+    """C's `powf`. It works in float64, since the exponent multiplies the logarithm's error."""
+    size = intrinsic("fabs", x)
+    is_ordinary = (size > 0) & (size < math.inf)
+    logarithm = _wide_log2(size.astype(FLOAT64))
+    logarithm = select(is_ordinary, logarithm, select(size == 0, -math.inf, size).astype(FLOAT64))
+    result = _wide_exp2(logarithm * y.astype(FLOAT64)).astype(FLOAT32)
+    is_whole = intrinsic("floor", y) == y
+    result = select(is_whole & (intrinsic("floor", y * 0.5) * 2 != y), intrinsic("copysign", result, x), result)
+    result = select(is_ordinary & (x < 0) & ~is_whole, math.nan, result)
+    return select((y == 0) | (x == 1) | ((size == 1) & (intrinsic("fabs", y) == math.inf)), 1, result)
 
 
 def to_bfloat16(x: Value) -> Value:

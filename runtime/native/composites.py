@@ -14,7 +14,6 @@ from blobflow.runtime.native.tracing import Tensor, implements
 _MOST_SLICES = 64  # of a reflected or repeated border
 _EXACT_INTEGERS = 1 << 52  # float64 rounds no quotient of smaller integers up to a whole number
 _LARGEST_ANGLE = 1e8  # float64 reduces a smaller one to well within float32's precision
-_EXP = [1 / math.factorial(n) for n in range(14)]
 _SINE = [(-1) ** n / math.factorial(2 * n + 1) for n in range(8)]
 
 
@@ -35,28 +34,13 @@ def _moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
     return x.transpose(order)
 
 
-def _wide_exp(x: Any) -> Any:
-    """Returns exp(x) in float64, for an x within float32's range of results, as a 256th power."""
-    y = polynomial(np.minimum(np.maximum(x, -110), 110) * (1 / 256), _EXP)
-    for _ in range(8):
-        y = y * y
-    return y
-
-
 def _any_power(base: Any, exponent: Any) -> Any:
-    """Returns exp(exponent log(base)) for float32. The launch declines for infinities and NaNs."""
     like = base if isinstance(base, Tensor) else exponent
     if like.dtype != np.float32:
         raise Untraceable
-    like.tracer.is_exact = False
-    x, y = (like.tracer.tensor(operand, np.float32) for operand in (base, exponent))
-    (~(np.maximum(abs(x), abs(y)) < math.inf) | ((x == 0) & (y <= 0))).decline_where()
-    rough = np.log(abs(x)).astype(np.float64)
-    # One Newton step refines the logarithm, whose error the exponent multiplies.
-    logarithm = rough + (abs(x).astype(np.float64) * _wide_exp(-rough) - 1)
-    size = np.where(x == 0, 0, np.where(abs(x) == 1, 1, _wide_exp(logarithm * y).astype(np.float32)))
-    signed = np.where(np.floor(y) != y, math.nan, np.where(np.floor(y * 0.5) * 2 == y, size, -size))
-    return np.where(x < 0, signed, size)
+    trace = like.tracer
+    trace.is_exact = False
+    return trace.add("power", like.dtype, *(trace.step_of(operand, like.dtype) for operand in (base, exponent)))
 
 
 @implements(np.power)

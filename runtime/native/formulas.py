@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.runtime.ir.formula import INEXACT, Instruction
+from blobflow.runtime.ir.formula import INEXACT, Instruction, Tracer
 from blobflow.runtime.ir.spec import DType
 from blobflow.runtime.jit import vector_math
 from blobflow.runtime.jit.emitter import BOOL, Mask, Value, intrinsic, load, select, store, when
@@ -21,6 +21,7 @@ from blobflow.runtime.native.views import Sizes, View
 
 # Besides the primitives, a step may be one of these. Its one argument is then a number, and not a step.
 RESULT, OPERAND, SCALAR = "result", "operand", "scalar"
+COSTLY = frozenset({*INEXACT, "power"})  # steps that take tens of instructions
 _SHORT = 20  # steps of an epilogue that is worth unrolling over a whole tile
 
 
@@ -29,6 +30,23 @@ class Fusion(NamedTuple):
 
     steps: tuple[Instruction, ...]
     stored: tuple[int, ...]
+
+
+def part_at(pointer: Pointer, *at: Value | int) -> Pointer:
+    """The part at these leading coordinates."""
+    return Pointer(pointer.at(*at), pointer.dtype, pointer.shape[len(at) :], pointer.strides[len(at) :])
+
+
+def traced_rule(rule: Callable[..., Sequence[Any]], dtype: DType, operands: int) -> tuple[Fusion, tuple[int, ...]]:
+    """Traces a pointwise function of some operands, for a kernel to evaluate. Returns its steps and its scalars."""
+    tracer = Tracer(dtype)
+    results = rule(tracer.input, *(tracer.operand(None, dtype) for _ in range(operands - 1)))
+    steps, scalars = [Instruction(OPERAND, dtype, (i,)) for i in range(operands)], list[int]()
+    for step in tracer.steps[operands:]:
+        if step.name == OPERAND:
+            scalars.append(int.from_bytes(tracer.operands[step.arguments[0]].tobytes(), "little", signed=True))
+        steps.append(Instruction(SCALAR, step.dtype, (len(scalars) - 1,)) if step.name == OPERAND else step)
+    return Fusion(tuple(steps), tuple(term.step for term in results)), tuple(scalars)
 
 
 def _cast(x: Value, dtype: DType) -> Value:
@@ -62,7 +80,7 @@ EMITTERS: dict[str, Callable[..., Value]] = {
     "at_most": lambda a, b: select(a >= b, b, a),
     "where": select,
     "bits": lambda x: x.view(np.int32),
-    **{name: getattr(vector_math, name) for name in (*INEXACT, "to_bfloat16", "bfloat16_pair")},
+    **{name: getattr(vector_math, name) for name in (*COSTLY, "to_bfloat16", "bfloat16_pair")},
 }
 
 
@@ -129,7 +147,12 @@ class EpilogueVariant(NamedTuple):
     @property
     def is_short(self) -> bool:
         steps = [step.name for step in self.fusion.steps if step.name not in (RESULT, OPERAND, SCALAR)]
-        return len(steps) <= _SHORT and INEXACT.keys().isdisjoint(steps)
+        return len(steps) <= _SHORT and COSTLY.isdisjoint(steps)
+
+    def within(self, arguments: Any, at: Sequence[Value]) -> "tuple[EpilogueVariant, Any]":
+        """The epilogue and its arguments for the part at these leading coordinates, whose addresses it emits now."""
+        pointers = [part_at(pointer, *at) for pointer in arguments[0]]
+        return self._replace(varies=tuple(varies[len(at) :] for varies in self.varies)), (pointers, arguments[1])
 
     def apply(self, arguments: Any, frame: Value, results: Sequence[tuple[Value, Sequence[Value], Mask]]) -> None:
         """Emits the epilogue for some vectors of results, each with the coordinates of its first lane and its mask."""

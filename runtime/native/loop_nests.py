@@ -11,21 +11,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blobflow.runtime.ir.formula import INEXACT
-from blobflow.runtime.ir.symbolic import ceil_div, larger, smaller
+from blobflow.runtime.ir.symbolic import ceil_div, hint_of, is_symbolic, larger, smaller
 from blobflow.runtime.jit.emitter import (
     FLOAT32,
     FLOAT64,
+    INT32,
     Mask,
     Operand,
     Value,
     Variable,
+    call_named,
     constant,
     first_lanes,
     load,
     load_spaced,
     load_strided,
     loop,
+    maximum,
     minimum,
     select,
     stack_space,
@@ -37,7 +39,7 @@ from blobflow.runtime.jit.emitter import (
     when,
 )
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.formulas import EMITTERS, OPERAND, SCALAR, Evaluator, Fusion
+from blobflow.runtime.native.formulas import COSTLY, EMITTERS, OPERAND, SCALAR, Evaluator, Fusion, part_at
 from blobflow.runtime.native.nodes import CHECK, REDUCTIONS
 from blobflow.runtime.native.tasks import MOVE_WORK, Pointer, Task, unravel
 from blobflow.runtime.native.views import View, collapsed
@@ -46,6 +48,8 @@ from blobflow.runtime.native.views import View, collapsed
 # is contiguous along the rows instead, and is staged.
 _BROADCAST, _CONTIGUOUS, _STRIDED, _TRANSPOSED = 0, 1, 5, 6
 _ITEM_ELEMENTS = 1 << 12
+_BLOCK_BYTES = 1 << 14
+_LONG_RUN = 1 << 16  # bytes, from which the C library moves them faster than a loop of vectors
 _TILE = 64  # the side of a staged tile
 _LONGEST_FLOAT32_SUM = 128  # terms in one lane; a longer sum would drift, so such blocks are added in float64
 
@@ -100,6 +104,10 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
     # Two further axes of size 1 stand in where there is no parallel axis, or none at all.
     views = [view.broadcast((1, 1, *view.shape)) for view in views]
     reduced, shape, stores = [False, False, *(reduced[axis] for axis in kept)], views[0].shape, len(fusion.stored)
+    if _is_block_move(fusion, scalars, views) and not any(reduced):
+        count = ceil_div(shape[-1] * views[0].dtype.itemsize, _BLOCK_BYTES)
+        work = math.prod(shape) * MOVE_WORK // 2 * len(views)
+        return Task(_move_blocks, None, (views, count), math.prod(shape[:-1]) * count, work)
     vector = _vector_axis(views, stores, reduced)
     swept = [axis for axis in range(len(shape)) if reduced[axis] and axis != vector]
     parallel = [axis for axis in range(2, len(shape)) if not reduced[axis] and axis != vector] or [0]
@@ -112,7 +120,7 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
         if is_transposed and not any(reduced) and rows >= LANES // 2 and columns >= LANES // 2:
             access[i] = _TRANSPOSED
 
-    cost = sum(16 if step.name in INEXACT else step.name not in (OPERAND, SCALAR) for step in fusion.steps)
+    cost = sum(16 if step.name in COSTLY else step.name not in (OPERAND, SCALAR) for step in fusion.steps)
     is_swept = tuple(_is_swept(view, reduced) for view in views)
     busy = [kind for kind, is_it in zip(access, is_swept, strict=True) if is_it or not any(reduced)]
     lanes = 1 if columns == 1 or (_STRIDED in busy and cost < 8) else LANES
@@ -141,6 +149,28 @@ def plan_loop_nest(fusion: Fusion, scalars: Sequence[int], reduced: Sequence[boo
     items = math.prod(shape[axis] for axis in parallel[:-1]) * math.prod(blocks)
     work = math.prod(shape) * (MOVE_WORK // 2 * len(views) + cost) * (1 + 3 * (_STRIDED in busy))
     return Task(_loop_nest, variant, _Arguments(views, scalars, item_rows, item_columns, *blocks), items, work)
+
+
+def _is_block_move(fusion: Fusion, scalars: Sequence[int], views: Sequence[View]) -> bool:
+    """Whether it only copies or zeroes long runs."""
+    if len(fusion.steps) != 1 or len(fusion.stored) != 1 or any(is_symbolic(bits) or bits for bits in scalars):
+        return False
+    return all(v.strides[-1] == 1 for v in views) and hint_of(views[0].shape[-1]) * views[0].dtype.itemsize >= _LONG_RUN
+
+
+def _move_blocks(frame: Value, first: Value, stop: Value, arguments: Any, variant: None) -> None:
+    """An item is a block of a row. The neighbouring ones of a call move together."""
+    (*sources, target), blocks = arguments
+    for row in loop(first // blocks, (stop + blocks - 1) // blocks):
+        at, start = unravel(row, target.shape[:-1]), maximum(first - row * blocks, 0) * _BLOCK_BYTES
+        end = minimum((stop - row * blocks) * _BLOCK_BYTES, target.shape[-1] * target.dtype.itemsize)
+        move_bytes(target.at(*at) + start, sources[0].at(*at) + start if sources else None, end - start)
+
+
+def move_bytes(target: Value, source: Value | None, size: Value) -> None:
+    """Emits a call of memcpy, or without a source of memset. On long runs they do not read the lines that they fill."""
+    name, given = ("memset", constant(0, INT32)) if source is None else ("memcpy", source)
+    call_named(name, target.ir.type, target.ir, given.ir, size.ir)
 
 
 def transpose_tile(
@@ -190,7 +220,7 @@ class _Row:
         self, frame: Value, variant: _Variant, scalars: Sequence[Value], tiles: Sequence[Pointer], row: Value
     ) -> None:
         self._frame, self._variant, self._scalars, self._steps = frame, variant, scalars, variant.fusion.steps
-        self._views = [Pointer(tile.at(row), tile.dtype, tile.shape[1:], tile.strides[1:]) for tile in tiles]
+        self._views = [part_at(tile, row) for tile in tiles]
         self._outputs = dict(enumerate(variant.fusion.stored, len(tiles) - len(variant.fusion.stored)))
         # For each step: how many passes must come before it, and whether it varies within a pass and across lanes.
         self._stage: list[int] = []
@@ -284,7 +314,7 @@ class _Row:
         views = [v for v, step in self._outputs.items() if self._stage[step] == last and self._variant.is_swept[v]]
         views = [view for view in views if self._views[view].dtype == FLOAT32]
         terms = [arguments[0] for name, _, arguments in self._steps if name in REDUCTIONS]
-        costly = [step for step in terms if self._steps[step].name in INEXACT and self._is_swept[step]]
+        costly = [step for step in terms if self._steps[step].name in COSTLY and self._is_swept[step]]
         return (costly[-1], views[0]) if costly and views else None
 
     def _combine(self, step: int) -> Callable[[Value, Value], Value]:

@@ -346,6 +346,9 @@ class Tensor(Term):
 
     def contiguous(self, axes: int) -> "Tensor":
         """The same values, where the last `axes` axes are contiguous in memory, as a kernel may need."""
+        source = self.node.inputs[0] if self.node.kind == "reshape" else self.node
+        if source.kind == INPUT:  # it already is, and a node of its own would be copied ahead as if it were a weight
+            return self
         return self.tracer.node("contiguous", (self,), axes, self.shape, self.dtype)
 
     def copy(self, order: str = "C") -> "Tensor":

@@ -102,6 +102,23 @@ def test_functions_are_native(launches):
         )
 
 
+def test_the_native_power_agrees_with_c(launches):
+    edges = np.float32(
+        [0, 1e-45, 1e-38, 0.5, 1 - 2**-24, 1, 1 + 2**-23, 1.7, 2, 3, 2**24 - 1, 2**30, 3e38, np.inf, np.nan]
+    )
+    x, y = (grid.ravel() for grid in np.meshgrid(np.r_[edges, -edges], np.r_[edges, -edges]))
+    rng = np.random.default_rng(0)
+    bases = np.exp(rng.standard_normal(9999) * 10 ** rng.uniform(-6, 1.2, 9999)).astype("f")
+    exponents = rng.uniform(-110, 95, 9999) / np.log(bases + (bases == 1))  # results over the whole range
+    feeds = {"a": np.r_[x, bases], "b": np.r_[y, exponents].astype("f")}
+    got = results([op("Pow", "a b", "y")], feeds)["y"]
+    with np.errstate(all="ignore"):
+        want = (feeds["a"].astype(float) ** feeds["b"].astype(float)).astype("f")
+    assert launches.computed and not launches.declined
+    np.testing.assert_allclose(got, want, 1.2e-7, 1.5e-45)
+    np.testing.assert_array_equal(np.signbit(got[want == want]), np.signbit(want[want == want]))
+
+
 def test_a_launch_leaves_integers_past_float64_to_numpy(launches):
     feeds = {"a": ints(2**62 + 1, 5), "b": ints(3, 2)}
     assert results([op("FloorDiv", "a b", "y")], feeds)["y"].tolist() == [(2**62 + 1) // 3, 2]

@@ -5,7 +5,7 @@ their buffers even if another thread changes a feed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from blobflow.runtime.ir.symbolic import ceil_div, larger
 from blobflow.runtime.jit.emitter import (
     FLOAT32,
     INT64,
+    Mask,
     Value,
     Variable,
     constant,
@@ -36,28 +37,12 @@ from blobflow.runtime.jit.emitter import (
 from blobflow.runtime.jit.llvm import HAS_FLOAT16, LANES
 from blobflow.runtime.native.formulas import EMITTERS, Epilogue, EpilogueVariant, Producer
 from blobflow.runtime.native.nodes import KERNEL
-from blobflow.runtime.native.tasks import MOVE_WORK, Pointer, Task
+from blobflow.runtime.native.rows import clamped, later_index, row_index
+from blobflow.runtime.native.tasks import MOVE_WORK, Task
 from blobflow.runtime.native.tracing import Tensor, Trace, implements
 from blobflow.runtime.native.views import View
 
 _ITEM_ELEMENTS = 1 << 11
-_AHEAD = 8  # rows that are prefetched, since a large table misses the cache at each
-
-
-def _clamped(index: Value, size: Value) -> Value:
-    """A negative index counts from the end."""
-    index = index.astype(INT64)
-    return minimum(select(index < 0, index + size, index).view("u8"), (size - 1).view("u8")).view(INT64)
-
-
-def row_index(indices: Pointer, position: Value, size: Value) -> Value:
-    return _clamped(load(indices.address + position * indices.dtype.itemsize, indices.dtype), size)
-
-
-def _later_index(indices: Pointer, position: Value) -> Value:
-    """For prefetching, which any index is safe for."""
-    later = minimum(position + _AHEAD, indices.shape[0] - 1)
-    return load(indices.address + later * indices.dtype.itemsize, indices.dtype).astype(INT64)
 
 
 @implements(np.arange)
@@ -138,7 +123,7 @@ def _gather_rows(frame: Value, first: Value, stop: Value, arguments: Any, epilog
         outer, block = divmod(item, blocks)
         for row in loop(block * item_rows, minimum((block + 1) * item_rows, indices.shape[0])):
             source = table.at(outer, row_index(indices, row, table.shape[1]))
-            later = table.at(outer, _later_index(indices, row))
+            later = table.at(outer, later_index(indices, row))
             for column, mask in vectors(0, table.shape[2], LANES):
                 prefetch(later + column * table.dtype.itemsize)
                 values = load(source + column * table.dtype.itemsize, table.dtype, LANES, mask)
@@ -150,7 +135,7 @@ def _gather_elements(frame: Value, first: Value, stop: Value, arguments: Any, ep
     for item in loop(first, stop):
         outer, block = divmod(item, blocks)
         for row, mask in vectors(block * item_rows, minimum((block + 1) * item_rows, indices.shape[0]), LANES):
-            picked = _clamped(load(indices.at(row), indices.dtype, LANES, mask), table.shape[1])
+            picked = clamped(load(indices.at(row), indices.dtype, LANES, mask), table.shape[1])
             values = gather(picked * table.strides[1] + table.at(outer), table.dtype)
             epilogue.apply(results, frame, [(values, (outer, row), mask)])
 
@@ -223,29 +208,39 @@ class _Segments(Producer):
         count = next(count for count in (4, 3, 2, 1) if rows.shape[1] > (count - 1) * LANES)  # of vectors in a pass
         work = 2 * MOVE_WORK * ((given[0] if given else rows).shape[0] + offsets.size) * (rows.shape[1] + 4)
         arguments = rows, offsets, given, epilogue.arguments
-        return Task(_reduce, (self.method, count, epilogue.variant), arguments, offsets.size - 1, work)
+        variant = self.method, count, bool(rows.shape[1] <= count * LANES), epilogue.variant
+        return Task(_reduce, variant, arguments, offsets.size - 1, work)
 
 
-def _reduce(frame: Value, first: Value, stop: Value, arguments: Any, variant: tuple[str, int, EpilogueVariant]) -> None:
+def _reduce(frame: Value, first: Value, stop: Value, arguments: Any, variant: Any) -> None:
     """An item is a segment. An empty one gives 0."""
-    (rows, offsets, given, results), (method, count, epilogue) = arguments, variant
-    width = LANES * rows.dtype.itemsize
+    (rows, offsets, given, results), (method, count, is_one_pass, epilogue) = arguments, variant
+    width, last_row = LANES * rows.dtype.itemsize, (rows.shape[0] - 1).view("u8")
+    fixed_masks = [*[None] * (count - 1), first_lanes(rows.shape[1] - (count - 1) * LANES, LANES)]
+
+    def passes() -> Iterator[tuple[Value, Sequence[Mask]]]:
+        for left in loop(0, rows.shape[1], count * LANES):
+            yield left, [first_lanes(rows.shape[1] - left - i * LANES, LANES) for i in range(count)]
+
+    def picked(position: Value) -> Value:
+        index = load(given[0].address + position * given[0].dtype.itemsize, given[0].dtype).astype(INT64)
+        return minimum(index.view("u8"), last_row).view(INT64)
+
     for segment in loop(first, stop):
         start, end = load(offsets.at(segment)), load(offsets.at(segment + 1))
-        for left in loop(0, rows.shape[1], count * LANES):
-            masks = [first_lanes(rows.shape[1] - left - i * LANES, LANES) for i in range(count)]
+        for left, masks in [(constant(0), fixed_masks)] if is_one_pass else passes():
             totals = [Variable(constant(-math.inf if method == "max" else 0, FLOAT32, LANES)) for _ in masks]
             corner = rows.address + left * rows.dtype.itemsize
             for position in loop(start, end):
-                row = corner + rows.strides[0] * (row_index(given[0], position, rows.shape[0]) if given else position)
+                row = corner + rows.strides[0] * (picked(position) if given else position)
                 if given:
-                    later = corner + rows.strides[0] * _later_index(given[0], position)
+                    later = corner + rows.strides[0] * later_index(given[0], position)
                     for line in range(0, count * width, 64):
                         prefetch(later, offset=line)
                 factors = [load(weights.at(position), weights.dtype).astype(FLOAT32) for weights in given[1:]]
                 for i, (total, mask) in enumerate(zip(totals, masks, strict=True)):
                     values = math.prod(factors, start=load(row, rows.dtype, LANES, mask, i * width).astype(FLOAT32))
                     total.set(EMITTERS["maximum" if method == "max" else "add"](total, values))
-            for i, (total, mask) in enumerate(zip(totals, masks, strict=True)):
-                result = total / (end - start).astype(FLOAT32) if method == "mean" else total
-                epilogue.apply(results, frame, [(select(start < end, result, 0), (segment, left + i * LANES), mask)])
+            means = [total / (end - start).astype(FLOAT32) if method == "mean" else total for total in totals]
+            found = means if method == "sum" else [select(start < end, result, 0) for result in means]
+            epilogue.apply(results, frame, [(found[i], (segment, left + i * LANES), masks[i]) for i in range(count)])

@@ -12,7 +12,6 @@ import numpy as np
 
 from blobflow.operators.detection.regions import bin_maxima, summed_samples
 from blobflow.operators.detection.sampling import blended_rows
-from blobflow.operators.kernels.cpu.indexing import row_index
 from blobflow.operators.sparse.lengths import reduce_segments
 from blobflow.runtime.jit.emitter import (
     FLOAT32,
@@ -32,6 +31,7 @@ from blobflow.runtime.jit.emitter import (
 from blobflow.runtime.jit.llvm import LANES
 from blobflow.runtime.native.formulas import Epilogue, EpilogueVariant, Producer
 from blobflow.runtime.native.nodes import KERNEL
+from blobflow.runtime.native.rows import row_index
 from blobflow.runtime.native.tasks import MOVE_WORK, Pointer, Task
 from blobflow.runtime.native.tracing import Tensor, implements
 from blobflow.runtime.native.views import View

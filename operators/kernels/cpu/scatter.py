@@ -5,17 +5,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from blobflow.operators.common.summing import add_at, put_at
-from blobflow.operators.kernels.cpu.indexing import row_index
 from blobflow.operators.sparse.tables import is_copied_whole
 from blobflow.operators.train.optimizers.base import updated_rows
-from blobflow.runtime.ir.formula import Instruction, Tracer, Untraceable
-from blobflow.runtime.jit.emitter import Mask, Value, constant, load, loop, store, vectors
+from blobflow.runtime.ir.formula import Untraceable
+from blobflow.runtime.ir.symbolic import ceil_div, hint_of, larger
+from blobflow.runtime.jit.emitter import Value, load, loop, minimum
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.formulas import OPERAND, Epilogue, Evaluator, Fusion, Producer
+from blobflow.runtime.native.composites import pad
+from blobflow.runtime.native.formulas import Epilogue, Fusion, Producer, part_at, traced_rule
+from blobflow.runtime.native.loop_nests import move_bytes
 from blobflow.runtime.native.nodes import KERNEL
-from blobflow.runtime.native.tasks import MOVE_WORK, Pointer, Task
+from blobflow.runtime.native.rows import RowLayout, update_rows
+from blobflow.runtime.native.tasks import MOVE_WORK, Task
 from blobflow.runtime.native.tracing import Tensor, implements
 from blobflow.runtime.native.views import View
+
+_ITEM_ELEMENTS = 1 << 15
+_MANY_REPEATS = 8  # of the average row
 
 
 @implements(add_at)
@@ -52,10 +58,15 @@ def _updated_rows(
     count = state[0].shape[0]
     if extras or not is_copied_whole(state[0].size * g.dtype.itemsize, count, indices.size):
         raise Untraceable
-    tables = [device.tensor(table).reshape(1, count, -1).contiguous(2) for table in state]
+    width = state[0].size // count
+    # A row that recurs is read while its last store is pending, which is fast only for whole, aligned vectors.
+    spare = -int(width) % LANES if width != 1 and hint_of(indices.size) >= _MANY_REPEATS * hint_of(count) else 0
+    widths = [(0, 0), (0, 0), (0, spare)]
+    tables = [device.tensor(table).reshape(1, count, width) for table in state]
+    tables = [(pad(table, widths) if spare else table).contiguous(2) for table in tables]
     places, rows = device.tensor(indices).reshape(1, -1).contiguous(1), device.tensor(g).reshape(1, indices.size, -1)
     results = _scatter(rule, tables, len(tables), count, places, rows, [device.tensor(x, g.dtype) for x in scalars])
-    return [results[i].reshape(table.shape) for i, table in enumerate(state)]
+    return [results[i, ..., :width].reshape(table.shape) for i, table in enumerate(state)]
 
 
 def _scatter(
@@ -69,51 +80,44 @@ def _scatter(
 ) -> Tensor:
     """Returns `count` tables of shape (outer, size, inner), stacked. They start as `tables`, or else as zeros.
 
-    For each of the (outer, n) indices, their rows become `rule(*scalars, *rows, value)`.
+    Given tables are contiguous. For each of the (outer, n) indices, their rows become `rule(*scalars, *rows, value)`.
     """
-    tracer, trace, dtype = Tracer(values.dtype), values.tracer, values.dtype
-    results = rule(*(tracer.operand(None, dtype) for _ in range(len(scalars) + count)), tracer.input)
-    numbers = [trace.tensor(number) for number in tracer.operands[len(scalars) + count :]]
-    steps = Instruction(OPERAND, dtype, (-1,)), *tracer.steps[1:]
-    kernel = _Scatter(Fusion(steps, tuple(term.step for term in results[:count])), len(tables), len(scalars))
-    shape = (count, values.shape[0], size, values.shape[2])
-    return trace.node(KERNEL, (indices, values.contiguous(1), *tables, *scalars, *numbers), kernel, shape, dtype)
+    fusion, constants = traced_rule(rule, values.dtype, len(scalars) + count + 1)
+    kernel, shape = (
+        _Scatter(fusion, constants, len(tables)),
+        (count, values.shape[0], size, (tables[0] if tables else values).shape[2]),
+    )
+    return values.tracer.node(KERNEL, (indices, values.contiguous(1), *tables, *scalars), kernel, shape, values.dtype)
 
 
 @dataclass(frozen=True)
 class _Scatter(Producer):
-    rule: Fusion  # its operands are the scalars, the tables' rows, further numbers, and last the value
+    rule: Fusion
+    scalars: tuple[int, ...]  # of the rule
     tables: int  # among the inputs
-    scalars: int
     fuses = False
 
     def plan(self, inputs: Sequence[View], epilogue: Epilogue) -> Task:
         (indices, values, *others), (results,) = inputs, epilogue.views
-        arguments = indices, values, others[: self.tables], others[self.tables :], results
+        together = larger(_ITEM_ELEMENTS // (size := results.shape[2] * results.shape[3]), 1)
+        arguments = indices, values, others[: self.tables], others[self.tables :], self.scalars, results, together
+        layout = RowLayout.of(values.shape[2], size * values.dtype.itemsize)
+        variant = self.rule, int(results.shape[0]), layout._replace(is_padded=bool(results.shape[3] != values.shape[2]))
         work = MOVE_WORK * (results.size + values.size * len(self.rule.steps))
-        return Task(_apply, (self, 1 if values.shape[2] == 1 else LANES), arguments, values.shape[0], work)
+        return Task(_apply, variant, arguments, ceil_div(values.shape[0], together), work)
 
 
-def _apply(frame: Value, first: Value, stop: Value, arguments: Any, variant: tuple[_Scatter, int]) -> None:
-    (indices, values, tables, numbers, results), (kernel, lanes) = arguments, variant
-    dtype, (_, _, size, width), count = values.dtype, results.shape, len(kernel.rule.stored)
-    scalars = [load(number.address, number.dtype) for number in numbers]
-
-    def vector(row: Value, column: Value, mask: Mask, lanes: int) -> Value:
-        return load(row + column * dtype.itemsize, dtype, lanes, mask)
-
-    for outer in loop(first, stop):
+def _apply(frame: Value, first: Value, stop: Value, arguments: Any, variant: tuple[Fusion, int, RowLayout]) -> None:
+    """An item is some neighbouring tables, which are filled together and then updated while they are in cache."""
+    (indices, values, tables, numbers, scalars, results, together), (rule, count, layout) = arguments, variant
+    given, size = (
+        [load(x.address, x.dtype) for x in numbers],
+        results.shape[2] * results.shape[3] * values.dtype.itemsize,
+    )
+    for item in loop(first, stop):
+        start, end = item * together, minimum((item + 1) * together, values.shape[0])
         for i in range(count):
-            for cell, mask in vectors(0, size * width, LANES):
-                start = vector(tables[i].at(outer), cell, mask, LANES) if tables else constant(0, dtype, LANES)
-                store(results.at(i, outer) + cell * dtype.itemsize, start, mask)
-        places = Pointer(indices.at(outer), indices.dtype, indices.shape[1:], indices.strides[1:])
-        for position in loop(0, indices.shape[1]):
-            index = row_index(places, position, size)
-            rows = [results.at(i, outer, index) for i in range(count)]
-            for column, mask in vectors(0, width, lanes):
-                *old, value = (vector(row, column, mask, lanes) for row in (*rows, values.at(outer, position)))
-                operands = [*scalars[: kernel.scalars], *old, *scalars[kernel.scalars :], value]
-                evaluate = Evaluator(kernel.rule, (), operands.__getitem__, {})
-                for row, step in zip(rows, kernel.rule.stored, strict=True):
-                    store(row + column * dtype.itemsize, evaluate(step), mask)
+            move_bytes(results.at(i, start), tables[i].at(start) if tables else None, (end - start) * size)
+        for outer in loop(start, end):
+            updated = [part_at(results, i, outer) for i in range(count)]
+            update_rows(rule, scalars, layout, given, part_at(indices, outer), part_at(values, outer), updated)

@@ -40,13 +40,17 @@ def moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
     return centred, mean, average(centred * centred)
 
 
-def _through_moments(dy: Array, normal: Array, inv_std: Array, axes: tuple[int, ...]) -> Array:
-    """Returns dX, given the gradient `dy` of normal = (x - mean) * inv_std with moments taken over `axes`."""
-    mean, slope = (summed(terms, axes, keepdims=True, mean=True) for terms in (dy, dy * normal))
-    dx: Array = dy - mean
-    dx -= normal * slope
+def _through_moments(dy: Array, normal: Array, inv_std: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """Returns dX, given the gradient `dy` of normal = (x - mean) * inv_std with moments taken over `axes`.
+
+    It also returns the sums of dy * normal and of dy over those axes.
+    """
+    slope, total = (summed(terms, axes, keepdims=True) for terms in (dy * normal, dy))
+    count = max(1, math.prod(dy.shape[axis] for axis in axes))
+    dx: Array = dy - total / count
+    dx -= normal * (slope / count)
     dx *= inv_std
-    return dx
+    return dx, slope, total
 
 
 @register
@@ -98,8 +102,8 @@ class InstanceNormGradient(Gradient[InstanceNorm]):
             normal, _, var = moments(x, axes)
             inv_std = 1 / np.sqrt(var + forward.epsilon)
         normal *= inv_std
-        dx = _through_moments(dy, normal, inv_std * forward.per_channel(scale, x.ndim), axes)
-        dscale, dbias = forward.channel_sums(dy * normal), forward.channel_sums(dy)
+        dx, *sums = _through_moments(dy, normal, inv_std * forward.per_channel(scale, x.ndim), axes)
+        dscale, dbias = map(forward.channel_sums, sums)
         return narrowed(x, dx, dscale.reshape(scale.shape), dbias.reshape(bias.shape))
 
 
@@ -170,4 +174,4 @@ class LayerNormGradient(Gradient[LayerNorm]):
         if self.forward.elementwise_affine:
             sums = [terms.sum(axis=0).reshape(parameters[0].shape) for terms in (dy * normal, dy)]
             dy = dy * parameters[0].reshape(-1)
-        return narrowed(x, _through_moments(dy, normal, inv_std, (1,)).reshape(x.shape), *sums)
+        return narrowed(x, _through_moments(dy, normal, inv_std, (1,))[0].reshape(x.shape), *sums)

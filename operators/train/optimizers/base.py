@@ -74,7 +74,7 @@ class Optimizer(Caffe2Operator):
         extras: int | None = None,
     ) -> tuple[Array, ...]:
         """Returns the new state, and `extras` further results of the rule: by default, one for each output left."""
-        indices = indices.astype(np.int64)  # a copy, so that no other thread can change the indices after the check
+        indices = indices.astype(np.int64, order="C")  # a copy, so that no other thread can change them after the check
         check_range(indices, 0, state[0].shape[0], "index")
         extras = len(self.site.outputs[len(state) :]) if extras is None else extras
         return tuple(updated_rows(self.site.device, rule, state, indices, g, scalars, extras))
@@ -101,9 +101,12 @@ def updated_rows(
         and rows.size
         and rows.size + _ROUND_ELEMENTS * len(rows) >= _WORTH_COMPILING
     ):
-        from blobflow.operators.train.optimizers.sparse_update_kernels import update_rows
+        updaters, key = vars(owner).setdefault("_updaters", {}), (rule.__name__, g.dtype, width == 1)
+        if key not in updaters:
+            from blobflow.operators.common.scatter_kernels import row_updater
 
-        update_rows(rule, scalars, tables, indices, rows, further)
+            updaters[key] = row_updater(rule, g.dtype, len(scalars), len(tables), width)
+        updaters[key](np.array(scalars, g.dtype), indices, np.ascontiguousarray(rows), *tables, *further)
     elif rows.size:
         order = indices.argsort(kind="stable")
         ordered = indices[order]

@@ -10,6 +10,9 @@ from blobflow.operators.common import summing
 from blobflow.operators.math import ranking
 from blobflow.operators.sparse import tables
 from blobflow.operators.train.optimizers import base as optimizers
+from blobflow.runtime.jit.llvm import IS_X86
+from blobflow.runtime.native.array_kernel import ArrayKernel
+from support.native import normal, results, use_threads
 from support.nets import net, op
 
 RNG = np.random.default_rng(0)
@@ -56,6 +59,72 @@ def test_the_way_for_large_arrays_gives_the_same(operator, inputs, monkeypatch):
             assert ws.blobs["y"].flags.c_contiguous or least != 1
     for name in operator.output:
         np.testing.assert_allclose(results[0][name], results[1][name], rtol=1e-5, atol=1e-5, strict=True)
+
+
+LENGTHS = np.r_[0, RNG.integers(0, 5, 70), 70, 0, 3].astype(np.int32)
+ROWS, BLOCK = RNG.standard_normal((LENGTHS.sum(), 2, 3), np.float32), RNG.integers(0, 99, (74, 71, 3), np.uint8)
+CUT = np.minimum(LENGTHS, 3).sum()
+RECURRING = [
+    *((op("LengthsRangeFill", "x0", "y"), [x]) for x in (LENGTHS, LENGTHS * 0)),
+    *((op("PackSegments", "x0 x1", "y mask", max_length=most), [LENGTHS, ROWS]) for most in (-1, 3, 99)),
+    (op("PackSegments", "x0 x1", "y"), [LENGTHS.astype(np.int64), ROWS[:, 0, 0] > 0]),
+    *((op("PackSegmentsGradient", "x0 x1 x2", "y", max_length=n), [LENGTHS, ROWS, (74, n, 2, 3)]) for n in (3, 70)),
+    (op("UnpackSegments", "x0 x1", "y"), [LENGTHS, BLOCK]),
+    (op("UnpackSegments", "x0 x1", "y"), [LENGTHS * 0, BLOCK]),
+    (op("UnpackSegments", "x0 x1", "y", max_length=3), [LENGTHS, BLOCK[:, :3]]),
+    (op("UnpackSegmentsGradient", "x0 x1 x2", "y", max_length=3), [LENGTHS, (74, 3, 5), (CUT, 5)]),
+    *((op("TopK", "x0", "y z flat", k=k, axis=k % 2, largest=k % 3 > 0), [ODD]) for k in (1, 6, 9, 17, 32)),
+    (op("TopK", "x0", "y z", k=5), [np.where(ODD == 1, 1, np.float32(np.nan))]),
+    (op("TopK", "x0", "y z", k=5), [np.arange(5000, dtype="f").reshape(-1, 5)]),
+    (op("TopK", "x0", "y z", k=8), [(3, 7, 1001)]),
+    (op("GaussianFill", "", "y", shape=[1000, 301], mean=-0.3, std=1.7), []),
+    (op("MSRAFill", "", "y", shape=[99, 7, 33]), []),
+]
+
+
+@pytest.mark.parametrize(("operator", "inputs"), RECURRING, ids=[case[0].type for case in RECURRING])
+def test_the_kernel_of_an_operator_that_recurs_changes_no_bit(operator, inputs, monkeypatch):
+    calls, call = [], ArrayKernel.__call__
+    monkeypatch.setattr(ArrayKernel, "__call__", lambda *arguments: calls.append(1) or call(*arguments))
+    with bf.Workspace() as compiled, bf.Workspace(optimize=False) as plain:
+        for name, x in zip(operator.input, inputs, strict=True):
+            for ws in (compiled, plain):
+                ws.feed(name, normal(x=x)["x"] if isinstance(x, tuple) else x)
+        for is_first in (True, False):
+            want = plain.run(net(operator), fetch=operator.output)
+            assert not calls
+            got = compiled.run(net(operator), fetch=operator.output)
+            assert [(y.dtype, y.shape, y.tobytes()) for y in got.values()] == [
+                (y.dtype, y.shape, y.tobytes()) for y in want.values()
+            ]
+            assert bool(calls) != is_first or ("Fill" in operator.type and not IS_X86)
+
+
+def test_an_instance_that_skips_its_executor_sees_new_values_and_reports_bad_ones():
+    fill, lengths = bf.ops.LengthsRangeFill(), LENGTHS.copy()
+    for length in (1, 2, 40, 0):
+        lengths[5] = length
+        for given in (lengths, lengths, lengths[::-1], lengths[:66]):
+            assert fill(given).tolist() == [i for n in given for i in range(n)]
+    fill(lengths)
+    lengths[5] = -1
+    with pytest.raises(bf.DataError, match=r"(?s)LengthsRangeFill.*length -1 at position 5"):
+        fill(lengths)
+
+
+def test_long_copies_and_zeros_among_threads(launches, monkeypatch):
+    use_threads(monkeypatch, 3)
+    feeds = normal(x=(3, 5, 9001), w=(3, 2, 9001)) | {"labels": IDS[:3] * 100, "p": np.ones((3, 7001), "f")}
+    ops = [
+        op("Concat", "x w", "both"),
+        op("Split", "both", "a b", split=[3, 4]),
+        op("ConstantFill", "x", "zeros"),
+        op("Concat", "w zeros", "c"),
+        op("LabelCrossEntropyGradient", "p labels p3", "dp"),
+    ]
+    feeds["p3"], names = np.float32([1, np.inf, -2]), ["both", "a", "b", "zeros", "c", "dp"]
+    np.testing.assert_equal(results(ops, feeds, names), results(ops, feeds, names, optimize=False))
+    assert launches.computed >= {"Concat", "Split", "LabelCrossEntropyGradient"}
 
 
 def test_a_fed_array_has_numpys_own_dtype_object():
@@ -133,3 +202,11 @@ def test_the_compiled_sparse_update_changes_no_bit(update, dtype, monkeypatch):
                 ws.feed(name, value)
             results.append(ws.run(net(update), 2, update.output))
     np.testing.assert_equal(*results)
+
+
+@pytest.mark.parametrize("width", [1, 16, 19])
+def test_a_native_update_of_rows_that_recur_changes_no_bit(width, launches):
+    feeds = {name: x * x for name, x in normal(p=(3, width), h=(3, width)).items()} | normal(g=(300, width), lr=1)
+    update, feeds["ids"] = op("SparseAdagrad", "p h ids g lr", "p h", epsilon=0.0), IDS % 3
+    np.testing.assert_equal(results([update], feeds, ["p", "h"]), results([update], feeds, ["p", "h"], optimize=False))
+    assert launches.computed

@@ -19,6 +19,12 @@ from support.processes import in_new_process
 
 ORDERS = st.sampled_from(["NCHW", "NHWC"])
 CHANNELS = st.sampled_from([1, 2, 3, 8, 15, 16, 17, 32, 40, 48, 63, 64, 65, 100])  # around every vector's width
+RARE_POOLS = [
+    ([5, 6, 19], {"kernels": [2, 3, 2], "strides": [2, 1, 2], "pads": [1, 0, 1, 0, 2, 0], "order": "NCHW"}),
+    ([5, 4, 3], {"kernels": [2, 3, 2], "strides": [3, 2, 1], "pads": [0] * 6, "order": "NHWC"}),
+    ([70], {"kernels": [21], "strides": [19], "pads": [3, 4], "order": "NCHW"}),
+    ([70], {"kernels": [30], "strides": [2], "pads": [7, 0], "order": "NCHW"}),
+]
 EPILOGUES = st.lists(st.sampled_from(["affine", "residual", "clamp"]), unique=True)
 
 
@@ -163,6 +169,30 @@ def test_pools(tuned, window, channels, kind, legacy_pad):
     feeds = normal(x=joined(arguments["order"], 2, channels, sizes))
     shape_of_y(pool, feeds)
     check(tuned, [pool], feeds, kind[0])
+
+
+@settings(max_examples=60)
+@given(
+    window=windows(sizes=(1, 40)) | st.sampled_from(RARE_POOLS),
+    channels=st.sampled_from([1, 3, 17]),
+    kind=st.sampled_from(["MaxPool", "AveragePool"]),
+    legacy_pad=st.sampled_from([0, 2, 3]),
+    is_planar=st.booleans(),
+)
+def test_pool_gradients_change_no_bit(tuned, window, channels, kind, legacy_pad, is_planar):
+    sizes, arguments = window
+    pairs = zip(arguments["pads"], arguments["kernels"] * 2, strict=True)
+    arguments = arguments | {"pads": [pad % k * (legacy_pad != 2) for pad, k in pairs], "legacy_pad": legacy_pad}
+    rng, shape = np.random.default_rng(0), joined(arguments["order"], 2, channels, sizes)
+    feeds = {"x": rng.choice(np.float32([0, 1, 2, 3, -np.inf, np.nan]), shape, p=[0.24] * 4 + [0.02] * 2)}
+    forward = op(kind, "x", "y", **arguments)
+    feeds |= normal(dy=shape_of_y(forward, feeds)) | results([forward], feeds, optimize=False)
+    feeds["dy"].flat[::37] = np.inf
+    ops = [*[op("Abs", "x", "x")] * (not is_planar), op(f"{kind}Gradient", "x y dy", "dx", **arguments)]
+    ops.append(op("ReluGradient", "x dx", "z"))
+    tuned.clear()
+    np.testing.assert_equal(results(ops, feeds, ["dx", "z"]), results(ops, feeds, ["dx", "z"], optimize=False))
+    assert f"{kind}Gradient" in tuned
 
 
 @given(
