@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
+from blobflow.proto import TensorProto
 from blobflow.proto.errors import DataError, named
 from blobflow.proto.queues_pb2 import Blob, ProduceRequest
 from blobflow.proto.queues_pb2 import Entry as EntryProto
@@ -36,7 +37,8 @@ _EncodedBlob: TypeAlias = tuple[bytes, Sequence[Any], int]
 _ENTRIES, _BLOBS, _DATA = ProduceRequest.ENTRIES_FIELD_NUMBER, EntryProto.BLOBS_FIELD_NUMBER, Blob.DATA_FIELD_NUMBER
 _LENGTHS = Blob.LENGTHS_FIELD_NUMBER
 _DTYPES = {number: DTYPES[number] for number in Blob.Type.values() if number != Blob.BYTES}
-_REQUEST_BYTES, _FEW_PARTS_BYTES = 3 << 20, 32 << 10  # how large requests are made, if entries are waiting
+_NUMBER_TYPES = {dtype: number for number, dtype in _DTYPES.items() if dtype is not STRING}
+_REQUEST_BYTES = 3 << 20  # how large requests are made, if large entries are waiting
 _LARGE_ENTRY_BYTES = 64 << 10  # from here on, copying the data takes longer than finding it
 _SMALLER = "put fewer records in an entry"
 
@@ -51,6 +53,8 @@ def encode_entry(blobs: Sequence[Any]) -> Encoded:
             head, parts, size = _plain_head(Blob.BYTES, (), len(blob)), [blob], len(blob)
         elif type(blob) is list and blob and operator.countOf(map(type, blob), bytes) == len(blob):
             head, parts, size = _encode_strings(_description(Blob.STRING, (len(blob),)), blob)
+        elif type(blob) in (np.ndarray, int) and (kind := _NUMBER_TYPES.get((array := np.asarray(blob)).dtype)):
+            head, parts, size = _plain_head(kind, array.shape, array.nbytes), [array.tobytes()], array.nbytes
         else:
             head, parts, size = _encode_blob(copied(blob))
         buffers.append(head)
@@ -121,14 +125,17 @@ def _field_start(number: int, size: int) -> bytes:
 def take_request(unsent: deque[Encoded], sent: deque[Encoded]) -> list[Any]:
     """Moves the entries of the next request from one queue to the other, and returns their buffers."""
     buffers: list[Any] = []
-    size = described = 0
+    count = size = described = 0
     while unsent:
-        size, described = size + unsent[0][1], described + unsent[0][2]
-        # Up to that limit, the server need not measure a request's parts, which takes long if there are many.
-        if buffers and size > (_REQUEST_BYTES if described < _FEW_PARTS_BYTES else MAX_DESCRIPTION_BYTES):
-            break
+        own, own_size, own_described = unsent[0]
+        count, size, described = count + 1, size + own_size, described + own_described
+        if size > MAX_DESCRIPTION_BYTES and count > 1:
+            # The server takes a larger request apart in Python, which pays only for large entries.
+            is_worthwhile = count * _LARGE_ENTRY_BYTES <= size <= _REQUEST_BYTES
+            if not is_worthwhile or described > MAX_DESCRIPTION_BYTES:
+                break
         sent.append(unsent.popleft())
-        buffers += sent[-1][0]
+        buffers += own
     return buffers
 
 
@@ -193,8 +200,8 @@ def decode_entries(request: Request) -> list[Entry]:
     entries: list[Entry] = []
     data = repeat(None) if request.data is None else iter(request.data)
     try:
-        for entry in request.fields.entries:
-            entries.append(tuple(map(_decode_blob, entry.blobs, data)))
+        for entry in request.fields.entries:  # protobuf slices a short list sooner than it iterates over one
+            entries.append(tuple(map(_decode_blob, entry.blobs[:], data)))
     except DataError as error:
         raise named(error, f"a blob of the request's entry {len(entries)}") from None
     return entries
@@ -206,9 +213,7 @@ def _decode_blob(blob: Any, data: bytes | memoryview | None) -> Checked:
         if blob.dims or blob.lengths or blob.lod:
             raise DataError("it has dims, lengths or a lod, so its type cannot be BYTES")
         return bytes(data)
-    if kind not in _DTYPES:
-        raise DataError(f"its type {kind} is unknown")
-    dtype, shape = _DTYPES[kind], shape_of(blob)
+    dtype, shape, size = _layout(kind, *blob.dims[:])
     if dtype is STRING:
         sizes = np.array(blob.lengths, np.int64)
         if len(sizes) != math.prod(shape):
@@ -218,10 +223,19 @@ def _decode_blob(blob: Any, data: bytes | memoryview | None) -> Checked:
         if len(shape) == 1 and not blob.lod:
             return PackedStrings(data, sizes)
         array = PackedStrings(data, sizes).array().reshape(shape)
-    elif (size := math.prod(shape) * dtype.itemsize) != len(data):
+    elif size != len(data):
         raise DataError(f"its dims {list(shape)} call for {size} bytes of {dtype.name}, but it holds {len(data)}")
     elif kind == Blob.BOOL:
         array = freeze(np.ndarray(shape, np.uint8, data).astype(dtype))  # any byte but 0 is true
     else:
         array = np.ndarray(shape, dtype, bytes(data))  # a part of the message would not be aligned
     return LoDTensor.checked(array, [level.offsets[:] for level in blob.lod]) if blob.lod else array
+
+
+@lru_cache(1024)
+def _layout(kind: int, *dims: int) -> tuple[np.dtype[Any], tuple[int, ...], int]:
+    """Checks a blob's type and dims. Returns its dtype, its shape, and the size of its data if it holds numbers."""
+    if kind not in _DTYPES:
+        raise DataError(f"its type {kind} is unknown")
+    shape = shape_of(TensorProto(dims=dims))
+    return _DTYPES[kind], shape, math.prod(shape) * _DTYPES[kind].itemsize

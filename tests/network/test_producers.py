@@ -37,6 +37,7 @@ def test_an_entry_arrives_as_from_a_thread(ws, address):
     numbers = np.arange(-6, 6).reshape(3, 4)
     dtypes = ["?", "u1", "i1", "u2", "i2", "u4", "i4", "i8", "f2", "f4", "f8", ">f4"]
     blobs = [b"", b"a\0\0", "é", bytearray(b"x"), [b"a\0", b"", b"ccc"], (b"",), ["a", "é"], [[b"a"], [b"bc"]], [], 7]
+    blobs += [True, -(1 << 63), np.array(2.5), numbers[::2, ::-1]]
     blobs += [numbers.T, numbers[:0], np.float32(1.5), np.array(b"one", object), np.ones(1 << 19, np.int32)]
     blobs += [bf.LoDTensor(numbers, [[0, 2], [0, 1, 3]]), bf.LoDTensor(np.array([b"a", b"b"], object), [[0, 2]])]
     remote, local = bf.connect(ws.listen(address).address).queue("q"), ws.queue("q")

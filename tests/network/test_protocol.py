@@ -2,12 +2,13 @@
 
 import random
 import struct
+from collections import deque
 from queue import SimpleQueue
 
 import pytest
 
 import blobflow as bf
-from blobflow.network.entries import decode_entries, parse_request
+from blobflow.network.entries import decode_entries, encode_entry, parse_request, take_request
 from blobflow.proto.queues_pb2 import Blob, Close, Entry, Open, ProduceReply, ProduceRequest
 from blobflow.readers.queues.packed import unpacked
 from support.network import PATIENCE, described, drained, with_queue
@@ -157,3 +158,14 @@ def test_damaged_requests_give_an_error_or_the_entries_that_protobuf_finds(monke
         assert in_place is None or repr(in_place) == repr(by_protobuf)  # as text, for NaN
         refused += in_place is None
     assert 600 < refused < 2900
+
+
+@pytest.mark.parametrize("size", [10, 800, 20_000, 100_000, 4 << 20])
+def test_only_large_entries_share_a_request_that_the_server_takes_apart_itself(size):
+    records = [struct.pack("<q", i).ljust(size) for i in range(min(80_000, (12 << 20) // size))]
+    unsent, sent, arrived = deque(encode_entry([record]) for record in records), deque(), []
+    while unsent:
+        request = parse_request(b"".join(take_request(unsent, sent)))
+        assert (request.data is not None) == (size >= 100_000)
+        arrived += decode_entries(request)
+    assert arrived == [(record,) for record in records] and len(sent) == len(records)
