@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import blobflow as bf
+from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import parameters
 from blobflow.runtime.op.registry import find
 from blobflow.streaming.preprocessing import KEYWORDS
 
 FUNCTIONS = ["stream", "load", "write_db", "infer", "add_gradients", "add_optimizer", "extract_model"]
-FUNCTIONS += ["load_net", "load_plan", "save_net"]
+FUNCTIONS += ["load_net", "load_plan", "save_net", "arg", "register"]
 CLASSES = ["Stream", "Model", "Workspace", "Net", "Blob", "Writer"]
 
 
@@ -22,11 +23,15 @@ def test_examples_run(name, tmp_path, monkeypatch):
     public = getattr(pytest.importorskip("blobflow.ray") if name == "Datasource" else bf, name)
     methods = inspect.getmembers(public, inspect.isfunction) if name in CLASSES else []
     assert ">>>" in public.__doc__
+    if name == "register":  # other tests must not find its example's operator
+        monkeypatch.setattr(registry, "_operators", registry.registered())
     for label, documented in [(name, public), *methods]:
         (tmp_path / label).mkdir()
         monkeypatch.chdir(tmp_path / label)
         text = inspect.getdoc(documented) or ""
-        examples = doctest.DocTestParser().get_doctest(text, {"bf": bf, "np": np}, label, None, None)
+        examples = doctest.DocTestParser().get_doctest(
+            text, {"bf": bf, "np": np, "__name__": "example"}, label, None, None
+        )
         assert not doctest.DocTestRunner(verbose=False).run(examples).failed
 
 

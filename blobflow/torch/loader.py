@@ -15,7 +15,7 @@ from blobflow.runtime.system.launchers import current_job, local_rank
 from blobflow.runtime.threads.forks import new_lock
 from blobflow.torch import lightning
 from blobflow.torch.sampling import EpochOrder, Randomness, ShuffleSampler, forward_epochs
-from blobflow.torch.sources import END, Source, source_for
+from blobflow.torch.sources import END, BatchSource, source_for
 
 STATE_VERSION = 1
 _Sample = TypeVar("_Sample", covariant=True)
@@ -311,7 +311,7 @@ class _Loop:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader, self._lock = loader, new_lock()
         self.begun: tuple[_Progress, EpochOrder, int] | None = None
-        self._source: Source | None = None
+        self._source: BatchSource | None = None
         self._failed: _Position | None = None  # the position after a batch that raised
 
     def __iter__(self) -> Self:

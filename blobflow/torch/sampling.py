@@ -200,7 +200,7 @@ def _tensor(text: str) -> torch.Tensor:
     return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
 
 
-class Drawn(NamedTuple):
+class BatchIndices(NamedTuple):
     """What the sampler gave for one batch. `checksum` covers the epoch's indices up to and including these."""
 
     keys: Any
@@ -224,7 +224,7 @@ class EpochOrder:
         self._draws_later = not all(
             type(sampler).__module__.startswith(("torch.", "blobflow.")) for sampler in randomness.samplers
         )
-        self._window: dict[int, Drawn] = {}
+        self._window: dict[int, BatchIndices] = {}
         self._begin()
 
     def _begin(self) -> None:
@@ -241,7 +241,9 @@ class EpochOrder:
             ids = _as_ids(keys)
             self._checksum = self._checksum if ids is None else zlib.crc32(ids.data, self._checksum)
             if self._count >= self.first or not self._count:  # the first is drawn before `span` is called
-                self._window[self._count] = Drawn(keys.copy() if type(keys) is list else keys, ids, self._checksum)
+                self._window[self._count] = BatchIndices(
+                    keys.copy() if type(keys) is list else keys, ids, self._checksum
+                )
             self._count += 1
             if self._count == self._known[0] and self._known[1] not in (None, self._checksum):
                 raise DataError(
@@ -249,7 +251,7 @@ class EpochOrder:
                     "give it state_dict() and load_state_dict(), or let its order follow set_epoch()",
                 )
 
-    def get(self, number: int) -> Drawn | None:
+    def get(self, number: int) -> BatchIndices | None:
         """Returns a batch's indices, or None past the end. If the sampler was interrupted, it is run again."""
         if self.is_torn:
             self._randomness.restore(self.start)
@@ -270,7 +272,7 @@ class EpochOrder:
         self.first = number
 
     @property
-    def leading(self) -> Drawn | None:
+    def leading(self) -> BatchIndices | None:
         """The epoch's first batch, until one has been delivered."""
         return self._window.get(0)
 

@@ -12,7 +12,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from blobflow.proto.errors import DataError, Error
-from blobflow.readers.processes.pool import HANG_SECONDS, ProcessPool, Task, WorkerFailed, name_row
+from blobflow.readers.processes.pool import HANG_SECONDS, ProcessPool, WorkerFailed, WorkerTask, name_row
 from blobflow.readers.processes.seeding import globals_preserved, seed_globals
 from blobflow.readers.processes.worker import WHOLE_REQUEST
 from blobflow.runtime.transforms.per_sample import raise_named
@@ -26,7 +26,7 @@ _SPAN_RECORDS = 1 << 18  # enough to hide the time that opening a stream takes
 _passes = itertools.count()
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     def get(self, number: int) -> Any:
         """Returns a batch, or END. Numbers never decrease, and one is asked for again after an error or Ctrl-C."""
 
@@ -34,7 +34,7 @@ class Source(Protocol):
         """Ends the processes and threads that only this loop uses."""
 
 
-def source_for(loader: Any, order: EpochOrder, seed: int) -> Source:
+def source_for(loader: Any, order: EpochOrder, seed: int) -> BatchSource:
     """Chooses how to read an epoch. It looks at the data set anew each time, since the user may have changed it."""
     if isinstance(loader.dataset, IterableDataset):
         return _Iterated(loader, seed)
@@ -76,7 +76,7 @@ class _Pooled:
         self._pool = None
 
 
-def _result(task: Task) -> Any:
+def _result(task: WorkerTask) -> Any:
     try:
         return task.result()
     except BadRecord as bad:
@@ -90,7 +90,7 @@ class _Indexed(_Pooled):
     def __init__(self, loader: Any, order: EpochOrder, seed: int, reads_ahead: bool = True) -> None:
         super().__init__(loader, seed)
         self._order, self._ahead = order, self._ahead * reads_ahead
-        self._tasks: dict[int, Task] = {}
+        self._tasks: dict[int, WorkerTask] = {}
 
     def get(self, number: int) -> Any:
         self._tasks.pop(number - 1, None)
@@ -126,7 +126,7 @@ class _Iterated(_Pooled):
 
     def __init__(self, loader: Any, seed: int) -> None:
         super().__init__(loader, seed)
-        self._batches: Iterator[Task] | None = None
+        self._batches: Iterator[WorkerTask] | None = None
         self._count, self._latest = 0, END
 
     def get(self, number: int) -> Any:
@@ -140,7 +140,7 @@ class _Iterated(_Pooled):
         self._batches = batches
         return END if self._latest is END else _result(self._latest)[0]  # type: ignore[arg-type]
 
-    def _finished_tasks(self) -> Iterator[Task]:
+    def _finished_tasks(self) -> Iterator[WorkerTask]:
         """Yields the tasks that gave a batch or raised."""
         loader = self._loader
         job = partial(IterableFetcher, loader.dataset, loader.collate_fn, loader.batch_size, loader.drop_last)
@@ -148,7 +148,7 @@ class _Iterated(_Pooled):
         request, workers = (next(_passes), self._seed, loader.persistent_workers), max(1, loader.num_workers)
         counts = [itertools.count() for _ in range(workers)]
 
-        def submit(worker: int) -> tuple[int, Task]:
+        def submit(worker: int) -> tuple[int, WorkerTask]:
             name_of = partial(_name_sample, self._name, worker, next(counts[worker]), loader.batch_size or 1)
             return worker, pool.submit(0, request, name_of, worker)
 

@@ -44,7 +44,7 @@ from blobflow.readers.stores.store import ColumnStore, Store
 # Takes a file, how many records are enough (None: all), and the columns to open (none: all).
 Opener: TypeAlias = Callable[[ByteSource, int | None, Sequence[str]], Store]
 # Writes (key, value) pairs as a database, atomically.
-Writer: TypeAlias = Callable[[Path, Iterable[tuple[bytes, bytes]]], None]
+DatabaseWriter: TypeAlias = Callable[[Path, Iterable[tuple[bytes, bytes]]], None]
 # Starts an atomic write, and yields a function that adds pairs, whose keys must rise.
 Appender: TypeAlias = Callable[[Path], AbstractContextManager[Callable[[Iterable[tuple[bytes, bytes]]], None]]]
 
@@ -60,7 +60,7 @@ class ContainerFormat:
     marker: str = ""  # recognises a folder, which has a file of this name
     # Recognises a file that no signature fits by reading on. It also gets the type that the file's name suggests.
     probe: Callable[[ByteSource, file_types.FileType | None], bool] | None = None
-    write: Writer | None = None  # for Save
+    write: DatabaseWriter | None = None  # for Save
     append: Appender | None = None  # for `bf.Writer`
     payload: Callable[[bytes], bytes] | None = None  # verifies a raw value, and strips its framing
     has_raw_values: bool = True  # a record is a byte string, which fields=["key", "value"] can give undecoded

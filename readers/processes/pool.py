@@ -23,7 +23,7 @@ from typing import Any
 from blobflow.proto.errors import Closed, DataError
 from blobflow.readers.processes.channel import Channel, pickled, shared_file, unpickled
 from blobflow.readers.processes.seeding import globals_preserved
-from blobflow.readers.processes.worker import PROGRESS_BYTES, WHOLE_REQUEST, Job, JobContext, serve
+from blobflow.readers.processes.worker import PROGRESS_BYTES, WHOLE_REQUEST, JobContext, WorkerFunction, serve
 from blobflow.runtime.threads.forks import module_lock, new_lock, tell_of_forks
 from blobflow.runtime.threads.interrupts import start_thread
 from blobflow.runtime.threads.waiting import POLL_SECONDS, Condition, wait_until
@@ -42,7 +42,7 @@ class WorkerTraceback(Exception):
     """The cause of an error that was raised in a worker, which shows where."""
 
 
-class Task:
+class WorkerTask:
     """A request, and later its result. `name_of(row)` names one of its records, or all for WHOLE_REQUEST."""
 
     def __init__(self, job: int, request: Any, name_of: Callable[[int], str]) -> None:
@@ -72,7 +72,7 @@ class Task:
         return result
 
 
-def results_by_row(tasks: Mapping[int, Task]) -> list[Any]:
+def results_by_row(tasks: Mapping[int, WorkerTask]) -> list[Any]:
     """Waits for the parts of a batch, each under its first row. A BadRecord counts its row from the batch's first."""
     results = []
     for first, task in tasks.items():
@@ -90,10 +90,10 @@ def name_row(source: str, records: Any, row: int) -> str:
     return f"{source} at one of the records {', '.join(map(str, records))}"
 
 
-class _InlineTask(Task):
+class _InlineTask(WorkerTask):
     """Runs its job on the thread that asks for the result."""
 
-    def __init__(self, job: Job, request: Any, name_of: Callable[[int], str]) -> None:
+    def __init__(self, job: WorkerFunction, request: Any, name_of: Callable[[int], str]) -> None:
         super().__init__(0, request, name_of)
         self._job = job
 
@@ -115,9 +115,9 @@ class _Worker:
 
     def __init__(self, make_process: Callable[[socket.socket], Any], timeout: float | None) -> None:
         self._make_process, self._timeout = make_process, timeout
-        self._outbox: SimpleQueue[Task | None] = SimpleQueue()
+        self._outbox: SimpleQueue[WorkerTask | None] = SimpleQueue()
         self._lock = new_lock()
-        self._in_flight: deque[Task] = deque()
+        self._in_flight: deque[WorkerTask] = deque()
         self._process: Any = None
         self._is_closed = self.has_started = False
         self._ending: str | None = None  # how the process ended
@@ -138,7 +138,7 @@ class _Worker:
         """Whether the process has ended, and a task has been told so."""
         return self._error is not None
 
-    def submit(self, task: Task) -> None:
+    def submit(self, task: WorkerTask) -> None:
         with self._lock:
             if self._ending is None:
                 self._outbox.put(task)
@@ -157,7 +157,7 @@ class _Worker:
             with contextlib.suppress(ValueError):  # it has ended since
                 process.kill()
 
-    def _fail(self, task: Task, row: int) -> None:
+    def _fail(self, task: WorkerTask, row: int) -> None:
         if self._is_closed:
             self._error = partial(Closed, "the worker processes were closed")
         self._error = self._error or partial(WorkerFailed, f"{task.name_of(row)}: its worker process {self._ending}")
@@ -213,7 +213,7 @@ class _Worker:
         except OSError:  # the receiving thread then fails the tasks
             self._process.kill()
 
-    def _send_task(self, channel: Channel, task: Task) -> None:
+    def _send_task(self, channel: Channel, task: WorkerTask) -> None:
         try:
             parts, task.message = pickled(task.message), None
         except Exception as error:
@@ -284,25 +284,25 @@ class ProcessPool:
     ) -> None:
         self.count, self._timeout, self._start = count, timeout, start
         self._context = context or multiprocessing.get_context("fork")
-        self._jobs: list[Job] = []
+        self._jobs: list[WorkerFunction] = []
         self._workers: dict[int, _Worker] = {}
         self._all: weakref.WeakSet[_Worker] = weakref.WeakSet()  # with the retired ones that have not yet exited
         self._lock, self._is_closed = new_lock(), False
         weakref.finalize(self, _close_all, self._all)
         tell_of_forks(self)
 
-    def add(self, job: Job) -> int:
+    def add(self, job: WorkerFunction) -> int:
         """Registers a job, and returns its number for `submit`."""
         with self._lock:
             self._jobs.append(job)
             self.restart()
             return len(self._jobs) - 1
 
-    def submit(self, job: int, request: Any, name_of: Callable[[int], str], worker: int | None = None) -> Task:
+    def submit(self, job: int, request: Any, name_of: Callable[[int], str], worker: int | None = None) -> WorkerTask:
         """Queues a request with the given worker, or the least busy one. A worker that has failed is replaced."""
         if not self.count:
             return _InlineTask(self._jobs[job], request, name_of)
-        task = Task(job, request, name_of)
+        task = WorkerTask(job, request, name_of)
         with self._lock:
             number = min(range(self.count), key=self._load) if worker is None else worker
             if not self._is_closed and (number not in self._workers or self._workers[number].is_spent):
@@ -344,7 +344,7 @@ class ProcessPool:
 opening_pool: ContextVar[ProcessPool | None] = ContextVar("opening_pool", default=None)
 
 
-def _process(context: Any, jobs: Sequence[Job], start: Any, connection: socket.socket) -> Any:
+def _process(context: Any, jobs: Sequence[WorkerFunction], start: Any, connection: socket.socket) -> Any:
     return context.Process(target=serve, args=(connection, jobs, start), name="blobflow-worker", daemon=True)
 
 

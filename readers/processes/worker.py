@@ -51,10 +51,12 @@ class JobContext:
         return self.channel.allocate(shape, dtype) if self.channel else np.empty(shape, dtype)
 
 
-Job: TypeAlias = Callable[[Any, JobContext], Any]
+WorkerFunction: TypeAlias = Callable[[Any, JobContext], Any]
 
 
-def serve(connection: socket.socket, jobs: Sequence[Job], start: Callable[[JobContext], None] | None) -> None:
+def serve(
+    connection: socket.socket, jobs: Sequence[WorkerFunction], start: Callable[[JobContext], None] | None
+) -> None:
     """The main function of a worker. It ends when it is sent None, and at once when its parent does."""
     _end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends Ctrl-C to the whole group; the parent decides

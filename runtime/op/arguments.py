@@ -40,10 +40,26 @@ class ArgumentError(NetError, TypeError):
 
 
 def arg(*, default: Any = MISSING, doc: str, ge: float | None = None, le: float | None = None) -> Any:
-    """Declares an argument. Without a default it is required; `ge` and `le` bound a number or a list's items.
+    """Declares an argument of an operator, as the value of an annotated attribute of its class.
 
     The annotation is int, bool, float, str, bytes, NetDef, a Literal of choices, `tuple[int, ...]` and the
     like, `np.ndarray` for a long list of any type, or a union of these and None.
+
+    Parameters
+    ----------
+    default : optional
+        The value where a net gives none. Without a default, the argument is required.
+    doc : str
+        The description that `blobflow ops` and error messages show.
+    ge, le : float, optional
+        The least and the greatest value of a number, or of each item of a list.
+
+    Examples
+    --------
+    >>> class Shift(bf.Elementwise):
+    ...     by: float = bf.arg(default=1.0, ge=0, doc="What is added.")
+    >>> Shift(by=2.0)
+    Shift(by=2.0)
     """
     return dataclasses.field(default=default, metadata={"doc": doc, "ge": ge, "le": le})
 

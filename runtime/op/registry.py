@@ -23,7 +23,24 @@ class UnknownOperator(NetError, AttributeError):
 
 
 def register(operator: T) -> T:
-    """Class decorator: nets can now use the operator, under its class name."""
+    """Class decorator that lets nets use an operator, under its class name.
+
+    Parameters
+    ----------
+    operator : subclass of Operator
+        It must have `infer` and `run`, and a name that no operator of another module has.
+
+    Examples
+    --------
+    >>> @bf.register
+    ... class Halve(bf.Elementwise):
+    ...     inputs, outputs = (bf.Port("X", bf.FLOATS),), (bf.Port("Y", like="X"),)
+    ...
+    ...     def expression(self, x):
+    ...         return x / 2
+    >>> bf.ops.Halve()([1.0, 3.0])
+    array([0.5, 1.5], dtype=float32)
+    """
     if not (inspect.isclass(operator) and issubclass(operator, Operator)):
         raise TypeError(f"{operator!r} is not a subclass of Operator")
     missing = [method for method in ("infer", "run") if not hasattr(operator, method)]

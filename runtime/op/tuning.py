@@ -60,7 +60,7 @@ class KernelRequest:
 
     inputs: Sequence[Spec]
     outputs: Sequence[Spec]
-    forms: Sequence[MemoryFormat]  # in which the inputs will arrive
+    formats: Sequence[MemoryFormat]  # in which the inputs will arrive
     device: Device
     precision: Precision
     # Whether these shapes are known to come again, so that compiling for them pays. A kernel whose results differ
@@ -114,13 +114,13 @@ choosers: list[Callable[[Any, KernelRequest], Kernel | None]] = []
 subgraph_choosers: list[Callable[[Any, KernelRequest], KernelRecipe | None]] = []
 
 
-def in_net_order(array: Array, form: MemoryFormat) -> Array:
-    is_moved = form.channels_last and array.ndim > 2
+def in_net_order(array: Array, memory_format: MemoryFormat) -> Array:
+    is_moved = memory_format.channels_last and array.ndim > 2
     return array.transpose(0, array.ndim - 1, *range(1, array.ndim - 1)) if is_moved else array
 
 
-def memory_shape(shape: Sequence[Any], form: MemoryFormat) -> tuple[int, ...]:
-    return (shape[0], *shape[2:], shape[1]) if form.channels_last else tuple(shape)
+def memory_shape(shape: Sequence[Any], memory_format: MemoryFormat) -> tuple[int, ...]:
+    return (shape[0], *shape[2:], shape[1]) if memory_format.channels_last else tuple(shape)
 
 
 def scaled(weights: Array, scale: Any) -> Array:

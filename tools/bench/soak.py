@@ -32,7 +32,7 @@ from blobflow.tools.bench.photos import SIZE, Photos
 _AT_ONCE = 3  # jobs that run concurrently
 _PARTS = 10  # equal intervals of the run, each reported on its own line
 _SETTLED = 2  # the interval by which kernels are compiled, and pools and caches are full
-Job: TypeAlias = Iterator[int]  # each `next` runs one round, and returns the number of records it checked
+Workload: TypeAlias = Iterator[int]  # each `next` runs one round, and returns the number of records it checked
 
 
 class Usage(NamedTuple):
@@ -88,7 +88,7 @@ def usage() -> Usage:
     )
 
 
-def jobs(folder: Path, scale: float) -> list[Job]:
+def jobs(folder: Path, scale: float) -> list[Workload]:
     count = max(2, int(16 * scale)) * BATCH
     images, photos = Images.in_lmdb(folder, count, SMALL), Photos.in_folder(folder, 72 * scale)
     minidb, tar, text, packed = (folder / f"soak.{kind}" for kind in ("minidb", "tar", "tfrecord", "tfrecord.gz"))
@@ -133,19 +133,19 @@ def _photos(photos: Photos, image: str) -> Any:
     return bf.stream(photos.path, image=image, size=SIZE, batch_size=8, shuffle=True, fields=fields)
 
 
-def _normalising(images: Images) -> Job:
+def _normalising(images: Images) -> Workload:
     stream = bf.stream(NET, db=images.path)
     while True:
         images.check((batch["x"], batch["label"]) for batch in stream)
         yield images.count
 
 
-def _streaming(stream: Any, label: str, count: int) -> Job:
+def _streaming(stream: Any, label: str, count: int) -> Workload:
     while True:
         yield _once_each((batch[label].copy() for batch in stream), count, "a stream")
 
 
-def _augmenting(photos: Photos) -> Job:
+def _augmenting(photos: Photos) -> Workload:
     stream = _photos(photos, "train")
     while True:
         seen = []
@@ -155,7 +155,7 @@ def _augmenting(photos: Photos) -> Job:
         yield _once_each(seen, photos.count, "a folder of images")
 
 
-def _scoring(photos: Photos, model: bf.Model) -> Job:
+def _scoring(photos: Photos, model: bf.Model) -> Workload:
     stream, known = _photos(photos, "eval"), {}  # type: ignore[var-annotated]
     while True:
         batch = next(iter(stream))
@@ -165,7 +165,7 @@ def _scoring(photos: Photos, model: bf.Model) -> Job:
         yield len(batch["_index"])
 
 
-def _queueing(images: Images) -> Job:
+def _queueing(images: Images) -> Workload:
     """Reads from queues in one workspace. Each round makes a new queue and a new producer."""
     records, workspace = list(images.records()), bf.Workspace()
     opening, step = bf.load_net(queues.OPEN.format(capacity=500, batch=100).encode()), bf.load_net(queues.STEP)
@@ -177,7 +177,7 @@ def _queueing(images: Images) -> Job:
         yield _once_each(labels, images.count, "a queue")
 
 
-def _training(images: Images, checkpoint: Path) -> Job:
+def _training(images: Images, checkpoint: Path) -> Workload:
     """Trains an epoch each round. A new workspace must take the same next step from a checkpoint saved half-way."""
     net = bf.Net("soak")
     pixels, label = net.read(images.path, ["pixels", "label"], batch_size=BATCH, shuffle=True, epochs=0)
@@ -199,7 +199,7 @@ def _training(images: Images, checkpoint: Path) -> Job:
         yield _once_each((run[label] for run in runs), images.count, "training")
 
 
-def _resuming(labelled: list[tuple[Callable[[], Any], str]], count: int) -> Job:
+def _resuming(labelled: list[tuple[Callable[[], Any], str]], count: int) -> Workload:
     for open_stream, label in itertools.cycle(labelled):
         with open_stream() as first, open_stream() as second:
             seen = [batch[label].copy() for batch in itertools.islice(first, 1)]
@@ -208,7 +208,7 @@ def _resuming(labelled: list[tuple[Callable[[], Any], str]], count: int) -> Job:
         yield _once_each(seen, count, "a resumed stream")
 
 
-def _dropping(openers: list[Callable[[], Any]]) -> Job:
+def _dropping(openers: list[Callable[[], Any]]) -> Workload:
     """Opens streams and abandons each after one batch, without closing it."""
     while True:
         for open_stream in openers:

@@ -26,10 +26,9 @@ from blobflow.tools.arguments.inputs import check_spared, choose_device, load_fe
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import SUFFIXES, open_results
 from blobflow.tools.output.terminal import note
-from blobflow.tools.run import last_values
 from blobflow.tools.run.job import CheckpointedJob
 from blobflow.tools.run.listening import exiting_on_sigterm, listening_options, take_listening_options
-from blobflow.tools.run.loop import run_net
+from blobflow.tools.run.loop import run_net, save_last, show_last
 from blobflow.tools.run.profile_report import reported
 from blobflow.tools.run.score.options import TakesLists, parse_scoring_options, scoring_options
 from blobflow.workspace.workspace import Workspace
@@ -192,9 +191,9 @@ def run(
             else:
                 last = watched(run_net, workspace, main, names, iterations, results, job)
         if results:
-            last_values.save(results, last, as_json)
+            save_last(results, last, as_json)
         elif not scoring:
-            last_values.show(last, bool(fetch), as_json)
+            show_last(last, bool(fetch), as_json)
 
 
 def _watched(is_alone: bool, job: Callable[..., T], *arguments: Any) -> T:

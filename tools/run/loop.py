@@ -1,4 +1,4 @@
-"""The loop of `blobflow run`: runs one net repeatedly, collects its results and writes checkpoints."""
+"""The loop of `blobflow run`: runs one net repeatedly, writes checkpoints, and prints or saves its results."""
 
 import contextlib
 import os
@@ -11,19 +11,22 @@ import numpy as np
 
 from blobflow.proto import NetDef
 from blobflow.proto.errors import DataError, EndOfData, Unsupported, counted
-from blobflow.proto.tensors import string_array
+from blobflow.proto.tensors import dtype_name, string_array
 from blobflow.readers.batch import Rows
 from blobflow.readers.file_reader import FileReader
 from blobflow.readers.remote.reader import RemoteReader
 from blobflow.runtime.devices import CPU, Gpu, get_device, move
 from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.values import Checked, LoDTensor, Ragged, TensorList, Value
+from blobflow.runtime.memory.blobs import host_copy, spec_of
 from blobflow.runtime.transforms.reading import Reading
 from blobflow.streaming.nets import valid_in_all
 from blobflow.tools.arguments.inputs import check_spared
+from blobflow.tools.output.lines import plain
 from blobflow.tools.output.progress import progress
 from blobflow.tools.output.results import Lines, Results
-from blobflow.tools.output.terminal import note
+from blobflow.tools.output.tables import show_json
+from blobflow.tools.output.terminal import note, say
 from blobflow.tools.output.throughput import RunTimer, list_skipped
 from blobflow.tools.run.job import CheckpointedJob
 from blobflow.workspace.pipeline import Pipeline
@@ -31,6 +34,7 @@ from blobflow.workspace.workspace import Workspace
 
 _LEFT_ALONE = (signal.SIG_IGN, None)  # a signal that is ignored, or handled outside Python, keeps its handler
 _SAME_ROWS = "pick blobs that belong together with --fetch, or write an .npz"
+_SHOWN_VALUES = 32  # a larger blob's values are printed only if `--fetch` names it
 
 
 def run_net(
@@ -191,3 +195,40 @@ def _ways_to_join(pipeline: Pipeline) -> dict[str, str]:
             has_rows = batches != {0} and first != 0 and (first in batches or not isinstance(first, int))
             ways[graph.names[value]] = "rows" if has_rows else "samples"
     return ways
+
+
+def save_last(results: Results, last: Mapping[str, Value], as_json: bool) -> None:
+    """Saves the output file. A blob whose batches were not joined is saved with its value in `last`, the last run."""
+    if not isinstance(results, Lines):
+        for name, value in last.items():
+            if name not in results:
+                results.add(name, value, "whole")
+    elif last and not results.begun:
+        results.add_rows(as_rows(last, False))
+    saved = results.save()
+    if as_json:
+        show_json(saved)
+        return
+    for part in saved:
+        held = counted(part["rows"], "row") if "rows" in part else f"{part['dtype']} {part['shape']}"
+        say(f"{part['name']}  {held}")
+
+
+def show_last(values: Mapping[str, Value], asked: bool, as_json: bool) -> None:
+    rows = []
+    for name, value in values.items():
+        held = host_copy(value)
+        spec, shown = spec_of(held), held.data if isinstance(held, Ragged) else held
+        wanted = isinstance(shown, bytes) or asked or shown.size <= _SHOWN_VALUES
+        if as_json:
+            dtype = "bytes" if spec.dtype is None else dtype_name(spec.dtype)
+            rows.append({"name": name, "dtype": dtype, "shape": spec.shape, "value": plain(held) if wanted else None})
+        elif isinstance(shown, bytes):
+            say(f"{name}  {spec}  {shown[:200]!r}")
+        elif wanted:
+            text = np.array2string(shown, threshold=200, edgeitems=2, separator=", ")
+            say(f"{name}  {spec}" + (f"\n{text}" if "\n" in text else f"  {text}"))
+        else:
+            say(f"{name}  {spec}")
+    if as_json:
+        show_json(rows)

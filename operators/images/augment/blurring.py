@@ -4,7 +4,7 @@ import numpy as np
 
 from blobflow.operators.images.augment.base import ENABLED, Augmentation, check_ranges, within
 from blobflow.operators.images.base import PIXELS, Numbers, sides
-from blobflow.operators.images.edits.batch import Edits, Step
+from blobflow.operators.images.edits.batch import Edits, EditStep
 from blobflow.operators.images.edits.jobs import BORDERS, Edit
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.values import Array, Checked
@@ -15,13 +15,13 @@ from blobflow.runtime.transforms.sample_context import SampleContext
 _BOX_PASSES = 3
 
 
-def _filter_step(chosen: Array, axis: int, weights: Array, border: str) -> Step:
+def _filter_step(chosen: Array, axis: int, weights: Array, border: str) -> EditStep:
     """A symmetric filter, given for each image by its weights from the centre outwards, to any scale."""
     weights = weights / (2 * weights.sum(axis=1, keepdims=True) - weights[:, :1])
     parameters = np.empty((len(weights), 3))
     parameters[:] = axis, 0, BORDERS.index(border)
     parameters[:, 1] = np.count_nonzero(weights, axis=1) - 1
-    return Step(chosen * Edit.FILTER, parameters, data=weights.astype(np.float32))
+    return EditStep(chosen * Edit.FILTER, parameters, data=weights.astype(np.float32))
 
 
 def box_blurred(edits: Edits, chosen: Array, sigmas: Array) -> Edits:

@@ -6,7 +6,7 @@ import numpy as np
 
 from blobflow.operators.images.augment.base import COLORS, ENABLED, Augmentation, check_ranges, within
 from blobflow.operators.images.base import Numbers
-from blobflow.operators.images.edits.batch import Edits, Step
+from blobflow.operators.images.edits.batch import Edits, EditStep
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.proto.errors import NetError, ShapeError
 from blobflow.runtime.ir.spec import Spec
@@ -29,7 +29,9 @@ class Recoloring(Augmentation):
 
     def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Any:
         chosen, numbers = self.draw(context, enabled, 1)
-        return self.edits(context, x).then(Step(chosen * self.edit, within(getattr(self, self.parameter, 0), numbers)))
+        return self.edits(context, x).then(
+            EditStep(chosen * self.edit, within(getattr(self, self.parameter, 0), numbers))
+        )
 
 
 @register
@@ -135,5 +137,5 @@ class ColorJitter(Augmentation):
             drawn = within(limits, amounts[:, i])
             amounts[:, i] = np.trunc(255 * drawn) if kind == Edit.HUE else drawn
         for order in numbers[:, len(used) :].argsort(axis=1).T:
-            edits = edits.then(Step(chosen * kinds[order], np.take_along_axis(amounts, order[:, None], 1)))
+            edits = edits.then(EditStep(chosen * kinds[order], np.take_along_axis(amounts, order[:, None], 1)))
         return edits

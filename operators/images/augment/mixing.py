@@ -6,7 +6,7 @@ import numpy as np
 
 from blobflow.operators.images.augment.base import Editing
 from blobflow.operators.images.base import Random
-from blobflow.operators.images.edits.batch import Edits, Step
+from blobflow.operators.images.edits.batch import Edits, EditStep
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.operators.images.views import refuse_rows
 from blobflow.proto.errors import ShapeError
@@ -58,7 +58,7 @@ class Mixing(Editing, Random):
         shares, boxes = self._draw(context, len(views) if self.mode == "elem" else 1, sides)
         parameters = np.empty((len(views), 6))
         parameters[:, 0], parameters[:, 1], parameters[:, 2:] = views.source.addresses[partners], shares, boxes
-        result = Edits.of(views).then(Step(np.full(len(views), Edit.MIX), parameters)).finish(context)
+        result = Edits.of(views).then(EditStep(np.full(len(views), Edit.MIX), parameters)).finish(context)
         shares = (shares + (boxes[:, 2:] - boxes[:, :2]).prod(axis=1) / sides.prod()).astype(np.float32)[:, None]
         targets = targets * (1 - shares) + targets[partners] * shares
         return result.astype(_HALF) if x.dtype == _HALF else result, context.on(views.device, targets)

@@ -6,7 +6,7 @@ import numpy as np
 
 from blobflow.operators.images.augment.base import Editing, Filling
 from blobflow.operators.images.base import ANY_PIXELS, MAX_SIDE, Moving, Numbers, Random, geometry_of, rounded, sides
-from blobflow.operators.images.edits.batch import Edits, Step
+from blobflow.operators.images.edits.batch import Edits, EditStep
 from blobflow.operators.images.edits.jobs import BORDERS, Edit
 from blobflow.operators.images.views import refuse_rows
 from blobflow.proto.errors import NetError
@@ -36,7 +36,7 @@ class Windowing(Moving, Editing, Filling):
                 corner = start.clip(0, edits.extent - 1)
                 edits = Edits.of(edits.views.cropped(corner, (start + extent).clip(corner + 1, edits.extent) - corner))
             parameters = np.column_stack([start - corner, np.full(len(start), BORDERS.index(border))])
-            result = edits.then(Step(np.full(len(start), Edit.PAD), parameters, fill, extent=extent), dense)
+            result = edits.then(EditStep(np.full(len(start), Edit.PAD), parameters, fill, extent=extent), dense)
         return self.with_geometry(result, lambda: geometry_of(1, -start, extent))
 
 
@@ -119,7 +119,7 @@ class RandomCrop(Cropping, Padding, Random):
         if self.padding_mode in ("reflect", "symmetric") and added.any() and (slack < 0).any():
             # The second padding mirrors the first one's result, so that has to exist.
             first = np.broadcast_to([*-before, BORDERS.index(self.padding_mode)], (len(edits), 3))
-            padded = edits.then(Step(np.full(len(edits), Edit.PAD), first, extent=edits.extent + added))
+            padded = edits.then(EditStep(np.full(len(edits), Edit.PAD), first, extent=edits.extent + added))
             result = self.window(context, padded, start, size, size, self.padding_mode)
             images = result[0] if isinstance(result, tuple) else result
             return self.with_geometry(images, lambda: geometry_of(1, before - start, images.extent))

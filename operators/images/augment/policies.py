@@ -19,7 +19,7 @@ from blobflow.operators.images.augment.operations import (
 )
 from blobflow.operators.images.augment.warping import INTERPOLATIONS, for_nearest
 from blobflow.operators.images.edits import jobs
-from blobflow.operators.images.edits.batch import Edits, Step
+from blobflow.operators.images.edits.batch import Edits, EditStep
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.proto.errors import NetError, did_you_mean
 from blobflow.runtime.ir.values import Array, Checked
@@ -88,7 +88,7 @@ class Policy(Augmentation, Filling):
             else:
                 either = np.where(interpolation[warps] < 0.5, Edit.LINEAR, Edit.CUBIC)
                 kinds[warps] = INTERPOLATIONS.get(self.interp_type, either)
-            edits = edits.then(Step(kinds * ~blurs, parameters, fill))
+            edits = edits.then(EditStep(kinds * ~blurs, parameters, fill))
             if blurs.any():
                 edits = box_blurred(edits, blurs, parameters[:, [0, 0]] * blurs[:, None])
         return edits

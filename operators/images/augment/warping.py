@@ -17,7 +17,7 @@ from blobflow.operators.images.augment.base import (
     within,
 )
 from blobflow.operators.images.base import ANY_PIXELS, MAX_SIDE, Moving, Numbers, check_blendable, pair
-from blobflow.operators.images.edits.batch import Edits, Step
+from blobflow.operators.images.edits.batch import Edits, EditStep
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.proto.errors import NetError
 from blobflow.runtime.ir.spec import Spec
@@ -68,7 +68,7 @@ class Warping(Moving, Augmentation, Filling):
     def warped(self, edits: Edits, chosen: Array, matrices: Array, extent: Array | None = None) -> Any:
         fill = self.fill_for(edits.views.channels, edits.views.source.dtype)
         rounded = for_nearest(matrices) if self.interp_type == "nearest" else matrices
-        result = edits.then(Step(chosen * INTERPOLATIONS[self.interp_type], rounded, fill, extent=extent))
+        result = edits.then(EditStep(chosen * INTERPOLATIONS[self.interp_type], rounded, fill, extent=extent))
 
         def geometry() -> Array:
             forward = np.linalg.inv(_square(np.where(chosen[:, None], matrices, IDENTITY)))

@@ -21,7 +21,7 @@ _MOST_ELEMENTS = 1 << 30  # a kernel counts an image's elements in 32 bits
 _UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 
 
-class Step(NamedTuple):
+class EditStep(NamedTuple):
     """One edit for each image of a batch."""
 
     kinds: Array  # an Edit for each image
@@ -36,7 +36,7 @@ class Edits(Deferred):
     """Images with pending steps. Each image is computed in as few passes as its own steps allow."""
 
     views: Views
-    steps: tuple[Step, ...]
+    steps: tuple[EditStep, ...]
     extent: Array  # each result's height and width
     dense: tuple[int, ...] | None  # the height and width of all results, or None if the result is ragged
     out_channels: int | None = None  # if set, the results are gray in this many channels
@@ -57,7 +57,7 @@ class Edits(Deferred):
     def __len__(self) -> int:
         return len(self.views)
 
-    def then(self, step: Step, dense: tuple[int, ...] | None = None) -> Self:
+    def then(self, step: EditStep, dense: tuple[int, ...] | None = None) -> Self:
         """Adds a step. If it changes sizes, `dense` is the size of all results, or None if they may differ."""
         if step.extent is None:
             return replace(self, steps=(*self.steps, step))

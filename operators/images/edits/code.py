@@ -108,7 +108,7 @@ class Code(ABC):
         return self.truncated(x + 0.5) if self.held == INT32 else x
 
 
-class Job:
+class JobRow:
     """The row of the job table at an address. Its numbers are loaded at once, ahead of the loop over pixels."""
 
     def __init__(self, code: Code, address: Term) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from blobflow.operators.images.edits.code import FLOAT32, FLOAT64, INT32, INT64, Code, Job, Pixel, Term
+from blobflow.operators.images.edits.code import FLOAT32, FLOAT64, INT32, INT64, Code, JobRow, Pixel, Term
 from blobflow.operators.images.edits.jobs import LEVELS, Edit
 
 
@@ -16,38 +16,38 @@ def blend(code: Code, base: Term, level: Term, factor: Term) -> Term:
     return code.rounded(base.astype(FLOAT32) + factor * (level - base).astype(FLOAT32))
 
 
-def _brightness(code: Code, job: Job, pixel: Pixel, factor: Term) -> Pixel:
+def _brightness(code: Code, job: JobRow, pixel: Pixel, factor: Term) -> Pixel:
     return [code.rounded(level.astype(FLOAT32) * factor) for level in pixel]
 
 
-def _saturation(code: Code, job: Job, pixel: Pixel, factor: Term) -> Pixel:
+def _saturation(code: Code, job: JobRow, pixel: Pixel, factor: Term) -> Pixel:
     gray = luma(pixel)
     return [blend(code, gray, level, factor) for level in pixel]
 
 
-def _contrast(code: Code, job: Job, pixel: Pixel, factor: Term) -> Pixel:
+def _contrast(code: Code, job: JobRow, pixel: Pixel, factor: Term) -> Pixel:
     mean = code.load(job.data, INT32)
     return [blend(code, mean, level, factor) for level in pixel]
 
 
-def _lookup(code: Code, job: Job, pixel: Pixel, _: Term) -> Pixel:
+def _lookup(code: Code, job: JobRow, pixel: Pixel, _: Term) -> Pixel:
     return [code.load(job.data + 4 * LEVELS * c, INT32, level) for c, level in enumerate(pixel)]
 
 
-def _posterize(code: Code, job: Job, pixel: Pixel, bits: Term) -> Pixel:
+def _posterize(code: Code, job: JobRow, pixel: Pixel, bits: Term) -> Pixel:
     kept = code.constant(0xFF00, INT32) >> bits.astype(INT32)
     return [level & kept for level in pixel]
 
 
-def _solarize(code: Code, job: Job, pixel: Pixel, threshold: Term) -> Pixel:
+def _solarize(code: Code, job: JobRow, pixel: Pixel, threshold: Term) -> Pixel:
     return [code.where(level.astype(FLOAT32) < threshold, level, 255 - level) for level in pixel]
 
 
-def _solarize_add(code: Code, job: Job, pixel: Pixel, addend: Term) -> Pixel:
+def _solarize_add(code: Code, job: JobRow, pixel: Pixel, addend: Term) -> Pixel:
     return [code.where(level < 128, code.minimum(level + addend.astype(INT32), 255), level) for level in pixel]
 
 
-def _hue(code: Code, job: Job, pixel: Pixel, shift: Term) -> Pixel:
+def _hue(code: Code, job: JobRow, pixel: Pixel, shift: Term) -> Pixel:
     """Adds to the hue in HSV of 8 bits. One step of that is up to six levels, so the precisions are Pillow's too."""
     if len(pixel) == 1:
         return pixel
@@ -75,7 +75,7 @@ def _hue(code: Code, job: Job, pixel: Pixel, shift: Term) -> Pixel:
     return [channel(5), channel(3), channel(1)]
 
 
-COLOR_RULES: dict[Edit, Callable[[Code, Job, Pixel, Term], Pixel]] = {
+COLOR_RULES: dict[Edit, Callable[[Code, JobRow, Pixel, Term], Pixel]] = {
     Edit.CONTRAST: _contrast,
     Edit.EQUALIZE: _lookup,
     Edit.AUTOCONTRAST: _lookup,
@@ -88,7 +88,7 @@ COLOR_RULES: dict[Edit, Callable[[Code, Job, Pixel, Term], Pixel]] = {
 }
 
 
-def measure(code: Code, job: Job) -> None:
+def measure(code: Code, job: JobRow) -> None:
     """Adds to the job's statistics: the sum of the gray levels, or a histogram for each channel."""
     with code.when(job.first_color == Edit.CONTRAST):
         total = code.variable(code.constant(0, INT64))
@@ -100,7 +100,7 @@ def measure(code: Code, job: Job) -> None:
             code.tally(job.data, [level + LEVELS * c for c, level in enumerate(code.read(job.source, y, x))])
 
 
-def tabulate(code: Code, job: Job, channel: Term) -> None:
+def tabulate(code: Code, job: JobRow, channel: Term) -> None:
     """Replaces a channel's statistics by what the job's first colour rule reads: the mean, or a lookup table."""
     table, count = job.data + (channel * (4 * LEVELS)).astype(INT64), job.source.count
     with code.when((job.first_color == Edit.CONTRAST) & (channel == 0)):

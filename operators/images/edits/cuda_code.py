@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from blobflow.operators.images.edits import colors, jobs, loops
-from blobflow.operators.images.edits.code import INT32, INT64, Code, Job, Pixel, Raster, Term
+from blobflow.operators.images.edits.code import INT32, INT64, Code, JobRow, Pixel, Raster, Term
 from blobflow.operators.images.edits.jobs import PixelFormat
 from blobflow.operators.images.edits.sampling import sampling_rules
 from blobflow.runtime.ir.spec import DType
@@ -96,11 +96,11 @@ class CudaCode(Code):
         with self._block(f"for ({_TYPES[dtype.name]} {i} = {start}; {i} < {stop}; {i} += {step})"):
             yield Name(self, i, dtype)
 
-    def kernel(self, name: str) -> Iterator[Job]:
+    def kernel(self, name: str) -> Iterator[JobRow]:
         """Emits a kernel that takes a count of jobs and their table, and yields the job of a row of the grid."""
         with self._block(f'extern "C" __global__ void {name}(long long jobs, const double* table)'):
             for row in self._for("blockIdx.y", "jobs", "gridDim.y", INT64):
-                yield Job(self, self.named(f"(long long)(table + {row.text} * {jobs.SIZE})", INT64))
+                yield JobRow(self, self.named(f"(long long)(table + {row.text} * {jobs.SIZE})", INT64))
 
     def shared_loop(self, stop: Term) -> Iterator[Name]:
         """Emits a loop whose iterations the threads of a job share."""

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 
 from blobflow.operators.images.edits import colors, jobs, loops
-from blobflow.operators.images.edits.code import FLOAT64, INT32, INT64, Code, Job, Pixel, Raster, Term
+from blobflow.operators.images.edits.code import FLOAT64, INT32, INT64, Code, JobRow, Pixel, Raster, Term
 from blobflow.operators.images.edits.jobs import Edit, PixelFormat
 from blobflow.readers.transforms.host_kernels import HostKernel, copy_bytes
 from blobflow.readers.transforms.launch import address_of
@@ -156,7 +156,7 @@ def _interleaved(vectors: list[Value]) -> Value:
 def _pass_kernel(format: PixelFormat, sampling: Edit) -> HostKernel:
     def edit(address: Value) -> None:
         code = HostCode(format)
-        loops.edit(code, Job(code, address), sampling)
+        loops.edit(code, JobRow(code, address), sampling)
 
     return HostKernel(edit, (format, sampling))
 
@@ -166,7 +166,7 @@ def _table_kernel(format: PixelFormat) -> HostKernel:
     def run_jobs(table: Value, count: Value) -> None:
         code = HostCode(format)
         for address in emitter.loop(table, table + count * (8 * jobs.SIZE), 8 * jobs.SIZE):
-            job = Job(code, address)
+            job = JobRow(code, address)
             if format.has_colors:
                 with code.when((job.first_color >= Edit.CONTRAST) & (job.first_color <= Edit.AUTOCONTRAST)):
                     colors.measure(code, job)

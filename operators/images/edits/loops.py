@@ -1,13 +1,13 @@
 """One pass over an image: a sampling rule, and then the job's colour rules while the pixel is in registers."""
 
 from blobflow.operators.images.edits import jobs
-from blobflow.operators.images.edits.code import FLOAT32, FLOAT64, INT32, Code, Job, Pixel
+from blobflow.operators.images.edits.code import FLOAT32, FLOAT64, INT32, Code, JobRow, Pixel
 from blobflow.operators.images.edits.colors import COLOR_RULES, luma
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.operators.images.edits.sampling import sampling_rules
 
 
-def edit(code: Code, job: Job, sampling: Edit) -> None:
+def edit(code: Code, job: JobRow, sampling: Edit) -> None:
     format = code.format
     for y, x in code.pixels(job.rows, job.columns):
         pixel = sampling_rules(format)[sampling](code, job, y, x)
@@ -16,7 +16,7 @@ def edit(code: Code, job: Job, sampling: Edit) -> None:
         code.write(job.target, pixel if format.out_channels == len(pixel) else [luma(pixel)] * format.out_channels)
 
 
-def _recolored(code: Code, job: Job, pixel: Pixel) -> Pixel:
+def _recolored(code: Code, job: JobRow, pixel: Pixel) -> Pixel:
     levels = [code.variable(level) for level in pixel]
     for i in code.loop(0, job.color_count):
         kind = code.load(job.address, FLOAT64, 2 * i + jobs.COLORS).astype(INT32)

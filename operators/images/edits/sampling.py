@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from blobflow.operators.images.edits.code import FLOAT32, INT32, INT64, UINT32, Code, Job, Pixel, Term
+from blobflow.operators.images.edits.code import FLOAT32, INT32, INT64, UINT32, Code, JobRow, Pixel, Term
 from blobflow.operators.images.edits.colors import blend
 from blobflow.operators.images.edits.jobs import BORDERS, Edit, PixelFormat
 
 
-def _copy(code: Code, job: Job, y: Term, x: Term) -> Pixel:
+def _copy(code: Code, job: JobRow, y: Term, x: Term) -> Pixel:
     return code.read(job.source, y, x)
 
 
@@ -23,7 +23,7 @@ def _folded(code: Code, at: Term, length: Term, border: Term, by_pixel: bool) ->
     return code.clip(result, 0, length - 1)
 
 
-def _pad(code: Code, job: Job, y: Term, x: Term) -> Pixel:
+def _pad(code: Code, job: JobRow, y: Term, x: Term) -> Pixel:
     """The parameters are the source position of the output's top left corner, and the border."""
     top, left, border = (number.astype(INT32) for number in job.parameters[:3])
     y, x = y + top, x + left
@@ -34,11 +34,11 @@ def _pad(code: Code, job: Job, y: Term, x: Term) -> Pixel:
     return _filled(code, job, is_source, pixel)
 
 
-def _filled(code: Code, job: Job, is_source: Term, pixel: Pixel) -> Pixel:
+def _filled(code: Code, job: JobRow, is_source: Term, pixel: Pixel) -> Pixel:
     return [code.where(is_source, value, fill) for value, fill in zip(pixel, job.fill, strict=True)]
 
 
-def _projected(code: Code, job: Job, y: Term, x: Term) -> tuple[Term, Term, Term]:
+def _projected(code: Code, job: JobRow, y: Term, x: Term) -> tuple[Term, Term, Term]:
     """Maps a pixel's centre through the matrix in the parameters. Returns y, x and whether that is in the source."""
     a, b, c, d, e, f, g, h = job.parameters
     y, x = y.astype(a.dtype) + 0.5, x.astype(a.dtype) + 0.5
@@ -51,12 +51,12 @@ def _projected(code: Code, job: Job, y: Term, x: Term) -> tuple[Term, Term, Term
     return code.where(inside, down, 0.5), code.where(inside, across, 0.5), inside
 
 
-def _nearest(code: Code, job: Job, y: Term, x: Term) -> Pixel:
+def _nearest(code: Code, job: JobRow, y: Term, x: Term) -> Pixel:
     y, x, inside = _projected(code, job, y, x)
     return _filled(code, job, inside, code.read(job.source, y.astype(INT32), x.astype(INT32)))
 
 
-def _interpolating(taps: int, curve: Callable[..., Term]) -> Callable[[Code, Job, Term, Term], Pixel]:
+def _interpolating(taps: int, curve: Callable[..., Term]) -> Callable[[Code, JobRow, Term, Term], Pixel]:
     """The rule that lays `curve(fraction, *values)` through `taps` neighbours, along each axis in turn."""
 
     def neighbours(code: Code, at: Term, length: Term) -> tuple[list[Term], Term]:
@@ -68,7 +68,7 @@ def _interpolating(taps: int, curve: Callable[..., Term]) -> Callable[[Code, Job
         floats = [[value.astype(FLOAT32) for value in pixel] for pixel in pixels]
         return floats[0] if len(floats) == 1 else [curve(fraction, *values) for values in zip(*floats, strict=True)]
 
-    def rule(code: Code, job: Job, y: Term, x: Term) -> Pixel:
+    def rule(code: Code, job: JobRow, y: Term, x: Term) -> Pixel:
         y, x, inside = _projected(code, job, y, x)
         result = [code.variable(fill) for fill in job.fill]
         with code.when(code.any(inside)):
@@ -97,7 +97,7 @@ def _cubic(t: Term, a: Term, b: Term, c: Term, d: Term) -> Term:
     return b + t * (c - a + t * (a - b - third + t * third))
 
 
-def _sharpen(code: Code, job: Job, y: Term, x: Term) -> Pixel:
+def _sharpen(code: Code, job: JobRow, y: Term, x: Term) -> Pixel:
     """Moves away from a smoothed image by the factor in the parameters. The outermost pixels stay as they are."""
     centre = code.read(job.source, y, x)
     sums = [level * 4 for level in centre]
@@ -112,7 +112,7 @@ def _sharpen(code: Code, job: Job, y: Term, x: Term) -> Pixel:
     ]
 
 
-def _filter(code: Code, job: Job, y: Term, x: Term) -> Pixel:
+def _filter(code: Code, job: JobRow, y: Term, x: Term) -> Pixel:
     """Filters along one axis. The parameters are the axis, the radius and the border. The data is half the weights."""
     axis, radius, border = (number.astype(INT32) for number in job.parameters[:3])
     centre = code.load(job.data, FLOAT32)
@@ -133,7 +133,7 @@ def _filter(code: Code, job: Job, y: Term, x: Term) -> Pixel:
     return [code.rounded(total.get()) for total in sums]
 
 
-def _mix(code: Code, job: Job, y: Term, x: Term) -> Pixel:
+def _mix(code: Code, job: JobRow, y: Term, x: Term) -> Pixel:
     """Blends with another image, and pastes a box of it. The parameters are its address, its share, and the box."""
     address, share, *box = job.parameters[:6]
     top, left, bottom, right = (edge.astype(INT32) for edge in box)
@@ -148,7 +148,7 @@ def _mix(code: Code, job: Job, y: Term, x: Term) -> Pixel:
     ]
 
 
-def _erase(code: Code, job: Job, y: Term, x: Term) -> Pixel:
+def _erase(code: Code, job: JobRow, y: Term, x: Term) -> Pixel:
     """Gives the fill, or else elements of the data at random.
 
     The parameters are a seed, the data's length less one (0 for the fill), and whether each pixel draws anew.
@@ -181,7 +181,7 @@ _BLENDS = {
 }
 
 
-def sampling_rules(format: PixelFormat) -> dict[Edit, Callable[[Code, Job, Term, Term], Pixel]]:
+def sampling_rules(format: PixelFormat) -> dict[Edit, Callable[[Code, JobRow, Term, Term], Pixel]]:
     """The rules that apply to pixels of a format."""
     return (
         _MOVES | (_BLENDS if format.dtype.kind != "i" else {}) | ({Edit.SHARPEN: _sharpen} if format.has_colors else {})

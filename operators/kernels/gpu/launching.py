@@ -33,7 +33,7 @@ def gpu_for(request: KernelRequest) -> Gpu | None:
 
 def input_format(op: Ordered, request: KernelRequest) -> MemoryFormat:
     """Returns X's own memory format, for a kernel that is as fast in any. An NHWC operator needs no permutation."""
-    memory_format = request.forms[0]
+    memory_format = request.formats[0]
     return MemoryFormat(memory_format.channels_last and not op.channels_last, memory_format.storage)
 
 

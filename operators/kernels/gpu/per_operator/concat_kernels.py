@@ -21,9 +21,9 @@ class _Concat(Kernel):
     formed = None
 
     def __init__(self, gpu: Gpu, op: Concat, request: KernelRequest) -> None:
-        forms, shape = request.forms, request.outputs[0].shape
-        storage = forms[0].storage if all(form.is_narrow for form in forms) else PLAIN.storage
-        memory_format = PLAIN if op.stacks else MemoryFormat(any(form.channels_last for form in forms), storage)
+        formats, shape = request.formats, request.outputs[0].shape
+        storage = formats[0].storage if all(each.is_narrow for each in formats) else PLAIN.storage
+        memory_format = PLAIN if op.stacks else MemoryFormat(any(each.channels_last for each in formats), storage)
         self.takes = self.gives = memory_format
         axis = memory_shape(range(len(shape)), memory_format).index(op.along % len(shape))
         rows = math.prod(memory_shape(shape, memory_format)[:axis])

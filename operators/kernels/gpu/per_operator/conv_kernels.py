@@ -102,7 +102,7 @@ class _Cudnn(_Convolution):
         self._padded = problem.channels if pads else 0
         if pads and not request.epilogue.residual:  # the copy that pads X also converts its memory format
             self.takes = MemoryFormat(
-                memory_format.channels_last and request.forms[0].channels_last, request.forms[0].storage
+                memory_format.channels_last and request.formats[0].channels_last, request.formats[0].storage
             )
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Any, ...]:
