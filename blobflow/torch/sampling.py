@@ -200,7 +200,7 @@ def _tensor(text: str) -> torch.Tensor:
     return torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
 
 
-class Drawn(NamedTuple):
+class BatchIndices(NamedTuple):
     """What the sampler gave for one batch. `checksum` covers the epoch's indices up to and including these."""
 
     keys: Any
@@ -218,13 +218,13 @@ class EpochOrder:
         self, loader: Any, randomness: Randomness, start: dict[str, Any], first: int, checksum: int | None
     ) -> None:
         self._sampler, self._generator, self._randomness = loader._index_sampler, loader.generator, randomness
-        self.start, self._first = start, first
+        self.start, self.first = start, first  # `first` is the earliest batch that may still be asked for
         self._known = first, checksum  # a count of batches, and the checksum that they must have
         # PyTorch's own samplers use the global generators only for their first index.
         self._draws_later = not all(
             type(sampler).__module__.startswith(("torch.", "blobflow.")) for sampler in randomness.samplers
         )
-        self._window: dict[int, Drawn] = {}
+        self._window: dict[int, BatchIndices] = {}
         self._begin()
 
     def _begin(self) -> None:
@@ -240,8 +240,10 @@ class EpochOrder:
         for keys in itertools.islice(self._iterator, 1):
             ids = _as_ids(keys)
             self._checksum = self._checksum if ids is None else zlib.crc32(ids.data, self._checksum)
-            if self._count >= self._first or not self._count:  # the first is drawn before `span` is called
-                self._window[self._count] = Drawn(keys.copy() if type(keys) is list else keys, ids, self._checksum)
+            if self._count >= self.first or not self._count:  # the first is drawn before `span` is called
+                self._window[self._count] = BatchIndices(
+                    keys.copy() if type(keys) is list else keys, ids, self._checksum
+                )
             self._count += 1
             if self._count == self._known[0] and self._known[1] not in (None, self._checksum):
                 raise DataError(
@@ -249,7 +251,7 @@ class EpochOrder:
                     "give it state_dict() and load_state_dict(), or let its order follow set_epoch()",
                 )
 
-    def get(self, number: int) -> Drawn | None:
+    def get(self, number: int) -> BatchIndices | None:
         """Returns a batch's indices, or None past the end. If the sampler was interrupted, it is run again."""
         if self.is_torn:
             self._randomness.restore(self.start)
@@ -265,23 +267,18 @@ class EpochOrder:
 
     def forget_before(self, number: int) -> None:
         """Notes that no batch before this one will be asked for again."""
-        for earlier in range(self._first, number):
+        for earlier in range(self.first, number):
             self._window.pop(earlier, None)
-        self._first = number
+        self.first = number
 
     @property
-    def first(self) -> int:
-        """The earliest batch that may still be asked for."""
-        return self._first
-
-    @property
-    def leading(self) -> Drawn | None:
+    def leading(self) -> BatchIndices | None:
         """The epoch's first batch, until one has been delivered."""
         return self._window.get(0)
 
     def span(self, start: int, stop: int) -> list[Any]:
         """Returns the `ids` of these batches, as far as the epoch goes. Call it before `get` reaches `start`."""
-        self._first = min(self._first, start)
+        self.first = min(self.first, start)
         self.get(stop - 1)
         return [self._window[number].ids for number in range(start, min(stop, self._count))]
 

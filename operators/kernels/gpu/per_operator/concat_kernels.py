@@ -5,26 +5,25 @@ from collections.abc import Sequence
 from typing import Any
 
 from blobflow.operators.base import elements
-from blobflow.operators.kernels.gpu.launching import Launcher, aligned, gpu_for, lanes
+from blobflow.operators.kernels.gpu.launching import Launcher, aligned, lanes
 from blobflow.operators.tensor.joining import Concat
 from blobflow.runtime.devices import Gpu
 from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import PLAIN, Kernel, KernelRequest, MemoryFormat, memory_shape
 
 
-def choose(op: Concat, request: KernelRequest) -> Kernel | None:
-    gpu = gpu_for(request)
+def choose(gpu: Gpu, op: Concat, request: KernelRequest) -> Kernel | None:
     # The optional output of sizes belongs on the host, and a kernel's outputs are all on its device.
-    return _Concat(gpu, op, request) if gpu and len(request.outputs) == 1 else None
+    return _Concat(gpu, op, request) if len(request.outputs) == 1 else None
 
 
 class _Concat(Kernel):
     formed = None
 
     def __init__(self, gpu: Gpu, op: Concat, request: KernelRequest) -> None:
-        forms, shape = request.forms, request.outputs[0].shape
-        storage = forms[0].storage if all(form.is_narrow for form in forms) else PLAIN.storage
-        memory_format = PLAIN if op.stacks else MemoryFormat(any(form.channels_last for form in forms), storage)
+        formats, shape = request.formats, request.outputs[0].shape
+        storage = formats[0].storage if all(each.is_narrow for each in formats) else PLAIN.storage
+        memory_format = PLAIN if op.stacks else MemoryFormat(any(each.channels_last for each in formats), storage)
         self.takes = self.gives = memory_format
         axis = memory_shape(range(len(shape)), memory_format).index(op.along % len(shape))
         rows = math.prod(memory_shape(shape, memory_format)[:axis])

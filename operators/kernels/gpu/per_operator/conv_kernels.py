@@ -6,17 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from blobflow.operators.kernels.gpu.cudnn_plans import FUSED_BOUNDS, Plan, Problem, plan_for
-from blobflow.operators.kernels.gpu.forward.weights import EpiloguePass, bounds, folded_bias, repacked
 from blobflow.operators.kernels.gpu.launching import (
     Launcher,
     aligned,
     around_cells,
     around_channels,
-    gpu_for,
     has_channels_last,
     lanes,
     window_arguments,
 )
+from blobflow.operators.kernels.gpu.per_operator.weights import EpiloguePass, bounds, folded_bias, repacked
 from blobflow.operators.nn.windows.conv import Conv, ConvTranspose
 from blobflow.operators.nn.windows.window import Window
 from blobflow.runtime.devices import Gpu
@@ -24,9 +23,7 @@ from blobflow.runtime.ir.values import Array
 from blobflow.runtime.op.tuning import Kernel, KernelRequest, MemoryFormat, storage_for
 
 
-def choose(op: Conv | ConvTranspose, request: KernelRequest) -> Kernel | None:
-    if (gpu := gpu_for(request)) is None:
-        return None
+def choose(gpu: Gpu, op: Conv | ConvTranspose, request: KernelRequest) -> Kernel | None:
     x: Any = request.inputs[0].shape
     y = request.outputs[0].shape
     window, transposed = op.window(op.sizes(x)), isinstance(op, ConvTranspose)
@@ -105,7 +102,7 @@ class _Cudnn(_Convolution):
         self._padded = problem.channels if pads else 0
         if pads and not request.epilogue.residual:  # the copy that pads X also converts its memory format
             self.takes = MemoryFormat(
-                memory_format.channels_last and request.forms[0].channels_last, request.forms[0].storage
+                memory_format.channels_last and request.formats[0].channels_last, request.formats[0].storage
             )
 
     def prepare(self, weights: Sequence[Array], scale: Array | None, shift: Array | None) -> tuple[Any, ...]:
