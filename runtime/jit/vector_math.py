@@ -15,6 +15,7 @@ from blobflow.runtime.jit.emitter import (
     Value,
     builder,
     call_named,
+    constant,
     intrinsic,
     maximum,
     minimum,
@@ -32,6 +33,16 @@ _ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which lands in the low
 _WIDE_ROUNDER = 1.5 * 2**52  # the same for float64
 _WIDE_ROUNDER_BITS = int(np.float64(_WIDE_ROUNDER).view(np.int64))
 _UNDERFLOW = -104.0
+# A minimax fit of exp(r) for |r| <= ln 2 / 2.
+_EXP = (
+    1,
+    1,
+    0.499999934,
+    0.166665205,
+    0.0416683899,
+    0.00836873828,
+    0.00138145677,
+)
 _ROUGH_EXP2 = 1, 0.69511711, 0.22764354, 0.07706837  # a minimax fit of 2^f from 0 to 1, within 1e-4
 
 
@@ -57,29 +68,30 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:
-    """Returns n and expm1(r), where x = n ln 2 + r. The Taylor series suffices, since |r| <= ln 2 / 2."""
-    rounded = multiply_add(x, 1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
-    r = multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
-    series = _polynomial(r, [1 / math.factorial(power) for power in range(2, 8)])
-    return rounded.view(INT32) - int(np.float32(_ROUNDER).view(np.int32)), multiply_add(series, r * r, r)
+    """Returns the whole number n, and r with |r| <= ln 2 / 2, where x = n ln 2 + r."""
+    n = multiply_add(x, 1 / math.log(2), _ROUNDER) - _ROUNDER
+    return n, multiply_add(n, -_LN2_LOW, multiply_add(n, -_LN2_HIGH, x))
 
 
 def _power_of_two(n: Value) -> Value:
     return ((n + 127) << 23).view(FLOAT32)
 
 
+def _as_integer(n: Value) -> Value:
+    """Unlike a conversion, this is defined for a NaN too."""
+    return (n + _ROUNDER).view(INT32) - int(np.float32(_ROUNDER).view(np.int32))
+
+
 def exp(x: Value) -> Value:
-    underflows = x < _UNDERFLOW  # kept out of the arithmetic, where some processors would be very slow
-    n, rest = _reduced(select(underflows, 0, minimum(x, 89)))
-    return select(underflows, 0, _scaled(rest + 1, n))
+    n, rest = _reduced(minimum(x, 89))
+    return _scaled(_polynomial(rest, _EXP), n, x < _UNDERFLOW)
 
 
 def rough_exp(x: Value) -> Value:
-    """For x <= 0, to within a twentieth of bfloat16's precision. It needs AVX-512, as products in bfloat16 do."""
-    exponent = maximum(x, -87) * (1 / math.log(2))
+    """For x <= 0, to within a twentieth of bfloat16's precision."""
+    exponent = x * (1 / math.log(2))
     n = intrinsic("floor", exponent)
-    return select(x < -87, 0, _times_power_of_two(_polynomial(exponent - n, _ROUGH_EXP2), n))
+    return _scaled(_polynomial(exponent - n, _ROUGH_EXP2), n, x < _UNDERFLOW)
 
 
 def _by_registers(function: Callable[..., Value], *vectors: Value) -> Value:
@@ -93,27 +105,22 @@ def _by_registers(function: Callable[..., Value], *vectors: Value) -> Value:
     return cast(Value, result)
 
 
-def _times_power_of_two(x: Value, n: Value) -> Value:
-    """x 2^n by AVX-512's instruction, where n is a whole float32."""
-    if x.lanes < 16:
-        return _scaled(x, n.astype(INT32))
-    if x.lanes > 16:
-        return _by_registers(_times_power_of_two, x, n)
-    all_lanes, usual_rounding = ir.IntType(16)(-1), ir.IntType(32)(4)
-    arguments = x.ir, n.ir, x.ir, all_lanes, usual_rounding
-    return x.like(call_named("llvm.x86.avx512.mask.scalef.ps.512", type_of(FLOAT32, 16), *arguments))
-
-
-def _scaled(x: Value, n: Value) -> Value:
-    """x 2^n, for x near 1."""
-    if LANES == 16 <= x.lanes:
-        return _times_power_of_two(x, n.astype(FLOAT32))
-    return x * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1))  # two factors reach subnormals and infinity
+def _scaled(x: Value, n: Value, is_zero: Value) -> Value:
+    """x 2^n, for x near 1. The lanes that are zero are kept out of the arithmetic, where underflow can be very slow."""
+    if LANES == 16 < x.lanes:
+        return _by_registers(_scaled, x, n, is_zero)
+    if LANES == 16 == x.lanes:
+        lanes, usual_rounding = builder().bitcast((~is_zero).ir, ir.IntType(16)), ir.IntType(32)(4)
+        arguments = x.ir, n.ir, constant(0, FLOAT32, 16).ir, lanes, usual_rounding
+        return x.like(call_named("llvm.x86.avx512.mask.scalef.ps.512", type_of(FLOAT32, 16), *arguments))
+    x, whole = select(is_zero, 0, x), _as_integer(select(is_zero, 0, n))
+    return x * _power_of_two(whole >> 1) * _power_of_two(whole - (whole >> 1))  # two factors reach subnormals and inf
 
 
 def _moderate_expm1(x: Value) -> Value:
     n, rest = _reduced(x)
-    return multiply_add(rest, _power_of_two(n), _power_of_two(n) - 1)
+    scale = _power_of_two(_as_integer(n))
+    return multiply_add(multiply_add(_polynomial(rest, _EXP[2:]), rest * rest, rest), scale, scale - 1)
 
 
 def expm1(x: Value) -> Value:

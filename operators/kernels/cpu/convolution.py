@@ -20,11 +20,12 @@ from blobflow.runtime.ir.formula import Untraceable
 from blobflow.runtime.ir.symbolic import ceil_div, has_symbols
 from blobflow.runtime.jit.emitter import FLOAT32, INT32
 from blobflow.runtime.jit.llvm import LANES
-from blobflow.runtime.native.composites import pad
+from blobflow.runtime.native.composites import concatenate, pad
 from blobflow.runtime.native.tracing import Tensor, implements
 
 _MAX_PHASES = 64
 _MAX_PADDED = 1024  # a padded copy may be this many times the image; beyond that the plain kernel runs
+_MOST_LIVE_SHARE, _LEAST_BAND_PIXELS = 0.8, 48
 FEW_CHANNELS = 8  # fewer are read in place from planes
 
 
@@ -94,10 +95,34 @@ def _without_idle_taps(w: Tensor, window: Window) -> tuple[Tensor, Window]:
     )
 
 
+def _bands_of_like_taps(samples: int, window: Window) -> list[Window]:
+    """Cuts the output's lines where a tap enters or leaves the image, if that skips much of a dilation's padding."""
+    if has_symbols(window.image) or window.dilations[0] == 1:
+        return []
+    lines, stride, reached = window.output[0], window.strides[0], [tap[1] for tap in window.taps_along(0)]
+    bands = list(itertools.pairwise(sorted({0, lines, *(end for cut in reached for end in (cut.start, cut.stop))})))
+    is_covered = all(any(cut.start <= top < cut.stop for cut in reached) for top, _ in bands)
+    if not is_covered or sum(cut.stop - cut.start for cut in reached) > _MOST_LIVE_SHARE * lines * len(reached):
+        return []
+    if samples * lines * math.prod(window.output[1:]) < _LEAST_BAND_PIXELS * len(bands):
+        return []
+    return [
+        replace(
+            window,
+            before=(window.before[0] - top * stride, *window.before[1:]),
+            after=(window.after[0] - (lines - bottom) * stride, *window.after[1:]),
+            output=(bottom - top, *window.output[1:]),
+        )
+        for top, bottom in bands
+    ]
+
+
 @implements(correlate)
 def _correlate(xp: Any, x: Tensor, w: Tensor, window: Window, group: int) -> Tensor:
     if max(window.dilations) > 1:
         w, window = _without_idle_taps(w, window)
+        if bands := _bands_of_like_taps(x.shape[0], window):
+            return concatenate([_correlate(xp, x, w, band, group) for band in bands], 2)
     images, (filters, members) = channels_last(x), w.shape[:2]
     is_narrow = members < LANES and LANES % members == 0 and filters == x.shape[1] and x.ndim <= 4
     integers = quantized_form(images)

@@ -73,7 +73,7 @@ def pack(b: Tensor, storage: DType = FLOAT32) -> Tensor:
     """
     if b.dtype != FLOAT32:
         raise Untraceable
-    width = panel_width(b.shape[-1])
+    width = panel_width(b.shape[-1], STORAGES[storage])
     is_paired = storage == BFLOAT16
     shape = (*b.shape[:-2], ceil_div(b.shape[-1], width), ceil_div(b.shape[-2], 1 + is_paired), width)
     panels = b.tracer.node(KERNEL, (b,), _Pack(), shape, INT32 if is_paired else FLOAT32)
@@ -234,7 +234,7 @@ class _Gemm(Producer):
         samples, (count, *depth, width) = panels.shape[:batch], panels.shape[batch:]
         steps = math.prod(depth)
         rows = math.prod(a.shape[batch : batch + row_axes])
-        tile = tile_for(rows, width, has_table=len(a.shape) > batch + row_axes + 1)
+        tile = tile_for(rows, width, STORAGES[a.dtype], has_table=len(a.shape) > batch + row_axes + 1)
 
         # The choices that follow only share out the work, so examples of the sizes may make them.
         wanted = ceil_div(8 * threads, hint_of(math.prod(samples)))  # items that balance the load

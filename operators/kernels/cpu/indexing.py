@@ -93,7 +93,9 @@ def _run_sums(frame: Value, first: Value, stop: Value, arguments: Any, variant: 
 def _take(x: Tensor, indices: Any, axis: int) -> Tensor:
     check_dtype(x.dtype)
     axis, picked = axis % x.ndim, x.tracer.tensor(indices)
-    if x.ndim == 4 and axis > 1 and picked.ndim == 1 and x.shape[1] >= FEW_CHANNELS:  # images, which are channels-last
+    is_image = x.ndim == 4 and axis > 1 and picked.ndim == 1 and x.shape[1] >= FEW_CHANNELS
+    # Images are channels-last. A map of class scores leaves the net as planes, so it turns before its height grows.
+    if is_image and not (axis == 2 and x.shape[1] % FEW_CHANNELS and picked.size >= 4 * x.shape[2]):
         return channels_first(_take(channels_last(x), picked, axis - 1))
     outer, inner = x.shape[:axis], x.shape[axis + 1 :]
     table = x.reshape(math.prod(outer), x.shape[axis], math.prod(inner)).contiguous(1)

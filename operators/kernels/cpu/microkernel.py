@@ -30,7 +30,6 @@ VECTOR_BYTES = 4 * LANES
 # The most rows for each width in vectors. Sums, one row of B and a broadcast element must fit in the registers.
 _MOST_ROWS = {4: 6, 3: 8, 2: 8, 1: 8} if REGISTERS == 32 else {2: 6, 1: 8}
 WIDEST_PANEL = LANES * max(_MOST_ROWS)
-_SUMS_IN_FLIGHT = 8  # with fewer, each multiply-add waits for the one before
 
 
 def _dot_bytes(a: Value, b: Value, total: Value) -> Value:
@@ -51,11 +50,12 @@ class Storage(NamedTuple):
     element: DType  # of four bytes, as which A and packed B are loaded
     sums: DType
     dot: Callable[[Value, Value, Value], Value]
+    in_flight: int = 8  # with fewer sums in a tile, each multiply-add waits for the one before
 
 
 STORAGES = {
     FLOAT32: Storage(FLOAT32, FLOAT32, multiply_add),
-    BFLOAT16: Storage(INT32, FLOAT32, dot_bfloat16),
+    BFLOAT16: Storage(INT32, FLOAT32, dot_bfloat16, 12),
     np.dtype(np.uint8): Storage(INT32, INT32, _dot_bytes),
 }
 
@@ -69,19 +69,24 @@ class Tile(NamedTuple):
         return self.vectors * VECTOR_BYTES
 
 
-def panel_width(columns: Any) -> int:
+def panel_width(columns: Any, storage: Storage) -> int:
     """A narrower tile needs more loads for each multiply-add, which is counted as 0.3 of a vector."""
-    count = hint_of(columns)
-    return LANES * min(_MOST_ROWS, key=lambda vectors: ceil_div(count, vectors * LANES) * (vectors + 0.3))
+
+    def cost(vectors: int) -> float:
+        return ceil_div(hint_of(columns), vectors * LANES) * (
+            max(vectors, storage.in_flight / _MOST_ROWS[vectors]) + 0.3
+        )
+
+    return LANES * min(_MOST_ROWS, key=cost)
 
 
-def tile_for(rows: Any, width: int, has_table: bool = False) -> Tile:
+def tile_for(rows: Any, width: int, storage: Storage, has_table: bool = False) -> Tile:
     """The last tile repeats the last row, so this picks the height that wastes least."""
     most = _MOST_ROWS[width // LANES]
     most -= has_table and width == 3 * LANES  # with a table of offsets, the tallest tile of that width is slower
     if is_symbolic(rows) or rows > 16 * most:
         return Tile(most, width // LANES)
-    heights, least = (most, most - 1, 4, 2, 1), _SUMS_IN_FLIGHT * LANES / width
+    heights, least = (most, most - 1, 4, 2, 1), storage.in_flight * LANES / width
     return Tile(min(heights, key=lambda h: ceil_div(rows, h) * (max(h, least) + 0.3 + h / 99)), width // LANES)
 
 
@@ -100,7 +105,7 @@ def multiply_tile(
     Each step also prefetches one cache line from `ahead` on, which is the part of B that comes next. Where B is not
     packed, `row_of_b(step)` is the distance from `packed`.
     """
-    vectors, (dtype, _, dot) = len(sums[0]), storage
+    vectors, dtype, dot = len(sums[0]), storage.element, storage.dot
     for step in loop(0, steps):
         offset, start = offset_of(step), packed + (row_of_b(step) if row_of_b else step * (vectors * VECTOR_BYTES))
         weights = [load(start, dtype, LANES, offset=i * VECTOR_BYTES) for i in range(vectors)]

@@ -117,7 +117,7 @@ class _Winograd(Producer):
         positions, count, channels, width = panels.shape
         grid = (x.shape[0], *(ceil_div(size, self.side) for size in self.output))
         blocks, threads = math.prod(grid), thread_pool().threads
-        tile = tile_for(blocks, width)
+        tile = tile_for(blocks, width, STORAGES[FLOAT32])
         large_filters = 4 * panels.size > 2 * _CACHED_BYTES
         most = max(
             _LEAST_BLOCKS if large_filters else 0, min(_LEAST_BLOCKS, _CACHED_BYTES // (4 * positions * channels)), 24

@@ -134,6 +134,41 @@ def test_attention_runs_head_by_head_and_never_holds_all_its_scores(launches, mo
     assert_close(got, results(ops, feeds, optimize=False))
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("bf16", 2**-7)])
+@pytest.mark.parametrize("drops_nan", [False, True])
+@pytest.mark.parametrize("length", [20, 67, 300])
+def test_attention_agrees_on_masked_rows_and_large_scores(precision, tolerance, drops_nan, length, launches):
+    ops = [op("Softmax", "s", "p", axis=2)]
+    ops += [op("IsNaN", "p", "lost"), op("Where", "lost zero p", "p")] * drops_nan + [op("BatchMatMul", "p v", "y")]
+    feeds = normal(s=(2, 9, length), v=(2, length, 24))
+    feeds["s"][0, 0], feeds["s"][0, 1, 3:], feeds["s"][0, 2, 1], feeds["s"][0, 3, 2] = -np.inf, -np.inf, np.nan, np.inf
+    feeds["s"][1] *= 300
+    ops.insert(0, op("ConstantFill", "", "zero", shape=[1], value=0.0))
+    assert_close(results(ops, feeds, precision=precision), results(ops, feeds, optimize=False), tolerance)
+    assert "BatchMatMul" in launches.computed
+
+
+def test_a_projection_between_the_products_of_attention_moves_ahead(launches, monkeypatch):
+    use_threads(monkeypatch, 2)
+    ops = [
+        op("FC", "x w b", "v"),
+        op("Reshape", "v", "v old", shape=[64, 4, 16]),
+        op("Transpose", "v", "v", axes=[1, 0, 2]),
+    ]
+    ops += [op("BatchMatMul", "q k", "s", trans_b=1), op("Softmax", "s", "s", axis=2), op("BatchMatMul", "s v", "y")]
+    feeds = normal(x=(64, 50), w=(64, 50), b=64, q=(4, 64, 16), k=(4, 64, 16))
+    assert_close(results(ops, feeds), results(ops, feeds, optimize=False))
+    assert "BatchMatMul+Softmax+BatchMatMul" in launches.kernels[-1]
+
+
+@pytest.mark.parametrize(("dilation", "stride", "pad"), [(12, 1, 12), (7, 1, 7), (11, 2, 11), (9, 1, 14), (20, 1, 30)])
+def test_a_wide_dilation_is_computed_in_bands_without_its_padding(dilation, stride, pad, launches):
+    ops = [op("Conv", "x w b", "y", kernel=3, dilation=dilation, stride=stride, pad=pad)]
+    feeds = normal(x=(3, 8, 16, 19), w=(20, 8, 3, 3), b=20)
+    assert_close(results(ops, feeds), results(ops, feeds, optimize=False))
+    assert "Conv" in launches.computed
+
+
 def test_results_share_no_memory_with_feeds_or_each_other(launches):
     built = bf.Net()
     x = built.input("x", (2, 3))

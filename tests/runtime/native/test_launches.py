@@ -136,6 +136,12 @@ def in_bfloat16(x):
         (op("FC", "x w b", "y"), {"x": (30, 600), "w": (70, 600)}),
         (op("Conv", "x w b", "y", kernel=3, pad=1), {"x": (2, 64, 9, 11), "w": (70, 64, 3, 3)}),
         (op("Conv", "x w b", "y", kernel=1, stride=2, group=2), {"x": (2, 76, 9, 11), "w": (70, 38, 1, 1)}),
+        (op("FC", "x w b", "y"), {"x": (30, 301), "w": (70, 301)}),
+        (op("Conv", "x w b", "y", kernel=7, stride=2, pad=3), {"x": (2, 3, 19, 22), "w": (70, 3, 7, 7)}),
+        (op("Conv", "x w b", "y", kernel=3, stride=3), {"x": (2, 3, 9, 9), "w": (70, 3, 3, 3)}),
+        (op("Conv", "x w b", "y", kernel=4, stride=4), {"x": (1, 3, 16, 12), "w": (70, 3, 4, 4)}),
+        (op("BatchMatMul", "x w", "y"), {"x": (3, 21, 197), "w": (3, 197, 70)}),
+        (op("BatchMatMul", "x w", "y", trans_b=1), {"x": (3, 21, 131), "w": (3, 70, 131)}),
     ],
 )
 def test_bf16_rounds_the_operands_of_products_and_sums_in_float32(head, shapes):
@@ -144,7 +150,22 @@ def test_bf16_rounds_the_operands_of_products_and_sums_in_float32(head, shapes):
     assert_close(results([head], feeds, precision="bf16"), results([head], feeds | rounded, optimize=False))
 
 
-@pytest.mark.parametrize("shapes", [{"x": (30, 32), "w": (70, 32)}, {"x": (4, 600), "w": (70, 600)}])
+@pytest.mark.parametrize("size", [(28, 28), (23, 18), (7, 49)])
+@pytest.mark.parametrize("pad", [0, 1, 2])
+def test_bf16_takes_large_images_through_winograd_in_float32(size, pad, launches):
+    ops = [op("Conv", "x w b", "y", kernel=3, pad=pad), op("Relu", "y", "y")]
+    feeds = normal(x=(2, 24, size[0] + 2 - 2 * pad, size[1]), w=(40, 24, 3, 3), b=40)
+    assert_close(results(ops, feeds, precision="bf16"), results(ops, feeds, optimize=False))
+    assert "Conv" in launches.computed
+
+
+def test_an_infinity_next_to_a_window_stays_out_of_it_at_bf16():
+    ops, feeds = [op("Conv", "x w", "y", kernel=3, stride=4)], normal(x=(1, 3, 16, 16), w=(16, 3, 3, 3))
+    feeds["x"][..., 3] = np.inf
+    assert np.isfinite(results(ops, feeds, precision="bf16")["y"]).all()
+
+
+@pytest.mark.parametrize("shapes", [{"x": (30, 16), "w": (70, 16)}, {"x": (4, 600), "w": (70, 600)}])
 def test_bf16_leaves_shallow_and_small_products_in_float32(shapes):
     ops, feeds = [op("FC", "x w b", "y")], normal(**shapes, b=70)
     np.testing.assert_equal(results(ops, feeds, precision="bf16"), results(ops, feeds))
