@@ -8,6 +8,7 @@ import numpy as np
 from blobflow.proto.errors import DataError, NetError, ShapeError, counted
 from blobflow.proto.tensors import STRING, dtype_name
 from blobflow.readers.batch import Bounds, DenseBatches
+from blobflow.readers.transforms.addressed import Addressed
 from blobflow.runtime.devices import CPU, device_of
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.spec import DType, Spec
@@ -61,18 +62,28 @@ class PadBatch(PerSample):
         return Spec((rows, *dims), layout=x.layout), Spec((rows, *(dims[axis] for axis in self.axes)))
 
     def apply(self, context: SampleContext, x: Value) -> tuple[Value, Value]:
-        device, samples = self.site.device, _as_list(context.finished(x))
-        if device_of(samples.data) is not device:
-            samples = context.on(CPU, samples)
+        samples = self._samples(context, x)
         bounds = context.bounds or [(0, len(samples))]
         shapes = self._batch_shapes(samples, bounds)
         mask_shapes = shapes[:, [0, *(axis + 1 for axis in self.axes)]]
-        is_plain = self.axes == (0,) and type(samples.data) is np.ndarray and samples.dtype != STRING
-        pad = self._pad_sequences if is_plain else self._pad_by_mask
-        data, mask = (context.on(device, flat) for flat in pad(context, samples, bounds, shapes))
+        if isinstance(samples, Addressed):
+            padded = self._pad_sequences(context, samples, shapes)
+        else:
+            padded = self._pad_by_mask(context, samples, bounds, shapes)
+        data, mask = (context.on(self.site.device, flat) for flat in padded)
         return DenseBatches.of(data, bounds, shapes), DenseBatches.of(mask, bounds, mask_shapes)
 
-    def _batch_shapes(self, samples: TensorList, bounds: Bounds) -> Array:
+    def _samples(self, context: SampleContext, x: Value) -> Addressed | TensorList:
+        """Sequences of numbers on the host are taken by address, so those of a table are copied only once."""
+        if self.axes == (0,) and isinstance(x, Addressed) and x.device is CPU and not x.lazy and x.dtype != STRING:
+            return x
+        samples = _as_list(context.finished(x))
+        if device_of(samples.data) is not self.site.device:
+            samples = context.on(CPU, samples)
+        is_plain = self.axes == (0,) and type(samples.data) is np.ndarray and samples.dtype != STRING
+        return Addressed.of(samples) if is_plain else samples
+
+    def _batch_shapes(self, samples: Addressed | TensorList, bounds: Bounds) -> Array:
         """Returns a row for each batch: its padded shape. Raises BadRecord."""
         spec: Any = self.site.specs[0]
         known = [
@@ -95,18 +106,18 @@ class PadBatch(PerSample):
             )
         return shapes
 
-    def _pad_sequences(
-        self, context: SampleContext, samples: TensorList, bounds: Bounds, shapes: Array
-    ) -> tuple[Array, Array]:
+    def _pad_sequences(self, context: SampleContext, samples: Addressed, shapes: Array) -> tuple[Array, Array]:
         """Pads along the first axis on the host, where each sample is the start of its padded row."""
         from blobflow.operators.data.padding_kernels import pad_rows
 
         data = context.empty(CPU, (int(shapes.prod(axis=1).sum()),), samples.dtype)
         mask = context.empty(CPU, (int(shapes[:, :2].prod(axis=1).sum()),), np.dtype(bool))
         bits = f"u{data.itemsize}"  # one kernel serves all dtypes of a size
-        values, filler = np.ascontiguousarray(samples.data).view(bits), self._filler(data.dtype).view(bits)[()]
+        filler = self._filler(data.dtype).view(bits)[()]
         plan = np.column_stack([shapes[:, :2], shapes[:, 2:].prod(axis=1)])
-        pad_rows(values, samples.offsets, samples.shapes[:, 0].copy(), plan, filler, data.view(bits), mask)
+        pad_rows(
+            np.ascontiguousarray(samples.addresses), samples.shapes[:, 0].copy(), plan, filler, data.view(bits), mask
+        )
         return data, mask
 
     def _pad_by_mask(

@@ -3,22 +3,26 @@
 from typing import Any
 
 from blobflow.runtime.jit.decorators import jit
+from blobflow.runtime.jit.memory_kernels import copy, prefetch
+
+_AHEAD, _AHEAD_BYTES = 4, 1024  # samples, and the most of each that is prefetched
 
 
 @jit
-def pad_rows(values: Any, offsets: Any, lengths: Any, batches: Any, filler: Any, out: Any, mask: Any) -> None:
-    """Writes consecutive padded batches to the flat `out` and `mask`.
+def pad_rows(addresses: Any, lengths: Any, batches: Any, filler: Any, out: Any, mask: Any) -> None:
+    """Writes the samples at `addresses` as consecutive padded batches, to the flat `out` and `mask`.
 
     A row of `batches` has a batch's number of samples, its padded length, and the elements in one step of a sequence.
     """
     sample = at = mask_at = 0
     for batch in range(len(batches)):
-        longest, width = batches[batch, 1], batches[batch, 1] * batches[batch, 2]
+        longest, step = batches[batch, 1], batches[batch, 2]
         for _ in range(batches[batch, 0]):
-            source, row = values[offsets[sample] : offsets[sample + 1]], out[at : at + width]
-            for i in range(len(source)):
-                row[i] = source[i]
-            row[len(source) :] = filler
-            mask[mask_at : mask_at + lengths[sample]] = True
-            mask[mask_at + lengths[sample] : mask_at + longest] = False
-            sample, at, mask_at = sample + 1, at + width, mask_at + longest
+            if sample + _AHEAD < len(addresses):
+                prefetch(addresses[sample + _AHEAD], min(lengths[sample + _AHEAD] * step * out.itemsize, _AHEAD_BYTES))
+            length, row, flags = lengths[sample], out[at : at + longest * step], mask[mask_at : mask_at + longest]
+            copy(row.ctypes.data, addresses[sample], length * step * out.itemsize)
+            row[length * step :] = filler
+            flags[:length] = True
+            flags[length:] = False
+            sample, at, mask_at = sample + 1, at + len(row), mask_at + longest

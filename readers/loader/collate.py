@@ -12,6 +12,7 @@ import numpy as np
 from blobflow.proto.tensors import STRING
 from blobflow.readers.batch import Bounds
 from blobflow.readers.formats.parsing.base import Parse, Parser, R
+from blobflow.readers.formats.tables.table import AddressingParser
 from blobflow.readers.loader.cache import RecordCache
 from blobflow.readers.loader.sample_context import ReaderSampleContext, lend, parallel_for
 from blobflow.readers.processes.seeding import record_seeds
@@ -83,7 +84,7 @@ class Collator:
         """Parses and transforms records. `rng_key` is called only for per-sample operators. Raises BadRecord."""
         transform = options.transform_for(parser)
         with profile.span(profile.READER, "read, parse and convert"):
-            parse = parser.begin(records, self._buffers.take, transform.fused_only if self.reads_in_place else [])
+            parse = parser.begin(records, self._buffers.take, self._in_place(parser, transform))
             for_each_part = self._split_rows(len(records), options, copies=transform.keeps_fused_input)
             columns, transformed = self._complete(parse, len(records), transform, for_each_part)
         if transform.has_per_sample:
@@ -93,6 +94,11 @@ class Collator:
             self._note_size(context)
             transformed += context.lent(results)
         return columns, None if transform is IDENTITY else transformed
+
+    def _in_place(self, parser: Parser[Any], transform: Transform) -> list[int]:
+        """Returns the fields that need no copy, since the transform alone reads them, and can do so by address."""
+        ragged = transform.per_sample_only if isinstance(parser, AddressingParser) else ()
+        return [*(transform.fused_only if self.reads_in_place else ()), *(i for i in ragged if parser.fields[i].varies)]
 
     def collate_cached(
         self,

@@ -6,14 +6,14 @@ decoded whole, and kept until the order is done with it: in memory up to the bud
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from blobflow.readers.formats.parsing.base import Fields
 from blobflow.readers.formats.tables.cells import Cells, Decoded, Fault
-from blobflow.readers.formats.tables.planes import Plane, planes_of
+from blobflow.readers.formats.tables.planes import Plane, interleaved, planes_of
 from blobflow.readers.formats.tables.scratch import Scratch
 from blobflow.readers.formats.tables.table import Damaged, Table, Tabular
 from blobflow.readers.stores.store import Ids
@@ -22,8 +22,9 @@ from blobflow.runtime.threads.forks import new_lock
 from blobflow.runtime.threads.waiting import check_cancelled
 
 _CHUNK_BYTES = 4 << 20
-_CHUNKS_IN_BUDGET = 16  # at least
+_CHUNKS_IN_BUDGET, _SPILLED_IN_BUDGET = 16, 4  # about the least. A chunk that spills is in memory only briefly.
 _REQUESTS_IN_FLIGHT = 8  # by the workers of one reader, which may overtake each other
+_MINOR_SHARE = 32  # an array is minor if its chunk is more than so many times as large
 _MOST_CURSORS = 8  # row groups that are left half decoded, each with buffers for its columns' pages
 
 
@@ -34,12 +35,11 @@ class Chunk:
     faults: list[Fault] = field(default_factory=list)
     lines: Ids | None = None
     memory_bytes: int = 0
-    # For each plane, what `plane_kernels.locate` takes. As bytes, those of many chunks are joined quickly.
+    # For each plane, its `place`. As bytes, those of many chunks are joined quickly.
     places: bytes = field(init=False)
 
     def __post_init__(self) -> None:
-        rows = [(p.data.ctypes.data, 0 if p.offsets is None else p.offsets.ctypes.data, p.stride) for p in self.planes]
-        self.places = np.array(rows, np.int64).tobytes()
+        self.places = np.array(list(map(Plane.place, self.planes)), np.int64).tobytes()
 
 
 class _Cursor:
@@ -57,8 +57,7 @@ class ChunkCache:
         self._store, self._fields, self._reads_files = store, fields, reads_files
         self._tables = store.tables
         self._row_bytes = store.bytes_for([field.name for field in fields])
-        chunk_bytes = min(_CHUNK_BYTES, store.budget_bytes // _CHUNKS_IN_BUDGET)
-        self._chunk_rows = most_rows or max(1, chunk_bytes // self._row_bytes)
+        self._chunk_rows = most_rows or _chunk_rows(store, self._row_bytes)
         firsts = offsets_of([int(table.groups[-1]) for table in self._tables])
         cuts = [table.cuts(self._chunk_rows) + first for table, first in zip(self._tables, firsts, strict=False)]
         self.bounds: Ids = np.concatenate([*cuts, firsts[-1:]])  # of the chunks
@@ -166,21 +165,35 @@ class ChunkCache:
         for cells, wanted, reads_files in zip(decoded.columns, self._fields, self._reads_files, strict=True):
             own_planes, own_faults = planes_of(cells, wanted, reads_files)
             planes, faults = planes + own_planes, faults + own_faults
-        owned = [a for plane in planes for a in plane[:2] if isinstance(a, np.ndarray) and not table.is_borrowed(a)]
+        if self._is_scattered and not table.is_in_place:
+            planes = interleaved(planes, rows, table.allocate)
+        arrays = {id(array): array for plane in planes for array in plane[:2] if isinstance(array, np.ndarray)}
+        owned = [array for array in arrays.values() if not table.is_borrowed(array)]
         size = sum(array.nbytes for array in owned)
         with self._lock:
             self._evict(rows, size)
-            spills = self._is_scattered and (self._store.spills or self._memory_bytes + size > self._store.budget_bytes)
-        if spills:
-            moved = _replacing(owned, self._scratch.copies(owned))
-            planes = [Plane(moved(p.data), None if p.offsets is None else moved(p.offsets), p.stride) for p in planes]
-        chunk = Chunk(rows, planes, faults, decoded.lines if faults else None, 0 if spills else size)
+            spilled = self._to_spill(owned, size)
+        if spilled:
+            arrays.update(zip(map(id, spilled), self._scratch.copies(spilled), strict=True))
+            planes = [Plane(arrays[id(plane.data)], arrays.get(id(plane.offsets)), *plane[2:]) for plane in planes]
+            size -= sum(array.nbytes for array in spilled)
+        chunk = Chunk(rows, planes, faults, decoded.lines if faults else None, size)
         with self._lock:
             if number not in self._chunks:
                 self._chunks[number] = chunk
                 self._rows += chunk.rows
                 self._memory_bytes += chunk.memory_bytes
         return chunk
+
+    def _to_spill(self, arrays: list[Array], size: int) -> list[Array]:
+        """Returns those of a chunk's arrays that go to a scratch file. `size` is that of all."""
+        budget = self._store.budget_bytes
+        if not (self._is_scattered and (self._store.spills or self._memory_bytes + size > budget)):
+            return []
+        # Reading a few bytes of a file costs as much as reading many, so offsets and labels stay while there is room.
+        major = [array for array in arrays if array.nbytes * _MINOR_SHARE >= size]
+        left = size - sum(array.nbytes for array in major)
+        return major if self._memory_bytes + left <= budget // 2 else arrays
 
     def _evict(self, rows: int, size: int) -> None:
         """Makes room for a chunk, by dropping those that the order is done with."""
@@ -198,9 +211,12 @@ class ChunkCache:
             self._memory_bytes -= chunk.memory_bytes
 
 
-def _replacing(arrays: Sequence[Array], copies: Sequence[Array]) -> Callable[[Array], Array]:
-    by_id = dict(zip(map(id, arrays), copies, strict=True))
-    return lambda array: by_id.get(id(array), array)
+def _chunk_rows(store: Tabular, row_bytes: int) -> int:
+    """Divides the largest row group evenly, since a short last chunk costs as much Python as a full one."""
+    chunk_bytes = min(_CHUNK_BYTES, store.budget_bytes // (_SPILLED_IN_BUDGET if store.spills else _CHUNKS_IN_BUDGET))
+    rows = max(1, chunk_bytes // row_bytes)
+    largest = max(int(np.diff(table.groups).max(initial=0)) for table in store.tables)
+    return -(-largest // round(largest / rows)) if largest > rows else rows
 
 
 def _checked(table: Table, group: int, fields: Fields, rows: int, sizes: list[int]) -> Iterator[Decoded]:

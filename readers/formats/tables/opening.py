@@ -36,7 +36,7 @@ def _with_arrow(open_file: Callable[[ByteSource], Table]) -> Callable[[ByteSourc
 
 @_with_arrow
 def open_parquet(file: ByteSource) -> Table:
-    from blobflow.readers.formats.tables.sources.parquet import ParquetFile
+    from blobflow.readers.formats.tables.sources.parquet.file import ParquetFile
 
     return ParquetFile(file)
 

@@ -1,23 +1,26 @@
 """Gathers a batch's rows from a table's decoded chunks. Importing this module imports Numba."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from blobflow.proto.errors import DataError, named
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse, Parser
+from blobflow.readers.formats.parsing.base import Allocate, Fields, Parse
 from blobflow.readers.formats.tables.cells import NullValue
 from blobflow.readers.formats.tables.chunks import Chunk, ChunkCache
 from blobflow.readers.formats.tables.files import contents_of
-from blobflow.readers.formats.tables.plane_kernels import locate, pack
-from blobflow.readers.formats.tables.planes import Plane, fixed_size, has_lengths, has_shapes
-from blobflow.readers.formats.tables.table import Tabular
+from blobflow.readers.formats.tables.plane_kernels import gather, locate, pack
+from blobflow.readers.formats.tables.planes import SMALL_ROW_BYTES, Plane, fixed_size, has_lengths, has_shapes
+from blobflow.readers.formats.tables.table import AddressingParser, Tabular
 from blobflow.readers.stores.bytes_kernels import SPAN, strings_at
 from blobflow.readers.stores.shard_kernels import find
 from blobflow.readers.stores.store import Ids, RecordIndices
+from blobflow.readers.transforms.addressed import Addressed
+from blobflow.runtime.devices import CPU
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
 from blobflow.runtime.transforms.sample_context import BadRecord
@@ -31,12 +34,23 @@ class _Located:
     slots: Ids
     rows: Ids
 
-    def spans(self) -> Iterator[Array]:
-        """For each plane, the address and size of each row."""
+    @cached_property
+    def _places(self) -> Array:
         places = np.frombuffer(b"".join([chunk.places for chunk in self.chunks]), np.int64)
-        for planes in places.reshape(len(self.chunks), -1, 3).swapaxes(0, 1).copy():
-            locate(planes, self.slots, self.rows, spans := np.empty((len(self.rows), 2), np.int64))
-            yield spans
+        return places.reshape(len(self.chunks), -1, 4).swapaxes(0, 1).copy()
+
+    def spans(self, plane: int) -> Array:
+        """Returns the address and size of each row in a plane."""
+        spans = np.empty((len(self.rows), 2), np.int64)
+        if len(spans):
+            locate(self._places[plane], self.slots, self.rows, spans)
+        return spans
+
+    def gather(self, columns: Mapping[int, Array]) -> None:
+        """Fills a dense column from each of these planes."""
+        if columns and len(self.rows):
+            jobs = [(plane, column.nbytes // len(column), column.ctypes.data) for plane, column in columns.items()]
+            gather(self._places, self.slots, self.rows, np.array(jobs, np.int64))
 
     def errors(self) -> Iterator[tuple[int, DataError]]:
         """Yields the first of these rows that has each fault, with its error."""
@@ -50,7 +64,7 @@ class _Located:
                     yield int(positions[at]), kind(line + fault.text(rows[at]), fault.hint)
 
 
-class TableParser(Parser[RecordIndices]):
+class TableParser(AddressingParser):
     """`reads_files` says of each field whether its rows may be in files. `most_rows` limits the rows of a chunk."""
 
     def __init__(
@@ -59,22 +73,32 @@ class TableParser(Parser[RecordIndices]):
         super().__init__(fields)
         self._reads_files, self._tables = reads_files, store.tables
         self._firsts = offsets_of(list(map(len, self._tables)))
+        self._is_small = list(map(_is_small, fields))
         self._cache = ChunkCache(store, fields, reads_files, most_rows)
 
     def begin(self, records: RecordIndices, allocate: Allocate, in_place: Collection[int] = ()) -> Parse:
         ids, row_map = records.ids, self._tables[0].row_map
         located = self._locate(np.ascontiguousarray(ids if row_map is None else row_map[ids], np.int64))
-        spans = located.spans() if len(ids) else itertools.repeat(np.empty((0, 2), np.int64))
+        planes, small = itertools.count(), {}
+        spans = map(located.spans, planes)
         parse = Parse([], finish=located.chunks.clear)  # which holds the chunks until their addresses have been read
         for i, (field, reads_files) in enumerate(zip(self.fields, self._reads_files, strict=True)):
+            if self._is_small[i] and i not in in_place:
+                small[next(planes)] = column = allocate((len(ids), *field.dims), field.dtype)  # type: ignore[arg-type]
+                parse.columns.append(column)
+                continue
             values = next(spans)
             if reads_files:
                 parse.columns.append(self._with_files(_strings(values), _strings(next(spans)), ids, field))
             elif i in in_place and not field.varies:
                 parse.columns.append(allocate((len(ids), *filter(None, field.dims)), field.dtype))
                 parse.addresses[i] = values[:, 0].copy()
+            elif i in in_place and field.dtype != STRING:
+                shapes = _shapes(field, values[:, 1] // field.dtype.itemsize, spans)
+                parse.columns.append(Addressed(values[:, 0].copy(), shapes, None, field.dtype, CPU, [*located.chunks]))
             else:
                 parse.columns.append(_column(field, values, spans, allocate))
+        located.gather(small)
         return parse
 
     def _locate(self, ids: Ids) -> _Located:
@@ -106,7 +130,8 @@ class TableParser(Parser[RecordIndices]):
             part = _Located(self._cache.fetch(touched[first:stop].tolist()), slots[positions] - first, rows[positions])
             errors += [(int(positions[at]), error) for at, error in part.errors()]
             copied.slots[positions], copied.rows[positions] = len(copied.chunks), np.arange(len(positions))
-            copied.chunks.append(Chunk(len(positions), list(map(Plane.packed, part.spans()))))
+            spans = map(part.spans, range(len(part.chunks[0].planes)))
+            copied.chunks.append(Chunk(len(positions), list(map(Plane.packed, spans))))
         return copied, errors
 
     def _with_files(self, contents: Array, paths: Array, ids: Ids, field: Field) -> Array:
@@ -120,6 +145,10 @@ class TableParser(Parser[RecordIndices]):
         if errors:
             raise BadRecord(min(errors), named(errors[min(errors)], f'field "{field.name}"'))
         return contents
+
+
+def _is_small(field: Field) -> bool:
+    return not (field.dtype == STRING or field.varies) and fixed_size(field) * field.dtype.itemsize <= SMALL_ROW_BYTES
 
 
 def _strings(spans: Array) -> Array:
@@ -146,9 +175,14 @@ def _column(field: Field, values: Array, planes: Iterator[Array], allocate: Allo
         pack(values, (flat := allocate(shape, field.dtype)).ctypes.data)
     if not field.varies:
         return flat.reshape(rows, *(dim or 0 for dim in field.dims)) if field.dtype == STRING else flat
+    return TensorList(flat, _shapes(field, counts, planes))
+
+
+def _shapes(field: Field, counts: Ids, planes: Iterator[Array]) -> Array:
+    """Returns the shapes of a ragged field's rows, which have these numbers of elements."""
     if has_shapes(field):
-        return TensorList(flat, _integers(next(planes)).reshape(rows, len(field.dims)))
-    shapes = np.empty((rows, len(field.dims)), np.int64)
+        return _integers(next(planes)).reshape(len(counts), len(field.dims))
+    shapes = np.empty((len(counts), len(field.dims)), np.int64)
     for axis, dim in enumerate(field.dims):
         shapes[:, axis] = counts // fixed_size(field) if dim is None else dim
-    return TensorList(flat, shapes)
+    return shapes

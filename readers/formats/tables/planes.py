@@ -6,6 +6,7 @@ that is read from files has the paths as its second plane.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -15,17 +16,20 @@ from blobflow.proto.tensors import STRING
 from blobflow.readers.formats.parsing.base import declaration
 from blobflow.readers.formats.parsing.named import default_value
 from blobflow.readers.formats.tables.cells import Cells, Fault
-from blobflow.readers.formats.tables.plane_kernels import pack
+from blobflow.readers.formats.tables.plane_kernels import interleave, pack
 from blobflow.readers.stores.store import Ids
 from blobflow.runtime.ir.dims import show
 from blobflow.runtime.ir.spec import Field
 from blobflow.runtime.ir.values import Array, offsets_of
 
+SMALL_ROW_BYTES = 64  # a line of the processor's cache
+
 
 class Plane(NamedTuple):
     data: Array  # of uint8
     offsets: Ids | None  # of the rows in `data`
-    stride: int = 0  # the size of every row, if there are no offsets
+    size: int = 0  # of every row, if there are no offsets
+    column: int | None = None  # if `data` is a matrix that several planes share: where this one starts in each row
 
     @classmethod
     def of(cls, values: Array, offsets: Ids | None, unit: int = 0) -> Self:
@@ -40,12 +44,31 @@ class Plane(NamedTuple):
         pack(spans, (data := np.empty(offsets[-1], np.uint8)).ctypes.data)
         return cls(data, offsets)
 
+    def place(self) -> tuple[int, int, int, int]:
+        """The address of its bytes, that of its offsets or 0, and without offsets the rows' stride and size."""
+        if self.column is not None:
+            return self.data.ctypes.data + self.column, 0, self.data.shape[1], self.size
+        return self.data.ctypes.data, 0 if self.offsets is None else self.offsets.ctypes.data, self.size, self.size
+
     def replaced(self, mask: Array, row: Array) -> Self:
         """Returns a copy that has the bytes of `row` in the rows of a mask."""
-        offsets = np.arange(len(mask) + 1) * self.stride if self.offsets is None else self.offsets
+        offsets = np.arange(len(mask) + 1) * self.size if self.offsets is None else self.offsets
         spans = np.stack([offsets[:-1] + self.data.ctypes.data, np.diff(offsets)], 1)
         spans[mask] = row.ctypes.data, row.nbytes
         return self.packed(spans)
+
+
+def interleaved(planes: Sequence[Plane], rows: int, allocate: Callable[[int], Array]) -> list[Plane]:
+    """Copies the planes of small rows into one matrix, so that a shuffle reads one place for a row and not many."""
+    narrow = [i for i, plane in enumerate(planes) if plane.offsets is None and 0 < plane.size <= SMALL_ROW_BYTES]
+    result, columns = list(planes), offsets_of([planes[i].size for i in narrow]).tolist()
+    if len(narrow) > 1:
+        matrix = allocate(rows * columns[-1]).reshape(rows, columns[-1])
+        jobs = [(planes[i].data.ctypes.data, planes[i].size, at) for i, at in zip(narrow, columns, strict=False)]
+        interleave(np.array(jobs, np.int64), matrix)
+        for i, at in zip(narrow, columns, strict=False):
+            result[i] = Plane(matrix, None, planes[i].size, at)
+    return result
 
 
 def has_lengths(field: Field) -> bool:
@@ -64,6 +87,8 @@ def planes_of(cells: Cells, field: Field, reads_files: bool = False) -> tuple[li
     """Returns a field's planes, and the faults of the rows that do not fit it. Those rows must not be gathered."""
     if reads_files:
         return _with_paths(cells, field)
+    if _is_plain_number(cells, field):  # a wide table has many such columns
+        return [Plane.of(cells.values, None, 1)], []  # type: ignore[arg-type]
     faults, default = list(cells.faults), default_value(field)
     if cells.values is None:
         cells.values = np.zeros(cells.row_offsets()[-1], np.uint8 if field.dtype == STRING else field.dtype)
@@ -95,6 +120,12 @@ def planes_of(cells: Cells, field: Field, reads_files: bool = False) -> tuple[li
         planes = [plane.replaced(cells.nulls, row) for plane, row in zip(planes, _row_of(default, field), strict=True)]
     named = [fault._replace(message=f'field "{field.name}" {fault.message}') for fault in faults if len(fault.rows)]
     return planes, named
+
+
+def _is_plain_number(cells: Cells, field: Field) -> bool:
+    """Whether each row has one number, which is just what the field wants."""
+    is_one_each = not (field.dims or cells.shape or cells.faults) and cells.nulls is cells.holes is cells.ends is None
+    return is_one_each and cells.values is not None and cells.values.dtype == field.dtype
 
 
 def _with_paths(cells: Cells, field: Field) -> tuple[list[Plane], list[Fault]]:

@@ -16,8 +16,8 @@ from blobflow.runtime.threads.forks import new_lock, tell_of_forks
 
 _SEGMENT_BYTES = 32 << 20
 _ALIGNMENT = 64
-# The kernel caches a write as one large page, and reading any row of it maps the whole. A shuffle reads from hundreds
-# of places at once, so writes are a small part of the budget.
+# The kernel caches an aligned write as one large page, and reading any row of it maps the whole. A shuffle reads from
+# hundreds of places at once, so writes are a small part of the budget.
 _WRITES_IN_BUDGET, _LEAST_WRITE_BYTES = 512, 1 << 16
 
 
@@ -42,7 +42,7 @@ class Scratch:
 
     def __init__(self, name: str, budget_bytes: int) -> None:
         self._name, self._lock = name, new_lock()
-        self._write_bytes = max(_LEAST_WRITE_BYTES, budget_bytes // _WRITES_IN_BUDGET)
+        self._write_bytes = max(_LEAST_WRITE_BYTES, 1 << (budget_bytes // _WRITES_IN_BUDGET >> 1).bit_length())
         self._filling: _Segment | None = None
         self._mappings: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         tell_of_forks(self)
@@ -51,7 +51,7 @@ class Scratch:
         self._filling = None  # the parent goes on filling it
 
     def copies(self, arrays: Sequence[Array]) -> list[Array]:
-        """Returns read-only copies of flat, contiguous arrays."""
+        """Returns read-only copies of contiguous arrays."""
         starts = [0, *itertools.accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
         with self._lock:
             segment = self._filling
@@ -61,14 +61,16 @@ class Scratch:
             first = segment.used
             segment.used += starts[-1]
         for array, start in zip(arrays, starts, strict=False):
-            self._write(segment, array.view(np.uint8), first + start)
-        return [segment.data[first + at :][: a.nbytes].view(a.dtype) for a, at in zip(arrays, starts, strict=False)]
+            self._write(segment, array.reshape(-1).view(np.uint8), first + start)
+        return [np.ndarray(a.shape, a.dtype, segment.data, first + at) for a, at in zip(arrays, starts, strict=False)]
 
     def _write(self, segment: _Segment, data: Array, at: int) -> None:
+        from blobflow.readers.formats.tables.plane_kernels import write
+
         try:
-            done = 0
-            while done < len(data):
-                done += os.pwrite(segment.descriptor, data[done : done + self._write_bytes].data, at + done)
+            done = write(segment.descriptor, data.ctypes.data, len(data), at, self._write_bytes)
+            while done < len(data):  # Python's own call says what is wrong
+                done += os.pwrite(segment.descriptor, data.data[done:], at + done)
         except OSError as error:
             raise DataError(
                 f"cannot keep the decoded rows of {self._name} in a temporary file: {error.strerror}",

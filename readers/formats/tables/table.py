@@ -13,6 +13,7 @@ import numpy as np
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
+from blobflow.readers.formats.parsing.base import Parser
 from blobflow.readers.formats.tables.cells import Decoded
 from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.stores.joined import Joined
@@ -111,6 +112,10 @@ class Tabular(Store):
             table.prefetch(np.unique(groups).tolist(), table.leaves_for(self.wanted))
 
 
+class AddressingParser(Parser[RecordIndices]):
+    """A parser whose `in_place` may have ragged fields too. Their columns are then `Addressed`, if they are numbers."""
+
+
 class Table(Tabular, ColumnStore):
     """One table. A subclass sets `leaves`, `groups` and `digest_of_rows`, and defines `read` and `row_bytes`."""
 
@@ -138,6 +143,10 @@ class Table(Tabular, ColumnStore):
 
     def prefetch(self, groups: Sequence[int], leaves: Sequence[Leaf]) -> None:
         """Starts to download these columns of some row groups, and does not wait."""
+
+    def allocate(self, size: int) -> Array:
+        """Returns so many bytes, for decoded rows."""
+        return np.empty(size, np.uint8)
 
     def is_borrowed(self, array: Array) -> bool:
         """Whether a decoded array is a view of the table's own memory, and so takes none."""

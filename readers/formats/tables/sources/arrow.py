@@ -14,7 +14,13 @@ import pyarrow as pa
 from blobflow.proto.errors import DataError
 from blobflow.readers.formats.tables.cells import Decoded
 from blobflow.readers.formats.tables.scratch import drop_pages
-from blobflow.readers.formats.tables.sources.arrow_types import cells_of, classes_in, decoded_bytes, leaves_of
+from blobflow.readers.formats.tables.sources.arrow_types import (
+    arrow_bytes,
+    cells_of,
+    classes_in,
+    decoded_bytes,
+    leaves_of,
+)
 from blobflow.readers.formats.tables.table import Damaged, Leaf, Table, cut, digest_of_file
 from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.stores.store import Ids, reading
@@ -39,6 +45,8 @@ def _sliced(batches: Iterable[Any], rows: int) -> Iterator[Any]:
 
 class ArrowTable(Table):
     """A table that can give a row group as record batches. A subclass defines `batches`."""
+
+    allocate = staticmethod(arrow_bytes)
 
     def set_schema(self, schema: Any) -> None:
         with reading(self.name):

@@ -22,6 +22,7 @@ from blobflow.runtime.memory.coercion import blob_dtype
 MOST_DEPTH = 2 * MAX_RANK
 _PANDAS_INDEX = "__index_level_"
 _LABELS = ("label", "labels")
+_PLAIN_NUMBERS = {pa.from_numpy_dtype(code).id: np.dtype(code).str for code in "bhiqBHIQefd"}
 
 
 def _is_text(kind: Any) -> bool:
@@ -159,6 +160,11 @@ def arrow_array(values: Array, valid: Array | None = None) -> Any:
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), [mask, data])
 
 
+def arrow_bytes(size: int) -> Array:
+    """Arrow's allocator reuses freed memory and takes huge pages, so it costs far fewer page faults than NumPy's."""
+    return np.frombuffer(pa.allocate_buffer(size), np.uint8)
+
+
 def _bits(array: Any, buffer: int) -> Array:
     first, skipped = divmod(array.offset, 8)
     packed = np.frombuffer(array.buffers()[buffer], np.uint8)[first:]
@@ -245,6 +251,8 @@ def cells_of(batch: Any, leaf: Leaf | None) -> Cells:
     cells, names, depth = Cells(len(batch)), list(leaf.path[1:]), 0
     array = batch.column(leaf.path[0])
     array.validate()
+    if (dtype := _PLAIN_NUMBERS.get(array.type.id)) and not array.null_count:  # a wide table has many such columns
+        return Cells(len(batch), numbers_of(array, dtype))
     while types.is_struct((array := _plain(array)).type) or _is_list(array.type):
         if types.is_struct(array.type):
             number = array.type.get_field_index(names.pop(0))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import blobflow as bf
-from blobflow.readers.formats.tables.sources.parquet import ParquetFile
+from blobflow.readers.formats.tables.sources.parquet.file import ParquetFile
 from support.command import ENVIRONMENT
 from support.data_sets import rows
 from support.tables import FILES, IN_MEMORY, check_orders, pa, parquet

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -12,11 +13,12 @@ import pyarrow.parquet as pq
 
 from blobflow.proto.errors import DataError
 from blobflow.proto.tensors import STRING
-from blobflow.readers.formats.tables.cells import Decoded
+from blobflow.readers.formats.tables.cells import Cells, Decoded
 from blobflow.readers.formats.tables.partitions import partitions_of
 from blobflow.readers.formats.tables.scratch import drop_pages
 from blobflow.readers.formats.tables.sources.arrow import ARROW_ERRORS, cause_of
 from blobflow.readers.formats.tables.sources.arrow_types import (
+    arrow_bytes,
     cells_of,
     classes_in,
     decoded_bytes,
@@ -24,11 +26,12 @@ from blobflow.readers.formats.tables.sources.arrow_types import (
     paths_of,
     stored_leaves,
 )
+from blobflow.readers.formats.tables.sources.parquet.pages import Irregular, chunk_range
 from blobflow.readers.formats.tables.table import Damaged, Leaf, RangedTable
 from blobflow.readers.io.byte_source import ByteSource
 from blobflow.readers.stores.store import reading
 from blobflow.runtime.ir.spec import Field
-from blobflow.runtime.ir.values import offsets_of
+from blobflow.runtime.ir.values import Array, offsets_of
 
 _TAIL_BYTES = 8  # the footer's size, and the magic number
 _MOST_ROWS_A_BYTE = 1 << 20  # even a constant column takes more room
@@ -43,13 +46,15 @@ def _column_numbers(columns: Any) -> dict[tuple[str, ...], int]:
 
 
 class ParquetFile(RangedTable):
+    allocate = staticmethod(arrow_bytes)
+
     def __init__(self, file: ByteSource) -> None:
         self.name, self.file, self.is_remote = file.name, file, file.is_remote
         if not file.is_remote:
             with file.open() as (_, self.watch):
                 pass
         size = len(self.watch.data) if self.watch else file.size
-        tail = self._bytes(max(0, size - _TAIL_BYTES), size)
+        tail = self._range(max(0, size - _TAIL_BYTES), size).tobytes()
         if tail.endswith(b"PARE"):
             raise DataError(f"cannot read {self.name}: it is encrypted")
         footer_size = int.from_bytes(tail[:4], "little") + _TAIL_BYTES
@@ -57,7 +62,7 @@ class ParquetFile(RangedTable):
             raise DataError(
                 f"cannot read {self.name}: it is cut short, or is not a Parquet table: its footer is missing"
             )
-        footer = self._bytes(size - footer_size, size)
+        footer = self._range(size - footer_size, size).tobytes()
         self.check_unchanged()
         try:
             opened = pq.ParquetFile(pa.BufferReader(b"PAR1" + footer))
@@ -81,10 +86,11 @@ class ParquetFile(RangedTable):
             file.head() + footer + str(list(map(str, self._constants.values()))).encode()
         ).digest()
         self._sampled: dict[str, int] = {}
+        self._is_regular = True  # `NumberLists` has refused none of its columns
 
-    def _bytes(self, start: int, stop: int) -> bytes:
+    def _range(self, start: int, stop: int) -> Array:
         assert self.file
-        return self.watch.data[start:stop].tobytes() if self.watch else self.file.read_range(start, stop)
+        return self.watch.data[start:stop] if self.watch else np.frombuffer(self.file.read_range(start, stop), np.uint8)
 
     def _columns(self, leaves: Sequence[Leaf | None]) -> list[int]:
         paths = {path for leaf in leaves if leaf for path in paths_of(leaf)} & self._numbers.keys()
@@ -94,36 +100,60 @@ class ParquetFile(RangedTable):
 
     def prefetch(self, groups: Sequence[int], leaves: Sequence[Leaf]) -> None:
         assert self.file
-        numbers, ranges = self._columns(leaves), []
+        numbers, ranges = self._columns(leaves), list[tuple[int, int]]()
         for group in map(self._metadata.row_group, groups):
-            for chunk in map(group.column, numbers):
-                start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-                ranges.append((start, start + chunk.total_compressed_size))
+            ranges += map(chunk_range, map(group.column, numbers))
         self.file.prefetch(ranges)
 
     def read(self, group: int, fields: Sequence[Field], rows: int) -> Iterator[Decoded]:
-        assert self.file
-        leaves = [self.leaves.get(field.name) for field in fields]
+        leaves, done = [self.leaves.get(field.name) for field in fields], 0
         try:
-            opened = pq.ParquetFile(
-                pa.BufferReader(pa.py_buffer(self.watch.data)) if self.watch else self.file.random_access(),
-                metadata=self._metadata,
-                buffer_size=0 if self.watch else _REMOTE_BUFFER_BYTES,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            # The reader's own threads decode row groups side by side, so Arrow's would only compete with them.
-            yield from self._converted(opened.reader.iter_batches(rows, [group], self._columns(leaves), False), leaves)
+            try:
+                for decoded in self._decoded(group, leaves, rows):
+                    yield decoded
+                    done += 1
+            except Irregular:
+                self._is_regular = False
+                yield from itertools.islice(self._decoded(group, leaves, rows), done, None)
         except ARROW_ERRORS as error:
             raise Damaged(f"row group {group} cannot be decoded: {cause_of(error)}") from None
 
-    def _converted(self, batches: Iterator[Any], leaves: Sequence[Leaf | None]) -> Iterator[Decoded]:
-        for batch in batches:
+    def _decoded(self, group: int, leaves: Sequence[Leaf | None], rows: int) -> Iterator[Decoded]:
+        own = [self._lists(group, leaf, rows) if self._is_regular and leaf else None for leaf in leaves]
+        others = [leaf for leaf, lists in zip(leaves, own, strict=True) if lists is None]
+        sizes = range(0, self.groups[group + 1] - self.groups[group], rows)
+        for batch in self._batches(group, others, rows) if others else sizes:
+            columns = [next(lists) if lists else cells_of(batch, leaf) for leaf, lists in zip(leaves, own, strict=True)]
             if self.watch:
                 drop_pages(self.watch.data)
+            yield Decoded(columns)
+
+    def _lists(self, group: int, leaf: Leaf, rows: int) -> Iterator[Cells] | None:
+        """Returns the cells of a column of lists of numbers, or None for a leaf that pyarrow is to decode."""
+        if leaf.role or len(leaf.path) > 1 or not leaf.field.dims or leaf.field.dtype == STRING:
+            return None
+        from blobflow.readers.formats.tables.sources.parquet.lists import NumberLists
+
+        number, metadata = self._numbers[leaf.path], self._metadata.row_group(group)
+        lists = NumberLists.of(self._schema.field(leaf.path[0]), self._metadata.schema.column(number), leaf.field.dims)
+        if lists is None or not lists.suits(chunk := metadata.column(number)):
+            return None
+        return lists.read(chunk, self._range, metadata.num_rows, rows)
+
+    def _batches(self, group: int, leaves: Sequence[Leaf | None], rows: int) -> Iterator[Any]:
+        assert self.file
+        opened = pq.ParquetFile(
+            pa.BufferReader(pa.py_buffer(self.watch.data)) if self.watch else self.file.random_access(),
+            metadata=self._metadata,
+            buffer_size=0 if self.watch else _REMOTE_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        # The reader's own threads decode row groups side by side, so Arrow's would only compete with them.
+        for batch in opened.reader.iter_batches(rows, [group], self._columns(leaves), False):
             for key, value in self._constants.items():
                 batch = batch.append_column(key, pa.repeat(value, len(batch)))
-            yield Decoded([cells_of(batch, leaf) for leaf in leaves])
+            yield batch
 
     def row_bytes(self, leaves: Sequence[Leaf]) -> int:
         filled = np.flatnonzero(np.diff(self.groups))
