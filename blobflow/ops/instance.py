@@ -1,6 +1,7 @@
 """One operator, run as a net of its own on the arrays that it is called with."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.compile.passes.dataflow import exclusive_values
 from blobflow.runtime.devices import CPU, device_name, get_device, hand_out_on
 from blobflow.runtime.execute.shortcut import Shortcut
-from blobflow.runtime.ir.values import Array, Handle, Ragged, Value
+from blobflow.runtime.ir.values import Array, Checked, Handle, Ragged, Value
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.op.arguments import ArgumentError, decode_arguments, parameters
 from blobflow.runtime.op.base import Elementwise, Operator, match_ports
@@ -131,16 +132,12 @@ class Instance:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only the constructor's arguments, so a copy has no input signatures yet."""
         keywords = {**self._keywords, "max_batch_size": self.max_batch_size, "name": self.name}
-        return _rebuilt, (type(self), keywords)
+        return partial(type(self), **keywords), ()
 
     def __repr__(self) -> str:
         keywords = {"max_batch_size": self.max_batch_size, "name": self.name, **self._keywords, "device": self.device}
         listed = ", ".join(f"{name}={value!r:.60}" for name, value in keywords.items() if value is not None)
         return f"{type(self).__name__}({listed})"
-
-
-def _rebuilt(cls: type[Instance], keywords: Mapping[str, Any]) -> Instance:
-    return cls(**keywords)
 
 
 class _Prepared:
@@ -218,7 +215,7 @@ class _Prepared:
             raise ArgumentError(f"layout must be at most one str for each of the inputs, not {layout!r:.60}")
         return [str(item or "") for item in given] + [""] * (len(self._names) - len(given))
 
-    def accept(self, inputs: Sequence[Any], layout: Layouts, limit: int | None) -> list[Value]:
+    def accept(self, inputs: Sequence[Any], layout: Layouts, limit: int | None) -> list[Checked]:
         """Converts the inputs of a later call, and checks them against the first call's signatures."""
         if len(inputs) != len(self._names):
             raise NetError(
@@ -237,12 +234,11 @@ class _Prepared:
             ):
                 if (signature := InputSignature.of(value, letters)) != first:
                     signature.check_like(first, name)
-            self.check_batch(values, limit)
-        elif limit:
+        if limit:
             self.check_batch(values, limit)
         return values
 
-    def check_batch(self, values: Sequence[Value], limit: int | None) -> None:
+    def check_batch(self, values: Sequence[Checked], limit: int | None) -> None:
         for i, value in enumerate(values if limit else ()):
             if limit and (i in self._batches or isinstance(value, Ragged)) and len(value) > limit:
                 raise ShapeError(

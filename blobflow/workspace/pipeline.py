@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from blobflow.readers.reader import Reader
 from blobflow.runtime.compile.graph import Graph
 from blobflow.runtime.execute.interpreter import look_up
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
-from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.ir.values import Checked, Handle, Value
 from blobflow.runtime.op.arguments import encode_argument
 from blobflow.runtime.op.context import StreamKey
 from blobflow.runtime.workspace import Workspace
@@ -31,8 +32,7 @@ def set_arguments(op: OpDef, arguments: Mapping[str, Any]) -> None:
 
 def with_arguments(net: NetDef, by_type: Mapping[str, Mapping[str, Any]]) -> NetDef:
     """A copy of the net, with these arguments set on every operator of each type."""
-    changed = NetDef()
-    changed.CopyFrom(net)
+    changed = deepcopy(net)
     for op in changed.op:
         if by_type.get(op.type):
             set_arguments(op, by_type[op.type])
@@ -70,7 +70,7 @@ class Pipeline:
                 look_up(workspace.blobs, name, graph.written)
         self.values = [graph.value_of(name) for name in outputs]
         self.executor = workspace.executor_for(graph, outputs, store_wanted=False)
-        env = self.executor.open_handles(workspace.context())
+        env: list[Checked] = self.executor.open_handles(workspace.context())
         self.specs: list[Spec] = [self.executor.analysis.specs[value] or UNKNOWN for value in self.values]
         for name, spec in zip(outputs, self.specs, strict=True):
             if spec.kind not in (Kind.TENSOR, Kind.BYTES, Kind.UNKNOWN):
@@ -117,7 +117,7 @@ class Pipeline:
         context.stream_key = key
 
         # The annotations are quoted so that they are not evaluated for every batch.
-        def finish(env: "list[Value]") -> "T | None":
+        def finish(env: "list[Value | None]") -> "T | None":
             if context.ended and self._to_the_end:
                 return None
             values = executor.results(env, context.blobs, self._outputs)

@@ -4,9 +4,11 @@ A nested net's `external_input` names the operands in order, and its `external_o
 for each family of shapes, and only what it returns is kept, so its operators fuse like those of any model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from blobflow.operators.base import ExtensionOperator
 from blobflow.operators.control.tensor_arrays import join_arrays
@@ -18,7 +20,7 @@ from blobflow.runtime.devices import CPU, move
 from blobflow.runtime.ir.dims import conflict, product, unify
 from blobflow.runtime.ir.spec import UNKNOWN, Kind, Spec
 from blobflow.runtime.ir.symbolic import is_symbolic
-from blobflow.runtime.ir.values import Value
+from blobflow.runtime.ir.values import Checked
 from blobflow.runtime.memory.blobs import spec_of
 from blobflow.runtime.memory.bounded_cache import BoundedCache
 from blobflow.runtime.op.arguments import arg
@@ -39,7 +41,9 @@ def check_condition(spec: Spec) -> None:
         raise DTypeError(f"the condition must be one bool, but is {spec}")
 
 
-def holds(condition: Value) -> bool:
+def holds(condition: Checked) -> bool:
+    if type(condition) is np.ndarray and condition.size == 1 and isinstance(held := condition.item(), bool):
+        return held
     if getattr(condition, "size", 0) != 1 or condition.dtype != bool:
         check_condition(spec_of(condition))
     return bool(move(condition, CPU).item())
@@ -84,7 +88,8 @@ class Subnet:
         for node in graph.nodes:
             if node.op.takes_batches or node.op.makes_handle or isinstance(node.op, Scoped):
                 raise NetError(f"{role} has a {node.type}, which needs a workspace", "use If or While around it")
-        graph.mark_varying(self._parameters[:varying])
+        self._varying = self._parameters[:varying]
+        graph.mark_varying(self._varying)
         self._analyses = BoundedCache[str, list[Spec]](_CACHED_ANALYSES)
         self._compiled: tuple[object, Executor] | None = None
 
@@ -97,11 +102,13 @@ class Subnet:
             self._analyses.put(key, results)
         return results
 
-    def __call__(self, context: Context, operands: Sequence[Value]) -> list[Value]:
+    def function(self, context: Context, operands: Sequence[Checked]) -> Callable[[Sequence[Checked]], list[Checked]]:
+        """Returns the net as a function of its varying operands. The others stay as they are in `operands`."""
         compiled, compiler = self._compiled, context.shared.compile_subnet
         if compiled is None or compiled[0] is not compiler:
             compiled = self._compiled = compiler, compiler(self.graph, self._results)
-        return compiled[1].call(context.nested(dict(zip(self._parameters, operands, strict=True))), self._results)
+        nested = context.nested(dict(zip(self._parameters, operands, strict=True)))
+        return compiled[1].function(nested, self._varying, self._results)
 
 
 class _Calling(ExtensionOperator):
@@ -127,7 +134,7 @@ class _Calling(ExtensionOperator):
         if self.site.inputs:
             raise_all([error for subnet in self.subnets for _, error in subnet.graph.errors])
 
-    def _delivered(self, results: Sequence[Value]) -> tuple[Value, ...]:
+    def _delivered(self, results: Sequence[Checked]) -> tuple[Checked, ...]:
         return tuple([move(result, self.site.device) for result in results])
 
 
@@ -151,8 +158,8 @@ class Cond(_Calling):
         given = list(map(_plain, operands))
         return list(map(either, *(subnet.result_specs(given) for subnet in self.subnets)))
 
-    def run(self, context: Context, condition: Value, *operands: Value) -> Any:
-        return self._delivered(self.subnets[holds(condition)](context, operands))
+    def run(self, context: Context, condition: Checked, *operands: Checked) -> Any:
+        return self._delivered(self.subnets[holds(condition)].function(context, operands)(operands))
 
 
 @register
@@ -183,9 +190,9 @@ class Loop(_Calling):
                 return carried
         return [UNKNOWN] * count
 
-    def run(self, context: Context, condition: Value, *operands: Value) -> Any:
-        (body,), count, values = self.subnets, len(self.site.outputs), list(operands)
+    def run(self, context: Context, condition: Checked, *operands: Checked) -> Any:
+        body, values = self.subnets[0].function(context, operands), list(operands[: len(self.site.outputs)])
         while holds(condition):
             context.count_iteration(self)
-            condition, *values[:count] = body(context, values)
-        return self._delivered(values[:count])
+            condition, *values = body(values)
+        return self._delivered(values)

@@ -12,7 +12,7 @@ from blobflow.readers.transforms.addressed import Addressed
 from blobflow.runtime.devices import CPU, device_of
 from blobflow.runtime.gradient import stops
 from blobflow.runtime.ir.spec import DType, Spec
-from blobflow.runtime.ir.values import Array, LoDTensor, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, Checked, LoDTensor, TensorList, offsets_of
 from blobflow.runtime.memory.coercion import exact_cast
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.base import BOOL, Port
@@ -61,7 +61,7 @@ class PadBatch(PerSample):
             raise ShapeError(f"axes has {self.axes[-1]}, but a sample has {counted(len(dims), 'dimension')}")
         return Spec((rows, *dims), layout=x.layout), Spec((rows, *(dims[axis] for axis in self.axes)))
 
-    def apply(self, context: SampleContext, x: Value) -> tuple[Value, Value]:
+    def apply(self, context: SampleContext, x: Checked) -> tuple[Checked, Checked]:
         samples = self._samples(context, x)
         bounds = context.bounds or [(0, len(samples))]
         shapes = self._batch_shapes(samples, bounds)
@@ -73,7 +73,7 @@ class PadBatch(PerSample):
         data, mask = (context.on(self.site.device, flat) for flat in padded)
         return DenseBatches.of(data, bounds, shapes), DenseBatches.of(mask, bounds, mask_shapes)
 
-    def _samples(self, context: SampleContext, x: Value) -> Addressed | TensorList:
+    def _samples(self, context: SampleContext, x: Checked) -> Addressed | TensorList:
         """Sequences of numbers on the host are taken by address, so those of a table are copied only once."""
         if self.axes == (0,) and isinstance(x, Addressed) and x.device is CPU and not x.lazy and x.dtype != STRING:
             return x
@@ -138,7 +138,7 @@ class PadBatch(PerSample):
         return data, np.concatenate(masks)
 
 
-def _as_list(x: Value) -> TensorList:
+def _as_list(x: Checked) -> TensorList:
     if isinstance(x, TensorList):
         return x
     if isinstance(x, LoDTensor):

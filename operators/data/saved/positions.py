@@ -18,7 +18,7 @@ from blobflow.readers.queues.dequeue_buffer import DequeueBuffer
 from blobflow.readers.queues.queue import BlobsQueue
 from blobflow.readers.queues.reader import QueueDatabase, QueueReader
 from blobflow.runtime.ir.spec import Kind
-from blobflow.runtime.ir.values import Handle, Value
+from blobflow.runtime.ir.values import Handle
 from blobflow.runtime.op import registry
 from blobflow.runtime.op.arguments import decode_arguments, encode_arguments, parameters
 from blobflow.runtime.op.base import Site, match_ports
@@ -48,12 +48,12 @@ class Handles(NamedTuple):
         return [handle for handle in held if handle is not None]
 
 
-def is_python_object(value: Value) -> bool:
+def is_python_object(value: object) -> bool:
     """Whether a value is a Python object, such as a stream's function. Checkpoints neither save nor remove those."""
     return isinstance(value, Handle) and value.spec.kind is Kind.UNKNOWN
 
 
-def is_on_queue(value: Value) -> bool:
+def is_on_queue(value: object) -> bool:
     return isinstance(value, _ON_QUEUES)
 
 

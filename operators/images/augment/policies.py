@@ -19,10 +19,10 @@ from blobflow.operators.images.augment.operations import (
 )
 from blobflow.operators.images.augment.warping import INTERPOLATIONS, for_nearest
 from blobflow.operators.images.edits import jobs
-from blobflow.operators.images.edits.batch import Edits, Step
+from blobflow.operators.images.edits.batch import Edits, EditStep
 from blobflow.operators.images.edits.jobs import Edit
 from blobflow.proto.errors import NetError, did_you_mean
-from blobflow.runtime.ir.values import Array, Value
+from blobflow.runtime.ir.values import Array, Checked
 from blobflow.runtime.op.arguments import arg
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.sample_context import SampleContext
@@ -70,7 +70,7 @@ class Policy(Augmentation, Filling):
         """Uniform numbers for `layers`, which are independent of those of `draw`."""
         return context.rng_key.uniform(self.salt() + (1 << 32), count)
 
-    def apply(self, context: SampleContext, x: Value, enabled: Array | None = None) -> Edits:
+    def apply(self, context: SampleContext, x: Checked, enabled: Array | None = None) -> Edits:
         edits, layers = self.edits(context, x), self.layers(context)
         chosen, numbers = self.draw(context, enabled, _NUMBERS_PER_LAYER * len(layers))
         fill = self.fill_for(edits.views.channels, edits.views.source.dtype)
@@ -88,7 +88,7 @@ class Policy(Augmentation, Filling):
             else:
                 either = np.where(interpolation[warps] < 0.5, Edit.LINEAR, Edit.CUBIC)
                 kinds[warps] = INTERPOLATIONS.get(self.interp_type, either)
-            edits = edits.then(Step(kinds * ~blurs, parameters, fill))
+            edits = edits.then(EditStep(kinds * ~blurs, parameters, fill))
             if blurs.any():
                 edits = box_blurred(edits, blurs, parameters[:, [0, 0]] * blurs[:, None])
         return edits

@@ -13,7 +13,7 @@ from blobflow.readers.transforms.addressed import Addressed
 from blobflow.readers.transforms.launch import address_of, launch, left_to_host
 from blobflow.runtime.devices import Device
 from blobflow.runtime.ir.spec import DType
-from blobflow.runtime.ir.values import Array, TensorList, Value, offsets_of
+from blobflow.runtime.ir.values import Array, Checked, TensorList, offsets_of
 from blobflow.runtime.transforms.sample_context import Deferred, SampleContext, runs
 
 MOST_CHANNELS = 16  # a kernel holds all channels of a pixel in registers
@@ -21,7 +21,7 @@ _MOST_ELEMENTS = 1 << 30  # a kernel counts an image's elements in 32 bits
 _UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 
 
-class Step(NamedTuple):
+class EditStep(NamedTuple):
     """One edit for each image of a batch."""
 
     kinds: Array  # an Edit for each image
@@ -36,7 +36,7 @@ class Edits(Deferred):
     """Images with pending steps. Each image is computed in as few passes as its own steps allow."""
 
     views: Views
-    steps: tuple[Step, ...]
+    steps: tuple[EditStep, ...]
     extent: Array  # each result's height and width
     dense: tuple[int, ...] | None  # the height and width of all results, or None if the result is ragged
     out_channels: int | None = None  # if set, the results are gray in this many channels
@@ -57,21 +57,21 @@ class Edits(Deferred):
     def __len__(self) -> int:
         return len(self.views)
 
-    def then(self, step: Step, dense: tuple[int, ...] | None = None) -> Self:
+    def then(self, step: EditStep, dense: tuple[int, ...] | None = None) -> Self:
         """Adds a step. If it changes sizes, `dense` is the size of all results, or None if they may differ."""
         if step.extent is None:
             return replace(self, steps=(*self.steps, step))
         return replace(self, steps=(*self.steps, step), extent=step.extent, dense=dense)
 
-    def as_gray(self, context: SampleContext, channels: int) -> Value:
+    def as_gray(self, context: SampleContext, channels: int) -> Checked:
         """Computes the batch, and converts it to this many equal channels."""
         gray = self.of(Views.of(context, self, self.views.layout, self.channels))
         return replace(gray, out_channels=channels).finish(context)
 
-    def scattered(self, context: SampleContext) -> Value:
+    def scattered(self, context: SampleContext) -> Checked:
         return self._computed(context, copies_unchanged=False)[0] if self.steps else self.views.scattered(context)
 
-    def finish(self, context: SampleContext) -> Value:
+    def finish(self, context: SampleContext) -> Checked:
         if not self.steps and not self.out_channels:
             return self.views.finish(context)
         batch, data = self._computed(context, copies_unchanged=True)

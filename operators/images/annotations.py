@@ -1,17 +1,58 @@
-"""Bounding boxes that follow their image's crops, resizes, flips and warps."""
+"""Masks and boxes, which follow their image's crops, resizes, flips and warps."""
+
+from typing import Literal
 
 import numpy as np
 
-from blobflow.operators.images.base import FLOAT64, GEOMETRY_COLUMNS
-from blobflow.operators.images.views import refuse_rows
+from blobflow.operators.images.base import FLOAT64, GEOMETRY_COLUMNS, OnImages
+from blobflow.operators.images.views import Views, refuse_rows
 from blobflow.proto.errors import ShapeError
 from blobflow.runtime.ir.dims import conflict, show
 from blobflow.runtime.ir.spec import Spec
-from blobflow.runtime.ir.values import Array, TensorList, Value
-from blobflow.runtime.op.base import FLOAT32, NUMBERS, Port
+from blobflow.runtime.ir.values import Array, Checked, TensorList
+from blobflow.runtime.op.arguments import arg
+from blobflow.runtime.op.base import BOOL, FLOAT32, NUMBERS, Port
 from blobflow.runtime.op.registry import register
 from blobflow.runtime.transforms.per_sample import PerSample, as_batch
 from blobflow.runtime.transforms.sample_context import SampleContext
+
+
+@register
+class MatchMask(OnImages):
+    """Passes masks on, and makes a bad record of any whose height and width are not its image's.
+
+    Operators with one seed take the same window of an image and of its mask only if the two have one size.
+    """
+
+    inputs = (Port("masks", NUMBERS + BOOL, ragged=True), Port("images", anywhere=True, ragged=True))
+    outputs = (Port("result", like="masks"),)
+    takes_deferred = False
+    image_layout: Literal["HWC", "CHW", "HW"] = arg(default="HWC", doc="The layout of `images`.")
+    squeeze: bool = arg(default=False, doc="The masks have one channel, and the result is HW.")
+
+    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
+        return tuple(map(as_batch, (x, *more)))
+
+    def infer(self, masks: Spec, images: Spec) -> Spec:
+        channels = self.dims_of(masks)["C"]
+        if self.squeeze and conflict(channels, 1):
+            raise ShapeError(f"squeeze needs masks of one channel, but they have {channels}")
+        return self.shaped(masks, layout="HW" if self.squeeze else "")
+
+    def apply(self, context: SampleContext, masks: Checked, images: Checked) -> Checked:
+        ours, theirs = self.views(context, masks), Views.of(context, images, self.image_layout)
+        if len(ours) != len(theirs):
+            raise ShapeError(f"there are {len(ours)} masks for {len(theirs)} images")
+        refuse_rows(
+            (ours.extent != theirs.extent).any(axis=1),
+            lambda row: f"the mask is {ours.show(row)}, but its image is {theirs.show(row)}",
+        )
+        if not self.squeeze:
+            return masks
+        refuse_rows(ours.channels != 1, lambda row: f"the mask has {ours.channels[row]} channels, and not one")
+        if isinstance(masks, TensorList):
+            return TensorList(masks.data, ours.extent)
+        return masks.reshape(len(ours), *ours.dense or ())
 
 
 @register
@@ -29,7 +70,7 @@ class MoveBoxes(PerSample):
     def is_batch(self, *inputs: Spec) -> bool:
         return len(inputs[1].shape) > 1
 
-    def as_batches(self, x: Value, *more: Value) -> tuple[Value, ...]:
+    def as_batches(self, x: Checked, *more: Checked) -> tuple[Checked, ...]:
         return tuple(map(as_batch, (x, *more)))
 
     def infer(self, boxes: Spec, *geometries: Spec) -> Spec:
@@ -42,7 +83,7 @@ class MoveBoxes(PerSample):
                 raise ShapeError(f"geometry has the shape {show(spec.shape)}, but these boxes need {show(wanted)}")
         return Spec(boxes.shape, ragged=boxes.ragged)
 
-    def apply(self, context: SampleContext, boxes: Value, *geometries: Array) -> Value:
+    def apply(self, context: SampleContext, boxes: Checked, *geometries: Array) -> Checked:
         if isinstance(boxes, TensorList):
             data, sizes, widths = boxes.data, np.diff(boxes.offsets), boxes.shapes[:, -1]
             refuse_rows((sizes > 0) & (widths != 4), lambda row: f"a box has {widths[row]} numbers, not 4")
