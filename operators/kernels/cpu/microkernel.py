@@ -73,9 +73,8 @@ def panel_width(columns: Any, storage: Storage) -> int:
     """A narrower tile needs more loads for each multiply-add, which is counted as 0.3 of a vector."""
 
     def cost(vectors: int) -> float:
-        return ceil_div(hint_of(columns), vectors * LANES) * (
-            max(vectors, storage.in_flight / _MOST_ROWS[vectors]) + 0.3
-        )
+        panels: int = ceil_div(hint_of(columns), vectors * LANES)
+        return panels * (max(vectors, storage.in_flight / _MOST_ROWS[vectors]) + 0.3)
 
     return LANES * min(_MOST_ROWS, key=cost)
 

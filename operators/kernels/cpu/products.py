@@ -41,7 +41,7 @@ def matmul(a: Any, b: Any) -> Tensor:
         return contract(in_pairs(a) if rounds else a, b, a.ndim - 1).reshape(*a.shape[:-1], -1)
     batch = broadcast_shape([a.shape[:-2], b.shape[:-2]])
     b = b.reshape(*[1] * (len(batch) + 2 - b.ndim), *b.shape)
-    rounds = is_worth_rounding(a, *a.shape[-2:], b.shape[-1])
+    rounds = is_worth_rounding(a, a.shape[-2], *b.shape[-2:])
     a, sums = unnormalized(a, rounds)
     a = in_pairs(a) if rounds else a
     y = contract(a.broadcast_to((*batch, *a.shape[-2:])), b, 1)

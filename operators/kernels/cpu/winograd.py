@@ -129,8 +129,9 @@ class _Winograd(Producer):
         item_blocks = ceil_div(tiles, groups) * tile.rows
         # Where there are few blocks, each thread transforms them all, and takes some of the filters.
         item_panels = count if hint_of(groups) >= 2 * threads else ceil_div(count, threads)
+        transformed, products = (_scratch(item_blocks, positions, size) for size in (channels, width))
         arguments = _Arguments(
-            *(x, panels, *(_scratch(item_blocks, positions, size) for size in (channels, width)), epilogue.arguments),
+            *(x, panels, transformed, products, epilogue.arguments),
             *(self.before, (*self.output, epilogue.views[0].shape[-1]), grid),
             *(blocks, item_blocks, item_panels, ceil_div(count, item_panels)),
         )

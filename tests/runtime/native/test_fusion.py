@@ -139,7 +139,7 @@ def test_attention_runs_head_by_head_and_never_holds_all_its_scores(launches, mo
 @pytest.mark.parametrize("length", [20, 67, 300])
 def test_attention_agrees_on_masked_rows_and_large_scores(precision, tolerance, drops_nan, length, launches):
     ops = [op("Softmax", "s", "p", axis=2)]
-    ops += [op("IsNaN", "p", "lost"), op("Where", "lost zero p", "p")] * drops_nan + [op("BatchMatMul", "p v", "y")]
+    ops += [op("NE", "p p", "lost"), op("Where", "lost zero p", "p")] * drops_nan + [op("BatchMatMul", "p v", "y")]
     feeds = normal(s=(2, 9, length), v=(2, length, 24))
     feeds["s"][0, 0], feeds["s"][0, 1, 3:], feeds["s"][0, 2, 1], feeds["s"][0, 3, 2] = -np.inf, -np.inf, np.nan, np.inf
     feeds["s"][1] *= 300
